@@ -1,0 +1,1 @@
+"""An exact, fast experiment runner for PyTorch."""

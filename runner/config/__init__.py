@@ -1,0 +1,1 @@
+"""Find, compose and check configs. Nothing here imports torch."""

@@ -1,0 +1,99 @@
+"""Prepared arrays, kept on disk under a digest of the source's content and the settings."""
+
+import hashlib
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from runner.errors import RunnerWarning
+
+Prepared = tuple[dict[str, np.ndarray], dict[str, Any]]
+"""Arrays by name, and plain JSON values that go with them."""
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("RUNNER_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """A digest of the files' content, in order. Their names play no part."""
+    total = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
+
+
+def cached(kind: str, key: Mapping[str, Any], prepare: Callable[[], Prepared]) -> Prepared:
+    """What `prepare` gives, made once for each `key` however many runs ask at the same time.
+
+    `key` holds everything that the result depends on: content digests, settings, and a version
+    to raise when `prepare` changes. Cached arrays are copy-on-write memory maps, so concurrent
+    runs share their pages.
+    """
+    name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    entry = cache_folder() / "prepared" / f"{kind}-{name}"
+    if found := _read(entry):
+        return found
+    lock = FileLock(f"{entry}.lock")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        _warn_unwritable(error)
+        return prepare()
+    try:
+        if found := _read(entry):
+            return found
+        prepared = prepare()
+        _write(entry, prepared)
+        return _read(entry) or prepared
+    finally:
+        lock.release()
+
+
+def _read(entry: Path) -> Prepared | None:
+    try:
+        index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
+        arrays = {
+            name: np.asarray(np.load(entry / f"{number}.npy", mmap_mode="c"))
+            for number, name in enumerate(index["arrays"])
+        }
+        return arrays, index["values"]
+    except (OSError, ValueError, KeyError, EOFError):
+        return None  # Absent or damaged: either way it is prepared again.
+
+
+def _write(entry: Path, prepared: Prepared) -> None:
+    arrays, values = prepared
+    partial = entry.with_name(f"{entry.name}.partial")
+    try:
+        for leftover in (partial, entry):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir()
+        for number, array in enumerate(arrays.values()):
+            np.save(partial / f"{number}.npy", array, allow_pickle=False)
+        index = json.dumps({"arrays": list(arrays), "values": values})
+        (partial / "index.json").write_text(index, encoding="utf-8")
+        partial.rename(entry)
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        _warn_unwritable(error)
+
+
+def _warn_unwritable(error: OSError) -> None:
+    warnings.warn(
+        f"Prepared data can't be cached in {cache_folder()} ({error.strerror}). "
+        "Set RUNNER_CACHE to a writable folder.",
+        RunnerWarning,
+        stacklevel=3,
+    )

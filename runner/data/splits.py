@@ -1,0 +1,103 @@
+"""The train, validation and test parts of a data set, and how rows are dealt into them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runner.errors import DataError
+
+if TYPE_CHECKING:
+    from runner.data.preprocessing import Preprocessing
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(eq=False)
+class Splits(Mapping[str, Any]):
+    """What a data option returns: its data sets by split, and what is known about them."""
+
+    train: Any
+    val: Any = None
+    test: Any = None
+    outputs: int | None = None
+    """How many values the model must give for a row."""
+    classes: list[str] | None = None
+    """The original label of each class id, or the name of each multi-label column."""
+    target_mean: list[float] | None = None
+    target_std: list[float] | None = None
+    """With these, the regression task trains on standardised targets. The data keeps its units."""
+    preprocessing: Preprocessing | None = None
+    fingerprint: str | None = None
+    """A digest of the content. Without one, a digest is made from the rows."""
+    tables: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Shown before training: title -> {"kind": "table", "columns": [...], "rows": [[...]]}."""
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in SPLITS or getattr(self, name) is None:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in SPLITS if getattr(self, name) is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    """The config's `split` section. With `folds` > 1, fold number `fold` replaces `val`."""
+
+    val: float = 0.2
+    test: float = 0.0
+    seed: int = 0
+    folds: int = 1
+    fold: int = 0
+
+    def deal(
+        self,
+        rows: int,
+        labels: np.ndarray | None = None,
+        *,
+        has_val: bool = False,
+        has_test: bool = False,
+    ) -> dict[str, np.ndarray]:
+        """Sorted row numbers for `train` and for each split that is wanted and not there already.
+
+        With `labels` (class ids), every part has the classes in the same proportions.
+        """
+        if has_val and self.folds > 1:
+            raise DataError(
+                "This data has its own validation split, so it can't be cut into folds. "
+                "Use sweep.seeds to repeat a setting instead."
+            )
+        remaining = np.random.default_rng(self.seed).permutation(rows)
+        if labels is not None:
+            remaining = remaining[np.argsort(labels[remaining], kind="stable")]
+        parts: dict[str, np.ndarray] = {}
+        if self.test and not has_test:
+            parts["test"], remaining = _take_evenly(remaining, max(1, round(rows * self.test)))
+        if self.folds > 1:
+            held = np.arange(len(remaining)) % self.folds == self.fold
+            parts["val"], remaining = remaining[held], remaining[~held]
+        elif self.val and not has_val:
+            parts["val"], remaining = _take_evenly(remaining, max(1, round(rows * self.val)))
+        parts["train"] = remaining
+        if empty := [name for name, part in parts.items() if not len(part)]:
+            raise DataError(
+                f"The data has {rows} rows, which leaves none for '{empty[-1]}'. "
+                "Give more data, or lower split.val, split.test or the number of folds."
+            )
+        return {name: np.sort(part) for name, part in parts.items()}
+
+
+def _take_evenly(order: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Evenly spaced entries, and the rest. On rows grouped by class, that stratifies."""
+    count = min(count, len(order))
+    taken = np.zeros(len(order), dtype=bool)
+    taken[(2 * np.arange(count) + 1) * len(order) // max(1, 2 * count)] = True
+    return order[taken], order[~taken]

@@ -1,0 +1,1 @@
+"""Records in; tables, plots and reports out."""

@@ -1,0 +1,1 @@
+"""Many runs: search space, study and launchers."""
