@@ -1,0 +1,101 @@
+"""A plain convolutional network, sized from the data."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from runner.errors import ConfigError
+
+
+class CNN(nn.Module):
+    """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then a dense head.
+
+    `channels` has an entry for each stage. `convolutions` is how many a stage has: one number, or
+    one for each stage. Feature maps still larger than `grid` a side are averaged down to it, so
+    that the head does not grow with the image.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        outputs: int,
+        channels: Sequence[int] = (16, 32),
+        convolutions: int | Sequence[int] = 1,
+        batch_norm: bool = False,
+        hidden: Sequence[int] = (),
+        dropout: float = 0.0,
+        grid: int = 8,
+    ) -> None:
+        super().__init__()
+        depth, height, width = _image_shape(input_shape)
+        channels = _sizes("channels", channels)
+        if isinstance(convolutions, int):
+            convolutions = [convolutions] * len(channels)
+        convolutions = _sizes("convolutions", convolutions)
+        if len(convolutions) != len(channels):
+            raise ConfigError(
+                f"model.convolutions is {convolutions}, but model.channels has {len(channels)} "
+                "stages. Give one number for each stage, or one number for all."
+            )
+        if not 0 <= dropout < 1:
+            raise ConfigError(f"model.dropout must be at least 0 and below 1, not {dropout}.")
+        if grid < 1:
+            raise ConfigError(f"model.grid must be 1 or more, not {grid}.")
+        self.add_channel_axis = len(input_shape) == 2
+
+        features: list[nn.Module] = []
+        for size, count in zip(channels, convolutions, strict=True):
+            window = (min(2, height), min(2, width))
+            for number in range(1, count + 1):
+                features.append(nn.Conv2d(depth, size, 3, padding=1, bias=not batch_norm))
+                if number == count and window != (1, 1):
+                    # Pooling commutes with ReLU. Done first, it leaves a quarter of the work.
+                    features.append(nn.MaxPool2d(window))
+                if batch_norm:
+                    features.append(nn.BatchNorm2d(size))
+                features.append(nn.ReLU())
+                depth = size
+            height, width = height // window[0], width // window[1]
+        window = (math.ceil(height / grid), math.ceil(width / grid))
+        if window != (1, 1):
+            # Not adaptive pooling, which has no deterministic gradient on CUDA.
+            features.append(nn.AvgPool2d(window, ceil_mode=True))
+            height, width = math.ceil(height / window[0]), math.ceil(width / window[1])
+        self.features = nn.Sequential(*features)
+
+        head: list[nn.Module] = [nn.Flatten()]
+        inputs = depth * height * width
+        for number, size in enumerate([*_sizes("hidden", hidden), outputs]):
+            if number:
+                head.append(nn.ReLU())
+            if dropout:
+                head.append(nn.Dropout(dropout))
+            head.append(nn.Linear(inputs, size))
+            inputs = size
+        self.head = nn.Sequential(*head)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.add_channel_axis:
+            images = images.unsqueeze(1)
+        scores: Tensor = self.head(self.features(images))
+        return scores
+
+
+def _image_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
+    if shape is None or len(shape) not in (2, 3):
+        raise ConfigError(
+            "model=cnn takes images of shape (channels, height, width) or (height, width), but a "
+            f"sample has shape {shape and tuple(shape)}. Use model=mlp, or reshape the data."
+        )
+    depth, height, width = shape if len(shape) == 3 else (1, *shape)
+    return depth, height, width
+
+
+def _sizes(key: str, sizes: Sequence[int]) -> list[int]:
+    if not isinstance(sizes, Sequence) or not all(type(n) is int and n > 0 for n in sizes):
+        raise ConfigError(
+            f"model.{key} must be a list of whole numbers above 0, not {sizes}. "
+            f"For example: 'model.{key}=[2,4]'."
+        )
+    return list(sizes)
