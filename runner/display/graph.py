@@ -1,0 +1,159 @@
+"""graph.json as terminal tables and as a Mermaid diagram. It needs no torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from runner.display.graph_folding import Row, fold_layers
+
+__all__ = ["Row", "fold_layers", "render_graph", "to_mermaid"]
+
+_GAP = 3
+_UNUSED_SHOWN = 12
+_ASCII = str.maketrans({"×": "x", "≥": ">=", "…": "..", "│": "|", "├": "|", "└": "`", "─": "-"})
+
+
+def render_graph(graph: Mapping[str, Any], depth: int | None = 3) -> RenderableType:
+    """The counts, with the layer tree beside them where there is room and below otherwise."""
+    return _Summary(graph, fold_layers(graph, depth))
+
+
+@dataclass
+class _Summary:
+    graph: Mapping[str, Any]
+    root: Row
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        plain = options.ascii_only
+        counts, tree = _counts(self.graph, plain), _tree(self.root, plain, options.max_width)
+        notes = [_text(note, plain) for note in _notes(self.graph, self.root)]
+        unbounded = options.update_width(10_000)
+        left, right = (console.measure(t, options=unbounded).maximum for t in (counts, tree))
+        if left + _GAP + right <= options.max_width:
+            both = Table.grid()
+            both.add_column(width=left + _GAP)
+            both.add_column(max_width=options.max_width - left - _GAP)
+            both.add_row(counts, Group(tree, *notes))
+            yield both
+        else:
+            yield from (counts, tree, *notes)
+
+
+def _text(words: str, ascii_only: bool, style: str = "") -> Text:
+    """Names are the user's: neither markup nor control codes."""
+    words = _printable(words)
+    if ascii_only:
+        words = words.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+    return Text(words, style=style)
+
+
+def _printable(words: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
+
+
+def _counts(graph: Mapping[str, Any], ascii_only: bool) -> RenderableType:
+    table = Table(box=box.ROUNDED, border_style="dim")
+    table.add_column("Name", overflow="fold")
+    table.add_column("Type", no_wrap=True)
+    table.add_column("Count", justify="right", no_wrap=True)
+    for kind, style in (("operator", "green"), ("layer", "cyan")):
+        for name, count in graph[f"{kind}s"].items():
+            table.add_row(_text(name, ascii_only, style), kind, f"{count:,}")
+        table.add_section()
+    return Group(
+        Text("Graph Summary", style="bold"),
+        Text(f"Total operators: {graph['total_operators']:,}"),
+        Text(f"Total layers: {graph['total_layers']:,}"),
+        table,
+    )
+
+
+def _tree(root: Row, ascii_only: bool, width: int) -> RenderableType:
+    headers = ["Layer", "Output", "Calls", "Parameters", "MACs/sample"]
+    lines = [
+        [guide + row.label, row.output, row.calls, row.parameters_text, row.macs_text]
+        for guide, row in _with_guides(root)
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *lines, strict=True)]
+    # Rules between columns go first when room is short; then names wrap. Numbers are never cut.
+    roomy = sum(widths) + 3 * len(widths) + 1 <= width
+    table = Table(
+        box=box.ROUNDED if roomy else box.SIMPLE_HEAD,
+        border_style="dim",
+        show_edge=roomy,
+        padding=(0, 1) if roomy else (0, 1, 0, 0),
+        pad_edge=roomy,
+    )
+    for header in headers[:2]:
+        table.add_column(header, overflow="fold")
+    for header, needed in zip(headers[2:], widths[2:], strict=True):
+        table.add_column(header, justify="right", no_wrap=True, min_width=needed)
+    for number, line in enumerate(lines):
+        cells = [_text(cell, ascii_only) for cell in line]
+        cells[0].highlight_regex(r"^[│├└─ ]+", "dim")
+        cells[0].highlight_regex(r"× \d+$", "bold magenta")
+        table.add_row(*cells, style="bold" if number == 0 else "")
+    return table
+
+
+def _with_guides(row: Row, guide: str = "", indent: str = "") -> Iterator[tuple[str, Row]]:
+    yield guide, row
+    for child in row.children:
+        branch, trunk = ("└ ", "  ") if child is row.children[-1] else ("├ ", "│ ")
+        yield from _with_guides(child, indent + branch, indent + trunk)
+
+
+def _notes(graph: Mapping[str, Any], root: Row) -> Iterator[str]:
+    yield (
+        f"{graph['parameters']:,} parameters ({graph['trainable']:,} trainable), "
+        f"MACs a sample: {root.macs_text}"
+    )
+    if any(row.repeats > 1 for row in root.walk()):
+        yield "Parameters and MACs at and under a × add up all the copies."
+    if graph["not_counted"]:
+        calls = (f"{name} × {count:,}" for name, count in graph["not_counted"].items())
+        yield f"MACs not counted: {', '.join(calls)}"
+    if unused := graph["unused"]:
+        size = sum(module["parameters"] for module in unused)
+        yield f"Unused{f' ({size:,} parameters)' if size else ''}: {', '.join(_unused(graph))}"
+
+
+def _unused(graph: Mapping[str, Any]) -> list[str]:
+    names = [module["name"] for module in graph["unused"]]
+    hidden = len(names) - _UNUSED_SHOWN
+    return names[:_UNUSED_SHOWN] + ([f"and {hidden:,} more"] if hidden > 0 else [])
+
+
+def to_mermaid(graph: Mapping[str, Any], depth: int | None = 3) -> str:
+    """The folded layer tree as a flowchart. An arrow runs from a layer to each that it calls."""
+    rows = list(fold_layers(graph, depth).walk())
+    names = {id(row): f"n{number}" for number, row in enumerate(rows)}
+    lines = ["flowchart LR"]
+    for row in rows:
+        parts = [row.label, ", ".join(row.operators), row.output]
+        if row.parameters or row.shared_parameters:
+            parts.append(f"parameters: {row.parameters_text}")
+        if row.macs or row.not_counted:
+            parts.append(f"MACs: {row.macs_text}")
+        label = _mermaid_label(parts)
+        lines.append(names[id(row)] + (f"[[{label}]]" if row.repeats > 1 else f"[{label}]"))
+    lines += [f"{names[id(row)]} --> {names[id(child)]}" for row in rows for child in row.children]
+    if graph["unused"]:
+        lines.append(f"unused[{_mermaid_label(['Unused', *_unused(graph)])}]")
+        lines.append("style unused stroke-dasharray: 4 4")
+    return "\n    ".join(lines) + "\n"
+
+
+def _mermaid_label(parts: list[str]) -> str:
+    """Whatever Mermaid could read as syntax, HTML or Markdown becomes an entity code."""
+    escaped = (
+        "".join(c if c.isalnum() or c in " []().,-+_×≥…" else f"#{ord(c)};" for c in line)
+        for line in (_printable(part).replace(": ", " ") for part in parts if part)
+    )
+    return '"' + "<br/>".join(escaped).replace("__", "#95;#95;") + '"'

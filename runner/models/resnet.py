@@ -1,0 +1,100 @@
+"""A small residual network for images of any size."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from runner.errors import ConfigError
+
+_LARGEST_MAP = 32
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.norm1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.norm2 = nn.BatchNorm2d(outputs)
+        self.shortcut: nn.Module | None = None
+        if stride != 1 or inputs != outputs:
+            self.shortcut = nn.Sequential(
+                nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        change = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
+        return (change + (x if self.shortcut is None else self.shortcut(x))).relu_()
+
+
+class ResNet(nn.Module):
+    """(N, C, H, W) images in, (N, outputs) scores out.
+
+    There is a stage for each entry of `channels`, of `blocks` blocks (one number, or one a
+    stage). Each stage after the first halves the image.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        outputs: int,
+        channels: Sequence[int] = (16, 32, 64),
+        blocks: int | Sequence[int] = 1,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if not _are_counts(input_shape) or len(input_shape) != 3:
+            raise ConfigError(
+                "model=resnet needs images shaped (channels, height, width), but a sample has "
+                f"shape {input_shape}.\nUse model=mlp for rows of features. Give grey images a "
+                "channel dimension: (1, height, width)."
+            )
+        if not _are_counts([outputs]):
+            raise ConfigError(f"model.outputs must be a whole number above 0, got {outputs!r}.")
+        if not _are_counts(channels):
+            raise ConfigError(
+                "model.channels must be a list of whole numbers above 0, such as [16,32,64], "
+                f"got {channels!r}."
+            )
+        counts = list(blocks) if isinstance(blocks, Sequence) else [blocks] * len(channels)
+        if not _are_counts(counts) or len(counts) != len(channels):
+            raise ConfigError(
+                f"model.blocks must be a whole number above 0, or a list of {len(channels)} of "
+                f"them, one for each entry of model.channels; got {blocks!r}."
+            )
+        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+            raise ConfigError(f"model.dropout must be at least 0 and below 1, got {dropout!r}.")
+
+        # Large images shrink by up to four in the stem, where detail costs the most.
+        side, width = max(input_shape[1:]), channels[0]
+        stride = 2 if side > _LARGEST_MAP else 1
+        self.stem = nn.Sequential(
+            nn.Conv2d(input_shape[0], width, 3, stride, padding=1, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(inplace=True),
+        )
+        if side > 2 * _LARGEST_MAP:
+            self.stem.append(nn.MaxPool2d(3, 2, padding=1))
+            stride *= 2
+        side = -(-side // stride)
+        self.blocks = nn.Sequential()
+        for stage, (wanted, count) in enumerate(zip(channels, counts, strict=True)):
+            for position in range(count):
+                # Never down to one pixel: batch norm could not train on a last batch of one.
+                stride = 2 if stage and not position and side > 2 else 1
+                self.blocks.append(ResidualBlock(width, wanted, stride))
+                side, width = -(-side // stride), wanted
+        self.dropout = nn.Dropout(dropout) if dropout else None
+        self.head = nn.Linear(width, outputs)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.blocks(self.stem(images)).mean((2, 3))
+        return self.head(features if self.dropout is None else self.dropout(features))
+
+
+def _are_counts(values: object) -> bool:
+    return (
+        isinstance(values, Sequence)
+        and len(values) > 0
+        and all(type(value) is int and value > 0 for value in values)
+    )
