@@ -1,0 +1,5 @@
+# Perplexity of logits, over all tokens
+perplexity:
+  _target_: runner.evaluators.Perplexity
+  prefix: ""
+  ignore_index: -100

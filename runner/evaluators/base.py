@@ -1,0 +1,235 @@
+"""The protocol of an evaluator, and what a subclass gets by declaring its sums."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.errors import ConfigError, DataError
+from runner.evaluators.tensors import as_tensor, host_copy, is_plain, moved, on_host
+
+NEEDS = ("raw", "decisions", "ranks", "probabilities")
+
+
+class Evaluator:
+    """Turns batches into values of the whole set.
+
+    A subclass gives `names`, `update` and `compute`. If it lists its state in `sums` and grows it
+    with `add`, then `reset`, `merge` and the state dict need no code. It writes its names without
+    the prefix, which is put on for it. Calling `super().__init__` is needed only for a prefix.
+    """
+
+    type: str = "evaluator"
+    """The config option's name. By default, the class's name in snake case."""
+    names: Mapping[str, str | None] = {}
+    """Each value's name, and whether "min" or "max" is better, or None for neither."""
+    needs: str = "raw"
+    """What the task hands over as `output`: one of `NEEDS`."""
+    keywords: tuple[str, ...] = ()
+    """The extra keywords that `update` takes."""
+    sums: tuple[str, ...] = ()
+    """Attributes that start at 0, and that add up when two evaluators merge."""
+    prefix: str = ""
+
+    # Both are replaced and never changed in place, so these defaults can be shared.
+    _faults: Mapping[str, Tensor] = {}
+    _layout: str | None = None
+
+    def __init__(self, prefix: str = "") -> None:
+        prefix = "" if prefix is None else str(prefix)
+        self.prefix = prefix + "_" if prefix[-1:].isalnum() else prefix
+        self.names = {self.prefix + name: better for name, better in self.names.items()}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.type == Evaluator.type:
+            cls.type = snake_case(cls.__name__)
+        for name in cls.sums:
+            if not hasattr(cls, name):
+                setattr(cls, name, 0.0)
+        if "compute" in vars(cls):
+            cls.compute = _finishing(cls.compute)  # type: ignore[method-assign,assignment]
+
+    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+        """Take in one batch. `weight` is one number a row."""
+        raise NotImplementedError(f"{type(self).__name__} must define update().")
+
+    def compute(self) -> dict[str, float]:
+        """The values over all rows since `reset`, under `names`. An undefined one is NaN."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute().")
+
+    def artefacts(self) -> dict[str, dict[str, Any]]:
+        """Results that aren't single numbers, as plain JSON of kind "matrix" or "table"."""
+        return {}
+
+    def reset(self) -> None:
+        for name in self.sums:
+            setattr(self, name, 0.0)
+        self._faults, self._layout = {}, None
+
+    def add(self, **amounts: Tensor | float) -> None:
+        """Add to the named sums, in float64 and without waiting for the device."""
+        for name, amount in amounts.items():
+            total = getattr(self, name)
+            if isinstance(amount, Tensor):
+                amount = as_tensor(amount, name)
+                if amount.ndim == 0 and on_host(amount):
+                    amount = amount.item()
+                else:
+                    amount = amount.double()
+                    total = moved(total, amount) if isinstance(total, Tensor) else total
+            # Not in place: the total may have been made under inference_mode.
+            setattr(self, name, total + amount)
+
+    def merge(self, other: Self) -> None:
+        """Take in the rows that `other` has seen. `other` stays as it is."""
+        if type(other) is not type(self):
+            raise ConfigError(f"Can't merge {type(other).__name__} into {type(self).__name__}.")
+        self._require_settings(other._settings(), "merge an evaluator")
+        if other._layout is not None:
+            self._expect(other._layout)
+        self._merge_state(other)
+        for message, failed in other._faults.items():
+            self._flag(message, failed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, made of CPU tensors and plain values."""
+        return host_copy(
+            {
+                "settings": self._settings(),
+                "layout": self._layout,
+                "faults": dict(self._faults),
+                "state": self._get_state(),
+            }
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._require_settings(state["settings"], "load a state")
+        state = host_copy(dict(state))
+        self._layout, self._faults = state["layout"], state["faults"]
+        self._set_state(state["state"])
+
+    def _get_state(self) -> dict[str, Any]:
+        if self.sums:
+            return {name: getattr(self, name) for name in self.sums}
+        # Without declared sums, keep every attribute that a checkpoint can hold.
+        skipped = {"names", "prefix", "_faults", "_layout"}
+        return {k: v for k, v in vars(self).items() if k not in skipped and _is_storable(v)}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def _merge_state(self, other: Self) -> None:
+        if not self.sums:
+            raise ConfigError(
+                f"{type(self).__name__} can't be merged, which evaluation in several processes "
+                "needs. List the attributes that add up, as in sums = ('hits', 'rows'), "
+                "or define merge(other)."
+            )
+        self.add(**{name: getattr(other, name) for name in self.sums})
+
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments that are kept as attributes of the same name."""
+        arguments = inspect.signature(type(self)).parameters.keys() - {"prefix", *self.sums}
+        return {k: v for k, v in vars(self).items() if k in arguments and is_plain(v)}
+
+    def _require_settings(self, theirs: Mapping[str, Any], action: str) -> None:
+        ours = self._settings()
+        for key in sorted(ours.keys() | theirs.keys()):
+            if repr(ours.get(key)) != repr(theirs.get(key)) and ours.get(key) != theirs.get(key):
+                raise ConfigError(
+                    f"{self.type}: can't {action} with {key}={theirs.get(key)!r} "
+                    f"into one with {key}={ours.get(key)!r}."
+                )
+
+    def _expect(self, layout: str) -> None:
+        """Hold all batches to one layout, such as "10 classes"."""
+        if self._layout not in (None, layout):
+            raise self._error(f"expected {self._layout}, as in earlier batches, but got {layout}.")
+        self._layout = layout
+
+    def _error(self, message: str) -> DataError:
+        return DataError(f"{self.type}: {message}")
+
+    def _require(self, fine: Tensor, values: Tensor, expected: str) -> None:
+        """Refuse `values` unless all are `fine`: now on the CPU, in `compute` on other devices."""
+        if not on_host(fine):
+            self._flag(f"expected {expected}, but a batch held something else.", ~fine.all())
+        elif not fine.all():
+            raise self._error(f"expected {expected}, but got {values[~fine][0].item():g}.")
+
+    def _flag(self, message: str, failed: Tensor) -> None:
+        if message in self._faults:
+            failed = failed | moved(self._faults[message], failed)
+        self._faults = {**self._faults, message: failed}
+
+    def _raise_faults(self) -> None:
+        for message, failed in self._faults.items():
+            if failed:
+                raise self._error(message)
+
+    def _weights(self, weight: Any, output: Tensor) -> Tensor | None:
+        """Checked weights, as (N,) float64."""
+        if weight is None:
+            return None
+        weight, rows = as_tensor(weight, "weight", output), len(output)
+        if weight.shape not in ((rows,), (rows, 1)):
+            raise self._error(
+                f"expected one weight a row, shaped ({rows},) or ({rows}, 1), "
+                f"but got {tuple(weight.shape)}."
+            )
+        weight = weight.reshape(rows).double()
+        self._require((weight >= 0) & (weight < torch.inf), weight, "finite weights of 0 or more")
+        return weight
+
+    def _whole_number(self, key: str, value: Any, least: int) -> int:
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+            raise ConfigError(
+                f"{self.type}: {key} must be a whole number, {least} or more, but is {value!r}."
+            )
+        return int(value)
+
+    def _choice(self, key: str, value: Any, options: tuple[Any, ...]) -> Any:
+        if value not in options:
+            listed = ", ".join("null" if option is None else option for option in options)
+            raise ConfigError(f"{self.type}: {key} must be one of {listed}, but is {value!r}.")
+        return value
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def _is_storable(value: Any) -> bool:
+    if type(value) is dict:
+        return is_plain(list(value)) and _is_storable(list(value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_is_storable, value))
+    return isinstance(value, Tensor | np.number | np.ndarray) or is_plain(value)
+
+
+def _finishing(compute: Callable[[Any], Mapping[str, Any]]) -> Callable[[Any], Mapping[str, Any]]:
+    """Make a subclass's `compute` raise what the device flagged, and give floats under `names`."""
+
+    @functools.wraps(compute)
+    def finished(self: Evaluator) -> Mapping[str, Any]:
+        self._raise_faults()
+        values = compute(self)
+        if type(self).compute is not finished:  # reached through super()
+            return values
+        prefix = "" if values.keys() == set(self.names) else self.prefix
+        values = {prefix + name: value for name, value in values.items()}
+        if values.keys() != set(self.names):
+            raise ConfigError(
+                f"{type(self).__name__}.compute() gave {list(values)}, but its names are "
+                f"{list(self.names)}. List each value, as in names = {{'score': 'max'}}."
+            )
+        return {k: float(v.detach() if isinstance(v, Tensor) else v) for k, v in values.items()}
+
+    return finished

@@ -1,0 +1,113 @@
+"""Turn whatever `update` was given into tensors, on a device that can hold float64 sums."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.errors import DataError
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether the tensor's values can be read without waiting for an accelerator."""
+    return tensor.is_cpu
+
+
+def has_float64(tensor: Tensor) -> bool:
+    return not tensor.is_mps
+
+
+def as_tensor(value: Any, what: str, beside: Tensor | None = None) -> Tensor:
+    """A dense tensor without a gradient, on the device of `beside` if that is given."""
+    if not isinstance(value, Tensor):
+        value = _convert(value, what)
+    if value.requires_grad:
+        value = value.detach()
+    if value.layout is not torch.strided:
+        value = value.to_dense()
+    if beside is not None:
+        return moved(value, beside)
+    # Exact sums matter more than the wait for this copy.
+    return value if has_float64(value) else value.cpu()
+
+
+def _convert(value: Any, what: str) -> Tensor:
+    try:
+        if hasattr(value, "toarray"):  # a SciPy sparse matrix
+            value = value.toarray()
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            return torch.stack(list(value))
+        # A copy, since torch takes neither read-only arrays nor negative strides.
+        return torch.from_numpy(np.array(value, order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"expected the {what} as a tensor or a rectangular array of numbers, "
+            f"but got {type(value).__name__}."
+        ) from error
+
+
+def moved(tensor: Tensor, beside: Tensor) -> Tensor:
+    if tensor.device == beside.device:
+        return tensor
+    # Only a copy towards an accelerator is safe to use without waiting for it.
+    return tensor.to(beside.device, non_blocking=not beside.is_cpu)
+
+
+def as_scores(output: Any) -> Tensor:
+    """The output as at least float32, so that a threshold isn't rounded to half precision."""
+    scores = as_tensor(output, "output")
+    if scores.ndim == 0:
+        raise DataError("expected an output with one row a sample, but got a single number.")
+    if scores.dtype is torch.float32 or scores.dtype is torch.float64:
+        return scores
+    return scores.float() if scores.is_floating_point() else scores.double()
+
+
+def over_tokens(weight: Tensor | None, shape: torch.Size) -> Tensor | None:
+    """Repeat each row's weight for its tokens; `shape` is (N, ...) without the class axis."""
+    if weight is None or len(shape) == 1:
+        return weight
+    return weight[:, None].expand(-1, shape[1:].numel()).reshape(-1)
+
+
+def weighted_sum(values: Tensor, weight: Tensor | None) -> Tensor:
+    """Σ w·v over the first axis, in float64. A row of weight 0 adds nothing, even if it is NaN."""
+    if weight is None:
+        return values.sum(0, dtype=torch.float64)
+    weight = weight.view(-1, *[1] * (values.ndim - 1))
+    if values.is_floating_point():
+        values = values.masked_fill(weight == 0, 0)
+    return (values * weight).sum(0)
+
+
+def total_weight(weight: Tensor | None, rows: int) -> Tensor | int:
+    return rows if weight is None else weight.sum()
+
+
+def ratio(top: Tensor | float, bottom: Tensor | float) -> float:
+    return float(top) / float(bottom) if bottom else float("nan")
+
+
+def is_plain(value: Any) -> bool:
+    """Whether the value survives JSON, and `torch.load` with `weights_only`."""
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def host_copy(value: Any) -> Any:
+    """A deep copy, with tensors on the CPU and NumPy values as tensors or Python numbers."""
+    if isinstance(value, Tensor):
+        with torch.inference_mode(False):  # an inference tensor could not be updated in place
+            return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.ndarray):
+        return host_copy(as_tensor(value, "state"))
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:
+        return {key: host_copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(host_copy, value))
+    return copy.deepcopy(value)
