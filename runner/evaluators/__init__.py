@@ -1,6 +1,26 @@
 """Evaluators: values of a whole set, whatever its batches. See docs/evaluators.md."""
 
+from runner.evaluators.auc import LastColumnAUC
 from runner.evaluators.base import Evaluator
 from runner.evaluators.classification_error import ClassificationError
+from runner.evaluators.confusion_matrix import ConfusionMatrix
+from runner.evaluators.ctc import CTCEditDistance
+from runner.evaluators.perplexity import Perplexity
+from runner.evaluators.precision_recall import PrecisionRecall
+from runner.evaluators.regression import Regression
+from runner.evaluators.sums import LastColumnSum, Sum
+from runner.evaluators.torch_metric import TorchMetric
 
-__all__ = ["ClassificationError", "Evaluator"]
+__all__ = [
+    "CTCEditDistance",
+    "ClassificationError",
+    "ConfusionMatrix",
+    "Evaluator",
+    "LastColumnAUC",
+    "LastColumnSum",
+    "Perplexity",
+    "PrecisionRecall",
+    "Regression",
+    "Sum",
+    "TorchMetric",
+]

@@ -1,0 +1,268 @@
+"""The adapter that makes a torchmetrics `Metric` an evaluator."""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from runner.errors import ConfigError, did_you_mean, import_extra
+from runner.evaluators.base import NEEDS, Evaluator, snake_case
+from runner.evaluators.tensors import as_scores, as_tensor, host_copy, is_plain, over_tokens
+
+WEIGHT_ARGUMENTS = ("weight", "weights", "sample_weight", "sample_weights")
+PACKAGES = ("classification", "regression", "aggregation", "text", "image", "audio", "segmentation")
+
+State = list[dict[str, Any]]  # the states of a metric and of the metrics inside it
+
+
+class TorchMetric(Evaluator):
+    """`metric` is a `Metric`, or the name of a torchmetrics class to build from `arguments`.
+
+    A result with several numbers needs `values`: the keys to take from a dict, or a name for each
+    item of a vector. Per-class results (`average="none"`) are numbered without it.
+    """
+
+    type = "torchmetrics"
+
+    def __init__(
+        self,
+        metric: Any,
+        name: str | None = None,
+        needs: str = "probabilities",
+        direction: str | None = "auto",
+        values: Sequence[str] | None = None,
+        prefix: str = "",
+        **arguments: Any,
+    ) -> None:
+        self.needs = self._choice("needs", needs, NEEDS)
+        direction = self._choice("direction", direction, ("auto", "min", "max", None))
+        if isinstance(values, str):
+            values = [values]
+        self.values = None if values is None else [str(value) for value in values]
+        with torch.inference_mode(False):
+            self.metric = _build(metric, arguments)
+            for part in _metrics_in(self.metric):
+                _prepare(part)
+        self._options = {
+            key: value
+            for key, value in vars(self.metric).items()
+            if not key.startswith("_") and key not in self.metric._defaults and is_plain(value)
+        }
+        self._parameters = list(inspect.signature(self.metric.update).parameters)
+        if direction == "auto":
+            direction = {True: "max", False: "min", None: None}[self.metric.higher_is_better]
+        self._name = name or snake_case(type(self.metric).__name__)
+        self._items = self.values or _class_numbers(self.metric)
+        self._names = [f"{self._name}_{item}" for item in self._items] or [self._name]
+        self.names = dict.fromkeys(self._names, direction)
+        super().__init__(prefix)
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        with torch.inference_mode(False):
+            self.metric.reset()
+        self._updated = False
+        self._merged: list[State] = []
+
+    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+        # Metrics change their states in place and may keep their inputs, so they get ordinary
+        # tensors of their own.
+        with torch.inference_mode(False), torch.no_grad():
+            output = as_tensor(output, "output")
+            output = (as_scores(output) if output.is_floating_point() else output).clone()
+            if output.numel() == 0:
+                return
+            weight = self._weights(weight, output)
+            inputs = [output]
+            if any(name not in WEIGHT_ARGUMENTS for name in self._parameters[1:]):
+                target = as_tensor(target, "target", output).clone()
+                *inputs, weight = self._fit_shapes(output, target, weight)
+            keywords = {} if weight is None else {self._weight_argument(): weight.clone()}
+            if self.metric.device != output.device:
+                self.metric.to(output.device)
+            try:
+                self.metric.update(*inputs, **keywords)
+            except (ValueError, RuntimeError, IndexError) as error:
+                if not type(self.metric).__module__.startswith("torchmetrics."):
+                    raise  # the user's own code, whose frames they want to see
+                shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs)
+                raise self._error(
+                    f"{type(self.metric).__name__} refused a batch shaped {shapes}: {error}"
+                ) from error
+        self._updated = True
+
+    def _fit_shapes(
+        self, output: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, Any]:
+        """Go from this package's layouts to those that torchmetrics expects."""
+        kind = _classifier_kind(self.metric)
+        if kind and target.dtype is not torch.int64:
+            self._require(target.long() == target, target, "whole numbers as labels")
+            target = target.long()
+        if target.ndim == output.ndim > 1 and target.shape[-1] == 1 and kind != "Multilabel":
+            target = target[..., 0] if kind or output.shape[-1] == 1 else target
+            output = output[..., 0] if output.shape[-1] == 1 and not kind else output
+        if target.shape == (*output.shape, 1):
+            target = target[..., 0]
+        if output.ndim > 1 and output.shape[:-1] == target.shape:
+            columns = output.shape[-1]
+            if kind == "Multiclass":
+                if columns == 1:
+                    other = 1 - output if self.needs == "probabilities" else -output
+                    output = torch.cat((other, output), -1)
+                if getattr(self.metric, "multidim_average", "global") != "global":
+                    return output.movedim(-1, 1), target, weight
+                return output.flatten(0, -2), target.flatten(), over_tokens(weight, target.shape)
+            if columns == 1 or (kind == "Binary" and columns == 2):
+                output = output[..., -1]
+        elif kind == "Multilabel" and output.ndim > 2:
+            return output.movedim(-1, 1), target.movedim(-1, 1), weight
+        return output, target, weight
+
+    def _weight_argument(self) -> str:
+        for name in WEIGHT_ARGUMENTS:
+            if name in self._parameters:
+                return name
+        raise self._error(
+            f"the batch has sample weights, but {type(self.metric).__name__}.update takes none. "
+            "Use a built-in evaluator, or data without weights."
+        )
+
+    def compute(self) -> dict[str, float]:
+        if not self._updated and not self._merged:
+            return dict.fromkeys(self._names, math.nan)
+        with torch.inference_mode(False), torch.no_grad():
+            metric = self.metric
+            if self._merged:
+                metric = copy.deepcopy(metric).cpu()
+                _write(metric, _reduce(metric, host_copy(self._states())))
+            return dict(zip(self._names, self._numbers(metric.compute()), strict=True))
+
+    def _numbers(self, result: Any) -> list[float]:
+        if isinstance(result, Mapping):
+            chosen = [result[key] for key in self._items if key in result]
+            got, fix = f"the keys {list(result)}", "Set values to a list of those to log"
+        else:
+            chosen = list(result) if isinstance(result, list | tuple) else [result]
+            got, fix = None, "Set values to a list with a name for each"
+        numbers = [x for item in chosen for x in torch.as_tensor(item).flatten().tolist()]
+        if len(numbers) != len(self._names):
+            raise ConfigError(
+                f"{self.type}: {type(self.metric).__name__} gives "
+                f"{got or f'{len(numbers)} numbers'}, which can't be logged as {self._names}. "
+                f"{fix}, or choose a metric that gives one number."
+            )
+        return numbers
+
+    def _states(self) -> list[State]:
+        own = [{k: getattr(part, k) for k in part._defaults} for part in _metrics_in(self.metric)]
+        return [own, *self._merged] if self._updated else self._merged
+
+    def _settings(self) -> dict[str, Any]:
+        metric = type(self.metric).__name__
+        return {**self._options, "metric": metric, "needs": self.needs, "values": self.values}
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"updated": self._updated, "states": self._states()}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        with torch.inference_mode(False):
+            self.metric.reset()
+            self.metric.cpu()
+        self._updated, self._merged = state["updated"], state["states"]
+        if self._updated:
+            _write(self.metric, self._merged.pop(0))
+
+    def _merge_state(self, other: Self) -> None:
+        # Kept apart until compute: some metrics, such as Pearson's, can't update a reduced state.
+        self._merged = self._merged + host_copy(other._states())
+
+
+def _build(metric: Any, arguments: dict[str, Any]) -> Any:
+    library = import_extra("torchmetrics", "torchmetrics")
+    if isinstance(metric, str):
+        classes = {
+            name: value
+            for package in (*(getattr(library, name, library) for name in PACKAGES), library)
+            for name, value in vars(package).items()
+            if isinstance(value, type) and issubclass(value, library.Metric)
+        }
+        if metric not in classes:
+            raise ConfigError(f"torchmetrics has no '{metric}'. {did_you_mean(metric, classes)}")
+        try:
+            return classes[metric](**arguments)
+        except (TypeError, ValueError, AssertionError, ModuleNotFoundError) as error:
+            raise ConfigError(
+                f"torchmetrics: can't build {metric} from {arguments}: {error}\n"
+                "Its arguments go beside `metric`, as in +evaluators.torchmetrics.num_classes=10."
+            ) from error
+    if not isinstance(metric, library.Metric):
+        raise ConfigError(
+            "torchmetrics: metric must be one Metric, or a class name such as MulticlassAUROC, "
+            f"but is a {type(metric).__name__}."
+        )
+    if arguments:
+        raise ConfigError(
+            f"torchmetrics: the metric is built already, so it can't take {', '.join(arguments)}. "
+            "Give its arguments inside `metric`."
+        )
+    return copy.deepcopy(metric)
+
+
+def _metrics_in(metric: Any) -> list[Any]:
+    base = import_extra("torchmetrics", "torchmetrics").Metric
+    return [module for module in metric.modules() if isinstance(module, base)]
+
+
+def _prepare(metric: Any) -> None:
+    """Switch off the metric's own distributed sync and its cache, and widen its sums."""
+    metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
+    metric.compute_with_cache = False
+    for key, default in metric._defaults.items():
+        if isinstance(default, Tensor) and default.is_floating_point():
+            metric._defaults[key] = default.cpu().double()
+
+
+def _classifier_kind(metric: Any) -> str | None:
+    for part in _metrics_in(metric):
+        for base in type(part).__mro__:
+            for kind in ("Binary", "Multiclass", "Multilabel"):
+                if base.__module__.startswith("torchmetrics.") and base.__name__.startswith(kind):
+                    return kind
+    return None
+
+
+def _class_numbers(metric: Any) -> list[str]:
+    if getattr(metric, "average", "") not in (None, "none"):
+        return []
+    classes = getattr(metric, "num_classes", None) or getattr(metric, "num_labels", None) or 0
+    return [str(index) for index in range(classes)]
+
+
+def _write(metric: Any, state: State) -> None:
+    for part, values in zip(_metrics_in(metric), state, strict=True):
+        for key, value in values.items():
+            setattr(part, key, value)
+        part._update_count = 1  # or compute warns that there was no update
+
+
+def _reduce(metric: Any, states: list[State]) -> State:
+    """Combine states as torchmetrics does across processes, by each one's `dist_reduce_fx`."""
+    if len(states) == 1:
+        return states[0]
+    reduced: State = []
+    for index, part in enumerate(_metrics_in(metric)):
+        reduced.append({})
+        for key, reduction in part._reductions.items():
+            values: Any = [state[index][key] for state in states]
+            if isinstance(values[0], list):
+                reduced[-1][key] = [item for value in values for item in value]
+            else:
+                values = torch.stack(torch.broadcast_tensors(*values))
+                reduced[-1][key] = values if reduction is None else reduction(values)
+    return reduced
