@@ -1,0 +1,34 @@
+# Your own table: CSV, TSV, Parquet, JSON Lines or xlsx. Needs data.path and data.target.
+_target_: runner.data.table.load_table
+path: ???
+target: ???             # a column, or a list for regression and multilabel
+val_path: null
+test_path: null
+split: ${split}
+task: ${facts.task}
+
+weight: null            # a column of sample weights
+group: null             # rows that share this column's value stay in one split
+time: null              # the latest rows by this column become val and test
+features: null          # use only these columns
+drop: []
+
+numeric: []             # columns whose type is not to be inferred
+categorical: []
+date: []
+text: []
+max_categories: 100     # rarer values share one feature
+text_features: null     # hash buckets for a text column; null fits them to the data
+
+missing: []             # more spellings of "no value", such as -999
+missing_target: error   # or drop
+unseen_label: error     # or drop: rows of other files with a label that data.path lacks
+
+sheet: null             # null detects each of these from the file
+header: null            # the header's line number, or false for none
+delimiter: null
+decimal: null           # point or comma
+encoding: null
+date_order: null        # dmy, mdy or ymd
+quoted: true            # false reads quotation marks as ordinary characters
+skip: []                # line numbers of data.path to leave out

@@ -1,0 +1,236 @@
+"""One small unit for each type of column: fitted on training rows, it turns cells into features.
+
+An encoder's fields are plain JSON values, and are all that is stored of it.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.data.table.arrow import Strings, from_strings, to_numpy
+from runner.data.table.dates import DAY, spell_date
+from runner.data.table.frame import Column, Frame
+from runner.data.table.options import Options
+
+
+@dataclass
+class Encoder(ABC):
+    type: ClassVar[str]
+    method: ClassVar[str]
+    """How the features are made, for those who repeat it from the stored description."""
+
+    name: str
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, name: str, column: Any, options: Options) -> Self: ...
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, column: Any, out: np.ndarray) -> None:
+        """Write the features into `out`, which is (rows, width) and starts as zeros."""
+
+    @abstractmethod
+    def summary(self) -> str: ...
+
+    @classmethod
+    def read(cls, frame: Frame, name: str) -> Column:
+        """The column in the form that `fit` and `encode` take."""
+        return frame.strings(name)
+
+
+@dataclass
+class NumericEncoder(Encoder):
+    type = "numeric"
+    method = "(x - mean) / std, or 0 if missing; then, with flag_missing, 1 if missing"
+
+    mean: float
+    std: float
+    flag_missing: bool
+
+    @classmethod
+    def read(cls, frame: Frame, name: str) -> Column:
+        return frame.numbers(name)
+
+    @classmethod
+    def fit(cls, name: str, column: np.ndarray, options: Options) -> Self:
+        present = column[~np.isnan(column)]
+        return cls(name, *moments(present), len(present) < len(column))
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flag_missing
+
+    def encode(self, column: np.ndarray, out: np.ndarray) -> None:
+        absent = np.isnan(column)
+        out[:, 0] = np.where(absent, 0, (column - self.mean) / self.std)
+        if self.flag_missing:
+            out[:, 1] = absent
+
+    def summary(self) -> str:
+        return f"mean {self.mean:.4g}, std {self.std:.3g}"
+
+
+@dataclass
+class DateEncoder(NumericEncoder):
+    type = "date"
+    method = (
+        "t, the seconds since 1970 in UTC, as a numeric column; "
+        "then sin and cos of 2 pi t / period for each period, or 0 if missing"
+    )
+
+    periods: tuple[float, ...] = ()
+
+    @classmethod
+    def read(cls, frame: Frame, name: str) -> Column:
+        return frame.dates(name)
+
+    @classmethod
+    def fit(cls, name: str, column: np.ndarray, options: Options) -> Self:
+        encoder = super().fit(name, column, options)
+        has_clock = bool((column % DAY > 0).any())
+        encoder.periods = (365.2425 * DAY, 7 * DAY, DAY)[: 2 + has_clock]
+        return encoder
+
+    @property
+    def width(self) -> int:
+        return super().width + 2 * len(self.periods)
+
+    def encode(self, column: np.ndarray, out: np.ndarray) -> None:
+        super().encode(column, out)
+        for number, period in enumerate(self.periods):
+            place = super().width + 2 * number
+            angle = 2 * np.pi * (column % period / period)
+            out[:, place] = np.nan_to_num(np.sin(angle))
+            out[:, place + 1] = np.nan_to_num(np.cos(angle))
+
+    def summary(self) -> str:
+        return f"around {spell_date(self.mean)}"
+
+
+@dataclass
+class CategoricalEncoder(Encoder):
+    type = "categorical"
+    method = (
+        "one-hot over values, after case folding and cutting '.0' off whole numbers, with '' for "
+        "missing; any other value sets one more feature if has_other, and none if not"
+    )
+
+    values: list[str]
+    has_other: bool
+
+    @classmethod
+    def read(cls, frame: Frame, name: str) -> Column:
+        column = frame.strings(name)
+        return column.mapped(from_strings([fold_value(v) for v in column.values.to_pylist()]))
+
+    @classmethod
+    def fit(cls, name: str, column: Strings, options: Options) -> Self:
+        column = column.compact()
+        ranked = sorted(zip((-column.counts()).tolist(), column.values.to_pylist(), strict=True))
+        kept = sorted(value for _, value in ranked[: options.max_categories])
+        return cls(name, kept, len(kept) < len(ranked))
+
+    @property
+    def width(self) -> int:
+        return len(self.values) + self.has_other
+
+    def _places(self, column: Strings) -> np.ndarray:
+        found = pc.index_in(column.to_arrow(), value_set=from_strings(self.values))
+        return np.nan_to_num(to_numpy(found.cast(pa.float64())), nan=len(self.values)).astype(int)
+
+    def encode(self, column: Strings, out: np.ndarray) -> None:
+        places = self._places(column)
+        rows = np.flatnonzero(places < self.width)
+        out[rows, places[rows]] = 1
+
+    def unseen(self, column: Strings) -> np.ndarray:
+        """Which rows have a value that no feature stands for."""
+        return (self._places(column) >= self.width) & ~column.blank()
+
+    def summary(self) -> str:
+        if self.has_other:
+            return f"{len(self.values)} commonest + other"
+        return ", ".join(filter(None, self.values[:12]))
+
+
+@dataclass
+class TextEncoder(Encoder):
+    type = "text"
+    method = (
+        "words are lower-cased runs of letters, marks and digits, or single symbols and CJK "
+        "characters; count them by crc32(UTF-8) % buckets; log(1 + count), scaled to unit length"
+    )
+
+    buckets: int
+
+    @classmethod
+    def fit(cls, name: str, column: Strings, options: Options) -> Self:
+        if options.text_features:
+            return cls(name, options.text_features)
+        words, _ = split_words(column[:: 1 + len(column) // 5000].to_arrow())
+        # Room for the vocabulary, as long as the column's features stay near 256 MB.
+        wanted = min(4 * len(words.values), 2**26 // len(column))
+        return cls(name, 2 ** int(np.log2(np.clip(wanted, 64, 2048))))
+
+    @property
+    def width(self) -> int:
+        return self.buckets
+
+    def encode(self, column: Strings, out: np.ndarray) -> None:
+        words, rows = split_words(column.to_arrow())
+        spellings = words.values.cast(pa.large_binary()).to_pylist()
+        buckets = np.fromiter(map(zlib.crc32, spellings), np.int64) % self.buckets
+        cells, counts = np.unique(rows * self.buckets + buckets[words.codes], return_counts=True)
+        rows, places = np.divmod(cells, self.buckets)
+        weights = np.log1p(counts)
+        out[rows, places] = weights / np.sqrt(np.bincount(rows, weights**2))[rows]
+
+    def summary(self) -> str:
+        return "hashed bag of words"
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    encoder.type: encoder
+    for encoder in (NumericEncoder, CategoricalEncoder, DateEncoder, TextEncoder)
+}
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation, which is 1 where there is nothing to scale."""
+    if not len(values) or values.min() == values.max():
+        return (float(values[0]) if len(values) else 0.0), 1.0
+    return float(values.mean()), float(values.std()) or 1.0
+
+
+def fold_value(value: str) -> str:
+    """One spelling for `True` and `TRUE`, and for `3` and `3.0`, which formats disagree on."""
+    whole = "." in value and re.fullmatch(r"(-?\d+)\.0+", value)
+    return whole[1] if whole else value.casefold()
+
+
+def split_words(texts: pa.Array) -> tuple[Strings, np.ndarray]:
+    """Every word of the texts, and the row that each is from."""
+    texts = pc.utf8_lower(texts)
+    if pc.string_is_ascii(texts).false_count:
+        texts = pc.replace_substring_regex(
+            texts, r"[\p{Han}\p{Hiragana}\p{Katakana}\p{So}]", r" \0 "
+        )
+    lists = pc.ascii_split_whitespace(
+        pc.replace_substring_regex(texts, r"[^\pL\pM\pN\p{So} ]+", " ")
+    )
+    encoded = lists.flatten().dictionary_encode()
+    words = Strings(encoded.dictionary, to_numpy(encoded.indices))
+    real = ~words.blank()
+    return words[real], to_numpy(pc.list_parent_indices(lists)).astype(np.int64)[real]

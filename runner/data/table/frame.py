@@ -1,0 +1,184 @@
+"""A file's columns in compact form, and their conversion to numbers, dates and strings.
+
+Cells are never all held as strings: a column is kept as float64 while every cell is plainly a
+number, and as distinct values with an index otherwise.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from runner.data.table import dates, numbers
+from runner.data.table.arrow import Strings
+from runner.data.table.names import override, show
+from runner.data.table.sources.base import Source
+from runner.errors import DataError
+
+Column = np.ndarray | Strings
+
+
+@dataclass
+class Conventions:
+    """What a file has shown of how it writes numbers and dates."""
+
+    decimal: str | None = None
+    date_order: str | None = None
+    units: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Frame:
+    source: Source
+    conventions: Conventions
+    columns: dict[str, Column]
+    lines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def marks(self) -> str:
+        """The decimal and thousands marks that the fast path may take for granted."""
+        decimal, delimiter = self.conventions.decimal, self.source.delimiter
+        if decimal == "," and delimiter:  # In other formats, real numbers still have points.
+            return ",."
+        return ".," if decimal == "." else "" if delimiter == ";" else "."
+
+    def where(self, keep: np.ndarray) -> Frame:
+        """Some rows. The columns are replaced one by one, so that no second copy builds up."""
+        for name, column in self.columns.items():
+            self.columns[name] = column[keep]
+        return replace(self, lines=self.lines[keep])
+
+    def error(self, row: int, problem: str) -> DataError:
+        return self.source.error(int(self.lines[row]), problem)
+
+    def strings(self, name: str) -> Strings:
+        column = self.columns[name]
+        assert isinstance(column, Strings), f"{name} was not collected verbatim"
+        return column
+
+    def numbers(self, name: str, fix: str = "") -> np.ndarray:
+        """The column as float64, with NaN for no value. `fix` is the caller's own way out."""
+        values, bad = self.try_numbers(name)
+        if bad.any():
+            unit = self.conventions.units.get(name)
+            raise self.bad_cell(
+                name, bad, f"a number in {unit}" if unit else "a finite number", fix
+            )
+        return values
+
+    def try_numbers(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and which rows hold something else than a number."""
+        column = self.columns[name]
+        if isinstance(column, np.ndarray):
+            return column, np.zeros(len(column), bool)
+        column = column.compact()
+        missing = self.source.dialect.missing
+        values = numbers.plain_numbers(column.values, self.marks, missing)
+        if values is not None:
+            return values[column.codes], np.zeros(len(column), bool)
+        texts = column.values.to_pylist()
+        decimal = self._decimal(name, column, texts)
+        read = [numbers.read_number(text, decimal) for text in texts]
+        values = np.array([value for value, _ in read])
+        units = Counter(unit for _, unit in read if unit)
+        if units:
+            usual = self.conventions.units.setdefault(name, units.most_common(1)[0][0])
+            values[[unit not in ("", usual) for _, unit in read]] = np.nan
+        bad = np.isnan(values) & ~_absent(texts)
+        values[np.isin(values, numbers.missing_codes(missing))] = np.nan
+        return values[column.codes], bad[column.codes]
+
+    def _decimal(self, name: str, column: Strings, texts: list[str]) -> str:
+        dialect = self.source.dialect
+        if dialect.decimal and dialect.binding:
+            return dialect.decimal
+        votes, doubtful = numbers.decimal_votes(texts)
+        if any(votes.values()):
+            return "," if votes[","] > votes["."] else "."
+        if doubtful is None or ("," not in doubtful and self.marks[:1] == "."):
+            return "."
+        if known := self.conventions.decimal or dialect.decimal:
+            return known
+        whole = doubtful.replace(",", "").replace(".", "")
+        raise self.error(
+            int(np.argmax(column.codes == texts.index(doubtful))),
+            f"{show(doubtful)} in column {show(name)} could be {whole} or a number with "
+            "three decimals. Name the decimal mark: data.decimal=point or data.decimal=comma.",
+        )
+
+    def dates(self, name: str, fix: str = "") -> np.ndarray:
+        """The column in seconds since 1970, with NaN for no value."""
+        column = self.strings(name).compact()
+        values = dates.iso_dates(column.values)
+        if values is not None:
+            return values[column.codes]
+        texts = column.values.to_pylist()
+        order = self._date_order(name, column, texts)
+        values = np.empty(len(texts))
+        for place, text in enumerate(texts):
+            reading = dates.read_date(text)
+            seconds = reading.get("", reading.get(order))
+            values[place] = dates.numbered_date(text) if seconds is None else seconds
+        if (bad := np.isnan(values) & ~_absent(texts)).any():
+            wanted = f"a date in the order {order}" if order else "a date"
+            raise self.bad_cell(name, bad[column.codes], wanted, fix)
+        return values[column.codes]
+
+    def _date_order(self, name: str, column: Strings, texts: list[str]) -> str:
+        dialect = self.source.dialect
+        if dialect.date_order and dialect.binding:
+            return dialect.date_order
+        # The clock plays no part, and a long column has far fewer days than moments.
+        days = {text.partition(" ")[0] if ":" in text else text: text for text in texts}
+        readings = {
+            text: r for text in days.values() if (r := dates.read_date(text)) and "" not in r
+        }
+        votes = Counter(order for reading in readings.values() for order in reading)
+        orders = [order for order in votes if votes[order] == max(votes.values())]
+        known = self.conventions.date_order or dialect.date_order
+        if known in orders:
+            return known
+        if len(orders) > 1 and not any("-" in text[:3] for text in readings):
+            orders = [order for order in orders if order != "ymd"]  # 24/01/31 is rarely meant.
+        if len(orders) == 1:
+            self.conventions.date_order = orders[0]
+        for text, reading in readings.items():
+            meanings = {
+                order: dates.spell_date(reading[order]) for order in orders if order in reading
+            }
+            if len(set(meanings.values())) > 1:
+                choices = " or ".join(f"{day} (data.date_order={o})" for o, day in meanings.items())
+                raise AmbiguousDates(
+                    self.error(
+                        int(np.argmax(column.codes == texts.index(text))),
+                        f"{show(text)} in column {show(name)} could be {choices}. Set one.",
+                    )
+                )
+        return orders[0] if orders else ""
+
+    def bad_cell(self, name: str, bad: np.ndarray, wanted: str, fix: str) -> DataError:
+        row = int(np.argmax(bad))
+        text = self.strings(name).at(row)
+        others = f" (the first of {bad.sum():,} such cells)" if bad.sum() > 1 else ""
+        absent = override("missing", *self.source.dialect.missing, text)
+        advice = [f"Correct it, or set {absent} if it means no value.", fix]
+        if row in (0, len(self) - 1):
+            advice.append(self.source.removal(int(self.lines[row])))
+        return self.error(
+            row,
+            f"{show(text)} in column {show(name)} is not {wanted}{others}.\n"
+            + " ".join(filter(None, advice)),
+        )
+
+
+class AmbiguousDates(DataError):
+    """Another column may yet show the order of day and month."""
+
+
+def _absent(texts: list[str]) -> np.ndarray:
+    return np.array([text.lower() in numbers.MISSING for text in texts], bool)

@@ -1,0 +1,111 @@
+"""Decides what each column is. Everything here is overridden by data.numeric and its kin."""
+
+import re
+
+import numpy as np
+
+from runner.data.table.arrow import Strings
+from runner.data.table.dates import read_date
+from runner.data.table.encoders import split_words
+from runner.data.table.frame import Frame
+from runner.data.table.names import override, show
+from runner.data.table.numbers import MISSING, looks_numeric
+from runner.errors import DataError
+
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|key|row|#|column 1|unnamed: 0"
+    r"|row[\W_]?(id|number|num|no)|__index_level_0__)|.*[a-z](Id|ID)"
+)
+_DATE_NAME = re.compile(r"date|stamp|datum|^day$|^time$|_at$", re.I)
+_SERIALS_AND_UNIX_TIMES = ((25_569, 55_000), (6e8, 2.5e9), (6e11, 2.5e12))
+
+
+def infer_type(frame: Frame, name: str, max_categories: int) -> str:
+    """The type of an encoder, or "id" or "empty" for a column that makes no features."""
+    if name in frame.source.lists:
+        raise DataError(
+            f"{frame.source.path}: column {show(name)} holds lists. Give each item its own column, "
+            f"read them as words with {override('text', name)}, or set {override('drop', name)}."
+        )
+    column = frame.columns[name]
+    if isinstance(column, np.ndarray):
+        return _type_of_numbers(frame, name, column)
+    filled = column[~column.blank()].compact()
+    if not len(filled):
+        return "empty"
+    sample = filled[:: 1 + len(filled) // 1000]
+    texts = [text for text in sample.to_arrow().to_pylist() if text.lower() not in MISSING]
+    distinct = len(filled.values)
+    is_code = all(map(str.isdecimal, texts)) and any(re.match(r"0\d", text) for text in texts)
+    if (
+        not is_code
+        and 2 * sum(map(looks_numeric, texts)) >= len(texts)
+        and _is_numeric(frame, name, filled)
+    ):
+        frame.columns[name] = values = frame.numbers(name)
+        return _type_of_numbers(frame, name, values)
+    dated = sum(bool(read_date(text)) for text in texts)
+    if 2 * dated > len(texts) and len(texts) - dated <= max(2, len(texts) / 10):
+        return "date"
+    return _type_of_words(name, sample, distinct / len(filled), distinct, max_categories)
+
+
+def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
+    """Whether a column with many numbers is numeric. A few cells that aren't are mistakes."""
+    _, bad = frame.try_numbers(name)
+    if not bad.any():
+        return True
+    few_values = len(filled.values) <= min(10, len(filled) / 5)  # Such as 0, 1, 2 and 3+.
+    if bad.sum() <= (1 if few_values else max(2, len(filled) / 10)):
+        frame.numbers(name, f"For a column of categories, set {override('categorical', name)}.")
+    frame.conventions.units.pop(name, None)
+    if not few_values:
+        row = int(np.argmax(bad))
+        frame.source.notes.append(
+            f"Column {show(name)} is not read as numbers, because {bad.sum():,} of its cells are "
+            f"like {show(frame.strings(name).at(row))} ({frame.source.unit} {frame.lines[row]}). "
+            f"List those in data.missing, or confirm with {override('categorical', name)}."
+        )
+    return False
+
+
+def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> str:
+    if np.isnan(values[0]) and np.isnan(values).all():
+        return "empty"
+    head = values[:100]
+    if len(values) > 2 and (head == np.round(head)).all() and len(np.unique(head)) == len(head):
+        named = _ID_NAME.fullmatch(name)
+        counts_up = len(values) >= 20 and (np.diff(np.sort(values)) == 1).all()
+        if named and len(np.unique(values)) >= 0.95 * len(values):
+            return "id"
+        if counts_up:
+            frame.source.notes.append(
+                f"Column {show(name)} numbers the rows, like an id. Leave it out with "
+                f"{override('drop', name)}, or confirm it with {override('numeric', name)}."
+            )
+    if _DATE_NAME.search(name):
+        least, most = np.nanmin(values), np.nanmax(values)
+        if any(low <= least and most <= high for low, high in _SERIALS_AND_UNIX_TIMES):
+            frame.source.notes.append(
+                f"Column {show(name)} is read as numbers, but they look like spreadsheet dates or "
+                f"Unix times. Set {override('date', name)}, or confirm {override('numeric', name)}."
+            )
+    return "numeric"
+
+
+def _type_of_words(name: str, sample: Strings, share: float, distinct: int, most: int) -> str:
+    """`share` is the number of distinct values over the number of rows."""
+    if share >= 0.95 and distinct > 2 and _ID_NAME.fullmatch(name):
+        return "id"
+    cells = sample.to_arrow()
+    # Parts of a code such as AB-12-X are no words, but characters of a script without spaces are.
+    texts = cells.to_pylist()
+    spaced = 2 * sum(" " in t or max(t) > "\u2e7f" for t in texts) >= len(texts)
+    words = len(split_words(cells)[0]) / len(sample) if spaced else 1
+    if words >= 2.5 and (distinct > most or (share > 0.5 and distinct >= 10)):
+        return "text"
+    if words >= 5 and share > 0.5:
+        return "text"
+    if share >= 0.95 and distinct >= 20:
+        return "text" if spaced else "id"
+    return "categorical"

@@ -1,0 +1,281 @@
+"""From the training file to arrays: assign roles, read, split, infer, fit and encode."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from runner.data.cache import Prepared
+from runner.data.splits import SplitPlan
+from runner.data.table.collect import read_frame
+from runner.data.table.encoders import ENCODERS, Encoder
+from runner.data.table.frame import AmbiguousDates, Column, Frame
+from runner.data.table.inference import infer_type
+from runner.data.table.names import count, override, show, show_all
+from runner.data.table.options import Options
+from runner.data.table.preprocessing import TablePreprocessing, dropped_note
+from runner.data.table.report import Line, columns_table, count_missing, leak_notes
+from runner.data.table.sources import open_source
+from runner.data.table.sources.base import Source
+from runner.data.table.splitting import Parts, by_group, by_time
+from runner.data.table.targets import Target, read_weights, task_of_values
+from runner.errors import ConfigError, DataError
+
+FIELDS = ("features", "targets", "weights")
+MAX_KEYS = 5
+
+
+@dataclass
+class Roles:
+    """The options' columns, as the file spells them."""
+
+    targets: list[str]
+    weight: str | None
+    group: str | None
+    time: str | None
+    dropped: list[str]
+    types: dict[str, str]
+    chosen: set[str] | None
+
+    @classmethod
+    def find(cls, source: Source, options: Options) -> "Roles":
+        targets = list(dict.fromkeys(source.find(name, "target") for name in options.target))
+        weight, group, time = (
+            None if (name := getattr(options, key)) is None else source.find(name, key)
+            for key in ("weight", "group", "time")
+        )
+        dropped = [source.find(name, "drop") for name in options.drop]
+        chosen = options.features and {source.find(name, "features") for name in options.features}
+        for key, names in (("drop", dropped), ("weight", [weight]), ("features", chosen or [])):
+            if both := [name for name in targets if name in names]:
+                raise ConfigError(
+                    f"{show(both[0])} is in data.target, so it can't be in data.{key}."
+                )
+        types: dict[str, str] = {}
+        for kind, declared in options.types.items():
+            for name in (source.find(name, kind) for name in declared):
+                if types.setdefault(name, kind) != kind:
+                    raise ConfigError(
+                        f"{show(name)} is in both data.{types[name]} and data.{kind}."
+                    )
+        return cls(targets, weight, group, time, dropped, types, chosen or None)
+
+    def of(self, name: str) -> str | None:
+        """Why a column makes no features, if it makes none."""
+        if name in self.targets:
+            return "target"
+        if name in (self.weight, self.group):
+            return "weight" if name == self.weight else "group"
+        if name in self.dropped or (self.chosen is not None and name not in self.chosen):
+            return "dropped"
+        return None
+
+
+def prepare(files: dict[str, Path], options: Options, plan: SplitPlan) -> Prepared:
+    """`files` has the file of `train`, and of `val` and `test` where they have their own."""
+    source = open_source(files["train"], options.dialect, options.target)
+    roles = Roles.find(source, options)
+    frame, target = _read(source, roles, options)
+    targets = target.encode(frame, roles.targets)
+    kinds, columns = _read_features(frame, roles, options)
+    parts = _split(frame, roles, plan, target, targets, set(files), columns)
+    train = parts["train"]
+    if target.task == "regression":
+        target.learn_scale(targets[train])
+    encoders = [ENCODERS[kinds[n]].fit(n, column[train], options) for n, column in columns.items()]
+    preprocessing = _preprocessing(frame, roles, kinds, encoders, target)
+    preprocessing.check_size(len(frame))
+    suspects = {name: column for name, column in columns.items() if kinds[name] != "text"}
+    source.notes += leak_notes(suspects, targets, train)
+    lines = _lines(frame, roles, kinds, columns, preprocessing)
+    weights = read_weights(frame, roles.weight) if roles.weight else None
+    frame.columns.clear()
+    pa.default_memory_pool().release_unused()
+
+    splits, notes = {}, {"train": source.notes}
+    for split, rows in parts.items():
+        features = preprocessing.encode(list(columns.values()), rows)
+        splits[split] = [features, targets[rows].astype(target.dtype)]
+        if weights is not None:
+            splits[split].append(weights[rows])
+    del columns, suspects
+    for split in ("val", "test"):
+        if split in files:
+            splits[split], notes[split] = preprocessing.read_labelled(files[split])
+    for split, fields in splits.items():
+        if weights is not None and not fields[2].any():
+            raise DataError(
+                f"Every weight in {show(roles.weight or '')} is 0 in the {split} split."
+            )
+    pa.default_memory_pool().release_unused()
+    arrays = {
+        f"{split}/{field}": array
+        for split, fields in splits.items()
+        for field, array in zip(FIELDS, fields, strict=False)
+    }
+    table = columns_table(lines)
+    return arrays, {"preprocessing": preprocessing.describe(), "notes": notes, "columns": table}
+
+
+def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:
+    """The rows that have a target."""
+    task, names = options.task, roles.targets
+    verbatim = {name for name, kind in roles.types.items() if kind != "numeric"}
+    verbatim.update(filter(None, [roles.group]), names if task != "regression" else [])
+    ignore = {name for name in source.names if roles.of(name) == "dropped" and name != roles.time}
+    frame = read_frame(source, verbatim, ignore)
+    declared = roles.types.get(names[0])
+    if task == "other":
+        by_type = {"numeric": "regression", "categorical": "classification"}
+        task = by_type.get(declared or "") or task_of_values(frame, names)
+    if task == "classification" and len(names) > 1:
+        raise ConfigError(
+            f"data.target has {len(names)} columns, but classification takes one. Add "
+            "task=multilabel if each holds 0 or 1, or task=regression if they are quantities."
+        )
+    if task != "regression" and (listed := source.lists.intersection(names)):
+        raise DataError(
+            f"{source.path}: the target {show(listed.pop())} holds lists. For several "
+            "labels a row, give each label a column of 0 and 1, list those in data.target, "
+            "and add task=multilabel."
+        )
+    target = Target(
+        names,
+        task,
+        classes=names if task == "multilabel" else None,
+        dtype="int64" if task == "classification" else "float32",
+        weight=roles.weight,
+        missing_target=options.missing_target,
+        unseen_label=options.unseen_label,
+    )
+    keep = target.labelled_rows(frame, names)
+    if not keep.any():
+        raise DataError(f"{source.path} has no row with a value for {show_all(names)}.")
+    if not keep.all():
+        source.notes.append(dropped_note(source, frame.lines[~keep].tolist(), "a missing target"))
+        frame = frame.where(keep)
+    if task == "classification":
+        target.learn_classes(frame, declared == "categorical")
+    return frame, target
+
+
+def _read_features(
+    frame: Frame, roles: Roles, options: Options
+) -> tuple[dict[str, str], dict[str, Column]]:
+    """The type of each column without another role, and the values of those that make features."""
+    kinds = {
+        name: roles.types.get(name) or infer_type(frame, name, options.max_categories)
+        for name in frame.source.names
+        if roles.of(name) is None
+    }
+    names = [name for name, kind in kinds.items() if kind in ENCODERS]
+    columns: dict[str, Column] = {}
+    for name in names:
+        with suppress(AmbiguousDates):  # Tried again below, when other columns have had their say.
+            columns[name] = ENCODERS[kinds[name]].read(frame, name)
+            if kinds[name] != "date":
+                frame.columns[name] = columns[name]
+    columns = {n: columns[n] if n in columns else frame.dates(n) for n in names}
+    ids = [name for name, kind in kinds.items() if kind == "id"]
+    if not columns:
+        found = (
+            f" {show_all(ids)} seems to be an id; data.numeric or data.text keeps it."
+            if ids
+            else ""
+        )
+        raise DataError(
+            f"{frame.source.path} has no column to learn from, besides the target.{found}"
+        )
+    for name in ids:
+        kept = "numeric" if isinstance(frame.columns[name], np.ndarray) else "categorical"
+        frame.source.notes.append(
+            f"Column {show(name)} looks like an id, so it is left out. Confirm with "
+            f"{override('drop', *roles.dropped, name)}, or keep it with {override(kept, name)}."
+        )
+    return kinds, columns
+
+
+def _split(
+    frame: Frame,
+    roles: Roles,
+    plan: SplitPlan,
+    target: Target,
+    targets: np.ndarray,
+    given: set[str],
+    columns: dict[str, Column],
+) -> Parts:
+    labels = targets if target.task == "classification" else None
+    if roles.time:
+        times = _times(frame, roles, roles.time, columns)
+        parts = by_time(frame, roles.time, times, plan, given)
+    elif roles.group:
+        parts = by_group(frame, roles.group, plan, labels, given)
+    else:
+        parts = plan.deal(len(frame), labels, has_val="val" in given, has_test="test" in given)
+    if labels is not None and target.classes:
+        sizes = np.bincount(labels[parts["train"]], minlength=len(target.classes))
+        if absent := [label for label, size in zip(target.classes, sizes, strict=True) if not size]:
+            frame.source.notes.append(
+                f"No training row has the label {show_all(absent)}, so the model can't learn it, "
+                "and will be wrong on such rows in val and test."
+            )
+    return parts
+
+
+def _times(frame: Frame, roles: Roles, name: str, columns: dict[str, Column]) -> np.ndarray:
+    if isinstance(column := columns.get(name, frame.columns[name]), np.ndarray):
+        return column
+    values, bad = frame.try_numbers(name)
+    return frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
+
+
+def _preprocessing(
+    frame: Frame, roles: Roles, kinds: dict[str, str], encoders: list[Encoder], target: Target
+) -> TablePreprocessing:
+    source, seen = frame.source, frame.conventions
+    ids = [name for name, kind in kinds.items() if kind == "id"]
+    keys = dict.fromkeys([*ids, *filter(None, [roles.group, roles.time]), *roles.dropped])
+    dialect = replace(
+        source.dialect.for_other_files(),
+        date_order=source.dialect.date_order or seen.date_order,
+        decimal=source.dialect.decimal or seen.decimal,
+    )
+    joinable = [key for key in keys if key not in roles.targets][:MAX_KEYS]
+    return TablePreprocessing(encoders, target, joinable, source.names, seen.units, dialect)
+
+
+def _lines(
+    frame: Frame,
+    roles: Roles,
+    kinds: dict[str, str],
+    columns: dict[str, Column],
+    preprocessing: TablePreprocessing,
+) -> list[Line]:
+    encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
+    target, lines = preprocessing.target, []
+    for name in frame.source.names:
+        if encoder := encoders.get(name):
+            missing = count_missing(columns[name])
+            lines.append(Line(name, encoder.type, missing, encoder.width, encoder.summary()))
+        elif name in target.names:
+            detail = "0 or 1"
+            if target.task == "classification":
+                detail = f"{target.outputs} classes: {', '.join((target.classes or [])[:12])}"
+            elif target.mean and target.std:
+                place = target.names.index(name)
+                detail = f"mean {target.mean[place]:.4g}, std {target.std[place]:.3g}"
+            lines.append(Line(name, "target", detail=detail))
+        elif name == roles.group:
+            lines.append(
+                Line(name, "group", detail=count(len(frame.strings(name).values), "group"))
+            )
+        elif kinds.get(name) == "empty":
+            if not name.startswith("column "):  # A delimiter at the end of each line is no column.
+                lines.append(Line(name, "empty", len(frame), detail="left out"))
+        else:
+            lines.append(
+                Line(name, roles.of(name) or "id", detail="left out" * (name != roles.weight))
+            )
+    return lines

@@ -1,0 +1,286 @@
+"""The fitted encoding of a table, and its use on other files."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from runner.data.array_data import ArrayData
+from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.table.arrow import Strings
+from runner.data.table.collect import stream_frames
+from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
+from runner.data.table.frame import Column, Frame
+from runner.data.table.names import count, fold, show, show_all
+from runner.data.table.options import Dialect, one_of
+from runner.data.table.sources import open_source
+from runner.data.table.sources.base import Source
+from runner.data.table.targets import Target, read_weights
+from runner.errors import ConfigError, DataError, RunnerWarning, closest
+
+FORMAT = 1
+MAX_FEATURES = 50_000
+_BLOCK = 1 << 20
+"""How many features are encoded at a time."""
+
+
+@dataclass
+class TablePreprocessing(Preprocessing):
+    kind = "table"
+
+    encoders: list[Encoder]
+    target: Target
+    keys: list[str]
+    """Columns that make no features, and that help to join predictions back."""
+    header: list[str]
+    """Every column of the training file."""
+    units: dict[str, str]
+    dialect: Dialect
+
+    @property
+    def width(self) -> int:
+        return sum(encoder.width for encoder in self.encoders)
+
+    def describe(self) -> dict[str, Any]:
+        columns, start = [], 0
+        for encoder in self.encoders:
+            columns.append(
+                {"type": encoder.type, "start": start, "width": encoder.width} | asdict(encoder)
+            )
+            start += encoder.width
+        target = asdict(self.target)
+        description = {
+            "format": FORMAT,
+            "kind": self.kind,
+            "target": target.pop("names"),
+            "target_encoding": target,
+            "features": self.width,
+            "columns": columns,
+            "methods": {encoder.type: encoder.method for encoder in self.encoders},
+            "keys": self.keys,
+            "header": self.header,
+            "units": self.units,
+            "dialect": asdict(self.dialect),
+        }
+        return dict(json.loads(json.dumps(description)))
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        if description.get("format") != FORMAT:
+            raise DataError(
+                f"This table preprocessing has format {description.get('format')}, but this "
+                f"version reads format {FORMAT}. Upgrade runner."
+            )
+        encoders = []
+        for column in description["columns"]:
+            encoder = ENCODERS[column["type"]]
+            encoders.append(encoder(**{f.name: column[f.name] for f in fields(encoder)}))
+        return cls(
+            encoders,
+            Target(description["target"], **description["target_encoding"]),
+            description["keys"],
+            description["header"],
+            description["units"],
+            Dialect(**description["dialect"]),
+        )
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy that reads files with these `data.*` settings, such as `date_order="dmy"`.
+
+        It takes the settings of how a file is written, `missing_target` and `unseen_label`.
+        """
+        policies = {
+            key: one_of(key, options.pop(key), ("error", "drop"))
+            for key in ("missing_target", "unseen_label")
+            if key in options
+        }
+        known = {f.name for f in fields(Dialect)} - {"binding"}
+        if unknown := sorted(set(options) - known):
+            raise ConfigError(
+                f"data.{unknown[0]} was fixed in training. What can change for another file: "
+                f"{', '.join(sorted(known))}, missing_target, unseen_label."
+            )
+        dialect = self.dialect
+        if options:
+            lasting = {
+                key: getattr(dialect, key) for key in ("header", "quoted", "missing", "date_order")
+            }
+            dialect = Dialect.checked(**lasting | options)
+        return replace(self, dialect=dialect, target=replace(self.target, **policies))
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        """Batches in the file's order. The key `row` counts its rows of data from 1."""
+        source, names = self._open(Path(path), labelled=False)
+        keys = {key: found for key in self.keys if (found := source.match(key))}
+        done = 0
+        step = batch_size * max(1, _BLOCK // self.width // batch_size)
+        for frame, columns in self._frames(source, names, list(keys.values())):
+            for first in range(0, len(frame), step):
+                rows = slice(first, first + step)
+                values = torch.from_numpy(self.encode([column[rows] for column in columns]))
+                labels: dict[str, list[Any]] = {
+                    "row": list(range(done + 1, done + 1 + len(values)))
+                }
+                for key, name in keys.items():
+                    title = f"{key} (input)" if key in ("row", "prediction") else key
+                    labels[title] = frame.strings(name)[rows].to_arrow().to_pylist()
+                done += len(values)
+                for start in range(0, len(values), batch_size):
+                    batch = slice(start, start + batch_size)
+                    yield Inputs(
+                        values[batch], {key: cells[batch] for key, cells in labels.items()}
+                    )
+        warn_of(source.path, source.notes)
+
+    def labelled(self, path: Path) -> ArrayData:
+        arrays, notes = self.read_labelled(Path(path))
+        warn_of(Path(path), notes)
+        return ArrayData(tuple(map(torch.from_numpy, arrays)))
+
+    def read_labelled(self, path: Path) -> tuple[list[np.ndarray], list[str]]:
+        """The features, targets and any weights of a file, and what to warn of."""
+        source, names = self._open(path, labelled=True)
+        targets = [source.find(name, "target") for name in self.target.names]
+        weight = source.match(self.target.weight) if self.target.weight else None
+        if self.target.weight and not weight:
+            source.notes.append(f"There is no column {show(self.target.weight)}: all rows weigh 1.")
+        pieces, dropped = [], []
+        for frame, columns in self._frames(source, names, [*targets, *filter(None, [weight])]):
+            lines = frame.lines
+            rows = np.flatnonzero(self.target.labelled_rows(frame, targets))
+            if len(rows):
+                frame = frame.where(rows)
+                values = self.target.encode(frame, targets)
+                known = values >= 0 if values.ndim == 1 else np.ones(len(rows), bool)
+                rows = rows[known]
+                piece = [self.encode(columns, rows), values[known].astype(self.target.dtype)]
+                if self.target.weight:
+                    ones = np.ones(len(frame), np.float32)
+                    piece.append((read_weights(frame, weight) if weight else ones)[known])
+                pieces.append(piece)
+            dropped += np.delete(lines, rows).tolist()
+        if not sum(len(piece[0]) for piece in pieces):
+            raise DataError(f"{path} has no row with a target that is known from training.")
+        if dropped:
+            source.notes.append(dropped_note(source, dropped, "a missing or unseen target"))
+        return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)], source.notes
+
+    def encode(self, columns: Sequence[Column], rows: np.ndarray | None = None) -> np.ndarray:
+        """The features of some rows, from the columns as each encoder has read them."""
+        rows = np.arange(len(columns[0])) if rows is None else rows
+        self.check_size(len(rows))
+        features = np.zeros((len(rows), self.width), np.float32)
+        step = max(1024, _BLOCK // self.width)
+        for first in range(0, len(rows), step):
+            some, start = rows[first : first + step], 0
+            for encoder, column in zip(self.encoders, columns, strict=True):
+                out = features[first : first + step, start : start + encoder.width]
+                encoder.encode(column[some], out)
+                start += encoder.width
+        return features
+
+    def check_size(self, rows: int) -> None:
+        width = self.width
+        if width > MAX_FEATURES:
+            problem = f"the limit is {MAX_FEATURES:,}"
+        elif (size := 4 * rows * width) > (memory := _memory()) * 0.75:
+            problem = (
+                f"{rows:,} rows of them need {size / 1e9:.1f} of {memory / 1e9:.1f} GB of memory"
+            )
+        else:
+            return
+        widest = sorted(self.encoders, key=lambda encoder: -encoder.width)[:3]
+        raise DataError(
+            f"The columns make {width:,} features, and {problem}. The widest are "
+            f"{', '.join(f'{show(e.name)} ({e.width:,})' for e in widest)}. Lower "
+            "data.max_categories or data.text_features, or leave columns out with data.drop."
+        )
+
+    def _open(self, path: Path, labelled: bool) -> tuple[Source, list[str]]:
+        """The file, and its own name for each encoder's column."""
+        wanted = [encoder.name for encoder in self.encoders]
+        source = open_source(path, self.dialect, wanted + self.target.names * labelled)
+        if source.headerless:
+            source.names = self._by_position(source)
+        own = {fold(name): name for name in source.names} | {name: name for name in source.names}
+        taken = set(self.header) - set(wanted)
+        found = [own.get(name) or own.get(fold(name)) for name in wanted]
+        # `a` does not stand in for `A` if the training file had both.
+        shared = Counter(found)
+        found = [
+            f if f == name or (f not in taken and shared[f] == 1) else None
+            for name, f in zip(wanted, found, strict=True)
+        ]
+        absent = [name for name, match in zip(wanted, found, strict=True) if match is None]
+        if absent and (not source.sparse or len(absent) == len(wanted)):
+            near = closest(absent[0], set(source.names) - set(found) - taken)
+            hint = (
+                f"Is {show(near)} meant? Rename it."
+                if near
+                else f"It has {show_all(source.names)}."
+            )
+            raise DataError(
+                f"{path} lacks {show_all(absent)}, which the model was trained on. {hint}"
+            )
+        if absent:
+            source.notes.append(f"The first rows lack {show_all(absent)}, which counts as missing.")
+        return source, [match or name for name, match in zip(wanted, found, strict=True)]
+
+    def _by_position(self, source: Source) -> list[str]:
+        """Without a header, a file has the training file's columns, or those but the targets."""
+        for names in (self.header, [n for n in self.header if n not in self.target.names]):
+            if len(names) == len(source.names):
+                return list(names)
+        raise DataError(
+            f"{source.path} has no header and {count(len(source.names), 'column')}, but the "
+            f"training file had {len(self.header)}."
+        )
+
+    def _frames(
+        self, source: Source, names: list[str], others: list[str]
+    ) -> Iterator[tuple[Frame, list[Column]]]:
+        """Each chunk, with the columns that the encoders take. `others` are kept as strings."""
+        pairs = list(zip(self.encoders, names, strict=True))
+        verbatim = {name for encoder, name in pairs if encoder.type != "numeric"} | set(others)
+        units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
+        unseen: dict[str, str] = {}
+        for frame in stream_frames(source, {*names, *others}, verbatim, units):
+            columns = [encoder.read(frame, name) for encoder, name in pairs]
+            for (encoder, name), column in zip(pairs, columns, strict=True):
+                if name in unseen or not isinstance(encoder, CategoricalEncoder):
+                    continue
+                if isinstance(column, Strings) and (new := encoder.unseen(column)).any():
+                    unseen[name] = frame.strings(name).at(int(np.argmax(new)))
+            yield frame, columns
+        if unseen:
+            name, value = next(iter(unseen.items()))
+            source.notes.append(
+                f"Values in {show_all(list(unseen))} were not seen in training, such as "
+                f"{show(value)}. They count as none of the known categories."
+            )
+
+
+def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
+    listed = ", ".join(map(str, lines[:5])) + ", ..." * (len(lines) > 5)
+    return f"Left out {count(len(lines), 'row')} with {reason}: {source.unit} {listed}."
+
+
+def warn_of(path: Path, notes: Sequence[str]) -> None:
+    for note in dict.fromkeys(notes):
+        warnings.warn(f"{path.name}: {note}", RunnerWarning, stacklevel=3)
+
+
+def _memory() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows has no sysconf.
+        return float("inf")

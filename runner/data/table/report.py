@@ -1,0 +1,92 @@
+"""What the user is shown before training: the table of columns, and signs of a leak."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.data.table.arrow import Strings
+from runner.data.table.frame import Column
+from runner.data.table.names import override, shorten, show_all
+
+MAX_ROWS = 30
+
+
+class Line(NamedTuple):
+    name: str
+    type: str
+    missing: int = 0
+    features: int = 0
+    detail: str = ""
+
+
+def columns_table(lines: list[Line]) -> dict[str, Any]:
+    """At most about MAX_ROWS rows of 80 characters. The commonest types are summed up first."""
+    allowed = Counter(line.type for line in lines)
+    while allowed.total() > MAX_ROWS:
+        allowed[allowed.most_common(1)[0][0]] -= 1
+    shown = []
+    rest: dict[str, list[Line]] = {}
+    for line in lines:
+        allowed[line.type] -= 1
+        (shown if allowed[line.type] >= 0 else rest.setdefault(line.type, [])).append(line)
+    for kind, more in rest.items():
+        missing, features = sum(m.missing for m in more), sum(m.features for m in more)
+        summed = Line(f"... {len(more):,} more", kind, missing, features, f"up to {more[-1].name}")
+        shown.append(summed if len(more) > 1 else more[0])
+    rows = [
+        [shorten(line.name, 18), line.type, line.missing, line.features, shorten(line.detail, 24)]
+        for line in shown
+    ]
+    return {
+        "kind": "table",
+        "columns": ["Column", "Type", "Missing", "Inputs", "Detail"],
+        "rows": rows,
+    }
+
+
+def count_missing(column: Column) -> int:
+    return int((column.blank() if isinstance(column, Strings) else np.isnan(column)).sum())
+
+
+def leak_notes(columns: dict[str, Column], targets: np.ndarray, train: np.ndarray) -> list[str]:
+    """A warning of columns that give the target away by themselves, in a sample of `train`."""
+    # Shuffled, so that the order of a file sorted by class can't settle ties.
+    rows = np.random.default_rng(0).permutation(train)[:3000]
+    sampled = targets[rows].reshape(len(rows), -1).T[:10]
+    are_classes = targets.dtype.kind == "i"
+    leaks = [
+        name
+        for name, column in columns.items()
+        if any(_gives_away(column[rows], target, are_classes) for target in sampled)
+    ]
+    if not leaks:
+        return []
+    return [
+        f"{show_all(leaks)} alone {'gives' if len(leaks) == 1 else 'each give'} the target almost "
+        "exactly, which may be a leak. Leave out what is not known at the time of prediction: "
+        f"{override('drop', *leaks[:5])}."
+    ]
+
+
+def _gives_away(column: Column, target: np.ndarray, are_classes: bool) -> bool:
+    if isinstance(column, Strings):
+        values = column.codes
+    else:
+        values, target = column[~np.isnan(column)], target[~np.isnan(column)]
+    if len(values) < 20 or np.ptp(values) == 0 or np.ptp(target) == 0:
+        return False
+    if not are_classes and not isinstance(column, Strings):
+        return bool(abs(np.corrcoef(values, target)[0, 1]) > 0.998)
+    # Does each row's neighbour in the column's order have the same target?
+    order = np.argsort(values, kind="stable")
+    values, target = values[order], target[order]
+    sizes = np.unique(target, return_counts=True)[1]
+    if len(sizes) > len(values) / 5 or len(values) - sizes.max() < 5:
+        return False
+    changes = np.diff(target) != 0
+    tolerance = 0.02 * (len(values) - sizes.max())
+    if isinstance(column, Strings):
+        same = np.diff(values) == 0
+        return bool(same.mean() > 0.8 and (changes & same).sum() <= tolerance)
+    return bool(changes.sum() <= len(sizes) - 1 + tolerance)

@@ -1,0 +1,54 @@
+"""Readers of each file format. They give cells, and know nothing of what a column means."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.data.table.options import Dialect
+from runner.data.table.sources.base import Source
+from runner.data.table.sources.delimited import Delimited
+from runner.data.table.sources.json_lines import JsonLines
+from runner.data.table.sources.parquet import Parquet
+from runner.data.table.sources.sheet import Sheet
+from runner.data.table.sources.text import TextFile
+from runner.errors import DataError, closest
+
+FORMATS = "CSV, TSV, Parquet, JSON Lines or xlsx"
+
+
+def existing_file(path: str | Path) -> Path:
+    file = Path(str(path)).expanduser()
+    if file.is_dir():
+        raise DataError(f"{file} is a folder. A table is one file: {FORMATS}.")
+    if not file.exists():
+        beside = [p.name for p in file.parent.glob("*")] if file.parent.is_dir() else []
+        near = closest(file.name, beside, cutoff=0.75)
+        hint = f" Did you mean {file.with_name(near)}?" if near else ""
+        raise DataError(f"There is no file {file.absolute()}.{hint}")
+    if not file.is_file():
+        raise DataError(f"{file} is a pipe or a device. Save the table to a file first.")
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        raise DataError(f"{file} can't be read: {error.strerror}.") from None
+    return file
+
+
+def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
+    """The reader for a file's content, whatever its extension. `expected` names find the header."""
+    with existing_file(path).open("rb") as file:
+        magic = file.read(4)
+    if magic == b"PAR1":
+        return Parquet(path, dialect)
+    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        return Sheet(path, dialect, expected)
+    text = TextFile(path, dialect)
+    head = text.head()
+    if not head.strip():
+        raise DataError(f"{path} is empty.")
+    if text.is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
+        raise DataError(f"{path} is not a table that can be read. Save it as {FORMATS}.")
+    is_json = re.match(r'\s*(\[\s*)?\{\s*["\'}]|\s*\[\s*\]', head)
+    source = JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)
+    source.notes += text.notes
+    return source

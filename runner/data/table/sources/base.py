@@ -1,0 +1,204 @@
+"""What all readers share: chunks of cells, finding a column, and naming a row."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text
+from runner.data.table.names import clean, count, fold, shorten, show, show_all
+from runner.data.table.options import Dialect
+from runner.errors import DataError, did_you_mean
+
+MAX_COLUMNS = 20_000
+HEADER_SEARCH = 100
+"""How many rows at the top of a file are searched for the header."""
+
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I
+)
+
+
+@dataclass
+class Chunk:
+    """Some rows. A column holds strings, or numbers where the format has them."""
+
+    columns: dict[str, pa.Array]
+    lines: np.ndarray
+
+    @classmethod
+    def from_rows(cls, names: Sequence[str], rows: Sequence[Row]) -> Chunk:
+        columns = zip(*(cells for _, cells in rows), strict=True)
+        lines = np.array([line for line, _ in rows], np.int64)
+        return cls(dict(zip(names, map(from_strings, columns), strict=False)), lines)
+
+    def __getitem__(self, name: str) -> pa.Array:
+        return (
+            self.columns[name] if name in self.columns else pa.nulls(len(self.lines), pa.string())
+        )
+
+    def where(self, keep: np.ndarray) -> Chunk:
+        rows = from_numpy(np.flatnonzero(keep))
+        return Chunk({name: c.take(rows) for name, c in self.columns.items()}, self.lines[keep])
+
+
+class Source(ABC):
+    unit = "line"
+    delimiter: str | None = None
+    headerless = False
+    sparse = False
+    """Whether a row may leave a column out, so that `names` can grow while the file is read."""
+
+    def __init__(self, path: Path, dialect: Dialect) -> None:
+        self.path = path
+        self.dialect = dialect
+        self.names: list[str] = []
+        self.lists: set[str] = set()
+        """Columns whose cells are lists, which are given as JSON text."""
+        self.notes: list[str] = []
+        """What the user should be warned of."""
+
+    @abstractmethod
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        """All rows. Numbers in the `verbatim` columns keep their spelling."""
+
+    def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
+        """The data rows. The next chunk is parsed on a second core while this one is used."""
+        parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
+        last = None
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(next, parts, None)
+            while (chunk := ahead.result()) is not None:
+                ahead = pool.submit(next, parts, None)
+                yield (last := chunk)
+        if last is None:
+            raise DataError(f"{self.path} has column names but no rows of data.")
+        self._refuse_totals(last)
+
+    def _kept(self, chunk: Chunk) -> Chunk:
+        return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
+
+    def _refuse_totals(self, chunk: Chunk) -> None:
+        for cells in chunk.columns.values():
+            if word := as_text(cells[-1:])[0].as_py().strip():
+                if is_text(cells) and _TOTAL.fullmatch(word) and len(cells) > 1:
+                    earlier = {cell.strip() for cell in as_text(cells[:-1]).to_pylist()}
+                    if word not in earlier:
+                        line = int(chunk.lines[-1])
+                        raise self.error(
+                            line, f"{show(word)} starts a row of totals. {self.removal(line)}"
+                        )
+                return
+
+    def error(self, line: int, problem: str) -> DataError:
+        return DataError(f"{self.path}, {self.unit} {line}: {problem}")
+
+    def removal(self, line: int) -> str:
+        if not self.dialect.binding:
+            return f"Delete the {self.unit} if it is not data."
+        lines = ",".join(map(str, [*self.dialect.skip, line]))
+        setting = f"'data.skip=[{lines}]'" if self.dialect.skip else f"data.skip={lines}"
+        return f"If the {self.unit} is not data, leave it out with {setting}."
+
+    def match(self, name: str) -> str | None:
+        """The column of this name, or else the only one that differs in case or spacing."""
+        if name in self.names:
+            return name
+        wanted = fold(name)
+        matches = [own for own in self.names if fold(own) == wanted]
+        return matches[0] if len(matches) == 1 else None
+
+    def find(self, name: str, key: str) -> str:
+        if (found := self.match(name)) is not None:
+            return found
+        hint = did_you_mean(name, [shorten(own, 60) for own in self.names])
+        if self.headerless:
+            hint = f"Without a header, the columns are named 1 to {len(self.names)}."
+        elif sum(map(is_number, self.names)) * 2 > len(self.names):
+            hint += " If the file has no header, set data.header=false and count columns from 1."
+        elif len(self.names) == 1 and self.delimiter:
+            hint += " Only one column was found, so data.delimiter may need setting."
+        raise DataError(f"{self.path} has no column {show(name)} (data.{key}). {hint}")
+
+    def name_columns(self, cells: Sequence[str]) -> None:
+        if len(cells) > MAX_COLUMNS:
+            raise DataError(
+                f"{self.path} has {len(cells):,} columns, and the limit is {MAX_COLUMNS:,}. "
+                "Save such data as arrays and use data=arrays."
+            )
+        names: dict[str, None] = {}
+        repeated = []
+        for number, cell in enumerate(cells, 1):
+            name = clean(cell) or f"column {number}"
+            while name in names:
+                name = f"{name} ({number})"
+                repeated.append(name)
+            names[name] = None
+        self.names = list(names)
+        if repeated:
+            self.notes.append(f"Columns share a name. The later ones are {show_all(repeated)}.")
+
+    def take_header(self, rows: Sequence[Row], expected: Sequence[str]) -> int:
+        """Name the columns from the file's first non-empty rows. Gives how many are not data."""
+        place, _ = find_header(rows, expected, self.dialect.header)
+        if self.dialect.header == 0 and rows:
+            self.name_columns([str(number + 1) for number in range(len(rows[0][1]))])
+            self.headerless = True
+            return 0
+        if place is None:
+            raise DataError(
+                f"{self.path} has no column names on {self.unit} {self.dialect.header or 1}."
+            )
+        self.name_columns(rows[place][1])
+        if place and self.dialect.header is None:
+            line = rows[place][0]
+            self.notes.append(
+                f"The header is on {self.unit} {line}, and the {count(place, self.unit)} of text "
+                f"above it {'is' if place == 1 else 'are'} not data."
+                + (f" Set data.header={line} to confirm." if self.dialect.binding else "")
+            )
+        return place + 1
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*", cell) is not None
+
+
+def is_empty(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def find_header(
+    rows: Sequence[Row], expected: Sequence[str], line: int | None
+) -> tuple[int | None, int]:
+    """Which row is the header, and how many of the expected names it has.
+
+    Titles and export details above a table fill fewer cells than it does, and lack its names.
+    """
+    wanted = set(map(fold, expected))
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    typical = sorted(filled)[len(filled) // 2] if rows else 0
+    best: tuple[int | None, int] = (None, -1)
+    for place, (number, cells) in enumerate(rows):
+        if line and number != line:
+            continue
+        numeric = sum(map(is_number, cells[:50])) * 2 > len(cells[:50])
+        if numeric and best[0] is not None and filled[best[0]] >= filled[place]:
+            break  # The data has begun, and a value in it may equal a name.
+        found = len(wanted.intersection(map(fold, cells)))
+        wide = filled[place] * 2 > typical or (found == len(wanted) and len(cells) == 1)
+        if (line or wide) and found > best[1]:
+            best = (place, found)
+            if found == len(wanted):
+                break
+    return best

@@ -1,0 +1,197 @@
+"""CSV, TSV and their kin.
+
+Arrow parses each block of lines in which one line is one row. A block with anything else (an
+empty line, a line break in a cell, a ragged row) goes through `csv`, which is slower but counts
+lines, so that every row can be named by its line in the file.
+"""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from runner.data.table.arrow import to_numpy
+from runner.data.table.names import count, show
+from runner.data.table.options import Dialect
+from runner.data.table.sources.base import HEADER_SEARCH, Chunk, Row, Source, find_header, is_empty
+from runner.data.table.sources.text import BLOCK, TextFile
+from runner.errors import DataError
+
+MAX_CELL = 1 << 24
+
+
+class Delimited(Source):
+    delimiter: str
+
+    def __init__(self, text: TextFile, dialect: Dialect, expected: Sequence[str]) -> None:
+        super().__init__(text.path, dialect)
+        self.text = text
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+        with text.open() as file:
+            head = list(islice(file, HEADER_SEARCH + (dialect.header or 0)))
+        declared = re.fullmatch(r'"?sep=([ -~\t])"?[,;\t]*\s*', head[0], re.I)
+        if declared:
+            head[0] = "\n"
+        if dialect.delimiter and dialect.binding:
+            self.delimiter = dialect.delimiter
+        else:
+            candidates = declared[1] if declared else (dialect.delimiter or "") + ",;\t|"
+            self.delimiter = max(candidates, key=lambda c: self._fit(head, c, expected))
+        rows = self._top(head, self.delimiter)
+        above = self.take_header(rows, expected)
+        self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
+
+    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
+        quoting = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
+        )
+
+    def _top(self, head: list[str], delimiter: str) -> list[Row]:
+        reader, rows, line = self._reader(head, delimiter), [], 1
+        with suppress(csv.Error):
+            for cells in reader:
+                if not is_empty(cells) and line not in self.dialect.skip:
+                    rows.append((line, cells))
+                line = reader.line_num + 1
+        return rows
+
+    def _fit(self, head: list[str], delimiter: str, expected: Sequence[str]) -> tuple[float, ...]:
+        """How well a delimiter explains the top of the file."""
+        rows = self._top(head, delimiter)
+        place, found = find_header(rows, expected, self.dialect.header)
+        if place is None:
+            return (-1,)
+        width = len(rows[place][1])
+        regular = sum(len(cells) == width for _, cells in rows[place:]) / len(rows[place:])
+        if self.dialect.header == 0:
+            # In 1,5;2,5 either mark splits every line evenly, but only a comma is part of numbers.
+            return (width > 1, regular, delimiter != ",", width)
+        return (found, width > 1, regular, width)
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        size = min(max(BLOCK, 20_000 * len(self.names)), 8 * BLOCK)
+        with self.text.open() as file:
+            line = self.first_line
+            for _ in range(line - 1):
+                file.readline()
+            while block := file.read(size) + file.readline():
+                if chunk := self._regular(block, line):
+                    line += len(chunk.lines)
+                    yield _without_empty_rows(chunk)
+                else:
+                    rows, line = self._irregular(block, line, file)
+                    yield Chunk.from_rows(self.names, rows)
+
+    def _regular(self, block: str, line: int) -> Chunk | None:
+        if self.delimiter == " ":
+            return None
+        if self.dialect.quoted and '"' in block:
+            last = block[block.rfind("\n", 0, -1) + 1 :]
+            if f'{self.delimiter} "' in block or not self._well_quoted([last]):
+                return None
+        data = block.encode()
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(data),
+                arrow_csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=self.names
+                ),
+                arrow_csv.ParseOptions(
+                    delimiter=self.delimiter, quote_char='"' if self.dialect.quoted else False
+                ),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        lines = np.count_nonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
+        if len(table) != lines:
+            return None
+        columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        return Chunk(dict(zip(self.names, columns, strict=True)), np.arange(line, line + lines))
+
+    def _irregular(self, block: str, first: int, file: IO[str]) -> tuple[list[Row], int]:
+        """The block's rows and the next line's number. A quoted cell may run on into the file."""
+        lines = re.findall(r"[^\n]*\n|[^\n]+", block)
+        end = len(lines)
+
+        def beyond() -> Iterator[str]:
+            for text in iter(file.readline, ""):
+                lines.append(text)
+                yield text
+            lines.append("")  # Only an open quotation mark asks for a line after the last.
+            yield ""
+
+        reader = self._reader(chain(lines[:], beyond()), self.delimiter)
+        rows, width = [], len(self.names)
+        while (start := reader.line_num) < end:
+            line = first + start
+            try:
+                cells = next(reader)
+            except csv.Error:
+                raise self._open_quote(line) from None
+            if reader.line_num > start + 1 and not self._well_quoted(
+                lines[start : reader.line_num]
+            ):
+                raise self._open_quote(line)
+            if is_empty(cells) or line in self.dialect.skip:
+                continue
+            if len(cells) > width and is_empty(cells[width:]) and self._all_trail(lines):
+                del cells[width:]
+            elif len(cells) < width and self._unnamed_from(len(cells)):
+                cells += [""] * (width - len(cells))
+            if len(cells) != width:
+                raise self._ragged(line, len(cells), lines[start])
+            rows.append((line, cells))
+        return rows, first + reader.line_num
+
+    def _all_trail(self, lines: list[str]) -> bool:
+        """Whether spare empty cells are the file's habit. In one row alone, cells have shifted."""
+        sample = self._reader(lines[:3], self.delimiter)
+        return all(len(cells) > len(self.names) for cells in sample if not is_empty(cells))
+
+    def _unnamed_from(self, start: int) -> bool:
+        return all(self.names[n] == f"column {n + 1}" for n in range(start, len(self.names)))
+
+    def _well_quoted(self, lines: list[str]) -> bool:
+        try:
+            list(self._reader(lines, self.delimiter, strict=True))
+        except csv.Error:
+            return False
+        return True
+
+    def _open_quote(self, line: int) -> DataError:
+        return self.error(
+            line,
+            "a quotation mark opens a cell and is not properly closed. Close it, or set "
+            "data.quoted=false if quotation marks are ordinary characters in this file.",
+        )
+
+    def _ragged(self, line: int, cells: int, text: str) -> DataError:
+        fix = "Put quotation marks around a cell that holds the delimiter"
+        if cells < len(self.names):
+            fix = "Add the cells that it lacks"
+        return self.error(
+            line,
+            f"{show(text.strip())} has {count(cells, 'cell')}, but the table has "
+            f"{count(len(self.names), 'column')} separated by {self.delimiter!r}. {fix}. "
+            f"{self.removal(line)}",
+        )
+
+
+def _without_empty_rows(chunk: Chunk) -> Chunk:
+    empty = np.ones(len(chunk.lines), bool)
+    for cells in chunk.columns.values():
+        empty &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(cells))) == 0
+        if not empty.any():
+            return chunk
+    return chunk.where(~empty)

@@ -1,0 +1,89 @@
+"""Deals a table's rows into splits: at random, by group, or by time."""
+
+import numpy as np
+
+from runner.data.splits import SplitPlan
+from runner.data.table.frame import Frame
+from runner.data.table.names import count, show
+from runner.errors import DataError
+
+Parts = dict[str, np.ndarray]
+
+
+def by_group(
+    frame: Frame, name: str, plan: SplitPlan, labels: np.ndarray | None, given: set[str]
+) -> Parts:
+    """Whole groups are dealt, stratified by their commonest class."""
+    column = frame.strings(name).compact()
+    _refuse_gaps(frame, name, "group", column.blank())
+    groups = len(column.values)
+    needed = _wanted(plan, given)
+    if groups < needed:
+        raise DataError(
+            f"Column {show(name)} (data.group) has {count(groups, 'group')}, but the splits need "
+            f"at least {needed}. Choose a finer column, or fewer splits or folds."
+        )
+    usual = None
+    if labels is not None:
+        classes = int(labels.max()) + 1
+        pairs, sizes = np.unique(
+            column.codes.astype(np.int64) * classes + labels, return_counts=True
+        )
+        ranked = pairs[np.lexsort((sizes, pairs // classes))]
+        usual = ranked[np.diff(ranked // classes, append=groups) > 0] % classes
+    parts = plan.deal(groups, usual, has_val="val" in given, has_test="test" in given)
+    return {split: np.flatnonzero(np.isin(column.codes, part)) for split, part in parts.items()}
+
+
+def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: set[str]) -> Parts:
+    """Train, then val, then test in time. Rows of one moment stay together.
+
+    With folds, time is cut into folds + 1 spans, and each fold is scored on the span that follows
+    the ones it trains on.
+    """
+    _refuse_gaps(frame, name, "time", np.isnan(times))
+    if "val" in given and plan.folds > 1:
+        plan.deal(len(times), has_val=True)  # Refuses, in the same words as for any data.
+    order = np.argsort(times, kind="stable")
+    starts = np.flatnonzero(np.diff(times[order]) > 0) + 1
+
+    def cut(near: float, before: int) -> int:
+        """The start of a moment that is nearest to a row."""
+        possible = starts[starts < before]
+        if not len(possible):
+            raise DataError(
+                f"Column {show(name)} (data.time) has {count(len(starts) + 1, 'different value')}, "
+                "too few to cut into these splits. Choose a finer column, or fewer splits or folds."
+            )
+        return int(possible[np.argmin(np.abs(possible - near))])
+
+    parts, rows = {}, len(times)
+    end = rows
+    if plan.test and "test" not in given:
+        end = cut(rows * (1 - plan.test), rows)
+        parts["test"] = order[end:]
+    if plan.folds > 1:
+        span, start = end / (plan.folds + 1), end
+        for fold in reversed(range(plan.folds)):
+            start, stop = cut(span * (fold + 1), start), start
+            if fold == plan.fold:
+                parts["val"], end = order[start:stop], start
+    elif plan.val and "val" not in given:
+        start = cut(end - rows * plan.val, end)
+        parts["val"], end = order[start:end], start
+    parts["train"] = order[:end]
+    return {split: np.sort(part) for split, part in parts.items()}
+
+
+def _wanted(plan: SplitPlan, given: set[str]) -> int:
+    val = bool(plan.val) and "val" not in given
+    return max(plan.folds, 1 + val) + (bool(plan.test) and "test" not in given)
+
+
+def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
+    if absent.any():
+        raise frame.error(
+            int(np.argmax(absent)),
+            f"column {show(name)} (data.{key}) has no value, so the row belongs to no split "
+            f"({count(int(absent.sum()), 'row')} in all). Fill it in.",
+        )
