@@ -1,11 +1,12 @@
 """graph.json as terminal tables and as a Mermaid diagram. It needs no torch."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rich import box
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
@@ -15,7 +16,10 @@ from runner.display.graph_folding import Row, fold_layers
 __all__ = ["Row", "fold_layers", "render_graph", "to_mermaid"]
 
 _GAP = 3
+_NARROWEST_NAME = 16
 _UNUSED_SHOWN = 12
+# Anything but plain text; an underscore at a word's edge and `](` are Markdown.
+_MERMAID_SYNTAX = re.compile(r"[^\w \[\]().,+×≥…-]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(")
 _ASCII = str.maketrans({"×": "x", "≥": ">=", "…": "..", "│": "|", "├": "|", "└": "`", "─": "-"})
 
 
@@ -76,34 +80,57 @@ def _counts(graph: Mapping[str, Any], ascii_only: bool) -> RenderableType:
 
 def _tree(root: Row, ascii_only: bool, width: int) -> RenderableType:
     headers = ["Layer", "Output", "Calls", "Parameters", "MACs/sample"]
+    rows = list(_with_guides(root))
     lines = [
-        [guide + row.label, row.output, row.calls, row.parameters_text, row.macs_text]
-        for guide, row in _with_guides(root)
+        [_text(cell, ascii_only) for cell in (guide + row.label, *_numbers(row))]
+        for guide, _, row in rows
     ]
-    widths = [max(map(cell_len, column)) for column in zip(headers, *lines, strict=True)]
-    # Rules between columns go first when room is short; then names wrap. Numbers are never cut.
-    roomy = sum(widths) + 3 * len(widths) + 1 <= width
+    widths = [
+        max(len(header), *(line[column].cell_len for line in lines))
+        for column, header in enumerate(headers)
+    ]
+    # When room is short the rules go first, then the padding; then names wrap, never numbers.
+    spare = width - sum(widths)
+    roomy, gap = spare >= 16, 2 if spare >= 8 else 1
+    room = max(width - sum(widths[1:]) - 4 * gap, _NARROWEST_NAME)
     table = Table(
         box=box.ROUNDED if roomy else box.SIMPLE_HEAD,
         border_style="dim",
         show_edge=roomy,
-        padding=(0, 1) if roomy else (0, 1, 0, 0),
+        padding=(0, 1) if roomy else (0, gap - 1, 0, 0),
         pad_edge=roomy,
     )
-    for header in headers[:2]:
-        table.add_column(header, overflow="fold")
-    for header, needed in zip(headers[2:], widths[2:], strict=True):
-        table.add_column(header, justify="right", no_wrap=True, min_width=needed)
-    for number, line in enumerate(lines):
-        cells = [_text(cell, ascii_only) for cell in line]
-        cells[0].highlight_regex(r"^[│├└─ ]+", "dim")
-        cells[0].highlight_regex(r"× \d+$", "bold magenta")
-        table.add_row(*cells, style="bold" if number == 0 else "")
+    for column, header in enumerate(headers):
+        table.add_column(header, justify="right" if column > 1 else "left", overflow="fold")
+    for (guide, indent, row), line in zip(rows, lines, strict=True):
+        name = _name(row, guide, indent, room, ascii_only)
+        table.add_row(name, *line[1:], style="bold" if row is root else "")
     return table
 
 
-def _with_guides(row: Row, guide: str = "", indent: str = "") -> Iterator[tuple[str, Row]]:
-    yield guide, row
+def _numbers(row: Row) -> tuple[str, ...]:
+    return row.output, row.calls, row.parameters_text, row.macs_text
+
+
+def _name(row: Row, guide: str, indent: str, room: int, ascii_only: bool) -> Text:
+    """The row's label; one too long goes on under its own guide, from its bracket if it can."""
+    label = _text(row.label, ascii_only).plain
+    room = max(room - len(guide), _NARROWEST_NAME // 2)
+    parts = [label]
+    if cell_len(label) > room:
+        kind, bracket, rest = label.partition("[")
+        parts = [*chop_cells(kind, room), *chop_cells(bracket + rest, room)]
+    name = Text("\n").join(
+        Text.assemble(_text(indent if number else guide, ascii_only, "dim"), part)
+        for number, part in enumerate(parts)
+    )
+    if row.repeats > 1:
+        name.highlight_regex(r". \d+$", "bold magenta")
+    return name
+
+
+def _with_guides(row: Row, guide: str = "", indent: str = "") -> Iterator[tuple[str, str, Row]]:
+    yield guide, indent, row
     for child in row.children:
         branch, trunk = ("└ ", "  ") if child is row.children[-1] else ("├ ", "│ ")
         yield from _with_guides(child, indent + branch, indent + trunk)
@@ -138,9 +165,9 @@ def to_mermaid(graph: Mapping[str, Any], depth: int | None = 3) -> str:
     for row in rows:
         parts = [row.label, ", ".join(row.operators), row.output]
         if row.parameters or row.shared_parameters:
-            parts.append(f"parameters: {row.parameters_text}")
+            parts.append(f"parameters {row.parameters_text}")
         if row.macs or row.not_counted:
-            parts.append(f"MACs: {row.macs_text}")
+            parts.append(f"MACs {row.macs_text}")
         label = _mermaid_label(parts)
         lines.append(names[id(row)] + (f"[[{label}]]" if row.repeats > 1 else f"[{label}]"))
     lines += [f"{names[id(row)]} --> {names[id(child)]}" for row in rows for child in row.children]
@@ -152,8 +179,5 @@ def to_mermaid(graph: Mapping[str, Any], depth: int | None = 3) -> str:
 
 def _mermaid_label(parts: list[str]) -> str:
     """Whatever Mermaid could read as syntax, HTML or Markdown becomes an entity code."""
-    escaped = (
-        "".join(c if c.isalnum() or c in " []().,-+_×≥…" else f"#{ord(c)};" for c in line)
-        for line in (_printable(part).replace(": ", " ") for part in parts if part)
-    )
-    return '"' + "<br/>".join(escaped).replace("__", "#95;#95;") + '"'
+    lines = (_MERMAID_SYNTAX.sub(lambda m: f"#{ord(m[0])};", _printable(p)) for p in parts if p)
+    return '"' + "<br/>".join(lines) + '"'

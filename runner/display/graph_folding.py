@@ -7,7 +7,8 @@ from typing import Any
 
 Node = Mapping[str, Any]
 SCREEN_ROWS = 30
-_LONGEST_GROUP = 24
+_LONGEST_GROUP = 48
+_LONGEST_MEMBERS = 24
 
 
 @dataclass
@@ -121,7 +122,10 @@ class _Folder:
 
     def _group(self, runs: list[list[Node]], period: int, levels: int) -> Row:
         run = runs[0]
-        name = f"[{_span(run[0]['attribute'], run[-1]['attribute'])}]"
+        members = ", ".join(node["class"] for node in run[:period])
+        if len(members) > _LONGEST_MEMBERS:
+            members = f"{period} layers"
+        name = f"({members})[{_span(run[0]['attribute'], run[-1]['attribute'])}]"
         group = _total([node for each in runs for node in each], name, len(run) // period)
         group.is_group, group.calls = True, ""
         group.output = _shapes_text(run[-1])
@@ -138,7 +142,10 @@ def _repetition(kinds: list[int], start: int) -> tuple[int, int]:
         while stop < len(kinds) and kinds[stop] == kinds[stop - period]:
             stop += 1
         repeats = (stop - start) // period
-        worthwhile = repeats > (2 if period == 2 else 1)
+        # A few pairs, or a few stages that fold by themselves, read better one by one.
+        turn = kinds[start : start + period]
+        has_run = any(a == b == c for a, b, c in zip(turn, turn[1:], turn[2:], strict=False))
+        worthwhile = repeats > (4 if has_run else 2 if period == 2 else 1)
         if worthwhile and period * repeats > best[0] * best[1]:
             best = (period, repeats)
     return best

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from runner.graph.costs import Call, count_macs
@@ -20,6 +21,7 @@ from runner.graph.operators import (
     shapes_in,
     tensors_in,
 )
+from runner.graph.scripted import watch_scripts
 from runner.graph.snapshot import Snapshot
 
 Shapes = list[list[int | None]]
@@ -77,7 +79,7 @@ class Recorder(TorchFunctionMode):
     def run(self, forward: Callable[[], Any]) -> None:
         self._base = sys._getframe()
         try:
-            with self:
+            with self, watch_scripts(self._record):
                 forward()
         finally:
             self._base = self._method_frame = None
@@ -91,6 +93,8 @@ class Recorder(TorchFunctionMode):
         for name in names:
             if callable(method := getattr(module, name, None)):
                 own[name] = self._watched(module, name, method)
+        if isinstance(module, LazyModuleMixin):  # Drawing its first weights is no operator.
+            own["initialize_parameters"] = self._pause()(module.initialize_parameters)
 
     def _watched(self, module: nn.Module, name: str, method: Callable[..., Any]) -> Any:
         @functools.wraps(method)
@@ -105,8 +109,6 @@ class Recorder(TorchFunctionMode):
                 before = self._events
                 output = method(*args, **kwargs)
                 with self._pause():
-                    if isinstance(module, torch.jit.ScriptModule):
-                        self._add(scope, "torchscript", shapes_in(output), None)
                     # A getter such as `get_input_embeddings` is no run of the layer.
                     if name in ("_call_impl", "forward") or self._events > before:
                         self._events += 1
@@ -144,24 +146,26 @@ class Recorder(TorchFunctionMode):
         if func is nn.functional.multi_head_attention_forward:
             return self._open_attention(func, args, kwargs)
         output = func(*args, **kwargs)
-        name = None if self._paused else operator_name(func)
+        self._record(func, args, kwargs, output)
+        return output
+
+    def _record(self, function: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        name = None if self._paused else operator_name(function)
         if name is None:
-            return output
+            return
         result = args[0] if name == "setitem" else output
         first = next(tensors_in(result), None)
-        caller = sys._getframe(1)
+        caller = sys._getframe(2)
         if first is None or (scope := self._current_scope(caller)) is None:
-            return output
+            return
         held = {id(tensor) for tensor in scope.module._parameters.values()}
         self.borrowed |= {id(tensor) for tensor in tensors_in((args, kwargs))} - held
         if name in ATTENTION_STEPS if self._in_attention else not is_preparation(name, caller):
-            operands = args[::-1] if func is torch.Tensor.__rmatmul__ else args
-            self._add(
-                scope, name, shapes_in(result), count_macs(name, Call(operands, kwargs, first))
-            )
-        return output
+            operands = args[::-1] if function is torch.Tensor.__rmatmul__ else args
+            macs = count_macs(name, Call(operands, kwargs, first))
+            self._add(scope, name, shapes_in(result), macs)
 
-    def _open_attention(self, function: FunctionType, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _open_attention(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run torch's multi-head attention step by step; it would reach a mode as one call."""
         names = function.__globals__ | {"has_torch_function": lambda _: False}
         opened = FunctionType(function.__code__, names, argdefs=function.__defaults__)

@@ -135,8 +135,11 @@ class Snapshot(ExitStack):
         if tensor.is_meta or tensor.is_nested:
             return []
         self._keep_generator_of(tensor.device)
-        # Writes through `.data` bump no version counter, so only a copy can tell.
-        self.callback(_put_values, tensor, tensor.data, tensor.detach().clone())
+        if tensor.layout == torch.strided:
+            # Writes through `.data` bump no version counter, so only a copy can tell.
+            self.callback(_put_values, tensor, tensor.data, tensor.detach().clone())
+        elif not tensor.is_inference():
+            self.callback(_put_sparse, tensor, tensor._version, tensor.detach().clone())
         if not tensor.is_leaf:
             return []
         self.callback(_put_gradient, tensor, tensor.requires_grad, tensor.grad)
@@ -183,15 +186,18 @@ def _put_members(group: list[Any] | deque[Any] | set[Any], members: list[Any]) -
 
 def _put_values(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if tensor.layout != torch.strided:
-            if tensor._version != memory._version:
-                tensor.copy_(values)
-            return
         if _placement(tensor) != _placement(memory):
             tensor.data = memory
-        # Unchanged memory is left alone: it may be read-only, or an expanded view.
-        if not torch.equal(memory, values) and 0 not in memory.stride():
-            memory.copy_(values)
+        if not torch.equal(memory, values):  # Unchanged memory may be read-only.
+            # An expanded view can be written only once along each repeated dimension.
+            once = tuple(slice(None if stride else 1) for stride in memory.stride())
+            memory[once].copy_(values[once])
+
+
+def _put_sparse(tensor: Tensor, version: int, values: Tensor) -> None:
+    if tensor._version != version:
+        with torch.no_grad():
+            tensor.copy_(values)
 
 
 def _placement(tensor: Tensor) -> tuple[Any, ...]:

@@ -3,11 +3,13 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.rnn import PackedSequence
 
 from runner.graph.operators import tensors_in
 from runner.graph.recorder import Operator, Recorder, Scope, unwrapped
@@ -34,9 +36,20 @@ def summarize(model: nn.Module, forward: Callable[[], Any], samples: int) -> dic
 
 
 def summarize_call(model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Summarize `model(*args, **kwargs)`. The first tensor's first dimension counts the samples."""
-    sizes = (tensor.size(0) for tensor in tensors_in((args, kwargs)) if tensor.dim())
-    return summarize(model, lambda: model(*args, **kwargs), next(sizes, 1))
+    """Summarize `model(*args, **kwargs)`, taking the number of samples from the first input."""
+    samples = _samples(model, [*args, *kwargs.values()])
+    return summarize(model, lambda: model(*args, **kwargs), samples)
+
+
+def _samples(model: nn.Module, inputs: list[Any]) -> int:
+    if inputs and isinstance(inputs[0], PackedSequence):
+        return int(inputs[0].batch_sizes[0])
+    first = next((tensor for tensor in tensors_in(inputs) if tensor.dim()), None)
+    if first is None:
+        return 1
+    if hasattr(model, "batch_first") and first.is_floating_point():  # torch's sequence layers.
+        return first.size(0 if model.batch_first else 1) if first.dim() > 2 else 1
+    return first.size(0)
 
 
 def _summarize(
@@ -46,7 +59,8 @@ def _summarize(
         warnings.simplefilter("ignore")  # Training will give those that apply to it.
         torch.set_grad_enabled(gradients)
         torch.backends.mha.set_fastpath_enabled(False)  # It runs a whole layer as one kernel.
-        model.eval()
+        with suppress(NotImplementedError):  # An exported program has only one mode.
+            model.eval()
         recorder = Recorder(model, inputs)
         recorder.run(forward)
         if not recorder.root.calls and not recorder.root.children:

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -91,7 +92,8 @@ class GPT(nn.Module):
                 f"A row has {ids.shape[1]} tokens, but model.context is {self.context}.\n"
                 f"Shorten the rows, or train with model.context={ids.shape[1]}."
             )
-        x = self.dropout(self.tokens(ids.long()) + self.positions.weight[: ids.shape[1]])
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        x = self.dropout(self.tokens(ids.long()) + self.positions(positions))
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))

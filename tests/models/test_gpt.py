@@ -1,0 +1,67 @@
+import inspect
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.nn import functional as F
+
+from runner.errors import ConfigError, DataError
+from runner.models.gpt import GPT
+
+
+def test_a_position_sees_only_the_past():
+    torch.manual_seed(0)
+    model, ids = GPT(11, 8, dropout=0.5).eval(), torch.randint(11, (2, 8))
+    logits = model(ids)
+    assert logits.shape == (2, 8, 11)
+    torch.testing.assert_close(model(ids[:, :5]), logits[:, :5])
+    ids[:, 0] = (ids[:, 0] + 1) % 11
+    assert not torch.allclose(model(ids)[:, -1], logits[:, -1])
+
+
+def test_it_starts_near_uniform_and_learns_with_a_tied_head():
+    torch.manual_seed(0)
+    model, text = GPT(11, 8), torch.arange(36).view(4, 9) % 11
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=3e-3), []
+    for _ in range(30):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(text[:, :-1]).transpose(1, 2), text[:, 1:])
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[0] == pytest.approx(math.log(11), abs=0.2)
+    assert losses[-1] < 0.3
+    assert model.head.weight is model.tokens.weight
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"width": 30}, "model.width=32"),
+        ({"heads": 0}, "model.heads"),
+        ({"depth": 1.5}, "model.depth"),
+        ({"vocabulary": None}, "model.vocabulary"),
+        ({"dropout": -0.1}, "model.dropout"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        GPT(**{"vocabulary": 5, "context": 4} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [(torch.ones(2, 4), "data=text"), (torch.ones(2, 5).long(), "model.context=5")],
+)
+def test_bad_input(ids, message):
+    with pytest.raises(DataError, match=message):
+        GPT(5, 4)(ids)
+
+
+def test_the_option_lists_every_argument_with_its_default():
+    option = yaml.safe_load((Path(__file__).parents[2] / "conf/model/gpt.yaml").read_text())
+    parameters = inspect.signature(GPT).parameters
+    assert list(option) == ["_target_", *parameters]
+    assert all(p.default in (p.empty, option[name]) for name, p in parameters.items())
