@@ -65,12 +65,19 @@ def _read(entry: Path) -> Prepared | None:
     try:
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
         arrays = {
-            name: np.asarray(np.load(entry / f"{number}.npy", mmap_mode="c"))
+            name: _map(entry / f"{number}.npy")
             for number, name in enumerate(index["arrays"])
         }
         return arrays, index["values"]
     except (OSError, ValueError, KeyError, EOFError):
         return None  # Absent or damaged: either way it is prepared again.
+
+
+def _map(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.load(path, mmap_mode="c"))
+    except OSError:  # Linux refuses a copy-on-write map that is larger than memory.
+        return np.asarray(np.load(path, mmap_mode="r"))
 
 
 def _write(entry: Path, prepared: Prepared) -> None:

@@ -54,7 +54,7 @@ class CNN(nn.Module):
                     features.append(nn.MaxPool2d(window))
                 if batch_norm:
                     features.append(nn.BatchNorm2d(size))
-                features.append(nn.ReLU())
+                features.append(nn.ReLU(inplace=True))
                 depth = size
             height, width = height // window[0], width // window[1]
         window = (math.ceil(height / grid), math.ceil(width / grid))

@@ -1,0 +1,92 @@
+"""New arrays, checked against the shape and type that a model was trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+
+from runner.data.array_data import ArrayData
+from runner.data.arrays.files import Array, ArrayFiles
+from runner.data.arrays.targets import encode_targets, encode_weights
+from runner.data.converted import ConvertedData
+from runner.data.preprocessing import Inputs, Preprocessing
+from runner.errors import DataError
+
+IN_MEMORY_BYTES = 2**30
+
+
+class ArrayPreprocessing(Preprocessing):
+    """Only the type changes. A shape and a dtype are enough to predict with any model."""
+
+    kind: ClassVar[str] = "arrays"
+
+    def __init__(
+        self,
+        input_shape: Sequence[int | None],
+        dtype: str | torch.dtype = "float32",
+        task: str = "other",
+        outputs: int | None = None,
+        classes: list[str] | None = None,
+    ) -> None:
+        """None in `input_shape` stands for an axis of any length."""
+        self.input_shape = list(input_shape)
+        self.dtype = str(dtype).removeprefix("torch.")
+        self.task, self.outputs, self.classes = task, outputs, classes
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "input_shape": self.input_shape,
+            "dtype": self.dtype,
+            "task": self.task,
+            "outputs": self.outputs,
+            "classes": self.classes,
+        }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        keys = ("input_shape", "dtype", "task", "outputs", "classes")
+        return cls(**{key: description[key] for key in keys if key in description})
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        x = self._encode_inputs(ArrayFiles(path).inputs())
+        for start in range(0, len(x.values), batch_size):
+            batch = np.array(x.values[start : start + batch_size], dtype=x.dtype, order="C")
+            values = torch.from_numpy(batch).to(getattr(torch, self.dtype))
+            yield Inputs(values, {"row": list(range(start, start + len(batch)))})
+
+    def labelled(self, path: Path) -> ArrayData:
+        return self.dataset(ArrayFiles(path).only_split())
+
+    def dataset(self, part: dict[str, Array]) -> ArrayData:
+        arrays = [
+            self._encode_inputs(part["x"]),
+            encode_targets(self.task, part["y"], self.outputs, self.classes),
+        ]
+        if "weights" in part:
+            arrays.append(encode_weights(part["weights"]))
+        x = arrays[0]
+        grows = x.values.dtype != x.dtype and x.values.size * 4 > IN_MEMORY_BYTES
+        if grows or isinstance(x.values, np.memmap):
+            fields = tuple(np.asarray(array.values) for array in arrays)
+            return ConvertedData(fields, [array.dtype for array in arrays])
+        converted = (np.require(array.values, array.dtype, ["C", "W", "E"]) for array in arrays)
+        return ArrayData(tuple(torch.from_numpy(values) for values in converted))
+
+    def _encode_inputs(self, x: Array) -> Array:
+        x = x.checked("float32" if self.dtype == "bfloat16" else self.dtype)
+        shape, wanted = x.values.shape[1:], self.input_shape
+        if len(shape) == len(wanted) and all(
+            size in (None, found) for size, found in zip(wanted, shape, strict=True)
+        ):
+            return x
+        if wanted[:1] == [1] and list(shape) == wanted[1:]:  # One feature, or one channel.
+            return Array(x.values[:, None], x.where, x.dtype)
+        needed = ", ".join(["N", *("any" if size is None else str(size) for size in wanted)])
+        single = " For one sample, save x[None]." if list(x.values.shape) == wanted else ""
+        raise DataError(
+            f"{x.where} has shape {x.values.shape}, but the model takes ({needed}).{single}"
+        )

@@ -1,0 +1,170 @@
+"""Whether `y` and the weights suit the task, and the type that its loss needs."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.data.arrays.files import Array, blocks, first
+from runner.errors import DataError, RunnerWarning, did_you_mean
+
+MAX_CLASSES = 100_000
+_MANY_VALUES = 20
+
+
+def fit_targets(task: str, ys: Sequence[Array]) -> tuple[int | None, list[str] | None]:
+    """The number of outputs and the class names, from each split's `y`, training first."""
+    y = ys[0].values
+    if task == "regression":
+        return math.prod(y.shape[1:]), None
+    if task == "multilabel":
+        return math.prod(y.shape[1:]), [str(column) for column in range(math.prod(y.shape[1:]))]
+    if task == "other":
+        return (y.shape[1] if y.ndim == 2 and y.dtype.kind == "f" else None), None
+    if y.dtype.kind in "US":
+        classes = np.unique(_text(ys[0])).tolist()
+        _limit(ys[0], len(classes))
+    else:
+        if task == "classification":
+            _refuse_indicators(ys[0])
+        used = np.unique(np.concatenate([_distinct_ids(array) for array in ys]))
+        _limit(ys[0], int(used[-1]) + 1 if task == "classification" else 0)
+        if task == "language":
+            return int(used[-1]) + 1, None
+        _check_gaps(ys[0], used)
+        classes = [str(label) for label in range(int(used[-1]) + 1)]
+        classes = ["False", "True"] if y.dtype.kind == "b" else classes
+    if len(classes) < 2:
+        raise DataError(f"{ys[0].where} has only the class '{classes[0]}'. Two or more are needed.")
+    return len(classes), classes
+
+
+def encode_targets(task: str, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
+    """`y`, checked, with the type that its batches take."""
+    if task == "other":
+        return y.checked(np.float32 if y.values.dtype.kind == "f" else np.int64)
+    if task in ("regression", "multilabel"):
+        y = y.checked(np.float32)
+        if outputs is not None and math.prod(y.values.shape[1:]) != outputs:
+            raise DataError(
+                f"{y.where} has shape {y.values.shape}, but the model has {outputs} outputs a row."
+            )
+        for start, block in blocks(y.values) if task == "multilabel" else ():
+            if (wrong := (block != 0) & (block != 1)).any():
+                row, value = first(wrong, block, start)
+                raise DataError(
+                    f"task=multilabel needs a column of 0 or 1 for each label, but {y.where} has "
+                    f"{value} in row {row}. For class ids, use task=classification."
+                )
+        # One target is a column, as the model's output is.
+        return Array(y.values[:, None] if y.values.ndim == 1 else y.values, y.where, y.dtype)
+    if task == "classification" and classes and y.values.size == len(y.values):
+        return Array(class_ids(y, classes), y.where, np.int64)
+    _refuse_beyond(y, outputs)
+    return Array(y.values, y.where, np.int64)
+
+
+def class_ids(y: Array, classes: list[str]) -> np.ndarray:
+    """One id for each row. Numbers are ids already; text is looked up among the classes."""
+    if y.values.size != len(y.values):
+        raise DataError(f"{y.where} has shape {y.values.shape}, but needs one class for each row.")
+    if y.values.dtype.kind not in "US":
+        _refuse_beyond(y, len(classes))
+        return np.array(y.values, dtype=np.int64).reshape(-1)
+    ids = {name: number for number, name in enumerate(classes)}
+    names, rows, inverse = np.unique(_text(y), return_index=True, return_inverse=True)
+    for name, row in zip(names.tolist(), rows, strict=True):
+        if name not in ids:
+            raise DataError(
+                f"{y.where} has the label '{name}' in row {row}, which is not one of the "
+                f"training classes. {did_you_mean(name, classes)}"
+            )
+    return np.array([ids[name] for name in names], dtype=np.int64)[inverse]
+
+
+def encode_weights(weights: Array) -> Array:
+    values = weights.checked(np.float32).values
+    if values.size != len(values):
+        raise DataError(f"{weights.where} has shape {values.shape}, but needs one weight a row.")
+    if (values < 0).any():
+        row, value = first(values < 0, values)
+        raise DataError(f"{weights.where} has {value} in row {row}. A weight can't be negative.")
+    if not values.any():
+        raise DataError(f"{weights.where} is all zeros, so no row would count.")
+    return Array(values.reshape(-1), weights.where, np.float32)
+
+
+def _text(y: Array) -> np.ndarray:
+    if y.values.size != len(y.values):
+        raise DataError(f"{y.where} has shape {y.values.shape}, but needs one label for each row.")
+    values = np.asarray(y.values).reshape(-1)
+    return np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
+
+
+def _distinct_ids(y: Array) -> np.ndarray:
+    found = []
+    for start, block in blocks(y.checked(np.float64).values):
+        if block.dtype.kind == "f" and (fraction := block != np.floor(block)).any():
+            row, value = first(fraction, block, start)
+            raise DataError(
+                f"{y.where} is continuous (row {row} is {value:g}), but the task needs class ids. "
+                "To predict a quantity, add task=regression."
+            )
+        if (block < 0).any():
+            row, value = first(block < 0, block, start)
+            raise DataError(
+                f"{y.where} has {value:g} in row {row}, but class ids start at 0. To keep labels "
+                "such as -1 and 1, save y.astype(str). To predict a quantity, add task=regression."
+            )
+        found.append(np.unique(block).astype(np.float64))
+    return np.unique(np.concatenate(found))
+
+
+def _refuse_beyond(y: Array, outputs: int | None) -> None:
+    largest = int(_distinct_ids(y)[-1])
+    if outputs is not None and largest >= outputs:
+        raise DataError(f"{y.where} has the id {largest}, but the model's are 0 to {outputs - 1}.")
+
+
+def _refuse_indicators(y: Array) -> None:
+    values = y.values
+    if values.ndim != 2 or values.shape[1] == 1:
+        return
+    fix = "If each row has one class, save y.argmax(axis=1). If it can have several, add "
+    if _distinct_ids(y)[-1] > 1:
+        raise DataError(
+            f"{y.where} has shape {values.shape}, but classification needs one class id a row. "
+            "Add task=regression for several quantities, or task=language for token sequences."
+        )
+    raise DataError(f"{y.where} has {values.shape[1]} columns of 0 and 1. {fix}task=multilabel.")
+
+
+def _limit(y: Array, classes: int) -> None:
+    if classes > MAX_CLASSES:
+        raise DataError(
+            f"{y.where} implies {classes:,} classes; the limit is {MAX_CLASSES:,}. To predict a "
+            "quantity, add task=regression. For a few classes with large codes, save y.astype(str)."
+        )
+
+
+def _check_gaps(y: Array, used: np.ndarray) -> None:
+    count = int(used[-1]) + 1
+    if len(used) == count:
+        return
+    found = f"{y.where} has {len(used):,} different values from {int(used[0])} to {count - 1:,}"
+    scattered = len(used) > _MANY_VALUES and len(used) < 0.9 * count
+    if scattered and y.values.dtype.kind == "f":
+        raise DataError(
+            f"{found}, which looks like a quantity and not like classes. Add task=regression; "
+            "or, if they are class ids, save them with y.astype(int)."
+        )
+    warnings.warn(
+        f"{found}. They are used as they are, so the model has {count:,} outputs, of which "
+        f"{count - len(used):,} never occur."
+        + (" If y is a quantity, add task=regression." if scattered else ""),
+        RunnerWarning,
+        stacklevel=2,
+    )

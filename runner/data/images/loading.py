@@ -1,0 +1,165 @@
+"""`data=images`: class folders to normalised splits."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.data.augment import crop_and_flip
+from runner.data.images.folders import Collection, training_collection
+from runner.data.images.normalise import Normalise, PerChannel, per_channel
+from runner.data.images.pixels import ImageFormat, name_unreadable
+from runner.data.images.preprocessing import ImagePreprocessing
+from runner.data.images.store import ImageFiles
+from runner.data.splits import SPLITS, SplitPlan, Splits
+from runner.errors import ConfigError, DataError, RunnerWarning
+
+LARGEST_KEPT_SIDE = 256
+LARGEST_CHOSEN_SIDE = 128
+_SHOWN_CLASSES = 12
+
+
+def load_images(
+    path: str | Path,
+    *,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    resize: str = "crop",
+    crop_fraction: float = 1.0,
+    resample: str = "bilinear",
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    crop: int = 0,
+    flip: bool = False,
+    skip_unreadable: bool = False,
+    split: Mapping[str, Any] | None = None,
+) -> Splits:
+    """What is left as None is taken from the training split alone."""
+    # Made before any file is read, so that a wrong setting is refused at once.
+    form = ImageFormat(
+        *_height_and_width(1 if size is None else size),
+        3 if channels is None else channels,
+        resize,
+        crop_fraction,
+        resample,
+    )
+    collection = training_collection(Path(str(path)).expanduser())
+    files, labels = ImageFiles(collection.files), np.array(collection.labels, dtype=np.int64)
+    headers, failures = files.headers()
+    if not skip_unreadable:
+        _refuse_unreadable(collection, failures)
+    parts = _deal(collection, labels, SplitPlan(**(split or {})), failures)
+
+    if size is None:
+        height, width = _fitting_size(headers[parts["train"], :2])
+        form = replace(form, height=height, width=width)
+    three_given = any(isinstance(given, Sequence) and len(given) == 3 for given in (mean, std))
+    if channels is None and headers[parts["train"], 2].all() and not three_given:
+        form = replace(form, channels=1)
+    mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
+    augment = crop_and_flip(crop, flip, (form.height, form.width))
+
+    decoded = files.decode(form)
+    if decoded.failures:
+        if not skip_unreadable:
+            _refuse_unreadable(collection, decoded.failures)
+        _warn(f"{name_unreadable(collection.files, decoded.failures)} Training goes on without.")
+        parts = _deal(collection, labels, SplitPlan(**(split or {})), decoded.failures)
+    _warn_of_copies(files, parts)
+
+    normalise = Normalise.fit(decoded.sums[parts["train"]], form.height * form.width, mean, std)
+    preprocessing = ImagePreprocessing(form, normalise, collection.classes)
+    whole = preprocessing.dataset(decoded.images, labels)
+    data = {name: whole.subset(torch.from_numpy(rows)) for name, rows in parts.items()}
+    data["train"].augment = augment
+    content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
+    kind = "grey" if form.channels == 1 else "RGB"
+    return Splits(
+        data["train"],
+        data.get("val"),
+        data.get("test"),
+        outputs=len(collection.classes),
+        classes=collection.classes,
+        preprocessing=preprocessing,
+        fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+        tables={f"Images ({form.height}x{form.width}, {kind})": _counts(collection, labels, parts)},
+    )
+
+
+def _height_and_width(size: Any) -> tuple[int, int]:
+    if not isinstance(size, Sequence):
+        return size, size
+    if isinstance(size, str) or len(size) != 2:
+        raise ConfigError(f"data.size must be one number or [height,width], not {size!r}.")
+    return size[0], size[1]
+
+
+def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
+    """Small images of one size keep it. Others get a square that a CPU can train on."""
+    if (sizes == sizes[0]).all() and sizes.max() <= LARGEST_KEPT_SIDE:
+        return int(sizes[0, 0]), int(sizes[0, 1])
+    side = min(int(np.median(sizes.min(axis=1))), LARGEST_CHOSEN_SIDE)
+    return side, side
+
+
+def _deal(
+    collection: Collection, labels: np.ndarray, plan: SplitPlan, failures: dict[int, str]
+) -> dict[str, np.ndarray]:
+    parts = {}
+    for name, rows in collection.rows.items():
+        parts[name] = np.array([row for row in rows if row not in failures], dtype=np.int64)
+        if not len(parts[name]):
+            problem = name_unreadable(collection.files, failures)
+            raise DataError(f"No image of the {name} split is left. {problem}")
+    pool = parts["train"]
+    dealt = plan.deal(len(pool), labels[pool], has_val="val" in parts, has_test="test" in parts)
+    return parts | {name: pool[rows] for name, rows in dealt.items()}
+
+
+def _refuse_unreadable(collection: Collection, failures: dict[int, str]) -> None:
+    if failures:
+        raise DataError(
+            f"{name_unreadable(collection.files, failures)}\n"
+            "Replace or remove such files, or set data.skip_unreadable=true."
+        )
+
+
+def _warn_of_copies(files: ImageFiles, parts: dict[str, np.ndarray]) -> None:
+    trained = {files.digests[row]: row for row in parts["train"]}
+    for name in SPLITS[1:]:
+        if copies := [row for row in parts.get(name, ()) if files.digests[row] in trained]:
+            original = files.paths[trained[files.digests[copies[0]]]]
+            _warn(
+                f"Copies of training images make up {len(copies):,} of the {len(parts[name]):,} "
+                f"{name} images, which flatters that score. For example, "
+                f"{files.paths[copies[0]]} equals {original}."
+            )
+
+
+def _counts(
+    collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]
+) -> dict[str, Any]:
+    names, classes = [name for name in SPLITS if name in parts], collection.classes
+    counts = np.stack([np.bincount(labels[parts[n]], minlength=len(classes)) for n in names], 1)
+    if untrained := [classes[label] for label in np.flatnonzero(counts[:, 0] == 0)]:
+        _warn(
+            f"No training image is left for {len(untrained)} of the classes, such as "
+            f"'{untrained[0]}'. Add images, or lower split.val and split.test."
+        )
+    rows = [[name, *row] for name, row in zip(classes, counts.tolist(), strict=True)]
+    if len(rows) > _SHOWN_CLASSES + 1:
+        rest = counts[_SHOWN_CLASSES:]
+        rows[_SHOWN_CLASSES:] = [[f"({len(rest):,} more)", *rest.sum(0).tolist()]]
+    return {"kind": "table", "columns": ["class", *names], "rows": rows}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RunnerWarning, stacklevel=3)

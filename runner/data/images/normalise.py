@@ -1,0 +1,63 @@
+"""Bytes to floats with zero mean and unit deviation in each channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.errors import ConfigError
+
+PerChannel = float | Sequence[float] | None
+
+
+class Normalise:
+    """(byte / 255 - mean) / std, on a batch of (C, H, W) images."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean, self.std = list(mean), list(std)
+        self._shift = 255 * torch.tensor(self.mean, dtype=torch.float32).view(-1, 1, 1)
+        self._scale = 255 * torch.tensor(self.std, dtype=torch.float32).view(-1, 1, 1)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self._shift.device != images.device:
+            self._shift, self._scale = self._shift.to(images.device), self._scale.to(images.device)
+        return images.to(torch.float32, copy=True).sub_(self._shift).div_(self._scale)
+
+    @classmethod
+    def fit(
+        cls, sums: np.ndarray, pixels: int, mean: PerChannel = None, std: PerChannel = None
+    ) -> Normalise:
+        """From the `pixel_sums` of images with `pixels` each. A given mean or std is kept."""
+        first, second = sums.sum(0) / (len(sums) * pixels)
+        deviation = np.sqrt(np.maximum(second - first**2, 0))
+        deviation[deviation < 0.01] = 255  # A constant channel is shifted and not scaled.
+        stds = per_channel("std", std, len(first)) or (deviation / 255).tolist()
+        return cls(per_channel("mean", mean, len(first)) or (first / 255).tolist(), stds)
+
+
+def pixel_sums(images: np.ndarray) -> np.ndarray:
+    """(N, 2, C): each image's exact sum and sum of squares. Any split's statistics follow."""
+    sums = np.empty((len(images), 2, images.shape[1]), np.int64)
+    step = max(1, 2**20 // math.prod(images.shape[1:]))
+    for start in range(0, len(images), step):
+        block = images[start : start + step].astype(np.uint16)
+        sums[start : start + step, 0] = block.sum((2, 3), dtype=np.int64)
+        sums[start : start + step, 1] = (block * block).sum((2, 3), dtype=np.int64)
+    return sums
+
+
+def per_channel(key: str, given: PerChannel, channels: int) -> list[float] | None:
+    if given is None:
+        return None
+    values = list(given) if isinstance(given, Sequence) else [given]
+    valid = all(isinstance(v, int | float) and 0 <= v <= 1 and (v or key == "mean") for v in values)
+    if not valid or len(values) not in (1, channels):
+        raise ConfigError(
+            f"data.{key} must be one number, or one for each channel ({channels} here), on the "
+            f"scale where pixels run from 0 to 1{', and above 0' * (key == 'std')}. It is {given}."
+        )
+    return [float(value) for value in values] * (channels // len(values))

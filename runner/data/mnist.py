@@ -1,0 +1,162 @@
+"""`data=mnist` and `data=fashion_mnist`: IDX files from a folder, or else downloaded once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.data.augment import crop_and_flip
+from runner.data.cache import Prepared, cache_folder, cached, digest_files
+from runner.data.download import download, has_content
+from runner.data.idx import find_idx, read_pair
+from runner.data.images.normalise import Normalise, pixel_sums
+from runner.data.images.pixels import ImageFormat
+from runner.data.images.preprocessing import ImagePreprocessing
+from runner.data.splits import SplitPlan, Splits
+from runner.errors import ConfigError, DataError, did_you_mean
+
+FILES = {
+    ("train", "images"): "train-images-idx3-ubyte.gz",
+    ("train", "labels"): "train-labels-idx1-ubyte.gz",
+    ("test", "images"): "t10k-images-idx3-ubyte.gz",
+    ("test", "labels"): "t10k-labels-idx1-ubyte.gz",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    classes: tuple[str, ...]
+    mirrors: tuple[str, ...]
+    sha256: tuple[str, ...]
+    """Of each unpacked file, in the order of `FILES`."""
+    installed: Path | None = None
+
+
+SOURCES = {
+    "mnist": Source(
+        tuple("0123456789"),
+        (
+            "https://ossci-datasets.s3.amazonaws.com/mnist",
+            "https://storage.googleapis.com/cvdf-datasets/mnist",
+        ),
+        (
+            "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+            "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+            "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+            "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+        ),
+    ),
+    "fashion_mnist": Source(
+        (
+            *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+            *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+        ),
+        (
+            "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
+            "https://storage.googleapis.com/tensorflow/tf-keras-datasets",
+        ),
+        (
+            "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+            "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+            "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+            "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        ),
+        Path("/usr/share/datasets/fashion-mnist"),  # Debian's dataset-fashion-mnist
+    ),
+}
+
+
+def load_mnist(
+    name: str = "mnist",
+    path: str | Path | None = None,
+    *,
+    url: str | None = None,
+    classes: Sequence[str] | None = None,
+    crop: int = 0,
+    flip: bool = False,
+    split: Mapping[str, Any] | None = None,
+) -> Splits:
+    """The official test set is the test split. Validation rows come out of the training set."""
+    if name not in SOURCES:
+        raise ConfigError(f"data.name can't be '{name}'. {did_you_mean(str(name), SOURCES)}")
+    labels = [str(label) for label in classes or SOURCES[name].classes]
+    files = _fetched(name, url) if path is None else _in_folder(Path(str(path)).expanduser())
+    try:
+        key = {"version": 1, "content": digest_files(files), "classes": len(labels)}
+    except OSError as error:
+        raise DataError(f"{error.filename} can't be read: {error.strerror}.") from error
+    arrays, values = cached("idx", key, lambda: _prepare(files, len(labels)))
+
+    _, _, height, width = arrays["x"].shape
+    parts = SplitPlan(**(split or {})).deal(len(arrays["y"]), arrays["y"], has_test=True)
+    normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
+    preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
+    whole = preprocessing.dataset(arrays["x"], arrays["y"])
+    data = {part: whole.subset(torch.from_numpy(rows)) for part, rows in parts.items()}
+    data["train"].augment = crop_and_flip(crop, flip, (height, width))
+    return Splits(
+        data["train"],
+        data.get("val"),
+        preprocessing.dataset(arrays["x_test"], arrays["y_test"]),
+        outputs=len(labels),
+        classes=labels,
+        preprocessing=preprocessing,
+        fingerprint=values["fingerprint"],
+    )
+
+
+def _prepare(files: list[Path], classes: int) -> Prepared:
+    x, y = read_pair(files[0], files[1], classes)
+    x_test, y_test = read_pair(files[2], files[3], classes)
+    if x.shape[1:] != x_test.shape[1:]:
+        raise DataError(
+            f"{files[0]} has images of {x.shape[2:]}, but {files[2]} has {x_test.shape[2:]}."
+        )
+    arrays = {"x": x, "y": y, "x_test": x_test, "y_test": y_test}
+    # Of the pixels, not the files, so that a run resumes on a copy that is packed another way.
+    digest = hashlib.sha256()
+    for array in arrays.values():
+        digest.update(array.data)
+    return arrays | {"sums": pixel_sums(x)}, {"fingerprint": digest.hexdigest()}
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise DataError(
+            f"{folder} is not a folder. Set data.path to the folder with the four IDX files, "
+            "or leave it out to download them."
+        )
+    found = find_idx(folder)
+    if missing := [name for key, name in FILES.items() if key not in found]:
+        raise DataError(
+            f"{folder} lacks {', '.join(missing)} (gzipped or not). "
+            "Add what is missing, or leave data.path out to download the files."
+        )
+    return [found[key] for key in FILES]
+
+
+def _fetched(name: str, url: str | None) -> list[Path]:
+    source = SOURCES[name]
+    if url is not None and not str(url).startswith(("http://", "https://")):
+        raise ConfigError(
+            f"data.url must start with http:// or https://, but is '{url}'. "
+            "For files on this machine, use data.path."
+        )
+    advice = (
+        "Check the network, set data.path to a folder with the four files, or data.url to a mirror."
+    )
+    if source.installed:
+        advice += "\nOn Debian and Ubuntu, `apt install dataset-fashion-mnist` provides them."
+    files = []
+    for file, sha256 in zip(FILES.values(), source.sha256, strict=True):
+        if url is None and source.installed and has_content(source.installed / file, sha256):
+            files.append(source.installed / file)
+        else:
+            urls = [f"{mirror.rstrip('/')}/{file}" for mirror in ([url] if url else source.mirrors)]
+            files.append(download(urls, cache_folder() / "downloads" / name / file, sha256, advice))
+    return files

@@ -1,0 +1,191 @@
+"""`data=text`: the characters of a file, in windows whose targets are the next characters."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from runner.data.array_data import ArrayData
+from runner.data.cache import Prepared, cached, digest_files
+from runner.data.converted import ConvertedData
+from runner.data.decoding import GUESSED, detect_encoding, read_text
+from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.splits import SplitPlan, Splits
+from runner.errors import ConfigError, DataError, RunnerWarning
+
+MAX_BYTES = 4 * 2**30
+Span = tuple[int, int]
+
+
+def load_text(
+    path: str | Path,
+    *,
+    context: int = 64,
+    stride: int | None = None,
+    encoding: str | None = None,
+    split: Mapping[str, Any] | None = None,
+) -> Splits:
+    """Training, validation and test text follow one another in the file, and never overlap."""
+    stride = context if stride is None else stride
+    for key, value in (("context", context), ("stride", stride)):
+        if type(value) is not int or value < 1:
+            raise ConfigError(f"data.{key} must be a whole number above 0, not {value!r}.")
+    path = Path(str(path)).expanduser()
+    ids, values = _characters(path, encoding)
+    data = {}
+    for name, spans in _spans(len(ids), SplitPlan(**(split or {}))).items():
+        if (longest := max(end - start for start, end in spans)) <= context:
+            lower = f", or set data.context={longest - 1}" if longest > 1 else ""
+            raise DataError(
+                f"{path} has {len(ids):,} characters, which leaves {longest:,} for the {name} "
+                f"split, but one row needs {context + 1:,}. Give more text{lower}."
+            )
+        data[name] = _windows(ids, spans, context, stride if name == "train" else context)
+    characters = list(values["characters"])
+    return Splits(
+        data["train"],
+        data.get("val"),
+        data.get("test"),
+        outputs=len(characters),
+        classes=characters,
+        preprocessing=TextPreprocessing(characters, context, encoding),
+        fingerprint=values["fingerprint"],
+    )
+
+
+@dataclass
+class TextPreprocessing(Preprocessing):
+    kind: ClassVar[str] = "text"
+
+    characters: list[str]
+    """A character's id is its place in this list."""
+    context: int
+    encoding: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "characters": self.characters,
+            "context": self.context,
+            "encoding": self.encoding,
+            "steps": [
+                "drop byte-order marks, end lines with \\n, and normalise to Unicode NFC",
+                "replace each character by its place in `characters`",
+                "cut into rows of at most `context` ids, as int64 of shape (batch, length)",
+            ],
+        }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        return cls(description["characters"], description["context"], description["encoding"])
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        """Consecutive windows. A shorter last one is a batch by itself."""
+        ids = self._ids(path)
+        whole, step = len(ids) - len(ids) % self.context, batch_size * self.context
+        spans = [(start, min(start + step, whole)) for start in range(0, whole, step)]
+        for start, end in spans + [(whole, len(ids))] * (whole < len(ids)):
+            rows = ids[start:end].astype(np.int64).reshape(-1, min(self.context, end - start))
+            texts = ["".join(self.characters[number] for number in row) for row in rows.tolist()]
+            offsets = list(range(start, end, self.context))
+            yield Inputs(torch.from_numpy(rows), {"offset": offsets, "text": texts})
+
+    def labelled(self, path: Path) -> ArrayData:
+        ids = self._ids(path)
+        if len(ids) < 2:
+            raise DataError(f"{path} has one character, so there is no next one to predict.")
+        context = min(self.context, len(ids) - 1)
+        return _windows(ids, [(0, len(ids))], context, context)
+
+    def _ids(self, path: Path) -> np.ndarray:
+        ids, values = _characters(path, self.encoding)
+        own, known = values["characters"], {c: n for n, c in enumerate(self.characters)}
+        if unseen := [character for character in own if character not in known]:
+            place = int(np.array([character not in known for character in own])[ids].argmax())
+            line = 1 + np.count_nonzero(ids[:place] == own.index("\n")) if "\n" in own else 1
+            raise DataError(
+                f"{path} has {own[ids[place]]!r} at line {line:,}, which the training text lacks, "
+                f"so the model has no id for it. Remove or replace: {''.join(unseen[:40])!r}."
+            )
+        table = np.array([known[c] for c in own], dtype=np.min_scalar_type(len(known) - 1))
+        return np.asarray(table[ids])
+
+
+def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, dict[str, Any]]:
+    """The file as ids into its own sorted characters, in the smallest type that holds them."""
+    if not path.is_file():
+        problem = "is a folder. Join its texts into one file" if path.is_dir() else "does not exist"
+        raise DataError(f"{path} {problem}.")
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise DataError(f"{path} is {size / 2**30:.1f} GiB, and the limit is 4 GiB.")
+        key = {"version": 1, "content": digest_files([path]), "encoding": encoding}
+        arrays, values = cached("text", key, lambda: _prepare(path, encoding))
+    except OSError as error:
+        raise DataError(f"{path} can't be read: {error.strerror}.") from error
+    if encoding is None and values["encoding"] == GUESSED:
+        warnings.warn(
+            f"{path} is not UTF-8, so it is read as Windows-1252. Set data.encoding=cp1252 to "
+            "confirm that, or name its real encoding.",
+            RunnerWarning,
+            stacklevel=3,
+        )
+    return arrays["ids"], values
+
+
+def _prepare(path: Path, encoding: str | None) -> Prepared:
+    # Two passes, so that only the ids are ever held whole.
+    encoding = str(encoding or detect_encoding(path))
+    seen, length, digest = np.zeros(sys.maxunicode + 1, bool), 0, hashlib.sha256()
+    for block in read_text(path, encoding):
+        seen[_code_points(block)] = True
+        length += len(block)
+        digest.update(block.encode())
+    if not length:
+        raise DataError(f"{path} is empty.")
+    points = np.flatnonzero(seen)
+    table = np.zeros(len(seen), np.min_scalar_type(len(points) - 1))
+    table[points] = np.arange(len(points))
+    ids, start = np.empty(length, table.dtype), 0
+    for block in read_text(path, encoding):
+        ids[start : start + len(block)] = table[_code_points(block)]
+        start += len(block)
+    characters = "".join(map(chr, points))
+    return {"ids": ids}, {
+        "characters": characters,
+        "encoding": encoding,
+        "fingerprint": digest.hexdigest(),
+    }
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
+    end = length - round(length * plan.test)
+    if plan.folds > 1:
+        low, high = (end * fold // plan.folds for fold in (plan.fold, plan.fold + 1))
+    else:
+        low, high = max(0, end - round(length * plan.val)), end
+    spans = {"train": [(0, low), (high, end)]}
+    if plan.val or plan.folds > 1:
+        spans["val"] = [(low, high)]
+    if plan.test:
+        spans["test"] = [(end, length)]
+    return spans
+
+
+def _windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:
+    """Views of `ids`, so overlapping rows cost no memory. A row and its targets stay in a span."""
+    starts = np.concatenate([np.arange(start, end - context, stride) for start, end in spans])
+    fields = (sliding_window_view(ids[:-1], context), sliding_window_view(ids[1:], context))
+    return ConvertedData(fields, [np.int64, np.int64]).subset(torch.from_numpy(starts))
