@@ -76,7 +76,7 @@ class Evaluator:
         """Add to the named sums, in float64 and without waiting for the device."""
         for name, amount in amounts.items():
             total = getattr(self, name)
-            if isinstance(amount, Tensor):
+            if not isinstance(amount, int | float):
                 amount = as_tensor(amount, name)
                 if amount.ndim == 0 and on_host(amount):
                     amount = amount.item()
@@ -91,6 +91,7 @@ class Evaluator:
         if type(other) is not type(self):
             raise ConfigError(f"Can't merge {type(other).__name__} into {type(self).__name__}.")
         self._require_settings(other._settings(), "merge an evaluator")
+        other._settle()
         if other._layout is not None:
             self._expect(other._layout)
         self._merge_state(other)
@@ -99,6 +100,7 @@ class Evaluator:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, made of CPU tensors and plain values."""
+        self._settle()
         return host_copy(
             {
                 "settings": self._settings(),
@@ -114,6 +116,9 @@ class Evaluator:
         self._layout, self._faults = state["layout"], state["faults"]
         self._set_state(state["state"])
 
+    def _settle(self) -> None:
+        """Finish any work that `update` put off, before the state is read."""
+
     def _get_state(self) -> dict[str, Any]:
         if self.sums:
             return {name: getattr(self, name) for name in self.sums}
@@ -123,7 +128,17 @@ class Evaluator:
 
     def _set_state(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            setattr(self, name, value)
+            # A state holds plain dicts and tensors, where a subclass may have used other types.
+            current = vars(self).get(name)
+            if isinstance(current, dict) and isinstance(value, dict):
+                current.clear()
+                dict.update(current, value)
+            elif isinstance(current, np.ndarray) and isinstance(value, Tensor):
+                setattr(self, name, value.numpy())
+            elif isinstance(current, set):
+                setattr(self, name, set(value))
+            else:
+                setattr(self, name, value)
 
     def _merge_state(self, other: Self) -> None:
         if not self.sums:
@@ -207,11 +222,13 @@ def snake_case(name: str) -> str:
 
 
 def _is_storable(value: Any) -> bool:
-    if type(value) is dict:
+    if isinstance(value, dict):
         return is_plain(list(value)) and _is_storable(list(value.values()))
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, set):
         return all(map(_is_storable, value))
-    return isinstance(value, Tensor | np.number | np.ndarray) or is_plain(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, Tensor) or is_plain(value)
 
 
 def _finishing(compute: Callable[[Any], Mapping[str, Any]]) -> Callable[[Any], Mapping[str, Any]]:
@@ -219,6 +236,7 @@ def _finishing(compute: Callable[[Any], Mapping[str, Any]]) -> Callable[[Any], M
 
     @functools.wraps(compute)
     def finished(self: Evaluator) -> Mapping[str, Any]:
+        self._settle()
         self._raise_faults()
         values = compute(self)
         if type(self).compute is not finished:  # reached through super()

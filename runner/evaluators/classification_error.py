@@ -1,19 +1,17 @@
 """Error and accuracy: top-k for class ids, by threshold for multi-label targets."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from runner.evaluators.labels import LabelEvaluator, Rows
+from runner.evaluators.decisions import DecisionEvaluator
+from runner.evaluators.labels import Rows
 from runner.evaluators.tensors import ratio, total_weight, weighted_sum
 
 
-class ClassificationError(LabelEvaluator):
+class ClassificationError(DecisionEvaluator):
     """The weighted share of rows whose label isn't among the `top_k` scores."""
 
     type = "classification_error"
-    needs = "decisions"
     sums = ("wrong", "weight", "nan_rows")
     wrong: Tensor | float
     weight: Tensor | float
@@ -31,11 +29,8 @@ class ClassificationError(LabelEvaluator):
         self.names = {f"{self._top}error": "min", f"{self._top}accuracy": "max"}
         super().__init__(prefix, ignore_index)
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
-        if (rows := self._read(output, target, weight)) is None:
-            return
+    def _count(self, rows: Rows, weighted: bool) -> None:
         wrong = self._wrong_share(rows) if rows.multilabel else self._missed(rows)
-        self._count_nan(rows)
         self.add(
             wrong=weighted_sum(wrong, rows.weight), weight=total_weight(rows.weight, wrong.shape[0])
         )
@@ -48,8 +43,13 @@ class ClassificationError(LabelEvaluator):
         # Counting the classes ahead of the label needs no sort, and topk leaves ties undefined.
         scores, labels = rows.scores, rows.labels.unsqueeze(1)
         own = scores.gather(1, labels)
-        earlier = torch.arange(rows.classes, device=scores.device) < labels
-        return torch.where(earlier, scores >= own, scores > own).sum(1) >= self.top_k
+        columns = torch.arange(rows.classes, dtype=scores.dtype, device=scores.device)
+        # On the CPU, comparisons are vectorised only when they write floats.
+        ahead, spare = torch.empty_like(scores), torch.empty_like(scores)
+        torch.lt(columns, labels.to(scores.dtype), out=ahead)
+        ahead *= torch.eq(scores, own, out=spare)
+        ahead += torch.gt(scores, own, out=spare)
+        return ahead.sum(1) >= self.top_k
 
     def _wrong_share(self, rows: Rows) -> Tensor:
         if self.top_k > 1:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.evaluators.decisions import DecisionEvaluator
+from runner.evaluators.labels import Rows
 from runner.evaluators.tally import TallyEvaluator
 
 # Beyond this, a slot for every pair costs more than keeping the pairs that occur.
 DENSE_CLASSES = 256
 
 
-class ConfusionMatrix(TallyEvaluator):
+class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
     """A matrix with a row for each true class, and the balanced accuracy that follows from it.
 
     With more than `max_classes` classes, the artefact lists the `max_classes` heaviest confusions.
@@ -20,7 +22,6 @@ class ConfusionMatrix(TallyEvaluator):
     """
 
     type = "confusion_matrix"
-    needs = "decisions"
     sums = ("pairs", "outcomes", "nan_rows")
     pairs: Tensor | float  # C·C, at true·C + predicted
     outcomes: Tensor | float  # (4, C), for multi-label targets
@@ -37,11 +38,8 @@ class ConfusionMatrix(TallyEvaluator):
         self.names = {"balanced_accuracy": "max"}
         super().__init__(prefix, ignore_index)
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
-        if (rows := self._read(output, target, weight)) is None:
-            return
+    def _count(self, rows: Rows, weighted: bool) -> None:
         self._expect(rows.layout)
-        self._count_nan(rows)
         if rows.multilabel:
             self.add(outcomes=rows.outcomes(self.threshold))
             return
@@ -74,6 +72,7 @@ class ConfusionMatrix(TallyEvaluator):
         return {"balanced_accuracy": (hits / actual).nanmean().item()}
 
     def artefacts(self) -> dict[str, dict[str, Any]]:
+        self._settle()
         self._raise_faults()
         if self.nan_rows or self._layout is None:
             return {}

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from operator import countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from runner.evaluators.base import Evaluator
-from runner.evaluators.tensors import as_scores, as_tensor, on_host, ratio
+from runner.evaluators.tensors import argmax, as_scores, as_tensor, ratio
 
 MEANS = ("ctc_error", "substitution_error", "deletion_error", "insertion_error", "sequence_error")
+KIND = itemgetter(0)
 
 
 class CTCEditDistance(Evaluator):
@@ -54,26 +56,27 @@ class CTCEditDistance(Evaluator):
         blank = self.blank % classes
         tokens, lengths = self._references(target, target_lengths, scores.shape, blank)
         weight = self._weights(weight, scores)
-        weight = np.ones(rows) if weight is None else weight.cpu().numpy()
 
-        best, nan = _best_path(scores)
+        best = argmax(scores).cpu().numpy()  # waits for the device
+        best = best.astype(np.uint8) if classes <= 256 else best
         emitted = best != blank
         emitted[:, 1:] &= best[:, 1:] != best[:, :-1]
+        inside: np.ndarray | bool = True
         if output_lengths is not None:
             inside = _mask(self._lengths("output_lengths", output_lengths, rows, frames), frames)
             emitted &= inside
-            nan &= inside
-        decoded = emitted.sum(1)
+        decoded, nan_rows = emitted.sum(1), _nan_rows(scores, inside)
 
-        edits, substitutions = _count_edits(
-            _split(tokens, lengths, classes), _split(best[emitted], decoded, classes)
+        counts = _count_edits(
+            _split(tokens, lengths, classes),
+            _split(best.compress(emitted.ravel()), decoded, classes),
+            lengths - decoded,
         )
-        # Deletions and insertions differ by the difference in length.
-        deletions = (edits - substitutions + lengths - decoded) // 2
-        counts = np.array((edits, substitutions, deletions, edits - substitutions - deletions))
+        edits = counts[0]
         shares = counts / np.maximum(np.maximum(lengths, decoded), 1)
-        table = np.array((*shares, edits > 0, np.ones(rows), edits, lengths, nan.any(1)))
-        self.add(**dict(zip(self.sums, (table * weight).sum(1).tolist(), strict=True)))
+        table = np.concatenate((shares, [edits > 0, np.ones(rows), edits, lengths, nan_rows]))
+        totals = (table if weight is None else table * weight.cpu().numpy()).sum(1)
+        self.add(**dict(zip(self.sums, totals.tolist(), strict=True)))
 
     def _references(
         self, target: Tensor, lengths: Any, shape: torch.Size, blank: int
@@ -91,8 +94,7 @@ class CTCEditDistance(Evaluator):
         elif tokens.ndim == 2 and len(tokens) == rows:
             width = tokens.shape[1]
             if lengths is None:
-                real = (tokens != blank) & ~(tokens < 0)
-                lengths = (real * np.arange(1, width + 1)).max(1, initial=0)
+                lengths = _unpadded_lengths((tokens == blank) | (tokens < 0))
             else:
                 lengths = self._lengths("target_lengths", lengths, rows, width)
             tokens = tokens[_mask(lengths, width)]
@@ -124,15 +126,17 @@ class CTCEditDistance(Evaluator):
         return dict.fromkeys(values, math.nan) if self.nan_rows else values
 
 
-def _best_path(scores: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame's best class, and whether the frame holds a NaN."""
-    if on_host(scores):  # NumPy's argmax is vectorised, and torch's is not
-        array = scores.numpy()
-        best = array.argmax(2)
-        clean = array.size == 0 or not math.isnan(array.max())
-        return best, np.zeros(best.shape, bool) if clean else np.isnan(array).any(2)
-    top = scores.max(2)
-    return top.indices.cpu().numpy(), top.values.isnan().cpu().numpy()  # waits for the device
+def _nan_rows(scores: Tensor, inside: np.ndarray | bool) -> np.ndarray:
+    if scores.numel() and math.isnan(scores.max().item()):
+        return (scores.isnan().any(2).cpu().numpy() & inside).any(1)
+    return np.zeros(scores.shape[0], bool)
+
+
+def _unpadded_lengths(padding: np.ndarray) -> np.ndarray:
+    rows, width = padding.shape
+    real = np.ones((rows, width + 1), bool)  # the extra column ends the search in an empty row
+    np.logical_not(padding[:, ::-1], out=real[:, :width])
+    return width - real.argmax(1)
 
 
 def _whole_up_to(values: np.ndarray, most: int) -> np.ndarray:
@@ -150,13 +154,18 @@ def _split(tokens: np.ndarray, lengths: np.ndarray, classes: int) -> list[Any]:
     return [flat[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
 
 
-def _count_edits(references: list[Any], decodings: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's number of edits, and how many of those are substitutions."""
-    from rapidfuzz.distance.Levenshtein import editops
+def _count_edits(references: list[Any], decodings: list[Any], surplus: np.ndarray) -> np.ndarray:
+    """(4, N): edits, substitutions, deletions, insertions. `surplus` is the gap in length."""
+    from rapidfuzz.distance.Levenshtein import distance, editops
 
-    edits, substitutions = [], []
-    for reference, decoded in zip(references, decodings, strict=True):
-        steps = [] if reference == decoded else editops(reference, decoded).as_list()
-        edits.append(len(steps))
-        substitutions.append([step[0] for step in steps].count("replace"))
-    return np.array(edits), np.array(substitutions)
+    edits = np.fromiter(map(distance, references, decodings), np.int64, len(references))
+    # An edit that the lengths don't force is a substitution, or half of a deletion and an
+    # insertion. So only rows with two or more of those need aligning.
+    substitutions = edits - np.abs(surplus)
+    unclear = (substitutions > 1).nonzero()[0]
+    substitutions[unclear] = [
+        countOf(map(KIND, editops(references[row], decodings[row]).as_list()), "replace")
+        for row in unclear.tolist()
+    ]
+    deletions = (edits - substitutions + surplus) // 2
+    return np.array((edits, substitutions, deletions, deletions - surplus))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.errors import ConfigError
 from runner.evaluators.base import Evaluator
-from runner.evaluators.tensors import as_scores, as_tensor, on_host, over_tokens
+from runner.evaluators.tensors import argmax, as_scores, as_tensor, on_host, over_tokens
 
 
 class Rows(NamedTuple):
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
             return self.scores >= threshold
         if self.scores.shape[1] == 1:
             return (self.scores[:, 0] >= threshold).long()
-        return self.scores.argmax(1)
+        return argmax(self.scores)
 
     def outcomes(self, threshold: float) -> Tensor:
         """Multi-label weights as (4, C): true negative, false positive, false negative, hit."""

@@ -1,21 +1,19 @@
 """Precision, recall and F1, from weighted counts by class."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from runner.evaluators.labels import LabelEvaluator, Rows
+from runner.evaluators.decisions import DecisionEvaluator
+from runner.evaluators.labels import Rows
 from runner.evaluators.tensors import total_weight
 
 VALUES = ("precision", "recall", "f1")
 
 
-class PrecisionRecall(LabelEvaluator):
+class PrecisionRecall(DecisionEvaluator):
     """Macro and micro averages, or with `positive_label` the values of that class."""
 
     type = "precision_recall"
-    needs = "decisions"
     sums = ("counts", "listed", "weight", "nan_rows")
     counts: Tensor | float  # 3·C: misses, hits and predictions of each class
     listed: Tensor | float  # (C,): above 0 for classes in the macro average whatever their counts
@@ -38,22 +36,19 @@ class PrecisionRecall(LabelEvaluator):
         self.convention = self._choice("convention", convention, ("sklearn", "paddle"))
         super().__init__(prefix, ignore_index)
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
-        if (rows := self._read(output, target, weight)) is None:
-            return
+    def _count(self, rows: Rows, weighted: bool) -> None:
         if self.positive_label is not None and self.positive_label >= rows.classes:
             raise self._error(
                 f"expected a positive_label from 0 to {rows.classes - 1}, for {rows.layout}, "
                 f"but it is {self.positive_label}."
             )
         self._expect(rows.layout)
-        self._count_nan(rows)
         if rows.multilabel:
             _, false, missed, hits = rows.outcomes(self.threshold)
             counts = torch.cat((missed, hits, hits + false))
             self.add(listed=torch.ones_like(hits))
         else:
-            counts = self._count_classes(rows, weighted=weight is not None)
+            counts = self._count_classes(rows, weighted)
         self.add(counts=counts, weight=total_weight(rows.weight, rows.scores.shape[0]))
 
     def _count_classes(self, rows: Rows, weighted: bool) -> Tensor:

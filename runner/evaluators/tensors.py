@@ -65,6 +65,19 @@ def as_scores(output: Any) -> Tensor:
     return scores.float() if scores.is_floating_point() else scores.double()
 
 
+def argmax(scores: Tensor) -> Tensor:
+    """The first best index along the last axis."""
+    if not on_host(scores):
+        return scores.argmax(-1)
+    # NumPy's is vectorised, and several times faster than torch's, but only from 32 columns on.
+    array = scores.numpy()
+    if 16 <= array.shape[-1] < 32:
+        padded = np.full((*array.shape[:-1], 32), -np.inf, array.dtype)
+        padded[..., : array.shape[-1]] = array
+        array = padded
+    return torch.from_numpy(array.argmax(-1))
+
+
 def over_tokens(weight: Tensor | None, shape: torch.Size) -> Tensor | None:
     """Repeat each row's weight for its tokens; `shape` is (N, ...) without the class axis."""
     if weight is None or len(shape) == 1:
@@ -106,7 +119,9 @@ def host_copy(value: Any) -> Any:
         return host_copy(as_tensor(value, "state"))
     if isinstance(value, np.generic):
         return value.item()
-    if type(value) is dict:
+    if isinstance(value, set):
+        return [host_copy(item) for item in value]
+    if isinstance(value, dict):
         return {key: host_copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(host_copy, value))

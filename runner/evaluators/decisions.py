@@ -1,0 +1,86 @@
+"""What the evaluators of argmax, top-k and threshold decisions share."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.evaluators.labels import LabelEvaluator, Rows
+from runner.evaluators.tensors import on_host
+
+# A batch of 32 rows costs almost as much to count as one of 1,000, since each tensor operation has
+# a fixed price. So plain, small batches are checked at once, and counted many at a time.
+QUEUE_SCORES = 1 << 15
+QUEUE_BATCH_ROWS = 256
+
+
+class DecisionEvaluator(LabelEvaluator):
+    """A subclass counts checked rows in `_count`."""
+
+    needs = "decisions"
+    _queued_scores: list[Tensor]
+    _queued_labels: list[int]
+    _accepted: tuple[int, torch.dtype] | None  # the columns and dtype of the last batch counted
+
+    def __init__(self, prefix: str, ignore_index: int | None) -> None:
+        super().__init__(prefix, ignore_index)
+        self._clear_queue()
+
+    def _count(self, rows: Rows, weighted: bool) -> None:
+        raise NotImplementedError
+
+    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+        if weight is None and self._enqueue(output, target):
+            return
+        self._settle()
+        if (rows := self._read(output, target, weight)) is not None:
+            self._count(rows, weighted=weight is not None)
+            self._count_nan(rows)
+            self._accepted = None if rows.multilabel else (rows.scores.shape[1], rows.scores.dtype)
+
+    def _enqueue(self, output: Any, target: Any) -> bool:
+        """Queue a batch that is like the last one counted, and that can't be refused later."""
+        if type(output) is not Tensor or type(target) is not Tensor or output.ndim != 2:
+            return False
+        rows, columns = output.shape
+        if not (
+            (columns, output.dtype) == self._accepted
+            and 0 < rows <= QUEUE_BATCH_ROWS
+            and rows * columns < QUEUE_SCORES // 2
+            and target.shape == (rows,)
+            and target.dtype is torch.int64
+            and output.layout is target.layout is torch.strided
+            and on_host(output)
+            and on_host(target)
+        ):
+            return False
+        labels = target.tolist()
+        if min(labels) < 0 or max(labels) >= max(columns, 2):
+            return False
+        if self.ignore_index is not None and self.ignore_index >= 0 and self.ignore_index in labels:
+            return False
+        self._queued_scores.append((output.detach() if output.requires_grad else output).clone())
+        self._queued_labels += labels
+        if len(self._queued_labels) * columns >= QUEUE_SCORES:
+            self._settle()
+        return True
+
+    def _settle(self) -> None:
+        if self._queued_scores:
+            labels = torch.from_numpy(np.array(self._queued_labels, dtype=np.int64))
+            rows = Rows(torch.cat(self._queued_scores), labels, None, None)
+            self._queued_scores, self._queued_labels = [], []
+            self._count(rows, weighted=False)
+            self._count_nan(rows)
+
+    def _clear_queue(self) -> None:
+        self._queued_scores, self._queued_labels, self._accepted = [], [], None
+
+    def reset(self) -> None:
+        super().reset()
+        self._clear_queue()
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        super()._set_state(state)
+        self._clear_queue()
