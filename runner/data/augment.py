@@ -20,15 +20,21 @@ class CropAndFlip:
     draws: int = 3
 
     def __call__(self, inputs: Tensor, noise: Tensor) -> Tensor:
+        count, _, height, width = inputs.shape
+        rows = torch.arange(count, device=inputs.device)
         if self.crop:
-            rows, _, height, width = inputs.shape
             # A float32 just below 1 can round up to the number of positions when multiplied.
             top, left = (noise[:, :2] * (2 * self.crop + 1)).long().clamp(max=2 * self.crop).T
             padded = functional.pad(inputs, (self.crop,) * 4)
             windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-            inputs = windows[torch.arange(rows, device=inputs.device), :, top, left]
+            if inputs.is_cpu:  # NumPy copies whole lines of pixels, where torch goes one by one.
+                crops = windows.numpy()[rows.numpy(), :, top.numpy(), left.numpy()]
+                inputs = torch.from_numpy(crops).contiguous()
+            else:
+                inputs = windows[rows, :, top, left]
         if self.flip:
-            inputs = torch.where(noise[:, 2, None, None, None] < 0.5, inputs.flip(3), inputs)
+            both = torch.cat([inputs, inputs.flip(3)])
+            inputs = both.index_select(0, rows + count * (noise[:, 2] < 0.5))
         return inputs
 
 

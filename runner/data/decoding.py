@@ -36,7 +36,11 @@ def detect_encoding(path: Path) -> str:
     if max(even, odd) > len(head) / 20 and min(even, odd) <= max(even, odd) / 10:
         return "utf-16-be" if even > odd else "utf-16-le"
     if even or odd or head.startswith(_PACKED):
-        raise DataError(f"{path} is not plain text. Unpack it, or save it as text in UTF-8.")
+        cause = "it is an archive or a document" if head.startswith(_PACKED) else "it has NUL bytes"
+        raise DataError(
+            f"{path} is not plain text: {cause}. Unpack it or save it as UTF-8 text, or set "
+            "data.encoding to read it as it is."
+        )
     wide = broken = 0
     with path.open(encoding="utf-8", errors="surrogateescape", newline="") as text:
         while block := text.read(BLOCK):

@@ -43,6 +43,10 @@ class CNN(nn.Module):
         if grid < 1:
             raise ConfigError(f"model.grid must be 1 or more, not {grid}.")
         self.add_channel_axis = len(input_shape) == 2
+        # (32, 32, 3), as most arrays of photos are saved, is not 32 channels of 32x3.
+        self.move_channel_axis = width in (1, 3) and min(depth, height) > 4
+        if self.move_channel_axis:
+            depth, height, width = width, depth, height
 
         features: list[nn.Module] = []
         for size, count in zip(channels, convolutions, strict=True):
@@ -78,6 +82,8 @@ class CNN(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.add_channel_axis:
             images = images.unsqueeze(1)
+        elif self.move_channel_axis:
+            images = images.permute(0, 3, 1, 2)
         scores: Tensor = self.head(self.features(images))
         return scores
 

@@ -30,6 +30,13 @@ def test_the_default_is_two_convolutions_with_relu_and_pooling():
     torch.testing.assert_close(model(images), reference(images))
 
 
+def test_channels_may_come_last():
+    first, last = CNN((3, 10, 12), 4), CNN((10, 12, 3), 4)
+    last.load_state_dict(first.state_dict())
+    images = torch.randn(2, 3, 10, 12)
+    torch.testing.assert_close(last(images.permute(0, 2, 3, 1)), first(images))
+
+
 def test_the_head_does_not_grow_with_the_image():
     assert CNN((3, 224, 224), 2).head[-1].in_features == 32 * 8 * 8
 

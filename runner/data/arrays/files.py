@@ -32,7 +32,7 @@ class Array:
 
     values: np.ndarray
     where: str
-    dtype: DTypeLike = None
+    dtype: DTypeLike = np.float32
     """What its batches are converted to."""
 
     def checked(self, dtype: DTypeLike) -> Array:
@@ -118,7 +118,7 @@ class ArrayFiles:
         roles, suffix = self.roles.get(split, {}), "" if split == "train" else f"_{split}"
         if missing := [f"'{role}{suffix}'" for role in ("x", "y") if role not in roles]:
             raise DataError(f"{self.path} lacks {' and '.join(missing)}; {self._has()}. {_HOW}")
-        part = {role: self.read(roles[role]) for role in ("x", "y", "weights") if role in roles}
+        part = {role: self.read(name) for role, name in sorted(roles.items())}
         x = part["x"]
         for array in part.values():
             if len(array.values) != len(x.values):
