@@ -30,7 +30,9 @@ def write_table(path: Path, kind: str, rows: int, columns: int) -> None:
     if kind == "mixed":
         names = iter(list(table))
         table[next(names)] = pa.array([f"u{n:08x}" for n in random.permutation(rows)])
-        table[next(names)] = pa.array(random.integers(1.6e9, 1.7e9, rows).astype("datetime64[s]"))
+        table[next(names)] = pa.array(
+            random.integers(10**9, 2 * 10**9, rows).astype("datetime64[s]")
+        )
         for _ in range(columns // 5):
             words = pa.array(["north", "south", "east", "west"])
             table[next(names)] = words.take(random.integers(0, 4, rows))

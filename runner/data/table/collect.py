@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from runner.data.table.arrow import Strings, as_text, from_strings, is_text, to_numpy
 from runner.data.table.frame import Column, Conventions, Frame
-from runner.data.table.numbers import file_decimal, plain_numbers
-from runner.data.table.sources.base import Chunk, Source
+from runner.data.table.numbers import SPELLINGS, file_decimal, plain_numbers
+from runner.data.table.sources.base import Chunk, NumbersHint, Source
 
 _PADDING = " \t\n\r\x0b\x0c\0\xa0\u2009\u200b\u202f\u3000\ufeff"
 
@@ -72,6 +72,8 @@ def _collect(
                 texts[name] = _Texts()
         for name, column in texts.items():
             column.add(chunk[name])
+        if floats and frame.marks:
+            source.numbers_hint = NumbersHint(list(floats), frame.marks[0], [*SPELLINGS, *missing])
         lines += chunk.lines.astype(np.int64).data
     columns: dict[str, Column] = {name: np.frombuffer(data) for name, data in floats.items()}
     while texts:

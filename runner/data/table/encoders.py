@@ -9,6 +9,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -74,7 +75,9 @@ class NumericEncoder(Encoder):
 
     def encode(self, column: np.ndarray, out: np.ndarray) -> None:
         absent = np.isnan(column)
-        out[:, 0] = np.where(absent, 0, (column - self.mean) / self.std)
+        scaled = (column - self.mean) / self.std
+        scaled[absent] = 0
+        out[:, 0] = scaled
         if self.flag_missing:
             out[:, 1] = absent
 
@@ -111,9 +114,11 @@ class DateEncoder(NumericEncoder):
         super().encode(column, out)
         for number, period in enumerate(self.periods):
             place = super().width + 2 * number
-            angle = 2 * np.pi * (column % period / period)
-            out[:, place] = np.nan_to_num(np.sin(angle))
-            out[:, place + 1] = np.nan_to_num(np.cos(angle))
+            turns = column / period
+            angle = 2 * np.pi * (turns - np.floor(turns))
+            out[:, place] = np.sin(angle)
+            out[:, place + 1] = np.cos(angle)
+        out[np.isnan(column), super().width :] = 0
 
     def summary(self) -> str:
         return f"around {spell_date(self.mean)}"
@@ -147,8 +152,14 @@ class CategoricalEncoder(Encoder):
         return len(self.values) + self.has_other
 
     def _places(self, column: Strings) -> np.ndarray:
-        found = pc.index_in(column.to_arrow(), value_set=from_strings(self.values))
-        return np.nan_to_num(to_numpy(found.cast(pa.float64())), nan=len(self.values)).astype(int)
+        few = len(column.values) < len(column)
+        found = pc.index_in(column.values if few else column.to_arrow(), value_set=self._known)
+        places = np.fmin(to_numpy(found.cast(pa.float64())), len(self.values)).astype(int)
+        return places[column.codes] if few else places
+
+    @cached_property
+    def _known(self) -> pa.Array:
+        return from_strings(self.values)
 
     def encode(self, column: Strings, out: np.ndarray) -> None:
         places = self._places(column)

@@ -56,6 +56,10 @@ class Frame:
     def error(self, row: int, problem: str) -> DataError:
         return self.source.error(int(self.lines[row]), problem)
 
+    def removal(self, row: int) -> str:
+        """How to leave a row out, if it is where units, notes and totals tend to be."""
+        return self.source.removal(int(self.lines[row])) if row in (0, len(self) - 1) else ""
+
     def strings(self, name: str) -> Strings:
         column = self.columns[name]
         assert isinstance(column, Strings), f"{name} was not collected verbatim"
@@ -166,9 +170,7 @@ class Frame:
         text = self.strings(name).at(row)
         others = f" (the first of {bad.sum():,} such cells)" if bad.sum() > 1 else ""
         absent = override("missing", *self.source.dialect.missing, text)
-        advice = [f"Correct it, or set {absent} if it means no value.", fix]
-        if row in (0, len(self) - 1):
-            advice.append(self.source.removal(int(self.lines[row])))
+        advice = [f"Correct it, or set {absent} if it means no value.", fix, self.removal(row)]
         return self.error(
             row,
             f"{show(text)} in column {show(name)} is not {wanted}{others}.\n"

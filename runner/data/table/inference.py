@@ -45,8 +45,14 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> str:
         frame.columns[name] = values = frame.numbers(name)
         return _type_of_numbers(frame, name, values)
     dated = sum(bool(read_date(text)) for text in texts)
-    if 2 * dated > len(texts) and len(texts) - dated <= max(2, len(texts) / 10):
-        return "date"
+    if 2 * dated > len(texts):
+        if len(texts) - dated <= max(2, len(texts) / 10):
+            return "date"
+        other = next(text for text in texts if not read_date(text))
+        frame.source.notes.append(
+            f"Column {show(name)} is not read as dates, because many cells are like {show(other)}. "
+            f"List those in data.missing, or confirm with {override('categorical', name)}."
+        )
     return _type_of_words(name, sample, distinct / len(filled), distinct, max_categories)
 
 

@@ -18,7 +18,10 @@ MISSING = frozenset(
 )
 """What stands for "no value" among numbers and dates, in lower case."""
 
-_COMMON_MISSING = from_strings(sorted({f(s) for s in MISSING for f in (str, str.upper, str.title)}))
+SPELLINGS = sorted({case(text) for text in MISSING for case in (str, str.upper, str.title)})
+"""The same in the usual letter cases, for exact matching."""
+
+_COMMON_MISSING = from_strings(SPELLINGS)
 _LARGEST = float(np.finfo(np.float32).max)
 _OTHER = {".": ",", ",": "."}
 _DIGITS = {

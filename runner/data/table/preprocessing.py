@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,12 +20,13 @@ from runner.data.table.arrow import Strings
 from runner.data.table.collect import stream_frames
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
 from runner.data.table.frame import Column, Frame
-from runner.data.table.names import count, fold, show, show_all
+from runner.data.table.matching import match_columns, name_by_position
+from runner.data.table.names import count, show, show_all
 from runner.data.table.options import Dialect, one_of
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.targets import Target, read_weights
-from runner.errors import ConfigError, DataError, RunnerWarning, closest
+from runner.errors import ConfigError, DataError, RunnerWarning
 
 FORMAT = 1
 MAX_FEATURES = 50_000
@@ -98,7 +99,7 @@ class TablePreprocessing(Preprocessing):
 
         It takes the settings of how a file is written, `missing_target` and `unseen_label`.
         """
-        policies = {
+        policies: dict[str, Any] = {
             key: one_of(key, options.pop(key), ("error", "drop"))
             for key in ("missing_target", "unseen_label")
             if key in options
@@ -122,7 +123,7 @@ class TablePreprocessing(Preprocessing):
         source, names = self._open(Path(path), labelled=False)
         keys = {key: found for key in self.keys if (found := source.match(key))}
         done = 0
-        step = batch_size * max(1, _BLOCK // self.width // batch_size)
+        step = batch_size * max(1, 2 * _BLOCK // self.width // batch_size)
         for frame, columns in self._frames(source, names, list(keys.values())):
             for first in range(0, len(frame), step):
                 rows = slice(first, first + step)
@@ -179,13 +180,17 @@ class TablePreprocessing(Preprocessing):
         rows = np.arange(len(columns[0])) if rows is None else rows
         self.check_size(len(rows))
         features = np.zeros((len(rows), self.width), np.float32)
-        step = max(1024, _BLOCK // self.width)
-        for first in range(0, len(rows), step):
+        step = max(2048, _BLOCK // self.width)
+
+        def fill(first: int) -> None:
             some, start = rows[first : first + step], 0
             for encoder, column in zip(self.encoders, columns, strict=True):
                 out = features[first : first + step, start : start + encoder.width]
                 encoder.encode(column[some], out)
                 start += encoder.width
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(fill, range(0, len(rows), step)))
         return features
 
     def check_size(self, rows: int) -> None:
@@ -210,40 +215,8 @@ class TablePreprocessing(Preprocessing):
         wanted = [encoder.name for encoder in self.encoders]
         source = open_source(path, self.dialect, wanted + self.target.names * labelled)
         if source.headerless:
-            source.names = self._by_position(source)
-        own = {fold(name): name for name in source.names} | {name: name for name in source.names}
-        taken = set(self.header) - set(wanted)
-        found = [own.get(name) or own.get(fold(name)) for name in wanted]
-        # `a` does not stand in for `A` if the training file had both.
-        shared = Counter(found)
-        found = [
-            f if f == name or (f not in taken and shared[f] == 1) else None
-            for name, f in zip(wanted, found, strict=True)
-        ]
-        absent = [name for name, match in zip(wanted, found, strict=True) if match is None]
-        if absent and (not source.sparse or len(absent) == len(wanted)):
-            near = closest(absent[0], set(source.names) - set(found) - taken)
-            hint = (
-                f"Is {show(near)} meant? Rename it."
-                if near
-                else f"It has {show_all(source.names)}."
-            )
-            raise DataError(
-                f"{path} lacks {show_all(absent)}, which the model was trained on. {hint}"
-            )
-        if absent:
-            source.notes.append(f"The first rows lack {show_all(absent)}, which counts as missing.")
-        return source, [match or name for name, match in zip(wanted, found, strict=True)]
-
-    def _by_position(self, source: Source) -> list[str]:
-        """Without a header, a file has the training file's columns, or those but the targets."""
-        for names in (self.header, [n for n in self.header if n not in self.target.names]):
-            if len(names) == len(source.names):
-                return list(names)
-        raise DataError(
-            f"{source.path} has no header and {count(len(source.names), 'column')}, but the "
-            f"training file had {len(self.header)}."
-        )
+            name_by_position(source, self.header, self.target.names)
+        return source, match_columns(source, wanted, self.header)
 
     def _frames(
         self, source: Source, names: list[str], others: list[str]

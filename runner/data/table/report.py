@@ -25,7 +25,7 @@ def columns_table(lines: list[Line]) -> dict[str, Any]:
     allowed = Counter(line.type for line in lines)
     while allowed.total() > MAX_ROWS:
         allowed[allowed.most_common(1)[0][0]] -= 1
-    shown = []
+    shown: list[Line] = []
     rest: dict[str, list[Line]] = {}
     for line in lines:
         allowed[line.type] -= 1

@@ -42,10 +42,12 @@ class Target:
             else:
                 absent = np.isnan(self._values(frame, name))
             if absent.any() and self.missing_target == "error":
+                row = int(np.argmax(absent))
                 raise frame.error(
-                    int(np.argmax(absent)),
+                    row,
                     f"the target {show(name)} has no value ({count(int(absent.sum()), 'row')} in "
-                    "all). Fill it in, or leave such rows out with data.missing_target=drop.",
+                    "all). Fill it in, or leave such rows out with data.missing_target=drop. "
+                    + frame.removal(row),
                 )
             keep &= ~absent
         return keep

@@ -14,6 +14,8 @@ from runner.data.table.sources.text import TextFile
 from runner.errors import DataError, closest
 
 FORMATS = "CSV, TSV, Parquet, JSON Lines or xlsx"
+# A comment or a code fence may come first. The JSON reader then names that line.
+_JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
 
 
 def existing_file(path: str | Path) -> Path:
@@ -48,7 +50,7 @@ def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source
         raise DataError(f"{path} is empty.")
     if text.is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
         raise DataError(f"{path} is not a table that can be read. Save it as {FORMATS}.")
-    is_json = re.match(r'\s*(\[\s*)?\{\s*["\'}]|\s*\[\s*\]', head)
+    is_json = _JSON.match(head)
     source = JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)
     source.notes += text.notes
     return source

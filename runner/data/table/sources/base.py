@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,14 @@ class Chunk:
         return Chunk({name: c.take(rows) for name, c in self.columns.items()}, self.lines[keep])
 
 
+class NumbersHint(NamedTuple):
+    """Columns that have held plain numbers so far, which a reader may parse as it goes."""
+
+    names: list[str]
+    decimal: str
+    missing: list[str]
+
+
 class Source(ABC):
     unit = "line"
     delimiter: str | None = None
@@ -67,6 +76,7 @@ class Source(ABC):
         """Columns whose cells are lists, which are given as JSON text."""
         self.notes: list[str] = []
         """What the user should be warned of."""
+        self.numbers_hint: NumbersHint | None = None
 
     @abstractmethod
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
@@ -75,7 +85,7 @@ class Source(ABC):
     def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
         """The data rows. The next chunk is parsed on a second core while this one is used."""
         parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
-        last = None
+        last = self.numbers_hint = None
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(next, parts, None)
             while (chunk := ahead.result()) is not None:
@@ -101,7 +111,7 @@ class Source(ABC):
                 return
 
     def error(self, line: int, problem: str) -> DataError:
-        return DataError(f"{self.path}, {self.unit} {line}: {problem}")
+        return DataError(f"{self.path}, {self.unit} {line}: {problem.rstrip()}")
 
     def removal(self, line: int) -> str:
         if not self.dialect.binding:

@@ -10,17 +10,25 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from runner.data.table.arrow import to_numpy
+from runner.data.table.arrow import is_text, to_numpy
 from runner.data.table.names import count, show
 from runner.data.table.options import Dialect
-from runner.data.table.sources.base import HEADER_SEARCH, Chunk, Row, Source, find_header, is_empty
+from runner.data.table.sources.base import (
+    HEADER_SEARCH,
+    Chunk,
+    NumbersHint,
+    Row,
+    Source,
+    find_header,
+    is_empty,
+)
 from runner.data.table.sources.text import BLOCK, TextFile
 from runner.errors import DataError
 
@@ -33,6 +41,8 @@ class Delimited(Source):
     def __init__(self, text: TextFile, dialect: Dialect, expected: Sequence[str]) -> None:
         super().__init__(text.path, dialect)
         self.text = text
+        self.misses = 0
+        """How many blocks in a row the hint of numbers has failed on."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
         with text.open() as file:
             head = list(islice(file, HEADER_SEARCH + (dialect.header or 0)))
@@ -48,8 +58,8 @@ class Delimited(Source):
         above = self.take_header(rows, expected)
         self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
 
-    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
-        quoting = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
+    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+        quoting: Any = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
         )
@@ -77,7 +87,7 @@ class Delimited(Source):
         return (found, width > 1, regular, width)
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
-        size = min(max(BLOCK, 20_000 * len(self.names)), 8 * BLOCK)
+        size = BLOCK * min(1 + len(self.names) // 200, 8)  # A chunk has a cost for each column.
         with self.text.open() as file:
             line = self.first_line
             for _ in range(line - 1):
@@ -85,7 +95,8 @@ class Delimited(Source):
             while block := file.read(size) + file.readline():
                 if chunk := self._regular(block, line):
                     line += len(chunk.lines)
-                    yield _without_empty_rows(chunk)
+                    empty = _empty_rows(chunk)
+                    yield chunk.where(~empty) if empty.any() else chunk
                 else:
                     rows, line = self._irregular(block, line, file)
                     yield Chunk.from_rows(self.names, rows)
@@ -93,31 +104,47 @@ class Delimited(Source):
     def _regular(self, block: str, line: int) -> Chunk | None:
         if self.delimiter == " ":
             return None
-        if self.dialect.quoted and '"' in block:
+        quotes = self.dialect.quoted and '"' in block
+        if quotes:
             last = block[block.rfind("\n", 0, -1) + 1 :]
             if f'{self.delimiter} "' in block or not self._well_quoted([last]):
                 return None
         data = block.encode()
+        rows = np.count_nonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
+        lines = np.arange(line, line + rows)
+        if (hint := self.numbers_hint) and self.misses < 3:
+            chunk = self._parse(data, lines, quotes, hint)
+            # Only as strings can a row of NA be told from an empty one.
+            if chunk and not _empty_rows(chunk).any():
+                self.misses = 0
+                return chunk
+            self.misses += 1
+        return self._parse(data, lines, quotes, NumbersHint([], ".", []))
+
+    def _parse(
+        self, data: bytes, lines: np.ndarray, quotes: bool, hint: NumbersHint
+    ) -> Chunk | None:
+        types = dict.fromkeys(self.names, pa.string()) | dict.fromkeys(hint.names, pa.float64())
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(data),
-                arrow_csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=self.names
-                ),
+                arrow_csv.ReadOptions(block_size=len(data) // 2 + 4096, column_names=self.names),
                 arrow_csv.ParseOptions(
-                    delimiter=self.delimiter, quote_char='"' if self.dialect.quoted else False
+                    delimiter=self.delimiter,
+                    quote_char='"' if quotes else False,
+                    newlines_in_values=quotes,
                 ),
                 arrow_csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
+                    check_utf8=False,
+                    column_types=types,
+                    null_values=hint.missing,
+                    decimal_point=hint.decimal,
                 ),
             )
         except pa.ArrowInvalid:
             return None
-        lines = np.count_nonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
-        if len(table) != lines:
-            return None
-        columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-        return Chunk(dict(zip(self.names, columns, strict=True)), np.arange(line, line + lines))
+        columns = dict(zip(self.names, (c.combine_chunks() for c in table.columns), strict=True))
+        return Chunk(columns, lines) if len(table) == len(lines) else None
 
     def _irregular(self, block: str, first: int, file: IO[str]) -> tuple[list[Row], int]:
         """The block's rows and the next line's number. A quoted cell may run on into the file."""
@@ -188,10 +215,13 @@ class Delimited(Source):
         )
 
 
-def _without_empty_rows(chunk: Chunk) -> Chunk:
+def _empty_rows(chunk: Chunk) -> np.ndarray:
     empty = np.ones(len(chunk.lines), bool)
     for cells in chunk.columns.values():
-        empty &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(cells))) == 0
+        if is_text(cells):
+            empty &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(cells))) == 0
+        else:
+            empty &= to_numpy(cells.is_null())
         if not empty.any():
-            return chunk
-    return chunk.where(~empty)
+            break
+    return empty

@@ -42,7 +42,8 @@ class Sheet(Source):
                     f"{self.path} has no sheet {show(asked)} (data.sheet). "
                     f"{did_you_mean(asked, names)}"
                 )
-        best, most, rivals = None, -1, []
+        best, most = None, -1
+        rivals: list[str] = []
         for name in names:
             sheet = book.get_sheet_by_name(name)
             if not (top := self._top(sheet)):

@@ -76,8 +76,9 @@ class TextFile:
     def _is_legacy(self) -> bool:
         """Whether most of the first bytes beyond ASCII fail as UTF-8. A few would be damage."""
         with self._bytes() as file:
-            while block := file.read(BLOCK) + file.readline(BLOCK):
+            while block := file.read(1 << 18):
                 if not block.isascii():
+                    block += file.read(BLOCK) + file.readline(BLOCK)
                     text = block.decode(errors="replace")
                     invalid = text.count("\ufffd") - block.count("\ufffd".encode())
                     return invalid * 2 > len(text) - len(text.encode("ascii", "ignore"))
