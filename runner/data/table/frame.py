@@ -26,6 +26,8 @@ class Conventions:
 
     decimal: str | None = None
     date_order: str | None = None
+    date_orders: dict[str, str] = field(default_factory=dict)
+    """The order that each column has been read in, which later chunks must keep to."""
     units: dict[str, str] = field(default_factory=dict)
 
 
@@ -137,6 +139,8 @@ class Frame:
         dialect = self.source.dialect
         if dialect.date_order and dialect.binding:
             return dialect.date_order
+        if name in self.conventions.date_orders:
+            return self.conventions.date_orders[name]
         # The clock plays no part, and a long column has far fewer days than moments.
         days = {text.partition(" ")[0] if ":" in text else text: text for text in texts}
         readings = {
@@ -146,11 +150,11 @@ class Frame:
         orders = [order for order in votes if votes[order] == max(votes.values())]
         known = self.conventions.date_order or dialect.date_order
         if known in orders:
-            return known
+            orders = [known]
         if len(orders) > 1 and not any("-" in text[:3] for text in readings):
             orders = [order for order in orders if order != "ymd"]  # 24/01/31 is rarely meant.
         if len(orders) == 1:
-            self.conventions.date_order = orders[0]
+            self.conventions.date_order = self.conventions.date_orders[name] = orders[0]
         for text, reading in readings.items():
             meanings = {
                 order: dates.spell_date(reading[order]) for order in orders if order in reading

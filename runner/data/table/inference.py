@@ -53,7 +53,9 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> str:
             f"Column {show(name)} is not read as dates, because many cells are like {show(other)}. "
             f"List those in data.missing, or confirm with {override('categorical', name)}."
         )
-    return _type_of_words(name, sample, distinct / len(filled), distinct, max_categories)
+    return _type_of_words(
+        name, sample, distinct / len(filled), len(filled) / len(column), distinct, max_categories
+    )
 
 
 def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
@@ -99,8 +101,10 @@ def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> str:
     return "numeric"
 
 
-def _type_of_words(name: str, sample: Strings, share: float, distinct: int, most: int) -> str:
-    """`share` is the number of distinct values over the number of rows."""
+def _type_of_words(
+    name: str, sample: Strings, share: float, filled: float, distinct: int, most: int
+) -> str:
+    """`filled` is the share of cells that have a value, and `share` that of those that differ."""
     if share >= 0.95 and distinct > 2 and _ID_NAME.fullmatch(name):
         return "id"
     cells = sample.to_arrow()
@@ -113,5 +117,5 @@ def _type_of_words(name: str, sample: Strings, share: float, distinct: int, most
     if words >= 5 and share > 0.5:
         return "text"
     if share >= 0.95 and distinct >= 20:
-        return "text" if spaced else "id"
+        return "text" if spaced else "id" if filled > 0.5 else "categorical"
     return "categorical"

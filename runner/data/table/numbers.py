@@ -34,7 +34,7 @@ _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY)"
 _PARTS = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<before>{_CURRENCY}?) ?(?P<inner>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?[.,]?(?:[eE][-+]?\d+)?)(?P<trailing>-?)"
-    rf"(?P<after> ?(?:{_CURRENCY}|%|°[CF]?)| [^\W\d][\w/]{{0,7}}|[kcm]?[gml]|km|lbs?|ms)?"
+    rf"(?P<after> ?(?:{_CURRENCY}|%|°[CF]?)| (?![A-Z][a-z]{{2}})[^\W\d][\w/]{{0,7}}|[kcm]?[gml]|km|lbs?|ms)?"
 )
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
 
@@ -86,7 +86,7 @@ def file_decimal(columns: Iterable[pa.Array]) -> str | None:
     """The decimal mark that the first values of a file's columns of numbers agree on."""
     marks: set[str] = set()
     for cells in filter(is_text, columns):
-        if "." in marks and not holds(cells, ","):
+        if not holds(cells, ",") and ("." in marks or not holds(cells, ".")):
             continue
         texts = [text.strip() for text in as_text(cells[:200]).to_pylist()]
         if all(text.lower() in MISSING or looks_numeric(text) for text in texts):

@@ -188,11 +188,12 @@ def _read_features(
         raise DataError(
             f"{frame.source.path} has no column to learn from, besides the target.{found}"
         )
-    for name in ids:
-        kept = "numeric" if isinstance(frame.columns[name], np.ndarray) else "categorical"
+    if ids:
+        kept = "numeric" if isinstance(frame.columns[ids[0]], np.ndarray) else "categorical"
+        verdict = "looks like an id, so it is" if len(ids) == 1 else "look like ids, so they are"
         frame.source.notes.append(
-            f"Column {show(name)} looks like an id, so it is left out. Confirm with "
-            f"{override('drop', *roles.dropped, name)}, or keep it with {override(kept, name)}."
+            f"{show_all(ids)} {verdict} left out. Confirm with "
+            f"{override('drop', *roles.dropped, *ids[:5])}, or undo with {override(kept, ids[0])}."
         )
     return kinds, columns
 
@@ -258,7 +259,9 @@ def _lines(
     for name in frame.source.names:
         if encoder := encoders.get(name):
             missing = count_missing(columns[name])
-            lines.append(Line(name, encoder.type, missing, encoder.width, encoder.summary()))
+            unit = preprocessing.units.get(name)
+            detail = f"in {unit}, " * bool(unit) + encoder.summary()
+            lines.append(Line(name, encoder.type, missing, encoder.width, detail))
         elif name in target.names:
             detail = "0 or 1"
             if target.task == "classification":

@@ -87,3 +87,9 @@ def test_without_a_header_the_target_may_be_absent(load, save):
 def test_a_single_column_of_decimal_commas(load, save):
     (batch,) = load("x,y\n1,a\n3,b\n").preprocessing.inputs(save("x\n2,5\n1\n"), 8)
     assert batch.values.tolist() == [[0.5], [-1]]
+
+
+def test_one_file_is_not_read_in_two_date_orders(load, save, small_blocks):
+    day_first = load("d,y\n13/01/2024,a\n14/01/2024,b\n").preprocessing
+    with pytest.raises(DataError, match="line 4: '01/15/2024'.*order dmy"):
+        list(day_first.inputs(save("d\n01/02/2024\n01/03/2024\n01/15/2024\n"), 8))

@@ -139,6 +139,7 @@ def test_predicts_from_any_variant(load, save, name):
         ("x,yy\n1,a\n", "no column 'y'.*Did you mean 'yy'"),
         ("1,2,0\n3,4,1\n", "data.header=false"),
         ("x,y\n", "no rows of data"),
+        ("x,y\np,a\nq,b\nx,y\np,a\n", "line 4: the header is repeated"),
         ("\n \n", "is empty"),
         ("<!DOCTYPE html><p>Sign in", "not a table"),
         (b"PAR1 cut short", "can't be read as Parquet"),

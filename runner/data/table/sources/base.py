@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text
+from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
 from runner.data.table.names import clean, count, fold, shorten, show, show_all
 from runner.data.table.options import Dialect
 from runner.errors import DataError, did_you_mean
@@ -90,6 +91,7 @@ class Source(ABC):
             ahead = pool.submit(next, parts, None)
             while (chunk := ahead.result()) is not None:
                 ahead = pool.submit(next, parts, None)
+                self._refuse_second_header(chunk)
                 yield (last := chunk)
         if last is None:
             raise DataError(f"{self.path} has column names but no rows of data.")
@@ -97,6 +99,17 @@ class Source(ABC):
 
     def _kept(self, chunk: Chunk) -> Chunk:
         return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
+
+    def _refuse_second_header(self, chunk: Chunk) -> None:
+        """Files joined end to end have one, and its cells would pass for labels and categories."""
+        same = np.full(len(chunk.lines), len(self.names) > 1 and not self.headerless)
+        for name, cells in chunk.columns.items():
+            if not is_text(cells) or not same.any():
+                return
+            same &= to_numpy(pc.is_in(cells, value_set=from_strings([name])))
+        if same.any():
+            line = int(chunk.lines[np.argmax(same)])
+            raise self.error(line, f"the header is repeated. {self.removal(line)}")
 
     def _refuse_totals(self, chunk: Chunk) -> None:
         for cells in chunk.columns.values():
@@ -196,7 +209,7 @@ def find_header(
     Titles and export details above a table fill fewer cells than it does, and lack its names.
     """
     wanted = set(map(fold, expected))
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    filled = [len(cells) - cells.count("") for _, cells in rows]
     typical = sorted(filled)[len(filled) // 2] if rows else 0
     best: tuple[int | None, int] = (None, -1)
     for place, (number, cells) in enumerate(rows):

@@ -204,7 +204,7 @@ class Delimited(Source):
         )
 
     def _ragged(self, line: int, cells: int, text: str) -> DataError:
-        fix = "Put quotation marks around a cell that holds the delimiter"
+        fix = "Put quotation marks around a cell that holds the delimiter, or add to the header"
         if cells < len(self.names):
             fix = "Add the cells that it lacks"
         return self.error(

@@ -91,7 +91,8 @@ class TextFile:
                 place = next((f", line {n}" for n, line in lines if "\ufffd" in line), "")
             except UnicodeError:
                 place = ""
+        example = "shift_jis" if self.encoding == "cp1252" else "cp1252"
         return DataError(
             f"{self.path}{place}: the text is not valid {self.encoding.removesuffix('-sig')}. "
-            "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252."
+            f"Save the file as UTF-8, or name its encoding, as in data.encoding={example}."
         )
