@@ -6,7 +6,6 @@ defaults:
   - override /scheduler: cosine
 
 data:
-  crop: 1
   flip: true
 model:
   channels: [32, 32, 64]
@@ -27,6 +26,6 @@ optimizer:
 scheduler:
   warmup: 0.15
 trainer:
-  epochs: 16
+  epochs: 12
 monitor:
   metric: val/accuracy
