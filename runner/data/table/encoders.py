@@ -6,6 +6,7 @@ An encoder's fields are plain JSON values, and are all that is stored of it.
 from __future__ import annotations
 
 import re
+import unicodedata
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -128,8 +129,9 @@ class DateEncoder(NumericEncoder):
 class CategoricalEncoder(Encoder):
     type = "categorical"
     method = (
-        "one-hot over values, after case folding and cutting '.0' off whole numbers, with '' for "
-        "missing; any other value sets one more feature if has_other, and none if not"
+        "one-hot over values, after trimming, NFKC, case folding, and cutting off final points and "
+        "the '.0' of whole numbers, with '' for missing; any other value sets one more feature if "
+        "has_other, and none if not"
     )
 
     values: list[str]
@@ -226,9 +228,11 @@ def moments(values: np.ndarray) -> tuple[float, float]:
 
 
 def fold_value(value: str) -> str:
-    """One spelling for `True` and `TRUE`, and for `3` and `3.0`, which formats disagree on."""
+    """One spelling for `True` and `TRUE`, for `3` and `3.0`, and for `tea` and `tea.`."""
+    if not value.isascii():
+        value = unicodedata.normalize("NFKC", value)
     whole = "." in value and re.fullmatch(r"(-?\d+)\.0+", value)
-    return whole[1] if whole else value.casefold()
+    return whole[1] if whole else value.casefold().rstrip(".") or value
 
 
 def split_words(texts: pa.Array) -> tuple[Strings, np.ndarray]:

@@ -34,7 +34,8 @@ _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY)"
 _PARTS = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<before>{_CURRENCY}?) ?(?P<inner>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?[.,]?(?:[eE][-+]?\d+)?)(?P<trailing>-?)"
-    rf"(?P<after> ?(?:{_CURRENCY}|%|°[CF]?)| (?![A-Z][a-z]{{2}})[^\W\d][\w/]{{0,7}}|[kcm]?[gml]|km|lbs?|ms)?"
+    rf"(?P<after> ?(?:{_CURRENCY}|%|°[CF]?)"
+    r"| (?![A-Z][a-z]{2})[^\W\d][\w/]{0,7}|[kcm]?[gml]|km|lbs?|ms)?"
 )
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
 

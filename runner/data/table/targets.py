@@ -162,7 +162,7 @@ def _label_notes(classes: list[str]) -> list[str]:
         )
     spellings: dict[str, list[str]] = {}
     for label in classes:
-        spellings.setdefault(fold_value(label).rstrip("."), []).append(label)
+        spellings.setdefault(fold_value(label), []).append(label)
     if alike := [labels for labels in spellings.values() if len(labels) > 1]:
         notes.append(
             f"The labels {show_all(alike[0])} are kept as separate classes. If they are one, "

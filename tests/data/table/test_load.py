@@ -79,7 +79,7 @@ def test_infers_types(load):
     assert " ".join(splits.types.values()) == (
         "id id categorical categorical categorical text text date empty numeric target"
     )
-    assert "'CustomerID' looks like an id" in splits.warnings
+    assert "'CustomerID', 'token' look like ids" in splits.warnings
     assert "leak" not in splits.warnings
 
 
@@ -263,3 +263,11 @@ def test_the_config_has_every_option_at_its_default():
     assert set(config) == {"_target_", *parameters}
     for name in set(parameters) - {"path", "target", "split", "task"}:
         assert (config[name] or None) == parameters[name].default, name
+
+
+def test_other_spellings_of_a_category_or_label_match(load, save):
+    test = save("c,y\nTEA.,>50K.\nｔｅａ,>50K.\n3.0,<=50K.\n")
+    splits = load("c,y\ntea,>50K\n3,<=50K\nmilk,<=50K\n", test_path=test)
+    assert splits.test.fields[0].tolist() == [[0, 0, 1], [0, 0, 1], [1, 0, 0]]
+    assert splits.test.fields[1].tolist() == [1, 1, 0]
+    assert "'>50K.' is taken as the class '>50K'" in splits.warnings
