@@ -10,7 +10,7 @@ import pyarrow as pa
 from runner.data.cache import Prepared
 from runner.data.splits import SplitPlan
 from runner.data.table.collect import read_frame
-from runner.data.table.encoders import ENCODERS, Encoder
+from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
 from runner.data.table.inference import infer_type
 from runner.data.table.names import count, override, show, show_all
@@ -87,20 +87,22 @@ def prepare(files: dict[str, Path], options: Options, plan: SplitPlan) -> Prepar
     encoders = [ENCODERS[kinds[n]].fit(n, column[train], options) for n, column in columns.items()]
     preprocessing = _preprocessing(frame, roles, kinds, encoders, target)
     preprocessing.check_size(len(frame))
-    suspects = {name: column for name, column in columns.items() if kinds[name] != "text"}
-    source.notes += leak_notes(suspects, targets, train)
+    source.notes += leak_notes(
+        {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
+    )
     lines = _lines(frame, roles, kinds, columns, preprocessing)
     weights = read_weights(frame, roles.weight) if roles.weight else None
     frame.columns.clear()
+    scaled = replace(preprocessing, encoders=_scale_in_place(encoders, columns))
     pa.default_memory_pool().release_unused()
 
     splits, notes = {}, {"train": source.notes}
     for split, rows in parts.items():
-        features = preprocessing.encode(list(columns.values()), rows)
+        features = scaled.encode(list(columns.values()), rows)
         splits[split] = [features, targets[rows].astype(target.dtype)]
         if weights is not None:
             splits[split].append(weights[rows])
-    del columns, suspects
+    del columns
     for split in ("val", "test"):
         if split in files:
             splits[split], notes[split] = preprocessing.read_labelled(files[split])
@@ -196,6 +198,18 @@ def _read_features(
             f"{override('drop', *roles.dropped, *ids[:5])}, or undo with {override(kept, ids[0])}."
         )
     return kinds, columns
+
+
+def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list[Encoder]:
+    """Halves the numbers' memory before the features need theirs. Gives what is left to do."""
+    rest = list(encoders)
+    for place, encoder in enumerate(encoders):
+        if type(encoder) is NumericEncoder and isinstance(
+            column := columns[encoder.name], np.ndarray
+        ):
+            columns[encoder.name] = ((column - encoder.mean) / encoder.std).astype(np.float32)
+            rest[place] = replace(encoder, mean=0.0, std=1.0)
+    return rest
 
 
 def _split(
