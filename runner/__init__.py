@@ -1,1 +1,57 @@
 """An exact, fast experiment runner for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from runner.engine.counter import Counter
+    from runner.engine.hook import Hook, Stage
+    from runner.engine.monitor import Monitor
+    from runner.engine.schedule import Schedule
+    from runner.engine.trainer import Trainer
+    from runner.experiment.api import resume, train
+    from runner.experiment.result import Result
+    from runner.tasks import BatchResult, Task
+
+__all__ = [
+    "BatchResult",
+    "Counter",
+    "Hook",
+    "Monitor",
+    "Result",
+    "Schedule",
+    "Stage",
+    "Task",
+    "Trainer",
+    "resume",
+    "train",
+]
+
+# Loaded on first use, so that the command starts without torch.
+_HOMES = {
+    "BatchResult": "tasks",
+    "Counter": "engine.counter",
+    "Hook": "engine.hook",
+    "Monitor": "engine.monitor",
+    "Result": "experiment.result",
+    "Schedule": "engine.schedule",
+    "Stage": "engine.hook",
+    "Task": "tasks",
+    "Trainer": "engine.trainer",
+    "resume": "experiment.api",
+    "train": "experiment.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)
+    if name in ("data", "errors", "evaluators", "graph", "hooks", "models", "tasks"):
+        return importlib.import_module(f"runner.{name}")
+    raise AttributeError(f"module 'runner' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

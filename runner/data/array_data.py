@@ -90,6 +90,7 @@ class ArrayData(Dataset[Any]):
     def to(self, device: torch.device) -> ArrayData:
         moved = copy.copy(self)
         moved.fields = [f.to(device) if isinstance(f, Tensor) else f for f in self.fields]
+        moved.rows = None if self.rows is None else self.rows.to(device)
         return moved
 
     @property

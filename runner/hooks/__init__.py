@@ -1,0 +1,8 @@
+"""The built-in hooks."""
+
+from runner.engine.default_hooks import Evaluate, Log
+from runner.hooks.checkpoint import Checkpoint
+from runner.hooks.early_stop import EarlyStop
+from runner.hooks.summary import Summary
+
+__all__ = ["Checkpoint", "EarlyStop", "Evaluate", "Log", "Summary"]

@@ -1,0 +1,19 @@
+"""Tasks: how one batch becomes a loss, and what the evaluators get to see."""
+
+from runner.tasks.base import BatchResult, Task, as_result
+from runner.tasks.classification import Classification, MultiLabel
+from runner.tasks.ema import EMA
+from runner.tasks.regression import Regression
+from runner.tasks.sequences import CTC, Language
+
+__all__ = [
+    "CTC",
+    "EMA",
+    "BatchResult",
+    "Classification",
+    "Language",
+    "MultiLabel",
+    "Regression",
+    "Task",
+    "as_result",
+]

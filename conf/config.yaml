@@ -1,0 +1,72 @@
+# Every run starts from these values. A project's own conf/config.yaml is laid over them.
+defaults:
+  - _self_
+  - model: mlp
+  - data: digits # A data option brings its task, and the task its evaluators.
+  - optimizer: adamw
+  - scheduler: none
+  - hooks: default
+  - loggers: []
+  - launcher: local
+  - experiment: null
+
+seed: 0
+run:
+  dir: null # Default: runs/<time>-<name>-<id>
+  name: null
+init_from: null # A run or a weights file to start from.
+init_strict: true
+freeze: [] # Patterns of parameter names.
+split: # For the splits that the data lacks.
+  val: 0.2
+  test: 0.0
+  seed: 0
+  folds: 1
+  fold: 0
+loader:
+  batch_size: 32
+  eval_batch_size: null # Default: batch_size
+  shuffle: true
+  drop_last: false
+  workers: 0
+  collate: null
+trainer:
+  epochs: 20 # The budget is epochs or steps. Setting one clears the other.
+  steps: null
+  accumulate: 1
+  clip_norm: null
+  device: auto
+  threads: auto
+  precision: fp32
+  tf32: false
+  channels_last: auto
+  compile: false
+  devices: 1
+  strategy: ddp
+  profile: false
+monitor:
+  metric: val/loss
+  mode: auto
+hooks: # unit: epoch, step, minute or never. null switches a hook off.
+  evaluate: { every: 1, unit: epoch, start: null }
+  log: { every: 50, unit: step, start: null }
+  checkpoint: { every: 1, unit: epoch, start: null, keep: 2 }
+  early_stop: { patience: null, min_delta: 0.0, baseline: null }
+  summary: { depth: 3 }
+sweep:
+  dir: null
+  sampler: grid
+  trials: null
+  pruner: null
+  seeds: 1
+  folds: 1
+  jobs: auto
+  params: {}
+facts: # Filled in once the data is read.
+  task: null
+  input_shape: null
+  features: null
+  outputs: null
+  target_mean: null
+  target_std: null
+  total_steps: null

@@ -1,0 +1,1 @@
+# Evaluate and save after every epoch; log every 50 steps

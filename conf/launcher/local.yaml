@@ -1,0 +1,1 @@
+# Trials run on this machine, each in its own process

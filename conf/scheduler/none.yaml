@@ -1,0 +1,1 @@
+# A constant learning rate

@@ -1,0 +1,66 @@
+"""runner config"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runner.cli.common import ConfigDir, ConfigName, Debug, Json, Overrides, Report, reporting
+
+if TYPE_CHECKING:
+    from runner.config import Composer
+
+
+def config(
+    overrides: Overrides = None,
+    options: Annotated[
+        bool, typer.Option("--options", help="List every group and its options.")
+    ] = False,
+    resolve: Annotated[
+        bool, typer.Option("--resolve", help="Fill in ${...}, but for facts and the environment.")
+    ] = False,
+    cfg: Annotated[str, typer.Option("--cfg", hidden=True)] = "job",
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Print the composed config."""
+    with reporting(as_json, debug) as report:
+        from runner.config import Composer
+        from runner.config.tree import assign
+        from runner.config.yaml_files import to_yaml
+        from runner.errors import ConfigError
+
+        if cfg not in ("job", "all"):
+            raise ConfigError(f"There is no config '{cfg}' to print. Use --cfg job.")
+        composer = Composer(config_dir, config_name)
+        if options:
+            _list_options(composer, report)
+            return
+        composed = composer.compose(overrides or [])
+        shown = composed.shown
+        for path, expression in {} if resolve else composed.expressions.items():
+            assign(shown, path, expression)
+        report.document(shown)
+        if not as_json:
+            report.stdout.write(to_yaml(shown))
+
+
+def _list_options(composer: "Composer", report: Report) -> None:
+    from rich.text import Text
+
+    from runner.config.sources import describe
+    from runner.display.text import printable
+
+    sources = composer.sources
+    listed = {
+        group: {name: describe(path) for name, path in sources.options(group).items()}
+        for group in sources.groups()
+    }
+    report.document(listed)
+    lines = {f"{g}={name}": about for g, names in listed.items() for name, about in names.items()}
+    width = max(map(len, lines))
+    for choice, about in {} if report.as_json else lines.items():
+        report.output.line(
+            Text.assemble((printable(choice).ljust(width + 2), "cyan"), printable(about))
+        )

@@ -1,0 +1,47 @@
+"""The `runner` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import runner
+from runner.cli import config, resume, summary, train
+from runner.cli.common import TAKES_OVERRIDES
+
+app = typer.Typer(
+    name="runner",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command("train", context_settings=TAKES_OVERRIDES)(train.train)
+app.command("resume", context_settings=TAKES_OVERRIDES)(resume.resume)
+app.command("summary", context_settings=TAKES_OVERRIDES)(summary.summary)
+app.command("config", context_settings=TAKES_OVERRIDES)(config.config)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"runner {runner.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _runner(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """An exact, fast experiment runner for PyTorch. Start with `runner train`."""
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    if words[:1] == ["--debug"]:  # Accepted before the subcommand too.
+        words = [*words[1:], "--debug"]
+    app(words, prog_name="runner")

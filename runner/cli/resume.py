@@ -1,0 +1,27 @@
+"""runner resume"""
+
+from typing import Annotated
+
+import typer
+
+from runner.cli.common import ConfigDir, Debug, Json, Overrides, reporting
+
+
+def resume(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN_OR_SWEEP", help="A folder, name, id or `last`.")
+    ],
+    overrides: Overrides = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Continue a run or a sweep where it stopped."""
+    with reporting(as_json, debug) as report:
+        from runner.cli.words import take_run
+        from runner.config import Composer
+        from runner.experiment import runs
+
+        run, words = take_run([run, *(overrides or [])], required=True)
+        composer = Composer(config_dir) if words else None
+        report.finish(runs.resume(run, words, report.output, composer))

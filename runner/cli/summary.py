@@ -1,0 +1,58 @@
+"""runner summary"""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from runner.cli.common import ConfigDir, ConfigName, Debug, Json, reporting
+
+
+class Format(StrEnum):
+    table = "table"
+    mermaid = "mermaid"
+
+
+def summary(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RUN] [OVERRIDES]...")] = None,
+    depth: Annotated[int | None, typer.Option(min=0, help="How deep the layer tree goes.")] = None,
+    form: Annotated[Format, typer.Option("--format")] = Format.table,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Count a model's operators, layers, parameters and cost, without training."""
+    with reporting(as_json, debug) as report:
+        from runner.display.graph import render_graph, to_mermaid
+
+        graph, usual_depth = _graph(words or [], config_dir, config_name)
+        depth = usual_depth if depth is None else depth
+        if as_json:
+            report.document(graph)
+        elif form is Format.mermaid:
+            report.stdout.write(to_mermaid(graph, depth).rstrip("\n") + "\n")
+        else:
+            report.output.show(render_graph(graph, depth))
+
+
+def _graph(
+    words: list[str], config_dir: str | None, config_name: str | None
+) -> tuple[dict[str, Any], int]:
+    from runner.cli.words import take_run
+    from runner.config import Composer
+    from runner.experiment.saved import SavedRun
+    from runner.store.files import read_json
+
+    name, overrides = take_run(words)
+    if name:
+        run = SavedRun.open(name)
+        if run.folder.graph.exists() and not overrides:
+            return read_json(run.folder.graph), 3
+        config = run.reachable(Composer(config_dir).revise(run.config, overrides))
+    else:
+        config = Composer(config_dir, config_name).compose(overrides)
+    from runner.experiment.previews import summarise_model
+
+    depth = config["hooks.summary.depth"]
+    return summarise_model(config), 3 if depth is None else depth

@@ -1,0 +1,123 @@
+"""Command-line overrides: Hydra's grammar, and values as people really type them."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config import hydra_habits
+from runner.config.schema import suggest_key
+from runner.errors import ConfigError
+
+_SHAPE = re.compile(r"(?P<sign>\+\+|\+|~)?(?P<key>[\w$][\w$./@-]*)(=(?P<text>.*))?", re.DOTALL)
+_FUNCTION = re.compile(r"(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\(.*\)")
+_WINDOWS_PATH = re.compile(r"[^'\"\[{,]*\\[^,]*")
+
+
+@dataclass(frozen=True)
+class Override:
+    sign: str
+    """"", "+", "++" or "~"."""
+    key: str
+    text: str | None
+    """The value as it was typed."""
+    value: Any = None
+    sweep: Any = None
+    """Hydra's own parsed override, if this one has several values."""
+
+    def __str__(self) -> str:
+        return self.sign + self.key + ("" if self.text is None else f"={self.text}")
+
+
+def parse_overrides(words: Sequence[str]) -> list[Override]:
+    if isinstance(words, str):
+        raise ConfigError(f"Give overrides as a list of strings: {shlex.split(words)}")
+    rejoined = _rejoin([str(word) for word in words])
+    parsed = (_parse(word, rejoined[number + 1 :]) for number, word in enumerate(rejoined))
+    return [override for override in parsed if override is not None]
+
+
+def refuse_sweeps(overrides: Sequence[Override]) -> None:
+    for override in overrides:
+        if override.sweep is None:
+            continue
+        key, text = override.key, override.text or ""
+        ways = [f"To try each of them: runner sweep {shlex.quote(str(override))}"]
+        if not _FUNCTION.fullmatch(text):
+            ways.append(f"For a list: {shlex.quote(f'{key}=[{text}]')}")
+            ways.append(f"For text with a comma: \"{key}='{text}'\"")
+        if re.fullmatch(r"-?\d+,\d+", text):
+            ways.append(f"For a decimal number: {key}={text.replace(',', '.')}")
+        raise ConfigError("\n  ".join([f"{override} gives several values.", *ways]))
+
+
+def _rejoin(words: list[str]) -> list[str]:
+    """Undo the shell's split of `a=[1, 2]`, `a=1, 2` and `a = 1`."""
+    joined: list[str] = []
+    for word in words:
+        last = joined[-1] if joined else ""
+        value = last.partition("=")[2]
+        nests = value.startswith(("[", "{")) or _FUNCTION.match(f"{value})")
+        is_open = nests and sum(map(value.count, "[{(")) > sum(map(value.count, "]})"))
+        continues = (
+            "=" not in word and last.endswith((",", "=")) and not word.startswith(("~", "-"))
+        )
+        if joined and (word.startswith("=") or continues or (is_open and "=" not in word)):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def _parse(word: str, following: list[str]) -> Override | None:
+    shape = _SHAPE.fullmatch(word)
+    if shape is None or (shape["text"] is None and shape["sign"] != "~"):
+        raise ConfigError(_explain_shape(word, following))
+    sign, key, text = shape["sign"] or "", shape["key"], shape["text"]
+    value, sweep = (None, None) if text is None else _parse_value(key, text)
+    if hydra_habits.is_hydra_key(key):
+        renamed = hydra_habits.equivalent(key, value)
+        return None if renamed is None else Override(sign, renamed, text, value, sweep)
+    return Override(sign, key, text, value, sweep)
+
+
+def _parse_value(key: str, text: str) -> tuple[Any, Any]:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    if text in ("None", "~"):
+        return None, None
+    if _WINDOWS_PATH.fullmatch(text) and "${" not in text:
+        return text, None
+    try:
+        parsed = OverridesParser.create().parse_overrides([f"{key}={text}"])[0]
+    except HydraException as error:
+        if text.startswith(("[", "{", "'", '"')) or _FUNCTION.match(text) or "${" in text:
+            raise ConfigError(_explain_value(key, text, error)) from None
+        return text, None  # Plain text with brackets, accents or an equals sign in it.
+    return (None, parsed) if parsed.is_sweep_override() else (parsed.value(), None)
+
+
+def _explain_value(key: str, text: str, error: Exception) -> str:
+    if text.startswith("[") and text.endswith("]"):
+        items = ",".join("'" + item.strip(" '\"") + "'" for item in text[1:-1].split(","))
+        fix = f'Quote the items: "{key}=[{items}]"'
+    elif _FUNCTION.match(text):
+        fix = str(error).splitlines()[0]
+    else:
+        fix = f"Check its brackets and quotes. If it is plain text, write: \"{key}='{text}'\""
+    return f"The value in {key}={text} can't be read.\n{fix}"
+
+
+def _explain_shape(word: str, following: list[str]) -> str:
+    name, _, value = word.lstrip("-").partition("=")
+    value = value or next((w for w in following[:1] if "=" not in w), "VALUE")
+    key = suggest_key(name.replace("-", "_"))
+    if word.startswith("-"):
+        advice = f"Did you mean {key}={value}?" if key else "See --help for the flags."
+        return f"There is no flag {word.partition('=')[0]}. Settings are key=value. {advice}"
+    if word.endswith((".yaml", ".yml")):
+        return f"To use the config file {word}, write: --config-name {word}"
+    advice = f"Did you mean {key}={value}?" if key else "Put quotes around a value with spaces."
+    return f"'{word}' is not of the form key=value. {advice}"

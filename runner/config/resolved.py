@@ -1,0 +1,145 @@
+"""A composed config, with its interpolations resolved and its values checked."""
+
+from __future__ import annotations
+
+import copy
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from runner.config.tree import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
+from runner.config.validate import validate
+from runner.errors import ConfigError, closest
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
+_ONLY_A_REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
+_ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)")
+
+
+@dataclass(frozen=True)
+class Config:
+    tree: Tree
+    """As composed, with `${...}` still in it."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The option chosen in each group."""
+    overrides: list[str] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)
+    """The user's file that set a key, for error messages."""
+
+    def __getitem__(self, key: str) -> Any:
+        """A resolved value or section, by its dotted key. Treat it as read-only."""
+        return lookup(self.values, key, None)
+
+    def changed(self, values: dict[str, Any]) -> Config:
+        tree = copy.deepcopy(self.tree)
+        for key, value in values.items():
+            assign(tree, tuple(key.split(".")), value)
+        return replace(self, tree=tree)
+
+    def with_facts(self, **facts: Any) -> Config:
+        return self.changed({f"facts.{name}": value for name, value in facts.items()})
+
+    @cached_property
+    def expressions(self) -> dict[KeyPath, str]:
+        found = leaves(self.tree, in_lists=True)
+        return {path: value for path, value in found if isinstance(value, str) and "${" in value}
+
+    @cached_property
+    def values(self) -> Tree:
+        """Plain values. One that needs a fact is None until that fact is known."""
+        values = copy.deepcopy(self.tree)
+        for path in self.expressions:
+            assign(values, path, None if path in self.waiting else self._resolve(path))
+        read = {target[0] for path in self.expressions for target in self._targets(path)}
+        validate(values, self.origins, {dotted(path) for path in self.waiting}, read)
+        return values
+
+    @cached_property
+    def waiting(self) -> set[KeyPath]:
+        """The keys that can't be resolved before the data is read."""
+        unknown = [("facts", name) for name, fact in self.tree["facts"].items() if fact is None]
+        return self._dependents(unknown)
+
+    @cached_property
+    def shown(self) -> Tree:
+        """The values, fit to store and print: those from the environment stay expressions."""
+        shown = copy.deepcopy(self.values)
+        for path, value in list(leaves(shown, in_lists=True)):
+            if isinstance(value, str) and "${" in value:
+                assign(shown, path, value.replace("${", "\\${"))
+        direct = [path for path, text in self.expressions.items() if "oc.env" in text]
+        unread = self.waiting if self.tree["facts"]["total_steps"] is None else ()
+        for path in {*direct, *self._dependents(direct), *unread}:
+            assign(shown, path, self.expressions[path])
+        return shown
+
+    @property
+    def environment(self) -> set[str]:
+        """The names of the environment variables that it reads."""
+        return {name for text in self.expressions.values() for name in _ENVIRONMENT.findall(text)}
+
+    def label(self, group: str) -> str:
+        """The option's name, or the class's where no option gave the `_target_`."""
+        target = str(lookup(self.tree, (group, "_target_"), group))
+        return str(self.choices.get(group) or target.rpartition(".")[2])
+
+    def reads(self, key: str) -> bool:
+        return bool(self._dependents([tuple(key.split("."))]))
+
+    def _targets(self, path: KeyPath) -> list[KeyPath]:
+        return [
+            (*(map(str, path[: -len(dots)]) if dots else ()), *re.findall(r"[^.\[\]]+", key))
+            for dots, key in _REFERENCE.findall(self.expressions[path])
+        ]
+
+    def _dependents(self, sources: list[KeyPath]) -> set[KeyPath]:
+        """The expressions that refer to any of `sources`, at any remove."""
+        found: set[KeyPath] = set()
+        queue = list(sources)
+        while queue:
+            source = queue.pop()
+            for path in self.expressions.keys() - found:
+                pairs = (zip(source, target, strict=False) for target in self._targets(path))
+                if any(all(str(ours) == theirs for ours, theirs in pair) for pair in pairs):
+                    found.add(path)
+                    queue.append(path)
+        return found
+
+    def _resolve(self, path: KeyPath) -> Any:
+        # OmegaConf takes 20 ms to start on a config, which a sweep would pay for every trial.
+        if plain := _ONLY_A_REFERENCE.fullmatch(self.expressions[path]):
+            value = lookup(self.tree, plain[1])
+            if value is not ABSENT and "${" not in str(value):
+                return copy.deepcopy(value)
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
+        try:
+            value = self._omegaconf
+            for key in path:
+                value = value[key]
+            if OmegaConf.is_config(value):
+                return OmegaConf.to_container(value, resolve=True)
+        except OmegaConfBaseException as error:
+            raise ConfigError(self._explain(path, error)) from None
+        return value
+
+    @cached_property
+    def _omegaconf(self) -> Any:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.create(self.tree)
+
+    def _explain(self, path: KeyPath, error: Exception) -> str:
+        reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
+        if full_key := getattr(error, "full_key", None):
+            path = next((p for p in self.expressions if dotted(p) == full_key), path)
+        advice = ""
+        if "Environment variable" in reason:
+            advice = "\nSet it, or give a default: ${oc.env:NAME,default}"
+        for target in self._targets(path):
+            if lookup(self.tree, target) is ABSENT:
+                match = closest(dotted(target), flatten(self.tree))
+                advice = f"\nDid you mean ${{{match}}}?" if match else ""
+        return f"{dotted(path)} is {self.expressions[path]}, which can't be resolved: {reason}.{advice}"

@@ -1,0 +1,168 @@
+"""The folders that hold config files, presented to Hydra's defaults-list machinery."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_repository import ConfigRepository
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from runner.config import hydra_habits
+from runner.config.schema import GROUPS
+from runner.config.tree import Tree
+from runner.config.yaml_files import read_text, read_yaml
+from runner.errors import ConfigError
+
+ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
+_SUFFIXES = (".yaml", ".yml")
+_ENTRY = re.compile(r"((?:(?:override|optional) +)*)(/?)([^@]+)(?:@(.*))?")
+_PACKAGE = re.compile(r"(?m)^\s*#\s*@package\s+(\S+)")
+
+
+def built_in_folder() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    in_wheel = package / "conf"
+    return in_wheel if in_wheel.is_dir() else package.parent / "conf"
+
+
+@dataclass
+class ConfigFile:
+    path: Path | None
+    content: Tree
+    defaults: list[Any]
+    package: str | None = None
+    before_groups: bool = False
+    """Whether `_self_` precedes the groups that it chooses, so that they win over its values."""
+
+
+class Sources(ConfigRepository):
+    """The first folder that has a file wins; the built-in one is last.
+
+    Every group is always in the root's defaults list. So wherever a file names an option of one,
+    that is read as an override, and Hydra's order of precedence does the rest.
+    """
+
+    def __init__(self, folders: Sequence[Path], primary: Path | None) -> None:
+        self.sources = []
+        self.folders = [*folders, built_in_folder()]
+        base = _read(built_in_folder() / "config.yaml", "")
+        own = _read(primary, "") if primary else ConfigFile(None, {}, [])
+        chosen = {"evaluators": ["classification_error"], "task": "classification"}
+        chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
+        experiment = {"experiment": chosen.pop("experiment")}
+        # Hydra reads this from the end, and the first choice for a group that it meets stands.
+        entries = [
+            BASE,
+            *({group: option} for group, option in chosen.items()),
+            PRIMARY,
+            experiment,
+        ]
+        root = ConfigFile(None, {}, [*entries, "_self_"])
+        self._files: dict[str, ConfigFile | None] = {ROOT: root, BASE: base, PRIMARY: own}
+        self._results: dict[str, ConfigResult] = {}
+
+    def file(self, name: str) -> ConfigFile | None:
+        if name not in self._files:
+            path = find(self.folders, name)
+            self._files[name] = _read(path, name.rpartition("/")[0]) if path else None
+        return self._files[name]
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        file = self.file(config_path)
+        if file is not None and config_path not in self._results:
+            try:
+                entries = OmegaConf.create(file.defaults)
+                defaults = self._create_defaults_list(str(file.path), entries)
+            except ValueError as error:
+                raise ConfigError(f"The defaults list of {file.path} is wrong: {error}") from None
+            header = {"package": file.package}
+            self._results[config_path] = ConfigResult("", "", OmegaConf.create(), header, defaults)
+        return self._results.get(config_path)
+
+    def config_exists(self, config_path: str) -> bool:
+        return self.file(config_path) is not None
+
+    def group_exists(self, config_path: str) -> bool:
+        return config_path in GROUPS or any((f / config_path).is_dir() for f in self.folders)
+
+    def get_group_options(self, group_name: str, results_filter: Any = None) -> list[str]:
+        return list(self.options(group_name))
+
+    def options(self, group: str) -> dict[str, Path]:
+        found = {
+            path.relative_to(folder / group).with_suffix("").as_posix(): path
+            for folder in reversed(self.folders)
+            for path in (folder / group).rglob("*")
+            if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+        }
+        return dict(sorted(found.items()))
+
+    def groups(self) -> list[str]:
+        own = {path.name for folder in self.folders for path in folder.iterdir() if path.is_dir()}
+        return [*GROUPS, *sorted(name for name in own - set(GROUPS) if self.options(name))]
+
+
+def find(folders: Sequence[Path], name: str) -> Path | None:
+    names = [name] if name.endswith(_SUFFIXES) else [name + suffix for suffix in _SUFFIXES]
+    paths = (folder / each for folder in folders for each in names)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def describe(path: Path) -> str:
+    """A file's first comment, or else its `_target_`."""
+    for line in read_text(path).splitlines():
+        if line.startswith("#") and not _PACKAGE.match(line):
+            return line.lstrip("# ")
+        if line.startswith("_target_:"):
+            return line.partition(":")[2].strip()
+    return ""
+
+
+def _read(path: Path, folder: str) -> ConfigFile:
+    content = read_yaml(path)
+    entries = content.pop("defaults", None) or []
+    if not isinstance(entries, list):
+        raise ConfigError(f"In {path}, `defaults` must be a list, with a '- ' before each entry.")
+    header = _PACKAGE.search(read_text(path)[:1000])
+    is_experiment = folder.partition("/")[0] == "experiment"
+    file = ConfigFile(path, content, [], header[1] if header else None)
+    if is_experiment and not header:
+        file.package = "_global_"
+    overrides: list[Any] = []
+    for entry in entries:
+        parts = _ENTRY.fullmatch(str(next(iter(entry)))) if type(entry) is dict and entry else None
+        if parts is None or len(entry) > 1:
+            file.defaults.append(entry)
+            continue
+        keywords, slash, group, package = parts.groups()
+        option = next(iter(entry.values()))
+        names_a_group = bool(slash) or not folder or is_experiment
+        if hydra_habits.is_hydra_key(group):
+            hydra_habits.equivalent(group, option)
+        elif group in GROUPS and names_a_group and package in (None, group, f"_global_.{group}"):
+            file.before_groups |= not overrides and "_self_" in file.defaults
+            if option is not None or group != "experiment" or not folder:
+                overrides.append({_choice_of(group): option})
+        else:
+            (overrides if "override" in keywords else file.defaults).append(entry)
+    if "_self_" not in file.defaults:
+        file.defaults.append("_self_")
+    file.defaults += overrides
+    return file
+
+
+def _take_choices(file: ConfigFile, *groups: str) -> dict[str, Any]:
+    taken = {}
+    for entry in [entry for entry in file.defaults if isinstance(entry, dict)]:
+        for group in groups:
+            if _choice_of(group) in entry:
+                taken[group] = entry[_choice_of(group)]
+                file.defaults.remove(entry)
+    return taken
+
+
+def _choice_of(group: str) -> str:
+    return f"override /{group}@_global_.{group}"

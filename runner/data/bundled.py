@@ -1,0 +1,66 @@
+"""The small data sets that come with scikit-learn.
+
+They are read from its files, as importing scikit-learn would take longer than training on them.
+"""
+
+import gzip
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.data.array_data import ArrayData
+from runner.data.scaling import ScaledArrays
+from runner.data.splits import SplitPlan, Splits
+from runner.errors import DataError
+
+
+def _read(name: str, **options: Any) -> np.ndarray:
+    package = importlib.util.find_spec("sklearn")
+    if package is None or package.origin is None:
+        raise DataError("This data comes with scikit-learn. Install it: pip install scikit-learn")
+    path = Path(package.origin).parent / "datasets" / "data" / name
+    with gzip.open(path, "rt") if path.suffix == ".gz" else path.open() as file:
+        return np.loadtxt(file, **options)
+
+
+def digit_images() -> tuple[np.ndarray, np.ndarray]:
+    """Images (N, 1, 8, 8) with values from 0 to 16, and their digits."""
+    table = _read("digits.csv.gz", delimiter=",")
+    return table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].astype(np.int64)
+
+
+def digits(split: Mapping[str, Any] | None = None) -> Splits:
+    images, labels = digit_images()
+    return _scaled(images, labels, split, [str(digit) for digit in range(10)])
+
+
+def breast_cancer(split: Mapping[str, Any] | None = None) -> Splits:
+    table = _read("breast_cancer.csv", delimiter=",", skiprows=1)
+    return _scaled(table[:, :-1], table[:, -1].astype(np.int64), split, ["malignant", "benign"])
+
+
+def diabetes(split: Mapping[str, Any] | None = None) -> Splits:
+    progression = _read("diabetes_target.csv.gz").astype(np.float32).reshape(-1, 1)
+    return _scaled(_read("diabetes_data_raw.csv.gz"), progression, split, None)
+
+
+def _scaled(
+    x: np.ndarray, y: np.ndarray, split: Mapping[str, Any] | None, classes: list[str] | None
+) -> Splits:
+    parts = SplitPlan(**(split or {})).deal(len(x), y if classes else None)
+    scaling = ScaledArrays.fitted_on(x[parts["train"]], classes)
+    inputs, targets = scaling.apply(torch.from_numpy(x)), torch.from_numpy(y)
+    splits = Splits(
+        **{name: ArrayData((inputs[rows], targets[rows])) for name, rows in parts.items()},
+        outputs=len(classes) if classes else y.shape[1],
+        classes=classes,
+        preprocessing=scaling,
+    )
+    if classes is None:
+        known = y[parts["train"]].astype(np.float64)
+        splits.target_mean, splits.target_std = known.mean(0).tolist(), known.std(0).tolist()
+    return splits

@@ -1,0 +1,141 @@
+"""Where a command's words go: the terminal, and the run's train.log."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from runner.display.text import literal, printable
+from runner.errors import RunnerWarning
+
+_FILE_WIDTH = 120
+
+
+class _Unbreakable(io.TextIOBase):
+    """A closed pipe or terminal must not end a training run."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(self.stream, "encoding", None) or "utf-8"
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+            self.stream.flush()
+        except (OSError, ValueError):
+            with suppress(OSError, ValueError):  # Or Python complains of the rest when it exits.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
+
+    def isatty(self) -> bool:
+        return self.stream.isatty()
+
+    def fileno(self) -> int:
+        return self.stream.fileno()
+
+
+def make_console(stream: IO[str]) -> Console:
+    width = None if stream.isatty() or "COLUMNS" in os.environ else _FILE_WIDTH
+    file: Any = _Unbreakable(stream)
+    return Console(file=file, width=width, markup=False, highlight=False, emoji=False)
+
+
+class Output:
+    """With `quiet`, only the log is written."""
+
+    def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
+        self.console = make_console(io.StringIO() if quiet else stream or sys.stdout)
+        self._errors = self.console if quiet else make_console(sys.stderr)
+        self._quiet = quiet
+        self.hide: Callable[[str], str] = lambda text: text
+        """Takes secrets out of a message."""
+        self._log: IO[bytes] | None = None
+        self._unlogged: list[str] = []
+
+    @property
+    def is_live(self) -> bool:
+        return self.console.is_terminal and not self.console.is_dumb_terminal
+
+    def show(self, renderable: RenderableType) -> None:
+        segments = list(self.console.render(renderable))
+        plain = "".join(segment.text for segment in segments if not segment.control)
+        plain = "\n".join(line.rstrip() for line in plain.rstrip("\n").split("\n"))
+        self._emit(self.console, plain, renderable)
+
+    def line(self, text: Text | str) -> None:
+        """One line, never wrapped, so that a path or command in it can be copied."""
+        text = literal(text) if isinstance(text, str) else text
+        self._emit(self.console, text.plain, text, soft_wrap=True)
+
+    def note(self, message: str) -> None:
+        self.line(self.hide(message))
+
+    def warn(self, message: str) -> None:
+        self._labelled("Warning: ", "yellow", message)
+
+    def error(self, message: str) -> None:
+        self._labelled(
+            "Error " if message.startswith("in your") else "Error: ", "bold red", message
+        )
+
+    def _labelled(self, label: str, style: str, message: str) -> None:
+        text = Text.assemble((label, style), printable(self.hide(message)))
+        # While a progress bar is up, only its own console can write above it.
+        console = self.console if self.is_live and self._errors.is_terminal else self._errors
+        self._emit(console, text.plain, text, soft_wrap=True)
+
+    def _emit(self, console: Console, plain: str, rich: RenderableType, **options: Any) -> None:
+        if console.is_terminal:
+            console.print(rich, **options)
+        elif not self._quiet:
+            console.file.write(plain + "\n")
+        self._unlogged.append(plain)
+        self._write_log()
+
+    def keep_log(self, path: Path) -> None:
+        """Append to `path` from here on, beginning with what has been printed so far."""
+        if self._log is None:
+            with suppress(OSError):
+                self._log = path.open("ab", buffering=0)
+            self._write_log()
+
+    def _write_log(self) -> None:
+        if self._log is not None:
+            text = "".join(f"{self.hide(line)}\n" for line in self._unlogged)
+            self._unlogged.clear()
+            with suppress(OSError):  # A full disk is reported by the files that matter.
+                self._log.write(text.encode(errors="backslashreplace"))
+
+    def close_log(self) -> None:
+        if self._log is not None:
+            self._log.close()
+            self._log = None
+
+    @contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Inside, runner's warnings are printed as plain lines, each once."""
+        seen: set[str] = set()
+        ordinary = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+            if not issubclass(category, RunnerWarning):
+                ordinary(message, category, *place, **more)
+            elif str(message) not in seen:
+                seen.add(str(message))
+                self.warn(str(message))
+
+        warnings.showwarning = show
+        try:
+            yield
+        finally:
+            warnings.showwarning = ordinary

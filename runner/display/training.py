@@ -1,0 +1,118 @@
+"""What is shown while a model trains."""
+
+import math
+import time
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import RenderableType
+from rich.text import Text
+
+from runner.display.artefacts import render_artefact
+from runner.display.graph import render_graph
+from runner.display.output import Output
+from runner.display.text import duration, number, printable
+from runner.engine.hook import Hook
+from runner.engine.trainer import Trainer
+
+_SECONDS_BETWEEN_LINES = 10
+_NARROWEST = {"epoch": 5, "step": 7}
+
+
+class TrainingDisplay(Hook):
+    """A row for each evaluation, under a progress bar on a terminal, or as plain lines elsewhere.
+
+    The bar is drawn from another thread, from values on the host, so it costs a step nothing.
+    """
+
+    def __init__(self, output: Output) -> None:
+        self.output = output
+        self._live: Any = None
+        self._columns: dict[str, int] = {}
+        self._artefacts: dict[str, dict[str, Any]] = {}
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._began = self._last_line = time.monotonic()
+        self._first_step = trainer.counter.step
+        if self.output.is_live:
+            from rich.live import Live
+
+            self._live = Live(get_renderable=self._bar, console=self.output.console, transient=True)
+            self._live.start()
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self._live is not None:
+            self._live.stop()
+        if trainer.status != "failed":
+            for name, artefact in self._artefacts.items():
+                self.output.show(render_artefact(name, artefact))
+
+    def on_artefact(self, trainer: Trainer, name: str, artefact: dict[str, Any]) -> None:
+        if artefact.get("kind") == "graph":
+            self.output.show(render_graph(artefact["graph"], artefact["depth"]))
+        else:
+            self._artefacts[name] = artefact  # Only the last of each is shown, at the end.
+
+    def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        counter, monitor = trainer.counter, trainer.monitor
+        row = {"epoch": counter.epoch, "step": counter.step, "train/loss": trainer.recent_loss}
+        row |= metrics
+        if not self._columns:
+            self._start_table(list(row), monitor.metric)
+        cells = [number(row.get(name)).rjust(width) for name, width in self._columns.items()]
+        line = Text("  ".join(cells))
+        if monitor.improved:
+            line.append("  * best", "bold green")
+        self.output.line(line)
+        self._last_line = time.monotonic()
+
+    def _start_table(self, names: list[str], monitored: str) -> None:
+        """A terminal gets the columns that fit; the closing table has them all."""
+        room = self.output.console.width - len("  * best") if self.output.is_live else math.inf
+        first = ("epoch", "step", monitored, "train/loss", "val/loss")
+        widths = {}
+        for name in sorted(names, key=lambda name: (name not in first, name.endswith("/error"))):
+            width = max(cell_len(printable(name)), _NARROWEST.get(name, 9))
+            if name in first or width <= room:
+                widths[name] = width
+                room -= width + 2
+        self._columns = {name: widths[name] for name in names if name in widths}
+        heading = "  ".join(printable(name).rjust(width) for name, width in self._columns.items())
+        self.output.line(Text(heading, "bold"))
+        if self.output.is_live:
+            rule = "-" if self.output.console.options.ascii_only else "─"
+            self.output.line(Text(rule * len(heading), "dim"))
+
+    def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
+        if self._live is None and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.output.line(f"{self._position()}, {', '.join(self._figures())}")
+
+    def _position(self) -> str:
+        counter = self._trainer.counter
+        total = counter.total_steps
+        return f"step {counter.step:,}" + (f"/{total:,}" if total else "")
+
+    def _figures(self) -> list[str]:
+        counter = self._trainer.counter
+        rate = (counter.step - self._first_step) / max(1e-9, time.monotonic() - self._began)
+        figures = [f"loss {number(self._trainer.meter.latest)}"]
+        figures.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2f} steps/s")
+        if self._trainer.signal:
+            return [*figures[:1], "stopping; Ctrl-C again leaves at once"]
+        if counter.total_steps and rate:
+            figures.append(f"{duration(max(0, counter.total_steps - counter.step) / rate)} left")
+        return figures
+
+    def _bar(self) -> RenderableType:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
+        counter = self._trainer.counter
+        left, right = self._position(), "  ".join(self._figures())
+        width = max(4, min(60, self.output.console.width - len(left) - len(right) - 4))
+        bar = ProgressBar(1.0 if counter.total_steps else None, counter.fraction, width)
+        grid = Table.grid(padding=(0, 2))
+        grid.add_row(Text(left, "cyan", no_wrap=True), bar, Text(right, no_wrap=True))
+        return grid

@@ -1,0 +1,55 @@
+"""One pass over held-out data."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from runner.engine import streams
+from runner.engine.loading import Loader
+from runner.engine.meter import Series, add_up, mean
+from runner.engine.scores import Scores
+from runner.engine.updater import autocast
+from runner.tasks import Task, as_result
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode; afterwards each module is in its own former mode, frozen ones included."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def evaluate(
+    model: nn.Module, task: Task, loader: Loader, scores: Scores, precision: str = "fp32"
+) -> dict[str, float]:
+    """The loss, the task's other values and the evaluators' values, over the whole data."""
+    options = loader.options
+    series: dict[str, Series] = defaultdict(Series, loss=Series())
+    scores.reset()
+    # The same draws each time: the same weights get the same score, and training isn't disturbed.
+    with streams.aside(streams.derive(options.seed, "evaluate"), options.device), evaluating(model):
+        for batch, rows in loader.pieces(0):
+            with autocast(precision, options.device):
+                result = as_result(task.evaluate_batch(model, batch), rows)
+            if not rows:
+                continue
+            series["loss"].add(result.loss, result.count)
+            for name, value in (result.values or {}).items():
+                series[name].add(value, result.count)
+            scores.update(task, result)
+    own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for part in options.ranks.gather(own):
+        for name, (weighted, count) in part.items():
+            totals[name] = [totals[name][0] + weighted, totals[name][1] + count]
+    scores.merge_across(options.ranks)
+    return {name: mean(total) for name, total in totals.items()} | scores.compute()

@@ -1,0 +1,115 @@
+"""A trainer's hooks: by name for their state, by stage for their order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from runner.engine.default_hooks import Evaluate, Log
+from runner.engine.hook import Hook, Stage
+from runner.errors import ConfigError, closest
+
+if TYPE_CHECKING:
+    from runner.engine.trainer import Trainer
+
+EVENTS = tuple(name for name in vars(Hook) if name.startswith("on_"))
+
+
+class HookSet(dict[str, Hook]):
+    """The hooks given, with `evaluate` and `log` added unless those names are taken or None."""
+
+    def __init__(self, hooks: Iterable[Hook] | Mapping[str, Hook | None]) -> None:
+        named = dict(hooks) if isinstance(hooks, Mapping) else _by_class_name(hooks)
+        for name, default in (("evaluate", Evaluate), ("log", Log)):
+            if not any(isinstance(hook, default) for hook in named.values()):
+                named.setdefault(name, default())
+        present = [(name, _checked(name, hook)) for name, hook in named.items() if hook is not None]
+        super().__init__(sorted(present, key=lambda item: item[1].stage))
+        self.listeners = {
+            event: [getattr(hook, event) for hook in self.values() if hook.handles(event)]
+            for event in EVENTS
+        }
+        self._after_step = [
+            (hook, hook.handles("on_step_end"), hook.handles("on_epoch_end"))
+            for hook in self.values()
+            if any(hook.handles(event) for event in ("on_step_end", "on_epoch_end", "on_due"))
+        ]
+        self._last_due: dict[int, int] = {}
+
+    def emit(self, event: str, *arguments: Any) -> None:
+        for listener in self.listeners[event]:
+            listener(*arguments)
+
+    def after_step(self, trainer: Trainer, checkpoint_stage: bool) -> None:
+        """Run the hooks before the checkpoint stage, or those in it."""
+        counter = trainer.counter
+        for hook, wants_step, wants_epoch in self._after_step:
+            if (hook.stage is Stage.CHECKPOINT) != checkpoint_stage:
+                continue
+            if wants_step:
+                hook.on_step_end(trainer)
+            # A budget that ends mid-epoch closes the epoch, though it doesn't complete it.
+            if wants_epoch and (counter.epoch_ended or counter.finished):
+                hook.on_epoch_end(trainer)
+            if hook.schedule is not None and hook.schedule.is_due(counter):
+                self._last_due[id(hook)] = counter.step
+                hook.on_due(trainer)
+            elif hook.due_at_end and trainer.ending:
+                self._run_at_end(hook, trainer)
+
+    def catch_up(self, trainer: Trainer) -> None:
+        """Give their last turn to hooks that had been passed when a later one stopped training."""
+        for hook in self.values():
+            if hook.due_at_end and hook.stage is not Stage.CHECKPOINT:
+                self._run_at_end(hook, trainer)
+
+    def _run_at_end(self, hook: Hook, trainer: Trainer) -> None:
+        switched_off = hook.schedule is not None and hook.schedule.unit == "never"
+        if not switched_off and self._last_due.get(id(hook)) != trainer.counter.step:
+            self._last_due[id(hook)] = trainer.counter.step
+            hook.on_due(trainer)
+
+    def start(self, trainer: Trainer) -> None:
+        self._last_due.clear()
+        self.emit("on_train_start", trainer)
+
+    @property
+    def use_minutes(self) -> bool:
+        return any(hook.schedule and hook.schedule.unit == "minute" for hook in self.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: state for name, hook in self.items() if (state := hook.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.keys() & state.keys():
+            self[name].load_state_dict(state[name])
+
+
+def _by_class_name(hooks: Iterable[Hook]) -> dict[str, Hook | None]:
+    named: dict[str, Hook | None] = {}
+    for hook in hooks:
+        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(hook).__name__).lower()
+        named[f"{name}_{len(named)}" if name in named else name] = hook
+    return named
+
+
+def _checked(name: str, hook: object) -> Hook:
+    if not isinstance(hook, Hook):
+        raise ConfigError(f"The hook '{name}' must be an instance of runner.Hook, not {hook!r}.")
+    for method in dir(hook):
+        if method.startswith("on_") and method not in EVENTS and callable(getattr(hook, method)):
+            raise ConfigError(
+                f"The hook '{name}' has a method {method}, but there is no such event, so it would "
+                f"never be called. Did you mean '{closest(method, EVENTS, cutoff=0)}'?"
+            )
+    if hook.handles("on_due") and hook.schedule is None and not hook.due_at_end:
+        raise ConfigError(
+            f"The hook '{name}' has on_due but no schedule. Give it `every` and `unit` in the "
+            "config, or a runner.Schedule."
+        )
+    if hook.schedule is not None and not hook.handles("on_due"):
+        raise ConfigError(
+            f"The hook '{name}' has a schedule but no on_due(self, trainer) method to call on it."
+        )
+    return hook

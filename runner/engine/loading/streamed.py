@@ -1,0 +1,229 @@
+"""Loaders for data that can only be iterated. They resume by its state, or else by skipping."""
+
+import copy
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from runner.engine import streams
+from runner.engine.devices import delivered, to_device
+from runner.engine.loading.base import (
+    Loader,
+    LoadOptions,
+    Piece,
+    collated,
+    own_part,
+    shut_down,
+    worker_pool,
+)
+from runner.engine.ranks import Ranks
+from runner.errors import DataError
+from runner.tasks.batches import first_tensor
+
+Place = tuple[int, Any]
+"""Where a reader is: the batches that it has given this epoch, and the data set's own state."""
+
+
+class _Streamed(Loader):
+    def __init__(self, options: LoadOptions) -> None:
+        super().__init__(options)
+        self._reading: Generator[Piece] | None = None
+        self._places: dict[int, Place] = {}
+        self._trained_places: dict[int, Place] = {}
+
+    @abstractmethod
+    def _read(self, epoch: int, start: int) -> Generator[Piece]: ...
+
+    def pieces(self, epoch: int, start: int = 0) -> Iterator[Piece]:
+        self.close()
+        self._reading = self._read(epoch, start)
+        return delivered(self._reading, self.options.device)
+
+    def groups(self, epoch: int, start: int, size: int) -> Iterator[tuple[list[Piece], bool]]:
+        """Reads one step ahead, as only that shows which step ends the epoch."""
+        pieces = self.pieces(epoch, start * size)
+        group = list(islice(pieces, size))
+        if not group:
+            raise DataError(
+                f"The training data gave no batch in epoch {epoch + 1}. "
+                "Its __iter__ must start again from the beginning once it has run out."
+            )
+        while group:
+            before_looking_ahead = dict(self._places)
+            following = list(islice(pieces, size))
+            self._trained_places = before_looking_ahead if following else dict(self._places)
+            yield group, not following
+            group = following
+
+    def _first_of(self, pieces: Generator[Piece]) -> Piece:
+        with closing(pieces):
+            for batch, rows in pieces:
+                return to_device(batch, self.options.device), rows
+        raise DataError(f"The {self.options.split} data is empty: it gave no batch.")
+
+    def close(self) -> None:
+        if self._reading is not None:
+            self._reading.close()
+
+
+class BatchLoader(_Streamed):
+    """Ready-made batches: a DataLoader with its own sampler, or a list."""
+
+    def __init__(self, source: Iterable[Any], options: LoadOptions) -> None:
+        super().__init__(options)
+        self.source = source
+        self.batches = _length(source)
+
+    def _read(self, epoch: int, start: int) -> Generator[Piece]:
+        if hasattr(sampler := getattr(self.source, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        key = (self.options.seed, "batch", self.options.split, epoch)
+        with streams.aside(streams.derive(*key)):
+            batches = iter(self.source)
+        for number in count():
+            with streams.aside(streams.derive(*key, number)):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            if number >= start:
+                yield batch, 1 if (first := first_tensor(batch)) is None else len(first)
+
+    def sample(self) -> Piece:
+        owners = (self.source, getattr(self.source, "sampler", None))
+        shufflers = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
+        states = [shuffler.get_state() for shuffler in shufflers]
+        try:
+            return self._first_of(self._read(0, 0))
+        finally:
+            for shuffler, state in zip(shufflers, states, strict=True):
+                shuffler.set_state(state)
+
+
+class _Reader(IterableDataset[Any]):
+    """One pass of one worker over the data set. It yields (worker, piece, place); None ends it."""
+
+    def __init__(
+        self, dataset: Any, options: LoadOptions, epoch: int, places: dict[int, Place]
+    ) -> None:
+        self.dataset, self.epoch, self.places = dataset, epoch, places
+        self.key = (options.seed, "stream", options.split, epoch)
+        self.size, self.drop_last = options.batch_size, options.drop_last
+        self.collate = options.collate
+        self.share = (options.ranks.rank, options.ranks.size)
+
+    def __iter__(self) -> Iterator[tuple[int, Piece | None, Place]]:
+        worker = info.id if (info := get_worker_info()) else 0
+        done, state = self.places.get(worker, (0, None))
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch)
+        if state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(state))
+        first = 0 if state is None else done
+        with streams.aside(streams.derive(*self.key, worker)):
+            samples = _plain(iter(self.dataset))
+        for number in count(first):
+            with streams.aside(streams.derive(*self.key, worker, number)):
+                batch = list(islice(samples, self.size))
+                if not batch and number == 0 and state is not None:
+                    # Restored to the very end of the last epoch, it first had to run out.
+                    streams.seed_host(streams.derive(*self.key, worker, number))
+                    samples = _plain(iter(self.dataset))
+                    batch = list(islice(samples, self.size))
+                if len(batch) < (self.size if self.drop_last else 1):
+                    break
+                if number < done:
+                    continue
+                own, rows = own_part(batch, *self.share)
+                piece = collated(own, self.collate), rows
+            yield worker, piece, (number + 1, _state_of(self.dataset))
+        yield worker, None, (number, _state_of(self.dataset))
+
+
+def _plain(samples: Iterator[Any]) -> Iterator[Any]:
+    """A data set that is its own iterator would start again each time that islice asked for one."""
+    while True:
+        try:
+            yield next(samples)
+        except StopIteration:
+            return
+
+
+class StreamLoader(_Streamed):
+    """An IterableDataset. As in PyTorch, it must share out its samples among the workers itself."""
+
+    def __init__(self, dataset: Any, options: LoadOptions) -> None:
+        super().__init__(options)
+        self.dataset = dataset
+        self.rows = _length(dataset)
+        self.batches = -(-self.rows // options.batch_size) if self.rows else None
+        self._restored: dict[int, Place] = {}
+        self._initial_state = _state_of(dataset)
+
+    def _read(self, epoch: int, start: int) -> Generator[Piece]:
+        places, self._restored = self._restored, {}
+        if self.options.split != "train":
+            places = {0: (0, self._initial_state)}  # Every evaluation sees the same rows.
+        if start == 0:  # Workers begin each epoch on a fresh copy of the data set.
+            places = {} if self.options.workers else {w: (0, s) for w, (_, s) in places.items()}
+        self._places = dict(places)
+        reader = _Reader(self.dataset, self.options, epoch, places)
+        source = iter(worker_pool(reader, self.options) if self.options.workers else reader)
+        try:
+            yield from self._in_turn(source, 0 if places else start)
+        finally:
+            shut_down(source)
+
+    def _in_turn(self, source: Iterator[Any], skip: int) -> Iterator[Piece]:
+        """The workers' batches in rotation, taken up where it was left."""
+        waiting: dict[int, deque[Any]] = {w: deque() for w in range(max(1, self.options.workers))}
+        while waiting:
+            turn = min(waiting, key=lambda worker: self._places.get(worker, (0, None))[0])
+            while not waiting[turn]:
+                worker, piece, place = next(source)
+                waiting[worker].append((piece, place))
+            piece, self._places[turn] = waiting[turn].popleft()
+            if piece is None:
+                del waiting[turn]
+            elif (skip := skip - 1) < 0:
+                yield piece
+
+    def sample(self) -> Piece:
+        here = replace(self.options, workers=0, ranks=Ranks())
+        with left_as_found(self.dataset):
+            return self._first_of(StreamLoader(self.dataset, here)._read(0, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"places": self._trained_places}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restored = self._trained_places = state["places"]
+
+
+@contextmanager
+def left_as_found(dataset: Any) -> Iterator[None]:
+    """Reading inside doesn't move a data set that keeps its own position."""
+    before = _state_of(dataset)
+    try:
+        yield
+    finally:
+        if before is not None:
+            dataset.load_state_dict(before)
+
+
+def _state_of(dataset: Any) -> Any:
+    if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
+        return copy.deepcopy(dataset.state_dict())
+    return None
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source) or None
+    except TypeError:
+        return None

@@ -1,0 +1,108 @@
+"""Means of the loss and other batch values, read from the device only when they are wanted."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.errors import NonFiniteError
+
+Number = Tensor | float
+_PACK_EVERY = 512
+
+
+class Series:
+    """Values and their counts, left on the device until `drain`."""
+
+    def __init__(self) -> None:
+        self._values: list[Number] = []
+        self._counts: list[Number] = []
+        self._packed: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, value: Number, count: Number) -> None:
+        self._values.append(value)
+        self._counts.append(count)
+        if len(self._values) == _PACK_EVERY:
+            self._pack()  # A tensor object costs a hundred times its one number.
+
+    def _pack(self) -> None:
+        if self._values:
+            self._packed.append((_stack(self._values), _stack(self._counts)))
+            self._values, self._counts = [], []
+
+    def drain(self) -> list[tuple[float, float]]:
+        """The (value, count) pairs so far. This waits for the device."""
+        self._pack()
+        packed, self._packed = self._packed, []
+        return [pair for v, c in packed for pair in zip(v.tolist(), c.tolist(), strict=True)]
+
+
+def _stack(numbers: list[Any]) -> Tensor:
+    device = next((number.device for number in numbers if isinstance(number, Tensor)), None)
+    if device is None:
+        return torch.tensor(numbers, dtype=torch.float64)
+    return torch.stack(
+        [n if isinstance(n, Tensor) else torch.tensor(n, device=device) for n in numbers]
+    )
+
+
+def add_up(pairs: Iterable[tuple[float, float]], into: list[float]) -> list[float]:
+    """Add to `into`, [weighted sum, count], one by one: when they were read leaves no mark."""
+    for value, count in pairs:
+        if count:
+            into[0] += value * count
+            into[1] += count
+    return into
+
+
+def mean(total: list[float]) -> float:
+    return total[0] / total[1] if total[1] else math.nan
+
+
+class Meter:
+    """The training loss of each step, averaged over windows that their readers close."""
+
+    WINDOWS = ("log", "evaluation")
+
+    def __init__(self) -> None:
+        self.loss = Series()
+        self.others: dict[str, Series] = defaultdict(Series)
+        self.latest = math.nan
+        """The mean loss of the steps last read. Looking at it doesn't touch the device."""
+        self._steps_read = 0
+        self._windows: dict[str, dict[str, list[float]]] = {name: {} for name in self.WINDOWS}
+
+    def read(self) -> None:
+        """Fetch what is pending, and raise if a loss was not finite. This waits for the device."""
+        losses = self.loss.drain()
+        for offset, (loss, count) in enumerate(losses, start=1):
+            if count and not math.isfinite(loss):
+                raise NonFiniteError(
+                    f"The training loss became {loss} at step {self._steps_read + offset}.\n"
+                    "Try a lower optimizer.lr or trainer.clip_norm=1, and check the data for NaN."
+                )
+        if losses:
+            self._steps_read += len(losses)
+            self.latest = mean(add_up(losses, [0.0, 0.0]))
+        pending = {"loss": losses} | {name: series.drain() for name, series in self.others.items()}
+        for window in self._windows.values():
+            for name, pairs in pending.items():
+                if pairs:
+                    add_up(pairs, window.setdefault(name, [0.0, 0.0]))
+
+    def take(self, window: str) -> dict[str, float]:
+        """The means since this window was last taken."""
+        self.read()
+        totals, self._windows[window] = self._windows[window], {}
+        return {name: mean(total) for name, total in totals.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        self.read()
+        return {"steps_read": self._steps_read, "windows": self._windows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps_read = state["steps_read"]
+        self._windows = state["windows"]

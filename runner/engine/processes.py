@@ -1,0 +1,37 @@
+"""Making child processes end with their parent."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent(parent: int) -> None:
+    """Have this process killed when `parent` dies, even by kill -9."""
+    if sys.platform == "linux" and os.getppid() == parent:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == parent:
+            return
+
+    def watch() -> None:
+        try:
+            while True:
+                os.kill(parent, 0)
+                time.sleep(0.2)
+        except OSError:
+            os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def start_loader_worker(parent: int, _worker: int) -> None:
+    # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent still needs its
+    # workers to finish the step, and shuts them down afterwards.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    end_with_parent(parent)

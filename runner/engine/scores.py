@@ -1,0 +1,96 @@
+"""A set of evaluators, fed by a task and merged over processes."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from runner.engine.ranks import Ranks
+from runner.errors import ConfigError, DataError
+from runner.evaluators import Evaluator
+from runner.tasks import BatchResult, Task
+
+
+class Scores:
+    def __init__(self, evaluators: Iterable[Evaluator] | Mapping[str, Evaluator]) -> None:
+        if not isinstance(evaluators, Mapping):
+            listed = list(evaluators)
+            types = [getattr(evaluator, "type", None) for evaluator in listed]
+            evaluators = {
+                str(kind) if types.count(kind) == 1 else f"{kind}_{number}": evaluator
+                for number, (kind, evaluator) in enumerate(zip(types, listed, strict=True))
+            }
+        self.evaluators = dict(evaluators)
+        self.directions: dict[str, str | None] = {"loss": "min"}
+        owners = {"loss": "the task"}
+        for key, evaluator in self.evaluators.items():
+            if not isinstance(evaluator, Evaluator):
+                raise ConfigError(
+                    f"evaluators.{key} must be a runner.evaluators.Evaluator, not "
+                    f"{type(evaluator).__name__}. Wrap a torchmetrics Metric in TorchMetric."
+                )
+            for name, direction in evaluator.names.items():
+                if name in owners:
+                    raise ConfigError(
+                        f"Both {owners[name]} and evaluators.{key} give a value named '{name}'. "
+                        f"Set a prefix on one: evaluators.{key}.prefix={key}"
+                    )
+                owners[name] = f"evaluators.{key}"
+                self.directions[name] = direction
+
+    def reset(self) -> None:
+        for evaluator in self.evaluators.values():
+            evaluator.reset()
+
+    def update(self, task: Task, result: BatchResult) -> None:
+        if self.evaluators and result.output is None:
+            raise ConfigError(
+                f"{type(task).__name__} gave no output for the evaluators. Return "
+                "runner.BatchResult(loss, output=..., target=...), or use evaluators=[]."
+            )
+        by_need: dict[str, Any] = {}
+        for key, evaluator in self.evaluators.items():
+            if evaluator.needs not in by_need:
+                by_need[evaluator.needs] = task.scores(result.output, evaluator.needs)
+            extras = result.extras or {}
+            keywords = {name: extras[name] for name in evaluator.keywords if name in extras}
+            try:
+                evaluator.update(by_need[evaluator.needs], result.target, result.weight, **keywords)
+            except DataError as error:
+                raise DataError(
+                    f"evaluators.{key}: {str(error).removeprefix(f'{evaluator.type}: ')}\n"
+                    "Check that `task` and `evaluators` suit the data and the model's output."
+                ) from None
+
+    def merge_across(self, ranks: Ranks) -> None:
+        """Leave every process with the evaluators of all the rows, merged in the same order."""
+        if ranks.size == 1 or not self.evaluators:
+            return
+        first, *others = ranks.gather(self.state_dict())
+        self.load_state_dict(first)
+        for key, evaluator in self.evaluators.items():
+            for states in others:
+                other = copy.deepcopy(evaluator)
+                other.load_state_dict(states[key])
+                evaluator.merge(other)
+
+    def compute(self) -> dict[str, float]:
+        computed = (evaluator.compute() for evaluator in self.evaluators.values())
+        return {name: float(value) for values in computed for name, value in values.items()}
+
+    def take(self, ranks: Ranks) -> dict[str, float]:
+        """The values so far; the count then starts again."""
+        self.merge_across(ranks)
+        values = self.compute()
+        self.reset()
+        return values
+
+    def artefacts(self) -> dict[str, dict[str, Any]]:
+        handed = (evaluator.artefacts() for evaluator in self.evaluators.values())
+        return {name: artefact for artefacts in handed for name, artefact in artefacts.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: evaluator.state_dict() for key, evaluator in self.evaluators.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key in self.evaluators.keys() & state.keys():
+            self.evaluators[key].load_state_dict(state[key])

@@ -1,0 +1,45 @@
+"""The commands as Python functions."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from runner.config import Composer, compose
+from runner.display.output import Output
+from runner.experiment import runs
+from runner.experiment.failures import explain
+from runner.experiment.result import Result
+
+
+def train(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    config_name: str | None = None,
+    quiet: bool = False,
+) -> Result:
+    """As `runner train`. If the run fails or is interrupted, this raises, after saving."""
+    return _run(lambda out: runs.train(compose(overrides, config_dir, config_name), out), quiet)
+
+
+def resume(
+    run: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    quiet: bool = False,
+) -> Result:
+    """As `runner resume`, for one run."""
+    return _run(lambda out: runs.resume(run, overrides, out, Composer(config_dir)), quiet)
+
+
+def _run(work: Callable[[Output], Result], quiet: bool) -> Result:
+    output = Output(quiet=quiet)
+    try:
+        result = work(output)
+        if result.exception is None:
+            return result
+        if result["error"]:
+            output.error(explain(result.exception))
+        raise result.exception
+    finally:
+        output.close_log()

@@ -1,0 +1,59 @@
+"""Which settings may change when a run is continued."""
+
+import re
+from typing import Any
+
+from runner.config.tree import Tree, differences, is_within, lookup
+from runner.errors import ConfigError
+
+Changes = dict[str, tuple[Any, Any]]
+_MAY_CHANGE = (
+    *("trainer", "optimizer", "scheduler", "hooks", "loggers", "evaluators"),
+    *("loader.workers", "loader.eval_batch_size", "run.name"),
+)
+_BATCHING = ("loader.batch_size", "trainer.accumulate")
+_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)")
+_GROUP_MEMBERS = re.compile(r"optimizer\.(_target_|groups(\..*match)?)")
+
+
+def changes_between(old: Tree, new: Tree) -> Changes:
+    found = differences(old, new)
+    derived = ("facts", "data.split")
+    return {key: change for key, change in found.items() if not is_within(key, *derived)}
+
+
+def describe(changes: Changes) -> str:
+    def said(value: Any) -> str:
+        return "null" if value is None else str(value)
+
+    lines = [f"  {key}: {said(old)} -> {said(new)}" for key, (old, new) in changes.items()]
+    return "\n".join(lines[:12] + ([f"  and {len(lines) - 12} more"] if len(lines) > 12 else []))
+
+
+def refuse_unfit(old: Tree, new: Tree, run: str, streamed: bool = False) -> None:
+    """Raise for the changes that a checkpoint can't be carried across."""
+    # The same rows make up each step, however they are cut into batches.
+    same_steps = (
+        not (streamed or lookup(new, "loader.drop_last"))
+        and len({_rows_a_step(tree) for tree in (old, new)}) == 1
+    )
+
+    def fits(key: str) -> bool:
+        if key in _BATCHING:
+            return same_steps
+        if _GROUP_MEMBERS.fullmatch(key) or (key == "loader.workers" and streamed):
+            return False
+        return is_within(key, *_MAY_CHANGE) or bool(_LOCATION.fullmatch(key))
+
+    if unfit := {key: change for key, change in changes_between(old, new).items() if not fits(key)}:
+        advice = f"To start a new run from its weights: runner train init_from={run} ..."
+        if unfit.keys() & set(_BATCHING) and not streamed:
+            advice += "\nloader.batch_size may change if batch_size x trainer.accumulate stays."
+        raise ConfigError(
+            f"These can't change in the middle of a run:\n{describe(unfit)}\n{advice}"
+        )
+
+
+def _rows_a_step(tree: Tree) -> Any:
+    factors = tuple(lookup(tree, key) for key in _BATCHING)
+    return factors[0] * factors[1] if all(type(f) is int for f in factors) else factors

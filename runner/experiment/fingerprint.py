@@ -1,0 +1,87 @@
+"""Telling whether a run's data is still the same."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from runner.data.splits import Splits
+from runner.engine import streams
+from runner.engine.loading import Loader
+from runner.engine.loading.choose import as_arrays
+from runner.engine.loading.indexed import DatasetLoader
+
+_PROBES = 8
+_MOST_BYTES = 2**28
+
+
+def fingerprint(splits: Splits) -> str:
+    """A digest of the sizes, and of the arrays that the data sets hold. No sample is loaded."""
+    if splits.fingerprint is not None:
+        return splits.fingerprint
+    digest = hashlib.sha256()
+    for name, data in splits.items():
+        digest.update(f"{name} {_length(data)}".encode())
+        while isinstance(data, Subset):
+            _absorb(digest, np.asarray(data.indices))
+            data = data.dataset
+        arrays = as_arrays(data)
+        held = getattr(data, "__dict__", {}).values() if arrays is None else arrays.fields
+        _absorb(digest, [_length(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
+    return digest.hexdigest()
+
+
+def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
+    """Digests of a few training samples, for a data set that may read them from files."""
+    if splits.fingerprint is not None or not isinstance(loader, DatasetLoader):
+        return {}
+    # The first epoch's last rows: a resume may look only at rows that are still to come.
+    rows = loader.order(0)[-_PROBES:].tolist()
+    probes = {str(row): _sample_digest(splits.train, row) for row in rows}
+    repeatable = probes[str(rows[0])] == _sample_digest(splits.train, rows[0])
+    return probes if repeatable else {}
+
+
+def probes_agree(
+    probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int, batches_done: int
+) -> bool:
+    if not probes or not isinstance(loader, DatasetLoader):
+        return True
+    consumed = loader.order(epoch)[: batches_done * loader.options.batch_size]
+    ahead = (row for row in probes if not (consumed == int(row)).any())
+    return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
+
+
+def _sample_digest(dataset: Any, row: int) -> str:
+    digest = hashlib.sha256()
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(0)
+    with streams.aside(row):
+        _absorb(digest, dataset[row])
+    return digest.hexdigest()[:16]
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except TypeError:
+        return None
+
+
+def _absorb(digest: Any, value: Any) -> None:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().to_dense()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        digest.update(f"{value.dtype} {value.shape}".encode())
+        rows = value[:: -(-value.nbytes // _MOST_BYTES)] if value.ndim and value.size else value
+        digest.update(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _absorb(digest, item)
+    elif isinstance(value, int | float | np.number):  # Text may be a path, which may move.
+        digest.update(repr(value).encode())

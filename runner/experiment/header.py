@@ -1,0 +1,36 @@
+"""The choices of a run, in words."""
+
+from typing import Any
+
+from runner.display.artefacts import render_artefact
+from runner.display.output import Output
+from runner.display.tables import settings_table
+from runner.experiment.setup import Setup
+
+
+def show_header(
+    output: Output, setup: Setup, choices: dict[str, Any], title: str, with_data: bool = True
+) -> None:
+    config, trainer = setup.config, setup.config.shown["trainer"]
+    rows = [f"{loader.rows:,} {name}" for name, loader in setup.loaders.items() if loader.rows]
+    budget = [f"{config['trainer.epochs']:,} epochs"] if config["trainer.epochs"] else []
+    budget += [f"{config['facts.total_steps']:,} steps"] if config["facts.total_steps"] else []
+    batch = f"batches of {config['loader.batch_size']}"
+    batch += f" x {trainer['accumulate']}" if trainer["accumulate"] != 1 else ""
+    threads = f"{choices['threads']} thread{'s' * (choices['threads'] > 1)}"
+    many = f"{choices['processes']} processes ({trainer['strategy']})"
+    extras = {many: choices["processes"] > 1, "compiled": config["trainer.compile"]}
+    device = [choices["device"], threads, trainer["precision"], *filter(extras.get, extras)]
+    parameters = sum(weight.numel() for weight in setup.model.parameters())
+    lines = {
+        "model": [config.label("model"), f"{parameters:,} parameters"],
+        "data": [config.label("data"), *rows],
+        "task": [config.label("task"), *(n for n, node in config["evaluators"].items() if node)],
+        "optimizer": [config.label("optimizer"), f"lr {config.shown['optimizer'].get('lr')}"],
+        "scheduler": [config.label("scheduler")] if config["scheduler"] else [],
+        "budget": [*budget, batch, f"seed {config.shown['seed']}"],
+        "device": device,
+    }
+    output.show(settings_table(title, {key: ", ".join(v) for key, v in lines.items() if v}))
+    for name, table in setup.splits.tables.items() if with_data else ():
+        output.show(render_artefact(name, table))

@@ -1,0 +1,97 @@
+"""run.json: where a run came from."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import runner
+from runner.config import Config
+from runner.config.tree import leaves
+
+_LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
+_LARGEST_SOURCE = 2**20
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="milliseconds")
+
+
+def name_of(config: Config) -> str:
+    if config["run.name"] is not None and "oc.env" not in str(config.shown["run"]["name"]):
+        return config["run.name"]
+    return str(
+        config.choices.get("experiment") or f"{config.label('model')}-{config.label('data')}"
+    )
+
+
+def new_record(config: Config, identifier: str) -> dict[str, Any]:
+    return {
+        "id": identifier,
+        "name": name_of(config),
+        "created": now(),
+        "command": command_line(),
+        "overrides": config.overrides,
+        "choices": config.choices,
+        "workdir": str(Path.cwd()),
+        "local_paths": _local_paths(config),
+        "git": _git(),
+        "resumes": [],
+    }
+
+
+def command_line() -> list[str]:
+    program = Path(sys.argv[0]).name if sys.argv else "python"
+    return ["runner" if program == "__main__.py" else program, *sys.argv[1:]]
+
+
+def versions() -> dict[str, str]:
+    found = {"runner": runner.__version__, "python": platform.python_version()}
+    loaded = {
+        name: sys.modules[module] for module, name in _LIBRARIES.items() if module in sys.modules
+    }
+    return found | {name: str(module.__version__) for name, module in loaded.items()}
+
+
+def _git() -> dict[str, Any] | None:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        status = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = status.decode(errors="replace").splitlines()
+    commit = lines[0].split()[-1]
+    dirty = any(not line.startswith("#") for line in lines)
+    return None if commit == "(initial)" else {"commit": commit, "dirty": dirty}
+
+
+def _local_paths(config: Config) -> list[str]:
+    """The relative paths in the config, which mean something only in this working folder."""
+    found = []
+    sections = {key: config.shown[key] for key in ("data", "model", "init_from")}
+    for _, value in leaves(sections, in_lists=True):
+        with suppress(OSError, ValueError):
+            if isinstance(value, str) and value and not Path(value).is_absolute():
+                found += [value] if Path(value).exists() else []
+    return found
+
+
+def copy_own_code(destination: Path) -> None:
+    """Keep the modules that were imported from the working folder, so the run stands alone."""
+    here, ours = Path.cwd(), Path(runner.__file__).parent
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not (isinstance(file, str) and file.startswith(str(here)) and file.endswith(".py")):
+            continue
+        path = Path(file)
+        top = name.partition(".")[0]
+        if file.startswith(str(here / top)) and not path.is_relative_to(ours):
+            with suppress(OSError, ValueError):
+                if path.stat().st_size < _LARGEST_SOURCE:
+                    copy = destination / path.relative_to(here)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)

@@ -1,0 +1,105 @@
+"""A run on disk, opened for work that builds on it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.config import Config
+from runner.config.tree import Tree, assign, leaves, lookup
+from runner.config.yaml_files import read_yaml, to_yaml
+from runner.errors import UserError
+from runner.store.files import read_json, write_json, write_text
+from runner.store.find import find_folder
+from runner.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from runner.experiment.data import SplitRows
+
+
+@dataclass
+class SavedRun:
+    folder: RunFolder
+    config: Config
+    record: dict[str, Any]
+    """The content of run.json."""
+
+    @classmethod
+    def open(cls, run: str | Path | RunFolder) -> SavedRun:
+        folder = run if isinstance(run, RunFolder) else RunFolder(find_folder(str(run)))
+        if not folder.is_run:
+            raise UserError(
+                f"{folder.shown} is not a single run. For a sweep, name one of its trials' folders."
+            )
+        record = read_json(folder.record)
+        tree = read_yaml(folder.config)
+        for reference in record.get("references", ()):
+            # config.yaml has plain values. With the expressions back, overrides reach them too.
+            if lookup(tree, tuple(reference["key"])) == reference["value"]:
+                assign(tree, tuple(reference["key"]), reference["expression"])
+        return cls(
+            folder, Config(_with_newer_keys(tree), record["choices"], record["overrides"]), record
+        )
+
+    def write(self) -> None:
+        shown = self.config.shown
+        self.record["references"] = [
+            {"key": path, "expression": expression, "value": lookup(shown, path)}
+            for path, expression in self.config.expressions.items()
+            if lookup(shown, path) != expression
+        ]
+        self.record["choices"] = self.config.choices
+        self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
+        # If killed between the two, the old values with the new expressions would resolve wrongly;
+        # `open` guards against that by comparing the values.
+        write_text(self.folder.config, to_yaml(shown))
+        write_json(self.folder.record, self.record)
+
+    @property
+    def workdirs(self) -> list[Path]:
+        """Where its files may be: moved along with the run, or still where they were."""
+        moved = self.folder.path / self.record.get("workdir_from_run", ".")
+        return [Path(os.path.normpath(moved)), Path(self.record["workdir"])]
+
+    def reachable(self, config: Config) -> Config:
+        """The config with its relative paths mended, and its modules importable, from any folder."""
+        from runner.experiment.objects import make_importable
+
+        make_importable(*self.workdirs, self.folder.code)
+        lost = [path for path in self.record["local_paths"] if not Path(path).exists()]
+        mended = config.changed({})
+        for key, value in leaves(config.tree, in_lists=True):
+            if key[0] in ("data", "model", "init_from") and value in lost:
+                places = (folder / value for folder in self.workdirs)
+                assign(mended.tree, key, next((str(p) for p in places if p.exists()), value))
+        return mended
+
+    def split_rows(self) -> SplitRows:
+        import numpy as np
+
+        if not self.folder.split_rows.exists():
+            return {}
+        with np.load(self.folder.split_rows) as stored:
+            return dict(stored)
+
+
+def _with_newer_keys(tree: Tree) -> Tree:
+    """Keys that didn't exist when the run was stored take their defaults."""
+    from runner.config.schema import SETTINGS
+    from runner.config.sources import built_in_folder
+
+    defaults = read_yaml(built_in_folder() / "config.yaml")
+    for section in SETTINGS:
+        stored = tree.setdefault(section, defaults[section])
+        if isinstance(stored, dict):
+            tree[section] = defaults[section] | stored
+    return tree
+
+
+def _relative(path: str, start: Path) -> str:
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:  # On another drive.
+        return path

@@ -1,0 +1,163 @@
+"""Saving checkpoints, and the last and best weights."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.engine import state
+from runner.engine.hook import Hook, Stage
+from runner.engine.schedule import Schedule
+from runner.engine.trainer import Trainer
+from runner.errors import NonFiniteError
+from runner.store import checkpoints
+from runner.store.background import BackgroundWriter
+from runner.store.files import sync
+from runner.store.run_folder import RunFolder
+from runner.store.snapshot import Settled, Snapshot, host_copy
+from runner.store.weights import write_weights
+
+
+class Checkpoint(Hook):
+    """Copies the state in the loop, and checks and writes it in the background.
+
+    Whatever the schedule, the weights are saved, and a checkpoint when a signal stops the run.
+    """
+
+    schedule = Schedule(1, "epoch")
+    stage = Stage.CHECKPOINT
+    due_at_end = True
+
+    def __init__(
+        self,
+        folder: str | Path,
+        schedule: Schedule | None = None,
+        keep: int | None = 2,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(schedule)
+        self.folder = RunFolder(folder)
+        self.keep = keep
+        self.extra = dict(extra or {})
+        """Stored beside the trainer's state."""
+        self.after_saving: Callable[[Trainer], Callable[[], None]] | None = None
+        """Asked at each checkpoint for a job to run once that is safe on disk."""
+        self.best: Settled | None = None
+        self._best_is_current = False
+        self._writer = BackgroundWriter()
+
+    def latest(self) -> dict[str, Any] | None:
+        """The newest whole checkpoint, for `Trainer.fit(resume=...)`."""
+        return checkpoints.read_latest(self.folder.checkpoints)
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._writer = BackgroundWriter()
+        self._saved_at: int | None = None
+        self._is_main = trainer.ranks.is_main
+        # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
+        buffers = dict(trainer.model.named_buffers())
+        self._unbounded = {name for name, value in buffers.items() if not _is_finite(value)}
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        if trainer.monitor.best_step is None:
+            self.best = None
+        elif self.best is None or self._best_is_current:
+            self.best = self.copy_weights(trainer)
+        # The files may be from steps after this checkpoint, which a changed setting won't repeat.
+        if self.best is not None:
+            self._write_weights("best", self.best, trainer.monitor.best_step or 0)
+        elif self._is_main:
+            self.folder.weights("best").unlink(missing_ok=True)
+
+    def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if trainer.monitor.improved:
+            self._writer.wait("best")
+            self.best = self.copy_weights(trainer)
+            self._write_weights("best", self.best, trainer.counter.step)
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        self._writer.check()
+
+    def on_due(self, trainer: Trainer) -> None:
+        step = self._saved_at = trainer.counter.step
+        self._best_is_current = trainer.monitor.best_step == step
+        self._writer.wait("checkpoint")
+        captured = state.capture(trainer) | self.extra
+        if not self._is_main:
+            return
+        snapshot = Snapshot.of(captured)
+        averaged = trainer.task.val_model is not None
+        last = self.copy_weights(trainer) if averaged else _part(snapshot, "model/")
+        afterwards = self.after_saving(trainer) if self.after_saving else None
+
+        def write() -> None:
+            self._require_finite(_part(snapshot, "model/").items(), step)
+            self._require_finite(_part(snapshot, "updater/optimizer/").items(), step)
+            if self.folder.metrics.exists():
+                sync(self.folder.metrics)  # The checkpoint counts on the rows before it.
+            checkpoints.write(self.folder.checkpoints, step, snapshot, self.keep)
+            write_weights(self.folder.weights("last"), last, step)
+            if afterwards is not None:
+                afterwards()
+
+        self._writer.submit("checkpoint", write)
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        step = trainer.counter.step
+        try:
+            # After an exception the state may be from the middle of a step.
+            if trainer.between_steps:
+                if self._saved_at != step and trainer.status == "interrupted":
+                    self.on_due(trainer)
+                elif self._saved_at != step:
+                    self._write_weights("last", self.copy_weights(trainer), step)
+                self._writer.wait()
+        finally:
+            self._writer.close()
+
+    def copy_weights(self, trainer: Trainer) -> Settled:
+        """A copy of the weights that are evaluated."""
+        model = trainer.task.validation_model(trainer.model)
+        weights = trainer.ranks.whole(model.state_dict())
+        return Settled({k: host_copy(v) for k, v in weights.items() if isinstance(v, Tensor)})
+
+    def _write_weights(self, which: str, weights: dict[str, Tensor], step: int) -> None:
+        def write() -> None:
+            self._require_finite(weights.items(), step)
+            write_weights(self.folder.weights(which), weights, step)
+
+        if self._is_main:
+            self._writer.submit(which, write)
+
+    def _require_finite(self, tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
+        for name, tensor in tensors:
+            if name not in self._unbounded and not _is_finite(tensor):
+                raise NonFiniteError(
+                    f"By step {step}, '{name}' holds NaN or infinity, so it was not saved.\n"
+                    "Try a lower optimizer.lr or trainer.clip_norm=1."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        # Best weights from this very step are in the checkpoint already.
+        return {"best": None if self._best_is_current else self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = None if state["best"] is None else Settled(state["best"])
+        self._best_is_current = False
+
+
+def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:
+    tensors = snapshot.tensors.items()
+    return {name.removeprefix(prefix): value for name, value in tensors if name.startswith(prefix)}
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or torch.nn.parameter.is_lazy(tensor):
+        return True
+    if tensor.is_cpu and not tensor.is_sparse and tensor.dtype != torch.bfloat16:
+        # NumPy, as torch would start a second pool of threads beside the one that trains.
+
+        return bool(np.isfinite(tensor.detach().numpy()).all())
+    return bool(tensor.to_dense().isfinite().all())

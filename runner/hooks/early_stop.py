@@ -1,0 +1,45 @@
+"""Stop when the monitored metric no longer improves."""
+
+from typing import Any
+
+from runner.engine.hook import Hook, Stage
+from runner.engine.trainer import Trainer
+
+
+class EarlyStop(Hook):
+    """Stops after `patience` evaluations in a row that don't beat the best by `min_delta`.
+
+    With `baseline`, that value stands as the best until an evaluation beats it.
+    """
+
+    stage = Stage.DECIDE
+
+    def __init__(
+        self, patience: int | None = None, min_delta: float = 0.0, baseline: float | None = None
+    ) -> None:
+        self.patience = patience
+        self.min_delta = min_delta
+        self.baseline = baseline
+        self.best: float | None = None
+        self.waited = 0
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        if trainer.counter.step == 0:
+            self.best, self.waited = None, 0
+
+    def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        monitor = trainer.monitor
+        if all(
+            monitor.beats(monitor.value, bar, self.min_delta) for bar in (self.best, self.baseline)
+        ):
+            self.best, self.waited = monitor.value, 0
+            return
+        self.waited += 1
+        if self.patience is not None and self.waited >= self.patience:
+            trainer.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.waited = state["best"], state["waited"]

@@ -1,0 +1,34 @@
+"""Scoring the test split."""
+
+from runner.engine.hook import Hook, Stage
+from runner.engine.loading import Loader
+from runner.engine.trainer import Trainer
+from runner.hooks.checkpoint import Checkpoint
+from runner.store.run_folder import DONE
+
+
+class FinalTest(Hook):
+    """Once, when training is done, with the best weights; with the last if there are no best."""
+
+    stage = Stage.EVALUATE
+
+    def __init__(self, data: Loader, saver: Checkpoint) -> None:
+        self.data = data
+        self.saver = saver
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if trainer.status not in DONE:
+            return
+        model = trainer.task.validation_model(trainer.model)
+        last = None if self.saver.best is None else self.saver.copy_weights(trainer)
+        try:
+            if self.saver.best is not None:
+                trainer.ranks.load_weights(model, self.saver.best)
+            trainer.record(trainer.evaluate(self.data, split="test"))
+        finally:
+            self.data.close()
+            if last is not None:
+                trainer.ranks.load_weights(model, last)
+        for name, artefact in trainer.scores.artefacts().items():
+            trainer.publish(f"test/{name}", artefact)
+        trainer.flush()

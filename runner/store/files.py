@@ -1,0 +1,102 @@
+"""Files that are either whole or absent, and strict JSON with a format version."""
+
+import errno
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from runner.errors import StoreError, UserError
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+
+class NewerFormatError(UserError):
+    pass
+
+
+def check_format(found: Any, path: Path) -> None:
+    if int(found) > FORMAT:
+        raise NewerFormatError(
+            f"{path} has format {found}, from a newer runner; this one reads up to {FORMAT}.\n"
+            "Upgrade with: pip install --upgrade runner-ml"
+        )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failed write in plain words."""
+    try:
+        yield
+    except OSError as error:
+        advice = ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = " The disk is full, or a quota is reached: free some space, then resume."
+        raise StoreError(f"Can't write {path}: {error.strerror or error}.{advice}") from error
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a path to write. It takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        with writing(path):
+            yield partial
+            if durable:
+                sync(partial)
+            partial.replace(path)
+            if durable and os.name == "posix":
+                sync(path.parent)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def strict(value: Any) -> Any:
+    """The same values with null for NaN and infinity, which JSON doesn't have."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value
+
+
+def to_json(value: Any, indent: int | None = 2) -> str:
+    return json.dumps(strict(value), indent=indent, default=str)
+
+
+def write_json(path: Path, content: dict[str, Any], durable: bool = True) -> None:
+    write_text(path, to_json({"format": FORMAT} | content) + "\n", durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        check_format(content["format"], path)
+    except OSError as error:
+        raise StoreError(f"Can't read {path}: {error.strerror}.") from None
+    except NewerFormatError:
+        raise
+    except (ValueError, KeyError, TypeError):
+        raise StoreError(f"{path} is damaged: it is not the JSON that runner wrote.") from None
+    return content

@@ -1,0 +1,101 @@
+"""The parts of a batch, and the model's call on them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from runner.errors import DataError
+
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+_NOT_INPUTS = {*TARGET_KEYS, "weight", "target_lengths"}
+# Hugging Face models take these by name even when they come alone.
+_NAMED_INPUTS = {"input_ids", "pixel_values"}
+
+
+def unpack(batch: Any) -> tuple[Any, Any, Any]:
+    """(inputs, target, weight) from a tuple in that order, or from a dict."""
+    target = target_of(batch)
+    if isinstance(batch, tuple | list):
+        return batch[0], target, _row_weights(batch[2], target) if len(batch) == 3 else None
+    weight = _row_weights(batch["weight"], target) if "weight" in batch else None
+    return inputs_of(batch), target, weight
+
+
+def target_of(batch: Any) -> Any:
+    if isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        return batch[1]
+    if isinstance(batch, Mapping):
+        for key in TARGET_KEYS:
+            if key in batch:
+                return batch[key]
+        raise DataError(
+            f"The batch has the keys {list(batch)}, and none is a target. "
+            f"Name the target one of: {', '.join(TARGET_KEYS)}."
+        )
+    found = f"{len(batch)} parts" if isinstance(batch, tuple | list) else type(batch).__name__
+    raise DataError(
+        f"A batch must be (inputs, target), (inputs, target, weight) or a dict, but got {found}. "
+        "Change what the data set returns, or write a runner.Task for such batches."
+    )
+
+
+def first_tensor(values: Any) -> Tensor | None:
+    if isinstance(values, Mapping | list | tuple):
+        found = map(first_tensor, values.values() if isinstance(values, Mapping) else values)
+        return next((tensor for tensor in found if tensor is not None), None)
+    return values if isinstance(values, Tensor) and values.dim() else None
+
+
+def inputs_of(batch: Mapping[str, Any]) -> Any:
+    """A dict's inputs: a single one is passed by position, several by name."""
+    inputs = {key: value for key, value in batch.items() if key not in _NOT_INPUTS}
+    # Strings, such as file names and ids, ride along with a batch but aren't for the model.
+    tensors = {key: value for key, value in inputs.items() if not _is_text(value)} or inputs
+    if len(tensors) == 1 and not tensors.keys() & _NAMED_INPUTS:
+        return next(iter(tensors.values()))
+    return tensors
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
+
+
+def _row_weights(weight: Any, target: Any) -> Tensor:
+    rows = len(target)
+    if not isinstance(weight, Tensor) or weight.shape not in ((rows,), (rows, 1)):
+        found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
+        raise DataError(
+            "A batch's third part, or its `weight` key, is the sample weight: one number a row, "
+            f"shaped ({rows},) or ({rows}, 1). Got {found}."
+        )
+    return weight.reshape(rows)
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):
+        return model(inputs)
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    if isinstance(inputs, tuple | list) and not _is_text(inputs):
+        return model(*inputs)
+    return model(inputs)
+
+
+def main_output(output: Any) -> Tensor:
+    """The scores in a model's output: itself, its `logits`, or the first of several."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(getattr(output, "logits", None), Tensor):
+        return output.logits
+    if isinstance(output, Mapping):
+        named = [output[key] for key in ("logits", "output", "out") if key in output]
+        if named or len(output) == 1:
+            return main_output((named or list(output.values()))[0])
+    elif isinstance(output, tuple | list) and output:
+        return main_output(output[0])
+    found = f"the keys {list(output)}" if isinstance(output, Mapping) else type(output).__name__
+    raise DataError(
+        "The model must return a tensor, a tuple that starts with one, or a dict with `logits` "
+        f"or `output`, but returned {found}."
+    )

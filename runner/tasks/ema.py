@@ -1,0 +1,43 @@
+"""An exponential moving average of the weights."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.errors import ConfigError
+
+
+class EMA:
+    """Starts from the weights after the first step. Buffers are copied, not averaged."""
+
+    module: nn.Module
+
+    def __init__(self, decay: float = 0.999) -> None:
+        if not 0 <= decay < 1:
+            raise ConfigError(f"ema is a decay, at least 0 and below 1 (say 0.999), not {decay}.")
+        self.decay = decay
+        self._started = False
+
+    def start(self, model: nn.Module) -> None:
+        self.module = copy.deepcopy(model).requires_grad_(False)
+
+    @torch.no_grad()
+    def update(self, model: nn.Module) -> None:
+        averages, weights = list(self.module.parameters()), list(model.parameters())
+        if self._started:
+            torch._foreach_lerp_(averages, weights, 1 - self.decay)  # type: ignore[arg-type]
+        else:
+            for average, weight in zip(averages, weights, strict=True):
+                average.copy_(weight)
+        for copied, buffer in zip(self.module.buffers(), model.buffers(), strict=True):
+            copied.copy_(buffer)
+        self._started = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"started": self._started, "module": self.module.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._started = state["started"]
+        self.module.load_state_dict(state["module"])

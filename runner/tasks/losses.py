@@ -1,0 +1,75 @@
+"""Any loss as a mean and the count behind it, so that batches of any size add up exactly."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from runner.errors import ConfigError
+
+Loss = Callable[..., Tensor]
+Count = Tensor | int
+
+
+def mean_loss(
+    loss: Loss, output: Tensor, target: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Count]:
+    """The mean over items, and the total weight of those items."""
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point():
+        return _class_loss(loss, output, target, weight)
+    reduction = getattr(loss, "reduction", "mean")
+    if weight is None and reduction != "none":
+        value = loss(output, target)
+        if value.dim() == 0:
+            # Sequences may be of another length in the next batch, so elements count, not rows.
+            if reduction in ("sum", "batchmean"):
+                return (value / len(target) if reduction == "sum" else value), len(target)
+            return value, target.numel()
+    else:
+        value = unreduced(loss)(output, target)
+    if value.dim() == 0:
+        raise ConfigError(
+            "Sample weights need a loss for each row. Give the loss a `reduction` attribute or "
+            "argument that takes 'none', or have it return one value a row."
+        )
+    by_row = value.reshape(len(value), -1)
+    items = 1 if reduction in ("sum", "batchmean") else by_row.shape[1]
+    return weighted_mean(by_row.sum(1), weight, items)
+
+
+def weighted_mean(sums: Tensor, weight: Tensor | None, items: Count = 1) -> tuple[Tensor, Count]:
+    """Σw·sum / Σw·items over the rows. Where nothing counts, the mean is 0."""
+    if weight is None and isinstance(items, int):
+        return sums.sum() / (len(sums) * items), len(sums) * items
+    weight = torch.ones_like(sums) if weight is None else weight.to(sums.dtype)
+    count = (weight * items).sum()
+    return (weight * sums).sum() / (count + (count == 0)), count
+
+
+def _class_loss(
+    loss: nn.CrossEntropyLoss | nn.NLLLoss, output: Tensor, target: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Count]:
+    """torch's mean here is over the class weights of the labels that aren't ignored."""
+    plain = weight is None and loss.weight is None and loss.reduction == "mean"
+    # On a CPU, looking costs less than allowing for it. On other devices it would be a wait.
+    if plain and target.is_cpu and not (target.numpy() == loss.ignore_index).any():
+        return loss(output, target), target.numel()
+    values = unreduced(loss)(output, target).reshape(len(target), -1)
+    if loss.reduction == "sum":
+        return weighted_mean(values.sum(1), weight)
+    counted = target != loss.ignore_index
+    items = counted if loss.weight is None else loss.weight[target * counted] * counted
+    return weighted_mean(values.sum(1), weight, items.reshape(len(target), -1).sum(1))
+
+
+def unreduced(loss: Loss) -> Loss:
+    if hasattr(loss, "reduction"):
+        each = copy.copy(loss)
+        each.reduction = "none"
+        return each
+    if not isinstance(loss, nn.Module) and "reduction" in inspect.signature(loss).parameters:
+        return partial(loss, reduction="none")
+    return loss

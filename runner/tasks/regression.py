@@ -1,0 +1,66 @@
+"""Numbers to predict."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.errors import DataError
+from runner.tasks.base import BatchResult, Task
+from runner.tasks.batches import main_output
+from runner.tasks.losses import Loss, mean_loss
+
+
+class Regression(Task):
+    """With `mean` and `std`, the model learns standardised targets, and the loss is in those.
+
+    Evaluators and predictions are always in the target's own units.
+    """
+
+    kind = "regression"
+
+    def __init__(
+        self,
+        loss: Loss | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(loss, **options)
+        self.mean = None if mean is None else torch.tensor(mean, dtype=torch.float64)
+        self.std = torch.tensor([1.0] if std is None else std, dtype=torch.float64)
+
+    def default_loss(self) -> Loss:
+        return nn.MSELoss()
+
+    def prepare(self, model: nn.Module, device: torch.device) -> None:
+        super().prepare(model, device)
+        if self.mean is not None:
+            dtype = torch.float32 if device.type == "mps" else torch.float64
+            self.mean, self.std = self.mean.to(device, dtype), self.std.to(device, dtype)
+
+    def compare(
+        self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
+    ) -> BatchResult:
+        # (N,) against (N, 1) would broadcast to (N, N), and train on nonsense without an error.
+        output = output.unsqueeze(1) if output.dim() == 1 else output
+        target = target.unsqueeze(1) if target.dim() == 1 else target
+        if output.shape != target.shape:
+            raise DataError(
+                f"The model's output has shape {tuple(output.shape)} and the targets "
+                f"{tuple(target.shape)}. For task=regression they must agree: give the model one "
+                "output for each target."
+            )
+        if output.dtype in (torch.float16, torch.bfloat16):
+            output = output.float()
+        learnt = target if self.mean is None else (target - self.mean) / self.std
+        value, count = mean_loss(loss, output, learnt.to(output.dtype), weight)
+        return BatchResult(value, count, output, target, weight)
+
+    def scores(self, output: Any, needs: str) -> Any:
+        return output if self.mean is None else output * self.std + self.mean
+
+    def predict(self, output: Any) -> Tensor:
+        values = main_output(output)
+        return self.scores(values.unsqueeze(1) if values.dim() == 1 else values, "raw")

@@ -1,0 +1,77 @@
+"""Tasks whose targets are sequences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.errors import DataError
+from runner.tasks import batches
+from runner.tasks.base import BatchResult, Task
+from runner.tasks.classification import Classification
+from runner.tasks.losses import Loss, unreduced, weighted_mean
+
+
+class Language(Classification):
+    """Logits (N, T, vocabulary) against the next ids (N, T). The loss is a mean over tokens."""
+
+    kind = "language"
+
+
+class CTC(Task):
+    """Unaligned sequences, with the loss as a mean over target tokens.
+
+    The model returns logits (N, T, C), or those and each row's length. Targets are (N, L), with
+    `target_lengths` in a dict batch, or else padded with the blank or a negative number.
+    """
+
+    kind = "ctc"
+
+    def default_loss(self) -> Loss:
+        return nn.CTCLoss(zero_infinity=True)
+
+    @property
+    def blank(self) -> int:
+        return getattr(self.loss, "blank", 0)
+
+    def process(self, model: nn.Module, batch: Any, loss: Loss) -> BatchResult:
+        inputs, target, weight = batches.unpack(batch)
+        logits, output_lengths = self.frames(batches.call(model, inputs))
+        if target.dim() != 2 or len(target) != len(logits):
+            raise DataError(
+                f"task=ctc needs logits (N, T, classes) and padded targets (N, L), but got "
+                f"{tuple(logits.shape)} and {tuple(target.shape)}."
+            )
+        if isinstance(batch, Mapping) and "target_lengths" in batch:
+            target_lengths = batch["target_lengths"]
+        else:
+            target_lengths = ((target != self.blank) & (target >= 0)).sum(1)
+        if target.is_cpu and target.numel() and target.max() >= logits.shape[2]:
+            raise DataError(  # torch's CPU kernel would read past the logits.
+                f"A target token is {int(target.max())}, but the model has {logits.shape[2]} "
+                "outputs. It needs one for each token, and one for the blank."
+            )
+        log_probabilities = logits.float().log_softmax(-1).transpose(0, 1)
+        each = unreduced(loss)(
+            log_probabilities, target.clamp(min=0), output_lengths, target_lengths
+        )
+        value, count = weighted_mean(each, weight, target_lengths.clamp(min=1))
+        extras = {"output_lengths": output_lengths, "target_lengths": target_lengths}
+        return BatchResult(value, count, logits, target, weight, extras)
+
+    def frames(self, output: Any) -> tuple[Tensor, Tensor]:
+        """The logits in a model's output, and how many frames of each row are real."""
+        logits = batches.main_output(output)
+        if logits.dim() != 3:
+            raise DataError(
+                f"task=ctc needs logits shaped (N, T, classes), but got {tuple(logits.shape)}."
+            )
+        if isinstance(output, tuple | list) and len(output) == 2:
+            return logits, output[1]
+        if isinstance(output, Mapping) and "lengths" in output:
+            return logits, output["lengths"]
+        return logits, torch.full((len(logits),), logits.shape[1], device=logits.device)
+
+    def predict(self, output: Any) -> Tensor:
+        return batches.main_output(output).float().softmax(-1)
