@@ -1,0 +1,147 @@
+"""A sweep's leaderboard, from the content of sweep.json."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from runner.display.results import STATUS_STYLES
+from runner.display.tables import new_table
+from runner.display.text import literal, number
+
+Sweep = Mapping[str, Any]
+_BAR = 20
+
+
+def render_leaderboard(sweep: Sweep, top: int | None = 20) -> RenderableType:
+    """The tables, then the closing lines."""
+    return Group(*leaderboard_tables(sweep, top), *closing_lines(sweep))
+
+
+def leaderboard_tables(sweep: Sweep, top: int | None = 20) -> list[Table]:
+    tables = [_ranking(sweep, top)]
+    if sweep.get("importance"):
+        tables.append(_importance(sweep["importance"]))
+    return tables
+
+
+def ranked(sweep: Sweep) -> list[Mapping[str, Any]]:
+    """The settings, best first. One that was cut short never ranks above one that finished."""
+    sign = -1 if sweep["mode"] == "max" else 1
+
+    def order(setting: Mapping[str, Any]) -> tuple[bool, bool, bool, float]:
+        status, mean = setting["status"], setting["mean"]
+        return status != "finished", status == "failed", mean is None, sign * (mean or 0)
+
+    return sorted(sweep["settings"], key=order)
+
+
+def value_text(value: Any) -> str:
+    """A parameter's value, as short as it can be and still be told from others."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, list):
+        return f"[{','.join(map(value_text, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def varied_keys(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row["params"]))
+
+
+def status_counts(trials: Sequence[Mapping[str, Any]]) -> str:
+    counts = Counter(trial["status"].replace("_", " ") for trial in trials)
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+
+def status_text(status: str) -> Text:
+    return literal(status, STATUS_STYLES.get(status, "dim"))
+
+
+def param_cells(row: Mapping[str, Any], keys: Sequence[str]) -> list[Text]:
+    params = row["params"]
+    return [literal(value_text(params[key]) if key in params else "") for key in keys]
+
+
+def _ranking(sweep: Sweep, top: int | None) -> Table:
+    settings = ranked(sweep)
+    keys = varied_keys(settings)
+    repeated = any(len(setting["trials"]) > 1 for setting in settings)
+    table = new_table("Leaderboard", caption_justify="left")
+    table.add_column("#", justify="right", style="dim")
+    table.add_column("trials" if repeated else "trial", justify="right")
+    for key in keys:
+        table.add_column(literal(key), overflow="fold", style="cyan")
+    metric = f"{sweep['metric']} (mean ± sd)" if repeated else sweep["metric"]
+    table.add_column(literal(metric), justify="right", no_wrap=True)
+    table.add_column("status", no_wrap=True)
+    for place, setting in enumerate(settings[:top], 1):
+        numbers, value = setting["trials"], number(setting["mean"])
+        if repeated and setting["spread"] is not None:
+            value += f" ± {number(setting['spread'])}"
+        status = setting["status"]
+        if len(numbers) == 1:
+            status = sweep["trials"][numbers[0]]["status"]
+        counts = setting["status"] == "finished" and setting["mean"] is not None
+        table.add_row(
+            str(place) if counts else "",
+            _span(numbers),
+            *param_cells(setting, keys),
+            literal(value, "bold" if counts and place == 1 else ""),
+            status_text(status),
+        )
+    if top is not None and len(settings) > top:
+        table.caption = literal(f"{len(settings) - top} more in sweep.json")
+    return table
+
+
+def _span(numbers: Sequence[int]) -> str:
+    if len(numbers) > 1 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]}-{numbers[-1]}"
+    return ",".join(map(str, numbers))
+
+
+def _importance(shares: Mapping[str, float]) -> Table:
+    table = new_table("Importance", show_header=False)
+    table.add_column(style="cyan", overflow="fold")
+    table.add_column(justify="right")
+    table.add_column(min_width=_BAR)
+    for key, share in shares.items():
+        table.add_row(literal(key), f"{share:.0%}", "█" * round(share * _BAR))
+    return table
+
+
+def closing_lines(sweep: Sweep) -> list[Text]:
+    """Every failure with its reason, and the answer. Print them unwrapped, to be copied."""
+    trials = sweep["trials"]
+    noun = "trial" if len(trials) == 1 else "trials"
+    lines = [literal(f"{len(trials)} {noun}: {status_counts(trials) or 'none started'}.")]
+    by_reason: dict[str, list[Mapping[str, Any]]] = {}
+    for trial in trials:
+        if trial["status"] == "failed":
+            by_reason.setdefault(trial["error"] or "No reason was recorded.", []).append(trial)
+    for reason, failed in by_reason.items():
+        for trial in failed:
+            params = " ".join(f"{k}={value_text(v)}" for k, v in trial["params"].items())
+            label = (f"Trial {trial['number']} failed", "bold red")
+            lines.append(Text.assemble(label, literal(f": {params}" if params else "")))
+        lines.append(literal("\n".join(f"  {line}" for line in reason.splitlines())))
+    if best := sweep["best"]:
+        repeats = len(sweep["settings"][best["setting"]]["trials"])
+        value = f"{sweep['metric']} {number(best['value'])}"
+        value += f", the mean of {repeats} repeats" if repeats > 1 else ""
+        lines.append(Text.assemble(("Best: ", "bold green"), literal(value)))
+        lines.append(literal(f"Folder: {short_path(best['dir'])}"))
+        lines.append(literal(f"Reproduce: {best['command']}"))
+    return lines
+
+
+def short_path(path: str | Path) -> str:
+    """From the working folder, if it lies within it."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
