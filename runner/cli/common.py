@@ -47,7 +47,7 @@ class Report:
     def document(self, content: Any) -> None:
         from runner.store.files import to_json
 
-        if self.as_json:
+        if self.as_json and not self.output.muted:
             self.stdout.write(to_json(content) + "\n")
             self.stdout.flush()
 

@@ -56,7 +56,8 @@ class Output:
     def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
         self.console = make_console(io.StringIO() if quiet else stream or sys.stdout)
         self._errors = self.console if quiet else make_console(sys.stderr)
-        self._quiet = quiet
+        self.quiet = quiet
+        self.muted = False
         self.hide: Callable[[str], str] = lambda text: text
         """Takes secrets out of a message."""
         self._log: IO[bytes] | None = None
@@ -65,6 +66,11 @@ class Output:
     @property
     def is_live(self) -> bool:
         return self.console.is_terminal and not self.console.is_dumb_terminal
+
+    def mute(self) -> None:
+        """Another process speaks for this run, and gives its JSON."""
+        self.console = self._errors = make_console(io.StringIO())
+        self.quiet = self.muted = True
 
     def show(self, renderable: RenderableType) -> None:
         segments = list(self.console.render(renderable))
@@ -97,7 +103,7 @@ class Output:
     def _emit(self, console: Console, plain: str, rich: RenderableType, **options: Any) -> None:
         if console.is_terminal:
             console.print(rich, **options)
-        elif not self._quiet:
+        elif not self.quiet:
             console.file.write(plain + "\n")
         self._unlogged.append(plain)
         self._write_log()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.engine.ranks import Ranks
 from runner.errors import NonFiniteError
 
 Number = Tensor | float
@@ -62,12 +63,24 @@ def mean(total: list[float]) -> float:
     return total[0] / total[1] if total[1] else math.nan
 
 
+def _pooled(windows: list[dict[str, list[float]]]) -> dict[str, list[float]]:
+    """The processes' windows as one. The loss is that of all their rows already."""
+    totals = dict(windows[0])
+    for window in windows[1:]:
+        for name, (weighted, count) in window.items():
+            if name != "loss":
+                so_far = totals.get(name, [0.0, 0.0])
+                totals[name] = [so_far[0] + weighted, so_far[1] + count]
+    return totals
+
+
 class Meter:
     """The training loss of each step, averaged over windows that their readers close."""
 
     WINDOWS = ("log", "evaluation")
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        self._ranks = ranks or Ranks()
         self.loss = Series()
         self.others: dict[str, Series] = defaultdict(Series)
         self.latest = math.nan
@@ -97,6 +110,7 @@ class Meter:
         """The means since this window was last taken."""
         self.read()
         totals, self._windows[window] = self._windows[window], {}
+        totals = _pooled(self._ranks.gather(totals))
         return {name: mean(total) for name, total in totals.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -106,3 +120,9 @@ class Meter:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps_read = state["steps_read"]
         self._windows = state["windows"]
+
+    def load_merged(self, states: list[dict[str, Any]]) -> None:
+        """Take over from another number of processes. The first goes on with all their sums."""
+        self._steps_read = states[0]["steps_read"]
+        for name in self.WINDOWS if self._ranks.is_main else ():
+            self._windows[name] = _pooled([state["windows"][name] for state in states])

@@ -116,11 +116,19 @@ def fastest(
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+        if "fused" in group:  # It goes with this run's device and strategy, not the checkpoint's.
+            saved["fused"] = group["fused"]
     optimizer.load_state_dict(state)
     # Fused kernels walk a parameter and its moments as flat memory, so their layouts must agree.
     for param, moments in optimizer.state.items():
         for name, value in moments.items():
-            if (
+            if hasattr(param, "to_local") and type(value) is Tensor and value.shape == param.shape:
+                from torch.distributed.tensor import distribute_tensor
+
+                place = param.device_mesh, param.placements  # type: ignore[attr-defined]
+                moments[name] = distribute_tensor(value.contiguous(), *place, src_data_rank=None)
+            elif (
                 type(value) is Tensor
                 and value.shape == param.shape
                 and value.layout == torch.strided

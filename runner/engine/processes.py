@@ -1,4 +1,4 @@
-"""Making child processes end with their parent."""
+"""Settings of a whole process."""
 
 import ctypes
 import os
@@ -8,6 +8,14 @@ import threading
 import time
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep a step's freed activations, or every step pays to fault them in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it accepts.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def end_with_parent(parent: int) -> None:

@@ -63,12 +63,14 @@ class Scores:
 
     def merge_across(self, ranks: Ranks) -> None:
         """Leave every process with the evaluators of all the rows, merged in the same order."""
-        if ranks.size == 1 or not self.evaluators:
-            return
-        first, *others = ranks.gather(self.state_dict())
+        if ranks.size > 1 and self.evaluators:
+            self.load_merged(ranks.gather(self.state_dict()))
+
+    def load_merged(self, parts: list[dict[str, Any]]) -> None:
+        first, *others = parts
         self.load_state_dict(first)
         for key, evaluator in self.evaluators.items():
-            for states in others:
+            for states in others if key in first else ():
                 other = copy.deepcopy(evaluator)
                 other.load_state_dict(states[key])
                 evaluator.merge(other)

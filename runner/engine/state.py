@@ -6,9 +6,12 @@ import struct
 from typing import TYPE_CHECKING, Any
 
 from runner.engine import streams
+from runner.engine.devices import map_tensors
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
+
+_MOST_VALUES_APART = 2**18
 
 
 def _parts(trainer: Trainer) -> dict[str, Any]:
@@ -33,22 +36,41 @@ def capture(trainer: Trainer) -> dict[str, Any]:
         "meter": trainer.meter.state_dict(),
         "train_scores": trainer.train_scores.state_dict(),
     }
-    return {name: part.state_dict() for name, part in _parts(trainer).items()} | {
+    parts = {name: part.state_dict() for name, part in _parts(trainer).items()}
+    if not trainer.ranks.is_main:  # A task or hook may count its own process's batches.
+        own["parts"] = {name: _small_entries(parts[name]) for name in ("task", "hooks")}
+    return parts | {
         "metrics": trainer.metrics,
         "stop_status": trainer.stop_status,
         "processes": trainer.ranks.gather(own),
     }
 
 
+def _small_entries(state: dict[str, Any]) -> dict[str, Any]:
+    """Copies of the model, and the like, are the same in every process, and are stored once."""
+
+    def is_small(value: Any) -> bool:
+        tensors: list[Any] = []
+        map_tensors(value, tensors.append)
+        sharded = any(hasattr(tensor, "to_local") for tensor in tensors)
+        return not sharded and sum(t.numel() for t in tensors) <= _MOST_VALUES_APART
+
+    shared = ("val_model", "_checkpoint")
+    return {key: value for key, value in state.items() if key not in shared and is_small(value)}
+
+
 def restore(trainer: Trainer, state: dict[str, Any]) -> None:
+    ranks, processes = trainer.ranks, state["processes"]
+    apart = processes[ranks.rank].get("parts", {}) if len(processes) == ranks.size else {}
     for name, part in _parts(trainer).items():
-        part.load_state_dict(state[name])
+        part.load_state_dict(state[name] | apart[name] if name in apart else state[name])
     trainer.metrics = dict(state["metrics"])
     trainer.stop_status = state["stop_status"]
-    ranks, processes = trainer.ranks, state["processes"]
     if len(processes) != ranks.size:
-        # The old streams and part-counted scores don't map onto another number of processes.
-        trainer.meter.load_state_dict(processes[0]["meter"])
+        trainer.meter.load_merged([process["meter"] for process in processes])
+        if ranks.is_main:
+            trainer.train_scores.load_merged([process["train_scores"] for process in processes])
+        # The old streams don't map onto another number of processes.
         seed = streams.derive(trainer.seed, "train", ranks.rank, trainer.counter.step)
         streams.seed_all(seed, trainer.device)
         return

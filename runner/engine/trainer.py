@@ -68,9 +68,10 @@ class Trainer:
             raise ConfigError(f"accumulate must be at least 1, not {accumulate!r}.")
         self.ranks = ranks or Ranks()
         self.device = choose_device(device)
-        self.model = model.to(self.device)
+        self.model = model
         self.task = Classification() if task is None else task
-        self.task.prepare(self.model, self.device)
+        if not self.ranks.sharded:  # Or this was done before the model was cut up.
+            self.task.prepare(model.to(self.device), self.device)
         if optimizer is None:
             factory, settings = fastest(torch.optim.AdamW, model, {})
             optimizer = factory(model.parameters(), **settings)
@@ -115,11 +116,12 @@ class Trainer:
         self.val_data = None if val is None else self._loader(val, "val", loading)
         steps_per_epoch = self.train_data.steps_per_epoch(self.accumulate)
         self.counter = self.task.counter = Counter(steps_per_epoch, epochs=epochs, steps=steps)
-        self.meter = Meter()
+        self.meter = Meter(self.ranks)
         self.monitor.reset()
         self.metrics: dict[str, float] = {}
         self.status = "running"
         self.stop_status: str | None = None
+        self._stop_asked: str | None = None
         self.between_steps = False
         """Whether the loop was left in good order, with a state that is fit to save."""
         self._row: dict[str, float] = {}
@@ -133,7 +135,7 @@ class Trainer:
             self.model.train()
             for module in self.frozen:
                 module.eval()
-            for listener in reversed(self.hooks.listeners["on_train_end"]):
+            for listener in (*reversed(self.hooks.listeners["on_train_end"]), None):
                 cleanup.push(partial(self._end, listener))
             with streams.aside(device=self.device):  # Or a resume would draw these twice.
                 self.hooks.start(self)
@@ -143,18 +145,19 @@ class Trainer:
             self.status = self.stop_status or ("finished" if self.ending else "interrupted")
         return self.metrics
 
-    def _end(self, listener: Callable[[Any], None], failure: Any, *_: object) -> None:
+    def _end(self, listener: Callable[[Any], None] | None, failure: Any, *_: object) -> None:
         """Every hook gets to clean up, also after another has failed to."""
         if failure is not None:
             self.status = "interrupted" if issubclass(failure, KeyboardInterrupt) else "failed"
-        listener(self)
+        if listener is not None:
+            listener(self)
 
     def _loop(self) -> None:
         counter, hooks, updater = self.counter, self.hooks, self.updater
         fit = self.ranks.synchronised(self.model, self._fit_function())
         on_step_start = hooks.listeners["on_step_start"]
         self._began = time.monotonic() - counter.minutes * 60
-        self._agree_on_time = self.ranks.size > 1 and hooks.use_minutes
+        self._agree_on_time = self.ranks.size > 1 and self.ranks.largest(hooks.use_minutes)[0]
         while not self.ending:
             if counter.is_first_step_of_epoch:
                 hooks.emit("on_epoch_start", self)
@@ -197,8 +200,7 @@ class Trainer:
         counter.minutes_before_step = counter.minutes
         counter.minutes = self.ranks.largest(minutes)[0] if self._agree_on_time else minutes
         hooks.after_step(self, checkpoint_stage=False)
-        signal, stop = self.ranks.largest(self.signal, STOPS.index(self.stop_status))
-        self.stop_status = STOPS[int(stop)]
+        signal, reporting = self._agree() if self.ranks.size > 1 else (self.signal, False)
         ending = self.ending
         if ending:
             hooks.catch_up(self)
@@ -206,10 +208,19 @@ class Trainer:
             self.signal = int(signal)
         if self._row:
             self.flush()
+        if reporting:
+            self._agree()  # A hook may have said stop on seeing the row.
         hooks.after_step(self, checkpoint_stage=True)
         if self.updater.lap:
             self.updater.lap("hooks")
         return ending or bool(signal)
+
+    def _agree(self) -> tuple[int, bool]:
+        """Stop if any process asked to. Returns any one's signal, and whether any has a row."""
+        asked = STOPS.index(self._stop_asked or self.stop_status)
+        signal, stop, reporting = self.ranks.largest(self.signal, asked, bool(self._row))
+        self.stop_status = STOPS[int(stop)]
+        return int(signal), bool(reporting)
 
     @property
     def ending(self) -> bool:
@@ -221,7 +232,9 @@ class Trainer:
         if status not in STOPS:
             raise ConfigError(f"A run can stop as early_stopped or pruned, not as '{status}'.")
         if not self.counter.finished:
-            self.stop_status = status
+            self._stop_asked = status
+            if self.ranks.size == 1:  # Several must first agree, or one would end alone.
+                self.stop_status = status
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Add values to this step's row of metrics."""
@@ -272,7 +285,8 @@ class Trainer:
         model = self.task.validation_model(self.model)
         self.ranks.share_buffers(model)
         try:
-            values = evaluate(model, self.task, loader, self.scores, self.precision)
+            scoring = partial(evaluate, model, self.task, loader, self.scores, self.precision)
+            values = self.ranks.with_weights(model, scoring)
         finally:
             if loader is not data:
                 loader.close()

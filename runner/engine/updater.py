@@ -49,7 +49,7 @@ class Updater:
         self.scheduler_unit = scheduler and ("evaluation" if plateau else scheduler_unit)
         self.clip_norm = clip_norm
         self.ranks = ranks
-        self.scaler = ranks.loss_scaler(device) if precision == "fp16" else None
+        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
         self.lr = float(optimizer.param_groups[0]["lr"])
         """The learning rate that the latest step used."""
         self.lap: Callable[[str], None] | None = None
@@ -104,13 +104,18 @@ class Updater:
         batch is weighted against a stand-in, and the gradients are corrected at the end.
         """
         ranks = self.ranks
-        stand_in = sum(rows for _, rows in group) if ranks.size == 1 else 32 * len(group)
+        stand_in: Any = sum(rows for _, rows in group) if ranks.size == 1 else 32 * len(group)
         loss_sum: Any = 0.0
         total: Any = 0
         for number, (batch, rows) in enumerate(group, start=1):
-            with ranks.accumulating() if number < len(group) else nullcontext():
+            with ranks.batch_of_step(number, len(group)):
                 result = fit(batch, rows)
                 count = result.count if rows else 0
+                if number == 1 and self.scaler is not None and ranks.size > 1:
+                    # fp16 must overflow when it would in one process, so take that one's scale.
+                    own = count if len(group) == 1 else sum(size for _, size in group)
+                    everyone = ranks.add(result.loss.new_zeros((), dtype=torch.float32) + own)
+                    stand_in = everyone + (everyone == 0)
                 self._backward(result.loss * (count / (1 if result.summed else stand_in)))
             loss_sum = loss_sum + result.loss.detach().float() * count
             total = total + count

@@ -19,7 +19,7 @@ from runner.engine.ranks import Ranks
 from runner.engine.schedule import Schedule
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, DataError
-from runner.experiment import changes, fingerprint, provenance
+from runner.experiment import changes, fingerprint, first_step, provenance
 from runner.experiment.header import show_header
 from runner.experiment.hooks import build_hooks, schedule_of
 from runner.experiment.inputs import describe_inputs
@@ -30,6 +30,7 @@ from runner.experiment.setup import Setup
 from runner.experiment.signals import Interrupted, Signals
 from runner.hooks import Checkpoint
 from runner.hooks.final_test import FinalTest
+from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder
 from runner.store.files import replacing, write_json
 
@@ -54,7 +55,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     """Raises if the job is refused or can't be built; the folder is then as it was."""
     run, folder = job.run, job.run.folder
     saver = _saver(run)
-    state = saver.latest()
+    state = saver.latest(ranks)
     if state is not None:
         changes.refuse_unfit(state["config"], run.config.shown, folder.shown)
     elif job.was_done:
@@ -64,20 +65,26 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         )
     setup = Setup(run.reachable(run.config), ranks, None if state is None else run.split_rows())
     run.config = run.config.with_facts(**setup.config["facts"])
+    if ranks.size > 1:
+        fingerprint.require_same_everywhere(setup.splits, setup.loaders, ranks)
     if state is None:
         setup.load_initial_weights()
     choices = setup.tune(None if state is None else run.record)
     trainer = setup.trainer(_hooks(job, setup, saver, output))
     name = run.config["run.name"] and provenance.name_of(run.config)
     run.record["name"] = name or run.record["name"]
+    directions = {f"val/{key}": better for key, better in trainer.scores.directions.items()}
+    run.record["directions"] = directions | {trainer.monitor.metric: trainer.monitor.mode}
     trainer.run = RunInfo(run.record["id"], run.record["name"], folder.path, run.config.shown)
     settings = settings_of(setup.config, trainer.optimizer)
     saver.extra = {"config": run.config.shown, "settings": settings}
-    if state is not None:
+    if state is None:
+        first_step.rehearse_evaluation(trainer, setup)
+    else:
         _check_data(run, setup, state)
         _check_work_is_left(job, setup, state)
         apply_new_settings(trainer.updater, state, settings)
-    ranks.largest(0)  # No process may still be reading the folder when the first one writes to it.
+    ranks.wait_for_all()  # None may still be reading the folder when the first one writes to it.
     if ranks.is_main:
         _write_start(job, setup, choices, state)
         output.keep_log(folder.log)
@@ -106,6 +113,8 @@ def _hooks(job: Job, setup: Setup, saver: Checkpoint, output: Output) -> dict[st
     own: dict[str, Hook | None] = {"_checkpoint": saver}
     if is_main:
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
+    if is_main and setup.config["trainer.profile"]:
+        own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if "test" in setup.loaders:
         own["_test"] = FinalTest(setup.loaders["test"], saver)
     return own | build_hooks(setup.config, is_main) | dict(job.hooks if is_main else {})
@@ -208,5 +217,7 @@ def _fit(trainer: Trainer, setup: Setup, state: State | None, signals: Signals) 
     except (Exception, KeyboardInterrupt) as raised:
         status, error = "interrupted" if isinstance(raised, KeyboardInterrupt) else "failed", raised
     result = Result.of(str(trainer.run.folder), status, trainer)
+    if error is not None and not result["steps"]:
+        error = first_step.explained(error, setup)
     result.exception = error
     return result

@@ -27,9 +27,16 @@ def _is_users(filename: str) -> bool:
     return not (in_stdlib or ours or _MACHINERY.search(filename))
 
 
+def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
+    """Where it was raised, also if that was in another of the run's processes."""
+    if elsewhere := getattr(error, "frames_elsewhere", None):
+        return list(traceback.StackSummary.from_list(elsewhere))
+    return list(traceback.extract_tb(error.__traceback__))
+
+
 def _split(error: BaseException) -> tuple[list[traceback.FrameSummary], str]:
     """The frames and the message, also where torch has put a worker's frames into the message."""
-    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = frames_of(error)
     inside = [n for n, frame in enumerate(frames) if frame.filename.startswith(_OURS)]
     frames = frames[inside[0] :] if inside else frames
     message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
@@ -45,13 +52,17 @@ def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in _split(error)[0] if _is_users(frame.filename)]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 def summarise(error: BaseException) -> str:
     """The message without frames, as result.json has it."""
     message = _split(error)[1].strip()
     if isinstance(error, RunnerError):
         return message
     message = f"{type(error).__name__}: {message}".removesuffix(": ")
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(message):
+    if is_out_of_memory(error):
         return f"{message.splitlines()[0][:200]}\n{_MEMORY_ADVICE}"
     return message
 
@@ -66,7 +77,8 @@ def explain(error: BaseException, debug: bool = False) -> str:
     frames = traceback.StackSummary.from_list(user_frames(error)[-8:])
     if not frames:
         return f"{summarise(error)}\nRun again with --debug to see where it arose."
-    return f"in your code (most recent call last):\n{''.join(frames.format())}{summarise(error)}"
+    lines = "\n".join([summarise(error), *getattr(error, "__notes__", ())])
+    return f"in your code (most recent call last):\n{''.join(frames.format())}{lines}"
 
 
 def exit_code(error: BaseException) -> int:

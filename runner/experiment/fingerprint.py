@@ -1,6 +1,7 @@
 """Telling whether a run's data is still the same."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,9 @@ from runner.engine import streams
 from runner.engine.loading import Loader
 from runner.engine.loading.choose import as_arrays
 from runner.engine.loading.indexed import DatasetLoader
+from runner.engine.loading.streamed import StreamLoader
+from runner.engine.ranks import Ranks
+from runner.errors import DataError, RunnerWarning
 
 _PROBES = 8
 _MOST_BYTES = 2**28
@@ -33,6 +37,23 @@ def fingerprint(splits: Splits) -> str:
         held = getattr(data, "__dict__", {}).values() if arrays is None else arrays.fields
         _absorb(digest, [_length(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
     return digest.hexdigest()
+
+
+def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> None:
+    """Each process takes its share of every batch, so each must start from all of the data."""
+    digest = hashlib.sha256()
+    if isinstance(loaders["train"], StreamLoader):
+        _absorb(digest, loaders["train"].sample()[0])
+    found = ranks.gather((fingerprint(splits), digest.hexdigest()))
+    advice = "runner shares out the batches itself: don't split the data by rank."
+    if len({data for data, _ in found}) > 1:
+        raise DataError(
+            f"The processes have different data. {advice} Give each machine the same files, and "
+            "seed any generator that makes the data."
+        )
+    if len(set(found)) > 1:
+        message = f"The training stream begins differently in each process. {advice}"
+        warnings.warn(message, RunnerWarning, stacklevel=1)
 
 
 def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:

@@ -25,12 +25,15 @@ def build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
         if node is None:
             continue
         if "_target_" in node:
-            hooks[name] = _own_hook(builder, f"hooks.{name}", node)
+            key = f"hooks.{name}"
+            if is_main or not getattr(builder.target(key, node), "main_process_only", False):
+                hook = _own_hook(builder, key, node)
+                hooks[name] = hook if is_main or not hook.main_process_only else None
         elif name in ("evaluate", "log"):
             hooks[name] = (Evaluate if name == "evaluate" else Log)(schedule_of(node))
         elif name == "early_stop":
             hooks[name] = EarlyStop(**node)
-        elif name == "summary" and is_main:
+        elif name == "summary":  # In every process: a user's task may exchange tensors.
             hooks[name] = Summary(**node)
     for name, node in config["loggers"].items():
         if node is not None and is_main:

@@ -1,32 +1,45 @@
-"""Where a job runs."""
+"""Where a job runs: in this process, in several that it starts, or in those of a launcher."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from runner.display.output import Output
+from runner.experiment.launch_environment import find_launcher
 from runner.experiment.result import Result
 from runner.experiment.signals import Signals
 
 if TYPE_CHECKING:
-    from runner.engine.ranks import Ranks
+    from runner.experiment.launch_joined import Joined
     from runner.experiment.runs import Job
 
-T = TypeVar("T")
+
+def join_launcher(held: ExitStack, output: Output, signals: Signals) -> Joined | None:
+    """Under torchrun or srun, meet the other processes."""
+    if (launcher := find_launcher()) is None:
+        return None
+    from runner.experiment.launch_joined import Joined
+
+    return held.enter_context(Joined(launcher, output, signals))
 
 
-def join_launcher(held: ExitStack) -> Ranks | None:
-    return None
+def planned_by_first(
+    plan: Callable[[], Job | Result], asked: Any, joined: Joined | None
+) -> Job | Result:
+    """`asked` stands for the request, which must be the same in every process."""
+    return plan() if joined is None else joined.plan(plan, asked)
 
 
-def planned_by_first(plan: Callable[[], T], ranks: Ranks | None) -> T:
-    return plan()
+def execute(job: Job, joined: Joined | None, output: Output, signals: Signals) -> Result:
+    if joined is not None:
+        return joined.execute(job)
+    if job.run.config["trainer.devices"] > 1:
+        from runner.experiment.launch_local import run_ranks
 
-
-def execute(job: Job, ranks: Ranks | None, output: Output, signals: Signals) -> Result:
+        return run_ranks(job, output, signals)
     from runner.engine.ranks import Ranks
     from runner.experiment.execute import execute
 
-    return execute(job, ranks or Ranks(), output, signals)
+    return execute(job, Ranks(), output, signals)

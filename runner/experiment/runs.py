@@ -19,6 +19,7 @@ from runner.experiment.result import Result
 from runner.experiment.saved import SavedRun
 from runner.experiment.signals import Signals
 from runner.store.files import write_json
+from runner.store.places import remember
 from runner.store.run_folder import DONE, RunFolder, default_path, new_id
 
 # These say where and how a run was launched, not what it computes.
@@ -55,7 +56,7 @@ def train(config: Config, output: Output, hooks: Mapping[str, Any] | None = None
         run.write()
         return Job(run, is_new=True)
 
-    return _carry_out(plan, output, hooks)
+    return _carry_out(plan, config.tree, output, hooks)
 
 
 def resume(
@@ -76,7 +77,7 @@ def resume(
         run.config = revised
         return _continue(run, changed, output)
 
-    return _carry_out(plan, output, hooks)
+    return _carry_out(plan, [str(name), *overrides], output, hooks)
 
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
@@ -105,17 +106,21 @@ def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | 
 
 
 def _carry_out(
-    plan: Callable[[ExitStack], Job | Result], output: Output, hooks: Mapping[str, Any] | None
+    plan: Callable[[ExitStack], Job | Result],
+    asked: Any,
+    output: Output,
+    hooks: Mapping[str, Any] | None,
 ) -> Result:
     from runner.experiment import launch
 
     with ExitStack() as held, output.showing_warnings():
         signals = held.enter_context(Signals())
-        ranks = launch.join_launcher(held)
-        job = launch.planned_by_first(lambda: plan(held), ranks)
+        ranks = launch.join_launcher(held, output, signals)
+        job = launch.planned_by_first(lambda: plan(held), asked, ranks)
         if isinstance(job, Result):
             return job
         job.hooks = hooks or {}
+        remember(job.run.folder.path)
         variables = job.run.config.environment
         output.hide = lambda text: without_secrets(text, variables)
         try:

@@ -15,6 +15,7 @@ from runner.engine.devices import choose_device, choose_threads
 from runner.engine.hook import Hook
 from runner.engine.loading.base import Piece
 from runner.engine.monitor import Monitor
+from runner.engine.processes import reuse_freed_memory
 from runner.engine.ranks import Ranks
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerWarning
@@ -23,6 +24,7 @@ from runner.experiment.arguments import parameters_of
 from runner.experiment.data import SplitRows, find_facts, make_loaders, read_data
 from runner.experiment.objects import Builder, make_importable
 from runner.experiment.optimizer import build_optimizer, build_scheduler
+from runner.hooks.summary import Summary
 
 
 def check_arguments(config: Config, sections: tuple[str, ...]) -> None:
@@ -41,7 +43,7 @@ def build_evaluators(config: Config) -> dict[str, Any]:
 
 
 class Setup:
-    """The data, task and model. With `rows`, it repeats a stored run, and keeps that run's facts."""
+    """The data, task and model. With `rows`, it repeats a stored run, with that run's facts."""
 
     def __init__(
         self, config: Config, ranks: Ranks | None = None, rows: SplitRows | None = None
@@ -56,7 +58,8 @@ class Setup:
             task_class = Builder(config).target("task", config["task"])
             kind = getattr(task_class, "kind", "other")
             config = config.with_facts(**dict.fromkeys(FACTS) | {"task": kind})
-        self.splits, self.rows = read_data(config, rows)
+        with self.ranks.main_goes_first():
+            self.splits, self.rows = read_data(config, rows)
         self.loaders = make_loaders(self.splits, config, self.device, self.ranks)
         steps_per_epoch = self.loaders["train"].steps_per_epoch(config["trainer.accumulate"])
         self.budget = {name: config[f"trainer.{name}"] for name in ("epochs", "steps")}
@@ -97,7 +100,9 @@ class Setup:
             )
             features = self.config["facts.features"] or 1
             threads = threads or choose_threads(self.model, rows, features, self.ranks.local_size)
+            threads = -int(self.ranks.largest(-threads)[0])  # The run records one number.
         torch.set_num_threads(threads)
+        reuse_freed_memory()
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if settings["tf32"] else "highest")
         wanted = settings["channels_last"]
@@ -116,7 +121,8 @@ class Setup:
 
     def trainer(self, hooks: Mapping[str, Hook | None]) -> Trainer:
         config = self.config
-        self.ranks.shard(self.model)
+        if self.ranks.sharded:
+            self._shard(hooks)
         optimizer = build_optimizer(config, self.model)
         scheduler, unit = build_scheduler(config, optimizer)
         plain = ("accumulate", "clip_norm", "precision", "compile")
@@ -138,6 +144,15 @@ class Setup:
         trainer.classes = self.splits.classes
         self._require_evaluations(trainer)
         return trainer
+
+    def _shard(self, hooks: Mapping[str, Hook | None]) -> None:
+        """A sharded model can be neither copied nor summarised, so both come first."""
+        self.task.prepare(self.model, self.device)
+        for hook in hooks.values():
+            if isinstance(hook, Summary):
+                hook.look_at(self.model, self.task, self.loaders["train"])
+        for model in dict.fromkeys([self.model, self.task.validation_model(self.model)]):
+            self.ranks.shard(model)
 
     def _require_evaluations(self, trainer: Trainer) -> None:
         waiting = {

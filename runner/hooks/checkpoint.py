@@ -10,9 +10,10 @@ from torch import Tensor
 
 from runner.engine import state
 from runner.engine.hook import Hook, Stage
+from runner.engine.ranks import Ranks
 from runner.engine.schedule import Schedule
 from runner.engine.trainer import Trainer
-from runner.errors import NonFiniteError
+from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
 from runner.store.files import sync
@@ -49,9 +50,27 @@ class Checkpoint(Hook):
         self._best_is_current = False
         self._writer = BackgroundWriter()
 
-    def latest(self) -> dict[str, Any] | None:
-        """The newest whole checkpoint, for `Trainer.fit(resume=...)`."""
-        return checkpoints.read_latest(self.folder.checkpoints)
+    def latest(self, ranks: Ranks | None = None) -> dict[str, Any] | None:
+        """The newest whole checkpoint, for `Trainer.fit(resume=...)`. The first process chooses."""
+        ranks, folder = ranks or Ranks(), self.folder.checkpoints
+        found = checkpoints.read_latest(folder, ranks.blank) if ranks.is_main else None
+        ranks.wait_for_all()
+        step = ranks.gather(found and found["counter"]["step"])[0]
+        if ranks.is_main:
+            return found
+        unshared = StoreError(
+            f"Process {ranks.rank} can't read {self.folder.path}. "
+            "Put run.dir on storage that all the machines share, under the same path."
+        )
+        if not self.folder.path.is_dir():
+            raise unshared
+        if step is None:
+            return None
+        try:
+            path = checkpoints.path_for(folder, step)
+            return checkpoints.read(path, ranks.blank, check_shards=False).state()
+        except checkpoints.DamagedError:
+            raise unshared from None
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._writer = BackgroundWriter()
@@ -85,16 +104,22 @@ class Checkpoint(Hook):
         self._best_is_current = trainer.monitor.best_step == step
         self._writer.wait("checkpoint")
         captured = state.capture(trainer) | self.extra
-        if not self._is_main:
+        ranks = trainer.ranks
+        if not (self._is_main or ranks.sharded):
             return
         snapshot = Snapshot.of(captured)
-        averaged = trainer.task.val_model is not None
-        last = self.copy_weights(trainer) if averaged else _part(snapshot, "model/")
+        apart = trainer.task.val_model is not None or ranks.sharded
+        last = self.copy_weights(trainer) if apart else _part(snapshot, "model/")
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
             self._require_finite(_part(snapshot, "model/").items(), step)
             self._require_finite(_part(snapshot, "updater/optimizer/").items(), step)
+            if ranks.sharded:
+                folder = self.folder.checkpoints
+                checkpoints.write_shards(folder, step, snapshot, ranks.rank, ranks.gather_aside)
+            if not self._is_main:
+                return
             if self.folder.metrics.exists():
                 sync(self.folder.metrics)  # The checkpoint counts on the rows before it.
             checkpoints.write(self.folder.checkpoints, step, snapshot, self.keep)
@@ -156,6 +181,8 @@ def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:
 def _is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or torch.nn.parameter.is_lazy(tensor):
         return True
+    if hasattr(tensor, "to_local"):  # Each process checks its own shard.
+        tensor = tensor.to_local()
     if tensor.is_cpu and not tensor.is_sparse and tensor.dtype != torch.bfloat16:
         # NumPy, as torch would start a second pool of threads beside the one that trains.
 

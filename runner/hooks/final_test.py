@@ -23,12 +23,12 @@ class FinalTest(Hook):
         last = None if self.saver.best is None else self.saver.copy_weights(trainer)
         try:
             if self.saver.best is not None:
-                trainer.ranks.load_weights(model, self.saver.best)
+                model.load_state_dict(self.saver.best, strict=False)  # Extra state stays.
             trainer.record(trainer.evaluate(self.data, split="test"))
         finally:
             self.data.close()
             if last is not None:
-                trainer.ranks.load_weights(model, last)
+                model.load_state_dict(last, strict=False)
         for name, artefact in trainer.scores.artefacts().items():
             trainer.publish(f"test/{name}", artefact)
         trainer.flush()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,24 +42,49 @@ def checksum(tree: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def write_shards(
+    folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Callable[[Any], list[Any]]
+) -> None:
+    """Move the sharded tensors to disk. All processes call this, and then the first `write`."""
+    from runner.store import shards
+
+    cut = {name: tensor for name, tensor in snapshot.tensors.items() if hasattr(tensor, "to_local")}
+    snapshot.shards = shards.write(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
+    snapshot.tensors = {name: t for name, t in snapshot.tensors.items() if name not in cut}
+
+
 def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) -> None:
     tree = json.dumps(snapshot.tree, separators=(",", ":"))
-    header = {"format": str(FORMAT), "state": tree, "sha256": checksum(tree, snapshot.tensors)}
+    index = json.dumps(snapshot.shards) if snapshot.shards else ""
+    header = {"format": str(FORMAT), "state": tree} | ({"shards": index} if index else {})
+    header["sha256"] = checksum(tree + index, snapshot.tensors)
     write_tensors(path_for(folder, step), snapshot.tensors, header)
     # Only now that the new one is safe. Any later ones were found damaged, and don't count.
     older = [saved for saved in saved_steps(folder) if saved <= step]
     for old in older[:-keep] if keep else ():
         remove(path_for(folder, old))
-        remove(path_for(folder, old).with_suffix(".shards"))
+    for shards in folder.glob("step-*.shards"):  # Also those of a save that was cut short.
+        if not shards.with_suffix(".safetensors").exists():
+            remove(shards)
 
 
-def read(path: Path) -> Snapshot:
+def read(
+    path: Path, blank: Callable[..., Tensor] | None = None, check_shards: bool = True
+) -> Snapshot:
+    """Sharded tensors come whole, unless `blank` makes others to read them into."""
     try:
         with safe_open(path, "pt") as file:
             check_format(file.metadata()["format"], path)
         tensors, header = read_tensors(path)
-        if checksum(header["state"], tensors) != header["sha256"]:
+        if checksum(header["state"] + header.get("shards", ""), tensors) != header["sha256"]:
             raise DamagedError("its checksum doesn't match")
+        if "shards" in header:
+            from runner.store import shards
+
+            folder, index = path.with_suffix(".shards"), json.loads(header["shards"])
+            if check_shards and not shards.are_whole(folder, index):
+                raise DamagedError(f"a file in {folder.name} is missing or changed")
+            tensors |= shards.read(folder, index, blank)
         return Snapshot(json.loads(header["state"]), tensors)
     except NewerFormatError:
         raise
@@ -66,13 +92,13 @@ def read(path: Path) -> Snapshot:
         raise DamagedError("it is cut off or unreadable") from None
 
 
-def read_latest(folder: Path) -> dict[str, Any] | None:
+def read_latest(folder: Path, blank: Callable[..., Tensor] | None = None) -> dict[str, Any] | None:
     """The state in the newest checkpoint that is whole, or None if none was ever written."""
     steps = saved_steps(folder)
     for step in reversed(steps):
         path = path_for(folder, step)
         try:
-            return read(path).state()
+            return read(path, blank).state()
         except DamagedError as error:
             then = " Going back to the one before it." if step != steps[0] else ""
             message = f"The checkpoint {path.name} is damaged: {error}.{then}"

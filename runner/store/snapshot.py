@@ -32,6 +32,8 @@ class Snapshot:
     tree: Any
     tensors: dict[str, Tensor]
     """By their path in the state, such as `model/head.weight`."""
+    shards: dict[str, Any] | None = None
+    """The index of the tensors that have been taken out, and written as shards."""
 
     @classmethod
     def of(cls, state: Any) -> "Snapshot":
@@ -56,7 +58,7 @@ class Snapshot:
             if value.is_sparse:
                 return {"sparse": self._keep(host_copy(value.to_dense()), path)}
             if hasattr(value, "to_local"):  # A shard stays one; `store.shards` writes it.
-                return {"tensor": self._keep(value.detach().clone(), path)}
+                return {"tensor": self._keep(value.detach().to("cpu", copy=True), path)}
             return {"tensor": self._keep(value if settled else host_copy(value), path)}
         if isinstance(value, dict):
             settled = isinstance(value, Settled)

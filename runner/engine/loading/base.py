@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from runner.engine.processes import start_loader_worker
@@ -72,10 +73,38 @@ class Loader(ABC):
         """End the worker processes."""
 
 
-def own_part(batch: Any, rank: int, size: int) -> tuple[Any, int]:
-    """A process's share of a batch's indices or samples. Filler stands in for an empty share."""
-    part = batch[rank::size]
-    return (part, len(part)) if len(part) else (batch[:1], 0)
+def own_part(batch: Any, rank: int, size: int, full: int) -> tuple[Any, int]:
+    """A process's share of a batch's indices or samples. Filler stands in for an empty share.
+
+    Batch norm fails on a single row, so a short batch goes to fewer processes than a `full` one.
+    """
+    least = 2 if full >= 2 * size else 1
+    sharers = max(1, min(size, len(batch) // least))
+    if rank >= sharers:
+        return batch[:least], 0
+    part = batch[rank::sharers]
+    return part, len(part)
+
+
+def own_piece(batch: Any, rows: int, number: int, ranks: Ranks) -> Piece:
+    """A share of a ready-made batch. One that can't be cut by rows goes whole to one process."""
+    taken, own = own_part(range(rows), ranks.rank, ranks.size, rows)
+
+    def cut(field: Any) -> Any:
+        if isinstance(field, Tensor) and field.layout == torch.strided:
+            if field.shape[:1] == (rows,):
+                return field[taken.start : taken.stop : taken.step].contiguous()
+        elif isinstance(field, dict):
+            return {key: cut(value) for key, value in field.items()}
+        elif isinstance(field, list | tuple) and field:
+            values = [cut(value) for value in field]
+            return type(field)(*values) if hasattr(field, "_fields") else type(field)(values)
+        raise TypeError
+
+    try:
+        return cut(batch), own
+    except TypeError:
+        return batch, rows if number % ranks.size == ranks.rank else 0
 
 
 def collated(samples: list[Any], collate: Callable[[list[Any]], Any] | None) -> Any:

@@ -1,4 +1,4 @@
-"""Loaders for data that can be indexed. They jump to any position without reading what is before."""
+"""Loaders for data that can be indexed. They jump to a position without reading up to it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -48,7 +48,7 @@ class IndexedLoader(Loader):
     def own_indices(self, order: Tensor, start: int) -> Iterator[tuple[Tensor, int]]:
         size, ranks = self.options.batch_size, self.options.ranks
         for batch in range(start, self.batches):
-            yield own_part(order[batch * size : (batch + 1) * size], ranks.rank, ranks.size)
+            yield own_part(order[batch * size : (batch + 1) * size], ranks.rank, ranks.size, size)
 
 
 class ArrayLoader(IndexedLoader):

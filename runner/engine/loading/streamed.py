@@ -19,6 +19,7 @@ from runner.engine.loading.base import (
     Piece,
     collated,
     own_part,
+    own_piece,
     shut_down,
     worker_pool,
 )
@@ -28,6 +29,7 @@ from runner.tasks.batches import first_tensor
 
 Place = tuple[int, Any]
 """Where a reader is: the batches that it has given this epoch, and the data set's own state."""
+_ENDED = -1
 
 
 class _Streamed(Loader):
@@ -79,8 +81,20 @@ class BatchLoader(_Streamed):
         super().__init__(options)
         self.source = source
         self.batches = _length(source)
+        sampler = getattr(source, "sampler", None)
+        if options.ranks.size > 1 and getattr(sampler, "num_replicas", 1) > 1:
+            raise DataError(
+                f"The {options.split} data has a {type(sampler).__name__}, but runner shares out "
+                "each batch among the processes itself. Return the Dataset, or drop the sampler."
+            )
 
     def _read(self, epoch: int, start: int) -> Generator[Piece]:
+        ranks = self.options.ranks
+        with closing(self._whole_batches(epoch, start)) as batches:
+            for number, piece in enumerate(batches, start):
+                yield piece if ranks.size == 1 else own_piece(*piece, number, ranks)
+
+    def _whole_batches(self, epoch: int, start: int) -> Generator[Piece]:
         if hasattr(sampler := getattr(self.source, "sampler", None), "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         key = (self.options.seed, "batch", self.options.split, epoch)
@@ -99,7 +113,7 @@ class BatchLoader(_Streamed):
         shufflers = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
         states = [shuffler.get_state() for shuffler in shufflers]
         try:
-            return self._first_of(self._read(0, 0))
+            return self._first_of(self._whole_batches(0, 0))
         finally:
             for shuffler, state in zip(shufflers, states, strict=True):
                 shuffler.set_state(state)
@@ -120,6 +134,9 @@ class _Reader(IterableDataset[Any]):
     def __iter__(self) -> Iterator[tuple[int, Piece | None, Place]]:
         worker = info.id if (info := get_worker_info()) else 0
         done, state = self.places.get(worker, (0, None))
+        if done == _ENDED:  # Its state may have wrapped round to the start already.
+            yield worker, None, (done, state)
+            return
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
         if state is not None:
@@ -139,10 +156,11 @@ class _Reader(IterableDataset[Any]):
                     break
                 if number < done:
                     continue
-                own, rows = own_part(batch, *self.share)
+                own, rows = own_part(batch, *self.share, self.size)
                 piece = collated(own, self.collate), rows
-            yield worker, piece, (number + 1, _state_of(self.dataset))
-        yield worker, None, (number, _state_of(self.dataset))
+            ran_out = len(batch) < self.size
+            yield worker, piece, (_ENDED if ran_out else number + 1, _state_of(self.dataset))
+        yield worker, None, (_ENDED, _state_of(self.dataset))
 
 
 def _plain(samples: Iterator[Any]) -> Iterator[Any]:

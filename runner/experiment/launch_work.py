@@ -1,0 +1,57 @@
+"""One of several processes' work on a job, whoever started them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from runner.display.output import Output
+from runner.engine.devices import choose_device
+from runner.engine.distributed import Group, OutOfStepError, Replicated, is_broken_link
+from runner.experiment.execute import execute
+from runner.experiment.launch_messages import Failure
+from runner.experiment.result import Result
+from runner.experiment.signals import Interrupted, Signals
+
+if TYPE_CHECKING:
+    from runner.experiment.runs import Job
+
+
+def work_on(
+    job: Job, group: Group, output: Output, signals: Signals
+) -> tuple[Result | None, BaseException | None]:
+    """The result if training began, and the error if the processes didn't end it together."""
+    result = None
+    try:
+        result = execute(job, _with_strategy(job, group), output, signals)
+        if result.exception is not None and not isinstance(result.exception, Interrupted):
+            raise result.exception
+        group.wait_for_all()  # A hook may yet fail in another process.
+        result.update(group.gather(dict(result))[0])
+    except (Exception, KeyboardInterrupt) as error:
+        signals.deliver = lambda _: None
+        return result, _origin(error)
+    return result, None
+
+
+def _with_strategy(job: Job, group: Group) -> Group:
+    config = job.run.config
+    if config["trainer.strategy"] == "ddp":
+        return Replicated(group)
+    from runner.engine.distributed_shards import Sharded
+
+    return Sharded(group, choose_device(config["trainer.device"], group.local_rank))
+
+
+def failure_of(error: BaseException, group: Group) -> Failure:
+    return Failure.of(error, group.rank, is_cause=not _is_consequence(error))
+
+
+def _is_consequence(error: BaseException) -> bool:
+    return is_broken_link(error) or isinstance(error, OutOfStepError)
+
+
+def _origin(error: BaseException) -> BaseException:
+    """Cleaning up after an error may meet a broken group, which must not hide that error."""
+    while _is_consequence(error) and error.__context__ is not None:
+        error = error.__context__
+    return error

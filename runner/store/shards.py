@@ -1,0 +1,89 @@
+"""A checkpoint's sharded tensors: a folder with one safetensors file from each process.
+
+torch.distributed.checkpoint cuts and joins them, through its safetensors storage, as its default
+one keeps a pickle. The folder counts only once the checkpoint's own file, which has its index, does.
+"""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from runner.store.files import PARTIAL, sync, writing
+from runner.store.run_folder import remove
+
+Index = dict[str, Any]
+"""`files` has each file's checksum, and `tensors` each tensor's shape, type and cut dimension."""
+
+
+def write(
+    folder: Path, tensors: dict[str, Any], rank: int, gather: Callable[[Any], list[Any]]
+) -> Index:
+    """Every process calls this. When it returns in the first, the folder is whole and in place."""
+    partial = folder.with_name(f".{folder.name}{PARTIAL}")
+    own = partial / f"rank-{rank:05d}.safetensors"
+    scratch = own.with_suffix("")  # torch would give every process's file the same name.
+    try:
+        with writing(folder), _alone():
+            scratch.mkdir(parents=True, exist_ok=True)
+            storage = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
+            dcp.save(tensors, storage_writer=storage, no_dist=True)
+            next(scratch.glob("*.safetensors")).replace(own)
+            remove(scratch)
+            sync(own)
+            digest = _digest(own)
+        files = dict(gather((own.name, digest)))
+    except BaseException:
+        remove(partial)
+        raise
+    if rank == 0:
+        with writing(folder):
+            sync(partial)
+            remove(folder)  # From a damaged checkpoint of this step, if there at all.
+            partial.replace(folder)
+            sync(folder.parent)
+    described = {
+        name: [list(t.shape), str(t.dtype).removeprefix("torch."), _cut_along(t)]
+        for name, t in tensors.items()
+    }
+    return {"files": files, "tensors": described}
+
+
+def are_whole(folder: Path, index: Index) -> bool:
+    return {path.name: _digest(path) for path in folder.glob("*.safetensors")} == index["files"]
+
+
+def read(folder: Path, index: Index, blank: Callable[..., Tensor] | None) -> dict[str, Tensor]:
+    """Whole tensors, or the shards that `blank` asks for, however many processes wrote them."""
+    tensors = {}
+    for name, (shape, kind, dim) in index["tensors"].items():
+        dtype = getattr(torch, kind)
+        tensors[name] = blank(shape, dtype, dim) if blank else torch.empty(shape, dtype=dtype)
+    with _alone():
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    return tensors
+
+
+def _cut_along(tensor: Any) -> int | None:
+    return getattr(tensor.placements[0], "dim", None)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Each process does its own part without collectives, and so gets its own error."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    try:
+        yield
+    except dcp.CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None
