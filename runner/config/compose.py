@@ -47,8 +47,9 @@ class Composer:
             primary = find([Path()], config_name)
             if primary is None:
                 names = [path.stem for folder in folders for path in folder.glob("*.y*ml")]
+                searched = ", ".join(map(str, folders)) or "conf"
                 raise ConfigError(
-                    f"There is no config '{config_name}' in {', '.join(map(str, folders)) or 'conf'}. "
+                    f"There is no config '{config_name}' in {searched}. "
                     f"{did_you_mean(config_name, names)}"
                 )
         self.sources = Sources(folders, primary)

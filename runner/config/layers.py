@@ -89,13 +89,13 @@ def _allow_new_key(tree: Tree, path: KeyPath, overrides: list[Override]) -> None
         advice = f"Did you mean '{match}'?" if match else f"To add it, write +{key}=..."
         raise ConfigError(f"There is no key '{key}'. {advice}")
     retargeted = any(o.key == dotted((*path[:depth], "_target_")) for o in overrides)
-    if isinstance(parent, dict) and "_target_" in parent and not retargeted:
-        if match := closest(path[depth], map(str, parent), 0.75):
-            meant = dotted((*path[:depth], match, *path[depth + 1 :]))
-            raise ConfigError(
-                f"There is no key '{key}'. Did you mean '{meant}'?\n"
-                f"If it really is another argument, write +{key}=..."
-            )
+    is_object = isinstance(parent, dict) and "_target_" in parent and not retargeted
+    if is_object and (match := closest(path[depth], map(str, parent), 0.75)):
+        meant = dotted((*path[:depth], match, *path[depth + 1 :]))
+        raise ConfigError(
+            f"There is no key '{key}'. Did you mean '{meant}'?\n"
+            f"If it really is another argument, write +{key}=..."
+        )
 
 
 def _delete(tree: Tree, path: KeyPath, override: Override) -> None:
@@ -135,7 +135,7 @@ def freeze_moment(tree: Tree, now: datetime) -> None:
             return now.strftime(match[2])
         if match[2] not in known:
             raise ConfigError(
-                f"{match[0]} isn't available in runner. Refer to a config key, such as ${{run.dir}}."
+                f"{match[0]} isn't available here. Refer to a config key, such as ${{run.dir}}."
             )
         return known[match[2]]
 

@@ -142,4 +142,5 @@ class Config:
             if lookup(self.tree, target) is ABSENT:
                 match = closest(dotted(target), flatten(self.tree))
                 advice = f"\nDid you mean ${{{match}}}?" if match else ""
-        return f"{dotted(path)} is {self.expressions[path]}, which can't be resolved: {reason}.{advice}"
+        text = self.expressions[path]
+        return f"{dotted(path)} is {text}, which can't be resolved: {reason}.{advice}"

@@ -39,6 +39,7 @@ BUILT_IN_HOOKS: dict[str, Any] = {
         "baseline": optional(number()),
     },
     "summary": {"depth": whole(0)},
+    "worst": {"rows": whole(1)},
 }
 _PRECISIONS = {"32": "fp32", "float32": "fp32", "32-true": "fp32", "16": "fp16"}
 _PRECISIONS |= {"float16": "fp16", "16-mixed": "fp16", "bfloat16": "bf16", "bf16-mixed": "bf16"}

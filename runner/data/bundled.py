@@ -14,7 +14,7 @@ import torch
 
 from runner.data.array_data import ArrayData
 from runner.data.scaling import ScaledArrays
-from runner.data.splits import SplitPlan, Splits
+from runner.data.splits import Origins, SplitPlan, Splits
 from runner.errors import DataError
 
 
@@ -54,11 +54,13 @@ def _scaled(
     parts = SplitPlan(**(split or {})).deal(len(x), y if classes else None)
     scaling = ScaledArrays.fitted_on(x[parts["train"]], classes)
     inputs, targets = scaling.apply(torch.from_numpy(x)), torch.from_numpy(y)
+    sets: dict[str, Any] = {name: ArrayData((inputs[i], targets[i])) for name, i in parts.items()}
     splits = Splits(
-        **{name: ArrayData((inputs[rows], targets[rows])) for name, rows in parts.items()},
+        **sets,
         outputs=len(classes) if classes else y.shape[1],
         classes=classes,
         preprocessing=scaling,
+        val_origins=Origins("row", parts.get("val")),
     )
     if classes is None:
         known = y[parts["train"]].astype(np.float64)

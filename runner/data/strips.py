@@ -51,7 +51,8 @@ def digit_sets(
     split: Mapping[str, Any] | None = None, strips: int = 4000, length: int = 4
 ) -> Splits:
     """Which digits appear. `strips` is the number for training."""
-    scaling, sets = _scaling(_SIDE * length, "multilabel"), {}
+    scaling = _scaling(_SIDE * length, "multilabel")
+    sets: dict[str, Any] = {}
     for name, sources in draw_sources(split, strips, length, length):
         images, digits = _join(sources)
         present = torch.zeros(len(digits), len(_DIGITS)).scatter_(1, digits, 1.0)
@@ -63,7 +64,8 @@ def digit_sequences(
     split: Mapping[str, Any] | None = None, strips: int = 3000, shortest: int = 2, longest: int = 6
 ) -> Splits:
     """The digits in order. Token 0 is the blank, so digit d is token d + 1."""
-    scaling, sets = _scaling(None, "other"), {}
+    scaling = _scaling(None, "other")
+    sets: dict[str, Any] = {}
     for name, sources in draw_sources(split, strips, shortest, longest):
         images, digits = _join(sources)
         lengths = (digits >= 0).sum(1)

@@ -111,7 +111,7 @@ def fastest(
         and not any(settings.get(name) for name in ("foreach", "differentiable", "capturable"))
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     ):
-        return lean[factory], settings | {"fused": True}  # type: ignore[index]
+        return lean[factory], settings | {"fused": True}
     return factory, settings
 
 

@@ -16,7 +16,7 @@ Parameters = dict[str, inspect.Parameter]
 
 
 def parameters_of(target: Callable[..., Any]) -> tuple[Parameters, bool]:
-    """The names that it takes, through a subclass's **kwargs too, and whether it takes any other."""
+    """The names that it takes, through a subclass's **kwargs too, and whether any other goes."""
     functions: list[Any] = [target]
     if inspect.isclass(target) and target.__init__ is not object.__init__:
         inits = (vars(base).get("__init__") for base in target.__mro__[:-1])

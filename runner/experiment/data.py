@@ -28,7 +28,7 @@ _MOST_LABELS_READ = 10_000
 
 
 def read_data(config: Config, rows: SplitRows | None = None) -> tuple[Splits, SplitRows]:
-    """The splits, and the rows that had to be dealt to make them. `rows` repeats an earlier deal."""
+    """The splits, and the rows that were dealt to make them. `rows` repeats an earlier deal."""
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with streams.aside(config["split.seed"]):
         returned = Builder(config).build("data", config["data"])
@@ -133,10 +133,10 @@ def _declared_labels(dataset: Any) -> np.ndarray | None:
         whole = _declared_labels(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices)]
     declared = getattr(dataset, "targets", None)
-    if isinstance(declared, list | np.ndarray | Tensor) and _indexed(dataset):
-        if getattr(dataset, "target_transform", None) is None and len(declared) == len(dataset):
-            return np.asarray(declared)
-    return None
+    if not (isinstance(declared, list | np.ndarray | Tensor) and _indexed(dataset)):
+        return None
+    as_served = getattr(dataset, "target_transform", None) is None and len(declared) == len(dataset)
+    return np.asarray(declared) if as_served else None
 
 
 def make_loaders(

@@ -24,6 +24,7 @@ from runner.experiment.header import show_header
 from runner.experiment.hooks import build_hooks, schedule_of
 from runner.experiment.inputs import describe_inputs
 from runner.experiment.optimizer import apply_new_settings, settings_of
+from runner.experiment.pretrained import from_run_folder, keep_pretrained
 from runner.experiment.result import Result
 from runner.experiment.saved import SavedRun
 from runner.experiment.setup import Setup
@@ -32,6 +33,7 @@ from runner.hooks import Checkpoint
 from runner.hooks.final_test import FinalTest
 from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder
+from runner.hooks.worst import WorstRows
 from runner.store.files import replacing, write_json
 
 if TYPE_CHECKING:
@@ -63,7 +65,11 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
             f"{folder.shown} has no checkpoint to go on from. To start from its weights: "
             f"runner train init_from={shlex.quote(folder.shown)} ..."
         )
-    setup = Setup(run.reachable(run.config), ranks, None if state is None else run.split_rows())
+    config = run.reachable(run.config)
+    if state is None:
+        setup = Setup(config, ranks)
+    else:
+        setup = Setup(from_run_folder(config, folder), ranks, run.split_rows())
     run.config = run.config.with_facts(**setup.config["facts"])
     if ranks.size > 1:
         fingerprint.require_same_everywhere(setup.splits, setup.loaders, ranks)
@@ -117,6 +123,8 @@ def _hooks(job: Job, setup: Setup, saver: Checkpoint, output: Output) -> dict[st
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if "test" in setup.loaders:
         own["_test"] = FinalTest(setup.loaders["test"], saver)
+    if (worst := setup.config["hooks.worst"]) and "_target_" not in worst:
+        own["worst"] = WorstRows(saver, worst["rows"], setup.splits.val_origins)
     return own | build_hooks(setup.config, is_main) | dict(job.hooks if is_main else {})
 
 
@@ -169,6 +177,7 @@ def _write_start(job: Job, setup: Setup, choices: dict[str, Any], state: State |
             "rows": {name: loader.rows for name, loader in setup.loaders.items()},
         }
         write_json(folder.preprocessing, describe_inputs(setup), durable=False)
+        keep_pretrained(setup, folder)
         folder.split_rows.unlink(missing_ok=True)
         if setup.rows:
             with replacing(folder.split_rows) as partial, partial.open("wb") as file:

@@ -31,7 +31,7 @@ def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
 
 
 def _parameter_groups(groups: Any, model: nn.Module, target: Any, builder: Builder) -> Any:
-    """The unmatched parameters first, as theirs is the `lr` that is logged. The first match wins."""
+    """Unmatched parameters come first, as theirs is the logged `lr`. The first match wins."""
     left = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not groups:
         return list(left.values())

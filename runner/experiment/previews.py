@@ -6,7 +6,7 @@ from runner.config import Config
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.engine.hook_set import HookSet
-from runner.engine.loading.streamed import BatchLoader
+from runner.experiment.first_step import explaining, one_batch
 from runner.experiment.header import show_header
 from runner.experiment.hooks import build_hooks
 from runner.experiment.result import Result
@@ -18,7 +18,8 @@ from runner.hooks.summary import graph_of
 def summarise_model(config: Config) -> dict[str, Any]:
     setup = Setup(config)
     setup.task.prepare(setup.model, setup.device)
-    return graph_of(setup.model, setup.task, setup.loaders["train"])
+    with explaining(setup):
+        return graph_of(setup.model, setup.task, setup.loaders["train"])
 
 
 def dry_run(config: Config, output: Output) -> Result:
@@ -32,8 +33,7 @@ def dry_run(config: Config, output: Output) -> Result:
     hooks = {"evaluate": Evaluate(), "log": Log(), "display": TrainingDisplay(output), **summary}
     trainer = setup.trainer(hooks)
     show_header(output, setup, choices, "Dry run")
-    val = setup.loaders.get("val")
-    one_batch = None if val is None else BatchLoader([val.sample()[0]], val.options)
-    trainer.fit(setup.loaders["train"], one_batch, steps=1)
+    with explaining(setup):
+        trainer.fit(setup.loaders["train"], one_batch(setup), steps=1)
     output.note("The config, the data and one step work. Nothing was written.")
     return Result.of(None, trainer.status, trainer)

@@ -64,7 +64,7 @@ class SavedRun:
         return [Path(os.path.normpath(moved)), Path(self.record["workdir"])]
 
     def reachable(self, config: Config) -> Config:
-        """The config with its relative paths mended, and its modules importable, from any folder."""
+        """The config with its relative paths mended and its modules importable, from anywhere."""
         from runner.experiment.objects import make_importable
 
         make_importable(*self.workdirs, self.folder.code)

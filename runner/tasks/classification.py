@@ -103,6 +103,7 @@ def _explain(logits: Tensor, labels: Tensor, loss: Loss) -> None:
             raise DataError(
                 f"A label is {int(outside[0])}, but the model has {classes} outputs, for labels 0 "
                 f"to {classes - 1}. Number the classes from 0, and give the model one output each."
+                "\nIf the target is a quantity, use task=regression."
             ) from None
     weights = getattr(loss, "weight", None)
     if isinstance(weights, Tensor) and weights.numel() != classes:

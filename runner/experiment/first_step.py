@@ -1,0 +1,60 @@
+"""Mistakes that only a real batch shows, reported before an epoch is spent on them."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from runner.engine.devices import map_tensors
+from runner.engine.loading.streamed import BatchLoader
+from runner.engine.trainer import Trainer
+from runner.errors import ConfigError, RunnerError
+from runner.experiment.failures import is_out_of_memory, user_frames
+from runner.experiment.setup import Setup
+from runner.hooks.summary import task_left_as_found
+
+
+def one_batch(setup: Setup) -> BatchLoader | None:
+    val = setup.loaders.get("val")
+    return None if val is None else BatchLoader([val.sample()[0]], val.options)
+
+
+def rehearse_evaluation(trainer: Trainer, setup: Setup) -> None:
+    """Score one batch, to see that the evaluators suit what the task gives them."""
+    if trainer.scores.evaluators and "val" in setup.loaders:
+        with explaining(setup), task_left_as_found(trainer.task):
+            trainer.evaluate(one_batch(setup))
+
+
+@contextmanager
+def explaining(setup: Setup) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (mistake := explained(error, setup)) is error:
+            raise
+        raise mistake from error
+
+
+def explained(error: BaseException, setup: Setup) -> BaseException:
+    """If a first batch fails and none of the code is the user's, the settings are to blame."""
+    frames = traceback.extract_tb(error.__traceback__)
+    in_task = any(frame.name in ("fit_batch", "evaluate_batch") for frame in frames)
+    ordinary = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
+    if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
+        return error
+    note = f"The batch was: {_outline(setup.sample[0])}"
+    if user_frames(error):
+        error.add_note(note)
+        return error
+    mistake = ConfigError(
+        f"The model and task can't process the first batch: {str(error).splitlines()[0]}\n{note}\n"
+        "Check the arguments of `model` and `task` against that; `runner config` shows them."
+    )
+    mistake.__cause__ = error
+    return mistake
+
+
+def _outline(batch: Any) -> str:
+    outline = map_tensors(batch, lambda t: f"{str(t.dtype)[6:]} {tuple(t.shape)}")
+    return str(outline).replace("'", "")[:300]
