@@ -1,9 +1,9 @@
 # Every run starts from these values. A project's own conf/config.yaml is laid over them.
 defaults:
   - _self_
+  - optimizer: adamw # An option can choose for the groups above its own, as model=hf does.
   - model: mlp
   - data: digits # A data option brings its task, and the task its evaluators.
-  - optimizer: adamw
   - scheduler: none
   - hooks: default
   - loggers: []
@@ -53,6 +53,7 @@ hooks: # unit: epoch, step, minute or never. null switches a hook off.
   checkpoint: { every: 1, unit: epoch, start: null, keep: 2 }
   early_stop: { patience: null, min_delta: 0.0, baseline: null }
   summary: { depth: 3 }
+  worst: { rows: 12 } # The worst-predicted validation rows, for the report.
 sweep:
   dir: null
   sampler: grid

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from runner.engine.monitor import Monitor
     from runner.engine.schedule import Schedule
     from runner.engine.trainer import Trainer
-    from runner.experiment.api import resume, train
+    from runner.experiment.api import evaluate, export, predict, resume, train
     from runner.experiment.result import Result
     from runner.tasks import BatchResult, Task
 
@@ -25,6 +25,9 @@ __all__ = [
     "Stage",
     "Task",
     "Trainer",
+    "evaluate",
+    "export",
+    "predict",
     "resume",
     "train",
 ]
@@ -40,6 +43,9 @@ _HOMES = {
     "Stage": "engine.hook",
     "Task": "tasks",
     "Trainer": "engine.trainer",
+    "evaluate": "experiment.api",
+    "export": "experiment.api",
+    "predict": "experiment.api",
     "resume": "experiment.api",
     "train": "experiment.api",
 }

@@ -19,6 +19,8 @@ date: []
 text: []
 max_categories: 100     # rarer values share one feature
 text_features: null     # hash buckets for a text column; null fits them to the data
+pretrained: ${oc.select:model.hf_processor,null}  # with model=hf, its tokenizer reads the text
+max_length: null        # tokens kept of a row; null is the model's limit, up to 512
 
 missing: []             # more spellings of "no value", such as -999
 missing_target: error   # or drop

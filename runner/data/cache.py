@@ -65,8 +65,7 @@ def _read(entry: Path) -> Prepared | None:
     try:
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
         arrays = {
-            name: _map(entry / f"{number}.npy")
-            for number, name in enumerate(index["arrays"])
+            name: _map(entry / f"{number}.npy") for number, name in enumerate(index["arrays"])
         }
         return arrays, index["values"]
     except (OSError, ValueError, KeyError, EOFError):

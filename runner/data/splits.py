@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from runner.data.preprocessing import Preprocessing
 
 SPLITS = ("train", "val", "test")
+
+
+class Origins(NamedTuple):
+    """Where the user finds each row of a split: its `line`, say, or its `file`."""
+
+    column: str
+    values: Any
 
 
 @dataclass(eq=False)
@@ -35,6 +42,7 @@ class Splits(Mapping[str, Any]):
     """A digest of the content. Without one, a digest is made from the rows."""
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Shown before training: title -> {"kind": "table", "columns": [...], "rows": [[...]]}."""
+    val_origins: Origins | None = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in SPLITS or getattr(self, name) is None:

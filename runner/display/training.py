@@ -51,7 +51,7 @@ class TrainingDisplay(Hook):
     def on_artefact(self, trainer: Trainer, name: str, artefact: dict[str, Any]) -> None:
         if artefact.get("kind") == "graph":
             self.output.show(render_graph(artefact["graph"], artefact["depth"]))
-        else:
+        elif not artefact.get("quiet"):
             self._artefacts[name] = artefact  # Only the last of each is shown, at the end.
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from runner.config import Composer, compose
 from runner.display.output import Output
 from runner.experiment import runs
 from runner.experiment.failures import explain
+from runner.experiment.reopening import reopen
 from runner.experiment.result import Result
 
 
@@ -30,6 +32,53 @@ def resume(
 ) -> Result:
     """As `runner resume`, for one run."""
     return _run(lambda out: runs.resume(run, overrides, out, Composer(config_dir)), quiet)
+
+
+def evaluate(
+    run: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    split: str | None = None,
+    weights: str | None = None,
+    config_dir: str | Path | None = None,
+    quiet: bool = False,
+) -> Result:
+    """As `runner eval`."""
+    from runner.experiment.evaluate import evaluate
+
+    return evaluate(reopen(run, overrides, "eval", config_dir), Output(quiet=quiet), split, weights)
+
+
+def predict(
+    run: str | Path,
+    source: str | Path,
+    output: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    weights: str | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """As `runner predict`. Gives what `--json` prints."""
+    from runner.experiment.predict import predict
+
+    return predict(reopen(run, overrides, "predict"), Output(quiet=quiet), source, output, weights)
+
+
+def export(
+    run: str | Path,
+    output: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    format: str | None = None,
+    predictions: bool = False,
+    weights: str | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """As `runner export`. Gives what `--json` prints."""
+    from runner.experiment.export import export
+
+    opened = reopen(run, overrides, "export")
+    return export(opened, Output(quiet=quiet), output, format, weights, predictions)
 
 
 def _run(work: Callable[[Output], Result], quiet: bool) -> Result:

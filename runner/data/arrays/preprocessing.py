@@ -17,6 +17,7 @@ from runner.data.preprocessing import Inputs, Preprocessing
 from runner.errors import DataError
 
 IN_MEMORY_BYTES = 2**30
+_TABLES = {".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"}
 
 
 class ArrayPreprocessing(Preprocessing):
@@ -52,11 +53,24 @@ class ArrayPreprocessing(Preprocessing):
         return cls(**{key: description[key] for key in keys if key in description})
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        x = self._encode_inputs(ArrayFiles(path).inputs())
+        """Arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
+        if not _TABLES.intersection(suffix.lower() for suffix in path.suffixes[-2:]):
+            yield from self.batches(ArrayFiles(path).inputs(), batch_size)
+            return
+        from runner.data.arrays.rows import read_rows
+
+        first = 1
+        for block in read_rows(path, self.input_shape):
+            yield from self.batches(Array(block, str(path)), batch_size, first)
+            first += len(block)
+
+    def batches(self, x: Array, batch_size: int, first_row: int = 0) -> Iterator[Inputs]:
+        x = self._encode_inputs(x)
         for start in range(0, len(x.values), batch_size):
             batch = np.array(x.values[start : start + batch_size], dtype=x.dtype, order="C")
             values = torch.from_numpy(batch).to(getattr(torch, self.dtype))
-            yield Inputs(values, {"row": list(range(start, start + len(batch)))})
+            rows = range(first_row + start, first_row + start + len(batch))
+            yield Inputs(values, {"row": list(rows)})
 
     def labelled(self, path: Path) -> ArrayData:
         return self.dataset(ArrayFiles(path).only_split())

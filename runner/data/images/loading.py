@@ -17,9 +17,9 @@ from runner.data.augment import crop_and_flip
 from runner.data.images.folders import Collection, training_collection
 from runner.data.images.normalise import Normalise, PerChannel, per_channel
 from runner.data.images.pixels import ImageFormat, name_unreadable
-from runner.data.images.preprocessing import ImagePreprocessing
+from runner.data.images.preprocessing import ImagePreprocessing, file_names
 from runner.data.images.store import ImageFiles
-from runner.data.splits import SPLITS, SplitPlan, Splits
+from runner.data.splits import SPLITS, Origins, SplitPlan, Splits
 from runner.errors import ConfigError, DataError, RunnerWarning
 
 LARGEST_KEPT_SIDE = 256
@@ -32,26 +32,39 @@ def load_images(
     *,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
-    resize: str = "crop",
-    crop_fraction: float = 1.0,
-    resample: str = "bilinear",
+    resize: str | None = None,
+    crop_fraction: float | None = None,
+    resample: str | None = None,
     mean: PerChannel = None,
     std: PerChannel = None,
     crop: int = 0,
     flip: bool = False,
     skip_unreadable: bool = False,
+    pretrained: str | None = None,
     split: Mapping[str, Any] | None = None,
 ) -> Splits:
-    """What is left as None is taken from the training split alone."""
+    """What is left as None is as the `pretrained` model had it, or else fits the training split."""
+    usual: dict[str, Any] = {"resize": "crop", "crop_fraction": 1.0, "resample": "bilinear"}
+    if pretrained:
+        from runner.data.pretrained import image_settings
+
+        usual = image_settings(pretrained)
+        size = usual["size"] if size is None else size
+        channels = usual["channels"] if channels is None else channels
+        mean, std = usual["mean"] if mean is None else mean, usual["std"] if std is None else std
+    resize = usual["resize"] if resize is None else resize
+    if crop_fraction is None:
+        crop_fraction = usual["crop_fraction"] if resize == "crop" else 1.0
     # Made before any file is read, so that a wrong setting is refused at once.
     form = ImageFormat(
         *_height_and_width(1 if size is None else size),
         3 if channels is None else channels,
         resize,
         crop_fraction,
-        resample,
+        usual["resample"] if resample is None else resample,
     )
-    collection = training_collection(Path(str(path)).expanduser())
+    root = Path(str(path)).expanduser()
+    collection = training_collection(root)
     files, labels = ImageFiles(collection.files), np.array(collection.labels, dtype=np.int64)
     headers, failures = files.headers()
     if not skip_unreadable:
@@ -81,6 +94,7 @@ def load_images(
     data = {name: whole.subset(torch.from_numpy(rows)) for name, rows in parts.items()}
     data["train"].augment = augment
     content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
+    val_files = [collection.files[row] for row in parts.get("val", ())]
     kind = "grey" if form.channels == 1 else "RGB"
     return Splits(
         data["train"],
@@ -91,6 +105,7 @@ def load_images(
         preprocessing=preprocessing,
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         tables={f"Images ({form.height}x{form.width}, {kind})": _counts(collection, labels, parts)},
+        val_origins=Origins("file", file_names(val_files, root)),
     )
 
 

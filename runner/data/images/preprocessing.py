@@ -88,7 +88,9 @@ class ImagePreprocessing(Preprocessing):
             images = np.empty((len(batch), *self.form.shape), np.uint8)
             if failures := self.form.read_into(images, batch):
                 raise DataError(name_unreadable(batch, failures))
-            yield Inputs(self.normalise(torch.from_numpy(images)), {"file": _names(batch, path)})
+            yield Inputs(
+                self.normalise(torch.from_numpy(images)), {"file": file_names(batch, path)}
+            )
 
     def labelled(self, path: Path) -> ArrayData:
         """Class folders, a .npz file with `x` and `y`, or a folder with IDX test files."""
@@ -149,7 +151,7 @@ def _byte_scale(array: np.ndarray, path: Path) -> np.float32:
     return np.float32(255 if array.dtype.kind in "bf" and high <= 1 else 1)
 
 
-def _names(files: list[Path], root: Path) -> list[str]:
+def file_names(files: list[Path], root: Path) -> list[str]:
     names = (file.name if file == root else file.relative_to(root).as_posix() for file in files)
     # A name that is not valid UTF-8 could not be written to the predictions.
     return [name.encode(errors="surrogateescape").decode(errors="replace") for name in names]

@@ -7,18 +7,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from runner.data.array_data import ArrayData
 from runner.data.cache import cached, digest_files
-from runner.data.splits import SPLITS, SplitPlan, Splits
+from runner.data.splits import SPLITS, Origins, SplitPlan, Splits
 from runner.data.table.options import Dialect, Names, Options, as_name, as_names, one_of, whole
 from runner.data.table.prepare import FIELDS, prepare
 from runner.data.table.preprocessing import TablePreprocessing, warn_of
 from runner.data.table.sources import existing_file
+from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 
-VERSION = 1
+VERSION = 2
 """Raised whenever the same file and settings would be prepared differently."""
 
 
@@ -41,6 +39,8 @@ def load_table(
     text: Names = None,
     max_categories: int = 100,
     text_features: int | None = None,
+    pretrained: str | None = None,
+    max_length: int | None = None,
     missing: Names = None,
     missing_target: str = "error",
     unseen_label: str = "error",
@@ -55,6 +55,10 @@ def load_table(
 ) -> Splits:
     """A table as splits of `(features, targets[, weights])`. docs/tables.md has each option."""
     types = {"numeric": numeric, "categorical": categorical, "date": date, "text": text}
+    if pretrained and features:  # Whatever a text model is given, it reads as text.
+        types["text"] = [*as_names("text", text), *as_names("features", features)]
+    if max_length is not None and not pretrained:
+        raise ConfigError("data.max_length counts tokens, so it applies only with model=hf.")
     options = Options(
         task=one_of("task", task, ("classification", "regression", "multilabel", "other")),
         target=as_names("target", target),
@@ -86,15 +90,17 @@ def load_table(
         raise ConfigError("data.group and data.time each decide the split. Set only one of them.")
     given = zip(SPLITS, (path, val_path, test_path), strict=True)
     files = {name: existing_file(file) for name, file in given if file is not None}
-    return _load(files, options, SplitPlan(**(split or {})))
+    tokens = Tokens.of(pretrained, max_length) if pretrained else None
+    return _load(files, options, SplitPlan(**(split or {})), tokens)
 
 
-def _load(files: dict[str, Path], options: Options, plan: SplitPlan) -> Splits:
+def _load(
+    files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None
+) -> Splits:
     content = {name: digest_files([file]) for name, file in files.items()}
     key = {"content": content, "options": asdict(options), "split": asdict(plan)}
-    arrays, values = cached(
-        "table", key | {"version": VERSION}, lambda: prepare(files, options, plan)
-    )
+    made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest}
+    arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
     for name, notes in values["notes"].items():
         if name != "train" and content[name] == content["train"]:
             notes = [
@@ -102,11 +108,17 @@ def _load(files: dict[str, Path], options: Options, plan: SplitPlan) -> Splits:
                 f"data.{name}_path is the same as data.path, so its scores are a leak.",
             ]
         warn_of(files[name], notes)
-    data = {}
+    described, data = values["preprocessing"], {}
+    if tokens is None:
+        preprocessing = TablePreprocessing.from_description(described)
+    else:
+        preprocessing = TokenPreprocessing.from_description(
+            described | {"tokenizer": tokens.source}
+        )
+        preprocessing.tokens = tokens  # Loaded already.
     for name in SPLITS:
         if fields := [arrays[f"{name}/{f}"] for f in FIELDS if f"{name}/{f}" in arrays]:
-            data[name] = ArrayData(tuple(map(torch.from_numpy, fields)))
-    preprocessing = TablePreprocessing.from_description(values["preprocessing"])
+            data[name] = preprocessing.dataset(fields)
     return Splits(
         data["train"],
         data.get("val"),
@@ -118,4 +130,5 @@ def _load(files: dict[str, Path], options: Options, plan: SplitPlan) -> Splits:
         preprocessing=preprocessing,
         fingerprint=hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest(),
         tables={"Columns": values["columns"]},
+        val_origins=Origins(values["unit"], arrays["val/lines"]),
     )

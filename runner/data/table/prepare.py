@@ -3,12 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from runner.data.cache import Prepared
-from runner.data.splits import SplitPlan
+from runner.data.splits import Origins, SplitPlan
 from runner.data.table.collect import read_frame
 from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
@@ -21,6 +22,7 @@ from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.splitting import Parts, by_group, by_time
 from runner.data.table.targets import Target, read_weights, task_of_values
+from runner.data.table.tokens import TokenEncoder, TokenPreprocessing, Tokens, keep_text
 from runner.errors import ConfigError, DataError
 
 FIELDS = ("features", "targets", "weights")
@@ -73,19 +75,26 @@ class Roles:
         return None
 
 
-def prepare(files: dict[str, Path], options: Options, plan: SplitPlan) -> Prepared:
+def prepare(
+    files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None = None
+) -> Prepared:
     """`files` has the file of `train`, and of `val` and `test` where they have their own."""
     source = open_source(files["train"], options.dialect, options.target)
     roles = Roles.find(source, options)
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
-    kinds, columns = _read_features(frame, roles, options)
+    kinds, columns = _read_features(frame, roles, options, tokens is not None)
     parts = _split(frame, roles, plan, target, targets, set(files), columns)
     train = parts["train"]
     if target.task == "regression":
         target.learn_scale(targets[train])
-    encoders = [ENCODERS[kinds[n]].fit(n, column[train], options) for n, column in columns.items()]
+    encoders = [
+        TokenEncoder(n, 0) if tokens else ENCODERS[kinds[n]].fit(n, column[train], options)
+        for n, column in columns.items()
+    ]
     preprocessing = _preprocessing(frame, roles, kinds, encoders, target)
+    if tokens:
+        preprocessing = TokenPreprocessing.around(preprocessing, tokens)
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
         {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
@@ -103,9 +112,9 @@ def prepare(files: dict[str, Path], options: Options, plan: SplitPlan) -> Prepar
         if weights is not None:
             splits[split].append(weights[rows])
     del columns
-    for split in ("val", "test"):
-        if split in files:
-            splits[split], notes[split] = preprocessing.read_labelled(files[split])
+    origins = {"val": Origins(source.unit, frame.lines[parts.get("val", [])])}
+    for split in list(files)[1:]:
+        splits[split], origins[split], notes[split] = preprocessing.read_labelled(files[split])
     for split, fields in splits.items():
         if weights is not None and not fields[2].any():
             raise DataError(
@@ -117,8 +126,9 @@ def prepare(files: dict[str, Path], options: Options, plan: SplitPlan) -> Prepar
         for split, fields in splits.items()
         for field, array in zip(FIELDS, fields, strict=False)
     }
-    table = columns_table(lines)
-    return arrays, {"preprocessing": preprocessing.describe(), "notes": notes, "columns": table}
+    values: dict[str, Any] = {"preprocessing": preprocessing.describe(), "notes": notes}
+    values |= {"columns": columns_table(lines), "unit": origins["val"].column}
+    return arrays | {"val/lines": origins["val"].values}, values
 
 
 def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:
@@ -164,7 +174,7 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
 
 
 def _read_features(
-    frame: Frame, roles: Roles, options: Options
+    frame: Frame, roles: Roles, options: Options, only_text: bool
 ) -> tuple[dict[str, str], dict[str, Column]]:
     """The type of each column without another role, and the values of those that make features."""
     kinds = {
@@ -172,6 +182,8 @@ def _read_features(
         for name in frame.source.names
         if roles.of(name) is None
     }
+    if only_text:
+        keep_text(frame, kinds)
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
     columns: dict[str, Column] = {}
     for name in names:
@@ -293,6 +305,8 @@ def _lines(
                 lines.append(Line(name, "empty", len(frame), detail="left out"))
         else:
             lines.append(
-                Line(name, roles.of(name) or "id", detail="left out" * (name != roles.weight))
+                Line(
+                    name, roles.of(name) or kinds[name], detail="left out" * (name != roles.weight)
+                )
             )
     return lines

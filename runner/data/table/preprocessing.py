@@ -16,6 +16,7 @@ import torch
 
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.splits import Origins
 from runner.data.table.arrow import Strings
 from runner.data.table.collect import stream_frames
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
@@ -137,18 +138,26 @@ class TablePreprocessing(Preprocessing):
                 done += len(values)
                 for start in range(0, len(values), batch_size):
                     batch = slice(start, start + batch_size)
-                    yield Inputs(
-                        values[batch], {key: cells[batch] for key, cells in labels.items()}
-                    )
+                    keyed = {key: cells[batch] for key, cells in labels.items()}
+                    yield Inputs(self.as_inputs(values[batch]), keyed)
         warn_of(source.path, source.notes)
 
     def labelled(self, path: Path) -> ArrayData:
-        arrays, notes = self.read_labelled(Path(path))
+        arrays, _, notes = self.read_labelled(Path(path))
         warn_of(Path(path), notes)
+        return self.dataset(arrays)
+
+    def as_inputs(self, encoded: torch.Tensor) -> Any:
+        return encoded
+
+    def dataset(self, arrays: Sequence[np.ndarray]) -> ArrayData:
         return ArrayData(tuple(map(torch.from_numpy, arrays)))
 
-    def read_labelled(self, path: Path) -> tuple[list[np.ndarray], list[str]]:
-        """The features, targets and any weights of a file, and what to warn of."""
+    def join(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(blocks)
+
+    def read_labelled(self, path: Path) -> tuple[list[np.ndarray], Origins, list[str]]:
+        """The features, targets and any weights of a file, their lines, and what to warn of."""
         source, names = self._open(path, labelled=True)
         targets = [source.find(name, "target") for name in self.target.names]
         weight = source.match(self.target.weight) if self.target.weight else None
@@ -167,13 +176,15 @@ class TablePreprocessing(Preprocessing):
                 if self.target.weight:
                     ones = np.ones(len(frame), np.float32)
                     piece.append((read_weights(frame, weight) if weight else ones)[known])
-                pieces.append(piece)
+                pieces.append([*piece, lines[rows]])
             dropped += np.delete(lines, rows).tolist()
         if not sum(len(piece[0]) for piece in pieces):
             raise DataError(f"{path} has no row with a target that is known from training.")
         if dropped:
             source.notes.append(dropped_note(source, dropped, "a missing or unseen target"))
-        return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)], source.notes
+        features, *others = zip(*pieces, strict=True)
+        *arrays, lines = map(np.concatenate, others)
+        return [self.join(features), *arrays], Origins(source.unit, lines), source.notes
 
     def encode(self, columns: Sequence[Column], rows: np.ndarray | None = None) -> np.ndarray:
         """The features of some rows, from the columns as each encoder has read them."""

@@ -1,0 +1,56 @@
+"""New samples for a model that takes several tensors."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from runner.data.arrays.files import Array, ArrayFiles
+from runner.data.arrays.preprocessing import ArrayPreprocessing
+from runner.data.preprocessing import Inputs, Preprocessing
+from runner.errors import DataError
+
+
+class SeveralArrays(Preprocessing):
+    """A .npz file, or a folder of .npy files, with an array under each input's name."""
+
+    kind: ClassVar[str] = "several_arrays"
+
+    def __init__(self, parts: Mapping[str, ArrayPreprocessing], by_keyword: bool) -> None:
+        self.parts, self.by_keyword = dict(parts), by_keyword
+
+    def describe(self) -> dict[str, Any]:
+        parts = {name: part.describe() for name, part in self.parts.items()}
+        return {"parts": parts, "by_keyword": self.by_keyword}
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        parts = description["parts"].items()
+        read = {name: ArrayPreprocessing.from_description(part) for name, part in parts}
+        return cls(read, description["by_keyword"])
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        arrays = self._arrays(path)
+        streams = (part.batches(arrays[name], batch_size) for name, part in self.parts.items())
+        for batch in zip(*streams, strict=True):
+            values = [part.values for part in batch]
+            named = dict(zip(self.parts, values, strict=True))
+            yield Inputs(named if self.by_keyword else tuple(values), batch[0].keys)
+
+    def labelled(self, path: Path) -> Any:
+        raise DataError(
+            f"This model takes several inputs, so {path} can't be scored as arrays. "
+            "Score it through the run's own Dataset, by giving that other arguments."
+        )
+
+    def _arrays(self, path: Path) -> dict[str, Array]:
+        files = ArrayFiles(path)
+        if not self.parts.keys() <= set(files.names):
+            call = ", ".join(f"{name}=..." for name in self.parts)
+            raise DataError(
+                f"The model takes {', '.join(self.parts)}, but {path} has "
+                f"{', '.join(files.names[:10]) or 'no arrays'}. Save them with np.savez(file, {call})."
+            )
+        arrays = {name: files.read(name) for name in self.parts}
+        if len(set((rows := {name: len(a.values) for name, a in arrays.items()}).values())) > 1:
+            raise DataError(f"The arrays in {path} must have the same number of rows: {rows}.")
+        return arrays

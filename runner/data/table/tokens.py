@@ -1,0 +1,207 @@
+"""A table's text columns as the tokens of a Hugging Face model."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.data.array_data import ArrayData
+from runner.data.pretrained import load_tokenizer, longest_input
+from runner.data.table.arrow import Strings
+from runner.data.table.encoders import TextEncoder
+from runner.data.table.frame import Frame
+from runner.data.table.names import override, show_all
+from runner.data.table.preprocessing import TablePreprocessing
+from runner.errors import ConfigError, DataError
+
+# A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
+_SEGMENT_SHIFT, _PADDING = 24, -1
+_ROWS_AT_A_TIME = 2048
+
+
+@dataclass
+class Tokens:
+    """A tokenizer and how it is applied."""
+
+    source: str
+    max_length: int
+
+    @classmethod
+    def of(cls, source: str, max_length: int | None) -> Self:
+        made = cls(source, 0)
+        usual, most = longest_input(source, made.tokenizer)
+        least = made.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        if max_length is not None and not least <= max_length <= (most or max_length):
+            span = f"from {least} to {most}" if most else f"at least {least}"
+            raise ConfigError(f"data.max_length must be {span} for {source}, not {max_length}.")
+        made.max_length = max_length or usual
+        return made
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.source)
+
+    @cached_property
+    def backend(self) -> Any:
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.enable_truncation(self.max_length)
+        return backend
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+
+    @property
+    def names(self) -> list[str]:
+        has_segments = "token_type_ids" in self.tokenizer.model_input_names
+        return ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
+
+    def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
+        """As wide as the longest row. Two columns are a pair; any more join the second."""
+        texts: list[Any] = columns[0]
+        if len(columns) > 1:
+            texts = [
+                (row[0], " ".join(filter(None, row[1:]))) for row in zip(*columns, strict=True)
+            ]
+        encoded = self.backend.encode_batch_fast(texts)
+        packed = np.full((len(texts), max(1, *map(len, encoded))), _PADDING, np.int32)
+        for row, each in zip(packed, encoded, strict=True):
+            # An empty text may have no tokens at all, and a model needs one to attend to.
+            ids, segments = each.ids or [self.tokenizer.pad_token_id], each.type_ids or [0]
+            row[: len(ids)] = np.array(ids) | np.array(segments) << _SEGMENT_SHIFT
+        return packed
+
+    def unpacker(self) -> Unpacker:
+        return Unpacker(self.names, self.tokenizer.pad_token_id or 0)
+
+
+@dataclass
+class Unpacker:
+    names: list[str]
+    pad: int
+
+    def __call__(self, name: str, packed: Tensor) -> Tensor:
+        if name == "attention_mask":
+            return (packed != _PADDING).long()
+        if name == "token_type_ids":
+            return (packed >> _SEGMENT_SHIFT).clamp(min=0).long()
+        return torch.where(packed == _PADDING, self.pad, packed % 2**_SEGMENT_SHIFT).long()
+
+
+class TokenData(ArrayData):
+    """Batches are dicts of the model's keyword arguments, with `target` and perhaps `weight`."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], unpack: Unpacker) -> None:
+        packed, *rest = map(torch.from_numpy, arrays)
+        others = dict(zip(("target", "weight"), rest, strict=False))
+        super().__init__(dict.fromkeys(unpack.names, packed) | others)
+        self.unpack = unpack
+
+    def column(self, number: int, indices: Tensor) -> Tensor:
+        values, names = super().column(number, indices), self.unpack.names
+        return self.unpack(names[number], values) if number < len(names) else values
+
+
+@dataclass
+class TokenPreprocessing(TablePreprocessing):
+    kind = "tokens"
+
+    tokens: Tokens
+
+    @classmethod
+    def around(cls, table: TablePreprocessing, tokens: Tokens) -> Self:
+        return cls(*(getattr(table, field.name) for field in fields(TablePreprocessing)), tokens)
+
+    @property
+    def width(self) -> int:
+        return self.tokens.max_length
+
+    def describe(self) -> dict[str, Any]:
+        described = {
+            k: v for k, v in super().describe().items() if k not in ("features", "methods")
+        }
+        return described | {
+            "columns": [{"type": "text", "name": encoder.name} for encoder in self.encoders],
+            "max_length": self.tokens.max_length,
+            "pad_id": self.tokens.unpacker().pad,
+            "steps": [
+                "trim the cells of `columns`, and normalise them to Unicode NFC",
+                "with several, the first is one text of a pair; the others, joined by spaces, the second",
+                "encode with the tokenizer and its special tokens, cut to `max_length`",
+                "pad on the right with `pad_id`; attention_mask is 1 for a token and 0 for padding",
+            ],
+        }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        """`tokenizer` must have been added to it: the folder or the name to load that from."""
+        columns = [column | {"buckets": 0} for column in description["columns"]]
+        table = TablePreprocessing.from_description(description | {"columns": columns})
+        return cls.around(table, Tokens(description["tokenizer"], description["max_length"]))
+
+    def encode(self, columns: Sequence[Any], rows: np.ndarray | None = None) -> np.ndarray:
+        rows = np.arange(len(columns[0])) if rows is None else rows
+        blocks = [np.zeros((0, 1), np.int32)]
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            some = rows[start : start + _ROWS_AT_A_TIME]
+            blocks.append(self.tokens.encode([c[some].to_arrow().to_pylist() for c in columns]))
+        return self.join(blocks)
+
+    def join(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        shape = (sum(map(len, blocks)), max(block.shape[1] for block in blocks))
+        whole, start = np.full(shape, _PADDING, np.int32), 0
+        for block in blocks:
+            whole[start : start + len(block), : block.shape[1]] = block
+            start += len(block)
+        return whole
+
+    def check_size(self, rows: int) -> None:
+        """Rows are only as wide as the longest text, which is not known beforehand."""
+
+    def as_inputs(self, encoded: Tensor) -> Any:
+        unpack = self.tokens.unpacker()
+        return {name: unpack(name, encoded) for name in unpack.names}
+
+    def dataset(self, arrays: Sequence[np.ndarray]) -> ArrayData:
+        return TokenData(arrays, self.tokens.unpacker())
+
+
+@dataclass
+class TokenEncoder(TextEncoder):
+    """Stands for a column in the report. The columns are encoded together."""
+
+    def summary(self) -> str:
+        return "the model's tokens"
+
+
+def keep_text(frame: Frame, kinds: dict[str, str]) -> None:
+    """A text model reads nothing else, so the other columns' kind becomes "unused"."""
+    source = frame.source
+    words = [name for name, kind in kinds.items() if kind == "categorical"] or [
+        name
+        for name, kind in kinds.items()
+        if kind == "id" and type(frame.columns[name]) is Strings
+    ]
+    if "text" not in kinds.values():
+        if len(words) != 1:
+            example = override("text", (words or list(kinds) or ["COLUMN"])[0])
+            raise DataError(
+                f"A text model needs a column of text, and none in {source.path} is clearly one. "
+                f"Name it, as in {example}."
+            )
+        kinds[words[0]] = "text"
+    if unused := [name for name, kind in kinds.items() if kind not in ("text", "id", "empty")]:
+        texts = [name for name, kind in kinds.items() if kind == "text"]
+        source.notes.append(
+            f"A text model reads only {show_all(texts)}, and not {show_all(unused)}. Confirm with "
+            f"{override('features', *texts)}, or list more there to have them read as text."
+        )
+        kinds.update(dict.fromkeys(unused, "unused"))

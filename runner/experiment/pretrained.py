@@ -1,0 +1,60 @@
+"""Keeping a Hugging Face model's config and tokenizer in the run, so that it needs no hub."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config import Config
+from runner.store.files import writing
+from runner.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from runner.experiment.setup import Setup
+
+_TARGET = "runner.models.hf.load_classifier"
+
+
+def pretrained_folder(folder: RunFolder) -> Path:
+    return folder.path / "pretrained"
+
+
+def keep_pretrained(setup: Setup, folder: RunFolder) -> None:
+    place, source = pretrained_folder(folder), setup.config["data.pretrained"]
+    with writing(place):
+        if setup.config["model._target_"] == _TARGET:
+            settings = copy.deepcopy(setup.model.config)
+            settings.update(_labels(setup))  # type: ignore[operator]
+            settings.save_pretrained(place)  # type: ignore[operator,union-attr]
+        if source and setup.config["data._target_"].startswith("runner.data."):
+            from runner.data.pretrained import save_processor
+
+            save_processor(source, place, images=len(setup.config["facts.input_shape"]) == 3)
+
+
+def _labels(setup: Setup) -> dict[str, object]:
+    """For those who load the weights with transformers."""
+    kinds = {"classification": "single_label_classification", "regression": "regression"}
+    kinds["multilabel"] = "multi_label_classification"
+    found: dict[str, object] = {"architectures": [type(setup.model).__name__]}
+    if len(classes := setup.splits.classes or ()) == setup.config["model.outputs"]:
+        found["id2label"] = dict(enumerate(classes))
+        found["label2id"] = {label: number for number, label in enumerate(classes)}
+    if setup.config["model.outputs"] > 1 or setup.config["facts.task"] != "classification":
+        found["problem_type"] = kinds.get(setup.config["facts.task"])
+    return found
+
+
+def from_run_folder(config: Config, folder: RunFolder) -> Config:
+    """For a model that is about to get the run's own weights."""
+    place, changes = pretrained_folder(folder), dict[str, object]()
+    if not place.is_dir():
+        return config
+    if config["model._target_"] == _TARGET:
+        changes |= {"model.pretrained": False}
+        if not config["model.trust_remote_code"]:  # The code stays where it came from.
+            changes |= {"model.name": str(place)}
+    if config["data.pretrained"]:
+        changes["data.pretrained"] = str(place)
+    return config.changed(changes)

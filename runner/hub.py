@@ -1,0 +1,44 @@
+"""Names on the Hugging Face hub, which both the data readers and the models resolve."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runner.errors import ConfigError, RunnerError, import_extra
+
+
+def located(source: str) -> tuple[str, dict[str, str]]:
+    """A folder or a hub name, and the keywords that pin it to what follows an @."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return str(folder), {}
+    if source.startswith(("/", ".", "~")) or (source.count("/") > 1 and "@" not in source):
+        raise ConfigError(f"model.name is {source}, but there is no such folder.")
+    name, _, revision = source.partition("@")
+    return name, {"revision": revision} if revision else {}
+
+
+@contextmanager
+def reaching(source: str, what: str) -> Iterator[None]:
+    """Keeps transformers' reports off the terminal, and turns a failure into a short message."""
+    logging = import_extra("transformers.utils.logging", "hf")
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    # The hub's own bars, which show downloads, stay.
+    earlier = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | _NO_BAR))
+    try:
+        yield
+    except RunnerError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        advice = "Check model.name: a name on the hub, or a folder made by save_pretrained."
+        if "trust_remote_code" in str(error):
+            reason = "it comes with Python code of its own."
+            advice = "If you trust that code, set model.trust_remote_code=true."
+        raise ConfigError(f"The {what} of {source} can't be loaded: {reason}\n{advice}") from error
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(earlier)
+
+
+_NO_BAR = {"disable": True}
