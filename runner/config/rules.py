@@ -95,6 +95,7 @@ def one_of(*options: str, aliases: dict[str, str] | None = None) -> Rule:
             raise UnwantedError(wanted, f"Did you mean '{match}'?" if match else "")
         return word
 
+    vars(check)["options"] = options  # For shell completion.
     return check
 
 

@@ -1,0 +1,172 @@
+"""Shell completion of runs, groups, options and keys. Typer does commands, flags and the scripts."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+
+# Shells evaluate what they are offered, so a name that would need quoting is not offered.
+_PLAIN = re.compile(r"[\w./=,+~@\[\]-]+")
+_MOST_RUNS = 200
+
+
+@dataclass
+class _Item:
+    value: str
+    help: str | None = None
+    type: str = "plain"
+
+
+def complete(app: typer.Typer) -> None:
+    """Answer the shell, and exit."""
+    in_bash = os.environ["_RUNNER_COMPLETE"] == "complete_bash"
+    if in_bash:
+        _rejoin_words()
+    command: Any = typer.main.get_command(app)
+    for name, subcommand in command.commands.items():
+        arguments = [each for each in subcommand.params if each.param_type_name == "argument"]
+        for argument in arguments:
+            argument.shell_complete = _Completer(name, argument, arguments, in_bash)
+    command.main(prog_name="runner")
+
+
+def _rejoin_words() -> None:
+    """Bash splits `model=cnn` into three words."""
+    pieces = os.environ["COMP_WORDS"].split("\n")[: int(os.environ["COMP_CWORD"]) + 1]
+    if len(pieces) == 1:  # Not from bash's own script, which puts a word on each line.
+        return
+    words = pieces[:1]
+    for before, piece in zip(pieces, pieces[1:], strict=False):
+        if piece in ("=", ":") or (before in ("=", ":") and piece):
+            words[-1] += piece
+        else:
+            words.append(piece)
+    # A flag's value is completed as a word of its own.
+    if words[-1].startswith("-") and "=" in words[-1]:
+        words[-1:] = words[-1].split("=", 1)
+    os.environ["COMP_WORDS"] = shlex.join(word.replace("'", "").replace('"', "") for word in words)
+    os.environ["COMP_CWORD"] = str(len(words) - 1)
+
+
+@dataclass
+class _Completer:
+    command: str
+    argument: Any
+    arguments: list[Any]
+    in_bash: bool
+
+    def __call__(self, context: Any, typed: str) -> list[_Item]:
+        offers: list[str] = []
+        with suppress(Exception):  # A broken config must not spill over the command line.
+            offers += self._offers(context, typed)
+        offers = [o for o in dict.fromkeys(offers) if o.startswith(typed) and _PLAIN.fullmatch(o)]
+        # Bash replaces only what follows the last `=`.
+        start = typed.rfind("=") + 1 if self.in_bash else 0
+        return [_Item(offer[start:]) for offer in offers]
+
+    def _offers(self, context: Any, typed: str) -> Iterator[str]:
+        takes = str(self.argument.metavar)
+        given = [context.params.get(each.name) or () for each in self.arguments]
+        words = [word for each in given for word in ([each] if isinstance(each, str) else each)]
+        run = next((w for w in words if "=" not in w and w[:1] not in "~-"), None)
+        if "=" not in typed and ("RUN" in takes or self.command == "ls"):
+            if not (run and "OVERRIDES" in takes):
+                yield from _runs(typed, only_sweeps=self.command == "ls")
+        if "OVERRIDES" in takes:
+            yield from _overrides(context.params, run, [w for w in words if w != run], typed)
+
+
+def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
+    from runner.store.entries import Entry
+    from runner.store.places import folders_here, folders_under
+
+    if "/" in typed:  # Where this finds none, the shell offers folders.
+        parent = typed.rpartition("/")[0]
+        yield from (f"{parent}/{f.name}" for f in folders_under(Path(parent or "/"), depth=1))
+        return
+    entries = [Entry.identify(folder) for folder in folders_here()]
+    entries = [entry for entry in entries if entry.kind == "sweep" or not only_sweeps]
+    names = [entry.name for entry in entries]
+    offers = ["last"] if entries and not only_sweeps else []
+    for entry in sorted(entries, key=lambda entry: entry.created, reverse=True):
+        is_unique = names.count(entry.name) == 1
+        offers += [entry.name] if is_unique else []
+        offers += [entry.id] if typed or not is_unique else []
+        offers += [str(entry.path)] if typed or entry.id not in entry.path.name else []
+    yield from [offer for offer in offers if offer.startswith(typed)][:_MOST_RUNS]
+
+
+def _overrides(
+    flags: dict[str, Any], run: str | None, words: list[str], typed: str
+) -> Iterator[str]:
+    from runner.config import Composer
+
+    composer = Composer(flags.get("config_dir"), flags.get("config_name"))
+    sources = composer.sources
+    sign = typed[: len(typed) - len(typed.lstrip("+~"))]
+    key, equals, value = typed.removeprefix(sign).partition("=")
+    groups = {group: list(sources.options(group)) for group in sources.groups()}
+    if equals and key in groups:
+        before = re.sub(r"[^\[,]*$", "", value)
+        end = "]" if before.startswith("[") else ""
+        rest = [option for option in groups[key] if option not in re.split(r"[\[,]", before)]
+        yield from (f"{sign}{key}={before}{option}{end}" for option in rest)
+        return
+    settings = _settings(composer, run, words)
+    if equals:
+        yield from (f"{sign}{key}={each}" for each in _values(key, settings.get(key)))
+        return
+    names = [name for name in (*filter(groups.get, groups), *settings) if name.startswith(key)]
+    # One level at a time: `trainer.` first, and then its keys.
+    levels = {name[: name.find(".", len(key)) + 1] or f"{name}=" for name in names}
+    if len(levels) == 1 and len(names) > 1:
+        levels = {f"{name}=" for name in names}
+    if sign == "~":
+        levels = {level.removesuffix("=") for level in levels}
+    elif len(levels) == 1:
+        # Shells put a space after a lone offer. With its values beside it, they stop at the `=`.
+        [name] = names
+        values = groups.get(name) or _values(name, settings[name]) or ["null"]
+        levels = {f"{name}=", *(f"{name}={each}" for each in values)}
+    yield from (sign + level for level in sorted(levels))
+
+
+def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any]:
+    """The keys as they stand after the words so far, which are chosen but never resolved."""
+    from runner.config.tree import flatten
+    from runner.errors import UserError
+    from runner.store.find import locate
+    from runner.store.reading import read_entries
+
+    found = read_entries([locate(run)])[0].settings if run else {}
+    groups = composer.sources.groups()
+    choices = [word for word in words if word.lstrip("+").partition("=")[0] in groups]
+    for tried in () if found else (choices, []):
+        with suppress(UserError):
+            found = found or flatten(composer.compose(tried).tree)
+    return {
+        key: value
+        for key, value in found.items()
+        if key not in groups and not key.startswith("facts.") and not key.endswith("._target_")
+    }
+
+
+def _values(key: str, current: Any) -> list[str]:
+    """A setting's choices, or else the value that it has."""
+    from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
+    from runner.config.tree import lookup
+    from runner.display.listing import setting_text
+
+    if isinstance(current, bool):
+        return ["true", "false"]
+    rule = lookup(SETTINGS | {"hooks": BUILT_IN_HOOKS}, key, None)
+    text = "" if current is None else setting_text(current)
+    return list(getattr(getattr(rule, "rule", rule), "options", ())) or (
+        [text] if _PLAIN.fullmatch(text) else []
+    )

@@ -1,0 +1,127 @@
+"use strict";
+const COLOURS = ["#2563eb", "#ea7317", "#16a05a", "#c0399f", "#dc3545", "#0e9fb5", "#7c4ddb", "#a07d12", "#5f6b7c", "#7fb024"];
+const SOFT = "#5f6b7c";
+const charts = JSON.parse(document.getElementById("charts").textContent);
+const hiddenLooks = new Set();
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const colour = (look) => COLOURS[look % COLOURS.length];
+
+function axis(title, more) {
+  const look = { gridcolor: "#eef1f5", linecolor: "#d5dae2", zeroline: false, automargin: true, exponentformat: "e" };
+  return { title: { text: title, standoff: 8 }, ...look, ...more };
+}
+
+const valueAxis = (title, log) => axis(title, log ? { type: "log", minorloglabels: "complete", nticks: 6 } : { type: "linear" });
+
+function curves(chart, log) {
+  const data = chart.series.map((series) => ({
+    x: series.x, y: series.y, name: series.name,
+    mode: series.x.length < (chart.alone ? 30 : 4) ? "lines+markers" : "lines",
+    line: { color: colour(series.look), width: series.x.length > 300 ? 1.2 : 2, dash: series.look < COLOURS.length ? "solid" : "dot" },
+    marker: { size: 5 },
+    visible: !hiddenLooks.has(series.look),
+    hovertemplate: "%{y:.5~g}",
+  }));
+  const best = { type: "line", x0: chart.best, x1: chart.best, yref: "paper", y0: 0, y1: 1, line: { color: SOFT, width: 1, dash: "dot" } };
+  return [data, {
+    xaxis: axis("step", { showline: true, exponentformat: "SI", hoverformat: ",d" }),
+    yaxis: valueAxis("", log),
+    hovermode: "x unified",
+    showlegend: chart.alone && data.length > 1,
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    shapes: chart.best ? [best] : [],
+  }];
+}
+
+function parameter(chart, log) {
+  const markers = {
+    cut: { symbol: "circle-open", size: 8, color: SOFT },
+    whole: { size: 9, color: COLOURS[0], opacity: 0.65 },
+    best: { symbol: "star", size: 16, color: COLOURS[1], line: { color: "#fff", width: 1 } },
+  };
+  const data = Object.entries(markers).map(([role, marker]) => {
+    const points = chart.points.filter((point) => point.role === role);
+    return {
+      x: points.map((point) => point.x), y: points.map((point) => point.y), text: points.map((point) => point.label),
+      mode: "markers", marker, cliponaxis: false, hovertemplate: "%{text}<br>%{y:.5~g}<extra></extra>",
+    };
+  });
+  const ticks = chart.ticks ? { tickvals: chart.ticks, ticktext: chart.names } : { minorloglabels: "complete", nticks: 8 };
+  const scale = chart.axis === "category" ? { range: [-0.5, chart.ticks.length - 0.5] } : { type: chart.axis };
+  return [data, { xaxis: axis("", { showline: true, ...ticks, ...scale }), yaxis: valueAxis(chart.metric, log), hovermode: "closest" }];
+}
+
+function matrix(chart) {
+  // By position, so that two classes with one name, or names that look like dates, stay apart.
+  const places = chart.labels.map((_, place) => place);
+  const shares = chart.rows.map((row) => {
+    const total = row.reduce((sum, count) => sum + count, 0);
+    return row.map((count) => (total ? count / total : 0));
+  });
+  const text = (count) => (Number.isInteger(count) ? count.toLocaleString("en") : count.toFixed(1));
+  const data = [{
+    type: "heatmap", z: shares, zmin: 0, zmax: 1, showscale: false,
+    xgap: places.length > 40 ? 0 : 1, ygap: places.length > 40 ? 0 : 1,
+    colorscale: [[0, "#f7f9fc"], [0.02, "#dfe9fd"], [0.25, "#a3bff8"], [1, "#1d4ed8"]],
+    text: chart.rows.map((row) => row.map((count) => (count ? text(count) : ""))),
+    texttemplate: places.length <= 20 ? "%{text}" : "", textfont: { size: places.length <= 12 ? 12 : 9 },
+    hovertext: chart.rows.map((row, y) => row.map((count, x) => `${chart.labels[y]}, predicted as ${chart.labels[x]}: ${text(count)}`)),
+    hovertemplate: "%{hovertext} (%{z:.1%})<extra></extra>",
+  }];
+  const shown = places.filter((place) => place % Math.ceil(places.length / 30) === 0);
+  const ticks = { tickvals: shown, ticktext: shown.map((place) => chart.labels[place]), showgrid: false, ticks: "", fixedrange: true };
+  return [data, { xaxis: axis("predicted", ticks), yaxis: axis("true", { ...ticks, autorange: "reversed" }) }];
+}
+
+function draw(element) {
+  const chart = charts[element.dataset.chart];
+  const log = element.parentElement.querySelector(".log")?.checked;
+  const [data, layout] = { curves, parameter, matrix }[chart.kind](chart, log);
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: SOFT };
+  const hoverlabel = { bgcolor: "#fff", bordercolor: "#d5dae2", font: { color: "#1b2330" }, namelength: -1 };
+  const common = { font, hoverlabel, showlegend: false, margin: { l: 44, r: 10, t: 14, b: 30 } };
+  Plotly.react(element, data, { ...common, ...layout }, { responsive: true, displayModeBar: false, showTips: false });
+}
+
+// A chart in a hidden tab has no size yet, so it is drawn when its tab is opened.
+const drawVisible = (root) => all(".chart", root).filter((element) => element.offsetParent).forEach(draw);
+
+function sortBy(head) {
+  const table = head.closest("table");
+  const first = head.dataset.first || "ascending";
+  const other = first === "ascending" ? "descending" : "ascending";
+  const order = head.getAttribute("aria-sort") === first ? other : first;
+  all("th", table).forEach((each) => each.removeAttribute("aria-sort"));
+  head.setAttribute("aria-sort", order);
+  const key = (row) => {
+    const cell = row.cells[head.cellIndex];
+    if ("value" in cell.dataset) return [0, Number(cell.dataset.value), ""];
+    return [["", "-"].includes(cell.textContent) ? 2 : 1, 0, cell.textContent];
+  };
+  const sign = order === "ascending" ? 1 : -1;
+  const collator = new Intl.Collator("en", { numeric: true });
+  const rows = [...table.tBodies[0].rows].map((row) => [key(row), row]);
+  // Missing values stay last, whichever the order.
+  rows.sort(([a], [b]) => a[0] - b[0] || sign * (a[1] - b[1] || collator.compare(a[2], b[2])));
+  rows.forEach(([, row]) => table.tBodies[0].append(row));
+}
+
+all(".sortable th").forEach((head) => head.addEventListener("click", () => sortBy(head)));
+all(".log").forEach((box) => box.addEventListener("change", () => drawVisible(box.closest("figure"))));
+all(".legend button").forEach((button, look) => {
+  button.querySelector("i").style.background = colour(look);
+  button.addEventListener("click", () => {
+    if (!hiddenLooks.delete(look)) hiddenLooks.add(look);
+    button.setAttribute("aria-pressed", !hiddenLooks.has(look));
+    drawVisible(document.getElementById("curves"));
+  });
+});
+all(".tabs button").forEach((tab, chosen, tabs) => tab.addEventListener("click", () => {
+  tabs.forEach((each, place) => each.setAttribute("aria-selected", place === chosen));
+  all("#runs article").forEach((article, place) => { article.hidden = place !== chosen; });
+  drawVisible(document.getElementById("runs"));
+}));
+all(".tree [data-open]").forEach((button) => button.addEventListener("click", () => {
+  all("details", button.closest(".tree")).forEach((each, place) => { each.open = place === 0 || button.dataset.open === "true"; });
+}));
+drawVisible(document);

@@ -1,0 +1,87 @@
+"""Where the runs of a working folder are: under runs/, beside it, or wherever run.dir said."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from runner.store.lock import LOCK_FILE
+
+RUNS = Path("runs")
+_DEEPEST = 4
+
+
+def is_run_or_sweep(path: str | Path) -> bool:
+    """Also one that is half-written or damaged."""
+
+    def has(name: str) -> bool:
+        return os.path.isfile(f"{path}/{name}")  # noqa: PTH113  A Path costs more than the call.
+
+    if has("run.json") or has("sweep.json"):
+        return True
+    return (has(LOCK_FILE) or has("config.yaml")) and (has("result.json") or has("metrics.jsonl"))
+
+
+def folders_under(parent: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    """The runs and sweeps in a folder and its subfolders. A sweep is not entered."""
+    try:
+        with os.scandir(parent) as found:
+            names = sorted(each.name for each in found if each.name[0] != "." and _is_folder(each))
+    except OSError:
+        return
+    for name in names:
+        if is_run_or_sweep(f"{parent}/{name}"):
+            yield parent / name
+        elif depth > 1:
+            yield from folders_under(parent / name, depth - 1)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):
+        return entry.is_dir()
+    return False
+
+
+def folders_here() -> list[Path]:
+    remembered = [path for path in _remembered() if is_run_or_sweep(path)]
+    return distinct([*folders_under(RUNS), *folders_under(Path(), depth=1), *remembered])
+
+
+def distinct(folders: list[Path]) -> list[Path]:
+    """Each folder once, whatever links lead to it."""
+    found: dict[object, Path] = {}
+    for folder in folders:
+        with suppress(OSError):
+            about = folder.stat()
+            found.setdefault((about.st_dev, about.st_ino or folder.resolve()), folder)
+    return list(found.values())
+
+
+def remember(folder: Path) -> None:
+    """Note a run or sweep outside runs/, so that `ls` and `last` know of it. Never fails."""
+    with suppress(OSError, RuntimeError):
+        path = Path(os.path.abspath(folder))  # noqa: PTH100  Links stay as the user named them.
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        is_trial = any((parent / "sweep.json").exists() for parent in path.parents[:2])
+        if shown.parent != RUNS and not is_trial and shown not in _remembered():
+            _list_file().parent.mkdir(parents=True, exist_ok=True)
+            with _list_file().open("a", encoding="ascii") as file:
+                file.write(json.dumps(str(shown)) + "\n")
+
+
+def _list_file() -> Path:
+    """In the cache, since a user who sets run.dir wants no runs/ folder."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
+    cache = Path(os.environ.get("RUNNER_CACHE") or usual).expanduser()
+    return cache / "places" / f"{hashlib.sha256(bytes(Path.cwd())).hexdigest()[:16]}.jsonl"
+
+
+def _remembered() -> list[Path]:
+    paths = []
+    with suppress(OSError, RuntimeError):
+        for line in _list_file().read_bytes().splitlines():
+            with suppress(ValueError, TypeError):
+                paths.append(Path(json.loads(line)))
+    return paths

@@ -1,0 +1,77 @@
+"""config.yaml as flat, plain values, for looking at. A `${...}` in it stays text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.errors import StoreError
+
+_SECTION_START = re.compile(rb"\n(?=[^\s#-])")
+_MOST_KEYS = 20_000  # YAML's aliases let a small file stand for billions.
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    pass
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+class SettingsReader:
+    """Runs have most sections in common, and each is parsed once. That makes a long list quick."""
+
+    def __init__(self) -> None:
+        self._sections: dict[bytes, dict[str, Any]] = {}
+
+    def read(self, path: Path) -> dict[str, Any]:
+        try:
+            text = path.read_bytes()
+            try:
+                return self._by_section(text)
+            except (yaml.YAMLError, ValueError):  # Edited by hand, into a form that doesn't split.
+                return _parse(text)
+        except OSError as error:
+            raise StoreError(f"Can't read {path}: {error.strerror}.") from None
+        except (yaml.YAMLError, ValueError, RecursionError):
+            raise StoreError(f"{path} is damaged: it is not the YAML that runner wrote.") from None
+
+    def _by_section(self, text: bytes) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for section in _SECTION_START.split(text):
+            if section not in self._sections:
+                self._sections[section] = _parse(section)
+            settings.update(self._sections[section])
+        return settings
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    tree = yaml.load(text, _Loader)
+    if not isinstance(tree, dict):
+        raise ValueError("not a mapping")
+    if b"*" in text:
+        _check_size(tree)
+    return flat_settings(tree)
+
+
+def _check_size(tree: Any) -> None:
+    queue = [tree]
+    for node in queue:
+        if isinstance(node, dict | list):
+            queue.extend(node.values() if isinstance(node, dict) else node)
+        if len(queue) > _MOST_KEYS:
+            raise ValueError("too large")
+
+
+def flat_settings(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key. An empty section is left out."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat.update(flat_settings(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
