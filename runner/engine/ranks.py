@@ -81,3 +81,7 @@ class Ranks:
     def whole(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict with its shards put together."""
         return state
+
+    def load_weights(self, model: nn.Module, weights: dict[str, Any]) -> None:
+        """Whole weights, of which a sharded model takes its part."""
+        model.load_state_dict(weights, strict=False)  # Extra state that is no tensor stays.

@@ -23,12 +23,12 @@ class FinalTest(Hook):
         last = None if self.saver.best is None else self.saver.copy_weights(trainer)
         try:
             if self.saver.best is not None:
-                model.load_state_dict(self.saver.best, strict=False)  # Extra state stays.
+                trainer.ranks.load_weights(model, self.saver.best)
             trainer.record(trainer.evaluate(self.data, split="test"))
         finally:
             self.data.close()
             if last is not None:
-                model.load_state_dict(last, strict=False)
+                trainer.ranks.load_weights(model, last)
         for name, artefact in trainer.scores.artefacts().items():
             trainer.publish(f"test/{name}", artefact)
         trainer.flush()
