@@ -56,13 +56,19 @@ hooks: # unit: epoch, step, minute or never. null switches a hook off.
   worst: { rows: 12 } # The worst-predicted validation rows, for the report.
 sweep:
   dir: null
-  sampler: grid
-  trials: null
-  pruner: null
+  sampler: grid # random, tpe
+  trials: null # How many settings to try.
+  minutes: null # After this long, no new setting starts.
+  seed: 0 # The sampler's.
+  pruner: null # asha, median
+  grace: 1 # Evaluations before a trial can be pruned.
   seeds: 1
   folds: 1
   jobs: auto
+  fail_fast: false
   params: {}
+  paired: []
+  exclude: []
 facts: # Filled in once the data is read.
   task: null
   input_shape: null

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from runner.cli.common import ConfigDir, Debug, Json, Overrides, reporting
+from runner.cli.sweep import resume_sweep
 
 
 def resume(
@@ -21,7 +22,10 @@ def resume(
         from runner.cli.words import take_run
         from runner.config import Composer
         from runner.experiment import runs
+        from runner.store.find import find_folder
 
         run, words = take_run([run, *(overrides or [])], required=True)
+        if ((folder := find_folder(run)) / "sweep.json").is_file():
+            resume_sweep(folder, words, report)
         composer = Composer(config_dir) if words else None
         report.finish(runs.resume(run, words, report.output, composer))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from runner.cli import config as config_command
+from runner.cli import sweep as sweep_command
 from runner.cli.common import ConfigDir, ConfigName, Debug, Json, Overrides, reporting
 
 
@@ -29,6 +30,10 @@ def train(
     if cfg is not None:
         return config_command.config(
             overrides, False, resolve, cfg, config_dir, config_name, as_json, debug
+        )
+    if multirun or sweep_command.asks_for_cluster(overrides or []):
+        return sweep_command.sweep(
+            overrides, dry_run, True, config_dir, config_name, as_json, debug
         )
     with reporting(as_json, debug) as report:
         from runner.config import compose

@@ -70,6 +70,9 @@ class Sources(ConfigRepository):
             self._files[name] = _read(path, name.rpartition("/")[0]) if path else None
         return self._files[name]
 
+    def files_read(self) -> dict[str, Path]:
+        return {name: file.path for name, file in self._files.items() if file and file.path}
+
     def load_config(self, config_path: str) -> ConfigResult | None:
         file = self.file(config_path)
         if file is not None and config_path not in self._results:
@@ -106,7 +109,8 @@ class Sources(ConfigRepository):
 
 
 def find(folders: Sequence[Path], name: str) -> Path | None:
-    names = [name] if name.endswith(_SUFFIXES) else [name + suffix for suffix in _SUFFIXES]
+    suffixes = (*_SUFFIXES, *map(str.upper, _SUFFIXES))
+    names = [name] if name.lower().endswith(_SUFFIXES) else [name + end for end in suffixes]
     paths = (folder / each for folder in folders for each in names)
     return next((path for path in paths if path.is_file()), None)
 

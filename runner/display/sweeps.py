@@ -45,10 +45,14 @@ def ranked(sweep: Sweep) -> list[Mapping[str, Any]]:
 def value_text(value: Any) -> str:
     """A parameter's value, as short as it can be and still be told from others."""
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:.6g}"
     if isinstance(value, list):
         return f"[{','.join(map(value_text, value))}]"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def params_text(row: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value_text(value)}" for key, value in row["params"].items())
 
 
 def varied_keys(rows: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -125,10 +129,11 @@ def closing_lines(sweep: Sweep) -> list[Text]:
     by_reason: dict[str, list[Mapping[str, Any]]] = {}
     for trial in trials:
         if trial["status"] == "failed":
-            by_reason.setdefault(trial["error"] or "No reason was recorded.", []).append(trial)
+            reason = trial.get("details") or trial["error"] or "No reason was recorded."
+            by_reason.setdefault(reason, []).append(trial)
     for reason, failed in by_reason.items():
         for trial in failed:
-            params = " ".join(f"{k}={value_text(v)}" for k, v in trial["params"].items())
+            params = params_text(trial)
             label = (f"Trial {trial['number']} failed", "bold red")
             lines.append(Text.assemble(label, literal(f": {params}" if params else "")))
         lines.append(literal("\n".join(f"  {line}" for line in reason.splitlines())))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.engine.processes import CORES_VARIABLE
 from runner.errors import ConfigError
 
 # Below this many multiply-accumulates a batch, waking a second thread costs more than it saves.
@@ -44,6 +45,8 @@ def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> tor
 def usable_cores() -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if (share := os.environ.get(CORES_VARIABLE, "")).isdigit():
+        cores = min(cores or 1, int(share))
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return max(1, min(cores or 1, math.ceil(int(quota) / int(period))))

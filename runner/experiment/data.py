@@ -31,7 +31,9 @@ def read_data(config: Config, rows: SplitRows | None = None) -> tuple[Splits, Sp
     """The splits, and the rows that were dealt to make them. `rows` repeats an earlier deal."""
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with streams.aside(config["split.seed"]):
-        returned = Builder(config).build("data", config["data"])
+        returned = config.prepared
+        if returned is None:
+            returned = Builder(config).build("data", config["data"])
         if isinstance(returned, Splits):
             return returned, {}
         splits = _as_splits(returned)

@@ -1,1 +1,49 @@
-"""Many runs: search space, study and launchers."""
+"""Many runs. `run` and `resume` are the commands as Python functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from runner.display.output import Output
+    from runner.sweep.ledger import SweepResult
+
+__all__ = ["resume", "run"]
+
+
+def run(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    config_name: str | None = None,
+    quiet: bool = False,
+) -> SweepResult:
+    """As `runner sweep`. Returns the content of sweep.json, also if trials failed."""
+    from runner.display.output import Output
+    from runner.sweep import sweeps
+    from runner.sweep.plan import Request
+
+    output = Output(quiet=quiet)
+    request = Request.of(overrides, None if config_dir is None else str(config_dir), config_name)
+    return _shown(sweeps.start(request, output), output)
+
+
+def resume(sweep: str | Path, overrides: Sequence[str] = (), *, quiet: bool = False) -> SweepResult:
+    """As `runner resume`, for a sweep."""
+    from runner.display.output import Output
+    from runner.store.find import find_folder
+    from runner.sweep import sweeps
+
+    output = Output(quiet=quiet)
+    return _shown(sweeps.resume(find_folder(str(sweep)), overrides, output), output)
+
+
+def _shown(result: SweepResult, output: Output) -> SweepResult:
+    from runner.display.sweep_progress import show_leaderboard
+
+    show_leaderboard(output, result)
+    if result.exception is not None:
+        raise result.exception
+    return result

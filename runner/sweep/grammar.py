@@ -1,0 +1,181 @@
+"""From Hydra's sweep grammar, and its YAML counterpart, to a space."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, RangeSweep
+
+from runner.config.overrides import Override, parse_overrides
+from runner.config.sources import Sources
+from runner.errors import ConfigError, did_you_mean
+from runner.sweep.space import (
+    Dimension,
+    Interval,
+    Options,
+    Point,
+    Space,
+    as_text,
+    assigned,
+    identity,
+    matches,
+    params_of,
+)
+
+_PAIRED = (
+    "sweep.paired is a list of keys whose values go together, as in [optimizer,optimizer.lr], or "
+    "a list of rows, as in [{optimizer:sgd,optimizer.lr:0.1},{optimizer:adam,optimizer.lr:0.001}]."
+)
+
+
+def overrides_in(params: Mapping[str, Any], lists_are_choices: bool = True) -> list[Override]:
+    """A YAML mapping as overrides. Text is read as on the command line."""
+    words = []
+    for key, value in _dotted(params):
+        if isinstance(value, list) and lists_are_choices:
+            if not value:
+                raise ConfigError(f"The sweep has no values for {key}. For an empty list: [[]]")
+            value = f"choice({','.join(map(as_text, value))})"
+        words.append(f"{key}={value if isinstance(value, str) else as_text(value)}")
+    return [override for word in words for override in parse_overrides([word])]
+
+
+def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def build_space(
+    swept: Sequence[Override], paired: Any, exclude: Any, sources: Sources, pinned: set[str]
+) -> Space:
+    """`pinned` are keys that the command line gives one value, which no file can vary."""
+    by_key = {override.key: _dimension(override, sources) for override in swept}
+    if not isinstance(paired or [], list):
+        raise ConfigError(_PAIRED)
+    groups = paired if all(isinstance(group, list) for group in paired or ()) else [paired]
+    for group in filter(None, groups or ()):
+        if all(isinstance(key, str) for key in group):
+            by_key[group[0]] = _zipped(group, by_key)
+        elif all(isinstance(row, dict) and row for row in group):
+            rows = _rows(group, sources, pinned)
+            if twice := set(rows.keys) & set(Space(list(by_key.values())).keys):
+                raise ConfigError(f"{min(twice)} is varied in sweep.paired and outside it too.")
+            by_key |= dict.fromkeys(rows.keys[:1], rows)
+        else:
+            raise ConfigError(_PAIRED)
+    space = Space(list(by_key.values()))
+    space.exclusions = _exclusions(exclude or [], space, pinned)
+    if not space.examples():
+        raise ConfigError("sweep.exclude leaves nothing to try.")
+    return space
+
+
+def _dimension(override: Override, sources: Sources) -> Dimension:
+    sign, key, sweep = override.sign, override.key, override.sweep.value()
+    log = "log" in getattr(sweep, "tags", ())
+    if isinstance(sweep, IntervalSweep):
+        whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
+        ends: Any = (sweep.start, sweep.end)
+        return _checked(Interval(sign, key, ends[0], ends[1], log, 1 if whole else None), override)
+    if isinstance(sweep, Glob):
+        group = key.partition("@")[0]
+        if not sources.group_exists(group):
+            raise ConfigError(f"In {override}, glob needs a config group, and {key} is not one.")
+        values = sweep.filter(list(sources.options(group)))
+        if not values:
+            raise ConfigError(f"{override} matches none of: {', '.join(sources.options(group))}.")
+    elif isinstance(sweep, RangeSweep):
+        if not sweep.step:
+            raise ConfigError(f"In {override}, the step can't be 0.")
+        numbers = sweep.range()
+        if isinstance(numbers, range) and len(numbers) > 1 and sweep.step > 0 and not sweep.shuffle:
+            log = log and numbers.step == 1
+            return _checked(
+                Interval(sign, key, numbers[0], numbers[-1], log, numbers.step), override
+            )
+        # Hydra sums binary fractions, which gives 0.30000000000000004.
+        values = [
+            float(f"{value:.12g}") if isinstance(value, float) else value
+            for value in override.sweep.sweep_iterator()
+        ]
+    else:
+        values = [_plain(value) for value in override.sweep.sweep_iterator()]
+    if not values:
+        raise ConfigError(f"{override} gives no values. A range stops before its second number.")
+    return Options([(assigned(sign, key, v),) for v in values], isinstance(sweep, RangeSweep))
+
+
+def _checked(interval: Interval, override: Override) -> Interval:
+    if not interval.low < interval.high:
+        raise ConfigError(f"In {override}, the lower end must come first.")
+    if interval.log and interval.low <= 0:
+        raise ConfigError(f"In {override}, a log scale needs both ends above 0.")
+    return interval
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.text if isinstance(value, QuotedString) else None if value == "None" else value
+
+
+def _listed(dimension: Dimension) -> Sequence[Point]:
+    if isinstance(dimension, Interval) and dimension.step is None:
+        raise ConfigError(
+            f"{dimension.key} is an interval, which can't be paired. List its values."
+        )
+    return dimension.rows
+
+
+def _zipped(keys: list[str], by_key: dict[str, Dimension]) -> Options:
+    for key in keys:
+        if key not in by_key or keys.count(key) > 1:
+            problem = (
+                "twice" if key in by_key else f"but it isn't varied. {did_you_mean(key, by_key)}"
+            )
+            raise ConfigError(f"sweep.paired names '{key}', {problem}")
+    columns = [_listed(by_key[key] if key == keys[0] else by_key.pop(key)) for key in keys]
+    if len(set(map(len, columns))) > 1:
+        counts = (f"{key} has {len(rows)}" for key, rows in zip(keys, columns, strict=True))
+        raise ConfigError(f"Paired keys need as many values each, but {' and '.join(counts)}.")
+    return Options([sum(row, ()) for row in zip(*columns, strict=True)])
+
+
+def _rows(group: list[dict[str, Any]], sources: Sources, pinned: set[str]) -> Options:
+    rows: dict[frozenset[str], Point] = {}
+    for row in group:
+        columns = [
+            _listed(_dimension(o, sources)) if o.sweep else [(assigned(o.sign, o.key, o.value),)]
+            for o in overrides_in(row, lists_are_choices=False)
+            if o.key not in pinned
+        ]
+        points = (sum(parts, ()) for parts in itertools.product(*columns))
+        rows |= {identity(point): point for point in points}
+    return Options(list(rows.values()))
+
+
+def _exclusions(rules: Any, space: Space, pinned: set[str]) -> list[Mapping[str, Any]]:
+    rules = [rules] if isinstance(rules, dict) else rules
+    if not isinstance(rules, list) or not all(isinstance(rule, dict) and rule for rule in rules):
+        raise ConfigError(
+            "sweep.exclude is a list of combinations, as in [{optimizer:sgd,optimizer.lr:0.001}]."
+        )
+    flat = [{key.lstrip("+"): value for key, value in _dotted(rule)} for rule in rules]
+    for key, unwanted in (item for rule in flat for item in rule.items() if item[0] not in pinned):
+        dimension = next((each for each in space.dimensions if key in each.keys), None)
+        if dimension is None:
+            advice = did_you_mean(key, space.keys)
+            raise ConfigError(f"sweep.exclude names '{key}', but it isn't varied. {advice}")
+        if isinstance(dimension, Options):
+            values = [params[key] for params in map(params_of, dimension.rows) if key in params]
+            if not any(matches(value, unwanted) for value in values):
+                raise ConfigError(
+                    f"sweep.exclude has {key}={as_text(unwanted)}, which the sweep never tries. "
+                    f"It tries: {', '.join(dict.fromkeys(map(as_text, values)))}."
+                )
+    return list(flat)
