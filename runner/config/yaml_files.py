@@ -92,6 +92,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
         fix = "Indent with spaces, not tabs."
     elif '"' in line and "\\" in line:
         fix = "In double quotes a backslash is an escape. Put the path in single quotes."
+    elif line.startswith("```"):
+        fix = "Take out the ``` lines, which are Markdown."
     elif "twice" in str(error.problem):
         fix = "Keep one of them."
     else:

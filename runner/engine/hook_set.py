@@ -30,11 +30,11 @@ class HookSet(dict[str, Hook]):
             event: [getattr(hook, event) for hook in self.values() if hook.handles(event)]
             for event in EVENTS
         }
-        self._after_step = [
-            (hook, hook.handles("on_step_end"), hook.handles("on_epoch_end"))
-            for hook in self.values()
-            if any(hook.handles(event) for event in ("on_step_end", "on_epoch_end", "on_due"))
-        ]
+        self._after_step: dict[bool, list[tuple[Hook, bool, bool]]] = {False: [], True: []}
+        for hook in self.values():
+            wants = hook.handles("on_step_end"), hook.handles("on_epoch_end")
+            if any(wants) or hook.handles("on_due"):
+                self._after_step[hook.stage == Stage.CHECKPOINT].append((hook, *wants))
         self._last_due: dict[int, int] = {}
 
     def emit(self, event: str, *arguments: Any) -> None:
@@ -44,18 +44,17 @@ class HookSet(dict[str, Hook]):
     def after_step(self, trainer: Trainer, checkpoint_stage: bool) -> None:
         """Run the hooks before the checkpoint stage, or those in it."""
         counter = trainer.counter
-        for hook, wants_step, wants_epoch in self._after_step:
-            if (hook.stage is Stage.CHECKPOINT) != checkpoint_stage:
-                continue
+        finished = counter.finished
+        for hook, wants_step, wants_epoch in self._after_step[checkpoint_stage]:
             if wants_step:
                 hook.on_step_end(trainer)
             # A budget that ends mid-epoch closes the epoch, though it doesn't complete it.
-            if wants_epoch and (counter.epoch_ended or counter.finished):
+            if wants_epoch and (finished or counter.epoch_ended):
                 hook.on_epoch_end(trainer)
             if hook.schedule is not None and hook.schedule.is_due(counter):
                 self._last_due[id(hook)] = counter.step
                 hook.on_due(trainer)
-            elif hook.due_at_end and trainer.ending:
+            elif (finished or trainer.stop_status) and hook.due_at_end:
                 self._run_at_end(hook, trainer)
 
     def catch_up(self, trainer: Trainer) -> None:

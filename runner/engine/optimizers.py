@@ -1,6 +1,7 @@
 """Building an optimizer that takes the fast path."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,15 @@ class Adam(_Lean, torch.optim.Adam):
         if not all(states):
             self._init_group(group, [], [], [], [], [], [])
         steps = [state["step"] for state in states]
-        torch._foreach_add_(steps, 1)
+        # As views of one tensor, all the step counts go up in a single operation.
+        counts, views = vars(self).setdefault("_counts", {}).get(id(params[0]), (None, ()))
+        if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
+            counts = torch.stack(steps)
+            steps = list(counts.unbind())
+            for state, step in zip(states, steps, strict=True):
+                state["step"] = step
+            vars(self)["_counts"][id(params[0])] = counts, steps
+        counts.add_(1)
         (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
             params,
             grads,

@@ -62,8 +62,11 @@ class Snapshot:
             return {"tensor": self._keep(value if settled else host_copy(value), path)}
         if isinstance(value, dict):
             settled = isinstance(value, Settled)
-            pairs = [
-                [self._encode(key, path, settled), self._encode(item, f"{path}/{key}", settled)]
+            pairs = [  # Most of a state is plain, and a call for each value would double the cost.
+                [
+                    key if type(key) in _PLAIN else self._encode(key, path, settled),
+                    item if type(item) in _PLAIN else self._encode(item, f"{path}/{key}", settled),
+                ]
                 for key, item in value.items()
             ]
             encoded = {"counter" if isinstance(value, collections.Counter) else "dict": pairs}

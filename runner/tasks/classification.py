@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from runner.errors import DataError
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.batches import main_output
-from runner.tasks.losses import Loss, mean_loss
+from runner.tasks.losses import Count, Loss, mean_loss, plain_cross_entropy
 
 
 class Classification(Task):
@@ -20,22 +20,16 @@ class Classification(Task):
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
     ) -> BatchResult:
         logits, labels = output, target
-        if not (output.dim() == 2 and target.dim() == 1 and target.dtype == torch.int64) or (
-            output.shape[1] == 1
-        ):
+        usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
+        if not usual or output.shape[1] == 1:
             logits, labels = _standard_form(output, target)
-        if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss) and logits.shape[-1] == 2:
-            compared = logits[..., 1] - logits[..., 0], labels.to(logits.dtype)
-        elif labels.dim() > 1 and not labels.is_floating_point() and weight is None:
-            compared = logits.flatten(0, -2), labels.flatten()  # Faster than moving the class axis.
-        else:
-            compared = logits.movedim(-1, 1) if logits.dim() > 2 else logits, labels
         try:
-            value, count = mean_loss(loss, *compared, weight)
+            quick = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
+            value, count = quick or _class_mean(loss, logits, labels, weight)
         except (IndexError, RuntimeError, ValueError):
             _explain(logits, labels, loss)
             raise
-        if labels.is_floating_point():
+        if not usual and labels.is_floating_point():
             labels = labels.argmax(-1)  # Evaluators judge soft labels by their likeliest class.
         return BatchResult(value, count, logits, labels, weight)
 
@@ -51,6 +45,18 @@ class Classification(Task):
         if logits.dim() == 1 or logits.shape[1:] == (1,):
             logits = _two_columns(logits)
         return logits.softmax(1 if logits.dim() > 3 else -1)
+
+
+def _class_mean(
+    loss: Loss, logits: Tensor, labels: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Count]:
+    if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss) and logits.shape[-1] == 2:
+        return mean_loss(loss, logits[..., 1] - logits[..., 0], labels.to(logits.dtype), weight)
+    if logits.dim() == 2:
+        return mean_loss(loss, logits, labels, weight)
+    if weight is None:  # Faster than moving the class axis to where torch wants it.
+        return mean_loss(loss, logits.flatten(0, -2), labels.flatten(), None)
+    return mean_loss(loss, logits.movedim(-1, 1), labels, weight)
 
 
 def _two_columns(logit: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from runner.errors import ConfigError
 
 Loss = Callable[..., Tensor]
 Count = Tensor | int
+_nll_loss = torch.ops.aten.nll_loss_forward.default
 
 
 def mean_loss(
@@ -49,14 +50,26 @@ def weighted_mean(sums: Tensor, weight: Tensor | None, items: Count = 1) -> tupl
     return (weight * sums).sum() / (count + (count == 0)), count
 
 
+def plain_cross_entropy(loss: Loss, logits: Tensor, labels: Tensor) -> tuple[Tensor, Count] | None:
+    """The commonest case, by the two kernels that torch uses. They give the count for nothing."""
+    if (
+        type(loss) is nn.CrossEntropyLoss
+        and loss.reduction == "mean"
+        and not loss.label_smoothing
+        and loss._buffers["weight"] is None
+        and logits.dtype is torch.float32
+    ):
+        return _nll_loss(logits.log_softmax(1), labels, None, 1, loss.ignore_index)
+    return None
+
+
 def _class_loss(
     loss: nn.CrossEntropyLoss | nn.NLLLoss, output: Tensor, target: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Count]:
     """torch's mean here is over the class weights of the labels that aren't ignored."""
-    plain = weight is None and loss.weight is None and loss.reduction == "mean"
-    # On a CPU, looking costs less than allowing for it. On other devices it would be a wait.
-    if plain and target.is_cpu and not (target.numpy() == loss.ignore_index).any():
-        return loss(output, target), target.numel()
+    if weight is None and loss.weight is None and loss.reduction == "mean":
+        # With every label ignored this is NaN, but its count and its gradient are 0.
+        return loss(output, target), (target != loss.ignore_index).sum()
     values = unreduced(loss)(output, target).reshape(len(target), -1)
     if loss.reduction == "sum":
         return weighted_mean(values.sum(1), weight)

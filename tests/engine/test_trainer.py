@@ -200,7 +200,7 @@ def test_logged_and_validation_losses_are_means_over_rows():
 
 def test_a_step_that_does_not_log_reads_nothing_from_the_device(monkeypatch):
     reads = []
-    for name in ("item", "tolist", "__float__", "__bool__", "__int__"):
+    for name in ("item", "tolist", "numpy", "__float__", "__bool__", "__int__"):
         original = getattr(torch.Tensor, name)
 
         def noted(tensor, original=original):

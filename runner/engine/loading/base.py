@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from runner.engine.processes import start_loader_worker
+from runner.engine.processes import signals_held, start_loader_worker
 from runner.engine.ranks import Ranks
 from runner.errors import ConfigError, DataError
 
@@ -131,6 +131,11 @@ def worker_pool(dataset: Any, options: LoadOptions, **settings: Any) -> DataLoad
         generator=torch.Generator(),  # Without its own, it draws from the training stream.
         **settings,
     )
+
+
+def begin(pool: DataLoader[Any]) -> Iterator[Any]:
+    with signals_held():
+        return iter(pool)
 
 
 def shut_down(iterator: Any) -> None:

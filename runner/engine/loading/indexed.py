@@ -13,6 +13,7 @@ from runner.engine.loading.base import (
     Loader,
     LoadOptions,
     Piece,
+    begin,
     collated,
     own_part,
     shut_down,
@@ -152,7 +153,7 @@ class DatasetLoader(IndexedLoader):
             self._pool = worker_pool(
                 self._fetcher, self.options, sampler=self._requests, persistent_workers=True
             )
-        return delivered(iter(self._pool), self.options.device)
+        return delivered(begin(self._pool), self.options.device)
 
     def _fetch_here(self, request: tuple[int, list[int], int]) -> Piece:
         with streams.aside():

@@ -17,6 +17,7 @@ from runner.engine.loading.base import (
     Loader,
     LoadOptions,
     Piece,
+    begin,
     collated,
     own_part,
     own_piece,
@@ -191,7 +192,7 @@ class StreamLoader(_Streamed):
             places = {} if self.options.workers else {w: (0, s) for w, (_, s) in places.items()}
         self._places = dict(places)
         reader = _Reader(self.dataset, self.options, epoch, places)
-        source = iter(worker_pool(reader, self.options) if self.options.workers else reader)
+        source = begin(worker_pool(reader, self.options)) if self.options.workers else iter(reader)
         try:
             yield from self._in_turn(source, 0 if places else start)
         finally:

@@ -1,0 +1,119 @@
+"""runner beside other ways to train. Prints Markdown tables.
+
+    python scripts/bench.py [steps] [process] [long] [checkpoint]
+
+Repeats are interleaved, so that a noisy machine hurts every contender alike; figures are medians.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import workloads
+
+HERE = Path(__file__).resolve().parent / "benchmarks"
+CONTENDERS = ("runner", "Lightning", "Ignite", "Accelerate", "Plain loop", "Hand-tuned", "Floor")
+# Whoever tunes by hand tries both, and keeps the better.
+TUNED_THREADS = sorted({1, os.cpu_count() or 1})
+
+
+def steps(options: argparse.Namespace) -> None:
+    workloads.write_arrays(Path(), options.fashion)
+    timings: dict[tuple[str, str], dict[object, list[float]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    with Path("contenders.log").open("w") as log:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+        processes = {
+            name: subprocess.Popen([sys.executable, HERE / "contenders.py", name], **pipes)
+            for name in options.contenders
+        }
+
+    def ask(name: str, workload: str, threads: object) -> float:
+        print(workload, threads, file=processes[name].stdin, flush=True)
+        if not (answer := processes[name].stdout.readline()):
+            sys.exit(f"{name} failed:\n{Path('contenders.log').read_text()[-3000:]}")
+        return float(answer)
+
+    for name in processes:
+        ask(name, "digits", "default")  # Until every import is over, nothing is timed.
+    for _ in range(options.repeats):
+        for workload in options.workloads:
+            for name in processes:
+                for threads in TUNED_THREADS if name in ("Hand-tuned", "Floor") else ["default"]:
+                    timings[workload, name][threads].append(ask(name, workload, threads))
+    for process in processes.values():
+        process.communicate()
+    medians = {key: min(map(statistics.median, by.values())) for key, by in timings.items()}
+    _table(["µs a step (time / runner's)", *processes])
+    for workload in options.workloads:
+        ours = medians[workload, options.contenders[0]]
+        found = [medians[workload, name] for name in processes]
+        _row([workloads.WORKLOADS[workload].title, *(f"{t:,.0f} ({t / ours:.2f})" for t in found)])
+
+
+def process(options: argparse.Namespace) -> None:
+    command = Path(sys.executable).with_name("runner")
+    commands = {
+        "`runner train`": [command, "train"],
+        "The same job in Hydra + Lightning": [sys.executable, HERE / "hydra_lightning.py"],
+        "`runner --help`": [command, "--help"],
+        "`import typer, rich`": [sys.executable, "-c", "import typer, rich"],
+    }
+    measured = defaultdict(list)
+    for _ in range(options.repeats):
+        for title, words in commands.items():
+            measured[title].append(_whole_process(words))
+    _table(["Whole process", "Seconds", "Peak memory, MiB"])
+    for title, runs in measured.items():
+        seconds, memory = map(statistics.median, zip(*runs, strict=True))
+        _row([title, f"{seconds:.2f}", f"{memory:.0f}"])
+
+
+def _whole_process(words: list[object]) -> tuple[float, float]:
+    # Through a small process, as a child's peak memory starts from that of its parent.
+    meter = (
+        "import resource, subprocess, sys, time; began = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+        "print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    seconds, peak = subprocess.check_output([sys.executable, "-c", meter, *map(str, words)]).split()
+    return float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def _table(heads: list[str]) -> None:
+    _row(heads)
+    print("|" + "---|" * len(heads))
+
+
+def _row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["steps", "process", "long", "checkpoint"])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    names = list(workloads.WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    debian = "/usr/share/datasets/fashion-mnist"
+    parser.add_argument("--fashion", type=lambda text: Path(text).resolve(), default=debian)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for part in options.parts:
+            if part in ("steps", "process"):
+                {"steps": steps, "process": process}[part](options)
+            else:
+                subprocess.run([sys.executable, HERE / "endurance.py", part], check=True)
+            print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""Each way to train a workload, in a process of its own.
+
+All but the floor do the same work in an epoch: train with AdamW, score the validation rows for loss
+and accuracy, and save the model and optimizer. Each calls `mark` at the start of every epoch.
+Run as `contenders.py NAME`: it reads "workload threads" lines, and answers with µs a step.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import workloads
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Job:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.size = workloads.WORKLOADS[name].batch_size
+        self.epochs = 1 + workloads.WORKLOADS[name].epochs
+        with np.load(f"{name}.npz") as arrays:
+            self.x, self.y, self.x_val, self.y_val = map(torch.from_numpy, arrays.values())
+        self.marks: list[float] = []
+
+    def mark(self) -> None:
+        self.marks.append(time.perf_counter())
+
+    def loaders(self) -> tuple[DataLoader[Any], DataLoader[Any]]:
+        train = DataLoader(TensorDataset(self.x, self.y), self.size, shuffle=True)
+        return train, DataLoader(TensorDataset(self.x_val, self.y_val), self.size)
+
+    def microseconds(self) -> float:
+        """From the start of the second epoch until the contender has returned."""
+        assert len(self.marks) == self.epochs
+        steps = (self.epochs - 1) * -(-len(self.x) // self.size)
+        return 1e6 * (time.perf_counter() - self.marks[1]) / steps
+
+
+def with_runner(job: Job) -> None:
+    import runner
+    from runner.config import compose
+    from runner.display.output import Output
+    from runner.experiment import runs
+
+    class Mark(runner.Hook):
+        def on_epoch_start(self, trainer: runner.Trainer) -> None:
+            job.mark()
+
+    overrides = [
+        *("model._target_=workloads.model", f"model.name={job.name}"),
+        *("data=arrays", f"data.path={job.name}.npz", f"loader.batch_size={job.size}"),
+        *(f"trainer.epochs={job.epochs}", "trainer.device=cpu"),
+    ]
+    result = runs.train(compose(overrides), Output(), {"mark": Mark()})
+    assert result.status == "finished", result.error
+
+
+def with_lightning(job: Job) -> None:
+    import lightning
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = workloads.model(job.name)
+
+        def on_train_epoch_start(self) -> None:
+            job.mark()
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            loss = cross_entropy(self.net(batch[0]), batch[1])
+            self.log("train/loss", loss)
+            return loss
+
+        def validation_step(self, batch: Any) -> None:
+            logits = self.net(batch[0])
+            self.log("val/loss", cross_entropy(logits, batch[1]))
+            self.log("val/accuracy", (logits.argmax(1) == batch[1]).float().mean())
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(self.parameters())
+
+    logger = lightning.pytorch.loggers.CSVLogger(".")
+    trainer = lightning.Trainer(max_epochs=job.epochs, accelerator="cpu", logger=logger)
+    trainer.fit(Classifier(), *job.loaders())
+
+
+def with_ignite(job: Job) -> None:
+    from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
+    from ignite.handlers import Checkpoint, DiskSaver
+    from ignite.metrics import Accuracy, Loss
+
+    model, (train, val) = workloads.model(job.name), job.loaders()
+    optimizer = torch.optim.AdamW(model.parameters())
+    trainer = create_supervised_trainer(model, optimizer, cross_entropy)
+    scorer = create_supervised_evaluator(model, {"acc": Accuracy(), "loss": Loss(cross_entropy)})
+    saver = DiskSaver("ignite", require_empty=False)
+    trainer.add_event_handler(Events.EPOCH_STARTED, job.mark)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: print(scorer.run(val).metrics))
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, Checkpoint({"model": model, "optimizer": optimizer}, saver)
+    )
+    trainer.run(train, max_epochs=job.epochs)
+
+
+def _score(model: nn.Module, batches: Any) -> None:
+    model.eval()
+    loss: Any = 0
+    right: Any = 0
+    with torch.no_grad():
+        for x, y in batches:
+            logits = model(x)
+            loss += cross_entropy(logits, y, reduction="sum")
+            right += (logits.argmax(1) == y).sum()
+    print(float(loss), int(right))
+    model.train()
+
+
+def _loop(
+    job: Job,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Callable[[], tuple[Any, Any]],
+    backward: Callable[[torch.Tensor], None] = torch.Tensor.backward,
+) -> None:
+    for _ in range(job.epochs):
+        job.mark()
+        train, val = batches()
+        for x, y in train:
+            optimizer.zero_grad()
+            backward(cross_entropy(model(x), y))
+            optimizer.step()
+        _score(model, val)
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "loop.pt")
+
+
+def with_accelerate(job: Job) -> None:
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), workloads.model(job.name)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer, train, val = accelerator.prepare(model, optimizer, *job.loaders())
+    _loop(job, model, optimizer, lambda: (train, val), accelerator.backward)
+
+
+def plain(job: Job) -> None:
+    model = workloads.model(job.name)
+    _loop(job, model, torch.optim.AdamW(model.parameters()), job.loaders)
+
+
+def hand_tuned(job: Job) -> None:
+    def batches() -> tuple[Any, Any]:
+        order = torch.randperm(len(job.x)).split(job.size)
+        train = ((job.x.index_select(0, rows), job.y.index_select(0, rows)) for rows in order)
+        return train, zip(job.x_val.split(job.size), job.y_val.split(job.size), strict=True)
+
+    model = workloads.model(job.name).to(memory_format=torch.channels_last)
+    _loop(job, model, torch.optim.AdamW(model.parameters(), fused=True), batches)
+
+
+def floor(job: Job) -> None:
+    model = workloads.model(job.name).to(memory_format=torch.channels_last)
+    weights, x, y = list(model.parameters()), job.x[: job.size], job.y[: job.size]
+    for _ in range(job.epochs):
+        job.mark()
+        for _ in range(0, len(job.x), job.size):
+            for weight in weights:
+                weight.grad = None
+            cross_entropy(model(x), y).backward()
+
+
+CONTENDERS = {
+    "runner": with_runner,
+    "Lightning": with_lightning,
+    "Ignite": with_ignite,
+    "Accelerate": with_accelerate,
+    "Plain loop": plain,
+    "Hand-tuned": hand_tuned,
+    "Floor": floor,
+}
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Everyone prints as usual, into a log.
+    for line in sys.stdin:
+        workload, threads = line.split()
+        if threads != "default":
+            torch.set_num_threads(int(threads))
+        job = Job(workload)
+        CONTENDERS[sys.argv[1]](job)
+        print(job.microseconds(), file=answers)
