@@ -48,11 +48,20 @@ class Group(Ranks):
 
     def __init__(self, local_rank: int) -> None:
         self.rank, self.size, self.local_rank = dist.get_rank(), dist.get_world_size(), local_rank
-        self._control = dist.new_group(backend="gloo")
-        self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        self._groups: list[Any] = []
+        self._control = self._new_group()
+        self._patient = self._new_group(timedelta(days=1))
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         places = self.gather((socket.gethostname(), cores))
         self.local_size = places.count(places[self.rank])
+
+    def _new_group(self, timeout: timedelta = timedelta(minutes=30)) -> Any:
+        self._groups.append(dist.new_group(backend="gloo", timeout=timeout))
+        return self._groups[-1]
+
+    def close(self) -> None:
+        while self._groups:
+            dist.destroy_process_group(self._groups.pop())
 
     @property
     def store(self) -> dist.Store:
@@ -60,7 +69,7 @@ class Group(Ranks):
         return self._control.get_group_store()
 
     def meet(self, purpose: str, *values: float, advice: str = "") -> tuple[float, ...]:
-        """The largest values. The message has one size, so that a mismatch is an error, not a hang."""
+        """The largest values. Messages have one size, so a mismatch is an error, not a hang."""
         mark = zlib.crc32(purpose.encode())
         padding = [0] * (_MOST_VALUES - len(values))
         message = torch.tensor([mark, -mark, *values, *padding], dtype=torch.float64, device="cpu")

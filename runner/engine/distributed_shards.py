@@ -25,14 +25,14 @@ _SAME_BLOCKS = (
 
 
 class Sharded(Group):
-    """FSDP2. Large blocks are put together one at a time, and the rest for the task's whole call."""
+    """FSDP2. Large blocks are made whole one at a time, and the rest for the task's call."""
 
     sharded = True
 
     def __init__(self, group: Group, device: torch.device) -> None:
         vars(self).update(vars(group))
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-        self._aside = dist.new_group(backend="gloo")
+        self._aside = self._new_group()
         self._roots: dict[nn.Module, Any] = {}
         self._watched: dict[str, Tensor] = {}
         self._used: set[str] = set()

@@ -29,7 +29,7 @@ class Hook:
     due_at_end: bool = False
     """Whether `on_due` is also called after the last step, if that wasn't on the schedule."""
     main_process_only: bool = False
-    """With several processes, whether to run in the first alone, as one that writes files should."""
+    """Of several processes, whether only the first has it, as suits a hook that writes files."""
 
     def __init__(self, schedule: Schedule | None = None) -> None:
         if schedule is not None:

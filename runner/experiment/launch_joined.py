@@ -63,6 +63,7 @@ class Joined:
         else:
             with suppress(RuntimeError):
                 self.group.wait_for_all()  # Until result.json is written.
+                self.group.close()
 
     def plan(self, plan: Callable[[], Job | Result], asked: Any) -> Job | Result:
         requests = self.group.gather(asked)
@@ -105,7 +106,8 @@ class Joined:
         if own.is_cause:
             with suppress(RuntimeError):
                 self.group.store.compare_set(_FAILURE, "", pickle.dumps(own).hex())
-            return error
+            if not isinstance(error, KeyboardInterrupt):  # That may be the launcher clearing up.
+                return error
         deadline = time.monotonic() + 1
         while (posted := self._posted()) is None and time.monotonic() < deadline:
             time.sleep(0.05)

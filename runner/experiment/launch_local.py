@@ -38,6 +38,8 @@ _SECONDS_TO_FOLLOW = 5.0
 
 def run_ranks(job: Job, output: Output, signals: Signals) -> Result:
     """This process keeps the folder's lock, and passes signals on."""
+    if os.name != "posix":
+        raise ConfigError("trainer.devices above 1 needs Linux or macOS. On Windows, use WSL.")
     _require_importable(job)
     size = job.run.config["trainer.devices"]
     with tempfile.TemporaryDirectory(prefix="runner-ranks-") as name:

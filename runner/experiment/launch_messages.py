@@ -58,8 +58,8 @@ class Failure:
         """The same exception if it can be unpickled here, or else one that reads the same."""
         if not self.is_cause and not issubclass(self.base, RunnerError):
             error: BaseException = RunnerError(
-                "Another process of this run ended without a word, or can't be reached. If the "
-                "system killed it, it may have run out of memory."
+                "Another process of this run has ended, or can't be reached. If the system killed "
+                f"it, it may have run out of memory.\nPyTorch says: {self.message.strip()[:400]}"
             )
         else:
             error = self._unpickled() or self._imitated()

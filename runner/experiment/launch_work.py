@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from typing import TYPE_CHECKING
 
 from runner.display.output import Output
 from runner.engine.devices import choose_device
 from runner.engine.distributed import Group, OutOfStepError, Replicated, is_broken_link
+from runner.errors import RunnerWarning
 from runner.experiment.execute import execute
 from runner.experiment.launch_messages import Failure
 from runner.experiment.result import Result
@@ -20,7 +23,7 @@ def work_on(
     job: Job, group: Group, output: Output, signals: Signals
 ) -> tuple[Result | None, BaseException | None]:
     """The result if training began, and the error if the processes didn't end it together."""
-    result = None
+    result, outer = None, sys.exception()
     try:
         result = execute(job, _with_strategy(job, group), output, signals)
         if result.exception is not None and not isinstance(result.exception, Interrupted):
@@ -29,12 +32,18 @@ def work_on(
         result.update(group.gather(dict(result))[0])
     except (Exception, KeyboardInterrupt) as error:
         signals.deliver = lambda _: None
-        return result, _origin(error)
+        return result, _origin(error, outer)
     return result, None
 
 
 def _with_strategy(job: Job, group: Group) -> Group:
     config = job.run.config
+    if (rows := config["loader.batch_size"]) < group.size:
+        message = (
+            f"loader.batch_size counts the rows of all processes together. With {rows}, only that "
+            f"many of the {group.size} have work. Raise it to at least {group.size}."
+        )
+        warnings.warn(message, RunnerWarning, stacklevel=1)
     if config["trainer.strategy"] == "ddp":
         return Replicated(group)
     from runner.engine.distributed_shards import Sharded
@@ -50,8 +59,8 @@ def _is_consequence(error: BaseException) -> bool:
     return is_broken_link(error) or isinstance(error, OutOfStepError)
 
 
-def _origin(error: BaseException) -> BaseException:
+def _origin(error: BaseException, outer: BaseException | None) -> BaseException:
     """Cleaning up after an error may meet a broken group, which must not hide that error."""
-    while _is_consequence(error) and error.__context__ is not None:
-        error = error.__context__
+    while _is_consequence(error) and (earlier := error.__context__) and earlier is not outer:
+        error = earlier
     return error

@@ -1,13 +1,13 @@
 """A checkpoint's sharded tensors: a folder with one safetensors file from each process.
 
 torch.distributed.checkpoint cuts and joins them, through its safetensors storage, as its default
-one keeps a pickle. The folder counts only once the checkpoint's own file, which has its index, does.
+one keeps a pickle. The folder counts only once the checkpoint's own file, with its index, exists.
 """
 
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,10 @@ def write(
             digest = _digest(own)
         files = dict(gather((own.name, digest)))
     except BaseException:
-        remove(partial)
+        remove(scratch)  # Only its own: the others' writes must not fail in turn, and hide why.
+        remove(own)
+        with suppress(OSError):
+            partial.rmdir()
         raise
     if rank == 0:
         with writing(folder):
