@@ -33,12 +33,12 @@ class Scored:
 
 def choose_data(opened: Reopened, trained: Trained, split: str | None) -> Scored:
     config, stored, options = trained.config, opened.run.config, opened.data_options
-    if not (options or "data" in opened.typed or opened.config["data"] != stored["data"]):
+    if not (options or {"data", "data._target_"}.intersection(opened.typed)):
         return _own_split(trained, split)
     same_reader = config["data._target_"] == stored["data._target_"]
-    if split and same_reader and not options.keys() & {"val_path", "test_path"}:
-        if (moved := _if_only_moved(trained, split)) is not None:
-            return moved
+    may_be_own = same_reader and not options.keys() & {"val_path", "test_path"}
+    if split and may_be_own and (moved := _if_only_moved(trained, split)):
+        return moved
     built_in = config["data._target_"].startswith("runner.data.")
     encodes = built_in or (same_reader and trained.inputs["kind"] is not None)
     files = [key for key in _FILE_KEYS if options.get(key)]

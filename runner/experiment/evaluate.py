@@ -12,14 +12,15 @@ from runner.display.text import number
 from runner.engine import evaluation
 from runner.engine.ranks import Ranks
 from runner.engine.scores import Scores
-from runner.errors import ConfigError
+from runner.errors import ConfigError, DataError
 from runner.experiment.data import make_loaders
 from runner.experiment.eval_data import Scored, choose_data
 from runner.experiment.reopening import Reopened
 from runner.experiment.result import Result
 from runner.experiment.setup import build_evaluators, check_arguments
-from runner.experiment.trained import Trained, loaded
+from runner.experiment.trained import Trained, load
 from runner.store.files import strict
+from runner.tasks import batches
 
 _SAME_VALUES = ("evaluators", "data", "loader.workers")
 """Overrides that leave the run's own metrics as they were logged."""
@@ -28,19 +29,22 @@ _SAME_VALUES = ("evaluators", "data", "loader.workers")
 def evaluate(opened: Reopened, output: Output, split: str | None, weights: str | None) -> Result:
     if split not in (None, "val", "test"):
         raise ConfigError(f"split must be val or test, not {split!r}.")
-    with loaded(opened.run, opened.config, weights) as trained:
-        config = trained.config
-        check_arguments(config, ("evaluators",))
-        scores = Scores(build_evaluators(config))
-        scored = choose_data(opened, trained, split)
-        held_out = Splits(None, **{scored.split: scored.data})
-        loader = make_loaders(held_out, config, trained.device, Ranks())[scored.split]
-        try:
-            values = evaluation.evaluate(
-                trained.model, trained.task, loader, scores, config["trainer.precision"]
-            )
-        finally:
-            loader.close()
+    trained = load(opened.run, opened.config, weights)
+    config = trained.config
+    check_arguments(config, ("evaluators",))
+    scores = Scores(build_evaluators(config))
+    scored = choose_data(opened, trained, split)
+    held_out = Splits(None, **{scored.split: scored.data})
+    loader = make_loaders(held_out, config, trained.device, Ranks())[scored.split]
+    try:
+        values = evaluation.evaluate(
+            trained.model, trained.task, loader, scores, config["trainer.precision"]
+        )
+    except RuntimeError:
+        _refuse_other_shape(loader.sample()[0], trained)
+        raise
+    finally:
+        loader.close()
     metrics = strict({f"{scored.split}/{name}": value for name, value in values.items()})
     logged = trained.logged()
     for note in trained.notes:
@@ -64,6 +68,16 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
     result.update(steps=trained.step, epochs=max(epochs, default=trained.task.counter.epoch))
     result.update(metrics=metrics, best=_best(trained, logged))
     return result
+
+
+def _refuse_other_shape(batch: Any, trained: Trained) -> None:
+    """Only a failure tells that the shape matters: many models take several."""
+    first, known = batches.first_tensor(batch), trained.config["facts.input_shape"]
+    if first is not None and known is not None and list(first.shape[1:]) != known:
+        raise DataError(
+            f"A sample of this data has shape {tuple(first.shape[1:])}, but the model was trained "
+            f"on {tuple(known)}, and fails on it."
+        ) from None
 
 
 def _logged_for(trained: Trained, scored: Scored, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:

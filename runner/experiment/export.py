@@ -18,7 +18,7 @@ from runner.experiment.inputs import named_inputs, takes_keywords
 from runner.experiment.prediction_columns import target_names
 from runner.experiment.pretrained import pretrained_folder
 from runner.experiment.reopening import Reopened, checked_output
-from runner.experiment.trained import Trained, loaded
+from runner.experiment.trained import Trained, load
 from runner.store.files import FORMAT, to_json, writing
 from runner.tasks import CTC, batches
 
@@ -71,9 +71,11 @@ def export(
 ) -> dict[str, Any]:
     form = _format(form, file)
     path = checked_output(file or f"model.{form}", opened.run)
+    checked_output(f"{path}.json", opened.run)
     FORMATS[form].require()
     config = opened.config.changed({"trainer.channels_last": False})
-    with loaded(opened.run, config, weights, "cpu") as trained, streams.aside(0):
+    trained = load(opened.run, config, weights, "cpu")
+    with streams.aside(0):
         entries = named_inputs(trained, "runner export")
         model = Plain(trained, list(entries), predictions).eval().requires_grad_(False)
         example = _example(entries, 3)

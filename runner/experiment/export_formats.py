@@ -4,7 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,24 +56,32 @@ def capture(
 ) -> tuple[ExportedProgram, dict[str, list[int]]]:
     """The graph for any batch size, and which of the `varying` axes it leaves free."""
     shapes = tuple({0: Dim.AUTO} | dict.fromkeys(axes, Dim.AUTO) for axes in varying.values())
-    try:
+
+    def attempt(strict: bool) -> tuple[ExportedProgram, list[list[bool]]]:
         with _hushed():
-            program = torch.export.export(model, example, dynamic_shapes=(shapes,))
+            program = torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
+        names = program.graph_signature.user_inputs
+        inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+        return program, [list(map(_is_free, tensor.shape)) for tensor in inputs]
+
+    try:
+        program, free = attempt(strict=False)
     except Exception as error:
         raise _explained(error) from error
-    names = program.graph_signature.user_inputs
-    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-
-    def is_free(size: Any) -> bool:
-        return isinstance(size, torch.SymInt) and not size.node.expr.is_number
-
-    if not all(is_free(tensor.shape[0]) for tensor in inputs):
+    if not all(axes[0] for axes in free):
+        with suppress(Exception):  # Tracing the bytecode keeps len(x) from becoming a constant.
+            program, free = attempt(strict=True)
+    if not all(axes[0] for axes in free):
         raise ExportError(
             "its code fixes the batch size",
-            "Use x.shape[0] for len(x), and no Python loop over a batch's rows.",
+            "Take sizes from x.shape, and use no Python loop over a batch's rows.",
         )
-    pairs = zip(varying.items(), inputs, strict=True)
-    return program, {name: [a for a in axes if is_free(x.shape[a])] for (name, axes), x in pairs}
+    pairs = zip(varying.items(), free, strict=True)
+    return program, {name: [a for a in axes if is_free[a]] for (name, axes), is_free in pairs}
+
+
+def _is_free(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
 def _explained(error: Exception) -> ExportError:

@@ -21,7 +21,7 @@ from runner.experiment.inputs import read_preprocessing
 from runner.experiment.prediction_columns import Columns, Decoder
 from runner.experiment.prediction_files import writer_for
 from runner.experiment.reopening import Reopened, checked_output
-from runner.experiment.trained import Trained, loaded
+from runner.experiment.trained import Trained, load
 from runner.store.files import FORMAT, replacing
 from runner.tasks import batches
 
@@ -37,23 +37,22 @@ def predict(
     path = checked_output(file, opened.run, source)
     writer_class = writer_for(path)
     options = opened.data_options
-    if "data" in opened.typed or "path" in options:
-        key = "data" if "data" in opened.typed else "data.path"
+    for key in {"data", "data._target_", "data.path"}.intersection(opened.typed):
         raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
     if idle := sorted(options.keys() & {"missing_target", "unseen_label"}):
         raise ConfigError(f"data.{idle[0]} would have no effect: runner predict reads no target.")
-    with loaded(opened.run, opened.config, weights) as trained:
-        preprocessing = reading_with(read_preprocessing(trained, "runner predict"), options)
-        samples = preprocessing.inputs(source, _batch_size(opened, trained))
-        rows, names = 0, list[str]()
-        with replacing(path) as partial:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with writer_class(partial) as writer:
-                for columns in _blocks(trained, samples, output):
-                    writer.write(columns)
-                    rows, names = rows + len(columns["prediction"]), list(columns)
-            if not rows:
-                raise DataError(f"{source} holds nothing to predict.")
+    trained = load(opened.run, opened.config, weights)
+    preprocessing = reading_with(read_preprocessing(trained, "runner predict"), options)
+    samples = preprocessing.inputs(source, _batch_size(opened, trained))
+    rows, names = 0, list[str]()
+    with replacing(path) as partial:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with writer_class(partial) as writer:
+            for columns in _blocks(trained, samples, output):
+                writer.write(columns)
+                rows, names = rows + len(columns["prediction"]), list(columns)
+        if not rows:
+            raise DataError(f"{source} holds nothing to predict.")
     for note in trained.notes:
         output.note(note)
     shown = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
@@ -77,10 +76,9 @@ def _batch_size(opened: Reopened, trained: Trained) -> int:
     is_flat = trained.inputs["kind"] in ("table", "arrays", "scaled_arrays") and (
         len(config["facts.input_shape"] or ()) == 1 and trained.task.kind != "language"
     )
-    if is_flat and not any(key.startswith("loader.") for key in opened.typed):
-        if sum(weight.numel() for weight in trained.model.parameters()) < _SMALL_MODEL:
-            return max(size, _LARGE_BATCH)
-    return size
+    is_small = sum(weight.numel() for weight in trained.model.parameters()) < _SMALL_MODEL
+    is_chosen = any(key.startswith("loader.") for key in opened.typed)
+    return max(size, _LARGE_BATCH) if is_flat and is_small and not is_chosen else size
 
 
 def _blocks(trained: Trained, samples: Iterator[Inputs], output: Output) -> Iterator[Columns]:

@@ -14,7 +14,7 @@ from runner.tasks import CTC
 
 Columns = dict[str, Any]
 """Each is a one-dimensional array of floats, or a list of plain values."""
-MOST_PROBABILITIES = 1000
+MOST_COLUMNS = 1000
 
 
 def target_names(trained: Trained) -> list[str] | None:
@@ -41,7 +41,7 @@ class Decoder:
             values = values[:, -1]
             columns = self._classes(values, with_probabilities=False)
         elif kind == "classification" and values.ndim == 2:
-            columns = self._classes(values, values.shape[1] <= MOST_PROBABILITIES)
+            columns = self._classes(values, values.shape[1] <= MOST_COLUMNS)
         elif kind == "classification" and values.ndim > 2:
             axis = 1 if values.ndim > 3 else -1
             columns = {"prediction": self.labels(values.shape[axis])[values.argmax(axis)].tolist()}
@@ -93,9 +93,8 @@ class Decoder:
             flat = values.reshape(-1)
             return {"prediction": flat if flat.dtype.kind == "f" else flat.tolist()}
         columns: Columns = {"prediction": values.tolist()}
-        if self.task.kind == "regression" and values.shape[1:] <= (MOST_PROBABILITIES,):
-            if values.ndim == 2:
-                columns |= _each("prediction", self.targets or range(values.shape[1]), values)
+        if self.task.kind == "regression" and values.ndim == 2 and values.shape[1] <= MOST_COLUMNS:
+            columns |= _each("prediction", self.targets or range(values.shape[1]), values)
         return columns
 
 

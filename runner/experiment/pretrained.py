@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.config import Config
+from runner.errors import ConfigError
 from runner.store.files import writing
 from runner.store.run_folder import RunFolder
 
@@ -21,16 +23,28 @@ def pretrained_folder(folder: RunFolder) -> Path:
 
 
 def keep_pretrained(setup: Setup, folder: RunFolder) -> None:
-    place, source = pretrained_folder(folder), setup.config["data.pretrained"]
-    with writing(place):
-        if setup.config["model._target_"] == _TARGET:
-            settings = copy.deepcopy(setup.model.config)
-            settings.update(_labels(setup))  # type: ignore[operator]
-            settings.save_pretrained(place)  # type: ignore[operator,union-attr]
-        if source and setup.config["data._target_"].startswith("runner.data."):
-            from runner.data.pretrained import save_processor
+    config, place = setup.config, pretrained_folder(folder)
+    is_hf, source = config["model._target_"] == _TARGET, _read_by_data(config)
+    if not (is_hf or source):
+        return
+    from runner.data.pretrained import save_processor
 
-            save_processor(source, place, images=len(setup.config["facts.input_shape"]) == 3)
+    images = len(config["facts.input_shape"] or ()) == 3
+    with writing(place):
+        if is_hf:
+            settings: Any = copy.deepcopy(setup.model.config)
+            settings.update(_labels(setup))
+            settings.save_pretrained(place)
+        if source:
+            save_processor(source, place, images)
+        else:
+            # The user's own data may read ${model.name}, which will lead here from now on.
+            with suppress(ConfigError, OSError):
+                save_processor(config["model.name"], place, images)
+
+
+def _read_by_data(config: Config) -> str | None:
+    return config["data.pretrained"] if config["data._target_"].startswith("runner.") else None
 
 
 def _labels(setup: Setup) -> dict[str, object]:
@@ -55,6 +69,6 @@ def from_run_folder(config: Config, folder: RunFolder) -> Config:
         changes |= {"model.pretrained": False}
         if not config["model.trust_remote_code"]:  # The code stays where it came from.
             changes |= {"model.name": str(place)}
-    if config["data.pretrained"]:
+    if _read_by_data(config):
         changes["data.pretrained"] = str(place)
     return config.changed(changes)

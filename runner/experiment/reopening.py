@@ -39,9 +39,12 @@ class Reopened:
 
     @property
     def data_options(self) -> dict[str, Any]:
-        """The `data.*` settings that the overrides name, with their values."""
-        names = (key.split(".")[1] for key in self.typed if key.startswith("data."))
-        return {name: self.config["data"].get(name) for name in names}
+        """The `data.*` settings that the overrides name, or reach through ${...}."""
+        data, stored = self.config["data"], self.run.config["data"]
+        names = [key.split(".")[1] for key in self.typed if key.startswith("data.")]
+        if not {"data", "data._target_"}.intersection(self.typed):
+            names += [name for name in data if data[name] != stored.get(name)]
+        return {name: data.get(name) for name in names if name not in ("_target_", "pretrained")}
 
 
 def reopen(
@@ -50,8 +53,9 @@ def reopen(
     run = SavedRun.open(name)
     typed = [override.key for override in parse_overrides(words)]
     unread = (*_UNREAD, *["data"] * (command != "eval"))
-    run.config = _without_unset_variables(run.config, unread)
-    config = Composer(config_dir).revise(run.config, words) if words else run.config
+    config = _without_unset_variables(run.config, unread)
+    config = Composer(config_dir).revise(config, words) if words else config
+    run.config = _without_unset_variables(run.config, (*unread, "data"))
     _refuse_idle(typed, config, command)
     if "loader.batch_size" in typed and "loader.eval_batch_size" not in typed:
         config = config.changed({"loader.eval_batch_size": None})
@@ -91,12 +95,17 @@ def checked_output(output: str | Path, run: SavedRun, source: Path | None = None
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is {'a folder' if path.is_dir() else 'no file'}. Give -o a file.")
     if not path.exists():
+        parent = next(folder for folder in path.absolute().parents if folder.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise UserError(f"{parent} is no folder that can be written to. Give -o another file.")
         return path
     given = (value for value in run.reachable(run.config)["data"].values() if type(value) is str)
     kept = {Path(value).expanduser(): "the run's data" for value in given if len(value) < 255}
-    kept |= {
-        file: "a file of the run" for file in vars(run.folder).values() if isinstance(file, Path)
-    }
+    folder = run.folder
+    own = [file for file in vars(folder).values() if isinstance(file, Path)]
+    for inner in (folder.weights("last").parent, folder.checkpoints, folder.path / "pretrained"):
+        own += inner.glob("*")
+    kept |= dict.fromkeys(own, "a file of the run")
     kept |= {} if source is None else {source: "the input"}
     for other, what in reversed(kept.items()):
         if other.exists() and other.samefile(path):

@@ -3,9 +3,9 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -52,18 +52,18 @@ class Trained:
         return rows
 
 
-@contextmanager
-def loaded(
-    run: SavedRun, config: Config, weights: str | None, device: str | None = None
-) -> Iterator[Trained]:
+def load(run: SavedRun, config: Config, weights: str | None, device: str | None = None) -> Trained:
     """`weights` is best or last. None takes the best, or the last if the run has no best."""
     which, notes = _choose_weights(run, weights)
-    # Importing the run's copy of the user's code must not write into the run.
-    was, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        yield _build(run, from_run_folder(run.reachable(config), run.folder), which, device, notes)
-    finally:
-        sys.dont_write_bytecode = was
+    for folder in (run.folder.code, *filter(Path.is_dir, run.folder.code.rglob("*"))):
+        sys.path_importer_cache[str(folder)] = FileFinder(str(folder), (_Uncached, [".py"]))
+    return _build(run, from_run_folder(run.reachable(config), run.folder), which, device, notes)
+
+
+class _Uncached(SourceFileLoader):
+    """Importing the run's copy of the user's code must not write __pycache__ into the run."""
+
+    def set_data(self, *_: Any, **__: Any) -> None: ...
 
 
 def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:

@@ -47,13 +47,9 @@ class WorstRows(Hook):
             and type(trainer.task) in (Classification, MultiLabel, Regression)
         ):
             return
-        model = trainer.task.validation_model(trainer.model)
-        is_current = trainer.monitor.best_step == trainer.counter.step
-        last = None if is_current else self.saver.copy_weights(trainer)
+        precision = autocast(trainer.precision, trainer.device)
         try:
-            if last is not None:
-                trainer.ranks.load_weights(model, best)
-            with autocast(trainer.precision, trainer.device):
+            with self.saver.best_in_place(trainer) as model, precision:
                 table = worst_rows(
                     model,
                     trainer.task,
@@ -67,9 +63,6 @@ class WorstRows(Hook):
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             warnings.warn(f"The worst rows weren't found ({reason}).", RunnerWarning, stacklevel=1)
             return
-        finally:
-            if last is not None:
-                trainer.ranks.load_weights(model, last)
         if table is not None:
             trainer.publish("val/worst", table | {"quiet": True})
 

@@ -55,6 +55,11 @@ class ArrayPreprocessing(Preprocessing):
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
         if not _TABLES.intersection(suffix.lower() for suffix in path.suffixes[-2:]):
+            if path.is_file() and path.suffix.lower() not in (".npy", ".npz"):
+                raise DataError(
+                    f"This model was trained on arrays, and can't read {path}. "
+                    "Give a .npy or .npz file, or a .csv file of numbers."
+                )
             yield from self.batches(ArrayFiles(path).inputs(), batch_size)
             return
         from runner.data.arrays.rows import read_rows

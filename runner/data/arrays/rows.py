@@ -20,8 +20,9 @@ def read_rows(path: Path, shape: Sequence[int | None]) -> Iterator[np.ndarray]:
     names, fixed = source.names, math.prod(size or 1 for size in shape)
     if len(names) % fixed if None in shape else len(names) != fixed:
         raise DataError(
-            f"{path} has {len(names):,} columns, but a sample is {'a multiple of ' * (None in shape)}"
-            f"{fixed:,} numbers. Give only the inputs, in their order, without an id or a target."
+            f"{path} has {len(names):,} columns, but a sample is "
+            f"{'a multiple of ' * (None in shape)}{fixed:,} numbers. "
+            "Give only the inputs, in their order, without an id or a target."
         )
     if list(shape).count(None) > 1:
         raise DataError(f"The shape of a sample can't be told from {path}. Give a .npy file.")

@@ -48,7 +48,8 @@ class SeveralArrays(Preprocessing):
             call = ", ".join(f"{name}=..." for name in self.parts)
             raise DataError(
                 f"The model takes {', '.join(self.parts)}, but {path} has "
-                f"{', '.join(files.names[:10]) or 'no arrays'}. Save them with np.savez(file, {call})."
+                f"{', '.join(files.names[:10]) or 'no arrays'}. "
+                f"Save them with np.savez(file, {call})."
             )
         arrays = {name: files.read(name) for name in self.parts}
         if len(set((rows := {name: len(a.values) for name, a in arrays.items()}).values())) > 1:

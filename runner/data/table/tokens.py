@@ -118,7 +118,8 @@ class TokenPreprocessing(TablePreprocessing):
 
     @classmethod
     def around(cls, table: TablePreprocessing, tokens: Tokens) -> Self:
-        return cls(*(getattr(table, field.name) for field in fields(TablePreprocessing)), tokens)
+        shared = {field.name: getattr(table, field.name) for field in fields(TablePreprocessing)}
+        return cls(**shared, tokens=tokens)
 
     @property
     def width(self) -> int:
@@ -134,7 +135,7 @@ class TokenPreprocessing(TablePreprocessing):
             "pad_id": self.tokens.unpacker().pad,
             "steps": [
                 "trim the cells of `columns`, and normalise them to Unicode NFC",
-                "with several, the first is one text of a pair; the others, joined by spaces, the second",
+                "with several, make a pair of the first, and of the others joined by spaces",
                 "encode with the tokenizer and its special tokens, cut to `max_length`",
                 "pad on the right with `pad_id`; attention_mask is 1 for a token and 0 for padding",
             ],
