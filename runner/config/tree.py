@@ -51,7 +51,8 @@ def differences(old: Tree, new: Tree) -> dict[str, tuple[Any, Any]]:
     """The keys whose values differ, each with (old, new). An empty mapping counts as null."""
     before, after = ({k: v for k, v in flatten(t).items() if v != {}} for t in (old, new))
     keys = [*before, *(key for key in after if key not in before)]
-    return {k: (before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)}
+    pairs = {key: (before.get(key), after.get(key)) for key in keys}
+    return {k: (a, b) for k, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # NaN != NaN
 
 
 def is_within(key: str, *prefixes: str) -> bool:

@@ -167,7 +167,7 @@ class Coordinator:
                     self.progress.warn(f"Trial {order.number} will be resumed. {ending.reason}")
                     self._waiting.appendleft(trial)
                 return None
-            was_told = outcome and not ending.lost
+            was_told = outcome and not (ending.lost or ending.definite)
             reason = (
                 "The process was told to stop, and saved its state." if was_told else ending.reason
             )

@@ -20,6 +20,7 @@ class SweepFolder:
         self.record = self.path / "sweep.json"
         self.journal = self.path / "optuna.journal"
         self.conf = self.path / ".conf"
+        self.jobs = self.path / ".slurm"
         self.lock = FolderLock(self.path)
         self._made: list[Path] = []
 
@@ -83,7 +84,7 @@ class SweepFolder:
 
     def __exit__(self, *_: object) -> None:
         if not self.is_sweep:  # A mistake stopped it before its first trial.
-            for path in (self.conf, self.journal, self.lock.path):
+            for path in (self.conf, self.journal, self.jobs, self.lock.path):
                 remove(path)
             with suppress(OSError):
                 for folder in self._made:

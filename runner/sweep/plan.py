@@ -67,6 +67,7 @@ class Plan:
     def __init__(self, request: Request, now: datetime, files: Path | None = None) -> None:
         """`files` stands in for the config folders that the request names."""
         self.request = request
+        self._parsed: dict[str, Override] = {}
         where = (files, None) if files else (request.config_dir, request.config_name)
         self.composer = SweepComposer(*where, now)
         in_file = request.space or {}
@@ -111,7 +112,14 @@ class Plan:
             raise blamed(error, point) from None
 
     def compose_trial(self, words: list[str], folder: str) -> Config:
-        return self.composer.parsed(parse_overrides(words), words).changed({"run.dir": folder})
+        return self.composer.parsed(self.parse(words), words).changed({"run.dir": folder})
+
+    def parse(self, words: Sequence[str]) -> Point:
+        """Hydra's parser takes milliseconds a word, and trials have most of theirs in common."""
+        for word in words:
+            if word not in self._parsed:
+                self._parsed[word] = parse_overrides([word])[0]
+        return tuple(self._parsed[word] for word in words)
 
     def hide(self, text: str) -> str:
         return without_secrets(text, self.config.environment)

@@ -10,7 +10,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runner.config.overrides import parse_overrides
 from runner.config.tree import is_within
 from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
@@ -18,6 +17,7 @@ from runner.errors import ConfigError
 from runner.experiment import changes, provenance
 from runner.experiment.objects import Builder, make_importable
 from runner.experiment.signals import Interrupted, Signals
+from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
 from runner.sweep import checks
 from runner.sweep.coordinator import Coordinator
@@ -26,7 +26,6 @@ from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Needs
 from runner.sweep.ledger import OVER, Ledger, SweepResult, new_record
 from runner.sweep.plan import LAUNCH_KEYS, Plan, Request
-from runner.sweep.space import Point
 
 _MOST_CHECKED = 500
 """Of a grid's points. Beyond these, only each value is checked, not each combination."""
@@ -41,13 +40,19 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
         name, identifier = _name(plan), new_id()
         path = plan.folder or default_path("runs", name, identifier)
         folder = held.enter_context(SweepFolder(path))
-        if folder.is_sweep:
+        remember(folder.path)
+        if is_old := folder.is_sweep:
             record = folder.read()
             plan = Plan(request, _moment(record))
             _refuse_changes(Plan(_request(record), _moment(record), folder.conf), plan, folder)
         else:
             record = new_record(folder, identifier, name, now)
-        return _carry_out(plan, Ledger(folder, record), output, signals, debug)
+        try:
+            return _carry_out(plan, Ledger(folder, record), output, signals, debug)
+        except ConfigError:
+            if not is_old and all(trial["status"] == "pending" for trial in record["trials"]):
+                folder.record.unlink(missing_ok=True)  # The launcher refused the first trial.
+            raise
 
 
 def resume(
@@ -185,14 +190,10 @@ def _list_grid(plan: Plan, ledger: Ledger) -> None:
     """Add the trials that the plan has and the ledger lacks."""
     if plan.options["seeds"] * plan.options["folds"] > 1:
         for setting in ledger.settings:
-            ledger.add_repeats(setting, plan.repeats(_point(setting)), plan.words)
+            ledger.add_repeats(setting, plan.repeats(plan.parse(setting["overrides"])), plan.words)
     for point in plan.grid() if plan.options["sampler"] == "grid" else ():
         if not ledger.knows(point):
             ledger.add_repeats(ledger.add_setting(point), plan.repeats(point), plan.words)
-
-
-def _point(setting: dict[str, Any]) -> Point:
-    return tuple(parse_overrides(setting["overrides"]))
 
 
 def _trials_left(plan: Plan, ledger: Ledger) -> float:
@@ -209,22 +210,24 @@ def _check(plan: Plan, ledger: Ledger) -> Needs:
     options = plan.options
     # Told so, torch looks for GPUs without starting CUDA, after which no copy of us could use it.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    points = plan.space.examples()
-    points = [(*point, *plan.repeats(point)[0]) for point in points]
-    points += [(*plan.space.examples()[0], *plan.repeats(plan.space.examples()[0])[-1])]
-    examples = [(point, plan.compose(point)) for point in {str(p): p for p in points}.values()]
+    settings = plan.space.examples()
+    points = [(*point, *plan.repeats(point)[0]) for point in settings]
+    points += [(*settings[0], *last) for last in plan.repeats(settings[0])[1:][-1:]]
+    examples = [(point, plan.compose(point)) for point in points]
     grid = plan.grid()[:_MOST_CHECKED] if options["sampler"] == "grid" else []
     checked = examples + [(point, plan.compose(point)) for point in grid]
     metric, mode = checks.check_configs(checked)
     ledger.content.update(metric=metric, mode=mode, sampler=options["sampler"])
     jobs = None if options["jobs"] == "auto" else options["jobs"]
     learns = options["sampler"] == "tpe" or options["pruner"] is not None
-    return Needs(examples, len(ledger.trials) or math.inf, jobs, learns)
+    return Needs(ledger.content["id"], examples, len(ledger.trials) or math.inf, jobs, learns)
 
 
 def _launcher(plan: Plan) -> Launcher:
     make_importable()
-    launcher = Builder(plan.config).build("launcher", plan.config["launcher"]) or Local()
+    builder, node = Builder(plan.config), plan.config["launcher"]
+    builder.check("launcher", node)
+    launcher = builder.build("launcher", node) or Local()
     if not isinstance(launcher, Launcher):
         raise ConfigError("launcher must be local, ray or slurm, as in launcher=ray.")
     return launcher

@@ -56,7 +56,9 @@ def limits(cores: int, devices: int) -> dict[str, str]:
     return found
 
 
-def spawn(order: Order, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+def spawn(
+    order: Order, environment: dict[str, str], home: Path | None = None
+) -> subprocess.Popen[bytes]:
     """Start the trial in a fresh interpreter."""
     program = f"from {__name__} import main; main({os.getpid()})"
     with order.log.open("ab") as log:
@@ -65,6 +67,7 @@ def spawn(order: Order, environment: dict[str, str]) -> subprocess.Popen[bytes]:
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
+            cwd=home,
             env=os.environ | environment,
         )
     with suppress(OSError), process.stdin as pipe:  # type: ignore[union-attr]

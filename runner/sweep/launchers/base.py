@@ -23,6 +23,8 @@ _SIGNAL_ADVICE = {
 class Needs:
     """What the trials ask for. Where they differ, it is the most that any of them does."""
 
+    sweep: str
+    """Its id."""
     examples: Sequence[Example]
     """A few of the trials, with every listed value among them."""
     count: float
@@ -59,6 +61,8 @@ class Ending:
     reason: str
     lost: bool = False
     """Whether the machine was at fault, so that the trial deserves another go."""
+    definite: bool = False
+    """Whether the reason also explains a trial that saved and left on a signal."""
 
     @classmethod
     def of(cls, code: int) -> Ending:

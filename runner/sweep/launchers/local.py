@@ -96,9 +96,13 @@ class Local(Launcher):
         self.learn(answer)
 
     def open(self, folder: SweepFolder, needs: Needs) -> str:
-        if self._gpus:
-            return f"on {len(self._gpus)} GPU{'s' * (len(self._gpus) > 1)}"
-        return f"with {self._cores} core{'s' * (self._cores > 1)} each"
+        gpus, cores = len(self._gpus), self._cores
+        place = (
+            f"on {gpus} GPU{'s' * (gpus > 1)}"
+            if gpus
+            else f"with {cores} core{'s' * (cores > 1)} each"
+        )
+        return place if self.fork else f"{place}, spawned"
 
     def _environment(self, slot: int) -> dict[str, str]:
         if len(self._gpus) < self._devices:

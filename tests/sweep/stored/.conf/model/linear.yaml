@@ -1,0 +1,3 @@
+_target_: torch.nn.Linear
+in_features: ${facts.features}
+out_features: ${facts.outputs}
