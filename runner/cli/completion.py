@@ -12,7 +12,8 @@ from typing import Any
 import typer
 
 # Shells evaluate what they are offered, so a name that would need quoting is not offered.
-_PLAIN = re.compile(r"[\w./=,+~@\[\]-]+")
+# That goes for a closing bracket too, which would make a pattern of a list.
+_PLAIN = re.compile(r"[\w./=,+~@\[-]+")
 _MOST_RUNS = 200
 
 
@@ -114,9 +115,10 @@ def _overrides(
     groups = {group: list(sources.options(group)) for group in sources.groups()}
     if equals and key in groups:
         before = re.sub(r"[^\[,]*$", "", value)
-        end = "]" if before.startswith("[") else ""
+        # In a list, a second offer keeps the shell from adding a space.
+        ends = ("", ",") if before.startswith("[") else ("",)
         rest = [option for option in groups[key] if option not in re.split(r"[\[,]", before)]
-        yield from (f"{sign}{key}={before}{option}{end}" for option in rest)
+        yield from (f"{sign}{key}={before}{option}{end}" for option in rest for end in ends)
         return
     settings = _settings(composer, run, words)
     if equals:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,6 +49,7 @@ def ls(
         from runner.store import selection
         from runner.store.differences import differing_settings
 
+        gc.disable()  # All that is read is kept, so a collection would only cost time.
         places = [w for w in words or [] if not selection.is_condition(w) or _is_folder(w)]
         conditions = [word for word in words or [] if word not in places] + (where or [])
         every = _entries(places, trials)
@@ -104,8 +107,6 @@ def _status_conditions(asked: list[str]) -> list[str]:
 
 def _asked_for(entries: list[Entry], sort: str, conditions: list[str]) -> list[Any]:
     """A column for each metric that the list is sorted or filtered by."""
-    import re
-
     from runner.display.text import number
 
     keys = dict.fromkeys([sort, *(re.split(r"[=!<>]", each)[0].strip() for each in conditions)])

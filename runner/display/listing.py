@@ -1,6 +1,7 @@
 """The lines of `runner ls`. They are laid out here, as a Rich table of 1,000 rows takes seconds."""
 
 import json
+import textwrap
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment, Segments
 from rich.style import Style
+from rich.text import Text
 
 from runner.display.output import Output
 from runner.display.results import STATUS_STYLES
 from runner.display.text import number, printable
-from runner.store.differences import keys_of, labels_of
+from runner.store.differences import keys_of, label_of
 from runner.store.entries import Entry
 
 _UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
@@ -23,6 +25,8 @@ Column = tuple[str, list[str]]
 
 
 def one_line(value: Any) -> str:
+    if isinstance(value, str) and value.isprintable():
+        return value
     return printable(value).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -57,15 +61,12 @@ def progress(entry: Entry) -> str:
 def show_listing(
     output: Output, entries: Sequence[Entry], settings: Sequence[dict[str, Any]], more: list[Column]
 ) -> None:
-    """`more` are columns that were asked for. A terminal's lines are cut to its width."""
+    """`more` are columns that were asked for. A terminal's lines are fitted to its width."""
     now = time.time()
     metrics = {entry.best["metric"] for entry in entries if entry.best}
-    names = [
-        label.removesuffix(f" {e.id}") for e, label in zip(entries, labels_of(entries), strict=True)
-    ]
     columns: list[Column] = [
         ("id", [entry.id or "-" for entry in entries]),
-        ("name", names),
+        ("name", list(map(label_of, entries))),
         ("status", [entry.status for entry in entries]),
         ("age", [age(now - entry.created) for entry in entries]),
         ("steps", [progress(entry) for entry in entries]),
@@ -79,8 +80,12 @@ def show_listing(
     right = range(3, len(columns))
     cells = [_padded(column, place in right, room) for place, column in enumerate(columns)]
     left = None if room is None else room - sum(cell_len(column[0]) + 2 for column in cells)
-    cells += _settings_columns(entries, settings, {name for name, _ in more}, left)
-    _print(output, list(zip(*cells, strict=True)), [entry.status for entry in entries], room)
+    rest, usual = _settings_columns(entries, settings, left)
+    rows = list(zip(*cells, *rest, strict=True))
+    _print(output, rows, [entry.status for entry in entries], room)
+    if usual:
+        footer = Text(one_line(f"Unless given: {usual}"), "dim")
+        (output.line if room is None else output.show)(footer)
 
 
 def _best(entry: Entry, named: bool) -> str:
@@ -105,29 +110,30 @@ def _cut(text: str, width: int) -> str:
 
 
 def _settings_columns(
-    entries: Sequence[Entry], settings: Sequence[dict[str, Any]], shown: set[str], room: int | None
-) -> list[list[str]]:
-    """A column a key where they fit. Otherwise each run's departures from the usual values."""
-    texts = [{k: setting_text(v, 6) for k, v in row.items() if k not in shown} for row in settings]
+    entries: Sequence[Entry], settings: Sequence[dict[str, Any]], room: int | None
+) -> tuple[list[list[str]], str]:
+    """A column a key where they fit. Otherwise each run's departures, and the usual values."""
+    texts = [{key: setting_text(value, 6) for key, value in row.items()} for row in settings]
     keys = keys_of(texts)
     swept = [_swept(entry) for entry in entries]
     if len(keys) <= _MOST_COLUMNS:
-        columns: list[Column] = [(key, [row.get(key, "-") for row in texts]) for key in keys]
+        absent = ["-" if entry.kind == "run" else "" for entry in entries]
+        pairs = list(zip(texts, absent, strict=True))
+        columns: list[Column] = [(key, [row.get(key, no) for row, no in pairs]) for key in keys]
         padded = [_padded(column, False, room and 4 * _WIDEST) for column in columns]
         if room is None or sum(cell_len(column[0]) + 2 for column in padded) - 2 <= room:
-            return [*padded, ["", *map(one_line, swept)]]
-    usual = {key: _commonest([row[key] for row in texts if key in row]) for key in keys}
+            return [*padded, ["", *map(one_line, swept)]], ""
+    usual = {}
+    for key in keys:
+        value, count = Counter(row[key] for row in texts if key in row).most_common(1)[0]
+        # One that some runs lack is always given, or they would seem to have it.
+        if count > 1 and all(key in row for row in texts if row):
+            usual[key] = value
     lines = [
-        text or " ".join(f"{key}={value}" for key, value in row.items() if value != usual[key])
+        text or " ".join(f"{key}={value}" for key, value in row.items() if value != usual.get(key))
         for row, text in zip(texts, swept, strict=True)
     ]
-    return [["settings that stand out", *map(one_line, lines)]]
-
-
-def _commonest(values: list[str]) -> str | None:
-    """None unless most runs have it, so that leaving it out loses nothing."""
-    value, count = Counter(values).most_common(1)[0]
-    return value if count > 1 and 2 * count > len(values) else None
+    return [["settings", *map(one_line, lines)]], " ".join(f"{k}={v}" for k, v in usual.items())
 
 
 def _swept(entry: Entry) -> str:
@@ -145,10 +151,23 @@ def _print(output: Output, rows: list[Any], statuses: list[str], room: int | Non
     segments = [Segment(_cut("  ".join(rows[0]).rstrip(), room) + "\n", Style(bold=True))]
     for row, status in zip(rows[1:], statuses, strict=True):
         rest = room - sum(cell_len(cell) + 2 for cell in row[:3])
+        first, *more = _wrapped("".join(f"{cell}  " for cell in row[3:-1]), row[-1], rest, room)
         segments += [
             Segment(f"{row[0]}  ", Style.parse("cyan")),
             Segment(f"{row[1]}  "),
             Segment(f"{row[2]}  ", Style.parse(status_style(status))),
-            Segment(_cut("  ".join(row[3:]).rstrip(), rest) + "\n"),
+            Segment("".join(f"{line}\n" for line in (_cut(first, rest), *more))),
         ]
     output.console.print(Segments(segments), crop=False)
+
+
+def _wrapped(before: str, last: str, rest: int, room: int) -> list[str]:
+    """The last cell goes on in its own column, or under the name where that is too narrow."""
+    width = rest - cell_len(before)
+    if not last or cell_len(last) <= width:
+        return [(before + last).rstrip()]
+    if width >= _WIDEST:
+        first, *more = textwrap.wrap(last, width, break_on_hyphens=False)
+        return [before + first, *(" " * (room - width) + line for line in more)]
+    lines = textwrap.wrap(last, max(10, room - 12), break_on_hyphens=False)
+    return [before.rstrip(), *(" " * 12 + line for line in lines)]

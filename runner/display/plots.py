@@ -1,7 +1,7 @@
 """Curves in the terminal. plotext draws the lines; names stay with Rich, so they stay text."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -37,13 +37,17 @@ def base_name(metric: str) -> str:
     return rest if split in _SPLITS and rest else metric
 
 
+def mirrors_accuracy(name: str, names: Container[str]) -> bool:
+    return name.endswith("error") and f"{name.removesuffix('error')}accuracy" in names
+
+
 def in_order(names: Iterable[str], monitored: str | None) -> list[str]:
     """The metrics that make curves, the most telling first."""
     names = [name for name in names if name != "epoch" and not name.startswith("test/")]
     first = ("loss", base_name(monitored or "val/loss"))
 
     def rank(name: str) -> tuple[bool, bool, bool, bool]:
-        mirrors = name.endswith("error") and name.removesuffix("error") + "accuracy" in names
+        mirrors = mirrors_accuracy(name, names)
         later = base_name(name) not in first
         return (
             later,
@@ -77,6 +81,8 @@ def run_panels(
     for name in names:
         look = {"train": 1, "test": 2}.get(name.partition("/")[0], 0)
         panels.setdefault(base_name(name), []).append(Series(name, curves[name], look))
+    for series in panels.values():
+        series.sort(key=lambda each: each.look)
     return panels if patterns else dict(list(panels.items())[:_USUAL])
 
 
@@ -102,16 +108,14 @@ def _usual(curves: Mapping[str, Curve], monitored: str | None) -> list[str]:
         name
         for name in in_order(curves, monitored)
         if (name != "lr" or np.ptp(curves[name].values) > 0)
-        and (
-            name == monitored or not name.endswith("error") or name[:-5] + "accuracy" not in curves
-        )
+        and (name == monitored or not mirrors_accuracy(name, curves))
     ]
 
 
 def wants_log(curves: Iterable[Curve]) -> bool:
     """Whether a linear axis would flatten most of what there is to see."""
     values = np.concatenate([curve.values for curve in curves])
-    return bool(values.min() > 0 and values.max() / 20 > np.median(values))
+    return bool(values.min() > 0 and values.max() / 12 > np.median(values))
 
 
 @dataclass

@@ -13,16 +13,18 @@ _INCIDENTAL = ("run", "sweep", "launcher", "facts", "loggers")
 
 def labels_of(entries: Sequence[Entry]) -> list[str]:
     """The shortest names that the user would know them by, no two alike."""
-    labels = [_label(entry) for entry in entries]
-    for longer in (lambda e: f"{_label(e)} {e.id}".strip(), lambda e: str(e.path)):
+    labels = list(map(label_of, entries))
+    for longer in ("{label} {entry.id}", "{entry.path}"):
         counts = Counter(labels)
-        pairs = zip(entries, labels, strict=True)
-        labels = [longer(entry) if counts[label] > 1 else label for entry, label in pairs]
+        labels = [
+            longer.format(label=label, entry=entry).strip() if counts[label] > 1 else label
+            for entry, label in zip(entries, labels, strict=True)
+        ]
     return labels
 
 
-def _label(entry: Entry) -> str:
-    folder = entry.path.absolute().name
+def label_of(entry: Entry) -> str:
+    folder = entry.path.name or entry.path.absolute().name
     if folder.isdecimal() and (entry.path.parent / "sweep.json").exists():
         return f"trial {int(folder)}"
     user_chose_folder = not (entry.id and entry.id in folder)
@@ -56,6 +58,8 @@ def differing_settings(entries: Sequence[Entry], brief: bool = False) -> list[di
     }
     groups = set(keys)
     typed = {key for entry in entries for key in _overridden(entry)}
+    if brief:
+        keys = [key for key in keys if key in typed or not _follows(key, options)]
     derived = {key for entry in entries for key in _derived(entry)} - typed
     for key in _disagreements([entries[number].settings for number in known]):
         section, _, rest = key.partition(".")
@@ -70,12 +74,26 @@ def differing_settings(entries: Sequence[Entry], brief: bool = False) -> list[di
     return [{key: values[key] for key in keys if key in values} for values in merged]
 
 
+def _follows(group: str, options: list[dict[str, Any]]) -> bool:
+    """Whether the choice in this group is only what each run's data brought with it."""
+    if group not in ("task", "evaluators"):
+        return False
+    leads = ("experiment", "data") if group == "task" else ("experiment", "data", "task")
+    pairs = {(str([row.get(lead) for lead in leads]), str(row.get(group))) for row in options}
+    return len(pairs) == len({lead for lead, _ in pairs})
+
+
 def _disagreements(rows: list[dict[str, Any]]) -> list[str]:
     """A key that is absent agrees with one that is null."""
     every: dict[str, Any] = {}
     for row in rows:
         every.update(row)
-    return [key for key, last in every.items() if any(row.get(key) != last for row in rows)]
+    agreed, values = every, list(every.values())
+    for row in rows:
+        if list(map(row.get, agreed)) != values:
+            agreed = {key: value for key, value in agreed.items() if row.get(key) == value}
+            values = list(agreed.values())
+    return [key for key in every if key not in agreed]
 
 
 def _overridden(entry: Entry) -> list[str]:

@@ -24,7 +24,8 @@ def values_of(entry: Entry) -> dict[str, Any]:
     own = {name: getattr(entry, name) for name in ("id", "name", "kind", "status", "steps")}
     own |= {"epochs": entry.epochs, "best": entry.best and entry.best["value"]}
     own |= {"created": entry.created, "age": -entry.created}
-    return entry.settings | entry.metrics | options_of(entry) | own
+    metrics = {name: value for name, value in entry.metrics.items() if name != "lr"}
+    return entry.settings | metrics | options_of(entry) | own
 
 
 def select(entries: list[Entry], conditions: Sequence[str]) -> list[Entry]:

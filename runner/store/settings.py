@@ -9,6 +9,7 @@ import yaml
 from runner.errors import StoreError
 
 _SECTION_START = re.compile(rb"\n(?=[^\s#-])")
+_NESTED = re.compile(rb"([a-z_]+):\n  (\w.*(?:\n  .*)*)\n?")
 _MOST_KEYS = 20_000  # YAML's aliases let a small file stand for billions.
 
 
@@ -22,7 +23,7 @@ _Loader.add_implicit_resolver(
 
 
 class SettingsReader:
-    """Runs have most sections in common, and each is parsed once. That makes a long list quick."""
+    """Runs have most sections and lines in common. Each is parsed once, so a long list is quick."""
 
     def __init__(self) -> None:
         self._sections: dict[bytes, dict[str, Any]] = {}
@@ -43,9 +44,16 @@ class SettingsReader:
         settings: dict[str, Any] = {}
         for section in _SECTION_START.split(text):
             if section not in self._sections:
-                self._sections[section] = _parse(section)
+                self._sections[section] = self._section(section)
             settings.update(self._sections[section])
         return settings
+
+    def _section(self, text: bytes) -> dict[str, Any]:
+        nested = _NESTED.fullmatch(text)
+        if nested is None:
+            return _parse(text)
+        inner = self._by_section(nested[2].replace(b"\n  ", b"\n"))
+        return {f"{nested[1].decode()}.{key}": value for key, value in inner.items()}
 
 
 def _parse(text: bytes) -> dict[str, Any]:

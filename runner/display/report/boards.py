@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.display.listing import setting_text
+from runner.display.plots import mirrors_accuracy
 from runner.display.report.charts import Charts, parameter_chart
 from runner.display.sweeps import ranked, status_counts, value_text, varied_keys
 from runner.display.text import duration, number
@@ -24,17 +25,17 @@ def runs_board(runs: Sequence[Entry], labels: Sequence[str]) -> dict[str, Any]:
     settings = differing_settings(runs, brief=True)
     keys, scores = keys_of(settings), scores_of(runs)
     names = [score["name"] for score in scores]
-    scores = [
-        score
-        for score in scores
-        if not (score["name"].endswith("/error") and f"{score['name'][:-5]}accuracy" in names)
-    ]
-    bests = [score for score in scores if score["name"].startswith("best ")]
-    lasts = scores[len(bests) :]
+    scores = [score for score in scores if not mirrors_accuracy(score["name"], names)]
+    # What matters most comes before the settings, which may take up the rest of the width.
+    leads = [score for score in scores if score["name"].startswith("best ")]
+    for split in ("val/", "test/"):
+        own = [score for score in scores if score["name"].startswith(split)]
+        leads += [score for score in own if not score["name"].endswith("/loss")][:1]
+    lasts = [score for score in scores if score not in leads]
     rows = []
     for place, (run, label) in enumerate(zip(runs, labels, strict=True)):
         values = settings[place]
-        row = [cell(label, look="name"), _status(run.status), *_scores(bests, place)]
+        row = [cell(label, look="name"), _status(run.status), *_scores(leads, place)]
         row += [
             cell(setting_text(values[key], 6) if key in values else "-", values.get(key), "setting")
             for key in keys
@@ -43,7 +44,7 @@ def runs_board(runs: Sequence[Entry], labels: Sequence[str]) -> dict[str, Any]:
     heads = [
         ("run", None),
         ("status", None),
-        *((score["name"], score["mode"]) for score in bests),
+        *((score["name"], score["mode"]) for score in leads),
         *((key, None) for key in keys),
         *((score["name"], score["mode"]) for score in lasts),
         ("steps", None),

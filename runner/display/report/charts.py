@@ -1,12 +1,13 @@
 """The data of the report's charts. report.js gives them their look."""
 
 import html
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from runner.display.plots import base_name, in_order, wants_log
+from runner.display.plots import base_name, in_order, mirrors_accuracy, wants_log
 from runner.display.sweeps import value_text
 from runner.display.text import printable
 from runner.store.curves import Curve
@@ -35,6 +36,7 @@ def curve_charts(
 ) -> dict[str, Any]:
     """For one run, training and validation share a chart. For several, the runs do."""
     names = in_order(dict.fromkeys(name for curves in runs.values() for name in curves), monitored)
+    names = [name for name in names if name == monitored or not mirrors_accuracy(name, names)]
     alone = len(runs) == 1
     panels: dict[str, list[tuple[str, int, Curve]]] = {}
     for name in names:
@@ -47,7 +49,7 @@ def curve_charts(
     shown = []
     for title, lines in panels.items():
         curves_here = [curve for _, _, curve in lines]
-        if title == "lr" and np.ptp(np.concatenate([c.values for c in curves_here])) == 0:
+        if title == "lr" and not any(np.ptp(curve.values) for curve in curves_here):
             continue
         series = [
             {"name": plain(label), "look": look, "x": _short(c.steps, 15), "y": _short(c.values, 6)}
@@ -77,7 +79,7 @@ def parameter_chart(
         axis, ticks = "log" if log else "linear", sorted(set(values))
     else:
         values = [value_text(value) for value in values]
-        axis, ticks = "category", list(dict.fromkeys(values))
+        axis, ticks = "category", sorted(set(values), key=_naturally)
         values = [ticks.index(value) for value in values]
     few = axis == "category" or len(ticks) <= 8
     heights = [point["y"] for point in points]
@@ -95,6 +97,11 @@ def parameter_chart(
             for x, point in zip(values, points, strict=True)
         ],
     )
+
+
+def _naturally(text: str) -> list[Any]:
+    """[32] before [128]."""
+    return [float(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
 def matrix_chart(name: str, artefact: Mapping[str, Any], charts: Charts) -> dict[str, Any]:

@@ -11,21 +11,26 @@ function axis(title, more) {
   return { title: { text: title, standoff: 8 }, ...look, ...more };
 }
 
-const valueAxis = (title, log) => axis(title, log ? { type: "log", minorloglabels: "complete", nticks: 6 } : { type: "linear" });
+function scale(values, log) {
+  if (!log) return { type: "linear" };
+  const [low, high] = values.reduce(([a, b], value) => [Math.min(a, value), Math.max(b, value)], [Infinity, 0]);
+  const decades = Math.log10(high / low);
+  return { type: "log", minorloglabels: "complete", ...(decades > 2 && { dtick: Math.ceil(decades / 8) }) };
+}
 
 function curves(chart, log) {
   const data = chart.series.map((series) => ({
     x: series.x, y: series.y, name: series.name,
     mode: series.x.length < (chart.alone ? 30 : 4) ? "lines+markers" : "lines",
     line: { color: colour(series.look), width: series.x.length > 300 ? 1.2 : 2, dash: series.look < COLOURS.length ? "solid" : "dot" },
-    marker: { size: 5 },
+    marker: { size: series.x.length === 1 ? 8 : 5 },
     visible: !hiddenLooks.has(series.look),
     hovertemplate: "%{y:.5~g}",
   }));
   const best = { type: "line", x0: chart.best, x1: chart.best, yref: "paper", y0: 0, y1: 1, line: { color: SOFT, width: 1, dash: "dot" } };
   return [data, {
     xaxis: axis("step", { showline: true, exponentformat: "SI", hoverformat: ",d" }),
-    yaxis: valueAxis("", log),
+    yaxis: axis("", scale(chart.series.flatMap((series) => series.y), log)),
     hovermode: "x unified",
     showlegend: chart.alone && data.length > 1,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
@@ -46,9 +51,15 @@ function parameter(chart, log) {
       mode: "markers", marker, cliponaxis: false, hovertemplate: "%{text}<br>%{y:.5~g}<extra></extra>",
     };
   });
-  const ticks = chart.ticks ? { tickvals: chart.ticks, ticktext: chart.names } : { minorloglabels: "complete", nticks: 8 };
-  const scale = chart.axis === "category" ? { range: [-0.5, chart.ticks.length - 0.5] } : { type: chart.axis };
-  return [data, { xaxis: axis("", { showline: true, ...ticks, ...scale }), yaxis: valueAxis(chart.metric, log), hovermode: "closest" }];
+  const ticks = chart.ticks && { tickmode: "array", tickvals: chart.ticks, ticktext: chart.names };
+  const across = chart.axis === "category"
+    ? { range: [-0.5, chart.ticks.length - 0.5] }
+    : scale(chart.points.map((point) => point.x), chart.axis === "log");
+  return [data, {
+    xaxis: axis("", { showline: true, ...across, ...ticks }),
+    yaxis: axis(chart.metric, scale(chart.points.map((point) => point.y), log)),
+    hovermode: "closest",
+  }];
 }
 
 function matrix(chart) {

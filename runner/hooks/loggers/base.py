@@ -15,7 +15,7 @@ from typing import Any
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning, StoreError
-from runner.store.files import read_json, write_json
+from runner.store.files import read_json
 from runner.store.run_folder import new_id
 
 Row = dict[str, Any]
@@ -193,17 +193,3 @@ def as_table(artefact: Artefact) -> tuple[list[str], list[list[Any]]] | None:
         counts = [[name, kind, n] for kind in kinds for name, n in graph[f"{kind}s"].items()]
         return ["name", "type", "count"], [*counts, ["parameters", "total", graph["parameters"]]]
     return None
-
-
-class Bookmark:
-    """The first step that a tracker may lack, for those that can't be asked."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "sent.json"
-        self.step = 0
-        with suppress(StoreError, KeyError):
-            self.step = int(read_json(self.path)["step"])
-
-    def move(self, step: int) -> None:
-        self.step = step
-        write_json(self.path, {"step": step}, durable=False)

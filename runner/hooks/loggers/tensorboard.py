@@ -5,11 +5,13 @@ import json
 import re
 import struct
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner.errors import import_extra
-from runner.hooks.loggers.base import Artefact, Bookmark, Row, Tracker, as_table, values_in
+from runner.errors import StoreError, import_extra
+from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
+from runner.store.files import read_json, write_json
 from runner.store.settings import flat_settings
 
 _MOST_IMAGES = 16
@@ -37,7 +39,7 @@ class TensorBoard(Tracker):
             folder = Path(self.dir).expanduser() / f"{slug}-{run.id}"
         _wait_for_a_later_name(folder)
         self._writer = EventFileWriter(str(folder), max_queue_size=1000)
-        self._bookmark = Bookmark(folder)
+        self._bookmark = _Bookmark(folder)
         first = min(self._bookmark.step, run.step + 1)
         self._bookmark.move(first)
         self._last = first - 1
@@ -107,3 +109,17 @@ def _wait_for_a_later_name(folder: Path) -> None:
     """Event files are read in the order of their names, which begin with the time in seconds."""
     if any(folder.glob(f"events.out.tfevents.{int(time.time()):010}.*")):
         time.sleep(1 - time.time() % 1)
+
+
+class _Bookmark:
+    """The first step that the event files may lack."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "sent.json"
+        self.step = 0
+        with suppress(StoreError, KeyError):
+            self.step = int(read_json(self.path)["step"])
+
+    def move(self, step: int) -> None:
+        self.step = step
+        write_json(self.path, {"step": step}, durable=False)

@@ -3,12 +3,18 @@
 import base64
 import io
 import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from runner.errors import ConfigError, RunnerError, import_extra
-from runner.hooks.loggers.base import Artefact, Bookmark, Row, Tracker, as_table, values_in
+from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
 
 _MODES = (None, "online", "offline", "disabled")
+_BLOCK = 32768
+_HEADER = struct.Struct("<IHB")
 
 
 class WandB(Tracker):
@@ -47,7 +53,8 @@ class WandB(Tracker):
         options = dict(self.options)
         if (sweep := run.sweep) and not (options["group"] or known.settings.run_group):
             options["group"] = f"{sweep.get('name')}-{sweep.get('id')}"
-        (run.folder / "wandb").mkdir(parents=True, exist_ok=True)
+        run.folder.mkdir(parents=True, exist_ok=True)
+        held_offline = 0 if online else _steps_held_offline(run.folder / "wandb")
         self._session = wandb.init(
             id=run.id,
             name=run.title,
@@ -60,16 +67,14 @@ class WandB(Tracker):
             settings=wandb.Settings(**quiet),
             **options,
         )
-        self._bookmark = Bookmark(run.folder / "wandb")
         # W&B can't go back, so steps that it has are not sent again.
-        self._first = self._session.step if online else self._bookmark.step
+        self._first = self._session.step if online else held_offline
         self._last = self._first - 1
         return self._first
 
     def send_rows(self, rows: list[Row]) -> None:
         for row in rows:
             self._log(values_in(row), row["step"])
-        self._bookmark.move(max(self._first, self._last))
 
     def _log(self, values: dict[str, Any], step: int) -> None:
         if step >= self._first:
@@ -101,7 +106,32 @@ class WandB(Tracker):
             if session is not None:
                 session.summary["status"] = status
                 session.finish(exit_code=int(status in ("failed", "interrupted", None)))
-                self._bookmark.move(self._last + 1)
         finally:
             if self._owns_service:
                 self._wandb.teardown()  # Its helper process would outlive a forked trial.
+
+
+def _steps_held_offline(folder: Path) -> int:
+    """The step after the last one on disk. A killed run's last seconds never got there."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for file in sorted(folder.glob("offline-run-*/*.wandb"), reverse=True):
+        for raw in reversed(list(_records(file.read_bytes()))):
+            with suppress(Exception):  # At worst, steps are sent twice.
+                if (record := Record.FromString(raw)).HasField("history"):
+                    return int(record.history.step.num) + 1
+    return 0
+
+
+def _records(log: bytes) -> Iterator[bytes]:
+    """W&B has no reader for its file, which is a LevelDB log after a header of its own."""
+    at, record = _HEADER.size, b""
+    while at + _HEADER.size <= len(log):
+        _, size, kind = _HEADER.unpack_from(log, at)
+        at += _HEADER.size + size
+        record += log[at - size : at]
+        if kind in (1, 4) and at <= len(log):  # Whole, or the last piece.
+            yield record
+            record = b""
+        if -at % _BLOCK < _HEADER.size:
+            at += -at % _BLOCK
