@@ -28,6 +28,10 @@ def portable(job: Job) -> Job:
     )
 
 
+class RankError(Exception):
+    """The whole traceback in another process, for --debug and for Python's own report."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An exception with its frames, which a pickle alone would lose."""
@@ -64,8 +68,7 @@ class Failure:
         else:
             error = self._unpickled() or self._imitated()
             error.frames_elsewhere = self.frames  # type: ignore[attr-defined]
-        if not isinstance(error, SyntaxError | KeyboardInterrupt):
-            error.add_note(f"In process {self.rank}:\n{self.report}")
+        error.__cause__ = RankError(f"in process {self.rank}:\n{self.report}")
         return error
 
     def _unpickled(self) -> BaseException | None:

@@ -61,6 +61,8 @@ def _is_consequence(error: BaseException) -> bool:
 
 def _origin(error: BaseException, outer: BaseException | None) -> BaseException:
     """Cleaning up after an error may meet a broken group, which must not hide that error."""
+    if error.__cause__ is not None and is_broken_link(error.__cause__):
+        error = error.__cause__  # It was taken for a mistake in the first batch.
     while _is_consequence(error) and (earlier := error.__context__) and earlier is not outer:
         error = earlier
     return error

@@ -1,4 +1,4 @@
-"""A user's module for the tests of several processes. As a script, it carries out a list of runs."""
+"""A user's module for the tests of several processes. As a script, it makes a list of runs."""
 
 import json
 import os

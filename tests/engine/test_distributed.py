@@ -198,7 +198,9 @@ def test_a_run_moves_between_one_process_ddp_and_fsdp(lab):
 
 def test_a_damaged_shard_sends_both_back_and_only_whole_checkpoints_stay(lab):
     assert lab.read("damaged/run.json")["resumes"][0]["step"] == 4
-    assert "step-00000007.shards is missing or changed" in (lab.path / "damaged/train.log").read_text()
+    assert (
+        "step-00000007.shards is missing or changed" in (lab.path / "damaged/train.log").read_text()
+    )
     lab.assert_same("damaged", "unbroken-fsdp", 0)
     folder = lab.path / "damaged/checkpoints"
     files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}

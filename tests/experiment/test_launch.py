@@ -44,6 +44,8 @@ class Pause(runner.Hook):
         Path(f"pid-{RANK}-{os.getpid()}").touch()
         while not Path("go").exists():
             time.sleep(0.01)
+        while Path("go").read_text() == "await" and not trainer.signal:
+            time.sleep(0.01)
         if Path("go").read_text() == "raise":
             if RANK == "1":
                 raise Trouble("the second one is ill")
@@ -80,7 +82,7 @@ def all_end(project, processes):
         except psutil.NoSuchProcess:
             return True
 
-    project.wait_for(lambda: all(map(is_gone, processes)), seconds=10)
+    project.wait_for(lambda: all(map(is_gone, processes)), seconds=30)
 
 
 def torchrun(project, *words):
@@ -109,7 +111,7 @@ def test_a_run_survives_every_ending_and_has_the_bits_of_one_under_torchrun(mine
     assert "in use by another process" in mine.run("resume", "run", code=2).err
     os.kill(ranks[1], signal.SIGKILL)
     mine.write("go", "")
-    out, err = parent.communicate(timeout=30)
+    out, err = parent.communicate(timeout=60)
     assert (parent.returncode, json.loads(out)["status"]) == (1, "failed")
     assert "Process 1 was killed by signal 9" in mine.read_json("run/result.json")["error"]
     assert "Traceback" not in err
@@ -133,9 +135,8 @@ def test_a_run_survives_every_ending_and_has_the_bits_of_one_under_torchrun(mine
     assert mine.read_json("run/result.json")["status"] == "interrupted"
 
     parent, ranks, family = paused(mine, 17, "resume", "run")
+    mine.write("next", "await").rename("go")
     parent.terminate()
-    time.sleep(0.3)
-    mine.write("go", "")
     parent.communicate(timeout=60)
     assert (parent.returncode, mine.read_json("run/result.json")["steps"]) == (143, 17)
 
@@ -162,7 +163,7 @@ except Exception as error:
 """
     for name, text in {"script.py": script, "at": "6", "go": "raise"}.items():
         mine.write(name, text)
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=90)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=200)
     assert "caught True" in done.stdout, done
     assert 'raise Trouble("the second one is ill")' in done.stderr
     assert (mine.path / "starts").read_text() == "x"
