@@ -122,7 +122,8 @@ class Group(Ranks):
 
     def _broadcast_buffers(self, model: nn.Module) -> None:
         if buffers := list(model.buffers()):
-            dist._broadcast_coalesced(dist.group.WORLD, buffers, _BUCKET_BYTES, 0)
+            everyone: Any = dist.group.WORLD
+            dist._broadcast_coalesced(everyone, buffers, _BUCKET_BYTES, 0)
 
 
 class Around(nn.Module):

@@ -53,7 +53,8 @@ class Sharded(Group):
             # First, or blocks of one size would silently be made up of each other's shards.
             block.register_forward_pre_hook(partial(self._meet_at, name), prepend=True)
             block.register_forward_pre_hook(partial(self._watch, name))
-        root = self._roots[model] = fully_shard(Around(model), mesh=self._mesh)
+        root: Any = fully_shard(Around(model), mesh=self._mesh)
+        self._roots[model] = root
         root.register_forward_pre_hook(lambda *_: self._watch("", model))
         if hasattr(root, "set_reduce_scatter_unused_params"):
             root.set_reduce_scatter_unused_params(True)  # One process's rows may skip a weight.

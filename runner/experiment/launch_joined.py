@@ -81,7 +81,7 @@ class Joined:
                 self.group.gather(Failure.of(error, 0))
                 raise
         sent = planned if planned is None or isinstance(planned, Result) else portable(planned)
-        received = self.group.gather(sent)[0]
+        received: Any = self.group.gather(sent)[0]
         if isinstance(received, Failure):
             raise received.error()
         return planned if self.is_main else received

@@ -1,12 +1,13 @@
 """Saving checkpoints, and the last and best weights."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.engine import state
 from runner.engine.hook import Hook, Stage
@@ -47,7 +48,7 @@ class Checkpoint(Hook):
         self.after_saving: Callable[[Trainer], Callable[[], None]] | None = None
         """Asked at each checkpoint for a job to run once that is safe on disk."""
         self.best: Settled | None = None
-        self._best_is_current = False
+        self._best_is_current: Callable[[], bool] = lambda: False
         self._writer = BackgroundWriter()
 
     def latest(self, ranks: Ranks | None = None) -> dict[str, Any] | None:
@@ -55,7 +56,7 @@ class Checkpoint(Hook):
         ranks, folder = ranks or Ranks(), self.folder.checkpoints
         found = checkpoints.read_latest(folder, ranks.blank) if ranks.is_main else None
         ranks.wait_for_all()
-        step = ranks.gather(found and found["counter"]["step"])[0]
+        step = ranks.gather(None if found is None else found["counter"]["step"])[0]
         if ranks.is_main:
             return found
         unshared = StoreError(
@@ -76,13 +77,14 @@ class Checkpoint(Hook):
         self._writer = BackgroundWriter()
         self._saved_at: int | None = None
         self._is_main = trainer.ranks.is_main
+        self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
         buffers = dict(trainer.model.named_buffers())
         self._unbounded = {name for name, value in buffers.items() if not _is_finite(value)}
         self.folder.path.mkdir(parents=True, exist_ok=True)
         if trainer.monitor.best_step is None:
             self.best = None
-        elif self.best is None or self._best_is_current:
+        elif self.best is None:
             self.best = self.copy_weights(trainer)
         # The files may be from steps after this checkpoint, which a changed setting won't repeat.
         if self.best is not None:
@@ -101,7 +103,6 @@ class Checkpoint(Hook):
 
     def on_due(self, trainer: Trainer) -> None:
         step = self._saved_at = trainer.counter.step
-        self._best_is_current = trainer.monitor.best_step == step
         self._writer.wait("checkpoint")
         captured = state.capture(trainer) | self.extra
         ranks = trainer.ranks
@@ -148,6 +149,20 @@ class Checkpoint(Hook):
         weights = trainer.ranks.whole(model.state_dict())
         return Settled({k: host_copy(v) for k, v in weights.items() if isinstance(v, Tensor)})
 
+    @contextmanager
+    def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
+        """The evaluated model with the best weights in it, or with the last if there are none."""
+        model = trainer.task.validation_model(trainer.model)
+        if self.best is None or self._best_is_current():
+            yield model
+            return
+        last = self.copy_weights(trainer)
+        try:
+            trainer.ranks.load_weights(model, self.best)
+            yield model
+        finally:
+            trainer.ranks.load_weights(model, last)
+
     def _write_weights(self, which: str, weights: dict[str, Tensor], step: int) -> None:
         def write() -> None:
             self._require_finite(weights.items(), step)
@@ -166,11 +181,10 @@ class Checkpoint(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         # Best weights from this very step are in the checkpoint already.
-        return {"best": None if self._best_is_current else self.best}
+        return {"best": None if self._best_is_current() else self.best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = None if state["best"] is None else Settled(state["best"])
-        self._best_is_current = False
 
 
 def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:
@@ -185,6 +199,5 @@ def _is_finite(tensor: Tensor) -> bool:
         tensor = tensor.to_local()
     if tensor.is_cpu and not tensor.is_sparse and tensor.dtype != torch.bfloat16:
         # NumPy, as torch would start a second pool of threads beside the one that trains.
-
         return bool(np.isfinite(tensor.detach().numpy()).all())
     return bool(tensor.to_dense().isfinite().all())

@@ -58,6 +58,7 @@ TWO = ["train", *RUN, "trainer.devices=2", "run.dir=run"]
 
 @pytest.fixture
 def mine(project):
+    project.env["TMPDIR"] = str(project.path)  # A command that is killed can't clear up.
     project.write("mine.py", MINE)
     project.write("conf/data/mine.yaml", "_target_: mine.data")
     return project
@@ -163,7 +164,9 @@ except Exception as error:
 """
     for name, text in {"script.py": script, "at": "6", "go": "raise"}.items():
         mine.write(name, text)
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        [sys.executable, "script.py"], capture_output=True, text=True, timeout=200
+    )
     assert "caught True" in done.stdout, done
     assert 'raise Trouble("the second one is ill")' in done.stderr
     assert (mine.path / "starts").read_text() == "x"
