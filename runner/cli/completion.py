@@ -1,4 +1,4 @@
-"""Shell completion of runs, groups, options and keys. Typer does commands, flags and the scripts."""
+"""Shell completion of runs, groups, options and keys. Typer does the rest."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def _rejoin_words() -> None:
     if len(pieces) == 1:  # Not from bash's own script, which puts a word on each line.
         return
     words = pieces[:1]
-    for before, piece in zip(pieces, pieces[1:], strict=False):
+    for before, piece in pairwise(pieces):
         if piece in ("=", ":") or (before in ("=", ":") and piece):
             words[-1] += piece
         else:
@@ -76,9 +77,9 @@ class _Completer:
         given = [context.params.get(each.name) or () for each in self.arguments]
         words = [word for each in given for word in ([each] if isinstance(each, str) else each)]
         run = next((w for w in words if "=" not in w and w[:1] not in "~-"), None)
-        if "=" not in typed and ("RUN" in takes or self.command == "ls"):
-            if not (run and "OVERRIDES" in takes):
-                yield from _runs(typed, only_sweeps=self.command == "ls")
+        has_its_run = run and "OVERRIDES" in takes
+        if "=" not in typed and ("RUN" in takes or self.command == "ls") and not has_its_run:
+            yield from _runs(typed, only_sweeps=self.command == "ls")
         if "OVERRIDES" in takes:
             yield from _overrides(context.params, run, [w for w in words if w != run], typed)
 

@@ -121,6 +121,6 @@ def _describe(entry: Entry, settings: dict[str, Any]) -> dict[str, Any]:
     from datetime import datetime
 
     created = datetime.fromtimestamp(entry.created).astimezone().isoformat(timespec="milliseconds")
-    described = {"id": entry.id, "name": entry.name, "kind": entry.kind, "created": created}
-    described |= entry.result | {"settings": settings, "notes": entry.notes}
+    described: dict[str, Any] = {"id": entry.id, "name": entry.name, "kind": entry.kind}
+    described |= entry.result | {"created": created, "settings": settings, "notes": entry.notes}
     return described | ({"trials": len(entry.trials)} if entry.kind == "sweep" else {})

@@ -46,7 +46,7 @@ def catch_up(entry: Entry, curves: Mapping[str, Curve]) -> None:
     entry.steps = int(max(curve.steps[-1] for curve in curves.values()))
     entry.metrics = {name: float(curve.values[-1]) for name, curve in curves.items()}
     entry.epochs = int(entry.metrics.pop("epoch", None) or 0)
-    metric = monitored_by(entry)
+    metric = monitored_by(entry) or ""
     if metric in curves and metric.startswith("val/") and (mode := entry.direction(metric)):
         steps, values = curves[metric]
         at = values.argmax() if mode == "max" else values.argmin()

@@ -57,7 +57,7 @@ def _match(name: str, entries: list[Entry]) -> Path | None:
             if len(matches) > _LISTED:
                 lines.append(f"  and {len(matches) - _LISTED:,} more")
             raise UserError(
-                f"'{name}' fits {len(matches):,} runs. Give the id or folder of one (newest first):\n"
+                f"'{name}' fits {len(matches):,} runs. Give one's id or folder, newest first:\n"
                 + "\n".join(lines)
             )
     return None

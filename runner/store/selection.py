@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from runner.errors import UserError, did_you_mean
-from runner.store.differences import options_of
+from runner.store.differences import label_of, options_of
 from runner.store.entries import Entry
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
@@ -23,7 +23,7 @@ def is_condition(word: str) -> bool:
 def values_of(entry: Entry) -> dict[str, Any]:
     own = {name: getattr(entry, name) for name in ("id", "name", "kind", "status", "steps")}
     own |= {"epochs": entry.epochs, "best": entry.best and entry.best["value"]}
-    own |= {"created": entry.created, "age": -entry.created}
+    own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
     metrics = {name: value for name, value in entry.metrics.items() if name != "lr"}
     return entry.settings | metrics | options_of(entry) | own
 
@@ -47,7 +47,8 @@ def _test(condition: str, rows: list[dict[str, Any]]) -> Callable[[dict[str, Any
         raise UserError(f"Runs can be sorted by {key}, but not filtered. Try --limit.")
     wanted = _plain(text)
     if sign not in _ORDERS:
-        return lambda row: _equal(row.get(key), text, wanted) != (sign == "!=")
+        keys = ("name", "label") if key == "name" else (key,)  # The list may show its folder's.
+        return lambda row: any(_equal(row.get(k), text, wanted) for k in keys) != (sign == "!=")
     if not _is_number(wanted):
         raise UserError(f"In '{condition}', {sign} needs a number on its right.")
     return lambda row: _is_number(row.get(key)) and _ORDERS[sign](row[key], wanted)

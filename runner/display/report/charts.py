@@ -72,7 +72,7 @@ def _short(values: np.ndarray, digits: int) -> list[float]:
 def parameter_chart(
     key: str, metric: str, points: Sequence[Mapping[str, Any]], charts: Charts
 ) -> dict[str, Any]:
-    """`points` have the key's `x`, the metric's `y`, a `label`, and a `role`: best, whole or cut."""
+    """Each point has `x`, `y`, a `label`, and a `role`: best, whole or cut."""
     values = [point["x"] for point in points]
     if all(finite(value) is not None for value in values):
         log = min(values) > 0 and max(values) >= 20 * min(values)
@@ -88,7 +88,7 @@ def parameter_chart(
         key,
         kind="parameter",
         axis=axis,
-        log=wants_log([Curve(np.array(heights), np.array(heights))]) if min(heights) > 0 else None,
+        log=max(heights) > 12 * min(heights) if min(heights) > 0 else None,
         metric=plain(metric),
         ticks=list(range(len(ticks))) if axis == "category" else ticks if few else None,
         names=[plain(value_text(tick)) for tick in ticks] if few else None,

@@ -67,7 +67,7 @@ def _tiles(run: Entry, model: dict[str, Any] | None) -> list[tuple[str, str, str
         names = [name for name in run.metrics if name.startswith(f"{split}/")]
         names.sort(key=lambda name: (name.endswith("/loss"), name.endswith("/error")))
         tiles += [(name, number(run.metrics[name]), note) for name in names[:1]]
-    tiles.append(("steps", f"{run.steps:,}", f"{run.epochs:,} epochs"))
+    tiles.append(("steps", f"{run.steps:,}", f"{run.epochs:,} epoch{'s' * (run.epochs != 1)}"))
     if model:
         tiles.append(("parameters", model["parameters"], f"{model['macs']} MACs a sample"))
     return tiles

@@ -15,7 +15,8 @@ function scale(values, log) {
   if (!log) return { type: "linear" };
   const [low, high] = values.reduce(([a, b], value) => [Math.min(a, value), Math.max(b, value)], [Infinity, 0]);
   const decades = Math.log10(high / low);
-  return { type: "log", minorloglabels: "complete", ...(decades > 2 && { dtick: Math.ceil(decades / 8) }) };
+  const dtick = decades > 2.7 ? Math.ceil(decades / 8) : "D2"; // D2 adds the twos and fives.
+  return { type: "log", minorloglabels: "complete", ...(decades > 0.9 && { dtick }) };
 }
 
 function curves(chart, log) {

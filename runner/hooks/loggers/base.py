@@ -14,7 +14,7 @@ from typing import Any
 
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
-from runner.errors import RunnerWarning, StoreError
+from runner.errors import RunnerError, RunnerWarning, StoreError
 from runner.store.files import read_json
 from runner.store.run_folder import new_id
 
@@ -142,7 +142,8 @@ class Tracker(Hook):
             self.close(self._status)
         except BaseException as error:  # A library may well call sys.exit.
             reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
-            self._failure = f"{type(error).__name__}: {reason}".removesuffix(": ")
+            kind = "" if isinstance(error, RunnerError) else type(error).__name__
+            self._failure = ": ".join(filter(None, (kind, reason)))
             self._opened.set()
             with suppress(BaseException):
                 self.close(None)
