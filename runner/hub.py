@@ -32,6 +32,8 @@ def reaching(source: str, what: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         advice = "Check model.name: a name on the hub, or a folder made by save_pretrained."
+        if what != "config":
+            advice += " data=table needs a text model, and data=images an image model."
         if "trust_remote_code" in str(error):
             reason = "it comes with Python code of its own."
             advice = "If you trust that code, set model.trust_remote_code=true."

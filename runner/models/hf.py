@@ -1,7 +1,8 @@
 """A Hugging Face text or image model, with a head for the run's targets."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,10 +35,12 @@ def load_classifier(
         setattr(settings, key, value)
     if settings.num_labels != outputs:
         settings.num_labels = outputs
-    for_images = hasattr(settings, "num_channels")
-    if for_images:
-        auto = transformers.AutoModelForImageClassification
-        _check_images(name, settings.num_channels, input_shape)
+    # A model of both, such as CLIP, classifies images if it is given images.
+    has_both = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
+    hook: Callable[..., Call] = _cut_padding
+    if channels := getattr(settings.vision_config if has_both else settings, "num_channels", None):
+        auto, hook = transformers.AutoModelForImageClassification, partial(_fit_channels, channels)
+        _check_images(name, channels, input_shape)
     else:
         auto = transformers.AutoModelForSequenceClassification
         if getattr(settings, "pad_token_id", None) is None:  # As the data pads.
@@ -51,7 +54,7 @@ def load_classifier(
             model = auto.from_config(
                 settings, dtype=torch.float32, trust_remote_code=trust_remote_code
             )
-    model.register_forward_pre_hook(_fit_channels if for_images else _cut_padding, with_kwargs=True)
+    model.register_forward_pre_hook(hook, with_kwargs=True)
     return model.train()
 
 
@@ -87,10 +90,10 @@ def _check_images(name: str, channels: int, shape: Sequence[int] | None) -> None
         )
 
 
-def _fit_channels(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _fit_channels(channels: int, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Grey images, such as MNIST's, are repeated in each channel."""
     if args and args[0].shape[1] == 1:
-        args = (args[0].expand(-1, model.config.num_channels, -1, -1), *args[1:])
+        args = (args[0].expand(-1, channels, -1, -1), *args[1:])
     return args, kwargs
 
 
