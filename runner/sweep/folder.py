@@ -33,7 +33,8 @@ class SweepFolder:
 
     def read(self) -> dict[str, Any]:
         """sweep.json, with every `dir` where the folder is now."""
-        sweep = read_json(self.record) | {"dir": str(self.path)}
+        sweep = read_json(self.record)
+        sweep["dir"] = str(self.path)
         for row in filter(None, (*sweep["trials"], sweep["best"])):
             row["dir"] = str(self.path / re.split(r"[/\\]", row["dir"])[-1])
         return sweep

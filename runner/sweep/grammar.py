@@ -37,7 +37,18 @@ def overrides_in(params: Mapping[str, Any], lists_are_choices: bool = True) -> l
                 raise ConfigError(f"The sweep has no values for {key}. For an empty list: [[]]")
             value = f"choice({','.join(map(as_text, value))})"
         words.append(f"{key}={value if isinstance(value, str) else as_text(value)}")
-    return [override for word in words for override in parse_overrides([word])]
+    return [override for word in words for override in parse_sweeps([word])]
+
+
+def parse_sweeps(words: Sequence[str]) -> list[Override]:
+    """As `parse_overrides`, but commas also part text that Hydra can't read, such as `é,è`."""
+    found = parse_overrides([word.replace(",\xa0", ", ") for word in words])
+    for number, override in enumerate(found):
+        text = override.text or ""
+        if override.value == text and "," in text and "${" not in text and "(" not in text:
+            parts = ",".join(as_text(part.strip()) for part in text.split(","))
+            (found[number],) = parse_overrides([f"{override.sign}{override.key}={parts}"])
+    return found
 
 
 def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -80,6 +91,7 @@ def _dimension(override: Override, sources: Sources) -> Dimension:
         whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
         ends: Any = (sweep.start, sweep.end)
         return _checked(Interval(sign, key, ends[0], ends[1], log, 1 if whole else None), override)
+    values: list[Any]
     if isinstance(sweep, Glob):
         group = key.partition("@")[0]
         if not sources.group_exists(group):

@@ -139,7 +139,9 @@ class Ledger:
     def save(self, command: Callable[[list[str]], str], durable: bool = False) -> None:
         scored = [s for s in ranked(self.content) if s["mean"] is not None]
         finished = [setting for setting in scored if setting["status"] == "finished"]
-        self.content["best"] = self._best(finished[0], command) if finished else None
+        self.content["best"] = (
+            self._best(self.settings[finished[0]["number"]], command) if finished else None
+        )
         self.content["importance"] = importance(
             [setting["params"] for setting in finished], [setting["mean"] for setting in finished]
         )

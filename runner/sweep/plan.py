@@ -1,6 +1,7 @@
 """What a command asks a sweep to do."""
 
 import itertools
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ from runner.config.yaml_files import read_yaml
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.failures import without_secrets
 from runner.sweep.composing import SweepComposer
-from runner.sweep.grammar import build_space, overrides_in
+from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
 from runner.sweep.space import Interval, Point, as_text, assigned, identity
 
 LAUNCH_KEYS = ("sweep", "launcher", "run.dir")
 """These say how the sweep runs, and are no part of a trial's overrides."""
 _SPACE_KEYS = ("params", "paired", "exclude")
+_SPACE_FILE = re.compile(r"[^=]+\.ya?ml", re.IGNORECASE)
 _LARGEST_GRID = 100_000
 
 
@@ -40,7 +42,7 @@ class Request:
         cls, words: Sequence[str], config_dir: str | None = None, config_name: str | None = None
     ) -> "Request":
         parse_overrides(words if isinstance(words, str) else [])  # Refuses one long string.
-        files = [word for word in words if "=" not in word and word.endswith((".yaml", ".yml"))]
+        files = [word for word in words if _SPACE_FILE.fullmatch(word)]
         if len(files) > 1:
             raise ConfigError(f"A sweep takes one search space, not {' and '.join(files)}.")
         overrides = parse_overrides([word for word in words if word not in files])
@@ -68,11 +70,11 @@ class Plan:
         """`files` stands in for the config folders that the request names."""
         self.request = request
         self._parsed: dict[str, Override] = {}
-        where = (files, None) if files else (request.config_dir, request.config_name)
-        self.composer = SweepComposer(*where, now)
+        name = None if files else request.config_name
+        self.composer = SweepComposer(files or request.config_dir, name, now)
         in_file = request.space or {}
         given = [assigned("", f"sweep.{k}", v) for k, v in in_file.items() if k not in _SPACE_KEYS]
-        given = _last_of_each([*given, *parse_overrides(request.overrides)])
+        given = _last_of_each([*given, *parse_sweeps(request.overrides)])
         swept = [o for o in given if o.sweep and not is_within(o.key, "sweep.params")]
         fixed = [override for override in given if override not in swept]
         section = self.composer.sweep_section(fixed)

@@ -6,12 +6,14 @@ import subprocess
 import sys
 import tempfile
 
+import optuna
 import psutil
 import pytest
 
 import runner
 from runner.errors import ConfigError
 from runner.sweep.launchers import shipping
+from runner.sweep.study import NAME, storage_at
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -82,6 +84,8 @@ def test_ray_survives_the_loss_of_a_worker(toy, ray_home):
     assert toy.statuses(stored) == ["finished", "finished", "failed"]
     assert "SIGSEGV" in stored["trials"][2]["error"]
     assert toy.notes.steps(lost) == [0, 4]
+    study = optuna.load_study(study_name=NAME, storage=storage_at(toy.path / "s/optuna.journal"))
+    assert [list(trial.intermediate_values) for trial in study.trials[:2]] == [[1, 2, 3, 4]] * 2
     assert "working_dir_files" in toy.notes.starts(lost)[1][-1]
     shutil.move("parts.kept", "parts.py")
     assert toy.weights(runner.train([f"seed={lost}"], quiet=True).dir) == toy.weights(f"s/00{lost}")

@@ -36,6 +36,8 @@ def values(command):
         ("optimizer=glob(ada*,exclude=adam)", [("adamw",)]),
         ("trainer.clip_norm=null,1", [(None,), (1,)]),
         ("\"run.name='a, b','1'\"", [("a, b",), ("1",)]),
+        ("run.name=données.csv,b.csv", [("données.csv",), ("b.csv",)]),
+        ("'seed=range(1,\xa03)'", [(1,), (2,)]),
         ("seed=1,2 seed=3,4", [(3,), (4,)]),
         ("seed=1,2 seed=3", [()]),
         ("seed=range(9) sweep.trials=2", [(0,), (1,)]),
