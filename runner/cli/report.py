@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import runner
 from runner.cli.common import Debug, Json, reporting
 from runner.cli.looking import Runs, open_entries, show_notes
 
@@ -28,7 +29,7 @@ def report(
 
         path = _checked(output)
         page = Report(open_entries(runs), title, top)
-        write_text(path, page.to_html(), durable=False)
+        write_text(path, page.to_html(f"runner {runner.__version__}"), durable=False)
         show_notes(reporter, page.entries)
         size, count = path.stat().st_size, len(page.runs)
         reporter.output.note(

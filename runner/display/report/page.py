@@ -11,7 +11,6 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-import runner
 from runner.display.listing import setting_text
 from runner.display.report.boards import runs_board, sweep_section
 from runner.display.report.charts import curve_charts
@@ -51,7 +50,7 @@ class Report:
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for entry in self.entries for note in entry.notes))
 
-    def to_html(self) -> str:
+    def to_html(self, maker: str) -> str:
         from plotly.offline import get_plotlyjs
 
         curves = {}
@@ -83,7 +82,7 @@ class Report:
             runs=len(self.runs),
             notes=self.notes,
             made=f"{datetime.now():%Y-%m-%d %H:%M}",
-            version=runner.__version__,
+            maker=maker,
             style=Markup(_asset("report.css")),
             scripts=[Markup(script) for script in scripts],
             hashes=Markup(" ".join(map(_hash, scripts))),
