@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from runner.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from runner.engine.counter import Counter
@@ -54,7 +54,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)
-    if name in ("data", "errors", "evaluators", "graph", "hooks", "models", "tasks"):
+    if name in ("data", "errors", "evaluators", "graph", "hooks", "models", "sweep", "tasks"):
         return importlib.import_module(f"runner.{name}")
     raise AttributeError(f"module 'runner' has no attribute '{name}'")
 

@@ -71,6 +71,8 @@ def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Report]:
     from runner.display.output import Output
 
     stdout = sys.stdout
+    if hasattr(stdout, "reconfigure"):
+        stdout.reconfigure(errors="backslashreplace")  # For an ASCII locale.
     if as_json:
         # By descriptor, to catch what users' code and its child processes print as well.
         stdout.flush()

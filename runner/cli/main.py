@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-import runner
 from runner.cli import (
     compare,
     config,
@@ -23,6 +22,7 @@ from runner.cli import (
     train,
 )
 from runner.cli.common import TAKES_OVERRIDES
+from runner.version import __version__
 
 app = typer.Typer(
     name="runner",
@@ -48,7 +48,7 @@ app.command("report")(report.report)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"runner {runner.__version__}")
+        typer.echo(f"runner {__version__}")
         raise typer.Exit
 
 

@@ -117,7 +117,12 @@ class Updater:
                     everyone = ranks.add(result.loss.new_zeros((), dtype=torch.float32) + own)
                     stand_in = everyone + (everyone == 0)
                 self._backward(result.loss * (count / (1 if result.summed else stand_in)))
-            loss_sum = loss_sum + result.loss.detach().float() * count
+            weighted = result.loss.detach().float() * count
+            if isinstance(count, Tensor) or not count:  # A mean over nothing may be NaN.
+                weighted = weighted.masked_fill(
+                    torch.as_tensor(count == 0, device=weighted.device), 0
+                )
+            loss_sum = loss_sum + weighted
             total = total + count
             _note_values(result, count, meter)
         if ranks.size > 1:

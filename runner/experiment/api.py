@@ -8,8 +8,8 @@ from runner.config import Composer, compose
 from runner.display.output import Output
 from runner.experiment import runs
 from runner.experiment.failures import explain
-from runner.experiment.reopening import reopen
 from runner.experiment.result import Result
+from runner.experiment.using.reopening import reopen
 
 
 def train(
@@ -44,7 +44,7 @@ def evaluate(
     quiet: bool = False,
 ) -> Result:
     """As `runner eval`."""
-    from runner.experiment.evaluate import evaluate
+    from runner.experiment.using.evaluate import evaluate
 
     return evaluate(reopen(run, overrides, "eval", config_dir), Output(quiet=quiet), split, weights)
 
@@ -59,7 +59,7 @@ def predict(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """As `runner predict`. Gives what `--json` prints."""
-    from runner.experiment.predict import predict
+    from runner.experiment.using.predict import predict
 
     return predict(reopen(run, overrides, "predict"), Output(quiet=quiet), source, output, weights)
 
@@ -75,7 +75,7 @@ def export(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """As `runner export`. Gives what `--json` prints."""
-    from runner.experiment.export import export
+    from runner.experiment.using.export import export
 
     opened = reopen(run, overrides, "export")
     return export(opened, Output(quiet=quiet), output, format, weights, predictions)

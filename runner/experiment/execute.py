@@ -162,7 +162,7 @@ def _check_work_is_left(job: Job, setup: Setup, state: State) -> None:
             f"{job.run.folder.shown} has used its budget, so {', '.join(job.changed)} would have "
             f"no effect. Add a longer one, such as {key}={2 * budget}."
         )
-    if job.changed:
+    if changes.changes_between(state["config"], job.run.config.shown):
         state["stop_status"] = None  # Asking for a change is asking to go on.
 
 

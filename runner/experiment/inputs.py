@@ -17,7 +17,7 @@ from runner.tasks import batches
 
 if TYPE_CHECKING:
     from runner.experiment.setup import Setup
-    from runner.experiment.trained import Trained
+    from runner.experiment.using.trained import Trained
 
 _CLASSES = {
     "arrays": "runner.data.arrays.ArrayPreprocessing",

@@ -1,5 +1,7 @@
 """Scoring the test split."""
 
+from contextlib import closing
+
 from runner.engine.hook import Hook, Stage
 from runner.engine.loading import Loader
 from runner.engine.trainer import Trainer
@@ -19,16 +21,8 @@ class FinalTest(Hook):
     def on_train_end(self, trainer: Trainer) -> None:
         if trainer.status not in DONE:
             return
-        model = trainer.task.validation_model(trainer.model)
-        last = None if self.saver.best is None else self.saver.copy_weights(trainer)
-        try:
-            if self.saver.best is not None:
-                trainer.ranks.load_weights(model, self.saver.best)
+        with closing(self.data), self.saver.best_in_place(trainer):
             trainer.record(trainer.evaluate(self.data, split="test"))
-        finally:
-            self.data.close()
-            if last is not None:
-                trainer.ranks.load_weights(model, last)
         for name, artefact in trainer.scores.artefacts().items():
             trainer.publish(f"test/{name}", artefact)
         trainer.flush()

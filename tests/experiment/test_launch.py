@@ -13,8 +13,8 @@ import pytest
 
 from runner.errors import ConfigError
 from runner.experiment.failures import summarise, user_frames
-from runner.experiment.launch_environment import find_launcher, first_host
-from runner.experiment.launch_messages import Failure
+from runner.experiment.launch.environment import find_launcher, first_host
+from runner.experiment.launch.messages import Failure
 
 MINE = """
 import os, time
@@ -86,11 +86,26 @@ def all_end(project, processes):
     project.wait_for(lambda: all(map(is_gone, processes)), seconds=30)
 
 
+# torchrun itself, but with its store on loopback: left alone, that listens on every interface.
+TORCHRUN = """
+import socket
+from torch.distributed import TCPStore, run
+from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
+
+def on_loopback(host, port, size, serves, *more, **options):
+    listener = socket.create_server((host, port)).detach() if serves else None
+    return TCPStore(host, port, size, serves, *more, **options, master_listen_fd=listener)
+
+static_tcp_rendezvous.TCPStore = on_loopback
+run.main()
+"""
+
+
 def torchrun(project, *words):
     """Two nodes of one process each."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    launcher = [sys.executable, "-c", TORCHRUN, "--nnodes=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     nodes = [

@@ -60,7 +60,7 @@ def test_table_from_a_moved_run_alone(project, monkeypatch):
 
 
 def test_formats_agree_over_many_blocks(project, monkeypatch):
-    monkeypatch.setattr("runner.experiment.predict._BLOCK_VALUES", 100)
+    monkeypatch.setattr("runner.experiment.using.predict._BLOCK_VALUES", 100)
     x = np.random.default_rng(0).normal(size=(200, 2))
     write_csv("t.csv", {"a": x[:, 0], "b": x[:, 1], "y": np.where(x.sum(1) > 0, 10, -3)})
     result = train(*TABLE, "data.target=y", "data.val_path=t.csv")

@@ -258,7 +258,9 @@ def test_a_newer_run_is_refused(project, stop):
 
 @pytest.mark.parametrize("stored", sorted(STORED.glob("run-format-*")), ids=lambda path: path.name)
 def test_a_run_stored_by_a_release_opens_and_resumes(project, stored):
-    shutil.copytree(stored / "run", "run")
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    runner.predict("run", "rows.csv", "predicted.csv")
+    assert len(Path("predicted.csv").read_text().splitlines()) == 101
     assert runner.resume("run", quiet=True).status == "finished"
     assert "from step 30" in Path("run/train.log").read_text()
     expected = [json.loads(line) for line in (stored / "expected.jsonl").read_text().splitlines()]

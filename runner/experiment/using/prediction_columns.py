@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.experiment.trained import Trained
+from runner.experiment.using.trained import Trained
 from runner.tasks import CTC
 
 Columns = dict[str, Any]

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from runner.display.output import Output
-from runner.experiment.launch_environment import find_launcher
+from runner.experiment.launch.environment import find_launcher
 from runner.experiment.result import Result
 from runner.experiment.signals import Signals
 
 if TYPE_CHECKING:
-    from runner.experiment.launch_joined import Joined
+    from runner.experiment.launch.joined import Joined
     from runner.experiment.runs import Job
 
 
@@ -20,7 +20,7 @@ def join_launcher(held: ExitStack, output: Output, signals: Signals) -> Joined |
     """Under torchrun or srun, meet the other processes."""
     if (launcher := find_launcher()) is None:
         return None
-    from runner.experiment.launch_joined import Joined
+    from runner.experiment.launch.joined import Joined
 
     return held.enter_context(Joined(launcher, output, signals))
 
@@ -36,7 +36,7 @@ def execute(job: Job, joined: Joined | None, output: Output, signals: Signals) -
     if joined is not None:
         return joined.execute(job)
     if job.run.config["trainer.devices"] > 1:
-        from runner.experiment.launch_local import run_ranks
+        from runner.experiment.launch.local import run_ranks
 
         return run_ranks(job, output, signals)
     from runner.engine.ranks import Ranks

@@ -21,9 +21,9 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, sta
 from runner.config.tree import dotted, leaves
 from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, StoreError
-from runner.experiment.launch_environment import LOOPBACK_INTERFACE
-from runner.experiment.launch_messages import ended_by, portable
-from runner.experiment.launch_rank import STOP_SIGNALS, Orders, Outcome, outcome_file
+from runner.experiment.launch.environment import LOOPBACK_INTERFACE
+from runner.experiment.launch.messages import ended_by, portable
+from runner.experiment.launch.rank import STOP_SIGNALS, Orders, Outcome, outcome_file
 from runner.experiment.objects import make_importable
 from runner.experiment.result import Result
 from runner.experiment.signals import Signals
@@ -82,7 +82,7 @@ def _start(folder: Path, size: int) -> Any:
     }
     envs = {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)}
     # A module, not a function to spawn: that would run the caller's script again in each rank.
-    words = ("-P", "-m", "runner.experiment.launch_rank", str(folder), str(os.getpid()))
+    words = ("-P", "-m", "runner.experiment.launch.rank", str(folder), str(os.getpid()))
     others = dict.fromkeys(range(1, size), Std.ERR)
     logs = DefaultLogsSpecs(str(folder / "logs"), redirects=others, local_ranks_filter={0})
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)

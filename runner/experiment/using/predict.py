@@ -16,12 +16,12 @@ from runner.engine import streams
 from runner.engine.devices import to_device
 from runner.engine.updater import autocast
 from runner.errors import ConfigError, DataError, RunnerWarning
-from runner.experiment.eval_data import reading_with
 from runner.experiment.inputs import read_preprocessing
-from runner.experiment.prediction_columns import Columns, Decoder
-from runner.experiment.prediction_files import writer_for
-from runner.experiment.reopening import Reopened, checked_output
-from runner.experiment.trained import Trained, load
+from runner.experiment.using.eval_data import reading_with
+from runner.experiment.using.prediction_columns import Columns, Decoder
+from runner.experiment.using.prediction_files import writer_for
+from runner.experiment.using.reopening import Reopened, checked_output
+from runner.experiment.using.trained import Trained, load
 from runner.store.files import FORMAT, replacing
 from runner.tasks import batches
 

@@ -8,19 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import runner
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.engine import streams
 from runner.errors import ConfigError, RunnerError, UserError
-from runner.experiment.export_formats import FORMATS, ExportError, Runnable, capture, first_line
 from runner.experiment.inputs import named_inputs, takes_keywords
-from runner.experiment.prediction_columns import target_names
 from runner.experiment.pretrained import pretrained_folder
-from runner.experiment.reopening import Reopened, checked_output
-from runner.experiment.trained import Trained, load
+from runner.experiment.using.export_formats import (
+    FORMATS,
+    ExportError,
+    Runnable,
+    capture,
+    first_line,
+)
+from runner.experiment.using.prediction_columns import target_names
+from runner.experiment.using.reopening import Reopened, checked_output
+from runner.experiment.using.trained import Trained, load
 from runner.store.files import FORMAT, to_json, writing
 from runner.tasks import CTC, batches
+from runner.version import __version__
 
 CHECKED_BATCHES = (1, 2, 7)
 TOLERANCE = 1e-4
@@ -203,7 +209,7 @@ def _describe(
     description = {
         "format": FORMAT,
         "model_format": form,
-        "versions": {"runner": runner.__version__, "torch": torch.__version__},
+        "versions": {"runner": __version__, "torch": torch.__version__},
         "run": trained.run.record["id"],
         "weights": trained.weights,
         "step": trained.step,

@@ -21,9 +21,9 @@ from runner.display.output import Output
 from runner.engine.distributed import Group, start_group
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.failures import exit_code, explain, summarise
-from runner.experiment.launch_environment import LOOPBACK_INTERFACE, Launcher
-from runner.experiment.launch_messages import Failure, ended_by, portable
-from runner.experiment.launch_work import failure_of, work_on
+from runner.experiment.launch.environment import LOOPBACK_INTERFACE, Launcher
+from runner.experiment.launch.messages import Failure, ended_by, portable
+from runner.experiment.launch.work import failure_of, work_on
 from runner.experiment.result import Result
 from runner.experiment.signals import Signals
 from runner.store.files import write_json

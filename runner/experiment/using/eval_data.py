@@ -13,9 +13,9 @@ from runner.errors import ConfigError, DataError, RunnerWarning, UserError
 from runner.experiment import fingerprint
 from runner.experiment.data import make_loaders, read_data
 from runner.experiment.inputs import read_preprocessing
-from runner.experiment.reopening import Reopened
 from runner.experiment.setup import check_arguments
-from runner.experiment.trained import Trained
+from runner.experiment.using.reopening import Reopened
+from runner.experiment.using.trained import Trained
 
 _FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
 _SAME_SETTINGS = ("target", "weight")

@@ -14,11 +14,11 @@ from runner.engine.ranks import Ranks
 from runner.engine.scores import Scores
 from runner.errors import ConfigError, DataError
 from runner.experiment.data import make_loaders
-from runner.experiment.eval_data import Scored, choose_data
-from runner.experiment.reopening import Reopened
 from runner.experiment.result import Result
 from runner.experiment.setup import build_evaluators, check_arguments
-from runner.experiment.trained import Trained, load
+from runner.experiment.using.eval_data import Scored, choose_data
+from runner.experiment.using.reopening import Reopened
+from runner.experiment.using.trained import Trained, load
 from runner.store.files import strict
 from runner.tasks import batches
 

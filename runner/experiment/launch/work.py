@@ -11,7 +11,7 @@ from runner.engine.devices import choose_device
 from runner.engine.distributed import Group, OutOfStepError, Replicated, is_broken_link
 from runner.errors import RunnerWarning
 from runner.experiment.execute import execute
-from runner.experiment.launch_messages import Failure
+from runner.experiment.launch.messages import Failure
 from runner.experiment.result import Result
 from runner.experiment.signals import Interrupted, Signals
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from runner.display.output import Output
 from runner.engine.processes import end_with_parent
 from runner.experiment.failures import without_secrets
-from runner.experiment.launch_messages import Failure
+from runner.experiment.launch.messages import Failure
 from runner.experiment.result import Result
 from runner.experiment.signals import Interrupted, Signals
 from runner.store.files import replacing
@@ -67,7 +67,7 @@ def _work(folder: Path, rank: int, signals: Signals) -> Outcome:
     import torch.distributed as dist
 
     from runner.engine.distributed import Group, start_group
-    from runner.experiment.launch_work import failure_of, work_on
+    from runner.experiment.launch.work import failure_of, work_on
 
     orders: Orders = pickle.loads((folder / "orders").read_bytes())
     job, sys.argv = orders.job, orders.argv
@@ -88,6 +88,6 @@ def _work(folder: Path, rank: int, signals: Signals) -> Outcome:
 
 if __name__ == "__main__":
     # By its real name, under which the parent can unpickle an Outcome.
-    from runner.experiment import launch_rank
+    from runner.experiment.launch import rank
 
-    launch_rank.serve(Path(sys.argv[1]), int(sys.argv[2]))
+    rank.serve(Path(sys.argv[1]), int(sys.argv[2]))
