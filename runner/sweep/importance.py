@@ -4,13 +4,13 @@ Ranks, so that one setting that blew up doesn't decide. Optuna's fANOVA would ad
 scikit-learn to every sweep, and its PED-ANOVA sees only the best tenth, which is one setting here.
 """
 
-import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 FEWEST_SETTINGS = 8
+_ROUNDS = 8
 
 
 def importance(
@@ -20,15 +20,26 @@ def importance(
     keys = list(dict.fromkeys(key for row in params for key in row))
     if len(values) < FEWEST_SETTINGS or len(keys) < 2:
         return None
+    groups = {key: _grouped([row.get(key) for row in params]) for key in keys}
     ranks = _ranks(values)
     middle = fmean(ranks)
-    groups = {key: _grouped([row.get(key) for row in params], ranks) for key in keys}
-    squares = {k: sum(len(g) * (fmean(g) - middle) ** 2 for g in groups[k]) for k in keys}
+    left = [rank - middle for rank in ranks]
+    fitted = {key: [0.0] * len(groups[key]) for key in keys}
+    # In turns, each on what the others leave: outside a full grid, keys go together by chance.
+    for key in keys * _ROUNDS:
+        for index, rows in enumerate(groups[key]):
+            shift = fmean([left[row] for row in rows])
+            fitted[key][index] += shift
+            for row in rows:
+                left[row] -= shift
     # A key with more values explains more by chance: one unit of noise for each value.
-    unexplained = sum((rank - middle) ** 2 for rank in ranks) - sum(squares.values())
     freedom = len(ranks) - 1 - sum(len(each) - 1 for each in groups.values())
-    noise = max(0.0, unexplained) / max(1, freedom)
-    effects = {key: max(0.0, squares[key] - (len(groups[key]) - 1) * noise) for key in keys}
+    noise = sum(value**2 for value in left) / max(1, freedom)
+    effects = {}
+    for key in keys:
+        pairs = zip(groups[key], fitted[key], strict=True)
+        explained = sum(len(rows) * effect**2 for rows, effect in pairs)
+        effects[key] = max(0.0, explained - (len(groups[key]) - 1) * noise)
     if not (total := sum(effects.values())):
         return None
     return {key: effects[key] / total for key in sorted(keys, key=lambda key: -effects[key])}
@@ -39,13 +50,13 @@ def _ranks(values: Sequence[float]) -> list[float]:
     return [(bisect_left(order, value) + bisect_right(order, value)) / 2 for value in values]
 
 
-def _grouped(column: list[Any], ranks: list[float]) -> list[list[float]]:
-    """The ranks by the key's value, or by ranges of it if few values come twice."""
-    count = len(ranks)
-    labels: list[Any] = [json.dumps(value) for value in column]
+def _grouped(column: list[Any]) -> list[list[int]]:
+    """The rows by the key's value, or by ranges of it if few values come twice."""
+    count = len(column)
+    labels: list[Any] = [repr(value) for value in column]
     if len(set(labels)) > count / 2 and all(type(value) in (int, float) for value in column):
         labels = [int(rank * round(count**0.4) / count) for rank in _ranks(column)]
-    groups: dict[Any, list[float]] = {}
-    for label, rank in zip(labels, ranks, strict=True):
-        groups.setdefault(label, []).append(rank)
+    groups: dict[Any, list[int]] = {}
+    for row, label in enumerate(labels):
+        groups.setdefault(label, []).append(row)
     return list(groups.values())

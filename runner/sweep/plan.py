@@ -45,7 +45,7 @@ class Request:
         files = [word for word in words if _SPACE_FILE.fullmatch(word)]
         if len(files) > 1:
             raise ConfigError(f"A sweep takes one search space, not {' and '.join(files)}.")
-        overrides = parse_overrides([word for word in words if word not in files])
+        overrides = parse_sweeps([word for word in words if word not in files])
         space = _read_space(Path(files[0]).expanduser()) if files else None
         return cls(list(map(str, overrides)), config_dir, config_name, space)
 

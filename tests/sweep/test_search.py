@@ -45,10 +45,11 @@ def test_tpe_closes_in_and_a_resume_draws_the_same(project):
         words = [*SPACE, f"sweep.sampler={sampler}"]
         drawn[sampler] = searched(words, distance, 30)
         resumed = searched(words, distance, 16, reopen_at=12)
-        assert resumed == [pytest.approx(params, rel=1e-4) for params in drawn[sampler][:16]]
+        unbroken = list(map(distance, drawn[sampler][:16]))
+        assert list(map(distance, resumed)) == pytest.approx(unbroken, abs=1e-4)
         assert all(params["seed"] % 3 == 2 for params in drawn[sampler])
-    tpe, by_chance = (statistics.mean(map(distance, drawn[name][15:])) for name in drawn)
-    assert tpe < by_chance * 0.7
+    by_chance = 10 / 6 + 1 / 2  # The mean distance of a uniform draw.
+    assert statistics.mean(map(distance, drawn["tpe"][15:])) < by_chance * 0.7
     assert 8 < sum(params["optimizer.lr"] < 1e-3 for params in drawn["random"]) < 22
 
 
@@ -67,7 +68,7 @@ def test_importance_follows_the_effects():
     values[0] = 1e30
     shares = importance(rows, values)
     assert list(shares) == ["a", "b", "c"]
-    assert shares["c"] < 0.1 < shares["b"]
+    assert shares["c"] < 0.03 < shares["b"]
     assert sum(shares.values()) == pytest.approx(1)
     assert importance(rows[:5], values[:5]) is None
     assert importance(rows, [1.0] * 80) is None

@@ -232,7 +232,7 @@ def test_jobs_share_out_cores_and_gpus(toy, monkeypatch, words, gpus, jobs, core
 
 def test_a_trial_may_use_several_processes(toy):
     sweep = runner.sweep.run(["trainer.devices=2", "sweep.pruner=asha"], quiet=True)
-    assert toy.statuses(sweep) == ["finished"]
+    assert toy.statuses(sweep) == ["finished"], sweep.trials[0]["details"]
     assert toy.read_json(f"{sweep.best['dir']}/run.json")["processes"] == 2
 
 
