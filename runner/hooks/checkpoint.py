@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from runner.engine import state
@@ -17,10 +15,10 @@ from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
-from runner.store.files import sync
+from runner.store.files import sync, writing
 from runner.store.run_folder import RunFolder
 from runner.store.snapshot import Settled, Snapshot, host_copy
-from runner.store.weights import write_weights
+from runner.store.weights import is_finite, write_weights
 
 
 class Checkpoint(Hook):
@@ -80,7 +78,7 @@ class Checkpoint(Hook):
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
         buffers = dict(trainer.model.named_buffers())
-        self._unbounded = {name for name, value in buffers.items() if not _is_finite(value)}
+        self._unbounded = {name for name, value in buffers.items() if not is_finite(value)}
         self.folder.path.mkdir(parents=True, exist_ok=True)
         if trainer.monitor.best_step is None:
             self.best = None
@@ -139,6 +137,7 @@ class Checkpoint(Hook):
                     self.on_due(trainer)
                 elif self._saved_at != step:
                     self._write_weights("last", self.copy_weights(trainer), step)
+                self._writer.submit("sync", self._sync_weights)
                 self._writer.wait()
         finally:
             self._writer.close()
@@ -171,9 +170,15 @@ class Checkpoint(Hook):
         if self._is_main:
             self._writer.submit(which, write)
 
+    def _sync_weights(self) -> None:
+        for path in map(self.folder.weights, ("last", "best")):
+            if self._is_main and path.exists():
+                with writing(path):
+                    sync(path)
+
     def _require_finite(self, tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, tensor in tensors:
-            if name not in self._unbounded and not _is_finite(tensor):
+            if name not in self._unbounded and not is_finite(tensor):
                 raise NonFiniteError(
                     f"By step {step}, '{name}' holds NaN or infinity, so it was not saved.\n"
                     "Try a lower optimizer.lr or trainer.clip_norm=1."
@@ -190,14 +195,3 @@ class Checkpoint(Hook):
 def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:
     tensors = snapshot.tensors.items()
     return {name.removeprefix(prefix): value for name, value in tensors if name.startswith(prefix)}
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or torch.nn.parameter.is_lazy(tensor):
-        return True
-    if hasattr(tensor, "to_local"):  # Each process checks its own shard.
-        tensor = tensor.to_local()
-    if tensor.is_cpu and not tensor.is_sparse and tensor.dtype != torch.bfloat16:
-        # NumPy, as torch would start a second pool of threads beside the one that trains.
-        return bool(np.isfinite(tensor.detach().numpy()).all())
-    return bool(tensor.to_dense().isfinite().all())

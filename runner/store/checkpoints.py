@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from runner.errors import RunnerWarning, UserError
 from runner.store.files import FORMAT, NewerFormatError, check_format
 from runner.store.run_folder import remove
 from runner.store.snapshot import Snapshot
-from runner.store.weights import read_tensors, write_tensors
+from runner.store.weights import raw_bytes, read_tensors, write_tensors
 
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
@@ -38,7 +37,7 @@ def checksum(tree: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(tree.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(raw_bytes(tensor).data)
     return digest.hexdigest()
 
 

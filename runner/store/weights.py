@@ -5,22 +5,61 @@ import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
 from runner.errors import UserError
 from runner.store.files import replacing
 
+_NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    with replacing(path) as partial:
+
+def raw_bytes(tensor: Tensor) -> np.ndarray:
+    """The memory of a contiguous CPU tensor, valid while the tensor lives.
+
+    No torch operation is used: from the writer's thread, each would stall training to swap the GIL.
+    """
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        raise ValueError("Only a contiguous tensor on the CPU can be stored.")
+    shape = (tensor.nbytes,)
+    layout = {"data": (tensor.data_ptr(), True), "shape": shape, "typestr": "|u1", "version": 3}
+    view = SimpleNamespace(__array_interface__=layout, owner=tensor)
+    return np.asarray(view) if tensor.nbytes else np.empty(0, np.uint8)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or torch.nn.parameter.is_lazy(tensor):
+        return True
+    if hasattr(tensor, "to_local"):  # Each process checks its own shard.
+        tensor = tensor.to_local()
+    kind = _NUMPY_FLOATS.get(tensor.dtype)
+    if kind and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous():
+        # NumPy, as torch would start a second pool of threads beside the one that trains.
+        return bool(np.isfinite(raw_bytes(tensor).view(kind)).all())
+    return bool(tensor.to_dense().float().isfinite().all())
+
+
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], durable: bool = True
+) -> None:
+    specs = {
+        name: TensorSpec(
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            shape=tensor.shape,
+            data_ptr=raw_bytes(tensor).ctypes.data,
+            data_len=tensor.nbytes,
+        )
+        for name, tensor in tensors.items()
+    }
+    with replacing(path, durable) as partial:
         path.parent.mkdir(exist_ok=True)
         try:
-            save_file(tensors, partial, metadata)
+            serialize_file(specs, partial, metadata)
         except SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
@@ -37,8 +76,10 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def write_weights(path: Path, weights: dict[str, Tensor], step: int) -> None:
+    """Not synced to the disk: until the run ends, a checkpoint can make the file again."""
     # Other libraries read "format" as the framework's name, so the version has its own key.
-    write_tensors(path, weights, {"format": "pt", "runner_format": "1", "step": str(step)})
+    metadata = {"format": "pt", "runner_format": "1", "step": str(step)}
+    write_tensors(path, weights, metadata, durable=False)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

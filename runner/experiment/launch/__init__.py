@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from runner.display.output import Output
@@ -39,7 +41,22 @@ def execute(job: Job, joined: Joined | None, output: Output, signals: Signals) -
         from runner.experiment.launch.local import run_ranks
 
         return run_ranks(job, output, signals)
-    from runner.engine.ranks import Ranks
-    from runner.experiment.execute import execute
+    with _importing_torch():
+        from runner.engine.ranks import Ranks
+        from runner.experiment.execute import execute
 
     return execute(job, Ranks(), output, signals)
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """torch makes a great many objects that never die. Collecting garbage needn't visit them."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
