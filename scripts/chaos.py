@@ -83,9 +83,10 @@ class Bench:
             time.sleep(self.random.uniform(0, 3))
         else:
             rows = run / "metrics.jsonl"
-            before = _changed_at(rows)
-            _wait(process, lambda: _changed_at(rows) != before)
-            time.sleep(self.random.uniform(0, 0.25))
+            for _ in range(self.random.randint(1, 12)):  # By progress, whatever the machine's pace.
+                before = _changed_at(rows)
+                _wait(process, lambda before=before: _changed_at(rows) != before)
+            time.sleep(self.random.uniform(0, 0.03))
         if way == "kill while saving":
             _wait(process, lambda: _is_saving(run))
         if process.poll() is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from runner.errors import RunnerWarning, UserError
 from runner.store.files import FORMAT, NewerFormatError, check_format
-from runner.store.run_folder import remove
+from runner.store.owned_folder import remove
 from runner.store.snapshot import Snapshot
 from runner.store.weights import raw_bytes, read_tensors, write_tensors
 

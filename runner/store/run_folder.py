@@ -1,17 +1,13 @@
 """The files of one run. Nothing here imports torch."""
 
-import os
 import re
 import secrets
-import shutil
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from runner.errors import UserError
 from runner.store.files import PARTIAL, read_json, write_json, writing
-from runner.store.lock import LOCK_FILE, FolderLock
+from runner.store.owned_folder import OwnedFolder, remove
 
 DONE = ("finished", "early_stopped", "pruned")
 """The statuses of a run that has nothing left to do."""
@@ -26,13 +22,12 @@ def default_path(parent: str, name: str, identifier: str) -> Path:
     return Path(parent) / f"{datetime.now():%Y%m%d-%H%M%S}-{slug}-{identifier}"
 
 
-class RunFolder:
+class RunFolder(OwnedFolder):
+    kind = "run"
+
     def __init__(self, path: str | Path) -> None:
-        self.shown = str(path)
-        """The path as the user knows it."""
-        self.path = Path(path).expanduser().absolute()
+        super().__init__(path)
         self.config = self.path / "config.yaml"
-        self.record = self.path / "run.json"
         self.result = self.path / "result.json"
         self.metrics = self.path / "metrics.jsonl"
         self.graph = self.path / "graph.json"
@@ -42,8 +37,6 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.artefacts = self.path / "artefacts"
         self.code = self.path / "code"
-        self.lock = FolderLock(self.path)
-        self._made: list[Path] = []
 
     def weights(self, which: str) -> Path:
         return self.path / "weights" / f"{which}.safetensors"
@@ -67,35 +60,8 @@ class RunFolder:
             path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, {"name": name} | artefact, durable=False)
 
-    def __enter__(self) -> Self:
-        """Become the folder's one writer. A folder that is refused is left untouched."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.shown} is a file. Choose another run.dir.")
-        names = sorted(os.listdir(self.path)) if self.path.exists() else []  # noqa: PTH208
-        if names and not self.is_run and (LOCK_FILE not in names or "sweep.json" in names):
-            raise UserError(
-                f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a run. "
-                "Choose a new or empty folder for run.dir."
-            )
-        self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        try:
-            for _ in range(3):  # A run that failed to start may be removing the parent just now.
-                with suppress(FileNotFoundError):
-                    self.path.mkdir(parents=True, exist_ok=True)
-            acquired = self.lock.acquire()
-        except OSError as error:
-            raise UserError(
-                f"Can't write to {self.shown}: {error.strerror}. Choose another run.dir."
-            ) from None
-        if not acquired:
-            raise UserError(
-                f"{self.shown} is in use by another process. Wait for it or stop it first, "
-                "or choose another run.dir."
-            )
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.lock.release()
+    def _has_begun(self) -> bool:
+        return self.is_run
 
     def sweep_up(self) -> None:
         """Remove what a killed process left half-written."""
@@ -106,15 +72,4 @@ class RunFolder:
 
     def discard(self) -> None:
         """Take back a new run that a mistake stopped before its first step."""
-        for path in list(self.path.iterdir()):
-            remove(path)
-        with suppress(OSError):
-            for folder in self._made:
-                folder.rmdir()
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+        self._take_back(*self.path.iterdir())

@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from runner.store.files import PARTIAL, sync, writing
-from runner.store.run_folder import remove
+from runner.store.owned_folder import remove
 
 Index = dict[str, Any]
 """`files` has each file's checksum, and `tensors` each tensor's shape, type and cut dimension."""

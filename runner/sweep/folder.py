@@ -2,27 +2,21 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from runner.errors import UserError
 from runner.store.files import read_json
-from runner.store.lock import LOCK_FILE, FolderLock
-from runner.store.run_folder import remove
+from runner.store.owned_folder import OwnedFolder
 
 
-class SweepFolder:
+class SweepFolder(OwnedFolder):
+    kind = "sweep"
+
     def __init__(self, path: str | Path) -> None:
-        self.shown = str(path)
-        """The path as the user knows it."""
-        self.path = Path(path).expanduser().absolute()
-        self.record = self.path / "sweep.json"
+        super().__init__(path)
         self.journal = self.path / "optuna.journal"
         self.conf = self.path / ".conf"
         self.jobs = self.path / ".slurm"
-        self.lock = FolderLock(self.path)
-        self._made: list[Path] = []
 
     @property
     def is_sweep(self) -> bool:
@@ -58,36 +52,10 @@ class SweepFolder:
             key=lambda place: sum((place / name).exists() for name in described["holds"]),
         )
 
-    def __enter__(self) -> Self:
-        """Become the folder's one writer. A folder that is refused is left untouched."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.shown} is a file. Choose another sweep.dir.")
-        names = sorted(os.listdir(self.path)) if self.path.exists() else []  # noqa: PTH208
-        if names and not self.is_sweep and (LOCK_FILE not in names or "run.json" in names):
-            raise UserError(
-                f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a sweep. "
-                "Choose a new or empty folder for sweep.dir."
-            )
-        self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            acquired = self.lock.acquire()
-        except OSError as error:
-            raise UserError(
-                f"Can't write to {self.shown}: {error.strerror}. Choose another sweep.dir."
-            ) from None
-        if not acquired:
-            raise UserError(
-                f"{self.shown} is in use by another process. Wait for it or stop it first, "
-                "or choose another sweep.dir."
-            )
-        return self
+    def _has_begun(self) -> bool:
+        return self.is_sweep
 
     def __exit__(self, *_: object) -> None:
         if not self.is_sweep:  # A mistake stopped it before its first trial.
-            for path in (self.conf, self.journal, self.jobs, self.lock.path):
-                remove(path)
-            with suppress(OSError):
-                for folder in self._made:
-                    folder.rmdir()
-        self.lock.release()
+            self._take_back(self.conf, self.journal, self.jobs, self.lock.path)
+        super().__exit__()

@@ -86,7 +86,9 @@ def with_lightning(job: Job) -> None:
             return torch.optim.AdamW(self.parameters())
 
     logger = lightning.pytorch.loggers.CSVLogger(".")
-    trainer = lightning.Trainer(max_epochs=job.epochs, accelerator="cpu", logger=logger)
+    # Without its progress bar, which costs it time and which runner doesn't draw in a pipe.
+    quiet = {"logger": logger, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_epochs=job.epochs, accelerator="cpu", **quiet)
     trainer.fit(Classifier(), *job.loaders())
 
 

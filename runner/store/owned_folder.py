@@ -1,0 +1,75 @@
+"""A folder that one process at a time writes: a run's, or a sweep's."""
+
+import shutil
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar, Self
+
+from runner.errors import UserError
+from runner.store.lock import LOCK_FILE, FolderLock
+
+_RECORDS = {"run": "run.json", "sweep": "sweep.json"}
+
+
+class OwnedFolder(ABC):
+    kind: ClassVar[str]
+
+    def __init__(self, path: str | Path) -> None:
+        self.shown = str(path)
+        """The path as the user knows it."""
+        self.path = Path(path).expanduser().absolute()
+        self.record = self.path / _RECORDS[self.kind]
+        self.lock = FolderLock(self.path)
+        self._made: list[Path] = []
+
+    @abstractmethod
+    def _has_begun(self) -> bool: ...
+
+    def __enter__(self) -> Self:
+        """Become the folder's one writer. A folder that is refused is left untouched."""
+        key = f"{self.kind}.dir"
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.shown} is a file. Choose another {key}.")
+        names = sorted(path.name for path in self.path.iterdir()) if self.path.exists() else []
+        of_other_kind = set(_RECORDS.values()).intersection(names) - {self.record.name}
+        # With only the lock file to show, it is ours, from a process that was killed at once.
+        if names and not self._has_begun() and (LOCK_FILE not in names or of_other_kind):
+            raise UserError(
+                f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a "
+                f"{self.kind}. Choose a new or empty folder for {key}."
+            )
+        self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        try:
+            for _ in range(3):  # One that failed to start may be removing the parent just now.
+                with suppress(FileNotFoundError):
+                    self.path.mkdir(parents=True, exist_ok=True)
+            acquired = self.lock.acquire()
+        except OSError as error:
+            raise UserError(
+                f"Can't write to {self.shown}: {error.strerror}. Choose another {key}."
+            ) from None
+        if not acquired:
+            raise UserError(
+                f"{self.shown} is in use by another process. Wait for it or stop it first, "
+                f"or choose another {key}."
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+
+    def _take_back(self, *paths: Path) -> None:
+        """Remove these, and then the folders that were made for them."""
+        for path in paths:
+            remove(path)
+        with suppress(OSError):
+            for folder in self._made:
+                folder.rmdir()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
