@@ -108,6 +108,7 @@ def _deal(splits: Splits, config: Config) -> SplitRows:
 
 def _labels(dataset: Any) -> np.ndarray | None:
     """The labels, or None if they aren't whole numbers. A large data set is only sampled."""
+    labels: np.ndarray | None
     try:
         if (arrays := as_arrays(dataset)) is not None:
             field = batches.target_of(arrays.pack(range(len(arrays.fields))))
