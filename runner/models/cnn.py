@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from runner.errors import ConfigError
+from runner.models.layout import ImageLayout, channels_first
 
 
 class CNN(nn.Module):
@@ -28,7 +29,8 @@ class CNN(nn.Module):
         grid: int = 8,
     ) -> None:
         super().__init__()
-        depth, height, width = _image_shape(input_shape)
+        layout = ImageLayout.of(input_shape, "cnn")
+        (depth, height, width), self.channel_axis = layout.shape, layout.channel_axis
         channels = _sizes("channels", channels)
         if isinstance(convolutions, int):
             convolutions = [convolutions] * len(channels)
@@ -42,15 +44,13 @@ class CNN(nn.Module):
             raise ConfigError(f"model.dropout must be at least 0 and below 1, not {dropout}.")
         if grid < 1:
             raise ConfigError(f"model.grid must be 1 or more, not {grid}.")
-        self.add_channel_axis = len(input_shape) == 2
-        # (32, 32, 3), as most arrays of photos are saved, is not 32 channels of 32x3.
-        self.move_channel_axis = width in (1, 3) and min(depth, height) > 4
-        if self.move_channel_axis:
-            depth, height, width = width, depth, height
 
         features: list[nn.Module] = []
         for size, count in zip(channels, convolutions, strict=True):
             window = (min(2, height), min(2, width))
+            if batch_norm and max(height, width) < 4:
+                # Never down to one pixel: batch norm could not train on a last batch of one.
+                window = (1, 1)
             for number in range(1, count + 1):
                 features.append(nn.Conv2d(depth, size, 3, padding=1, bias=not batch_norm))
                 if number == count and window != (1, 1):
@@ -80,22 +80,8 @@ class CNN(nn.Module):
         self.head = nn.Sequential(*head)
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.add_channel_axis:
-            images = images.unsqueeze(1)
-        elif self.move_channel_axis:
-            images = images.permute(0, 3, 1, 2)
-        scores: Tensor = self.head(self.features(images))
+        scores: Tensor = self.head(self.features(channels_first(images, self.channel_axis)))
         return scores
-
-
-def _image_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
-    if shape is None or len(shape) not in (2, 3):
-        raise ConfigError(
-            "model=cnn takes images of shape (channels, height, width) or (height, width), but a "
-            f"sample has shape {shape and tuple(shape)}. Use model=mlp, or reshape the data."
-        )
-    depth, height, width = shape if len(shape) == 3 else (1, *shape)
-    return depth, height, width
 
 
 def _sizes(key: str, sizes: Sequence[int]) -> list[int]:

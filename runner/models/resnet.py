@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from runner.errors import ConfigError
+from runner.models.layout import ImageLayout, channels_first
 
 _LARGEST_MAP = 32
 
@@ -28,7 +29,7 @@ class ResidualBlock(nn.Module):
 
 
 class ResNet(nn.Module):
-    """(N, C, H, W) images in, (N, outputs) scores out.
+    """Images in, with the channels first, last or absent; (N, outputs) scores out.
 
     There is a stage for each entry of `channels`, of `blocks` blocks (one number, or one a
     stage). Each stage after the first halves the image.
@@ -43,12 +44,8 @@ class ResNet(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        if not _are_counts(input_shape) or len(input_shape) != 3:
-            raise ConfigError(
-                "model=resnet needs images shaped (channels, height, width), but a sample has "
-                f"shape {input_shape}.\nUse model=mlp for rows of features. Give grey images a "
-                "channel dimension: (1, height, width)."
-            )
+        layout = ImageLayout.of(input_shape, "resnet")
+        self.channel_axis = layout.channel_axis
         if not _are_counts([outputs]):
             raise ConfigError(f"model.outputs must be a whole number above 0, got {outputs!r}.")
         if not _are_counts(channels):
@@ -66,10 +63,10 @@ class ResNet(nn.Module):
             raise ConfigError(f"model.dropout must be at least 0 and below 1, got {dropout!r}.")
 
         # Large images shrink by up to four in the stem, where detail costs the most.
-        side, width = max(input_shape[1:]), channels[0]
+        side, width = max(layout.shape[1:]), channels[0]
         stride = 2 if side > _LARGEST_MAP else 1
         self.stem = nn.Sequential(
-            nn.Conv2d(input_shape[0], width, 3, stride, padding=1, bias=False),
+            nn.Conv2d(layout.shape[0], width, 3, stride, padding=1, bias=False),
             nn.BatchNorm2d(width),
             nn.ReLU(inplace=True),
         )
@@ -88,6 +85,7 @@ class ResNet(nn.Module):
         self.head = nn.Linear(width, outputs)
 
     def forward(self, images: Tensor) -> Tensor:
+        images = channels_first(images, self.channel_axis)
         features = self.blocks(self.stem(images)).mean((2, 3))
         return self.head(features if self.dropout is None else self.dropout(features))
 

@@ -13,6 +13,7 @@ def test_the_starter_project_works_as_its_readme_says(project, monkeypatch):
     rows = map(json.loads, Path("p.jsonl").read_text().splitlines())
     assert [row["prediction"] for row in rows] == ["red", "green", "blue"]
     assert runner.export("last", "model.pt2", quiet=True)["classes"] == ["red", "green", "blue"]
+    assert runner.train(["data=digits", "trainer.steps=1"], quiet=True)["status"] == "finished"
 
 
 def test_never_overwrites(project):

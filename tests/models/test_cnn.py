@@ -55,3 +55,9 @@ def test_the_head_does_not_grow_with_the_image():
 def test_mistakes_name_the_fix(arguments, message):
     with pytest.raises(ConfigError, match=message):
         CNN(**{"input_shape": (1, 8, 8), "outputs": 3} | arguments)
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 2, 3), (3, 1, 9), (4, 4)])
+def test_batch_norm_trains_on_a_last_batch_of_one(shape):
+    model = CNN(shape, 2, [4, 4, 4, 4], batch_norm=True)
+    assert model(torch.randn(1, *shape)).shape == (1, 2)

@@ -57,3 +57,16 @@ def test_the_option_lists_every_argument_with_its_default():
     assert list(option) == ["_target_", *parameters]
     option["channels"] = tuple(option["channels"])
     assert all(p.default in (p.empty, option[name]) for name, p in parameters.items())
+
+
+@pytest.mark.parametrize(
+    ("shape", "first", "arrange"),
+    [
+        ((10, 12, 3), (3, 10, 12), lambda images: images.permute(0, 2, 3, 1)),
+        ((10, 12), (1, 10, 12), lambda images: images[:, 0]),
+    ],
+)
+def test_channels_may_come_last_or_be_absent(shape, first, arrange):
+    reference, model, images = ResNet(first, 4), ResNet(shape, 4), torch.randn(2, *first)
+    model.load_state_dict(reference.state_dict())
+    torch.testing.assert_close(model(arrange(images)), reference(images))

@@ -13,4 +13,4 @@ class MyNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Gives a logit for each class. The task applies the loss."""
-        return self.head(self.body(x))
+        return self.head(self.body(x.flatten(1)))
