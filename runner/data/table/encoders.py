@@ -78,7 +78,8 @@ class NumericEncoder(Encoder):
         absent = np.isnan(column)
         scaled = (column - self.mean) / self.std
         scaled[absent] = 0
-        out[:, 0] = scaled
+        with np.errstate(over="ignore"):  # The NaN that comes of it is reported.
+            out[:, 0] = scaled
         if self.flag_missing:
             out[:, 1] = absent
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from runner.data.table import dates, numbers
 from runner.data.table.arrow import Strings
-from runner.data.table.names import override, show
+from runner.data.table.names import show
 from runner.data.table.sources.base import Source
 from runner.errors import DataError
 
@@ -86,6 +86,7 @@ class Frame:
         missing = self.source.dialect.missing
         values = numbers.plain_numbers(column.values, self.marks, missing)
         if values is not None:
+            self.check_percents(name, values)
             return values[column.codes], np.zeros(len(column), bool)
         texts = column.values.to_pylist()
         decimal = self._decimal(name, column, texts)
@@ -97,7 +98,16 @@ class Frame:
             values[[unit not in ("", usual) for _, unit in read]] = np.nan
         bad = np.isnan(values) & ~_absent(texts)
         values[np.isin(values, numbers.missing_codes(missing))] = np.nan
+        self.check_percents(name, values[[not unit for _, unit in read]])
         return values[column.codes], bad[column.codes]
+
+    def check_percents(self, name: str, bare: np.ndarray) -> None:
+        """Among percentages, a `bare` 0.15 is what a spreadsheet stores, but 15 lost its sign."""
+        if self.conventions.units.get(name) == "%" and (np.abs(bare) > 1).any():
+            self.source.notes.append(
+                f"Column {show(name)} is in percent, but some cells have no % sign. They are "
+                "taken as shares, so 15 means 1500%. Add the sign if that is wrong."
+            )
 
     def _decimal(self, name: str, column: Strings, texts: list[str]) -> str:
         dialect = self.source.dialect
@@ -173,7 +183,7 @@ class Frame:
         row = int(np.argmax(bad))
         text = self.strings(name).at(row)
         others = f" (the first of {bad.sum():,} such cells)" if bad.sum() > 1 else ""
-        absent = override("missing", *self.source.dialect.missing, text)
+        absent = self.source.adding("missing", text)
         advice = [f"Correct it, or set {absent} if it means no value.", fix, self.removal(row)]
         return self.error(
             row,

@@ -8,7 +8,7 @@ from runner.data.table.arrow import Strings
 from runner.data.table.dates import read_date
 from runner.data.table.encoders import split_words
 from runner.data.table.frame import Frame
-from runner.data.table.names import override, show
+from runner.data.table.names import show
 from runner.data.table.numbers import MISSING, looks_numeric
 from runner.errors import DataError
 
@@ -22,10 +22,11 @@ _SERIALS_AND_UNIX_TIMES = ((25_569, 55_000), (6e8, 2.5e9), (6e11, 2.5e12))
 
 def infer_type(frame: Frame, name: str, max_categories: int) -> str:
     """The type of an encoder, or "id" or "empty" for a column that makes no features."""
+    adding = frame.source.adding
     if name in frame.source.lists:
         raise DataError(
             f"{frame.source.path}: column {show(name)} holds lists. Give each item its own column, "
-            f"read them as words with {override('text', name)}, or set {override('drop', name)}."
+            f"read them as words with {adding('text', name)}, or set {adding('drop', name)}."
         )
     column = frame.columns[name]
     if isinstance(column, np.ndarray):
@@ -51,7 +52,7 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> str:
         other = next(text for text in texts if not read_date(text))
         frame.source.notes.append(
             f"Column {show(name)} is not read as dates, because many cells are like {show(other)}. "
-            f"List those in data.missing, or confirm with {override('categorical', name)}."
+            f"List those in data.missing, or confirm with {adding('categorical', name)}."
         )
     return _type_of_words(
         name, sample, distinct / len(filled), len(filled) / len(column), distinct, max_categories
@@ -60,27 +61,31 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> str:
 
 def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
     """Whether a column with many numbers is numeric. A few cells that aren't are mistakes."""
+    adding = frame.source.adding
     _, bad = frame.try_numbers(name)
     if not bad.any():
         return True
     few_values = len(filled.values) <= min(10, len(filled) / 5)  # Such as 0, 1, 2 and 3+.
     if bad.sum() <= (1 if few_values else max(2, len(filled) / 10)):
-        frame.numbers(name, f"For a column of categories, set {override('categorical', name)}.")
+        frame.numbers(name, f"For a column of categories, set {adding('categorical', name)}.")
     frame.conventions.units.pop(name, None)
     if not few_values:
         row = int(np.argmax(bad))
         frame.source.notes.append(
             f"Column {show(name)} is not read as numbers, because {bad.sum():,} of its cells are "
             f"like {show(frame.strings(name).at(row))} ({frame.source.unit} {frame.lines[row]}). "
-            f"List those in data.missing, or confirm with {override('categorical', name)}."
+            f"List those in data.missing, or confirm with {adding('categorical', name)}."
         )
     return False
 
 
 def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> str:
+    adding = frame.source.adding
     if np.isnan(values[0]) and np.isnan(values).all():
         return "empty"
     head = values[:100]
+    if _ID_NAME.fullmatch(name) and (head > 2**53).all():
+        return "id"  # Too long for a float to tell one from the next.
     if len(values) > 2 and (head == np.round(head)).all() and len(np.unique(head)) == len(head):
         named = _ID_NAME.fullmatch(name)
         counts_up = len(values) >= 20 and (np.diff(np.sort(values)) == 1).all()
@@ -89,14 +94,14 @@ def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> str:
         if counts_up:
             frame.source.notes.append(
                 f"Column {show(name)} numbers the rows, like an id. Leave it out with "
-                f"{override('drop', name)}, or confirm it with {override('numeric', name)}."
+                f"{adding('drop', name)}, or confirm it with {adding('numeric', name)}."
             )
     if _DATE_NAME.search(name):
         least, most = np.nanmin(values), np.nanmax(values)
         if any(low <= least and most <= high for low, high in _SERIALS_AND_UNIX_TIMES):
             frame.source.notes.append(
                 f"Column {show(name)} is read as numbers, but they look like spreadsheet dates or "
-                f"Unix times. Set {override('date', name)}, or confirm {override('numeric', name)}."
+                f"Unix times. Set {adding('date', name)}, or confirm {adding('numeric', name)}."
             )
     return "numeric"
 

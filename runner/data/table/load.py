@@ -16,7 +16,7 @@ from runner.data.table.sources import existing_file
 from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 
-VERSION = 2
+VERSION = 3
 """Raised whenever the same file and settings would be prepared differently."""
 
 

@@ -1,7 +1,7 @@
 """From the training file to arrays: assign roles, read, split, infer, fit and encode."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from runner.data.table.collect import read_frame
 from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
 from runner.data.table.inference import infer_type
-from runner.data.table.names import count, override, show, show_all
+from runner.data.table.names import show, show_all
 from runner.data.table.options import Options
 from runner.data.table.preprocessing import TablePreprocessing, dropped_note
-from runner.data.table.report import Line, columns_table, count_missing, leak_notes
+from runner.data.table.report import column_lines, columns_table, leak_notes
+from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
-from runner.data.table.splitting import Parts, by_group, by_time
+from runner.data.table.splitting import shared_groups, split_rows
 from runner.data.table.targets import Target, read_weights, task_of_values
 from runner.data.table.tokens import TokenEncoder, TokenPreprocessing, Tokens, keep_text
 from runner.errors import ConfigError, DataError
@@ -29,62 +30,17 @@ FIELDS = ("features", "targets", "weights")
 MAX_KEYS = 5
 
 
-@dataclass
-class Roles:
-    """The options' columns, as the file spells them."""
-
-    targets: list[str]
-    weight: str | None
-    group: str | None
-    time: str | None
-    dropped: list[str]
-    types: dict[str, str]
-    chosen: set[str] | None
-
-    @classmethod
-    def find(cls, source: Source, options: Options) -> "Roles":
-        targets = list(dict.fromkeys(source.find(name, "target") for name in options.target))
-        weight, group, time = (
-            None if (name := getattr(options, key)) is None else source.find(name, key)
-            for key in ("weight", "group", "time")
-        )
-        dropped = [source.find(name, "drop") for name in options.drop]
-        chosen = options.features and {source.find(name, "features") for name in options.features}
-        for key, names in (("drop", dropped), ("weight", [weight]), ("features", chosen or [])):
-            if both := [name for name in targets if name in names]:
-                raise ConfigError(
-                    f"{show(both[0])} is in data.target, so it can't be in data.{key}."
-                )
-        types: dict[str, str] = {}
-        for kind, declared in options.types.items():
-            for name in (source.find(name, kind) for name in declared):
-                if types.setdefault(name, kind) != kind:
-                    raise ConfigError(
-                        f"{show(name)} is in both data.{types[name]} and data.{kind}."
-                    )
-        return cls(targets, weight, group, time, dropped, types, chosen or None)
-
-    def of(self, name: str) -> str | None:
-        """Why a column makes no features, if it makes none."""
-        if name in self.targets:
-            return "target"
-        if name in (self.weight, self.group):
-            return "weight" if name == self.weight else "group"
-        if name in self.dropped or (self.chosen is not None and name not in self.chosen):
-            return "dropped"
-        return None
-
-
 def prepare(
     files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None = None
 ) -> Prepared:
     """`files` has the file of `train`, and of `val` and `test` where they have their own."""
     source = open_source(files["train"], options.dialect, options.target)
+    source.listed |= {"drop": options.drop, **options.types}
     roles = Roles.find(source, options)
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds, columns = _read_features(frame, roles, options, tokens is not None)
-    parts = _split(frame, roles, plan, target, targets, set(files), columns)
+    parts = split_rows(frame, roles, plan, target, targets, set(files), columns)
     train = parts["train"]
     if target.task == "regression":
         target.learn_scale(targets[train])
@@ -97,10 +53,11 @@ def prepare(
         preprocessing = TokenPreprocessing.around(preprocessing, tokens)
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
-        {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
+        source, {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
     )
-    lines = _lines(frame, roles, kinds, columns, preprocessing)
+    lines = column_lines(frame, roles, kinds, columns, preprocessing)
     weights = read_weights(frame, roles.weight) if roles.weight else None
+    groups = frame.strings(roles.group)[train].compact().values if roles.group else None
     frame.columns.clear()
     scaled = replace(preprocessing, encoders=_scale_in_place(encoders, columns))
     pa.default_memory_pool().release_unused()
@@ -115,6 +72,8 @@ def prepare(
     origins = {"val": Origins(source.unit, frame.lines[parts.get("val", [])])}
     for split in list(files)[1:]:
         splits[split], origins[split], notes[split] = preprocessing.read_labelled(files[split])
+        if roles.group:
+            notes[split] += shared_groups(files[split], preprocessing.dialect, roles.group, groups)
     for split, fields in splits.items():
         if weights is not None and not fields[2].any():
             raise DataError(
@@ -207,7 +166,8 @@ def _read_features(
         verdict = "looks like an id, so it is" if len(ids) == 1 else "look like ids, so they are"
         frame.source.notes.append(
             f"{show_all(ids)} {verdict} left out. Confirm with "
-            f"{override('drop', *roles.dropped, *ids[:5])}, or undo with {override(kept, ids[0])}."
+            f"{frame.source.adding('drop', *ids[:5])}, or undo with "
+            f"{frame.source.adding(kept, ids[0])}."
         )
     return kinds, columns
 
@@ -224,40 +184,6 @@ def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list
     return rest
 
 
-def _split(
-    frame: Frame,
-    roles: Roles,
-    plan: SplitPlan,
-    target: Target,
-    targets: np.ndarray,
-    given: set[str],
-    columns: dict[str, Column],
-) -> Parts:
-    labels = targets if target.task == "classification" else None
-    if roles.time:
-        times = _times(frame, roles, roles.time, columns)
-        parts = by_time(frame, roles.time, times, plan, given)
-    elif roles.group:
-        parts = by_group(frame, roles.group, plan, labels, given)
-    else:
-        parts = plan.deal(len(frame), labels, has_val="val" in given, has_test="test" in given)
-    if labels is not None and target.classes:
-        sizes = np.bincount(labels[parts["train"]], minlength=len(target.classes))
-        if absent := [label for label, size in zip(target.classes, sizes, strict=True) if not size]:
-            frame.source.notes.append(
-                f"No training row has the label {show_all(absent)}, so the model can't learn it, "
-                "and will be wrong on such rows in val and test."
-            )
-    return parts
-
-
-def _times(frame: Frame, roles: Roles, name: str, columns: dict[str, Column]) -> np.ndarray:
-    if isinstance(column := columns.get(name, frame.columns[name]), np.ndarray):
-        return column
-    values, bad = frame.try_numbers(name)
-    return frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
-
-
 def _preprocessing(
     frame: Frame, roles: Roles, kinds: dict[str, str], encoders: list[Encoder], target: Target
 ) -> TablePreprocessing:
@@ -271,42 +197,3 @@ def _preprocessing(
     )
     joinable = [key for key in keys if key not in roles.targets][:MAX_KEYS]
     return TablePreprocessing(encoders, target, joinable, source.names, seen.units, dialect)
-
-
-def _lines(
-    frame: Frame,
-    roles: Roles,
-    kinds: dict[str, str],
-    columns: dict[str, Column],
-    preprocessing: TablePreprocessing,
-) -> list[Line]:
-    encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
-    target, lines = preprocessing.target, []
-    for name in frame.source.names:
-        if encoder := encoders.get(name):
-            missing = count_missing(columns[name])
-            unit = preprocessing.units.get(name)
-            detail = f"in {unit}, " * bool(unit) + encoder.summary()
-            lines.append(Line(name, encoder.type, missing, encoder.width, detail))
-        elif name in target.names:
-            detail = "0 or 1"
-            if target.task == "classification":
-                detail = f"{target.outputs} classes: {', '.join((target.classes or [])[:12])}"
-            elif target.mean and target.std:
-                place = target.names.index(name)
-                detail = f"mean {target.mean[place]:.4g}, std {target.std[place]:.3g}"
-            lines.append(Line(name, "target", detail=detail))
-        elif name == roles.group:
-            lines.append(
-                Line(name, "group", detail=count(len(frame.strings(name).values), "group"))
-            )
-        elif kinds.get(name) == "empty":
-            if not name.startswith("column "):  # A delimiter at the end of each line is no column.
-                lines.append(Line(name, "empty", len(frame), detail="left out"))
-        else:
-            lines.append(
-                Line(
-                    name, roles.of(name) or kinds[name], detail="left out" * (name != roles.weight)
-                )
-            )
-    return lines

@@ -140,6 +140,11 @@ class TablePreprocessing(Preprocessing):
                     batch = slice(start, start + batch_size)
                     keyed = {key: cells[batch] for key, cells in labels.items()}
                     yield Inputs(self.as_inputs(values[batch]), keyed)
+        if source.empty_rows:
+            source.notes.append(
+                f"Skipped {count(source.empty_rows, 'empty row')} among the data, so the "
+                "predictions don't line up with the file's rows. 'row' counts the others."
+            )
         warn_of(source.path, source.notes)
 
     def labelled(self, path: Path) -> ArrayData:
@@ -238,6 +243,9 @@ class TablePreprocessing(Preprocessing):
         units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
         unseen: dict[str, str] = {}
         for frame in stream_frames(source, {*names, *others}, verbatim, units):
+            for name in units.keys() & frame.columns.keys():
+                if isinstance(bare := frame.columns[name], np.ndarray):
+                    frame.check_percents(name, bare)
             columns = [encoder.read(frame, name) for encoder, name in pairs]
             for (encoder, name), column in zip(pairs, columns, strict=True):
                 if name in unseen or not isinstance(encoder, CategoricalEncoder):
@@ -254,7 +262,7 @@ class TablePreprocessing(Preprocessing):
 
 
 def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
-    listed = ", ".join(map(str, lines[:5])) + ", ..." * (len(lines) > 5)
+    listed = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
     return f"Left out {count(len(lines), 'row')} with {reason}: {source.unit} {listed}."
 
 

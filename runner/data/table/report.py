@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.data.table.arrow import Strings
-from runner.data.table.frame import Column
-from runner.data.table.names import override, shorten, show_all
+from runner.data.table.frame import Column, Frame
+from runner.data.table.names import count, shorten, show_all
+from runner.data.table.preprocessing import TablePreprocessing
+from runner.data.table.roles import Roles
+from runner.data.table.sources.base import Source
 
 MAX_ROWS = 30
 
@@ -18,6 +21,45 @@ class Line(NamedTuple):
     missing: int = 0
     features: int = 0
     detail: str = ""
+
+
+def column_lines(
+    frame: Frame,
+    roles: Roles,
+    kinds: dict[str, str],
+    columns: dict[str, Column],
+    preprocessing: TablePreprocessing,
+) -> list[Line]:
+    encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
+    target, lines = preprocessing.target, []
+    for name in frame.source.names:
+        if encoder := encoders.get(name):
+            missing = count_missing(columns[name])
+            unit = preprocessing.units.get(name)
+            detail = f"in {unit}, " * bool(unit) + encoder.summary()
+            lines.append(Line(name, encoder.type, missing, encoder.width, detail))
+        elif name in target.names:
+            detail = "0 or 1"
+            if target.task == "classification":
+                detail = f"{target.outputs} classes: {', '.join((target.classes or [])[:12])}"
+            elif target.mean and target.std:
+                place = target.names.index(name)
+                detail = f"mean {target.mean[place]:.4g}, std {target.std[place]:.3g}"
+            lines.append(Line(name, "target", detail=detail))
+        elif name == roles.group:
+            lines.append(
+                Line(name, "group", detail=count(len(frame.strings(name).values), "group"))
+            )
+        elif kinds.get(name) == "empty":
+            if not name.startswith("column "):  # A delimiter at the end of each line is no column.
+                lines.append(Line(name, "empty", len(frame), detail="left out"))
+        else:
+            lines.append(
+                Line(
+                    name, roles.of(name) or kinds[name], detail="left out" * (name != roles.weight)
+                )
+            )
+    return lines
 
 
 def columns_table(lines: list[Line]) -> dict[str, Any]:
@@ -49,7 +91,9 @@ def count_missing(column: Column) -> int:
     return int((column.blank() if isinstance(column, Strings) else np.isnan(column)).sum())
 
 
-def leak_notes(columns: dict[str, Column], targets: np.ndarray, train: np.ndarray) -> list[str]:
+def leak_notes(
+    source: Source, columns: dict[str, Column], targets: np.ndarray, train: np.ndarray
+) -> list[str]:
     """A warning of columns that give the target away by themselves, in a sample of `train`."""
     # Shuffled, so that the order of a file sorted by class can't settle ties.
     rows = np.random.default_rng(0).permutation(train)[:3000]
@@ -65,7 +109,7 @@ def leak_notes(columns: dict[str, Column], targets: np.ndarray, train: np.ndarra
     return [
         f"{show_all(leaks)} alone {'gives' if len(leaks) == 1 else 'each give'} the target almost "
         "exactly, which may be a leak. Leave out what is not known at the time of prediction: "
-        f"{override('drop', *leaks[:5])}."
+        f"{source.adding('drop', *leaks[:5])}."
     ]
 
 

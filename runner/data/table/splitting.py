@@ -1,13 +1,57 @@
 """Deals a table's rows into splits: at random, by group, or by time."""
 
+from pathlib import Path
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from runner.data.splits import SplitPlan
-from runner.data.table.frame import Frame
-from runner.data.table.names import count, show
+from runner.data.table.collect import read_frame
+from runner.data.table.frame import Column, Frame
+from runner.data.table.names import count, show, show_all
+from runner.data.table.options import Dialect
+from runner.data.table.roles import Roles
+from runner.data.table.sources import open_source
+from runner.data.table.targets import Target
 from runner.errors import DataError
 
 Parts = dict[str, np.ndarray]
+
+
+def split_rows(
+    frame: Frame,
+    roles: Roles,
+    plan: SplitPlan,
+    target: Target,
+    targets: np.ndarray,
+    given: set[str],
+    columns: dict[str, Column],
+) -> Parts:
+    """The rows of each split. `given` are the splits that have their own file."""
+    labels = targets if target.task == "classification" else None
+    if roles.time:
+        times = _times(frame, roles, roles.time, columns)
+        parts = by_time(frame, roles.time, times, plan, given)
+    elif roles.group:
+        parts = by_group(frame, roles.group, plan, labels, given)
+    else:
+        parts = plan.deal(len(frame), labels, has_val="val" in given, has_test="test" in given)
+    if labels is not None and target.classes:
+        sizes = np.bincount(labels[parts["train"]], minlength=len(target.classes))
+        if absent := [label for label, size in zip(target.classes, sizes, strict=True) if not size]:
+            frame.source.notes.append(
+                f"No training row has the label {show_all(absent)}, so the model can't learn it, "
+                "and will be wrong on such rows in val and test."
+            )
+    return parts
+
+
+def _times(frame: Frame, roles: Roles, name: str, columns: dict[str, Column]) -> np.ndarray:
+    if isinstance(column := columns.get(name, frame.columns[name]), np.ndarray):
+        return column
+    values, bad = frame.try_numbers(name)
+    return frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
 
 
 def by_group(
@@ -87,3 +131,18 @@ def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
             f"column {show(name)} (data.{key}) has no value, so the row belongs to no split "
             f"({count(int(absent.sum()), 'row')} in all). Fill it in.",
         )
+
+
+def shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Array) -> list[str]:
+    """A warning, if a split's own file has rows of the groups that are trained on."""
+    source = open_source(path, dialect, [name])
+    if source.headerless or (own := source.match(name)) is None:
+        return []
+    groups = read_frame(source, [own], set(source.names) - {own}).strings(own).compact().values
+    shared = groups.filter(pc.is_in(groups, value_set=trained)).to_pylist()
+    if not shared:
+        return []
+    return [
+        f"{show_all(shared)} in column {show(own)} (data.group) also "
+        f"{'has' if len(shared) == 1 else 'have'} training rows, which flatters this file's scores."
+    ]

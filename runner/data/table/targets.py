@@ -8,8 +8,9 @@ import numpy as np
 
 from runner.data.table.encoders import fold_value, moments
 from runner.data.table.frame import Frame
-from runner.data.table.names import count, natural, override, show, show_all
+from runner.data.table.names import count, natural, show, show_all
 from runner.data.table.numbers import MISSING, looks_numeric
+from runner.data.table.sources.base import Source
 from runner.errors import DataError
 
 MAX_CLASSES = 10_000
@@ -64,7 +65,7 @@ class Target:
             raise DataError(
                 f"{where} is continuous, with {found} ({show_all(labels[:3])}), but the task is "
                 f"classification.\nAdd task=regression. If they really are classes, set "
-                f"{override('categorical', name)}."
+                f"{frame.source.adding('categorical', name)}."
             )
         if len(counts) > MAX_CLASSES or (not declared and 20 < len(counts) > 0.9 * len(frame)):
             raise DataError(
@@ -76,7 +77,7 @@ class Target:
                 f"{where} is {show(labels[0])} in every row, so there is nothing to learn."
             )
         self.classes = sorted(labels, key=natural)
-        frame.source.notes += _label_notes(self.classes)
+        frame.source.notes += _label_notes(frame.source, self.classes)
 
     def learn_scale(self, values: np.ndarray) -> None:
         mean, std = zip(*map(moments, values.T), strict=True)
@@ -153,12 +154,12 @@ def _is_continuous(labels: list[str], counts: np.ndarray) -> bool:
     return (distinct > 20 and rare > 0.25) or (distinct > 5 and distinct > 0.8 * rows)
 
 
-def _label_notes(classes: list[str]) -> list[str]:
+def _label_notes(source: Source, classes: list[str]) -> list[str]:
     notes = []
     if absent := [label for label in classes if label.lower() in MISSING - {"none", "-"}]:
         notes.append(
             f"The label {show_all(absent)} is kept as a class. If it means no value, set "
-            f"{override('missing', *absent)} data.missing_target=drop."
+            f"{source.adding('missing', *absent)} data.missing_target=drop."
         )
     spellings: dict[str, list[str]] = {}
     for label in classes:

@@ -271,3 +271,45 @@ def test_other_spellings_of_a_category_or_label_match(load, save):
     assert splits.test.fields[0].tolist() == [[0, 0, 1], [0, 0, 1], [1, 0, 0]]
     assert splits.test.fields[1].tolist() == [1, 1, 0]
     assert "'>50K.' is taken as the class '>50K'" in splits.warnings
+
+
+def test_advice_keeps_the_columns_that_are_listed_already(load):
+    rows = [f"{n % 2},{n % 7},{n % 5},{n if n else 'x'},{'ab'[n % 2]}" for n in range(60)]
+    text = "\n".join(["leak,note,zip,flat,y", *rows])
+    with pytest.raises(DataError, match=r"data.categorical=\[zip,flat\]"):
+        load(text, categorical="zip")
+    assert "data.drop=[note,flat,leak]" in load(text, drop=["note", "flat"]).warnings
+
+
+def test_ids_too_long_for_a_float_are_ids(load):
+    text = "order_id,x,y\n" + "".join(f"{2**60 + n},{n % 3},{n % 2}\n" for n in range(30))
+    assert load(text).types["order_id"] == "id"
+
+
+@pytest.mark.parametrize(("cell", "warns"), [("15", True), ("0.15", False), ("150%", False)])
+def test_a_percentage_without_its_sign_is_warned_of(load, save, cell, warns):
+    text = "rate,y\n12%,a\n140%,b\n"
+    assert ("no % sign" in load(f"{text}{cell},a\n").warnings) == warns
+    assert ("no % sign" in load(text, val_path=save(f"rate,y\n{cell},a\n")).warnings) == warns
+
+
+@pytest.mark.parametrize(
+    ("content", "empty"),
+    [
+        ('x,note\n1,a\n,\n\n2,"b\nc"\n3,d\n', 2),
+        ('x\n1\n""\n2\n', 1),
+        ('Title\n\nx,note\n1,"a\n\nb"\n2,c\n\n', 0),
+        ('[\n{\n"x": 1\n},\n{\n"x": 2\n}\n]', 0),
+    ],
+)
+def test_predicting_says_when_empty_rows_shift_the_rest(load, save, recwarn, content, empty):
+    list(load("x,y\n1,a\n2,b\n").preprocessing.inputs(save(content), 8))
+    said = [str(w.message).split(": ")[1][:15] for w in recwarn if "empty row" in str(w.message)]
+    assert said == [f"Skipped {empty} empty"] * bool(empty)
+
+
+def test_groups_that_a_held_out_file_shares_with_training_are_warned_of(load, save):
+    files = {"val_path": save("x,y,Shop\n1,a,p\n2,b,r\n"), "test_path": save("shop,x,y\ns,1,a\n")}
+    said = load("shop,x,y\np,1,a\nq,2,b\n", group="shop", **files).warnings.splitlines()
+    assert len(said) == 1
+    assert "'p' in column 'Shop' (data.group) also has training rows" in said[0]

@@ -247,3 +247,28 @@ def test_a_late_cell_reads_as_an_early_one(load, monkeypatch, late):
 def test_a_late_row_of_na_is_not_an_empty_row(load, small_blocks):
     with pytest.raises(DataError, match="line 32: the target 'y' has no value"):
         load("x,y\n" + "1.5,2.5\n" * 30 + "NA,NA\n", task="regression")
+
+
+@pytest.mark.parametrize("city", ["Bern", '"Bern, CH"'])
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_titles_and_empty_lines_keep_the_fast_parser_and_the_line_numbers(
+    save, monkeypatch, city, block
+):
+    monkeypatch.setattr("runner.data.table.sources.delimited.BLOCK", block)
+    monkeypatch.delattr("runner.data.table.sources.delimited.Delimited._irregular")
+    text = f"Sales\n\ncity,y\n\n{city},1\n\n\n{city},2\n,\n{city},3\n\n\n"
+    chunks = list(open_source(save(text), Dialect(), ["y"]).chunks())
+    assert [line for chunk in chunks for line in chunk.lines] == [5, 8, 10]
+    assert [y for chunk in chunks for y in chunk["y"].to_pylist()] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("header", ["\ufeffx,y", '\ufeff"x","y"', "x , y "])
+def test_files_joined_end_to_end_are_refused(load, header):
+    with pytest.raises(DataError, match="line 4: the header is repeated"):
+        load(f"{header}\np,a\nq,b\n" * 2)
+
+
+def test_empty_json_lines_keep_the_fast_parser_and_the_line_numbers(save, monkeypatch):
+    source = open_source(save('\n{"y": 1}\n\n{"y": 2}\n\n', ".jsonl"), Dialect(), ["y"])
+    monkeypatch.delattr(type(source), "_chunk")
+    assert [line for chunk in source.chunks() for line in chunk.lines] == [2, 4]

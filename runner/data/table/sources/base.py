@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
-from runner.data.table.names import clean, count, fold, shorten, show, show_all
+from runner.data.table.names import clean, count, fold, override, shorten, show, show_all
 from runner.data.table.options import Dialect
 from runner.errors import DataError, did_you_mean
 
@@ -78,6 +78,12 @@ class Source(ABC):
         self.notes: list[str] = []
         """What the user should be warned of."""
         self.numbers_hint: NumbersHint | None = None
+        self.listed: dict[str, list[str]] = {"missing": dialect.missing}
+        """What the options that take a list hold already."""
+        self.run_on = 0
+        """How many of the lines read so far continue a cell."""
+        self.empty_rows = 0
+        """How many lie between the first and last rows of data, once all are read."""
 
     @abstractmethod
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
@@ -87,15 +93,20 @@ class Source(ABC):
         """The data rows. The next chunk is parsed on a second core while this one is used."""
         parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
         last = self.numbers_hint = None
+        first = rows = self.run_on = 0
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(next, parts, None)
             while (chunk := ahead.result()) is not None:
                 ahead = pool.submit(next, parts, None)
                 self._refuse_second_header(chunk)
+                first, rows = first or int(chunk.lines[0]), rows + len(chunk.lines)
                 yield (last := chunk)
         if last is None:
             raise DataError(f"{self.path} has column names but no rows of data.")
         self._refuse_totals(last)
+        end = int(last.lines[-1])
+        skipped = sum(first < line < end for line in set(self.dialect.skip))
+        self.empty_rows = max(0, end + 1 - first - rows - skipped - self.run_on)
 
     def _kept(self, chunk: Chunk) -> Chunk:
         return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
@@ -106,7 +117,9 @@ class Source(ABC):
         for name, cells in chunk.columns.items():
             if not is_text(cells) or not same.any():
                 return
-            same &= to_numpy(pc.is_in(cells, value_set=from_strings([name])))
+            # A second file brings its own byte-order mark, and the header's padding.
+            bare = pc.utf8_trim(cells, ' \t\xa0\ufeff"')
+            same &= to_numpy(pc.is_in(bare, value_set=from_strings([name.strip('"')])))
         if same.any():
             line = int(chunk.lines[np.argmax(same)])
             raise self.error(line, f"the header is repeated. {self.removal(line)}")
@@ -132,6 +145,10 @@ class Source(ABC):
         lines = ",".join(map(str, [*self.dialect.skip, line]))
         setting = f"'data.skip=[{lines}]'" if self.dialect.skip else f"data.skip={lines}"
         return f"If the {self.unit} is not data, leave it out with {setting}."
+
+    def adding(self, key: str, *values: str) -> str:
+        """An override to paste. It replaces the option's list, so it repeats what that holds."""
+        return override(key, *self.listed.get(key, ()), *values)
 
     def match(self, name: str) -> str | None:
         """The column of this name, or else the only one that differs in case or spacing."""

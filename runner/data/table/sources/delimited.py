@@ -1,8 +1,8 @@
 """CSV, TSV and their kin.
 
-Arrow parses each block of lines in which one line is one row. A block with anything else (an
-empty line, a line break in a cell, a ragged row) goes through `csv`, which is slower but counts
-lines, so that every row can be named by its line in the file.
+Arrow parses each block of lines in which a line is one row or empty. A block with anything else
+(a line break in a cell, a ragged row) goes through `csv`, which is slower but counts lines, so
+that every row can be named by its line in the file.
 """
 
 import csv
@@ -29,7 +29,7 @@ from runner.data.table.sources.base import (
     find_header,
     is_empty,
 )
-from runner.data.table.sources.text import BLOCK, TextFile
+from runner.data.table.sources.text import BLOCK, TextFile, filled_lines
 from runner.errors import DataError
 
 MAX_CELL = 1 << 24
@@ -93,8 +93,10 @@ class Delimited(Source):
             for _ in range(line - 1):
                 file.readline()
             while block := file.read(size) + file.readline():
-                if chunk := self._regular(block, line):
-                    line += len(chunk.lines)
+                if not block.lstrip("\n"):
+                    line += len(block)
+                elif chunk := self._regular(block, line):
+                    line = int(chunk.lines[-1]) + len(block) - len(block.rstrip("\n"))
                     empty = _empty_rows(chunk)
                     yield chunk.where(~empty) if empty.any() else chunk
                 else:
@@ -106,12 +108,11 @@ class Delimited(Source):
             return None
         quotes = self.dialect.quoted and '"' in block
         if quotes:
-            last = block[block.rfind("\n", 0, -1) + 1 :]
+            last = block[block.rstrip("\n").rfind("\n") + 1 :]
             if f'{self.delimiter} "' in block or not self._well_quoted([last]):
                 return None
         data = block.encode()
-        rows = np.count_nonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
-        lines = np.arange(line, line + rows)
+        lines = filled_lines(data, line)
         if (hint := self.numbers_hint) and self.misses < 3:
             chunk = self._parse(data, lines, quotes, hint)
             # Only as strings can a row of NA be told from an empty one.
@@ -170,6 +171,7 @@ class Delimited(Source):
                 lines[start : reader.line_num]
             ):
                 raise self._open_quote(line)
+            self.run_on += reader.line_num - start - 1
             if is_empty(cells) or line in self.dialect.skip:
                 continue
             if len(cells) > width and is_empty(cells[width:]) and self._all_trail(lines):

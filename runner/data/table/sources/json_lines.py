@@ -12,7 +12,7 @@ from runner.data.table.arrow import from_strings
 from runner.data.table.names import clean, fold, show
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import MAX_COLUMNS, Chunk, Source
-from runner.data.table.sources.text import BLOCK, TextFile
+from runner.data.table.sources.text import BLOCK, TextFile, filled_lines
 from runner.errors import DataError
 
 # Numbers stay as they are written, so that a label 1.0 does not become 1.
@@ -43,15 +43,14 @@ class JsonLines(Source):
                 return
             line = 1
             while block := file.read(BLOCK) + file.readline():
-                lines = block.count("\n", 0, -1) + 1
-                yield self._regular(block, np.arange(line, line + lines), verbatim) or self._chunk(
+                yield self._regular(block, line, verbatim) or self._chunk(
                     (number, self._decode(text, number))
                     for number, text in enumerate(block.split("\n"), line)
                     if text.strip() and number not in self.dialect.skip
                 )
-                line += lines
+                line += block.count("\n")
 
-    def _regular(self, block: str, lines: np.ndarray, verbatim: Collection[str]) -> Chunk | None:
+    def _regular(self, block: str, line: int, verbatim: Collection[str]) -> Chunk | None:
         """The block as Arrow reads it, if that changes nothing and it has no new key."""
         if not self.names:
             return None
@@ -73,6 +72,7 @@ class JsonLines(Source):
             if name is None or name in columns or respelled or pa.types.is_nested(cells.type):
                 return None
             columns[name] = cells.combine_chunks()
+        lines = filled_lines(data, line)
         return Chunk(columns, lines) if len(table) == len(lines) else None
 
     def _decode(self, text: str, line: int | None) -> Any:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from runner.data.table.options import Dialect
 from runner.errors import DataError
 
@@ -21,6 +23,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+
+
+def filled_lines(data: bytes, first: int) -> np.ndarray:
+    """The numbers of a block's lines, less the empty ones, which Arrow passes over."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    return first + np.flatnonzero(np.diff(ends, prepend=-1, append=len(data)) > 1)
 
 
 class TextFile:
