@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from runner.config import hydra_habits, schema
@@ -13,6 +14,7 @@ from runner.errors import ConfigError, closest
 
 # When a `_target_` changes, its old arguments go, except these, which suit any in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
+_MOMENT = re.compile(r"(?<!\\)\$\{(now|hydra):([^}]*)\}")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from)$")
 
 
@@ -48,6 +50,11 @@ def lay_overrides(tree: Tree, overrides: list[Override]) -> None:
         path: KeyPath = tuple(override.key.split("."))
         if path[:2] == ("sweep", "params") and len(path) > 2:
             path = ("sweep", "params", dotted(path[2:]))
+        if path[0] == "facts":
+            raise ConfigError(
+                f"{override.key} is read from the data, and can't be set. Set the argument that "
+                "uses it instead, such as model.outputs."
+            )
         if override.sign == "~":
             _delete(tree, path, override)
             continue
@@ -130,15 +137,16 @@ def freeze_moment(tree: Tree, now: datetime) -> None:
     """Fill in Hydra's ${now:...} and ${hydra:...}, once, so that a resume sees the same values."""
     known = {"runtime.cwd": os.fspath(os.path.realpath(".")), "job.name": "train"}
 
-    def fill(match: re.Match[str]) -> str:
+    def fill(path: KeyPath, match: re.Match[str]) -> str:
         if match[1] == "now":
             return now.strftime(match[2])
         if match[2] not in known:
             raise ConfigError(
-                f"{match[0]} isn't available here. Refer to a config key, such as ${{run.dir}}."
+                f"{dotted(path)} has {match[0]}, which isn't available here. Refer to a config "
+                "key, such as ${run.dir}. A hook finds the run's folder as trainer.run.folder."
             )
         return known[match[2]]
 
     for path, value in list(leaves(tree, in_lists=True)):
         if isinstance(value, str) and "${" in value:
-            assign(tree, path, re.sub(r"(?<!\\)\$\{(now|hydra):([^}]*)\}", fill, value))
+            assign(tree, path, _MOMENT.sub(partial(fill, path), value))

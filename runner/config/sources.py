@@ -144,7 +144,11 @@ def _read(path: Path, folder: str) -> ConfigFile:
         keywords, slash, group, package = parts.groups()
         option = next(iter(entry.values()))
         names_a_group = bool(slash) or not folder or is_experiment
-        if hydra_habits.is_hydra_key(group):
+        if folder == "hydra" and not slash:
+            group = f"hydra/{group}"
+        if group == "hydra":
+            file.defaults.append(entry)  # A file of hydra.* keys, each judged as it is laid.
+        elif hydra_habits.is_hydra_key(group):
             hydra_habits.equivalent(group, option)
         elif group in GROUPS and names_a_group and package in (None, group, f"_global_.{group}"):
             file.before_groups |= not overrides and "_self_" in file.defaults

@@ -70,6 +70,12 @@ class _Checker:
                     f"{key} is a section and can't be {value!r}. "
                     f"Set its keys: {', '.join(f'{key}.{child}' for child in rule)}.",
                 )
+            if key == "trainer" and "_target_" in value:
+                raise self.error(
+                    "trainer._target_",
+                    "trainer takes no _target_, as runner has its own loop. Keep only these keys: "
+                    f"{', '.join(rule)}.",
+                )
             for child in [child for child in value if child not in rule]:
                 match = self.suggestion(f"{key}.{child}")
                 advice = f"Did you mean '{match}'?" if match else f"{key} has: {', '.join(rule)}."
@@ -132,6 +138,9 @@ class _Checker:
         trainer, split = self.values["trainer"], self.values["split"]
         if trainer["epochs"] is None and trainer["steps"] is None:
             raise ConfigError("There is no budget. Set trainer.epochs or trainer.steps.")
+        for key, seed in (("seed", self.values["seed"]), ("split.seed", split["seed"])):
+            if (seed or 0) >= 2**64:
+                raise self.error(key, f"{key} must be below 2^64, but is {seed}.")
         if split["val"] + split["test"] >= 1:
             raise ConfigError("split.val and split.test together must leave some rows to train on.")
         if split["fold"] >= split["folds"]:

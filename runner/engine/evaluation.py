@@ -9,7 +9,7 @@ from torch import nn
 
 from runner.engine import streams
 from runner.engine.loading import Loader
-from runner.engine.meter import Series, add_up, mean
+from runner.engine.meter import Series, add_up, checked_name, mean
 from runner.engine.scores import Scores
 from runner.engine.updater import autocast
 from runner.tasks import Task, as_result
@@ -24,6 +24,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        model.train(modes[0][1])  # A module's own `train` may do more, such as unmerge an adapter.
         for module, training in modes:
             module.training = training
 
@@ -44,7 +45,7 @@ def evaluate(
                 continue
             series["loss"].add(result.loss, result.count)
             for name, value in (result.values or {}).items():
-                series[name].add(value, result.count)
+                series[checked_name(name)].add(value, result.count)
             scores.update(task, result)
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.engine.ranks import Ranks
-from runner.errors import NonFiniteError
+from runner.errors import ConfigError, NonFiniteError
 
 Number = Tensor | float
 _PACK_EVERY = 512
@@ -45,9 +45,24 @@ def _stack(numbers: list[Any]) -> Tensor:
     device = next((number.device for number in numbers if isinstance(number, Tensor)), None)
     if device is None:
         return torch.tensor(numbers, dtype=torch.float64)
-    return torch.stack(
+    stacked = torch.stack(
         [n if isinstance(n, Tensor) else torch.tensor(n, device=device) for n in numbers]
     )
+    if stacked.numel() != len(numbers):
+        raise ConfigError(
+            "A BatchResult's `count`, and each of its `values`, must be one number, but one has "
+            f"shape {tuple(stacked.shape[1:])}. Take its mean."
+        )
+    return stacked.reshape(-1)
+
+
+def checked_name(name: str) -> str:
+    if name == "loss":
+        raise ConfigError(
+            "A BatchResult's `values` can't have the name 'loss', which is logged already. "
+            "Give that value another name."
+        )
+    return name
 
 
 def add_up(pairs: Iterable[tuple[float, float]], into: list[float]) -> list[float]:
@@ -100,7 +115,8 @@ class Meter:
         if losses:
             self._steps_read += len(losses)
             self.latest = mean(add_up(losses, [0.0, 0.0]))
-        pending = {"loss": losses} | {name: series.drain() for name, series in self.others.items()}
+        pending = {"loss": losses}
+        pending |= {checked_name(name): series.drain() for name, series in self.others.items()}
         for window in self._windows.values():
             for name, pairs in pending.items():
                 if pairs:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.engine import state, streams
+from runner.engine import misuse, state, streams
 from runner.engine.counter import Counter
 from runner.engine.devices import choose_device
 from runner.engine.evaluation import evaluate
@@ -66,6 +66,7 @@ class Trainer:
     ) -> None:
         if type(accumulate) is not int or accumulate < 1:
             raise ConfigError(f"accumulate must be at least 1, not {accumulate!r}.")
+        misuse.check_kinds(model, task, optimizer, clip_norm)
         self.ranks = ranks or Ranks()
         self.device = choose_device(device)
         self.model = model
@@ -75,6 +76,7 @@ class Trainer:
         if optimizer is None:
             factory, settings = fastest(torch.optim.AdamW, model, {})
             optimizer = factory(model.parameters(), **settings)
+        misuse.check_wiring(model, self.task, optimizer, scheduler)
         self.optimizer = optimizer
         self.updater = Updater(
             optimizer, scheduler, scheduler_unit, clip_norm, precision, self.device, self.ranks
@@ -131,6 +133,7 @@ class Trainer:
             for loader in filter(None, (self.train_data, self.val_data)):
                 cleanup.callback(loader.close)
             if resume is not None:
+                misuse.check_resume(resume)
                 state.restore(self, resume)
             self.model.train()
             for module in self.frozen:
@@ -238,6 +241,8 @@ class Trainer:
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Add values to this step's row of metrics."""
+        if "step" in values or "epoch" in values:
+            raise ConfigError("Each row has its `step` and `epoch` already. Record other names.")
         self._row.update({name: float(value) for name, value in values.items()})
 
     def flush(self) -> None:
@@ -293,6 +298,7 @@ class Trainer:
         return {f"{split}/{name}": value for name, value in values.items()}
 
     def _loader(self, data: Any, split: str, loading: dict[str, Any]) -> Loader:
+        misuse.check_loading(loading)
         if split != "train":
             loading = loading | {"shuffle": False, "drop_last": False}
         options = LoadOptions(

@@ -1,11 +1,14 @@
 """Checking a config section against the signature that it is meant for."""
 
 import collections.abc
+import dataclasses
+import enum
 import inspect
 import sys
 import types
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from runner.config import rules
@@ -63,6 +66,51 @@ def _evaluated(annotation: Any, function: Any) -> Any:
         return Any  # It names something that is imported only for type checking.
 
 
+def _declared(parameter: inspect.Parameter) -> tuple[Any, ...]:
+    """The types that a parameter takes."""
+    is_union = typing.get_origin(parameter.annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(parameter.annotation) if is_union else (parameter.annotation,)
+
+
+def dataclass_of(parameter: inspect.Parameter) -> type | None:
+    """The dataclass that a parameter declares, if it doesn't take a mapping as well."""
+    kinds = [kind for kind in _declared(parameter) if kind is not types.NoneType]
+    return kinds[0] if len(kinds) == 1 and dataclasses.is_dataclass(kinds[0]) else None  # type: ignore[return-value]
+
+
+def wants_callable(parameter: inspect.Parameter) -> bool:
+    """Whether a dotted name, given as text, stands for a class or function."""
+    if parameter.name == "lr_lambda":  # torch's annotation of it can't be evaluated.
+        return True
+    if parameter.annotation is parameter.empty:
+        return inspect.isclass(parameter.default) or inspect.isroutine(parameter.default)
+    kinds = [typing.get_origin(kind) or kind for kind in _declared(parameter)]
+    return str not in kinds and (type in kinds or collections.abc.Callable in kinds)
+
+
+class Section(dict[str, Any]):
+    """A dict whose keys are attributes too, as code written for Hydra expects."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The config section has no '{name}', only: {list(self)}.")
+        return self[name]
+
+    __setattr__ = dict.__setitem__
+
+
+def as_section(value: Any, parameter: inspect.Parameter, conversion: str) -> Any:
+    """A mapping from the config, in the form that the parameter's code will read."""
+    declared = [getattr(kind, "__name__", "") for kind in _declared(parameter)]
+    if "DictConfig" in declared:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.create(value, flags={"allow_objects": True})
+    if parameter.annotation is parameter.empty and conversion == "none" and type(value) is dict:
+        return Section({k: as_section(v, parameter, conversion) for k, v in value.items()})
+    return value
+
+
 def convert(value: Any, parameter: inspect.Parameter) -> Any:
     """The value in the type that the parameter declares, or that its default has."""
     annotation = parameter.annotation
@@ -91,10 +139,16 @@ def _convert(value: Any, annotation: Any) -> Any:
         return simple[annotation](value)
     if annotation is str:
         return value if isinstance(value, str) else rules.text(value)
+    if annotation is Path:
+        return Path(rules.text(value))
+    if origin is typing.Literal or isinstance(annotation, enum.EnumType):
+        return _choose(value, members or tuple(annotation))
     if origin in _SEQUENCES and members:
         if value is None or (not isinstance(value, list) and origin is tuple):
             raise UnwantedError("a list")
         items = value if isinstance(value, list) else [value]
+        if origin is tuple and ... not in members and 1 < len(members) != len(items):
+            raise UnwantedError(f"a list of {len(members)} items")
         kind = members[0] if len(set(members) - {...}) == 1 else Any
         try:
             converted = [_convert(item, kind) for item in items]
@@ -107,6 +161,15 @@ def _convert(value: Any, annotation: Any) -> Any:
             raise UnwantedError("a list of numbers")
         return sys.modules["torch"].tensor(value, dtype=sys.modules["torch"].float32)
     return value
+
+
+def _choose(value: Any, options: tuple[Any, ...]) -> Any:
+    """One of a Literal's values, or an Enum's member by its name or value."""
+    names = {str(getattr(option, "name", option)): option for option in options}
+    for name, option in names.items():
+        if value in (name, getattr(option, "value", option)):
+            return option
+    raise UnwantedError(" or ".join(names))
 
 
 def _convert_to_any(value: Any, members: tuple[Any, ...]) -> Any:

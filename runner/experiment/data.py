@@ -61,6 +61,11 @@ def _as_splits(returned: Any) -> Splits:
         if named.get("train") is None:
             raise DataError("`data` returned a mapping without 'train'.")
         return Splits(**named)
+    if hasattr(returned, "train_dataloader"):
+        raise DataError(
+            f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
+            "it up and returns its data sets: {'train': ..., 'val': ...}."
+        )
     if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or _indexed(returned)):
         raise DataError(
             f"`data` must return a Dataset, or a mapping with train, val and test, but returned "
@@ -139,7 +144,11 @@ def _declared_labels(dataset: Any) -> np.ndarray | None:
     if not (isinstance(declared, list | np.ndarray | Tensor) and _indexed(dataset)):
         return None
     as_served = getattr(dataset, "target_transform", None) is None and len(declared) == len(dataset)
-    return np.asarray(declared) if as_served else None
+    try:
+        labels = np.asarray(declared)
+    except ValueError:  # Of uneven lengths.
+        return None
+    return labels if as_served and labels.dtype.kind in "biuf" else None
 
 
 def make_loaders(
@@ -167,9 +176,18 @@ def make_loaders(
 def find_facts(splits: Splits, batch: Any, config: Config, needs_outputs: bool) -> dict[str, Any]:
     facts = {name: getattr(splits, name) for name in ("outputs", "target_mean", "target_std")}
     try:
-        inputs, target, _ = batches.unpack(batch)
+        inputs, target, weight = batches.unpack(batch)
     except DataError:
-        inputs, target = batch, None
+        inputs, target, weight = batch, None, None
+    if config["facts.task"] != "other" and _looks_like_row_numbers(weight):
+        warnings.warn(
+            "A sample's third part is its weight in the loss, but these look like row numbers. "
+            "If they are, leave them out; if they are weights, return them as floats.",
+            RunnerWarning,
+            stacklevel=1,
+        )
+    if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
+        raise batches.unfit_target(target)
     if (first := batches.first_tensor(inputs)) is not None:
         facts |= {"input_shape": list(first.shape[1:]), "features": math.prod(first.shape[1:])}
     if facts["outputs"] is None and isinstance(target, Tensor):
@@ -180,6 +198,12 @@ def find_facts(splits: Splits, batch: Any, config: Config, needs_outputs: bool) 
         elif needs_outputs:
             facts["outputs"] = _count_classes(splits, target)
     return facts
+
+
+def _looks_like_row_numbers(weight: Tensor | None) -> bool:
+    if weight is None or weight.is_floating_point() or len(weight) < 8:
+        return False
+    return bool((weight[1:] > weight[:-1]).all())
 
 
 def _count_classes(splits: Splits, target: Tensor) -> int:

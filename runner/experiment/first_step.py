@@ -44,15 +44,28 @@ def explained(error: BaseException, setup: Setup) -> BaseException:
     if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
         return error
     note = f"The batch was: {_outline(setup.sample[0])}"
+    advice = _advice(str(error), note)
     if user_frames(error):
-        error.add_note(note)
+        error.add_note(f"{note}\n{advice}".strip())
         return error
+    usual = "Check the arguments of `model` and `task` against that; `runner config` shows them."
+    reason = str(error).partition("\n")[0]
     mistake = ConfigError(
-        f"The model and task can't process the first batch: {str(error).splitlines()[0]}\n{note}\n"
-        "Check the arguments of `model` and `task` against that; `runner config` shows them."
+        f"The model and task can't process the first batch: {reason}\n{note}\n{advice or usual}"
     )
     mistake.__cause__ = error
     return mistake
+
+
+def _advice(message: str, outline: str) -> str:
+    """The fix for the commonest slips in what a data set returns."""
+    if "float64" in outline and "double" in message.lower():
+        return "Have the data set return float32, as with x.astype('float32') or x.float()."
+    if "forward() takes" in message:
+        return "Inputs in a list or tuple are separate arguments. For one input, return a tensor."
+    if "forward() got an unexpected keyword" in message:
+        return "A dict's other keys go to the model by name. Leave that one out of the sample."
+    return ""
 
 
 def _outline(batch: Any) -> str:

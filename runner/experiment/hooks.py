@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.config import Config
 from runner.config.schema import SCHEDULE
+from runner.engine import streams
 from runner.engine.hook import Hook
 from runner.engine.schedule import Schedule
 from runner.errors import ConfigError
@@ -46,7 +47,8 @@ def _own_hook(builder: Builder, key: str, node: dict[str, Any]) -> Hook:
     parameters = parameters_of(builder.target(key, node))[0]
     timing = {name: node[name] for name in SCHEDULE if name in node and name not in parameters}
     arguments = {name: value for name, value in node.items() if name not in timing}
-    hook = builder.build(key, arguments, schedule=schedule_of(timing))
+    with streams.aside(streams.derive(builder.config["seed"], key)):
+        hook = builder.build(key, arguments, schedule=schedule_of(timing))
     if not isinstance(hook, Hook):
         raise ConfigError(f"{key} must be a subclass of runner.Hook, not {type(hook).__name__}.")
     if timing:

@@ -21,7 +21,8 @@ from runner.tasks import Task, batches
 
 
 def build_task(config: Config) -> Task:
-    task = Builder(config).build("task", config["task"])
+    with streams.aside(streams.derive(config["seed"], "task")):
+        task = Builder(config).build("task", config["task"])
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     return task

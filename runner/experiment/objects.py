@@ -14,10 +14,17 @@ from runner.config.rules import UnwantedError
 from runner.config.schema import suggest_key
 from runner.config.validate import source_of
 from runner.errors import ConfigError, RunnerError, UserError, closest
-from runner.experiment.arguments import convert, parameters_of
+from runner.experiment.arguments import (
+    as_section,
+    convert,
+    dataclass_of,
+    parameters_of,
+    wants_callable,
+)
 from runner.experiment.failures import user_frames
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+_CALLED_LATER = ("loss", "collate", "lr_lambda")
 
 
 def make_importable(*folders: Path) -> None:
@@ -98,14 +105,14 @@ class Builder:
         target = self.target(key, node)
         positional = [*given, *self.build(f"{key}._args_", node.get("_args_", []))]
         keywords = self.keywords(key, node, target)
-        if node.get("_partial_") and not given:
+        if node.get("_partial_") and not given and key not in ("model", "data", "task"):
             return partial(target, *positional, **keywords)
         for name, parameter in list(parameters_of(target)[0].items())[len(positional) :]:
             if parameter.default is parameter.empty and name not in keywords:
                 if offered.get(name) is not None:
                     keywords[name] = offered[name]
-                elif inspect.isfunction(target) and key.endswith(("loss", "collate")):
-                    return partial(target, *positional, **keywords)  # It is called on each batch.
+                elif inspect.isfunction(target) and key.endswith(_CALLED_LATER):
+                    return partial(target, *positional, **keywords)
                 else:
                     raise self._lacking(key, name, target)
         return self.call(key, target, *positional, **keywords)
@@ -114,12 +121,30 @@ class Builder:
         parameters = parameters_of(target)[0]
         keywords = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
         for name, value in keywords.items():
-            built = self.build(f"{key}.{name}", value) if node.get("_recursive_", True) else value
-            try:
-                keywords[name] = convert(built, parameters[name]) if name in parameters else built
-            except UnwantedError as error:
-                raise self._unwanted(f"{key}.{name}", value, error) from None
+            inner, parameter = f"{key}.{name}", parameters.get(name)
+            is_section = isinstance(value, dict) and "_target_" not in value
+            if is_section and parameter and (kind := dataclass_of(parameter)):
+                keywords[name] = self._dataclass(inner, value, kind)
+                continue
+            built = self.build(inner, value) if node.get("_recursive_", True) else value
+            if parameter is None:
+                keywords[name] = built
+            elif is_section:
+                keywords[name] = as_section(built, parameter, node.get("_convert_", "none"))
+            elif isinstance(value, str) and "." in value and wants_callable(parameter):
+                keywords[name] = locate(value, inner)
+            else:
+                try:
+                    keywords[name] = convert(built, parameter)
+                except UnwantedError as error:
+                    raise self._unwanted(inner, value, error) from None
         return keywords
+
+    def _dataclass(self, key: str, node: dict[str, Any], kind: type) -> Any:
+        parameters = parameters_of(kind)[0]
+        for name in (name for name in node if name not in parameters):
+            raise self._unknown(key, str(name), kind, list(parameters))
+        return self.call(key, kind, **self.keywords(key, node, kind))
 
     def call(self, key: str, target: Any, /, *positional: Any, **keywords: Any) -> Any:
         """A library's complaint about its arguments is a config error. The user's own stands."""

@@ -5,8 +5,8 @@ import warnings
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import Optimizer, RMSprop
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from runner.config import Config
 from runner.config.rules import UnwantedError, texts
@@ -61,16 +61,60 @@ def build_scheduler(config: Config, optimizer: Optimizer) -> tuple[Any, str]:
     """The scheduler, and the unit by which it is stepped."""
     if config["scheduler"] is None:
         return None, "step"
-    node = dict(config["scheduler"])
+    node = _sized(config, "scheduler", config["scheduler"])
     unit = node.pop("unit", "step")
-    return Builder(config).build("scheduler", node, optimizer, **config["facts"]), unit
+    return _scheduler(Builder(config), "scheduler", node, optimizer), unit
+
+
+def _inner(node: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schedulers inside a SequentialLR, a ChainedScheduler or the like."""
+    listed = node.get("schedulers")
+    listed = listed if isinstance(listed, list) else []
+    return listed if all(isinstance(each, dict) and "_target_" in each for each in listed) else []
+
+
+def _sized(config: Config, key: str, node: Any) -> Any:
+    """With the budget written in where it is needed, so that a new budget is a new schedule."""
+    if node is None:
+        return None
+    node, target = dict(node), Builder(config).target(key, node)
+    wanted = parameters_of(target)[0].get("total_steps")
+    if wanted is not None and config["facts.total_steps"] is not None:
+        is_one_cycle = target is OneCycleLR and "epochs" not in node and node.get("unit") != "epoch"
+        if wanted.default is wanted.empty or is_one_cycle:
+            node.setdefault("total_steps", config["facts.total_steps"])
+    if inner := _inner(node):
+        node["schedulers"] = [
+            _sized(config, f"{key}.schedulers.{n}", each) for n, each in enumerate(inner)
+        ]
+    return node
+
+
+def _scheduler(builder: Builder, key: str, node: dict[str, Any], optimizer: Optimizer) -> Any:
+    node = node | {"_partial_": False}
+    if inner := _inner(node):
+        node["schedulers"] = [
+            _scheduler(builder, f"{key}.schedulers.{n}", each, optimizer)
+            for n, each in enumerate(inner)
+        ]
+    if "optimizer" in list(parameters_of(builder.target(key, node))[0])[1:]:
+        built = builder.build(key, node | {"optimizer": optimizer}, **builder.config["facts"])
+    else:
+        built = builder.build(key, node, optimizer, **builder.config["facts"])
+    if not all(hasattr(built, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise ConfigError(
+            f"{key}._target_ must give a scheduler, with step, state_dict and load_state_dict, "
+            f"not {type(built).__name__}. Subclass torch.optim.lr_scheduler.LRScheduler."
+        )
+    return built
 
 
 def settings_of(config: Config, optimizer: Optimizer) -> dict[str, Any]:
     """What a checkpoint keeps to tell later whether the optimizer or its schedule was changed."""
+    scheduler = _sized(config, "scheduler", config["scheduler"])
     digests = {
-        part: hashlib.sha256(repr(config[part]).encode()).hexdigest()
-        for part in ("optimizer", "scheduler")
+        part: hashlib.sha256(repr(node).encode()).hexdigest()
+        for part, node in (("optimizer", config["optimizer"]), ("scheduler", scheduler))
     }
     return digests | {"lrs": [float(group["lr"]) for group in optimizer.param_groups]}
 
@@ -86,10 +130,11 @@ def apply_new_settings(updater: Updater, state: dict[str, Any], settings: dict[s
         raise ConfigError("The model's trainable parameters are not those of the checkpoint.")
     if old == settings:
         return
-    if (
-        isinstance(updater.scheduler, ReduceLROnPlateau)
-        and old["scheduler"] == settings["scheduler"]
-    ):
+    _refuse_new_moments(updater.optimizer, saved_groups)
+    earlier = saved.get("scheduler", {})
+    if isinstance(updater.scheduler, ReduceLROnPlateau) and "num_bad_epochs" in earlier:
+        progress = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+        saved["scheduler"] = {name: earlier[name] for name in progress}
         for group, saved_group, old_lr in zip(groups, saved_groups, old["lrs"], strict=True):
             group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep its reductions.
     else:
@@ -98,3 +143,14 @@ def apply_new_settings(updater: Updater, state: dict[str, Any], settings: dict[s
             for _ in range(state["counter"].get(updater.scheduler_unit, 0)):
                 updater.scheduler.step()
     saved["optimizer"]["param_groups"] = updater.optimizer.state_dict()["param_groups"]
+
+
+def _refuse_new_moments(optimizer: Optimizer, saved_groups: list[dict[str, Any]]) -> None:
+    """torch makes these settings' running averages at the first step, or never."""
+    names = ["amsgrad", *(["centered", "momentum"] if isinstance(optimizer, RMSprop) else [])]
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        for name in (name for name in names if group.get(name) and not saved.get(name)):
+            raise ConfigError(
+                f"optimizer.{name} can't be switched on in the middle of a run, as the checkpoint "
+                "has no state for it. Start a new run from these weights with init_from."
+            )

@@ -143,6 +143,15 @@ class Setup:
         )
         trainer.classes = self.splits.classes
         self._require_evaluations(trainer)
+        mode = trainer.monitor.mode
+        if trainer.updater.scheduler_unit == "evaluation" and (
+            config["scheduler.mode"] not in (None, mode)
+        ):
+            raise ConfigError(
+                f"scheduler.mode is {config['scheduler.mode']}, but it follows "
+                f"{trainer.monitor.metric}, whose mode is {mode}. Leave scheduler.mode out, and "
+                "choose the metric with monitor.metric."
+            )
         return trainer
 
     def _shard(self, hooks: Mapping[str, Hook | None]) -> None:

@@ -1,9 +1,11 @@
 """Stop when the monitored metric no longer improves."""
 
+import warnings
 from typing import Any
 
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
+from runner.errors import RunnerWarning
 
 
 class EarlyStop(Hook):
@@ -24,6 +26,9 @@ class EarlyStop(Hook):
         self.waited = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
+        if self.patience is not None and trainer.val_data is None:
+            message = "EarlyStop acts on evaluations, but there is no validation data."
+            warnings.warn(message, RunnerWarning, stacklevel=1)
         if trainer.counter.step == 0:
             self.best, self.waited = None, 0
 

@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError
 from runner.tasks import batches
 from runner.tasks.ema import EMA
 from runner.tasks.losses import Loss, mean_loss
+
+_REDUCTIONS = ("mean", "sum", "none", "batchmean")
 
 
 @dataclass(slots=True)
@@ -85,6 +87,10 @@ class Task:
                     f"{name} must be a loss object or function, not {given!r}. "
                     f"In a config: task.{name}._target_=torch.nn.L1Loss"
                 )
+            if isinstance(given, nn.modules.loss._Loss) and given.reduction not in _REDUCTIONS:
+                raise ConfigError(
+                    f"{name}.reduction must be mean, sum or none, not {given.reduction!r}."
+                )
         if ema is not None and val_model is not None:
             raise ConfigError("Give either ema or val_model, not both.")
         self.loss = self.default_loss() if loss is None else loss
@@ -107,12 +113,9 @@ class Task:
 
     def process(self, model: nn.Module, batch: Any, loss: Loss) -> BatchResult:
         inputs, target, weight = batches.unpack(batch)
-        output = batches.main_output(batches.call(model, inputs))
         if not isinstance(target, Tensor):
-            raise DataError(
-                f"The targets must be numbers, but a batch has a {type(target).__name__} such as "
-                f"{next(iter(target), None)!r}. Have the data set return class ids."
-            )
+            raise batches.unfit_target(target)
+        output = batches.main_output(batches.call(model, inputs))
         result = self.compare(output, target, weight, loss)
         result.summed = getattr(loss, "reduction", None) == "sum"
         return result

@@ -40,6 +40,18 @@ def target_of(batch: Any) -> Any:
     )
 
 
+def unfit_target(target: Any) -> DataError:
+    if isinstance(target, list | tuple | Mapping):
+        return DataError(
+            f"The targets must be numbers, but a batch has a {type(target).__name__} such as "
+            f"{next(iter(target), None)!r}. Have the data set return class ids."
+        )
+    return DataError(
+        f"A batch's target must be a tensor, not {type(target).__name__}. A plain list is read as "
+        "a list of batches; for one of samples, give DataLoader(samples, batch_size=32)."
+    )
+
+
 def first_tensor(values: Any) -> Tensor | None:
     if isinstance(values, Mapping | list | tuple):
         found = map(first_tensor, values.values() if isinstance(values, Mapping) else values)
@@ -51,13 +63,13 @@ def inputs_of(batch: Mapping[str, Any]) -> Any:
     """A dict's inputs: a single one is passed by position, several by name."""
     inputs = {key: value for key, value in batch.items() if key not in _NOT_INPUTS}
     # Strings, such as file names and ids, ride along with a batch but aren't for the model.
-    tensors = {key: value for key, value in inputs.items() if not _is_text(value)} or inputs
+    tensors = {key: value for key, value in inputs.items() if not is_text(value)} or inputs
     if len(tensors) == 1 and not tensors.keys() & _NAMED_INPUTS:
         return next(iter(tensors.values()))
     return tensors
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
 
 
@@ -77,7 +89,7 @@ def call(model: nn.Module, inputs: Any) -> Any:
         return model(inputs)
     if isinstance(inputs, Mapping):
         return model(**inputs)
-    if isinstance(inputs, tuple | list) and not _is_text(inputs):
+    if isinstance(inputs, tuple | list) and not is_text(inputs):
         return model(*inputs)
     return model(inputs)
 

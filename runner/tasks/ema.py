@@ -21,7 +21,10 @@ class EMA:
         self._started = False
 
     def start(self, model: nn.Module) -> None:
-        self.module = copy.deepcopy(model).requires_grad_(False)
+        # deepcopy refuses computed tensors, such as the weight that `weight_norm` leaves behind.
+        held = (value for module in model.modules() for value in vars(module).values())
+        computed = {id(t): t.detach() for t in held if isinstance(t, torch.Tensor) and t.grad_fn}
+        self.module = copy.deepcopy(model, computed).requires_grad_(False)
 
     @torch.no_grad()
     def update(self, model: nn.Module) -> None:

@@ -82,6 +82,7 @@ def _is_ordinary(loader: DataLoader[Any]) -> bool:
         and loader.batch_size is not None
         and loader.worker_init_fn is None
         and (shuffles_plainly or type(sampler) is SequentialSampler)
+        and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from runner.engine import streams
@@ -83,6 +84,11 @@ class BatchLoader(_Streamed):
         self.source = source
         self.batches = _length(source)
         sampler = getattr(source, "sampler", None)
+        batcher = getattr(source, "batch_sampler", None)
+        owners = (source, sampler, batcher, getattr(batcher, "sampler", None))
+        self._epoch_setters = [getattr(owner, "set_epoch", None) for owner in owners]
+        held = (getattr(owner, "generator", None) for owner in owners)
+        self._generators = list(dict.fromkeys(g for g in held if isinstance(g, torch.Generator)))
         if options.ranks.size > 1 and getattr(sampler, "num_replicas", 1) > 1:
             raise DataError(
                 f"The {options.split} data has a {type(sampler).__name__}, but runner shares out "
@@ -96,28 +102,38 @@ class BatchLoader(_Streamed):
                 yield piece if ranks.size == 1 else own_piece(*piece, number, ranks)
 
     def _whole_batches(self, epoch: int, start: int) -> Generator[Piece]:
-        if hasattr(sampler := getattr(self.source, "sampler", None), "set_epoch"):
-            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        tell_dataset = getattr(getattr(self.source, "dataset", None), "set_epoch", None)
+        for set_epoch in filter(None, (tell_dataset, *self._epoch_setters)):
+            set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
-        with streams.aside(streams.derive(*key)):
+        aside = self._aside_with_generators if self._generators else streams.aside
+        with aside(streams.derive(*key)):
             batches = iter(self.source)
         for number in count():
-            with streams.aside(streams.derive(*key, number)):
+            if tell_dataset:  # Again, as the validation loader may share the data set.
+                tell_dataset(epoch)
+            with aside(streams.derive(*key, number)):
                 batch = next(batches, None)
             if batch is None:
                 return
             if number >= start:
                 yield batch, 1 if (first := first_tensor(batch)) is None else len(first)
 
-    def sample(self) -> Piece:
-        owners = (self.source, getattr(self.source, "sampler", None))
-        shufflers = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
-        states = [shuffler.get_state() for shuffler in shufflers]
+    @contextmanager
+    def _aside_with_generators(self, seed: int) -> Iterator[None]:
+        """Left to run on, a sampler's own generator would repeat the first epoch after a resume."""
+        states = [generator.get_state() for generator in self._generators]
         try:
-            return self._first_of(self._whole_batches(0, 0))
+            for generator in self._generators:
+                generator.manual_seed(streams.derive(seed, generator.initial_seed()))
+            with streams.aside(seed):
+                yield
         finally:
-            for shuffler, state in zip(shufflers, states, strict=True):
-                shuffler.set_state(state)
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+
+    def sample(self) -> Piece:
+        return self._first_of(self._whole_batches(0, 0))
 
 
 class _Reader(IterableDataset[Any]):

@@ -1,0 +1,68 @@
+"""Arguments of a Trainer that would fail obscurely, or train nothing without a word."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.errors import ConfigError, RunnerWarning, did_you_mean
+from runner.tasks import Task
+
+_LOADING = ("batch_size", "shuffle", "drop_last", "workers", "collate")
+
+
+def check_kinds(model: Any, task: Any, optimizer: Any, clip_norm: float | None) -> None:
+    for name, given, kind, example in (
+        ("model", model, nn.Module, "Net()"),
+        ("task", task, Task, "runner.tasks.Regression(loss=nn.L1Loss())"),
+        ("optimizer", optimizer, Optimizer, "torch.optim.SGD(model.parameters(), lr=0.1)"),
+    ):
+        if not isinstance(given, kind) and (given is not None or name == "model"):
+            raise ConfigError(
+                f"{name} must be an instance of {kind.__name__}, such as {example}, not {given!r}."
+            )
+    if clip_norm is not None and not clip_norm > 0:
+        raise ConfigError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm}.")
+
+
+def check_wiring(model: nn.Module, task: Task, optimizer: Optimizer, scheduler: Any) -> None:
+    trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    in_model = set(map(id, model.parameters()))
+    in_task = {
+        id(weight): name
+        for key, part in vars(task).items()
+        if isinstance(part, nn.Module)
+        for name, weight in part.named_parameters(key)
+        if weight.requires_grad and id(weight) not in in_model
+    }
+    if not trained & (in_model | in_task.keys()):
+        raise ConfigError(
+            "The optimizer holds none of this model's parameters, so it would train nothing. "
+            "Build it from model.parameters()."
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ConfigError("The scheduler belongs to another optimizer. Pass that one as optimizer.")
+    if idle := [name for key, name in in_task.items() if key not in trained]:
+        warnings.warn(
+            f"task.{idle[0]} is a parameter of the task, and the optimizer doesn't train it. To "
+            "learn it, keep it in the model; if it is fixed, call requires_grad_(False) on it.",
+            RunnerWarning,
+            stacklevel=3,
+        )
+
+
+def check_loading(names: Collection[str]) -> None:
+    for name in names:
+        if name not in _LOADING:
+            advice = did_you_mean(name, (*_LOADING, "epochs", "steps"))
+            raise ConfigError(f"There is no argument '{name}'. {advice}")
+
+
+def check_resume(state: Any) -> None:
+    if not (isinstance(state, dict) and "counter" in state):
+        raise ConfigError(
+            "resume takes a Trainer's state_dict(), or runner.hooks.Checkpoint(folder).latest(). "
+            "To continue a run of the command, use runner.resume(folder)."
+        )
