@@ -3,7 +3,7 @@
 defaults:
   - /evaluators: [classification_error, last_column_auc, precision_recall]
 task:
-  _target_: runner.tasks.Classification
+  _target_: runner.tasks.Binary
   loss:
     _target_: torch.nn.CrossEntropyLoss
     label_smoothing: 0.0

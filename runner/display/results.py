@@ -8,7 +8,7 @@ from rich.table import Table
 
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.display.text import literal, number
+from runner.display.text import counted, literal, number
 
 STATUS_STYLES = {
     "finished": "green",
@@ -23,7 +23,7 @@ STATUS_STYLES = {
 def result_table(result: Mapping[str, Any], folder: str, title: str = "Result") -> Table:
     rows: dict[str, Any] = {
         "status": literal(result["status"], STATUS_STYLES.get(result["status"], "")),
-        "trained": f"{result['steps']:,} steps, {result['epochs']:,} epochs",
+        "trained": f"{counted(result['steps'], 'step')}, {counted(result['epochs'], 'epoch')}",
     }
     rows |= {name: number(value) for name, value in result["metrics"].items() if name != "lr"}
     if best := result["best"]:

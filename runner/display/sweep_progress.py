@@ -15,7 +15,7 @@ from rich.text import Text
 from runner.display import sweeps
 from runner.display.output import Output
 from runner.display.tables import new_table
-from runner.display.text import duration, literal, number
+from runner.display.text import counted, duration, literal, number
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 _SECONDS_BETWEEN_LINES = 60
@@ -51,10 +51,10 @@ class SweepProgress:
         done = sum(
             trial["status"] not in ("pending", "interrupted") for trial in self.sweep["trials"]
         )
-        count = "trials" if math.isinf(self.count) else _counted(int(self.count))
+        count = "trials" if math.isinf(self.count) else counted(int(self.count), "trial")
         self.output.line(Text.assemble(("Sweep ", "bold"), literal(folder)))
         self.output.note(
-            (f"{_counted(done)} done already. " if done else "")
+            (f"{counted(done, 'trial')} done already. " if done else "")
             + f"Running {count}, {jobs} at a time, {place}."
         )
 
@@ -137,10 +137,6 @@ class SweepProgress:
         return grid
 
 
-def _counted(trials: int) -> str:
-    return f"{trials:,} trial{'s' * (trials != 1)}"
-
-
 def show_leaderboard(output: Output, sweep: sweeps.Sweep) -> None:
     for table in sweeps.leaderboard_tables(sweep):
         output.show(table)
@@ -162,4 +158,4 @@ def show_trials(output: Output, sweep: sweeps.Sweep) -> None:
         label = Text(f"{trial['number']:>{width}}  ", "dim")
         output.line(label + literal(shlex.join(trial["overrides"])))
     later = " The search chooses any others from the results." * (sweep["sampler"] == "tpe")
-    output.note(f"{_counted(len(sweep['trials']))}.{later} Nothing was written.")
+    output.note(f"{counted(len(sweep['trials']), 'trial')}.{later} Nothing was written.")

@@ -30,6 +30,10 @@ def number(value: Any) -> str:
     return f"{value:,.1f}" if 1000 <= abs(value) < 1e7 else f"{value:.2e}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return (

@@ -5,6 +5,7 @@ from typing import Any
 from runner.display.artefacts import render_artefact
 from runner.display.output import Output
 from runner.display.tables import settings_table
+from runner.display.text import counted
 from runner.experiment.setup import Setup
 
 
@@ -13,11 +14,11 @@ def show_header(
 ) -> None:
     config, trainer = setup.config, setup.config.shown["trainer"]
     rows = [f"{loader.rows:,} {name}" for name, loader in setup.loaders.items() if loader.rows]
-    budget = [f"{config['trainer.epochs']:,} epochs"] if config["trainer.epochs"] else []
-    budget += [f"{config['facts.total_steps']:,} steps"] if config["facts.total_steps"] else []
+    budget = [counted(config["trainer.epochs"], "epoch")] if config["trainer.epochs"] else []
+    budget += [counted(config["facts.total_steps"], "step")] if config["facts.total_steps"] else []
     batch = f"batches of {config['loader.batch_size']}"
     batch += f" x {trainer['accumulate']}" if trainer["accumulate"] != 1 else ""
-    threads = f"{choices['threads']} thread{'s' * (choices['threads'] > 1)}"
+    threads = counted(choices["threads"], "thread")
     many = f"{choices['processes']} processes ({trainer['strategy']})"
     extras = {many: choices["processes"] > 1, "compiled": config["trainer.compile"]}
     device = [choices["device"], threads, trainer["precision"], *filter(extras.get, extras)]

@@ -23,7 +23,7 @@ from runner.engine.updater import autocast
 from runner.errors import RunnerWarning
 from runner.hooks.checkpoint import Checkpoint
 from runner.store.run_folder import DONE
-from runner.tasks import Classification, MultiLabel, Regression, Task, batches
+from runner.tasks import Binary, Classification, MultiLabel, Regression, Task, batches
 
 MOST_ROWS_SEARCHED = 4096
 _THUMBNAIL_SIDE = 64
@@ -44,7 +44,7 @@ class WorstRows(Hook):
             and best is not None
             and trainer.ranks.size == 1
             and isinstance(loader, ArrayLoader)
-            and type(trainer.task) in (Classification, MultiLabel, Regression)
+            and type(trainer.task) in (Binary, Classification, MultiLabel, Regression)
         ):
             return
         precision = autocast(trainer.precision, trainer.device)

@@ -1,7 +1,7 @@
 """Tasks: how one batch becomes a loss, and what the evaluators get to see."""
 
 from runner.tasks.base import BatchResult, Task, as_result
-from runner.tasks.classification import Classification, MultiLabel
+from runner.tasks.classification import Binary, Classification, MultiLabel
 from runner.tasks.ema import EMA
 from runner.tasks.regression import Regression
 from runner.tasks.sequences import CTC, Language
@@ -10,6 +10,7 @@ __all__ = [
     "CTC",
     "EMA",
     "BatchResult",
+    "Binary",
     "Classification",
     "Language",
     "MultiLabel",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.errors import DataError
+from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.batches import main_output
 from runner.tasks.losses import Count, Loss, mean_loss, plain_cross_entropy
@@ -15,6 +15,10 @@ class Classification(Task):
     """Logits shaped (N, C), (N, T, C) or (N, C, H, W). One logit a row stands for two classes."""
 
     kind = "classification"
+
+    def prepare(self, model: nn.Module, device: torch.device) -> None:
+        super().prepare(model, device)
+        _require_logits(self)
 
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
@@ -47,10 +51,36 @@ class Classification(Task):
         return logits.softmax(1 if logits.dim() > 3 else -1)
 
 
+def _require_logits(task: Task) -> None:
+    """Read as logits, probabilities are all above the threshold, and every metric is wrong."""
+    plain = getattr(task.loss, "func", task.loss)
+    if type(task).fit_batch is Task.fit_batch and (
+        isinstance(plain, nn.BCELoss) or plain is nn.functional.binary_cross_entropy
+    ):
+        raise ConfigError(
+            "This loss takes probabilities, but the evaluators and predictions need logits. Take "
+            "the last sigmoid out of the model, and use torch.nn.BCEWithLogitsLoss."
+        )
+
+
+class Binary(Classification):
+    """Refuses more than two classes, for which its evaluators' values would mean nothing."""
+
+    def compare(
+        self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
+    ) -> BatchResult:
+        result = super().compare(output, target, weight, loss)
+        if (classes := result.output.shape[-1]) != 2:
+            raise DataError(
+                f"task=binary is for two classes, but there are {classes}. Use task=classification."
+            )
+        return result
+
+
 def _class_mean(
     loss: Loss, logits: Tensor, labels: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Count]:
-    if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss) and logits.shape[-1] == 2:
+    if isinstance(loss, nn.BCEWithLogitsLoss) and logits.shape[-1] == 2:
         return mean_loss(loss, logits[..., 1] - logits[..., 0], labels.to(logits.dtype), weight)
     if logits.dim() == 2:
         return mean_loss(loss, logits, labels, weight)
@@ -136,6 +166,10 @@ class MultiLabel(Task):
 
     def default_loss(self) -> Loss:
         return nn.BCEWithLogitsLoss()
+
+    def prepare(self, model: nn.Module, device: torch.device) -> None:
+        super().prepare(model, device)
+        _require_logits(self)
 
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss

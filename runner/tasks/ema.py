@@ -24,6 +24,9 @@ class EMA:
         # deepcopy refuses computed tensors, such as the weight that `weight_norm` leaves behind.
         held = (value for module in model.modules() for value in vars(module).values())
         computed = {id(t): t.detach() for t in held if isinstance(t, torch.Tensor) and t.grad_fn}
+        # And the buffers of a lazy module, which is started again once it has seen a batch.
+        lazy = filter(nn.parameter.is_lazy, model.buffers())
+        computed |= {id(buffer): nn.parameter.UninitializedBuffer() for buffer in lazy}
         self.module = copy.deepcopy(model, computed).requires_grad_(False)
 
     @torch.no_grad()

@@ -54,7 +54,7 @@ def test_values_as_people_type_them(words, key, value):
             "MultiLabel",
             ["classification_error", "precision_recall"],
         ),
-        (["data=breast_cancer", "evaluators=[sum]"], "Classification", ["sum"]),
+        (["data=breast_cancer", "evaluators=[sum]"], "Binary", ["sum"]),
         (["data=diabetes", "+evaluators=sum"], "Regression", ["regression", "sum"]),
         (["evaluators=[]"], "Classification", []),
         (["data=mine"], "Classification", ["classification_error"]),

@@ -172,6 +172,7 @@ def pad(samples):
         (["model._target_=torch.nn.Linaer"], "Did you mean 'torch.nn.Linear'"),
         (["model._target_=nowhere.Net"], "no module 'nowhere'"),
         (["model._target_=torch.nn.Linear"], "needs the argument 'in_features'"),
+        (["task=binary"], "there are 10. Use task=classification"),
         (["model.outputs=3"], "but the model has 3 outputs"),
         (["model.features=3"], r"(?s)cannot be multiplied.*float32 \(32, 1, 8, 8\)"),
         (["monitor.metric=val/acuracy"], "Did you mean 'val/accuracy'"),
