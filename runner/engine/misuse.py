@@ -11,6 +11,8 @@ from runner.errors import ConfigError, RunnerWarning, did_you_mean
 from runner.tasks import Task
 
 _LOADING = ("batch_size", "shuffle", "drop_last", "workers", "collate")
+_HABITS = dict.fromkeys(("training_step", "train_step", "train_batch"), "fit_batch")
+_HABITS |= dict.fromkeys(("validation_step", "eval_step", "eval_batch"), "evaluate_batch")
 
 
 def check_kinds(model: Any, task: Any, optimizer: Any, clip_norm: float | None) -> None:
@@ -23,12 +25,22 @@ def check_kinds(model: Any, task: Any, optimizer: Any, clip_norm: float | None) 
             raise ConfigError(
                 f"{name} must be an instance of {kind.__name__}, such as {example}, not {given!r}."
             )
+    for habit, method in _HABITS.items():
+        if (
+            hasattr(task, habit)
+            and type(task).fit_batch is Task.fit_batch
+            and (getattr(type(task), method) is getattr(Task, method))
+        ):
+            raise ConfigError(
+                f"{type(task).__name__}.{habit} would never be called. "
+                f"Name it {method}(self, model, batch)."
+            )
     if clip_norm is not None and not clip_norm > 0:
         raise ConfigError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm}.")
 
 
 def check_wiring(model: nn.Module, task: Task, optimizer: Optimizer, scheduler: Any) -> None:
-    trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    trained = _held_by(optimizer)
     in_model = set(map(id, model.parameters()))
     in_task = {
         id(weight): name
@@ -51,6 +63,30 @@ def check_wiring(model: nn.Module, task: Task, optimizer: Optimizer, scheduler: 
             RunnerWarning,
             stacklevel=3,
         )
+
+
+def frozen_outside(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
+    held = _held_by(optimizer)
+    weights = model.named_parameters()
+    return {name: w for name, w in weights if not w.requires_grad and id(w) not in held}
+
+
+def check_thawed(frozen: dict[str, nn.Parameter], optimizer: Optimizer) -> None:
+    """Warn once if any of `frozen_outside` has been thawed in vain."""
+    if thawed := [name for name, weight in frozen.items() if weight.requires_grad]:
+        held = _held_by(optimizer)
+        if idle := [name for name in thawed if id(frozen[name]) not in held]:
+            warnings.warn(
+                f"{idle[0]} was frozen when the optimizer was built, so thawing doesn't train it. "
+                "Leave it trainable at first, and freeze it in the hook's on_train_start.",
+                RunnerWarning,
+                stacklevel=1,
+            )
+        frozen.clear()
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
 def check_loading(names: Collection[str]) -> None:

@@ -77,6 +77,7 @@ class Trainer:
             factory, settings = fastest(torch.optim.AdamW, model, {})
             optimizer = factory(model.parameters(), **settings)
         misuse.check_wiring(model, self.task, optimizer, scheduler)
+        self._left_out = misuse.frozen_outside(model, optimizer)
         self.optimizer = optimizer
         self.updater = Updater(
             optimizer, scheduler, scheduler_unit, clip_norm, precision, self.device, self.ranks
@@ -251,6 +252,8 @@ class Trainer:
         self.metrics.update(self._row)
         self._row = {}
         self.history.append(row)
+        if self._left_out:
+            misuse.check_thawed(self._left_out, self.optimizer)
         self._tell("on_metrics", row)
 
     def publish(self, name: str, artefact: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from runner.config import Config
 from runner.data.splits import SPLITS, SplitPlan, Splits
@@ -60,7 +60,12 @@ def _as_splits(returned: Any) -> Splits:
             raise DataError(f"`data` returned a split '{key}'. {did_you_mean(str(key), SPLITS)}")
         if named.get("train") is None:
             raise DataError("`data` returned a mapping without 'train'.")
+        for name, data in named.items():
+            if isinstance(data, tuple) and data and isinstance(data[0], Tensor | np.ndarray):
+                raise DataError(f"`data` returned '{name}' as a tuple. Use TensorDataset(x, y).")
         return Splits(**named)
+    if isinstance(returned, list) and returned and isinstance(returned[0], Dataset | DataLoader):
+        raise DataError("`data` returned a list of data sets. Name them: {'train': a, 'val': b}.")
     if hasattr(returned, "train_dataloader"):
         raise DataError(
             f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
@@ -105,7 +110,7 @@ def _deal(splits: Splits, config: Config) -> SplitRows:
     if not rows:
         raise DataError("The train data is empty.")
     labels = _labels(splits.train) if config["facts.task"] == "classification" else None
-    if labels is not None:
+    if labels is not None and not any(has.values()):  # Another split may have more classes.
         splits.outputs = max(2, int(labels.max()) + 1)
     stratified = labels is not None and labels.shape == (rows,)
     return plan.deal(rows, labels if stratified else None, **has)

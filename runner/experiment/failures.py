@@ -20,6 +20,16 @@ _MEMORY_ADVICE = (
     "loader.workers, or trainer.devices=N with trainer.strategy=fsdp."
 )
 
+# torch's words for common slips, and the fix for each.
+_FIXES = {
+    "Expected more than 1 value per channel when training": "Batch norm can't train on a batch of "
+    "one row. Set loader.drop_last=true, or another loader.batch_size.",
+    "does not require grad and does not have a grad_fn": "The loss doesn't depend on the weights. "
+    "Look for detach(), item(), argmax() or no_grad() between the model and the loss.",
+    "backward through the graph a second time": "A tensor that outlives its step, in the data or "
+    "the model, still has a graph. Call detach() on it.",
+}
+
 
 def _is_users(filename: str) -> bool:
     in_stdlib = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
@@ -64,7 +74,7 @@ def summarise(error: BaseException) -> str:
     message = f"{type(error).__name__}: {message}".removesuffix(": ")
     if is_out_of_memory(error):
         return f"{message.splitlines()[0][:200]}\n{_MEMORY_ADVICE}"
-    return message
+    return "\n".join([message, *(fix for words, fix in _FIXES.items() if words in message)])
 
 
 def explain(error: BaseException, debug: bool = False) -> str:

@@ -27,7 +27,9 @@ class EMA:
         # And the buffers of a lazy module, which is started again once it has seen a batch.
         lazy = filter(nn.parameter.is_lazy, model.buffers())
         computed |= {id(buffer): nn.parameter.UninitializedBuffer() for buffer in lazy}
-        self.module = copy.deepcopy(model, computed).requires_grad_(False)
+        self.module = copy.deepcopy(model, computed)
+        for weight in self.module.parameters():
+            weight.requires_grad = False
 
     @torch.no_grad()
     def update(self, model: nn.Module) -> None:

@@ -126,6 +126,26 @@ class Falling(torch.optim.lr_scheduler.LRScheduler):
         return [lr * (1 - self.last_epoch / self.total_steps) for lr in self.base_lrs]
 
 
+class Thaw(runner.Hook):
+    def on_epoch_end(self, trainer):
+        trainer.model.requires_grad_(True)
+
+
+class Habitual(runner.tasks.Classification):
+    def training_step(self, model, batch): ...
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(2))
+
+
+def returning(what):
+    x, y = torch.ones(9, 4), torch.arange(9)
+    sets = [torch.utils.data.TensorDataset(x, y % classes) for classes in (2, 3)]
+    rare = {"train": sets[0], "val": sets[1]}
+    return {"tuple": {"train": (x, y)}, "list": sets, "rare": rare}[what]
+
+
 def halving(step):
     return 0.5**step
 """
@@ -154,6 +174,7 @@ def rates(project, run):
         "data._target_=theirs.loaders data.weighted=true",
         "task.loss._target_=theirs.Tempered +hooks.shake._target_=theirs.Shake",
         "model._target_=theirs.normed task.ema=0.9",
+        "model._target_=theirs.lazy task.ema=0.9",
     ],
 )
 def test_the_same_bits_after_a_resume_and_with_more_evaluations(project, settings):
@@ -237,6 +258,24 @@ def test_a_targets_attribute_that_is_not_class_ids_is_passed_over(kind):
     assert Setup(compose([*BASE, f"data.kind={kind}"])).config["facts.outputs"] == 2
 
 
+def test_a_class_that_only_validation_has_is_counted():
+    words = ["data._target_=theirs.returning", "data.what=rare", "split.test=0.3"]
+    assert Setup(compose([*BASE, *words])).config["facts.outputs"] == 3
+
+
+def test_batch_norm_on_a_last_batch_of_one_row_names_the_setting(project):
+    with pytest.raises(ValueError, match="more than 1 value"):
+        train("run", "model._target_=theirs.lazy", "loader.batch_size=31")
+    assert "loader.drop_last=true" in project.read_json("run/result.json")["error"]
+
+
+def test_thawing_what_the_optimizer_left_out_is_warned_of(project):
+    train("run", "freeze=[0]", "+hooks.thaw._target_=theirs.Thaw")
+    assert "thawing doesn't train it" in " ".join(
+        (project.path / "run/train.log").read_text().split()
+    )
+
+
 def test_a_value_of_one_element_is_logged():
     metrics = train("run", "task._target_=theirs.Noting").metrics
     assert metrics["val/part"] == metrics["val/loss"]
@@ -254,6 +293,11 @@ def test_a_value_of_one_element_is_logged():
         ("task._target_=theirs.Noting task.name=loss", "can't have the name 'loss'"),
         ("task._target_=theirs.Noting task.shape=[3]", r"one has shape \(3,\)"),
         ("task.loss.reduction=avg", "reduction must be mean, sum or none"),
+        ("task.loss._target_=torch.nn.BCELoss", "last sigmoid"),
+        ("task=multilabel task.loss=torch.nn.functional.binary_cross_entropy", "last sigmoid"),
+        ("task._target_=theirs.Habitual", "Name it fit_batch"),
+        ("data._target_=theirs.returning data.what=tuple", "Use TensorDataset"),
+        ("data._target_=theirs.returning data.what=list", "Name them"),
         ("optimizer.betas=0.9", "betas must be a list of 2"),
         ("scheduler=plateau scheduler.mode=max", "it follows val/loss"),
         ("scheduler._target_=torch.nn.Identity", "must give a scheduler"),
