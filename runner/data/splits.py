@@ -40,6 +40,8 @@ class Splits(Mapping[str, Any]):
     preprocessing: Preprocessing | None = None
     fingerprint: str | None = None
     """A digest of the content. Without one, a digest is made from the rows."""
+    digest_as_built: str | None = None
+    """Of a user's data sets before any sample was read, since reading may fill a cache in them."""
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Shown before training: title -> {"kind": "table", "columns": [...], "rows": [[...]]}."""
     val_origins: Origins | None = None

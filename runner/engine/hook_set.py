@@ -20,6 +20,7 @@ class HookSet(dict[str, Hook]):
     """The hooks given, with `evaluate` and `log` added unless those names are taken or None."""
 
     def __init__(self, hooks: Iterable[Hook] | Mapping[str, Hook | None]) -> None:
+        hooks = [hooks] if isinstance(hooks, Hook) else hooks
         named = dict(hooks) if isinstance(hooks, Mapping) else _by_class_name(hooks)
         for name, default in (("evaluate", Evaluate), ("log", Log)):
             if not any(isinstance(hook, default) for hook in named.values()):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from runner.errors import ConfigError, RunnerWarning, did_you_mean
 from runner.tasks import Task
@@ -94,6 +95,14 @@ def check_loading(names: Collection[str]) -> None:
         if name not in _LOADING:
             advice = did_you_mean(name, (*_LOADING, "epochs", "steps"))
             raise ConfigError(f"There is no argument '{name}'. {advice}")
+
+
+def check_loading_applies(names: Collection[str], train: Any, val: Any) -> None:
+    if names and isinstance(train, DataLoader) and isinstance(val, DataLoader | None):
+        raise ConfigError(
+            f"{', '.join(names)} would have no effect on a DataLoader. "
+            "Set it there, or pass the Dataset."
+        )
 
 
 def check_resume(state: Any) -> None:

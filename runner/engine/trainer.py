@@ -116,6 +116,7 @@ class Trainer:
         `shuffle`, `drop_last`, `workers` and `collate`. `resume` takes a `state_dict()`.
         """
         self.train_data = self._loader(train, "train", loading)
+        misuse.check_loading_applies(loading, train, val)
         self.val_data = None if val is None else self._loader(val, "val", loading)
         steps_per_epoch = self.train_data.steps_per_epoch(self.accumulate)
         self.counter = self.task.counter = Counter(steps_per_epoch, epochs=epochs, steps=steps)

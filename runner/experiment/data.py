@@ -20,6 +20,7 @@ from runner.engine.loading.choose import as_arrays
 from runner.engine.loading.streamed import left_as_found
 from runner.engine.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
+from runner.experiment.fingerprint import fingerprint
 from runner.experiment.objects import Builder, locate
 from runner.tasks import batches
 
@@ -37,6 +38,7 @@ def read_data(config: Config, rows: SplitRows | None = None) -> tuple[Splits, Sp
         if isinstance(returned, Splits):
             return returned, {}
         splits = _as_splits(returned)
+        splits.digest_as_built = fingerprint(splits)
         whole = splits.train
         splits.classes = _class_names(whole)
         rows = _deal(splits, config) if rows is None else rows

@@ -25,8 +25,8 @@ _MOST_BYTES = 2**28
 
 def fingerprint(splits: Splits) -> str:
     """A digest of the sizes, and of the arrays that the data sets hold. No sample is loaded."""
-    if splits.fingerprint is not None:
-        return splits.fingerprint
+    if known := splits.fingerprint or splits.digest_as_built:
+        return known
     digest = hashlib.sha256()
     for name, data in splits.items():
         digest.update(f"{name} {_length(data)}".encode())

@@ -303,9 +303,15 @@ def test_every_form_of_the_same_data_gives_the_same_bits():
     models = [net(0.2) for _ in forms]
     for model, data in zip(models, forms, strict=True):
         trainer = trainer_for(model)
-        trainer.fit(data, data, epochs=2, batch_size=16, shuffle=False)
+        loading = {} if isinstance(data, DataLoader) else {"batch_size": 16, "shuffle": False}
+        trainer.fit(data, data, epochs=2, **loading)
         assert steps_with(trainer, "val/loss") == [3, 6]
         assert_same(model, models[0])
+
+
+def test_a_batch_size_beside_a_data_loader_is_not_ignored():
+    with pytest.raises(ValueError, match="batch_size would have no effect"):
+        trainer_for(net()).fit(DataLoader(rows()), epochs=1, batch_size=8)
 
 
 def test_a_misspelt_event_is_refused():

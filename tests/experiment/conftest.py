@@ -17,12 +17,14 @@ loaded = []
 class Noisy(torch.utils.data.Dataset):
     def __init__(self, rows=50):
         self.x = torch.randn(rows, 6).tolist()
+        self.seen = np.zeros(rows, bool)  # Like a cache, this must not look like changed data.
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
         loaded.append(index)
+        self.seen[index] = True
         if os.environ.get("BREAK") == "data" and len(loaded) > 120:
             raise KeyError("no such row")
         x = torch.tensor(self.x[index]) + float(os.environ.get("SHIFT", 0))
