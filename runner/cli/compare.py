@@ -21,7 +21,7 @@ def compare(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Put runs side by side: the settings that differ, the metrics and the curves."""
+    """Put runs' settings, metrics and curves side by side."""
     with reporting(as_json, debug) as report:
         from runner.display.comparison import Comparison
         from runner.errors import UserError

@@ -32,7 +32,7 @@ def evaluate(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Score a run's weights, on its own data or on other data (data.path=FILE)."""
+    """Score a run's weights, on its own data or on data.path=FILE."""
     with reporting(as_json, debug) as report:
         from runner.cli.words import take_run
         from runner.experiment.using.reopening import reopen

@@ -14,7 +14,7 @@ def init(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write a small project, with its own model and data, that trains as it is."""
+    """Write a starter project, with its own model and data."""
     with reporting(as_json, debug) as report:
         from runner.experiment.init import write_project
         from runner.store.files import FORMAT

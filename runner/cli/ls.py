@@ -43,7 +43,7 @@ def ls(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """List runs and sweeps, newest first, with the settings that differ."""
+    """List runs and sweeps, with the settings that differ."""
     with reporting(as_json, debug) as report:
         from runner.display.listing import show_listing
         from runner.store import selection

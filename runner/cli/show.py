@@ -29,7 +29,7 @@ def show(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Show a run's result, curves, artefacts and model, or a sweep's leaderboard."""
+    """Show a run's results and curves, or a sweep's leaderboard."""
     with reporting(as_json, debug) as report:
         from runner.display import run_view
         from runner.store.curves import CurveReader

@@ -7,6 +7,8 @@ import typer
 
 from runner.cli.common import ConfigDir, ConfigName, Debug, Json, reporting
 
+_DEPTH, _USUAL_DEPTH = "hooks.summary.depth", 3
+
 
 class Format(StrEnum):
     table = "table"
@@ -22,7 +24,7 @@ def summary(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Count a model's operators, layers, parameters and cost, without training."""
+    """Count a model's operators, layers, parameters and cost."""
     with reporting(as_json, debug) as report:
         from runner.display.graph import render_graph, to_mermaid
 
@@ -41,6 +43,7 @@ def _graph(
 ) -> tuple[dict[str, Any], int]:
     from runner.cli.words import take_run
     from runner.config import Composer
+    from runner.config.tree import lookup
     from runner.experiment.saved import SavedRun
     from runner.store.files import read_json
 
@@ -48,11 +51,10 @@ def _graph(
     if name:
         run = SavedRun.open(name)
         if run.folder.graph.exists() and not overrides:
-            return read_json(run.folder.graph), 3
+            return read_json(run.folder.graph), lookup(run.config.tree, _DEPTH, _USUAL_DEPTH)
         config = run.reachable(Composer(config_dir).revise(run.config, overrides))
     else:
         config = Composer(config_dir, config_name).compose(overrides)
     from runner.experiment.previews import summarise_model
 
-    depth = config["hooks.summary.depth"]
-    return summarise_model(config), 3 if depth is None else depth
+    return summarise_model(config), lookup(config.values, _DEPTH, _USUAL_DEPTH)

@@ -18,8 +18,10 @@ from runner.config.tree import Tree, assign, flatten, is_within, lookup
 from runner.errors import ConfigError, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")
-_ORDER = ("seed", "run", "model", "data", "split", "loader", "task", "optimizer", "scheduler")
-_ORDER += ("trainer", "monitor", "evaluators", "hooks", "loggers")  # type: ignore[assignment]
+_ORDER = (
+    *("seed", "run", "model", "data", "split", "loader", "task", "optimizer", "scheduler"),
+    *("trainer", "monitor", "evaluators", "hooks", "loggers"),
+)
 
 
 def compose(

@@ -47,7 +47,10 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
 
 def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
     torch.default_generator.set_state(state["torch"])
-    np.random.set_state(state["numpy"])
+    numpy = state["numpy"]
+    if isinstance(key := numpy["state"].get("key"), np.ndarray):  # It reads a list faster.
+        numpy = numpy | {"state": numpy["state"] | {"key": key.tolist()}}
+    np.random.set_state(numpy)
     random.setstate(state["python"])
     if device is not None and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
