@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from runner.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from runner.api import evaluate, export, predict, resume, train
     from runner.engine.counter import Counter
     from runner.engine.hook import Hook, Stage
     from runner.engine.monitor import Monitor
     from runner.engine.schedule import Schedule
     from runner.engine.trainer import Trainer
-    from runner.experiment.api import evaluate, export, predict, resume, train
-    from runner.experiment.result import Result
+    from runner.store.records import Result
     from runner.tasks import BatchResult, Task
 
 __all__ = [
@@ -38,16 +38,16 @@ _HOMES = {
     "Counter": "engine.counter",
     "Hook": "engine.hook",
     "Monitor": "engine.monitor",
-    "Result": "experiment.result",
+    "Result": "store.records",
     "Schedule": "engine.schedule",
     "Stage": "engine.hook",
     "Task": "tasks",
     "Trainer": "engine.trainer",
-    "evaluate": "experiment.api",
-    "export": "experiment.api",
-    "predict": "experiment.api",
-    "resume": "experiment.api",
-    "train": "experiment.api",
+    "evaluate": "api",
+    "export": "api",
+    "predict": "api",
+    "resume": "api",
+    "train": "api",
 }
 
 

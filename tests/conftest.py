@@ -93,3 +93,17 @@ def project(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if Path(vars(module).get("__file__") or "/").is_relative_to(tmp_path):
             del sys.modules[name]
+
+
+@pytest.fixture
+def own(project):
+    """Overrides for a user's own model, data and hook. An epoch is 5 steps."""
+    project.write("own.py", Path(__file__).with_name("own_code.py").read_text())
+    return [
+        *(
+            "model._target_=own.Net",
+            "data._target_=own.Noisy",
+            "hooks.trouble._target_=own.Trouble",
+        ),
+        *("loader.batch_size=8", "trainer.epochs=4", "trainer.device=cpu"),
+    ]

@@ -13,7 +13,7 @@ import typer
 
 if TYPE_CHECKING:
     from runner.display.output import Output
-    from runner.experiment.result import Result
+    from runner.store.records import Result
 
 Run = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's folder, name or id prefix, or `last`.")
@@ -45,14 +45,14 @@ class Report:
     debug: bool
 
     def document(self, content: Any) -> None:
-        from runner.store.files import to_json
+        from runner.common.files import to_json
 
         if self.as_json and not self.output.muted:
             self.stdout.write(to_json(content) + "\n")
             self.stdout.flush()
 
     def error(self, error: BaseException) -> None:
-        from runner.experiment.failures import explain
+        from runner.common.failures import explain
 
         if not isinstance(error, KeyboardInterrupt):
             self.output.error(explain(error, self.debug))
@@ -85,7 +85,7 @@ def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Report]:
     except typer.Exit:
         raise
     except (Exception, KeyboardInterrupt) as error:
-        from runner.experiment.failures import exit_code
+        from runner.common.failures import exit_code
 
         report.error(error)
         raise typer.Exit(exit_code(error)) from None

@@ -11,7 +11,7 @@ from runner.cli.looking import Metrics, Runs, open_entries, show_notes
 
 if TYPE_CHECKING:
     from runner.display.comparison import Comparison
-    from runner.store.entries import Entry
+    from runner.results.entries import Entry
 
 
 def compare(
@@ -44,7 +44,7 @@ def compare(
 
 def _runs_of(named: list[Entry]) -> list[Entry]:
     """A sweep alone stands for its trials, best first; beside others, for its best trial."""
-    from runner.store.reading import ranked_trials
+    from runner.results.read import ranked_trials
 
     runs = []
     for entry in named:
@@ -58,7 +58,7 @@ def _runs_of(named: list[Entry]) -> list[Entry]:
 def _show(report: Report, comparison: Comparison, patterns: list[str]) -> None:
     from runner.display.plots import COLOURS, Plots, overlaid_panels
     from runner.display.run_view import monitored_by
-    from runner.store.curves import CurveReader
+    from runner.results.curves import CurveReader
 
     curves = {}
     for entry, label in zip(comparison.entries[: len(COLOURS)], comparison.labels, strict=False):

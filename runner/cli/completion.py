@@ -85,7 +85,7 @@ class _Completer:
 
 
 def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
-    from runner.store.entries import Entry
+    from runner.results.entries import Entry
     from runner.store.places import folders_here, folders_under
 
     if "/" in typed:  # Where this finds none, the shell offers folders.
@@ -142,10 +142,10 @@ def _overrides(
 
 def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any]:
     """The keys as they stand after the words so far, which are chosen but never resolved."""
-    from runner.config.tree import flatten
+    from runner.common.trees import flatten
     from runner.errors import UserError
-    from runner.store.find import locate
-    from runner.store.reading import read_entries
+    from runner.results.find import locate
+    from runner.results.read import read_entries
 
     found = read_entries([locate(run)])[0].settings if run else {}
     groups = composer.sources.groups()
@@ -162,8 +162,8 @@ def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any
 
 def _values(key: str, current: Any) -> list[str]:
     """A setting's choices, or else the value that it has."""
+    from runner.common.trees import lookup
     from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
-    from runner.config.tree import lookup
     from runner.display.listing import setting_text
 
     if isinstance(current, bool):

@@ -26,9 +26,9 @@ def config(
 ) -> None:
     """Print the composed config."""
     with reporting(as_json, debug) as report:
+        from runner.common.trees import assign
+        from runner.common.yaml_files import to_yaml
         from runner.config import Composer
-        from runner.config.tree import assign
-        from runner.config.yaml_files import to_yaml
         from runner.errors import ConfigError
 
         if cfg not in ("job", "all"):

@@ -35,10 +35,10 @@ def evaluate(
     """Score a run's weights, on its own data or on data.path=FILE."""
     with reporting(as_json, debug) as report:
         from runner.cli.words import take_run
-        from runner.experiment.using.reopening import reopen
+        from runner.inference.reopen import reopen
 
         opened = reopen(*take_run([run, *(overrides or [])], required=True), "eval", config_dir)
-        from runner.experiment.using.evaluate import evaluate
+        from runner.inference.evaluate import evaluate
 
         chosen = (split and split.value, weights and weights.value)
         report.finish(evaluate(opened, report.output, *chosen))

@@ -35,10 +35,10 @@ def export(
     """Write a run's model as a file that loads without runner."""
     with reporting(as_json, debug) as report:
         from runner.cli.words import take_run
-        from runner.experiment.using.reopening import reopen
+        from runner.inference.reopen import reopen
 
         opened = reopen(*take_run([run, *(overrides or [])], required=True), "export", config_dir)
-        from runner.experiment.using.export import export
+        from runner.inference.export import export
 
         chosen = (form and form.value, weights and weights.value)
         report.document(export(opened, report.output, file, *chosen, predictions))

@@ -16,8 +16,8 @@ def init(
 ) -> None:
     """Write a starter project, with its own model and data."""
     with reporting(as_json, debug) as report:
-        from runner.experiment.init import write_project
-        from runner.store.files import FORMAT
+        from runner.cli.scaffold import write_project
+        from runner.common.files import FORMAT
 
         path = Path(folder).expanduser()
         written, kept = write_project(path)

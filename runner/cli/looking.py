@@ -10,7 +10,7 @@ import typer
 from runner.cli.common import Report
 
 if TYPE_CHECKING:
-    from runner.store.entries import Entry
+    from runner.results.entries import Entry
 
 Runs = Annotated[
     list[str],
@@ -27,9 +27,9 @@ def open_entries(names: list[str]) -> list[Entry]:
     """A folder of runs stands for all of them."""
     from pathlib import Path
 
-    from runner.store.find import locate
+    from runner.results.find import locate
+    from runner.results.read import read_entries
     from runner.store.places import distinct, folders_under, is_run_or_sweep
-    from runner.store.reading import read_entries
 
     folders: list[Path] = []
     for name in names:

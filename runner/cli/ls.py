@@ -13,7 +13,7 @@ from runner.cli.common import Debug, Json, reporting
 from runner.cli.looking import show_notes
 
 if TYPE_CHECKING:
-    from runner.store.entries import Entry
+    from runner.results.entries import Entry
 
 
 def ls(
@@ -46,15 +46,15 @@ def ls(
     """List runs and sweeps, with the settings that differ."""
     with reporting(as_json, debug) as report:
         from runner.display.listing import show_listing
-        from runner.store import selection
-        from runner.store.differences import differing_settings
+        from runner.results import query
+        from runner.results.compare import differing_settings
 
         gc.disable()  # All that is read is kept, so a collection would only cost time.
-        places = [w for w in words or [] if not selection.is_condition(w) or _is_folder(w)]
+        places = [w for w in words or [] if not query.is_condition(w) or _is_folder(w)]
         conditions = [word for word in words or [] if word not in places] + (where or [])
         every = _entries(places, trials)
-        entries = selection.select(every, conditions + _status_conditions(status or []))
-        entries = selection.sort(entries, sort, reverse)[:limit]
+        entries = query.select(every, conditions + _status_conditions(status or []))
+        entries = query.sort(entries, sort, reverse)[:limit]
         settings = differing_settings(entries, brief=True)
         if as_json:
             report.document([_describe(*pair) for pair in zip(entries, settings, strict=True)])
@@ -72,9 +72,9 @@ def _is_folder(word: str) -> bool:
 
 
 def _entries(places: list[str], trials: bool) -> list[Entry]:
-    from runner.store.find import locate
+    from runner.results.find import locate
+    from runner.results.read import read_entries
     from runner.store.places import distinct, folders_here, folders_under, is_run_or_sweep
-    from runner.store.reading import read_entries
 
     folders = [] if places else folders_here()
     if trials:
@@ -96,7 +96,7 @@ def _opened(folder: Path) -> list[Path]:
 
 def _status_conditions(asked: list[str]) -> list[str]:
     from runner.errors import UserError, did_you_mean
-    from runner.store.entries import STATUSES
+    from runner.results.entries import STATUSES
 
     names = [name for each in asked for name in each.split(",")]
     for name in names:

@@ -28,7 +28,7 @@ def predict(
     with reporting(as_json, debug) as report:
         from runner.cli.words import take_run
         from runner.errors import UserError
-        from runner.experiment.using.reopening import reopen
+        from runner.inference.reopen import reopen
 
         run, words = take_run([run, source, *(overrides or [])], required=True)
         paths = [word for word in words if _is_path(word)]
@@ -37,7 +37,7 @@ def predict(
             raise UserError(f"Name one file or folder to predict, after the run; {given}.")
         words.remove(paths[0])
         opened = reopen(run, words, "predict", config_dir)
-        from runner.experiment.using.predict import predict
+        from runner.inference.predict import predict
 
         report.document(predict(opened, report.output, paths[0], file, weights and weights.value))
 

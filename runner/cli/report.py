@@ -24,8 +24,8 @@ def report(
 ) -> None:
     """Write one HTML file, which works offline, about runs or sweeps."""
     with reporting(as_json, debug) as reporter:
+        from runner.common.files import write_text
         from runner.display.report import Report
-        from runner.store.files import write_text
 
         path = _checked(output)
         page = Report(open_entries(runs), title, top)

@@ -21,11 +21,11 @@ def resume(
     with reporting(as_json, debug) as report:
         from runner.cli.words import take_run
         from runner.config import Composer
-        from runner.experiment import runs
-        from runner.store.find import find_folder
+        from runner.experiment import lifecycle
+        from runner.results.find import find_folder
 
         run, words = take_run([run, *(overrides or [])], required=True)
         if ((folder := find_folder(run)) / "sweep.json").is_file():
             resume_sweep(folder, words, report)
         composer = Composer(config_dir) if words else None
-        report.finish(runs.resume(run, words, report.output, composer))
+        report.finish(lifecycle.resume(run, words, report.output, composer))

@@ -10,8 +10,8 @@ from runner.cli.common import Debug, Json, reporting
 from runner.cli.looking import Metrics, show_notes
 
 if TYPE_CHECKING:
-    from runner.store.curves import Curve
-    from runner.store.entries import Entry
+    from runner.results.curves import Curve
+    from runner.results.entries import Entry
 
 _BUCKETS_IN_JSON = 1000
 
@@ -32,9 +32,9 @@ def show(
     """Show a run's results and curves, or a sweep's leaderboard."""
     with reporting(as_json, debug) as report:
         from runner.display import run_view
-        from runner.store.curves import CurveReader
-        from runner.store.find import locate
-        from runner.store.reading import current_sweep, read_entries
+        from runner.results.curves import CurveReader
+        from runner.results.find import locate
+        from runner.results.read import current_sweep, read_entries
 
         [entry] = read_entries([locate(run)])
         reader = CurveReader(entry.path / "metrics.jsonl")
@@ -56,8 +56,8 @@ def show(
 
 def _document(entry: Entry, curves: dict[str, Curve], patterns: list[str]) -> dict[str, Any]:
     """result.json, and the rest beside it."""
+    from runner.common.files import FORMAT
     from runner.display.plots import choose
-    from runner.store.files import FORMAT
 
     names = choose(list(curves), patterns) if patterns else [n for n in curves if n != "epoch"]
     thinned = {name: curves[name].thinned(_BUCKETS_IN_JSON) for name in names}

@@ -42,10 +42,10 @@ def _graph(
     words: list[str], config_dir: str | None, config_name: str | None
 ) -> tuple[dict[str, Any], int]:
     from runner.cli.words import take_run
+    from runner.common.files import read_json
+    from runner.common.trees import lookup
     from runner.config import Composer
-    from runner.config.tree import lookup
     from runner.experiment.saved import SavedRun
-    from runner.store.files import read_json
 
     name, overrides = take_run(words)
     if name:

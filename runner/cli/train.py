@@ -43,6 +43,6 @@ def train(
             from runner.experiment import previews
 
             report.finish(previews.dry_run(config, report.output))
-        from runner.experiment import runs
+        from runner.experiment import lifecycle
 
-        return report.finish(runs.train(config, report.output))
+        return report.finish(lifecycle.train(config, report.output))

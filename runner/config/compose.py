@@ -10,11 +10,11 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
+from runner.common.trees import Tree, assign, flatten, is_within, lookup
 from runner.config import layers, schema
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
 from runner.config.sources import BASE, PRIMARY, ROOT, Sources, built_in_folder, find
-from runner.config.tree import Tree, assign, flatten, is_within, lookup
 from runner.errors import ConfigError, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")

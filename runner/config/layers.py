@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from runner.config import hydra_habits, schema
+from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
+from runner.config import hydra_compat, schema
 from runner.config.overrides import Override
-from runner.config.tree import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
 from runner.errors import ConfigError, closest
 
 # When a `_target_` changes, its old arguments go, except these, which suit any in their section.
@@ -33,7 +33,7 @@ def lay_file(tree: Tree, layer: Tree, where: str) -> None:
     layer = copy.deepcopy(layer)
     for path, value in list(leaves({"hydra": layer.pop("hydra", None) or {}})):
         is_param = path[:3] == ("hydra", "sweeper", "params") and len(path) > 3
-        if len(path) > 1 and (key := hydra_habits.equivalent(dotted(path), value)):
+        if len(path) > 1 and (key := hydra_compat.equivalent(dotted(path), value)):
             new = ("sweep", "params", dotted(path[3:])) if is_param else tuple(key.split("."))
             assign(layer, new, value)
     for section, rule in schema.SETTINGS.items():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config import hydra_habits
+from runner.config import hydra_compat
 from runner.config.schema import suggest_key
 from runner.errors import ConfigError
 
@@ -76,8 +76,8 @@ def _parse(word: str, following: list[str]) -> Override | None:
         raise ConfigError(_explain_shape(word, following))
     sign, key, text = shape["sign"] or "", shape["key"], shape["text"]
     value, sweep = (None, None) if text is None else _parse_value(key, text)
-    if hydra_habits.is_hydra_key(key):
-        renamed = hydra_habits.equivalent(key, value)
+    if hydra_compat.is_hydra_key(key):
+        renamed = hydra_compat.equivalent(key, value)
         return None if renamed is None else Override(sign, renamed, text, value, sweep)
     return Override(sign, key, text, value, sweep)
 

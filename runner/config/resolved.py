@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from runner.config.tree import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
+from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
 from runner.config.validate import validate
 from runner.errors import ConfigError, closest
 

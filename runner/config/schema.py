@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from runner.common.trees import flatten
 from runner.config.rules import (
     anything,
     auto_or,
@@ -14,7 +15,6 @@ from runner.config.rules import (
     texts,
     whole,
 )
-from runner.config.tree import flatten
 from runner.errors import closest
 
 OBJECTS = ("model", "data", "task", "optimizer", "scheduler", "launcher")

@@ -10,10 +10,10 @@ from hydra._internal.config_repository import ConfigRepository
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from runner.config import hydra_habits
+from runner.common.trees import Tree
+from runner.common.yaml_files import read_text, read_yaml
+from runner.config import hydra_compat
 from runner.config.schema import GROUPS
-from runner.config.tree import Tree
-from runner.config.yaml_files import read_text, read_yaml
 from runner.errors import ConfigError
 
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
@@ -148,8 +148,8 @@ def _read(path: Path, folder: str) -> ConfigFile:
             group = f"hydra/{group}"
         if group == "hydra":
             file.defaults.append(entry)  # A file of hydra.* keys, each judged as it is laid.
-        elif hydra_habits.is_hydra_key(group):
-            hydra_habits.equivalent(group, option)
+        elif hydra_compat.is_hydra_key(group):
+            hydra_compat.equivalent(group, option)
         elif group in GROUPS and names_a_group and package in (None, group, f"_global_.{group}"):
             file.before_groups |= not overrides and "_self_" in file.defaults
             if option is not None or group != "experiment" or not folder:

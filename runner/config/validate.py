@@ -4,9 +4,9 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from runner.common.trees import Tree, flatten, is_within
 from runner.config import schema
 from runner.config.rules import UnwantedError, number, one_of
-from runner.config.tree import Tree, flatten, is_within
 from runner.errors import ConfigError, RunnerWarning, closest
 
 

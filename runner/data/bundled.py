@@ -51,7 +51,7 @@ def diabetes(split: Mapping[str, Any] | None = None) -> Splits:
 def _scaled(
     x: np.ndarray, y: np.ndarray, split: Mapping[str, Any] | None, classes: list[str] | None
 ) -> Splits:
-    parts = SplitPlan(**(split or {})).deal(len(x), y if classes else None)
+    parts = SplitPlan(**(split or {})).split(len(x), y if classes else None)
     scaling = ScaledArrays.fitted_on(x[parts["train"]], classes)
     inputs, targets = scaling.apply(torch.from_numpy(x)), torch.from_numpy(y)
     sets: dict[str, Any] = {name: ArrayData((inputs[i], targets[i])) for name, i in parts.items()}

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -12,16 +11,11 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from runner.common.cache_folder import cache_folder
 from runner.errors import RunnerWarning
 
 Prepared = tuple[dict[str, np.ndarray], dict[str, Any]]
 """Arrays by name, and plain JSON values that go with them."""
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("RUNNER_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
 
 
 def digest_files(paths: Iterable[Path]) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from runner.common.cache_folder import cache_folder
 from runner.data.augment import crop_and_flip
-from runner.data.cache import Prepared, cache_folder, cached, digest_files
+from runner.data.cache import Prepared, cached, digest_files
 from runner.data.download import download, has_content
 from runner.data.idx import find_idx, read_pair
 from runner.data.images.normalise import Normalise, pixel_sums
@@ -93,7 +94,7 @@ def load_mnist(
     arrays, values = cached("idx", key, lambda: _prepare(files, len(labels)))
 
     _, _, height, width = arrays["x"].shape
-    parts = SplitPlan(**(split or {})).deal(len(arrays["y"]), arrays["y"], has_test=True)
+    parts = SplitPlan(**(split or {})).split(len(arrays["y"]), arrays["y"], has_test=True)
     normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
     preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
     whole = preprocessing.dataset(arrays["x"], arrays["y"])

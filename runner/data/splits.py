@@ -68,7 +68,7 @@ class SplitPlan:
     folds: int = 1
     fold: int = 0
 
-    def deal(
+    def split(
         self,
         rows: int,
         labels: np.ndarray | None = None,

@@ -26,7 +26,7 @@ def draw_sources(
         raise ConfigError("A strip needs at least one digit, and `strips` must be at least 1.")
     plan = SplitPlan(**(split or {}))
     labels = digit_images()[1]
-    parts = plan.deal(len(labels), labels)
+    parts = plan.split(len(labels), labels)
     for name, rows in parts.items():
         rng = np.random.default_rng([plan.seed, SPLITS.index(name)])
         count = max(1, strips * len(rows) // len(parts["train"]))

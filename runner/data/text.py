@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from runner.common.text import GUESSED, detect_encoding, read_text
 from runner.data.array_data import ArrayData
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.converted import ConvertedData
-from runner.data.decoding import GUESSED, detect_encoding, read_text
 from runner.data.preprocessing import Inputs, Preprocessing
 from runner.data.splits import SplitPlan, Splits
 from runner.errors import ConfigError, DataError, RunnerWarning

@@ -10,12 +10,12 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from runner.common.spreadsheet import cell
 from runner.display.listing import setting_text, status_style
 from runner.display.tables import new_table
 from runner.display.text import literal, number
-from runner.store.differences import differing_settings, keys_of, labels_of, scores_of
-from runner.store.entries import Entry
-from runner.store.spreadsheet import cell
+from runner.results.compare import differing_settings, keys_of, labels_of, scores_of
+from runner.results.entries import Entry
 
 _WIDEST = 28
 

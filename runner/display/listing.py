@@ -15,8 +15,8 @@ from rich.text import Text
 from runner.display.output import Output
 from runner.display.results import STATUS_STYLES
 from runner.display.text import number, printable
-from runner.store.differences import keys_of, label_of
-from runner.store.entries import Entry
+from runner.results.compare import keys_of, label_of
+from runner.results.entries import Entry
 
 _UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
 _MOST_COLUMNS = 8

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from runner.display.listing import one_line
 from runner.errors import UserError, did_you_mean
-from runner.store.curves import Curve
+from runner.results.curves import Curve
 
 COLOURS = (39, 208, 41, 170, 203, 178, 99, 245)
 """Of the 256, and legible on a dark or a light ground."""

@@ -19,9 +19,9 @@ from runner.display.results import result_table
 from runner.display.sweeps import closing_lines, leaderboard_tables
 from runner.display.text import literal, number
 from runner.errors import UserError
-from runner.store.curves import Curve, CurveReader
-from runner.store.entries import Entry, field_of
-from runner.store.reading import current_sweep, read_entries
+from runner.results.curves import Curve, CurveReader
+from runner.results.entries import Entry, field_of
+from runner.results.read import current_sweep, read_entries
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 

@@ -54,7 +54,7 @@ class Counter:
             self.epoch += 1
             self._epoch_began_at = self.step
 
-    def foresee(self, ends_epoch: bool) -> None:
+    def set_epoch_length(self, ends_epoch: bool) -> None:
         """Learn from a stream whether the coming step is the last of its epoch."""
         if ends_epoch:
             self.steps_per_epoch = self.step_in_epoch + 1

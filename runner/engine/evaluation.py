@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from runner.engine import streams
-from runner.engine.loading import Loader
+from runner.common import rng
 from runner.engine.meter import Series, add_up, checked_name, mean
 from runner.engine.scores import Scores
-from runner.engine.updater import autocast
+from runner.engine.step import autocast
+from runner.loading import Loader
 from runner.tasks import Task, as_result
 
 
@@ -37,7 +37,7 @@ def evaluate(
     series: dict[str, Series] = defaultdict(Series, loss=Series())
     scores.reset()
     # The same draws each time: the same weights get the same score, and training isn't disturbed.
-    with streams.aside(streams.derive(options.seed, "evaluate"), options.device), evaluating(model):
+    with rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device), evaluating(model):
         for batch, rows in loader.pieces(0):
             with autocast(precision, options.device):
                 result = as_result(task.evaluate_batch(model, batch), rows)

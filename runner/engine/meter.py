@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.engine.ranks import Ranks
+from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, NonFiniteError
 
 Number = Tensor | float

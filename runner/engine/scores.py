@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from runner.engine.ranks import Ranks
+from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.tasks import BatchResult, Task

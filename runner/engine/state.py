@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from typing import TYPE_CHECKING, Any
 
-from runner.engine import streams
-from runner.engine.devices import map_tensors
+from runner.common import rng
+from runner.common.devices import map_tensors
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
@@ -28,7 +28,7 @@ def _parts(trainer: Trainer) -> dict[str, Any]:
 
 def capture(trainer: Trainer) -> dict[str, Any]:
     """The state, with live tensors in it. Every process must call this."""
-    random = streams.capture(trainer.device)
+    random = rng.get_state(trainer.device)
     version, words, gauss = random["python"]
     random["python"] = (version, struct.pack(f"<{len(words)}I", *words), gauss)
     own = {
@@ -71,12 +71,12 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         if ranks.is_main:
             trainer.train_scores.load_merged([process["train_scores"] for process in processes])
         # The old streams don't map onto another number of processes.
-        seed = streams.derive(trainer.seed, "train", ranks.rank, trainer.counter.step)
-        streams.seed_all(seed, trainer.device)
+        seed = rng.derive_seed(trainer.seed, "train", ranks.rank, trainer.counter.step)
+        rng.seed_all(seed, trainer.device)
         return
     own = processes[ranks.rank]
     trainer.meter.load_state_dict(own["meter"])
     trainer.train_scores.load_state_dict(own["train_scores"])
     version, packed, gauss = own["random"]["python"]
     words = struct.unpack(f"<{len(packed) // 4}I", packed)
-    streams.restore(own["random"] | {"python": (version, words, gauss)}, trainer.device)
+    rng.set_state(own["random"] | {"python": (version, words, gauss)}, trainer.device)

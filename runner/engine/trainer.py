@@ -13,21 +13,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.engine import misuse, state, streams
+from runner.common import rng
+from runner.common.devices import choose_device
+from runner.distributed.ranks import Ranks
+from runner.engine import checks, state
 from runner.engine.counter import Counter
-from runner.engine.devices import choose_device
 from runner.engine.evaluation import evaluate
 from runner.engine.hook import Hook
 from runner.engine.hook_set import HookSet
-from runner.engine.loading import Loader, LoadOptions, make_loader
 from runner.engine.meter import Meter
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import fastest
-from runner.engine.ranks import Ranks
 from runner.engine.scores import Scores
-from runner.engine.updater import Updater, autocast
+from runner.engine.step import Updater, autocast
 from runner.errors import ConfigError, NonFiniteError
 from runner.evaluators import Evaluator
+from runner.loading import Loader, LoadOptions, make_loader
 from runner.tasks import BatchResult, Classification, Task, as_result
 
 STOPS = (None, "early_stopped", "pruned")
@@ -66,7 +67,7 @@ class Trainer:
     ) -> None:
         if type(accumulate) is not int or accumulate < 1:
             raise ConfigError(f"accumulate must be at least 1, not {accumulate!r}.")
-        misuse.check_kinds(model, task, optimizer, clip_norm)
+        checks.check_kinds(model, task, optimizer, clip_norm)
         self.ranks = ranks or Ranks()
         self.device = choose_device(device)
         self.model = model
@@ -76,8 +77,8 @@ class Trainer:
         if optimizer is None:
             factory, settings = fastest(torch.optim.AdamW, model, {})
             optimizer = factory(model.parameters(), **settings)
-        misuse.check_wiring(model, self.task, optimizer, scheduler)
-        self._left_out = misuse.frozen_outside(model, optimizer)
+        checks.check_wiring(model, self.task, optimizer, scheduler)
+        self._left_out = checks.frozen_outside(model, optimizer)
         self.optimizer = optimizer
         self.updater = Updater(
             optimizer, scheduler, scheduler_unit, clip_norm, precision, self.device, self.ranks
@@ -116,7 +117,7 @@ class Trainer:
         `shuffle`, `drop_last`, `workers` and `collate`. `resume` takes a `state_dict()`.
         """
         self.train_data = self._loader(train, "train", loading)
-        misuse.check_loading_applies(loading, train, val)
+        checks.check_loading_applies(loading, train, val)
         self.val_data = None if val is None else self._loader(val, "val", loading)
         steps_per_epoch = self.train_data.steps_per_epoch(self.accumulate)
         self.counter = self.task.counter = Counter(steps_per_epoch, epochs=epochs, steps=steps)
@@ -130,19 +131,19 @@ class Trainer:
         """Whether the loop was left in good order, with a state that is fit to save."""
         self._row: dict[str, float] = {}
         with ExitStack() as cleanup:
-            stream = streams.derive(self.seed, "train", self.ranks.rank)
-            cleanup.enter_context(streams.aside(stream, self.device))
+            stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
+            cleanup.enter_context(rng.fork_rng(stream, self.device))
             for loader in filter(None, (self.train_data, self.val_data)):
                 cleanup.callback(loader.close)
             if resume is not None:
-                misuse.check_resume(resume)
+                checks.check_resume(resume)
                 state.restore(self, resume)
             self.model.train()
             for module in self.frozen:
                 module.eval()
             for listener in (*reversed(self.hooks.listeners["on_train_end"]), None):
                 cleanup.push(partial(self._end, listener))
-            with streams.aside(device=self.device):  # Or a resume would draw these twice.
+            with rng.fork_rng(device=self.device):  # Or a resume would draw these twice.
                 self.hooks.start(self)
             self._loop()
             self.meter.read()
@@ -169,7 +170,7 @@ class Trainer:
             position = (counter.epoch, counter.step_in_epoch, self.accumulate)
             for group, ends_epoch in self.train_data.groups(*position):
                 if ends_epoch is not None:
-                    counter.foresee(ends_epoch)
+                    counter.set_epoch_length(ends_epoch)
                 for listener in on_step_start:
                     listener(self)
                 updater.step(fit, group, self.meter)
@@ -254,7 +255,7 @@ class Trainer:
         self._row = {}
         self.history.append(row)
         if self._left_out:
-            misuse.check_thawed(self._left_out, self.optimizer)
+            checks.check_thawed(self._left_out, self.optimizer)
         self._tell("on_metrics", row)
 
     def publish(self, name: str, artefact: dict[str, Any]) -> None:
@@ -265,7 +266,7 @@ class Trainer:
 
     def _tell(self, event: str, *arguments: Any) -> None:
         if self.hooks.listeners[event]:
-            with streams.aside(device=self.device):  # How often we report must not matter.
+            with rng.fork_rng(device=self.device):  # How often we report must not matter.
                 self.hooks.emit(event, self, *arguments)
 
     def validate(self) -> None:
@@ -302,7 +303,7 @@ class Trainer:
         return {f"{split}/{name}": value for name, value in values.items()}
 
     def _loader(self, data: Any, split: str, loading: dict[str, Any]) -> Loader:
-        misuse.check_loading(loading)
+        checks.check_loading(loading)
         if split != "train":
             loading = loading | {"shuffle": False, "drop_last": False}
         options = LoadOptions(

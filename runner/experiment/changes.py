@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from runner.config.tree import Tree, differences, is_within, lookup
+from runner.common.trees import Tree, differences, is_within, lookup
 from runner.errors import ConfigError
 
 Changes = dict[str, tuple[Any, Any]]

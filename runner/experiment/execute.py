@@ -10,34 +10,36 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runner.config.tree import Tree
+from runner.common.files import replacing, write_json
+from runner.common.signals import Interrupted, Signals
+from runner.common.status import Status
+from runner.common.trees import Tree
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
+from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
-from runner.engine.loading.indexed import IndexedLoader
-from runner.engine.ranks import Ranks
 from runner.engine.schedule import Schedule
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, DataError
 from runner.experiment import changes, fingerprint, first_step, provenance
+from runner.experiment.build.hooks import build_hooks, schedule_of
+from runner.experiment.build.optimizers import apply_new_settings, settings_of
+from runner.experiment.build.parts import Setup
 from runner.experiment.header import show_header
-from runner.experiment.hooks import build_hooks, schedule_of
 from runner.experiment.inputs import describe_inputs
-from runner.experiment.optimizer import apply_new_settings, settings_of
+from runner.experiment.outcome import result_of
 from runner.experiment.pretrained import from_run_folder, keep_pretrained
-from runner.experiment.result import Result
 from runner.experiment.saved import SavedRun
-from runner.experiment.setup import Setup
-from runner.experiment.signals import Interrupted, Signals
 from runner.hooks import Checkpoint
 from runner.hooks.final_test import FinalTest
 from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder
 from runner.hooks.worst import WorstRows
-from runner.store.files import replacing, write_json
+from runner.loading.indexed import IndexedLoader
+from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 State = dict[str, Any]
 
@@ -107,7 +109,7 @@ def _saver(run: SavedRun) -> Checkpoint:
         saver = Checkpoint(run.folder.path, schedule_of(node), node["keep"])
 
     def note_progress(trainer: Trainer) -> Callable[[], None]:
-        so_far = Result.of(str(run.folder.path), "interrupted", trainer)
+        so_far = result_of(str(run.folder.path), "interrupted", trainer)
         return lambda: write_json(run.folder.result, so_far, durable=False)
 
     saver.after_saving = note_progress
@@ -168,7 +170,7 @@ def _check_work_is_left(job: Job, setup: Setup, state: State) -> None:
 
 def _write_start(job: Job, setup: Setup, choices: dict[str, Any], state: State | None) -> None:
     run, folder = job.run, job.run.folder
-    folder.sweep_up()
+    folder.remove_partial_files()
     if state is None:
         run.record["versions"] = provenance.versions()
         run.record["data"] = {
@@ -198,7 +200,7 @@ def _write_start(job: Job, setup: Setup, choices: dict[str, Any], state: State |
     run.record.update(choices)
     if not job.is_new:
         # First: a run with a longer budget must never read as finished.
-        stands = Result.of(str(folder.path), "interrupted")
+        stands = Result.empty(str(folder.path), Status.INTERRUPTED)
         if state is not None:
             stands.update(steps=state["counter"]["step"], epochs=state["counter"]["epoch"])
         write_json(folder.result, stands)
@@ -225,7 +227,7 @@ def _fit(trainer: Trainer, setup: Setup, state: State | None, signals: Signals) 
             error = Interrupted(trainer.signal)
     except (Exception, KeyboardInterrupt) as raised:
         status, error = "interrupted" if isinstance(raised, KeyboardInterrupt) else "failed", raised
-    result = Result.of(str(trainer.run.folder), status, trainer)
+    result = result_of(str(trainer.run.folder), status, trainer)
     if error is not None and not result["steps"]:
         error = first_step.explained(error, setup)
     result.exception = error

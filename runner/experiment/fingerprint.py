@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from runner.common import rng
 from runner.data.splits import Splits
-from runner.engine import streams
-from runner.engine.loading import Loader
-from runner.engine.loading.choose import as_arrays
-from runner.engine.loading.indexed import DatasetLoader
-from runner.engine.loading.streamed import StreamLoader
-from runner.engine.ranks import Ranks
+from runner.distributed.ranks import Ranks
 from runner.errors import DataError, RunnerWarning
+from runner.loading import Loader
+from runner.loading.choose import as_arrays
+from runner.loading.indexed import DatasetLoader
+from runner.loading.streamed import StreamLoader
 
 _PROBES = 8
 _MOST_BYTES = 2**28
@@ -81,7 +81,7 @@ def _sample_digest(dataset: Any, row: int) -> str:
     digest = hashlib.sha256()
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(0)
-    with streams.aside(row):
+    with rng.fork_rng(row):
         _absorb(digest, dataset[row])
     return digest.hexdigest()[:16]
 

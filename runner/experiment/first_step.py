@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from runner.engine.devices import map_tensors
-from runner.engine.loading.streamed import BatchLoader
+from runner.common.devices import map_tensors
+from runner.common.failures import is_out_of_memory, user_frames
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerError
-from runner.experiment.failures import is_out_of_memory, user_frames
-from runner.experiment.setup import Setup
+from runner.experiment.build.parts import Setup
 from runner.hooks.summary import task_left_as_found
+from runner.loading.streamed import BatchLoader
 
 
 def one_batch(setup: Setup) -> BatchLoader | None:

@@ -6,7 +6,7 @@ from runner.display.artefacts import render_artefact
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted
-from runner.experiment.setup import Setup
+from runner.experiment.build.parts import Setup
 
 
 def show_header(

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from runner.common.devices import map_tensors
+from runner.config.instantiate import locate
 from runner.data.preprocessing import Preprocessing
-from runner.engine.devices import map_tensors
 from runner.errors import DataError
-from runner.experiment.objects import locate
 from runner.experiment.pretrained import pretrained_folder
 from runner.tasks import batches
 
 if TYPE_CHECKING:
-    from runner.experiment.setup import Setup
-    from runner.experiment.using.trained import Trained
+    from runner.experiment.build.parts import Setup
+    from runner.inference.load import Trained
 
 _CLASSES = {
     "arrays": "runner.data.arrays.ArrayPreprocessing",

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.common.files import writing
 from runner.config import Config
 from runner.errors import ConfigError
-from runner.store.files import writing
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from runner.experiment.setup import Setup
+    from runner.experiment.build.parts import Setup
 
 _TARGET = "runner.models.hf.load_classifier"
 
@@ -27,7 +27,7 @@ def keep_pretrained(setup: Setup, folder: RunFolder) -> None:
     is_hf, source = config["model._target_"] == _TARGET, _read_by_data(config)
     if not (is_hf or source):
         return
-    from runner.data.pretrained import save_processor
+    from runner.integrations.hf.processors import save_processor
 
     images = len(config["facts.input_shape"] or ()) == 3
     with writing(place):

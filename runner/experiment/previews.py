@@ -6,13 +6,14 @@ from runner.config import Config
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.engine.hook_set import HookSet
+from runner.experiment.build.hooks import build_hooks
+from runner.experiment.build.parts import Setup
 from runner.experiment.first_step import explaining, one_batch
 from runner.experiment.header import show_header
-from runner.experiment.hooks import build_hooks
-from runner.experiment.result import Result
-from runner.experiment.setup import Setup
+from runner.experiment.outcome import result_of
 from runner.hooks import Evaluate, Log, Summary
 from runner.hooks.summary import graph_of
+from runner.store.records import Result
 
 
 def summarise_model(config: Config) -> dict[str, Any]:
@@ -36,4 +37,4 @@ def dry_run(config: Config, output: Output) -> Result:
     with explaining(setup):
         trainer.fit(setup.loaders["train"], one_batch(setup), steps=1)
     output.note("The config, the data and one step work. Nothing was written.")
-    return Result.of(None, trainer.status, trainer)
+    return result_of(None, trainer.status, trainer)

@@ -9,9 +9,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import runner
+from runner import version
+from runner.common.trees import leaves
 from runner.config import Config
-from runner.config.tree import leaves
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
 _LARGEST_SOURCE = 2**20
@@ -50,7 +50,7 @@ def command_line() -> list[str]:
 
 
 def versions() -> dict[str, str]:
-    found = {"runner": runner.__version__, "python": platform.python_version()}
+    found = {"runner": version.__version__, "python": platform.python_version()}
     loaded = {
         name: sys.modules[module] for module, name in _LIBRARIES.items() if module in sys.modules
     }
@@ -82,7 +82,7 @@ def _local_paths(config: Config) -> list[str]:
 
 def copy_own_code(destination: Path) -> None:
     """Keep the modules that were imported from the working folder, so the run stands alone."""
-    here, ours = Path.cwd(), Path(runner.__file__).parent
+    here, ours = Path.cwd(), Path(version.__file__).parent
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not (isinstance(file, str) and file.startswith(str(here)) and file.endswith(".py")):

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.common.files import read_json, write_json, write_text
+from runner.common.trees import Tree, assign, leaves, lookup
+from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Config
-from runner.config.tree import Tree, assign, leaves, lookup
-from runner.config.yaml_files import read_yaml, to_yaml
 from runner.errors import UserError
-from runner.store.files import read_json, write_json, write_text
-from runner.store.find import find_folder
+from runner.results.find import find_folder
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from runner.experiment.data import SplitRows
+    from runner.experiment.build.data import SplitRows
 
 
 @dataclass
@@ -65,7 +65,7 @@ class SavedRun:
 
     def reachable(self, config: Config) -> Config:
         """The config with its relative paths mended and its modules importable, from anywhere."""
-        from runner.experiment.objects import make_importable
+        from runner.config.instantiate import make_importable
 
         make_importable(*self.workdirs, self.folder.code)
         lost = [path for path in self.record["local_paths"] if not Path(path).exists()]

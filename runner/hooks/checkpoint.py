@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from runner.common.files import sync, writing
+from runner.distributed.ranks import Ranks
 from runner.engine import state
 from runner.engine.hook import Hook, Stage
-from runner.engine.ranks import Ranks
 from runner.engine.schedule import Schedule
 from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
-from runner.store.files import sync, writing
 from runner.store.run_folder import RunFolder
 from runner.store.snapshot import Settled, Snapshot, host_copy
 from runner.store.weights import is_finite, write_weights

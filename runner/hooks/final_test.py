@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from runner.engine.hook import Hook, Stage
-from runner.engine.loading import Loader
 from runner.engine.trainer import Trainer
 from runner.hooks.checkpoint import Checkpoint
+from runner.loading import Loader
 from runner.store.run_folder import DONE
 
 

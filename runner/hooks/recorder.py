@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from runner.common.files import write_json
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
-from runner.store.files import write_json
 from runner.store.metrics import MetricsFile
 from runner.store.run_folder import RunFolder
 

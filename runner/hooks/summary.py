@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from runner.engine.hook import Hook
-from runner.engine.loading import Loader
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning, UserError
 from runner.graph import summarize
+from runner.loading import Loader
 from runner.tasks import Task
 
 

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common import rng
+from runner.common.devices import to_device
 from runner.data.array_data import ArrayData
 from runner.data.splits import Origins
-from runner.engine import streams
-from runner.engine.devices import to_device
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, Stage
-from runner.engine.loading.indexed import ArrayLoader
+from runner.engine.step import autocast
 from runner.engine.trainer import Trainer
-from runner.engine.updater import autocast
 from runner.errors import RunnerWarning
 from runner.hooks.checkpoint import Checkpoint
+from runner.loading.indexed import ArrayLoader
 from runner.store.run_folder import DONE
 from runner.tasks import Binary, Classification, MultiLabel, Regression, Task, batches
 
@@ -87,7 +87,7 @@ def worst_rows(
     )
     device = next(model.parameters()).device
     outputs, targets = [], []
-    with streams.aside(0, device), evaluating(model):
+    with rng.fork_rng(0, device), evaluating(model):
         for indices in rows.split(batch_size):
             inputs, target, _ = batches.unpack(to_device(data.take(indices), device))
             outputs.append(task.predict(batches.call(model, inputs)))

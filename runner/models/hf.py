@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import ConfigError, DataError, RunnerWarning, import_extra
-from runner.hub import located, reaching
+from runner.integrations.hf.hub import located, reaching
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,8 +11,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from runner.common.files import FORMAT, NewerFormatError, check_format
 from runner.errors import RunnerWarning, UserError
-from runner.store.files import FORMAT, NewerFormatError, check_format
 from runner.store.owned_folder import remove
 from runner.store.snapshot import Snapshot
 from runner.store.weights import raw_bytes, read_tensors, write_tensors

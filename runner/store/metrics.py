@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from runner.store.files import to_json, writing
+from runner.common.files import to_json, writing
 
 
 class MetricsFile:

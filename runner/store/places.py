@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from runner.common.cache_folder import cache_folder
 from runner.store.lock import LOCK_FILE
 
 RUNS = Path("runs")
@@ -73,9 +74,8 @@ def remember(folder: Path) -> None:
 
 def _list_file() -> Path:
     """In the cache, since a user who sets run.dir wants no runs/ folder."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
-    cache = Path(os.environ.get("RUNNER_CACHE") or usual).expanduser()
-    return cache / "places" / f"{hashlib.sha256(bytes(Path.cwd())).hexdigest()[:16]}.jsonl"
+    name = hashlib.sha256(bytes(Path.cwd())).hexdigest()[:16]
+    return cache_folder() / "places" / f"{name}.jsonl"
 
 
 def _remembered() -> list[Path]:

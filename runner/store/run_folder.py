@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runner.store.files import PARTIAL, read_json, write_json, writing
+from runner.common.files import PARTIAL, read_json, write_json, writing
 from runner.store.owned_folder import OwnedFolder, remove
 
 DONE = ("finished", "early_stopped", "pruned")
@@ -63,7 +63,7 @@ class RunFolder(OwnedFolder):
     def _has_begun(self) -> bool:
         return self.is_run
 
-    def sweep_up(self) -> None:
+    def remove_partial_files(self) -> None:
         """Remove what a killed process left half-written."""
         ours = (self.checkpoints, self.path / "weights")
         leftovers = [path for folder in ours for path in folder.glob(".*")]

@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from runner.store.files import PARTIAL, sync, writing
+from runner.common.files import PARTIAL, sync, writing
 from runner.store.owned_folder import remove
 
 Index = dict[str, Any]

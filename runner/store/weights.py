@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
+from runner.common.files import replacing
 from runner.errors import UserError
-from runner.store.files import replacing
 
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 

@@ -33,7 +33,7 @@ def run(
 def resume(sweep: str | Path, overrides: Sequence[str] = (), *, quiet: bool = False) -> SweepResult:
     """As `runner resume`, for a sweep."""
     from runner.display.output import Output
-    from runner.store.find import find_folder
+    from runner.results.find import find_folder
     from runner.sweep import sweeps
 
     output = Output(quiet=quiet)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from runner.common.failures import without_secrets
 from runner.config import Config
+from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS
 from runner.errors import ConfigError, UserError
-from runner.experiment.failures import without_secrets
-from runner.experiment.objects import Builder, make_importable
 from runner.sweep.plan import blamed
 from runner.sweep.space import Point
 
@@ -31,7 +31,7 @@ def only_mistakes(point: Point, config: Config) -> Iterator[None]:
 
 def check_configs(examples: Sequence[Example]) -> tuple[str, str]:
     """Check classes, arguments and the monitored metric. Returns that metric and its mode."""
-    from runner.experiment.setup import check_arguments
+    from runner.experiment.build.parts import check_arguments
 
     make_importable()
     seen: set[str] = set()
@@ -73,7 +73,7 @@ def _check_types(config: Config, section: str) -> None:
 def _monitor(config: Config) -> tuple[str, str]:
     from runner.engine.monitor import Monitor
     from runner.engine.scores import Scores
-    from runner.experiment.setup import build_evaluators
+    from runner.experiment.build.parts import build_evaluators
 
     monitor = Monitor(**config["monitor"])
     waits = any(path[0] == "evaluators" for path in config.waiting)
@@ -88,7 +88,7 @@ def _monitor(config: Config) -> tuple[str, str]:
 
 def build(point: Point, config: Config) -> None:
     """Build all that a trial would, and train nothing."""
-    from runner.experiment.setup import Setup
+    from runner.experiment.build.parts import Setup
 
     with only_mistakes(point, config):
         setup = Setup(config)

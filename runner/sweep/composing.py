@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from runner.common.files import writing
+from runner.common.trees import Tree, is_within
 from runner.config import Composer, Config, layers
 from runner.config.overrides import Override
 from runner.config.sources import PRIMARY, built_in_folder
-from runner.config.tree import Tree, is_within
-from runner.store.files import writing
 
 _PRIMARY = "config.yaml"
 

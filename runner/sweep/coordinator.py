@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.common.files import read_json, write_json
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import StoreError, UserError
-from runner.store.files import read_json, write_json
 from runner.store.run_folder import DONE, RunFolder
 from runner.sweep.launchers.base import Ending, Launcher
 from runner.sweep.ledger import OVER, Ledger, Row

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from runner.store.files import read_json
+from runner.common.files import read_json
 from runner.store.owned_folder import OwnedFolder
 
 

@@ -7,10 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from runner.common.files import FORMAT, read_json, write_json
 from runner.display.sweeps import ranked
 from runner.errors import StoreError
-from runner.experiment.result import Result
-from runner.store.files import FORMAT, read_json, write_json
+from runner.store.records import Outcome
 from runner.store.run_folder import DONE, RunFolder
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
@@ -21,7 +21,7 @@ OVER = (*DONE, "skipped", "failed")
 """The statuses of a trial that this sitting has no more to do with."""
 
 
-class SweepResult(Result):
+class SweepResult(Outcome):
     """The content of sweep.json. `result.best` is the same as `result["best"]`."""
 
     @property

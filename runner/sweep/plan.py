@@ -9,13 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from runner.common.failures import without_secrets
+from runner.common.trees import Tree, is_within
+from runner.common.yaml_files import read_yaml
 from runner.config import Config
 from runner.config.overrides import Override, parse_overrides
 from runner.config.schema import SETTINGS
-from runner.config.tree import Tree, is_within
-from runner.config.yaml_files import read_yaml
 from runner.errors import ConfigError, did_you_mean
-from runner.experiment.failures import without_secrets
 from runner.sweep.composing import SweepComposer
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
 from runner.sweep.space import Interval, Point, as_text, assigned, identity

@@ -10,13 +10,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runner.config.tree import is_within
+from runner.common.signals import Interrupted, Signals
+from runner.common.trees import is_within
+from runner.config.instantiate import Builder, make_importable
 from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import ConfigError
 from runner.experiment import changes, provenance
-from runner.experiment.objects import Builder, make_importable
-from runner.experiment.signals import Interrupted, Signals
 from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
 from runner.sweep import checks

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.common.failures import explain, summarise, without_secrets
+from runner.common.files import write_json
+from runner.common.processes import CORES_VARIABLE, end_with_parent
 from runner.config import Config
 from runner.display.output import Output
-from runner.engine.processes import CORES_VARIABLE, end_with_parent
-from runner.experiment import runs
-from runner.experiment.failures import explain, summarise, without_secrets
-from runner.store.files import write_json
+from runner.experiment import lifecycle
 from runner.store.run_folder import RunFolder
 
 _SECONDS_FOR_LAST_ATTEMPT_TO_END = 60
@@ -120,7 +120,7 @@ def carry_out(order: Order) -> None:
 def _train(order: Order, output: Output) -> Any:
     import torch
 
-    from runner.engine.devices import usable_cores
+    from runner.common.devices import usable_cores
 
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     hooks = {}
@@ -133,5 +133,5 @@ def _train(order: Order, output: Output) -> Any:
     while folder.lock.is_held() and time.monotonic() < deadline:
         time.sleep(0.1)
     if folder.is_run:
-        return runs.resume(order.folder, [], output, hooks=hooks)
-    return runs.train(order.config, output, hooks)
+        return lifecycle.resume(order.folder, [], output, hooks=hooks)
+    return lifecycle.train(order.config, output, hooks)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.common.torch_compat import lerp_all
 from runner.errors import ConfigError
 
 
@@ -35,7 +36,7 @@ class EMA:
     def update(self, model: nn.Module) -> None:
         averages, weights = list(self.module.parameters()), list(model.parameters())
         if self._started:
-            torch._foreach_lerp_(averages, weights, 1 - self.decay)  # type: ignore[arg-type]
+            lerp_all(averages, weights, 1 - self.decay)
         else:
             for average, weight in zip(averages, weights, strict=True):
                 average.copy_(weight)

@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from runner.common.torch_compat import nll_loss_and_count
 from runner.errors import ConfigError
 
 Loss = Callable[..., Tensor]
 Count = Tensor | int
-_nll_loss = torch.ops.aten.nll_loss_forward.default
 
 
 def mean_loss(
@@ -56,10 +56,10 @@ def plain_cross_entropy(loss: Loss, logits: Tensor, labels: Tensor) -> tuple[Ten
         type(loss) is nn.CrossEntropyLoss
         and loss.reduction == "mean"
         and not loss.label_smoothing
-        and loss._buffers["weight"] is None
+        and loss.weight is None
         and logits.dtype is torch.float32
     ):
-        return _nll_loss(logits.log_softmax(1), labels, None, 1, loss.ignore_index)
+        return nll_loss_and_count(logits.log_softmax(1), labels, loss.ignore_index)
     return None
 
 

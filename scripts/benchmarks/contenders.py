@@ -46,7 +46,7 @@ def with_runner(job: Job) -> None:
     import runner
     from runner.config import compose
     from runner.display.output import Output
-    from runner.experiment import runs
+    from runner.experiment import lifecycle
 
     class Mark(runner.Hook):
         def on_epoch_start(self, trainer: runner.Trainer) -> None:
@@ -57,7 +57,7 @@ def with_runner(job: Job) -> None:
         *("data=arrays", f"data.path={job.name}.npz", f"loader.batch_size={job.size}"),
         *(f"trainer.epochs={job.epochs}", "trainer.device=cpu"),
     ]
-    result = runs.train(compose(overrides), Output(), {"mark": Mark()})
+    result = lifecycle.train(compose(overrides), Output(), {"mark": Mark()})
     assert result.status == "finished", result.error
 
 

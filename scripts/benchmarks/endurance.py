@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import runner
 from runner.config import compose
 from runner.display.output import Output
-from runner.experiment import runs
+from runner.experiment import lifecycle
 from runner.hooks import Checkpoint
 
 
@@ -26,7 +26,7 @@ def long_run(steps: int = 100_000) -> None:
 
     every = steps // 100
     hooks = {"gauge": Gauge(runner.Schedule(every, "step"))}
-    result = runs.train(compose([f"trainer.steps={steps}"]), Output(quiet=True), hooks)
+    result = lifecycle.train(compose([f"trainer.steps={steps}"]), Output(quiet=True), hooks)
     assert result.status == "finished", result.error
     print("| Steps | µs a step | Memory, MiB |\n|---|---|---|")
     for first in (0, 45, 89):

@@ -1,7 +1,7 @@
 import pytest
 
+from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Composer, compose
-from runner.config.yaml_files import read_yaml, to_yaml
 from runner.errors import ConfigError, RunnerWarning
 
 pytestmark = pytest.mark.usefixtures("project")

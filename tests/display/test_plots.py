@@ -5,7 +5,7 @@ import pytest
 
 from runner.display.output import Output
 from runner.display.plots import Plots, run_panels
-from runner.store.curves import Curve
+from runner.results.curves import Curve
 
 
 def drawn(values):

@@ -4,7 +4,7 @@ from torch.utils.data import TensorDataset
 
 import runner
 from runner.data.array_data import ArrayData
-from runner.engine.loading import LoadOptions, make_loader
+from runner.loading import LoadOptions, make_loader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

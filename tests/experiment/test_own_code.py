@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 import runner
 from runner.config import compose
 from runner.errors import ConfigError, RunnerWarning, UserError
-from runner.experiment.setup import Setup
+from runner.experiment.build.parts import Setup
 from runner.hooks import EarlyStop
 
 CODE = """

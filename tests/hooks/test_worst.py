@@ -24,7 +24,7 @@ def test_rows_and_thumbnails_are_those_of_the_best_weights(project, capsys):
     np.save("x.npy", images)
     runner.predict("run", "x.npy", "p.jsonl", quiet=True)
     rows = list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
-    val = SplitPlan().deal(len(labels), labels)["val"].tolist()
+    val = SplitPlan().split(len(labels), labels)["val"].tolist()
     wanted = sorted(val, key=lambda n: rows[n][f"probability_{labels[n]}"])[:12]
     table = project.read_json(WORST)
     assert [row[:3] for row in table["rows"]] == [

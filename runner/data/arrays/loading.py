@@ -57,7 +57,7 @@ def load_arrays(
     stratify = task == "classification" and whole.fields[1].ndim == 1
     labels = np.asarray(whole.fields[1]) if stratify else None
     plan = SplitPlan(**(split or {}))
-    dealt = plan.deal(len(whole), labels, has_val="val" in data, has_test="test" in data)
+    dealt = plan.split(len(whole), labels, has_val="val" in data, has_test="test" in data)
     data |= {name: whole.subset(torch.from_numpy(rows)) for name, rows in dealt.items()}
     return Splits(
         data["train"],

@@ -46,7 +46,7 @@ def load_images(
     """What is left as None is as the `pretrained` model had it, or else fits the training split."""
     usual: dict[str, Any] = {"resize": "crop", "crop_fraction": 1.0, "resample": "bilinear"}
     if pretrained:
-        from runner.data.pretrained import image_settings
+        from runner.integrations.hf.processors import image_settings
 
         usual = image_settings(pretrained)
         size = usual["size"] if size is None else size
@@ -135,7 +135,7 @@ def _deal(
             problem = name_unreadable(collection.files, failures)
             raise DataError(f"No image of the {name} split is left. {problem}")
     pool = parts["train"]
-    dealt = plan.deal(len(pool), labels[pool], has_val="val" in parts, has_test="test" in parts)
+    dealt = plan.split(len(pool), labels[pool], has_val="val" in parts, has_test="test" in parts)
     return parts | {name: pool[rows] for name, rows in dealt.items()}
 
 

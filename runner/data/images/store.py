@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import PIL
 
-from runner.data.cache import Prepared, cache_folder, cached
+from runner.common.cache_folder import cache_folder
+from runner.data.cache import Prepared, cached
 from runner.data.images.normalise import pixel_sums
 from runner.data.images.pixels import ImageFormat, read_headers
 from runner.data.progress import progress_bar

@@ -36,7 +36,7 @@ def split_rows(
     elif roles.group:
         parts = by_group(frame, roles.group, plan, labels, given)
     else:
-        parts = plan.deal(len(frame), labels, has_val="val" in given, has_test="test" in given)
+        parts = plan.split(len(frame), labels, has_val="val" in given, has_test="test" in given)
     if labels is not None and target.classes:
         sizes = np.bincount(labels[parts["train"]], minlength=len(target.classes))
         if absent := [label for label, size in zip(target.classes, sizes, strict=True) if not size]:
@@ -75,7 +75,7 @@ def by_group(
         )
         ranked = pairs[np.lexsort((sizes, pairs // classes))]
         usual = ranked[np.diff(ranked // classes, append=groups) > 0] % classes
-    parts = plan.deal(groups, usual, has_val="val" in given, has_test="test" in given)
+    parts = plan.split(groups, usual, has_val="val" in given, has_test="test" in given)
     return {split: np.flatnonzero(np.isin(column.codes, part)) for split, part in parts.items()}
 
 
@@ -87,7 +87,7 @@ def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: 
     """
     _refuse_gaps(frame, name, "time", np.isnan(times))
     if "val" in given and plan.folds > 1:
-        plan.deal(len(times), has_val=True)  # Refuses, in the same words as for any data.
+        plan.split(len(times), has_val=True)  # Refuses, in the same words as for any data.
     order = np.argsort(times, kind="stable")
     starts = np.flatnonzero(np.diff(times[order]) > 0) + 1
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from runner.data.array_data import ArrayData
-from runner.data.pretrained import load_tokenizer, longest_input
 from runner.data.table.arrow import Strings
 from runner.data.table.encoders import TextEncoder
 from runner.data.table.frame import Frame
 from runner.data.table.names import override, show_all
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError
+from runner.integrations.hf.processors import load_tokenizer, longest_input
 
 # A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
 _SEGMENT_SHIFT, _PADDING = 24, -1

@@ -8,8 +8,8 @@ from runner.display.plots import mirrors_accuracy
 from runner.display.report.charts import Charts, parameter_chart
 from runner.display.sweeps import ranked, status_counts, value_text, varied_keys
 from runner.display.text import duration, number
-from runner.store.differences import differing_settings, keys_of, scores_of
-from runner.store.entries import Entry, finite
+from runner.results.compare import differing_settings, keys_of, scores_of
+from runner.results.entries import Entry, finite
 
 
 def cell(text: str, value: Any = None, look: str = "") -> dict[str, Any]:

@@ -10,8 +10,8 @@ import numpy as np
 from runner.display.plots import base_name, in_order, mirrors_accuracy, wants_log
 from runner.display.sweeps import value_text
 from runner.display.text import printable
-from runner.store.curves import Curve
-from runner.store.entries import finite
+from runner.results.curves import Curve
+from runner.results.entries import finite
 
 Charts = list[dict[str, Any]]
 _MOST_CHARTS = 24

@@ -12,7 +12,7 @@ from runner.display.report.boards import board, cell
 from runner.display.report.charts import Charts, matrix_chart
 from runner.display.run_view import unless_damaged
 from runner.display.text import number
-from runner.store.entries import Entry, field_of
+from runner.results.entries import Entry, field_of
 
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
 _MOST_ROWS = 500

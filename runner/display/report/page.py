@@ -11,18 +11,18 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from runner.common.files import strict
 from runner.display.listing import setting_text
 from runner.display.report.boards import runs_board, sweep_section
 from runner.display.report.charts import curve_charts
 from runner.display.report.details import details_of
 from runner.display.run_view import catch_up, monitored_by, unless_damaged
 from runner.display.text import number, printable
-from runner.store.curves import CurveReader
-from runner.store.differences import differing_settings, labels_of
-from runner.store.entries import Entry
-from runner.store.files import strict
-from runner.store.reading import current_sweep, ranked_trials
-from runner.store.selection import sort
+from runner.results.compare import differing_settings, labels_of
+from runner.results.curves import CurveReader
+from runner.results.entries import Entry
+from runner.results.query import sort
+from runner.results.read import current_sweep, ranked_trials
 
 _BUCKETS = 600
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from runner.common.signals import Signals
 from runner.display.output import Output
-from runner.experiment.launch.environment import find_launcher
-from runner.experiment.result import Result
-from runner.experiment.signals import Signals
+from runner.distributed.environment import find_launcher
+from runner.store.records import Result
 
 if TYPE_CHECKING:
     from runner.experiment.launch.joined import Joined
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 
 def join_launcher(held: ExitStack, output: Output, signals: Signals) -> Joined | None:
@@ -42,7 +42,7 @@ def execute(job: Job, joined: Joined | None, output: Output, signals: Signals) -
 
         return run_ranks(job, output, signals)
     with _importing_torch():
-        from runner.engine.ranks import Ranks
+        from runner.distributed.ranks import Ranks
         from runner.experiment.execute import execute
 
     return execute(job, Ranks(), output, signals)

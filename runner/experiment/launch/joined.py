@@ -17,19 +17,19 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 import torch.distributed as dist
 
+from runner.common.failures import exit_code, explain, summarise
+from runner.common.files import write_json
+from runner.common.signals import Signals
 from runner.display.output import Output
-from runner.engine.distributed import Group, start_group
+from runner.distributed.collectives import Group, start_group
+from runner.distributed.environment import LOOPBACK_INTERFACE, Launcher
 from runner.errors import ConfigError, RunnerError
-from runner.experiment.failures import exit_code, explain, summarise
-from runner.experiment.launch.environment import LOOPBACK_INTERFACE, Launcher
 from runner.experiment.launch.messages import Failure, ended_by, portable
 from runner.experiment.launch.work import failure_of, work_on
-from runner.experiment.result import Result
-from runner.experiment.signals import Signals
-from runner.store.files import write_json
+from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 _FAILURE = "runner/failure"
 _SECONDS_TO_NOTICE = 3.0

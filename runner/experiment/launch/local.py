@@ -18,19 +18,19 @@ from typing import TYPE_CHECKING, Any
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
-from runner.config.tree import dotted, leaves
+from runner.common.signals import Signals
+from runner.common.trees import dotted, leaves
+from runner.config.instantiate import make_importable
 from runner.display.output import Output
+from runner.distributed.environment import LOOPBACK_INTERFACE
 from runner.errors import ConfigError, RunnerError, StoreError
-from runner.experiment.launch.environment import LOOPBACK_INTERFACE
 from runner.experiment.launch.messages import ended_by, portable
 from runner.experiment.launch.rank import STOP_SIGNALS, Orders, Outcome, outcome_file
-from runner.experiment.objects import make_importable
-from runner.experiment.result import Result
-from runner.experiment.signals import Signals
+from runner.store.records import Result
 from runner.store.run_folder import DONE
 
 if TYPE_CHECKING:
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 _SECONDS_TO_FOLLOW = 5.0
 """How long the others get to clean up by themselves once one has failed."""

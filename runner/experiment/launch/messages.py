@@ -10,13 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from runner.common.failures import frames_of
 from runner.errors import RunnerError
-from runner.experiment.failures import frames_of
-from runner.experiment.result import Result
 from runner.store.lock import FolderLock
+from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 
 def portable(job: Job) -> Job:

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.common.failures import without_secrets
+from runner.common.files import replacing
+from runner.common.processes import end_with_parent
+from runner.common.signals import Interrupted, Signals
 from runner.display.output import Output
-from runner.engine.processes import end_with_parent
-from runner.experiment.failures import without_secrets
 from runner.experiment.launch.messages import Failure
-from runner.experiment.result import Result
-from runner.experiment.signals import Interrupted, Signals
-from runner.store.files import replacing
+from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -66,7 +66,7 @@ def serve(folder: Path, parent: int) -> None:
 def _work(folder: Path, rank: int, signals: Signals) -> Outcome:
     import torch.distributed as dist
 
-    from runner.engine.distributed import Group, start_group
+    from runner.distributed.collectives import Group, start_group
     from runner.experiment.launch.work import failure_of, work_on
 
     orders: Orders = pickle.loads((folder / "orders").read_bytes())

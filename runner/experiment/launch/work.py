@@ -6,17 +6,17 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
+from runner.common.devices import choose_device
+from runner.common.signals import Interrupted, Signals
 from runner.display.output import Output
-from runner.engine.devices import choose_device
-from runner.engine.distributed import Group, OutOfStepError, Replicated, is_broken_link
+from runner.distributed.collectives import Group, OutOfStepError, Replicated, is_broken_link
 from runner.errors import RunnerWarning
 from runner.experiment.execute import execute
 from runner.experiment.launch.messages import Failure
-from runner.experiment.result import Result
-from runner.experiment.signals import Interrupted, Signals
+from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.runs import Job
+    from runner.experiment.lifecycle import Job
 
 
 def work_on(
@@ -46,7 +46,7 @@ def _with_strategy(job: Job, group: Group) -> Group:
         warnings.warn(message, RunnerWarning, stacklevel=1)
     if config["trainer.strategy"] == "ddp":
         return Replicated(group)
-    from runner.engine.distributed_shards import Sharded
+    from runner.distributed.fsdp import Sharded
 
     return Sharded(group, choose_device(config["trainer.device"], group.local_rank))
 

@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from runner.common.files import read_json
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerError, RunnerWarning, StoreError
-from runner.store.files import read_json
 from runner.store.run_folder import new_id
 
 Row = dict[str, Any]

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from runner.common.files import replacing
+from runner.common.spreadsheet import cell
+from runner.common.trees import flatten
 from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table
-from runner.store.files import replacing
-from runner.store.settings import flat_settings
-from runner.store.spreadsheet import cell
 
 
 class CSV(Tracker):
@@ -26,7 +26,9 @@ class CSV(Tracker):
         self._path = self.run.folder / Path(self.file).expanduser()
         self._columns = {"step": None, "epoch": None}
         _write(self._path, [list(self._columns)])
-        self._write_table("config", ["key", "value"], flat_settings(self.run.config).items())
+        self._write_table(
+            "config", ["key", "value"], flatten(self.run.config, keep_empty=False).items()
+        )
         return 0
 
     def send_rows(self, rows: list[Row]) -> None:

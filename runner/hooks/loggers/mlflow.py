@@ -12,10 +12,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from runner.common.files import strict
+from runner.common.trees import flatten
 from runner.errors import import_extra
 from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
-from runner.store.files import strict
-from runner.store.settings import flat_settings
 
 _STATUSES = {"failed": "FAILED", "interrupted": "KILLED", None: "FAILED"}
 _SQLITE = "sqlite:///"
@@ -102,7 +102,7 @@ class MLflow(Tracker):
 
         texts = {
             _key(key): (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
-            for key, value in flat_settings(self.run.config).items()
+            for key, value in flatten(self.run.config, keep_empty=False).items()
         }
         params = [Param(key, text) for key, text in texts.items() if key not in held]
         tags = [RunTag(_key(f"resumed.{k}"), v) for k, v in texts.items() if held.get(k, v) != v]

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from runner.common.files import read_json, write_json
+from runner.common.trees import flatten
 from runner.errors import StoreError, import_extra
 from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
-from runner.store.files import read_json, write_json
-from runner.store.settings import flat_settings
 
 _MOST_IMAGES = 16
 
@@ -47,7 +47,7 @@ class TensorBoard(Tracker):
         self._add(first, session_log=SessionLog(status=SessionLog.START))
         settings = {
             key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-            for key, value in flat_settings(run.config).items()
+            for key, value in flatten(run.config, keep_empty=False).items()
         }
         self._add(first, summary=hparams_pb(settings, trial_id=run.id))
         self._add_table("config", ["key", "value"], list(map(list, settings.items())), first)

@@ -16,7 +16,7 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from runner.engine.processes import end_with_parent
+from runner.common.processes import end_with_parent
 
 _OMP_PAUSE_SOFT = 1
 _THREADS_THAT_FORK_BREAKS = ("cuda", "pt_autograd")

@@ -52,7 +52,7 @@ class Local(Launcher):
     def _divide(self, needs: Needs) -> None:
         import torch
 
-        from runner.engine.devices import usable_cores
+        from runner.common.devices import usable_cores
 
         cores, devices = usable_cores(), set(needs.values("trainer.device"))
         self._gpus = visible_gpus() if devices & {"auto", "cuda"} else []

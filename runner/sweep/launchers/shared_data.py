@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.config import Config
-from runner.experiment.objects import Builder
+from runner.config.instantiate import Builder
 from runner.sweep.checks import Example, only_mistakes
 from runner.sweep.launchers.forking import open_files
 
@@ -26,13 +26,13 @@ class SharedData:
         """Empty unless every trial has the same data, and copies of it can't disturb each other."""
         import torch
 
-        from runner.engine import streams
+        from runner.common import rng
 
         config = examples[0][1]
         if len({_source(each) for _, each in examples}) > 1 or config["trainer.devices"] > 1:
             return cls()
         shared, before = cls(), open_files()
-        with only_mistakes((), config), streams.aside(config["split.seed"]):
+        with only_mistakes((), config), rng.fork_rng(config["split.seed"]):
             if config["trainer.threads"] != "auto":
                 torch.set_num_threads(config["trainer.threads"])
             kind = getattr(Builder(config).target("task", config["task"]), "kind", "other")

@@ -8,8 +8,8 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
+from runner.common.files import read_json
 from runner.errors import StoreError
-from runner.store.files import read_json
 from runner.sweep import trial
 from runner.sweep.launchers.base import Ending
 

@@ -1,0 +1,36 @@
+"""runner init: a small project that trains as it is."""
+
+import os
+from pathlib import Path
+
+from runner.common.files import writing
+from runner.errors import UserError
+
+_TEMPLATES = Path(__file__).with_name("starter")
+_OPTIONAL = ("README.md", ".gitignore")
+"""A project works without these, so the user's own may stay."""
+
+
+def write_project(folder: Path) -> tuple[list[str], list[str]]:
+    """Gives the files that were written, and those that were there already and were kept."""
+    templates = {
+        path.relative_to(_TEMPLATES).as_posix().replace("gitignore", ".gitignore"): path
+        for path in sorted(_TEMPLATES.rglob("*"))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    present = [name for name in templates if os.path.lexists(folder / name)]
+    blocking = [str(folder / name) for name in present if name not in _OPTIONAL]
+    parents = {parent for name in templates for parent in (folder / name).parents}
+    blocking += sorted(str(path) for path in parents if os.path.lexists(path) and not path.is_dir())
+    if blocking:
+        raise UserError(
+            f"{', '.join(blocking)} would be overwritten, so nothing was written. "
+            "Name a new folder: runner init DIR"
+        )
+    written = [name for name in templates if name not in present]
+    for name in written:
+        with writing(folder / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("xb") as file:
+                file.write(templates[name].read_bytes())
+    return written, present

@@ -1,0 +1,66 @@
+"""Separate random streams, so that no part of a run can disturb the draws of another."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from runner.common.types import StateDict
+
+
+def derive_seed(*keys: object) -> int:
+    """A 63-bit seed that depends on all of `keys`, and is the same in every process."""
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def generator(*keys: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*keys))
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the global generators of torch, NumPy and Python, and that of `device`."""
+    torch.default_generator.manual_seed(seed)
+    # torch and NumPy share an algorithm; the same number would give them the same draws.
+    np.random.seed((seed ^ (seed >> 31) ^ 0x9E3779B9) & 0xFFFFFFFF)
+    random.seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def get_state(device: torch.device | None = None) -> StateDict:
+    """The states of the generators that `seed_all` seeds."""
+    state = {
+        "torch": torch.default_generator.get_state(),
+        "numpy": np.random.get_state(legacy=False),
+        "python": random.getstate(),
+    }
+    if device is not None and device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_state(state: StateDict, device: torch.device | None = None) -> None:
+    torch.default_generator.set_state(state["torch"])
+    numpy = state["numpy"]
+    if isinstance(key := numpy["state"].get("key"), np.ndarray):  # NumPy reads a list faster.
+        numpy = numpy | {"state": numpy["state"] | {"key": key.tolist()}}
+    np.random.set_state(numpy)
+    random.setstate(state["python"])
+    if device is not None and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def fork_rng(seed: int | None = None, device: torch.device | None = None) -> Iterator[None]:
+    """Draws inside leave the generators outside as they were. They start from `seed`, if given."""
+    outside = get_state(device)
+    try:
+        if seed is not None:
+            seed_all(seed, device)
+        yield
+    finally:
+        set_state(outside, device)

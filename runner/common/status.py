@@ -1,0 +1,32 @@
+"""How a run, a sweep or a trial stands."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    """Each member equals its name in lower case, which is what files hold."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    EARLY_STOPPED = "early_stopped"
+    PRUNED = "pruned"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+    DAMAGED = "damaged"
+    """Its files can't be read."""
+    PENDING = "pending"
+    """A sweep's trial that has not started."""
+    SKIPPED = "skipped"
+    """A sweep's trial that won't start, because another repeat of its setting was pruned."""
+
+    __repr__ = str.__repr__
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the run has nothing left to do."""
+        return self in (Status.FINISHED, Status.EARLY_STOPPED, Status.PRUNED)
+
+    @classmethod
+    def after(cls, error: BaseException) -> "Status":
+        """The status of work that `error` ended."""
+        return cls.INTERRUPTED if isinstance(error, KeyboardInterrupt) else cls.FAILED

@@ -1,0 +1,20 @@
+"""The forms of target that a task can ask a reader for."""
+
+from enum import StrEnum
+
+
+class Targets(StrEnum):
+    """Each value is what `${facts.task}` says, and what a reader's `task` argument takes."""
+
+    CLASS = "classification"
+    """An int64 class id for each row."""
+    LABELS = "multilabel"
+    """A 0 or 1 for each label."""
+    NUMBERS = "regression"
+    """One or more floats for each row."""
+    SEQUENCE = "ctc"
+    """Token ids, padded to one length, that are not aligned with the input."""
+    NEXT_TOKENS = "language"
+    """The id that follows each position of the input."""
+    UNCHANGED = "other"
+    """Whatever the data holds."""

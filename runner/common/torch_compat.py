@@ -1,0 +1,153 @@
+"""Every private API of torch that runner uses.
+
+Each is tried out when it is first wanted. If it is gone, or gives another answer than the public
+way, the public way is used: a new torch may cost speed, but not a result. With the environment
+variable RUNNER_PUBLIC_TORCH=1, none is used.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+_BUCKET_BYTES = 2**25
+STATE_DICT_VERSIONS = "_metadata"
+"""The attribute of a module's state dict that tells each submodule which layout it is loading."""
+
+
+def _private(check: Callable[[], T | None]) -> Callable[[], T | None]:
+    """Run `check` once, on the CPU. It gives the API; None or an exception means unusable."""
+
+    @cache
+    def checked() -> T | None:
+        if os.environ.get("RUNNER_PUBLIC_TORCH") != "1":
+            with suppress(Exception), torch.device("cpu"), torch.no_grad():
+                return check()
+        return None
+
+    return checked
+
+
+def _floats(*values: float) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)
+
+
+class FusedKernels(NamedTuple):
+    adam: Callable[..., None]
+    adamw: Callable[..., None]
+    sgd: Callable[..., None]
+    has_step_hooks: Callable[[Optimizer], bool]
+    """Whether torch would call a hook around this optimizer's step."""
+
+
+@_private
+def fused_kernels() -> FusedKernels | None:
+    """What `torch.optim`'s `fused=True` calls in the end. Without them, use that."""
+    module = sys.modules[Optimizer.__module__]
+    before, after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+
+    def has_step_hooks(optimizer: Optimizer) -> bool:
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return bool(own or before or after)
+
+    kernels = FusedKernels(
+        torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, has_step_hooks
+    )
+    # Not by the constructor, which would import torch._dynamo.
+    bare = object.__new__(type("Bare", (Optimizer,), {}))
+    bare.__setstate__({"defaults": {}})
+    has_step_hooks(bare)
+    with_step_wrapper(lambda _: None)
+    # One step from the weight 1 with the gradient 2, against the textbook's result.
+    weights = [_floats(1), _floats(1), _floats(1)]
+    shared = {"lr": 0.5, "weight_decay": 0.5, "maximize": False}
+    for weight, adam in zip(weights, (kernels.adam, kernels.adamw), strict=False):
+        moments = [_floats(0)], [_floats(0)], [], [_floats(1)[0]]
+        adam([weight], [_floats(2)], *moments, beta1=0.5, beta2=0.9, eps=2, amsgrad=False, **shared)
+    plain = {"momentum": 0.5, "dampening": 0, "nesterov": False, "is_first_step": False}
+    kernels.sgd(weights[2:], [_floats(2)], [_floats(1)], **plain, **shared)
+    expected = _floats(1 - 0.5 * 2.5 / 4.5, 0.75 - 0.5 * 2 / 4, 1 - 0.5 * 3)
+    return kernels if torch.allclose(torch.cat(weights), expected) else None
+
+
+def skip_step_wrapper(step: Callable[..., object]) -> None:
+    """Keep `Optimizer` from wrapping a subclass's `step` in a profiler scope and hook calls."""
+    vars(step)["hooked"] = True
+
+
+def with_step_wrapper(step: Callable[..., T]) -> Callable[..., T]:
+    """A class's `step`, made to call the hooks. torch does that when it builds an instance."""
+    return step if getattr(step, "hooked", False) else Optimizer.profile_hook_step(step)
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it was stepped before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+@_private
+def _nll_loss_kernel() -> Callable[..., tuple[Tensor, Tensor]] | None:
+    kernel = torch.ops.aten.nll_loss_forward.default
+    loss, count = kernel(_floats(-1, -2, -4).unsqueeze(1), torch.tensor([0, 7, 0]), None, 1, 7)
+    return kernel if (loss.item(), count.item()) == (2.5, 2) else None
+
+
+def nll_loss_and_count(scores: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The mean loss, and how many labels it is over, which the kernel counts anyway."""
+    if kernel := _nll_loss_kernel():
+        return kernel(scores, labels, None, 1, ignore_index)
+    loss = nn.functional.nll_loss(scores, labels, ignore_index=ignore_index)
+    return loss, (labels != ignore_index).sum(dtype=loss.dtype)
+
+
+@_private
+def _foreach_lerp() -> Callable[..., object] | None:
+    torch._foreach_lerp_([start := _floats(0)], [_floats(4)], 0.25)
+    return torch._foreach_lerp_ if start.item() == 1 else None
+
+
+def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    """`start.lerp_(end, weight)` for each pair."""
+    if kernel := _foreach_lerp():
+        kernel(starts, ends, weight)
+        return
+    for start, end in zip(starts, ends, strict=True):
+        start.lerp_(end, weight)
+
+
+@_private
+def _broadcast_coalesced() -> Callable[..., None]:
+    # With no tensors, nothing is sent: this only checks the arguments that it takes.
+    broadcast: Callable[..., None] = dist._broadcast_coalesced
+    broadcast(dist.group.WORLD, [], _BUCKET_BYTES, 0)
+    return broadcast
+
+
+def broadcast_all(tensors: list[Tensor]) -> None:
+    """Give every process the first one's values."""
+    if tensors and (broadcast := _broadcast_coalesced()):
+        broadcast(dist.group.WORLD, tensors, _BUCKET_BYTES, 0)
+        return
+    for tensor in tensors:
+        dist.broadcast(sent := tensor.detach().contiguous(), 0)
+        tensor.detach().copy_(sent)
+
+
+@_private
+def _shutdown_workers() -> tuple[type, Callable[..., None]]:
+    iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    return iterator, iterator._shutdown_workers
+
+
+def stop_workers(iterator: Iterator[object] | None) -> None:
+    """End a DataLoader's workers now. Otherwise they end when the iterator is collected."""
+    if (found := _shutdown_workers()) and isinstance(iterator, found[0]):
+        found[1](iterator)

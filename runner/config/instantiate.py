@@ -1,0 +1,191 @@
+"""Building what a `_target_` names. This is where config ends and plain arguments begin."""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runner.common.failures import user_frames
+from runner.config import Config
+from runner.config.arguments import (
+    as_section,
+    convert,
+    dataclass_of,
+    parameters_of,
+    wants_callable,
+)
+from runner.config.rules import UnwantedError
+from runner.config.schema import suggest_key
+from runner.config.validate import source_of
+from runner.errors import ConfigError, RunnerError, UserError, closest
+
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+_CALLED_LATER = ("loss", "collate", "lr_lambda")
+
+
+def make_importable(*folders: Path) -> None:
+    """The working folder first; any others only as a fallback."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+    importlib.invalidate_caches()
+
+
+def locate(name: Any, key: str) -> Any:
+    parts = str(name).replace(":", ".").split(".")
+    if not all(part.isidentifier() for part in parts) or "py" in parts[1:]:
+        raise ConfigError(
+            f"{key} must be a dotted name such as my_module.Net, without .py, but is '{name}'."
+        )
+    found: Any = None
+    for number, part in enumerate(parts):
+        if number and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        module = ".".join(parts[: number + 1])
+        try:
+            found = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name != module:
+                raise  # The module is there, but something that it imports is not.
+            raise ConfigError(f"{key} is '{name}', but {_missing(parts, number, found)}") from None
+    return found
+
+
+def _missing(parts: list[str], number: int, parent: Any) -> str:
+    if number == 0:
+        problem = f"there is no module '{parts[0]}' installed or in the working folder."
+        names = [module.name for module in pkgutil.iter_modules(["."])] + ["torch", "runner"]
+    else:
+        problem = f"{'.'.join(parts[:number])} has no '{parts[number]}'."
+        inside = pkgutil.iter_modules(getattr(parent, "__path__", []))
+        names = [*dir(parent), *(module.name for module in inside)]
+    match = closest(parts[number], names)
+    meant = ".".join([*parts[:number], match or "", *parts[number + 1 :]])
+    return f"{problem} Did you mean '{meant}'?" if match else problem
+
+
+class Builder:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def target(self, key: str, node: dict[str, Any]) -> Callable[..., Any]:
+        target = locate(node["_target_"], f"{key}._target_")
+        if not callable(target):
+            raise self._error(key, f"{key}._target_ must name a class or function, not {target!r}.")
+        return target
+
+    def check(self, key: str, node: Any, besides: Collection[str] = ()) -> None:
+        """Refuse unknown arguments, here and further down. `besides` are keys that runner reads."""
+        if isinstance(node, list):
+            node = dict(enumerate(node))
+        if not isinstance(node, dict):
+            return
+        if "_target_" in node:
+            target = self.target(key, node)
+            parameters, takes_any = parameters_of(target)
+            for name in node:
+                if not (takes_any or name in parameters or name in (*_HYDRA_KEYS, *besides)):
+                    raise self._unknown(key, str(name), target, [*parameters, *besides])
+        for name, value in node.items() if node.get("_recursive_", True) else ():
+            self.check(f"{key}.{name}", value)
+
+    def build(self, key: str, node: Any, *given: Any, **offered: Any) -> Any:
+        """`given` go first, by position. `offered` fill required parameters that `node` leaves."""
+        if isinstance(node, list):
+            return [self.build(f"{key}.{number}", item) for number, item in enumerate(node)]
+        if not isinstance(node, dict):
+            return node
+        if "_target_" not in node:
+            return {name: self.build(f"{key}.{name}", value) for name, value in node.items()}
+        target = self.target(key, node)
+        positional = [*given, *self.build(f"{key}._args_", node.get("_args_", []))]
+        keywords = self.keywords(key, node, target)
+        if node.get("_partial_") and not given and key not in ("model", "data", "task"):
+            return partial(target, *positional, **keywords)
+        for name, parameter in list(parameters_of(target)[0].items())[len(positional) :]:
+            if parameter.default is parameter.empty and name not in keywords:
+                if offered.get(name) is not None:
+                    keywords[name] = offered[name]
+                elif inspect.isfunction(target) and key.endswith(_CALLED_LATER):
+                    return partial(target, *positional, **keywords)
+                else:
+                    raise self._lacking(key, name, target)
+        return self.call(key, target, *positional, **keywords)
+
+    def keywords(self, key: str, node: dict[str, Any], target: Any) -> dict[str, Any]:
+        parameters = parameters_of(target)[0]
+        keywords = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
+        for name, value in keywords.items():
+            inner, parameter = f"{key}.{name}", parameters.get(name)
+            is_section = isinstance(value, dict) and "_target_" not in value
+            if is_section and parameter and (kind := dataclass_of(parameter)):
+                keywords[name] = self._dataclass(inner, value, kind)
+                continue
+            built = self.build(inner, value) if node.get("_recursive_", True) else value
+            if parameter is None:
+                keywords[name] = built
+            elif is_section:
+                keywords[name] = as_section(built, parameter, node.get("_convert_", "none"))
+            elif isinstance(value, str) and "." in value and wants_callable(parameter):
+                keywords[name] = locate(value, inner)
+            else:
+                try:
+                    keywords[name] = convert(built, parameter)
+                except UnwantedError as error:
+                    raise self._unwanted(inner, value, error) from None
+        return keywords
+
+    def _dataclass(self, key: str, node: dict[str, Any], kind: type) -> Any:
+        parameters = parameters_of(kind)[0]
+        for name in (name for name in node if name not in parameters):
+            raise self._unknown(key, str(name), kind, list(parameters))
+        return self.call(key, kind, **self.keywords(key, node, kind))
+
+    def call(self, key: str, target: Any, /, *positional: Any, **keywords: Any) -> Any:
+        """A library's complaint about its arguments is a config error. The user's own stands."""
+        try:
+            return target(*positional, **keywords)
+        except ConfigError as error:
+            if str(error).startswith((key, "This ")) or f"{key}." in str(error):
+                raise
+            joint = "." if str(error).partition(" ")[0] in keywords else ": "
+            raise self._error(key, f"{key}{joint}{error}") from error
+        except (TypeError, ValueError, AssertionError) as error:
+            if isinstance(error, RunnerError) or user_frames(error):
+                raise
+            raise self._error(
+                key, f"{key}: {_name(target)} refuses its arguments: {error}"
+            ) from error
+
+    def _error(self, key: str, message: str) -> UserError:
+        return ConfigError(message + source_of(key, self.config.origins))
+
+    def _unknown(self, key: str, name: str, target: Any, names: list[str]) -> UserError:
+        names = [each for each in names if each not in ("params", "optimizer")]
+        match = closest(name, names, 0.7)
+        meant = f"{key}.{match}" if match else suggest_key(name)
+        advice = f"Did you mean '{meant}'?" if meant else f"It takes: {', '.join(names) or 'none'}."
+        return self._error(
+            f"{key}.{name}", f"{key}.{name} is no argument of {_name(target)}. {advice}"
+        )
+
+    def _lacking(self, key: str, name: str, target: Any) -> UserError:
+        advice = f"Add {key}.{name}=..."
+        if key == "model":
+            advice += " For a size from the data, use '${facts.features}' or '${facts.outputs}'."
+        return self._error(key, f"{_name(target)} needs the argument '{name}'. {advice}")
+
+    def _unwanted(self, key: str, value: Any, error: UnwantedError) -> UserError:
+        if value is None and any(".".join(map(str, path)) == key for path in self.config.waiting):
+            return self._error(key, f"{key} can't be told from this data. Set it: {key}=...")
+        given = "null" if value is None else repr(value)
+        return self._error(key, f"{key} must be {error.wanted}, but is {given}.")
+
+
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", str(target))

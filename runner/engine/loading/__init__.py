@@ -1,6 +1,0 @@
-"""Batches in an order that depends on (seed, epoch) alone, from any position."""
-
-from runner.engine.loading.base import Loader, LoadOptions
-from runner.engine.loading.choose import make_loader
-
-__all__ = ["LoadOptions", "Loader", "make_loader"]

@@ -1,0 +1,163 @@
+"""Starting and continuing runs. What can be refused without importing torch is refused here."""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.common.failures import summarise, without_secrets
+from runner.common.files import write_json
+from runner.common.signals import Signals
+from runner.common.status import Status
+from runner.common.trees import is_within
+from runner.config import Composer, Config
+from runner.config.schema import FACTS
+from runner.display.output import Output
+from runner.display.results import show_result
+from runner.errors import ConfigError, StoreError, UserError
+from runner.experiment import changes, provenance
+from runner.experiment.saved import SavedRun
+from runner.store.places import remember
+from runner.store.records import Result
+from runner.store.run_folder import DONE, RunFolder, default_path, new_id
+
+# These say where and how a run was launched, not what it computes.
+_LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
+
+
+@dataclass
+class Job:
+    """A run that has work to do, and whose folder we hold."""
+
+    run: SavedRun
+    is_new: bool
+    changed: changes.Changes = field(default_factory=dict)
+    was_done: bool = False
+    hooks: Mapping[str, Any] = field(default_factory=dict)
+    """Hooks from the caller, besides those in the config."""
+
+
+def train(config: Config, output: Output, hooks: Mapping[str, Any] | None = None) -> Result:
+    """Start a run, or continue the one in `run.dir` if its config is the same.
+
+    A mistake before the first step raises, and leaves no run behind. Anything later is in the
+    result, whose `exception` the caller reports.
+    """
+
+    def plan(held: ExitStack) -> Job | Result:
+        identifier = new_id()
+        default = default_path("runs", provenance.name_of(config), identifier)
+        folder = held.enter_context(RunFolder(config["run.dir"] or default))
+        if folder.is_run:
+            return _repeat(SavedRun.open(folder), config, output)
+        run = SavedRun(folder, config, provenance.new_record(config, identifier))
+        write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
+        run.write()
+        return Job(run, is_new=True)
+
+    return _carry_out(plan, config.tree, output, hooks)
+
+
+def resume(
+    name: str | Path,
+    overrides: Sequence[str],
+    output: Output,
+    composer: Composer | None = None,
+    hooks: Mapping[str, Any] | None = None,
+) -> Result:
+    def plan(held: ExitStack) -> Job | Result:
+        run = SavedRun.open(held.enter_context(SavedRun.open(name).folder))
+        revised = (
+            (composer or Composer()).revise(run.config, overrides) if overrides else run.config
+        )
+        changed = changes.changes_between(run.config.shown, revised.shown)
+        if launch_keys := [key for key in changed if is_within(key, *_LAUNCH_KEYS)]:
+            raise ConfigError(f"{', '.join(launch_keys)} can't change when a run is resumed.")
+        run.config = revised
+        return _continue(run, changed, output)
+
+    return _carry_out(plan, [str(name), *overrides], output, hooks)
+
+
+def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
+    """The same command again, as a requeued cluster job gives it."""
+    stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
+    different = changes.changes_between(stored, asked)
+    if different := {k: v for k, v in different.items() if not is_within(k, *_LAUNCH_KEYS)}:
+        raise ConfigError(
+            f"{run.folder.shown} holds a run with another config:\n{changes.describe(different)}\n"
+            "Choose another run.dir, or change that run with: "
+            f"runner resume {shlex.quote(run.folder.shown)} KEY=VALUE"
+        )
+    return _continue(run, {}, output)
+
+
+def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | Result:
+    result = None
+    with suppress(StoreError):  # Without it, the checkpoint tells where the run stands.
+        result = Result(run.folder.read_result())
+    was_done = result is not None and result["status"] in DONE
+    if result is not None and was_done and not changed:
+        output.note(f"{run.folder.shown} is already {result['status']}; there is nothing to do.")
+        show_result(output, result, run.folder.shown)
+        return result
+    return Job(run, is_new=False, changed=changed, was_done=was_done)
+
+
+def _carry_out(
+    plan: Callable[[ExitStack], Job | Result],
+    asked: Any,
+    output: Output,
+    hooks: Mapping[str, Any] | None,
+) -> Result:
+    from runner.experiment import launch
+
+    with ExitStack() as held, output.showing_warnings():
+        signals = held.enter_context(Signals())
+        ranks = launch.join_launcher(held, output, signals)
+        job = launch.planned_by_first(lambda: plan(held), asked, ranks)
+        if isinstance(job, Result):
+            return job
+        job.hooks = hooks or {}
+        remember(job.run.folder.path)
+        variables = job.run.config.environment
+        output.hide = lambda text: without_secrets(text, variables)
+        try:
+            result = launch.execute(job, ranks, output, signals)
+        except (Exception, KeyboardInterrupt) as error:
+            result = _stopped_in_setup(job, error)
+        signals.deliver = lambda _: None  # Only the result is left to write.
+        if ranks is None or ranks.is_main:
+            _conclude(job, result, output)
+        return result
+
+
+def _stopped_in_setup(job: Job, error: BaseException) -> Result:
+    if not job.is_new and (job.was_done or isinstance(error, UserError | KeyboardInterrupt)):
+        raise error  # Nothing has been changed.
+    status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+    result = Result.empty(str(job.run.folder.path), Status(status))
+    with suppress(StoreError):
+        result.update(job.run.folder.read_result(), status=status)
+    result.exception = error
+    return result
+
+
+def _conclude(job: Job, result: Result, output: Output) -> None:
+    folder, error = job.run.folder, result.exception
+    if job.is_new and isinstance(error, UserError) and not result["steps"]:
+        output.close_log()
+        folder.discard()
+        raise error
+    output.keep_log(folder.log)
+    failed = error is not None and not isinstance(error, KeyboardInterrupt)
+    result["error"] = output.hide(summarise(error)) if error is not None and failed else None
+    try:
+        write_json(folder.result, result)
+    except StoreError as unwritten:
+        if not failed:
+            result.update(status="failed", error=str(unwritten))
+            result.exception = unwritten
+    show_result(output, result, folder.shown)

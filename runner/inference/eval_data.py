@@ -1,0 +1,167 @@
+"""Which data `runner eval` scores: one of the run's own splits, or something else as a whole."""
+
+import shlex
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from runner.data.preprocessing import Preprocessing
+from runner.data.splits import Splits
+from runner.distributed.ranks import Ranks
+from runner.errors import ConfigError, DataError, RunnerWarning, UserError
+from runner.experiment import fingerprint
+from runner.experiment.build.data import make_loaders, read_data
+from runner.experiment.build.parts import check_arguments
+from runner.experiment.inputs import read_preprocessing
+from runner.inference.load import Trained
+from runner.inference.reopen import Reopened
+
+_FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
+_SAME_SETTINGS = ("target", "weight")
+"""Naming these again, as one must after `data=table`, is no change."""
+
+
+@dataclass
+class Scored:
+    split: str
+    data: Any
+    title: str
+    is_own: bool = False
+    """Whether the run was scored on these very rows."""
+
+
+def choose_data(opened: Reopened, trained: Trained, split: str | None) -> Scored:
+    config, stored, options = trained.config, opened.run.config, opened.data_options
+    if not (options or {"data", "data._target_"}.intersection(opened.typed)):
+        return _own_split(trained, split)
+    same_reader = config["data._target_"] == stored["data._target_"]
+    may_be_own = same_reader and not options.keys() & {"val_path", "test_path"}
+    if split and may_be_own and (moved := _if_only_moved(trained, split)):
+        return moved
+    built_in = config["data._target_"].startswith("runner.data.")
+    encodes = built_in or (same_reader and trained.inputs["kind"] is not None)
+    files = [key for key in _FILE_KEYS if options.get(key)]
+    if not files and not same_reader and config["data.path"]:
+        files = ["path"]
+    if encodes and files:
+        return _other_file(opened, trained, split, files)
+    if built_in and same_reader and "path" in config["data"] and options:
+        raise ConfigError(
+            f"data.{next(iter(options))} was fixed in training, so it would have no effect on the "
+            "run's own splits. To score another file, give data.path=FILE."
+        )
+    return _other_data_set(trained, split)
+
+
+def _own_split(trained: Trained, split: str | None) -> Scored:
+    shown = trained.run.folder.shown
+    has = [name for name in ("val", "test") if name in trained.run.record["data"]["rows"]]
+    example = "data.path=FILE" if trained.inputs["kind"] else "data.KEY=VALUE"
+    other = f"runner eval {shlex.quote(shown)} {example}"
+    if not has or split not in (None, *has):
+        use = f"Use --split {has[0]}, or score" if has else "Score"
+        raise ConfigError(
+            f"{shown} has no {split or 'val or test'} split. {use} other data with: {other}"
+        )
+    split = split or has[0]
+    try:
+        splits = _read_again(trained)
+    except DataError as error:
+        raise DataError(
+            f"{error}\nThe run's {split} split is made from its data. If that has moved, say "
+            f"where it is: {other} --split {split}"
+        ) from None
+    if not _is_unchanged(trained, splits):
+        raise DataError(
+            f"The data has changed since {shown} was trained, so its {split} split can't be made "
+            f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
+        )
+    return Scored(split, splits[split], f"the {split} split", is_own=True)
+
+
+def _read_again(trained: Trained) -> Splits:
+    check_arguments(trained.config, ("data",))
+    # Whatever there is to warn of in this data was said in training.
+    with warnings.catch_warnings(action="ignore", category=RunnerWarning):
+        return read_data(trained.config, trained.run.split_rows())[0]
+
+
+def _is_unchanged(trained: Trained, splits: Splits) -> bool:
+    recorded = trained.run.record["data"]
+    if fingerprint.fingerprint(splits) != recorded["fingerprint"]:
+        return False
+    if not recorded["probes"]:
+        return True
+    config = trained.config.changed({"loader.drop_last": False})
+    loader = make_loaders(Splits(splits.train), config, trained.device, Ranks())["train"]
+    return fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)
+
+
+def _if_only_moved(trained: Trained, split: str) -> Scored | None:
+    """The run's own split, if what the overrides name is the run's own data in another place."""
+    try:
+        splits = _read_again(trained)
+    except UserError:
+        return None
+    if split not in splits or not _is_unchanged(trained, splits):
+        return None
+    if (known := splits.preprocessing) and not _same_encoding(known, trained):
+        return None
+    return Scored(split, splits[split], f"the {split} split", is_own=True)
+
+
+def _same_encoding(known: Preprocessing, trained: Trained) -> bool:
+    return known.describe() == trained.inputs["settings"]
+
+
+def _other_file(opened: Reopened, trained: Trained, split: str | None, keys: list[str]) -> Scored:
+    named = [key for key in keys if _FILE_KEYS[key] in (split or "val", split or "test")]
+    key = (named or keys)[0]
+    if split and _FILE_KEYS[key] not in (None, split):
+        raise ConfigError(f"data.{key} would have no effect with --split {split}.")
+    # After `data=...`, data.path must be given whether it is wanted or not.
+    if idle := [other for other in keys if other != key and "data" not in opened.typed]:
+        raise ConfigError(f"data.{idle[0]} would have no effect: one file is scored at a time.")
+    stored = opened.run.config["data"]
+    options = {
+        name: value
+        for name, value in opened.data_options.items()
+        if name not in _FILE_KEYS and not (name in _SAME_SETTINGS and value == stored.get(name))
+    }
+    path = Path(str(opened.config["data"][key])).expanduser()
+    preprocessing = reading_with(read_preprocessing(trained, "Scoring a file"), options)
+    return Scored(split or _FILE_KEYS[key] or "val", preprocessing.labelled(path), f"all of {path}")
+
+
+def reading_with(preprocessing: Any, options: dict[str, Any]) -> Preprocessing:
+    """With the `data.*` settings that say how another file is written."""
+    if hasattr(preprocessing, "with_options"):
+        return preprocessing.with_options(**options)
+    if preprocessing.kind == "text" and options.keys() == {"encoding"}:
+        return replace(preprocessing, **options)
+    for name in options:
+        raise ConfigError(f"data.{name} was fixed in training, so it would have no effect.")
+    return preprocessing
+
+
+def _other_data_set(trained: Trained, split: str | None) -> Scored:
+    config = trained.config
+    check_arguments(config, ("data",))
+    splits, label = read_data(config, {})[0], config.label("data")
+    classes = trained.inputs["classes"]
+    if splits.classes and classes and splits.classes != classes:
+        _warn(f"The classes of {label} aren't named as the run's are. They are matched by number.")
+    if splits.preprocessing and not _same_encoding(splits.preprocessing, trained):
+        _warn(f"{label} is prepared in its own way, not as the run's training data was.")
+    has = [name for name in ("val", "test") if name in splits]
+    if not has:
+        return Scored(split or "val", splits.train, f"all of {label}")
+    if split not in (None, *has):
+        raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")
+    split = split or has[0]
+    return Scored(split, splits[split], f"the {split} split of {label}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RunnerWarning, stacklevel=1)

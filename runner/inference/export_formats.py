@@ -1,0 +1,167 @@
+"""Capturing a model's graph, and writing it as torch.export's file or as ONNX."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from runner.common.failures import user_frames
+from runner.common.files import to_json
+from runner.errors import RunnerError, import_extra
+
+Runnable = Callable[..., Any]
+DESCRIPTION = "runner.json"
+"""The description's name inside the file."""
+
+
+class ExportError(RunnerError):
+    def __init__(self, reason: str, advice: str = "") -> None:
+        message = (
+            f"The model can't be exported: {reason.rstrip('.')}.\n{advice} Nothing was written."
+        )
+        super().__init__(message.replace("\n ", "\n"))
+
+
+def first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporters print whole graphs when they fail, and advice to their makers when not."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),
+            redirect_stdout(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def capture(
+    model: nn.Module, example: tuple[Tensor, ...], varying: dict[str, list[int]]
+) -> tuple[ExportedProgram, dict[str, list[int]]]:
+    """The graph for any batch size, and which of the `varying` axes it leaves free."""
+    shapes = tuple({0: Dim.AUTO} | dict.fromkeys(axes, Dim.AUTO) for axes in varying.values())
+
+    def attempt(strict: bool) -> tuple[ExportedProgram, list[list[bool]]]:
+        with _hushed():
+            program = torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
+        names = program.graph_signature.user_inputs
+        inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+        return program, [list(map(_is_free, tensor.shape)) for tensor in inputs]
+
+    try:
+        program, free = attempt(strict=False)
+    except Exception as error:
+        raise _explained(error) from error
+    if not all(axes[0] for axes in free):
+        with suppress(Exception):  # Tracing the bytecode keeps len(x) from becoming a constant.
+            program, free = attempt(strict=True)
+    if not all(axes[0] for axes in free):
+        raise ExportError(
+            "its code fixes the batch size",
+            "Take sizes from x.shape, and use no Python loop over a batch's rows.",
+        )
+    pairs = zip(varying.items(), free, strict=True)
+    return program, {name: [a for a in axes if is_free[a]] for (name, axes), is_free in pairs}
+
+
+def _is_free(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _explained(error: Exception) -> ExportError:
+    where = "".join(
+        f"\nAt {f.filename}, line {f.lineno}: {f.line}" for f in user_frames(error)[-1:]
+    )
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+        return ExportError(
+            f"what it does depends on its input's values, which a fixed graph can't follow.{where}",
+            "Write the choice with torch.where or torch.cond, or use runner predict.",
+        )
+    return ExportError(f"{first_line(error)}{where}", "--debug shows where this arose.")
+
+
+class Pt2:
+    def require(self) -> None: ...
+
+    def write(
+        self,
+        program: ExportedProgram,
+        example: tuple[Tensor, ...],
+        description: dict[str, Any],
+        path: Path,
+    ) -> Runnable:
+        """Gives the model as it loads from the file."""
+        with _hushed():
+            with path.open("wb") as file:
+                torch.export.save(program, file, extra_files={DESCRIPTION: to_json(description)})
+            with path.open("rb") as file:
+                return torch.export.load(file).module()
+
+
+class Onnx:
+    def require(self) -> None:
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(module, "onnx")
+
+    def write(
+        self,
+        program: ExportedProgram,
+        example: tuple[Tensor, ...],
+        description: dict[str, Any],
+        path: Path,
+    ) -> Runnable:
+        """Gives the model as ONNX Runtime loads it from the file."""
+        runtime = import_extra("onnxruntime", "onnx")
+        runtime.disable_telemetry_events()
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        names = [entry["name"] for entry in description["inputs"]]
+        outputs = [entry["name"] for entry in description["outputs"]]
+        try:
+            with _hushed():
+                made: Any = torch.onnx.export(
+                    program, example, input_names=names, output_names=outputs, verbose=False
+                )
+                _name_axes(made, description)
+                made.model.metadata_props[DESCRIPTION] = to_json(description)
+                made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
+                session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        except OSError:
+            raise
+        except Exception as error:
+            raise ExportError(first_line(error), "Try --format pt2.") from error
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+            return [torch.from_numpy(array) for array in session.run(outputs, feed)]
+
+        return run
+
+
+def _name_axes(made: Any, description: dict[str, Any]) -> None:
+    renamed = {
+        str(size): name
+        for value, entry in zip(made.model.graph.inputs, description["inputs"], strict=True)
+        for size, name in zip(value.shape, entry["shape"], strict=True)
+        if isinstance(name, str) and not isinstance(size, int)
+    }
+    made.rename_axes(renamed)
+
+
+FORMATS: dict[str, Pt2 | Onnx] = {"pt2": Pt2(), "onnx": Onnx()}

@@ -1,0 +1,1 @@
+"""What knows another library's habits, in one place for each library."""

@@ -1,0 +1,1 @@
+"""Hugging Face: names on the hub, tokenizers and image settings."""

@@ -1,0 +1,97 @@
+"""How a Hugging Face model wants its inputs: its tokenizer, or its image size and scaling.
+
+A source is a folder, or a name on the hub with an optional @revision.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from runner.errors import ConfigError, import_extra
+from runner.integrations.hf.hub import located, reaching
+
+_IMAGE_SETTINGS = "preprocessor_config.json"
+_RESAMPLES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbers.
+_LONGEST_DEFAULT = 512
+
+
+def load_tokenizer(source: str) -> Any:
+    transformers = import_extra("transformers", "hf")
+    with reaching(source, "tokenizer"):
+        name, options = located(source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, **options
+        )
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
+        tokenizer.all_special_ids
+    ):
+        raise ConfigError(f"{source} has no tokenizer that the `tokenizers` library can run.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def longest_input(source: str, tokenizer: Any) -> tuple[int, int | None]:
+    """How many tokens to keep by default, and the most that the model can take."""
+    with reaching(source, "config"):
+        positions = _settings(source, "config.json")
+    limits = [positions.get(key) for key in ("max_position_embeddings", "n_positions")]
+    known = [n for n in (tokenizer.model_max_length, *limits) if n and 0 < n < 10**7]
+    return min([_LONGEST_DEFAULT, *known]), min(known, default=None)
+
+
+def image_settings(source: str) -> dict[str, Any]:
+    """As `data=images` names them. Read from the file, since the processors need torchvision."""
+    with reaching(source, f"image settings ({_IMAGE_SETTINGS})"):
+        stored = _settings(source, _IMAGE_SETTINGS)
+        channels = _settings(source, "config.json").get("num_channels", 3)
+    size, fraction, resize = stored.get("size", 224), 1.0, "stretch"
+    shorter = size.get("shortest_edge") if isinstance(size, dict) else size
+    if stored.get("crop_size") and stored.get("do_center_crop", True):
+        whole, size = shorter or _sides(size)[0], stored["crop_size"]
+        resize, fraction = "crop", min(1.0, _sides(size)[0] / whole)
+    elif stored.get("crop_pct") and isinstance(shorter, int):
+        if shorter < 384:  # Larger ones were trained on whole, stretched images.
+            resize, fraction = "crop", stored["crop_pct"]
+    elif isinstance(size, dict) and shorter:
+        resize = "crop"
+    scaled = stored.get("do_normalize", True)
+    return {
+        "size": _sides(size),
+        "channels": channels,
+        "resize": resize,
+        "crop_fraction": fraction,
+        "resample": _RESAMPLES[stored.get("resample", 2)],
+        "mean": stored.get("image_mean", 0.5) if scaled else 0.0,
+        "std": stored.get("image_std", 0.5) if scaled else 1.0,
+    }
+
+
+def _sides(size: Any) -> list[int]:
+    if isinstance(size, dict):
+        size = size.get("shortest_edge") or [size["height"], size["width"]]
+    return [size, size] if isinstance(size, int) else list(size)
+
+
+def save_processor(source: str, folder: Path, images: bool) -> None:
+    """Make `folder` a source that gives the same inputs."""
+    folder.mkdir(exist_ok=True)
+    if images:
+        shutil.copyfile(_file(source, _IMAGE_SETTINGS), folder / _IMAGE_SETTINGS)
+    else:
+        load_tokenizer(source).save_pretrained(folder)
+    if not (folder / "config.json").exists():
+        shutil.copyfile(_file(source, "config.json"), folder / "config.json")
+
+
+def _settings(source: str, file: str) -> dict[str, Any]:
+    return dict(json.loads(_file(source, file).read_bytes()))
+
+
+def _file(source: str, file: str) -> Path:
+    name, options = located(source)
+    if Path(name).is_dir():
+        return Path(name, file)
+    return Path(import_extra("huggingface_hub", "hf").hf_hub_download(name, file, **options))

@@ -1,0 +1,111 @@
+"""The fastest exact loader for whatever the user gave as data."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from runner.data.array_data import ArrayData
+from runner.errors import DataError
+from runner.loading.base import Loader, LoadOptions
+from runner.loading.indexed import ArrayLoader, DatasetLoader
+from runner.loading.streamed import BatchLoader, StreamLoader
+
+
+def make_loader(data: Any, options: LoadOptions, *, of_samples: bool = False) -> Loader:
+    """A plain list holds batches, unless `of_samples` says that it stands for a data set."""
+    if isinstance(data, Loader):
+        return data
+    _refuse_mistakes(data, options.split)
+    if isinstance(data, DataLoader):
+        if not _is_ordinary(data):
+            return _probed(BatchLoader(data, options))
+        options = replace(
+            options,
+            batch_size=data.batch_size or 1,
+            shuffle=isinstance(data.sampler, RandomSampler),
+            drop_last=data.drop_last,
+            workers=data.num_workers,
+            collate=None if data.collate_fn is default_collate else data.collate_fn,
+        )
+        data, of_samples = data.dataset, True
+    if isinstance(data, IterableDataset) or (of_samples and not hasattr(data, "__getitem__")):
+        return _probed(StreamLoader(data, options))
+    if not hasattr(data, "__getitem__") or (isinstance(data, list | tuple) and not of_samples):
+        return _probed(BatchLoader(data, options))
+    if not hasattr(data, "__len__"):
+        raise DataError(f"The {options.split} data set, {type(data).__name__}, needs a __len__.")
+    if not len(data):
+        raise DataError(f"The {options.split} data is empty.")
+    arrays = as_arrays(data) if options.collate is None else None
+    return DatasetLoader(data, options) if arrays is None else ArrayLoader(arrays, options)
+
+
+def as_arrays(dataset: Any) -> ArrayData | None:
+    """The arrays behind a data set, if it is known to do nothing but index them."""
+    getitem = getattr(type(dataset), "__getitem__", None)
+    if getitem is ArrayData.__getitem__:
+        return dataset
+    if getitem is TensorDataset.__getitem__:
+        return ArrayData(tuple(dataset.tensors))
+    if getitem is Subset.__getitem__ and (whole := as_arrays(dataset.dataset)) is not None:
+        return whole.subset(torch.as_tensor(dataset.indices, dtype=torch.int64) % len(whole))
+    return None
+
+
+def _is_ordinary(loader: DataLoader[Any]) -> bool:
+    """Whether a DataLoader only batches and shuffles, so that ours can do its work."""
+    sampler = loader.sampler
+    shuffles_plainly = (
+        type(sampler) is RandomSampler
+        and sampler.generator is None
+        and not sampler.replacement
+        and sampler.num_samples == len(sampler.data_source)
+    )
+    return (
+        type(loader) is DataLoader
+        and type(loader.batch_sampler) is BatchSampler
+        and loader.batch_size is not None
+        and loader.worker_init_fn is None
+        and (shuffles_plainly or type(sampler) is SequentialSampler)
+        and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+    )
+
+
+def _probed(loader: Loader) -> Loader:
+    if loader.batches is None:
+        loader.sample()  # Raises if there is nothing in it.
+    return loader
+
+
+def _refuse_mistakes(data: Any, split: str) -> None:
+    array = Tensor | np.ndarray
+    wrap = "Wrap inputs and targets in a data set: torch.utils.data.TensorDataset(x, y)."
+    if isinstance(data, array):
+        raise DataError(f"The {split} data is a bare {type(data).__name__}. {wrap}")
+    if isinstance(data, list | tuple) and any(isinstance(item, array) for item in data[:1]):
+        raise DataError(f"The {split} data is a {type(data).__name__} of tensors. {wrap}")
+    if isinstance(data, Iterator) and not isinstance(data, Dataset):
+        raise DataError(
+            f"The {split} data is an iterator, which can be read only once. "
+            "Give a Dataset or a DataLoader."
+        )
+    usable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if not usable or isinstance(data, str | bytes | Mapping):
+        raise DataError(
+            f"The {split} data must be a Dataset or a DataLoader, not {type(data).__name__}."
+        )

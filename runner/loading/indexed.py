@@ -1,0 +1,170 @@
+"""Loaders for data that can be indexed. They jump to a position without reading up to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.common import rng
+from runner.common.devices import delivered, fits_on, to_device
+from runner.data.array_data import ArrayData
+from runner.errors import DataError
+from runner.loading.base import (
+    Loader,
+    LoadOptions,
+    MicroBatch,
+    begin,
+    collated,
+    own_part,
+    shut_down,
+    worker_pool,
+)
+
+_GATHER_BYTES = 2**18  # Small enough to stay in the CPU's cache until it is used.
+
+
+class IndexedLoader(Loader):
+    batches: int
+    rows: int
+
+    def __init__(self, rows: int, options: LoadOptions) -> None:
+        super().__init__(options)
+        self.rows = rows
+        size = options.batch_size
+        self.batches = rows // size if options.drop_last else -(-rows // size)
+        if not self.batches:
+            raise DataError(
+                f"The {options.split} data has {rows} rows, fewer than one batch of {size}, and "
+                "loader.drop_last drops them all. Lower loader.batch_size or keep the last batch."
+            )
+
+    def order(self, epoch: int) -> Tensor:
+        used = self.batches * self.options.batch_size
+        if not self.options.shuffle:
+            return torch.arange(self.rows)[:used]
+        shuffler = rng.generator(self.options.seed, "order", epoch)
+        return torch.randperm(self.rows, generator=shuffler)[:used]
+
+    def own_indices(self, order: Tensor, start: int) -> Iterator[tuple[Tensor, int]]:
+        size, ranks = self.options.batch_size, self.options.ranks
+        for batch in range(start, self.batches):
+            yield own_part(order[batch * size : (batch + 1) * size], ranks.rank, ranks.size, size)
+
+
+class ArrayLoader(IndexedLoader):
+    """Gathers batches by index, on the device if the arrays fit there."""
+
+    def __init__(self, data: ArrayData, options: LoadOptions) -> None:
+        super().__init__(len(data), options)
+        self._resident = options.device.type == "cpu" or (
+            all(isinstance(field, Tensor) for field in data.fields)
+            and fits_on(options.device, data.nbytes)
+        )
+        self.data = data.to(options.device) if self._resident else data
+
+    def pieces(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+        pieces = self._gather(epoch, start)
+        return pieces if self._resident else delivered(pieces, self.options.device)
+
+    def _gather(self, epoch: int, start: int) -> Iterator[MicroBatch]:
+        data, size = self.data, self.options.batch_size
+        order, noise = self.order(epoch), self._noise(epoch)
+        if self._resident:  # One copy an epoch, where one a batch would wait for the device.
+            order = order.to(self.options.device)
+            noise = None if noise is None else noise.to(self.options.device)
+        if self.options.ranks.size > 1 or not all(map(_is_dense, data.fields)):
+            for indices, rows in self.own_indices(order, start):
+                yield data.take(indices, None if noise is None else noise[indices]), rows
+            return
+        # Small batches are gathered many at a time. The blocks don't shift with `start`, as the
+        # alignment of a batch in memory can change the last bit of a product.
+        block = max(1, _GATHER_BYTES * len(data.fields[0]) // (size * max(1, data.nbytes)))
+        for first in range(start - start % block, self.batches, block):
+            indices = order[first * size : (first + block) * size]
+            taken = data.take(indices, None if noise is None else noise[indices])
+            fields = taken.values() if isinstance(taken, dict) else taken
+            batches = list(zip(*(field.split(size) for field in fields), strict=True))
+            for batch in batches[max(0, start - first) :]:
+                yield data.pack(batch), batch[0].shape[0]
+
+    def _noise(self, epoch: int) -> Tensor | None:
+        if self.data.augment is None or self.options.split != "train":
+            return None
+        source = rng.generator(self.options.seed, "augment", epoch)
+        return torch.rand(self.rows, self.data.augment.draws, generator=source)
+
+    def sample(self) -> MicroBatch:
+        indices = torch.arange(min(self.rows, self.options.batch_size))
+        return to_device(self.data.take(indices), self.options.device), len(indices)
+
+
+def _is_dense(field: Any) -> bool:
+    return not isinstance(field, Tensor) or field.layout == torch.strided
+
+
+class _Fetcher:
+    """Loads one batch. A sample's random draws depend on (seed, epoch, index) and nothing else."""
+
+    def __init__(self, dataset: Any, options: LoadOptions) -> None:
+        self.dataset = dataset
+        self.collate = options.collate
+        self.key = (options.seed, "sample", options.split)
+
+    def __getitem__(self, request: tuple[int, list[int], int]) -> MicroBatch:
+        epoch, indices, rows = request
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        base = rng.derive_seed(*self.key, epoch)
+        samples = []
+        for index in indices:
+            rng.seed_all(base ^ index)
+            samples.append(self.dataset[index])
+        return collated(samples, self.collate), rows
+
+
+class _Requests:
+    """The sampler of persistent workers, refilled for each epoch."""
+
+    pending: Iterator[tuple[int, list[int], int]]
+
+    def __iter__(self) -> Iterator[tuple[int, list[int], int]]:
+        return self.pending
+
+
+class DatasetLoader(IndexedLoader):
+    """Any map-style data set, in this process or in workers, with the same result."""
+
+    def __init__(self, dataset: Any, options: LoadOptions) -> None:
+        super().__init__(len(dataset), options)
+        self._fetcher = _Fetcher(dataset, options)
+        self._requests = _Requests()
+        self._pool: Any = None
+
+    def pieces(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+        requests = (
+            (epoch, indices.tolist(), rows)
+            for indices, rows in self.own_indices(self.order(epoch), start)
+        )
+        if not self.options.workers:
+            return delivered(map(self._fetch_here, requests), self.options.device)
+        self._requests.pending = requests
+        if self._pool is None:
+            self._pool = worker_pool(
+                self._fetcher, self.options, sampler=self._requests, persistent_workers=True
+            )
+        return delivered(begin(self._pool), self.options.device)
+
+    def _fetch_here(self, request: tuple[int, list[int], int]) -> MicroBatch:
+        with rng.fork_rng():
+            return self._fetcher[request]
+
+    def sample(self) -> MicroBatch:
+        indices = list(range(min(self.rows, self.options.batch_size)))
+        batch, rows = self._fetch_here((0, indices, len(indices)))
+        return to_device(batch, self.options.device), rows
+
+    def close(self) -> None:
+        if self._pool is not None:
+            shut_down(self._pool._iterator)
+            self._pool = None

@@ -1,0 +1,78 @@
+"""From what a user typed to the folder of a run or sweep."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from runner.errors import UserError, closest
+from runner.results.entries import Entry
+from runner.store.places import RUNS, folders_here, folders_under, is_run_or_sweep
+
+_LISTED = 8
+
+
+def find_folder(name: str) -> Path:
+    """Takes a path, `last`, a name, a folder's name or the start of an id."""
+    path = locate(name)
+    if not any((path / marker).is_file() for marker in ("run.json", "sweep.json")):
+        raise UserError(f"{path} has no run.json, so it can be shown but not built on.")
+    return path
+
+
+def locate(name: str) -> Path:
+    """As `find_folder`, but a damaged run will do."""
+    if not name:
+        raise UserError("The run's name is empty. `runner ls` lists the runs here.")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's own refuses an unknown ~user.
+    if is_run_or_sweep(path):
+        return path
+    if name != "last" and is_run_or_sweep(RUNS / path):
+        return RUNS / path
+    entries = [Entry.identify(folder) for folder in folders_here()]
+    if name == "last":
+        if not entries:
+            raise UserError("There are no runs here yet. Start one with `runner train`.")
+        return max(entries, key=lambda entry: entry.started).path
+    found = _match(name, entries)
+    if found is None:
+        sweeps = [entry.path for entry in entries if entry.kind == "sweep"]
+        found = _match(name, [Entry.identify(f) for s in sweeps for f in folders_under(s)])
+    if found is None:
+        raise UserError(_unknown(name, path, entries))
+    return found
+
+
+def _match(name: str, entries: list[Entry]) -> Path | None:
+    tests: list[Callable[[Entry], bool]] = [
+        lambda entry: name in (entry.id, entry.name),
+        lambda entry: name == entry.path.name,
+        lambda entry: entry.id.startswith(name.lower()),
+    ]
+    for test in tests:
+        matches = sorted(filter(test, entries), key=lambda entry: entry.created, reverse=True)
+        if len(matches) == 1:
+            return matches[0].path
+        if matches:
+            lines = [f"  {entry.id:8}  {entry.path}" for entry in matches[:_LISTED]]
+            if len(matches) > _LISTED:
+                lines.append(f"  and {len(matches) - _LISTED:,} more")
+            raise UserError(
+                f"'{name}' fits {len(matches):,} runs. Give one's id or folder, newest first:\n"
+                + "\n".join(lines)
+            )
+    return None
+
+
+def _unknown(name: str, path: Path, entries: list[Entry]) -> str:
+    if os.path.isdir(path):  # noqa: PTH112  Path's own refuses a name that is too long.
+        if next(folders_under(path, depth=2), None):
+            return f"'{name}' holds runs, but is not one. `runner ls {name}` lists them."
+        return f"There is no run at '{name}'. `runner ls` lists the runs here."
+    if path.parent != Path() and is_run_or_sweep(path.parent):
+        return f"There is no run at '{name}'. Did you mean its folder, '{path.parent}'?"
+    known = {text for entry in entries for text in (entry.name, entry.id, str(entry.path))}
+    match = closest(name, [*known, "last"], cutoff=0.7)
+    guess = f" Did you mean '{match}'?" if match else ""
+    return (
+        f"There is no run at '{name}', nor one of that name or id.{guess} `runner ls` lists them."
+    )

@@ -1,0 +1,136 @@
+"""What a run's JSON files hold. docs/run-folder.md describes them for users."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NotRequired, Self, TypedDict
+
+from runner.common.failures import exit_code
+from runner.common.files import FORMAT
+from runner.common.status import Status
+from runner.common.types import Json
+
+Direction = Literal["min", "max"]
+"""Whether the lower or the higher value of a metric is better."""
+Metrics = dict[str, float | None]
+"""Values by name, as in `val/loss`. An undefined one is None."""
+
+
+class Best(TypedDict):
+    step: int
+    metric: str
+    value: float | None
+
+
+class Outcome(dict[str, object]):
+    """How a run or a sweep ended: a dict of plain values, whose keys are attributes too."""
+
+    exception: BaseException | None = None
+    """What ended it early, if anything did. This is no key."""
+
+    @property
+    def status(self) -> Status:
+        return Status(str(self["status"]))
+
+    @status.setter
+    def status(self, status: Status) -> None:
+        self["status"] = status.value
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if self.exception is None else exit_code(self.exception)
+
+    if not TYPE_CHECKING:  # So that mypy knows only the attributes that a subclass declares.
+
+        def __getattr__(self, name: str) -> object:
+            try:
+                return self[name]
+            except KeyError:
+                raise AttributeError(name) from None
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in self and name != "status":
+                self[name] = value
+            else:
+                super().__setattr__(name, value)
+
+
+class Result(Outcome):
+    """The content of result.json. `result.steps` is the same as `result["steps"]`."""
+
+    dir: str | None
+    steps: int
+    epochs: int
+    metrics: Metrics
+    best: Best | None
+    error: str | None
+
+    @classmethod
+    def empty(cls, folder: str | None, status: Status) -> Self:
+        """The result of a run that has taken no step."""
+        counts = {"steps": 0, "epochs": 0, "metrics": {}, "best": None, "error": None}
+        return cls(format=FORMAT, dir=folder, status=status.value, **counts)
+
+    def ended_by(self, error: BaseException) -> Self:
+        self.status, self.exception = Status.after(error), error
+        return self
+
+
+class Runtime(TypedDict, total=False):
+    """What the `auto` settings came to. These affect the last bits of a result."""
+
+    device: str
+    threads: int
+    processes: int
+    channels_last: bool
+
+
+class Resume(Runtime):
+    """One continuation of a run, with the runtime values that differed from before."""
+
+    time: str
+    command: list[str]
+    step: int
+    changed: dict[str, dict[Literal["from", "to"], object]]
+    versions: dict[str, str]
+
+
+class DataRecord(TypedDict):
+    fingerprint: str
+    probes: dict[str, str]
+    """The digests of a few training samples, by row."""
+    rows: dict[str, int | None]
+
+
+class Reference(TypedDict):
+    """A `${...}` of the config, which config.yaml holds only as its value."""
+
+    key: list[str | int]
+    expression: str
+    value: Json
+
+
+class Git(TypedDict):
+    commit: str
+    dirty: bool
+
+
+class RunRecord(Runtime):
+    """The content of run.json. The optional keys are added when training starts."""
+
+    id: str
+    name: str
+    created: str
+    command: list[str]
+    overrides: list[str]
+    choices: dict[str, str | list[str] | None]
+    """The option that was chosen in each config group."""
+    workdir: str
+    workdir_from_run: NotRequired[str]
+    local_paths: list[str]
+    """The config's relative paths, which mean something only in `workdir`."""
+    git: Git | None
+    resumes: list[Resume]
+    references: NotRequired[list[Reference]]
+    directions: NotRequired[dict[str, Direction | None]]
+    versions: NotRequired[dict[str, str]]
+    data: NotRequired[DataRecord]

@@ -1,0 +1,81 @@
+"""What sweep.json holds. docs/sweeps.md describes it for users."""
+
+from typing import NotRequired, TypedDict
+
+from runner.common.status import Status
+from runner.common.types import Json
+from runner.store.records import Direction
+
+Params = dict[str, Json]
+"""The swept keys and their values."""
+
+
+class TrialRecord(TypedDict):
+    number: int
+    setting: int
+    dir: str
+    overrides: list[str]
+    params: Params
+    status: Status
+    value: float | None
+    error: str | None
+    details: str | None
+    steps: int
+    epochs: int
+    seconds: float
+
+
+class SettingRecord(TypedDict):
+    """One point of the search space. Its trials are its repeats, over seeds and folds."""
+
+    number: int
+    params: Params
+    overrides: list[str]
+    trials: list[int]
+    status: Status
+    mean: float | None
+    spread: float | None
+
+
+class BestSetting(TypedDict):
+    setting: int
+    params: Params
+    value: float | None
+    trial: int
+    dir: str
+    overrides: list[str]
+    command: str
+
+
+class RequestRecord(TypedDict):
+    """The command that started the sweep."""
+
+    overrides: list[str]
+    config_dir: str | None
+    config_name: str | None
+    space: Json
+
+
+class Workdir(TypedDict):
+    path: str
+    from_sweep: str
+    holds: list[str]
+
+
+class SweepRecord(TypedDict):
+    format: int
+    dir: str
+    id: str | None
+    name: str
+    created: str
+    status: Status
+    metric: str | None
+    mode: Direction | None
+    sampler: str | None
+    seconds: float
+    best: BestSetting | None
+    importance: dict[str, float] | None
+    trials: list[TrialRecord]
+    settings: list[SettingRecord]
+    request: NotRequired[RequestRecord]
+    workdir: NotRequired[Workdir]
