@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -12,10 +12,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from runner.common.status import Status
 from runner.display import sweeps
 from runner.display.output import Output
 from runner.display.tables import new_table
 from runner.display.text import counted, duration, literal, number
+from runner.results.ranking import varied_keys
+from runner.store.sweep_records import SweepRecord, TrialRecord
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 _SECONDS_BETWEEN_LINES = 60
@@ -28,9 +31,9 @@ class SweepProgress:
     It is drawn when asked to be, as a thread of its own would make forking unsafe.
     """
 
-    def __init__(self, output: Output, sweep: sweeps.Sweep, count: float) -> None:
+    def __init__(self, output: Output, sweep: SweepRecord, count: float) -> None:
         self.output, self.sweep, self.count = output, sweep, count
-        self._ended: list[Mapping[str, Any]] = []
+        self._ended: list[TrialRecord] = []
         self._warned: set[str] = set()
         self._live: Live | None = None
         self._began = self._last = time.monotonic()
@@ -49,7 +52,8 @@ class SweepProgress:
 
     def begin(self, folder: str, jobs: int, place: str) -> None:
         done = sum(
-            trial["status"] not in ("pending", "interrupted") for trial in self.sweep["trials"]
+            trial["status"] not in (Status.PENDING, Status.INTERRUPTED)
+            for trial in self.sweep["trials"]
         )
         count = "trials" if math.isinf(self.count) else counted(int(self.count), "trial")
         self.output.line(Text.assemble(("Sweep ", "bold"), literal(folder)))
@@ -76,9 +80,9 @@ class SweepProgress:
             return
         self._last = time.monotonic()
 
-    def ended(self, trial: Mapping[str, Any]) -> None:
+    def ended(self, trial: TrialRecord) -> None:
         self._ended.append(trial)
-        if self._live is None or trial["status"] == "failed":
+        if self._live is None or trial["status"] == Status.FAILED:
             figure = f"{self.sweep['metric']} {number(trial['value'])}"
             figure = trial["error"].partition("\n")[0] if trial["error"] else figure
             self.output.note(
@@ -95,8 +99,8 @@ class SweepProgress:
     def _done(self) -> int:
         """With the repeats that pruned trials have spared."""
         settings, trials = self.sweep["settings"], self.sweep["trials"]
-        pruned = (settings[t["setting"]] for t in self._ended if t["status"] == "pruned")
-        spared = sum(trials[n]["status"] == "skipped" for s in pruned for n in s["trials"])
+        pruned = (settings[t["setting"]] for t in self._ended if t["status"] == Status.PRUNED)
+        spared = sum(trials[n]["status"] == Status.SKIPPED for s in pruned for n in s["trials"])
         return len(self._ended) + spared
 
     def _position(self) -> str:
@@ -105,12 +109,12 @@ class SweepProgress:
     def _frame(self, running: Mapping[int, float]) -> RenderableType:
         room = max(1, self.output.console.height - 8)
         going = [
-            self.sweep["trials"][n] | {"status": "running", "seconds": seconds}
+            self.sweep["trials"][n] | {"status": Status.RUNNING, "seconds": seconds}
             for n, seconds in list(running.items())[:room]
         ]
         latest = min(_LATEST, room - len(going))
         rows = [*(self._ended[-latest:] if latest else ()), *going]
-        keys = sweeps.varied_keys(rows)
+        keys = varied_keys(rows)
         table = new_table()
         table.add_column("trial", justify="right")
         for key in keys:
@@ -137,21 +141,21 @@ class SweepProgress:
         return grid
 
 
-def show_leaderboard(output: Output, sweep: sweeps.Sweep) -> None:
+def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
     for table in sweeps.leaderboard_tables(sweep):
         output.show(table)
     for line in sweeps.closing_lines(sweep):
         output.line(line)
     command = f"runner resume {shlex.quote(sweeps.short_path(sweep['dir']))}"
-    if sweep["status"] != "finished":
+    if sweep["status"] != Status.FINISHED:
         output.note(
             f"To continue{', and retry failures' * (sweep['status'] == 'failed')}: {command}"
         )
-    elif any(trial["status"] == "pending" for trial in sweep["trials"]):
+    elif any(trial["status"] == Status.PENDING for trial in sweep["trials"]):
         output.note(f"The time is up. To run the rest: {command} sweep.minutes=null")
 
 
-def show_trials(output: Output, sweep: sweeps.Sweep) -> None:
+def show_trials(output: Output, sweep: SweepRecord) -> None:
     """For a dry run: a line for each, with its overrides as `runner train` takes them."""
     width = len(str(len(sweep["trials"]) - 1))
     for trial in sweep["trials"]:

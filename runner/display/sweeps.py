@@ -3,46 +3,36 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from runner.common.status import Status
 from runner.display.results import STATUS_STYLES
 from runner.display.tables import new_table
 from runner.display.text import literal, number
+from runner.results.ranking import has_rank, ranked, varied_keys
+from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
 
-Sweep = Mapping[str, Any]
 _BAR = 20
 
 
-def render_leaderboard(sweep: Sweep, top: int | None = 20) -> RenderableType:
+def render_leaderboard(sweep: SweepRecord, top: int | None = 20) -> RenderableType:
     """The tables, then the closing lines."""
     return Group(*leaderboard_tables(sweep, top), *closing_lines(sweep))
 
 
-def leaderboard_tables(sweep: Sweep, top: int | None = 20) -> list[Table]:
+def leaderboard_tables(sweep: SweepRecord, top: int | None = 20) -> list[Table]:
     tables = [_ranking(sweep, top)]
-    if sweep.get("importance"):
-        tables.append(_importance(sweep["importance"]))
+    if shares := sweep.get("importance"):
+        tables.append(_importance(shares))
     return tables
 
 
-def ranked(sweep: Sweep) -> list[Mapping[str, Any]]:
-    """The settings, best first. One that was cut short never ranks above one that finished."""
-    sign = -1 if sweep["mode"] == "max" else 1
-
-    def order(setting: Mapping[str, Any]) -> tuple[bool, bool, bool, float]:
-        status, mean = setting["status"], setting["mean"]
-        return status != "finished", status == "failed", mean is None, sign * (mean or 0)
-
-    return sorted(sweep["settings"], key=order)
-
-
-def value_text(value: Any) -> str:
+def value_text(value: object) -> str:
     """A parameter's value, as short as it can be and still be told from others."""
     if isinstance(value, float):
         return f"{value:.6g}"
@@ -51,29 +41,25 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def params_text(row: Mapping[str, Any]) -> str:
+def params_text(row: SettingRecord | TrialRecord) -> str:
     return " ".join(f"{key}={value_text(value)}" for key, value in row["params"].items())
 
 
-def varied_keys(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(key for row in rows for key in row["params"]))
-
-
-def status_counts(trials: Sequence[Mapping[str, Any]]) -> str:
+def status_counts(trials: Sequence[TrialRecord]) -> str:
     counts = Counter(trial["status"].replace("_", " ") for trial in trials)
     return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
-def status_text(status: str) -> Text:
+def status_text(status: Status) -> Text:
     return literal(status, STATUS_STYLES.get(status, "dim"))
 
 
-def param_cells(row: Mapping[str, Any], keys: Sequence[str]) -> list[Text]:
+def param_cells(row: SettingRecord | TrialRecord, keys: Sequence[str]) -> list[Text]:
     params = row["params"]
     return [literal(value_text(params[key]) if key in params else "") for key in keys]
 
 
-def _ranking(sweep: Sweep, top: int | None) -> Table:
+def _ranking(sweep: SweepRecord, top: int | None) -> Table:
     settings = ranked(sweep)
     keys = varied_keys(settings)
     repeated = any(len(setting["trials"]) > 1 for setting in settings)
@@ -92,7 +78,7 @@ def _ranking(sweep: Sweep, top: int | None) -> Table:
         status = setting["status"]
         if len(numbers) == 1:
             status = sweep["trials"][numbers[0]]["status"]
-        counts = setting["status"] == "finished" and setting["mean"] is not None
+        counts = has_rank(setting)
         table.add_row(
             str(place) if counts else "",
             _span(numbers),
@@ -121,14 +107,14 @@ def _importance(shares: Mapping[str, float]) -> Table:
     return table
 
 
-def closing_lines(sweep: Sweep) -> list[Text]:
+def closing_lines(sweep: SweepRecord) -> list[Text]:
     """Every failure with its reason, and the answer. Print them unwrapped, to be copied."""
     trials = sweep["trials"]
     noun = "trial" if len(trials) == 1 else "trials"
     lines = [literal(f"{len(trials)} {noun}: {status_counts(trials) or 'none started'}.")]
-    by_reason: dict[str, list[Mapping[str, Any]]] = {}
+    by_reason: dict[str, list[TrialRecord]] = {}
     for trial in trials:
-        if trial["status"] == "failed":
+        if trial["status"] == Status.FAILED:
             reason = trial.get("details") or trial["error"] or "No reason was recorded."
             by_reason.setdefault(reason, []).append(trial)
     for reason, failed in by_reason.items():

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.common.files import FORMAT, read_json, write_json
-from runner.display.sweeps import ranked
 from runner.errors import StoreError
+from runner.results.ranking import ranked
 from runner.store.records import Outcome
 from runner.store.run_folder import DONE, RunFolder
 from runner.sweep.folder import SweepFolder

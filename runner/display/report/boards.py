@@ -6,10 +6,11 @@ from typing import Any
 from runner.display.listing import setting_text
 from runner.display.plots import mirrors_accuracy
 from runner.display.report.charts import Charts, parameter_chart
-from runner.display.sweeps import ranked, status_counts, value_text, varied_keys
+from runner.display.sweeps import status_counts, value_text
 from runner.display.text import duration, number
 from runner.results.compare import differing_settings, keys_of, scores_of
 from runner.results.entries import Entry, finite
+from runner.results.ranking import ranked, varied_keys
 
 
 def cell(text: str, value: Any = None, look: str = "") -> dict[str, Any]:
