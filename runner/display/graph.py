@@ -1,9 +1,8 @@
 """graph.json as terminal tables and as a Mermaid diagram. It needs no torch."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from rich import box
 from rich.cells import cell_len, chop_cells
@@ -11,6 +10,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
+from runner.common.graph_record import Graph
 from runner.display.graph_folding import Row, fold_layers
 
 __all__ = ["Row", "fold_layers", "render_graph", "to_mermaid"]
@@ -23,14 +23,14 @@ _MERMAID_SYNTAX = re.compile(r"[^\w \[\]().,+×≥…-]|(?<![^\W_])_|_(?![^\W_])
 _ASCII = str.maketrans({"×": "x", "≥": ">=", "…": "..", "│": "|", "├": "|", "└": "`", "─": "-"})
 
 
-def render_graph(graph: Mapping[str, Any], depth: int | None = 3) -> RenderableType:
+def render_graph(graph: Graph, depth: int | None = 3) -> RenderableType:
     """The counts, with the layer tree beside them where there is room and below otherwise."""
     return _Summary(graph, fold_layers(graph, depth))
 
 
 @dataclass
 class _Summary:
-    graph: Mapping[str, Any]
+    graph: Graph
     root: Row
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -61,7 +61,7 @@ def _printable(words: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
 
 
-def _counts(graph: Mapping[str, Any], ascii_only: bool) -> RenderableType:
+def _counts(graph: Graph, ascii_only: bool) -> RenderableType:
     table = Table(box=box.ROUNDED, border_style="dim")
     table.add_column("Name", overflow="fold")
     table.add_column("Type", no_wrap=True)
@@ -136,7 +136,7 @@ def _with_guides(row: Row, guide: str = "", indent: str = "") -> Iterator[tuple[
         yield from _with_guides(child, indent + branch, indent + trunk)
 
 
-def _notes(graph: Mapping[str, Any], root: Row) -> Iterator[str]:
+def _notes(graph: Graph, root: Row) -> Iterator[str]:
     yield (
         f"{graph['parameters']:,} parameters ({graph['trainable']:,} trainable), "
         f"MACs a sample: {root.macs_text}"
@@ -151,13 +151,13 @@ def _notes(graph: Mapping[str, Any], root: Row) -> Iterator[str]:
         yield f"Unused{f' ({size:,} parameters)' if size else ''}: {', '.join(_unused(graph))}"
 
 
-def _unused(graph: Mapping[str, Any]) -> list[str]:
+def _unused(graph: Graph) -> list[str]:
     names = [module["name"] for module in graph["unused"]]
     hidden = len(names) - _UNUSED_SHOWN
     return names[:_UNUSED_SHOWN] + ([f"and {hidden:,} more"] if hidden > 0 else [])
 
 
-def to_mermaid(graph: Mapping[str, Any], depth: int | None = 3) -> str:
+def to_mermaid(graph: Graph, depth: int | None = 3) -> str:
     """The folded layer tree as a flowchart. An arrow runs from a layer to each that it calls."""
     rows = list(fold_layers(graph, depth).walk())
     names = {id(row): f"n{number}" for number, row in enumerate(rows)}

@@ -10,10 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.artefacts import Artefact
+from runner.common.direction import Direction
 from runner.errors import ConfigError, DataError
 from runner.evaluators.tensors import as_tensor, host_copy, is_plain, moved, on_host
 
 NEEDS = ("raw", "decisions", "ranks", "probabilities")
+
+
+class BatchError(DataError):
+    """A batch that an evaluator can't use. `reason` is the message without the evaluator's type."""
+
+    def __init__(self, evaluator_type: str, reason: str) -> None:
+        super().__init__(evaluator_type, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
 
 
 class Evaluator:
@@ -26,7 +39,7 @@ class Evaluator:
 
     type: str = "evaluator"
     """The config option's name. By default, the class's name in snake case."""
-    names: Mapping[str, str | None] = {}
+    names: Mapping[str, Direction | None] = {}
     """Each value's name, and whether "min" or "max" is better, or None for neither."""
     needs: str = "raw"
     """What the task hands over as `output`: one of `NEEDS`."""
@@ -63,7 +76,7 @@ class Evaluator:
         """The values over all rows since `reset`, under `names`. An undefined one is NaN."""
         raise NotImplementedError(f"{type(self).__name__} must define compute().")
 
-    def artefacts(self) -> dict[str, dict[str, Any]]:
+    def artefacts(self) -> dict[str, Artefact]:
         """Results that aren't single numbers, as plain JSON of kind "matrix" or "table"."""
         return {}
 
@@ -169,8 +182,8 @@ class Evaluator:
             raise self._error(f"expected {self._layout}, as in earlier batches, but got {layout}.")
         self._layout = layout
 
-    def _error(self, message: str) -> DataError:
-        return DataError(f"{self.type}: {message}")
+    def _error(self, reason: str) -> BatchError:
+        return BatchError(self.type, reason)
 
     def _require(self, fine: Tensor, values: Tensor, expected: str) -> None:
         """Refuse `values` unless all are `fine`: now on the CPU, in `compute` on other devices."""

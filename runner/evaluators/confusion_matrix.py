@@ -1,11 +1,11 @@
 """The weight of each pair of true and predicted class."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.common.artefacts import Artefact
 from runner.evaluators.decisions import DecisionEvaluator
 from runner.evaluators.labels import Rows
 from runner.evaluators.tally import TallyEvaluator
@@ -71,7 +71,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         hits = weight.new_zeros(classes).index_add_(0, true, weight * (true == predicted))
         return {"balanced_accuracy": (hits / actual).nanmean().item()}
 
-    def artefacts(self) -> dict[str, dict[str, Any]]:
+    def artefacts(self) -> dict[str, Artefact]:
         self._settle()
         self._raise_faults()
         if self.nan_rows or self._layout is None:
@@ -81,7 +81,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
             f"{self.prefix}confusion_matrix": self._by_label() if multilabel else self._matrix()
         }
 
-    def _matrix(self) -> dict[str, Any]:
+    def _matrix(self) -> Artefact:
         classes, true, predicted, weight = self._cells()
         if classes <= self.max_classes:
             matrix = weight.new_zeros(classes, classes).index_put_((true, predicted), weight)
@@ -90,7 +90,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         rows = confused[self._heaviest(confused[:, 2])]
         return {"kind": "table", "columns": ["true", "predicted", "count"], "rows": _numbers(rows)}
 
-    def _by_label(self) -> dict[str, Any]:
+    def _by_label(self) -> Artefact:
         rejected, false, missed, hits = torch.as_tensor(self.outcomes).cpu()
         rows = torch.stack((torch.arange(len(hits)), hits, false, missed, rejected), 1)
         if len(rows) > self.max_classes:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
+from runner.common.graph_record import Graph
 from runner.graph.operators import tensors_in
 from runner.graph.recorder import Operator, Recorder, Scope, unwrapped
 from runner.graph.snapshot import Snapshot, untouched
@@ -18,7 +19,7 @@ from runner.graph.snapshot import Snapshot, untouched
 FORMAT = 1
 
 
-def summarize(model: nn.Module, forward: Callable[[], Any], samples: int) -> dict[str, Any]:
+def summarize(model: nn.Module, forward: Callable[[], Any], samples: int) -> Graph:
     """Describe what `forward()` runs inside `model`, in eval mode, and leave no trace.
 
     `samples` is the number of rows in the batch, by which the multiply-accumulates are divided.
@@ -35,7 +36,7 @@ def summarize(model: nn.Module, forward: Callable[[], Any], samples: int) -> dic
     return _summarize(model, forward, samples, gradients=True)
 
 
-def summarize_call(model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def summarize_call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
     """Summarize `model(*args, **kwargs)`, taking the number of samples from the first input."""
     samples = _samples(model, [*args, *kwargs.values()])
     return summarize(model, lambda: model(*args, **kwargs), samples)
@@ -54,7 +55,7 @@ def _samples(model: nn.Module, inputs: list[Any]) -> int:
 
 def _summarize(
     model: nn.Module, forward: Callable[[], Any], samples: int, gradients: bool
-) -> dict[str, Any]:
+) -> Graph:
     with untouched(model), Snapshot() as inputs, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Training will give those that apply to it.
         torch.set_grad_enabled(gradients)
@@ -82,7 +83,7 @@ class _Report:
             self.calls[id(scope.module)] += scope.calls
             self.layers[id(scope.module)] = scope.module
 
-    def graph(self) -> dict[str, Any]:
+    def graph(self) -> Graph:
         self._add_layer(self.root, None, "model")
         operators: Counter[str] = Counter()
         not_counted: Counter[str] = Counter()

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NotRequired, Self, TypedDict
 
+from runner.common.direction import Direction as Direction
 from runner.common.failures import exit_code
 from runner.common.files import FORMAT
 from runner.common.status import Status
 from runner.common.types import Json
 
-Direction = Literal["min", "max"]
-"""Whether the lower or the higher value of a metric is better."""
 Metrics = dict[str, float | None]
 """Values by name, as in `val/loss`. An undefined one is None."""
 
