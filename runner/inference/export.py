@@ -13,7 +13,6 @@ from runner.common.files import FORMAT, to_json, writing
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError
-from runner.experiment.inputs import named_inputs, takes_keywords
 from runner.experiment.pretrained import pretrained_folder
 from runner.inference.export_formats import (
     FORMATS,
@@ -22,6 +21,7 @@ from runner.inference.export_formats import (
     capture,
     first_line,
 )
+from runner.inference.inputs import named_inputs, takes_keywords
 from runner.inference.load import Trained, load
 from runner.inference.prediction_columns import target_names
 from runner.inference.reopen import Reopened, checked_output

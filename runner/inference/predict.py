@@ -17,8 +17,8 @@ from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.engine.step import autocast
 from runner.errors import ConfigError, DataError, RunnerWarning
-from runner.experiment.inputs import read_preprocessing
 from runner.inference.eval_data import reading_with
+from runner.inference.inputs import read_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_columns import Columns, Decoder
 from runner.inference.prediction_files import writer_for

@@ -1,5 +1,6 @@
 """Tasks: how one batch becomes a loss, and what the evaluators get to see."""
 
+from runner.common.targets import Targets
 from runner.tasks.base import BatchResult, Task, as_result
 from runner.tasks.classification import Binary, Classification, MultiLabel
 from runner.tasks.ema import EMA
@@ -15,6 +16,7 @@ __all__ = [
     "Language",
     "MultiLabel",
     "Regression",
+    "Targets",
     "Task",
     "as_result",
 ]

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from runner.common.targets import Targets
 from runner.errors import ConfigError
 from runner.tasks import batches
 from runner.tasks.ema import EMA
 from runner.tasks.losses import Loss, mean_loss
+
+if TYPE_CHECKING:
+    from runner.engine.counter import Counter
 
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
 
@@ -64,9 +69,11 @@ class Task:
     While training, `self.counter` is the run's clock.
     """
 
-    kind: ClassVar[str] = "other"
-    """Tells data readers what targets to prepare, and `runner predict` what to write."""
-    counter: Any = None
+    targets: ClassVar[Targets] = Targets.UNCHANGED
+    """The form of target that readers prepare for this task."""
+    kind: ClassVar[str] = targets.value
+    """The value of `facts.task`: that of `targets`, unless a subclass has a name of its own."""
+    counter: Counter | None = None
     # Defaults for a subclass whose constructor doesn't call this one.
     loss: Any = None
     val_loss: Any = None
@@ -97,6 +104,25 @@ class Task:
         self.val_loss = val_loss
         self.evaluate_training = evaluate_training
         self.val_model = val_model if ema is None else EMA(ema)
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """A subclass sets either `targets` or `kind`, and the other follows."""
+        super().__init_subclass__(**options)
+        if isinstance(targets := vars(cls).get("targets"), Targets):
+            cls.kind = vars(cls).get("kind", targets.value)
+        elif "kind" in vars(cls) and targets is None:
+            cls.targets = Targets(cls.kind) if cls.kind in list(Targets) else Targets.UNCHANGED
+
+    @classmethod
+    def stratifies(cls) -> bool:
+        """Whether targets are class ids, whose shares each split should keep."""
+        return cls.targets is Targets.CLASS
+
+    @classmethod
+    def outputs_for(cls, target: Tensor) -> int | None:
+        """How many outputs a batch of targets implies. None means one for each class."""
+        one_each = cls.targets in (Targets.NUMBERS, Targets.LABELS)
+        return math.prod(target.shape[1:]) if one_each else None
 
     def default_loss(self) -> Loss:
         return nn.CrossEntropyLoss()

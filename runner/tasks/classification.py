@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.common.targets import Targets
 from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.batches import main_output
@@ -14,7 +15,7 @@ from runner.tasks.losses import Count, Loss, mean_loss, plain_cross_entropy
 class Classification(Task):
     """Logits shaped (N, C), (N, T, C) or (N, C, H, W). One logit a row stands for two classes."""
 
-    kind = "classification"
+    targets = Targets.CLASS
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         super().prepare(model, device)
@@ -162,7 +163,7 @@ def _log_odds(logits: Tensor) -> Tensor:
 class MultiLabel(Task):
     """Logits and 0/1 targets, both shaped (N, C)."""
 
-    kind = "multilabel"
+    targets = Targets.LABELS
 
     def default_loss(self) -> Loss:
         return nn.BCEWithLogitsLoss()

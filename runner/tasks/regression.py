@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.common.targets import Targets
 from runner.errors import DataError
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.batches import main_output
@@ -18,7 +19,7 @@ class Regression(Task):
     Evaluators and predictions are always in the target's own units.
     """
 
-    kind = "regression"
+    targets = Targets.NUMBERS
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.common.targets import Targets
 from runner.errors import DataError
 from runner.tasks import batches
 from runner.tasks.base import BatchResult, Task
@@ -16,7 +17,7 @@ from runner.tasks.losses import Loss, unreduced, weighted_mean
 class Language(Classification):
     """Logits (N, T, vocabulary) against the next ids (N, T). The loss is a mean over tokens."""
 
-    kind = "language"
+    targets = Targets.NEXT_TOKENS
 
 
 class CTC(Task):
@@ -26,7 +27,7 @@ class CTC(Task):
     `target_lengths` in a dict batch, or else padded with the blank or a negative number.
     """
 
-    kind = "ctc"
+    targets = Targets.SEQUENCE
 
     def default_loss(self) -> Loss:
         return nn.CTCLoss(zero_infinity=True)
