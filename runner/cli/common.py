@@ -52,10 +52,8 @@ class Report:
             self.stdout.flush()
 
     def error(self, error: BaseException) -> None:
-        from runner.common.failures import explain
-
         if not isinstance(error, KeyboardInterrupt):
-            self.output.error(explain(error, self.debug))
+            self.output.error(error, self.debug)
 
     def finish(self, result: Result) -> None:
         """Report how a run ended, and exit accordingly."""

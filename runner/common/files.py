@@ -4,22 +4,25 @@ import errno
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, overload
 
+from runner.common.types import Json
 from runner.errors import StoreError, UserError
 
 FORMAT = 1
 PARTIAL = ".partial"
 
+_Record = TypeVar("_Record")
+
 
 class NewerFormatError(UserError):
-    pass
+    """A file was written by a later version of runner."""
 
 
-def check_format(found: Any, path: Path) -> None:
+def check_format(found: int | str, path: Path) -> None:
     if int(found) > FORMAT:
         raise NewerFormatError(
             f"{path} has format {found}, from a newer runner; this one reads up to {FORMAT}.\n"
@@ -41,7 +44,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a path to write. It takes the place of `path` only once it is complete."""
+    """Yields a path to write, which replaces `path` once it is complete.
+
+    With `durable`, the file is on the disk by then, and survives a power cut.
+    """
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         with writing(path):
@@ -70,7 +76,13 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def strict(value: Any) -> Any:
+@overload
+def strict(value: Mapping[str, float | None]) -> dict[str, float | None]: ...
+@overload
+def strict(value: Mapping[str, object]) -> dict[str, object]: ...
+@overload
+def strict(value: object) -> object: ...
+def strict(value: object) -> object:
     """The same values with null for NaN and infinity, which JSON doesn't have."""
     if isinstance(value, float) and not math.isfinite(value):
         return None
@@ -81,15 +93,20 @@ def strict(value: Any) -> Any:
     return value
 
 
-def to_json(value: Any, indent: int | None = 2) -> str:
+def to_json(value: object, indent: int | None = 2) -> str:
     return json.dumps(strict(value), indent=indent, default=str)
 
 
-def write_json(path: Path, content: dict[str, Any], durable: bool = True) -> None:
-    write_text(path, to_json({"format": FORMAT} | content) + "\n", durable)
+def write_json(path: Path, content: Mapping[str, object], durable: bool = True) -> None:
+    write_text(path, to_json({"format": FORMAT, **content}) + "\n", durable)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@overload
+def read_json(path: Path) -> dict[str, Json]: ...
+@overload
+def read_json(path: Path, record: type[_Record]) -> _Record: ...
+def read_json(path: Path, record: object = None) -> object:
+    """What `write_json` wrote. `record` names its TypedDict; only the format is checked."""
     try:
         content = json.loads(path.read_bytes())
         check_format(content["format"], path)

@@ -4,16 +4,17 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TextIO, cast
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from runner.common.failures import explain, user_frames, without_secrets
 from runner.display.text import literal, printable
-from runner.errors import RunnerWarning
+from runner.errors import RunnerError, RunnerWarning
 
 _FILE_WIDTH = 120
 
@@ -46,20 +47,24 @@ class _Unbreakable(io.TextIOBase):
 
 def make_console(stream: IO[str]) -> Console:
     width = None if stream.isatty() or "COLUMNS" in os.environ else _FILE_WIDTH
-    file: Any = _Unbreakable(stream)
+    file = cast(IO[str], _Unbreakable(stream))
     return Console(file=file, width=width, markup=False, highlight=False, emoji=False)
 
 
 class Output:
-    """With `quiet`, only the log is written."""
+    """Prints for people, and copies what it prints to a log.
+
+    Args:
+        stream: Where to print; stdout if None. Warnings and errors go to stderr.
+        quiet: Write only the log.
+    """
 
     def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
         self.console = make_console(io.StringIO() if quiet else stream or sys.stdout)
         self._errors = self.console if quiet else make_console(sys.stderr)
         self.quiet = quiet
         self.muted = False
-        self.hide: Callable[[str], str] = lambda text: text
-        """Takes secrets out of a message."""
+        self._secret_variables: tuple[str, ...] = ()
         self._log: IO[bytes] | None = None
         self._unlogged: list[str] = []
 
@@ -71,6 +76,15 @@ class Output:
         """Another process speaks for this run, and gives its JSON."""
         self.console = self._errors = make_console(io.StringIO())
         self.quiet = self.muted = True
+
+    def hide_environment(self, names: Iterable[str]) -> None:
+        """Keep the values of these environment variables out of messages and the log."""
+        self._secret_variables = tuple(names)
+
+    # TRANSITIONAL: callers that assign to `hide` are to call `hide_environment`.
+    def hide(self, text: str) -> str:
+        """The text without the values named to `hide_environment`."""
+        return without_secrets(text, self._secret_variables)
 
     def show(self, renderable: RenderableType) -> None:
         segments = list(self.console.render(renderable))
@@ -89,10 +103,16 @@ class Output:
     def warn(self, message: str) -> None:
         self._labelled("Warning: ", "yellow", message)
 
-    def error(self, message: str) -> None:
-        self._labelled(
-            "Error " if message.startswith("in your") else "Error: ", "bold red", message
+    def error(self, error: BaseException | str, debug: bool = False) -> None:
+        """Explain an exception. With `debug`, show its whole traceback."""
+        if isinstance(error, str):  # TRANSITIONAL: pass the exception, not explain(exception).
+            self._labelled("Error " if error[:7] == "in your" else "Error: ", "bold red", error)
+            return
+        # With the user's frames, the line reads "Error in your code".
+        has_frames = not (debug or isinstance(error, RunnerError | SyntaxError)) and user_frames(
+            error
         )
+        self._labelled("Error " if has_frames else "Error: ", "bold red", explain(error, debug))
 
     def _labelled(self, label: str, style: str, message: str) -> None:
         text = Text.assemble((label, style), printable(self.hide(message)))
@@ -100,9 +120,11 @@ class Output:
         console = self.console if self.is_live and self._errors.is_terminal else self._errors
         self._emit(console, text.plain, text, soft_wrap=True)
 
-    def _emit(self, console: Console, plain: str, rich: RenderableType, **options: Any) -> None:
+    def _emit(
+        self, console: Console, plain: str, rich: RenderableType, soft_wrap: bool = False
+    ) -> None:
         if console.is_terminal:
-            console.print(rich, **options)
+            console.print(rich, soft_wrap=soft_wrap)
         elif not self.quiet:
             console.file.write(plain + "\n")
         self._unlogged.append(plain)
@@ -133,9 +155,16 @@ class Output:
         seen: set[str] = set()
         ordinary = warnings.showwarning
 
-        def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+        def show(
+            message: Warning | str,
+            category: type[Warning],
+            filename: str,
+            lineno: int,
+            file: TextIO | None = None,
+            line: str | None = None,
+        ) -> None:
             if not issubclass(category, RunnerWarning):
-                ordinary(message, category, *place, **more)
+                ordinary(message, category, filename, lineno, file, line)
             elif str(message) not in seen:
                 seen.add(str(message))
                 self.warn(str(message))

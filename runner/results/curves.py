@@ -1,19 +1,15 @@
 """metrics.jsonl as one curve a metric."""
 
 import io
-import json
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from runner.results.entries import finite
+from runner.store.metrics import MetricsReader, finite
 
-_BLOCK = 2**22
-_WORTH_ARROW = 2**19
-_TAIL = 256
+_ARROW_FROM_BYTES = 2**19  # Below this, importing pyarrow takes longer than it saves.
 
 
 class Curve(NamedTuple):
@@ -33,77 +29,41 @@ class Curve(NamedTuple):
         return Curve(self.steps[kept], self.values[kept])
 
 
-class CurveReader:
-    """Reads what was added since it last looked. Lines that can't be read are counted."""
+class CurveReader(MetricsReader):
+    """Follows a metrics file, and keeps its rows as curves."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._restart()
-
-    def _restart(self) -> None:
+        super().__init__(path)
         self.curves: dict[str, Curve] = {}
-        self.bad_lines = 0
-        self.problem: str | None = None
-        self._offset = 0
-        self._tail = b""
 
-    @property
-    def notes(self) -> list[str]:
-        skipped = f"{self.path} has lines that can't be read; {self.bad_lines:,} skipped."
-        return [note for note in (self.problem, self.bad_lines and skipped) if note]
+    def restart(self) -> None:
+        super().restart()
+        self.curves = {}
 
     def update(self) -> dict[str, Curve]:
-        """Every curve so far, `epoch` among them. A last line without its end is left for later."""
-        parts: dict[str, list[Curve]] = {}
-        try:
-            for block in self._new_blocks():
-                for name, curve in self._parse(block).items():
-                    parts.setdefault(name, []).append(curve)
-        except FileNotFoundError:
-            pass  # A run that has not made a step.
-        except OSError as error:
-            self.problem = f"Can't read {self.path}: {error.strerror}."
-        for name, pieces in parts.items():
-            whole = [self.curves[name], *pieces] if name in self.curves else pieces
-            self.curves[name] = Curve(*map(np.concatenate, zip(*whole, strict=True)))
+        """Every curve so far, `epoch` among them."""
+        added: dict[str, list[Curve]] = {}
+        for block in self.new_blocks():
+            for name, curve in self._curves_in(block).items():
+                added.setdefault(name, []).append(curve)
+        for name, parts in added.items():
+            parts = [self.curves[name], *parts] if name in self.curves else parts
+            self.curves[name] = Curve(*map(np.concatenate, zip(*parts, strict=True)))
         return self.curves
 
-    def _new_blocks(self) -> Iterator[bytes]:
-        with self.path.open("rb") as file:
-            file.seek(self._offset - len(self._tail))
-            if file.read(len(self._tail)) != self._tail:  # A resume has cut it back.
-                self._restart()
-                file.seek(0)
-            while block := file.read(_BLOCK) + file.readline():
-                whole = block[: block.rfind(b"\n") + 1]
-                if whole:
-                    self._offset += len(whole)
-                    self._tail = whole[-_TAIL:]
-                    yield whole
-                if len(whole) < len(block):
-                    return
-
-    def _parse(self, block: bytes) -> dict[str, Curve]:
-        if len(block) >= _WORTH_ARROW:
+    def _curves_in(self, block: bytes) -> dict[str, Curve]:
+        if len(block) >= _ARROW_FROM_BYTES:
             with suppress(ValueError, KeyError, TypeError, NotImplementedError):
-                return _parse_clean(block)
-        points: dict[str, list[tuple[float, float]]] = {}
-        for line in block.splitlines():
-            try:
-                row = json.loads(line)
-                step = finite(row.pop("step"))
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                step = None
-            if step is None:
-                self.bad_lines += bool(line.strip())
-                continue
+                return _parse_with_arrow(block)
+        points: dict[str, list[tuple[float, float | None]]] = {}
+        for step, row in self.rows_in(block):
             for name, value in row.items():
-                if finite(value) is not None:
+                if name != "step" and finite(value) is not None:
                     points.setdefault(name, []).append((step, value))
         return {name: Curve(*np.array(pairs, dtype=float).T) for name, pairs in points.items()}
 
 
-def _parse_clean(block: bytes) -> dict[str, Curve]:
+def _parse_with_arrow(block: bytes) -> dict[str, Curve]:
     """Several times as fast as line by line, but it raises at any flaw."""
     import pyarrow as pa
     import pyarrow.json

@@ -4,12 +4,13 @@ import re
 import secrets
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
+from runner.common.artefacts import Artefact
 from runner.common.files import PARTIAL, read_json, write_json, writing
 from runner.store.owned_folder import OwnedFolder, remove
+from runner.store.records import Result, RunRecord
 
-DONE = ("finished", "early_stopped", "pruned")
+DONE = ("finished", "early_stopped", "pruned")  # TRANSITIONAL: use Status.is_done
 """The statuses of a run that has nothing left to do."""
 
 
@@ -45,20 +46,23 @@ class RunFolder(OwnedFolder):
     def is_run(self) -> bool:
         return self.record.is_file() and self.config.is_file()
 
-    def read_result(self) -> dict[str, Any]:
+    def read_record(self) -> RunRecord:
+        return read_json(self.record, RunRecord)
+
+    def read_result(self) -> Result:
         """result.json, with `dir` where the run is now.
 
         It says "interrupted" from the start, so it is right if the process is killed outright.
         Whether the run is in fact going on is told by `lock.is_held()`.
         """
-        return read_json(self.result) | {"dir": str(self.path)}
+        return Result(read_json(self.result), dir=str(self.path))
 
-    def write_artefact(self, name: str, artefact: dict[str, Any]) -> None:
+    def write_artefact(self, name: str, artefact: Artefact) -> None:
         parts = [re.sub(r"[^\w-]+", "_", part) or "_" for part in name.split("/")]
         path = self.artefacts.joinpath(*parts).with_suffix(".json")
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"name": name} | artefact, durable=False)
+        write_json(path, {"name": name, **artefact}, durable=False)
 
     def _has_begun(self) -> bool:
         return self.is_run
