@@ -70,10 +70,15 @@ def read_text(path: Path) -> str:
     return re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda spaces: " " * len(spaces[0]), text)
 
 
+def parse_yaml(text: str | bytes) -> object:
+    """Raises `yaml.YAMLError`. Bytes must be UTF-8, as in the files that runner writes."""
+    return yaml.load(text, _Loader)
+
+
 def read_yaml(path: Path) -> Tree:
     text = read_text(path)
     try:
-        content = yaml.load(text, _Loader)
+        content = parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_explain(error, text, path)) from None
     except yaml.YAMLError as error:

@@ -2,39 +2,126 @@
 
 from __future__ import annotations
 
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NotRequired, Self, TypeAlias, TypedDict
+
+from runner.common.types import Batch, Data
+from runner.errors import ConfigError, DataError
+
+Description: TypeAlias = dict[str, object]
+"""Plain JSON values, under keys that each kind of preprocessing chooses."""
 
 
 @dataclass
 class Inputs:
     """One batch of new samples to predict."""
 
-    values: Any
+    values: Batch
     """What the model takes: a tensor, or a mapping of keyword arguments."""
-    keys: dict[str, list[Any]]
+    keys: Mapping[str, Sequence[object]]
     """Columns that tell the user which sample a prediction is for, such as `file`."""
 
 
 class Preprocessing(ABC):
-    kind: ClassVar[str]
-    """The name under which it is stored."""
+    """A reader returns one in `Splits.preprocessing`, for eval, predict and export to use.
+
+    A subclass needs only the four abstract methods. It is loaded by its import path.
+    """
+
+    kind: ClassVar[str] = "custom"
+    """What preprocessing.json and an export's description call it."""
+    variable_length: ClassVar[bool] = False
+    """Whether axis 1 of the inputs may have any length, so that an export leaves it free."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         """Plain JSON values, complete enough to repeat the preprocessing without `runner`."""
 
     @classmethod
     @abstractmethod
-    def from_description(cls, description: dict[str, Any]) -> Self: ...
+    def from_description(cls, description: Description) -> Self:
+        """The inverse of `describe`."""
 
     @abstractmethod
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Stream a file of new samples in its own order. It need not have targets."""
 
     @abstractmethod
-    def labelled(self, path: Path) -> Any:
+    def labelled(self, path: Path) -> Data:
         """A data set of all of another file, with targets, encoded as the training data was."""
+
+    @property
+    def target_names(self) -> list[str] | None:
+        """What the data calls its targets, to name the columns of predictions."""
+        return None
+
+    @property
+    def flat_rows(self) -> bool:
+        """Whether a sample is one vector of numbers, so that predict may use large batches."""
+        return False
+
+    def with_options(self, **options: object) -> Self:
+        """A copy that reads another file with these `data.*` settings, such as its encoding."""
+        for name in options:
+            raise ConfigError(f"data.{name} was fixed in training, so it would have no effect.")
+        return self
+
+    def save(self, folder: Path) -> None:
+        """Write what the description can't hold, such as a tokenizer, into a folder of the run."""
+
+    @classmethod
+    def load(cls, description: Description, folder: Path) -> Self:
+        """From what `describe` returned and `save` wrote."""
+        return cls.from_description(description)
+
+    def export(self, model_file: Path) -> Description:
+        """Write any companion files beside an exported model, and return the description."""
+        return self.describe()
+
+
+class StoredPreprocessing(TypedDict):
+    """Its entries in preprocessing.json. `kind` and `settings` are None if the data has none."""
+
+    kind: str | None
+    settings: Description | None
+    _target_: NotRequired[str]
+
+
+def store_preprocessing(preprocessing: Preprocessing | None) -> StoredPreprocessing:
+    if preprocessing is None:
+        return {"kind": None, "settings": None}
+    target = f"{type(preprocessing).__module__}.{type(preprocessing).__qualname__}"
+    return {"kind": preprocessing.kind, "settings": preprocessing.describe(), "_target_": target}
+
+
+def load_preprocessing(stored: StoredPreprocessing, folder: Path) -> Preprocessing | None:
+    """The inverse of `store_preprocessing`. `folder` is the one that `save` was given."""
+    kind, settings = stored["kind"], stored["settings"]
+    if kind is None:
+        return None
+    target = stored.get("_target_") or _TARGETS_OF_FORMAT_1.get(kind)
+    if target is None:
+        raise DataError(f"This runner can't read '{kind}' inputs. Upgrade it.")
+    try:
+        found: type[Preprocessing] = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"preprocessing.json's _target_ is '{target}', but that can't be imported: {error}. "
+            "Its module must be installed or in the working folder."
+        ) from None
+    return found.load(settings or {}, folder)
+
+
+# A migration: runs of format 1 name a built-in class only by its kind. New kinds need no entry.
+_TARGETS_OF_FORMAT_1 = {
+    "arrays": "runner.data.arrays.ArrayPreprocessing",
+    "scaled_arrays": "runner.data.scaling.ScaledArrays",
+    "images": "runner.data.images.ImagePreprocessing",
+    "table": "runner.data.table.TablePreprocessing",
+    "tokens": "runner.data.table.tokens.TokenPreprocessing",
+    "text": "runner.data.text.TextPreprocessing",
+}

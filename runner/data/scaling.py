@@ -36,6 +36,10 @@ class ScaledArrays(Preprocessing):
             x.device
         )
 
+    @property
+    def flat_rows(self) -> bool:
+        return self.arrays.flat_rows
+
     def describe(self) -> dict[str, Any]:
         return self.arrays.describe() | {"mean": self.mean, "std": self.std}
 

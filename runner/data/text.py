@@ -6,7 +6,7 @@ import hashlib
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -65,6 +65,7 @@ def load_text(
 @dataclass
 class TextPreprocessing(Preprocessing):
     kind: ClassVar[str] = "text"
+    variable_length: ClassVar[bool] = True
 
     characters: list[str]
     """A character's id is its place in this list."""
@@ -86,6 +87,12 @@ class TextPreprocessing(Preprocessing):
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> Self:
         return cls(description["characters"], description["context"], description["encoding"])
+
+    def with_options(self, **options: object) -> Self:
+        if options.keys() != {"encoding"}:
+            return super().with_options(**options)
+        encoding = options["encoding"]
+        return replace(self, encoding=None if encoding is None else str(encoding))
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Consecutive windows. A shorter last one is a batch by itself."""

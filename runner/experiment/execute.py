@@ -179,7 +179,7 @@ def _write_start(job: Job, setup: Setup, choices: dict[str, Any], state: State |
             "rows": {name: loader.rows for name, loader in setup.loaders.items()},
         }
         write_json(folder.preprocessing, describe_inputs(setup), durable=False)
-        keep_pretrained(setup, folder)
+        keep_pretrained(setup.config, setup.splits, setup.model, folder)
         folder.split_rows.unlink(missing_ok=True)
         if setup.rows:
             with replacing(folder.split_rows) as partial, partial.open("wb") as file:

@@ -38,6 +38,10 @@ class ArrayPreprocessing(Preprocessing):
         self.dtype = str(dtype).removeprefix("torch.")
         self.task, self.outputs, self.classes = task, outputs, classes
 
+    @property
+    def flat_rows(self) -> bool:
+        return len(self.input_shape) == 1
+
     def describe(self) -> dict[str, Any]:
         return {
             "input_shape": self.input_shape,

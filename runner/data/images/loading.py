@@ -21,12 +21,14 @@ from runner.data.images.preprocessing import ImagePreprocessing, file_names
 from runner.data.images.store import ImageFiles
 from runner.data.splits import SPLITS, Origins, SplitPlan, Splits
 from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.integrations.hf.processors import image_settings, keeps_processor
 
 LARGEST_KEPT_SIDE = 256
 LARGEST_CHOSEN_SIDE = 128
 _SHOWN_CLASSES = 12
 
 
+@keeps_processor
 def load_images(
     path: str | Path,
     *,
@@ -46,8 +48,6 @@ def load_images(
     """What is left as None is as the `pretrained` model had it, or else fits the training split."""
     usual: dict[str, Any] = {"resize": "crop", "crop_fraction": 1.0, "resample": "bilinear"}
     if pretrained:
-        from runner.integrations.hf.processors import image_settings
-
         usual = image_settings(pretrained)
         size = usual["size"] if size is None else size
         channels = usual["channels"] if channels is None else channels
@@ -89,7 +89,7 @@ def load_images(
     _warn_of_copies(files, parts)
 
     normalise = Normalise.fit(decoded.sums[parts["train"]], form.height * form.width, mean, std)
-    preprocessing = ImagePreprocessing(form, normalise, collection.classes)
+    preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
     whole = preprocessing.dataset(decoded.images, labels)
     data = {name: whole.subset(torch.from_numpy(rows)) for name, rows in parts.items()}
     data["train"].augment = augment

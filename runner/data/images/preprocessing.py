@@ -22,6 +22,7 @@ from runner.data.images.pixels import ImageFormat, name_unreadable
 from runner.data.images.store import ImageFiles
 from runner.data.preprocessing import Inputs, Preprocessing
 from runner.errors import DataError
+from runner.integrations.hf.processors import save_image_settings
 
 _ARRAYS = (".npy", ".npz")
 _RESIZE_STEPS = {
@@ -39,6 +40,8 @@ class ImagePreprocessing(Preprocessing):
     form: ImageFormat
     normalise: Normalise
     classes: list[str]
+    pretrained: str | None = None
+    """The Hugging Face model that the settings were taken from."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -65,6 +68,10 @@ class ImagePreprocessing(Preprocessing):
         settings = (description[key] for key in ("channels", "resize", "crop_fraction", "resample"))
         form = ImageFormat(*description["size"], *settings)
         return cls(form, Normalise(description["mean"], description["std"]), description["classes"])
+
+    def save(self, folder: Path) -> None:
+        if self.pretrained:
+            save_image_settings(self.pretrained, folder)
 
     def dataset(self, images: np.ndarray, labels: np.ndarray) -> ArrayData:
         """Over (N, C, H, W) bytes. A read-only map, too large for memory, stays with NumPy."""

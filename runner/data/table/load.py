@@ -15,11 +15,13 @@ from runner.data.table.preprocessing import TablePreprocessing, warn_of
 from runner.data.table.sources import existing_file
 from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
+from runner.integrations.hf.processors import keeps_processor
 
 VERSION = 3
 """Raised whenever the same file and settings would be prepared differently."""
 
 
+@keeps_processor
 def load_table(
     path: str | Path,
     target: Names,

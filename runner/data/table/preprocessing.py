@@ -52,6 +52,14 @@ class TablePreprocessing(Preprocessing):
     def width(self) -> int:
         return sum(encoder.width for encoder in self.encoders)
 
+    @property
+    def target_names(self) -> list[str]:
+        return self.target.names
+
+    @property
+    def flat_rows(self) -> bool:
+        return True
+
     def describe(self) -> dict[str, Any]:
         columns, start = [], 0
         for encoder in self.encoders:
@@ -129,7 +137,7 @@ class TablePreprocessing(Preprocessing):
             for first in range(0, len(frame), step):
                 rows = slice(first, first + step)
                 values = torch.from_numpy(self.encode([column[rows] for column in columns]))
-                labels: dict[str, list[Any]] = {
+                labels: dict[str, Sequence[object]] = {
                     "row": list(range(done + 1, done + 1 + len(values)))
                 }
                 for key, name in keys.items():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,13 +15,14 @@ import torch
 from torch import Tensor
 
 from runner.data.array_data import ArrayData
+from runner.data.preprocessing import Description
 from runner.data.table.arrow import Strings
 from runner.data.table.encoders import TextEncoder
 from runner.data.table.frame import Frame
 from runner.data.table.names import override, show_all
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError
-from runner.integrations.hf.processors import load_tokenizer, longest_input
+from runner.integrations.hf.processors import load_tokenizer, longest_input, save_tokenizer
 
 # A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
 _SEGMENT_SHIFT, _PADDING = 24, -1
@@ -113,6 +116,7 @@ class TokenData(ArrayData):
 @dataclass
 class TokenPreprocessing(TablePreprocessing):
     kind = "tokens"
+    variable_length = True
 
     tokens: Tokens
 
@@ -124,6 +128,10 @@ class TokenPreprocessing(TablePreprocessing):
     @property
     def width(self) -> int:
         return self.tokens.max_length
+
+    @property
+    def flat_rows(self) -> bool:
+        return False
 
     def describe(self) -> dict[str, Any]:
         described = {
@@ -147,6 +155,18 @@ class TokenPreprocessing(TablePreprocessing):
         columns = [column | {"buckets": 0} for column in description["columns"]]
         table = TablePreprocessing.from_description(description | {"columns": columns})
         return cls.around(table, Tokens(description["tokenizer"], description["max_length"]))
+
+    def save(self, folder: Path) -> None:
+        save_tokenizer(self.tokens.source, folder)
+
+    @classmethod
+    def load(cls, description: Description, folder: Path) -> Self:
+        return cls.from_description(description | {"tokenizer": str(folder)})
+
+    def export(self, model_file: Path) -> Description:
+        name = f"{model_file.name}.tokenizer.json"
+        shutil.copyfile(Path(self.tokens.source, "tokenizer.json"), model_file.with_name(name))
+        return self.describe() | {"tokenizer": name}
 
     def encode(self, columns: Sequence[Any], rows: np.ndarray | None = None) -> np.ndarray:
         rows = np.arange(len(columns[0])) if rows is None else rows

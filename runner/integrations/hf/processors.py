@@ -8,12 +8,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from runner.common.kept_files import KeptFiles
 from runner.errors import ConfigError, import_extra
 from runner.integrations.hf.hub import located, reaching
 
 _IMAGE_SETTINGS = "preprocessor_config.json"
 _RESAMPLES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbers.
 _LONGEST_DEFAULT = 512
+
+keeps_processor = KeptFiles(
+    lambda folder, arguments: {"pretrained": str(folder)} if arguments.get("pretrained") else {}
+)
+"""Decorates a reader whose `pretrained` argument is a source."""
 
 
 def load_tokenizer(source: str) -> Any:
@@ -75,15 +81,25 @@ def _sides(size: Any) -> list[int]:
     return [size, size] if isinstance(size, int) else list(size)
 
 
-def save_processor(source: str, folder: Path, images: bool) -> None:
-    """Make `folder` a source that gives the same inputs."""
-    folder.mkdir(exist_ok=True)
-    if images:
-        shutil.copyfile(_file(source, _IMAGE_SETTINGS), folder / _IMAGE_SETTINGS)
-    else:
-        load_tokenizer(source).save_pretrained(folder)
-    if not (folder / "config.json").exists():
-        shutil.copyfile(_file(source, "config.json"), folder / "config.json")
+def save_tokenizer(source: str, folder: Path) -> None:
+    """Make `folder` a source of the same tokenizer."""
+    load_tokenizer(source).save_pretrained(folder)
+    _copy(source, "config.json", folder)
+
+
+def save_image_settings(source: str, folder: Path) -> None:
+    """Make `folder` a source of the same image settings."""
+    _copy(source, _IMAGE_SETTINGS, folder)
+    _copy(source, "config.json", folder)
+
+
+def has_processor(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (_IMAGE_SETTINGS, "tokenizer.json"))
+
+
+def _copy(source: str, file: str, folder: Path) -> None:
+    if not (folder / file).exists():
+        shutil.copyfile(_file(source, file), folder / file)
 
 
 def _settings(source: str, file: str) -> dict[str, Any]:
