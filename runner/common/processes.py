@@ -6,8 +6,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+
+from runner.common.signals import STOP_SIGNALS, release_signals
+from runner.common.signals import signals_held as signals_held  # TRANSITIONAL
 
 CORES_VARIABLE = "RUNNER_CORES"
 """Caps the cores that a run counts as its own. A sweep sets it for each trial."""
@@ -41,24 +42,10 @@ def end_with_parent(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-@contextmanager
-def signals_held() -> Iterator[None]:
-    """A process that is started inside gets no stop signal before it has decided what to do."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def start_loader_worker(parent: int, _worker: int) -> None:
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent still needs its
     # workers to finish the step, and shuts them down afterwards.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    release_signals()
     end_with_parent(parent)
