@@ -163,13 +163,11 @@ def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any
 def _values(key: str, current: Any) -> list[str]:
     """A setting's choices, or else the value that it has."""
     from runner.common.trees import lookup
-    from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
+    from runner.config.schema import TYPES
+    from runner.config.value_types import choices
     from runner.display.listing import setting_text
 
     if isinstance(current, bool):
         return ["true", "false"]
-    rule = lookup(SETTINGS | {"hooks": BUILT_IN_HOOKS}, key, None)
     text = "" if current is None else setting_text(current)
-    return list(getattr(getattr(rule, "rule", rule), "options", ())) or (
-        [text] if _PLAIN.fullmatch(text) else []
-    )
+    return list(choices(lookup(TYPES, key))) or ([text] if _PLAIN.fullmatch(text) else [])

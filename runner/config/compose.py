@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,19 @@ def compose(
 
 
 class Composer:
-    """Reads each file once, however many configs it composes."""
+    """Composes configs. All of them see the same files and time, however late they are composed.
+
+    Args:
+        config_dir: A folder to search before ./conf and the built-in one.
+        config_name: The main file, in place of config.yaml.
+        now: The time that `${now:...}` gives. By default the present.
+    """
 
     def __init__(
-        self, config_dir: str | Path | None = None, config_name: str | None = None
+        self,
+        config_dir: str | Path | None = None,
+        config_name: str | None = None,
+        now: datetime | None = None,
     ) -> None:
         folders = [] if config_dir is None else [Path(config_dir).expanduser()]
         if folders and not folders[0].is_dir():
@@ -55,12 +65,24 @@ class Composer:
                     f"{did_you_mean(config_name, names)}"
                 )
         self.sources = Sources(folders, primary)
-        self._now = datetime.now()
+        self._now = now or datetime.now()
+        self._merged: dict[tuple[str, ...], Config] = {}
 
     def compose(self, words: Sequence[str] = ()) -> Config:
         """A checked config. Overrides with several values are refused."""
-        choosing, setting = self._sort(parse_overrides(words))
+        return self.compose_parsed(parse_overrides(words), words)
+
+    def compose_parsed(self, overrides: Sequence[Override], words: Sequence[str]) -> Config:
+        """As `compose`, for overrides that are parsed already. The run records `words`."""
+        choosing, setting = self._sort(overrides)
         return self._finish(self._from_files(choosing), setting, list(map(str, words)))
+
+    def unchecked_section(self, name: str, overrides: Sequence[Override]) -> Tree:
+        """One top-level section as composed, when the rest of the config may be incomplete."""
+        choosing, setting = self._sort(overrides)
+        tree = self._from_files(choosing).tree
+        layers.lay_overrides(tree, [o for o in setting if is_within(o.key, name)])
+        return section if isinstance(section := tree[name], dict) else {}
 
     def revise(self, config: Config, words: Sequence[str]) -> Config:
         """A stored config with overrides on top. Choosing an option replaces that section only."""
@@ -77,7 +99,7 @@ class Composer:
             tree[group], choices[group] = chosen, fresh.choices.get(group)
         return self._finish(Config(tree, choices), setting, config.overrides)
 
-    def _sort(self, overrides: list[Override]) -> tuple[list[Override], list[Override]]:
+    def _sort(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """Those that choose an option of a group, and those that set a value."""
         refuse_sweeps([o for o in overrides if not is_within(o.key, "sweep.params")])
         choosing = [
@@ -114,6 +136,13 @@ class Composer:
         return finished
 
     def _from_files(self, choosing: list[Override]) -> Config:
+        key = tuple(map(str, choosing))
+        if key not in self._merged:
+            self._merged[key] = self._merge_files(choosing)
+        merged = self._merged[key]
+        return replace(merged, tree=copy.deepcopy(merged.tree))
+
+    def _merge_files(self, choosing: list[Override]) -> Config:
         defaults = self._defaults_list(choosing)
         entries = list(defaults.defaults)
         primary = self.sources.file(PRIMARY)

@@ -114,7 +114,7 @@ def _delete(tree: Tree, path: KeyPath, override: Override) -> None:
     if override.text is not None and override.value != current:
         raise ConfigError(f"Can't delete {override.key}={override.text}: its value is {current}.")
     parent = lookup(tree, path[:-1])
-    if lookup(schema.SETTINGS | {"hooks": schema.BUILT_IN_HOOKS}, path) is not ABSENT:
+    if lookup(schema.TYPES, path) is not ABSENT:
         parent[path[-1]] = None
     else:
         del parent[int(path[-1]) if isinstance(parent, list) else path[-1]]

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import re
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
+from runner.config.settings import Settings
 from runner.config.validate import validate
 from runner.errors import ConfigError, closest
 
@@ -26,17 +28,18 @@ class Config:
     overrides: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
     """The user's file that set a key, for error messages."""
-    prepared: Any = field(default=None, compare=False, repr=False)
+    prepared: Any = field(default=None, compare=False, repr=False)  # TRANSITIONAL
     """What `data` builds, where a sweep has built it once for all its trials."""
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> Any:  # TRANSITIONAL: use `settings`.
         """A resolved value or section, by its dotted key. Treat it as read-only."""
         return lookup(self.values, key, None)
 
     def changed(self, values: dict[str, Any]) -> Config:
         tree = copy.deepcopy(self.tree)
         for key, value in values.items():
-            assign(tree, tuple(key.split(".")), value)
+            plain = value.value if isinstance(value, Enum) else value
+            assign(tree, tuple(key.split(".")), plain)
         return replace(self, tree=tree)
 
     def with_facts(self, **facts: Any) -> Config:
@@ -47,20 +50,28 @@ class Config:
         found = leaves(self.tree, in_lists=True)
         return {path: value for path, value in found if isinstance(value, str) and "${" in value}
 
-    @cached_property
+    @property
+    def settings(self) -> Settings:
+        """The values, typed. Treat the nodes in it as read-only."""
+        return self._validated[1]
+
+    @property
     def values(self) -> Tree:
         """Plain values. One that needs a fact is None until that fact is known."""
+        return self._validated[0]
+
+    @cached_property
+    def _validated(self) -> tuple[Tree, Settings]:
         values = copy.deepcopy(self.tree)
         for path in self.expressions:
             assign(values, path, None if path in self.waiting else self._resolve(path))
         read = {target[0] for path in self.expressions for target in self._targets(path)}
-        validate(values, self.origins, {dotted(path) for path in self.waiting}, read)
-        return values
+        return values, validate(values, self.origins, set(map(dotted, self.waiting)), read)
 
     @cached_property
     def waiting(self) -> set[KeyPath]:
         """The keys that can't be resolved before the data is read."""
-        unknown = [("facts", name) for name, fact in self.tree["facts"].items() if fact is None]
+        unknown = [path for path, fact in leaves(self.tree["facts"], ("facts",)) if fact is None]
         return self._dependents(unknown)
 
     @cached_property

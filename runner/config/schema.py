@@ -1,20 +1,10 @@
-"""The keys that runner itself reads. What stands under a `_target_` is up to its constructor."""
+"""The config's keys by name, for checks, suggestions and shell completion."""
 
-from typing import Any
+from typing import Annotated, Literal
 
-from runner.common.trees import flatten
-from runner.config.rules import (
-    anything,
-    auto_or,
-    flag,
-    mapping,
-    number,
-    one_of,
-    optional,
-    text,
-    texts,
-    whole,
-)
+from runner.common.trees import Tree, flatten
+from runner.config import settings
+from runner.config.value_types import NonNegative, any_case
 from runner.errors import closest
 
 OBJECTS = ("model", "data", "task", "optimizer", "scheduler", "launcher")
@@ -23,83 +13,36 @@ COLLECTIONS = ("evaluators", "hooks", "loggers")
 """Groups that map names to objects."""
 GROUPS = (*OBJECTS, *COLLECTIONS, "experiment")
 
-_UNITS = ("epoch", "step", "minute", "never")
-SCHEDULE = {
-    "every": number(above=0),
-    "unit": one_of(*_UNITS, aliases={f"{unit}s": unit for unit in _UNITS}),
-    "start": optional(number(0)),
-}
-BUILT_IN_HOOKS: dict[str, Any] = {
-    "evaluate": SCHEDULE,
-    "log": SCHEDULE,
-    "checkpoint": SCHEDULE | {"keep": optional(whole(1))},
-    "early_stop": {
-        "patience": optional(whole(0)),
-        "min_delta": number(0),
-        "baseline": optional(number()),
-    },
-    "summary": {"depth": whole(0)},
-    "worst": {"rows": whole(1)},
-}
-_PRECISIONS = {"32": "fp32", "float32": "fp32", "32-true": "fp32", "16": "fp16"}
-_PRECISIONS |= {"float16": "fp16", "16-mixed": "fp16", "bfloat16": "bf16", "bf16-mixed": "bf16"}
-FACTS = ("task", "input_shape", "features", "outputs", "target_mean", "target_std", "total_steps")
 
-SETTINGS: dict[str, Any] = {
-    "seed": whole(0),
-    "run": {"dir": optional(text), "name": optional(text)},
-    "init_from": optional(text),
-    "init_strict": flag,
-    "freeze": texts,
-    "split": {
-        "val": number(0, below=1),
-        "test": number(0, below=1),
-        "seed": whole(0),
-        "folds": whole(1),
-        "fold": whole(0),
-    },
-    "loader": {
-        "batch_size": whole(1),
-        "eval_batch_size": optional(whole(1)),
-        "shuffle": flag,
-        "drop_last": flag,
-        "workers": whole(0),
-        "collate": anything,
-    },
-    "trainer": {
-        "epochs": optional(whole(1)),
-        "steps": optional(whole(1)),
-        "accumulate": whole(1),
-        "clip_norm": optional(number(above=0)),
-        "device": text,
-        "threads": auto_or(whole(1)),
-        "precision": one_of("fp32", "bf16", "fp16", aliases=_PRECISIONS),
-        "tf32": flag,
-        "channels_last": auto_or(flag),
-        "compile": flag,
-        "devices": whole(1),
-        "strategy": one_of("ddp", "fsdp"),
-        "profile": flag,
-    },
-    "monitor": {"metric": text, "mode": one_of("auto", "min", "max")},
-    "sweep": {
-        "dir": optional(text),
-        "sampler": one_of("grid", "random", "tpe"),
-        "trials": optional(whole(1)),
-        "minutes": optional(number(above=0)),
-        "seed": whole(0),
-        "pruner": optional(one_of("asha", "median")),
-        "grace": whole(1),
-        "seeds": whole(1),
-        "folds": whole(1),
-        "jobs": auto_or(whole(1)),
-        "fail_fast": flag,
-        "params": mapping,
-        "paired": anything,
-        "exclude": anything,
-    },
-    "facts": dict.fromkeys(FACTS, anything),
+def _types_of(section: type[settings.Section]) -> Tree:
+    """The type of each key, nested as the keys are."""
+    kinds = {name: field.rebuild_annotation() for name, field in section.model_fields.items()}
+    return {
+        name: _types_of(kind) if isinstance(kind, type(section)) else kind
+        for name, kind in kinds.items()
+        if section is not settings.Settings or name not in GROUPS
+    }
+
+
+HOOK_SECTIONS: dict[str, type[settings.Section]] = {
+    "evaluate": settings.ScheduleSettings,
+    "log": settings.ScheduleSettings,
+    "checkpoint": settings.CheckpointSettings,
+    "early_stop": settings.EarlyStopSettings,
+    "summary": settings.SummarySettings,
+    "worst": settings.WorstSettings,
 }
+SETTINGS = _types_of(settings.Settings)
+SCHEDULE = _types_of(settings.ScheduleSettings)
+FACTS = tuple(settings.Facts.model_fields)
+TYPES = SETTINGS | {"hooks": {name: _types_of(kind) for name, kind in HOOK_SECTIONS.items()}}
+"""The type of every key that stands under no `_target_`."""
+NODE_TYPES: dict[str, Tree] = {
+    "optimizer": {"lr": NonNegative},
+    "scheduler": {"unit": Annotated[Literal["step", "epoch"], any_case()]},
+    "hooks": SCHEDULE,
+}
+"""By group, the keys beside a `_target_` that runner reads too."""
 
 # What other tools call a setting.
 _SYNONYMS = {
@@ -128,7 +71,7 @@ _SYNONYMS = {
 
 def suggest_key(key: str, more: tuple[str, ...] = (), cutoff: float = 0.8) -> str | None:
     """The key that was probably meant: misspelt, in the wrong section, or another tool's name."""
-    known = [*flatten(SETTINGS), *flatten({"hooks": BUILT_IN_HOOKS}), *SETTINGS, *GROUPS, *more]
+    known = [*flatten(TYPES), *SETTINGS, *GROUPS, *more]
     known = [name for name in known if not name.startswith("facts")]
     by_last_part = {name.rpartition(".")[2]: name for name in reversed(known)} | _SYNONYMS
     last = key.rpartition(".")[2]

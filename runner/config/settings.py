@@ -1,0 +1,173 @@
+"""The keys that runner itself reads, typed. conf/config.yaml has their defaults and meanings."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, SkipValidation
+
+from runner.common.targets import Targets
+from runner.config.value_types import (
+    Accepts,
+    Auto,
+    Flag,
+    NonNegative,
+    Number,
+    Positive,
+    Share,
+    Text,
+    Texts,
+    Whole0,
+    Whole1,
+    any_case,
+)
+
+Node = dict[str, object]
+"""A section with a `_target_`. Its other keys are up to that constructor."""
+
+Unit = Literal["epoch", "step", "minute", "never"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+_PLURALS = {"epochs": "epoch", "steps": "step", "minutes": "minute", "nevers": "never"}
+_PRECISIONS = {"32": "fp32", "float32": "fp32", "32-true": "fp32", "16": "fp16"}
+_PRECISIONS |= {"float16": "fp16", "16-mixed": "fp16", "bfloat16": "bf16", "bf16-mixed": "bf16"}
+_MAPPING = Accepts(lambda value: {} if value is None else value, "a mapping of names to values")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class RunSettings(Section):
+    dir: Text | None
+    name: Text | None
+
+
+class SplitSettings(Section):
+    val: Share
+    test: Share
+    seed: Whole0
+    folds: Whole1
+    fold: Whole0
+
+
+class LoaderSettings(Section):
+    batch_size: Whole1
+    eval_batch_size: Whole1 | None
+    shuffle: Flag
+    drop_last: Flag
+    workers: Whole0
+    collate: object
+    """A function's dotted name, a Node or None. It is checked when it is built."""
+
+
+class TrainerSettings(Section):
+    epochs: Whole1 | None
+    steps: Whole1 | None
+    accumulate: Whole1
+    clip_norm: Positive | None
+    device: Text
+    threads: Whole1 | Auto
+    precision: Annotated[Precision, any_case(_PRECISIONS)]
+    tf32: Flag
+    channels_last: Flag | Auto
+    compile: Flag
+    devices: Whole1
+    strategy: Annotated[Literal["ddp", "fsdp"], any_case()]
+    profile: Flag
+
+
+class MonitorSettings(Section):
+    metric: Text
+    mode: Annotated[Literal["auto", "min", "max"], any_case()]
+
+
+class SweepSettings(Section):
+    dir: Text | None
+    sampler: Annotated[Literal["grid", "random", "tpe"], any_case()]
+    trials: Whole1 | None
+    minutes: Positive | None
+    seed: Whole0
+    pruner: Annotated[Literal["asha", "median"], any_case()] | None
+    grace: Whole1
+    seeds: Whole1
+    folds: Whole1
+    jobs: Whole1 | Auto
+    fail_fast: Flag
+    params: Annotated[dict[str, object], _MAPPING]
+    paired: object
+    exclude: object
+
+
+class Facts(Section):
+    """What runner learns from the data. Each is None until then, or if the data doesn't tell."""
+
+    task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
+    """Plain text only for a kind that a user's task has made up."""
+    input_shape: SkipValidation[list[int] | None]
+    features: SkipValidation[int | None]
+    outputs: SkipValidation[int | None]
+    target_mean: SkipValidation[list[float] | None]
+    target_std: SkipValidation[list[float] | None]
+    total_steps: SkipValidation[int | None]
+
+
+class ScheduleSettings(Section):
+    every: Positive
+    unit: Annotated[Unit, any_case(_PLURALS)]
+    start: NonNegative | None
+
+
+class CheckpointSettings(ScheduleSettings):
+    keep: Whole1 | None
+
+
+class EarlyStopSettings(Section):
+    patience: Whole0 | None
+    min_delta: NonNegative
+    baseline: Number | None
+
+
+class SummarySettings(Section):
+    depth: Whole0
+
+
+class WorstSettings(Section):
+    rows: Whole1
+
+
+class HookSettings(Section):
+    """A built-in hook's section is None when the hook is off, or replaced by a `_target_`."""
+
+    ordered: dict[str, Section | Node | None]
+    """Every hook by name, in the order in which they run. None for one that is off."""
+    evaluate: ScheduleSettings | None = None
+    log: ScheduleSettings | None = None
+    checkpoint: CheckpointSettings | None = None
+    early_stop: EarlyStopSettings | None = None
+    summary: SummarySettings | None = None
+    worst: WorstSettings | None = None
+
+
+class Settings(Section):
+    """A whole config. A value that refers to a fact is None until that fact is known."""
+
+    seed: Whole0
+    run: RunSettings
+    init_from: Text | None
+    init_strict: Flag
+    freeze: Texts
+    split: SplitSettings
+    loader: LoaderSettings
+    trainer: TrainerSettings
+    monitor: MonitorSettings
+    sweep: SweepSettings
+    facts: Facts
+
+    model: SkipValidation[Node]
+    data: SkipValidation[Node]
+    task: SkipValidation[Node]
+    optimizer: SkipValidation[Node]
+    scheduler: SkipValidation[Node | None]
+    launcher: SkipValidation[Node | None]
+    evaluators: SkipValidation[dict[str, Node | None]]
+    loggers: SkipValidation[dict[str, Node | None]]
+    hooks: InstanceOf[HookSettings]
