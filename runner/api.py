@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.common.failures import explain
 from runner.config import Composer, compose
 from runner.display.output import Output
 from runner.experiment import lifecycle
@@ -89,8 +88,8 @@ def _run(work: Callable[[Output], Result], quiet: bool) -> Result:
         result = work(output)
         if result.exception is None:
             return result
-        if result["error"]:
-            output.error(explain(result.exception))
+        if result.error:
+            output.error(result.exception)
         raise result.exception
     finally:
         output.close_log()

@@ -2,19 +2,26 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.common.processes import CORES_VARIABLE
+from runner.common.types import Batch
 from runner.errors import ConfigError
 
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Below this many multiply-accumulates a batch, waking a second thread costs more than it saves.
 _WORK_FOR_THREADS = 4_000_000
 _MOST_THREADS = 16
+_REUSE_WEIGHTS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+"""Layers that apply each weight at many positions."""
 
 
 def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> torch.device:
@@ -59,14 +66,14 @@ def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked) > 0:
         return int(asked)
     work = rows * sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-    if any(isinstance(m, nn.modules.conv._ConvNd | nn.RNNBase) for m in model.modules()):
-        work *= max(1, features // 16)  # These use each weight at many positions.
+    if any(isinstance(module, _REUSE_WEIGHTS) for module in model.modules()):
+        work *= max(1, features // 16)
     if work < _WORK_FOR_THREADS:
         return 1
     return max(1, min(usable_cores() // processes, _MOST_THREADS))
 
 
-def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
+def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
     if isinstance(batch, Tensor):
         return change(batch)
     if isinstance(batch, Mapping):
@@ -77,7 +84,7 @@ def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
     return batch
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Batch, device: torch.device) -> Batch:
     if device.type == "cpu":
         return batch
     if hasattr(batch, "to"):
@@ -85,38 +92,6 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(batch, lambda tensor: tensor.to(device))
 
 
-def delivered(pieces: Iterator[tuple[Any, int]], device: torch.device) -> Iterator[tuple[Any, int]]:
-    """The same (batch, rows) pairs on the device."""
-    if device.type == "cpu":
-        return pieces
-    if device.type == "cuda":
-        return _overlapped(pieces, device)
-    return ((to_device(batch, device), rows) for batch, rows in pieces)
-
-
-def _overlapped(
-    pieces: Iterator[tuple[Any, int]], device: torch.device
-) -> Iterator[tuple[Any, int]]:
-    """Copy from pinned memory on a side stream, while the device still works on the last step."""
-    copying = torch.cuda.Stream(device)
-
-    def send(tensor: Tensor) -> Tensor:
-        if tensor.is_cuda or tensor.layout != torch.strided:
-            return tensor.to(device)
-        with torch.cuda.stream(copying):
-            sent = tensor.pin_memory().to(device, non_blocking=True)
-        sent.record_stream(torch.cuda.current_stream(device))
-        return sent
-
-    for batch, rows in pieces:
-        plain = isinstance(batch, Tensor | Mapping | list | tuple)
-        sent = map_tensors(batch, send) if plain else to_device(batch, device)
-        torch.cuda.current_stream(device).wait_stream(copying)
-        yield sent, rows
-
-
-def fits_on(device: torch.device, nbytes: int) -> bool:
-    """Whether data of this size can live on the device and leave most of it to the model."""
-    if device.type == "cuda":
-        return nbytes < torch.cuda.mem_get_info(device)[0] // 4
-    return nbytes < 2**28
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    dtype = PRECISIONS[precision]
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)

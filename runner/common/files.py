@@ -22,10 +22,10 @@ class NewerFormatError(UserError):
     """A file was written by a later version of runner."""
 
 
-def check_format(found: int | str, path: Path) -> None:
-    if int(found) > FORMAT:
+def check_format(found: int | str, path: Path, newest: int = FORMAT) -> None:
+    if int(found) > newest:
         raise NewerFormatError(
-            f"{path} has format {found}, from a newer runner; this one reads up to {FORMAT}.\n"
+            f"{path} has format {found}, from a newer runner; this one reads up to {newest}.\n"
             "Upgrade with: pip install --upgrade runner-ml"
         )
 

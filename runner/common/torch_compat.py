@@ -62,7 +62,7 @@ def fused_kernels() -> FusedKernels | None:
         torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, has_step_hooks
     )
     # Not by the constructor, which would import torch._dynamo.
-    bare = object.__new__(type("Bare", (Optimizer,), {}))
+    bare: Optimizer = object.__new__(type("Bare", (Optimizer,), {}))
     bare.__setstate__({"defaults": {}})
     has_step_hooks(bare)
     with_step_wrapper(lambda _: None)
@@ -70,7 +70,7 @@ def fused_kernels() -> FusedKernels | None:
     weights = [_floats(1), _floats(1), _floats(1)]
     shared = {"lr": 0.5, "weight_decay": 0.5, "maximize": False}
     for weight, adam in zip(weights, (kernels.adam, kernels.adamw), strict=False):
-        moments = [_floats(0)], [_floats(0)], [], [_floats(1)[0]]
+        moments: list[list[Tensor]] = [[_floats(0)], [_floats(0)], [], [_floats(1)[0]]]
         adam([weight], [_floats(2)], *moments, beta1=0.5, beta2=0.9, eps=2, amsgrad=False, **shared)
     plain = {"momentum": 0.5, "dampening": 0, "nesterov": False, "is_first_step": False}
     kernels.sgd(weights[2:], [_floats(2)], [_floats(1)], **plain, **shared)

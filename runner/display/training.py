@@ -1,19 +1,27 @@
 """What is shown while a model trains."""
 
+from __future__ import annotations
+
 import math
 import time
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
+from runner.common.artefacts import Artefact
+from runner.common.status import Status
 from runner.display.artefacts import render_artefact
 from runner.display.graph import render_graph
 from runner.display.output import Output
 from runner.display.text import duration, number, printable
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
+
+if TYPE_CHECKING:
+    from rich.live import Live
 
 _SECONDS_BETWEEN_LINES = 10
 _NARROWEST = {"epoch": 5, "step": 7}
@@ -27,28 +35,30 @@ class TrainingDisplay(Hook):
 
     def __init__(self, output: Output) -> None:
         self.output = output
-        self._live: Any = None
+        self._live: Live | None = None
         self._columns: dict[str, int] = {}
-        self._artefacts: dict[str, dict[str, Any]] = {}
+        self._artefacts: dict[str, Artefact] = {}
+        self._began = self._last_line = time.monotonic()
+        self._first_step = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
-        self._trainer = trainer
         self._began = self._last_line = time.monotonic()
         self._first_step = trainer.counter.step
         if self.output.is_live:
             from rich.live import Live
 
-            self._live = Live(get_renderable=self._bar, console=self.output.console, transient=True)
+            bar = partial(self._bar, trainer)
+            self._live = Live(get_renderable=bar, console=self.output.console, transient=True)
             self._live.start()
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._live is not None:
             self._live.stop()
-        if trainer.status != "failed":
+        if trainer.status is not Status.FAILED:
             for name, artefact in self._artefacts.items():
                 self.output.show(render_artefact(name, artefact))
 
-    def on_artefact(self, trainer: Trainer, name: str, artefact: dict[str, Any]) -> None:
+    def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         if artefact.get("kind") == "graph":
             self.output.show(render_graph(artefact["graph"], artefact["depth"]))
         elif not artefact.get("quiet"):
@@ -87,30 +97,30 @@ class TrainingDisplay(Hook):
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
         if self._live is None and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            self.output.line(f"{self._position()}, {', '.join(self._figures())}")
+            self.output.line(f"{self._position(trainer)}, {', '.join(self._figures(trainer))}")
 
-    def _position(self) -> str:
-        counter = self._trainer.counter
+    def _position(self, trainer: Trainer) -> str:
+        counter = trainer.counter
         total = counter.total_steps
         return f"step {counter.step:,}" + (f"/{total:,}" if total else "")
 
-    def _figures(self) -> list[str]:
-        counter = self._trainer.counter
+    def _figures(self, trainer: Trainer) -> list[str]:
+        counter = trainer.counter
         rate = (counter.step - self._first_step) / max(1e-9, time.monotonic() - self._began)
-        figures = [f"loss {number(self._trainer.meter.latest)}"]
+        figures = [f"loss {number(trainer.step.meter.latest)}"]
         figures.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2f} steps/s")
-        if self._trainer.signal:
+        if trainer.signal:
             return [*figures[:1], "stopping; Ctrl-C again leaves at once"]
         if counter.total_steps and rate:
             figures.append(f"{duration(max(0, counter.total_steps - counter.step) / rate)} left")
         return figures
 
-    def _bar(self) -> RenderableType:
+    def _bar(self, trainer: Trainer) -> RenderableType:
         from rich.progress_bar import ProgressBar
         from rich.table import Table
 
-        counter = self._trainer.counter
-        left, right = self._position(), "  ".join(self._figures())
+        counter = trainer.counter
+        left, right = self._position(trainer), "  ".join(self._figures(trainer))
         width = max(4, min(60, self.output.console.width - len(left) - len(right) - 4))
         bar = ProgressBar(1.0 if counter.total_steps else None, counter.fraction, width)
         grid = Table.grid(padding=(0, 2))

@@ -1,28 +1,30 @@
-"""Several processes that each hold the whole model."""
+"""The calls that all of a run's processes make together."""
 
 import io
 import os
 import re
 import socket
-import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from runner.common.torch_compat import broadcast_all
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError
 
 T = TypeVar("T")
 _MOST_VALUES = 6
-_BUCKET_BYTES = 2**25
 _BROKEN_LINK = re.compile(r"gloo[/\\]transport|Connection (closed|reset) by peer")
+_SAME_CALLS = (
+    "A hook that calls trainer.evaluate, trainer.state_dict or trainer.ranks must do so in every "
+    "process, and the data must be the same in each."
+)
 
 
 class OutOfStepError(ConfigError):
@@ -43,19 +45,23 @@ def start_group(store: dist.Store, rank: int, size: int) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
-class Group(Ranks):
-    """Decisions and Python values go over gloo groups of their own, so they read no device."""
+class Channels:
+    """Process groups on the CPU, so that decisions and Python values never wait for a device.
+
+    Args:
+        local_rank: Which of the machine's devices is this process's.
+    """
 
     def __init__(self, local_rank: int) -> None:
-        self.rank, self.size, self.local_rank = dist.get_rank(), dist.get_world_size(), local_rank
-        self._groups: list[Any] = []
-        self._control = self._new_group()
-        self._patient = self._new_group(timedelta(days=1))
+        self.local_rank = local_rank
+        self._groups: list[dist.ProcessGroup] = []
+        self.control = self.open()
+        self.patient = self.open(timedelta(days=1))
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        places = self.gather((socket.gethostname(), cores))
-        self.local_size = places.count(places[self.rank])
+        places = all_gather((socket.gethostname(), cores), self.control)
+        self.local_size = places.count(places[dist.get_rank()])
 
-    def _new_group(self, timeout: timedelta = timedelta(minutes=30)) -> Any:
+    def open(self, timeout: timedelta = timedelta(minutes=30)) -> dist.ProcessGroup:
         self._groups.append(dist.new_group(backend="gloo", timeout=timeout))
         return self._groups[-1]
 
@@ -65,128 +71,76 @@ class Group(Ranks):
 
     @property
     def store(self) -> dist.Store:
-        """It stays within reach when a process has broken the group by leaving."""
-        return self._control.get_group_store()
+        """It can still be reached when a process has broken the groups by leaving."""
+        return self.control.get_group_store()
 
-    def meet(self, purpose: str, *values: float, advice: str = "") -> tuple[float, ...]:
-        """The largest values. Messages have one size, so a mismatch is an error, not a hang."""
+
+def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
+    # Through torch.save, as a plain pickle would put each tensor on its sender's GPU.
+    torch.save(value, packed := io.BytesIO())
+    parts = [b""] * group.size()
+    dist.all_gather_object(parts, packed.getvalue(), group)
+    return [cast(T, torch.load(io.BytesIO(part), "cpu", weights_only=False)) for part in parts]
+
+
+class Group(Ranks):
+    """Several processes, before it is known how they will share the model."""
+
+    def __init__(self, channels: Channels) -> None:
+        self.channels = channels
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank, self.local_size = channels.local_rank, channels.local_size
+
+    def checked_barrier(
+        self, purpose: str, *values: float, advice: str = _SAME_CALLS
+    ) -> tuple[float, ...]:
+        """Raises unless all have come for the same `purpose`. Returns the largest of each value.
+
+        Every such message has one size, so a mismatch is an error instead of a hang.
+        """
         mark = zlib.crc32(purpose.encode())
         padding = [0] * (_MOST_VALUES - len(values))
         message = torch.tensor([mark, -mark, *values, *padding], dtype=torch.float64, device="cpu")
-        dist.all_reduce(message, dist.ReduceOp.MAX, self._control)
+        dist.all_reduce(message, dist.ReduceOp.MAX, self.channels.control)
         highest, lowest, *largest = message.tolist()
         if highest != -lowest:
-            raise OutOfStepError(
-                "The processes are out of step. "
-                + (
-                    advice
-                    or "A hook that calls trainer.evaluate, trainer.state_dict or trainer.ranks "
-                    "must do so in every process, and the data must be the same in each."
-                )
-            )
+            raise OutOfStepError(f"The processes are out of step. {advice}")
         return tuple(largest[: len(values)])
 
-    def largest(self, *values: float) -> tuple[float, ...]:
-        return self.meet(f"largest of {len(values)}", *values)
+    def all_reduce_max(self, *values: float) -> tuple[float, ...]:
+        return self.checked_barrier(f"max of {len(values)}", *values)
 
     def gather(self, value: T) -> list[T]:
-        self.meet("gather")
-        return self._gather(value, self._control)
+        self.checked_barrier("gather")
+        return all_gather(value, self.channels.control)
 
-    def _gather(self, value: T, group: Any) -> list[T]:
-        # Through torch.save, as a plain pickle would put each tensor on its sender's GPU.
-        torch.save(value, packed := io.BytesIO())
-        parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, packed.getvalue(), group)
-        return [torch.load(io.BytesIO(part), "cpu", weights_only=False) for part in parts]
-
-    def add(self, values: Tensor) -> Tensor:
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)
         return values
 
-    def wait_for_all(self) -> None:
-        dist.all_reduce(torch.zeros(1, device="cpu"), group=self._patient)
+    def barrier(self) -> None:
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=self.channels.patient)
 
     @contextmanager
-    def main_goes_first(self) -> Iterator[None]:
+    def main_first(self) -> Iterator[None]:
         if not self.is_main:
-            self.wait_for_all()
+            self.barrier()
         yield
         if self.is_main:
-            self.wait_for_all()
-        self.wait_for_all()
+            self.barrier()
+        self.barrier()
 
-    def share_buffers(self, model: nn.Module) -> None:
-        self.meet("buffers")
-        self._broadcast_buffers(model)
-
-    def _broadcast_buffers(self, model: nn.Module) -> None:
-        if buffers := list(model.buffers()):
-            everyone: Any = dist.group.WORLD
-            dist._broadcast_coalesced(everyone, buffers, _BUCKET_BYTES, 0)
+    def broadcast_buffers(self, model: nn.Module) -> None:
+        self.checked_barrier("buffers")
+        broadcast_all(list(model.buffers()))
 
 
-class Around(nn.Module):
-    """A task may use any method or weight of the model, so torch wraps the task's whole call."""
+class TaskWrapper(nn.Module):
+    """What DDP or FSDP wraps: a task's whole call, as it may use any part of the model."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], Any]) -> Any:
+    def forward(self, work: Callable[[], T]) -> T:
         return work()
-
-
-def fit_through(wrapper: nn.Module, fit: Callable[..., Any], *arguments: Any) -> Any:
-    """The wrapper sees only the loss, which is all that the backward pass starts from."""
-    results = []
-
-    def loss() -> Tensor:
-        results.append(fit(*arguments))
-        return results[0].loss
-
-    results[0].loss = wrapper(loss)
-    return results[0]
-
-
-class Replicated(Group):
-    """DistributedDataParallel.
-
-    Each step starts from the first process's buffers, so neither evaluating nor resuming, which
-    also hand those round, changes a result.
-    """
-
-    def __init__(self, group: Group) -> None:
-        vars(self).update(vars(group))
-        _spend_warning()
-
-    def synchronised(self, model: nn.Module, fit: Callable[..., T]) -> Callable[..., T]:
-        self._model, self._weights = model, list(model.parameters())
-        self._trainable: list[bool] = []
-        return lambda *arguments: fit_through(self._wrapper, fit, *arguments)
-
-    def batch_of_step(self, number: int, batches: int) -> AbstractContextManager[Any]:
-        trainable = [weight.requires_grad for weight in self._weights]
-        if number == 1 and trainable != self._trainable:  # A hook may thaw a layer at any time.
-            self._trainable = trainable
-            # Looking for unused parameters also stops DDP from regrouping its buckets after the
-            # first step, which would give a resumed run another order of sums.
-            self._wrapper = DistributedDataParallel(
-                Around(self._model), find_unused_parameters=True
-            )
-        return self._wrapper.no_sync() if number < batches else nullcontext()
-
-
-def _spend_warning() -> None:
-    """Once in a process, DDP's C++ code advises dropping a flag that users can't, and must not."""
-    layer = nn.PReLU(device="cpu")
-    sys.stderr.flush()
-    errors = os.dup(2)
-    try:
-        wrapped = DistributedDataParallel(layer, find_unused_parameters=True)
-        with open(os.devnull, "w") as nowhere, torch.enable_grad():  # noqa: PTH123
-            os.dup2(nowhere.fileno(), 2)
-            wrapped(torch.ones(1, device="cpu"))
-    finally:
-        os.dup2(errors, 2)
-        os.close(errors)

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
-from runner.distributed.collectives import Around, Group, fit_through
+from runner.common.torch_compat import broadcast_all
+from runner.common.types import StateDict
+from runner.distributed.collectives import Channels, Group, TaskWrapper, all_gather
 from runner.errors import ConfigError
 
 T = TypeVar("T")
@@ -25,20 +27,20 @@ _SAME_BLOCKS = (
 
 
 class Sharded(Group):
-    """FSDP2. Large blocks are made whole one at a time, and the rest for the task's call."""
+    """FSDP2. Large blocks are gathered one at a time, and the rest for the task's whole call."""
 
     sharded = True
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        vars(self).update(vars(group))
+    def __init__(self, channels: Channels, device: torch.device) -> None:
+        super().__init__(channels)
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-        self._aside = self._new_group()
-        self._roots: dict[nn.Module, Any] = {}
+        self._background = channels.open()
+        self._roots: dict[nn.Module, nn.Module] = {}
         self._watched: dict[str, Tensor] = {}
         self._used: set[str] = set()
 
-    def gather_aside(self, value: T) -> list[T]:
-        return self._gather(value, self._aside)
+    def gather_in_background(self, value: T) -> list[T]:
+        return all_gather(value, self._background)
 
     def shard(self, model: nn.Module) -> None:
         for name, weight in model.named_parameters():
@@ -50,21 +52,21 @@ class Sharded(Group):
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for name, block in _blocks(model, "", owners):
             fully_shard(block, mesh=self._mesh)
-            # First, or blocks of one size would silently be made up of each other's shards.
-            block.register_forward_pre_hook(partial(self._meet_at, name), prepend=True)
+            # Before FSDP's own hook: processes at two blocks of one size would mix their shards.
+            block.register_forward_pre_hook(partial(self._check_block, name), prepend=True)
             block.register_forward_pre_hook(partial(self._watch, name))
-        root: Any = fully_shard(Around(model), mesh=self._mesh)
-        self._roots[model] = root
+        root = self._roots[model] = TaskWrapper(model)
+        fully_shard(root, mesh=self._mesh)
         root.register_forward_pre_hook(lambda *_: self._watch("", model))
-        if hasattr(root, "set_reduce_scatter_unused_params"):
-            root.set_reduce_scatter_unused_params(True)  # One process's rows may skip a weight.
-        model.register_load_state_dict_pre_hook(_cut_to_fit)
+        if reduce_unused := getattr(root, "set_reduce_scatter_unused_params", None):
+            reduce_unused(True)  # One process's rows may skip a weight.
+        model.register_load_state_dict_pre_hook(_shard_while_loading)
 
-    def _meet_at(self, block: str, *_: object) -> None:
-        self.meet(f"block {block}", advice=_SAME_BLOCKS)
+    def _check_block(self, block: str, *_: object) -> None:
+        self.checked_barrier(f"block {block}", advice=_SAME_BLOCKS)
 
     def _watch(self, prefix: str, module: nn.Module, *_: object) -> None:
-        """Have the whole weights, which exist only now, tell when they get a gradient."""
+        """Note which weights get a gradient. Their gathered copies exist only during a call."""
         for name, weight in module.named_parameters(prefix):
             is_whole = not isinstance(weight, DTensor)
             if is_whole and weight.requires_grad and self._watched.get(name) is not weight:
@@ -74,53 +76,51 @@ class Sharded(Group):
     def _note_use(self, name: str, _weight: Tensor) -> None:
         self._used.add(name)
 
-    def synchronised(self, model: nn.Module, fit: Callable[..., T]) -> Callable[..., T]:
-        self._model = model
-
-        def fit_shards(*arguments: Any) -> T:
-            result = fit_through(self._roots[model], fit, *arguments)
-            self.meet("backward", advice=_SAME_BLOCKS)
-            return result
-
-        return fit_shards
+    def forward(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> Tensor:
+        loss = self._roots[model](compute_loss)
+        self.checked_barrier("backward", advice=_SAME_BLOCKS)
+        return loss
 
     @contextmanager
-    def batch_of_step(self, number: int, batches: int) -> Iterator[None]:
+    def micro_batch(self, model: nn.Module, number: int, of: int) -> Iterator[None]:
         if number == 1:
             self._used.clear()
-            self._broadcast_buffers(self._model)  # As DDP does, and for the same reason.
+            broadcast_all(list(model.buffers()))  # As DDP does.
         yield
-        if number == batches:
+        if number == of:
             # A weight that no process used has no gradient, not one of 0: it must not decay.
-            weights = dict(self._model.named_parameters())
+            weights = dict(model.named_parameters())
             used = torch.tensor([name in self._used for name in weights], dtype=torch.uint8)
-            dist.all_reduce(used, dist.ReduceOp.MAX, self._control)
+            dist.all_reduce(used, dist.ReduceOp.MAX, self.channels.control)
             for weight, was_used in zip(weights.values(), used.tolist(), strict=True):
                 if not was_used:
                     weight.grad = None
 
     def with_weights(self, model: nn.Module, work: Callable[[], T]) -> T:
-        self.meet("weights")
+        self.checked_barrier("weights")
         root, results = self._roots[model], []
         try:
             with torch.no_grad():
                 root(lambda: results.append(work()))
         finally:
-            root.reshard()
+            cast(FSDPModule, root).reshard()
         return results[0]
 
-    def local(self, tensor: Tensor) -> Tensor:
+    def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        return _shard_like(tensor, weight)
+
+    def local_shard(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-    def blank(self, shape: list[int], dtype: torch.dtype, dim: int | None) -> Tensor:
+    def empty_shard(self, shape: list[int], dtype: torch.dtype, dim: int | None) -> Tensor:
         placement = Replicate() if dim is None else Shard(dim)
         return empty(shape, dtype=dtype, device_mesh=self._mesh, placements=[placement])
 
-    def whole(self, state: dict[str, Any]) -> dict[str, Any]:
-        self.meet("whole")
+    def full_state_dict(self, model: nn.Module) -> StateDict:
+        self.checked_barrier("state dict")
         return {
             name: value.full_tensor().cpu() if isinstance(value, DTensor) else value
-            for name, value in state.items()
+            for name, value in model.state_dict().items()
         }
 
 
@@ -138,10 +138,15 @@ def _blocks(module: nn.Module, path: str, owners: Counter[int]) -> Iterator[tupl
             yield name, child
 
 
-def _cut_to_fit(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _shard_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    if not isinstance(weight, DTensor) or type(tensor) is not Tensor:
+        return tensor
+    place = weight.device_mesh, weight.placements
+    return distribute_tensor(tensor.contiguous(), *place, src_data_rank=None)
+
+
+def _shard_while_loading(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
     """Lets a sharded model load a plain state dict."""
     for name, weight in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-        if isinstance(weight, DTensor) and type(state.get(name)) is Tensor:
-            state[name] = distribute_tensor(
-                state[name], weight.device_mesh, weight.placements, src_data_rank=None
-            )
+        if name in state:
+            state[name] = _shard_like(state[name], weight)

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from runner.common.types import StateDict
 
 T = TypeVar("T")
 
 
 class Ranks:
-    """One process alone. `runner.distributed.collectives` overrides this for several.
+    """One process alone. `Replicated` (DDP) and `Sharded` (FSDP) override this for several.
 
     With several, every process must make the same calls in the same order.
     """
@@ -33,34 +35,34 @@ class Ranks:
         """Every process's value, by rank."""
         return [value]
 
-    def gather_aside(self, value: T) -> list[T]:
+    def gather_in_background(self, value: T) -> list[T]:
         """`gather`, for the thread that writes checkpoints."""
         return [value]
 
-    def largest(self, *values: float) -> tuple[float, ...]:
-        """The largest of each value over the processes: how they agree to act."""
+    def all_reduce_max(self, *values: float) -> tuple[float, ...]:
+        """The largest of each value over the processes, which is how they agree to act."""
         return values
 
-    def add(self, values: Tensor) -> Tensor:
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
         """The sum over the processes, on the device."""
         return values
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         """Wait, however long, until every process has come here."""
 
-    def main_goes_first(self) -> AbstractContextManager[Any]:
-        """The others enter when the first has left, and so find its downloads and caches."""
+    def main_first(self) -> AbstractContextManager[None]:
+        """The others enter when the first process has left, and find its downloads and caches."""
         return nullcontext()
 
-    def synchronised(self, model: nn.Module, fit: Callable[..., T]) -> Callable[..., T]:
-        """`fit`, made to average the gradients over the processes."""
-        return fit
+    def forward(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> Tensor:
+        """Call `compute_loss`, so that its backward pass averages gradients over the processes."""
+        return compute_loss()
 
-    def batch_of_step(self, number: int, batches: int) -> AbstractContextManager[Any]:
-        """Around the forward and backward pass of a step's batch, counted from 1."""
+    def micro_batch(self, model: nn.Module, number: int, of: int) -> AbstractContextManager[None]:
+        """Goes around the forward and backward pass of each of a step's batches, from number 1."""
         return nullcontext()
 
-    def share_buffers(self, model: nn.Module) -> None:
+    def broadcast_buffers(self, model: nn.Module) -> None:
         """Give every process the first one's buffers, such as batch-norm statistics."""
 
     def shard(self, model: nn.Module) -> None:
@@ -70,18 +72,17 @@ class Ranks:
         """Call `work`, inside which a sharded model can be called as a plain one."""
         return work()
 
-    def local(self, tensor: Tensor) -> Tensor:
-        """This process's shard of a tensor."""
+    def local_shard(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def blank(self, shape: list[int], dtype: torch.dtype, dim: int | None) -> Tensor:
+    def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        """This process's part of a whole tensor, if `weight` is sharded."""
+        return tensor
+
+    def empty_shard(self, shape: list[int], dtype: torch.dtype, dim: int | None) -> Tensor:
         """A tensor to read a checkpoint's shards into. They were cut along `dim`."""
         return torch.empty(shape, dtype=dtype)
 
-    def whole(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A state dict with its shards put together."""
-        return state
-
-    def load_weights(self, model: nn.Module, weights: dict[str, Any]) -> None:
-        """Whole weights, of which a sharded model takes its part."""
-        model.load_state_dict(weights, strict=False)  # Extra state that is no tensor stays.
+    def full_state_dict(self, model: nn.Module) -> StateDict:
+        """The model's state dict, with its shards put together."""
+        return model.state_dict()

@@ -1,8 +1,16 @@
 """The one clock of a run."""
 
-from typing import Any
+from typing import TypedDict
 
 from runner.errors import ConfigError
+
+
+class CounterState(TypedDict):
+    step: int
+    epoch: int
+    epoch_began_at: int
+    steps_per_epoch: int | None
+    minutes: float
 
 
 class Counter:
@@ -10,7 +18,11 @@ class Counter:
 
     `step` and `epoch` count completed work. The `is_...` flags describe the step in progress, so
     they suit tasks and the `..._start` events. After a step, ask `epoch_ended` and `finished`.
-    `steps_per_epoch` is None for a stream whose end has not been seen yet.
+
+    Args:
+        steps_per_epoch: None for a stream whose end has not been seen yet.
+        epochs: The budget in epochs.
+        steps: The budget in steps. Give one or the other.
     """
 
     def __init__(
@@ -48,7 +60,10 @@ class Counter:
         self.epoch = target // self.steps_per_epoch
         self._epoch_began_at = self.epoch * self.steps_per_epoch
 
-    def advance(self) -> None:
+    def advance(self, minutes: float | None = None) -> None:
+        """Count a step, which ended after `minutes` of training in all."""
+        if minutes is not None:
+            self.minutes_before_step, self.minutes = self.minutes, minutes
         self.step += 1
         if self.step - self._epoch_began_at == self.steps_per_epoch:
             self.epoch += 1
@@ -133,7 +148,7 @@ class Counter:
     def every_n_epochs(self, n: int) -> bool:
         return self.epoch_ended and self.epoch % n == 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> CounterState:
         """The position only. The budget comes from the config, so that a resume can extend it."""
         return {
             "step": self.step,
@@ -143,7 +158,7 @@ class Counter:
             "minutes": self.minutes,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: CounterState) -> None:
         self.step = state["step"]
         self.epoch = state["epoch"]
         self._epoch_began_at = state["epoch_began_at"]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Evaluate(Hook):
-    """Scores the validation data."""
+    """Scores the validation data on its `schedule`: by default, after every epoch."""
 
     schedule = Schedule(1, "epoch")
     stage = Stage.EVALUATE
@@ -23,12 +23,10 @@ class Evaluate(Hook):
 
 
 class Log(Hook):
-    """Records the training loss since the last record, and the learning rate."""
+    """Records the mean training loss and the learning rate: by default, every 50 steps."""
 
     schedule = Schedule(50, "step")
     due_at_end = True
 
     def on_due(self, trainer: Trainer) -> None:
-        values = trainer.meter.take("log") | trainer.train_scores.take(trainer.ranks)
-        trainer.record({f"train/{name}": value for name, value in values.items()})
-        trainer.record({"lr": trainer.updater.lr})
+        trainer.record(trainer.step.take_metrics())

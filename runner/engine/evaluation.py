@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from runner.common import rng
-from runner.engine.meter import Series, add_up, checked_name, mean
+from runner.common.devices import autocast
+from runner.engine.meter import Series, add_up, checked_name, mean, pooled
 from runner.engine.scores import Scores
-from runner.engine.step import autocast
 from runner.loading import Loader
 from runner.tasks import Task, as_result
 
@@ -38,7 +38,7 @@ def evaluate(
     scores.reset()
     # The same draws each time: the same weights get the same score, and training isn't disturbed.
     with rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device), evaluating(model):
-        for batch, rows in loader.pieces(0):
+        for batch, rows in loader.micro_batches(0):
             with autocast(precision, options.device):
                 result = as_result(task.evaluate_batch(model, batch), rows)
             if not rows:
@@ -48,9 +48,6 @@ def evaluate(
                 series[checked_name(name)].add(value, result.count)
             scores.update(task, result)
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
-    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for part in options.ranks.gather(own):
-        for name, (weighted, count) in part.items():
-            totals[name] = [totals[name][0] + weighted, totals[name][1] + count]
+    totals = pooled(options.ranks.gather(own))
     scores.merge_across(options.ranks)
     return {name: mean(total) for name, total in totals.items()} | scores.compute()

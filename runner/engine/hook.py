@@ -2,13 +2,45 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
+from runner.common.artefacts import Artefact
+from runner.common.trees import Tree
+from runner.common.types import StateDict
 from runner.engine.schedule import Schedule
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
+
+Event = Literal[
+    "on_train_start",
+    "on_train_end",
+    "on_epoch_start",
+    "on_epoch_end",
+    "on_step_start",
+    "on_step_end",
+    "after_phase",
+    "on_due",
+    "on_evaluation_start",
+    "on_evaluation_end",
+    "on_metrics",
+    "on_artefact",
+]
+Phase = Literal["data", "forward", "backward", "optimizer", "evaluation", "hooks"]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What hooks find as `trainer.run`."""
+
+    id: str
+    name: str
+    folder: Path
+    config: Tree
+    """As in config.yaml: values from the environment are not resolved."""
 
 
 class Stage(IntEnum):
@@ -21,7 +53,11 @@ class Stage(IntEnum):
 
 
 class Hook:
-    """Override the events that you need. Those that you leave out cost nothing."""
+    """Override the events that you need. Those that you leave out cost nothing.
+
+    Args:
+        schedule: When `on_due` is called, in place of the class's own schedule.
+    """
 
     schedule: Schedule | None = None
     """When `on_due` is called."""
@@ -49,6 +85,9 @@ class Hook:
 
     def on_step_end(self, trainer: Trainer) -> None: ...
 
+    def after_phase(self, trainer: Trainer, phase: Phase) -> None:
+        """For profilers: after each forward pass, backward pass, update and round of hooks."""
+
     def on_due(self, trainer: Trainer) -> None: ...
 
     def on_evaluation_start(self, trainer: Trainer) -> None: ...
@@ -58,15 +97,15 @@ class Hook:
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
         """Once for each step that recorded anything, with the row of metrics.jsonl."""
 
-    def on_artefact(self, trainer: Trainer, name: str, artefact: dict[str, Any]) -> None:
+    def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         """Something to show that isn't a number, such as `val/confusion_matrix`."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What must survive a resume: tensors, arrays and plain Python values."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
-    def handles(self, event: str) -> bool:
+    def handles(self, event: Event) -> bool:
         method = getattr(self, event)
         return getattr(method, "__func__", method) is not getattr(Hook, event)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, get_args
 
+from runner.common.types import StateDict
 from runner.engine.default_hooks import Evaluate, Log
-from runner.engine.hook import Hook, Stage
+from runner.engine.hook import Event, Hook, Stage
 from runner.errors import ConfigError, closest
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
 
-EVENTS = tuple(name for name in vars(Hook) if name.startswith("on_"))
+EVENTS: tuple[Event, ...] = get_args(Event)
 
 
 class HookSet(dict[str, Hook]):
@@ -27,7 +29,7 @@ class HookSet(dict[str, Hook]):
                 named.setdefault(name, default())
         present = [(name, _checked(name, hook)) for name, hook in named.items() if hook is not None]
         super().__init__(sorted(present, key=lambda item: item[1].stage))
-        self.listeners = {
+        self.listeners: dict[Event, list[Callable[..., None]]] = {
             event: [getattr(hook, event) for hook in self.values() if hook.handles(event)]
             for event in EVENTS
         }
@@ -38,9 +40,13 @@ class HookSet(dict[str, Hook]):
                 self._after_step[hook.stage == Stage.CHECKPOINT].append((hook, *wants))
         self._last_due: dict[int, int] = {}
 
-    def emit(self, event: str, *arguments: Any) -> None:
+    def emit(self, event: Event, *arguments: object) -> None:
         for listener in self.listeners[event]:
             listener(*arguments)
+
+    def emitter(self, event: Event, trainer: Trainer) -> Callable[..., None] | None:
+        """None if no hook listens, so that the caller can skip the call."""
+        return partial(self.emit, event, trainer) if self.listeners[event] else None
 
     def after_step(self, trainer: Trainer, checkpoint_stage: bool) -> None:
         """Run the hooks before the checkpoint stage, or those in it."""
@@ -55,11 +61,11 @@ class HookSet(dict[str, Hook]):
             if hook.schedule is not None and hook.schedule.is_due(counter):
                 self._last_due[id(hook)] = counter.step
                 hook.on_due(trainer)
-            elif (finished or trainer.stop_status) and hook.due_at_end:
+            elif (finished or trainer.stopping.status) and hook.due_at_end:
                 self._run_at_end(hook, trainer)
 
     def catch_up(self, trainer: Trainer) -> None:
-        """Give their last turn to hooks that had been passed when a later one stopped training."""
+        """A hook has stopped training: those before it that are `due_at_end` get their turn."""
         for hook in self.values():
             if hook.due_at_end and hook.stage is not Stage.CHECKPOINT:
                 self._run_at_end(hook, trainer)
@@ -78,10 +84,10 @@ class HookSet(dict[str, Hook]):
     def use_minutes(self) -> bool:
         return any(hook.schedule and hook.schedule.unit == "minute" for hook in self.values())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {name: state for name, hook in self.items() if (state := hook.state_dict())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for name in self.keys() & state.keys():
             self[name].load_state_dict(state[name])
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Literal, TypedDict, get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +12,15 @@ from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, NonFiniteError
 
 Number = Tensor | float
+Window = Literal["log", "evaluation"]
+Totals = dict[str, list[float]]
+"""The weighted sum and the count of each value, by its name."""
 _PACK_EVERY = 512
+
+
+class MeterState(TypedDict):
+    steps_read: int
+    windows: dict[Window, Totals]
 
 
 class Series:
@@ -41,7 +49,7 @@ class Series:
         return [pair for v, c in packed for pair in zip(v.tolist(), c.tolist(), strict=True)]
 
 
-def _stack(numbers: list[Any]) -> Tensor:
+def _stack(numbers: list[Number]) -> Tensor:
     device = next((number.device for number in numbers if isinstance(number, Tensor)), None)
     if device is None:
         return torch.tensor(numbers, dtype=torch.float64)
@@ -66,7 +74,7 @@ def checked_name(name: str) -> str:
 
 
 def add_up(pairs: Iterable[tuple[float, float]], into: list[float]) -> list[float]:
-    """Add to `into`, [weighted sum, count], one by one: when they were read leaves no mark."""
+    """Add to `into`, [weighted sum, count]. One by one, so the rounding is always the same."""
     for value, count in pairs:
         if count:
             into[0] += value * count
@@ -78,30 +86,36 @@ def mean(total: list[float]) -> float:
     return total[0] / total[1] if total[1] else math.nan
 
 
-def _pooled(windows: list[dict[str, list[float]]]) -> dict[str, list[float]]:
-    """The processes' windows as one. The loss is that of all their rows already."""
+def pooled(windows: list[Totals], shared: str | None = None) -> Totals:
+    """The processes' totals as one. The value `shared` covers all their rows in each already."""
     totals = dict(windows[0])
     for window in windows[1:]:
         for name, (weighted, count) in window.items():
-            if name != "loss":
+            if name != shared:
                 so_far = totals.get(name, [0.0, 0.0])
                 totals[name] = [so_far[0] + weighted, so_far[1] + count]
     return totals
 
 
 class Meter:
-    """The training loss of each step, averaged over windows that their readers close."""
+    """The training loss of each step, averaged since the last log and the last evaluation."""
 
-    WINDOWS = ("log", "evaluation")
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.reset()
 
-    def __init__(self, ranks: Ranks | None = None) -> None:
-        self._ranks = ranks or Ranks()
+    def reset(self) -> None:
         self.loss = Series()
-        self.others: dict[str, Series] = defaultdict(Series)
+        self._others: dict[str, Series] = defaultdict(Series)
         self.latest = math.nan
         """The mean loss of the steps last read. Looking at it doesn't touch the device."""
         self._steps_read = 0
-        self._windows: dict[str, dict[str, list[float]]] = {name: {} for name in self.WINDOWS}
+        self._windows: dict[Window, Totals] = {name: {} for name in get_args(Window)}
+
+    def add_values(self, values: Mapping[str, Number], count: Number) -> None:
+        """A batch's means other than the loss."""
+        for name, value in values.items():
+            self._others[name].add(value.detach() if isinstance(value, Tensor) else value, count)
 
     def read(self) -> None:
         """Fetch what is pending, and raise if a loss was not finite. This waits for the device."""
@@ -116,29 +130,29 @@ class Meter:
             self._steps_read += len(losses)
             self.latest = mean(add_up(losses, [0.0, 0.0]))
         pending = {"loss": losses}
-        pending |= {checked_name(name): series.drain() for name, series in self.others.items()}
+        pending |= {checked_name(name): series.drain() for name, series in self._others.items()}
         for window in self._windows.values():
             for name, pairs in pending.items():
                 if pairs:
                     add_up(pairs, window.setdefault(name, [0.0, 0.0]))
 
-    def take(self, window: str) -> dict[str, float]:
+    def take(self, window: Window) -> dict[str, float]:
         """The means since this window was last taken."""
         self.read()
         totals, self._windows[window] = self._windows[window], {}
-        totals = _pooled(self._ranks.gather(totals))
+        totals = pooled(self._ranks.gather(totals), shared="loss")
         return {name: mean(total) for name, total in totals.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> MeterState:
         self.read()
         return {"steps_read": self._steps_read, "windows": self._windows}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: MeterState) -> None:
         self._steps_read = state["steps_read"]
         self._windows = state["windows"]
 
-    def load_merged(self, states: list[dict[str, Any]]) -> None:
+    def load_merged(self, states: list[MeterState]) -> None:
         """Take over from another number of processes. The first goes on with all their sums."""
         self._steps_read = states[0]["steps_read"]
-        for name in self.WINDOWS if self._ranks.is_main else ():
-            self._windows[name] = _pooled([state["windows"][name] for state in states])
+        for name in self._windows if self._ranks.is_main else ():
+            self._windows[name] = pooled([state["windows"][name] for state in states], "loss")

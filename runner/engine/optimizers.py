@@ -1,146 +1,125 @@
-"""Building an optimizer that takes the fast path."""
+"""An optimizer together with its schedule and its clipping."""
 
-import inspect
-import operator
-from collections.abc import Callable
-from typing import Any
+from typing import Literal, NotRequired, Protocol, TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from runner.common.direction import Direction
+from runner.common.torch_compat import mark_stepped
+from runner.common.types import StateDict
+from runner.distributed.ranks import Ranks
+from runner.errors import ConfigError
+
+DEFAULT = "default"
+"""The name of a run's optimizer if it has only one."""
+SchedulerUnit = Literal["step", "epoch", "evaluation"]
 
 
-class _Lean(Optimizer):
-    """torch's optimizer with its fused kernel, less the layers that serve `torch.compile`.
+class Scheduler(Protocol):
+    def step(self) -> None: ...
+    def state_dict(self) -> StateDict: ...
+    def load_state_dict(self, state: StateDict, /) -> None: ...
 
-    Those layers cost a small model a third of its step, and two seconds of imports at the start.
-    The arithmetic and the state dict are torch's own.
+
+class OptimizerState(TypedDict):
+    optimizer: StateDict
+    scheduler: NotRequired[StateDict]
+
+
+class ScheduledOptimizer:
+    """What turns gradients into an update of one set of parameters.
+
+    Args:
+        optimizer: A torch optimizer.
+        scheduler: Its learning-rate schedule, if any.
+        unit: Whether the scheduler is stepped after each `step` or each `epoch`. A plateau
+            scheduler is stepped after each evaluation, whatever this says.
+        clip_norm: The largest norm of these parameters' gradients.
     """
 
-    add_param_group = inspect.unwrap(Optimizer.add_param_group)
-    state_dict = inspect.unwrap(Optimizer.state_dict)
-    load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
-
-    def step(self, closure: Any = None) -> Any:
-        watched = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        if closure is not None or watched or hasattr(self, "grad_scale"):
-            return super().step(closure)
-        was_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-        try:
-            for group in self.param_groups:
-                params = [param for param in group["params"] if param.grad is not None]
-                if params:
-                    self._update(group, params, [param.grad for param in params])
-        finally:
-            torch._C._set_grad_enabled(was_enabled)
-        return None
-
-    step.hooked = True  # type: ignore[attr-defined]  # Or Optimizer wraps it in a profiler scope.
-
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
-        raise NotImplementedError
-
-
-class Adam(_Lean, torch.optim.Adam):
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
-        states = [self.state[param] for param in params]
-        if not all(states):
-            self._init_group(group, [], [], [], [], [], [])
-        steps = [state["step"] for state in states]
-        # As views of one tensor, all the step counts go up in a single operation.
-        counts, views = vars(self).setdefault("_counts", {}).get(id(params[0]), (None, ()))
-        if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
-            counts = torch.stack(steps)
-            steps = list(counts.unbind())
-            for state, step in zip(states, steps, strict=True):
-                state["step"] = step
-            vars(self)["_counts"][id(params[0])] = counts, steps
-        counts.add_(1)
-        (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-            params,
-            grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
-
-
-class AdamW(Adam, torch.optim.AdamW):
-    pass
-
-
-class SGD(_Lean, torch.optim.SGD):
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
-        settings = {
-            name: group[name]
-            for name in ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
-        }
-        if not group["momentum"]:
-            torch._fused_sgd_(params, grads, [], is_first_step=False, **settings)
-            return
-        # The kernel starts all its momentum buffers or none, and a parameter may join in late.
-        is_new = ["momentum_buffer" not in self.state[param] for param in params]
-        for first in set(is_new):
-            chosen = [i for i, new in enumerate(is_new) if new == first]
-            for i in chosen if first else ():
-                self.state[params[i]]["momentum_buffer"] = torch.empty_like(params[i])
-            torch._fused_sgd_(
-                [params[i] for i in chosen],
-                [grads[i] for i in chosen],
-                [self.state[params[i]]["momentum_buffer"] for i in chosen],
-                is_first_step=first,
-                **settings,
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        scheduler: Scheduler | ReduceLROnPlateau | None = None,
+        unit: str = "step",
+        clip_norm: float | None = None,
+    ) -> None:
+        if unit not in ("step", "epoch"):
+            raise ConfigError(f"A scheduler's unit must be step or epoch, not '{unit}'.")
+        if clip_norm is not None and not clip_norm > 0:
+            raise ConfigError(
+                f"clip_norm must be above 0, or None for no clipping, not {clip_norm}."
             )
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigError("LBFGS evaluates the loss many times a step, which isn't supported.")
+        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise ConfigError(
+                "The scheduler belongs to another optimizer. Pass that one as optimizer."
+            )
+        self.optimizer, self.scheduler, self.clip_norm = optimizer, scheduler, clip_norm
+        self.unit: SchedulerUnit | None = None
+        if isinstance(scheduler, ReduceLROnPlateau):
+            self.unit = "evaluation"
+        elif scheduler is not None:
+            self.unit = "step" if unit == "step" else "epoch"
+        self.lr: float = optimizer.param_groups[0]["lr"]
+        """The learning rate of the latest update."""
+        mark_stepped(optimizer)  # The loss scaler may skip the first update; the schedule goes on.
+
+    def parameters(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def apply_gradients(self, params: list[Tensor], scaler: torch.amp.GradScaler | None) -> None:
+        """Unscale and clip the gradients of `params`, which are its own, and update them."""
+        if self.clip_norm is not None:
+            if scaler is not None:
+                scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(params, self.clip_norm)
+        self.lr = self.optimizer.param_groups[0]["lr"]
+        if scaler is None:
+            self.optimizer.step()
+        else:
+            scaler.step(self.optimizer)
+
+    def step_scheduler(self, metric: float = 0.0) -> None:
+        """One `unit` has passed. Only a plateau scheduler reads the monitored `metric`."""
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(metric)
+        elif self.scheduler is not None:
+            self.scheduler.step()
+
+    def follow_monitor(self, mode: Direction) -> None:
+        """Have a plateau scheduler agree with the monitor on which way is better."""
+        if isinstance(self.scheduler, ReduceLROnPlateau) and self.scheduler.mode != mode:
+            self.scheduler.mode = mode
+            self.scheduler.best = self.scheduler.mode_worse = -self.scheduler.mode_worse
+
+    def state_dict(self) -> OptimizerState:
+        state: OptimizerState = {"optimizer": self.optimizer.state_dict()}
+        if self.scheduler is not None:
+            state["scheduler"] = self.scheduler.state_dict()
+        return state
+
+    def load_state_dict(self, state: OptimizerState, ranks: Ranks) -> None:
+        saved_groups = state["optimizer"]["param_groups"]
+        for group, saved in zip(self.optimizer.param_groups, saved_groups, strict=False):
+            if "fused" in group:  # This depends on the device and strategy, which may have changed.
+                saved["fused"] = group["fused"]
+        self.optimizer.load_state_dict(state["optimizer"])
+        for param, moments in self.optimizer.state.items():
+            for name, value in moments.items():
+                if type(value) is Tensor and value.shape == param.shape:
+                    moments[name] = _laid_out_like(ranks.shard_like(value, param), param)
+        if self.scheduler is not None and "scheduler" in state:
+            self.scheduler.load_state_dict(state["scheduler"])
 
 
-def fastest(
-    factory: Callable[..., Optimizer], model: torch.nn.Module, settings: dict[str, Any]
-) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
-    """The fused equivalent of an optimizer and its settings, where there is one."""
-    lean = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW, torch.optim.SGD: SGD}
-    params = [param for param in model.parameters() if param.requires_grad]
-    kinds = {(type(param), param.device.type, param.dtype) for param in params}
-    plain = {
-        (torch.nn.Parameter, d, t) for d in ("cpu", "cuda") for t in (torch.float, torch.double)
-    }
-    if (
-        factory in lean
-        and len(kinds) == 1
-        and kinds <= plain
-        and settings.get("fused") is not False
-        and not any(settings.get(name) for name in ("foreach", "differentiable", "capturable"))
-        and not any(getattr(module, "sparse", False) is True for module in model.modules())
-    ):
-        return lean[factory], settings | {"fused": True}
-    return factory, settings
-
-
-def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-        if "fused" in group:  # It goes with this run's device and strategy, not the checkpoint's.
-            saved["fused"] = group["fused"]
-    optimizer.load_state_dict(state)
-    # Fused kernels walk a parameter and its moments as flat memory, so their layouts must agree.
-    for param, moments in optimizer.state.items():
-        for name, value in moments.items():
-            if hasattr(param, "to_local") and type(value) is Tensor and value.shape == param.shape:
-                from torch.distributed.tensor import distribute_tensor
-
-                place = param.device_mesh, param.placements  # type: ignore[attr-defined]
-                moments[name] = distribute_tensor(value.contiguous(), *place, src_data_rank=None)
-            elif (
-                type(value) is Tensor
-                and value.shape == param.shape
-                and value.layout == torch.strided
-                and value.stride() != param.stride()
-            ):
-                moments[name] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:
+    """Fused kernels walk a parameter and its moments as flat memory, so the strides must agree."""
+    is_dense = type(moment) is Tensor and moment.layout == torch.strided
+    if is_dense and moment.stride() != param.stride():
+        return torch.empty_like(param, dtype=moment.dtype).copy_(moment)
+    return moment

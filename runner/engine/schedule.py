@@ -1,4 +1,4 @@
-"""When a hook is due."""
+"""The schedules of hooks."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,13 @@ UNITS = ("epoch", "step", "minute", "never")
 
 @dataclass(frozen=True)
 class Schedule:
-    """Due every `every` completed units; with `start`, first at that count."""
+    """When a hook is due.
+
+    Args:
+        every: How many units lie between two due times.
+        unit: `epoch`, `step`, `minute` of training, or `never`.
+        start: The count at which it is first due. By default, that is `every`.
+    """
 
     every: float = 1
     unit: str = "epoch"

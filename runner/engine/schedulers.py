@@ -1,8 +1,8 @@
 """Learning-rate schedules that are sized from the run's budget."""
 
 import math
-from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
@@ -19,7 +19,13 @@ def _check_budget(total_steps: int | None) -> int:
 
 
 class Cosine(LRScheduler):
-    """A linear rise over `warmup` (steps, or a fraction below 1), then a cosine to `min_lr`."""
+    """A linear rise to each group's learning rate, then half a cosine down.
+
+    Args:
+        total_steps: The length of the whole schedule.
+        warmup: The length of the rise: steps, or a fraction of the whole if below 1.
+        min_lr: Where the cosine ends.
+    """
 
     def __init__(
         self, optimizer: Optimizer, total_steps: int | None, warmup: float = 0, min_lr: float = 0.0
@@ -31,7 +37,7 @@ class Cosine(LRScheduler):
         self.min_lr = min_lr
         super().__init__(optimizer)
 
-    def get_lr(self) -> list[Any]:
+    def get_lr(self) -> list[float | Tensor]:
         done = self.last_epoch
         if done < self.warmup_steps:
             return [peak * (done + 1) / self.warmup_steps for peak in self.base_lrs]
@@ -41,7 +47,10 @@ class Cosine(LRScheduler):
 
 
 class OneCycle(OneCycleLR):
-    """torch's one-cycle policy, peaking at each parameter group's own learning rate."""
+    """torch's one-cycle policy, peaking at each parameter group's own learning rate.
+
+    `total_steps` and `warmup` are as for `Cosine`, and the rest as for torch's `OneCycleLR`.
+    """
 
     def __init__(
         self,
@@ -69,6 +78,6 @@ class OneCycle(OneCycleLR):
             cycle_momentum=cycle_momentum and has_momentum,
         )
 
-    def step(self, epoch: Any = None) -> None:
+    def step(self, epoch: int | None = None) -> None:
         if self.last_epoch < self.total_steps - 1:  # A stream may outlast its estimated length.
             super().step()

@@ -2,11 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from runner.common.artefacts import Artefact
+from runner.common.direction import Direction
+from runner.common.types import ModelOutput, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
+from runner.evaluators.base import BatchError
 from runner.tasks import BatchResult, Task
 
 
@@ -20,7 +23,8 @@ class Scores:
                 for number, (kind, evaluator) in enumerate(zip(types, listed, strict=True))
             }
         self.evaluators = dict(evaluators)
-        self.directions: dict[str, str | None] = {"loss": "min"}
+        self.val_directions: dict[str, Direction | None] = {"val/loss": "min"}
+        """Which way each value is better, under its name in validation."""
         owners = {"loss": "the task"}
         for key, evaluator in self.evaluators.items():
             if not isinstance(evaluator, Evaluator):
@@ -35,7 +39,7 @@ class Scores:
                         f"Set a prefix on one: evaluators.{key}.prefix={key}"
                     )
                 owners[name] = f"evaluators.{key}"
-                self.directions[name] = direction
+                self.val_directions[f"val/{name}"] = direction
 
     def reset(self) -> None:
         for evaluator in self.evaluators.values():
@@ -47,7 +51,7 @@ class Scores:
                 f"{type(task).__name__} gave no output for the evaluators. Return "
                 "runner.BatchResult(loss, output=..., target=...), or use evaluators=[]."
             )
-        by_need: dict[str, Any] = {}
+        by_need: dict[str, ModelOutput] = {}
         for key, evaluator in self.evaluators.items():
             if evaluator.needs not in by_need:
                 by_need[evaluator.needs] = task.scores(result.output, evaluator.needs)
@@ -56,8 +60,9 @@ class Scores:
             try:
                 evaluator.update(by_need[evaluator.needs], result.target, result.weight, **keywords)
             except DataError as error:
+                reason = error.reason if isinstance(error, BatchError) else error
                 raise DataError(
-                    f"evaluators.{key}: {str(error).removeprefix(f'{evaluator.type}: ')}\n"
+                    f"evaluators.{key}: {reason}\n"
                     "Check that `task` and `evaluators` suit the data and the model's output."
                 ) from None
 
@@ -66,7 +71,7 @@ class Scores:
         if ranks.size > 1 and self.evaluators:
             self.load_merged(ranks.gather(self.state_dict()))
 
-    def load_merged(self, parts: list[dict[str, Any]]) -> None:
+    def load_merged(self, parts: list[StateDict]) -> None:
         first, *others = parts
         self.load_state_dict(first)
         for key, evaluator in self.evaluators.items():
@@ -86,13 +91,13 @@ class Scores:
         self.reset()
         return values
 
-    def artefacts(self) -> dict[str, dict[str, Any]]:
+    def artefacts(self) -> dict[str, Artefact]:
         handed = (evaluator.artefacts() for evaluator in self.evaluators.values())
         return {name: artefact for artefacts in handed for name, artefact in artefacts.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {key: evaluator.state_dict() for key, evaluator in self.evaluators.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for key in self.evaluators.keys() & state.keys():
             self.evaluators[key].load_state_dict(state[key])

@@ -1,153 +1,191 @@
-"""One optimizer update from one group of batches."""
+"""One training step: the forward and backward passes of its batches, and the update."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from runner.common.devices import PRECISIONS, autocast
+from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
+from runner.engine.hook import Phase
 from runner.engine.meter import Meter, Number
-from runner.engine.optimizers import load_optimizer_state
+from runner.engine.optimizers import DEFAULT, OptimizerState, ScheduledOptimizer, SchedulerUnit
+from runner.engine.scores import Scores
 from runner.errors import ConfigError
 from runner.loading.base import MicroBatch
-from runner.tasks import BatchResult
+from runner.tasks import BatchResult, Task, as_result
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    dtype = PRECISIONS[precision]
-    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+LossOf = Callable[[Batch], BatchResult | Tensor]
+_NOMINAL_ROWS = 32
 
 
-class Updater:
-    """Holds the optimizer, its schedule and the loss scaler."""
+class StepState(TypedDict):
+    optimizers: dict[str, OptimizerState]
+    scaler: NotRequired[StateDict]
+
+
+class TrainStep:
+    """Owns all that a step changes besides the weights: optimizers, schedules and the loss scaler.
+
+    Args:
+        model: The module that is trained.
+        task: Turns a batch into a loss.
+        optimizers: By name. They all descend on that one loss.
+        scores: Evaluators to run on the training batches.
+        precision: `fp32`, or `bf16` or `fp16` for autocast.
+        compile: Whether the task gets the model through `torch.compile`.
+        after_phase: Called after each part of the step, for a profiler.
+    """
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        scheduler: Any,
-        scheduler_unit: str,
-        clip_norm: float | None,
+        model: nn.Module,
+        task: Task,
+        optimizers: Mapping[str, ScheduledOptimizer],
+        scores: Scores,
+        *,
         precision: str,
+        compile: bool,
         device: torch.device,
         ranks: Ranks,
+        after_phase: Callable[[Phase], None] | None,
     ) -> None:
         if precision not in PRECISIONS:
             raise ConfigError(f"precision must be fp32, bf16 or fp16, not '{precision}'.")
-        if scheduler_unit not in ("step", "epoch"):
-            raise ConfigError(f"A scheduler's unit must be step or epoch, not '{scheduler_unit}'.")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise ConfigError("LBFGS evaluates the loss many times a step, which isn't supported.")
-        self.optimizer = optimizer
-        self.scheduler = scheduler
-        plateau = isinstance(scheduler, ReduceLROnPlateau)
-        self.scheduler_unit = scheduler and ("evaluation" if plateau else scheduler_unit)
-        self.clip_norm = clip_norm
-        self.ranks = ranks
+        self.model, self.task, self.optimizers, self.scores = model, task, dict(optimizers), scores
+        self.precision, self.device, self.ranks = precision, device, ranks
+        self.meter = Meter(ranks)
         self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
-        self.lr = float(optimizer.param_groups[0]["lr"])
-        """The learning rate that the latest step used."""
-        self.lap: Callable[[str], None] | None = None
-        """Told when each phase of the step ends, while profiling."""
-        # The scaler skips the steps that overflow. The schedule goes on, and shouldn't warn of it.
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        self._called: nn.Module = torch.compile(model) if compile else model  # type: ignore[assignment]
+        self._after_phase = after_phase
 
-    def step(
-        self, fit: Callable[[Any, int], BatchResult], group: list[MicroBatch], meter: Meter
-    ) -> None:
-        # Not `optimizer.zero_grad()`, which costs ten times as much.
-        params = [param for each in self.optimizer.param_groups for param in each["params"]]
-        for param in params:
+    def run(self, batches: list[MicroBatch]) -> None:
+        """One update of every optimizer, from the gradient of the mean loss over `batches`."""
+        owned = [(optimizer, optimizer.parameters()) for optimizer in self.optimizers.values()]
+        params = [param for _, each in owned for param in each]
+        for param in params:  # Not `optimizer.zero_grad()`, which costs ten times as much.
             param.grad = None
-        if len(group) == 1 and self.ranks.size == 1:
-            result = fit(*group[0])
-            self._backward(result.loss * result.count if result.summed else result.loss)
-            meter.loss.add(result.loss.detach(), result.count)
-            _note_values(result, result.count, meter)
-        else:
-            self._accumulate(fit, group, params, meter)
-        if self.clip_norm is not None:
-            if self.scaler is not None:
-                self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(params, self.clip_norm)
-        self.lr = self.optimizer.param_groups[0]["lr"]
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
-            self.scaler.step(self.optimizer)
+        self.meter.loss.add(*self._gradients(self._fit_batch, batches, params))
+        for optimizer, own_params in owned:
+            optimizer.apply_gradients(own_params, self.scaler)
+        if self.scaler is not None:
             self.scaler.update()
-        if self.scheduler_unit == "step":
-            self.scheduler.step()
+        self.step_schedulers("step")
+        self.task.after_step(self.model)
+        if self._after_phase:
+            self._after_phase("optimizer")
+
+    def step_schedulers(self, unit: SchedulerUnit, metric: float = 0.0) -> None:
+        """A `unit` has passed. With an evaluation comes the monitored `metric`."""
+        for optimizer in self.optimizers.values():
+            if optimizer.unit == unit:
+                optimizer.step_scheduler(metric)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The means since this was last called, and the learning rates."""
+        values = self.meter.take("log") | self.scores.take(self.ranks)
+        rates = {
+            "lr" if name == DEFAULT else f"lr/{name}": optimizer.lr
+            for name, optimizer in self.optimizers.items()
+        }
+        return {f"train/{name}": value for name, value in values.items()} | rates
+
+    def _fit_batch(self, batch: Batch) -> BatchResult | Tensor:
+        return self.task.fit_batch(self._called, batch)
+
+    def _forward(self, loss_of: LossOf, batch: Batch, rows: int) -> BatchResult:
+        if self.precision == "fp32":  # Even an empty context shows in a small model's step.
+            result = as_result(loss_of(batch), rows)
+        else:
+            with autocast(self.precision, self.device):
+                result = as_result(loss_of(batch), rows)
+        if self.scores.evaluators and rows:
+            with torch.no_grad():
+                self.scores.update(self.task, result)
+        if result.values:
+            self.meter.add_values(result.values, result.count if rows else 0)
+        return result
+
+    def _forward_in_all(self, loss_of: LossOf, batch: Batch, rows: int) -> BatchResult:
+        """Inside DDP's or FSDP's wrapper, which need see only the loss."""
+        results = []
+
+        def compute_loss() -> Tensor:
+            results.append(self._forward(loss_of, batch, rows))
+            return results[0].loss
+
+        loss = self.ranks.forward(self.model, compute_loss)
+        results[0].loss = loss
+        return results[0]
 
     def _backward(self, loss: Tensor) -> None:
-        if self.lap:
-            self.lap("forward")
+        if self._after_phase:
+            self._after_phase("forward")
         (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-        if self.lap:
-            self.lap("backward")
+        if self._after_phase:
+            self._after_phase("backward")
+
+    def _gradients(
+        self, loss_of: LossOf, batches: list[MicroBatch], params: list[Tensor]
+    ) -> tuple[Tensor, Number]:
+        """Give `params` the gradient of the mean over all the batches' items, in all processes.
+
+        Returns that mean, and the number of items.
+        """
+        if len(batches) > 1 or self.ranks.size > 1:
+            return self._accumulate(loss_of, batches, params)
+        result = self._forward(loss_of, *batches[0])
+        self._backward(result.loss * result.count if result.summed else result.loss)
+        return result.loss.detach(), result.count
 
     def _accumulate(
-        self,
-        fit: Callable[[Any, int], BatchResult],
-        group: list[MicroBatch],
-        params: list[Tensor],
-        meter: Meter,
-    ) -> None:
-        """The gradient of the mean over all the group's items, on all processes.
-
-        How many items there are (tokens, or class weights) is known only afterwards. So each
-        batch is weighted against a stand-in, and the gradients are corrected at the end.
-        """
-        ranks = self.ranks
-        stand_in: Any = sum(rows for _, rows in group) if ranks.size == 1 else 32 * len(group)
-        loss_sum: Any = 0.0
-        total: Any = 0
-        for number, (batch, rows) in enumerate(group, start=1):
-            with ranks.batch_of_step(number, len(group)):
-                result = fit(batch, rows)
+        self, loss_of: LossOf, batches: list[MicroBatch], params: list[Tensor]
+    ) -> tuple[Tensor, Number]:
+        # How many items there are (tokens, say, or class weights) is known only afterwards. So each
+        # batch is weighted against an estimate, and the gradients are corrected at the end.
+        ranks, own_rows = self.ranks, sum(rows for _, rows in batches)
+        estimate: Number = own_rows if ranks.size == 1 else _NOMINAL_ROWS * len(batches)
+        sums: list[Tensor] = []
+        total: Number = 0
+        for number, (batch, rows) in enumerate(batches, start=1):
+            with ranks.micro_batch(self.model, number, len(batches)):
+                result = self._forward_in_all(loss_of, batch, rows)
                 count = result.count if rows else 0
                 if number == 1 and self.scaler is not None and ranks.size > 1:
-                    # fp16 must overflow when it would in one process, so take that one's scale.
-                    own = count if len(group) == 1 else sum(size for _, size in group)
-                    everyone = ranks.add(result.loss.new_zeros((), dtype=torch.float32) + own)
-                    stand_in = everyone + (everyone == 0)
-                self._backward(result.loss * (count / (1 if result.summed else stand_in)))
+                    # Scale as one process would, so that fp16 overflows just when it would there.
+                    own = result.loss.new_zeros((), dtype=torch.float32)
+                    everyone = ranks.all_reduce_sum(own + (own_rows if batches[1:] else count))
+                    estimate = everyone + (everyone == 0)
+                self._backward(result.loss * (count / (1 if result.summed else estimate)))
             weighted = result.loss.detach().float() * count
             if isinstance(count, Tensor) or not count:  # A mean over nothing may be NaN.
-                weighted = weighted.masked_fill(
-                    torch.as_tensor(count == 0, device=weighted.device), 0
-                )
-            loss_sum = loss_sum + weighted
+                is_empty = torch.as_tensor(count == 0, device=weighted.device)
+                weighted = weighted.masked_fill(is_empty, 0)
+            sums.append(weighted)
             total = total + count
-            _note_values(result, count, meter)
+        loss_sum = sum(sums[1:], sums[0])
         if ranks.size > 1:
             total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
-            loss_sum, total = ranks.add(torch.stack([loss_sum, total]))
+            loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
         divisor = total + (total == 0)
-        meter.loss.add(loss_sum / divisor, total)
-        correction = ranks.size if result.summed else stand_in * ranks.size / divisor
+        correction = ranks.size if result.summed else estimate * ranks.size / divisor
         if isinstance(correction, Tensor) or correction != 1:
             for param in params:
                 if param.grad is not None:
-                    ranks.local(param.grad).mul_(correction)
+                    ranks.local_shard(param.grad).mul_(correction)
+        return loss_sum / divisor, total
 
-    def state_dict(self) -> dict[str, Any]:
-        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
-        return {name: part.state_dict() for name, part in parts.items() if part is not None}
+    def state_dict(self) -> StepState:
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        state: StepState = {"optimizers": optimizers}
+        if self.scaler is not None:
+            state["scaler"] = self.scaler.state_dict()
+        return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_optimizer_state(self.optimizer, state["optimizer"])
-        for name, part in (("scheduler", self.scheduler), ("scaler", self.scaler)):
-            if part is not None and name in state:
-                part.load_state_dict(state[name])
-
-
-def _note_values(result: BatchResult, count: Number, meter: Meter) -> None:
-    if result.values:
-        for name, value in result.values.items():
-            meter.others[name].add(value.detach() if isinstance(value, Tensor) else value, count)
+    def load_state_dict(self, state: StepState) -> None:
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name], self.ranks)
+        if self.scaler is not None and "scaler" in state:
+            self.scaler.load_state_dict(state["scaler"])

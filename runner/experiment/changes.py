@@ -1,12 +1,11 @@
 """Which settings may change when a run is continued."""
 
 import re
-from typing import Any
 
 from runner.common.trees import Tree, differences, is_within, lookup
 from runner.errors import ConfigError
 
-Changes = dict[str, tuple[Any, Any]]
+Changes = dict[str, tuple[object, object]]
 _MAY_CHANGE = (
     *("trainer", "optimizer", "scheduler", "hooks", "loggers", "evaluators"),
     *("loader.workers", "loader.eval_batch_size", "run.name"),
@@ -23,7 +22,7 @@ def changes_between(old: Tree, new: Tree) -> Changes:
 
 
 def describe(changes: Changes) -> str:
-    def said(value: Any) -> str:
+    def said(value: object) -> str:
         return "null" if value is None else str(value)
 
     lines = [f"  {key}: {said(old)} -> {said(new)}" for key, (old, new) in changes.items()]
@@ -54,6 +53,6 @@ def refuse_unfit(old: Tree, new: Tree, run: str, streamed: bool = False) -> None
         )
 
 
-def _rows_a_step(tree: Tree) -> Any:
+def _rows_a_step(tree: Tree) -> object:
     factors = tuple(lookup(tree, key) for key in _BATCHING)
     return factors[0] * factors[1] if all(type(f) is int for f in factors) else factors

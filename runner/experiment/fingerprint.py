@@ -3,7 +3,6 @@
 import hashlib
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +10,14 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from runner.common import rng
+from runner.common.types import Data
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, RunnerWarning
 from runner.loading import Loader
 from runner.loading.choose import as_arrays
 from runner.loading.indexed import DatasetLoader
-from runner.loading.streamed import StreamLoader
+from runner.loading.streamed import StreamLoader, length_of
 
 _PROBES = 8
 _MOST_BYTES = 2**28
@@ -29,13 +29,13 @@ def fingerprint(splits: Splits) -> str:
         return known
     digest = hashlib.sha256()
     for name, data in splits.items():
-        digest.update(f"{name} {_length(data)}".encode())
+        digest.update(f"{name} {length_of(data)}".encode())
         while isinstance(data, Subset):
-            _absorb(digest, np.asarray(data.indices))
+            _add_to(digest, np.asarray(data.indices))
             data = data.dataset
         arrays = as_arrays(data)
         held = getattr(data, "__dict__", {}).values() if arrays is None else arrays.fields
-        _absorb(digest, [_length(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
+        _add_to(digest, [length_of(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
     return digest.hexdigest()
 
 
@@ -43,7 +43,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
     """Each process takes its share of every batch, so each must start from all of the data."""
     digest = hashlib.sha256()
     if isinstance(loaders["train"], StreamLoader):
-        _absorb(digest, loaders["train"].sample()[0])
+        _add_to(digest, loaders["train"].sample()[0])
     found = ranks.gather((fingerprint(splits), digest.hexdigest()))
     advice = "runner shares out the batches itself: don't split the data by rank."
     if len({data for data, _ in found}) > 1:
@@ -77,23 +77,16 @@ def probes_agree(
     return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
 
 
-def _sample_digest(dataset: Any, row: int) -> str:
+def _sample_digest(dataset: Data, row: int) -> str:
     digest = hashlib.sha256()
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(0)
     with rng.fork_rng(row):
-        _absorb(digest, dataset[row])
+        _add_to(digest, dataset[row])
     return digest.hexdigest()[:16]
 
 
-def _length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except TypeError:
-        return None
-
-
-def _absorb(digest: Any, value: Any) -> None:
+def _add_to(digest: "hashlib._Hash", value: object) -> None:
     if isinstance(value, Tensor):
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
@@ -103,6 +96,6 @@ def _absorb(digest: Any, value: Any) -> None:
         digest.update(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            _absorb(digest, item)
+            _add_to(digest, item)
     elif isinstance(value, int | float | np.number):  # Text may be a path, which may move.
         digest.update(repr(value).encode())

@@ -3,47 +3,47 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from runner.common.devices import map_tensors
 from runner.common.failures import is_out_of_memory, user_frames
+from runner.common.types import Batch
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerError
-from runner.experiment.build.parts import Setup
-from runner.hooks.summary import task_left_as_found
+from runner.experiment.build.data import RunData
+from runner.hooks.summary import keeping_attributes
 from runner.loading.streamed import BatchLoader
 
 
-def one_batch(setup: Setup) -> BatchLoader | None:
-    val = setup.loaders.get("val")
+def one_batch(data: RunData) -> BatchLoader | None:
+    val = data.loaders.get("val")
     return None if val is None else BatchLoader([val.sample()[0]], val.options)
 
 
-def rehearse_evaluation(trainer: Trainer, setup: Setup) -> None:
+def try_evaluation(trainer: Trainer, data: RunData) -> None:
     """Score one batch, to see that the evaluators suit what the task gives them."""
-    if trainer.scores.evaluators and "val" in setup.loaders:
-        with explaining(setup), task_left_as_found(trainer.task):
-            trainer.evaluate(one_batch(setup))
+    if trainer.scores.evaluators and "val" in data.loaders:
+        with explaining(data), keeping_attributes(trainer.task):
+            trainer.evaluate(one_batch(data))
 
 
 @contextmanager
-def explaining(setup: Setup) -> Iterator[None]:
+def explaining(data: RunData) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (mistake := explained(error, setup)) is error:
+        if (mistake := explained(error, data)) is error:
             raise
         raise mistake from error
 
 
-def explained(error: BaseException, setup: Setup) -> BaseException:
+def explained(error: BaseException, data: RunData) -> BaseException:
     """If a first batch fails and none of the code is the user's, the settings are to blame."""
     frames = traceback.extract_tb(error.__traceback__)
     in_task = any(frame.name in ("fit_batch", "evaluate_batch") for frame in frames)
     ordinary = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
     if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
         return error
-    note = f"The batch was: {_outline(setup.sample[0])}"
+    note = f"The batch was: {_outline(data.sample)}"
     advice = _advice(str(error), note)
     if user_frames(error):
         error.add_note(f"{note}\n{advice}".strip())
@@ -68,6 +68,6 @@ def _advice(message: str, outline: str) -> str:
     return ""
 
 
-def _outline(batch: Any) -> str:
+def _outline(batch: Batch) -> str:
     outline = map_tensors(batch, lambda t: f"{str(t.dtype)[6:]} {tuple(t.shape)}")
     return str(outline).replace("'", "")[:300]

@@ -1,13 +1,15 @@
 """Starting and continuing runs. What can be refused without importing torch is refused here."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from runner.common.failures import summarise, without_secrets
+from runner.common.failures import summarise
 from runner.common.files import write_json
 from runner.common.signals import Signals
 from runner.common.status import Status
@@ -17,33 +19,27 @@ from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
 from runner.errors import ConfigError, StoreError, UserError
-from runner.experiment import changes, provenance
+from runner.experiment import changes, launch, provenance
+from runner.experiment.job import Job
 from runner.experiment.saved import SavedRun
 from runner.store.places import remember
 from runner.store.records import Result
-from runner.store.run_folder import DONE, RunFolder, default_path, new_id
+from runner.store.run_folder import RunFolder, default_path, new_id
+
+if TYPE_CHECKING:
+    from runner.engine.hook import Hook
 
 # These say where and how a run was launched, not what it computes.
 _LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
 
 
-@dataclass
-class Job:
-    """A run that has work to do, and whose folder we hold."""
-
-    run: SavedRun
-    is_new: bool
-    changed: changes.Changes = field(default_factory=dict)
-    was_done: bool = False
-    hooks: Mapping[str, Any] = field(default_factory=dict)
-    """Hooks from the caller, besides those in the config."""
-
-
-def train(config: Config, output: Output, hooks: Mapping[str, Any] | None = None) -> Result:
+def train(
+    config: Config, output: Output, hooks: Mapping[str, Hook] | None = None, data: object = None
+) -> Result:
     """Start a run, or continue the one in `run.dir` if its config is the same.
 
     A mistake before the first step raises, and leaves no run behind. Anything later is in the
-    result, whose `exception` the caller reports.
+    result, whose `exception` the caller reports. `hooks` and `data` are those of a `Job`.
     """
 
     def plan(held: ExitStack) -> Job | Result:
@@ -57,7 +53,7 @@ def train(config: Config, output: Output, hooks: Mapping[str, Any] | None = None
         run.write()
         return Job(run, is_new=True)
 
-    return _carry_out(plan, config.tree, output, hooks)
+    return _run(plan, config.tree, output, hooks, data)
 
 
 def resume(
@@ -65,7 +61,7 @@ def resume(
     overrides: Sequence[str],
     output: Output,
     composer: Composer | None = None,
-    hooks: Mapping[str, Any] | None = None,
+    hooks: Mapping[str, Hook] | None = None,
 ) -> Result:
     def plan(held: ExitStack) -> Job | Result:
         run = SavedRun.open(held.enter_context(SavedRun.open(name).folder))
@@ -78,7 +74,7 @@ def resume(
         run.config = revised
         return _continue(run, changed, output)
 
-    return _carry_out(plan, [str(name), *overrides], output, hooks)
+    return _run(plan, [str(name), *overrides], output, hooks)
 
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
@@ -97,38 +93,36 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
 def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | Result:
     result = None
     with suppress(StoreError):  # Without it, the checkpoint tells where the run stands.
-        result = Result(run.folder.read_result())
-    was_done = result is not None and result["status"] in DONE
+        result = run.folder.read_result()
+    was_done = result is not None and result.status.is_done
     if result is not None and was_done and not changed:
-        output.note(f"{run.folder.shown} is already {result['status']}; there is nothing to do.")
+        output.note(f"{run.folder.shown} is already {result.status}; there is nothing to do.")
         show_result(output, result, run.folder.shown)
         return result
     return Job(run, is_new=False, changed=changed, was_done=was_done)
 
 
-def _carry_out(
+def _run(
     plan: Callable[[ExitStack], Job | Result],
-    asked: Any,
+    asked: object,
     output: Output,
-    hooks: Mapping[str, Any] | None,
+    hooks: Mapping[str, Hook] | None,
+    data: object = None,
 ) -> Result:
-    from runner.experiment import launch
-
     with ExitStack() as held, output.showing_warnings():
         signals = held.enter_context(Signals())
         ranks = launch.join_launcher(held, output, signals)
         job = launch.planned_by_first(lambda: plan(held), asked, ranks)
         if isinstance(job, Result):
             return job
-        job.hooks = hooks or {}
+        job = replace(job, hooks=hooks or {}, data=data)
         remember(job.run.folder.path)
-        variables = job.run.config.environment
-        output.hide = lambda text: without_secrets(text, variables)
+        output.hide_environment(job.run.config.environment)
         try:
             result = launch.execute(job, ranks, output, signals)
         except (Exception, KeyboardInterrupt) as error:
             result = _stopped_in_setup(job, error)
-        signals.deliver = lambda _: None  # Only the result is left to write.
+        signals.ignore()  # Only the result is left to write.
         if ranks is None or ranks.is_main:
             _conclude(job, result, output)
         return result
@@ -137,27 +131,24 @@ def _carry_out(
 def _stopped_in_setup(job: Job, error: BaseException) -> Result:
     if not job.is_new and (job.was_done or isinstance(error, UserError | KeyboardInterrupt)):
         raise error  # Nothing has been changed.
-    status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-    result = Result.empty(str(job.run.folder.path), Status(status))
+    result = Result.empty(str(job.run.folder.path), Status.FAILED)
     with suppress(StoreError):
-        result.update(job.run.folder.read_result(), status=status)
-    result.exception = error
-    return result
+        result = job.run.folder.read_result()
+    return result.ended_by(error)
 
 
 def _conclude(job: Job, result: Result, output: Output) -> None:
     folder, error = job.run.folder, result.exception
-    if job.is_new and isinstance(error, UserError) and not result["steps"]:
+    if job.is_new and isinstance(error, UserError) and not result.steps:
         output.close_log()
         folder.discard()
         raise error
     output.keep_log(folder.log)
     failed = error is not None and not isinstance(error, KeyboardInterrupt)
-    result["error"] = output.hide(summarise(error)) if error is not None and failed else None
+    result.error = output.hide(summarise(error)) if error is not None and failed else None
     try:
         write_json(folder.result, result)
     except StoreError as unwritten:
         if not failed:
-            result.update(status="failed", error=str(unwritten))
-            result.exception = unwritten
+            result.ended_by(unwritten).error = str(unwritten)
     show_result(output, result, folder.shown)

@@ -7,11 +7,11 @@ import sys
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from runner import version
 from runner.common.trees import leaves
 from runner.config import Config
+from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
 _LARGEST_SOURCE = 2**20
@@ -29,7 +29,7 @@ def name_of(config: Config) -> str:
     )
 
 
-def new_record(config: Config, identifier: str) -> dict[str, Any]:
+def new_record(config: Config, identifier: str) -> RunRecord:
     return {
         "id": identifier,
         "name": name_of(config),
@@ -57,7 +57,7 @@ def versions() -> dict[str, str]:
     return found | {name: str(module.__version__) for name, module in loaded.items()}
 
 
-def _git() -> dict[str, Any] | None:
+def _git() -> Git | None:
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
         status = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from runner.common.files import read_json, write_json, write_text
+from runner.common.files import write_json, write_text
 from runner.common.trees import Tree, assign, leaves, lookup
 from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Config
+from runner.config.instantiate import make_importable
 from runner.errors import UserError
 from runner.results.find import find_folder
+from runner.store.records import RunRecord
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -23,8 +25,7 @@ if TYPE_CHECKING:
 class SavedRun:
     folder: RunFolder
     config: Config
-    record: dict[str, Any]
-    """The content of run.json."""
+    record: RunRecord
 
     @classmethod
     def open(cls, run: str | Path | RunFolder) -> SavedRun:
@@ -33,10 +34,10 @@ class SavedRun:
             raise UserError(
                 f"{folder.shown} is not a single run. For a sweep, name one of its trials' folders."
             )
-        record = read_json(folder.record)
+        record = folder.read_record()
         tree = read_yaml(folder.config)
         for reference in record.get("references", ()):
-            # config.yaml has plain values. With the expressions back, overrides reach them too.
+            # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
         return cls(
@@ -46,14 +47,14 @@ class SavedRun:
     def write(self) -> None:
         shown = self.config.shown
         self.record["references"] = [
-            {"key": path, "expression": expression, "value": lookup(shown, path)}
+            {"key": list(path), "expression": expression, "value": lookup(shown, path)}
             for path, expression in self.config.expressions.items()
             if lookup(shown, path) != expression
         ]
         self.record["choices"] = self.config.choices
         self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
-        # If killed between the two, the old values with the new expressions would resolve wrongly;
-        # `open` guards against that by comparing the values.
+        # A kill between these two writes would pair new values with old expressions. So `open`
+        # restores an expression only where its recorded value is still the one in config.yaml.
         write_text(self.folder.config, to_yaml(shown))
         write_json(self.folder.record, self.record)
 
@@ -65,8 +66,6 @@ class SavedRun:
 
     def reachable(self, config: Config) -> Config:
         """The config with its relative paths mended and its modules importable, from anywhere."""
-        from runner.config.instantiate import make_importable
-
         make_importable(*self.workdirs, self.folder.code)
         lost = [path for path in self.record["local_paths"] if not Path(path).exists()]
         mended = config.changed({})

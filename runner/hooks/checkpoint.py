@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
 from runner.common.files import sync, writing
+from runner.common.status import Status
+from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine import state
 from runner.engine.hook import Hook, Stage
@@ -17,14 +18,46 @@ from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
 from runner.store.run_folder import RunFolder
-from runner.store.snapshot import Settled, Snapshot, host_copy
+from runner.store.snapshot import HostTensors, Snapshot, host_copy
 from runner.store.weights import is_finite, write_weights
+
+
+def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | None:
+    """The newest checkpoint that is whole. The first process chooses it for all."""
+    stored = (
+        checkpoints.read_latest(folder.checkpoints, ranks.empty_shard) if ranks.is_main else None
+    )
+    found = None if stored is None else state.upgraded(stored)
+    ranks.barrier()
+    step = ranks.gather(None if found is None else found["counter"]["step"])[0]
+    if ranks.is_main:
+        return found
+    unshared = StoreError(
+        f"Process {ranks.rank} can't read {folder.path}. "
+        "Put run.dir on storage that all the machines share, under the same path."
+    )
+    if not folder.path.is_dir():
+        raise unshared
+    if step is None:
+        return None
+    try:
+        path = checkpoints.path_for(folder.checkpoints, step)
+        return state.upgraded(checkpoints.read(path, ranks.empty_shard, check_shards=False).state())
+    except checkpoints.DamagedError:
+        raise unshared from None
 
 
 class Checkpoint(Hook):
     """Copies the state in the loop, and checks and writes it in the background.
 
     Whatever the schedule, the weights are saved, and a checkpoint when a signal stops the run.
+
+    Args:
+        folder: Gets `checkpoints/` and `weights/`.
+        schedule: When to save. The default is after every epoch.
+        keep: How many checkpoints to keep, or None for all.
+        extra: Values to store beside the trainer's state.
+        after_saving: Called at each checkpoint. What it returns is called once that is on disk.
     """
 
     schedule = Schedule(1, "epoch")
@@ -36,44 +69,26 @@ class Checkpoint(Hook):
         folder: str | Path,
         schedule: Schedule | None = None,
         keep: int | None = 2,
-        extra: Mapping[str, Any] | None = None,
+        extra: Mapping[str, object] | None = None,
+        after_saving: Callable[[Trainer], Callable[[], None]] | None = None,
     ) -> None:
         super().__init__(schedule)
-        self.folder = RunFolder(folder)
-        self.keep = keep
-        self.extra = dict(extra or {})
-        """Stored beside the trainer's state."""
-        self.after_saving: Callable[[Trainer], Callable[[], None]] | None = None
-        """Asked at each checkpoint for a job to run once that is safe on disk."""
-        self.best: Settled | None = None
+        self.folder, self.keep = RunFolder(folder), keep
+        self.extra, self.after_saving = dict(extra or {}), after_saving
+        self.best: HostTensors | None = None
+        """The weights of the best evaluation so far."""
         self._best_is_current: Callable[[], bool] = lambda: False
         self._writer = BackgroundWriter()
+        self._saved_at: int | None = None
+        self._is_main = True
+        self._unbounded: set[str] = set()
 
-    def latest(self, ranks: Ranks | None = None) -> dict[str, Any] | None:
-        """The newest whole checkpoint, for `Trainer.fit(resume=...)`. The first process chooses."""
-        ranks, folder = ranks or Ranks(), self.folder.checkpoints
-        found = checkpoints.read_latest(folder, ranks.blank) if ranks.is_main else None
-        ranks.wait_for_all()
-        step = ranks.gather(None if found is None else found["counter"]["step"])[0]
-        if ranks.is_main:
-            return found
-        unshared = StoreError(
-            f"Process {ranks.rank} can't read {self.folder.path}. "
-            "Put run.dir on storage that all the machines share, under the same path."
-        )
-        if not self.folder.path.is_dir():
-            raise unshared
-        if step is None:
-            return None
-        try:
-            path = checkpoints.path_for(folder, step)
-            return checkpoints.read(path, ranks.blank, check_shards=False).state()
-        except checkpoints.DamagedError:
-            raise unshared from None
+    def latest(self, ranks: Ranks | None = None) -> state.TrainerState | None:
+        """The newest whole checkpoint, for `Trainer.fit(resume=...)`."""
+        return latest_checkpoint(self.folder, ranks or Ranks())
 
     def on_train_start(self, trainer: Trainer) -> None:
-        self._writer = BackgroundWriter()
-        self._saved_at: int | None = None
+        self._writer, self._saved_at = BackgroundWriter(), None
         self._is_main = trainer.ranks.is_main
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
@@ -84,7 +99,7 @@ class Checkpoint(Hook):
             self.best = None
         elif self.best is None:
             self.best = self.copy_weights(trainer)
-        # The files may be from steps after this checkpoint, which a changed setting won't repeat.
+        # The file may be from a step after this checkpoint, which a changed setting won't repeat.
         if self.best is not None:
             self._write_weights("best", self.best, trainer.monitor.best_step or 0)
         elif self._is_main:
@@ -102,21 +117,25 @@ class Checkpoint(Hook):
     def on_due(self, trainer: Trainer) -> None:
         step = self._saved_at = trainer.counter.step
         self._writer.wait("checkpoint")
-        captured = state.capture(trainer) | self.extra
+        captured = {**state.capture(trainer), **self.extra}
         ranks = trainer.ranks
         if not (self._is_main or ranks.sharded):
             return
         snapshot = Snapshot.of(captured)
-        apart = trainer.task.val_model is not None or ranks.sharded
-        last = self.copy_weights(trainer) if apart else _part(snapshot, "model/")
+        differs = trainer.task.val_model is not None or ranks.sharded
+        last = self.copy_weights(trainer) if differs else _part(snapshot, "model/")
+        optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
             self._require_finite(_part(snapshot, "model/").items(), step)
-            self._require_finite(_part(snapshot, "updater/optimizer/").items(), step)
+            for prefix in optimizers:
+                self._require_finite(_part(snapshot, prefix).items(), step)
             if ranks.sharded:
                 folder = self.folder.checkpoints
-                checkpoints.write_shards(folder, step, snapshot, ranks.rank, ranks.gather_aside)
+                checkpoints.write_shards(
+                    folder, step, snapshot, ranks.rank, ranks.gather_in_background
+                )
             if not self._is_main:
                 return
             if self.folder.metrics.exists():
@@ -133,7 +152,7 @@ class Checkpoint(Hook):
         try:
             # After an exception the state may be from the middle of a step.
             if trainer.between_steps:
-                if self._saved_at != step and trainer.status == "interrupted":
+                if self._saved_at != step and trainer.status is Status.INTERRUPTED:
                     self.on_due(trainer)
                 elif self._saved_at != step:
                     self._write_weights("last", self.copy_weights(trainer), step)
@@ -142,11 +161,11 @@ class Checkpoint(Hook):
         finally:
             self._writer.close()
 
-    def copy_weights(self, trainer: Trainer) -> Settled:
+    def copy_weights(self, trainer: Trainer) -> HostTensors:
         """A copy of the weights that are evaluated."""
         model = trainer.task.validation_model(trainer.model)
-        weights = trainer.ranks.whole(model.state_dict())
-        return Settled({k: host_copy(v) for k, v in weights.items() if isinstance(v, Tensor)})
+        weights = trainer.ranks.full_state_dict(model)
+        return HostTensors({k: host_copy(v) for k, v in weights.items() if isinstance(v, Tensor)})
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -157,10 +176,10 @@ class Checkpoint(Hook):
             return
         last = self.copy_weights(trainer)
         try:
-            trainer.ranks.load_weights(model, self.best)
+            model.load_state_dict(self.best, strict=False)  # Extra state that is no tensor stays.
             yield model
         finally:
-            trainer.ranks.load_weights(model, last)
+            model.load_state_dict(last, strict=False)
 
     def _write_weights(self, which: str, weights: dict[str, Tensor], step: int) -> None:
         def write() -> None:
@@ -184,12 +203,12 @@ class Checkpoint(Hook):
                     "Try a lower optimizer.lr or trainer.clip_norm=1."
                 )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         # Best weights from this very step are in the checkpoint already.
         return {"best": None if self._best_is_current() else self.best}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best = None if state["best"] is None else Settled(state["best"])
+    def load_state_dict(self, state: StateDict) -> None:
+        self.best = None if state["best"] is None else HostTensors(state["best"])
 
 
 def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:

@@ -1,17 +1,20 @@
-"""Stop when the monitored metric no longer improves."""
+"""Early stopping."""
 
 import warnings
-from typing import Any
 
+from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning
 
 
 class EarlyStop(Hook):
-    """Stops after `patience` evaluations in a row that don't beat the best by `min_delta`.
+    """Stops training when the monitored metric no longer improves.
 
-    With `baseline`, that value stands as the best until an evaluation beats it.
+    Args:
+        patience: How many evaluations in a row may fail to beat the best. None never stops.
+        min_delta: By how much an evaluation must beat it.
+        baseline: A value that counts as the best until an evaluation beats it.
     """
 
     stage = Stage.DECIDE
@@ -43,8 +46,8 @@ class EarlyStop(Hook):
         if self.patience is not None and self.waited >= self.patience:
             trainer.stop()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"best": self.best, "waited": self.waited}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.best, self.waited = state["best"], state["waited"]

@@ -6,7 +6,6 @@ from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
 from runner.hooks.checkpoint import Checkpoint
 from runner.loading import Loader
-from runner.store.run_folder import DONE
 
 
 class FinalTest(Hook):
@@ -19,7 +18,7 @@ class FinalTest(Hook):
         self.saver = saver
 
     def on_train_end(self, trainer: Trainer) -> None:
-        if trainer.status not in DONE:
+        if not trainer.status.is_done:
             return
         with closing(self.data), self.saver.best_in_place(trainer):
             trainer.record(trainer.evaluate(self.data, split="test"))

@@ -1,15 +1,34 @@
-"""Writing metrics and artefacts into the run folder."""
+"""What training leaves in the run folder: metrics, artefacts and the result."""
 
-from typing import Any
+import math
 
+from runner.common.artefacts import Artefact
 from runner.common.files import write_json
+from runner.common.status import Status
+from runner.common.types import StateDict
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
 from runner.store.metrics import MetricsFile
+from runner.store.records import Result
 from runner.store.run_folder import RunFolder
 
 
+def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
+    result, monitor = Result.empty(folder, status), trainer.monitor
+    result.steps, result.epochs = trainer.counter.step, trainer.counter.epoch
+    result.metrics = {name: v if math.isfinite(v) else None for name, v in trainer.metrics.items()}
+    if monitor.best_step is not None:
+        result.best = {
+            "step": monitor.best_step,
+            "metric": monitor.metric,
+            "value": monitor.best_value,
+        }
+    return result
+
+
 class Recorder(Hook):
+    """Writes metrics.jsonl and the artefacts. A resume cuts the former back to its checkpoint."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._size = 0
@@ -22,18 +41,18 @@ class Recorder(Hook):
         if self._file is not None:
             self._file.append(row)
 
-    def on_artefact(self, trainer: Trainer, name: str, artefact: dict[str, Any]) -> None:
+    def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         if artefact.get("kind") == "graph":
             write_json(self.folder.graph, artefact["graph"], durable=False)
         else:
-            self.folder.write_artefact(name, artefact | {"step": trainer.counter.step})
+            self.folder.write_artefact(name, {**artefact, "step": trainer.counter.step})
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._file is not None:
             self._file.close()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"size": self._size if self._file is None else self._file.size}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._size = state["size"]

@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
+from runner.common.graph_record import Graph
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning, UserError
@@ -16,8 +16,8 @@ from runner.tasks import Task
 
 
 @contextmanager
-def task_left_as_found(task: Task) -> Iterator[None]:
-    """For a batch that isn't part of the run: a task's count of batches, say, must not move."""
+def keeping_attributes(task: Task) -> Iterator[None]:
+    """For a trial batch, which must not change the task's count of batches, say."""
     attributes = dict(vars(task))
     try:
         yield
@@ -26,28 +26,28 @@ def task_left_as_found(task: Task) -> Iterator[None]:
         vars(task).update(attributes)
 
 
-def graph_of(model: nn.Module, task: Task, loader: Loader) -> dict[str, Any]:
+def graph_of(model: nn.Module, task: Task, loader: Loader) -> Graph:
     batch, rows = loader.sample()
-    with task_left_as_found(task):
+    with keeping_attributes(task):
         return summarize(model, lambda: task.evaluate_batch(model, batch), rows)
 
 
 class Summary(Hook):
-    """Publishes the artefact `graph` before the first step."""
+    """Publishes the artefact `graph` before the first step, to be shown `depth` levels deep."""
 
     def __init__(self, depth: int = 3) -> None:
         self.depth = depth
-        self._graph: dict[str, Any] | None = None
+        self._graph: Graph | None = None
 
     def on_train_start(self, trainer: Trainer) -> None:
         if trainer.counter.step:
             return
-        if not trainer.ranks.sharded:  # Or it had its look before the model was cut up.
-            self.look_at(trainer.model, trainer.task, trainer.train_data)
+        if not trainer.ranks.sharded:  # FSDP calls summarise() earlier, before it shards.
+            self.summarise(trainer.model, trainer.task, trainer.train_data)
         if self._graph is not None:
             trainer.publish("graph", {"kind": "graph", "depth": self.depth, "graph": self._graph})
 
-    def look_at(self, model: nn.Module, task: Task, loader: Loader) -> None:
+    def summarise(self, model: nn.Module, task: Task, loader: Loader) -> None:
         self._graph = None
         try:
             self._graph = graph_of(model, task, loader)

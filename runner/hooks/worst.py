@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import rng
-from runner.common.devices import to_device
+from runner.common.devices import autocast, to_device
 from runner.data.array_data import ArrayData
 from runner.data.splits import Origins
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, Stage
-from runner.engine.step import autocast
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning
 from runner.hooks.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerWarning, UserError
 from runner.experiment import fingerprint
 from runner.experiment.build.data import make_loaders, read_data
-from runner.experiment.build.parts import check_arguments
+from runner.experiment.build.training import check_arguments
 from runner.inference.inputs import read_preprocessing
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened

@@ -16,7 +16,7 @@ from runner.engine import evaluation
 from runner.engine.scores import Scores
 from runner.errors import ConfigError, DataError
 from runner.experiment.build.data import make_loaders
-from runner.experiment.build.parts import build_evaluators, check_arguments
+from runner.experiment.build.training import build_evaluators, check_arguments
 from runner.inference.eval_data import Scored, choose_data
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened

@@ -1,9 +1,7 @@
 """A run's task and model with its saved weights, built without its training data."""
 
-import json
 import shlex
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
@@ -12,16 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.common.devices import choose_device
 from runner.common.files import read_json
 from runner.config import Config
+from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.errors import ConfigError, UserError
-from runner.experiment.build import model as models
+from runner.experiment.build.model import build_components, set_up_device
+from runner.experiment.build.weights import load_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
-from runner.store.weights import read_weights, weights_step
+from runner.store.metrics import read_rows
+from runner.store.records import Metrics, Runtime
+from runner.store.weights import weights_step
 from runner.tasks import Task
 
 
@@ -44,12 +45,8 @@ class Trained:
     def title(self) -> str:
         return f"{self.weights} (step {self.step:,})"
 
-    def logged(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl. The last may be half-written."""
-        rows: list[dict[str, Any]] = []
-        with suppress(OSError, ValueError), self.run.folder.metrics.open("rb") as file:
-            rows.extend(map(json.loads, file))
-        return rows
+    def logged(self) -> list[Metrics]:
+        return list(read_rows(self.run.folder.metrics))
 
 
 def load(run: SavedRun, config: Config, weights: str | None, device: str | None = None) -> Trained:
@@ -63,7 +60,7 @@ def load(run: SavedRun, config: Config, weights: str | None, device: str | None 
 class _Uncached(SourceFileLoader):
     """Importing the run's copy of the user's code must not write __pycache__ into the run."""
 
-    def set_data(self, *_: Any, **__: Any) -> None: ...
+    def set_data(self, *_: object, **__: object) -> None: ...
 
 
 def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
@@ -87,32 +84,24 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
         notes.append("The run was never evaluated, so it has no best weights. Using the last.")
     if running:
         notes.append("The run is still training. These are its weights so far.")
-    elif (status := _status(run)) in ("interrupted", "failed"):
+    elif folder.result.exists() and not (status := folder.read_result().status).is_done:
         notes.append(f"The run did not finish ({status}). These are the weights that it saved.")
     return asked or saved[0], notes
-
-
-def _status(run: SavedRun) -> str | None:
-    return run.folder.read_result()["status"] if run.folder.result.exists() else None
 
 
 def _build(
     run: SavedRun, config: Config, which: str, device_name: str | None, notes: list[str]
 ) -> Trained:
-    # The threads, the layout and which weights are frozen all affect the last bits.
-    device = choose_device(device_name or config["trainer.device"])
-    threads = config["trainer.threads"]
-    torch.set_num_threads(run.record.get("threads", 1) if threads == "auto" else threads)
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if config["trainer.tf32"] else "highest")
-    task, model = models.build_task(config), models.build_model(config).to(device)
-    path = run.folder.weights(which)
-    if models.is_lazy(model):
-        model.load_state_dict(read_weights(path), strict=False)
-    models.freeze(model, config["freeze"])
-    layout = config["trainer.channels_last"]
-    if run.record.get("channels_last") if layout == "auto" else layout:
-        models.use_channels_last(model)
+    if device_name:
+        config = config.changed({"trainer.device": device_name})
+    device, path = set_up_device(config, Ranks()), run.folder.weights(which)
+    # Also after training in several processes, one process's threads give the nearest values.
+    earlier = Runtime(processes=1, threads=run.record.get("threads", 1))
+    earlier["channels_last"] = run.record.get("channels_last", False)
+    built = build_components(
+        config, device, _counter_at(run, weights_step(path)), Ranks(), path, earlier
+    )
+    task, model = built.task, built.model
     task.prepare(model, device)
     model = task.validation_model(model).eval()
     step = _load(model, path)
@@ -126,7 +115,7 @@ def _load(model: nn.Module, path: Path) -> int:
     advice = "The model's code or settings must be those that the run was trained with."
     while True:
         file = path.stat().st_ino
-        models.load_weights(model, path, advice=advice)
+        load_weights(model, path, advice=advice)
         step = weights_step(path)
         if path.stat().st_ino == file:
             return step
@@ -141,15 +130,20 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
         per_epoch = -(-batches // config["trainer.accumulate"])
     counter = Counter(per_epoch, epochs=config["trainer.epochs"], steps=config["trainer.steps"])
     epoch = step // per_epoch if per_epoch else 0
-    position = {"step": step, "epoch": epoch, "epoch_began_at": epoch * (per_epoch or 0)}
-    counter.load_state_dict(counter.state_dict() | position)
+    began = epoch * (per_epoch or 0)
+    counter.load_state_dict(
+        {**counter.state_dict(), "step": step, "epoch": epoch, "epoch_began_at": began}
+    )
     return counter
 
 
 def _restore_task(run: SavedRun, task: Task, step: int) -> list[str]:
-    """A user's task may read the clock, and may have state of its own."""
-    task.counter = _counter_at(run, step)
-    if type(task).__module__.startswith("runner.") or not task.state_dict().keys() - {"val_model"}:
+    """A task may have state of its own, which only a checkpoint holds."""
+    # The weights file holds the averaged model, and torch's losses keep only their arguments.
+    fixed = {
+        name for name, part in vars(task).items() if type(part).__module__ == nn.L1Loss.__module__
+    }
+    if not task.state_dict().keys() - fixed - {"val_model"}:
         return []
     state = checkpoints.read_latest(run.folder.checkpoints)
     if state is not None:

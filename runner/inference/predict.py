@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from runner.common import rng
-from runner.common.devices import to_device
+from runner.common.devices import autocast, to_device
 from runner.common.files import FORMAT, replacing
 from runner.data.preprocessing import Inputs
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.engine.step import autocast
 from runner.errors import ConfigError, DataError, RunnerWarning
 from runner.inference.eval_data import reading_with
 from runner.inference.inputs import read_preprocessing

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from runner.common.types import Data, Sample
 from runner.data.array_data import ArrayData
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions
@@ -26,7 +26,7 @@ from runner.loading.indexed import ArrayLoader, DatasetLoader
 from runner.loading.streamed import BatchLoader, StreamLoader
 
 
-def make_loader(data: Any, options: LoadOptions, *, of_samples: bool = False) -> Loader:
+def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -> Loader:
     """A plain list holds batches, unless `of_samples` says that it stands for a data set."""
     if isinstance(data, Loader):
         return data
@@ -55,7 +55,7 @@ def make_loader(data: Any, options: LoadOptions, *, of_samples: bool = False) ->
     return DatasetLoader(data, options) if arrays is None else ArrayLoader(arrays, options)
 
 
-def as_arrays(dataset: Any) -> ArrayData | None:
+def as_arrays(dataset: Data) -> ArrayData | None:
     """The arrays behind a data set, if it is known to do nothing but index them."""
     getitem = getattr(type(dataset), "__getitem__", None)
     if getitem is ArrayData.__getitem__:
@@ -67,7 +67,7 @@ def as_arrays(dataset: Any) -> ArrayData | None:
     return None
 
 
-def _is_ordinary(loader: DataLoader[Any]) -> bool:
+def _is_ordinary(loader: DataLoader[Sample]) -> bool:
     """Whether a DataLoader only batches and shuffles, so that ours can do its work."""
     sampler = loader.sampler
     shuffles_plainly = (
@@ -92,7 +92,7 @@ def _probed(loader: Loader) -> Loader:
     return loader
 
 
-def _refuse_mistakes(data: Any, split: str) -> None:
+def _refuse_mistakes(data: Data, split: str) -> None:
     array = Tensor | np.ndarray
     wrap = "Wrap inputs and targets in a data set: torch.utils.data.TensorDataset(x, y)."
     if isinstance(data, array):

@@ -1,26 +1,24 @@
 """Loaders for data that can be indexed. They jump to a position without reading up to it."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from runner.common import rng
-from runner.common.devices import delivered, fits_on, to_device
+from runner.common.devices import to_device
+from runner.common.torch_compat import stop_workers
+from runner.common.types import Data
 from runner.data.array_data import ArrayData
 from runner.errors import DataError
-from runner.loading.base import (
-    Loader,
-    LoadOptions,
-    MicroBatch,
-    begin,
-    collated,
-    own_part,
-    shut_down,
-    worker_pool,
-)
+from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
+from runner.loading.sharing import own_part
+from runner.loading.transfer import fits_on, on_device
+from runner.loading.workers import start_workers, worker_pool
 
+Request = tuple[int, list[int], int]
+"""A batch to load: its epoch, its samples' indices, and how many of them count."""
 _GATHER_BYTES = 2**18  # Small enough to stay in the CPU's cache until it is used.
 
 
@@ -63,14 +61,14 @@ class ArrayLoader(IndexedLoader):
         )
         self.data = data.to(options.device) if self._resident else data
 
-    def pieces(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
-        pieces = self._gather(epoch, start)
-        return pieces if self._resident else delivered(pieces, self.options.device)
+    def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+        batches = self._gather(epoch, start)
+        return batches if self._resident else on_device(batches, self.options.device)
 
     def _gather(self, epoch: int, start: int) -> Iterator[MicroBatch]:
         data, size = self.data, self.options.batch_size
         order, noise = self.order(epoch), self._noise(epoch)
-        if self._resident:  # One copy an epoch, where one a batch would wait for the device.
+        if self._resident:  # Copied once an epoch: a copy for each batch would wait for the device.
             order = order.to(self.options.device)
             noise = None if noise is None else noise.to(self.options.device)
         if self.options.ranks.size > 1 or not all(map(_is_dense, data.fields)):
@@ -99,19 +97,19 @@ class ArrayLoader(IndexedLoader):
         return to_device(self.data.take(indices), self.options.device), len(indices)
 
 
-def _is_dense(field: Any) -> bool:
+def _is_dense(field: object) -> bool:
     return not isinstance(field, Tensor) or field.layout == torch.strided
 
 
-class _Fetcher:
+class _Fetcher(Dataset[MicroBatch]):
     """Loads one batch. A sample's random draws depend on (seed, epoch, index) and nothing else."""
 
-    def __init__(self, dataset: Any, options: LoadOptions) -> None:
+    def __init__(self, dataset: Data, options: LoadOptions) -> None:
         self.dataset = dataset
         self.collate = options.collate
         self.key = (options.seed, "sample", options.split)
 
-    def __getitem__(self, request: tuple[int, list[int], int]) -> MicroBatch:
+    def __getitem__(self, request: Request) -> MicroBatch:
         epoch, indices, rows = request
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
@@ -126,36 +124,37 @@ class _Fetcher:
 class _Requests:
     """The sampler of persistent workers, refilled for each epoch."""
 
-    pending: Iterator[tuple[int, list[int], int]]
+    def __init__(self) -> None:
+        self.pending: Iterator[Request] = iter(())
 
-    def __iter__(self) -> Iterator[tuple[int, list[int], int]]:
+    def __iter__(self) -> Iterator[Request]:
         return self.pending
 
 
 class DatasetLoader(IndexedLoader):
     """Any map-style data set, in this process or in workers, with the same result."""
 
-    def __init__(self, dataset: Any, options: LoadOptions) -> None:
+    def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(len(dataset), options)
         self._fetcher = _Fetcher(dataset, options)
         self._requests = _Requests()
-        self._pool: Any = None
+        self._pool: DataLoader[MicroBatch] | None = None
+        self._loading: Iterator[MicroBatch] | None = None
 
-    def pieces(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+    def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         requests = (
             (epoch, indices.tolist(), rows)
             for indices, rows in self.own_indices(self.order(epoch), start)
         )
         if not self.options.workers:
-            return delivered(map(self._fetch_here, requests), self.options.device)
+            return on_device(map(self._fetch_here, requests), self.options.device)
         self._requests.pending = requests
         if self._pool is None:
-            self._pool = worker_pool(
-                self._fetcher, self.options, sampler=self._requests, persistent_workers=True
-            )
-        return delivered(begin(self._pool), self.options.device)
+            self._pool = worker_pool(self._fetcher, self.options, self._requests)
+        self._loading = start_workers(self._pool)
+        return on_device(self._loading, self.options.device)
 
-    def _fetch_here(self, request: tuple[int, list[int], int]) -> MicroBatch:
+    def _fetch_here(self, request: Request) -> MicroBatch:
         with rng.fork_rng():
             return self._fetcher[request]
 
@@ -165,6 +164,5 @@ class DatasetLoader(IndexedLoader):
         return to_device(batch, self.options.device), rows
 
     def close(self) -> None:
-        if self._pool is not None:
-            shut_down(self._pool._iterator)
-            self._pool = None
+        stop_workers(self._loading)
+        self._pool = self._loading = None

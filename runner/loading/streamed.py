@@ -7,30 +7,26 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count, islice
-from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from runner.common import rng
-from runner.common.devices import delivered, to_device
+from runner.common.devices import to_device
+from runner.common.torch_compat import stop_workers
+from runner.common.types import Batch, Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
-from runner.loading.base import (
-    Loader,
-    LoadOptions,
-    MicroBatch,
-    begin,
-    collated,
-    own_part,
-    own_piece,
-    shut_down,
-    worker_pool,
-)
+from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
+from runner.loading.sharing import own_micro_batch, own_part
+from runner.loading.transfer import on_device
+from runner.loading.workers import start_workers, worker_pool
 from runner.tasks.batches import first_tensor
 
-Place = tuple[int, Any]
+Place = tuple[int, StateDict | None]
 """Where a reader is: the batches that it has given this epoch, and the data set's own state."""
+Delivery = tuple[int, MicroBatch | None, Place]
+"""A worker's number, its next batch or None at the end, and where that leaves it."""
 _ENDED = -1
 
 
@@ -44,30 +40,32 @@ class _Streamed(Loader):
     @abstractmethod
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]: ...
 
-    def pieces(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+    def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         self.close()
         self._reading = self._read(epoch, start)
-        return delivered(self._reading, self.options.device)
+        return on_device(self._reading, self.options.device)
 
-    def groups(self, epoch: int, start: int, size: int) -> Iterator[tuple[list[MicroBatch], bool]]:
+    def steps(
+        self, epoch: int, start: int, accumulate: int
+    ) -> Iterator[tuple[list[MicroBatch], bool]]:
         """Reads one step ahead, as only that shows which step ends the epoch."""
-        pieces = self.pieces(epoch, start * size)
-        group = list(islice(pieces, size))
-        if not group:
+        remaining = self.micro_batches(epoch, start * accumulate)
+        batches = list(islice(remaining, accumulate))
+        if not batches:
             raise DataError(
                 f"The training data gave no batch in epoch {epoch + 1}. "
                 "Its __iter__ must start again from the beginning once it has run out."
             )
-        while group:
+        while batches:
             before_looking_ahead = dict(self._places)
-            following = list(islice(pieces, size))
+            following = list(islice(remaining, accumulate))
             self._trained_places = before_looking_ahead if following else dict(self._places)
-            yield group, not following
-            group = following
+            yield batches, not following
+            batches = following
 
-    def _first_of(self, pieces: Generator[MicroBatch]) -> MicroBatch:
-        with closing(pieces):
-            for batch, rows in pieces:
+    def _first_of(self, batches: Generator[MicroBatch]) -> MicroBatch:
+        with closing(batches):
+            for batch, rows in batches:
                 return to_device(batch, self.options.device), rows
         raise DataError(f"The {self.options.split} data is empty: it gave no batch.")
 
@@ -79,10 +77,10 @@ class _Streamed(Loader):
 class BatchLoader(_Streamed):
     """Ready-made batches: a DataLoader with its own sampler, or a list."""
 
-    def __init__(self, source: Iterable[Any], options: LoadOptions) -> None:
+    def __init__(self, source: Iterable[Batch], options: LoadOptions) -> None:
         super().__init__(options)
         self.source = source
-        self.batches = _length(source)
+        self.batches = length_of(source) or None
         sampler = getattr(source, "sampler", None)
         batcher = getattr(source, "batch_sampler", None)
         owners = (source, sampler, batcher, getattr(batcher, "sampler", None))
@@ -98,21 +96,23 @@ class BatchLoader(_Streamed):
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
         ranks = self.options.ranks
         with closing(self._whole_batches(epoch, start)) as batches:
-            for number, piece in enumerate(batches, start):
-                yield piece if ranks.size == 1 else own_piece(*piece, number, ranks)
+            for number, micro_batch in enumerate(batches, start):
+                yield (
+                    micro_batch if ranks.size == 1 else own_micro_batch(*micro_batch, number, ranks)
+                )
 
     def _whole_batches(self, epoch: int, start: int) -> Generator[MicroBatch]:
         tell_dataset = getattr(getattr(self.source, "dataset", None), "set_epoch", None)
         for set_epoch in filter(None, (tell_dataset, *self._epoch_setters)):
             set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
-        aside = self._aside_with_generators if self._generators else rng.fork_rng
-        with aside(rng.derive_seed(*key)):
+        fork = self._fork_generators if self._generators else rng.fork_rng
+        with fork(rng.derive_seed(*key)):
             batches = iter(self.source)
         for number in count():
             if tell_dataset:  # Again, as the validation loader may share the data set.
                 tell_dataset(epoch)
-            with aside(rng.derive_seed(*key, number)):
+            with fork(rng.derive_seed(*key, number)):
                 batch = next(batches, None)
             if batch is None:
                 return
@@ -120,7 +120,7 @@ class BatchLoader(_Streamed):
                 yield batch, 1 if (first := first_tensor(batch)) is None else len(first)
 
     @contextmanager
-    def _aside_with_generators(self, seed: int) -> Iterator[None]:
+    def _fork_generators(self, seed: int) -> Iterator[None]:
         """Left to run on, a sampler's own generator would repeat the first epoch after a resume."""
         states = [generator.get_state() for generator in self._generators]
         try:
@@ -136,11 +136,11 @@ class BatchLoader(_Streamed):
         return self._first_of(self._whole_batches(0, 0))
 
 
-class _Reader(IterableDataset[Any]):
-    """One pass of one worker over the data set. It yields (worker, piece, place); None ends it."""
+class _Reader(IterableDataset[Delivery]):
+    """One pass of one worker over the data set."""
 
     def __init__(
-        self, dataset: Any, options: LoadOptions, epoch: int, places: dict[int, Place]
+        self, dataset: Data, options: LoadOptions, epoch: int, places: dict[int, Place]
     ) -> None:
         self.dataset, self.epoch, self.places = dataset, epoch, places
         self.key = (options.seed, "stream", options.split, epoch)
@@ -148,7 +148,7 @@ class _Reader(IterableDataset[Any]):
         self.collate = options.collate
         self.share = (options.ranks.rank, options.ranks.size)
 
-    def __iter__(self) -> Iterator[tuple[int, MicroBatch | None, Place]]:
+    def __iter__(self) -> Iterator[Delivery]:
         worker = info.id if (info := get_worker_info()) else 0
         done, state = self.places.get(worker, (0, None))
         if done == _ENDED:  # Its state may have wrapped round to the start already.
@@ -174,13 +174,13 @@ class _Reader(IterableDataset[Any]):
                 if number < done:
                     continue
                 own, rows = own_part(batch, *self.share, self.size)
-                piece = collated(own, self.collate), rows
+                micro_batch = collated(own, self.collate), rows
             ran_out = len(batch) < self.size
-            yield worker, piece, (_ENDED if ran_out else number + 1, _state_of(self.dataset))
+            yield worker, micro_batch, (_ENDED if ran_out else number + 1, _state_of(self.dataset))
         yield worker, None, (_ENDED, _state_of(self.dataset))
 
 
-def _plain(samples: Iterator[Any]) -> Iterator[Any]:
+def _plain(samples: Iterator[Sample]) -> Iterator[Sample]:
     """A data set that is its own iterator would start again each time that islice asked for one."""
     while True:
         try:
@@ -192,10 +192,10 @@ def _plain(samples: Iterator[Any]) -> Iterator[Any]:
 class StreamLoader(_Streamed):
     """An IterableDataset. As in PyTorch, it must share out its samples among the workers itself."""
 
-    def __init__(self, dataset: Any, options: LoadOptions) -> None:
+    def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(options)
         self.dataset = dataset
-        self.rows = _length(dataset)
+        self.rows = length_of(dataset) or None
         self.batches = -(-self.rows // options.batch_size) if self.rows else None
         self._restored: dict[int, Place] = {}
         self._initial_state = _state_of(dataset)
@@ -208,40 +208,45 @@ class StreamLoader(_Streamed):
             places = {} if self.options.workers else {w: (0, s) for w, (_, s) in places.items()}
         self._places = dict(places)
         reader = _Reader(self.dataset, self.options, epoch, places)
-        source = begin(worker_pool(reader, self.options)) if self.options.workers else iter(reader)
+        source = (
+            start_workers(worker_pool(reader, self.options))
+            if self.options.workers
+            else iter(reader)
+        )
         try:
-            yield from self._in_turn(source, 0 if places else start)
+            yield from self._round_robin(source, 0 if places else start)
         finally:
-            shut_down(source)
+            stop_workers(source)
 
-    def _in_turn(self, source: Iterator[Any], skip: int) -> Iterator[MicroBatch]:
+    def _round_robin(self, source: Iterator[Delivery], skip: int) -> Iterator[MicroBatch]:
         """The workers' batches in rotation, taken up where it was left."""
-        waiting: dict[int, deque[Any]] = {w: deque() for w in range(max(1, self.options.workers))}
+        workers = range(max(1, self.options.workers))
+        waiting = {worker: deque[tuple[MicroBatch | None, Place]]() for worker in workers}
         while waiting:
             turn = min(waiting, key=lambda worker: self._places.get(worker, (0, None))[0])
             while not waiting[turn]:
-                worker, piece, place = next(source)
-                waiting[worker].append((piece, place))
-            piece, self._places[turn] = waiting[turn].popleft()
-            if piece is None:
+                worker, micro_batch, place = next(source)
+                waiting[worker].append((micro_batch, place))
+            micro_batch, self._places[turn] = waiting[turn].popleft()
+            if micro_batch is None:
                 del waiting[turn]
             elif (skip := skip - 1) < 0:
-                yield piece
+                yield micro_batch
 
     def sample(self) -> MicroBatch:
         here = replace(self.options, workers=0, ranks=Ranks())
-        with left_as_found(self.dataset):
+        with keeping_position(self.dataset):
             return self._first_of(StreamLoader(self.dataset, here)._read(0, 0))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"places": self._trained_places}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._restored = self._trained_places = state["places"]
 
 
 @contextmanager
-def left_as_found(dataset: Any) -> Iterator[None]:
+def keeping_position(dataset: Data) -> Iterator[None]:
     """Reading inside doesn't move a data set that keeps its own position."""
     before = _state_of(dataset)
     try:
@@ -251,14 +256,14 @@ def left_as_found(dataset: Any) -> Iterator[None]:
             dataset.load_state_dict(before)
 
 
-def _state_of(dataset: Any) -> Any:
+def _state_of(dataset: Data) -> StateDict | None:
     if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
         return copy.deepcopy(dataset.state_dict())
     return None
 
 
-def _length(source: Any) -> int | None:
+def length_of(source: Data) -> int | None:
     try:
-        return len(source) or None
+        return len(source)
     except TypeError:
         return None

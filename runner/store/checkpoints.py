@@ -11,12 +11,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from runner.common.files import FORMAT, NewerFormatError, check_format
+from runner.common.files import NewerFormatError, check_format
 from runner.errors import RunnerWarning, UserError
 from runner.store.owned_folder import remove
 from runner.store.snapshot import Snapshot
 from runner.store.weights import raw_bytes, read_tensors, write_tensors
 
+FORMAT = 2
+"""Format 1 had one optimizer, without a name. `engine.state.upgraded` reads that too."""
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -73,7 +75,7 @@ def read(
     """Sharded tensors come whole, unless `blank` makes others to read them into."""
     try:
         with safe_open(path, "pt") as file:
-            check_format(file.metadata()["format"], path)
+            check_format(file.metadata()["format"], path, FORMAT)
         tensors, header = read_tensors(path)
         if checksum(header["state"] + header.get("shards", ""), tensors) != header["sha256"]:
             raise DamagedError("its checksum doesn't match")

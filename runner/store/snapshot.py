@@ -16,7 +16,7 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class Settled(dict[str, Any]):
+class HostTensors(dict[str, Any]):
     """Tensors that nothing will change any more, so a snapshot needn't copy them."""
 
 
@@ -61,7 +61,7 @@ class Snapshot:
                 return {"tensor": self._keep(value.detach().to("cpu", copy=True), path)}
             return {"tensor": self._keep(value if settled else host_copy(value), path)}
         if isinstance(value, dict):
-            settled = isinstance(value, Settled)
+            settled = isinstance(value, HostTensors)
             pairs = [  # Most of a state is plain, and a call for each value would double the cost.
                 [
                     key if type(key) in _PLAIN else self._encode(key, path, settled),

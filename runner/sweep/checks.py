@@ -31,7 +31,7 @@ def only_mistakes(point: Point, config: Config) -> Iterator[None]:
 
 def check_configs(examples: Sequence[Example]) -> tuple[str, str]:
     """Check classes, arguments and the monitored metric. Returns that metric and its mode."""
-    from runner.experiment.build.parts import check_arguments
+    from runner.experiment.build.training import check_arguments
 
     make_importable()
     seen: set[str] = set()
@@ -73,7 +73,7 @@ def _check_types(config: Config, section: str) -> None:
 def _monitor(config: Config) -> tuple[str, str]:
     from runner.engine.monitor import Monitor
     from runner.engine.scores import Scores
-    from runner.experiment.build.parts import build_evaluators
+    from runner.experiment.build.training import build_evaluators
 
     monitor = Monitor(**config["monitor"])
     waits = any(path[0] == "evaluators" for path in config.waiting)
@@ -81,16 +81,13 @@ def _monitor(config: Config) -> tuple[str, str]:
         return monitor.metric, "min" if monitor.mode == "auto" else monitor.mode
     if waits:  # A metric's direction doesn't depend on the number of classes.
         config = config.with_facts(outputs=1000, features=1, input_shape=[1], total_steps=1)
-    directions = Scores(build_evaluators(config)).directions
-    monitor.settle({f"val/{name}": way for name, way in directions.items()} | {"train/loss": "min"})
+    monitor.resolve_mode(Scores(build_evaluators(config)).val_directions | {"train/loss": "min"})
     return monitor.metric, monitor.mode
 
 
 def build(point: Point, config: Config) -> None:
     """Build all that a trial would, and train nothing."""
-    from runner.experiment.build.parts import Setup
+    from runner.experiment.build.training import build_training
 
     with only_mistakes(point, config):
-        setup = Setup(config)
-        setup.load_initial_weights()
-        setup.trainer({})
+        build_training(config, built_data=config.prepared, with_hooks=False).trainer({})

@@ -134,4 +134,4 @@ def _train(order: Order, output: Output) -> Any:
         time.sleep(0.1)
     if folder.is_run:
         return lifecycle.resume(order.folder, [], output, hooks=hooks)
-    return lifecycle.train(order.config, output, hooks)
+    return lifecycle.train(order.config, output, hooks, order.config.prepared)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import runner
 from runner.distributed.ranks import Ranks
-from runner.loading.base import own_part, own_piece
+from runner.loading.sharing import own_micro_batch, own_part
 
 FILES = {
     "conf/data/lab.yaml": "_target_: lab.data",
@@ -273,4 +273,7 @@ def test_a_ready_made_batch_that_has_no_common_rows_goes_to_one_process():
     ranks = Ranks()
     ranks.rank, ranks.size = 1, 2
     graph = {"nodes": torch.ones(5, 3), "edges": torch.ones(2, 9)}
-    assert [own_piece(graph, 5, number, ranks) for number in (0, 1)] == [(graph, 0), (graph, 5)]
+    assert [own_micro_batch(graph, 5, number, ranks) for number in (0, 1)] == [
+        (graph, 0),
+        (graph, 5),
+    ]

@@ -11,14 +11,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 def test_resident_and_copied_batches_are_those_of_the_cpu():
     x, y = torch.randn(300, 999), torch.arange(300)
-    expected = list(make_loader(TensorDataset(x, y), LoadOptions()).pieces(1))
+    expected = list(make_loader(TensorDataset(x, y), LoadOptions()).micro_batches(1))
     on_gpu = LoadOptions(device=torch.device("cuda", 0))
     for data in (
         TensorDataset(x, y),
         ArrayData((x.numpy(), y.numpy())),
         list(zip(x, y, strict=True)),
     ):
-        found = list(make_loader(data, on_gpu, of_samples=True).pieces(1))
+        found = list(make_loader(data, on_gpu, of_samples=True).micro_batches(1))
         assert found[0][0][0].is_cuda
         torch.testing.assert_close(found, expected, check_device=False)
 

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import runner
 from runner import Hook, Schedule, Trainer
-from runner.engine.optimizers import fastest
+from runner.engine.fused import fastest
 from runner.engine.schedulers import Cosine, OneCycle
 from runner.errors import NonFiniteError
 from runner.evaluators import ClassificationError
@@ -233,10 +233,10 @@ def test_low_precision_learns_and_overflow_is_routine(precision):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     trainer = trainer_for(model, optimizer=optimizer, precision=precision, clip_norm=5.0)
     if precision == "fp16":
-        trainer.updater.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+        trainer.step.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
     assert trainer.fit(rows(), rows(), epochs=30, batch_size=10)["val/loss"] < 0.2
     assert kinds == {torch.bfloat16 if precision == "bf16" else torch.float16}
-    assert precision == "bf16" or trainer.updater.scaler.get_scale() < 2.0**30
+    assert precision == "bf16" or trainer.step.scaler.get_scale() < 2.0**30
 
 
 def test_compiling_wraps_the_training_pass_and_keeps_plain_keys(monkeypatch):

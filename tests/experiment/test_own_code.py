@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 import runner
 from runner.config import compose
 from runner.errors import ConfigError, RunnerWarning, UserError
-from runner.experiment.build.parts import Setup
+from runner.experiment.build.training import build_training
 from runner.hooks import EarlyStop
 
 CODE = """
@@ -191,7 +191,7 @@ def test_a_model_hears_that_training_goes_on_after_an_evaluation():
 def test_arguments_come_in_the_form_that_the_constructor_declares():
     words = "model._target_=theirs.Typed model.sizes.width=3 model.cfg.a.b=1 model.hydra.c=2"
     words += " model.act=torch.nn.GELU model.root=here model.pool=mean model._partial_=true"
-    given = Setup(compose([*BASE, *words.split()])).model.given
+    given = build_training(compose([*BASE, *words.split()])).components.model.given
     assert (given["sizes"].width, given["sizes"].depth) == (3, 1)
     assert (given["cfg"].a.b, given["cfg"]["a"], given["hydra"].c) == (1, {"b": 1}, 2)
     assert (given["act"], given["root"].name, given["pool"].name) == (nn.GELU, "here", "MEAN")
@@ -255,12 +255,12 @@ def test_a_setting_that_needs_new_moments_is_refused_on_resume(optimizer, settin
 
 @pytest.mark.parametrize("kind", ["named", "ragged"])
 def test_a_targets_attribute_that_is_not_class_ids_is_passed_over(kind):
-    assert Setup(compose([*BASE, f"data.kind={kind}"])).config["facts.outputs"] == 2
+    assert build_training(compose([*BASE, f"data.kind={kind}"])).config["facts.outputs"] == 2
 
 
 def test_a_class_that_only_validation_has_is_counted():
     words = ["data._target_=theirs.returning", "data.what=rare", "split.test=0.3"]
-    assert Setup(compose([*BASE, *words])).config["facts.outputs"] == 3
+    assert build_training(compose([*BASE, *words])).config["facts.outputs"] == 3
 
 
 def test_batch_norm_on_a_last_batch_of_one_row_names_the_setting(project):
@@ -317,9 +317,9 @@ def test_a_slip_is_named(words, message):
 )
 def test_what_would_train_wrongly_without_a_word_is_warned_of(words, message):
     with pytest.warns(RunnerWarning, match=message):
-        Setup(compose([*BASE, words])).trainer({})
+        build_training(compose([*BASE, words])).trainer({})
     with warnings.catch_warnings(action="error", category=RunnerWarning):
-        Setup(compose(BASE)).trainer({})
+        build_training(compose(BASE)).trainer({})
 
 
 def test_a_hydra_group_from_a_template_is_read(project):

@@ -22,7 +22,7 @@ class Draws(Dataset):
 
 
 def by_index(loader, epoch):
-    pairs = (zip(i.tolist(), x.tolist(), strict=True) for (x, i), _ in loader.pieces(epoch))
+    pairs = (zip(i.tolist(), x.tolist(), strict=True) for (x, i), _ in loader.micro_batches(epoch))
     found = [pair for batch in pairs for pair in batch]
     loader.close()
     return found
@@ -40,8 +40,8 @@ def test_a_samples_draws_depend_on_seed_epoch_and_index_alone():
 
 def test_jumping_into_an_epoch_loads_only_what_is_left():
     whole, rest = Draws(), Draws()
-    list(make_loader(whole, LoadOptions(batch_size=4)).pieces(3))
-    list(make_loader(rest, LoadOptions(batch_size=4)).pieces(3, start=2))
+    list(make_loader(whole, LoadOptions(batch_size=4)).micro_batches(3))
+    list(make_loader(rest, LoadOptions(batch_size=4)).micro_batches(3, start=2))
     assert sorted(whole.loaded) == list(range(23))
     assert rest.loaded == whole.loaded[8:]
 
@@ -55,7 +55,9 @@ def test_the_fast_path_gives_the_batches_of_the_ordinary_one(width, drop_last):
     ordinary = make_loader([data[i] for i in range(len(data))], options, of_samples=True)
     assert type(fast) is not type(ordinary)
     for start in (0, 1, 5, 16):
-        torch.testing.assert_close(list(fast.pieces(2, start)), list(ordinary.pieces(2, start)))
+        torch.testing.assert_close(
+            list(fast.micro_batches(2, start)), list(ordinary.micro_batches(2, start))
+        )
 
 
 class Counting(IterableDataset):
@@ -105,7 +107,7 @@ class ResumesFromOffset(Stateful):
 def test_a_stream_resumes_from_every_step(kind, workers):
     def steps(loader, epoch, start):
         while epoch < 2:
-            for position, (group, last) in enumerate(loader.groups(epoch, start, 2), start + 1):
+            for position, (group, last) in enumerate(loader.steps(epoch, start, 2), start + 1):
                 then = (epoch + 1, 0) if last else (epoch, position)
                 yield [x.tolist() for (x, _), _ in group], then, loader.state_dict()
             epoch, start = epoch + 1, 0

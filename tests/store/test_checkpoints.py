@@ -83,8 +83,8 @@ def test_with_none_whole_the_run_is_not_silently_started_over(tmp_path):
 
 def test_a_newer_format_is_refused_not_skipped(tmp_path):
     save(tmp_path, 1)
-    save_file({}, checkpoints.path_for(tmp_path, 2), {"format": "2"})
-    with pytest.raises(UserError, match="format 2, from a newer runner"):
+    save_file({}, checkpoints.path_for(tmp_path, 2), {"format": "3"})
+    with pytest.raises(UserError, match="format 3, from a newer runner"):
         checkpoints.read_latest(tmp_path)
 
 

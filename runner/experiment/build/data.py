@@ -1,47 +1,63 @@
-"""From the `data` section to splits, loaders and facts."""
+"""From the `data` section to splits and their loaders."""
 
-import math
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import islice
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from runner.common import rng
+from runner.common.types import Batch, Data, Sample
 from runner.config import Config
 from runner.config.instantiate import Builder, locate
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
+from runner.experiment.build.facts import task_class
+from runner.experiment.build.labels import is_map_style, read_labels
 from runner.experiment.fingerprint import fingerprint
 from runner.loading import Loader, LoadOptions, make_loader
-from runner.loading.choose import as_arrays
-from runner.loading.streamed import left_as_found
-from runner.tasks import batches
 
 SplitRows = dict[str, np.ndarray]
-_MOST_LABELS_READ = 10_000
+"""The rows of a user's data set that each split was given."""
 
 
-def read_data(config: Config, rows: SplitRows | None = None) -> tuple[Splits, SplitRows]:
-    """The splits, and the rows that were dealt to make them. `rows` repeats an earlier deal."""
+@dataclass(frozen=True)
+class RunData:
+    splits: Splits
+    rows: SplitRows
+    loaders: dict[str, Loader]
+
+    @cached_property
+    def sample(self) -> Batch:
+        """A training batch. It is loaded only on demand, as a resume must load no sample twice."""
+        return self.loaders["train"].sample()[0]
+
+
+def build_data(config: Config) -> object:
+    """What the `data` section names."""
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with rng.fork_rng(config["split.seed"]):
-        returned = config.prepared
-        if returned is None:
-            returned = Builder(config).build("data", config["data"])
+        return Builder(config).build("data", config["data"])
+
+
+def read_data(
+    config: Config, rows: SplitRows | None = None, built: object = None
+) -> tuple[Splits, SplitRows]:
+    """The splits, and the rows that were cut to make them. Given `rows`, it cuts those again."""
+    returned = build_data(config) if built is None else built
+    with rng.fork_rng(config["split.seed"]):
         if isinstance(returned, Splits):
             return returned, {}
         splits = _as_splits(returned)
         splits.digest_as_built = fingerprint(splits)
         whole = splits.train
         splits.classes = _class_names(whole)
-        rows = _deal(splits, config) if rows is None else rows
+        rows = _choose_rows(splits, config) if rows is None else rows
     for name, chosen in rows.items():
         if len(chosen) and chosen[-1] >= len(whole):
             raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
@@ -49,13 +65,13 @@ def read_data(config: Config, rows: SplitRows | None = None) -> tuple[Splits, Sp
     return splits, rows
 
 
-class _Part(Subset[Any]):
+class _Part(Subset[Sample]):
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 
 
-def _as_splits(returned: Any) -> Splits:
+def _as_splits(returned: Data) -> Splits:
     if isinstance(returned, Mapping):
         named = {"val" if key == "validation" else key: data for key, data in returned.items()}
         for key in named.keys() - set(SPLITS):
@@ -73,7 +89,7 @@ def _as_splits(returned: Any) -> Splits:
             f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
             "it up and returns its data sets: {'train': ..., 'val': ...}."
         )
-    if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or _indexed(returned)):
+    if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or is_map_style(returned)):
         raise DataError(
             f"`data` must return a Dataset, or a mapping with train, val and test, but returned "
             f"{type(returned).__name__}. For two tensors, return TensorDataset(x, y)."
@@ -81,26 +97,19 @@ def _as_splits(returned: Any) -> Splits:
     return Splits(returned)
 
 
-def _indexed(data: Any) -> bool:
-    refused = IterableDataset | DataLoader | Tensor | np.ndarray
-    return (
-        hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, refused)
-    )
-
-
-def _class_names(dataset: Any) -> list[str] | None:
+def _class_names(dataset: Data) -> list[str] | None:
     classes = getattr(dataset, "classes", None)
     return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
 
 
-def _deal(splits: Splits, config: Config) -> SplitRows:
+def _choose_rows(splits: Splits, config: Config) -> SplitRows:
     plan = SplitPlan(**config["split"])
     has = {"has_val": splits.val is not None, "has_test": splits.test is not None}
     if not (
         plan.folds > 1 or (plan.val and splits.val is None) or (plan.test and splits.test is None)
     ):
         return {}
-    if not _indexed(splits.train):
+    if not is_map_style(splits.train):
         warnings.warn(
             "This data can't be indexed, so no split can be cut from it. Return a mapping with "
             "train and val, or set split.val=0.",
@@ -111,51 +120,11 @@ def _deal(splits: Splits, config: Config) -> SplitRows:
     rows = len(splits.train)
     if not rows:
         raise DataError("The train data is empty.")
-    labels = _labels(splits.train) if config["facts.task"] == "classification" else None
+    labels = read_labels(splits.train) if task_class(config).stratifies() else None
     if labels is not None and not any(has.values()):  # Another split may have more classes.
         splits.outputs = max(2, int(labels.max()) + 1)
     stratified = labels is not None and labels.shape == (rows,)
     return plan.split(rows, labels if stratified else None, **has)
-
-
-def _labels(dataset: Any) -> np.ndarray | None:
-    """The labels, or None if they aren't whole numbers. A large data set is only sampled."""
-    labels: np.ndarray | None
-    try:
-        if (arrays := as_arrays(dataset)) is not None:
-            field = batches.target_of(arrays.pack(range(len(arrays.fields))))
-            labels = arrays.column(field, torch.arange(len(arrays))).to_dense().numpy()
-        elif (labels := _declared_labels(dataset)) is None:
-            with left_as_found(dataset):
-                each = [np.asarray(batches.target_of(s)).reshape(-1) for s in _spread(dataset)]
-            labels = np.concatenate(each)
-    except DataError:
-        return None  # Batches that only the user's own task can read.
-    if labels.dtype.kind not in "biuf" or not labels.size or (labels % 1 != 0).any():
-        return None
-    return labels.reshape(-1) if labels.size == len(labels) else labels
-
-
-def _spread(dataset: Any) -> Iterator[Any]:
-    if not _indexed(dataset):
-        return islice(dataset, _MOST_LABELS_READ)
-    rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_LABELS_READ))
-    return (dataset[int(row)] for row in rows.round())
-
-
-def _declared_labels(dataset: Any) -> np.ndarray | None:
-    if isinstance(dataset, Subset):
-        whole = _declared_labels(dataset.dataset)
-        return None if whole is None else whole[np.asarray(dataset.indices)]
-    declared = getattr(dataset, "targets", None)
-    if not (isinstance(declared, list | np.ndarray | Tensor) and _indexed(dataset)):
-        return None
-    as_served = getattr(dataset, "target_transform", None) is None and len(declared) == len(dataset)
-    try:
-        labels = np.asarray(declared)
-    except ValueError:  # Of uneven lengths.
-        return None
-    return labels if as_served and labels.dtype.kind in "biuf" else None
 
 
 def make_loaders(
@@ -171,59 +140,10 @@ def make_loaders(
     if collate is not None and not callable(settings["collate"]):
         raise ConfigError("loader.collate must name a function, such as my_module.collate.")
     training = LoadOptions(seed=config["seed"], device=device, ranks=ranks, **settings)
-    held_out = replace(training, batch_size=held_out_size, shuffle=False, drop_last=False)
+    held_out = replace(training, batch_size=held_out_size)
     return {
         name: make_loader(
-            data, training if name == "train" else replace(held_out, split=name), of_samples=True
+            data, training if name == "train" else held_out.for_split(name), of_samples=True
         )
         for name, data in splits.items()
     }
-
-
-def find_facts(splits: Splits, batch: Any, config: Config, needs_outputs: bool) -> dict[str, Any]:
-    facts = {name: getattr(splits, name) for name in ("outputs", "target_mean", "target_std")}
-    try:
-        inputs, target, weight = batches.unpack(batch)
-    except DataError:
-        inputs, target, weight = batch, None, None
-    if config["facts.task"] != "other" and _looks_like_row_numbers(weight):
-        warnings.warn(
-            "A sample's third part is its weight in the loss, but these look like row numbers. "
-            "If they are, leave them out; if they are weights, return them as floats.",
-            RunnerWarning,
-            stacklevel=1,
-        )
-    if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
-        raise batches.unfit_target(target)
-    if (first := batches.first_tensor(inputs)) is not None:
-        facts |= {"input_shape": list(first.shape[1:]), "features": math.prod(first.shape[1:])}
-    if facts["outputs"] is None and isinstance(target, Tensor):
-        if config["facts.task"] in ("regression", "multilabel"):
-            facts["outputs"] = math.prod(target.shape[1:])
-        elif splits.classes:
-            facts["outputs"] = len(splits.classes)
-        elif needs_outputs:
-            facts["outputs"] = _count_classes(splits, target)
-    return facts
-
-
-def _looks_like_row_numbers(weight: Tensor | None) -> bool:
-    if weight is None or weight.is_floating_point() or len(weight) < 8:
-        return False
-    return bool((weight[1:] > weight[:-1]).all())
-
-
-def _count_classes(splits: Splits, target: Tensor) -> int:
-    if target.dim() == 2 and target.shape[1] > 1 and target.is_floating_point():
-        return target.shape[1]
-    with rng.fork_rng(0):
-        found = [
-            _labels(data.dataset if isinstance(data, DataLoader) else data)
-            for data in splits.values()
-        ]
-    if any(labels is None for labels in found):
-        raise DataError(
-            "The targets aren't class ids, so the number of classes is unknown. "
-            "To predict numbers, use task=regression."
-        )
-    return max(2, *(int(labels.max()) + 1 for labels in found if labels is not None))

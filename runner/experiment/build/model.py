@@ -1,54 +1,109 @@
-"""The model, made ready to train: initial weights, frozen parts and memory layout."""
+"""The task and the model. Train, resume, eval, predict and export all build them here."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from runner.common import rng
+from runner.common.devices import choose_device, choose_threads
+from runner.common.processes import reuse_freed_memory
+from runner.common.types import Batch
 from runner.config import Config
 from runner.config.instantiate import Builder
+from runner.distributed.ranks import Ranks
+from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
-from runner.errors import ConfigError, UserError, did_you_mean
+from runner.errors import ConfigError, did_you_mean
+from runner.experiment.build.data import RunData
 from runner.graph import untouched
-from runner.results.find import find_folder
-from runner.store.run_folder import RunFolder
+from runner.store.records import Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Task, batches
 
 
-def build_task(config: Config) -> Task:
-    with rng.fork_rng(rng.derive_seed(config["seed"], "task")):
-        task = Builder(config).build("task", config["task"])
+@dataclass(frozen=True)
+class Components:
+    task: Task
+    model: nn.Module
+    frozen: list[nn.Module]
+    """The frozen normalisation layers, which must stay in evaluation mode."""
+    device: torch.device
+    runtime: Runtime
+
+
+def set_up_device(config: Config, ranks: Ranks) -> torch.device:
+    """Apply the settings that hold for the whole process, and that reading data may depend on."""
+    device = choose_device(config["trainer.device"], ranks.local_rank)
+    if (threads := config["trainer.threads"]) != "auto":
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if config["trainer.tf32"] else "highest")
+    return device
+
+
+def build_components(
+    config: Config,
+    device: torch.device,
+    counter: Counter,
+    ranks: Ranks,
+    source: RunData | Path,
+    earlier: Runtime | None,
+) -> Components:
+    """Lazy modules take their sizes from `source`: the training data, or a weights file.
+
+    The `auto` settings affect the last bits, so those of an `earlier` runtime are repeated.
+    """
+    builder, seed = Builder(config), config["seed"]
+    with rng.fork_rng(rng.derive_seed(seed, "task")):
+        task = builder.build("task", config["task"])
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
-    return task
-
-
-def build_model(config: Config) -> nn.Module:
-    """Its initial weights are those of `torch.manual_seed(seed)` and then the constructor."""
-    with rng.fork_rng(config["seed"]):
-        model = Builder(config).build("model", config["model"], **config["facts"])
+    task.counter = counter
+    with rng.fork_rng(seed):  # The weights are those after a plain `torch.manual_seed(seed)`.
+        model = builder.build("model", config["model"], **config["facts"])
     if not isinstance(model, nn.Module):
-        raise ConfigError(
-            f"model._target_ must give a torch.nn.Module, not {type(model).__name__}."
-        )
-    return model
+        kind = type(model).__name__
+        raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")
+    model = model.to(device)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        if isinstance(source, Path):
+            model.load_state_dict(read_weights(source), strict=False)
+        else:
+            task.prepare(model, device)
+            with rng.fork_rng(rng.derive_seed(seed, "lazy")), evaluating(model):
+                task.evaluate_batch(model, source.sample)
+    frozen = _freeze(model, config["freeze"])
+    threads = _resolve_threads(config, model, ranks, earlier or {})
+    torch.set_num_threads(threads)
+    reuse_freed_memory()
+    wanted = config["trainer.channels_last"]
+    if wanted == "auto":
+        wanted = (earlier or {}).get("channels_last", "auto")
+    channels_last = bool(wanted) and not ranks.sharded
+    if channels_last:
+        probe = source.sample if wanted == "auto" and isinstance(source, RunData) else None
+        channels_last = _use_channels_last(model, probe)
+    runtime = Runtime(
+        device=str(device), threads=threads, processes=ranks.size, channels_last=channels_last
+    )
+    return Components(task, model, frozen, device, runtime)
 
 
-def is_lazy(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+def _resolve_threads(config: Config, model: nn.Module, ranks: Ranks, earlier: Runtime) -> int:
+    if (threads := config["trainer.threads"]) != "auto":
+        return threads
+    if earlier.get("processes") == ranks.size and "threads" in earlier:
+        return earlier["threads"]
+    rows = -(-config["loader.batch_size"] // ranks.size)
+    threads = choose_threads(model, rows, config["facts.features"] or 1, ranks.local_size)
+    return -int(ranks.all_reduce_max(-threads)[0])  # The lowest, as the run records one number.
 
 
-def initialise_lazy(model: nn.Module, task: Task, batch: Any, seed: int) -> None:
-    with rng.fork_rng(rng.derive_seed(seed, "lazy")), evaluating(model):
-        task.evaluate_batch(model, batch)
-
-
-def use_channels_last(model: nn.Module, batch: Any = None) -> bool:
+def _use_channels_last(model: nn.Module, batch: Batch) -> bool:
     """Given a batch, only if the model can take it: `view` fails on such tensors."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return False
@@ -82,8 +137,8 @@ def matching(patterns: Iterable[str], names: list[str], key: str) -> set[str]:
     return found
 
 
-def freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
-    """Returns the frozen normalisation layers, which must stay in evaluation mode."""
+def _freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
+    """Returns the frozen normalisation layers."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     frozen = matching(patterns, [*weights, *dict(model.named_buffers())], "freeze")
     for name in frozen & weights.keys():
@@ -94,41 +149,6 @@ def freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
     return [
         module
         for name, module in model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._NormBase)
+        if hasattr(module, "track_running_stats")
         and (f"{name}.running_mean" in frozen or {f"{name}.weight", f"{name}.bias"} <= frozen)
     ]
-
-
-def initial_weights(source: str) -> Path:
-    """A weights file, or a run's best weights, or else its last."""
-    if Path(source).expanduser().is_file():
-        return Path(source).expanduser()
-    try:
-        run = RunFolder(find_folder(source))
-    except UserError as error:
-        raise ConfigError(f"init_from must be a run or a weights file. {error}") from None
-    for which in ("best", "last"):
-        if run.weights(which).is_file():
-            return run.weights(which)
-    raise ConfigError(f"init_from is the run {source}, which has saved no weights.")
-
-
-def load_weights(model: nn.Module, path: Path, strict: bool = True, advice: str = "") -> list[str]:
-    """Returns what didn't fit. With `strict`, anything that doesn't is an error."""
-    weights = read_weights(path)
-    wanted = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
-    misfits = {key: "is not in the file" for key in wanted if key not in weights}
-    for key, value in weights.items():
-        if key not in wanted:
-            misfits[key] = "is not in the model"
-        elif not nn.parameter.is_lazy(wanted[key]) and value.shape != wanted[key].shape:
-            misfits[key] = f"is {tuple(value.shape)} there and {tuple(wanted[key].shape)} here"
-    fitting = {key: value for key, value in weights.items() if key not in misfits}
-    problems = [f"{key} {problem}" for key, problem in misfits.items()]
-    if (problems and strict) or not fitting:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise ConfigError(
-            f"The weights in {path} don't fit the model: {'; '.join(problems[:3])}{more}.\n{advice}"
-        )
-    model.load_state_dict(fitting, strict=False)
-    return problems

@@ -1,24 +1,31 @@
 """The optimizer with its parameter groups, and the scheduler."""
 
 import hashlib
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer, RMSprop
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 
 from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.config.rules import UnwantedError, texts
-from runner.engine.optimizers import fastest
-from runner.engine.step import Updater
+from runner.engine.fused import fastest
+from runner.engine.optimizers import DEFAULT, ScheduledOptimizer
+from runner.engine.state import OptimizerSettings
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.build.model import matching
 
 
-def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
+def build_optimizers(config: Config, model: nn.Module) -> dict[str, ScheduledOptimizer]:
+    optimizer = _optimizer(config, model)
+    scheduler, unit = build_scheduler(config, optimizer)
+    return {DEFAULT: ScheduledOptimizer(optimizer, scheduler, unit, config["trainer.clip_norm"])}
+
+
+def _optimizer(config: Config, model: nn.Module) -> Optimizer:
     builder, node = Builder(config), dict(config["optimizer"])
     groups = node.pop("groups", None) or {}
     target = builder.target("optimizer", node)
@@ -109,48 +116,19 @@ def _scheduler(builder: Builder, key: str, node: dict[str, Any], optimizer: Opti
     return built
 
 
-def settings_of(config: Config, optimizer: Optimizer) -> dict[str, Any]:
-    """What a checkpoint keeps to tell later whether the optimizer or its schedule was changed."""
-    scheduler = _sized(config, "scheduler", config["scheduler"])
-    digests = {
-        part: hashlib.sha256(repr(node).encode()).hexdigest()
-        for part, node in (("optimizer", config["optimizer"]), ("scheduler", scheduler))
+def settings_of(
+    config: Config, built: Mapping[str, ScheduledOptimizer]
+) -> dict[str, OptimizerSettings]:
+    """What a checkpoint keeps to tell later whether an optimizer or its schedule was changed."""
+
+    def digest(node: object) -> str:
+        return hashlib.sha256(repr(node).encode()).hexdigest()
+
+    return {
+        name: {
+            "optimizer": digest(config["optimizer"]),
+            "scheduler": digest(_sized(config, "scheduler", config["scheduler"])),
+            "lrs": [float(group["lr"]) for group in each.optimizer.param_groups],
+        }
+        for name, each in built.items()
     }
-    return digests | {"lrs": [float(group["lr"]) for group in optimizer.param_groups]}
-
-
-def apply_new_settings(updater: Updater, state: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Rewrite a checkpoint's state, which would otherwise put the old settings back.
-
-    The moments stay. The schedule is replayed, as if it had been the new one from the start.
-    """
-    saved, old = state["updater"], state["settings"]
-    groups, saved_groups = updater.optimizer.param_groups, saved["optimizer"]["param_groups"]
-    if [len(group["params"]) for group in groups] != [len(g["params"]) for g in saved_groups]:
-        raise ConfigError("The model's trainable parameters are not those of the checkpoint.")
-    if old == settings:
-        return
-    _refuse_new_moments(updater.optimizer, saved_groups)
-    earlier = saved.get("scheduler", {})
-    if isinstance(updater.scheduler, ReduceLROnPlateau) and "num_bad_epochs" in earlier:
-        progress = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
-        saved["scheduler"] = {name: earlier[name] for name in progress}
-        for group, saved_group, old_lr in zip(groups, saved_groups, old["lrs"], strict=True):
-            group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep its reductions.
-    else:
-        saved.pop("scheduler", None)
-        with warnings.catch_warnings(action="ignore"):
-            for _ in range(state["counter"].get(updater.scheduler_unit, 0)):
-                updater.scheduler.step()
-    saved["optimizer"]["param_groups"] = updater.optimizer.state_dict()["param_groups"]
-
-
-def _refuse_new_moments(optimizer: Optimizer, saved_groups: list[dict[str, Any]]) -> None:
-    """torch makes these settings' running averages at the first step, or never."""
-    names = ["amsgrad", *(["centered", "momentum"] if isinstance(optimizer, RMSprop) else [])]
-    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
-        for name in (name for name in names if group.get(name) and not saved.get(name)):
-            raise ConfigError(
-                f"optimizer.{name} can't be switched on in the middle of a run, as the checkpoint "
-                "has no state for it. Start a new run from these weights with init_from."
-            )

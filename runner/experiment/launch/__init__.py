@@ -14,8 +14,8 @@ from runner.distributed.environment import find_launcher
 from runner.store.records import Result
 
 if TYPE_CHECKING:
+    from runner.experiment.job import Job
     from runner.experiment.launch.joined import Joined
-    from runner.experiment.lifecycle import Job
 
 
 def join_launcher(held: ExitStack, output: Output, signals: Signals) -> Joined | None:

@@ -21,7 +21,7 @@ from runner.common.failures import exit_code, explain, summarise
 from runner.common.files import write_json
 from runner.common.signals import Signals
 from runner.display.output import Output
-from runner.distributed.collectives import Group, start_group
+from runner.distributed.collectives import Channels, Group, start_group
 from runner.distributed.environment import LOOPBACK_INTERFACE, Launcher
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.launch.messages import Failure, ended_by, portable
@@ -29,7 +29,7 @@ from runner.experiment.launch.work import failure_of, work_on
 from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.lifecycle import Job
+    from runner.experiment.job import Job
 
 _FAILURE = "runner/failure"
 _SECONDS_TO_NOTICE = 3.0
@@ -51,7 +51,7 @@ class Joined:
             atexit.register(_leave_group)
         # With --gpus-per-task, each of Slurm's tasks sees only its own GPU.
         has_own_gpu = launcher.name == "srun" and torch.cuda.device_count() == 1
-        self.group = Group(0 if has_own_gpu else launcher.local_rank)
+        self.group = Group(Channels(0 if has_own_gpu else launcher.local_rank))
         if not self.is_main:
             self.output.mute()
         return self
@@ -62,8 +62,8 @@ class Joined:
             self.signals.ignore_afterwards(signal.SIGTERM)
         else:
             with suppress(RuntimeError):
-                self.group.wait_for_all()  # Until result.json is written.
-                self.group.close()
+                self.group.barrier()  # Until result.json is written.
+                self.group.channels.close()
 
     def plan(self, plan: Callable[[], Job | Result], asked: Any) -> Job | Result:
         requests = self.group.gather(asked)
@@ -105,7 +105,7 @@ class Joined:
         own = failure_of(error, self.group)
         if own.is_cause:
             with suppress(RuntimeError):
-                self.group.store.compare_set(_FAILURE, "", pickle.dumps(own).hex())
+                self.group.channels.store.compare_set(_FAILURE, "", pickle.dumps(own).hex())
             if not isinstance(error, KeyboardInterrupt):  # That may be the launcher clearing up.
                 return error
         deadline = time.monotonic() + 1
@@ -115,8 +115,8 @@ class Joined:
 
     def _posted(self) -> Failure | None:
         with suppress(RuntimeError):  # The store may have gone with the process that kept it.
-            if self.group.store.check([_FAILURE]):
-                return pickle.loads(bytes.fromhex(self.group.store.get(_FAILURE).decode()))
+            if self.group.channels.store.check([_FAILURE]):
+                return pickle.loads(bytes.fromhex(self.group.channels.store.get(_FAILURE).decode()))
         return None
 
     @contextmanager

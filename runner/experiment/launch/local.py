@@ -30,7 +30,7 @@ from runner.store.records import Result
 from runner.store.run_folder import DONE
 
 if TYPE_CHECKING:
-    from runner.experiment.lifecycle import Job
+    from runner.experiment.job import Job
 
 _SECONDS_TO_FOLLOW = 5.0
 """How long the others get to clean up by themselves once one has failed."""

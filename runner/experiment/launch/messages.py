@@ -16,7 +16,7 @@ from runner.store.lock import FolderLock
 from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.lifecycle import Job
+    from runner.experiment.job import Job
 
 
 def portable(job: Job) -> Job:
@@ -24,7 +24,10 @@ def portable(job: Job) -> Job:
     folder = copy.copy(job.run.folder)
     folder.lock = FolderLock(folder.path)
     return replace(
-        job, run=replace(job.run, folder=folder, config=replace(job.run.config)), hooks={}
+        job,
+        run=replace(job.run, folder=folder, config=replace(job.run.config)),
+        hooks={},
+        data=None,
     )
 
 

@@ -6,7 +6,7 @@ import os
 import pickle
 import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from runner.experiment.launch.messages import Failure
 from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.lifecycle import Job
+    from runner.experiment.job import Job
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -66,18 +66,18 @@ def serve(folder: Path, parent: int) -> None:
 def _work(folder: Path, rank: int, signals: Signals) -> Outcome:
     import torch.distributed as dist
 
-    from runner.distributed.collectives import Group, start_group
+    from runner.distributed.collectives import Channels, Group, start_group
     from runner.experiment.launch.work import failure_of, work_on
 
     orders: Orders = pickle.loads((folder / "orders").read_bytes())
     job, sys.argv = orders.job, orders.argv
     if rank == 0:
-        job.hooks = pickle.loads(orders.hooks)
+        job = replace(job, hooks=pickle.loads(orders.hooks))
     output = Output(quiet=orders.quiet or rank > 0)
     output.hide = lambda text: without_secrets(text, job.run.config.environment)
     size = int(os.environ["WORLD_SIZE"])
     start_group(dist.FileStore(str(folder / "store"), size), rank, size)
-    group = Group(rank)
+    group = Group(Channels(rank))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     with output.showing_warnings():
         result, error = work_on(job, group, output, signals)

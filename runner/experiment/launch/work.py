@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 from runner.common.devices import choose_device
 from runner.common.signals import Interrupted, Signals
 from runner.display.output import Output
-from runner.distributed.collectives import Group, OutOfStepError, Replicated, is_broken_link
+from runner.distributed.collectives import Group, OutOfStepError, is_broken_link
+from runner.distributed.ddp import Replicated
 from runner.errors import RunnerWarning
 from runner.experiment.execute import execute
 from runner.experiment.launch.messages import Failure
 from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.experiment.lifecycle import Job
+    from runner.experiment.job import Job
 
 
 def work_on(
@@ -28,7 +29,7 @@ def work_on(
         result = execute(job, _with_strategy(job, group), output, signals)
         if result.exception is not None and not isinstance(result.exception, Interrupted):
             raise result.exception
-        group.wait_for_all()  # A hook may yet fail in another process.
+        group.barrier()  # A hook may yet fail in another process.
         result.update(group.gather(dict(result))[0])
     except (Exception, KeyboardInterrupt) as error:
         signals.deliver = lambda _: None
@@ -45,10 +46,10 @@ def _with_strategy(job: Job, group: Group) -> Group:
         )
         warnings.warn(message, RunnerWarning, stacklevel=1)
     if config["trainer.strategy"] == "ddp":
-        return Replicated(group)
+        return Replicated(group.channels)
     from runner.distributed.fsdp import Sharded
 
-    return Sharded(group, choose_device(config["trainer.device"], group.local_rank))
+    return Sharded(group.channels, choose_device(config["trainer.device"], group.local_rank))
 
 
 def failure_of(error: BaseException, group: Group) -> Failure:

@@ -1,0 +1,66 @@
+"""The class labels of a user's data set, to count the classes and to stratify a split."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from runner.common.types import Data, Sample
+from runner.errors import DataError
+from runner.loading.choose import as_arrays
+from runner.loading.streamed import keeping_position
+from runner.tasks import batches
+
+_MOST_LABELS_READ = 10_000
+
+
+def is_map_style(data: Data) -> bool:
+    refused = IterableDataset | DataLoader | Tensor | np.ndarray
+    return (
+        hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, refused)
+    )
+
+
+def read_labels(dataset: Data) -> np.ndarray | None:
+    """The labels, or None if they aren't whole numbers. A large data set is only sampled."""
+    labels: np.ndarray | None
+    try:
+        if (arrays := as_arrays(dataset)) is not None:
+            field = batches.target_of(arrays.pack(range(len(arrays.fields))))
+            labels = arrays.column(field, torch.arange(len(arrays))).to_dense().numpy()
+        elif (labels := _declared_labels(dataset)) is None:
+            with keeping_position(dataset):
+                each = [
+                    np.asarray(batches.target_of(s)).reshape(-1) for s in _some_samples(dataset)
+                ]
+            labels = np.concatenate(each)
+    except DataError:
+        return None  # Batches that only the user's own task can read.
+    if labels.dtype.kind not in "biuf" or not labels.size or (labels % 1 != 0).any():
+        return None
+    return labels.reshape(-1) if labels.size == len(labels) else labels
+
+
+def _some_samples(dataset: Data) -> Iterator[Sample]:
+    if not is_map_style(dataset):
+        return islice(dataset, _MOST_LABELS_READ)
+    rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_LABELS_READ))
+    return (dataset[int(row)] for row in rows.round())
+
+
+def _declared_labels(dataset: Data) -> np.ndarray | None:
+    if isinstance(dataset, Subset):
+        whole = _declared_labels(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices)]
+    declared = getattr(dataset, "targets", None)
+    if not (isinstance(declared, list | np.ndarray | Tensor) and is_map_style(dataset)):
+        return None
+    as_served = getattr(dataset, "target_transform", None) is None and len(declared) == len(dataset)
+    try:
+        labels = np.asarray(declared)
+    except ValueError:  # Of uneven lengths.
+        return None
+    return labels if as_served and labels.dtype.kind in "biuf" else None

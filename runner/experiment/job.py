@@ -1,0 +1,29 @@
+"""The work that one `train` or `resume` command has to do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from runner.experiment.changes import Changes
+from runner.experiment.saved import SavedRun
+
+if TYPE_CHECKING:
+    from runner.engine.hook import Hook
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has steps left to take, and whose folder this process has locked."""
+
+    run: SavedRun
+    is_new: bool
+    changed: Changes = field(default_factory=dict)
+    """What this command's overrides change in the stored config."""
+    was_done: bool = False
+    """Whether the run had ended, and goes on only because of those changes."""
+    hooks: Mapping[str, Hook] = field(default_factory=dict)
+    """Hooks from the caller, besides those in the config."""
+    data: object = None
+    """What the `data` section builds, if a sweep has built it once for all its trials."""

@@ -1,0 +1,105 @@
+"""Fitting a checkpoint to the run that is about to go on from it."""
+
+import shlex
+import warnings
+
+from torch.optim import Optimizer, RMSprop
+
+from runner.common.types import StateDict
+from runner.engine.counter import CounterState
+from runner.engine.optimizers import OptimizerState, ScheduledOptimizer
+from runner.engine.state import OptimizerSettings, TrainerState
+from runner.errors import ConfigError, DataError
+from runner.experiment import changes, fingerprint
+from runner.experiment.build.training import Training
+from runner.experiment.job import Job
+from runner.experiment.saved import SavedRun
+from runner.loading.indexed import IndexedLoader
+
+
+def prepare_resume(
+    job: Job, training: Training, state: TrainerState, settings: dict[str, OptimizerSettings]
+) -> None:
+    """Raise if the run can't go on exactly. Otherwise, bring `state` in line with its config."""
+    _check_data(job.run, training, state)
+    _check_work_is_left(job, state["counter"])
+    if changes.changes_between(state["config"], job.run.config.shown):
+        state["stop_status"] = None  # Asking for a change is asking to go on.
+    for name, optimizer in training.optimizers.items():
+        saved, old = state["step"]["optimizers"][name], state["settings"][name]
+        sizes = [len(group["params"]) for group in optimizer.optimizer.param_groups]
+        if sizes != [len(group["params"]) for group in saved["optimizer"]["param_groups"]]:
+            raise ConfigError("The model's trainable parameters are not those of the checkpoint.")
+        if old != settings[name]:
+            _apply_new_settings(optimizer, saved, old["lrs"], state["counter"])
+
+
+def _check_data(run: SavedRun, training: Training, state: TrainerState) -> None:
+    splits, loader = training.data.splits, training.data.loaders["train"]
+    counter, accumulate = state["counter"], training.config["trainer.accumulate"]
+    batches_done = (counter["step"] - counter["epoch_began_at"]) * accumulate
+    recorded = run.record["data"]
+    if fingerprint.fingerprint(splits) != recorded["fingerprint"] or not fingerprint.probes_agree(
+        recorded["probes"], splits, loader, counter["epoch"], batches_done
+    ):
+        raise DataError(
+            f"The data has changed since {run.folder.shown} began, so it can't go on exactly. Put "
+            "the data back, or start a new run from these weights: "
+            f"runner train init_from={shlex.quote(run.folder.shown)} ..."
+        )
+    if not isinstance(loader, IndexedLoader):
+        changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, streamed=True)
+    elif loader.steps_per_epoch(accumulate) != counter["steps_per_epoch"]:
+        raise ConfigError(
+            "loader.batch_size or trainer.accumulate has changed with the environment."
+        )
+
+
+def _check_work_is_left(job: Job, counter: CounterState) -> None:
+    """An override must take effect, so there must be steps left for it to act on."""
+    config = job.run.config
+    if budget := config["trainer.steps"]:
+        key, done, begun = "trainer.steps", counter["step"], counter["step"]
+    else:
+        budget, key, done = config["trainer.epochs"] or 0, "trainer.epochs", counter["epoch"]
+        begun = done + (counter["step"] > counter["epoch_began_at"])
+    if budget < begun:
+        raise ConfigError(f"{key}={budget} is less than the run has done ({done}). Give more.")
+    if job.changed and budget == done and (job.was_done or key not in job.changed):
+        raise ConfigError(
+            f"{job.run.folder.shown} has used its budget, so {', '.join(job.changed)} would have "
+            f"no effect. Add a longer one, such as {key}={2 * budget}."
+        )
+
+
+def _apply_new_settings(
+    new: ScheduledOptimizer, saved: OptimizerState, old_lrs: list[float], counter: CounterState
+) -> None:
+    """Rewrite a checkpoint's state, which would otherwise put the old settings back.
+
+    The moments stay. The schedule is replayed, as if it had been the new one from the start.
+    """
+    groups, saved_groups = new.optimizer.param_groups, saved["optimizer"]["param_groups"]
+    _refuse_new_moments(new.optimizer, saved_groups)
+    earlier = saved.pop("scheduler", None) or {}
+    if new.unit == "evaluation" and "num_bad_epochs" in earlier:
+        progress = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+        saved["scheduler"] = {name: earlier[name] for name in progress}
+        for group, saved_group, old_lr in zip(groups, saved_groups, old_lrs, strict=True):
+            group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep its reductions.
+    elif new.unit == "step" or new.unit == "epoch":
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(counter[new.unit]):
+                new.step_scheduler()
+    saved["optimizer"]["param_groups"] = new.optimizer.state_dict()["param_groups"]
+
+
+def _refuse_new_moments(optimizer: Optimizer, saved_groups: list[StateDict]) -> None:
+    """torch makes these settings' running averages at the first step, or never."""
+    names = ["amsgrad", *(["centered", "momentum"] if isinstance(optimizer, RMSprop) else [])]
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        for name in (name for name in names if group.get(name) and not saved.get(name)):
+            raise ConfigError(
+                f"optimizer.{name} can't be switched on in the middle of a run, as the checkpoint "
+                "has no state for it. Start a new run from these weights with init_from."
+            )
