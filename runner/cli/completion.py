@@ -92,7 +92,7 @@ def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
         parent = typed.rpartition("/")[0]
         yield from (f"{parent}/{f.name}" for f in folders_under(Path(parent or "/"), depth=1))
         return
-    entries = [Entry.identify(folder) for folder in folders_here()]
+    entries = [Entry(folder) for folder in folders_here()]
     entries = [entry for entry in entries if entry.kind == "sweep" or not only_sweeps]
     names = [entry.name for entry in entries]
     offers = ["last"] if entries and not only_sweeps else []
@@ -144,10 +144,11 @@ def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any
     """The keys as they stand after the words so far, which are chosen but never resolved."""
     from runner.common.trees import flatten
     from runner.errors import UserError
+    from runner.results.entries import RunEntry, read_entries
     from runner.results.find import locate
-    from runner.results.read import read_entries
 
-    found = read_entries([locate(run)])[0].settings if run else {}
+    entry = read_entries([locate(run)])[0] if run else None
+    found = entry.settings if isinstance(entry, RunEntry) else {}
     groups = composer.sources.groups()
     choices = [word for word in words if word.lstrip("+").partition("=")[0] in groups]
     for tried in () if found else (choices, []):
@@ -165,7 +166,7 @@ def _values(key: str, current: Any) -> list[str]:
     from runner.common.trees import lookup
     from runner.config.schema import TYPES
     from runner.config.value_types import choices
-    from runner.display.listing import setting_text
+    from runner.display.text import setting_text
 
     if isinstance(current, bool):
         return ["true", "false"]

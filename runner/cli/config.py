@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.common import ConfigDir, ConfigName, Debug, Json, Overrides, Report, reporting
+from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, Overrides
+from runner.cli.reporter import Reporter, reporting
 
 if TYPE_CHECKING:
     from runner.config import Composer
@@ -46,7 +47,7 @@ def config(
             report.stdout.write(to_yaml(shown))
 
 
-def _list_options(composer: "Composer", report: Report) -> None:
+def _list_options(composer: "Composer", report: Reporter) -> None:
     from rich.text import Text
 
     from runner.config.sources import describe

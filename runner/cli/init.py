@@ -1,12 +1,18 @@
-"""runner init"""
+"""runner init: a small project that trains as it is."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from runner.cli.common import Debug, Json, reporting
+from runner.cli.arguments import Debug, Json
+from runner.cli.reporter import reporting
+
+_TEMPLATES = Path(__file__).with_name("starter")
+_OPTIONAL = ("README.md", ".gitignore")
+"""A project works without these, so the user's own may stay."""
 
 
 def init(
@@ -16,11 +22,10 @@ def init(
 ) -> None:
     """Write a starter project, with its own model and data."""
     with reporting(as_json, debug) as report:
-        from runner.cli.scaffold import write_project
         from runner.common.files import FORMAT
 
         path = Path(folder).expanduser()
-        written, kept = write_project(path)
+        written, kept = _write_project(path)
         for name in sorted([*written, *kept]):
             report.output.line(f"{'kept ' if name in kept else 'wrote'} {path / name}")
         enter = "" if path.samefile(".") else f"cd {shlex.quote(str(path))} && "
@@ -28,3 +33,31 @@ def init(
         report.document(
             {"format": FORMAT, "dir": str(path.absolute()), "files": written, "kept": kept}
         )
+
+
+def _write_project(folder: Path) -> tuple[list[str], list[str]]:
+    """Gives the files that were written, and those that were there already and were kept."""
+    from runner.common.files import writing
+    from runner.errors import UserError
+
+    templates = {
+        path.relative_to(_TEMPLATES).as_posix().replace("gitignore", ".gitignore"): path
+        for path in sorted(_TEMPLATES.rglob("*"))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    present = [name for name in templates if os.path.lexists(folder / name)]
+    blocking = [str(folder / name) for name in present if name not in _OPTIONAL]
+    parents = {parent for name in templates for parent in (folder / name).parents}
+    blocking += sorted(str(path) for path in parents if os.path.lexists(path) and not path.is_dir())
+    if blocking:
+        raise UserError(
+            f"{', '.join(blocking)} would be overwritten, so nothing was written. "
+            "Name a new folder: runner init DIR"
+        )
+    written = [name for name in templates if name not in present]
+    for name in written:
+        with writing(folder / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("xb") as file:
+                file.write(templates[name].read_bytes())
+    return written, present

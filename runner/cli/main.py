@@ -6,23 +6,11 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import (
-    compare,
-    config,
-    evaluate,
-    export,
-    init,
-    ls,
-    predict,
-    report,
-    resume,
-    show,
-    summary,
-    sweep,
-    train,
-)
-from runner.cli.common import TAKES_OVERRIDES
+from runner.cli import config, inference, init, results, summary, training
 from runner.version import __version__
+
+# A mistyped flag then reaches the override parser, which knows what was probably meant.
+_TAKES_OVERRIDES = {"ignore_unknown_options": True}
 
 app = typer.Typer(
     name="runner",
@@ -31,19 +19,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command("train", context_settings=TAKES_OVERRIDES)(train.train)
-app.command("resume", context_settings=TAKES_OVERRIDES)(resume.resume)
-app.command("sweep", context_settings=TAKES_OVERRIDES)(sweep.sweep)
-app.command("eval", context_settings=TAKES_OVERRIDES)(evaluate.evaluate)
-app.command("predict", context_settings=TAKES_OVERRIDES)(predict.predict)
-app.command("export", context_settings=TAKES_OVERRIDES)(export.export)
+app.command("train", context_settings=_TAKES_OVERRIDES)(training.train)
+app.command("resume", context_settings=_TAKES_OVERRIDES)(training.resume)
+app.command("sweep", context_settings=_TAKES_OVERRIDES)(training.sweep)
+app.command("eval", context_settings=_TAKES_OVERRIDES)(inference.evaluate)
+app.command("predict", context_settings=_TAKES_OVERRIDES)(inference.predict)
+app.command("export", context_settings=_TAKES_OVERRIDES)(inference.export)
 app.command("init")(init.init)
-app.command("summary", context_settings=TAKES_OVERRIDES)(summary.summary)
-app.command("config", context_settings=TAKES_OVERRIDES)(config.config)
-app.command("ls")(ls.ls)
-app.command("show")(show.show)
-app.command("compare")(compare.compare)
-app.command("report")(report.report)
+app.command("summary", context_settings=_TAKES_OVERRIDES)(summary.summary)
+app.command("config", context_settings=_TAKES_OVERRIDES)(config.config)
+app.command("ls")(results.ls)
+app.command("show")(results.show)
+app.command("compare")(results.compare)
+app.command("report")(results.report)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,11 +1,15 @@
 """runner summary"""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.common import ConfigDir, ConfigName, Debug, Json, reporting
+from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, take_run
+from runner.cli.reporter import reporting
+
+if TYPE_CHECKING:
+    from runner.common.graph_record import Graph
 
 _DEPTH, _USUAL_DEPTH = "hooks.summary.depth", 3
 
@@ -40,9 +44,9 @@ def summary(
 
 def _graph(
     words: list[str], config_dir: str | None, config_name: str | None
-) -> tuple[dict[str, Any], int]:
-    from runner.cli.words import take_run
+) -> tuple["Graph", int]:
     from runner.common.files import read_json
+    from runner.common.graph_record import Graph
     from runner.common.trees import lookup
     from runner.config import Composer
     from runner.experiment.saved import SavedRun
@@ -51,7 +55,7 @@ def _graph(
     if name:
         run = SavedRun.open(name)
         if run.folder.graph.exists() and not overrides:
-            return read_json(run.folder.graph), lookup(run.config.tree, _DEPTH, _USUAL_DEPTH)
+            return read_json(run.folder.graph, Graph), lookup(run.config.tree, _DEPTH, _USUAL_DEPTH)
         config = run.reachable(Composer(config_dir).revise(run.config, overrides))
     else:
         config = Composer(config_dir, config_name).compose(overrides)

@@ -1,19 +1,19 @@
 """Tables and matrices that data readers, evaluators and hooks hand over."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
+from runner.common.artefacts import Artefact, Cell
 from runner.display.tables import new_table
-from runner.display.text import literal, number, printable
+from runner.display.text import cell_text, literal, printable
 
-_MOST_ROWS = 60
+_MAX_ROWS = 60
 
 
-def render_artefact(name: str, artefact: Mapping[str, Any]) -> RenderableType:
+def render_artefact(name: str, artefact: Artefact) -> RenderableType:
     if artefact.get("kind") == "matrix":
         rows = artefact["rows"]
         labels = [printable(label) for label in artefact.get("labels") or range(len(rows))]
@@ -23,19 +23,15 @@ def render_artefact(name: str, artefact: Mapping[str, Any]) -> RenderableType:
     return literal(f"{name}: of a kind that can't be drawn here.")
 
 
-def _cell(value: Any) -> str:
-    return number(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _table(title: str, columns: list[Any], rows: list[list[Any]]) -> RenderableType:
+def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> RenderableType:
     table = new_table(title)
     for position, column in enumerate(columns):
         numeric = all(not isinstance(row[position], str) for row in rows)
         table.add_column(literal(column), justify="right" if numeric else "left", overflow="fold")
-    for row in rows[:_MOST_ROWS]:
-        table.add_row(*(Text(_cell(value)) for value in row))
-    if len(rows) > _MOST_ROWS:
-        table.caption = f"and {len(rows) - _MOST_ROWS:,} more rows"
+    for row in rows[:_MAX_ROWS]:
+        table.add_row(*(Text(cell_text(value)) for value in row))
+    if len(rows) > _MAX_ROWS:
+        table.caption = f"and {len(rows) - _MAX_ROWS:,} more rows"
     return table
 
 
@@ -45,35 +41,34 @@ class _Matrix:
 
     title: str
     labels: list[str]
-    rows: list[list[float]]
+    rows: Sequence[Sequence[Cell]]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        unbounded = options.update_width(9999)
         for heads in (self.labels, [str(n) for n in range(len(self.labels))]):
             table = self._grid(heads)
-            if (
-                console.measure(table, options=options.update_width(9999)).maximum
-                <= options.max_width
-            ):
+            if console.measure(table, options=unbounded).maximum <= options.max_width:
                 yield table
                 return
         wrong = [
-            [self.labels[true], self.labels[predicted], count]
+            (self.labels[true], self.labels[predicted], count)
             for true, row in enumerate(self.rows)
             for predicted, count in enumerate(row)
             if count and true != predicted
         ]
-        wrong.sort(key=lambda entry: entry[2], reverse=True)  # type: ignore[arg-type,return-value]
+        wrong.sort(key=lambda row: row[2], reverse=True)
         yield _table(f"{self.title}: commonest errors", ["true", "predicted", "count"], wrong[:15])
 
     def _grid(self, heads: list[str]) -> RenderableType:
-        table = new_table(self.title, padding=(0, 0, 0, 1))
+        table = new_table(self.title)
+        table.padding = (0, 0, 0, 1)
         table.add_column("true \\ predicted", style="cyan", no_wrap=True)
         for head in heads:
             table.add_column(Text(head), justify="right", no_wrap=True)
         for true, row in enumerate(self.rows):
             label = self.labels[true]
             cells = [
-                Text(_cell(count), "green" if true == guess else "red" if count else "dim")
+                Text(cell_text(count), "green" if true == guess else "red" if count else "dim")
                 for guess, count in enumerate(row)
             ]
             table.add_row(Text(label if heads[true] == label else f"{true} {label}"), *cells)

@@ -1,37 +1,44 @@
 """The closing table of a run."""
 
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 from rich.table import Table
 
+from runner.common.status import Status
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted, literal, number
+from runner.store.records import Result
 
 STATUS_STYLES = {
-    "finished": "green",
-    "early_stopped": "green",
-    "running": "cyan",
-    "pruned": "yellow",
-    "interrupted": "yellow",
-    "failed": "bold red",
+    Status.FINISHED: "green",
+    Status.EARLY_STOPPED: "green",
+    Status.RUNNING: "cyan",
+    Status.PRUNED: "yellow",
+    Status.INTERRUPTED: "yellow",
+    Status.FAILED: "bold red",
+    Status.DAMAGED: "red",
+    Status.PENDING: "dim",
+    Status.SKIPPED: "dim",
 }
 
 
-def result_table(result: Mapping[str, Any], folder: str, title: str = "Result") -> Table:
-    rows: dict[str, Any] = {
-        "status": literal(result["status"], STATUS_STYLES.get(result["status"], "")),
-        "trained": f"{counted(result['steps'], 'step')}, {counted(result['epochs'], 'epoch')}",
+def result_table(result: Result, folder: str) -> Table:
+    rows: dict[str, object] = {
+        "status": literal(result.status, STATUS_STYLES[result.status]),
+        "trained": f"{counted(result.steps, 'step')}, {counted(result.epochs, 'epoch')}",
     }
-    rows |= {name: number(value) for name, value in result["metrics"].items() if name != "lr"}
-    if best := result["best"]:
+    rows |= {name: number(value) for name, value in result.metrics.items() if name != "lr"}
+    if best := result.best:
         rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
-    return settings_table(title, rows | {"folder": folder})
+    return settings_table("Result", rows | {"folder": folder})
 
 
-def show_result(output: Output, result: Mapping[str, Any], folder: str) -> None:
+def show_result(output: Output, result: Result, folder: str) -> None:
     output.show(result_table(result, folder))
-    if result["status"] in ("interrupted", "failed"):
+    show_how_to_continue(output, result.status, folder)
+
+
+def show_how_to_continue(output: Output, status: Status, folder: str) -> None:
+    if status in (Status.INTERRUPTED, Status.FAILED):
         output.note(f"To continue: runner resume {shlex.quote(folder)}")

@@ -1,23 +1,31 @@
 """Values as text. What users wrote is never markup, and never a control code."""
 
+import json
 import math
 import re
-from typing import Any
 
 from rich.text import Text
 
+_TIME_UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(value: Any) -> str:
+def printable(value: object) -> str:
+    """The value's text, with control codes written as escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
-def literal(value: Any, style: str = "") -> Text:
+def one_line(value: object) -> str:
+    if isinstance(value, str) and value.isprintable():
+        return value
+    return printable(value).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def literal(value: object, style: str = "") -> Text:
     return Text(printable(value), style=style)
 
 
-def number(value: Any) -> str:
+def number(value: object) -> str:
     """Four decimals where that shows the value well; an undefined one is a dash."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
@@ -28,6 +36,27 @@ def number(value: Any) -> str:
     if value == 0 or 1e-3 <= abs(value) < 1000:
         return f"{value:.4f}"
     return f"{value:,.1f}" if 1000 <= abs(value) < 1e7 else f"{value:.2e}"
+
+
+def cell_text(value: object) -> str:
+    """As `number`, but a whole float, such as a weighted count, has no decimals."""
+    return number(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def setting_text(value: object, digits: int = 15) -> str:
+    """As it would be typed in an override."""
+    if isinstance(value, str):
+        return value or "''"
+    if isinstance(value, list):
+        return f"[{','.join(setting_text(item, digits) for item in value)}]"
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def age(seconds: float) -> str:
+    unit, size = next((each for each in _TIME_UNITS if seconds >= each[1]), ("s", 1))
+    return f"{max(0, int(seconds // size))}{unit}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,14 +1,19 @@
 """metrics.jsonl as one curve a metric."""
 
 import io
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from runner.common.status import Status
+from runner.results.entries import RunEntry, RunOrSweep, read_entries
 from runner.store.metrics import MetricsReader, finite
 
+_POLL_SECONDS = 0.5
 _ARROW_FROM_BYTES = 2**19  # Below this, importing pyarrow takes longer than it saves.
 
 
@@ -29,18 +34,22 @@ class Curve(NamedTuple):
         return Curve(self.steps[kept], self.values[kept])
 
 
+Curves = dict[str, Curve]
+"""By the metric's name."""
+
+
 class CurveReader(MetricsReader):
     """Follows a metrics file, and keeps its rows as curves."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.curves: dict[str, Curve] = {}
+        self.curves: Curves = {}
 
     def restart(self) -> None:
         super().restart()
         self.curves = {}
 
-    def update(self) -> dict[str, Curve]:
+    def update(self) -> Curves:
         """Every curve so far, `epoch` among them."""
         added: dict[str, list[Curve]] = {}
         for block in self.new_blocks():
@@ -51,7 +60,7 @@ class CurveReader(MetricsReader):
             self.curves[name] = Curve(*map(np.concatenate, zip(*parts, strict=True)))
         return self.curves
 
-    def _curves_in(self, block: bytes) -> dict[str, Curve]:
+    def _curves_in(self, block: bytes) -> Curves:
         if len(block) >= _ARROW_FROM_BYTES:
             with suppress(ValueError, KeyError, TypeError, NotImplementedError):
                 return _parse_with_arrow(block)
@@ -63,7 +72,42 @@ class CurveReader(MetricsReader):
         return {name: Curve(*np.array(pairs, dtype=float).T) for name, pairs in points.items()}
 
 
-def _parse_with_arrow(block: bytes) -> dict[str, Curve]:
+def read_curves(run: RunEntry, buckets: int | None = None, update_run: bool = False) -> Curves:
+    """A run's curves, thinned to `buckets`. With `update_run`, a live run gets its last values."""
+    reader = CurveReader(run.path / "metrics.jsonl")
+    curves = reader.update()
+    run.notes += reader.notes
+    if update_run:
+        _update(run, curves)
+    return {name: curve.thinned(buckets) for name, curve in curves.items()} if buckets else curves
+
+
+def watch(entry: RunOrSweep) -> Iterator[tuple[RunOrSweep, Curves]]:
+    """The run or sweep, read again and again for as long as it is running."""
+    reader = CurveReader(entry.path / "metrics.jsonl")
+    while entry.status is Status.RUNNING:
+        if isinstance(entry, RunEntry):
+            _update(entry, reader.update())
+        yield entry, reader.curves
+        time.sleep(_POLL_SECONDS)
+        [entry] = read_entries([entry.path])
+
+
+def _update(run: RunEntry, curves: Curves) -> None:
+    """A live run's result.json is only as new as its last checkpoint; its metrics are newer."""
+    if run.status is not Status.RUNNING or not curves:
+        return
+    run.steps = int(max(curve.steps[-1] for curve in curves.values()))
+    run.metrics = {name: float(curve.values[-1]) for name, curve in curves.items()}
+    run.epochs = int(run.metrics.pop("epoch", None) or 0)
+    metric = run.monitored
+    if metric in curves and metric.startswith("val/") and (mode := run.direction(metric)):
+        steps, values = curves[metric]
+        at = values.argmax() if mode == "max" else values.argmin()
+        run.best = {"step": int(steps[at]), "metric": metric, "value": float(values[at])}
+
+
+def _parse_with_arrow(block: bytes) -> Curves:
     """Several times as fast as line by line, but it raises at any flaw."""
     import pyarrow as pa
     import pyarrow.json

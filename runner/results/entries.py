@@ -1,149 +1,278 @@
-"""A run or sweep as it stands on disk. Whatever is damaged becomes a note, and the rest is read."""
+"""Runs and sweeps as they stand on disk. Damage becomes a note, and the rest is still read.
 
-import math
-import os
-from contextlib import suppress
-from dataclasses import dataclass, field
+Nothing that their files name is imported, run or resolved.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Literal, cast
 
 from runner.common.files import read_json
-from runner.errors import RunnerError
+from runner.common.status import Status
+from runner.common.types import Json
+from runner.errors import RunnerError, StoreError
+from runner.results.settings import Settings, SettingsReader
 from runner.store.lock import FolderLock
+from runner.store.metrics import finite
+from runner.store.places import folders_under, is_sweep
+from runner.store.records import Best, Direction, Metrics, Result, RunRecord
 
-STATUSES = ("running", "finished", "early_stopped", "pruned", "interrupted", "failed", "damaged")
+if TYPE_CHECKING:
+    from runner.common.artefacts import Artefact
+    from runner.common.graph_record import Graph
+    from runner.store.sweep_records import SweepRecord
 
-
-def field_of(content: Any, key: str, kind: Any, default: Any = None) -> Any:
-    """A value from a stored file, if it is of the kind that it should be."""
-    value = content.get(key) if isinstance(content, dict) else None
-    return value if isinstance(value, kind) else default
-
-
-def finite(value: Any) -> float | None:
-    is_number = isinstance(value, float) or (type(value) is int and abs(value) < 1e300)
-    return value if is_number and math.isfinite(value) else None
+_OPTION_GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "evaluators")
 
 
-@dataclass
 class Entry:
-    path: Path
-    kind: str
-    """run or sweep."""
-    record: dict[str, Any] = field(default_factory=dict)
-    """run.json or sweep.json."""
-    notes: list[str] = field(default_factory=list)
-    id: str = ""
-    name: str = ""
-    created: float = 0.0
-    started: float = 0.0
-    """When it was last started or resumed."""
-    status: str = "damaged"
-    steps: int = 0
-    epochs: int = 0
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    best: dict[str, Any] | None = None
-    """`metric`, `value` and, for a run, `step`."""
-    error: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    """What names a run or a sweep, which is enough to find it. Times are Unix times."""
 
-    @classmethod
-    def identify(cls, path: Path) -> "Entry":
-        """Only its names and times."""
-        entry = cls(path, "sweep" if os.path.exists(f"{path}/sweep.json") else "run")  # noqa: PTH110
-        record = entry.record = entry.read(f"{entry.kind}.json") or {}
-        entry.id = field_of(record, "id", str, "")
-        entry.name = field_of(record, "name", str) or path.absolute().name
-        entry.created = _time(record.get("created")) or _modified(path)
-        resumes = field_of(record, "resumes", list, [])
-        entry.started = max([entry.created, *(_time(field_of(r, "time", str)) for r in resumes)])
-        return entry
+    def __init__(self, path: Path, kind: Literal["run", "sweep"] | None = None) -> None:
+        self.path = path
+        self.kind = kind or ("sweep" if is_sweep(path) else "run")
+        self.notes: list[str] = []
+        self._record = record = self._read(f"{self.kind}.json")
+        self.id = _text(record.get("id"))
+        self.name = _text(record.get("name")) or path.absolute().name
+        self.created = _time(record.get("created")) or _modified(path)
+        self.resumed = [_time(_dict(each).get("time")) for each in _list(record.get("resumes"))]
 
-    def load(self) -> "Entry":
-        """Add how it stands."""
-        # Before the result: a run that ends between the two must not read as interrupted.
-        is_running = FolderLock(self.path).is_held()
-        result = self.record if self.kind == "sweep" else self.read("result.json")
-        self.status = field_of(result, "status", str, "damaged") if self.record else "damaged"
-        if self.status == "damaged" and not self.notes:
-            self.notes.append(f"{self.path} is damaged: its status is missing.")
-        if is_running and self.status in ("interrupted", "damaged", "failed"):
-            self.status = "running"
-        elif not is_running and self.status == "running":
-            self.status = "interrupted"
-        self.steps = field_of(result, "steps", int, 0)
-        self.epochs = field_of(result, "epochs", int, 0)
-        self.metrics = {k: finite(v) for k, v in field_of(result, "metrics", dict, {}).items()}
-        self.error = field_of(result, "error", str)
-        best = field_of(result, "best", dict, {})
-        if finite(best.get("value")) is not None:
-            metric = field_of(best, "metric", str) or field_of(result, "metric", str, "")
-            step = field_of(best, "step", int, 0)
-            self.best = {"step": step, "metric": metric, "value": best["value"]}
-        return self
-
-    def read(self, name: str) -> dict[str, Any] | None:
+    @contextmanager
+    def noting_damage(self, file: str) -> Iterator[None]:
+        """Inside, a file that is JSON but has the wrong shape costs only its own part."""
         try:
-            return read_json(self.path / name)
+            yield
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ):
+            self.notes.append(f"{self.path / file} is damaged, so it is left out.")
+
+    def _read(self, file: str) -> dict[str, Json]:
+        try:
+            return read_json(self.path / file)
         except RunnerError as error:
             self.notes.append(" ".join(str(error).splitlines()))
         except (RecursionError, OverflowError):
-            self.notes.append(f"{self.path / name} is damaged.")
-        return None
+            self.notes.append(f"{self.path / file} is damaged.")
+        return {}
+
+    def _current_status(self, stored: Json, is_locked: bool) -> Status:
+        """A killed process can't update its status, so the lock tells whether it is running."""
+        status = Status.DAMAGED
+        if self._record:
+            with suppress(ValueError):
+                status = Status(_text(stored))
+        if status is Status.DAMAGED and not self.notes:
+            self.notes.append(f"{self.path} is damaged: its status is missing.")
+        if is_locked and status in (Status.INTERRUPTED, Status.DAMAGED, Status.FAILED):
+            return Status.RUNNING
+        return Status.INTERRUPTED if status is Status.RUNNING and not is_locked else status
+
+
+class RunEntry(Entry):
+    """A run's record, result and settings."""
+
+    def __init__(self, path: Path, reader: SettingsReader) -> None:
+        super().__init__(path, "run")
+        # Before the result: a run that ends between the two must not read as interrupted.
+        is_locked = FolderLock(path).is_held()
+        result = self._read("result.json")
+        self.status = self._current_status(result.get("status"), is_locked)
+        self.steps, self.epochs = _count(result.get("steps")), _count(result.get("epochs"))
+        self.metrics: Metrics = {k: finite(v) for k, v in _dict(result.get("metrics")).items()}
+        self.best = _best(result)
+        self.error = _text(result.get("error")) or None
+        self.overrides = list(map(str, _list(self._record.get("overrides"))))
+        choices = _dict(self._record.get("choices"))
+        self.options: Settings = {
+            g: choices[g] for g in _OPTION_GROUPS if choices.get(g) is not None
+        }
+        """The option chosen in each config group."""
+        self.settings: Settings = {}
+        try:
+            self.settings = reader.read(path / "config.yaml")
+        except StoreError as error:
+            self.notes.append(str(error))
 
     @property
-    def result(self) -> dict[str, Any]:
-        """In the shape of result.json, with the status as it is now."""
-        names = ("status", "steps", "epochs", "metrics", "best", "error")
-        return {"dir": str(self.path.absolute())} | {name: getattr(self, name) for name in names}
+    def record(self) -> RunRecord:
+        """run.json, unchecked: use it inside `noting_damage`."""
+        return cast(RunRecord, self._record)
 
     @property
-    def trials(self) -> list[dict[str, Any]]:
-        return [t for t in field_of(self.record, "trials", list, []) if isinstance(t, dict)]
+    def result(self) -> Result:
+        return _result(self, self.steps, self.epochs, self.metrics, self.error)
 
-    def direction(self, metric: str) -> str | None:
+    @property
+    def monitored(self) -> str:
+        """The metric that chooses its best step."""
+        return self.best["metric"] if self.best else _text(self.settings.get("monitor.metric"))
+
+    def direction(self, metric: str) -> Direction | None:
         """Whether min or max is better, as the run's evaluators and monitor declared."""
-        if self.kind == "sweep":
-            return self.record.get("mode") if metric == self.record.get("metric") else None
-        declared = field_of(self.record, "directions", dict, {})
-        name = metric.partition("/")[2]
-        found = declared.get(metric) or declared.get(f"val/{name}")
-        return found if found in ("min", "max") else "min" if name == "loss" else None
+        declared, name = _dict(self._record.get("directions")), metric.partition("/")[2]
+        found = _direction(declared.get(metric) or declared.get(f"val/{name}"))
+        return found or ("min" if name == "loss" else None)
 
-    def graph(self) -> dict[str, Any] | None:
-        return self.read("graph.json") if (self.path / "graph.json").exists() else None
+    def derived_keys(self) -> Iterator[str]:
+        """Keys such as model.features, which the data decides, and the data's copy of `split`."""
+        for reference in map(_dict, _list(self._record.get("references"))):
+            if _text(reference.get("expression")).startswith(("${facts.", "${split")):
+                yield ".".join(map(str, _list(reference.get("key"))))
 
-    def artefacts(self) -> dict[str, dict[str, Any]]:
-        """By name: validation, then test, then the data's."""
+    def read_graph(self) -> Graph | None:
+        """graph.json, unchecked: use it inside `noting_damage`."""
+        content = self._read("graph.json") if (self.path / "graph.json").exists() else {}
+        return cast("Graph", content) or None
+
+    def read_artefacts(self) -> dict[str, Artefact]:
+        """By name: validation's first, then the test's, and the data's last."""
         found = {}
         for file in sorted((self.path / "artefacts").rglob("[!.]*.json")):
-            artefact = self.read(str(file.relative_to(self.path)))
-            if artefact is not None and _is_whole(artefact):
-                found[field_of(artefact, "name", str, file.stem)] = artefact
-            elif artefact is not None:
+            artefact = self._read(str(file.relative_to(self.path)))
+            if not _is_rectangular(artefact):
                 self.notes.append(f"{file} is damaged: its rows don't fit its columns.")
+            elif artefact:
+                found[_text(artefact.get("name")) or file.stem] = cast("Artefact", artefact)
         order = {"val": 0, "test": 1, "data": 3}
         return dict(sorted(found.items(), key=lambda item: order.get(item[0].split("/")[0], 2)))
 
 
-def _is_whole(artefact: dict[str, Any]) -> bool:
-    kind, rows = artefact.get("kind"), field_of(artefact, "rows", list)
-    if kind not in ("matrix", "table"):
-        return True
-    heads = artefact.get("labels") or rows if kind == "matrix" else artefact.get("columns")
-    if rows is None or not isinstance(heads, list):
-        return False
-    if not all(isinstance(row, list) and len(row) == len(heads) for row in rows):
-        return False
-    return kind == "table" or (
-        len(rows) == len(heads) and all(finite(cell) is not None for row in rows for cell in row)
+class SweepEntry(Entry):
+    """What sweep.json says."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "sweep")
+        self.status = self._current_status(self._record.get("status"), FolderLock(path).is_held())
+        self.best = _best(self._record)
+        self.best_folder = self._trial_folder(_dict(self._record.get("best")).get("dir"))
+        self.mode = _direction(self._record.get("mode"))
+        trials = [each for each in _list(self._record.get("trials")) if isinstance(each, dict)]
+        self.trial_count = len(trials)
+        waiting = (Status.PENDING, Status.INTERRUPTED)
+        self.trials_done = sum(trial.get("status") not in waiting for trial in trials)
+        self.swept_keys = list(dict.fromkeys(k for t in trials for k in _dict(t.get("params"))))
+
+    @property
+    def result(self) -> Result:
+        return _result(self, 0, 0, {}, None)
+
+    def direction(self, metric: str) -> Direction | None:
+        return self.mode if metric == self._record.get("metric") else None
+
+    def current_record(self) -> SweepRecord | None:
+        """sweep.json with its folders where they are now, and what is running marked so."""
+        sweep = cast("SweepRecord", copy.deepcopy(self._record))
+        sweep["dir"], sweep["status"] = str(self.path.absolute()), self.status
+        try:
+            for trial in sweep["trials"]:
+                if folder := self._trial_folder(trial.get("dir")):
+                    trial["dir"] = str(folder.absolute())
+                    if trial.get("status") == Status.INTERRUPTED and FolderLock(folder).is_held():
+                        trial["status"] = Status.RUNNING
+            if sweep["best"] and self.best_folder:
+                sweep["best"]["dir"] = str(self.best_folder.absolute())
+            for setting in sweep["settings"]:
+                setting["mean"], setting["params"] = (
+                    finite(setting["mean"]),
+                    dict(setting["params"]),
+                )
+                if Status.RUNNING in [sweep["trials"][n]["status"] for n in setting["trials"]]:
+                    setting["status"] = Status.RUNNING
+            return sweep
+        except (LookupError, TypeError, ValueError, AttributeError):
+            if not self.notes:
+                self.notes.append(
+                    f"{self.path / 'sweep.json'} is damaged: parts of it are missing."
+                )
+            return None
+
+    def read_trials(self) -> list[RunEntry]:
+        """Those that have started, in order. They are found even if sweep.json is damaged."""
+        folders = sorted(folders_under(self.path, 1), key=lambda p: (len(p.name), p.name))
+        return [entry for entry in read_entries(folders) if isinstance(entry, RunEntry)]
+
+    def _trial_folder(self, stored: Json) -> Path | None:
+        """Only the last part counts, so that a sweep can be moved and leads nowhere outside."""
+        name = PureWindowsPath(_text(stored)).name  # Splits at either slash.
+        return self.path / name if name not in ("", "..") and "\0" not in name else None
+
+
+RunOrSweep = RunEntry | SweepEntry
+
+
+def read_entries(folders: Iterable[Path]) -> list[RunOrSweep]:
+    reader = SettingsReader()
+    return [SweepEntry(path) if is_sweep(path) else RunEntry(path, reader) for path in folders]
+
+
+def _result(
+    entry: RunOrSweep, steps: int, epochs: int, metrics: Metrics, error: str | None
+) -> Result:
+    head = {"dir": str(entry.path.absolute()), "status": entry.status.value}
+    return Result(head, steps=steps, epochs=epochs, metrics=metrics, best=entry.best, error=error)
+
+
+def _best(content: dict[str, Json]) -> Best | None:
+    """A sweep's best has no step, and its metric stands beside it."""
+    best = _dict(content.get("best"))
+    value = finite(best.get("value"))
+    metric = _text(best.get("metric")) or _text(content.get("metric"))
+    return (
+        None if value is None else Best(step=_count(best.get("step")), metric=metric, value=value)
     )
 
 
-def _time(text: Any) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        return datetime.fromisoformat(text).timestamp()
+def _is_rectangular(artefact: dict[str, Json]) -> bool:
+    kind, rows = artefact.get("kind"), artefact.get("rows")
+    if kind not in ("matrix", "table"):
+        return True
+    heads = (artefact.get("labels") or rows) if kind == "matrix" else artefact.get("columns")
+    if not (isinstance(rows, list) and isinstance(heads, list)):
+        return False
+    if not all(isinstance(row, list) and len(row) == len(heads) for row in rows):
+        return False
+    cells = (cell for row in rows for cell in _list(row))
+    return kind == "table" or (len(rows) == len(heads) and None not in map(finite, cells))
+
+
+# Each of these gives a stored value if it has the right type, and otherwise an empty one.
+
+
+def _dict(value: Json) -> dict[str, Json]:
+    return value if isinstance(value, dict) else {}
+
+
+def _list(value: Json) -> list[Json]:
+    return value if isinstance(value, list) else []
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _count(value: Json) -> int:
+    return value if isinstance(value, int) else 0
+
+
+def _direction(value: Json) -> Direction | None:
+    return "min" if value == "min" else "max" if value == "max" else None
+
+
+def _time(value: Json) -> float:
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(_text(value)).timestamp()
     return 0.0
 
 

@@ -1,14 +1,22 @@
 """From what a user typed to the folder of a run or sweep."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from runner.errors import UserError, closest
 from runner.results.entries import Entry
-from runner.store.places import RUNS, folders_here, folders_under, is_run_or_sweep
+from runner.store.places import (
+    RUNS,
+    distinct,
+    folders_here,
+    folders_under,
+    is_folder,
+    is_run_or_sweep,
+    is_sweep,
+)
 
-_LISTED = 8
+_MAX_LISTED = 8
 
 
 def find_folder(name: str) -> Path:
@@ -28,18 +36,44 @@ def locate(name: str) -> Path:
         return path
     if name != "last" and is_run_or_sweep(RUNS / path):
         return RUNS / path
-    entries = [Entry.identify(folder) for folder in folders_here()]
+    entries = [Entry(folder) for folder in folders_here()]
     if name == "last":
         if not entries:
             raise UserError("There are no runs here yet. Start one with `runner train`.")
-        return max(entries, key=lambda entry: entry.started).path
+        return max(entries, key=lambda entry: max([entry.created, *entry.resumed])).path
     found = _match(name, entries)
     if found is None:
         sweeps = [entry.path for entry in entries if entry.kind == "sweep"]
-        found = _match(name, [Entry.identify(f) for s in sweeps for f in folders_under(s)])
+        found = _match(name, [Entry(f) for s in sweeps for f in folders_under(s)])
     if found is None:
         raise UserError(_unknown(name, path, entries))
     return found
+
+
+def locate_all(names: Sequence[str]) -> list[Path]:
+    """As `locate`, but a folder of runs stands for all of them."""
+    folders: list[Path] = []
+    for name in names:
+        is_parent = name not in ("", "last") and not is_run_or_sweep(name)
+        folders += (list(folders_under(Path(name))) if is_parent else []) or [locate(name)]
+    return distinct(folders)
+
+
+def folders_to_list(places: Sequence[str], trials: bool) -> list[Path]:
+    """What is in `places`, or else here. With `trials`, every sweep gives way to its trials."""
+    if not places:
+        return _with_trials(folders_here()) if trials else folders_here()
+    folders: list[Path] = []
+    for place in places:
+        path = Path(place).expanduser() if is_folder(place) else locate(place)
+        is_named = is_run_or_sweep(path)
+        inside = [path] if is_named else list(folders_under(path))
+        folders += _with_trials(inside) if trials or is_named else inside
+    return distinct(folders)
+
+
+def _with_trials(folders: list[Path]) -> list[Path]:
+    return [each for f in folders for each in (folders_under(f, 1) if is_sweep(f) else [f])]
 
 
 def _match(name: str, entries: list[Entry]) -> Path | None:
@@ -53,9 +87,9 @@ def _match(name: str, entries: list[Entry]) -> Path | None:
         if len(matches) == 1:
             return matches[0].path
         if matches:
-            lines = [f"  {entry.id:8}  {entry.path}" for entry in matches[:_LISTED]]
-            if len(matches) > _LISTED:
-                lines.append(f"  and {len(matches) - _LISTED:,} more")
+            lines = [f"  {entry.id:8}  {entry.path}" for entry in matches[:_MAX_LISTED]]
+            if len(matches) > _MAX_LISTED:
+                lines.append(f"  and {len(matches) - _MAX_LISTED:,} more")
             raise UserError(
                 f"'{name}' fits {len(matches):,} runs. Give one's id or folder, newest first:\n"
                 + "\n".join(lines)
@@ -64,7 +98,7 @@ def _match(name: str, entries: list[Entry]) -> Path | None:
 
 
 def _unknown(name: str, path: Path, entries: list[Entry]) -> str:
-    if os.path.isdir(path):  # noqa: PTH112  Path's own refuses a name that is too long.
+    if is_folder(name):
         if next(folders_under(path, depth=2), None):
             return f"'{name}' holds runs, but is not one. `runner ls {name}` lists them."
         return f"There is no run at '{name}'. `runner ls` lists the runs here."

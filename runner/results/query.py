@@ -6,74 +6,101 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TypeGuard, TypeVar
 
+from runner.common.status import Status
 from runner.errors import UserError, did_you_mean
-from runner.results.compare import label_of, options_of
-from runner.results.entries import Entry
+from runner.results.compare import label_of
+from runner.results.entries import RunEntry, RunOrSweep
+from runner.results.settings import Settings
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_Entry = TypeVar("_Entry", bound=RunOrSweep)
 
 
 def is_condition(word: str) -> bool:
     return _CONDITION.fullmatch(word) is not None
 
 
-def values_of(entry: Entry) -> dict[str, Any]:
-    own = {name: getattr(entry, name) for name in ("id", "name", "kind", "status", "steps")}
-    own |= {"epochs": entry.epochs, "best": entry.best and entry.best["value"]}
+def key_of(condition: str) -> str:
+    return re.split(r"[=!<>]", condition)[0].strip()
+
+
+def status_conditions(asked: Sequence[str]) -> list[str]:
+    """What `--status` stands for."""
+    names = [name for each in asked for name in each.split(",")]
+    known = [status for status in Status if status not in (Status.PENDING, Status.SKIPPED)]
+    for name in names:
+        if name not in known:
+            raise UserError(f"There is no status '{name}'. {did_you_mean(name, known)}")
+    return [f"status={','.join(names)}"] if names else []
+
+
+def _values(entry: RunOrSweep) -> Settings:
+    """All that a condition or a sort key can name."""
+    own: Settings = {"id": entry.id, "name": entry.name, "kind": entry.kind, "status": entry.status}
+    own |= {"steps": 0, "epochs": 0, "best": entry.best and entry.best["value"]}
     own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
+    if not isinstance(entry, RunEntry):
+        return own
     metrics = {name: value for name, value in entry.metrics.items() if name != "lr"}
-    return entry.settings | metrics | options_of(entry) | own
+    return {
+        **entry.settings,
+        **metrics,
+        **entry.options,
+        **own,
+        "steps": entry.steps,
+        "epochs": entry.epochs,
+    }
 
 
-def select(entries: list[Entry], conditions: Sequence[str]) -> list[Entry]:
+def select(entries: list[_Entry], conditions: Sequence[str]) -> list[_Entry]:
     """Those that meet every condition, such as `model=cnn` or `val/accuracy>0.9`."""
     if not (entries and conditions):
         return entries
-    rows = [values_of(entry) for entry in entries]
-    tests = [_test(condition, rows) for condition in conditions]
+    rows = [_values(entry) for entry in entries]
+    tests = [_predicate(condition, rows) for condition in conditions]
     return [e for e, row in zip(entries, rows, strict=True) if all(test(row) for test in tests)]
 
 
-def _test(condition: str, rows: list[dict[str, Any]]) -> Callable[[dict[str, Any]], bool]:
+def _predicate(condition: str, rows: list[Settings]) -> Callable[[Settings], bool]:
     parts = _CONDITION.fullmatch(condition)
     if parts is None:
         raise UserError(f"'{condition}' is no condition. Write model=cnn, or 'val/loss<0.5'.")
     key, sign, text = parts.groups()
-    _require(key, rows)
+    _require_key(key, rows)
     if key in ("age", "created"):
         raise UserError(f"Runs can be sorted by {key}, but not filtered. Try --limit.")
-    wanted = _plain(text)
+    wanted = _parse_value(text)
     if sign not in _ORDERS:
-        keys = ("name", "label") if key == "name" else (key,)  # The list may show its folder's.
+        keys = ("name", "label") if key == "name" else (key,)  # `ls` may show the folder's.
         return lambda row: any(_equal(row.get(k), text, wanted) for k in keys) != (sign == "!=")
     if not _is_number(wanted):
         raise UserError(f"In '{condition}', {sign} needs a number on its right.")
-    return lambda row: _is_number(row.get(key)) and _ORDERS[sign](row[key], wanted)
+    return lambda row: _is_number(value := row.get(key)) and _ORDERS[sign](value, wanted)
 
 
-def _plain(text: str) -> Any:
+def _parse_value(text: str) -> object:
     for read in (json.loads, float):
         with suppress(ValueError):
             return read(text)
     return text
 
 
-def _equal(value: Any, text: str, wanted: Any) -> bool:
+def _equal(value: object, text: str, wanted: object) -> bool:
     if isinstance(value, str):
         return value == text or any(fnmatchcase(value, each) for each in text.split(","))
     if isinstance(wanted, str) and isinstance(value, list):  # evaluators=confusion_matrix
         return text in value or text.replace(" ", "") == f"[{','.join(map(str, value))}]"
-    return value == wanted or (text[:1] != "[" and value in map(_plain, text.split(",")))
+    return value == wanted or (text[:1] != "[" and value in map(_parse_value, text.split(",")))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _require(key: str, rows: list[dict[str, Any]]) -> None:
+def _require_key(key: str, rows: list[Settings]) -> None:
     if not any(key in row for row in rows):
         known = list(dict.fromkeys(name for row in rows for name in row))
         ends = [name for name in known if name.endswith((f".{key}", f"/{key}"))]
@@ -81,23 +108,23 @@ def _require(key: str, rows: list[dict[str, Any]]) -> None:
         raise UserError(f"No run has a setting or metric '{key}'. {advice}")
 
 
-def sort(entries: list[Entry], key: str, reverse: bool = False) -> list[Entry]:
+def sort(entries: list[_Entry], key: str, reverse: bool = False) -> list[_Entry]:
     """A metric with the best first, anything else rising. Runs without the key come last."""
     entries = sorted(entries, key=lambda entry: entry.created, reverse=True)
     if key == "age" or not entries:
         return entries[::-1] if reverse else entries
-    rows = [values_of(entry) for entry in entries]
-    _require(key, rows)
+    rows = [_values(entry) for entry in entries]
+    _require_key(key, rows)
     highest_first = any(entry.direction(key) == "max" for entry in entries)
 
-    def order(pair: tuple[Entry, Any]) -> tuple[str, float, str]:
+    def order(pair: tuple[_Entry, object]) -> tuple[str, float, str]:
         entry, value = pair
+        if not _is_number(value):
+            return "text", 0, str(value)
         if key == "best" and entry.best:  # Values of different metrics are not ranked together.
             metric = entry.best["metric"]
             return metric, -value if entry.direction(metric) == "max" else value, ""
-        if _is_number(value):
-            return "", -value if highest_first else value, ""
-        return "text", 0, str(value)
+        return "", -value if highest_first else value, ""
 
     pairs = [(entry, row.get(key)) for entry, row in zip(entries, rows, strict=True)]
     ranked = sorted((pair for pair in pairs if pair[1] is not None), key=order, reverse=reverse)

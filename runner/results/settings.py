@@ -1,35 +1,29 @@
-"""config.yaml as flat, plain values, for looking at. A `${...}` in it stays text."""
+"""config.yaml as flat, plain values. A `${...}` in it stays text."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from runner.common.trees import flatten
+from runner.common.yaml_files import parse_yaml
 from runner.errors import StoreError
+
+Settings = dict[str, object]
+"""Values by dotted key, as in `optimizer.lr`."""
 
 _SECTION_START = re.compile(rb"\n(?=[^\s#-])")
 _NESTED = re.compile(rb"([a-z_]+):\n  (\w.*(?:\n  .*)*)\n?")
-_MOST_KEYS = 20_000  # YAML's aliases let a small file stand for billions.
-
-
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    pass
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+_MAX_VALUES = 20_000  # YAML's aliases let a small file stand for billions.
 
 
 class SettingsReader:
-    """Runs have most sections and lines in common. Each is parsed once, so a long list is quick."""
+    """Runs share most of their config, so each distinct section or line is parsed only once."""
 
     def __init__(self) -> None:
-        self._sections: dict[bytes, dict[str, Any]] = {}
+        self._sections: dict[bytes, Settings] = {}
 
-    def read(self, path: Path) -> dict[str, Any]:
+    def read(self, path: Path) -> Settings:
         try:
             text = path.read_bytes()
             try:
@@ -41,15 +35,15 @@ class SettingsReader:
         except (yaml.YAMLError, ValueError, RecursionError):
             raise StoreError(f"{path} is damaged: it is not the YAML that runner wrote.") from None
 
-    def _by_section(self, text: bytes) -> dict[str, Any]:
-        settings: dict[str, Any] = {}
+    def _by_section(self, text: bytes) -> Settings:
+        settings: Settings = {}
         for section in _SECTION_START.split(text):
             if section not in self._sections:
                 self._sections[section] = self._section(section)
             settings.update(self._sections[section])
         return settings
 
-    def _section(self, text: bytes) -> dict[str, Any]:
+    def _section(self, text: bytes) -> Settings:
         nested = _NESTED.fullmatch(text)
         if nested is None:
             return _parse(text)
@@ -57,19 +51,19 @@ class SettingsReader:
         return {f"{nested[1].decode()}.{key}": value for key, value in inner.items()}
 
 
-def _parse(text: bytes) -> dict[str, Any]:
-    tree = yaml.load(text, _Loader)
+def _parse(text: bytes) -> Settings:
+    tree = parse_yaml(text)
     if not isinstance(tree, dict):
         raise ValueError("not a mapping")
     if b"*" in text:
         _check_size(tree)
-    return flatten(tree, keep_empty=False)
+    return dict(flatten(tree, keep_empty=False))
 
 
-def _check_size(tree: Any) -> None:
+def _check_size(tree: object) -> None:
     queue = [tree]
     for node in queue:
         if isinstance(node, dict | list):
             queue.extend(node.values() if isinstance(node, dict) else node)
-        if len(queue) > _MOST_KEYS:
+        if len(queue) > _MAX_VALUES:
             raise ValueError("too large")

@@ -11,25 +11,35 @@ from runner.common.cache_folder import cache_folder
 from runner.store.lock import LOCK_FILE
 
 RUNS = Path("runs")
-_DEEPEST = 4
+_MAX_DEPTH = 4
+
+
+def is_sweep(path: str | Path) -> bool:
+    return _has(path, "sweep.json")
 
 
 def is_run_or_sweep(path: str | Path) -> bool:
     """Also one that is half-written or damaged."""
-
-    def has(name: str) -> bool:
-        return os.path.isfile(f"{path}/{name}")  # noqa: PTH113  A Path costs more than the call.
-
-    if has("run.json") or has("sweep.json"):
+    if _has(path, "run.json") or is_sweep(path):
         return True
-    return (has(LOCK_FILE) or has("config.yaml")) and (has("result.json") or has("metrics.jsonl"))
+    has_begun = _has(path, LOCK_FILE) or _has(path, "config.yaml")
+    return has_begun and (_has(path, "result.json") or _has(path, "metrics.jsonl"))
 
 
-def folders_under(parent: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+def is_folder(word: str) -> bool:
+    """Unlike Path's methods, this accepts an unknown ~user and a word too long for a name."""
+    return os.path.isdir(os.path.expanduser(word))  # noqa: PTH111, PTH112
+
+
+def _has(folder: str | Path, name: str) -> bool:
+    return os.path.isfile(f"{folder}/{name}")  # noqa: PTH113  A Path costs more than the call.
+
+
+def folders_under(parent: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
     """The runs and sweeps in a folder and its subfolders. A sweep is not entered."""
     try:
         with os.scandir(parent) as found:
-            names = sorted(each.name for each in found if each.name[0] != "." and _is_folder(each))
+            names = sorted(each.name for each in found if each.name[0] != "." and _is_dir(each))
     except OSError:
         return
     for name in names:
@@ -39,13 +49,14 @@ def folders_under(parent: Path, depth: int = _DEEPEST) -> Iterator[Path]:
             yield from folders_under(parent / name, depth - 1)
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def _is_dir(entry: os.DirEntry[str]) -> bool:
     with suppress(OSError):
         return entry.is_dir()
     return False
 
 
 def folders_here() -> list[Path]:
+    """The runs and sweeps of the working folder."""
     remembered = [path for path in _remembered() if is_run_or_sweep(path)]
     return distinct([*folders_under(RUNS), *folders_under(Path(), depth=1), *remembered])
 
@@ -65,7 +76,7 @@ def remember(folder: Path) -> None:
     with suppress(OSError, RuntimeError):
         path = Path(os.path.abspath(folder))  # noqa: PTH100  Links stay as the user named them.
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        is_trial = any((parent / "sweep.json").exists() for parent in path.parents[:2])
+        is_trial = any(map(is_sweep, path.parents[:2]))
         if shown.parent != RUNS and not is_trial and shown not in _remembered():
             _list_file().parent.mkdir(parents=True, exist_ok=True)
             with _list_file().open("a", encoding="ascii") as file:

@@ -11,7 +11,7 @@ from runner.results.curves import Curve
 def drawn(values):
     curve = Curve(np.arange(1.0, len(values) + 1), np.array(values, dtype=float))
     stream = io.StringIO()
-    Output(stream).show(Plots(run_panels({"val/loss": curve}, None)))
+    Output(stream).show(Plots(run_panels({"val/loss": curve}, ["val/loss"])))
     return stream.getvalue().splitlines()
 
 

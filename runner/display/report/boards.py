@@ -1,139 +1,126 @@
-"""The report's leaderboards, as heads and cells that the page can sort."""
+"""The report's leaderboards, as tables that the page can sort."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Literal, NamedTuple
 
-from runner.display.listing import setting_text
-from runner.display.plots import mirrors_accuracy
-from runner.display.report.charts import Charts, parameter_chart
+from runner.common.status import Status
+from runner.display.report.charts import Charts, Context, Point
 from runner.display.sweeps import status_counts, value_text
-from runner.display.text import duration, number
-from runner.results.compare import differing_settings, keys_of, scores_of
-from runner.results.entries import Entry, finite
-from runner.results.ranking import ranked, varied_keys
+from runner.display.text import duration, number, setting_text
+from runner.results.compare import Comparison, Score
+from runner.results.entries import RunEntry, SweepEntry
+from runner.results.metric_names import mirrors_accuracy
+from runner.results.ranking import has_rank, ranked, varied_keys
+from runner.store.metrics import finite
+from runner.store.records import Direction
+from runner.store.sweep_records import SweepRecord
 
 
-def cell(text: str, value: Any = None, look: str = "") -> dict[str, Any]:
-    """`value` is the number to sort by, where there is one."""
-    return {"text": text, "value": finite(value), "look": look}
+class Cell(NamedTuple):
+    text: str
+    value: object = None
+    style: Literal["", "name", "status", "setting", "best"] = ""
+
+    @property
+    def sort_key(self) -> float | None:
+        return finite(self.value)
 
 
-def _status(status: str) -> dict[str, Any]:
-    return cell(status, look="status")
+class Board(NamedTuple):
+    """A table. `directions` says for some headings whether min or max is better."""
 
+    heads: Sequence[str]
+    rows: list[list[Cell]]
+    directions: Mapping[str, Direction | None] = {}
 
-def runs_board(runs: Sequence[Entry], labels: Sequence[str]) -> dict[str, Any]:
-    settings = differing_settings(runs, brief=True)
-    keys, scores = keys_of(settings), scores_of(runs)
-    names = [score["name"] for score in scores]
-    scores = [score for score in scores if not mirrors_accuracy(score["name"], names)]
-    # What matters most comes before the settings, which may take up the rest of the width.
-    leads = [score for score in scores if score["name"].startswith("best ")]
-    for split in ("val/", "test/"):
-        own = [score for score in scores if score["name"].startswith(split)]
-        leads += [score for score in own if not score["name"].endswith("/loss")][:1]
-    lasts = [score for score in scores if score not in leads]
-    rows = []
-    for place, (run, label) in enumerate(zip(runs, labels, strict=True)):
-        values = settings[place]
-        row = [cell(label, look="name"), _status(run.status), *_scores(leads, place)]
-        row += [
-            cell(setting_text(values[key], 6) if key in values else "-", values.get(key), "setting")
-            for key in keys
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds only numbers."""
+        return [
+            all(row[at].sort_key is not None or row[at].text in ("", "-") for row in self.rows)
+            for at in range(len(self.heads))
         ]
-        rows.append([*row, *_scores(lasts, place), cell(number(run.steps), run.steps)])
-    heads = [
-        ("run", None),
-        ("status", None),
-        *((score["name"], score["mode"]) for score in leads),
-        *((key, None) for key in keys),
-        *((score["name"], score["mode"]) for score in lasts),
-        ("steps", None),
-    ]
-    return board(heads, rows)
 
 
-def _scores(scores: list[dict[str, Any]], place: int) -> list[dict[str, Any]]:
-    return [
-        cell(number(s["values"][place]), s["values"][place], "best" if place in s["best"] else "")
-        for s in scores
-    ]
+def number_cell(value: float | None, is_best: bool = False) -> Cell:
+    return Cell(number(value), value, "best" if is_best else "")
 
 
-def board(heads: Sequence[tuple[Any, str | None]], rows: list[list[Any]]) -> dict[str, Any]:
-    """A head is a name, and whether min or max is better. Columns of numbers go to the right."""
-    numeric = [
-        all(row[at]["value"] is not None or row[at]["text"] in ("", "-") for row in rows)
-        for at in range(len(heads))
-    ]
-    return {"heads": heads, "rows": rows, "numeric": numeric}
+def runs_board(comparison: Comparison, labels: Mapping[RunEntry, str]) -> Board:
+    keys, names = comparison.keys, [score.name for score in comparison.scores]
+    scores = [score for score in comparison.scores if not mirrors_accuracy(score.name, names)]
+    # The main scores come before the settings, which may take up the rest of the width.
+    main = [score for score in scores if score.name.startswith("best ")]
+    for split in ("val/", "test/"):
+        main += [s for s in scores if s.name.startswith(split) and not s.name.endswith("/loss")][:1]
+    others = [score for score in scores if score not in main]
+
+    def cells(scores: list[Score], place: int) -> list[Cell]:
+        return [number_cell(score.values[place], place in score.best) for score in scores]
+
+    rows = []
+    for place, (run, values) in enumerate(zip(comparison.runs, comparison.settings, strict=True)):
+        row = [Cell(labels[run], style="name"), Cell(run.status, style="status")]
+        row += cells(main, place)
+        row += [
+            Cell(setting_text(values.get(key, "-"), 6), values.get(key), "setting") for key in keys
+        ]
+        rows.append([*row, *cells(others, place), number_cell(run.steps)])
+    heads = ["run", "status", *(s.name for s in main), *keys, *(s.name for s in others), "steps"]
+    return Board(heads, rows, {score.name: score.mode for score in scores})
 
 
-def sweep_section(entry: Entry, sweep: Mapping[str, Any], charts: Charts) -> dict[str, Any]:
-    settings, trials, best = ranked(sweep), sweep["trials"], sweep["best"]
+def sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Context:
+    settings, trials, best, metric = ranked(sweep), sweep["trials"], sweep["best"], sweep["metric"]
     keys = varied_keys(settings)
     repeated = any(len(setting["trials"]) > 1 for setting in settings)
     rows, points = [], []
     for place, setting in enumerate(settings, 1):
         own = [trials[at] for at in setting["trials"]]
-        params, mean = setting["params"], setting["mean"]
-        counts = setting["status"] == "finished" and mean is not None
+        params, mean, is_ranked = setting["params"], setting["mean"], has_rank(setting)
         numbers = ", ".join(map(str, setting["trials"]))
         seconds = sum(trial.get("seconds") or 0 for trial in own)
-        steps = max(trial.get("steps") or 0 for trial in own)
+        row = [Cell(str(place), place) if is_ranked else Cell("-"), Cell(numbers, own[0]["number"])]
+        row += [Cell(value_text(params.get(key, "-")), params.get(key), "setting") for key in keys]
+        row.append(number_cell(mean, is_ranked and place == 1))
+        row += [number_cell(setting["spread"])] if repeated else []
+        row.append(Cell(own[0]["status"] if len(own) == 1 else setting["status"], style="status"))
+        row.append(number_cell(max(trial.get("steps") or 0 for trial in own)))
         rows.append(
-            [
-                cell(str(place), place) if counts else cell("-"),
-                cell(numbers, setting["trials"][0]),
-                *(
-                    cell(value_text(params.get(key, "-")), params.get(key), "setting")
-                    for key in keys
-                ),
-                cell(number(mean), mean, "best" if counts and place == 1 else ""),
-                *([cell(number(setting["spread"]), setting["spread"])] if repeated else []),
-                _status(str(own[0]["status"] if len(own) == 1 else setting["status"])),
-                cell(number(steps), steps),
-                cell(duration(seconds) if seconds >= 60 else f"{seconds:.1f} s", seconds),
-            ]
+            [*row, Cell(duration(seconds) if seconds >= 60 else f"{seconds:.1f} s", seconds)]
         )
         if mean is not None:
-            role = "cut" if not counts else "best" if place == 1 else "whole"
             about = ", ".join(f"{key}={value_text(value)}" for key, value in params.items())
+            label = f"trial {numbers}: {about}"
             points.append(
-                {"params": params, "y": mean, "role": role, "label": f"trial {numbers}: {about}"}
+                Point(
+                    params,
+                    mean,
+                    label,
+                    "unranked" if not is_ranked else "best" if place == 1 else "ranked",
+                )
             )
-    heads = [
-        ("rank", None),
-        ("trials" if repeated else "trial", None),
-        *((key, None) for key in keys),
-        (f"{sweep['metric']}{' (mean)' if repeated else ''}", sweep["mode"]),
-        *([("sd", None)] if repeated else []),
-        *((name, None) for name in ("status", "steps", "time")),
-    ]
+    scores = [f"{metric} (mean)", "sd"] if repeated else [str(metric)]
+    heads = ["rank", "trials" if repeated else "trial", *keys, *scores, "status", "steps", "time"]
     shares = sweep.get("importance") or {}
-    scatters = []
+    figures = []
     for key in sorted(keys, key=lambda key: -shares.get(key, 0)):
-        if having := [p | {"x": p["params"][key]} for p in points if key in p["params"]]:
-            chart = parameter_chart(key, sweep["metric"], having, charts)
-            scatters.append(
-                chart | {"note": f"importance {shares[key]:.0%}" if key in shares else ""}
-            )
+        if having := [point for point in points if key in point.params]:
+            note = f"importance {shares[key]:.0%}" if key in shares else ""
+            figures.append(charts.add_parameter(key, str(metric), having) | {"note": note})
     tiles = [("trials", f"{len(trials):,}", status_counts(trials))]
     if best:
-        tiles.insert(
-            0, (f"best {sweep['metric']}", number(best["value"]), f"trial {best['trial']}")
-        )
-        tiles += [
-            (key, value_text(value), "in the best trial") for key, value in best["params"].items()
-        ]
+        tiles.insert(0, (f"best {metric}", number(best["value"]), f"trial {best['trial']}"))
+        tiles += [(key, value_text(v), "in the best trial") for key, v in best["params"].items()]
     return {
-        "name": entry.name,
-        "status": entry.status,
-        "metric": sweep["metric"],
+        "entry": entry,
+        "metric": metric,
         "tiles": tiles,
         "command": best["command"] if best else None,
-        "board": board(heads, rows),
-        "charts": scatters,
-        "any_cut": any(point["role"] == "cut" for point in points),
-        "failures": [(t["number"], t["error"] or "") for t in trials if t["status"] == "failed"],
+        "board": Board(heads, rows, {scores[0]: sweep["mode"]}),
+        "charts": figures,
+        "any_unranked": any(point.role == "unranked" for point in points),
+        "failures": [
+            (t["number"], t["error"] or "") for t in trials if t["status"] == Status.FAILED
+        ],
     }

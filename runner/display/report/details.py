@@ -2,36 +2,35 @@
 
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from datetime import datetime
-from typing import Any
 
-from runner.display.graph_folding import fold_layers
-from runner.display.listing import setting_text
-from runner.display.report.boards import board, cell
-from runner.display.report.charts import Charts, matrix_chart
-from runner.display.run_view import unless_damaged
-from runner.display.text import number
-from runner.results.entries import Entry, field_of
+from runner.common.artefacts import Artefact
+from runner.common.graph_record import Graph
+from runner.display.graph_folding import Row, fold_layers
+from runner.display.report.boards import Board, Cell, number_cell
+from runner.display.report.charts import Charts, Context
+from runner.display.text import cell_text, counted, number, setting_text
+from runner.results.entries import RunEntry
 
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
-_MOST_ROWS = 500
+_MAX_ROWS = 500
 _SPLITS = {"val": "validation", "test": "test"}
 
 
-def details_of(
-    run: Entry, label: str, differing: Collection[str], charts: Charts
-) -> dict[str, Any]:
+def details_of(run: RunEntry, label: str, differing: Collection[str], charts: Charts) -> Context:
+    """`differing` are the settings to mark."""
     matrices, tables = [], []
-    for name, artefact in run.artefacts().items():
+    for name, artefact in run.read_artefacts().items():
         if artefact.get("kind") == "matrix" and artefact["rows"]:
-            matrices.append(matrix_chart(_title(name), artefact, charts))
+            matrices.append(charts.add_matrix(_title(name), artefact))
         elif artefact.get("kind") == "table":
             tables.append(_table(name, artefact))
-    model = None
-    if graph := run.graph():
-        with unless_damaged(run, "graph.json"):
+    model, tiles = None, _tiles(run)
+    if graph := run.read_graph():
+        with run.noting_damage("graph.json"):
             model = _model(graph)
+            tiles.append(("parameters", f"{model['parameters']}", f"{model['macs']} MACs a sample"))
     sections: dict[str, list[tuple[str, str, bool]]] = {}
     for key, value in run.settings.items():
         section, dot, rest = key.partition(".")
@@ -39,9 +38,8 @@ def details_of(
         sections.setdefault(section if dot else "general", []).append(row)
     return {
         "label": label,
-        "status": run.status,
-        "error": run.error,
-        "tiles": _tiles(run, model),
+        "entry": run,
+        "tiles": tiles,
         "scores": _scores(run),
         "about": _about(run),
         "matrices": matrices,
@@ -59,7 +57,8 @@ def _title(name: str) -> str:
     return f"Data: {rest}" if split == "data" else name
 
 
-def _tiles(run: Entry, model: dict[str, Any] | None) -> list[tuple[str, str, str]]:
+def _tiles(run: RunEntry) -> list[tuple[str, str, str]]:
+    """The headline figures, each as its name, value and note."""
     tiles = []
     if best := run.best:
         tiles.append((f"best {best['metric']}", number(best["value"]), f"at step {best['step']:,}"))
@@ -67,66 +66,55 @@ def _tiles(run: Entry, model: dict[str, Any] | None) -> list[tuple[str, str, str
         names = [name for name in run.metrics if name.startswith(f"{split}/")]
         names.sort(key=lambda name: (name.endswith("/loss"), name.endswith("/error")))
         tiles += [(name, number(run.metrics[name]), note) for name in names[:1]]
-    tiles.append(("steps", f"{run.steps:,}", f"{run.epochs:,} epoch{'s' * (run.epochs != 1)}"))
-    if model:
-        tiles.append(("parameters", model["parameters"], f"{model['macs']} MACs a sample"))
-    return tiles
+    return [*tiles, ("steps", f"{run.steps:,}", counted(run.epochs, "epoch"))]
 
 
-def _scores(run: Entry) -> dict[str, Any]:
-    """The last values: a row a metric, a column a split."""
+def _scores(run: RunEntry) -> Board:
+    """The last values, with a row for each metric and a column for each split."""
     parts = [name.partition("/") for name in run.metrics if "/" in name]
     order = {"train": 0, "val": 1, "test": 2}
-    splits = sorted(
-        {split for split, _, _ in parts}, key=lambda split: (order.get(split, 3), split)
-    )
-    rows = []
-    for name in dict.fromkeys(name for _, _, name in parts):
-        values = [run.metrics.get(f"{split}/{name}") for split in splits]
-        rows.append([cell(name, look="name"), *(cell(number(value), value) for value in values)])
-    return board([(head, None) for head in ("metric", *splits)], rows)
+    splits = sorted({split for split, _, _ in parts}, key=lambda s: (order.get(s, 3), s))
+    rows = [
+        [Cell(name, style="name"), *(number_cell(run.metrics.get(f"{s}/{name}")) for s in splits)]
+        for name in dict.fromkeys(name for _, _, name in parts)
+    ]
+    return Board(["metric", *splits], rows)
 
 
-def _about(run: Entry) -> list[tuple[str, str]]:
-    record = run.record
-    git, versions = field_of(record, "git", dict, {}), field_of(record, "versions", dict, {})
-    rows = field_of(field_of(record, "data", dict), "rows", dict, {})
-    resumes = field_of(record, "resumes", list, [])
-    about = {
-        "id": run.id,
-        "started": f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}",
-        "overrides": shlex.join(map(str, field_of(record, "overrides", list, []))),
-        "resumed": ", ".join(f"at step {number(field_of(r, 'step', int))}" for r in resumes),
-        "rows": ", ".join(f"{number(count)} {split}" for split, count in rows.items() if count),
-        "device": field_of(record, "device", str, ""),
-        "commit": git
-        and f"{str(git.get('commit'))[:12]}{', with changes' * bool(git.get('dirty'))}",
-        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
-        "folder": str(run.path),
-    }
-    return [(name, text) for name, text in about.items() if text]
+def _about(run: RunEntry) -> dict[str, str]:
+    about = {"id": run.id, "started": f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"}
+    about["overrides"] = shlex.join(run.overrides)
+    with run.noting_damage("run.json"):
+        record = run.record
+        rows = data["rows"] if (data := record.get("data")) else {}
+        about["resumed"] = ", ".join(f"at step {r['step']:,}" for r in record.get("resumes", []))
+        about["rows"] = ", ".join(f"{count:,} {split}" for split, count in rows.items() if count)
+        about["device"] = record.get("device", "")
+        if git := record.get("git"):
+            about["commit"] = git["commit"][:12] + (", with changes" if git["dirty"] else "")
+        about["versions"] = ", ".join(f"{k} {v}" for k, v in record.get("versions", {}).items())
+    return {name: text for name, text in about.items() if text} | {"folder": str(run.path)}
 
 
-def _table(name: str, artefact: Mapping[str, Any]) -> dict[str, Any]:
-    rows = [[cell(_text(value), value) for value in row] for row in artefact["rows"][:_MOST_ROWS]]
-    images = field_of(artefact, "images", list, [])[: len(rows)]
-    images = [each if isinstance(each, str) and _PNG.fullmatch(each) else None for each in images]
+def _table(name: str, artefact: Artefact) -> Context:
+    rows = [
+        [Cell(cell_text(value), value) for value in row] for row in artefact["rows"][:_MAX_ROWS]
+    ]
+    stored = artefact.get("images")
+    stored = stored[: len(rows)] if isinstance(stored, list) else []
+    images = [each if isinstance(each, str) and _PNG.fullmatch(each) else None for each in stored]
     return {
         "title": _title(name),
-        "board": board([(head, None) for head in artefact["columns"]], rows),
+        "board": Board(artefact["columns"], rows),
         "images": images if len(images) == len(rows) and any(images) else None,
         "more": len(artefact["rows"]) - len(rows),
     }
 
 
-def _text(value: Any) -> str:
-    return number(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _model(graph: Mapping[str, Any]) -> dict[str, Any]:
+def _model(graph: Graph) -> Context:
     root = fold_layers(graph, None)
 
-    def branch(row: Any) -> dict[str, Any]:
+    def branch(row: Row) -> Context:
         return {
             "label": row.label,
             "operators": ", ".join(row.operators),
@@ -141,8 +129,8 @@ def _model(graph: Mapping[str, Any]) -> dict[str, Any]:
         "trainable": f"{graph['trainable']:,}",
         "macs": root.macs_text,
         "counts": [
-            (f"{graph[f'total_{kind}']:,} {kind}", list(graph[kind].items()))
-            for kind in ("operators", "layers")
+            (f"{graph['total_operators']:,} operators", list(graph["operators"].items())),
+            (f"{graph['total_layers']:,} layers", list(graph["layers"].items())),
         ],
         "unused": [module["name"] for module in graph["unused"]],
     }

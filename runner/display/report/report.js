@@ -2,13 +2,13 @@
 const COLOURS = ["#2563eb", "#ea7317", "#16a05a", "#c0399f", "#dc3545", "#0e9fb5", "#7c4ddb", "#a07d12", "#5f6b7c", "#7fb024"];
 const SOFT = "#5f6b7c";
 const charts = JSON.parse(document.getElementById("charts").textContent);
-const hiddenLooks = new Set();
+const hiddenStyles = new Set();
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const colour = (look) => COLOURS[look % COLOURS.length];
+const colour = (style) => COLOURS[style % COLOURS.length];
 
 function axis(title, more) {
-  const look = { gridcolor: "#eef1f5", linecolor: "#d5dae2", zeroline: false, automargin: true, exponentformat: "e" };
-  return { title: { text: title, standoff: 8 }, ...look, ...more };
+  const common = { gridcolor: "#eef1f5", linecolor: "#d5dae2", zeroline: false, automargin: true, exponentformat: "e" };
+  return { title: { text: title, standoff: 8 }, ...common, ...more };
 }
 
 function scale(values, log) {
@@ -23,9 +23,9 @@ function curves(chart, log) {
   const data = chart.series.map((series) => ({
     x: series.x, y: series.y, name: series.name,
     mode: series.x.length < (chart.alone ? 30 : 4) ? "lines+markers" : "lines",
-    line: { color: colour(series.look), width: series.x.length > 300 ? 1.2 : 2, dash: series.look < COLOURS.length ? "solid" : "dot" },
+    line: { color: colour(series.style), width: series.x.length > 300 ? 1.2 : 2, dash: series.style < COLOURS.length ? "solid" : "dot" },
     marker: { size: series.x.length === 1 ? 8 : 5 },
-    visible: !hiddenLooks.has(series.look),
+    visible: !hiddenStyles.has(series.style),
     hovertemplate: "%{y:.5~g}",
   }));
   const best = { type: "line", x0: chart.best, x1: chart.best, yref: "paper", y0: 0, y1: 1, line: { color: SOFT, width: 1, dash: "dot" } };
@@ -41,8 +41,8 @@ function curves(chart, log) {
 
 function parameter(chart, log) {
   const markers = {
-    cut: { symbol: "circle-open", size: 8, color: SOFT },
-    whole: { size: 9, color: COLOURS[0], opacity: 0.65 },
+    unranked: { symbol: "circle-open", size: 8, color: SOFT },
+    ranked: { size: 9, color: COLOURS[0], opacity: 0.65 },
     best: { symbol: "star", size: 16, color: COLOURS[1], line: { color: "#fff", width: 1 } },
   };
   const data = Object.entries(markers).map(([role, marker]) => {
@@ -64,7 +64,7 @@ function parameter(chart, log) {
 }
 
 function matrix(chart) {
-  // By position, so that two classes with one name, or names that look like dates, stay apart.
+  // By position, so that two classes with one name, or names that style like dates, stay apart.
   const places = chart.labels.map((_, place) => place);
   const shares = chart.rows.map((row) => {
     const total = row.reduce((sum, count) => sum + count, 0);
@@ -120,11 +120,11 @@ function sortBy(head) {
 
 all(".sortable th").forEach((head) => head.addEventListener("click", () => sortBy(head)));
 all(".log").forEach((box) => box.addEventListener("change", () => drawVisible(box.closest("figure"))));
-all(".legend button").forEach((button, look) => {
-  button.querySelector("i").style.background = colour(look);
+all(".legend button").forEach((button, style) => {
+  button.querySelector("i").style.background = colour(style);
   button.addEventListener("click", () => {
-    if (!hiddenLooks.delete(look)) hiddenLooks.add(look);
-    button.setAttribute("aria-pressed", !hiddenLooks.has(look));
+    if (!hiddenStyles.delete(style)) hiddenStyles.add(style);
+    button.setAttribute("aria-pressed", !hiddenStyles.has(style));
     drawVisible(document.getElementById("curves"));
   });
 });

@@ -1,0 +1,43 @@
+"""The arguments and flags that commands share."""
+
+from typing import Annotated
+
+import typer
+
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder, name or id prefix, or `last`.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OVERRIDES]...", help="key=value, group=option, +new=1 or ~key."),
+]
+ConfigDir = Annotated[
+    str | None,
+    typer.Option("--config-dir", "-cd", "--config-path", help="A folder to search before ./conf."),
+]
+ConfigName = Annotated[
+    str | None, typer.Option("--config-name", "-cn", help="The primary config, if not config.yaml.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]
+
+
+def take_run(words: list[str], required: bool = False) -> tuple[str, list[str]]:
+    """The run, or "" if none is named, and the overrides. They may come in any order."""
+    from runner.errors import UserError
+
+    for number, word in enumerate(words):
+        if _may_be_run(word, before=words[number - 1] if number else ""):
+            return word, words[:number] + words[number + 1 :]
+    if required:
+        raise UserError("Name the run: its folder, name or id, or `last`. `runner ls` lists them.")
+    return "", words
+
+
+def _may_be_run(word: str, before: str) -> bool:
+    from runner.store.places import is_folder
+
+    if "=" in word or word.startswith("~/"):
+        return is_folder(word)
+    # Not a deletion, a flag, or the tail of a value that the shell split at a space.
+    return not word.startswith(("~", "-")) and not before.endswith((",", "="))

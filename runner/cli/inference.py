@@ -1,0 +1,117 @@
+"""runner eval, predict and export. Each opens the run before it imports torch, to fail fast."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runner.cli.arguments import ConfigDir, Debug, Json, Overrides, Run, take_run
+from runner.cli.reporter import reporting
+
+
+class Format(StrEnum):
+    pt2 = "pt2"
+    onnx = "onnx"
+
+
+class Split(StrEnum):
+    val = "val"
+    test = "test"
+
+
+class Which(StrEnum):
+    best = "best"
+    last = "last"
+
+
+Weights = Annotated[
+    Which | None, typer.Option("--weights", help="Default: the best, or else the last.")
+]
+
+
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    split: Annotated[Split | None, typer.Option(help="Default: val, or else test.")] = None,
+    weights: Weights = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Score a run's weights, on its own data or on data.path=FILE."""
+    with reporting(as_json, debug) as report:
+        from runner.inference.reopen import reopen
+
+        opened = reopen(*take_run([run, *(overrides or [])], required=True), "eval", config_dir)
+        from runner.inference.evaluate import evaluate
+
+        chosen = (split and split.value, weights and weights.value)
+        report.finish(evaluate(opened, report.output, *chosen))
+
+
+def predict(
+    run: Run,
+    source: Annotated[
+        str,
+        typer.Argument(metavar="INPUT", help="A table, images, arrays or text, as in training."),
+    ],
+    file: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help=".csv, .tsv, .jsonl or .parquet")
+    ],
+    overrides: Overrides = None,
+    weights: Weights = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a run's predictions for new rows, images or arrays."""
+    with reporting(as_json, debug) as report:
+        from runner.errors import UserError
+        from runner.inference.reopen import reopen
+
+        run, words = take_run([run, source, *(overrides or [])], required=True)
+        paths = [word for word in words if _is_path(word)]
+        if len(paths) != 1:
+            given = f"{len(paths)} are given" if paths else "none is given"
+            raise UserError(f"Name one file or folder to predict, after the run; {given}.")
+        words.remove(paths[0])
+        opened = reopen(run, words, "predict", config_dir)
+        from runner.inference.predict import predict
+
+        report.document(predict(opened, report.output, paths[0], file, weights and weights.value))
+
+
+def _is_path(word: str) -> bool:
+    if "=" in word:
+        return len(word) < 255 and Path(word).exists()
+    return word.startswith("~/") or not word.startswith(("~", "-"))
+
+
+def export(
+    run: Run,
+    overrides: Overrides = None,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="Default: as FILE ends, or else pt2.")
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: model.FORMAT")
+    ] = None,
+    predictions: Annotated[
+        bool,
+        typer.Option("--predictions", help="Give probabilities or the target's units, not logits."),
+    ] = False,
+    weights: Weights = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a run's model as a file that loads without runner."""
+    with reporting(as_json, debug) as report:
+        from runner.inference.reopen import reopen
+
+        opened = reopen(*take_run([run, *(overrides or [])], required=True), "export", config_dir)
+        from runner.inference.export import export
+
+        chosen = (form and form.value, weights and weights.value)
+        report.document(export(opened, report.output, file, *chosen, predictions))

@@ -1,0 +1,111 @@
+"""runner train, sweep and resume"""
+
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from runner.cli import config as config_command
+from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, Overrides, take_run
+from runner.cli.reporter import Reporter, reporting
+
+if TYPE_CHECKING:
+    from runner.sweep.ledger import SweepResult
+
+
+def train(
+    overrides: Overrides = None,
+    multirun: Annotated[
+        bool, typer.Option("--multirun", "-m", help="A sweep, as `runner sweep`.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the config, data and one step; write no run.")
+    ] = False,
+    cfg: Annotated[
+        str | None, typer.Option("--cfg", "-c", metavar="job", help="Only print the config.")
+    ] = None,
+    resolve: Annotated[bool, typer.Option("--resolve", hidden=True)] = False,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Train a model."""
+    if cfg is not None:
+        config_command.config(
+            overrides, False, resolve, cfg, config_dir, config_name, as_json, debug
+        )
+        return
+    # With `launcher=slurm`, a single run goes to the cluster too, as a sweep of one trial.
+    launchers = {word for word in overrides or [] if word.startswith("launcher=")}
+    if multirun or launchers - {"launcher=local"}:
+        sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug)
+        return
+    with reporting(as_json, debug) as report:
+        from runner.config import compose
+
+        config = compose(overrides or [], config_dir, config_name)
+        if dry_run:
+            from runner.experiment import previews
+
+            report.finish(previews.dry_run(config, report.output))
+        from runner.experiment import lifecycle
+
+        report.finish(lifecycle.train(config, report.output))
+
+
+def sweep(
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and list the trials; run none.")
+    ] = False,
+    multirun: Annotated[bool, typer.Option("--multirun", "-m", hidden=True)] = False,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Train many models: key=a,b tries both. A YAML file may give the search space."""
+    with reporting(as_json, debug) as report:
+        from runner.display.sweep_progress import show_trials
+        from runner.sweep import sweeps
+        from runner.sweep.plan import Request
+
+        request = Request.of(overrides or [], config_dir, config_name)
+        if dry_run:
+            listed = sweeps.preview(request)
+            show_trials(report.output, listed)
+            report.document(listed)
+        else:
+            _finish_sweep(sweeps.start(request, report.output, debug), report)
+
+
+def resume(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN_OR_SWEEP", help="A folder, name, id or `last`.")
+    ],
+    overrides: Overrides = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Continue a run or a sweep where it stopped."""
+    with reporting(as_json, debug) as report:
+        from runner.config import Composer
+        from runner.experiment import lifecycle
+        from runner.results.find import find_folder
+
+        run, words = take_run([run, *(overrides or [])], required=True)
+        if ((folder := find_folder(run)) / "sweep.json").is_file():
+            from runner.sweep import sweeps
+
+            _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
+        composer = Composer(config_dir) if words else None
+        report.finish(lifecycle.resume(run, words, report.output, composer))
+
+
+def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:
+    from runner.display.sweep_progress import show_leaderboard
+
+    show_leaderboard(report.output, result)
+    report.document(result)
+    raise typer.Exit(result.exit_code)

@@ -1,0 +1,59 @@
+"""What `ls`, `show` and `compare` print for programs: JSON and CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from runner.common.files import FORMAT
+from runner.common.spreadsheet import cell
+from runner.results.compare import Comparison
+from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
+from runner.results.settings import Settings
+
+if TYPE_CHECKING:
+    from runner.results.curves import Curves
+
+
+def listed(entry: RunOrSweep, settings: Settings) -> dict[str, object]:
+    created = datetime.fromtimestamp(entry.created).astimezone().isoformat(timespec="milliseconds")
+    document = {"id": entry.id, "name": entry.name, "kind": entry.kind, **entry.result}
+    document |= {"created": created, "settings": settings, "notes": entry.notes}
+    return document | ({"trials": entry.trial_count} if isinstance(entry, SweepEntry) else {})
+
+
+def run_document(run: RunEntry, curves: Curves) -> dict[str, object]:
+    points = {
+        name: {"step": list(map(int, curve.steps)), "value": curve.values.tolist()}
+        for name, curve in curves.items()
+    }
+    document = {"format": FORMAT, "id": run.id, "name": run.name, **run.result}
+    document |= {"settings": run.settings, "curves": points, "artefacts": run.read_artefacts()}
+    return document | {"graph": run.read_graph(), "notes": run.notes}
+
+
+def comparison_document(comparison: Comparison) -> dict[str, object]:
+    """Each list under `settings` and `metrics` has a value for each of `runs`, in order."""
+    runs, settings, scores = comparison.runs, comparison.settings, comparison.scores
+    return {
+        "runs": [{"id": r.id, "name": r.name, **r.result, "notes": r.notes} for r in runs],
+        "settings": {key: [row.get(key) for row in settings] for key in comparison.keys},
+        "metrics": {score.name: score.values for score in scores},
+        "best": {score.name: score.best for score in scores if score.best},
+    }
+
+
+def comparison_csv(comparison: Comparison) -> str:
+    """A row for each run, with every digit."""
+    keys, scores = comparison.keys, comparison.scores
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    heads = ["id", "name", "dir", "status", "steps", "epochs", *keys]
+    writer.writerow(map(cell, [*heads, *(score.name for score in scores)]))
+    for place, run in enumerate(comparison.runs):
+        row: list[object] = [run.id, run.name, str(run.path), run.status, run.steps, run.epochs]
+        row += map(comparison.settings[place].get, keys)
+        writer.writerow(map(cell, [*row, *(score.values[place] for score in scores)]))
+    return text.getvalue()
