@@ -1,84 +1,59 @@
-"""Text files in the encodings that people save them in, read a block at a time."""
+"""The encoding of a text file that a user gives: a table, a text or a config."""
 
-import codecs
+from __future__ import annotations
+
+import io
 import re
-import unicodedata
-from collections.abc import Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from runner.errors import ConfigError, DataError
+if TYPE_CHECKING:
+    from gzip import GzipFile
 
-BLOCK = 2**22
 GUESSED = "cp1252"
-"""The one result of `detect_encoding` that the bytes can't prove."""
+"""The one result of `detect_encoding` that the bytes can't prove, so that readers warn of it."""
+MARKED = ("utf-8-sig", "utf-16", "utf-32")
+"""The results for a file that starts with a byte-order mark."""
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"%PDF-", b"{\\rtf")
-# What Python's surrogateescape handler puts in place of a byte that it can't decode.
-_ESCAPED = re.compile("[\udc80-\udcff]")
-
-
-def detect_encoding(path: Path) -> str:
-    """By byte-order mark; else UTF-16 by its zero bytes; else UTF-8 if it is; else Windows-1252."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 20 and min(even, odd) <= max(even, odd) / 10:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd or head.startswith(_PACKED):
-        cause = "it is an archive or a document" if head.startswith(_PACKED) else "it has NUL bytes"
-        raise DataError(
-            f"{path} is not plain text: {cause}. Unpack it or save it as UTF-8 text, or set "
-            "data.encoding to read it as it is."
-        )
-    wide = broken = 0
-    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as text:
-        while block := text.read(BLOCK):
-            if not block.isascii():
-                escaped = len(_ESCAPED.findall(block))
-                broken += escaped
-                wide += len(block) - len(block.encode("ascii", "ignore")) - escaped
-    # Windows-1252 forms a UTF-8 sequence only by rare chance. A file with many is damaged or
-    # mixed UTF-8, which reading will report, and not something to turn into mojibake.
-    return GUESSED if broken > 20 * wide else "utf-8"
+_ENCODINGS = (*MARKED, GUESSED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_BLOCK = 2**18
+_SAMPLE = 2**12
+_NOT_PLAIN = re.compile(rb"[^\x01-\x7f]")
+_LINE_END = re.compile(rb"[\r\n]")
+# chardet picks the byte order of UTF-16 that gives more letters, and digits with their bytes
+# swapped are Chinese characters. So it is shown a letter for each digit and punctuation mark.
+_AS_LETTERS = bytes.maketrans(bytes(range(0x21, 0x41)), b"a" * 0x20)
 
 
-def read_text(path: Path, encoding: str) -> Iterator[str]:
-    """The text in blocks: no byte-order mark, every line end as \\n, accents composed (NFC)."""
+def detect_encoding(file: io.BufferedIOBase) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252. What is not text fails when it is read as UTF-8."""
+    import chardet
+
+    sample = _sample(file).translate(_AS_LETTERS)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def _sample(file: io.BufferedIOBase) -> bytes:
+    """From the first byte that is not plain ASCII, however deep in the file, to its line's end.
+
+    What comes before would only mislead chardet, which takes a header `BMI` for a bitmap, and
+    cost 0.1 s for its language models. A stray byte on a later line would make it call a whole
+    UTF-8 file Windows-1252, where the reader should name that line.
+    """
+    while block := file.read(_BLOCK):
+        if (not block.isascii() or 0 in block) and (first := _NOT_PLAIN.search(block)):
+            # A zero byte lies inside a character of UTF-16 or UTF-32, so cut between those.
+            start = first.start() - first.start() % (4 if first[0] == b"\0" else 2)
+            sample = (block[start:] + file.read(_SAMPLE))[:_SAMPLE]
+            end = None if 0 in sample else _LINE_END.search(sample, 2)
+            return sample[: end.end()] if end else sample
+    return b""
+
+
+def first_bad_line(file: io.BufferedReader | GzipFile, encoding: str) -> int:
+    """The number of the first line that can't be decoded."""
     try:
-        file = path.open(encoding=encoding)
-    except LookupError as error:
-        raise ConfigError(
-            f"data.encoding can't be '{encoding}'. Use a name such as utf-8, cp1251 or shift_jis."
-        ) from error
-    with file:
-        try:
-            # A block ends with its line, so that no letter is parted from its accent.
-            while block := file.read(BLOCK) + file.readline(BLOCK):
-                yield unicodedata.normalize("NFC", block.replace("\ufeff", ""))
-        except UnicodeError as error:
-            raise DataError(
-                f"{path} is not valid {encoding} at line {_first_bad_line(path, encoding):,}. "
-                "Save it as UTF-8, or name its encoding, as in data.encoding=cp1251."
-            ) from error
-
-
-def _first_bad_line(path: Path, encoding: str) -> int:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with path.open("rb") as file:
-        try:
-            while piece := file.readline(BLOCK):
-                line += decoder.decode(piece).count("\n")
-        except UnicodeError:
-            pass
-    return line
+        with io.TextIOWrapper(file, encoding, "replace") as text:
+            return next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
+    except UnicodeError:  # UTF-16 was named, but there is no byte-order mark.
+        return 1

@@ -1,21 +1,20 @@
 """Reading YAML as people save it, and writing it."""
 
-import codecs
+import io
 import re
+from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from runner.common.text import detect_encoding
 from runner.common.trees import Tree
 from runner.errors import ConfigError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""The config files that come with runner: inside the package in a wheel, and else beside it."""
+
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 _PADDED = re.compile(r"[-+]?0\d+|[-+]?\d[\d_]*(:\d+)+")
 
@@ -23,7 +22,9 @@ _PADDED = re.compile(r"[-+]?0\d+|[-+]?\d[\d_]*(:\d+)+")
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """YAML with Hydra's reading of 1e-3, and without its traps: dates, 010 and 1:30 stay text."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value != "<<":
@@ -33,15 +34,15 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_whole_number(self, node: Any) -> Any:
+    def construct_whole_number(self, node: yaml.ScalarNode) -> object:
         return node.value if _PADDED.fullmatch(node.value) else self.construct_yaml_int(node)
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
-    def represent_list(self, data: Any) -> Any:
+    def represent_list(self, data: Iterable[object]) -> yaml.SequenceNode:
         flat = not any(isinstance(item, dict) for item in data)
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
 
@@ -54,17 +55,14 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def read_text(path: Path) -> str:
+    """A config file's text, without what editors and web pages add that YAML would trip on."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    # Our own files are known to be UTF-8, which saves most commands the import of chardet.
+    encoding = "utf-8" if path.is_relative_to(BUILT_IN) else detect_encoding(io.BytesIO(raw))
+    text = raw.decode(encoding, errors="replace")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
     # Text pasted from a web page is often indented with no-break spaces.
     return re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda spaces: " " * len(spaces[0]), text)

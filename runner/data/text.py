@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
+import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from runner.common.text import GUESSED, detect_encoding, read_text
+from runner.common.text import GUESSED, detect_encoding, first_bad_line
 from runner.data.array_data import ArrayData
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.converted import ConvertedData
@@ -23,7 +24,10 @@ from runner.data.splits import SplitPlan, Splits
 from runner.errors import ConfigError, DataError, RunnerWarning
 
 MAX_BYTES = 4 * 2**30
+BLOCK = 2**22
 Span = tuple[int, int]
+_NOT_TEXT = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"%PDF-", b"{\\rtf")
+"""How gzip, zip, xz, Zstandard, PDF and RTF files start."""
 
 
 def load_text(
@@ -150,9 +154,9 @@ def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, dict[str,
 
 def _prepare(path: Path, encoding: str | None) -> Prepared:
     # Two passes, so that only the ids are ever held whole.
-    encoding = str(encoding or detect_encoding(path))
+    encoding = str(encoding or _encoding_of_plain_text(path))
     seen, length, digest = np.zeros(sys.maxunicode + 1, bool), 0, hashlib.sha256()
-    for block in read_text(path, encoding):
+    for block in _blocks(path, encoding):
         seen[_code_points(block)] = True
         length += len(block)
         digest.update(block.encode())
@@ -162,7 +166,7 @@ def _prepare(path: Path, encoding: str | None) -> Prepared:
     table = np.zeros(len(seen), np.min_scalar_type(len(points) - 1))
     table[points] = np.arange(len(points))
     ids, start = np.empty(length, table.dtype), 0
-    for block in read_text(path, encoding):
+    for block in _blocks(path, encoding):
         ids[start : start + len(block)] = table[_code_points(block)]
         start += len(block)
     characters = "".join(map(chr, points))
@@ -171,6 +175,40 @@ def _prepare(path: Path, encoding: str | None) -> Prepared:
         "encoding": encoding,
         "fingerprint": digest.hexdigest(),
     }
+
+
+def _encoding_of_plain_text(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.peek()[:4096]
+        encoding = detect_encoding(file)
+    is_packed = head.startswith(_NOT_TEXT)
+    if is_packed or "\0" in head.decode(encoding, "replace"):
+        cause = "it is an archive or a document" if is_packed else "it has NUL bytes"
+        raise DataError(
+            f"{path} is not plain text: {cause}. Unpack it or save it as UTF-8 text, or set "
+            "data.encoding to read it as it is."
+        )
+    return encoding
+
+
+def _blocks(path: Path, encoding: str) -> Iterator[str]:
+    """The text, with no byte-order mark, every line end as \\n, and accents composed (NFC)."""
+    try:
+        with path.open(encoding=encoding) as file:
+            # A block ends with its line, so that no letter is parted from its accent.
+            while block := file.read(BLOCK) + file.readline(BLOCK):
+                yield unicodedata.normalize("NFC", block.replace("\ufeff", ""))
+    except LookupError as error:
+        raise ConfigError(
+            f"data.encoding can't be '{encoding}'. Use a name such as utf-8, cp1251 or shift_jis."
+        ) from error
+    except UnicodeError as error:
+        with path.open("rb") as raw:
+            line = first_bad_line(raw, encoding)
+        raise DataError(
+            f"{path} is not valid {encoding.removesuffix('-sig')} at line {line:,}. "
+            "Save it as UTF-8, or name its encoding, as in data.encoding=cp1251."
+        ) from error
 
 
 def _code_points(text: str) -> np.ndarray:

@@ -48,7 +48,8 @@ def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source
     head = text.head()
     if not head.strip():
         raise DataError(f"{path} is empty.")
-    if text.is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
+    is_binary = len(re.findall(r"[\x00-\x08\x0e-\x19]", head)) > max(4, len(head) / 20)
+    if is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
         raise DataError(f"{path} is not a table that can be read. Save it as {FORMATS}.")
     is_json = _JSON.match(head)
     source = JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)
