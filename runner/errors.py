@@ -22,6 +22,19 @@ class ConfigError(UserError):
     """A wrong key, option or value."""
 
 
+class ArgumentError(ConfigError):
+    """A constructor refuses its arguments. The builder adds the object's key in the config.
+
+    Args:
+        problem: What is wrong. With `argument`, the words that follow its name.
+        argument: The parameter at fault, if it is just one.
+    """
+
+    def __init__(self, problem: str, argument: str | None = None) -> None:
+        super().__init__(f"{argument} {problem}" if argument else problem)
+        self.argument = argument
+
+
 class DataError(UserError):
     """A file, row or batch that can't be used."""
 

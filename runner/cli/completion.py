@@ -8,9 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import typer
+from typer.core import TyperArgument, TyperGroup
+
+if TYPE_CHECKING:
+    from runner.config import Composer
 
 # Shells evaluate what they are offered, so a name that would need quoting is not offered.
 # That goes for a closing bracket too, which would make a pattern of a list.
@@ -30,11 +34,12 @@ def complete(app: typer.Typer) -> None:
     in_bash = os.environ["_RUNNER_COMPLETE"] == "complete_bash"
     if in_bash:
         _rejoin_words()
-    command: Any = typer.main.get_command(app)
+    command = cast(TyperGroup, typer.main.get_command(app))
     for name, subcommand in command.commands.items():
-        arguments = [each for each in subcommand.params if each.param_type_name == "argument"]
+        arguments = [each for each in subcommand.params if isinstance(each, TyperArgument)]
         for argument in arguments:
-            argument.shell_complete = _Completer(name, argument, arguments, in_bash)
+            completer = _Completer(name, argument, arguments, in_bash)
+            argument.shell_complete = completer  # type: ignore[method-assign, assignment]
     command.main(prog_name="runner")
 
 
@@ -59,11 +64,11 @@ def _rejoin_words() -> None:
 @dataclass
 class _Completer:
     command: str
-    argument: Any
-    arguments: list[Any]
+    argument: TyperArgument
+    arguments: list[TyperArgument]
     in_bash: bool
 
-    def __call__(self, context: Any, typed: str) -> list[_Item]:
+    def __call__(self, context: typer.Context, typed: str) -> list[_Item]:
         offers: list[str] = []
         with suppress(Exception):  # A broken config must not spill over the command line.
             offers += self._offers(context, typed)
@@ -72,7 +77,7 @@ class _Completer:
         start = typed.rfind("=") + 1 if self.in_bash else 0
         return [_Item(offer[start:]) for offer in offers]
 
-    def _offers(self, context: Any, typed: str) -> Iterator[str]:
+    def _offers(self, context: typer.Context, typed: str) -> Iterator[str]:
         takes = str(self.argument.metavar)
         given = [context.params.get(each.name) or () for each in self.arguments]
         words = [word for each in given for word in ([each] if isinstance(each, str) else each)]
@@ -81,7 +86,7 @@ class _Completer:
         if "=" not in typed and ("RUN" in takes or self.command == "ls") and not has_its_run:
             yield from _runs(typed, only_sweeps=self.command == "ls")
         if "OVERRIDES" in takes:
-            yield from _overrides(context.params, run, [w for w in words if w != run], typed)
+            yield from _overrides(context, run, [w for w in words if w != run], typed)
 
 
 def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
@@ -105,11 +110,11 @@ def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
 
 
 def _overrides(
-    flags: dict[str, Any], run: str | None, words: list[str], typed: str
+    context: typer.Context, run: str | None, words: list[str], typed: str
 ) -> Iterator[str]:
     from runner.config import Composer
 
-    composer = Composer(flags.get("config_dir"), flags.get("config_name"))
+    composer = Composer(context.params.get("config_dir"), context.params.get("config_name"))
     sources = composer.sources
     sign = typed[: len(typed) - len(typed.lstrip("+~"))]
     key, equals, value = typed.removeprefix(sign).partition("=")
@@ -140,7 +145,7 @@ def _overrides(
     yield from (sign + level for level in sorted(levels))
 
 
-def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any]:
+def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[str, object]:
     """The keys as they stand after the words so far, which are chosen but never resolved."""
     from runner.common.trees import flatten
     from runner.errors import UserError
@@ -161,7 +166,7 @@ def _settings(composer: Any, run: str | None, words: list[str]) -> dict[str, Any
     }
 
 
-def _values(key: str, current: Any) -> list[str]:
+def _values(key: str, current: object) -> list[str]:
     """A setting's choices, or else the value that it has."""
     from runner.common.trees import lookup
     from runner.config.schema import TYPES

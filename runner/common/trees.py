@@ -1,18 +1,18 @@
 """Nested dicts, addressed by paths of keys."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-Tree = dict[str, Any]
-KeyPath = tuple[Any, ...]
-ABSENT: Any = object()
+Tree = dict[str, object]
+KeyPath = tuple[str | int, ...]
+ABSENT = object()
+"""What `lookup` gives for a missing key, since None is a value."""
 
 
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def lookup(tree: Any, path: KeyPath | str, default: Any = ABSENT) -> Any:
+def lookup(tree: object, path: KeyPath | str, default: object = ABSENT) -> object:
     for key in path.split(".") if isinstance(path, str) else path:
         if isinstance(tree, dict) and key in tree:
             tree = tree[key]
@@ -23,16 +23,27 @@ def lookup(tree: Any, path: KeyPath | str, default: Any = ABSENT) -> Any:
     return tree
 
 
-def assign(tree: Any, path: KeyPath, value: Any) -> None:
+def assign(tree: object, path: KeyPath, value: object) -> None:
     """Set a value, making the dicts on the way to it."""
     for key in path[:-1]:
         if not isinstance(lookup(tree, (key,)), dict | list):
             assign(tree, (key,), {})
         tree = lookup(tree, (key,))
-    tree[int(path[-1]) if isinstance(tree, list) else path[-1]] = value
+    if isinstance(tree, list):
+        tree[int(path[-1])] = value
+    elif isinstance(tree, dict):
+        tree[path[-1]] = value
 
 
-def leaves(tree: Any, path: KeyPath = (), in_lists: bool = False) -> Iterator[tuple[KeyPath, Any]]:
+def subtree(tree: object, path: KeyPath | str) -> Tree:
+    """The dict at a path, or an empty one if something else is there."""
+    return found if isinstance(found := lookup(tree, path), dict) else {}
+
+
+def leaves(
+    tree: object, path: KeyPath = (), in_lists: bool = False
+) -> Iterator[tuple[KeyPath, object]]:
+    """Each value with its path. A list is one value, unless `in_lists` is set."""
     if isinstance(tree, dict) and tree:
         for key, value in tree.items():
             yield from leaves(value, (*path, key), in_lists)
@@ -43,16 +54,15 @@ def leaves(tree: Any, path: KeyPath = (), in_lists: bool = False) -> Iterator[tu
         yield path, tree
 
 
-def flatten(tree: Tree, keep_empty: bool = True) -> dict[str, Any]:
+def flatten(tree: Mapping[str, object], keep_empty: bool = True) -> Tree:
     """The values by dotted key. With `keep_empty`, a section without keys counts as a value."""
     return {dotted(path): value for path, value in leaves(tree) if keep_empty or value != {}}
 
 
-def differences(old: Tree, new: Tree) -> dict[str, tuple[Any, Any]]:
+def differences(old: Tree, new: Tree) -> dict[str, tuple[object, object]]:
     """The keys whose values differ, each with (old, new). An empty mapping counts as null."""
     before, after = flatten(old, keep_empty=False), flatten(new, keep_empty=False)
-    keys = [*before, *(key for key in after if key not in before)]
-    pairs = {key: (before.get(key), after.get(key)) for key in keys}
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {k: (a, b) for k, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # NaN != NaN
 
 

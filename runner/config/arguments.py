@@ -1,30 +1,32 @@
-"""Checking a config section against the signature that it is meant for."""
+"""Reading a constructor's signature, and converting config values to the types that it declares."""
 
-import collections.abc
 import dataclasses
 import enum
 import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from runner.config import rules
-from runner.config.rules import UnwantedError
+from pydantic import ValidationError
 
-_SEQUENCES = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
-Parameters = dict[str, inspect.Parameter]
+from runner.config import value_types
+from runner.config.value_types import adapter, as_list, as_number, union_members, wanted
+
+Target = Callable[..., object]
+_SCALARS: dict[object, object] = {int: value_types.Whole, float: value_types.Number}
+_SCALARS |= {bool: value_types.Flag, str: value_types.Text, Path: value_types.Text}
+_NUMBERS = "a list of numbers"
 
 
-def parameters_of(target: Callable[..., Any]) -> tuple[Parameters, bool]:
-    """The names that it takes, through a subclass's **kwargs too, and whether any other goes."""
-    functions: list[Any] = [target]
+def parameters_of(target: Target) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The parameters that it takes, through a subclass's **kwargs too, and whether it takes any."""
+    functions = [target]
     if inspect.isclass(target) and target.__init__ is not object.__init__:
         inits = (vars(base).get("__init__") for base in target.__mro__[:-1])
         functions = [types.MethodType(init, target) for init in inits if init is not None]
-    found: Parameters = {}
+    found: dict[str, inspect.Parameter] = {}
     for number, function in enumerate(functions):
         try:
             listed = inspect.signature(function).parameters
@@ -32,20 +34,18 @@ def parameters_of(target: Callable[..., Any]) -> tuple[Parameters, bool]:
             return found, True
         for name, parameter in listed.items():
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                # A subclass may well pass its parent's required arguments itself.
-                default = (
-                    None if number and parameter.default is parameter.empty else parameter.default
-                )
+                if number and parameter.default is parameter.empty:
+                    parameter = parameter.replace(default=None)  # The subclass may pass it itself.
                 annotation = _evaluated(parameter.annotation, function)
-                found.setdefault(name, parameter.replace(annotation=annotation, default=default))
+                found.setdefault(name, parameter.replace(annotation=annotation))
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in listed.values()):
-            # What **kwargs collects may be used on the spot, unless it is visibly passed on.
+            # A subclass may use its **kwargs itself, unless its source just passes them on.
             return found, number > 0 and not _passes_on(functions[0])
     bare_module = len(functions) == 1 and function.__qualname__ == "Module.__init__"
     return found, not bare_module
 
 
-def _passes_on(function: Any) -> bool:
+def _passes_on(function: Target) -> bool:
     try:
         source = inspect.getsource(function)
     except (OSError, TypeError):
@@ -55,27 +55,21 @@ def _passes_on(function: Any) -> bool:
     return source.count(f"**{name}") == source.count(name) == 2 and "super()" in source
 
 
-def _evaluated(annotation: Any, function: Any) -> Any:
+def _evaluated(annotation: object, function: Target) -> object:
     if not isinstance(annotation, str):
         return annotation
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
     try:
-        scope = vars(sys.modules[function.__module__])
-        return typing.get_type_hints(holder, scope)["value"]
+        return typing.get_type_hints(holder, vars(sys.modules[function.__module__]))["value"]
     except Exception:
-        return Any  # It names something that is imported only for type checking.
-
-
-def _declared(parameter: inspect.Parameter) -> tuple[Any, ...]:
-    """The types that a parameter takes."""
-    is_union = typing.get_origin(parameter.annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(parameter.annotation) if is_union else (parameter.annotation,)
+        return object  # It names something that is imported only for type checking.
 
 
 def dataclass_of(parameter: inspect.Parameter) -> type | None:
     """The dataclass that a parameter declares, if it doesn't take a mapping as well."""
-    kinds = [kind for kind in _declared(parameter) if kind is not types.NoneType]
-    return kinds[0] if len(kinds) == 1 and dataclasses.is_dataclass(kinds[0]) else None  # type: ignore[return-value]
+    kinds = [kind for kind in union_members(parameter.annotation) if kind is not types.NoneType]
+    kind = kinds[0] if len(kinds) == 1 else None
+    return kind if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
 
 
 def wants_callable(parameter: inspect.Parameter) -> bool:
@@ -84,14 +78,14 @@ def wants_callable(parameter: inspect.Parameter) -> bool:
         return True
     if parameter.annotation is parameter.empty:
         return inspect.isclass(parameter.default) or inspect.isroutine(parameter.default)
-    kinds = [typing.get_origin(kind) or kind for kind in _declared(parameter)]
-    return str not in kinds and (type in kinds or collections.abc.Callable in kinds)
+    kinds = [typing.get_origin(kind) or kind for kind in union_members(parameter.annotation)]
+    return str not in kinds and (type in kinds or Callable in kinds)
 
 
-class Section(dict[str, Any]):
+class AttributeDict(dict[str, object]):
     """A dict whose keys are attributes too, as code written for Hydra expects."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(f"The config section has no '{name}', only: {list(self)}.")
         return self[name]
@@ -99,88 +93,82 @@ class Section(dict[str, Any]):
     __setattr__ = dict.__setitem__
 
 
-def as_section(value: Any, parameter: inspect.Parameter, conversion: str) -> Any:
+def as_mapping(value: object, parameter: inspect.Parameter, conversion: object) -> object:
     """A mapping from the config, in the form that the parameter's code will read."""
-    declared = [getattr(kind, "__name__", "") for kind in _declared(parameter)]
-    if "DictConfig" in declared:
+    if type(value) is not dict:
+        return value
+    if any(getattr(k, "__name__", "") == "DictConfig" for k in union_members(parameter.annotation)):
         from omegaconf import OmegaConf
 
         return OmegaConf.create(value, flags={"allow_objects": True})
-    if parameter.annotation is parameter.empty and conversion == "none" and type(value) is dict:
-        return Section({k: as_section(v, parameter, conversion) for k, v in value.items()})
+    if parameter.annotation is parameter.empty and conversion in (None, "none"):
+        return AttributeDict({k: as_mapping(v, parameter, conversion) for k, v in value.items()})
     return value
 
 
-def convert(value: Any, parameter: inspect.Parameter) -> Any:
-    """The value in the type that the parameter declares, or that its default has."""
-    annotation = parameter.annotation
-    if annotation is parameter.empty:
-        has_number = type(parameter.default) in (int, float) and isinstance(value, str)
-        if has_number and (number := rules.as_number(value)) is not None:
-            return number
-        return value
+class ConversionError(Exception):
+    """A value doesn't suit its parameter. `wanted` says in words what would."""
+
+    def __init__(self, wanted: str) -> None:
+        self.wanted = wanted
+
+
+def convert(value: object, parameter: inspect.Parameter) -> object:
+    """The value in the type that the parameter declares, or else that its default has."""
+    if parameter.annotation is parameter.empty:
+        number = as_number(value) if type(parameter.default) in (int, float) else None
+        return value if number is None else number
     if value is None and parameter.default is None:
         return None
-    return _convert(value, annotation)
+    return _convert(value, parameter.annotation)
 
 
-def _convert(value: Any, annotation: Any) -> Any:
-    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
-    if not isinstance(value, bool | int | float | str | list | None):
-        return value  # An object that was built from a `_target_`, or a mapping.
-    if origin in (typing.Union, types.UnionType):
-        return _convert_to_any(value, members)
-    if annotation is types.NoneType and value is not None:
-        raise UnwantedError("null")
-    if annotation is float and type(value) in (int, float):
+def _convert(value: object, annotation: object) -> object:
+    """The first member of a union that fits wins, unless the value has one's type already."""
+    kinds = union_members(annotation)
+    is_plain = isinstance(value, bool | int | float | str | list | None)
+    if not is_plain or type(value) in kinds or (type(value) is int and float in kinds):
         return value
-    simple = {int: rules.whole(), float: rules.number(), bool: rules.flag}
-    if annotation in (int, float, bool):
-        return simple[annotation](value)
-    if annotation is str:
-        return value if isinstance(value, str) else rules.text(value)
-    if annotation is Path:
-        return Path(rules.text(value))
-    if origin is typing.Literal or isinstance(annotation, enum.EnumType):
-        return _choose(value, members or tuple(annotation))
-    if origin in _SEQUENCES and members:
-        if value is None or (not isinstance(value, list) and origin is tuple):
-            raise UnwantedError("a list")
-        items = value if isinstance(value, list) else [value]
-        if origin is tuple and ... not in members and 1 < len(members) != len(items):
-            raise UnwantedError(f"a list of {len(members)} items")
-        kind = members[0] if len(set(members) - {...}) == 1 else Any
+    refusals = []
+    for kind in kinds:
         try:
-            converted = [_convert(item, kind) for item in items]
-        except UnwantedError as error:
-            raise UnwantedError(f"a list, each item {error.wanted}") from None
-        return tuple(converted) if origin is tuple else converted
-    if getattr(annotation, "__name__", "") == "Tensor":
-        items = value if isinstance(value, list) else [value]
+            return _convert_to(kind, value)
+        except ValidationError:
+            refusals.append(wanted(_SCALARS[kind]))
+        except ConversionError as error:
+            refusals += [] if error.wanted == _NUMBERS and float in kinds else [error.wanted]
+    raise ConversionError(" or ".join(dict.fromkeys(refusals)))
+
+
+def _convert_to(kind: object, value: object) -> object:
+    """Unlike a TypeAdapter of the whole annotation, this lets through what it can't judge."""
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if kind is types.NoneType:
+        raise ConversionError("null")
+    if isinstance(kind, type) and kind in _SCALARS:
+        converted = adapter(_SCALARS[kind]).validate_python(value)
+        return Path(str(converted)) if kind is Path else converted
+    if origin is typing.Literal or isinstance(kind, enum.EnumType):
+        options = list(kind) if isinstance(kind, enum.EnumType) else members
+        names = {str(getattr(option, "name", option)): option for option in options}
+        for name, option in names.items():
+            if value in (name, getattr(option, "value", option)):
+                return option
+        raise ConversionError(" or ".join(names))
+    items = as_list(value)
+    if origin in (list, tuple, Sequence, Iterable) and members:
+        if value is None or (origin is tuple and items is not value):
+            raise ConversionError("a list")
+        if origin is tuple and ... not in members and 1 < len(members) != len(items):
+            raise ConversionError(f"a list of {len(members)} items")
+        item_kind = members[0] if len(set(members) - {...}) == 1 else object
+        try:
+            items = [_convert(item, item_kind) for item in items]
+        except ConversionError as error:
+            raise ConversionError(f"a list, each item {error.wanted}") from None
+        return tuple(items) if origin is tuple else items
+    if getattr(kind, "__name__", "") == "Tensor":
         if any(type(item) not in (int, float, list) for item in items):
-            raise UnwantedError("a list of numbers")
+            raise ConversionError(_NUMBERS)
         return sys.modules["torch"].tensor(value, dtype=sys.modules["torch"].float32)
     return value
-
-
-def _choose(value: Any, options: tuple[Any, ...]) -> Any:
-    """One of a Literal's values, or an Enum's member by its name or value."""
-    names = {str(getattr(option, "name", option)): option for option in options}
-    for name, option in names.items():
-        if value in (name, getattr(option, "value", option)):
-            return option
-    raise UnwantedError(" or ".join(names))
-
-
-def _convert_to_any(value: Any, members: tuple[Any, ...]) -> Any:
-    if type(value) in members or (type(value) is int and float in members):
-        return value
-    wanted = []
-    for member in members:
-        try:
-            return _convert(value, member)
-        except UnwantedError as error:
-            wanted.append(error.wanted)
-    if float in members:
-        wanted = [text for text in wanted if text != "a list of numbers"]
-    raise UnwantedError(" or ".join(dict.fromkeys(wanted)))

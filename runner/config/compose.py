@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
-from runner.common.trees import Tree, assign, flatten, is_within, lookup
+from runner.common.trees import Tree, assign, flatten, is_within, lookup, subtree
 from runner.config import layers, schema
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
 from runner.config.sources import BASE, PRIMARY, ROOT, Sources, built_in_folder, find
+from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")
@@ -81,8 +81,8 @@ class Composer:
         """One top-level section as composed, when the rest of the config may be incomplete."""
         choosing, setting = self._sort(overrides)
         tree = self._from_files(choosing).tree
-        layers.lay_overrides(tree, [o for o in setting if is_within(o.key, name)])
-        return section if isinstance(section := tree[name], dict) else {}
+        layers.apply_overrides(tree, [o for o in setting if is_within(o.key, name)])
+        return subtree(tree, name)
 
     def revise(self, config: Config, words: Sequence[str]) -> Config:
         """A stored config with overrides on top. Choosing an option replaces that section only."""
@@ -93,9 +93,9 @@ class Composer:
             group = override.key
             if group not in (*schema.OBJECTS, *schema.COLLECTIONS):
                 raise ConfigError(f"{override} can't be applied to a run that exists already.")
-            chosen = fresh.tree.get(group) or {}
+            chosen = subtree(fresh.tree, group)
             if group in _LISTS and override.sign == "+":
-                chosen = (tree.get(group) or {}) | {k: chosen[k] for k in _listed(override.value)}
+                chosen = subtree(tree, group) | {k: chosen[k] for k in _names(override.value)}
             tree[group], choices[group] = chosen, fresh.choices.get(group)
         return self._finish(Config(tree, choices), setting, config.overrides)
 
@@ -114,13 +114,13 @@ class Composer:
         tree = config.tree
         for group in (*schema.OBJECTS, *schema.COLLECTIONS):
             tree.setdefault(group, None if group in schema.OBJECTS else {})
-        layers.lay_overrides(tree, setting)
+        layers.apply_overrides(tree, setting)
         base = self.sources.file(BASE)
-        for name, defaults in base.content["hooks"].items() if base else ():
+        for name, defaults in subtree(base and base.content, "hooks").items():
             hook = lookup(tree, ("hooks", name))
-            if isinstance(hook, dict) and "_target_" not in hook:
-                tree["hooks"][name] = defaults | hook  # It may have been switched off and on again.
-        layers.freeze_moment(tree, self._now)
+            if isinstance(hook, dict) and isinstance(defaults, dict) and "_target_" not in hook:
+                assign(tree, ("hooks", name), defaults | hook)  # It may have been off in between.
+        layers.fill_hydra_values(tree, self._now)
         ordered = {key: tree[key] for key in _ORDER if key in tree} | tree
         origins = {
             key: file
@@ -132,7 +132,7 @@ class Composer:
         }
         choices = {group: name for group, name in config.choices.items() if group not in retargeted}
         finished = Config(ordered, choices, words, origins)
-        finished.values  # noqa: B018  # Checks it.
+        finished.settings  # noqa: B018  # Reading it checks it.
         return finished
 
     def _from_files(self, choosing: list[Override]) -> Config:
@@ -150,9 +150,9 @@ class Composer:
             entries.sort(key=lambda entry: entry.config_path not in (BASE, PRIMARY))
         tree: Tree = {}
         origins: dict[str, str] = {}
-        choices = {g: name for g, name in defaults.overrides.known_choices.items() if name}
+        choices: Tree = {g: name for g, name in defaults.overrides.known_choices.items() if name}
         for entry in entries:
-            file = self.sources.file(entry.config_path)
+            file = self.sources.file(source := entry.config_path or "")
             if file is None or not file.content:
                 continue
             layer: Tree = {}
@@ -160,20 +160,20 @@ class Composer:
                 assign(layer, tuple(entry.package.split(".")), copy.deepcopy(file.content))
             else:
                 layer = copy.deepcopy(file.content)
-            _yield_to_choices(tree, layer, entry.config_path, choosing)
+            _drop_replaced(tree, layer, source, choosing)
             for group in schema.OBJECTS:
                 target = lookup(layer, (group, "_target_"), None)
-                from_option = entry.config_path.startswith(f"{group}/")
+                from_option = source.startswith(f"{group}/")
                 if target and not from_option and target != lookup(tree, (group, "_target_")):
                     choices.pop(group, None)
-            layers.lay_file(tree, layer, f"in {file.path}")
+            layers.merge_file(tree, layer, f"in {file.path}")
             if file.path and not file.path.is_relative_to(built_in_folder()):
                 origins |= dict.fromkeys(flatten(layer), str(file.path))
         for group in _LISTS:
-            choices[group] = list(tree.get(group) or ())
+            choices[group] = list(subtree(tree, group))
         return Config(tree, choices, [], origins)
 
-    def _defaults_list(self, choosing: list[Override]) -> Any:
+    def _defaults_list(self, choosing: list[Override]) -> DefaultsList:
         adding = [o for o in choosing if o.key in _LISTS and o.sign == "+"]
         plain = [self._for_hydra(o) for o in choosing if o not in adding]
         try:
@@ -184,7 +184,7 @@ class Composer:
                 prefix = f"{group}/"
                 paths = [d.config_path or "" for d in defaults.defaults]
                 names = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
-                names += [name for o in adding if o.key == group for name in _listed(o.value)]
+                names += [name for o in adding if o.key == group for name in _names(o.value)]
                 plain.append(self._for_hydra(Override("", group, "", list(dict.fromkeys(names)))))
             return create_defaults_list(self.sources, ROOT, plain, False, False)
         except MissingConfigException as error:
@@ -195,10 +195,9 @@ class Composer:
             message = str(error).replace(PRIMARY, "config").replace(ROOT, "config")
             raise ConfigError(message) from None
 
-    def _for_hydra(self, override: Override) -> Any:
+    def _for_hydra(self, override: Override) -> hydra_types.Override:
         group, _, package = override.key.partition("@")
-        value = override.value if isinstance(override.value, list) else override.text
-        value = override.value if isinstance(override.value, str) else value
+        value = override.value if isinstance(override.value, list | str) else override.text
         kind = hydra_types.OverrideType
         action = {"": kind.CHANGE, "~": kind.DEL}.get(override.sign, kind.ADD)
         if group in schema.GROUPS and not package:
@@ -206,7 +205,7 @@ class Composer:
             if override.sign == "~" or override.value is None:
                 value = []
             elif group in _LISTS:
-                value = [] if value == "none" else _listed(value)
+                value = [] if value == "none" else _names(value)
         return hydra_types.Override(
             action, group, hydra_types.ValueType.ELEMENT, value, package or None, str(override)
         )
@@ -229,17 +228,17 @@ class Composer:
         return ConfigError(message)
 
 
-def _listed(value: Any) -> list[str]:
-    return [str(item) for item in (value if isinstance(value, list) else [value])]
+def _names(value: object) -> list[str]:
+    return [str(item) for item in as_list(value)]
 
 
-def _yield_to_choices(tree: Tree, layer: Tree, source: str, choosing: list[Override]) -> None:
+def _drop_replaced(tree: Tree, layer: Tree, source: str, choosing: list[Override]) -> None:
     """Drop what a file says about an object that a choice on the command line has replaced."""
     for group in {o.key for o in choosing if o.sign != "+"} & layer.keys():
         node = layer[group]
         if source == BASE or source.startswith(f"{group}/") or not isinstance(node, dict):
             continue
         if group in _LISTS:
-            layer[group] = {name: node[name] for name in node if name in (tree.get(group) or ())}
+            layer[group] = {name: node[name] for name in node if name in subtree(tree, group)}
         elif node.get("_target_") not in (None, lookup(tree, (group, "_target_"))):
             del layer[group]

@@ -1,7 +1,5 @@
 """Keys under `hydra`, which either work here or name their equivalent."""
 
-from typing import Any
-
 from runner.common.trees import is_within
 from runner.errors import ConfigError
 
@@ -15,7 +13,7 @@ _RENAMED = {
     "hydra.launcher.n_jobs": "sweep.jobs",
 }
 # These values ask for what runner does anyway.
-_ALREADY_SO = {
+_NO_OPS = {
     "hydra.job.chdir": ("false",),
     "hydra.output_subdir": ("none",),
     "hydra.verbose": ("false",),
@@ -25,7 +23,7 @@ _ALREADY_SO = {
     "hydra/job_logging": ("default", "disabled", "none", "colorlog"),
     "hydra/hydra_logging": ("default", "disabled", "none", "colorlog"),
 }
-_INSTEAD = {
+_ADVICE = {
     "hydra.job.chdir": "The working folder never changes. Set the run's folder with run.dir.",
     "hydra.job.env_set": "Set the variables in the shell; ${oc.env:NAME} reads them.",
     "hydra.mode": "For a sweep, use `runner sweep` or `runner train -m`.",
@@ -47,12 +45,12 @@ def is_hydra_key(key: str) -> bool:
     return is_within(key.replace("/", "."), "hydra")
 
 
-def equivalent(key: str, value: Any) -> str | None:
+def equivalent(key: str, value: object) -> str | None:
     """The key that does the same here, or None if there is nothing to do."""
     for old, new in _RENAMED.items():
         if is_within(key, old):
             return new + key.removeprefix(old)
-    if str(value).lower() in _ALREADY_SO.get(key, ()):
+    if str(value).lower() in _NO_OPS.get(key, ()):
         return None
     if key == "hydra/launcher":
         name = next((ours for theirs, ours in _LAUNCHERS.items() if theirs in str(value)), "local")
@@ -60,7 +58,7 @@ def equivalent(key: str, value: Any) -> str | None:
     else:
         plain = key.replace("/", ".")
         advice = next(
-            (text for prefix, text in _INSTEAD.items() if is_within(plain, prefix)),
+            (text for prefix, text in _ADVICE.items() if is_within(plain, prefix)),
             "Folders are set with run.dir and sweep.dir; `runner config` shows every key.",
         )
     raise ConfigError(f"{key} has no effect in runner. {advice}")

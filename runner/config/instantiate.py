@@ -4,44 +4,41 @@ import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from runner.common.failures import user_frames
-from runner.config import Config
-from runner.config.arguments import (
-    as_section,
-    convert,
-    dataclass_of,
-    parameters_of,
-    wants_callable,
-)
-from runner.config.rules import UnwantedError
+from runner.common.trees import Tree, dotted
+from runner.config import arguments
+from runner.config.arguments import Target, parameters_of
+from runner.config.resolved import Config
 from runner.config.schema import suggest_key
+from runner.config.settings import Node
 from runner.config.validate import source_of
-from runner.errors import ConfigError, RunnerError, UserError, closest
+from runner.config.value_types import as_list, must_be
+from runner.errors import ArgumentError, ConfigError, RunnerError, closest
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _CALLED_LATER = ("loss", "collate", "lr_lambda")
 
 
 def make_importable(*folders: Path) -> None:
-    """The working folder first; any others only as a fallback."""
+    """Let `_target_` name modules in the working folder, or failing that in `folders`."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
     importlib.invalidate_caches()
 
 
-def locate(name: Any, key: str) -> Any:
+def locate(name: object, key: str) -> object:
+    """Import what a dotted name stands for. `key` is its place in the config, for messages."""
     parts = str(name).replace(":", ".").split(".")
     if not all(part.isidentifier() for part in parts) or "py" in parts[1:]:
         raise ConfigError(
             f"{key} must be a dotted name such as my_module.Net, without .py, but is '{name}'."
         )
-    found: Any = None
+    found: object = None
     for number, part in enumerate(parts):
         if number and hasattr(found, part):
             found = getattr(found, part)
@@ -56,7 +53,7 @@ def locate(name: Any, key: str) -> Any:
     return found
 
 
-def _missing(parts: list[str], number: int, parent: Any) -> str:
+def _missing(parts: list[str], number: int, parent: object) -> str:
     if number == 0:
         problem = f"there is no module '{parts[0]}' installed or in the working folder."
         names = [module.name for module in pkgutil.iter_modules(["."])] + ["torch", "runner"]
@@ -70,16 +67,18 @@ def _missing(parts: list[str], number: int, parent: Any) -> str:
 
 
 class Builder:
+    """Builds the nodes of `config`. Each method's `key` is the node's place, for messages."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
 
-    def target(self, key: str, node: dict[str, Any]) -> Callable[..., Any]:
+    def target(self, key: str, node: Node) -> Target:
         target = locate(node["_target_"], f"{key}._target_")
         if not callable(target):
             raise self._error(key, f"{key}._target_ must name a class or function, not {target!r}.")
         return target
 
-    def check(self, key: str, node: Any, besides: Collection[str] = ()) -> None:
+    def check(self, key: str, node: object, besides: Collection[str] = ()) -> None:
         """Refuse unknown arguments, here and further down. `besides` are keys that runner reads."""
         if isinstance(node, list):
             node = dict(enumerate(node))
@@ -94,7 +93,7 @@ class Builder:
         for name, value in node.items() if node.get("_recursive_", True) else ():
             self.check(f"{key}.{name}", value)
 
-    def build(self, key: str, node: Any, *given: Any, **offered: Any) -> Any:
+    def build(self, key: str, node: object, *given: object, **offered: object) -> object:
         """`given` go first, by position. `offered` fill required parameters that `node` leaves."""
         if isinstance(node, list):
             return [self.build(f"{key}.{number}", item) for number, item in enumerate(node)]
@@ -103,7 +102,7 @@ class Builder:
         if "_target_" not in node:
             return {name: self.build(f"{key}.{name}", value) for name, value in node.items()}
         target = self.target(key, node)
-        positional = [*given, *self.build(f"{key}._args_", node.get("_args_", []))]
+        positional = [*given, *as_list(self.build(f"{key}._args_", node.get("_args_", [])))]
         keywords = self.keywords(key, node, target)
         if node.get("_partial_") and not given and key not in ("model", "data", "task"):
             return partial(target, *positional, **keywords)
@@ -117,40 +116,43 @@ class Builder:
                     raise self._lacking(key, name, target)
         return self.call(key, target, *positional, **keywords)
 
-    def keywords(self, key: str, node: dict[str, Any], target: Any) -> dict[str, Any]:
+    def keywords(self, key: str, node: Node, target: Target) -> Tree:
+        """The node's arguments, built and converted to the types that `target` declares."""
         parameters = parameters_of(target)[0]
         keywords = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
         for name, value in keywords.items():
             inner, parameter = f"{key}.{name}", parameters.get(name)
-            is_section = isinstance(value, dict) and "_target_" not in value
-            if is_section and parameter and (kind := dataclass_of(parameter)):
-                keywords[name] = self._dataclass(inner, value, kind)
+            section = value if isinstance(value, dict) and "_target_" not in value else None
+            if section is not None and parameter and (kind := arguments.dataclass_of(parameter)):
+                keywords[name] = self._dataclass(inner, section, kind)
                 continue
             built = self.build(inner, value) if node.get("_recursive_", True) else value
             if parameter is None:
                 keywords[name] = built
-            elif is_section:
-                keywords[name] = as_section(built, parameter, node.get("_convert_", "none"))
-            elif isinstance(value, str) and "." in value and wants_callable(parameter):
+            elif section is not None:
+                keywords[name] = arguments.as_mapping(built, parameter, node.get("_convert_"))
+            elif isinstance(value, str) and "." in value and arguments.wants_callable(parameter):
                 keywords[name] = locate(value, inner)
             else:
                 try:
-                    keywords[name] = convert(built, parameter)
-                except UnwantedError as error:
-                    raise self._unwanted(inner, value, error) from None
+                    keywords[name] = arguments.convert(built, parameter)
+                except arguments.ConversionError as error:
+                    raise self._unwanted(inner, value, error.wanted) from None
         return keywords
 
-    def _dataclass(self, key: str, node: dict[str, Any], kind: type) -> Any:
+    def _dataclass(self, key: str, node: Tree, kind: type) -> object:
         parameters = parameters_of(kind)[0]
         for name in (name for name in node if name not in parameters):
             raise self._unknown(key, str(name), kind, list(parameters))
         return self.call(key, kind, **self.keywords(key, node, kind))
 
-    def call(self, key: str, target: Any, /, *positional: Any, **keywords: Any) -> Any:
+    def call(self, key: str, target: Target, /, *positional: object, **keywords: object) -> object:
         """A library's complaint about its arguments is a config error. The user's own stands."""
         try:
             return target(*positional, **keywords)
-        except ConfigError as error:
+        except ArgumentError as error:
+            raise self._error(key, f"{key}{'.' if error.argument else ': '}{error}") from error
+        except ConfigError as error:  # TRANSITIONAL: until constructors raise ArgumentError.
             if str(error).startswith((key, "This ")) or f"{key}." in str(error):
                 raise
             joint = "." if str(error).partition(" ")[0] in keywords else ": "
@@ -162,10 +164,10 @@ class Builder:
                 key, f"{key}: {_name(target)} refuses its arguments: {error}"
             ) from error
 
-    def _error(self, key: str, message: str) -> UserError:
+    def _error(self, key: str, message: str) -> ConfigError:
         return ConfigError(message + source_of(key, self.config.origins))
 
-    def _unknown(self, key: str, name: str, target: Any, names: list[str]) -> UserError:
+    def _unknown(self, key: str, name: str, target: Target, names: list[str]) -> ConfigError:
         names = [each for each in names if each not in ("params", "optimizer")]
         match = closest(name, names, 0.7)
         meant = f"{key}.{match}" if match else suggest_key(name)
@@ -174,18 +176,17 @@ class Builder:
             f"{key}.{name}", f"{key}.{name} is no argument of {_name(target)}. {advice}"
         )
 
-    def _lacking(self, key: str, name: str, target: Any) -> UserError:
+    def _lacking(self, key: str, name: str, target: Target) -> ConfigError:
         advice = f"Add {key}.{name}=..."
         if key == "model":
             advice += " For a size from the data, use '${facts.features}' or '${facts.outputs}'."
         return self._error(key, f"{_name(target)} needs the argument '{name}'. {advice}")
 
-    def _unwanted(self, key: str, value: Any, error: UnwantedError) -> UserError:
-        if value is None and any(".".join(map(str, path)) == key for path in self.config.waiting):
+    def _unwanted(self, key: str, value: object, wanted: str) -> ConfigError:
+        if value is None and key in map(dotted, self.config.waiting):
             return self._error(key, f"{key} can't be told from this data. Set it: {key}=...")
-        given = "null" if value is None else repr(value)
-        return self._error(key, f"{key} must be {error.wanted}, but is {given}.")
+        return self._error(key, must_be(key, wanted, value))
 
 
-def _name(target: Any) -> str:
+def _name(target: Target) -> str:
     return getattr(target, "__name__", str(target))

@@ -1,53 +1,63 @@
-"""Laying files and overrides over one another."""
+"""Merging files and overrides into one tree, the later over the earlier."""
 
 import copy
 import os
 import re
 from datetime import datetime
 from functools import partial
-from typing import Any
 
-from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, flatten, leaves, lookup
+from runner.common.trees import (
+    ABSENT,
+    KeyPath,
+    Tree,
+    assign,
+    dotted,
+    flatten,
+    leaves,
+    lookup,
+    subtree,
+)
 from runner.config import hydra_compat, schema
 from runner.config.overrides import Override
 from runner.errors import ConfigError, closest
 
 # When a `_target_` changes, its old arguments go, except these, which suit any in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
-_MOMENT = re.compile(r"(?<!\\)\$\{(now|hydra):([^}]*)\}")
+_HYDRA_VALUE = re.compile(r"(?<!\\)\$\{(now|hydra):([^}]*)\}")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from)$")
 
 
 def merge(tree: Tree, layer: Tree, path: KeyPath = ()) -> None:
     if "_target_" in tree and layer.get("_target_", tree["_target_"]) != tree["_target_"]:
-        for key in [key for key in tree if key not in _PORTABLE.get(path[0] if path else "", ())]:
+        for key in tree.keys() - _PORTABLE.get(dotted(path[:1]), ()):
             del tree[key]
     for key, value in layer.items():
-        if isinstance(value, dict) and isinstance(tree.get(key), dict):
-            merge(tree[key], value, (*path, key))
+        if isinstance(value, dict) and isinstance(section := tree.get(key), dict):
+            merge(section, value, (*path, key))
         elif value != "???" or tree.get(key) is None:
             tree[key] = copy.deepcopy(value)
 
 
-def lay_file(tree: Tree, layer: Tree, where: str) -> None:
+def merge_file(tree: Tree, layer: Tree, where: str) -> None:
+    """Merge a file's content, with its `hydra` keys renamed. `where` names it in messages."""
     layer = copy.deepcopy(layer)
     for path, value in list(leaves({"hydra": layer.pop("hydra", None) or {}})):
         is_param = path[:3] == ("hydra", "sweeper", "params") and len(path) > 3
         if len(path) > 1 and (key := hydra_compat.equivalent(dotted(path), value)):
             new = ("sweep", "params", dotted(path[3:])) if is_param else tuple(key.split("."))
             assign(layer, new, value)
-    for section, rule in schema.SETTINGS.items():
-        if isinstance(rule, dict) and layer.get(section, ABSENT) is None:
+    for section, kind in schema.SETTINGS.items():
+        if isinstance(kind, dict) and layer.get(section, ABSENT) is None:
             del layer[section]  # A heading whose lines are all commented out.
     merge(tree, layer)
-    _settle_budget(tree, layer, where)
+    _keep_one_budget(tree, layer, where)
 
 
-def lay_overrides(tree: Tree, overrides: list[Override]) -> None:
+def apply_overrides(tree: Tree, overrides: list[Override]) -> None:
     layer: Tree = {}
     # A new `_target_` clears its section, so it goes before the arguments meant for it.
     for override in sorted(overrides, key=lambda o: not o.key.endswith("_target_")):
-        path: KeyPath = tuple(override.key.split("."))
+        path = tuple(override.key.split("."))
         if path[:2] == ("sweep", "params") and len(path) > 2:
             path = ("sweep", "params", dotted(path[2:]))
         if path[0] == "facts":
@@ -59,11 +69,13 @@ def lay_overrides(tree: Tree, overrides: list[Override]) -> None:
             _delete(tree, path, override)
             continue
         if override.sweep is not None:
-            value = override.text  # Only a key under sweep.params gets here with several values.
+            value: object = (
+                override.text
+            )  # Only a key under sweep.params gets here with several values.
         else:
-            value = _as_meant(override, lookup(tree, path))
+            value = _intended_value(override, lookup(tree, path))
         if not override.sign and lookup(tree, path) is ABSENT:
-            _allow_new_key(tree, path, overrides)
+            _check_new_key(tree, path, overrides)
         parent = lookup(tree, path[:-1])
         if isinstance(parent, list) and lookup(tree, path) is ABSENT:
             raise ConfigError(f"{dotted(path[:-1])} is a list of {len(parent)}, counted from 0.")
@@ -73,10 +85,11 @@ def lay_overrides(tree: Tree, overrides: list[Override]) -> None:
             assign(tree, path, value)
         if path[0] == "trainer":
             assign(layer, path, value)
-    _settle_budget(tree, layer, "on the command line")
+    _keep_one_budget(tree, layer, "on the command line")
 
 
-def _as_meant(override: Override, current: Any) -> Any:
+def _intended_value(override: Override, current: object) -> object:
+    """A number becomes a list or text where the key calls for that."""
     value = override.value
     if isinstance(value, int | float):
         if isinstance(current, list):
@@ -86,17 +99,17 @@ def _as_meant(override: Override, current: Any) -> Any:
     return value
 
 
-def _allow_new_key(tree: Tree, path: KeyPath, overrides: list[Override]) -> None:
+def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override]) -> None:
     """Without a `+`, a key may be new only where a constructor or the schema will check it."""
     key = dotted(path)
     depth = next(n for n in range(len(path)) if lookup(tree, path[: n + 1]) is ABSENT)
-    parent = lookup(tree, path[:depth])
+    parent = subtree(tree, path[:depth])
     if path[0] not in tree:
         match = schema.suggest_key(key, tuple(flatten(tree)), cutoff=0.7)
         advice = f"Did you mean '{match}'?" if match else f"To add it, write +{key}=..."
         raise ConfigError(f"There is no key '{key}'. {advice}")
     retargeted = any(o.key == dotted((*path[:depth], "_target_")) for o in overrides)
-    is_object = isinstance(parent, dict) and "_target_" in parent and not retargeted
+    is_object = "_target_" in parent and not retargeted
     if is_object and (match := closest(path[depth], map(str, parent), 0.75)):
         meant = dotted((*path[:depth], match, *path[depth + 1 :]))
         raise ConfigError(
@@ -115,27 +128,28 @@ def _delete(tree: Tree, path: KeyPath, override: Override) -> None:
         raise ConfigError(f"Can't delete {override.key}={override.text}: its value is {current}.")
     parent = lookup(tree, path[:-1])
     if lookup(schema.TYPES, path) is not ABSENT:
-        parent[path[-1]] = None
+        assign(tree, path, None)  # runner reads this key, so it must be there.
+    elif isinstance(parent, list):
+        del parent[int(path[-1])]
     else:
-        del parent[int(path[-1]) if isinstance(parent, list) else path[-1]]
+        del subtree(tree, path[:-1])[str(path[-1])]
 
 
-def _settle_budget(tree: Tree, layer: Tree, where: str) -> None:
-    given = [
-        key for key in ("epochs", "steps") if lookup(layer, ("trainer", key), None) is not None
-    ]
+def _keep_one_budget(tree: Tree, layer: Tree, where: str) -> None:
+    """A layer that sets trainer.epochs clears trainer.steps, and the other way round."""
+    given = [key for key in ("epochs", "steps") if subtree(layer, "trainer").get(key) is not None]
     if len(given) == 2:
         raise ConfigError(
             f"Both trainer.epochs and trainer.steps are set {where}. The budget is one or the "
             "other: leave one out."
         )
     if given:
-        tree["trainer"]["steps" if given == ["epochs"] else "epochs"] = None
+        assign(tree, ("trainer", "steps" if given == ["epochs"] else "epochs"), None)
 
 
-def freeze_moment(tree: Tree, now: datetime) -> None:
+def fill_hydra_values(tree: Tree, now: datetime) -> None:
     """Fill in Hydra's ${now:...} and ${hydra:...}, once, so that a resume sees the same values."""
-    known = {"runtime.cwd": os.fspath(os.path.realpath(".")), "job.name": "train"}
+    known = {"runtime.cwd": os.path.realpath("."), "job.name": "train"}
 
     def fill(path: KeyPath, match: re.Match[str]) -> str:
         if match[1] == "now":
@@ -149,4 +163,7 @@ def freeze_moment(tree: Tree, now: datetime) -> None:
 
     for path, value in list(leaves(tree, in_lists=True)):
         if isinstance(value, str) and "${" in value:
-            assign(tree, path, _MOMENT.sub(partial(fill, path), value))
+            assign(tree, path, _HYDRA_VALUE.sub(partial(fill, path), value))
+
+
+lay_overrides = apply_overrides  # TRANSITIONAL

@@ -4,7 +4,10 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.errors import HydraException
 
 from runner.config import hydra_compat
 from runner.config.schema import suggest_key
@@ -17,13 +20,15 @@ _WINDOWS_PATH = re.compile(r"[^'\"\[{,]*\\[^,]*")
 
 @dataclass(frozen=True)
 class Override:
+    """One word of the command line, such as `+model.width=64`."""
+
     sign: str
     """"", "+", "++" or "~"."""
     key: str
     text: str | None
     """The value as it was typed."""
-    value: Any = None
-    sweep: Any = None
+    value: object = None
+    sweep: HydraOverride | None = None
     """Hydra's own parsed override, if this one has several values."""
 
     def __str__(self) -> str:
@@ -82,10 +87,8 @@ def _parse(word: str, following: list[str]) -> Override | None:
     return Override(sign, key, text, value, sweep)
 
 
-def _parse_value(key: str, text: str) -> tuple[Any, Any]:
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
+def _parse_value(key: str, text: str) -> tuple[object, HydraOverride | None]:
+    """A single value, or else Hydra's override with several."""
     if text in ("None", "~"):
         return None, None
     if _WINDOWS_PATH.fullmatch(text) and "${" not in text:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra.plugins.config_source import ConfigResult
@@ -32,7 +31,7 @@ def built_in_folder() -> Path:
 class ConfigFile:
     path: Path | None
     content: Tree
-    defaults: list[Any]
+    defaults: list[object]
     package: str | None = None
     before_groups: bool = False
     """Whether `_self_` precedes the groups that it chooses, so that they win over its values."""
@@ -50,7 +49,7 @@ class Sources(ConfigRepository):
         self.folders = [*folders, built_in_folder()]
         base = _read(built_in_folder() / "config.yaml", "")
         own = _read(primary, "") if primary else ConfigFile(None, {}, [])
-        chosen = {"evaluators": ["classification_error"], "task": "classification"}
+        chosen: Tree = {"evaluators": ["classification_error"], "task": "classification"}
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
         experiment = {"experiment": chosen.pop("experiment")}
         # Hydra reads this from the end, and the first choice for a group that it meets stands.
@@ -91,7 +90,7 @@ class Sources(ConfigRepository):
     def group_exists(self, config_path: str) -> bool:
         return config_path in GROUPS or any((f / config_path).is_dir() for f in self.folders)
 
-    def get_group_options(self, group_name: str, results_filter: Any = None) -> list[str]:
+    def get_group_options(self, group_name: str, results_filter: object = None) -> list[str]:
         return list(self.options(group_name))
 
     def options(self, group: str) -> dict[str, Path]:
@@ -135,7 +134,7 @@ def _read(path: Path, folder: str) -> ConfigFile:
     file = ConfigFile(path, content, [], header[1] if header else None)
     if is_experiment and not header:
         file.package = "_global_"
-    overrides: list[Any] = []
+    overrides: list[object] = []
     for entry in entries:
         parts = _ENTRY.fullmatch(str(next(iter(entry)))) if type(entry) is dict and entry else None
         if parts is None or len(entry) > 1:
@@ -147,7 +146,7 @@ def _read(path: Path, folder: str) -> ConfigFile:
         if folder == "hydra" and not slash:
             group = f"hydra/{group}"
         if group == "hydra":
-            file.defaults.append(entry)  # A file of hydra.* keys, each judged as it is laid.
+            file.defaults.append(entry)  # A file of hydra.* keys, each checked as it is merged.
         elif hydra_compat.is_hydra_key(group):
             hydra_compat.equivalent(group, option)
         elif group in GROUPS and names_a_group and package in (None, group, f"_global_.{group}"):
@@ -162,7 +161,7 @@ def _read(path: Path, folder: str) -> ConfigFile:
     return file
 
 
-def _take_choices(file: ConfigFile, *groups: str) -> dict[str, Any]:
+def _take_choices(file: ConfigFile, *groups: str) -> Tree:
     taken = {}
     for entry in [entry for entry in file.defaults if isinstance(entry, dict)]:
         for group in groups:

@@ -31,6 +31,13 @@ def validate(values: Tree, origins: dict[str, str], waiting: set[str], read: set
     return checker.settings()
 
 
+def check_facts(tree: Tree, origins: dict[str, str]) -> None:
+    """This can't wait for `validate`, as resolving the config reads the facts."""
+    if not isinstance(tree["facts"], dict):
+        message = "facts is read from the data, and can't be set. Leave it out."
+        raise ConfigError(message + source_of("facts", origins))
+
+
 def source_of(key: str, origins: dict[str, str]) -> str:
     """A line for an error message that names the user's file, if one of theirs set the key."""
     files = (file for set_key, file in origins.items() if is_within(set_key, key))

@@ -76,9 +76,8 @@ Texts = Annotated[list[Text], Accepts(lambda v: [] if v is None else as_list(v),
 Auto = Annotated[Literal["auto"], any_case()]
 
 
-@cache
-def adapter(annotation: object) -> TypeAdapter[object]:
-    return TypeAdapter(annotation)
+adapter = cache(TypeAdapter[object])
+"""The validator of one of these types, built at first use."""
 
 
 def union_members(annotation: object) -> tuple[object, ...]:
