@@ -1,18 +1,18 @@
 """The validation rows that a model gets most wrong."""
 
 import base64
-import struct
+import io
 import warnings
-import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.common import rng
+from runner.common.artefacts import Artefact
 from runner.common.devices import autocast, to_device
+from runner.common.status import Status
 from runner.data.array_data import ArrayData
 from runner.data.splits import Origins
 from runner.engine.evaluation import evaluating
@@ -21,15 +21,21 @@ from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning
 from runner.hooks.checkpoint import Checkpoint
 from runner.loading.indexed import ArrayLoader
-from runner.store.run_folder import DONE
-from runner.tasks import Binary, Classification, MultiLabel, Regression, Task, batches
+from runner.tasks import Task, batches
+from runner.tasks.decoders import Decoder, RowErrors
 
 MOST_ROWS_SEARCHED = 4096
 _THUMBNAIL_SIDE = 64
 
 
 class WorstRows(Hook):
-    """Publishes `val/worst` when training is done, from the best weights."""
+    """Publishes `val/worst` when training is done, from the best weights.
+
+    Args:
+        saver: The hook that holds the best weights.
+        rows: How many rows to keep.
+        origins: Where the user finds each validation row. By default, rows are numbered.
+    """
 
     stage = Stage.EVALUATE
 
@@ -39,11 +45,11 @@ class WorstRows(Hook):
     def on_train_end(self, trainer: Trainer) -> None:
         loader, best = trainer.val_data, self.saver.best
         if not (
-            trainer.status in DONE
+            Status(trainer.status).is_done
             and best is not None
             and trainer.ranks.size == 1
             and isinstance(loader, ArrayLoader)
-            and type(trainer.task) in (Binary, Classification, MultiLabel, Regression)
+            and not trainer.task.make_decoder().gives_sequences
         ):
             return
         precision = autocast(trainer.precision, trainer.device)
@@ -76,82 +82,60 @@ def worst_rows(
     origins: Origins | None = None,
     batch_size: int = 32,
     most: int = MOST_ROWS_SEARCHED,
-) -> dict[str, Any] | None:
-    """A table artefact, worst first, or None if a row's prediction is more than a list of numbers.
+) -> Artefact | None:
+    """A table of the `count` worst rows, or None if the task's outputs give no error for a row.
 
-    Of longer data, `most` evenly spaced rows are searched.
+    `classes` names the labels, and `origins` the rows. Of longer data, `most` evenly spaced rows
+    are searched.
     """
     rows = (
         torch.linspace(0, len(data) - 1, min(len(data), most), dtype=torch.float64).round().long()
     )
-    device = next(model.parameters()).device
-    outputs, targets = [], []
-    with rng.fork_rng(0, device), evaluating(model):
-        for indices in rows.split(batch_size):
-            inputs, target, _ = batches.unpack(to_device(data.take(indices), device))
-            outputs.append(task.predict(batches.call(model, inputs)))
-            targets.append(target.to_dense())
-            if outputs[0].dim() != 2:
-                return None
-    predicted, true = (torch.cat(parts).cpu().double().numpy() for parts in (outputs, targets))
-    true = true.reshape(len(true), -1)
-    labels = list(classes or map(str, range(predicted.shape[1])))
-    labels += map(str, range(len(labels), predicted.shape[1]))
-    judge = {"classification": _by_class, "multilabel": _by_labels}.get(task.kind, _by_error)
-    figure, chosen, cells = judge(predicted, true, labels, count)
-    picked = rows[chosen]
+    try:
+        errors = _errors(model, task.make_decoder(classes), data, rows.split(batch_size))
+    except Exception:
+        steps = ("fit_batch", "evaluate_batch", "process")
+        if any(getattr(type(task), step) is not getattr(Task, step) for step in steps):
+            return None  # Its batches, or its way to call the model, are its own.
+        raise
+    if errors is None:
+        return None
+    order = np.argsort(-errors.sizes, kind="stable")
+    worst = order[~np.isnan(errors.sizes[order])][:count]
+    picked = rows[worst]
     if origins is None:
         origins = Origins("row", range(len(data)) if data.rows is None else data.rows.cpu().numpy())
     names = [origins.values[row] for row in picked.tolist()]
-    table = {
+    table: Artefact = {
         "kind": "table",
-        "columns": [origins.column, "true", "predicted", figure],
+        "columns": [origins.column, "true", "predicted", errors.heading],
         "rows": [
-            [int(name) if isinstance(name, int | np.integer) else str(name), *row]
-            for name, row in zip(names, cells, strict=True)
+            [int(name) if isinstance(name, int | np.integer) else str(name), *errors.cells(row)]
+            for name, row in zip(names, worst, strict=True)
         ],
         "searched": len(rows),
     }
-    pictures = _thumbnails(data.column(0, picked).cpu()) if len(picked) else None
-    return table if pictures is None else table | {"images": pictures}
+    if len(picked) and (images := _thumbnails(data.column(0, picked).cpu())):
+        table["images"] = images
+    return table
 
 
-Verdict = tuple[str, np.ndarray, list[list[Any]]]
-"""The last column's name, the places of the worst rows, and their cells."""
-
-
-def _worst(badness: np.ndarray, count: int) -> np.ndarray:
-    order = np.argsort(-badness, kind="stable")
-    return order[~np.isnan(badness[order])][:count]
-
-
-def _by_class(predicted: np.ndarray, true: np.ndarray, labels: list[str], count: int) -> Verdict:
-    ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
-    counted = (ids >= 0) & (ids < predicted.shape[1])
-    likelihood = np.where(counted, predicted[np.arange(len(ids)), ids * counted], np.nan)
-    rows = _worst(-likelihood, count)
-    cells = [
-        [labels[ids[r]], labels[predicted[r].argmax()], predicted[r].max().item()] for r in rows
-    ]
-    return "confidence", rows, cells
-
-
-def _by_labels(predicted: np.ndarray, true: np.ndarray, labels: list[str], count: int) -> Verdict:
-    def named(values: np.ndarray) -> str:
-        return ", ".join(labels[number] for number in np.flatnonzero(values > 0.5))
-
-    errors = np.abs(predicted - true).sum(1)
-    rows = _worst(errors, count)
-    return "error", rows, [[named(true[r]), named(predicted[r]), errors[r].item()] for r in rows]
-
-
-def _by_error(predicted: np.ndarray, true: np.ndarray, labels: list[str], count: int) -> Verdict:
-    """Of several targets, a row shows the one that is furthest off for its spread."""
-    errors, spread = predicted - true, true.std(0)
-    relative = np.abs(errors) / np.where(spread > 0, spread, 1)
-    rows = _worst(relative.max(1), count)
-    places = zip(rows, relative[rows].argmax(1), strict=True)
-    return "error", rows, [[v[place].item() for v in (true, predicted, errors)] for place in places]
+def _errors(
+    model: nn.Module, decoder: Decoder, data: ArrayData, batch_rows: Sequence[Tensor]
+) -> RowErrors | None:
+    device = next(model.parameters()).device
+    predicted, true = [], []
+    with rng.fork_rng(0, device), evaluating(model):
+        for rows in batch_rows:
+            inputs, target, _ = batches.unpack(to_device(data.take(rows), device))
+            values = decoder.values(batches.call(model, inputs))
+            if values.ndim > 2 or decoder.gives_sequences:
+                return None
+            predicted.append(values.reshape(len(rows), -1))
+            true.append(target.to_dense().reshape(len(rows), -1))
+    return decoder.errors(
+        np.concatenate(predicted, dtype=float), torch.cat(true).cpu().double().numpy()
+    )
 
 
 def _thumbnails(stored: Tensor) -> list[str] | None:
@@ -164,18 +148,12 @@ def _thumbnails(stored: Tensor) -> list[str] | None:
     if (factor := -(-max(images.shape[2:]) // _THUMBNAIL_SIDE)) > 1:
         images = nn.functional.avg_pool2d(images, factor, ceil_mode=True)
     pixels = images.round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
-    return [base64.b64encode(_png(image)).decode() for image in pixels]
+    return list(map(_png_in_base64, pixels))
 
 
-def _png(pixels: np.ndarray) -> bytes:
-    """Written here because importing Pillow takes several times as long as this whole hook."""
+def _png_in_base64(pixels: np.ndarray) -> str:
+    from PIL import Image
 
-    def chunk(content: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
-        )
-
-    height, width, channels = pixels.shape
-    header = struct.pack(">IIBBBBB", width, height, 8, 0 if channels == 1 else 2, 0, 0, 0)
-    lines = zlib.compress(b"".join(b"\0" + line.tobytes() for line in pixels))
-    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (b"IHDR" + header, b"IDAT" + lines, b"IEND")))
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

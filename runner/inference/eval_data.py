@@ -1,11 +1,13 @@
 """Which data `runner eval` scores: one of the run's own splits, or something else as a whole."""
 
+import inspect
 import shlex
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from runner.common.types import Data
+from runner.config.instantiate import locate
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
@@ -13,7 +15,7 @@ from runner.errors import ConfigError, DataError, RunnerWarning, UserError
 from runner.experiment import fingerprint
 from runner.experiment.build.data import make_loaders, read_data
 from runner.experiment.build.training import check_arguments
-from runner.inference.inputs import read_preprocessing
+from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
 
@@ -23,30 +25,31 @@ _SAME_SETTINGS = ("target", "weight")
 
 
 @dataclass
-class Scored:
+class EvalData:
     split: str
-    data: Any
+    data: Data
     title: str
     is_own: bool = False
     """Whether the run was scored on these very rows."""
 
 
-def choose_data(opened: Reopened, trained: Trained, split: str | None) -> Scored:
-    config, stored, options = trained.config, opened.run.config, opened.data_options
-    if not (options or {"data", "data._target_"}.intersection(opened.typed)):
+def choose_data(opened: Reopened, trained: Trained, split: str | None) -> EvalData:
+    data, options = trained.config.settings.data, opened.data_options
+    if not (options or {"data", "data._target_"}.intersection(opened.overridden)):
         return _own_split(trained, split)
-    same_reader = config["data._target_"] == stored["data._target_"]
+    same_reader = data["_target_"] == opened.run.config.settings.data["_target_"]
     may_be_own = same_reader and not options.keys() & {"val_path", "test_path"}
     if split and may_be_own and (moved := _if_only_moved(trained, split)):
         return moved
-    built_in = config["data._target_"].startswith("runner.data.")
-    encodes = built_in or (same_reader and trained.inputs["kind"] is not None)
     files = [key for key in _FILE_KEYS if options.get(key)]
-    if not files and not same_reader and config["data.path"]:
+    if not files and not same_reader and data.get("path"):
         files = ["path"]
-    if encodes and files:
+    has_preprocessing = same_reader and trained.inputs["kind"] is not None
+    if files and (
+        has_preprocessing or (not same_reader and _fits_an_encoding(str(data["_target_"])))
+    ):
         return _other_file(opened, trained, split, files)
-    if built_in and same_reader and "path" in config["data"] and options:
+    if has_preprocessing and "path" in data and options:
         raise ConfigError(
             f"data.{next(iter(options))} was fixed in training, so it would have no effect on the "
             "run's own splits. To score another file, give data.path=FILE."
@@ -54,7 +57,13 @@ def choose_data(opened: Reopened, trained: Trained, split: str | None) -> Scored
     return _other_data_set(trained, split)
 
 
-def _own_split(trained: Trained, split: str | None) -> Scored:
+def _fits_an_encoding(reader: str) -> bool:
+    """One declared to return `Splits` would fit its own to the file, where the run's is needed."""
+    returned = inspect.signature(locate(reader, "data._target_")).return_annotation
+    return returned in (Splits, Splits.__name__)
+
+
+def _own_split(trained: Trained, split: str | None) -> EvalData:
     shown = trained.run.folder.shown
     has = [name for name in ("val", "test") if name in trained.run.record["data"]["rows"]]
     example = "data.path=FILE" if trained.inputs["kind"] else "data.KEY=VALUE"
@@ -77,12 +86,12 @@ def _own_split(trained: Trained, split: str | None) -> Scored:
             f"The data has changed since {shown} was trained, so its {split} split can't be made "
             f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
         )
-    return Scored(split, splits[split], f"the {split} split", is_own=True)
+    return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
 def _read_again(trained: Trained) -> Splits:
     check_arguments(trained.config, ("data",))
-    # Whatever there is to warn of in this data was said in training.
+    # Training has already shown this data's warnings.
     with warnings.catch_warnings(action="ignore", category=RunnerWarning):
         return read_data(trained.config, trained.run.split_rows())[0]
 
@@ -98,7 +107,7 @@ def _is_unchanged(trained: Trained, splits: Splits) -> bool:
     return fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)
 
 
-def _if_only_moved(trained: Trained, split: str) -> Scored | None:
+def _if_only_moved(trained: Trained, split: str) -> EvalData | None:
     """The run's own split, if what the overrides name is the run's own data in another place."""
     try:
         splits = _read_again(trained)
@@ -106,46 +115,36 @@ def _if_only_moved(trained: Trained, split: str) -> Scored | None:
         return None
     if split not in splits or not _is_unchanged(trained, splits):
         return None
-    if (known := splits.preprocessing) and not _same_encoding(known, trained):
+    if splits.preprocessing and not _same_encoding(splits.preprocessing, trained):
         return None
-    return Scored(split, splits[split], f"the {split} split", is_own=True)
+    return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
-def _same_encoding(known: Preprocessing, trained: Trained) -> bool:
-    return known.describe() == trained.inputs["settings"]
+def _same_encoding(preprocessing: Preprocessing, trained: Trained) -> bool:
+    return preprocessing.describe() == trained.inputs["settings"]
 
 
-def _other_file(opened: Reopened, trained: Trained, split: str | None, keys: list[str]) -> Scored:
+def _other_file(opened: Reopened, trained: Trained, split: str | None, keys: list[str]) -> EvalData:
     named = [key for key in keys if _FILE_KEYS[key] in (split or "val", split or "test")]
     key = (named or keys)[0]
     if split and _FILE_KEYS[key] not in (None, split):
         raise ConfigError(f"data.{key} would have no effect with --split {split}.")
     # After `data=...`, data.path must be given whether it is wanted or not.
-    if idle := [other for other in keys if other != key and "data" not in opened.typed]:
-        raise ConfigError(f"data.{idle[0]} would have no effect: one file is scored at a time.")
-    stored = opened.run.config["data"]
+    if unused := [other for other in keys if other != key and "data" not in opened.overridden]:
+        raise ConfigError(f"data.{unused[0]} would have no effect: one file is scored at a time.")
+    stored = opened.run.config.settings.data
     options = {
         name: value
         for name, value in opened.data_options.items()
         if name not in _FILE_KEYS and not (name in _SAME_SETTINGS and value == stored.get(name))
     }
-    path = Path(str(opened.config["data"][key])).expanduser()
-    preprocessing = reading_with(read_preprocessing(trained, "Scoring a file"), options)
-    return Scored(split or _FILE_KEYS[key] or "val", preprocessing.labelled(path), f"all of {path}")
+    path = Path(str(opened.config.settings.data[key])).expanduser()
+    preprocessing = stored_preprocessing(trained) or as_arrays(trained, "Scoring a file")
+    data = preprocessing.with_options(**options).labelled(path)
+    return EvalData(split or _FILE_KEYS[key] or "val", data, f"all of {path}")
 
 
-def reading_with(preprocessing: Any, options: dict[str, Any]) -> Preprocessing:
-    """With the `data.*` settings that say how another file is written."""
-    if hasattr(preprocessing, "with_options"):
-        return preprocessing.with_options(**options)
-    if preprocessing.kind == "text" and options.keys() == {"encoding"}:
-        return replace(preprocessing, **options)
-    for name in options:
-        raise ConfigError(f"data.{name} was fixed in training, so it would have no effect.")
-    return preprocessing
-
-
-def _other_data_set(trained: Trained, split: str | None) -> Scored:
+def _other_data_set(trained: Trained, split: str | None) -> EvalData:
     config = trained.config
     check_arguments(config, ("data",))
     splits, label = read_data(config, {})[0], config.label("data")
@@ -156,11 +155,11 @@ def _other_data_set(trained: Trained, split: str | None) -> Scored:
         _warn(f"{label} is prepared in its own way, not as the run's training data was.")
     has = [name for name in ("val", "test") if name in splits]
     if not has:
-        return Scored(split or "val", splits.train, f"all of {label}")
+        return EvalData(split or "val", splits.train, f"all of {label}")
     if split not in (None, *has):
         raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")
     split = split or has[0]
-    return Scored(split, splits[split], f"the {split} split of {label}")
+    return EvalData(split, splits[split], f"the {split} split of {label}")
 
 
 def _warn(message: str) -> None:

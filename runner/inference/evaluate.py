@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+from runner.common.artefacts import with_labels
 from runner.common.files import strict
 from runner.common.status import Status
+from runner.common.types import Batch
 from runner.data.splits import Splits
 from runner.display.artefacts import render_artefact
 from runner.display.output import Output
@@ -17,10 +18,10 @@ from runner.engine.scores import Scores
 from runner.errors import ConfigError, DataError
 from runner.experiment.build.data import make_loaders
 from runner.experiment.build.training import build_evaluators, check_arguments
-from runner.inference.eval_data import Scored, choose_data
+from runner.inference.eval_data import EvalData, choose_data
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened
-from runner.store.records import Result
+from runner.store.records import Best, Metrics, Result
 from runner.tasks import batches
 
 _SAME_VALUES = ("evaluators", "data", "loader.workers")
@@ -39,7 +40,7 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
     loader = make_loaders(held_out, config, trained.device, Ranks())[scored.split]
     try:
         values = evaluation.evaluate(
-            trained.model, trained.task, loader, scores, config["trainer.precision"]
+            trained.model, trained.task, loader, scores, config.settings.trainer.precision
         )
     except RuntimeError:
         _refuse_other_shape(loader.sample()[0], trained)
@@ -51,29 +52,28 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
     for note in trained.notes:
         output.note(note)
     for name, artefact in scores.artefacts().items():
-        classes = trained.inputs["classes"] or ()
-        if artefact.get("kind") == "matrix" and len(classes) == len(artefact["rows"]):
-            artefact = {"labels": classes} | artefact
-        output.show(render_artefact(f"{scored.split}/{name}", artefact))
+        labelled = with_labels(artefact, trained.inputs["classes"])
+        output.show(render_artefact(f"{scored.split}/{name}", labelled))
     rows = {"run": opened.run.folder.shown, "weights": trained.title}
     rows["data"] = scored.title + (f", {loader.rows:,} rows" if loader.rows else "")
     rows |= {name: number(value) for name, value in metrics.items()}
     output.show(settings_table("Evaluation", rows))
-    if scored.is_own and all(key.startswith(_SAME_VALUES) for key in opened.typed):
+    if scored.is_own and all(key.startswith(_SAME_VALUES) for key in opened.overridden):
         loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.
-        compared = {loss: metrics[loss]} if opened.typed else metrics
+        compared = {loss: metrics[loss]} if opened.overridden else metrics
         if verdict := _compare(compared, _logged_for(trained, scored, logged), trained):
             output.note(verdict)
     result = Result.empty(str(opened.run.folder.path), Status.FINISHED)
-    epochs = [row["epoch"] for row in logged if row["step"] == trained.step]
-    result.update(steps=trained.step, epochs=max(epochs, default=trained.task.counter.epoch))
-    result.update(metrics=metrics, best=_best(trained, logged))
+    epochs = [int(row["epoch"] or 0) for row in logged if row["step"] == trained.step]
+    counter = trained.task.counter
+    result.steps, result.epochs = trained.step, max(epochs, default=counter.epoch if counter else 0)
+    result.metrics, result.best = metrics, _best(trained, logged)
     return result
 
 
-def _refuse_other_shape(batch: Any, trained: Trained) -> None:
-    """Only a failure tells that the shape matters: many models take several."""
-    first, known = batches.first_tensor(batch), trained.config["facts.input_shape"]
+def _refuse_other_shape(batch: Batch, trained: Trained) -> None:
+    """Called only after a failure, since many models take several shapes."""
+    first, known = batches.first_tensor(batch), trained.config.settings.facts.input_shape
     if first is not None and known is not None and list(first.shape[1:]) != known:
         raise DataError(
             f"A sample of this data has shape {tuple(first.shape[1:])}, but the model was trained "
@@ -81,8 +81,8 @@ def _refuse_other_shape(batch: Any, trained: Trained) -> None:
         ) from None
 
 
-def _logged_for(trained: Trained, scored: Scored, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """What was logged for these very weights. Test values stand last, but are the best's."""
+def _logged_for(trained: Trained, scored: EvalData, rows: Sequence[Metrics]) -> Metrics:
+    """What was logged for these very weights. Test values come last, but are of the best."""
     if scored.split == "val":
         rows = [row for row in rows if row["step"] == trained.step]
     elif trained.weights == "last" and trained.run.folder.weights("best").exists():
@@ -90,18 +90,14 @@ def _logged_for(trained: Trained, scored: Scored, rows: Sequence[dict[str, Any]]
     return next((row for row in reversed(rows) if f"{scored.split}/loss" in row), {})
 
 
-def _compare(metrics: dict[str, Any], logged: dict[str, Any], trained: Trained) -> str | None:
+def _compare(metrics: Metrics, logged: Metrics, trained: Trained) -> str | None:
     shared = [name for name in metrics if name in logged]
     different = [name for name in shared if metrics[name] != logged[name]]
     what = f"{shared[0]} is" if len(shared) == 1 else "These are"
     if not different:
         return f"{what} exactly what the run logged." if shared else None
     record = trained.run.record
-    if all(
-        None not in (metrics[name], logged[name])
-        and math.isclose(metrics[name], logged[name], rel_tol=1e-5, abs_tol=1e-8)
-        for name in different
-    ):
+    if all(_nearly_equal(metrics[name], logged[name]) for name in different):
         where = "on several processes" if record.get("processes", 1) > 1 else "on another setup"
         return f"{what} what the run logged, but for rounding: it was scored {where}."
     name = different[0]
@@ -111,10 +107,14 @@ def _compare(metrics: dict[str, Any], logged: dict[str, Any], trained: Trained) 
     )
 
 
-def _best(trained: Trained, logged: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+def _nearly_equal(a: float | None, b: float | None) -> bool:
+    return a is not None and b is not None and math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-8)
+
+
+def _best(trained: Trained, logged: Sequence[Metrics]) -> Best | None:
     """The run's own best. In a run that was killed, the weights may be newer than result.json."""
-    metric, result = trained.config["monitor.metric"], trained.run.folder.result
-    best = trained.run.folder.read_result()["best"] if result.exists() else None
+    metric, result = trained.config.settings.monitor.metric, trained.run.folder.result
+    best = trained.run.folder.read_result().best if result.exists() else None
     if trained.weights != "best" or (best and best["step"] == trained.step):
         return best
     values = (row[metric] for row in logged if row["step"] == trained.step and metric in row)

@@ -3,22 +3,33 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from runner.common.failures import user_frames
-from runner.common.files import to_json
 from runner.errors import RunnerError, import_extra
 
-Runnable = Callable[..., Any]
+Runnable = Callable[..., Sequence[Tensor] | Tensor]
 DESCRIPTION = "runner.json"
 """The description's name inside the file."""
+
+
+class TensorInfo(TypedDict):
+    name: str
+    shape: list[int | str]
+    """An axis of any size has a name, such as `batch`."""
+    dtype: str
+
+
+class Signature(TypedDict):
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
 
 
 class ExportError(RunnerError):
@@ -36,8 +47,8 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
-    """The exporters print whole graphs when they fail, and advice to their makers when not."""
+def _silenced() -> Iterator[None]:
+    """The exporters print whole graphs when they fail, and notes for their developers otherwise."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -58,7 +69,7 @@ def capture(
     shapes = tuple({0: Dim.AUTO} | dict.fromkeys(axes, Dim.AUTO) for axes in varying.values())
 
     def attempt(strict: bool) -> tuple[ExportedProgram, list[list[bool]]]:
-        with _hushed():
+        with _silenced():
             program = torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
         names = program.graph_signature.user_inputs
         inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
@@ -80,7 +91,7 @@ def capture(
     return program, {name: [a for a in axes if is_free[a]] for (name, axes), is_free in pairs}
 
 
-def _is_free(size: Any) -> bool:
+def _is_free(size: object) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
@@ -96,72 +107,62 @@ def _explained(error: Exception) -> ExportError:
     return ExportError(f"{first_line(error)}{where}", "--debug shows where this arose.")
 
 
-class Pt2:
-    def require(self) -> None: ...
-
-    def write(
-        self,
-        program: ExportedProgram,
-        example: tuple[Tensor, ...],
-        description: dict[str, Any],
-        path: Path,
-    ) -> Runnable:
-        """Gives the model as it loads from the file."""
-        with _hushed():
-            with path.open("wb") as file:
-                torch.export.save(program, file, extra_files={DESCRIPTION: to_json(description)})
-            with path.open("rb") as file:
-                return torch.export.load(file).module()
+def _write_pt2(
+    program: ExportedProgram,
+    example: tuple[Tensor, ...],
+    signature: Signature,
+    description: str,
+    path: Path,
+) -> Runnable:
+    with _silenced():
+        with path.open("wb") as file:
+            torch.export.save(program, file, extra_files={DESCRIPTION: description})
+        with path.open("rb") as file:
+            return torch.export.load(file).module()
 
 
-class Onnx:
-    def require(self) -> None:
-        for module in ("onnx", "onnxscript", "onnxruntime"):
-            import_extra(module, "onnx")
+def _write_onnx(
+    program: ExportedProgram,
+    example: tuple[Tensor, ...],
+    signature: Signature,
+    description: str,
+    path: Path,
+) -> Runnable:
+    runtime = import_extra("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    names = [info["name"] for info in signature["inputs"]]
+    outputs = [info["name"] for info in signature["outputs"]]
+    try:
+        with _silenced():
+            made = torch.onnx.export(
+                program, example, input_names=names, output_names=outputs, verbose=False
+            )
+            assert made is not None
+            axes = {
+                str(size): name
+                for value, info in zip(made.model.graph.inputs, signature["inputs"], strict=True)
+                for size, name in zip(value.shape or (), info["shape"], strict=True)
+                if isinstance(name, str) and not isinstance(size, int)
+            }
+            made.rename_axes({**axes})
+            made.model.metadata_props[DESCRIPTION] = description
+            made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
+            session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    except OSError:
+        raise
+    except Exception as error:
+        raise ExportError(first_line(error), "Try --format pt2.") from error
 
-    def write(
-        self,
-        program: ExportedProgram,
-        example: tuple[Tensor, ...],
-        description: dict[str, Any],
-        path: Path,
-    ) -> Runnable:
-        """Gives the model as ONNX Runtime loads it from the file."""
-        runtime = import_extra("onnxruntime", "onnx")
-        runtime.disable_telemetry_events()
-        options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-        names = [entry["name"] for entry in description["inputs"]]
-        outputs = [entry["name"] for entry in description["outputs"]]
-        try:
-            with _hushed():
-                made: Any = torch.onnx.export(
-                    program, example, input_names=names, output_names=outputs, verbose=False
-                )
-                _name_axes(made, description)
-                made.model.metadata_props[DESCRIPTION] = to_json(description)
-                made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
-                session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-        except OSError:
-            raise
-        except Exception as error:
-            raise ExportError(first_line(error), "Try --format pt2.") from error
+    def run(*inputs: Tensor) -> list[Tensor]:
+        feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(outputs, feed)]
 
-        def run(*inputs: Tensor) -> list[Tensor]:
-            feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
-            return [torch.from_numpy(array) for array in session.run(outputs, feed)]
-
-        return run
-
-
-def _name_axes(made: Any, description: dict[str, Any]) -> None:
-    renamed = {
-        str(size): name
-        for value, entry in zip(made.model.graph.inputs, description["inputs"], strict=True)
-        for size, name in zip(value.shape, entry["shape"], strict=True)
-        if isinstance(name, str) and not isinstance(size, int)
-    }
-    made.rename_axes(renamed)
+    return run
 
 
-FORMATS: dict[str, Pt2 | Onnx] = {"pt2": Pt2(), "onnx": Onnx()}
+WRITERS = {"pt2": _write_pt2, "onnx": _write_onnx}
+"""Each writes the file, and returns the model as it loads from that file."""
+REQUIRED_MODULES = {"onnx": ("onnx", "onnxscript", "onnxruntime")}
+"""By format, which is also the name of the extra that installs them."""

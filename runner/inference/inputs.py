@@ -1,82 +1,63 @@
 """The tensors that a stored run's model takes, and the preprocessing that makes them."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple, TypeGuard
 
-from runner.config.instantiate import locate
-from runner.data.preprocessing import Preprocessing
+from runner.common.targets import Targets
+from runner.data.preprocessing import Preprocessing, load_preprocessing
 from runner.errors import DataError
+from runner.experiment.inputs import TensorSpec
 from runner.experiment.pretrained import pretrained_folder
 from runner.inference.load import Trained
 
-_CLASSES = {
-    "arrays": "runner.data.arrays.ArrayPreprocessing",
-    "scaled_arrays": "runner.data.scaling.ScaledArrays",
-    "images": "runner.data.images.ImagePreprocessing",
-    "table": "runner.data.table.TablePreprocessing",
-    "tokens": "runner.data.table.tokens.TokenPreprocessing",
-    "text": "runner.data.text.TextPreprocessing",
-}
+
+class ModelInputs(NamedTuple):
+    specs: dict[str, TensorSpec]
+    """Each tensor, in order. A lone one is `x`; a tuple's are x0, x1 and so on."""
+    by_keyword: bool
 
 
-def named_inputs(trained: Trained, purpose: str) -> dict[str, dict[str, Any]]:
-    """Each tensor that the model takes, in order. A lone one is `x`; a tuple's are x0, x1, ..."""
-    signature = trained.inputs["inputs"]
-    named = dict(_named(signature))
-    if not named or not all(map(is_tensor_entry, named.values())):
+def model_inputs(trained: Trained, purpose: str) -> ModelInputs:
+    """`purpose` names the command, for the error if the model takes anything but tensors."""
+    stored: object = trained.inputs["inputs"]
+    if isinstance(stored, list):
+        named = {f"x{number}": spec for number, spec in enumerate(stored)}
+    else:
+        named = stored if isinstance(stored, dict) and not _is_spec(stored) else {"x": stored}
+    if not named or not all(map(_is_spec, named.values())):
         raise DataError(
             f"{purpose} needs a model that takes a tensor, or a tuple or dict of tensors, and "
             "batches of (inputs, target). This run's are of another kind. Load its weights into "
             f"the model yourself: {trained.run.folder.weights(trained.weights)}"
         )
-    return named
+    return ModelInputs(named, by_keyword=named is stored)
 
 
-def _named(signature: Any) -> Iterator[tuple[str, Any]]:
-    if is_tensor_entry(signature):
-        yield "x", signature
-    elif isinstance(signature, dict):
-        yield from signature.items()
-    elif isinstance(signature, list):
-        yield from ((f"x{number}", entry) for number, entry in enumerate(signature))
+def _is_spec(value: object) -> TypeGuard[TensorSpec]:
+    return isinstance(value, dict) and isinstance(value.get("dtype"), str)
 
 
-def is_tensor_entry(entry: Any) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get("dtype"), str)
+def stored_preprocessing(trained: Trained) -> Preprocessing | None:
+    """None for a run on a plain Dataset."""
+    return load_preprocessing(trained.inputs, pretrained_folder(trained.run.folder))
 
 
-def takes_keywords(trained: Trained) -> bool:
-    signature = trained.inputs["inputs"]
-    return isinstance(signature, dict) and not is_tensor_entry(signature)
-
-
-def read_preprocessing(trained: Trained, purpose: str) -> Preprocessing:
-    """The run's own. A user's Dataset has none, so new samples are arrays as it would give them."""
-    described = trained.inputs
-    if described["kind"] is not None:
-        name = described.get("_target_") or _CLASSES.get(described["kind"])
-        if name is None:
-            raise DataError(f"This runner can't read '{described['kind']}' inputs. Upgrade it.")
-        settings = described["settings"]
-        if described["kind"] == "tokens":
-            settings = settings | {"tokenizer": str(pretrained_folder(trained.run.folder))}
-        return locate(name, "preprocessing.json's _target_").from_description(settings)
+def as_arrays(trained: Trained, purpose: str) -> Preprocessing:
+    """For a run with no preprocessing, new samples are arrays as its Dataset would give them."""
     from runner.data.arrays import ArrayPreprocessing
     from runner.data.arrays.several import SeveralArrays
 
-    # With a collate function, the first batch's lengths are no rule for the others.
-    padded = trained.config["loader.collate"] is not None
-    task = described["task"] if described["task"] != "ctc" else "other"
+    settings, inputs = trained.config.settings, model_inputs(trained, purpose)
+    task = trained.inputs["task"]
     parts = {
         name: ArrayPreprocessing(
-            [None] * len(entry["shape"]) if padded else entry["shape"],
-            entry["dtype"],
-            task,
-            trained.config["facts.outputs"],
-            described["classes"],
+            # With a collate function, the first batch's lengths are no rule for the others.
+            spec["shape"] if settings.loader.collate is None else [None] * len(spec["shape"]),
+            spec["dtype"],
+            Targets.UNCHANGED if task == Targets.SEQUENCE else task,  # Padding is no class id.
+            settings.facts.outputs,
+            trained.inputs["classes"],
         )
-        for name, entry in named_inputs(trained, purpose).items()
+        for name, spec in inputs.specs.items()
     }
-    if is_tensor_entry(described["inputs"]):
-        return parts["x"]
-    return SeveralArrays(parts, takes_keywords(trained))
+    is_lone = _is_spec(trained.inputs["inputs"])
+    return parts["x"] if is_lone else SeveralArrays(parts, inputs.by_keyword)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +15,12 @@ from runner.data.preprocessing import Inputs
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, DataError, RunnerWarning
-from runner.inference.eval_data import reading_with
-from runner.inference.inputs import read_preprocessing
+from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
-from runner.inference.prediction_columns import Columns, Decoder
 from runner.inference.prediction_files import writer_for
 from runner.inference.reopen import Reopened, checked_output
 from runner.tasks import batches
+from runner.tasks.decoders import Column, Columns, Decoder
 
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
@@ -31,23 +29,26 @@ _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 
 def predict(
     opened: Reopened, output: Output, source: str | Path, file: str | Path, weights: str | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     source = Path(source).expanduser()
     path = checked_output(file, opened.run, source)
     writer_class = writer_for(path)
     options = opened.data_options
-    for key in {"data", "data._target_", "data.path"}.intersection(opened.typed):
+    for key in {"data", "data._target_", "data.path"}.intersection(opened.overridden):
         raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
-    if idle := sorted(options.keys() & {"missing_target", "unseen_label"}):
-        raise ConfigError(f"data.{idle[0]} would have no effect: runner predict reads no target.")
+    if unused := sorted(options.keys() & {"missing_target", "unseen_label"}):
+        raise ConfigError(f"data.{unused[0]} would have no effect: runner predict reads no target.")
     trained = load(opened.run, opened.config, weights)
-    preprocessing = reading_with(read_preprocessing(trained, "runner predict"), options)
-    samples = preprocessing.inputs(source, _batch_size(opened, trained))
+    stored = stored_preprocessing(trained)
+    preprocessing = (stored or as_arrays(trained, "runner predict")).with_options(**options)
+    decoder = trained.task.make_decoder(trained.inputs["classes"], preprocessing.target_names)
+    is_flat = stored is not None and stored.flat_rows and not decoder.gives_sequences
+    samples = preprocessing.inputs(source, _batch_size(opened, trained, is_flat))
     rows, names = 0, list[str]()
     with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writer_class(partial) as writer:
-            for columns in _blocks(trained, samples, output):
+            for columns in _blocks(trained, decoder, samples, output):
                 writer.write(columns)
                 rows, names = rows + len(columns["prediction"]), list(columns)
         if not rows:
@@ -68,48 +69,60 @@ def predict(
     }
 
 
-def _batch_size(opened: Reopened, trained: Trained) -> int:
+def _batch_size(opened: Reopened, trained: Trained, is_flat: bool) -> int:
     """The run's own, which is known to fit in memory. A small model on flat rows takes more."""
-    config = trained.config
-    size = config["loader.eval_batch_size"] or config["loader.batch_size"]
-    is_flat = trained.inputs["kind"] in ("table", "arrays", "scaled_arrays") and (
-        len(config["facts.input_shape"] or ()) == 1 and trained.task.kind != "language"
-    )
+    loader = trained.config.settings.loader
+    size = loader.eval_batch_size or loader.batch_size
     is_small = sum(weight.numel() for weight in trained.model.parameters()) < _SMALL_MODEL
-    is_chosen = any(key.startswith("loader.") for key in opened.typed)
+    is_chosen = any(key.startswith("loader.") for key in opened.overridden)
     return max(size, _LARGE_BATCH) if is_flat and is_small and not is_chosen else size
 
 
-def _blocks(trained: Trained, samples: Iterator[Inputs], output: Output) -> Iterator[Columns]:
-    config, device, decoder = trained.config, trained.device, Decoder(trained)
+def _blocks(
+    trained: Trained, decoder: Decoder, samples: Iterator[Inputs], output: Output
+) -> Iterator[Columns]:
+    settings, device = trained.config.settings, trained.device
     held: list[Columns] = []
-    values = rows = 0
+    held_values = rows = undefined = 0
     with (
-        rng.fork_rng(rng.derive_seed(config["seed"], "evaluate"), device),
+        rng.fork_rng(rng.derive_seed(settings.seed, "evaluate"), device),
         torch.no_grad(),
         _progress(output) as show,
     ):
         for batch in samples:
-            with autocast(config["trainer.precision"], device):
+            with autocast(settings.trainer.precision, device):
                 result = batches.call(trained.model, to_device(batch.values, device))
-            columns, size = decoder.columns(result)
+            values = decoder.values(result)
+            columns = decoder.columns(values, result)
+            undefined += _blank_undefined(columns["prediction"], values)
             count = len(columns["prediction"])
             if any(len(cells) != count for cells in batch.keys.values()):
                 raise DataError(
                     f"The model gave {count} rows of output for another number of inputs."
                 )
-            keys = {f"{k} (input)" if k in columns else k: v for k, v in batch.keys.items()}
+            keys: Columns = {
+                f"{name} (input)" if name in columns else name: list(cells)
+                for name, cells in batch.keys.items()
+            }
             held.append(keys | columns)
-            values, rows = values + size + count * len(keys), rows + count
+            held_values, rows = held_values + values.size + count * len(keys), rows + count
             show(rows)
-            if values >= _BLOCK_VALUES:
+            if held_values >= _BLOCK_VALUES:
                 yield _joined(held)
-                held, values = [], 0
+                held, held_values = [], 0
     if held:
         yield _joined(held)
-    if decoder.undefined:
-        message = f"The model gave NaN for {decoder.undefined:,} rows, whose predictions are empty."
+    if undefined:
+        message = f"The model gave NaN for {undefined:,} rows, whose predictions are empty."
         warnings.warn(message, RunnerWarning, stacklevel=1)
+
+
+def _blank_undefined(predictions: Column, values: np.ndarray) -> int:
+    """Empty the prediction of each row whose output has NaN, and count those rows."""
+    rows = np.flatnonzero(np.isnan(values.reshape(len(values), -1)).any(1))
+    for row in rows if isinstance(predictions, list) else ():
+        predictions[row] = None
+    return len(rows)
 
 
 def _joined(parts: list[Columns]) -> Columns:

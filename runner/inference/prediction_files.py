@@ -4,18 +4,19 @@ import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pyarrow as pa
 
 from runner.common.files import strict
+from runner.common.spreadsheet import escape_formula
 from runner.data.table.arrow import blank_to_null, from_numpy, from_strings
 from runner.errors import UserError
+from runner.tasks.decoders import Column, Columns
 
-Columns = dict[str, Any]
-_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@＝＋－＠]")
-_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetWriter
 
 
 class Writer(ABC):
@@ -39,7 +40,7 @@ class Csv(Writer):
         from pyarrow import csv
 
         arrays = list(map(_csv_array, columns.values()))
-        table = pa.Table.from_arrays(arrays, names=[inert(name) for name in columns])
+        table = pa.Table.from_arrays(arrays, names=[escape_formula(name) for name in columns])
         options = csv.WriteOptions(include_header=not self.file.tell(), delimiter=self.delimiter)
         csv.write_csv(table, self.file, options)
 
@@ -60,7 +61,7 @@ class JsonLines(Writer):
 
 
 class Parquet(Writer):
-    _writer: Any = None
+    _writer: "ParquetWriter | None" = None
 
     def write(self, columns: Columns) -> None:
         from pyarrow import parquet
@@ -95,41 +96,38 @@ def writer_for(path: Path) -> type[Writer]:
     return _WRITERS[path.suffix.lower()]
 
 
-def inert(text: str) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
 def _floats(cells: np.ndarray) -> pa.Array:
     undefined = from_numpy((~np.isfinite(cells)).view(np.uint8)).cast(pa.bool_())
     return blank_to_null(from_numpy(cells), undefined)
 
 
-def _csv_array(cells: Any) -> pa.Array:
+def _csv_array(cells: Column) -> pa.Array:
     if isinstance(cells, np.ndarray):
         return _floats(cells)
     if set(map(type, cells)) == {int}:
         return from_numpy(np.array(cells, np.int64))
-    return from_strings([inert(cell if type(cell) is str else _text(cell)) for cell in cells])
+    return from_strings(
+        [escape_formula(cell if type(cell) is str else _text(cell)) for cell in cells]
+    )
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     return "" if cell is None else json.dumps(strict(cell), ensure_ascii=False, default=str)
 
 
-def _plain(cells: Any) -> list[Any]:
+def _plain(cells: Column) -> list[object]:
     if isinstance(cells, np.ndarray):
         # By way of text, or the float32 0.1 would be written as 0.10000000149011612.
         return _floats(cells).cast(pa.string()).cast(pa.float64()).to_pylist()
-    return strict(cells) if isinstance(cells[0], list) else cells
+    return list(map(strict, cells)) if isinstance(cells[0], list) else cells
 
 
-def _typed(cells: list[Any]) -> pa.Array:
+def _typed(cells: list[object]) -> pa.Array:
     kinds = set(map(type, cells))
     if kinds == {int}:
         return from_numpy(np.array(cells, np.int64))
     if kinds == {str}:
-        return from_strings(cells)
+        return from_strings(list(map(str, cells)))
     array = pa.array(cells)
     # The first block settles the file's types, also if it has no label to tell them from.
     unknown = {pa.null(): pa.string(), pa.list_(pa.null()): pa.list_(pa.string())}

@@ -3,6 +3,7 @@
 from runner.common.targets import Targets
 from runner.tasks.base import BatchResult, Task, as_result
 from runner.tasks.classification import Binary, Classification, MultiLabel
+from runner.tasks.decoders import Decoder
 from runner.tasks.ema import EMA
 from runner.tasks.regression import Regression
 from runner.tasks.sequences import CTC, Language
@@ -13,6 +14,7 @@ __all__ = [
     "BatchResult",
     "Binary",
     "Classification",
+    "Decoder",
     "Language",
     "MultiLabel",
     "Regression",

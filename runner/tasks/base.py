@@ -1,47 +1,54 @@
-"""The batch processor."""
+"""The base class of tasks, and what a task gives for one batch."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from runner.common.targets import Targets
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ConfigError
 from runner.tasks import batches
+from runner.tasks.decoders import DECODERS, Decoder
 from runner.tasks.ema import EMA
-from runner.tasks.losses import Loss, mean_loss
+from runner.tasks.losses import Count, Loss, check_loss, mean_loss
 
 if TYPE_CHECKING:
     from runner.engine.counter import Counter
 
-_REDUCTIONS = ("mean", "sum", "none", "batchmean")
-
 
 @dataclass(slots=True)
 class BatchResult:
+    """What a task computed for one batch.
+
+    Args:
+        loss: The mean over the batch's items.
+        count: The number of those items: tokens, say, or a sum of weights. By default, the rows.
+        output, target, weight: What the evaluators get.
+        extras: Keywords for the evaluators that ask for them, such as `output_lengths`.
+        values: More means to log beside the loss, such as its parts.
+        summed: Whether to minimise the sum over the items, as for a loss with reduction="sum".
+    """
+
     loss: Tensor
-    """The mean over the batch's items."""
-    count: Any = None
-    """How many items that is: tokens, say, or a sum of weights. By default, the batch's rows."""
-    output: Any = None
-    target: Any = None
+    count: Count = None  # type: ignore[assignment]  # `as_result` replaces the None.
+    output: ModelOutput = None
+    target: Batch = None
     weight: Tensor | None = None
-    extras: dict[str, Any] | None = None
-    """Keywords for the evaluators that ask for them, such as `output_lengths`."""
-    values: dict[str, Any] | None = None
-    """More means to log beside the loss, such as its parts."""
+    extras: dict[str, Batch] | None = None
+    values: dict[str, Tensor | float] | None = None
     summed: bool = False
-    """Whether to descend on the sum over the items, as for a loss with reduction="sum"."""
 
 
 def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
-    """What `fit_batch` or `evaluate_batch` returned, in full."""
+    """What `fit_batch` or `evaluate_batch` returned, checked and with its `count` set."""
     result = returned if isinstance(returned, BatchResult) else BatchResult(returned)
-    loss: Any = result.loss
+    loss: object = result.loss
     if not isinstance(loss, Tensor) or loss.dim():
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ConfigError(
@@ -59,24 +66,32 @@ class ValidationModel(Protocol):
 
     def start(self, model: nn.Module) -> None: ...
     def update(self, model: nn.Module) -> None: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def state_dict(self) -> StateDict: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 class Task:
     """Applies `loss` to the model's output and the target. Override `fit_batch` for anything else.
 
-    While training, `self.counter` is the run's clock.
+    Args:
+        loss: A function or module of (output, target). By default, that of `default_loss`.
+        val_loss: The loss on held-out data, if it differs.
+        evaluate_training: Whether the evaluators also score the training batches.
+        ema: The decay of a moving average of the weights, which is evaluated and saved.
+        val_model: Another model to evaluate and save in place of the trained one.
     """
 
     targets: ClassVar[Targets] = Targets.UNCHANGED
-    """The form of target that readers prepare for this task."""
+    """The form of target that readers prepare. It also chooses the default decoder."""
     kind: ClassVar[str] = targets.value
     """The value of `facts.task`: that of `targets`, unless a subclass has a name of its own."""
+    output_meaning: ClassVar[str | None] = None
+    """How an export describes the model's raw output, if the decoder's words would be wrong."""
     counter: Counter | None = None
-    # Defaults for a subclass whose constructor doesn't call this one.
-    loss: Any = None
-    val_loss: Any = None
+    """The run's step and epoch. It is set before the first batch."""
+    # Defaults for a subclass whose constructor doesn't call this one. `prepare` sets its loss.
+    loss: Loss = None  # type: ignore[assignment]
+    val_loss: Loss | None = None
     evaluate_training = False
     val_model: ValidationModel | None = None
 
@@ -88,16 +103,8 @@ class Task:
         ema: float | None = None,
         val_model: ValidationModel | None = None,
     ) -> None:
-        for name, given in (("loss", loss), ("val_loss", val_loss)):
-            if given is not None and (not callable(given) or isinstance(given, type)):
-                raise ConfigError(
-                    f"{name} must be a loss object or function, not {given!r}. "
-                    f"In a config: task.{name}._target_=torch.nn.L1Loss"
-                )
-            if isinstance(given, nn.modules.loss._Loss) and given.reduction not in _REDUCTIONS:
-                raise ConfigError(
-                    f"{name}.reduction must be mean, sum or none, not {given.reduction!r}."
-                )
+        check_loss("loss", loss)
+        check_loss("val_loss", val_loss)
         if ema is not None and val_model is not None:
             raise ConfigError("Give either ema or val_model, not both.")
         self.loss = self.default_loss() if loss is None else loss
@@ -108,36 +115,38 @@ class Task:
     def __init_subclass__(cls, **options: object) -> None:
         """A subclass sets either `targets` or `kind`, and the other follows."""
         super().__init_subclass__(**options)
-        if isinstance(targets := vars(cls).get("targets"), Targets):
-            cls.kind = vars(cls).get("kind", targets.value)
-        elif "kind" in vars(cls) and targets is None:
-            cls.targets = Targets(cls.kind) if cls.kind in list(Targets) else Targets.UNCHANGED
+        if "kind" in vars(cls):
+            if "targets" not in vars(cls):
+                cls.targets = Targets(cls.kind) if cls.kind in list(Targets) else Targets.UNCHANGED
+        elif vars(cls).get("targets") in list(Targets):
+            cls.kind = str(cls.targets)
 
     @classmethod
     def stratifies(cls) -> bool:
         """Whether targets are class ids, whose shares each split should keep."""
-        return cls.targets is Targets.CLASS
+        return cls.kind == Targets.CLASS
 
     @classmethod
     def outputs_for(cls, target: Tensor) -> int | None:
         """How many outputs a batch of targets implies. None means one for each class."""
-        one_each = cls.targets in (Targets.NUMBERS, Targets.LABELS)
+        one_each = cls.kind in (Targets.NUMBERS, Targets.LABELS)
         return math.prod(target.shape[1:]) if one_each else None
 
     def default_loss(self) -> Loss:
         return nn.CrossEntropyLoss()
 
-    def fit_batch(self, model: nn.Module, batch: Any) -> BatchResult | Tensor:
+    def fit_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
         """The loss of a training batch. The trainer does the backward pass and the update."""
         return self.process(model, batch, self.loss)
 
-    def evaluate_batch(self, model: nn.Module, batch: Any) -> BatchResult | Tensor:
+    def evaluate_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
         """The loss and outputs of a held-out batch. The model is in evaluation mode."""
         if self.val_loss is None and type(self).fit_batch is not Task.fit_batch:
             return self.fit_batch(model, batch)  # A subclass's batches may suit only its own code.
         return self.process(model, batch, self.loss if self.val_loss is None else self.val_loss)
 
-    def process(self, model: nn.Module, batch: Any, loss: Loss) -> BatchResult:
+    def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
+        """Call the model on a batch's inputs, and `compare` its output with the target."""
         inputs, target, weight = batches.unpack(batch)
         if not isinstance(target, Tensor):
             raise batches.unfit_target(target)
@@ -151,13 +160,19 @@ class Task:
     ) -> BatchResult:
         return BatchResult(*mean_loss(loss, output, target, weight), output, target, weight)
 
-    def scores(self, output: Any, needs: str) -> Any:
+    def scores(self, output: ModelOutput, needs: str) -> ModelOutput:
         """A result's output in the form that an evaluator `needs`."""
         return output
 
-    def predict(self, output: Any) -> Tensor:
+    def predict(self, output: ModelOutput) -> Tensor:
         """The model's own output as users want it: probabilities, or the target's units."""
         return batches.main_output(output)
+
+    def make_decoder(
+        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
+    ) -> Decoder:
+        """What turns outputs into predicted columns, worst rows and an export's outputs."""
+        return DECODERS.get(self.kind, Decoder)(self, classes, target_names)
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         """Called once, when the model is on its device."""
@@ -175,10 +190,10 @@ class Task:
     def validation_model(self, model: nn.Module) -> nn.Module:
         return model if self.val_model is None else self.val_model.module
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {name: state for name, part in self._parts().items() if (state := part.state_dict())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for name, part in self._parts().items():
             if name in state:
                 part.load_state_dict(state[name])
@@ -186,5 +201,5 @@ class Task:
     def _modules(self) -> dict[str, nn.Module]:
         return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
 
-    def _parts(self) -> dict[str, Any]:
+    def _parts(self) -> dict[str, nn.Module | ValidationModel]:
         return self._modules() | ({} if self.val_model is None else {"val_model": self.val_model})

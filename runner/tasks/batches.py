@@ -1,10 +1,10 @@
 """The parts of a batch, and the model's call on them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
+from runner.common.types import Batch, ModelOutput
 from runner.errors import DataError
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
@@ -13,7 +13,7 @@ _NOT_INPUTS = {*TARGET_KEYS, "weight", "target_lengths"}
 _NAMED_INPUTS = {"input_ids", "pixel_values"}
 
 
-def unpack(batch: Any) -> tuple[Any, Any, Any]:
+def unpack(batch: Batch) -> tuple[Batch, Batch, Tensor | None]:
     """(inputs, target, weight) from a tuple in that order, or from a dict."""
     target = target_of(batch)
     if isinstance(batch, tuple | list):
@@ -22,7 +22,7 @@ def unpack(batch: Any) -> tuple[Any, Any, Any]:
     return inputs_of(batch), target, weight
 
 
-def target_of(batch: Any) -> Any:
+def target_of(batch: Batch) -> Batch:
     if isinstance(batch, tuple | list) and len(batch) in (2, 3):
         return batch[1]
     if isinstance(batch, Mapping):
@@ -40,7 +40,8 @@ def target_of(batch: Any) -> Any:
     )
 
 
-def unfit_target(target: Any) -> DataError:
+def unfit_target(target: Batch) -> DataError:
+    """The error for a target that isn't a tensor."""
     if isinstance(target, list | tuple | Mapping):
         return DataError(
             f"The targets must be numbers, but a batch has a {type(target).__name__} such as "
@@ -52,28 +53,28 @@ def unfit_target(target: Any) -> DataError:
     )
 
 
-def first_tensor(values: Any) -> Tensor | None:
+def first_tensor(values: Batch) -> Tensor | None:
     if isinstance(values, Mapping | list | tuple):
         found = map(first_tensor, values.values() if isinstance(values, Mapping) else values)
         return next((tensor for tensor in found if tensor is not None), None)
     return values if isinstance(values, Tensor) and values.dim() else None
 
 
-def inputs_of(batch: Mapping[str, Any]) -> Any:
+def inputs_of(batch: Mapping[str, Batch]) -> Batch:
     """A dict's inputs: a single one is passed by position, several by name."""
     inputs = {key: value for key, value in batch.items() if key not in _NOT_INPUTS}
-    # Strings, such as file names and ids, ride along with a batch but aren't for the model.
+    # Strings, such as file names and ids, may be part of a batch but aren't for the model.
     tensors = {key: value for key, value in inputs.items() if not is_text(value)} or inputs
     if len(tensors) == 1 and not tensors.keys() & _NAMED_INPUTS:
         return next(iter(tensors.values()))
     return tensors
 
 
-def is_text(value: Any) -> bool:
+def is_text(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
 
 
-def _row_weights(weight: Any, target: Any) -> Tensor:
+def _row_weights(weight: object, target: Batch) -> Tensor:
     rows = len(target)
     if not isinstance(weight, Tensor) or weight.shape not in ((rows,), (rows, 1)):
         found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
@@ -84,7 +85,7 @@ def _row_weights(weight: Any, target: Any) -> Tensor:
     return weight.reshape(rows)
 
 
-def call(model: nn.Module, inputs: Any) -> Any:
+def call(model: nn.Module, inputs: Batch) -> ModelOutput:
     if isinstance(inputs, Tensor):
         return model(inputs)
     if isinstance(inputs, Mapping):
@@ -94,7 +95,7 @@ def call(model: nn.Module, inputs: Any) -> Any:
     return model(inputs)
 
 
-def main_output(output: Any) -> Tensor:
+def main_output(output: ModelOutput) -> Tensor:
     """The scores in a model's output: itself, its `logits`, or the first of several."""
     if isinstance(output, Tensor):
         return output

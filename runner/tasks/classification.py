@@ -1,11 +1,10 @@
 """One class a row, or several labels a row. The model gives logits."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from runner.common.targets import Targets
+from runner.common.types import ModelOutput
 from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.batches import main_output
@@ -13,7 +12,11 @@ from runner.tasks.losses import Count, Loss, mean_loss, plain_cross_entropy
 
 
 class Classification(Task):
-    """Logits shaped (N, C), (N, T, C) or (N, C, H, W). One logit a row stands for two classes."""
+    """Class ids, from logits shaped (N, C), (N, T, C) or (N, C, H, W).
+
+    A single logit for each row stands for two classes. The arguments are those of `Task`, and the
+    default loss is cross-entropy.
+    """
 
     targets = Targets.CLASS
 
@@ -29,23 +32,23 @@ class Classification(Task):
         if not usual or output.shape[1] == 1:
             logits, labels = _standard_form(output, target)
         try:
-            quick = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
-            value, count = quick or _class_mean(loss, logits, labels, weight)
+            fast = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
+            value, count = fast or _class_mean(loss, logits, labels, weight)
         except (IndexError, RuntimeError, ValueError):
-            _explain(logits, labels, loss)
+            _raise_if_data_is_at_fault(logits, labels, loss)
             raise
         if not usual and labels.is_floating_point():
             labels = labels.argmax(-1)  # Evaluators judge soft labels by their likeliest class.
         return BatchResult(value, count, logits, labels, weight)
 
-    def scores(self, output: Any, needs: str) -> Any:
+    def scores(self, output: Tensor, needs: str) -> Tensor:
         if needs == "probabilities":
             return output.float().softmax(-1)
         if needs == "ranks":
             return _log_odds(output)
         return output
 
-    def predict(self, output: Any) -> Tensor:
+    def predict(self, output: ModelOutput) -> Tensor:
         logits = main_output(output).float()
         if logits.dim() == 1 or logits.shape[1:] == (1,):
             logits = _two_columns(logits)
@@ -65,7 +68,7 @@ def _require_logits(task: Task) -> None:
 
 
 class Binary(Classification):
-    """Refuses more than two classes, for which its evaluators' values would mean nothing."""
+    """Classification that refuses more than two classes, as its evaluators assume two."""
 
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
@@ -125,8 +128,7 @@ def _standard_form(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return output, target.long()
 
 
-def _explain(logits: Tensor, labels: Tensor, loss: Loss) -> None:
-    """Name the cause of a failed loss, if it lies in the data."""
+def _raise_if_data_is_at_fault(logits: Tensor, labels: Tensor, loss: Loss) -> None:
     classes = logits.shape[-1]
     if len(logits) != len(labels):
         raise DataError(
@@ -161,7 +163,7 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 
 class MultiLabel(Task):
-    """Logits and 0/1 targets, both shaped (N, C)."""
+    """Logits and 0/1 targets, both (N, C). It takes `Task`'s arguments; the loss is BCE."""
 
     targets = Targets.LABELS
 
@@ -186,9 +188,9 @@ class MultiLabel(Task):
         value, count = mean_loss(loss, output, target.to(output.dtype), weight)
         return BatchResult(value, count, output, target, weight)
 
-    def scores(self, output: Any, needs: str) -> Any:
+    def scores(self, output: Tensor, needs: str) -> Tensor:
         return output.float().sigmoid() if needs in ("decisions", "probabilities") else output
 
-    def predict(self, output: Any) -> Tensor:
+    def predict(self, output: ModelOutput) -> Tensor:
         logits = main_output(output)
         return logits.float().reshape(logits.shape[0], -1).sigmoid()

@@ -1,31 +1,34 @@
 """An exponential moving average of the weights."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import nn
 
 from runner.common.torch_compat import lerp_all
+from runner.common.types import StateDict
 from runner.errors import ConfigError
 
 
 class EMA:
-    """Starts from the weights after the first step. Buffers are copied, not averaged."""
+    """Starts from the weights after the first step. Buffers are copied, not averaged.
 
-    module: nn.Module
+    Args:
+        decay: The share of the average that each step keeps: at least 0, and below 1.
+    """
 
     def __init__(self, decay: float = 0.999) -> None:
         if not 0 <= decay < 1:
             raise ConfigError(f"ema is a decay, at least 0 and below 1 (say 0.999), not {decay}.")
         self.decay = decay
+        self.module = nn.Module()  # Empty until `start` copies the model.
         self._started = False
 
     def start(self, model: nn.Module) -> None:
         # deepcopy refuses computed tensors, such as the weight that `weight_norm` leaves behind.
         held = (value for module in model.modules() for value in vars(module).values())
         computed = {id(t): t.detach() for t in held if isinstance(t, torch.Tensor) and t.grad_fn}
-        # And the buffers of a lazy module, which is started again once it has seen a batch.
+        # It also refuses a lazy module's buffers. `start` runs again once they have a shape.
         lazy = filter(nn.parameter.is_lazy, model.buffers())
         computed |= {id(buffer): nn.parameter.UninitializedBuffer() for buffer in lazy}
         self.module = copy.deepcopy(model, computed)
@@ -44,9 +47,9 @@ class EMA:
             copied.copy_(buffer)
         self._started = True
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"started": self._started, "module": self.module.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._started = state["started"]
         self.module.load_state_dict(state["module"])

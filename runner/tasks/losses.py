@@ -12,7 +12,20 @@ from runner.common.torch_compat import nll_loss_and_count
 from runner.errors import ConfigError
 
 Loss = Callable[..., Tensor]
-Count = Tensor | int
+Count = Tensor | float
+_REDUCTIONS = ("mean", "sum", "none", "batchmean")
+
+
+def check_loss(name: str, loss: object) -> None:
+    if loss is not None and (not callable(loss) or isinstance(loss, type)):
+        raise ConfigError(
+            f"{name} must be a loss object or function, not {loss!r}. "
+            f"In a config: task.{name}._target_=torch.nn.L1Loss"
+        )
+    # A loss that isn't derived from one of torch's may have reductions of its own.
+    from_torch = any(base.__module__ == nn.L1Loss.__module__ for base in type(loss).__mro__)
+    if from_torch and (reduction := getattr(loss, "reduction", "mean")) not in _REDUCTIONS:
+        raise ConfigError(f"{name}.reduction must be mean, sum or none, not {reduction!r}.")
 
 
 def mean_loss(
@@ -41,7 +54,9 @@ def mean_loss(
     return weighted_mean(by_row.sum(1), weight, items)
 
 
-def weighted_mean(sums: Tensor, weight: Tensor | None, items: Count = 1) -> tuple[Tensor, Count]:
+def weighted_mean(
+    sums: Tensor, weight: Tensor | None, items: Tensor | int = 1
+) -> tuple[Tensor, Count]:
     """Σw·sum / Σw·items over the rows. Where nothing counts, the mean is 0."""
     if weight is None and isinstance(items, int):
         return sums.sum() / (len(sums) * items), len(sums) * items
@@ -51,7 +66,7 @@ def weighted_mean(sums: Tensor, weight: Tensor | None, items: Count = 1) -> tupl
 
 
 def plain_cross_entropy(loss: Loss, logits: Tensor, labels: Tensor) -> tuple[Tensor, Count] | None:
-    """The commonest case, by the two kernels that torch uses. They give the count for nothing."""
+    """A fast path for the default loss: torch's own two kernels, which also return the count."""
     if (
         type(loss) is nn.CrossEntropyLoss
         and loss.reduction == "mean"
@@ -79,6 +94,7 @@ def _class_loss(
 
 
 def unreduced(loss: Loss) -> Loss:
+    """The same loss with reduction="none", if it has such a setting."""
     if hasattr(loss, "reduction"):
         each = copy.copy(loss)
         each.reduction = "none"

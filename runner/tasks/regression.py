@@ -1,22 +1,33 @@
 """Numbers to predict."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from runner.common.targets import Targets
+from runner.common.types import ModelOutput
 from runner.errors import DataError
-from runner.tasks.base import BatchResult, Task
+from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import main_output
 from runner.tasks.losses import Loss, mean_loss
 
 
-class Regression(Task):
-    """With `mean` and `std`, the model learns standardised targets, and the loss is in those.
+class _Options(TypedDict, total=False):
+    val_loss: Loss | None
+    evaluate_training: bool
+    ema: float | None
+    val_model: ValidationModel | None
 
-    Evaluators and predictions are always in the target's own units.
+
+class Regression(Task):
+    """One or more numbers for each row. Evaluators and predictions are in the target's own units.
+
+    Args:
+        loss: By default, the mean squared error.
+        mean, std: Of each target. With them, the model and the loss work on standardised targets.
+        options: The other arguments of `Task`.
     """
 
     targets = Targets.NUMBERS
@@ -26,7 +37,7 @@ class Regression(Task):
         loss: Loss | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
-        **options: Any,
+        **options: Unpack[_Options],
     ) -> None:
         super().__init__(loss, **options)
         self.mean = None if mean is None else torch.tensor(mean, dtype=torch.float64)
@@ -55,13 +66,13 @@ class Regression(Task):
             )
         if output.dtype in (torch.float16, torch.bfloat16):
             output = output.float()
-        learnt = target if self.mean is None else (target - self.mean) / self.std
-        value, count = mean_loss(loss, output, learnt.to(output.dtype), weight)
+        scaled = target if self.mean is None else (target - self.mean) / self.std
+        value, count = mean_loss(loss, output, scaled.to(output.dtype), weight)
         return BatchResult(value, count, output, target, weight)
 
-    def scores(self, output: Any, needs: str) -> Any:
+    def scores(self, output: Tensor, needs: str) -> Tensor:
         return output if self.mean is None else output * self.std + self.mean
 
-    def predict(self, output: Any) -> Tensor:
+    def predict(self, output: ModelOutput) -> Tensor:
         values = main_output(output)
         return self.scores(values.unsqueeze(1) if values.dim() == 1 else values, "raw")

@@ -1,16 +1,19 @@
 """Tasks whose targets are sequences."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.common.targets import Targets
+from runner.common.types import Batch, Json, ModelOutput
 from runner.errors import DataError
 from runner.tasks import batches
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.classification import Classification
+from runner.tasks.decoders import Columns, Decoder
 from runner.tasks.losses import Loss, unreduced, weighted_mean
 
 
@@ -25,6 +28,7 @@ class CTC(Task):
 
     The model returns logits (N, T, C), or those and each row's length. Targets are (N, L), with
     `target_lengths` in a dict batch, or else padded with the blank or a negative number.
+    The arguments are those of `Task`; the blank's id is that of the loss, a `torch.nn.CTCLoss`.
     """
 
     targets = Targets.SEQUENCE
@@ -36,7 +40,7 @@ class CTC(Task):
     def blank(self) -> int:
         return getattr(self.loss, "blank", 0)
 
-    def process(self, model: nn.Module, batch: Any, loss: Loss) -> BatchResult:
+    def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
         inputs, target, weight = batches.unpack(batch)
         logits, output_lengths = self.frames(batches.call(model, inputs))
         if target.dim() != 2 or len(target) != len(logits):
@@ -61,7 +65,7 @@ class CTC(Task):
         extras = {"output_lengths": output_lengths, "target_lengths": target_lengths}
         return BatchResult(value, count, logits, target, weight, extras)
 
-    def frames(self, output: Any) -> tuple[Tensor, Tensor]:
+    def frames(self, output: ModelOutput) -> tuple[Tensor, Tensor]:
         """The logits in a model's output, and how many frames of each row are real."""
         logits = batches.main_output(output)
         if logits.dim() != 3:
@@ -74,5 +78,40 @@ class CTC(Task):
             return logits, output["lengths"]
         return logits, torch.full((len(logits),), logits.shape[1], device=logits.device)
 
-    def predict(self, output: Any) -> Tensor:
+    def predict(self, output: ModelOutput) -> Tensor:
         return batches.main_output(output).float().softmax(-1)
+
+    def make_decoder(
+        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
+    ) -> Decoder:
+        return CTCDecoder(self, classes, target_names)
+
+
+class CTCDecoder(Decoder):
+    """Greedy decoding: each frame's likeliest token, less repeats and blanks."""
+
+    task: CTC
+    output_is = (
+        "logits (batch, frames, tokens). Take the largest in each of a row's first `lengths` "
+        "frames, merge repeats, drop `blank`, and look the rest up in `classes`"
+    )
+    prediction_is = output_is.replace("logits", "probabilities")
+    gives_sequences = True
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        labels, paths = self.labels(values.shape[2]), values.argmax(2).tolist()
+        lengths, blank = self.task.frames(output)[1].tolist(), self.task.blank
+        tokens = (
+            [labels[token] for token, _ in groupby(path[:length]) if token != blank]
+            for path, length in zip(paths, lengths, strict=True)
+        )
+        if not self.classes:
+            return {"prediction": list(tokens)}
+        are_words = any(len(label) > 1 for token, label in enumerate(labels) if token != blank)
+        return {"prediction": [(" " * are_words).join(row) for row in tokens]}
+
+    def exported(self, output: ModelOutput, predictions: bool) -> dict[str, Tensor]:
+        return super().exported(output, predictions) | {"lengths": self.task.frames(output)[1]}
+
+    def constants(self, predictions: bool) -> dict[str, Json]:
+        return {"blank": self.task.blank}

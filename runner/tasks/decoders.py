@@ -1,0 +1,202 @@
+"""What a task's outputs mean: as columns of predictions, as errors, and in an exported model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.common.artefacts import Cell
+from runner.common.targets import Targets
+from runner.common.types import Json, ModelOutput
+from runner.tasks.batches import main_output
+
+if TYPE_CHECKING:
+    from runner.tasks.base import Task
+
+Column = np.ndarray | list[object]
+"""A one-dimensional array of floats, or a list of plain values."""
+Columns = dict[str, Column]
+MOST_COLUMNS = 1000
+
+
+class RowErrors(NamedTuple):
+    sizes: np.ndarray
+    """How wrong each row is. NaN leaves a row out."""
+    heading: str
+    cells: Callable[[int], list[Cell]]
+    """A row's true value, its prediction, and the value under `heading`."""
+
+
+class Decoder:
+    """Takes what `task.predict` returns as it is. Subclasses know what the values stand for.
+
+    Args:
+        task: The task whose outputs are decoded.
+        classes: The data's name for each class or label, if it has any.
+        target_names: The names of the data's target columns, if it has any.
+    """
+
+    output_is, prediction_is = "the model's output", "what the task predicts"
+    """How an export describes its output, without and with `--predictions`."""
+    gives_sequences = False
+    """If so, outputs are large: no worst rows are sought, and `predict` keeps the batch size."""
+
+    def __init__(
+        self,
+        task: Task,
+        classes: Sequence[str] | None = None,
+        target_names: Sequence[str] | None = None,
+    ) -> None:
+        self.task, self.classes, self.target_names = task, classes, target_names
+        self._labels: dict[int, np.ndarray] = {}
+
+    def values(self, output: ModelOutput) -> np.ndarray:
+        """A batch's predictions, as `columns` and `errors` take them."""
+        values = self.task.predict(output)
+        is_half = values.dtype in (torch.float16, torch.bfloat16)
+        return (values.float() if is_half else values).cpu().numpy()
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        """What `runner predict` writes for a batch. One column must be `prediction`."""
+        if values.size != len(values):
+            return {"prediction": values.tolist()}
+        flat = values.reshape(-1)
+        return {"prediction": flat if flat.dtype.kind == "f" else flat.tolist()}
+
+    def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
+        """For the worst rows. Both arrays are two-dimensional; None if they can't be compared."""
+        if predicted.shape != true.shape:
+            return None
+        errors, spread = predicted - true, true.std(0)
+        relative = np.abs(errors) / np.where(spread > 0, spread, 1)
+
+        def cells(row: int) -> list[Cell]:
+            furthest_off = relative[row].argmax()
+            return [each[row, furthest_off].item() for each in (true, predicted, errors)]
+
+        return RowErrors(relative.max(1), "error", cells)
+
+    def exported(self, output: ModelOutput, predictions: bool) -> dict[str, Tensor]:
+        """The tensors that an exported model returns, by name."""
+        return {"output": self.task.predict(output).float() if predictions else main_output(output)}
+
+    def constants(self, predictions: bool) -> dict[str, Json]:
+        """The values that it takes to decode those tensors, for the export's description."""
+        return {}
+
+    def labels(self, count: int) -> np.ndarray:
+        """The label of each of `count` outputs."""
+        if count not in self._labels:
+            names = [*(self.classes or ()), *map(str, range(len(self.classes or ()), count))]
+            labels = self._typed(names[:count]) if self.classes else range(count)
+            self._labels[count] = np.array(labels, dtype=object)
+        return self._labels[count]
+
+    def _typed(self, names: list[str]) -> Sequence[str | int]:
+        """Labels that were all whole numbers are numbers again, unless they are parts of a text."""
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in names)
+        return list(map(int, names)) if whole and not self.gives_sequences else names
+
+
+class NumberDecoder(Decoder):
+    output_is = "a value for each target. output * std + mean is in the target's own units"
+    prediction_is = "a value for each target, in the target's own units"
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        columns = super().columns(values, output)
+        if values.ndim == 2 and 1 < values.shape[1] <= MOST_COLUMNS:
+            columns |= _named("prediction", self.target_names or range(values.shape[1]), values)
+        return columns
+
+    def constants(self, predictions: bool) -> dict[str, Json]:
+        mean, std = getattr(self.task, "mean", None), getattr(self.task, "std", None)
+        if mean is None or std is None:
+            mean, std = [0.0], [1.0]
+        scale = {"mean": torch.as_tensor(mean).tolist(), "std": torch.as_tensor(std).tolist()}
+        return {} if predictions else dict(scale)
+
+
+class ClassDecoder(Decoder):
+    output_is = (
+        "logits. Softmax over the classes gives probabilities, and the place of the largest is "
+        "the label's place in `classes`. A single logit is that of the second class"
+    )
+    prediction_is = "the probability of each of `classes`"
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        if values.ndim < 2:
+            return super().columns(values, output)
+        axis = -1 if values.ndim == 3 else 1
+        labels = self.labels(values.shape[axis])
+        columns: Columns = {"prediction": labels[values.argmax(axis)].tolist()}
+        if values.ndim > 2:
+            return columns
+        if len(labels) > MOST_COLUMNS:
+            return columns | {"confidence": values.max(1)}
+        return columns | _named("probability", labels, values)
+
+    def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
+        labels = self.labels(predicted.shape[1])
+        ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
+        counted = (ids >= 0) & (ids < len(labels))
+        likelihood = np.where(counted, predicted[np.arange(len(ids)), ids * counted], np.nan)
+
+        def cells(row: int) -> list[Cell]:
+            chosen = predicted[row].argmax()
+            return [str(labels[ids[row]]), str(labels[chosen]), predicted[row, chosen].item()]
+
+        return RowErrors(-likelihood, "confidence", cells)
+
+
+class NextTokenDecoder(Decoder):
+    output_is = "logits (batch, length, vocabulary) of the token after each position"
+    prediction_is = output_is.replace("logits", "probabilities")
+    gives_sequences = True
+
+    def values(self, output: ModelOutput) -> np.ndarray:
+        values = super().values(output)
+        return values[:, -1:] if values.ndim == 3 else values
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        if values.ndim != 3:
+            return super().columns(values, output)
+        tokens = self.labels(values.shape[2])[values[:, 0].argmax(1)]
+        return {"prediction": tokens.tolist(), "confidence": values[:, 0].max(1)}
+
+
+class LabelDecoder(Decoder):
+    output_is = "logits. Sigmoid gives the probability of each label in `classes`"
+    prediction_is = "the probability of each label in `classes`"
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        if values.ndim != 2:
+            return super().columns(values, output)
+        labels = self.labels(values.shape[1])
+        columns: Columns = {"prediction": [labels[row].tolist() for row in values > 0.5]}
+        return columns | _named("probability", labels, values)
+
+    def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
+        labels, sizes = self.labels(predicted.shape[1]), np.abs(predicted - true).sum(1)
+
+        def cells(row: int) -> list[Cell]:
+            present = (", ".join(map(str, labels[each[row] > 0.5])) for each in (true, predicted))
+            return [*present, sizes[row].item()]
+
+        return RowErrors(sizes, "error", cells)
+
+
+def _named(prefix: str, names: Iterable[object], values: np.ndarray) -> Columns:
+    return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}
+
+
+DECODERS: dict[str, type[Decoder]] = {
+    Targets.NUMBERS: NumberDecoder,
+    Targets.CLASS: ClassDecoder,
+    Targets.NEXT_TOKENS: NextTokenDecoder,
+    Targets.LABELS: LabelDecoder,
+}
