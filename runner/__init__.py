@@ -1,7 +1,7 @@
 """An exact, fast experiment runner for PyTorch."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from runner.version import __version__ as __version__
 
@@ -51,7 +51,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)
     if name in ("data", "errors", "evaluators", "graph", "hooks", "models", "sweep", "tasks"):

@@ -1,6 +1,6 @@
 """An optimizer together with its schedule and its clipping."""
 
-from typing import Literal, NotRequired, Protocol, TypedDict
+from typing import Literal, NotRequired, Protocol, TypedDict, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ DEFAULT = "default"
 SchedulerUnit = Literal["step", "epoch", "evaluation"]
 
 
+@runtime_checkable
 class Scheduler(Protocol):
     def step(self) -> None: ...
     def state_dict(self) -> StateDict: ...

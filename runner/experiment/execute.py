@@ -49,10 +49,10 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     training = build_training(
         run.reachable(run.config), ranks, resumed=run if state else None, built_data=job.data
     )
-    run.config = run.config.with_facts(**training.config["facts"])
+    run.config = run.config.with_facts(**dict(training.config.settings.facts))
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
-    if run.config["run.name"]:
+    if run.config.settings.run.name:
         run.record["name"] = provenance.name_of(run.config)
     settings = settings_of(training.config, training.optimizers)
     trainer = training.trainer(
@@ -82,12 +82,11 @@ def _checkpoint_hook(run: SavedRun, settings: dict[str, OptimizerSettings]) -> C
         so_far = result_of(trainer, str(run.folder.path), Status.INTERRUPTED)
         return lambda: write_json(run.folder.result, so_far, durable=False)
 
-    node = run.config["hooks.checkpoint"]
-    is_on = node is not None and "_target_" not in node
+    section = run.config.settings.hooks.checkpoint
     return Checkpoint(
         run.folder.path,
-        schedule_of(node) if is_on else Schedule(unit="never"),
-        keep=node["keep"] if is_on else 2,
+        schedule_of(section) if section else Schedule(unit="never"),
+        keep=section.keep if section else 2,
         extra={"config": run.config.shown, "settings": settings},
         after_saving=note_progress,
     )
@@ -100,12 +99,12 @@ def _all_hooks(
     own: dict[str, Hook | None] = {CHECKPOINT_HOOK: saver}
     if is_main:
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
-    if is_main and config["trainer.profile"]:
+    if is_main and config.settings.trainer.profile:
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if "test" in data.loaders:
         own["_test"] = FinalTest(data.loaders["test"], saver)
-    if (worst := config["hooks.worst"]) and "_target_" not in worst:
-        own["worst"] = WorstRows(saver, worst["rows"], data.splits.val_origins)
+    if worst := config.settings.hooks.worst:
+        own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
     return own | training.hooks | dict(job.hooks if is_main else {})
 
 
@@ -169,8 +168,8 @@ def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folde
         trainer.fit(
             loaders["train"],
             loaders.get("val"),
-            epochs=config["trainer.epochs"],
-            steps=config["trainer.steps"],
+            epochs=config.settings.trainer.epochs,
+            steps=config.settings.trainer.steps,
             resume=state,
         )
     except (Exception, KeyboardInterrupt) as error:

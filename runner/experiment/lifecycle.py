@@ -45,7 +45,7 @@ def train(
     def plan(held: ExitStack) -> Job | Result:
         identifier = new_id()
         default = default_path("runs", provenance.name_of(config), identifier)
-        folder = held.enter_context(RunFolder(config["run.dir"] or default))
+        folder = held.enter_context(RunFolder(config.settings.run.dir or default))
         if folder.is_run:
             return _repeat(SavedRun.open(folder), config, output)
         run = SavedRun(folder, config, provenance.new_record(config, identifier))

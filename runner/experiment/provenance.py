@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from runner import version
-from runner.common.trees import leaves
+from runner.common.trees import leaves, lookup
 from runner.config import Config
 from runner.store.records import Git, RunRecord
 
@@ -22,8 +22,9 @@ def now() -> str:
 
 
 def name_of(config: Config) -> str:
-    if config["run.name"] is not None and "oc.env" not in str(config.shown["run"]["name"]):
-        return config["run.name"]
+    name = config.settings.run.name
+    if name is not None and "oc.env" not in str(lookup(config.shown, "run.name")):
+        return name
     return str(
         config.choices.get("experiment") or f"{config.label('model')}-{config.label('data')}"
     )

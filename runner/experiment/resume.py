@@ -36,7 +36,7 @@ def prepare_resume(
 
 def _check_data(run: SavedRun, training: Training, state: TrainerState) -> None:
     splits, loader = training.data.splits, training.data.loaders["train"]
-    counter, accumulate = state["counter"], training.config["trainer.accumulate"]
+    counter, accumulate = state["counter"], training.config.settings.trainer.accumulate
     batches_done = (counter["step"] - counter["epoch_began_at"]) * accumulate
     recorded = run.record["data"]
     if fingerprint.fingerprint(splits) != recorded["fingerprint"] or not fingerprint.probes_agree(
@@ -58,10 +58,10 @@ def _check_data(run: SavedRun, training: Training, state: TrainerState) -> None:
 def _check_work_is_left(job: Job, counter: CounterState) -> None:
     """An override must take effect, so there must be steps left for it to act on."""
     config = job.run.config
-    if budget := config["trainer.steps"]:
+    if budget := config.settings.trainer.steps:
         key, done, begun = "trainer.steps", counter["step"], counter["step"]
     else:
-        budget, key, done = config["trainer.epochs"] or 0, "trainer.epochs", counter["epoch"]
+        budget, key, done = config.settings.trainer.epochs or 0, "trainer.epochs", counter["epoch"]
         begun = done + (counter["step"] > counter["epoch_began_at"])
     if budget < begun:
         raise ConfigError(f"{key}={budget} is less than the run has done ({done}). Give more.")

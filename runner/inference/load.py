@@ -125,10 +125,12 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
     config, rows = run.config, run.record["data"]["rows"]["train"]
     per_epoch = None
     if rows:
-        size = config["loader.batch_size"]
-        batches = rows // size if config["loader.drop_last"] else -(-rows // size)
-        per_epoch = -(-batches // config["trainer.accumulate"])
-    counter = Counter(per_epoch, epochs=config["trainer.epochs"], steps=config["trainer.steps"])
+        size = config.settings.loader.batch_size
+        batches = rows // size if config.settings.loader.drop_last else -(-rows // size)
+        per_epoch = -(-batches // config.settings.trainer.accumulate)
+    counter = Counter(
+        per_epoch, epochs=config.settings.trainer.epochs, steps=config.settings.trainer.steps
+    )
     epoch = step // per_epoch if per_epoch else 0
     began = epoch * (per_epoch or 0)
     counter.load_state_dict(

@@ -1,21 +1,26 @@
 """Checkpoints: a safetensors file whose header has the state's JSON, a checksum and a version."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from runner.common.files import NewerFormatError, check_format
+from runner.common.types import StateDict
 from runner.errors import RunnerWarning, UserError
 from runner.store.owned_folder import remove
 from runner.store.snapshot import Snapshot
 from runner.store.weights import raw_bytes, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from runner.store.shards import EmptyShard, Gather
 
 FORMAT = 2
 """Format 1 had one optimizer, without a name. `engine.state.upgraded` reads that too."""
@@ -43,20 +48,19 @@ def checksum(tree: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def write_shards(
-    folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Callable[[Any], list[Any]]
-) -> None:
+def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Gather) -> None:
     """Move the sharded tensors to disk. All processes call this, and then the first `write`."""
     from runner.store import shards
 
     cut = {name: tensor for name, tensor in snapshot.tensors.items() if hasattr(tensor, "to_local")}
-    snapshot.shards = shards.write(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
+    index = shards.write(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
+    snapshot.shard_index = json.dumps(index)
     snapshot.tensors = {name: t for name, t in snapshot.tensors.items() if name not in cut}
 
 
 def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) -> None:
     tree = json.dumps(snapshot.tree, separators=(",", ":"))
-    index = json.dumps(snapshot.shards) if snapshot.shards else ""
+    index = snapshot.shard_index
     header = {"format": str(FORMAT), "state": tree} | ({"shards": index} if index else {})
     header["sha256"] = checksum(tree + index, snapshot.tensors)
     write_tensors(path_for(folder, step), snapshot.tensors, header)
@@ -69,10 +73,8 @@ def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) 
             remove(shards)
 
 
-def read(
-    path: Path, blank: Callable[..., Tensor] | None = None, check_shards: bool = True
-) -> Snapshot:
-    """Sharded tensors come whole, unless `blank` makes others to read them into."""
+def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool = True) -> Snapshot:
+    """Sharded tensors come whole, unless `empty_shard` makes others to read them into."""
     try:
         with safe_open(path, "pt") as file:
             check_format(file.metadata()["format"], path, FORMAT)
@@ -85,7 +87,7 @@ def read(
             folder, index = path.with_suffix(".shards"), json.loads(header["shards"])
             if check_shards and not shards.are_whole(folder, index):
                 raise DamagedError(f"a file in {folder.name} is missing or changed")
-            tensors |= shards.read(folder, index, blank)
+            tensors |= shards.read(folder, index, empty_shard)
         return Snapshot(json.loads(header["state"]), tensors)
     except NewerFormatError:
         raise
@@ -93,13 +95,13 @@ def read(
         raise DamagedError("it is cut off or unreadable") from None
 
 
-def read_latest(folder: Path, blank: Callable[..., Tensor] | None = None) -> dict[str, Any] | None:
+def read_latest(folder: Path, empty_shard: EmptyShard | None = None) -> StateDict | None:
     """The state in the newest checkpoint that is whole, or None if none was ever written."""
     steps = saved_steps(folder)
     for step in reversed(steps):
         path = path_for(folder, step)
         try:
-            return read(path, blank).state()
+            return read(path, empty_shard).state()
         except DamagedError as error:
             then = " Going back to the one before it." if step != steps[0] else ""
             message = f"The checkpoint {path.name} is damaged: {error}.{then}"

@@ -9,28 +9,34 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from runner.common.files import PARTIAL, sync, writing
 from runner.store.owned_folder import remove
 
-Index = dict[str, Any]
-"""`files` has each file's checksum, and `tensors` each tensor's shape, type and cut dimension."""
+Gather = Callable[[tuple[str, str]], list[tuple[str, str]]]
+EmptyShard = Callable[[list[int], torch.dtype, int | None], Tensor]
 
 
-def write(
-    folder: Path, tensors: dict[str, Any], rank: int, gather: Callable[[Any], list[Any]]
-) -> Index:
+class Index(TypedDict):
+    files: dict[str, str]
+    """Each file's checksum."""
+    tensors: dict[str, tuple[list[int], str, int | None]]
+    """Each tensor's shape, its type, and the dimension along which it is cut."""
+
+
+def write(folder: Path, tensors: dict[str, Tensor], rank: int, gather: Gather) -> Index:
     """Every process calls this. When it returns in the first, the folder is whole and in place."""
     partial = folder.with_name(f".{folder.name}{PARTIAL}")
     own = partial / f"rank-{rank:05d}.safetensors"
     scratch = own.with_suffix("")  # torch would give every process's file the same name.
     try:
-        with writing(folder), _alone():
+        with writing(folder), _without_collectives():
             scratch.mkdir(parents=True, exist_ok=True)
             storage = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
             dcp.save(tensors, storage_writer=storage, no_dist=True)
@@ -52,7 +58,7 @@ def write(
             partial.replace(folder)
             sync(folder.parent)
     described = {
-        name: [list(t.shape), str(t.dtype).removeprefix("torch."), _cut_along(t)]
+        name: (list(t.shape), str(t.dtype).removeprefix("torch."), _cut_along(t))
         for name, t in tensors.items()
     }
     return {"files": files, "tensors": described}
@@ -62,19 +68,21 @@ def are_whole(folder: Path, index: Index) -> bool:
     return {path.name: _digest(path) for path in folder.glob("*.safetensors")} == index["files"]
 
 
-def read(folder: Path, index: Index, blank: Callable[..., Tensor] | None) -> dict[str, Tensor]:
-    """Whole tensors, or the shards that `blank` asks for, however many processes wrote them."""
+def read(folder: Path, index: Index, empty_shard: EmptyShard | None) -> dict[str, Tensor]:
+    """Whole tensors, or the shards that `empty_shard` asks for, however many processes wrote them."""
     tensors = {}
     for name, (shape, kind, dim) in index["tensors"].items():
         dtype = getattr(torch, kind)
-        tensors[name] = blank(shape, dtype, dim) if blank else torch.empty(shape, dtype=dtype)
-    with _alone():
+        tensors[name] = (
+            empty_shard(shape, dtype, dim) if empty_shard else torch.empty(shape, dtype=dtype)
+        )
+    with _without_collectives():
         dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
     return tensors
 
 
-def _cut_along(tensor: Any) -> int | None:
-    return getattr(tensor.placements[0], "dim", None)
+def _cut_along(tensor: Tensor) -> int | None:
+    return getattr(cast(DTensor, tensor).placements[0], "dim", None)
 
 
 def _digest(path: Path) -> str:
@@ -83,7 +91,7 @@ def _digest(path: Path) -> str:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def _without_collectives() -> Iterator[None]:
     """Each process does its own part without collectives, and so gets its own error."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:

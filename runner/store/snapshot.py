@@ -2,22 +2,33 @@
 
 import base64
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.torch_compat import STATE_DICT_VERSIONS
+from runner.common.types import Json, StateDict
 from runner.errors import StoreError
 
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_DECODERS: dict[str, Callable[..., object]] = {
+    **_COLLECTIONS,
+    "bytes": base64.b64decode,
+    "path": Path,
+    "dtype": partial(getattr, torch),
+    "device": torch.device,
+}
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class HostTensors(dict[str, Any]):
-    """Tensors that nothing will change any more, so a snapshot needn't copy them."""
+class HostTensors(dict[str, Tensor]):
+    """Copies on the host that nothing will change, so a snapshot needn't copy them again."""
 
 
 def host_copy(tensor: Tensor) -> Tensor:
@@ -29,20 +40,20 @@ def host_copy(tensor: Tensor) -> Tensor:
 class Snapshot:
     """A copy of some state, safe to write from another thread while training goes on."""
 
-    tree: Any
+    tree: Json
     tensors: dict[str, Tensor]
     """By their path in the state, such as `model/head.weight`."""
-    shards: dict[str, Any] | None = None
-    """The index of the tensors that have been taken out, and written as shards."""
+    shard_index: str = ""
+    """The JSON that describes the tensors which have been taken out, and written as shards."""
 
     @classmethod
-    def of(cls, state: Any) -> "Snapshot":
+    def of(cls, state: object) -> "Snapshot":
         snapshot = cls(None, {})
-        snapshot.tree = snapshot._encode(state, "", settled=False)
+        snapshot.tree = snapshot._encode(state, "", is_copy=False)
         return snapshot
 
-    def state(self) -> Any:
-        return self._decode(self.tree)
+    def state(self) -> StateDict:
+        return cast(StateDict, self._decode(self.tree))
 
     def _keep(self, tensor: Tensor, path: str) -> str:
         name = path[1:]
@@ -51,40 +62,42 @@ class Snapshot:
         self.tensors[name] = tensor
         return name
 
-    def _encode(self, value: Any, path: str, settled: bool) -> Any:
-        if type(value) in _PLAIN:
+    def _encode(self, value: object, path: str, is_copy: bool) -> Json:
+        if isinstance(value, _PLAIN) and type(value) in _PLAIN:  # A NumPy float is a float too.
             return value
         if isinstance(value, Tensor):
             if value.is_sparse:
                 return {"sparse": self._keep(host_copy(value.to_dense()), path)}
             if hasattr(value, "to_local"):  # A shard stays one; `store.shards` writes it.
                 return {"tensor": self._keep(value.detach().to("cpu", copy=True), path)}
-            return {"tensor": self._keep(value if settled else host_copy(value), path)}
+            return {"tensor": self._keep(value if is_copy else host_copy(value), path)}
         if isinstance(value, dict):
-            settled = isinstance(value, HostTensors)
-            pairs = [  # Most of a state is plain, and a call for each value would double the cost.
+            is_copy = isinstance(value, HostTensors)
+            pairs: Json = [  # Most of a state is plain, and a call for each value would double the cost.
                 [
-                    key if type(key) in _PLAIN else self._encode(key, path, settled),
-                    item if type(item) in _PLAIN else self._encode(item, f"{path}/{key}", settled),
+                    key if type(key) in _PLAIN else self._encode(key, path, is_copy),
+                    item if type(item) in _PLAIN else self._encode(item, f"{path}/{key}", is_copy),
                 ]
                 for key, item in value.items()
             ]
-            encoded = {"counter" if isinstance(value, collections.Counter) else "dict": pairs}
-            if versions := getattr(value, "_metadata", None):  # Modules load by these.
-                encoded["versions"] = self._encode(versions, path, settled)
+            encoded: dict[str, Json] = {
+                "counter" if isinstance(value, collections.Counter) else "dict": pairs
+            }
+            if versions := getattr(value, STATE_DICT_VERSIONS, None):
+                encoded["versions"] = self._encode(versions, path, is_copy)
             return encoded
         if isinstance(value, list | tuple | set | frozenset | collections.deque):
-            items = [self._encode(item, f"{path}/{i}", settled) for i, item in enumerate(value)]
+            items = [self._encode(item, f"{path}/{i}", is_copy) for i, item in enumerate(value)]
             if isinstance(value, collections.deque):
                 return {"deque": items, "maxlen": value.maxlen}
             kind = next((name for name, t in _COLLECTIONS.items() if isinstance(value, t)), None)
             return {kind: items} if kind else items
         return self._encode_other(value, path)
 
-    def _encode_other(self, value: Any, path: str) -> Any:
+    def _encode_other(self, value: object, path: str) -> Json:
         if isinstance(value, np.ndarray | np.generic) and value.size and not value.dtype.hasobject:
             raw = torch.frombuffer(bytearray(value.tobytes()), dtype=torch.uint8)
-            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            shape: Json = list(value.shape) if isinstance(value, np.ndarray) else None
             return {"numpy": self._keep(raw, path), "dtype": value.dtype.str, "shape": shape}
         if isinstance(value, np.ndarray) and not value.size:
             return {"numpy": None, "dtype": value.dtype.str, "shape": list(value.shape)}
@@ -101,35 +114,35 @@ class Snapshot:
             "have tensors, arrays, numbers and text, in lists, tuples, sets and dicts."
         )
 
-    def _decode(self, node: Any) -> Any:
-        if isinstance(node, list):
-            return [self._decode(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        kind, content = next(iter(node.items()))
-        match kind:
-            case "tensor":
-                return self.tensors[content]
-            case "sparse":
-                return self.tensors[content].to_sparse()
-            case "dict" | "counter":
-                pairs = {self._decode(key): self._decode(item) for key, item in content}
-                if "versions" in node:
-                    pairs = collections.OrderedDict(pairs)
-                    pairs._metadata = self._decode(node["versions"])  # type: ignore[attr-defined]
-                return collections.Counter(pairs) if kind == "counter" else pairs
-            case "deque":
-                return collections.deque(self._decode(content), node["maxlen"])
-            case "numpy":
-                raw = b"" if content is None else self.tensors[content].numpy().tobytes()
-                array = np.frombuffer(raw, node["dtype"]).copy()
-                return array[0] if node["shape"] is None else array.reshape(node["shape"])
-            case "bytes":
-                return base64.b64decode(content)
-            case "path":
-                return Path(content)
-            case "dtype":
-                return getattr(torch, content)
-            case "device":
-                return torch.device(content)
-        return _COLLECTIONS[kind](self._decode(content))
+    def _decode(self, node: Json) -> object:
+        match node:
+            case list():
+                return self._items(node)
+            case {"tensor": str(name)}:
+                return self.tensors[name]
+            case {"sparse": str(name)}:
+                return self.tensors[name].to_sparse()
+            case {"dict": list(pairs), "versions": versions}:
+                state = collections.OrderedDict(self._mapping(pairs))
+                setattr(state, STATE_DICT_VERSIONS, self._decode(versions))
+                return state
+            case {"dict": list(pairs)}:
+                return self._mapping(pairs)
+            case {"counter": list(pairs)}:
+                return collections.Counter(self._mapping(pairs))
+            case {"deque": list(items), "maxlen": int() | None as maxlen}:
+                return collections.deque(self._items(items), maxlen)
+            case {"numpy": str() | None as name, "dtype": str(dtype), "shape": shape}:
+                raw = b"" if name is None else self.tensors[name].numpy().tobytes()
+                array = np.frombuffer(raw, dtype).copy()
+                return array[0] if shape is None else array.reshape(cast(list[int], shape))
+            case dict():
+                [(kind, content)] = node.items()
+                return _DECODERS[kind](self._decode(content))
+        return node
+
+    def _items(self, nodes: list[Json]) -> list[object]:
+        return [self._decode(node) for node in nodes]
+
+    def _mapping(self, pairs: list[Json]) -> dict[object, object]:
+        return dict(cast(list[tuple[object, object]], self._items(pairs)))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -84,7 +83,7 @@ def write_weights(path: Path, weights: dict[str, Tensor], step: int) -> None:
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """A state dict from a safetensors file, or from a torch file that holds only tensors."""
-    content: Any
+    content: object
     try:
         if path.suffix == ".safetensors":
             return read_tensors(path)[0]

@@ -41,8 +41,8 @@ class RunData:
 def build_data(config: Config) -> object:
     """What the `data` section names."""
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
-    with rng.fork_rng(config["split.seed"]):
-        return Builder(config).build("data", config["data"])
+    with rng.fork_rng(config.settings.split.seed):
+        return Builder(config).build("data", config.settings.data)
 
 
 def read_data(
@@ -50,7 +50,7 @@ def read_data(
 ) -> tuple[Splits, SplitRows]:
     """The splits, and the rows that were cut to make them. Given `rows`, it cuts those again."""
     returned = build_data(config) if built is None else built
-    with rng.fork_rng(config["split.seed"]):
+    with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):
             return returned, {}
         splits = _as_splits(returned)
@@ -103,7 +103,7 @@ def _class_names(dataset: Data) -> list[str] | None:
 
 
 def _choose_rows(splits: Splits, config: Config) -> SplitRows:
-    plan = SplitPlan(**config["split"])
+    plan = SplitPlan(**dict(config.settings.split))
     has = {"has_val": splits.val is not None, "has_test": splits.test is not None}
     if not (
         plan.folds > 1 or (plan.val and splits.val is None) or (plan.test and splits.test is None)
@@ -130,17 +130,24 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
 def make_loaders(
     splits: Splits, config: Config, device: torch.device, ranks: Ranks
 ) -> dict[str, Loader]:
-    settings = dict(config["loader"])
-    held_out_size = settings.pop("eval_batch_size") or settings["batch_size"]
-    collate = settings["collate"]
-    if isinstance(collate, str):
-        settings["collate"] = locate(collate, "loader.collate")
+    settings = config.settings.loader
+    if isinstance(settings.collate, str):
+        collate = locate(settings.collate, "loader.collate")
     else:
-        settings["collate"] = Builder(config).build("loader.collate", collate)
-    if collate is not None and not callable(settings["collate"]):
+        collate = Builder(config).build("loader.collate", settings.collate)
+    if not (collate is None or callable(collate)):
         raise ConfigError("loader.collate must name a function, such as my_module.collate.")
-    training = LoadOptions(seed=config["seed"], device=device, ranks=ranks, **settings)
-    held_out = replace(training, batch_size=held_out_size)
+    training = LoadOptions(
+        settings.batch_size,
+        settings.shuffle,
+        settings.drop_last,
+        settings.workers,
+        collate,
+        config.settings.seed,
+        device=device,
+        ranks=ranks,
+    )
+    held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
     return {
         name: make_loader(
             data, training if name == "train" else held_out.for_split(name), of_samples=True

@@ -20,7 +20,7 @@ from runner.tasks import Task, batches
 
 def task_class(config: Config) -> type[Task]:
     """What the data is prepared for. A function that makes a task tells nothing beforehand."""
-    target = Builder(config).target("task", config["task"])
+    target = Builder(config).target("task", config.settings.task)
     return target if isinstance(target, type) and issubclass(target, Task) else Task
 
 
@@ -59,9 +59,9 @@ def find_facts(splits: Splits, batch: Batch, config: Config) -> dict[str, object
 
 def _needs_outputs(config: Config) -> bool:
     """Counting the classes may take a pass over the data, so it is done only on demand."""
-    wanted = parameters_of(Builder(config).target("model", config["model"]))[0].get("outputs")
+    wanted = parameters_of(Builder(config).target("model", config.settings.model))[0].get("outputs")
     is_required = wanted is not None and wanted.default is wanted.empty
-    return (is_required and "outputs" not in config["model"]) or config.reads("facts.outputs")
+    return (is_required and "outputs" not in config.settings.model) or config.reads("facts.outputs")
 
 
 def _looks_like_row_numbers(weight: Tensor | None) -> bool:

@@ -37,8 +37,8 @@ class Components:
 
 def set_up_device(config: Config, ranks: Ranks) -> torch.device:
     """Apply the settings that hold for the whole process, and that reading data may depend on."""
-    device = choose_device(config["trainer.device"], ranks.local_rank)
-    if (threads := config["trainer.threads"]) != "auto":
+    device = choose_device(config.settings.trainer.device, ranks.local_rank)
+    if (threads := config.settings.trainer.threads) != "auto":
         torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high" if config["trainer.tf32"] else "highest")
@@ -57,14 +57,14 @@ def build_components(
 
     The `auto` settings affect the last bits, so those of an `earlier` runtime are repeated.
     """
-    builder, seed = Builder(config), config["seed"]
+    builder, seed = Builder(config), config.settings.seed
     with rng.fork_rng(rng.derive_seed(seed, "task")):
-        task = builder.build("task", config["task"])
+        task = builder.build("task", config.settings.task)
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     task.counter = counter
     with rng.fork_rng(seed):  # The weights are those after a plain `torch.manual_seed(seed)`.
-        model = builder.build("model", config["model"], **config["facts"])
+        model = builder.build("model", config.settings.model, **dict(config.settings.facts))
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
         raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")
@@ -76,11 +76,11 @@ def build_components(
             task.prepare(model, device)
             with rng.fork_rng(rng.derive_seed(seed, "lazy")), evaluating(model):
                 task.evaluate_batch(model, source.sample)
-    frozen = _freeze(model, config["freeze"])
+    frozen = _freeze(model, config.settings.freeze)
     threads = _resolve_threads(config, model, ranks, earlier or {})
     torch.set_num_threads(threads)
     reuse_freed_memory()
-    wanted = config["trainer.channels_last"]
+    wanted = config.settings.trainer.channels_last
     if wanted == "auto":
         wanted = (earlier or {}).get("channels_last", "auto")
     channels_last = bool(wanted) and not ranks.sharded
@@ -94,12 +94,12 @@ def build_components(
 
 
 def _resolve_threads(config: Config, model: nn.Module, ranks: Ranks, earlier: Runtime) -> int:
-    if (threads := config["trainer.threads"]) != "auto":
+    if (threads := config.settings.trainer.threads) != "auto":
         return threads
     if earlier.get("processes") == ranks.size and "threads" in earlier:
         return earlier["threads"]
-    rows = -(-config["loader.batch_size"] // ranks.size)
-    threads = choose_threads(model, rows, config["facts.features"] or 1, ranks.local_size)
+    rows = -(-config.settings.loader.batch_size // ranks.size)
+    threads = choose_threads(model, rows, config.settings.facts.features or 1, ranks.local_size)
     return -int(ranks.all_reduce_max(-threads)[0])  # The lowest, as the run records one number.
 
 

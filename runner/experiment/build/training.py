@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from runner.config import Config
 from runner.config.instantiate import Builder, make_importable
@@ -37,19 +38,19 @@ class Training:
     """Those that the config names, apart from the ones that need a run's folder."""
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
-        config, components = self.config, self.components
+        settings, components = self.config.settings, self.components
         trainer = Trainer(
             components.model,
             task=components.task,
             optimizer=self.optimizers,
-            evaluators=build_evaluators(config),
+            evaluators=build_evaluators(self.config),
             hooks=hooks,
-            monitor=Monitor(config["monitor.metric"], config["monitor.mode"]),
-            seed=config["seed"],
-            accumulate=config["trainer.accumulate"],
+            monitor=Monitor(settings.monitor.metric, settings.monitor.mode),
+            seed=settings.seed,
+            accumulate=settings.trainer.accumulate,
             device=components.device,
-            precision=config["trainer.precision"],
-            compile=config["trainer.compile"],
+            precision=settings.trainer.precision,
+            compile=settings.trainer.compile,
             frozen=components.frozen,
             ranks=self.ranks,
             run=run,
@@ -59,17 +60,18 @@ class Training:
         return trainer
 
     def _check_users_of_evaluations(self, monitor: Monitor) -> None:
-        config = self.config
+        hooks, scheduler = self.config.settings.hooks, self.config.settings.scheduler or {}
         has_plateau = any(each.unit == "evaluation" for each in self.optimizers.values())
-        has_patience = config["hooks.early_stop.patience"] is not None
-        off = not config["hooks.evaluate"] or config["hooks.evaluate.unit"] == "never"
+        has_patience = hooks.early_stop is not None and hooks.early_stop.patience is not None
+        section = hooks.ordered.get("evaluate")  # A user's own hook may stand in its place.
+        off = not section or dict(section).get("unit") == "never"
         if (has_plateau or has_patience) and (off or "val" not in self.data.loaders):
             key = "scheduler" if has_plateau else "hooks.early_stop.patience"
             cause = "hooks.evaluate is off" if off else "there is no validation data (split.val)"
             raise ConfigError(f"{key} acts on evaluations, but {cause}.")
-        if has_plateau and config["scheduler.mode"] not in (None, monitor.mode):
+        if has_plateau and scheduler.get("mode") not in (None, monitor.mode):
             raise ConfigError(
-                f"scheduler.mode is {config['scheduler.mode']}, but it follows {monitor.metric}, "
+                f"scheduler.mode is {scheduler['mode']}, but it follows {monitor.metric}, "
                 f"whose mode is {monitor.mode}. Leave scheduler.mode out, and choose the metric "
                 "with monitor.metric."
             )
@@ -98,8 +100,9 @@ def build_training(
     with ranks.main_first():
         splits, rows = read_data(config, resumed.split_rows() if resumed else None, built_data)
     data = RunData(splits, rows, make_loaders(splits, config, device, ranks))
-    per_epoch = data.loaders["train"].steps_per_epoch(config["trainer.accumulate"])
-    counter = Counter(per_epoch, epochs=config["trainer.epochs"], steps=config["trainer.steps"])
+    budget = config.settings.trainer
+    per_epoch = data.loaders["train"].steps_per_epoch(budget.accumulate)
+    counter = Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
     facts = {} if resumed else find_facts(splits, data.sample, config)
     config = config.with_facts(total_steps=counter.total_steps, **facts)
     earlier = resumed.record if resumed else None
@@ -131,11 +134,13 @@ def check_arguments(config: Config, sections: tuple[str, ...]) -> None:
     builder = Builder(config)
     read_by_runner = {"optimizer": ["groups"], "scheduler": ["unit"], "hooks": list(SCHEDULE)}
     for section in sections:
-        nodes = config[section] if section in COLLECTIONS else {"": config[section]}
+        value = config.values[section]
+        nodes = value if section in COLLECTIONS and isinstance(value, dict) else {"": value}
         for name, node in nodes.items():
             builder.check(f"{section}.{name}".rstrip("."), node, read_by_runner.get(section, ()))
 
 
 def build_evaluators(config: Config) -> dict[str, Evaluator]:
-    nodes = {name: node for name, node in config["evaluators"].items() if node is not None}
-    return Builder(config).build("evaluators", nodes)
+    """`Scores` checks that they are evaluators."""
+    nodes = {name: node for name, node in config.settings.evaluators.items() if node is not None}
+    return cast(dict[str, Evaluator], Builder(config).build("evaluators", nodes))

@@ -14,10 +14,10 @@ from runner.store.weights import read_weights
 
 
 def load_initial_weights(model: nn.Module, config: Config) -> None:
-    if (source := config["init_from"]) is None:
+    if (source := config.settings.init_from) is None:
         return
     advice = "Choose the same model, or take what fits with init_strict=false."
-    if misfits := load_weights(model, _weights_file(source), config["init_strict"], advice):
+    if misfits := load_weights(model, _weights_file(source), config.settings.init_strict, advice):
         message = f"init_from left out {len(misfits)} tensors: {'; '.join(misfits[:4])}."
         warnings.warn(message, RunnerWarning, stacklevel=1)
 
