@@ -69,7 +69,7 @@ def are_whole(folder: Path, index: Index) -> bool:
 
 
 def read(folder: Path, index: Index, empty_shard: EmptyShard | None) -> dict[str, Tensor]:
-    """Whole tensors, or the shards that `empty_shard` asks for, however many processes wrote them."""
+    """Whole tensors, or the shards that `empty_shard` makes, however many processes wrote them."""
     tensors = {}
     for name, (shape, kind, dim) in index["tensors"].items():
         dtype = getattr(torch, kind)

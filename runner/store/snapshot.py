@@ -73,7 +73,8 @@ class Snapshot:
             return {"tensor": self._keep(value if is_copy else host_copy(value), path)}
         if isinstance(value, dict):
             is_copy = isinstance(value, HostTensors)
-            pairs: Json = [  # Most of a state is plain, and a call for each value would double the cost.
+            # Most of a state is plain, and a call for each value would double the cost.
+            pairs: Json = [
                 [
                     key if type(key) in _PLAIN else self._encode(key, path, is_copy),
                     item if type(item) in _PLAIN else self._encode(item, f"{path}/{key}", is_copy),

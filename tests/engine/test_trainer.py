@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import runner
@@ -369,3 +370,25 @@ def test_ema_is_torchs_average_and_is_what_gets_evaluated():
     assert_same(trainer.task.val_model.module, reference.module, 1e-7)
     x, y = rows(9, 1).tensors
     assert metrics["val/loss"] == pytest.approx(nn.functional.cross_entropy(reference(x), y).item())
+
+
+def test_a_state_dict_of_format_1_resumes():
+    def train(epochs, resume=None):
+        trainer = trainer_for(net(), precision="fp16")
+        trainer.fit(rows(), epochs=epochs, resume=resume)
+        return trainer
+
+    old = train(1).state_dict()
+    step = old.pop("step")
+    old["updater"] = step["optimizers"]["default"] | {"scaler": step["scaler"]}
+    resumed, unbroken = train(2, old).state_dict(), train(2).state_dict()
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+    assert resumed["step"]["scaler"] == unbroken["step"]["scaler"]
+
+
+def test_the_fast_optimizers_call_step_hooks():
+    trainer, calls = trainer_for(net()), []
+    trainer.optimizer.register_step_pre_hook(lambda *_: calls.append("own"))
+    with register_optimizer_step_post_hook(lambda *_: calls.append("all")):
+        trainer.fit(rows(), steps=2)
+    assert calls == ["own", "all"] * 2

@@ -7,7 +7,7 @@ from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.config.schema import SCHEDULE
-from runner.config.settings import Node, ScheduleSettings
+from runner.config.settings import EarlyStopSettings, Node, ScheduleSettings, SummarySettings
 from runner.engine.hook import Hook
 from runner.engine.schedule import Schedule
 from runner.errors import ConfigError
@@ -20,30 +20,29 @@ def schedule_of(section: ScheduleSettings) -> Schedule:
 
 def build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
     """All but `checkpoint` and `worst`, which need a run's folder. None switches a default off."""
-    builder, sections = Builder(config), config.settings.hooks
-    stop = sections.early_stop
-    built_in = {
-        "evaluate": sections.evaluate and Evaluate(schedule_of(sections.evaluate)),
-        "log": sections.log and Log(schedule_of(sections.log)),
-        "early_stop": stop and EarlyStop(stop.patience, stop.min_delta, stop.baseline),
-        # In every process, as a user's task may exchange tensors with the others.
-        "summary": sections.summary and Summary(sections.summary.depth),
-    }
+    builder = Builder(config)
     hooks: dict[str, Hook | None] = {"evaluate": None, "log": None}
-    for name, node in sections.ordered.items():
+    for name, section in config.settings.hooks.ordered.items():
         key = f"hooks.{name}"
-        if hook := built_in.get(name):
-            hooks[name] = hook
-        elif isinstance(node, dict) and (
-            is_main or not getattr(builder.target(key, node), "main_process_only", False)
-        ):
-            hook = _own_hook(builder, key, node)
-            hooks[name] = hook if is_main or not hook.main_process_only else None
+        match section:
+            case ScheduleSettings() if name != "checkpoint":
+                hooks[name] = (Evaluate if name == "evaluate" else Log)(schedule_of(section))
+            case EarlyStopSettings():
+                hooks[name] = EarlyStop(section.patience, section.min_delta, section.baseline)
+            case SummarySettings():  # In every process, as a user's task may exchange tensors.
+                hooks[name] = Summary(section.depth)
+            case dict() if is_main or not _is_main_only(builder.target(key, section)):
+                hook = _own_hook(builder, key, section)
+                hooks[name] = hook if is_main or not _is_main_only(hook) else None
     for name, node in config.settings.loggers.items():
         if node is not None and is_main:
             key = f"loggers.{name}"
             hooks[key] = _require_hook(key, builder.build(key, node))
     return hooks
+
+
+def _is_main_only(hook_or_class: object) -> bool:
+    return getattr(hook_or_class, "main_process_only", False)
 
 
 def _own_hook(builder: Builder, key: str, node: Node) -> Hook:

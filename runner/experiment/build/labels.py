@@ -18,7 +18,7 @@ _MOST_LABELS_READ = 10_000
 
 
 def is_map_style(data: Data) -> bool:
-    refused = IterableDataset | DataLoader | Tensor | np.ndarray
+    refused = (IterableDataset, DataLoader, Tensor, np.ndarray)
     return (
         hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, refused)
     )
