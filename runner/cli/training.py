@@ -9,7 +9,7 @@ from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, Overrides, 
 from runner.cli.reporter import Reporter, reporting
 
 if TYPE_CHECKING:
-    from runner.sweep.ledger import SweepResult
+    from runner.sweep.state import SweepResult
 
 
 def train(
@@ -67,13 +67,13 @@ def sweep(
     """Train many models: key=a,b tries both. A YAML file may give the search space."""
     with reporting(as_json, debug) as report:
         from runner.display.sweep_progress import show_trials
-        from runner.sweep import sweeps
-        from runner.sweep.plan import Request
+        from runner.sweep import lifecycle as sweeps
+        from runner.sweep.plan import read_request
 
-        request = Request.of(overrides or [], config_dir, config_name)
+        request = read_request(overrides or [], config_dir, config_name)
         if dry_run:
             listed = sweeps.preview(request)
-            show_trials(report.output, listed)
+            show_trials(report.output, listed.record)
             report.document(listed)
         else:
             _finish_sweep(sweeps.start(request, report.output, debug), report)
@@ -96,7 +96,7 @@ def resume(
 
         run, words = take_run([run, *(overrides or [])], required=True)
         if ((folder := find_folder(run)) / "sweep.json").is_file():
-            from runner.sweep import sweeps
+            from runner.sweep import lifecycle as sweeps
 
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
         composer = Composer(config_dir) if words else None
@@ -106,6 +106,6 @@ def resume(
 def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:
     from runner.display.sweep_progress import show_leaderboard
 
-    show_leaderboard(report.output, result)
+    show_leaderboard(report.output, result.record)
     report.document(result)
     raise typer.Exit(result.exit_code)

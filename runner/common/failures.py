@@ -1,14 +1,21 @@
 """An exception as a user should see it: their own frames, and the fix where one is known."""
 
 import os
+import pickle
 import re
 import sysconfig
+import time
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from runner.errors import RunnerError
 
+_Frame = tuple[str, int, str, str | None]
+"""A file, line number, function and line of code."""
 _OURS = str(Path(__file__).resolve().parents[1]) + os.sep
 _MACHINERY = re.compile(r"(site|dist)-packages[/\\](torch|hydra|omegaconf|typer|click|numpy)[/\\]")
 _FROM_WORKER = "Original Traceback (most recent call last):\n"
@@ -20,7 +27,7 @@ _MEMORY_ADVICE = (
     "loader.workers, or trainer.devices=N with trainer.strategy=fsdp."
 )
 
-# torch's words for common slips, and the fix for each.
+# torch's messages for common mistakes, which have no types of their own, and the fix for each.
 _FIXES = {
     "Expected more than 1 value per channel when training": "Batch norm can't train on a batch of "
     "one row. Set loader.drop_last=true, or another loader.batch_size.",
@@ -37,16 +44,23 @@ def _is_users(filename: str) -> bool:
     return not (in_stdlib or ours or _MACHINERY.search(filename))
 
 
-def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
-    """Where it was raised, also if that was in another of the run's processes."""
-    if elsewhere := getattr(error, "frames_elsewhere", None):
-        return list(traceback.StackSummary.from_list(elsewhere))
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that was raised in another process."""
+
+    def __init__(self, text: str, frames: Iterable[_Frame] = ()) -> None:
+        super().__init__(text)
+        self.frames = frames
+
+
+def _frames(error: BaseException) -> list[traceback.FrameSummary]:
+    if isinstance(error.__cause__, RemoteTraceback):
+        return list(traceback.StackSummary.from_list(error.__cause__.frames))
     return list(traceback.extract_tb(error.__traceback__))
 
 
 def _split(error: BaseException) -> tuple[list[traceback.FrameSummary], str]:
     """The frames and the message, also where torch has put a worker's frames into the message."""
-    frames = frames_of(error)
+    frames = _frames(error)
     inside = [n for n, frame in enumerate(frames) if frame.filename.startswith(_OURS)]
     frames = frames[inside[0] :] if inside else frames
     message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
@@ -102,3 +116,46 @@ def without_secrets(text: str, variables: Iterable[str]) -> str:
         if len(value) >= 4 and not re.fullmatch(r"[-+\d.eE]{,7}|true|false|auto|cuda", value):
             text = text.replace(value, f"${{oc.env:{name}}}")
     return text
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception in a form that can pass between processes. A pickle alone loses its frames."""
+
+    time: float
+    pickled: bytes
+    name: str
+    base: type[BaseException]
+    """Its nearest class that every process can import."""
+    message: str
+    frames: list[_Frame]
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        kind, pickled = type(error), b""
+        with suppress(Exception):
+            pickled = pickle.dumps(error)
+        base = next(c for c in kind.__mro__ if c.__module__ in ("builtins", "runner.errors"))
+        frames = [(f.filename, f.lineno or 0, f.name, f.line) for f in _frames(error)]
+        whole = explain(error, debug=True)
+        return cls(time.time(), pickled, kind.__name__, base, str(error), frames, whole)
+
+    def error(self, process: str = "another process") -> BaseException:
+        """The same exception if it can be unpickled here, or else one that reads the same."""
+        error = self._unpickled() or self._imitated()
+        error.__cause__ = RemoteTraceback(f"in {process}:\n{self.traceback}", self.frames)
+        return error
+
+    def _unpickled(self) -> BaseException | None:
+        with suppress(Exception):
+            if str(error := pickle.loads(self.pickled)) == self.message:
+                return error
+        return None
+
+    def _imitated(self) -> BaseException:
+        kind = type(self.name, (self.base,), {"__str__": lambda _: self.message})
+        try:
+            return kind(self.message)
+        except TypeError:
+            return type(self.name, (Exception,), {})(self.message)

@@ -8,7 +8,6 @@ import threading
 import time
 
 from runner.common.signals import STOP_SIGNALS, release_signals
-from runner.common.signals import signals_held as signals_held  # TRANSITIONAL
 
 CORES_VARIABLE = "RUNNER_CORES"
 """Caps the cores that a run counts as its own. A sweep sets it for each trial."""

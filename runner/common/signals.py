@@ -28,7 +28,7 @@ class Signals:
 
     def __init__(self, leave_on_second: bool = True) -> None:
         self._leave_on_second = leave_on_second
-        self.deliver: Callable[[int], None] | None = None  # TRANSITIONAL: use forward_to.
+        self._receiver: Callable[[int], None] | None = None
         self._interrupts = 0
         self._former: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
@@ -44,7 +44,7 @@ class Signals:
 
     def forward_to(self, receiver: Callable[[int], None]) -> None:
         """Pass each signal's number to `receiver` instead of raising, so that work can be saved."""
-        self.deliver = receiver
+        self._receiver = receiver
 
     def ignore(self) -> None:
         """For the rest of the block. A second Ctrl-C still ends the process."""
@@ -62,9 +62,9 @@ class Signals:
             if sys.stderr.isatty():
                 os.write(2, _SHOW_CURSOR)
             os._exit(130)  # Every file is either whole or absent, and children end with us.
-        if self.deliver is None:
+        if self._receiver is None:
             raise Interrupted(number)
-        self.deliver(number)
+        self._receiver(number)
 
 
 @contextmanager

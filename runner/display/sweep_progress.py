@@ -41,8 +41,13 @@ class SweepProgress:
 
     def __enter__(self) -> Self:
         if self.output.is_live:
-            plain = {"redirect_stdout": False, "redirect_stderr": False, "auto_refresh": False}
-            self._live = Live(console=self.output.console, transient=True, **plain)  # type: ignore[arg-type]
+            self._live = Live(
+                console=self.output.console,
+                transient=True,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
             self._live.start()
         return self
 
@@ -97,7 +102,7 @@ class SweepProgress:
             self.output.warn(message)
 
     def _done(self) -> int:
-        """With the repeats that pruned trials have spared."""
+        """The trials that have ended, with the repeats that were skipped after pruning."""
         settings, trials = self.sweep["settings"], self.sweep["trials"]
         pruned = (settings[t["setting"]] for t in self._ended if t["status"] == Status.PRUNED)
         spared = sum(trials[n]["status"] == Status.SKIPPED for s in pruned for n in s["trials"])
@@ -148,9 +153,8 @@ def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
         output.line(line)
     command = f"runner resume {shlex.quote(sweeps.short_path(sweep['dir']))}"
     if sweep["status"] != Status.FINISHED:
-        output.note(
-            f"To continue{', and retry failures' * (sweep['status'] == 'failed')}: {command}"
-        )
+        retry = ", and retry failures" if sweep["status"] == Status.FAILED else ""
+        output.note(f"To continue{retry}: {command}")
     elif any(trial["status"] == Status.PENDING for trial in sweep["trials"]):
         output.note(f"The time is up. To run the rest: {command} sweep.minutes=null")
 

@@ -47,16 +47,19 @@ class BestSetting(TypedDict):
     command: str
 
 
-class RequestRecord(TypedDict):
+class Request(TypedDict):
     """The command that started the sweep."""
 
     overrides: list[str]
     config_dir: str | None
     config_name: str | None
-    space: Json
+    space: dict[str, object] | None
+    """The content of the file that was named as the search space."""
 
 
 class Workdir(TypedDict):
+    """The command's working folder, and names in it by which it is recognised after a move."""
+
     path: str
     from_sweep: str
     holds: list[str]
@@ -77,5 +80,5 @@ class SweepRecord(TypedDict):
     importance: dict[str, float] | None
     trials: list[TrialRecord]
     settings: list[SettingRecord]
-    request: NotRequired[RequestRecord]
+    request: NotRequired[Request]
     workdir: NotRequired[Workdir]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from runner.display.output import Output
-    from runner.sweep.ledger import SweepResult
+    from runner.sweep.state import SweepResult
 
 __all__ = ["resume", "run"]
 
@@ -22,28 +22,28 @@ def run(
 ) -> SweepResult:
     """As `runner sweep`. Returns the content of sweep.json, also if trials failed."""
     from runner.display.output import Output
-    from runner.sweep import sweeps
-    from runner.sweep.plan import Request
+    from runner.sweep import lifecycle
+    from runner.sweep.plan import read_request
 
     output = Output(quiet=quiet)
-    request = Request.of(overrides, None if config_dir is None else str(config_dir), config_name)
-    return _shown(sweeps.start(request, output), output)
+    request = read_request(overrides, None if config_dir is None else str(config_dir), config_name)
+    return _shown(lifecycle.start(request, output), output)
 
 
 def resume(sweep: str | Path, overrides: Sequence[str] = (), *, quiet: bool = False) -> SweepResult:
     """As `runner resume`, for a sweep."""
     from runner.display.output import Output
     from runner.results.find import find_folder
-    from runner.sweep import sweeps
+    from runner.sweep import lifecycle
 
     output = Output(quiet=quiet)
-    return _shown(sweeps.resume(find_folder(str(sweep)), overrides, output), output)
+    return _shown(lifecycle.resume(find_folder(str(sweep)), overrides, output), output)
 
 
 def _shown(result: SweepResult, output: Output) -> SweepResult:
     from runner.display.sweep_progress import show_leaderboard
 
-    show_leaderboard(output, result)
+    show_leaderboard(output, result.record)
     if result.exception is not None:
         raise result.exception
     return result

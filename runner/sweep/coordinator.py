@@ -9,21 +9,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files import read_json, write_json
+from runner.common.files import write_json
+from runner.common.status import Status
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import StoreError, UserError
-from runner.store.run_folder import DONE, RunFolder
-from runner.sweep.launchers.base import Ending, Launcher
-from runner.sweep.ledger import OVER, Ledger, Row
-from runner.sweep.plan import Plan
-from runner.sweep.trial import Order
+from runner.store.run_folder import RunFolder
+from runner.store.sweep_records import TrialRecord
+from runner.sweep.launchers.base import Launcher, TrialExit
+from runner.sweep.state import SweepState, has_ended
+from runner.sweep.trial import TrialSpec
 
 if TYPE_CHECKING:
     from runner.sweep.search import Search
 
-_TRIES = 4
+_MAX_ATTEMPTS = 4
 """For a trial whose machine keeps being lost."""
-_HOPELESS = 10
+_MAX_FAILURES = 10
 """A search that only time limits ends if it has nothing but this many failures."""
 _SECONDS_BETWEEN_SAVES = 1.0
 
@@ -31,184 +32,186 @@ _SECONDS_BETWEEN_SAVES = 1.0
 class Coordinator:
     def __init__(
         self,
-        plan: Plan,
-        ledger: Ledger,
+        state: SweepState,
         launcher: Launcher,
         search: Search | None,
         progress: SweepProgress,
         debug: bool,
     ) -> None:
-        self.plan, self.ledger, self.launcher, self.search = plan, ledger, launcher, search
-        self.options, self.progress, self.debug = plan.options, progress, debug
+        self.state, self.launcher, self.search = state, launcher, search
+        self.options, self.progress, self.debug = state.plan.options, progress, debug
         self.signal = 0
-        """Set from a signal's handler. The trials are then asked to save and leave."""
-        self._gave_up = False
-        self._may_ask = self.options["sampler"] != "grid"
-        waiting = (trial for trial in ledger.trials if trial["status"] not in OVER)
-        self._waiting = deque(sorted(waiting, key=lambda trial: trial["status"] == "pending"))
-        self._running: dict[int, tuple[Order, float]] = {}
+        self._stopping = False
+        self._may_draw = self.options.sampler != "grid"
+        waiting = (trial for trial in state.trials if not has_ended(trial))
+        self._waiting = deque(sorted(waiting, key=lambda trial: trial["status"] == Status.PENDING))
+        self._running: dict[int, tuple[TrialSpec, float]] = {}
+        """By number, each with the time of its start."""
         self._losses: Counter[int] = Counter()
-        self._began = time.monotonic() - ledger.content["seconds"]
+        self._began = time.monotonic() - state.record["seconds"]
         self._save_at = self._stop_at = 0.0
+
+    def interrupt(self, signal: int) -> None:
+        """Have the trials save and leave. A signal handler may call this."""
+        self.signal, self._stopping = signal, True
 
     def run(self) -> None:
         try:
-            while True:
-                self._fill()
-                if not self._running:
-                    break
-                self._keep_up()
-                time.sleep(self.launcher.pause)
-                for number, ending in self.launcher.ended().items():
-                    self._conclude(self.ledger.trials[number], ending)
+            while self._start_more():
+                self._tick()
+                time.sleep(self.launcher.poll_seconds)
+                for number, exit in self.launcher.ended().items():
+                    self._on_exit(self.state.trials[number], exit)
         except BaseException:
             with suppress(StoreError):
                 self._save()
             raise
-        failed = any(trial["status"] == "failed" for trial in self.ledger.trials)
-        status = "interrupted" if self.signal else "failed" if failed else "finished"
-        self.ledger.content["status"] = status
+        failed = any(trial["status"] == Status.FAILED for trial in self.state.trials)
+        status = Status.FAILED if failed else Status.FINISHED
+        self.state.record["status"] = Status.INTERRUPTED if self.signal else status
         self._save(durable=True)
 
-    @property
-    def _stopping(self) -> bool:
-        return bool(self.signal) or self._gave_up
-
-    def _fill(self) -> None:
+    def _start_more(self) -> bool:
+        """Fill the launcher's free places. Returns whether any trial is running."""
         while len(self._running) < self.launcher.jobs and not self._stopping:
-            if (trial := self._next()) is None:
-                return
+            if (trial := self._next_trial()) is None:
+                break
             self._start(trial)
+        return bool(self._running)
 
-    def _next(self) -> Row | None:
-        minutes = self.options["minutes"]
+    def _next_trial(self) -> TrialRecord | None:
+        minutes = self.options.minutes
         in_time = minutes is None or time.monotonic() - self._began < minutes * 60
         for trial in self._waiting:
-            setting = self.ledger.settings[trial["setting"]]
-            first = self.ledger.trials[setting["trials"][0]]
-            # The pruner judges a setting by its first repeat, so the others await the verdict.
-            awaits = self.options["pruner"] and trial is not first and first["status"] not in OVER
-            begun = setting["status"] != "pending"
-            if trial["status"] not in OVER and not awaits and (in_time or begun):
+            setting = self.state.settings[trial["setting"]]
+            first = self.state.trials[setting["trials"][0]]
+            # The pruner judges a setting by its first repeat, so the others wait for that.
+            must_wait = self.options.pruner and trial is not first and not has_ended(first)
+            has_begun = setting["status"] != Status.PENDING
+            if not has_ended(trial) and not must_wait and (in_time or has_begun):
                 self._waiting.remove(trial)
                 return trial
-        return self._ask() if in_time and self._may_ask else None
+        return self._draw_setting() if in_time and self._may_draw else None
 
-    def _ask(self) -> Row | None:
-        ledger, most = self.ledger, self.options["trials"]
-        statuses = Counter(setting["status"] for setting in ledger.settings)
-        hopeless = statuses["failed"] >= _HOPELESS and not statuses.keys() & set(DONE)
-        if self.search is None or (len(ledger.settings) >= most if most else hopeless):
+    def _draw_setting(self) -> TrialRecord | None:
+        """Add a setting from the search, and return its first trial."""
+        state, most = self.state, self.options.trials
+        statuses = Counter(setting["status"] for setting in state.settings)
+        hopeless = statuses[Status.FAILED] >= _MAX_FAILURES and not any(s.is_done for s in statuses)
+        if self.search is None or (len(state.settings) >= most if most else hopeless):
             return None
-        point = self.search.ask(len(ledger.settings), ledger.known)
-        if point is None:
-            self._may_ask = False
+        if (combination := self.search.ask(len(state.settings), state.known)) is None:
+            self._may_draw = False
             return None
-        setting = ledger.add_setting(point)
-        ledger.add_repeats(setting, self.plan.repeats(point), self.plan.words)
-        self._save()  # First: a resume can't guess what was drawn.
-        first, *others = ledger.trials_of(setting)
+        first, *others = state.trials_of(state.add_setting(combination))
+        self._save()  # Before it starts, as a resume can't guess what was drawn.
         self._waiting.extend(others)
         return first
 
-    def _start(self, trial: Row) -> None:
-        setting = self.ledger.settings[trial["setting"]]
-        in_study = self.search.enter(setting) if self.search else None
+    def _start(self, trial: TrialRecord) -> None:
+        setting, number = self.state.settings[trial["setting"]], trial["number"]
+        in_study = self.search.add(setting) if self.search else None
         pruning = None
-        if (
-            self.options["pruner"]
-            and in_study is not None
-            and trial["number"] == setting["trials"][0]
-        ):
-            pruning = {"journal": self.ledger.folder.journal, "number": in_study}
-            pruning |= {name: self.options[name] for name in ("pruner", "grace")}
+        if self.options.pruner and in_study is not None and number == setting["trials"][0]:
+            pruning = self.state.folder.journal, in_study, self.options.pruner, self.options.grace
         try:
-            config = self.plan.compose_trial(trial["overrides"], trial["dir"])
-        except UserError as error:  # A drawn value that the ends of its interval didn't betray.
-            return self._record(trial, {"status": "failed", "error": str(error)})
-        order = Order(trial["number"], Path(trial["dir"]), config, pruning, self.debug)
-        order.outcome.unlink(missing_ok=True)
-        self.launcher.start(order)
-        trial["status"] = "interrupted"  # Which stays true if we are killed.
-        self.ledger.settle(setting)
-        self._running[trial["number"]] = order, time.monotonic()
-        return None
+            config = self.state.plan.compose_trial(trial["overrides"], trial["dir"])
+        except UserError as error:  # A drawn value may be wrong where its interval's ends aren't.
+            self._record(trial, Status.FAILED, str(error))
+            return
+        spec = TrialSpec(number, Path(trial["dir"]), config, pruning, self.debug)
+        spec.reply.clear()
+        self.launcher.start(spec)
+        trial["status"] = Status.INTERRUPTED  # Which stays true if we are killed.
+        self.state.update_setting(setting)
+        self._running[number] = spec, time.monotonic()
 
-    def _keep_up(self) -> None:
+    def _tick(self) -> None:
+        """Repeat a request to stop, save, and show progress, each when it is due."""
         now = time.monotonic()
         if self._stopping and now >= self._stop_at:
             self.launcher.stop()
             self._stop_at = now + 1
         if now >= self._save_at or self.progress.is_due:
             for number in self._running:
-                self.ledger.read_result(self.ledger.trials[number])
+                self.state.read_result(self.state.trials[number])
             if now >= self._save_at:
                 self._save()
             since = {number: now - began for number, (_, began) in self._running.items()}
             self.progress.update(since, self._stopping)
 
-    def _conclude(self, trial: Row, ending: Ending) -> None:
-        order, began = self._running.pop(trial["number"])
+    def _on_exit(self, trial: TrialRecord, exit: TrialExit) -> None:
+        spec, began = self._running.pop(trial["number"])
         trial["seconds"] = round(trial["seconds"] + time.monotonic() - began, 2)
-        outcome: Row = {}
-        with suppress(StoreError):
-            outcome = read_json(order.outcome)
-        order.outcome.unlink(missing_ok=True)
-        self.launcher.learn(outcome.get("imported", ()))
-        for warning in outcome.get("warnings", ()):
+        report = spec.read_report()
+        spec.reply.clear()
+        self.launcher.preload(report.imported if report else ())
+        for warning in report.warnings if report else ():
             self.progress.warn(warning)
-        result, log = self.ledger.read_result(trial), _file_away(order)
-        if result is not None and result["status"] in DONE:
-            return self._record(trial, result)
-        if outcome.get("status") != "failed":
-            self._losses[order.number] += ending.lost
-            if self._stopping or (ending.lost and self._losses[order.number] < _TRIES):
-                if not self._stopping:
-                    self.progress.warn(f"Trial {order.number} will be resumed. {ending.reason}")
-                    self._waiting.appendleft(trial)
-                return None
-            was_told = outcome and not (ending.lost or ending.definite)
-            reason = (
-                "The process was told to stop, and saved its state." if was_told else ending.reason
-            )
-            where = f"\nWhat it printed is in {log}" if log else ""
-            outcome = {"status": "failed", "error": reason, "details": reason + where}
-        if result is not None and result["status"] != "failed":
+        result, log = self.state.read_result(trial), _move_log(spec)
+        if result is not None and result.status.is_done:
+            self._record(trial, result.status)
+            return
+        if report and report.status == Status.FAILED:
+            error, details = report.error, report.details
+        elif self._stopping or self._requeue(trial, exit):
+            return
+        else:
+            error = exit.reason
+            if report and not (exit.lost or exit.explains_signal):
+                error = "The process was told to stop, and saved its state."
+            details = error + (f"\nWhat it printed is in {log}" if log else "")
+        if result is not None and result.status != Status.FAILED:
+            result.status, result.error = Status.FAILED, error
             with suppress(StoreError):
-                failure = {"status": "failed", "error": outcome["error"]}
-                write_json(RunFolder(order.folder).result, result | failure)
-        return self._record(trial, outcome)
+                write_json(RunFolder(spec.folder).result, result)
+        self._record(trial, Status.FAILED, error, details)
 
-    def _record(self, trial: Row, outcome: Row) -> None:
-        trial.update(status=outcome["status"], error=outcome.get("error"))
-        if trial["status"] == "failed":
-            trial.update(value=None, details=outcome.get("details"))
-            self._gave_up |= self.options["fail_fast"]
-        setting = self.ledger.settings[trial["setting"]]
-        self.ledger.settle(setting)
-        if self.search and all(each["status"] in OVER for each in self.ledger.trials_of(setting)):
+    def _requeue(self, trial: TrialRecord, exit: TrialExit) -> bool:
+        """Queue a trial again if its machine was lost, and it has attempts left."""
+        self._losses[trial["number"]] += exit.lost
+        if again := exit.lost and self._losses[trial["number"]] < _MAX_ATTEMPTS:
+            self.progress.warn(f"Trial {trial['number']} will be resumed. {exit.reason}")
+            self._waiting.appendleft(trial)
+        return again
+
+    def _record(
+        self,
+        trial: TrialRecord,
+        status: Status,
+        error: str | None = None,
+        details: str | None = None,
+    ) -> None:
+        trial["status"], trial["error"], trial["details"] = status, error, details
+        if status == Status.FAILED:
+            trial["value"] = None
+            if self.options.fail_fast:
+                self._stopping = True
+        setting = self.state.settings[trial["setting"]]
+        self.state.update_setting(setting)
+        if self.search and all(map(has_ended, self.state.trials_of(setting))):
             self.search.tell(setting)
         self.progress.ended(trial)
 
     def _save(self, durable: bool = False) -> None:
         began = time.monotonic()
-        self.ledger.content["seconds"] = round(began - self._began, 2)
-        self.ledger.save(self.plan.command, durable)
-        cost = time.monotonic() - began
-        self._save_at = began + max(_SECONDS_BETWEEN_SAVES, 50 * cost)
+        self.state.record["seconds"] = round(began - self._began, 2)
+        self.state.save(durable)
+        # A large sweep saves less often, so that saving takes at most 2% of the time.
+        self._save_at = began + max(_SECONDS_BETWEEN_SAVES, 50 * (time.monotonic() - began))
 
 
-def _file_away(order: Order) -> Path | None:
+def _move_log(spec: TrialSpec) -> Path | None:
     """Move what the process printed into its run's folder. Returns where it is, if anywhere."""
     with suppress(OSError):
-        if not order.log.stat().st_size:
-            order.log.unlink()
+        if not spec.log.stat().st_size:
+            spec.log.unlink()
             return None
-        if not RunFolder(order.folder).is_run:
-            return order.log
-        kept = order.folder / "output.log"
-        with order.log.open("rb") as source, kept.open("ab") as target:
+        if not RunFolder(spec.folder).is_run:
+            return spec.log
+        kept = spec.folder / "output.log"
+        with spec.log.open("rb") as source, kept.open("ab") as target:
             shutil.copyfileobj(source, target)
-        order.log.unlink()
+        spec.log.unlink()
         return kept
     return None

@@ -3,10 +3,12 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
-from runner.common.files import read_json
+from runner.common.files import read_json, writing
+from runner.common.status import Status
+from runner.config.sources import PRIMARY, Sources, built_in_folder
 from runner.store.owned_folder import OwnedFolder
+from runner.store.sweep_records import SweepRecord, Workdir
 
 
 class SweepFolder(OwnedFolder):
@@ -25,15 +27,33 @@ class SweepFolder(OwnedFolder):
     def trial(self, number: int) -> Path:
         return self.path / f"{number:03}"
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> SweepRecord:
         """sweep.json, with every `dir` where the folder is now."""
-        sweep = read_json(self.record)
+        sweep = read_json(self.record, SweepRecord)
         sweep["dir"] = str(self.path)
-        for row in filter(None, (*sweep["trials"], sweep["best"])):
-            row["dir"] = str(self.path / re.split(r"[/\\]", row["dir"])[-1])
+        for trial in sweep["trials"]:
+            trial["dir"] = str(self.path / re.split(r"[/\\]", trial["dir"])[-1])
+            trial["status"] = Status(trial["status"])
+        for setting in sweep["settings"]:
+            setting["status"] = Status(setting["status"])
+        if best := sweep["best"]:
+            best["dir"] = sweep["trials"][best["trial"]]["dir"]
         return sweep
 
-    def describe_workdir(self, config_text: str) -> dict[str, Any]:
+    def copy_config_files(self, sources: Sources) -> None:
+        """Keep the user's files that have been read, as a folder that composes the same configs."""
+        contents = {self.conf / "config.yaml": b""}
+        for name, path in sources.files_read().items():
+            if not path.is_relative_to(built_in_folder()):
+                name = name.removesuffix(path.suffix) + path.suffix if name != PRIMARY else ""
+                contents[self.conf / (name or "config.yaml")] = path.read_bytes()
+        for path, content in contents.items():
+            if not (path.is_file() and path.read_bytes() == content):
+                with writing(path):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+
+    def describe_workdir(self, config_text: str) -> Workdir:
         """The working folder, with the files in it that the config seems to name."""
         here = Path.cwd()
         same_drive = here.drive == self.path.drive
@@ -44,8 +64,8 @@ class SweepFolder(OwnedFolder):
             "holds": sorted(names)[:20],
         }
 
-    def find_workdir(self, described: dict[str, Any]) -> Path:
-        """Where relative paths and the user's modules are: moved along, as they were, or here."""
+    def find_workdir(self, described: Workdir) -> Path:
+        """The working folder may have moved with the sweep, be where it was, or be this one."""
         places = [self.path / described["from_sweep"], Path(described["path"]), Path.cwd()]
         return max(
             filter(Path.is_dir, places),

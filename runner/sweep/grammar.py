@@ -1,25 +1,25 @@
 """From Hydra's sweep grammar, and its YAML counterpart, to a space."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, RangeSweep
 
+from runner.common.trees import Tree, flatten
 from runner.config.overrides import Override, parse_overrides
 from runner.config.sources import Sources
 from runner.errors import ConfigError, did_you_mean
 from runner.sweep.space import (
+    Choices,
+    Combination,
     Dimension,
     Interval,
-    Options,
-    Point,
     Space,
     as_text,
-    assigned,
     identity,
     matches,
+    override_of,
     params_of,
+    product,
 )
 
 _PAIRED = (
@@ -28,10 +28,10 @@ _PAIRED = (
 )
 
 
-def overrides_in(params: Mapping[str, Any], lists_are_choices: bool = True) -> list[Override]:
+def overrides_in(params: Tree, lists_are_choices: bool = True) -> list[Override]:
     """A YAML mapping as overrides. Text is read as on the command line."""
     words = []
-    for key, value in _dotted(params):
+    for key, value in flatten(params).items():
         if isinstance(value, list) and lists_are_choices:
             if not value:
                 raise ConfigError(f"The sweep has no values for {key}. For an empty list: [[]]")
@@ -41,7 +41,7 @@ def overrides_in(params: Mapping[str, Any], lists_are_choices: bool = True) -> l
 
 
 def parse_sweeps(words: Sequence[str]) -> list[Override]:
-    """As `parse_overrides`, but commas also part text that Hydra can't read, such as `é,è`."""
+    """As `parse_overrides`, but commas also separate text that Hydra can't read, such as `é,è`."""
     found = parse_overrides([word.replace(",\xa0", ", ") for word in words])
     for number, override in enumerate(found):
         text = override.text or ""
@@ -51,27 +51,19 @@ def parse_sweeps(words: Sequence[str]) -> list[Override]:
     return found
 
 
-def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def build_space(
-    swept: Sequence[Override], paired: Any, exclude: Any, sources: Sources, pinned: set[str]
+    swept: Sequence[Override], paired: object, exclude: object, sources: Sources, pinned: set[str]
 ) -> Space:
     """`pinned` are keys that the command line gives one value, which no file can vary."""
     by_key = {override.key: _dimension(override, sources) for override in swept}
-    if not isinstance(paired or [], list):
+    if not isinstance(paired := paired or [], list):
         raise ConfigError(_PAIRED)
-    groups = paired if all(isinstance(group, list) for group in paired or ()) else [paired]
-    for group in filter(None, groups or ()):
+    groups = paired if all(isinstance(group, list) for group in paired) else [paired]
+    for group in filter(None, groups):
         if all(isinstance(key, str) for key in group):
-            by_key[group[0]] = _zipped(group, by_key)
+            by_key[group[0]] = _paired_keys(group, by_key)
         elif all(isinstance(row, dict) and row for row in group):
-            rows = _rows(group, sources, pinned)
+            rows = _paired_rows(group, sources, pinned)
             if twice := set(rows.keys) & set(Space(list(by_key.values())).keys):
                 raise ConfigError(f"{min(twice)} is varied in sweep.paired and outside it too.")
             by_key |= dict.fromkeys(rows.keys[:1], rows)
@@ -85,13 +77,15 @@ def build_space(
 
 
 def _dimension(override: Override, sources: Sources) -> Dimension:
+    assert override.sweep is not None
     sign, key, sweep = override.sign, override.key, override.sweep.value()
     log = "log" in getattr(sweep, "tags", ())
     if isinstance(sweep, IntervalSweep):
         whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
-        ends: Any = (sweep.start, sweep.end)
-        return _checked(Interval(sign, key, ends[0], ends[1], log, 1 if whole else None), override)
-    values: list[Any]
+        assert sweep.start is not None and sweep.end is not None
+        step = 1 if whole else None
+        return _checked(Interval(sign, key, sweep.start, sweep.end, log, step), override)
+    values: Sequence[object]
     if isinstance(sweep, Glob):
         group = key.partition("@")[0]
         if not sources.group_exists(group):
@@ -117,7 +111,7 @@ def _dimension(override: Override, sources: Sources) -> Dimension:
         values = [_plain(value) for value in override.sweep.sweep_iterator()]
     if not values:
         raise ConfigError(f"{override} gives no values. A range stops before its second number.")
-    return Options([(assigned(sign, key, v),) for v in values], isinstance(sweep, RangeSweep))
+    return Choices([(override_of(sign, key, v),) for v in values], isinstance(sweep, RangeSweep))
 
 
 def _checked(interval: Interval, override: Override) -> Interval:
@@ -128,7 +122,8 @@ def _checked(interval: Interval, override: Override) -> Interval:
     return interval
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
+    """Without Hydra's wrappers for quoted text."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
@@ -136,7 +131,7 @@ def _plain(value: Any) -> Any:
     return value.text if isinstance(value, QuotedString) else None if value == "None" else value
 
 
-def _listed(dimension: Dimension) -> Sequence[Point]:
+def _listed(dimension: Dimension) -> Sequence[Combination]:
     if isinstance(dimension, Interval) and dimension.step is None:
         raise ConfigError(
             f"{dimension.key} is an interval, which can't be paired. List its values."
@@ -144,7 +139,7 @@ def _listed(dimension: Dimension) -> Sequence[Point]:
     return dimension.rows
 
 
-def _zipped(keys: list[str], by_key: dict[str, Dimension]) -> Options:
+def _paired_keys(keys: list[str], by_key: dict[str, Dimension]) -> Choices:
     for key in keys:
         if key not in by_key or keys.count(key) > 1:
             problem = (
@@ -155,35 +150,34 @@ def _zipped(keys: list[str], by_key: dict[str, Dimension]) -> Options:
     if len(set(map(len, columns))) > 1:
         counts = (f"{key} has {len(rows)}" for key, rows in zip(keys, columns, strict=True))
         raise ConfigError(f"Paired keys need as many values each, but {' and '.join(counts)}.")
-    return Options([sum(row, ()) for row in zip(*columns, strict=True)])
+    return Choices([sum(row, ()) for row in zip(*columns, strict=True)])
 
 
-def _rows(group: list[dict[str, Any]], sources: Sources, pinned: set[str]) -> Options:
-    rows: dict[frozenset[str], Point] = {}
+def _paired_rows(group: list[Tree], sources: Sources, pinned: set[str]) -> Choices:
+    rows: dict[frozenset[str], Combination] = {}
     for row in group:
         columns = [
-            _listed(_dimension(o, sources)) if o.sweep else [(assigned(o.sign, o.key, o.value),)]
+            _listed(_dimension(o, sources)) if o.sweep else [(override_of(o.sign, o.key, o.value),)]
             for o in overrides_in(row, lists_are_choices=False)
             if o.key not in pinned
         ]
-        points = (sum(parts, ()) for parts in itertools.product(*columns))
-        rows |= {identity(point): point for point in points}
-    return Options(list(rows.values()))
+        rows |= {identity(each): each for each in product(columns)}
+    return Choices(list(rows.values()))
 
 
-def _exclusions(rules: Any, space: Space, pinned: set[str]) -> list[Mapping[str, Any]]:
+def _exclusions(rules: object, space: Space, pinned: set[str]) -> list[Mapping[str, object]]:
     rules = [rules] if isinstance(rules, dict) else rules
     if not isinstance(rules, list) or not all(isinstance(rule, dict) and rule for rule in rules):
         raise ConfigError(
             "sweep.exclude is a list of combinations, as in [{optimizer:sgd,optimizer.lr:0.001}]."
         )
-    flat = [{key.lstrip("+"): value for key, value in _dotted(rule)} for rule in rules]
+    flat = [{key.lstrip("+"): value for key, value in flatten(rule).items()} for rule in rules]
     for key, unwanted in (item for rule in flat for item in rule.items() if item[0] not in pinned):
         dimension = next((each for each in space.dimensions if key in each.keys), None)
         if dimension is None:
             advice = did_you_mean(key, space.keys)
             raise ConfigError(f"sweep.exclude names '{key}', but it isn't varied. {advice}")
-        if isinstance(dimension, Options):
+        if isinstance(dimension, Choices):
             values = [params[key] for params in map(params_of, dimension.rows) if key in params]
             if not any(matches(value, unwanted) for value in values):
                 raise ConfigError(

@@ -7,14 +7,13 @@ scikit-learn to every sweep, and its PED-ANOVA sees only the best tenth, which i
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
 
 FEWEST_SETTINGS = 8
 _ROUNDS = 8
 
 
 def importance(
-    params: Sequence[Mapping[str, Any]], values: Sequence[float]
+    params: Sequence[Mapping[str, object]], values: Sequence[float]
 ) -> dict[str, float] | None:
     """Shares that sum to 1, largest first. None if there is too little to tell from."""
     keys = list(dict.fromkeys(key for row in params for key in row))
@@ -23,18 +22,18 @@ def importance(
     groups = {key: _grouped([row.get(key) for row in params]) for key in keys}
     ranks = _ranks(values)
     middle = fmean(ranks)
-    left = [rank - middle for rank in ranks]
+    residuals = [rank - middle for rank in ranks]
     fitted = {key: [0.0] * len(groups[key]) for key in keys}
-    # In turns, each on what the others leave: outside a full grid, keys go together by chance.
+    # Backfitting, because outside a full grid keys are correlated by chance.
     for key in keys * _ROUNDS:
         for index, rows in enumerate(groups[key]):
-            shift = fmean([left[row] for row in rows])
+            shift = fmean([residuals[row] for row in rows])
             fitted[key][index] += shift
             for row in rows:
-                left[row] -= shift
+                residuals[row] -= shift
     # A key with more values explains more by chance: one unit of noise for each value.
     freedom = len(ranks) - 1 - sum(len(each) - 1 for each in groups.values())
-    noise = sum(value**2 for value in left) / max(1, freedom)
+    noise = sum(value**2 for value in residuals) / max(1, freedom)
     effects = {}
     for key in keys:
         pairs = zip(groups[key], fitted[key], strict=True)
@@ -50,13 +49,14 @@ def _ranks(values: Sequence[float]) -> list[float]:
     return [(bisect_left(order, value) + bisect_right(order, value)) / 2 for value in values]
 
 
-def _grouped(column: list[Any]) -> list[list[int]]:
+def _grouped(column: list[object]) -> list[list[int]]:
     """The rows by the key's value, or by ranges of it if few values come twice."""
     count = len(column)
-    labels: list[Any] = [repr(value) for value in column]
-    if len(set(labels)) > count / 2 and all(type(value) in (int, float) for value in column):
-        labels = [int(rank * round(count**0.4) / count) for rank in _ranks(column)]
-    groups: dict[Any, list[int]] = {}
+    labels: Sequence[object] = [repr(value) for value in column]
+    numbers = [v for v in column if isinstance(v, int | float) and not isinstance(v, bool)]
+    if len(set(labels)) > count / 2 and len(numbers) == count:
+        labels = [int(rank * round(count**0.4) / count) for rank in _ranks(numbers)]
+    groups: dict[object, list[int]] = {}
     for row, label in enumerate(labels):
         groups.setdefault(label, []).append(row)
     return list(groups.values())

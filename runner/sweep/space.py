@@ -5,18 +5,19 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from runner.config.overrides import Override
+from runner.store.sweep_records import Params
 
-Point = tuple[Override, ...]
-"""One value for each key that is varied."""
+Combination = tuple[Override, ...]
+"""One value for each key that is varied: a point of the search space."""
 _PLAIN = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_/][\w./-]*", re.IGNORECASE | re.ASCII)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """A value in the grammar of overrides, such that it reads back the same."""
     if isinstance(value, list):
         return f"[{','.join(map(as_text, value))}]"
@@ -27,20 +28,20 @@ def as_text(value: Any) -> str:
     return "null" if value is None else str(value).lower()
 
 
-def assigned(sign: str, key: str, value: Any) -> Override:
+def override_of(sign: str, key: str, value: object) -> Override:
     return Override(sign, key, as_text(value), value)
 
 
 def identity(words: Iterable[Override | str]) -> frozenset[str]:
-    """Equal for two points that set the same values, in whatever order."""
+    """Equal for two combinations that set the same values, in whatever order."""
     return frozenset(str(word).lstrip("+") for word in words)
 
 
 @dataclass(frozen=True)
-class Options:
+class Choices:
     """A list of values for one key, or of rows of values for keys that vary together."""
 
-    rows: Sequence[Point]
+    rows: Sequence[Combination]
     ordered: bool = False
     """Whether neighbours in the list are alike, as the numbers of a range are."""
 
@@ -73,23 +74,25 @@ class Interval:
         return math.inf if self.step is None else (self.high - self.low) // self.step + 1
 
     @property
-    def rows(self) -> list[Point]:
+    def rows(self) -> list[Combination]:
         numbers = range(int(self.low), int(self.high) + 1, self.step or 1)
         return [self.at(number) for number in numbers]
 
-    def at(self, number: float) -> Point:
+    def at(self, number: float) -> Combination:
         if self.step is None:  # Six digits are plenty, and a person can retype them.
             number = min(max(float(f"{number:.6g}"), self.low), self.high)
-        return (assigned(self.sign, self.key, number),)
+        return (override_of(self.sign, self.key, number),)
 
 
-Dimension = Options | Interval
+Dimension = Choices | Interval
 
 
 @dataclass
 class Space:
+    """All combinations of the dimensions' values, but for those that match an exclusion."""
+
     dimensions: list[Dimension] = field(default_factory=list)
-    exclusions: list[Mapping[str, Any]] = field(default_factory=list)
+    exclusions: list[Mapping[str, object]] = field(default_factory=list)
 
     @property
     def keys(self) -> list[str]:
@@ -100,44 +103,48 @@ class Space:
         """Before exclusions."""
         return math.prod(dimension.size for dimension in self.dimensions)
 
-    def excludes(self, point: Point) -> bool:
-        values = params_of(point)
+    def excludes(self, combination: Combination) -> bool:
+        values = params_of(combination)
         return any(
             all(key in values and matches(values[key], unwanted) for key, unwanted in rule.items())
             for rule in self.exclusions
         )
 
-    def grid(self) -> Iterator[Point]:
+    def grid(self) -> Iterator[Combination]:
         """In Hydra's order: the last key changes fastest."""
         return self._product([dimension.rows for dimension in self.dimensions])
 
-    def examples(self) -> list[Point]:
-        """A few points that have every listed value, and both ends of each interval, among them."""
+    def examples(self) -> list[Combination]:
+        """A few combinations that cover every listed value, and both ends of each interval."""
         columns = [
-            d.rows if isinstance(d, Options) else [d.at(d.low), d.at(d.high)]
+            d.rows if isinstance(d, Choices) else [d.at(d.low), d.at(d.high)]
             for d in self.dimensions
         ]
-        found: dict[frozenset[str], Point] = {}
+        found: dict[frozenset[str], Combination] = {}
         covered: set[str] = set()
         for index in range(max(map(len, columns), default=1)):
-            turned = [[*rows[index % len(rows) :], *rows[: index % len(rows)]] for rows in columns]
-            # More than the first is needed only where an exclusion stands in the way.
+            rotated = [[*rows[index % len(rows) :], *rows[: index % len(rows)]] for rows in columns]
+            # Hold each column's value in turn, in case an exclusion ruled it out before.
             for pinned in range(len(columns) or 1):
-                if not columns or not identity(turned[pinned][0]) <= covered:
-                    rest = [rows[:1] if n == pinned else rows for n, rows in enumerate(turned)]
-                    for point in itertools.islice(self._product(rest), 1):
-                        found[identity(point)] = point
-                        covered |= identity(point)
+                if not columns or not identity(rotated[pinned][0]) <= covered:
+                    rest = [rows[:1] if n == pinned else rows for n, rows in enumerate(rotated)]
+                    for combination in itertools.islice(self._product(rest), 1):
+                        found[identity(combination)] = combination
+                        covered |= identity(combination)
         return list(found.values())
 
-    def _product(self, columns: Sequence[Sequence[Point]]) -> Iterator[Point]:
-        points = (sum(rows, ()) for rows in itertools.product(*columns))
-        return (point for point in points if not self.excludes(point))
+    def _product(self, columns: Sequence[Sequence[Combination]]) -> Iterator[Combination]:
+        return itertools.filterfalse(self.excludes, product(columns))
 
 
-def params_of(point: Point) -> dict[str, Any]:
-    return {override.key: override.value for override in point}
+def product(columns: Sequence[Sequence[Combination]]) -> Iterator[Combination]:
+    return (sum(rows, ()) for rows in itertools.product(*columns))
 
 
-def matches(value: Any, unwanted: Any) -> bool:
+def params_of(combination: Combination) -> Params:
+    return cast(Params, {override.key: override.value for override in combination})
+
+
+def matches(value: object, unwanted: object) -> bool:
+    """An exclusion gives a key one value, or a list of values."""
     return value == unwanted or (isinstance(unwanted, list) and value in unwanted)

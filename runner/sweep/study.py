@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import optuna
 from optuna.storages import JournalStorage
@@ -22,7 +21,7 @@ class _Journal(JournalFileBackend):
         self.lock = JournalFileOpenLock(str(path), _SECONDS_TO_BREAK_LOCK)
         super().__init__(str(path), self.lock)
 
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+    def append_logs(self, logs: list[dict[str, object]]) -> None:
         lines = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs)
         with writing(self.path):
             self.lock.acquire()
@@ -33,13 +32,6 @@ class _Journal(JournalFileBackend):
                 self.lock.release()
 
 
-def storage_at(path: Path) -> Any:
+def storage_at(path: Path) -> JournalStorage:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return JournalStorage(_Journal(path))
-
-
-def make_pruner(name: str, grace: int) -> Any:
-    """A step is one evaluation, which compares fairly across batch sizes."""
-    if name == "asha":
-        return optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=3)
-    return optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=grace)

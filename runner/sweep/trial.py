@@ -2,36 +2,47 @@
 
 import faulthandler
 import os
-import pickle
-import signal
-import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from runner.common.failures import explain, summarise, without_secrets
-from runner.common.files import write_json
-from runner.common.processes import CORES_VARIABLE, end_with_parent
+from runner.common import child_process
+from runner.common.child_process import Child, Reply
+from runner.common.failures import Failure, explain, summarise
+from runner.common.signals import Signals, release_signals
+from runner.common.status import Status
 from runner.config import Config
 from runner.display.output import Output
 from runner.experiment import lifecycle
+from runner.store.records import Result
 from runner.store.run_folder import RunFolder
 
-_SECONDS_FOR_LAST_ATTEMPT_TO_END = 60
-_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
+_SECONDS_FOR_EARLIER_ATTEMPT_TO_END = 60
 
 
-@dataclass
-class Order:
-    """All that a trial needs. It may be stored, so values from the environment aren't in it."""
+class TrialReport(NamedTuple):
+    """A trial's reply. It is stored, so no value from the environment is in it."""
+
+    status: Status
+    error: str | None
+    details: str | None
+    warnings: list[str]
+    imported: list[str]
+    """The modules that the trial had to import."""
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    """All that a trial needs. It may be stored, so no value from the environment is in it."""
 
     number: int
     folder: Path
     config: Config
-    pruning: dict[str, Any] | None = None
+    pruning: tuple[Path, int, str, int] | None = None
+    """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
@@ -41,49 +52,31 @@ class Order:
         return self.folder.with_suffix(".log")
 
     @property
-    def outcome(self) -> Path:
-        """Written last. Without it, the process died."""
-        return self.folder.with_name(f".{self.folder.name}.json")
+    def reply(self) -> Reply[TrialReport]:
+        return Reply(self.folder.with_name(f".{self.folder.name}.reply"))
+
+    def read_report(self) -> TrialReport | None:
+        if isinstance(answer := self.reply.read(), Failure):  # It couldn't even begin.
+            error = answer.error()
+            return TrialReport(Status.FAILED, summarise(error), explain(error, self.debug), [], [])
+        return answer
 
 
-def limits(cores: int, devices: int) -> dict[str, str]:
-    """The environment that keeps a trial to its share of the cores."""
-    each = max(1, cores // devices)
-    found = {CORES_VARIABLE: str(cores), "OPENBLAS_NUM_THREADS": str(each)}
-    for name in _THREAD_VARIABLES:
-        if (asked := os.environ.get(name, "")).isdigit():
-            found[name] = str(min(int(asked), each))
-    return found
-
-
-def spawn(
-    order: Order, environment: dict[str, str], home: Path | None = None
-) -> subprocess.Popen[bytes]:
+def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path | None = None) -> Child:
     """Start the trial in a fresh interpreter."""
-    program = f"from {__name__} import main; main({os.getpid()})"
-    with order.log.open("ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-c", program],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            cwd=home,
-            env=os.environ | environment,
-        )
-    with suppress(OSError), process.stdin as pipe:  # type: ignore[union-attr]
-        pipe.write(pickle.dumps(order))
-    return process
+    paths = filter(None, [str(workdir or Path.cwd()), os.environ.get("PYTHONPATH")])
+    environment = environment | {"PYTHONPATH": os.pathsep.join(paths)}
+    spec.reply.clear()  # A requeued job finds that of its earlier attempt.
+    spec.reply.clear()  # A requeued job finds that of its earlier attempt.
+    return child_process.spawn(partial(_main, spec), spec.reply, environment, spec.log, cwd=workdir)
 
 
-def main(parent: int) -> None:
-    end_with_parent(parent)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    order = pickle.load(sys.stdin.buffer)
-    sys.path.extend(path for path in order.import_paths if path not in sys.path)
-    carry_out(order)
+def fork(spec: TrialSpec, environment: dict[str, str], data: object) -> Child:
+    """Start the trial in a copy of this process, with its `data` if that is built already."""
+    return child_process.fork(partial(_main, spec, data=data), spec.reply, environment, spec.log)
 
 
-class _Quiet(Output):
+class _TrialOutput(Output):
     """Keeps warnings, for the sweep to show once for all its trials."""
 
     def __init__(self) -> None:
@@ -95,43 +88,41 @@ class _Quiet(Output):
         self.warnings.append(self.hide(message))
 
 
-def carry_out(order: Order) -> None:
-    order.outcome.unlink(missing_ok=True)
+def _main(spec: TrialSpec, signals: Signals, data: object = None) -> TrialReport:
     faulthandler.enable(2, all_threads=False)
-    sys.argv = ["runner", "train", *order.config.overrides]
-    loaded, output = set(sys.modules), _Quiet()
-    output.hide = lambda text: without_secrets(text, order.config.environment)
-    error: BaseException | None
+    sys.path.extend(path for path in spec.import_paths if path not in sys.path)
+    sys.argv = ["runner", "train", *spec.config.overrides]
+    loaded, output = set(sys.modules), _TrialOutput()
+    output.hide_environment(spec.config.environment)
     try:
-        result = _train(order, output)
-        status, error = result["status"], result.exception
+        release_signals()
+        result = _train(spec, output, data)
     except BaseException as raised:
-        status, error = "interrupted" if isinstance(raised, KeyboardInterrupt) else "failed", raised
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # Only the outcome is left to write.
-    outcome: dict[str, Any] = {"status": status, "warnings": output.warnings}
-    if error is not None and status == "failed":
-        output.error(details := explain(error, order.debug))
-        outcome |= {"error": output.hide(summarise(error)), "details": output.hide(details)}
-    outcome["imported"] = [name for name in list(sys.modules) if name not in loaded]
-    write_json(order.outcome, outcome, durable=False)
+        result = Result.empty(None, Status.FAILED).ended_by(raised)
+    signals.ignore()  # Only the report is left to give.
+    summary = details = None
+    if (error := result.exception) is not None and result.status == Status.FAILED:
+        output.error(error, spec.debug)
+        summary, details = output.hide(summarise(error)), output.hide(explain(error, spec.debug))
+    imported = [name for name in list(sys.modules) if name not in loaded]
+    return TrialReport(result.status, summary, details, output.warnings, imported)
 
 
-def _train(order: Order, output: Output) -> Any:
+def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     import torch
 
     from runner.common.devices import usable_cores
 
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     hooks = {}
-    if order.pruning is not None:
+    if spec.pruning is not None:
         from runner.sweep.pruning import Prune
 
-        hooks["_prune"] = Prune(**order.pruning)
-    folder = RunFolder(order.folder)
-    deadline = time.monotonic() + _SECONDS_FOR_LAST_ATTEMPT_TO_END
+        hooks["_prune"] = Prune(*spec.pruning)
+    folder = RunFolder(spec.folder)
+    deadline = time.monotonic() + _SECONDS_FOR_EARLIER_ATTEMPT_TO_END
     while folder.lock.is_held() and time.monotonic() < deadline:
         time.sleep(0.1)
     if folder.is_run:
-        return lifecycle.resume(order.folder, [], output, hooks=hooks)
-    return lifecycle.train(order.config, output, hooks, order.config.prepared)
+        return lifecycle.resume(spec.folder, [], output, hooks=hooks)
+    return lifecycle.train(spec.config, output, hooks, data)

@@ -11,10 +11,9 @@ import time
 import psutil
 import pytest
 
-from runner.common.failures import summarise, user_frames
+from runner.common.failures import Failure, summarise, user_frames
 from runner.distributed.environment import find_launcher, first_host
 from runner.errors import ConfigError
-from runner.experiment.launch.messages import Failure
 
 MINE = """
 import os, time
@@ -209,7 +208,7 @@ def test_an_exception_that_cannot_be_pickled_reads_the_same_in_another_process()
         try:
             raise raised
         except Exception as error:
-            carried = Failure.of(error, 1).error()
+            carried = Failure.of(error).error()
         assert summarise(carried) == summarise(raised)
         assert user_frames(carried) == user_frames(raised) != []
         assert getattr(carried, "exit_code", 1) == getattr(raised, "exit_code", 1)

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError
-from runner.sweep.plan import Plan, Request
+from runner.sweep.plan import Plan, read_request
 from runner.sweep.space import as_text, params_of
 
 
 def planned(command):
-    return Plan(Request.of(shlex.split(command)), datetime.now())
+    return Plan(read_request(shlex.split(command)), datetime.now())
 
 
 def values(command):
@@ -76,7 +76,7 @@ def test_space_in_a_file(project, encoding):
     ]
     assert values("space.yaml") == expected
     plan = planned("space.yaml seed=5")
-    assert plan.config["trainer.epochs"] == 3
+    assert plan.config.settings.trainer.epochs == 3
     assert [params_of(repeat) for repeat in plan.repeats(plan.grid()[0])] == [
         {"seed": 5},
         {"seed": 6},

@@ -9,14 +9,14 @@ import pytest
 
 import runner
 from runner.sweep.importance import importance
-from runner.sweep.plan import Plan, Request
+from runner.sweep.plan import Plan, read_request
 from runner.sweep.search import Search
 from runner.sweep.space import identity, params_of
 from runner.sweep.study import NAME, storage_at
 
 
 def searched(words, score, count, reopen_at=None):
-    plan = Plan(Request.of([*words, "sweep.trials=99"]), datetime.now())
+    plan = Plan(read_request([*words, "sweep.trials=99"]), datetime.now())
     search, settings, known = None, [], set()
     for number in range(count):
         if number in (0, reopen_at):
@@ -26,7 +26,7 @@ def searched(words, score, count, reopen_at=None):
         known.add(identity(point))
         setting = {"number": number, "params": params_of(point), "status": "pending", "mean": None}
         settings.append(setting | {"overrides": list(map(str, point))})
-        search.enter(settings[-1])
+        search.add(settings[-1])
         settings[-1].update(status="finished", mean=score(setting["params"]))
         search.tell(settings[-1])
     return [setting["params"] for setting in settings]

@@ -2,102 +2,114 @@
 
 from __future__ import annotations
 
-import signal
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from runner.common.child_process import describe_exit
+from runner.common.processes import CORES_VARIABLE
 
 if TYPE_CHECKING:
+    from runner.config.settings import SweepSettings
     from runner.sweep.checks import Example
     from runner.sweep.folder import SweepFolder
-    from runner.sweep.trial import Order
+    from runner.sweep.trial import TrialSpec
 
-_SIGNAL_ADVICE = {
-    "SIGKILL": " If nobody killed it, it ran out of memory: lower sweep.jobs or loader.batch_size.",
-    "SIGSEGV": " That is a segmentation fault in native code.",
-}
+_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What the trials ask for. Where they differ, it is the most that any of them does."""
+class Requirements:
+    """What the trials need. Where they differ, it is the most that any of them does."""
 
-    sweep: str
-    """Its id."""
+    sweep_id: str | None
+    options: SweepSettings
     examples: Sequence[Example]
     """A few of the trials, with every listed value among them."""
     count: float
-    jobs: int | None
-    """sweep.jobs, unless that is auto."""
-    learns: bool
-    """Whether later trials gain from the results of earlier ones."""
+    """How many trials there are to run."""
 
-    def values(self, key: str) -> list[Any]:
-        return [config[key] for _, config in self.examples]
+    @property
+    def device_names(self) -> set[str]:
+        return {config.settings.trainer.device for _, config in self.examples}
+
+    @property
+    def names_gpu(self) -> bool:
+        return any(name.startswith("cuda") for name in self.device_names)
 
     @property
     def devices(self) -> int:
-        return max(self.values("trainer.devices"))
+        return max(config.settings.trainer.devices for _, config in self.examples)
 
     @property
     def workers(self) -> int:
-        return self.devices * max(self.values("loader.workers"))
+        return self.devices * max(config.settings.loader.workers for _, config in self.examples)
 
     @property
     def cores(self) -> int:
-        threads = max(1 if each == "auto" else each for each in self.values("trainer.threads"))
-        return self.devices * threads + self.workers
+        threads = (config.settings.trainer.threads for _, config in self.examples)
+        return self.devices * max(1 if n == "auto" else n for n in threads) + self.workers
 
-    @property
-    def insists_on_gpu(self) -> bool:
-        return any(device.startswith("cuda") for device in self.values("trainer.device"))
+    def jobs(self, room: int) -> int:
+        """How many trials to run at once, where there is `room` for so many."""
+        wanted = room if self.options.jobs == "auto" else self.options.jobs
+        return int(max(1, min(wanted, self.count)))
+
+    def thread_limits(self, cores: int) -> dict[str, str]:
+        """The environment that keeps a trial to `cores`, its loaders' workers included."""
+        cores = max(1, cores - self.workers)
+        each = max(1, cores // self.devices)
+        limits = {CORES_VARIABLE: str(cores), "OPENBLAS_NUM_THREADS": str(each)}
+        for name in _THREAD_VARIABLES:
+            if (asked := os.environ.get(name, "")).isdigit():
+                limits[name] = str(min(int(asked), each))
+        return limits
 
 
 @dataclass(frozen=True)
-class Ending:
+class TrialExit:
     """How a trial's process ended. It matters only if the trial left no result of its own."""
 
     reason: str
     lost: bool = False
-    """Whether the machine was at fault, so that the trial deserves another go."""
-    definite: bool = False
+    """Whether the machine was at fault, so that the trial is to be tried again."""
+    explains_signal: bool = False
     """Whether the reason also explains a trial that saved and left on a signal."""
 
     @classmethod
-    def of(cls, code: int) -> Ending:
-        if code >= 0:
-            return cls(f"The process ended early, with exit code {code}.")
-        name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
-        return cls(f"The process was killed by {name}.{_SIGNAL_ADVICE.get(name, '')}")
+    def of(cls, code: int) -> TrialExit:
+        return cls(f"The process {describe_exit(code, 'Lower sweep.jobs or loader.batch_size.')}")
 
 
 class Launcher(ABC):
-    pause = 0.01
-    """Seconds between two looks at the trials."""
+    """Runs trials somewhere. A sweep calls the methods in the order in which they stand here."""
+
+    poll_seconds = 0.01
     jobs = 1
     """How many trials may be under way at once."""
 
-    def rehearse(self, needs: Needs) -> None:
+    def check(self, needs: Requirements) -> None:
         """Raise for the mistakes that this launcher can find beyond those in the configs."""
 
     @abstractmethod
-    def open(self, folder: SweepFolder, needs: Needs) -> str:
-        """Get ready, with no trial of an earlier sitting left. Returns where trials will run."""
+    def open(self, folder: SweepFolder, needs: Requirements) -> str:
+        """Get ready, and end any trial that an earlier command left. Says where trials will run."""
 
     @abstractmethod
-    def start(self, order: Order) -> None: ...
+    def start(self, order: TrialSpec) -> None: ...
 
     @abstractmethod
-    def ended(self) -> dict[int, Ending]:
+    def ended(self) -> dict[int, TrialExit]:
         """The trials that have ended since the last call, by number."""
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """A trial had to import these modules, so later ones will too."""
 
     @abstractmethod
     def stop(self) -> None:
-        """Ask every trial to save and leave. It is asked again until they all have."""
-
-    def learn(self, imported: Sequence[str]) -> None:
-        """The modules that a trial had to import."""
+        """Ask every trial to save and leave. It is called again until they all have."""
 
     def close(self) -> None:
         """Release everything. Any trial that is still there is ended."""

@@ -1,22 +1,19 @@
-"""Starting processes as copies of this one, which has paid for imports and data."""
+"""What forked trials inherit from the sweep's process, and whether forking it is safe."""
 
-import atexit
 import ctypes
-import gc
 import importlib
-import multiprocessing
-import os
 import re
-import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from multiprocessing.process import BaseProcess
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from runner.common.processes import end_with_parent
+from runner.config import Config
+from runner.sweep.checks import Example, only_user_errors
 
 _OMP_PAUSE_SOFT = 1
 _THREADS_THAT_FORK_BREAKS = ("cuda", "pt_autograd")
@@ -26,46 +23,20 @@ _SAFE_TO_IMPORT |= {"torchmetrics", "scipy", *sys.stdlib_module_names}
 
 
 def ready_to_fork() -> bool:
-    """Whether a copy of this process would work. It ends OpenMP's idle threads to that end."""
+    """Whether a fork of this process would work. It first ends OpenMP's idle threads."""
     if sys.platform != "linux" or sys.modules["torch"].cuda.is_initialized():
         return False
     if sum(type(thread).__name__ != "TMonitor" for thread in threading.enumerate()) > 1:
-        return False  # A copy would inherit that thread's locks. tqdm's idle monitor holds none.
+        return False  # A fork would inherit that thread's locks. tqdm's idle monitor holds none.
     try:
         threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
         mapped = Path("/proc/self/maps").read_text(errors="replace") if len(threads) > 1 else ""
-        # In a copy, GNU OpenMP would wait forever for threads that only the original has.
+        # In a fork, GNU OpenMP would wait forever for threads that only the parent has.
         libraries = set(re.findall(r"(?m) (/.*/libgomp[^/\n]*)$", mapped))
         paused = [ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_SOFT) for path in libraries]
     except (OSError, AttributeError):
         return False
     return not any(paused) and not any(t.startswith(_THREADS_THAT_FORK_BREAKS) for t in threads)
-
-
-def fork(work: Callable[[], None], log: Path, environment: dict[str, str]) -> BaseProcess:
-    parent = os.getpid()
-
-    def child() -> None:
-        end_with_parent(parent)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        gc.freeze()  # Or each collection walks, and so copies, all that the imports made.
-        atexit._clear()
-        os.environ.update(environment)
-        with log.open("ab") as file, open(os.devnull, "rb") as nothing:  # noqa: PTH123
-            for source, target in ((nothing, 0), (file, 1), (file, 2)):
-                os.dup2(source.fileno(), target)
-        text = {"buffering": 1, "errors": "backslashreplace", "closefd": False}
-        sys.stdout, sys.stderr = (os.fdopen(number, "w", **text) for number in (1, 2))  # type: ignore[call-overload]
-        work()
-        atexit._run_exitfuncs()
-
-    # Not a daemon: a trial starts loader workers and ranks of its own.
-    process = multiprocessing.get_context("fork").Process(target=child)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-        process.start()
-    return process
 
 
 def import_ahead(names: Iterable[str]) -> bool:
@@ -78,8 +49,45 @@ def import_ahead(names: Iterable[str]) -> bool:
     return bool(wanted)
 
 
-def open_files() -> set[tuple[str, str]]:
-    """Those whose position a copy of this process would share. A memory map has none."""
+@dataclass(frozen=True)
+class SharedData:
+    """Data that is built once, and that forked trials then read from the same pages."""
+
+    source: str = ""
+    data: object = None
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> Self:
+        """Empty unless every trial has the same data, and forks can't disturb each other's."""
+        import torch
+
+        from runner.experiment.build.data import build_data
+        from runner.experiment.build.facts import with_task_fact
+
+        config = examples[0][1]
+        trainer = config.settings.trainer
+        if len({_source(each) for _, each in examples}) > 1 or trainer.devices > 1:
+            return cls()
+        shared, before = cls(), _open_files()
+        with only_user_errors((), config):
+            if trainer.threads != "auto":
+                torch.set_num_threads(trainer.threads)
+            shared = cls(_source(config), build_data(with_task_fact(config)))
+        return shared if _open_files() <= before else cls()
+
+    def for_config(self, config: Config) -> object:
+        return self.data if _source(config) == self.source else None
+
+
+def _source(config: Config) -> str:
+    """All that the data may depend on."""
+    settings, trainer = config.settings, config.settings.trainer
+    task = settings.task["_target_"]
+    return repr([settings.data, settings.split.seed, task, trainer.threads, trainer.devices])
+
+
+def _open_files() -> set[tuple[str, str]]:
+    """Those whose position a fork would share. A memory map has none."""
     found = set()
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     for link in Path("/proc/self/fd").iterdir():

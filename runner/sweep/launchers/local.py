@@ -1,152 +1,149 @@
 """Trials on this machine, each in its own process."""
 
-import multiprocessing
 import os
-import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from multiprocessing.process import BaseProcess
+from contextlib import ExitStack
 from pathlib import Path
 
-from runner.errors import ConfigError, UserError
-from runner.sweep import checks, trial
+from runner.common import child_process
+from runner.common.child_process import Child, Reply
+from runner.common.failures import Failure
+from runner.common.processes import CORES_VARIABLE
+from runner.common.signals import release_signals
+from runner.display.text import counted
+from runner.errors import ConfigError
+from runner.sweep import trial
+from runner.sweep.checks import Example, only_user_errors
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import forking
-from runner.sweep.launchers.base import Ending, Launcher, Needs
-from runner.sweep.launchers.shared_data import SharedData
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 
-_SECONDS_TO_REHEARSE = 10
+_SECONDS_TO_BUILD = 10
 
 
 class Local(Launcher):
-    """`fork` starts trials as copies of a warm process, where that is safe."""
+    """Shares out this machine's cores and GPUs.
+
+    Args:
+        fork: Start trials as copies of a process that has done the imports, where that is safe.
+        share_data: If all forked trials have the same `data`, build it once.
+    """
 
     def __init__(self, fork: bool = True, share_data: bool = True) -> None:
         self.fork, self.share_data = fork, share_data
-        self._shared = SharedData()
-        self._running: dict[int, tuple[int, BaseProcess | subprocess.Popen[bytes]]] = {}
+        self._data = forking.SharedData()
+        self._gpus: list[str] = []
+        self._environments: list[dict[str, str]] = []
+        """For each slot in which a trial can run."""
+        self._running: dict[int, tuple[int, Child]] = {}
         """Each trial's slot and process."""
-        self._undo = ExitStack()
+        self._cleanup = ExitStack()
 
-    def rehearse(self, needs: Needs) -> None:
+    def check(self, needs: Requirements) -> None:
         import torch
         from threadpoolctl import threadpool_limits
 
-        self._divide(needs)
+        self._make_slots(needs)
         self.fork = self.fork and forking.ready_to_fork()
         if not self.fork:
             return
-        # Copies inherit these, where a fresh process would read them from the environment.
-        threads = int(self._limits["OPENBLAS_NUM_THREADS"])
-        self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-        self._undo.enter_context(threadpool_limits(threads, "blas"))
+        # Forks inherit these, where a fresh process would read them from the environment.
+        threads = int(self._environments[0]["OPENBLAS_NUM_THREADS"])
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        self._cleanup.enter_context(threadpool_limits(threads, "blas"))
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         if self.share_data:
-            self._shared = SharedData.of(needs.examples)
+            self._data = forking.SharedData.of(needs.examples)
         self.fork = forking.ready_to_fork()
         if self.fork:
-            self._build_in_a_copy(needs.examples)
+            self._build_in_a_fork(needs.examples)
 
-    def _divide(self, needs: Needs) -> None:
+    def _make_slots(self, needs: Requirements) -> None:
         import torch
 
         from runner.common.devices import usable_cores
 
-        cores, devices = usable_cores(), set(needs.values("trainer.device"))
-        self._gpus = visible_gpus() if devices & {"auto", "cuda"} else []
-        self._devices = needs.devices
-        if self._gpus:
-            fit = len(self._gpus) // needs.devices
-        elif devices - {"auto", "cpu"} or ("auto" in devices and torch.backends.mps.is_available()):
-            fit = 1  # One device, which the user named.
+        cores, names, devices = usable_cores(), needs.device_names, needs.devices
+        gpus = _visible_gpus() if names & {"auto", "cuda"} else []
+        if gpus:
+            room = len(gpus) // devices
+        elif names - {"auto", "cpu"} or ("auto" in names and torch.backends.mps.is_available()):
+            room = 1  # One device, which the user named.
         else:
-            fit = cores // needs.cores
-        if any(":" in device for device in devices):
-            self._gpus = []
-        self.jobs = int(max(1, min(needs.jobs or fit, needs.count)))
-        self._cores = max(1, cores // self.jobs - needs.workers)
-        self._limits = trial.limits(self._cores, needs.devices)
+            room = cores // needs.cores
+        self._gpus = gpus = [] if any(":" in name for name in names) else gpus
+        self.jobs = needs.jobs(room)
+        self._environments = [needs.thread_limits(cores // self.jobs) for _ in range(self.jobs)]
+        for slot, environment in enumerate(self._environments if len(gpus) >= devices else ()):
+            own = (gpus[(slot * devices + n) % len(gpus)] for n in range(devices))
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
 
-    def _build_in_a_copy(self, examples: Sequence[checks.Example]) -> None:
-        """In a copy, which may crash or open a GPU without harm. Slow builds go unchecked."""
-        ours, theirs = multiprocessing.Pipe(duplex=False)
+    def _build_in_a_fork(self, examples: Sequence[Example]) -> None:
+        """Build all that the trials will. A fork may crash or open a GPU without harm."""
 
-        def build() -> None:
+        def build(_: object) -> list[str]:
+            from runner.experiment.build.training import build_training
+
+            release_signals()
             loaded = set(sys.modules)
-            try:
-                for point, config in examples:
-                    checks.build(point, self._shared.given_to(config))
-            except UserError as error:
-                theirs.send(str(error))
-            theirs.send([name for name in list(sys.modules) if name not in loaded])
+            for combination, config in examples:
+                with only_user_errors(combination, config):
+                    data = self._data.for_config(config)
+                    build_training(config, built_data=data, with_hooks=False).trainer({})
+            return [name for name in list(sys.modules) if name not in loaded]
 
-        process = forking.fork(build, Path(os.devnull), self._environment(0))
-        theirs.close()
-        answer: str | list[str] = []
-        try:
-            with ours, suppress(EOFError):
-                answer = ours.recv() if ours.poll(_SECONDS_TO_REHEARSE) else []
-        finally:
-            process.kill()
-            process.join()
-        if isinstance(answer, str):
-            raise ConfigError(answer)
-        self.learn(answer)
+        with tempfile.TemporaryDirectory(prefix="runner-") as folder, ExitStack() as stack:
+            reply = Reply[list[str]](Path(folder, "reply"))
+            child = child_process.fork(build, reply, self._environments[0], Path(os.devnull))
+            stack.callback(child.kill)
+            deadline = time.monotonic() + _SECONDS_TO_BUILD  # Slower builds go unchecked.
+            while child.poll() is None and not reply.path.exists() and time.monotonic() < deadline:
+                time.sleep(0.002)
+            answer = reply.read()
+        if not isinstance(answer, Failure):
+            self.preload(answer or ())
+        elif answer.base is ConfigError:
+            raise ConfigError(answer.message)
 
-    def open(self, folder: SweepFolder, needs: Needs) -> str:
-        gpus, cores = len(self._gpus), self._cores
-        place = (
-            f"on {gpus} GPU{'s' * (gpus > 1)}"
-            if gpus
-            else f"with {cores} core{'s' * (cores > 1)} each"
-        )
+    def open(self, folder: SweepFolder, needs: Requirements) -> str:
+        cores = counted(int(self._environments[0][CORES_VARIABLE]), "core")
+        place = f"on {counted(len(self._gpus), 'GPU')}" if self._gpus else f"with {cores} each"
         return place if self.fork else f"{place}, spawned"
 
-    def _environment(self, slot: int) -> dict[str, str]:
-        if len(self._gpus) < self._devices:
-            return self._limits
-        first = slot * self._devices
-        own = (self._gpus[(first + n) % len(self._gpus)] for n in range(self._devices))
-        return self._limits | {"CUDA_VISIBLE_DEVICES": ",".join(own)}
-
-    def start(self, order: trial.Order) -> None:
+    def start(self, order: trial.TrialSpec) -> None:
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
-        environment = self._environment(slot)
-        process: BaseProcess | subprocess.Popen[bytes]
         if self.fork:
-            order = replace(order, config=self._shared.given_to(order.config))
-            process = forking.fork(lambda: trial.carry_out(order), order.log, environment)
+            child = trial.fork(order, self._environments[slot], self._data.for_config(order.config))
         else:
-            process = trial.spawn(order, environment)
-        self._running[order.number] = slot, process
+            child = trial.spawn(order, self._environments[slot])
+        self._running[order.number] = slot, child
 
-    def ended(self) -> dict[int, Ending]:
-        found = {}
-        for number, (_, process) in list(self._running.items()):
-            code = process.exitcode if isinstance(process, BaseProcess) else process.poll()
-            if code is not None:
-                found[number] = Ending.of(code)
+    def ended(self) -> dict[int, TrialExit]:
+        exits = {}
+        for number, (_, child) in list(self._running.items()):
+            if (code := child.poll()) is not None:
+                exits[number] = TrialExit.of(code)
                 del self._running[number]
-        return found
+        return exits
 
-    def stop(self) -> None:
-        for _, process in self._running.values():
-            process.terminate()
-
-    def learn(self, imported: Sequence[str]) -> None:
-        if self.fork and forking.import_ahead(imported):
+    def preload(self, modules: Sequence[str]) -> None:
+        if self.fork and forking.import_ahead(modules):
             self.fork = forking.ready_to_fork()
 
+    def stop(self) -> None:
+        for _, child in self._running.values():
+            child.send_signal()
+
     def close(self) -> None:
-        for _, process in self._running.values():
-            process.kill()
-            process.join() if isinstance(process, BaseProcess) else process.wait()
-        self._undo.close()
+        for _, child in self._running.values():
+            child.kill()
+        self._cleanup.close()
 
 
-def visible_gpus() -> list[str]:
+def _visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them. Counting them doesn't start CUDA."""
     import torch
 

@@ -1,5 +1,7 @@
 """Trials as tasks on a Ray cluster."""
 
+from __future__ import annotations
+
 import logging
 import os
 import signal
@@ -7,23 +9,38 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from runner.errors import ConfigError
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import shipping
-from runner.sweep.launchers.base import Ending, Launcher, Needs
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.launchers.ray_cluster import import_ray, private_nodes
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.remote_function import RemoteFunction
 
 _SECONDS_BETWEEN_COUNTS = 2
 
 
 class Ray(Launcher):
-    """Without an `address` or RAY_ADDRESS, it starts a cluster on this machine."""
+    """Runs each trial as a Ray task.
 
-    pause = 0.05
+    Args:
+        address: HOST:PORT, `auto`, or `local` to start a cluster. By default RAY_ADDRESS or local.
+        cpus: For each trial. By default one for each of its threads and loader workers.
+        gpus: For each trial. By default trainer.devices, if the cluster has GPUs.
+        resources: Custom resources for each trial.
+        ship: Files and folders of the working folder to send besides its .py files.
+        runtime_env: More of Ray's runtime environment.
+    """
+
+    poll_seconds = 0.05
 
     def __init__(
         self,
@@ -32,50 +49,58 @@ class Ray(Launcher):
         gpus: float | None = None,
         resources: dict[str, float] | None = None,
         ship: Sequence[str] = (),
-        runtime_env: dict[str, Any] | None = None,
+        runtime_env: dict[str, object] | None = None,
     ) -> None:
         self.address = address or os.environ.get("RAY_ADDRESS") or "local"
         self.cpus, self.gpus, self.resources = cpus, gpus, resources or {}
         self.ship, self.runtime_env = ship, runtime_env or {}
         if (cpus is not None and cpus <= 0) or (gpus or 0) < 0:
             raise ConfigError("launcher.cpus must be above 0, and launcher.gpus 0 or more.")
-        self._tasks: dict[Any, int] = {}
-        self._cancelled: set[Any] = set()
-        self._undo = ExitStack()
+        self._tasks: dict[ObjectRef, int] = {}
+        self._cancelled: set[ObjectRef] = set()
+        self._cleanup = ExitStack()
+        self._needs: Requirements | None = None
+        self._shipped: list[str] = []
+        self._limits: dict[str, str] = {}
+        self._counted_at = 0.0
 
-    def open(self, folder: SweepFolder, needs: Needs) -> str:
-        self._ray = ray = import_ray(private=self.address == "local")
-        staged = Path(self._undo.enter_context(tempfile.TemporaryDirectory(prefix="runner-")))
-        self._shipped = shipping.gather(Path.cwd(), self.ship, staged)
-        self._environment = self.runtime_env | (
-            {"working_dir": str(staged)} if self._shipped else {}
-        )
-        self._connect()
-        there = ray.cluster_resources()
-        wants_gpu = needs.insists_on_gpu or (
-            "auto" in needs.values("trainer.device") and there.get("GPU")
-        )
-        cpus = needs.cores if self.cpus is None else self.cpus
-        gpus = (needs.devices if wants_gpu else 0) if self.gpus is None else self.gpus
-        self._asked = {"CPU": cpus, "GPU": gpus} | self.resources
-        self._needs, self._counted_at = needs, 0.0
-        self._limits = trial.limits(max(1, int(cpus) - needs.workers), needs.devices)
+    @cached_property
+    def _ray(self) -> ModuleType:
+        return import_ray(private=self.address == "local")
+
+    @cached_property
+    def _task(self) -> RemoteFunction:
+        amounts = {"num_cpus": self.cpus, "num_gpus": self.gpus, "resources": self.resources}
+        return self._ray.remote(**amounts, max_retries=0)(_run)
+
+    @property
+    def _demand(self) -> dict[str, float]:
+        amounts = {"CPU": self.cpus, "GPU": self.gpus, **self.resources}
+        return {name: amount for name, amount in amounts.items() if amount}
+
+    def open(self, folder: SweepFolder, needs: Requirements) -> str:
+        ray, self._needs = self._ray, needs
+        staged = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
+        self._shipped = shipping.gather(Path.cwd(), self.ship, Path(staged))
+        self._connect(self.runtime_env | ({"working_dir": staged} if self._shipped else {}))
+        self.cpus = self.cpus or needs.cores
+        if self.gpus is None:
+            takes_gpu = "auto" in needs.device_names and ray.cluster_resources().get("GPU")
+            self.gpus = needs.devices if needs.names_gpu or takes_gpu else 0
+        self._limits = needs.thread_limits(int(self.cpus))
         # Or Ray sets it to all the task's CPUs, for each of a trial's processes.
         self._limits.setdefault("OMP_NUM_THREADS", self._limits["OPENBLAS_NUM_THREADS"])
-        self._task = ray.remote(
-            num_cpus=cpus, num_gpus=gpus, resources=self.resources, max_retries=0
-        )(_run)
-        said = ", ".join(f"{amount:g} {name}" for name, amount in self._asked.items() if amount)
-        if not self._count_jobs():
-            if self.address == "local":
-                raise ConfigError(
-                    f"A trial needs {said}, which this machine doesn't have. Lower launcher.cpus "
-                    "or launcher.gpus, or name a cluster with launcher.address."
-                )
-            return f"on Ray with {said} each, once a node that has as much joins"
-        return f"on Ray with {said} each"
+        said = ", ".join(f"{amount:g} {name}" for name, amount in self._demand.items())
+        if self._count_jobs():
+            return f"on Ray with {said} each"
+        if self.address == "local":
+            raise ConfigError(
+                f"A trial needs {said}, which this machine doesn't have. Lower launcher.cpus "
+                "or launcher.gpus, or name a cluster with launcher.address."
+            )
+        return f"on Ray with {said} each, once a node that has as much joins"
 
-    def _connect(self) -> None:
+    def _connect(self, runtime_env: dict[str, object]) -> None:
         ray, private = self._ray, self.address == "local"
         if ray.is_initialized():
             raise ConfigError(
@@ -83,11 +108,11 @@ class Ray(Launcher):
             )
         options = {"log_to_driver": False, "logging_level": logging.ERROR}
         options |= {"include_dashboard": False} if private else {}
-        self._undo.callback(ray.shutdown)
+        self._cleanup.callback(ray.shutdown)
         ours = signal.getsignal(signal.SIGTERM)
         try:
             with private_nodes() if private else nullcontext():
-                ray.init(self.address, runtime_env=self._environment, **options)
+                ray.init(self.address, runtime_env=runtime_env, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise ConfigError(
                 f"Ray can't be used at '{self.address}': {str(error).strip().splitlines()[0]}\n"
@@ -99,34 +124,34 @@ class Ray(Launcher):
     def _count_jobs(self) -> int:
         """How many trials the nodes have room for. That changes as nodes come and go."""
         room = sum(
-            min(int(node["Resources"].get(name, 0) / n) for name, n in self._asked.items() if n)
+            min(int(node["Resources"].get(name, 0) / n) for name, n in self._demand.items())
             for node in self._ray.nodes()
             if node["Alive"]
         )
-        self.jobs = int(max(1, min(self._needs.jobs or room, self._needs.count)))
+        self.jobs = self._needs.jobs(room) if self._needs else 1
         self._counted_at = time.monotonic()
         return room
 
-    def start(self, order: trial.Order) -> None:
+    def start(self, order: trial.TrialSpec) -> None:
         read = {name: os.environ[name] for name in order.config.environment if name in os.environ}
         task = self._task.remote(order, read | self._limits, Path.cwd(), self._shipped)
         self._tasks[task] = order.number
 
-    def ended(self) -> dict[int, Ending]:
+    def ended(self) -> dict[int, TrialExit]:
         if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
             self._count_jobs()
         ready, _ = self._ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=0)
-        return {self._tasks.pop(task): self._ending(task) for task in ready}
+        return {self._tasks.pop(task): self._exit_of(task) for task in ready}
 
-    def _ending(self, task: Any) -> Ending:
+    def _exit_of(self, task: ObjectRef) -> TrialExit:
         errors = self._ray.exceptions
         try:
             return self._ray.get(task)
         except (errors.WorkerCrashedError, errors.NodeDiedError, errors.ObjectLostError):
-            return Ending("Its Ray worker or node was lost.", lost=True)
+            return TrialExit("Its Ray worker or node was lost.", lost=True)
         except errors.RayError as error:
             cause = getattr(error, "cause", error)
-            return Ending(
+            return TrialExit(
                 f"Ray could not run it. {type(cause).__name__}: {str(cause).strip()[-600:]}"
             )
 
@@ -136,26 +161,25 @@ class Ray(Launcher):
             self._cancelled.add(task)
 
     def close(self) -> None:
-        self._undo.close()
+        self._cleanup.close()
 
 
-def _run(order: trial.Order, environment: dict[str, str], home: Path, shipped: list[str]) -> Ending:
-    """On a worker. The trial gets a process of its own, as Ray's outlive their tasks."""
-    if not (order.folder.parent / "sweep.json").is_file():
-        return Ending(
-            f"This Ray node doesn't have {order.folder.parent}. Put sweep.dir on storage that "
+def _run(
+    spec: trial.TrialSpec, environment: dict[str, str], home: Path, shipped: list[str]
+) -> TrialExit:
+    """On a worker. The trial gets a process of its own, as Ray's workers outlive their tasks."""
+    if not SweepFolder(spec.folder.parent).is_sweep:
+        return TrialExit(
+            f"This Ray node doesn't have {spec.folder.parent}. Put sweep.dir on storage that "
             "every node has at the same path."
         )
-    here = Path.cwd()
-    process = trial.spawn(
-        order, environment, home if shipping.has_the_same(home, here, shipped) else here
-    )
-    cancelled = False
-    while process.poll() is None:
+    workdir = home if shipping.has_the_same(home, Path.cwd(), shipped) else Path.cwd()
+    child, cancelled = trial.spawn(spec, environment, workdir), False
+    while (code := child.poll()) is None:
         try:
             if cancelled:
-                process.terminate()
+                child.send_signal()
             time.sleep(0.05)
         except KeyboardInterrupt:  # This is how Ray cancels a task.
             cancelled = True
-    return Ending.of(process.returncode)
+    return TrialExit.of(code)

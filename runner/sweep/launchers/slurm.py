@@ -1,5 +1,7 @@
 """Trials as Slurm jobs, through submitit."""
 
+from __future__ import annotations
+
 import getpass
 import os
 import shutil
@@ -10,30 +12,46 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
-from runner.sweep.launchers.base import Ending, Launcher, Needs
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.launchers.slurm_job import Attempt
+
+if TYPE_CHECKING:
+    import submitit
 
 _SECONDS_BETWEEN_QUERIES = (2, 30)
 """While jobs are coming and going, and at the most."""
-_JOBS, _JOBS_THAT_LEARN = 64, 8
+_JOBS, _ADAPTIVE_JOBS = 64, 8
+"""TPE and pruners learn from earlier trials, so they get fewer jobs at once."""
 _LOST = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 _REASONS = {
     "CANCELLED": "was cancelled",
     "TIMEOUT": "ran out of time. Raise launcher.minutes or launcher.requeues",
     "OUT_OF_MEMORY": "ran out of memory. Raise launcher.memory_gb",
 }
-_OVER = {*_LOST, *_REASONS, "COMPLETED", "FAILED", "DEADLINE"}
+_ENDED = {*_LOST, *_REASONS, "COMPLETED", "FAILED", "DEADLINE"}
 
 
 class Slurm(Launcher):
-    """With `cluster="local"`, submitit's local executor stands in for Slurm."""
+    """Submits each trial as a job.
 
-    pause = 0.1
+    Args:
+        partition, account, memory_gb: For sbatch. None leaves the choice to Slurm.
+        minutes: A job's time limit.
+        cpus: For each trial. By default one for each of its threads and loader workers.
+        gpus: For each trial. By default trainer.devices, if trainer.device is cuda.
+        requeues: How often a trial may reach the time limit and go on.
+        warning_seconds: How long before the limit a trial saves.
+        setup: Shell lines to run first.
+        sbatch: Any other flags.
+        cluster: `slurm`, or `local` for submitit's local executor.
+    """
+
+    poll_seconds = 0.1
 
     def __init__(
         self,
@@ -46,7 +64,7 @@ class Slurm(Launcher):
         requeues: int = 20,
         warning_seconds: int = 90,
         setup: Sequence[str] = (),
-        sbatch: dict[str, Any] | None = None,
+        sbatch: dict[str, object] | None = None,
         cluster: str = "slurm",
     ) -> None:
         if cluster not in ("slurm", "local"):
@@ -56,13 +74,9 @@ class Slurm(Launcher):
                 f"launcher.warning_seconds is {warning_seconds}, which leaves no time to train in "
                 f"launcher.minutes={minutes}. Lower it, or raise the minutes."
             )
-        self.cpus, self.gpus, self.requeues, self.is_slurm = (
-            cpus,
-            gpus,
-            requeues,
-            cluster == "slurm",
-        )
-        self._parameters: dict[str, Any] = {"signal_delay_s": warning_seconds, "setup": list(setup)}
+        self.cpus, self.gpus, self.requeues = cpus, gpus, requeues
+        self.is_slurm = cluster == "slurm"
+        self._parameters: dict[str, object] = {"signal_delay_s": warning_seconds, "setup": [*setup]}
         if self.is_slurm:
             memory = None if memory_gb is None else f"{round(memory_gb * 1024)}M"
             self._parameters |= {"time": minutes, "partition": partition, "account": account}
@@ -70,13 +84,16 @@ class Slurm(Launcher):
             self._parameters["additional_parameters"] = {"requeue": True} | (sbatch or {})
         else:
             self._parameters["timeout_min"] = minutes
-        self._jobs: dict[int, Any] = {}
-        self._refused: dict[int, Ending] = {}
+        self._executor: submitit.Executor | None = None
+        self._job_name = ""
+        self._limits: dict[str, str] = {}
+        self._jobs: dict[int, submitit.Job[TrialExit]] = {}
+        self._refused: dict[int, TrialExit] = {}
         self._accepted_any = False
-        self._told: set[str] = set()
+        self._cancelled: set[str] = set()
         self._queried_at = self._changed_at = time.monotonic()
 
-    def open(self, folder: SweepFolder, needs: Needs) -> str:
+    def open(self, folder: SweepFolder, needs: Requirements) -> str:
         submitit = import_extra("submitit", "slurm")
         if self.is_slurm and not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
             raise ConfigError(
@@ -84,15 +101,13 @@ class Slurm(Launcher):
                 "or try it out on this machine with launcher.cluster=local."
             )
         cpus = self.cpus or needs.cores
-        gpus = needs.devices * needs.insists_on_gpu if self.gpus is None else self.gpus
-        most = _JOBS_THAT_LEARN if needs.learns else _JOBS
-        most = most if self.is_slurm else max(1, (os.cpu_count() or 1) // cpus)
-        self.jobs = int(max(1, min(needs.jobs or most, needs.count)))
-        self._limits = trial.limits(max(1, cpus - needs.workers), needs.devices)
-        self._name = f"runner-{needs.sweep}"
+        gpus = needs.devices * needs.names_gpu if self.gpus is None else self.gpus
+        room = _ADAPTIVE_JOBS if needs.options.sampler == "tpe" or needs.options.pruner else _JOBS
+        self.jobs = needs.jobs(room if self.is_slurm else (os.cpu_count() or 1) // cpus)
+        self._limits, self._job_name = needs.thread_limits(cpus), f"runner-{needs.sweep_id}"
         kind = submitit.SlurmExecutor if self.is_slurm else submitit.LocalExecutor
         self._executor = kind(folder.jobs, max_num_timeout=self.requeues)
-        own = {"cpus_per_task": cpus, "gpus_per_node": gpus or None, "job_name": self._name}
+        own = {"cpus_per_task": cpus, "gpus_per_node": gpus or None, "job_name": self._job_name}
         own = own if self.is_slurm else {"gpus_per_node": gpus}
         self._executor.update_parameters(**self._parameters, **own, stderr_to_stdout=True)
         if self.is_slurm:
@@ -102,15 +117,16 @@ class Slurm(Launcher):
 
     def _end_leftovers(self) -> None:
         """Jobs outlive a sweep that is killed outright. They save, and go on as new jobs."""
-        while (states := self._states()) is None or set(states.values()) - _OVER:
+        while (states := self._states()) is None or set(states.values()) - _ENDED:
             if states is None:
                 raise RunnerError("Slurm doesn't answer. Check that `squeue` works here.")
-            self._cancel([job for job, state in states.items() if state not in _OVER])
+            self._cancel([job for job, state in states.items() if state not in _ENDED])
             time.sleep(_SECONDS_BETWEEN_QUERIES[0])
 
-    def start(self, order: trial.Order) -> None:
+    def start(self, order: trial.TrialSpec) -> None:
         from submitit.core.utils import FailedJobError
 
+        assert self._executor is not None
         try:
             job = self._executor.submit(Attempt(order, self._limits, Path.cwd()))
         except FailedJobError as error:
@@ -118,7 +134,7 @@ class Slurm(Launcher):
             if not self._accepted_any:
                 raise ConfigError(f"{reason}\nCheck the keys under `launcher`.") from None
             # A limit on jobs, or a busy controller. Neither is a reason to end those that run.
-            self._refused[order.number] = Ending(reason, lost=True)
+            self._refused[order.number] = TrialExit(reason, lost=True)
             self.jobs = max(1, len(self._jobs))
         else:
             self._jobs[order.number], self._accepted_any = job, True
@@ -126,32 +142,29 @@ class Slurm(Launcher):
 
     def _states(self) -> dict[str, str] | None:
         """From squeue, which needs no accounting database as submitit's sacct does."""
-        command = ["squeue", "--noheader", "--states=all", "--format=%i %T", f"--name={self._name}"]
+        command = ["squeue", "--noheader", "--states=all", "--format=%i %T"]
         self._queried_at = time.monotonic()
-        answer = _call([*command, f"--user={getpass.getuser()}"])
+        answer = _call([*command, f"--name={self._job_name}", f"--user={getpass.getuser()}"])
         lines = answer.stdout.splitlines()
         return None if answer.returncode else dict(line.split()[:2] for line in lines)
 
-    def ended(self) -> dict[int, Ending]:
+    def ended(self) -> dict[int, TrialExit]:
         if self.is_slurm:
             least, most = _SECONDS_BETWEEN_QUERIES
             wait = min(most, max(least, (time.monotonic() - self._changed_at) / 10))
             if time.monotonic() - self._queried_at < wait:
                 return {}
             if (states := self._states()) is None:
-                warnings.warn(
-                    "squeue failed. The jobs go on, and it will be asked again.",
-                    RunnerWarning,
-                    stacklevel=1,
-                )
+                message = "squeue failed. The jobs go on, and it will be asked again."
+                warnings.warn(message, RunnerWarning, stacklevel=1)
                 return {}
         else:
             states = {job.job_id: "RUNNING" for job in self._jobs.values() if not job.done()}
-        over = [n for n, job in self._jobs.items() if states.get(job.job_id, "FAILED") in _OVER]
-        if over:
+        ended = [n for n, job in self._jobs.items() if states.get(job.job_id, "FAILED") in _ENDED]
+        if ended:
             self._changed_at = time.monotonic()
         refused, self._refused = self._refused, {}
-        return refused | {number: _ending(self._jobs.pop(number), states) for number in over}
+        return refused | {number: _exit_of(self._jobs.pop(number), states) for number in ended}
 
     def stop(self) -> None:
         self._changed_at = time.monotonic()
@@ -159,13 +172,14 @@ class Slurm(Launcher):
             self._cancel([job.job_id for job in self._jobs.values()])
         else:
             for job in self._jobs.values():
-                job._process.send_signal(signal.SIGTERM)
+                # Its public cancel() sends SIGINT, but a job saves on SIGTERM.
+                job._process.send_signal(signal.SIGTERM)  # type: ignore[attr-defined]
 
     def _cancel(self, jobs: list[str]) -> None:
         """Slurm sends SIGTERM, on which a trial saves, and SIGKILL only after its KillWait."""
-        untold = [job for job in jobs if job not in self._told]
-        if untold and not _call(["scancel", *untold]).returncode:
-            self._told.update(untold)
+        new = [job for job in jobs if job not in self._cancelled]
+        if new and not _call(["scancel", *new]).returncode:
+            self._cancelled.update(new)
 
     def close(self) -> None:
         if self._jobs:
@@ -177,20 +191,20 @@ def _call(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, start_new_session=True)
 
 
-def _ending(job: Any, states: dict[str, str]) -> Ending:
+def _exit_of(job: submitit.Job[TrialExit], states: dict[str, str]) -> TrialExit:
     from submitit.core.utils import pickle_load
 
     state, name = states.get(job.job_id), f"Slurm job {job.job_id}"
     if state in _LOST:
-        return Ending(f"{name} ended as {state}.", lost=True)
+        return TrialExit(f"{name} ended as {state}.", lost=True)
     if state in _REASONS:
-        return Ending(f"{name} {_REASONS[state]}.", definite=True)
+        return TrialExit(f"{name} {_REASONS[state]}.", explains_signal=True)
     with suppress(OSError):
         kind, answer = pickle_load(job.paths.result_pickle)
         if kind == "success":
             return answer
         if "timed-out too many times" in answer:
-            return Ending(f"{name} {_REASONS['TIMEOUT']}.", definite=True)
-    if not job.paths.stdout.exists():
-        return Ending(f"{name} left no log. Put sweep.dir on storage that every node has.")
-    return Ending(f"{name} ended without a result. Its log is {job.paths.stdout}", definite=True)
+            return TrialExit(f"{name} {_REASONS['TIMEOUT']}.", explains_signal=True)
+    if not (log := job.paths.stdout).exists():
+        return TrialExit(f"{name} left no log. Put sweep.dir on storage that every node has.")
+    return TrialExit(f"{name} ended without a result. Its log is {log}", explains_signal=True)

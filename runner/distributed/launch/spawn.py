@@ -1,0 +1,139 @@
+"""Starting ranks on this machine, and turning their replies into one result."""
+
+import atexit
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.common.child_process import Child, Reply, describe_exit, spawn
+from runner.common.failures import Failure
+from runner.common.signals import Interrupted, Signals, release_signals
+from runner.distributed.environment import LOOPBACK_INTERFACE
+from runner.distributed.launch.work import RankFailure, Work, run_together
+from runner.errors import RunnerError
+from runner.store.records import Result
+
+_SECONDS_TO_CLEAN_UP = 5.0
+"""How long the other ranks get to end by themselves once one has failed."""
+
+
+class _Report(NamedTuple):
+    result: Result | None
+    failure: RankFailure | None
+
+
+class FirstRankDiedError(RunnerError):
+    """The first rank left no reply, so only the files that it wrote tell how far it came."""
+
+    def __init__(self, reason: BaseException) -> None:
+        super().__init__(str(reason))
+        self.reason = reason
+
+
+def run_ranks(works: Sequence[Work], signals: Signals) -> Result:
+    """Call each of `works` in a process of its own, and return the first one's result.
+
+    Stop signals are passed on. An error of any rank is in the result, or is raised if there is
+    none. Only the first rank prints to the terminal.
+    """
+    received: list[int] = []
+    signals.forward_to(received.append)
+    with tempfile.TemporaryDirectory(prefix="runner-ranks-") as name:
+        folder, ranks = Path(name), range(len(works))
+        replies = [Reply[_Report](folder / f"{rank}.reply") for rank in ranks]
+        logs = [folder / f"{rank}.log" if rank else None for rank in ranks]
+        sys.stdout.flush()
+        with ExitStack() as stack:
+            children = []
+            for rank, work in enumerate(works):
+                main = partial(_rank_main, work, folder / "store", sys.argv, os.getpid())
+                variables, log = _environment(rank, len(works)), logs[rank]
+                children.append(
+                    spawn(main, replies[rank], variables, log, log_stdout=not log, own_session=True)
+                )
+                stack.callback(children[-1].kill)
+            codes = _wait(children, replies, received)
+        reports = [_read(reply, rank) for rank, reply in enumerate(replies)]
+        deaths = [_death(n, code, logs[n]) for n, code in codes.items() if reports[n] is None]
+    return _result(reports, deaths)
+
+
+def _environment(rank: int, size: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE),
+        "PYTHONPATH": os.pathsep.join(str(path or Path.cwd()) for path in sys.path),
+    }
+
+
+def _rank_main(work: Work, store: Path, argv: list[str], parent: int, signals: Signals) -> _Report:
+    import torch.distributed as dist
+
+    from runner.distributed.collectives import Channels, Group, start_group
+
+    if os.getppid() != parent:  # It died before this process could ask to end with it.
+        sys.exit()
+    rank, size, sys.argv = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), argv
+    start_group(dist.FileStore(str(store), size), rank, size)
+    group = Group(Channels(rank))
+    release_signals()  # Only now, or the others would wait for a rank that never joins.
+    result, error = run_together(work, group, signals)
+    if result is not None and not isinstance(result.exception, Interrupted):
+        result.exception = None  # It travels as the failure.
+    if error is not None:
+        return _Report(result, RankFailure.of(error, rank))
+    atexit.register(dist.destroy_process_group)
+    return _Report(result, None)
+
+
+def _read(reply: Reply[_Report], rank: int) -> _Report | None:
+    answer = reply.read()
+    return _Report(None, RankFailure(rank, answer)) if isinstance(answer, Failure) else answer
+
+
+def _wait(
+    children: list[Child], replies: list[Reply[_Report]], received: list[int]
+) -> dict[int, int]:
+    """The exit codes of the ranks that ended by themselves, the earliest first."""
+    codes: dict[int, int] = {}
+    heard: set[int] = set()
+    deadline = math.inf
+    while len(codes) < len(children) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        while received:
+            number = received.pop(0)
+            for child in children:
+                child.send_signal(number)
+        for rank, child in enumerate(children):
+            if (code := child.poll()) is not None:
+                codes.setdefault(rank, code)
+            if rank not in heard and ((report := _read(replies[rank], rank)) or rank in codes):
+                heard.add(rank)
+                if report is None or report.failure is not None:
+                    deadline = min(deadline, time.monotonic() + _SECONDS_TO_CLEAN_UP)
+    return codes
+
+
+def _death(rank: int, code: int, log: Path | None) -> RunnerError:
+    last_lines = log.read_text(errors="replace").splitlines()[-12:] if log else []
+    return RunnerError("\n".join([f"Process {rank} {describe_exit(code)}", *last_lines]))
+
+
+def _result(reports: list[_Report | None], deaths: list[RunnerError]) -> Result:
+    result = reports[0].result if reports[0] else None
+    failures = [report.failure for report in reports if report and report.failure]
+    if result is not None and not (failures or deaths):
+        return result
+    first = min(failures, key=lambda each: (not each.is_cause, each.failure.time), default=None)
+    error = first.error() if first and (first.is_cause or not deaths) else deaths[0]
+    if result is not None:
+        return result.ended_by(error)
+    raise error if reports[0] else FirstRankDiedError(error)

@@ -1,0 +1,192 @@
+"""Starting and continuing sweeps."""
+
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import chdir, closing
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from runner.common.signals import Interrupted, Signals
+from runner.common.status import Status
+from runner.common.trees import is_within
+from runner.config.instantiate import Builder, make_importable
+from runner.display.output import Output
+from runner.display.sweep_progress import SweepProgress
+from runner.errors import ConfigError
+from runner.experiment import changes, provenance
+from runner.store.places import remember
+from runner.store.run_folder import default_path, new_id
+from runner.store.sweep_records import Request
+from runner.sweep.checks import check_configs
+from runner.sweep.coordinator import Coordinator
+from runner.sweep.folder import SweepFolder
+from runner.sweep.launchers import Launcher, Local
+from runner.sweep.launchers.base import Requirements
+from runner.sweep.plan import LAUNCH_KEYS, Plan, read_request
+from runner.sweep.state import SweepResult, SweepState, new_record
+
+_MAX_CHECKED = 500
+"""Of a grid's combinations. Beyond these, only each value is checked."""
+
+
+def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
+    """Start a sweep, or continue the one in `sweep.dir`. A mistake raises, and changes nothing."""
+    now = datetime.now().astimezone()
+    with Signals() as signals:
+        plan = Plan(request, now)
+        name, identifier = _name(plan), new_id()
+        with SweepFolder(plan.folder or default_path("runs", name, identifier)) as folder:
+            remember(folder.path)
+            if is_old := folder.is_sweep:
+                record = folder.read()
+                created = datetime.fromisoformat(record["created"])
+                plan = Plan(request, created)
+                _refuse_changes(Plan(record["request"], created, folder.conf), plan, folder)
+            else:
+                record = new_record(folder, identifier, name, now)
+            try:
+                return _run(SweepState(plan, folder, record), output, signals, debug)
+            except ConfigError:
+                if not is_old and all(t["status"] == Status.PENDING for t in record["trials"]):
+                    folder.record.unlink(missing_ok=True)  # The launcher refused the first trial.
+                raise
+
+
+def resume(
+    path: str | Path, words: Sequence[str], output: Output, debug: bool = False
+) -> SweepResult:
+    with Signals() as signals, SweepFolder(path) as folder:
+        record, more = folder.read(), read_request(words)
+        with chdir(folder.find_workdir(record["workdir"])):
+            make_importable(*sorted(folder.path.glob("*/code"))[:1])
+            created = datetime.fromisoformat(record["created"])
+            plan = Plan(record["request"], created, folder.conf)
+            if words:
+                plan, earlier = Plan(_extended(plan.request, more), created, folder.conf), plan
+                _refuse_changes(earlier, plan, folder)
+            return _run(SweepState(plan, folder, record), output, signals, debug)
+
+
+def preview(request: Request) -> SweepResult:
+    """The trials that the sweep would run, checked as far as they can be. Nothing is written."""
+    now = datetime.now().astimezone()
+    plan = Plan(request, now)
+    folder = SweepFolder(plan.folder or "runs")
+    state = SweepState(plan, folder, new_record(folder, None, _name(plan), now))
+    state.add_planned()
+    with closing(_launcher(plan)) as launcher:
+        launcher.check(_check(state))
+    if plan.options.sampler != "grid":
+        from runner.sweep.search import Search
+
+        search = Search(plan.space, plan.options, "min", [], None)
+        for number in range(search.known_in_advance):
+            if (combination := search.ask(number, state.known)) is not None:
+                state.add_setting(combination)
+    result = SweepResult.of(state.record | {"status": Status.PENDING})
+    result.update(dir=None, trials=[{**trial, "dir": None} for trial in result.trials])
+    return result
+
+
+def _run(state: SweepState, output: Output, signals: Signals, debug: bool) -> SweepResult:
+    folder, record, plan = state.folder, state.record, state.plan
+    output.hide_environment(plan.config.environment)
+    state.add_planned()
+    state.reset_unfinished()
+    with closing(_launcher(plan)) as launcher:
+        if not (count := state.trials_left()):
+            output.note(f"{folder.shown} has no trials left to run.")
+            record["status"] = Status.FINISHED
+            state.save(durable=True)
+            return SweepResult.of(record)
+        needs = replace(_check(state), count=count)
+        launcher.check(needs)
+        place = launcher.open(folder, needs)
+        state.reset_unfinished()  # Trials that outlived an earlier command may have ended by now.
+        _save_for_resume(state, needs)
+        search = None
+        if plan.options.sampler != "grid" or plan.options.pruner:
+            from runner.sweep.search import Search
+
+            mode = record["mode"] or "min"
+            search = Search(plan.space, plan.options, mode, state.settings, folder.journal)
+        with SweepProgress(output, record, count) as progress:
+            progress.begin(folder.shown, launcher.jobs, place)
+            coordinator = Coordinator(state, launcher, search, progress, debug)
+            signals.forward_to(coordinator.interrupt)
+            coordinator.run()
+        result = SweepResult.of(record)
+        result.exception = Interrupted(coordinator.signal) if coordinator.signal else None
+        return result
+
+
+def _name(plan: Plan) -> str:
+    given = plan.config.settings.run.name
+    if given is None and {"model", "data", "experiment"} & set(plan.space.keys):
+        fixed = (plan.config.label(g) for g in ("model", "data") if g not in plan.space.keys)
+        return "-".join([*fixed, "sweep"])
+    return provenance.name_of(plan.config) + ("" if given else "-sweep")
+
+
+def _extended(old: Request, new: Request) -> Request:
+    """Choosing another launcher drops the keys of the former one."""
+    kept = old["overrides"]
+    if any(word.startswith("launcher=") and word not in kept for word in new["overrides"]):
+        kept = [word for word in kept if not word.lstrip("+").startswith("launcher")]
+    return old | {"overrides": kept + new["overrides"], "space": new["space"] or old["space"]}
+
+
+def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
+    """More trials may be asked for, but they must compare with those that are there."""
+    advice = (
+        "A sweep can take more values for the keys that it varies, more sweep.seeds, and other "
+        "sweep or launcher settings. For anything else, choose another sweep.dir, or change one "
+        f"trial with: runner resume {shlex.quote(str(Path(folder.shown, '000')))} KEY=VALUE"
+    )
+    if set(old.space.keys) != set(new.space.keys):
+        was, now = (", ".join(plan.space.keys) or "nothing" for plan in (old, new))
+        raise ConfigError(f"{folder.shown} holds a sweep over {was}, not over {now}.\n{advice}")
+    found: changes.Changes = {}
+    for each in old.space.examples():
+        found |= changes.changes_between(old.compose(each).shown, new.compose(each).shown)
+    found = {k: v for k, v in found.items() if k == "sweep.folds" or not is_within(k, *LAUNCH_KEYS)}
+    if found:
+        listed = changes.describe(found)
+        raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
+
+
+def _check(state: SweepState) -> Requirements:
+    """Check the trials' configs, and record what they monitor."""
+    plan, record, options = state.plan, state.record, state.plan.options
+    # torch then counts GPUs without starting CUDA, which a forked trial could not use.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    settings = plan.space.examples()
+    trials = [(*each, *plan.repeats(each)[0]) for each in settings]
+    trials += [(*settings[0], *last) for last in plan.repeats(settings[0])[1:][-1:]]
+    examples = [(each, plan.compose(each)) for each in trials]
+    grid = [(each, plan.compose(each)) for each in plan.grid()[:_MAX_CHECKED]]
+    record["metric"], record["mode"] = check_configs(examples + grid)
+    record["sampler"] = options.sampler
+    return Requirements(record["id"], options, examples, len(state.trials) or math.inf)
+
+
+def _launcher(plan: Plan) -> Launcher:
+    make_importable()
+    builder, node = Builder(plan.config), plan.config.settings.launcher
+    builder.check("launcher", node)
+    launcher = builder.build("launcher", node) or Local()
+    if not isinstance(launcher, Launcher):
+        raise ConfigError("launcher must be local, ray or slurm, as in launcher=ray.")
+    return launcher
+
+
+def _save_for_resume(state: SweepState, needs: Requirements) -> None:
+    state.folder.copy_config_files(state.plan.composer.sources)
+    sections = ("model", "data", "task", "init_from")
+    named = repr([[config.shown[key] for key in sections] for _, config in needs.examples])
+    state.record["status"], state.record["request"] = Status.INTERRUPTED, state.plan.request
+    state.record["workdir"] = state.folder.describe_workdir(named)
+    state.save(durable=True)

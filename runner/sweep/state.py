@@ -1,0 +1,207 @@
+"""sweep.json: the settings, their trials, and the status of each."""
+
+import math
+import statistics
+from contextlib import suppress
+from datetime import datetime
+from typing import Self, cast
+
+from runner.common.direction import Direction
+from runner.common.files import FORMAT, write_json
+from runner.common.status import Status
+from runner.errors import StoreError
+from runner.results.ranking import has_rank, ranked
+from runner.store.records import Outcome, Result
+from runner.store.run_folder import RunFolder
+from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
+from runner.sweep.folder import SweepFolder
+from runner.sweep.importance import importance
+from runner.sweep.plan import Plan
+from runner.sweep.space import Combination, identity, params_of
+
+
+class SweepResult(Outcome):
+    """The content of sweep.json. `result.best` is the same as `result["best"]`."""
+
+    dir: str
+    metric: str | None
+    mode: Direction | None
+    best: BestSetting | None
+    trials: list[TrialRecord]
+    settings: list[SettingRecord]
+
+    @classmethod
+    def of(cls, record: SweepRecord) -> Self:
+        """With statuses as plain strings, which any serialiser takes."""
+        trials, settings = (
+            [{**row, "status": str(row["status"])} for row in rows]
+            for rows in (record["trials"], record["settings"])
+        )
+        return cls(record, status=str(record["status"]), trials=trials, settings=settings)
+
+    @property
+    def record(self) -> SweepRecord:
+        return cast(SweepRecord, self)
+
+    @property
+    def exit_code(self) -> int:
+        return super().exit_code or int(self.status == Status.FAILED)
+
+
+def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) -> SweepRecord:
+    return SweepRecord(
+        format=FORMAT,
+        dir=str(folder.path),
+        id=id,
+        name=name,
+        created=now.isoformat(timespec="milliseconds"),
+        status=Status.INTERRUPTED,
+        metric=None,
+        mode=None,
+        sampler=None,
+        seconds=0,
+        best=None,
+        importance=None,
+        trials=[],
+        settings=[],
+    )
+
+
+def has_ended(trial: TrialRecord) -> bool:
+    """Whether this command has no more to do for it. A resume retries one that failed."""
+    return trial["status"].is_done or trial["status"] in (Status.SKIPPED, Status.FAILED)
+
+
+class SweepState:
+    """Keeps `record` up to date. The trials' own folders prevail, so it may lag without harm."""
+
+    def __init__(self, plan: Plan, folder: SweepFolder, record: SweepRecord) -> None:
+        self.plan, self.folder, self.record = plan, folder, record
+        self.trials, self.settings = record["trials"], record["settings"]
+        self.known = {identity(setting["overrides"]) for setting in self.settings}
+
+    def add_planned(self) -> None:
+        """Add the repeats and the grid's settings that the plan has and the record lacks."""
+        plan = self.plan
+        if plan.options.seeds * plan.options.folds > 1:
+            for setting in self.settings:
+                self._add_repeats(setting, plan.parse(setting["overrides"]))
+        for combination in plan.grid():
+            if identity(combination) not in self.known:
+                self.add_setting(combination)
+
+    def add_setting(self, combination: Combination) -> SettingRecord:
+        setting = SettingRecord(
+            number=len(self.settings),
+            params=params_of(combination),
+            overrides=list(map(str, combination)),
+            trials=[],
+            status=Status.PENDING,
+            mean=None,
+            spread=None,
+        )
+        self.settings.append(setting)
+        self.known.add(identity(combination))
+        self._add_repeats(setting, combination)
+        return setting
+
+    def _add_repeats(self, setting: SettingRecord, combination: Combination) -> None:
+        # More seeds only ever add to the end of the repeats.
+        for repeat in self.plan.repeats(combination)[len(setting["trials"]) :]:
+            added = {key: value for key, value in params_of(repeat).items() if key != "split.folds"}
+            trial = TrialRecord(
+                number=len(self.trials),
+                setting=setting["number"],
+                dir=str(self.folder.trial(len(self.trials))),
+                overrides=self.plan.train_overrides([*setting["overrides"], *repeat]),
+                params=setting["params"] | added,
+                status=Status.PENDING,
+                value=None,
+                error=None,
+                details=None,
+                steps=0,
+                epochs=0,
+                seconds=0,
+            )
+            self.trials.append(trial)
+            setting["trials"].append(trial["number"])
+        self.update_setting(setting)
+
+    def trials_of(self, setting: SettingRecord) -> list[TrialRecord]:
+        return [self.trials[number] for number in setting["trials"]]
+
+    def trials_left(self) -> float:
+        """Infinite for a search that only time limits."""
+        options = self.plan.options
+        waiting = [self.settings[t["setting"]] for t in self.trials if not has_ended(t)]
+        if options.minutes and self.record["seconds"] >= options.minutes * 60:
+            return sum(setting["status"] != Status.PENDING for setting in waiting)
+        most = 0 if options.sampler == "grid" else options.trials or math.inf
+        to_draw = max(0, min(most, self.plan.space.size) - len(self.settings))
+        return len(waiting) + to_draw * options.seeds * options.folds
+
+    def read_result(self, trial: TrialRecord) -> Result | None:
+        """Bring the trial's figures up to date with its folder, and return its result.json."""
+        try:
+            result = RunFolder(trial["dir"]).read_result()
+        except StoreError:
+            return None
+        latest = result.metrics.get(self.record["metric"] or "")
+        trial["value"] = result.best["value"] if result.best else latest
+        trial["steps"], trial["epochs"] = result.steps, result.epochs
+        return result
+
+    def reset_unfinished(self) -> None:
+        """Give every trial that isn't done another turn, failed ones included."""
+        for trial in self.trials:
+            if (result := self.read_result(trial)) is not None:
+                trial["status"] = result.status if result.status.is_done else Status.INTERRUPTED
+            elif not trial["status"].is_done:  # A finished trial's folder may have been deleted.
+                trial["status"], trial["value"] = Status.PENDING, None
+            trial["error"] = trial["details"] = None
+        for setting in self.settings:
+            self.update_setting(setting)
+
+    def update_setting(self, setting: SettingRecord) -> None:
+        """Derive its status and value from its trials. If one was pruned, skip the pending ones."""
+        trials = self.trials_of(setting)
+        if any(trial["status"] == Status.PRUNED for trial in trials):
+            for trial in (trial for trial in trials if trial["status"] == Status.PENDING):
+                trial["status"] = Status.SKIPPED
+        statuses = {trial["status"] for trial in trials}
+        if statuses <= {Status.FINISHED, Status.EARLY_STOPPED}:
+            setting["status"] = Status.FINISHED
+        elif statuses == {Status.PENDING}:
+            setting["status"] = Status.PENDING
+        else:
+            worst = (each for each in (Status.FAILED, Status.PRUNED) if each in statuses)
+            setting["status"] = next(worst, Status.INTERRUPTED)
+        values = [t["value"] for t in trials if t["status"].is_done and t["value"] is not None]
+        setting["mean"] = statistics.fmean(values) if values else None
+        setting["spread"] = statistics.stdev(values) if len(values) > 1 else None
+
+    def save(self, durable: bool = False) -> None:
+        finished = list(filter(has_rank, ranked(self.record)))
+        self.record["best"] = self._best(finished[0]) if finished else None
+        self.record["importance"] = importance(
+            [each["params"] for each in finished], [each["mean"] or 0 for each in finished]
+        )
+        write_json(self.folder.record, self.record, durable)
+
+    def _best(self, setting: SettingRecord) -> BestSetting:
+        choose = max if self.record["mode"] == "max" else min
+        scored = (trial for trial in self.trials_of(setting) if trial["value"] is not None)
+        trial = choose(scored, key=lambda trial: trial["value"] or 0)
+        words = list(trial["overrides"])
+        if not any(word.startswith("trainer.threads=") and "auto" not in word for word in words):
+            with suppress(StoreError, KeyError):  # The last bits of a result depend on it.
+                words.append(f"trainer.threads={RunFolder(trial['dir']).read_record()['threads']}")
+        return BestSetting(
+            setting=setting["number"],
+            params=setting["params"],
+            value=setting["mean"],
+            trial=trial["number"],
+            dir=trial["dir"],
+            overrides=trial["overrides"],
+            command=self.plan.train_command(words),
+        )
