@@ -5,7 +5,6 @@
 It cancels and preempts jobs, so it runs only on that script's own Slurm. It takes some minutes.
 """
 
-import json
 import os
 import signal
 import subprocess
@@ -14,9 +13,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from safetensors.numpy import load_file
+
+from runner.store.run_folder import RunFolder
+from runner.sweep.folder import SweepFolder
 
 GATE = """
 import pathlib, time
@@ -40,15 +41,11 @@ def start(name: str, *words: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
-def wait_for(condition: Callable[[], Any]) -> None:
+def wait_for(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + 400
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.2)
-
-
-def read(*path: str) -> Any:
-    return json.loads(Path(*path).read_text())
 
 
 def jobs() -> list[str]:
@@ -59,14 +56,15 @@ def finishes_exactly(name: str, sweep: subprocess.Popen[bytes], code: int = 0) -
     """Trial 0 was stopped a step after a checkpoint. It must go on from there, exactly."""
     Path(name, "open").touch()
     assert sweep.wait() == code
-    assert [each["step"] for each in read(name, "000", "run.json")["resumes"]] == [46]
+    resumes = RunFolder(f"{name}/000").read_record()["resumes"]
+    assert [each["step"] for each in resumes] == [46]
     ours, whole = (load_file(f"{run}/weights/last.safetensors") for run in (f"{name}/000", "whole"))
     assert all(ours[key].tobytes() == whole[key].tobytes() for key in whole)
     assert not jobs()
 
 
 def saved(name: str) -> bool:
-    return read(name, "000", "result.json")["steps"] == 46
+    return RunFolder(f"{name}/000").read_result().steps == 46
 
 
 def preemption() -> None:
@@ -107,13 +105,13 @@ def kill_and_scancel() -> None:
     wait_for(lambda: len(set(jobs()) - set(old)) == 2)
     subprocess.run(["scancel", jobs()[-1]], check=True)
     finishes_exactly("killed", sweep, code=1)
-    assert "was cancelled" in read("killed", "sweep.json")["trials"][1]["error"]
+    assert "was cancelled" in str(SweepFolder("killed").read()["trials"][1]["error"])
 
 
 def two_ranks_and_a_refusal() -> None:
     command = [*RUNNER, "train", "launcher=slurm", "trainer.epochs=1"]
     subprocess.run([*command, "trainer.devices=2", "sweep.dir=ranks"], check=True)
-    assert read("ranks", "000", "run.json")["processes"] == 2
+    assert RunFolder("ranks/000").read_record()["processes"] == 2
     assert subprocess.run([*command, "launcher.partition=none"]).returncode == 2
 
 

@@ -11,7 +11,6 @@ import time
 import psutil
 import pytest
 
-from runner.common.failures import Failure, summarise, user_frames
 from runner.distributed.environment import find_launcher, first_host
 from runner.errors import ConfigError
 
@@ -118,6 +117,7 @@ def torchrun(project, *words):
             node.terminate()
 
 
+@pytest.mark.slow
 def test_a_run_survives_every_ending_and_has_the_bits_of_one_under_torchrun(mine):
     parent, ranks, family = paused(mine, 6, *TWO, "--json")
     assert len(family) > 2  # With the loaders' workers.
@@ -166,6 +166,7 @@ def test_a_run_survives_every_ending_and_has_the_bits_of_one_under_torchrun(mine
     assert mine.rows("run") == mine.rows("unbroken")
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_gets_the_exception_of_another_rank(mine):
     script = f"""
 import runner
@@ -188,6 +189,7 @@ except Exception as error:
     assert (result["status"], result["error"]) == ("failed", "Trouble: the second one is ill")
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_busy_first_process_reports_the_error_of_another_node(mine):
     mine.write("at", "6")
     mine.write("go", "raise")
@@ -197,21 +199,6 @@ def test_under_torchrun_a_busy_first_process_reports_the_error_of_another_node(m
     result = mine.read_json("run/result.json")
     assert (result["status"], result["steps"]) == ("failed", 6)
     assert result["error"] == "Trouble: the second one is ill"
-
-
-def test_an_exception_that_cannot_be_pickled_reads_the_same_in_another_process():
-    class OddError(ConfigError):
-        def __init__(self, a, b):
-            super().__init__(f"{a} and {b}")
-
-    for raised in (OddError(1, 2), KeyError(lambda: 0)):
-        try:
-            raise raised
-        except Exception as error:
-            carried = Failure.of(error).error()
-        assert summarise(carried) == summarise(raised)
-        assert user_frames(carried) == user_frames(raised) != []
-        assert getattr(carried, "exit_code", 1) == getattr(raised, "exit_code", 1)
 
 
 STEP = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77"}

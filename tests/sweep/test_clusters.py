@@ -55,6 +55,7 @@ def assert_private(pid):
     return family
 
 
+@pytest.mark.slow
 def test_ray_survives_the_loss_of_a_worker(toy, ray_home):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", NODES], env=toy.env, **pipes) as nodes:
@@ -91,6 +92,7 @@ def test_ray_survives_the_loss_of_a_worker(toy, ray_home):
     assert toy.weights(runner.train([f"seed={lost}"], quiet=True).dir) == toy.weights(f"s/00{lost}")
 
 
+@pytest.mark.slow
 def test_ray_starts_a_private_cluster_and_saves_on_sigterm(toy, ray_home):
     del toy.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], toy.env["RAY_USAGE_STATS_ENABLED"]
     sweep = toy.start("train", "launcher=ray", "hooks.gate.seeds=[0]", "sweep.dir=s")
@@ -119,6 +121,7 @@ def test_shipping_takes_code_and_leaves_results_and_environments(project):
         shipping.gather(home, ["../there"], there)
 
 
+@pytest.mark.slow
 def test_a_preempted_job_saves_requeues_and_resumes(toy):
     pytest.importorskip("submitit")
     toy.env["TOKEN"] = "hunter2-secret"

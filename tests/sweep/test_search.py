@@ -75,6 +75,7 @@ def test_importance_follows_the_effects():
 
 
 @pytest.mark.parametrize(("pruner", "metric"), [("asha", "val/accuracy"), ("median", "val/loss")])
+@pytest.mark.slow
 def test_pruning_spares_the_repeats_of_bad_settings(toy, pruner, metric):
     words = ["optimizer.lr=0.2,0.21,0.22,0.00001", "sweep.seeds=2", "sweep.jobs=1", "sweep.dir=s"]
     words += [f"sweep.pruner={pruner}", f"monitor.metric={metric}", "sweep.grace=2"]

@@ -18,6 +18,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /p
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_sweep_ends_with_an_answer_that_reproduces(toy):
     toy.env["TOKEN"] = "hunter2-secret"
     words = ["optimizer.lr=0.001,0.1", "sweep.seeds=2", "sweep.folds=2", "run.name=${oc.env:TOKEN}"]
@@ -49,6 +50,7 @@ def test_a_sweep_ends_with_an_answer_that_reproduces(toy):
 
 
 @on_linux
+@pytest.mark.slow
 def test_failures_stand_alone_and_are_retried(toy):
     faults = "model.fault=raise,nan,segfault,kill,exit,leak,none"
     done = toy.run("sweep", faults, "sweep.dir=s", "sweep.jobs=1", code=1)
@@ -78,6 +80,7 @@ def test_fail_fast_stops_the_others_with_their_state_saved(toy):
 
 
 @on_linux
+@pytest.mark.slow
 def test_ctrl_c_and_kill_9_lose_nothing(toy):
     words = ["seed=range(4)", "hooks.gate.seeds=[1,2]", "sweep.jobs=2", "sweep.dir=s"]
     process = toy.start("sweep", *words)
@@ -119,6 +122,7 @@ def test_ctrl_c_and_kill_9_lose_nothing(toy):
         assert toy.weights(whole.dir) == toy.weights(sweep["trials"][seed]["dir"])
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_more_values_and_seeds_but_no_other_change(toy):
     runner.sweep.run(["model.width=2,3", "hydra.sweep.dir=s"], quiet=True)
     before = (toy.path / "s/sweep.json").read_text()
@@ -163,6 +167,7 @@ def test_a_mistake_shows_before_any_trial_and_leaves_nothing(toy, words, said):
     assert not list(toy.notes.path.glob("*.starts"))
 
 
+@pytest.mark.slow
 def test_a_dry_run_lists_the_trials(toy):
     done = toy.run("sweep", "model.width=2,3", "sweep.seeds=2", "--dry-run", "--json")
     listed = [f"model.width={width} seed={seed}" for width in (2, 3) for seed in (0, 1)]
@@ -171,6 +176,7 @@ def test_a_dry_run_lists_the_trials(toy):
     assert not (toy.path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_spawned_trials_and_unshareable_data_give_the_same_bits(toy):
     words = ["data.path=parts.py", "loader.workers=1", "trainer.epochs=1"]
     forked = runner.sweep.run(words, quiet=True)
@@ -230,6 +236,7 @@ def test_jobs_share_out_cores_and_gpus(toy, monkeypatch, words, gpus, jobs, core
     assert [each.get("CUDA_VISIBLE_DEVICES") for each in started] == (assigned or [None] * jobs)
 
 
+@pytest.mark.slow
 def test_a_trial_may_use_several_processes(toy):
     sweep = runner.sweep.run(["trainer.devices=2", "sweep.pruner=asha"], quiet=True)
     assert toy.statuses(sweep) == ["finished"], sweep.trials[0]["details"]
