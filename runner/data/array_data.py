@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from runner.common.types import Batch, Sample
 from runner.errors import DataError
 
 Field = Tensor | np.ndarray
@@ -28,12 +30,14 @@ class Augmentation(Protocol):
     def __call__(self, inputs: Tensor, noise: Tensor) -> Tensor: ...
 
 
-class ArrayData(Dataset[Any]):
-    """Arrays with a row for each sample: `(inputs, targets[, weights])`, or a mapping by name.
+class ArrayData(Dataset[Sample]):
+    """Arrays with a row for each sample.
 
-    Tensors may be moved to the device whole. A NumPy array (a memory map, say) stays where it is,
-    and only the rows of a batch are read. `augment` and then `transform` apply to each batch of
-    the first field; `transform` is how bytes become normalised floats.
+    Args:
+        fields: `(inputs, targets[, weights])`, or a mapping by name. Tensors may be moved to the
+            device whole. Of a NumPy array, such as a memory map, only a batch's rows are read.
+        transform: Applied to each batch of the first field, as to make bytes normalised floats.
+        augment: Applied to that batch before `transform`, in training only.
     """
 
     def __init__(
@@ -55,13 +59,13 @@ class ArrayData(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.fields[0] if self.rows is None else self.rows)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         batch = self.take(torch.tensor([range(len(self))[index]]))
         if isinstance(batch, dict):
             return {name: value[0] for name, value in batch.items()}
         return tuple(value[0] for value in batch)
 
-    def take(self, indices: Tensor, noise: Tensor | None = None) -> Any:
+    def take(self, indices: Tensor, noise: Tensor | None = None) -> Batch:
         """The batch of these rows, augmented if `noise` is given."""
         values = [self.column(number, indices) for number in range(len(self.fields))]
         if noise is not None and self.augment is not None:
@@ -70,7 +74,7 @@ class ArrayData(Dataset[Any]):
             values[0] = self.transform(values[0])
         return self.pack(values)
 
-    def pack(self, values: Any) -> Any:
+    def pack(self, values: Iterable[object]) -> Batch:
         return tuple(values) if self.names is None else dict(zip(self.names, values, strict=True))
 
     def column(self, number: int, indices: Tensor) -> Tensor:
@@ -96,3 +100,16 @@ class ArrayData(Dataset[Any]):
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self.fields)
+
+
+class ConvertedData(ArrayData):
+    """Converts a batch at a time to `dtypes`, so as not to copy a memory map or a view whole."""
+
+    def __init__(self, fields: tuple[np.ndarray, ...], dtypes: Sequence[DTypeLike]) -> None:
+        super().__init__(fields)
+        self.dtypes = list(dtypes)
+
+    def column(self, number: int, indices: Tensor) -> Tensor:
+        rows = (indices if self.rows is None else self.rows[indices]).cpu().numpy()
+        values = np.ascontiguousarray(self.fields[number][rows], dtype=self.dtypes[number])
+        return torch.from_numpy(values)

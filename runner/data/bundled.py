@@ -5,26 +5,25 @@ They are read from its files, as importing scikit-learn would take longer than t
 
 import gzip
 import importlib.util
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from runner.common.types import Data
 from runner.data.array_data import ArrayData
 from runner.data.scaling import ScaledArrays
-from runner.data.splits import Origins, SplitPlan, Splits
+from runner.data.splits import Origins, SplitOptions, SplitPlan, Splits
 from runner.errors import DataError
 
 
-def _read(name: str, **options: Any) -> np.ndarray:
+def _read(name: str, delimiter: str | None = None, skiprows: int = 0) -> np.ndarray:
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise DataError("This data comes with scikit-learn. Install it: pip install scikit-learn")
     path = Path(package.origin).parent / "datasets" / "data" / name
     with gzip.open(path, "rt") if path.suffix == ".gz" else path.open() as file:
-        return np.loadtxt(file, **options)
+        return np.loadtxt(file, delimiter=delimiter, skiprows=skiprows)
 
 
 def digit_images() -> tuple[np.ndarray, np.ndarray]:
@@ -33,34 +32,37 @@ def digit_images() -> tuple[np.ndarray, np.ndarray]:
     return table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].astype(np.int64)
 
 
-def digits(split: Mapping[str, Any] | None = None) -> Splits:
+def digits(split: SplitOptions | None = None) -> Splits:
+    """1,797 handwritten digits of 8x8 pixels. `split` is the config's section, here and below."""
     images, labels = digit_images()
     return _scaled(images, labels, split, [str(digit) for digit in range(10)])
 
 
-def breast_cancer(split: Mapping[str, Any] | None = None) -> Splits:
+def breast_cancer(split: SplitOptions | None = None) -> Splits:
+    """569 tumours with 30 measurements, each malignant or benign."""
     table = _read("breast_cancer.csv", delimiter=",", skiprows=1)
     return _scaled(table[:, :-1], table[:, -1].astype(np.int64), split, ["malignant", "benign"])
 
 
-def diabetes(split: Mapping[str, Any] | None = None) -> Splits:
+def diabetes(split: SplitOptions | None = None) -> Splits:
+    """442 patients with 10 measurements, and how far the disease progressed in a year."""
     progression = _read("diabetes_target.csv.gz").astype(np.float32).reshape(-1, 1)
     return _scaled(_read("diabetes_data_raw.csv.gz"), progression, split, None)
 
 
 def _scaled(
-    x: np.ndarray, y: np.ndarray, split: Mapping[str, Any] | None, classes: list[str] | None
+    x: np.ndarray, y: np.ndarray, split: SplitOptions | None, classes: list[str] | None
 ) -> Splits:
-    parts = SplitPlan(**(split or {})).split(len(x), y if classes else None)
+    parts = SplitPlan.of(split).split(len(x), y if classes else None)
     scaling = ScaledArrays.fitted_on(x[parts["train"]], classes)
     inputs, targets = scaling.apply(torch.from_numpy(x)), torch.from_numpy(y)
-    sets: dict[str, Any] = {name: ArrayData((inputs[i], targets[i])) for name, i in parts.items()}
+    sets: dict[str, Data] = {name: ArrayData((inputs[i], targets[i])) for name, i in parts.items()}
     splits = Splits(
         **sets,
         outputs=len(classes) if classes else y.shape[1],
         classes=classes,
         preprocessing=scaling,
-        val_origins=Origins("row", parts.get("val")),
+        val_origins=Origins("row", parts.get("val", [])),
     )
     if classes is None:
         known = y[parts["train"]].astype(np.float64)

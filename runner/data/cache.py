@@ -3,18 +3,18 @@
 import hashlib
 import json
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from filelock import FileLock
 
 from runner.common.cache_folder import cache_folder
-from runner.errors import RunnerWarning
+from runner.data.messages import warn
 
-Prepared = tuple[dict[str, np.ndarray], dict[str, Any]]
+Values = TypeVar("Values")
+Prepared = tuple[dict[str, np.ndarray], Values]
 """Arrays by name, and plain JSON values that go with them."""
 
 
@@ -27,7 +27,9 @@ def digest_files(paths: Iterable[Path]) -> str:
     return total.hexdigest()
 
 
-def cached(kind: str, key: Mapping[str, Any], prepare: Callable[[], Prepared]) -> Prepared:
+def cached(
+    kind: str, key: Mapping[str, object], prepare: Callable[[], Prepared[Values]]
+) -> Prepared[Values]:
     """What `prepare` gives, made once for each `key` however many runs ask at the same time.
 
     `key` holds everything that the result depends on: content digests, settings, and a version
@@ -36,6 +38,7 @@ def cached(kind: str, key: Mapping[str, Any], prepare: Callable[[], Prepared]) -
     """
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
     entry = cache_folder() / "prepared" / f"{kind}-{name}"
+    found: Prepared[Values] | None
     if found := _read(entry):
         return found
     lock = FileLock(f"{entry}.lock")
@@ -55,7 +58,7 @@ def cached(kind: str, key: Mapping[str, Any], prepare: Callable[[], Prepared]) -
         lock.release()
 
 
-def _read(entry: Path) -> Prepared | None:
+def _read(entry: Path) -> Prepared[Values] | None:
     try:
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
         arrays = {
@@ -73,7 +76,7 @@ def _map(path: Path) -> np.ndarray:
         return np.asarray(np.load(path, mmap_mode="r"))
 
 
-def _write(entry: Path, prepared: Prepared) -> None:
+def _write(entry: Path, prepared: Prepared[object]) -> None:
     arrays, values = prepared
     partial = entry.with_name(f"{entry.name}.partial")
     try:
@@ -91,9 +94,7 @@ def _write(entry: Path, prepared: Prepared) -> None:
 
 
 def _warn_unwritable(error: OSError) -> None:
-    warnings.warn(
+    warn(
         f"Prepared data can't be cached in {cache_folder()} ({error.strerror}). "
-        "Set RUNNER_CACHE to a writable folder.",
-        RunnerWarning,
-        stacklevel=3,
+        "Set RUNNER_CACHE to a writable folder."
     )

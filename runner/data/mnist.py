@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 
 from runner.common.cache_folder import cache_folder
+from runner.common.types import Data
 from runner.data.augment import crop_and_flip
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.download import download, has_content
@@ -18,8 +19,9 @@ from runner.data.idx import find_idx, read_pair
 from runner.data.images.normalise import Normalise, pixel_sums
 from runner.data.images.pixels import ImageFormat
 from runner.data.images.preprocessing import ImagePreprocessing
-from runner.data.splits import SplitPlan, Splits
-from runner.errors import ConfigError, DataError, did_you_mean
+from runner.data.messages import check_choice
+from runner.data.splits import SplitOptions, SplitPlan, Splits
+from runner.errors import ConfigError, DataError
 
 FILES = {
     ("train", "images"): "train-images-idx3-ubyte.gz",
@@ -80,11 +82,20 @@ def load_mnist(
     classes: Sequence[str] | None = None,
     crop: int = 0,
     flip: bool = False,
-    split: Mapping[str, Any] | None = None,
+    split: SplitOptions | None = None,
 ) -> Splits:
-    """The official test set is the test split. Validation rows come out of the training set."""
-    if name not in SOURCES:
-        raise ConfigError(f"data.name can't be '{name}'. {did_you_mean(str(name), SOURCES)}")
+    """The official test set is the test split. Validation rows come out of the training set.
+
+    Args:
+        name: `mnist` or `fashion_mnist`.
+        path: A folder with the four IDX files. By default they are downloaded into the cache.
+        url: A mirror to download them from.
+        classes: The labels' names, for another data set in this format.
+        crop: By up to how many pixels a training image is shifted.
+        flip: Whether to mirror half of the training images.
+        split: The config's `split` section.
+    """
+    check_choice("name", name, SOURCES)
     labels = [str(label) for label in classes or SOURCES[name].classes]
     files = _fetched(name, url) if path is None else _in_folder(Path(str(path)).expanduser())
     try:
@@ -94,16 +105,17 @@ def load_mnist(
     arrays, values = cached("idx", key, lambda: _prepare(files, len(labels)))
 
     _, _, height, width = arrays["x"].shape
-    parts = SplitPlan(**(split or {})).split(len(arrays["y"]), arrays["y"], has_test=True)
+    parts = SplitPlan.of(split).split(len(arrays["y"]), arrays["y"], has_test=True)
     normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
     preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
     whole = preprocessing.dataset(arrays["x"], arrays["y"])
-    data = {part: whole.subset(torch.from_numpy(rows)) for part, rows in parts.items()}
+    data: dict[str, Data] = {
+        part: whole.subset(torch.from_numpy(rows)) for part, rows in parts.items()
+    }
     data["train"].augment = crop_and_flip(crop, flip, (height, width))
+    data["test"] = preprocessing.dataset(arrays["x_test"], arrays["y_test"])
     return Splits(
-        data["train"],
-        data.get("val"),
-        preprocessing.dataset(arrays["x_test"], arrays["y_test"]),
+        **data,
         outputs=len(labels),
         classes=labels,
         preprocessing=preprocessing,
@@ -111,7 +123,7 @@ def load_mnist(
     )
 
 
-def _prepare(files: list[Path], classes: int) -> Prepared:
+def _prepare(files: list[Path], classes: int) -> Prepared[dict[Literal["fingerprint"], str]]:
     x, y = read_pair(files[0], files[1], classes)
     x_test, y_test = read_pair(files[2], files[3], classes)
     if x.shape[1:] != x_test.shape[1:]:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar, NotRequired, Self, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, ClassVar, NotRequired, Self, TypeAlias, TypedDict, TypeVar
 
 from runner.common.types import Batch, Data
 from runner.errors import ConfigError, DataError
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Record = TypeVar("_Record", bound="DataclassInstance")
 Description: TypeAlias = dict[str, object]
 """Plain JSON values, under keys that each kind of preprocessing chooses."""
 
@@ -81,6 +85,11 @@ class Preprocessing(ABC):
     def export(self, model_file: Path) -> Description:
         """Write any companion files beside an exported model, and return the description."""
         return self.describe()
+
+
+def from_fields(cls: type[_Record], description: Mapping[str, object]) -> _Record:
+    """A dataclass, from the entries of a description that are its fields."""
+    return cls(**{f.name: description[f.name] for f in fields(cls) if f.name in description})
 
 
 class StoredPreprocessing(TypedDict):

@@ -1,13 +1,15 @@
-"""The train, validation and test parts of a data set, and how rows are dealt into them."""
+"""The train, validation and test parts of a data set, and how rows are divided among them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict
 
 import numpy as np
 
+from runner.common.artefacts import Artefact
+from runner.common.types import Data
 from runner.errors import DataError
 
 if TYPE_CHECKING:
@@ -20,16 +22,16 @@ class Origins(NamedTuple):
     """Where the user finds each row of a split: its `line`, say, or its `file`."""
 
     column: str
-    values: Any
+    values: Sequence[int | str] | np.ndarray
 
 
 @dataclass(eq=False)
-class Splits(Mapping[str, Any]):
-    """What a data option returns: its data sets by split, and what is known about them."""
+class Splits(Mapping[str, Data]):
+    """What a reader returns: its data sets by split, and what is known about them."""
 
-    train: Any
-    val: Any = None
-    test: Any = None
+    train: Data
+    val: Data = None
+    test: Data = None
     outputs: int | None = None
     """How many values the model must give for a row."""
     classes: list[str] | None = None
@@ -42,11 +44,11 @@ class Splits(Mapping[str, Any]):
     """A digest of the content. Without one, a digest is made from the rows."""
     digest_as_built: str | None = None
     """Of a user's data sets before any sample was read, since reading may fill a cache in them."""
-    tables: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Shown before training: title -> {"kind": "table", "columns": [...], "rows": [[...]]}."""
+    tables: dict[str, Artefact] = field(default_factory=dict)
+    """Shown before training, each under its title."""
     val_origins: Origins | None = None
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Data:
         if name not in SPLITS or getattr(self, name) is None:
             raise KeyError(name)
         return getattr(self, name)
@@ -58,6 +60,14 @@ class Splits(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
+class SplitOptions(TypedDict, total=False):
+    val: float
+    test: float
+    seed: int
+    folds: int
+    fold: int
+
+
 @dataclass(frozen=True)
 class SplitPlan:
     """The config's `split` section. With `folds` > 1, fold number `fold` replaces `val`."""
@@ -67,6 +77,10 @@ class SplitPlan:
     seed: int = 0
     folds: int = 1
     fold: int = 0
+
+    @classmethod
+    def of(cls, options: SplitOptions | None) -> Self:
+        return cls(**options) if options else cls()
 
     def split(
         self,

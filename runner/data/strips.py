@@ -1,17 +1,18 @@
 """Strips of real handwritten digits. The images are split first, so no two splits share one."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.targets import Targets
+from runner.common.types import Data
 from runner.data.array_data import ArrayData
 from runner.data.arrays import ArrayPreprocessing
 from runner.data.bundled import digit_images
 from runner.data.scaling import ScaledArrays
-from runner.data.splits import SPLITS, SplitPlan, Splits
+from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.errors import ConfigError
 
 _SIDE = 8
@@ -19,12 +20,12 @@ _DIGITS = [str(digit) for digit in range(10)]
 
 
 def draw_sources(
-    split: Mapping[str, Any] | None, strips: int, shortest: int, longest: int
+    split: SplitOptions | None, strips: int, shortest: int, longest: int
 ) -> Iterator[tuple[str, np.ndarray]]:
     """For each split, the source image at each place of each strip; -1 where a strip has ended."""
     if not 1 <= shortest <= longest or strips < 1:
         raise ConfigError("A strip needs at least one digit, and `strips` must be at least 1.")
-    plan = SplitPlan(**(split or {}))
+    plan = SplitPlan.of(split)
     labels = digit_images()[1]
     parts = plan.split(len(labels), labels)
     for name, rows in parts.items():
@@ -42,17 +43,15 @@ def _join(sources: np.ndarray) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(joined), torch.from_numpy(np.where(sources >= 0, labels[sources], -1))
 
 
-def _scaling(width: int | None, task: str) -> ScaledArrays:
+def _scaling(width: int | None, task: Targets) -> ScaledArrays:
     arrays = ArrayPreprocessing([1, _SIDE, width], "float32", task, len(_DIGITS))
     return ScaledArrays(arrays, mean=0.0, std=8.0)
 
 
-def digit_sets(
-    split: Mapping[str, Any] | None = None, strips: int = 4000, length: int = 4
-) -> Splits:
-    """Which digits appear. `strips` is the number for training."""
-    scaling = _scaling(_SIDE * length, "multilabel")
-    sets: dict[str, Any] = {}
+def digit_sets(split: SplitOptions | None = None, strips: int = 4000, length: int = 4) -> Splits:
+    """Which digits appear in a strip of `length` digits. `strips` is the number for training."""
+    scaling = _scaling(_SIDE * length, Targets.LABELS)
+    sets: dict[str, Data] = {}
     for name, sources in draw_sources(split, strips, length, length):
         images, digits = _join(sources)
         present = torch.zeros(len(digits), len(_DIGITS)).scatter_(1, digits, 1.0)
@@ -61,11 +60,14 @@ def digit_sets(
 
 
 def digit_sequences(
-    split: Mapping[str, Any] | None = None, strips: int = 3000, shortest: int = 2, longest: int = 6
+    split: SplitOptions | None = None, strips: int = 3000, shortest: int = 2, longest: int = 6
 ) -> Splits:
-    """The digits in order. Token 0 is the blank, so digit d is token d + 1."""
-    scaling = _scaling(None, "other")
-    sets: dict[str, Any] = {}
+    """The digits in order, from `shortest` to `longest` a strip, in `strips` training strips.
+
+    Token 0 is the blank, so digit d is token d + 1.
+    """
+    scaling = _scaling(None, Targets.UNCHANGED)
+    sets: dict[str, Data] = {}
     for name, sources in draw_sources(split, strips, shortest, longest):
         images, digits = _join(sources)
         lengths = (digits >= 0).sum(1)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import hashlib
 import sys
 import unicodedata
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Self, TypedDict
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from runner.common.text import GUESSED, detect_encoding, first_bad_line
-from runner.data.array_data import ArrayData
+from runner.common.types import Data
+from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.cache import Prepared, cached, digest_files
-from runner.data.converted import ConvertedData
-from runner.data.preprocessing import Inputs, Preprocessing
-from runner.data.splits import SplitPlan, Splits
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.data.messages import warn
+from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.splits import SplitOptions, SplitPlan, Splits
+from runner.errors import ConfigError, DataError
 
 MAX_BYTES = 4 * 2**30
 BLOCK = 2**22
@@ -30,23 +30,37 @@ _NOT_TEXT = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"%PD
 """How gzip, zip, xz, Zstandard, PDF and RTF files start."""
 
 
+class _Summary(TypedDict):
+    characters: str
+    encoding: str
+    fingerprint: str
+
+
 def load_text(
     path: str | Path,
     *,
     context: int = 64,
     stride: int | None = None,
     encoding: str | None = None,
-    split: Mapping[str, Any] | None = None,
+    split: SplitOptions | None = None,
 ) -> Splits:
-    """Training, validation and test text follow one another in the file, and never overlap."""
+    """Training, validation and test text follow one another in the file, and never overlap.
+
+    Args:
+        path: A plain text file.
+        context: How many characters a row has.
+        stride: How far apart training rows start. By default `context`, so that none overlap.
+        encoding: The name of a Python codec. By default it is detected.
+        split: The config's `split` section.
+    """
     stride = context if stride is None else stride
     for key, value in (("context", context), ("stride", stride)):
         if type(value) is not int or value < 1:
             raise ConfigError(f"data.{key} must be a whole number above 0, not {value!r}.")
     path = Path(str(path)).expanduser()
     ids, values = _characters(path, encoding)
-    data = {}
-    for name, spans in _spans(len(ids), SplitPlan(**(split or {}))).items():
+    data: dict[str, Data] = {}
+    for name, spans in _spans(len(ids), SplitPlan.of(split)).items():
         if (longest := max(end - start for start, end in spans)) <= context:
             lower = f", or set data.context={longest - 1}" if longest > 1 else ""
             raise DataError(
@@ -56,9 +70,7 @@ def load_text(
         data[name] = _windows(ids, spans, context, stride if name == "train" else context)
     characters = list(values["characters"])
     return Splits(
-        data["train"],
-        data.get("val"),
-        data.get("test"),
+        **data,
         outputs=len(characters),
         classes=characters,
         preprocessing=TextPreprocessing(characters, context, encoding),
@@ -68,19 +80,16 @@ def load_text(
 
 @dataclass
 class TextPreprocessing(Preprocessing):
-    kind: ClassVar[str] = "text"
-    variable_length: ClassVar[bool] = True
+    kind = "text"
+    variable_length = True
 
     characters: list[str]
     """A character's id is its place in this list."""
     context: int
     encoding: str | None = None
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "characters": self.characters,
-            "context": self.context,
-            "encoding": self.encoding,
+    def describe(self) -> Description:
+        return asdict(self) | {
             "steps": [
                 "drop byte-order marks, end lines with \\n, and normalise to Unicode NFC",
                 "replace each character by its place in `characters`",
@@ -89,8 +98,8 @@ class TextPreprocessing(Preprocessing):
         }
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> Self:
-        return cls(description["characters"], description["context"], description["encoding"])
+    def from_description(cls, description: Description) -> Self:
+        return from_fields(cls, description)
 
     def with_options(self, **options: object) -> Self:
         if options.keys() != {"encoding"}:
@@ -130,7 +139,7 @@ class TextPreprocessing(Preprocessing):
         return np.asarray(table[ids])
 
 
-def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, dict[str, Any]]:
+def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, _Summary]:
     """The file as ids into its own sorted characters, in the smallest type that holds them."""
     if not path.is_file():
         problem = "is a folder. Join its texts into one file" if path.is_dir() else "does not exist"
@@ -143,16 +152,14 @@ def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, dict[str,
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}.") from error
     if encoding is None and values["encoding"] == GUESSED:
-        warnings.warn(
+        warn(
             f"{path} is not UTF-8, so it is read as Windows-1252. Set data.encoding=cp1252 to "
-            "confirm that, or name its real encoding.",
-            RunnerWarning,
-            stacklevel=3,
+            "confirm that, or name its real encoding."
         )
     return arrays["ids"], values
 
 
-def _prepare(path: Path, encoding: str | None) -> Prepared:
+def _prepare(path: Path, encoding: str | None) -> Prepared[_Summary]:
     # Two passes, so that only the ids are ever held whole.
     encoding = str(encoding or _encoding_of_plain_text(path))
     seen, length, digest = np.zeros(sys.maxunicode + 1, bool), 0, hashlib.sha256()

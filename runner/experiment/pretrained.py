@@ -1,4 +1,4 @@
-"""The run's `pretrained/` folder, with the files that its model and data would else download."""
+"""The run's `pretrained/` folder, with the files that its model and data would download again."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from runner.common.files import writing
 from runner.common.kept_files import KeptFiles
 from runner.config import Config
 from runner.config.instantiate import locate
+from runner.config.settings import Node
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -23,14 +24,14 @@ def pretrained_folder(folder: RunFolder) -> Path:
 
 def keep_pretrained(config: Config, splits: Splits, model: nn.Module, folder: RunFolder) -> None:
     """Let the preprocessing and the model's factory save their files, as a run starts."""
-    place = pretrained_folder(folder)
+    place, settings = pretrained_folder(folder), config.settings
     with writing(place):
         place.mkdir(exist_ok=True)
         if splits.preprocessing is not None:
             splits.preprocessing.save(place)
-        if (kept := _kept_files(config, "model")) and kept.save_model:
+        if (kept := _kept_files(settings.model)) and kept.save_model:
             classes = splits.classes or []
-            kept.save_model(place, model, config["model"], classes, config["facts.task"])
+            kept.save_model(place, model, settings.model, classes, str(settings.facts.task))
         if not any(place.iterdir()):
             place.rmdir()
 
@@ -40,16 +41,16 @@ def from_run_folder(config: Config, folder: RunFolder) -> Config:
     place, changes = pretrained_folder(folder), dict[str, object]()
     if not place.is_dir():
         return config
-    for section in ("model", "data"):
-        if kept := _kept_files(config, section):
-            arguments = kept.arguments(place, config[section])
+    for section, node in (("model", config.settings.model), ("data", config.settings.data)):
+        if kept := _kept_files(node):
+            arguments = kept.arguments(place, node)
             changes |= {f"{section}.{name}": value for name, value in arguments.items()}
     return config.changed(changes)
 
 
-def _kept_files(config: Config, section: str) -> KeptFiles | None:
+def _kept_files(node: Node) -> KeptFiles | None:
     try:
-        target = locate(config[section]["_target_"], f"{section}._target_")
+        target = locate(node["_target_"], "_target_")
     except Exception:  # Building it reports the error, and predict never builds the data.
         return None
     return getattr(target, "kept_files", None)

@@ -12,9 +12,15 @@ from runner.models.layout import ImageLayout, channels_first
 class CNN(nn.Module):
     """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then a dense head.
 
-    `channels` has an entry for each stage. `convolutions` is how many a stage has: one number, or
-    one for each stage. Feature maps still larger than `grid` a side are averaged down to it, so
-    that the head does not grow with the image.
+    Args:
+        input_shape: Of one image, with the channels first, last or absent.
+        outputs: How many scores the model gives.
+        channels: The width of each stage.
+        convolutions: How many a stage has: one number, or one for each stage.
+        batch_norm: Whether batch normalisation follows each convolution.
+        hidden: The widths of the head's hidden layers.
+        dropout: The rate before each layer of the head.
+        grid: Larger feature maps are averaged down to this side, so that the head stays small.
     """
 
     def __init__(

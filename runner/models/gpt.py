@@ -40,7 +40,13 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """(N, T) token ids in, with T up to `context`; (N, T, vocabulary) next-token logits out."""
+    """(N, T) token ids in, with T up to `context`; (N, T, vocabulary) next-token logits out.
+
+    Args:
+        vocabulary, context: How many different tokens there are, and the most in a row.
+        width, depth, heads: The embedding's size, and the numbers of blocks and attention heads.
+        dropout: The rate in the embedding, the attention and the residual branches.
+    """
 
     def __init__(
         self,

@@ -8,7 +8,13 @@ from runner.errors import ConfigError
 
 
 class MLP(nn.Sequential):
-    """Linear layers with ReLU between them. Inputs of any shape are flattened."""
+    """Linear layers with ReLU between them. Inputs of any shape are flattened.
+
+    Args:
+        features, outputs: How many values a sample has, and how many the model gives.
+        hidden: The width of each hidden layer.
+        dropout: The rate after each hidden layer.
+    """
 
     def __init__(
         self, features: int, outputs: int, hidden: Sequence[int] = (64,), dropout: float = 0.0

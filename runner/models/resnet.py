@@ -31,8 +31,12 @@ class ResidualBlock(nn.Module):
 class ResNet(nn.Module):
     """Images in, with the channels first, last or absent; (N, outputs) scores out.
 
-    There is a stage for each entry of `channels`, of `blocks` blocks (one number, or one a
-    stage). Each stage after the first halves the image.
+    Args:
+        input_shape: Of one image.
+        outputs: How many scores the model gives.
+        channels: The width of each stage. Each stage after the first halves the image.
+        blocks: How many a stage has: one number, or one for each stage.
+        dropout: The rate before the head.
     """
 
     def __init__(

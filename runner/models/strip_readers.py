@@ -29,7 +29,12 @@ class Columns(nn.Sequential):
 
 
 class Spotter(nn.Module):
-    """A label's logit is its highest score at any position."""
+    """A label's logit is its highest score at any position.
+
+    Args:
+        input_shape, outputs: An image's (channels, height, width), and the number of labels.
+        channels, hidden: The widths of the convolutions, and of the layer that scores positions.
+    """
 
     def __init__(
         self, input_shape: Sequence[int], outputs: int, channels: int = 32, hidden: int = 128
@@ -48,7 +53,13 @@ class Spotter(nn.Module):
 
 
 class CRNN(nn.Module):
-    """Gives logits (N, T, outputs) and each row's number of frames, as the CTC task takes them."""
+    """Gives logits (N, T, outputs) and each row's number of frames, as the CTC task takes them.
+
+    Args:
+        input_shape, outputs: An image's (channels, height, width), and the number of tokens.
+        channels, hidden: The widths of the convolutions, and of each direction of the LSTM.
+        dropout: The rate before the LSTM.
+    """
 
     def __init__(
         self,

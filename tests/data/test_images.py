@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from runner.data.images import ImagePreprocessing, load_images, store
+from runner.data.images import ImagePreprocessing, files, load_images
 from runner.data.images.pixels import ImageFormat
 from runner.errors import ConfigError, DataError, RunnerWarning
 
@@ -241,7 +241,7 @@ def test_the_cache_follows_content_and_settings(tmp_path, cache):
 
 
 def test_a_large_collection_goes_through_the_disk_or_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(files, "IN_MEMORY_BYTES", 0)
     splits = load_images(fill(tmp_path, "a", "b"), mean=0, std=1, split={"val": 0})
     pixels = np.asarray(Image.open(tmp_path / "b/4.png")).transpose(2, 0, 1)
     np.testing.assert_allclose(splits.train[9][0] * 255, pixels, atol=1e-4)

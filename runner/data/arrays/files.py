@@ -59,7 +59,7 @@ class Array:
 
 
 class ArrayFiles:
-    """Nothing is read until it is asked for. A .npy file is memory-mapped."""
+    """The named arrays at a path. Each is read on demand, and a .npy file is memory-mapped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -88,9 +88,9 @@ class ArrayFiles:
         """split -> role -> the name in the file."""
         self.unknown: list[str] = []
         for name in self.names:
-            self._place(name)
+            self._assign_role(name)
 
-    def _place(self, name: str) -> None:
+    def _assign_role(self, name: str) -> None:
         match = _NAMES[0].fullmatch(name) or _NAMES[1].fullmatch(name)
         if not match:
             self.unknown.append(name)

@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from runner.common.targets import Targets
+from runner.common.types import Data
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.preprocessing import ArrayPreprocessing
-from runner.data.arrays.targets import fit_targets
-from runner.data.splits import SPLITS, SplitPlan, Splits
-from runner.errors import ConfigError, RunnerWarning, did_you_mean
+from runner.data.arrays.targets import FORMS
+from runner.data.messages import check_choice, warn
+from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 
 DTYPES = ("auto", "float32", "float64", "int64", "uint8")
-TASKS = ("classification", "regression", "multilabel", "language", "other")
 
 
 def load_arrays(
     path: str | Path,
     *,
-    task: str = "classification",
+    task: Targets | str = Targets.CLASS,
     dtype: str = "auto",
-    split: Mapping[str, Any] | None = None,
+    split: SplitOptions | None = None,
 ) -> Splits:
-    """No value is scaled or relabelled. Text labels alone become ids, in sorted order."""
-    for key, value, options in (("dtype", dtype, DTYPES), ("task", task, TASKS)):
-        if value not in options:
-            raise ConfigError(f"data.{key} can't be '{value}'. {did_you_mean(str(value), options)}")
+    """No value is scaled or relabelled. Text labels alone become ids, in sorted order.
+
+    Args:
+        path: Holds `x`, `y` and perhaps `weights`, and the same with `_val` and `_test`.
+        task: The form of target that the task asks for.
+        dtype: The type that the model gets. `auto` is int64 for tokens, and else float32.
+        split: The config's `split` section.
+    """
+    check_choice("dtype", dtype, DTYPES)
+    check_choice("task", task, FORMS)
+    form = FORMS[task]
     files = ArrayFiles(Path(str(path)).expanduser())
     parts, unused = {"train": files.split("train")}, list(files.unknown)
     for name in SPLITS[1:]:
@@ -40,29 +45,24 @@ def load_arrays(
         elif name in files.roles:
             parts[name] = files.split(name)
     if unused:
-        _warn(f"These arrays in {files.path} are not used: {', '.join(unused[:10])}.")
+        warn(f"These arrays in {files.path} are not used: {', '.join(unused[:10])}.")
 
     x = parts["train"]["x"]
-    roles = ("y", "x") if task == "language" else ("y",)  # Inputs are in the vocabulary too.
-    outputs, classes = fit_targets(task, [part[role] for role in roles for part in parts.values()])
-    preprocessing = ArrayPreprocessing(
-        x.values.shape[1:] or (1,),
-        _fitting_dtype(x, task) if dtype == "auto" else dtype,
-        task,
-        outputs,
-        classes,
-    )
-    data = {name: preprocessing.dataset(part) for name, part in parts.items()}
+    roles = ("y", "x") if form.shares_ids_with_inputs else ("y",)
+    outputs, classes = form.fit([part[role] for role in roles for part in parts.values()])
+    if dtype == "auto":
+        dtype = "int64" if form.shares_ids_with_inputs else _as_floats(x)
+    shape = x.values.shape[1:] or (1,)
+    preprocessing = ArrayPreprocessing(shape, dtype, task, outputs, classes)
+    data: dict[str, Data] = {name: preprocessing.dataset(part) for name, part in parts.items()}
     whole = data["train"]
-    stratify = task == "classification" and whole.fields[1].ndim == 1
+    stratify = form.is_stratified and whole.fields[1].ndim == 1
     labels = np.asarray(whole.fields[1]) if stratify else None
-    plan = SplitPlan(**(split or {}))
-    dealt = plan.split(len(whole), labels, has_val="val" in data, has_test="test" in data)
-    data |= {name: whole.subset(torch.from_numpy(rows)) for name, rows in dealt.items()}
+    plan = SplitPlan.of(split)
+    rows_of = plan.split(len(whole), labels, has_val="val" in data, has_test="test" in data)
+    data |= {name: whole.subset(torch.from_numpy(rows)) for name, rows in rows_of.items()}
     return Splits(
-        data["train"],
-        data.get("val"),
-        data.get("test"),
+        **data,
         outputs=outputs,
         classes=classes,
         preprocessing=preprocessing,
@@ -70,11 +70,9 @@ def load_arrays(
     )
 
 
-def _fitting_dtype(x: Array, task: str) -> str:
-    if task == "language":
-        return "int64"
+def _as_floats(x: Array) -> str:
     if x.values.dtype.kind in "iu" and x.values.itemsize >= 4:
-        _warn(
+        warn(
             f"{x.where} holds integers, which the model gets as float32. For an embedding's ids, "
             "set data.dtype=int64. Set data.dtype=float32 to confirm floats."
         )
@@ -90,7 +88,3 @@ def _fingerprint(parts: dict[str, dict[str, Array]]) -> str:
             for _, block in blocks(array.values):
                 digest.update(np.ascontiguousarray(block).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RunnerWarning, stacklevel=3)

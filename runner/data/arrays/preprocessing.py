@@ -3,58 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
 
-from runner.data.array_data import ArrayData
+from runner.common.targets import Targets
+from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.arrays.files import Array, ArrayFiles
-from runner.data.arrays.targets import encode_targets, encode_weights
-from runner.data.converted import ConvertedData
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.arrays.targets import FORMS, TargetForm, encode_weights
+from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.errors import DataError
 
 IN_MEMORY_BYTES = 2**30
 _TABLES = {".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"}
 
 
+@dataclass
 class ArrayPreprocessing(Preprocessing):
     """Only the type changes. A shape and a dtype are enough to predict with any model."""
 
-    kind: ClassVar[str] = "arrays"
+    kind = "arrays"
 
-    def __init__(
-        self,
-        input_shape: Sequence[int | None],
-        dtype: str | torch.dtype = "float32",
-        task: str = "other",
-        outputs: int | None = None,
-        classes: list[str] | None = None,
-    ) -> None:
-        """None in `input_shape` stands for an axis of any length."""
-        self.input_shape = list(input_shape)
-        self.dtype = str(dtype).removeprefix("torch.")
-        self.task, self.outputs, self.classes = task, outputs, classes
+    input_shape: Sequence[int | None]
+    """Of one sample. None stands for an axis of any length."""
+    dtype: str = "float32"
+    task: Targets | str = Targets.UNCHANGED
+    outputs: int | None = None
+    classes: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.input_shape = list(self.input_shape)
+        self.dtype = str(self.dtype).removeprefix("torch.")  # A torch.dtype will do too.
 
     @property
     def flat_rows(self) -> bool:
         return len(self.input_shape) == 1
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "input_shape": self.input_shape,
-            "dtype": self.dtype,
-            "task": self.task,
-            "outputs": self.outputs,
-            "classes": self.classes,
-        }
+    def describe(self) -> Description:
+        return asdict(self)
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> Self:
-        keys = ("input_shape", "dtype", "task", "outputs", "classes")
-        return cls(**{key: description[key] for key in keys if key in description})
+    def from_description(cls, description: Description) -> Self:
+        return from_fields(cls, description)
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
@@ -85,9 +78,10 @@ class ArrayPreprocessing(Preprocessing):
         return self.dataset(ArrayFiles(path).only_split())
 
     def dataset(self, part: dict[str, Array]) -> ArrayData:
+        form = FORMS.get(self.task, TargetForm())  # A user's task may have a kind of its own.
         arrays = [
             self._encode_inputs(part["x"]),
-            encode_targets(self.task, part["y"], self.outputs, self.classes),
+            form.encode(part["y"], self.outputs, self.classes),
         ]
         if "weights" in part:
             arrays.append(encode_weights(part["weights"]))

@@ -1,32 +1,34 @@
 """New samples for a model that takes several tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import NoReturn, Self, cast
 
 from runner.data.arrays.files import Array, ArrayFiles
 from runner.data.arrays.preprocessing import ArrayPreprocessing
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.preprocessing import Description, Inputs, Preprocessing
 from runner.errors import DataError
 
 
+@dataclass
 class SeveralArrays(Preprocessing):
     """A .npz file, or a folder of .npy files, with an array under each input's name."""
 
-    kind: ClassVar[str] = "several_arrays"
+    kind = "several_arrays"
 
-    def __init__(self, parts: Mapping[str, ArrayPreprocessing], by_keyword: bool) -> None:
-        self.parts, self.by_keyword = dict(parts), by_keyword
+    parts: dict[str, ArrayPreprocessing]
+    by_keyword: bool
+    """Whether the model takes them by name, and not by position."""
 
-    def describe(self) -> dict[str, Any]:
-        parts = {name: part.describe() for name, part in self.parts.items()}
-        return {"parts": parts, "by_keyword": self.by_keyword}
+    def describe(self) -> Description:
+        return asdict(self)
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> Self:
-        parts = description["parts"].items()
+    def from_description(cls, description: Description) -> Self:
+        parts = cast("dict[str, Description]", description["parts"]).items()
         read = {name: ArrayPreprocessing.from_description(part) for name, part in parts}
-        return cls(read, description["by_keyword"])
+        return cls(read, bool(description["by_keyword"]))
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         arrays = self._arrays(path)
@@ -36,7 +38,7 @@ class SeveralArrays(Preprocessing):
             named = dict(zip(self.parts, values, strict=True))
             yield Inputs(named if self.by_keyword else tuple(values), batch[0].keys)
 
-    def labelled(self, path: Path) -> Any:
+    def labelled(self, path: Path) -> NoReturn:
         raise DataError(
             f"This model takes several inputs, so {path} can't be scored as arrays. "
             "Score it through the run's own Dataset, by giving that other arguments."

@@ -3,68 +3,112 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
+from runner.common.targets import Targets
 from runner.data.arrays.files import Array, blocks, first
-from runner.errors import DataError, RunnerWarning, did_you_mean
+from runner.data.messages import warn
+from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
 _MANY_VALUES = 20
 
 
-def fit_targets(task: str, ys: Sequence[Array]) -> tuple[int | None, list[str] | None]:
-    """The number of outputs and the class names, from each split's `y`, training first."""
-    y = ys[0].values
-    if task == "regression":
-        return math.prod(y.shape[1:]), None
-    if task == "multilabel":
-        return math.prod(y.shape[1:]), [str(column) for column in range(math.prod(y.shape[1:]))]
-    if task == "other":
-        return (y.shape[1] if y.ndim == 2 and y.dtype.kind == "f" else None), None
-    if y.dtype.kind in "US":
-        classes = np.unique(_text(ys[0])).tolist()
-        _limit(ys[0], len(classes))
-    else:
-        if task == "classification":
-            _refuse_indicators(ys[0])
-        used = np.unique(np.concatenate([_distinct_ids(array) for array in ys]))
-        _limit(ys[0], int(used[-1]) + 1 if task == "classification" else 0)
-        if task == "language":
-            return int(used[-1]) + 1, None
-        _check_gaps(ys[0], used)
-        classes = [str(label) for label in range(int(used[-1]) + 1)]
-        classes = ["False", "True"] if y.dtype.kind == "b" else classes
-    if len(classes) < 2:
-        raise DataError(f"{ys[0].where} has only the class '{classes[0]}'. Two or more are needed.")
-    return len(classes), classes
+class TargetForm:
+    """How `y` is read for one of `Targets`. The default is ids: whole numbers from 0."""
+
+    shares_ids_with_inputs = False
+    """Whether `x` holds ids of the same vocabulary."""
+    is_stratified = False
+
+    def fit(self, ys: Sequence[Array]) -> tuple[int | None, list[str] | None]:
+        """The number of outputs and the class names, from each split's `y`, training first."""
+        return int(max(_distinct_ids(y)[-1] for y in ys)) + 1, None
+
+    def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
+        """`y`, checked, with the type that its batches take."""
+        _refuse_beyond(y, outputs)
+        return Array(y.values, y.where, np.int64)
 
 
-def encode_targets(task: str, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
-    """`y`, checked, with the type that its batches take."""
-    if task == "other":
-        return y.checked(np.float32 if y.values.dtype.kind == "f" else np.int64)
-    if task in ("regression", "multilabel"):
+class NextTokens(TargetForm):
+    shares_ids_with_inputs = True
+
+
+class Classes(TargetForm):
+    is_stratified = True
+
+    def fit(self, ys: Sequence[Array]) -> tuple[int, list[str]]:
+        y = ys[0]
+        if y.values.dtype.kind in "US":
+            classes = np.unique(_text(y)).tolist()
+            _limit(y, len(classes))
+        else:
+            _refuse_indicators(y)
+            used = np.unique(np.concatenate([_distinct_ids(array) for array in ys]))
+            _limit(y, int(used[-1]) + 1)
+            _check_gaps(y, used)
+            classes = [str(label) for label in range(int(used[-1]) + 1)]
+            classes = ["False", "True"] if y.values.dtype.kind == "b" else classes
+        if len(classes) < 2:
+            raise DataError(f"{y.where} has only the class '{classes[0]}'. Two or more are needed.")
+        return len(classes), classes
+
+    def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
+        if classes and y.values.size == len(y.values):
+            return Array(class_ids(y, classes), y.where, np.int64)
+        return super().encode(y, outputs, classes)
+
+
+class Numbers(TargetForm):
+    def fit(self, ys: Sequence[Array]) -> tuple[int, list[str] | None]:
+        return math.prod(ys[0].values.shape[1:]), None
+
+    def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
         y = y.checked(np.float32)
         if outputs is not None and math.prod(y.values.shape[1:]) != outputs:
             raise DataError(
                 f"{y.where} has shape {y.values.shape}, but the model has {outputs} outputs a row."
             )
-        for start, block in blocks(y.values) if task == "multilabel" else ():
+        # One target is a column, as the model's output is.
+        return Array(y.values[:, None] if y.values.ndim == 1 else y.values, y.where, y.dtype)
+
+
+class Labels(Numbers):
+    def fit(self, ys: Sequence[Array]) -> tuple[int, list[str]]:
+        outputs, _ = super().fit(ys)
+        return outputs, [str(column) for column in range(outputs)]
+
+    def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
+        encoded = super().encode(y, outputs, classes)
+        for start, block in blocks(y.values):
             if (wrong := (block != 0) & (block != 1)).any():
                 row, value = first(wrong, block, start)
                 raise DataError(
                     f"task=multilabel needs a column of 0 or 1 for each label, but {y.where} has "
                     f"{value} in row {row}. For class ids, use task=classification."
                 )
-        # One target is a column, as the model's output is.
-        return Array(y.values[:, None] if y.values.ndim == 1 else y.values, y.where, y.dtype)
-    if task == "classification" and classes and y.values.size == len(y.values):
-        return Array(class_ids(y, classes), y.where, np.int64)
-    _refuse_beyond(y, outputs)
-    return Array(y.values, y.where, np.int64)
+        return encoded
+
+
+class Unchanged(TargetForm):
+    def fit(self, ys: Sequence[Array]) -> tuple[int | None, None]:
+        y = ys[0].values
+        return (y.shape[1] if y.ndim == 2 and y.dtype.kind == "f" else None), None
+
+    def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
+        return y.checked(np.float32 if y.values.dtype.kind == "f" else np.int64)
+
+
+FORMS: dict[str, TargetForm] = {
+    Targets.CLASS: Classes(),
+    Targets.NUMBERS: Numbers(),
+    Targets.LABELS: Labels(),
+    Targets.NEXT_TOKENS: NextTokens(),
+    Targets.UNCHANGED: Unchanged(),
+}
 
 
 def class_ids(y: Array, classes: list[str]) -> np.ndarray:
@@ -161,10 +205,8 @@ def _check_gaps(y: Array, used: np.ndarray) -> None:
             f"{found}, which looks like a quantity and not like classes. Add task=regression; "
             "or, if they are class ids, save them with y.astype(int)."
         )
-    warnings.warn(
+    warn(
         f"{found}. They are used as they are, so the model has {count:,} outputs, of which "
         f"{count - len(used):,} never occur."
-        + (" If y is a quantity, add task=regression." if scattered else ""),
-        RunnerWarning,
-        stacklevel=2,
+        + (" If y is a quantity, add task=regression." if scattered else "")
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.errors import DataError, RunnerWarning, did_you_mean
+from runner.data.messages import warn
+from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
 SUFFIXES = frozenset(
@@ -18,7 +18,7 @@ SUFFIXES = frozenset(
     for suffixes in ("jpg jpeg jpe jfif jp2 png bmp gif tif tiff", "webp avif ppm pgm pbm pnm tga")
     for suffix in suffixes.split()
 )
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r", "__pycache__")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r", "__pycache__")
 _SPLIT = re.compile(
     r"(?:.*[-_ ])?"
     r"(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?))"
@@ -46,7 +46,7 @@ class Folder:
         return unicodedata.normalize("NFC", os.fsencode(self.path.name).decode(errors="replace"))
 
     def is_one_of(self, classes: Iterable[str]) -> bool:
-        return _loosely(self.name) in map(_loosely, classes)
+        return _folded(self.name) in map(_folded, classes)
 
     def all_images(self) -> list[Path]:
         return self.images + [path for folder in self.folders for path in folder.all_images()]
@@ -114,7 +114,7 @@ def training_collection(path: Path) -> Collection:
         if len(folder.folders) > 1 or any(inner.is_one_of(classes) for inner in folder.folders):
             collection.add(split, folder)
         else:
-            _warn(
+            warn(
                 f"{folder.path} has no class folders, so it is not used as the {split} split. "
                 "`runner predict` can label its images."
             )
@@ -142,7 +142,7 @@ def _scan(path: Path, parents: frozenset[Path]) -> Folder:
         with os.scandir(path) as listing:
             entries = sorted(listing, key=lambda entry: _natural(entry.name))
         for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
                 continue
             child = path / entry.name
             if entry.is_dir():
@@ -187,7 +187,7 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
     if len(named) == 1 and len(root.folders) > 1:
         # Beside bus and car, train is a class.
         if train.folders:
-            _warn(
+            warn(
                 f"{train.path} is read as a class, since no val or test folder lies beside it. "
                 f"If it is the training split, set data.path={train.path}."
             )
@@ -208,10 +208,10 @@ def _class_ids(folders: Iterable[Folder], classes: list[str]) -> list[int]:
     exact = {name: number for number, name in enumerate(classes)}
     loose: dict[str, list[int]] = {}
     for name, number in exact.items():
-        loose.setdefault(_loosely(name), []).append(number)
+        loose.setdefault(_folded(name), []).append(number)
     ids = []
     for folder in folders:
-        found = [exact[folder.name]] if folder.name in exact else loose.get(_loosely(folder.name))
+        found = [exact[folder.name]] if folder.name in exact else loose.get(_folded(folder.name))
         if not found or len(found) > 1:
             raise DataError(
                 f"{folder.path} is not one of the training classes, so the model can't predict "
@@ -221,7 +221,7 @@ def _class_ids(folders: Iterable[Folder], classes: list[str]) -> list[int]:
     return ids
 
 
-def _loosely(name: str) -> str:
+def _folded(name: str) -> str:
     return re.sub(r"(?<=.)[-_/ ]+", " ", name.casefold().strip())
 
 
@@ -234,8 +234,4 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 def _warn_skipped(noun: str, why: str, paths: Sequence[Path]) -> None:
     if paths:
         named = ", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else "")
-        _warn(f"Skipped {len(paths):,} {noun}{'s' * (len(paths) > 1)} {why}: {named}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RunnerWarning, stacklevel=3)
+        warn(f"Skipped {len(paths):,} {noun}{'s' * (len(paths) > 1)} {why}: {named}")

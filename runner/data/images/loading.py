@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import json
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from runner.common.artefacts import Artefact
+from runner.common.types import Data
 from runner.data.augment import crop_and_flip
+from runner.data.images.files import ImageFiles
 from runner.data.images.folders import Collection, training_collection
 from runner.data.images.normalise import Normalise, PerChannel, per_channel
 from runner.data.images.pixels import ImageFormat, name_unreadable
 from runner.data.images.preprocessing import ImagePreprocessing, file_names
-from runner.data.images.store import ImageFiles
-from runner.data.splits import SPLITS, Origins, SplitPlan, Splits
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.data.messages import warn
+from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
+from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import image_settings, keeps_processor
 
 LARGEST_KEPT_SIDE = 256
@@ -43,25 +44,40 @@ def load_images(
     flip: bool = False,
     skip_unreadable: bool = False,
     pretrained: str | None = None,
-    split: Mapping[str, Any] | None = None,
+    split: SplitOptions | None = None,
 ) -> Splits:
-    """What is left as None is as the `pretrained` model had it, or else fits the training split."""
-    usual: dict[str, Any] = {"resize": "crop", "crop_fraction": 1.0, "resample": "bilinear"}
+    """What is left as None is as the `pretrained` model had it, or else fits the training split.
+
+    Args:
+        path: Holds a folder for each class, or `train`, `val` and `test` folders that do.
+        size: One side, or [height, width].
+        channels: 1 for grey, or 3 for RGB.
+        resize: `crop`, `pad` or `stretch`.
+        crop_fraction: The share of each side that `resize=crop` keeps.
+        resample: The name of one of Pillow's filters.
+        mean, std: One number, or one for each channel, for pixels from 0 to 1.
+        crop: By up to how many pixels a training image is shifted.
+        flip: Whether to mirror half of the training images.
+        skip_unreadable: Whether to warn of a damaged image and go on.
+        pretrained: The name or folder of a Hugging Face model.
+        split: The config's `split` section.
+    """
     if pretrained:
         usual = image_settings(pretrained)
         size = usual["size"] if size is None else size
         channels = usual["channels"] if channels is None else channels
         mean, std = usual["mean"] if mean is None else mean, usual["std"] if std is None else std
-    resize = usual["resize"] if resize is None else resize
-    if crop_fraction is None:
-        crop_fraction = usual["crop_fraction"] if resize == "crop" else 1.0
+        resize = usual["resize"] if resize is None else resize
+        resample = usual["resample"] if resample is None else resample
+        if crop_fraction is None and resize == "crop":
+            crop_fraction = usual["crop_fraction"]
     # Made before any file is read, so that a wrong setting is refused at once.
     form = ImageFormat(
         *_height_and_width(1 if size is None else size),
         3 if channels is None else channels,
-        resize,
-        crop_fraction,
-        usual["resample"] if resample is None else resample,
+        "crop" if resize is None else resize,
+        1.0 if crop_fraction is None else crop_fraction,
+        "bilinear" if resample is None else resample,
     )
     root = Path(str(path)).expanduser()
     collection = training_collection(root)
@@ -69,7 +85,7 @@ def load_images(
     headers, failures = files.headers()
     if not skip_unreadable:
         _refuse_unreadable(collection, failures)
-    parts = _deal(collection, labels, SplitPlan(**(split or {})), failures)
+    parts = _split(collection, labels, SplitPlan.of(split), failures)
 
     if size is None:
         height, width = _fitting_size(headers[parts["train"], :2])
@@ -84,22 +100,22 @@ def load_images(
     if decoded.failures:
         if not skip_unreadable:
             _refuse_unreadable(collection, decoded.failures)
-        _warn(f"{name_unreadable(collection.files, decoded.failures)} Training goes on without.")
-        parts = _deal(collection, labels, SplitPlan(**(split or {})), decoded.failures)
+        warn(f"{name_unreadable(collection.files, decoded.failures)} Training goes on without.")
+        parts = _split(collection, labels, SplitPlan.of(split), decoded.failures)
     _warn_of_copies(files, parts)
 
     normalise = Normalise.fit(decoded.sums[parts["train"]], form.height * form.width, mean, std)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
     whole = preprocessing.dataset(decoded.images, labels)
-    data = {name: whole.subset(torch.from_numpy(rows)) for name, rows in parts.items()}
+    data: dict[str, Data] = {
+        name: whole.subset(torch.from_numpy(rows)) for name, rows in parts.items()
+    }
     data["train"].augment = augment
     content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
     val_files = [collection.files[row] for row in parts.get("val", ())]
     kind = "grey" if form.channels == 1 else "RGB"
     return Splits(
-        data["train"],
-        data.get("val"),
-        data.get("test"),
+        **data,
         outputs=len(collection.classes),
         classes=collection.classes,
         preprocessing=preprocessing,
@@ -109,7 +125,7 @@ def load_images(
     )
 
 
-def _height_and_width(size: Any) -> tuple[int, int]:
+def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     if not isinstance(size, Sequence):
         return size, size
     if isinstance(size, str) or len(size) != 2:
@@ -125,7 +141,7 @@ def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
     return side, side
 
 
-def _deal(
+def _split(
     collection: Collection, labels: np.ndarray, plan: SplitPlan, failures: dict[int, str]
 ) -> dict[str, np.ndarray]:
     parts = {}
@@ -135,8 +151,8 @@ def _deal(
             problem = name_unreadable(collection.files, failures)
             raise DataError(f"No image of the {name} split is left. {problem}")
     pool = parts["train"]
-    dealt = plan.split(len(pool), labels[pool], has_val="val" in parts, has_test="test" in parts)
-    return parts | {name: pool[rows] for name, rows in dealt.items()}
+    chosen = plan.split(len(pool), labels[pool], has_val="val" in parts, has_test="test" in parts)
+    return parts | {name: pool[rows] for name, rows in chosen.items()}
 
 
 def _refuse_unreadable(collection: Collection, failures: dict[int, str]) -> None:
@@ -152,20 +168,18 @@ def _warn_of_copies(files: ImageFiles, parts: dict[str, np.ndarray]) -> None:
     for name in SPLITS[1:]:
         if copies := [row for row in parts.get(name, ()) if files.digests[row] in trained]:
             original = files.paths[trained[files.digests[copies[0]]]]
-            _warn(
+            warn(
                 f"Copies of training images make up {len(copies):,} of the {len(parts[name]):,} "
                 f"{name} images, which flatters that score. For example, "
                 f"{files.paths[copies[0]]} equals {original}."
             )
 
 
-def _counts(
-    collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]
-) -> dict[str, Any]:
+def _counts(collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]) -> Artefact:
     names, classes = [name for name in SPLITS if name in parts], collection.classes
     counts = np.stack([np.bincount(labels[parts[n]], minlength=len(classes)) for n in names], 1)
     if untrained := [classes[label] for label in np.flatnonzero(counts[:, 0] == 0)]:
-        _warn(
+        warn(
             f"No training image is left for {len(untrained)} of the classes, such as "
             f"'{untrained[0]}'. Add images, or lower split.val and split.test."
         )
@@ -174,7 +188,3 @@ def _counts(
         rest = counts[_SHOWN_CLASSES:]
         rows[_SHOWN_CLASSES:] = [[f"({len(rest):,} more)", *rest.sum(0).tolist()]]
     return {"kind": "table", "columns": ["class", *names], "rows": rows}
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RunnerWarning, stacklevel=3)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Self, TypedDict, cast
 
 import numpy as np
 import torch
@@ -16,11 +16,11 @@ from runner.data.array_data import ArrayData
 from runner.data.arrays.files import ArrayFiles, blocks
 from runner.data.arrays.targets import class_ids
 from runner.data.idx import find_idx, is_idx, read_idx, read_pair
+from runner.data.images.files import ImageFiles
 from runner.data.images.folders import labelled_collection, scan
 from runner.data.images.normalise import Normalise
 from runner.data.images.pixels import ImageFormat, name_unreadable
-from runner.data.images.store import ImageFiles
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.errors import DataError
 from runner.integrations.hf.processors import save_image_settings
 
@@ -33,9 +33,18 @@ _RESIZE_STEPS = {
 }
 
 
+class _Stored(TypedDict):
+    size: list[int]
+    mean: list[float]
+    std: list[float]
+    classes: list[str]
+
+
 @dataclass
 class ImagePreprocessing(Preprocessing):
-    kind: ClassVar[str] = "images"
+    """Resizes and normalises images as in training."""
+
+    kind = "images"
 
     form: ImageFormat
     normalise: Normalise
@@ -43,7 +52,7 @@ class ImagePreprocessing(Preprocessing):
     pretrained: str | None = None
     """The Hugging Face model that the settings were taken from."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         return {
             "size": [self.form.height, self.form.width],
             "channels": self.form.channels,
@@ -64,10 +73,11 @@ class ImagePreprocessing(Preprocessing):
         }
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> Self:
-        settings = (description[key] for key in ("channels", "resize", "crop_fraction", "resample"))
-        form = ImageFormat(*description["size"], *settings)
-        return cls(form, Normalise(description["mean"], description["std"]), description["classes"])
+    def from_description(cls, description: Description) -> Self:
+        stored = cast("_Stored", description)
+        height, width = stored["size"]
+        form = from_fields(ImageFormat, description | {"height": height, "width": width})
+        return cls(form, Normalise(stored["mean"], stored["std"]), stored["classes"])
 
     def save(self, folder: Path) -> None:
         if self.pretrained:

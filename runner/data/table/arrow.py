@@ -52,7 +52,7 @@ def blank_to_null(array: pa.Array, blank: pa.Array) -> pa.Array:
     return pc.if_else(blank, pa.nulls(1, array.type)[0], array) if blank.true_count else array
 
 
-def holds(text: pa.Array, character: str) -> bool:
+def may_contain(text: pa.Array, character: str) -> bool:
     """Whether a character may occur in the strings. It may be true of a slice that lacks it."""
     data = text.buffers()[2]
     return data is not None and character.encode() in data.to_pybytes()

@@ -58,7 +58,7 @@ def _collect(
 ) -> Frame:
     frame = Frame(source, conventions, {}, np.empty(0))
     missing = source.dialect.missing
-    # A bytearray grows in place, where joining pieces would need the memory twice.
+    # A bytearray grows in place, where joining chunks would need the memory twice.
     floats = {name: bytearray() for name in names if name not in verbatim}
     texts = {name: _Texts() for name in names if name in verbatim}
     lines = bytearray()
@@ -84,6 +84,8 @@ def _collect(
 
 
 class _Texts:
+    """Gathers a column's chunks as `Strings`."""
+
     def __init__(self) -> None:
         self.values: list[pa.Array] = []
         self.codes = bytearray()

@@ -110,5 +110,5 @@ def numbered_date(text: str) -> float:
     return value
 
 
-def spell_date(seconds: float) -> str:
+def format_date(seconds: float) -> str:
     return str(np.datetime64(math.floor(seconds / DAY), "D"))

@@ -1,4 +1,4 @@
-"""One small unit for each type of column: fitted on training rows, it turns cells into features.
+"""An encoder for each type of column. Fitted on training rows, it turns cells into features.
 
 An encoder's fields are plain JSON values, and are all that is stored of it.
 """
@@ -11,21 +11,21 @@ import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.table.arrow import Strings, from_strings, to_numpy
-from runner.data.table.dates import DAY, spell_date
+from runner.data.table.dates import DAY, format_date
 from runner.data.table.frame import Column, Frame
-from runner.data.table.options import Options
+from runner.data.table.options import ColumnType, Options
 
 
 @dataclass
 class Encoder(ABC):
-    type: ClassVar[str]
+    type: ClassVar[ColumnType]
     method: ClassVar[str]
     """How the features are made, for those who repeat it from the stored description."""
 
@@ -33,14 +33,14 @@ class Encoder(ABC):
 
     @classmethod
     @abstractmethod
-    def fit(cls, name: str, column: Any, options: Options) -> Self: ...
+    def fit(cls, name: str, column: Column, options: Options) -> Self: ...
 
     @property
     @abstractmethod
     def width(self) -> int: ...
 
     @abstractmethod
-    def encode(self, column: Any, out: np.ndarray) -> None:
+    def encode(self, column: Column, out: np.ndarray) -> None:
         """Write the features into `out`, which is (rows, width) and starts as zeros."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Encoder(ABC):
 
 @dataclass
 class NumericEncoder(Encoder):
-    type = "numeric"
+    type: ClassVar[ColumnType] = "numeric"
     method = "(x - mean) / std, or 0 if missing; then, with flag_missing, 1 if missing"
 
     mean: float
@@ -66,7 +66,8 @@ class NumericEncoder(Encoder):
         return frame.numbers(name)
 
     @classmethod
-    def fit(cls, name: str, column: np.ndarray, options: Options) -> Self:
+    def fit(cls, name: str, column: Column, options: Options) -> Self:
+        assert isinstance(column, np.ndarray)
         present = column[~np.isnan(column)]
         return cls(name, *moments(present), len(present) < len(column))
 
@@ -74,7 +75,8 @@ class NumericEncoder(Encoder):
     def width(self) -> int:
         return 1 + self.flag_missing
 
-    def encode(self, column: np.ndarray, out: np.ndarray) -> None:
+    def encode(self, column: Column, out: np.ndarray) -> None:
+        assert isinstance(column, np.ndarray)
         absent = np.isnan(column)
         scaled = (column - self.mean) / self.std
         scaled[absent] = 0
@@ -102,7 +104,8 @@ class DateEncoder(NumericEncoder):
         return frame.dates(name)
 
     @classmethod
-    def fit(cls, name: str, column: np.ndarray, options: Options) -> Self:
+    def fit(cls, name: str, column: Column, options: Options) -> Self:
+        assert isinstance(column, np.ndarray)
         encoder = super().fit(name, column, options)
         has_clock = bool((column % DAY > 0).any())
         encoder.periods = (365.2425 * DAY, 7 * DAY, DAY)[: 2 + has_clock]
@@ -112,7 +115,8 @@ class DateEncoder(NumericEncoder):
     def width(self) -> int:
         return super().width + 2 * len(self.periods)
 
-    def encode(self, column: np.ndarray, out: np.ndarray) -> None:
+    def encode(self, column: Column, out: np.ndarray) -> None:
+        assert isinstance(column, np.ndarray)
         super().encode(column, out)
         for number, period in enumerate(self.periods):
             place = super().width + 2 * number
@@ -123,7 +127,7 @@ class DateEncoder(NumericEncoder):
         out[np.isnan(column), super().width :] = 0
 
     def summary(self) -> str:
-        return f"around {spell_date(self.mean)}"
+        return f"around {format_date(self.mean)}"
 
 
 @dataclass
@@ -144,7 +148,8 @@ class CategoricalEncoder(Encoder):
         return column.mapped(from_strings([fold_value(v) for v in column.values.to_pylist()]))
 
     @classmethod
-    def fit(cls, name: str, column: Strings, options: Options) -> Self:
+    def fit(cls, name: str, column: Column, options: Options) -> Self:
+        assert isinstance(column, Strings)
         column = column.compact()
         ranked = sorted(zip((-column.counts()).tolist(), column.values.to_pylist(), strict=True))
         kept = sorted(value for _, value in ranked[: options.max_categories])
@@ -164,7 +169,8 @@ class CategoricalEncoder(Encoder):
     def _known(self) -> pa.Array:
         return from_strings(self.values)
 
-    def encode(self, column: Strings, out: np.ndarray) -> None:
+    def encode(self, column: Column, out: np.ndarray) -> None:
+        assert isinstance(column, Strings)
         places = self._places(column)
         rows = np.flatnonzero(places < self.width)
         out[rows, places[rows]] = 1
@@ -190,7 +196,8 @@ class TextEncoder(Encoder):
     buckets: int
 
     @classmethod
-    def fit(cls, name: str, column: Strings, options: Options) -> Self:
+    def fit(cls, name: str, column: Column, options: Options) -> Self:
+        assert isinstance(column, Strings)
         if options.text_features:
             return cls(name, options.text_features)
         words, _ = split_words(column[:: 1 + len(column) // 5000].to_arrow())
@@ -202,7 +209,8 @@ class TextEncoder(Encoder):
     def width(self) -> int:
         return self.buckets
 
-    def encode(self, column: Strings, out: np.ndarray) -> None:
+    def encode(self, column: Column, out: np.ndarray) -> None:
+        assert isinstance(column, Strings)
         words, rows = split_words(column.to_arrow())
         spellings = words.values.cast(pa.large_binary()).to_pylist()
         buckets = np.fromiter(map(zlib.crc32, spellings), np.int64) % self.buckets
@@ -215,7 +223,7 @@ class TextEncoder(Encoder):
         return "hashed bag of words"
 
 
-ENCODERS: dict[str, type[Encoder]] = {
+ENCODERS: dict[ColumnType, type[Encoder]] = {
     encoder.type: encoder
     for encoder in (NumericEncoder, CategoricalEncoder, DateEncoder, TextEncoder)
 }

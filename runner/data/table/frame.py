@@ -58,9 +58,9 @@ class Frame:
     def error(self, row: int, problem: str) -> DataError:
         return self.source.error(int(self.lines[row]), problem)
 
-    def removal(self, row: int) -> str:
+    def skip_advice(self, row: int) -> str:
         """How to leave a row out, if it is where units, notes and totals tend to be."""
-        return self.source.removal(int(self.lines[row])) if row in (0, len(self) - 1) else ""
+        return self.source.skip_advice(int(self.lines[row])) if row in (0, len(self) - 1) else ""
 
     def strings(self, name: str) -> Strings:
         column = self.columns[name]
@@ -167,7 +167,7 @@ class Frame:
             self.conventions.date_order = self.conventions.date_orders[name] = orders[0]
         for text, reading in readings.items():
             meanings = {
-                order: dates.spell_date(reading[order]) for order in orders if order in reading
+                order: dates.format_date(reading[order]) for order in orders if order in reading
             }
             if len(set(meanings.values())) > 1:
                 choices = " or ".join(f"{day} (data.date_order={o})" for o, day in meanings.items())
@@ -184,7 +184,7 @@ class Frame:
         text = self.strings(name).at(row)
         others = f" (the first of {bad.sum():,} such cells)" if bad.sum() > 1 else ""
         absent = self.source.adding("missing", text)
-        advice = [f"Correct it, or set {absent} if it means no value.", fix, self.removal(row)]
+        advice = [f"Correct it, or set {absent} if it means no value.", fix, self.skip_advice(row)]
         return self.error(
             row,
             f"{show(text)} in column {show(name)} is not {wanted}{others}.\n"

@@ -9,7 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.table.arrow import as_text, blank_to_null, from_strings, holds, is_text, to_numpy
+from runner.data.table.arrow import (
+    as_text,
+    blank_to_null,
+    from_strings,
+    is_text,
+    may_contain,
+    to_numpy,
+)
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "missing", "<na>", "\\n"}
@@ -87,7 +94,7 @@ def file_decimal(columns: Iterable[pa.Array]) -> str | None:
     """The decimal mark that the first values of a file's columns of numbers agree on."""
     marks: set[str] = set()
     for cells in filter(is_text, columns):
-        if not holds(cells, ",") and ("." in marks or not holds(cells, ".")):
+        if not may_contain(cells, ",") and ("." in marks or not may_contain(cells, ".")):
             continue
         texts = [text.strip() for text in as_text(cells[:200]).to_pylist()]
         if all(text.lower() in MISSING or looks_numeric(text) for text in texts):
@@ -118,14 +125,14 @@ def missing_codes(missing: Sequence[str]) -> list[float]:
 
 def _cast(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | None:
     # A cast that fails costs far more than one that works, so the cells are tidied first.
-    if holds(cells, " "):
+    if may_contain(cells, " "):
         cells = pc.ascii_trim_whitespace(cells)
     absent = (
         pa.concat_arrays([_COMMON_MISSING, from_strings(missing)]) if missing else _COMMON_MISSING
     )
     cells = blank_to_null(cells, pc.is_in(cells, value_set=absent))
     for mark in ".,":
-        if mark != marks[:1] and holds(cells, mark):
+        if mark != marks[:1] and may_contain(cells, mark):
             if mark not in marks:
                 return None
             if pc.match_substring_regex(cells, rf"^[-+]?{_DIGITS[marks[0]]}$").false_count:

@@ -3,54 +3,67 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 
+from runner.common.artefacts import Artefact
+from runner.common.targets import Targets
 from runner.data.cache import Prepared
+from runner.data.preprocessing import Description
 from runner.data.splits import Origins, SplitPlan
 from runner.data.table.collect import read_frame
+from runner.data.table.column_types import infer_type
 from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
-from runner.data.table.inference import infer_type
 from runner.data.table.names import show, show_all
-from runner.data.table.options import Options
+from runner.data.table.options import ColumnType, Options
 from runner.data.table.preprocessing import TablePreprocessing, dropped_note
 from runner.data.table.report import column_lines, columns_table, leak_notes
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.splitting import shared_groups, split_rows
-from runner.data.table.targets import Target, read_weights, task_of_values
+from runner.data.table.targets import FORMS, Target, form_of_values, read_weights
 from runner.data.table.tokens import TokenEncoder, TokenPreprocessing, Tokens, keep_text
-from runner.errors import ConfigError, DataError
+from runner.errors import DataError
 
 FIELDS = ("features", "targets", "weights")
 MAX_KEYS = 5
 
 
+class Findings(TypedDict):
+    """What is cached beside the arrays."""
+
+    preprocessing: Description
+    notes: dict[str, list[str]]
+    """The warnings about each split's file."""
+    columns: Artefact
+    unit: str
+    """What the validation rows' numbers count: `line`, `row` or `item`."""
+
+
 def prepare(
     files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None = None
-) -> Prepared:
+) -> Prepared[Findings]:
     """`files` has the file of `train`, and of `val` and `test` where they have their own."""
     source = open_source(files["train"], options.dialect, options.target)
-    source.listed |= {"drop": options.drop, **options.types}
+    source.listed.update(options.types.items(), drop=options.drop)
     roles = Roles.find(source, options)
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds, columns = _read_features(frame, roles, options, tokens is not None)
     parts = split_rows(frame, roles, plan, target, targets, set(files), columns)
     train = parts["train"]
-    if target.task == "regression":
-        target.learn_scale(targets[train])
+    target.fit_scale(targets[train])
     encoders = [
         TokenEncoder(n, 0) if tokens else ENCODERS[kinds[n]].fit(n, column[train], options)
         for n, column in columns.items()
     ]
     preprocessing = _preprocessing(frame, roles, kinds, encoders, target)
     if tokens:
-        preprocessing = TokenPreprocessing.around(preprocessing, tokens)
+        preprocessing = TokenPreprocessing.from_table(preprocessing, tokens)
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
         source, {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
@@ -85,56 +98,45 @@ def prepare(
         for split, fields in splits.items()
         for field, array in zip(FIELDS, fields, strict=False)
     }
-    values: dict[str, Any] = {"preprocessing": preprocessing.describe(), "notes": notes}
-    values |= {"columns": columns_table(lines), "unit": origins["val"].column}
-    return arrays | {"val/lines": origins["val"].values}, values
+    unit, val_lines = origins["val"]
+    findings = Findings(
+        preprocessing=preprocessing.describe(), notes=notes, columns=columns_table(lines), unit=unit
+    )
+    return arrays | {"val/lines": np.asarray(val_lines)}, findings
 
 
 def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:
     """The rows that have a target."""
     task, names = options.task, roles.targets
     verbatim = {name for name, kind in roles.types.items() if kind != "numeric"}
-    verbatim.update(filter(None, [roles.group]), names if task != "regression" else [])
+    is_numeric = task in FORMS and FORMS[task].is_numeric
+    verbatim.update(filter(None, [roles.group]), [] if is_numeric else names)
     ignore = {name for name in source.names if roles.of(name) == "dropped" and name != roles.time}
     frame = read_frame(source, verbatim, ignore)
     declared = roles.types.get(names[0])
-    if task == "other":
-        by_type = {"numeric": "regression", "categorical": "classification"}
-        task = by_type.get(declared or "") or task_of_values(frame, names)
-    if task == "classification" and len(names) > 1:
-        raise ConfigError(
-            f"data.target has {len(names)} columns, but classification takes one. Add "
-            "task=multilabel if each holds 0 or 1, or task=regression if they are quantities."
-        )
-    if task != "regression" and (listed := source.lists.intersection(names)):
-        raise DataError(
-            f"{source.path}: the target {show(listed.pop())} holds lists. For several "
-            "labels a row, give each label a column of 0 and 1, list those in data.target, "
-            "and add task=multilabel."
-        )
-    target = Target(
+    if task is Targets.UNCHANGED:
+        task = form_of_values(frame, names, declared)
+    target = FORMS[task](
         names,
         task,
-        classes=names if task == "multilabel" else None,
-        dtype="int64" if task == "classification" else "float32",
         weight=roles.weight,
         missing_target=options.missing_target,
         unseen_label=options.unseen_label,
     )
+    target.check(source)
     keep = target.labelled_rows(frame, names)
     if not keep.any():
         raise DataError(f"{source.path} has no row with a value for {show_all(names)}.")
     if not keep.all():
         source.notes.append(dropped_note(source, frame.lines[~keep].tolist(), "a missing target"))
         frame = frame.where(keep)
-    if task == "classification":
-        target.learn_classes(frame, declared == "categorical")
+    target.fit_column(frame, declared == "categorical")
     return frame, target
 
 
 def _read_features(
     frame: Frame, roles: Roles, options: Options, only_text: bool
-) -> tuple[dict[str, str], dict[str, Column]]:
+) -> tuple[dict[str, ColumnType], dict[str, Column]]:
     """The type of each column without another role, and the values of those that make features."""
     kinds = {
         name: roles.types.get(name) or infer_type(frame, name, options.max_categories)
@@ -146,7 +148,9 @@ def _read_features(
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
     columns: dict[str, Column] = {}
     for name in names:
-        with suppress(AmbiguousDates):  # Tried again below, when other columns have had their say.
+        with suppress(
+            AmbiguousDates
+        ):  # Tried again below, once other columns have shown the order.
             columns[name] = ENCODERS[kinds[name]].read(frame, name)
             if kinds[name] != "date":
                 frame.columns[name] = columns[name]
@@ -173,7 +177,7 @@ def _read_features(
 
 
 def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list[Encoder]:
-    """Halves the numbers' memory before the features need theirs. Gives what is left to do."""
+    """Standardise numeric columns to float32 early, to save memory. Returns encoders to match."""
     rest = list(encoders)
     for place, encoder in enumerate(encoders):
         if type(encoder) is NumericEncoder and isinstance(
@@ -185,7 +189,11 @@ def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list
 
 
 def _preprocessing(
-    frame: Frame, roles: Roles, kinds: dict[str, str], encoders: list[Encoder], target: Target
+    frame: Frame,
+    roles: Roles,
+    kinds: dict[str, ColumnType],
+    encoders: list[Encoder],
+    target: Target,
 ) -> TablePreprocessing:
     source, seen = frame.source, frame.conventions
     ids = [name for name, kind in kinds.items() if kind == "id"]

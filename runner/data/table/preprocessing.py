@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict, cast
 
 import numpy as np
 import torch
 
+from runner.common.targets import Targets
+from runner.common.types import Batch
 from runner.data.array_data import ArrayData
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.messages import warn
+from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
 from runner.data.table.arrow import Strings
 from runner.data.table.collect import stream_frames
@@ -23,11 +25,11 @@ from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
 from runner.data.table.frame import Column, Frame
 from runner.data.table.matching import match_columns, name_by_position
 from runner.data.table.names import count, show, show_all
-from runner.data.table.options import Dialect, one_of
+from runner.data.table.options import POLICIES, ColumnType, Dialect, one_of
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
-from runner.data.table.targets import Target, read_weights
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.data.table.targets import FORMS, Target, read_weights
+from runner.errors import ConfigError, DataError
 
 FORMAT = 1
 MAX_FEATURES = 50_000
@@ -35,8 +37,18 @@ _BLOCK = 1 << 20
 """How many features are encoded at a time."""
 
 
+class _Stored(TypedDict):
+    """The entries of a description that are not fields as they stand."""
+
+    target_encoding: Description
+    columns: list[Description]
+    dialect: Description
+
+
 @dataclass
 class TablePreprocessing(Preprocessing):
+    """Encodes the columns of any table as those of the training file were."""
+
     kind = "table"
 
     encoders: list[Encoder]
@@ -60,7 +72,7 @@ class TablePreprocessing(Preprocessing):
     def flat_rows(self) -> bool:
         return True
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         columns, start = [], 0
         for encoder in self.encoders:
             columns.append(
@@ -84,35 +96,33 @@ class TablePreprocessing(Preprocessing):
         return dict(json.loads(json.dumps(description)))
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> Self:
+    def from_description(cls, description: Description) -> Self:
         if description.get("format") != FORMAT:
             raise DataError(
                 f"This table preprocessing has format {description.get('format')}, but this "
                 f"version reads format {FORMAT}. Upgrade runner."
             )
-        encoders = []
-        for column in description["columns"]:
-            encoder = ENCODERS[column["type"]]
-            encoders.append(encoder(**{f.name: column[f.name] for f in fields(encoder)}))
-        return cls(
-            encoders,
-            Target(description["target"], **description["target_encoding"]),
-            description["keys"],
-            description["header"],
-            description["units"],
-            Dialect(**description["dialect"]),
-        )
+        stored = cast("_Stored", description)
+        columns, encoding = stored["columns"], stored["target_encoding"]
+        form = FORMS[Targets(str(encoding["task"]))]
+        parts = {
+            "encoders": [from_fields(ENCODERS[cast("ColumnType", c["type"])], c) for c in columns],
+            "target": from_fields(form, encoding | {"names": description["target"]}),
+            "dialect": from_fields(Dialect, stored["dialect"]),
+        }
+        return from_fields(cls, description | parts)
 
-    def with_options(self, **options: Any) -> Self:
+    def with_options(self, **options: object) -> Self:
         """A copy that reads files with these `data.*` settings, such as `date_order="dmy"`.
 
         It takes the settings of how a file is written, `missing_target` and `unseen_label`.
         """
-        policies: dict[str, Any] = {
-            key: one_of(key, options.pop(key), ("error", "drop"))
+        target = self.target
+        missing, unseen = (
+            one_of(key, options.pop(key, getattr(target, key)), POLICIES)
             for key in ("missing_target", "unseen_label")
-            if key in options
-        }
+        )
+        target = replace(target, missing_target=missing, unseen_label=unseen)
         known = {f.name for f in fields(Dialect)} - {"binding"}
         if unknown := sorted(set(options) - known):
             raise ConfigError(
@@ -121,11 +131,11 @@ class TablePreprocessing(Preprocessing):
             )
         dialect = self.dialect
         if options:
-            lasting = {
+            kept = {
                 key: getattr(dialect, key) for key in ("header", "quoted", "missing", "date_order")
             }
-            dialect = Dialect.checked(**lasting | options)
-        return replace(self, dialect=dialect, target=replace(self.target, **policies))
+            dialect = Dialect.checked(**kept | options)
+        return replace(self, dialect=dialect, target=target)
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Batches in the file's order. The key `row` counts its rows of data from 1."""
@@ -160,7 +170,7 @@ class TablePreprocessing(Preprocessing):
         warn_of(Path(path), notes)
         return self.dataset(arrays)
 
-    def as_inputs(self, encoded: torch.Tensor) -> Any:
+    def as_inputs(self, encoded: torch.Tensor) -> Batch:
         return encoded
 
     def dataset(self, arrays: Sequence[np.ndarray]) -> ArrayData:
@@ -176,7 +186,7 @@ class TablePreprocessing(Preprocessing):
         weight = source.match(self.target.weight) if self.target.weight else None
         if self.target.weight and not weight:
             source.notes.append(f"There is no column {show(self.target.weight)}: all rows weigh 1.")
-        pieces, dropped = [], []
+        blocks, dropped = [], []
         for frame, columns in self._frames(source, names, [*targets, *filter(None, [weight])]):
             lines = frame.lines
             rows = np.flatnonzero(self.target.labelled_rows(frame, targets))
@@ -185,17 +195,17 @@ class TablePreprocessing(Preprocessing):
                 values = self.target.encode(frame, targets)
                 known = values >= 0 if values.ndim == 1 else np.ones(len(rows), bool)
                 rows = rows[known]
-                piece = [self.encode(columns, rows), values[known].astype(self.target.dtype)]
+                block = [self.encode(columns, rows), values[known].astype(self.target.dtype)]
                 if self.target.weight:
                     ones = np.ones(len(frame), np.float32)
-                    piece.append((read_weights(frame, weight) if weight else ones)[known])
-                pieces.append([*piece, lines[rows]])
+                    block.append((read_weights(frame, weight) if weight else ones)[known])
+                blocks.append([*block, lines[rows]])
             dropped += np.delete(lines, rows).tolist()
-        if not sum(len(piece[0]) for piece in pieces):
+        if not sum(len(block[0]) for block in blocks):
             raise DataError(f"{path} has no row with a target that is known from training.")
         if dropped:
             source.notes.append(dropped_note(source, dropped, "a missing or unseen target"))
-        features, *others = zip(*pieces, strict=True)
+        features, *others = zip(*blocks, strict=True)
         *arrays, lines = map(np.concatenate, others)
         return [self.join(features), *arrays], Origins(source.unit, lines), source.notes
 
@@ -276,7 +286,7 @@ def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
 
 def warn_of(path: Path, notes: Sequence[str]) -> None:
     for note in dict.fromkeys(notes):
-        warnings.warn(f"{path.name}: {note}", RunnerWarning, stacklevel=3)
+        warn(f"{path.name}: {note}")
 
 
 def _memory() -> float:

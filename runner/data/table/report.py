@@ -1,13 +1,15 @@
 """What the user is shown before training: the table of columns, and signs of a leak."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from runner.common.artefacts import Artefact, Cell
 from runner.data.table.arrow import Strings
 from runner.data.table.frame import Column, Frame
 from runner.data.table.names import count, shorten, show_all
+from runner.data.table.options import ColumnType
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.data.table.roles import Roles
 from runner.data.table.sources.base import Source
@@ -26,7 +28,7 @@ class Line(NamedTuple):
 def column_lines(
     frame: Frame,
     roles: Roles,
-    kinds: dict[str, str],
+    kinds: dict[str, ColumnType],
     columns: dict[str, Column],
     preprocessing: TablePreprocessing,
 ) -> list[Line]:
@@ -39,30 +41,20 @@ def column_lines(
             detail = f"in {unit}, " * bool(unit) + encoder.summary()
             lines.append(Line(name, encoder.type, missing, encoder.width, detail))
         elif name in target.names:
-            detail = "0 or 1"
-            if target.task == "classification":
-                detail = f"{target.outputs} classes: {', '.join((target.classes or [])[:12])}"
-            elif target.mean and target.std:
-                place = target.names.index(name)
-                detail = f"mean {target.mean[place]:.4g}, std {target.std[place]:.3g}"
-            lines.append(Line(name, "target", detail=detail))
+            lines.append(Line(name, "target", detail=target.summary(name)))
         elif name == roles.group:
-            lines.append(
-                Line(name, "group", detail=count(len(frame.strings(name).values), "group"))
-            )
+            groups = len(frame.strings(name).values)
+            lines.append(Line(name, "group", detail=count(groups, "group")))
         elif kinds.get(name) == "empty":
             if not name.startswith("column "):  # A delimiter at the end of each line is no column.
                 lines.append(Line(name, "empty", len(frame), detail="left out"))
         else:
-            lines.append(
-                Line(
-                    name, roles.of(name) or kinds[name], detail="left out" * (name != roles.weight)
-                )
-            )
+            detail = "" if name == roles.weight else "left out"
+            lines.append(Line(name, roles.of(name) or kinds[name], detail=detail))
     return lines
 
 
-def columns_table(lines: list[Line]) -> dict[str, Any]:
+def columns_table(lines: list[Line]) -> Artefact:
     """At most about MAX_ROWS rows of 80 characters. The commonest types are summed up first."""
     allowed = Counter(line.type for line in lines)
     while allowed.total() > MAX_ROWS:
@@ -76,15 +68,12 @@ def columns_table(lines: list[Line]) -> dict[str, Any]:
         missing, features = sum(m.missing for m in more), sum(m.features for m in more)
         summed = Line(f"... {len(more):,} more", kind, missing, features, f"up to {more[-1].name}")
         shown.append(summed if len(more) > 1 else more[0])
-    rows = [
+    rows: list[list[Cell]] = [
         [shorten(line.name, 18), line.type, line.missing, line.features, shorten(line.detail, 24)]
         for line in shown
     ]
-    return {
-        "kind": "table",
-        "columns": ["Column", "Type", "Missing", "Inputs", "Detail"],
-        "rows": rows,
-    }
+    headings = ["Column", "Type", "Missing", "Inputs", "Detail"]
+    return {"kind": "table", "columns": headings, "rows": rows}
 
 
 def count_missing(column: Column) -> int:

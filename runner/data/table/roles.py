@@ -1,9 +1,10 @@
 """Which of a file's columns the options name, and for what."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from runner.data.table.names import show
-from runner.data.table.options import Options
+from runner.data.table.options import ColumnType, Options
 from runner.data.table.sources.base import Source
 from runner.errors import ConfigError
 
@@ -17,7 +18,7 @@ class Roles:
     group: str | None
     time: str | None
     dropped: list[str]
-    types: dict[str, str]
+    types: dict[str, ColumnType]
     chosen: set[str] | None
 
     @classmethod
@@ -34,7 +35,7 @@ class Roles:
                 raise ConfigError(
                     f"{show(both[0])} is in data.target, so it can't be in data.{key}."
                 )
-        types: dict[str, str] = {}
+        types: dict[str, ColumnType] = {}
         for kind, declared in options.types.items():
             for name in (source.find(name, kind) for name in declared):
                 if types.setdefault(name, kind) != kind:
@@ -43,7 +44,7 @@ class Roles:
                     )
         return cls(targets, weight, group, time, dropped, types, chosen or None)
 
-    def of(self, name: str) -> str | None:
+    def of(self, name: str) -> Literal["target", "weight", "group", "dropped"] | None:
         """Why a column makes no features, if it makes none."""
         if name in self.targets:
             return "target"

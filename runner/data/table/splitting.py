@@ -1,4 +1,4 @@
-"""Deals a table's rows into splits: at random, by group, or by time."""
+"""Splits a table's rows: at random, by group, or by time."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def split_rows(
     columns: dict[str, Column],
 ) -> Parts:
     """The rows of each split. `given` are the splits that have their own file."""
-    labels = targets if target.task == "classification" else None
+    labels = target.class_ids(targets)
     if roles.time:
         times = _times(frame, roles, roles.time, columns)
         parts = by_time(frame, roles.time, times, plan, given)
@@ -57,11 +57,11 @@ def _times(frame: Frame, roles: Roles, name: str, columns: dict[str, Column]) ->
 def by_group(
     frame: Frame, name: str, plan: SplitPlan, labels: np.ndarray | None, given: set[str]
 ) -> Parts:
-    """Whole groups are dealt, stratified by their commonest class."""
+    """A group stays in one split. Groups are stratified by their commonest class."""
     column = frame.strings(name).compact()
     _refuse_gaps(frame, name, "group", column.blank())
     groups = len(column.values)
-    needed = _wanted(plan, given)
+    needed = _splits_needed(plan, given)
     if groups < needed:
         raise DataError(
             f"Column {show(name)} (data.group) has {count(groups, 'group')}, but the splits need "
@@ -119,7 +119,7 @@ def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: 
     return {split: np.sort(part) for split, part in parts.items()}
 
 
-def _wanted(plan: SplitPlan, given: set[str]) -> int:
+def _splits_needed(plan: SplitPlan, given: set[str]) -> int:
     val = bool(plan.val) and "val" not in given
     return max(plan.folds, 1 + val) + (bool(plan.test) and "test" not in given)
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
+from runner.common.targets import Targets
 from runner.data.table.encoders import fold_value, moments
 from runner.data.table.frame import Frame
 from runner.data.table.names import count, natural, show, show_all
 from runner.data.table.numbers import MISSING, looks_numeric
+from runner.data.table.options import ColumnType, Policy
 from runner.data.table.sources.base import Source
-from runner.errors import DataError
+from runner.errors import ConfigError, DataError
 
 MAX_CLASSES = 10_000
 _FLAGS = dict.fromkeys(("0", "false", "no", "n", "f"), 0.0)
@@ -19,42 +23,82 @@ _FLAGS |= dict.fromkeys(("1", "true", "yes", "y", "t"), 1.0)
 
 
 @dataclass
-class Target:
+class Target(ABC):
+    """The target columns. There is a subclass for each of `Targets` that a table can give."""
+
+    is_numeric: ClassVar[bool] = False
+    """Whether its cells are read as numbers, and not as they are spelled."""
+
     names: list[str]
-    task: str
+    task: Targets
     classes: list[str] | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
     dtype: str = "float32"
     weight: str | None = None
-    missing_target: str = "error"
-    unseen_label: str = "error"
+    missing_target: Policy = "error"
+    unseen_label: Policy = "error"
 
     @property
     def outputs(self) -> int:
         return len(self.classes or self.names)
 
+    def check(self, source: Source) -> None:
+        """Refuse columns that can't give this form of target."""
+        if not self.is_numeric and (listed := source.lists.intersection(self.names)):
+            raise DataError(
+                f"{source.path}: the target {show(listed.pop())} holds lists. For several "
+                "labels a row, give each label a column of 0 and 1, list those in data.target, "
+                "and add task=multilabel."
+            )
+
+    def fit_column(self, frame: Frame, declared: bool) -> None:
+        """Learn from all rows. `declared` is whether data.categorical names the target."""
+
+    def fit_scale(self, values: np.ndarray) -> None:
+        """Learn from the encoded training rows."""
+
+    def class_ids(self, encoded: np.ndarray) -> np.ndarray | None:
+        """What to stratify the splits by, if anything."""
+        return None
+
+    @abstractmethod
+    def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
+        """Class ids, with -1 for a label to leave out, or else a float64 column for each target."""
+
+    @abstractmethod
+    def summary(self, name: str) -> str: ...
+
     def labelled_rows(self, frame: Frame, names: list[str]) -> np.ndarray:
         """Which rows have every target. `names` are the targets as this file spells them."""
         keep = np.ones(len(frame), bool)
         for name in names:
-            if self.task == "classification":
-                absent = frame.strings(name).blank()
-            else:
-                absent = np.isnan(self._values(frame, name))
+            absent = self._absent(frame, name)
             if absent.any() and self.missing_target == "error":
                 row = int(np.argmax(absent))
                 raise frame.error(
                     row,
                     f"the target {show(name)} has no value ({count(int(absent.sum()), 'row')} in "
                     "all). Fill it in, or leave such rows out with data.missing_target=drop. "
-                    + frame.removal(row),
+                    + frame.skip_advice(row),
                 )
             keep &= ~absent
         return keep
 
-    def learn_classes(self, frame: Frame, declared: bool) -> None:
-        """`declared` says that the user vouches for the target as categorical."""
+    def _absent(self, frame: Frame, name: str) -> np.ndarray:
+        return np.isnan(self.encode(frame, [name])[:, 0])
+
+
+class ClassTarget(Target):
+    def check(self, source: Source) -> None:
+        if len(self.names) > 1:
+            raise ConfigError(
+                f"data.target has {len(self.names)} columns, but classification takes one. Add "
+                "task=multilabel if each holds 0 or 1, or task=regression if they are quantities."
+            )
+        super().check(source)
+
+    def fit_column(self, frame: Frame, declared: bool) -> None:
         name = self.names[0]
         column = frame.strings(name).compact()
         counts = column.counts()
@@ -76,19 +120,13 @@ class Target:
             raise DataError(
                 f"{where} is {show(labels[0])} in every row, so there is nothing to learn."
             )
-        self.classes = sorted(labels, key=natural)
+        self.classes, self.dtype = sorted(labels, key=natural), "int64"
         frame.source.notes += _label_notes(frame.source, self.classes)
 
-    def learn_scale(self, values: np.ndarray) -> None:
-        mean, std = zip(*map(moments, values.T), strict=True)
-        self.mean, self.std = list(mean), list(std)
-        rounding = np.abs(values.astype(np.float32) - values).max(axis=0)
-        self.dtype = "float64" if (rounding > 1e-4 * np.array(std)).any() else "float32"
+    def class_ids(self, encoded: np.ndarray) -> np.ndarray:
+        return encoded
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
-        """Class ids, with -1 for a label to leave out, or else a float64 column for each target."""
-        if self.task != "classification":
-            return np.stack([self._values(frame, name) for name in names], axis=1)
         column = frame.strings(names[0]).compact()
         classes = self.classes or []
         ids = {label: number for number, label in enumerate(classes)}
@@ -110,9 +148,43 @@ class Target:
             )
         return encoded
 
-    def _values(self, frame: Frame, name: str) -> np.ndarray:
-        if self.task == "regression":
-            return frame.numbers(name, "If the target holds classes, use task=classification.")
+    def summary(self, name: str) -> str:
+        return f"{self.outputs} classes: {', '.join((self.classes or [])[:12])}"
+
+    def _absent(self, frame: Frame, name: str) -> np.ndarray:
+        return frame.strings(name).blank()
+
+
+class NumberTarget(Target):
+    is_numeric = True
+
+    def fit_scale(self, values: np.ndarray) -> None:
+        mean, std = zip(*map(moments, values.T), strict=True)
+        self.mean, self.std = list(mean), list(std)
+        rounding = np.abs(values.astype(np.float32) - values).max(axis=0)
+        self.dtype = "float64" if (rounding > 1e-4 * np.array(std)).any() else "float32"
+
+    def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
+        fix = "If the target holds classes, use task=classification."
+        return np.stack([frame.numbers(name, fix) for name in names], axis=1)
+
+    def summary(self, name: str) -> str:
+        assert self.mean and self.std
+        place = self.names.index(name)
+        return f"mean {self.mean[place]:.4g}, std {self.std[place]:.3g}"
+
+
+class LabelTarget(Target):
+    def fit_column(self, frame: Frame, declared: bool) -> None:
+        self.classes = self.names
+
+    def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
+        return np.stack([self._flags(frame, name) for name in names], axis=1)
+
+    def summary(self, name: str) -> str:
+        return "0 or 1"
+
+    def _flags(self, frame: Frame, name: str) -> np.ndarray:
         column = frame.strings(name).compact()
         texts = [fold_value(text) for text in column.values.to_pylist()]
         flags = [_FLAGS.get(text, np.nan if text in MISSING else -1.0) for text in texts]
@@ -126,6 +198,13 @@ class Target:
         return values
 
 
+FORMS: dict[Targets, type[Target]] = {
+    Targets.CLASS: ClassTarget,
+    Targets.NUMBERS: NumberTarget,
+    Targets.LABELS: LabelTarget,
+}
+
+
 def read_weights(frame: Frame, name: str) -> np.ndarray:
     weights = frame.numbers(name)
     if (bad := ~(weights >= 0)).any():
@@ -135,12 +214,14 @@ def read_weights(frame: Frame, name: str) -> np.ndarray:
     return weights.astype(np.float32)
 
 
-def task_of_values(frame: Frame, names: list[str]) -> str:
+def form_of_values(frame: Frame, names: list[str], declared: ColumnType | None) -> Targets:
     """How to encode the targets of a task that doesn't say: as classes, unless they can't be."""
+    if declared in ("numeric", "categorical"):
+        return Targets.NUMBERS if declared == "numeric" else Targets.CLASS
     column = frame.strings(names[0])
     labels = [label for label in column.values[:MAX_CLASSES].to_pylist() if label]
     continuous = len(names) > 1 or _is_continuous(labels, column.counts())
-    return "regression" if continuous else "classification"
+    return Targets.NUMBERS if continuous else Targets.CLASS
 
 
 def _is_continuous(labels: list[str], counts: np.ndarray) -> bool:

@@ -5,24 +5,30 @@ from __future__ import annotations
 import hashlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.types import Batch
 from runner.data.array_data import ArrayData
-from runner.data.preprocessing import Description
+from runner.data.preprocessing import Description, from_fields
 from runner.data.table.arrow import Strings
 from runner.data.table.encoders import TextEncoder
-from runner.data.table.frame import Frame
+from runner.data.table.frame import Column, Frame
 from runner.data.table.names import override, show_all
+from runner.data.table.options import ColumnType
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import load_tokenizer, longest_input, save_tokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
 
 # A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
 _SEGMENT_SHIFT, _PADDING = 24, -1
@@ -48,11 +54,11 @@ class Tokens:
         return made
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerFast:
         return load_tokenizer(self.source)
 
     @cached_property
-    def backend(self) -> Any:
+    def backend(self) -> Tokenizer:
         backend = self.tokenizer.backend_tokenizer
         backend.no_padding()
         backend.enable_truncation(self.max_length)
@@ -69,7 +75,7 @@ class Tokens:
 
     def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
         """As wide as the longest row. Two columns are a pair; any more join the second."""
-        texts: list[Any] = columns[0]
+        texts: Sequence[str | tuple[str, str]] = columns[0]
         if len(columns) > 1:
             texts = [
                 (row[0], " ".join(filter(None, row[1:]))) for row in zip(*columns, strict=True)
@@ -88,6 +94,8 @@ class Tokens:
 
 @dataclass
 class Unpacker:
+    """From stored tokens to the model's input of a given name."""
+
     names: list[str]
     pad: int
 
@@ -115,15 +123,16 @@ class TokenData(ArrayData):
 
 @dataclass
 class TokenPreprocessing(TablePreprocessing):
+    """Tokenises the text columns of any table as those of the training file were."""
+
     kind = "tokens"
     variable_length = True
 
     tokens: Tokens
 
     @classmethod
-    def around(cls, table: TablePreprocessing, tokens: Tokens) -> Self:
-        shared = {field.name: getattr(table, field.name) for field in fields(TablePreprocessing)}
-        return cls(**shared, tokens=tokens)
+    def from_table(cls, table: TablePreprocessing, tokens: Tokens) -> Self:
+        return from_fields(cls, vars(table) | {"tokens": tokens})
 
     @property
     def width(self) -> int:
@@ -133,7 +142,7 @@ class TokenPreprocessing(TablePreprocessing):
     def flat_rows(self) -> bool:
         return False
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         described = {
             k: v for k, v in super().describe().items() if k not in ("features", "methods")
         }
@@ -150,30 +159,32 @@ class TokenPreprocessing(TablePreprocessing):
         }
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> Self:
-        """`tokenizer` must have been added to it: the folder or the name to load that from."""
-        columns = [column | {"buckets": 0} for column in description["columns"]]
-        table = TablePreprocessing.from_description(description | {"columns": columns})
-        return cls.around(table, Tokens(description["tokenizer"], description["max_length"]))
+    def from_description(cls, description: Description) -> Self:
+        """It needs `tokens` as well, which `load` adds."""
+        columns = cast("list[Description]", description["columns"])
+        with_buckets = [column | {"buckets": 0} for column in columns]
+        return super().from_description(description | {"columns": with_buckets})
 
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokens.source, folder)
 
     @classmethod
     def load(cls, description: Description, folder: Path) -> Self:
-        return cls.from_description(description | {"tokenizer": str(folder)})
+        tokens = from_fields(Tokens, description | {"source": str(folder)})
+        return cls.from_description(description | {"tokens": tokens})
 
     def export(self, model_file: Path) -> Description:
         name = f"{model_file.name}.tokenizer.json"
         shutil.copyfile(Path(self.tokens.source, "tokenizer.json"), model_file.with_name(name))
         return self.describe() | {"tokenizer": name}
 
-    def encode(self, columns: Sequence[Any], rows: np.ndarray | None = None) -> np.ndarray:
+    def encode(self, columns: Sequence[Column], rows: np.ndarray | None = None) -> np.ndarray:
         rows = np.arange(len(columns[0])) if rows is None else rows
+        texts = [column for column in columns if isinstance(column, Strings)]
         blocks = [np.zeros((0, 1), np.int32)]
         for start in range(0, len(rows), _ROWS_AT_A_TIME):
             some = rows[start : start + _ROWS_AT_A_TIME]
-            blocks.append(self.tokens.encode([c[some].to_arrow().to_pylist() for c in columns]))
+            blocks.append(self.tokens.encode([c[some].to_arrow().to_pylist() for c in texts]))
         return self.join(blocks)
 
     def join(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
@@ -187,7 +198,7 @@ class TokenPreprocessing(TablePreprocessing):
     def check_size(self, rows: int) -> None:
         """Rows are only as wide as the longest text, which is not known beforehand."""
 
-    def as_inputs(self, encoded: Tensor) -> Any:
+    def as_inputs(self, encoded: Tensor) -> Batch:
         unpack = self.tokens.unpacker()
         return {name: unpack(name, encoded) for name in unpack.names}
 
@@ -203,7 +214,7 @@ class TokenEncoder(TextEncoder):
         return "the model's tokens"
 
 
-def keep_text(frame: Frame, kinds: dict[str, str]) -> None:
+def keep_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
     """A text model reads nothing else, so the other columns' kind becomes "unused"."""
     source = frame.source
     words = [name for name, kind in kinds.items() if kind == "categorical"] or [

@@ -1,23 +1,30 @@
 """A Hugging Face text or image model, with a head for the run's targets."""
 
+from __future__ import annotations
+
 import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from runner.common.kept_files import Arguments, KeptFiles
 from runner.common.targets import Targets
+from runner.common.types import Batch
 from runner.errors import ConfigError, DataError, RunnerWarning, import_extra
-from runner.integrations.hf.hub import located, reaching
+from runner.integrations.hf.hub import loading_from, resolve_source
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Args = tuple[Batch, ...]
+Keywords = dict[str, Batch]
 _PROBLEM_TYPES: dict[str, str] = {
     Targets.CLASS: "single_label_classification",
     Targets.LABELS: "multi_label_classification",
@@ -26,10 +33,10 @@ _PROBLEM_TYPES: dict[str, str] = {
 
 
 def _save(
-    folder: Path, model: nn.Module, arguments: Arguments, classes: list[str], task: str
+    folder: Path, model: PreTrainedModel, arguments: Arguments, classes: list[str], task: str
 ) -> None:
     """With the labels, for those who load the run's weights with transformers."""
-    settings: Any = copy.deepcopy(model.config)
+    settings = copy.deepcopy(model.config)
     settings.architectures = [type(model).__name__]
     if len(classes) == arguments["outputs"]:
         settings.id2label = dict(enumerate(classes))
@@ -39,7 +46,7 @@ def _save(
     settings.save_pretrained(folder)
     if not has_processor(folder):
         # A user's own data may read ${model.name}, which leads to this folder in a resumed run.
-        takes_images = str(model.main_input_name) == "pixel_values"
+        takes_images = model.main_input_name == "pixel_values"
         save = save_image_settings if takes_images else save_tokenizer
         with suppress(ConfigError, OSError):
             save(str(arguments["name"]), folder)
@@ -58,14 +65,24 @@ def load_classifier(
     input_shape: Sequence[int] | None = None,
     pretrained: bool = True,
     hf_processor: str | None = None,
-    config: dict[str, Any] | None = None,
+    config: dict[str, object] | None = None,
     trust_remote_code: bool = False,
 ) -> nn.Module:
-    """The library's own module, so parameters keep their names. Data reads `hf_processor`."""
+    """The library's own module, so that parameters keep their names.
+
+    Args:
+        name: A name on the hub, `name@revision`, or a folder made by `save_pretrained`.
+        outputs: The size of the head.
+        input_shape: Of one sample, which is checked against an image model.
+        pretrained: False takes the architecture with random weights.
+        hf_processor: Whose tokenizer or image settings to use. Only the data's config reads it.
+        config: Changes to the model's config.json.
+        trust_remote_code: Whether to run Python code that comes with the model.
+    """
     transformers = import_extra("transformers", "hf")
-    source, options = located(name)
-    loading: dict[str, Any] = options | {"trust_remote_code": trust_remote_code}
-    with reaching(name, "config"):
+    source, options = resolve_source(name)
+    loading = options | {"trust_remote_code": trust_remote_code}
+    with loading_from(name, "config"):
         settings = transformers.AutoConfig.from_pretrained(source, **loading)
     for key, value in (config or {}).items():
         if not hasattr(settings, key):
@@ -75,19 +92,31 @@ def load_classifier(
         settings.num_labels = outputs
     # A model of both, such as CLIP, classifies images if it is given images.
     has_both = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
-    hook: Callable[..., Call] = _cut_padding
+    hook: Callable[[nn.Module, Args, Keywords], tuple[Args, Keywords]] = _cut_padding
     if channels := getattr(settings.vision_config if has_both else settings, "num_channels", None):
         auto, hook = transformers.AutoModelForImageClassification, partial(_fit_channels, channels)
         _check_images(name, channels, input_shape)
     else:
         auto = transformers.AutoModelForSequenceClassification
-        if getattr(settings, "pad_token_id", None) is None:  # As the data pads.
+        if getattr(settings, "pad_token_id", None) is None:  # The data pads with the end token.
             end = getattr(settings, "eos_token_id", None)
             settings.pad_token_id = end[0] if isinstance(end, list) else end
         settings.use_cache = False
-    with reaching(name, "model"):
+    with loading_from(name, "model"):
         if pretrained:
-            model = _with_weights(auto, name, source, settings, loading)
+            model, report = auto.from_pretrained(
+                source,
+                config=settings,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **loading,
+            )
+            # Copied out of the mapped file, where their alignment would change the last bits.
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+            fresh = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+            _warn_of_random_weights(name, fresh, f"{model.base_model_prefix}.")
         else:
             model = auto.from_config(
                 settings, dtype=torch.float32, trust_remote_code=trust_remote_code
@@ -96,20 +125,7 @@ def load_classifier(
     return model.train()
 
 
-def _with_weights(auto: Any, name: str, source: str, settings: Any, loading: dict[str, Any]) -> Any:
-    model, report = auto.from_pretrained(
-        source,
-        config=settings,
-        dtype=torch.float32,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **loading,
-    )
-    # Copied out of the mapped file, where their alignment would change the last bits.
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    fresh = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    body = f"{model.base_model_prefix}."
+def _warn_of_random_weights(name: str, fresh: list[str], body: str) -> None:
     if fresh := sorted(key for key in fresh if key.startswith(body) and "pooler" not in key):
         warnings.warn(
             f"{name} has no fitting weights for {len(fresh)} tensors besides the head, such as "
@@ -117,7 +133,6 @@ def _with_weights(auto: Any, name: str, source: str, settings: Any, loading: dic
             RunnerWarning,
             stacklevel=1,
         )
-    return model
 
 
 def _check_images(name: str, channels: int, shape: Sequence[int] | None) -> None:
@@ -128,14 +143,16 @@ def _check_images(name: str, channels: int, shape: Sequence[int] | None) -> None
         )
 
 
-def _fit_channels(channels: int, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _fit_channels(
+    channels: int, model: nn.Module, args: Args, kwargs: Keywords
+) -> tuple[Args, Keywords]:
     """Grey images, such as MNIST's, are repeated in each channel."""
     if args and args[0].shape[1] == 1:
         args = (args[0].expand(-1, channels, -1, -1), *args[1:])
     return args, kwargs
 
 
-def _cut_padding(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _cut_padding(model: nn.Module, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
     """Rows are stored at one length, but a batch costs only as much as its longest text."""
     if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
         raise DataError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.errors import ConfigError, RunnerError, import_extra
 
 
-def located(source: str) -> tuple[str, dict[str, str]]:
+def resolve_source(source: str) -> tuple[str, dict[str, str]]:
     """A folder or a hub name, and the keywords that pin it to what follows an @."""
     if (folder := Path(source).expanduser()).is_dir():
         return str(folder), {}
@@ -18,7 +18,7 @@ def located(source: str) -> tuple[str, dict[str, str]]:
 
 
 @contextmanager
-def reaching(source: str, what: str) -> Iterator[None]:
+def loading_from(source: str, what: str) -> Iterator[None]:
     """Keeps transformers' reports off the terminal, and turns a failure into a short message."""
     logging = import_extra("transformers.utils.logging", "hf")
     level = logging.get_verbosity()

@@ -3,14 +3,19 @@
 A source is a folder, or a name on the hub with an optional @revision.
 """
 
+from __future__ import annotations
+
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from runner.common.kept_files import KeptFiles
 from runner.errors import ConfigError, import_extra
-from runner.integrations.hf.hub import located, reaching
+from runner.integrations.hf.hub import loading_from, resolve_source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _IMAGE_SETTINGS = "preprocessor_config.json"
 _RESAMPLES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbers.
@@ -21,42 +26,71 @@ keeps_processor = KeptFiles(
 )
 """Decorates a reader whose `pretrained` argument is a source."""
 
+_Size = int | list[int] | dict[str, int]
 
-def load_tokenizer(source: str) -> Any:
+
+class ImageSettings(TypedDict):
+    """As `data=images` names them."""
+
+    size: list[int]
+    channels: int
+    resize: str
+    crop_fraction: float
+    resample: str
+    mean: float | list[float]
+    std: float | list[float]
+
+
+class _Settings(TypedDict, total=False):
+    """What is read of config.json and preprocessor_config.json."""
+
+    max_position_embeddings: int
+    n_positions: int
+    num_channels: int
+    size: _Size
+    crop_size: _Size
+    crop_pct: float
+    do_center_crop: bool
+    do_normalize: bool
+    resample: int
+    image_mean: float | list[float]
+    image_std: float | list[float]
+
+
+def load_tokenizer(source: str) -> PreTrainedTokenizerFast:
     transformers = import_extra("transformers", "hf")
-    with reaching(source, "tokenizer"):
-        name, options = located(source)
+    with loading_from(source, "tokenizer"):
+        name, options = resolve_source(source)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=False, **options
         )
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
-        tokenizer.all_special_ids
-    ):
+    is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
+    if is_empty or not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(f"{source} has no tokenizer that the `tokenizers` library can run.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
 
-def longest_input(source: str, tokenizer: Any) -> tuple[int, int | None]:
+def longest_input(source: str, tokenizer: PreTrainedTokenizerFast) -> tuple[int, int | None]:
     """How many tokens to keep by default, and the most that the model can take."""
-    with reaching(source, "config"):
+    with loading_from(source, "config"):
         positions = _settings(source, "config.json")
-    limits = [positions.get(key) for key in ("max_position_embeddings", "n_positions")]
+    limits = positions.get("max_position_embeddings"), positions.get("n_positions")
     known = [n for n in (tokenizer.model_max_length, *limits) if n and 0 < n < 10**7]
     return min([_LONGEST_DEFAULT, *known]), min(known, default=None)
 
 
-def image_settings(source: str) -> dict[str, Any]:
-    """As `data=images` names them. Read from the file, since the processors need torchvision."""
-    with reaching(source, f"image settings ({_IMAGE_SETTINGS})"):
+def image_settings(source: str) -> ImageSettings:
+    """Read from the file, since the processors need torchvision."""
+    with loading_from(source, f"image settings ({_IMAGE_SETTINGS})"):
         stored = _settings(source, _IMAGE_SETTINGS)
         channels = _settings(source, "config.json").get("num_channels", 3)
     size, fraction, resize = stored.get("size", 224), 1.0, "stretch"
     shorter = size.get("shortest_edge") if isinstance(size, dict) else size
     if stored.get("crop_size") and stored.get("do_center_crop", True):
-        whole, size = shorter or _sides(size)[0], stored["crop_size"]
+        whole, size = shorter if isinstance(shorter, int) else _sides(size)[0], stored["crop_size"]
         resize, fraction = "crop", min(1.0, _sides(size)[0] / whole)
     elif stored.get("crop_pct") and isinstance(shorter, int):
         if shorter < 384:  # Larger ones were trained on whole, stretched images.
@@ -75,7 +109,7 @@ def image_settings(source: str) -> dict[str, Any]:
     }
 
 
-def _sides(size: Any) -> list[int]:
+def _sides(size: _Size) -> list[int]:
     if isinstance(size, dict):
         size = size.get("shortest_edge") or [size["height"], size["width"]]
     return [size, size] if isinstance(size, int) else list(size)
@@ -102,12 +136,12 @@ def _copy(source: str, file: str, folder: Path) -> None:
         shutil.copyfile(_file(source, file), folder / file)
 
 
-def _settings(source: str, file: str) -> dict[str, Any]:
-    return dict(json.loads(_file(source, file).read_bytes()))
+def _settings(source: str, file: str) -> _Settings:
+    return cast("_Settings", json.loads(_file(source, file).read_bytes()))
 
 
 def _file(source: str, file: str) -> Path:
-    name, options = located(source)
+    name, options = resolve_source(source)
     if Path(name).is_dir():
         return Path(name, file)
     return Path(import_extra("huggingface_hub", "hf").hf_hub_download(name, file, **options))

@@ -79,8 +79,8 @@ class Source(ABC):
         """What the user should be warned of."""
         self.numbers_hint: NumbersHint | None = None
         self.listed: dict[str, list[str]] = {"missing": dialect.missing}
-        """What the options that take a list hold already."""
-        self.run_on = 0
+        """The current values of the options that take a list, for the advice in messages."""
+        self.continuation_lines = 0
         """How many of the lines read so far continue a cell."""
         self.empty_rows = 0
         """How many lie between the first and last rows of data, once all are read."""
@@ -93,7 +93,7 @@ class Source(ABC):
         """The data rows. The next chunk is parsed on a second core while this one is used."""
         parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
         last = self.numbers_hint = None
-        first = rows = self.run_on = 0
+        first = rows = self.continuation_lines = 0
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(next, parts, None)
             while (chunk := ahead.result()) is not None:
@@ -106,7 +106,7 @@ class Source(ABC):
         self._refuse_totals(last)
         end = int(last.lines[-1])
         skipped = sum(first < line < end for line in set(self.dialect.skip))
-        self.empty_rows = max(0, end + 1 - first - rows - skipped - self.run_on)
+        self.empty_rows = max(0, end + 1 - first - rows - skipped - self.continuation_lines)
 
     def _kept(self, chunk: Chunk) -> Chunk:
         return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
@@ -122,7 +122,7 @@ class Source(ABC):
             same &= to_numpy(pc.is_in(bare, value_set=from_strings([name.strip('"')])))
         if same.any():
             line = int(chunk.lines[np.argmax(same)])
-            raise self.error(line, f"the header is repeated. {self.removal(line)}")
+            raise self.error(line, f"the header is repeated. {self.skip_advice(line)}")
 
     def _refuse_totals(self, chunk: Chunk) -> None:
         for cells in chunk.columns.values():
@@ -132,14 +132,14 @@ class Source(ABC):
                     if word not in earlier:
                         line = int(chunk.lines[-1])
                         raise self.error(
-                            line, f"{show(word)} starts a row of totals. {self.removal(line)}"
+                            line, f"{show(word)} starts a row of totals. {self.skip_advice(line)}"
                         )
                 return
 
     def error(self, line: int, problem: str) -> DataError:
         return DataError(f"{self.path}, {self.unit} {line}: {problem.rstrip()}")
 
-    def removal(self, line: int) -> str:
+    def skip_advice(self, line: int) -> str:
         if not self.dialect.binding:
             return f"Delete the {self.unit} if it is not data."
         lines = ",".join(map(str, [*self.dialect.skip, line]))

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin.
+"""CSV, TSV and other delimited text.
 
 Arrow parses each block of lines in which a line is one row or empty. A block with anything else
 (a line break in a cell, a ragged row) goes through `csv`, which is slower but counts lines, so
@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,9 @@ from runner.data.table.sources.base import (
 from runner.data.table.sources.text import BLOCK, TextFile, filled_lines
 from runner.errors import DataError
 
+if TYPE_CHECKING:
+    from _csv import Reader
+
 MAX_CELL = 1 << 24
 
 
@@ -42,7 +45,7 @@ class Delimited(Source):
         super().__init__(text.path, dialect)
         self.text = text
         self.misses = 0
-        """How many blocks in a row the hint of numbers has failed on."""
+        """For how many blocks in a row `numbers_hint` has been wrong."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
         with text.open() as file:
             head = list(islice(file, HEADER_SEARCH + (dialect.header or 0)))
@@ -58,8 +61,8 @@ class Delimited(Source):
         above = self.take_header(rows, expected)
         self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
 
-    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
+    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> "Reader":
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
         )
@@ -171,7 +174,7 @@ class Delimited(Source):
                 lines[start : reader.line_num]
             ):
                 raise self._open_quote(line)
-            self.run_on += reader.line_num - start - 1
+            self.continuation_lines += reader.line_num - start - 1
             if is_empty(cells) or line in self.dialect.skip:
                 continue
             if len(cells) > width and is_empty(cells[width:]) and self._all_trail(lines):
@@ -184,7 +187,7 @@ class Delimited(Source):
         return rows, first + reader.line_num
 
     def _all_trail(self, lines: list[str]) -> bool:
-        """Whether spare empty cells are the file's habit. In one row alone, cells have shifted."""
+        """Whether the first rows all end in extra cells. In one row alone, cells have shifted."""
         sample = self._reader(lines[:3], self.delimiter)
         return all(len(cells) > len(self.names) for cells in sample if not is_empty(cells))
 
@@ -213,7 +216,7 @@ class Delimited(Source):
             line,
             f"{show(text.strip())} has {count(cells, 'cell')}, but the table has "
             f"{count(len(self.names), 'column')} separated by {self.delimiter!r}. {fix}. "
-            f"{self.removal(line)}",
+            f"{self.skip_advice(line)}",
         )
 
 

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json as arrow_json
 
+from runner.common.types import Json
 from runner.data.table.arrow import from_strings
 from runner.data.table.names import clean, fold, show
 from runner.data.table.options import Dialect
@@ -38,6 +38,7 @@ class JsonLines(Source):
         with self.text.open() as file:
             if self.unit == "item":
                 items = self._decode(file.read(), None)
+                assert isinstance(items, list)
                 for start in range(0, len(items), 10_000):
                     yield self._chunk(enumerate(items[start : start + 10_000], start + 1))
                 return
@@ -75,25 +76,25 @@ class JsonLines(Source):
         lines = filled_lines(data, line)
         return Chunk(columns, lines) if len(table) == len(lines) else None
 
-    def _decode(self, text: str, line: int | None) -> Any:
+    def _decode(self, text: str, line: int | None) -> Json:
         try:
             return _DECODER.decode(text.strip("\ufeff") if line else text)
         except RecursionError:
             raise self.error(line or 1, "the JSON is nested too deeply.") from None
         except json.JSONDecodeError as error:
             shown = show(text.split("\n")[error.lineno - 1].strip())
-            fix = f" Each line must hold one whole object. {self.removal(line)}" if line else ""
+            fix = f" Each line must hold one whole object. {self.skip_advice(line)}" if line else ""
             raise DataError(
                 f"{self.path}, line {line or error.lineno}: {shown} is not valid JSON "
                 f"({error.msg.removesuffix(' at')} at character {error.colno}).{fix}"
             ) from None
 
-    def _chunk(self, records: Iterable[tuple[int, Any]]) -> Chunk:
+    def _chunk(self, records: Iterable[tuple[int, Json]]) -> Chunk:
         rows, lines = [], []
         for line, record in records:
             if not isinstance(record, dict):
                 raise self.error(
-                    line, f'a row must be an object, like {{"a": 1}}. {self.removal(line)}'
+                    line, f'a row must be an object, like {{"a": 1}}. {self.skip_advice(line)}'
                 )
             row: dict[str, str] = {}
             self._flatten(record, "", row)
@@ -102,7 +103,7 @@ class JsonLines(Source):
         columns = {name: from_strings([row.get(name, "") for row in rows]) for name in self.names}
         return Chunk(columns, np.array(lines, np.int64))
 
-    def _flatten(self, record: dict[str, Any], prefix: str, row: dict[str, str]) -> None:
+    def _flatten(self, record: dict[str, Json], prefix: str, row: dict[str, str]) -> None:
         for key, value in record.items():
             if isinstance(value, dict):
                 self._flatten(value, f"{prefix}{key}.", row)

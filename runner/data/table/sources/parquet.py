@@ -4,7 +4,6 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +26,7 @@ class Parquet(Source):
         self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator["pa.parquet.ParquetFile"]:
         from pyarrow.parquet import ParquetFile
 
         try:
@@ -65,10 +64,10 @@ def _plain(cells: pa.Array) -> pa.Array:
     try:
         return cells.cast(pa.string())
     except pa.ArrowException:
-        return from_strings([_spell(value) for value in cells.to_pylist()])
+        return from_strings([_as_text(value) for value in cells.to_pylist()])
 
 
-def _spell(value: Any) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else value.hex() if isinstance(value, bytes) else str(value)

@@ -1,15 +1,20 @@
 """Spreadsheets: xlsx, and also xls, xlsb and ods."""
 
+from __future__ import annotations
+
 import datetime
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from runner.data.table.names import fold, show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import HEADER_SEARCH, Chunk, Row, Source, find_header, is_empty
 from runner.errors import DataError, did_you_mean
+
+if TYPE_CHECKING:
+    from python_calamine import CalamineSheet, CalamineWorkbook
 
 
 class Sheet(Source):
@@ -30,7 +35,7 @@ class Sheet(Source):
             ) from None
         self.above = self.take_header(self._top(self.sheet), expected)
 
-    def _choose(self, book: Any, expected: Sequence[str]) -> Any:
+    def _choose(self, book: CalamineWorkbook, expected: Sequence[str]) -> CalamineSheet:
         """The sheet that was asked for, or else the first with the most expected columns."""
         names, asked = book.sheet_names, self.dialect.sheet
         if asked is not None:
@@ -62,14 +67,14 @@ class Sheet(Source):
             )
         return best
 
-    def _top(self, sheet: Any) -> list[Row]:
+    def _top(self, sheet: CalamineSheet) -> list[Row]:
         return list(islice(self._rows(sheet), HEADER_SEARCH + (self.dialect.header or 0)))
 
-    def _rows(self, sheet: Any) -> Iterator[Row]:
+    def _rows(self, sheet: CalamineSheet) -> Iterator[Row]:
         if sheet.start is None:
             return
         for number, values in enumerate(sheet.iter_rows(), 1):
-            cells = [_spell(value) for value in values]
+            cells = [_as_text(value) for value in values]
             if not is_empty(cells) and number not in self.dialect.skip:
                 yield number, cells
 
@@ -79,7 +84,7 @@ class Sheet(Source):
             yield Chunk.from_rows(self.names, some)
 
 
-def _spell(value: Any) -> str:
+def _as_text(value: object) -> str:
     """A cell as the sheet would show it without formatting."""
     if isinstance(value, bool):
         return str(value).lower()

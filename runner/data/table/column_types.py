@@ -1,4 +1,4 @@
-"""Decides what each column is. Everything here is overridden by data.numeric and its kin."""
+"""Infers each column's type, unless data.numeric, categorical, date or text declares it."""
 
 import re
 
@@ -10,6 +10,7 @@ from runner.data.table.encoders import split_words
 from runner.data.table.frame import Frame
 from runner.data.table.names import show
 from runner.data.table.numbers import MISSING, looks_numeric
+from runner.data.table.options import ColumnType
 from runner.errors import DataError
 
 _ID_NAME = re.compile(
@@ -20,7 +21,7 @@ _DATE_NAME = re.compile(r"date|stamp|datum|^day$|^time$|_at$", re.I)
 _SERIALS_AND_UNIX_TIMES = ((25_569, 55_000), (6e8, 2.5e9), (6e11, 2.5e12))
 
 
-def infer_type(frame: Frame, name: str, max_categories: int) -> str:
+def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
     """The type of an encoder, or "id" or "empty" for a column that makes no features."""
     adding = frame.source.adding
     if name in frame.source.lists:
@@ -79,7 +80,7 @@ def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
     return False
 
 
-def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> str:
+def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> ColumnType:
     adding = frame.source.adding
     if np.isnan(values[0]) and np.isnan(values).all():
         return "empty"
@@ -108,7 +109,7 @@ def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> str:
 
 def _type_of_words(
     name: str, sample: Strings, share: float, filled: float, distinct: int, most: int
-) -> str:
+) -> ColumnType:
     """`filled` is the share of cells that have a value, and `share` that of those that differ."""
     if share >= 0.95 and distinct > 2 and _ID_NAME.fullmatch(name):
         return "id"

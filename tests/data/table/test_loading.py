@@ -180,7 +180,7 @@ def test_refuses_wrong_options_by_name(load, options):
 )
 def test_warns_also_on_a_cache_hit(load, monkeypatch, columns, options, warning):
     first = load(table(x=NOISE, **columns), **options)
-    monkeypatch.delattr("runner.data.table.load.prepare")
+    monkeypatch.delattr("runner.data.table.loading.prepare")
     second = load(table(x=NOISE, **columns), **options)
     assert re.search(warning, first.warnings) and re.search(warning, second.warnings)
     assert torch.equal(first.train.fields[0], second.train.fields[0])

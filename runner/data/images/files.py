@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import PIL
@@ -23,6 +24,8 @@ from runner.errors import DataError
 VERSION = 1
 IN_MEMORY_BYTES = 512 * 2**20
 _BLOCK = 256
+_Failures = dict[Literal["failures"], list[tuple[int, str]]]
+"""The row and the reason of each file that can't be read."""
 
 
 @dataclass
@@ -46,7 +49,7 @@ class ImageFiles:
         self._key = {"version": VERSION, "pillow": PIL.__version__, "content": self.digest}
 
     def headers(self) -> tuple[np.ndarray, dict[int, str]]:
-        def prepare() -> Prepared:
+        def prepare() -> Prepared[_Failures]:
             headers, failures = read_headers(self.paths)
             return {"headers": headers}, {"failures": list(failures.items())}
 
@@ -54,7 +57,7 @@ class ImageFiles:
         return arrays["headers"], dict(values["failures"])
 
     def decode(self, form: ImageFormat) -> Decoded:
-        def prepare() -> Prepared:
+        def prepare() -> Prepared[_Failures]:
             images, failures = _allocate(len(self.paths), form), []
             with progress_bar("Decoding images", len(self.paths)) as advance:
                 for start in range(0, len(self.paths), _BLOCK):

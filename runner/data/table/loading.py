@@ -2,17 +2,29 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from runner.common.targets import Targets
+from runner.common.types import Data
 from runner.data.cache import cached, digest_files
-from runner.data.splits import SPLITS, Origins, SplitPlan, Splits
-from runner.data.table.options import Dialect, Names, Options, as_name, as_names, one_of, whole
+from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
+from runner.data.table.options import (
+    POLICIES,
+    ColumnType,
+    Dialect,
+    Names,
+    Options,
+    as_name,
+    as_names,
+    one_of,
+    whole_number,
+)
 from runner.data.table.prepare import FIELDS, prepare
 from runner.data.table.preprocessing import TablePreprocessing, warn_of
 from runner.data.table.sources import existing_file
+from runner.data.table.targets import FORMS
 from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 from runner.integrations.hf.processors import keeps_processor
@@ -26,8 +38,8 @@ def load_table(
     path: str | Path,
     target: Names,
     *,
-    split: Mapping[str, Any] | None = None,
-    task: str = "classification",
+    split: SplitOptions | None = None,
+    task: Targets | str = Targets.CLASS,
     val_path: str | Path | None = None,
     test_path: str | Path | None = None,
     weight: Names = None,
@@ -55,14 +67,39 @@ def load_table(
     quoted: bool = True,
     skip: int | Sequence[int] | None = None,
 ) -> Splits:
-    """A table as splits of `(features, targets[, weights])`. docs/tables.md has each option."""
-    types = {"numeric": numeric, "categorical": categorical, "date": date, "text": text}
+    """A table as splits of `(features, targets[, weights])`. docs/tables.md says more.
+
+    Args:
+        path, val_path, test_path: The files. A split without its own comes out of `path`.
+        target: The column or columns to predict.
+        split: The config's `split` section.
+        task: The form of target that the task asks for.
+        weight: The column of each row's weight in the loss.
+        group, time: A column whose groups stay in one split, or whose order the splits follow.
+        features, drop: The only columns to use, and those to leave out.
+        numeric, categorical, date, text: Columns of each type, where it is not to be inferred.
+        max_categories: How many of a column's commonest values get a feature of their own.
+        text_features: How many buckets the words of a text column are hashed into.
+        pretrained, max_length: A Hugging Face tokenizer, and how many tokens a row keeps.
+        missing: More spellings of "no value".
+        missing_target, unseen_label: `error` refuses such a row, and `drop` leaves it out.
+        sheet, header, delimiter, decimal, encoding, date_order: How the file is written, where
+            that is not to be detected. `header` is a line's number, or false for none.
+        quoted: Whether quotation marks enclose cells.
+        skip: The numbers of lines that are not data.
+    """
+    types: dict[ColumnType, Names] = {
+        "numeric": numeric,
+        "categorical": categorical,
+        "date": date,
+        "text": text,
+    }
     if pretrained and features:  # Whatever a text model is given, it reads as text.
         types["text"] = [*as_names("text", text), *as_names("features", features)]
     if max_length is not None and not pretrained:
         raise ConfigError("data.max_length counts tokens, so it applies only with model=hf.")
     options = Options(
-        task=one_of("task", task, ("classification", "regression", "multilabel", "other")),
+        task=one_of("task", task, (*FORMS, Targets.UNCHANGED)),
         target=as_names("target", target),
         weight=as_name("weight", weight),
         group=as_name("group", group),
@@ -70,20 +107,14 @@ def load_table(
         features=as_names("features", features) or None,
         drop=as_names("drop", drop),
         types={kind: as_names(kind, names) for kind, names in types.items()},
-        max_categories=whole("max_categories", max_categories, 1),
-        text_features=None if text_features is None else whole("text_features", text_features, 1),
-        missing_target=one_of("missing_target", missing_target, ("error", "drop")),
-        unseen_label=one_of("unseen_label", unseen_label, ("error", "drop")),
+        max_categories=whole_number("max_categories", max_categories, 1),
+        text_features=None
+        if text_features is None
+        else whole_number("text_features", text_features, 1),
+        missing_target=one_of("missing_target", missing_target, POLICIES),
+        unseen_label=one_of("unseen_label", unseen_label, POLICIES),
         dialect=Dialect.checked(
-            sheet=sheet,
-            header=header,
-            delimiter=delimiter,
-            decimal=decimal,
-            encoding=encoding,
-            date_order=date_order,
-            quoted=quoted,
-            skip=skip,
-            missing=missing,
+            sheet, header, delimiter, decimal, encoding, date_order, quoted, skip, missing
         ),
     )
     if not options.target or path is None:
@@ -93,7 +124,7 @@ def load_table(
     given = zip(SPLITS, (path, val_path, test_path), strict=True)
     files = {name: existing_file(file) for name, file in given if file is not None}
     tokens = Tokens.of(pretrained, max_length) if pretrained else None
-    return _load(files, options, SplitPlan(**(split or {})), tokens)
+    return _load(files, options, SplitPlan.of(split), tokens)
 
 
 def _load(
@@ -105,26 +136,17 @@ def _load(
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
     for name, notes in values["notes"].items():
         if name != "train" and content[name] == content["train"]:
-            notes = [
-                *notes,
-                f"data.{name}_path is the same as data.path, so its scores are a leak.",
-            ]
+            leak = f"data.{name}_path is the same as data.path, so its scores are a leak."
+            notes = [*notes, leak]
         warn_of(files[name], notes)
-    described, data = values["preprocessing"], {}
-    if tokens is None:
-        preprocessing = TablePreprocessing.from_description(described)
-    else:
-        preprocessing = TokenPreprocessing.from_description(
-            described | {"tokenizer": tokens.source}
-        )
-        preprocessing.tokens = tokens  # Loaded already.
+    encoding = TokenPreprocessing if tokens else TablePreprocessing
+    preprocessing = encoding.from_description(values["preprocessing"] | {"tokens": tokens})
+    data: dict[str, Data] = {}
     for name in SPLITS:
         if fields := [arrays[f"{name}/{f}"] for f in FIELDS if f"{name}/{f}" in arrays]:
             data[name] = preprocessing.dataset(fields)
     return Splits(
-        data["train"],
-        data.get("val"),
-        data.get("test"),
+        **data,
         outputs=preprocessing.target.outputs,
         classes=preprocessing.target.classes,
         target_mean=preprocessing.target.mean,
