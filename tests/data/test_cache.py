@@ -65,6 +65,7 @@ def release(workers):
         print(file=worker.stdin, flush=True)
 
 
+@pytest.mark.slow
 def test_concurrent_processes_prepare_once():
     workers = [start(0.3) for _ in range(3)]
     release(workers)

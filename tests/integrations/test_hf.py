@@ -52,6 +52,7 @@ def as_transformers_loads_it(auto):
     return auto.from_pretrained("run/pretrained").eval()
 
 
+@pytest.mark.slow
 def test_text_run_stands_alone(project, texts):
     words = (*TEXT, "data.target=mood", "freeze=[bert.embeddings]", "loader.batch_size=8")
     train(*words, "trainer.epochs=2", run="straight")
@@ -120,6 +121,7 @@ def test_columns_and_padding(project, texts):
         train("model=hf", "model.name=tiny")
 
 
+@pytest.mark.slow
 def test_image_run_uses_the_models_own_preparation(project):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=5)
     transformers.ResNetForImageClassification(config).save_pretrained("tiny")

@@ -9,6 +9,7 @@ from runner.models.cnn import CNN
 @pytest.mark.parametrize(
     "shape", [(1, 8, 8), (8, 8), (3, 224, 224), (3, 37, 101), (1, 1, 1), (2, 1, 40), (3, 3, 3)]
 )
+@pytest.mark.slow
 def test_it_fits_any_image_and_channels_last_changes_nothing(shape):
     torch.manual_seed(0)
     model = CNN(shape, 5, [4, 4, 8], [1, 2, 1], batch_norm=True, hidden=[6], dropout=0.1).eval()

@@ -21,6 +21,7 @@ def test_a_position_sees_only_the_past():
     assert not torch.allclose(model(ids)[:, -1], logits[:, -1])
 
 
+@pytest.mark.slow
 def test_it_starts_near_uniform_and_learns_with_a_tied_head():
     torch.manual_seed(0)
     model, text = GPT(11, 8), torch.arange(36).view(4, 9) % 11

@@ -23,6 +23,7 @@ def test_one_image_of_any_size_trains_in_either_layout(shape):
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_it_learns():
     torch.manual_seed(0)
     model, images, labels = ResNet((1, 8, 8), 4), torch.randn(16, 1, 8, 8), torch.arange(16) % 4

@@ -214,6 +214,7 @@ def test_what_comes_late_in_a_file_counts(load, small_blocks):
     assert table.classes == ["1.0", "2.0"]
 
 
+@pytest.mark.slow
 def test_imports_neither_pandas_nor_scikit_learn(save):
     names = ("accounting", "offsets", "json lines", "parquet", "xlsx")
     text = "t,y\nthe first of two texts,a\nand here is another one,b\n"
