@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -18,11 +17,6 @@ from runner.results.ranking import has_rank, ranked, varied_keys
 from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
 
 _BAR = 20
-
-
-def render_leaderboard(sweep: SweepRecord, top: int | None = 20) -> RenderableType:
-    """The tables, then the closing lines."""
-    return Group(*leaderboard_tables(sweep, top), *closing_lines(sweep))
 
 
 def leaderboard_tables(sweep: SweepRecord, top: int | None = 20) -> list[Table]:
