@@ -20,13 +20,13 @@ class Split(StrEnum):
     test = "test"
 
 
-class Which(StrEnum):
+class WeightsName(StrEnum):
     best = "best"
     last = "last"
 
 
 Weights = Annotated[
-    Which | None, typer.Option("--weights", help="Default: the best, or else the last.")
+    WeightsName | None, typer.Option("--weights", help="Default: the best, or else the last.")
 ]
 
 

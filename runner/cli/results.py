@@ -52,8 +52,8 @@ def ls(
     debug: Debug = False,
 ) -> None:
     """List runs and sweeps, with the settings that differ."""
+    gc.disable()  # All that is imported or read is kept, so a collection would only cost time.
     with reporting(as_json, debug) as report:
-        from runner.display.documents import listed
         from runner.display.listing import show_listing
         from runner.results import query
         from runner.results.compare import differing_settings
@@ -61,7 +61,6 @@ def ls(
         from runner.results.find import folders_to_list
         from runner.store.places import is_folder
 
-        gc.disable()  # All that is read is kept, so a collection would only cost time.
         places = [word for word in words or [] if not query.is_condition(word) or is_folder(word)]
         conditions = [word for word in words or [] if word not in places] + (where or [])
         every = read_entries(folders_to_list(places, trials))
@@ -69,6 +68,8 @@ def ls(
         entries = query.sort(entries, sort, reverse)[:limit]
         settings = differing_settings(entries, brief=True)
         if as_json:
+            from runner.display.documents import listed
+
             report.document(list(map(listed, entries, settings)))
         elif entries:
             show_listing(report.output, entries, settings, [sort, *map(query.key_of, conditions)])

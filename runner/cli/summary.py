@@ -11,8 +11,6 @@ from runner.cli.reporter import reporting
 if TYPE_CHECKING:
     from runner.common.graph_record import Graph
 
-_DEPTH, _USUAL_DEPTH = "hooks.summary.depth", 3
-
 
 class Format(StrEnum):
     table = "table"
@@ -47,7 +45,6 @@ def _graph(
 ) -> tuple["Graph", int]:
     from runner.common.files import read_json
     from runner.common.graph_record import Graph
-    from runner.common.trees import lookup
     from runner.config import Composer
     from runner.experiment.saved import SavedRun
 
@@ -55,10 +52,16 @@ def _graph(
     if name:
         run = SavedRun.open(name)
         if run.folder.graph.exists() and not overrides:
-            return read_json(run.folder.graph, Graph), lookup(run.config.tree, _DEPTH, _USUAL_DEPTH)
+            return read_json(run.folder.graph, Graph), _depth_in(run.config.tree)
         config = run.reachable(Composer(config_dir).revise(run.config, overrides))
     else:
         config = Composer(config_dir, config_name).compose(overrides)
     from runner.experiment.previews import summarise_model
 
-    return summarise_model(config), lookup(config.values, _DEPTH, _USUAL_DEPTH)
+    return summarise_model(config), _depth_in(config.values)
+
+
+def _depth_in(config: object) -> int:
+    from runner.common.trees import lookup
+
+    return depth if isinstance(depth := lookup(config, "hooks.summary.depth"), int) else 3

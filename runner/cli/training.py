@@ -93,9 +93,10 @@ def resume(
         from runner.config import Composer
         from runner.experiment import lifecycle
         from runner.results.find import find_folder
+        from runner.store.places import is_sweep
 
         run, words = take_run([run, *(overrides or [])], required=True)
-        if ((folder := find_folder(run)) / "sweep.json").is_file():
+        if is_sweep(folder := find_folder(run)):
             from runner.sweep import lifecycle as sweeps
 
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)

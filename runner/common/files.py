@@ -22,7 +22,7 @@ class NewerFormatError(UserError):
     """A file was written by a later version of runner."""
 
 
-def check_format(found: int | str, path: Path, newest: int = FORMAT) -> None:
+def check_format(found: int | str, path: str | Path, newest: int = FORMAT) -> None:
     if int(found) > newest:
         raise NewerFormatError(
             f"{path} has format {found}, from a newer runner; this one reads up to {newest}.\n"
@@ -101,17 +101,24 @@ def write_json(path: Path, content: Mapping[str, object], durable: bool = True) 
     write_text(path, to_json({"format": FORMAT, **content}) + "\n", durable)
 
 
-@overload
-def read_json(path: Path) -> dict[str, Json]: ...
-@overload
-def read_json(path: Path, record: type[_Record]) -> _Record: ...
-def read_json(path: Path, record: object = None) -> object:
-    """What `write_json` wrote. `record` names its TypedDict; only the format is checked."""
+def read_bytes(path: str | Path) -> bytes:
+    """Takes a plain string too, as making a Path costs more than reading a small file."""
     try:
-        content = json.loads(path.read_bytes())
-        check_format(content["format"], path)
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read()
     except OSError as error:
         raise StoreError(f"Can't read {path}: {error.strerror}.") from None
+
+
+@overload
+def read_json(path: str | Path) -> dict[str, Json]: ...
+@overload
+def read_json(path: str | Path, record: type[_Record]) -> _Record: ...
+def read_json(path: str | Path, record: object = None) -> object:
+    """What `write_json` wrote. `record` names its TypedDict; only the format is checked."""
+    try:
+        content = json.loads(read_bytes(path))
+        check_format(content["format"], path)
     except NewerFormatError:
         raise
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""Where a command's words go: the terminal, and the run's train.log."""
+"""Printing to the terminal, and to the run's train.log."""
 
 import io
 import os
@@ -19,7 +19,7 @@ from runner.errors import RunnerError, RunnerWarning
 _FILE_WIDTH = 120
 
 
-class _Unbreakable(io.TextIOBase):
+class _SafeStream(io.TextIOBase):
     """A closed pipe or terminal must not end a training run."""
 
     def __init__(self, stream: IO[str]) -> None:
@@ -34,7 +34,7 @@ class _Unbreakable(io.TextIOBase):
             self.stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
             self.stream.flush()
         except (OSError, ValueError):
-            with suppress(OSError, ValueError):  # Or Python complains of the rest when it exits.
+            with suppress(OSError, ValueError):  # Or Python's flush at exit would fail too.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
         return len(text)
 
@@ -45,9 +45,9 @@ class _Unbreakable(io.TextIOBase):
         return self.stream.fileno()
 
 
-def make_console(stream: IO[str]) -> Console:
+def _console(stream: IO[str]) -> Console:
     width = None if stream.isatty() or "COLUMNS" in os.environ else _FILE_WIDTH
-    file = cast(IO[str], _Unbreakable(stream))
+    file = cast(IO[str], _SafeStream(stream))
     return Console(file=file, width=width, markup=False, highlight=False, emoji=False)
 
 
@@ -60,8 +60,8 @@ class Output:
     """
 
     def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
-        self.console = make_console(io.StringIO() if quiet else stream or sys.stdout)
-        self._errors = self.console if quiet else make_console(sys.stderr)
+        self.console = _console(io.StringIO() if quiet else stream or sys.stdout)
+        self._errors = self.console if quiet else _console(sys.stderr)
         self.quiet = quiet
         self.muted = False
         self._secret_variables: tuple[str, ...] = ()
@@ -73,15 +73,14 @@ class Output:
         return self.console.is_terminal and not self.console.is_dumb_terminal
 
     def mute(self) -> None:
-        """Another process speaks for this run, and gives its JSON."""
-        self.console = self._errors = make_console(io.StringIO())
+        """Print nothing more, because another process prints this run's output and its JSON."""
+        self.console = self._errors = _console(io.StringIO())
         self.quiet = self.muted = True
 
     def hide_environment(self, names: Iterable[str]) -> None:
         """Keep the values of these environment variables out of messages and the log."""
         self._secret_variables = tuple(names)
 
-    # TRANSITIONAL: callers that assign to `hide` are to call `hide_environment`.
     def hide(self, text: str) -> str:
         """The text without the values named to `hide_environment`."""
         return without_secrets(text, self._secret_variables)
@@ -103,16 +102,12 @@ class Output:
     def warn(self, message: str) -> None:
         self._labelled("Warning: ", "yellow", message)
 
-    def error(self, error: BaseException | str, debug: bool = False) -> None:
+    def error(self, error: BaseException, debug: bool = False) -> None:
         """Explain an exception. With `debug`, show its whole traceback."""
-        if isinstance(error, str):  # TRANSITIONAL: pass the exception, not explain(exception).
-            self._labelled("Error " if error[:7] == "in your" else "Error: ", "bold red", error)
-            return
         # With the user's frames, the line reads "Error in your code".
-        has_frames = not (debug or isinstance(error, RunnerError | SyntaxError)) and user_frames(
-            error
-        )
-        self._labelled("Error " if has_frames else "Error: ", "bold red", explain(error, debug))
+        needs_no_frames = debug or isinstance(error, RunnerError | SyntaxError)
+        label = "Error: " if needs_no_frames or not user_frames(error) else "Error "
+        self._labelled(label, "bold red", explain(error, debug))
 
     def _labelled(self, label: str, style: str, message: str) -> None:
         text = Text.assemble((label, style), printable(self.hide(message)))

@@ -27,15 +27,17 @@ if TYPE_CHECKING:
     from runner.common.graph_record import Graph
     from runner.store.sweep_records import SweepRecord
 
-_OPTION_GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "evaluators")
+Kind = Literal["run", "sweep"]
+_WRONG_SHAPE = (LookupError, TypeError, ValueError, AttributeError)
+_GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "evaluators")
 
 
 class Entry:
     """What names a run or a sweep, which is enough to find it. Times are Unix times."""
 
-    def __init__(self, path: Path, kind: Literal["run", "sweep"] | None = None) -> None:
+    def __init__(self, path: Path, kind: Kind | None = None) -> None:
         self.path = path
-        self.kind = kind or ("sweep" if is_sweep(path) else "run")
+        self.kind: Kind = kind or ("sweep" if is_sweep(path) else "run")
         self.notes: list[str] = []
         self._record = record = self._read(f"{self.kind}.json")
         self.id = _text(record.get("id"))
@@ -48,19 +50,12 @@ class Entry:
         """Inside, a file that is JSON but has the wrong shape costs only its own part."""
         try:
             yield
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            ArithmeticError,
-            RecursionError,
-        ):
+        except (*_WRONG_SHAPE, ArithmeticError, RecursionError):
             self.notes.append(f"{self.path / file} is damaged, so it is left out.")
 
     def _read(self, file: str) -> dict[str, Json]:
         try:
-            return read_json(self.path / file)
+            return read_json(f"{self.path}/{file}")
         except RunnerError as error:
             self.notes.append(" ".join(str(error).splitlines()))
         except (RecursionError, OverflowError):
@@ -95,13 +90,11 @@ class RunEntry(Entry):
         self.error = _text(result.get("error")) or None
         self.overrides = list(map(str, _list(self._record.get("overrides"))))
         choices = _dict(self._record.get("choices"))
-        self.options: Settings = {
-            g: choices[g] for g in _OPTION_GROUPS if choices.get(g) is not None
-        }
+        self.options: Settings = {g: choices[g] for g in _GROUPS if choices.get(g) is not None}
         """The option chosen in each config group."""
         self.settings: Settings = {}
         try:
-            self.settings = reader.read(path / "config.yaml")
+            self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
             self.notes.append(str(error))
 
@@ -112,7 +105,9 @@ class RunEntry(Entry):
 
     @property
     def result(self) -> Result:
-        return _result(self, self.steps, self.epochs, self.metrics, self.error)
+        result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
+        result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
+        return result
 
     @property
     def monitored(self) -> str:
@@ -166,7 +161,11 @@ class SweepEntry(Entry):
 
     @property
     def result(self) -> Result:
-        return _result(self, 0, 0, {}, None)
+        """With the keys of a run's result, so that a list of both has one shape."""
+        folder, status = str(self.path.absolute()), self.status.value
+        return Result(
+            dir=folder, status=status, steps=0, epochs=0, metrics={}, best=self.best, error=None
+        )
 
     def direction(self, metric: str) -> Direction | None:
         return self.mode if metric == self._record.get("metric") else None
@@ -184,18 +183,14 @@ class SweepEntry(Entry):
             if sweep["best"] and self.best_folder:
                 sweep["best"]["dir"] = str(self.best_folder.absolute())
             for setting in sweep["settings"]:
-                setting["mean"], setting["params"] = (
-                    finite(setting["mean"]),
-                    dict(setting["params"]),
-                )
+                setting["mean"] = finite(setting["mean"])
+                setting["params"] = dict(setting["params"])
                 if Status.RUNNING in [sweep["trials"][n]["status"] for n in setting["trials"]]:
                     setting["status"] = Status.RUNNING
             return sweep
-        except (LookupError, TypeError, ValueError, AttributeError):
-            if not self.notes:
-                self.notes.append(
-                    f"{self.path / 'sweep.json'} is damaged: parts of it are missing."
-                )
+        except _WRONG_SHAPE:
+            note = f"{self.path / 'sweep.json'} is damaged: parts of it are missing."
+            self.notes = self.notes or [note]
             return None
 
     def read_trials(self) -> list[RunEntry]:
@@ -217,21 +212,13 @@ def read_entries(folders: Iterable[Path]) -> list[RunOrSweep]:
     return [SweepEntry(path) if is_sweep(path) else RunEntry(path, reader) for path in folders]
 
 
-def _result(
-    entry: RunOrSweep, steps: int, epochs: int, metrics: Metrics, error: str | None
-) -> Result:
-    head = {"dir": str(entry.path.absolute()), "status": entry.status.value}
-    return Result(head, steps=steps, epochs=epochs, metrics=metrics, best=entry.best, error=error)
-
-
 def _best(content: dict[str, Json]) -> Best | None:
     """A sweep's best has no step, and its metric stands beside it."""
     best = _dict(content.get("best"))
-    value = finite(best.get("value"))
+    if (value := finite(best.get("value"))) is None:
+        return None
     metric = _text(best.get("metric")) or _text(content.get("metric"))
-    return (
-        None if value is None else Best(step=_count(best.get("step")), metric=metric, value=value)
-    )
+    return {"step": _count(best.get("step")), "metric": metric, "value": value}
 
 
 def _is_rectangular(artefact: dict[str, Json]) -> bool:

@@ -6,15 +6,8 @@ from pathlib import Path
 
 from runner.errors import UserError, closest
 from runner.results.entries import Entry
-from runner.store.places import (
-    RUNS,
-    distinct,
-    folders_here,
-    folders_under,
-    is_folder,
-    is_run_or_sweep,
-    is_sweep,
-)
+from runner.store import places
+from runner.store.places import RUNS, folders_here, folders_under, is_folder, is_run_or_sweep
 
 _MAX_LISTED = 8
 
@@ -56,24 +49,24 @@ def locate_all(names: Sequence[str]) -> list[Path]:
     for name in names:
         is_parent = name not in ("", "last") and not is_run_or_sweep(name)
         folders += (list(folders_under(Path(name))) if is_parent else []) or [locate(name)]
-    return distinct(folders)
+    return places.distinct(folders)
 
 
-def folders_to_list(places: Sequence[str], trials: bool) -> list[Path]:
-    """What is in `places`, or else here. With `trials`, every sweep gives way to its trials."""
-    if not places:
+def folders_to_list(names: Sequence[str], trials: bool) -> list[Path]:
+    """What is in `names`, or else here. With `trials`, every sweep gives way to its trials."""
+    if not names:
         return _with_trials(folders_here()) if trials else folders_here()
     folders: list[Path] = []
-    for place in places:
-        path = Path(place).expanduser() if is_folder(place) else locate(place)
+    for name in names:
+        path = Path(name).expanduser() if is_folder(name) else locate(name)
         is_named = is_run_or_sweep(path)
         inside = [path] if is_named else list(folders_under(path))
         folders += _with_trials(inside) if trials or is_named else inside
-    return distinct(folders)
+    return places.distinct(folders)
 
 
 def _with_trials(folders: list[Path]) -> list[Path]:
-    return [each for f in folders for each in (folders_under(f, 1) if is_sweep(f) else [f])]
+    return [each for f in folders for each in (folders_under(f, 1) if places.is_sweep(f) else [f])]
 
 
 def _match(name: str, entries: list[Entry]) -> Path | None:

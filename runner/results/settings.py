@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from runner.common.files import read_bytes
 from runner.common.trees import flatten
 from runner.common.yaml_files import parse_yaml
 from runner.errors import StoreError
@@ -23,15 +24,13 @@ class SettingsReader:
     def __init__(self) -> None:
         self._sections: dict[bytes, Settings] = {}
 
-    def read(self, path: Path) -> Settings:
+    def read(self, path: str | Path) -> Settings:
+        text = read_bytes(path)
         try:
-            text = path.read_bytes()
             try:
                 return self._by_section(text)
             except (yaml.YAMLError, ValueError):  # Edited by hand, into a form that doesn't split.
                 return _parse(text)
-        except OSError as error:
-            raise StoreError(f"Can't read {path}: {error.strerror}.") from None
         except (yaml.YAMLError, ValueError, RecursionError):
             raise StoreError(f"{path} is damaged: it is not the YAML that runner wrote.") from None
 
@@ -57,7 +56,7 @@ def _parse(text: bytes) -> Settings:
         raise ValueError("not a mapping")
     if b"*" in text:
         _check_size(tree)
-    return dict(flatten(tree, keep_empty=False))
+    return flatten(tree, keep_empty=False)
 
 
 def _check_size(tree: object) -> None:

@@ -22,7 +22,7 @@ def _try_lock(descriptor: int, shared: bool) -> bool:
 
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError as error:
-        # Some cluster file systems have no locks. Running unguarded beats not running.
+        # Some cluster file systems have no locks. There, run without one.
         return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
     return True
 
@@ -33,7 +33,7 @@ class FolderLock:
         self._descriptor: int | None = None
 
     def acquire(self, wait: float = 1.0) -> bool:
-        """The wait outlasts a reader's probe, and a holder that is just dying."""
+        """Tries for `wait` seconds, as `is_held` or an exiting process may hold it briefly."""
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + wait
         while not _try_lock(descriptor, shared=False):

@@ -21,7 +21,7 @@ class MetricsFile:
         with writing(path):
             self._file = path.open("a+b", buffering=0)
             self.size = min(size, self._file.seek(0, os.SEEK_END))
-            if self.size < size:  # The end was lost with the machine: go back to a whole line.
+            if self.size < size:  # A crash lost the file's end: keep only whole lines.
                 self._file.seek(0)
                 self.size = self._file.read().rfind(b"\n") + 1
             self._file.truncate(self.size)

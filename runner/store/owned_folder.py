@@ -4,7 +4,7 @@ import shutil
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from runner.errors import UserError
 from runner.store.lock import LOCK_FILE, FolderLock
@@ -13,7 +13,9 @@ _RECORDS = {"run": "run.json", "sweep": "sweep.json"}
 
 
 class OwnedFolder(ABC):
-    kind: ClassVar[str]
+    """`with folder:` creates the folder and locks it."""
+
+    kind: ClassVar[Literal["run", "sweep"]]
 
     def __init__(self, path: str | Path) -> None:
         self.shown = str(path)
@@ -24,7 +26,8 @@ class OwnedFolder(ABC):
         self._made: list[Path] = []
 
     @abstractmethod
-    def _has_begun(self) -> bool: ...
+    def _has_begun(self) -> bool:
+        """Whether the folder holds a run or sweep already."""
 
     def __enter__(self) -> Self:
         """Become the folder's one writer. A folder that is refused is left untouched."""
@@ -33,7 +36,7 @@ class OwnedFolder(ABC):
             raise UserError(f"{self.shown} is a file. Choose another {key}.")
         names = sorted(path.name for path in self.path.iterdir()) if self.path.exists() else []
         of_other_kind = set(_RECORDS.values()).intersection(names) - {self.record.name}
-        # With only the lock file to show, it is ours, from a process that was killed at once.
+        # A lock file without a record was left by a runner that was killed as it started.
         if names and not self._has_begun() and (LOCK_FILE not in names or of_other_kind):
             raise UserError(
                 f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a "
@@ -41,7 +44,7 @@ class OwnedFolder(ABC):
             )
         self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
-            for _ in range(3):  # One that failed to start may be removing the parent just now.
+            for _ in range(3):  # Another run that failed to start may be removing the parent.
                 with suppress(FileNotFoundError):
                     self.path.mkdir(parents=True, exist_ok=True)
             acquired = self.lock.acquire()
@@ -59,7 +62,7 @@ class OwnedFolder(ABC):
     def __exit__(self, *_: object) -> None:
         self.lock.release()
 
-    def _take_back(self, *paths: Path) -> None:
+    def _remove_new(self, *paths: Path) -> None:
         """Remove these, and then the folders that were made for them."""
         for path in paths:
             remove(path)

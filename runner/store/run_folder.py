@@ -10,9 +10,6 @@ from runner.common.files import PARTIAL, read_json, write_json, writing
 from runner.store.owned_folder import OwnedFolder, remove
 from runner.store.records import Result, RunRecord
 
-DONE = ("finished", "early_stopped", "pruned")  # TRANSITIONAL: use Status.is_done
-"""The statuses of a run that has nothing left to do."""
-
 
 def new_id() -> str:
     return secrets.token_hex(4)
@@ -40,6 +37,7 @@ class RunFolder(OwnedFolder):
         self.code = self.path / "code"
 
     def weights(self, which: str) -> Path:
+        """`which` is best or last."""
         return self.path / "weights" / f"{which}.safetensors"
 
     @property
@@ -75,5 +73,5 @@ class RunFolder(OwnedFolder):
             remove(leftover)
 
     def discard(self) -> None:
-        """Take back a new run that a mistake stopped before its first step."""
-        self._take_back(*self.path.iterdir())
+        """Remove a new run that an error stopped before its first step."""
+        self._remove_new(*self.path.iterdir())

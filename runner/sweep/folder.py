@@ -77,5 +77,5 @@ class SweepFolder(OwnedFolder):
 
     def __exit__(self, *_: object) -> None:
         if not self.is_sweep:  # A mistake stopped it before its first trial.
-            self._take_back(self.conf, self.journal, self.jobs, self.lock.path)
+            self._remove_new(self.conf, self.journal, self.jobs, self.lock.path)
         super().__exit__()

@@ -1,9 +1,12 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import runner
 
 
+@pytest.mark.slow
 def test_the_starter_project_works_as_its_readme_says(project, monkeypatch):
     project.run("init", "my project")
     monkeypatch.chdir("my project")

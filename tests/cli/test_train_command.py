@@ -15,6 +15,7 @@ from rich.cells import cell_len
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_the_default_run_in_an_empty_folder(project, tmp_path_factory):
     built = tmp_path_factory.mktemp("wheel")
     python = [sys.executable, "-m"]
@@ -76,6 +77,7 @@ def test_a_mistake_is_a_few_lines_and_exit_2(project):
     assert "Traceback" in project.run("train", "model=nope", "--debug", code=2).err
 
 
+@pytest.mark.slow
 def test_an_exception_shows_the_users_frames_and_json_has_stdout_to_itself(project):
     project.write(
         "mine.py",
@@ -95,12 +97,14 @@ def test_an_exception_shows_the_users_frames_and_json_has_stdout_to_itself(proje
     assert re.findall(r'File ".*/(.*)", line (\d+)', done.err) == [("mine.py", "7")]
 
 
+@pytest.mark.slow
 def test_runs_started_together_do_not_collide(project):
     started = [project.start("train", "trainer.steps=1", "run.name=same") for _ in range(3)]
     assert [process.wait() for process in started] == [0, 0, 0]
     assert len(list(Path("runs").glob("*-same-*/result.json"))) == 3
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_summary_write_nothing(project):
     assert project.run("train", "--dry-run", "--json", "model=cnn").json["steps"] == 1
     graph = project.run("summary", "data=diabetes", "--json").json
@@ -109,6 +113,7 @@ def test_a_dry_run_and_a_summary_write_nothing(project):
 
 
 @pytest.mark.parametrize("columns", [80, 160])
+@pytest.mark.slow
 def test_on_a_terminal_there_is_a_bar_and_everything_fits(project, columns):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 40, columns, 0, 0))

@@ -15,6 +15,7 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(K
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.dictionaries(KEYS, VALUES, min_size=1))
+@pytest.mark.slow
 def test_it_reads_what_was_written(tmp_path_factory, tree):
     file = tmp_path_factory.getbasetemp() / "written.yaml"
     file.write_text(to_yaml(tree), encoding="utf-8")

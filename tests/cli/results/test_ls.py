@@ -8,6 +8,8 @@ from runner.results.find import find_folder
 from runner.store.lock import FolderLock
 from runner.store.places import remember
 
+pytestmark = pytest.mark.slow  # The runs that these read take a while to train.
+
 
 def names(project, *words):
     return [row["name"] for row in project.run("ls", "--json", *words).json]

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
 FLAGS += " --disable-component-update --disable-sync"
 

@@ -5,7 +5,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from runner.store.lock import FolderLock
+
+pytestmark = pytest.mark.slow  # The runs that these read take a while to train.
 
 LOOK = """
 import sys
@@ -114,7 +118,7 @@ def test_an_ascii_terminal_gets_ascii(project, runs):
     assert max(map(len, plot)) <= 60
 
 
-def test_looking_imports_resolves_and_writes_nothing(project, runs):
+def test_reading_imports_resolves_and_writes_nothing(project, runs):
     project.write("trap.py", "open('sprung', 'w')")
     config = runs["slow"] / "config.yaml"
     text = config.read_text().replace("runner.models.mlp.MLP", "trap.Net")
