@@ -6,7 +6,7 @@ Shapes = list[list[int | None]]
 """The shape of each tensor of an output. None is a ragged dimension."""
 
 
-class _Node(TypedDict):
+class Node(TypedDict):
     id: int
     """Its place in `nodes`, where a parent comes before its children."""
     parent: int | None
@@ -19,7 +19,7 @@ class _Node(TypedDict):
     """How many operator calls have an unknown cost, which `macs` leaves out."""
 
 
-class OperatorNode(_Node):
+class OperatorNode(Node):
     type: Literal["operator"]
     macs: int | None
 
@@ -27,7 +27,7 @@ class OperatorNode(_Node):
 _Class = TypedDict("_Class", {"class": str})
 
 
-class LayerNode(_Node, _Class):
+class LayerNode(Node, _Class):
     type: Literal["layer"]
     macs: int
     attribute: str

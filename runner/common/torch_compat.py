@@ -7,9 +7,11 @@ variable RUNNER_PUBLIC_TORCH=1, none is used.
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
+from importlib.util import find_spec
+from types import FunctionType
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -18,9 +20,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 T = TypeVar("T")
+Report = Callable[[object, Sequence[object], Mapping[str, object], object], None]
+"""Takes an operator, its positional and keyword arguments, and its output."""
 _BUCKET_BYTES = 2**25
 STATE_DICT_VERSIONS = "_metadata"
 """The attribute of a module's state dict that tells each submodule which layout it is loading."""
+
+
+def _public_only() -> bool:
+    return os.environ.get("RUNNER_PUBLIC_TORCH") == "1"
 
 
 def _private(check: Callable[[], T | None]) -> Callable[[], T | None]:
@@ -28,7 +36,7 @@ def _private(check: Callable[[], T | None]) -> Callable[[], T | None]:
 
     @cache
     def checked() -> T | None:
-        if os.environ.get("RUNNER_PUBLIC_TORCH") != "1":
+        if not _public_only():
             with suppress(Exception), torch.device("cpu"), torch.no_grad():
                 return check()
         return None
@@ -151,3 +159,93 @@ def stop_workers(iterator: Iterator[object] | None) -> None:
     """End a DataLoader's workers now. Otherwise they end when the iterator is collected."""
     if (found := _shutdown_workers()) and isinstance(iterator, found[0]):
         found[1](iterator)
+
+
+@_private
+def _aten() -> object:
+    aten = torch.ops.aten
+    return aten if _has_pointwise_tag(aten.add) and not _has_pointwise_tag(aten.mm) else None
+
+
+def _has_pointwise_tag(operator: object) -> bool:
+    overloads: Callable[[], list[str]] = getattr(operator, "overloads", list)
+    return any(torch.Tag.pointwise in getattr(operator, name).tags for name in overloads())
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether the operator of this name is known to work on each element by itself."""
+    return any(_has_pointwise_tag(getattr(_aten(), n, None)) for n in (name, f"special_{name}"))
+
+
+@_private
+def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | None:
+    """Makes a context in which each operator is reported, also one that C++ calls."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    @contextmanager
+    def watching(report: Report) -> Iterator[None]:
+        class Mode(TorchDispatchMode):
+            @classmethod
+            def _should_skip_dynamo(cls) -> bool:
+                return False  # Skipping it imports it, which takes seconds.
+
+            def __torch_dispatch__(
+                self,
+                func: Callable[..., T],
+                types: object,
+                args: tuple[()] = (),
+                kwargs: None = None,
+            ) -> T:
+                report(func, args, kwargs or {}, output := func(*args, **(kwargs or {})))
+                return output
+
+        # Below autograd, `linear` arrives as itself rather than as `t` and `addmm`.
+        level = nullcontext if torch.is_grad_enabled() else torch._C._AutoDispatchBelowAutograd
+        with torch._C.DisableTorchFunction(), level(), Mode():
+            yield
+
+    one, seen = _floats(2), list[object]()
+    with watching(lambda function, *_: seen.append(function)):
+        product = nn.functional.linear(one, one)
+    return (
+        watching
+        if product.item() == 4 and list(map(str, seen)) == ["aten.linear.default"]
+        else None
+    )
+
+
+@_private
+def stepwise_attention() -> Callable[..., object] | None:
+    """`multi_head_attention_forward` such that a `TorchFunctionMode` sees each call inside it."""
+    function = nn.functional.multi_head_attention_forward
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    stepwise = FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    stepwise.__kwdefaults__ = function.__kwdefaults__
+    tests = [name for name in function.__code__.co_names if name.startswith("has_torch_function")]
+    return stepwise if tests == ["has_torch_function"] else None
+
+
+@_private
+def _compiler_module() -> str | None:
+    return "torch._dynamo" if find_spec("torch._dynamo") else None
+
+
+def may_have_compiled() -> bool:
+    """Whether `torch.compile` may have been called. Asking torch would import it, in seconds."""
+    return (name := _compiler_module()) is None or name in sys.modules
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper. Any other wrapper counts as a layer."""
+    while type(module).__name__ == "OptimizedModule":
+        module = next(module.children())
+    return module
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> list[str]:
+    """The names of a scripted module's attributes. No public API lists them."""
+    with suppress(AttributeError, TypeError):
+        names = list(module._concrete_type.get_attributes())
+        if "training" in names and not _public_only():
+            return names
+    raise NotImplementedError("This torch can't list the state of a TorchScript module")

@@ -13,8 +13,6 @@ from rich.text import Text
 from runner.common.graph_record import Graph
 from runner.display.graph_folding import Row, fold_layers
 
-__all__ = ["Row", "fold_layers", "render_graph", "to_mermaid"]
-
 _GAP = 3
 _NARROWEST_NAME = 16
 _UNUSED_SHOWN = 12
@@ -50,7 +48,7 @@ class _Summary:
 
 
 def _text(words: str, ascii_only: bool, style: str = "") -> Text:
-    """Names are the user's: neither markup nor control codes."""
+    """Names come from the user, so markup isn't interpreted and control codes are escaped."""
     words = _printable(words)
     if ascii_only:
         words = words.translate(_ASCII).encode("ascii", "backslashreplace").decode()
@@ -66,8 +64,9 @@ def _counts(graph: Graph, ascii_only: bool) -> RenderableType:
     table.add_column("Name", overflow="fold")
     table.add_column("Type", no_wrap=True)
     table.add_column("Count", justify="right", no_wrap=True)
-    for kind, style in (("operator", "green"), ("layer", "cyan")):
-        for name, count in graph[f"{kind}s"].items():
+    sections = ("operator", "green", graph["operators"]), ("layer", "cyan", graph["layers"])
+    for kind, style, counts in sections:
+        for name, count in counts.items():
             table.add_row(_text(name, ascii_only, style), kind, f"{count:,}")
         table.add_section()
     return Group(
@@ -113,7 +112,7 @@ def _numbers(row: Row) -> tuple[str, ...]:
 
 
 def _name(row: Row, guide: str, indent: str, room: int, ascii_only: bool) -> Text:
-    """The row's label; one too long goes on under its own guide, from its bracket if it can."""
+    """The row's label after its tree lines. A long one wraps, at its bracket if it can."""
     label = _text(row.label, ascii_only).plain
     room = max(room - len(guide), _NARROWEST_NAME // 2)
     parts = [label]

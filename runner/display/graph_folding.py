@@ -1,11 +1,11 @@
 """The layers of graph.json as a tree of rows, with repeated blocks folded."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-Node = Mapping[str, Any]
+from runner.common.graph_record import Graph, LayerNode, OperatorNode
+
 SCREEN_ROWS = 30
 _LONGEST_GROUP = 48
 _LONGEST_MEMBERS = 24
@@ -21,14 +21,13 @@ class Row:
 
     name: str
     repeats: int
-    is_group: bool
     output: str
     calls: str
     parameters: int
     shared_parameters: int
     macs: int
     not_counted: int
-    operators: list[str]
+    operators: list[str] = field(default_factory=list)
     children: list["Row"] = field(default_factory=list)
 
     @property
@@ -53,25 +52,26 @@ class Row:
             yield from child.walk()
 
 
-def fold_layers(graph: Mapping[str, Any], depth: int | None = 3) -> Row:
+def fold_layers(graph: Graph, depth: int | None = 3) -> Row:
     """The root's row, with `depth` levels of layers below it; None is for all of them.
 
     Neighbours fold when they are alike in every number. If that leaves more than a screen, they
     fold when their classes are alike, and a kind of block is opened only where it first appears.
     """
-    nodes = graph["nodes"]
+    nodes, root = graph["nodes"], graph["nodes"][0]
+    assert root["type"] == "layer"
     levels = len(nodes) if depth is None else depth
-    exact = _Folder(nodes, loose=False).row([nodes[0]], 1, levels)
+    exact = _RowBuilder(nodes, by_class=False).row([root], 1, levels)
     if sum(1 for _ in exact.walk()) <= SCREEN_ROWS:
         return exact
-    return _Folder(nodes, loose=True).row([nodes[0]], 1, levels)
+    return _RowBuilder(nodes, by_class=True).row([root], 1, levels)
 
 
-class _Folder:
-    def __init__(self, nodes: Sequence[Node], loose: bool) -> None:
-        self.loose = loose
-        self.layers: dict[int, list[Node]] = defaultdict(list)
-        self.operators: dict[int, list[str]] = defaultdict(list)
+class _RowBuilder:
+    def __init__(self, nodes: Sequence[LayerNode | OperatorNode], by_class: bool) -> None:
+        self.by_class = by_class
+        self.layers: dict[int | None, list[LayerNode]] = defaultdict(list)  # By parent.
+        self.operators: dict[int | None, list[str]] = defaultdict(list)
         for node in nodes[1:]:
             if node["type"] == "layer":
                 self.layers[node["parent"]].append(node)
@@ -84,13 +84,13 @@ class _Folder:
             if node["type"] == "layer":
                 self.kinds[node["id"]] = known.setdefault(self._signature(node), len(known))
 
-    def _signature(self, node: Node) -> Hashable:
+    def _signature(self, node: LayerNode) -> Hashable:
         children = tuple(self.kinds[child["id"]] for child in self.layers[node["id"]])
-        numbers = ("output_shapes", "calls", "parameters", "macs", "not_counted")
-        details = [self.operators[node["id"]], *(node[key] for key in numbers)]
-        return node["class"], children, None if self.loose else str(details)
+        numbers = node["calls"], node["parameters"], node["macs"], node["not_counted"]
+        details = self.operators[node["id"]], node["output_shapes"], numbers
+        return node["class"], children, None if self.by_class else str(details)
 
-    def row(self, copies: Sequence[Node], repeats: int, levels: int) -> Row:
+    def row(self, copies: Sequence[LayerNode], repeats: int, levels: int) -> Row:
         """`copies` holds the `repeats` neighbours, in each copy of the blocks around them."""
         first, last = copies[0], copies[repeats - 1]
         row = _total(copies, first["name"], repeats)
@@ -98,12 +98,13 @@ class _Folder:
             row.name = f"{first['class']}[{_span(first['attribute'], last['attribute'])}]"
         row.operators = list(dict.fromkeys(self.operators[first["id"]]))
         kind = self.kinds[first["id"]]
-        if levels > 0 and not (self.loose and kind in self.opened):
+        if levels > 0 and not (self.by_class and kind in self.opened):
             self.opened.add(kind)
             row.children = self._rows([self.layers[copy["id"]] for copy in copies], levels - 1)
         return row
 
-    def _rows(self, families: list[list[Node]], levels: int) -> list[Row]:
+    def _rows(self, families: list[list[LayerNode]], levels: int) -> list[Row]:
+        """`families` holds the same list of siblings from each copy of their parent."""
         siblings = families[0]
         kinds = [self.kinds[node["id"]] for node in siblings]
         rows, start = [], 0
@@ -120,22 +121,21 @@ class _Folder:
             start = stop
         return rows
 
-    def _group(self, runs: list[list[Node]], period: int, levels: int) -> Row:
+    def _group(self, runs: list[list[LayerNode]], period: int, levels: int) -> Row:
         run = runs[0]
         members = ", ".join(node["class"] for node in run[:period])
         if len(members) > _LONGEST_MEMBERS:
             members = f"{period} layers"
         name = f"({members})[{_span(run[0]['attribute'], run[-1]['attribute'])}]"
         group = _total([node for each in runs for node in each], name, len(run) // period)
-        group.is_group, group.calls = True, ""
-        group.output = _shapes_text(run[-1])
+        group.calls, group.output = "", _shapes_text(run[-1])
         turns = [each[at : at + period] for each in runs for at in range(0, len(run), period)]
         group.children = self._rows(turns, levels)
         return group
 
 
 def _repetition(kinds: list[int], start: int) -> tuple[int, int]:
-    """The period and the number of turns of the repetition that covers most from `start`."""
+    """The length and the count of the repeating pattern that covers most from `start` on."""
     best = (1, 1)
     for period in range(1, min(_LONGEST_GROUP, (len(kinds) - start) // 2) + 1):
         stop = start + period
@@ -151,20 +151,18 @@ def _repetition(kinds: list[int], start: int) -> tuple[int, int]:
     return best
 
 
-def _total(copies: Sequence[Node], name: str, repeats: int) -> Row:
+def _total(copies: Sequence[LayerNode], name: str, repeats: int) -> Row:
     calls, total = copies[0]["calls"], copies[0]["total_calls"]
     calls_text = f"{calls:,}" if calls == total else f"{calls:,} of {total:,}"
     return Row(
         name=name,
         repeats=repeats,
-        is_group=False,
         output=_common([_shapes_text(copy) for copy in copies]),
         calls=calls_text if all(copy["calls"] == calls for copy in copies) else "varies",
         parameters=sum(copy["parameters"] for copy in copies),
         shared_parameters=sum(copy["shared_parameters"] for copy in copies),
         macs=sum(copy["macs"] for copy in copies),
         not_counted=sum(copy["not_counted"] for copy in copies),
-        operators=[],
     )
 
 
@@ -179,7 +177,7 @@ def _common(texts: list[str]) -> str:
     return f"({', '.join(sizes)})"
 
 
-def _shapes_text(node: Node) -> str:
+def _shapes_text(node: LayerNode) -> str:
     shapes = node["output_shapes"]
     if not shapes:
         return "-"

@@ -6,13 +6,13 @@ known to have none cost 0. Any other operator is not counted, which is never sho
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.common.torch_compat import is_pointwise
 from runner.graph.operators import tensors_in
 
 _FREE = """
@@ -51,109 +51,110 @@ _FREE_FAMILIES = re.compile(r".*pool\dd|.*dropout(\dd)?|.*_like|new_.*|.*_loss|f
 
 @dataclass
 class Call:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
     output: Tensor
 
-    def get(self, position: int, *names: str) -> Any:
+    def argument(self, position: int, *names: str) -> object:
         if position < len(self.args):
             return self.args[position]
         return next((self.kwargs[name] for name in names if name in self.kwargs), None)
+
+    def tensor(self, position: int, *names: str) -> Tensor:
+        if not isinstance(value := self.argument(position, *names), Tensor):
+            raise TypeError(f"Argument {position} is not a tensor.")
+        return value
 
 
 def count_macs(name: str, call: Call) -> int | None:
     """None when the cost is unknown."""
     if name not in _RULES:
-        return 0 if _is_free(name) else None
+        is_free = name in _FREE_NAMES or _FREE_FAMILIES.fullmatch(name) or is_pointwise(name)
+        return 0 if is_free else None
     operands = tensors_in((call.args, call.kwargs))
     # Under vmap a tensor hides its mapped dimension, and a nested one has no single shape.
-    if any(t.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(t) for t in operands):
+    if any(t.is_nested or torch.func.debug_unwrap(t) is not t for t in operands):
         return None
     try:
         return _RULES[name](call)
-    except (AttributeError, IndexError, TypeError):  # A custom operator with a familiar name.
+    except (IndexError, TypeError):  # A custom operator with a built-in's name.
         return None
-
-
-def _is_free(name: str) -> bool:
-    if name in _FREE_NAMES or _FREE_FAMILIES.fullmatch(name):
-        return True
-    for spelling in (name, f"special_{name}"):
-        packet = getattr(torch.ops.aten, spelling, None)
-        for overload in getattr(packet, "overloads", list)():
-            if torch.Tag.pointwise in getattr(packet, overload).tags:
-                return True
-    return False
 
 
 def _product(left: Tensor, right: Tensor, output: Tensor) -> int | None:
     if left.layout == right.layout == torch.strided:
         return output.numel() * left.shape[-1]
     if right.layout == torch.strided and left.dim() == 2:
-        return left._nnz() * (right.numel() // max(left.shape[-1], 1))
+        return _stored_values(left) * (right.numel() // max(left.shape[-1], 1))
     if left.layout == torch.strided and right.dim() == 2:
-        return right._nnz() * math.prod(left.shape[:-1])
+        return _stored_values(right) * math.prod(left.shape[:-1])
     return None
 
 
+def _stored_values(sparse: Tensor) -> int:
+    return (sparse.coalesce() if sparse.is_sparse else sparse).values().numel()
+
+
 def _matmul(call: Call) -> int | None:
-    left, right = call.get(0, "input"), call.get(1, "other", "mat2", "vec", "tensor")
+    left, right = call.tensor(0, "input"), call.tensor(1, "other", "mat2", "vec", "tensor")
     return _product(left, right, call.output)
 
 
 def _add_matmul(call: Call) -> int | None:
-    left, right = call.get(1, "mat1", "batch1", "mat"), call.get(2, "mat2", "batch2", "vec")
+    left, right = call.tensor(1, "mat1", "batch1", "mat"), call.tensor(2, "mat2", "batch2", "vec")
     return _product(left, right, call.output)
 
 
 def _addbmm(call: Call) -> int:
-    return call.get(1, "batch1").numel() * call.output.shape[-1]
+    return call.tensor(1, "batch1").numel() * call.output.shape[-1]
 
 
 def _linear(call: Call) -> int | None:
-    return _product(call.get(0, "input"), call.get(1, "weight").t(), call.output)
+    return _product(call.tensor(0, "input"), call.tensor(1, "weight").t(), call.output)
 
 
 def _bilinear(call: Call) -> int:
     # x1·W, then its product with x2.
-    _, first, second = call.get(2, "weight").shape
+    _, first, second = call.tensor(2, "weight").shape
     return call.output.numel() * (first * second + second)
 
 
 def _inner(call: Call) -> int:
-    left, right = call.get(0, "input"), call.get(1, "other")
+    left, right = call.tensor(0, "input"), call.tensor(1, "other")
     return call.output.numel() * left.shape[-1] if left.dim() and right.dim() else 0
 
 
 def _vecdot(call: Call) -> int:
-    return torch.broadcast_tensors(call.get(0, "x"), call.get(1, "y"))[0].numel()
+    return torch.broadcast_tensors(call.tensor(0, "x"), call.tensor(1, "y"))[0].numel()
 
 
 def _tensordot(call: Call) -> int:
     # The operands hold M·K and K·N numbers, and the output M·N.
-    return math.isqrt(call.get(0, "a").numel() * call.get(1, "b").numel() * call.output.numel())
+    return math.isqrt(
+        call.tensor(0, "a").numel() * call.tensor(1, "b").numel() * call.output.numel()
+    )
 
 
 def _convolution(call: Call, transposed: bool = False) -> int:
-    positions = call.get(0, "input") if transposed else call.output
-    return positions.numel() * math.prod(call.get(1, "weight").shape[1:])
+    positions = call.tensor(0, "input") if transposed else call.output
+    return positions.numel() * math.prod(call.tensor(1, "weight").shape[1:])
 
 
 def _recurrence(call: Call) -> int:
     # Each matrix, of every layer, direction and projection, meets each time step once.
-    steps = math.prod(call.get(0, "input", "data").shape[:-1])
-    packed = isinstance(call.get(3), list | tuple)
-    weights = call.get(3 if packed else 2, "params")
+    steps = math.prod(call.tensor(0, "input", "data").shape[:-1])
+    packed = isinstance(call.argument(3), list | tuple)
+    weights = tensors_in(call.argument(3 if packed else 2, "params"))
     return steps * sum(weight.numel() for weight in weights if weight.dim() == 2)
 
 
 def _cell(call: Call) -> int:
-    rows = math.prod(call.get(0, "input").shape[:-1])
-    return rows * (call.get(2, "w_ih").numel() + call.get(3, "w_hh").numel())
+    rows = math.prod(call.tensor(0, "input").shape[:-1])
+    return rows * (call.tensor(2, "w_ih").numel() + call.tensor(3, "w_hh").numel())
 
 
 def _attention(call: Call) -> int:
-    key, value = call.get(1, "key"), call.get(2, "value")
+    key, value = call.tensor(1, "key"), call.tensor(2, "value")
     return math.prod(call.output.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1])
 
 
@@ -192,7 +193,7 @@ _RULES: dict[str, Callable[[Call], int | None]] = {
     **{f"conv_transpose{n}d": lambda call: _convolution(call, True) for n in (1, 2, 3)},
     **dict.fromkeys(("rnn", "lstm", "gru"), _recurrence),
     **dict.fromkeys(("rnn_cell", "lstm_cell", "gru_cell"), _cell),
-    "convolution": lambda call: _convolution(call, call.get(6, "transposed")),
+    "convolution": lambda call: _convolution(call, bool(call.argument(6, "transposed"))),
     "addbmm": _addbmm,
     "linear": _linear,
     "bilinear": _bilinear,

@@ -1,14 +1,16 @@
 """Which torch calls are operators, and the names that a model's author knows them by."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from runner.common.graph_record import Shapes
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _PLAIN_FORMS = {f"__{form}{name}__": name for name in _ARITHMETIC.split() for form in "ri"}
@@ -40,8 +42,8 @@ _SPELLINGS = {
 _PROPERTIES = dict.fromkeys(("T", "mT", "H", "mH"), "transpose") | {"real": "real", "imag": "imag"}
 _BOOKKEEPING = {"requires_grad", "share_memory", "deepcopy", "cudnn_rnn_flatten_weight"}
 
-_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
-_TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent / "_")[:-1]
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_TORCH_LAYERS = f"{Path(torch.nn.modules.__file__).parent}{os.sep}"
 # What torch's own layers do on the way to their operator: initial states, masks, counters.
 _PREPARATION = {
     "rnn.py": {"zeros", "unsqueeze", "squeeze", "index_select", "getitem"},
@@ -53,8 +55,8 @@ _PREPARATION = {
 ATTENTION_STEPS = {"linear", "scaled_dot_product_attention", "bmm", "baddbmm", "softmax"}
 
 
-def operator_name(function: Callable[..., Any]) -> str | None:
-    """`x + y`, `1 + x`, `x += y` and `x.add_(y)` are all `add`. None is for no operator."""
+def operator_name(function: object) -> str | None:
+    """`x + y`, `1 + x`, `x += y` and `x.add_(y)` are all `add`. Bookkeeping calls give None."""
     name = getattr(function, "__name__", type(function).__name__)
     if name == "__get__":
         return _PROPERTIES.get(getattr(getattr(function, "__self__", None), "__name__", ""))
@@ -73,13 +75,13 @@ def is_preparation(name: str, frame: FrameType | None) -> bool:
     return False
 
 
-def tensors_in(value: Any, levels: int = 6) -> Iterator[Tensor]:
+def tensors_in(value: object, levels: int = 6) -> Iterator[Tensor]:
     """The tensors in a tensor, sequence, mapping, dataclass or distribution, in order."""
     if isinstance(value, Tensor):
         yield value
         return
     if isinstance(value, PackedSequence):
-        parts: Any = [value.data]
+        parts: Iterable[object] = [value.data]
     elif isinstance(value, list | tuple):
         parts = value
     elif isinstance(value, Mapping):
@@ -94,8 +96,7 @@ def tensors_in(value: Any, levels: int = 6) -> Iterator[Tensor]:
         yield from tensors_in(part, levels - 1)
 
 
-def shapes_in(value: Any) -> list[list[int | None]]:
-    """None stands for the ragged dimensions of a nested tensor."""
+def shapes_in(value: object) -> Shapes:
     return [
         [tensor.size(0), *[None] * (tensor.dim() - 1)] if tensor.is_nested else list(tensor.shape)
         for tensor in tensors_in(value)

@@ -2,17 +2,18 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
+from runner.common.graph_record import Shapes
+from runner.common.torch_compat import stepwise_attention, uncompiled
 from runner.graph.costs import Call, count_macs
 from runner.graph.operators import (
     ATTENTION_STEPS,
@@ -24,8 +25,6 @@ from runner.graph.operators import (
 from runner.graph.scripted import watch_scripts
 from runner.graph.snapshot import Snapshot
 
-Shapes = list[list[int | None]]
-
 
 @dataclass
 class Operator:
@@ -33,7 +32,8 @@ class Operator:
 
     name: str
     shapes: Shapes
-    macs: int | None
+    cost_is_known: bool
+    macs: int = 0
     calls: int = 0
 
 
@@ -44,92 +44,95 @@ class Scope:
     module: nn.Module
     calls: int = 0
     shapes: Shapes = field(default_factory=list)
-    children: dict[Any, "Scope | Operator"] = field(default_factory=dict)
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside a `torch.compile` wrapper, found without importing the compiler."""
-    while type(module).__name__ == "OptimizedModule":
-        module = module.get_submodule("_orig_mod")
-    return module
+    children: dict[Hashable, "Scope | Operator"] = field(default_factory=dict)
 
 
 class Recorder(TorchFunctionMode):
-    """Builds the tree of scopes. It leaves wrappers on the modules for `untouched` to remove.
+    """Builds the tree of scopes. It leaves hooks and wrappers behind, for `untouched` to remove.
 
-    Forward hooks would miss `model.encode(x)` and `layer.forward(x)`, and scripted modules
-    refuse them, so each module's methods are wrapped on the instance instead.
+    Forward hooks alone would miss `model.encode(x)` and `layer.forward(x)`, so each module's
+    methods are also wrapped, on the instance.
     """
 
     def __init__(self, model: nn.Module, inputs: Snapshot) -> None:
         super().__init__()
-        self.root = Scope(unwrapped(model))
+        self.root = Scope(uncompiled(model))
         self.borrowed: set[int] = set()  # Tensors read by a module that doesn't itself hold them.
         self._inputs = inputs
         self._stack: list[Scope] = []
-        self._events = 0
-        self._paused = False
+        self._events = 0  # Operators and calls so far.
+        self._paused = True
         self._in_attention = False
-        self._base: FrameType | None = None
+        self._base_frame: FrameType | None = None
         self._method_frame: FrameType | None = None
-        self._modules = {id(m): m for m in model.modules() if unwrapped(m) is m}
+        self._modules = {id(m): m for m in model.modules() if uncompiled(m) is m}
         for module in self._modules.values():
-            self._wrap_methods(module)
+            self._watch(module)
 
-    def run(self, forward: Callable[[], Any]) -> None:
-        self._base = sys._getframe()
+    def run(self, forward: Callable[[], object]) -> None:
+        self._base_frame, self._paused = sys._getframe(), False
         try:
-            with self, watch_scripts(self._record):
+            with watch_scripts(self._record), self:
                 forward()
         finally:
-            self._base = self._method_frame = None
+            self._base_frame, self._method_frame, self._paused = None, None, True
 
-    def _wrap_methods(self, module: nn.Module) -> None:
-        own = vars(module)
-        own["_compiled_call_impl"] = None
-        names = {"_call_impl"}
+    def _watch(self, module: nn.Module) -> None:
+        # A copy of the module that is made during the pass has these hooks too.
+        def before(called: nn.Module, args: object, kwargs: object) -> None:
+            if called is module and not self._paused:
+                self._enter(module, args, kwargs)
+
+        def after(called: nn.Module, args: object, output: object) -> None:
+            if called is module and not self._paused:
+                self._leave(output, is_call=True)
+
+        # Through the base class, because a scripted module's own methods refuse hooks.
+        nn.Module.register_forward_pre_hook(module, before, prepend=True, with_kwargs=True)
+        nn.Module.register_forward_hook(module, after, always_call=True)
         if not isinstance(module, torch.jit.ScriptModule):
-            names |= {"forward", *_methods_of(type(module))}
-        for name in names:
-            if callable(method := getattr(module, name, None)):
-                own[name] = self._watched(module, name, method)
+            for name in {"forward", *_methods_of(type(module))}:
+                if callable(method := getattr(module, name, None)):
+                    vars(module)[name] = self._watched(module, name, method)
         if isinstance(module, LazyModuleMixin):  # Drawing its first weights is no operator.
-            own["initialize_parameters"] = self._pause()(module.initialize_parameters)
+            vars(module)["initialize_parameters"] = self._pause()(module.initialize_parameters)
 
-    def _watched(self, module: nn.Module, name: str, method: Callable[..., Any]) -> Any:
+    def _watched(
+        self, module: nn.Module, name: str, method: Callable[..., object]
+    ) -> Callable[..., object]:
         @functools.wraps(method)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            inside = any(scope.module is module for scope in self._stack)
-            if self._base is None or self._paused or (inside and name != "_call_impl"):
+        def watched(*args: object, **kwargs: object) -> object:
+            if self._paused or any(scope.module is module for scope in self._stack):
                 return method(*args, **kwargs)
-            if not self._stack:
-                with self._pause():  # A model may write to its batch, a view of the data set.
-                    self._inputs.keep(args, kwargs)
-            with self._inside(module) as scope:
-                before = self._events
+            self._enter(module, args, kwargs)
+            before, output = self._events, None
+            try:
                 output = method(*args, **kwargs)
-                with self._pause():
-                    # A getter such as `get_input_embeddings` is no run of the layer.
-                    if name in ("_call_impl", "forward") or self._events > before:
-                        self._events += 1
-                        scope.calls += 1
-                        scope.shapes = scope.shapes or shapes_in(output)
+            finally:  # A getter such as `get_input_embeddings` is no call of the layer.
+                self._leave(output, is_call=name == "forward" or self._events > before)
             return output
 
         return watched
 
-    @contextmanager
-    def _inside(self, module: nn.Module) -> Iterator[Scope]:
+    def _enter(self, module: nn.Module, *inputs: object) -> None:
+        if not self._stack:
+            with self._pause():  # A model may write to its batch, a view of the data set.
+                self._inputs.keep(*inputs)
         parent = self._stack[-1] if self._stack else self.root
-        scope: Any = next((s for s in (self.root, *self._stack) if s.module is module), None)
-        scope = scope or parent.children.setdefault(id(module), Scope(module))
-        self._stack.append(scope)
-        try:
-            yield scope
-        finally:
-            self._stack.pop()
-            if not scope.calls and not scope.children:
-                parent.children.pop(id(module), None)
+        scope = next((s for s in (self.root, *self._stack) if s.module is module), None)
+        found = scope or parent.children.setdefault(id(module), Scope(module))
+        assert isinstance(found, Scope)
+        self._stack.append(found)
+
+    def _leave(self, output: object, is_call: bool) -> None:
+        scope = self._stack.pop()
+        if is_call:
+            self._events += 1
+            scope.calls += 1
+            with self._pause():
+                scope.shapes = scope.shapes or shapes_in(output)
+        elif not scope.calls and not scope.children:
+            (self._stack[-1] if self._stack else self.root).children.pop(id(scope.module), None)
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
@@ -140,49 +143,52 @@ class Recorder(TorchFunctionMode):
             self._paused = before
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        if func is nn.functional.multi_head_attention_forward:
-            return self._open_attention(func, args, kwargs)
+        if func is nn.functional.multi_head_attention_forward and (steps := stepwise_attention()):
+            self._in_attention = True
+            try:
+                with self:
+                    return steps(*args, **kwargs)
+            finally:
+                self._in_attention = False
         output = func(*args, **kwargs)
         self._record(func, args, kwargs, output)
         return output
 
-    def _record(self, function: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        name = None if self._paused else operator_name(function)
-        if name is None:
+    def _record(
+        self, function: object, args: Sequence[object], kwargs: Mapping[str, object], output: object
+    ) -> None:
+        if self._paused or (name := operator_name(function)) is None:
             return
         result = args[0] if name == "setitem" else output
         first = next(tensors_in(result), None)
         caller = sys._getframe(2)
         if first is None or (scope := self._current_scope(caller)) is None:
             return
-        held = {id(tensor) for tensor in scope.module._parameters.values()}
-        self.borrowed |= {id(tensor) for tensor in tensors_in((args, kwargs))} - held
+        held = set(map(id, scope.module.parameters(recurse=False)))
+        self.borrowed |= set(map(id, tensors_in((args, kwargs)))) - held
         if name in ATTENTION_STEPS if self._in_attention else not is_preparation(name, caller):
             operands = args[::-1] if function is torch.Tensor.__rmatmul__ else args
-            macs = count_macs(name, Call(operands, kwargs, first))
-            self._add(scope, name, shapes_in(result), macs)
-
-    def _open_attention(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run torch's multi-head attention step by step; it would reach a mode as one call."""
-        names = function.__globals__ | {"has_torch_function": lambda _: False}
-        opened = FunctionType(function.__code__, names, argdefs=function.__defaults__)
-        opened.__kwdefaults__ = function.__kwdefaults__
-        self._in_attention = True
-        try:
-            with self:
-                return opened(*args, **kwargs)
-        finally:
-            self._in_attention = False
+            macs, shapes = count_macs(name, Call(operands, kwargs, first)), shapes_in(result)
+            key = name, str(shapes), macs is None
+            operator = scope.children.setdefault(key, Operator(name, shapes, macs is not None))
+            assert isinstance(operator, Operator)
+            operator.calls += 1
+            operator.macs += macs or 0
+            self._events += 1
 
     def _current_scope(self, frame: FrameType | None) -> Scope | None:
         if self._stack:
             return self._stack[-1]
         # A method bound before the pass, or a property, gets past the wrappers.
         found = None
-        while frame is not None and frame is not self._base:
+        while frame is not None and frame is not self._base_frame:
             code = frame.f_code
             if code.co_argcount and code.co_varnames[0] == "self":
                 module = self._modules.get(id(frame.f_locals.get("self")))
@@ -190,18 +196,12 @@ class Recorder(TorchFunctionMode):
             frame = frame.f_back
         if found is None:
             return None
-        with self._inside(found[0]) as scope:
-            scope.calls += found[1] is not self._method_frame
-            self._method_frame = found[1]
+        module, frame = found
+        self._enter(module)
+        scope = self._stack.pop()
+        scope.calls += frame is not self._method_frame
+        self._method_frame = frame
         return scope
-
-    def _add(self, scope: Scope, name: str, shapes: Shapes, macs: int | None) -> None:
-        self._events += 1
-        fresh = Operator(name, shapes, None if macs is None else 0)
-        operator: Any = scope.children.setdefault((name, str(shapes), macs is None), fresh)
-        operator.calls += 1
-        if macs:
-            operator.macs += macs
 
 
 def _methods_of(module_class: type) -> set[str]:

@@ -2,32 +2,25 @@
 
 import dataclasses
 import random
-import sys
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_ATOMS = (type(None), bool, int, float, str, bytes, type)
-_FLAGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
-    (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp),
-)
+from runner.common.rng import fork_rng
+from runner.common.torch_compat import may_have_compiled, script_attributes
+
+T = TypeVar("T")
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, type)
 
 
 @contextmanager
-def untouched(model: nn.Module, *others: Any) -> Iterator[None]:
+def untouched(model: nn.Module, *others: object) -> Iterator[None]:
     """On leaving, even by an exception, `model` and the process are as they were on entering.
 
     That covers parameters, gradients, buffers, modes, hooks and plain attributes, the global
@@ -36,29 +29,24 @@ def untouched(model: nn.Module, *others: Any) -> Iterator[None]:
     the grad mode are the caller's to choose. It holds one copy of the model's tensors.
     """
     with Snapshot() as snapshot:
-        _keep_process(snapshot)
+        snapshot.enter_context(fork_rng())
+        keep_flag, mha, cuda = snapshot.keep_flag, torch.backends.mha, torch.backends.cuda
+        keep_flag(torch.is_grad_enabled, torch.set_grad_enabled)
+        keep_flag(torch.get_default_dtype, torch.set_default_dtype)
+        keep_flag(torch.get_num_threads, torch.set_num_threads)
+        keep_flag(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
+        keep_flag(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
+        keep_flag(cuda.flash_sdp_enabled, cuda.enable_flash_sdp)
+        keep_flag(cuda.math_sdp_enabled, cuda.enable_math_sdp)
         snapshot.keep(model, *others)
         # Casts cached without a gradient would otherwise serve the next training step.
         torch.clear_autocast_cache()
         snapshot.callback(torch.clear_autocast_cache)
         # TorchScript counts its runs, and changes kernels after the first few.
         snapshot.enter_context(torch.jit.optimized_execution(False))
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled.
+        if may_have_compiled():
             snapshot.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-
-
-def _keep_process(stack: ExitStack) -> None:
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
-    stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-    stack.callback(random.setstate, random.getstate())
-    for read, write in _FLAGS:
-        stack.callback(_put_flag, read, write, read())
-
-
-def _put_flag(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
-    if read() != value:
-        write(value)
 
 
 class Snapshot(ExitStack):
@@ -66,32 +54,35 @@ class Snapshot(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kept: dict[int, Any] = {}  # Holding each object keeps its id from being reused.
+        self._kept: dict[int, object] = {}  # Holding each object keeps its id from being reused.
         self._devices: set[torch.device] = set()
         self._packages: set[str] = set()
 
-    def keep(self, *values: Any) -> None:
+    def keep_flag(self, read: Callable[[], T], write: Callable[[T], object]) -> None:
+        value = read()
+        self.callback(lambda: read() == value or write(value))
+
+    def keep(self, *values: object) -> None:
         pending = list(values)
         while pending:
             value = pending.pop()
-            if not isinstance(value, _ATOMS) and id(value) not in self._kept:
+            if not isinstance(value, _IMMUTABLE) and id(value) not in self._kept:
                 self._kept[id(value)] = value
                 pending.extend(self._keep_one(value))
 
-    def _keep_one(self, value: Any) -> list[Any]:
+    def _keep_one(self, value: object) -> Iterable[object]:
         """Arrange for `value` itself to be put back, and return what it holds."""
         if isinstance(value, Tensor):
             return self._keep_tensor(value)
         if isinstance(value, nn.Module):
             return self._keep_module(value)
         if isinstance(value, dict):
-            self.callback(_put_items, value, list(value.items()))
-            return list(value.values())
+            self.callback(_restore_items, value, list(value.items()))
+            return value.values()
         if isinstance(value, list | deque | set):
-            self.callback(_put_members, value, list(value))
-            return list(value)
-        if isinstance(value, tuple):
-            return list(value)
+            self.callback(_restore_members, value, list(value))
+        if isinstance(value, list | deque | set | tuple):
+            return value
         if isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self.callback(np.copyto, value, value.copy())
@@ -101,90 +92,86 @@ class Snapshot(ExitStack):
             self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif type(value) is random.Random:
             self.callback(value.setstate, value.getstate())
-        elif self._is_plain(value) and hasattr(value, "__dict__"):
+        elif self._is_restorable(value) and hasattr(value, "__dict__"):
             return [vars(value)]
         return []
 
-    def _is_plain(self, value: Any) -> bool:
-        """Records and the model's own helpers. Rewinding a logger or a file would break it."""
+    def _is_restorable(self, value: object) -> bool:
+        """Data holders, and classes of the model's package. A logger or a file would break."""
         return (
             dataclasses.is_dataclass(value)
             or isinstance(value, SimpleNamespace | UserDict)
             or _package(value) in self._packages
         )
 
-    def _keep_module(self, module: nn.Module) -> list[Any]:
+    def _keep_module(self, module: nn.Module) -> Iterable[object]:
         if _package(module) != "torch":
             self._packages.add(_package(module))
-        self.callback(_put_class, module, type(module))
-        held: list[Any] = [vars(module)]
+        self.callback(_restore_class, module, type(module))
+        held: list[object] = [vars(module)]
         if isinstance(module, torch.jit.ScriptModule):  # Its state lives in C++.
-            names = [name for name, _ in module.named_buffers(recurse=False)]
-            if concrete := getattr(module, "_concrete_type", None):
-                names += concrete.get_attributes()
-            for name in dict.fromkeys([*names, "training"]):
+            buffers = [name for name, _ in module.named_buffers(recurse=False)]
+            for name in dict.fromkeys([*buffers, *script_attributes(module)]):
                 held.append(getattr(module, name))
                 self.callback(setattr, module, name, held[-1])
             held += [*module.parameters(recurse=False), *module.children()]
         return held
 
-    def _keep_tensor(self, tensor: Tensor) -> list[Any]:
+    def _keep_tensor(self, tensor: Tensor) -> Iterable[object]:
         if nn.parameter.is_lazy(tensor):
-            self.callback(_put_lazy, tensor, type(tensor), tensor.data)
+            self.callback(_restore_lazy, tensor, type(tensor), tensor.data)
             return []
         if tensor.is_meta or tensor.is_nested:
             return []
-        self._keep_generator_of(tensor.device)
+        # Only devices in use: asking another for its random state would initialise it.
+        if not tensor.is_cpu and tensor.device not in self._devices:
+            self._devices.add(tensor.device)
+            self.enter_context(fork_rng(device=tensor.device))
         if tensor.layout == torch.strided:
             # Writes through `.data` bump no version counter, so only a copy can tell.
-            self.callback(_put_values, tensor, tensor.data, tensor.detach().clone())
+            self.callback(_restore_values, tensor, tensor.data, tensor.detach().clone())
         elif not tensor.is_inference():
-            self.callback(_put_sparse, tensor, tensor._version, tensor.detach().clone())
+            self.callback(_restore_sparse, tensor, tensor.detach().clone())
         if not tensor.is_leaf:
             return []
-        self.callback(_put_gradient, tensor, tensor.requires_grad, tensor.grad)
+        self.callback(_restore_gradient, tensor, tensor.requires_grad, tensor.grad)
         return [tensor.grad]
 
-    def _keep_generator_of(self, device: torch.device) -> None:
-        # Only devices in use: asking another for its state would start it up.
-        if device.type != "cpu" and device not in self._devices:
-            self._devices.add(device)
-            backend = torch.get_device_module(device)
-            self.callback(partial(backend.set_rng_state, backend.get_rng_state(device), device))
 
-
-def _package(value: Any) -> str:
+def _package(value: object) -> str:
     return str(type(value).__module__).partition(".")[0]
 
 
-def _put_class(value: Any, original: type) -> None:
+def _restore_class(value: object, original: type) -> None:
     if type(value) is not original:
         value.__class__ = original
 
 
-def _put_lazy(tensor: Tensor, original: type, data: Tensor) -> None:
+def _restore_lazy(tensor: Tensor, original: type, data: Tensor) -> None:
     tensor.grad = None
     tensor.data = data
-    _put_class(tensor, original)
+    _restore_class(tensor, original)
 
 
-def _put_items(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+def _restore_items(mapping: dict[object, object], items: list[tuple[object, object]]) -> None:
     if len(mapping) != len(items) or any(
         now[0] is not then[0] or now[1] is not then[1]
         for now, then in zip(mapping.items(), items, strict=True)
     ):
         mapping.clear()
-        for key, value in items:
+        for key, value in items:  # Not update(), which a Counter or a model's output redefines.
             mapping[key] = value
 
 
-def _put_members(group: list[Any] | deque[Any] | set[Any], members: list[Any]) -> None:
+def _restore_members(
+    group: list[object] | deque[object] | set[object], members: list[object]
+) -> None:
     if list(map(id, group)) != list(map(id, members)):
         group.clear()
         (group.update if isinstance(group, set) else group.extend)(members)
 
 
-def _put_values(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
+def _restore_values(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if _placement(tensor) != _placement(memory):
             tensor.data = memory
@@ -194,21 +181,33 @@ def _put_values(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
             memory[once].copy_(values[once])
 
 
-def _put_sparse(tensor: Tensor, version: int, values: Tensor) -> None:
-    if tensor._version != version:
+def _restore_sparse(tensor: Tensor, values: Tensor) -> None:
+    # A needless write would make a pending backward pass fail.
+    if not all(map(torch.equal, _dense_parts(tensor), _dense_parts(values))):
         with torch.no_grad():
             tensor.copy_(values)
 
 
-def _placement(tensor: Tensor) -> tuple[Any, ...]:
+def _dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.is_sparse:
+        return (tensor := tensor.coalesce()).indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return (tensor.to_dense(),)
+
+
+def _placement(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _put_gradient(tensor: Tensor, requires_grad: bool, gradient: Tensor | None) -> None:
+def _restore_gradient(tensor: Tensor, requires_grad: bool, gradient: Tensor | None) -> None:
     if not tensor.is_leaf:  # An in-place operator has drawn it into an autograd graph.
-        if tensor._is_view():
+        try:
+            tensor.detach_()
+        except RuntimeError:  # A view can't be detached in place.
             return
-        tensor.detach_()
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
     if tensor.grad is not gradient:

@@ -1,29 +1,30 @@
-"""One watched pass in, the content of graph.json out."""
+"""Record one forward pass, and build the content of graph.json from it."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
-from runner.common.graph_record import Graph
+from runner.common.graph_record import Graph, LayerNode, Node, OperatorNode, UnusedModule
+from runner.common.torch_compat import uncompiled
 from runner.graph.operators import tensors_in
-from runner.graph.recorder import Operator, Recorder, Scope, unwrapped
+from runner.graph.recorder import Operator, Recorder, Scope
 from runner.graph.snapshot import Snapshot, untouched
 
 FORMAT = 1
 
 
-def summarize(model: nn.Module, forward: Callable[[], Any], samples: int) -> Graph:
+def summarize(model: nn.Module, forward: Callable[[], object], samples: int) -> Graph:
     """Describe what `forward()` runs inside `model`, in eval mode, and leave no trace.
 
-    `samples` is the number of rows in the batch, by which the multiply-accumulates are divided.
-    The result is plain JSON; docs/summary.md gives its shape.
+    Args:
+        forward: Runs the model on one batch.
+        samples: The rows in that batch, by which the multiply-accumulates are divided.
     """
     if samples < 1:
         raise ValueError(f"A graph summary needs a batch of at least one sample, got {samples}.")
@@ -36,13 +37,13 @@ def summarize(model: nn.Module, forward: Callable[[], Any], samples: int) -> Gra
     return _summarize(model, forward, samples, gradients=True)
 
 
-def summarize_call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
+def summarize_call(model: nn.Module, /, *args: object, **kwargs: object) -> Graph:
     """Summarize `model(*args, **kwargs)`, taking the number of samples from the first input."""
     samples = _samples(model, [*args, *kwargs.values()])
     return summarize(model, lambda: model(*args, **kwargs), samples)
 
 
-def _samples(model: nn.Module, inputs: list[Any]) -> int:
+def _samples(model: nn.Module, inputs: list[object]) -> int:
     if inputs and isinstance(inputs[0], PackedSequence):
         return int(inputs[0].batch_sizes[0])
     first = next((tensor for tensor in tensors_in(inputs) if tensor.dim()), None)
@@ -54,7 +55,7 @@ def _samples(model: nn.Module, inputs: list[Any]) -> int:
 
 
 def _summarize(
-    model: nn.Module, forward: Callable[[], Any], samples: int, gradients: bool
+    model: nn.Module, forward: Callable[[], object], samples: int, gradients: bool
 ) -> Graph:
     with untouched(model), Snapshot() as inputs, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Training will give those that apply to it.
@@ -66,85 +67,63 @@ def _summarize(
         recorder.run(forward)
         if not recorder.root.calls and not recorder.root.children:
             raise ValueError(f"The batch was processed without running {_class_name(model)}.")
-        # Still inside, where lazy modules have their sizes.
-        return _Report(recorder, samples).graph()
+        # Before `untouched` ends, since that takes the sizes from lazy modules again.
+        return _GraphBuilder(recorder, samples).graph()
 
 
-class _Report:
+class _GraphBuilder:
     def __init__(self, recorder: Recorder, samples: int) -> None:
         self.root, self.borrowed, self.samples = recorder.root, recorder.borrowed, samples
         self.model = recorder.root.module
         self.paths = _paths(self.model)
-        self.nodes: list[dict[str, Any]] = []
-        self.counted: set[int] = set()
+        self.nodes: list[LayerNode | OperatorNode] = []
+        self.counted: set[int] = set()  # The ids of the parameters that a node has counted.
         self.calls: Counter[int] = Counter()
         self.layers: dict[int, nn.Module] = {}
+        self.operators: Counter[str] = Counter()
+        self.not_counted: Counter[str] = Counter()
         for scope in _scopes(self.root):
             self.calls[id(scope.module)] += scope.calls
             self.layers[id(scope.module)] = scope.module
 
     def graph(self) -> Graph:
-        self._add_layer(self.root, None, "model")
-        operators: Counter[str] = Counter()
-        not_counted: Counter[str] = Counter()
-        for node in self.nodes:
-            if node["type"] == "operator":
-                operators[node["name"]] += node["calls"]
-                not_counted[node["name"]] += node["not_counted"]
+        macs = self._add_layer(self.root, None, "model")
         layers = Counter(_class_name(module) for module in self.layers.values())
         return {
             "format": FORMAT,
-            "total_operators": operators.total(),
+            "total_operators": self.operators.total(),
             "total_layers": layers.total(),
-            "operators": dict(operators.most_common()),
+            "operators": dict(self.operators.most_common()),
             "layers": dict(layers.most_common()),
             "parameters": _size(self.model.parameters()),
             "trainable": _size(p for p in self.model.parameters() if p.requires_grad),
-            "macs": self.nodes[0]["macs"],
-            "not_counted": dict((+not_counted).most_common()),
+            "macs": round(macs / self.samples),
+            "not_counted": dict((+self.not_counted).most_common()),
             "samples": self.samples,
             "unused": list(self._unused(self.model, set())),
             "nodes": self.nodes,
         }
 
-    def _add_node(
-        self, kind: str, name: str, parent: dict[str, Any] | None, source: Scope | Operator
-    ) -> dict[str, Any]:
-        self.nodes.append(
-            {
-                "id": len(self.nodes),
-                "parent": parent["id"] if parent else None,
-                "type": kind,
-                "name": name,
-                "scope": f"{parent['scope']}/{name}" if parent else name,
-                "calls": source.calls,
-                "output_shapes": source.shapes,
-            }
-        )
-        return self.nodes[-1]
+    def _node(self, name: str, parent: LayerNode | None, source: Scope | Operator) -> Node:
+        return {
+            "id": len(self.nodes),
+            "parent": parent["id"] if parent else None,
+            "name": name,
+            "scope": f"{parent['scope']}/{name}" if parent else name,
+            "calls": source.calls,
+            "output_shapes": source.shapes,
+            "not_counted": 0,
+        }
 
-    def _add_layer(
-        self, scope: Scope, parent: dict[str, Any] | None, attribute: str
-    ) -> tuple[int, int]:
-        """Add a layer's nodes; return its MACs for the batch and its calls of unknown cost."""
+    def _add_layer(self, scope: Scope, parent: LayerNode | None, attribute: str) -> int:
+        """Add the nodes of a layer and of all that it called. Returns their MACs for the batch."""
         module, kind = scope.module, _class_name(scope.module)
-        node = self._add_node("layer", f"{kind}[{attribute}]", parent, scope)
         parameters = list(module.parameters())
         first_seen = _size(p for p in parameters if id(p) not in self.counted)
-        self.counted.update(map(id, module.parameters(recurse=False)))
-        nearby = _paths(module)
-        macs = unknown = 0
-        for child in scope.children.values():
-            if isinstance(child, Scope):
-                path = nearby.get(id(child.module)) or self.paths.get(id(child.module), "?")
-                cost = self._add_layer(child, node, path)
-            else:
-                cost = self._add_operator(child, node)
-            macs, unknown = macs + cost[0], unknown + cost[1]
-        self.counted.update(map(id, parameters))
-        node |= {
-            "macs": round(macs / self.samples),
-            "not_counted": unknown,
+        node: LayerNode = {
+            **self._node(f"{kind}[{attribute}]", parent, scope),
+            "type": "layer",
+            "macs": 0,
             "class": kind,
             "attribute": attribute,
             "path": self.paths.get(id(module), attribute),
@@ -152,20 +131,35 @@ class _Report:
             "parameters": first_seen,
             "shared_parameters": _size(parameters) - first_seen,
         }
-        return macs, unknown
+        self.nodes.append(node)
+        self.counted.update(map(id, module.parameters(recurse=False)))
+        nearby, macs, unknown_before = _paths(module), 0, self.not_counted.total()
+        for child in scope.children.values():
+            if isinstance(child, Scope):
+                path = nearby.get(id(child.module)) or self.paths.get(id(child.module), "?")
+                macs += self._add_layer(child, node, path)
+            else:
+                macs += self._add_operator(child, node)
+        self.counted.update(map(id, parameters))
+        node["macs"] = round(macs / self.samples)
+        node["not_counted"] = self.not_counted.total() - unknown_before
+        return macs
 
-    def _add_operator(self, operator: Operator, parent: dict[str, Any]) -> tuple[int, int]:
-        node = self._add_node("operator", operator.name, parent, operator)
-        node["macs"] = None if operator.macs is None else round(operator.macs / self.samples)
-        node["not_counted"] = operator.calls if operator.macs is None else 0
-        return operator.macs or 0, node["not_counted"]
+    def _add_operator(self, operator: Operator, parent: LayerNode) -> int:
+        node = self._node(operator.name, parent, operator)
+        node["not_counted"] = 0 if operator.cost_is_known else operator.calls
+        macs = round(operator.macs / self.samples) if operator.cost_is_known else None
+        self.nodes.append({**node, "type": "operator", "macs": macs})
+        self.operators[operator.name] += operator.calls
+        self.not_counted[operator.name] += node["not_counted"]
+        return operator.macs
 
-    def _unused(self, parent: nn.Module, seen: set[int]) -> Iterator[dict[str, Any]]:
+    def _unused(self, parent: nn.Module, seen: set[int]) -> Iterator[UnusedModule]:
         """The outermost modules of which nothing ran and no tensor was read."""
         if isinstance(parent, torch.jit.ScriptModule):  # What ran inside can't be seen.
             return
-        for module in map(unwrapped, parent.children()):
-            if id(module) in seen or (isinstance(module, _HOLDERS) and not len(module)):
+        for module in map(uncompiled, parent.children()):
+            if id(module) in seen or (isinstance(module, _CONTAINERS) and not len(module)):
                 continue
             seen.add(id(module))
             if id(module) in self.layers or self._took_part(module):
@@ -181,7 +175,7 @@ class _Report:
         )
 
 
-_HOLDERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def _scopes(scope: Scope) -> Iterator[Scope]:
@@ -197,7 +191,7 @@ def _paths(module: nn.Module) -> dict[int, str]:
     queue = [module]
     for parent in queue:
         for name, wrapper in parent.named_children():
-            if id(child := unwrapped(wrapper)) not in paths:
+            if id(child := uncompiled(wrapper)) not in paths:
                 paths[id(child)] = f"{paths[id(parent)]}.{name}".removeprefix(".")
                 queue.append(child)
     return paths
