@@ -1,8 +1,8 @@
 """Every private API of torch that runner uses.
 
 Each is tried out when it is first wanted. If it is gone, or gives another answer than the public
-way, the public way is used: a new torch may cost speed, but not a result. With the environment
-variable RUNNER_PUBLIC_TORCH=1, none is used.
+way, the public way is used: a new torch may cost speed, or detail in the graph summary, but
+not a result. With the environment variable RUNNER_PUBLIC_TORCH=1, none is used.
 """
 
 import os
@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 T = TypeVar("T")
-Report = Callable[[object, Sequence[object], Mapping[str, object], object], None]
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
+Report = Callable[[object, Args, Kwargs, object], None]
 """Takes an operator, its positional and keyword arguments, and its output."""
 _BUCKET_BYTES = 2**25
 STATE_DICT_VERSIONS = "_metadata"
@@ -118,8 +120,8 @@ def nll_loss_and_count(scores: Tensor, labels: Tensor, ignore_index: int) -> tup
 
 @_private
 def _foreach_lerp() -> Callable[..., object] | None:
-    torch._foreach_lerp_([start := _floats(0)], [_floats(4)], 0.25)
-    return torch._foreach_lerp_ if start.item() == 1 else None
+    torch._foreach_lerp_([start := _floats(2)], [_floats(16)], 0.25)
+    return torch._foreach_lerp_ if start.item() == 5.5 else None
 
 
 def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
@@ -193,8 +195,8 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
                 self,
                 func: Callable[..., T],
                 types: object,
-                args: tuple[()] = (),
-                kwargs: None = None,
+                args: Args = (),
+                kwargs: Kwargs | None = None,
             ) -> T:
                 report(func, args, kwargs or {}, output := func(*args, **(kwargs or {})))
                 return output
@@ -204,14 +206,10 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
         with torch._C.DisableTorchFunction(), level(), Mode():
             yield
 
-    one, seen = _floats(2), list[object]()
-    with watching(lambda function, *_: seen.append(function)):
-        product = nn.functional.linear(one, one)
-    return (
-        watching
-        if product.item() == 4 and list(map(str, seen)) == ["aten.linear.default"]
-        else None
-    )
+    two, seen = _floats(2).double(), list[str]()  # Autocast leaves float64 alone.
+    with watching(lambda function, *_: seen.append(str(function))):
+        product = nn.functional.linear(two, two)
+    return watching if (product.item(), seen) == (4, ["aten.linear.default"]) else None
 
 
 @_private

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from runner.common.graph_record import Graph
 from runner.display.graph_folding import Row, fold_layers
+from runner.display.text import one_line
 
 _GAP = 3
 _NARROWEST_NAME = 16
@@ -49,14 +50,10 @@ class _Summary:
 
 def _text(words: str, ascii_only: bool, style: str = "") -> Text:
     """Names come from the user, so markup isn't interpreted and control codes are escaped."""
-    words = _printable(words)
+    words = one_line(words)
     if ascii_only:
         words = words.translate(_ASCII).encode("ascii", "backslashreplace").decode()
     return Text(words, style=style)
-
-
-def _printable(words: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
 
 
 def _counts(graph: Graph, ascii_only: bool) -> RenderableType:
@@ -178,5 +175,5 @@ def to_mermaid(graph: Graph, depth: int | None = 3) -> str:
 
 def _mermaid_label(parts: list[str]) -> str:
     """Whatever Mermaid could read as syntax, HTML or Markdown becomes an entity code."""
-    lines = (_MERMAID_SYNTAX.sub(lambda m: f"#{ord(m[0])};", _printable(p)) for p in parts if p)
+    lines = (_MERMAID_SYNTAX.sub(lambda m: f"#{ord(m[0])};", one_line(p)) for p in parts if p)
     return '"' + "<br/>".join(lines) + '"'

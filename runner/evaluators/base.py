@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +12,14 @@ from torch import Tensor
 
 from runner.common.artefacts import Artefact
 from runner.common.direction import Direction
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ConfigError, DataError
-from runner.evaluators.tensors import as_tensor, host_copy, is_plain, moved, on_host
+from runner.evaluators.tensors import as_tensor, host_copy, is_plain, on_host, to_device_of
 
-NEEDS = ("raw", "decisions", "ranks", "probabilities")
+Needs = Literal["raw", "decisions", "ranks", "probabilities"]
+"""The forms in which a task can hand over the model's output. See docs/evaluators.md."""
+Values = Mapping[str, Tensor | float]
+T = TypeVar("T")
 
 
 class BatchError(DataError):
@@ -34,15 +38,18 @@ class Evaluator:
 
     A subclass gives `names`, `update` and `compute`. If it lists its state in `sums` and grows it
     with `add`, then `reset`, `merge` and the state dict need no code. It writes its names without
-    the prefix, which is put on for it. Calling `super().__init__` is needed only for a prefix.
+    the prefix, which is added for it. Calling `super().__init__` is needed only for a prefix.
+
+    Args:
+        prefix: Put before each value's name: "strict" gives `strict_accuracy`.
     """
 
     type: str = "evaluator"
     """The config option's name. By default, the class's name in snake case."""
     names: Mapping[str, Direction | None] = {}
     """Each value's name, and whether "min" or "max" is better, or None for neither."""
-    needs: str = "raw"
-    """What the task hands over as `output`: one of `NEEDS`."""
+    needs: Needs = "raw"
+    """What the task hands over as `output`."""
     keywords: tuple[str, ...] = ()
     """The extra keywords that `update` takes."""
     sums: tuple[str, ...] = ()
@@ -50,7 +57,7 @@ class Evaluator:
     prefix: str = ""
 
     # Both are replaced and never changed in place, so these defaults can be shared.
-    _faults: Mapping[str, Tensor] = {}
+    _deferred_errors: Mapping[str, Tensor] = {}  # Message -> a flag that is still on the device.
     _layout: str | None = None
 
     def __init__(self, prefix: str = "") -> None:
@@ -58,7 +65,7 @@ class Evaluator:
         self.prefix = prefix + "_" if prefix[-1:].isalnum() else prefix
         self.names = {self.prefix + name: better for name, better in self.names.items()}
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if cls.type == Evaluator.type:
             cls.type = snake_case(cls.__name__)
@@ -66,9 +73,9 @@ class Evaluator:
             if not hasattr(cls, name):
                 setattr(cls, name, 0.0)
         if "compute" in vars(cls):
-            cls.compute = _finishing(cls.compute)  # type: ignore[method-assign,assignment]
+            cls.compute = _checked(cls.compute)  # type: ignore[method-assign,assignment]
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         """Take in one batch. `weight` is one number a row."""
         raise NotImplementedError(f"{type(self).__name__} must define update().")
 
@@ -83,7 +90,7 @@ class Evaluator:
     def reset(self) -> None:
         for name in self.sums:
             setattr(self, name, 0.0)
-        self._faults, self._layout = {}, None
+        self._deferred_errors, self._layout = {}, None
 
     def add(self, **amounts: Tensor | float) -> None:
         """Add to the named sums, in float64 and without waiting for the device."""
@@ -95,7 +102,7 @@ class Evaluator:
                     amount = amount.item()
                 else:
                     amount = amount.double()
-                    total = moved(total, amount) if isinstance(total, Tensor) else total
+                    total = to_device_of(total, amount) if isinstance(total, Tensor) else total
             # Not in place: the total may have been made under inference_mode.
             setattr(self, name, total + amount)
 
@@ -104,42 +111,36 @@ class Evaluator:
         if type(other) is not type(self):
             raise ConfigError(f"Can't merge {type(other).__name__} into {type(self).__name__}.")
         self._require_settings(other._settings(), "merge an evaluator")
-        other._settle()
+        other._flush()
         if other._layout is not None:
-            self._expect(other._layout)
+            self._require_layout(other._layout)
         self._merge_state(other)
-        for message, failed in other._faults.items():
-            self._flag(message, failed)
+        for message, failed in other._deferred_errors.items():
+            self._defer_error(message, failed)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """A copy of the state, made of CPU tensors and plain values."""
-        self._settle()
-        return host_copy(
-            {
-                "settings": self._settings(),
-                "layout": self._layout,
-                "faults": dict(self._faults),
-                "state": self._get_state(),
-            }
-        )
+        self._flush()
+        checks = {"layout": self._layout, "faults": self._deferred_errors}
+        return host_copy({"settings": self._settings(), **checks, "state": self._get_state()})
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._require_settings(state["settings"], "load a state")
-        state = host_copy(dict(state))
-        self._layout, self._faults = state["layout"], state["faults"]
+        state = host_copy(state)
+        self._layout, self._deferred_errors = state["layout"], state["faults"]
         self._set_state(state["state"])
 
-    def _settle(self) -> None:
-        """Finish any work that `update` put off, before the state is read."""
+    def _flush(self) -> None:
+        """Finish any work that `update` has queued, before the state is read."""
 
-    def _get_state(self) -> dict[str, Any]:
+    def _get_state(self) -> StateDict:
         if self.sums:
             return {name: getattr(self, name) for name in self.sums}
         # Without declared sums, keep every attribute that a checkpoint can hold.
-        skipped = {"names", "prefix", "_faults", "_layout"}
+        skipped = {"names", "prefix", "_deferred_errors", "_layout"}
         return {k: v for k, v in vars(self).items() if k not in skipped and _is_storable(v)}
 
-    def _set_state(self, state: dict[str, Any]) -> None:
+    def _set_state(self, state: StateDict) -> None:
         for name, value in state.items():
             # A state holds plain dicts and tensors, where a subclass may have used other types.
             current = vars(self).get(name)
@@ -162,12 +163,12 @@ class Evaluator:
             )
         self.add(**{name: getattr(other, name) for name in self.sums})
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         """The constructor's arguments that are kept as attributes of the same name."""
         arguments = inspect.signature(type(self)).parameters.keys() - {"prefix", *self.sums}
         return {k: v for k, v in vars(self).items() if k in arguments and is_plain(v)}
 
-    def _require_settings(self, theirs: Mapping[str, Any], action: str) -> None:
+    def _require_settings(self, theirs: Mapping[str, object], action: str) -> None:
         ours = self._settings()
         for key in sorted(ours.keys() | theirs.keys()):
             if repr(ours.get(key)) != repr(theirs.get(key)) and ours.get(key) != theirs.get(key):
@@ -176,8 +177,8 @@ class Evaluator:
                     f"into one with {key}={ours.get(key)!r}."
                 )
 
-    def _expect(self, layout: str) -> None:
-        """Hold all batches to one layout, such as "10 classes"."""
+    def _require_layout(self, layout: str) -> None:
+        """Require that all batches have one layout, such as "10 classes"."""
         if self._layout not in (None, layout):
             raise self._error(f"expected {self._layout}, as in earlier batches, but got {layout}.")
         self._layout = layout
@@ -188,21 +189,21 @@ class Evaluator:
     def _require(self, fine: Tensor, values: Tensor, expected: str) -> None:
         """Refuse `values` unless all are `fine`: now on the CPU, in `compute` on other devices."""
         if not on_host(fine):
-            self._flag(f"expected {expected}, but a batch held something else.", ~fine.all())
+            self._defer_error(f"expected {expected}, but a batch held something else.", ~fine.all())
         elif not fine.all():
             raise self._error(f"expected {expected}, but got {values[~fine][0].item():g}.")
 
-    def _flag(self, message: str, failed: Tensor) -> None:
-        if message in self._faults:
-            failed = failed | moved(self._faults[message], failed)
-        self._faults = {**self._faults, message: failed}
+    def _defer_error(self, message: str, failed: Tensor) -> None:
+        if message in self._deferred_errors:
+            failed = failed | to_device_of(self._deferred_errors[message], failed)
+        self._deferred_errors = {**self._deferred_errors, message: failed}
 
-    def _raise_faults(self) -> None:
-        for message, failed in self._faults.items():
+    def _raise_deferred_errors(self) -> None:
+        for message, failed in self._deferred_errors.items():
             if failed:
                 raise self._error(message)
 
-    def _weights(self, weight: Any, output: Tensor) -> Tensor | None:
+    def _weights(self, weight: object, output: Tensor) -> Tensor | None:
         """Checked weights, as (N,) float64."""
         if weight is None:
             return None
@@ -216,16 +217,16 @@ class Evaluator:
         self._require((weight >= 0) & (weight < torch.inf), weight, "finite weights of 0 or more")
         return weight
 
-    def _whole_number(self, key: str, value: Any, least: int) -> int:
+    def _whole_number(self, key: str, value: object, least: int) -> int:
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
             raise ConfigError(
                 f"{self.type}: {key} must be a whole number, {least} or more, but is {value!r}."
             )
         return int(value)
 
-    def _choice(self, key: str, value: Any, options: tuple[Any, ...]) -> Any:
+    def _choice(self, key: str, value: T, options: tuple[object, ...]) -> T:
         if value not in options:
-            listed = ", ".join("null" if option is None else option for option in options)
+            listed = ", ".join("null" if option is None else str(option) for option in options)
             raise ConfigError(f"{self.type}: {key} must be one of {listed}, but is {value!r}.")
         return value
 
@@ -234,25 +235,25 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def _is_storable(value: Any) -> bool:
+def _is_storable(value: object) -> bool:
     if isinstance(value, dict):
         return is_plain(list(value)) and _is_storable(list(value.values()))
-    if type(value) in (list, tuple, set):
+    if type(value) is list or type(value) is tuple or type(value) is set:
         return all(map(_is_storable, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
     return isinstance(value, Tensor) or is_plain(value)
 
 
-def _finishing(compute: Callable[[Any], Mapping[str, Any]]) -> Callable[[Any], Mapping[str, Any]]:
-    """Make a subclass's `compute` raise what the device flagged, and give floats under `names`."""
+def _checked(compute: Callable[[Evaluator], Values]) -> Callable[[Evaluator], Values]:
+    """Make a subclass's `compute` raise the deferred errors, and give floats under `names`."""
 
     @functools.wraps(compute)
-    def finished(self: Evaluator) -> Mapping[str, Any]:
-        self._settle()
-        self._raise_faults()
+    def checked(self: Evaluator) -> Values:
+        self._flush()
+        self._raise_deferred_errors()
         values = compute(self)
-        if type(self).compute is not finished:  # reached through super()
+        if type(self).compute is not checked:  # reached through super()
             return values
         prefix = "" if values.keys() == set(self.names) else self.prefix
         values = {prefix + name: value for name, value in values.items()}
@@ -263,4 +264,4 @@ def _finishing(compute: Callable[[Any], Mapping[str, Any]]) -> Callable[[Any], M
             )
         return {k: float(v.detach() if isinstance(v, Tensor) else v) for k, v in values.items()}
 
-    return finished
+    return checked

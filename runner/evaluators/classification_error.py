@@ -9,7 +9,13 @@ from runner.evaluators.tensors import ratio, total_weight, weighted_sum
 
 
 class ClassificationError(DecisionEvaluator):
-    """The weighted share of rows whose label isn't among the `top_k` scores."""
+    """The weighted share of rows whose label isn't among the highest scores.
+
+    Args:
+        top_k: How many of the highest scores count.
+        threshold: The score from which a single column or a multi-label one counts as positive.
+        prefix, ignore_index: As in `LabelEvaluator`.
+    """
 
     type = "classification_error"
     sums = ("wrong", "weight", "nan_rows")

@@ -17,8 +17,12 @@ DENSE_CLASSES = 256
 class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
     """A matrix with a row for each true class, and the balanced accuracy that follows from it.
 
-    With more than `max_classes` classes, the artefact lists the `max_classes` heaviest confusions.
-    For multi-label targets it has a row of four counts for each label.
+    For multi-label targets, the artefact has a row of four counts for each label.
+
+    Args:
+        threshold: The score from which a single column or a multi-label one counts as positive.
+        max_classes: With more classes, the artefact lists this many of the heaviest confusions.
+        prefix, ignore_index: As in `LabelEvaluator`.
     """
 
     type = "confusion_matrix"
@@ -39,7 +43,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         super().__init__(prefix, ignore_index)
 
     def _count(self, rows: Rows, weighted: bool) -> None:
-        self._expect(rows.layout)
+        self._require_layout(rows.layout)
         if rows.multilabel:
             self.add(outcomes=rows.outcomes(self.threshold))
             return
@@ -47,7 +51,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         if rows.classes <= DENSE_CLASSES:
             self.add(pairs=weight.new_zeros(rows.classes**2).scatter_add_(0, pairs, weight))
         else:
-            self._tally.add(pairs, weight.clone())
+            self._tally(pairs, weight.clone())
 
     def _cells(self) -> tuple[int, Tensor, Tensor, Tensor]:
         """The number of classes; then the true class, predicted class and weight of each cell."""
@@ -56,7 +60,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         if isinstance(self.pairs, Tensor):
             pairs, weight = torch.arange(classes**2), self.pairs.cpu()
         else:
-            pairs, weight = self._tally.fold()[0]
+            pairs, weight = self._compact()[0]
         return classes, pairs // classes, pairs % classes, weight
 
     def compute(self) -> dict[str, float]:
@@ -72,8 +76,8 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         return {"balanced_accuracy": (hits / actual).nanmean().item()}
 
     def artefacts(self) -> dict[str, Artefact]:
-        self._settle()
-        self._raise_faults()
+        self._flush()
+        self._raise_deferred_errors()
         if self.nan_rows or self._layout is None:
             return {}
         multilabel = isinstance(self.outcomes, Tensor)

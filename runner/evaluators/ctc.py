@@ -1,25 +1,29 @@
 """Edit distance between greedy CTC decodings and their references."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from operator import countOf, itemgetter
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.types import Batch, ModelOutput
 from runner.evaluators.base import Evaluator
 from runner.evaluators.tensors import argmax, as_scores, as_tensor, ratio
 
 MEANS = ("ctc_error", "substitution_error", "deletion_error", "insertion_error", "sequence_error")
-KIND = itemgetter(0)
+EDIT_KIND = itemgetter(0)
 
 
 class CTCEditDistance(Evaluator):
     """Decodes (N, T, C) scores by argmax, merging repeats and dropping blanks, then counts edits.
 
     Where several alignments are equally short, the edits are split as jiwer splits them.
+
+    Args:
+        blank: The blank's class; -1 is the last.
     """
 
     type = "ctc_edit_distance"
@@ -37,12 +41,12 @@ class CTCEditDistance(Evaluator):
 
     def update(
         self,
-        output: Any,
-        target: Any,
-        weight: Any = None,
+        output: ModelOutput,
+        target: Batch,
+        weight: Batch = None,
         *,
-        output_lengths: Any = None,
-        target_lengths: Any = None,
+        output_lengths: Batch = None,
+        target_lengths: Batch = None,
     ) -> None:
         scores = as_scores(output)
         target = as_tensor(target, "target").cpu()
@@ -79,7 +83,7 @@ class CTCEditDistance(Evaluator):
         self.add(**dict(zip(self.sums, totals.tolist(), strict=True)))
 
     def _references(
-        self, target: Tensor, lengths: Any, shape: torch.Size, blank: int
+        self, target: Tensor, lengths: object, shape: torch.Size, blank: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """All reference tokens end to end, and the length of each reference."""
         rows, _, classes = shape
@@ -111,7 +115,7 @@ class CTCEditDistance(Evaluator):
             )
         return tokens, lengths
 
-    def _lengths(self, key: str, given: Any, rows: int, most: int) -> np.ndarray:
+    def _lengths(self, key: str, given: object, rows: int, most: int) -> np.ndarray:
         lengths = as_tensor(given, key).cpu().numpy()
         if lengths.shape not in ((rows,), (rows, 1)):
             raise self._error(f"expected {key} shaped ({rows},), but got {lengths.shape}.")
@@ -148,13 +152,15 @@ def _mask(lengths: np.ndarray, width: int) -> np.ndarray:
     return np.arange(width) < lengths[:, None]
 
 
-def _split(tokens: np.ndarray, lengths: np.ndarray, classes: int) -> list[Any]:
+def _split(tokens: np.ndarray, lengths: np.ndarray, classes: int) -> list[Sequence[int]]:
     """One sequence a row. RapidFuzz reads bytes in place, but has to hash the items of a list."""
     flat = tokens.astype(np.uint8).tobytes() if classes <= 256 else tokens.astype(int).tolist()
     return [flat[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
 
 
-def _count_edits(references: list[Any], decodings: list[Any], surplus: np.ndarray) -> np.ndarray:
+def _count_edits(
+    references: list[Sequence[int]], decodings: list[Sequence[int]], surplus: np.ndarray
+) -> np.ndarray:
     """(4, N): edits, substitutions, deletions, insertions. `surplus` is the gap in length."""
     from rapidfuzz.distance.Levenshtein import distance, editops
 
@@ -164,7 +170,7 @@ def _count_edits(references: list[Any], decodings: list[Any], surplus: np.ndarra
     substitutions = edits - np.abs(surplus)
     unclear = (substitutions > 1).nonzero()[0]
     substitutions[unclear] = [
-        countOf(map(KIND, editops(references[row], decodings[row]).as_list()), "replace")
+        countOf(map(EDIT_KIND, editops(references[row], decodings[row]).as_list()), "replace")
         for row in unclear.tolist()
     ]
     deletions = (edits - substitutions + surplus) // 2

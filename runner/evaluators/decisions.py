@@ -1,11 +1,10 @@
 """What the evaluators of argmax, top-k and threshold decisions share."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.evaluators.labels import LabelEvaluator, Rows
 from runner.evaluators.tensors import on_host
 
@@ -19,27 +18,26 @@ class DecisionEvaluator(LabelEvaluator):
     """A subclass counts checked rows in `_count`."""
 
     needs = "decisions"
-    _queued_scores: list[Tensor]
-    _queued_labels: list[int]
-    _accepted: tuple[int, torch.dtype] | None  # the columns and dtype of the last batch counted
 
     def __init__(self, prefix: str, ignore_index: int | None) -> None:
         super().__init__(prefix, ignore_index)
-        self._clear_queue()
+        self._queued_scores: list[Tensor] = []
+        self._queued_labels: list[int] = []
+        self._accepted: tuple[int, torch.dtype] | None = None  # the last batch's columns and dtype
 
     def _count(self, rows: Rows, weighted: bool) -> None:
         raise NotImplementedError
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         if weight is None and self._enqueue(output, target):
             return
-        self._settle()
+        self._flush()
         if (rows := self._read(output, target, weight)) is not None:
             self._count(rows, weighted=weight is not None)
             self._count_nan(rows)
             self._accepted = None if rows.multilabel else (rows.scores.shape[1], rows.scores.dtype)
 
-    def _enqueue(self, output: Any, target: Any) -> bool:
+    def _enqueue(self, output: object, target: object) -> bool:
         """Queue a batch that is like the last one counted, and that can't be refused later."""
         if type(output) is not Tensor or type(target) is not Tensor or output.ndim != 2:
             return False
@@ -63,10 +61,10 @@ class DecisionEvaluator(LabelEvaluator):
         self._queued_scores.append((output.detach() if output.requires_grad else output).clone())
         self._queued_labels += labels
         if len(self._queued_labels) * columns >= QUEUE_SCORES:
-            self._settle()
+            self._flush()
         return True
 
-    def _settle(self) -> None:
+    def _flush(self) -> None:
         if self._queued_scores:
             labels = torch.from_numpy(np.array(self._queued_labels, dtype=np.int64))
             rows = Rows(torch.cat(self._queued_scores), labels, None, None)
@@ -81,6 +79,6 @@ class DecisionEvaluator(LabelEvaluator):
         super().reset()
         self._clear_queue()
 
-    def _set_state(self, state: dict[str, Any]) -> None:
+    def _set_state(self, state: StateDict) -> None:
         super()._set_state(state)
         self._clear_queue()

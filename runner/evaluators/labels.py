@@ -1,14 +1,14 @@
 """Read scores and labels in any of the layouts that classifiers use."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runner.errors import ConfigError
 from runner.evaluators.base import Evaluator
-from runner.evaluators.tensors import argmax, as_scores, as_tensor, on_host, over_tokens
+from runner.evaluators.tensors import argmax, as_scores, as_tensor, on_host, repeat_for_tokens
 
 
 class Rows(NamedTuple):
@@ -58,6 +58,10 @@ class LabelEvaluator(Evaluator):
 
     Subclasses list `nan_rows` in their sums. A NaN score has no rank, so it leaves every value
     undefined: argmax would take it for the highest, and a diverged model could score well.
+
+    Args:
+        prefix: Put before each value's name.
+        ignore_index: Rows, tokens and multi-label cells with this target don't count.
     """
 
     nan_rows: Tensor | float
@@ -71,7 +75,7 @@ class LabelEvaluator(Evaluator):
             )
         self.ignore_index = ignore_index
 
-    def _threshold(self, value: Any) -> float:
+    def _threshold(self, value: float) -> float:
         if isinstance(value, bool | str) or not hasattr(value, "__float__") or math.isnan(value):
             raise ConfigError(f"{self.type}: threshold must be a number, but is {value!r}.")
         return float(value)
@@ -79,7 +83,7 @@ class LabelEvaluator(Evaluator):
     def _undefined(self) -> dict[str, float]:
         return {name.removeprefix(self.prefix): math.nan for name in self.names}
 
-    def _read(self, output: Any, target: Any, weight: Any) -> Rows | None:
+    def _read(self, output: object, target: object, weight: object) -> Rows | None:
         """The checked batch, or None if it has no rows."""
         scores = as_scores(output)
         target = as_tensor(target, "target", scores)
@@ -98,7 +102,7 @@ class LabelEvaluator(Evaluator):
                 f"for scores shaped {tuple(scores.shape)}, with the classes last, "
                 f"expected {wanted}, but got {tuple(given)}."
             )
-        weight = over_tokens(self._weights(weight, scores), leading)
+        weight = repeat_for_tokens(self._weights(weight, scores), leading)
         if leading.numel() == 0:
             return None
         if scores.ndim != 2:

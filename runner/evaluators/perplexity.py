@@ -1,16 +1,19 @@
 """Perplexity over all tokens."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from runner.common.types import Batch, ModelOutput
 from runner.evaluators.labels import LabelEvaluator
 from runner.evaluators.tensors import ratio, total_weight, weighted_sum
 
 
 class Perplexity(LabelEvaluator):
-    """e to the weighted mean of the tokens' negative log-likelihood, from logits."""
+    """e to the weighted mean of the tokens' negative log-likelihood, from logits.
+
+    Args:
+        prefix, ignore_index: As in `LabelEvaluator`.
+    """
 
     type = "perplexity"
     sums = ("surprise", "weight")  # a NaN logit shows in the sum itself
@@ -21,7 +24,7 @@ class Perplexity(LabelEvaluator):
         self.names = {"perplexity": "min"}
         super().__init__(prefix, ignore_index)
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         if (rows := self._read(output, target, weight)) is None:
             return
         if rows.multilabel or rows.scores.shape[1] == 1:

@@ -1,5 +1,7 @@
 """Precision, recall and F1, from weighted counts by class."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,14 @@ VALUES = ("precision", "recall", "f1")
 
 
 class PrecisionRecall(DecisionEvaluator):
-    """Macro and micro averages, or with `positive_label` the values of that class."""
+    """Macro and micro averages of precision, recall and F1.
+
+    Args:
+        positive_label: Gives this class's values in place of the averages.
+        threshold: The score from which a single column or a multi-label one counts as positive.
+        convention: Whose rules to follow for 0/0 and the macro F1; see docs/evaluators.md.
+        prefix, ignore_index: As in `LabelEvaluator`.
+    """
 
     type = "precision_recall"
     sums = ("counts", "listed", "weight", "nan_rows")
@@ -23,7 +32,7 @@ class PrecisionRecall(DecisionEvaluator):
         self,
         positive_label: int | None = None,
         threshold: float = 0.5,
-        convention: str = "sklearn",
+        convention: Literal["sklearn", "paddle"] = "sklearn",
         prefix: str = "",
         ignore_index: int | None = -100,
     ) -> None:
@@ -42,7 +51,7 @@ class PrecisionRecall(DecisionEvaluator):
                 f"expected a positive_label from 0 to {rows.classes - 1}, for {rows.layout}, "
                 f"but it is {self.positive_label}."
             )
-        self._expect(rows.layout)
+        self._require_layout(rows.layout)
         if rows.multilabel:
             _, false, missed, hits = rows.outcomes(self.threshold)
             counts = torch.cat((missed, hits, hits + false))

@@ -1,13 +1,20 @@
 """MAE, RMSE and R², averaged uniformly over the targets."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.evaluators.base import Evaluator
-from runner.evaluators.tensors import as_scores, as_tensor, moved, over_tokens, weighted_sum
+from runner.evaluators.tensors import (
+    as_scores,
+    as_tensor,
+    repeat_for_tokens,
+    to_device_of,
+    weighted_sum,
+)
 
 
 class Regression(Evaluator):
@@ -26,7 +33,7 @@ class Regression(Evaluator):
         self.names = {"mae": "min", "rmse": "min", "r2": "max"}
         super().__init__(prefix)
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         output = as_scores(output)
         target = as_tensor(target, "target", output)
         if len(output) == 0 and target.numel() == 0:
@@ -38,10 +45,10 @@ class Regression(Evaluator):
                 f"but got {tuple(target.shape)}."
             )
         leading, columns = (shape, 1) if len(shape) == 1 else (shape[:-1], shape[-1])
-        weight = over_tokens(self._weights(weight, output), leading)
+        weight = repeat_for_tokens(self._weights(weight, output), leading)
         if output.numel() == 0:
             return
-        self._expect(f"{columns} target{'s' * (columns > 1)} a row")
+        self._require_layout(f"{columns} target{'s' * (columns > 1)} a row")
         target = target.reshape(-1, columns).double()
         error = output.reshape(-1, columns) - target
         self.add(
@@ -51,7 +58,9 @@ class Regression(Evaluator):
 
     def _add_moments(self, new: Tensor | None) -> None:
         if new is not None:
-            self._moments = new if self._moments is None else _pool(moved(self._moments, new), new)
+            self._moments = (
+                new if self._moments is None else _pool(to_device_of(self._moments, new), new)
+            )
 
     def compute(self) -> dict[str, float]:
         if self._moments is None:
@@ -72,7 +81,7 @@ class Regression(Evaluator):
         super().reset()
         self._moments = None
 
-    def _get_state(self) -> dict[str, Any]:
+    def _get_state(self) -> StateDict:
         return {**super()._get_state(), "_moments": self._moments}
 
     def _merge_state(self, other: Self) -> None:

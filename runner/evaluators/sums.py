@@ -1,11 +1,12 @@
 """Weighted sums of outputs or labels."""
 
 import math
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from runner.common.types import Batch, ModelOutput
 from runner.evaluators.base import Evaluator
 from runner.evaluators.tensors import as_scores, as_tensor, ratio, total_weight, weighted_sum
 
@@ -18,7 +19,7 @@ class RowSum(Evaluator):
     weight: Tensor | float
     rows: float
 
-    def _add_rows(self, values: Tensor, weight: Any) -> None:
+    def _add_rows(self, values: Tensor, weight: object) -> None:
         weight = self._weights(weight, values)
         if values.ndim > 1:
             values = values.flatten(1).sum(1, dtype=torch.float64)
@@ -34,16 +35,20 @@ class RowSum(Evaluator):
 
 
 class Sum(RowSum):
-    """The sum of each row of the output, or with `of="label"` of the target."""
+    """The weighted sum of all rows, and their weighted mean.
+
+    Args:
+        of: Whether to add up the model's output or the label.
+    """
 
     type = "sum"
 
-    def __init__(self, of: str = "output", prefix: str = "") -> None:
+    def __init__(self, of: Literal["output", "label"] = "output", prefix: str = "") -> None:
         self.of = self._choice("of", of, ("output", "label"))
         self.names = {"sum": None, "sum_mean": None}
         super().__init__(prefix)
 
-    def update(self, output: Any, target: Any = None, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch = None, weight: Batch = None) -> None:
         values = as_tensor(output if self.of == "output" else target, self.of)
         if values.ndim == 0:
             raise self._error(f"expected one {self.of} a row, but got a single number.")
@@ -59,7 +64,7 @@ class LastColumnSum(RowSum):
         self.names = {"last_column_sum": None, "last_column_mean": None}
         super().__init__(prefix)
 
-    def update(self, output: Any, target: Any = None, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch = None, weight: Batch = None) -> None:
         values = as_scores(output)
         if values.ndim > 1 and values.shape[-1] == 0:
             raise self._error(f"expected at least one column, but got {tuple(values.shape)}.")

@@ -1,12 +1,12 @@
 """Turn whatever `update` was given into tensors, on a device that can hold float64 sums."""
 
 import copy
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.types import StateDict
 from runner.errors import DataError
 
 
@@ -15,25 +15,20 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def has_float64(tensor: Tensor) -> bool:
-    return not tensor.is_mps
-
-
-def as_tensor(value: Any, what: str, beside: Tensor | None = None) -> Tensor:
-    """A dense tensor without a gradient, on the device of `beside` if that is given."""
+def as_tensor(value: object, what: str, like: Tensor | None = None) -> Tensor:
+    """A dense tensor without a gradient, on the device of `like` if that is given."""
     if not isinstance(value, Tensor):
         value = _convert(value, what)
     if value.requires_grad:
         value = value.detach()
     if value.layout is not torch.strided:
         value = value.to_dense()
-    if beside is not None:
-        return moved(value, beside)
-    # Exact sums matter more than the wait for this copy.
-    return value if has_float64(value) else value.cpu()
+    if like is not None:
+        return to_device_of(value, like)
+    return value.cpu() if value.is_mps else value  # MPS has no float64, which the sums need.
 
 
-def _convert(value: Any, what: str) -> Tensor:
+def _convert(value: object, what: str) -> Tensor:
     try:
         if hasattr(value, "toarray"):  # a SciPy sparse matrix
             value = value.toarray()
@@ -48,14 +43,14 @@ def _convert(value: Any, what: str) -> Tensor:
         ) from error
 
 
-def moved(tensor: Tensor, beside: Tensor) -> Tensor:
-    if tensor.device == beside.device:
+def to_device_of(tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.device == like.device:
         return tensor
     # Only a copy towards an accelerator is safe to use without waiting for it.
-    return tensor.to(beside.device, non_blocking=not beside.is_cpu)
+    return tensor.to(like.device, non_blocking=not like.is_cpu)
 
 
-def as_scores(output: Any) -> Tensor:
+def as_scores(output: object) -> Tensor:
     """The output as at least float32, so that a threshold isn't rounded to half precision."""
     scores = as_tensor(output, "output")
     if scores.ndim == 0:
@@ -78,7 +73,7 @@ def argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(array.argmax(-1))
 
 
-def over_tokens(weight: Tensor | None, shape: torch.Size) -> Tensor | None:
+def repeat_for_tokens(weight: Tensor | None, shape: torch.Size) -> Tensor | None:
     """Repeat each row's weight for its tokens; `shape` is (N, ...) without the class axis."""
     if weight is None or len(shape) == 1:
         return weight
@@ -103,26 +98,30 @@ def ratio(top: Tensor | float, bottom: Tensor | float) -> float:
     return float(top) / float(bottom) if bottom else float("nan")
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether the value survives JSON, and `torch.load` with `weights_only`."""
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
 
 
-def host_copy(value: Any) -> Any:
+def host_copy(state: StateDict) -> StateDict:
     """A deep copy, with tensors on the CPU and NumPy values as tensors or Python numbers."""
+    return {key: _copied(value) for key, value in state.items()}
+
+
+def _copied(value: object) -> object:
     if isinstance(value, Tensor):
         with torch.inference_mode(False):  # an inference tensor could not be updated in place
             return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray):
-        return host_copy(as_tensor(value, "state"))
+        return _copied(as_tensor(value, "state"))
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, set):
-        return [host_copy(item) for item in value]
+        return [_copied(item) for item in value]
     if isinstance(value, dict):
-        return {key: host_copy(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(host_copy, value))
+        return host_copy(value)
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_copied, value))
     return copy.deepcopy(value)

@@ -1,44 +1,56 @@
 """The adapter that makes a torchmetrics `Metric` an evaluator."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Literal, Self, get_args
 
 import torch
 from torch import Tensor
 
+from runner.common.direction import Direction
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ConfigError, did_you_mean, import_extra
-from runner.evaluators.base import NEEDS, Evaluator, snake_case
-from runner.evaluators.tensors import as_scores, as_tensor, host_copy, is_plain, over_tokens
+from runner.evaluators.base import Evaluator, Needs, snake_case
+from runner.evaluators.tensors import as_scores, as_tensor, host_copy, is_plain, repeat_for_tokens
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 WEIGHT_ARGUMENTS = ("weight", "weights", "sample_weight", "sample_weights")
 PACKAGES = ("classification", "regression", "aggregation", "text", "image", "audio", "segmentation")
 
-State = list[dict[str, Any]]  # the states of a metric and of the metrics inside it
+State = list[StateDict]  # the states of a metric and of the metrics inside it
 
 
 class TorchMetric(Evaluator):
-    """`metric` is a `Metric`, or the name of a torchmetrics class to build from `arguments`.
+    """Any metric of torchmetrics.
 
-    A result with several numbers needs `values`: the keys to take from a dict, or a name for each
-    item of a vector. Per-class results (`average="none"`) are numbered without it.
+    Args:
+        metric: A `Metric`, which is copied, or the name of a class to build from `arguments`.
+        name: The value's name. By default, the class's name in snake case.
+        needs: The form in which the metric gets the model's output.
+        direction: Which way is better. "auto" follows the metric's `higher_is_better`.
+        values: The keys to take from a dict result, or a name for each item of a vector.
+            Per-class results (`average="none"`) are numbered without it.
     """
 
     type = "torchmetrics"
 
     def __init__(
         self,
-        metric: Any,
+        metric: Metric | str,
         name: str | None = None,
-        needs: str = "probabilities",
-        direction: str | None = "auto",
+        needs: Needs = "probabilities",
+        direction: Direction | Literal["auto"] | None = "auto",
         values: Sequence[str] | None = None,
         prefix: str = "",
-        **arguments: Any,
+        **arguments: object,
     ) -> None:
-        self.needs = self._choice("needs", needs, NEEDS)
+        self.needs = self._choice("needs", needs, get_args(Needs))
         direction = self._choice("direction", direction, ("auto", "min", "max", None))
         if isinstance(values, str):
             values = [values]
@@ -50,15 +62,18 @@ class TorchMetric(Evaluator):
         self._options = {
             key: value
             for key, value in vars(self.metric).items()
-            if not key.startswith("_") and key not in self.metric._defaults and is_plain(value)
+            if not key.startswith("_") and key not in self.metric.metric_state and is_plain(value)
         }
         self._parameters = list(inspect.signature(self.metric.update).parameters)
         if direction == "auto":
-            direction = {True: "max", False: "min", None: None}[self.metric.higher_is_better]
+            higher = self.metric.higher_is_better
+            direction = None if higher is None else "max" if higher else "min"
         self._name = name or snake_case(type(self.metric).__name__)
         self._items = self.values or _class_numbers(self.metric)
         self._names = [f"{self._name}_{item}" for item in self._items] or [self._name]
         self.names = dict.fromkeys(self._names, direction)
+        self._updated = False
+        self._merged: list[State] = []  # The states of other evaluators.
         super().__init__(prefix)
         self.reset()
 
@@ -66,10 +81,9 @@ class TorchMetric(Evaluator):
         super().reset()
         with torch.inference_mode(False):
             self.metric.reset()
-        self._updated = False
-        self._merged: list[State] = []
+        self._updated, self._merged = False, []
 
-    def update(self, output: Any, target: Any, weight: Any = None) -> None:
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         # Metrics change their states in place and may keep their inputs, so they get ordinary
         # tensors of their own.
         with torch.inference_mode(False), torch.no_grad():
@@ -98,7 +112,7 @@ class TorchMetric(Evaluator):
 
     def _fit_shapes(
         self, output: Tensor, target: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor, Any]:
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Go from this package's layouts to those that torchmetrics expects."""
         kind = _classifier_kind(self.metric)
         if kind and target.dtype is not torch.int64:
@@ -117,7 +131,11 @@ class TorchMetric(Evaluator):
                     output = torch.cat((other, output), -1)
                 if getattr(self.metric, "multidim_average", "global") != "global":
                     return output.movedim(-1, 1), target, weight
-                return output.flatten(0, -2), target.flatten(), over_tokens(weight, target.shape)
+                return (
+                    output.flatten(0, -2),
+                    target.flatten(),
+                    repeat_for_tokens(weight, target.shape),
+                )
             if columns == 1 or (kind == "Binary" and columns == 2):
                 output = output[..., -1]
         elif kind == "Multilabel" and output.ndim > 2:
@@ -140,10 +158,10 @@ class TorchMetric(Evaluator):
             metric = self.metric
             if self._merged:
                 metric = copy.deepcopy(metric).cpu()
-                _write(metric, _reduce(metric, host_copy(self._states())))
+                _write(metric, _reduce(metric, host_copy(self._get_state())["states"]))
             return dict(zip(self._names, self._numbers(metric.compute()), strict=True))
 
-    def _numbers(self, result: Any) -> list[float]:
+    def _numbers(self, result: object) -> list[float]:
         if isinstance(result, Mapping):
             chosen = [result[key] for key in self._items if key in result]
             got, fix = f"the keys {list(result)}", "Set values to a list of those to log"
@@ -159,18 +177,15 @@ class TorchMetric(Evaluator):
             )
         return numbers
 
-    def _states(self) -> list[State]:
-        own = [{k: getattr(part, k) for k in part._defaults} for part in _metrics_in(self.metric)]
-        return [own, *self._merged] if self._updated else self._merged
-
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         metric = type(self.metric).__name__
         return {**self._options, "metric": metric, "needs": self.needs, "values": self.values}
 
-    def _get_state(self) -> dict[str, Any]:
-        return {"updated": self._updated, "states": self._states()}
+    def _get_state(self) -> StateDict:
+        own = [[part.metric_state for part in _metrics_in(self.metric)]] if self._updated else []
+        return {"updated": self._updated, "states": [*own, *self._merged]}
 
-    def _set_state(self, state: dict[str, Any]) -> None:
+    def _set_state(self, state: StateDict) -> None:
         with torch.inference_mode(False):
             self.metric.reset()
             self.metric.cpu()
@@ -180,10 +195,10 @@ class TorchMetric(Evaluator):
 
     def _merge_state(self, other: Self) -> None:
         # Kept apart until compute: some metrics, such as Pearson's, can't update a reduced state.
-        self._merged = self._merged + host_copy(other._states())
+        self._merged = self._merged + host_copy(other._get_state())["states"]
 
 
-def _build(metric: Any, arguments: dict[str, Any]) -> Any:
+def _build(metric: Metric | str, arguments: dict[str, object]) -> Metric:
     library = import_extra("torchmetrics", "torchmetrics")
     if isinstance(metric, str):
         classes = {
@@ -214,13 +229,13 @@ def _build(metric: Any, arguments: dict[str, Any]) -> Any:
     return copy.deepcopy(metric)
 
 
-def _metrics_in(metric: Any) -> list[Any]:
+def _metrics_in(metric: Metric) -> list[Metric]:
     base = import_extra("torchmetrics", "torchmetrics").Metric
     return [module for module in metric.modules() if isinstance(module, base)]
 
 
-def _prepare(metric: Any) -> None:
-    """Switch off the metric's own distributed sync and its cache, and widen its sums."""
+def _prepare(metric: Metric) -> None:
+    """Switch off the metric's own distributed sync and its cache, and make its sums float64."""
     metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
     metric.compute_with_cache = False
     for key, default in metric._defaults.items():
@@ -228,7 +243,7 @@ def _prepare(metric: Any) -> None:
             metric._defaults[key] = default.cpu().double()
 
 
-def _classifier_kind(metric: Any) -> str | None:
+def _classifier_kind(metric: Metric) -> Literal["Binary", "Multiclass", "Multilabel"] | None:
     for part in _metrics_in(metric):
         for base in type(part).__mro__:
             for kind in ("Binary", "Multiclass", "Multilabel"):
@@ -237,21 +252,21 @@ def _classifier_kind(metric: Any) -> str | None:
     return None
 
 
-def _class_numbers(metric: Any) -> list[str]:
+def _class_numbers(metric: Metric) -> list[str]:
     if getattr(metric, "average", "") not in (None, "none"):
         return []
     classes = getattr(metric, "num_classes", None) or getattr(metric, "num_labels", None) or 0
     return [str(index) for index in range(classes)]
 
 
-def _write(metric: Any, state: State) -> None:
+def _write(metric: Metric, state: State) -> None:
     for part, values in zip(_metrics_in(metric), state, strict=True):
         for key, value in values.items():
             setattr(part, key, value)
         part._update_count = 1  # or compute warns that there was no update
 
 
-def _reduce(metric: Any, states: list[State]) -> State:
+def _reduce(metric: Metric, states: list[State]) -> State:
     """Combine states as torchmetrics does across processes, by each one's `dist_reduce_fx`."""
     if len(states) == 1:
         return states[0]
@@ -259,10 +274,10 @@ def _reduce(metric: Any, states: list[State]) -> State:
     for index, part in enumerate(_metrics_in(metric)):
         reduced.append({})
         for key, reduction in part._reductions.items():
-            values: Any = [state[index][key] for state in states]
+            values = [state[index][key] for state in states]
             if isinstance(values[0], list):
                 reduced[-1][key] = [item for value in values for item in value]
             else:
-                values = torch.stack(torch.broadcast_tensors(*values))
-                reduced[-1][key] = values if reduction is None else reduction(values)
+                stacked = torch.stack(torch.broadcast_tensors(*values))
+                reduced[-1][key] = reduction(stacked) if callable(reduction) else stacked
     return reduced

@@ -6,13 +6,13 @@ known to have none cost 0. Any other operator is not counted, which is never sho
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from runner.common.torch_compat import is_pointwise
+from runner.common.torch_compat import Args, Kwargs, is_pointwise
 from runner.graph.operators import tensors_in
 
 _FREE = """
@@ -51,8 +51,8 @@ _FREE_FAMILIES = re.compile(r".*pool\dd|.*dropout(\dd)?|.*_like|new_.*|.*_loss|f
 
 @dataclass
 class Call:
-    args: Sequence[object]
-    kwargs: Mapping[str, object]
+    args: Args
+    kwargs: Kwargs
     output: Tensor
 
     def argument(self, position: int, *names: str) -> object:

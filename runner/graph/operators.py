@@ -52,7 +52,7 @@ _PREPARATION = {
     "batchnorm.py": {"add"},
     "instancenorm.py": {"unsqueeze", "squeeze"},
 }
-ATTENTION_STEPS = {"linear", "scaled_dot_product_attention", "bmm", "baddbmm", "softmax"}
+_ATTENTION_STEPS = {"linear", "scaled_dot_product_attention", "bmm", "baddbmm", "softmax"}
 
 
 def operator_name(function: object) -> str | None:
@@ -66,8 +66,10 @@ def operator_name(function: object) -> str | None:
     return None if name in _BOOKKEEPING else _SPELLINGS.get(name, name)
 
 
-def is_preparation(name: str, frame: FrameType | None) -> bool:
+def is_hidden(name: str, frame: FrameType | None, in_attention: bool) -> bool:
     """Whether the call made from `frame` is the housekeeping of one of torch's own layers."""
+    if in_attention:
+        return name not in _ATTENTION_STEPS
     while frame is not None and (file := frame.f_code.co_filename).startswith(_TORCH):
         if file.startswith(_TORCH_LAYERS):
             return name in _PREPARATION.get(file.removeprefix(_TORCH_LAYERS), ())

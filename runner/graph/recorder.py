@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
@@ -13,17 +13,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from runner.common.graph_record import Shapes
-from runner.common.torch_compat import stepwise_attention, uncompiled
+from runner.common.torch_compat import Args, Kwargs, stepwise_attention, uncompiled
 from runner.graph.costs import Call, count_macs
-from runner.graph.operators import (
-    ATTENTION_STEPS,
-    is_preparation,
-    operator_name,
-    shapes_in,
-    tensors_in,
-)
+from runner.graph.operators import is_hidden, operator_name, shapes_in, tensors_in
 from runner.graph.scripted import watch_scripts
 from runner.graph.snapshot import Snapshot
+
+Function = Callable[..., object]
 
 
 @dataclass
@@ -97,9 +93,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(module, LazyModuleMixin):  # Drawing its first weights is no operator.
             vars(module)["initialize_parameters"] = self._pause()(module.initialize_parameters)
 
-    def _watched(
-        self, module: nn.Module, name: str, method: Callable[..., object]
-    ) -> Callable[..., object]:
+    def _watched(self, module: nn.Module, name: str, method: Function) -> Function:
         @functools.wraps(method)
         def watched(*args: object, **kwargs: object) -> object:
             if self._paused or any(scope.module is module for scope in self._stack):
@@ -143,11 +137,7 @@ class Recorder(TorchFunctionMode):
             self._paused = before
 
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if func is nn.functional.multi_head_attention_forward and (steps := stepwise_attention()):
@@ -161,9 +151,7 @@ class Recorder(TorchFunctionMode):
         self._record(func, args, kwargs, output)
         return output
 
-    def _record(
-        self, function: object, args: Sequence[object], kwargs: Mapping[str, object], output: object
-    ) -> None:
+    def _record(self, function: object, args: Args, kwargs: Kwargs, output: object) -> None:
         if self._paused or (name := operator_name(function)) is None:
             return
         result = args[0] if name == "setitem" else output
@@ -173,7 +161,7 @@ class Recorder(TorchFunctionMode):
             return
         held = set(map(id, scope.module.parameters(recurse=False)))
         self.borrowed |= set(map(id, tensors_in((args, kwargs)))) - held
-        if name in ATTENTION_STEPS if self._in_attention else not is_preparation(name, caller):
+        if not is_hidden(name, caller, self._in_attention):
             operands = args[::-1] if function is torch.Tensor.__rmatmul__ else args
             macs, shapes = count_macs(name, Call(operands, kwargs, first)), shapes_in(result)
             key = name, str(shapes), macs is None

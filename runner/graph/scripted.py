@@ -30,5 +30,5 @@ def watch_scripts(report: Report) -> Iterator[None]:
     with ExitStack() as stack:
         for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
             stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
-            kind.__call__ = watched(kind.__call__)  # type: ignore[method-assign]
+            kind.__call__ = watched(kind.__call__)  # type: ignore[method-assign,assignment]
         yield

@@ -137,3 +137,16 @@ def test_expanded_and_inference_tensors_come_back():
         base += 1
         frozen += 1
     assert base.sum() == frozen.sum() == 0
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
+def test_a_sparse_tensor_is_written_only_if_it_changed(layout):
+    matrix = torch.eye(3).to_sparse(layout=layout)
+    version = matrix._version
+    with untouched(nn.Identity(), matrix):
+        pass
+    assert matrix._version == version
+    with untouched(nn.Identity(), matrix):
+        matrix.values().mul_(2)
+    assert torch.equal(matrix.to_dense(), torch.eye(3))

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import json
@@ -184,6 +185,18 @@ def test_methods_and_submodules_called_directly():
     assert (graph["operators"], graph["nodes"][0]["calls"]) == ({"linear": 2}, 0)
 
 
+def test_a_layer_that_fails_and_is_caught_leaves_the_scopes_right():
+    def body(self, x):
+        with contextlib.suppress(RuntimeError):
+            self.wide(x)
+        return self.narrow(x)
+
+    graph = summarize_call(
+        Net(body, wide=nn.Linear(9, 1), narrow=nn.Linear(4, 1)), torch.ones(2, 4)
+    )
+    assert graph["nodes"][-1]["scope"] == "Net[model]/Linear[narrow]/linear"
+
+
 def test_a_pass_that_misses_the_model_is_an_error():
     with pytest.raises(ValueError, match="without running Coder"):
         summarize(Coder(), lambda: torch.ones(1) + 1, 1)
@@ -210,12 +223,13 @@ def test_structured_inputs_and_outputs():
     [
         torch.jit.script,
         lambda part: torch.jit.trace(part, torch.ones(2, 4)),
-        lambda part: torch.compile(part, backend="eager"),
+        pytest.param(lambda part: torch.compile(part, backend="eager"), marks=pytest.mark.slow),
+        pytest.param(lambda part: part.compile(backend="eager") or part, marks=pytest.mark.slow),
         torch.fx.symbolic_trace,
         lambda part: Net(lambda self, x: checkpoint(self.part, x, use_reentrant=False), part=part),
         lambda part: Net(lambda self, x: checkpoint(self.part, x, use_reentrant=True), part=part),
     ],
-    ids=["script", "trace", "compile", "fx", "checkpoint", "reentrant"],
+    ids=["script", "trace", "compile", "compile in place", "fx", "checkpoint", "reentrant"],
 )
 def test_wrapped_models_and_submodules(wrap):
     part = wrap(nn.Sequential(nn.Linear(4, 3), nn.ReLU()))
@@ -237,6 +251,7 @@ def test_a_scripted_function():
     assert (graph["operators"], graph["macs"]) == ({"matmul": 1}, 9)
 
 
+@pytest.mark.slow
 def test_an_exported_program():
     x = torch.ones(2, 4)
     graph = summarize_call(torch.export.export(nn.Linear(4, 3), (x,)).module(), x)
@@ -261,6 +276,7 @@ def test_a_model_that_differentiates_in_its_forward_pass():
     assert (graph["macs"], graph["not_counted"], x.requires_grad) == (4, {"grad": 1}, False)
 
 
+@pytest.mark.slow
 def test_it_loads_no_slow_module():
     code = """
 import sys, torch

@@ -1,25 +1,27 @@
-"""What all trackers share: a thread of their own, catching up on resume, and failing softly."""
+"""What all trackers share: a thread, catching up on resume, and a warning in place of errors."""
 
-import json
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from runner.common.files import read_json
-from runner.engine.hook import Hook
+from runner.common.artefacts import Artefact, Cell
+from runner.common.files import read_json, write_json
+from runner.common.status import Status
+from runner.common.trees import flatten
+from runner.engine.hook import Hook, RunInfo
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerError, RunnerWarning, StoreError
-from runner.store.run_folder import new_id
+from runner.store.metrics import read_rows
+from runner.store.run_folder import RunFolder, new_id
 
-Row = dict[str, Any]
-Artefact = dict[str, Any]
+Row = tuple[int, Mapping[str, float | None]]
+"""A step, and its line of metrics.jsonl."""
 
 _SECONDS_BETWEEN_ROWS = 1.0
 _SECONDS_BETWEEN_ARTEFACTS = 60.0
@@ -29,20 +31,21 @@ _PATIENCE = 60.0
 
 
 @dataclass(frozen=True)
-class Run:
-    id: str
-    name: str
-    folder: Path
-    config: dict[str, Any]
+class TrackedRun(RunInfo):
     step: int
     """Where training starts from."""
 
     @property
-    def sweep(self) -> dict[str, Any] | None:
-        """The sweep.json of a trial's sweep."""
+    def sweep(self) -> str | None:
+        """The name and id of the sweep of which it is a trial."""
         with suppress(StoreError):
-            return read_json(self.folder.parent / "sweep.json")
+            sweep = read_json(self.folder.parent / "sweep.json")
+            return f"{sweep.get('name')}-{sweep.get('id')}"
         return None
+
+    @property
+    def settings(self) -> Mapping[str, object]:
+        return flatten(self.config, keep_empty=False)
 
     @property
     def title(self) -> str:
@@ -56,17 +59,19 @@ class Tracker(Hook):
     """
 
     title: str
-    run: Run
 
     def __init__(self) -> None:
         self._rows: deque[Row] = deque()
         self._artefacts: dict[str, tuple[Artefact, int]] = {}
         self._thread: threading.Thread | None = None
+        self._opened, self._ending = threading.Event(), threading.Event()
+        self._progress_at = 0.0
+        self._status = Status.RUNNING
         self._failure: str | None = None
         self._is_off = False
 
-    def open(self) -> int | None:
-        """Begin or continue `self.run`. Returns the step from which earlier rows are wanted."""
+    def open(self, run: TrackedRun) -> int:
+        """Begin or continue the run. Returns the step from which earlier rows are wanted."""
         raise NotImplementedError
 
     def send_rows(self, rows: list[Row]) -> None:
@@ -74,35 +79,30 @@ class Tracker(Hook):
 
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None: ...
 
-    def close(self, status: str | None) -> None:
+    def close(self, status: Status | None) -> None:
         """Also after a failure, even of `open`; the status is then None."""
 
     def on_train_start(self, trainer: Trainer) -> None:
-        info, step = trainer.run, trainer.counter.step
-        self._history = 0
+        info, step, history = trainer.run, trainer.counter.step, 0
         if info is None:  # A Trainer that was made by hand has no run folder.
             identifier = new_id()
-            self.run = Run(
-                identifier, type(trainer.model).__name__, Path("logs", identifier), {}, step
-            )
-        else:
-            self.run = Run(info.id, info.name, info.folder, info.config, step)
-            with suppress(OSError):  # The recorder has cut the file back to the checkpoint.
-                self._history = (info.folder / "metrics.jsonl").stat().st_size
-        self._failure, self._is_off, self._status = None, False, "running"
+            info = RunInfo(identifier, type(trainer.model).__name__, Path("logs", identifier), {})
+        with suppress(OSError):  # The recorder has cut the file back to the checkpoint.
+            history = RunFolder(info.folder).metrics.stat().st_size
+        run = TrackedRun(info.id, info.name, info.folder, info.config, step)
+        self._failure, self._is_off, self._progress_at = None, False, time.monotonic()
         self._opened, self._ending = threading.Event(), threading.Event()
-        self._progress_at = time.monotonic()
-        self._thread = threading.Thread(target=self._work, name=self.title, daemon=True)
+        self._thread = threading.Thread(None, self._work, self.title, (run, history), daemon=True)
         self._thread.start()
         # Libraries import and draw random numbers as they start. Here that can't disturb training.
         while not (self._opened.wait(0.05) or trainer.signal or self._is_stuck()):
             pass
-        self._tell_failure()
+        self._warn_if_failed()
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
-        self._tell_failure()
+        self._warn_if_failed()
         if not self._is_off:
-            self._rows.append(dict(row))
+            self._rows.append((int(row["step"]), dict(row)))
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         self._artefacts[name] = (artefact, trainer.counter.step)  # Only the newest is sent.
@@ -117,12 +117,12 @@ class Tracker(Hook):
         if self._thread.is_alive():
             self._failure = self._failure or f"no answer in {_PATIENCE:.0f} s"
         self._thread = None
-        self._tell_failure()
+        self._warn_if_failed()
 
     def _is_stuck(self) -> bool:
         return time.monotonic() - self._progress_at > _PATIENCE
 
-    def _tell_failure(self) -> None:
+    def _warn_if_failed(self) -> None:
         if self._failure is not None and not self._is_off:
             self._is_off = True
             self._rows.clear()
@@ -132,12 +132,13 @@ class Tracker(Hook):
             )
             warnings.warn(message, RunnerWarning, stacklevel=1)
 
-    def _work(self) -> None:
+    def _work(self, run: TrackedRun, history: int) -> None:
         try:
-            wanted = self.open()
+            wanted = self.open(run)
             self._opened.set()
-            if wanted is not None and self._history:
-                self._send(row for row in self._earlier_rows() if row["step"] >= wanted)
+            # A killed process may not have sent the last rows before its checkpoint.
+            earlier = read_rows(RunFolder(run.folder).metrics, size=history, from_step=wanted)
+            self._send((int(row["step"] or 0), row) for row in earlier)
             self._send_until_the_end()
             self.close(self._status)
         except BaseException as error:  # A library may well call sys.exit.
@@ -166,22 +167,29 @@ class Tracker(Hook):
             self.send_rows(batch)
             self._progress_at = time.monotonic()
 
-    def _earlier_rows(self) -> Iterator[Row]:
-        """The rows up to the checkpoint. A killed process may not have sent the last of them."""
-        left = self._history
-        with (self.run.folder / "metrics.jsonl").open("rb") as file:
-            while left > 0 and (line := file.readline()):
-                left -= len(line)
-                with suppress(ValueError):
-                    yield json.loads(line)
+
+@dataclass
+class Bookmark:
+    """Notes, beside a tracker's files in `folder`, the first step that they may lack."""
+
+    folder: Path
+
+    def read(self) -> int:
+        with suppress(StoreError):
+            if isinstance(step := read_json(self.folder / "sent.json").get("step"), int):
+                return step
+        return 0
+
+    def write(self, step: int) -> None:
+        write_json(self.folder / "sent.json", {"step": step}, durable=False)
 
 
-def values_in(row: Row) -> dict[str, float]:
+def values_in(row: Mapping[str, float | None]) -> dict[str, float]:
     """Without the step, and without what is undefined."""
     return {k: v for k, v in row.items() if k != "step" and v is not None and v == v}
 
 
-def as_table(artefact: Artefact) -> tuple[list[str], list[list[Any]]] | None:
+def as_table(artefact: Artefact) -> tuple[list[str], Sequence[Sequence[Cell]]] | None:
     """The columns and rows of a table, a matrix, or the counts of the graph summary."""
     if artefact.get("kind") == "table":
         return list(map(str, artefact["columns"])), artefact["rows"]
@@ -190,7 +198,8 @@ def as_table(artefact: Artefact) -> tuple[list[str], list[list[Any]]] | None:
         rows = [[label, *row] for label, row in zip(labels, artefact["rows"], strict=True)]
         return ["true / predicted", *labels], rows
     if artefact.get("kind") == "graph":
-        graph, kinds = artefact["graph"], ("operator", "layer")
-        counts = [[name, kind, n] for kind in kinds for name, n in graph[f"{kind}s"].items()]
-        return ["name", "type", "count"], [*counts, ["parameters", "total", graph["parameters"]]]
+        graph = artefact["graph"]
+        rows = [[name, "operator", count] for name, count in graph["operators"].items()]
+        rows += [[name, "layer", count] for name, count in graph["layers"].items()]
+        return ["name", "type", "count"], [*rows, ["parameters", "total", graph["parameters"]]]
     return None

@@ -8,22 +8,35 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from runner.common.artefacts import Artefact
 from runner.common.files import strict
-from runner.common.trees import flatten
+from runner.common.status import Status
+from runner.common.trees import Tree
 from runner.errors import import_extra
-from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
+from runner.hooks.loggers.base import Row, TrackedRun, Tracker, as_table, values_in
 
-_STATUSES = {"failed": "FAILED", "interrupted": "KILLED", None: "FAILED"}
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+_STATUSES = {Status.FAILED: "FAILED", Status.INTERRUPTED: "KILLED", None: "FAILED"}
 _SQLITE = "sqlite:///"
 _LONGEST_VALUE = 6000
 
 
 class MLflow(Tracker):
-    """`tracking_uri` defaults to MLFLOW_TRACKING_URI, and then to ./mlflow.db."""
+    """Sends the config, the metrics and the artefacts to MLflow.
+
+    Args:
+        tracking_uri: By default MLFLOW_TRACKING_URI, or else ./mlflow.db.
+        experiment: By default MLFLOW_EXPERIMENT_NAME, or else "runner".
+        tags: Set on the run when it is created.
+    """
 
     title = "MLflow"
 
@@ -31,7 +44,7 @@ class MLflow(Tracker):
         self,
         tracking_uri: str | None = None,
         experiment: str | None = None,
-        tags: dict[str, Any] | None = None,
+        tags: dict[str, object] | None = None,
     ) -> None:
         super().__init__()
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -46,18 +59,28 @@ class MLflow(Tracker):
         self.experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner"
         self.tags = {key: str(value) for key, value in (tags or {}).items()}
         self._id = ""
+        self._config: Tree = {}
+        self._sent: dict[tuple[str, int], float] = {}
 
-    def open(self) -> int:
+    @cached_property
+    def _client(self) -> "MlflowClient":
         from mlflow import MlflowClient
 
-        with _quiet(), self._alone():
-            self._client = MlflowClient(self.uri)
-            found = self._find_or_create(self._experiment_id())
-        self._id = found.info.run_id
-        self._client.update_run(self._id, status="RUNNING", name=self.run.title)
-        self._send_settings(found.data.params)
+        return MlflowClient(self.uri)
+
+    def open(self, run: TrackedRun) -> int:
+        from filelock import FileLock
+
+        # Trials that start together would each try to create the database's tables.
+        database = self.uri.removeprefix(_SQLITE).partition("?")[0]
+        lock = FileLock(f"{database}.lock") if self.uri.startswith(_SQLITE) else nullcontext()
+        with _quiet(), lock:
+            found = self._find_or_create(run, self._experiment_id())
+        self._id, self._config = found.info.run_id, run.config
+        self._client.update_run(self._id, status="RUNNING", name=run.title)
+        self._send_settings(run, found.data.params)
         # MLflow can't take a value back, but one that it has need not be sent again.
-        self._held = {
+        self._sent = {
             (key, metric.step): metric.value
             for key in found.data.metrics
             for metric in sorted(
@@ -66,43 +89,33 @@ class MLflow(Tracker):
         }
         return 0
 
-    def _alone(self) -> Any:
-        """Trials that start together would each try to create the database's tables."""
-        from filelock import FileLock
-
-        if not self.uri.startswith(_SQLITE):
-            return nullcontext()
-        return FileLock(self.uri.removeprefix(_SQLITE).partition("?")[0] + ".lock")
-
     def _experiment_id(self) -> str:
         from mlflow.exceptions import MlflowException
 
-        if found := self._client.get_experiment_by_name(self.experiment):
-            return str(found.experiment_id)
-        try:
-            return str(self._client.create_experiment(self.experiment))
-        except MlflowException:  # Another trial may have been quicker.
-            if found := self._client.get_experiment_by_name(self.experiment):
-                return str(found.experiment_id)
-            raise
+        if not (found := self._client.get_experiment_by_name(self.experiment)):
+            try:
+                return str(self._client.create_experiment(self.experiment))
+            except MlflowException:  # Another trial may have been quicker.
+                if not (found := self._client.get_experiment_by_name(self.experiment)):
+                    raise
+        return str(found.experiment_id)
 
-    def _find_or_create(self, experiment: str) -> Any:
-        """By a tag, so that it needs nothing that a killed run may have failed to store."""
-        run = self.run
+    def _find_or_create(self, run: TrackedRun, experiment: str) -> "Run":
+        """The run is found by a tag, because a killed run may not have stored MLflow's id."""
         if found := self._client.search_runs([experiment], f"tags.`runner.id` = '{run.id}'"):
             return found[0]
         tags = self.tags | {"runner.id": run.id, "runner.dir": str(run.folder)}
         if sweep := run.sweep:
-            tags["runner.sweep"] = f"{sweep.get('name')}-{sweep.get('id')}"
+            tags["runner.sweep"] = sweep
         return self._client.create_run(experiment, tags=tags, run_name=run.title)
 
-    def _send_settings(self, held: dict[str, str]) -> None:
+    def _send_settings(self, run: TrackedRun, held: dict[str, str]) -> None:
         """A parameter can't change, so what a resume changed becomes the tag resumed.<key>."""
         from mlflow.entities import Param, RunTag
 
         texts = {
             _key(key): (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
-            for key, value in flatten(self.run.config, keep_empty=False).items()
+            for key, value in run.settings.items()
         }
         params = [Param(key, text) for key, text in texts.items() if key not in held]
         tags = [RunTag(_key(f"resumed.{k}"), v) for k, v in texts.items() if held.get(k, v) != v]
@@ -112,19 +125,21 @@ class MLflow(Tracker):
         from mlflow.entities import Metric
 
         now, metrics = int(time.time() * 1000), {}
-        for row in rows:
+        for step, row in rows:
             for name, value in values_in(row).items():
-                place = (_key(name), row["step"])
-                if self._held.get(place) != value:
-                    metrics[place] = Metric(place[0], value, now, row["step"])
+                place = (_key(name), step)
+                if self._sent.get(place) != value:
+                    metrics[place] = Metric(place[0], value, now, step)
         # The test split's row has the step and epoch of the row before it.
-        self._held.update({p: m.value for p, m in metrics.items() if p[1] == rows[-1]["step"]})
+        self._sent.update({p: m.value for p, m in metrics.items() if p[1] == rows[-1][0]})
         if metrics:
             self._client.log_batch(self._id, metrics=list(metrics.values()), synchronous=True)
 
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
-        content = artefact["graph"] if artefact.get("kind") == "graph" else artefact
-        if artefact.get("kind") != "graph" and (table := as_table(artefact)):
+        content: object = artefact
+        if artefact.get("kind") == "graph":
+            content = artefact["graph"]
+        elif table := as_table(artefact):
             content = {"columns": table[0], "data": table[1]}  # As MLflow keeps its tables.
         path = "/".join(re.sub(r"[^\w-]+", "_", part) or "_" for part in name.split("/"))
         self._client.log_dict(self._id, strict(content), f"{path}.json")
@@ -135,12 +150,12 @@ class MLflow(Tracker):
                         Path(folder, f"{place:02}.png").write_bytes(base64.b64decode(image))
                 self._client.log_artifacts(self._id, folder, path)
 
-    def close(self, status: str | None) -> None:
+    def close(self, status: Status | None) -> None:
         if not self._id:
             return
         if status is not None:
-            self._client.log_dict(self._id, self.run.config, "config.yaml")
-            self._client.set_tag(self._id, "runner.status", status)
+            self._client.log_dict(self._id, self._config, "config.yaml")
+            self._client.set_tag(self._id, "runner.status", status.value)
         self._client.set_terminated(self._id, _STATUSES.get(status, "FINISHED"))
 
 
@@ -153,12 +168,8 @@ def _key(name: str) -> str:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Creating a database logs a line for each migration."""
-    loggers = [logging.getLogger(name) for name in ("mlflow", "alembic")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("mlflow", "alembic")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -5,20 +5,28 @@ import json
 import re
 import struct
 import time
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from runner.common.files import read_json, write_json
-from runner.common.trees import flatten
-from runner.errors import StoreError, import_extra
-from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
+from runner.common.artefacts import Artefact
+from runner.common.status import Status
+from runner.errors import import_extra
+from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 _MOST_IMAGES = 16
 
 
 class TensorBoard(Tracker):
-    """Writes to tensorboard/ in the run's folder, or to a folder of the run's own under `dir`."""
+    """Writes event files to tensorboard/ in the run's folder.
+
+    Args:
+        dir: A folder that runs share instead, in which each gets a subfolder.
+    """
 
     title = "TensorBoard"
 
@@ -26,78 +34,85 @@ class TensorBoard(Tracker):
         super().__init__()
         import_extra("tensorboard", "tensorboard")
         self.dir = dir
-        self._writer: Any = None
+        self._writer: EventFileWriter | None = None
+        self._bookmark, self._last = Bookmark(Path()), -1
 
-    def open(self) -> int:
-        from tensorboard.compat.proto.event_pb2 import SessionLog
+    def open(self, run: TrackedRun) -> int:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        run, folder = self.run, self.run.folder / "tensorboard"
+        folder = run.folder / "tensorboard"
         if self.dir is not None:
             slug = re.sub(r"[^\w.]+", "-", run.title).strip("-.")[:80]
             folder = Path(self.dir).expanduser() / f"{slug}-{run.id}"
         _wait_for_a_later_name(folder)
         self._writer = EventFileWriter(str(folder), max_queue_size=1000)
-        self._bookmark = _Bookmark(folder)
-        first = min(self._bookmark.step, run.step + 1)
-        self._bookmark.move(first)
+        self._bookmark = Bookmark(folder)
+        first = min(self._bookmark.read(), run.step + 1)
+        self._bookmark.write(first)
         self._last = first - 1
         # This tells readers to drop what they have from `first` on: those steps come again.
-        self._add(first, session_log=SessionLog(status=SessionLog.START))
+        restart = SessionLog(status=SessionLog.START)
+        self._writer.add_event(Event(wall_time=time.time(), step=first, session_log=restart))
         settings = {
             key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-            for key, value in flatten(run.config, keep_empty=False).items()
+            for key, value in run.settings.items()
         }
-        self._add(first, summary=hparams_pb(settings, trial_id=run.id))
-        self._add_table("config", ["key", "value"], list(map(list, settings.items())), first)
-        self._writer.flush()
+        table = _table("config", ["key", "value"], settings.items())
+        self._write([(first, hparams_pb(settings, trial_id=run.id)), (first, table)])
         return first
 
     def send_rows(self, rows: list[Row]) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        for row in rows:
-            values = [Summary.Value(tag=k, simple_value=v) for k, v in values_in(row).items()]
-            self._add(row["step"], summary=Summary(value=values))
-        self._writer.flush()
-        self._last = rows[-1]["step"]
-        self._bookmark.move(self._last)
+        self._write((step, _scalars(values_in(row))) for step, row in rows)
+        self._last = rows[-1][0]
+        self._bookmark.write(self._last)
 
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
+        images = enumerate((artefact.get("images") or [])[:_MOST_IMAGES], 1)
+        summaries = [_table(name, *table)] if (table := as_table(artefact)) else []
+        summaries += [_image(f"{name}/{place:02}", image) for place, image in images if image]
+        self._write((step, summary) for summary in summaries)
 
-        if table := as_table(artefact):
-            self._add_table(name, *table, step)
-        for place, image in enumerate((artefact.get("images") or [])[:_MOST_IMAGES], 1):
-            if image:
-                png = base64.b64decode(image)
-                width, height = struct.unpack(">II", png[16:24])
-                picture = Summary.Image(width=width, height=height, encoded_image_string=png)
-                value = Summary.Value(tag=f"{name}/{place:02}", image=picture)
-                self._add(step, summary=Summary(value=[value]))
-        self._writer.flush()
-
-    def close(self, status: str | None) -> None:
-        self._writer.close()
+    def close(self, status: Status | None) -> None:
+        if self._writer:
+            self._writer.close()
         if status is not None:
-            self._bookmark.move(self._last + 1)
+            self._bookmark.write(self._last + 1)
 
-    def _add_table(self, tag: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
-        from tensorboard.plugins.text.summary_v2 import text_pb
-
-        lines = [[_plain(value) for value in row] for row in (columns, *rows)]
-        lines.insert(1, ["---"] * len(columns))
-        text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        self._add(step, summary=text_pb(tag, text))
-
-    def _add(self, step: int, **content: Any) -> None:
+    def _write(self, summaries: Iterable[tuple[int, "Summary"]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        assert self._writer
+        for step, summary in summaries:
+            self._writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        self._writer.flush()
 
 
-def _plain(value: Any) -> str:
+def _scalars(values: dict[str, float]) -> "Summary":
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    return Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()])
+
+
+def _image(tag: str, encoded: str) -> "Summary":
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    png = base64.b64decode(encoded)
+    width, height = struct.unpack(">II", png[16:24])
+    image = Summary.Image(width=width, height=height, encoded_image_string=png)
+    return Summary(value=[Summary.Value(tag=tag, image=image)])
+
+
+def _table(tag: str, columns: list[str], rows: Iterable[Iterable[object]]) -> "Summary":
+    from tensorboard.plugins.text.summary_v2 import text_pb
+
+    lines = [[_escape_markdown(value) for value in row] for row in (columns, *rows)]
+    lines.insert(1, ["---"] * len(columns))
+    return text_pb(tag, "\n".join(f"| {' | '.join(line)} |" for line in lines))
+
+
+def _escape_markdown(value: object) -> str:
     """TensorBoard reads text as Markdown. An underscore within a word is harmless."""
     if isinstance(value, float):
         return f"{value:.6g}"
@@ -109,17 +124,3 @@ def _wait_for_a_later_name(folder: Path) -> None:
     """Event files are read in the order of their names, which begin with the time in seconds."""
     if any(folder.glob(f"events.out.tfevents.{int(time.time()):010}.*")):
         time.sleep(1 - time.time() % 1)
-
-
-class _Bookmark:
-    """The first step that the event files may lack."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "sent.json"
-        self.step = 0
-        with suppress(StoreError, KeyError):
-            self.step = int(read_json(self.path)["step"])
-
-    def move(self, step: int) -> None:
-        self.step = step
-        write_json(self.path, {"step": step}, durable=False)

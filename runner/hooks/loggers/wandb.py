@@ -3,22 +3,29 @@
 import base64
 import io
 import os
-import struct
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
 
+from runner.common.artefacts import Artefact
+from runner.common.status import Status
 from runner.errors import ConfigError, RunnerError, import_extra
-from runner.hooks.loggers.base import Artefact, Row, Tracker, as_table, values_in
+from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
 
-_MODES = (None, "online", "offline", "disabled")
-_BLOCK = 32768
-_HEADER = struct.Struct("<IHB")
+if TYPE_CHECKING:
+    from wandb import Run
+
+_SECONDS_UNTIL_WRITTEN = 30.0
+"""Offline, W&B writes its file every 15 s, and a kill loses what it hasn't written."""
 
 
 class WandB(Tracker):
-    """An argument that is None is left to W&B's own variables and settings."""
+    """An argument that is None is left to W&B's own variables and settings.
+
+    Args:
+        project, entity, tags, mode: As for `wandb.init`.
+        group: Likewise, but a sweep's trials share one by default.
+    """
 
     title = "W&B"
 
@@ -28,19 +35,23 @@ class WandB(Tracker):
         entity: str | None = None,
         group: str | None = None,
         tags: list[str] | None = None,
-        mode: str | None = None,
+        mode: Literal["online", "offline", "disabled"] | None = None,
     ) -> None:
         super().__init__()
-        if mode not in _MODES:
+        if mode not in (None, "online", "offline", "disabled"):
             raise ConfigError(f"mode must be online, offline or disabled, not '{mode}'.")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._wandb = import_extra("wandb", "wandb")
         self.options = {"project": project, "entity": entity, "group": group, "tags": tags}
         self.mode = mode
-        self._session: Any = None
+        self._session: Run | None = None
+        self._owns_service = False
+        self._first, self._last = 0, -1
+        self._bookmark: Bookmark | None = None  # Only offline; the service knows what it has.
+        self._unwritten = (0.0, 0)  # A time, and the last step that was logged by then.
 
-    def open(self) -> int:
-        wandb, run = self._wandb, self.run
+    def open(self, run: TrackedRun) -> int:
+        wandb = self._wandb
         # A session that the user's own code began is theirs to end.
         self._owns_service = "WANDB_SERVICE" not in os.environ
         quiet = {"silent": True, "console": "off"}
@@ -52,9 +63,9 @@ class WandB(Tracker):
             raise RunnerError("not logged in: run `wandb login`, or add loggers.wandb.mode=offline")
         options = dict(self.options)
         if (sweep := run.sweep) and not (options["group"] or known.settings.run_group):
-            options["group"] = f"{sweep.get('name')}-{sweep.get('id')}"
-        run.folder.mkdir(parents=True, exist_ok=True)
-        held_offline = 0 if online else _steps_held_offline(run.folder / "wandb")
+            options["group"] = sweep
+        (folder := run.folder / "wandb").mkdir(parents=True, exist_ok=True)
+        self._bookmark = None if online or mode == "disabled" else Bookmark(folder)
         self._session = wandb.init(
             id=run.id,
             name=run.title,
@@ -68,15 +79,20 @@ class WandB(Tracker):
             **options,
         )
         # W&B can't go back, so steps that it has are not sent again.
-        self._first = self._session.step if online else held_offline
-        self._last = self._first - 1
+        self._first = self._session.step if online else Bookmark(folder).read()
+        self._last, self._unwritten = self._first - 1, (time.monotonic(), self._first)
         return self._first
 
     def send_rows(self, rows: list[Row]) -> None:
-        for row in rows:
-            self._log(values_in(row), row["step"])
+        for step, row in rows:
+            self._log(values_in(row), step)
+        since, step = self._unwritten
+        if self._bookmark and time.monotonic() - since > _SECONDS_UNTIL_WRITTEN:
+            self._bookmark.write(step)
+            self._unwritten = time.monotonic(), max(step, self._last)
 
-    def _log(self, values: dict[str, Any], step: int) -> None:
+    def _log(self, values: Mapping[str, object], step: int) -> None:
+        assert self._session
         if step >= self._first:
             self._last = max(self._last, step)
             self._session.log(values, step=self._last)
@@ -86,52 +102,28 @@ class WandB(Tracker):
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
         if not (table := as_table(artefact)):
             return
-        columns, rows = table
+        columns, rows = table[0], [list[object](row) for row in table[1]]
         if images := artefact.get("images"):
             columns = ["image", *columns]
             rows = [[self._image(each), *row] for each, row in zip(images, rows, strict=True)]
-        # W&B refuses a repeated head, and a column of mixed kinds unless it is told.
+        # W&B refuses a repeated heading, and a column of mixed kinds unless it is told.
         columns = [f"{c} ({n})" if c in columns[:n] else c for n, c in enumerate(columns)]
         data = self._wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
         self._log({name: data}, step)
 
-    def _image(self, encoded: str | None) -> Any:
+    def _image(self, encoded: str | None) -> object:
         from PIL import Image
 
         return encoded and self._wandb.Image(Image.open(io.BytesIO(base64.b64decode(encoded))))
 
-    def close(self, status: str | None) -> None:
+    def close(self, status: Status | None) -> None:
         session, self._session = self._session, None
         try:
             if session is not None:
-                session.summary["status"] = status
-                session.finish(exit_code=int(status in ("failed", "interrupted", None)))
+                session.summary["status"] = status and status.value
+                session.finish(exit_code=int(status in (Status.FAILED, Status.INTERRUPTED, None)))
+                if self._bookmark and status:
+                    self._bookmark.write(self._last + 1)
         finally:
             if self._owns_service:
                 self._wandb.teardown()  # Its helper process would outlive a forked trial.
-
-
-def _steps_held_offline(folder: Path) -> int:
-    """The step after the last one on disk. A killed run's last seconds never got there."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    for file in sorted(folder.glob("offline-run-*/*.wandb"), reverse=True):
-        for raw in reversed(list(_records(file.read_bytes()))):
-            with suppress(Exception):  # At worst, steps are sent twice.
-                if (record := Record.FromString(raw)).HasField("history"):
-                    return int(record.history.step.num) + 1
-    return 0
-
-
-def _records(log: bytes) -> Iterator[bytes]:
-    """W&B has no reader for its file, which is a LevelDB log after a header of its own."""
-    at, record = _HEADER.size, b""
-    while at + _HEADER.size <= len(log):
-        _, size, kind = _HEADER.unpack_from(log, at)
-        at += _HEADER.size + size
-        record += log[at - size : at]
-        if kind in (1, 4) and at <= len(log):  # Whole, or the last piece.
-            yield record
-            record = b""
-        if -at % _BLOCK < _HEADER.size:
-            at += -at % _BLOCK

@@ -113,14 +113,15 @@ def from_csv(run):
     )
 
 
-def assert_all_agree(project, name):
+def assert_all_agree(project, name, killed=False):
     run, expected = project.path / name, recorded(project, name)
     identifier = project.read_json(run / "run.json")["id"]
     assert from_csv(run) == expected
     assert from_mlflow(project)[identifier][0] == expected
     assert from_tensorboard(run)[0] == [(k, step, pytest.approx(v)) for k, step, v in expected]
     values, starts = from_wandb(run)
-    assert values == expected
+    # After a kill, W&B gets the last rows again, since it may not have written them.
+    assert (sorted(set(values)) if killed else values) == expected
     assert {start.run_id for start in starts} == {identifier}
 
 
@@ -130,6 +131,7 @@ def processes_in(folder):
     return [process.name() for process in alive if process.pid != os.getpid()]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
     """Once before any checkpoint, with its rows sent; once just after one, with rows unsent."""
     project.write("mine.py", HOOKS)
@@ -144,7 +146,7 @@ def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
     done = project.run("resume", "a", "hooks.checkpoint.keep=1")
     assert done.err == ""
     assert processes_in(project.path) == []
-    assert_all_agree(project, "a")
+    assert_all_agree(project, "a", killed=True)
 
     run = project.path / "a"
     matrix = project.read_json("a/artefacts/test/confusion_matrix.json")["rows"]
@@ -168,6 +170,30 @@ def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
     assert [path for path in files if b"hunter22" in path.read_bytes()] == []
 
 
+@pytest.mark.slow
+def test_an_offline_run_that_is_killed_resends_only_its_last_rows(project):
+    """W&B's flushes and the bookmark's delay are both made shorter, so that they happen."""
+    slow = """
+from runner.hooks.loggers import base, wandb
+base._SECONDS_BETWEEN_ROWS, wandb._SECONDS_UNTIL_WRITTEN = 0.05, 1.0
+
+class Slow(Kill):
+    def on_step_end(self, trainer):
+        time.sleep(0 if os.path.exists("killed at 50") else 0.1)
+"""
+    project.write("mine.py", HOOKS + slow)
+    project.env["WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL"] = "0.1"
+    words = ["loggers=[wandb]", "run.dir=a", "trainer.steps=60", "hooks.log.every=1"]
+    project.run("train", *words, "+hooks.slow={_target_:mine.Slow,step:50,wait:0}", code=-9)
+    bookmark = project.read_json("a/wandb/sent.json")["step"]
+    assert 0 < bookmark < 50
+    project.run("resume", "a")
+    counts = Counter(from_wandb(project.path / "a")[0])
+    assert sorted(counts) == recorded(project, "a")
+    assert all(step >= bookmark for (_, step, _), count in counts.items() if count > 1)
+
+
+@pytest.mark.slow
 def test_trials_that_start_together_each_get_a_run(project):
     words = ["seed=1,2", "trainer.steps=10", "hooks.log.every=5", "sweep.dir=s", "sweep.jobs=2"]
     done = project.run("sweep", ALL, *words)
@@ -179,6 +205,7 @@ def test_trials_that_start_together_each_get_a_run(project):
     assert from_wandb(project.path / "s/000")[1][0].run_group == f"{sweep['name']}-{sweep['id']}"
 
 
+@pytest.mark.slow
 def test_a_failure_at_the_start_costs_one_warning_each(project):
     project.write("file", "not a database, nor a folder" * 9)
     words = ["loggers=[tensorboard,mlflow]", "loggers.mlflow.tracking_uri=sqlite:///file"]
@@ -219,6 +246,7 @@ def test_a_failure_mid_run_costs_one_warning(project, monkeypatch, trouble):
     assert (trainer.status, trainer.counter.step) == ("finished", 5)
 
 
+@pytest.mark.slow
 def test_a_longer_run_is_continued_and_no_random_number_is_drawn(project, monkeypatch):
     monkeypatch.setattr(base, "_SECONDS_BETWEEN_ROWS", 0.001)
     drawn_elsewhere = []
