@@ -1,5 +1,7 @@
 """Shell completion of runs, groups, options and keys. Typer does the rest."""
 
+import atexit
+import gc
 import os
 import re
 import shlex
@@ -31,6 +33,7 @@ class _Item:
 
 def complete(app: typer.Typer) -> None:
     """Answer the shell, and exit."""
+    atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
     in_bash = os.environ["_RUNNER_COMPLETE"] == "complete_bash"
     if in_bash:
         _rejoin_words()

@@ -1,5 +1,7 @@
 """runner config"""
 
+import atexit
+import gc
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,6 +28,7 @@ def config(
     debug: Debug = False,
 ) -> None:
     """Print the composed config."""
+    atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
     with reporting(as_json, debug) as report:
         from runner.common.trees import assign
         from runner.common.yaml_files import to_yaml

@@ -1,6 +1,5 @@
 """From overrides and folders of YAML files to one config."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -10,7 +9,7 @@ from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
-from runner.common.trees import Tree, assign, flatten, is_within, lookup, subtree
+from runner.common.trees import Tree, assign, copy_tree, flatten, is_within, lookup, subtree
 from runner.config import layers, schema
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
@@ -87,7 +86,7 @@ class Composer:
     def revise(self, config: Config, words: Sequence[str]) -> Config:
         """A stored config with overrides on top. Choosing an option replaces that section only."""
         choosing, setting = self._sort(parse_overrides(words))
-        tree, choices = copy.deepcopy(config.tree), dict(config.choices)
+        tree, choices = copy_tree(config.tree), dict(config.choices)
         fresh = self._from_files(choosing) if choosing else config
         for override in choosing:
             group = override.key
@@ -140,7 +139,7 @@ class Composer:
         if key not in self._merged:
             self._merged[key] = self._merge_files(choosing)
         merged = self._merged[key]
-        return replace(merged, tree=copy.deepcopy(merged.tree))
+        return replace(merged, tree=copy_tree(merged.tree))
 
     def _merge_files(self, choosing: list[Override]) -> Config:
         defaults = self._defaults_list(choosing)
@@ -155,11 +154,9 @@ class Composer:
             file = self.sources.file(source := entry.config_path or "")
             if file is None or not file.content:
                 continue
-            layer: Tree = {}
-            if entry.package:
-                assign(layer, tuple(entry.package.split(".")), copy.deepcopy(file.content))
-            else:
-                layer = copy.deepcopy(file.content)
+            layer = copy_tree(file.content)
+            for name in reversed(entry.package.split(".") if entry.package else ()):
+                layer = {name: layer}
             _drop_replaced(tree, layer, source, choosing)
             for group in schema.OBJECTS:
                 target = lookup(layer, (group, "_target_"), None)

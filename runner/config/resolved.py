@@ -45,7 +45,7 @@ class Config:
 
     def changed(self, values: Mapping[str, object]) -> Config:
         """A copy with other values, by dotted key. Only an argument of a `_target_` may be new."""
-        tree = copy.deepcopy(self.tree)
+        tree = trees.copy_tree(self.tree)
         for key, value in values.items():
             path = tuple(key.split("."))
             if lookup(tree, path) is ABSENT and "_target_" not in subtree(tree, path[:-1]):
@@ -75,7 +75,7 @@ class Config:
     @cached_property
     def _validated(self) -> tuple[Tree, Settings]:
         check_facts(self.tree, self.origins)
-        values = copy.deepcopy(self.tree)
+        values = trees.copy_tree(self.tree)
         for path in self.expressions:
             assign(values, path, None if path in self.waiting else self._resolve(path))
         read = {str(target[0]) for targets in self._targets.values() for target in targets}

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from runner.common.trees import Tree, flatten
-from runner.config import settings
-from runner.config.value_types import NonNegative, any_case
+from runner.common.trees import Tree, flatten, lookup, subtree
+from runner.config.settings import Section, Settings
+from runner.config.value_types import NonNegative, any_case, union_members
 from runner.errors import closest
 
 OBJECTS = ("model", "data", "task", "optimizer", "scheduler", "launcher")
@@ -14,29 +14,22 @@ COLLECTIONS = ("evaluators", "hooks", "loggers")
 GROUPS = (*OBJECTS, *COLLECTIONS, "experiment")
 
 
-def _types_of(section: type[settings.Section]) -> Tree:
-    """The type of each key, nested as the keys are."""
-    kinds = {name: field.rebuild_annotation() for name, field in section.model_fields.items()}
-    return {
-        name: _types_of(kind) if isinstance(kind, type(section)) else kind
-        for name, kind in kinds.items()
-        if section is not settings.Settings or name not in GROUPS
-    }
+def _types_of(annotation: object) -> object:
+    """A section as a dict of its keys' types. Any other type as it is."""
+    section = union_members(annotation)[0]
+    if not (isinstance(section, type) and issubclass(section, Section)):
+        return annotation
+    fields = section.model_fields
+    return {n: _types_of(fields[n].rebuild_annotation()) for n in fields if n != "nodes"}
 
 
-HOOK_SECTIONS: dict[str, type[settings.Section]] = {
-    "evaluate": settings.ScheduleSettings,
-    "log": settings.ScheduleSettings,
-    "checkpoint": settings.CheckpointSettings,
-    "early_stop": settings.EarlyStopSettings,
-    "summary": settings.SummarySettings,
-    "worst": settings.WorstSettings,
-}
-SETTINGS = _types_of(settings.Settings)
-SCHEDULE = _types_of(settings.ScheduleSettings)
-FACTS = tuple(settings.Facts.model_fields)
-TYPES = SETTINGS | {"hooks": {name: _types_of(kind) for name, kind in HOOK_SECTIONS.items()}}
+_ALL = _types_of(Settings)
+SETTINGS = {name: lookup(_ALL, name) for name in Settings.model_fields if name not in GROUPS}
+BUILT_IN_HOOKS = subtree(_ALL, "hooks")
+TYPES = SETTINGS | {"hooks": BUILT_IN_HOOKS}
 """The type of every key that stands under no `_target_`."""
+SCHEDULE = subtree(TYPES, "hooks.log")
+FACTS = tuple(subtree(TYPES, "facts"))
 NODE_TYPES: dict[str, Tree] = {
     "optimizer": {"lr": NonNegative},
     "scheduler": {"unit": Annotated[Literal["step", "epoch"], any_case()]},

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, SkipValidation
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from runner.common.targets import Targets
 from runner.config.value_types import (
@@ -137,14 +137,19 @@ class WorstSettings(Section):
 class HookSettings(Section):
     """A built-in hook's section is None when the hook is off, or replaced by a `_target_`."""
 
-    ordered: dict[str, Section | Node | None]
-    """Every hook by name, in the order in which they run. None for one that is off."""
+    nodes: SkipValidation[dict[str, Node | None]]
+    """Every hook as plain values."""
     evaluate: ScheduleSettings | None = None
     log: ScheduleSettings | None = None
     checkpoint: CheckpointSettings | None = None
     early_stop: EarlyStopSettings | None = None
     summary: SummarySettings | None = None
     worst: WorstSettings | None = None
+
+    @property
+    def ordered(self) -> dict[str, Section | Node | None]:
+        """Every hook by name, in the order in which they run. None for one that is off."""
+        return self.nodes | {name: hook for name, hook in self if isinstance(hook, Section)}
 
 
 class Settings(Section):
@@ -170,4 +175,4 @@ class Settings(Section):
     launcher: SkipValidation[Node | None]
     evaluators: SkipValidation[dict[str, Node | None]]
     loggers: SkipValidation[dict[str, Node | None]]
-    hooks: InstanceOf[HookSettings]
+    hooks: HookSettings

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from runner.common.trees import Tree, dotted, flatten, is_within, lookup
+from runner.common.trees import Tree, dotted, flatten, is_within, leaves, lookup, subtree
 from runner.config import schema
-from runner.config.settings import HookSettings, Node, Section, Settings
+from runner.config.settings import Node, Settings
 from runner.config.value_types import PENDING, adapter, choices, must_be, union_members, wanted
 from runner.errors import ConfigError, RunnerWarning, closest
 
@@ -25,9 +25,8 @@ def validate(values: Tree, origins: dict[str, str], waiting: set[str], read: set
     checker = _Checker(values, origins, waiting)
     for key in [key for key in values if key not in (*schema.SETTINGS, *schema.GROUPS, *read)]:
         checker.own_key(key)
-    for key, value in flatten(values).items():
-        if value == "???":
-            raise checker.error(key, f"{key} needs a value. Add {key}=... to the command.")
+    for key in (dotted(path) for path, value in leaves(values) if value == "???"):
+        raise checker.error(key, f"{key} needs a value. Add {key}=... to the command.")
     return checker.settings()
 
 
@@ -69,76 +68,70 @@ class _Checker:
         warnings.warn(message, RunnerWarning, stacklevel=1)
 
     def settings(self) -> Settings:
-        given: Tree = {
-            name: self._prepared(self.values.get(name), kind, name)
-            for name, kind in schema.SETTINGS.items()
-        }
+        given = {name: self._prepared(self.values, name) for name in schema.SETTINGS}
         given |= {group: self._object(group) for group in schema.OBJECTS}
-        given |= {group: self._collection(group) for group in ("evaluators", "loggers")}
-        given["hooks"] = self._hooks(self._collection("hooks"))
+        given |= {group: self._collection(group) for group in schema.COLLECTIONS}
+        hooks = subtree(given, "hooks")
+        given["hooks"] = {"nodes": hooks} | {
+            name: self._prepared(hooks, name, schema.BUILT_IN_HOOKS, "hooks.")
+            for name in hooks
+            if hooks[name] is not None and not _has_target(hooks[name])
+        }
         try:
             settings = Settings.model_validate(given)
         except ValidationError as error:
-            raise self._explain(error, (), schema.SETTINGS, self.values) from None
-        _write_back(self.values, settings, schema.SETTINGS)
+            raise self._explain(error) from None
+        _write_back(self.values, settings, schema.TYPES)
         self._combinations(settings)
         return settings
 
-    def _prepared(self, value: object, kind: object, key: str) -> object:
-        """A missing key is null, as is the word "none" wherever null is allowed."""
+    def _prepared(
+        self, parent: Tree, name: str, kinds: Tree = schema.TYPES, prefix: str = ""
+    ) -> object:
+        """A value for pydantic. A missing one is null, as is "none" wherever null is allowed."""
+        key, value, kind = prefix + name, parent.get(name), kinds[name]
         if isinstance(kind, dict) and isinstance(value, dict):
-            return value | {
-                n: self._prepared(value.get(n), k, f"{key}.{n}") for n, k in kind.items()
-            }
+            return value | {child: self._prepared(value, child, kind, f"{key}.") for child in kind}
         if key in self.waiting and kind is not object:
             return PENDING
         is_none = isinstance(value, str) and value.lower() == "none"
         return None if is_none and types.NoneType in union_members(kind) else value
 
-    def _explain(
-        self, error: ValidationError, path: tuple[str, ...], kind: object, value: object
-    ) -> ConfigError:
-        """The first of pydantic's errors about `value`. An unknown key goes before the others."""
-        first = min(
-            error.errors(), key=lambda e: e["type"] not in ("extra_forbidden", "invalid_key")
-        )
-        for name in first["loc"]:
-            if not isinstance(kind, dict):
-                break  # The rest of the location is an item of a list, or a member of a union.
-            if name not in kind:
-                return self._unknown(dotted(path), str(name), list(kind))
-            path, kind, value = (*path, str(name)), kind[name], lookup(value, (name,), None)
-        key = dotted(path)
-        if isinstance(kind, dict):
-            keys = ", ".join(f"{key}.{name}" for name in kind)
+    def _explain(self, error: ValidationError) -> ConfigError:
+        """The first of pydantic's errors. An unknown key goes before the others."""
+        path = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")["loc"]
+        while not isinstance(section := lookup(schema.TYPES, path[:-1]), dict):
+            path = path[:-1]  # Its end is an item of a list, or a member of a union.
+        key, kind = dotted(path), section.get(path[-1])
+        if path[0] == "trainer" and _has_target(self.values["trainer"]):
             return self.error(
-                key, f"{key} is a section and can't be {value!r}. Set its keys: {keys}."
+                "trainer._target_",
+                "trainer takes no _target_, as runner has its own loop. Keep only these keys: "
+                f"{', '.join(section)}.",
             )
+        if kind is None:
+            match, names = self.suggestion(key), ", ".join(section)
+            advice = f"Did you mean '{match}'?" if match else f"{dotted(path[:-1])} has: {names}."
+            return self.error(key, f"There is no key '{key}'. {advice}")
+        return self._wrong_value(key, kind, lookup(self.values, path, None))
+
+    def _wrong_value(self, key: str, kind: object, value: object) -> ConfigError:
+        if isinstance(kind, dict):
+            advice = f"Set its keys: {', '.join(f'{key}.{name}' for name in kind)}."
+            return self.error(key, f"{key} is a section and can't be {value!r}. {advice}")
         match = closest(str(value), choices(kind))
         advice = f" Did you mean '{match}'?" if match else ""
         return self.error(key, must_be(key, wanted(kind), value) + advice)
 
-    def _unknown(self, section: str, name: str, names: list[str]) -> ConfigError:
-        key = f"{section}.{name}"
-        if section == "trainer" and lookup(self.values, "trainer._target_", None):
-            return self.error(
-                "trainer._target_",
-                "trainer takes no _target_, as runner has its own loop. Keep only these keys: "
-                f"{', '.join(names)}.",
-            )
-        match = self.suggestion(key)
-        advice = f"Did you mean '{match}'?" if match else f"{section} has: {', '.join(names)}."
-        return self.error(key, f"There is no key '{key}'. {advice}")
-
-    def _node_keys(self, node: Node, *path: str) -> None:
+    def _node_keys(self, node: Node, group: str, prefix: str) -> None:
         """Check the keys beside a `_target_` that runner reads too."""
-        for name, kind in schema.NODE_TYPES.get(path[0], {}).items():
-            if name in node:
-                given = self._prepared(node[name], kind, dotted((*path, name)))
-                try:
-                    node[name] = adapter(kind).validate_python(given)
-                except ValidationError as error:
-                    raise self._explain(error, (*path, name), kind, node[name]) from None
+        kinds = schema.NODE_TYPES.get(group, {})
+        for name in [name for name in kinds if name in node]:
+            try:
+                given = self._prepared(node, name, kinds, prefix)
+                node[name] = adapter(kinds[name]).validate_python(given)
+            except ValidationError:
+                raise self._wrong_value(prefix + name, kinds[name], node[name]) from None
 
     def _object(self, group: str) -> Node | None:
         node = self.values[group] = self.values.get(group) or None
@@ -152,7 +145,7 @@ class _Checker:
             elif near:
                 advice = f"Did you mean '_target_' for '{near}'?"
             raise self.error(group, f"{group} has no _target_. {advice}")
-        self._node_keys(node, group)
+        self._node_keys(node, group, f"{group}.")
         return node
 
     def _collection(self, group: str) -> Tree:
@@ -161,14 +154,14 @@ class _Checker:
             raise self.error(
                 group, f"{group} maps names to objects, as in {group}.my_name._target_: my.Class"
             )
-        built_in = schema.HOOK_SECTIONS if group == "hooks" else {}
-        objects = [
-            name for name in nodes if isinstance(nodes[name], dict) and "_target_" in nodes[name]
-        ]
+        built_in = schema.BUILT_IN_HOOKS if group == "hooks" else {}
+        objects = [name for name in nodes if _has_target(nodes[name])]
         for name, node in nodes.items():
             if name in objects:
-                self._node_keys(node, group, name)
-            elif name not in built_in:
+                self._node_keys(node, group, f"{group}.{name}.")
+            elif name in built_in:
+                nodes[name] = None if node is False else node
+            else:
                 match = closest(str(name), [*built_in, *objects])
                 if node is None and not match:
                     continue
@@ -178,33 +171,6 @@ class _Checker:
                 key = f"{group}.{name}"
                 raise self.error(key, f"There is no {key} in this run. {advice}")
         return nodes
-
-    def _hooks(self, nodes: Tree) -> HookSettings:
-        ordered: dict[str, Section | Node | None] = {}
-        for name, node in nodes.items():
-            key = f"hooks.{name}"
-            if node is None or node is False:
-                nodes[name] = ordered[name] = None
-                continue
-            if isinstance(node, dict) and "_target_" in node:
-                ordered[name] = node
-            else:
-                kind = lookup(schema.TYPES, ("hooks", name))
-                try:
-                    given = self._prepared(node, kind, key)
-                    ordered[name] = schema.HOOK_SECTIONS[name].model_validate(given)
-                except ValidationError as error:
-                    raise self._explain(error, ("hooks", name), kind, node) from None
-                _write_back(node, ordered[name], kind)
-            for part in ("every", "start") if lookup(node, "unit") != "minute" else ():
-                if isinstance(number := lookup(node, part), float) and not number.is_integer():
-                    raise self.error(
-                        f"{key}.{part}",
-                        f"{must_be(f'{key}.{part}', 'a whole number', number)} "
-                        f"For part of an epoch, use {key}.unit=step.",
-                    )
-        sections = {name: hook for name, hook in ordered.items() if isinstance(hook, Section)}
-        return HookSettings.model_construct(None, ordered=ordered, **sections)
 
     def _combinations(self, settings: Settings) -> None:
         split = settings.split
@@ -217,13 +183,23 @@ class _Checker:
             raise ConfigError("split.val and split.test together must leave some rows to train on.")
         if split.fold >= split.folds:
             raise ConfigError(f"split.fold counts from 0, so it must be below {split.folds}.")
+        for name, hook in settings.hooks.nodes.items():
+            for part in ("every", "start") if hook and hook.get("unit") != "minute" else ():
+                if isinstance(number := lookup(hook, part), float) and not number.is_integer():
+                    key = f"hooks.{name}.{part}"
+                    advice = f" For part of an epoch, use hooks.{name}.unit=step."
+                    raise self.error(key, must_be(key, "a whole number", number) + advice)
 
 
-def _write_back(values: object, section: object, kinds: object) -> None:
+def _has_target(node: object) -> bool:
+    return isinstance(node, dict) and "_target_" in node
+
+
+def _write_back(values: Tree, section: object, kinds: Tree) -> None:
     """Put a section's converted values into the plain dict, whose keys keep their order."""
-    assert isinstance(values, dict) and isinstance(kinds, dict)
     for name, kind in kinds.items():
+        value = getattr(section, name)
         if not isinstance(kind, dict):
-            values[name] = getattr(section, name)
-        elif name != "facts":
-            _write_back(values[name], getattr(section, name), kind)
+            values[name] = value
+        elif value is not None and name != "facts":
+            _write_back(subtree(values, name), value, kind)

@@ -1,7 +1,11 @@
+from datetime import datetime
+
 import pytest
 
+from runner.common.trees import lookup
 from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Composer, compose
+from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError, RunnerWarning
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -40,7 +44,7 @@ pytestmark = pytest.mark.usefixtures("project")
     ],
 )
 def test_values_as_people_type_them(words, key, value):
-    found = compose(words)[key]
+    found = lookup(compose(words).values, key, None)
     assert (found, type(found)) == (value, type(value))
 
 
@@ -66,8 +70,8 @@ def test_data_brings_its_task_and_a_task_its_evaluators(project, words, task, ev
     project.write("conf/data/mine.yaml", "_target_: my.Data")
     project.write("conf/data/numbers.yaml", "defaults: [/task: regression]\n_target_: my.Data")
     config = compose(words)
-    assert config["task._target_"] == f"runner.tasks.{task}"
-    assert list(config["evaluators"]) == evaluators
+    assert lookup(config.values, "task._target_") == f"runner.tasks.{task}"
+    assert list(lookup(config.values, "evaluators")) == evaluators
 
 
 @pytest.mark.parametrize(
@@ -124,9 +128,12 @@ def test_a_projects_files_win(project):
     project.write("conf/config.yaml", "defaults: [data: diabetes]\ntrainer: {steps: 9}")
     project.write("conf/long.yaml", "defaults: [config, _self_]\ntrainer: {epochs: 99}")
     config = compose()
-    assert (config["model"], config["trainer.epochs"]) == ({"_target_": "my.Net"}, None)
-    assert config["task._target_"].endswith("Regression")
-    assert compose(config_dir="elsewhere")["model._target_"] == "other.Net"
+    assert (lookup(config.values, "model"), lookup(config.values, "trainer.epochs")) == (
+        {"_target_": "my.Net"},
+        None,
+    )
+    assert lookup(config.values, "task._target_").endswith("Regression")
+    assert lookup(compose(config_dir="elsewhere").values, "model._target_") == "other.Net"
     long = compose(config_name="long")
     assert (long["trainer.epochs"], long["trainer.steps"]) == (99, None)
     assert long.choices["data"] == "diabetes"
@@ -134,17 +141,17 @@ def test_a_projects_files_win(project):
 
 def test_a_choice_on_the_command_line_replaces_an_object_from_a_file(project):
     project.write("conf/config.yaml", "model: {_target_: my.Net, width: 3}")
-    assert compose()["model"] == {"_target_": "my.Net", "width": 3}
-    assert "width" not in compose(["model=cnn"])["model"]
+    assert lookup(compose().values, "model") == {"_target_": "my.Net", "width": 3}
+    assert "width" not in lookup(compose(["model=cnn"]).values, "model")
 
 
 def test_groups_and_keys_of_ones_own(project):
     project.write("conf/config.yaml", "defaults: [size: small]\nmodel: {hidden: '${size.widths}'}")
     project.write("conf/size/small.yaml", "widths: [4]")
     project.write("conf/size/big.yaml", "widths: [400]")
-    assert compose(["size=big"])["model.hidden"] == [400]
+    assert lookup(compose(["size=big"]).values, "model.hidden") == [400]
     with pytest.warns(RunnerWarning, match="Nothing reads the key 'ticket'"):
-        assert compose(["+ticket=7"])["ticket"] == 7
+        assert lookup(compose(["+ticket=7"]).values, "ticket") == 7
 
 
 @pytest.mark.parametrize(
@@ -159,6 +166,7 @@ def test_groups_and_keys_of_ones_own(project):
         ("trainer:\n\tepochs: 3", "(?s)line 2.*not tabs"),
         ("seed: 1\nseed: 2", "line 2: the key 'seed' stands twice"),
         ('run: {dir: "C:\\Users"}', "single quotes"),
+        ("facts: 3", "(?s)facts is read from the data.*conf/experiment/mine.yaml"),
         ("seed:1", "space after each colon"),
     ],
 )
@@ -173,7 +181,10 @@ def test_yaml_saved_on_windows(project, encoding):
     text = "# @package _global_\r\nrun:\r\n  name: Größe €\r\noptimizer:\r\n  lr: 1e-2\r\n"
     project.write("conf/hooks/mine.yml", "").write_bytes(text.encode(encoding))
     config = compose(["hooks=mine"])
-    assert (config["run.name"], config["optimizer.lr"]) == ("Größe €", 0.01)
+    assert (lookup(config.values, "run.name"), lookup(config.values, "optimizer.lr")) == (
+        "Größe €",
+        0.01,
+    )
 
 
 def test_written_yaml_reads_back_the_same(project):
@@ -184,7 +195,7 @@ def test_written_yaml_reads_back_the_same(project):
 def test_values_from_the_environment_are_used_but_not_shown(monkeypatch):
     monkeypatch.setenv("EPOCHS", "7")
     config = compose(["trainer.epochs=${oc.env:EPOCHS}", "seed=${trainer.epochs}"])
-    assert (config["trainer.epochs"], config["seed"]) == (7, 7)
+    assert (lookup(config.values, "trainer.epochs"), lookup(config.values, "seed")) == (7, 7)
     assert config.shown["trainer"]["epochs"] == "${oc.env:EPOCHS}"
     assert config.shown["seed"] == "${trainer.epochs}"
 
@@ -199,3 +210,16 @@ def test_every_built_in_option_composes():
                 assert "needs a value" in str(error)
             else:
                 assert option in chosen
+
+
+def test_a_composer_keeps_its_time_and_its_configs_apart():
+    composer = Composer(now=datetime(2001, 2, 3))
+    words = ["run.name=${now:%Y}", "model.hidden.0=7"]
+    first = composer.compose_parsed(parse_overrides(words), ["recorded"])
+    assert (first.settings.run.name, first.overrides) == ("2001", ["recorded"])
+    assert composer.compose().settings.model["hidden"] == [64]
+
+
+def test_a_section_can_be_read_while_the_rest_is_incomplete():
+    overrides = parse_overrides(["data=table", "sweep.trials=3"])
+    assert Composer().unchecked_section("sweep", overrides)["trials"] == 3
