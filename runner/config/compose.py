@@ -73,19 +73,19 @@ class Composer:
 
     def compose_parsed(self, overrides: Sequence[Override], words: Sequence[str]) -> Config:
         """As `compose`, for overrides that are parsed already. The run records `words`."""
-        choosing, setting = self._sort(overrides)
+        choosing, setting = self._partition(overrides)
         return self._finish(self._from_files(choosing), setting, list(map(str, words)))
 
     def unchecked_section(self, name: str, overrides: Sequence[Override]) -> Tree:
         """One top-level section as composed, when the rest of the config may be incomplete."""
-        choosing, setting = self._sort(overrides)
+        choosing, setting = self._partition(overrides)
         tree = self._from_files(choosing).tree
         layers.apply_overrides(tree, [o for o in setting if is_within(o.key, name)])
         return subtree(tree, name)
 
     def revise(self, config: Config, words: Sequence[str]) -> Config:
         """A stored config with overrides on top. Choosing an option replaces that section only."""
-        choosing, setting = self._sort(parse_overrides(words))
+        choosing, setting = self._partition(parse_overrides(words))
         tree, choices = copy_tree(config.tree), dict(config.choices)
         fresh = self._from_files(choosing) if choosing else config
         for override in choosing:
@@ -98,7 +98,7 @@ class Composer:
             tree[group], choices[group] = chosen, fresh.choices.get(group)
         return self._finish(Config(tree, choices), setting, config.overrides)
 
-    def _sort(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
+    def _partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """Those that choose an option of a group, and those that set a value."""
         refuse_sweeps([o for o in overrides if not is_within(o.key, "sweep.params")])
         choosing = [

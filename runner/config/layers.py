@@ -164,6 +164,3 @@ def fill_hydra_values(tree: Tree, now: datetime) -> None:
     for path, value in list(leaves(tree, in_lists=True)):
         if isinstance(value, str) and "${" in value:
             assign(tree, path, _HYDRA_VALUE.sub(partial(fill, path), value))
-
-
-lay_overrides = apply_overrides  # TRANSITIONAL

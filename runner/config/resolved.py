@@ -36,8 +36,6 @@ class Config:
     overrides: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
     """The user's file that set a key, for error messages."""
-    prepared: Any = field(default=None, compare=False, repr=False)  # TRANSITIONAL
-    """What `data` builds, where a sweep has built it once for all its trials."""
 
     def __getitem__(self, key: str) -> Any:  # TRANSITIONAL: use `settings`.
         """A resolved value or section, by its dotted key. Treat it as read-only."""
