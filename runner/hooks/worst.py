@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from runner.common import rng
 from runner.common.artefacts import Artefact
 from runner.common.devices import autocast, to_device
-from runner.common.status import Status
 from runner.data.array_data import ArrayData
 from runner.data.splits import Origins
 from runner.engine.evaluation import evaluating
@@ -45,7 +44,7 @@ class WorstRows(Hook):
     def on_train_end(self, trainer: Trainer) -> None:
         loader, best = trainer.val_data, self.saver.best
         if not (
-            Status(trainer.status).is_done
+            trainer.status.is_done
             and best is not None
             and trainer.ranks.size == 1
             and isinstance(loader, ArrayLoader)

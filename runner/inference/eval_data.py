@@ -1,6 +1,5 @@
 """Which data `runner eval` scores: one of the run's own splits, or something else as a whole."""
 
-import inspect
 import shlex
 import warnings
 from dataclasses import dataclass
@@ -59,7 +58,7 @@ def choose_data(opened: Reopened, trained: Trained, split: str | None) -> EvalDa
 
 def _fits_an_encoding(reader: str) -> bool:
     """One declared to return `Splits` would fit its own to the file, where the run's is needed."""
-    returned = inspect.signature(locate(reader, "data._target_")).return_annotation
+    returned = getattr(locate(reader, "data._target_"), "__annotations__", {}).get("return")
     return returned in (Splits, Splits.__name__)
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from torch.export import Dim, ExportedProgram
 
 from runner.common.failures import user_frames
 from runner.errors import RunnerError, import_extra
+
+if TYPE_CHECKING:
+    from onnxscript.ir import SymbolicDim
 
 Runnable = Callable[..., Sequence[Tensor] | Tensor]
 DESCRIPTION = "runner.json"
@@ -140,13 +143,13 @@ def _write_onnx(
                 program, example, input_names=names, output_names=outputs, verbose=False
             )
             assert made is not None
-            axes = {
+            axes: dict[str | SymbolicDim, str] = {
                 str(size): name
                 for value, info in zip(made.model.graph.inputs, signature["inputs"], strict=True)
                 for size, name in zip(value.shape or (), info["shape"], strict=True)
                 if isinstance(name, str) and not isinstance(size, int)
             }
-            made.rename_axes({**axes})
+            made.rename_axes(axes)
             made.model.metadata_props[DESCRIPTION] = description
             made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
             session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])

@@ -81,6 +81,7 @@ def test_reproduces_the_logged_values(project, words):
     assert evaluate(split="test").metrics == logged(project, result.steps, "test/")
 
 
+@pytest.mark.slow
 def test_command_on_a_moved_run_with_own_code_changes_nothing(project):
     project.write("work/own.py", OWN)
     targets = ["model._target_=own.Net", "data._target_=own.Noisy", "task._target_=own.Annealed"]

@@ -48,6 +48,7 @@ def predictions(source):
     return list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_files_load_without_runner_and_agree_with_predict(project):
     from runner.data.bundled import digit_images
 
@@ -63,6 +64,7 @@ def test_files_load_without_runner_and_agree_with_predict(project):
             assert found == pytest.approx(wanted[:rows], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "shapes"),
     [
@@ -80,6 +82,7 @@ def test_built_in_models(project, words, shapes):
     assert [entry["shape"] for entry in described["inputs"]] == [["batch", *s] for s in shapes]
 
 
+@pytest.mark.slow
 def test_regression_is_described_or_given_in_its_units(project):
     train("data=diabetes")
     x = np.array([[50, 1, 30, 90, 180, 110, 45, 4, 4.8, 90]], np.float32)
@@ -97,6 +100,7 @@ def test_regression_is_described_or_given_in_its_units(project):
     assert torch.export.load("units.pt2").module()(x).item() == pytest.approx(wanted, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_own_model_that_reads_the_length_of_its_batch(project):
     project.write("own.py", OWN.format("{'logits': y, 'more': x}"))
     train("model._target_=own.Net")

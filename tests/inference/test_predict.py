@@ -33,6 +33,7 @@ def write_csv(name, columns):
         csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
 
 
+@pytest.mark.slow
 def test_table_from_a_moved_run_alone(project, monkeypatch):
     x = np.random.default_rng(0).normal(size=300).round(3)
     labels = [HOSTILE[n] for n in np.digitize(x, [-0.5, 0.5])]
@@ -98,6 +99,7 @@ def test_multilabel(project):
         assert [row["prediction"] for row in rows] == [[], ["p", "q"], ["p"]]
 
 
+@pytest.mark.slow
 def test_ctc_gives_the_strings_that_the_evaluator_scored(project):
     from runner.data.strips import _join, draw_sources
 

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from runner import BatchResult, Task, Trainer, evaluators
 from runner.data.array_data import ArrayData
-from runner.tasks import CTC, Classification, Language, MultiLabel, Regression
+from runner.tasks import CTC, Classification, Language, MultiLabel, Regression, Targets
 
 torch.manual_seed(0)
 N = 21
@@ -187,3 +187,18 @@ def test_a_task_of_ones_own_reads_the_clock_and_logs_values():
 def test_data_that_does_not_suit_the_task_is_explained(task, fields, message):
     with pytest.raises(ValueError, match=message):
         scored(task, evaluators.Sum(), *fields)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "kind", "targets", "outputs"),
+    [
+        ({}, "classification", Targets.CLASS, None),
+        ({"targets": Targets.LABELS}, "multilabel", Targets.LABELS, 6),
+        ({"kind": "regression"}, "regression", Targets.NUMBERS, 6),
+        ({"kind": "ranking"}, "ranking", Targets.UNCHANGED, None),
+    ],
+)
+def test_a_subclass_sets_its_targets_or_its_kind(attributes, kind, targets, outputs):
+    task = type("Own", (Classification,), attributes)
+    assert (task.kind, task.targets, task.stratifies()) == (kind, targets, not attributes)
+    assert task.outputs_for(torch.zeros(4, 2, 3)) == outputs
