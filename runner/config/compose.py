@@ -149,7 +149,8 @@ class Composer:
             entries.sort(key=lambda entry: entry.config_path not in (BASE, PRIMARY))
         tree: Tree = {}
         origins: dict[str, str] = {}
-        choices: Tree = {g: name for g, name in defaults.overrides.known_choices.items() if name}
+        known = defaults.overrides.known_choices
+        choices: dict[str, str | list[str] | None] = {g: known[g] for g in known if known[g]}
         for entry in entries:
             file = self.sources.file(source := entry.config_path or "")
             if file is None or not file.content:

@@ -31,7 +31,7 @@ class Config:
 
     tree: Tree
     """As composed, with `${...}` still in it."""
-    choices: Tree = field(default_factory=dict)
+    choices: dict[str, str | list[str] | None] = field(default_factory=dict)
     """The option chosen in each group, or a list of them."""
     overrides: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
