@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
 
-.PHONY: train test lint format bench chaos pins
+.PHONY: train test test-fast lint format bench chaos pins
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+
+test-fast: $(VENV)/.dev
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from runner.config import Composer, compose
 from runner.display.output import Output
@@ -58,7 +57,7 @@ def predict(
     *,
     weights: str | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """As `runner predict`. Gives what `--json` prints."""
     from runner.inference.predict import predict
 
@@ -74,7 +73,7 @@ def export(
     predictions: bool = False,
     weights: str | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
     from runner.inference.export import export
 

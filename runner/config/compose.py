@@ -10,10 +10,11 @@ from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
 from runner.common.trees import Tree, assign, copy_tree, flatten, is_within, lookup, subtree
+from runner.common.yaml_files import BUILT_IN
 from runner.config import layers, schema
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
-from runner.config.sources import BASE, PRIMARY, ROOT, Sources, built_in_folder, find
+from runner.config.sources import BASE, PRIMARY, ROOT, Sources, find
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
 
@@ -52,7 +53,7 @@ class Composer:
             raise ConfigError(f"--config-dir {config_dir} is not a folder.")
         if Path("conf").is_dir():
             folders.append(Path("conf"))
-        folders = [folder for folder in folders if not folder.samefile(built_in_folder())]
+        folders = [folder for folder in folders if not folder.samefile(BUILT_IN)]
         primary = find(folders, config_name or "config")
         if primary is None and config_name not in (None, "config", "config.yaml"):
             primary = find([Path()], config_name)
@@ -165,7 +166,7 @@ class Composer:
                 if target and not from_option and target != lookup(tree, (group, "_target_")):
                     choices.pop(group, None)
             layers.merge_file(tree, layer, f"in {file.path}")
-            if file.path and not file.path.is_relative_to(built_in_folder()):
+            if file.path and not file.path.is_relative_to(BUILT_IN):
                 origins |= dict.fromkeys(flatten(layer), str(file.path))
         for group in _LISTS:
             choices[group] = list(subtree(tree, group))

@@ -152,11 +152,6 @@ class Builder:
             return target(*positional, **keywords)
         except ArgumentError as error:
             raise self._error(key, f"{key}{'.' if error.argument else ': '}{error}") from error
-        except ConfigError as error:  # TRANSITIONAL: until constructors raise ArgumentError.
-            if str(error).startswith((key, "This ")) or f"{key}." in str(error):
-                raise
-            joint = "." if str(error).partition(" ")[0] in keywords else ": "
-            raise self._error(key, f"{key}{joint}{error}") from error
         except (TypeError, ValueError, AssertionError) as error:
             if isinstance(error, RunnerError) or user_frames(error):
                 raise

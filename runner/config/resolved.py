@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, reduce
 from operator import getitem
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from runner.common import trees
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
@@ -36,10 +36,6 @@ class Config:
     overrides: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
     """The user's file that set a key, for error messages."""
-
-    def __getitem__(self, key: str) -> Any:  # TRANSITIONAL: use `settings`.
-        """A resolved value or section, by its dotted key. Treat it as read-only."""
-        return lookup(self.values, key, None)
 
     def changed(self, values: Mapping[str, object]) -> Config:
         """A copy with other values, by dotted key. Only an argument of a `_target_` may be new."""

@@ -10,7 +10,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from runner.common.trees import Tree
-from runner.common.yaml_files import read_text, read_yaml
+from runner.common.yaml_files import BUILT_IN, read_text, read_yaml
 from runner.config import hydra_compat
 from runner.config.schema import GROUPS
 from runner.errors import ConfigError
@@ -19,12 +19,6 @@ ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
 _SUFFIXES = (".yaml", ".yml")
 _ENTRY = re.compile(r"((?:(?:override|optional) +)*)(/?)([^@]+)(?:@(.*))?")
 _PACKAGE = re.compile(r"(?m)^\s*#\s*@package\s+(\S+)")
-
-
-def built_in_folder() -> Path:
-    package = Path(__file__).resolve().parents[1]
-    in_wheel = package / "conf"
-    return in_wheel if in_wheel.is_dir() else package.parent / "conf"
 
 
 @dataclass
@@ -46,8 +40,8 @@ class Sources(ConfigRepository):
 
     def __init__(self, folders: Sequence[Path], primary: Path | None) -> None:
         self.sources = []
-        self.folders = [*folders, built_in_folder()]
-        base = _read(built_in_folder() / "config.yaml", "")
+        self.folders = [*folders, BUILT_IN]
+        base = _read(BUILT_IN / "config.yaml", "")
         own = _read(primary, "") if primary else ConfigFile(None, {}, [])
         chosen: Tree = {"evaluators": ["classification_error"], "task": "classification"}
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")

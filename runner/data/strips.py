@@ -13,7 +13,7 @@ from runner.data.arrays import ArrayPreprocessing
 from runner.data.bundled import digit_images
 from runner.data.scaling import ScaledArrays
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
-from runner.errors import ConfigError
+from runner.errors import ArgumentError
 
 _SIDE = 8
 _DIGITS = [str(digit) for digit in range(10)]
@@ -24,7 +24,7 @@ def draw_sources(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """For each split, the source image at each place of each strip; -1 where a strip has ended."""
     if not 1 <= shortest <= longest or strips < 1:
-        raise ConfigError("A strip needs at least one digit, and `strips` must be at least 1.")
+        raise ArgumentError("A strip needs at least one digit, and `strips` must be at least 1.")
     plan = SplitPlan.of(split)
     labels = digit_images()[1]
     parts = plan.split(len(labels), labels)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
-from runner.errors import ConfigError
+from runner.errors import ArgumentError, ConfigError
 
 
 def _check_budget(total_steps: int | None) -> int:
@@ -31,7 +31,7 @@ class Cosine(LRScheduler):
         self, optimizer: Optimizer, total_steps: int | None, warmup: float = 0, min_lr: float = 0.0
     ) -> None:
         if warmup < 0 or min_lr < 0:
-            raise ConfigError("warmup and min_lr can't be negative.")
+            raise ArgumentError("and min_lr can't be negative.", "warmup")
         self.total_steps = _check_budget(total_steps)
         self.warmup_steps = round(warmup * self.total_steps if warmup < 1 else warmup)
         self.min_lr = min_lr
@@ -63,7 +63,7 @@ class OneCycle(OneCycleLR):
     ) -> None:
         total = max(3, _check_budget(total_steps))
         if warmup < 0:
-            raise ConfigError("warmup can't be negative.")
+            raise ArgumentError("can't be negative.", "warmup")
         share = warmup if warmup < 1 else warmup / total
         # torch divides by zero if the rise or the fall has no length.
         share = min(max(share, 1.5 / total), (total - 0.5) / total)

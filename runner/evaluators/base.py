@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.common.artefacts import Artefact
 from runner.common.direction import Direction
 from runner.common.types import Batch, ModelOutput, StateDict
-from runner.errors import ConfigError, DataError
+from runner.errors import ArgumentError, ConfigError, DataError
 from runner.evaluators.tensors import as_tensor, host_copy, is_plain, on_host, to_device_of
 
 Needs = Literal["raw", "decisions", "ranks", "probabilities"]
@@ -219,7 +219,7 @@ class Evaluator:
 
     def _whole_number(self, key: str, value: object, least: int) -> int:
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-            raise ConfigError(
+            raise ArgumentError(
                 f"{self.type}: {key} must be a whole number, {least} or more, but is {value!r}."
             )
         return int(value)
@@ -227,7 +227,7 @@ class Evaluator:
     def _choice(self, key: str, value: T, options: tuple[object, ...]) -> T:
         if value not in options:
             listed = ", ".join("null" if option is None else str(option) for option in options)
-            raise ConfigError(f"{self.type}: {key} must be one of {listed}, but is {value!r}.")
+            raise ArgumentError(f"{self.type}: {key} must be one of {listed}, but is {value!r}.")
         return value
 
 

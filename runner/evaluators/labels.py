@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.errors import ConfigError
+from runner.errors import ArgumentError
 from runner.evaluators.base import Evaluator
 from runner.evaluators.tensors import argmax, as_scores, as_tensor, on_host, repeat_for_tokens
 
@@ -69,7 +69,7 @@ class LabelEvaluator(Evaluator):
     def __init__(self, prefix: str, ignore_index: int | None) -> None:
         super().__init__(prefix)
         if ignore_index is not None and type(ignore_index) is not int:
-            raise ConfigError(
+            raise ArgumentError(
                 f"{self.type}: ignore_index must be a whole number or null, "
                 f"but is {ignore_index!r}."
             )
@@ -77,7 +77,7 @@ class LabelEvaluator(Evaluator):
 
     def _threshold(self, value: float) -> float:
         if isinstance(value, bool | str) or not hasattr(value, "__float__") or math.isnan(value):
-            raise ConfigError(f"{self.type}: threshold must be a number, but is {value!r}.")
+            raise ArgumentError(f"{self.type}: threshold must be a number, but is {value!r}.")
         return float(value)
 
     def _undefined(self) -> dict[str, float]:

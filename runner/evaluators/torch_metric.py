@@ -13,7 +13,7 @@ from torch import Tensor
 
 from runner.common.direction import Direction
 from runner.common.types import Batch, ModelOutput, StateDict
-from runner.errors import ConfigError, did_you_mean, import_extra
+from runner.errors import ArgumentError, ConfigError, did_you_mean, import_extra
 from runner.evaluators.base import Evaluator, Needs, snake_case
 from runner.evaluators.tensors import as_scores, as_tensor, host_copy, is_plain, repeat_for_tokens
 
@@ -208,21 +208,21 @@ def _build(metric: Metric | str, arguments: dict[str, object]) -> Metric:
             if isinstance(value, type) and issubclass(value, library.Metric)
         }
         if metric not in classes:
-            raise ConfigError(f"torchmetrics has no '{metric}'. {did_you_mean(metric, classes)}")
+            raise ArgumentError(f"torchmetrics has no '{metric}'. {did_you_mean(metric, classes)}")
         try:
             return classes[metric](**arguments)
         except (TypeError, ValueError, AssertionError, ModuleNotFoundError) as error:
-            raise ConfigError(
+            raise ArgumentError(
                 f"torchmetrics: can't build {metric} from {arguments}: {error}\n"
                 "Its arguments go beside `metric`, as in +evaluators.torchmetrics.num_classes=10."
             ) from error
     if not isinstance(metric, library.Metric):
-        raise ConfigError(
+        raise ArgumentError(
             "torchmetrics: metric must be one Metric, or a class name such as MulticlassAUROC, "
             f"but is a {type(metric).__name__}."
         )
     if arguments:
-        raise ConfigError(
+        raise ArgumentError(
             f"torchmetrics: the metric is built already, so it can't take {', '.join(arguments)}. "
             "Give its arguments inside `metric`."
         )

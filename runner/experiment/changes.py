@@ -54,5 +54,5 @@ def refuse_unfit(old: Tree, new: Tree, run: str, streamed: bool = False) -> None
 
 
 def _rows_a_step(tree: Tree) -> object:
-    factors = tuple(lookup(tree, key) for key in _BATCHING)
-    return factors[0] * factors[1] if all(type(f) is int for f in factors) else factors
+    size, batches = (lookup(tree, key) for key in _BATCHING)
+    return size * batches if isinstance(size, int) and isinstance(batches, int) else (size, batches)

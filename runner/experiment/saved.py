@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.files import write_json, write_text
-from runner.common.trees import Tree, assign, leaves, lookup
-from runner.common.yaml_files import read_yaml, to_yaml
+from runner.common.trees import Tree, assign, leaves, lookup, subtree
+from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
+from runner.config.schema import SETTINGS
 from runner.errors import UserError
 from runner.results.find import find_folder
 from runner.store.records import RunRecord
@@ -41,7 +42,7 @@ class SavedRun:
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
         return cls(
-            folder, Config(_with_newer_keys(tree), record["choices"], record["overrides"]), record
+            folder, Config(with_newer_keys(tree), record["choices"], record["overrides"]), record
         )
 
     def write(self) -> None:
@@ -84,16 +85,13 @@ class SavedRun:
             return dict(stored)
 
 
-def _with_newer_keys(tree: Tree) -> Tree:
+def with_newer_keys(tree: Tree) -> Tree:
     """Keys that didn't exist when the run was stored take their defaults."""
-    from runner.config.schema import SETTINGS
-    from runner.config.sources import built_in_folder
-
-    defaults = read_yaml(built_in_folder() / "config.yaml")
+    defaults = read_yaml(BUILT_IN / "config.yaml")
     for section in SETTINGS:
         stored = tree.setdefault(section, defaults[section])
         if isinstance(stored, dict):
-            tree[section] = defaults[section] | stored
+            tree[section] = subtree(defaults, section) | stored
     return tree
 
 

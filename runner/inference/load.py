@@ -5,7 +5,6 @@ import sys
 from dataclasses import dataclass
 from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from runner.engine.counter import Counter
 from runner.errors import ConfigError, UserError
 from runner.experiment.build.model import build_components, set_up_device
 from runner.experiment.build.weights import load_weights
+from runner.experiment.inputs import InputsRecord
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
@@ -36,7 +36,7 @@ class Trained:
     device: torch.device
     weights: str
     step: int
-    inputs: dict[str, Any]
+    inputs: InputsRecord
     """The content of preprocessing.json."""
     notes: list[str]
     """What the user should know of these weights."""
@@ -106,7 +106,7 @@ def _build(
     model = task.validation_model(model).eval()
     step = _load(model, path)
     notes += _restore_task(run, task, step)
-    inputs = read_json(run.folder.preprocessing)
+    inputs = read_json(run.folder.preprocessing, InputsRecord)
     return Trained(run, config, task, model, device, which, step, inputs, notes)
 
 

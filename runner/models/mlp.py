@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from runner.errors import ConfigError
+from runner.errors import ArgumentError
 
 
 class MLP(nn.Sequential):
@@ -20,9 +20,9 @@ class MLP(nn.Sequential):
         self, features: int, outputs: int, hidden: Sequence[int] = (64,), dropout: float = 0.0
     ) -> None:
         if any(width < 1 for width in hidden):
-            raise ConfigError(f"hidden must list widths of at least 1, but is {list(hidden)}.")
+            raise ArgumentError(f"must list widths of at least 1, but is {list(hidden)}.", "hidden")
         if not 0 <= dropout < 1:
-            raise ConfigError(f"dropout must be at least 0 and below 1, but is {dropout}.")
+            raise ArgumentError(f"must be at least 0 and below 1, but is {dropout}.", "dropout")
         layers: list[nn.Module] = []
         for width in hidden:
             layers += [nn.Linear(features, width), nn.ReLU()]

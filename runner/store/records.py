@@ -8,7 +8,6 @@ from runner.common.direction import Direction as Direction
 from runner.common.failures import exit_code
 from runner.common.files import FORMAT
 from runner.common.status import Status
-from runner.common.types import Json
 
 Metrics = dict[str, float | None]
 """Values by name, as in `val/loss`. An undefined one is None."""
@@ -105,7 +104,7 @@ class Reference(TypedDict):
 
     key: list[str | int]
     expression: str
-    value: Json
+    value: object
 
 
 class Git(TypedDict):

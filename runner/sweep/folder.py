@@ -6,7 +6,8 @@ from pathlib import Path
 
 from runner.common.files import read_json, writing
 from runner.common.status import Status
-from runner.config.sources import PRIMARY, Sources, built_in_folder
+from runner.common.yaml_files import BUILT_IN
+from runner.config.sources import PRIMARY, Sources
 from runner.store.owned_folder import OwnedFolder
 from runner.store.sweep_records import SweepRecord, Workdir
 
@@ -44,7 +45,7 @@ class SweepFolder(OwnedFolder):
         """Keep the user's files that have been read, as a folder that composes the same configs."""
         contents = {self.conf / "config.yaml": b""}
         for name, path in sources.files_read().items():
-            if not path.is_relative_to(built_in_folder()):
+            if not path.is_relative_to(BUILT_IN):
                 name = name.removesuffix(path.suffix) + path.suffix if name != PRIMARY else ""
                 contents[self.conf / (name or "config.yaml")] = path.read_bytes()
         for path, content in contents.items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from runner.common.targets import Targets
 from runner.common.types import Batch, ModelOutput, StateDict
-from runner.errors import ConfigError
+from runner.errors import ArgumentError, ConfigError
 from runner.tasks import batches
 from runner.tasks.decoders import DECODERS, Decoder
 from runner.tasks.ema import EMA
@@ -106,7 +106,7 @@ class Task:
         check_loss("loss", loss)
         check_loss("val_loss", val_loss)
         if ema is not None and val_model is not None:
-            raise ConfigError("Give either ema or val_model, not both.")
+            raise ArgumentError("Give either ema or val_model, not both.")
         self.loss = self.default_loss() if loss is None else loss
         self.val_loss = val_loss
         self.evaluate_training = evaluate_training

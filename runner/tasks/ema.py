@@ -7,7 +7,7 @@ from torch import nn
 
 from runner.common.torch_compat import lerp_all
 from runner.common.types import StateDict
-from runner.errors import ConfigError
+from runner.errors import ArgumentError
 
 
 class EMA:
@@ -19,7 +19,9 @@ class EMA:
 
     def __init__(self, decay: float = 0.999) -> None:
         if not 0 <= decay < 1:
-            raise ConfigError(f"ema is a decay, at least 0 and below 1 (say 0.999), not {decay}.")
+            raise ArgumentError(
+                f"is a decay, at least 0 and below 1 (say 0.999), not {decay}.", "ema"
+            )
         self.decay = decay
         self.module = nn.Module()  # Empty until `start` copies the model.
         self._started = False

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.torch_compat import nll_loss_and_count
-from runner.errors import ConfigError
+from runner.errors import ArgumentError, ConfigError
 
 Loss = Callable[..., Tensor]
 Count = Tensor | float
@@ -18,14 +18,14 @@ _REDUCTIONS = ("mean", "sum", "none", "batchmean")
 
 def check_loss(name: str, loss: object) -> None:
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
-        raise ConfigError(
+        raise ArgumentError(
             f"{name} must be a loss object or function, not {loss!r}. "
             f"In a config: task.{name}._target_=torch.nn.L1Loss"
         )
     # A loss that isn't derived from one of torch's may have reductions of its own.
     from_torch = any(base.__module__ == nn.L1Loss.__module__ for base in type(loss).__mro__)
     if from_torch and (reduction := getattr(loss, "reduction", "mean")) not in _REDUCTIONS:
-        raise ConfigError(f"{name}.reduction must be mean, sum or none, not {reduction!r}.")
+        raise ArgumentError(f"{name}.reduction must be mean, sum or none, not {reduction!r}.")
 
 
 def mean_loss(

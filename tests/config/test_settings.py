@@ -4,16 +4,15 @@ import pytest
 
 from runner.common.targets import Targets
 from runner.common.trees import flatten
-from runner.common.yaml_files import read_yaml
+from runner.common.yaml_files import BUILT_IN, read_yaml
 from runner.config import compose, schema
-from runner.config.sources import built_in_folder
 from runner.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("project")
 
 
 def test_the_types_and_the_defaults_have_the_same_keys():
-    defaults = read_yaml(built_in_folder() / "config.yaml")
+    defaults = read_yaml(BUILT_IN / "config.yaml")
     del defaults["defaults"]
     assert flatten(defaults).keys() == flatten(schema.TYPES).keys()
 

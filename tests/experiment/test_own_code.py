@@ -255,12 +255,12 @@ def test_a_setting_that_needs_new_moments_is_refused_on_resume(optimizer, settin
 
 @pytest.mark.parametrize("kind", ["named", "ragged"])
 def test_a_targets_attribute_that_is_not_class_ids_is_passed_over(kind):
-    assert build_training(compose([*BASE, f"data.kind={kind}"])).config["facts.outputs"] == 2
+    assert build_training(compose([*BASE, f"data.kind={kind}"])).config.settings.facts.outputs == 2
 
 
 def test_a_class_that_only_validation_has_is_counted():
     words = ["data._target_=theirs.returning", "data.what=rare", "split.test=0.3"]
-    assert build_training(compose([*BASE, *words])).config["facts.outputs"] == 3
+    assert build_training(compose([*BASE, *words])).config.settings.facts.outputs == 3
 
 
 def test_batch_norm_on_a_last_batch_of_one_row_names_the_setting(project):

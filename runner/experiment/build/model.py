@@ -41,7 +41,7 @@ def set_up_device(config: Config, ranks: Ranks) -> torch.device:
     if (threads := config.settings.trainer.threads) != "auto":
         torch.set_num_threads(threads)
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if config["trainer.tf32"] else "highest")
+        torch.set_float32_matmul_precision("high" if config.settings.trainer.tf32 else "highest")
     return device
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from runner.common.artefacts import Artefact
 from runner.common.status import Status
-from runner.errors import ConfigError, RunnerError, import_extra
+from runner.errors import ArgumentError, RunnerError, import_extra
 from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class WandB(Tracker):
     ) -> None:
         super().__init__()
         if mode not in (None, "online", "offline", "disabled"):
-            raise ConfigError(f"mode must be online, offline or disabled, not '{mode}'.")
+            raise ArgumentError(f"must be online, offline or disabled, not '{mode}'.", "mode")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._wandb = import_extra("wandb", "wandb")
         self.options = {"project": project, "entity": entity, "group": group, "tags": tags}
