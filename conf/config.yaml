@@ -17,6 +17,7 @@ run:
 init_from: null # A run or a weights file to start from.
 init_strict: true
 freeze: [] # Patterns of parameter names.
+optimizers: null # name: {match: ..., _target_: ...}, in place of `optimizer`.
 split: # For the splits that the data lacks.
   val: 0.2
   test: 0.0
@@ -44,13 +45,14 @@ trainer:
   devices: 1
   strategy: ddp
   profile: false
+  overfit_batches: null # Train and validate on the first few batches.
 monitor:
   metric: val/loss
   mode: auto
 hooks: # unit: epoch, step, minute or never. null switches a hook off.
-  evaluate: { every: 1, unit: epoch, start: null }
-  log: { every: 50, unit: step, start: null }
-  checkpoint: { every: 1, unit: epoch, start: null, keep: 2 }
+  evaluate: { every: 1, unit: epoch, start: null, batches: null }
+  log: { every: 50, unit: step, start: null, grad_norm: false }
+  checkpoint: { every: 1, unit: epoch, start: null, keep: 2, best: 1 }
   early_stop: { patience: null, min_delta: 0.0, baseline: null }
   summary: { depth: 3 }
   worst: { rows: 12 } # The worst-predicted validation rows, for the report.

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from runner.engine.counter import Counter
     from runner.engine.hook import Hook, Stage
     from runner.engine.monitor import Monitor
+    from runner.engine.optimizers import ScheduledOptimizer
     from runner.engine.schedule import Schedule
     from runner.engine.trainer import Trainer
     from runner.store.records import Result
@@ -22,6 +23,7 @@ __all__ = [
     "Monitor",
     "Result",
     "Schedule",
+    "ScheduledOptimizer",
     "Stage",
     "Task",
     "Trainer",
@@ -40,6 +42,7 @@ _HOMES = {
     "Monitor": "engine.monitor",
     "Result": "store.records",
     "Schedule": "engine.schedule",
+    "ScheduledOptimizer": "engine.optimizers",
     "Stage": "engine.hook",
     "Task": "tasks",
     "Trainer": "engine.trainer",

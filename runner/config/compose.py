@@ -1,5 +1,6 @@
 """From overrides and folders of YAML files to one config."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -15,13 +16,14 @@ from runner.config import layers, schema
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
 from runner.config.sources import BASE, PRIMARY, ROOT, Sources, find
+from runner.config.validate import source_of
 from runner.config.value_types import as_list
-from runner.errors import ConfigError, closest, did_you_mean
+from runner.errors import ConfigError, RunnerWarning, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")
 _ORDER = (
-    *("seed", "run", "model", "data", "split", "loader", "task", "optimizer", "scheduler"),
-    *("trainer", "monitor", "evaluators", "hooks", "loggers"),
+    *("seed", "run", "model", "data", "split", "loader", "task", "optimizer", "optimizers"),
+    *("scheduler", "trainer", "monitor", "evaluators", "hooks", "loggers"),
 )
 
 
@@ -131,6 +133,9 @@ class Composer:
             o.key.removesuffix("._target_") for o in setting if o.key.endswith("_target_")
         }
         choices = {group: name for group, name in config.choices.items() if group not in retargeted}
+        if ordered.get("optimizers"):
+            _drop_single_optimizer(ordered, origins, [*map(str, setting), *words])
+            choices.pop("optimizer", None)
         finished = Config(ordered, choices, words, origins)
         finished.settings  # noqa: B018  # Reading it checks it.
         return finished
@@ -225,6 +230,21 @@ class Composer:
         elif "." in name and group in schema.OBJECTS:
             message += f"\nFor a class of your own, write: {group}._target_={name}"
         return ConfigError(message)
+
+
+def _drop_single_optimizer(tree: Tree, origins: dict[str, str], words: list[str]) -> None:
+    """`optimizers` takes its place, so anything that the user said of it would be ignored."""
+    name = next(iter(subtree(tree, "optimizers")), "NAME")
+    for word in words:
+        if word.lstrip("+").startswith(("optimizer.", "optimizer=")) and word != "optimizer=none":
+            raise ConfigError(
+                f"{word.partition('=')[0]} would have no effect, as this config has `optimizers`. "
+                f"Name one of them, as in optimizers.{name}.lr=..."
+            )
+    if tree["optimizer"] and (source := source_of("optimizer", origins)):
+        message = f"`optimizer` has no effect, as this config has `optimizers`.{source}"
+        warnings.warn(message, RunnerWarning, stacklevel=1)
+    tree["optimizer"] = None
 
 
 def _names(value: object) -> list[str]:

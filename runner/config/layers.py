@@ -23,6 +23,7 @@ from runner.errors import ConfigError, closest
 
 # When a `_target_` changes, its old arguments go, except these, which suit any in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
+_PORTABLE["optimizers"] = ("lr", "groups", "match", "scheduler", "clip_norm")
 _HYDRA_VALUE = re.compile(r"(?<!\\)\$\{(now|hydra):([^}]*)\}")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from)$")
 

@@ -3,8 +3,8 @@
 from typing import Annotated, Literal
 
 from runner.common.trees import Tree, flatten, lookup, subtree
-from runner.config.settings import Section, Settings
-from runner.config.value_types import NonNegative, any_case, union_members
+from runner.config.settings import ScheduleSettings, Section, Settings
+from runner.config.value_types import NonNegative, Positive, any_case, union_members
 from runner.errors import closest
 
 OBJECTS = ("model", "data", "task", "optimizer", "scheduler", "launcher")
@@ -24,14 +24,16 @@ def _types_of(annotation: object) -> object:
 
 
 _ALL = _types_of(Settings)
-SETTINGS = {name: lookup(_ALL, name) for name in Settings.model_fields if name not in GROUPS}
+_NODES = (*GROUPS, "optimizers")
+SETTINGS = {name: lookup(_ALL, name) for name in Settings.model_fields if name not in _NODES}
 BUILT_IN_HOOKS = subtree(_ALL, "hooks")
 TYPES = SETTINGS | {"hooks": BUILT_IN_HOOKS}
 """The type of every key that stands under no `_target_`."""
-SCHEDULE = subtree(TYPES, "hooks.log")
+SCHEDULE = {name: lookup(TYPES, f"hooks.log.{name}") for name in ScheduleSettings.model_fields}
 FACTS = tuple(subtree(TYPES, "facts"))
 NODE_TYPES: dict[str, Tree] = {
-    "optimizer": {"lr": NonNegative},
+    "optimizer": {"lr": NonNegative | None},
+    "optimizers": {"lr": NonNegative | None, "clip_norm": Positive | None},
     "scheduler": {"unit": Annotated[Literal["step", "epoch"], any_case()]},
     "hooks": SCHEDULE,
 }
@@ -47,6 +49,8 @@ _SYNONYMS = {
     "max_steps": "trainer.steps",
     "accumulate_grad_batches": "trainer.accumulate",
     "gradient_clip_val": "trainer.clip_norm",
+    "limit_val_batches": "hooks.evaluate.batches",
+    "save_top_k": "hooks.checkpoint.best",
     "accelerator": "trainer.device",
     "gpus": "trainer.devices",
     "num_workers": "loader.workers",
@@ -64,7 +68,7 @@ _SYNONYMS = {
 
 def suggest_key(key: str, more: tuple[str, ...] = (), cutoff: float = 0.8) -> str | None:
     """The key that was probably meant: misspelt, in the wrong section, or another tool's name."""
-    known = [*flatten(TYPES), *SETTINGS, *GROUPS, *more]
+    known = [*flatten(TYPES), *SETTINGS, *GROUPS, "optimizers", *more]
     known = [name for name in known if not name.startswith("facts")]
     by_last_part = {name.rpartition(".")[2]: name for name in reversed(known)} | _SYNONYMS
     last = key.rpartition(".")[2]

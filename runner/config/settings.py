@@ -73,6 +73,7 @@ class TrainerSettings(Section):
     devices: Whole1
     strategy: Annotated[Literal["ddp", "fsdp"], any_case()]
     profile: Flag
+    overfit_batches: Whole1 | None
 
 
 class MonitorSettings(Section):
@@ -116,8 +117,17 @@ class ScheduleSettings(Section):
     start: NonNegative | None
 
 
+class EvaluateSettings(ScheduleSettings):
+    batches: Whole1 | None
+
+
+class LogSettings(ScheduleSettings):
+    grad_norm: Flag
+
+
 class CheckpointSettings(ScheduleSettings):
     keep: Whole1 | None
+    best: Whole1
 
 
 class EarlyStopSettings(Section):
@@ -139,8 +149,8 @@ class HookSettings(Section):
 
     nodes: SkipValidation[dict[str, Node | None]]
     """Every hook as plain values."""
-    evaluate: ScheduleSettings | None = None
-    log: ScheduleSettings | None = None
+    evaluate: EvaluateSettings | None = None
+    log: LogSettings | None = None
     checkpoint: CheckpointSettings | None = None
     early_stop: EarlyStopSettings | None = None
     summary: SummarySettings | None = None
@@ -170,7 +180,9 @@ class Settings(Section):
     model: SkipValidation[Node]
     data: SkipValidation[Node]
     task: SkipValidation[Node]
-    optimizer: SkipValidation[Node]
+    optimizer: SkipValidation[Node | None]
+    """None if there are `optimizers`, or if the task makes its own."""
+    optimizers: SkipValidation[dict[str, Node]]
     scheduler: SkipValidation[Node | None]
     launcher: SkipValidation[Node | None]
     evaluators: SkipValidation[dict[str, Node | None]]

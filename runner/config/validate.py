@@ -23,7 +23,8 @@ def validate(values: Tree, origins: dict[str, str], waiting: set[str], read: set
         read: The top-level keys that interpolations refer to.
     """
     checker = _Checker(values, origins, waiting)
-    for key in [key for key in values if key not in (*schema.SETTINGS, *schema.GROUPS, *read)]:
+    known = (*schema.SETTINGS, *schema.GROUPS, "optimizers", *read)
+    for key in [key for key in values if key not in known]:
         checker.own_key(key)
     for key in (dotted(path) for path, value in leaves(values) if value == "???"):
         raise checker.error(key, f"{key} needs a value. Add {key}=... to the command.")
@@ -71,6 +72,7 @@ class _Checker:
         given = {name: self._prepared(self.values, name) for name in schema.SETTINGS}
         given |= {group: self._object(group) for group in schema.OBJECTS}
         given |= {group: self._collection(group) for group in schema.COLLECTIONS}
+        given["optimizers"] = self._optimizers()
         hooks = subtree(given, "hooks")
         given["hooks"] = {"nodes": hooks} | {
             name: self._prepared(hooks, name, schema.BUILT_IN_HOOKS, "hooks.")
@@ -135,7 +137,7 @@ class _Checker:
 
     def _object(self, group: str) -> Node | None:
         node = self.values[group] = self.values.get(group) or None
-        if node is None and group in ("scheduler", "launcher"):
+        if node is None and group in ("optimizer", "scheduler", "launcher"):
             return None
         if not isinstance(node, dict) or "_target_" not in node:
             near = closest("_target_", map(str, node), 0.7) if isinstance(node, dict) else None
@@ -147,6 +149,28 @@ class _Checker:
             raise self.error(group, f"{group} has no _target_. {advice}")
         self._node_keys(node, group, f"{group}.")
         return node
+
+    def _optimizers(self) -> dict[str, Node]:
+        nodes = self.values.get("optimizers") or {}
+        example = "optimizers.head: {match: 'head.*', _target_: torch.optim.Adam}"
+        if not isinstance(nodes, dict) or "_target_" in nodes:
+            raise self.error("optimizers", f"optimizers maps names to optimizers, as in {example}")
+        present = {name: node for name, node in nodes.items() if node is not None}
+        for name, node in present.items():
+            key = f"optimizers.{name}"
+            if not isinstance(node, dict) or "_target_" not in node:
+                match = closest(str(name), nodes.keys() - {name})
+                advice = f"Did you mean 'optimizers.{match}'?" if match else f"Write {example}"
+                raise self.error(key, f"{key} has no _target_. {advice}")
+            self._node_keys(node, "optimizers", f"{key}.")
+            if (scheduler := node.get("scheduler")) is not None:
+                if not isinstance(scheduler, dict) or "_target_" not in scheduler:
+                    advice = "The config's own `scheduler` applies to those that have none."
+                    raise self.error(
+                        f"{key}.scheduler", f"{key}.scheduler has no _target_. {advice}"
+                    )
+                self._node_keys(scheduler, "scheduler", f"{key}.scheduler.")
+        return present
 
     def _collection(self, group: str) -> Tree:
         nodes = self.values[group] = self.values.get(group) or {}

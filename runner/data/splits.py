@@ -18,6 +18,18 @@ if TYPE_CHECKING:
 SPLITS = ("train", "val", "test")
 
 
+def named_sets(split: str, data: Data) -> dict[str, Data]:
+    """One data set under its split's name, or each of several under a name like `val/noisy`."""
+    if split == "train" or not isinstance(data, Mapping):
+        return {split: data}
+    if not data or any(not isinstance(name, str) or not name or "/" in name for name in data):
+        raise DataError(
+            f"Several {split} sets need names without a slash, as in {{'clean': a, 'noisy': b}}, "
+            f"but the names are {list(data)[:5]}."
+        )
+    return {f"{split}/{name}": each for name, each in data.items()}
+
+
 class Origins(NamedTuple):
     """Where the user finds each row of a split: its `line`, say, or its `file`."""
 
@@ -55,6 +67,10 @@ class Splits(Mapping[str, Data]):
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in SPLITS if getattr(self, name) is not None)
+
+    def sets(self) -> dict[str, Data]:
+        """Every data set by its name. `val` and `test` may each be a mapping of several."""
+        return {name: each for item in self.items() for name, each in named_sets(*item).items()}
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -40,6 +40,7 @@ class TrainingDisplay(Hook):
         self._artefacts: dict[str, Artefact] = {}
         self._began = self._last_line = time.monotonic()
         self._first_step = 0
+        self._evaluated = False
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._began = self._last_line = time.monotonic()
@@ -65,14 +66,23 @@ class TrainingDisplay(Hook):
             self._artefacts[name] = artefact  # Only the last of each is shown, at the end.
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        self._evaluated = True
+
+    def _show_evaluation(self, trainer: Trainer, recorded: dict[str, float]) -> None:
+        """Once the step's row is whole, as a hook may add to the evaluation's values."""
         counter, monitor = trainer.counter, trainer.monitor
         row = {"epoch": counter.epoch, "step": counter.step, "train/loss": trainer.recent_loss}
-        row |= metrics
+        first_set = tuple(f"{name}/" for name in list(trainer.val_sets)[:1] if name != "val")
+        for name, value in recorded.items():
+            if name.startswith("val/") and not name.startswith(first_set):  # Plain val/ has those.
+                row[name] = value
+            elif name == monitor.metric:
+                row.setdefault(name, value)
         if not self._columns:
             self._start_table(list(row), monitor.metric)
         cells = [number(row.get(name)).rjust(width) for name, width in self._columns.items()]
         line = Text("  ".join(cells))
-        if monitor.improved:
+        if monitor.improved and monitor.step == counter.step:
             line.append("  * best", "bold green")
         self.output.line(line)
         self._last_line = time.monotonic()
@@ -95,7 +105,10 @@ class TrainingDisplay(Hook):
             self.output.line(Text(rule * len(heading), "dim"))
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
-        if self._live is None and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if self._evaluated:
+            self._evaluated = False
+            self._show_evaluation(trainer, row)
+        elif self._live is None and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.output.line(f"{self._position(trainer)}, {', '.join(self._figures(trainer))}")
 

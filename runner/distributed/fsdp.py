@@ -106,6 +106,9 @@ class Sharded(Group):
             cast(FSDPModule, root).reshard()
         return results[0]
 
+    def full_tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
     def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
         return _shard_like(tensor, weight)
 

@@ -62,6 +62,12 @@ class Ranks:
         """Goes around the forward and backward pass of each of a step's batches, from number 1."""
         return nullcontext()
 
+    def average_gradients(self, params: list[Tensor]) -> None:
+        """For a backward pass that didn't go through `forward`."""
+
+    def broadcast_parameters(self, model: nn.Module) -> None:
+        """Give every process the first one's parameters."""
+
     def broadcast_buffers(self, model: nn.Module) -> None:
         """Give every process the first one's buffers, such as batch-norm statistics."""
 
@@ -73,6 +79,9 @@ class Ranks:
         return work()
 
     def local_shard(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def full_tensor(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:

@@ -8,9 +8,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from runner.common.types import Data
+from runner.distributed.ranks import Ranks
 from runner.engine.optimizers import ScheduledOptimizer
 from runner.errors import ConfigError, RunnerWarning, did_you_mean
-from runner.loading.base import Batching
+from runner.loading.base import Batching, Loader
+from runner.loading.blank import BlankLoader
 from runner.tasks import Task
 
 _OTHER_NAMES = dict.fromkeys(("training_step", "train_step", "train_batch"), "fit_batch")
@@ -22,7 +24,7 @@ def check_arguments(model: object, task: object, optimizer: object, accumulate: 
     if type(accumulate) is not int or accumulate < 1:
         raise ConfigError(f"accumulate must be at least 1, not {accumulate!r}.")
     is_named = isinstance(optimizer, Mapping) and all(
-        isinstance(each, ScheduledOptimizer) for each in optimizer.values()
+        isinstance(each, Optimizer | ScheduledOptimizer) for each in optimizer.values()
     )
     for name, given, kind, example in (
         ("model", model, nn.Module, "Net()"),
@@ -36,7 +38,8 @@ def check_arguments(model: object, task: object, optimizer: object, accumulate: 
             )
     for theirs, ours in _OTHER_NAMES.items():
         if hasattr(task, theirs) and all(
-            getattr(type(task), method) is getattr(Task, method) for method in ("fit_batch", ours)
+            getattr(type(task), method) is getattr(Task, method)
+            for method in ("fit_batch", "fit_step", ours)
         ):
             raise ConfigError(
                 f"{type(task).__name__}.{theirs} would never be called. "
@@ -51,6 +54,9 @@ class Coverage:
         self, model: nn.Module, task: Task, optimizers: Iterable[ScheduledOptimizer]
     ) -> None:
         self._optimizers = list(optimizers)
+        held = [id(weight) for each in self._optimizers for weight in set(each.parameters())]
+        if len(held) > len(set(held)) and not task.has_fit_step():
+            raise ConfigError("Two optimizers hold the same parameter, and would both update it.")
         trained, in_model = self._trained(), set(map(id, model.parameters()))
         in_task = {
             id(weight): name
@@ -93,6 +99,25 @@ class Coverage:
                     stacklevel=1,
                 )
             self._left_out = {}
+
+
+def check_closure(
+    optimizer: ScheduledOptimizer, precision: str, ranks: Ranks, shares_loss: bool
+) -> None:
+    """For an optimizer that evaluates the loss again in the middle of an update."""
+    for applies, problem in (
+        (precision == "fp16", "with trainer.precision=fp16, which scales it. Use bf16"),
+        (ranks.sharded, "with trainer.strategy=fsdp. Use ddp"),
+        (shares_loss, "on a loss that other optimizers share. Give the task a fit_step"),
+    ):
+        if applies:
+            name = type(optimizer.optimizer).__name__
+            raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
+
+
+def check_budget(train: Loader, epochs: int | None) -> None:
+    if epochs is not None and isinstance(train, BlankLoader):
+        raise ConfigError("Without data there are no epochs. Give the budget as trainer.steps.")
 
 
 def check_loading(names: Collection[str]) -> None:

@@ -1,27 +1,38 @@
-"""One pass over held-out data."""
+"""Scoring held-out data."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.common import rng
-from runner.common.devices import autocast
+from runner.common.artefacts import Artefact
+from runner.common.devices import autocast, map_tensors
 from runner.engine.meter import Series, add_up, checked_name, mean, pooled
 from runner.engine.scores import Scores
 from runner.loading import Loader
 from runner.tasks import Task, as_result
 
 
+@dataclass
+class Evaluation:
+    """Values and artefacts under their full names, such as `val/loss` or `val/noisy/loss`."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    artefacts: dict[str, Artefact] = field(default_factory=dict)
+
+
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module, gradients: bool = False) -> Iterator[None]:
     """Evaluation mode; afterwards each module is in its own former mode, frozen ones included."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.set_grad_enabled(gradients):
             yield
     finally:
         model.train(modes[0][1])  # A module's own `train` may do more, such as unmerge an adapter.
@@ -30,24 +41,67 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def evaluate(
-    model: nn.Module, task: Task, loader: Loader, scores: Scores, precision: str = "fp32"
+    model: nn.Module,
+    task: Task,
+    loaders: Mapping[str, Loader],
+    scores: Scores,
+    precision: str,
+    batches: int | None = None,
+) -> Evaluation:
+    """Score one split's sets, or only the first `batches` of each.
+
+    `loaders` has `val`, say, or else `val/clean` and `val/noisy`, of which the first counts as
+    plain `val` too.
+    """
+    found = Evaluation()
+    for number, (prefix, loader) in enumerate(loaders.items()):
+        task.start_evaluation(prefix)
+        values = _score(model, task, loader, scores, precision, batches)
+        split = prefix.partition("/")[0]
+        for each in (split, prefix) if number == 0 else (prefix,):
+            found.metrics |= {f"{each}/{name}": value for name, value in values.items()}
+        shown = split if number == 0 else prefix
+        found.artefacts |= {f"{shown}/{name}": a for name, a in scores.artefacts().items()}
+    return found
+
+
+def _score(
+    model: nn.Module,
+    task: Task,
+    loader: Loader,
+    scores: Scores,
+    precision: str,
+    batches: int | None,
 ) -> dict[str, float]:
-    """The loss, the task's other values and the evaluators' values, over the whole data."""
+    """The loss, the task's other values and the evaluators' values."""
     options = loader.options
     series: dict[str, Series] = defaultdict(Series, loss=Series())
     scores.reset()
     # The same draws each time: the same weights get the same score, and training isn't disturbed.
-    with rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device), evaluating(model):
-        for batch, rows in loader.micro_batches(0):
-            with autocast(precision, options.device):
+    stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device)
+    with stream, evaluating(model), _carrying_nothing(task):
+        for batch, rows in islice(loader.micro_batches(0), batches):
+            gradients = torch.set_grad_enabled(batch is None or task.evaluate_with_gradients)
+            with gradients, autocast(precision, options.device):
                 result = as_result(task.evaluate_batch(model, batch), rows)
+            task.carried = map_tensors(task.carried, Tensor.detach)
             if not rows:
                 continue
-            series["loss"].add(result.loss, result.count)
-            for name, value in (result.values or {}).items():
+            series["loss"].add(result.loss.detach(), result.count)
+            for name, value in map_tensors(result.values or {}, Tensor.detach).items():
                 series[checked_name(name)].add(value, result.count)
             scores.update(task, result)
+        whole = task.finish_evaluation()
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
     totals = pooled(options.ranks.gather(own))
     scores.merge_across(options.ranks)
-    return {name: mean(total) for name, total in totals.items()} | scores.compute()
+    return {name: mean(total) for name, total in totals.items()} | scores.compute() | whole
+
+
+@contextmanager
+def _carrying_nothing(task: Task) -> Iterator[None]:
+    from_training, task.carried = task.carried, None
+    try:
+        yield
+    finally:
+        task.carried = from_training

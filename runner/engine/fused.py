@@ -20,7 +20,7 @@ Factory = Callable[..., Optimizer]
 _SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
 
 
-class _Lean(Optimizer):
+class Lean(Optimizer):
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)
     load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
@@ -53,7 +53,7 @@ class _Lean(Optimizer):
         raise NotImplementedError
 
 
-class Adam(_Lean, torch.optim.Adam):
+class Adam(Lean, torch.optim.Adam):
     def _update(
         self, kernels: FusedKernels, group: StateDict, params: list[Tensor], grads: list[Tensor]
     ) -> None:
@@ -99,7 +99,7 @@ class AdamW(Adam, torch.optim.AdamW):
     pass
 
 
-class SGD(_Lean, torch.optim.SGD):
+class SGD(Lean, torch.optim.SGD):
     def _update(
         self, kernels: FusedKernels, group: StateDict, params: list[Tensor], grads: list[Tensor]
     ) -> None:

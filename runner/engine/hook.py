@@ -22,6 +22,8 @@ Event = Literal[
     "on_epoch_end",
     "on_step_start",
     "on_step_end",
+    "on_before_update",
+    "after_recorded_monitor",
     "after_phase",
     "on_due",
     "on_evaluation_start",
@@ -83,6 +85,9 @@ class Hook:
 
     def on_step_start(self, trainer: Trainer) -> None: ...
 
+    def on_before_update(self, trainer: Trainer, name: str) -> None:
+        """The gradients of the optimizer `name` are averaged and unscaled, but not yet clipped."""
+
     def on_step_end(self, trainer: Trainer) -> None: ...
 
     def after_phase(self, trainer: Trainer, phase: Phase) -> None:
@@ -93,6 +98,9 @@ class Hook:
     def on_evaluation_start(self, trainer: Trainer) -> None: ...
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None: ...
+
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
+        """The monitor has a new value that came from `trainer.record`, not from an evaluation."""
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
         """Once for each step that recorded anything, with the row of metrics.jsonl."""

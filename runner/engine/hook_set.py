@@ -21,9 +21,12 @@ EVENTS: tuple[Event, ...] = get_args(Event)
 class HookSet(dict[str, Hook]):
     """The hooks given, with `evaluate` and `log` added unless those names are taken or None."""
 
-    def __init__(self, hooks: Iterable[Hook] | Mapping[str, Hook | None]) -> None:
+    def __init__(
+        self, hooks: Iterable[Hook] | Mapping[str, Hook | None], of_task: Iterable[Hook] = ()
+    ) -> None:
         hooks = [hooks] if isinstance(hooks, Hook) else hooks
         named = dict(hooks) if isinstance(hooks, Mapping) else _by_class_name(hooks)
+        named |= {f"task.{name}": hook for name, hook in _by_class_name(of_task).items()}
         for name, default in (("evaluate", Evaluate), ("log", Log)):
             if not any(isinstance(hook, default) for hook in named.values()):
                 named.setdefault(name, default())

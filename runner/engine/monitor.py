@@ -1,11 +1,12 @@
 """The metric that decides which weights are best."""
 
 import math
+import warnings
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
 from runner.common.direction import Direction
-from runner.errors import ConfigError, closest, did_you_mean
+from runner.errors import ConfigError, RunnerWarning, closest, did_you_mean
 
 
 class MonitorState(TypedDict):
@@ -16,37 +17,39 @@ class MonitorState(TypedDict):
 
 
 class Monitor:
-    """Follows one metric over the evaluations, and knows its best value.
+    """Follows one metric, from evaluations or from `trainer.record`, and knows its best value.
 
     Args:
         metric: Its name, as in metrics.jsonl.
         mode: Whether `min` or `max` is better. `auto` takes what its evaluator declares.
+        strict: Whether it is an error, not a warning, if the first evaluation doesn't bring it.
     """
 
-    def __init__(self, metric: str = "val/loss", mode: str = "auto") -> None:
+    def __init__(self, metric: str = "val/loss", mode: str = "auto", strict: bool = False) -> None:
         if mode not in ("auto", "min", "max"):
             raise ConfigError(f"monitor.mode must be auto, min or max, not '{mode}'.")
-        self.metric = metric
-        self.mode = mode
+        self.metric, self.mode, self.strict = metric, mode, strict
         self.reset()
 
     def reset(self) -> None:
         self.value = math.nan
         self.step: int | None = None
-        """The step of the latest evaluation, which gave `value`."""
+        """The step that gave `value`."""
         self.best_value: float | None = None
         self.best_step: int | None = None
 
-    def resolve_mode(self, directions: Mapping[str, str | None]) -> None:
+    def resolve_mode(self, directions: Mapping[str, Direction | None]) -> None:
         """Check the metric against the declared ones, and take its direction if mode is auto."""
-        # With a mode given, an undeclared name may be one that the user's task reports.
-        if self.metric not in directions and (
-            self.mode == "auto" or closest(self.metric, directions, cutoff=0.85)
-        ):
-            raise self._unknown(directions)
-        if self.mode == "auto":
-            direction = directions[self.metric]
-            if direction is None:
+        split, _, rest = self.metric.partition("/")
+        in_first_set = f"{split}/{rest.partition('/')[2]}"  # val/noisy/loss is like val/loss.
+        known = next((name for name in (self.metric, in_first_set) if name in directions), None)
+        if known is None:
+            # With a mode given, the user's code may record it, unless it looks like a typo.
+            near = closest(self.metric, directions, cutoff=0.85)
+            if self.mode == "auto" or (near and near.partition("/")[2] not in self.metric):
+                raise ConfigError(self._unknown(directions))
+        elif self.mode == "auto":
+            if (direction := directions[known]) is None:
                 raise ConfigError(
                     f"'{self.metric}' has no better direction. Set monitor.mode to min or max."
                 )
@@ -56,10 +59,14 @@ class Monitor:
     def direction(self) -> Direction:
         return "max" if self.mode == "max" else "min"
 
-    def update(self, metrics: Mapping[str, float], step: int) -> None:
-        if self.metric not in metrics:
-            raise self._unknown(metrics)
-        self.value, self.step = metrics[self.metric], step
+    def report_missing(self, names: Collection[str], as_error: bool) -> None:
+        """The metric has not come when it was expected to."""
+        if as_error:
+            raise ConfigError(self._unknown(names))
+        warnings.warn(self._unknown(names), RunnerWarning, stacklevel=1)
+
+    def update(self, value: float, step: int) -> None:
+        self.value, self.step = value, step
         if self.beats(self.value, self.best_value):
             self.best_value, self.best_step = self.value, step
 
@@ -73,14 +80,18 @@ class Monitor:
 
     @property
     def improved(self) -> bool:
-        """Whether the latest evaluation is the best so far."""
+        """Whether the latest value is the best so far."""
         return self.step is not None and self.step == self.best_step
 
-    def _unknown(self, names: Collection[str]) -> ConfigError:
-        return ConfigError(
-            f"monitor.metric is '{self.metric}', which no evaluator gives. "
-            f"{did_you_mean(self.metric, names)}\n"
-            f"This run has: {', '.join(names)}. For a value of your own task, set monitor.mode too."
+    def _unknown(self, names: Collection[str]) -> str:
+        advice = " For a value that your own code records, set monitor.mode too."
+        if self.mode != "auto":
+            problem, advice = "nothing has recorded so far", ""
+        else:
+            problem = "no evaluator gives"
+        return (
+            f"monitor.metric is '{self.metric}', which {problem}. "
+            f"{did_you_mean(self.metric, names)}\nThis run has: {', '.join(names)}.{advice}"
         )
 
     def state_dict(self) -> MonitorState:

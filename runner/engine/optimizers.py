@@ -1,33 +1,29 @@
 """An optimizer together with its schedule and its clipping."""
 
-from typing import Literal, NotRequired, Protocol, TypedDict, runtime_checkable
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from runner.common.direction import Direction
 from runner.common.torch_compat import mark_stepped
 from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
+from runner.engine.closures import ClosureFeeder, may_use_closure, needs_closure
+from runner.engine.fused import fastest
+from runner.engine.lr_schedule import LRSchedule, Scheduler
 from runner.errors import ConfigError
 
 DEFAULT = "default"
 """The name of a run's optimizer if it has only one."""
-SchedulerUnit = Literal["step", "epoch", "evaluation"]
-
-
-@runtime_checkable
-class Scheduler(Protocol):
-    def step(self) -> None: ...
-    def state_dict(self) -> StateDict: ...
-    def load_state_dict(self, state: StateDict, /) -> None: ...
 
 
 class OptimizerState(TypedDict):
     optimizer: StateDict
     scheduler: NotRequired[StateDict]
+    wrapped: NotRequired[dict[str, StateDict]]
+    """The optimizers that it holds, as SAM holds SGD, whose state its own often leaves out."""
 
 
 class ScheduledOptimizer:
@@ -38,84 +34,121 @@ class ScheduledOptimizer:
         scheduler: Its learning-rate schedule, if any.
         unit: Whether the scheduler is stepped after each `step` or each `epoch`. A plateau
             scheduler is stepped after each evaluation, whatever this says.
-        clip_norm: The largest norm of these parameters' gradients.
+        clip_norm: The largest norm of these parameters' gradients, in place of the trainer's.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
-        scheduler: Scheduler | ReduceLROnPlateau | None = None,
+        scheduler: Scheduler | None = None,
         unit: str = "step",
         clip_norm: float | None = None,
     ) -> None:
-        if unit not in ("step", "epoch"):
-            raise ConfigError(f"A scheduler's unit must be step or epoch, not '{unit}'.")
-        if clip_norm is not None and not clip_norm > 0:
-            raise ConfigError(
-                f"clip_norm must be above 0, or None for no clipping, not {clip_norm}."
-            )
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise ConfigError("LBFGS evaluates the loss many times a step, which isn't supported.")
-        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        owner = getattr(scheduler, "optimizer", optimizer)
+        if owner not in (optimizer, *_held_by(optimizer).values()):
             raise ConfigError(
                 "The scheduler belongs to another optimizer. Pass that one as optimizer."
             )
-        self.optimizer, self.scheduler, self.clip_norm = optimizer, scheduler, clip_norm
-        self.unit: SchedulerUnit | None = None
-        if isinstance(scheduler, ReduceLROnPlateau):
-            self.unit = "evaluation"
-        elif scheduler is not None:
-            self.unit = "step" if unit == "step" else "epoch"
-        self.lr: float = optimizer.param_groups[0]["lr"]
-        """The learning rate of the latest update."""
+        self.optimizer, self.scheduler = optimizer, scheduler
+        self.clip_norm = checked_clip_norm(clip_norm)
+        self.schedule = None if scheduler is None else LRSchedule(scheduler, unit)
+        self.needs_closure = needs_closure(optimizer)
+        self.closures = ClosureFeeder() if may_use_closure(optimizer) else None
+        self.lr: float | None = optimizer.param_groups[0].get("lr")
+        """The learning rate of the latest step. None if the optimizer chooses its own."""
         mark_stepped(optimizer)  # The loss scaler may skip the first update; the schedule goes on.
 
     def parameters(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
-    def apply_gradients(self, params: list[Tensor], scaler: torch.amp.GradScaler | None) -> None:
-        """Unscale and clip the gradients of `params`, which are its own, and update them."""
-        if self.clip_norm is not None:
-            if scaler is not None:
-                scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(params, self.clip_norm)
-        self.lr = self.optimizer.param_groups[0]["lr"]
-        if scaler is None:
-            self.optimizer.step()
-        else:
-            scaler.step(self.optimizer)
+    @property
+    def follows_evaluations(self) -> bool:
+        return self.schedule is not None and "evaluation" in self.schedule.calls
 
-    def step_scheduler(self, metric: float = 0.0) -> None:
-        """One `unit` has passed. Only a plateau scheduler reads the monitored `metric`."""
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(metric)
-        elif self.scheduler is not None:
-            self.scheduler.step()
+    @property
+    def has_modes(self) -> bool:
+        """Whether, like schedule-free optimizers, it has other weights for evaluation."""
+        return all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
 
-    def follow_monitor(self, mode: Direction) -> None:
-        """Have a plateau scheduler agree with the monitor on which way is better."""
-        if isinstance(self.scheduler, ReduceLROnPlateau) and self.scheduler.mode != mode:
-            self.scheduler.mode = mode
-            self.scheduler.best = self.scheduler.mode_worse = -self.scheduler.mode_worse
+    def set_training(self, training: bool) -> None:
+        if self.has_modes:
+            getattr(self.optimizer, "train" if training else "eval")()
 
     def state_dict(self) -> OptimizerState:
         state: OptimizerState = {"optimizer": self.optimizer.state_dict()}
         if self.scheduler is not None:
             state["scheduler"] = self.scheduler.state_dict()
+        if wrapped := self._wrapped():
+            state["wrapped"] = {name: inner.state_dict() for name, inner in wrapped.items()}
         return state
 
     def load_state_dict(self, state: OptimizerState, ranks: Ranks) -> None:
-        saved_groups = state["optimizer"]["param_groups"]
-        for group, saved in zip(self.optimizer.param_groups, saved_groups, strict=False):
-            if "fused" in group:  # This depends on the device and strategy, which may have changed.
-                saved["fused"] = group["fused"]
-        self.optimizer.load_state_dict(state["optimizer"])
-        for param, moments in self.optimizer.state.items():
-            for name, value in moments.items():
-                if type(value) is Tensor and value.shape == param.shape:
-                    moments[name] = _laid_out_like(ranks.shard_like(value, param), param)
+        outer, apart = self.optimizer, self._wrapped()
+        held = _held_by(outer).values()
+        share_groups = [inner for inner in held if inner.param_groups is outer.param_groups]
+        share_state = [inner for inner in held if inner.state is outer.state]
+        for name, saved in state.get("wrapped", {}).items():
+            _load(apart[name], saved, ranks)
+        _load(outer, state["optimizer"], ranks)
+        for inner in share_groups:  # Loading has replaced the objects that they had in common.
+            inner.param_groups = outer.param_groups
+        for inner in share_state:
+            inner.state = outer.state
         if self.scheduler is not None and "scheduler" in state:
             self.scheduler.load_state_dict(state["scheduler"])
+
+    def _wrapped(self) -> dict[str, Optimizer]:
+        held = _held_by(self.optimizer).items()
+        return {name: inner for name, inner in held if inner.state is not self.optimizer.state}
+
+
+def named_optimizers(
+    model: nn.Module,
+    given: Optimizer | Mapping[str, Optimizer | ScheduledOptimizer] | None,
+    scheduler: Scheduler | None,
+    unit: str,
+) -> dict[str, ScheduledOptimizer]:
+    """From the forms that `Trainer` takes."""
+    if isinstance(given, Mapping):
+        if scheduler is not None:
+            raise ConfigError(
+                "With several optimizers, give each its own scheduler: "
+                "runner.ScheduledOptimizer(optimizer, scheduler)."
+            )
+        return {
+            name: ScheduledOptimizer(each) if isinstance(each, Optimizer) else each
+            for name, each in given.items()
+        }
+    if given is None:
+        factory, settings = fastest(torch.optim.AdamW, model, {})
+        given = factory(model.parameters(), **settings)
+    return {DEFAULT: ScheduledOptimizer(given, scheduler, unit)}
+
+
+def checked_clip_norm(clip_norm: float | None) -> float | None:
+    if clip_norm is not None and not clip_norm > 0:
+        raise ConfigError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm}.")
+    return clip_norm
+
+
+def _held_by(optimizer: Optimizer) -> dict[str, Optimizer]:
+    return {
+        f"{name}.{number}": part
+        for name, value in vars(optimizer).items()
+        for number, part in enumerate(value if isinstance(value, list | tuple) else [value])
+        if isinstance(part, Optimizer)
+    }
+
+
+def _load(optimizer: Optimizer, state: StateDict, ranks: Ranks) -> None:
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+        if "fused" in group:  # This depends on the device and strategy, which may have changed.
+            saved["fused"] = group["fused"]
+    optimizer.load_state_dict(state)
+    for param, moments in optimizer.state.items():
+        for name, value in moments.items() if isinstance(param, Tensor) else ():
+            if type(value) is Tensor and value.shape == param.shape:
+                moments[name] = _laid_out_like(ranks.shard_like(value, param), param)
 
 
 def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from runner.engine.meter import MeterState
     from runner.engine.monitor import MonitorState
     from runner.engine.step import StepState
+    from runner.engine.task_state import HeldState
     from runner.engine.trainer import Trainer
 
 CHECKPOINT_HOOK = "_checkpoint"
@@ -34,6 +35,7 @@ class ProcessState(TypedDict):
     random: StateDict
     meter: MeterState
     train_scores: StateDict
+    held_by_task: NotRequired[HeldState]
     parts: NotRequired[dict[str, StateDict]]
     """Those entries of `task` and `hooks` that this process keeps for itself."""
 
@@ -81,6 +83,7 @@ def capture(trainer: Trainer) -> TrainerState:
         trainer.hooks.state_dict(),
         trainer.stopping.status,
     )
+    own["held_by_task"] = trainer.held_by_task.state_dict(task)
     if not trainer.ranks.is_main:  # A task or hook may count its own process's batches.
         own["parts"] = {"task": _small_entries(task), "hooks": _small_entries(hooks)}
     return {
@@ -132,6 +135,8 @@ def restore(trainer: Trainer, state: TrainerState) -> None:
     apart = processes[ranks.rank].get("parts", {}) if len(processes) == ranks.size else {}
     trainer.counter.load_state_dict(state["counter"])
     trainer.model.load_state_dict(state["model"])
+    if held := processes[ranks.rank % len(processes)].get("held_by_task"):
+        trainer.held_by_task.load_state_dict(held)
     trainer.task.load_state_dict(state["task"] | apart["task"] if apart else state["task"])
     step.load_state_dict(state["step"])
     trainer.monitor.load_state_dict(state["monitor"])

@@ -1,24 +1,27 @@
-"""One training step: the forward and backward passes of its batches, and the update."""
+"""One training step: the updates that its batches lead to."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from runner.common.devices import PRECISIONS, autocast
+from runner.common.devices import PRECISIONS
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
+from runner.engine import checks
+from runner.engine.closures import Closure
+from runner.engine.gradients import Gradients, LossOf
 from runner.engine.hook import Phase
+from runner.engine.lr_schedule import Unit
 from runner.engine.meter import Meter, Number
-from runner.engine.optimizers import DEFAULT, OptimizerState, ScheduledOptimizer, SchedulerUnit
+from runner.engine.optimizers import DEFAULT, OptimizerState, ScheduledOptimizer, checked_clip_norm
 from runner.engine.scores import Scores
-from runner.errors import ConfigError
+from runner.errors import ConfigError, did_you_mean
 from runner.loading.base import MicroBatch
-from runner.tasks import BatchResult, Task, as_result
-
-LossOf = Callable[[Batch], BatchResult | Tensor]
-_NOMINAL_ROWS = 32
+from runner.tasks import BatchResult, Task
 
 
 class StepState(TypedDict):
@@ -29,13 +32,17 @@ class StepState(TypedDict):
 class TrainStep:
     """Owns all that a step changes besides the weights: optimizers, schedules and the loss scaler.
 
+    A task's `fit_step` gets this object, and calls `update`.
+
     Args:
         model: The module that is trained.
         task: Turns a batch into a loss.
-        optimizers: By name. They all descend on that one loss.
+        optimizers: By name. Unless the task has a `fit_step`, they all descend on one loss.
         scores: Evaluators to run on the training batches.
+        clip_norm: The largest gradient norm of an update, for optimizers without their own.
         precision: `fp32`, or `bf16` or `fp16` for autocast.
         compile: Whether the task gets the model through `torch.compile`.
+        before_update: Called with an optimizer's name, when its gradients are ready to be clipped.
         after_phase: Called after each part of the step, for a profiler.
     """
 
@@ -46,146 +53,198 @@ class TrainStep:
         optimizers: Mapping[str, ScheduledOptimizer],
         scores: Scores,
         *,
+        clip_norm: float | None,
         precision: str,
         compile: bool,
         device: torch.device,
         ranks: Ranks,
+        before_update: Callable[[str], None] | None,
         after_phase: Callable[[Phase], None] | None,
     ) -> None:
         if precision not in PRECISIONS:
             raise ConfigError(f"precision must be fp32, bf16 or fp16, not '{precision}'.")
         self.model, self.task, self.optimizers, self.scores = model, task, dict(optimizers), scores
-        self.precision, self.device, self.ranks = precision, device, ranks
+        self.clip_norm, self.precision, self.ranks = checked_clip_norm(clip_norm), precision, ranks
+        self._has_fit_step = task.has_fit_step()
+        if self._has_fit_step and ranks.sharded:
+            raise ConfigError(
+                f"{type(task).__name__}.fit_step can't be used with trainer.strategy=fsdp. Use ddp."
+            )
+        for name, optimizer in self.optimizers.items():
+            if optimizer.needs_closure:
+                self._check_closure(name)
+        overlap = not self._has_fit_step
+        self.gradients = Gradients(model, task, precision, device, ranks, overlap, after_phase)
         self.meter = Meter(ranks)
-        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
+        self.micro_batches: list[MicroBatch] = []
+        """The step in progress: this process's share of each batch, and its rows."""
+        self.loss: tuple[Number, Number] = (math.nan, 0)
+        """Its `train/loss`, and the number of items which that is the mean of."""
         self._called: nn.Module = torch.compile(model) if compile else model  # type: ignore[assignment]
-        self._after_phase = after_phase
+        self._before_update, self._after_phase = before_update, after_phase
+        self._scaled: set[str] = set()
+        self._evaluating = False
 
-    def run(self, batches: list[MicroBatch]) -> None:
-        """One update of every optimizer, from the gradient of the mean loss over `batches`."""
-        owned = [(optimizer, optimizer.parameters()) for optimizer in self.optimizers.values()]
-        params = [param for _, each in owned for param in each]
-        for param in params:  # Not `optimizer.zero_grad()`, which costs ten times as much.
-            param.grad = None
-        self.meter.loss.add(*self._gradients(self._fit_batch, batches, params))
-        for optimizer, own_params in owned:
-            optimizer.apply_gradients(own_params, self.scaler)
-        if self.scaler is not None:
-            self.scaler.update()
-        self.step_schedulers("step")
+    @property
+    def batches(self) -> list[Batch]:
+        """The batches of the step in progress. There are several only under accumulation."""
+        return [batch for batch, _ in self.micro_batches]
+
+    def run(self, micro_batches: list[MicroBatch]) -> None:
+        self.micro_batches, self.loss = micro_batches, (math.nan, 0)
+        for each in self.optimizers.values():
+            each.lr = each.optimizer.param_groups[0].get("lr")
+        if self._has_fit_step:
+            self.ranks.broadcast_buffers(self.model)  # As DDP's wrapper does.
+            self.task.fit_step(self._called, self)
+        else:
+            self._update(self.optimizers, self._fit_batch, False)
+        self.meter.loss.add(*self.loss)
+        if self._scaled:
+            self._update_scale()
         self.task.after_step(self.model)
         if self._after_phase:
             self._after_phase("optimizer")
 
-    def step_schedulers(self, unit: SchedulerUnit, metric: float = 0.0) -> None:
-        """A `unit` has passed. With an evaluation comes the monitored `metric`."""
-        for optimizer in self.optimizers.values():
-            if optimizer.unit == unit:
-                optimizer.step_scheduler(metric)
+    def update(self, name: str, loss_of: LossOf) -> Tensor:
+        """Update the parameters of one optimizer, and no others, on a loss of this step's batches.
 
-    def take_metrics(self) -> dict[str, float]:
-        """The means since this was last called, and the learning rates."""
-        values = self.meter.take("log") | self.scores.take(self.ranks)
-        rates = {
-            "lr" if name == DEFAULT else f"lr/{name}": optimizer.lr
-            for name, optimizer in self.optimizers.items()
-        }
-        return {f"train/{name}": value for name, value in values.items()} | rates
+        `loss_of(batch)` returns what `fit_batch` may. The result is the detached mean, which is
+        logged as `train/<name>_loss`. The step's last one is also `train/loss`.
+        """
+        if name not in self.optimizers:
+            raise ConfigError(
+                f"There is no optimizer '{name}'. {did_you_mean(name, self.optimizers)}"
+            )
+        loss = self._update({name: self.optimizers[name]}, loss_of, len(self.optimizers) > 1)
+        if name != DEFAULT:
+            self.meter.add_values({f"{name}_loss": loss}, self.loss[1])
+        return loss
 
     def _fit_batch(self, batch: Batch) -> BatchResult | Tensor:
         return self.task.fit_batch(self._called, batch)
 
-    def _forward(self, loss_of: LossOf, batch: Batch, rows: int) -> BatchResult:
-        if self.precision == "fp32":  # Even an empty context shows in a small model's step.
-            result = as_result(loss_of(batch), rows)
-        else:
-            with autocast(self.precision, self.device):
-                result = as_result(loss_of(batch), rows)
-        if self.scores.evaluators and rows:
+    def _observe(self, result: BatchResult, rows: int) -> None:
+        if self.scores.evaluators and rows and not (self._has_fit_step and result.output is None):
             with torch.no_grad():
                 self.scores.update(self.task, result)
         if result.values:
             self.meter.add_values(result.values, result.count if rows else 0)
-        return result
 
-    def _forward_in_all(self, loss_of: LossOf, batch: Batch, rows: int) -> BatchResult:
-        """Inside DDP's or FSDP's wrapper, which need see only the loss."""
-        results = []
+    def _update(
+        self, chosen: Mapping[str, ScheduledOptimizer], loss_of: LossOf, exclusive: bool
+    ) -> Tensor:
+        params = [param for each in chosen.values() for param in each.parameters()]
+        if not self._scaled.isdisjoint(chosen):
+            self._update_scale()
+        carried, batches = self.task.carried, self.micro_batches
+        mean, count, summed = self.gradients.compute(
+            loss_of, batches, params, self._observe, exclusive
+        )
+        self.loss = mean, count
+        self.prepare_gradients(chosen)
+        for name, each in chosen.items():
+            if each.closures is None:
+                self.step_optimizer(name)
+                continue
 
-        def compute_loss() -> Tensor:
-            results.append(self._forward(loss_of, batch, rows))
-            return results[0].loss
+            def recompute(name: str = name) -> Tensor:
+                self._check_closure(name)
+                self.task.carried = carried
+                again, count, _ = self.gradients.compute(loss_of, batches, params, None, exclusive)
+                self.prepare_gradients(chosen)
+                return again * count if summed else again
 
-        loss = self.ranks.forward(self.model, compute_loss)
-        results[0].loss = loss
-        return results[0]
+            loss = mean * count if summed else mean
+            self.step_optimizer(name, each.closures.closure(params, loss, recompute))
+        return mean
 
-    def _backward(self, loss: Tensor) -> None:
-        if self._after_phase:
-            self._after_phase("forward")
-        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-        if self._after_phase:
-            self._after_phase("backward")
+    def prepare_gradients(self, chosen: Mapping[str, ScheduledOptimizer]) -> None:
+        """Unscale these optimizers' gradients, show them to the hooks, and clip them."""
+        scaler, together = self.gradients.scaler, []
+        for name, each in chosen.items():
+            are_read = self._before_update or each.closures or each.clip_norm or self.clip_norm
+            if scaler is not None and are_read:
+                scaler.unscale_(each.optimizer)
+            if self._before_update:
+                self._before_update(name)
+            if each.clip_norm is not None:
+                nn.utils.clip_grad_norm_(each.parameters(), each.clip_norm)
+            elif self.clip_norm is not None:
+                together += each.parameters()
+        if together and self.clip_norm is not None:
+            nn.utils.clip_grad_norm_(together, self.clip_norm)
 
-    def _gradients(
-        self, loss_of: LossOf, batches: list[MicroBatch], params: list[Tensor]
-    ) -> tuple[Tensor, Number]:
-        """Give `params` the gradient of the mean over all the batches' items, in all processes.
+    def step_optimizer(self, name: str, *closure: Closure) -> None:
+        """Under fp16, an update whose gradients overflowed is skipped."""
+        optimizer = self.optimizers[name].optimizer
+        if self.gradients.scaler is None:
+            optimizer.step(*closure)  # type: ignore[arg-type]
+        else:
+            self.gradients.scaler.step(optimizer, *closure)
+            self._scaled.add(name)
 
-        Returns that mean, and the number of items.
-        """
-        if len(batches) > 1 or self.ranks.size > 1:
-            return self._accumulate(loss_of, batches, params)
-        result = self._forward(loss_of, *batches[0])
-        self._backward(result.loss * result.count if result.summed else result.loss)
-        return result.loss.detach(), result.count
+    def _update_scale(self) -> None:
+        """Once a step, and before an optimizer's second update in it."""
+        if self.gradients.scaler is not None:
+            self.gradients.scaler.update()
+        self._scaled.clear()
 
-    def _accumulate(
-        self, loss_of: LossOf, batches: list[MicroBatch], params: list[Tensor]
-    ) -> tuple[Tensor, Number]:
-        # How many items there are (tokens, say, or class weights) is known only afterwards. So each
-        # batch is weighted against an estimate, and the gradients are corrected at the end.
-        ranks, own_rows = self.ranks, sum(rows for _, rows in batches)
-        estimate: Number = own_rows if ranks.size == 1 else _NOMINAL_ROWS * len(batches)
-        sums: list[Tensor] = []
-        total: Number = 0
-        for number, (batch, rows) in enumerate(batches, start=1):
-            with ranks.micro_batch(self.model, number, len(batches)):
-                result = self._forward_in_all(loss_of, batch, rows)
-                count = result.count if rows else 0
-                if number == 1 and self.scaler is not None and ranks.size > 1:
-                    # Scale as one process would, so that fp16 overflows just when it would there.
-                    own = result.loss.new_zeros((), dtype=torch.float32)
-                    everyone = ranks.all_reduce_sum(own + (own_rows if batches[1:] else count))
-                    estimate = everyone + (everyone == 0)
-                self._backward(result.loss * (count / (1 if result.summed else estimate)))
-            weighted = result.loss.detach().float() * count
-            if isinstance(count, Tensor) or not count:  # A mean over nothing may be NaN.
-                is_empty = torch.as_tensor(count == 0, device=weighted.device)
-                weighted = weighted.masked_fill(is_empty, 0)
-            sums.append(weighted)
-            total = total + count
-        loss_sum = sum(sums[1:], sums[0])
-        if ranks.size > 1:
-            total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
-            loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
-        divisor = total + (total == 0)
-        correction = ranks.size if result.summed else estimate * ranks.size / divisor
-        if isinstance(correction, Tensor) or correction != 1:
-            for param in params:
-                if param.grad is not None:
-                    ranks.local_shard(param.grad).mul_(correction)
-        return loss_sum / divisor, total
+    def _check_closure(self, name: str) -> None:
+        shares_loss = len(self.optimizers) > 1 and not self._has_fit_step
+        checks.check_closure(self.optimizers[name], self.precision, self.ranks, shares_loss)
+
+    def step_schedulers(self, unit: Unit, done: int, metric: float = math.nan) -> None:
+        """`done` of this unit have passed. With an evaluation comes the monitored `metric`."""
+        for each in self.optimizers.values():
+            if each.schedule is not None and (call := each.schedule.calls.get(unit)):
+                call(done, metric)
+
+    def set_training(self, training: bool) -> None:
+        """Switch the optimizers that have one set of weights to train, and one to evaluate."""
+        self._evaluating = not training
+        for each in self.optimizers.values():
+            each.set_training(training)
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """Inside, the model has the weights to evaluate and save. Training's come back exactly."""
+        params = [
+            p for each in self.optimizers.values() if each.has_modes for p in each.parameters()
+        ]
+        if self._evaluating or not params:
+            yield
+            return
+        before = [param.detach().clone() for param in params]
+        self.set_training(False)
+        try:
+            yield
+        finally:
+            self.set_training(True)  # This rounds, so how often we evaluate would change the run.
+            for param, values in zip(params, before, strict=True):
+                param.detach().copy_(values)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The means since this was last called, and the learning rates."""
+        values = self.meter.take("log") | self.scores.take(self.ranks)
+        rates = {named("lr", name): each.lr for name, each in self.optimizers.items()}
+        known = {name: rate for name, rate in rates.items() if rate is not None}
+        return {f"train/{name}": value for name, value in values.items()} | known
 
     def state_dict(self) -> StepState:
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         state: StepState = {"optimizers": optimizers}
-        if self.scaler is not None:
-            state["scaler"] = self.scaler.state_dict()
+        if self.gradients.scaler is not None:
+            state["scaler"] = self.gradients.scaler.state_dict()
         return state
 
     def load_state_dict(self, state: StepState) -> None:
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name], self.ranks)
-        if self.scaler is not None and "scaler" in state:
-            self.scaler.load_state_dict(state["scaler"])
+        if self.gradients.scaler is not None and "scaler" in state:
+            self.gradients.scaler.load_state_dict(state["scaler"])
+
+
+def named(metric: str, optimizer: str) -> str:
+    """The name under which an optimizer's value is logged."""
+    return metric if optimizer == DEFAULT else f"{metric}/{optimizer}"

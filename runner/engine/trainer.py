@@ -5,8 +5,8 @@ for each epoch:
     on_epoch_start
     for each step:
         on_step_start
-        TrainStep.run: forward, backward, update
-        the counter advances
+        TrainStep.run: forward, backward, on_before_update, update
+        the counter advances, and the schedulers with it
         the hooks that evaluate, then those that decide, then those that report:
             on_step_end, on_epoch_end if it has ended, on_due if their schedule says so
         on_metrics, if anything was recorded
@@ -32,23 +32,26 @@ from runner.common.artefacts import Artefact, with_labels
 from runner.common.devices import choose_device
 from runner.common.status import Status
 from runner.common.types import Data
+from runner.data.none import NoData
+from runner.data.splits import named_sets
 from runner.distributed.ranks import Ranks
 from runner.engine import checks, state
 from runner.engine.counter import Counter
-from runner.engine.evaluation import evaluate
-from runner.engine.fused import fastest
+from runner.engine.evaluation import Evaluation, evaluate
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
+from runner.engine.lr_schedule import Scheduler
 from runner.engine.monitor import Monitor
-from runner.engine.optimizers import DEFAULT, ScheduledOptimizer, Scheduler
+from runner.engine.optimizers import ScheduledOptimizer, named_optimizers
 from runner.engine.scores import Scores
 from runner.engine.step import TrainStep
 from runner.engine.stopping import Stopping
+from runner.engine.task_state import HeldByTask
 from runner.errors import ConfigError, NonFiniteError
 from runner.evaluators import Evaluator
 from runner.loading import Loader, LoadOptions, make_loader
 from runner.loading.base import Batching
-from runner.loading.streamed import BatchLoader
+from runner.loading.blank import BlankLoader
 from runner.tasks import Classification, Task
 
 
@@ -58,7 +61,7 @@ class Trainer:
     Args:
         model: The module to train. It is moved to `device`.
         task: Turns a batch into a loss. The default is classification.
-        optimizer: The default is AdamW. A mapping gives several, each with its own schedule.
+        optimizer: One, or several by name. The default is the task's own, or else AdamW.
         scheduler: A learning-rate scheduler of `optimizer`.
         scheduler_unit: Whether it is stepped after each `step` or each `epoch`.
         evaluators: What is measured on validation data, besides the loss.
@@ -82,7 +85,7 @@ class Trainer:
         model: nn.Module,
         *,
         task: Task | None = None,
-        optimizer: Optimizer | Mapping[str, ScheduledOptimizer] | None = None,
+        optimizer: Optimizer | Mapping[str, Optimizer | ScheduledOptimizer] | None = None,
         scheduler: Scheduler | None = None,
         scheduler_unit: str = "step",
         evaluators: Iterable[Evaluator] | Mapping[str, Evaluator] = (),
@@ -107,40 +110,44 @@ class Trainer:
         self.device = choose_device(device)
         if not self.ranks.sharded:  # FSDP calls prepare() earlier, before it shards the model.
             self.task.prepare(model.to(self.device), self.device)
-        if optimizer is None:
-            factory, settings = fastest(torch.optim.AdamW, model, {})
-            optimizer = factory(model.parameters(), **settings)
-        if isinstance(optimizer, Optimizer):
-            optimizer = {
-                DEFAULT: ScheduledOptimizer(optimizer, scheduler, scheduler_unit, clip_norm)
-            }
-        self._coverage = checks.Coverage(model, self.task, optimizer.values())
+        given = self.task.own_optimizers(model) if optimizer is None else optimizer
+        optimizers = named_optimizers(model, given, scheduler, scheduler_unit)
+        self._coverage = checks.Coverage(model, self.task, optimizers.values())
         self.scores = Scores(evaluators)
         self.monitor = Monitor(monitor) if isinstance(monitor, str) else monitor
         self.monitor.resolve_mode(self.scores.val_directions | {"train/loss": "min"})
-        for each in optimizer.values():
-            each.follow_monitor(self.monitor.direction)
-        self.hooks = HookSet(hooks)
+        for schedule in filter(None, (each.schedule for each in optimizers.values())):
+            schedule.follow_monitor(self.monitor.direction)
+        self.hooks = HookSet(hooks, self.task.own_hooks())
         self._phase_ended = self.hooks.emitter("after_phase", self)
         self.step = TrainStep(
             model,
             self.task,
-            optimizer,
+            optimizers,
             Scores(copy.deepcopy(self.scores.evaluators) if self.task.evaluate_training else {}),
+            clip_norm=clip_norm,
             precision=precision,
             compile=compile,
             device=self.device,
             ranks=self.ranks,
+            before_update=self.hooks.emitter("on_before_update", self),
             after_phase=self._phase_ended,
         )
         self.stopping = Stopping(self.ranks)
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
         """The latest rows of metrics."""
-        self._begin(BatchLoader([], LoadOptions()), None, Counter(None, epochs=1))
+        self._begin(BlankLoader(LoadOptions()), {}, Counter(None, epochs=1))
 
-    def _begin(self, train: Loader, val: Loader | None, counter: Counter) -> None:
+    def _begin(self, train: Loader, val: dict[str, Loader], counter: Counter) -> None:
         """What each `fit` starts afresh."""
-        self.train_data, self.val_data, self.counter = train, val, counter
+        self.train_data, self.val_sets, self.counter = train, val, counter
+        self.val_data = next(iter(val.values()), None)
+        """The first validation set."""
+        self.held_by_task = HeldByTask(self.task, self.device)
+        evaluated = self.scores.val_directions.keys() | ({"train/loss"} if val else set())
+        self.monitors_records = self.monitor.metric not in evaluated
+        """Whether the monitored value may come from `record`, and not from an evaluation."""
+        self._evaluations = 0
         self.status = Status.RUNNING
         self.metrics: dict[str, float] = {}
         """The last value of each metric."""
@@ -169,22 +176,28 @@ class Trainer:
     ) -> dict[str, float]:
         """Train for `epochs` or `steps`, and return the last value of each metric.
 
-        `train` and `val` are DataLoaders or Datasets. For a Dataset, `loading` takes `batch_size`,
+        `train` and `val` are DataLoaders or Datasets, and `val` may be a mapping of several. With
+        None for `train`, every batch is None. For a Dataset, `loading` takes `batch_size`,
         `shuffle`, `drop_last`, `workers` and `collate`. `resume` takes a `state_dict()`.
         """
-        train_data = self._loader(train, "train", loading)
+        train_data = self._loaders(NoData() if train is None else train, "train", loading)["train"]
         checks.check_loading_applies(loading, train, val)
-        val_data = None if val is None else self._loader(val, "val", loading)
+        val_sets = {} if val is None else self._loaders(val, "val", loading)
+        checks.check_budget(train_data, epochs)
         per_epoch = train_data.steps_per_epoch(self.accumulate)
-        self._begin(train_data, val_data, Counter(per_epoch, epochs=epochs, steps=steps))
+        self._begin(train_data, val_sets, Counter(per_epoch, epochs=epochs, steps=steps))
         self.task.counter = self.counter
         with ExitStack() as cleanup:
             stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
             cleanup.enter_context(rng.fork_rng(stream, self.device))
-            for loader in filter(None, (train_data, val_data)):
+            for loader in (train_data, *val_sets.values()):
                 cleanup.callback(loader.close)
             if resume is not None:
                 state.restore(self, resume)
+            elif self.task.has_fit_step():  # Otherwise, DDP's wrapper does it.
+                self.ranks.broadcast_parameters(self.model)
+            self.step.set_training(True)
+            cleanup.callback(self.step.set_training, False)
             self.model.train()
             for module in self.frozen:
                 module.eval()
@@ -218,6 +231,7 @@ class Trainer:
         same_clock = self.ranks.all_reduce_max(hooks.use_minutes)[0]
         while not self.ending:
             if counter.is_first_step_of_epoch:
+                self.task.carried = None
                 hooks.emit("on_epoch_start", self)
             position = (counter.epoch, counter.step_in_epoch, self.accumulate)
             for batches, ends_epoch in self.train_data.steps(*position):
@@ -228,14 +242,17 @@ class Trainer:
                 step.run(batches)
                 minutes = (time.monotonic() - began) / 60
                 counter.advance(self.ranks.all_reduce_max(minutes)[0] if same_clock else minutes)
+                step.step_schedulers("step", counter.step)
                 if counter.epoch_ended:
-                    step.step_schedulers("epoch")
+                    step.step_schedulers("epoch", counter.epoch)
                 if self._after_step():
                     return
 
     def _after_step(self) -> bool:
         """Evaluate, decide, report and checkpoint. Returns whether to leave the loop."""
         self.hooks.after_step(self, checkpoint_stage=False)
+        if self.monitors_records:
+            self._read_recorded_monitor()
         signal, any_row = self.stopping.agree(bool(self._row))
         if ending := self.ending:
             self.hooks.catch_up(self)
@@ -286,44 +303,71 @@ class Trainer:
             with rng.fork_rng(device=self.device):  # How often we report must not change a draw.
                 self.hooks.emit(event, self, *arguments)
 
-    def validate(self) -> None:
+    def validate(self, batches: int | None = None) -> None:
         """Evaluate now, and let the monitor and a plateau schedule act on it."""
         if self.val_data is None:
             return
         self.recent_loss = self.step.meter.take("evaluation").get("loss", math.nan)
-        self._report("on_evaluation_start")
-        metrics = self.evaluate(self.val_data)
-        if not math.isfinite(metrics["val/loss"]):
-            raise NonFiniteError(
-                f"The validation loss is {metrics['val/loss']} at step {self.counter.step}.\n"
-                "Try a lower optimizer.lr, and check the validation data for NaN."
-            )
-        self.record(metrics)
-        self.monitor.update(metrics | {"train/loss": self.recent_loss}, self.counter.step)
-        self.step.step_schedulers("evaluation", self.monitor.value)
-        for name, artefact in self.scores.artefacts().items():
-            self.publish(f"val/{name}", artefact)
-        self._report("on_evaluation_end", metrics)
+        with self.step.evaluation_weights():
+            self._report("on_evaluation_start")
+            found = self.score(self.val_sets, batches)
+            metrics = found.metrics
+            if not math.isfinite(metrics["val/loss"]):
+                raise NonFiniteError(
+                    f"The validation loss is {metrics['val/loss']} at step {self.counter.step}.\n"
+                    "Try a lower optimizer.lr, and check the validation data for NaN."
+                )
+            self.record(metrics)
+            self._evaluations += 1
+            values = metrics | {"train/loss": self.recent_loss}
+            if self.monitor.metric in values:
+                self._update_monitor(values[self.monitor.metric])
+            for name, artefact in found.artefacts.items():
+                self.publish(name, artefact)
+            self._report("on_evaluation_end", metrics)
+
+    def _update_monitor(self, value: float) -> None:
+        self.monitor.update(value, self.counter.step)
+        self.step.step_schedulers("evaluation", self.counter.epoch, value)
+
+    def _read_recorded_monitor(self) -> None:
+        """The monitored value may come from any hook, at any step, and in one process only."""
+        monitor, own = self.monitor, self._row.get(self.monitor.metric)
+        if monitor.step == self.counter.step:
+            return
+        if self.ranks.all_reduce_max(own is not None)[0]:
+            self._update_monitor(next(v for v in self.ranks.gather(own) if v is not None))
+            self._report("after_recorded_monitor")
+        elif monitor.step is None:
+            is_first_evaluation = self._evaluations == 1 and "val/loss" in self._row
+            if is_first_evaluation and monitor.metric.startswith("val/"):
+                monitor.report_missing([*(self.metrics | self._row)], monitor.strict)
+            elif self.counter.finished:
+                monitor.report_missing([*(self.metrics | self._row)], as_error=False)
 
     def evaluate(
         self, data: Data, *, split: str = "val", **loading: Unpack[Batching]
     ) -> dict[str, float]:
-        """Score `data`. The values are named `<split>/<name>`."""
-        loader = self._loader(data, split, loading)
+        """Score `data`, or a mapping of several sets. The values are named `<split>/<name>`."""
+        loaders = self._loaders(data, split, loading)
+        try:
+            return self.score(loaders).metrics
+        finally:
+            for loader in loaders.values() if not isinstance(data, Loader) else ():
+                loader.close()
+
+    def score(self, loaders: Mapping[str, Loader], batches: int | None = None) -> Evaluation:
         model = self.task.validation_model(self.model)
         self.ranks.broadcast_buffers(model)
-        try:
-            scoring = partial(evaluate, model, self.task, loader, self.scores, self.precision)
-            values = self.ranks.with_weights(model, scoring)
-        finally:
-            if loader is not data:
-                loader.close()
-        return {f"{split}/{name}": value for name, value in values.items()}
+        scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
+        with self.step.evaluation_weights():
+            return self.ranks.with_weights(model, scoring)
 
-    def _loader(self, data: Data, split: str, loading: Batching) -> Loader:
+    def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:
         checks.check_loading(loading)
         options = LoadOptions(seed=self.seed, device=self.device, ranks=self.ranks, **loading)
-        return make_loader(data, options.for_split(split))
+        sets = named_sets(split, data).items()
+        return {name: make_loader(each, options.for_split(split)) for name, each in sets}
 
     def state_dict(self) -> state.TrainerState:
         """A copy of all that `fit(resume=...)` needs. Take it in the checkpoint stage."""

@@ -7,12 +7,14 @@ from runner.errors import ConfigError
 
 Changes = dict[str, tuple[object, object]]
 _MAY_CHANGE = (
-    *("trainer", "optimizer", "scheduler", "hooks", "loggers", "evaluators"),
+    *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),
     *("loader.workers", "loader.eval_batch_size", "run.name"),
 )
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
 _LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)")
-_GROUP_MEMBERS = re.compile(r"optimizer\.(_target_|groups(\..*match)?)")
+_FIXED = re.compile(
+    r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)|trainer.overfit_batches"
+)
 
 
 def changes_between(old: Tree, new: Tree) -> Changes:
@@ -40,7 +42,7 @@ def refuse_unfit(old: Tree, new: Tree, run: str, streamed: bool = False) -> None
     def fits(key: str) -> bool:
         if key in _BATCHING:
             return same_steps
-        if _GROUP_MEMBERS.fullmatch(key) or (key == "loader.workers" and streamed):
+        if _FIXED.fullmatch(key) or (key == "loader.workers" and streamed):
             return False
         return is_within(key, *_MAY_CHANGE) or bool(_LOCATION.fullmatch(key))
 

@@ -20,13 +20,13 @@ from runner.errors import ConfigError
 from runner.experiment import changes, fingerprint, first_step, provenance
 from runner.experiment.build.hooks import schedule_of
 from runner.experiment.build.optimizers import settings_of
-from runner.experiment.build.training import Training, build_training
+from runner.experiment.build.training import Training, as_given, build_training
 from runner.experiment.header import show_header
 from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
 from runner.experiment.pretrained import keep_pretrained
 from runner.experiment.resume import prepare_resume
-from runner.experiment.saved import SavedRun
+from runner.experiment.saved import SavedRun, with_newer_keys
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
 from runner.hooks.profile import Profile
@@ -40,6 +40,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     run, folder = job.run, job.run.folder
     state = latest_checkpoint(folder, ranks)
     if state is not None:
+        state["config"] = with_newer_keys(state["config"])
         changes.refuse_unfit(state["config"], run.config.shown, folder.shown)
     elif job.was_done:
         raise ConfigError(
@@ -62,7 +63,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     monitor = trainer.monitor
     run.record["directions"] = trainer.scores.val_directions | {monitor.metric: monitor.direction}
     if state is None:
-        first_step.try_evaluation(trainer, training.data)
+        first_step.try_evaluation(trainer, training)
     else:
         prepare_resume(job, training, state, settings)
     ranks.barrier()  # None may still be reading the folder when the first one writes to it.
@@ -89,6 +90,7 @@ def _checkpoint_hook(run: SavedRun, settings: dict[str, OptimizerSettings]) -> C
         keep=section.keep if section else 2,
         extra={"config": run.config.shown, "settings": settings},
         after_saving=note_progress,
+        best=section.best if section else 1,
     )
 
 
@@ -101,8 +103,8 @@ def _all_hooks(
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
     if is_main and config.settings.trainer.profile:
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
-    if "test" in data.loaders:
-        own["_test"] = FinalTest(data.loaders["test"], saver)
+    if (test_sets := data.of_split("test")) and training.components.task.can_evaluate():
+        own["_test"] = FinalTest(test_sets, saver)
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
     return own | training.hooks | dict(job.hooks if is_main else {})
@@ -167,7 +169,7 @@ def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folde
     try:
         trainer.fit(
             loaders["train"],
-            loaders.get("val"),
+            as_given(training.val_sets),
             epochs=config.settings.trainer.epochs,
             steps=config.settings.trainer.steps,
             resume=state,

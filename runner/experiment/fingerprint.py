@@ -28,7 +28,7 @@ def fingerprint(splits: Splits) -> str:
     if known := splits.fingerprint or splits.digest_as_built:
         return known
     digest = hashlib.sha256()
-    for name, data in splits.items():
+    for name, data in splits.sets().items():
         digest.update(f"{name} {length_of(data)}".encode())
         while isinstance(data, Subset):
             _add_to(digest, np.asarray(data.indices))

@@ -7,23 +7,30 @@ from contextlib import contextmanager
 from runner.common.devices import map_tensors
 from runner.common.failures import is_out_of_memory, user_frames
 from runner.common.types import Batch
+from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.build.data import RunData
-from runner.hooks.summary import keeping_attributes
+from runner.experiment.build.training import Training
+from runner.loading import Loader
+from runner.loading.blank import BlankLoader
 from runner.loading.streamed import BatchLoader
 
 
-def one_batch(data: RunData) -> BatchLoader | None:
-    val = data.loaders.get("val")
-    return None if val is None else BatchLoader([val.sample()[0]], val.options)
+def try_evaluation(trainer: Trainer, training: Training) -> None:
+    """Score one batch of each set, to see that the evaluators suit what the task gives them."""
+    if trainer.scores.evaluators and (sets := training.val_sets):
+        with explaining(training.data), keeping_attributes(trainer.task):
+            trainer.score(one_batch_each(sets))
 
 
-def try_evaluation(trainer: Trainer, data: RunData) -> None:
-    """Score one batch, to see that the evaluators suit what the task gives them."""
-    if trainer.scores.evaluators and "val" in data.loaders:
-        with explaining(data), keeping_attributes(trainer.task):
-            trainer.evaluate(one_batch(data))
+def one_batch_each(sets: dict[str, Loader]) -> dict[str, Loader]:
+    return {
+        name: each
+        if isinstance(each, BlankLoader)
+        else BatchLoader([each.sample()[0]], each.options)
+        for name, each in sets.items()
+    }
 
 
 @contextmanager
@@ -39,7 +46,7 @@ def explaining(data: RunData) -> Iterator[None]:
 def explained(error: BaseException, data: RunData) -> BaseException:
     """If a first batch fails and none of the code is the user's, the settings are to blame."""
     frames = traceback.extract_tb(error.__traceback__)
-    in_task = any(frame.name in ("fit_batch", "evaluate_batch") for frame in frames)
+    in_task = any(frame.name in ("fit_batch", "fit_step", "evaluate_batch") for frame in frames)
     ordinary = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
     if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
         return error

@@ -6,6 +6,7 @@ from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted
 from runner.experiment.build.training import Training
+from runner.loading.blank import BlankLoader
 
 
 def show_header(output: Output, training: Training, title: str, with_data: bool = True) -> None:
@@ -21,6 +22,7 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
     budget = [counted(count, unit) for unit, count in units.items() if count]
     batch = f"batches of {settings.loader.batch_size}"
     batch += f" x {shown('trainer.accumulate')}" if trainer.accumulate != 1 else ""
+    has_data = not isinstance(data.loaders["train"], BlankLoader)
     device = [runtime["device"], counted(runtime["threads"], "thread"), shown("trainer.precision")]
     if runtime["processes"] > 1:
         device.append(f"{runtime['processes']} processes ({shown('trainer.strategy')})")
@@ -29,9 +31,14 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
         "model": [config.label("model"), f"{parameters:,} parameters"],
         "data": [config.label("data"), *rows],
         "task": [config.label("task"), *(n for n, node in settings.evaluators.items() if node)],
-        "optimizer": [config.label("optimizer"), f"lr {shown('optimizer.lr')}"],
+        "optimizer": [config.label("optimizer"), f"lr {shown('optimizer.lr')}"]
+        if settings.optimizer
+        else [],
+        "optimizers": [
+            f"{name} (lr {shown(f'optimizers.{name}.lr')})" for name in settings.optimizers
+        ],
         "scheduler": [config.label("scheduler")] if settings.scheduler else [],
-        "budget": [*budget, batch, f"seed {shown('seed')}"],
+        "budget": [*budget, *[batch] * has_data, f"seed {shown('seed')}"],
         "device": device + ["compiled"] * trainer.compile,
     }
     output.show(settings_table(title, {key: ", ".join(v) for key, v in lines.items() if v}))

@@ -5,8 +5,8 @@ from runner.config import Config
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.engine.hook_set import HookSet
-from runner.experiment.build.training import build_training
-from runner.experiment.first_step import explaining, one_batch
+from runner.experiment.build.training import as_given, build_training
+from runner.experiment.first_step import explaining, one_batch_each
 from runner.experiment.header import show_header
 from runner.hooks import Evaluate, Log, Summary
 from runner.hooks.recorder import result_of
@@ -32,6 +32,7 @@ def dry_run(config: Config, output: Output) -> Result:
     trainer = training.trainer(hooks)
     show_header(output, training, "Dry run")
     with explaining(training.data):
-        trainer.fit(training.data.loaders["train"], one_batch(training.data), steps=1)
+        val = as_given(one_batch_each(training.val_sets))
+        trainer.fit(training.data.loaders["train"], val, steps=1)
     output.note("The config, the data and one step work. Nothing was written.")
     return result_of(trainer, None, trainer.status)

@@ -1,11 +1,13 @@
 """Fitting a checkpoint to the run that is about to go on from it."""
 
+import math
 import shlex
 import warnings
 
 from torch.optim import Optimizer, RMSprop
 
 from runner.common.types import StateDict
+from runner.config.arguments import parameters_of
 from runner.engine.counter import CounterState
 from runner.engine.optimizers import OptimizerState, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings, TrainerState
@@ -82,16 +84,23 @@ def _apply_new_settings(
     groups, saved_groups = new.optimizer.param_groups, saved["optimizer"]["param_groups"]
     _refuse_new_moments(new.optimizer, saved_groups)
     earlier = saved.pop("scheduler", None) or {}
-    if new.unit == "evaluation" and "num_bad_epochs" in earlier:
-        progress = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
-        saved["scheduler"] = {name: earlier[name] for name in progress}
+    if new.follows_evaluations and "num_bad_epochs" in earlier:
+        counts = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+        saved["scheduler"] = {name: earlier[name] for name in counts}
         for group, saved_group, old_lr in zip(groups, saved_groups, old_lrs, strict=True):
             group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep its reductions.
-    elif new.unit == "step" or new.unit == "epoch":
+    elif new.schedule is not None:
         with warnings.catch_warnings(action="ignore"):
-            for _ in range(counter[new.unit]):
-                new.step_scheduler()
-    saved["optimizer"]["param_groups"] = new.optimizer.state_dict()["param_groups"]
+            for unit, call in new.schedule.calls.items():
+                for done in range(0 if unit == "evaluation" else counter[unit]):
+                    call(done + 1, math.nan)
+    # Schedule-free optimizers, among others, keep progress in the groups, beside their arguments.
+    arguments, takes_any = parameters_of(type(new.optimizer))
+    progress = () if takes_any else new.optimizer.defaults.keys() - arguments.keys()
+    saved["optimizer"]["param_groups"] = [
+        fresh | {key: old[key] for key in progress if key in old}
+        for old, fresh in zip(saved_groups, new.optimizer.state_dict()["param_groups"], strict=True)
+    ]
 
 
 def _refuse_new_moments(optimizer: Optimizer, saved_groups: list[StateDict]) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.files import write_json, write_text
-from runner.common.trees import Tree, assign, leaves, lookup, subtree
+from runner.common.trees import ABSENT, Tree, assign, leaves, lookup
 from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
-from runner.config.schema import SETTINGS
+from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
 from runner.errors import UserError
 from runner.results.find import find_folder
 from runner.store.records import RunRecord
@@ -88,10 +88,13 @@ class SavedRun:
 def with_newer_keys(tree: Tree) -> Tree:
     """Keys that didn't exist when the run was stored take their defaults."""
     defaults = read_yaml(BUILT_IN / "config.yaml")
-    for section in SETTINGS:
-        stored = tree.setdefault(section, defaults[section])
-        if isinstance(stored, dict):
-            tree[section] = subtree(defaults, section) | stored
+    hooks = [("hooks", name) for name in BUILT_IN_HOOKS]
+    for path in [*((name,) for name in (*SETTINGS, "optimizers")), *hooks]:
+        stored, default = lookup(tree, path), lookup(defaults, path)
+        if stored is ABSENT and path not in hooks:
+            assign(tree, path, default)
+        elif isinstance(stored, dict) and isinstance(default, dict) and "_target_" not in stored:
+            assign(tree, path, default | stored)
     return tree
 
 

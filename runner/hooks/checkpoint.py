@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
+from runner.store.best_weights import Ranking
 from runner.store.run_folder import RunFolder
 from runner.store.snapshot import HostTensors, Snapshot, host_copy
 from runner.store.weights import is_finite, write_weights
@@ -58,6 +60,7 @@ class Checkpoint(Hook):
         keep: How many checkpoints to keep, or None for all.
         extra: Values to store beside the trainer's state.
         after_saving: Called at each checkpoint. What it returns is called once that is on disk.
+        best: Above 1, this many of the best weights are kept, as `weights/best-<step>`.
     """
 
     schedule = Schedule(1, "epoch")
@@ -71,12 +74,14 @@ class Checkpoint(Hook):
         keep: int | None = 2,
         extra: Mapping[str, object] | None = None,
         after_saving: Callable[[Trainer], Callable[[], None]] | None = None,
+        best: int = 1,
     ) -> None:
         super().__init__(schedule)
         self.folder, self.keep = RunFolder(folder), keep
         self.extra, self.after_saving = dict(extra or {}), after_saving
         self.best: HostTensors | None = None
         """The weights of the best evaluation so far."""
+        self._ranking = Ranking(self.folder.weights("best").parent, best)
         self._best_is_current: Callable[[], bool] = lambda: False
         self._writer = BackgroundWriter()
         self._saved_at: int | None = None
@@ -96,7 +101,7 @@ class Checkpoint(Hook):
         self._unbounded = {name for name, value in buffers.items() if not is_finite(value)}
         self.folder.path.mkdir(parents=True, exist_ok=True)
         if trainer.monitor.best_step is None:
-            self.best = None
+            self.best, self._ranking.entries = None, []
         elif self.best is None:
             self.best = self.copy_weights(trainer)
         # The file may be from a step after this checkpoint, which a changed setting won't repeat.
@@ -104,12 +109,32 @@ class Checkpoint(Hook):
             self._write_weights("best", self.best, trainer.monitor.best_step or 0)
         elif self._is_main:
             self.folder.weights("best").unlink(missing_ok=True)
+        self._ranking.checkpointed()
+        self._remove_unranked()
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        if trainer.monitor.improved:
-            self._writer.wait("best")
-            self.best = self.copy_weights(trainer)
-            self._write_weights("best", self.best, trainer.counter.step)
+        if trainer.monitor.step == trainer.counter.step:
+            self.after_recorded_monitor(trainer)
+
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
+        monitor, step = trainer.monitor, trainer.counter.step
+        is_ranked = self._ranking.add(monitor.value, step, monitor.direction)
+        if not (monitor.improved or is_ranked):
+            return
+        self._writer.wait("best")
+        weights = self.copy_weights(trainer)
+        if is_ranked:
+            self._write_weights(f"best-{step:08d}", weights, step)
+            self._remove_unranked()
+        if monitor.improved:
+            self.best = weights
+            self._write_weights("best", weights, step)
+
+    def _remove_unranked(self) -> None:
+        if self._is_main:
+            self._writer.submit(
+                "best", partial(self._ranking.remove_others, self._ranking.needed())
+            )
 
     def on_step_end(self, trainer: Trainer) -> None:
         self._writer.check()
@@ -122,7 +147,8 @@ class Checkpoint(Hook):
         if not (self._is_main or ranks.sharded):
             return
         snapshot = Snapshot.of(captured)
-        differs = trainer.task.val_model is not None or ranks.sharded
+        has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
+        differs = trainer.task.val_model is not None or ranks.sharded or has_modes
         last = self.copy_weights(trainer) if differs else _part(snapshot, "model/")
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
         afterwards = self.after_saving(trainer) if self.after_saving else None
@@ -146,6 +172,8 @@ class Checkpoint(Hook):
                 afterwards()
 
         self._writer.submit("checkpoint", write)
+        self._ranking.checkpointed()
+        self._remove_unranked()
 
     def on_train_end(self, trainer: Trainer) -> None:
         step = trainer.counter.step
@@ -156,6 +184,9 @@ class Checkpoint(Hook):
                     self.on_due(trainer)
                 elif self._saved_at != step:
                     self._write_weights("last", self.copy_weights(trainer), step)
+                if trainer.status.is_done:
+                    self._ranking.checkpointed()
+                    self._remove_unranked()
                 self._writer.submit("sync", self._sync_weights)
                 self._writer.wait()
         finally:
@@ -164,36 +195,40 @@ class Checkpoint(Hook):
     def copy_weights(self, trainer: Trainer) -> HostTensors:
         """A copy of the weights that are evaluated."""
         model = trainer.task.validation_model(trainer.model)
-        weights = trainer.ranks.full_state_dict(model)
-        return HostTensors({k: host_copy(v) for k, v in weights.items() if isinstance(v, Tensor)})
+        with trainer.step.evaluation_weights():
+            weights = trainer.ranks.full_state_dict(model).items()
+            return HostTensors({k: host_copy(v) for k, v in weights if isinstance(v, Tensor)})
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
         """The evaluated model with the best weights in it, or with the last if there are none."""
         model = trainer.task.validation_model(trainer.model)
-        if self.best is None or self._best_is_current():
-            yield model
-            return
-        last = self.copy_weights(trainer)
-        try:
-            model.load_state_dict(self.best, strict=False)  # Extra state that is no tensor stays.
-            yield model
-        finally:
-            model.load_state_dict(last, strict=False)
+        with trainer.step.evaluation_weights():
+            if self.best is None or self._best_is_current():
+                yield model
+                return
+            last = self.copy_weights(trainer)
+            try:
+                model.load_state_dict(
+                    self.best, strict=False
+                )  # Extra state that is no tensor stays.
+                yield model
+            finally:
+                model.load_state_dict(last, strict=False)
 
     def _write_weights(self, which: str, weights: dict[str, Tensor], step: int) -> None:
         def write() -> None:
             self._require_finite(weights.items(), step)
-            write_weights(self.folder.weights(which), weights, step)
+            durable = which not in ("best", "last")  # A checkpoint can make those two again.
+            write_weights(self.folder.weights(which), weights, step, durable)
 
         if self._is_main:
-            self._writer.submit(which, write)
+            self._writer.submit(which.partition("-")[0], write)
 
     def _sync_weights(self) -> None:
-        for path in map(self.folder.weights, ("last", "best")):
-            if self._is_main and path.exists():
-                with writing(path):
-                    sync(path)
+        for path in self.folder.weights("last").parent.glob("[!.]*") if self._is_main else ():
+            with writing(path):
+                sync(path)
 
     def _require_finite(self, tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, tensor in tensors:
@@ -205,10 +240,12 @@ class Checkpoint(Hook):
 
     def state_dict(self) -> StateDict:
         # Best weights from this very step are in the checkpoint already.
-        return {"best": None if self._best_is_current() else self.best}
+        best = None if self._best_is_current() else self.best
+        return {"best": best, "ranking": list(self._ranking.entries)}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.best = None if state["best"] is None else HostTensors(state["best"])
+        self._ranking.load(state.get("ranking", []))
 
 
 def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:

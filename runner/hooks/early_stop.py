@@ -29,13 +29,17 @@ class EarlyStop(Hook):
         self.waited = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
-        if self.patience is not None and trainer.val_data is None:
+        if self.patience is not None and trainer.val_data is None and not trainer.monitors_records:
             message = "EarlyStop acts on evaluations, but there is no validation data."
             warnings.warn(message, RunnerWarning, stacklevel=1)
         if trainer.counter.step == 0:
             self.best, self.waited = None, 0
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if trainer.monitor.step == trainer.counter.step:
+            self.after_recorded_monitor(trainer)
+
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
         monitor = trainer.monitor
         if all(
             monitor.beats(monitor.value, bar, self.min_delta) for bar in (self.best, self.baseline)

@@ -1,6 +1,7 @@
 """Scoring the test split."""
 
-from contextlib import closing
+from collections.abc import Mapping
+from contextlib import ExitStack
 
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
@@ -13,15 +14,17 @@ class FinalTest(Hook):
 
     stage = Stage.EVALUATE
 
-    def __init__(self, data: Loader, saver: Checkpoint) -> None:
-        self.data = data
-        self.saver = saver
+    def __init__(self, loaders: Mapping[str, Loader], saver: Checkpoint) -> None:
+        self.loaders, self.saver = loaders, saver
 
     def on_train_end(self, trainer: Trainer) -> None:
         if not trainer.status.is_done:
             return
-        with closing(self.data), self.saver.best_in_place(trainer):
-            trainer.record(trainer.evaluate(self.data, split="test"))
-        for name, artefact in trainer.scores.artefacts().items():
-            trainer.publish(f"test/{name}", artefact)
+        with ExitStack() as stack, self.saver.best_in_place(trainer):
+            for loader in self.loaders.values():
+                stack.callback(loader.close)
+            found = trainer.score(self.loaders)
+        trainer.record(found.metrics)
+        for name, artefact in found.artefacts.items():
+            trainer.publish(name, artefact)
         trainer.flush()

@@ -1,35 +1,24 @@
 """The graph summary of the model that is about to be trained."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch import nn
 
 from runner.common.graph_record import Graph
 from runner.engine.hook import Hook
+from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
+from runner.engine.trial import try_batch
 from runner.errors import RunnerWarning, UserError
 from runner.graph import summarize
 from runner.loading import Loader
 from runner.tasks import Task
 
 
-@contextmanager
-def keeping_attributes(task: Task) -> Iterator[None]:
-    """For a trial batch, which must not change the task's count of batches, say."""
-    attributes = dict(vars(task))
-    try:
-        yield
-    finally:
-        vars(task).clear()
-        vars(task).update(attributes)
-
-
 def graph_of(model: nn.Module, task: Task, loader: Loader) -> Graph:
     batch, rows = loader.sample()
     with keeping_attributes(task):
-        return summarize(model, lambda: task.evaluate_batch(model, batch), rows)
+        return summarize(model, lambda: try_batch(task, model, batch), rows)
 
 
 class Summary(Hook):

@@ -64,7 +64,8 @@ def _fits_an_encoding(reader: str) -> bool:
 
 def _own_split(trained: Trained, split: str | None) -> EvalData:
     shown = trained.run.folder.shown
-    has = [name for name in ("val", "test") if name in trained.run.record["data"]["rows"]]
+    recorded = {name.partition("/")[0] for name in trained.run.record["data"]["rows"]}
+    has = [name for name in ("val", "test") if name in recorded]
     example = "data.path=FILE" if trained.inputs["kind"] else "data.KEY=VALUE"
     other = f"runner eval {shlex.quote(shown)} {example}"
     if not has or split not in (None, *has):
@@ -85,6 +86,8 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
             f"The data has changed since {shown} was trained, so its {split} split can't be made "
             f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
         )
+    if split not in splits:  # With trainer.overfit_batches, it validated on training rows.
+        raise ConfigError(f"{shown} has no {split} split. Score other data with: {other}")
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
@@ -101,7 +104,7 @@ def _is_unchanged(trained: Trained, splits: Splits) -> bool:
         return False
     if not recorded["probes"]:
         return True
-    config = trained.config.changed({"loader.drop_last": False})
+    config = trained.config.changed({"loader.drop_last": False, "trainer.overfit_batches": None})
     loader = make_loaders(Splits(splits.train), config, trained.device, Ranks())["train"]
     return fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)
 

@@ -32,33 +32,43 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
     if split not in (None, "val", "test"):
         raise ConfigError(f"split must be val or test, not {split!r}.")
     trained = load(opened.run, opened.config, weights)
+    if not trained.task.can_evaluate():
+        raise ConfigError(
+            f"{type(trained.task).__name__} has a fit_step but no evaluate_batch, so there is "
+            "nothing to score. Add that method."
+        )
     config = trained.config
     check_arguments(config, ("evaluators",))
     scores = Scores(build_evaluators(config))
     scored = choose_data(opened, trained, split)
     held_out = Splits(None, **{scored.split: scored.data})
-    loader = make_loaders(held_out, config, trained.device, Ranks())[scored.split]
+    loaders = make_loaders(held_out, config, trained.device, Ranks())
+    loader, precision = next(iter(loaders.values())), config.settings.trainer.precision
     try:
-        values = evaluation.evaluate(
-            trained.model, trained.task, loader, scores, config.settings.trainer.precision
-        )
+        found = evaluation.evaluate(trained.model, trained.task, loaders, scores, precision)
     except RuntimeError:
         _refuse_other_shape(loader.sample()[0], trained)
         raise
     finally:
-        loader.close()
-    metrics = strict({f"{scored.split}/{name}": value for name, value in values.items()})
+        for each in loaders.values():
+            each.close()
+    metrics: Metrics = strict({**found.metrics})
     logged = trained.logged()
     for note in trained.notes:
         output.note(note)
-    for name, artefact in scores.artefacts().items():
+    for name, artefact in found.artefacts.items():
         labelled = with_labels(artefact, trained.inputs["classes"])
-        output.show(render_artefact(f"{scored.split}/{name}", labelled))
+        output.show(render_artefact(name, labelled))
     rows = {"run": opened.run.folder.shown, "weights": trained.title}
-    rows["data"] = scored.title + (f", {loader.rows:,} rows" if loader.rows else "")
+    count = sum(each.rows or 0 for each in loaders.values())
+    rows["data"] = scored.title + (f", {count:,} rows" if count else "")
     rows |= {name: number(value) for name, value in metrics.items()}
     output.show(settings_table("Evaluation", rows))
-    if scored.is_own and all(key.startswith(_SAME_VALUES) for key in opened.overridden):
+    stored = opened.run.config.settings
+    limit = stored.hooks.evaluate and stored.hooks.evaluate.batches
+    if scored.is_own and scored.split == "val" and (limit or stored.trainer.overfit_batches):
+        output.note("The run validated on only a few batches, so it logged other values.")
+    elif scored.is_own and all(key.startswith(_SAME_VALUES) for key in opened.overridden):
         loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.
         compared = {loss: metrics[loss]} if opened.overridden else metrics
         if verdict := _compare(compared, _logged_for(trained, scored, logged), trained):

@@ -1,7 +1,9 @@
 """The fastest exact loader for whatever the user gave as data."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -18,10 +20,13 @@ from torch.utils.data import (
     default_collate,
 )
 
-from runner.common.types import Data, Sample
+from runner.common.types import Batch, Data, Sample
 from runner.data.array_data import ArrayData
+from runner.data.none import NoData
+from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions
+from runner.loading.blank import BlankLoader
 from runner.loading.indexed import ArrayLoader, DatasetLoader
 from runner.loading.streamed import BatchLoader, StreamLoader
 
@@ -30,6 +35,8 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     """A plain list holds batches, unless `of_samples` says that it stands for a data set."""
     if isinstance(data, Loader):
         return data
+    if isinstance(data, NoData):
+        return BlankLoader(options)
     _refuse_mistakes(data, options.split)
     if isinstance(data, DataLoader):
         if not _is_ordinary(data):
@@ -53,6 +60,14 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
         raise DataError(f"The {options.split} data is empty.")
     arrays = as_arrays(data) if options.collate is None else None
     return DatasetLoader(data, options) if arrays is None else ArrayLoader(arrays, options)
+
+
+def first_batches(data: Data, options: LoadOptions, count: int) -> tuple[list[Batch], int]:
+    """The first batches in the data's own order, and their rows."""
+    alone = replace(options, shuffle=False, device=torch.device("cpu"), ranks=Ranks())
+    with closing(make_loader(data, alone, of_samples=True)) as whole:
+        kept = list(islice(whole.micro_batches(0), count))
+    return [batch for batch, _ in kept], sum(rows for _, rows in kept)
 
 
 def as_arrays(dataset: Data) -> ArrayData | None:

@@ -77,9 +77,11 @@ class _Streamed(Loader):
 class BatchLoader(_Streamed):
     """Ready-made batches: a DataLoader with its own sampler, or a list."""
 
-    def __init__(self, source: Iterable[Batch], options: LoadOptions) -> None:
+    def __init__(
+        self, source: Iterable[Batch], options: LoadOptions, rows: int | None = None
+    ) -> None:
         super().__init__(options)
-        self.source = source
+        self.source, self.rows = source, rows
         self.batches = length_of(source) or None
         sampler = getattr(source, "sampler", None)
         batcher = getattr(source, "batch_sampler", None)

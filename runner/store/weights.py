@@ -74,11 +74,10 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         return tensors, file.metadata() or {}
 
 
-def write_weights(path: Path, weights: dict[str, Tensor], step: int) -> None:
-    """Not synced to the disk: until the run ends, a checkpoint can make the file again."""
+def write_weights(path: Path, weights: dict[str, Tensor], step: int, durable: bool = False) -> None:
     # Other libraries read "format" as the framework's name, so the version has its own key.
     metadata = {"format": "pt", "runner_format": "1", "step": str(step)}
-    write_tensors(path, weights, metadata, durable=False)
+    write_tensors(path, weights, metadata, durable)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

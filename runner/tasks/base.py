@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,12 @@ from runner.tasks.ema import EMA
 from runner.tasks.losses import Count, Loss, check_loss, mean_loss
 
 if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
     from runner.engine.counter import Counter
+    from runner.engine.hook import Hook
+    from runner.engine.optimizers import ScheduledOptimizer
+    from runner.engine.step import TrainStep
 
 
 @dataclass(slots=True)
@@ -59,6 +64,12 @@ def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
     return result
 
 
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> StateDict: ...
+    def load_state_dict(self, state: StateDict, /) -> object: ...
+
+
 class ValidationModel(Protocol):
     """A second model that follows the trained one, and is evaluated and saved in its place."""
 
@@ -89,6 +100,11 @@ class Task:
     """How an export describes the model's raw output, if the decoder's words would be wrong."""
     counter: Counter | None = None
     """The run's step and epoch. It is set before the first batch."""
+    carried: Batch = None
+    """What one batch leaves for the next, such as an RNN's hidden state. It is detached after each
+    batch, and is None at the start of each epoch and of each evaluation."""
+    evaluate_with_gradients = False
+    """Whether `evaluate_batch` may differentiate, as it always may without data."""
     # Defaults for a subclass whose constructor doesn't call this one. `prepare` sets its loss.
     loss: Loss = None  # type: ignore[assignment]
     val_loss: Loss | None = None
@@ -138,6 +154,37 @@ class Task:
     def fit_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
         """The loss of a training batch. The trainer does the backward pass and the update."""
         return self.process(model, batch, self.loss)
+
+    def fit_step(self, model: nn.Module, step: TrainStep) -> None:
+        """Override this to make a step's updates yourself, each by `step.update(name, loss_of)`."""
+        for name in step.optimizers:
+            step.update(name, lambda batch: self.fit_batch(model, batch))
+
+    def has_fit_step(self) -> bool:
+        return type(self).fit_step is not Task.fit_step
+
+    def can_evaluate(self) -> bool:
+        """A task that has only a `fit_step` doesn't say what its loss on held-out data would be."""
+        methods = ("fit_batch", "evaluate_batch", "process", "compare")
+        has_own = any(getattr(type(self), name) is not getattr(Task, name) for name in methods)
+        return has_own or not self.has_fit_step()
+
+    def own_optimizers(
+        self, model: nn.Module
+    ) -> Mapping[str, Optimizer | ScheduledOptimizer] | None:
+        """Optimizers by name, for a config that has none. It is called after `prepare`."""
+        return None
+
+    def own_hooks(self) -> Sequence[Hook]:
+        """Hooks that the task needs, besides the trainer's."""
+        return ()
+
+    def start_evaluation(self, name: str) -> None:
+        """Before each held-out set: `val` or `test`, or one of several, such as `val/noisy`."""
+
+    def finish_evaluation(self) -> dict[str, float]:
+        """After its last batch. Returns any values that only the whole set gives."""
+        return {}
 
     def evaluate_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
         """The loss and outputs of a held-out batch. The model is in evaluation mode."""
@@ -191,15 +238,31 @@ class Task:
         return model if self.val_model is None else self.val_model.module
 
     def state_dict(self) -> StateDict:
-        return {name: state for name, part in self._parts().items() if (state := part.state_dict())}
+        return {
+            name: state
+            for name, part in self.stateful_parts().items()
+            if (state := part.state_dict())
+        }
 
     def load_state_dict(self, state: StateDict) -> None:
-        for name, part in self._parts().items():
+        for name, part in self.stateful_parts().items():
             if name in state:
                 part.load_state_dict(state[name])
 
     def _modules(self) -> dict[str, nn.Module]:
         return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
 
-    def _parts(self) -> dict[str, nn.Module | ValidationModel]:
-        return self._modules() | ({} if self.val_model is None else {"val_model": self.val_model})
+    def stateful_parts(self) -> dict[str, Stateful]:
+        """What it holds that has a state dict, also in a list or a dict."""
+        held = dict(vars(self))
+        for name, value in vars(self).items():
+            if isinstance(value, dict | list | tuple):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                held |= {f"{name}.{key}": item for key, item in items}
+        return {
+            name: part
+            for name, part in held.items()
+            if isinstance(part, Stateful) and not isinstance(part, type)
+            # The counter, and a trainer, are saved in their own right.
+            if name != "counter" and getattr(part, "task", None) is not self
+        }

@@ -21,6 +21,8 @@ from runner.experiment.build.facts import task_class
 from runner.experiment.build.labels import is_map_style, read_labels
 from runner.experiment.fingerprint import fingerprint
 from runner.loading import Loader, LoadOptions, make_loader
+from runner.loading.choose import first_batches
+from runner.loading.streamed import BatchLoader
 
 SplitRows = dict[str, np.ndarray]
 """The rows of a user's data set that each split was given."""
@@ -31,6 +33,10 @@ class RunData:
     splits: Splits
     rows: SplitRows
     loaders: dict[str, Loader]
+    """By the name of their set: `train`, `val`, or `val/noisy` for one of several."""
+
+    def of_split(self, split: str) -> dict[str, Loader]:
+        return {name: each for name, each in self.loaders.items() if name.split("/")[0] == split}
 
     @cached_property
     def sample(self) -> Batch:
@@ -148,9 +154,13 @@ def make_loaders(
         ranks=ranks,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
-    return {
-        name: make_loader(
-            data, training if name == "train" else held_out.for_split(name), of_samples=True
-        )
-        for name, data in splits.items()
-    }
+    loaders = {}
+    for name, data in splits.sets().items():
+        options = training if name == "train" else held_out.for_split(name.partition("/")[0])
+        loaders[name] = make_loader(data, options, of_samples=True)
+    if (count := config.settings.trainer.overfit_batches) and "train" in loaders:
+        loaders = {name: each for name, each in loaders.items() if not name.startswith("val")}
+        kept, rows = first_batches(splits.train, training, count)
+        for split in ("train", "val"):
+            loaders[split] = BatchLoader(kept, training.for_split(split), rows)
+    return loaders

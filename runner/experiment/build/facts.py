@@ -76,7 +76,7 @@ def _count_classes(splits: Splits, target: Tensor) -> int:
     with rng.fork_rng(0):
         found = [
             read_labels(data.dataset if isinstance(data, DataLoader) else data)
-            for data in splits.values()
+            for data in splits.sets().values()
         ]
     if any(labels is None for labels in found):
         raise DataError(

@@ -7,7 +7,14 @@ from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.config.schema import SCHEDULE
-from runner.config.settings import EarlyStopSettings, Node, ScheduleSettings, SummarySettings
+from runner.config.settings import (
+    EarlyStopSettings,
+    EvaluateSettings,
+    LogSettings,
+    Node,
+    ScheduleSettings,
+    SummarySettings,
+)
 from runner.engine.hook import Hook
 from runner.engine.schedule import Schedule
 from runner.errors import ConfigError
@@ -25,8 +32,10 @@ def build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
     for name, section in config.settings.hooks.ordered.items():
         key = f"hooks.{name}"
         match section:
-            case ScheduleSettings() if name != "checkpoint":
-                hooks[name] = (Evaluate if name == "evaluate" else Log)(schedule_of(section))
+            case EvaluateSettings():
+                hooks[name] = Evaluate(schedule_of(section), section.batches)
+            case LogSettings():
+                hooks[name] = Log(schedule_of(section), section.grad_norm)
             case EarlyStopSettings():
                 hooks[name] = EarlyStop(section.patience, section.min_delta, section.baseline)
             case SummarySettings():  # In every process, as a user's task may exchange tensors.

@@ -17,6 +17,7 @@ from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
+from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.build.data import RunData
 from runner.graph import untouched
@@ -75,7 +76,7 @@ def build_components(
         else:
             task.prepare(model, device)
             with rng.fork_rng(rng.derive_seed(seed, "lazy")), evaluating(model):
-                task.evaluate_batch(model, source.sample)
+                try_batch(task, model, source.sample)
     frozen = _freeze(model, config.settings.freeze)
     threads = _resolve_threads(config, model, ranks, earlier or {})
     torch.set_num_threads(threads)
@@ -83,6 +84,11 @@ def build_components(
     wanted = config.settings.trainer.channels_last
     if wanted == "auto":
         wanted = (earlier or {}).get("channels_last", "auto")
+    # Other optimizers may flatten a weight or its gradient with `view`, as LBFGS does.
+    nodes = (config.settings.optimizer, *config.settings.optimizers.values())
+    targets = {str(node["_target_"]) for node in nodes if node} or {""}
+    if wanted == "auto" and any(not t.startswith("torch.optim.") or "LBFGS" in t for t in targets):
+        wanted = False
     channels_last = bool(wanted) and not ranks.sharded
     if channels_last:
         probe = source.sample if wanted == "auto" and isinstance(source, RunData) else None

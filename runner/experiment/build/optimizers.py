@@ -1,8 +1,9 @@
 """The optimizers, with their parameter groups and their schedulers."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import NamedTuple, cast
 
 from torch import nn
 from torch.optim import Optimizer
@@ -10,25 +11,96 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from runner.config import Config
 from runner.config.arguments import parameters_of
-from runner.config.instantiate import Builder
+from runner.config.instantiate import Builder, locate
 from runner.config.settings import Node
 from runner.engine.fused import Factory, fastest
-from runner.engine.optimizers import DEFAULT, ScheduledOptimizer, Scheduler
+from runner.engine.lr_schedule import Scheduler
+from runner.engine.optimizers import DEFAULT, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings
-from runner.errors import ConfigError, did_you_mean
+from runner.errors import ConfigError, RunnerWarning, StoreError, did_you_mean
 from runner.experiment.build.model import matching
+from runner.store.snapshot import Snapshot
+
+
+class OptimizerSection(NamedTuple):
+    """What the config says of one optimizer."""
+
+    key: str
+    optimizer: Node
+    scheduler_key: str
+    scheduler: Node | None
+    match: object = "*"
+    clip_norm: float | None = None
+
+
+def optimizer_sections(config: Config) -> dict[str, OptimizerSection]:
+    """A named optimizer without a scheduler of its own gets one like the config's `scheduler`."""
+    settings = config.settings
+    if settings.optimizer is not None:
+        return {
+            DEFAULT: OptimizerSection(
+                "optimizer", settings.optimizer, "scheduler", settings.scheduler
+            )
+        }
+    sections = {}
+    for name, given in settings.optimizers.items():
+        key, node = f"optimizers.{name}", dict(given)
+        scheduler_key = f"{key}.scheduler" if "scheduler" in node else "scheduler"
+        scheduler = cast(Node | None, node.pop("scheduler", settings.scheduler))
+        match, clip_norm = node.pop("match", name), cast(float | None, node.pop("clip_norm", None))
+        sections[name] = OptimizerSection(key, node, scheduler_key, scheduler, match, clip_norm)
+    return sections
 
 
 def build_optimizers(config: Config, model: nn.Module) -> dict[str, ScheduledOptimizer]:
-    builder, settings = Builder(config), config.settings
-    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    optimizer = _optimizer(builder, "optimizer", settings.optimizer, model, weights)
-    scheduler, unit = None, "step"
-    if settings.scheduler is not None:
-        node = _sized(config, "scheduler", settings.scheduler)
-        unit = str(node.pop("unit", unit))
-        scheduler = _scheduler(builder, "scheduler", node, optimizer)
-    return {DEFAULT: ScheduledOptimizer(optimizer, scheduler, unit, settings.trainer.clip_norm)}
+    builder, sections, built = Builder(config), optimizer_sections(config), {}
+    for name, weights in _share_out(model, sections).items():
+        section = sections[name]
+        optimizer = _optimizer(builder, section.key, section.optimizer, model, weights)
+        scheduler, unit = None, "step"
+        if section.scheduler is not None:
+            node = _sized(config, section.scheduler_key, section.scheduler)
+            unit = str(node.pop("unit", unit))
+            scheduler = _scheduler(builder, section.scheduler_key, node, optimizer)
+        built[name] = ScheduledOptimizer(optimizer, scheduler, unit, section.clip_norm)
+        if (saving := config.settings.hooks.checkpoint) and saving.unit != "never":
+            _require_storable(section.key, built[name])
+    return built
+
+
+def _share_out(
+    model: nn.Module, sections: Mapping[str, OptimizerSection]
+) -> dict[str, dict[str, nn.Parameter]]:
+    """Each optimizer's trainable parameters, by their names."""
+    every = dict(model.named_parameters(remove_duplicate=False))
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    owners: dict[nn.Parameter, str] = {}
+    shares = {}
+    for name, section in sections.items():
+        matched = {
+            every[each] for each in _matched(section.match, [*every], f"{section.key}.match")
+        }
+        shares[name] = {key: weight for key, weight in trainable.items() if weight in matched}
+        if not shares[name]:
+            raise ConfigError(f"{section.key} has nothing to train: all that it matches is frozen.")
+        for key, weight in shares[name].items():
+            if owners.setdefault(weight, section.key) != section.key:
+                raise ConfigError(
+                    f"Both {owners[weight]} and {section.key} match '{key}', but a parameter can "
+                    "have only one optimizer. Narrow one's `match`."
+                )
+    if sections and (idle := [key for key, weight in trainable.items() if weight not in owners]):
+        more = f" and {len(idle) - 1} more" if idle[1:] else ""
+        message = f"No optimizer matches '{idle[0]}'{more}. If that is meant, add it to `freeze`."
+        warnings.warn(message, RunnerWarning, stacklevel=1)
+    return shares
+
+
+def _require_storable(key: str, optimizer: ScheduledOptimizer) -> None:
+    try:
+        Snapshot.of(optimizer.state_dict())
+    except StoreError as error:
+        raise ConfigError(f"{key} could not be resumed. {error}") from None
 
 
 def _optimizer(
@@ -38,6 +110,11 @@ def _optimizer(
     groups, target = node.pop("groups", None), builder.target(key, node)
     parameters = _groups(builder, key, groups, target, weights) if groups else [*weights.values()]
     factory, settings = fastest(cast(Factory, target), model, builder.keywords(key, node, target))
+    for name, value in settings.items():  # As for SAM's base_optimizer, which has no annotation.
+        if isinstance(value, str) and value.startswith("torch.optim."):
+            settings[name] = locate(value, f"{key}.{name}")
+    if (wanted := parameters_of(target)[0].get("model")) and wanted.default is wanted.empty:
+        settings.setdefault("model", model)
     optimizer = builder.call(key, factory, parameters, **settings)
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"{key}._target_ must give a torch optimizer, not {optimizer!r}.")
@@ -127,12 +204,13 @@ def settings_of(
     def digest(node: Node | None) -> str:
         return hashlib.sha256(repr(node).encode()).hexdigest()
 
-    scheduler = config.settings.scheduler
     return {
         name: {
-            "optimizer": digest(config.settings.optimizer),
-            "scheduler": digest(scheduler and _sized(config, "scheduler", scheduler)),
-            "lrs": [float(group["lr"]) for group in each.optimizer.param_groups],
+            "optimizer": digest(each.optimizer),
+            "scheduler": digest(
+                each.scheduler and _sized(config, each.scheduler_key, each.scheduler)
+            ),
+            "lrs": [float(group.get("lr") or 0) for group in built[name].optimizer.param_groups],
         }
-        for name, each in built.items()
+        for name, each in optimizer_sections(config).items()
     }

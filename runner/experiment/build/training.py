@@ -1,5 +1,6 @@
 """Everything that training needs, built in the order in which each part needs the others."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
@@ -13,17 +14,19 @@ from runner.engine.hook import Hook, RunInfo
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import ScheduledOptimizer
 from runner.engine.trainer import Trainer
-from runner.errors import ConfigError
+from runner.errors import ConfigError, RunnerWarning
 from runner.evaluators import Evaluator
 from runner.experiment.build.data import RunData, make_loaders, read_data
 from runner.experiment.build.facts import find_facts, with_task_fact
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
-from runner.experiment.build.optimizers import build_optimizers
+from runner.experiment.build.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.build.weights import load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.hooks.summary import Summary
+from runner.loading import Loader
+from runner.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,24 @@ class Training:
     data: RunData
     components: Components
     optimizers: dict[str, ScheduledOptimizer]
+    """Empty if the task makes its own."""
     hooks: dict[str, Hook | None]
     """Those that the config names, apart from the ones that need a run's folder."""
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
         settings, components = self.config.settings, self.components
+        # With no hook of the user's, only an evaluation could bring the monitored value.
+        may_record = any(isinstance(each, dict) for each in settings.hooks.ordered.values())
         trainer = Trainer(
             components.model,
             task=components.task,
-            optimizer=self.optimizers,
+            optimizer=self.optimizers or None,
             evaluators=build_evaluators(self.config),
             hooks=hooks,
-            monitor=Monitor(settings.monitor.metric, settings.monitor.mode),
+            monitor=Monitor(settings.monitor.metric, settings.monitor.mode, strict=not may_record),
             seed=settings.seed,
             accumulate=settings.trainer.accumulate,
+            clip_norm=settings.trainer.clip_norm,
             device=components.device,
             precision=settings.trainer.precision,
             compile=settings.trainer.compile,
@@ -56,25 +63,41 @@ class Training:
             run=run,
             classes=self.data.splits.classes,
         )
-        self._check_users_of_evaluations(trainer.monitor)
+        self._check_users_of_monitor(trainer)
         return trainer
 
-    def _check_users_of_evaluations(self, monitor: Monitor) -> None:
-        hooks, scheduler = self.config.settings.hooks, self.config.settings.scheduler or {}
-        has_plateau = any(each.unit == "evaluation" for each in self.optimizers.values())
-        has_patience = hooks.early_stop is not None and hooks.early_stop.patience is not None
+    @property
+    def val_sets(self) -> dict[str, Loader]:
+        return self.data.of_split("val") if self.components.task.can_evaluate() else {}
+
+    def _check_users_of_monitor(self, trainer: Trainer) -> None:
+        hooks, monitor = self.config.settings.hooks, trainer.monitor
+        plateaus = [
+            section
+            for name, section in optimizer_sections(self.config).items()
+            if trainer.step.optimizers[name].follows_evaluations
+        ]
+        users = [section.scheduler_key for section in plateaus]
+        if hooks.early_stop is not None and hooks.early_stop.patience is not None:
+            users.append("hooks.early_stop.patience")
         section = hooks.ordered.get("evaluate")  # A user's own hook may stand in its place.
         off = not section or dict(section).get("unit") == "never"
-        if (has_plateau or has_patience) and (off or "val" not in self.data.loaders):
-            key = "scheduler" if has_plateau else "hooks.early_stop.patience"
+        if users and monitor.metric in trainer.scores.val_directions and (off or not self.val_sets):
             cause = "hooks.evaluate is off" if off else "there is no validation data (split.val)"
-            raise ConfigError(f"{key} acts on evaluations, but {cause}.")
-        if has_plateau and scheduler.get("mode") not in (None, monitor.mode):
-            raise ConfigError(
-                f"scheduler.mode is {scheduler['mode']}, but it follows {monitor.metric}, "
-                f"whose mode is {monitor.mode}. Leave scheduler.mode out, and choose the metric "
-                "with monitor.metric."
-            )
+            raise ConfigError(f"{users[0]} acts on evaluations, but {cause}.")
+        for plateau in plateaus:
+            key, mode = f"{plateau.scheduler_key}.mode", (plateau.scheduler or {}).get("mode")
+            if mode not in (None, monitor.mode):
+                raise ConfigError(
+                    f"{key} is {mode}, but it follows {monitor.metric}, whose mode is "
+                    f"{monitor.mode}. Leave {key} out, and choose the metric with monitor.metric."
+                )
+
+
+def as_given(val_sets: dict[str, Loader]) -> Loader | dict[str, Loader] | None:
+    """Validation sets in the form that `Trainer.fit` takes."""
+    named = {name.removeprefix("val/"): loader for name, loader in val_sets.items()}
+    return val_sets.get("val", named or None)
 
 
 def build_training(
@@ -93,7 +116,9 @@ def build_training(
     ranks = ranks or Ranks()
     if resumed:
         config = from_run_folder(config, resumed.folder)
-    check_arguments(config, ("model", "data", "task", "optimizer", "scheduler", *COLLECTIONS))
+    check_arguments(
+        config, ("model", "data", "task", "optimizer", "optimizers", "scheduler", *COLLECTIONS)
+    )
     device = set_up_device(config, ranks)
     if not resumed:
         config = with_task_fact(config.with_facts(**dict.fromkeys(FACTS)))
@@ -109,6 +134,18 @@ def build_training(
     components = build_components(config, device, counter, ranks, data, earlier)
     if not resumed:
         load_initial_weights(components.model, config)
+    if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
+        warnings.warn(
+            f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "
+            "Add one, or set split.val=0 to train on the rows that are held out.",
+            RunnerWarning,
+            stacklevel=1,
+        )
+    if (
+        not optimizer_sections(config)
+        and type(components.task).own_optimizers is Task.own_optimizers
+    ):
+        raise ConfigError("There is no optimizer. Choose one, as with optimizer=adamw.")
     hooks = build_hooks(config, ranks.is_main) if with_hooks else {}
     if ranks.sharded:
         _shard(components, data, hooks, ranks)
@@ -133,7 +170,10 @@ def check_arguments(config: Config, sections: tuple[str, ...]) -> None:
     """Catch a misspelt class or argument before any slow work."""
     builder = Builder(config)
     read_by_runner = {"optimizer": ["groups"], "scheduler": ["unit"], "hooks": list(SCHEDULE)}
-    for section in sections:
+    for each in optimizer_sections(config).values() if "optimizers" in sections else ():
+        builder.check(each.key, each.optimizer, read_by_runner["optimizer"])
+        builder.check(each.scheduler_key, each.scheduler, read_by_runner["scheduler"])
+    for section in (section for section in sections if section != "optimizers"):
         value = config.values[section]
         nodes = value if section in COLLECTIONS and isinstance(value, dict) else {"": value}
         for name, node in nodes.items():

@@ -1,0 +1,1 @@
+# No optimizer, for a task that makes its own
