@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("project")
 
 def test_the_types_and_the_defaults_have_the_same_keys():
     defaults = read_yaml(BUILT_IN / "config.yaml")
-    del defaults["defaults"]
+    del defaults["defaults"], defaults["optimizers"]
     assert flatten(defaults).keys() == flatten(schema.TYPES).keys()
 
 
@@ -74,9 +74,12 @@ def test_a_checked_config_can_go_to_another_process():
         ("trainer.threads=0", "must be a whole number, 1 or more, or auto, but is 0."),
         ("sweep.pruner=medain", "asha or median, or null, but is 'medain'. Did you mean 'median'?"),
         ("freeze=[[a]]", "freeze must be text, but is [['a']]."),
-        ("optimizer.lr=inf", "optimizer.lr must be a number at least 0, but is inf."),
+        ("optimizer.lr=inf", "optimizer.lr must be a number at least 0, or null, but is inf."),
         ("hooks.summary=3", "is a section and can't be 3. Set its keys: hooks.summary.depth."),
-        ("+hooks.log.zzz=2", "no key 'hooks.log.zzz'. hooks.log has: every, unit, start."),
+        (
+            "+hooks.log.zzz=2",
+            "no key 'hooks.log.zzz'. hooks.log has: every, unit, start, grad_norm.",
+        ),
     ],
 )
 def test_a_message_says_what_is_wanted(word, message):

@@ -135,8 +135,8 @@ def test_the_order_of_events_is_by_stage_not_by_listing():
     assert [event for event in seen if event.startswith("report")] == [
         f"report.{event}"
         for event in (
-            *("train_start", "epoch_start", "step_start", "evaluation_start", "evaluation_end"),
-            *("step_end", "epoch_end", "metrics", "train_end"),
+            *("train_start", "epoch_start", "step_start", "before_update", "evaluation_start"),
+            *("evaluation_end", "step_end", "epoch_end", "metrics", "train_end"),
         )
     ]
     assert seen.index("save.step_end") > seen.index("report.metrics")
@@ -234,10 +234,10 @@ def test_low_precision_learns_and_overflow_is_routine(precision):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     trainer = trainer_for(model, optimizer=optimizer, precision=precision, clip_norm=5.0)
     if precision == "fp16":
-        trainer.step.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+        trainer.step.gradients.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
     assert trainer.fit(rows(), rows(), epochs=30, batch_size=10)["val/loss"] < 0.2
     assert kinds == {torch.bfloat16 if precision == "bf16" else torch.float16}
-    assert precision == "bf16" or trainer.step.scaler.get_scale() < 2.0**30
+    assert precision == "bf16" or trainer.step.gradients.scaler.get_scale() < 2.0**30
 
 
 def test_compiling_wraps_the_training_pass_and_keeps_plain_keys(monkeypatch):

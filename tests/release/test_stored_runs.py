@@ -4,8 +4,10 @@ scripts/store_runs.py made each folder with the release's own code. Never rewrit
 the runs that users have on their disks. Only the command and the public API are used here.
 """
 
+import base64
 import csv
 import functools
+import io
 import json
 import runpy
 import shutil
@@ -16,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.numpy import load_file
 
 import runner
@@ -89,9 +92,17 @@ def assert_ends_as_released(run, expected, tolerance):
     assert_holds(read(run / "result.json"), result, tolerance, f"{run} result")
     for file in [*expected.glob("metrics.*"), *expected.glob("artefacts/*/*")]:
         ours = run / file.relative_to(expected)
-        assert_holds(read(ours), read(file), tolerance, str(ours))
+        assert_holds(decoded(read(ours)), decoded(read(file)), tolerance, str(ours))
     for name in ("weights/last.safetensors", "weights/best.safetensors"):
         assert_same_weights(run / name, expected / name, tolerance)
+
+
+def decoded(content):
+    """With thumbnails as their pixels, as the same picture has many PNG encodings."""
+    if not (isinstance(content, dict) and "images" in content):
+        return content
+    pictures = (Image.open(io.BytesIO(base64.b64decode(text))) for text in content["images"])
+    return content | {"images": [np.asarray(picture).tolist() for picture in pictures]}
 
 
 def without(mapping, *keys):
