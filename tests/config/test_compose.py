@@ -135,7 +135,7 @@ def test_a_projects_files_win(project):
     assert lookup(config.values, "task._target_").endswith("Regression")
     assert lookup(compose(config_dir="elsewhere").values, "model._target_") == "other.Net"
     long = compose(config_name="long")
-    assert (long.values["trainer"]["epochs"], long.values["trainer"]["steps"]) == (99, None)
+    assert (long.settings.trainer.epochs, long.settings.trainer.steps) == (99, None)
     assert long.choices["data"] == "diabetes"
 
 
