@@ -71,8 +71,12 @@ class TrainingDisplay(Hook):
     def _show_evaluation(self, trainer: Trainer, recorded: dict[str, float]) -> None:
         """Once the step's row is whole, as a hook may add to the evaluation's values."""
         counter, monitor = trainer.counter, trainer.monitor
-        row = {"epoch": counter.epoch, "step": counter.step, "train/loss": trainer.recent_loss}
-        first_set = tuple(f"{name}/" for name in list(trainer.val_sets)[:1] if name != "val")
+        row = {
+            "epoch": counter.epoch,
+            "step": counter.step,
+            "train/loss": trainer.validation.recent_loss,
+        }
+        first_set = tuple(f"{name}/" for name in list(trainer.validation.sets)[:1] if name != "val")
         for name, value in recorded.items():
             if name.startswith("val/") and not name.startswith(first_set):  # Plain val/ has those.
                 row[name] = value

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from runner.common.types import Data
 from runner.distributed.ranks import Ranks
+from runner.engine.hook import Hook
 from runner.engine.optimizers import ScheduledOptimizer
 from runner.errors import ConfigError, RunnerWarning, did_you_mean
 from runner.loading.base import Batching, Loader
@@ -115,9 +116,22 @@ def check_closure(
             raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
 
 
-def check_budget(train: Loader, epochs: int | None) -> None:
-    if epochs is not None and isinstance(train, BlankLoader):
-        raise ConfigError("Without data there are no epochs. Give the budget as trainer.steps.")
+def check_epochs_exist(
+    train: Loader,
+    epochs: int | None,
+    optimizers: Iterable[ScheduledOptimizer],
+    hooks: Mapping[str, Hook],
+) -> None:
+    if not isinstance(train, BlankLoader):
+        return
+    problem = "Without data there are no epochs"
+    if epochs is not None:
+        raise ConfigError(f"{problem}. Give the budget as trainer.steps.")
+    if any(each.schedule and [*each.schedule.calls] == ["epoch"] for each in optimizers):
+        raise ConfigError(f"{problem}, so the scheduler would never step. Set scheduler.unit=step.")
+    for name, hook in hooks.items():
+        if hook.schedule and hook.schedule.unit == "epoch" and not hook.due_at_end:
+            raise ConfigError(f"{problem}, so the hook '{name}' is never due. Set its unit=step.")
 
 
 def check_loading(names: Collection[str]) -> None:

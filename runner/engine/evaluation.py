@@ -93,7 +93,8 @@ def _score(
             scores.update(task, result)
         whole = task.finish_evaluation()
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
-    totals = pooled(options.ranks.gather(own))
+    parts = options.ranks.gather((own, whole))
+    totals, whole = pooled([sums for sums, _ in parts]), parts[0][1]
     scores.merge_across(options.ranks)
     return {name: mean(total) for name, total in totals.items()} | scores.compute() | whole
 

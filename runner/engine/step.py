@@ -1,6 +1,7 @@
 """One training step: the updates that its batches lead to."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NotRequired, TypedDict
@@ -19,7 +20,7 @@ from runner.engine.lr_schedule import Unit
 from runner.engine.meter import Meter, Number
 from runner.engine.optimizers import DEFAULT, OptimizerState, ScheduledOptimizer, checked_clip_norm
 from runner.engine.scores import Scores
-from runner.errors import ConfigError, did_you_mean
+from runner.errors import ConfigError, RunnerWarning, did_you_mean
 from runner.loading.base import MicroBatch
 from runner.tasks import BatchResult, Task
 
@@ -142,6 +143,13 @@ class TrainStep:
             loss_of, batches, params, self._observe, exclusive
         )
         self.loss = mean, count
+        if exclusive and all(param.grad is None for param in params):
+            warnings.warn(
+                f"The loss of the update '{next(iter(chosen))}' doesn't depend on that optimizer's "
+                "parameters, so it trains nothing. Look for a detach(), or check the name.",
+                RunnerWarning,
+                stacklevel=1,
+            )
         self.prepare_gradients(chosen)
         for name, each in chosen.items():
             if each.closures is None:

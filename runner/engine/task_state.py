@@ -7,10 +7,11 @@ from typing import TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.common.devices import map_tensors
 from runner.common.types import StateDict
+from runner.graph.snapshot import Snapshot
 from runner.tasks import Task
 
 _LARGEST_COPY = 2**20
@@ -70,14 +71,17 @@ class HeldByTask:
 def keeping_attributes(task: Task) -> Iterator[None]:
     """For a trial batch, which must not change the task's count of batches, say."""
     attributes = dict(vars(task))
-    generators = [(value, _rng_state(value)) for value in attributes.values()]
-    try:
-        yield
-    finally:
-        vars(task).clear()
-        vars(task).update(attributes)
-        for generator, state in generators:
-            _set_rng_state(generator, state)
+    # Not its modules, which may be large, and which don't change in evaluation mode.
+    held = [value for value in attributes.values() if not isinstance(value, nn.Module)]
+    parts = [part for part in task.stateful_parts().values() if part is not task.val_model]
+    held += [getattr(part, "__dict__", None) for part in parts if not isinstance(part, nn.Module)]
+    with Snapshot() as snapshot:
+        snapshot.keep(*held)
+        try:
+            yield
+        finally:
+            vars(task).clear()
+            vars(task).update(attributes)
 
 
 def _is_plain(value: object) -> bool:
@@ -87,7 +91,9 @@ def _is_plain(value: object) -> bool:
     if type(value) is dict:
         return all(map(_is_plain, (*value.keys(), *value.values())))
     if isinstance(value, Tensor):
-        return type(value) is Tensor and not (value.is_leaf and value.requires_grad)
+        is_odd = value.is_nested or value.is_quantized or value.is_meta or value.is_complex()
+        is_dense = type(value) is Tensor and value.layout == torch.strided and not is_odd
+        return is_dense and not (value.is_leaf and value.requires_grad)
     is_array = isinstance(value, np.ndarray | np.number) and not value.dtype.hasobject
     return is_array or type(value) in (type(None), bool, int, float, str)
 
@@ -95,7 +101,7 @@ def _is_plain(value: object) -> bool:
 def _summary(value: object) -> object:
     """Equal for equal values. A large array is never equal, which only costs saving it."""
     if isinstance(value, Tensor):
-        if value.numel() > _LARGEST_COPY or value.layout != torch.strided:
+        if value.numel() > _LARGEST_COPY:
             return object()
         flat = value.detach().cpu().contiguous().reshape(-1)
         return value.dtype, value.shape, flat.view(torch.uint8).numpy().tobytes()

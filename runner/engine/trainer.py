@@ -15,7 +15,6 @@ on_train_end, however training ended
 """
 
 import copy
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -47,7 +46,8 @@ from runner.engine.scores import Scores
 from runner.engine.step import TrainStep
 from runner.engine.stopping import Stopping
 from runner.engine.task_state import HeldByTask
-from runner.errors import ConfigError, NonFiniteError
+from runner.engine.validation import Validation
+from runner.errors import ConfigError
 from runner.evaluators import Evaluator
 from runner.loading import Loader, LoadOptions, make_loader
 from runner.loading.base import Batching
@@ -134,25 +134,19 @@ class Trainer:
             after_phase=self._phase_ended,
         )
         self.stopping = Stopping(self.ranks)
+        self.held_by_task = HeldByTask(self.task, self.device)
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
         """The latest rows of metrics."""
         self._begin(BlankLoader(LoadOptions()), {}, Counter(None, epochs=1))
 
     def _begin(self, train: Loader, val: dict[str, Loader], counter: Counter) -> None:
         """What each `fit` starts afresh."""
-        self.train_data, self.val_sets, self.counter = train, val, counter
+        self.train_data, self.counter, self.validation = train, counter, Validation(self, val)
         self.val_data = next(iter(val.values()), None)
         """The first validation set."""
-        self.held_by_task = HeldByTask(self.task, self.device)
-        evaluated = self.scores.val_directions.keys() | ({"train/loss"} if val else set())
-        self.monitors_records = self.monitor.metric not in evaluated
-        """Whether the monitored value may come from `record`, and not from an evaluation."""
-        self._evaluations = 0
         self.status = Status.RUNNING
         self.metrics: dict[str, float] = {}
         """The last value of each metric."""
-        self.recent_loss = math.nan
-        """The mean training loss between the last two evaluations."""
         self.between_steps = False
         """Whether the loop has ended without an exception, so that the state is fit to save."""
         self._row: dict[str, float] = {}
@@ -183,7 +177,7 @@ class Trainer:
         train_data = self._loaders(NoData() if train is None else train, "train", loading)["train"]
         checks.check_loading_applies(loading, train, val)
         val_sets = {} if val is None else self._loaders(val, "val", loading)
-        checks.check_budget(train_data, epochs)
+        checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
         per_epoch = train_data.steps_per_epoch(self.accumulate)
         self._begin(train_data, val_sets, Counter(per_epoch, epochs=epochs, steps=steps))
         self.task.counter = self.counter
@@ -251,8 +245,7 @@ class Trainer:
     def _after_step(self) -> bool:
         """Evaluate, decide, report and checkpoint. Returns whether to leave the loop."""
         self.hooks.after_step(self, checkpoint_stage=False)
-        if self.monitors_records:
-            self._read_recorded_monitor()
+        self.validation.read_recorded(self._row)
         signal, any_row = self.stopping.agree(bool(self._row))
         if ending := self.ending:
             self.hooks.catch_up(self)
@@ -292,58 +285,21 @@ class Trainer:
         self._row = {}
         self.history.append(row)
         self._coverage.warn_of_thawed()
-        self._report("on_metrics", row)
+        self.report("on_metrics", row)
 
     def publish(self, name: str, artefact: Artefact) -> None:
         """Hand a table or matrix to the hooks that show and store such things."""
-        self._report("on_artefact", name, with_labels(artefact, self.classes))
+        self.report("on_artefact", name, with_labels(artefact, self.classes))
 
-    def _report(self, event: Event, *arguments: object) -> None:
+    def report(self, event: Event, *arguments: object) -> None:
         if self.hooks.listeners[event]:
             with rng.fork_rng(device=self.device):  # How often we report must not change a draw.
                 self.hooks.emit(event, self, *arguments)
 
     def validate(self, batches: int | None = None) -> None:
         """Evaluate now, and let the monitor and a plateau schedule act on it."""
-        if self.val_data is None:
-            return
-        self.recent_loss = self.step.meter.take("evaluation").get("loss", math.nan)
-        with self.step.evaluation_weights():
-            self._report("on_evaluation_start")
-            found = self.score(self.val_sets, batches)
-            metrics = found.metrics
-            if not math.isfinite(metrics["val/loss"]):
-                raise NonFiniteError(
-                    f"The validation loss is {metrics['val/loss']} at step {self.counter.step}.\n"
-                    "Try a lower optimizer.lr, and check the validation data for NaN."
-                )
-            self.record(metrics)
-            self._evaluations += 1
-            values = metrics | {"train/loss": self.recent_loss}
-            if self.monitor.metric in values:
-                self._update_monitor(values[self.monitor.metric])
-            for name, artefact in found.artefacts.items():
-                self.publish(name, artefact)
-            self._report("on_evaluation_end", metrics)
-
-    def _update_monitor(self, value: float) -> None:
-        self.monitor.update(value, self.counter.step)
-        self.step.step_schedulers("evaluation", self.counter.epoch, value)
-
-    def _read_recorded_monitor(self) -> None:
-        """The monitored value may come from any hook, at any step, and in one process only."""
-        monitor, own = self.monitor, self._row.get(self.monitor.metric)
-        if monitor.step == self.counter.step:
-            return
-        if self.ranks.all_reduce_max(own is not None)[0]:
-            self._update_monitor(next(v for v in self.ranks.gather(own) if v is not None))
-            self._report("after_recorded_monitor")
-        elif monitor.step is None:
-            is_first_evaluation = self._evaluations == 1 and "val/loss" in self._row
-            if is_first_evaluation and monitor.metric.startswith("val/"):
-                monitor.report_missing([*(self.metrics | self._row)], monitor.strict)
-            elif self.counter.finished:
-                monitor.report_missing([*(self.metrics | self._row)], as_error=False)
+        if self.validation.sets:
+            self.validation.run(batches)
 
     def evaluate(
         self, data: Data, *, split: str = "val", **loading: Unpack[Batching]

@@ -29,7 +29,11 @@ class EarlyStop(Hook):
         self.waited = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
-        if self.patience is not None and trainer.val_data is None and not trainer.monitors_records:
+        if (
+            self.patience is not None
+            and trainer.val_data is None
+            and not trainer.validation.monitors_records
+        ):
             message = "EarlyStop acts on evaluations, but there is no validation data."
             warnings.warn(message, RunnerWarning, stacklevel=1)
         if trainer.counter.step == 0:

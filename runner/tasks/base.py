@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,6 @@ def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
     return result
 
 
-@runtime_checkable
 class Stateful(Protocol):
     def state_dict(self) -> StateDict: ...
     def load_state_dict(self, state: StateDict, /) -> object: ...
@@ -183,7 +182,7 @@ class Task:
         """Before each held-out set: `val` or `test`, or one of several, such as `val/noisy`."""
 
     def finish_evaluation(self) -> dict[str, float]:
-        """After its last batch. Returns any values that only the whole set gives."""
+        """After its last batch. Returns values of the whole set, as the first process has them."""
         return {}
 
     def evaluate_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
@@ -262,7 +261,8 @@ class Task:
         return {
             name: part
             for name, part in held.items()
-            if isinstance(part, Stateful) and not isinstance(part, type)
+            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+            if not isinstance(part, type)
             # The counter, and a trainer, are saved in their own right.
             if name != "counter" and getattr(part, "task", None) is not self
         }

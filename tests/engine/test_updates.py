@@ -89,7 +89,7 @@ WAYS = {
     ),
     "carried": (f"{RECURRENT} task._target_=lab.Carrying", lambda lab: lab.plain_recurrent()),
     "held": (
-        f"{RECURRENT} task._target_=lab.Holding",
+        f"{RECURRENT} task._target_=lab.Holding data._target_=lab.only_train split.val=0",
         lambda lab: lab.plain_recurrent(lab.Holding()),
     ),
 }
@@ -169,6 +169,11 @@ def test_named_updates_are_logged(project, lab):
     assert project.read_json("run/graph.json")["total_layers"] >= 10
 
 
+def test_an_update_that_reaches_no_parameter_is_warned_of(lab):
+    train(f"{GAN} task._target_=lab.Swapped")
+    assert "update 'generator' doesn't depend on" in Path("run/train.log").read_text()
+
+
 def test_schedule_free_weights_are_evaluated_and_saved_in_evaluation_mode(project, lab):
     train(f"{FREE} split.test=0.2")
     train(f"{FREE} split.test=0.2 hooks.evaluate.unit=step", "often")
@@ -196,6 +201,8 @@ def test_training_without_data(project, lab, monkeypatch):
     assert_resumes(project, monkeypatch, words, base)
     with pytest.raises(ConfigError, match="Give the budget as trainer.steps"):
         train(f"{words} trainer.epochs=2", "epochs", "data=none")
+    with pytest.raises(ConfigError, match="scheduler would never step"):
+        train(f"{words} scheduler=step", "epochs", "data=none")
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,11 @@ def plain_gan(critic_steps=1, penalty=0.0, clip=None):
     return model
 
 
+class Swapped(GAN):
+    def fit_step(self, model, step):
+        step.update("generator", lambda batch: model.critic(batch[0]).mean())
+
+
 class SAM(torch.optim.Optimizer):
     """Expects the gradients to be there, and keeps its inner optimizer out of its state dict."""
 
@@ -208,8 +213,9 @@ class Holding(runner.Task):
             self.helpers[0].total + 1 / self.seen
         )
 
-    def evaluate_batch(self, model, batch):
-        return cross_entropy(model(batch[0], None)[0], batch[1])
+
+def only_train():
+    return {"train": data()}
 
 
 def plain_recurrent(task=None):
