@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -49,6 +50,10 @@ class NonFiniteError(RunnerError):
 
 class RunnerWarning(UserWarning):
     """Something the user should know. The command prints it as one plain line."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RunnerWarning, stacklevel=2)
 
 
 def closest(word: str, options: Iterable[str], cutoff: float = 0.6) -> str | None:
