@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runner.common import checks
 from runner.errors import ConfigError
 
 
@@ -45,6 +46,5 @@ def crop_and_flip(crop: int, flip: bool, size: tuple[int, int]) -> CropAndFlip |
             f"data.crop is how many pixels an image may shift: a whole number from 0 to "
             f"{min(size) - 1} for these {size[0]}x{size[1]} images, not {crop!r}."
         )
-    if not isinstance(flip, bool):
-        raise ConfigError(f"data.flip must be true or false, not {flip!r}.")
+    checks.flag("data.flip", flip)
     return CropAndFlip(crop, flip) if crop or flip else None

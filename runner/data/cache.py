@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from runner.common.cache_folder import cache_folder
-from runner.data.messages import warn
+from runner.errors import warn
 
 Values = TypeVar("Values")
 Prepared = tuple[dict[str, np.ndarray], Values]

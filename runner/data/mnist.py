@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from runner.common import checks
 from runner.common.cache_folder import cache_folder
 from runner.common.types import Data
 from runner.data.augment import crop_and_flip
@@ -19,7 +20,6 @@ from runner.data.idx import find_idx, read_pair
 from runner.data.images.normalise import Normalise, pixel_sums
 from runner.data.images.pixels import ImageFormat
 from runner.data.images.preprocessing import ImagePreprocessing
-from runner.data.messages import check_choice
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.errors import ConfigError, DataError
 
@@ -95,7 +95,7 @@ def load_mnist(
         flip: Whether to mirror half of the training images.
         split: The config's `split` section.
     """
-    check_choice("name", name, SOURCES)
+    name = checks.one_of("data.name", name, SOURCES)
     labels = [str(label) for label in classes or SOURCES[name].classes]
     files = _fetched(name, url) if path is None else _in_folder(Path(str(path)).expanduser())
     try:

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from runner.common import checks
 from runner.common.text import GUESSED, detect_encoding, first_bad_line
 from runner.common.types import Data
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.cache import Prepared, cached, digest_files
-from runner.data.messages import warn
 from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.splits import SplitOptions, SplitPlan, Splits
-from runner.errors import ConfigError, DataError
+from runner.errors import DataError, warn
 
 MAX_BYTES = 4 * 2**30
 BLOCK = 2**22
@@ -53,10 +53,8 @@ def load_text(
         encoding: The name of a Python codec. By default it is detected.
         split: The config's `split` section.
     """
-    stride = context if stride is None else stride
-    for key, value in (("context", context), ("stride", stride)):
-        if type(value) is not int or value < 1:
-            raise ConfigError(f"data.{key} must be a whole number above 0, not {value!r}.")
+    checks.whole_number("data.context", context)
+    stride = checks.whole_number("data.stride", context if stride is None else stride)
     path = Path(str(path)).expanduser()
     ids, values = _characters(path, encoding)
     data: dict[str, Data] = {}
@@ -161,7 +159,7 @@ def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, _Summary]
 
 def _prepare(path: Path, encoding: str | None) -> Prepared[_Summary]:
     # Two passes, so that only the ids are ever held whole.
-    encoding = str(encoding or _encoding_of_plain_text(path))
+    encoding = checks.codec("data.encoding", encoding or _encoding_of_plain_text(path))
     seen, length, digest = np.zeros(sys.maxunicode + 1, bool), 0, hashlib.sha256()
     for block in _blocks(path, encoding):
         seen[_code_points(block)] = True
@@ -177,11 +175,8 @@ def _prepare(path: Path, encoding: str | None) -> Prepared[_Summary]:
         ids[start : start + len(block)] = table[_code_points(block)]
         start += len(block)
     characters = "".join(map(chr, points))
-    return {"ids": ids}, {
-        "characters": characters,
-        "encoding": encoding,
-        "fingerprint": digest.hexdigest(),
-    }
+    summary = _Summary(characters=characters, encoding=encoding, fingerprint=digest.hexdigest())
+    return {"ids": ids}, summary
 
 
 def _encoding_of_plain_text(path: Path) -> str:
@@ -205,10 +200,6 @@ def _blocks(path: Path, encoding: str) -> Iterator[str]:
             # A block ends with its line, so that no letter is parted from its accent.
             while block := file.read(BLOCK) + file.readline(BLOCK):
                 yield unicodedata.normalize("NFC", block.replace("\ufeff", ""))
-    except LookupError as error:
-        raise ConfigError(
-            f"data.encoding can't be '{encoding}'. Use a name such as utf-8, cp1251 or shift_jis."
-        ) from error
     except UnicodeError as error:
         with path.open("rb") as raw:
             line = first_bad_line(raw, encoding)

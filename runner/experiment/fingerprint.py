@@ -1,7 +1,6 @@
 """Telling whether a run's data is still the same."""
 
 import hashlib
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,7 +12,7 @@ from runner.common import rng
 from runner.common.types import Data
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError, RunnerWarning
+from runner.errors import DataError, warn
 from runner.loading import Loader
 from runner.loading.choose import as_arrays
 from runner.loading.indexed import DatasetLoader
@@ -52,8 +51,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
             "seed any generator that makes the data."
         )
     if len(set(found)) > 1:
-        message = f"The training stream begins differently in each process. {advice}"
-        warnings.warn(message, RunnerWarning, stacklevel=1)
+        warn(f"The training stream begins differently in each process. {advice}")
 
 
 def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:

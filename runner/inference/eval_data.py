@@ -10,7 +10,7 @@ from runner.config.instantiate import locate
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
-from runner.errors import ConfigError, DataError, RunnerWarning, UserError
+from runner.errors import ConfigError, DataError, RunnerWarning, UserError, warn
 from runner.experiment import fingerprint
 from runner.experiment.build.data import make_loaders, read_data
 from runner.experiment.build.training import check_arguments
@@ -152,9 +152,9 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
     splits, label = read_data(config, {})[0], config.label("data")
     classes = trained.inputs["classes"]
     if splits.classes and classes and splits.classes != classes:
-        _warn(f"The classes of {label} aren't named as the run's are. They are matched by number.")
+        warn(f"The classes of {label} aren't named as the run's are. They are matched by number.")
     if splits.preprocessing and not _same_encoding(splits.preprocessing, trained):
-        _warn(f"{label} is prepared in its own way, not as the run's training data was.")
+        warn(f"{label} is prepared in its own way, not as the run's training data was.")
     has = [name for name in ("val", "test") if name in splits]
     if not has:
         return EvalData(split or "val", splits.train, f"all of {label}")
@@ -162,7 +162,3 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
         raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")
     split = split or has[0]
     return EvalData(split, splits[split], f"the {split} split of {label}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RunnerWarning, stacklevel=1)

@@ -1,6 +1,5 @@
 """runner predict: new samples through a run's preprocessing and model, into a file."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from runner.common.files import FORMAT, replacing
 from runner.data.preprocessing import Inputs
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError, warn
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_files import writer_for
@@ -113,8 +112,7 @@ def _blocks(
     if held:
         yield _joined(held)
     if undefined:
-        message = f"The model gave NaN for {undefined:,} rows, whose predictions are empty."
-        warnings.warn(message, RunnerWarning, stacklevel=1)
+        warn(f"The model gave NaN for {undefined:,} rows, whose predictions are empty.")
 
 
 def _blank_undefined(predictions: Column, values: np.ndarray) -> int:

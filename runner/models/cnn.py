@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from runner.common import checks
 from runner.errors import ConfigError
-from runner.models.layout import ImageLayout, channels_first
+from runner.models.layout import channels_first, image_layout, per_stage
 
 
 class CNN(nn.Module):
@@ -35,19 +36,10 @@ class CNN(nn.Module):
         grid: int = 8,
     ) -> None:
         super().__init__()
-        layout = ImageLayout.of(input_shape, "cnn")
-        (depth, height, width), self.channel_axis = layout.shape, layout.channel_axis
-        channels = _sizes("channels", channels)
-        if isinstance(convolutions, int):
-            convolutions = [convolutions] * len(channels)
-        convolutions = _sizes("convolutions", convolutions)
-        if len(convolutions) != len(channels):
-            raise ConfigError(
-                f"model.convolutions is {convolutions}, but model.channels has {len(channels)} "
-                "stages. Give one number for each stage, or one number for all."
-            )
-        if not 0 <= dropout < 1:
-            raise ConfigError(f"model.dropout must be at least 0 and below 1, not {dropout}.")
+        (depth, height, width), self.channel_axis = image_layout(input_shape, "cnn")
+        channels = checks.sizes("model.channels", channels)
+        convolutions = per_stage("model.convolutions", convolutions, len(channels))
+        checks.share("model.dropout", dropout)
         if grid < 1:
             raise ConfigError(f"model.grid must be 1 or more, not {grid}.")
 
@@ -76,7 +68,7 @@ class CNN(nn.Module):
 
         head: list[nn.Module] = [nn.Flatten()]
         inputs = depth * height * width
-        for number, size in enumerate([*_sizes("hidden", hidden), outputs]):
+        for number, size in enumerate([*checks.sizes("model.hidden", hidden), outputs]):
             if number:
                 head.append(nn.ReLU())
             if dropout:
@@ -86,14 +78,4 @@ class CNN(nn.Module):
         self.head = nn.Sequential(*head)
 
     def forward(self, images: Tensor) -> Tensor:
-        scores: Tensor = self.head(self.features(channels_first(images, self.channel_axis)))
-        return scores
-
-
-def _sizes(key: str, sizes: Sequence[int]) -> list[int]:
-    if not isinstance(sizes, Sequence) or not all(type(n) is int and n > 0 for n in sizes):
-        raise ConfigError(
-            f"model.{key} must be a list of whole numbers above 0, not {sizes}. "
-            f"For example: 'model.{key}=[2,4]'."
-        )
-    return list(sizes)
+        return self.head(self.features(channels_first(images, self.channel_axis)))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from runner.common import checks
 from runner.errors import ConfigError, DataError
 
 
@@ -58,14 +59,15 @@ class GPT(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        _check_counts(vocabulary=vocabulary, context=context, width=width, depth=depth, heads=heads)
+        counts = {"vocabulary": vocabulary, "context": context, "width": width, "depth": depth}
+        for name, value in (*counts.items(), ("heads", heads)):
+            checks.whole_number(f"model.{name}", value)
         if width % heads:
             raise ConfigError(
                 f"model.width ({width}) must be a multiple of model.heads ({heads}).\n"
                 f"Try model.width={math.ceil(width / heads) * heads}."
             )
-        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
-            raise ConfigError(f"model.dropout must be at least 0 and below 1, got {dropout!r}.")
+        checks.share("model.dropout", dropout)
         self.context = context
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
@@ -103,9 +105,3 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
-
-
-def _check_counts(**counts: object) -> None:
-    for name, value in counts.items():
-        if type(value) is not int or value < 1:
-            raise ConfigError(f"model.{name} must be a whole number above 0, got {value!r}.")

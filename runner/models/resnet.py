@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from runner.common import checks
 from runner.errors import ConfigError
-from runner.models.layout import ImageLayout, channels_first
+from runner.models.layout import channels_first, image_layout, per_stage
 
 _LARGEST_MAP = 32
 
@@ -48,29 +49,18 @@ class ResNet(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        layout = ImageLayout.of(input_shape, "resnet")
-        self.channel_axis = layout.channel_axis
-        if not _are_counts([outputs]):
-            raise ConfigError(f"model.outputs must be a whole number above 0, got {outputs!r}.")
-        if not _are_counts(channels):
-            raise ConfigError(
-                "model.channels must be a list of whole numbers above 0, such as [16,32,64], "
-                f"got {channels!r}."
-            )
-        counts = list(blocks) if isinstance(blocks, Sequence) else [blocks] * len(channels)
-        if not _are_counts(counts) or len(counts) != len(channels):
-            raise ConfigError(
-                f"model.blocks must be a whole number above 0, or a list of {len(channels)} of "
-                f"them, one for each entry of model.channels; got {blocks!r}."
-            )
-        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
-            raise ConfigError(f"model.dropout must be at least 0 and below 1, got {dropout!r}.")
+        (depth, *sides), self.channel_axis = image_layout(input_shape, "resnet")
+        checks.whole_number("model.outputs", outputs)
+        if not checks.sizes("model.channels", channels):
+            raise ConfigError("model.channels is empty. Give each stage a width, as in [16,32,64].")
+        counts = per_stage("model.blocks", blocks, len(channels))
+        checks.share("model.dropout", dropout)
 
         # Large images shrink by up to four in the stem, where detail costs the most.
-        side, width = max(layout.shape[1:]), channels[0]
+        side, width = max(sides), channels[0]
         stride = 2 if side > _LARGEST_MAP else 1
         self.stem = nn.Sequential(
-            nn.Conv2d(layout.shape[0], width, 3, stride, padding=1, bias=False),
+            nn.Conv2d(depth, width, 3, stride, padding=1, bias=False),
             nn.BatchNorm2d(width),
             nn.ReLU(inplace=True),
         )
@@ -92,11 +82,3 @@ class ResNet(nn.Module):
         images = channels_first(images, self.channel_axis)
         features = self.blocks(self.stem(images)).mean((2, 3))
         return self.head(features if self.dropout is None else self.dropout(features))
-
-
-def _are_counts(values: object) -> bool:
-    return (
-        isinstance(values, Sequence)
-        and len(values) > 0
-        and all(type(value) is int and value > 0 for value in values)
-    )

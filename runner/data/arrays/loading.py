@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from runner.common import checks
 from runner.common.targets import Targets
 from runner.common.types import Data
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.preprocessing import ArrayPreprocessing
 from runner.data.arrays.targets import FORMS
-from runner.data.messages import check_choice, warn
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
+from runner.errors import warn
 
 DTYPES = ("auto", "float32", "float64", "int64", "uint8")
 
@@ -34,8 +35,8 @@ def load_arrays(
         dtype: The type that the model gets. `auto` is int64 for tokens, and else float32.
         split: The config's `split` section.
     """
-    check_choice("dtype", dtype, DTYPES)
-    check_choice("task", task, FORMS)
+    dtype = checks.one_of("data.dtype", dtype, DTYPES)
+    task = checks.one_of("data.task", task, FORMS)
     form = FORMS[task]
     files = ArrayFiles(Path(str(path)).expanduser())
     parts, unused = {"train": files.split("train")}, list(files.unknown)

@@ -9,8 +9,7 @@ import numpy as np
 
 from runner.common.targets import Targets
 from runner.data.arrays.files import Array, blocks, first
-from runner.data.messages import warn
-from runner.errors import DataError, did_you_mean
+from runner.errors import DataError, did_you_mean, warn
 
 MAX_CLASSES = 100_000
 _MANY_VALUES = 20

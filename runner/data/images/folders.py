@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.data.messages import warn
-from runner.errors import DataError, did_you_mean
+from runner.errors import DataError, did_you_mean, warn
 
 MAX_CLASSES = 100_000
 SUFFIXES = frozenset(

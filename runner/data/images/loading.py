@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from runner.common import checks
 from runner.common.artefacts import Artefact
 from runner.common.types import Data
 from runner.data.augment import crop_and_flip
 from runner.data.images.files import ImageFiles
 from runner.data.images.folders import Collection, training_collection
 from runner.data.images.normalise import Normalise, PerChannel, per_channel
-from runner.data.images.pixels import ImageFormat, name_unreadable
+from runner.data.images.pixels import RESAMPLES, RESIZES, ImageFormat, name_unreadable
 from runner.data.images.preprocessing import ImagePreprocessing, file_names
-from runner.data.messages import warn
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
-from runner.errors import ConfigError, DataError
-from runner.integrations.hf.processors import image_settings, keeps_processor
+from runner.errors import ConfigError, DataError, warn
+from runner.integrations.hf.processors import ImageSettings, image_settings, keeps_processor
 
 LARGEST_KEPT_SIDE = 256
 LARGEST_CHOSEN_SIDE = 128
@@ -62,23 +62,19 @@ def load_images(
         pretrained: The name or folder of a Hugging Face model.
         split: The config's `split` section.
     """
-    if pretrained:
-        usual = image_settings(pretrained)
-        size = usual["size"] if size is None else size
-        channels = usual["channels"] if channels is None else channels
-        mean, std = usual["mean"] if mean is None else mean, usual["std"] if std is None else std
-        resize = usual["resize"] if resize is None else resize
-        resample = usual["resample"] if resample is None else resample
-        if crop_fraction is None and resize == "crop":
-            crop_fraction = usual["crop_fraction"]
+    usual = image_settings(pretrained) if pretrained else ImageSettings()
+    size = usual.get("size") if size is None else size
+    channels = usual.get("channels") if channels is None else channels
+    mean = usual.get("mean") if mean is None else mean
+    std = usual.get("std") if std is None else std
+    resize = checks.one_of("data.resize", resize or usual.get("resize", "crop"), RESIZES)
+    resample = resample or usual.get("resample", "bilinear")
+    resample = checks.one_of("data.resample", resample, RESAMPLES)
+    if crop_fraction is None:
+        crop_fraction = usual.get("crop_fraction", 1.0) if resize == "crop" else 1.0
     # Made before any file is read, so that a wrong setting is refused at once.
-    form = ImageFormat(
-        *_height_and_width(1 if size is None else size),
-        3 if channels is None else channels,
-        "crop" if resize is None else resize,
-        1.0 if crop_fraction is None else crop_fraction,
-        "bilinear" if resample is None else resample,
-    )
+    sides = _height_and_width(1 if size is None else size)
+    form = ImageFormat(*sides, 3 if channels is None else channels, resize, crop_fraction, resample)
     root = Path(str(path)).expanduser()
     collection = training_collection(root)
     files, labels = ImageFiles(collection.files), np.array(collection.labels, dtype=np.int64)

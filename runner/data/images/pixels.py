@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from runner.data.messages import check_choice
 from runner.errors import ConfigError, DataError
 
 MAX_PIXELS = 120_000_000
@@ -55,8 +54,6 @@ class ImageFormat:
             )
         if self.channels not in (1, 3):
             raise ConfigError(f"data.channels must be 1 (grey) or 3 (RGB), not {self.channels!r}.")
-        check_choice("resize", self.resize, RESIZES)
-        check_choice("resample", self.resample, RESAMPLES)
         if not isinstance(self.crop_fraction, int | float) or not 0.1 <= self.crop_fraction <= 1:
             raise ConfigError(f"data.crop_fraction must be 0.1 to 1, not {self.crop_fraction!r}.")
         if self.crop_fraction != 1 and self.resize != "crop":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from runner.common.checks import one_of, whole_number
 from runner.common.targets import Targets
 from runner.common.types import Data
 from runner.data.cache import cached, digest_files
@@ -18,8 +19,6 @@ from runner.data.table.options import (
     Options,
     as_name,
     as_names,
-    one_of,
-    whole_number,
 )
 from runner.data.table.prepare import FIELDS, prepare
 from runner.data.table.preprocessing import TablePreprocessing, warn_of
@@ -98,8 +97,10 @@ def load_table(
         types["text"] = [*as_names("text", text), *as_names("features", features)]
     if max_length is not None and not pretrained:
         raise ConfigError("data.max_length counts tokens, so it applies only with model=hf.")
+    if text_features is not None:
+        whole_number("data.text_features", text_features)
     options = Options(
-        task=one_of("task", task, (*FORMS, Targets.UNCHANGED)),
+        task=one_of("data.task", task, (*FORMS, Targets.UNCHANGED)),
         target=as_names("target", target),
         weight=as_name("weight", weight),
         group=as_name("group", group),
@@ -107,12 +108,10 @@ def load_table(
         features=as_names("features", features) or None,
         drop=as_names("drop", drop),
         types={kind: as_names(kind, names) for kind, names in types.items()},
-        max_categories=whole_number("max_categories", max_categories, 1),
-        text_features=None
-        if text_features is None
-        else whole_number("text_features", text_features, 1),
-        missing_target=one_of("missing_target", missing_target, POLICIES),
-        unseen_label=one_of("unseen_label", unseen_label, POLICIES),
+        max_categories=whole_number("data.max_categories", max_categories),
+        text_features=text_features,
+        missing_target=one_of("data.missing_target", missing_target, POLICIES),
+        unseen_label=one_of("data.unseen_label", unseen_label, POLICIES),
         dialect=Dialect.checked(
             sheet, header, delimiter, decimal, encoding, date_order, quoted, skip, missing
         ),

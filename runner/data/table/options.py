@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
 
+from runner.common.checks import codec, flag, one_of, whole_number
 from runner.common.targets import Targets
 from runner.data.table.names import clean
 from runner.errors import ConfigError
@@ -17,10 +17,10 @@ ColumnType: TypeAlias = Literal["numeric", "categorical", "date", "text", "id", 
 """The last three make no features."""
 Policy: TypeAlias = Literal["error", "drop"]
 POLICIES: tuple[Policy, ...] = ("error", "drop")
-_Choice = TypeVar("_Choice", bound=str)
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 _DECIMALS = {"point": ".", "dot": ".", ".": ".", "comma": ",", ",": ","}
+_DATE_ORDERS = ("dmy", "mdy", "ymd")
 
 
 @dataclass
@@ -54,17 +54,16 @@ class Dialect:
         missing: object = None,
     ) -> Dialect:
         """From the values as a user gives them."""
-        if not isinstance(quoted, bool):
-            raise ConfigError(f"data.quoted must be true or false, but is {quoted!r}.")
+        is_detected = header is None or header is True
         return cls(
             as_name("sheet", sheet),
-            None if header is None or header is True else whole_number("header", header or 0, 0),
+            None if is_detected else whole_number("data.header", header or 0, 0),
             None if delimiter is None else _delimiter(str(delimiter)),
             None if decimal is None else _decimal(decimal),
-            None if encoding is None else _codec(str(encoding)),
-            None if date_order is None else one_of("date_order", date_order, ("dmy", "mdy", "ymd")),
-            quoted,
-            [whole_number("skip", line, 1) for line in _as_list(skip)],
+            None if encoding is None else codec("data.encoding", encoding),
+            None if date_order is None else one_of("data.date_order", date_order, _DATE_ORDERS),
+            flag("data.quoted", quoted),
+            [whole_number("data.skip", line) for line in _as_list(skip)],
             as_names("missing", missing),
         )
 
@@ -104,19 +103,6 @@ def as_name(key: str, value: object) -> str | None:
     return names[0] if names else None
 
 
-def whole_number(key: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"data.{key} must be a whole number from {least} up, but is {value!r}.")
-    return value
-
-
-def one_of(key: str, value: object, choices: Sequence[_Choice]) -> _Choice:
-    for choice in choices:
-        if choice == str(value).lower():
-            return choice
-    raise ConfigError(f"data.{key} must be one of {', '.join(choices)}, but is {value!r}.")
-
-
 def _delimiter(text: str) -> str:
     text = _DELIMITERS.get(text.lower(), text)
     if len(text) != 1 or not text.isascii() or text in '"\r\n\0':
@@ -128,18 +114,7 @@ def _delimiter(text: str) -> str:
 
 
 def _decimal(value: object) -> str:
-    return _DECIMALS.get(str(value).lower()) or one_of("decimal", value, ("point", "comma"))
-
-
-def _codec(name: str) -> str:
-    try:
-        "".encode(name)  # Refuses codecs that are not for text, such as base64.
-        return codecs.lookup(name).name
-    except LookupError:
-        raise ConfigError(
-            f"data.encoding={name} is not an encoding. "
-            "Common ones are utf-8, utf-16, cp1252, cp1251, shift_jis and gb18030."
-        ) from None
+    return _DECIMALS.get(str(value).lower()) or one_of("data.decimal", value, ("point", "comma"))
 
 
 def _as_list(value: object) -> list[object]:

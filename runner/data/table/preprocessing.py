@@ -13,10 +13,10 @@ from typing import Self, TypedDict, cast
 import numpy as np
 import torch
 
+from runner.common.checks import one_of
 from runner.common.targets import Targets
 from runner.common.types import Batch
 from runner.data.array_data import ArrayData
-from runner.data.messages import warn
 from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
 from runner.data.table.arrow import Strings
@@ -25,11 +25,11 @@ from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
 from runner.data.table.frame import Column, Frame
 from runner.data.table.matching import match_columns, name_by_position
 from runner.data.table.names import count, show, show_all
-from runner.data.table.options import POLICIES, ColumnType, Dialect, one_of
+from runner.data.table.options import POLICIES, ColumnType, Dialect
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.targets import FORMS, Target, read_weights
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, warn
 
 FORMAT = 1
 MAX_FEATURES = 50_000
@@ -119,7 +119,7 @@ class TablePreprocessing(Preprocessing):
         """
         target = self.target
         missing, unseen = (
-            one_of(key, options.pop(key, getattr(target, key)), POLICIES)
+            one_of(f"data.{key}", options.pop(key, getattr(target, key)), POLICIES)
             for key in ("missing_target", "unseen_label")
         )
         target = replace(target, missing_target=missing, unseen_label=unseen)

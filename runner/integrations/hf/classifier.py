@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from runner.common.kept_files import Arguments, KeptFiles
 from runner.common.targets import Targets
 from runner.common.types import Batch
-from runner.errors import ConfigError, DataError, RunnerWarning, import_extra
+from runner.errors import ConfigError, DataError, import_extra, warn
 from runner.integrations.hf.hub import loading_from, resolve_source
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 
@@ -127,11 +126,9 @@ def load_classifier(
 
 def _warn_of_random_weights(name: str, fresh: list[str], body: str) -> None:
     if fresh := sorted(key for key in fresh if key.startswith(body) and "pooler" not in key):
-        warnings.warn(
+        warn(
             f"{name} has no fitting weights for {len(fresh)} tensors besides the head, such as "
-            f"{fresh[0]}. They start at random.",
-            RunnerWarning,
-            stacklevel=1,
+            f"{fresh[0]}. They start at random."
         )
 
 

@@ -29,7 +29,7 @@ keeps_processor = KeptFiles(
 _Size = int | list[int] | dict[str, int]
 
 
-class ImageSettings(TypedDict):
+class ImageSettings(TypedDict, total=False):
     """As `data=images` names them."""
 
     size: list[int]
