@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner.common.types import Batch, Sample
+from runner.common.types import Batch, Data, Sample
 from runner.errors import DataError
 
 Field = Tensor | np.ndarray
@@ -90,6 +90,9 @@ class ArrayData(Dataset[Sample]):
         view = copy.copy(self)
         view.rows = indices if self.rows is None else self.rows[indices]
         return view
+
+    def subsets(self, rows: Mapping[str, np.ndarray]) -> dict[str, Data]:
+        return {name: self.subset(torch.from_numpy(part)) for name, part in rows.items()}
 
     def to(self, device: torch.device) -> ArrayData:
         moved = copy.copy(self)

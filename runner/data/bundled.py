@@ -5,16 +5,43 @@ They are read from its files, as importing scikit-learn would take longer than t
 
 import gzip
 import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from runner.common.targets import Targets
 from runner.common.types import Data
 from runner.data.array_data import ArrayData
-from runner.data.scaling import ScaledArrays
+from runner.data.arrays.preprocessing import ArrayPreprocessing
+from runner.data.preprocessing import Inputs
 from runner.data.splits import Origins, SplitOptions, SplitPlan, Splits
 from runner.errors import DataError
+
+
+@dataclass
+class ScaledArrays(ArrayPreprocessing):
+    """Inputs become (x - mean) / std. New arrays are given in the data's own units."""
+
+    kind = "scaled_arrays"
+
+    mean: float | list[float] = 0.0
+    std: float | list[float] = 1.0
+
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        mean, std = (torch.tensor(values).to(x.device) for values in (self.mean, self.std))
+        return (x.float() - mean) / std
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        for batch in super().inputs(path, batch_size):
+            yield Inputs(self.apply(batch.values), batch.keys)
+
+    def labelled(self, path: Path) -> ArrayData:
+        data = super().labelled(path)
+        data.transform = self.apply
+        return data
 
 
 def _read(name: str, delimiter: str | None = None, skiprows: int = 0) -> np.ndarray:
@@ -54,12 +81,16 @@ def _scaled(
     x: np.ndarray, y: np.ndarray, split: SplitOptions | None, classes: list[str] | None
 ) -> Splits:
     parts = SplitPlan.of(split).split(len(x), y if classes else None)
-    scaling = ScaledArrays.fitted_on(x[parts["train"]], classes)
+    task, outputs = (Targets.CLASS, len(classes)) if classes else (Targets.NUMBERS, y.shape[1])
+    axis = 0 if x.ndim == 2 else None  # Columns are scaled one by one, and an image as a whole.
+    mean, std = x[parts["train"]].mean(axis), x[parts["train"]].std(axis)
+    scaling = ScaledArrays(x.shape[1:], "float32", task, outputs)
+    scaling.mean, scaling.std = mean.tolist(), np.where(std > 0, std, 1.0).tolist()
     inputs, targets = scaling.apply(torch.from_numpy(x)), torch.from_numpy(y)
     sets: dict[str, Data] = {name: ArrayData((inputs[i], targets[i])) for name, i in parts.items()}
     splits = Splits(
         **sets,
-        outputs=len(classes) if classes else y.shape[1],
+        outputs=outputs,
         classes=classes,
         preprocessing=scaling,
         val_origins=Origins("row", parts.get("val", [])),

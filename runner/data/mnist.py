@@ -8,11 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import torch
-
 from runner.common import checks
 from runner.common.cache_folder import cache_folder
-from runner.common.types import Data
 from runner.data.augment import crop_and_flip
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.download import download, has_content
@@ -108,10 +105,7 @@ def load_mnist(
     parts = SplitPlan.of(split).split(len(arrays["y"]), arrays["y"], has_test=True)
     normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
     preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
-    whole = preprocessing.dataset(arrays["x"], arrays["y"])
-    data: dict[str, Data] = {
-        part: whole.subset(torch.from_numpy(rows)) for part, rows in parts.items()
-    }
+    data = preprocessing.dataset(arrays["x"], arrays["y"]).subsets(parts)
     data["train"].augment = crop_and_flip(crop, flip, (height, width))
     data["test"] = preprocessing.dataset(arrays["x_test"], arrays["y_test"])
     return Splits(

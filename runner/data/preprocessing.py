@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NotRequired, Self, TypeAlias, TypedDict, TypeVar
 
+from pydantic import PydanticUserError, TypeAdapter
+
 from runner.common.types import Batch, Data
 from runner.errors import ConfigError, DataError
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 _Record = TypeVar("_Record", bound="DataclassInstance")
+_Subclass = TypeVar("_Subclass", bound="Preprocessing")
 Description: TypeAlias = dict[str, object]
 """Plain JSON values, under keys that each kind of preprocessing chooses."""
 
@@ -33,7 +36,8 @@ class Inputs:
 class Preprocessing(ABC):
     """A reader returns one in `Splits.preprocessing`, for eval, predict and export to use.
 
-    A subclass needs only the four abstract methods. It is loaded by its import path.
+    A dataclass of plain values needs only `inputs` and `labelled`. Any other subclass also needs
+    `describe` and `from_description`. It is loaded by its import path.
     """
 
     kind: ClassVar[str] = "custom"
@@ -41,14 +45,14 @@ class Preprocessing(ABC):
     variable_length: ClassVar[bool] = False
     """Whether axis 1 of the inputs may have any length, so that an export leaves it free."""
 
-    @abstractmethod
     def describe(self) -> Description:
         """Plain JSON values, complete enough to repeat the preprocessing without `runner`."""
+        return _adapter(type(self)).dump_python(self, mode="json")
 
     @classmethod
-    @abstractmethod
     def from_description(cls, description: Description) -> Self:
         """The inverse of `describe`."""
+        return _adapter(cls).validate_python(description)
 
     @abstractmethod
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
@@ -85,6 +89,16 @@ class Preprocessing(ABC):
     def export(self, model_file: Path) -> Description:
         """Write any companion files beside an exported model, and return the description."""
         return self.describe()
+
+
+def _adapter(cls: type[_Subclass]) -> TypeAdapter[_Subclass]:
+    try:
+        return TypeAdapter(cls)
+    except PydanticUserError as error:
+        raise ConfigError(
+            f"{cls.__name__} is not a dataclass of plain values, so it needs the methods describe "
+            "and from_description."
+        ) from error
 
 
 def from_fields(cls: type[_Record], description: Mapping[str, object]) -> _Record:
@@ -128,7 +142,7 @@ def load_preprocessing(stored: StoredPreprocessing, folder: Path) -> Preprocessi
 # A migration: runs of format 1 name a built-in class only by its kind. New kinds need no entry.
 _TARGETS_OF_FORMAT_1 = {
     "arrays": "runner.data.arrays.ArrayPreprocessing",
-    "scaled_arrays": "runner.data.scaling.ScaledArrays",
+    "scaled_arrays": "runner.data.bundled.ScaledArrays",
     "images": "runner.data.images.ImagePreprocessing",
     "table": "runner.data.table.TablePreprocessing",
     "tokens": "runner.data.table.tokens.TokenPreprocessing",

@@ -9,9 +9,7 @@ from torch import Tensor
 from runner.common.targets import Targets
 from runner.common.types import Data
 from runner.data.array_data import ArrayData
-from runner.data.arrays import ArrayPreprocessing
-from runner.data.bundled import digit_images
-from runner.data.scaling import ScaledArrays
+from runner.data.bundled import ScaledArrays, digit_images
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.errors import ArgumentError
 
@@ -44,8 +42,7 @@ def _join(sources: np.ndarray) -> tuple[Tensor, Tensor]:
 
 
 def _scaling(width: int | None, task: Targets) -> ScaledArrays:
-    arrays = ArrayPreprocessing([1, _SIDE, width], "float32", task, len(_DIGITS))
-    return ScaledArrays(arrays, mean=0.0, std=8.0)
+    return ScaledArrays([1, _SIDE, width], "float32", task, len(_DIGITS), std=8.0)
 
 
 def digit_sets(split: SplitOptions | None = None, strips: int = 4000, length: int = 4) -> Splits:

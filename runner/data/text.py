@@ -6,7 +6,7 @@ import hashlib
 import sys
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypedDict
 
@@ -19,7 +19,7 @@ from runner.common.text import GUESSED, detect_encoding, first_bad_line
 from runner.common.types import Data
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.cache import Prepared, cached, digest_files
-from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.preprocessing import Description, Inputs, Preprocessing
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.errors import DataError, warn
 
@@ -87,17 +87,13 @@ class TextPreprocessing(Preprocessing):
     encoding: str | None = None
 
     def describe(self) -> Description:
-        return asdict(self) | {
+        return super().describe() | {
             "steps": [
                 "drop byte-order marks, end lines with \\n, and normalise to Unicode NFC",
                 "replace each character by its place in `characters`",
                 "cut into rows of at most `context` ids, as int64 of shape (batch, length)",
             ],
         }
-
-    @classmethod
-    def from_description(cls, description: Description) -> Self:
-        return from_fields(cls, description)
 
     def with_options(self, **options: object) -> Self:
         if options.keys() != {"encoding"}:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeGuard
 
-from runner.common.targets import Targets
+from runner.data.arrays.preprocessing import ArrayPreprocessing, SeveralArrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing
 from runner.errors import DataError
 from runner.experiment.inputs import TensorSpec
@@ -43,17 +43,13 @@ def stored_preprocessing(trained: Trained) -> Preprocessing | None:
 
 def as_arrays(trained: Trained, purpose: str) -> Preprocessing:
     """For a run with no preprocessing, new samples are arrays as its Dataset would give them."""
-    from runner.data.arrays import ArrayPreprocessing
-    from runner.data.arrays.several import SeveralArrays
-
     settings, inputs = trained.config.settings, model_inputs(trained, purpose)
-    task = trained.inputs["task"]
     parts = {
         name: ArrayPreprocessing(
             # With a collate function, the first batch's lengths are no rule for the others.
             spec["shape"] if settings.loader.collate is None else [None] * len(spec["shape"]),
             spec["dtype"],
-            Targets.UNCHANGED if task == Targets.SEQUENCE else task,  # Padding is no class id.
+            trained.inputs["task"],
             settings.facts.outputs,
             trained.inputs["classes"],
         )

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -64,3 +65,32 @@ def test_an_unknown_kind_of_task_is_refused_by_the_reader_and_scored_as_ids(tmp_
         load_arrays(path, task="ranking")
     targets = ArrayPreprocessing([2], task="ranking").labelled(path).fields[1]
     assert targets.tolist() == [0, 2, 1] and not targets.is_floating_point()
+
+
+def test_a_dataclass_of_plain_values_describes_itself():
+    @dataclass
+    class Crop(Preprocessing):
+        box: tuple[int, int]
+        labels: list[str]
+        inputs = labelled = None
+
+    crop = Crop((2, 3), ["caf\udce9"])  # A file's name that isn't UTF-8.
+    settings = through_json(crop)["settings"]
+    assert settings == {"box": [2, 3], "labels": ["caf\udce9"]}
+    assert Crop.from_description(settings) == crop
+
+
+def test_any_other_preprocessing_is_asked_to_describe_itself():
+    @dataclass
+    class Whiten(Preprocessing):
+        matrix: np.ndarray
+        inputs = labelled = None
+
+    with pytest.raises(ConfigError, match="Whiten is not a dataclass of plain values"):
+        store_preprocessing(Whiten(np.eye(2)))
+
+
+def test_padded_sequences_are_not_taken_for_class_ids(tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.zeros((2, 2)), y=[[1, 2], [3, -1]])
+    data = ArrayPreprocessing([2], task="ctc", outputs=4).labelled(tmp_path / "data.npz")
+    assert data.fields[1].tolist() == [[1, 2], [3, -1]]

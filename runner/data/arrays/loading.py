@@ -6,7 +6,6 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from runner.common import checks
 from runner.common.targets import Targets
@@ -57,11 +56,10 @@ def load_arrays(
     preprocessing = ArrayPreprocessing(shape, dtype, task, outputs, classes)
     data: dict[str, Data] = {name: preprocessing.dataset(part) for name, part in parts.items()}
     whole = data["train"]
-    stratify = form.is_stratified and whole.fields[1].ndim == 1
-    labels = np.asarray(whole.fields[1]) if stratify else None
+    labels = np.asarray(whole.fields[1]) if classes and whole.fields[1].ndim == 1 else None
     plan = SplitPlan.of(split)
-    rows_of = plan.split(len(whole), labels, has_val="val" in data, has_test="test" in data)
-    data |= {name: whole.subset(torch.from_numpy(rows)) for name, rows in rows_of.items()}
+    rows = plan.split(len(whole), labels, has_val="val" in data, has_test="test" in data)
+    data |= whole.subsets(rows)
     return Splits(
         **data,
         outputs=outputs,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from runner.common.targets import Targets
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.arrays.files import Array, ArrayFiles
 from runner.data.arrays.targets import FORMS, TargetForm, encode_weights
-from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.preprocessing import Inputs, Preprocessing
 from runner.errors import DataError
 
 IN_MEMORY_BYTES = 2**30
@@ -41,13 +41,6 @@ class ArrayPreprocessing(Preprocessing):
     @property
     def flat_rows(self) -> bool:
         return len(self.input_shape) == 1
-
-    def describe(self) -> Description:
-        return asdict(self)
-
-    @classmethod
-    def from_description(cls, description: Description) -> Self:
-        return from_fields(cls, description)
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
@@ -78,7 +71,8 @@ class ArrayPreprocessing(Preprocessing):
         return self.dataset(ArrayFiles(path).only_split())
 
     def dataset(self, part: dict[str, Array]) -> ArrayData:
-        form = FORMS.get(self.task, TargetForm())  # A user's task may have a kind of its own.
+        task = Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task  # It has padding.
+        form = FORMS.get(task, TargetForm())  # A user's task may have a kind of its own.
         arrays = [
             self._encode_inputs(part["x"]),
             form.encode(part["y"], self.outputs, self.classes),
@@ -107,3 +101,42 @@ class ArrayPreprocessing(Preprocessing):
         raise DataError(
             f"{x.where} has shape {x.values.shape}, but the model takes ({needed}).{single}"
         )
+
+
+@dataclass
+class SeveralArrays(Preprocessing):
+    """For a model that takes several tensors: an array under each input's name."""
+
+    kind = "several_arrays"
+
+    parts: dict[str, ArrayPreprocessing]
+    by_keyword: bool
+    """Whether the model takes them by name, and not by position."""
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        arrays = self._arrays(path)
+        streams = (part.batches(arrays[name], batch_size) for name, part in self.parts.items())
+        for batch in zip(*streams, strict=True):
+            values = [part.values for part in batch]
+            named = dict(zip(self.parts, values, strict=True))
+            yield Inputs(named if self.by_keyword else tuple(values), batch[0].keys)
+
+    def labelled(self, path: Path) -> NoReturn:
+        raise DataError(
+            f"This model takes several inputs, so {path} can't be scored as arrays. "
+            "Score it through the run's own Dataset, by giving that other arguments."
+        )
+
+    def _arrays(self, path: Path) -> dict[str, Array]:
+        files = ArrayFiles(path)
+        if not self.parts.keys() <= set(files.names):
+            call = ", ".join(f"{name}=..." for name in self.parts)
+            raise DataError(
+                f"The model takes {', '.join(self.parts)}, but {path} has "
+                f"{', '.join(files.names[:10]) or 'no arrays'}. "
+                f"Save them with np.savez(file, {call})."
+            )
+        arrays = {name: files.read(name) for name in self.parts}
+        if len(set((rows := {name: len(a.values) for name, a in arrays.items()}).values())) > 1:
+            raise DataError(f"The arrays in {path} must have the same number of rows: {rows}.")
+        return arrays

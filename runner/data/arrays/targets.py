@@ -20,7 +20,6 @@ class TargetForm:
 
     shares_ids_with_inputs = False
     """Whether `x` holds ids of the same vocabulary."""
-    is_stratified = False
 
     def fit(self, ys: Sequence[Array]) -> tuple[int | None, list[str] | None]:
         """The number of outputs and the class names, from each split's `y`, training first."""
@@ -37,8 +36,6 @@ class NextTokens(TargetForm):
 
 
 class Classes(TargetForm):
-    is_stratified = True
-
     def fit(self, ys: Sequence[Array]) -> tuple[int, list[str]]:
         y = ys[0]
         if y.values.dtype.kind in "US":
@@ -112,11 +109,10 @@ FORMS: dict[str, TargetForm] = {
 
 def class_ids(y: Array, classes: list[str]) -> np.ndarray:
     """One id for each row. Numbers are ids already; text is looked up among the classes."""
-    if y.values.size != len(y.values):
-        raise DataError(f"{y.where} has shape {y.values.shape}, but needs one class for each row.")
+    values = _one_a_row(y, "class")
     if y.values.dtype.kind not in "US":
         _refuse_beyond(y, len(classes))
-        return np.array(y.values, dtype=np.int64).reshape(-1)
+        return values.astype(np.int64)
     ids = {name: number for number, name in enumerate(classes)}
     names, rows, inverse = np.unique(_text(y), return_index=True, return_inverse=True)
     for name, row in zip(names.tolist(), rows, strict=True):
@@ -129,21 +125,24 @@ def class_ids(y: Array, classes: list[str]) -> np.ndarray:
 
 
 def encode_weights(weights: Array) -> Array:
-    values = weights.checked(np.float32).values
-    if values.size != len(values):
-        raise DataError(f"{weights.where} has shape {values.shape}, but needs one weight a row.")
+    values = _one_a_row(weights.checked(np.float32), "weight")
     if (values < 0).any():
         row, value = first(values < 0, values)
         raise DataError(f"{weights.where} has {value} in row {row}. A weight can't be negative.")
     if not values.any():
         raise DataError(f"{weights.where} is all zeros, so no row would count.")
-    return Array(values.reshape(-1), weights.where, np.float32)
+    return Array(values, weights.where, np.float32)
+
+
+def _one_a_row(array: Array, noun: str) -> np.ndarray:
+    values = np.asarray(array.values)
+    if values.size != len(values):
+        raise DataError(f"{array.where} has shape {values.shape}, but needs one {noun} a row.")
+    return values.reshape(-1)
 
 
 def _text(y: Array) -> np.ndarray:
-    if y.values.size != len(y.values):
-        raise DataError(f"{y.where} has shape {y.values.shape}, but needs one label for each row.")
-    values = np.asarray(y.values).reshape(-1)
+    values = _one_a_row(y, "label")
     return np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
 
 

@@ -7,7 +7,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
@@ -26,13 +26,6 @@ IN_MEMORY_BYTES = 512 * 2**20
 _BLOCK = 256
 _Failures = dict[Literal["failures"], list[tuple[int, str]]]
 """The row and the reason of each file that can't be read."""
-
-
-@dataclass
-class Decoded:
-    images: np.ndarray
-    sums: np.ndarray
-    failures: dict[int, str]
 
 
 class ImageFiles:
@@ -56,7 +49,9 @@ class ImageFiles:
         arrays, values = cached("image-headers", self._key, prepare)
         return arrays["headers"], dict(values["failures"])
 
-    def decode(self, form: ImageFormat) -> Decoded:
+    def decode(self, form: ImageFormat) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
+        """The images, their `pixel_sums`, and the reason for each that failed."""
+
         def prepare() -> Prepared[_Failures]:
             images, failures = _allocate(len(self.paths), form), []
             with progress_bar("Decoding images", len(self.paths)) as advance:
@@ -68,7 +63,7 @@ class ImageFiles:
             return {"images": images, "sums": pixel_sums(images)}, {"failures": failures}
 
         arrays, values = cached("images", self._key | asdict(form), prepare)
-        return Decoded(arrays["images"], arrays["sums"], dict(values["failures"]))
+        return arrays["images"], arrays["sums"], dict(values["failures"])
 
 
 def _digest(path: Path) -> bytes:

@@ -9,11 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from runner.common import checks
 from runner.common.artefacts import Artefact
-from runner.common.types import Data
 from runner.data.augment import crop_and_flip
 from runner.data.images.files import ImageFiles
 from runner.data.images.folders import Collection, training_collection
@@ -92,20 +90,17 @@ def load_images(
     mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
     augment = crop_and_flip(crop, flip, (form.height, form.width))
 
-    decoded = files.decode(form)
-    if decoded.failures:
+    images, sums, failures = files.decode(form)
+    if failures:
         if not skip_unreadable:
-            _refuse_unreadable(collection, decoded.failures)
-        warn(f"{name_unreadable(collection.files, decoded.failures)} Training goes on without.")
-        parts = _split(collection, labels, SplitPlan.of(split), decoded.failures)
+            _refuse_unreadable(collection, failures)
+        warn(f"{name_unreadable(collection.files, failures)} Training goes on without.")
+        parts = _split(collection, labels, SplitPlan.of(split), failures)
     _warn_of_copies(files, parts)
 
-    normalise = Normalise.fit(decoded.sums[parts["train"]], form.height * form.width, mean, std)
+    normalise = Normalise.fit(sums[parts["train"]], form.height * form.width, mean, std)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
-    whole = preprocessing.dataset(decoded.images, labels)
-    data: dict[str, Data] = {
-        name: whole.subset(torch.from_numpy(rows)) for name, rows in parts.items()
-    }
+    data = preprocessing.dataset(images, labels).subsets(parts)
     data["train"].augment = augment
     content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
     val_files = [collection.files[row] for row in parts.get("val", ())]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,11 +15,14 @@ from runner.errors import ConfigError
 PerChannel = float | Sequence[float] | None
 
 
+@dataclass
 class Normalise:
     """(byte / 255 - mean) / std, on a batch of (C, H, W) images."""
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        self.mean, self.std = list(mean), list(std)
+    mean: list[float]
+    std: list[float]
+
+    def __post_init__(self) -> None:
         self._shift = 255 * torch.tensor(self.mean, dtype=torch.float32).view(-1, 1, 1)
         self._scale = 255 * torch.tensor(self.std, dtype=torch.float32).view(-1, 1, 1)
 

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -25,14 +24,6 @@ RESAMPLES = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ORIENTATION = 0x0112
-
-
-class Header(NamedTuple):
-    """The size is that of the upright image."""
-
-    height: int
-    width: int
-    grey: bool
 
 
 @dataclass(frozen=True)
@@ -111,8 +102,8 @@ class ImageFormat:
 
 
 def read_headers(paths: Sequence[Path]) -> tuple[np.ndarray, dict[int, str]]:
-    """A `Header` row for each file, and the reason for each that failed. Nothing is decoded."""
-    headers, failures = np.zeros((len(paths), len(Header._fields)), np.int64), {}
+    """Each file's (upright height, width, is grey), and why any failed. Nothing is decoded."""
+    headers, failures = np.zeros((len(paths), 3), np.int64), {}
     with _quiet_decoders():
         for row, path in enumerate(paths):
             try:
@@ -120,7 +111,7 @@ def read_headers(paths: Sequence[Path]) -> tuple[np.ndarray, dict[int, str]]:
                     # Asking a PNG for EXIF data that it hasn't announced would decode it.
                     turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
                     width, height = image.size[::-1] if turned else image.size
-                    headers[row] = Header(height, width, image.mode in _GREY_MODES)
+                    headers[row] = height, width, image.mode in _GREY_MODES
             except DataError as error:
                 failures[row] = str(error)
     return headers, failures

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypedDict, cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -31,13 +31,6 @@ _RESIZE_STEPS = {
     "pad": "resize to fit inside `size`, keeping the proportions, and centre on black",
     "stretch": "resize to `size`",
 }
-
-
-class _Stored(TypedDict):
-    size: list[int]
-    mean: list[float]
-    std: list[float]
-    classes: list[str]
 
 
 @dataclass
@@ -74,10 +67,10 @@ class ImagePreprocessing(Preprocessing):
 
     @classmethod
     def from_description(cls, description: Description) -> Self:
-        stored = cast("_Stored", description)
-        height, width = stored["size"]
+        height, width = cast("list[int]", description["size"])
         form = from_fields(ImageFormat, description | {"height": height, "width": width})
-        return cls(form, Normalise(stored["mean"], stored["std"]), stored["classes"])
+        parts = {"form": form, "normalise": from_fields(Normalise, description)}
+        return from_fields(cls, description | parts)
 
     def save(self, folder: Path) -> None:
         if self.pretrained:
@@ -105,9 +98,8 @@ class ImagePreprocessing(Preprocessing):
             images = np.empty((len(batch), *self.form.shape), np.uint8)
             if failures := self.form.read_into(images, batch):
                 raise DataError(name_unreadable(batch, failures))
-            yield Inputs(
-                self.normalise(torch.from_numpy(images)), {"file": file_names(batch, path)}
-            )
+            keys = {"file": file_names(batch, path)}
+            yield Inputs(self.normalise(torch.from_numpy(images)), keys)
 
     def labelled(self, path: Path) -> ArrayData:
         """Class folders, a .npz file with `x` and `y`, or a folder with IDX test files."""
@@ -121,10 +113,10 @@ class ImagePreprocessing(Preprocessing):
             )
         else:
             collection = labelled_collection(path, self.classes)
-            decoded = ImageFiles(collection.files).decode(self.form)
-            if decoded.failures:
-                raise DataError(name_unreadable(collection.files, decoded.failures))
-            return self.dataset(decoded.images, np.array(collection.labels, dtype=np.int64))
+            images, _, failures = ImageFiles(collection.files).decode(self.form)
+            if failures:
+                raise DataError(name_unreadable(collection.files, failures))
+            return self.dataset(images, np.array(collection.labels, dtype=np.int64))
         return self.dataset(np.concatenate(list(self._from_array(images, path, 1024))), labels)
 
     def _from_array(self, array: np.ndarray, path: Path, batch_size: int) -> Iterator[np.ndarray]:

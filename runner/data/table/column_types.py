@@ -37,13 +37,9 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
         return "empty"
     sample = filled[:: 1 + len(filled) // 1000]
     texts = [text for text in sample.to_arrow().to_pylist() if text.lower() not in MISSING]
-    distinct = len(filled.values)
     is_code = all(map(str.isdecimal, texts)) and any(re.match(r"0\d", text) for text in texts)
-    if (
-        not is_code
-        and 2 * sum(map(looks_numeric, texts)) >= len(texts)
-        and _is_numeric(frame, name, filled)
-    ):
+    mostly_numbers = not is_code and 2 * sum(map(looks_numeric, texts)) >= len(texts)
+    if mostly_numbers and _is_numeric(frame, name, filled):
         frame.columns[name] = values = frame.numbers(name)
         return _type_of_numbers(frame, name, values)
     dated = sum(bool(read_date(text)) for text in texts)
@@ -55,9 +51,7 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
             f"Column {show(name)} is not read as dates, because many cells are like {show(other)}. "
             f"List those in data.missing, or confirm with {adding('categorical', name)}."
         )
-    return _type_of_words(
-        name, sample, distinct / len(filled), len(filled) / len(column), distinct, max_categories
-    )
+    return _type_of_words(name, column, filled, sample, max_categories)
 
 
 def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
@@ -108,9 +102,11 @@ def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> ColumnType:
 
 
 def _type_of_words(
-    name: str, sample: Strings, share: float, filled: float, distinct: int, most: int
+    name: str, column: Strings, filled: Strings, sample: Strings, max_categories: int
 ) -> ColumnType:
-    """`filled` is the share of cells that have a value, and `share` that of those that differ."""
+    """`filled` has the column's cells that have a value, and `sample` some of those."""
+    distinct = len(filled.values)
+    share = distinct / len(filled)
     if share >= 0.95 and distinct > 2 and _ID_NAME.fullmatch(name):
         return "id"
     cells = sample.to_arrow()
@@ -118,10 +114,10 @@ def _type_of_words(
     texts = cells.to_pylist()
     spaced = 2 * sum(" " in t or max(t) > "\u2e7f" for t in texts) >= len(texts)
     words = len(split_words(cells)[0]) / len(sample) if spaced else 1
-    if words >= 2.5 and (distinct > most or (share > 0.5 and distinct >= 10)):
+    if words >= 2.5 and (distinct > max_categories or (share > 0.5 and distinct >= 10)):
         return "text"
     if words >= 5 and share > 0.5:
         return "text"
     if share >= 0.95 and distinct >= 20:
-        return "text" if spaced else "id" if filled > 0.5 else "categorical"
+        return "text" if spaced else "id" if 2 * len(filled) > len(column) else "categorical"
     return "categorical"

@@ -193,7 +193,8 @@ class TextEncoder(Encoder):
         "characters; count them by crc32(UTF-8) % buckets; log(1 + count), scaled to unit length"
     )
 
-    buckets: int
+    buckets: int = 0
+    """None are needed for a column that a tokenizer encodes."""
 
     @classmethod
     def fit(cls, name: str, column: Column, options: Options) -> Self:
@@ -220,7 +221,7 @@ class TextEncoder(Encoder):
         out[rows, places] = weights / np.sqrt(np.bincount(rows, weights**2))[rows]
 
     def summary(self) -> str:
-        return "hashed bag of words"
+        return "hashed bag of words" if self.buckets else "the model's tokens"
 
 
 ENCODERS: dict[ColumnType, type[Encoder]] = {

@@ -72,9 +72,8 @@ class Frame:
         values, bad = self.try_numbers(name)
         if bad.any():
             unit = self.conventions.units.get(name)
-            raise self.bad_cell(
-                name, bad, f"a number in {unit}" if unit else "a finite number", fix
-            )
+            wanted = f"a number in {unit}" if unit else "a finite number"
+            raise self.bad_cell(name, bad, wanted, fix)
         return values
 
     def try_numbers(self, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,14 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.table.arrow import (
-    as_text,
-    blank_to_null,
-    from_strings,
-    is_text,
-    may_contain,
-    to_numpy,
-)
+from runner.data.table import arrow
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "missing", "<na>", "\\n"}
@@ -28,7 +21,7 @@ MISSING = frozenset(
 SPELLINGS = sorted({case(text) for text in MISSING for case in (str, str.upper, str.title)})
 """The same in the usual letter cases, for exact matching."""
 
-_COMMON_MISSING = from_strings(SPELLINGS)
+_COMMON_MISSING = arrow.from_strings(SPELLINGS)
 _LARGEST = float(np.finfo(np.float32).max)
 _OTHER = {".": ",", ",": "."}
 _DIGITS = {
@@ -93,10 +86,12 @@ def decimal_votes(texts: Iterable[str]) -> tuple[dict[str, int], str | None]:
 def file_decimal(columns: Iterable[pa.Array]) -> str | None:
     """The decimal mark that the first values of a file's columns of numbers agree on."""
     marks: set[str] = set()
-    for cells in filter(is_text, columns):
-        if not may_contain(cells, ",") and ("." in marks or not may_contain(cells, ".")):
+    for cells in filter(arrow.is_text, columns):
+        if not arrow.may_contain(cells, ",") and (
+            "." in marks or not arrow.may_contain(cells, ".")
+        ):
             continue
-        texts = [text.strip() for text in as_text(cells[:200]).to_pylist()]
+        texts = [text.strip() for text in arrow.as_text(cells[:200]).to_pylist()]
         if all(text.lower() in MISSING or looks_numeric(text) for text in texts):
             marks.update(mark for mark, votes in decimal_votes(texts)[0].items() if votes)
     return marks.pop() if len(marks) == 1 else None
@@ -107,9 +102,9 @@ def plain_numbers(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.nda
 
     `marks` holds the decimal mark, if there may be one, and then the thousands mark, likewise.
     """
-    if not is_text(cells) and not pa.types.is_boolean(cells.type):
-        values = to_numpy(cells.cast(pa.float64(), safe=False))
-    elif (parsed := _cast(as_text(cells), marks, missing)) is not None:
+    if not arrow.is_text(cells) and not pa.types.is_boolean(cells.type):
+        values = arrow.to_numpy(cells.cast(pa.float64(), safe=False))
+    elif (parsed := _cast(arrow.as_text(cells), marks, missing)) is not None:
         values = parsed
     else:
         return None
@@ -125,14 +120,16 @@ def missing_codes(missing: Sequence[str]) -> list[float]:
 
 def _cast(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | None:
     # A cast that fails costs far more than one that works, so the cells are tidied first.
-    if may_contain(cells, " "):
+    if arrow.may_contain(cells, " "):
         cells = pc.ascii_trim_whitespace(cells)
     absent = (
-        pa.concat_arrays([_COMMON_MISSING, from_strings(missing)]) if missing else _COMMON_MISSING
+        pa.concat_arrays([_COMMON_MISSING, arrow.from_strings(missing)])
+        if missing
+        else _COMMON_MISSING
     )
-    cells = blank_to_null(cells, pc.is_in(cells, value_set=absent))
+    cells = arrow.blank_to_null(cells, pc.is_in(cells, value_set=absent))
     for mark in ".,":
-        if mark != marks[:1] and may_contain(cells, mark):
+        if mark != marks[:1] and arrow.may_contain(cells, mark):
             if mark not in marks:
                 return None
             if pc.match_substring_regex(cells, rf"^[-+]?{_DIGITS[marks[0]]}$").false_count:
@@ -142,6 +139,6 @@ def _cast(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | N
         cells = pc.replace_substring(cells, ",", ".")
     try:
         cells[:16].cast(pa.float64())
-        return to_numpy(cells.cast(pa.float64()))
+        return arrow.to_numpy(cells.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None

@@ -15,18 +15,18 @@ from runner.data.preprocessing import Description
 from runner.data.splits import Origins, SplitPlan
 from runner.data.table.collect import read_frame
 from runner.data.table.column_types import infer_type
-from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder
+from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder, TextEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
 from runner.data.table.names import show, show_all
 from runner.data.table.options import ColumnType, Options
 from runner.data.table.preprocessing import TablePreprocessing, dropped_note
-from runner.data.table.report import column_lines, columns_table, leak_notes
+from runner.data.table.report import columns_table, leak_notes
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.splitting import shared_groups, split_rows
 from runner.data.table.targets import FORMS, Target, form_of_values, read_weights
-from runner.data.table.tokens import TokenEncoder, TokenPreprocessing, Tokens, keep_text
+from runner.data.table.tokens import TokenPreprocessing, Tokens, keep_text
 from runner.errors import DataError
 
 FIELDS = ("features", "targets", "weights")
@@ -54,21 +54,23 @@ def prepare(
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds, columns = _read_features(frame, roles, options, tokens is not None)
-    parts = split_rows(frame, roles, plan, target, targets, set(files), columns)
+    labels = targets if targets.ndim == 1 else None  # Only class ids have one dimension.
+    parts = split_rows(frame, roles, plan, labels, set(files), columns)
     train = parts["train"]
-    target.fit_scale(targets[train])
+    target.fit_training_rows(frame.source, targets[train])
     encoders = [
-        TokenEncoder(n, 0) if tokens else ENCODERS[kinds[n]].fit(n, column[train], options)
+        TextEncoder(n) if tokens else ENCODERS[kinds[n]].fit(n, column[train], options)
         for n, column in columns.items()
     ]
-    preprocessing = _preprocessing(frame, roles, kinds, encoders, target)
+    ids = [name for name, kind in kinds.items() if kind == "id"]
+    preprocessing = _preprocessing(frame, roles, ids, encoders, target)
     if tokens:
-        preprocessing = TokenPreprocessing.from_table(preprocessing, tokens)
+        preprocessing = TokenPreprocessing(**vars(preprocessing), tokens=tokens)
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
         source, {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
     )
-    lines = column_lines(frame, roles, kinds, columns, preprocessing)
+    table = columns_table(frame, roles, kinds, columns, preprocessing)
     weights = read_weights(frame, roles.weight) if roles.weight else None
     groups = frame.strings(roles.group)[train].compact().values if roles.group else None
     frame.columns.clear()
@@ -99,9 +101,8 @@ def prepare(
         for field, array in zip(FIELDS, fields, strict=False)
     }
     unit, val_lines = origins["val"]
-    findings = Findings(
-        preprocessing=preprocessing.describe(), notes=notes, columns=columns_table(lines), unit=unit
-    )
+    described = preprocessing.describe()
+    findings = Findings(preprocessing=described, notes=notes, columns=table, unit=unit)
     return arrays | {"val/lines": np.asarray(val_lines)}, findings
 
 
@@ -148,23 +149,16 @@ def _read_features(
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
     columns: dict[str, Column] = {}
     for name in names:
-        with suppress(
-            AmbiguousDates
-        ):  # Tried again below, once other columns have shown the order.
+        with suppress(AmbiguousDates):  # Tried again below: other columns may show the order.
             columns[name] = ENCODERS[kinds[name]].read(frame, name)
             if kinds[name] != "date":
                 frame.columns[name] = columns[name]
     columns = {n: columns[n] if n in columns else frame.dates(n) for n in names}
     ids = [name for name, kind in kinds.items() if kind == "id"]
     if not columns:
-        found = (
-            f" {show_all(ids)} seems to be an id; data.numeric or data.text keeps it."
-            if ids
-            else ""
-        )
-        raise DataError(
-            f"{frame.source.path} has no column to learn from, besides the target.{found}"
-        )
+        found = f" {show_all(ids)} seems to be an id; data.numeric or data.text keeps it."
+        problem = f"{frame.source.path} has no column to learn from, besides the target."
+        raise DataError(problem + (found if ids else ""))
     if ids:
         kept = "numeric" if isinstance(frame.columns[ids[0]], np.ndarray) else "categorical"
         verdict = "looks like an id, so it is" if len(ids) == 1 else "look like ids, so they are"
@@ -180,23 +174,17 @@ def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list
     """Standardise numeric columns to float32 early, to save memory. Returns encoders to match."""
     rest = list(encoders)
     for place, encoder in enumerate(encoders):
-        if type(encoder) is NumericEncoder and isinstance(
-            column := columns[encoder.name], np.ndarray
-        ):
+        column = columns[encoder.name]
+        if type(encoder) is NumericEncoder and isinstance(column, np.ndarray):
             columns[encoder.name] = ((column - encoder.mean) / encoder.std).astype(np.float32)
             rest[place] = replace(encoder, mean=0.0, std=1.0)
     return rest
 
 
 def _preprocessing(
-    frame: Frame,
-    roles: Roles,
-    kinds: dict[str, ColumnType],
-    encoders: list[Encoder],
-    target: Target,
+    frame: Frame, roles: Roles, ids: list[str], encoders: list[Encoder], target: Target
 ) -> TablePreprocessing:
     source, seen = frame.source, frame.conventions
-    ids = [name for name, kind in kinds.items() if kind == "id"]
     keys = dict.fromkeys([*ids, *filter(None, [roles.group, roles.time]), *roles.dropped])
     dialect = replace(
         source.dialect.for_other_files(),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Self, TypedDict, cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -23,9 +23,9 @@ from runner.data.table.arrow import Strings
 from runner.data.table.collect import stream_frames
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
 from runner.data.table.frame import Column, Frame
-from runner.data.table.matching import match_columns, name_by_position
 from runner.data.table.names import count, show, show_all
 from runner.data.table.options import POLICIES, ColumnType, Dialect
+from runner.data.table.roles import match_columns, name_by_position
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.targets import FORMS, Target, read_weights
@@ -35,14 +35,6 @@ FORMAT = 1
 MAX_FEATURES = 50_000
 _BLOCK = 1 << 20
 """How many features are encoded at a time."""
-
-
-class _Stored(TypedDict):
-    """The entries of a description that are not fields as they stand."""
-
-    target_encoding: Description
-    columns: list[Description]
-    dialect: Description
 
 
 @dataclass
@@ -75,9 +67,8 @@ class TablePreprocessing(Preprocessing):
     def describe(self) -> Description:
         columns, start = [], 0
         for encoder in self.encoders:
-            columns.append(
-                {"type": encoder.type, "start": start, "width": encoder.width} | asdict(encoder)
-            )
+            place = {"type": encoder.type, "start": start, "width": encoder.width}
+            columns.append(place | asdict(encoder))
             start += encoder.width
         target = asdict(self.target)
         description = {
@@ -102,13 +93,13 @@ class TablePreprocessing(Preprocessing):
                 f"This table preprocessing has format {description.get('format')}, but this "
                 f"version reads format {FORMAT}. Upgrade runner."
             )
-        stored = cast("_Stored", description)
-        columns, encoding = stored["columns"], stored["target_encoding"]
+        columns = cast("list[Description]", description["columns"])
+        encoding = cast("Description", description["target_encoding"])
         form = FORMS[Targets(str(encoding["task"]))]
         parts = {
             "encoders": [from_fields(ENCODERS[cast("ColumnType", c["type"])], c) for c in columns],
             "target": from_fields(form, encoding | {"names": description["target"]}),
-            "dialect": from_fields(Dialect, stored["dialect"]),
+            "dialect": from_fields(Dialect, cast("Description", description["dialect"])),
         }
         return from_fields(cls, description | parts)
 
@@ -117,12 +108,11 @@ class TablePreprocessing(Preprocessing):
 
         It takes the settings of how a file is written, `missing_target` and `unseen_label`.
         """
-        target = self.target
         missing, unseen = (
-            one_of(f"data.{key}", options.pop(key, getattr(target, key)), POLICIES)
+            one_of(f"data.{key}", options.pop(key, getattr(self.target, key)), POLICIES)
             for key in ("missing_target", "unseen_label")
         )
-        target = replace(target, missing_target=missing, unseen_label=unseen)
+        target = replace(self.target, missing_target=missing, unseen_label=unseen)
         known = {f.name for f in fields(Dialect)} - {"binding"}
         if unknown := sorted(set(options) - known):
             raise ConfigError(
@@ -131,10 +121,8 @@ class TablePreprocessing(Preprocessing):
             )
         dialect = self.dialect
         if options:
-            kept = {
-                key: getattr(dialect, key) for key in ("header", "quoted", "missing", "date_order")
-            }
-            dialect = Dialect.checked(**kept | options)
+            kept = ("header", "quoted", "missing", "date_order")
+            dialect = Dialect.checked(**{key: getattr(dialect, key) for key in kept} | options)
         return replace(self, dialect=dialect, target=target)
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
@@ -147,9 +135,8 @@ class TablePreprocessing(Preprocessing):
             for first in range(0, len(frame), step):
                 rows = slice(first, first + step)
                 values = torch.from_numpy(self.encode([column[rows] for column in columns]))
-                labels: dict[str, Sequence[object]] = {
-                    "row": list(range(done + 1, done + 1 + len(values)))
-                }
+                labels: dict[str, Sequence[object]] = {}
+                labels["row"] = list(range(done + 1, done + 1 + len(values)))
                 for key, name in keys.items():
                     title = f"{key} (input)" if key in ("row", "prediction") else key
                     labels[title] = frame.strings(name)[rows].to_arrow().to_pylist()
@@ -229,14 +216,12 @@ class TablePreprocessing(Preprocessing):
 
     def check_size(self, rows: int) -> None:
         width = self.width
+        size, memory = 4 * rows * width, _memory()
+        if width <= MAX_FEATURES and size <= 0.75 * memory:
+            return
+        problem = f"{rows:,} rows of them need {size / 1e9:.1f} of {memory / 1e9:.1f} GB of memory"
         if width > MAX_FEATURES:
             problem = f"the limit is {MAX_FEATURES:,}"
-        elif (size := 4 * rows * width) > (memory := _memory()) * 0.75:
-            problem = (
-                f"{rows:,} rows of them need {size / 1e9:.1f} of {memory / 1e9:.1f} GB of memory"
-            )
-        else:
-            return
         widest = sorted(self.encoders, key=lambda encoder: -encoder.width)[:3]
         raise DataError(
             f"The columns make {width:,} features, and {problem}. The widest are "

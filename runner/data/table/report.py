@@ -25,21 +25,22 @@ class Line(NamedTuple):
     detail: str = ""
 
 
-def column_lines(
+def columns_table(
     frame: Frame,
     roles: Roles,
     kinds: dict[str, ColumnType],
     columns: dict[str, Column],
     preprocessing: TablePreprocessing,
-) -> list[Line]:
+) -> Artefact:
     encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
     target, lines = preprocessing.target, []
     for name in frame.source.names:
         if encoder := encoders.get(name):
-            missing = count_missing(columns[name])
+            column = columns[name]
+            absent = column.blank() if isinstance(column, Strings) else np.isnan(column)
             unit = preprocessing.units.get(name)
             detail = f"in {unit}, " * bool(unit) + encoder.summary()
-            lines.append(Line(name, encoder.type, missing, encoder.width, detail))
+            lines.append(Line(name, encoder.type, int(absent.sum()), encoder.width, detail))
         elif name in target.names:
             lines.append(Line(name, "target", detail=target.summary(name)))
         elif name == roles.group:
@@ -51,10 +52,10 @@ def column_lines(
         else:
             detail = "" if name == roles.weight else "left out"
             lines.append(Line(name, roles.of(name) or kinds[name], detail=detail))
-    return lines
+    return _abridged(lines)
 
 
-def columns_table(lines: list[Line]) -> Artefact:
+def _abridged(lines: list[Line]) -> Artefact:
     """At most about MAX_ROWS rows of 80 characters. The commonest types are summed up first."""
     allowed = Counter(line.type for line in lines)
     while allowed.total() > MAX_ROWS:
@@ -74,10 +75,6 @@ def columns_table(lines: list[Line]) -> Artefact:
     ]
     headings = ["Column", "Type", "Missing", "Inputs", "Detail"]
     return {"kind": "table", "columns": headings, "rows": rows}
-
-
-def count_missing(column: Column) -> int:
-    return int((column.blank() if isinstance(column, Strings) else np.isnan(column)).sum())
 
 
 def leak_notes(

@@ -13,7 +13,6 @@ from runner.data.table.names import count, show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
-from runner.data.table.targets import Target
 from runner.errors import DataError
 
 Parts = dict[str, np.ndarray]
@@ -23,35 +22,20 @@ def split_rows(
     frame: Frame,
     roles: Roles,
     plan: SplitPlan,
-    target: Target,
-    targets: np.ndarray,
+    labels: np.ndarray | None,
     given: set[str],
     columns: dict[str, Column],
 ) -> Parts:
     """The rows of each split. `given` are the splits that have their own file."""
-    labels = target.class_ids(targets)
-    if roles.time:
-        times = _times(frame, roles, roles.time, columns)
-        parts = by_time(frame, roles.time, times, plan, given)
-    elif roles.group:
-        parts = by_group(frame, roles.group, plan, labels, given)
-    else:
-        parts = plan.split(len(frame), labels, has_val="val" in given, has_test="test" in given)
-    if labels is not None and target.classes:
-        sizes = np.bincount(labels[parts["train"]], minlength=len(target.classes))
-        if absent := [label for label, size in zip(target.classes, sizes, strict=True) if not size]:
-            frame.source.notes.append(
-                f"No training row has the label {show_all(absent)}, so the model can't learn it, "
-                "and will be wrong on such rows in val and test."
-            )
-    return parts
-
-
-def _times(frame: Frame, roles: Roles, name: str, columns: dict[str, Column]) -> np.ndarray:
-    if isinstance(column := columns.get(name, frame.columns[name]), np.ndarray):
-        return column
-    values, bad = frame.try_numbers(name)
-    return frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
+    if name := roles.time:
+        times = columns.get(name, frame.columns[name])
+        if not isinstance(times, np.ndarray):
+            values, bad = frame.try_numbers(name)
+            times = frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
+        return by_time(frame, name, times, plan, given)
+    if roles.group:
+        return by_group(frame, roles.group, plan, labels, given)
+    return plan.split(len(frame), labels, has_val="val" in given, has_test="test" in given)
 
 
 def by_group(
@@ -61,7 +45,8 @@ def by_group(
     column = frame.strings(name).compact()
     _refuse_gaps(frame, name, "group", column.blank())
     groups = len(column.values)
-    needed = _splits_needed(plan, given)
+    cuts_val, cuts_test = plan.val > 0 and "val" not in given, plan.test > 0 and "test" not in given
+    needed = max(plan.folds, 1 + cuts_val) + cuts_test
     if groups < needed:
         raise DataError(
             f"Column {show(name)} (data.group) has {count(groups, 'group')}, but the splits need "
@@ -70,9 +55,8 @@ def by_group(
     usual = None
     if labels is not None:
         classes = int(labels.max()) + 1
-        pairs, sizes = np.unique(
-            column.codes.astype(np.int64) * classes + labels, return_counts=True
-        )
+        each = column.codes.astype(np.int64) * classes + labels
+        pairs, sizes = np.unique(each, return_counts=True)
         ranked = pairs[np.lexsort((sizes, pairs // classes))]
         usual = ranked[np.diff(ranked // classes, append=groups) > 0] % classes
     parts = plan.split(groups, usual, has_val="val" in given, has_test="test" in given)
@@ -117,11 +101,6 @@ def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: 
         parts["val"], end = order[start:end], start
     parts["train"] = order[:end]
     return {split: np.sort(part) for split, part in parts.items()}
-
-
-def _splits_needed(plan: SplitPlan, given: set[str]) -> int:
-    val = bool(plan.val) and "val" not in given
-    return max(plan.folds, 1 + val) + (bool(plan.test) and "test" not in given)
 
 
 def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import compress
 from typing import ClassVar
 
 import numpy as np
@@ -55,12 +56,8 @@ class Target(ABC):
     def fit_column(self, frame: Frame, declared: bool) -> None:
         """Learn from all rows. `declared` is whether data.categorical names the target."""
 
-    def fit_scale(self, values: np.ndarray) -> None:
+    def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         """Learn from the encoded training rows."""
-
-    def class_ids(self, encoded: np.ndarray) -> np.ndarray | None:
-        """What to stratify the splits by, if anything."""
-        return None
 
     @abstractmethod
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
@@ -123,8 +120,13 @@ class ClassTarget(Target):
         self.classes, self.dtype = sorted(labels, key=natural), "int64"
         frame.source.notes += _label_notes(frame.source, self.classes)
 
-    def class_ids(self, encoded: np.ndarray) -> np.ndarray:
-        return encoded
+    def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
+        sizes = np.bincount(values, minlength=self.outputs)
+        if absent := list(compress(self.classes or [], sizes == 0)):
+            source.notes.append(
+                f"No training row has the label {show_all(absent)}, so the model can't learn it, "
+                "and will be wrong on such rows in val and test."
+            )
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
         column = frame.strings(names[0]).compact()
@@ -158,7 +160,7 @@ class ClassTarget(Target):
 class NumberTarget(Target):
     is_numeric = True
 
-    def fit_scale(self, values: np.ndarray) -> None:
+    def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         mean, std = zip(*map(moments, values.T), strict=True)
         self.mean, self.std = list(mean), list(std)
         rounding = np.abs(values.astype(np.float32) - values).max(axis=0)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from runner.common.types import Batch
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Description, from_fields
 from runner.data.table.arrow import Strings
-from runner.data.table.encoders import TextEncoder
 from runner.data.table.frame import Column, Frame
 from runner.data.table.names import override, show_all
 from runner.data.table.options import ColumnType
@@ -73,13 +72,16 @@ class Tokens:
         has_segments = "token_type_ids" in self.tokenizer.model_input_names
         return ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
 
+    @property
+    def pad(self) -> int:
+        return self.tokenizer.pad_token_id or 0
+
     def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
         """As wide as the longest row. Two columns are a pair; any more join the second."""
         texts: Sequence[str | tuple[str, str]] = columns[0]
         if len(columns) > 1:
-            texts = [
-                (row[0], " ".join(filter(None, row[1:]))) for row in zip(*columns, strict=True)
-            ]
+            rows = zip(*columns, strict=True)
+            texts = [(first, " ".join(filter(None, rest))) for first, *rest in rows]
         encoded = self.backend.encode_batch_fast(texts)
         packed = np.full((len(texts), max(1, *map(len, encoded))), _PADDING, np.int32)
         for row, each in zip(packed, encoded, strict=True):
@@ -88,37 +90,28 @@ class Tokens:
             row[: len(ids)] = np.array(ids) | np.array(segments) << _SEGMENT_SHIFT
         return packed
 
-    def unpacker(self) -> Unpacker:
-        return Unpacker(self.names, self.tokenizer.pad_token_id or 0)
 
-
-@dataclass
-class Unpacker:
-    """From stored tokens to the model's input of a given name."""
-
-    names: list[str]
-    pad: int
-
-    def __call__(self, name: str, packed: Tensor) -> Tensor:
-        if name == "attention_mask":
-            return (packed != _PADDING).long()
-        if name == "token_type_ids":
-            return (packed >> _SEGMENT_SHIFT).clamp(min=0).long()
-        return torch.where(packed == _PADDING, self.pad, packed % 2**_SEGMENT_SHIFT).long()
+def _unpacked(name: str, packed: Tensor, pad: int) -> Tensor:
+    """From stored tokens to the model's input of this name."""
+    if name == "attention_mask":
+        return (packed != _PADDING).long()
+    if name == "token_type_ids":
+        return (packed >> _SEGMENT_SHIFT).clamp(min=0).long()
+    return torch.where(packed == _PADDING, pad, packed % 2**_SEGMENT_SHIFT).long()
 
 
 class TokenData(ArrayData):
     """Batches are dicts of the model's keyword arguments, with `target` and perhaps `weight`."""
 
-    def __init__(self, arrays: Sequence[np.ndarray], unpack: Unpacker) -> None:
+    def __init__(self, arrays: Sequence[np.ndarray], tokens: Tokens) -> None:
         packed, *rest = map(torch.from_numpy, arrays)
         others = dict(zip(("target", "weight"), rest, strict=False))
-        super().__init__(dict.fromkeys(unpack.names, packed) | others)
-        self.unpack = unpack
+        super().__init__(dict.fromkeys(tokens.names, packed) | others)
+        self.inputs, self.pad = tokens.names, tokens.pad
 
     def column(self, number: int, indices: Tensor) -> Tensor:
-        values, names = super().column(number, indices), self.unpack.names
-        return self.unpack(names[number], values) if number < len(names) else values
+        values, names = super().column(number, indices), self.inputs
+        return _unpacked(names[number], values, self.pad) if number < len(names) else values
 
 
 @dataclass
@@ -130,10 +123,6 @@ class TokenPreprocessing(TablePreprocessing):
 
     tokens: Tokens
 
-    @classmethod
-    def from_table(cls, table: TablePreprocessing, tokens: Tokens) -> Self:
-        return from_fields(cls, vars(table) | {"tokens": tokens})
-
     @property
     def width(self) -> int:
         return self.tokens.max_length
@@ -143,13 +132,12 @@ class TokenPreprocessing(TablePreprocessing):
         return False
 
     def describe(self) -> Description:
-        described = {
-            k: v for k, v in super().describe().items() if k not in ("features", "methods")
-        }
+        described = super().describe()
+        del described["features"], described["methods"]
         return described | {
             "columns": [{"type": "text", "name": encoder.name} for encoder in self.encoders],
             "max_length": self.tokens.max_length,
-            "pad_id": self.tokens.unpacker().pad,
+            "pad_id": self.tokens.pad,
             "steps": [
                 "trim the cells of `columns`, and normalise them to Unicode NFC",
                 "with several, make a pair of the first, and of the others joined by spaces",
@@ -157,13 +145,6 @@ class TokenPreprocessing(TablePreprocessing):
                 "pad on the right with `pad_id`; attention_mask is 1 for a token and 0 for padding",
             ],
         }
-
-    @classmethod
-    def from_description(cls, description: Description) -> Self:
-        """It needs `tokens` as well, which `load` adds."""
-        columns = cast("list[Description]", description["columns"])
-        with_buckets = [column | {"buckets": 0} for column in columns]
-        return super().from_description(description | {"columns": with_buckets})
 
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokens.source, folder)
@@ -199,29 +180,17 @@ class TokenPreprocessing(TablePreprocessing):
         """Rows are only as wide as the longest text, which is not known beforehand."""
 
     def as_inputs(self, encoded: Tensor) -> Batch:
-        unpack = self.tokens.unpacker()
-        return {name: unpack(name, encoded) for name in unpack.names}
+        return {name: _unpacked(name, encoded, self.tokens.pad) for name in self.tokens.names}
 
     def dataset(self, arrays: Sequence[np.ndarray]) -> ArrayData:
-        return TokenData(arrays, self.tokens.unpacker())
-
-
-@dataclass
-class TokenEncoder(TextEncoder):
-    """Stands for a column in the report. The columns are encoded together."""
-
-    def summary(self) -> str:
-        return "the model's tokens"
+        return TokenData(arrays, self.tokens)
 
 
 def keep_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
     """A text model reads nothing else, so the other columns' kind becomes "unused"."""
     source = frame.source
-    words = [name for name, kind in kinds.items() if kind == "categorical"] or [
-        name
-        for name, kind in kinds.items()
-        if kind == "id" and type(frame.columns[name]) is Strings
-    ]
+    ids = [n for n, kind in kinds.items() if kind == "id" and type(frame.columns[n]) is Strings]
+    words = [name for name, kind in kinds.items() if kind == "categorical"] or ids
     if "text" not in kinds.values():
         if len(words) != 1:
             example = override("text", (words or list(kinds) or ["COLUMN"])[0])
