@@ -7,7 +7,6 @@ from pathlib import Path
 
 from runner.common.types import Data
 from runner.config.instantiate import locate
-from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerWarning, UserError, warn
@@ -44,9 +43,7 @@ def choose_data(opened: Reopened, trained: Trained, split: str | None) -> EvalDa
     if not files and not same_reader and data.get("path"):
         files = ["path"]
     has_preprocessing = same_reader and trained.inputs["kind"] is not None
-    if files and (
-        has_preprocessing or (not same_reader and _fits_an_encoding(str(data["_target_"])))
-    ):
+    if files and (has_preprocessing if same_reader else _fits_an_encoding(str(data["_target_"]))):
         return _other_file(opened, trained, split, files)
     if has_preprocessing and "path" in data and options:
         raise ConfigError(
@@ -57,7 +54,7 @@ def choose_data(opened: Reopened, trained: Trained, split: str | None) -> EvalDa
 
 
 def _fits_an_encoding(reader: str) -> bool:
-    """One declared to return `Splits` would fit its own to the file, where the run's is needed."""
+    """Whether it returns `Splits`. Such a reader would encode a file anew, not as the run did."""
     returned = getattr(locate(reader, "data._target_"), "__annotations__", {}).get("return")
     return returned in (Splits, Splits.__name__)
 
@@ -115,15 +112,13 @@ def _if_only_moved(trained: Trained, split: str) -> EvalData | None:
         splits = _read_again(trained)
     except UserError:
         return None
-    if split not in splits or not _is_unchanged(trained, splits):
-        return None
-    if splits.preprocessing and not _same_encoding(splits.preprocessing, trained):
+    if not (split in splits and _is_unchanged(trained, splits) and _same_encoding(trained, splits)):
         return None
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
-def _same_encoding(preprocessing: Preprocessing, trained: Trained) -> bool:
-    return preprocessing.describe() == trained.inputs["settings"]
+def _same_encoding(trained: Trained, splits: Splits) -> bool:
+    return not splits.preprocessing or splits.preprocessing.describe() == trained.inputs["settings"]
 
 
 def _other_file(opened: Reopened, trained: Trained, split: str | None, keys: list[str]) -> EvalData:
@@ -153,7 +148,7 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
     classes = trained.inputs["classes"]
     if splits.classes and classes and splits.classes != classes:
         warn(f"The classes of {label} aren't named as the run's are. They are matched by number.")
-    if splits.preprocessing and not _same_encoding(splits.preprocessing, trained):
+    if not _same_encoding(trained, splits):
         warn(f"{label} is prepared in its own way, not as the run's training data was.")
     has = [name for name in ("val", "test") if name in splits]
     if not has:

@@ -21,6 +21,7 @@ from runner.experiment.build.training import build_evaluators, check_arguments
 from runner.inference.eval_data import EvalData, choose_data
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened
+from runner.store.metrics import read_rows
 from runner.store.records import Best, Metrics, Result
 from runner.tasks import batches
 
@@ -53,7 +54,7 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
         for each in loaders.values():
             each.close()
     metrics: Metrics = strict({**found.metrics})
-    logged = trained.logged()
+    logged = list(read_rows(opened.run.folder.metrics))
     for note in trained.notes:
         output.note(note)
     for name, artefact in found.artefacts.items():

@@ -61,8 +61,8 @@ def export(
     checked_output(f"{path}.json", opened.run)
     for module in formats.REQUIRED_MODULES.get(form, ()):
         import_extra(module, form)
-    config = opened.config.changed({"trainer.channels_last": False})
-    trained = load(opened.run, config, weights, "cpu")
+    config = opened.config.changed({"trainer.channels_last": False, "trainer.device": "cpu"})
+    trained = load(opened.run, config, weights)
     inputs, preprocessing = model_inputs(trained, "runner export"), stored_preprocessing(trained)
     target_names = preprocessing.target_names if preprocessing else None
     decoder = trained.task.make_decoder(trained.inputs["classes"], target_names)
@@ -84,7 +84,7 @@ def export(
             made = Path(scratch, path.name)
             steps = preprocessing.export(made) if preprocessing else _NO_PREPROCESSING
             description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
-            loaded = formats.WRITERS[form](program, example, signature, to_json(description), made)
+            loaded = formats.WRITERS[form](program, signature, to_json(description), made)
             difference = _largest_difference(model, loaded, inputs.specs, free)
             description["checked"] = {
                 "batch_sizes": list(CHECKED_BATCHES),

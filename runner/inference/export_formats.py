@@ -110,27 +110,15 @@ def _explained(error: Exception) -> ExportError:
     return ExportError(f"{first_line(error)}{where}", "--debug shows where this arose.")
 
 
-def _write_pt2(
-    program: ExportedProgram,
-    example: tuple[Tensor, ...],
-    signature: Signature,
-    description: str,
-    path: Path,
-) -> Runnable:
+def _write_pt2(program: ExportedProgram, signature: Signature, about: str, path: Path) -> Runnable:
     with _silenced():
         with path.open("wb") as file:
-            torch.export.save(program, file, extra_files={DESCRIPTION: description})
+            torch.export.save(program, file, extra_files={DESCRIPTION: about})
         with path.open("rb") as file:
             return torch.export.load(file).module()
 
 
-def _write_onnx(
-    program: ExportedProgram,
-    example: tuple[Tensor, ...],
-    signature: Signature,
-    description: str,
-    path: Path,
-) -> Runnable:
+def _write_onnx(program: ExportedProgram, signature: Signature, about: str, path: Path) -> Runnable:
     runtime = import_extra("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
@@ -140,7 +128,7 @@ def _write_onnx(
     try:
         with _silenced():
             made = torch.onnx.export(
-                program, example, input_names=names, output_names=outputs, verbose=False
+                program, input_names=names, output_names=outputs, verbose=False
             )
             assert made is not None
             axes: dict[str | SymbolicDim, str] = {
@@ -150,7 +138,7 @@ def _write_onnx(
                 if isinstance(name, str) and not isinstance(size, int)
             }
             made.rename_axes(axes)
-            made.model.metadata_props[DESCRIPTION] = description
+            made.model.metadata_props[DESCRIPTION] = about
             made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
             session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     except OSError:
@@ -166,6 +154,6 @@ def _write_onnx(
 
 
 WRITERS = {"pt2": _write_pt2, "onnx": _write_onnx}
-"""Each writes the file, and returns the model as it loads from that file."""
+"""Each writes the file, with `about` as its description, and returns the model as that loads."""
 REQUIRED_MODULES = {"onnx": ("onnx", "onnxscript", "onnxruntime")}
 """By format, which is also the name of the extra that installs them."""

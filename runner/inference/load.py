@@ -20,8 +20,7 @@ from runner.experiment.inputs import InputsRecord
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
-from runner.store.metrics import read_rows
-from runner.store.records import Metrics, Runtime
+from runner.store.records import Runtime
 from runner.store.weights import weights_step
 from runner.tasks import Task
 
@@ -45,16 +44,25 @@ class Trained:
     def title(self) -> str:
         return f"{self.weights} (step {self.step:,})"
 
-    def logged(self) -> list[Metrics]:
-        return list(read_rows(self.run.folder.metrics))
 
-
-def load(run: SavedRun, config: Config, weights: str | None, device: str | None = None) -> Trained:
+def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     """`weights` is best or last. None takes the best, or the last if the run has no best."""
     which, notes = _choose_weights(run, weights)
     for folder in (run.folder.code, *filter(Path.is_dir, run.folder.code.rglob("*"))):
         sys.path_importer_cache[str(folder)] = FileFinder(str(folder), (_Uncached, [".py"]))
-    return _build(run, from_run_folder(run.reachable(config), run.folder), which, device, notes)
+    config = from_run_folder(run.reachable(config), run.folder)
+    device, path = set_up_device(config, Ranks()), run.folder.weights(which)
+    # Also after training in several processes, one process's threads give the nearest values.
+    earlier = Runtime(processes=1, threads=run.record.get("threads", 1))
+    earlier["channels_last"] = run.record.get("channels_last", False)
+    counter = _counter_at(run, weights_step(path))
+    built = build_components(config, device, counter, Ranks(), path, earlier)
+    built.task.prepare(built.model, device)
+    model = built.task.validation_model(built.model).eval()
+    step = _load(model, path)
+    notes += _restore_task(run, built.task, step)
+    inputs = read_json(run.folder.preprocessing, InputsRecord)
+    return Trained(run, config, built.task, model, device, which, step, inputs, notes)
 
 
 class _Uncached(SourceFileLoader):
@@ -89,27 +97,6 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
     return asked or saved[0], notes
 
 
-def _build(
-    run: SavedRun, config: Config, which: str, device_name: str | None, notes: list[str]
-) -> Trained:
-    if device_name:
-        config = config.changed({"trainer.device": device_name})
-    device, path = set_up_device(config, Ranks()), run.folder.weights(which)
-    # Also after training in several processes, one process's threads give the nearest values.
-    earlier = Runtime(processes=1, threads=run.record.get("threads", 1))
-    earlier["channels_last"] = run.record.get("channels_last", False)
-    built = build_components(
-        config, device, _counter_at(run, weights_step(path)), Ranks(), path, earlier
-    )
-    task, model = built.task, built.model
-    task.prepare(model, device)
-    model = task.validation_model(model).eval()
-    step = _load(model, path)
-    notes += _restore_task(run, task, step)
-    inputs = read_json(run.folder.preprocessing, InputsRecord)
-    return Trained(run, config, task, model, device, which, step, inputs, notes)
-
-
 def _load(model: nn.Module, path: Path) -> int:
     """Gives the weights' step. A run that is still training may replace the file meanwhile."""
     advice = "The model's code or settings must be those that the run was trained with."
@@ -122,20 +109,16 @@ def _load(model: nn.Module, path: Path) -> int:
 
 
 def _counter_at(run: SavedRun, step: int) -> Counter:
-    config, rows = run.config, run.record["data"]["rows"]["train"]
+    loader, trainer = run.config.settings.loader, run.config.settings.trainer
     per_epoch = None
-    if rows:
-        size = config.settings.loader.batch_size
-        batches = rows // size if config.settings.loader.drop_last else -(-rows // size)
-        per_epoch = -(-batches // config.settings.trainer.accumulate)
-    counter = Counter(
-        per_epoch, epochs=config.settings.trainer.epochs, steps=config.settings.trainer.steps
-    )
+    if rows := run.record["data"]["rows"]["train"]:
+        batches = rows // loader.batch_size if loader.drop_last else -(-rows // loader.batch_size)
+        per_epoch = -(-batches // trainer.accumulate)
+    counter = Counter(per_epoch, epochs=trainer.epochs, steps=trainer.steps)
     epoch = step // per_epoch if per_epoch else 0
-    began = epoch * (per_epoch or 0)
-    counter.load_state_dict(
-        {**counter.state_dict(), "step": step, "epoch": epoch, "epoch_began_at": began}
-    )
+    state = counter.state_dict()
+    state.update({"step": step, "epoch": epoch, "epoch_began_at": epoch * (per_epoch or 0)})
+    counter.load_state_dict(state)
     return counter
 
 

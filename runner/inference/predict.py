@@ -31,7 +31,7 @@ def predict(
 ) -> dict[str, object]:
     source = Path(source).expanduser()
     path = checked_output(file, opened.run, source)
-    writer_class = writer_for(path)
+    write = writer_for(path)
     options = opened.data_options
     for key in {"data", "data._target_", "data.path"}.intersection(opened.overridden):
         raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
@@ -44,12 +44,17 @@ def predict(
     is_flat = stored is not None and stored.flat_rows and not decoder.gives_sequences
     samples = preprocessing.inputs(source, _batch_size(opened, trained, is_flat))
     rows, names = 0, list[str]()
+
+    def counted() -> Iterator[Columns]:
+        nonlocal rows, names
+        for columns in _blocks(trained, decoder, samples, output):
+            rows, names = rows + len(columns["prediction"]), list(columns)
+            yield columns
+
     with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with writer_class(partial) as writer:
-            for columns in _blocks(trained, decoder, samples, output):
-                writer.write(columns)
-                rows, names = rows + len(columns["prediction"]), list(columns)
+        with partial.open("wb") as opened_file:
+            write(opened_file, counted())
         if not rows:
             raise DataError(f"{source} holds nothing to predict.")
     for note in trained.notes:

@@ -2,9 +2,11 @@
 
 import json
 import re
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -15,79 +17,46 @@ from runner.data.table.arrow import blank_to_null, from_numpy, from_strings
 from runner.errors import UserError
 from runner.tasks.decoders import Column, Columns
 
-if TYPE_CHECKING:
-    from pyarrow.parquet import ParquetWriter
+Writer = Callable[[BinaryIO, Iterator[Columns]], None]
 
 
-class Writer(ABC):
-    def __init__(self, path: Path) -> None:
-        self.file = path.open("wb")
+def _write_csv(file: BinaryIO, blocks: Iterator[Columns], delimiter: str = ",") -> None:
+    from pyarrow import csv
 
-    @abstractmethod
-    def write(self, columns: Columns) -> None: ...
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.file.close()
-
-
-class Csv(Writer):
-    delimiter = ","
-
-    def write(self, columns: Columns) -> None:
-        from pyarrow import csv
-
+    for columns in blocks:
         arrays = list(map(_csv_array, columns.values()))
         table = pa.Table.from_arrays(arrays, names=[escape_formula(name) for name in columns])
-        options = csv.WriteOptions(include_header=not self.file.tell(), delimiter=self.delimiter)
-        csv.write_csv(table, self.file, options)
+        options = csv.WriteOptions(include_header=not file.tell(), delimiter=delimiter)
+        csv.write_csv(table, file, options)
 
 
-class Tsv(Csv):
-    delimiter = "\t"
-
-
-class JsonLines(Writer):
-    def write(self, columns: Columns) -> None:
-        encode = json.JSONEncoder(ensure_ascii=False).encode
+def _write_json_lines(file: BinaryIO, blocks: Iterator[Columns]) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    for columns in blocks:
         plain = [_plain(cells) for cells in columns.values()]
         rows = (encode(dict(zip(columns, row, strict=True))) for row in zip(*plain, strict=True))
         text = "\n".join(rows) + "\n"
         # Valid in JSON as they are, but some readers would take them for the end of the line.
         text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
-        self.file.write(text.encode(errors="replace"))
+        file.write(text.encode(errors="replace"))
 
 
-class Parquet(Writer):
-    _writer: "ParquetWriter | None" = None
+def _write_parquet(file: BinaryIO, blocks: Iterator[Columns]) -> None:
+    from pyarrow import parquet
 
-    def write(self, columns: Columns) -> None:
-        from pyarrow import parquet
-
-        arrays = [
-            _floats(cells) if isinstance(cells, np.ndarray) else _typed(cells)
-            for cells in columns.values()
-        ]
-        table = pa.Table.from_arrays(arrays, names=list(columns))
-        if self._writer is None:
-            self._writer = parquet.ParquetWriter(self.file, table.schema)
-        self._writer.write_table(table.cast(self._writer.schema))
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if self._writer is not None:
-                self._writer.close()
-        finally:
-            self.file.close()
+    tables = (pa.Table.from_arrays(list(map(_typed, b.values())), names=list(b)) for b in blocks)
+    if (first := next(tables, None)) is not None:
+        with parquet.ParquetWriter(file, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table.cast(first.schema))
 
 
-_WRITERS: dict[str, type[Writer]] = {".csv": Csv, ".tsv": Tsv, ".parquet": Parquet, ".pq": Parquet}
-_WRITERS |= {".jsonl": JsonLines, ".ndjson": JsonLines}
+_WRITERS: dict[str, Writer] = {".csv": _write_csv, ".tsv": partial(_write_csv, delimiter="\t")}
+_WRITERS |= dict.fromkeys((".jsonl", ".ndjson"), _write_json_lines)
+_WRITERS |= dict.fromkeys((".parquet", ".pq"), _write_parquet)
 
 
-def writer_for(path: Path) -> type[Writer]:
+def writer_for(path: Path) -> Writer:
     if path.suffix.lower() not in _WRITERS:
         raise UserError(
             f"The format can't be told from the name {path.name}. "
@@ -106,9 +75,7 @@ def _csv_array(cells: Column) -> pa.Array:
         return _floats(cells)
     if set(map(type, cells)) == {int}:
         return from_numpy(np.array(cells, np.int64))
-    return from_strings(
-        [escape_formula(cell if type(cell) is str else _text(cell)) for cell in cells]
-    )
+    return from_strings([escape_formula(c if type(c) is str else _text(c)) for c in cells])
 
 
 def _text(cell: object) -> str:
@@ -122,7 +89,9 @@ def _plain(cells: Column) -> list[object]:
     return list(map(strict, cells)) if isinstance(cells[0], list) else cells
 
 
-def _typed(cells: list[object]) -> pa.Array:
+def _typed(cells: Column) -> pa.Array:
+    if isinstance(cells, np.ndarray):
+        return _floats(cells)
     kinds = set(map(type, cells))
     if kinds == {int}:
         return from_numpy(np.array(cells, np.int64))
