@@ -1,7 +1,5 @@
 """Random crops and flips, applied to a whole batch at once."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

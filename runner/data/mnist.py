@@ -1,7 +1,5 @@
 """`data=mnist` and `data=fashion_mnist`: IDX files from a folder, or else downloaded once."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`data=text`: the characters of a file, in windows whose targets are the next characters."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 import unicodedata

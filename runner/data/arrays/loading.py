@@ -1,7 +1,5 @@
 """`data=arrays`: a .npz file, or a folder of memory-mapped .npy files."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

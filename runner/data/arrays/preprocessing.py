@@ -1,7 +1,5 @@
 """New arrays, checked against the shape and type that a model was trained on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Whether `y` and the weights suit the task, and the type that its loss needs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

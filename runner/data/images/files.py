@@ -1,7 +1,5 @@
 """A list of image files as one cached array, held on disk when it is large."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import shutil

@@ -1,7 +1,5 @@
 """`data=images`: class folders to normalised splits."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Sequence

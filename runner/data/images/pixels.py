@@ -1,7 +1,5 @@
 """One image file, whatever its size and mode, as bytes of one fixed shape."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterator, Sequence

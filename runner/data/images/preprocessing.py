@@ -1,7 +1,5 @@
 """New images, brought to the form that a model was trained on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 An encoder's fields are plain JSON values, and are all that is stored of it.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 import zlib

@@ -1,7 +1,5 @@
 """The fitted encoding of a table, and its use on other files."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The target and weight columns: checked against the task, and turned into arrays."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import compress
