@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from runner.common.direction import Direction
 from runner.common.failures import without_secrets
+from runner.common.trees import Tree, dotted, is_within
 from runner.config import Config
 from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS
@@ -30,6 +31,7 @@ def only_user_errors(combination: Combination, config: Config) -> Iterator[None]
 
 def check_configs(examples: Sequence[Example]) -> tuple[str, Direction]:
     """Check classes, arguments and the monitored metric. Returns that metric and its mode."""
+    from runner.experiment.build.optimizers import optimizer_sections
     from runner.experiment.build.training import check_arguments
 
     make_importable()
@@ -43,12 +45,15 @@ def check_configs(examples: Sequence[Example]) -> tuple[str, Direction]:
 
     for combination, config in examples:
         with only_user_errors(combination, config):
-            for name in (*_SECTIONS, *COLLECTIONS):
+            for name in (*_SECTIONS, "optimizers", *COLLECTIONS):
                 if is_new(name, config.values[name]):
                     check_arguments(config, (name,))
-            for name in _SECTIONS:
-                if is_new("types", name, config.values[name]):
-                    _check_types(config, name)
+            nodes = {name: config.values[name] for name in _SECTIONS}
+            for each in optimizer_sections(config).values():
+                nodes |= {each.key: each.optimizer, each.scheduler_key: each.scheduler}
+            for key, node in nodes.items():
+                if isinstance(node, dict) and is_new("types", key, node):
+                    _check_types(config, key, node)
             if is_new(config.settings.monitor, config.settings.evaluators):
                 monitors.setdefault(_monitor(config))
     if len(monitors) > 1:
@@ -60,12 +65,15 @@ def check_configs(examples: Sequence[Example]) -> tuple[str, Direction]:
     return next(iter(monitors), (monitor.metric, "max" if monitor.mode == "max" else "min"))
 
 
-def _check_types(config: Config, section: str) -> None:
-    if isinstance(node := config.values[section], dict):
-        waiting = {path[1] for path in config.waiting if path[0] == section}
-        plain = {k: v for k, v in node.items() if k not in waiting and "_target_" not in repr(v)}
-        builder = Builder(config)
-        builder.keywords(section, plain, builder.target(section, node))
+def _check_types(config: Config, key: str, node: Tree) -> None:
+    plain = {
+        name: value
+        for name, value in node.items()
+        if "_target_" not in repr(value)
+        and not any(is_within(dotted(path), f"{key}.{name}") for path in config.waiting)
+    }
+    builder = Builder(config)
+    builder.keywords(key, plain, builder.target(key, node))
 
 
 def _monitor(config: Config) -> tuple[str, Direction]:

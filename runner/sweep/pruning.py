@@ -15,7 +15,7 @@ from runner.sweep.study import NAME, storage_at
 
 
 class Prune(Hook):
-    """Reports each evaluation to the study, and stops training if the pruner says so.
+    """Reports each monitored value to the study, and stops training if the pruner says so.
 
     Args:
         journal: The study's file.
@@ -46,6 +46,10 @@ class Prune(Hook):
         return optuna.Trial(study, trial_id)
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if trainer.monitor.step == trainer.counter.step:
+            self.after_recorded_monitor(trainer)
+
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
         self.evaluations += 1
         with warnings.catch_warnings():  # A resume repeats the evaluations since its checkpoint.
             warnings.filterwarnings("ignore", "The reported value is ignored")
