@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from runner.common.containers import map_parts, moves_itself
 from runner.common.processes import CORES_VARIABLE
 from runner.common.types import Batch
 from runner.errors import ConfigError
@@ -76,20 +77,21 @@ def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 
 def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
     if isinstance(batch, Tensor):
         return change(batch)
-    if isinstance(batch, Mapping):
-        return {key: map_tensors(value, change) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        values = [map_tensors(value, change) for value in batch]
-        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
-    return batch
+    return map_parts(batch, lambda part: map_tensors(part, change))
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
+def to_device(
+    batch: Batch, device: torch.device, send: Callable[[Tensor], Tensor] | None = None
+) -> Batch:
+    """`send` copies a tensor in place of its `to`. Other objects with a `to` move themselves."""
     if device.type == "cpu":
         return batch
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    return map_tensors(batch, lambda tensor: tensor.to(device))
+    if send is not None and isinstance(batch, Tensor):
+        return send(batch)
+    if moves_itself(batch):
+        moved = batch.to(device)
+        return batch if moved is None else moved
+    return map_parts(batch, lambda part: to_device(part, device, send))
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:

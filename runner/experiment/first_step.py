@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runner.common.devices import map_tensors
+from runner.common.containers import outline
 from runner.common.failures import is_out_of_memory, user_frames
 from runner.common.types import Batch
 from runner.engine.task_state import keeping_attributes
@@ -64,9 +64,9 @@ def explained(error: BaseException, data: RunData) -> BaseException:
     return mistake
 
 
-def _advice(message: str, outline: str) -> str:
+def _advice(message: str, note: str) -> str:
     """The fix for the commonest slips in what a data set returns."""
-    if "float64" in outline and "double" in message.lower():
+    if "float64" in note and "double" in message.lower():
         return "Have the data set return float32, as with x.astype('float32') or x.float()."
     if "forward() takes" in message:
         return "Inputs in a list or tuple are separate arguments. For one input, return a tensor."
@@ -76,5 +76,7 @@ def _advice(message: str, outline: str) -> str:
 
 
 def _outline(batch: Batch) -> str:
-    outline = map_tensors(batch, lambda t: f"{str(t.dtype)[6:]} {tuple(t.shape)}")
-    return str(outline).replace("'", "")[:300]
+    shown = outline(
+        batch, lambda t: f"{str(t.dtype)[6:]} {'nested' if t.is_nested else (*t.shape,)}"
+    )
+    return str(shown).replace("'", "")[:300]

@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from runner.common.devices import map_tensors
+from runner.common.containers import outline
 from runner.common.types import Batch
 from runner.config import Config
 from runner.data.preprocessing import StoredPreprocessing, store_preprocessing
@@ -31,7 +31,7 @@ class InputsRecord(StoredPreprocessing):
 def describe_inputs(config: Config, splits: Splits, batch: Batch) -> InputsRecord:
     """The content of preprocessing.json. `batch` is the first training batch."""
     try:
-        inputs = map_tensors(batches.unpack(batch)[0], _tensor_spec)
+        inputs = outline(batches.unpack(batch)[0], _tensor_spec)
     except DataError:
         inputs = None
     task, stored = str(config.settings.facts.task), store_preprocessing(splits.preprocessing)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from runner.common.containers import map_parts, moves_itself, parts_of
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.loading.base import MicroBatch
@@ -29,11 +30,8 @@ def own_micro_batch(batch: Batch, rows: int, number: int, ranks: Ranks) -> Micro
         if isinstance(field, Tensor) and field.layout == torch.strided:
             if field.shape[:1] == (rows,):
                 return field[taken.start : taken.stop : taken.step].contiguous()
-        elif isinstance(field, dict):
-            return {key: cut(value) for key, value in field.items()}
-        elif isinstance(field, list | tuple) and field:
-            values = [cut(value) for value in field]
-            return type(field)(*values) if hasattr(field, "_fields") else type(field)(values)
+        elif not moves_itself(field) and parts_of(field):
+            return map_parts(field, cut)
         raise TypeError
 
     try:

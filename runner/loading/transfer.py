@@ -1,11 +1,11 @@
 """Getting a loader's batches onto the device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from runner.common.devices import map_tensors, to_device
+from runner.common.devices import to_device
 from runner.loading.base import MicroBatch
 
 
@@ -30,8 +30,7 @@ def _overlapped(batches: Iterator[MicroBatch], device: torch.device) -> Iterator
         return sent
 
     for batch, rows in batches:
-        plain = isinstance(batch, Tensor | Mapping | list | tuple)
-        sent = map_tensors(batch, send) if plain else to_device(batch, device)
+        sent = to_device(batch, device, send)
         torch.cuda.current_stream(device).wait_stream(copying)
         yield sent, rows
 

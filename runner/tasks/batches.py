@@ -1,9 +1,13 @@
 """The parts of a batch, and the model's call on them."""
 
+import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 
 from torch import Tensor, nn
 
+from runner.common.containers import moves_itself
+from runner.common.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.errors import DataError
 
@@ -88,11 +92,31 @@ def _row_weights(weight: object, target: Batch) -> Tensor:
 def call(model: nn.Module, inputs: Batch) -> ModelOutput:
     if isinstance(inputs, Tensor):
         return model(inputs)
+    if type(inputs) not in (tuple, list, dict) and _goes_whole(model, inputs):
+        return model(inputs)
     if isinstance(inputs, Mapping):
         return model(**inputs)
     if isinstance(inputs, tuple | list) and not is_text(inputs):
         return model(*inputs)
     return model(inputs)
+
+
+def _goes_whole(model: nn.Module, inputs: Batch) -> bool:
+    """A container of its own class is one argument, unless `forward` takes its parts."""
+    if not isinstance(inputs, Mapping) and (
+        moves_itself(inputs) or not isinstance(inputs, tuple | list)
+    ):
+        return True
+    try:
+        bind = inspect.signature(uncompiled(model).forward).bind
+    except ValueError:  # TorchScript has no signature.
+        return False
+    try:
+        bind(**inputs) if isinstance(inputs, Mapping) else bind(*inputs)
+    except TypeError:
+        with suppress(TypeError):
+            return bool(bind(inputs))
+    return False
 
 
 def main_output(output: ModelOutput) -> Tensor:
