@@ -21,7 +21,7 @@ class TallyEvaluator(LabelEvaluator):
         self._room = COMPACT_ROWS
 
     def _tally(self, keys: Tensor, weights: Tensor) -> None:
-        """Keep (M,) keys with their (M, ...) weights. The caller must not change them later."""
+        """Keep (M,) or (M, 2) keys with their (M, ...) weights, which must not change later."""
         self._chunks.append((keys, weights))
         self._room -= keys.shape[0]
         if self._room < 0 and on_host(keys):  # on an accelerator, unique would wait for it
@@ -30,7 +30,7 @@ class TallyEvaluator(LabelEvaluator):
     def _compact(self) -> list[tuple[Tensor, Tensor]]:
         """At most one chunk, on the CPU: the distinct keys in rising order, and their weights."""
         if self._chunks:
-            keys, slots = torch.cat([k.cpu() for k, _ in self._chunks]).unique(return_inverse=True)
+            keys, slots = _distinct(torch.cat([k.cpu() for k, _ in self._chunks]))
             weights = torch.cat([w.cpu() for _, w in self._chunks])
             # Each key's weights add up in order of arrival, so compacting early changes no bit.
             totals = weights.new_zeros(len(keys), *weights.shape[1:]).index_add_(0, slots, weights)
@@ -52,3 +52,15 @@ class TallyEvaluator(LabelEvaluator):
         super()._merge_state(other)
         for keys, weights in list(other._chunks):
             self._tally(keys, weights)
+
+
+def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct keys in rising order, and each key's place among them."""
+    if keys.ndim == 1:
+        distinct, slots = keys.unique(return_inverse=True)
+        return distinct, slots
+    # A pair is a column's number and a value. unique(dim=0) would be many times slower.
+    values, ranks = _distinct(keys[:, 1])
+    pairs, slots = _distinct(keys[:, 0].long() * len(values) + ranks)
+    columns = (pairs // len(values)).to(keys.dtype)
+    return torch.stack((columns, values[pairs % len(values)]), 1), slots

@@ -8,22 +8,31 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Self, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.devices import map_tensors
 from runner.common.direction import Direction
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError, did_you_mean, import_extra
 from runner.evaluators.base import Evaluator, Needs, snake_case
-from runner.evaluators.tensors import as_scores, as_tensor, host_copy, is_plain, repeat_for_tokens
+from runner.evaluators.tensors import as_tensor, host_copy, is_plain, repeat_for_tokens
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
 WEIGHT_ARGUMENTS = ("weight", "weights", "sample_weight", "sample_weights")
-PACKAGES = ("classification", "regression", "aggregation", "text", "image", "audio", "segmentation")
+# Where a class is looked for; the last wins. The top level's text metrics are deprecated, and so
+# are its image metrics, but those have defaults that configs may rely on.
+PACKAGES = (
+    *("classification", "regression", "aggregation", "image", "audio", "segmentation"),
+    *("", "text", "detection"),
+)
+NEED_TORCHVISION = ("MeanAveragePrecision", "IntersectionOverUnion")
 
 State = list[StateDict]  # the states of a metric and of the metrics inside it
+Inputs = tuple[list[Batch], Tensor | None]  # the arguments of `update`, and the weights
 
 
 class TorchMetric(Evaluator):
@@ -68,7 +77,7 @@ class TorchMetric(Evaluator):
         if direction == "auto":
             higher = self.metric.higher_is_better
             direction = None if higher is None else "max" if higher else "min"
-        self._name = name or snake_case(type(self.metric).__name__)
+        self._name = name or snake_case(type(self.metric).__name__.lstrip("_"))
         self._items = self.values or _class_numbers(self.metric)
         self._names = [f"{self._name}_{item}" for item in self._items] or [self._name]
         self.names = dict.fromkeys(self._names, direction)
@@ -87,28 +96,57 @@ class TorchMetric(Evaluator):
         # Metrics change their states in place and may keep their inputs, so they get ordinary
         # tensors of their own.
         with torch.inference_mode(False), torch.no_grad():
-            output = as_tensor(output, "output")
-            output = (as_scores(output) if output.is_floating_point() else output).clone()
-            if output.numel() == 0:
+            takes_target = any(name not in WEIGHT_ARGUMENTS for name in self._parameters[1:])
+            inputs = [output, target] if takes_target else [output]
+            read = self._read_items if any(map(_has_items, inputs)) else self._read_tensors
+            if (batch := read(inputs, weight)) is None:
                 return
-            weight = self._weights(weight, output)
-            inputs = [output]
-            if any(name not in WEIGHT_ARGUMENTS for name in self._parameters[1:]):
-                target = as_tensor(target, "target", output).clone()
-                *inputs, weight = self._fit_shapes(output, target, weight)
+            inputs, weight = batch
             keywords = {} if weight is None else {self._weight_argument(): weight.clone()}
-            if self.metric.device != output.device:
-                self.metric.to(output.device)
+            tensors: list[Tensor] = []
+            map_tensors(inputs, tensors.append)
+            if tensors and self.metric.device != tensors[0].device:
+                self.metric.to(tensors[0].device)
             try:
                 self.metric.update(*inputs, **keywords)
-            except (ValueError, RuntimeError, IndexError) as error:
+            except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
                 if not type(self.metric).__module__.startswith("torchmetrics."):
                     raise  # the user's own code, whose frames they want to see
-                shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs)
+                shapes = " and ".join(map(_shape, inputs))
                 raise self._error(
                     f"{type(self.metric).__name__} refused a batch shaped {shapes}: {error}"
                 ) from error
         self._updated = True
+
+    def _read_tensors(self, inputs: list[Batch], weight: Batch) -> Inputs | None:
+        output = _own_copy(as_tensor(inputs[0], "output"))
+        if output.numel() == 0:
+            return None
+        if output.ndim == 0 and output.is_floating_point():
+            raise self._error("expected an output with one row a sample, but got a single number.")
+        weight = self._weights(weight, output)
+        if len(inputs) == 1:
+            return [output], weight
+        target = as_tensor(inputs[1], "target", output).clone()
+        output, target, weight = self._fit_shapes(output, target, weight)
+        return [output, target], weight
+
+    def _read_items(self, inputs: list[Batch], weight: Batch) -> Inputs | None:
+        """Strings or dicts, one for each row."""
+        inputs = [map_tensors(_listed(each), _own_copy) for each in inputs]
+        lengths = [len(each) for each in inputs if isinstance(each, list | Tensor)]
+        if len(set(lengths)) > 1:  # The text metrics would drop the rest without a word.
+            raise self._error(
+                f"expected a target for each of the {lengths[0]} outputs, but got {lengths[1]}."
+            )
+        if 0 in lengths:
+            return None
+        if len(inputs) == 2 and _takes_references(self.metric):
+            inputs[1] = [[each] if isinstance(each, str) else each for each in inputs[1]]
+        if weight is not None:
+            weight = as_tensor(weight, "weight")
+            weight = self._weights(weight, weight.new_empty(lengths[:1] or weight.shape[:1]))
+        return inputs, weight
 
     def _fit_shapes(
         self, output: Tensor, target: Tensor, weight: Tensor | None
@@ -198,15 +236,50 @@ class TorchMetric(Evaluator):
         self._merged = self._merged + host_copy(other._get_state())["states"]
 
 
+def _has_items(value: object) -> bool:
+    """Whether it is made of strings or dicts, and so can't become a tensor."""
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and _has_items(value[0])
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "UO"
+    return isinstance(value, str | Mapping)
+
+
+def _listed(value: Batch) -> Batch:
+    if isinstance(value, np.ndarray):
+        return value.tolist() if _has_items(value) else as_tensor(value, "output")
+    return [value] if isinstance(value, str) else list(value) if type(value) is tuple else value
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    tensor = as_tensor(tensor, "output")
+    is_half = tensor.is_floating_point() and tensor.itemsize < 4
+    return tensor.float() if is_half else tensor.clone()
+
+
+def _shape(value: Batch) -> str:
+    if isinstance(value, list) and value:
+        return f"[{len(value)} × {type(value[0]).__name__}]"
+    return str(tuple(value.shape)) if isinstance(value, Tensor) else type(value).__name__
+
+
+def _takes_references(metric: Metric) -> bool:
+    """BLEU takes several references a row, and would read a lone string as one for each letter."""
+    kinds = {base.__name__ for part in _metrics_in(metric) for base in type(part).__mro__}
+    return "BLEUScore" in kinds
+
+
 def _build(metric: Metric | str, arguments: dict[str, object]) -> Metric:
     library = import_extra("torchmetrics", "torchmetrics")
     if isinstance(metric, str):
         classes = {
             name: value
-            for package in (*(getattr(library, name, library) for name in PACKAGES), library)
+            for package in (getattr(library, name, library) for name in PACKAGES)
             for name, value in vars(package).items()
             if isinstance(value, type) and issubclass(value, library.Metric)
         }
+        if metric not in classes and metric.endswith(NEED_TORCHVISION):
+            raise ArgumentError(f"torchmetrics has {metric} only if torchvision is installed.")
         if metric not in classes:
             raise ArgumentError(f"torchmetrics has no '{metric}'. {did_you_mean(metric, classes)}")
         try:

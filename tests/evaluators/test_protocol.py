@@ -18,10 +18,12 @@ from pytest import approx
 from runner import evaluators
 from runner.errors import ConfigError, DataError
 from runner.evaluators import (
+    AveragePrecision,
     ClassificationError,
     ConfusionMatrix,
     CTCEditDistance,
     Evaluator,
+    IoU,
     LastColumnAUC,
     LastColumnSum,
     Perplexity,
@@ -58,6 +60,9 @@ CASES = {
     "precision_multilabel": (PrecisionRecall, {"convention": "paddle"}, (5,), (5,), (0, 2)),
     "auc": (LastColumnAUC, {}, (2,), (), (0, 2)),
     "auc_bins": (LastColumnAUC, {"bins": 16}, (), (), (0, 2)),
+    "ap_classes": (AveragePrecision, {}, (4,), (), (0, 4)),
+    "ap_multilabel_bins": (AveragePrecision, {"bins": 16}, (3,), (3,), (0, 2)),
+    "iou": (IoU, {"ignore_index": 1}, (4, 2, 3), (2, 3), (0, 4)),
     "matrix": (ConfusionMatrix, {}, (5,), (), (0, 5)),
     "matrix_large": (ConfusionMatrix, {}, (300,), (), (0, 5)),
     "matrix_multilabel": (ConfusionMatrix, {}, (5,), (5,), (0, 2)),
@@ -215,7 +220,7 @@ def test_a_bad_label_raises_at_once_on_the_cpu_and_in_compute_elsewhere(case, re
     assert fed(merged, (output, target)).compute() == fed(make(case), (output, target)).compute()
 
 
-@pytest.mark.parametrize("case", ["error", "precision", "auc", "matrix"])
+@pytest.mark.parametrize("case", ["error", "precision", "auc", "ap_classes", "matrix"])
 def test_long_passes_that_empty_the_queue_and_fold_the_tally(case):
     batch = data(case, weighted=False)
     many = fed(make(case), batch, [slice(None)] * 800)

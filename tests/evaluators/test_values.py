@@ -11,8 +11,10 @@ from scipy import sparse
 from sklearn import metrics
 
 from runner.evaluators import (
+    AveragePrecision,
     ClassificationError,
     ConfusionMatrix,
+    IoU,
     LastColumnAUC,
     LastColumnSum,
     Perplexity,
@@ -22,6 +24,10 @@ from runner.evaluators import (
 )
 
 NAN = math.nan
+OF_CLASS_IDS = [
+    *(ClassificationError, PrecisionRecall, ConfusionMatrix, Perplexity),
+    *(LastColumnAUC, AveragePrecision, IoU),
+]
 
 
 def value(evaluator, *batch):
@@ -88,6 +94,57 @@ def assert_precision_recall(labels, predicted, batch):
     assert list(value(PrecisionRecall(-1), *batch).values()) == approx(averages)
     one = expected(labels=[1], average="macro")
     assert list(value(PrecisionRecall(1), *batch).values()) == approx(one)
+    shared = {"sample_weight": batch[2], "average": "macro", "zero_division": 0}
+    assert value(IoU(), *batch) == approx(
+        {"mean_iou": metrics.jaccard_score(labels, predicted, **shared)}
+    )
+    assert value(IoU(1), *batch) == approx(
+        {"iou": metrics.jaccard_score(labels, predicted, labels=[1], **shared)}
+    )
+
+
+def test_iou_counts_the_pixels_of_the_whole_set(rng, weight):
+    scores, masks = rng.normal(size=(60, 3, 4, 5)), rng.choice([0, 1, 2, 255], size=(60, 4, 5))
+    kept = masks != 255
+    pixels = None if weight is None else weight.repeat(20)[kept.ravel()]
+    each = metrics.jaccard_score(
+        masks[kept], scores.argmax(1)[kept], average=None, sample_weight=pixels
+    )
+    for batch in (scores, masks), (scores, masks[:, None]), (np.moveaxis(scores, 1, -1), masks):
+        evaluator = IoU(ignore_index=255)
+        assert value(evaluator, *batch, weight) == approx({"mean_iou": each.mean()})
+        assert dict(evaluator.artefacts()["iou"]["rows"]) == approx(dict(enumerate(each)))
+
+
+def test_iou_asks_where_the_labels_of_overlapping_masks_are(rng):
+    scores, masks = rng.random((6, 3, 4, 5)), rng.integers(2, size=(6, 3, 4, 5))
+    with pytest.raises(ValueError, match="Set class_axis"):
+        IoU().update(scores, masks)
+    each = [
+        metrics.jaccard_score(masks[:, c].ravel(), scores[:, c].ravel() >= 0.5) for c in range(3)
+    ]
+    assert value(IoU(class_axis=1), scores, masks) == approx({"mean_iou": np.mean(each)})
+    assert value(IoU(1), scores[:, :1], masks[:, :1]) == approx({"iou": each[0]})
+
+
+@pytest.mark.filterwarnings("ignore:No positive class")
+@pytest.mark.parametrize("bins", [None, 1000])
+@pytest.mark.parametrize("layout", ["one column", "two classes", "classes", "multi-label"])
+def test_average_precision_matches_sklearn(rng, weight, layout, bins):
+    scores = rng.random((60, {"one column": 1, "two classes": 2}.get(layout, 4))).round(1)
+    labels = rng.integers(max(scores.shape[1], 2), size=60)
+    if layout == "multi-label":
+        labels = rng.integers(2, size=(60, 4)) * [1, 1, 0, 1]
+    ranked = scores if scores.shape[1] > 2 else scores[:, -1]
+    expected = metrics.average_precision_score(labels, ranked, sample_weight=weight)
+    assert value(AveragePrecision(bins), scores, labels, weight) == approx(
+        {"average_precision": expected}
+    )
+
+
+def test_average_precision_leaves_out_classes_that_never_occur():
+    assert value(AveragePrecision(), np.eye(3)[:2], [0, 1]) == {"average_precision": 1}
+    assert math.isnan(value(AveragePrecision(), [0.1, 0.2], [0, 0])["average_precision"])
 
 
 @pytest.mark.parametrize(
@@ -149,9 +206,7 @@ def test_a_threshold_is_not_rounded_to_the_scores_precision():
     assert value(ClassificationError(threshold=0.5001), scores, [0])["accuracy"] == 1
 
 
-@pytest.mark.parametrize(
-    "make", [ClassificationError, PrecisionRecall, ConfusionMatrix, Perplexity, LastColumnAUC]
-)
+@pytest.mark.parametrize("make", OF_CLASS_IDS)
 @pytest.mark.parametrize("ignored", [-100, 1, 255])
 def test_tokens_are_rows_and_ignored_ones_do_not_count(rng, make, ignored):
     scores, labels, weight = rng.normal(size=(6, 9, 4)), rng.integers(3, size=(6, 9)), rng.random(6)
@@ -168,9 +223,7 @@ def test_ignored_multilabel_cells_do_not_count():
     assert value(PrecisionRecall(), *batch)["micro_precision"] == 0.8
 
 
-@pytest.mark.parametrize(
-    "make", [ClassificationError, PrecisionRecall, ConfusionMatrix, Perplexity, LastColumnAUC]
-)
+@pytest.mark.parametrize("make", OF_CLASS_IDS)
 def test_a_nan_score_leaves_the_values_undefined(make):
     scores, labels = torch.tensor([[0, NAN], [1, 0], [0, 1]]), torch.tensor([1, 0, 1])
     evaluator = make()
