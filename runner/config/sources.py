@@ -43,7 +43,8 @@ class Sources(ConfigRepository):
         self.folders = [*folders, BUILT_IN]
         base = _read(BUILT_IN / "config.yaml", "")
         own = _read(primary, "") if primary else ConfigFile(None, {}, [])
-        chosen: Tree = {"evaluators": ["classification_error"], "task": "classification"}
+        chosen: Tree = {"optimizer": None}  # Above the task, so that a task can choose it.
+        chosen |= {"evaluators": ["classification_error"], "task": "classification"}
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
         experiment = {"experiment": chosen.pop("experiment")}
         # Hydra reads this from the end, and the first choice for a group that it meets stands.

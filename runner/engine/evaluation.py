@@ -54,6 +54,7 @@ def evaluate(
     plain `val` too.
     """
     found = Evaluation()
+    task.start_split(list(loaders))
     for number, (prefix, loader) in enumerate(loaders.items()):
         task.start_evaluation(prefix)
         values = _score(model, task, loader, scores, precision, batches)
@@ -62,6 +63,7 @@ def evaluate(
             found.metrics |= {f"{each}/{name}": value for name, value in values.items()}
         shown = split if number == 0 else prefix
         found.artefacts |= {f"{shown}/{name}": a for name, a in scores.artefacts().items()}
+    found.metrics = task.finish_split(found.metrics)
     return found
 
 
@@ -81,6 +83,7 @@ def _score(
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device)
     with stream, evaluating(model), _carrying_nothing(task):
         for batch, rows in islice(loader.micro_batches(0), batches):
+            task.held_out_rows = rows
             gradients = torch.set_grad_enabled(batch is None or task.evaluate_with_gradients)
             with gradients, autocast(precision, options.device):
                 result = as_result(task.evaluate_batch(model, batch), rows)
@@ -91,6 +94,7 @@ def _score(
             for name, value in map_tensors(result.values or {}, Tensor.detach).items():
                 series[checked_name(name)].add(value, result.count)
             scores.update(task, result)
+        vars(task).pop("held_out_rows", None)  # Or a checkpoint would take it for state.
         whole = task.finish_evaluation()
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
     parts = options.ranks.gather((own, whole))

@@ -30,7 +30,7 @@ class Validation:
         with trainer.step.evaluation_weights():
             trainer.report("on_evaluation_start")
             found = trainer.score(self.sets, batches)
-            if not math.isfinite(loss := found.metrics["val/loss"]):
+            if not math.isfinite(loss := found.metrics.get("val/loss", 0.0)):
                 raise NonFiniteError(
                     f"The validation loss is {loss} at step {trainer.counter.step}.\n"
                     "Try a lower optimizer.lr, and check the validation data for NaN."

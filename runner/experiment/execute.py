@@ -103,7 +103,7 @@ def _all_hooks(
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
     if is_main and config.settings.trainer.profile:
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
-    if (test_sets := data.of_split("test")) and training.components.task.can_evaluate():
+    if (test_sets := data.of_split("test")) and training.components.task.can_evaluate("test"):
         own["_test"] = FinalTest(test_sets, saver)
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from runner.common import rng
 from runner.common.types import Data
@@ -77,6 +77,7 @@ def probes_agree(
 
 def _sample_digest(dataset: Data, row: int) -> str:
     digest = hashlib.sha256()
+    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(0)
     with rng.fork_rng(row):

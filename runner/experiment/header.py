@@ -20,7 +20,7 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
     rows = [f"{loader.rows:,} {name}" for name, loader in data.loaders.items() if loader.rows]
     units = {"epoch": trainer.epochs, "step": settings.facts.total_steps}
     budget = [counted(count, unit) for unit, count in units.items() if count]
-    batch = f"batches of {settings.loader.batch_size}"
+    batch = f"batches of {data.loaders['train'].options.batch_size}"
     batch += f" x {shown('trainer.accumulate')}" if trainer.accumulate != 1 else ""
     has_data = not isinstance(data.loaders["train"], BlankLoader)
     device = [runtime["device"], counted(runtime["threads"], "thread"), shown("trainer.precision")]

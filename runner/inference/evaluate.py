@@ -71,7 +71,7 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
         output.note("The run validated on only a few batches, so it logged other values.")
     elif scored.is_own and all(key.startswith(_SAME_VALUES) for key in opened.overridden):
         loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.
-        compared = {loss: metrics[loss]} if opened.overridden else metrics
+        compared = {k: v for k, v in metrics.items() if k == loss or not opened.overridden}
         if verdict := _compare(compared, _logged_for(trained, scored, logged), trained):
             output.note(verdict)
     result = Result.empty(str(opened.run.folder.path), Status.FINISHED)

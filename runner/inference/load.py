@@ -111,7 +111,9 @@ def _load(model: nn.Module, path: Path) -> int:
 def _counter_at(run: SavedRun, step: int) -> Counter:
     loader, trainer = run.config.settings.loader, run.config.settings.trainer
     per_epoch = None
-    if rows := run.record["data"]["rows"]["train"]:
+    if (total := run.config.settings.facts.total_steps) and trainer.epochs:
+        per_epoch = total // trainer.epochs  # A DataLoader has its own batch size.
+    elif rows := run.record["data"]["rows"]["train"]:
         batches = rows // loader.batch_size if loader.drop_last else -(-rows // loader.batch_size)
         per_epoch = -(-batches // trainer.accumulate)
     counter = Counter(per_epoch, epochs=trainer.epochs, steps=trainer.steps)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from runner.common.files import replacing
 from runner.errors import UserError
+from runner.store.lightning_checkpoint import read_lightning_weights
 
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
@@ -88,10 +89,11 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             return read_tensors(path)[0]
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise UserError(
-            f"{path} holds more than tensors, and loading it could run code. "
-            "Save model.state_dict() to a file of its own."
-        ) from None
+        if (content := read_lightning_weights(path)) is None:
+            raise UserError(
+                f"{path} holds more than tensors, and loading it could run code. "
+                "Save model.state_dict() to a file of its own."
+            ) from None
     except (SafetensorError, OSError, RuntimeError, EOFError, KeyError, IndexError) as error:
         raise UserError(f"{path} can't be read as weights: {str(error)[:200]}") from None
     for key in ("state_dict", "model", "model_state_dict"):

@@ -102,6 +102,8 @@ class Task:
     carried: Batch = None
     """What one batch leaves for the next, such as an RNN's hidden state. It is detached after each
     batch, and is None at the start of each epoch and of each evaluation."""
+    held_out_rows = 0
+    """The rows of the held-out batch in progress. With 0, it is filler that must not count."""
     evaluate_with_gradients = False
     """Whether `evaluate_batch` may differentiate, as it always may without data."""
     # Defaults for a subclass whose constructor doesn't call this one. `prepare` sets its loss.
@@ -162,7 +164,7 @@ class Task:
     def has_fit_step(self) -> bool:
         return type(self).fit_step is not Task.fit_step
 
-    def can_evaluate(self) -> bool:
+    def can_evaluate(self, split: str | None = None) -> bool:
         """A task that has only a `fit_step` doesn't say what its loss on held-out data would be."""
         methods = ("fit_batch", "evaluate_batch", "process", "compare")
         has_own = any(getattr(type(self), name) is not getattr(Task, name) for name in methods)
@@ -177,6 +179,13 @@ class Task:
     def own_hooks(self) -> Sequence[Hook]:
         """Hooks that the task needs, besides the trainer's."""
         return ()
+
+    def start_split(self, sets: Sequence[str]) -> None:
+        """Before the first of a split's held-out sets, with the names of all."""
+
+    def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
+        """After the last of them. It may change the values, which have their full names."""
+        return metrics
 
     def start_evaluation(self, name: str) -> None:
         """Before each held-out set: `val` or `test`, or one of several, such as `val/noisy`."""

@@ -20,6 +20,8 @@ from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
 from runner.experiment.build.facts import task_class
 from runner.experiment.build.labels import is_map_style, read_labels
 from runner.experiment.fingerprint import fingerprint
+from runner.integrations.lightning import datamodule
+from runner.integrations.lightning.stand_in import Surroundings
 from runner.loading import Loader, LoadOptions, make_loader
 from runner.loading.choose import first_batches
 from runner.loading.streamed import BatchLoader
@@ -48,7 +50,18 @@ def build_data(config: Config) -> object:
     """What the `data` section names."""
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with rng.fork_rng(config.settings.split.seed):
-        return Builder(config).build("data", config.settings.data)
+        built = Builder(config).build("data", config.settings.data)
+        if datamodule.has_loaders(built):
+            datamodule.prepare(built, surroundings(config))
+        return built
+
+
+def surroundings(config: Config) -> Surroundings:
+    """The settings that Lightning's objects read from `self.trainer`."""
+    given = config.settings.trainer
+    return Surroundings(
+        given.epochs, given.steps, given.accumulate, given.clip_norm, given.precision
+    )
 
 
 def read_data(
@@ -59,6 +72,8 @@ def read_data(
     with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):
             return returned, {}
+        if datamodule.has_loaders(returned):
+            return _module_splits(returned, config), {}
         splits = _as_splits(returned)
         splits.digest_as_built = fingerprint(splits)
         whole = splits.train
@@ -69,6 +84,20 @@ def read_data(
             raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
         setattr(splits, name, _Part(whole, chosen.tolist()))
     return splits, rows
+
+
+def _module_splits(built: object, config: Config) -> Splits:
+    """A data module has made its splits, so none is cut from them."""
+    split = config.settings.split
+    splits = datamodule.read_splits(built, surroundings(config), split.seed)
+    if split.folds > 1 or (split.test and splits.test is None):
+        key = "split.folds" if split.folds > 1 else "split.test"
+        raise ConfigError(f"{key} can't cut {type(built).__name__}, which makes its own splits.")
+    sets = {name: getattr(each, "dataset", each) for name, each in splits.sets().items()}
+    held_out = {name.replace("/", " "): each for name, each in sets.items() if name != "train"}
+    splits.digest_as_built = fingerprint(Splits(sets["train"], held_out or None))
+    splits.classes = _class_names(sets["train"])
+    return splits
 
 
 class _Part(Subset[Sample]):
@@ -154,6 +183,8 @@ def make_loaders(
         ranks=ranks,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
+    if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):
+        _warn_of_unused(training, splits.train)
     loaders = {}
     for name, data in splits.sets().items():
         options = training if name == "train" else held_out.for_split(name.partition("/")[0])
@@ -164,3 +195,15 @@ def make_loaders(
         for split in ("train", "val"):
             loaders[split] = BatchLoader(kept, training.for_split(split), rows)
     return loaders
+
+
+def _warn_of_unused(options: LoadOptions, loader: DataLoader[Sample]) -> None:
+    names, usual = ("batch_size", "shuffle", "drop_last", "workers", "collate"), LoadOptions()
+    changed = [name for name in names if getattr(options, name) != getattr(usual, name)]
+    if unused := [n for n in changed if getattr(options, n) != getattr(loader, n, None)]:
+        warnings.warn(
+            f"loader.{unused[0]} has no effect, as the data module makes its own loaders. Set its "
+            "arguments, such as data.batch_size.",
+            RunnerWarning,
+            stacklevel=1,
+        )

@@ -20,6 +20,7 @@ from runner.engine.evaluation import evaluating
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.build.data import RunData
+from runner.experiment.build.lightning import connect
 from runner.graph import untouched
 from runner.store.records import Runtime
 from runner.store.weights import read_weights
@@ -70,6 +71,8 @@ def build_components(
         kind = type(model).__name__
         raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")
     model = model.to(device)
+    with rng.fork_rng(rng.derive_seed(seed, "setup")):
+        connect(task, model, config, source if isinstance(source, RunData) else None, device, ranks)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         if isinstance(source, Path):
             model.load_state_dict(read_weights(source), strict=False)

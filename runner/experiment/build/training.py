@@ -68,7 +68,7 @@ class Training:
 
     @property
     def val_sets(self) -> dict[str, Loader]:
-        return self.data.of_split("val") if self.components.task.can_evaluate() else {}
+        return self.data.of_split("val") if self.components.task.can_evaluate("val") else {}
 
     def _check_users_of_monitor(self, trainer: Trainer) -> None:
         hooks, monitor = self.config.settings.hooks, trainer.monitor

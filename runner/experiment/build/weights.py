@@ -1,6 +1,7 @@
 """Loading saved weights into a model."""
 
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -40,6 +41,8 @@ def load_weights(model: nn.Module, path: Path, strict: bool = True, advice: str 
     """Returns what didn't fit. With `strict`, anything that doesn't is an error."""
     weights = read_weights(path)
     wanted = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+    if wanted.keys().isdisjoint(weights):
+        weights = _inner_weights(weights, wanted)
     misfits = {key: "is not in the file" for key in wanted if key not in weights}
     for key, value in weights.items():
         if key not in wanted:
@@ -55,3 +58,17 @@ def load_weights(model: nn.Module, path: Path, strict: bool = True, advice: str 
         )
     model.load_state_dict(fitting, strict=False)
     return problems
+
+
+def _inner_weights(
+    weights: dict[str, torch.Tensor], wanted: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """Those of the one module in the file that is like the model, such as a wrapper's `net`."""
+    first = next(iter(wanted), "")
+    prefixes = [key.removesuffix(first) for key in weights if str(key).endswith(f".{first}")]
+    fitting = [prefix for prefix in prefixes if all(prefix + key in weights for key in wanted)]
+    if len(fitting) != 1:
+        return weights
+    message = f"The file's weights are those of a larger model. Taking its '{fitting[0][:-1]}'."
+    warnings.warn(message, RunnerWarning, stacklevel=1)
+    return {k.removeprefix(fitting[0]): v for k, v in weights.items() if k.startswith(fitting[0])}

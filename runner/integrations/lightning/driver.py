@@ -1,0 +1,149 @@
+"""Calling a LightningModule's methods, and knowing what it may ask about the run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from runner.common.types import Batch, ModelOutput
+from runner.distributed.ranks import Ranks
+from runner.integrations.lightning.classes import BATCH_HOOKS, is_metric, is_module, own_methods
+from runner.integrations.lightning.logbook import Logbook
+from runner.integrations.lightning.module_state import keeping
+from runner.integrations.lightning.stand_in import Surroundings, TrainerStandIn
+from runner.integrations.lightning.updates import Updates
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
+    from runner.engine.trainer import Trainer
+    from runner.tasks import Task
+
+
+class Driver:
+    def __init__(
+        self,
+        task: Task,
+        module: LightningModule,
+        around: Surroundings,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        self.task, self.module, self.around = task, module, around
+        self.device, self.ranks = device, ranks
+        self.own = own_methods(module)
+        self.trainer: Trainer | None = None
+        """It is known once training starts."""
+        self.stage: str | None = None
+        """`train`, `val` or `test`. At other times, what is logged is dropped."""
+        self.is_trial = self.is_last_batch = False
+        self.batches_done = 0
+        """In this epoch."""
+        self.closing_epoch = True
+        """Whether a step is behind us, and so may have completed the epoch that we are still in."""
+        self.logbook, self.updates = Logbook(self), Updates(self)
+        self.stand_in = TrainerStandIn(self)
+        self._arities: dict[str, int] = {}
+
+    def set_up(self) -> None:
+        """Let the module finish building itself."""
+        self._take_over()
+        with self.ranks.main_first():
+            self.call("prepare_data")
+        self.call("setup", stage="fit")
+        self.call("configure_model")
+        self.module.to(self.device)
+        self._take_over()
+
+    def _take_over(self) -> None:
+        for module in filter(is_module, self.module.modules()):
+            module.trainer = self.stand_in
+            # Not bound methods, so that a copy of the module, which has no trainer, can be made.
+            module.log, module.optimizers = partial(_log, module), partial(_optimizers, module)
+
+    @property
+    def epoch(self) -> int:
+        if (counter := self.task.counter) is None:
+            return 0
+        return counter.epoch - (self.closing_epoch and counter.epoch_ended and self.stage != "test")
+
+    @property
+    def global_step(self) -> int:
+        if self.trainer is None and self.task.counter is not None:
+            return self.task.counter.step
+        return self.updates.count
+
+    def call(self, hook: str, *args: object, **named: object) -> ModelOutput:
+        return getattr(self.module, hook)(*args, **named) if hook in self.own else None
+
+    def call_step(self, name: str, *args: object) -> ModelOutput:
+        """With as many of the arguments as the method takes."""
+        method = getattr(self.module, name)
+        if name not in self._arities:
+            kinds = [each.kind for each in inspect.signature(method).parameters.values()]
+            takes_any = inspect.Parameter.VAR_POSITIONAL in kinds
+            positional = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+            self._arities[name] = 3 if takes_any else positional
+        return method(*args[: self._arities[name]])
+
+    @cached_property
+    def _batch_hooks(self) -> list[tuple[object, str]]:
+        """As in Lightning, the data module's hook goes before the module's of the same name."""
+        datamodule = self.around.datamodule() if self.around.changes_batches else None
+        theirs = set() if datamodule is None else own_methods(datamodule)
+        if datamodule is not None:
+            datamodule.trainer = self.stand_in  # type: ignore[attr-defined]
+        owners = ((datamodule if hook in theirs else self.module, hook) for hook in BATCH_HOOKS)
+        return [(owner, hook) for owner, hook in owners if hook in theirs | self.own]
+
+    def transferred(self, batch: Batch, loader: int) -> Batch:
+        for owner, hook in self._batch_hooks:
+            device = (self.device,) if hook == "transfer_batch_to_device" else ()
+            batch = getattr(owner, hook)(batch, *device, loader)
+        return batch
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """What the module does inside leaves no trace in its metrics, its logs or its schedules."""
+        before = self.logbook, self.updates, self.stage, self.is_trial
+        self.logbook, self.is_trial = Logbook(self), True
+        try:
+            with keeping(self.module, lambda each: is_metric(each) or is_module(each)):
+                yield
+        finally:
+            self.logbook, self.updates, self.stage, self.is_trial = before
+
+    def try_batch(self, batch: Batch) -> None:
+        """Run a training batch, without a backward pass or an update."""
+        with self.trial(), torch.enable_grad():
+            if not (self.updates.optimizers and self.updates.is_automatic):
+                self.updates = Updates(self)  # The module may step the schedulers that it finds.
+                self.updates.configure()
+            self.stage, self.logbook.rows = "train", 1
+            self.call_step("training_step", self.transferred(batch, 0), 0)
+
+
+def _driver_of(module: LightningModule) -> Driver | None:
+    try:
+        return getattr(module.trainer, "_driver", None)
+    except RuntimeError:  # It has no trainer.
+        return None
+
+
+def _log(module: LightningModule, /, *args: ModelOutput, **options: ModelOutput) -> None:
+    if (driver := _driver_of(module)) is None:
+        type(module).log(module, *args, **options)
+    else:
+        driver.logbook.log(*args, **options)
+
+
+def _optimizers(module: LightningModule, use_pl_optimizer: bool = True) -> object:
+    if (driver := _driver_of(module)) is None:
+        return type(module).optimizers(module, use_pl_optimizer)
+    found = driver.updates.stepped if use_pl_optimizer else driver.updates.optimizers
+    return found[0] if len(found) == 1 else found

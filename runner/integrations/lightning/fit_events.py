@@ -1,0 +1,195 @@
+"""The hook that tells a LightningModule of training's events, records its logs and saves it."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import Tensor
+
+from runner.common.types import StateDict
+from runner.engine.default_hooks import Log
+from runner.engine.hook import Hook, Stage
+from runner.engine.trainer import Trainer
+from runner.errors import ConfigError, warn
+from runner.graph.snapshot import Snapshot
+from runner.integrations.lightning.classes import is_datamodule
+from runner.integrations.lightning.driver import Driver
+from runner.integrations.lightning.logbook import short_name
+from runner.integrations.lightning.module_state import ModuleState, attributes_of
+
+
+class FitEvents(Hook):
+    stage = Stage.DECIDE  # As in Lightning, an epoch ends after its validation.
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, module = driver, driver.module
+        self._evaluating = [each for each in module.modules() if not each.training]
+        self._restored: StateDict | None = None
+        self._checked_monitor = False
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        driver, module = self._driver, self._driver.module
+        self._adopt(trainer)
+        self._logs = [hook for hook in trainer.hooks.values() if isinstance(hook, Log)]
+        for each in self._evaluating:  # Lightning leaves the modes as the module has set them.
+            each.training = False
+        restored, self._restored = self._restored, None
+        driver.updates.count = restored["updates"] if restored else 0
+        earlier = {each: attributes_of(each) for each in module.modules()}
+        names = set(module.state_dict())
+        with Snapshot() as snapshot:
+            if restored and driver.own & {"on_fit_start", "on_train_start"}:
+                # What they do to the weights and rates is in the checkpoint already.
+                groups = [each.param_groups for each in driver.updates.optimizers]
+                snapshot.keep(*module.parameters(), *module.buffers(), *groups)
+            driver.call("on_fit_start")
+            driver.call("on_train_start")
+        if added := sorted(set(module.state_dict()) - names):
+            raise ConfigError(
+                f"The module makes '{added[0]}' as training starts, so its weights could not be "
+                "loaded again. Make that in __init__ or in setup."
+            )
+        self._state = ModuleState(module, earlier, trainer.device)
+        if restored:
+            self._restore(restored)
+
+    def _adopt(self, trainer: Trainer) -> None:
+        driver, counter = self._driver, trainer.counter
+        driver.trainer, driver.stage, driver.closing_epoch = trainer, "train", False
+        driver.ranks = trainer.ranks
+        if not (driver.around.epochs or driver.around.steps):  # There is no config.
+            driver.around = replace(
+                driver.around,
+                epochs=counter.total_epochs,
+                accumulate=trainer.accumulate,
+                clip_norm=trainer.step.clip_norm,
+                precision=trainer.precision,
+                batches={"train": trainer.train_data.batches},
+            )
+        if trainer.accumulate > 1 and not driver.updates.is_automatic:
+            raise ConfigError(
+                "trainer.accumulate can't be used with manual optimization, where training_step "
+                "decides when to update. Leave it at 1."
+            )
+        if trainer.step.clip_norm and "configure_gradient_clipping" in driver.own:
+            raise ConfigError(
+                "trainer.clip_norm can't be used with configure_gradient_clipping. Leave it out, "
+                "and give the limit to self.clip_gradients."
+            )
+
+    def on_epoch_start(self, trainer: Trainer) -> None:
+        self._driver.closing_epoch = False
+        self._driver.call("on_train_epoch_start")
+
+    def on_before_update(self, trainer: Trainer, name: str) -> None:
+        self._driver.updates.before_update(name)
+
+    def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        monitor, latest = trainer.monitor, self._driver.logbook.latest
+        name = monitor.metric
+        if name not in metrics and f"val/{short_name(name, 'val')}" in metrics and name in latest:
+            trainer.record({name: metrics[f"val/{short_name(name, 'val')}"]})
+        elif not self._checked_monitor and name not in metrics:
+            if name == "val/loss":
+                warn(
+                    "validation_step neither logs nor returns one loss, so there is no val/loss, "
+                    "and no best weights. Set task.loss_name, or monitor.metric and monitor.mode. "
+                    f"This run has: {', '.join(metrics) or 'no values'}."
+                )
+            elif name.startswith("val") and "on_train_epoch_end" not in self._driver.own:
+                monitor.report_missing(metrics, monitor.strict)
+        self._checked_monitor = True
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        driver, counter = self._driver, trainer.counter
+        if driver.updates.schedules:
+            driver.updates.step_schedulers("step", driver.batches_done, plateau=True)
+        is_due = any(log.schedule and log.schedule.is_due(counter) for log in self._logs)
+        if is_due or (trainer.ending and self._logs):
+            self._record(trainer, driver.logbook.take_steps(), "step")
+        self._record_notes(trainer)
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        driver, logbook = self._driver, self._driver.logbook
+        values = logbook.reduce("train", {})
+        if "on_train_epoch_end" in driver.own:
+            driver.call("on_train_epoch_end")
+            values = logbook.reduce("train", values)
+        forked = {name for (name, _), entry in logbook.entries["train"].items() if entry.is_forked}
+        named = {f"{n}_epoch" if n in forked else n: value for (n, _), value in values.items()}
+        self._record(trainer, named, "epoch")
+        if (name := trainer.monitor.metric) in forked and (name, None) in values:
+            trainer.record({name: values[name, None]})
+        self._record_notes(trainer)
+        if trainer.counter.epoch_ended:
+            driver.updates.step_schedulers("epoch", trainer.counter.epoch, plateau=True)
+            logbook.reset("train")
+
+    def _record(self, trainer: Trainer, values: Mapping[str, float], unit: str) -> None:
+        short = {name: short_name(name, "train") for name in values}
+        for name, value in values.items():
+            new = short[name] if list(short.values()).count(short[name]) == 1 else name
+            new = f"loss_{unit}" if new == "loss" else new  # train/loss is runner's own mean.
+            is_held_out = name.startswith(("val/", "test/"))
+            trainer.record({name if is_held_out else f"train/{new}": value})
+            if name == trainer.monitor.metric != "train/loss":
+                trainer.record({name: value})
+
+    def _record_notes(self, trainer: Trainer) -> None:
+        if notes := self._driver.logbook.notes:
+            taken = ("step", "epoch", "lr", "train/loss", "val/loss")
+            trainer.record({f"logger/{n}" if n in taken else n: v for n, v in notes.items()})
+            notes.clear()
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        driver = self._driver
+        driver.stage, driver.closing_epoch, driver.updates.step = None, False, None
+        if trainer.status.is_done:
+            driver.call("on_train_end")
+            driver.call("on_fit_end")
+            driver.call("teardown", stage="fit")
+            if is_datamodule(datamodule := driver.stand_in.datamodule):
+                datamodule.teardown(stage="fit")
+
+    def _checkpoint(self) -> StateDict:
+        """The part of a Lightning checkpoint that the module's own hooks get."""
+        driver = self._driver
+        position = {"epoch": driver.epoch, "global_step": driver.global_step}
+        return position | {"state_dict": driver.module.state_dict()}
+
+    def state_dict(self) -> StateDict:
+        driver, added = self._driver, {}
+        if "on_save_checkpoint" in driver.own:
+            driver.call("on_save_checkpoint", added := self._checkpoint())
+            added.pop("state_dict", None)
+        own = {"module": self._state.state_dict(), "logbook": driver.logbook.state_dict()}
+        datamodule = driver.stand_in.datamodule
+        # Under manual optimization, a module may add up gradients over several steps.
+        weights = () if driver.updates.is_automatic else driver.module.named_parameters()
+        return {
+            "updates": driver.updates.count,
+            "schedulers": [each.scheduler.state_dict() for each in driver.updates.schedules],
+            "gradients": {name: weight.grad for name, weight in weights if weight.grad is not None},
+            "added": added,
+            "datamodule": datamodule.state_dict() if is_datamodule(datamodule) else {},
+            "processes": driver.ranks.gather(own),
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._restored = copy.deepcopy(state)
+
+    def _restore(self, state: StateDict) -> None:
+        driver, processes = self._driver, state["processes"]
+        for schedule, saved in zip(driver.updates.schedules, state["schedulers"], strict=True):
+            schedule.scheduler.load_state_dict(saved)
+        for name, saved in state["gradients"].items():
+            weight: Tensor = driver.module.get_parameter(name)
+            weight.grad = saved.to(weight.device)
+        if state["datamodule"]:
+            driver.stand_in.datamodule.load_state_dict(state["datamodule"])
+        driver.call("on_load_checkpoint", self._checkpoint() | state["added"])
+        own = processes[driver.ranks.rank % len(processes)]
+        self._state.load_state_dict(own["module"])
+        driver.logbook.load_state_dict(own["logbook"])
+        if len(processes) != driver.ranks.size and own["logbook"]["entries"]:
+            warn("With another number of processes, this epoch's logged means are approximate.")

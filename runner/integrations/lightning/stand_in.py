@@ -1,0 +1,227 @@
+"""What a LightningModule finds as `self.trainer` and as `self.logger`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TYPE_CHECKING, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from runner.common.types import Data
+from runner.errors import ConfigError, warn
+
+if TYPE_CHECKING:
+    from runner.integrations.lightning.driver import Driver
+
+_PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the config and the data say, which a module may ask before there is a trainer."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    accumulate: int = 1
+    clip_norm: float | None = None
+    precision: str = "fp32"
+    datamodule: Callable[[], object] = lambda: None
+    """Outside training, this reads the data, so it is called only on demand."""
+    changes_batches: bool = False
+    """Whether the data module may have hooks for batches."""
+    sets: Mapping[str, Data] = field(default_factory=dict)
+    batches: Mapping[str, int | None] = field(default_factory=dict)
+    """How many each set has."""
+
+
+def _from(path: str) -> property:
+    return property(attrgetter(path))
+
+
+def _always(value: object) -> property:
+    return property(lambda _: value)
+
+
+def _in_stage(stage: str) -> property:
+    return property(lambda self: self._driver.stage == stage)
+
+
+class DataTrainerStandIn:
+    """A data module's view while it sets up.
+
+    It sees one process, since its loaders' batches are the whole ones, which runner shares out.
+    """
+
+    __slots__ = ("_around",)  # Without a __dict__, a snapshot of the model doesn't lead in here.
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+
+    world_size = num_devices = num_nodes = _always(1)
+    global_rank = local_rank = node_rank = current_epoch = global_step = _always(0)
+    is_global_zero = _always(True)
+    fast_dev_run = barebones = _always(False)
+    training = validating = testing = predicting = sanity_checking = evaluating = _always(False)
+    progress_bar_callback = checkpoint_callback = early_stopping_callback = _always(None)
+    ckpt_path = min_epochs = min_steps = gradient_clip_algorithm = _always(None)
+    callbacks = _always(())
+    limit_train_batches = limit_val_batches = limit_test_batches = _always(1.0)
+    max_epochs = property(lambda self: self._around.epochs or -1)
+    max_steps = property(lambda self: self._around.steps or -1)
+    accumulate_grad_batches = _from("_around.accumulate")
+    gradient_clip_val = _from("_around.clip_norm")
+    precision = property(lambda self: _PRECISIONS[self._around.precision])
+
+    def __getattr__(self, name: str) -> object:
+        raise AttributeError(f"Under runner, self.trainer has no '{name}' here.")
+
+
+class TrainerStandIn(DataTrainerStandIn):
+    __slots__ = ("_driver",)
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    _around = _from("_driver.around")
+    model = lightning_module = _from("_driver.module")
+    datamodule = property(lambda self: self._around.datamodule())
+    world_size = _from("_driver.ranks.size")
+    num_devices = _from("_driver.ranks.local_size")
+    num_nodes = property(lambda self: self.world_size // self.num_devices)
+    global_rank = _from("_driver.ranks.rank")
+    local_rank = _from("_driver.ranks.local_rank")
+    node_rank = property(lambda self: self.global_rank // self.num_devices)
+    is_global_zero = _from("_driver.ranks.is_main")
+    current_epoch = _from("_driver.epoch")
+    global_step = _from("_driver.global_step")
+    training, validating, testing = _in_stage("train"), _in_stage("val"), _in_stage("test")
+    evaluating = property(lambda self: self.validating or self.testing)
+    sanity_checking = _from("_driver.is_trial")
+    is_last_batch = _from("_driver.is_last_batch")
+    optimizers = _from("_driver.updates.optimizers")
+    lr_scheduler_configs = _from("_driver.updates.schedules")
+    precision_plugin = _from("_driver.updates")
+    callback_metrics = logged_metrics = progress_bar_metrics = _from("_driver.logbook.latest")
+    strategy = property(lambda self: _Strategy(self._driver))
+    logger = property(lambda self: _Logger(self._driver))
+    loggers = property(lambda self: [self.logger])
+    log_dir = default_root_dir = _from("logger.log_dir")
+    train_dataloader = property(lambda self: self._around.sets.get("train"))
+    val_dataloaders = property(lambda self: self._loaders("val"))
+    test_dataloaders = property(lambda self: self._loaders("test"))
+    num_training_batches = property(lambda self: self._around.batches.get("train") or math.inf)
+    num_val_batches = property(lambda self: _of_split(self._around.batches, "val"))
+    num_test_batches = property(lambda self: _of_split(self._around.batches, "test"))
+
+    def _loaders(self, split: str) -> Data:
+        found = _of_split(self._around.sets, split)
+        return found[0] if len(found) == 1 else found or None
+
+    @property
+    def max_epochs(self) -> int:
+        self._require_budget("max_epochs")
+        return self._around.epochs or -1
+
+    @property
+    def max_steps(self) -> int:
+        self._require_budget("max_steps")
+        return self._around.steps or -1
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        self._require_budget("estimated_stepping_batches")
+        counter = self._driver.task.counter
+        if counter is None or counter.total_steps is None:
+            raise ConfigError(
+                "self.trainer.estimated_stepping_batches is unknown, as the data has no length. "
+                "Give the budget as trainer.steps."
+            )
+        return counter.total_steps
+
+    def _require_budget(self, name: str) -> None:
+        if not (self._around.epochs or self._around.steps):
+            raise ConfigError(
+                f"self.trainer.{name} is unknown before Trainer.fit. Train this module with "
+                "runner.train or the command, which know the budget from the start."
+            )
+
+    @property
+    def should_stop(self) -> bool:
+        trainer = self._driver.trainer
+        return trainer is not None and trainer.stopping.status is not None
+
+    @should_stop.setter
+    def should_stop(self, stop: bool) -> None:
+        if stop and self._driver.trainer is not None and not self._driver.is_trial:
+            self._driver.trainer.stop()
+
+
+def _of_split(by_set: Mapping[str, Data], split: str) -> list[Data]:
+    return [value for name, value in by_set.items() if name.partition("/")[0] == split]
+
+
+class _Strategy:
+    """What `manual_backward` and `all_gather` call."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.root_device = driver, driver.device
+
+    def backward(self, loss: Tensor, _: None, *args: object, **options: object) -> None:
+        self._driver.updates.manual_backward(loss, *args, **options)
+
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
+        ranks = self._driver.ranks
+        if ranks.size == 1:
+            return tensor
+        if sync_grads:
+            raise ConfigError("all_gather(sync_grads=True) needs trainer.devices=1 under runner.")
+        parts = ranks.gather(tensor.detach().cpu())
+        if len({part.shape for part in parts}) > 1:
+            raise ConfigError(
+                "all_gather got tensors of different shapes: the processes' shares of a batch may "
+                "differ in size. Gather sums, or use a torchmetrics object."
+            )
+        return torch.stack(parts).to(tensor.device)
+
+    def barrier(self, name: str | None = None) -> None:
+        self._driver.ranks.barrier()
+
+    def broadcast(self, value: object, src: int = 0) -> object:
+        return self._driver.ranks.gather(value)[src]
+
+
+class _Logger:
+    """It is its own `experiment`, with the commonest methods of TensorBoard's writer."""
+
+    name, version = "runner", 0
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    experiment = property(lambda self: self)
+    save_dir = _from("log_dir")
+
+    @property
+    def log_dir(self) -> str:
+        run = getattr(self._driver.trainer, "run", None)
+        return str(run.folder) if run else "."
+
+    def log_metrics(self, metrics: Mapping[str, SupportsFloat], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            self.add_scalar(name, value)
+
+    def add_scalar(self, tag: str, scalar_value: SupportsFloat, *_: object, **__: object) -> None:
+        self._driver.logbook.note(tag, scalar_value)
+
+    def log_hyperparams(self, *_: object, **__: object) -> None:
+        """The run's config has them."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if not name.startswith(("add_", "log", "watch")):
+            raise AttributeError(f"Under runner, self.logger has no '{name}'.")
+
+        return lambda *_, **__: warn(f"What the module gives to its logger's {name} is not stored.")

@@ -1,0 +1,146 @@
+import importlib
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import pytorch_lightning
+import torch
+from omegaconf import OmegaConf
+from safetensors.torch import load_file
+
+import runner
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+LIGHTNINGS = {"accumulate": "accumulate_grad_batches", "clip_norm": "gradient_clip_val"}
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+
+
+@pytest.fixture
+def lab(project, monkeypatch):
+    project.write("lab.py", Path(__file__).with_name("lightning_lab.py").read_text())
+    monkeypatch.syspath_prepend(project.path)
+    return importlib.import_module("lab")
+
+
+def words(model, *more, run="run"):
+    target = f"model._target_={model if '.' in model else f'lab.{model}'}"
+    fixed = ["task=lightning", "data._target_=lab.Points", "trainer.device=cpu", "trainer.epochs=3"]
+    return [*fixed, target, f"run.dir={run}", *more]
+
+
+def train(model, *more, run="run"):
+    return runner.train(words(model, *more, run=run), quiet=True)
+
+
+def fit_with_lightning(kind, arguments, data, **options):
+    torch.manual_seed(0)
+    module = kind(**arguments)
+    package = pl if isinstance(module, pl.LightningModule) else pytorch_lightning
+    fixed = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": False}
+    trainer = package.Trainer(accelerator="cpu", **QUIET, **fixed, **options)
+    data.setup("fit")
+    trainer.fit(module, data.train_dataloader(), data.val_dataloader())
+    return module, trainer
+
+
+def assert_weights(module, run="run", tolerance=0):
+    saved = load_file(f"{run}/weights/last.safetensors")
+    torch.testing.assert_close(saved, dict(module.state_dict()), rtol=0, atol=tolerance)
+
+
+def last_values(project, run="run"):
+    return {name: value for row in project.rows(run) for name, value in row.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "settings"),
+    [
+        ("Older", {"form": "epoch"}, {}),
+        ("Classifier", {"form": "cycle"}, {"accumulate": 2, "clip_norm": 0.1}),
+        ("Classifier", {"form": "seldom"}, {}),
+        ("Classifier", {"form": "seldom"}, {"accumulate": 3}),
+        ("Classifier", {"form": "val_loss"}, {}),
+        ("Classifier", {"form": "train_acc"}, {}),
+        ("Classifier", {"form": "lbfgs"}, {}),
+        ("Hooked", {}, {}),
+        ("Hooked", {}, {"accumulate": 2}),
+        ("GAN", {}, {}),
+    ],
+)
+def test_weights_equal_lightnings(lab, model, arguments, settings):
+    given = [f"model.{name}={value}" for name, value in arguments.items()]
+    train(model, *given, *(f"trainer.{name}={value}" for name, value in settings.items()))
+    options = {LIGHTNINGS[name]: value for name, value in settings.items()}
+    assert_weights(fit_with_lightning(getattr(lab, model), arguments, lab.Points(), **options)[0])
+
+
+@pytest.mark.parametrize("sets", [1, 2])
+def test_logged_values_equal_lightnings(project, lab, sets):
+    train("Classifier", f"data.val_sets={sets}")
+    module, trainer = fit_with_lightning(lab.Classifier, {}, lab.Points(val_sets=sets))
+    theirs = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    theirs |= trainer.test(module, lab.Points(), verbose=False)[0]
+    ours = last_values(project)
+    del theirs["train_size"]  # It is train_size_epoch again.
+    for name, value in theirs.items():
+        name, _, number = name.partition("/dataloader_idx_")
+        here = name.replace("_", f"/{number}/" if number else "/", 1)
+        assert ours[here] == pytest.approx(value, rel=1e-6), name
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ("Classifier", "model.form=val_loss", "model.dropout=0.3"),
+        ("Hooked", "model.form=epoch"),
+        ("GAN", "model.noise=1.0"),
+    ],
+)
+@pytest.mark.parametrize("at", [5, 8])
+def test_resume_is_exact(project, lab, given, at):
+    given = (*given, "data.shuffle=true", "hooks.checkpoint.every=1", "hooks.checkpoint.unit=step")
+    train(*given, run="straight")
+    with pytest.raises(OSError, match="interrupted"):
+        train(*given, "hooks.cut._target_=lab.Interrupt", f"hooks.cut.at={at}")
+    runner.resume("run", quiet=True)
+    assert project.weights("run") == project.weights("straight")
+    timeless = [
+        [{k: v for k, v in row.items() if not k.startswith("time")} for row in project.rows(run)]
+        for run in ("run", "straight")
+    ]
+    assert timeless[0] == timeless[1]
+
+
+def test_eval_predict_and_export(project, lab):
+    train("Classifier")
+    logged = last_values(project)
+    scored = runner.evaluate("run", split="val", weights="last", quiet=True).metrics
+    assert [scored[n] for n in ("val/loss", "val/acc")] == [logged["val/loss"], logged["val/acc"]]
+    module, x = lab.Classifier(), torch.randn(5, 4)
+    module.load_state_dict(load_file("run/weights/best.safetensors"))
+
+    np.save("x.npy", x.numpy())
+    runner.predict("run", "x.npy", "y.jsonl", quiet=True)
+    written = [json.loads(line)["prediction"] for line in Path("y.jsonl").read_text().splitlines()]
+    torch.testing.assert_close(torch.tensor(written), module(x))
+    runner.export("run", "model.pt2", quiet=True)
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(x), module(x))
+
+
+def test_init_from_a_checkpoint_imports_nothing_that_it_names(project, lab):
+    module, trainer = fit_with_lightning(
+        lab.Classifier, {"optimizer": partial(torch.optim.Adam, eps=1e-6)}, lab.Points()
+    )
+    project.write("gone.py", "open('imported', 'w').close()\nclass Settings(dict): ...")
+    gone = importlib.import_module("gone")
+    module.hparams.update(own=gone.Settings(a=1), tree=OmegaConf.create({"a": [1, {"b": "${a}"}]}))
+    trainer.save_checkpoint("last.ckpt")
+    Path("imported").unlink()
+    del sys.modules["gone"]
+    train("Classifier", "init_from=last.ckpt", "model.lr=0")
+    assert_weights(module)
+    assert not Path("imported").exists()
