@@ -1,18 +1,40 @@
-"""Results that aren't single numbers: tables, matrices and the graph summary."""
+"""Results that aren't single numbers: pictures, texts, tables, matrices and the graph summary."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, Required, TypedDict
+import base64
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, Required, TypedDict, cast
+
+from runner.errors import DataError, did_you_mean, warn
 
 if TYPE_CHECKING:
     from runner.common.graph_record import Graph
 
 Cell = str | float | None
+MEDIA = ("image", "text")
+"""The kinds of which each step's is kept. Of the others, only the last is."""
+_KINDS = (*MEDIA, "table", "matrix", "graph")
+_IMAGE_OPTIONS = ("range", "layout", "columns")
+
+
+class Frame(TypedDict):
+    """A stored picture or text. `file` is a path from the run's folder."""
+
+    step: int
+    name: str
+    kind: Literal["image", "text"]
+    file: str
+    caption: str | None
 
 
 class Artefact(TypedDict, total=False):
-    kind: Required[Literal["table", "matrix", "graph"]]
+    """As hooks get it. `prepared` takes pictures, texts and cells in many more forms."""
+
+    kind: Required[Literal["image", "text", "table", "matrix", "graph"]]
+    png: bytes
+    text: str
+    caption: str | None
     rows: Sequence[Sequence[Cell]]
     columns: Sequence[str]
     """A table's headings."""
@@ -30,6 +52,30 @@ class Artefact(TypedDict, total=False):
     name: str
     step: int
     """These two are added when it is stored."""
+    file: str
+    history: list[Frame]
+    """When a picture or text is read back: the last one's file, and every step's."""
+
+
+def prepared(name: str, given: object, classes: Sequence[str] | None = None) -> Artefact:
+    """What a user published, in the form that hooks get. One of an unknown kind stays as it is."""
+    try:
+        if not isinstance(given, Mapping):
+            raise DataError(
+                'give a dict, such as {"kind": "image", "image": ...} or '
+                f'{{"kind": "text", "text": ...}}, not a {type(given).__name__}.'
+            )
+        kind = given.get("kind")
+        if kind in MEDIA:
+            return _image(name, given) if kind == "image" else _text(name, given)
+        if kind in ("table", "matrix"):
+            return with_labels(_table(given), classes)
+    except DataError as error:
+        raise DataError(f"The artefact '{name}' can't be published: {error}") from None
+    if kind not in _KINDS:
+        problem = f"has the kind {kind!r}, which is stored as JSON but not shown"
+        warn(f"The artefact '{name}' {problem}. {did_you_mean(str(kind), _KINDS[:-1])}")
+    return cast(Artefact, given)
 
 
 def with_labels(artefact: Artefact, classes: Sequence[str] | None) -> Artefact:
@@ -37,3 +83,90 @@ def with_labels(artefact: Artefact, classes: Sequence[str] | None) -> Artefact:
     if classes and artefact.get("kind") == "matrix" and len(classes) == len(artefact["rows"]):
         return {"labels": classes, **artefact}
     return artefact
+
+
+def plain(value: object) -> object:
+    """With tensors and arrays as numbers and lists, which JSON has."""
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(plain, value))
+    dense = value.to_dense() if hasattr(value, "to_dense") else value
+    return dense.tolist() if hasattr(dense, "tolist") else value
+
+
+def _image(name: str, given: Mapping[str, object]) -> Artefact:
+    from runner.common.pictures import is_picture, to_png
+
+    wanted = "picture: a tensor or array of 2 to 4 axes, a PIL image, a figure or a file"
+    value, artefact = _content(name, given, is_picture, wanted, _IMAGE_OPTIONS)
+    return artefact | {"png": to_png(value, *map(given.get, _IMAGE_OPTIONS))}
+
+
+def _text(name: str, given: Mapping[str, object]) -> Artefact:
+    def is_text(value: object) -> bool:
+        parts = value if isinstance(value, list | tuple) else [value]
+        return all(isinstance(part, str) for part in parts)
+
+    value, artefact = _content(name, given, is_text, "text: a string, or a list of strings")
+    text = "\n".join(value) if isinstance(value, list | tuple) else str(value)
+    return artefact | {"text": _encodable(text)}
+
+
+def _content(
+    name: str,
+    given: Mapping[str, object],
+    fits: Callable[[object], bool],
+    wanted: str,
+    options: Sequence[str] = (),
+) -> tuple[object, Artefact]:
+    """The one value that `fits`, whatever its key, and the rest of the artefact."""
+    kind, caption_key = str(given["kind"]), "caption" if "caption" in given else "title"
+    known = ("kind", "quiet", caption_key, *options)
+    rest = {key: value for key, value in given.items() if key not in known}
+    found = [key for key in ([kind] if kind in rest else rest) if fits(rest[key])]
+    if len(found) > 1:
+        raise DataError(
+            f"it has several values that could be the {kind}: {', '.join(map(str, found))}. "
+            f'Put them in one list, as "{kind}", or publish each under its own name.'
+        )
+    if not found:
+        held = ", ".join(f"`{key}` is {_described(value)}" for key, value in rest.items())
+        raise DataError(f"it has no {wanted}.{f' Here {held}.' if held else ''}")
+    if unused := [str(key) for key in rest if key != found[0]]:
+        taken = ", ".join(known[1:])
+        warn(f"The artefact '{name}' has unused keys: {', '.join(unused)}. It takes {taken}.")
+    caption = plain(given.get(caption_key))
+    caption = ", ".join(map(str, caption)) if isinstance(caption, list) else caption
+    artefact = {"kind": kind, "caption": None if caption is None else _encodable(str(caption))}
+    return rest[found[0]], cast(Artefact, artefact | {"quiet": bool(given.get("quiet"))})
+
+
+def _table(given: Mapping[str, object]) -> Artefact:
+    needed = ("columns", "rows") if given["kind"] == "table" else ("rows",)
+    if missing := [key for key in needed if given.get(key) is None]:
+        raise DataError(f"a {given['kind']} needs `{missing[0]}`.")
+    table = {key: plain(value) for key, value in given.items() if key != "images"}
+    if (images := given.get("images")) is not None:
+        table["images"] = [
+            each if each is None or isinstance(each, str) else thumbnail(each)
+            for each in cast(Sequence[object], images)
+        ]
+    return cast(Artefact, table)
+
+
+def thumbnail(image: object, layout: str | None = None) -> str:
+    """A picture as an item of a table's `images`."""
+    from runner.common.pictures import to_png
+
+    return base64.b64encode(to_png(image, layout=layout)).decode()
+
+
+def _encodable(text: str) -> str:
+    """A decoder that was cut off in a character may leave half of one, which UTF-8 refuses."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _described(value: object) -> str:
+    shape = getattr(value, "shape", None)
+    return f"a {type(value).__name__}" + ("" if shape is None else f" of shape {tuple(shape)}")

@@ -1,19 +1,25 @@
-"""Tables and matrices that data readers, evaluators and hooks hand over."""
+"""The artefacts that data readers, evaluators and hooks hand over."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
-from runner.common.artefacts import Artefact, Cell
+from runner.common.artefacts import MEDIA, Artefact, Cell
 from runner.display.tables import new_table
-from runner.display.text import cell_text, literal, printable
+from runner.display.text import cell_text, counted, literal, one_line, printable
+from runner.store.media import MediaFiles
 
 _MAX_ROWS = 60
+_MAX_CHARACTERS = 4000
 
 
-def render_artefact(name: str, artefact: Artefact) -> RenderableType:
+def render_artefact(name: str, artefact: Artefact, run: Path | None = None) -> RenderableType:
+    """`run` is the folder in which it is stored."""
+    if artefact.get("kind") in MEDIA:
+        return _media(name, artefact, run)
     if artefact.get("kind") == "matrix":
         rows = artefact["rows"]
         labels = [printable(label) for label in artefact.get("labels") or range(len(rows))]
@@ -21,6 +27,28 @@ def render_artefact(name: str, artefact: Artefact) -> RenderableType:
     if artefact.get("kind") == "table":
         return _table(name, artefact["columns"], artefact["rows"])
     return literal(f"{name}: of a kind that can't be drawn here.")
+
+
+def _media(name: str, artefact: Artefact, run: Path | None) -> RenderableType:
+    """The last text, or where the pictures are."""
+    noun = "text" if artefact["kind"] == "text" else "picture"
+    about = counted(len(artefact["history"]), noun) if "history" in artefact else f"{noun}s"
+    if run is None:
+        about = f"a {noun}"
+    else:
+        folder = MediaFiles(run).folder_of(artefact.get("name", name))
+        here = Path.cwd()
+        shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
+        about += f" in {shown}, the last of step {artefact['step']:,}"
+    lines = [Text.assemble((one_line(name), "bold"), one_line(f": {about}"))]
+    if caption := artefact["caption"]:
+        lines.append(literal(caption[:_MAX_CHARACTERS], "dim"))
+    if text := artefact.get("text"):
+        head = "\n".join(text[:_MAX_CHARACTERS].split("\n")[:_MAX_ROWS])
+        lines.append(literal(head.replace("\r\n", "\n")))
+        if len(head) < len(text):
+            lines.append(Text(f"and {len(text) - len(head):,} more characters", "dim"))
+    return Group(*lines)
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> RenderableType:

@@ -37,8 +37,11 @@ def run_panels(curves: Curves, names: Sequence[str]) -> Panels:
     """For one run: the training and validation curves of a metric share a panel."""
     panels: Panels = {}
     for name in names:
+        panel = panels.setdefault(base_name(name, curves), [])
         style = {"train": 1, "test": 2}.get(name.partition("/")[0], 0)
-        panels.setdefault(base_name(name), []).append(Series(name, curves[name], style))
+        while any(each.style == style for each in panel):  # Another set's, or optimizer's.
+            style = max(2, style + 1)
+        panel.append(Series(name, curves[name], style))
     return panels
 
 

@@ -8,6 +8,7 @@ from runner.common.status import Status
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted, literal, number
+from runner.results.metric_names import is_rate
 from runner.store.records import Result
 
 STATUS_STYLES = {
@@ -28,7 +29,7 @@ def result_table(result: Result, folder: str) -> Table:
         "status": literal(result.status, STATUS_STYLES[result.status]),
         "trained": f"{counted(result.steps, 'step')}, {counted(result.epochs, 'epoch')}",
     }
-    rows |= {name: number(value) for name, value in result.metrics.items() if name != "lr"}
+    rows |= {name: number(value) for name, value in result.metrics.items() if not is_rate(name)}
     if best := result.best:
         rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
     return settings_table("Result", rows | {"folder": folder})

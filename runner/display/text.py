@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import textwrap
 
 from rich.text import Text
 
@@ -40,6 +41,10 @@ def number(value: object) -> str:
 
 def cell_text(value: object) -> str:
     """As `number`, but a whole float, such as a weighted count, has no decimals."""
+    if isinstance(value, list):  # A tensor in a cell may be long.
+        return printable(
+            textwrap.shorten(setting_text(value, 4).replace(",", ", "), 80, placeholder=" ...")
+        )
     return number(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 

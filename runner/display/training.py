@@ -33,6 +33,8 @@ class TrainingDisplay(Hook):
     The bar is drawn from another thread, from values on the host, so it costs a step nothing.
     """
 
+    _has_ended = False
+
     def __init__(self, output: Output) -> None:
         self.output = output
         self._live: Live | None = None
@@ -56,14 +58,19 @@ class TrainingDisplay(Hook):
         if self._live is not None:
             self._live.stop()
         if trainer.status is not Status.FAILED:
+            folder = trainer.run.folder if trainer.run else None
             for name, artefact in self._artefacts.items():
-                self.output.show(render_artefact(name, artefact))
+                self.output.show(render_artefact(name, artefact, folder))
+        self._artefacts, self._has_ended = {}, True
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         if artefact.get("kind") == "graph":
             self.output.show(render_graph(artefact["graph"], artefact["depth"]))
         elif not artefact.get("quiet"):
-            self._artefacts[name] = artefact  # Only the last of each is shown, at the end.
+            # Only the last of each is shown, at the end.
+            self._artefacts[name] = {**artefact, "step": trainer.counter.step}
+            if self._has_ended:  # It comes from a later hook's on_train_end.
+                self.on_train_end(trainer)
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._evaluated = True

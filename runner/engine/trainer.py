@@ -27,7 +27,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.common import rng
-from runner.common.artefacts import Artefact, with_labels
+from runner.common.artefacts import prepared
 from runner.common.devices import choose_device
 from runner.common.status import Status
 from runner.common.types import Data
@@ -287,9 +287,9 @@ class Trainer:
         self._coverage.warn_of_thawed()
         self.report("on_metrics", row)
 
-    def publish(self, name: str, artefact: Artefact) -> None:
-        """Hand a table or matrix to the hooks that show and store such things."""
-        self.report("on_artefact", name, with_labels(artefact, self.classes))
+    def publish(self, name: str, artefact: Mapping[str, object]) -> None:
+        """Hand an image, a text, a table or a matrix to the hooks that show and store them."""
+        self.report("on_artefact", name, prepared(name, artefact, self.classes))
 
     def report(self, event: Event, *arguments: object) -> None:
         if self.hooks.listeners[event]:

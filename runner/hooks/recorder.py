@@ -1,13 +1,15 @@
 """What training leaves in the run folder: metrics, artefacts and the result."""
 
 import math
+from functools import cached_property
 
-from runner.common.artefacts import Artefact
+from runner.common.artefacts import MEDIA, Artefact
 from runner.common.files import write_json
 from runner.common.status import Status
 from runner.common.types import StateDict
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
+from runner.store.media import MediaFiles
 from runner.store.metrics import MetricsFile
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
@@ -27,14 +29,23 @@ def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
 
 
 class Recorder(Hook):
-    """Writes metrics.jsonl and the artefacts. A resume cuts the former back to its checkpoint."""
+    """Writes metrics.jsonl and the artefacts. A resume cuts them back to its checkpoint."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._size = 0
         self._file: MetricsFile | None = None
+        self._media_size = 0
+
+    @cached_property
+    def _media(self) -> MediaFiles:
+        """Cut back at its first use, as a hook may publish before this one has started."""
+        media = MediaFiles(self.folder.path)
+        media.cut_back(self._media_size)
+        return media
 
     def on_train_start(self, trainer: Trainer) -> None:
+        self._media_size = self._media.size
         self._file = MetricsFile(self.folder.metrics, self._size)
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
@@ -44,6 +55,9 @@ class Recorder(Hook):
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         if artefact.get("kind") == "graph":
             write_json(self.folder.graph, artefact["graph"], durable=False)
+        elif artefact.get("kind") in MEDIA:
+            self._media.add(name, artefact, trainer.counter.step)
+            self._media_size = self._media.size
         else:
             self.folder.write_artefact(name, {**artefact, "step": trainer.counter.step})
 
@@ -52,7 +66,8 @@ class Recorder(Hook):
             self._file.close()
 
     def state_dict(self) -> StateDict:
-        return {"size": self._size if self._file is None else self._file.size}
+        size = self._size if self._file is None else self._file.size
+        return {"size": size, "media": self._media_size}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._size = state["size"]
+        self._size, self._media_size = state["size"], state.get("media", 0)

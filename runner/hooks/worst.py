@@ -1,7 +1,5 @@
 """The validation rows that a model gets most wrong."""
 
-import base64
-import io
 import warnings
 from collections.abc import Sequence
 
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import rng
-from runner.common.artefacts import Artefact
+from runner.common.artefacts import Artefact, thumbnail
 from runner.common.devices import autocast, to_device
 from runner.data.array_data import ArrayData
 from runner.data.splits import Origins
@@ -146,13 +144,4 @@ def _thumbnails(stored: Tensor) -> list[str] | None:
         images = (images - low) * (255 / (high - low).clamp(min=1e-12))
     if (factor := -(-max(images.shape[2:]) // _THUMBNAIL_SIDE)) > 1:
         images = nn.functional.avg_pool2d(images, factor, ceil_mode=True)
-    pixels = images.round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
-    return list(map(_png_in_base64, pixels))
-
-
-def _png_in_base64(pixels: np.ndarray) -> str:
-    from PIL import Image
-
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+    return [thumbnail(image, "CHW") for image in images.round().to(torch.uint8)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from runner.common.status import Status
 from runner.common.trees import is_within
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
+from runner.results.metric_names import is_rate
 from runner.results.settings import Settings
 from runner.store.places import is_sweep
 from runner.store.records import Direction
@@ -150,7 +151,7 @@ def _scores(runs: Sequence[RunEntry]) -> list[Score]:
     for metric in dict.fromkeys(metric for best in bests for metric in best):
         scores.append(_score(f"best {metric}", metric, [best.get(metric) for best in bests], runs))
     order = {"val": 0, "test": 1, "train": 2}
-    names = dict.fromkeys(name for run in runs for name in run.metrics if name != "lr")
+    names = dict.fromkeys(name for run in runs for name in run.metrics if not is_rate(name))
     for name in sorted(names, key=lambda name: order.get(name.partition("/")[0], 3)):
         scores.append(_score(name, name, [run.metrics.get(name) for run in runs], runs))
     return scores

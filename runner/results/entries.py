@@ -6,6 +6,7 @@ Nothing that their files name is imported, run or resolved.
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -18,12 +19,13 @@ from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
 from runner.results.settings import Settings, SettingsReader
 from runner.store.lock import FolderLock
+from runner.store.media import MediaFiles
 from runner.store.metrics import finite
 from runner.store.places import folders_under, is_sweep
 from runner.store.records import Best, Direction, Metrics, Result, RunRecord
 
 if TYPE_CHECKING:
-    from runner.common.artefacts import Artefact
+    from runner.common.artefacts import Artefact, Frame
     from runner.common.graph_record import Graph
     from runner.store.sweep_records import SweepRecord
 
@@ -117,6 +119,8 @@ class RunEntry(Entry):
     def direction(self, metric: str) -> Direction | None:
         """Whether min or max is better, as the run's evaluators and monitor declared."""
         declared, name = _dict(self._record.get("directions")), metric.partition("/")[2]
+        if metric.startswith(("val/", "test/")) and f"val/{name}" not in declared:
+            name = name.partition("/")[2] or name  # One of several sets: val/noisy/loss.
         found = _direction(declared.get(metric) or declared.get(f"val/{name}"))
         return found or ("min" if name == "loss" else None)
 
@@ -140,8 +144,31 @@ class RunEntry(Entry):
                 self.notes.append(f"{file} is damaged: its rows don't fit its columns.")
             elif artefact:
                 found[_text(artefact.get("name")) or file.stem] = cast("Artefact", artefact)
+        for (name, kind), frames in self._read_histories().items():
+            last = cast("Artefact", {**frames[-1], "history": frames})
+            if kind == "text":
+                last["text"] = (self.read_frame(frames[-1]) or last).get("text", "")
+            found[f"{name} ({kind})" if name in found else name] = last
         order = {"val": 0, "test": 1, "data": 3}
         return dict(sorted(found.items(), key=lambda item: order.get(item[0].split("/")[0], 2)))
+
+    def _read_histories(self) -> dict[tuple[str, str], list[Frame]]:
+        media, found = MediaFiles(self.path), defaultdict(list)
+        frames = media.frames()
+        self.notes += [note for note in media.notes if note not in self.notes]
+        if frames and not (self.path / frames[-1]["file"]).exists():
+            frames.pop()  # It is being written, or was when the run was killed.
+        for frame in frames:
+            found[frame["name"], str(frame["kind"])].append(frame)
+        return found
+
+    def read_frame(self, frame: Frame) -> Artefact | None:
+        """One step's picture or text, from an artefact's `history`."""
+        try:
+            return MediaFiles(self.path).read(frame)
+        except StoreError as error:
+            self.notes.append(str(error))
+            return None
 
 
 class SweepEntry(Entry):

@@ -5,8 +5,9 @@ import secrets
 from datetime import datetime
 from pathlib import Path
 
-from runner.common.artefacts import Artefact
+from runner.common.artefacts import Artefact, plain
 from runner.common.files import PARTIAL, read_json, write_json, writing
+from runner.store.media import safe_path
 from runner.store.owned_folder import OwnedFolder, remove
 from runner.store.records import Result, RunRecord
 
@@ -56,11 +57,11 @@ class RunFolder(OwnedFolder):
         return Result(read_json(self.result), dir=str(self.path))
 
     def write_artefact(self, name: str, artefact: Artefact) -> None:
-        parts = [re.sub(r"[^\w-]+", "_", part) or "_" for part in name.split("/")]
-        path = self.artefacts.joinpath(*parts).with_suffix(".json")
+        path = self.artefacts / f"{safe_path(name)}.json"
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"name": name, **artefact}, durable=False)
+        content = {key: plain(value) for key, value in artefact.items()}
+        write_json(path, {"name": name, **content}, durable=False)
 
     def _has_begun(self) -> bool:
         return self.is_run

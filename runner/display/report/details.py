@@ -5,27 +5,34 @@ import shlex
 from collections.abc import Collection
 from datetime import datetime
 
-from runner.common.artefacts import Artefact
+from runner.common.artefacts import MEDIA, Artefact
 from runner.common.graph_record import Graph
 from runner.display.graph_folding import Row, fold_layers
 from runner.display.report.boards import Board, Cell, number_cell
 from runner.display.report.charts import Charts, Context
+from runner.display.report.media import histories
 from runner.display.text import cell_text, counted, number, setting_text
 from runner.results.entries import RunEntry
+from runner.results.metric_names import base_name, is_of_optimizer
 
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
 _MAX_ROWS = 500
 _SPLITS = {"val": "validation", "test": "test"}
 
 
-def details_of(run: RunEntry, label: str, differing: Collection[str], charts: Charts) -> Context:
-    """`differing` are the settings to mark."""
-    matrices, tables = [], []
+def details_of(
+    run: RunEntry, label: str, differing: Collection[str], charts: Charts, room: int
+) -> Context:
+    """`differing` are the settings to mark, and `room` is the bytes for pictures and texts."""
+    matrices, tables, media = [], [], {}
     for name, artefact in run.read_artefacts().items():
         if artefact.get("kind") == "matrix" and artefact["rows"]:
             matrices.append(charts.add_matrix(_title(name), artefact))
         elif artefact.get("kind") == "table":
             tables.append(_table(name, artefact))
+        elif artefact.get("kind") in MEDIA:
+            media[name] = artefact
+    shown = histories(run, media, room)
     model, tiles = None, _tiles(run)
     if graph := run.read_graph():
         with run.noting_damage("graph.json"):
@@ -42,6 +49,8 @@ def details_of(run: RunEntry, label: str, differing: Collection[str], charts: Ch
         "tiles": tiles,
         "scores": _scores(run),
         "about": _about(run),
+        "media": [each for each in shown if each["frames"]],
+        "more_media": len(media) - len(shown),
         "matrices": matrices,
         "tables": tables,
         "model": model,
@@ -51,9 +60,10 @@ def details_of(run: RunEntry, label: str, differing: Collection[str], charts: Ch
 
 def _title(name: str) -> str:
     split, _, rest = name.partition("/")
+    which_set, _, last = rest.rpartition("/")
     known = {"confusion_matrix": "Confusion matrix", "worst": "Worst-predicted examples"}
-    if rest in known and split in _SPLITS:
-        return f"{known[rest]}, {_SPLITS[split]}"
+    if last in known and split in _SPLITS:
+        return f"{known[last]}, {_SPLITS[split]}" + (f" ({which_set})" if which_set else "")
     return f"Data: {rest}" if split == "data" else name
 
 
@@ -62,7 +72,10 @@ def _tiles(run: RunEntry) -> list[tuple[str, str, str]]:
     tiles = []
     if best := run.best:
         tiles.append((f"best {best['metric']}", number(best["value"]), f"at step {best['step']:,}"))
-    for split, note in (("val", "at the last evaluation"), ("test", "with the best weights")):
+    elif "train/loss" in run.metrics:
+        tiles.append(("train/loss", number(run.metrics["train/loss"]), "at the end"))
+    tested = f"with the {'best' if best else 'last'} weights"
+    for split, note in (("val", "at the last evaluation"), ("test", tested)):
         names = [name for name in run.metrics if name.startswith(f"{split}/")]
         names.sort(key=lambda name: (name.endswith("/loss"), name.endswith("/error")))
         tiles += [(name, number(run.metrics[name]), note) for name in names[:1]]
@@ -70,13 +83,17 @@ def _tiles(run: RunEntry) -> list[tuple[str, str, str]]:
 
 
 def _scores(run: RunEntry) -> Board:
-    """The last values, with a row for each metric and a column for each split."""
-    parts = [name.partition("/") for name in run.metrics if "/" in name]
+    """The last values, with a row for each metric and a column for each split or set."""
+    parts = []
+    for name in (name for name in run.metrics if "/" in name and not is_of_optimizer(name)):
+        base = base_name(name, run.metrics)
+        base = name.partition("/")[2] if base == name else base
+        parts.append((name.removesuffix(f"/{base}"), base))
     order = {"train": 0, "val": 1, "test": 2}
-    splits = sorted({split for split, _, _ in parts}, key=lambda s: (order.get(s, 3), s))
+    splits = sorted(dict(parts), key=lambda s: order.get(s.partition("/")[0], 3))
     rows = [
         [Cell(name, style="name"), *(number_cell(run.metrics.get(f"{s}/{name}")) for s in splits)]
-        for name in dict.fromkeys(name for _, _, name in parts)
+        for name in dict.fromkeys(name for _, name in parts)
     ]
     return Board(["metric", *splits], rows)
 

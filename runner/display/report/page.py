@@ -14,6 +14,7 @@ from runner.common.files import strict
 from runner.display.report.boards import runs_board, sweep_section
 from runner.display.report.charts import Charts
 from runner.display.report.details import details_of
+from runner.display.report.media import REPORT_BYTES
 from runner.display.text import number, printable
 from runner.results.overview import Overview
 from runner.version import __version__
@@ -28,7 +29,8 @@ def render_report(overview: Overview, title: str | None = None) -> str:
         if record := sweep.current_record():
             with sweep.noting_damage("sweep.json"):
                 sweeps.append(sweep_section(sweep, record, charts))
-    details = [details_of(run, labels[run], overview.differing_keys, charts) for run in featured]
+    differing, room = overview.differing_keys, REPORT_BYTES // max(1, len(featured))
+    details = [details_of(run, labels[run], differing, charts, room) for run in featured]
     chart_data = json.dumps(strict(charts.data), separators=(",", ":")).replace("<", "\\u003c")
     scripts = [get_plotlyjs().replace("</script", "<\\/script"), _asset("report.js")]
     environment = Environment(

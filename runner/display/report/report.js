@@ -133,6 +133,11 @@ all(".tabs button").forEach((tab, chosen, tabs) => tab.addEventListener("click",
   all("#runs article").forEach((article, place) => { article.hidden = place !== chosen; });
   drawVisible(document.getElementById("runs"));
 }));
+all(".history input").forEach((slider) => slider.addEventListener("input", () => {
+  all(".frame", slider.parentElement).forEach((frame, place) => { frame.hidden = place !== slider.valueAsNumber; });
+}));
+// A small picture shows its pixels, and a large one is smoothed as it shrinks.
+addEventListener("load", () => all(".frame img").forEach((img) => img.classList.toggle("enlarged", Math.max(img.naturalWidth, img.naturalHeight) < 440)));
 all(".tree [data-open]").forEach((button) => button.addEventListener("click", () => {
   all("details", button.closest(".tree")).forEach((each, place) => { each.open = place === 0 || button.dataset.open === "true"; });
 }));

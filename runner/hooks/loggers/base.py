@@ -1,22 +1,25 @@
 """What all trackers share: a thread, catching up on resume, and a warning in place of errors."""
 
+import heapq
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple, cast
 
-from runner.common.artefacts import Artefact, Cell
+from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
 from runner.common.files import read_json, write_json
 from runner.common.status import Status
 from runner.common.trees import flatten
-from runner.engine.hook import Hook, RunInfo
+from runner.engine.hook import Hook, RunInfo, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerError, RunnerWarning, StoreError
+from runner.store.media import MediaFiles
 from runner.store.metrics import read_rows
 from runner.store.run_folder import RunFolder, new_id
 
@@ -28,6 +31,14 @@ _SECONDS_BETWEEN_ARTEFACTS = 60.0
 _ROWS_AT_ONCE = 500
 _PATIENCE = 60.0
 """How long a tracker may keep the start or the end of training waiting without progress."""
+
+
+class Published(NamedTuple):
+    """A picture or text. These go among the rows, in order, as W&B can't go back a step."""
+
+    step: int
+    name: str
+    artefact: Artefact
 
 
 @dataclass(frozen=True)
@@ -53,15 +64,17 @@ class TrackedRun(RunInfo):
 
 
 class Tracker(Hook):
-    """A subclass writes `open`, `send_rows`, `send_artefact` and `close`.
+    """A subclass writes `open`, `send_rows`, `send_artefact`, `send_media` and `close`.
 
-    All four run on the tracker's thread, so a step pays only for putting its row in a queue.
+    They all run on the tracker's thread, so a step pays only for putting its row in a queue.
     """
 
     title: str
+    stage = Stage.CHECKPOINT  # Last, to get what other hooks publish as training ends.
 
     def __init__(self) -> None:
-        self._rows: deque[Row] = deque()
+        self._rows: deque[Row | Published] = deque()
+        self._sent_media: list[Published] = []  # Those of the last step that has any.
         self._artefacts: dict[str, tuple[Artefact, int]] = {}
         self._thread: threading.Thread | None = None
         self._opened, self._ending = threading.Event(), threading.Event()
@@ -79,6 +92,9 @@ class Tracker(Hook):
 
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None: ...
 
+    def send_media(self, name: str, artefact: Artefact, step: int) -> None:
+        """Gets every picture and text, where `send_artefact` gets only the newest tables."""
+
     def close(self, status: Status | None) -> None:
         """Also after a failure, even of `open`; the status is then None."""
 
@@ -90,9 +106,12 @@ class Tracker(Hook):
         with suppress(OSError):  # The recorder has cut the file back to the checkpoint.
             history = RunFolder(info.folder).metrics.stat().st_size
         run = TrackedRun(info.id, info.name, info.folder, info.config, step)
+        frames = MediaFiles(run.folder).frames()
         self._failure, self._is_off, self._progress_at = None, False, time.monotonic()
         self._opened, self._ending = threading.Event(), threading.Event()
-        self._thread = threading.Thread(None, self._work, self.title, (run, history), daemon=True)
+        self._thread = threading.Thread(
+            None, self._work, self.title, (run, history, frames), daemon=True
+        )
         self._thread.start()
         # Libraries import and draw random numbers as they start. Here that can't disturb training.
         while not (self._opened.wait(0.05) or trainer.signal or self._is_stuck()):
@@ -105,7 +124,10 @@ class Tracker(Hook):
             self._rows.append((int(row["step"]), dict(row)))
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
-        self._artefacts[name] = (artefact, trainer.counter.step)  # Only the newest is sent.
+        if artefact.get("kind") not in MEDIA:
+            self._artefacts[name] = (artefact, trainer.counter.step)  # Only the newest is sent.
+        elif not self._is_off:
+            self._rows.append(Published(trainer.counter.step, name, artefact))
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._thread is None:
@@ -132,13 +154,15 @@ class Tracker(Hook):
             )
             warnings.warn(message, RunnerWarning, stacklevel=1)
 
-    def _work(self, run: TrackedRun, history: int) -> None:
+    def _work(self, run: TrackedRun, history: int, frames: list[Frame]) -> None:
         try:
             wanted = self.open(run)
             self._opened.set()
             # A killed process may not have sent the last rows before its checkpoint.
             earlier = read_rows(RunFolder(run.folder).metrics, size=history, from_step=wanted)
-            self._send((int(row["step"] or 0), row) for row in earlier)
+            rows = ((int(row["step"] or 0), row) for row in earlier)
+            media = _read_media(run.folder, [each for each in frames if each["step"] >= wanted])
+            self._send(heapq.merge(media, rows, key=lambda each: each[0]))
             self._send_until_the_end()
             self.close(self._status)
         except BaseException as error:  # A library may well call sys.exit.
@@ -162,10 +186,29 @@ class Tracker(Hook):
             if is_last:
                 return
 
-    def _send(self, rows: Iterator[Row]) -> None:
-        while batch := list(islice(rows, _ROWS_AT_ONCE)):
-            self.send_rows(batch)
-            self._progress_at = time.monotonic()
+    def _send(self, items: Iterable[Row | Published]) -> None:
+        for is_media, alike in groupby(items, key=lambda item: isinstance(item, Published)):
+            while batch := list(islice(alike, 1 if is_media else _ROWS_AT_ONCE)):
+                if isinstance(batch[0], Published):
+                    self._send_once(batch[0])
+                else:
+                    self.send_rows(cast(list[Row], batch))
+                self._progress_at = time.monotonic()
+
+    def _send_once(self, item: Published) -> None:
+        """What is published as training starts is both in the run's folder and in the queue."""
+        step, name, artefact = item
+        item = Published(step, name, artefact | {"quiet": False})
+        self._sent_media = [each for each in self._sent_media if each.step == step]
+        if item not in self._sent_media:
+            self._sent_media.append(item)
+            self.send_media(name, artefact, step)
+
+
+def _read_media(folder: Path, frames: list[Frame]) -> Iterator[Published]:
+    for frame in frames:
+        with suppress(StoreError):  # The user may have removed it.
+            yield Published(frame["step"], frame["name"], MediaFiles(folder).read(frame))
 
 
 @dataclass

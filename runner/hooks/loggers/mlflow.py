@@ -1,24 +1,27 @@
 """MLflow, through its client: the global active run stays the user's."""
 
 import base64
+import io
 import json
 import logging
 import os
 import re
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.artefacts import Artefact
+from runner.common.artefacts import Artefact, plain
 from runner.common.files import strict
 from runner.common.status import Status
 from runner.common.trees import Tree
 from runner.errors import import_extra
 from runner.hooks.loggers.base import Row, TrackedRun, Tracker, as_table, values_in
+from runner.store.media import safe_path
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -61,6 +64,8 @@ class MLflow(Tracker):
         self._id = ""
         self._config: Tree = {}
         self._sent: dict[tuple[str, int], float] = {}
+        self._media: Counter[tuple[str, str, int]] = Counter()
+        self._listings: dict[str, list[str]] = {}
 
     @cached_property
     def _client(self) -> "MlflowClient":
@@ -79,6 +84,7 @@ class MLflow(Tracker):
         self._id, self._config = found.info.run_id, run.config
         self._client.update_run(self._id, status="RUNNING", name=run.title)
         self._send_settings(run, found.data.params)
+        self._media, self._listings = Counter(), {}
         # MLflow can't take a value back, but one that it has need not be sent again.
         self._sent = {
             (key, metric.step): metric.value
@@ -136,12 +142,12 @@ class MLflow(Tracker):
             self._client.log_batch(self._id, metrics=list(metrics.values()), synchronous=True)
 
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
-        content: object = artefact
+        content = plain(artefact)
         if artefact.get("kind") == "graph":
             content = artefact["graph"]
         elif table := as_table(artefact):
             content = {"columns": table[0], "data": table[1]}  # As MLflow keeps its tables.
-        path = "/".join(re.sub(r"[^\w-]+", "_", part) or "_" for part in name.split("/"))
+        path = safe_path(name)
         self._client.log_dict(self._id, strict(content), f"{path}.json")
         if images := artefact.get("images"):
             with tempfile.TemporaryDirectory() as folder:
@@ -149,6 +155,31 @@ class MLflow(Tracker):
                     if image:
                         Path(folder, f"{place:02}.png").write_bytes(base64.b64decode(image))
                 self._client.log_artifacts(self._id, folder, path)
+
+    def send_media(self, name: str, artefact: Artefact, step: int) -> None:
+        """Those that MLflow has already, from before a resume, are not sent again."""
+        path, kind = safe_path(name), artefact["kind"]
+        self._media[path, kind, step] += 1
+        number = self._media[path, kind, step]
+        stem = f"{path}/{step:08d}" + f"-{number}" * (number > 1)
+        texts = {f"{stem}.txt": artefact.get("text"), f"{stem}.caption.txt": artefact["caption"]}
+        for file, text in texts.items():
+            if text is not None and file not in self._files_at_start(path):
+                self._client.log_text(self._id, text, file)
+        if kind == "image":
+            from PIL import Image
+
+            # MLflow takes only ASCII in a key. The separators differ between its versions.
+            key = path.encode("ascii", "backslashreplace").decode().replace("\\", "_")
+            start = rf"images/{key.replace('/', '[~#]')}[+%]step[+%]{step}[+%].*\.webp"
+            if sum(bool(re.match(start, file)) for file in self._files_at_start("images")) < number:
+                image = Image.open(io.BytesIO(artefact["png"]))
+                self._client.log_image(self._id, image, key=key, step=step, synchronous=True)
+
+    def _files_at_start(self, folder: str) -> list[str]:
+        if folder not in self._listings:
+            self._listings[folder] = [f.path for f in self._client.list_artifacts(self._id, folder)]
+        return self._listings[folder]
 
     def close(self, status: Status | None) -> None:
         if not self._id:

@@ -71,7 +71,14 @@ class TensorBoard(Tracker):
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
         images = enumerate((artefact.get("images") or [])[:_MOST_IMAGES], 1)
         summaries = [_table(name, *table)] if (table := as_table(artefact)) else []
-        summaries += [_image(f"{name}/{place:02}", image) for place, image in images if image]
+        summaries += [_image(f"{name}/{n:02}", base64.b64decode(png)) for n, png in images if png]
+        self._write((step, summary) for summary in summaries)
+
+    def send_media(self, name: str, artefact: Artefact, step: int) -> None:
+        is_text = artefact["kind"] == "text"
+        summaries = [_text(name, artefact["text"]) if is_text else _image(name, artefact["png"])]
+        if caption := artefact["caption"]:
+            summaries.append(_text(f"{name}/caption", caption))
         self._write((step, summary) for summary in summaries)
 
     def close(self, status: Status | None) -> None:
@@ -95,13 +102,20 @@ def _scalars(values: dict[str, float]) -> "Summary":
     return Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()])
 
 
-def _image(tag: str, encoded: str) -> "Summary":
+def _image(tag: str, png: bytes) -> "Summary":
     from tensorboard.compat.proto.summary_pb2 import Summary
 
-    png = base64.b64decode(encoded)
     width, height = struct.unpack(">II", png[16:24])
     image = Summary.Image(width=width, height=height, encoded_image_string=png)
     return Summary(value=[Summary.Value(tag=tag, image=image)])
+
+
+def _text(tag: str, text: str) -> "Summary":
+    """In a fence that nothing in it can close, as TensorBoard reads Markdown."""
+    from tensorboard.plugins.text.summary_v2 import text_pb
+
+    fence = "`" + max(["``", *re.findall("`+", text)], key=len)
+    return text_pb(tag, f"{fence}\n{text}\n{fence}")
 
 
 def _table(tag: str, columns: list[str], rows: Iterable[Iterable[object]]) -> "Summary":

@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import base64
+import html
 import io
 import os
 import time
@@ -11,6 +12,7 @@ from runner.common.artefacts import Artefact
 from runner.common.status import Status
 from runner.errors import ArgumentError, RunnerError, import_extra
 from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
+from runner.store.media import safe_path
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -48,6 +50,7 @@ class WandB(Tracker):
         self._owns_service = False
         self._first, self._last = 0, -1
         self._bookmark: Bookmark | None = None  # Only offline; the service knows what it has.
+        self._media_at: list[tuple[str, int]] = []
         self._unwritten = (0.0, 0)  # A time, and the last step that was logged by then.
 
     def open(self, run: TrackedRun) -> int:
@@ -105,16 +108,31 @@ class WandB(Tracker):
         columns, rows = table[0], [list[object](row) for row in table[1]]
         if images := artefact.get("images"):
             columns = ["image", *columns]
-            rows = [[self._image(each), *row] for each, row in zip(images, rows, strict=True)]
+            pictures = (each and self._image(base64.b64decode(each)) for each in images)
+            rows = [[each, *row] for each, row in zip(pictures, rows, strict=True)]
         # W&B refuses a repeated heading, and a column of mixed kinds unless it is told.
         columns = [f"{c} ({n})" if c in columns[:n] else c for n, c in enumerate(columns)]
         data = self._wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
         self._log({name: data}, step)
 
-    def _image(self, encoded: str | None) -> object:
+    def send_media(self, name: str, artefact: Artefact, step: int) -> None:
+        """W&B has no type for text, and a panel of HTML has a slider for the step."""
+        caption = artefact["caption"]
+        if artefact["kind"] == "image":
+            value = self._image(artefact["png"], caption)
+        else:
+            heading = f"<p>{html.escape(caption)}</p>" if caption else ""
+            text = f'<pre style="white-space: pre-wrap">{html.escape(artefact["text"])}</pre>'
+            value = self._wandb.Html(heading + text)
+        # A name has one value a step, so further ones of that step get a number.
+        self._media_at = [(n, s) for n, s in self._media_at if s == step] + [(name, step)]
+        number = self._media_at.count((name, step))
+        self._log({safe_path(name) + f"-{number}" * (number > 1): value}, step)
+
+    def _image(self, png: bytes, caption: str | None = None) -> object:
         from PIL import Image
 
-        return encoded and self._wandb.Image(Image.open(io.BytesIO(base64.b64decode(encoded))))
+        return self._wandb.Image(Image.open(io.BytesIO(png)), caption=caption)
 
     def close(self, status: Status | None) -> None:
         session, self._session = self._session, None

@@ -1,0 +1,110 @@
+"""Each step's pictures and texts: a file for each in artefacts/, and a line in media.jsonl."""
+
+import re
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+from typing import cast
+
+from runner.common.artefacts import MEDIA, Artefact, Frame
+from runner.common.files import PARTIAL, read_bytes, replacing, writing
+from runner.errors import StoreError
+from runner.store.metrics import MetricsFile, MetricsReader
+from runner.store.records import Metrics
+
+_FILE = re.compile(r"artefacts(/[\w-]+)+\.(png|txt)")
+_LONGEST_PART = 60  # Characters of up to four bytes, in a file name of up to 255.
+
+
+def safe_path(name: str) -> str:
+    """An artefact's name as a relative path that leads nowhere outside."""
+    return "/".join(re.sub(r"[^\w-]+", "_", part) or "_" for part in name.split("/"))
+
+
+class MediaFiles:
+    """A checkpoint keeps `size`, so that a resume can drop what was added after it."""
+
+    def __init__(self, run: Path) -> None:
+        self.run, self.index = run, run / "artefacts" / "media.jsonl"
+        self.size = 0
+        self.notes: list[str] = []
+        self._latest: list[Frame] = []  # Those of the last step that has any.
+
+    def folder_of(self, name: str) -> Path:
+        parts = (part[:_LONGEST_PART] for part in safe_path(name).split("/"))
+        return self.index.parent.joinpath(*parts)
+
+    def frames(self, size: float = float("inf")) -> list[Frame]:
+        """In the order in which they were published, from the index's first `size` bytes."""
+        reader = MetricsReader(self.index)
+        rows = [row for block in reader.new_blocks(size) for _, row in reader.rows_in(block)]
+        frames = [frame for frame in cast(list[Frame], rows) if _is_whole(frame)]
+        self.notes = reader.notes
+        if len(frames) < len(rows):
+            self.notes.append(f"{self.index} is damaged, so part of it is left out.")
+        return frames
+
+    def read(self, frame: Frame) -> Artefact:
+        path = self.run / frame["file"]
+        if not path.resolve().is_relative_to(self.index.parent.resolve()):
+            raise StoreError(f"{path} is a link that leads out of the run's folder.")
+        content, caption = read_bytes(path), frame["caption"]
+        if frame["kind"] == "text":
+            return {"kind": "text", "text": content.decode(errors="replace"), "caption": caption}
+        if not (content.startswith(b"\x89PNG") and content.endswith(b"IEND\xaeB`\x82")):
+            raise StoreError(f"{path} is damaged: it is not the picture that runner wrote.")
+        return {"kind": "image", "png": content, "caption": caption}
+
+    def cut_back(self, size: int) -> None:
+        """Remove what was added after the index had this size."""
+        self.size, self._latest = 0, []
+        if not self.index.exists():
+            return
+        kept = self.frames(size)
+        for frame in self.frames()[len(kept) :]:
+            path = self.run / frame["file"]
+            with writing(path):
+                path.unlink(missing_ok=True)
+                path.with_name(f".{path.name}{PARTIAL}").unlink(missing_ok=True)
+        with closing(MetricsFile(self.index, size)) as index:
+            self.size = index.size
+        self._latest = [frame for frame in kept if frame["step"] == kept[-1]["step"]]
+
+    def add(self, name: str, artefact: Artefact, step: int) -> None:
+        """Several of one name and step are numbered, but the very same one is kept once."""
+        is_text, caption = artefact["kind"] == "text", artefact["caption"]
+        content = artefact["text"].encode() if is_text else artefact["png"]
+        self._latest = [frame for frame in self._latest if frame["step"] == step]
+        alike = (
+            self.run / f["file"]
+            for f in self._latest
+            if (f["name"], f["caption"]) == (name, caption)
+        )
+        folder, suffix = self.folder_of(name), "txt" if is_text else "png"
+        with writing(folder):
+            if any(path.exists() and path.read_bytes() == content for path in alike):
+                return
+            folder.mkdir(parents=True, exist_ok=True)
+        paths = (folder / f"{step:08d}{f'-{n}' * (n > 1)}.{suffix}" for n in count(1))
+        path = next(path for path in paths if not path.exists())
+        file = path.relative_to(self.run).as_posix()
+        frame = Frame(
+            step=step, name=name, kind="text" if is_text else "image", file=file, caption=caption
+        )
+        # The line comes first, so that no kill leaves a file which a resume doesn't know of.
+        with closing(MetricsFile(self.index, self.size)) as index:
+            index.append(cast(Metrics, frame))
+            self.size = index.size
+        with replacing(path, durable=False) as partial:
+            partial.write_bytes(content)
+        self._latest.append(frame)
+
+
+def _is_whole(frame: Frame) -> bool:
+    texts = (frame.get("name"), frame.get("file"), frame.get("caption", 1) or "")
+    return (
+        all(isinstance(text, str) for text in texts)
+        and isinstance(frame["step"], int)
+        and frame.get("kind") in MEDIA
+        and _FILE.fullmatch(frame["file"]) is not None
+    )
