@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Literal, Required, TypedDict, cast
 
 from runner.errors import DataError, did_you_mean, warn
@@ -87,6 +88,8 @@ def with_labels(artefact: Artefact, classes: Sequence[str] | None) -> Artefact:
 
 def plain(value: object) -> object:
     """With tensors and arrays as numbers and lists, which JSON has."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -138,8 +141,8 @@ def _content(
         warn(f"The artefact '{name}' has unused keys: {', '.join(unused)}. It takes {taken}.")
     caption = plain(given.get(caption_key))
     caption = ", ".join(map(str, caption)) if isinstance(caption, list) else caption
-    artefact = {"kind": kind, "caption": None if caption is None else _encodable(str(caption))}
-    return rest[found[0]], cast(Artefact, artefact | {"quiet": bool(given.get("quiet"))})
+    caption = None if caption is None else _encodable(str(caption))
+    return rest[found[0]], cast(Artefact, {**given, "caption": caption})
 
 
 def _table(given: Mapping[str, object]) -> Artefact:

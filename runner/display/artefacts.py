@@ -18,7 +18,8 @@ _MAX_CHARACTERS = 4000
 
 def render_artefact(name: str, artefact: Artefact, run: Path | None = None) -> RenderableType:
     """`run` is the folder in which it is stored."""
-    if artefact.get("kind") in MEDIA:
+    # The first release stored these kinds as JSON, with whatever keys they had.
+    if artefact.get("kind") in MEDIA and artefact.keys() & {"png", "text", "history"}:
         return _media(name, artefact, run)
     if artefact.get("kind") == "matrix":
         rows = artefact["rows"]
@@ -32,18 +33,17 @@ def render_artefact(name: str, artefact: Artefact, run: Path | None = None) -> R
 def _media(name: str, artefact: Artefact, run: Path | None) -> RenderableType:
     """The last text, or where the pictures are."""
     noun = "text" if artefact["kind"] == "text" else "picture"
-    about = counted(len(artefact["history"]), noun) if "history" in artefact else f"{noun}s"
-    if run is None:
-        about = f"a {noun}"
-    else:
+    about = f"a {noun}"
+    if run is not None:
+        about = counted(len(artefact["history"]), noun) if "history" in artefact else f"{noun}s"
         folder = MediaFiles(run).folder_of(artefact.get("name", name))
         here = Path.cwd()
         shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
         about += f" in {shown}, the last of step {artefact['step']:,}"
     lines = [Text.assemble((one_line(name), "bold"), one_line(f": {about}"))]
-    if caption := artefact["caption"]:
+    if caption := str(artefact.get("caption") or ""):
         lines.append(literal(caption[:_MAX_CHARACTERS], "dim"))
-    if text := artefact.get("text"):
+    if noun == "text" and (text := str(artefact.get("text", ""))):
         head = "\n".join(text[:_MAX_CHARACTERS].split("\n")[:_MAX_ROWS])
         lines.append(literal(head.replace("\r\n", "\n")))
         if len(head) < len(text):

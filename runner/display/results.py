@@ -9,7 +9,7 @@ from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted, literal, number
 from runner.results.metric_names import is_rate
-from runner.store.records import Result
+from runner.store.records import KeptWeights, Result
 
 STATUS_STYLES = {
     Status.FINISHED: "green",
@@ -24,14 +24,21 @@ STATUS_STYLES = {
 }
 
 
+def kept_text(kept: KeptWeights) -> str:
+    return f"{number(kept['value'])} at step {kept['step']:,}: {kept['file']}"
+
+
 def result_table(result: Result, folder: str) -> Table:
     rows: dict[str, object] = {
         "status": literal(result.status, STATUS_STYLES[result.status]),
-        "trained": f"{counted(result.steps, 'step')}, {counted(result.epochs, 'epoch')}",
+        "trained": counted(result.steps, "step")
+        + (f", {counted(result.epochs, 'epoch')}" if result.epochs else ""),
     }
     rows |= {name: number(value) for name, value in result.metrics.items() if not is_rate(name)}
     if best := result.best:
         rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
+    for place, kept in enumerate(result.best_weights, 1):
+        rows[f"weights {place}"] = kept_text(kept)
     return settings_table("Result", rows | {"folder": folder})
 
 

@@ -43,7 +43,9 @@ def show_run(
             output.line(Text(one_line(f"Also, with --metric: {', '.join(rest[:20])}"), "dim"))
     for name, artefact in run.read_artefacts().items():
         with run.noting_damage(f"artefacts/{name}.json"):
-            output.show(render_artefact(name, artefact, run.path))
+            output.show(
+                render_artefact(name, artefact, run.path if "history" in artefact else None)
+            )
     if graph := run.read_graph():
         with run.noting_damage("graph.json"):
             output.show(render_graph(graph, depth))

@@ -19,6 +19,7 @@ from runner.display.output import Output
 from runner.display.text import duration, number, printable
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
+from runner.loading.blank import BlankLoader
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -33,8 +34,6 @@ class TrainingDisplay(Hook):
     The bar is drawn from another thread, from values on the host, so it costs a step nothing.
     """
 
-    _has_ended = False
-
     def __init__(self, output: Output) -> None:
         self.output = output
         self._live: Live | None = None
@@ -42,7 +41,7 @@ class TrainingDisplay(Hook):
         self._artefacts: dict[str, Artefact] = {}
         self._began = self._last_line = time.monotonic()
         self._first_step = 0
-        self._evaluated = False
+        self._evaluated = self._has_ended = False
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._began = self._last_line = time.monotonic()
@@ -75,6 +74,12 @@ class TrainingDisplay(Hook):
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._evaluated = True
 
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
+        """Without validation, a hook's values of the monitor get the rows, if they aren't many."""
+        if not trainer.validation.sets:
+            is_time = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+            self._evaluated = trainer.counter.epoch_ended or trainer.ending or is_time
+
     def _show_evaluation(self, trainer: Trainer, recorded: dict[str, float]) -> None:
         """Once the step's row is whole, as a hook may add to the evaluation's values."""
         counter, monitor = trainer.counter, trainer.monitor
@@ -83,6 +88,10 @@ class TrainingDisplay(Hook):
             "step": counter.step,
             "train/loss": trainer.validation.recent_loss,
         }
+        if not trainer.validation.sets:
+            row["train/loss"] = trainer.metrics.get("train/loss", trainer.step.meter.latest)
+        if isinstance(trainer.train_data, BlankLoader):
+            del row["epoch"]
         first_set = tuple(f"{name}/" for name in list(trainer.validation.sets)[:1] if name != "val")
         for name, value in recorded.items():
             if name.startswith("val/") and not name.startswith(first_set):  # Plain val/ has those.

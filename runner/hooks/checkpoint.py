@@ -19,6 +19,7 @@ from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
 from runner.store.best_weights import Ranking
+from runner.store.records import KeptWeights
 from runner.store.run_folder import RunFolder
 from runner.store.snapshot import HostTensors, Snapshot, host_copy
 from runner.store.weights import is_finite, write_weights
@@ -87,6 +88,14 @@ class Checkpoint(Hook):
         self._saved_at: int | None = None
         self._is_main = True
         self._unbounded: set[str] = set()
+
+    @property
+    def kept(self) -> list[KeptWeights]:
+        """The best few weights, best first."""
+        return [
+            {"step": step, "value": value, "file": f"weights/best-{step:08d}.safetensors"}
+            for value, step in self._ranking.entries
+        ]
 
     def latest(self, ranks: Ranks | None = None) -> state.TrainerState | None:
         """The newest whole checkpoint, for `Trainer.fit(resume=...)`."""

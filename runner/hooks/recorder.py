@@ -9,6 +9,7 @@ from runner.common.status import Status
 from runner.common.types import StateDict
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
+from runner.hooks.checkpoint import Checkpoint
 from runner.store.media import MediaFiles
 from runner.store.metrics import MetricsFile
 from runner.store.records import Result
@@ -25,6 +26,9 @@ def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
             "metric": monitor.metric,
             "value": monitor.best_value,
         }
+    for hook in trainer.hooks.values():
+        if isinstance(hook, Checkpoint) and hook.kept:
+            result.setdefault("best_weights", hook.kept)
     return result
 
 

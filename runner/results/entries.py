@@ -22,7 +22,7 @@ from runner.store.lock import FolderLock
 from runner.store.media import MediaFiles
 from runner.store.metrics import finite
 from runner.store.places import folders_under, is_sweep
-from runner.store.records import Best, Direction, Metrics, Result, RunRecord
+from runner.store.records import Best, Direction, KeptWeights, Metrics, Result, RunRecord
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame
@@ -89,6 +89,11 @@ class RunEntry(Entry):
         self.steps, self.epochs = _count(result.get("steps")), _count(result.get("epochs"))
         self.metrics: Metrics = {k: finite(v) for k, v in _dict(result.get("metrics")).items()}
         self.best = _best(result)
+        self.best_weights: list[KeptWeights] = [
+            {"step": _count(k.get("step")), "value": finite(k.get("value")), "file": file}
+            for k in map(_dict, _list(result.get("best_weights")))
+            if (file := _text(k.get("file")))
+        ]
         self.error = _text(result.get("error")) or None
         self.overrides = list(map(str, _list(self._record.get("overrides"))))
         choices = _dict(self._record.get("choices"))
@@ -109,6 +114,8 @@ class RunEntry(Entry):
     def result(self) -> Result:
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
+        if self.best_weights:
+            result["best_weights"] = self.best_weights
         return result
 
     @property

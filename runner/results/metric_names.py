@@ -91,10 +91,10 @@ def to_plot(runs: Mapping[str, Curves], monitored: str, patterns: Sequence[str] 
 
 def _is_copy(name: str, curves: Curves) -> bool:
     """The first validation set is also plain `val`, and a step's last update also `train/loss`."""
-    others = []
-    if name == "train/loss":
+    others, plain = [], f"val/{base_name(name, curves)}"
+    if name == "train/loss" and "val/loss" not in curves:
         others = [other for other in curves if fnmatchcase(other, "train/*_loss")]
-    elif name.startswith("val/") and (plain := f"val/{base_name(name, curves)}") != name:
+    elif name.startswith("val/") and name != plain and plain in curves:
         # By the loss, as two sets may well have the same accuracy throughout.
         name, others = f"{name.removesuffix(plain[4:])}loss", ["val/loss"]
     values = curves[name].values

@@ -12,7 +12,6 @@ from runner.common.status import Status
 from runner.errors import UserError, did_you_mean
 from runner.results.compare import label_of
 from runner.results.entries import RunEntry, RunOrSweep
-from runner.results.metric_names import is_rate
 from runner.results.settings import Settings
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
@@ -45,7 +44,7 @@ def _values(entry: RunOrSweep) -> Settings:
     own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
     if not isinstance(entry, RunEntry):
         return own
-    metrics = {name: value for name, value in entry.metrics.items() if not is_rate(name)}
+    metrics = {name: value for name, value in entry.metrics.items() if name != "lr"}
     return {
         **entry.settings,
         **metrics,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NotRequired, Self, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, Self, TypedDict, cast
 
 from runner.common.direction import Direction as Direction
 from runner.common.failures import exit_code
@@ -17,6 +17,12 @@ class Best(TypedDict):
     step: int
     metric: str
     value: float | None
+
+
+class KeptWeights(TypedDict):
+    step: int
+    value: float | None
+    file: str
 
 
 class Outcome(dict[str, object]):
@@ -61,6 +67,11 @@ class Result(Outcome):
     metrics: Metrics
     best: Best | None
     error: str | None
+
+    @property
+    def best_weights(self) -> list[KeptWeights]:
+        """Best first. The key is there only with `hooks.checkpoint.best` above 1."""
+        return cast(list[KeptWeights], self.get("best_weights", []))
 
     @classmethod
     def empty(cls, folder: str | None, status: Status) -> Self:

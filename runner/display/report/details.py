@@ -11,6 +11,7 @@ from runner.display.graph_folding import Row, fold_layers
 from runner.display.report.boards import Board, Cell, number_cell
 from runner.display.report.charts import Charts, Context
 from runner.display.report.media import histories
+from runner.display.results import kept_text
 from runner.display.text import cell_text, counted, number, setting_text
 from runner.results.entries import RunEntry
 from runner.results.metric_names import base_name, is_of_optimizer
@@ -30,7 +31,7 @@ def details_of(
             matrices.append(charts.add_matrix(_title(name), artefact))
         elif artefact.get("kind") == "table":
             tables.append(_table(name, artefact))
-        elif artefact.get("kind") in MEDIA:
+        elif artefact.get("kind") in MEDIA and "history" in artefact:
             media[name] = artefact
     shown = histories(run, media, room)
     model, tiles = None, _tiles(run)
@@ -101,6 +102,7 @@ def _scores(run: RunEntry) -> Board:
 def _about(run: RunEntry) -> dict[str, str]:
     about = {"id": run.id, "started": f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"}
     about["overrides"] = shlex.join(run.overrides)
+    about |= {f"weights {n}": kept_text(kept) for n, kept in enumerate(run.best_weights, 1)}
     with run.noting_damage("run.json"):
         record = run.record
         rows = data["rows"] if (data := record.get("data")) else {}

@@ -3,14 +3,13 @@
 import heapq
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
 from runner.common.files import read_json, write_json
@@ -18,13 +17,15 @@ from runner.common.status import Status
 from runner.common.trees import flatten
 from runner.engine.hook import Hook, RunInfo, Stage
 from runner.engine.trainer import Trainer
-from runner.errors import RunnerError, RunnerWarning, StoreError
+from runner.errors import RunnerError, StoreError, warn
 from runner.store.media import MediaFiles
 from runner.store.metrics import read_rows
 from runner.store.run_folder import RunFolder, new_id
 
 Row = tuple[int, Mapping[str, float | None]]
 """A step, and its line of metrics.jsonl."""
+Part = Literal["metrics", "artefacts", "status"]
+"""What a call sends. The config counts as an artefact."""
 
 _SECONDS_BETWEEN_ROWS = 1.0
 _SECONDS_BETWEEN_ARTEFACTS = 60.0
@@ -66,7 +67,8 @@ class TrackedRun(RunInfo):
 class Tracker(Hook):
     """A subclass writes `open`, `send_rows`, `send_artefact`, `send_media` and `close`.
 
-    They all run on the tracker's thread, so a step pays only for putting its row in a queue.
+    They all run on the tracker's thread, so a step pays only for putting its row in a queue. If
+    `open` fails, nothing is sent. Any other failure costs only what that call was to send.
     """
 
     title: str
@@ -80,8 +82,9 @@ class Tracker(Hook):
         self._opened, self._ending = threading.Event(), threading.Event()
         self._progress_at = 0.0
         self._status = Status.RUNNING
-        self._failure: str | None = None
         self._is_off = False
+        self._warnings: deque[str] = deque()  # For the training thread to give.
+        self._failed: dict[Part, float] = {}  # The seconds spent failing since training ended.
 
     def open(self, run: TrackedRun) -> int:
         """Begin or continue the run. Returns the step from which earlier rows are wanted."""
@@ -95,8 +98,22 @@ class Tracker(Hook):
     def send_media(self, name: str, artefact: Artefact, step: int) -> None:
         """Gets every picture and text, where `send_artefact` gets only the newest tables."""
 
-    def close(self, status: Status | None) -> None:
-        """Also after a failure, even of `open`; the status is then None."""
+    def close(self, status: Status) -> None:
+        """When training has ended, also if `open` failed."""
+
+    @contextmanager
+    def attempt(self, part: Part, what: str) -> Iterator[None]:
+        """A failure within goes no further. The first in each part gets a warning."""
+        began = time.monotonic()
+        try:
+            yield
+            self._progress_at = time.monotonic()
+        except BaseException as error:  # A library may well call sys.exit.
+            if part not in self._failed and not self._is_off:
+                problem = f"{self.title} didn't get {what} ({_reason(error)})."
+                self._warnings.append(f"{problem} Training and tracking go on.")
+            spent = time.monotonic() - began if self._ending.is_set() else 0
+            self._failed[part] = self._failed.get(part, 0) + spent
 
     def on_train_start(self, trainer: Trainer) -> None:
         info, step, history = trainer.run, trainer.counter.step, 0
@@ -107,7 +124,7 @@ class Tracker(Hook):
             history = RunFolder(info.folder).metrics.stat().st_size
         run = TrackedRun(info.id, info.name, info.folder, info.config, step)
         frames = MediaFiles(run.folder).frames()
-        self._failure, self._is_off, self._progress_at = None, False, time.monotonic()
+        self._failed, self._is_off, self._progress_at = {}, False, time.monotonic()
         self._opened, self._ending = threading.Event(), threading.Event()
         self._thread = threading.Thread(
             None, self._work, self.title, (run, history, frames), daemon=True
@@ -116,10 +133,10 @@ class Tracker(Hook):
         # Libraries import and draw random numbers as they start. Here that can't disturb training.
         while not (self._opened.wait(0.05) or trainer.signal or self._is_stuck()):
             pass
-        self._warn_if_failed()
+        self._warn()
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
-        self._warn_if_failed()
+        self._warn()
         if not self._is_off:
             self._rows.append((int(row["step"]), dict(row)))
 
@@ -127,7 +144,9 @@ class Tracker(Hook):
         if artefact.get("kind") not in MEDIA:
             self._artefacts[name] = (artefact, trainer.counter.step)  # Only the newest is sent.
         elif not self._is_off:
-            self._rows.append(Published(trainer.counter.step, name, artefact))
+            keys = ("kind", "caption", "text" if artefact["kind"] == "text" else "png")
+            content = {k: v for k, v in artefact.items() if k in keys}
+            self._rows.append(Published(trainer.counter.step, name, cast(Artefact, content)))
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._thread is None:
@@ -137,22 +156,22 @@ class Tracker(Hook):
         while self._thread.is_alive() and not self._is_stuck():
             self._thread.join(0.05)
         if self._thread.is_alive():
-            self._failure = self._failure or f"no answer in {_PATIENCE:.0f} s"
+            self._give_up(f"no answer in {_PATIENCE:.0f} s")
         self._thread = None
-        self._warn_if_failed()
+        self._warn()
 
     def _is_stuck(self) -> bool:
         return time.monotonic() - self._progress_at > _PATIENCE
 
-    def _warn_if_failed(self) -> None:
-        if self._failure is not None and not self._is_off:
+    def _warn(self) -> None:
+        while self._warnings:
+            warn(self._warnings.popleft())
+
+    def _give_up(self, reason: str) -> None:
+        if not self._is_off:
             self._is_off = True
-            self._rows.clear()
-            message = (
-                f"{self.title} failed, and gets no more of this run ({self._failure}). "
-                "Training is not affected."
-            )
-            warnings.warn(message, RunnerWarning, stacklevel=1)
+            problem = f"{self.title} failed, and gets no more of this run ({reason})."
+            self._warnings.append(f"{problem} Training is not affected.")
 
     def _work(self, run: TrackedRun, history: int, frames: list[Frame]) -> None:
         try:
@@ -164,14 +183,12 @@ class Tracker(Hook):
             media = _read_media(run.folder, [each for each in frames if each["step"] >= wanted])
             self._send(heapq.merge(media, rows, key=lambda each: each[0]))
             self._send_until_the_end()
-            self.close(self._status)
-        except BaseException as error:  # A library may well call sys.exit.
-            reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
-            kind = "" if isinstance(error, RunnerError) else type(error).__name__
-            self._failure = ": ".join(filter(None, (kind, reason)))
+        except BaseException as error:
+            self._give_up(_reason(error))
             self._opened.set()
-            with suppress(BaseException):
-                self.close(None)
+            self._ending.wait()  # A run that was half opened still gets its true status.
+        with self.attempt("status", "the run's final status"):
+            self.close(self._status)
 
     def _send_until_the_end(self) -> None:
         artefacts_at = 0.0
@@ -180,8 +197,7 @@ class Tracker(Hook):
             self._send(self._rows.popleft() for _ in range(len(self._rows)))
             if self._artefacts and (is_last or time.monotonic() > artefacts_at):
                 for name in list(self._artefacts):
-                    self.send_artefact(name, *self._artefacts.pop(name))
-                    self._progress_at = time.monotonic()
+                    self._send_artefact(name, *self._artefacts.pop(name))
                 artefacts_at = time.monotonic() + _SECONDS_BETWEEN_ARTEFACTS
             if is_last:
                 return
@@ -191,18 +207,32 @@ class Tracker(Hook):
             while batch := list(islice(alike, 1 if is_media else _ROWS_AT_ONCE)):
                 if isinstance(batch[0], Published):
                     self._send_once(batch[0])
-                else:
-                    self.send_rows(cast(list[Row], batch))
-                self._progress_at = time.monotonic()
+                elif self._has_time_for("metrics"):
+                    with self.attempt("metrics", f"the metrics of step {batch[0][0]:,}"):
+                        self.send_rows(cast(list[Row], batch))
 
     def _send_once(self, item: Published) -> None:
         """What is published as training starts is both in the run's folder and in the queue."""
-        step, name, artefact = item
-        item = Published(step, name, artefact | {"quiet": False})
-        self._sent_media = [each for each in self._sent_media if each.step == step]
+        self._sent_media = [each for each in self._sent_media if each.step == item.step]
         if item not in self._sent_media:
             self._sent_media.append(item)
-            self.send_media(name, artefact, step)
+            self._send_artefact(item.name, item.artefact, item.step)
+
+    def _send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
+        send = self.send_media if artefact.get("kind") in MEDIA else self.send_artefact
+        if self._has_time_for("artefacts"):
+            with self.attempt("artefacts", f"the artefact '{name}'"):
+                send(name, artefact, step)
+
+    def _has_time_for(self, part: Part) -> bool:
+        """Calls that fail slowly must leave time for the final status."""
+        return self._failed.get(part, 0) < _PATIENCE / 4
+
+
+def _reason(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    kind = "" if isinstance(error, RunnerError) else type(error).__name__
+    return ": ".join(filter(None, (kind, text)))
 
 
 def _read_media(folder: Path, frames: list[Frame]) -> Iterator[Published]:

@@ -31,7 +31,8 @@ class CSV(Tracker):
         """The file is written afresh, so it never keeps a row that a resume has taken back."""
         self._path, self._columns = run.folder / Path(self.file).expanduser(), ["step", "epoch"]
         _write(self._path, [self._columns])
-        self._write_table("config", ["key", "value"], run.settings.items())
+        with self.attempt("artefacts", "the config"):
+            self._write_table("config", ["key", "value"], run.settings.items())
         return 0
 
     def send_rows(self, rows: list[Row]) -> None:

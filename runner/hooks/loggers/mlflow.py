@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_STATUSES = {Status.FAILED: "FAILED", Status.INTERRUPTED: "KILLED", None: "FAILED"}
+_STATUSES = {Status.FAILED: "FAILED", Status.INTERRUPTED: "KILLED"}
 _SQLITE = "sqlite:///"
 _LONGEST_VALUE = 6000
 
@@ -82,17 +82,17 @@ class MLflow(Tracker):
         with _quiet(), lock:
             found = self._find_or_create(run, self._experiment_id())
         self._id, self._config = found.info.run_id, run.config
-        self._client.update_run(self._id, status="RUNNING", name=run.title)
-        self._send_settings(run, found.data.params)
-        self._media, self._listings = Counter(), {}
+        self._media, self._listings, self._sent = Counter(), {}, {}
+        with self.attempt("status", "the run's status"):
+            self._client.update_run(self._id, status="RUNNING", name=run.title)
+        with self.attempt("artefacts", "the settings"):
+            self._send_settings(run, found.data.params)
         # MLflow can't take a value back, but one that it has need not be sent again.
-        self._sent = {
-            (key, metric.step): metric.value
-            for key in found.data.metrics
-            for metric in sorted(
-                self._client.get_metric_history(self._id, key), key=lambda each: each.timestamp
-            )
-        }
+        for key in found.data.metrics:
+            with self.attempt("metrics", f"a request for the earlier values of {key}"):
+                history = self._client.get_metric_history(self._id, key)
+                for metric in sorted(history, key=lambda each: each.timestamp):
+                    self._sent[key, metric.step] = metric.value
         return 0
 
     def _experiment_id(self) -> str:
@@ -136,10 +136,10 @@ class MLflow(Tracker):
                 place = (_key(name), step)
                 if self._sent.get(place) != value:
                     metrics[place] = Metric(place[0], value, now, step)
-        # The test split's row has the step and epoch of the row before it.
-        self._sent.update({p: m.value for p, m in metrics.items() if p[1] == rows[-1][0]})
         if metrics:
             self._client.log_batch(self._id, metrics=list(metrics.values()), synchronous=True)
+        # The test split's row has the step and epoch of the row before it.
+        self._sent.update({p: m.value for p, m in metrics.items() if p[1] == rows[-1][0]})
 
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
         content = plain(artefact)
@@ -181,13 +181,15 @@ class MLflow(Tracker):
             self._listings[folder] = [f.path for f in self._client.list_artifacts(self._id, folder)]
         return self._listings[folder]
 
-    def close(self, status: Status | None) -> None:
+    def close(self, status: Status) -> None:
         if not self._id:
             return
-        if status is not None:
-            self._client.log_dict(self._id, self._config, "config.yaml")
+        with self.attempt("status", "the run's final status"):
+            self._client.set_terminated(self._id, _STATUSES.get(status, "FINISHED"))
+        with self.attempt("status", "the tag runner.status"):
             self._client.set_tag(self._id, "runner.status", status.value)
-        self._client.set_terminated(self._id, _STATUSES.get(status, "FINISHED"))
+        with self.attempt("artefacts", "config.yaml"):
+            self._client.log_dict(self._id, self._config, "config.yaml")
 
 
 def _key(name: str) -> str:

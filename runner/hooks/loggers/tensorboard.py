@@ -59,8 +59,10 @@ class TensorBoard(Tracker):
             key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for key, value in run.settings.items()
         }
-        table = _table("config", ["key", "value"], settings.items())
-        self._write([(first, hparams_pb(settings, trial_id=run.id)), (first, table)])
+        with self.attempt("artefacts", "the config"):
+            self._write([(first, _table("config", ["key", "value"], settings.items()))])
+        with self.attempt("artefacts", "the hyperparameters"):
+            self._write([(first, hparams_pb(settings, trial_id=run.id))])
         return first
 
     def send_rows(self, rows: list[Row]) -> None:
@@ -81,10 +83,9 @@ class TensorBoard(Tracker):
             summaries.append(_text(f"{name}/caption", caption))
         self._write((step, summary) for summary in summaries)
 
-    def close(self, status: Status | None) -> None:
+    def close(self, status: Status) -> None:
         if self._writer:
             self._writer.close()
-        if status is not None:
             self._bookmark.write(self._last + 1)
 
     def _write(self, summaries: Iterable[tuple[int, "Summary"]]) -> None:

@@ -88,7 +88,8 @@ class WandB(Tracker):
 
     def send_rows(self, rows: list[Row]) -> None:
         for step, row in rows:
-            self._log(values_in(row), step)
+            with self.attempt("metrics", f"the metrics of step {step:,}"):
+                self._log(values_in(row), step)
         since, step = self._unwritten
         if self._bookmark and time.monotonic() - since > _SECONDS_UNTIL_WRITTEN:
             self._bookmark.write(step)
@@ -134,13 +135,14 @@ class WandB(Tracker):
 
         return self._wandb.Image(Image.open(io.BytesIO(png)), caption=caption)
 
-    def close(self, status: Status | None) -> None:
+    def close(self, status: Status) -> None:
         session, self._session = self._session, None
         try:
             if session is not None:
-                session.summary["status"] = status and status.value
-                session.finish(exit_code=int(status in (Status.FAILED, Status.INTERRUPTED, None)))
-                if self._bookmark and status:
+                with self.attempt("status", "the summary's status"):
+                    session.summary["status"] = status.value
+                session.finish(exit_code=int(status in (Status.FAILED, Status.INTERRUPTED)))
+                if self._bookmark:
                     self._bookmark.write(self._last + 1)
         finally:
             if self._owns_service:
