@@ -11,6 +11,7 @@ defaults:
   - experiment: null
 
 seed: 0
+imports: [] # Modules that register resolvers or ConfigStore entries.
 run:
   dir: null # Default: runs/<time>-<name>-<id>
   name: null

@@ -12,14 +12,32 @@ Overrides = Annotated[
     typer.Argument(metavar="[OVERRIDES]...", help="key=value, group=option, +new=1 or ~key."),
 ]
 ConfigDir = Annotated[
-    str | None,
-    typer.Option("--config-dir", "-cd", "--config-path", help="A folder to search before ./conf."),
+    list[str] | None,
+    typer.Option(
+        "--config-dir",
+        "-cd",
+        "--config-path",
+        help="A folder to search before ./conf. If repeated, the later wins.",
+    ),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import",
+        metavar="MODULE",
+        help="Import it first, for its resolvers and ConfigStore entries.",
+    ),
 ]
 ConfigName = Annotated[
     str | None, typer.Option("--config-name", "-cn", help="The primary config, if not config.yaml.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]
+
+
+def with_imports(words: list[str] | None, modules: list[str] | None) -> list[str]:
+    """`--import` as the override that it stands for, so that runs and sweeps store it."""
+    return [*(words or []), *(f"+imports={module}" for module in modules or [])]
 
 
 def take_run(words: list[str], required: bool = False) -> tuple[str, list[str]]:

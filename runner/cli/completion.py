@@ -117,7 +117,9 @@ def _overrides(
 ) -> Iterator[str]:
     from runner.config import Composer
 
-    composer = Composer(context.params.get("config_dir"), context.params.get("config_name"))
+    # Pressing Tab runs none of the project's code.
+    given = context.params
+    composer = Composer(given.get("config_dir"), given.get("config_name"), imports=False)
     sources = composer.sources
     sign = typed[: len(typed) - len(typed.lstrip("+~"))]
     key, equals, value = typed.removeprefix(sign).partition("=")
@@ -161,7 +163,7 @@ def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[s
     choices = [word for word in words if word.lstrip("+").partition("=")[0] in groups]
     for tried in () if found else (choices, []):
         with suppress(UserError):
-            found = found or flatten(composer.compose(tried).tree)
+            found = found or flatten(composer.unchecked(tried))
     return {
         key: value
         for key, value in found.items()

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, Overrides
+from runner.cli.arguments import (
+    ConfigDir,
+    ConfigName,
+    Debug,
+    Imports,
+    Json,
+    Overrides,
+    with_imports,
+)
 from runner.cli.reporter import Reporter, reporting
 
 if TYPE_CHECKING:
@@ -26,6 +34,7 @@ def config(
     config_name: ConfigName = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Print the composed config."""
     atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
@@ -33,15 +42,18 @@ def config(
         from runner.common.trees import assign
         from runner.common.yaml_files import to_yaml
         from runner.config import Composer
+        from runner.config.overrides import parse_overrides
         from runner.errors import ConfigError
 
         if cfg not in ("job", "all"):
             raise ConfigError(f"There is no config '{cfg}' to print. Use --cfg job.")
         composer = Composer(config_dir, config_name)
+        words = with_imports(overrides, imports)
         if options:
+            composer.prepare(parse_overrides(words))
             _list_options(composer, report)
             return
-        composed = composer.compose(overrides or [])
+        composed = composer.compose(words)
         shown = composed.shown
         for path, expression in {} if resolve else composed.expressions.items():
             assign(shown, path, expression)

@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.arguments import ConfigDir, Debug, Json, Overrides, Run, take_run
+from runner.cli.arguments import (
+    ConfigDir,
+    Debug,
+    Imports,
+    Json,
+    Overrides,
+    Run,
+    take_run,
+)
 from runner.cli.reporter import reporting
 
 
@@ -38,11 +46,14 @@ def evaluate(
     config_dir: ConfigDir = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
     with reporting(as_json, debug) as report:
+        from runner.config.imports import import_modules
         from runner.inference.reopen import reopen
 
+        import_modules(imports)
         opened = reopen(*take_run([run, *(overrides or [])], required=True), "eval", config_dir)
         from runner.inference.evaluate import evaluate
 
@@ -64,9 +75,11 @@ def predict(
     config_dir: ConfigDir = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Write a run's predictions for new rows, images or arrays."""
     with reporting(as_json, debug) as report:
+        from runner.config.imports import import_modules
         from runner.errors import UserError
         from runner.inference.reopen import reopen
 
@@ -76,6 +89,7 @@ def predict(
             given = f"{len(paths)} are given" if paths else "none is given"
             raise UserError(f"Name one file or folder to predict, after the run; {given}.")
         words.remove(paths[0])
+        import_modules(imports)
         opened = reopen(run, words, "predict", config_dir)
         from runner.inference.predict import predict
 
@@ -105,11 +119,14 @@ def export(
     config_dir: ConfigDir = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Write a run's model as a file that loads without runner."""
     with reporting(as_json, debug) as report:
+        from runner.config.imports import import_modules
         from runner.inference.reopen import reopen
 
+        import_modules(imports)
         opened = reopen(*take_run([run, *(overrides or [])], required=True), "export", config_dir)
         from runner.inference.export import export
 

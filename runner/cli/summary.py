@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, take_run
+from runner.cli.arguments import ConfigDir, ConfigName, Debug, Imports, Json, take_run, with_imports
 from runner.cli.reporter import reporting
 
 if TYPE_CHECKING:
@@ -25,12 +25,13 @@ def summary(
     config_name: ConfigName = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Count a model's operators, layers, parameters and cost."""
     with reporting(as_json, debug) as report:
         from runner.display.graph import render_graph, to_mermaid
 
-        graph, usual_depth = _graph(words or [], config_dir, config_name)
+        graph, usual_depth = _graph(with_imports(words, imports), config_dir, config_name)
         depth = usual_depth if depth is None else depth
         if as_json:
             report.document(graph)
@@ -41,7 +42,7 @@ def summary(
 
 
 def _graph(
-    words: list[str], config_dir: str | None, config_name: str | None
+    words: list[str], config_dir: list[str] | None, config_name: str | None
 ) -> tuple["Graph", int]:
     from runner.common.files import read_json
     from runner.common.graph_record import Graph
@@ -58,7 +59,8 @@ def _graph(
         config = Composer(config_dir, config_name).compose(overrides)
     from runner.experiment.previews import summarise_model
 
-    return summarise_model(config), _depth_in(config.values)
+    with config.in_scratch_folder() as placed:
+        return summarise_model(placed), _depth_in(config.values)
 
 
 def _depth_in(config: object) -> int:

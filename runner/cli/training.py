@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from runner.cli import config as config_command
-from runner.cli.arguments import ConfigDir, ConfigName, Debug, Json, Overrides, take_run
+from runner.cli.arguments import (
+    ConfigDir,
+    ConfigName,
+    Debug,
+    Imports,
+    Json,
+    Overrides,
+    take_run,
+    with_imports,
+)
 from runner.cli.reporter import Reporter, reporting
 
 if TYPE_CHECKING:
@@ -28,26 +37,29 @@ def train(
     config_name: ConfigName = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Train a model."""
+    overrides = with_imports(overrides, imports)
     if cfg is not None:
         config_command.config(
             overrides, False, resolve, cfg, config_dir, config_name, as_json, debug
         )
         return
     # With `launcher=slurm`, a single run goes to the cluster too, as a sweep of one trial.
-    launchers = {word for word in overrides or [] if word.startswith("launcher=")}
+    launchers = {word for word in overrides if word.startswith("launcher=")}
     if multirun or launchers - {"launcher=local"}:
         sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug)
         return
     with reporting(as_json, debug) as report:
         from runner.config import compose
 
-        config = compose(overrides or [], config_dir, config_name)
+        config = compose(overrides, config_dir, config_name)
         if dry_run:
             from runner.experiment import previews
 
-            report.finish(previews.dry_run(config, report.output))
+            with config.in_scratch_folder() as placed:
+                report.finish(previews.dry_run(placed, report.output))
         from runner.experiment import lifecycle
 
         report.finish(lifecycle.train(config, report.output))
@@ -63,6 +75,7 @@ def sweep(
     config_name: ConfigName = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Train many models: key=a,b tries both. A YAML file may give the search space."""
     with reporting(as_json, debug) as report:
@@ -70,7 +83,7 @@ def sweep(
         from runner.sweep import lifecycle as sweeps
         from runner.sweep.plan import read_request
 
-        request = read_request(overrides or [], config_dir, config_name)
+        request = read_request(with_imports(overrides, imports), config_dir, config_name)
         if dry_run:
             listed = sweeps.preview(request)
             show_trials(report.output, listed.record)
@@ -87,6 +100,7 @@ def resume(
     config_dir: ConfigDir = None,
     as_json: Json = False,
     debug: Debug = False,
+    imports: Imports = None,
 ) -> None:
     """Continue a run or a sweep where it stopped."""
     with reporting(as_json, debug) as report:
@@ -95,7 +109,7 @@ def resume(
         from runner.results.find import find_folder
         from runner.store.places import is_sweep
 
-        run, words = take_run([run, *(overrides or [])], required=True)
+        run, words = take_run([run, *with_imports(overrides, imports)], required=True)
         if is_sweep(folder := find_folder(run)):
             from runner.sweep import lifecycle as sweeps
 

@@ -1,10 +1,14 @@
 """From overrides and folders of YAML files to one config."""
 
+import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra.core.override_parser import types as hydra_types
@@ -12,63 +16,102 @@ from hydra.errors import HydraException, MissingConfigException
 
 from runner.common.trees import Tree, assign, copy_tree, flatten, is_within, lookup, subtree
 from runner.common.yaml_files import BUILT_IN
-from runner.config import layers, schema
+from runner.config import foreign, hydra_values, layers, schema, structured
+from runner.config.hydra_compat import SEARCHPATH
+from runner.config.imports import import_modules, make_importable
+from runner.config.mappings import Overrides, as_words
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
+from runner.config.search_path import ConfigDirs, listed, own_folders
 from runner.config.sources import BASE, PRIMARY, ROOT, Sources, find
-from runner.config.validate import source_of
+from runner.config.validate import SettingError, source_of
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, RunnerWarning, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")
 _ORDER = (
-    *("seed", "run", "model", "data", "split", "loader", "task", "optimizer", "optimizers"),
+    *(
+        "seed",
+        "imports",
+        "run",
+        "model",
+        "data",
+        "split",
+        "loader",
+        "task",
+        "optimizer",
+        "optimizers",
+    ),
     *("scheduler", "trainer", "monitor", "evaluators", "hooks", "loggers"),
 )
 
 
+class _Merged(NamedTuple):
+    """What the files give, before the overrides that set values."""
+
+    config: Config
+    known: Mapping[str, object]
+    """The option of every group in a defaults list, None too."""
+    refused: list[foreign.Problem]
+
+
 def compose(
-    overrides: Sequence[str] = (),
-    config_dir: str | Path | None = None,
+    overrides: Overrides = (),
+    config_dir: ConfigDirs = None,
     config_name: str | None = None,
 ) -> Config:
-    return Composer(config_dir, config_name).compose(overrides)
+    return Composer(config_dir, config_name).compose(as_words(overrides))
 
 
 class Composer:
     """Composes configs. All of them see the same files and time, however late they are composed.
 
     Args:
-        config_dir: A folder to search before ./conf and the built-in one.
+        config_dir: A folder, or several, to search before ./conf and the built-in one.
         config_name: The main file, in place of config.yaml.
         now: The time that `${now:...}` gives. By default the present.
+        imports: Whether modules that the files name may be imported.
     """
 
     def __init__(
         self,
-        config_dir: str | Path | None = None,
+        config_dir: ConfigDirs = None,
         config_name: str | None = None,
         now: datetime | None = None,
+        imports: bool = True,
     ) -> None:
-        folders = [] if config_dir is None else [Path(config_dir).expanduser()]
-        if folders and not folders[0].is_dir():
-            raise ConfigError(f"--config-dir {config_dir} is not a folder.")
-        if Path("conf").is_dir():
-            folders.append(Path("conf"))
-        folders = [folder for folder in folders if not folder.samefile(BUILT_IN)]
-        primary = find(folders, config_name or "config")
-        if primary is None and config_name not in (None, "config", "config.yaml"):
-            primary = find([Path()], config_name)
-            if primary is None:
-                names = [path.stem for folder in folders for path in folder.glob("*.y*ml")]
-                searched = ", ".join(map(str, folders)) or "conf"
-                raise ConfigError(
-                    f"There is no config '{config_name}' in {searched}. "
-                    f"{did_you_mean(config_name, names)}"
-                )
-        self.sources = Sources(folders, primary)
+        self._config_dir, self._config_name = config_dir, config_name
+        self._folders = own_folders(config_dir)
         self._now = now or datetime.now()
-        self._merged: dict[tuple[str, ...], Config] = {}
+        self._imports, self._has_imports = imports, False
+        self._searchpath: object = None
+        self._merged: dict[tuple[str, ...], _Merged] = {}
+
+    @cached_property
+    def sources(self) -> Sources:
+        name = self._config_name
+        primary: Path | str | None = find(self._folders, name or "config")
+        if primary is None and name in structured.entries():
+            primary = name
+        elif primary is None and name not in (None, "config", "config.yaml"):
+            primary = find([Path()], name)
+            if primary is None:
+                names = [path.stem for folder in self._folders for path in folder.glob("*.y*ml")]
+                searched = ", ".join(map(str, self._folders)) or "conf"
+                raise ConfigError(
+                    f"There is no config '{name}' in {searched}. {did_you_mean(name, names)}"
+                )
+        return Sources(self._folders, primary, self._searchpath, self._imports, self._has_imports)
+
+    def prepare(self, overrides: Sequence[Override]) -> None:
+        """Follow the overrides that say where configs come from, before `sources` is first read."""
+        for override in overrides:
+            if override.key == SEARCHPATH:
+                self._searchpath = override.value or []
+            elif override.key == "imports" and "${" not in str(override.value):
+                self._imports &= override.sign == "+"
+                self._has_imports |= bool(override.value)
+                import_modules(override.value)
 
     def compose(self, words: Sequence[str] = ()) -> Config:
         """A checked config. Overrides with several values are refused."""
@@ -77,20 +120,58 @@ class Composer:
     def compose_parsed(self, overrides: Sequence[Override], words: Sequence[str]) -> Config:
         """As `compose`, for overrides that are parsed already. The run records `words`."""
         choosing, setting = self._partition(overrides)
-        return self._finish(self._from_files(choosing), setting, list(map(str, words)))
+        merged = self._from_files(choosing)
+        try:
+            if not merged.refused:
+                return self._finish(merged.config, setting, list(map(str, words)), merged.known)
+            first = merged.refused[0].text
+        except SettingError as error:
+            first = str(error)
+        raise self._all_problems(choosing, setting) or ConfigError(first)
+
+    def _all_problems(
+        self, choosing: list[Override], setting: list[Override]
+    ) -> ConfigError | None:
+        """None unless the user's files have several, as a first one alone is explained better."""
+        merged = self._from_files(choosing)
+        if not (merged.config.origins or merged.refused):
+            return None
+        config, problems = merged.config, merged.refused
+        with suppress(ConfigError):
+            config = self._with_overrides(config, setting)
+        base = self.sources.file(BASE)
+        problems = problems + foreign.survey(
+            config, lambda each: self._checked(each, merged.known), base.content if base else {}
+        )
+        if sum(problem.file is not None for problem in problems) < 2:
+            return None
+        flags = [word for name in listed(self._config_dir) for word in ("--config-dir", name)]
+        return foreign.report(problems, config, shlex.join(["runner", "train", *flags]))
+
+    def unchecked(self, words: Sequence[str]) -> Tree:
+        """What the files give for these choices. No resolver is called."""
+        return self._from_files(self._partition(parse_overrides(words))[0]).config.tree
 
     def unchecked_section(self, name: str, overrides: Sequence[Override]) -> Tree:
         """One top-level section as composed, when the rest of the config may be incomplete."""
         choosing, setting = self._partition(overrides)
-        tree = self._from_files(choosing).tree
+        tree = self._from_files(choosing).config.tree
         layers.apply_overrides(tree, [o for o in setting if is_within(o.key, name)])
         return subtree(tree, name)
 
     def revise(self, config: Config, words: Sequence[str]) -> Config:
         """A stored config with overrides on top. Choosing an option replaces that section only."""
+        make_importable(*config.import_paths)
+        import_modules(config.tree.get("imports"))
+        self._has_imports |= bool(config.tree.get("imports"))
         choosing, setting = self._partition(parse_overrides(words))
-        tree, choices = copy_tree(config.tree), dict(config.choices)
-        fresh = self._from_files(choosing) if choosing else config
+        tree, choices, schemas = copy_tree(config.tree), dict(config.choices), config.schemas
+        fresh = config
+        if choosing:
+            merged = self._from_files(choosing)
+            fresh = merged.config
+            if merged.refused:
+                raise ConfigError(merged.refused[0].text)
         for override in choosing:
             group = override.key
             if group not in (*schema.OBJECTS, *schema.COLLECTIONS):
@@ -99,20 +180,60 @@ class Composer:
             if group in _LISTS and override.sign == "+":
                 chosen = subtree(tree, group) | {k: chosen[k] for k in _names(override.value)}
             tree[group], choices[group] = chosen, fresh.choices.get(group)
-        return self._finish(Config(tree, choices), setting, config.overrides)
+            schemas = [each for each in schemas if not is_within(each[0], group)]
+            schemas += [each for each in fresh.schemas if is_within(each[0], group)]
+        revised = replace(
+            config,
+            tree=tree,
+            choices=choices,
+            origins={},
+            schemas=schemas,
+            calls=dict(config.calls),
+        )
+        try:
+            return self._finish(revised, setting, config.overrides, choices)
+        except SettingError as error:
+            raise ConfigError(str(error)) from None
 
     def _partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """Those that choose an option of a group, and those that set a value."""
         refuse_sweeps([o for o in overrides if not is_within(o.key, "sweep.params")])
+        self.prepare(overrides)
+        for experiment in (o for o in overrides if o.key == "experiment"):
+            self.sources.file(f"experiment/{experiment.value}")  # Its imports may bring groups.
         choosing = [
             override
             for override in overrides
             if self.sources.group_exists(override.key.partition("@")[0])
             and not isinstance(override.value, dict)
         ]
-        return choosing, [override for override in overrides if override not in choosing]
+        return choosing, [o for o in overrides if o not in choosing and o.key != SEARCHPATH]
 
-    def _finish(self, config: Config, setting: list[Override], words: list[str]) -> Config:
+    def _finish(
+        self, config: Config, setting: list[Override], words: list[str], known: Mapping[str, object]
+    ) -> Config:
+        config = replace(self._with_overrides(config, setting), overrides=words)
+        if config.tree.get("optimizers"):
+            _drop_single_optimizer(config.tree, config.origins, [*map(str, setting), *words])
+            config.choices.pop("optimizer", None)
+        return self._checked(config, known, [o.key for o in setting if not o.sign])
+
+    def _checked(
+        self, config: Config, known: Mapping[str, object], typed: Sequence[str] = ()
+    ) -> Config:
+        """`known` is each group's option, and `typed` the keys that were set without a `+`."""
+        if config.schemas:
+            types = structured.Types(config.schemas, config.tree, config.origins)
+            types.refuse_unknown([*config.origins, *typed])
+            types.convert()
+        labels = {g: config.label(g) for g in schema.OBJECTS if config.tree.get(g)}
+        timed = hydra_values.fill(config.tree, {**known, **config.choices, **labels}, self._now)
+        time = {"now": self._now.isoformat()} if timed else {}
+        checked = replace(config, timed=timed, calls=time | config.calls)
+        checked.settings  # noqa: B018  # Reading it checks it.
+        return checked
+
+    def _with_overrides(self, config: Config, setting: list[Override]) -> Config:
         tree = config.tree
         for group in (*schema.OBJECTS, *schema.COLLECTIONS):
             tree.setdefault(group, None if group in schema.OBJECTS else {})
@@ -122,7 +243,6 @@ class Composer:
             hook = lookup(tree, ("hooks", name))
             if isinstance(hook, dict) and isinstance(defaults, dict) and "_target_" not in hook:
                 assign(tree, ("hooks", name), defaults | hook)  # It may have been off in between.
-        layers.fill_hydra_values(tree, self._now)
         ordered = {key: tree[key] for key in _ORDER if key in tree} | tree
         origins = {
             key: file
@@ -133,21 +253,16 @@ class Composer:
             o.key.removesuffix("._target_") for o in setting if o.key.endswith("_target_")
         }
         choices = {group: name for group, name in config.choices.items() if group not in retargeted}
-        if ordered.get("optimizers"):
-            _drop_single_optimizer(ordered, origins, [*map(str, setting), *words])
-            choices.pop("optimizer", None)
-        finished = Config(ordered, choices, words, origins)
-        finished.settings  # noqa: B018  # Reading it checks it.
-        return finished
+        return replace(config, tree=ordered, choices=choices, origins=origins)
 
-    def _from_files(self, choosing: list[Override]) -> Config:
+    def _from_files(self, choosing: list[Override]) -> _Merged:
         key = tuple(map(str, choosing))
         if key not in self._merged:
             self._merged[key] = self._merge_files(choosing)
         merged = self._merged[key]
-        return replace(merged, tree=copy_tree(merged.tree))
+        return merged._replace(config=replace(merged.config, tree=copy_tree(merged.config.tree)))
 
-    def _merge_files(self, choosing: list[Override]) -> Config:
+    def _merge_files(self, choosing: list[Override]) -> _Merged:
         defaults = self._defaults_list(choosing)
         entries = list(defaults.defaults)
         primary = self.sources.file(PRIMARY)
@@ -155,11 +270,16 @@ class Composer:
             entries.sort(key=lambda entry: entry.config_path not in (BASE, PRIMARY))
         tree: Tree = {}
         origins: dict[str, str] = {}
+        schemas: structured.Schemas = []
+        refused: list[foreign.Problem] = []
         known = defaults.overrides.known_choices
         choices: dict[str, str | list[str] | None] = {g: known[g] for g in known if known[g]}
         for entry in entries:
             file = self.sources.file(source := entry.config_path or "")
-            if file is None or not file.content:
+            if file is None:
+                continue
+            refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
+            if not file.content:
                 continue
             layer = copy_tree(file.content)
             for name in reversed(entry.package.split(".") if entry.package else ()):
@@ -170,15 +290,24 @@ class Composer:
                 from_option = source.startswith(f"{group}/")
                 if target and not from_option and target != lookup(tree, (group, "_target_")):
                     choices.pop(group, None)
-            layers.merge_file(tree, layer, f"in {file.path}")
-            if file.path and not file.path.is_relative_to(BUILT_IN):
-                origins |= dict.fromkeys(flatten(layer), str(file.path))
+            for text in layers.merge_file(tree, layer, f"in {file.shown}"):
+                refused.append(foreign.Problem("hydra", text, file.shown))
+            if file.entry or (file.path and not file.path.is_relative_to(BUILT_IN)):
+                origins |= dict.fromkeys(flatten(layer), file.shown)
+            if file.entry:
+                schemas.append((entry.package or "", file.entry))
         for group in _LISTS:
             choices[group] = list(subtree(tree, group))
-        return Config(tree, choices, [], origins)
+        return _Merged(Config(tree, choices, [], origins, schemas=schemas), known, refused)
 
     def _defaults_list(self, choosing: list[Override]) -> DefaultsList:
         adding = [o for o in choosing if o.key in _LISTS and o.sign == "+"]
+        either = [o for o in choosing if o.sign == "++" and o.key not in schema.GROUPS]
+        if either:  # Each changes its group's option, or else adds the group.
+            others = [o for o in choosing if o not in either]
+            known = self._defaults_list(others).overrides.known_choices
+            signs = {o.key: "" if o.key in known else "+" for o in either}
+            choosing = [replace(o, sign=signs[o.key]) if o in either else o for o in choosing]
         plain = [self._for_hydra(o) for o in choosing if o not in adding]
         try:
             defaults = create_defaults_list(self.sources, ROOT, plain, False, False)

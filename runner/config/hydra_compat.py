@@ -3,7 +3,9 @@
 from runner.common.trees import is_within
 from runner.errors import ConfigError
 
+SEARCHPATH = "hydra.searchpath"
 _RENAMED = {
+    SEARCHPATH: SEARCHPATH,
     "hydra.run.dir": "run.dir",
     "hydra.job.name": "run.name",
     "hydra.sweep.dir": "sweep.dir",
@@ -28,7 +30,6 @@ _ADVICE = {
     "hydra.job.env_set": "Set the variables in the shell; ${oc.env:NAME} reads them.",
     "hydra.mode": "For a sweep, use `runner sweep` or `runner train -m`.",
     "hydra.verbose": "Use --debug.",
-    "hydra.searchpath": "Use --config-dir. ./conf is searched without being named.",
     "hydra.output_subdir": "The config is saved as config.yaml in the run's folder.",
     "hydra.sweep.subdir": "Trials are numbered folders in sweep.dir.",
     "hydra.sweeper.direction": "Use monitor.metric and monitor.mode.",

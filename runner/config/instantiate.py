@@ -1,17 +1,15 @@
 """Building what a `_target_` names. This is where config ends and plain arguments begin."""
 
-import importlib
 import inspect
-import pkgutil
-import sys
 from collections.abc import Collection
 from functools import partial
-from pathlib import Path
 
 from runner.common.failures import user_frames
 from runner.common.trees import Tree, dotted
 from runner.config import arguments
 from runner.config.arguments import Target, parameters_of
+from runner.config.imports import locate as locate
+from runner.config.imports import make_importable as make_importable
 from runner.config.resolved import Config
 from runner.config.schema import suggest_key
 from runner.config.settings import Node
@@ -21,49 +19,6 @@ from runner.errors import ArgumentError, ConfigError, RunnerError, closest
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _CALLED_LATER = ("loss", "collate", "lr_lambda")
-
-
-def make_importable(*folders: Path) -> None:
-    """Let `_target_` name modules in the working folder, or failing that in `folders`."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
-    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
-    importlib.invalidate_caches()
-
-
-def locate(name: object, key: str) -> object:
-    """Import what a dotted name stands for. `key` is its place in the config, for messages."""
-    parts = str(name).replace(":", ".").split(".")
-    if not all(part.isidentifier() for part in parts) or "py" in parts[1:]:
-        raise ConfigError(
-            f"{key} must be a dotted name such as my_module.Net, without .py, but is '{name}'."
-        )
-    found: object = None
-    for number, part in enumerate(parts):
-        if number and hasattr(found, part):
-            found = getattr(found, part)
-            continue
-        module = ".".join(parts[: number + 1])
-        try:
-            found = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if error.name != module:
-                raise  # The module is there, but something that it imports is not.
-            raise ConfigError(f"{key} is '{name}', but {_missing(parts, number, found)}") from None
-    return found
-
-
-def _missing(parts: list[str], number: int, parent: object) -> str:
-    if number == 0:
-        problem = f"there is no module '{parts[0]}' installed or in the working folder."
-        names = [module.name for module in pkgutil.iter_modules(["."])] + ["torch", "runner"]
-    else:
-        problem = f"{'.'.join(parts[:number])} has no '{parts[number]}'."
-        inside = pkgutil.iter_modules(getattr(parent, "__path__", []))
-        names = [*dir(parent), *(module.name for module in inside)]
-    match = closest(parts[number], names)
-    meant = ".".join([*parts[:number], match or "", *parts[number + 1 :]])
-    return f"{problem} Did you mean '{meant}'?" if match else problem
 
 
 class Builder:

@@ -1,10 +1,7 @@
 """Merging files and overrides into one tree, the later over the earlier."""
 
 import copy
-import os
 import re
-from datetime import datetime
-from functools import partial
 
 from runner.common.trees import (
     ABSENT,
@@ -19,12 +16,12 @@ from runner.common.trees import (
 )
 from runner.config import hydra_compat, schema
 from runner.config.overrides import Override
+from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest
 
 # When a `_target_` changes, its old arguments go, except these, which suit any in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
 _PORTABLE["optimizers"] = ("lr", "groups", "match", "scheduler", "clip_norm")
-_HYDRA_VALUE = re.compile(r"(?<!\\)\$\{(now|hydra):([^}]*)\}")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from)$")
 
 
@@ -39,19 +36,39 @@ def merge(tree: Tree, layer: Tree, path: KeyPath = ()) -> None:
             tree[key] = copy.deepcopy(value)
 
 
-def merge_file(tree: Tree, layer: Tree, where: str) -> None:
-    """Merge a file's content, with its `hydra` keys renamed. `where` names it in messages."""
+def merge_file(tree: Tree, layer: Tree, where: str) -> list[str]:
+    """Merge a file's content, with its `hydra` keys renamed. `where` names it in messages.
+
+    Returns what is wrong with the `hydra` keys that have no equivalent.
+    """
+    refused: dict[str, str] = {}
     layer = copy.deepcopy(layer)
     for path, value in list(leaves({"hydra": layer.pop("hydra", None) or {}})):
         is_param = path[:3] == ("hydra", "sweeper", "params") and len(path) > 3
-        if len(path) > 1 and (key := hydra_compat.equivalent(dotted(path), value)):
+        try:
+            key = hydra_compat.equivalent(dotted(path), value) if len(path) > 1 else None
+        except ConfigError as error:
+            refused.setdefault(str(error).partition(" ")[2], str(error))  # One of each kind.
+            continue
+        if key == hydra_compat.SEARCHPATH:
+            refused[key] = f"{key} works only in the main config file, or on the command line."
+        elif key:
             new = ("sweep", "params", dotted(path[3:])) if is_param else tuple(key.split("."))
             assign(layer, new, value)
     for section, kind in schema.SETTINGS.items():
         if isinstance(kind, dict) and layer.get(section, ABSENT) is None:
             del layer[section]  # A heading whose lines are all commented out.
+    if "imports" in layer:
+        layer["imports"] = _more_imports(tree, layer["imports"])
     merge(tree, layer)
     _keep_one_budget(tree, layer, where)
+    return list(refused.values())
+
+
+def _more_imports(tree: Tree, more: object) -> list[object]:
+    """Each file needs its own modules, so these lists add up."""
+    names = [*as_list(tree.get("imports") or []), *as_list(more or [])]
+    return [name for number, name in enumerate(names) if name not in names[:number]]
 
 
 def apply_overrides(tree: Tree, overrides: list[Override]) -> None:
@@ -75,6 +92,8 @@ def apply_overrides(tree: Tree, overrides: list[Override]) -> None:
             )  # Only a key under sweep.params gets here with several values.
         else:
             value = _intended_value(override, lookup(tree, path))
+        if path == ("imports",) and override.sign == "+":
+            value = _more_imports(tree, value)
         if not override.sign and lookup(tree, path) is ABSENT:
             _check_new_key(tree, path, overrides)
         parent = lookup(tree, path[:-1])
@@ -146,22 +165,3 @@ def _keep_one_budget(tree: Tree, layer: Tree, where: str) -> None:
         )
     if given:
         assign(tree, ("trainer", "steps" if given == ["epochs"] else "epochs"), None)
-
-
-def fill_hydra_values(tree: Tree, now: datetime) -> None:
-    """Fill in Hydra's ${now:...} and ${hydra:...}, once, so that a resume sees the same values."""
-    known = {"runtime.cwd": os.path.realpath("."), "job.name": "train"}
-
-    def fill(path: KeyPath, match: re.Match[str]) -> str:
-        if match[1] == "now":
-            return now.strftime(match[2])
-        if match[2] not in known:
-            raise ConfigError(
-                f"{dotted(path)} has {match[0]}, which isn't available here. Refer to a config "
-                "key, such as ${run.dir}. A hook finds the run's folder as trainer.run.folder."
-            )
-        return known[match[2]]
-
-    for path, value in list(leaves(tree, in_lists=True)):
-        if isinstance(value, str) and "${" in value:
-            assign(tree, path, _HYDRA_VALUE.sub(partial(fill, path), value))

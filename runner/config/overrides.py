@@ -4,8 +4,10 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
@@ -13,8 +15,11 @@ from runner.config import hydra_compat
 from runner.config.schema import suggest_key
 from runner.errors import ConfigError
 
+T = TypeVar("T")
 _SHAPE = re.compile(r"(?P<sign>\+\+|\+|~)?(?P<key>[\w$][\w$./@-]*)(=(?P<text>.*))?", re.DOTALL)
 _FUNCTION = re.compile(r"(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\(.*\)")
+_PLAIN = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_/][\w./-]*", re.IGNORECASE | re.ASCII)
+_INNER_BRACE = "\ue000"
 _WINDOWS_PATH = re.compile(r"[^'\"\[{,]*\\[^,]*")
 
 
@@ -41,6 +46,17 @@ def parse_overrides(words: Sequence[str]) -> list[Override]:
     rejoined = _rejoin([str(word) for word in words])
     parsed = (_parse(word, rejoined[number + 1 :]) for number, word in enumerate(rejoined))
     return [override for override in parsed if override is not None]
+
+
+def as_text(value: object) -> str:
+    """A value in the grammar of overrides, such that it reads back the same."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str):
+        return value if _PLAIN.fullmatch(value) else QuotedString(value, Quote.double).with_quotes()
+    return "null" if value is None else str(value).lower()
 
 
 def refuse_sweeps(overrides: Sequence[Override]) -> None:
@@ -94,12 +110,38 @@ def _parse_value(key: str, text: str) -> tuple[object, HydraOverride | None]:
     if _WINDOWS_PATH.fullmatch(text) and "${" not in text:
         return text, None
     try:
-        parsed = OverridesParser.create().parse_overrides([f"{key}={text}"])[0]
+        parsed = OverridesParser.create().parse_overrides([f"{key}={_flattened(text)}"])[0]
     except HydraException as error:
         if text.startswith(("[", "{", "'", '"')) or _FUNCTION.match(text) or "${" in text:
             raise ConfigError(_explain_value(key, text, error)) from None
         return text, None  # Plain text with brackets, accents or an equals sign in it.
-    return (None, parsed) if parsed.is_sweep_override() else (parsed.value(), None)
+    if not parsed.is_sweep_override():
+        return _nested(parsed.value()), None
+    if isinstance(choice := parsed.value(), ChoiceSweep):
+        choice.list = [_nested(item) for item in choice.list]
+    return None, parsed
+
+
+def _flattened(text: str) -> str:
+    """Hydra's grammar ends an interpolation at the first brace, so those inside it are hidden."""
+    pieces, depth = re.split(r"(\$\{|[{}])", text), 0
+    for number, piece in enumerate(pieces):
+        if piece == "${" or (piece == "{" and depth):
+            depth += 1
+        elif piece == "}" and depth:
+            depth -= 1
+            pieces[number] = _INNER_BRACE if depth else piece
+    return text if depth else "".join(pieces)
+
+
+def _nested(value: T) -> T:
+    if isinstance(value, QuotedString):
+        return cast(T, QuotedString(_nested(value.text), value.quote))
+    if isinstance(value, list):
+        return cast(T, [_nested(item) for item in value])
+    if isinstance(value, dict):
+        return cast(T, {key: _nested(item) for key, item in value.items()})
+    return cast(T, value.replace(_INNER_BRACE, "}")) if isinstance(value, str) else value
 
 
 def _explain_value(key: str, text: str, error: Exception) -> str:

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from enum import Enum
 from functools import cached_property, reduce
 from operator import getitem
-from typing import TYPE_CHECKING
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from runner.common import trees
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
+from runner.config import resolvers
+from runner.config.hydra_values import OUTPUT_DIR, with_time
+from runner.config.imports import import_modules
 from runner.config.settings import Settings
-from runner.config.validate import check_facts, validate
-from runner.errors import ConfigError, closest
+from runner.config.structured import Schemas, Types
+from runner.config.validate import SettingError, check_facts, validate
+from runner.errors import closest
 
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
+_REFERENCE = re.compile(
+    r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values):\s*)?(\.*)([\w.\[\]-]+)\s*(?=[,}]|\$\{)"
+)
 _ONLY_A_REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
+_UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type ([\w.-]+)")
 _ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)")
 
 
@@ -36,6 +46,15 @@ class Config:
     overrides: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
     """The user's file that set a key, for error messages."""
+    calls: resolvers.Calls = field(default_factory=dict)
+    """What the user's resolvers gave, and under "now" the time. Changed copies share it."""
+    timed: dict[KeyPath, str] = field(default_factory=dict)
+    """The values that had `${now:...}` in them, as they were written."""
+    schemas: Schemas = field(default_factory=list)
+    folder: Path | None = None
+    """The run's, once there is one."""
+    import_paths: tuple[Path, ...] = ()
+    """Where `imports` may be, besides the working folder."""
 
     def changed(self, values: Mapping[str, object]) -> Config:
         """A copy with other values, by dotted key. Only an argument of a `_target_` may be new."""
@@ -49,6 +68,27 @@ class Config:
 
     def with_facts(self, **facts: object) -> Config:
         return self.changed({f"facts.{name}": value for name, value in facts.items()})
+
+    def repeating(self, first: Config) -> Config:
+        """With the time and the resolvers' values of `first`, as if composed at that moment."""
+        again = replace(self, tree=trees.copy_tree(self.tree), calls=dict(first.calls))
+        for path, text in self.timed.items() if "now" in first.calls else ():
+            assign(again.tree, path, with_time(text, datetime.fromisoformat(first.calls["now"])))
+        return again
+
+    @contextmanager
+    def in_scratch_folder(self) -> Iterator[Config]:
+        """For trying a config out: what is written to the run's folder is thrown away."""
+        with tempfile.TemporaryDirectory() if self.in_folder else nullcontext() as scratch:
+            yield replace(self, folder=Path(scratch)) if scratch else self
+
+    @property
+    def as_written(self) -> Tree:
+        """The tree without the time, which differs between processes given the same command."""
+        tree = trees.copy_tree(self.tree)
+        for path, text in self.timed.items():
+            assign(tree, path, text)
+        return tree
 
     @cached_property
     def expressions(self) -> dict[KeyPath, str]:
@@ -69,9 +109,20 @@ class Config:
     @cached_property
     def _validated(self) -> tuple[Tree, Settings]:
         check_facts(self.tree, self.origins)
+        if "${" in str(self.tree.get("imports")):
+            raise SettingError("imports", "imports is read first, so it can't have ${...} in it.")
+        import_modules(self.tree.get("imports"), self.import_paths)
+        for key in map(dotted, self.in_folder):
+            if key in ("run.dir", "run.name", "sweep.dir"):
+                message = f"{key} can't refer to {OUTPUT_DIR}, as that folder is named after it."
+                raise SettingError(key, message, self.origins)
         values = trees.copy_tree(self.tree)
         for path in self.expressions:
-            assign(values, path, None if path in self.waiting else self._resolve(path))
+            assign(
+                values, path, self._prepare(path) if path in self.waiting else self._resolve(path)
+            )
+        if self.schemas:
+            Types(self.schemas, values, self.origins).convert(self.expressions, self.waiting)
         read = {str(target[0]) for targets in self._targets.values() for target in targets}
         return values, validate(values, self.origins, set(map(dotted, self.waiting)), read)
 
@@ -83,16 +134,33 @@ class Config:
 
     @cached_property
     def shown(self) -> Tree:
-        """The values, fit to store and print: those from the environment stay expressions."""
+        """The values, fit to store and print.
+
+        Those from the environment or the folder don't
+        belong to the config, and stay expressions, as do objects that a resolver gave.
+        """
         shown = copy.deepcopy(self.values)
         for path, value in list(leaves(shown, in_lists=True)):
             if isinstance(value, str) and "${" in value:
                 assign(shown, path, value.replace("${", "\\${"))
-        direct = [path for path, text in self.expressions.items() if "oc.env" in text]
+        objects = [path for path in self.expressions if not _is_plain(lookup(shown, path))]
         unread = self.waiting if self.settings.facts.total_steps is None else ()
-        for path in {*direct, *self._dependents(direct), *unread}:
+        for path in {*self._unstored, *objects, *unread}:
             assign(shown, path, self.expressions[path])
         return shown
+
+    @cached_property
+    def in_folder(self) -> set[KeyPath]:
+        """The keys whose values depend on the run's folder."""
+        return self._containing(OUTPUT_DIR)
+
+    @cached_property
+    def _unstored(self) -> set[KeyPath]:
+        return self._containing("oc.env") | self.in_folder
+
+    def _containing(self, part: str) -> set[KeyPath]:
+        direct = [path for path, text in self.expressions.items() if part in text]
+        return {*direct, *self._dependents(direct)}
 
     @property
     def environment(self) -> set[str]:
@@ -107,6 +175,11 @@ class Config:
     def reads(self, key: str) -> bool:
         """Whether any `${...}` refers to the key."""
         return bool(self._dependents([tuple(key.split("."))]))
+
+    def follows(self, key: str, others: Iterable[str]) -> bool:
+        """Whether the key's value comes from any of the others."""
+        found = self._dependents([tuple(other.split(".")) for other in others])
+        return key in map(dotted, found)
 
     @cached_property
     def _targets(self) -> dict[KeyPath, list[KeyPath]]:
@@ -138,24 +211,31 @@ class Config:
             value = lookup(self.tree, plain[1])
             if value is not ABSENT and "${" not in str(value):
                 return copy.deepcopy(value)
-        from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-
         try:
-            value = reduce(getitem, path, self._omegaconf)
-            if OmegaConf.is_config(value):
-                return OmegaConf.to_container(value, resolve=True)
+            return self._evaluate(path)
         except OmegaConfBaseException as error:
-            raise ConfigError(self._explain(path, error)) from None
-        return value
+            raise self._explain(path, error) from None
+
+    def _prepare(self, path: KeyPath) -> None:
+        """Make the calls that needn't wait for the data now, before there are several ranks."""
+        if resolvers.own_resolvers(self.expressions[path]):
+            try:
+                self._evaluate(path, constants_only=True)
+            except OmegaConfBaseException as error:
+                if _UNKNOWN_RESOLVER.search(str(error)):
+                    raise self._explain(path, error) from None
+
+    def _evaluate(self, path: KeyPath, constants_only: bool = False) -> object:
+        folder = self.folder or Path("runs", "new").absolute()
+        unstored = set(map(dotted, self._unstored))
+        with resolvers.Resolving(self.calls, unstored, str(folder), constants_only).active():
+            return resolvers.plain(reduce(getitem, path, self._omegaconf))
 
     @cached_property
     def _omegaconf(self) -> DictConfig:
-        from omegaconf import OmegaConf
-
         return OmegaConf.create(self.tree)
 
-    def _explain(self, path: KeyPath, error: Exception) -> str:
+    def _explain(self, path: KeyPath, error: Exception) -> SettingError:
         reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
         if full_key := getattr(error, "full_key", None):
             path = next((p for p in self.expressions if dotted(p) == full_key), path)
@@ -166,5 +246,13 @@ class Config:
             if lookup(self.tree, target) is ABSENT:
                 match = closest(dotted(target), trees.flatten(self.tree))
                 advice = f"\nDid you mean ${{{match}}}?" if match else ""
-        text = self.expressions[path]
-        return f"{dotted(path)} is {text}, which can't be resolved: {reason}.{advice}"
+        key, text = dotted(path), self.expressions[path]
+        if unknown := _UNKNOWN_RESOLVER.search(reason):
+            advice = f"\n{resolvers.advice_for(unknown[1])}"
+            reason = f"there is no resolver '{unknown[1]}'"
+        return SettingError(key, f"{key} is {text}, which can't be resolved: {reason}.{advice}")
+
+
+def _is_plain(value: object) -> bool:
+    found = leaves({"": value}, in_lists=True)
+    return all(isinstance(each, str | int | float | dict | None) for _, each in found)

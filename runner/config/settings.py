@@ -166,6 +166,7 @@ class Settings(Section):
     """A whole config. A value that refers to a fact is None until that fact is known."""
 
     seed: Whole0
+    imports: Texts
     run: RunSettings
     init_from: Text | None
     init_strict: Flag

@@ -1,19 +1,22 @@
 """The folders that hold config files, presented to Hydra's defaults-list machinery."""
 
 import re
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from runner.common.trees import Tree
+from runner.common.trees import Tree, subtree
 from runner.common.yaml_files import BUILT_IN, read_text, read_yaml
-from runner.config import hydra_compat
+from runner.config import hydra_compat, structured
+from runner.config.imports import import_modules
 from runner.config.schema import GROUPS
-from runner.errors import ConfigError
+from runner.config.search_path import searchpath_folders
+from runner.errors import ConfigError, RunnerWarning
 
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
 _SUFFIXES = (".yaml", ".yml")
@@ -23,26 +26,53 @@ _PACKAGE = re.compile(r"(?m)^\s*#\s*@package\s+(\S+)")
 
 @dataclass
 class ConfigFile:
+    """A file, or an entry of the ConfigStore."""
+
     path: Path | None
     content: Tree
     defaults: list[object]
     package: str | None = None
     before_groups: bool = False
     """Whether `_self_` precedes the groups that it chooses, so that they win over its values."""
+    entry: str | None = None
+    """Its name in the ConfigStore."""
+    refused: list[str] = field(default_factory=list)
+    """What is wrong with the groups of Hydra's own in its defaults list."""
+
+    @property
+    def shown(self) -> str:
+        return f"the ConfigStore's {self.entry}" if self.entry else str(self.path)
 
 
 class Sources(ConfigRepository):
-    """The first folder that has a file wins; the built-in one is last.
+    """The first folder that has a file wins; then come the ConfigStore and the built-in one.
 
     Every group is always in the root's defaults list. So wherever a file names an option of one,
     that is read as an override, and Hydra's order of precedence does the rest.
+
+    Args:
+        primary: The main file, or its name in the ConfigStore.
+        searchpath: In place of the main file's `hydra.searchpath`.
+        imports: Whether the modules that files name are imported.
+        has_imports: Whether any have been imported already.
     """
 
-    def __init__(self, folders: Sequence[Path], primary: Path | None) -> None:
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        primary: Path | str | None,
+        searchpath: object = None,
+        imports: bool = True,
+        has_imports: bool = False,
+    ) -> None:
         self.sources = []
-        self.folders = [*folders, BUILT_IN]
+        self._imports, self._has_imports = imports, has_imports
+        self._stored = structured.entries()
         base = _read(BUILT_IN / "config.yaml", "")
-        own = _read(primary, "") if primary else ConfigFile(None, {}, [])
+        own = self._open(primary, "") if primary else ConfigFile(None, {}, [])
+        in_file = subtree(own.content, "hydra").pop("searchpath", None)
+        more = searchpath_folders(in_file if searchpath is None else searchpath, own.content)
+        self.folders = [*folders, *more, BUILT_IN]
         chosen: Tree = {"optimizer": None}  # Above the task, so that a task can choose it.
         chosen |= {"evaluators": ["classification_error"], "task": "classification"}
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
@@ -60,9 +90,38 @@ class Sources(ConfigRepository):
 
     def file(self, name: str) -> ConfigFile | None:
         if name not in self._files:
-            path = find(self.folders, name)
-            self._files[name] = _read(path, name.rpartition("/")[0]) if path else None
+            if (found := self._find(name)) is None:
+                return None  # A module that is imported later may yet store it.
+            self._files[name] = self._open(found, name.rpartition("/")[0])
         return self._files[name]
+
+    def _find(self, name: str) -> Path | str | None:
+        path, entry = find(self.folders, name), name.removesuffix(".yaml")
+        if entry not in self._stored or (path and not path.is_relative_to(BUILT_IN)):
+            return path
+        if path is None or self._has_imports:
+            return entry
+        # The script that calls runner may have filled the store for a Hydra program of its own.
+        message = (
+            f"{entry} is both built in and in the ConfigStore. The built-in one is used, unless "
+            "`imports` names the module that stores yours."
+        )
+        warnings.warn(message, RunnerWarning, stacklevel=1)
+        return path
+
+    def _open(self, found: Path | str, folder: str) -> ConfigFile:
+        if isinstance(found, Path):
+            file = _read(found, folder)
+        else:
+            entry = self._stored[found]
+            content = structured.content_of(entry.node)
+            file = _sort_defaults(ConfigFile(None, content, [], entry.package, entry=found), folder)
+        is_global = file.package == "_global_" or not (folder or file.package)
+        names = file.content.get("imports") if is_global and self._imports else None
+        if names and "${" not in str(names):
+            import_modules(names)
+            self._stored, self._has_imports = structured.entries(), True
+        return file
 
     def files_read(self) -> dict[str, Path]:
         return {name: file.path for name, file in self._files.items() if file and file.path}
@@ -72,9 +131,9 @@ class Sources(ConfigRepository):
         if file is not None and config_path not in self._results:
             try:
                 entries = OmegaConf.create(file.defaults)
-                defaults = self._create_defaults_list(str(file.path), entries)
+                defaults = self._create_defaults_list(file.shown, entries)
             except ValueError as error:
-                raise ConfigError(f"The defaults list of {file.path} is wrong: {error}") from None
+                raise ConfigError(f"The defaults list of {file.shown} is wrong: {error}") from None
             header = {"package": file.package}
             self._results[config_path] = ConfigResult("", "", OmegaConf.create(), header, defaults)
         return self._results.get(config_path)
@@ -83,22 +142,28 @@ class Sources(ConfigRepository):
         return self.file(config_path) is not None
 
     def group_exists(self, config_path: str) -> bool:
-        return config_path in GROUPS or any((f / config_path).is_dir() for f in self.folders)
+        if config_path in GROUPS or any((f / config_path).is_dir() for f in self.folders):
+            return True
+        return any(name.startswith(f"{config_path}/") for name in self._stored)
 
     def get_group_options(self, group_name: str, results_filter: object = None) -> list[str]:
         return list(self.options(group_name))
 
-    def options(self, group: str) -> dict[str, Path]:
-        found = {
+    def options(self, group: str) -> dict[str, Path | str]:
+        """Each with its file, or its name in the ConfigStore."""
+        found: dict[str, Path | str] = {
             path.relative_to(folder / group).with_suffix("").as_posix(): path
             for folder in reversed(self.folders)
             for path in (folder / group).rglob("*")
             if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
         }
+        for name in (name for name in self._stored if name.startswith(f"{group}/")):
+            found[name.removeprefix(f"{group}/")] = self._find(name) or name
         return dict(sorted(found.items()))
 
     def groups(self) -> list[str]:
         own = {path.name for folder in self.folders for path in folder.iterdir() if path.is_dir()}
+        own |= {name.partition("/")[0] for name in self._stored if "/" in name}
         return [*GROUPS, *sorted(name for name in own - set(GROUPS) if self.options(name))]
 
 
@@ -109,8 +174,10 @@ def find(folders: Sequence[Path], name: str) -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
-def describe(path: Path) -> str:
-    """A file's first comment, or else its `_target_`."""
+def describe(path: Path | str) -> str:
+    """An option's first comment, or else its `_target_`."""
+    if isinstance(path, str):
+        return structured.describe(structured.entries()[path])
     for line in read_text(path).splitlines():
         if line.startswith("#") and not _PACKAGE.match(line):
             return line.lstrip("# ")
@@ -121,13 +188,19 @@ def describe(path: Path) -> str:
 
 def _read(path: Path, folder: str) -> ConfigFile:
     content = read_yaml(path)
-    entries = content.pop("defaults", None) or []
-    if not isinstance(entries, list):
-        raise ConfigError(f"In {path}, `defaults` must be a list, with a '- ' before each entry.")
     header = _PACKAGE.search(read_text(path)[:1000])
+    return _sort_defaults(ConfigFile(path, content, [], header[1] if header else None), folder)
+
+
+def _sort_defaults(file: ConfigFile, folder: str) -> ConfigFile:
+    """Take the defaults list out of the content, with its choices of our groups as overrides."""
+    entries = file.content.pop("defaults", None) or []
+    if not isinstance(entries, list):
+        raise ConfigError(
+            f"In {file.shown}, `defaults` must be a list, with a '- ' before each entry."
+        )
     is_experiment = folder.partition("/")[0] == "experiment"
-    file = ConfigFile(path, content, [], header[1] if header else None)
-    if is_experiment and not header:
+    if is_experiment and not file.package:
         file.package = "_global_"
     overrides: list[object] = []
     for entry in entries:
@@ -143,7 +216,10 @@ def _read(path: Path, folder: str) -> ConfigFile:
         if group == "hydra":
             file.defaults.append(entry)  # A file of hydra.* keys, each checked as it is merged.
         elif hydra_compat.is_hydra_key(group):
-            hydra_compat.equivalent(group, option)
+            try:
+                hydra_compat.equivalent(group, option)
+            except ConfigError as error:
+                file.refused.append(str(error))
         elif group in GROUPS and names_a_group and package in (None, group, f"_global_.{group}"):
             file.before_groups |= not overrides and "_self_" in file.defaults
             if option is not None or group != "experiment" or not folder:

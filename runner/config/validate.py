@@ -13,6 +13,14 @@ from runner.config.value_types import PENDING, adapter, choices, must_be, union_
 from runner.errors import ConfigError, RunnerWarning, closest
 
 
+class SettingError(ConfigError):
+    """A mistake at one key, without which the rest of the config can still be checked."""
+
+    def __init__(self, key: str, problem: str = "", origins: dict[str, str] | None = None) -> None:
+        super().__init__(problem + source_of(key, origins or {}) if problem else key)
+        self.key, self.problem = key, problem
+
+
 def validate(values: Tree, origins: dict[str, str], waiting: set[str], read: set[str]) -> Settings:
     """Bring the values to their types in place, or raise for the first mistake.
 
@@ -40,8 +48,11 @@ def check_facts(tree: Tree, origins: dict[str, str]) -> None:
 
 def source_of(key: str, origins: dict[str, str]) -> str:
     """A line for an error message that names the user's file, if one of theirs set the key."""
-    files = (file for set_key, file in origins.items() if is_within(set_key, key))
-    return next((f"\nIt is set in {file}." for file in files), "")
+    return f"\nIt is set in {file}." if (file := file_of(key, origins)) else ""
+
+
+def file_of(key: str, origins: dict[str, str]) -> str | None:
+    return next((file for set_key, file in origins.items() if is_within(set_key, key)), None)
 
 
 @dataclass
@@ -51,7 +62,7 @@ class _Checker:
     waiting: set[str]
 
     def error(self, key: str, message: str) -> ConfigError:
-        return ConfigError(message + source_of(key, self.origins))
+        return SettingError(key, message, self.origins)
 
     def suggestion(self, key: str) -> str | None:
         arguments = flatten({group: self.values.get(group) for group in schema.OBJECTS})

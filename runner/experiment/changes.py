@@ -8,7 +8,7 @@ from runner.errors import ConfigError
 Changes = dict[str, tuple[object, object]]
 _MAY_CHANGE = (
     *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),
-    *("loader.workers", "loader.eval_batch_size", "run.name"),
+    *("loader.workers", "loader.eval_batch_size", "run.name", "imports"),
 )
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
 _LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)")

@@ -48,12 +48,13 @@ def train(
         folder = held.enter_context(RunFolder(config.settings.run.dir or default))
         if folder.is_run:
             return _repeat(SavedRun.open(folder), config, output)
-        run = SavedRun(folder, config, provenance.new_record(config, identifier))
+        placed = replace(config, folder=folder.path) if config.in_folder else config
+        run = SavedRun(folder, placed, provenance.new_record(config, identifier))
         write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
         run.write()
         return Job(run, is_new=True)
 
-    return _run(plan, config.tree, output, hooks, data)
+    return _run(plan, config.as_written, output, hooks, data)
 
 
 def resume(
@@ -79,6 +80,7 @@ def resume(
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
     """The same command again, as a requeued cluster job gives it."""
+    config = config.repeating(run.config)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
     if different := {k: v for k, v in different.items() if not is_within(k, *_LAUNCH_KEYS)}:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,9 +41,17 @@ class SavedRun:
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
-        return cls(
+        run = cls(
             folder, Config(with_newer_keys(tree), record["choices"], record["overrides"]), record
         )
+        run.config = replace(
+            run.config,
+            calls=record.get("calls", {}),
+            schemas=[(package, name) for package, name in record.get("schemas", ())],
+            folder=folder.path,
+            import_paths=(*run.workdirs, folder.code),
+        )
+        return run
 
     def write(self) -> None:
         shown = self.config.shown
@@ -52,6 +60,10 @@ class SavedRun:
             for path, expression in self.config.expressions.items()
             if lookup(shown, path) != expression
         ]
+        if self.config.calls:
+            self.record["calls"] = self.config.calls
+        if self.config.schemas or "schemas" in self.record:
+            self.record["schemas"] = [list(each) for each in self.config.schemas]
         self.record["choices"] = self.config.choices
         self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
         # A kill between these two writes would pair new values with old expressions. So `open`

@@ -10,6 +10,7 @@ from runner.common.trees import assign, is_within
 from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
 from runner.config.schema import GROUPS, SETTINGS
+from runner.config.search_path import ConfigDirs
 from runner.errors import ConfigError, UserError
 from runner.experiment.pretrained import pretrained_folder
 from runner.experiment.saved import SavedRun
@@ -49,7 +50,7 @@ class Reopened:
 
 
 def reopen(
-    name: str | Path, overrides: Sequence[str], command: str, config_dir: str | Path | None = None
+    name: str | Path, overrides: Sequence[str], command: str, config_dir: ConfigDirs = None
 ) -> Reopened:
     run = SavedRun.open(name)
     overridden = [override.key for override in parse_overrides(overrides)]

@@ -140,6 +140,10 @@ class RunRecord(Runtime):
     git: Git | None
     resumes: list[Resume]
     references: NotRequired[list[Reference]]
+    calls: NotRequired[dict[str, str]]
+    """What the user's resolvers gave, so that they give it again."""
+    schemas: NotRequired[list[list[str]]]
+    """The package and name of each ConfigStore entry in the config."""
     directions: NotRequired[dict[str, Direction | None]]
     versions: NotRequired[dict[str, str]]
     data: NotRequired[DataRecord]

@@ -51,7 +51,7 @@ class Request(TypedDict):
     """The command that started the sweep."""
 
     overrides: list[str]
-    config_dir: str | None
+    config_dir: str | list[str] | None
     config_name: str | None
     space: dict[str, object] | None
     """The content of the file that was named as the search space."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from runner.config.search_path import ConfigDirs
     from runner.display.output import Output
     from runner.sweep.state import SweepResult
 
@@ -16,7 +17,7 @@ __all__ = ["resume", "run"]
 def run(
     overrides: Sequence[str] = (),
     *,
-    config_dir: str | Path | None = None,
+    config_dir: ConfigDirs = None,
     config_name: str | None = None,
     quiet: bool = False,
 ) -> SweepResult:
@@ -26,7 +27,7 @@ def run(
     from runner.sweep.plan import read_request
 
     output = Output(quiet=quiet)
-    request = read_request(overrides, None if config_dir is None else str(config_dir), config_name)
+    request = read_request(overrides, config_dir, config_name)
     return _shown(lifecycle.start(request, output), output)
 
 

@@ -43,11 +43,14 @@ class SweepFolder(OwnedFolder):
 
     def copy_config_files(self, sources: Sources) -> None:
         """Keep the user's files that have been read, as a folder that composes the same configs."""
-        contents = {self.conf / "config.yaml": b""}
+        primary = sources.file(PRIMARY)
+        contents = {} if primary and primary.entry else {self.conf / "config.yaml": b""}
         for name, path in sources.files_read().items():
             if not path.is_relative_to(BUILT_IN):
                 name = name.removesuffix(path.suffix) + path.suffix if name != PRIMARY else ""
                 contents[self.conf / (name or "config.yaml")] = path.read_bytes()
+        with writing(self.conf):
+            self.conf.mkdir(exist_ok=True)
         for path, content in contents.items():
             if not (path.is_file() and path.read_bytes() == content):
                 with writing(path):

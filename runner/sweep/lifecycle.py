@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import chdir, closing
+from contextlib import ExitStack, chdir, closing
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -77,8 +77,8 @@ def preview(request: Request) -> SweepResult:
     folder = SweepFolder(plan.folder or "runs")
     state = SweepState(plan, folder, new_record(folder, None, _name(plan), now))
     state.add_planned()
-    with closing(_launcher(plan)) as launcher:
-        launcher.check(_check(state))
+    with ExitStack() as held, closing(_launcher(plan)) as launcher:
+        launcher.check(_check(state, held))
     if plan.options.sampler != "grid":
         from runner.sweep.search import Search
 
@@ -96,13 +96,13 @@ def _run(state: SweepState, output: Output, signals: Signals, debug: bool) -> Sw
     output.hide_environment(plan.config.environment)
     state.add_planned()
     state.reset_unfinished()
-    with closing(_launcher(plan)) as launcher:
+    with ExitStack() as held, closing(_launcher(plan)) as launcher:
         if not (count := state.trials_left()):
             output.note(f"{folder.shown} has no trials left to run.")
             record["status"] = Status.FINISHED
             state.save(durable=True)
             return SweepResult.of(record)
-        needs = replace(_check(state), count=count)
+        needs = replace(_check(state, held), count=count)
         launcher.check(needs)
         place = launcher.open(folder, needs)
         state.reset_unfinished()  # Trials that outlived an earlier command may have ended by now.
@@ -151,22 +151,25 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
         raise ConfigError(f"{folder.shown} holds a sweep over {was}, not over {now}.\n{advice}")
     found: changes.Changes = {}
     for each in old.space.examples():
-        found |= changes.changes_between(old.compose(each).shown, new.compose(each).shown)
+        first = old.compose(each)
+        found |= changes.changes_between(first.shown, new.compose(each).repeating(first).shown)
     found = {k: v for k, v in found.items() if k == "sweep.folds" or not is_within(k, *LAUNCH_KEYS)}
     if found:
         listed = changes.describe(found)
         raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
 
 
-def _check(state: SweepState) -> Requirements:
-    """Check the trials' configs, and record what they monitor."""
+def _check(state: SweepState, held: ExitStack) -> Requirements:
+    """Check the trials' configs, and record what they monitor. `held` keeps scratch folders."""
     plan, record, options = state.plan, state.record, state.plan.options
     # torch then counts GPUs without starting CUDA, which a forked trial could not use.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     settings = plan.space.examples()
     trials = [(*each, *plan.repeats(each)[0]) for each in settings]
     trials += [(*settings[0], *last) for last in plan.repeats(settings[0])[1:][-1:]]
-    examples = [(each, plan.compose(each)) for each in trials]
+    examples = [
+        (each, held.enter_context(plan.compose(each).in_scratch_folder())) for each in trials
+    ]
     grid = [(each, plan.compose(each)) for each in plan.grid()[:_MAX_CHECKED]]
     record["metric"], record["mode"] = check_configs(examples + grid)
     record["sampler"] = options.sampler

@@ -10,6 +10,7 @@ from runner.common.trees import Tree, is_within
 from runner.common.yaml_files import read_yaml
 from runner.config import Composer, Config
 from runner.config.overrides import Override, parse_overrides
+from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError, did_you_mean
 from runner.store.sweep_records import Request
@@ -24,7 +25,7 @@ _LARGEST_GRID = 100_000
 
 
 def read_request(
-    words: Sequence[str], config_dir: str | None = None, config_name: str | None = None
+    words: Sequence[str], config_dir: ConfigDirs = None, config_name: str | None = None
 ) -> Request:
     """`words` are overrides, and at most one YAML file with a search space."""
     parse_overrides(words if isinstance(words, str) else [])  # Refuses one long string.
@@ -33,7 +34,9 @@ def read_request(
         raise ConfigError(f"A sweep takes one search space, not {' and '.join(files)}.")
     overrides = list(map(str, parse_sweeps([word for word in words if word not in files])))
     space = _read_space(Path(files[0]).expanduser()) if files else None
-    return Request(overrides=overrides, config_dir=config_dir, config_name=config_name, space=space)
+    folders = listed(config_dir)
+    named = folders[0] if len(folders) == 1 else folders or None
+    return Request(overrides=overrides, config_dir=named, config_name=config_name, space=space)
 
 
 def _read_space(path: Path) -> Tree:
@@ -62,7 +65,7 @@ class Plan:
     def __init__(self, request: Request, now: datetime, files: Path | None = None) -> None:
         self.request = request
         self._parsed: dict[str, Override] = {}
-        name = None if files else request["config_name"]
+        name = None if files and (files / "config.yaml").exists() else request["config_name"]
         self.composer = Composer(files or request["config_dir"], name, now)
         self.fixed, self.space = _fixed_and_varied(request, self.composer)
         self.config = self.compose(self.space.examples()[0])
@@ -117,8 +120,11 @@ class Plan:
 
     def train_command(self, words: Sequence[str]) -> str:
         request = self.request
-        flags = {"--config-dir": request["config_dir"], "--config-name": request["config_name"]}
-        named = [part for flag, value in flags.items() if value for part in (flag, value)]
+        flags: list[tuple[str, str | None]] = [
+            ("--config-dir", d) for d in listed(request["config_dir"])
+        ]
+        flags.append(("--config-name", request["config_name"]))
+        named = [part for flag, value in flags if value for part in (flag, value)]
         return shlex.join(["runner", "train", *named, *words])
 
     def _check_options(self) -> None:
@@ -168,7 +174,9 @@ def _fixed_and_varied(request: Request, composer: Composer) -> tuple[list[Overri
         params += [override for override in overrides_in(layer) if override.key not in typed]
     params = _last_of_each(params)
     swept = [override for override in params if override.sweep] + swept
-    for key in (o.key for o in swept if is_within(o.key, *LAUNCH_KEYS, "monitor")):
+    for key in (
+        o.key for o in swept if is_within(o.key, *LAUNCH_KEYS, "monitor", "imports", "hydra")
+    ):
         raise ConfigError(f"{key} holds for the whole sweep, so it can have only one value.")
     section |= {key: value for key, value in in_file.items() if f"sweep.{key}" not in typed}
     paired, exclude, pinned = section.get("paired"), section.get("exclude"), {o.key for o in fixed}
@@ -182,7 +190,8 @@ def _last_of_each(overrides: Sequence[Override]) -> list[Override]:
     return [
         o
         for o in overrides
-        if o is last[o.key] or (last[o.key].sign == "+" and o.key in ("evaluators", "loggers"))
+        if o is last[o.key]
+        or (last[o.key].sign == "+" and o.key in ("evaluators", "loggers", "imports"))
     ]
 
 

@@ -2,30 +2,16 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from runner.config.overrides import Override
+from runner.config.overrides import as_text as as_text
 from runner.store.sweep_records import Params
 
 Combination = tuple[Override, ...]
 """One value for each key that is varied: a point of the search space."""
-_PLAIN = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_/][\w./-]*", re.IGNORECASE | re.ASCII)
-
-
-def as_text(value: object) -> str:
-    """A value in the grammar of overrides, such that it reads back the same."""
-    if isinstance(value, list):
-        return f"[{','.join(map(as_text, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{as_text(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, str):
-        return value if _PLAIN.fullmatch(value) else QuotedString(value, Quote.double).with_quotes()
-    return "null" if value is None else str(value).lower()
 
 
 def override_of(sign: str, key: str, value: object) -> Override:

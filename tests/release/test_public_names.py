@@ -106,7 +106,8 @@ def test_import_runner_is_enough_to_reach_a_package(name, monkeypatch):
 
 def test_commands_keep_their_arguments_and_flags(pinned):
     then, now = surface.flatten(pinned["commands"]), surface.flatten(surface.commands())
-    assert changes(then, now) == {}
+    repeatable = {key: was for key, was in then.items() if now.get(key) == f"{was}..."}
+    assert changes(then, now | repeatable) == {}
     added = {key for key in now.keys() - then.keys() if key.split(".")[0] in pinned["commands"]}
     assert [key for key in added if now[key].startswith("required")] == []
 
