@@ -1,0 +1,115 @@
+"""Generated config trees, composed here and by Hydra itself."""
+
+import os
+import random
+
+import hydra
+import pytest
+import yaml
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.common.trees import flatten
+from runner.config import compose
+from runner.errors import ConfigError
+
+GROUPS = ["alpha", "beta", "gamma", "alpha/inner"]
+OPTIONS = ["one", "two", "three"]
+KEYS = ["x", "y", "z"]
+TREES = int(os.environ.get("HYDRA_TREES", 8))
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Generated:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.pick, self.sample = self.random.choice, self.random.sample
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def value(self):
+        return self.pick([1, 2.5, "text", True, None, [1, 2], ["a"], "${anchor}", "a-${anchor}"])
+
+    def content(self):
+        content = {key: self.value() for key in self.sample(KEYS, self.pick([0, 1, 2, 3]))}
+        if self.chance(0.4):
+            content["deep"] = {self.pick(KEYS): self.value(), "w": 0, "v": "${.w}"}
+        return content
+
+    def option(self):
+        return self.pick([*OPTIONS, *OPTIONS, None, self.sample(OPTIONS, 2)])
+
+    def entry(self, group):
+        package = self.pick([*[""] * 6, "@moved", "@_global_", "@_here_", "@_global_.far.away"])
+        if self.chance(0.15):
+            return {f"optional {group}{package}": self.pick(["one", "absent"])}
+        return {group + package: self.option()}
+
+    def text(self, entries, overrides=(), content=None, header=None):
+        if self.chance(0.7):
+            entries.insert(self.random.randint(0, len(entries)), "_self_")
+        file = {"defaults": [*entries, *overrides]} | self.content() | (content or {})
+        return (f"# @package {header}\n" if header else "") + yaml.safe_dump(file)
+
+    def files(self):
+        files = {"shared.yaml": self.text([])}
+        for group in GROUPS:
+            files[f"{group}/base.yaml"] = self.text([])
+            for option in OPTIONS:
+                entries = ["base"] * self.chance(0.3)
+                entries += [self.entry("inner")] * (group == "alpha" and self.chance(0.6))
+                entries += [self.entry("/gamma")] * (group == "beta" and self.chance(0.3))
+                header = self.pick([*[None] * 5, "_global_", "placed.here"])
+                files[f"{group}/{option}.yaml"] = self.text(entries, header=header)
+        self.listed = self.sample(GROUPS[:3], self.pick([1, 2, 3]))
+        entries = [self.entry(group) for group in self.listed] + ["shared"] * self.chance(0.3)
+        files["config.yaml"] = self.text(entries, content={"anchor": 7})
+        changes = [{f"override /{self.pick(self.listed)}": self.option()}]
+        files["trial/one.yaml"] = self.text([], changes, header="_global_")
+        return files
+
+    def override(self, keys):
+        group, key = self.pick([*self.listed, *GROUPS]), self.pick(keys)
+        value = self.pick(["3", "word", "null", "[4,5]", "${anchor}", "'q r'", "1e-3", "false"])
+        return self.pick(
+            [
+                f"{group}={self.pick([*OPTIONS, '[one,two]', '[]'])}",
+                f"{group}@moved={self.pick(OPTIONS)}",
+                f"+{group}{self.pick(['', '@extra'])}={self.pick(OPTIONS)}",
+                f"~{group}",
+                "+trial=one",
+                f"{key}={value}",
+                f"++{key}={value}",
+                f"~{key}",
+                f"{self.pick(['+', '++'])}{self.pick(['', 'deep.', 'fresh.'])}new={value}",
+                "++deep={x:1,u:{t:2}}",
+            ]
+        )
+
+
+def by_hydra(words):
+    try:
+        return OmegaConf.to_container(hydra.compose("config", words), resolve=True)
+    except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
+        return error
+
+
+@pytest.mark.parametrize("seed", range(TREES))
+def test_generated_trees_compose_as_in_hydra(project, seed):
+    built_in = compose().tree.keys()
+    generated = Generated(seed)
+    for name, text in generated.files().items():
+        project.write(f"conf/{name}", text)
+    with hydra.initialize_config_dir(str(project.path / "conf"), version_base="1.3"):
+        plain = by_hydra([])
+        keys = [*flatten(plain)] if isinstance(plain, dict) else ["anchor"]
+        cases = [[generated.override(keys) for _ in range(count)] for count in (1, 2, 3)]
+        for words, expected in [([], plain), *((words, by_hydra(words)) for words in cases)]:
+            try:
+                values = compose(words).values
+            except ConfigError as error:
+                assert isinstance(expected, Exception), (words, error)
+                continue
+            assert {k: v for k, v in values.items() if k not in built_in} == expected, words
