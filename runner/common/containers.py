@@ -23,7 +23,7 @@ def parts_of(batch: Batch) -> dict[object, Batch] | None:
     if isinstance(batch, list | tuple | UserList | deque):
         return dict(enumerate(batch))
     if isinstance(batch, SimpleNamespace):
-        return {**vars(batch)}
+        return dict(vars(batch).items())
     if dataclasses.is_dataclass(type(batch)):
         names = (field.name for field in dataclasses.fields(batch))
         return {name: getattr(batch, name) for name in names if hasattr(batch, name)}

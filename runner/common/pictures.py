@@ -59,7 +59,7 @@ def _pictures(
         return [picture for each in value for picture in _pictures(each, value_range, layout)]
     if hasattr(figure := getattr(value, "figure", value), "savefig"):
         file = io.BytesIO()
-        figure.savefig(file, format="png")  # type: ignore[attr-defined]
+        figure.savefig(file, format="png")
         value = file.getvalue()
     if isinstance(value, bytes | str | PathLike):
         try:

@@ -35,9 +35,8 @@ def as_words(overrides: Overrides) -> Sequence[str]:
     if not isinstance(overrides, Mapping):
         return overrides
     # A stored run's config has its facts, which are read from the data again.
-    return [
-        word for key in overrides if key != "facts" for word in _words(str(key), overrides[key])
-    ]
+    given = ((str(key), value) for key, value in overrides.items() if key != "facts")
+    return [word for key, value in given for word in _words(key, value)]
 
 
 def _of_config(config: DictConfig) -> Tree:

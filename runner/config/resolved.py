@@ -118,9 +118,9 @@ class Config:
                 raise SettingError(key, message, self.origins)
         values = trees.copy_tree(self.tree)
         for path in self.expressions:
-            assign(
-                values, path, self._prepare(path) if path in self.waiting else self._resolve(path)
-            )
+            if path in self.waiting:
+                self._prepare(path)
+            assign(values, path, None if path in self.waiting else self._resolve(path))
         if self.schemas:
             Types(self.schemas, values, self.origins).convert(self.expressions, self.waiting)
         read = {str(target[0]) for targets in self._targets.values() for target in targets}
@@ -136,8 +136,8 @@ class Config:
     def shown(self) -> Tree:
         """The values, fit to store and print.
 
-        Those from the environment or the folder don't
-        belong to the config, and stay expressions, as do objects that a resolver gave.
+        Those from the environment or the run's folder don't belong to the config. They stay
+        expressions, as do objects that a resolver gave.
         """
         shown = copy.deepcopy(self.values)
         for path, value in list(leaves(shown, in_lists=True)):

@@ -25,7 +25,7 @@ _READ_BY_RUNNER = (
 
 def entries(folder: Mapping[str, object] | None = None, prefix: str = "") -> dict[str, ConfigNode]:
     """The user's entries, by the name that a file would have."""
-    found = {}
+    found: dict[str, ConfigNode] = {}
     for name, entry in (ConfigStore.instance().repo if folder is None else folder).items():
         if isinstance(entry, dict) and prefix + name != "hydra":
             found |= entries(entry, f"{prefix}{name}/")

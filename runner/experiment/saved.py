@@ -41,17 +41,16 @@ class SavedRun:
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
-        run = cls(
-            folder, Config(with_newer_keys(tree), record["choices"], record["overrides"]), record
-        )
-        run.config = replace(
-            run.config,
+        config = Config(with_newer_keys(tree), record["choices"], record["overrides"])
+        saved = cls(folder, config, record)
+        saved.config = replace(
+            config,
             calls=record.get("calls", {}),
             schemas=[(package, name) for package, name in record.get("schemas", ())],
             folder=folder.path,
-            import_paths=(*run.workdirs, folder.code),
+            import_paths=(*saved.workdirs, folder.code),
         )
-        return run
+        return saved
 
     def write(self) -> None:
         shown = self.config.shown

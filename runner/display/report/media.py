@@ -44,7 +44,7 @@ def _history(run: RunEntry, name: str, frames: list[Frame], room: int) -> Contex
 
 def _ever_finer(count: int) -> Iterator[int]:
     """The last, the first, the middle, the quarters...: spread out, wherever one stops."""
-    seen, parts = set(), 1
+    seen, parts = set[int](), 1
     while len(seen) < count:
         for place in (round(part * (count - 1) / parts) for part in range(parts, -1, -1)):
             if place not in seen:
