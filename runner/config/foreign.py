@@ -23,6 +23,9 @@ _EQUIVALENTS = {
     "trainer.num_nodes": "Start the processes with torchrun or srun.",
     "trainer.profiler": "Use trainer.profile=true.",
     "trainer.num_sanity_val_steps": "A validation batch is always tried first. Leave it out.",
+    "train": "`runner train` trains, and `runner eval` only scores. Leave it out.",
+    "test": "A test split is always scored at the end. Leave it out.",
+    "ckpt_path": "Use `runner resume RUN`, or init_from to start from a checkpoint's weights.",
     "logger": "Use loggers=[csv,tensorboard,mlflow,wandb].",
     "callbacks": "Use `hooks`.",
 }
@@ -61,7 +64,9 @@ def survey(config: Config, check: Callable[[Config], object], defaults: Tree) ->
             break
         if mended.count(key) > 1:
             break
-        if key not in mended and not config.follows(key, mended):
+        # A key of the user's own looks unused once the values that read it have been taken out.
+        is_own = key in tree and key not in (*schema.SETTINGS, *schema.GROUPS) and config.reads(key)
+        if not (key in mended or is_own or config.follows(key, mended)):
             problems += _described(key, text, config)
         mended.append(key)
         _mend(tree, key, defaults)

@@ -144,3 +144,38 @@ def test_init_from_a_checkpoint_imports_nothing_that_it_names(project, lab):
     train("Classifier", "init_from=last.ckpt", "model.lr=0")
     assert_weights(module)
     assert not Path("imported").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["Classifier", "GAN"])
+def test_two_processes_give_the_weights_of_one(project, lab, model):
+    project.run("train", *words(model, "trainer.devices=2"))
+    assert_weights(fit_with_lightning(getattr(lab, model), {}, lab.Points())[0], tolerance=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sweep_ranks_by_a_logged_value(project, lab):
+    given = [word for word in words("Classifier") if not word.startswith("run.dir")]
+    done = project.run("sweep", *given, "model.lr=0,0.3", "sweep.dir=s", "--json")
+    assert "model.lr=0.3" in json.dumps(done.json["best"])
+
+
+def test_under_another_task_it_gets_a_warning(project, lab):
+    runner.train([word for word in words("Classifier") if word != "task=lightning"])
+    assert "To use them, add task=lightning" in " ".join(Path("run/train.log").read_text().split())
+
+
+@pytest.mark.parametrize(
+    ("body", "more", "message"),
+    [
+        ("def configure_callbacks(self): ...", [], "configure_callbacks: write a callback"),
+        ("def training_step(self, dataloader_iter): ...", [], "takes dataloader_iter"),
+        ("...", ["optimizer=sgd"], "configure_optimizers makes them"),
+        ("...", ["trainer.compile=true"], "trainer.compile can't be used"),
+    ],
+)
+def test_what_is_not_supported_is_named_before_training(project, lab, body, more, message):
+    project.write("odd.py", f"import lab\nclass Odd(lab.Classifier):\n    {body}")
+    with pytest.raises(ValueError, match=message):
+        train("odd.Odd", *more)
+    assert not Path("run").exists()
