@@ -32,6 +32,7 @@ loader:
   drop_last: false
   workers: 0
   collate: null
+  inputs: 1 # How many parts of a sample are inputs: 2 for (a, b, target).
 trainer:
   epochs: 20 # The budget is epochs or steps. Setting one clears the other.
   steps: null

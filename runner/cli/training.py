@@ -55,14 +55,9 @@ def train(
         from runner.config import compose
 
         config = compose(overrides, config_dir, config_name)
-        if dry_run:
-            from runner.experiment import previews
-
-            with config.in_scratch_folder() as placed:
-                report.finish(previews.dry_run(placed, report.output))
         from runner.experiment import lifecycle
 
-        report.finish(lifecycle.train(config, report.output))
+        report.finish((lifecycle.dry_run if dry_run else lifecycle.train)(config, report.output))
 
 
 def sweep(

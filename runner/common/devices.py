@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from runner.common.types import Batch
 from runner.errors import ConfigError
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # Below this many multiply-accumulates a batch, waking a second thread costs more than it saves.
 _WORK_FOR_THREADS = 4_000_000
 _MOST_THREADS = 16
@@ -40,6 +42,11 @@ def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> tor
     module = getattr(torch, device.type, None)
     count = module.device_count() if module is not None and module.is_available() else 0
     index = (device.index or 0) + local_rank
+    if device.type == "mps" and local_rank:
+        raise ConfigError(
+            "A Mac has one GPU, which several processes can't train on together. "
+            "Use trainer.devices=1, or trainer.device=cpu."
+        )
     if index >= count:
         raise ConfigError(
             f"trainer.device asks for {device.type}:{index}, but PyTorch finds {count} such "
@@ -80,14 +87,27 @@ def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
     return map_parts(batch, lambda part: map_tensors(part, change))
 
 
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs don't."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def to_device(
     batch: Batch, device: torch.device, send: Callable[[Tensor], Tensor] | None = None
 ) -> Batch:
     """`send` copies a tensor in place of its `to`. Other objects with a `to` move themselves."""
     if device.type == "cpu":
         return batch
-    if send is not None and isinstance(batch, Tensor):
-        return send(batch)
+    if isinstance(batch, Tensor):
+        if batch.dtype in _NARROWER and not has_float64(device):
+            batch = batch.to(_NARROWER[batch.dtype])
+        # On MPS, a copy that doesn't wait may read a source that has been freed.
+        return send(batch) if send else batch.to(device, non_blocking=device.type != "mps")
     if moves_itself(batch):
         moved = batch.to(device)
         return batch if moved is None else moved

@@ -7,6 +7,7 @@ not a result. With the environment variable RUNNER_PUBLIC_TORCH=1, none is used.
 
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
@@ -27,6 +28,14 @@ Report = Callable[[object, Args, Kwargs, object], None]
 _BUCKET_BYTES = 2**25
 STATE_DICT_VERSIONS = "_metadata"
 """The attribute of a module's state dict that tells each submodule which layout it is loading."""
+
+
+def versioned(state: Mapping[str, T], *sources: object) -> dict[str, T]:
+    """A copy of `state`, with the versions of the first of these state dicts that has any."""
+    copy = OrderedDict(state)
+    found = (getattr(source, STATE_DICT_VERSIONS, None) for source in sources)
+    setattr(copy, STATE_DICT_VERSIONS, next(filter(None, found), None))
+    return copy
 
 
 def _public_only() -> bool:
@@ -75,7 +84,6 @@ def fused_kernels() -> FusedKernels | None:
     bare: Optimizer = object.__new__(type("Bare", (Optimizer,), {}))
     bare.__setstate__({"defaults": {}})
     has_step_hooks(bare)
-    with_step_wrapper(lambda _: None)
     # One step from the weight 1 with the gradient 2, against the textbook's result.
     weights = [_floats(1), _floats(1), _floats(1)]
     shared = {"lr": 0.5, "weight_decay": 0.5, "maximize": False}
@@ -88,14 +96,16 @@ def fused_kernels() -> FusedKernels | None:
     return kernels if torch.allclose(torch.cat(weights), expected) else None
 
 
+def has_global_step_hooks() -> bool:
+    """Whether every optimizer's step is known to call hooks. No public API lists them."""
+    module = sys.modules[Optimizer.__module__]
+    names = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+    return not _public_only() and any(getattr(module, name, None) for name in names)
+
+
 def skip_step_wrapper(step: Callable[..., object]) -> None:
     """Keep `Optimizer` from wrapping a subclass's `step` in a profiler scope and hook calls."""
     vars(step)["hooked"] = True
-
-
-def with_step_wrapper(step: Callable[..., T]) -> Callable[..., T]:
-    """A class's `step`, made to call the hooks. torch does that when it builds an instance."""
-    return step if getattr(step, "hooked", False) else Optimizer.profile_hook_step(step)
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -269,7 +269,8 @@ class Composer:
             if file is None:
                 continue
             refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
-            if not file.content:
+            # The built-in options named `none` are empty, and leave their section out.
+            if not file.content and (entry.package or "").partition(".")[0] in ("", *_ORDER, *schema.GROUPS):
                 continue
             layer = copy_tree(file.content)
             for name in reversed(entry.package.split(".") if entry.package else ()):

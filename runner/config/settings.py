@@ -55,6 +55,7 @@ class LoaderSettings(Section):
     shuffle: Flag
     drop_last: Flag
     workers: Whole0
+    inputs: Whole1
     collate: object
     """A function's dotted name, a Node or None. It is checked when it is built."""
 
@@ -155,6 +156,11 @@ class HookSettings(Section):
     early_stop: EarlyStopSettings | None = None
     summary: SummarySettings | None = None
     worst: WorstSettings | None = None
+
+    @property
+    def has_own(self) -> bool:
+        """Whether any hook is the user's."""
+        return any(isinstance(each, dict) for each in self.ordered.values())
 
     @property
     def ordered(self) -> dict[str, Section | Node | None]:

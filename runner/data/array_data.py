@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
+from runner.common.devices import to_device
 from runner.common.types import Batch, Data, Sample
 from runner.errors import DataError
 
@@ -95,14 +97,27 @@ class ArrayData(Dataset[Sample]):
         return {name: self.subset(torch.from_numpy(part)) for name, part in rows.items()}
 
     def to(self, device: torch.device) -> ArrayData:
-        moved = copy.copy(self)
-        moved.fields = [f.to(device) if isinstance(f, Tensor) else f for f in self.fields]
-        moved.rows = None if self.rows is None else self.rows.to(device)
+        """Of a subset, only its own rows are copied. The fields must be tensors."""
+        moved, fields = (
+            copy.copy(self),
+            {id(field): torch.as_tensor(field) for field in self.fields},
+        )
+        for key, field in fields.items():
+            if self.rows is not None:
+                field = field.index_select(0, self.rows.to(field.device))
+            fields[key] = to_device(field, device)
+        moved.fields, moved.rows = [fields[id(field)] for field in self.fields], None
         return moved
 
     @property
+    def row_bytes(self) -> float:
+        """What one row takes, if it is dense."""
+        sizes = (math.prod(field.shape) * field.dtype.itemsize for field in self.fields)
+        return sum(sizes) / max(1, len(self.fields[0]))
+
+    @property
     def nbytes(self) -> int:
-        return sum(field.nbytes for field in self.fields)
+        return round(self.row_bytes * len(self.fields[0]))
 
 
 class ConvertedData(ArrayData):
@@ -116,3 +131,27 @@ class ConvertedData(ArrayData):
         rows = (indices if self.rows is None else self.rows[indices]).cpu().numpy()
         values = np.ascontiguousarray(self.fields[number][rows], dtype=self.dtypes[number])
         return torch.from_numpy(values)
+
+
+def as_arrays(dataset: Data) -> ArrayData | None:
+    """The arrays behind a data set, if it is known to do nothing but index them."""
+
+    def is_plain(kind: type) -> bool:
+        methods = ("__getitem__", "__getitems__", "__len__")
+        return all(getattr(type(dataset), m, None) is getattr(kind, m, None) for m in methods)
+
+    if is_plain(ArrayData):
+        return dataset
+    if is_plain(TensorDataset) and not hasattr(dataset, "set_epoch"):
+        tensors = tuple(dataset.tensors)
+        layouts = (torch.strided, torch.sparse_coo)
+        can_gather = all(
+            t.layout in layouts and not (t.requires_grad or t.is_nested) for t in tensors
+        )
+        return ArrayData(tensors) if can_gather else None
+    if is_plain(Subset) and (whole := as_arrays(dataset.dataset)) is not None:
+        indices = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
+        if len(indices) and not -len(whole) <= indices.min() <= indices.max() < len(whole):
+            raise DataError(f"A Subset has indices beyond the {len(whole)} rows of its data set.")
+        return whole.subset(indices % len(whole))
+    return None

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from runner.common.types import Data
 from runner.distributed.ranks import Ranks
+from runner.engine.counter import Counter
 from runner.engine.hook import Hook
 from runner.engine.optimizers import ScheduledOptimizer
 from runner.errors import ConfigError, RunnerWarning, did_you_mean
@@ -132,6 +133,19 @@ def check_epochs_exist(
     for name, hook in hooks.items():
         if hook.schedule and hook.schedule.unit == "epoch" and not hook.due_at_end:
             raise ConfigError(f"{problem}, so the hook '{name}' is never due. Set its unit=step.")
+
+
+def warn_of_unplanned_length(
+    optimizers: Iterable[ScheduledOptimizer], planned: int, counter: Counter
+) -> None:
+    if any(each.schedule and "step" in each.schedule.calls for each in optimizers):
+        warnings.warn(
+            f"Epoch {counter.epoch} had {counter.steps_per_epoch} steps, so the run won't take the "
+            f"{planned} that were planned, and a schedule sized for those ends early or late. "
+            "Give the budget as trainer.steps, or step the scheduler by epoch.",
+            RunnerWarning,
+            stacklevel=1,
+        )
 
 
 def check_loading(names: Collection[str]) -> None:

@@ -95,6 +95,7 @@ def _score(
                 series[checked_name(name)].add(value, result.count)
             scores.update(task, result)
         vars(task).pop("held_out_rows", None)  # Or a checkpoint would take it for state.
+        task.deferred_checks.raise_failed()
         whole = task.finish_evaluation()
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
     parts = options.ranks.gather((own, whole))

@@ -2,97 +2,167 @@
 
 Those layers cost a small model a third of its step, and two seconds of imports at the start.
 The arithmetic and the state dicts are torch's own.
+
+A fused kernel walks a parameter, its gradient and its moments as flat memory, and gives a wrong
+result if their layouts differ. So each step checks that they don't.
 """
 
 import inspect
 import operator
 from collections.abc import Callable, Mapping
+from typing import ClassVar, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from runner.common import torch_compat
-from runner.common.torch_compat import FusedKernels
+from runner.common.memory_layout import is_dense, laid_out_like, overlap
 from runner.common.types import StateDict
 
 Factory = Callable[..., Optimizer]
 _SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+_ADAM_SETTINGS = ("lr", "weight_decay", "eps", "amsgrad", "maximize")
+_FUSED_DTYPES = (torch.float32, torch.float64)
+
+
+class Scaling(TypedDict, total=False):
+    """What a `GradScaler` leaves on a fused optimizer, which unscales, or skips, by itself."""
+
+    grad_scale: Tensor | None
+    found_inf: Tensor
 
 
 class Lean(Optimizer):
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)
     load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+    moments: ClassVar[tuple[str, ...]]
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         kernels = torch_compat.fused_kernels()
-        if closure or not kernels or hasattr(self, "grad_scale") or kernels.has_step_hooks(self):
-            return self._torch_step(closure)
+        if (not kernels or kernels.has_step_hooks(self)) and type(self).step is Lean.step:
+            return Optimizer.profile_hook_step(Lean._step)(self, closure)  # It calls the hooks.
+        return self._step(closure)
+
+    torch_compat.skip_step_wrapper(step)
+
+    def _step(self, closure: Callable[[], float] | None) -> float | None:
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        scaling: Scaling = {}
+        if (found_inf := vars(self).get("found_inf")) is not None:
+            scaling = {"grad_scale": vars(self).get("grad_scale"), "found_inf": found_inf}
         was_enabled = torch.is_grad_enabled()
         torch.set_grad_enabled(False)
         try:
             for group in self.param_groups:
-                params = [param for param in group["params"] if param.grad is not None]
-                if params:
-                    self._update(kernels, group, params, [param.grad for param in params])
+                if params := [param for param in group["params"] if param.grad is not None]:
+                    self._step_group(group, params, scaling)
         finally:
             torch.set_grad_enabled(was_enabled)
-        return None
+        return loss
 
-    torch_compat.skip_step_wrapper(step)
+    def _step_group(self, group: StateDict, params: list[Tensor], scaling: Scaling) -> None:
+        grads: list[Tensor] = [param.grad for param in params]  # type: ignore[misc]
+        strides = list(map(Tensor.stride, params + grads))
+        fitted = vars(self).setdefault("_fitted", {})
+        if group["fused"] and fitted.get(id(params[0])) == strides:
+            pass
+        elif group["fused"] and _can_fuse(params, grads):
+            for param in params:
+                state = self.state.get(param, {})
+                for name in (name for name in self.moments if state.get(name) is not None):
+                    state[name] = laid_out_like(state[name], param)
+            grads = list(map(laid_out_like, grads, params))
+            fitted[id(params[0])] = strides[: len(params)] * 2
+        else:
+            fitted.clear()
+            if scaling and scaling["found_inf"].item():
+                return
+            if (scale := scaling.get("grad_scale")) is not None:
+                for grad in grads:
+                    grad.div_(scale)
+            self._update(group, params, grads, {}, fused=False)
+            return
+        self._update(group, params, grads, scaling, fused=True)
+        torch.autograd.graph.increment_version(params)  # Or autograd wouldn't notice the change.
 
-    def _torch_step(self, closure: Callable[[], float] | None) -> float | None:
-        """torch's own step, with the hooks that are registered around it."""
-        step = super().step.__func__  # type: ignore[attr-defined]
-        return torch_compat.with_step_wrapper(step)(self, closure)
+    def __setstate__(self, state: StateDict) -> None:
+        super().__setstate__(state)
+        vars(self).pop("_fitted", None)  # Loaded moments may have any layout.
 
     def _update(
-        self, kernels: FusedKernels, group: StateDict, params: list[Tensor], grads: list[Tensor]
+        self,
+        group: StateDict,
+        params: list[Tensor],
+        grads: list[Tensor],
+        scaling: Scaling,
+        fused: bool,
     ) -> None:
         raise NotImplementedError
 
 
+def _can_fuse(params: list[Tensor], grads: list[Tensor]) -> bool:
+    kinds = {(tensor.device, tensor.dtype, tensor.layout) for tensor in params + grads}
+    return len(kinds) == 1 and params[0].dtype in _FUSED_DTYPES and all(map(is_dense, params))
+
+
 class Adam(Lean, torch.optim.Adam):
+    moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
     def _update(
-        self, kernels: FusedKernels, group: StateDict, params: list[Tensor], grads: list[Tensor]
+        self,
+        group: StateDict,
+        params: list[Tensor],
+        grads: list[Tensor],
+        scaling: Scaling,
+        fused: bool,
     ) -> None:
+        if not fused and any(grad.is_sparse for grad in grads):
+            raise RuntimeError("Adam doesn't take sparse gradients. Use SparseAdam, or SGD.")
         states = [self.state[param] for param in params]
         if not all(states):
-            _start_moments(params, states, group["amsgrad"])
-        steps = [state["step"] for state in states]
-        # As views of one tensor, all the step counts go up in a single operation.
-        counts, views = vars(self).setdefault("_counts", {}).get(id(params[0]), (None, ()))
-        if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
-            counts = torch.stack(steps)
-            steps = list(counts.unbind())
-            for state, step in zip(states, steps, strict=True):
-                state["step"] = step
-            vars(self)["_counts"][id(params[0])] = counts, steps
-        counts.add_(1)
-        (kernels.adamw if group["decoupled_weight_decay"] else kernels.adam)(
-            params,
-            grads,
+            _start_moments(params, states, self.moments[: 2 + group["amsgrad"]])
+        moments = (
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
         )
+        counts, steps = self._step_counts(params[0], states)
+        settings: StateDict = {name: group[name] for name in _ADAM_SETTINGS} | dict(scaling)
+        settings["beta1"], settings["beta2"] = map(float, group["betas"])
+        decoupled = group["decoupled_weight_decay"]
+        if fused and (kernels := torch_compat.fused_kernels()):
+            counts.add_(1)
+            (kernels.adamw if decoupled else kernels.adam)(
+                params, grads, *moments, steps, **settings
+            )
+            if scaling:
+                counts.sub_(scaling["found_inf"])
+        else:
+            settings |= {"fused": fused, "foreach": False, "decoupled_weight_decay": decoupled}
+            adam(params, grads, *moments, steps, **settings)
+
+    def _step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, list[Tensor]]:
+        """As views of one tensor, all the counts go up in a single operation."""
+        steps = [state["step"] for state in states]
+        counts, views = vars(self).setdefault("_counts", {}).get(id(first), (None, ()))
+        if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
+            counts = torch.stack([step.to(first.device) for step in steps])
+            steps = list(counts.unbind())
+            for state, step in zip(states, steps, strict=True):
+                state["step"] = step
+            vars(self)["_counts"][id(first)] = counts, steps
+        return counts, steps
 
 
-def _start_moments(params: list[Tensor], states: list[StateDict], amsgrad: bool) -> None:
+def _start_moments(params: list[Tensor], states: list[StateDict], names: tuple[str, ...]) -> None:
     for param, state in zip(params, states, strict=True):
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            for name in ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad):
-                state[name] = torch.zeros_like(param)
+            state.update({name: torch.zeros_like(param) for name in names})
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -100,26 +170,38 @@ class AdamW(Adam, torch.optim.AdamW):
 
 
 class SGD(Lean, torch.optim.SGD):
+    moments = ("momentum_buffer",)
+
     def _update(
-        self, kernels: FusedKernels, group: StateDict, params: list[Tensor], grads: list[Tensor]
+        self,
+        group: StateDict,
+        params: list[Tensor],
+        grads: list[Tensor],
+        scaling: Scaling,
+        fused: bool,
     ) -> None:
-        settings = {name: group[name] for name in _SGD_SETTINGS}
-        if not group["momentum"]:
+        settings: StateDict = {name: group[name] for name in _SGD_SETTINGS} | dict(scaling)
+        kernels = torch_compat.fused_kernels() if fused else None
+        if kernels and not group["momentum"]:
             kernels.sgd(params, grads, [], is_first_step=False, **settings)
             return
+        buffers = [self.state.get(param, {}).get("momentum_buffer") for param in params]
+        is_new = [buffer is None for buffer in buffers]
+        if scaling and group["momentum"] and any(is_new) and scaling["found_inf"].item():
+            return  # The kernel would skip the update, and leave new buffers uninitialised.
         # The kernel starts all its momentum buffers or none, and a parameter may join in late.
-        is_new = ["momentum_buffer" not in self.state[param] for param in params]
         for first in set(is_new):
             chosen = [i for i, new in enumerate(is_new) if new == first]
-            for i in chosen if first else ():
-                self.state[params[i]]["momentum_buffer"] = torch.empty_like(params[i])
-            kernels.sgd(
-                [params[i] for i in chosen],
-                [grads[i] for i in chosen],
-                [self.state[params[i]]["momentum_buffer"] for i in chosen],
-                is_first_step=first,
-                **settings,
-            )
+            some, their_grads = [params[i] for i in chosen], [grads[i] for i in chosen]
+            momenta = [buffers[i] for i in chosen]
+            if kernels:
+                momenta = list(map(torch.empty_like, some)) if first else momenta
+                kernels.sgd(some, their_grads, momenta, is_first_step=first, **settings)
+            else:
+                sgd(some, their_grads, momenta, fused=fused, foreach=False, **settings)
+            for param, momentum in zip(some, momenta, strict=True):
+                if first and momentum is not None:
+                    self.state[param]["momentum_buffer"] = momentum
 
 
 _LEAN: dict[object, Factory] = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}
@@ -131,9 +213,9 @@ def fastest(
 ) -> tuple[Factory, dict[str, object]]:
     """The fused equivalent of an optimizer and its settings, where there is one."""
     params = [param for param in model.parameters() if param.requires_grad]
-    kinds = {(type(param), param.device.type, param.dtype) for param in params}
-    plain = {(nn.Parameter, d, t) for d in ("cpu", "cuda") for t in (torch.float, torch.double)}
-    if (
+    kinds = {(type(param), param.device.type, param.dtype, param.layout) for param in params}
+    plain = {(nn.Parameter, d, t, torch.strided) for d in ("cpu", "cuda") for t in _FUSED_DTYPES}
+    if not (
         factory in _LEAN
         and len(kinds) == 1
         and kinds <= plain
@@ -141,8 +223,7 @@ def fastest(
         and not any(settings.get(name) for name in ("foreach", "differentiable", "capturable"))
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     ):
-        return _LEAN[factory] if torch_compat.fused_kernels() else factory, {
-            **settings,
-            "fused": True,
-        }
-    return factory, dict(settings)
+        return factory, dict(settings)
+    if overlap(params) or not all(map(is_dense, params)):
+        return factory, {name: value for name, value in settings.items() if name != "fused"}
+    return _LEAN[factory], {**settings, "fused": True}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, NonFiniteError
+from runner.tasks.deferred import DeferredChecks
 
 Number = Tensor | float
 Window = Literal["log", "evaluation"]
@@ -54,7 +55,7 @@ def _stack(numbers: list[Number]) -> Tensor:
     if device is None:
         return torch.tensor(numbers, dtype=torch.float64)
     stacked = torch.stack(
-        [n if isinstance(n, Tensor) else torch.tensor(n, device=device) for n in numbers]
+        [n if isinstance(n, Tensor) else torch.full((), n, device=device) for n in numbers]
     )
     if stacked.numel() != len(numbers):
         raise ConfigError(
@@ -100,8 +101,8 @@ def pooled(windows: list[Totals], shared: str | None = None) -> Totals:
 class Meter:
     """The training loss of each step, averaged since the last log and the last evaluation."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks, checks: DeferredChecks) -> None:
+        self._ranks, self._checks = ranks, checks
         self.reset()
 
     def reset(self) -> None:
@@ -119,6 +120,7 @@ class Meter:
 
     def read(self) -> None:
         """Fetch what is pending, and raise if a loss was not finite. This waits for the device."""
+        self._checks.raise_failed()
         losses = self.loss.drain()
         for offset, (loss, count) in enumerate(losses, start=1):
             if count and not math.isfinite(loss):

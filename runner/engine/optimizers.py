@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.common.memory_layout import laid_out_like
 from runner.common.torch_compat import mark_stepped
 from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
@@ -22,6 +23,8 @@ DEFAULT = "default"
 class OptimizerState(TypedDict):
     optimizer: StateDict
     scheduler: NotRequired[StateDict]
+    added_groups: NotRequired[list[list[str]]]
+    """The parameters' names in each group that was added during training."""
     wrapped: NotRequired[dict[str, StateDict]]
     """The optimizers that it holds, as SAM holds SGD, whose state its own often leaves out."""
 
@@ -54,6 +57,7 @@ class ScheduledOptimizer:
         self.schedule = None if scheduler is None else LRSchedule(scheduler, unit)
         self.needs_closure = needs_closure(optimizer)
         self.closures = ClosureFeeder() if may_use_closure(optimizer) else None
+        self.initial_groups = len(optimizer.param_groups)
         self.lr: float | None = optimizer.param_groups[0].get("lr")
         """The learning rate of the latest step. None if the optimizer chooses its own."""
         mark_stepped(optimizer)  # The loss scaler may skip the first update; the schedule goes on.
@@ -148,12 +152,4 @@ def _load(optimizer: Optimizer, state: StateDict, ranks: Ranks) -> None:
     for param, moments in optimizer.state.items():
         for name, value in moments.items() if isinstance(param, Tensor) else ():
             if type(value) is Tensor and value.shape == param.shape:
-                moments[name] = _laid_out_like(ranks.shard_like(value, param), param)
-
-
-def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:
-    """Fused kernels walk a parameter and its moments as flat memory, so the strides must agree."""
-    is_dense = type(moment) is Tensor and moment.layout == torch.strided
-    if is_dense and moment.stride() != param.stride():
-        return torch.empty_like(param, dtype=moment.dtype).copy_(moment)
-    return moment
+                moments[name] = laid_out_like(ranks.shard_like(value, param), param)

@@ -11,10 +11,16 @@ from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.evaluators.base import BatchError
 from runner.tasks import BatchResult, Task
+from runner.tasks.losses import USUALLY_IGNORED
 
 
 class Scores:
-    def __init__(self, evaluators: Iterable[Evaluator] | Mapping[str, Evaluator]) -> None:
+    def __init__(
+        self,
+        evaluators: Iterable[Evaluator] | Mapping[str, Evaluator],
+        ignored: int = USUALLY_IGNORED,
+    ) -> None:
+        """`ignored` is the label that the task leaves out."""
         if not isinstance(evaluators, Mapping):
             listed = list(evaluators)
             types = [getattr(evaluator, "type", None) for evaluator in listed]
@@ -32,6 +38,8 @@ class Scores:
                     f"evaluators.{key} must be a runner.evaluators.Evaluator, not "
                     f"{type(evaluator).__name__}. Wrap a torchmetrics Metric in TorchMetric."
                 )
+            if ignored != USUALLY_IGNORED:
+                evaluator.ignore_label(ignored)
             for name, direction in evaluator.names.items():
                 if name in owners:
                     raise ConfigError(

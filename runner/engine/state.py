@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from runner.common.trees import Tree
     from runner.engine.counter import CounterState
     from runner.engine.meter import MeterState
+    from runner.engine.modes import Flags
     from runner.engine.monitor import MonitorState
     from runner.engine.step import StepState
     from runner.engine.task_state import HeldState
@@ -58,6 +59,7 @@ class RunState(TypedDict, total=False):
 class TrainerState(RunState):
     counter: CounterState
     model: StateDict
+    flags: NotRequired[Flags]
     task: StateDict
     step: StepState
     monitor: MonitorState
@@ -89,6 +91,7 @@ def capture(trainer: Trainer) -> TrainerState:
     return {
         "counter": trainer.counter.state_dict(),
         "model": trainer.model.state_dict(),
+        "flags": trainer.changed_flags.state_dict(),
         "task": task,
         "step": trainer.step.state_dict(),
         "monitor": trainer.monitor.state_dict(),

@@ -76,7 +76,7 @@ class TrainStep:
                 self._check_closure(name)
         overlap = not self._has_fit_step
         self.gradients = Gradients(model, task, precision, device, ranks, overlap, after_phase)
-        self.meter = Meter(ranks)
+        self.meter = Meter(ranks, task.deferred_checks)
         self.micro_batches: list[MicroBatch] = []
         """The step in progress: this process's share of each batch, and its rows."""
         self.loss: tuple[Number, Number] = (math.nan, 0)
@@ -241,6 +241,12 @@ class TrainStep:
 
     def state_dict(self) -> StepState:
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        for name, each in self.optimizers.items():
+            if added := each.optimizer.param_groups[each.initial_groups :]:
+                names = {param: key for key, param in self.model.named_parameters()}
+                optimizers[name]["added_groups"] = [
+                    [names[param] for param in group["params"] if param in names] for group in added
+                ]
         state: StepState = {"optimizers": optimizers}
         if self.gradients.scaler is not None:
             state["scaler"] = self.gradients.scaler.state_dict()
@@ -248,7 +254,11 @@ class TrainStep:
 
     def load_state_dict(self, state: StepState) -> None:
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][name], self.ranks)
+            saved, have = state["optimizers"][name], len(optimizer.optimizer.param_groups)
+            for names in saved.get("added_groups", [])[have - optimizer.initial_groups :]:
+                params = [self.model.get_parameter(each) for each in names]
+                optimizer.optimizer.add_param_group({"params": params})
+            optimizer.load_state_dict(saved, self.ranks)
         if self.gradients.scaler is not None and "scaler" in state:
             self.gradients.scaler.load_state_dict(state["scaler"])
 

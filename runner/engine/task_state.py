@@ -1,7 +1,7 @@
 """What a task holds that its own `state_dict` leaves out, so that a resume is exact anyway."""
 
-import random
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypedDict
 
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.devices import map_tensors
+from runner.common.held import generator_state, is_plain, set_generator_state
 from runner.common.types import StateDict
+from runner.errors import RunnerWarning
 from runner.graph.snapshot import Snapshot
 from runner.tasks import Task
 
@@ -34,7 +36,7 @@ class HeldByTask:
         self._initial = {name: _summary(value) for name, value in self._plain().items()}
 
     def _plain(self) -> StateDict:
-        return {name: value for name, value in vars(self._task).items() if _is_plain(value)}
+        return {name: value for name, value in vars(self._task).items() if is_plain(value)}
 
     def state_dict(self, saved_by_task: StateDict) -> HeldState:
         changed = {
@@ -47,7 +49,7 @@ class HeldByTask:
         return {
             "parts": {name: part.state_dict() for name, part in parts if name not in saved_by_task},
             "attributes": changed,
-            "generators": {n: state for n, v in held if (state := _rng_state(v)) is not None},
+            "generators": {n: state for n, v in held if (state := generator_state(v)) is not None},
             "on_device": [name for name, value in changed.items() if not _is_on_host(value)],
         }
 
@@ -64,7 +66,7 @@ class HeldByTask:
             else:
                 setattr(self._task, name, value)
         for name, saved in state["generators"].items():
-            _set_rng_state(getattr(self._task, name, None), saved)
+            set_generator_state(getattr(self._task, name, None), saved)
 
 
 @contextmanager
@@ -84,32 +86,51 @@ def keeping_attributes(task: Task) -> Iterator[None]:
             vars(task).update(attributes)
 
 
-def _is_plain(value: object) -> bool:
-    """Whether a checkpoint gives it back as it is. A parameter belongs to its module."""
-    if type(value) in (list, tuple) and isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    if type(value) is dict:
-        return all(map(_is_plain, (*value.keys(), *value.values())))
-    if isinstance(value, Tensor):
-        is_odd = value.is_nested or value.is_quantized or value.is_meta or value.is_complex()
-        is_dense = type(value) is Tensor and value.layout == torch.strided and not is_odd
-        return is_dense and not (value.is_leaf and value.requires_grad)
-    is_array = isinstance(value, np.ndarray | np.number) and not value.dtype.hasobject
-    return is_array or type(value) in (type(None), bool, int, float, str)
+@contextmanager
+def warning_of_changes(task: Task) -> Iterator[None]:
+    """Around an evaluation that falls back on the task's `fit_batch`, which may count or learn."""
+
+    def held() -> StateDict:
+        own = vars(task).items()
+        found = {name: value for name, value in own if is_plain(value)}
+        found |= {
+            name: state for name, value in own if (state := generator_state(value)) is not None
+        }
+        parts = task.stateful_parts().items()
+        found |= {name: dict(part.state_dict()) for name, part in parts if name != "val_model"}
+        return {name: _summary(value, too_large=tuple) for name, value in found.items()}
+
+    if not task.evaluates_by_fit_batch():
+        yield
+        return
+    before = held()
+    yield
+    ours = {"carried", "held_out_rows", "conventions"}
+    changed = (n for n, value in held().items() if n not in ours and value != before.get(n, ...))
+    if name := next(changed, None):
+        warnings.warn(
+            f"{type(task).__name__} has no evaluate_batch, so evaluation calls its fit_batch, "
+            f"which changed self.{name}. If training reads that, how often you evaluate changes "
+            "the weights. Write an evaluate_batch that leaves it alone.",
+            RunnerWarning,
+            stacklevel=1,
+        )
 
 
-def _summary(value: object) -> object:
-    """Equal for equal values. A large array is never equal, which only costs saving it."""
+def _summary(value: object, too_large: Callable[[], object] = object) -> object:
+    """Equal for equal values. By default a large array never is, which only costs saving it."""
     if isinstance(value, Tensor):
-        if value.numel() > _LARGEST_COPY:
-            return object()
+        if value.numel() > _LARGEST_COPY or not is_plain(value.detach()):
+            return too_large()
         flat = value.detach().cpu().contiguous().reshape(-1)
         return value.dtype, value.shape, flat.view(torch.uint8).numpy().tobytes()
     if isinstance(value, np.ndarray):
-        return (value.shape, value.tobytes()) if value.size <= _LARGEST_COPY else object()
+        return (value.shape, value.tobytes()) if value.size <= _LARGEST_COPY else too_large()
     if isinstance(value, dict):
-        return {key: _summary(item) for key, item in value.items()}
-    return list(map(_summary, value)) if isinstance(value, list | tuple) else repr(value)
+        return {key: _summary(item, too_large) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_summary(item, too_large) for item in value]
+    return repr(value)
 
 
 def _is_on_host(value: object) -> bool:
@@ -120,20 +141,3 @@ def _is_on_host(value: object) -> bool:
 
 def _alike(one: Tensor, other: Tensor) -> bool:
     return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
-
-
-def _rng_state(value: object) -> object:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    return value.getstate() if type(value) is random.Random else None
-
-
-def _set_rng_state(value: object, state: object) -> None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        value.set_state(state)  # type: ignore[arg-type]
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = state  # type: ignore[assignment]
-    elif type(value) is random.Random:
-        value.setstate(state)  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import SupportsFloat, Unpack
 
@@ -40,12 +40,13 @@ from runner.engine.evaluation import Evaluation, evaluate
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
 from runner.engine.lr_schedule import Scheduler
+from runner.engine.modes import ChangedFlags, start_training
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import ScheduledOptimizer, named_optimizers
 from runner.engine.scores import Scores
 from runner.engine.step import TrainStep
 from runner.engine.stopping import Stopping
-from runner.engine.task_state import HeldByTask
+from runner.engine.task_state import HeldByTask, warning_of_changes
 from runner.engine.validation import Validation
 from runner.errors import ConfigError
 from runner.evaluators import Evaluator
@@ -113,7 +114,7 @@ class Trainer:
         given = self.task.own_optimizers(model) if optimizer is None else optimizer
         optimizers = named_optimizers(model, given, scheduler, scheduler_unit)
         self._coverage = checks.Coverage(model, self.task, optimizers.values())
-        self.scores = Scores(evaluators)
+        self.scores = Scores(evaluators, self.task.ignored_label)
         self.monitor = Monitor(monitor) if isinstance(monitor, str) else monitor
         self.monitor.resolve_mode(self.scores.val_directions | {"train/loss": "min"})
         for schedule in filter(None, (each.schedule for each in optimizers.values())):
@@ -135,6 +136,8 @@ class Trainer:
         )
         self.stopping = Stopping(self.ranks)
         self.held_by_task = HeldByTask(self.task, self.device)
+        self.changed_flags = ChangedFlags(model)
+        self._has_scored = False
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
         """The latest rows of metrics."""
         self._begin(BlankLoader(LoadOptions()), {}, Counter(None, epochs=1))
@@ -180,7 +183,7 @@ class Trainer:
         checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
         per_epoch = train_data.steps_per_epoch(self.accumulate)
         self._begin(train_data, val_sets, Counter(per_epoch, epochs=epochs, steps=steps))
-        self.task.counter = self.counter
+        self.task.counter, planned = self.counter, self.counter.total_steps
         with ExitStack() as cleanup:
             stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
             cleanup.enter_context(rng.fork_rng(stream, self.device))
@@ -192,14 +195,15 @@ class Trainer:
                 self.ranks.broadcast_parameters(self.model)
             self.step.set_training(True)
             cleanup.callback(self.step.set_training, False)
-            self.model.train()
-            for module in self.frozen:
-                module.eval()
+            start_training(self.model, self.frozen)
             for listener in (*reversed(self.hooks.listeners["on_train_end"]), None):
                 cleanup.push(partial(self._end, listener))
             with rng.fork_rng(device=self.device):  # Or a resume would repeat these draws.
                 self.hooks.start(self)
-            self._loop()
+            self.changed_flags = ChangedFlags(self.model)
+            if resume is not None and "flags" in resume:
+                self.changed_flags.load_state_dict(resume["flags"])
+            self._loop(planned)
             self.step.meter.read()
             self.between_steps = True
             done = Status.FINISHED if self.counter.finished else Status.INTERRUPTED
@@ -219,7 +223,8 @@ class Trainer:
         if listener is not None:
             listener(self)
 
-    def _loop(self) -> None:
+    def _loop(self, planned: int | None) -> None:
+        """`planned` is the number of steps that a schedule would have been sized for."""
         counter, hooks, step = self.counter, self.hooks, self.step
         began = time.monotonic() - counter.minutes * 60
         same_clock = self.ranks.all_reduce_max(hooks.use_minutes)[0]
@@ -239,6 +244,9 @@ class Trainer:
                 step.step_schedulers("step", counter.step)
                 if counter.epoch_ended:
                     step.step_schedulers("epoch", counter.epoch)
+                    if planned is not None and counter.total_steps != planned:
+                        checks.warn_of_unplanned_length(step.optimizers.values(), planned, counter)
+                        planned = None
                 if self._after_step():
                     return
 
@@ -316,7 +324,9 @@ class Trainer:
         model = self.task.validation_model(self.model)
         self.ranks.broadcast_buffers(model)
         scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
-        with self.step.evaluation_weights():
+        watching = nullcontext() if self._has_scored else warning_of_changes(self.task)
+        self._has_scored = True
+        with self.step.evaluation_weights(), watching:
             return self.ranks.with_weights(model, scoring)
 
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:

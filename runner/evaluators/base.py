@@ -87,6 +87,9 @@ class Evaluator:
         """Results that aren't single numbers, as plain JSON of kind "matrix" or "table"."""
         return {}
 
+    def ignore_label(self, label: int) -> None:
+        """Called before any batch, if the task leaves out another label than -100."""
+
     def reset(self) -> None:
         for name in self.sums:
             setattr(self, name, 0.0)

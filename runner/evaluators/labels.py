@@ -1,6 +1,7 @@
 """Read scores and labels in any of the layouts that classifiers use."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -74,6 +75,18 @@ class LabelEvaluator(Evaluator):
                 f"but is {ignore_index!r}."
             )
         self.ignore_index = ignore_index
+
+    def ignore_label(self, label: int) -> None:
+        if self.ignore_index == -100:
+            self.ignore_index = label
+
+    def _require_settings(self, theirs: Mapping[str, object], action: str) -> None:
+        if theirs.get("ignore_index") == -100 and action == "load a state":
+            theirs = {
+                **theirs,
+                "ignore_index": self.ignore_index,
+            }  # Format 1 didn't follow the task.
+        super()._require_settings(theirs, action)
 
     def _threshold(self, value: float) -> float:
         if isinstance(value, bool | str) or not hasattr(value, "__float__") or math.isnan(value):

@@ -86,6 +86,11 @@ class TorchMetric(Evaluator):
         super().__init__(prefix)
         self.reset()
 
+    def ignore_label(self, label: int) -> None:
+        for part in _metrics_in(self.metric):
+            if vars(part).get("ignore_index", label) is None:
+                vars(part)["ignore_index"] = label
+
     def reset(self) -> None:
         super().reset()
         with torch.inference_mode(False):

@@ -21,6 +21,7 @@ from runner.experiment import changes, fingerprint, first_step, provenance
 from runner.experiment.build.hooks import schedule_of
 from runner.experiment.build.optimizers import settings_of
 from runner.experiment.build.training import Training, as_given, build_training
+from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
 from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
@@ -104,7 +105,9 @@ def _all_hooks(
     if is_main and config.settings.trainer.profile:
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if (test_sets := data.of_split("test")) and training.components.task.can_evaluate("test"):
-        own["_test"] = FinalTest(test_sets, saver)
+        own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
+    if job.is_dry:
+        return own | for_one_step(training.hooks)
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
     return own | training.hooks | dict(job.hooks if is_main else {})
@@ -143,6 +146,7 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
         "probes": fingerprint.probe_rows(data.splits, data.loaders["train"]),
         "rows": {name: loader.rows for name, loader in data.loaders.items()},
     }
+    fingerprint.warn_unless_repeatable(data.loaders["train"], data.sample)
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)
     keep_pretrained(training.config, data.splits, training.components.model, folder)

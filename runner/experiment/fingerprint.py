@@ -9,17 +9,23 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from runner.common import rng
-from runner.common.types import Data
+from runner.common.types import Batch, Data
+from runner.data.array_data import as_arrays
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, warn
 from runner.loading import Loader
-from runner.loading.choose import as_arrays
-from runner.loading.indexed import DatasetLoader
-from runner.loading.streamed import StreamLoader, length_of
+from runner.loading.indexed import DatasetLoader, fetches_batches
+from runner.loading.position import position_of_dataset
+from runner.loading.streamed import Streamed, StreamLoader, length_of
 
 _PROBES = 8
 _MOST_BYTES = 2**28
+_NOT_REPEATABLE = (
+    "The training data gives other values each time it is read, as from a generator of its own, "
+    "which can't be saved. So a repeat or a resume won't be exact. Draw from torch's, NumPy's or "
+    "Python's global generator, or give it state_dict and load_state_dict."
+)
 
 
 def fingerprint(splits: Splits) -> str:
@@ -61,8 +67,16 @@ def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
     # The first epoch's last rows: a resume may look only at rows that are still to come.
     rows = loader.order(0)[-_PROBES:].tolist()
     probes = {str(row): _sample_digest(splits.train, row) for row in rows}
-    repeatable = probes[str(rows[0])] == _sample_digest(splits.train, rows[0])
-    return probes if repeatable else {}
+    if all(probes[str(row)] == _sample_digest(splits.train, row) for row in rows[:2]):
+        return probes
+    warn(_NOT_REPEATABLE)
+    return {}
+
+
+def warn_unless_repeatable(loader: Loader, sample: Batch) -> None:
+    """For data that is iterated. `sample` is its first batch, as loaded before."""
+    if isinstance(loader, Streamed) and _digest(sample) != _digest(loader.sample()[0]):
+        warn(_NOT_REPEATABLE)
 
 
 def probes_agree(
@@ -76,19 +90,31 @@ def probes_agree(
 
 
 def _sample_digest(dataset: Data, row: int) -> str:
-    digest = hashlib.sha256()
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(0)
-    with rng.fork_rng(row):
-        _add_to(digest, dataset[row])
+    with rng.fork_rng(row), position_of_dataset(dataset).kept():
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(0)
+        return _digest(dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row])
+
+
+def _digest(value: object) -> str:
+    _add_to(digest := hashlib.sha256(), value)
     return digest.hexdigest()[:16]
 
 
 def _add_to(digest: "hashlib._Hash", value: object) -> None:
     if isinstance(value, Tensor):
-        value = value.detach().cpu().to_dense()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        if value.is_nested:
+            _add_to(digest, value.unbind())
+            return
+        value = value.detach().cpu()
+        if value.layout != torch.strided and value.numel() > _MOST_BYTES // 8:
+            value = value.to_sparse().coalesce().values()
+        value = value.dequantize() if value.is_quantized else value.to_dense()
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if is_narrow and value.dtype != torch.half else value).numpy(
+            force=True
+        )
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         digest.update(f"{value.dtype} {value.shape}".encode())
         rows = value[:: -(-value.nbytes // _MOST_BYTES)] if value.ndim and value.size else value

@@ -14,7 +14,7 @@ from runner.experiment.build.data import RunData
 from runner.experiment.build.training import Training
 from runner.loading import Loader
 from runner.loading.blank import BlankLoader
-from runner.loading.streamed import BatchLoader
+from runner.loading.ready_made import BatchLoader
 
 
 def try_evaluation(trainer: Trainer, training: Training) -> None:
@@ -70,6 +70,8 @@ def _advice(message: str, note: str) -> str:
         return "Have the data set return float32, as with x.astype('float32') or x.float()."
     if "forward() takes" in message:
         return "Inputs in a list or tuple are separate arguments. For one input, return a tensor."
+    if "forward() missing" in message:
+        return "For samples such as (a, b, target), set loader.inputs=2."
     if "forward() got an unexpected keyword" in message:
         return "A dict's other keys go to the model by name. Leave that one out of the sample."
     return ""

@@ -25,5 +25,7 @@ class Job:
     """Whether the run had ended, and goes on only because of those changes."""
     hooks: Mapping[str, Hook] = field(default_factory=dict)
     """Hooks from the caller, besides those in the config."""
+    is_dry: bool = False
+    """Whether to stop after one step, in a folder that is thrown away."""
     data: object = None
     """What the `data` section builds, if a sweep has built it once for all its trials."""

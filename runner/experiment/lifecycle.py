@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
@@ -48,13 +49,41 @@ def train(
         folder = held.enter_context(RunFolder(config.settings.run.dir or default))
         if folder.is_run:
             return _repeat(SavedRun.open(folder), config, output)
-        placed = replace(config, folder=folder.path) if config.in_folder else config
-        run = SavedRun(folder, placed, provenance.new_record(config, identifier))
-        write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
-        run.write()
-        return Job(run, is_new=True)
+        return _new_job(config, folder, identifier)
 
     return _run(plan, config.as_written, output, hooks, data)
+
+
+def _new_job(config: Config, folder: RunFolder, identifier: str) -> Job:
+    placed = replace(config, folder=folder.path) if config.in_folder else config
+    run = SavedRun(folder, placed, provenance.new_record(config, identifier))
+    write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
+    run.write()
+    return Job(run, is_new=True)
+
+
+def dry_run(config: Config, output: Output) -> Result:
+    """All that `train` does, but for one step, without trackers, and in a scratch folder."""
+
+    def plan(held: ExitStack) -> Job:
+        identifier = new_id()
+        default = default_path("runs", provenance.name_of(config), identifier)
+        real = RunFolder(config.settings.run.dir or default)
+        if real.is_run:
+            _refuse_other_config(SavedRun.open(real), config)
+        else:
+            real.check_usable()
+        scratch = held.enter_context(TemporaryDirectory(prefix="runner-dry-"))
+        folder = held.enter_context(RunFolder(Path(scratch, "run")))
+        folder.shown = "Dry run"
+        return replace(_new_job(config, folder, identifier), is_dry=True)
+
+    result = _run(plan, config.as_written, output, None)
+    if result.exception is not None:
+        raise result.exception
+    output.note("The config, the data and one step work. No run was kept.")
+    result.dir, result.status = None, Status.FINISHED
+    return result
 
 
 def resume(
@@ -80,6 +109,11 @@ def resume(
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
     """The same command again, as a requeued cluster job gives it."""
+    _refuse_other_config(run, config)
+    return _continue(run, {}, output)
+
+
+def _refuse_other_config(run: SavedRun, config: Config) -> None:
     config = config.repeating(run.config)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
@@ -89,7 +123,6 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
             "Choose another run.dir, or change that run with: "
             f"runner resume {shlex.quote(run.folder.shown)} KEY=VALUE"
         )
-    return _continue(run, {}, output)
 
 
 def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | Result:
@@ -118,14 +151,17 @@ def _run(
         if isinstance(job, Result):
             return job
         job = replace(job, hooks=hooks or {}, data=data)
-        remember(job.run.folder.path)
+        if not job.is_dry:
+            remember(job.run.folder.path)
         output.hide_environment(job.run.config.environment)
         try:
             result = launch.execute(job, ranks, output, signals)
         except (Exception, KeyboardInterrupt) as error:
             result = _stopped_in_setup(job, error)
         signals.ignore()  # Only the result is left to write.
-        if ranks is None or ranks.is_main:
+        if job.is_dry:
+            output.close_log()
+        elif ranks is None or ranks.is_main:
             _conclude(job, result, output)
         return result
 

@@ -30,8 +30,14 @@ def prepare_resume(
     for name, optimizer in training.optimizers.items():
         saved, old = state["step"]["optimizers"][name], state["settings"][name]
         sizes = [len(group["params"]) for group in optimizer.optimizer.param_groups]
-        if sizes != [len(group["params"]) for group in saved["optimizer"]["param_groups"]]:
+        added = [len(names) for names in saved.get("added_groups", [])]
+        if sizes + added != [len(group["params"]) for group in saved["optimizer"]["param_groups"]]:
             raise ConfigError("The model's trainable parameters are not those of the checkpoint.")
+        if old != settings[name] and added:
+            raise ConfigError(
+                "The optimizer has gained parameter groups in training, so its settings and its "
+                "schedule's length can't change now. Start a new run with init_from."
+            )
         if old != settings[name]:
             _apply_new_settings(optimizer, saved, old["lrs"], state["counter"])
 
@@ -49,7 +55,7 @@ def _check_data(run: SavedRun, training: Training, state: TrainerState) -> None:
             "the data back, or start a new run from these weights: "
             f"runner train init_from={shlex.quote(run.folder.shown)} ..."
         )
-    if not isinstance(loader, IndexedLoader):
+    if not isinstance(loader, IndexedLoader) or "rows" in state["data"]:
         changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, streamed=True)
     elif loader.steps_per_epoch(accumulate) != counter["steps_per_epoch"]:
         raise ConfigError(

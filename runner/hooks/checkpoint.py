@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner.common.files import sync, writing
 from runner.common.status import Status
+from runner.common.torch_compat import versioned
 from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine import state
@@ -21,7 +22,7 @@ from runner.store.background import BackgroundWriter
 from runner.store.best_weights import Ranking
 from runner.store.records import KeptWeights
 from runner.store.run_folder import RunFolder
-from runner.store.snapshot import HostTensors, Snapshot, host_copy
+from runner.store.snapshot import HostState, Snapshot, odd_entries
 from runner.store.weights import is_finite, write_weights
 
 
@@ -80,10 +81,11 @@ class Checkpoint(Hook):
         super().__init__(schedule)
         self.folder, self.keep = RunFolder(folder), keep
         self.extra, self.after_saving = dict(extra or {}), after_saving
-        self.best: HostTensors | None = None
+        self.best: HostState | None = None
         """The weights of the best evaluation so far."""
         self._ranking = Ranking(self.folder.weights("best").parent, best)
         self._best_is_current: Callable[[], bool] = lambda: False
+        self._conventions: Callable[[], Mapping[str, int]] = dict
         self._writer = BackgroundWriter()
         self._saved_at: int | None = None
         self._is_main = True
@@ -105,9 +107,12 @@ class Checkpoint(Hook):
         self._writer, self._saved_at = BackgroundWriter(), None
         self._is_main = trainer.ranks.is_main
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
+        self._conventions = lambda: trainer.task.conventions
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
         buffers = dict(trainer.model.named_buffers())
         self._unbounded = {name for name, value in buffers.items() if not is_finite(value)}
+        if not trainer.ranks.sharded:  # What can't be stored should fail now, not after an epoch.
+            Snapshot.of({"model": odd_entries(trainer.model.state_dict())})
         self.folder.path.mkdir(parents=True, exist_ok=True)
         if trainer.monitor.best_step is None:
             self.best, self._ranking.entries = None, []
@@ -151,15 +156,17 @@ class Checkpoint(Hook):
     def on_due(self, trainer: Trainer) -> None:
         step = self._saved_at = trainer.counter.step
         self._writer.wait("checkpoint")
-        captured = {**state.capture(trainer), **self.extra}
+        captured: StateDict = {**state.capture(trainer), **self.extra}
         ranks = trainer.ranks
         if not (self._is_main or ranks.sharded):
             return
         snapshot = Snapshot.of(captured)
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
+        differs = differs or bool(odd_entries(captured["model"]))
         last = self.copy_weights(trainer) if differs else _part(snapshot, "model/")
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
+        conventions = trainer.task.conventions
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
@@ -176,7 +183,7 @@ class Checkpoint(Hook):
             if self.folder.metrics.exists():
                 sync(self.folder.metrics)  # The checkpoint counts on the rows before it.
             checkpoints.write(self.folder.checkpoints, step, snapshot, self.keep)
-            write_weights(self.folder.weights("last"), last, step)
+            write_weights(self.folder.weights("last"), last, step, False, conventions)
             if afterwards is not None:
                 afterwards()
 
@@ -201,12 +208,11 @@ class Checkpoint(Hook):
         finally:
             self._writer.close()
 
-    def copy_weights(self, trainer: Trainer) -> HostTensors:
+    def copy_weights(self, trainer: Trainer) -> HostState:
         """A copy of the weights that are evaluated."""
         model = trainer.task.validation_model(trainer.model)
         with trainer.step.evaluation_weights():
-            weights = trainer.ranks.full_state_dict(model).items()
-            return HostTensors({k: host_copy(v) for k, v in weights if isinstance(v, Tensor)})
+            return HostState.of(trainer.ranks.full_state_dict(model))
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -218,18 +224,18 @@ class Checkpoint(Hook):
                 return
             last = self.copy_weights(trainer)
             try:
-                model.load_state_dict(
-                    self.best, strict=False
-                )  # Extra state that is no tensor stays.
+                _load(model, self.best)
                 yield model
             finally:
-                model.load_state_dict(last, strict=False)
+                _load(model, last)
 
-    def _write_weights(self, which: str, weights: dict[str, Tensor], step: int) -> None:
+    def _write_weights(self, which: str, weights: StateDict, step: int) -> None:
+        conventions = self._conventions()
+
         def write() -> None:
             self._require_finite(weights.items(), step)
             durable = which not in ("best", "last")  # A checkpoint can make those two again.
-            write_weights(self.folder.weights(which), weights, step, durable)
+            write_weights(self.folder.weights(which), weights, step, durable, conventions)
 
         if self._is_main:
             self._writer.submit(which.partition("-")[0], write)
@@ -253,8 +259,15 @@ class Checkpoint(Hook):
         return {"best": best, "ranking": list(self._ranking.entries)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.best = None if state["best"] is None else HostTensors(state["best"])
+        self.best = None if state["best"] is None else HostState(state["best"])
         self._ranking.load(state.get("ranking", []))
+
+
+def _load(model: nn.Module, weights: HostState) -> None:
+    """A module may keep the extra state that it is given, and change it, so that is copied."""
+    present = model.state_dict()
+    state = present | weights | Snapshot.of(odd_entries(weights)).state()  # Format 1 lacks some.
+    model.load_state_dict(versioned(state, present))
 
 
 def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:

@@ -14,8 +14,10 @@ class FinalTest(Hook):
 
     stage = Stage.EVALUATE
 
-    def __init__(self, loaders: Mapping[str, Loader], saver: Checkpoint) -> None:
-        self.loaders, self.saver = loaders, saver
+    def __init__(
+        self, loaders: Mapping[str, Loader], saver: Checkpoint, batches: int | None = None
+    ) -> None:
+        self.loaders, self.saver, self.batches = loaders, saver, batches
 
     def on_train_end(self, trainer: Trainer) -> None:
         if not trainer.status.is_done:
@@ -23,7 +25,7 @@ class FinalTest(Hook):
         with ExitStack() as stack, self.saver.best_in_place(trainer):
             for loader in self.loaders.values():
                 stack.callback(loader.close)
-            found = trainer.score(self.loaders)
+            found = trainer.score(self.loaders, self.batches)
         trainer.record(found.metrics)
         for name, artefact in found.artefacts.items():
             trainer.publish(name, artefact)

@@ -21,7 +21,7 @@ from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
 from runner.store.records import Runtime
-from runner.store.weights import weights_step
+from runner.store.weights import weights_conventions, weights_step
 from runner.tasks import Task
 
 
@@ -60,6 +60,8 @@ def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     built.task.prepare(built.model, device)
     model = built.task.validation_model(built.model).eval()
     step = _load(model, path)
+    for name, value in weights_conventions(path).items():
+        built.task.settle(name, value)
     notes += _restore_task(run, built.task, step)
     inputs = read_json(run.folder.preprocessing, InputsRecord)
     return Trained(run, config, built.task, model, device, which, step, inputs, notes)

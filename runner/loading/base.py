@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from multiprocessing.context import BaseContext
 from typing import Self, TypedDict
 
 import torch
@@ -28,6 +30,15 @@ class Batching(TypedDict, total=False):
     collate: Collate | None
 
 
+class PoolOptions(TypedDict, total=False):
+    """What a user's DataLoader says of its workers."""
+
+    persistent_workers: bool
+    timeout: float
+    prefetch_factor: int | None
+    multiprocessing_context: BaseContext | None
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     """The config's `loader` section, and what a loader must know of the run."""
@@ -41,6 +52,9 @@ class LoadOptions:
     split: str = "train"
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     ranks: Ranks = field(default_factory=Ranks)
+    may_change: bool = True
+    """Whether other code, such as a hook, may change the data set between epochs."""
+    pool: PoolOptions = field(default_factory=PoolOptions)
 
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:
@@ -82,6 +96,10 @@ class Loader(ABC):
 
     def steps_per_epoch(self, accumulate: int) -> int | None:
         return None if self.batches is None else -(-self.batches // accumulate)
+
+    def keeping_position(self) -> AbstractContextManager[None]:
+        """Reading inside doesn't move data that keeps its own position."""
+        return nullcontext()
 
     def state_dict(self) -> StateDict:
         return {}

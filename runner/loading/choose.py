@@ -15,20 +15,19 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
-    Subset,
-    TensorDataset,
     default_collate,
 )
 
 from runner.common.types import Batch, Data, Sample
-from runner.data.array_data import ArrayData
+from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.blank import BlankLoader
 from runner.loading.indexed import ArrayLoader, DatasetLoader
-from runner.loading.streamed import BatchLoader, StreamLoader
+from runner.loading.ready_made import BatchLoader
+from runner.loading.streamed import StreamLoader
 
 
 def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -> Loader:
@@ -48,6 +47,12 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
             drop_last=data.drop_last,
             workers=data.num_workers,
             collate=None if data.collate_fn is default_collate else data.collate_fn,
+            pool={
+                "persistent_workers": data.persistent_workers,
+                "timeout": data.timeout,
+                "prefetch_factor": data.prefetch_factor,
+                "multiprocessing_context": data.multiprocessing_context,
+            },
         )
         data, of_samples = data.dataset, True
     if isinstance(data, IterableDataset) or (of_samples and not hasattr(data, "__getitem__")):
@@ -59,27 +64,15 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     if not len(data):
         raise DataError(f"The {options.split} data is empty.")
     arrays = as_arrays(data) if options.collate is None else None
-    return DatasetLoader(data, options) if arrays is None else ArrayLoader(arrays, options)
+    return DatasetLoader(data, options) if arrays is None else ArrayLoader(data, options)
 
 
 def first_batches(data: Data, options: LoadOptions, count: int) -> tuple[list[Batch], int]:
     """The first batches in the data's own order, and their rows."""
     alone = replace(options, shuffle=False, device=torch.device("cpu"), ranks=Ranks())
-    with closing(make_loader(data, alone, of_samples=True)) as whole:
+    with closing(make_loader(data, alone, of_samples=True)) as whole, whole.keeping_position():
         kept = list(islice(whole.micro_batches(0), count))
     return [batch for batch, _ in kept], sum(rows for _, rows in kept)
-
-
-def as_arrays(dataset: Data) -> ArrayData | None:
-    """The arrays behind a data set, if it is known to do nothing but index them."""
-    getitem = getattr(type(dataset), "__getitem__", None)
-    if getitem is ArrayData.__getitem__:
-        return dataset
-    if getitem is TensorDataset.__getitem__:
-        return ArrayData(tuple(dataset.tensors))
-    if getitem is Subset.__getitem__ and (whole := as_arrays(dataset.dataset)) is not None:
-        return whole.subset(torch.as_tensor(dataset.indices, dtype=torch.int64) % len(whole))
-    return None
 
 
 def _is_ordinary(loader: DataLoader[Sample]) -> bool:

@@ -1,18 +1,20 @@
 """Loaders for data that can be indexed. They jump to a position without reading up to it."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from runner.common import rng
 from runner.common.devices import to_device
 from runner.common.torch_compat import stop_workers
-from runner.common.types import Data
-from runner.data.array_data import ArrayData
+from runner.common.types import Data, StateDict
+from runner.data.array_data import as_arrays
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
+from runner.loading.position import position_of_dataset
 from runner.loading.sharing import own_part
 from runner.loading.transfer import fits_on, on_device
 from runner.loading.workers import start_workers, worker_pool
@@ -26,16 +28,52 @@ class IndexedLoader(Loader):
     batches: int
     rows: int
 
-    def __init__(self, rows: int, options: LoadOptions) -> None:
+    def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(options)
-        self.rows = rows
-        size = options.batch_size
-        self.batches = rows // size if options.drop_last else -(-rows // size)
+        self.dataset = dataset
+        self._position = position_of_dataset(dataset)
+        self._has_varied = False
+        self._saved_rows: int | None = None
+        self._measure()
+
+    def _measure(self) -> None:
+        rows, size, options = len(self.dataset), self.options.batch_size, self.options
+        self.rows, self.batches = rows, rows // size if options.drop_last else -(-rows // size)
         if not self.batches:
             raise DataError(
                 f"The {options.split} data has {rows} rows, fewer than one batch of {size}, and "
                 "loader.drop_last drops them all. Lower loader.batch_size or keep the last batch."
             )
+
+    def _start(self, epoch: int, start: int) -> None:
+        """A curriculum, say, changes the data set's length from one epoch to the next."""
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        before, saved, self._saved_rows = self.rows, self._saved_rows, None
+        self._measure()
+        self._has_varied |= self.rows != before
+        if start and saved not in (None, self.rows):
+            raise DataError(
+                f"The training data had {saved} rows in this epoch, and has {self.rows} now. A "
+                "hook that changes it must do so again in on_train_start."
+            )
+
+    def steps(
+        self, epoch: int, start: int, accumulate: int
+    ) -> Iterator[tuple[list[MicroBatch], bool | None]]:
+        for number, (batches, _) in enumerate(super().steps(epoch, start, accumulate), start + 1):
+            yield batches, number == self.steps_per_epoch(accumulate) if self._has_varied else None
+
+    def keeping_position(self) -> AbstractContextManager[None]:
+        return self._position.kept()
+
+    def state_dict(self) -> StateDict:
+        state: StateDict = {"rows": self.rows} if self._has_varied else {}
+        return state | ({"position": self._position.get()} if self._position.owners else {})
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._saved_rows, self._has_varied = state.get("rows"), "rows" in state
+        self._position.set(state.get("position", []))
 
     def order(self, epoch: int) -> Tensor:
         used = self.batches * self.options.batch_size
@@ -53,24 +91,33 @@ class IndexedLoader(Loader):
 class ArrayLoader(IndexedLoader):
     """Gathers batches by index, on the device if the arrays fit there."""
 
-    def __init__(self, data: ArrayData, options: LoadOptions) -> None:
-        super().__init__(len(data), options)
-        self._resident = options.device.type == "cpu" or (
-            all(isinstance(field, Tensor) for field in data.fields)
-            and fits_on(options.device, data.nbytes)
+    def __init__(self, dataset: Data, options: LoadOptions) -> None:
+        super().__init__(dataset, options)
+        self._place()
+
+    def _place(self) -> None:
+        if (data := as_arrays(self.dataset)) is None:
+            raise DataError(f"The {self.options.split} data no longer holds plain tensors.")
+        device, self.data, self._served = self.options.device, data, data
+        self._resident = device.type == "cpu" or (
+            all(isinstance(field, Tensor) and _is_dense(field) for field in data.fields)
+            and fits_on(device, round(data.row_bytes * len(data)))
         )
-        self.data = data.to(options.device) if self._resident else data
+        if self._resident and device.type != "cpu":
+            self._served = data.to(device)
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+        self._start(epoch, start)
+        if self.options.may_change and self.data is not self.dataset:
+            self._place()
         batches = self._gather(epoch, start)
         return batches if self._resident else on_device(batches, self.options.device)
 
     def _gather(self, epoch: int, start: int) -> Iterator[MicroBatch]:
-        data, size = self.data, self.options.batch_size
+        data, size = self._served, self.options.batch_size
         order, noise = self.order(epoch), self._noise(epoch)
         if self._resident:  # Copied once an epoch: a copy for each batch would wait for the device.
-            order = order.to(self.options.device)
-            noise = None if noise is None else noise.to(self.options.device)
+            order, noise = to_device((order, noise), self.options.device)
         if self.options.ranks.size > 1 or not all(map(_is_dense, data.fields)):
             for indices, rows in self.own_indices(order, start):
                 yield data.take(indices, None if noise is None else noise[indices]), rows
@@ -82,7 +129,8 @@ class ArrayLoader(IndexedLoader):
             indices = order[first * size : (first + block) * size]
             taken = data.take(indices, None if noise is None else noise[indices])
             fields = taken.values() if isinstance(taken, dict) else taken
-            batches = list(zip(*(field.split(size) for field in fields), strict=True))
+            # Unlike views, these parts may be changed in place, as by `x += self.position`.
+            batches = list(zip(*(field.unsafe_split(size) for field in fields), strict=True))
             for batch in batches[max(0, start - first) :]:
                 yield data.pack(batch), batch[0].shape[0]
 
@@ -114,6 +162,9 @@ class _Fetcher(Dataset[MicroBatch]):
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         base = rng.derive_seed(*self.key, epoch)
+        if fetches_batches(self.dataset):
+            rng.seed_all(rng.derive_seed(base, indices))
+            return collated(self.dataset.__getitems__(indices), self.collate), rows
         samples = []
         for index in indices:
             rng.seed_all(base ^ index)
@@ -121,8 +172,17 @@ class _Fetcher(Dataset[MicroBatch]):
         return collated(samples, self.collate), rows
 
 
+def fetches_batches(dataset: Data) -> bool:
+    """Whether it has a `__getitems__` of its own, which a DataLoader would call."""
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return False
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
+
+
 class _Requests:
-    """The sampler of persistent workers, refilled for each epoch."""
+    """The sampler of the workers, refilled for each epoch."""
 
     def __init__(self) -> None:
         self.pending: Iterator[Request] = iter(())
@@ -135,13 +195,14 @@ class DatasetLoader(IndexedLoader):
     """Any map-style data set, in this process or in workers, with the same result."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
-        super().__init__(len(dataset), options)
+        super().__init__(dataset, options)
         self._fetcher = _Fetcher(dataset, options)
         self._requests = _Requests()
         self._pool: DataLoader[MicroBatch] | None = None
         self._loading: Iterator[MicroBatch] | None = None
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+        self._start(epoch, start)
         requests = (
             (epoch, indices.tolist(), rows)
             for indices, rows in self.own_indices(self.order(epoch), start)
@@ -151,6 +212,8 @@ class DatasetLoader(IndexedLoader):
         self._requests.pending = requests
         if self._pool is None:
             self._pool = worker_pool(self._fetcher, self.options, self._requests)
+        if not self._pool.persistent_workers:
+            stop_workers(self._loading)
         self._loading = start_workers(self._pool)
         return on_device(self._loading, self.options.device)
 
@@ -160,7 +223,8 @@ class DatasetLoader(IndexedLoader):
 
     def sample(self) -> MicroBatch:
         indices = list(range(min(self.rows, self.options.batch_size)))
-        batch, rows = self._fetch_here((0, indices, len(indices)))
+        with self.keeping_position():
+            batch, rows = self._fetch_here((0, indices, len(indices)))
         return to_device(batch, self.options.device), rows
 
     def close(self) -> None:

@@ -3,25 +3,25 @@
 import copy
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from itertools import count, islice
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from runner.common import rng
 from runner.common.devices import to_device
+from runner.common.held import has_state_dict
 from runner.common.torch_compat import stop_workers
-from runner.common.types import Batch, Data, Sample, StateDict
+from runner.common.types import Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
-from runner.loading.sharing import own_micro_batch, own_part
+from runner.loading.position import position_of_dataset
+from runner.loading.sharing import own_part
 from runner.loading.transfer import on_device
 from runner.loading.workers import start_workers, worker_pool
-from runner.tasks.batches import first_tensor
 
 Place = tuple[int, StateDict | None]
 """Where a reader is: the batches that it has given this epoch, and the data set's own state."""
@@ -30,7 +30,7 @@ Delivery = tuple[int, MicroBatch | None, Place]
 _ENDED = -1
 
 
-class _Streamed(Loader):
+class Streamed(Loader):
     def __init__(self, options: LoadOptions) -> None:
         super().__init__(options)
         self._reading: Generator[MicroBatch] | None = None
@@ -72,70 +72,6 @@ class _Streamed(Loader):
     def close(self) -> None:
         if self._reading is not None:
             self._reading.close()
-
-
-class BatchLoader(_Streamed):
-    """Ready-made batches: a DataLoader with its own sampler, or a list."""
-
-    def __init__(
-        self, source: Iterable[Batch], options: LoadOptions, rows: int | None = None
-    ) -> None:
-        super().__init__(options)
-        self.source, self.rows = source, rows
-        self.batches = length_of(source) or None
-        sampler = getattr(source, "sampler", None)
-        batcher = getattr(source, "batch_sampler", None)
-        owners = (source, sampler, batcher, getattr(batcher, "sampler", None))
-        self._epoch_setters = [getattr(owner, "set_epoch", None) for owner in owners]
-        held = (getattr(owner, "generator", None) for owner in owners)
-        self._generators = list(dict.fromkeys(g for g in held if isinstance(g, torch.Generator)))
-        if options.ranks.size > 1 and getattr(sampler, "num_replicas", 1) > 1:
-            raise DataError(
-                f"The {options.split} data has a {type(sampler).__name__}, but runner shares out "
-                "each batch among the processes itself. Return the Dataset, or drop the sampler."
-            )
-
-    def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
-        ranks = self.options.ranks
-        with closing(self._whole_batches(epoch, start)) as batches:
-            for number, micro_batch in enumerate(batches, start):
-                yield (
-                    micro_batch if ranks.size == 1 else own_micro_batch(*micro_batch, number, ranks)
-                )
-
-    def _whole_batches(self, epoch: int, start: int) -> Generator[MicroBatch]:
-        tell_dataset = getattr(getattr(self.source, "dataset", None), "set_epoch", None)
-        for set_epoch in filter(None, (tell_dataset, *self._epoch_setters)):
-            set_epoch(epoch)
-        key = (self.options.seed, "batch", self.options.split, epoch)
-        fork = self._fork_generators if self._generators else rng.fork_rng
-        with fork(rng.derive_seed(*key)):
-            batches = iter(self.source)
-        for number in count():
-            if tell_dataset:  # Again, as the validation loader may share the data set.
-                tell_dataset(epoch)
-            with fork(rng.derive_seed(*key, number)):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            if number >= start:
-                yield batch, 1 if (first := first_tensor(batch)) is None else len(first)
-
-    @contextmanager
-    def _fork_generators(self, seed: int) -> Iterator[None]:
-        """Left to run on, a sampler's own generator would repeat the first epoch after a resume."""
-        states = [generator.get_state() for generator in self._generators]
-        try:
-            for generator in self._generators:
-                generator.manual_seed(rng.derive_seed(seed, generator.initial_seed()))
-            with rng.fork_rng(seed):
-                yield
-        finally:
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(state)
-
-    def sample(self) -> MicroBatch:
-        return self._first_of(self._whole_batches(0, 0))
 
 
 class _Reader(IterableDataset[Delivery]):
@@ -191,7 +127,7 @@ def _plain(samples: Iterator[Sample]) -> Iterator[Sample]:
             return
 
 
-class StreamLoader(_Streamed):
+class StreamLoader(Streamed):
     """An IterableDataset. As in PyTorch, it must share out its samples among the workers itself."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
@@ -237,8 +173,11 @@ class StreamLoader(_Streamed):
 
     def sample(self) -> MicroBatch:
         here = replace(self.options, workers=0, ranks=Ranks())
-        with keeping_position(self.dataset):
+        with self.keeping_position():
             return self._first_of(StreamLoader(self.dataset, here)._read(0, 0))
+
+    def keeping_position(self) -> AbstractContextManager[None]:
+        return position_of_dataset(self.dataset).kept()
 
     def state_dict(self) -> StateDict:
         return {"places": self._trained_places}
@@ -247,21 +186,8 @@ class StreamLoader(_Streamed):
         self._restored = self._trained_places = state["places"]
 
 
-@contextmanager
-def keeping_position(dataset: Data) -> Iterator[None]:
-    """Reading inside doesn't move a data set that keeps its own position."""
-    before = _state_of(dataset)
-    try:
-        yield
-    finally:
-        if before is not None:
-            dataset.load_state_dict(before)
-
-
 def _state_of(dataset: Data) -> StateDict | None:
-    if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
-        return copy.deepcopy(dataset.state_dict())
-    return None
+    return copy.deepcopy(dataset.state_dict()) if has_state_dict(dataset) else None
 
 
 def length_of(source: Data) -> int | None:

@@ -1,5 +1,7 @@
 """A folder that one process at a time writes: a run's, or a sweep's."""
 
+import errno
+import os
 import shutil
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -29,8 +31,7 @@ class OwnedFolder(ABC):
     def _has_begun(self) -> bool:
         """Whether the folder holds a run or sweep already."""
 
-    def __enter__(self) -> Self:
-        """Become the folder's one writer. A folder that is refused is left untouched."""
+    def check_usable(self) -> None:
         key = f"{self.kind}.dir"
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.shown} is a file. Choose another {key}.")
@@ -42,6 +43,15 @@ class OwnedFolder(ABC):
                 f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a "
                 f"{self.kind}. Choose a new or empty folder for {key}."
             )
+        above = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (above.is_dir() and os.access(above, os.W_OK)):
+            reason = os.strerror(errno.EACCES if above.is_dir() else errno.ENOTDIR)
+            raise UserError(f"Can't write to {self.shown}: {reason}. Choose another {key}.")
+
+    def __enter__(self) -> Self:
+        """Become the folder's one writer. A folder that is refused is left untouched."""
+        key = f"{self.kind}.dir"
+        self.check_usable()
         self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             for _ in range(3):  # Another run that failed to start may be removing the parent.

@@ -15,24 +15,37 @@ from torch import Tensor
 from runner.common.torch_compat import STATE_DICT_VERSIONS
 from runner.common.types import Json, StateDict
 from runner.errors import StoreError
+from runner.store import odd_values
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _DECODERS: dict[str, Callable[..., object]] = {
     **_COLLECTIONS,
     "bytes": base64.b64decode,
     "path": Path,
+    "size": torch.Size,
     "dtype": partial(getattr, torch),
     "device": torch.device,
 }
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class HostTensors(dict[str, Tensor]):
-    """Copies on the host that nothing will change, so a snapshot needn't copy them again."""
+class HostState(StateDict):
+    """A state dict on the host that nothing will change, so a snapshot needn't copy its tensors."""
+
+    @classmethod
+    def of(cls, state: StateDict) -> "HostState":
+        odd = Snapshot.of(odd_entries(state)).state()
+        return cls({key: odd[key] if key in odd else host_copy(state[key]) for key in state})
+
+
+def odd_entries(state: StateDict) -> StateDict:
+    """Those that aren't plain tensors, such as extra state, and sparse or quantized tensors."""
+    return {key: value for key, value in state.items() if not odd_values.is_plain_tensor(value)}
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor.detach()
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
@@ -66,13 +79,14 @@ class Snapshot:
         if isinstance(value, _PLAIN) and type(value) in _PLAIN:  # A NumPy float is a float too.
             return value
         if isinstance(value, Tensor):
-            if value.is_sparse:
-                return {"sparse": self._keep(host_copy(value.to_dense()), path)}
+            if odd_values.is_plain_tensor(value):
+                return {"tensor": self._keep(value if is_copy else host_copy(value), path)}
             if hasattr(value, "to_local"):  # A shard stays one; `store.shards` writes it.
                 return {"tensor": self._keep(value.detach().to("cpu", copy=True), path)}
-            return {"tensor": self._keep(value if is_copy else host_copy(value), path)}
+        elif type(value) not in (dict, list, tuple) and (parts := odd_values.take_apart(value)):
+            return {"record": parts[0], "content": self._encode(parts[1], path, False)}
         if isinstance(value, dict):
-            is_copy = isinstance(value, HostTensors)
+            is_copy = isinstance(value, HostState)
             # Most of a state is plain, and a call for each value would double the cost.
             pairs: Json = [
                 [
@@ -84,9 +98,16 @@ class Snapshot:
             encoded: dict[str, Json] = {
                 "counter" if isinstance(value, collections.Counter) else "dict": pairs
             }
+            if isinstance(value, collections.defaultdict):
+                if (factory := value.default_factory) in _FACTORIES.values():
+                    encoded["factory"] = getattr(factory, "__name__", None)
+            elif isinstance(value, collections.OrderedDict):
+                encoded["ordered"] = True
             if versions := getattr(value, STATE_DICT_VERSIONS, None):
                 encoded["versions"] = self._encode(versions, path, is_copy)
             return encoded
+        if isinstance(value, torch.Size):
+            return {"size": list(value)}
         if isinstance(value, list | tuple | set | frozenset | collections.deque):
             items = [self._encode(item, f"{path}/{i}", is_copy) for i, item in enumerate(value)]
             if isinstance(value, collections.deque):
@@ -110,9 +131,12 @@ class Snapshot:
             return {type(value).__name__: str(value).removeprefix("torch.")}
         if isinstance(value, _PLAIN):
             return value
+        if (saved := odd_values.to_bytes(value)) is not None:
+            return {"saved": self._keep(saved, path)}
         raise StoreError(
             f"A checkpoint can't hold the {type(value).__name__} at {path[1:]}. A state_dict may "
-            "have tensors, arrays, numbers and text, in lists, tuples, sets and dicts."
+            "have tensors, arrays, numbers and text, in lists, tuples, sets, dicts and "
+            "dataclasses, and classes that were given to torch.serialization.add_safe_globals."
         )
 
     def _decode(self, node: Json) -> object:
@@ -121,12 +145,20 @@ class Snapshot:
                 return self._items(node)
             case {"tensor": str(name)}:
                 return self.tensors[name]
-            case {"sparse": str(name)}:
+            case {"saved": str(name)}:
+                return odd_values.from_bytes(self.tensors[name])
+            case {"record": str(name), "content": content}:
+                return odd_values.put_together(name, self._decode(content))
+            case {"sparse": str(name)}:  # Format 1 stored these densely.
                 return self.tensors[name].to_sparse()
             case {"dict": list(pairs), "versions": versions}:
                 state = collections.OrderedDict(self._mapping(pairs))
                 setattr(state, STATE_DICT_VERSIONS, self._decode(versions))
                 return state
+            case {"dict": list(pairs), "ordered": True}:
+                return collections.OrderedDict(self._mapping(pairs))
+            case {"dict": list(pairs), "factory": str(name)}:
+                return collections.defaultdict(_FACTORIES[name], self._mapping(pairs))
             case {"dict": list(pairs)}:
                 return self._mapping(pairs)
             case {"counter": list(pairs)}:

@@ -1,5 +1,6 @@
 """Tensors in safetensors files."""
 
+import json
 import os
 import pickle
 import re
@@ -12,10 +13,16 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
-from runner.common.files import replacing
+from runner.common.files import check_format, replacing
+from runner.common.types import StateDict
 from runner.errors import UserError
 from runner.store.lightning_checkpoint import read_lightning_weights
+from runner.store.odd_values import is_plain_tensor
+from runner.store.snapshot import Snapshot, odd_entries
 
+FORMAT = 2
+"""Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
+_ODD = "runner_state"
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -33,15 +40,16 @@ def raw_bytes(tensor: Tensor) -> np.ndarray:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or torch.nn.parameter.is_lazy(tensor):
-        return True
+    """True also for what isn't a plain tensor of floats."""
     if hasattr(tensor, "to_local"):  # Each process checks its own shard.
         tensor = tensor.to_local()
+    if not (is_plain_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
+        return True
     kind = _NUMPY_FLOATS.get(tensor.dtype)
-    if kind and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous():
+    if kind and tensor.is_cpu and tensor.is_contiguous():
         # NumPy, as torch would start a second pool of threads beside the one that trains.
         return bool(np.isfinite(raw_bytes(tensor).view(kind)).all())
-    return bool(tensor.to_dense().float().isfinite().all())
+    return bool((tensor if tensor.is_complex() else tensor.float()).isfinite().all())
 
 
 def write_tensors(
@@ -75,18 +83,41 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         return tensors, file.metadata() or {}
 
 
-def write_weights(path: Path, weights: dict[str, Tensor], step: int, durable: bool = False) -> None:
+def write_weights(
+    path: Path,
+    weights: StateDict,
+    step: int,
+    durable: bool = False,
+    conventions: Mapping[str, int] | None = None,
+) -> None:
+    """Plain tensors go under their own names, where any library finds them."""
     # Other libraries read "format" as the framework's name, so the version has its own key.
     metadata = {"format": "pt", "runner_format": "1", "step": str(step)}
+    if conventions:
+        metadata["runner_task"] = json.dumps(dict(conventions))
+    if odd := odd_entries(weights):
+        rest = Snapshot.of({_ODD: odd})
+        weights = {key: value for key, value in weights.items() if key not in odd} | rest.tensors
+        metadata |= {"runner_format": str(FORMAT), _ODD: json.dumps(rest.tree)}
     write_tensors(path, weights, metadata, durable)
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A state dict from a safetensors file, or from a torch file that holds only tensors."""
+def _read_safetensors(path: Path) -> StateDict:
+    tensors, metadata = read_tensors(path)
+    check_format(metadata.get("runner_format", "1"), path, FORMAT)
+    if _ODD not in metadata:
+        return tensors
+    plain = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_ODD}/")}
+    odd: StateDict = Snapshot(json.loads(metadata[_ODD]), tensors).state()[_ODD]
+    return plain | odd
+
+
+def read_weights(path: Path) -> StateDict:
+    """A state dict from a safetensors file, or from a torch file that holds only data."""
     content: object
     try:
         if path.suffix == ".safetensors":
-            return read_tensors(path)[0]
+            return _read_safetensors(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         if (content := read_lightning_weights(path)) is None:
@@ -101,10 +132,16 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             content = content[key]
     if not isinstance(content, Mapping):
         raise UserError(f"{path} holds a {type(content).__name__}, not a state dict.")
-    return dict(content)
+    return content if isinstance(content, dict) else dict(content)
 
 
 def weights_step(path: Path) -> int:
     """The step at which runner saved these weights."""
     with safe_open(path, "pt") as file:
         return int((file.metadata() or {}).get("step", 0))
+
+
+def weights_conventions(path: Path) -> dict[str, int]:
+    """What the task had settled by then, such as the axis of the classes."""
+    with safe_open(path, "pt") as file:
+        return dict(json.loads((file.metadata() or {}).get("runner_task", "{}")))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
@@ -15,8 +17,9 @@ from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError
 from runner.tasks import batches
 from runner.tasks.decoders import DECODERS, Decoder
+from runner.tasks.deferred import DeferredChecks
 from runner.tasks.ema import EMA
-from runner.tasks.losses import Count, Loss, check_loss, mean_loss
+from runner.tasks.losses import Count, Loss, check_loss, ignored_by, ignoring, mean_loss
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -89,6 +92,8 @@ class Task:
         evaluate_training: Whether the evaluators also score the training batches.
         ema: The decay of a moving average of the weights, which is evaluated and saved.
         val_model: Another model to evaluate and save in place of the trained one.
+        ignore_index: A label that counts nowhere: in the loss, the evaluators or the number of
+            classes. By default, the loss's own `ignore_index`.
     """
 
     targets: ClassVar[Targets] = Targets.UNCHANGED
@@ -111,6 +116,9 @@ class Task:
     val_loss: Loss | None = None
     evaluate_training = False
     val_model: ValidationModel | None = None
+    ignore_index: int | None = None
+    conventions: Mapping[str, int] = MappingProxyType({})
+    """What `settle` has learnt from the batches. It is stored with checkpoints and weights."""
 
     def __init__(
         self,
@@ -119,6 +127,7 @@ class Task:
         evaluate_training: bool = False,
         ema: float | None = None,
         val_model: ValidationModel | None = None,
+        ignore_index: int | None = None,
     ) -> None:
         check_loss("loss", loss)
         check_loss("val_loss", val_loss)
@@ -128,6 +137,8 @@ class Task:
         self.val_loss = val_loss
         self.evaluate_training = evaluate_training
         self.val_model = val_model if ema is None else EMA(ema)
+        if ignore_index is not None:
+            self.ignore_index = ignore_index
 
     def __init_subclass__(cls, **options: object) -> None:
         """A subclass sets either `targets` or `kind`, and the other follows."""
@@ -149,6 +160,19 @@ class Task:
         one_each = cls.kind in (Targets.NUMBERS, Targets.LABELS)
         return math.prod(target.shape[1:]) if one_each else None
 
+    @property
+    def ignored_label(self) -> int:
+        return ignored_by(self.loss) if self.ignore_index is None else self.ignore_index
+
+    @cached_property
+    def deferred_checks(self) -> DeferredChecks:
+        return DeferredChecks()
+
+    def settle(self, name: str, value: int) -> None:
+        """Note what the batches have shown, so that a resume, predict and export agree with it."""
+        if self.conventions.get(name) != value:
+            self.conventions = {**self.conventions, name: value}
+
     def default_loss(self) -> Loss:
         return nn.CrossEntropyLoss()
 
@@ -169,6 +193,12 @@ class Task:
         methods = ("fit_batch", "evaluate_batch", "process", "compare")
         has_own = any(getattr(type(self), name) is not getattr(Task, name) for name in methods)
         return has_own or not self.has_fit_step()
+
+    def evaluates_by_fit_batch(self) -> bool:
+        """Whether held-out batches go through a subclass's `fit_batch`."""
+        kind = type(self)
+        has_own = kind.evaluate_batch is not Task.evaluate_batch or self.val_loss is not None
+        return kind.fit_batch is not Task.fit_batch and not has_own
 
     def own_optimizers(
         self, model: nn.Module
@@ -206,9 +236,16 @@ class Task:
         if not isinstance(target, Tensor):
             raise batches.unfit_target(target)
         output = batches.main_output(batches.call(model, inputs))
+        output, target = self._align(model, batch, output, target)
         result = self.compare(output, target, weight, loss)
         result.summed = getattr(loss, "reduction", None) == "sum"
         return result
+
+    def _align(
+        self, model: nn.Module, batch: Batch, output: Tensor, target: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the target, such that each position of one is for that of the other."""
+        return output, target
 
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
@@ -223,6 +260,10 @@ class Task:
         """The model's own output as users want it: probabilities, or the target's units."""
         return batches.main_output(output)
 
+    def predicted_class_axis(self, output: ModelOutput) -> int:
+        """Where the classes are in what `predict` makes of this output."""
+        return -1 if batches.main_output(output).dim() < 4 else 1
+
     def make_decoder(
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
     ) -> Decoder:
@@ -233,10 +274,18 @@ class Task:
         """Called once, when the model is on its device."""
         if self.loss is None:
             self.loss = self.default_loss()
+        self._check_loss()
+        if self.ignore_index is not None:
+            self.loss = ignoring(self.loss, self.ignore_index)
+            if self.val_loss is not None:
+                self.val_loss = ignoring(self.val_loss, self.ignore_index)
         for module in self._modules().values():
             module.to(device)
         if self.val_model is not None:
             self.val_model.start(model)
+
+    def _check_loss(self) -> None:
+        """Refuse a loss that can't be right for this task."""
 
     def after_step(self, model: nn.Module) -> None:
         if self.val_model is not None:

@@ -40,7 +40,8 @@ def target_of(batch: Batch) -> Batch:
     found = f"{len(batch)} parts" if isinstance(batch, tuple | list) else type(batch).__name__
     raise DataError(
         f"A batch must be (inputs, target), (inputs, target, weight) or a dict, but got {found}. "
-        "Change what the data set returns, or write a runner.Task for such batches."
+        "If the first N parts are inputs, set loader.inputs=N. Otherwise change what the data set "
+        "returns, or write a runner.Task for such batches."
     )
 
 
@@ -84,7 +85,8 @@ def _row_weights(weight: object, target: Batch) -> Tensor:
         found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
         raise DataError(
             "A batch's third part, or its `weight` key, is the sample weight: one number a row, "
-            f"shaped ({rows},) or ({rows}, 1). Got {found}."
+            f"shaped ({rows},) or ({rows}, 1). Got {found}. "
+            "For (a, b, target), set loader.inputs=2."
         )
     return weight.reshape(rows)
 

@@ -1,45 +1,235 @@
 """One class a row, or several labels a row. The model gives logits."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
+from runner.common.devices import has_float64
 from runner.common.targets import Targets
-from runner.common.types import ModelOutput
-from runner.errors import ConfigError, DataError
-from runner.tasks.base import BatchResult, Task
+from runner.common.torch_compat import uncompiled
+from runner.common.types import Batch, ModelOutput
+from runner.errors import ConfigError, DataError, warn
+from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import main_output
-from runner.tasks.losses import Count, Loss, mean_loss, plain_cross_entropy
+from runner.tasks.class_axis import NO_AXIS, checked_axis, fits, usual_axis
+from runner.tasks.losses import (
+    USUALLY_IGNORED,
+    Count,
+    Loss,
+    ignored_by,
+    mean_loss,
+    plain_cross_entropy,
+    unreduced,
+    weighted_mean,
+)
+
+_CHECK_IDS = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
 class Classification(Task):
-    """Class ids, from logits shaped (N, C), (N, T, C) or (N, C, H, W).
+    """Class ids, from logits shaped (N, C), or with positions: (N, T, C), (N, C, T), (N, C, H, W).
 
-    A single logit for each row stands for two classes. The arguments are those of `Task`, and the
-    default loss is cross-entropy.
+    A single logit for each row or position stands for two classes. The default loss is
+    cross-entropy.
+
+    Args:
+        loss, val_loss, evaluate_training, ema, val_model, ignore_index: As in `Task`.
+        class_axis: The output's axis that has the classes. By default, the one that the targets
+            lack; where two would do, there is a warning.
+        shift_labels: Whether each position is scored on the next one's label. By default, only
+            if a batch's `labels` are its `input_ids`, as causal models of transformers take them.
     """
 
     targets = Targets.CLASS
+    class_axis: int | None = None
+    shift_labels: bool | None = None
 
-    def prepare(self, model: nn.Module, device: torch.device) -> None:
-        super().prepare(model, device)
+    def __init__(
+        self,
+        loss: Loss | None = None,
+        val_loss: Loss | None = None,
+        evaluate_training: bool = False,
+        ema: float | None = None,
+        val_model: ValidationModel | None = None,
+        ignore_index: int | None = None,
+        class_axis: int | None = None,
+        shift_labels: bool | None = None,
+    ) -> None:
+        super().__init__(loss, val_loss, evaluate_training, ema, val_model, ignore_index)
+        if class_axis is not None:
+            self.class_axis = class_axis
+        if shift_labels is not None:
+            self.shift_labels = shift_labels
+
+    def _check_loss(self) -> None:
         _require_logits(self)
+
+    def _align(
+        self, model: nn.Module, batch: Batch, output: Tensor, target: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if output.dim() != 3 or target.dim() != 2:
+            return output, target
+        if self.shift_labels is None and "shift_labels" not in self.conventions:
+            self._settle_shift(model, batch, target)
+        if not (self.shift_labels or self.conventions.get("shift_labels")):
+            return output, target
+        # The last position has no next token. Ignoring it is cheaper than cutting the logits.
+        return output, nn.functional.pad(target[:, 1:].long(), (0, 1), value=self.ignored_label)
+
+    def _settle_shift(self, model: nn.Module, batch: Batch, target: Tensor) -> None:
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if not isinstance(ids, Tensor) or ids.shape != target.shape:
+            self.settle("shift_labels", False)
+        elif (counted := target != self.ignored_label).any():
+            is_unshifted = bool((ids == target)[counted].all())
+            self.settle("shift_labels", is_unshifted)
+            can_generate = getattr(uncompiled(model), "can_generate", bool)
+            if is_unshifted and not can_generate():
+                warn(
+                    "The labels are the input_ids themselves, so each position is scored on the "
+                    "next token. Confirm with task.shift_labels=true, or set it to false."
+                )
 
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
     ) -> BatchResult:
-        logits, labels = output, target
+        logits, labels, axis = output, target, -1
         usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
-        if not usual or output.shape[1] == 1:
-            logits, labels = _standard_form(output, target)
+        if not usual or output.shape[1] == 1 or target.is_sparse:
+            target = target.to_dense()
+            axis = self._axis_against(output, target, loss)
+            logits, labels = self._standard_form(output, target, axis)
+        if not (labels.is_cpu or labels.is_floating_point()) and isinstance(loss, _CHECK_IDS):
+            labels = self._checked_on_device(labels, logits.shape[-1], ignored_by(loss))
         try:
             fast = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
-            value, count = fast or _class_mean(loss, logits, labels, weight)
+            is_own_layout = axis != -1 or (output.dim() > 2 and output.shape[-1] == 1)
+            if fast:
+                value, count = fast
+            elif is_own_layout and not (_is_known(loss) or self._must_leave_out(loss)):
+                value, count = mean_loss(loss, output, target, weight)  # As a plain loop would.
+            else:
+                value, count = self._class_mean(loss, logits, labels, weight)
         except (IndexError, RuntimeError, ValueError):
             _raise_if_data_is_at_fault(logits, labels, loss)
             raise
         if not usual and labels.is_floating_point():
             labels = labels.argmax(-1)  # Evaluators judge soft labels by their likeliest class.
         return BatchResult(value, count, logits, labels, weight)
+
+    def _axis_against(self, output: Tensor, target: Tensor, loss: Loss) -> int:
+        """A batch whose shapes would allow two axes gets the one that others have shown."""
+        shape, is_like = output.shape, output.shape == target.shape
+        if output.dim() < 2 or shape[1:] == (1,):
+            return -1
+        if self.class_axis is not None:
+            return checked_axis(self.class_axis, output)
+        fitting = [axis for axis in (-1, 1) if fits(shape, target.shape, axis)]
+        if output.dim() == 2:
+            is_each = is_like and isinstance(self, Binary) and shape[1] != 2
+            fitting = [NO_AXIS] if is_each else []
+        elif is_like and not fitting:
+            is_binary = isinstance(self, Binary) or _is_binary(loss)
+            if target.is_floating_point() and not is_binary:
+                raise DataError(
+                    f"The targets are floats shaped like the output, {tuple(shape)}. For one logit "
+                    "at each position, use task=binary; for soft labels, set task.class_axis."
+                )
+            fitting = [NO_AXIS]
+        if not fitting:
+            return -1
+        if len(fitting) == 1:
+            self.settle("class_axis", fitting[0])
+        elif "class_axis" not in self.conventions:
+            self.settle("class_axis", usual := usual_axis(output))
+            if self.targets is not Targets.NEXT_TOKENS and shape[1:].numel() > 1:
+                warn(
+                    f"In the model's output, of shape {tuple(shape)}, the classes could be axis 1 "
+                    f"or -1. Taking {usual}. Say which with task.class_axis."
+                )
+        return self.conventions["class_axis"]
+
+    def axis_of(self, output: Tensor) -> int:
+        """Where the classes are, with no targets to go by."""
+        if self.class_axis is not None and output.dim() > 1:
+            return checked_axis(self.class_axis, output)
+        if "class_axis" not in self.conventions and output.dim() > 2:
+            self.settle("class_axis", usual_axis(output))
+            if output.dim() == 3 and self.targets is not Targets.NEXT_TOKENS:
+                warn(
+                    "The run didn't record which axis of the output has the classes. Taking the "
+                    "last. For (N, classes, T), add task.class_axis=1."
+                )
+        axis = self.conventions.get("class_axis", -1)
+        return axis if output.dim() > 2 or (output.dim() == 2 and axis == NO_AXIS) else -1
+
+    def _standard_form(self, output: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """Logits with the classes last, and int64 labels, or soft labels shaped like those."""
+        logits = _classes_last(output, axis)
+        has_classes = output.dim() > 1 and axis != NO_AXIS and output.shape[axis] > 1
+        if has_classes and target.shape == output.shape:
+            if not target.is_floating_point():
+                raise DataError(
+                    f"The targets have a column for each class, shape {tuple(target.shape)}. "
+                    "Use task=multilabel, or give one class id a row."
+                )
+            return logits, target.movedim(axis, -1)
+        if target.dim() == logits.dim() and axis != NO_AXIS:
+            target = target.squeeze(axis)
+        if target.shape != logits.shape[:-1]:
+            raise DataError(
+                f"The model's output has shape {tuple(output.shape)} and the targets "
+                f"{tuple(target.shape)}, but classification needs (N, classes) and (N,).\n"
+                "For numbers to predict use task=regression; for several labels, task=multilabel."
+            )
+        if target.is_floating_point():
+            fractional, advice = (
+                target != target.round(),
+                "To predict numbers, use task=regression.",
+            )
+            if not target.is_cpu:
+                self.deferred_checks.refuse(fractional, f"The targets aren't class ids. {advice}")
+            elif fractional.any():
+                one = target[fractional][0]
+                raise DataError(f"The targets aren't class ids: one is {one:g}. {advice}")
+        return logits, target.long()
+
+    def _checked_on_device(self, labels: Tensor, classes: int, ignored: int) -> Tensor:
+        """There, a label out of range gives a wrong loss, or an error that ends the process."""
+        outside = (labels.clamp(0, classes - 1) != labels) & (labels != ignored)
+        self.deferred_checks.refuse(
+            outside, f"A label is out of range, as {_range_advice(classes)}"
+        )
+        return labels.masked_fill(outside, 0)
+
+    def _must_leave_out(self, loss: Loss) -> bool:
+        return self.ignore_index not in (None, ignored_by(loss)) or (
+            self.ignore_index == USUALLY_IGNORED and not hasattr(loss, "ignore_index")
+        )
+
+    def _class_mean(
+        self, loss: Loss, logits: Tensor, labels: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Count]:
+        is_soft = labels.is_floating_point()
+        is_binary = _is_binary(loss) and logits.shape[-1] == 2
+        if not is_soft and (self._must_leave_out(loss) or (is_binary and labels.dim() > 1)):
+            kept = labels != self.ignored_label
+            each = kept if weight is None else kept * weight.reshape(-1, *[1] * (kept.dim() - 1))
+            logits, labels, kept = logits.flatten(0, -2), labels.flatten(), kept.flatten()
+            if not is_binary:  # Such a loss may not go row by row, so it mustn't see them at all.
+                own = None if weight is None else each.flatten()[kept]
+                nothing = (logits.sum() * 0, 0)
+                return mean_loss(loss, logits[kept], labels[kept], own) if kept.any() else nothing
+            labels, weight = labels * kept, each.flatten()
+        if is_binary:
+            return mean_loss(loss, logits[..., 1] - logits[..., 0], labels.to(logits.dtype), weight)
+        if logits.dim() == 2:
+            return mean_loss(loss, logits, labels, weight)
+        if weight is None:  # Faster than moving the class axis to where torch wants it.
+            return mean_loss(loss, logits.flatten(0, -2), labels.flatten(0, -1 - is_soft), None)
+        labels = labels.movedim(-1, 1) if is_soft else labels
+        return mean_loss(loss, logits.movedim(-1, 1), labels, weight)
 
     def scores(self, output: Tensor, needs: str) -> Tensor:
         if needs == "probabilities":
@@ -49,10 +239,15 @@ class Classification(Task):
         return output
 
     def predict(self, output: ModelOutput) -> Tensor:
+        """Probabilities, with the classes where the model has them, or else last."""
         logits = main_output(output).float()
-        if logits.dim() == 1 or logits.shape[1:] == (1,):
-            logits = _two_columns(logits)
-        return logits.softmax(1 if logits.dim() > 3 else -1)
+        axis = self.axis_of(logits)
+        if axis == NO_AXIS or logits.dim() == 1 or logits.shape[axis] == 1:
+            return _classes_last(logits, axis).softmax(-1).movedim(-1, axis or -1)
+        return logits.softmax(axis)
+
+    def predicted_class_axis(self, output: ModelOutput) -> int:
+        return self.axis_of(main_output(output)) or -1
 
 
 def _require_logits(task: Task) -> None:
@@ -81,51 +276,32 @@ class Binary(Classification):
         return result
 
 
-def _class_mean(
-    loss: Loss, logits: Tensor, labels: Tensor, weight: Tensor | None
-) -> tuple[Tensor, Count]:
-    if isinstance(loss, nn.BCEWithLogitsLoss) and logits.shape[-1] == 2:
-        return mean_loss(loss, logits[..., 1] - logits[..., 0], labels.to(logits.dtype), weight)
-    if logits.dim() == 2:
-        return mean_loss(loss, logits, labels, weight)
-    if weight is None:  # Faster than moving the class axis to where torch wants it.
-        return mean_loss(loss, logits.flatten(0, -2), labels.flatten(), None)
-    return mean_loss(loss, logits.movedim(-1, 1), labels, weight)
+def _is_binary(loss: Loss) -> bool:
+    plain = getattr(loss, "func", loss)
+    return (
+        isinstance(plain, nn.BCEWithLogitsLoss)
+        or plain is nn.functional.binary_cross_entropy_with_logits
+    )
 
 
-def _two_columns(logit: Tensor) -> Tensor:
-    logit = logit.reshape(-1, 1)
-    return torch.cat([torch.zeros_like(logit), logit], dim=1)
+def _is_known(loss: Loss) -> bool:
+    """Whether it treats each position by itself, so that the layout makes no difference."""
+    return type(loss) in _CHECK_IDS or _is_binary(loss)
 
 
-def _standard_form(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits with the classes last, and int64 labels (or soft labels, which stay as they are)."""
-    if output.dim() == 1 or output.shape[1:] == (1,):
-        output = _two_columns(output)
-    elif output.dim() == 2 and target.shape == output.shape:
-        if not target.is_floating_point():
-            raise DataError(
-                f"The targets have a column for each class, shape {tuple(target.shape)}. "
-                "Use task=multilabel, or give one class id a row."
-            )
-        return output, target
-    if output.dim() == 2 and target.shape[1:] == (1,):
-        target = target.reshape(-1)
-    channels_first = target.shape == output.shape[:1] + output.shape[2:]
-    if channels_first and (output.dim() > 3 or target.shape != output.shape[:-1]):
-        output = output.movedim(1, -1)
-    if target.shape != output.shape[:-1]:
-        raise DataError(
-            f"The model's output has shape {tuple(output.shape)} and the targets "
-            f"{tuple(target.shape)}, but classification needs (N, classes) and (N,).\n"
-            "For numbers to predict use task=regression; for several labels, task=multilabel."
-        )
-    if target.is_floating_point() and target.is_cpu and (target != target.round()).any():
-        raise DataError(
-            f"The targets aren't class ids: one is {target[target != target.round()][0]:g}. "
-            "To predict numbers, use task=regression."
-        )
-    return output, target.long()
+def _classes_last(output: Tensor, axis: int) -> Tensor:
+    """A single logit becomes two, of which the first is 0."""
+    has_axis = output.dim() > 1 and axis != NO_AXIS
+    logits = output.movedim(axis, -1) if has_axis else output.unsqueeze(-1)
+    return torch.cat([torch.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits
+
+
+def _range_advice(classes: int) -> str:
+    return (
+        f"the model has {classes} outputs, for labels 0 to {classes - 1}. Number the classes from "
+        "0, and give the model one output each.\nIf the target is a quantity, use task=regression. "
+        "For a label that marks padding or void, set task.ignore_index."
+    )
 
 
 def _raise_if_data_is_at_fault(logits: Tensor, labels: Tensor, loss: Loss) -> None:
@@ -136,14 +312,10 @@ def _raise_if_data_is_at_fault(logits: Tensor, labels: Tensor, loss: Loss) -> No
             "Check how it reshapes its input."
         ) from None
     if not labels.is_floating_point():
-        ignored = labels == getattr(loss, "ignore_index", -100)
+        ignored = labels == ignored_by(loss)
         outside = labels[((labels < 0) | (labels >= classes)) & ~ignored]
         if len(outside):
-            raise DataError(
-                f"A label is {int(outside[0])}, but the model has {classes} outputs, for labels 0 "
-                f"to {classes - 1}. Number the classes from 0, and give the model one output each."
-                "\nIf the target is a quantity, use task=regression."
-            ) from None
+            raise DataError(f"A label is {int(outside[0])}, but {_range_advice(classes)}") from None
     weights = getattr(loss, "weight", None)
     if isinstance(weights, Tensor) and weights.numel() != classes:
         raise DataError(
@@ -153,7 +325,7 @@ def _raise_if_data_is_at_fault(logits: Tensor, labels: Tensor, loss: Loss) -> No
 
 def _log_odds(logits: Tensor) -> Tensor:
     """log(p / (1 - p)) of each class. It orders rows as p does, also where p rounds to 0 or 1."""
-    logits = logits.float() if logits.is_mps else logits.double()
+    logits = logits.double() if has_float64(logits.device) else logits.float()
     if logits.shape[-1] == 2:
         return logits - logits.flip(-1)
     nothing = torch.full_like(logits[..., :1], -torch.inf)
@@ -170,8 +342,7 @@ class MultiLabel(Task):
     def default_loss(self) -> Loss:
         return nn.BCEWithLogitsLoss()
 
-    def prepare(self, model: nn.Module, device: torch.device) -> None:
-        super().prepare(model, device)
+    def _check_loss(self) -> None:
         _require_logits(self)
 
     def compare(
@@ -185,7 +356,15 @@ class MultiLabel(Task):
                 f"0/1 targets of that shape, but they are {tuple(target.shape)}.\n"
                 "For one class id a row, use task=classification."
             )
-        value, count = mean_loss(loss, output, target.to(output.dtype), weight)
+        if self.ignore_index is None:
+            value, count = mean_loss(loss, output, target.to(output.dtype), weight)
+        else:
+            kept = target != self.ignore_index
+            each = unreduced(loss)(output, (target * kept).to(output.dtype))
+            if each.shape != kept.shape:
+                raise ConfigError("task.ignore_index needs a loss that takes reduction='none'.")
+            is_sum = getattr(loss, "reduction", None) == "sum"
+            value, count = weighted_mean((each * kept).sum(1), weight, 1 if is_sum else kept.sum(1))
         return BatchResult(value, count, output, target, weight)
 
     def scores(self, output: Tensor, needs: str) -> Tensor:

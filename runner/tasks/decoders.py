@@ -131,7 +131,7 @@ class ClassDecoder(Decoder):
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         if values.ndim < 2:
             return super().columns(values, output)
-        axis = -1 if values.ndim == 3 else 1
+        axis = self.task.predicted_class_axis(output) if values.ndim > 2 else 1
         labels = self.labels(values.shape[axis])
         columns: Columns = {"prediction": labels[values.argmax(axis)].tolist()}
         if values.ndim > 2:
@@ -143,7 +143,7 @@ class ClassDecoder(Decoder):
     def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
         labels = self.labels(predicted.shape[1])
         ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
-        counted = (ids >= 0) & (ids < len(labels))
+        counted = (ids >= 0) & (ids < len(labels)) & (ids != self.task.ignored_label)
         likelihood = np.where(counted, predicted[np.arange(len(ids)), ids * counted], np.nan)
 
         def cells(row: int) -> list[Cell]:
@@ -151,6 +151,10 @@ class ClassDecoder(Decoder):
             return [str(labels[ids[row]]), str(labels[chosen]), predicted[row, chosen].item()]
 
         return RowErrors(-likelihood, "confidence", cells)
+
+    def constants(self, predictions: bool) -> dict[str, Json]:
+        axis = getattr(self.task, "class_axis", None) or self.task.conventions.get("class_axis")
+        return {} if axis is None else {"class_axis": axis or (-1 if predictions else None)}
 
 
 class NextTokenDecoder(Decoder):
@@ -160,7 +164,9 @@ class NextTokenDecoder(Decoder):
 
     def values(self, output: ModelOutput) -> np.ndarray:
         values = super().values(output)
-        return values[:, -1:] if values.ndim == 3 else values
+        if values.ndim != 3:
+            return values
+        return np.moveaxis(values, self.task.predicted_class_axis(output), -1)[:, -1:]
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         if values.ndim != 3:

@@ -13,6 +13,7 @@ from runner.errors import ArgumentError, ConfigError
 
 Loss = Callable[..., Tensor]
 Count = Tensor | float
+USUALLY_IGNORED = -100
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
 
 
@@ -26,6 +27,28 @@ def check_loss(name: str, loss: object) -> None:
     from_torch = any(base.__module__ == nn.L1Loss.__module__ for base in type(loss).__mro__)
     if from_torch and (reduction := getattr(loss, "reduction", "mean")) not in _REDUCTIONS:
         raise ArgumentError(f"{name}.reduction must be mean, sum or none, not {reduction!r}.")
+
+
+def ignored_by(loss: Loss | None) -> int:
+    """The label that a loss leaves out. Without such a setting, torch's usual one."""
+    own = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", None))
+    return own if isinstance(own, int) else USUALLY_IGNORED
+
+
+def ignoring(loss: Loss, label: int) -> Loss:
+    """The loss, set to leave out `label` if it has such a setting."""
+    if ignored_by(loss) == label:
+        return loss
+    if ignored_by(loss) != USUALLY_IGNORED:
+        raise ConfigError(
+            f"task.ignore_index is {label}, but the loss ignores {ignored_by(loss)}. Set only one."
+        )
+    if hasattr(loss, "ignore_index"):
+        loss = copy.copy(loss)
+        loss.ignore_index = label
+    elif not isinstance(loss, nn.Module) and "ignore_index" in inspect.signature(loss).parameters:
+        return partial(loss, ignore_index=label)
+    return loss
 
 
 def mean_loss(

@@ -6,6 +6,7 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
+from runner.common.devices import has_float64
 from runner.common.targets import Targets
 from runner.common.types import ModelOutput
 from runner.errors import DataError
@@ -49,7 +50,7 @@ class Regression(Task):
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         super().prepare(model, device)
         if self.mean is not None:
-            dtype = torch.float32 if device.type == "mps" else torch.float64
+            dtype = torch.float64 if has_float64(device) else torch.float32
             self.mean, self.std = self.mean.to(device, dtype), self.std.to(device, dtype)
 
     def compare(
@@ -58,6 +59,7 @@ class Regression(Task):
         # (N,) against (N, 1) would broadcast to (N, N), and train on nonsense without an error.
         output = output.unsqueeze(1) if output.dim() == 1 else output
         target = target.unsqueeze(1) if target.dim() == 1 else target
+        target = target.to_dense()
         if output.shape != target.shape:
             raise DataError(
                 f"The model's output has shape {tuple(output.shape)} and the targets "

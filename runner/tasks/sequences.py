@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common.devices import map_tensors
 from runner.common.targets import Targets
 from runner.common.types import Batch, Json, ModelOutput
 from runner.errors import DataError
@@ -52,15 +53,22 @@ class CTC(Task):
             target_lengths = batch["target_lengths"]
         else:
             target_lengths = ((target != self.blank) & (target >= 0)).sum(1)
-        if target.is_cpu and target.numel() and target.max() >= logits.shape[2]:
-            raise DataError(  # torch's CPU kernel would read past the logits.
-                f"A target token is {int(target.max())}, but the model has {logits.shape[2]} "
-                "outputs. It needs one for each token, and one for the blank."
-            )
-        log_probabilities = logits.float().log_softmax(-1).transpose(0, 1)
-        each = unreduced(loss)(
-            log_probabilities, target.clamp(min=0), output_lengths, target_lengths
+        classes = logits.shape[
+            2
+        ]  # Given a token beyond them, torch's kernels read past the logits.
+        advice = (
+            f"the model has {classes} outputs. It needs one for each token, and one for the blank."
         )
+        if not target.is_cpu:
+            self.deferred_checks.refuse(target >= classes, f"A target token is too large: {advice}")
+        elif target.numel() and target.max() >= classes:
+            raise DataError(f"A target token is {int(target.max())}, but {advice}")
+        log_probabilities = logits.float().log_softmax(-1).transpose(0, 1)
+        given = (log_probabilities, target.clamp(0, classes - 1), output_lengths, target_lengths)
+        try:
+            each = unreduced(loss)(*given)
+        except NotImplementedError:  # MPS has no kernel for it.
+            each = unreduced(loss)(*map_tensors(given, Tensor.cpu)).to(logits.device)
         value, count = weighted_mean(each, weight, target_lengths.clamp(min=1))
         extras = {"output_lengths": output_lengths, "target_lengths": target_lengths}
         return BatchResult(value, count, logits, target, weight, extras)

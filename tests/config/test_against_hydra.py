@@ -1,5 +1,7 @@
 """Generated config trees, composed here and by Hydra itself."""
 
+import copy
+from hydra._internal.config_repository import CachingConfigRepository
 import os
 import random
 
@@ -87,6 +89,14 @@ class Generated:
                 "++deep={x:1,u:{t:2}}",
             ]
         )
+
+
+@pytest.fixture(autouse=True)
+def _hydra_copies_its_files(monkeypatch):
+    """Otherwise what is merged over a file's first use leaks into its second, through the cache."""
+    load = CachingConfigRepository.load_config
+    copying = lambda self, config_path: copy.deepcopy(load(self, config_path))  # noqa: E731
+    monkeypatch.setattr(CachingConfigRepository, "load_config", copying)
 
 
 def by_hydra(words):

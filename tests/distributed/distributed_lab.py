@@ -153,7 +153,7 @@ class Act(runner.Hook):
         elif self.do == "evaluate":
             trainer.evaluate(trainer.val_data)
         elif self.do == "ruin":  # The loss stays finite.
-            trainer.ranks.local(trainer.model.spare.weight.data).fill_(torch.nan)
+            trainer.ranks.local_shard(trainer.model.spare.weight.data).fill_(torch.nan)
 
 
 class Pruner(runner.Hook):

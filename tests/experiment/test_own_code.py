@@ -326,7 +326,7 @@ def test_a_hydra_group_from_a_template_is_read(project):
     project.write("conf/config.yaml", "defaults:\n  - _self_\n  - hydra: default\n")
     logging = "defaults:\n  - override job_logging: colorlog\n"
     project.write("conf/hydra/default.yaml", logging + "run:\n  dir: logs/${seed}\n")
-    assert compose()["run.dir"] == "logs/0"
+    assert compose().settings.run.dir == "logs/0"
 
 
 ROWS = TensorDataset(torch.ones(20, 4), torch.arange(20) % 2)

@@ -14,17 +14,18 @@ from runner.common import rng
 from runner.common.types import Batch, Data, Sample
 from runner.config import Config
 from runner.config.instantiate import Builder, locate
+from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
-from runner.experiment.build.facts import task_class
+from runner.experiment.build.facts import count_classes, task_class
 from runner.experiment.build.labels import is_map_style, read_labels
 from runner.experiment.fingerprint import fingerprint
 from runner.integrations.lightning import datamodule
 from runner.integrations.lightning.stand_in import Surroundings
 from runner.loading import Loader, LoadOptions, make_loader
 from runner.loading.choose import first_batches
-from runner.loading.streamed import BatchLoader
+from runner.loading.ready_made import BatchLoader
 
 SplitRows = dict[str, np.ndarray]
 """The rows of a user's data set that each split was given."""
@@ -69,6 +70,7 @@ def read_data(
 ) -> tuple[Splits, SplitRows]:
     """The splits, and the rows that were cut to make them. Given `rows`, it cuts those again."""
     returned = build_data(config) if built is None else built
+    returned = regrouped(returned, config.settings.loader.inputs)
     with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):
             return returned, {}
@@ -156,8 +158,9 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
     if not rows:
         raise DataError("The train data is empty.")
     labels = read_labels(splits.train) if task_class(config).stratifies() else None
-    if labels is not None and not any(has.values()):  # Another split may have more classes.
-        splits.outputs = max(2, int(labels.max()) + 1)
+    is_final = config.settings.loader.collate is None
+    if labels is not None and is_final and not any(has.values()):  # Others may have more classes.
+        splits.outputs = count_classes([labels], config)
     stratified = labels is not None and labels.shape == (rows,)
     return plan.split(rows, labels if stratified else None, **has)
 
@@ -181,6 +184,7 @@ def make_loaders(
         config.settings.seed,
         device=device,
         ranks=ranks,
+        may_change=config.settings.hooks.has_own or isinstance(splits, datamodule.ModuleSplits),
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
     if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):

@@ -3,19 +3,24 @@
 import math
 import warnings
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from runner.common import rng
 from runner.common.targets import Targets
-from runner.common.types import Batch
+from runner.common.types import Batch, Data
 from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.data.splits import Splits
 from runner.errors import DataError, RunnerWarning
-from runner.experiment.build.labels import read_labels
+from runner.experiment.build.labels import labels_of_batches, read_labels
+from runner.loading import LoadOptions
+from runner.loading.choose import first_batches
 from runner.tasks import Task, batches
+
+_MOST_BATCHES_READ = 300
 
 
 def task_class(config: Config) -> type[Task]:
@@ -29,7 +34,9 @@ def with_task_fact(config: Config) -> Config:
     return config.with_facts(task=task_class(config).kind)
 
 
-def find_facts(splits: Splits, batch: Batch, config: Config) -> dict[str, object]:
+def find_facts(
+    splits: Splits, batch: Batch, config: Config, options: LoadOptions
+) -> dict[str, object]:
     task, needs_outputs = task_class(config), _needs_outputs(config)
     facts = {name: getattr(splits, name) for name in ("outputs", "target_mean", "target_std")}
     try:
@@ -43,6 +50,13 @@ def find_facts(splits: Splits, batch: Batch, config: Config) -> dict[str, object
             RunnerWarning,
             stacklevel=1,
         )
+    if task.targets is not Targets.UNCHANGED and _looks_like_two_inputs(inputs, target, weight):
+        warnings.warn(
+            "A sample's three parts are read as (input, target, weight), but these look like two "
+            "inputs and a target. If they are, set loader.inputs=2.",
+            RunnerWarning,
+            stacklevel=1,
+        )
     if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
         raise batches.unfit_target(target)
     if (first := batches.first_tensor(inputs)) is not None:
@@ -53,7 +67,7 @@ def find_facts(splits: Splits, batch: Batch, config: Config) -> dict[str, object
         elif splits.classes:
             facts["outputs"] = len(splits.classes)
         elif needs_outputs:
-            facts["outputs"] = _count_classes(splits, target)
+            facts["outputs"] = _classes_in(splits, target, config, options)
     return facts
 
 
@@ -70,17 +84,44 @@ def _looks_like_row_numbers(weight: Tensor | None) -> bool:
     return bool((weight[1:] > weight[:-1]).all())
 
 
-def _count_classes(splits: Splits, target: Tensor) -> int:
+def _looks_like_two_inputs(inputs: Batch, target: Batch, weight: Tensor | None) -> bool:
+    if weight is None or not (isinstance(inputs, Tensor) and isinstance(target, Tensor)):
+        return False
+    are_alike = (inputs.shape, inputs.dtype) == (target.shape, target.dtype)
+    is_wide = target.shape[1:].numel() > 1
+    return (is_wide and (are_alike or not weight.is_floating_point())) or bool((weight < 0).any())
+
+
+def _classes_in(splits: Splits, target: Tensor, config: Config, options: LoadOptions) -> int:
     if target.dim() == 2 and target.shape[1] > 1 and target.is_floating_point():
         return target.shape[1]
     with rng.fork_rng(0):
-        found = [
-            read_labels(data.dataset if isinstance(data, DataLoader) else data)
-            for data in splits.sets().values()
-        ]
+        found = [_labels(data, options) for data in splits.sets().values()]
     if any(labels is None for labels in found):
         raise DataError(
-            "The targets aren't class ids, so the number of classes is unknown. "
-            "To predict numbers, use task=regression."
+            "The targets aren't class ids, so the number of classes is unknown. To predict "
+            "numbers, use task=regression. If a sample has several inputs, set loader.inputs."
         )
-    return max(2, *(int(labels.max()) + 1 for labels in found if labels is not None))
+    known = [labels for labels in found if labels is not None]
+    return count_classes([*known, target.cpu().to_dense().long().numpy()], config)
+
+
+def _labels(data: Data, options: LoadOptions) -> np.ndarray | None:
+    dataset = data.dataset if isinstance(data, DataLoader) else data
+    is_indexed_by_batch = isinstance(data, DataLoader) and data.batch_sampler is None
+    if not is_indexed_by_batch and (labels := read_labels(dataset)) is not None:
+        return labels
+    return labels_of_batches(first_batches(data, options, _MOST_BATCHES_READ)[0])
+
+
+def count_classes(labels: list[np.ndarray], config: Config) -> int:
+    """The ignored label is no class. The task isn't built yet, so its settings are read."""
+    task = config.settings.task
+    loss = task.get("loss")
+    said = (
+        task.get("ignore_index"),
+        task_class(config).ignore_index,
+        loss.get("ignore_index") if isinstance(loss, dict) else None,
+    )
+    ignored = next((label for label in said if label is not None), None)
+    return max(2, *(int(each[each != ignored].max(initial=0)) + 1 for each in labels))

@@ -11,20 +11,21 @@ from torch import nn
 from runner.common import rng
 from runner.common.devices import choose_device, choose_threads
 from runner.common.processes import reuse_freed_memory
-from runner.common.types import Batch
+from runner.common.torch_compat import versioned
 from runner.config import Config
 from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
+from runner.engine.modes import start_training
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
+from runner.experiment.build import channels_last
 from runner.experiment.build.data import RunData
 from runner.experiment.build.lightning import connect
-from runner.graph import untouched
 from runner.store.records import Runtime
 from runner.store.weights import read_weights
-from runner.tasks import Task, batches
+from runner.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def set_up_device(config: Config, ranks: Ranks) -> torch.device:
         torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high" if config.settings.trainer.tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = config.settings.trainer.tf32
     return device
 
 
@@ -65,7 +67,9 @@ def build_components(
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     task.counter = counter
-    with rng.fork_rng(seed):  # The weights are those after a plain `torch.manual_seed(seed)`.
+    with rng.fork_rng(
+        seed, device
+    ):  # The weights are those after a plain `torch.manual_seed(seed)`.
         model = builder.build("model", config.settings.model, **dict(config.settings.facts))
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
@@ -75,11 +79,12 @@ def build_components(
         connect(task, model, config, source if isinstance(source, RunData) else None, device, ranks)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         if isinstance(source, Path):
-            model.load_state_dict(read_weights(source), strict=False)
+            model.load_state_dict(versioned(read_weights(source), model.state_dict()), strict=False)
         else:
             task.prepare(model, device)
-            with rng.fork_rng(rng.derive_seed(seed, "lazy")), evaluating(model):
+            with rng.fork_rng(rng.derive_seed(seed, "lazy"), device), evaluating(model):
                 try_batch(task, model, source.sample)
+    start_training(model)  # Before `freeze`, which leaves the dropout of what it freezes on.
     frozen = _freeze(model, config.settings.freeze)
     threads = _resolve_threads(config, model, ranks, earlier or {})
     torch.set_num_threads(threads)
@@ -87,17 +92,12 @@ def build_components(
     wanted = config.settings.trainer.channels_last
     if wanted == "auto":
         wanted = (earlier or {}).get("channels_last", "auto")
-    # Other optimizers may flatten a weight or its gradient with `view`, as LBFGS does.
-    nodes = (config.settings.optimizer, *config.settings.optimizers.values())
-    targets = {str(node["_target_"]) for node in nodes if node} or {""}
-    if wanted == "auto" and any(not t.startswith("torch.optim.") or "LBFGS" in t for t in targets):
-        wanted = False
-    channels_last = bool(wanted) and not ranks.sharded
-    if channels_last:
-        probe = source.sample if wanted == "auto" and isinstance(source, RunData) else None
-        channels_last = _use_channels_last(model, probe)
+    if wanted == "auto" and isinstance(source, RunData) and not ranks.sharded:
+        converted = channels_last.convert_if_harmless(model, task, source.sample, config, device)
+    else:
+        converted = bool(wanted) and not ranks.sharded and channels_last.convert(model)
     runtime = Runtime(
-        device=str(device), threads=threads, processes=ranks.size, channels_last=channels_last
+        device=str(device), threads=threads, processes=ranks.size, channels_last=converted
     )
     return Components(task, model, frozen, device, runtime)
 
@@ -110,25 +110,6 @@ def _resolve_threads(config: Config, model: nn.Module, ranks: Ranks, earlier: Ru
     rows = -(-config.settings.loader.batch_size // ranks.size)
     threads = choose_threads(model, rows, config.settings.facts.features or 1, ranks.local_size)
     return -int(ranks.all_reduce_max(-threads)[0])  # The lowest, as the run records one number.
-
-
-def _use_channels_last(model: nn.Module, batch: Batch) -> bool:
-    """Given a batch, only if the model can take it: `view` fails on such tensors."""
-    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        return False
-    images = [weight for weight in model.parameters() if weight.dim() == 4]
-    before = [weight.data for weight in images]
-    for weight in images:
-        weight.data = weight.data.to(memory_format=torch.channels_last)
-    try:
-        if batch is not None:
-            with untouched(model, batch), torch.no_grad():
-                batches.call(model, batches.unpack(batch)[0])
-    except Exception:
-        for weight, data in zip(images, before, strict=True):
-            weight.data = data
-        return False
-    return True
 
 
 def matching(patterns: Iterable[str], names: list[str], key: str) -> set[str]:

@@ -44,7 +44,7 @@ class Training:
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
         settings, components = self.config.settings, self.components
         # With no hook of the user's, only an evaluation could bring the monitored value.
-        may_record = any(isinstance(each, dict) for each in settings.hooks.ordered.values())
+        may_record = settings.hooks.has_own
         trainer = Trainer(
             components.model,
             task=components.task,
@@ -128,7 +128,9 @@ def build_training(
     budget = config.settings.trainer
     per_epoch = data.loaders["train"].steps_per_epoch(budget.accumulate)
     counter = Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
-    facts = {} if resumed else find_facts(splits, data.sample, config)
+    facts = (
+        {} if resumed else find_facts(splits, data.sample, config, data.loaders["train"].options)
+    )
     config = config.with_facts(total_steps=counter.total_steps, **facts)
     earlier = resumed.record if resumed else None
     components = build_components(config, device, counter, ranks, data, earlier)

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Collection
 from pathlib import Path
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from runner.common.torch_compat import versioned
+from runner.common.types import StateDict
 from runner.config import Config
 from runner.errors import ConfigError, RunnerWarning, UserError
 from runner.results.find import find_folder
@@ -39,30 +40,51 @@ def _weights_file(source: str) -> Path:
 
 def load_weights(model: nn.Module, path: Path, strict: bool = True, advice: str = "") -> list[str]:
     """Returns what didn't fit. With `strict`, anything that doesn't is an error."""
-    weights = read_weights(path)
-    wanted = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+    weights = stored = read_weights(path)
+    wanted = model.state_dict()
     if wanted.keys().isdisjoint(weights):
         weights = _inner_weights(weights, wanted)
-    misfits = {key: "is not in the file" for key in wanted if key not in weights}
-    for key, value in weights.items():
-        if key not in wanted:
-            misfits[key] = "is not in the model"
-        elif not nn.parameter.is_lazy(wanted[key]) and value.shape != wanted[key].shape:
-            misfits[key] = f"is {tuple(value.shape)} there and {tuple(wanted[key].shape)} here"
+    versions = (stored, wanted) if weights is stored else (wanted,)
+    try:  # The model is the judge: while it loads, it may rename, resize or add tensors.
+        model.load_state_dict(versioned(weights, *versions))
+        return []
+    except (RuntimeError, KeyError):
+        wanted = model.state_dict()
+        if not (misfits := _misfits(weights, wanted)):
+            raise
     fitting = {key: value for key, value in weights.items() if key not in misfits}
     problems = [f"{key} {problem}" for key, problem in misfits.items()]
-    if (problems and strict) or not fitting:
+    # Format 1 left out whatever isn't a tensor.
+    lost = [key for key in misfits if key not in weights and not isinstance(wanted[key], Tensor)]
+    if (strict and len(lost) < len(problems)) or not fitting:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise ConfigError(
             f"The weights in {path} don't fit the model: {'; '.join(problems[:3])}{more}.\n{advice}"
         )
-    model.load_state_dict(fitting, strict=False)
-    return problems
+    model.load_state_dict(versioned(wanted | fitting, *versions))
+    if strict:
+        message = f"{path} has no {lost[0]}, so that stays as the model was built."
+        warnings.warn(message, RunnerWarning, stacklevel=1)
+    return [] if strict else problems
 
 
-def _inner_weights(
-    weights: dict[str, torch.Tensor], wanted: Collection[str]
-) -> dict[str, torch.Tensor]:
+def _misfits(weights: StateDict, wanted: StateDict) -> dict[str, str]:
+    misfits = {key: "is not in the file" for key in wanted if key not in weights}
+    for key, value in weights.items():
+        if key not in wanted:
+            misfits[key] = "is not in the model"
+        elif key.endswith("_extra_state"):
+            continue
+        elif all(map(_has_shape, (value, wanted[key]))) and value.shape != wanted[key].shape:
+            misfits[key] = f"is {tuple(value.shape)} there and {tuple(wanted[key].shape)} here"
+    return misfits
+
+
+def _has_shape(value: object) -> bool:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+
+
+def _inner_weights(weights: StateDict, wanted: Collection[str]) -> StateDict:
     """Those of the one module in the file that is like the model, such as a wrapper's `net`."""
     first = next(iter(wanted), "")
     prefixes = [key.removesuffix(first) for key in weights if str(key).endswith(f".{first}")]

@@ -1,0 +1,75 @@
+"""Which modules are in evaluation mode, and which parameters train."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TypedDict
+
+from torch import nn
+
+from runner.errors import RunnerWarning
+
+
+def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> None:
+    """`model.train()`, but for `frozen`, and for the frozen modules that are in evaluation mode."""
+    staying = list(_left_in_evaluation(model, "", is_part=False))
+    modes = [(each, each.training) for module in staying for each in module.modules()]
+    model.train()
+    for module in staying:
+        module.eval()
+    for module, training in modes:
+        module.training = training
+    for module in frozen:
+        module.eval()
+
+
+def _left_in_evaluation(module: nn.Module, name: str, is_part: bool) -> Iterator[nn.Module]:
+    """`is_part` says that its parent trains. A pretrained model comes in evaluation mode as a
+    whole, which says nothing of the frozen layers inside it, such as those around an adapter."""
+    has_statistics = getattr(module, "track_running_stats", False)
+    if not module.training and (is_part or has_statistics):
+        weights = list(module.parameters())
+        if (is_part or weights) and not any(weight.requires_grad for weight in weights):
+            yield module
+            return
+        if is_part and has_statistics:
+            warnings.warn(
+                f"'{name}' is in evaluation mode, but has parameters to train, so it is switched "
+                "to training and updates its statistics. To keep them, freeze it.",
+                RunnerWarning,
+                stacklevel=1,
+            )
+    for own, child in module.named_children():
+        yield from _left_in_evaluation(child, f"{name}.{own}".lstrip("."), module.training)
+
+
+class Flags(TypedDict):
+    training: dict[str, bool]
+    requires_grad: dict[str, bool]
+
+
+class ChangedFlags:
+    """What hooks have frozen or thawed since training began. No state dict holds that."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._initial = self._present()
+
+    def _present(self) -> Flags:
+        weights = self._model.named_parameters()
+        return {
+            "training": {name: module.training for name, module in self._model.named_modules()},
+            "requires_grad": {name: weight.requires_grad for name, weight in weights},
+        }
+
+    def state_dict(self) -> Flags:
+        now, then = self._present(), self._initial
+        # After training, the whole model may have been put into evaluation mode.
+        modes = now["training"].items() - then["training"].items() if self._model.training else ()
+        thawed = now["requires_grad"].items() - then["requires_grad"].items()
+        return {"training": dict(sorted(modes)), "requires_grad": dict(sorted(thawed))}
+
+    def load_state_dict(self, state: Flags) -> None:
+        for name, module in self._model.named_modules():
+            module.training = state["training"].get(name, module.training)
+        for name, weight in self._model.named_parameters():
+            weight.requires_grad = state["requires_grad"].get(name, weight.requires_grad)
