@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
+PIP := $(BIN)/python -m pip install --constraint pins.txt
+INSTALL := $(PIP) --quiet
+IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
 
-.PHONY: train test test-fast lint format bench chaos pins
+.PHONY: train test test-fast lint format bench chaos versions pins
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
@@ -30,16 +32,24 @@ bench: $(VENV)/.bench
 chaos: $(VENV)/.core
 	$(BIN)/python scripts/chaos.py $(ARGS)
 
+# Runs the tests with the oldest libraries allowed, or under another Python.
+versions: $(VENV)/.core
+	$(BIN)/python scripts/check_versions.py $(ARGS)
+
 # Records what is installed as the tested versions.
 pins: $(VENV)/.dev $(VENV)/.bench
 	{ echo "# The tested versions, written by 'make pins'."; \
 	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > pins.txt
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.core: pyproject.toml pins.txt | $(BIN)/python
-	$(INSTALL) "$$(grep '^torch==' pins.txt)"
+# An environment that an older Python made, or that was left half made, is made again.
+$(VENV)/.core: pyproject.toml pins.txt
+	@$(BIN)/python -c '$(IS_SUPPORTED); import pip' 2>/dev/null || { \
+	  $(PYTHON) -c '$(IS_SUPPORTED)' 2>/dev/null || { \
+	    echo "runner needs Python 3.11 or later, but $(PYTHON) is: $$($(PYTHON) --version 2>&1)"; \
+	    echo "Name another one, as in: make train PYTHON=python3.12"; exit 1; }; \
+	  $(PYTHON) -m venv $$([ ! -f $(VENV)/pyvenv.cfg ] || echo --clear) $(VENV); }
+	@echo "Installing torch. With CUDA's libraries, as on Linux, that is a download of about 3 GB."
+	$(PIP) "$$(grep '^torch==' pins.txt)"
 	$(INSTALL) --editable .
 	touch $@
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from runner.common.containers import map_parts, moves_itself
 from runner.common.processes import CORES_VARIABLE
+from runner.common.signatures import signature
 from runner.common.types import Batch
 from runner.errors import ConfigError
 
@@ -97,6 +98,17 @@ def has_float64(device: torch.device) -> bool:
     return True
 
 
+@cache
+def _has_layout(device: torch.device, layout: torch.layout) -> bool:
+    if layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        return True
+    try:
+        torch.ones(1, 1).to_sparse(layout=layout).to(device)
+    except NotImplementedError:
+        return False
+    return True
+
+
 def to_device(
     batch: Batch, device: torch.device, send: Callable[[Tensor], Tensor] | None = None
 ) -> Batch:
@@ -106,12 +118,22 @@ def to_device(
     if isinstance(batch, Tensor):
         if batch.dtype in _NARROWER and not has_float64(device):
             batch = batch.to(_NARROWER[batch.dtype])
+        if batch.layout != torch.strided and not _has_layout(device, batch.layout):
+            batch = batch.to_dense()
         # On MPS, a copy that doesn't wait may read a source that has been freed.
         return send(batch) if send else batch.to(device, non_blocking=device.type != "mps")
     if moves_itself(batch):
-        moved = batch.to(device)
+        waits = device.type == "mps" or not _takes_non_blocking(type(batch).to)
+        moved = batch.to(device) if waits else batch.to(device, non_blocking=True)
         return batch if moved is None else moved
     return map_parts(batch, lambda part: to_device(part, device, send))
+
+
+@cache
+def _takes_non_blocking(to: Callable[..., object]) -> bool:
+    with suppress(ValueError):  # It is written in C.
+        return to is nn.utils.rnn.PackedSequence.to or "non_blocking" in signature(to).parameters
+    return False
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:

@@ -4,6 +4,8 @@ import errno
 import json
 import math
 import os
+import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,13 +56,23 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             yield partial
             if durable:
                 sync(partial)
-            partial.replace(path)
+            _replace(partial, path)
             if durable and os.name == "posix":
                 sync(path.parent)
     except BaseException:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses for as long as a reader, such as `runner ls`, has the file open."""
+    for _ in range(100 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(0.05)
+    partial.replace(path)
 
 
 def sync(path: Path) -> None:

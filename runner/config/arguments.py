@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from runner.common.signatures import signature
 from runner.config import value_types
 from runner.config.value_types import adapter, as_list, as_number, union_members, wanted
 
@@ -29,7 +30,7 @@ def parameters_of(target: Target) -> tuple[dict[str, inspect.Parameter], bool]:
     found: dict[str, inspect.Parameter] = {}
     for number, function in enumerate(functions):
         try:
-            listed = inspect.signature(function).parameters
+            listed = signature(function).parameters
         except (TypeError, ValueError):
             return found, True
         for name, parameter in listed.items():
@@ -50,7 +51,7 @@ def _passes_on(function: Target) -> bool:
         source = inspect.getsource(function)
     except (OSError, TypeError):
         return False
-    listed = inspect.signature(function).parameters.values()
+    listed = signature(function).parameters.values()
     name = next(parameter.name for parameter in listed if parameter.kind is parameter.VAR_KEYWORD)
     return source.count(f"**{name}") == source.count(name) == 2 and "super()" in source
 
@@ -77,7 +78,8 @@ def wants_callable(parameter: inspect.Parameter) -> bool:
     if parameter.name == "lr_lambda":  # torch's annotation of it can't be evaluated.
         return True
     if parameter.annotation is parameter.empty:
-        return inspect.isclass(parameter.default) or inspect.isroutine(parameter.default)
+        default = None if parameter.default is parameter.empty else parameter.default
+        return inspect.isclass(default) or inspect.isroutine(default)
     kinds = [typing.get_origin(kind) or kind for kind in union_members(parameter.annotation)]
     return str not in kinds and (type in kinds or Callable in kinds)
 

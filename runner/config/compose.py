@@ -270,7 +270,8 @@ class Composer:
                 continue
             refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
             # The built-in options named `none` are empty, and leave their section out.
-            if not file.content and (entry.package or "").partition(".")[0] in ("", *_ORDER, *schema.GROUPS):
+            section = (entry.package or "").partition(".")[0]
+            if not file.content and section in ("", *_ORDER, *schema.GROUPS):
                 continue
             layer = copy_tree(file.content)
             for name in reversed(entry.package.split(".") if entry.package else ()):

@@ -1,10 +1,12 @@
 """Samples such as `(a, b, y)`, regrouped as `((a, b), y)` for `loader.inputs`."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from runner.common.types import Data, Sample
+from runner.common.types import Batch, Data, Sample
 from runner.errors import DataError
 
 
@@ -35,23 +37,42 @@ class _Indexed(_Regrouping, Dataset[Sample]):
         return self.regroup(self.dataset[index])
 
 
-class _Iterated(_Regrouping, IterableDataset[Sample]):
+class _Fetched(_Indexed):
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        return list(map(self.regroup, self.dataset.__getitems__(indices)))
+
+
+class _Iterated(_Regrouping):
     def __iter__(self) -> Iterator[Sample]:
         return map(self.regroup, self.dataset)
 
 
+class _Stream(_Iterated, IterableDataset[Sample]):
+    pass
+
+
+def _collate(collate: Callable[[Sample], Batch], inputs: int, samples: Sample) -> Batch:
+    return _Regrouping(None, inputs).regroup(collate(samples))
+
+
 def regrouped(data: Data, inputs: int) -> Data:
-    """`data` is what the `data` section returned: a data set, or a mapping of them."""
-    if inputs == 1 or data is None:
+    """`data` is what the `data` section returned: a data set or loader, or a mapping of them."""
+    if inputs == 1:
         return data
     if isinstance(data, dict):
         return {name: regrouped(each, inputs) for name, each in data.items()}
-    if isinstance(data, DataLoader) or not (
-        hasattr(data, "__getitem__") or hasattr(data, "__iter__")
-    ):
+    if isinstance(data, DataLoader):
+        loader = copy.copy(data)
+        loader.collate_fn = partial(_collate, data.collate_fn, inputs)
+        return loader
+    if isinstance(data, IterableDataset):
+        return _Stream(data, inputs)
+    if hasattr(data, "__getitem__"):
+        return (_Fetched if hasattr(data, "__getitems__") else _Indexed)(data, inputs)
+    if hasattr(data, "__iter__"):
+        return _Iterated(data, inputs)
+    if data is not None:
         raise DataError(
-            f"loader.inputs regroups the samples of a Dataset, but `data` gave a "
-            f"{type(data).__name__}. Return the Dataset, or make batches of ((a, b), target)."
+            f"loader.inputs regroups your own samples, but `data` gave a {type(data).__name__}."
         )
-    is_indexed = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
-    return (_Indexed if is_indexed else _Iterated)(data, inputs)
+    return None

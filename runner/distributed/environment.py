@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from runner.errors import ConfigError
 
@@ -40,8 +41,22 @@ def find_launcher() -> Launcher | None:
         return _torchrun() if _number("WORLD_SIZE") > 1 else None
     # SLURM_NTASKS won't do: a batch script has it too, and runs only once.
     if "SLURM_PROCID" in os.environ and _number("SLURM_STEP_NUM_TASKS", 1) > 1:
-        return _srun()
+        return None if _typed_in_srun_shell() else _srun()
     return None
+
+
+def _typed_in_srun_shell() -> bool:
+    """Whether this runs under the shell of `srun --pty bash`, and so in the first task alone.
+
+    An srun that is typed there passes SLURM_PTY_PORT on, but gives its own tasks no terminal.
+    """
+    task = _number("SLURM_TASK_PID", 0)
+    if "SLURM_PTY_PORT" not in os.environ or task == os.getpid():
+        return False
+    try:
+        return Path(f"/proc/{task}/fd/0").readlink().is_relative_to("/dev/pts")
+    except OSError:
+        return True
 
 
 def _torchrun() -> Launcher:

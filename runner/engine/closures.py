@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from runner.common.signatures import signature
 from runner.engine.fused import Lean
 from runner.engine.lr_schedule import required_arguments
 from runner.errors import ConfigError
@@ -39,7 +40,7 @@ def may_use_closure(optimizer: Optimizer) -> bool:
     """Of torch's own, all but LBFGS only call it once, before they do anything."""
     steppers = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
     is_torch = all(kind.__module__.startswith("torch.") for kind in steppers)
-    takes_one = "closure" in inspect.signature(_step_of(optimizer)).parameters
+    takes_one = "closure" in signature(_step_of(optimizer)).parameters
     return needs_closure(optimizer) or (takes_one and not (is_torch or isinstance(optimizer, Lean)))
 
 

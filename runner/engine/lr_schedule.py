@@ -7,6 +7,7 @@ from typing import Literal, Protocol, runtime_checkable
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from runner.common.direction import Direction
+from runner.common.signatures import signature
 from runner.common.types import StateDict
 from runner.errors import ConfigError
 
@@ -25,7 +26,7 @@ class Scheduler(Protocol):
 
 
 def required_arguments(method: Callable[..., object]) -> list[str]:
-    parameters = inspect.signature(method).parameters.values()
+    parameters = signature(method).parameters.values()
     optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     return [
         each.name for each in parameters if each.default is each.empty and each.kind not in optional

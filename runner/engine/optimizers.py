@@ -149,7 +149,21 @@ def _load(optimizer: Optimizer, state: StateDict, ranks: Ranks) -> None:
         if "fused" in group:  # This depends on the device and strategy, which may have changed.
             saved["fused"] = group["fused"]
     optimizer.load_state_dict(state)
+    _undo_casts(optimizer, state)
     for param, moments in optimizer.state.items():
         for name, value in moments.items() if isinstance(param, Tensor) else ():
             if type(value) is Tensor and value.shape == param.shape:
                 moments[name] = laid_out_like(ranks.shard_like(value, param), param)
+
+
+def _undo_casts(optimizer: Optimizer, state: StateDict) -> None:
+    """torch loads all state in its parameter's dtype, though a step may keep it in another."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    numbers = (number for group in state["param_groups"] for number in group["params"])
+    for param, number in zip(params, numbers, strict=False):
+        loaded = optimizer.state.get(param, {})
+        for name, saved in state.get("state", {}).get(number, {}).items() if loaded else ():
+            now = loaded.get(name)
+            is_cast = type(now) is type(saved) is Tensor and now.dtype != saved.dtype
+            if is_cast and name != "step" and now.shape == saved.shape:
+                loaded[name] = saved.to(now.device, copy=True)

@@ -1,7 +1,6 @@
 """The protocol of an evaluator, and what a subclass gets by declaring its sums."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Literal, Self, TypeVar
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from runner.common.artefacts import Artefact
 from runner.common.direction import Direction
+from runner.common.signatures import signature
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError, DataError
 from runner.evaluators.tensors import as_tensor, host_copy, is_plain, on_host, to_device_of
@@ -168,7 +168,7 @@ class Evaluator:
 
     def _settings(self) -> dict[str, object]:
         """The constructor's arguments that are kept as attributes of the same name."""
-        arguments = inspect.signature(type(self)).parameters.keys() - {"prefix", *self.sums}
+        arguments = signature(type(self)).parameters.keys() - {"prefix", *self.sums}
         return {k: v for k, v in vars(self).items() if k in arguments and is_plain(v)}
 
     def _require_settings(self, theirs: Mapping[str, object], action: str) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.devices import has_float64
 from runner.common.types import StateDict
 from runner.errors import DataError
 
@@ -25,7 +26,7 @@ def as_tensor(value: object, what: str, like: Tensor | None = None) -> Tensor:
         value = value.to_dense()
     if like is not None:
         return to_device_of(value, like)
-    return value.cpu() if value.is_mps else value  # MPS has no float64, which the sums need.
+    return value if value.is_cpu or has_float64(value.device) else value.cpu()
 
 
 def _convert(value: object, what: str) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Self, get_args
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from runner.common.devices import map_tensors
 from runner.common.direction import Direction
+from runner.common.signatures import signature
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError, did_you_mean, import_extra
 from runner.evaluators.base import Evaluator, Needs, snake_case
@@ -73,7 +73,7 @@ class TorchMetric(Evaluator):
             for key, value in vars(self.metric).items()
             if not key.startswith("_") and key not in self.metric.metric_state and is_plain(value)
         }
-        self._parameters = list(inspect.signature(self.metric.update).parameters)
+        self._parameters = list(signature(self.metric.update).parameters)
         if direction == "auto":
             higher = self.metric.higher_is_better
             direction = None if higher is None else "max" if higher else "min"

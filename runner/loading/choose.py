@@ -22,7 +22,7 @@ from runner.common.types import Batch, Data, Sample
 from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError
+from runner.errors import DataError, warn
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.blank import BlankLoader
 from runner.loading.indexed import ArrayLoader, DatasetLoader
@@ -55,8 +55,10 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
             },
         )
         data, of_samples = data.dataset, True
-    if isinstance(data, IterableDataset) or (of_samples and not hasattr(data, "__getitem__")):
+    if isinstance(data, IterableDataset):
         return _probed(StreamLoader(data, options))
+    if of_samples and not hasattr(data, "__getitem__"):
+        return _probed(_for_other_iterable(data, options))
     if not hasattr(data, "__getitem__") or (isinstance(data, list | tuple) and not of_samples):
         return _probed(BatchLoader(data, options))
     if not hasattr(data, "__len__"):
@@ -73,6 +75,22 @@ def first_batches(data: Data, options: LoadOptions, count: int) -> tuple[list[Ba
     with closing(make_loader(data, alone, of_samples=True)) as whole, whole.keeping_position():
         kept = list(islice(whole.micro_batches(0), count))
     return [batch for batch, _ in kept], sum(rows for _, rows in kept)
+
+
+def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
+    """Neither a Dataset nor a DataLoader: it may give samples, or be a loader written by hand."""
+    batches = BatchLoader(data, options)
+    if not batches.gives_rows():
+        return StreamLoader(data, options)
+    held = (data, *getattr(data, "__dict__", {}).values())
+    names = " ".join(type(each).__name__.lower() for each in held)
+    if hasattr(data, "batch_size") or "loader" in names or "batch" in names:
+        return batches
+    warn(
+        f"The {options.split} data, {type(data).__name__}, is taken to give single samples. If it "
+        "does, subclass IterableDataset; if it gives batches, give it a `batch_size` attribute."
+    )
+    return StreamLoader(data, options)
 
 
 def _is_ordinary(loader: DataLoader[Sample]) -> bool:

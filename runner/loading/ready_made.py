@@ -16,7 +16,7 @@ from runner.common.types import Batch, Sample, StateDict
 from runner.errors import DataError, warn
 from runner.loading.base import Collate, LoadOptions, MicroBatch
 from runner.loading.position import Position, unwrapped
-from runner.loading.rows import count_rows
+from runner.loading.rows import count_rows, has_rows
 from runner.loading.sharing import own_micro_batch
 from runner.loading.streamed import Streamed, length_of
 from runner.loading.workers import starting_workers
@@ -134,6 +134,11 @@ class BatchLoader(Streamed):
     def sample(self) -> MicroBatch:
         with self.keeping_position(), closing(self._whole_batches(0)) as batches:
             return self._first_of(self._with_rows(batch) for batch in batches)
+
+    def gives_rows(self) -> bool:
+        """Whether the first item could be a batch, as all its parts have one length."""
+        with self.keeping_position(), closing(self._whole_batches(0)) as batches:
+            return has_rows(next(batches, None))
 
     def keeping_position(self) -> AbstractContextManager[None]:
         return self._position.kept()

@@ -27,6 +27,11 @@ def count_rows(batch: Batch, samples: int | None = None) -> tuple[int, bool]:
     return (1 if (first := first_tensor(batch)) is None else len(first)), False
 
 
+def has_rows(value: Batch) -> bool:
+    parts = (parts_of(value) or {}).values()
+    return all(_possible(part) for part in parts) and bool(_shared(parts))
+
+
 def _possible(value: Batch) -> set[int] | None:
     """What the number of rows could be. None if `value` doesn't tell."""
     if isinstance(value, PackedSequence):

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -74,7 +75,9 @@ class OwnedFolder(ABC):
 
     def _remove_new(self, *paths: Path) -> None:
         """Remove these, and then the folders that were made for them."""
-        for path in paths:
+        for path in sorted(paths, key=self.lock.path.__eq__):
+            if path == self.lock.path and sys.platform == "win32":
+                self.lock.release()  # Windows doesn't remove a file that is open.
             remove(path)
         with suppress(OSError):
             for folder in self._made:

@@ -39,6 +39,7 @@ def write(folder: Path, tensors: dict[str, Tensor], rank: int, gather: Gather) -
         with writing(folder), _without_collectives():
             scratch.mkdir(parents=True, exist_ok=True)
             storage = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
+            storage.per_thread_copy_ahead = 0  # Or its thread opens a CUDA context on GPU 0.
             dcp.save(tensors, storage_writer=storage, no_dist=True)
             next(scratch.glob("*.safetensors")).replace(own)
             remove(scratch)

@@ -1,12 +1,12 @@
 """The parts of a batch, and the model's call on them."""
 
-import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 
 from torch import Tensor, nn
 
 from runner.common.containers import moves_itself
+from runner.common.signatures import signature
 from runner.common.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.errors import DataError
@@ -110,9 +110,12 @@ def _goes_whole(model: nn.Module, inputs: Batch) -> bool:
     ):
         return True
     try:
-        bind = inspect.signature(uncompiled(model).forward).bind
+        forward = signature(uncompiled(model).forward)
     except ValueError:  # TorchScript has no signature.
         return False
+    bind, declared = forward.bind, [each.annotation for each in forward.parameters.values()]
+    if declared[:1] in ([type(inputs)], [type(inputs).__name__]):
+        return True
     try:
         bind(**inputs) if isinstance(inputs, Mapping) else bind(*inputs)
     except TypeError:

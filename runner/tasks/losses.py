@@ -1,13 +1,13 @@
 """Any loss as a mean and the count behind it, so that batches of any size add up exactly."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from runner.common.signatures import signature
 from runner.common.torch_compat import nll_loss_and_count
 from runner.errors import ArgumentError, ConfigError
 
@@ -46,7 +46,7 @@ def ignoring(loss: Loss, label: int) -> Loss:
     if hasattr(loss, "ignore_index"):
         loss = copy.copy(loss)
         loss.ignore_index = label
-    elif not isinstance(loss, nn.Module) and "ignore_index" in inspect.signature(loss).parameters:
+    elif not isinstance(loss, nn.Module) and "ignore_index" in signature(loss).parameters:
         return partial(loss, ignore_index=label)
     return loss
 
@@ -122,6 +122,6 @@ def unreduced(loss: Loss) -> Loss:
         each = copy.copy(loss)
         each.reduction = "none"
         return each
-    if not isinstance(loss, nn.Module) and "reduction" in inspect.signature(loss).parameters:
+    if not isinstance(loss, nn.Module) and "reduction" in signature(loss).parameters:
         return partial(loss, reduction="none")
     return loss

@@ -53,9 +53,8 @@ class CTC(Task):
             target_lengths = batch["target_lengths"]
         else:
             target_lengths = ((target != self.blank) & (target >= 0)).sum(1)
-        classes = logits.shape[
-            2
-        ]  # Given a token beyond them, torch's kernels read past the logits.
+        # Given a token beyond the classes, torch's kernels read past the logits.
+        classes = logits.shape[2]
         advice = (
             f"the model has {classes} outputs. It needs one for each token, and one for the blank."
         )

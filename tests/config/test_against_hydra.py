@@ -1,13 +1,13 @@
 """Generated config trees, composed here and by Hydra itself."""
 
 import copy
-from hydra._internal.config_repository import CachingConfigRepository
 import os
 import random
 
 import hydra
 import pytest
 import yaml
+from hydra._internal.config_repository import CachingConfigRepository
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException

@@ -1,13 +1,17 @@
+import csv
+import io
 import json
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+import runner
 from runner.data.images import ImagePreprocessing, files, load_images
 from runner.data.images.pixels import ImageFormat
 from runner.errors import ConfigError, DataError, RunnerWarning
@@ -266,3 +270,78 @@ def test_a_saved_description_repeats_the_preprocessing(tmp_path):
     assert all(map(torch.equal, everything(saved.labelled(tmp_path / "val")), (images, labels)))
     with pytest.raises(DataError, match="several splits"):
         saved.labelled(tmp_path)
+
+
+def png_16(values, colour_type):
+    """Pillow writes no 16-bit colour."""
+    height, width = values.shape[:2]
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBBBBB", width, height, 16, colour_type, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def tiff_48(values, deflate):
+    height, width = values.shape[:2]
+    pixels = values.astype("<u2").tobytes()
+    pixels = zlib.compress(pixels) if deflate else pixels
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 122, 277: 3}
+    tags |= {278: height, 279: len(pixels)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels
+
+
+def saved(values, kind):
+    file = io.BytesIO()
+    Image.fromarray(values).save(file, kind)
+    return file.getvalue()
+
+
+def opaque(values):
+    return np.dstack([values, np.full(values.shape[:2], 65535)])
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "encode"),
+    [
+        ("grey.png", 1, lambda v: png_16(v, 0)),
+        ("grey_alpha.png", 1, lambda v: png_16(opaque(v), 4)),
+        ("rgb.png", 3, lambda v: png_16(v, 2)),
+        ("rgba.png", 3, lambda v: png_16(opaque(v), 6)),
+        ("rgb.tif", 3, lambda v: tiff_48(v, deflate=False)),
+        ("deflated.tif", 3, lambda v: tiff_48(v, deflate=True)),
+        ("rgb.ppm", 3, lambda v: b"P6 6 4 65535 " + v.astype(">u2").tobytes()),
+        ("signed.tif", 1, lambda v: saved(v[..., 0].astype(np.int32) - 300, "TIFF")),
+        ("float.tif", 1, lambda v: saved(v[..., 0].astype(np.float32) * 3.5, "TIFF")),
+    ],
+)
+def test_deep_images_keep_every_level(tmp_path, name, channels, encode):
+    values = np.random.default_rng(0).integers(200, 320, (2, 4, 6, channels))
+    for folder, image in zip("ab", values, strict=True):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / name).write_bytes(encode(image))
+    splits = load_images(tmp_path, split={"val": 0})
+    expected = ((values - values.mean((0, 1, 2))) / values.std((0, 1, 2))).transpose(0, 3, 1, 2)
+    np.testing.assert_allclose([splits.train[row][0] for row in (0, 1)], expected, atol=2e-3)
+
+    reopened = ImagePreprocessing.from_description(splits.preprocessing.describe())
+    (batch,) = reopened.inputs(tmp_path, 8)
+    np.testing.assert_allclose(batch.values, expected, atol=2e-3)
+
+
+def test_a_run_learns_and_predicts_what_only_the_low_bits_hold(project):
+    values = np.random.default_rng(0).integers(0, 40, (40, 8, 8)).astype(np.uint16)
+    values[20:] += 60
+    for row, image in enumerate(values):
+        (folder := project.path / "scans" / "ab"[row // 20]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{row:02}.png")
+    np.save("new.npy", values[[0, 39, 1]])
+    words = ["data=images", "data.path=scans", "optimizer.lr=0.02", "run.dir=r"]
+    assert runner.train(words, quiet=True).metrics["val/error"] == 0
+    runner.predict("r", "new.npy", "out.csv", quiet=True)
+    assert [
+        row["prediction"] for row in csv.DictReader(io.StringIO(Path("out.csv").read_text()))
+    ] == [*"aba"]
+    with pytest.warns(RunnerWarning, match=r"set data\.mean=0\.0007\d+ data\.std=0\.0004"):
+        load_images("scans", mean=0.5, std=0.25)

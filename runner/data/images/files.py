@@ -19,7 +19,7 @@ from runner.data.images.pixels import ImageFormat, read_headers
 from runner.data.progress import progress_bar
 from runner.errors import DataError
 
-VERSION = 1
+VERSION = 2
 IN_MEMORY_BYTES = 512 * 2**20
 _BLOCK = 256
 _Failures = dict[Literal["failures"], list[tuple[int, str]]]
@@ -77,15 +77,15 @@ def _digest(path: Path) -> bytes:
 
 def _allocate(count: int, form: ImageFormat) -> np.ndarray:
     shape = (count, *form.shape)
-    size = math.prod(shape)
+    size = math.prod(shape) * form.dtype.itemsize
     if size <= IN_MEMORY_BYTES:
-        return np.zeros(shape, np.uint8)
+        return np.zeros(shape, form.dtype)
     folder = cache_folder()
     try:
         # Twice: this scratch file is copied into the cache before it is deleted.
         if (free := shutil.disk_usage(folder).free) >= 2 * size:
             with tempfile.TemporaryFile(dir=folder) as file:
-                return np.memmap(file, np.uint8, "w+", shape=shape)
+                return np.memmap(file, form.dtype, "w+", shape=shape)
         problem = f"has {free / 1e9:,.1f} GB free"
     except OSError as error:
         problem = f"can't be used ({error.strerror})"

@@ -85,6 +85,7 @@ def load_images(
     three_given = any(isinstance(given, Sequence) and len(given) == 3 for given in (mean, std))
     if channels is None and headers[parts["train"], 2].all() and not three_given:
         form = replace(form, channels=1)
+    form = replace(form, deep=_has_deep(collection, headers, failures))
     mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
     augment = crop_and_flip(crop, flip, (form.height, form.width))
 
@@ -97,6 +98,8 @@ def load_images(
     _warn_of_copies(files, parts)
 
     normalise = Normalise.fit(sums[parts["train"]], form.height * form.width, mean, std)
+    if form.deep and std is not None:
+        _warn_of_other_range(Normalise.fit(sums[parts["train"]], form.height * form.width), std)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
     data = preprocessing.dataset(images, labels).subsets(parts)
     data["train"].augment = augment
@@ -128,6 +131,26 @@ def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
         return int(sizes[0, 0]), int(sizes[0, 1])
     side = min(int(np.median(sizes.min(axis=1))), LARGEST_CHOSEN_SIDE)
     return side, side
+
+
+def _has_deep(collection: Collection, headers: np.ndarray, failures: dict[int, str]) -> bool:
+    deep = np.flatnonzero(headers[:, 3])
+    if 0 < len(deep) < len(headers) - len(failures):
+        warn(
+            f"{len(deep):,} of the {len(headers):,} images have more than 8 bits, such as "
+            f"{collection.files[deep[0]]}. 65535 in those, or 1.0, counts as 255 in the others."
+        )
+    return len(deep) > 0
+
+
+def _warn_of_other_range(measured: Normalise, std: list[float]) -> None:
+    """As for a 12-bit camera, whose 16-bit files are all but black."""
+    if not 1 / 8 < max(measured.std) / max(std) < 8:
+        mean, deviation = (f"{sum(v) / len(v):.3g}" for v in (measured.mean, measured.std))
+        warn(
+            f"data.std is {max(std):.3g}, but these images have a deviation of {deviation}, where "
+            f"white is 1. To use their range, set data.mean={mean} data.std={deviation}."
+        )
 
 
 def _split(

@@ -1,4 +1,4 @@
-"""Bytes to floats with zero mean and unit deviation in each channel."""
+"""Pixels from 0 to 255, as floats with zero mean and unit deviation in each channel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ PerChannel = float | Sequence[float] | None
 
 @dataclass
 class Normalise:
-    """(byte / 255 - mean) / std, on a batch of (C, H, W) images."""
+    """(pixel / 255 - mean) / std, on a batch of (C, H, W) images."""
 
     mean: list[float]
     std: list[float]
@@ -38,19 +38,21 @@ class Normalise:
         """From the `pixel_sums` of images with `pixels` each. A given mean or std is kept."""
         first, second = sums.sum(0) / (len(sums) * pixels)
         deviation = np.sqrt(np.maximum(second - first**2, 0))
-        deviation[deviation < 0.01] = 255  # A constant channel is shifted and not scaled.
+        least = 0.01 if sums.dtype.kind == "i" else 1e-6 * np.abs(first)
+        deviation[deviation <= least] = 255  # A constant channel is shifted and not scaled.
         stds = per_channel("std", std, len(first)) or (deviation / 255).tolist()
         return cls(per_channel("mean", mean, len(first)) or (first / 255).tolist(), stds)
 
 
 def pixel_sums(images: np.ndarray) -> np.ndarray:
-    """(N, 2, C): each image's exact sum and sum of squares. Any split's statistics follow."""
-    sums = np.empty((len(images), 2, images.shape[1]), np.int64)
+    """(N, 2, C): each image's sum and sum of squares. Any split's statistics follow."""
+    product, total = (np.uint16, np.int64) if images.dtype == np.uint8 else (np.float64, np.float64)
+    sums = np.empty((len(images), 2, images.shape[1]), total)
     step = max(1, 2**20 // math.prod(images.shape[1:]))
     for start in range(0, len(images), step):
-        block = images[start : start + step].astype(np.uint16)
-        sums[start : start + step, 0] = block.sum((2, 3), dtype=np.int64)
-        sums[start : start + step, 1] = (block * block).sum((2, 3), dtype=np.int64)
+        block: np.ndarray = images[start : start + step].astype(product)
+        sums[start : start + step, 0] = block.sum((2, 3), dtype=total)
+        sums[start : start + step, 1] = (block * block).sum((2, 3), dtype=total)
     return sums
 
 

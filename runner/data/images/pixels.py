@@ -1,4 +1,4 @@
-"""One image file, whatever its size and mode, as bytes of one fixed shape."""
+"""One image file, whatever its size and mode, as pixels of one fixed shape."""
 
 import os
 import warnings
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from runner.data.images import depth
 from runner.errors import ConfigError, DataError
 
 MAX_PIXELS = 120_000_000
@@ -34,6 +35,8 @@ class ImageFormat:
     resize: str = "crop"
     crop_fraction: float = 1.0
     resample: str = "bilinear"
+    deep: bool = False
+    """Whether pixels are floats from 0 to 255, as bytes would lose what the images hold."""
 
     def __post_init__(self) -> None:
         if not all(type(n) is int and 1 <= n <= MAX_SIDE for n in (self.height, self.width)):
@@ -52,8 +55,15 @@ class ImageFormat:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
+    @property
+    def dtype(self) -> np.dtype[np.uint8 | np.float32]:
+        return np.dtype(np.float32) if self.deep else np.dtype(np.uint8)
+
     def read(self, path: Path) -> np.ndarray:
         with _opened(path) as image:
+            if self.deep and depth.is_deep(image) and not depth.is_deep_grey(image):
+                with _opened(path) as again:
+                    return self.convert_floats(depth.read_colour(image, again))
             # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 scale. Twice the needed
             # size is kept, so that the result hardly differs.
             side = int(2 * max(self.height, self.width) / self.crop_fraction)
@@ -62,9 +72,17 @@ class ImageFormat:
             return self.convert(image)
 
     def convert(self, image: Image.Image) -> np.ndarray:
-        """(C, H, W) bytes."""
+        """(C, H, W) pixels."""
+        if self.deep and depth.is_deep_grey(image):
+            return self.convert_floats(depth.read_grey(image))
         image = self._resized(_opaque(image).convert("L" if self.channels == 1 else "RGB"))
-        return np.asarray(image).reshape(self.height, self.width, -1).transpose(2, 0, 1)
+        pixels = np.asarray(image).astype(self.dtype, copy=False)
+        return pixels.reshape(self.height, self.width, -1).transpose(2, 0, 1)
+
+    def convert_floats(self, values: np.ndarray) -> np.ndarray:
+        """(C, H, W) floats, from (H, W, 1) or (H, W, 3) of any size."""
+        planes = depth.with_channels(values, self.channels).transpose(2, 0, 1)
+        return np.stack([np.asarray(self._resized(Image.fromarray(plane))) for plane in planes])
 
     def _resized(self, image: Image.Image) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.resample.upper()]
@@ -100,16 +118,18 @@ class ImageFormat:
 
 
 def read_headers(paths: Sequence[Path]) -> tuple[np.ndarray, dict[int, str]]:
-    """Each file's (upright height, width, is grey), and why any failed. Nothing is decoded."""
-    headers, failures = np.zeros((len(paths), 3), np.int64), {}
+    """Each file's (upright height, width, is grey, is deep), and why any failed."""
+    headers, failures = np.zeros((len(paths), 4), np.int64), {}
     with _quiet_decoders():
         for row, path in enumerate(paths):
             try:
                 with _opened(path) as image:
+                    is_grey = image.mode in _GREY_MODES or depth.is_grey_with_alpha(image)
+                    is_deep = depth.is_deep(image)
                     # Asking a PNG for EXIF data that it hasn't announced would decode it.
                     turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
                     width, height = image.size[::-1] if turned else image.size
-                    headers[row] = height, width, image.mode in _GREY_MODES
+                    headers[row] = height, width, is_grey, is_deep
             except DataError as error:
                 failures[row] = str(error)
     return headers, failures
@@ -153,13 +173,13 @@ def _quiet_decoders() -> Iterator[None]:
 
 def _opaque(image: Image.Image) -> Image.Image:
     """8 bits a channel, and white wherever it was transparent."""
-    if image.mode == "F" or image.mode.startswith("I"):
+    if depth.is_deep_grey(image):
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         values, top = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= top:
             raise DataError(
-                f"its values run from {values.min():g} to {values.max():g}, outside 0 to {top}; "
-                "data=arrays takes any range"
+                f"its values run from {values.min():g} to {values.max():g}, outside 0 to {top}, "
+                "and the run was trained on 8-bit images"
             )
         return Image.fromarray(np.rint(values * np.float32(255 / top)).astype(np.uint8))
     if "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):

@@ -50,13 +50,15 @@ class ImagePreprocessing(Preprocessing):
             "resize": self.form.resize,
             "crop_fraction": self.form.crop_fraction,
             "resample": self.form.resample,
+            **({"deep": True} if self.form.deep else {}),
             "mean": self.normalise.mean,
             "std": self.normalise.std,
             "classes": self.classes,
             "steps": [
                 "open with Pillow; draft a JPEG to at least 2 * max(size) / crop_fraction a side",
                 "turn upright by the EXIF orientation",
-                "scale 16-bit and float pixels to 0..255, and lay transparent ones over white",
+                f"scale 16-bit and float pixels to 0..255{' without rounding' * self.form.deep}, "
+                "and lay transparent ones over white",
                 f"convert to {'L' if self.form.channels == 1 else 'RGB'}",
                 f"{_RESIZE_STEPS[self.form.resize]} (`size` is [height, width])",
                 "(pixel / 255 - mean) / std, as float32 of shape (batch, channels, height, width)",
@@ -75,7 +77,7 @@ class ImagePreprocessing(Preprocessing):
             save_image_settings(self.pretrained, folder)
 
     def dataset(self, images: np.ndarray, labels: np.ndarray) -> ArrayData:
-        """Over (N, C, H, W) bytes. A read-only map, too large for memory, stays with NumPy."""
+        """Over (N, C, H, W) pixels. A read-only map, too large for memory, stays with NumPy."""
         inputs = torch.from_numpy(images) if images.flags.writeable else images
         return ArrayData((inputs, torch.from_numpy(labels)), transform=self.normalise)
 
@@ -93,7 +95,7 @@ class ImagePreprocessing(Preprocessing):
         files = scan(path).all_images() if path.is_dir() else [path]
         for start in range(0, len(files), batch_size):
             batch = files[start : start + batch_size]
-            images = np.empty((len(batch), *self.form.shape), np.uint8)
+            images = np.empty((len(batch), *self.form.shape), self.form.dtype)
             if failures := self.form.read_into(images, batch):
                 raise DataError(name_unreadable(batch, failures))
             keys = {"file": file_names(batch, path)}
@@ -118,7 +120,14 @@ class ImagePreprocessing(Preprocessing):
         return self.dataset(np.concatenate(list(self._from_array(images, path, 1024))), labels)
 
     def _from_array(self, array: np.ndarray, path: Path, batch_size: int) -> Iterator[np.ndarray]:
-        """Batches of (N, C, H, W) bytes."""
+        """Batches of (N, C, H, W) pixels."""
+        if self.form.deep and array.dtype.kind in "iuf" and array.dtype != np.uint8:
+            scale = np.float32(255 if array.dtype.kind == "f" else 255 / 65535)
+            array = self._channels_last(array, path)[..., :3]
+            for start in range(0, len(array), batch_size):
+                batch = (array[start : start + batch_size] * scale).astype(np.float32)
+                yield np.stack([self.form.convert_floats(picture) for picture in batch])
+            return
         scale = _byte_scale(array, path)
         array = self._channels_last(array, path)
         for start in range(0, len(array), batch_size):

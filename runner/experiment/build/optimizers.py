@@ -214,3 +214,20 @@ def settings_of(
         }
         for name, each in optimizer_sections(config).items()
     }
+
+
+def warn_of_inherited_rate(config: Config) -> None:
+    """A new `optimizer._target_` keeps the built-in optimizer's `lr`, which may not suit it."""
+    node = config.settings.optimizer or {}
+    typed = {word.lstrip("+").partition("=")[0] for word in config.overrides}
+    given = typed | config.origins.keys()
+    if "optimizer._target_" not in given or "optimizer.lr" in given or "lr" not in node:
+        return
+    own = parameters_of(Builder(config).target("optimizer", node))[0].get("lr")
+    if own and own.default is not own.empty and own.default != node["lr"]:
+        default = "null" if own.default is None else own.default
+        message = (
+            f"optimizer.lr is {node['lr']}, from the built-in optimizer, but the default of "
+            f"{node['_target_']} is {default}. Set optimizer.lr to the one that you want."
+        )
+        warnings.warn(message, RunnerWarning, stacklevel=1)

@@ -20,7 +20,11 @@ from runner.experiment.build.data import RunData, make_loaders, read_data
 from runner.experiment.build.facts import find_facts, with_task_fact
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
-from runner.experiment.build.optimizers import build_optimizers, optimizer_sections
+from runner.experiment.build.optimizers import (
+    build_optimizers,
+    optimizer_sections,
+    warn_of_inherited_rate,
+)
 from runner.experiment.build.weights import load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
@@ -136,6 +140,7 @@ def build_training(
     components = build_components(config, device, counter, ranks, data, earlier)
     if not resumed:
         load_initial_weights(components.model, config)
+        warn_of_inherited_rate(config)
     if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
         warnings.warn(
             f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "

@@ -109,6 +109,7 @@ def load_classifier(
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                use_kernels=None if trust_remote_code else False,  # They are code from the hub.
                 **loading,
             )
             # Copied out of the mapped file, where their alignment would change the last bits.

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from runner.common.signatures import signature
 from runner.errors import ConfigError, warn
 from runner.integrations.lightning.classes import is_module, own_classes, own_methods
 from runner.integrations.lightning.stand_in import TrainerStandIn
@@ -53,7 +54,7 @@ def check_module(module: LightningModule, ignore: Collection[str]) -> None:
             f"To train without them: 'task.ignore=[{','.join([*ignore, *idle])}]'"
         )
     for step in own & {"training_step", "validation_step", "test_step"}:
-        arguments = inspect.signature(getattr(module, step)).parameters
+        arguments = signature(getattr(module, step)).parameters
         for argument in arguments.keys() & {"dataloader_iter", "optimizer_idx", "hiddens"}:
             raise ConfigError(
                 f"{name}.{step} takes {argument}, but runner gives it only a batch and its index."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from runner.common.signatures import signature
 from runner.common.types import Batch, ModelOutput
 from runner.distributed.ranks import Ranks
 from runner.integrations.lightning.classes import BATCH_HOOKS, is_metric, is_module, own_methods
@@ -85,7 +86,7 @@ class Driver:
         """With as many of the arguments as the method takes."""
         method = getattr(self.module, name)
         if name not in self._arities:
-            kinds = [each.kind for each in inspect.signature(method).parameters.values()]
+            kinds = [each.kind for each in signature(method).parameters.values()]
             takes_any = inspect.Parameter.VAR_POSITIONAL in kinds
             positional = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
             self._arities[name] = 3 if takes_any else positional

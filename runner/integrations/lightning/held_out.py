@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
 from torch import Tensor
 
 from runner.common import rng
+from runner.common.signatures import signature
 from runner.common.types import Batch
 from runner.engine.evaluation import evaluating
 from runner.errors import ConfigError, did_you_mean, warn
@@ -48,7 +48,7 @@ class HeldOutPass:
             raise ConfigError(f"{type(module).__name__} has no {self._step}.")
         try:
             if self._sets[1:]:
-                inspect.signature(getattr(module, self._step)).bind(None, 0, 0)
+                signature(getattr(module, self._step)).bind(None, 0, 0)
         except TypeError:
             raise ConfigError(
                 f"There are several {self._split} sets, so {self._step} must take dataloader_idx."

@@ -7,12 +7,13 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
+from unittest import mock
 
 from runner.errors import ConfigError
 from runner.sweep import trial
@@ -90,6 +91,8 @@ class Ray(Launcher):
         self._limits = needs.thread_limits(int(self.cpus))
         # Or Ray sets it to all the task's CPUs, for each of a trial's processes.
         self._limits.setdefault("OMP_NUM_THREADS", self._limits["OPENBLAS_NUM_THREADS"])
+        if not self.gpus:  # Ray leaves every GPU visible to a task that asks for none.
+            self._limits["CUDA_VISIBLE_DEVICES"] = ""
         said = ", ".join(f"{amount:g} {name}" for name, amount in self._demand.items())
         if self._count_jobs():
             return f"on Ray with {said} each"
@@ -111,7 +114,7 @@ class Ray(Launcher):
         self._cleanup.callback(ray.shutdown)
         ours = signal.getsignal(signal.SIGTERM)
         try:
-            with private_nodes() if private else nullcontext():
+            with private_nodes() if private else nullcontext(), _shipping_everything():
                 ray.init(self.address, runtime_env=runtime_env, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise ConfigError(
@@ -162,6 +165,15 @@ class Ray(Launcher):
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+@contextmanager
+def _shipping_everything() -> Iterator[None]:
+    """Ray would leave out, without a word, what a .gitignore or its own list of names excludes."""
+    settings = {"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}
+    settings["RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES"] = ""
+    with mock.patch.dict(os.environ, settings):
+        yield
 
 
 def _run(

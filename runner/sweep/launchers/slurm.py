@@ -9,10 +9,11 @@ import signal
 import subprocess
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest import mock
 
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
 from runner.sweep import trial
@@ -33,6 +34,8 @@ _REASONS = {
     "TIMEOUT": "ran out of time. Raise launcher.minutes or launcher.requeues",
     "OUT_OF_MEMORY": "ran out of memory. Raise launcher.memory_gb",
 }
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+"""These say how to reach the cluster, and nothing of a job."""
 _ENDED = {*_LOST, *_REASONS, "COMPLETED", "FAILED", "DEADLINE"}
 
 
@@ -128,7 +131,8 @@ class Slurm(Launcher):
 
         assert self._executor is not None
         try:
-            job = self._executor.submit(Attempt(order, self._limits, Path.cwd()))
+            with _outside_allocation():
+                job = self._executor.submit(Attempt(order, self._limits, Path.cwd()))
         except FailedJobError as error:
             reason = f"Slurm refused the job: {str(error).strip()}"
             if not self._accepted_any:
@@ -142,7 +146,7 @@ class Slurm(Launcher):
 
     def _states(self) -> dict[str, str] | None:
         """From squeue, which needs no accounting database as submitit's sacct does."""
-        command = ["squeue", "--noheader", "--states=all", "--format=%i %T"]
+        command = ["squeue", "--all", "--noheader", "--states=all", "--format=%i %T"]
         self._queried_at = time.monotonic()
         answer = _call([*command, f"--name={self._job_name}", f"--user={getpass.getuser()}"])
         lines = answer.stdout.splitlines()
@@ -184,6 +188,17 @@ class Slurm(Launcher):
     def close(self) -> None:
         if self._jobs:
             self.stop()
+
+
+@contextmanager
+def _outside_allocation() -> Iterator[None]:
+    """A job inherits the environment, and with it the binding and size of the job that submits."""
+    inside = "SLURM_JOB_ID" in os.environ
+    with mock.patch.dict(os.environ):
+        for name in [*os.environ] if inside else ():
+            if name.startswith(("SLURM_", "SLURMD_", "SRUN_")) and name not in _CLUSTER_VARIABLES:
+                del os.environ[name]
+        yield
 
 
 def _call(command: list[str]) -> subprocess.CompletedProcess[str]:

@@ -1,0 +1,35 @@
+"""Every built-in task and reader, on a stand-in accelerator under CUDA's rules and under MPS's."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+# torch's CTC loss reads the lengths on the host, and MPS computes all of it there. A text batch is
+# cut to its longest row, which transformers also looks for in the mask.
+MAY_WAIT = {
+    "ctc": ("sequences.py:process", "devices.py:map_tensors", "backward"),
+    "hf": ("classifier.py:_cut_padding", "masking_utils.py"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rules", ["cuda", "mps"])
+def test_a_device_gives_what_the_cpu_does_and_a_step_waits_for_nothing(project, rules):
+    for name in ("table", "images", "text", "ctc", "hf"):
+        shutil.copytree(HERE.parent / "stored/format-1" / name, name)
+    subprocess.run([sys.executable, HERE / "device_lab.py", rules], check=True, env=project.env)
+    report = project.read_json("report.json")
+
+    assert "aren't class ids" in report.pop("fractions")
+    assert "label is out of range" in report.pop("outside")
+    for name, found in report.items():
+        assert "error" not in found, f"{name}: {found['error']}"
+        assert found["compared"] > 5
+        assert found["different"] == {}, name
+        allowed = MAY_WAIT.get(name, ())
+        assert [at for at in found["waits"] if not any(a in at for a in allowed)] == [], name
+        assert bool(found["waits"]) == bool(allowed), name
