@@ -15,7 +15,16 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TEST_TOOLS = ("pytest", "pytest-xdist", "hypothesis", "psutil", "openpyxl", "jiwer", "schedulefree")
+TEST_TOOLS = (
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "psutil",
+    "openpyxl",
+    "jiwer",
+    "schedulefree",
+    "grimp",
+)
 NEED_EXTRAS = (
     "integrations",
     "hooks/loggers",

@@ -17,7 +17,7 @@ from runner.common.trees import (
 from runner.config import hydra_compat, schema
 from runner.config.overrides import Override
 from runner.config.value_types import as_list
-from runner.errors import ConfigError, closest
+from runner.errors import ConfigError, closest, did_you_mean, warn
 
 # When a `_target_` changes, its old arguments go, except these, which suit any in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
@@ -136,6 +136,10 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
             f"There is no key '{key}'. Did you mean '{meant}'?\n"
             f"If it really is another argument, write +{key}=..."
         )
+    is_checked = path[0] in (*schema.SETTINGS, *schema.GROUPS, "optimizers") or retargeted
+    if not (is_checked or any("_target_" in subtree(tree, path[: n + 1]) for n in range(depth))):
+        advice = did_you_mean(path[depth], map(str, parent))
+        warn(f"There was no key '{key}', so it is added. To mean that, write +{key}=... {advice}")
 
 
 def _delete(tree: Tree, path: KeyPath, override: Override) -> None:

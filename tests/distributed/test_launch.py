@@ -211,6 +211,7 @@ SRUN = STEP | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[03-04]"}
         (STEP, None),  # A batch script.
         (STEP | {"SLURM_STEP_NUM_TASKS": "1"}, None),
         (SRUN, (5, 8, 1, "gpu03")),
+        (SRUN | {"SLURM_PTY_PORT": "1"}, None),  # Typed into `srun --pty bash`.
         (SRUN | {"RANK": "0", "WORLD_SIZE": "1"}, None),
         (
             SRUN | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "head", "MASTER_PORT": "1"},

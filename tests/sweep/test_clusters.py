@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import optuna
 import psutil
@@ -95,10 +96,15 @@ def test_ray_survives_the_loss_of_a_worker(toy, ray_home):
 @pytest.mark.slow
 def test_ray_starts_a_private_cluster_and_saves_on_sigterm(toy, ray_home):
     del toy.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], toy.env["RAY_USAGE_STATS_ENABLED"]
-    sweep = toy.start("train", "launcher=ray", "hooks.gate.seeds=[0]", "sweep.dir=s")
+    toy.write("data/.gitignore", "*.csv")
+    toy.write("data/rows.csv", "a,b")
+    words = ["launcher=ray", "launcher.ship=[data]", "hooks.gate.seeds=[0]", "sweep.dir=s"]
+    sweep = toy.start("train", *words)
     toy.wait_for(lambda: toy.notes.is_held(0) or sweep.poll() is not None)
     assert sweep.poll() is None, sweep.communicate()
     family = assert_private(sweep.pid)
+    assert list(Path(toy.env["RAY_TMPDIR"]).rglob("data/rows.csv"))
+    assert psutil.Process(toy.notes.starts(0)[0][0]).environ()["CUDA_VISIBLE_DEVICES"] == ""
     sweep.terminate()
     assert sweep.wait(100) == 143
     assert toy.read_json("s/000/result.json")["steps"] == 5
