@@ -75,6 +75,7 @@ def _become(words, folder, environment):
         runpy.run_module("runner", run_name="__main__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if any(steps_of(p))], ids=lambda p: p.name)
 def test_the_commands_work(project, page):
     # Real processes, but forked from one that has paid for importing torch.

@@ -59,6 +59,7 @@ def test_looking_at_the_config_does_not_import_torch(project, words):
     assert "train" in done.out
 
 
+@pytest.mark.slow
 def test_config_lists_options_and_takes_flags_in_any_order(project):
     project.write("conf/model/mine.yaml", "# My [bold]own[/bold] model\n_target_: my.Net")
     listed = project.run("config", "--options").out
@@ -68,6 +69,7 @@ def test_config_lists_options_and_takes_flags_in_any_order(project):
     assert (config["seed"], config["model"]) == (3, {"_target_": "my.Net"})
 
 
+@pytest.mark.slow
 def test_a_mistake_is_a_few_lines_and_exit_2(project):
     done = project.run("train", "--trainer.epoch=3", code=2)
     assert done.err == (

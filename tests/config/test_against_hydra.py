@@ -116,6 +116,7 @@ def by_hydra(words):
         return error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(TREES))
 def test_generated_trees_compose_as_in_hydra(project, seed):
     built_in = compose().tree.keys()

@@ -74,6 +74,7 @@ def test_data_brings_its_task_and_a_task_its_evaluators(project, words, task, ev
     assert list(lookup(config.values, "evaluators")) == evaluators
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -200,6 +201,7 @@ def test_values_from_the_environment_are_used_but_not_shown(monkeypatch):
     assert config.shown["seed"] == "${trainer.epochs}"
 
 
+@pytest.mark.slow
 def test_every_built_in_option_composes():
     composer = Composer()
     for group in composer.sources.groups():

@@ -124,6 +124,7 @@ def assert_resumes(project, monkeypatch, words, base=BASE):
     assert project.rows("stopped") == project.rows("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_it_equals_a_plain_loop_and_resumes(project, lab, monkeypatch, way):
     words, plain = WAYS[way]
@@ -148,6 +149,7 @@ def test_two_processes_give_the_update_of_one(project, lab, way):
     assert_equals_plain(plain, lab, tolerance=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "precision"),
     [("wgan-gp", "fp16"), ("two-on-one-loss", "fp16"), ("schedule-free", "fp16"), ("sam", "bf16")],
@@ -187,6 +189,7 @@ def test_schedule_free_weights_are_evaluated_and_saved_in_evaluation_mode(projec
     )
 
 
+@pytest.mark.slow
 def test_training_without_data(project, lab, monkeypatch):
     base = "data=none trainer.steps=15 hooks.evaluate.every=5 +hooks.stop._target_=lab.Interrupt"
     words = f"{SGD} task._target_=lab.Decay model._target_=lab.net model.inputs=1 model.outputs=1"

@@ -325,6 +325,7 @@ def test_each_class_has_an_option_that_lists_its_defaults():
     assert options == {}
 
 
+@pytest.mark.slow
 def test_importing_is_light():
     heavy = "{'sklearn', 'torchmetrics', 'rapidfuzz', 'scipy', 'sympy'}"
     code = f"import sys, runner.evaluators; print({heavy} & set(sys.modules))"

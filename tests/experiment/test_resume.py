@@ -38,6 +38,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -58,6 +59,7 @@ def test_the_same_bits_from_every_step(project, own, stop, settings):
         assert outcome(project, f"at{step}") == outcome(project, "unbroken")
 
 
+@pytest.mark.slow
 def test_the_number_of_workers_may_change(project, own, stop):
     runner.train([*own, "run.dir=unbroken"], quiet=True)
     stop("broken", 7, "loader.workers=2")
@@ -85,6 +87,7 @@ def test_consumed_samples_are_not_loaded_again(project, stop):
     assert set(loaded) == set(range(50)) - consumed
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_from_anywhere_without_its_project(project, own, stop, monkeypatch):
     runner.train([*own, "run.dir=unbroken"], quiet=True)
     stop("run", 7)
@@ -125,6 +128,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(project):
     assert list(contents("mine").values()) == [b"precious: true"]
 
 
+@pytest.mark.slow
 def test_a_longer_budget_equals_a_longer_run(project, own):
     settings = [*own, "hooks.log.every=5", "split.test=0.2", "loader.batch_size=6"]
     runner.train([*settings, "run.dir=long", "trainer.epochs=6"], quiet=True)
@@ -238,6 +242,7 @@ def test_out_of_memory_names_what_helps(project, own, monkeypatch):
     assert "trainer.accumulate" in project.read_json("run/result.json")["error"]
 
 
+@pytest.mark.slow
 def test_init_from_starts_a_new_run_from_old_weights(project, own):
     runner.train([*own, "run.dir=old"], quiet=True)
     still = [*own, "optimizer.lr=0", "freeze=body", "trainer.epochs=1"]

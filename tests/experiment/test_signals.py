@@ -29,6 +29,7 @@ def gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_to_the_group_saves_and_leaves_no_process(project, own, number, code):
     process, workers = training(project, *own, *LONG, "loader.workers=2")
@@ -42,6 +43,7 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process(project, own, number,
     assert all(map(gone, workers))
 
 
+@pytest.mark.slow
 def test_a_live_run_has_one_writer_and_a_killed_one_reads_as_interrupted(project, own):
     settings = [*own, *LONG, "loader.workers=2", "hooks.checkpoint.every=99999"]
     process, workers = training(project, *settings)
@@ -57,6 +59,7 @@ def test_a_live_run_has_one_writer_and_a_killed_one_reads_as_interrupted(project
     assert [row["step"] for row in project.rows("run")] == [5, 10]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(project):
     project.write(
         "stuck.py",
@@ -71,6 +74,7 @@ def test_a_second_ctrl_c_leaves_at_once(project):
     assert project.read_json("run/result.json")["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(project):
     settings = ["trainer.epochs=1", "run.dir=run"]
     runner.train(settings, quiet=True)
@@ -88,6 +92,7 @@ def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(project):
     assert runner.resume("run", quiet=True).epochs == 3
 
 
+@pytest.mark.slow
 def test_chaos():
     script = Path(__file__).parents[2] / "scripts" / "chaos.py"
     command = [sys.executable, script, "--kills=4", "--epochs=15", "--seed=1"]

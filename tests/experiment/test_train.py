@@ -23,6 +23,7 @@ def train(*overrides):
     return runner.train(["trainer.device=cpu", *overrides], quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "metric", "bar"),
     [
@@ -38,6 +39,7 @@ def test_each_built_in_task_learns(override, metric, bar):
     assert np.sign(bar) * train(override, *shorter).metrics[metric] >= bar
 
 
+@pytest.mark.slow
 def test_a_character_model_learns_a_text(project):
     project.write("it.txt", "the quick brown fox jumps over the lazy dog. " * 60)
     small = ["model.width=32", "model.depth=1", "data.context=16", "optimizer.lr=0.01"]
@@ -78,6 +80,7 @@ def test_the_command_equals_a_plain_script():
     torch.testing.assert_close(saved, dict(model.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_summary_changes_no_bit(project, own):
     train(*own, "run.dir=on")
     train(*own, "run.dir=off", "hooks.summary=null")
@@ -92,6 +95,7 @@ def test_a_summary_that_fails_only_warns(own, monkeypatch):
     assert "The graph summary failed (ZeroDivisionError" in Path("run/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_best_weights_are_those_of_the_best_step_and_score_the_test_split(project, own):
     settings = [*own, "optimizer.lr=0.3", "split.test=0.2", "trainer.epochs=12"]
     result = train(*settings, "run.dir=run")
@@ -105,6 +109,7 @@ def test_best_weights_are_those_of_the_best_step_and_score_the_test_split(projec
     assert sum("test/loss" in row for row in project.rows("run")) == 1
 
 
+@pytest.mark.slow
 def test_freezing_holds_batch_norm_and_groups_have_their_own_rate(project, own):
     train(*own, "run.dir=start", "optimizer.lr=0", "freeze=[body]")
     train(*own, "run.dir=frozen", "freeze=['body.*']")
@@ -155,6 +160,7 @@ def pad(samples):
     assert project.read_json("run/run.json")["channels_last"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -218,6 +224,7 @@ def test_values_from_the_environment_reach_no_file(project, monkeypatch):
     assert json.loads(Path("run/result.json").read_text())["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_profiling_finds_where_the_time_goes_and_changes_no_bit(project, own, monkeypatch):
     train(*own, "run.dir=plain")
     own_module = sys.modules["own"]

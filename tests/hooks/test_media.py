@@ -72,6 +72,7 @@ def test_what_cannot_be_shown_is_refused(given, message):
         prepared("x", given)
 
 
+@pytest.mark.slow
 def test_each_step_is_kept_once_across_a_resume_and_is_in_the_report(project):
     project.write("mine.py", HOOK)
     saving = ["hooks.checkpoint.unit=step", "hooks.checkpoint.every=2", "hooks.show.fail_at=4"]

@@ -12,6 +12,7 @@ import runner
 WORST = "run/artefacts/val/worst.json"
 
 
+@pytest.mark.slow
 def test_rows_and_thumbnails_are_those_of_the_best_weights(project, capsys):
     from runner.data.bundled import digit_images
     from runner.data.splits import SplitPlan

@@ -64,6 +64,7 @@ def write_table(project, name, rows, seed=0, scale=1.0):
 TABLE = ("data=table", "data.path=t.csv", "data.target=label")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -107,6 +108,7 @@ def test_own_dataset_with_other_arguments_is_scored_whole(project, capsys):
         evaluate()
 
 
+@pytest.mark.slow
 def test_other_file_is_scored_with_the_runs_encoding_and_no_training_file(project):
     table = write_table(project, "t.csv", 100)
     train(*TABLE)
@@ -141,6 +143,7 @@ def test_changed_data_is_noticed_and_moved_data_is_recognised(project):
     assert evaluate("data.path=moved.csv").metrics != own
 
 
+@pytest.mark.slow
 def test_other_evaluators_and_another_data_option(project):
     train("monitor.metric=val/accuracy")
     assert "val/accuracy" not in evaluate("evaluators=[precision_recall]").metrics

@@ -56,6 +56,7 @@ def last_values(project, run="run"):
     return {name: value for row in project.rows(run) for name, value in row.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "arguments", "settings"),
     [
@@ -92,6 +93,7 @@ def test_logged_values_equal_lightnings(project, lab, sets):
         assert ours[here] == pytest.approx(value, rel=1e-6), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [
@@ -115,6 +117,7 @@ def test_resume_is_exact(project, lab, given, at):
     assert timeless[0] == timeless[1]
 
 
+@pytest.mark.slow
 def test_eval_predict_and_export(project, lab):
     train("Classifier")
     logged = last_values(project)
@@ -131,6 +134,7 @@ def test_eval_predict_and_export(project, lab):
     torch.testing.assert_close(torch.export.load("model.pt2").module()(x), module(x))
 
 
+@pytest.mark.slow
 def test_init_from_a_checkpoint_imports_nothing_that_it_names(project, lab):
     module, trainer = fit_with_lightning(
         lab.Classifier, {"optimizer": partial(torch.optim.Adam, eps=1e-6)}, lab.Points()

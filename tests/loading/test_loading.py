@@ -102,6 +102,7 @@ class ResumesFromOffset(Stateful):
         self.offset = self.position = state["position"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", [Counting, Stateful, ResumesFromOffset])
 def test_a_stream_resumes_from_every_step(kind, workers):

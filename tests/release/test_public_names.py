@@ -116,6 +116,7 @@ def test_config_keys_keep_their_defaults(pinned, project):
     assert changes(pinned["config"], surface.config()) == {}
 
 
+@pytest.mark.slow
 def test_options_keep_their_values(pinned, project):
     wrong = {}
     for choice, values in pinned["options"].items():
@@ -127,6 +128,7 @@ def test_options_keep_their_values(pinned, project):
     assert wrong == {}
 
 
+@pytest.mark.slow
 def test_values_keep_their_spellings(pinned, project):
     for key, then in pinned["spellings"].items():
         now = {word: surface.config(f"{key}={word}")[key] for word in then}
@@ -135,6 +137,7 @@ def test_values_keep_their_spellings(pinned, project):
         assert surface.config(f"{theirs}=here")[ours] == "here"
 
 
+@pytest.mark.slow
 def test_runs_keep_their_exit_codes_keys_and_attributes(pinned, project):
     surface.write_project()
     for line, then in pinned["outcomes"].items():

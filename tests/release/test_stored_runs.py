@@ -116,6 +116,7 @@ def outcome(sweep):
     return kept | {"trials": trials, "best": without(sweep["best"], "dir", "command")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_as_in_its_release(project, name):
     _, tolerance = unpack(name)
@@ -130,6 +131,7 @@ def test_a_run_resumes_as_in_its_release(project, name):
     assert_ends_as_released(Path("run"), STORED / name / "expected", tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep_resumes_and_prunes_as_in_its_release(project, name):
     _, tolerance = unpack(name)
@@ -163,6 +165,7 @@ def test_predict_and_eval_give_what_the_release_gave(project, name):
     assert contents("run") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file"), [("format-1/own", "model.pt2"), ("format-1/plateau", "model.onnx")]
 )
@@ -194,6 +197,7 @@ def shelf(project):
     assert contents("runs") == before
 
 
+@pytest.mark.slow
 def test_ls_lists_them_all(project, shelf):
     listed = {entry["id"]: entry for entry in project.run("ls", "--json").json}
     assert len(listed) == len(shelf)
@@ -206,6 +210,7 @@ def test_ls_lists_them_all(project, shelf):
         assert_holds(entry, {"kind": "sweep", "status": "interrupted", "notes": []}, 0, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_show_has_the_whole_run(project, name):
     unpack(name)
@@ -221,6 +226,7 @@ def test_show_has_the_whole_run(project, name):
     assert shown["graph"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_show_has_the_whole_sweep(project, name):
     unpack(name)
@@ -228,6 +234,7 @@ def test_show_has_the_whole_sweep(project, name):
     assert "pruned" in project.run("show", "run").out
 
 
+@pytest.mark.slow
 def test_report_has_them_all(project, shelf):
     done = project.run("report", *shelf.values(), "--top", 99, "-o", "report.html", "--json")
     assert done.json["notes"] == []

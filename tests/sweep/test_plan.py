@@ -133,6 +133,7 @@ TEXT = st.text("aeE1.-_ ,:[]{}()='\"\\/é#", max_size=6) | st.sampled_from(["nul
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2), max_leaves=3))
 def test_any_value_survives_becoming_an_override(value):

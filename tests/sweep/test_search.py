@@ -93,6 +93,7 @@ def test_pruning_spares_the_repeats_of_bad_settings(toy, pruner, metric):
     assert study.trials[3].state.name == "PRUNED"
 
 
+@pytest.mark.slow
 def test_a_search_keeps_to_its_time_and_can_be_extended(toy):
     words = ["optimizer.lr=interval(0.01,0.2)", "sweep.sampler=tpe", "sweep.jobs=1", "sweep.dir=s"]
     first = runner.sweep.run([*words, "sweep.minutes=0.002"], quiet=True)

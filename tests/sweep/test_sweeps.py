@@ -185,6 +185,7 @@ def test_spawned_trials_and_unshareable_data_give_the_same_bits(toy):
     assert toy.weights(forked.best["dir"]) == toy.weights(spawned.best["dir"])
 
 
+@pytest.mark.slow
 @on_linux
 def test_forking_works_after_threads_have_computed(toy):
     import torch
@@ -243,6 +244,7 @@ def test_a_trial_may_use_several_processes(toy):
     assert toy.read_json(f"{sweep.best['dir']}/run.json")["processes"] == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_of_format_1_opens_and_resumes(project):
     """Never regenerate `stored`: it stands for the sweeps that users have on their disks."""
     shutil.copytree(Path(__file__).with_name("stored"), "old")

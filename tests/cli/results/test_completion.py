@@ -32,6 +32,7 @@ def offers(project):
     assert not (project.path / "torch was imported").exists()
 
 
+@pytest.mark.slow
 def test_groups_options_keys_and_values(project, offers):
     project.write("conf/model/crab.yaml", "_target_: torch.Crab\nlegs: 8\n")
     assert offers("runner train mod") == ["model.", "model="]
@@ -41,6 +42,7 @@ def test_groups_options_keys_and_values(project, offers):
     assert offers("runner train loggers=[csv,w") == ["[csv,wandb", "[csv,wandb,"]
 
 
+@pytest.mark.slow
 def test_runs_and_their_keys(project, runs, offers, edit):
     edit(runs["slow"] / "run.json", name="fa$(date)")
     assert [name for name in offers("runner show ") if name[0] in "fl"] == ["last", "fast"]
