@@ -153,7 +153,7 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
     folder.split_rows.unlink(missing_ok=True)
     if data.rows:
         with replacing(folder.split_rows) as partial, partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, **data.rows)
+            np.savez(file, **data.rows)  # type: ignore[arg-type]
     for title, table in data.splits.tables.items():
         folder.write_artefact(f"data/{title}", table)
 

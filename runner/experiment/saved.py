@@ -93,7 +93,8 @@ class SavedRun:
         if not self.folder.split_rows.exists():
             return {}
         with np.load(self.folder.split_rows) as stored:
-            return dict(stored)
+            # With NumPy before 2.2, release 0.1.0 stored this argument of `savez` as an array.
+            return {name: rows for name, rows in stored.items() if name != "allow_pickle"}
 
 
 def with_newer_keys(tree: Tree) -> Tree:
