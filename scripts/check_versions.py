@@ -27,6 +27,7 @@ TEST_TOOLS = (
 )
 NEED_EXTRAS = (
     "integrations",
+    "test_docs.py",
     "hooks/loggers",
     "evaluators/test_torch_metric.py",
     "sweep/test_clusters.py",
@@ -70,6 +71,7 @@ def main() -> int:
         subprocess.run(install, cwd=ROOT, check=True)
         tests = [python, "-m", "pytest", "--quiet", "--numprocesses=auto"]
         tests += [f"--ignore=tests/{path}" for path in NEED_EXTRAS]
+        tests += ["-k", "not (hf or onnx or adafactor)"]
         return subprocess.run([*tests, *for_pytest], cwd=ROOT).returncode
 
 

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -145,7 +146,8 @@ def lab(tmp_path_factory):
     for name, text in FILES.items():
         (made.path / name).parent.mkdir(parents=True, exist_ok=True)
         (made.path / name).write_text(text)
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
+        cleanup.callback(sys.modules.pop, "lab", None)
         patch.chdir(made.path)
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setattr(sys, "path", list(sys.path))
@@ -155,7 +157,6 @@ def lab(tmp_path_factory):
             runner.train([*BASE, *MOVED, *act("term", 2, "null"), "run.dir=moved"], quiet=True)
         made.run_pair(runs_of_the_pair())
         runner.resume("moved", quiet=True)
-    del sys.modules["lab"]
     return made
 
 
