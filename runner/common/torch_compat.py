@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import has_torch_function_unary
 
 T = TypeVar("T")
 Args = Sequence[object]
@@ -126,6 +127,30 @@ def nll_loss_and_count(scores: Tensor, labels: Tensor, ignore_index: int) -> tup
         return kernel(scores, labels, None, 1, ignore_index)
     loss = nn.functional.nll_loss(scores, labels, ignore_index=ignore_index)
     return loss, (labels != ignore_index).sum(dtype=loss.dtype)
+
+
+@_private
+def _backward_engine() -> Callable[[Tensor], object] | None:
+    run = torch.autograd.graph._engine_run_backward
+
+    def engine(loss: Tensor) -> object:
+        seeds = (torch.ones_like(loss),)
+        return run((loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+    weight = _floats(3).requires_grad_()
+    with torch.inference_mode(False), torch.enable_grad():
+        for _ in range(2):
+            engine(weight.square().sum())
+    return engine if weight.grad is not None and weight.grad.item() == 12 else None
+
+
+def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
+    """`loss.backward`, whose checks of its arguments cost a small model 4% of a step."""
+    is_usual = inputs is None and not has_torch_function_unary(loss) and not loss.ndim
+    if is_usual and loss.is_floating_point() and (engine := _backward_engine()):
+        engine(loss)
+    else:
+        loss.backward(inputs=inputs)
 
 
 @_private

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
+from runner.common import torch_compat
 from runner.common.devices import autocast, map_tensors
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
@@ -65,7 +66,7 @@ class Gradients:
     def backward(self, loss: Tensor, inputs: list[Tensor] | None = None) -> None:
         if self._after_phase:
             self._after_phase("forward")
-        (loss if self.scaler is None else self.scaler.scale(loss)).backward(inputs=inputs)
+        torch_compat.backward(loss if self.scaler is None else self.scaler.scale(loss), inputs)
         if self._after_phase:
             self._after_phase("backward")
 

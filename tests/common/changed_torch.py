@@ -36,6 +36,7 @@ WRONG = {
         ),
         "ops": SimpleNamespace(aten=aten),
     },
+    torch.autograd.graph: {"_engine_run_backward": lambda *_, **__: None},
     torch.utils._python_dispatch: {"TorchDispatchMode": Blind},
     torch.utils.data.dataloader: {"_MultiProcessingDataLoaderIter": object},
     torch._C: {"_AutoDispatchBelowAutograd": torch.no_grad, "DisableTorchFunction": torch.no_grad},

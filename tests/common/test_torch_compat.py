@@ -16,7 +16,14 @@ HERE = Path(__file__).parent
 PUBLIC = {"RUNNER_PUBLIC_TORCH": "1"}
 OWN = ["model._target_=own.Net", "data._target_=own.Noisy", "task.ema=0.5", "loader.batch_size=8"]
 OWN += ["trainer.epochs=2", "trainer.device=cpu", "hooks.log.every=2"]
-CHECKS = {"fused_kernels", "_nll_loss_kernel", "_foreach_lerp", "_aten", "operator_watcher"}
+CHECKS = {
+    "_backward_engine",
+    "fused_kernels",
+    "_nll_loss_kernel",
+    "_foreach_lerp",
+    "_aten",
+    "operator_watcher",
+}
 
 
 def train_all(folder, how, env=()):
