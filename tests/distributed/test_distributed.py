@@ -24,6 +24,7 @@ FILES = {
     "conf/model/router.yaml": "_target_: lab.Router",
     "conf/task/parts.yaml": "_target_: lab.ByParts",
 }
+pytestmark = pytest.mark.slow
 BASE = ["data=lab", "model=lab", "loader.batch_size=16", "trainer.epochs=2", "hooks.log.every=3"]
 BASE += ["optimizer.lr=0.01", "optimizer.weight_decay=0.1"]
 PARTS = ["task=parts", "evaluators=[classification_error]"]
@@ -160,7 +161,6 @@ def lab(tmp_path_factory):
     return made
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", SAME)
 def test_two_processes_give_the_weights_and_metrics_of_one(lab, name, strategy):
