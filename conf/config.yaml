@@ -15,6 +15,8 @@ imports: [] # Modules that register resolvers or ConfigStore entries.
 run:
   dir: null # Default: runs/<time>-<name>-<id>
   name: null
+  tags: []
+  note: null
 init_from: null # A run or a weights file to start from.
 init_strict: true
 freeze: [] # Patterns of parameter names.
@@ -63,6 +65,7 @@ sweep:
   sampler: grid # random, tpe
   trials: null # How many settings to try.
   minutes: null # After this long, no new setting starts.
+  trial_minutes: null # A trial that takes longer is stopped, and fails alone.
   seed: 0 # The sampler's.
   pruner: null # asha, median
   grace: 1 # Evaluations before a trial can be pruned.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import config, inference, init, results, summary, training
+from runner.cli import config, housekeeping, inference, init, plot, rerun, results, summary, training
 from runner.version import __version__
 
 # A mistyped flag then reaches the override parser, which knows what was probably meant.
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command("train", context_settings=_TAKES_OVERRIDES)(training.train)
 app.command("resume", context_settings=_TAKES_OVERRIDES)(training.resume)
+app.command("rerun", context_settings=_TAKES_OVERRIDES)(rerun.rerun)
 app.command("sweep", context_settings=_TAKES_OVERRIDES)(training.sweep)
 app.command("eval", context_settings=_TAKES_OVERRIDES)(inference.evaluate)
 app.command("predict", context_settings=_TAKES_OVERRIDES)(inference.predict)
@@ -32,6 +33,11 @@ app.command("ls")(results.ls)
 app.command("show")(results.show)
 app.command("compare")(results.compare)
 app.command("report")(results.report)
+app.command("plot")(plot.plot)
+app.command("tag")(housekeeping.tag)
+app.command("note")(housekeeping.note)
+app.command("rm")(housekeeping.rm)
+app.command("cache")(housekeeping.cache)
 
 
 def _print_version(asked: bool) -> None:

@@ -39,6 +39,8 @@ class Section(BaseModel):
 class RunSettings(Section):
     dir: Text | None
     name: Text | None
+    tags: Texts
+    note: Text | None
 
 
 class SplitSettings(Section):
@@ -87,6 +89,7 @@ class SweepSettings(Section):
     sampler: Annotated[Literal["grid", "random", "tpe"], any_case()]
     trials: Whole1 | None
     minutes: Positive | None
+    trial_minutes: Positive | None
     seed: Whole0
     pruner: Annotated[Literal["asha", "median"], any_case()] | None
     grace: Whole1

@@ -118,6 +118,18 @@ class Reference(TypedDict):
     value: object
 
 
+class CodeVersion(TypedDict):
+    """One state of the user's code that has trained the run."""
+
+    digest: str
+    step: int
+    """The step from which it ran."""
+    folder: str
+    """Its copy, relative to the run's folder."""
+    files: dict[str, str]
+    """Each file's SHA-256, by its path within that folder."""
+
+
 class Git(TypedDict):
     commit: str
     dirty: bool
@@ -147,3 +159,5 @@ class RunRecord(Runtime):
     directions: NotRequired[dict[str, Direction | None]]
     versions: NotRequired[dict[str, str]]
     data: NotRequired[DataRecord]
+    code: NotRequired[list[CodeVersion]]
+    """Oldest first."""

@@ -1,0 +1,2 @@
+def rerun() -> None:
+    raise NotImplementedError
