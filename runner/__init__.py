@@ -1,6 +1,7 @@
 """An exact, fast experiment runner for PyTorch."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from runner.version import __version__ as __version__
@@ -64,3 +65,7 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return [*globals(), *__all__]
+
+
+if "RUNNER_SNAPSHOT" in os.environ:
+    importlib.import_module("runner.experiment.code").inherit_snapshot()

@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import config, housekeeping, inference, init, plot, rerun, results, summary, training
+from runner.cli import (
+    config,
+    housekeeping,
+    inference,
+    init,
+    plot,
+    rerun,
+    results,
+    summary,
+    training,
+)
 from runner.version import __version__
 
 # A mistyped flag then reaches the override parser, which knows what was probably meant.

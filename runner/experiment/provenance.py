@@ -1,7 +1,7 @@
 """run.json: where a run came from."""
 
 import platform
-import shutil
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,10 +11,10 @@ from pathlib import Path
 from runner import version
 from runner.common.trees import leaves, lookup
 from runner.config import Config
+from runner.experiment import code
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
-_LARGEST_SOURCE = 2**20
 
 
 def now() -> str:
@@ -81,18 +81,16 @@ def _local_paths(config: Config) -> list[str]:
     return found
 
 
+def packages_in(config: Config) -> set[str]:
+    """The top-level modules that the config names."""
+    named = (
+        str(value)
+        for key, value in leaves(config.tree, in_lists=True)
+        if key[-1] in ("_target_", "collate") or key[0] == "imports"
+    )
+    return {re.split("[.:]", name)[0] for name in named}
+
+
 def copy_own_code(destination: Path) -> None:
     """Keep the modules that were imported from the working folder, so the run stands alone."""
-    here, ours = Path.cwd(), Path(version.__file__).parent
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not (isinstance(file, str) and file.startswith(str(here)) and file.endswith(".py")):
-            continue
-        path = Path(file)
-        top = name.partition(".")[0]
-        if file.startswith(str(here / top)) and not path.is_relative_to(ours):
-            with suppress(OSError, ValueError):
-                if path.stat().st_size < _LARGEST_SOURCE:
-                    copy = destination / path.relative_to(here)
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, copy)
+    code.write_sources(destination, code.imported([Path.cwd()]))

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from runner.errors import UserError, closest
-from runner.results.entries import Entry
+from runner.errors import UserError, closest, warn
+from runner.results.entries import Entry, SweepEntry
 from runner.store import places
 from runner.store.places import RUNS, folders_here, folders_under, is_folder, is_run_or_sweep
 
@@ -18,6 +18,39 @@ def find_folder(name: str) -> Path:
     if not any((path / marker).is_file() for marker in ("run.json", "sweep.json")):
         raise UserError(f"{path} has no run.json, so it can be shown but not built on.")
     return path
+
+
+def find_run(name: str, note: Callable[[str], None] = warn) -> Path:
+    """As `find_folder`, but a sweep stands for its best trial. `note` is told which that is."""
+    path = locate(name)
+    return find_folder(str(best_trial(path, note)) if places.is_sweep(path) else str(path))
+
+
+def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
+    """The trial that stands for a sweep's best setting. `note` is told which that is."""
+    sweep = SweepEntry(path)
+    if sweep.notes:
+        raise UserError(f"{sweep.notes[0]} Name one of the sweep's trials: `runner ls {path}`.")
+    if sweep.best_folder is None:
+        raise UserError(
+            f"{path} is a sweep with no best setting, as none has finished with a value. "
+            f"Name one of its trials: `runner ls {path}` lists them."
+        )
+    if not is_run_or_sweep(sweep.best_folder):
+        raise UserError(
+            f"{sweep.best_folder}, the sweep's best trial, is gone. "
+            f"Name another: `runner ls {path}` lists them."
+        )
+    best = (record := sweep.current_record()) and record["best"]
+    params = best.get("params") if best else None
+    values = [f"{key}={value}" for key, value in params.items()] if isinstance(params, dict) else []
+    note(
+        f"{path} is a sweep. Using trial {sweep.best_folder.name}, of its best setting"
+        + ("" if sweep.status.is_done else " so far")
+        + (f" ({', '.join(values)})" if values else "")
+        + f": {sweep.best_folder}"
+    )
+    return sweep.best_folder
 
 
 def locate(name: str) -> Path:
