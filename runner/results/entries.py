@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -18,11 +19,20 @@ from runner.common.status import Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
 from runner.results.settings import Settings, SettingsReader
+from runner.store.labels import Labels, read_labels
 from runner.store.lock import FolderLock
 from runner.store.media import MediaFiles
 from runner.store.metrics import finite
 from runner.store.places import folders_under, is_sweep
-from runner.store.records import Best, Direction, KeptWeights, Metrics, Result, RunRecord
+from runner.store.records import (
+    Best,
+    CodeVersion,
+    Direction,
+    KeptWeights,
+    Metrics,
+    Result,
+    RunRecord,
+)
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame
@@ -46,6 +56,48 @@ class Entry:
         self.name = _text(record.get("name")) or path.absolute().name
         self.created = _time(record.get("created")) or _modified(path)
         self.resumed = [_time(_dict(each).get("time")) for each in _list(record.get("resumes"))]
+        self.settings: Settings = {}
+
+    @property
+    def tags(self) -> list[str]:
+        """The config's `run.tags`, as `runner tag` has changed them."""
+        given = self._configured("run.tags")
+        tags = given if isinstance(given, list) else [] if given is None else [given]
+        return self._labels.tags_given(map(str, tags))
+
+    @property
+    def note(self) -> str:
+        """The user's own note, or "". It has nothing to do with `notes`, which tell of damage."""
+        return self._labels.note_given(self.configured_note)
+
+    @property
+    def configured_note(self) -> str:
+        given = self._configured("run.note")
+        return "" if given is None else str(given)
+
+    @cached_property
+    def code_versions(self) -> list[CodeVersion]:
+        """Each state of the user's code that has trained it, oldest first, if that was recorded."""
+        return [
+            {
+                "digest": _text(version.get("digest")),
+                "step": _count(version.get("step")),
+                "folder": _text(version.get("folder")),
+                "files": {name: _text(sha) for name, sha in _dict(version.get("files")).items()},
+            }
+            for version in map(_dict, _list(self._record.get("code")))
+        ]
+
+    @cached_property
+    def _labels(self) -> Labels:
+        try:
+            return read_labels(self.path)
+        except RunnerError as error:
+            self.notes.append(" ".join(str(error).splitlines()))
+            return Labels()
+
+    def _configured(self, key: str) -> object:
+        return self.settings.get(key)
 
     @contextmanager
     def noting_damage(self, file: str) -> Iterator[None]:
@@ -99,7 +151,6 @@ class RunEntry(Entry):
         choices = _dict(self._record.get("choices"))
         self.options: Settings = {g: choices[g] for g in _GROUPS if choices.get(g) is not None}
         """The option chosen in each config group."""
-        self.settings: Settings = {}
         try:
             self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
@@ -200,6 +251,16 @@ class SweepEntry(Entry):
         return Result(
             dir=folder, status=status, steps=0, epochs=0, metrics={}, best=self.best, error=None
         )
+
+    def _configured(self, key: str) -> object:
+        return None if key in self.swept_keys else self._first_trials_settings.get(key)
+
+    @cached_property
+    def _first_trials_settings(self) -> Settings:
+        for folder in folders_under(self.path, 1):
+            with suppress(StoreError):
+                return SettingsReader().read(folder / "config.yaml")
+        return {}
 
     def direction(self, metric: str) -> Direction | None:
         return self.mode if metric == self._record.get("metric") else None

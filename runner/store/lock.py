@@ -28,8 +28,8 @@ def _try_lock(descriptor: int, shared: bool) -> bool:
 
 
 class FolderLock:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / LOCK_FILE
+    def __init__(self, folder: Path, name: str = LOCK_FILE) -> None:
+        self.path = folder / name
         self._descriptor: int | None = None
 
     def acquire(self, wait: float = 1.0) -> bool:

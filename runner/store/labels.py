@@ -1,0 +1,69 @@
+"""labels.json: what `runner tag` and `runner note` changed. Training never writes it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from runner.common.files import read_json, write_json, writing
+from runner.errors import StoreError
+from runner.store.lock import FolderLock
+
+LABELS_FILE = "labels.json"
+
+
+@dataclass
+class Labels:
+    """Changes to the config's `run.tags` and `run.note`."""
+
+    added: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    note: str | None = None
+    instead_of: str = ""
+    """The config's note at that time. One that a resume sets later wins."""
+
+    def tags_given(self, configured: Iterable[str]) -> list[str]:
+        return [tag for tag in dict.fromkeys([*configured, *self.added]) if tag not in self.removed]
+
+    def note_given(self, configured: str) -> str:
+        is_replaced = configured in ("", self.instead_of)
+        return self.note if self.note is not None and is_replaced else configured
+
+    def add(self, tag: str) -> None:
+        self.added = list(dict.fromkeys([*self.added, tag]))
+        self.removed = [each for each in self.removed if each != tag]
+
+    def remove(self, tag: str) -> None:
+        self.added = [each for each in self.added if each != tag]
+        self.removed = list(dict.fromkeys([*self.removed, tag]))
+
+
+def read_labels(folder: Path) -> Labels:
+    path = f"{folder}/{LABELS_FILE}"
+    if not os.access(path, os.F_OK):
+        return Labels()
+    match read_json(path):
+        case {
+            "added": list(added),
+            "removed": list(removed),
+            "note": str() | None as note,
+            "instead_of": str(instead_of),
+        }:
+            return Labels(list(map(str, added)), list(map(str, removed)), note, instead_of)
+    raise StoreError(f"{path} is damaged: it is not the JSON that runner wrote.")
+
+
+@contextmanager
+def changing_labels(folder: Path) -> Iterator[Labels]:
+    """Commands take turns, so that none undoes another's change."""
+    path, lock = folder / LABELS_FILE, FolderLock(folder, ".labels.lock")
+    with writing(path):
+        if not lock.acquire(wait=10):
+            raise StoreError(f"Another command is changing {path}. Try again.")
+    try:
+        labels = read_labels(folder)
+        yield labels
+        write_json(path, asdict(labels))
+    finally:
+        lock.release()
