@@ -16,6 +16,7 @@ from runner.errors import StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
 from runner.sweep.launchers.base import Launcher, TrialExit
+from runner.sweep.limits import MAX_TRIALS
 from runner.sweep.state import SweepState, has_ended
 from runner.sweep.trial import TrialSpec
 
@@ -99,6 +100,8 @@ class Coordinator:
         statuses = Counter(setting["status"] for setting in state.settings)
         hopeless = statuses[Status.FAILED] >= _MAX_FAILURES and not any(s.is_done for s in statuses)
         if self.search is None or (len(state.settings) >= most if most else hopeless):
+            return None
+        if len(state.trials) + self.options.seeds * self.options.folds > MAX_TRIALS:
             return None
         if (combination := self.search.ask(len(state.settings), state.known)) is None:
             self._may_draw = False

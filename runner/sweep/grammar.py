@@ -1,5 +1,6 @@
 """From Hydra's sweep grammar, and its YAML counterpart, to a space."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, RangeSweep
@@ -8,6 +9,7 @@ from runner.common.trees import Tree, flatten
 from runner.config.overrides import Override, parse_overrides
 from runner.config.sources import Sources
 from runner.errors import ConfigError, did_you_mean
+from runner.sweep.limits import MAX_KEYS, MAX_WHOLE, check_values
 from runner.sweep.space import (
     Choices,
     Combination,
@@ -22,6 +24,7 @@ from runner.sweep.space import (
     product,
 )
 
+_TAGS, _NOTE = "run.tags", "run.note"
 _PAIRED = (
     "sweep.paired is a list of keys whose values go together, as in [optimizer,optimizer.lr], or "
     "a list of rows, as in [{optimizer:sgd,optimizer.lr:0.1},{optimizer:adam,optimizer.lr:0.001}]."
@@ -32,7 +35,8 @@ def overrides_in(params: Tree, lists_are_choices: bool = True) -> list[Override]
     """A YAML mapping as overrides. Text is read as on the command line."""
     words = []
     for key, value in flatten(params).items():
-        if isinstance(value, list) and lists_are_choices:
+        is_tags = key == _TAGS and isinstance(value, list) and list not in map(type, value)
+        if isinstance(value, list) and lists_are_choices and not is_tags:
             if not value:
                 raise ConfigError(f"The sweep has no values for {key}. For an empty list: [[]]")
             value = f"choice({','.join(map(as_text, value))})"
@@ -48,14 +52,37 @@ def parse_sweeps(words: Sequence[str]) -> list[Override]:
         if override.value == text and "," in text and "${" not in text and "(" not in text:
             parts = ",".join(as_text(part.strip()) for part in text.split(","))
             (found[number],) = parse_overrides([f"{override.sign}{override.key}={parts}"])
-    return found
+    return [_as_label(o) if o.key in (_TAGS, _NOTE) else o for o in found]
+
+
+def _as_label(override: Override) -> Override:
+    """Commas separate tags, and are part of a note. To vary either, one writes `choice(...)`."""
+    text = override.text or ""
+    if override.sweep is None or text.startswith(("choice(", "[", "'", '"')):
+        return override
+    value = text if override.key == _NOTE else [tag.strip() for tag in text.split(",")]
+    return override_of(override.sign, override.key, value)
 
 
 def build_space(
-    swept: Sequence[Override], paired: object, exclude: object, sources: Sources, pinned: set[str]
+    swept: Sequence[Override],
+    paired: object,
+    exclude: object,
+    sources: Sources,
+    pinned: set[str],
+    is_extension: bool = False,
 ) -> Space:
-    """`pinned` are keys that the command line gives one value, which no file can vary."""
-    by_key = {override.key: _dimension(override, sources) for override in swept}
+    """`pinned` are keys that the command line gives one value, which no file can vary.
+
+    In an extension, an exclusion may name a value that only the sweep's earlier settings had.
+    """
+    if len(swept) > MAX_KEYS:
+        raise ConfigError(f"A sweep can vary at most {MAX_KEYS} keys, not {len(swept):,}.")
+    by_key: dict[str, Dimension] = {}
+    for override in swept:
+        by_key[override.key] = _dimension(override, sources)
+        listed = sum(each.size for each in by_key.values() if isinstance(each, Choices))
+        check_values(listed, f"With {override.key}, the search space")
     if not isinstance(paired := paired or [], list):
         raise ConfigError(_PAIRED)
     groups = paired if all(isinstance(group, list) for group in paired) else [paired]
@@ -70,8 +97,8 @@ def build_space(
         else:
             raise ConfigError(_PAIRED)
     space = Space(list(by_key.values()))
-    space.exclusions = _exclusions(exclude or [], space, pinned)
-    if not space.examples():
+    space.exclusions = _exclusions(exclude or [], space, pinned, is_extension)
+    if next(space.iter_examples(), None) is None:
         raise ConfigError("sweep.exclude leaves nothing to try.")
     return space
 
@@ -83,6 +110,7 @@ def _dimension(override: Override, sources: Sources) -> Dimension:
     if isinstance(sweep, IntervalSweep):
         whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
         assert sweep.start is not None and sweep.end is not None
+        _check_size(override, sweep.start, sweep.end)
         step = 1 if whole else None
         return _checked(Interval(sign, key, sweep.start, sweep.end, log, step), override)
     values: Sequence[object]
@@ -96,12 +124,15 @@ def _dimension(override: Override, sources: Sources) -> Dimension:
     elif isinstance(sweep, RangeSweep):
         if not sweep.step:
             raise ConfigError(f"In {override}, the step can't be 0.")
-        numbers = sweep.range()
-        if isinstance(numbers, range) and len(numbers) > 1 and sweep.step > 0 and not sweep.shuffle:
+        assert sweep.start is not None and sweep.stop is not None
+        _check_size(override, sweep.start, sweep.stop, sweep.step)
+        numbers, count = sweep.range(), (sweep.stop - sweep.start) / sweep.step
+        if isinstance(numbers, range) and count > 1 and sweep.step > 0 and not sweep.shuffle:
             log = log and numbers.step == 1
             return _checked(
                 Interval(sign, key, numbers[0], numbers[-1], log, numbers.step), override
             )
+        check_values(count, str(override))
         # Hydra sums binary fractions, which gives 0.30000000000000004.
         values = [
             float(f"{value:.12g}") if isinstance(value, float) else value
@@ -112,6 +143,12 @@ def _dimension(override: Override, sources: Sources) -> Dimension:
     if not values:
         raise ConfigError(f"{override} gives no values. A range stops before its second number.")
     return Choices([(override_of(sign, key, v),) for v in values], isinstance(sweep, RangeSweep))
+
+
+def _check_size(override: Override, *numbers: float) -> None:
+    for number in numbers:
+        if not abs(number) < (MAX_WHOLE if isinstance(number, int) else math.inf):
+            raise ConfigError(f"In {override}, numbers must be finite, and whole ones below 2^63.")
 
 
 def _checked(interval: Interval, override: Override) -> Interval:
@@ -136,6 +173,7 @@ def _listed(dimension: Dimension) -> Sequence[Combination]:
         raise ConfigError(
             f"{dimension.key} is an interval, which can't be paired. List its values."
         )
+    check_values(dimension.size, f"The paired key {dimension.keys[0]}")
     return dimension.rows
 
 
@@ -161,11 +199,14 @@ def _paired_rows(group: list[Tree], sources: Sources, pinned: set[str]) -> Choic
             for o in overrides_in(row, lists_are_choices=False)
             if o.key not in pinned
         ]
+        check_values(len(rows) + math.prod(map(len, columns)), "sweep.paired")
         rows |= {identity(each): each for each in product(columns)}
     return Choices(list(rows.values()))
 
 
-def _exclusions(rules: object, space: Space, pinned: set[str]) -> list[Mapping[str, object]]:
+def _exclusions(
+    rules: object, space: Space, pinned: set[str], is_extension: bool
+) -> list[Mapping[str, object]]:
     rules = [rules] if isinstance(rules, dict) else rules
     if not isinstance(rules, list) or not all(isinstance(rule, dict) and rule for rule in rules):
         raise ConfigError(
@@ -177,7 +218,7 @@ def _exclusions(rules: object, space: Space, pinned: set[str]) -> list[Mapping[s
         if dimension is None:
             advice = did_you_mean(key, space.keys)
             raise ConfigError(f"sweep.exclude names '{key}', but it isn't varied. {advice}")
-        if isinstance(dimension, Choices):
+        if isinstance(dimension, Choices) and not is_extension:
             values = [params[key] for params in map(params_of, dimension.rows) if key in params]
             if not any(matches(value, unwanted) for value in values):
                 raise ConfigError(

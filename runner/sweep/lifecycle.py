@@ -25,7 +25,7 @@ from runner.sweep.coordinator import Coordinator
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
-from runner.sweep.plan import LAUNCH_KEYS, Plan, read_request
+from runner.sweep.plan import LAUNCH_KEYS, Plan, as_choices, extended, read_request
 from runner.sweep.state import SweepResult, SweepState, new_record
 
 _MAX_CHECKED = 500
@@ -43,8 +43,10 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
             if is_old := folder.is_sweep:
                 record = folder.read()
                 created = datetime.fromisoformat(record["created"])
-                plan = Plan(request, created)
-                _refuse_changes(Plan(record["request"], created, folder.conf), plan, folder)
+                earlier = Plan(record["request"], created, folder.conf)
+                words = as_choices(request["overrides"], earlier.space.keys, ())
+                plan = Plan(request | {"overrides": words}, created)
+                _refuse_changes(earlier, plan, folder)
             else:
                 record = new_record(folder, identifier, name, now)
             try:
@@ -65,7 +67,8 @@ def resume(
             created = datetime.fromisoformat(record["created"])
             plan = Plan(record["request"], created, folder.conf)
             if words:
-                plan, earlier = Plan(_extended(plan.request, more), created, folder.conf), plan
+                request = extended(plan.request, more, plan.space.keys)
+                plan, earlier = Plan(request, created, folder.conf), plan
                 _refuse_changes(earlier, plan, folder)
             return _run(SweepState(plan, folder, record), output, signals, debug)
 
@@ -129,14 +132,6 @@ def _name(plan: Plan) -> str:
         fixed = (plan.config.label(g) for g in ("model", "data") if g not in plan.space.keys)
         return "-".join([*fixed, "sweep"])
     return provenance.name_of(plan.config) + ("" if given else "-sweep")
-
-
-def _extended(old: Request, new: Request) -> Request:
-    """Choosing another launcher drops the keys of the former one."""
-    kept = old["overrides"]
-    if any(word.startswith("launcher=") and word not in kept for word in new["overrides"]):
-        kept = [word for word in kept if not word.lstrip("+").startswith("launcher")]
-    return old | {"overrides": kept + new["overrides"], "space": new["space"] or old["space"]}
 
 
 def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:

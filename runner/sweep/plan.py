@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 from runner.common.trees import Tree, is_within
@@ -14,6 +15,7 @@ from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError, did_you_mean
 from runner.store.sweep_records import Request
+from runner.sweep import limits
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
 from runner.sweep.space import Combination, Interval, Space, as_text, identity, override_of, product
 
@@ -21,7 +23,6 @@ LAUNCH_KEYS = ("sweep", "launcher", "run.dir")
 """These say how the sweep runs, and are no part of a trial's overrides."""
 _SPACE_KEYS = ("params", "paired", "exclude")
 _SPACE_FILE = re.compile(r"[^=]+\.ya?ml", re.IGNORECASE)
-_LARGEST_GRID = 100_000
 
 
 def read_request(
@@ -67,11 +68,13 @@ class Plan:
         self._parsed: dict[str, Override] = {}
         name = None if files and (files / "config.yaml").exists() else request["config_name"]
         self.composer = Composer(files or request["config_dir"], name, now)
-        self.fixed, self.space = _fixed_and_varied(request, self.composer)
-        self.config = self.compose(self.space.examples()[0])
+        self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
+        self.config = self.compose(next(self.space.iter_examples()))
         """That of one setting. What holds for the whole sweep is read from it."""
         self.options = self.config.settings.sweep
         self._check_options()
+        settings = len(self.grid()) or int(min(self.options.trials or 1, self.space.size))
+        limits.check_trials(settings, self.options)
 
     def train_overrides(self, combination: Sequence[Override | str]) -> list[str]:
         """The overrides that give `runner train` the same config."""
@@ -87,7 +90,9 @@ class Plan:
             raise ConfigError(in_setting(error, combination)) from None
 
     def compose_trial(self, words: list[str], folder: str) -> Config:
-        return self.composer.compose_parsed(self.parse(words), words).changed({"run.dir": folder})
+        # OmegaConf's escape, under which the backslashes before `${` count double.
+        literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", folder)
+        return self.composer.compose_parsed(self.parse(words), words).changed({"run.dir": literal})
 
     def parse(self, words: Sequence[str]) -> Combination:
         """Hydra's parser takes milliseconds a word, and trials have most of theirs in common."""
@@ -98,6 +103,10 @@ class Plan:
 
     def grid(self) -> list[Combination]:
         """Empty for a search."""
+        return self._grid
+
+    @cached_property
+    def _grid(self) -> list[Combination]:
         combinations = self.space.grid() if self.options.sampler == "grid" else ()
         return list({identity(each): each for each in combinations}.values())[: self.options.trials]
 
@@ -129,6 +138,7 @@ class Plan:
 
     def _check_options(self) -> None:
         options, keys = self.options, self.space.keys
+        limits.check_options(options)
         repeated = {"seed": "seeds"} if options.seeds > 1 else {}
         repeated |= {"split.fold": "folds", "split.folds": "folds"} if options.folds > 1 else {}
         for key in (key for key in repeated if key in keys):
@@ -154,11 +164,39 @@ class Plan:
                     f"{each.key} is an interval from {as_text(each.low)} to {as_text(each.high)}, "
                     f"which a grid can't list. Add {search}, or use range(start,stop,step)."
                 )
-        if self.space.size > _LARGEST_GRID:
-            raise ConfigError(f"The grid has {self.space.size:,.0f} points. Sample it: {search}")
+        if (size := self.space.size) > limits.MAX_TRIALS:
+            points = f"{size:,.0f}" if size < 1e15 else "over 10^15"
+            raise ConfigError(
+                f"The grid has {points} points, but can have at most {limits.MAX_TRIALS:,}. "
+                f"Sample it: {search}"
+            )
 
 
-def _fixed_and_varied(request: Request, composer: Composer) -> tuple[list[Override], Space]:
+def extended(old: Request, new: Request, varied: Sequence[str]) -> Request:
+    """A sweep's request, with what a resume adds. `varied` are the keys that the sweep varies."""
+    kept = old["overrides"]
+    if any(word.startswith("launcher=") and word not in kept for word in new["overrides"]):
+        # Choosing another launcher drops the keys of the former one.
+        kept = [word for word in kept if not word.lstrip("+").startswith("launcher")]
+    added = as_choices(new["overrides"], varied, kept)
+    return old | {"overrides": kept + added, "space": new["space"] or old["space"]}
+
+
+def as_choices(words: Sequence[str], varied: Sequence[str], earlier: Sequence[str]) -> list[str]:
+    """A single value for a key that is varied is one more to try. The key keeps its `+`."""
+    signs = {override.key: override.sign for override in parse_sweeps(earlier)}
+    found = []
+    for each in parse_sweeps(words):
+        if each.key in varied and each.sign != "~":
+            text = each.text if each.sweep else f"choice({as_text(each.value)})"
+            each = Override(each.sign or signs.get(each.key, "").strip("~"), each.key, text)
+        found.append(str(each))
+    return found
+
+
+def _fixed_and_varied(
+    request: Request, composer: Composer, is_extension: bool
+) -> tuple[list[Override], Space]:
     """The command line wins over the search space's file, and that over the config."""
     in_file = request["space"] or {}
     given = [override_of("", f"sweep.{k}", v) for k, v in in_file.items() if k not in _SPACE_KEYS]
@@ -180,7 +218,7 @@ def _fixed_and_varied(request: Request, composer: Composer) -> tuple[list[Overri
         raise ConfigError(f"{key} holds for the whole sweep, so it can have only one value.")
     section |= {key: value for key, value in in_file.items() if f"sweep.{key}" not in typed}
     paired, exclude, pinned = section.get("paired"), section.get("exclude"), {o.key for o in fixed}
-    space = build_space(swept, paired, exclude, composer.sources, pinned)
+    space = build_space(swept, paired, exclude, composer.sources, pinned, is_extension)
     return [override for override in params if not override.sweep] + fixed, space
 
 

@@ -8,10 +8,12 @@ from typing import cast
 
 from runner.config.overrides import Override
 from runner.config.overrides import as_text as as_text
+from runner.errors import ConfigError
 from runner.store.sweep_records import Params
 
 Combination = tuple[Override, ...]
 """One value for each key that is varied: a point of the search space."""
+_MAX_MISSES = 200_000
 
 
 def override_of(sign: str, key: str, value: object) -> Override:
@@ -87,7 +89,7 @@ class Space:
     @property
     def size(self) -> float:
         """Before exclusions."""
-        return math.prod(dimension.size for dimension in self.dimensions)
+        return math.prod(float(dimension.size) for dimension in self.dimensions)
 
     def excludes(self, combination: Combination) -> bool:
         values = params_of(combination)
@@ -98,29 +100,46 @@ class Space:
 
     def grid(self) -> Iterator[Combination]:
         """In Hydra's order: the last key changes fastest."""
-        return self._product([dimension.rows for dimension in self.dimensions])
+        return itertools.filterfalse(self.excludes, product([d.rows for d in self.dimensions]))
 
     def examples(self) -> list[Combination]:
         """A few combinations that cover every listed value, and both ends of each interval."""
+        return list(self.iter_examples())
+
+    def iter_examples(self) -> Iterator[Combination]:
         columns = [
             d.rows if isinstance(d, Choices) else [d.at(d.low), d.at(d.high)]
             for d in self.dimensions
         ]
-        found: dict[frozenset[str], Combination] = {}
+        if not columns:
+            yield ()
+        named = {key for rule in self.exclusions for key in rule}
+        ruled = {n for n, each in enumerate(self.dimensions) if named.intersection(each.keys)}
         covered: set[str] = set()
-        for index in range(max(map(len, columns), default=1)):
-            rotated = [[*rows[index % len(rows) :], *rows[: index % len(rows)]] for rows in columns]
+        misses = 0
+        for index in range(max(map(len, columns), default=0)):
             # Hold each column's value in turn, in case an exclusion ruled it out before.
-            for pinned in range(len(columns) or 1):
-                if not columns or not identity(rotated[pinned][0]) <= covered:
-                    rest = [rows[:1] if n == pinned else rows for n, rows in enumerate(rotated)]
-                    for combination in itertools.islice(self._product(rest), 1):
-                        found[identity(combination)] = combination
+            for pinned, rows in enumerate(columns):
+                if identity(rows[index % len(rows)]) <= covered:
+                    continue
+                free = ruled - {pinned}
+                choices = [_from(index, each, n in free) for n, each in enumerate(columns)]
+                for combination in product(choices):
+                    if not self.excludes(combination):
                         covered |= identity(combination)
-        return list(found.values())
+                        yield combination
+                        break
+                    if (misses := misses + 1) > _MAX_MISSES:
+                        raise ConfigError(
+                            f"sweep.exclude ruled out {_MAX_MISSES:,} combinations before each "
+                            "value had one left. List those to try in sweep.paired instead."
+                        )
 
-    def _product(self, columns: Sequence[Sequence[Combination]]) -> Iterator[Combination]:
-        return itertools.filterfalse(self.excludes, product(columns))
+
+def _from(index: int, rows: Sequence[Combination], all_of_them: bool) -> list[Combination]:
+    """The row at `index`, counted around the list, and maybe the others after it."""
+    index %= len(rows)
+    return [*rows[index:], *rows[:index]] if all_of_them else [rows[index]]
 
 
 def product(columns: Sequence[Sequence[Combination]]) -> Iterator[Combination]:

@@ -14,6 +14,7 @@ from runner.results.ranking import has_rank, ranked
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
+from runner.sweep import limits
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan
@@ -83,12 +84,13 @@ class SweepState:
     def add_planned(self) -> None:
         """Add the repeats and the grid's settings that the plan has and the record lacks."""
         plan = self.plan
+        new = [each for each in plan.grid() if identity(each) not in self.known]
+        limits.check_trials(len(self.settings) + len(new), plan.options)
         if plan.options.seeds * plan.options.folds > 1:
             for setting in self.settings:
                 self._add_repeats(setting, plan.parse(setting["overrides"]))
-        for combination in plan.grid():
-            if identity(combination) not in self.known:
-                self.add_setting(combination)
+        for combination in new:
+            self.add_setting(combination)
 
     def add_setting(self, combination: Combination) -> SettingRecord:
         setting = SettingRecord(
