@@ -14,7 +14,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from typing import Generic, TypeVar
 
 from runner.common.failures import Failure
 from runner.common.files import replacing
+from runner.common.forks import safe_forks
 from runner.common.processes import end_with_parent
 from runner.common.signals import STOP_SIGNALS, Signals, signals_held
 
@@ -142,8 +142,7 @@ def fork(
 
     # Not a daemon, so that it may start loader workers and ranks of its own.
     process = multiprocessing.get_context("fork").Process(target=main)
-    with warnings.catch_warnings(), signals_held():
-        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+    with safe_forks(), signals_held():
         process.start()
     return Child(process)
 

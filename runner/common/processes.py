@@ -6,8 +6,9 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
-from runner.common.signals import STOP_SIGNALS, release_signals
+from runner.common.signals import STOP_SIGNALS, drop_lost_output, release_signals
 
 CORES_VARIABLE = "RUNNER_CORES"
 """Caps the cores that a run counts as its own. A sweep sets it for each trial."""
@@ -41,10 +42,24 @@ def end_with_parent(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def start_loader_worker(parent: int, _worker: int) -> None:
+def start_loader_worker(parent: int, then: Callable[[int], None] | None, worker: int) -> None:
+    """`then` is the user's own `worker_init_fn`."""
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent still needs its
     # workers to finish the step, and shuts them down afterwards.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     release_signals()
+    if sys.platform == "linux":
+        heard = (signal.SIGTERM, signal.SIGHUP)
+        signal.pthread_sigmask(signal.SIG_BLOCK, heard)
+        threading.Thread(target=_obey_only, args=(parent, heard), daemon=True).start()
     end_with_parent(parent)
+    if then is not None:
+        then(worker)
+
+
+def _obey_only(parent: int, numbers: tuple[int, ...]) -> None:
+    """At its exit, Python sends SIGTERM to the workers that are left, and waits for them."""
+    while (sent := signal.sigwaitinfo(numbers)).si_pid != parent or sent.si_signo != signal.SIGTERM:
+        drop_lost_output()
+    os._exit(0)

@@ -43,7 +43,7 @@ def worker_pool(
         collate_fn=_unchanged,
         num_workers=options.workers,
         pin_memory=options.device.type == "cuda",
-        worker_init_fn=partial(start_loader_worker, os.getpid()),
+        worker_init_fn=partial(start_loader_worker, os.getpid(), None),
         generator=torch.Generator(),  # Without its own, it draws from the training stream.
     )
 

@@ -15,9 +15,10 @@ from typing import NamedTuple
 from runner.common.child_process import Child, Reply, describe_exit, spawn
 from runner.common.failures import Failure
 from runner.common.signals import Interrupted, Signals, release_signals
+from runner.common.watchdog import overdue_message
 from runner.distributed.environment import LOOPBACK_INTERFACE
 from runner.distributed.launch.work import RankFailure, Work, run_together
-from runner.errors import RunnerError
+from runner.errors import RunnerError, warn
 from runner.store.records import Result
 
 _SECONDS_TO_CLEAN_UP = 5.0
@@ -59,7 +60,7 @@ def run_ranks(works: Sequence[Work], signals: Signals) -> Result:
                     spawn(main, replies[rank], variables, log, log_stdout=not log, own_session=True)
                 )
                 stack.callback(children[-1].kill)
-            codes = _wait(children, replies, received)
+            codes = _wait(children, replies, received, signals)
         reports = [_read(reply, rank) for rank, reply in enumerate(replies)]
         deaths = [_death(n, code, logs[n]) for n, code in codes.items() if reports[n] is None]
     return _result(reports, deaths)
@@ -100,7 +101,7 @@ def _read(reply: Reply[_Report], rank: int) -> _Report | None:
 
 
 def _wait(
-    children: list[Child], replies: list[Reply[_Report]], received: list[int]
+    children: list[Child], replies: list[Reply[_Report]], received: list[int], signals: Signals
 ) -> dict[int, int]:
     """The exit codes of the ranks that ended by themselves, the earliest first."""
     codes: dict[int, int] = {}
@@ -108,6 +109,9 @@ def _wait(
     deadline = math.inf
     while len(codes) < len(children) and time.monotonic() < deadline:
         time.sleep(0.02)
+        if signals.overdue:
+            warn(overdue_message())
+            raise FirstRankDiedError(Interrupted(signals.overdue))
         while received:
             number = received.pop(0)
             for child in children:
