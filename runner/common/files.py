@@ -1,21 +1,24 @@
 """Files that are either whole or absent, and strict JSON with a format version."""
 
 import errno
+import glob
 import json
 import math
 import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar, overload
 
+from runner.common.claims import FolderLostError, check_claims, claims_on
 from runner.common.types import Json
-from runner.errors import StoreError, UserError
+from runner.errors import StoreError, UserError, warn
 
 FORMAT = 1
 PARTIAL = ".partial"
+_ABANDONED_SECONDS = 86400
 
 _Record = TypeVar("_Record")
 
@@ -34,10 +37,14 @@ def check_format(found: int | str, path: str | Path, newest: int = FORMAT) -> No
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failed write in plain words."""
+    """Report a failed write in plain words, and refuse one to a folder that is no longer ours."""
+    check_claims(path)
     try:
         yield
+    except FolderLostError:
+        raise
     except OSError as error:
+        check_claims(path)
         advice = ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = " The disk is full, or a quota is reached: free some space, then resume."
@@ -50,12 +57,19 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
     With `durable`, the file is on the disk by then, and survives a power cut.
     """
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    # Each writer has its own. A name may have 255 bytes, and a character takes up to four.
+    prefix = f".{path.name[:50]}."
+    partial = path.with_name(f"{prefix}{os.urandom(6).hex()}{PARTIAL}")
+    is_shared = not claims_on(path)
     try:
         with writing(path):
-            yield partial
-            if durable:
-                sync(partial)
+            if is_shared:
+                _remove_abandoned(path.parent, prefix)
+            with noticing_other_writers(path) if is_shared else nullcontext():
+                yield partial
+                if durable:
+                    sync(partial)
+            check_claims(path)
             _replace(partial, path)
             if durable and os.name == "posix":
                 sync(path.parent)
@@ -63,6 +77,30 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+@contextmanager
+def noticing_other_writers(path: Path) -> Iterator[None]:
+    """For the time in which the file that will replace `path` is made."""
+
+    def version() -> tuple[int, int] | None:
+        with suppress(OSError):
+            about = path.stat()
+            return about.st_ino, about.st_mtime_ns
+        return None
+
+    before = version()
+    yield
+    if version() not in (before, None):
+        warn(f"Another command wrote {path} meanwhile. This one's output replaces it.")
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """What a killed command left."""
+    with suppress(OSError):
+        for partial in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 12}{PARTIAL}"):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()
 
 
 def _replace(partial: Path, path: Path) -> None:
@@ -133,6 +171,6 @@ def read_json(path: str | Path, record: object = None) -> object:
         check_format(content["format"], path)
     except NewerFormatError:
         raise
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
         raise StoreError(f"{path} is damaged: it is not the JSON that runner wrote.") from None
     return content

@@ -18,6 +18,7 @@ from runner.inference.export_formats import ExportError, Signature, TensorInfo
 from runner.inference.inputs import ModelInputs, model_inputs, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened, checked_output
+from runner.store.lock import taking_turns
 from runner.tasks import Decoder, batches
 from runner.version import __version__
 
@@ -92,8 +93,9 @@ def export(
             }
             Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
             path.parent.mkdir(parents=True, exist_ok=True)
-            for each in sorted(Path(scratch).iterdir(), key=made.__eq__):  # The model comes last.
-                each.replace(path.with_name(each.name))
+            with taking_turns(path.parent):  # Or one's model could get another's description.
+                for each in sorted(Path(scratch).iterdir(), key=made.__eq__):  # The model is last.
+                    each.replace(path.with_name(each.name))
     for note in trained.notes:
         output.note(note)
     summary = {

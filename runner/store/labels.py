@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runner.common.files import read_json, write_json, writing
+from runner.common.files import read_json, write_json
 from runner.errors import StoreError
-from runner.store.lock import FolderLock
+from runner.store.lock import taking_turns
 
 LABELS_FILE = "labels.json"
 
@@ -57,13 +57,7 @@ def read_labels(folder: Path) -> Labels:
 @contextmanager
 def changing_labels(folder: Path) -> Iterator[Labels]:
     """Commands take turns, so that none undoes another's change."""
-    path, lock = folder / LABELS_FILE, FolderLock(folder, ".labels.lock")
-    with writing(path):
-        if not lock.acquire(wait=10):
-            raise StoreError(f"Another command is changing {path}. Try again.")
-    try:
+    with taking_turns(folder):
         labels = read_labels(folder)
         yield labels
-        write_json(path, asdict(labels))
-    finally:
-        lock.release()
+        write_json(folder / LABELS_FILE, asdict(labels))

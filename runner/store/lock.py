@@ -5,13 +5,14 @@ import os
 import sys
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-LOCK_FILE = ".runner.lock"
+from runner.common.claims import LOCK_FILE as LOCK_FILE
 
 
-def _try_lock(descriptor: int, shared: bool) -> bool:
+def try_lock(descriptor: int, shared: bool) -> bool:
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -23,20 +24,33 @@ def _try_lock(descriptor: int, shared: bool) -> bool:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError as error:
         # Some cluster file systems have no locks. There, run without one.
-        return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+        return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF)
     return True
 
 
+@contextmanager
+def taking_turns(folder: Path, wait: float = 10.0) -> Iterator[None]:
+    """For a moment's work in any folder. Where a folder can't be locked, the work goes ahead."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            deadline = time.monotonic() + wait
+            while not try_lock(descriptor, shared=False) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        yield
+
+
 class FolderLock:
-    def __init__(self, folder: Path, name: str = LOCK_FILE) -> None:
-        self.path = folder / name
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / LOCK_FILE
         self._descriptor: int | None = None
 
     def acquire(self, wait: float = 1.0) -> bool:
         """Tries for `wait` seconds, as `is_held` or an exiting process may hold it briefly."""
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + wait
-        while not _try_lock(descriptor, shared=False):
+        while not try_lock(descriptor, shared=False):
             if time.monotonic() > deadline:
                 os.close(descriptor)
                 return False
@@ -48,6 +62,15 @@ class FolderLock:
             os.register_at_fork(after_in_child=lambda: (method := release()) and method())
         return True
 
+    def token(self) -> str:
+        """What tells this folder from a later one at the same path. The holder asks for it."""
+        if self._descriptor is None or sys.platform == "win32":
+            return ""  # Windows neither moves nor removes a folder with an open file.
+        if not os.pread(self._descriptor, 1, 0):
+            os.write(self._descriptor, f"{os.urandom(8).hex()}\n".encode())
+            os.fsync(self._descriptor)  # Processes on other machines read it.
+        return os.pread(self._descriptor, 64, 0).hex()
+
     def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
@@ -57,7 +80,7 @@ class FolderLock:
         with suppress(OSError):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                return not _try_lock(descriptor, shared=True)
+                return not try_lock(descriptor, shared=True)
             finally:
                 os.close(descriptor)
         return False

@@ -1,16 +1,16 @@
 """Each step's pictures and texts: a file for each in artefacts/, and a line in media.jsonl."""
 
 import re
-from contextlib import closing
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import cast
 
 from runner.common.artefacts import MEDIA, Artefact, Frame
-from runner.common.files import PARTIAL, read_bytes, replacing, writing
+from runner.common.files import PARTIAL, read_bytes, replacing, to_json, writing
 from runner.errors import StoreError
-from runner.store.metrics import MetricsFile, MetricsReader
-from runner.store.records import Metrics
+from runner.store.history import copy_of, rows_up_to
+from runner.store.metrics import MetricsReader
 
 _FILE = re.compile(r"artefacts(/[\w-]+)+\.(png|txt)")
 _LONGEST_PART = 60  # Characters of up to four bytes, in a file name of up to 255.
@@ -37,7 +37,10 @@ class MediaFiles:
     def frames(self, size: float = float("inf")) -> list[Frame]:
         """In the order in which they were published, from the index's first `size` bytes."""
         reader = MetricsReader(self.index)
-        rows = [row for block in reader.new_blocks(size) for _, row in reader.rows_in(block)]
+        return self._frames_in(reader.new_blocks(size), reader)
+
+    def _frames_in(self, blocks: Iterable[bytes], reader: MetricsReader) -> list[Frame]:
+        rows = [row for block in blocks for _, row in reader.rows_in(block)]
         frames = [frame for frame in cast(list[Frame], rows) if _is_whole(frame)]
         self.notes = reader.notes
         if len(frames) < len(rows):
@@ -58,16 +61,23 @@ class MediaFiles:
     def cut_back(self, size: int) -> None:
         """Remove what was added after the index had this size."""
         self.size, self._latest = 0, []
-        if not self.index.exists():
+        if not (size or self.index.exists()):
             return
-        kept = self.frames(size)
-        for frame in self.frames()[len(kept) :]:
+        with writing(self.index):
+            self.index.parent.mkdir(exist_ok=True)
+            history = rows_up_to(self.index, size)
+        kept = self._frames_in([history], MetricsReader(self.index))
+        files = {frame["file"] for frame in kept}
+        for frame in [frame for frame in self.frames() if frame["file"] not in files]:
             path = self.run / frame["file"]
             with writing(path):
                 path.unlink(missing_ok=True)
-                path.with_name(f".{path.name}{PARTIAL}").unlink(missing_ok=True)
-        with closing(MetricsFile(self.index, size)) as index:
-            self.size = index.size
+                for partial in path.parent.glob(f".{path.name}*{PARTIAL}"):
+                    partial.unlink()
+        for path in (self.index, copy_of(self.index)):
+            with replacing(path, durable=False) as partial:
+                partial.write_bytes(history)
+        self.size = len(history)
         self._latest = [frame for frame in kept if frame["step"] == kept[-1]["step"]]
 
     def add(self, name: str, artefact: Artefact, step: int) -> None:
@@ -92,9 +102,14 @@ class MediaFiles:
             step=step, name=name, kind="text" if is_text else "image", file=file, caption=caption
         )
         # The line comes first, so that no kill leaves a file which a resume doesn't know of.
-        with closing(MetricsFile(self.index, self.size)) as index:
-            index.append(cast(Metrics, frame))
-            self.size = index.size
+        line = (to_json(frame, indent=None) + "\n").encode()
+        with writing(self.index):
+            if self.size and not (self.index.exists() and self.index.stat().st_size == self.size):
+                self.cut_back(self.size)  # It was deleted or edited.
+            for index in (self.index, copy_of(self.index)):
+                with index.open("ab") as opened:
+                    opened.write(line)
+        self.size += len(line)
         with replacing(path, durable=False) as partial:
             partial.write_bytes(content)
         self._latest.append(frame)

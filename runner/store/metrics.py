@@ -1,12 +1,18 @@
 """metrics.jsonl: one JSON object a line."""
 
+import io
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
-from runner.common.files import to_json, writing
+from runner.common.claims import claims_on
+from runner.common.files import replacing, to_json, writing
+from runner.errors import warn
+from runner.store.history import copy_of, rows_up_to
 from runner.store.records import Metrics
 
 _BLOCK_BYTES = 2**22
@@ -14,28 +20,81 @@ _TAIL_BYTES = 256
 
 
 class MetricsFile:
-    """Appends rows. A checkpoint keeps `size`, so that a resume can drop the rows after it."""
+    """Appends rows. A checkpoint keeps `size`, so that a resume can drop the rows after it.
+
+    Each row also goes to a hidden copy, from which a deleted or edited file is made again.
+    """
 
     def __init__(self, path: Path, size: int = 0) -> None:
-        self.path = path
+        self.path, self._copy = path, copy_of(path)
+        self._claims = claims_on(path)
         with writing(path):
-            self._file = path.open("a+b", buffering=0)
-            self.size = min(size, self._file.seek(0, os.SEEK_END))
-            if self.size < size:  # A crash lost the file's end: keep only whole lines.
-                self._file.seek(0)
-                self.size = self._file.read().rfind(b"\n") + 1
-            self._file.truncate(self.size)
+            history = rows_up_to(path, size)
+            self._files = [_opened(each, history) for each in (path, self._copy)]
+        self.size = len(history)
+        self._last_line = history[history.rfind(b"\n", 0, -1) + 1 :]
 
     def append(self, row: Mapping[str, float | None]) -> None:
         line = (to_json(row, indent=None) + "\n").encode()
-        with writing(self.path):
-            written = 0
-            while written < len(line):
-                written += self._file.write(line[written:])
-        self.size += written
+        for claim in self._claims:
+            claim.check()
+        if not self._is_as_left():
+            with writing(self.path):
+                self._reopen(rows_up_to(self.path, self.size))
+        if self._last_line:
+            self._drop_repeated(row)
+        try:
+            for file in self._files:
+                written = 0
+                while written < len(line):
+                    written += file.write(line[written:]) or 0
+        except OSError:
+            with writing(self.path):  # Entered only now, as it costs more than the write.
+                raise
+        self.size += len(line)
+
+    def _is_as_left(self) -> bool:
+        try:
+            now = self.path.stat()
+        except OSError:
+            return False
+        return now.st_size == self.size and os.path.samestat(now, os.fstat(self._files[0].fileno()))
+
+    def _reopen(self, history: bytes) -> None:
+        self.close()
+        self._files = [_opened(each, history) for each in (self.path, self._copy)]
+        self.size = len(history)
+
+    def _drop_repeated(self, first: Mapping[str, float | None]) -> None:
+        """If rows were lost, a checkpoint's size reaches over later rows, which now come again."""
+
+        def comes_again(line: bytes) -> bool:
+            with suppress(ValueError, LookupError, TypeError):
+                row = json.loads(line)
+                is_alike = row.keys() == first.keys()
+                return row["step"] > first["step"] or (row["step"] == first["step"] and is_alike)
+            return False
+
+        if comes_again(self._last_line):
+            warn(f"{self.path} has lost earlier rows, so the run's history has a gap.")
+            with writing(self.path):
+                lines = self.path.read_bytes().splitlines(keepends=True)
+                self._reopen(b"".join(takewhile(lambda line: not comes_again(line), lines)))
+        self._last_line = b""
 
     def close(self) -> None:
-        self._file.close()
+        for file in self._files:
+            file.close()
+
+
+def _opened(path: Path, content: bytes) -> io.FileIO:
+    """The file with this content, ready to append to."""
+    if content and not (path.exists() and path.read_bytes().startswith(content)):
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+    file = io.FileIO(path, "a")
+    file.truncate(len(content))
+    return file
 
 
 class MetricsReader:
@@ -71,7 +130,11 @@ class MetricsReader:
                     if len(lines) < len(block):  # The last line is still being written.
                         return
         except FileNotFoundError:
-            pass  # The run has not made a step.
+            if (copy := copy_of(self.path)).exists():  # If not, the run has not made a step.
+                problem = f"{self.path} is missing, so the run's own copy of it is read."
+                self.path = copy
+                yield from self.new_blocks(size)
+                self._problem = problem
         except OSError as error:
             self._problem = f"Can't read {self.path}: {error.strerror}."
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
+from runner.common.claims import Claim, FolderLostError, check_claims
 from runner.errors import UserError
 from runner.store.lock import LOCK_FILE, FolderLock
 
@@ -16,7 +17,7 @@ _RECORDS = {"run": "run.json", "sweep": "sweep.json"}
 
 
 class OwnedFolder(ABC):
-    """`with folder:` creates the folder and locks it."""
+    """`with folder:` creates the folder, locks it and claims it."""
 
     kind: ClassVar[Literal["run", "sweep"]]
 
@@ -27,6 +28,7 @@ class OwnedFolder(ABC):
         self.record = self.path / _RECORDS[self.kind]
         self.lock = FolderLock(self.path)
         self._made: list[Path] = []
+        self._claim: Claim | None = None
 
     @abstractmethod
     def _has_begun(self) -> bool:
@@ -54,27 +56,40 @@ class OwnedFolder(ABC):
         key = f"{self.kind}.dir"
         self.check_usable()
         self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        claim = Claim(os.path.normpath(self.path), self.kind)
         try:
             for _ in range(3):  # Another run that failed to start may be removing the parent.
                 with suppress(FileNotFoundError):
                     self.path.mkdir(parents=True, exist_ok=True)
-            acquired = self.lock.acquire()
+            if acquired := self.lock.acquire():
+                claim.settle(self.lock.token())
         except OSError as error:
+            claim.release()
+            self.lock.release()
+            if isinstance(error, FolderLostError):  # That of the sweep around it.
+                raise
             raise UserError(
                 f"Can't write to {self.shown}: {error.strerror}. Choose another {key}."
             ) from None
         if not acquired:
+            claim.release()
             raise UserError(
                 f"{self.shown} is in use by another process. Wait for it or stop it first, "
                 f"or choose another {key}."
             )
+        self._claim = claim
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._claim is not None:
+            self._claim.release()
+            self._claim = None
         self.lock.release()
 
     def _remove_new(self, *paths: Path) -> None:
         """Remove these, and then the folders that were made for them."""
+        if self._claim is not None and not self._claim.holds():
+            return
         for path in sorted(paths, key=self.lock.path.__eq__):
             if path == self.lock.path and sys.platform == "win32":
                 self.lock.release()  # Windows doesn't remove a file that is open.
@@ -85,6 +100,7 @@ class OwnedFolder(ABC):
 
 
 def remove(path: Path) -> None:
+    check_claims(path)
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:

@@ -70,9 +70,10 @@ class RunFolder(OwnedFolder):
         """Remove what a killed process left half-written."""
         ours = (self.checkpoints, self.path / "weights")
         leftovers = [path for folder in ours for path in folder.glob(".*")]
+        leftovers += self.artefacts.rglob(f".*{PARTIAL}")
         for leftover in (*leftovers, *self.path.glob(f".*{PARTIAL}")):
             remove(leftover)
 
     def discard(self) -> None:
         """Remove a new run that an error stopped before its first step."""
-        self._remove_new(*self.path.iterdir())
+        self._remove_new(*self.path.glob("*"))
