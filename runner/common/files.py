@@ -121,6 +121,18 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def size_of(path: Path) -> int:
+    """The bytes in a file, or in a folder's files. A link counts as itself."""
+    paths = [str(path)]
+    if path.is_dir() and not path.is_symlink():
+        paths = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
+    total = 0
+    for each in paths:
+        with suppress(OSError):
+            total += os.lstat(each).st_size
+    return total
+
+
 def write_text(path: Path, text: str, durable: bool = True) -> None:
     with replacing(path, durable) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 from runner.common.devices import to_device
 from runner.common.types import Batch, Data, Sample
+from runner.data.mapped import MappedFile, files_behind
 from runner.errors import DataError
 
 Field = Tensor | np.ndarray
@@ -54,9 +55,13 @@ class ArrayData(Dataset[Sample]):
         self.transform = transform
         self.augment = augment
         self.rows: Tensor | None = None
+        self._files: list[MappedFile] | None = files_behind(self.fields)
         lengths = [len(field) for field in self.fields]
         if len(set(lengths)) != 1:
             raise DataError(f"The arrays must have the same number of rows, but have {lengths}.")
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_files": None}  # A copy finds the files that it maps by itself.
 
     def __len__(self) -> int:
         return len(self.fields[0] if self.rows is None else self.rows)
@@ -69,12 +74,20 @@ class ArrayData(Dataset[Sample]):
 
     def take(self, indices: Tensor, noise: Tensor | None = None) -> Batch:
         """The batch of these rows, augmented if `noise` is given."""
+        self.check_files()  # Reading past the end of a shortened file would kill the process.
         values = [self.column(number, indices) for number in range(len(self.fields))]
+        self.check_files()
         if noise is not None and self.augment is not None:
             values[0] = self.augment(values[0], noise.to(values[0].device))
         if self.transform is not None:
             values[0] = self.transform(values[0])
         return self.pack(values)
+
+    def check_files(self) -> None:
+        if self._files is None:
+            self._files = files_behind(self.fields)
+        for file in self._files:
+            file.check()
 
     def pack(self, values: Iterable[object]) -> Batch:
         return tuple(values) if self.names is None else dict(zip(self.names, values, strict=True))
@@ -106,6 +119,7 @@ class ArrayData(Dataset[Sample]):
             if self.rows is not None:
                 field = field.index_select(0, self.rows.to(field.device))
             fields[key] = to_device(field, device)
+        self.check_files()
         moved.fields, moved.rows = [fields[id(field)] for field in self.fields], None
         return moved
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +12,12 @@ import numpy as np
 from filelock import FileLock
 
 from runner.common.cache_folder import cache_folder
+from runner.common.file_locks import mark_in_use
+from runner.data.mapped import MappedFile, watch
 from runner.errors import warn
+
+FORMAT = 2
+"""Entries without a format have no checksum, and are prepared again."""
 
 Values = TypeVar("Values")
 Prepared = tuple[dict[str, np.ndarray], Values]
@@ -49,7 +55,7 @@ def cached(
         _warn_unwritable(error)
         return prepare()
     try:
-        if found := _read(entry):
+        if found := _read(entry, warn_of_damage=True):
             return found
         prepared = prepare()
         _write(entry, prepared)
@@ -58,22 +64,37 @@ def cached(
         lock.release()
 
 
-def _read(entry: Path) -> Prepared[Values] | None:
+def _read(entry: Path, warn_of_damage: bool = False) -> Prepared[Values] | None:
+    """None if the entry is absent or damaged: either way it is prepared again."""
     try:
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
-        arrays = {
-            name: _map(entry / f"{number}.npy") for number, name in enumerate(index["arrays"])
-        }
-        return arrays, index["values"]
-    except (OSError, ValueError, KeyError, EOFError):
-        return None  # Absent or damaged: either way it is prepared again.
+        if index.get("format") != FORMAT:
+            return None
+        arrays, checksums = {}, []
+        for number, name in enumerate(index["arrays"]):
+            mapped = _map(entry / f"{number}.npy")
+            file = watch(mapped)
+            mark_in_use(file.descriptor)
+            arrays[name] = np.asarray(mapped)
+            checksums.append(file.checksum)
+        if index["checksum"] == _checksum(index["arrays"], index["values"], checksums):
+            return arrays, index["values"]
+    except Exception:  # A damaged header can fail in any way.
+        pass
+    if warn_of_damage and entry.exists():
+        warn(f"The cache entry {entry} is damaged, so the data is prepared again.")
+    return None
 
 
-def _map(path: Path) -> np.ndarray:
+def _checksum(names: list[str], values: object, of_files: list[int]) -> int:
+    return zlib.crc32(json.dumps([names, values, of_files]).encode())
+
+
+def _map(path: Path) -> np.memmap:
     try:
-        return np.asarray(np.load(path, mmap_mode="c"))
+        return np.lib.format.open_memmap(path, "c")
     except OSError:  # Linux refuses a copy-on-write map that is larger than memory.
-        return np.asarray(np.load(path, mmap_mode="r"))
+        return np.lib.format.open_memmap(path, "r")
 
 
 def _write(entry: Path, prepared: Prepared[object]) -> None:
@@ -83,10 +104,13 @@ def _write(entry: Path, prepared: Prepared[object]) -> None:
         for leftover in (partial, entry):
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir()
+        checksums = []
         for number, array in enumerate(arrays.values()):
             np.save(partial / f"{number}.npy", array, allow_pickle=False)
-        index = json.dumps({"arrays": list(arrays), "values": values})
-        (partial / "index.json").write_text(index, encoding="utf-8")
+            checksums.append(MappedFile(partial / f"{number}.npy").checksum)
+        index = {"format": FORMAT, "arrays": list(arrays), "values": values}
+        index["checksum"] = _checksum(list(arrays), json.loads(json.dumps(values)), checksums)
+        (partial / "index.json").write_text(json.dumps(index), encoding="utf-8")
         partial.rename(entry)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)

@@ -11,6 +11,8 @@ from runner.common.files import sync, writing
 from runner.common.status import Status
 from runner.common.torch_compat import versioned
 from runner.common.types import StateDict
+from runner.data.array_data import ArrayData
+from runner.data.mapped import MappedFile, files_held_by
 from runner.distributed.ranks import Ranks
 from runner.engine import state
 from runner.engine.hook import Hook, Stage
@@ -90,6 +92,7 @@ class Checkpoint(Hook):
         self._saved_at: int | None = None
         self._is_main = True
         self._unbounded: set[str] = set()
+        self._mapped: list[MappedFile] = []
 
     @property
     def kept(self) -> list[KeptWeights]:
@@ -106,6 +109,7 @@ class Checkpoint(Hook):
     def on_train_start(self, trainer: Trainer) -> None:
         self._writer, self._saved_at = BackgroundWriter(), None
         self._is_main = trainer.ranks.is_main
+        self._mapped = _mapped_by_own_data(trainer)
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
         self._conventions = lambda: trainer.task.conventions
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
@@ -152,8 +156,15 @@ class Checkpoint(Hook):
 
     def on_step_end(self, trainer: Trainer) -> None:
         self._writer.check()
+        self._check_data()
+
+    def _check_data(self) -> None:
+        """Nothing is saved that was learnt from a file which changed on the way."""
+        for file in self._mapped:
+            file.check()
 
     def on_due(self, trainer: Trainer) -> None:
+        self._check_data()
         step = self._saved_at = trainer.counter.step
         self._writer.wait("checkpoint")
         captured: StateDict = {**state.capture(trainer), **self.extra}
@@ -230,6 +241,7 @@ class Checkpoint(Hook):
                 _load(model, last)
 
     def _write_weights(self, which: str, weights: StateDict, step: int) -> None:
+        self._check_data()
         conventions = self._conventions()
 
         def write() -> None:
@@ -261,6 +273,13 @@ class Checkpoint(Hook):
     def load_state_dict(self, state: StateDict) -> None:
         self.best = None if state["best"] is None else HostState(state["best"])
         self._ranking.load(state.get("ranking", []))
+
+
+def _mapped_by_own_data(trainer: Trainer) -> list[MappedFile]:
+    """An `ArrayData` checks its files by itself, at each batch."""
+    loaders = (trainer.train_data, trainer.val_data)
+    held = [getattr(loader, name, None) for loader in loaders for name in ("dataset", "source")]
+    return files_held_by(each for each in held if not isinstance(each, ArrayData))
 
 
 def _load(model: nn.Module, weights: HostState) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import rng
+from runner.common.file_locks import taking_turns
 from runner.common.files import FORMAT, to_json, writing
 from runner.display.output import Output
 from runner.display.tables import settings_table
@@ -18,7 +19,6 @@ from runner.inference.export_formats import ExportError, Signature, TensorInfo
 from runner.inference.inputs import ModelInputs, model_inputs, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened, checked_output
-from runner.store.lock import taking_turns
 from runner.tasks import Decoder, batches
 from runner.version import __version__
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from runner.common.files import NewerFormatError, check_format
 from runner.common.types import StateDict
-from runner.errors import RunnerWarning, UserError
+from runner.errors import RunnerWarning, StoreError, UserError
 from runner.store.owned_folder import remove
 from runner.store.snapshot import Snapshot
-from runner.store.weights import raw_bytes, read_tensors, write_tensors
+from runner.store.weights import checksum, read_header, read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from runner.store.shards import EmptyShard, Gather
@@ -38,14 +36,6 @@ def path_for(folder: Path, step: int) -> Path:
 def saved_steps(folder: Path) -> list[int]:
     found = (_NAME.fullmatch(path.name) for path in folder.glob("step-*"))
     return sorted(int(match[1]) for match in found if match)
-
-
-def checksum(tree: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(tree.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(raw_bytes(tensor).data)
-    return digest.hexdigest()
 
 
 def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Gather) -> None:
@@ -76,8 +66,13 @@ def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) 
 def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool = True) -> Snapshot:
     """Sharded tensors come whole, unless `empty_shard` makes others to read them into."""
     try:
-        with safe_open(path, "pt") as file:
-            check_format(file.metadata()["format"], path, FORMAT)
+        path.open("rb").close()
+    except FileNotFoundError:
+        raise DamagedError("it is missing") from None
+    except OSError as error:  # No reason to go back to an older one, or to delete it.
+        raise StoreError(f"Can't read {path}: {error.strerror}.") from None
+    try:
+        check_format(read_header(path)["format"], path, FORMAT)
         tensors, header = read_tensors(path)
         if checksum(header["state"] + header.get("shards", ""), tensors) != header["sha256"]:
             raise DamagedError("its checksum doesn't match")

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from runner.common.file_locks import taking_turns
 from runner.common.files import read_json, write_json
-from runner.errors import StoreError
-from runner.store.lock import taking_turns
+from runner.errors import StoreError, UserError
 
 LABELS_FILE = "labels.json"
+_LONGEST_TAG, _LONGEST_NOTE = 100, 10_000
 
 
 @dataclass
@@ -39,6 +40,22 @@ class Labels:
         self.removed = list(dict.fromkeys([*self.removed, tag]))
 
 
+def check_tag(tag: str) -> None:
+    """A tag must be one that `runner ls tag=...` can ask for."""
+    if not (0 < len(tag) <= _LONGEST_TAG and tag.isprintable() and tag == tag.strip()):
+        raise UserError(
+            f"A tag is 1 to {_LONGEST_TAG} printable characters, with no space at either end. "
+            "For more, use `runner note`."
+        )
+    if "," in tag:
+        raise UserError("A tag has no comma. Give one tag at a time.")
+
+
+def check_note(note: str) -> None:
+    if len(note) > _LONGEST_NOTE:
+        raise UserError(f"The note has {len(note):,} characters; the limit is {_LONGEST_NOTE:,}.")
+
+
 def read_labels(folder: Path) -> Labels:
     path = f"{folder}/{LABELS_FILE}"
     if not os.access(path, os.F_OK):
@@ -58,6 +75,9 @@ def read_labels(folder: Path) -> Labels:
 def changing_labels(folder: Path) -> Iterator[Labels]:
     """Commands take turns, so that none undoes another's change."""
     with taking_turns(folder):
-        labels = read_labels(folder)
+        try:
+            labels = read_labels(folder)
+        except StoreError as error:
+            raise StoreError(f"{error} Mend it, or delete it to start afresh.") from None
         yield labels
         write_json(folder / LABELS_FILE, asdict(labels))

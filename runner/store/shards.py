@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from runner.common.files import PARTIAL, sync, writing
 from runner.store.owned_folder import remove
+from runner.store.tensor_files import utf8_name
 
 Gather = Callable[[tuple[str, str]], list[tuple[str, str]]]
 EmptyShard = Callable[[list[int], torch.dtype, int | None], Tensor]
@@ -77,8 +78,8 @@ def read(folder: Path, index: Index, empty_shard: EmptyShard | None) -> dict[str
         tensors[name] = (
             empty_shard(shape, dtype, dim) if empty_shard else torch.empty(shape, dtype=dtype)
         )
-    with _without_collectives():
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    with _without_collectives(), utf8_name(folder) as name:
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(name), no_dist=True)
     return tensors
 
 

@@ -1,10 +1,12 @@
 """Tensors in safetensors files."""
 
+import hashlib
 import json
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ from runner.errors import UserError
 from runner.store.lightning_checkpoint import read_lightning_weights
 from runner.store.odd_values import is_plain_tensor
 from runner.store.snapshot import Snapshot, odd_entries
+from runner.store.tensor_files import WEIGHTS_CHECKSUM, described_by, utf8_name
 
 FORMAT = 2
 """Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
@@ -37,6 +40,14 @@ def raw_bytes(tensor: Tensor) -> np.ndarray:
     layout = {"data": (tensor.data_ptr(), True), "shape": shape, "typestr": "|u1", "version": 3}
     view = SimpleNamespace(__array_interface__=layout, owner=tensor)
     return np.asarray(view) if tensor.nbytes else np.empty(0, np.uint8)
+
+
+def checksum(tree: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(raw_bytes(tensor).data)
+    return digest.hexdigest()
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -77,10 +88,15 @@ def write_tensors(
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with safe_open(path, "pt") as file:
+    with utf8_name(path) as name, safe_open(name, "pt") as file:
         # Cloned, as they map the file, which pruning may delete, and aren't aligned as torch's are.
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         return tensors, file.metadata() or {}
+
+
+def read_header(path: Path) -> dict[str, str]:
+    with utf8_name(path) as name, safe_open(name, "pt") as file:
+        return file.metadata() or {}
 
 
 def write_weights(
@@ -99,12 +115,17 @@ def write_weights(
         rest = Snapshot.of({_ODD: odd})
         weights = {key: value for key, value in weights.items() if key not in odd} | rest.tensors
         metadata |= {"runner_format": str(FORMAT), _ODD: json.dumps(rest.tree)}
+    metadata[WEIGHTS_CHECKSUM] = checksum(described_by(metadata), weights)
     write_tensors(path, weights, metadata, durable)
 
 
 def _read_safetensors(path: Path) -> StateDict:
     tensors, metadata = read_tensors(path)
     check_format(metadata.get("runner_format", "1"), path, FORMAT)
+    if WEIGHTS_CHECKSUM in metadata and (
+        metadata[WEIGHTS_CHECKSUM] != checksum(described_by(metadata), tensors)
+    ):
+        raise UserError(f"{path} is damaged: its checksum doesn't match.")
     if _ODD not in metadata:
         return tensors
     plain = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_ODD}/")}
@@ -117,7 +138,8 @@ def read_weights(path: Path) -> StateDict:
     content: object
     try:
         if path.suffix == ".safetensors":
-            return _read_safetensors(path)
+            with _naming_damage(path):
+                return _read_safetensors(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         if (content := read_lightning_weights(path)) is None:
@@ -137,11 +159,21 @@ def read_weights(path: Path) -> StateDict:
 
 def weights_step(path: Path) -> int:
     """The step at which runner saved these weights."""
-    with safe_open(path, "pt") as file:
-        return int((file.metadata() or {}).get("step", 0))
+    with _naming_damage(path):
+        return int(read_header(path).get("step", 0))
 
 
 def weights_conventions(path: Path) -> dict[str, int]:
     """What the task had settled by then, such as the axis of the classes."""
-    with safe_open(path, "pt") as file:
-        return dict(json.loads((file.metadata() or {}).get("runner_task", "{}")))
+    with _naming_damage(path):
+        return dict(json.loads(read_header(path).get("runner_task", "{}")))
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{path} can't be read as weights: {str(error)[:200]}") from None

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from runner.data.mapped import watch
 from runner.errors import DataError
 
 BLOCK_BYTES = 16 * 2**20
@@ -106,6 +107,7 @@ class ArrayFiles:
         with _reading(where):
             if self.files:
                 values = np.load(self.files[name], mmap_mode="r", allow_pickle=False)
+                watch(values)
             else:
                 with np.load(self.path, allow_pickle=False) as archive:
                     values = archive[name]

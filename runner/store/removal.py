@@ -1,0 +1,126 @@
+"""Removing runs and sweeps, or only their checkpoints. Links are never followed."""
+
+import os
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.common.files import read_json, size_of
+from runner.errors import RunnerError, StoreError, UserError
+from runner.store.lock import LOCK_FILE, FolderLock
+from runner.store.places import folders_under, is_run_or_sweep, is_sweep
+
+_RECORDS = ("run.json", "sweep.json")
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What would go from one run or sweep."""
+
+    folder: Path
+    checkpoints: list[Path] | None
+    """The only files to remove, or None for the whole folder."""
+    size: int
+    stamp: list[tuple[int, int]]
+
+    @classmethod
+    def plan(cls, folder: Path, only_checkpoints: bool) -> "Removal":
+        """Raises a `UserError` if it must stay."""
+        if FolderLock(folder).is_held():
+            raise UserError(f"{folder} is running. Stop it first.")
+        _refuse_unfit(folder, only_checkpoints)
+        checkpoints = _checkpoints(folder) if only_checkpoints else None
+        size = sum(map(size_of, [folder] if checkpoints is None else checkpoints))
+        return cls(folder, checkpoints, size, _stamp(folder))
+
+    def carry_out(self) -> None:
+        """The lock is held meanwhile, so that no resume starts in a half-removed folder."""
+        lock = FolderLock(self.folder)
+        try:
+            if _stamp(self.folder) != self.stamp or not lock.acquire():
+                raise UserError(f"{self.folder} has changed since it was listed, so it stays.")
+            _refuse_unfit(self.folder, self.checkpoints is not None)
+            if self.checkpoints is not None:
+                for path in self.checkpoints:
+                    _delete(path)
+                return
+            # What marks it as a run goes last, so that a removal which fails can be repeated.
+            for path in sorted(self.folder.iterdir(), key=lambda path: path.name in _RECORDS):
+                if path != lock.path:
+                    _delete(path)
+            if os.name != "posix":
+                lock.release()  # Windows doesn't remove a file that is open.
+            lock.path.unlink()
+            lock.release()  # Nor does NFS remove its folder.
+            self.folder.rmdir()
+        except OSError as error:
+            raise StoreError(f"Can't remove all of {self.folder}: {error.strerror}.") from None
+        finally:
+            lock.release()
+
+
+def _refuse_unfit(folder: Path, only_checkpoints: bool) -> None:
+    real = folder.resolve()
+    if not _is_ours(folder):
+        raise UserError(f"{folder} is not a run or sweep that runner made.")
+    if folder.is_symlink() and not only_checkpoints:
+        raise UserError(f"{folder} is a link. To remove the run: runner rm {_quoted(real)}")
+    if is_sweep(real.parent) and FolderLock(real.parent).is_held():
+        raise UserError(f"{folder} is a trial of a sweep that is running. Stop that first.")
+    if is_sweep(real.parent) and real.name.isdecimal() and not only_checkpoints:
+        raise UserError(
+            f"{folder} is a trial, which its sweep's leaderboard counts on. Remove only its "
+            f"checkpoints with --checkpoints, or the whole sweep: runner rm {_quoted(real.parent)}"
+        )
+    if Path.cwd().is_relative_to(real) and not only_checkpoints:
+        raise UserError(f"The working folder is in {real}. Leave it first.")
+    for place, _, names in os.walk(real):
+        inner = Path(place)
+        if inner == real or not {LOCK_FILE, *_RECORDS}.intersection(names):
+            continue
+        if FolderLock(inner).is_held():
+            raise UserError(f"{inner} is running. Stop it first.")
+        is_trial = inner.parent == real and is_sweep(real) and inner.name.isdecimal()
+        if _is_ours(inner) and not (is_trial or only_checkpoints):
+            raise UserError(f"{folder} holds another run, {inner}. Move or remove that first.")
+
+
+def _is_ours(folder: Path) -> bool:
+    """Other tools write a run.json or a metrics.jsonl too."""
+    for name in _RECORDS:
+        with suppress(RunnerError):
+            if {"id", "name", "created"} <= read_json(folder / name).keys():
+                return True
+    return (folder / LOCK_FILE).is_file() and is_run_or_sweep(folder)
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    trials = (trial for trial in folders_under(folder, 1) if not trial.is_symlink())
+    places = [run / "checkpoints" for run in (trials if is_sweep(folder) else [folder])]
+    if linked := next((place for place in places if place.is_symlink()), None):
+        raise UserError(f"{linked} is a link to {linked.resolve()}. Remove those files yourself.")
+    patterns = ("step-*.safetensors", "step-*.shards", ".step-*")
+    return sorted(path for place in places for each in patterns for path in place.glob(each))
+
+
+def _stamp(folder: Path) -> list[tuple[int, int]]:
+    """Changes when the run is resumed, or another takes its place."""
+    found = []
+    for name in (*_RECORDS, "result.json"):
+        with suppress(OSError):
+            about = (folder / name).stat()
+            found.append((about.st_ino, about.st_mtime_ns))
+    return found
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
