@@ -7,7 +7,6 @@ A child never outlives its parent.
 """
 
 import atexit
-import gc
 import multiprocessing
 import os
 import pickle
@@ -128,7 +127,6 @@ def fork(
 
     def main() -> None:
         end_with_parent(parent)
-        gc.freeze()  # Or each collection walks, and so copies, all that the imports made.
         atexit._clear()  # The parent's handlers aren't the child's to run.
         os.environ.update(environment)
         with log.open("ab") as file, Path(os.devnull).open("rb") as nothing:

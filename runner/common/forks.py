@@ -11,6 +11,7 @@ copies each lock as it stands, and not the thread that would free it. These lock
 So a child does nothing until it is known to be sound, and one that isn't is replaced.
 """
 
+import gc
 import io
 import os
 import signal
@@ -56,7 +57,7 @@ def _checked_fork(fork: Callable[[], int]) -> int:
         modules = len(sys.modules)
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            if (child := fork()) == 0:
+            if (child := _fork_without_garbage(fork)) == 0:
                 ours.close()
                 _report_for_work(theirs)
                 return 0
@@ -73,6 +74,22 @@ def _checked_fork(fork: Callable[[], int]) -> int:
         f"A child process hung as it started, {len(_SECONDS_TO_START)} times in a row. Set "
         "loader.workers=0, or give your DataLoader multiprocessing_context='spawn'."
     )
+
+
+def _fork_without_garbage(fork: Callable[[], int]) -> int:
+    """Collecting its parent's garbage, such as an old process group, a child would crash.
+
+    It would also walk, and so copy, every object that it shares with its parent.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        if (child := fork()) == 0:
+            gc.freeze()
+        return child
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _another_thread_imports() -> bool:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import has_torch_function_unary
+from torch.utils.data import DataLoader
 
 T = TypeVar("T")
 Args = Sequence[object]
@@ -196,6 +197,16 @@ def stop_workers(iterator: Iterator[object] | None) -> None:
     """End a DataLoader's workers now. Otherwise they end when the iterator is collected."""
     if (found := _shutdown_workers()) and isinstance(iterator, found[0]):
         found[1](iterator)
+        for worker in getattr(iterator, "_workers", ()):
+            worker.kill()  # torch only asks, and at exit Python would wait for a hung one.
+            worker.join()
+
+
+def stop_kept_workers(loader: object) -> None:
+    """End a loader's persistent workers. It starts others when it is next read."""
+    if _shutdown_workers() and isinstance(loader, DataLoader) and loader.persistent_workers:
+        stop_workers(getattr(loader, "_iterator", None))
+        loader._iterator = None
 
 
 @_private

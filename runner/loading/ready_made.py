@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from runner.common import rng
 from runner.common.held import has_state_dict
+from runner.common.torch_compat import stop_kept_workers, stop_workers
 from runner.common.types import Batch, Sample, StateDict
 from runner.errors import DataError, warn
 from runner.loading.base import Collate, LoadOptions, MicroBatch
@@ -19,7 +20,7 @@ from runner.loading.position import Position, unwrapped
 from runner.loading.rows import count_rows, has_rows
 from runner.loading.sharing import own_micro_batch
 from runner.loading.streamed import Streamed, length_of
-from runner.loading.workers import starting_workers
+from runner.loading.workers import loaders_with_workers, start_workers, workers_as_ours
 
 
 class _Counted(NamedTuple):
@@ -95,16 +96,22 @@ class BatchLoader(Streamed):
             set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
         fork = self._fork_generators if self._generators else rng.fork_rng
-        with fork(rng.derive_seed(*key)), starting_workers(self._counting):
-            batches = iter(self._counting)
-        for number in count():
-            if tell_dataset:  # Again, as the validation loader may share the data set.
-                tell_dataset(epoch)
-            with fork(rng.derive_seed(*key, number)):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            yield batch
+        source = self._counting
+        with ExitStack() as stack:
+            for loader in loaders_with_workers(source):
+                stack.enter_context(workers_as_ours(loader))
+            with fork(rng.derive_seed(*key)):
+                batches = start_workers(source)
+            if type(source) is DataLoader and not source.persistent_workers:
+                stack.callback(stop_workers, batches)
+            for number in count():
+                if tell_dataset:  # Again, as the validation loader may share the data set.
+                    tell_dataset(epoch)
+                with fork(rng.derive_seed(*key, number)):
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
 
     def _with_rows(self, given: Batch) -> MicroBatch:
         batch, samples = given if type(given) is _Counted else (given, None)
@@ -142,6 +149,11 @@ class BatchLoader(Streamed):
 
     def keeping_position(self) -> AbstractContextManager[None]:
         return self._position.kept()
+
+    def close(self) -> None:
+        super().close()
+        for loader in (self._counting, *loaders_with_workers(self.source)):
+            stop_kept_workers(loader)
 
     def state_dict(self) -> StateDict:
         return {"began": self._began, "asked": self._asked, "now": self._position.get()}

@@ -41,7 +41,7 @@ class Streamed(Loader):
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]: ...
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
-        self.close()
+        self._end_pass()
         self._reading = self._read(epoch, start)
         return on_device(self._reading, self.options.device)
 
@@ -70,6 +70,9 @@ class Streamed(Loader):
         raise DataError(f"The {self.options.split} data is empty: it gave no batch.")
 
     def close(self) -> None:
+        self._end_pass()
+
+    def _end_pass(self) -> None:
         if self._reading is not None:
             self._reading.close()
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import TypeVar
@@ -16,12 +18,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from runner.common.forks import safe_forks
 from runner.common.processes import start_loader_worker
 from runner.common.signals import signals_held
+from runner.common.types import Sample
 from runner.errors import DataError
 from runner.loading.base import LoadOptions
 
 T = TypeVar("T")
+_MOST_PARTS = 50
+"""How many items of a list are looked at for loaders, as a longer one holds data."""
 
 
 def worker_pool(
@@ -39,7 +45,7 @@ def worker_pool(
         persistent_workers=persistent,
         timeout=options.pool.get("timeout", 0),
         prefetch_factor=options.pool.get("prefetch_factor"),
-        multiprocessing_context=options.pool.get("multiprocessing_context"),
+        multiprocessing_context=options.pool.get("multiprocessing_context") or _usual_context(),
         collate_fn=_unchanged,
         num_workers=options.workers,
         pin_memory=options.device.type == "cuda",
@@ -48,21 +54,62 @@ def worker_pool(
     )
 
 
-def start_workers(pool: DataLoader[T]) -> Iterator[T]:
-    with signals_held(), starting_workers(pool):
-        return iter(pool)
+def _usual_context() -> BaseContext | None:
+    """On Linux workers are forked, also from Python 3.14 on, unless the user chose another way."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    # Python's own default reads as chosen once any library has made a lock.
+    if sys.platform == "linux" and chosen in (None, multiprocessing.get_all_start_methods()[0]):
+        return multiprocessing.get_context("fork")
+    return None
+
+
+def loaders_with_workers(source: object, depth: int = 3) -> list[DataLoader[Sample]]:
+    """`source` if it is one, or else those that it holds."""
+    if isinstance(source, DataLoader):
+        return [source] if source.num_workers else []
+    if not depth or isinstance(source, type | ModuleType):
+        return []
+    held = source if isinstance(source, dict | list | tuple) else getattr(source, "__dict__", {})
+    parts = islice(held.values() if isinstance(held, dict) else held, _MOST_PARTS)
+    return [loader for part in parts for loader in loaders_with_workers(part, depth - 1)]
 
 
 @contextmanager
-def starting_workers(loader: object) -> Iterator[None]:
+def workers_as_ours(loader: DataLoader[Sample]) -> Iterator[None]:
+    """Workers that a user's loader starts inside outlast a stop signal, and end with the run."""
+    own, context = loader.worker_init_fn, loader.multiprocessing_context
+    if sys.platform != "linux" or getattr(own, "func", None) is start_loader_worker:
+        yield
+        return
+    loader.worker_init_fn = partial(start_loader_worker, os.getpid(), own)
+    loader.multiprocessing_context = context or _usual_context()
+    try:
+        yield
+    finally:
+        loader.worker_init_fn, loader.multiprocessing_context = own, context
+
+
+def start_workers(loader: Iterable[T]) -> Iterator[T]:
+    """`iter(loader)`, for one that may start workers."""
+    if not (isinstance(loader, DataLoader) and loader.num_workers):
+        return iter(loader)
+    if _start_method(loader) == "forkserver":  # Or each worker would import torch for itself.
+        multiprocessing.set_forkserver_preload(["__main__", __name__])
+    with safe_forks(), signals_held(), _script_hidden(loader):
+        return iter(loader)
+
+
+def _start_method(loader: DataLoader[Sample]) -> str:
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    return method or multiprocessing.get_all_start_methods()[0]
+
+
+@contextmanager
+def _script_hidden(loader: DataLoader[Sample]) -> Iterator[None]:
     """A worker that isn't forked runs the user's script again, unless that is hidden from it."""
     main = sys.modules["__main__"]
-    context = getattr(loader, "multiprocessing_context", None)
-    method = (context or multiprocessing).get_start_method(allow_none=True)
     if not (
-        isinstance(loader, DataLoader)
-        and loader.num_workers
-        and (method or multiprocessing.get_all_start_methods()[0]) != "fork"
+        _start_method(loader) != "fork"
         and (script := Path(getattr(main, "__file__", ""))).is_file()
         and b"__main__" not in script.read_bytes()
     ):
