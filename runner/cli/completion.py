@@ -157,7 +157,7 @@ def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[s
     from runner.results.entries import RunEntry, read_entries
     from runner.results.find import locate
 
-    entry = read_entries([locate(run)])[0] if run else None
+    entry = read_entries([locate(run)], check_alone=False)[0] if run else None
     found = entry.settings if isinstance(entry, RunEntry) else {}
     groups = composer.sources.groups()
     choices = [word for word in words if word.lstrip("+").partition("=")[0] in groups]

@@ -39,13 +39,13 @@ def tag(
         if not remove:
             check_tag(word)
         folders = locate_all(names)
-        for entry in read_entries(folders):
+        for entry in read_entries(folders, check_alone=False):
             if remove and word not in entry.tags:
                 report.output.warn(f"{entry.path} has no tag '{word}'.")
                 continue
             with changing_labels(entry.path) as labels:
                 (labels.remove if remove else labels.add)(word)
-        entries = read_entries(folders)
+        entries = read_entries(folders, check_alone=False)
         for entry in entries:
             report.output.line(f"{entry.path}: {', '.join(entry.tags) or 'no tags'}")
         report.document([_labelled(entry) for entry in entries])
@@ -65,14 +65,14 @@ def note(
         from runner.results.find import locate
         from runner.store.labels import changing_labels, check_note
 
-        [entry] = read_entries([locate(run)])
+        [entry] = read_entries([locate(run)], check_alone=False)
         if text is not None:
             check_note(text)
             if entry.note not in ("", text):
                 report.output.line(f"It was: {entry.note}")
             with changing_labels(entry.path) as labels:
                 labels.note, labels.instead_of = text, entry.configured_note
-            [entry] = read_entries([entry.path])
+            [entry] = read_entries([entry.path], check_alone=False)
         report.output.line(f"{entry.path}: {entry.note or 'no note'}")
         report.document(_labelled(entry))
 
@@ -138,9 +138,10 @@ def _plan_removals(
         raise UserError("Name the runs to remove, or give a status: runner rm --status failed")
     conditions = query.status_conditions(status)
     folders = [each for name in names for each in _named(name, may_hold_runs=bool(status))]
-    folders = sorted(folders if names else places.folders_here(), key=Path.is_symlink)
+    if status:
+        folders = list(map(_unlinked, folders if names else places.folders_here()))
     folders = places.distinct(folders)
-    entries = query.select(read_entries(folders), conditions)
+    entries = query.select(read_entries(folders, check_alone=False), conditions)
     chosen = {entry.path.resolve() for entry in entries}
     planned = []
     for entry in entries:
@@ -155,6 +156,16 @@ def _plan_removals(
         else:
             planned += [(entry, removal)] if removal.checkpoints != [] else []
     return planned
+
+
+def _unlinked(folder: Path) -> Path:
+    """A link such as runs/latest may have been listed in place of the run beside it."""
+    real = folder.resolve()
+    return (
+        folder.with_name(real.name)
+        if folder.is_symlink() and real.parent == folder.parent.resolve()
+        else folder
+    )
 
 
 def _named(name: str, may_hold_runs: bool) -> list[Path]:

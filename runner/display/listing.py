@@ -15,11 +15,12 @@ from runner.display.output import Output
 from runner.display.results import STATUS_STYLES
 from runner.display.text import age, number, one_line, setting_text
 from runner.results.compare import keys_of, label_of
-from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
+from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
 from runner.results.settings import Settings
 
 _MAX_COLUMNS = 8
 _MAX_WIDTH = 40
+_MAX_NOTE = 60
 Column = tuple[str, list[str]]
 
 
@@ -46,6 +47,7 @@ def show_listing(
             columns.append((key, [number(values.get(key)) for values in metrics]))
     room = output.console.width if output.console.is_terminal else None
     cells = [_padded(column, place >= 3, room) for place, column in enumerate(columns)]
+    cells += [_padded(column, False, room) for column in _label_columns(entries)]
     left = None if room is None else room - sum(cell_len(column[0]) + 2 for column in cells)
     rest, usual = _settings_columns(entries, settings, left)
     rows = list(zip(*cells, *rest, strict=True))
@@ -53,6 +55,30 @@ def show_listing(
     if usual:
         footer = Text(one_line(f"Unless given: {usual}"), "dim")
         (output.line if room is None else output.show)(footer)
+    if mixed := sum(len(entry.code_versions) > 1 for entry in entries):
+        which = "1 run was" if mixed == 1 else f"{mixed:,} runs were"
+        advice = "`runner show` lists the files that differ."
+        output.line(Text(f"{which} trained by several versions of code. {advice}", "dim"))
+
+
+def _label_columns(entries: Sequence[RunOrSweep]) -> list[Column]:
+    """Only those that tell something."""
+    code = list(map(_code, entries))
+    is_mixed = any(len(entry.code_versions) > 1 for entry in entries)
+    columns = {
+        "code": code if is_mixed or len(set(code) - {""}) > 1 else [],
+        "tags": [",".join(entry.tags) for entry in entries],
+        "note": [_cut(one_line(entry.note), _MAX_NOTE) for entry in entries],
+    }
+    return [
+        (name, [text or "-" for text in texts]) for name, texts in columns.items() if any(texts)
+    ]
+
+
+def _code(entry: RunOrSweep) -> str:
+    versions = entry.code_versions
+    latest = versions[-1]["digest"][:SHORT_DIGEST] if versions else ""
+    return f"{latest} ({len(versions)} versions)" if len(versions) > 1 else latest
 
 
 def _progress(entry: RunOrSweep) -> str:

@@ -20,7 +20,7 @@ from runner.display.sweeps import closing_lines, leaderboard_tables
 from runner.display.text import age, literal, number, one_line
 from runner.errors import UserError
 from runner.results.curves import Curves
-from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
+from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
 from runner.results.metric_names import in_order, to_plot
 
 
@@ -31,6 +31,7 @@ def show_run(
     panels = run_panels(curves, to_plot({run.name: curves}, run.monitored, patterns))
     panels = panels if patterns else first_panels(panels)
     output.line(_heading(run))
+    _show_labels(output, run)
     if run.overrides:
         output.line(one_line(f"Overrides: {shlex.join(run.overrides)}"))
     output.show(result_table(run.result, str(run.path)))
@@ -54,6 +55,7 @@ def show_run(
 
 def show_sweep(output: Output, sweep: SweepEntry, top: int | None) -> None:
     output.line(_heading(sweep))
+    _show_labels(output, sweep)
     if record := sweep.current_record():
         with sweep.noting_damage("sweep.json"):
             for table in leaderboard_tables(record, top):
@@ -72,6 +74,24 @@ def _heading(entry: RunOrSweep) -> Text:
         about += f", resumed {'once' if resumes == 1 else f'{resumes} times'}"
     status = (f"  {entry.status}", STATUS_STYLES[entry.status])
     return Text.assemble((one_line(entry.name), "bold"), status, (one_line(about), "dim"))
+
+
+def _show_labels(output: Output, entry: RunOrSweep) -> None:
+    if entry.tags:
+        output.line(one_line(f"Tags: {', '.join(entry.tags)}"))
+    if entry.note:
+        output.line("Note: " + entry.note.replace("\n", "\n      "))
+    versions = entry.code_versions
+    if len(versions) == 1 and versions[0]["files"]:
+        output.line(one_line(f"Code: {versions[0]['digest'][:SHORT_DIGEST]}"))
+    elif len(versions) > 1:
+        output.line(Text(f"Trained by {len(versions)} versions of code:", "yellow"))
+        for before, version in zip([versions[0], *versions], versions, strict=False):
+            old, new = before["files"], version["files"]
+            differ = ", ".join(sorted(name for name in old | new if old.get(name) != new.get(name)))
+            line = f"  {version['digest'][:SHORT_DIGEST]} from step {version['step']:,}"
+            line += f", in {version['folder']}" + (f"; differs in {differ}" if differ else "")
+            output.line(one_line(line))
 
 
 def _show_next_step(output: Output, entry: RunOrSweep) -> None:

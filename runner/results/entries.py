@@ -19,6 +19,7 @@ from runner.common.status import Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
 from runner.results.settings import Settings, SettingsReader
+from runner.store.damage import damaged_files, lost_history
 from runner.store.labels import Labels, read_labels
 from runner.store.lock import FolderLock
 from runner.store.media import MediaFiles
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
     from runner.store.sweep_records import SweepRecord
 
 Kind = Literal["run", "sweep"]
+SHORT_DIGEST = 8
+"""How many characters of a version of code are shown."""
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, AttributeError)
 _GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "evaluators")
 
@@ -112,8 +115,6 @@ class Entry:
             return read_json(f"{self.path}/{file}")
         except RunnerError as error:
             self.notes.append(" ".join(str(error).splitlines()))
-        except (RecursionError, OverflowError):
-            self.notes.append(f"{self.path / file} is damaged.")
         return {}
 
     def _current_status(self, stored: Json, is_locked: bool) -> Status:
@@ -123,16 +124,17 @@ class Entry:
             with suppress(ValueError):
                 status = Status(_text(stored))
         if status is Status.DAMAGED and not self.notes:
-            self.notes.append(f"{self.path} is damaged: its status is missing.")
+            file = "result.json" if self.kind == "run" else "sweep.json"
+            self.notes.append(f"{self.path / file} is damaged: its status is missing.")
         if is_locked and status in (Status.INTERRUPTED, Status.DAMAGED, Status.FAILED):
             return Status.RUNNING
         return Status.INTERRUPTED if status is Status.RUNNING and not is_locked else status
 
 
 class RunEntry(Entry):
-    """A run's record, result and settings."""
+    """A run's record, result and settings. With `closely`, its other files are checked too."""
 
-    def __init__(self, path: Path, reader: SettingsReader) -> None:
+    def __init__(self, path: Path, reader: SettingsReader, closely: bool = False) -> None:
         super().__init__(path, "run")
         # Before the result: a run that ends between the two must not read as interrupted.
         is_locked = FolderLock(path).is_held()
@@ -141,6 +143,7 @@ class RunEntry(Entry):
         self.steps, self.epochs = _count(result.get("steps")), _count(result.get("epochs"))
         self.metrics: Metrics = {k: finite(v) for k, v in _dict(result.get("metrics")).items()}
         self.best = _best(result)
+        self.best_metrics = {k: finite(v) for k, v in _dict(result.get("best_metrics")).items()}
         self.best_weights: list[KeptWeights] = [
             {"step": _count(k.get("step")), "value": finite(k.get("value")), "file": file}
             for k in map(_dict, _list(result.get("best_weights")))
@@ -155,6 +158,9 @@ class RunEntry(Entry):
             self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
             self.notes.append(str(error))
+        self.notes += damaged_files(path, closely and not is_locked)
+        if not is_locked:
+            self.notes += lost_history(path, closely and (path / "weights").is_dir())
 
     @property
     def record(self) -> RunRecord:
@@ -165,6 +171,8 @@ class RunEntry(Entry):
     def result(self) -> Result:
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
+        if self.best_metrics:
+            result["best_metrics"] = self.best_metrics
         if self.best_weights:
             result["best_weights"] = self.best_weights
         return result
@@ -302,9 +310,11 @@ class SweepEntry(Entry):
 RunOrSweep = RunEntry | SweepEntry
 
 
-def read_entries(folders: Iterable[Path]) -> list[RunOrSweep]:
-    reader = SettingsReader()
-    return [SweepEntry(path) if is_sweep(path) else RunEntry(path, reader) for path in folders]
+def read_entries(folders: Iterable[Path], check_alone: bool = True) -> list[RunOrSweep]:
+    """A run that is asked for alone has its files checked closely."""
+    reader, paths = SettingsReader(), list(folders)
+    closely = check_alone and len(paths) == 1
+    return [SweepEntry(p) if is_sweep(p) else RunEntry(p, reader, closely) for p in paths]
 
 
 def _best(content: dict[str, Json]) -> Best | None:

@@ -11,12 +11,16 @@ from typing import TypeGuard, TypeVar
 from runner.common.status import Status
 from runner.errors import UserError, did_you_mean
 from runner.results.compare import label_of
-from runner.results.entries import RunEntry, RunOrSweep
+from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep
 from runner.results.settings import Settings
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _Entry = TypeVar("_Entry", bound=RunOrSweep)
+
+
+class _Several(tuple[str, ...]):
+    """Meets a condition if any of its texts does."""
 
 
 def is_condition(word: str) -> bool:
@@ -42,10 +46,15 @@ def _values(entry: RunOrSweep) -> Settings:
     own: Settings = {"id": entry.id, "name": entry.name, "kind": entry.kind, "status": entry.status}
     own |= {"steps": 0, "epochs": 0, "best": entry.best and entry.best["value"]}
     own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
+    # A setting of one of these names comes first.
+    labels: Settings = {"tag": _Several(entry.tags), "tags": _Several(entry.tags)}
+    labels["note"] = entry.note
+    labels["code"] = _Several(each["digest"][:SHORT_DIGEST] for each in entry.code_versions)
     if not isinstance(entry, RunEntry):
-        return own
+        return labels | own
     metrics = {name: value for name, value in entry.metrics.items() if name != "lr"}
     return {
+        **labels,
         **entry.settings,
         **metrics,
         **entry.options,
@@ -74,7 +83,8 @@ def _predicate(condition: str, rows: list[Settings]) -> Callable[[Settings], boo
         raise UserError(f"Runs can be sorted by {key}, but not filtered. Try --limit.")
     wanted = _parse_value(text)
     if sign not in _ORDERS:
-        keys = ("name", "label") if key == "name" else (key,)  # `ls` may show the folder's.
+        # `ls` may show the folder's name, and a user's own setting may be called `tag`.
+        keys = {"name": ("name", "label"), "tag": ("tag", "tags")}.get(key, (key,))
         return lambda row: any(_equal(row.get(k), text, wanted) for k in keys) != (sign == "!=")
     if not _is_number(wanted):
         raise UserError(f"In '{condition}', {sign} needs a number on its right.")
@@ -89,6 +99,8 @@ def _parse_value(text: str) -> object:
 
 
 def _equal(value: object, text: str, wanted: object) -> bool:
+    if isinstance(value, _Several):
+        return any(_equal(each, text, wanted) for each in value) or not (value or text)
     if isinstance(value, str):
         return value == text or any(fnmatchcase(value, each) for each in text.split(","))
     if isinstance(wanted, str) and isinstance(value, list):  # evaluators=confusion_matrix
@@ -126,6 +138,7 @@ def sort(entries: list[_Entry], key: str, reverse: bool = False) -> list[_Entry]
             return metric, -value if entry.direction(metric) == "max" else value, ""
         return "", -value if highest_first else value, ""
 
-    pairs = [(entry, row.get(key)) for entry, row in zip(entries, rows, strict=True)]
+    values = (None if row.get(key) in ((), "") else row.get(key) for row in rows)
+    pairs = list(zip(entries, values, strict=True))
     ranked = sorted((pair for pair in pairs if pair[1] is not None), key=order, reverse=reverse)
     return [entry for entry, _ in ranked] + [entry for entry, value in pairs if value is None]

@@ -14,8 +14,12 @@ from runner.errors import warn
 _ROW = re.compile(r'\{(?:[^{}"]|"(?:[^"\\\n]|\\.)*+")*+\}')
 
 
+def copy_name(name: str) -> str:
+    return f".{name}.copy"
+
+
 def copy_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.copy")
+    return path.with_name(copy_name(path.name))
 
 
 def rows_up_to(path: Path, size: int) -> bytes:

@@ -48,8 +48,8 @@ def is_cut_off(path: str | Path) -> bool:
     return last is not None and 8 + length + int(last[1]) > size
 
 
-def damage_in(path: Path) -> str | None:
-    """What is wrong with a checkpoint or a file of weights, if anything. This reads all of it."""
+def damage_in(path: Path, largest_read: int) -> str | None:
+    """What is wrong with a checkpoint or weights. Of a larger file only the header is read."""
     try:
         with path.open("rb") as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
@@ -60,7 +60,14 @@ def damage_in(path: Path) -> str | None:
                 != size
             ):
                 return "it is cut off or unreadable"
-            expected = header.get("sha256") or header.get(WEIGHTS_CHECKSUM)
+            if "shards" in header:
+                names = json.loads(header["shards"])["files"]
+                shards = (path.with_suffix(".shards") / Path(name).name for name in names)
+                if bad := next((s for s in shards if not s.exists() or is_cut_off(s)), None):
+                    return f"{bad} is missing or cut off"
+            expected = size <= largest_read and (
+                header.get("sha256") or header.get(WEIGHTS_CHECKSUM)
+            )
             if not (expected and all(t["dtype"] in _TORCH_TYPES for t in tensors.values())):
                 return None
             digest = hashlib.sha256(described_by(header).encode())
