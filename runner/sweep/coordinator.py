@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.files import write_json
+from runner.common.signals import Signals
 from runner.common.status import Status
+from runner.common.watchdog import overdue_message
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
 from runner.sweep.launchers.base import Launcher, TrialExit
 from runner.sweep.limits import MAX_TRIALS
+from runner.sweep.secrets import Secrets
 from runner.sweep.state import SweepState, has_ended
 from runner.sweep.trial import TrialSpec
 
@@ -37,10 +40,12 @@ class Coordinator:
         launcher: Launcher,
         search: Search | None,
         progress: SweepProgress,
+        secrets: Secrets,
         debug: bool,
     ) -> None:
         self.state, self.launcher, self.search = state, launcher, search
         self.options, self.progress, self.debug = state.plan.options, progress, debug
+        self._secrets = secrets
         self.signal = 0
         self._stopping = False
         self._may_draw = self.options.sampler != "grid"
@@ -52,17 +57,23 @@ class Coordinator:
         self._began = time.monotonic() - state.record["seconds"]
         self._save_at = self._stop_at = 0.0
 
-    def interrupt(self, signal: int) -> None:
+    def _interrupt(self, signal: int) -> None:
         """Have the trials save and leave. A signal handler may call this."""
         self.signal, self._stopping = signal, True
 
-    def run(self) -> None:
+    def run(self, signals: Signals) -> None:
+        signals.forward_to(self._interrupt)
         try:
             while self._start_more():
                 self._tick()
                 time.sleep(self.launcher.poll_seconds)
+                if overdue := signals.overdue:
+                    self.launcher.kill()
+                    self.progress.warn(overdue_message())
                 for number, exit in self.launcher.ended().items():
                     self._on_exit(self.state.trials[number], exit)
+                if overdue:
+                    break
         except BaseException:
             with suppress(StoreError):
                 self._save()
@@ -122,7 +133,9 @@ class Coordinator:
         except UserError as error:  # A drawn value may be wrong where its interval's ends aren't.
             self._record(trial, Status.FAILED, str(error))
             return
-        spec = TrialSpec(number, Path(trial["dir"]), config, pruning, self.debug)
+        spec = TrialSpec(
+            number, Path(trial["dir"]), config, pruning, self.debug, self.options.trial_minutes
+        )
         spec.reply.clear()
         self.launcher.start(spec)
         trial["status"] = Status.INTERRUPTED  # Which stays true if we are killed.
@@ -155,13 +168,13 @@ class Coordinator:
         if result is not None and result.status.is_done:
             self._record(trial, result.status)
             return
-        if report and report.status == Status.FAILED:
+        if report and report.status == Status.FAILED and not exit.timed_out:
             error, details = report.error, report.details
-        elif self._stopping or self._requeue(trial, exit):
+        elif not exit.timed_out and (self._stopping or self._requeue(trial, exit)):
             return
         else:
-            error = exit.reason
-            if report and not (exit.lost or exit.explains_signal):
+            error = self._secrets.hide(exit.reason)
+            if report and not (exit.lost or exit.explains_signal or exit.timed_out):
                 error = "The process was told to stop, and saved its state."
             details = error + (f"\nWhat it printed is in {log}" if log else "")
         if result is not None and result.status != Status.FAILED:
@@ -185,7 +198,8 @@ class Coordinator:
         error: str | None = None,
         details: str | None = None,
     ) -> None:
-        trial["status"], trial["error"], trial["details"] = status, error, details
+        trial["status"] = status
+        trial["error"], trial["details"] = (t and self._secrets.hide(t) for t in (error, details))
         if status == Status.FAILED:
             trial["value"] = None
             if self.options.fail_fast:

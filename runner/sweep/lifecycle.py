@@ -11,7 +11,7 @@ from pathlib import Path
 
 from runner.common.signals import Interrupted, Signals
 from runner.common.status import Status
-from runner.common.trees import is_within
+from runner.common.trees import is_within, lookup
 from runner.config.instantiate import Builder, make_importable
 from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
@@ -26,6 +26,7 @@ from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
 from runner.sweep.plan import LAUNCH_KEYS, Plan, as_choices, extended, read_request
+from runner.sweep.secrets import Secrets
 from runner.sweep.state import SweepResult, SweepState, new_record
 
 _MAX_CHECKED = 500
@@ -106,6 +107,7 @@ def _run(state: SweepState, output: Output, signals: Signals, debug: bool) -> Sw
             state.save(durable=True)
             return SweepResult.of(record)
         needs = replace(_check(state, held), count=count)
+        output.hide_environment(needs.environment)
         launcher.check(needs)
         place = launcher.open(folder, needs)
         state.reset_unfinished()  # Trials that outlived an earlier command may have ended by now.
@@ -118,20 +120,24 @@ def _run(state: SweepState, output: Output, signals: Signals, debug: bool) -> Sw
             search = Search(plan.space, plan.options, mode, state.settings, folder.journal)
         with SweepProgress(output, record, count) as progress:
             progress.begin(folder.shown, launcher.jobs, place)
-            coordinator = Coordinator(state, launcher, search, progress, debug)
-            signals.forward_to(coordinator.interrupt)
-            coordinator.run()
+            coordinator = Coordinator(
+                state, launcher, search, progress, Secrets(needs.environment), debug
+            )
+            coordinator.run(signals)
         result = SweepResult.of(record)
         result.exception = Interrupted(coordinator.signal) if coordinator.signal else None
         return result
 
 
 def _name(plan: Plan) -> str:
-    given = plan.config.settings.run.name
-    if given is None and {"model", "data", "experiment"} & set(plan.space.keys):
-        fixed = (plan.config.label(g) for g in ("model", "data") if g not in plan.space.keys)
+    config, varied = plan.config, set(plan.space.keys)
+    given = config.settings.run.name
+    if given != lookup(config.shown, "run.name") and config.environment:  # It may be a secret.
+        given, config = None, config.changed({"run.name": None})
+    if given is None and {"model", "data", "experiment"} & varied:
+        fixed = (config.label(group) for group in ("model", "data") if group not in varied)
         return "-".join([*fixed, "sweep"])
-    return provenance.name_of(plan.config) + ("" if given else "-sweep")
+    return provenance.name_of(config) + ("" if given else "-sweep")
 
 
 def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:

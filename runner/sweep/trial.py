@@ -2,8 +2,10 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,7 +21,10 @@ from runner.display.output import Output
 from runner.experiment import lifecycle
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
+from runner.sweep.secrets import Secrets
 
+SHOW_STACK: int | None = getattr(signal, "SIGURG", None)
+"""Has a trial print where it is. Until it is ready for that, the signal is ignored."""
 _SECONDS_FOR_EARLIER_ATTEMPT_TO_END = 60
 
 
@@ -44,6 +49,8 @@ class TrialSpec:
     pruning: tuple[Path, int, str, int] | None = None
     """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
+    minutes: float | None = None
+    """How long it may take."""
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
     @property
@@ -62,38 +69,45 @@ class TrialSpec:
         return answer
 
 
-def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path | None = None) -> Child:
+def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path, log: Path) -> Child:
     """Start the trial in a fresh interpreter."""
-    paths = filter(None, [str(workdir or Path.cwd()), os.environ.get("PYTHONPATH")])
+    paths = filter(None, [str(workdir), os.environ.get("PYTHONPATH")])
     environment = environment | {"PYTHONPATH": os.pathsep.join(paths)}
     spec.reply.clear()  # A requeued job finds that of its earlier attempt.
-    spec.reply.clear()  # A requeued job finds that of its earlier attempt.
-    return child_process.spawn(partial(_main, spec), spec.reply, environment, spec.log, cwd=workdir)
+    return child_process.spawn(partial(_main, spec, log), spec.reply, environment, log, cwd=workdir)
 
 
-def fork(spec: TrialSpec, environment: dict[str, str], data: object) -> Child:
+def fork(spec: TrialSpec, environment: dict[str, str], data: object, log: Path) -> Child:
     """Start the trial in a copy of this process, with its `data` if that is built already."""
-    return child_process.fork(partial(_main, spec, data=data), spec.reply, environment, spec.log)
+    return child_process.fork(partial(_main, spec, log, data=data), spec.reply, environment, log)
 
 
 class _TrialOutput(Output):
     """Keeps warnings, for the sweep to show once for all its trials."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Secrets) -> None:
         super().__init__(quiet=True)
         self.warnings: list[str] = []
+        self._secrets = secrets
+
+    def hide(self, text: str) -> str:
+        return self._secrets.hide(text)
 
     def warn(self, message: str) -> None:
         super().warn(message)
         self.warnings.append(self.hide(message))
 
 
-def _main(spec: TrialSpec, signals: Signals, data: object = None) -> TrialReport:
+def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> TrialReport:
+    if log != spec.log:  # It is unfiltered, so it must not be left behind by a kill.
+        with suppress(OSError):
+            log.unlink()
     faulthandler.enable(2, all_threads=False)
+    if SHOW_STACK:
+        faulthandler.register(SHOW_STACK, 2, all_threads=False)
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     sys.argv = ["runner", "train", *spec.config.overrides]
-    loaded, output = set(sys.modules), _TrialOutput()
-    output.hide_environment(spec.config.environment)
+    loaded, output = set(sys.modules), _TrialOutput(Secrets(spec.config.environment))
     try:
         release_signals()
         result = _train(spec, output, data)

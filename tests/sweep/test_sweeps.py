@@ -218,7 +218,7 @@ def test_jobs_share_out_cores_and_gpus(toy, monkeypatch, words, gpus, jobs, core
     class EnoughError(Exception):
         pass
 
-    def spawn(order, environment):
+    def spawn(order, environment, workdir, log):
         started.append(environment)
 
     def ended(_):

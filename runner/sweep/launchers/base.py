@@ -32,6 +32,11 @@ class Requirements:
     """How many trials there are to run."""
 
     @property
+    def environment(self) -> set[str]:
+        """The names of the variables that their configs read."""
+        return {name for _, config in self.examples for name in config.environment}
+
+    @property
     def device_names(self) -> set[str]:
         return {config.settings.trainer.device for _, config in self.examples}
 
@@ -77,6 +82,8 @@ class TrialExit:
     """Whether the machine was at fault, so that the trial is to be tried again."""
     explains_signal: bool = False
     """Whether the reason also explains a trial that saved and left on a signal."""
+    timed_out: bool = False
+    """Whether it was stopped at `sweep.trial_minutes`."""
 
     @classmethod
     def of(cls, code: int) -> TrialExit:
@@ -110,6 +117,9 @@ class Launcher(ABC):
     @abstractmethod
     def stop(self) -> None:
         """Ask every trial to save and leave. It is called again until they all have."""
+
+    def kill(self) -> None:
+        """The time to stop has run out. End the trials that can be ended at once."""
 
     def close(self) -> None:
         """Release everything. Any trial that is still there is ended."""

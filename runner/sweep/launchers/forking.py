@@ -16,7 +16,7 @@ from runner.config import Config
 from runner.sweep.checks import Example, only_user_errors
 
 _OMP_PAUSE_SOFT = 1
-_THREADS_THAT_FORK_BREAKS = ("cuda", "pt_autograd")
+_THREADS_THAT_FORK_BREAKS = ("cuda", "pt_autograd", "gloo", "pt_gloo", "pt_nccl", "pt_tcpstore")
 # Importing these starts no thread and opens no device.
 _SAFE_TO_IMPORT = {"runner", "torch", "numpy", "safetensors", "sympy", "rich", "PIL", "optuna"}
 _SAFE_TO_IMPORT |= {"torchmetrics", "scipy", *sys.stdlib_module_names}
@@ -26,8 +26,8 @@ def ready_to_fork() -> bool:
     """Whether a fork of this process would work. It first ends OpenMP's idle threads."""
     if sys.platform != "linux" or sys.modules["torch"].cuda.is_initialized():
         return False
-    if sum(type(thread).__name__ != "TMonitor" for thread in threading.enumerate()) > 1:
-        return False  # A fork would inherit that thread's locks. tqdm's idle monitor holds none.
+    if has_other_threads():
+        return False
     try:
         threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
         mapped = Path("/proc/self/maps").read_text(errors="replace") if len(threads) > 1 else ""
@@ -37,6 +37,14 @@ def ready_to_fork() -> bool:
     except (OSError, AttributeError):
         return False
     return not any(paused) and not any(t.startswith(_THREADS_THAT_FORK_BREAKS) for t in threads)
+
+
+def has_other_threads() -> bool:
+    """A fork would inherit their locks. tqdm's monitor is ended; its next bar starts another."""
+    for thread in threading.enumerate():
+        if type(thread).__name__ == "TMonitor" and hasattr(thread, "exit"):
+            thread.exit()
+    return threading.active_count() > 1
 
 
 def import_ahead(names: Iterable[str]) -> bool:

@@ -6,10 +6,11 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from runner.common import child_process
-from runner.common.child_process import Child, Reply
+from runner.common.child_process import Reply
 from runner.common.failures import Failure
 from runner.common.processes import CORES_VARIABLE
 from runner.common.signals import release_signals
@@ -20,6 +21,7 @@ from runner.sweep.checks import Example, only_user_errors
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import forking
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
+from runner.sweep.launchers.watched import WatchedTrial
 
 _SECONDS_TO_BUILD = 10
 
@@ -38,7 +40,7 @@ class Local(Launcher):
         self._gpus: list[str] = []
         self._environments: list[dict[str, str]] = []
         """For each slot in which a trial can run."""
-        self._running: dict[int, tuple[int, Child]] = {}
+        self._running: dict[int, tuple[int, WatchedTrial]] = {}
         """Each trial's slot and process."""
         self._cleanup = ExitStack()
 
@@ -115,17 +117,18 @@ class Local(Launcher):
 
     def start(self, order: trial.TrialSpec) -> None:
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
-        if self.fork:
-            child = trial.fork(order, self._environments[slot], self._data.for_config(order.config))
+        environment = self._environments[slot]
+        if self.fork and not forking.has_other_threads():
+            start = partial(trial.fork, order, environment, self._data.for_config(order.config))
         else:
-            child = trial.spawn(order, self._environments[slot])
-        self._running[order.number] = slot, child
+            start = partial(trial.spawn, order, environment, Path.cwd())
+        self._running[order.number] = slot, WatchedTrial(order, start, environment)
 
     def ended(self) -> dict[int, TrialExit]:
         exits = {}
-        for number, (_, child) in list(self._running.items()):
-            if (code := child.poll()) is not None:
-                exits[number] = TrialExit.of(code)
+        for number, (_, watched) in list(self._running.items()):
+            if (exit := watched.poll()) is not None:
+                exits[number] = exit
                 del self._running[number]
         return exits
 
@@ -134,12 +137,15 @@ class Local(Launcher):
             self.fork = forking.ready_to_fork()
 
     def stop(self) -> None:
-        for _, child in self._running.values():
-            child.send_signal()
+        for _, watched in self._running.values():
+            watched.stop()
+
+    def kill(self) -> None:
+        for _, watched in self._running.values():
+            watched.kill()
 
     def close(self) -> None:
-        for _, child in self._running.values():
-            child.kill()
+        self.kill()
         self._cleanup.close()
 
 

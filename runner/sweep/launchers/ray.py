@@ -9,18 +9,20 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 from unittest import mock
 
+from runner.common.watchdog import GRACE_VARIABLE
 from runner.errors import ConfigError
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import shipping
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.launchers.ray_cluster import import_ray, private_nodes
+from runner.sweep.launchers.watched import WatchedTrial
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -136,7 +138,8 @@ class Ray(Launcher):
         return room
 
     def start(self, order: trial.TrialSpec) -> None:
-        read = {name: os.environ[name] for name in order.config.environment if name in os.environ}
+        names = (*order.config.environment, GRACE_VARIABLE)
+        read = {name: os.environ[name] for name in names if name in os.environ}
         task = self._task.remote(order, read | self._limits, Path.cwd(), self._shipped)
         self._tasks[task] = order.number
 
@@ -163,6 +166,10 @@ class Ray(Launcher):
             self._ray.cancel(task)
             self._cancelled.add(task)
 
+    def kill(self) -> None:
+        for task in self._tasks:
+            self._ray.cancel(task, force=True)  # A trial ends with its worker.
+
     def close(self) -> None:
         self._cleanup.close()
 
@@ -186,12 +193,14 @@ def _run(
             "every node has at the same path."
         )
     workdir = home if shipping.has_the_same(home, Path.cwd(), shipped) else Path.cwd()
-    child, cancelled = trial.spawn(spec, environment, workdir), False
-    while (code := child.poll()) is None:
+    watched = WatchedTrial(spec, partial(trial.spawn, spec, environment, workdir), environment)
+    cancelled = False
+    while True:
         try:
             if cancelled:
-                child.send_signal()
+                watched.stop()
+            if (exit := watched.poll()) is not None:
+                return exit
             time.sleep(0.05)
         except KeyboardInterrupt:  # This is how Ray cancels a task.
             cancelled = True
-    return TrialExit.of(code)

@@ -15,17 +15,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
 
+from runner.common.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.launchers.slurm_job import Attempt
+from runner.sweep.launchers.watched import kill_descendants
+from runner.sweep.secrets import Secrets
 
 if TYPE_CHECKING:
     import submitit
 
 _SECONDS_BETWEEN_QUERIES = (2, 30)
 """While jobs are coming and going, and at the most."""
+_SECONDS_TO_REQUEUE = 30
 _JOBS, _ADAPTIVE_JOBS = 64, 8
 """TPE and pruners learn from earlier trials, so they get fewer jobs at once."""
 _LOST = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
@@ -87,6 +91,8 @@ class Slurm(Launcher):
             self._parameters["additional_parameters"] = {"requeue": True} | (sbatch or {})
         else:
             self._parameters["timeout_min"] = minutes
+        self._grace = max(grace_seconds(), warning_seconds - _SECONDS_TO_REQUEUE)
+        self._secrets = Secrets(())
         self._executor: submitit.Executor | None = None
         self._job_name = ""
         self._limits: dict[str, str] = {}
@@ -108,6 +114,8 @@ class Slurm(Launcher):
         room = _ADAPTIVE_JOBS if needs.options.sampler == "tpe" or needs.options.pruner else _JOBS
         self.jobs = needs.jobs(room if self.is_slurm else (os.cpu_count() or 1) // cpus)
         self._limits, self._job_name = needs.thread_limits(cpus), f"runner-{needs.sweep_id}"
+        self._limits[GRACE_VARIABLE] = str(self._grace)
+        self._secrets = Secrets(needs.environment)
         kind = submitit.SlurmExecutor if self.is_slurm else submitit.LocalExecutor
         self._executor = kind(folder.jobs, max_num_timeout=self.requeues)
         own = {"cpus_per_task": cpus, "gpus_per_node": gpus or None, "job_name": self._job_name}
@@ -142,6 +150,7 @@ class Slurm(Launcher):
             self.jobs = max(1, len(self._jobs))
         else:
             self._jobs[order.number], self._accepted_any = job, True
+            self._secrets.hide_in(job.paths.submission_file)  # Slurm runs a copy of its own.
         self._changed_at = time.monotonic()
 
     def _states(self) -> dict[str, str] | None:
@@ -167,6 +176,8 @@ class Slurm(Launcher):
         ended = [n for n, job in self._jobs.items() if states.get(job.job_id, "FAILED") in _ENDED]
         if ended:
             self._changed_at = time.monotonic()
+        for number in ended:  # The lines of `setup` may have printed one.
+            self._secrets.hide_in(self._jobs[number].paths.stdout)
         refused, self._refused = self._refused, {}
         return refused | {number: _exit_of(self._jobs.pop(number), states) for number in ended}
 
@@ -184,6 +195,11 @@ class Slurm(Launcher):
         new = [job for job in jobs if job not in self._cancelled]
         if new and not _call(["scancel", *new]).returncode:
             self._cancelled.update(new)
+
+    def kill(self) -> None:
+        """Slurm itself kills a cancelled job, after its KillWait."""
+        for job in () if self.is_slurm else self._jobs.values():
+            kill_descendants(job._process.pid)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         if self._jobs:

@@ -3,12 +3,13 @@
 import signal
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from runner.common.child_process import Child
 from runner.common.status import Status
 from runner.sweep import trial
 from runner.sweep.launchers.base import TrialExit
+from runner.sweep.launchers.watched import WatchedTrial
 
 _SECONDS_FOR_SECOND_SIGNAL = 3
 
@@ -20,7 +21,9 @@ class Attempt:
     spec: trial.TrialSpec
     environment: dict[str, str]
     workdir: Path
-    child: Child | None = None
+    spent: float = 0
+    """The seconds that it ran before it was requeued."""
+    watched: WatchedTrial | None = None
 
     def __call__(self) -> TrialExit:
         from submitit import JobEnvironment
@@ -29,26 +32,28 @@ class Attempt:
         # is inherited, where a handler is not.
         warning = JobEnvironment._usr_sig()
         requeue = signal.signal(warning, signal.SIG_IGN)
-        self.child = child = trial.spawn(self.spec, self.environment, self.workdir)
-        signal.signal(signal.SIGTERM, lambda *_: child.send_signal())
+        start = partial(trial.spawn, self.spec, self.environment, self.workdir)
+        self.watched = watched = WatchedTrial(self.spec, start, self.environment, self.spent)
+        signal.signal(signal.SIGTERM, lambda *_: watched.stop())
         signal.signal(warning, requeue)
-        code = _wait(child)
-        if (report := self.spec.read_report()) and report.status == Status.INTERRUPTED:
+        exit, report = _wait(watched), self.spec.read_report()
+        if report and report.status == Status.INTERRUPTED and not exit.timed_out:
             time.sleep(_SECONDS_FOR_SECOND_SIGNAL)  # A preemption's warning follows SIGTERM.
-        return TrialExit.of(code)
+        return exit
 
     def checkpoint(self) -> object:
         """submitit calls this from the warning's handler, and requeues what it returns."""
         from submitit.helpers import DelayedSubmission
 
-        if self.child is not None:
-            self.child.send_signal()
-            _wait(self.child)
-        return DelayedSubmission(replace(self, child=None))
+        if self.watched is None:
+            return DelayedSubmission(self)
+        self.watched.stop()
+        _wait(self.watched)
+        return DelayedSubmission(replace(self, spent=self.watched.seconds, watched=None))
 
 
-def _wait(child: Child) -> int:
+def _wait(watched: WatchedTrial) -> TrialExit:
     """By polling, as a blocking wait holds a lock that `checkpoint` would need."""
-    while (code := child.poll()) is None:
+    while (exit := watched.poll()) is None:
         time.sleep(0.05)
-    return code
+    return exit
