@@ -151,6 +151,8 @@ def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
         output.show(table)
     for line in sweeps.closing_lines(sweep):
         output.line(line)
+    for caveat in sweep.get("caveats", ()):
+        output.warn(caveat)
     command = f"runner resume {shlex.quote(sweeps.short_path(sweep['dir']))}"
     if sweep["status"] != Status.FINISHED:
         retry = ", and retry failures" if sweep["status"] == Status.FAILED else ""

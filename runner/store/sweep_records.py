@@ -23,6 +23,11 @@ class TrialRecord(TypedDict):
     steps: int
     epochs: int
     seconds: float
+    threads: NotRequired[int]
+    bases: NotRequired[list[int]]
+    """The indices in the sweep's `bases` on which it ran."""
+    caveat: NotRequired[str]
+    """Why it may not compare with the others, as the end of a sentence about it."""
 
 
 class SettingRecord(TypedDict):
@@ -65,6 +70,33 @@ class Workdir(TypedDict):
     holds: list[str]
 
 
+class Basis(TypedDict):
+    """One state of what trials rest on. `sweep.accept` adds another."""
+
+    changed: list[str]
+    """What differs from the one before."""
+    restarts: bool
+    """Whether that keeps a trial from going on from an earlier checkpoint."""
+    code: str
+    """The copy's folder within `.code`."""
+    code_files: dict[str, str]
+    """Digests by name, as are the next two."""
+    environment: dict[str, str]
+    data_files: dict[str, str]
+    any_data: bool
+    """Whether trials may read other data than one another."""
+
+
+class ConfigFile(TypedDict):
+    """A file that the configs are composed from."""
+
+    source: str
+    """Where it was read first."""
+    copy: str | None
+    """Its path within `.conf`. None for a built-in file."""
+    digest: str | None
+
+
 class SweepRecord(TypedDict):
     format: int
     dir: str
@@ -82,3 +114,7 @@ class SweepRecord(TypedDict):
     settings: list[SettingRecord]
     request: NotRequired[Request]
     workdir: NotRequired[Workdir]
+    bases: NotRequired[list[Basis]]
+    config_files: NotRequired[dict[str, ConfigFile]]
+    caveats: NotRequired[list[str]]
+    """Sentences that are to be shown with the leaderboard."""

@@ -9,17 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files import write_json
+from runner.common.files import write_json, writing
 from runner.common.signals import Signals
 from runner.common.status import Status
 from runner.common.watchdog import overdue_message
 from runner.display.sweep_progress import SweepProgress
-from runner.errors import StoreError, UserError
+from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
+from runner.sweep.guard import Guard
 from runner.sweep.launchers.base import Launcher, TrialExit
 from runner.sweep.limits import MAX_TRIALS
-from runner.sweep.secrets import Secrets
 from runner.sweep.state import SweepState, has_ended
 from runner.sweep.trial import TrialSpec
 
@@ -40,14 +40,15 @@ class Coordinator:
         launcher: Launcher,
         search: Search | None,
         progress: SweepProgress,
-        secrets: Secrets,
+        guard: Guard,
         debug: bool,
     ) -> None:
         self.state, self.launcher, self.search = state, launcher, search
         self.options, self.progress, self.debug = state.plan.options, progress, debug
-        self._secrets = secrets
+        self.guard, self._secrets = guard, guard.secrets
         self.signal = 0
         self._stopping = False
+        self._data_has_changed = False
         self._may_draw = self.options.sampler != "grid"
         waiting = (trial for trial in state.trials if not has_ended(trial))
         self._waiting = deque(sorted(waiting, key=lambda trial: trial["status"] == Status.PENDING))
@@ -78,15 +79,13 @@ class Coordinator:
             with suppress(StoreError):
                 self._save()
             raise
-        failed = any(trial["status"] == Status.FAILED for trial in self.state.trials)
-        status = Status.FAILED if failed else Status.FINISHED
-        self.state.record["status"] = Status.INTERRUPTED if self.signal else status
+        self.state.record["status"] = Status.INTERRUPTED if self.signal else self.state.end_status
         self._save(durable=True)
 
     def _start_more(self) -> bool:
         """Fill the launcher's free places. Returns whether any trial is running."""
         while len(self._running) < self.launcher.jobs and not self._stopping:
-            if (trial := self._next_trial()) is None:
+            if self._data_has_changed or (trial := self._next_trial()) is None:
                 break
             self._start(trial)
         return bool(self._running)
@@ -130,11 +129,20 @@ class Coordinator:
             pruning = self.state.folder.journal, in_study, self.options.pruner, self.options.grace
         try:
             config = self.state.plan.compose_trial(trial["overrides"], trial["dir"])
+            self.guard.before(trial, config.changed({}), self.launcher)
         except UserError as error:  # A drawn value may be wrong where its interval's ends aren't.
+            self._data_has_changed |= isinstance(error, DataError)
             self._record(trial, Status.FAILED, str(error))
             return
+        code = self.state.folder.code / self.guard.basis.current["code"]
         spec = TrialSpec(
-            number, Path(trial["dir"]), config, pruning, self.debug, self.options.trial_minutes
+            number,
+            Path(trial["dir"]),
+            config,
+            code,
+            pruning,
+            self.debug,
+            self.options.trial_minutes,
         )
         spec.reply.clear()
         self.launcher.start(spec)
@@ -157,6 +165,7 @@ class Coordinator:
             self.progress.update(since, self._stopping)
 
     def _on_exit(self, trial: TrialRecord, exit: TrialExit) -> None:
+        self.guard.witnesses.hear(self.state.trials[number] for number in self._running)
         spec, began = self._running.pop(trial["number"])
         trial["seconds"] = round(trial["seconds"] + time.monotonic() - began, 2)
         report = spec.read_report()
@@ -165,6 +174,10 @@ class Coordinator:
         for warning in report.warnings if report else ():
             self.progress.warn(warning)
         result, log = self.state.read_result(trial), _move_log(spec)
+        if (changed := self.guard.after(trial)) is not None:
+            self._data_has_changed = True
+            self._record(trial, Status.FAILED, str(changed))
+            return
         if result is not None and result.status.is_done:
             self._record(trial, result.status)
             return
@@ -220,7 +233,7 @@ class Coordinator:
 
 def _move_log(spec: TrialSpec) -> Path | None:
     """Move what the process printed into its run's folder. Returns where it is, if anywhere."""
-    with suppress(OSError):
+    with suppress(OSError, StoreError), writing(spec.log):
         if not spec.log.stat().st_size:
             spec.log.unlink()
             return None

@@ -1,15 +1,20 @@
 """A sweep's folder. Nothing here imports torch or Optuna."""
 
+import hashlib
+import itertools
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from runner.common.files import read_json, writing
 from runner.common.status import Status
 from runner.common.yaml_files import BUILT_IN
 from runner.config.sources import PRIMARY, Sources
+from runner.errors import ConfigError, StoreError
 from runner.store.owned_folder import OwnedFolder
-from runner.store.sweep_records import SweepRecord, Workdir
+from runner.store.sweep_records import ConfigFile, SweepRecord, Workdir
+from runner.sweep.shape import first_misfit
 
 
 class SweepFolder(OwnedFolder):
@@ -19,6 +24,7 @@ class SweepFolder(OwnedFolder):
         super().__init__(path)
         self.journal = self.path / "optuna.journal"
         self.conf = self.path / ".conf"
+        self.code = self.path / ".code"
         self.jobs = self.path / ".slurm"
 
     @property
@@ -31,6 +37,11 @@ class SweepFolder(OwnedFolder):
     def read(self) -> SweepRecord:
         """sweep.json, with every `dir` where the folder is now."""
         sweep = read_json(self.record, SweepRecord)
+        if (key := first_misfit(sweep)) is not None:
+            raise StoreError(
+                f"{self.record} is damaged: its `{key}` is not as runner wrote it. The trials are "
+                "ordinary runs, and can still be used by their folders."
+            )
         sweep["dir"] = str(self.path)
         for trial in sweep["trials"]:
             trial["dir"] = str(self.path / re.split(r"[/\\]", trial["dir"])[-1])
@@ -41,14 +52,60 @@ class SweepFolder(OwnedFolder):
             best["dir"] = sweep["trials"][best["trial"]]["dir"]
         return sweep
 
-    def copy_config_files(self, sources: Sources) -> None:
-        """Keep the user's files that have been read, as a folder that composes the same configs."""
+    def refuse_orphans(self) -> None:
+        """A new sweep would take them for its own trials, whatever their settings."""
+        if any(self.path.glob("[0-9]*/run.json")):
+            raise StoreError(
+                f"{self.record} is missing, so the trials beside it can't be continued as a sweep. "
+                "Choose another sweep.dir."
+            )
+
+    def set_aside(self, number: int) -> Path:
+        """Move a trial's folder out of the way, so that it starts over. Returns where it is now."""
+        trial = self.trial(number)
+        places = (self.path / ".replaced" / f"{trial.name}-{n}" for n in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        with writing(place):
+            place.parent.mkdir(exist_ok=True)
+            return trial.rename(place)
+
+    def check_config_files(self, files: Mapping[str, ConfigFile]) -> None:
+        for file in files.values():
+            if file["copy"] and digest_of(copy := self.conf / file["copy"]) != file["digest"]:
+                raise StoreError(
+                    f"{copy} is damaged or edited, so new trials would not compare with the others."
+                    f" Put it back; it was a copy of {file['source']}."
+                )
+
+    def refuse_new_files(self, files: Mapping[str, ConfigFile], sources: Sources) -> None:
+        """A file in ./conf wins over the built-in one that earlier trials were composed from."""
+        for name, path in sources.files_read().items():
+            was_built_in = name in files and not files[name]["copy"]
+            if was_built_in and not (path.is_relative_to(BUILT_IN) or name.startswith("launcher/")):
+                raise ConfigError(
+                    f"{path} is new since {self.shown} began, and would change its trials. "
+                    "Rename it for now, or start a new sweep."
+                )
+
+    def copy_config_files(self, sources: Sources, files: dict[str, ConfigFile]) -> None:
+        """Keep the user's files that have been read, as a folder that composes the same configs.
+
+        They are added to `files`.
+        """
         primary = sources.file(PRIMARY)
         contents = {} if primary and primary.entry else {self.conf / "config.yaml": b""}
         for name, path in sources.files_read().items():
-            if not path.is_relative_to(BUILT_IN):
-                name = name.removesuffix(path.suffix) + path.suffix if name != PRIMARY else ""
-                contents[self.conf / (name or "config.yaml")] = path.read_bytes()
+            if path.is_relative_to(BUILT_IN):
+                source = path.relative_to(BUILT_IN).as_posix()
+                files[name] = ConfigFile(source=source, copy=None, digest=None)
+                continue
+            copy = (
+                "config.yaml" if name == PRIMARY else name.removesuffix(path.suffix) + path.suffix
+            )
+            contents[self.conf / copy] = content = path.read_bytes()
+            if name not in files or not path.is_relative_to(self.conf):
+                digest = hashlib.sha256(content).hexdigest()
+                files[name] = ConfigFile(source=str(path), copy=copy, digest=digest)
         with writing(self.conf):
             self.conf.mkdir(exist_ok=True)
         for path, content in contents.items():
@@ -81,5 +138,13 @@ class SweepFolder(OwnedFolder):
 
     def __exit__(self, *_: object) -> None:
         if not self.is_sweep:  # A mistake stopped it before its first trial.
-            self._remove_new(self.conf, self.journal, self.jobs, self.lock.path)
+            self._remove_new(self.conf, self.code, self.journal, self.jobs, self.lock.path)
         super().__exit__()
+
+
+def digest_of(path: Path) -> str | None:
+    """None if it can't be read."""
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None

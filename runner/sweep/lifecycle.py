@@ -17,12 +17,15 @@ from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import ConfigError
 from runner.experiment import changes, provenance
+from runner.experiment.code import watch_imports
 from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
 from runner.store.sweep_records import Request
+from runner.sweep.basis import BasisKeeper, take_accepted
 from runner.sweep.checks import check_configs
 from runner.sweep.coordinator import Coordinator
-from runner.sweep.folder import SweepFolder
+from runner.sweep.folder import SweepFolder, digest_of
+from runner.sweep.guard import Guard
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
 from runner.sweep.plan import LAUNCH_KEYS, Plan, as_choices, extended, read_request
@@ -36,48 +39,65 @@ _MAX_CHECKED = 500
 def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
     """Start a sweep, or continue the one in `sweep.dir`. A mistake raises, and changes nothing."""
     now = datetime.now().astimezone()
-    with Signals() as signals:
+    request, accepted = take_accepted(request)
+    watch_imports()
+    with Signals() as signals, ExitStack() as held:
         plan = Plan(request, now)
         name, identifier = _name(plan), new_id()
-        with SweepFolder(plan.folder or default_path("runs", name, identifier)) as folder:
-            remember(folder.path)
-            if is_old := folder.is_sweep:
-                record = folder.read()
-                created = datetime.fromisoformat(record["created"])
-                earlier = Plan(record["request"], created, folder.conf)
-                words = as_choices(request["overrides"], earlier.space.keys, ())
-                plan = Plan(request | {"overrides": words}, created)
-                _refuse_changes(earlier, plan, folder)
-            else:
-                record = new_record(folder, identifier, name, now)
-            try:
-                return _run(SweepState(plan, folder, record), output, signals, debug)
-            except ConfigError:
-                if not is_old and all(t["status"] == Status.PENDING for t in record["trials"]):
-                    folder.record.unlink(missing_ok=True)  # The launcher refused the first trial.
-                raise
+        folder = held.enter_context(
+            SweepFolder(plan.folder or default_path("runs", name, identifier))
+        )
+        remember(folder.path)
+        if is_old := folder.is_sweep:
+            record = folder.read()
+            basis = BasisKeeper(folder, record, accepted)
+            earlier = _stored_plan(basis, held)
+            words = as_choices(request["overrides"], earlier.space.keys, ())
+            plan = Plan(request | {"overrides": words}, datetime.fromisoformat(record["created"]))
+            _refuse_changes(earlier, plan, folder)
+        else:
+            folder.refuse_orphans()
+            record = new_record(folder, identifier, name, now)
+            basis = BasisKeeper(folder, record, accepted)
+        try:
+            return _run(SweepState(plan, folder, record), basis, output, signals, debug)
+        except ConfigError:
+            if not is_old and all(t["status"] == Status.PENDING for t in record["trials"]):
+                folder.record.unlink(missing_ok=True)  # The launcher refused the first trial.
+            raise
 
 
 def resume(
     path: str | Path, words: Sequence[str], output: Output, debug: bool = False
 ) -> SweepResult:
-    with Signals() as signals, SweepFolder(path) as folder:
-        record, more = folder.read(), read_request(words)
-        with chdir(folder.find_workdir(record["workdir"])):
-            make_importable(*sorted(folder.path.glob("*/code"))[:1])
+    with Signals() as signals, SweepFolder(path) as folder, ExitStack() as held:
+        record, (more, accepted) = folder.read(), take_accepted(read_request(words))
+        held.enter_context(chdir(folder.find_workdir(record["workdir"])))
+        basis = BasisKeeper(folder, record, accepted)
+        plan = _stored_plan(basis, held)
+        if more["overrides"] or more["space"]:
+            request = extended(plan.request, more, plan.space.keys)
             created = datetime.fromisoformat(record["created"])
-            plan = Plan(record["request"], created, folder.conf)
-            if words:
-                request = extended(plan.request, more, plan.space.keys)
-                plan, earlier = Plan(request, created, folder.conf), plan
-                _refuse_changes(earlier, plan, folder)
-            return _run(SweepState(plan, folder, record), output, signals, debug)
+            plan, earlier = Plan(request, created, folder.conf), plan
+            _refuse_changes(earlier, plan, folder)
+        for file in record.get("config_files", {}).values():
+            if file["copy"] and digest_of(Path(file["source"])) not in (file["digest"], None):
+                output.warn(f"{file['source']} has changed. The sweep goes on with its own copy.")
+        return _run(SweepState(plan, folder, record), basis, output, signals, debug)
+
+
+def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:
+    """From the sweep's own copies of the config files and the code."""
+    folder, record = basis.folder, basis.record
+    folder.check_config_files(record.get("config_files", {}))
+    basis.use_kept_code(held)
+    return Plan(record["request"], datetime.fromisoformat(record["created"]), folder.conf)
 
 
 def preview(request: Request) -> SweepResult:
     """The trials that the sweep would run, checked as far as they can be. Nothing is written."""
     now = datetime.now().astimezone()
-    plan = Plan(request, now)
+    plan = Plan(take_accepted(request)[0], now)
     folder = SweepFolder(plan.folder or "runs")
     state = SweepState(plan, folder, new_record(folder, None, _name(plan), now))
     state.add_planned()
@@ -95,20 +115,28 @@ def preview(request: Request) -> SweepResult:
     return result
 
 
-def _run(state: SweepState, output: Output, signals: Signals, debug: bool) -> SweepResult:
+def _run(
+    state: SweepState, basis: BasisKeeper, output: Output, signals: Signals, debug: bool
+) -> SweepResult:
     folder, record, plan = state.folder, state.record, state.plan
     output.hide_environment(plan.config.environment)
     state.add_planned()
+    if edited := basis.edited_code():  # Before the failures are forgotten.
+        output.warn(edited)
     state.reset_unfinished()
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
         if not (count := state.trials_left()):
             output.note(f"{folder.shown} has no trials left to run.")
-            record["status"] = Status.FINISHED
+            record["status"] = state.end_status
             state.save(durable=True)
             return SweepResult.of(record)
         needs = replace(_check(state, held), count=count)
         output.hide_environment(needs.environment)
+        folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
+        basis.settle([config for _, config in needs.examples], held)
+        guard = Guard(state, basis, Secrets(needs.environment))
         launcher.check(needs)
+        guard.check_data(launcher)
         place = launcher.open(folder, needs)
         state.reset_unfinished()  # Trials that outlived an earlier command may have ended by now.
         _save_for_resume(state, needs)
@@ -120,10 +148,10 @@ def _run(state: SweepState, output: Output, signals: Signals, debug: bool) -> Sw
             search = Search(plan.space, plan.options, mode, state.settings, folder.journal)
         with SweepProgress(output, record, count) as progress:
             progress.begin(folder.shown, launcher.jobs, place)
-            coordinator = Coordinator(
-                state, launcher, search, progress, Secrets(needs.environment), debug
-            )
+            coordinator = Coordinator(state, launcher, search, progress, guard, debug)
             coordinator.run(signals)
+        if not edited and (edited := basis.edited_code()):
+            output.warn(edited)
         result = SweepResult.of(record)
         result.exception = Interrupted(coordinator.signal) if coordinator.signal else None
         return result
@@ -188,7 +216,7 @@ def _launcher(plan: Plan) -> Launcher:
 
 
 def _save_for_resume(state: SweepState, needs: Requirements) -> None:
-    state.folder.copy_config_files(state.plan.composer.sources)
+    state.folder.copy_config_files(state.plan.composer.sources, state.record["config_files"])
     sections = ("model", "data", "task", "init_from")
     named = repr([[config.shown[key] for key in sections] for _, config in needs.examples])
     state.record["status"], state.record["request"] = Status.INTERRUPTED, state.plan.request

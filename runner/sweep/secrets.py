@@ -11,6 +11,8 @@ from unittest import mock
 from urllib.parse import quote, quote_plus
 
 from runner.common.failures import without_secrets
+from runner.common.files import writing
+from runner.errors import StoreError
 
 _NAME_OF_SECRET = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET)_?KEY)")
 _SHORTEST_UNNAMED = 8
@@ -97,5 +99,6 @@ class FilteredLog:
         self.path.unlink(missing_ok=True)
 
     def _write(self, content: bytes) -> None:
-        with suppress(OSError), self._log.open("ab") as file:  # A run reports a full disk itself.
+        # A run reports a full disk itself.
+        with suppress(OSError, StoreError), writing(self._log), self._log.open("ab") as file:
             file.write(self._secrets.hide_bytes(content))

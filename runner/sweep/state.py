@@ -4,17 +4,19 @@ import math
 import statistics
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Self, cast
 
 from runner.common.direction import Direction
 from runner.common.files import FORMAT, write_json
 from runner.common.status import Status
-from runner.errors import StoreError
+from runner.errors import StoreError, warn
 from runner.results.ranking import has_rank, ranked
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
 from runner.sweep import limits
+from runner.sweep.caveats import Departure, caveats, departure_of, foreign_code
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan
@@ -132,6 +134,18 @@ class SweepState:
     def trials_of(self, setting: SettingRecord) -> list[TrialRecord]:
         return [self.trials[number] for number in setting["trials"]]
 
+    @property
+    def end_status(self) -> Status:
+        failed = any(trial["status"] == Status.FAILED for trial in self.trials)
+        return Status.FAILED if failed else Status.FINISHED
+
+    def start_over(self, trial: TrialRecord) -> Path:
+        """Returns where its folder has gone."""
+        trial.update({"value": None, "steps": 0, "epochs": 0})
+        trial.pop("bases", None)
+        trial.pop("threads", None)
+        return self.folder.set_aside(trial["number"])
+
     def trials_left(self) -> float:
         """Infinite for a search that only time limits."""
         options = self.plan.options
@@ -144,25 +158,58 @@ class SweepState:
 
     def read_result(self, trial: TrialRecord) -> Result | None:
         """Bring the trial's figures up to date with its folder, and return its result.json."""
+        folder = RunFolder(trial["dir"])
         try:
-            result = RunFolder(trial["dir"]).read_result()
-        except StoreError:
+            result = folder.read_result()
+            value = (
+                result.best["value"]
+                if result.best
+                else result.metrics.get(self.record["metric"] or "")
+            )
+            steps, epochs, _ = int(result.steps), int(result.epochs), result.status
+            trial["value"] = None if value is None else float(value)
+        except (StoreError, LookupError, TypeError, ValueError, AttributeError):
+            if folder.result.exists():
+                warn(
+                    f"{folder.result} is damaged, so the sweep goes by its own record of the trial."
+                )
             return None
-        latest = result.metrics.get(self.record["metric"] or "")
-        trial["value"] = result.best["value"] if result.best else latest
-        trial["steps"], trial["epochs"] = result.steps, result.epochs
+        trial["steps"], trial["epochs"] = steps, epochs
+        if result.status.is_done and "threads" not in trial:
+            with suppress(StoreError, KeyError):
+                trial["threads"] = int(folder.read_record()["threads"])
         return result
 
     def reset_unfinished(self) -> None:
         """Give every trial that isn't done another turn, failed ones included."""
         for trial in self.trials:
-            if (result := self.read_result(trial)) is not None:
+            trial["error"] = trial["details"] = None
+            if (departure := departure_of(trial)) is not None:
+                self._keep_apart(trial, departure)
+            elif (result := self.read_result(trial)) is not None:
                 trial["status"] = result.status if result.status.is_done else Status.INTERRUPTED
+                if names := foreign_code(trial, self.record):
+                    trial["caveat"] = f"ran other code than the sweep's: {', '.join(names)}."
             elif not trial["status"].is_done:  # A finished trial's folder may have been deleted.
                 trial["status"], trial["value"] = Status.PENDING, None
-            trial["error"] = trial["details"] = None
+                trial.pop("bases", None)
         for setting in self.settings:
             self.update_setting(setting)
+
+    def _keep_apart(self, trial: TrialRecord, departure: Departure) -> None:
+        """What a trial reached with other settings is not its setting's value."""
+        # Release 0.1.0 took over the later figures.
+        if trial["status"].is_done and ("bases" in trial or trial["steps"] <= departure.step):
+            trial["caveat"] = (
+                f"went on with {departure.overrides}. The leaderboard has the value from before, "
+                "and the folder has the later weights."
+            )
+            return
+        trial["status"], trial["value"] = Status.FAILED, None
+        trial["error"] = trial["details"] = (
+            f"It was resumed by itself with {departure.overrides}, so it isn't ranked. To have the "
+            f"sweep run it again, move {Path(self.folder.shown, Path(trial['dir']).name)} away."
+        )
 
     def update_setting(self, setting: SettingRecord) -> None:
         """Derive its status and value from its trials. If one was pruned, skip the pending ones."""
@@ -188,6 +235,7 @@ class SweepState:
         self.record["importance"] = importance(
             [each["params"] for each in finished], [each["mean"] or 0 for each in finished]
         )
+        self.record["caveats"] = caveats(self.record)
         write_json(self.folder.record, self.record, durable)
 
     def _best(self, setting: SettingRecord) -> BestSetting:
@@ -197,7 +245,8 @@ class SweepState:
         words = list(trial["overrides"])
         if not any(word.startswith("trainer.threads=") and "auto" not in word for word in words):
             with suppress(StoreError, KeyError):  # The last bits of a result depend on it.
-                words.append(f"trainer.threads={RunFolder(trial['dir']).read_record()['threads']}")
+                threads = trial.get("threads") or RunFolder(trial["dir"]).read_record()["threads"]
+                words.append(f"trainer.threads={threads}")
         return BestSetting(
             setting=setting["number"],
             params=setting["params"],

@@ -19,6 +19,7 @@ from runner.common.status import Status
 from runner.config import Config
 from runner.display.output import Output
 from runner.experiment import lifecycle
+from runner.experiment.code import Snapshot
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
 from runner.sweep.secrets import Secrets
@@ -46,6 +47,8 @@ class TrialSpec:
     number: int
     folder: Path
     config: Config
+    code: Path
+    """The sweep's copy of the user's code."""
     pruning: tuple[Path, int, str, int] | None = None
     """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
@@ -110,7 +113,8 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
     loaded, output = set(sys.modules), _TrialOutput(Secrets(spec.config.environment))
     try:
         release_signals()
-        result = _train(spec, output, data)
+        with Snapshot(spec.code).in_use():
+            result = _train(spec, output, data)
     except BaseException as raised:
         result = Result.empty(None, Status.FAILED).ended_by(raised)
     signals.ignore()  # Only the report is left to give.

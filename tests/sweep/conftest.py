@@ -41,6 +41,16 @@ class Net(nn.Sequential):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.fault == "exit":
             raise SystemExit(3)
+        if self.fault == "hang" and self.training and (NOTES / "hang").exists():
+            (NOTES / "hung").touch()
+            ctypes.PyDLL(None).system(b"exec sleep 987")  # Holding the GIL, so no thread can help.
+        if self.fault == "tell":
+            token = os.environ["TOKEN"]
+            for part in (token[:5], token[5:]):
+                os.write(1, part.encode())
+                time.sleep(0.1)
+            print([token], os.environ["HF_TOKEN"])
+            raise KeyError(token)
         if self.fault == "leak" and not LEAKED:
             LEAKED.append(torch.ones(25_000_000))
         return super().forward(x) * (float("nan") if self.fault == "nan" else 1)

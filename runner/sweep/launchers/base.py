@@ -12,9 +12,11 @@ from runner.common.child_process import describe_exit
 from runner.common.processes import CORES_VARIABLE
 
 if TYPE_CHECKING:
+    from runner.config import Config
     from runner.config.settings import SweepSettings
     from runner.sweep.checks import Example
     from runner.sweep.folder import SweepFolder
+    from runner.sweep.same_data import Witness
     from runner.sweep.trial import TrialSpec
 
 _THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
@@ -99,6 +101,14 @@ class Launcher(ABC):
 
     def check(self, needs: Requirements) -> None:
         """Raise for the mistakes that this launcher can find beyond those in the configs."""
+
+    def first_outdated(self, witnesses: Sequence[Witness]) -> int | None:
+        """The number of one whose data now reads otherwise, if this machine can tell."""
+        return None
+
+    def has_data_for(self, config: Config) -> bool:
+        """Whether the trial gets data that was read before the sweep's first trial."""
+        return False
 
     @abstractmethod
     def open(self, folder: SweepFolder, needs: Requirements) -> str:

@@ -4,16 +4,18 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from runner.common import child_process
 from runner.common.child_process import Reply
 from runner.common.failures import Failure
 from runner.common.processes import CORES_VARIABLE
-from runner.common.signals import release_signals
+from runner.common.signals import Signals, release_signals
+from runner.config import Config
 from runner.display.text import counted
 from runner.errors import ConfigError
 from runner.sweep import trial
@@ -22,8 +24,11 @@ from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers import forking
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.launchers.watched import WatchedTrial
+from runner.sweep.same_data import Witness, first_outdated
 
-_SECONDS_TO_BUILD = 10
+T = TypeVar("T")
+_SECONDS_TO_BUILD, _SECONDS_TO_READ = 10, 60
+"""Before the first trial. What takes longer is left for the trials to show."""
 
 
 class Local(Launcher):
@@ -97,18 +102,33 @@ class Local(Launcher):
                     build_training(config, built_data=data, with_hooks=False).trainer({})
             return [name for name in list(sys.modules) if name not in loaded]
 
+        self.preload(self._ask_child(build, _SECONDS_TO_BUILD) or ())
+
+    def first_outdated(self, witnesses: Sequence[Witness]) -> int | None:
+        if not witnesses:
+            return None
+        built = [self._data.for_config(each.config) if self.fork else None for each in witnesses]
+        return self._ask_child(partial(first_outdated, witnesses, built), _SECONDS_TO_READ)
+
+    def has_data_for(self, config: Config) -> bool:
+        return self.fork and self._data.for_config(config) is not None
+
+    def _ask_child(self, function: Callable[[Signals], T], seconds: float) -> T | None:
+        """None if it takes too long, or fails with anything but a mistake in a config."""
         with tempfile.TemporaryDirectory(prefix="runner-") as folder, ExitStack() as stack:
-            reply = Reply[list[str]](Path(folder, "reply"))
-            child = child_process.fork(build, reply, self._environments[0], Path(os.devnull))
+            reply = Reply[T](Path(folder, "reply"))
+            start = child_process.fork if self.fork else child_process.spawn
+            child = start(function, reply, self._environments[0], Path(os.devnull))
             stack.callback(child.kill)
-            deadline = time.monotonic() + _SECONDS_TO_BUILD  # Slower builds go unchecked.
+            deadline = time.monotonic() + seconds
             while child.poll() is None and not reply.path.exists() and time.monotonic() < deadline:
                 time.sleep(0.002)
             answer = reply.read()
         if not isinstance(answer, Failure):
-            self.preload(answer or ())
-        elif answer.base is ConfigError:
+            return answer
+        if answer.base is ConfigError:
             raise ConfigError(answer.message)
+        return None
 
     def open(self, folder: SweepFolder, needs: Requirements) -> str:
         cores = counted(int(self._environments[0][CORES_VARIABLE]), "core")

@@ -1,0 +1,64 @@
+"""What a reader of the leaderboard must know: which trials are not as the sweep planned them."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import NamedTuple
+
+from runner.errors import StoreError
+from runner.store.run_folder import RunFolder
+from runner.store.sweep_records import SweepRecord, TrialRecord
+from runner.sweep.basis import affects_result
+
+
+class Departure(NamedTuple):
+    """How a trial was resumed by itself with other settings."""
+
+    step: int
+    overrides: str
+
+
+def departure_of(trial: TrialRecord) -> Departure | None:
+    with suppress(StoreError, LookupError, TypeError, AttributeError):
+        changes = [
+            (resume["step"], key, change["to"])
+            for resume in RunFolder(trial["dir"]).read_record()["resumes"]
+            for key, change in resume["changed"].items()
+            if affects_result(key)
+        ]
+        last = {key: "null" if value is None else value for _, key, value in changes}
+        return Departure(changes[0][0], " ".join(f"{key}={last[key]}" for key in last))
+    return None
+
+
+def foreign_code(trial: TrialRecord, sweep: SweepRecord) -> list[str]:
+    """The files that it ran, when resumed by itself, in a version that the sweep never had."""
+    kept = [item for basis in sweep.get("bases", ()) for item in basis["code_files"].items()]
+    names, digests = {name for name, _ in kept}, {digest for _, digest in kept}
+    with suppress(StoreError, LookupError, TypeError, AttributeError):
+        versions = RunFolder(trial["dir"]).read_record()["code"]
+        ran = (item for version in versions for item in version["files"].items())
+        return sorted({name for name, digest in ran if name in names and digest not in digests})
+    return []
+
+
+def caveats(sweep: SweepRecord) -> list[str]:
+    """Each as a sentence or two."""
+    done = [trial for trial in sweep["trials"] if trial["status"].is_done]
+    found = []
+    for number, basis in list(enumerate(sweep.get("bases", ())))[1:]:
+        before = [trial["number"] for trial in done if min(trial.get("bases", [0])) < number]
+        after = [trial["number"] for trial in done if max(trial.get("bases", [0])) >= number]
+        if before and after:
+            found.append(
+                f"The trials may not compare. {_named(before)} ran before a change of "
+                f"{' and '.join(basis['changed'])}, and {_named(after).lower()} after it."
+            )
+    by_caveat = defaultdict(list)
+    for trial in (trial for trial in done if "caveat" in trial):
+        by_caveat[trial["caveat"]].append(trial["number"])
+    return found + [f"{_named(numbers)} {caveat}" for caveat, numbers in by_caveat.items()]
+
+
+def _named(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 10} more" if numbers[10:] else ""
+    return f"Trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:10]))}{more}"
