@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runner.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from runner.api import evaluate, export, predict, resume, train
+    from runner.api import evaluate, export, load, predict, rerun, resume, train
     from runner.engine.counter import Counter
     from runner.engine.hook import Hook, Stage
     from runner.engine.monitor import Monitor
@@ -30,7 +30,9 @@ __all__ = [
     "Trainer",
     "evaluate",
     "export",
+    "load",
     "predict",
+    "rerun",
     "resume",
     "train",
 ]
@@ -49,7 +51,9 @@ _HOMES = {
     "Trainer": "engine.trainer",
     "evaluate": "api",
     "export": "api",
+    "load": "api",
     "predict": "api",
+    "rerun": "api",
     "resume": "api",
     "train": "api",
 }

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runner.config import Composer, compose
 from runner.config.mappings import Overrides, as_words
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
 from runner.experiment import lifecycle
-from runner.inference.reopen import reopen
+from runner.inference.reopen import reopen, using_run
 from runner.store.records import Result
+
+if TYPE_CHECKING:
+    from runner.inference.loaded import LoadedRun
 
 
 def train(
@@ -37,11 +41,43 @@ def resume(
     *,
     config_dir: ConfigDirs = None,
     quiet: bool = False,
+    stored_code: bool = False,
 ) -> Result:
     """As `runner resume`, for one run."""
-    return _run(
-        lambda out: lifecycle.resume(run, as_words(overrides), out, Composer(config_dir)), quiet
-    )
+    words, composer = as_words(overrides), Composer(config_dir)
+    return _run(lambda out: lifecycle.resume(run, words, out, composer, None, stored_code), quiet)
+
+
+def rerun(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    config_dir: ConfigDirs = None,
+    quiet: bool = False,
+) -> Result:
+    """As `runner rerun`. While it trains, the working folder is that of the old run."""
+    from runner.experiment.rerun import rerun
+
+    return _run(lambda out: rerun(run, as_words(overrides), out, config_dir), quiet)
+
+
+def load(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    weights: str | None = None,
+    stored_code: bool = True,
+    quiet: bool = False,
+) -> "LoadedRun":
+    """A run's model, config and predictions. It takes the overrides of `runner predict`.
+
+    Args:
+        weights: best or last. By default the best, or the last if the run has no best.
+        stored_code: Whether to build the model with the run's copy of your code.
+    """
+    from runner.inference.loaded import LoadedRun
+
+    return LoadedRun(run, as_words(overrides), weights, stored_code, Output(quiet=quiet))
 
 
 def evaluate(
@@ -52,13 +88,14 @@ def evaluate(
     weights: str | None = None,
     config_dir: ConfigDirs = None,
     quiet: bool = False,
+    stored_code: bool = False,
 ) -> Result:
     """As `runner eval`."""
     from runner.inference.evaluate import evaluate
 
-    return evaluate(
-        reopen(run, as_words(overrides), "eval", config_dir), Output(quiet=quiet), split, weights
-    )
+    out = Output(quiet=quiet)
+    with using_run(run, out, weights, stored_code) as saved:
+        return evaluate(reopen(saved, as_words(overrides), "eval", config_dir), out, split, weights)
 
 
 def predict(
@@ -69,13 +106,14 @@ def predict(
     *,
     weights: str | None = None,
     quiet: bool = False,
+    stored_code: bool = False,
 ) -> dict[str, object]:
     """As `runner predict`. Gives what `--json` prints."""
     from runner.inference.predict import predict
 
-    return predict(
-        reopen(run, as_words(overrides), "predict"), Output(quiet=quiet), source, output, weights
-    )
+    out = Output(quiet=quiet)
+    with using_run(run, out, weights, stored_code) as saved:
+        return predict(reopen(saved, as_words(overrides), "predict"), out, source, output, weights)
 
 
 def export(
@@ -87,12 +125,15 @@ def export(
     predictions: bool = False,
     weights: str | None = None,
     quiet: bool = False,
+    stored_code: bool = False,
 ) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
     from runner.inference.export import export
 
-    opened = reopen(run, as_words(overrides), "export")
-    return export(opened, Output(quiet=quiet), output, format, weights, predictions)
+    out = Output(quiet=quiet)
+    with using_run(run, out, weights, stored_code) as saved:
+        opened = reopen(saved, as_words(overrides), "export")
+        return export(opened, out, output, format, weights, predictions)
 
 
 def _run(work: Callable[[Output], Result], quiet: bool) -> Result:

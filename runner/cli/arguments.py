@@ -5,7 +5,10 @@ from typing import Annotated
 import typer
 
 Run = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's folder, name or id prefix, or `last`.")
+    str,
+    typer.Argument(
+        metavar="RUN", help="A folder, name or id prefix, or `last`. Of a sweep, the best trial."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -30,6 +33,9 @@ Imports = Annotated[
 ]
 ConfigName = Annotated[
     str | None, typer.Option("--config-name", "-cn", help="The primary config, if not config.yaml.")
+]
+StoredCode = Annotated[
+    bool, typer.Option("--stored-code", help="Use the run's copy of your code, not today's files.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]

@@ -13,6 +13,7 @@ from runner.cli.arguments import (
     Json,
     Overrides,
     Run,
+    StoredCode,
     take_run,
 )
 from runner.cli.reporter import reporting
@@ -47,18 +48,21 @@ def evaluate(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    stored_code: StoredCode = False,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
     with reporting(as_json, debug) as report:
         from runner.config.imports import import_modules
-        from runner.inference.reopen import reopen
+        from runner.inference.reopen import reopen, using_run
 
-        import_modules(imports)
-        opened = reopen(*take_run([run, *(overrides or [])], required=True), "eval", config_dir)
-        from runner.inference.evaluate import evaluate
+        run, words = take_run([run, *(overrides or [])], required=True)
+        which = weights and weights.value
+        with using_run(run, report.output, which, stored_code) as saved:
+            import_modules(imports)
+            opened = reopen(saved, words, "eval", config_dir)
+            from runner.inference.evaluate import evaluate
 
-        chosen = (split and split.value, weights and weights.value)
-        report.finish(evaluate(opened, report.output, *chosen))
+            report.finish(evaluate(opened, report.output, split and split.value, which))
 
 
 def predict(
@@ -76,12 +80,13 @@ def predict(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    stored_code: StoredCode = False,
 ) -> None:
     """Write a run's predictions for new rows, images or arrays."""
     with reporting(as_json, debug) as report:
         from runner.config.imports import import_modules
         from runner.errors import UserError
-        from runner.inference.reopen import reopen
+        from runner.inference.reopen import reopen, using_run
 
         run, words = take_run([run, source, *(overrides or [])], required=True)
         paths = [word for word in words if _is_path(word)]
@@ -89,11 +94,13 @@ def predict(
             given = f"{len(paths)} are given" if paths else "none is given"
             raise UserError(f"Name one file or folder to predict, after the run; {given}.")
         words.remove(paths[0])
-        import_modules(imports)
-        opened = reopen(run, words, "predict", config_dir)
-        from runner.inference.predict import predict
+        which = weights and weights.value
+        with using_run(run, report.output, which, stored_code) as saved:
+            import_modules(imports)
+            opened = reopen(saved, words, "predict", config_dir)
+            from runner.inference.predict import predict
 
-        report.document(predict(opened, report.output, paths[0], file, weights and weights.value))
+            report.document(predict(opened, report.output, paths[0], file, which))
 
 
 def _is_path(word: str) -> bool:
@@ -120,15 +127,19 @@ def export(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    stored_code: StoredCode = False,
 ) -> None:
     """Write a run's model as a file that loads without runner."""
     with reporting(as_json, debug) as report:
         from runner.config.imports import import_modules
-        from runner.inference.reopen import reopen
+        from runner.inference.reopen import reopen, using_run
 
-        import_modules(imports)
-        opened = reopen(*take_run([run, *(overrides or [])], required=True), "export", config_dir)
-        from runner.inference.export import export
+        run, words = take_run([run, *(overrides or [])], required=True)
+        which = weights and weights.value
+        with using_run(run, report.output, which, stored_code) as saved:
+            import_modules(imports)
+            opened = reopen(saved, words, "export", config_dir)
+            from runner.inference.export import export
 
-        chosen = (form and form.value, weights and weights.value)
-        report.document(export(opened, report.output, file, *chosen, predictions))
+            chosen = (form and form.value, which, predictions)
+            report.document(export(opened, report.output, file, *chosen))

@@ -1,2 +1,29 @@
-def rerun() -> None:
-    raise NotImplementedError
+"""runner rerun"""
+
+from runner.cli.arguments import (
+    ConfigDir,
+    Debug,
+    Imports,
+    Json,
+    Overrides,
+    Run,
+    take_run,
+    with_imports,
+)
+from runner.cli.reporter import reporting
+
+
+def rerun(
+    run: Run,
+    overrides: Overrides = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+    imports: Imports = None,
+) -> None:
+    """Train again, as a new run, from a run's config and stored code."""
+    with reporting(as_json, debug) as report:
+        from runner.experiment.rerun import rerun
+
+        run, words = take_run([run, *with_imports(overrides, imports)], required=True)
+        report.finish(rerun(run, words, report.output, config_dir))

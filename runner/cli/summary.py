@@ -1,5 +1,6 @@
 """runner summary"""
 
+from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,7 +32,9 @@ def summary(
     with reporting(as_json, debug) as report:
         from runner.display.graph import render_graph, to_mermaid
 
-        graph, usual_depth = _graph(with_imports(words, imports), config_dir, config_name)
+        # A diagram is piped into a file, which a note must stay out of.
+        note = report.output.warn if form is Format.mermaid else report.output.note
+        graph, usual_depth = _graph(with_imports(words, imports), config_dir, config_name, note)
         depth = usual_depth if depth is None else depth
         if as_json:
             report.document(graph)
@@ -42,18 +45,26 @@ def summary(
 
 
 def _graph(
-    words: list[str], config_dir: list[str] | None, config_name: str | None
+    words: list[str],
+    config_dir: list[str] | None,
+    config_name: str | None,
+    note: Callable[[str], None],
 ) -> tuple["Graph", int]:
     from runner.common.files import read_json
     from runner.common.graph_record import Graph
     from runner.config import Composer
+    from runner.errors import warn
+    from runner.experiment import versions
     from runner.experiment.saved import SavedRun
+    from runner.results.find import find_run
 
     name, overrides = take_run(words)
     if name:
-        run = SavedRun.open(name)
+        run = SavedRun.open(find_run(name, note))
         if run.folder.graph.exists() and not overrides:
             return read_json(run.folder.graph, Graph), _depth_in(run.config.tree)
+        if change := versions.describe_change(run, versions.behind(run)):
+            warn(f"{change} The changed code is summarised.")
         config = run.reachable(Composer(config_dir).revise(run.config, overrides))
     else:
         config = Composer(config_dir, config_name).compose(overrides)

@@ -12,6 +12,7 @@ from runner.cli.arguments import (
     Imports,
     Json,
     Overrides,
+    StoredCode,
     take_run,
     with_imports,
 )
@@ -96,6 +97,7 @@ def resume(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    stored_code: StoredCode = False,
 ) -> None:
     """Continue a run or a sweep where it stopped."""
     with reporting(as_json, debug) as report:
@@ -110,7 +112,9 @@ def resume(
 
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
         composer = Composer(config_dir) if words else None
-        report.finish(lifecycle.resume(run, words, report.output, composer))
+        report.finish(
+            lifecycle.resume(run, words, report.output, composer, stored_code=stored_code)
+        )
 
 
 def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:

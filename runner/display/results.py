@@ -8,6 +8,7 @@ from runner.common.status import Status
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted, literal, number
+from runner.results.best_metrics import best_metrics
 from runner.results.metric_names import is_rate
 from runner.store.records import KeptWeights, Result
 
@@ -34,9 +35,15 @@ def result_table(result: Result, folder: str) -> Table:
         "trained": counted(result.steps, "step")
         + (f", {counted(result.epochs, 'epoch')}" if result.epochs else ""),
     }
-    rows |= {name: number(value) for name, value in result.metrics.items() if not is_rate(name)}
-    if best := result.best:
+    last = {name: number(value) for name, value in result.metrics.items() if not is_rate(name)}
+    best = result.best
+    if best:
         rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
+    if best and best["step"] != result.steps:
+        rows["best"] = f"{rows['best']}; predict and export use these weights"
+        rows |= {name: number(value) for name, value in best_metrics(result).items()}
+        last = {f"last {name}": last[name] for name in last if not name.startswith("test/")}
+    rows |= last
     for place, kept in enumerate(result.best_weights, 1):
         rows[f"weights {place}"] = kept_text(kept)
     return settings_table("Result", rows | {"folder": folder})

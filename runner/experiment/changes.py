@@ -8,13 +8,19 @@ from runner.errors import ConfigError
 Changes = dict[str, tuple[object, object]]
 _MAY_CHANGE = (
     *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),
-    *("loader.workers", "loader.eval_batch_size", "run.name", "imports"),
+    *("loader.workers", "loader.eval_batch_size", "run.name", "run.tags", "run.note", "imports"),
 )
+LABELS = ("run.tags", "run.note")
+"""They describe a run, and are no part of its work."""
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
 _LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)")
 _FIXED = re.compile(
     r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)|trainer.overfit_batches"
 )
+
+
+class Unstored(str):
+    """Stands in `Changes` for a value from the environment."""
 
 
 def changes_between(old: Tree, new: Tree) -> Changes:
@@ -31,11 +37,23 @@ def describe(changes: Changes) -> str:
     return "\n".join(lines[:12] + ([f"  and {len(lines) - 12} more"] if len(lines) > 12 else []))
 
 
-def refuse_unfit(old: Tree, new: Tree, run: str, streamed: bool = False) -> None:
-    """Raise for the changes that a checkpoint can't be carried across."""
+def is_location(key: str) -> bool:
+    """Whether it says where the data is. The data itself is checked, wherever that is."""
+    return bool(_LOCATION.fullmatch(key))
+
+
+def refuse_unfit(
+    old: Tree, new: Tree, run: str, streamed: bool = False, also: Changes | None = None
+) -> None:
+    """Raise for the changes that a checkpoint can't be carried across.
+
+    `also` may have some that the trees don't show, as they come from the environment.
+    """
+    found = changes_between(old, new)
+    unseen = {key: pair for key, pair in (also or {}).items() if isinstance(pair[1], Unstored)}
     # The same rows make up each step, however they are cut into batches.
     same_steps = (
-        not (streamed or lookup(new, "loader.drop_last"))
+        not (streamed or lookup(new, "loader.drop_last") or unseen.keys() & set(_BATCHING))
         and len({_rows_a_step(tree) for tree in (old, new)}) == 1
     )
 
@@ -44,10 +62,12 @@ def refuse_unfit(old: Tree, new: Tree, run: str, streamed: bool = False) -> None
             return same_steps
         if _FIXED.fullmatch(key) or (key == "loader.workers" and streamed):
             return False
-        return is_within(key, *_MAY_CHANGE) or bool(_LOCATION.fullmatch(key))
+        return is_within(key, *_MAY_CHANGE) or is_location(key)
 
-    if unfit := {key: change for key, change in changes_between(old, new).items() if not fits(key)}:
+    if unfit := {key: change for key, change in (found | unseen).items() if not fits(key)}:
         advice = f"To start a new run from its weights: runner train init_from={run} ..."
+        if unfit.keys() & unseen.keys():
+            advice = f"Set the environment as it was when the run began. {advice}"
         if unfit.keys() & set(_BATCHING) and not streamed:
             advice += "\nloader.batch_size may change if batch_size x trainer.accumulate stays."
         raise ConfigError(

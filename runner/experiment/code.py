@@ -17,25 +17,19 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from runner.common.files import writing
+from runner.common.files import replacing
 
 Sources = dict[str, bytes]
 """The content of files, by name."""
 
+_RUNNER = Path(__file__).parents[1]
 _VARIABLE = "RUNNER_SNAPSHOT"
 _LARGEST_SOURCE = 2**24
 _MOST_ENTRIES = 20_000
 """A snapshot looks no further, as the working folder may hold a whole data set."""
 _NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
 """A folder that holds one of these is an environment or a result."""
-_INSTALLED = tuple(
-    f"{folder}{os.sep}"
-    for folder in (
-        Path(__file__).parents[1],
-        Path(os.__file__).parent,
-        sysconfig.get_path("stdlib"),
-    )
-)
+_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (_RUNNER, sysconfig.get_path("stdlib")))
 
 
 @dataclass(frozen=True)
@@ -109,10 +103,13 @@ class Snapshot:
         return [name for name in new if name.partition(".")[0] in tops]
 
 
-def imported(homes: Sequence[Path], packages: Collection[str] = ()) -> Sources:
+def imported(
+    homes: Sequence[Path], packages: Collection[str] = (), known: Collection[str] = ()
+) -> Sources:
     """The user's modules that are loaded, as they were when they were imported.
 
-    They are those in `homes`, and those that lie beside any of `packages` that is not installed.
+    They are those in `homes`, those that lie beside any of `packages` that is not installed, and
+    the `known` ones wherever they are.
     """
     found = []
     for name, module, file in _own_modules():
@@ -126,6 +123,7 @@ def imported(homes: Sequence[Path], packages: Collection[str] = ()) -> Sources:
         name: _source_of(module)
         for name, module, root, _ in found
         if root in roots
+        or name in known
         or any(map(root.is_relative_to, homes))
         or isinstance(_vars(module).get("__loader__"), _Copy)
     }
@@ -144,14 +142,18 @@ def read_sources(files: Mapping[str, Path]) -> Sources:
 
 
 def write_sources(folder: Path, sources: Sources) -> None:
-    with writing(folder):
-        for name, source in sources.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(source)
+    for name, source in sources.items():
+        with replacing(folder / name, durable=False) as partial:
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(source)
 
 
-def watch_imports() -> None:
-    """From now on, note each of the user's files as it is imported: it may be edited next."""
+def watch_imports(*read_only: Path) -> None:
+    """From now on, note each of the user's files as it is imported: it may be edited next.
+
+    An import from one of the `read_only` folders leaves no __pycache__ there.
+    """
+    _FINDER.read_only.update(read_only)
     if _FINDER not in sys.meta_path:
         finders: list[object] = list(sys.meta_path)
         sys.meta_path.insert(finders.index(PathFinder), _FINDER)
@@ -166,7 +168,9 @@ def inherit_snapshot() -> None:
 
 
 class _Finder:
-    snapshot: Snapshot | None = None
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        self.read_only: set[Path] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -185,6 +189,8 @@ class _Finder:
             spec.submodule_search_locations = [str(snapshot.home.joinpath(*name.split(".")))]
         elif spec and origin and origin.suffix == ".py":
             spec.loader_state = _read(origin)
+            if any(map(origin.is_relative_to, self.read_only)):
+                spec.loader = _Copy(name, str(origin))
         return spec
 
 

@@ -2,6 +2,8 @@
 
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -16,8 +18,19 @@ from runner.engine.hook import Hook, RunInfo
 from runner.engine.schedule import Schedule
 from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, TrainerState
 from runner.engine.trainer import Trainer
-from runner.errors import ConfigError
-from runner.experiment import changes, fingerprint, first_step, provenance
+from runner.errors import ConfigError, StoreError
+from runner.experiment import (
+    changes,
+    code,
+    damage,
+    drift,
+    environment,
+    fingerprint,
+    first_step,
+    likeness,
+    provenance,
+    versions,
+)
 from runner.experiment.build.hooks import schedule_of
 from runner.experiment.build.optimizers import settings_of
 from runner.experiment.build.training import Training, as_given, build_training
@@ -39,18 +52,30 @@ from runner.store.records import Result, Resume
 def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     """Raises if the job is refused or can't be built; the folder is then as it was."""
     run, folder = job.run, job.run.folder
+    code.watch_imports()  # A rank is a new process.
     state = latest_checkpoint(folder, ranks)
     if state is not None:
         state["config"] = with_newer_keys(state["config"])
-        changes.refuse_unfit(state["config"], run.config.shown, folder.shown)
+        changes.refuse_unfit(state["config"], run.config.shown, folder.shown, also=job.changed)
+        job = replace(job, changed=drift.since_checkpoint(run, state["config"]) | job.changed)
     elif job.was_done:
         raise ConfigError(
             f"{folder.shown} has no checkpoint to go on from. To start from its weights: "
             f"runner train init_from={shlex.quote(folder.shown)} ..."
         )
+    if ranks.is_main and (change := versions.describe_change(run, versions.behind(run))):
+        output.warn(
+            f"{change} The run goes on with the changed code, and keeps both versions. To go on "
+            f"with the old: runner resume {shlex.quote(folder.shown)} --stored-code"
+        )
     training = build_training(
-        run.reachable(run.config), ranks, resumed=run if state else None, built_data=job.data
+        run.reachable(run.config),
+        ranks,
+        resumed=run if state else None,
+        built_data=job.data,
+        runtime=likeness.runtime_of(job.origin) if job.origin else None,
     )
+    keeper = versions.Keeper(run) if ranks.is_main else None
     run.config = run.config.with_facts(**dict(training.config.settings.facts))
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
@@ -58,7 +83,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         run.record["name"] = provenance.name_of(run.config)
     settings = settings_of(training.config, training.optimizers)
     trainer = training.trainer(
-        _all_hooks(job, training, _checkpoint_hook(run, settings), output),
+        _all_hooks(job, training, _checkpoint_hook(run, settings, keeper), output),
         RunInfo(run.record["id"], run.record["name"], folder.path, run.config.shown),
     )
     monitor = trainer.monitor
@@ -68,19 +93,31 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     else:
         prepare_resume(job, training, state, settings)
     ranks.barrier()  # None may still be reading the folder when the first one writes to it.
-    if ranks.is_main:
-        _write_start(job, training, state)
+    if keeper:
+        _write_start(job, training, state, keeper)
         output.keep_log(folder.log)
+        for note in training.initial.notes if training.initial else ():
+            output.note(note)
+        for doubt in likeness.doubts(job.origin, run.record, training) if job.origin else ():
+            output.warn(f"The same bits can't be promised. {doubt}")
         _announce(job, state, output)
         show_header(output, training, folder.shown, with_data=state is None)
     signals.forward_to(trainer.stopping.on_signal)
-    return _fit(trainer, training, state, str(folder.path))
+    result = _fit(trainer, training, state, str(folder.path))
+    if keeper:
+        with suppress(StoreError):  # Writing the result reports it, without losing the outcome.
+            keeper.keep_late_imports(result.steps)
+    return result
 
 
-def _checkpoint_hook(run: SavedRun, settings: dict[str, OptimizerSettings]) -> Checkpoint:
+def _checkpoint_hook(
+    run: SavedRun, settings: dict[str, OptimizerSettings], keeper: versions.Keeper | None
+) -> Checkpoint:
     """Even with `hooks.checkpoint` off, it saves the weights, and a checkpoint on a signal."""
 
     def note_progress(trainer: Trainer) -> Callable[[], None]:
+        if keeper:
+            keeper.keep_late_imports(trainer.counter.step)
         so_far = result_of(trainer, str(run.folder.path), Status.INTERRUPTED)
         return lambda: write_json(run.folder.result, so_far, durable=False)
 
@@ -113,13 +150,28 @@ def _all_hooks(
     return own | training.hooks | dict(job.hooks if is_main else {})
 
 
-def _write_start(job: Job, training: Training, state: TrainerState | None) -> None:
+def _write_start(
+    job: Job, training: Training, state: TrainerState | None, keeper: versions.Keeper
+) -> None:
     run, folder, runtime = job.run, job.run.folder, training.components.runtime
     folder.remove_partial_files()
     if state is None:
         run.record["versions"] = provenance.versions()
         _write_data_description(run, training)
-    provenance.copy_own_code(folder.code)
+        # The file's name would give away a value from the environment.
+        if training.initial and "init_from" not in environment.keys_from_environment(run.config):
+            file = training.initial.file.absolute()
+            run.record["initial_weights"] = {
+                "file": str(file),
+                "digest": fingerprint.weights_digest(file),
+            }
+    if job.origin:
+        run.record["rerun_of"] = job.origin.record["id"]
+    if sealed := environment.seal(run.config):
+        run.record["environment"] = sealed
+    else:
+        run.record.pop("environment", None)
+    keeper.keep(state["counter"]["step"] if state else 0)
     if not job.is_new:
         so_far = Result.empty(str(folder.path), Status.INTERRUPTED)
         if state is not None:
@@ -151,7 +203,9 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
     write_json(folder.preprocessing, described, durable=False)
     keep_pretrained(training.config, data.splits, training.components.model, folder)
     folder.split_rows.unlink(missing_ok=True)
+    run.record.pop("split_digest", None)
     if data.rows:
+        run.record["split_digest"] = damage.split_digest(data.rows)
         with replacing(folder.split_rows) as partial, partial.open("wb") as file:
             np.savez(file, **data.rows)  # type: ignore[arg-type]
     for title, table in data.splits.tables.items():

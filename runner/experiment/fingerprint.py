@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from runner.loading import Loader
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.position import position_of_dataset
 from runner.loading.streamed import Streamed, StreamLoader, length_of
+from runner.store.odd_values import is_plain_tensor
+from runner.store.weights import read_weights
 
 _PROBES = 8
 _MOST_BYTES = 2**28
@@ -87,6 +90,19 @@ def probes_agree(
     consumed = loader.order(epoch)[: batches_done * loader.options.batch_size]
     ahead = (row for row in probes if not (consumed == int(row)).any())
     return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
+
+
+def weights_digest(path: Path) -> str:
+    """Of the tensors in a file, whatever else it holds and in whatever order."""
+    weights = read_weights(path)
+    digest = hashlib.sha256()
+    for name in sorted(weights, key=str):
+        digest.update(str(name).encode())
+        value = weights[name]
+        is_dense = isinstance(value, Tensor) and is_plain_tensor(value)
+        # In pieces, as only some rows of a large array would count.
+        _add_to(digest, value.reshape(-1).split(_MOST_BYTES // 16) if is_dense else value)
+    return digest.hexdigest()
 
 
 def _sample_digest(dataset: Data, row: int) -> str:

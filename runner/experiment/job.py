@@ -8,9 +8,20 @@ from typing import TYPE_CHECKING
 
 from runner.experiment.changes import Changes
 from runner.experiment.saved import SavedRun
+from runner.store.records import RunRecord
 
 if TYPE_CHECKING:
     from runner.engine.hook import Hook
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run that a rerun repeats."""
+
+    record: RunRecord
+    shown: str
+    changed: list[str]
+    """The keys that the rerun's overrides change."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,7 @@ class Job:
     run: SavedRun
     is_new: bool
     changed: Changes = field(default_factory=dict)
-    """What this command's overrides change in the stored config."""
+    """What differs from the config that ran: by an override, an edit or the environment."""
     was_done: bool = False
     """Whether the run had ended, and goes on only because of those changes."""
     hooks: Mapping[str, Hook] = field(default_factory=dict)
@@ -29,3 +40,4 @@ class Job:
     """Whether to stop after one step, in a folder that is thrown away."""
     data: object = None
     """What the `data` section builds, if a sweep has built it once for all its trials."""
+    origin: Origin | None = None

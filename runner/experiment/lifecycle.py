@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,14 +14,15 @@ from runner.common.failures import summarise
 from runner.common.files import write_json
 from runner.common.signals import Signals
 from runner.common.status import Status
-from runner.common.trees import is_within
+from runner.common.trees import is_within, lookup
 from runner.config import Composer, Config
 from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
-from runner.errors import ConfigError, StoreError, UserError
-from runner.experiment import changes, launch, provenance
-from runner.experiment.job import Job
+from runner.errors import ConfigError, StoreError, UserError, warn
+from runner.experiment import changes, code, drift, environment, launch, provenance, versions
+from runner.experiment.damage import DamageError
+from runner.experiment.job import Job, Origin
 from runner.experiment.saved import SavedRun
 from runner.store.places import remember
 from runner.store.records import Result
@@ -42,21 +43,37 @@ def train(
     A mistake before the first step raises, and leaves no run behind. Anything later is in the
     result, whose `exception` the caller reports. `hooks` and `data` are those of a `Job`.
     """
+    identifier = new_id()
+    default = default_path("runs", provenance.name_of(config), identifier)
+    folder = RunFolder(config.settings.run.dir or default)
+    return train_in(folder, identifier, config, output, None, hooks, data)
 
+
+def train_in(
+    folder: RunFolder,
+    identifier: str,
+    config: Config,
+    output: Output,
+    origin: Origin | None,
+    hooks: Mapping[str, Hook] | None = None,
+    data: object = None,
+) -> Result:
     def plan(held: ExitStack) -> Job | Result:
-        identifier = new_id()
-        default = default_path("runs", provenance.name_of(config), identifier)
-        folder = held.enter_context(RunFolder(config.settings.run.dir or default))
+        held.enter_context(folder)
         if folder.is_run:
             return _repeat(SavedRun.open(folder), config, output)
-        return _new_job(config, folder, identifier)
+        return replace(_new_job(config, folder, identifier), origin=origin)
 
-    return _run(plan, config.as_written, output, hooks, data)
+    return _run(plan, None if origin else config.as_written, output, hooks, data)
 
 
 def _new_job(config: Config, folder: RunFolder, identifier: str) -> Job:
     placed = replace(config, folder=folder.path) if config.in_folder else config
     run = SavedRun(folder, placed, provenance.new_record(config, identifier))
+    if "run.name" in environment.keys_from_environment(config) and config.follows(
+        "run.dir", ["run.name"]
+    ):
+        warn("run.dir puts run.name, which is from the environment, into the folder's name.")
     write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
     run.write()
     return Job(run, is_new=True)
@@ -92,9 +109,11 @@ def resume(
     output: Output,
     composer: Composer | None = None,
     hooks: Mapping[str, Hook] | None = None,
+    stored_code: bool = False,
 ) -> Result:
     def plan(held: ExitStack) -> Job | Result:
         run = SavedRun.open(held.enter_context(SavedRun.open(name).folder))
+        run.check_config()
         revised = (
             (composer or Composer()).revise(run.config, overrides) if overrides else run.config
         )
@@ -102,22 +121,32 @@ def resume(
         if launch_keys := [key for key in changed if is_within(key, *_LAUNCH_KEYS)]:
             raise ConfigError(f"{', '.join(launch_keys)} can't change when a run is resumed.")
         run.config = revised
-        return _continue(run, changed, output)
+        return _continue(run, drift.with_edits(run, changed), output)
 
-    return _run(plan, [str(name), *overrides], output, hooks)
+    with ExitStack() as stack:
+        if stored_code:
+            stopped = SavedRun.open(name)
+            stack.enter_context(versions.using_stored(stopped, versions.behind(stopped)))
+        return _run(plan, [str(name), *overrides], output, hooks)
 
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
     """The same command again, as a requeued cluster job gives it."""
+    run.check_config()
     _refuse_other_config(run, config)
-    return _continue(run, {}, output)
+    given = {key: lookup(config.tree, key) for key in changes.LABELS if lookup(config.tree, key)}
+    stored, run.config = run.config, run.config.changed(given)
+    changed = changes.changes_between(stored.shown, run.config.shown)
+    return _continue(run, drift.with_edits(run, changed), output)
 
 
 def _refuse_other_config(run: SavedRun, config: Config) -> None:
     config = config.repeating(run.config)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
-    if different := {k: v for k, v in different.items() if not is_within(k, *_LAUNCH_KEYS)}:
+    different = drift.of_environment(run) | different
+    same_work = (*_LAUNCH_KEYS, *changes.LABELS)
+    if different := {k: v for k, v in different.items() if not is_within(k, *same_work)}:
         raise ConfigError(
             f"{run.folder.shown} holds a run with another config:\n{changes.describe(different)}\n"
             "Choose another run.dir, or change that run with: "
@@ -126,11 +155,17 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
 
 
 def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | Result:
-    result = None
-    with suppress(StoreError):  # Without it, the checkpoint tells where the run stands.
-        result = run.folder.read_result()
+    run.warn_of_damage("result.json", "preprocessing.json")
+    result = run.result()  # Without it, the checkpoint tells where the run stands.
     was_done = result is not None and result.status.is_done
-    if result is not None and was_done and not changed:
+    changed = drift.of_environment(run) | changed
+    if result is not None and was_done and all(is_within(k, *changes.LABELS) for k in changed):
+        if changed:
+            run.write()
+            output.note(f"Changed:\n{changes.describe(changed)}")
+        if change := versions.describe_change(run, versions.behind(run)):
+            warn(f"{change} The result is that of the old code.")
+        run.warn_of_damage("splits.npz")
         output.note(f"{run.folder.shown} is already {result.status}; there is nothing to do.")
         show_result(output, result, run.folder.shown)
         return result
@@ -144,6 +179,7 @@ def _run(
     hooks: Mapping[str, Hook] | None,
     data: object = None,
 ) -> Result:
+    code.watch_imports()
     with ExitStack() as held, output.showing_warnings():
         signals = held.enter_context(Signals())
         ranks = launch.join_launcher(held, output, signals)
@@ -167,11 +203,10 @@ def _run(
 
 
 def _stopped_in_setup(job: Job, error: BaseException) -> Result:
-    if not job.is_new and (job.was_done or isinstance(error, UserError | KeyboardInterrupt)):
+    is_refusal = isinstance(error, UserError | DamageError | KeyboardInterrupt)
+    if not job.is_new and (job.was_done or is_refusal):
         raise error  # Nothing has been changed.
-    result = Result.empty(str(job.run.folder.path), Status.FAILED)
-    with suppress(StoreError):
-        result = job.run.folder.read_result()
+    result = job.run.result() or Result.empty(str(job.run.folder.path), Status.FAILED)
     return result.ended_by(error)
 
 

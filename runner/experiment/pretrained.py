@@ -10,6 +10,7 @@ from runner.common.kept_files import KeptFiles
 from runner.config import Config
 from runner.config.instantiate import locate
 from runner.config.settings import Node
+from runner.experiment.saved import escaped
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def from_run_folder(config: Config, folder: RunFolder) -> Config:
     for section, node in (("model", config.settings.model), ("data", config.settings.data)):
         if kept := _kept_files(node):
             arguments = kept.arguments(place, node)
-            changes |= {f"{section}.{name}": value for name, value in arguments.items()}
+            changes |= {f"{section}.{name}": escaped(value) for name, value in arguments.items()}
     return config.changed(changes)
 
 

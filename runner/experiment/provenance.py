@@ -9,9 +9,9 @@ from datetime import datetime
 from pathlib import Path
 
 from runner import version
-from runner.common.trees import leaves, lookup
+from runner.common.trees import leaves
 from runner.config import Config
-from runner.experiment import code
+from runner.experiment.environment import keys_from_environment
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
@@ -22,8 +22,9 @@ def now() -> str:
 
 
 def name_of(config: Config) -> str:
+    """Never from the environment, which may hold a secret."""
     name = config.settings.run.name
-    if name is not None and "oc.env" not in str(lookup(config.shown, "run.name")):
+    if name is not None and "run.name" not in keys_from_environment(config):
         return name
     return str(
         config.choices.get("experiment") or f"{config.label('model')}-{config.label('data')}"
@@ -89,8 +90,3 @@ def packages_in(config: Config) -> set[str]:
         if key[-1] in ("_target_", "collate") or key[0] == "imports"
     )
     return {re.split("[.:]", name)[0] for name in named}
-
-
-def copy_own_code(destination: Path) -> None:
-    """Keep the modules that were imported from the working folder, so the run stands alone."""
-    code.write_sources(destination, code.imported([Path.cwd()]))

@@ -6,6 +6,7 @@ import warnings
 
 from torch.optim import Optimizer, RMSprop
 
+from runner.common.trees import is_within
 from runner.common.types import StateDict
 from runner.config.arguments import parameters_of
 from runner.engine.counter import CounterState
@@ -15,7 +16,6 @@ from runner.errors import ConfigError, DataError
 from runner.experiment import changes, fingerprint
 from runner.experiment.build.training import Training
 from runner.experiment.job import Job
-from runner.experiment.saved import SavedRun
 from runner.loading.indexed import IndexedLoader
 
 
@@ -23,9 +23,10 @@ def prepare_resume(
     job: Job, training: Training, state: TrainerState, settings: dict[str, OptimizerSettings]
 ) -> None:
     """Raise if the run can't go on exactly. Otherwise, bring `state` in line with its config."""
-    _check_data(job.run, training, state)
+    _check_data(job, training, state)
     _check_work_is_left(job, state["counter"])
-    if changes.changes_between(state["config"], job.run.config.shown):
+    changed = changes.changes_between(state["config"], job.run.config.shown) | job.changed
+    if not all(is_within(key, *changes.LABELS) for key in changed):
         state["stop_status"] = None  # Asking for a change is asking to go on.
     for name, optimizer in training.optimizers.items():
         saved, old = state["step"]["optimizers"][name], state["settings"][name]
@@ -42,8 +43,8 @@ def prepare_resume(
             _apply_new_settings(optimizer, saved, old["lrs"], state["counter"])
 
 
-def _check_data(run: SavedRun, training: Training, state: TrainerState) -> None:
-    splits, loader = training.data.splits, training.data.loaders["train"]
+def _check_data(job: Job, training: Training, state: TrainerState) -> None:
+    run, splits, loader = job.run, training.data.splits, training.data.loaders["train"]
     counter, accumulate = state["counter"], training.config.settings.trainer.accumulate
     batches_done = (counter["step"] - counter["epoch_began_at"]) * accumulate
     recorded = run.record["data"]
@@ -56,7 +57,7 @@ def _check_data(run: SavedRun, training: Training, state: TrainerState) -> None:
             f"runner train init_from={shlex.quote(run.folder.shown)} ..."
         )
     if not isinstance(loader, IndexedLoader) or "rows" in state["data"]:
-        changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, streamed=True)
+        changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, True, job.changed)
     elif loader.steps_per_epoch(accumulate) != counter["steps_per_epoch"]:
         raise ConfigError(
             "loader.batch_size or trainer.accumulate has changed with the environment."
@@ -73,9 +74,10 @@ def _check_work_is_left(job: Job, counter: CounterState) -> None:
         begun = done + (counter["step"] > counter["epoch_began_at"])
     if budget < begun:
         raise ConfigError(f"{key}={budget} is less than the run has done ({done}). Give more.")
-    if job.changed and budget == done and (job.was_done or key not in job.changed):
+    changed = [each for each in job.changed if not is_within(each, *changes.LABELS)]
+    if changed and budget == done and (job.was_done or key not in changed):
         raise ConfigError(
-            f"{job.run.folder.shown} has used its budget, so {', '.join(job.changed)} would have "
+            f"{job.run.folder.shown} has used its budget, so {', '.join(changed)} would have "
             f"no effect. Add a longer one, such as {key}={2 * budget}."
         )
 

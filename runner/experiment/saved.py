@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files import write_json, write_text
-from runner.common.trees import ABSENT, Tree, assign, leaves, lookup
+from runner.common.files import to_json, write_json, write_text
+from runner.common.trees import ABSENT, Tree, assign, differences, is_within, leaves, lookup
 from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
 from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
-from runner.errors import UserError
+from runner.config.validate import SettingError
+from runner.errors import ConfigError, StoreError, UserError, warn
+from runner.experiment import code, damage
+from runner.experiment.changes import Changes
 from runner.results.find import find_folder
-from runner.store.records import RunRecord
+from runner.store.places import is_sweep
+from runner.store.records import Result, RunRecord
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -27,29 +35,35 @@ class SavedRun:
     folder: RunFolder
     config: Config
     record: RunRecord
+    edits: Changes = field(default_factory=dict)
+    """How config.yaml differs from what runner wrote."""
 
     @classmethod
     def open(cls, run: str | Path | RunFolder) -> SavedRun:
         folder = run if isinstance(run, RunFolder) else RunFolder(find_folder(str(run)))
-        if not folder.is_run:
+        if is_sweep(folder.path):
             raise UserError(
                 f"{folder.shown} is not a single run. For a sweep, name one of its trials' folders."
             )
-        record = folder.read_record()
-        tree = read_yaml(folder.config)
+        record = damage.read_record(folder)
+        tree = damage.read_config(folder, record)
+        edits = differences(record["config"], _as_json(tree)) if "config" in record else {}
+        for key in (key for key in edits if is_within(key, "facts", "data.split")):
+            raise damage.damaged(folder.config, f"{key} is not what the run found in its data")
         for reference in record.get("references", ()):
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
         config = Config(with_newer_keys(tree), record["choices"], record["overrides"])
-        saved = cls(folder, config, record)
+        saved = cls(folder, config, record, edits)
         saved.config = replace(
             config,
             calls=record.get("calls", {}),
             schemas=[(package, name) for package, name in record.get("schemas", ())],
             folder=folder.path,
-            import_paths=(*saved.workdirs, folder.code),
+            import_paths=(*saved.workdirs, saved.code_folder),
         )
+        code.watch_imports(folder.path)
         return saved
 
     def write(self) -> None:
@@ -64,6 +78,7 @@ class SavedRun:
         if self.config.schemas or "schemas" in self.record:
             self.record["schemas"] = [list(each) for each in self.config.schemas]
         self.record["choices"] = self.config.choices
+        self.record["config"] = _as_json(shown)
         self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
         # A kill between these two writes would pair new values with old expressions. So `open`
         # restores an expression only where its recorded value is still the one in config.yaml.
@@ -76,25 +91,75 @@ class SavedRun:
         moved = self.folder.path / self.record.get("workdir_from_run", ".")
         return [Path(os.path.normpath(moved)), Path(self.record["workdir"])]
 
+    @property
+    def home(self) -> Path:
+        """The working folder that has most of its files. With none to tell by, the likeliest."""
+        moved, first = self.workdirs
+        code_files = [name for version in self.record.get("code", ()) for name in version["files"]]
+        names = [*self.record["local_paths"], *code_files]
+        likely = [Path.cwd()] if Path.cwd() in self.workdirs else []
+        folders = filter(Path.is_dir, [*likely, first, Path.cwd(), moved])
+        return max(folders, key=lambda folder: sum((folder / name).exists() for name in names))
+
+    @property
+    def code_folder(self) -> Path:
+        """The newest copy of its code."""
+        versions = self.record.get("code")
+        return self.folder.path / versions[-1]["folder"] if versions else self.folder.code
+
+    def make_importable(self) -> None:
+        make_importable(*self.workdirs, self.code_folder)
+
+    def check_config(self) -> None:
+        """Name config.yaml in the error, if what it holds is no config."""
+        try:
+            self.config.settings  # noqa: B018  # Reading it checks it.
+        except SettingError as error:
+            raise ConfigError(f"In {self.folder.config}: {error}") from None
+
+    def warn_of_damage(self, *names: str) -> None:
+        """For files that the command can do without."""
+        readers: dict[str, Callable[[], object]] = {
+            "result.json": lambda: damage.read_result(self.folder),
+            "preprocessing.json": lambda: damage.read_inputs(self.folder),
+            "splits.npz": self.split_rows,
+        }
+        for name in names if "data" in self.record else ():
+            try:
+                readers[name]()
+            except StoreError as error:
+                warn(str(error))
+
     def reachable(self, config: Config) -> Config:
         """The config with its relative paths mended and its modules importable, from anywhere."""
-        make_importable(*self.workdirs, self.folder.code)
+        self.make_importable()
         lost = [path for path in self.record["local_paths"] if not Path(path).exists()]
         mended = config.changed({})
         for key, value in leaves(config.tree, in_lists=True):
             if key[0] in ("data", "model", "init_from") and value in lost:
                 places = (folder / value for folder in self.workdirs)
-                assign(mended.tree, key, next((str(p) for p in places if p.exists()), value))
+                assign(
+                    mended.tree, key, next((escaped(str(p)) for p in places if p.exists()), value)
+                )
         return mended
 
-    def split_rows(self) -> SplitRows:
-        import numpy as np
+    def result(self) -> Result | None:
+        """None if result.json is missing or damaged."""
+        with suppress(StoreError):
+            return damage.read_result(self.folder)
+        return None
 
-        if not self.folder.split_rows.exists():
-            return {}
-        with np.load(self.folder.split_rows) as stored:
-            # With NumPy before 2.2, release 0.1.0 stored this argument of `savez` as an array.
-            return {name: rows for name, rows in stored.items() if name != "allow_pickle"}
+    def split_rows(self) -> SplitRows:
+        return damage.read_split_rows(self.folder, self.record)
+
+
+def escaped(value: object) -> object:
+    """A value for a config's tree, in which a `${` is only text, as in the name of a folder."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _as_json(tree: Tree) -> Tree:
+    return dict(json.loads(to_json(tree)))
 
 
 def with_newer_keys(tree: Tree) -> Tree:

@@ -124,8 +124,8 @@ def _nearly_equal(a: float | None, b: float | None) -> bool:
 
 def _best(trained: Trained, logged: Sequence[Metrics]) -> Best | None:
     """The run's own best. In a run that was killed, the weights may be newer than result.json."""
-    metric, result = trained.config.settings.monitor.metric, trained.run.folder.result
-    best = trained.run.folder.read_result().best if result.exists() else None
+    metric, result = trained.config.settings.monitor.metric, trained.run.result()
+    best = result.best if result else None
     if trained.weights != "best" or (best and best["step"] == trained.step):
         return best
     values = (row[metric] for row in logged if row["step"] == trained.step and metric in row)

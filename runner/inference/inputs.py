@@ -2,9 +2,13 @@
 
 from typing import NamedTuple, TypeGuard
 
+from pydantic import ValidationError
+
+from runner.common.failures import user_frames
 from runner.data.arrays.preprocessing import ArrayPreprocessing, SeveralArrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing
 from runner.errors import DataError
+from runner.experiment.damage import damaged
 from runner.experiment.inputs import TensorSpec
 from runner.experiment.pretrained import pretrained_folder
 from runner.inference.load import Trained
@@ -38,7 +42,13 @@ def _is_spec(value: object) -> TypeGuard[TensorSpec]:
 
 def stored_preprocessing(trained: Trained) -> Preprocessing | None:
     """None for a run on a plain Dataset."""
-    return load_preprocessing(trained.inputs, pretrained_folder(trained.run.folder))
+    folder = trained.run.folder
+    try:
+        return load_preprocessing(trained.inputs, pretrained_folder(folder))
+    except (LookupError, TypeError, AttributeError, ValidationError) as error:
+        if user_frames(error):
+            raise
+        raise damaged(folder.preprocessing, "'settings' is not what runner wrote") from None
 
 
 def as_arrays(trained: Trained, purpose: str) -> Preprocessing:

@@ -1,19 +1,18 @@
 """A run's task and model with its saved weights, built without its training data."""
 
 import shlex
-import sys
 from dataclasses import dataclass
-from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
-from runner.common.files import read_json
 from runner.config import Config
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.errors import ConfigError, UserError
+from runner.experiment import damage
 from runner.experiment.build.model import build_components, set_up_device
 from runner.experiment.build.weights import load_weights
 from runner.experiment.inputs import InputsRecord
@@ -48,14 +47,13 @@ class Trained:
 def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     """`weights` is best or last. None takes the best, or the last if the run has no best."""
     which, notes = _choose_weights(run, weights)
-    for folder in (run.folder.code, *filter(Path.is_dir, run.folder.code.rglob("*"))):
-        sys.path_importer_cache[str(folder)] = FileFinder(str(folder), (_Uncached, [".py"]))
+    inputs = damage.read_inputs(run.folder)
     config = from_run_folder(run.reachable(config), run.folder)
     device, path = set_up_device(config, Ranks()), run.folder.weights(which)
     # Also after training in several processes, one process's threads give the nearest values.
     earlier = Runtime(processes=1, threads=run.record.get("threads", 1))
     earlier["channels_last"] = run.record.get("channels_last", False)
-    counter = _counter_at(run, weights_step(path))
+    counter = _counter_at(run, _step_of(path))
     built = build_components(config, device, counter, Ranks(), path, earlier)
     built.task.prepare(built.model, device)
     model = built.task.validation_model(built.model).eval()
@@ -63,14 +61,7 @@ def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     for name, value in weights_conventions(path).items():
         built.task.settle(name, value)
     notes += _restore_task(run, built.task, step)
-    inputs = read_json(run.folder.preprocessing, InputsRecord)
     return Trained(run, config, built.task, model, device, which, step, inputs, notes)
-
-
-class _Uncached(SourceFileLoader):
-    """Importing the run's copy of the user's code must not write __pycache__ into the run."""
-
-    def set_data(self, *_: object, **__: object) -> None: ...
 
 
 def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
@@ -94,9 +85,16 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
         notes.append("The run was never evaluated, so it has no best weights. Using the last.")
     if running:
         notes.append("The run is still training. These are its weights so far.")
-    elif folder.result.exists() and not (status := folder.read_result().status).is_done:
+    elif (result := run.result()) and not (status := result.status).is_done:
         notes.append(f"The run did not finish ({status}). These are the weights that it saved.")
     return asked or saved[0], notes
+
+
+def _step_of(path: Path) -> int:
+    try:
+        return weights_step(path)
+    except (SafetensorError, ValueError):
+        raise damage.damaged(path, "it is not the weights that runner wrote") from None
 
 
 def _load(model: nn.Module, path: Path) -> int:

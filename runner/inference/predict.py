@@ -26,28 +26,38 @@ _BLOCK_VALUES = 2**18
 _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 
 
+class Predictor:
+    """A run's preprocessing, model and decoder."""
+
+    def __init__(self, opened: Reopened, trained: Trained) -> None:
+        _refuse_unread_options(opened)
+        stored = stored_preprocessing(trained)
+        reader = stored or as_arrays(trained, "runner predict")
+        self.preprocessing = reader.with_options(**opened.data_options)
+        self._trained, names = trained, self.preprocessing.target_names
+        self._decoder = trained.task.make_decoder(trained.inputs["classes"], names)
+        is_flat = stored is not None and stored.flat_rows and not self._decoder.gives_sequences
+        self._batch_size = _batch_size(opened, trained, is_flat)
+
+    def blocks(self, source: Path, output: Output) -> Iterator[Columns]:
+        samples = self.preprocessing.inputs(source, self._batch_size)
+        return _blocks(self._trained, self._decoder, samples, output)
+
+
 def predict(
     opened: Reopened, output: Output, source: str | Path, file: str | Path, weights: str | None
 ) -> dict[str, object]:
     source = Path(source).expanduser()
     path = checked_output(file, opened.run, source)
     write = writer_for(path)
-    options = opened.data_options
-    for key in {"data", "data._target_", "data.path"}.intersection(opened.overridden):
-        raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
-    if unused := sorted(options.keys() & {"missing_target", "unseen_label"}):
-        raise ConfigError(f"data.{unused[0]} would have no effect: runner predict reads no target.")
+    _refuse_unread_options(opened)
     trained = load(opened.run, opened.config, weights)
-    stored = stored_preprocessing(trained)
-    preprocessing = (stored or as_arrays(trained, "runner predict")).with_options(**options)
-    decoder = trained.task.make_decoder(trained.inputs["classes"], preprocessing.target_names)
-    is_flat = stored is not None and stored.flat_rows and not decoder.gives_sequences
-    samples = preprocessing.inputs(source, _batch_size(opened, trained, is_flat))
+    blocks = Predictor(opened, trained).blocks(source, output)
     rows, names = 0, list[str]()
 
     def counted() -> Iterator[Columns]:
         nonlocal rows, names
-        for columns in _blocks(trained, decoder, samples, output):
+        for columns in blocks:
             rows, names = rows + len(columns["prediction"]), list(columns)
             yield columns
 
@@ -71,6 +81,13 @@ def predict(
         "rows": rows,
         "columns": names,
     }
+
+
+def _refuse_unread_options(opened: Reopened) -> None:
+    for key in {"data", "data._target_", "data.path"}.intersection(opened.overridden):
+        raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
+    if unused := sorted(opened.data_options.keys() & {"missing_target", "unseen_label"}):
+        raise ConfigError(f"data.{unused[0]} would have no effect: runner predict reads no target.")
 
 
 def _batch_size(opened: Reopened, trained: Trained, is_flat: bool) -> int:

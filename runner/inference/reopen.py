@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,13 @@ from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
 from runner.config.schema import GROUPS, SETTINGS
 from runner.config.search_path import ConfigDirs
-from runner.errors import ConfigError, UserError
+from runner.display.output import Output
+from runner.errors import ConfigError, UserError, warn
+from runner.experiment import environment, versions
 from runner.experiment.pretrained import pretrained_folder
 from runner.experiment.saved import SavedRun
+from runner.results.find import find_run
+from runner.store.records import CodeVersion
 
 _HOW_TO_COMPUTE = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
@@ -49,19 +54,53 @@ class Reopened:
         return {name: data.get(name) for name in names if name not in ("_target_", "pretrained")}
 
 
+@contextmanager
+def using_run(
+    name: str | Path, output: Output, weights: str | None, stored_code: bool
+) -> Iterator[SavedRun]:
+    """The run, or a sweep's best trial. Inside, the code is the one that was asked for."""
+    run = SavedRun.open(find_run(str(name), output.note))
+    output.hide_environment(run.config.environment)
+    version = code_of_weights(run, weights)
+    with versions.using_stored(run, version if stored_code else None):
+        if change := versions.describe_change(run, version):
+            advice = "" if stored_code else " For the code that trained it, add --stored-code."
+            warn(f"{change} The changed code is used.{advice}")
+        yield run
+
+
+def code_of_weights(run: SavedRun, weights: str | None) -> CodeVersion | None:
+    """The version that trained them."""
+    result = run.result() if weights != "last" else None
+    return versions.behind(run, result.best["step"] if result and result.best else None)
+
+
 def reopen(
-    name: str | Path, overrides: Sequence[str], command: str, config_dir: ConfigDirs = None
+    run: SavedRun, overrides: Sequence[str], command: str, config_dir: ConfigDirs = None
 ) -> Reopened:
-    run = SavedRun.open(name)
     overridden = [override.key for override in parse_overrides(overrides)]
     unread = (*_UNREAD, *["data"] * (command != "eval"))
     config = _without_unset_variables(run.config, unread)
-    config = Composer(config_dir).revise(config, overrides) if overrides else config
     run.config = _without_unset_variables(run.config, (*unread, "data"))
+    run.check_config()
+    config = Composer(config_dir).revise(config, overrides) if overrides else config
+    _warn_of_drift(run, overridden, command)
     _refuse_ineffective(overridden, config, command)
     if "loader.batch_size" in overridden and "loader.eval_batch_size" not in overridden:
         config = config.changed({"loader.eval_batch_size": None})
     return Reopened(run, config, overridden)
+
+
+def _warn_of_drift(run: SavedRun, overridden: list[str], command: str) -> None:
+    """What has changed since training, and that no override has asked for."""
+    # eval reads the rows itself, and stops if they are damaged.
+    run.warn_of_damage("result.json", *["splits.npz"] * (command != "eval"))
+    if edits := [key for key in run.edits if not is_within(key, *_UNREAD, *overridden)]:
+        warn(f"{run.folder.config} was edited after training: {', '.join(edits)}.")
+    sections = ("model", "task", "evaluators") if command == "eval" else ("model", "task")
+    keys = environment.changed_keys(run.config, run.record.get("environment"), sections)
+    if keys := [k for k in keys if not (is_within(k, *overridden) or environment.is_credential(k))]:
+        warn(f"The environment gives other values than in training: {', '.join(keys)}.")
 
 
 def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> None:
@@ -110,6 +149,7 @@ def checked_output(output: str | Path, run: SavedRun, source: Path | None = None
     own = [file for file in vars(folder).values() if isinstance(file, Path)]
     for inner in (folder.weights("last").parent, folder.checkpoints, pretrained_folder(folder)):
         own += inner.glob("*")
+    own += folder.path.glob("code*/**/*.py")
     kept |= dict.fromkeys(own, "a file of the run")
     kept |= {} if source is None else {source: "the input"}
     for other, what in reversed(kept.items()):

@@ -130,6 +130,22 @@ class CodeVersion(TypedDict):
     """Each file's SHA-256, by its path within that folder."""
 
 
+class Environment(TypedDict):
+    """Tells whether the values from the environment have changed, but not what they were."""
+
+    salt: str
+    check: str
+    """Tells whether the key at hand is the one that made the digests."""
+    digests: dict[str, str]
+
+
+class InitialWeights(TypedDict):
+    """What `init_from` stood for."""
+
+    file: str
+    digest: str
+
+
 class Git(TypedDict):
     commit: str
     dirty: bool
@@ -161,3 +177,11 @@ class RunRecord(Runtime):
     data: NotRequired[DataRecord]
     code: NotRequired[list[CodeVersion]]
     """Oldest first."""
+    config: NotRequired[dict[str, object]]
+    """config.yaml as runner wrote it, so that an edit is noticed."""
+    environment: NotRequired[Environment]
+    split_digest: NotRequired[str]
+    """Of the rows in splits.npz."""
+    initial_weights: NotRequired[InitialWeights]
+    rerun_of: NotRequired[str]
+    """The id of the run that this one repeats."""

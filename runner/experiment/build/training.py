@@ -25,11 +25,12 @@ from runner.experiment.build.optimizers import (
     optimizer_sections,
     warn_of_inherited_rate,
 )
-from runner.experiment.build.weights import load_initial_weights
+from runner.experiment.build.weights import Initial, load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.hooks.summary import Summary
 from runner.loading import Loader
+from runner.store.records import Runtime
 from runner.tasks import Task
 
 
@@ -44,6 +45,7 @@ class Training:
     """Empty if the task makes its own."""
     hooks: dict[str, Hook | None]
     """Those that the config names, apart from the ones that need a run's folder."""
+    initial: Initial | None = None
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
         settings, components = self.config.settings, self.components
@@ -111,10 +113,12 @@ def build_training(
     resumed: SavedRun | None = None,
     built_data: object = None,
     with_hooks: bool = True,
+    runtime: Runtime | None = None,
 ) -> Training:
     """For a new run, or with the splits, facts and runtime of a `resumed` one.
 
-    `built_data` is what the `data` section builds, if the caller has that already.
+    `built_data` is what the `data` section builds, if the caller has that already. `runtime`
+    is what the `auto` settings of a new run are to come to.
     """
     make_importable()
     ranks = ranks or Ranks()
@@ -136,10 +140,11 @@ def build_training(
         {} if resumed else find_facts(splits, data.sample, config, data.loaders["train"].options)
     )
     config = config.with_facts(total_steps=counter.total_steps, **facts)
-    earlier = resumed.record if resumed else None
+    earlier = resumed.record if resumed else runtime
     components = build_components(config, device, counter, ranks, data, earlier)
+    initial = None
     if not resumed:
-        load_initial_weights(components.model, config)
+        initial = load_initial_weights(components.model, config)
         warn_of_inherited_rate(config)
     if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
         warnings.warn(
@@ -157,7 +162,7 @@ def build_training(
     if ranks.sharded:
         _shard(components, data, hooks, ranks)
     optimizers = build_optimizers(config, components.model)
-    return Training(config, ranks, data, components, optimizers, hooks)
+    return Training(config, ranks, data, components, optimizers, hooks, initial)
 
 
 def _shard(

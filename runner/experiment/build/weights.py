@@ -1,8 +1,9 @@
 """Loading saved weights into a model."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -10,26 +11,36 @@ from runner.common.torch_compat import versioned
 from runner.common.types import StateDict
 from runner.config import Config
 from runner.errors import ConfigError, RunnerWarning, UserError
-from runner.results.find import find_folder
+from runner.results.find import find_run
 from runner.store.run_folder import RunFolder
 from runner.store.weights import read_weights
 
 
-def load_initial_weights(model: nn.Module, config: Config) -> None:
+class Initial(NamedTuple):
+    """What `init_from` stood for."""
+
+    file: Path
+    notes: list[str]
+
+
+def load_initial_weights(model: nn.Module, config: Config) -> Initial | None:
     if (source := config.settings.init_from) is None:
-        return
+        return None
+    notes: list[str] = []
+    file = _weights_file(source, notes.append)
     advice = "Choose the same model, or take what fits with init_strict=false."
-    if misfits := load_weights(model, _weights_file(source), config.settings.init_strict, advice):
+    if misfits := load_weights(model, file, config.settings.init_strict, advice):
         message = f"init_from left out {len(misfits)} tensors: {'; '.join(misfits[:4])}."
         warnings.warn(message, RunnerWarning, stacklevel=1)
+    return Initial(file, notes)
 
 
-def _weights_file(source: str) -> Path:
+def _weights_file(source: str, note: Callable[[str], None]) -> Path:
     """A weights file, or a run's best weights, or else its last."""
     if Path(source).expanduser().is_file():
         return Path(source).expanduser()
     try:
-        run = RunFolder(find_folder(source))
+        run = RunFolder(find_run(source, note))
     except UserError as error:
         raise ConfigError(f"init_from must be a run or a weights file. {error}") from None
     for which in ("best", "last"):

@@ -1,0 +1,151 @@
+"""Reading a run's files for work that builds on them. A damaged one is named."""
+
+from __future__ import annotations
+
+import hashlib
+import zipfile
+import zlib
+from functools import cache
+from pathlib import Path, PurePosixPath
+from types import UnionType
+from typing import TYPE_CHECKING, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
+
+from runner.common.files import read_json
+from runner.common.status import Status
+from runner.common.trees import ABSENT, Tree, lookup
+from runner.common.yaml_files import read_yaml
+from runner.errors import ConfigError, StoreError
+from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
+from runner.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from runner.experiment.build.data import SplitRows
+    from runner.experiment.inputs import InputsRecord
+
+_SECTIONS = ("run", "model", "data", "split", "loader", "task", "trainer", "monitor", "hooks")
+_RESULT = {"status": Literal[*Status], "steps": int, "epochs": int, "metrics": Metrics}
+_RESULT |= {"best": Best | None, "error": str | None}
+_INPUTS = {"task": str, "classes": list | None, "inputs": list | dict | None}
+_INPUTS |= {"kind": str | None, "settings": dict | None}
+
+
+class DamageError(StoreError):
+    """A file is not as runner wrote it. The command stops before it has changed anything."""
+
+
+def damaged(path: Path, problem: str) -> DamageError:
+    return DamageError(f"{path} is damaged: {problem}. Put it back from a copy.")
+
+
+def read_record(folder: RunFolder) -> RunRecord:
+    record = folder.read_record()
+    if key := _misfit(record, RunRecord):
+        raise damaged(folder.record, f"'{key}' is missing, or not what runner wrote")
+    for version in record.get("code", ()):
+        for path in map(PurePosixPath, (version["folder"], *version["files"])):
+            if path.is_absolute() or ".." in path.parts:
+                raise damaged(folder.record, "'code' names a file outside the run")
+    if not all(reference["key"] for reference in record.get("references", ())):
+        raise damaged(folder.record, "'references' is not what runner wrote")
+    if "data" in record and "train" not in record["data"]["rows"]:
+        raise damaged(folder.record, "'data' is not what runner wrote")
+    if "data" not in record and folder.weights("last").exists():
+        raise damaged(folder.record, "'data' is missing")
+    return record
+
+
+def read_config(folder: RunFolder, record: RunRecord) -> Tree:
+    """A file that was cut short may still be YAML, and defaults must not fill its gaps."""
+    try:
+        tree = read_yaml(folder.config)
+    except ConfigError as error:
+        raise DamageError(f"The run's config is damaged. {error}") from None
+    written = record.get("config", {})
+    needed = [*_SECTIONS, "facts.total_steps", *written]
+    missing = [key for key in needed if lookup(tree, key) is ABSENT and key not in tree]
+    missing += [key for key in _SECTIONS if not isinstance(tree.get(key), dict)]
+    last = next(reversed(written), "")
+    if isinstance(section := written.get(last), dict) and not missing:
+        missing += [f"{last}.{key}" for key in section if lookup(tree, (last, key)) is ABSENT]
+    if missing:
+        raise damaged(folder.config, f"'{missing[0]}' is missing, or not what runner wrote")
+    return tree
+
+
+def read_result(folder: RunFolder) -> Result:
+    result = folder.read_result()
+    kept = _misfit(result.get("best_weights", []), list[KeptWeights])
+    if key := _first_misfit(result, _RESULT) or (kept and "best_weights"):
+        raise damaged(folder.result, f"'{key}' is missing, or not what runner wrote")
+    return result
+
+
+def read_inputs(folder: RunFolder) -> InputsRecord:
+    inputs: InputsRecord = read_json(folder.preprocessing)  # type: ignore[assignment]
+    if key := _first_misfit(dict(inputs), _INPUTS):
+        raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
+    return inputs
+
+
+def read_split_rows(folder: RunFolder, record: RunRecord) -> SplitRows:
+    import numpy as np
+
+    path, recorded = folder.split_rows, record.get("split_digest")
+    if not path.exists():
+        if recorded:
+            raise DamageError(f"{path} is missing. Put it back from a copy.")
+        return {}
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+            # With NumPy before 2.2, release 0.1.0 stored this argument of `savez` as an array.
+            rows = {name: np.asarray(stored[name]) for name in stored if name != "allow_pickle"}
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        raise damaged(path, "it is not the archive that runner wrote") from None
+    are_rows = all(each.ndim == 1 and each.dtype.kind in "iu" for each in rows.values())
+    is_whole = are_rows and "train" in rows and rows.keys() <= {"train", "val", "test"}
+    if not is_whole or recorded not in (None, split_digest(rows)):
+        raise damaged(path, "it does not hold the rows of the run's splits")
+    return rows
+
+
+def split_digest(rows: SplitRows) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(rows):
+        digest.update(name.encode() + rows[name].astype("<i8").tobytes())
+    return digest.hexdigest()[:16]
+
+
+_hints = cache(get_type_hints)
+
+
+def _first_misfit(content: dict[str, object], shapes: dict[str, object]) -> str | None:
+    return next((k for k in shapes if k not in content or _misfit(content[k], shapes[k])), None)
+
+
+def _misfit(value: object, shape: object) -> str | None:
+    """None if a JSON value has this type. Otherwise the first key at fault, or "value".
+
+    pydantic takes the standard TypedDict only from Python 3.12 on.
+    """
+    origin, arguments = get_origin(shape) or shape, get_args(shape)
+    if is_typeddict(shape) and isinstance(value, dict):
+        shapes = {k: v for k, v in _hints(shape).items() if k in value or _is_required(shape, k)}
+        return _first_misfit(value, shapes)
+    if origin in (Union, UnionType):
+        fits = not all(_misfit(value, each) for each in arguments)
+    elif origin is Literal:
+        fits = value in arguments
+    elif origin is list and isinstance(value, list) and arguments:
+        fits = not any(_misfit(each, arguments[0]) for each in value)
+    elif origin is dict and isinstance(value, dict) and arguments:
+        fits = not any(_misfit(each, arguments[1]) for each in value.values())
+    else:
+        kind = int | float if origin is float else origin
+        fits = not is_typeddict(shape) and isinstance(value, kind)  # type: ignore[arg-type]
+    return None if fits else "value"
+
+
+def _is_required(shape: object, key: str) -> bool:
+    """`__required_keys__` overlooks NotRequired where annotations are text."""
+    written = str(shape.__annotations__[key])
+    return key in getattr(shape, "__required_keys__", ()) and "NotRequired" not in written

@@ -1,0 +1,124 @@
+"""The versions of the user's code that have trained a run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from runner.common.files import write_json
+from runner.errors import UserError
+from runner.experiment import code, provenance
+from runner.experiment.saved import SavedRun
+from runner.store.records import CodeVersion
+
+_MAX_LISTED = 8
+
+
+def of_run(run: SavedRun) -> list[CodeVersion]:
+    """Oldest first. A run from before versions were recorded has only its copy to tell."""
+    if "code" in run.record:
+        return run.record["code"]
+    folder = run.folder.code
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.py")}
+    return [_version(_hashes(code.read_sources(files)), 0, folder.name)] if files else []
+
+
+def behind(run: SavedRun, step: int | None = None) -> CodeVersion | None:
+    """The version that took `step`, or else the newest."""
+    versions = of_run(run)
+    earlier = [each for each in versions if step is None or each["step"] < step]
+    return (earlier or versions)[-1] if versions else None
+
+
+def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
+    """The version's files that this process has, or would import, with another content."""
+    if version is None:
+        return []
+    run.make_importable()
+    now = _hashes(_current(run, version))
+    return sorted(name for name, old in version["files"].items() if now.get(name, old) != old)
+
+
+def describe_change(run: SavedRun, version: CodeVersion | None) -> str | None:
+    """The start of a warning, if the code at hand is not that version."""
+    if not (version and (names := differing(run, version))):
+        return None
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return (
+        f"The code has changed: {', '.join(names[:_MAX_LISTED])}{more} "
+        f"{'differs' if len(names) == 1 else 'differ'} from the copy in "
+        f"{Path(run.folder.shown, version['folder'])}."
+    )
+
+
+def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
+    """The version's copy, once it is known to be whole."""
+    if version is None:
+        return None
+    folder = run.folder.path / version["folder"]
+    found = _hashes(code.read_sources({name: folder / name for name in version["files"]}))
+    for name, digest in version["files"].items():
+        if found.get(name) != digest:
+            problem = "is damaged or was edited" if name in found else "is missing"
+            raise UserError(
+                f"{Path(run.folder.shown, version['folder'], name)} {problem}, so the run's "
+                "stored code can't be used. Put the file back as it was."
+            )
+    return code.Snapshot(folder, run.home)
+
+
+def using_stored(run: SavedRun, version: CodeVersion | None) -> AbstractContextManager[None]:
+    return snapshot.in_use() if (snapshot := stored(run, version)) else nullcontext()
+
+
+class Keeper:
+    """Stores the code that trains a run, and never writes over a copy."""
+
+    def __init__(self, run: SavedRun) -> None:
+        self.run = run
+        self._modules = 0
+
+    def keep(self, step: int) -> bool:
+        """Add to the newest version, or begin one at `step`. Gives whether the record changed."""
+        self._modules = len(sys.modules)
+        versions = list(of_run(self.run))
+        last = versions[-1] if versions else None
+        sources = _current(self.run, last)
+        files = _hashes(sources)
+        if last and all(files.get(name, old) == old for name, old in last["files"].items()):
+            versions[-1] = _version(last["files"] | files, last["step"], last["folder"])
+            folder = self.run.folder.path / last["folder"]
+            sources = {name: text for name, text in sources.items() if not (folder / name).exists()}
+        elif files:
+            name = f"code-{len(versions) + 1}" if last else self.run.folder.code.name
+            versions.append(_version(files, step, name))
+        if versions:
+            code.write_sources(self.run.folder.path / versions[-1]["folder"], sources)
+        before, self.run.record["code"] = self.run.record.get("code"), versions
+        return versions != before
+
+    def keep_late_imports(self, step: int) -> None:
+        if len(sys.modules) != self._modules and self.keep(step):
+            write_json(self.run.folder.record, self.run.record)
+
+
+def _current(run: SavedRun, version: CodeVersion | None) -> code.Sources:
+    """With the version's files that are not imported yet, as they may be later."""
+    homes = [Path.cwd(), *run.workdirs, run.folder.path]
+    known = version["files"].keys() - {"__main__.py"} if version else set()
+    packages = provenance.packages_in(run.config)
+    return code.importable(known) | code.imported(homes, packages, known)
+
+
+def _hashes(sources: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
+
+
+def _version(files: Mapping[str, str], step: int, folder: str) -> CodeVersion:
+    ordered = dict(sorted(files.items()))
+    digest = hashlib.sha256(json.dumps(ordered).encode()).hexdigest()
+    return CodeVersion(digest=digest, step=step, folder=folder, files=ordered)

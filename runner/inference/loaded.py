@@ -1,0 +1,131 @@
+"""runner.load: a run's model in Python."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from runner.common.types import Data
+from runner.display.output import Output
+from runner.errors import DataError, warn
+from runner.experiment import versions
+from runner.experiment.saved import SavedRun
+from runner.inference.load import load
+from runner.inference.predict import Predictor
+from runner.inference.reopen import code_of_weights, reopen
+from runner.results.find import find_run
+from runner.tasks.decoders import Column
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class LoadedRun:
+    """What `runner.load` gives.
+
+    Attributes:
+        model: With its weights, in evaluation mode. It takes preprocessed tensors.
+        config: The run's settings, as in config.yaml: `config["seed"]` or `config.seed`.
+        dir: The run's folder. For a sweep, that of its best trial.
+        weights: Which they are, best or last.
+        step: When they were saved.
+    """
+
+    def __init__(
+        self,
+        name: str | Path,
+        overrides: Sequence[str],
+        weights: str | None,
+        stored_code: bool,
+        output: Output,
+    ) -> None:
+        run = SavedRun.open(find_run(str(name), output.note))
+        version = code_of_weights(run, weights)
+        if change := versions.describe_change(run, version):
+            which = "stored code" if stored_code else "changed code"
+            warn(f"{change} Using the {which}; stored_code={not stored_code} takes the other.")
+        self._snapshot = versions.stored(run, version) if stored_code else None
+        self._modules: dict[str, ModuleType] = {}
+        self._threads = torch.get_num_threads()
+        with self._as_in_training():
+            opened = reopen(run, overrides, "predict")
+            trained = load(opened.run, opened.config, weights)
+            self._threads = torch.get_num_threads()
+        for note in trained.notes:
+            output.note(note)
+        self._opened, self._trained = opened, trained
+        self.model: nn.Module = trained.model
+        self.config = _Section.of(opened.config.shown)
+        self.dir, self.weights, self.step = run.folder.path, trained.weights, trained.step
+
+    def predict(self, rows: Data) -> Data:
+        """What `runner predict` would write, as a list of dicts, or a DataFrame for a DataFrame.
+
+        Args:
+            rows: A DataFrame, an Arrow table, a list of dicts, an array, or the path of a file.
+        """
+        from runner.inference.rows import is_pandas, write_rows
+
+        columns: dict[str, list[object]] = {}
+        with self._as_in_training(), TemporaryDirectory(prefix="runner-rows-") as scratch:
+            predictor = Predictor(self._opened, self._trained)
+            if isinstance(rows, str | os.PathLike):
+                source: Path | None = Path(rows).expanduser()
+            else:
+                source = write_rows(rows, predictor.preprocessing, Path(scratch))
+            try:
+                for block in predictor.blocks(source, Output(quiet=True)) if source else ():
+                    for name, cells in block.items():
+                        columns.setdefault(name, []).extend(_plain(cells))
+            except DataError as error:
+                if source is None or not source.is_relative_to(scratch):
+                    raise
+                raise DataError(str(error).replace(str(source), "The input")) from None
+        if is_pandas(rows):
+            return sys.modules["pandas"].DataFrame(columns, index=rows.index)
+        if type(rows).__module__.startswith("polars."):
+            return sys.modules["polars"].DataFrame(columns)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def __repr__(self) -> str:
+        return f"<LoadedRun {self.dir}, {self._trained.title}>"
+
+    @contextmanager
+    def _as_in_training(self) -> Iterator[None]:
+        """With the run's code and threads. The caller gets its own back."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            with self._snapshot.in_use(self._modules) if self._snapshot else nullcontext():
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+class _Section(dict[str, object]):
+    @classmethod
+    def of(cls, tree: dict[str, object]) -> _Section:
+        return cls({k: cls.of(v) if isinstance(v, dict) else v for k, v in tree.items()})
+
+    def __getattr__(self, name: str) -> object:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def _plain(cells: Column) -> list[object]:
+    if not isinstance(cells, np.ndarray):
+        return cells
+    # By way of text, as in a file of predictions: the float32 0.1 is not 0.10000000149011612.
+    values = cells.astype(str).astype(float).tolist() if cells.dtype.kind == "f" else cells.tolist()
+    return [value if np.isfinite(value) else None for value in values]
