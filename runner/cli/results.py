@@ -1,7 +1,7 @@
 """runner ls, show, compare and report"""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,8 +19,16 @@ Runs = Annotated[
 ]
 Metrics = Annotated[
     list[str] | None,
-    typer.Option("--metric", "-m", help="The curves to draw: val/loss, loss, 'val/*' or '*'."),
+    typer.Option("--metric", "-m", help="The metrics to show: val/loss, loss, 'val/*' or '*'."),
 ]
+GroupBy = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--group-by", "-g", metavar="KEY", help="Average the runs that agree in this setting."
+    ),
+]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print a Markdown table.")]
+Latex = Annotated[bool, typer.Option("--latex", help="Print a LaTeX table.")]
 _MAX_NOTES = 20
 
 
@@ -77,7 +85,7 @@ def ls(
             report.output.note(f"None of the {len(every):,} runs here fits.")
         else:
             report.output.note("There are no runs here yet. Start one with `runner train`.")
-        _warn_of_damage(report, entries)
+        warn_of_damage(report, entries)
 
 
 def show(
@@ -90,23 +98,30 @@ def show(
     ] = False,
     depth: Annotated[int, typer.Option(min=0, help="How deep the layer tree goes.")] = 3,
     top: Annotated[int, typer.Option(min=1, help="The rows of a sweep's leaderboard.")] = 20,
+    markdown: Markdown = False,
+    latex: Latex = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Show a run's results and curves, or a sweep's leaderboard."""
     with reporting(as_json, debug) as report:
+        from runner.cli.comparing import compare_named, show_settings
         from runner.common.status import Status
         from runner.display import documents, run_view
+        from runner.errors import UserError
         from runner.results.curves import read_curves, watch
         from runner.results.entries import RunEntry, read_entries
         from runner.results.find import locate
         from runner.results.metric_names import matching
 
+        form = _one_form(markdown=markdown, latex=latex, json=as_json)
         [entry] = read_entries([locate(run)])
         if follow and entry.status is Status.RUNNING:
             run_view.follow(report.output, watch(entry), metric or [])
             [entry] = read_entries([entry.path])
-        if isinstance(entry, RunEntry):
+        if isinstance(entry, RunEntry) and (markdown or latex):
+            compare_named(report, [entry], [], metric or [], form)
+        elif isinstance(entry, RunEntry):
             curves = read_curves(entry, 1000 if as_json else None, update_run=True)
             if as_json:
                 names = (
@@ -118,41 +133,39 @@ def show(
             else:
                 run_view.show_run(report.output, entry, curves, metric or [], depth)
         elif as_json:
-            report.document({**(entry.current_record() or entry.result), "notes": entry.notes})
+            statistics = show_settings(report, entry, metric or [], None, form)
+            record = entry.current_record() or entry.result
+            report.document({**record, "statistics": statistics, "notes": entry.notes})
+        elif form:
+            if show_settings(report, entry, metric or [], top, form) is None:
+                raise UserError(" ".join(entry.notes) or f"No setting of {run} has finished yet.")
         else:
             run_view.show_sweep(report.output, entry, top)
-        _warn_of_damage(report, [entry])
+            if metric:
+                show_settings(report, entry, metric, top, form)
+        warn_of_damage(report, [entry])
 
 
 def compare(
     runs: Runs,
     metric: Metrics = None,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each run.")] = False,
+    group_by: GroupBy = None,
+    markdown: Markdown = False,
+    latex: Latex = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every digit.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Put runs' settings, metrics and curves side by side."""
+    """Put runs side by side, or test groups of repeats against one another."""
     with reporting(as_json, debug) as report:
-        from runner.display import documents
-        from runner.display.comparison import show_comparison
-        from runner.errors import UserError
-        from runner.results.compare import Comparison, runs_to_compare
+        from runner.cli.comparing import compare_named
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
 
-        if as_csv and as_json:
-            raise UserError("Give either --csv or --json.")
+        form = _one_form(csv=as_csv, markdown=markdown, latex=latex, json=as_json)
         named = read_entries(locate_all(runs))
-        comparison = Comparison(runs_to_compare(named))
-        if not comparison.runs:
-            raise UserError(f"{named[0].path} has no trial to compare yet.")
-        if as_json:
-            report.document(documents.comparison_document(comparison))
-        elif as_csv:
-            report.output.console.file.write(documents.comparison_csv(comparison))
-        else:
-            show_comparison(report.output, comparison, metric or [])
-        _warn_of_damage(report, [*named, *comparison.runs])
+        selection = compare_named(report, named, split_keys(group_by), metric or [], form)
+        warn_of_damage(report, [*named, *selection.runs])
 
 
 def report(
@@ -164,44 +177,71 @@ def report(
     top: Annotated[
         int, typer.Option(min=1, help="How many of the best runs get curves and details.")
     ] = 10,
+    group_by: GroupBy = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Write one HTML file, which works offline, about runs or sweeps."""
     with reporting(as_json, debug) as reporter:
-        from runner.common.files import write_text
+        from runner.common.files import write_text, writing
         from runner.display.report.page import render_report
+        from runner.display.standings_documents import overview_statistics
         from runner.display.text import counted
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
         from runner.results.overview import Overview
 
-        path = _report_path(output)
-        overview = Overview(read_entries(locate_all(runs)), top)
-        write_text(path, render_report(overview, title), durable=False)
-        _warn_of_damage(reporter, [*overview.sweeps, *overview.runs])
+        path = output_file(output, "HTML", (".html", ".htm"), bare=True)
+        overview = Overview(read_entries(locate_all(runs)), top, split_keys(group_by))
+        page = render_report(overview, title)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, page, durable=False)
+        for warning in overview.provenance.warnings:
+            reporter.output.warn(warning)
+        warn_of_damage(reporter, [*overview.sweeps, *overview.runs])
         size = f"{path.stat().st_size / 1e6:.1f} MB"
         reporter.output.note(f"Wrote {output}: {counted(len(overview.runs), 'run')}, {size}.")
         folders = [str(run.path.absolute()) for run in overview.runs]
-        reporter.document({"file": str(path.absolute()), "runs": folders, "notes": overview.notes})
+        if as_json:
+            document = {"file": str(path.absolute()), "runs": folders, "notes": overview.notes}
+            reporter.document(document | overview_statistics(overview))
 
 
-def _report_path(output: str) -> Path:
+def split_keys(words: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(key.strip() for word in words or [] for key in word.split(",")))
+
+
+def _one_form(**flags: bool) -> str:
+    from runner.errors import UserError
+
+    given = [f"--{name}" for name, is_given in flags.items() if is_given]
+    if len(given) > 1:
+        raise UserError(f"Give either {' or '.join(given)}.")
+    return "".join(given)
+
+
+def output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
+    """A file whose name says what is in it. With `bare`, a new one may have no suffix at all."""
     from runner.errors import UserError
 
     path = Path(output).expanduser()
     if path.is_dir():
-        raise UserError(f"{output} is a folder. Name a file: -o {path / 'report.html'}")
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{output} exists, and is no HTML file. Name another: -o report.html")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Can't write to {path.parent}: {error.strerror}.") from None
+        raise UserError(f"{output} is a folder. Name a file: -o {path / f'report{suffixes[0]}'}")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir():
+        raise UserError(f"Can't write to {path.parent}: {folder} is not a folder.")
+    is_bare = not path.suffix.strip(".0123456789") and not path.exists()
+    if path.suffix.lower() not in suffixes and not (bare and is_bare):
+        raise UserError(
+            f"{output} is no {kind} file by its name. Name one that is: "
+            f"-o {path.with_suffix(suffixes[0])}\n"
+            "`runner report` writes HTML, `runner plot` figures, and `runner compare` tables."
+        )
     return path
 
 
-def _warn_of_damage(report: Reporter, entries: Iterable["Entry"]) -> None:
+def warn_of_damage(report: Reporter, entries: Iterable["Entry"]) -> None:
     notes = list(dict.fromkeys(note for entry in entries for note in entry.notes))
     for note in notes[:_MAX_NOTES]:
         report.output.warn(note)

@@ -1,30 +1,72 @@
 """Runs side by side in the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from runner.display.board import Board, Cell, board_table, number_cell
 from runner.display.output import Output
 from runner.display.plots import COLOURS, Plots, first_panels, overlaid_panels
 from runner.display.results import STATUS_STYLES
+from runner.display.standings import conclusion, metric_board
 from runner.display.tables import new_table
 from runner.display.text import literal, number, setting_text
-from runner.results.compare import Comparison
+from runner.results.compare import Comparison, Score
 from runner.results.curves import read_curves
-from runner.results.metric_names import to_plot
+from runner.results.metric_names import matching, mirrors_accuracy, to_plot
+from runner.results.provenance import Provenance
+from runner.results.ranking import COMPLETE
+from runner.results.standings import Standing, Standings
 
 _MAX_WIDTH = 28
 
 
-def show_comparison(output: Output, comparison: Comparison, patterns: list[str]) -> None:
+def show_standings(output: Output, standings: Standings, metrics: Sequence[Standing]) -> None:
+    for standing in metrics:
+        when = "last value" if standing.metric.startswith("train/") else "best weights"
+        output.show(board_table(metric_board(standings, standing), f"{standing.metric}, {when}"))
+        for line in conclusion(standings, standing):
+            output.line(line)
+
+
+def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
+    """For a paper: a row for each run."""
+    last = {score.name: score for score in comparison.scores if score.name.startswith("train/")}
+    scores = {score.name: score for score in comparison.at_best} | last
+    names = [name for name in scores if name not in last and not mirrors_accuracy(name, scores)]
+    names = matching(list(scores), patterns) if patterns else names or list(last)
+    is_complete = all(run.status in COMPLETE for run in comparison.runs)
+    rows = []
+    for place, (run, values) in enumerate(zip(comparison.runs, comparison.settings, strict=True)):
+        row = [Cell(comparison.labels[place]), *[Cell(run.status)] * (not is_complete)]
+        row += [Cell(setting_text(values.get(key, "-"), 6)) for key in comparison.keys]
+        rows.append(
+            row + [number_cell(scores[n].values[place], place in scores[n].best) for n in names]
+        )
+    caption = "Single runs at their best weights." + " Bold: the best value." * (len(rows) > 1)
+    caption += " Training metrics are last values." * any(name in last for name in names)
+    heads = ["run", *["status"] * (not is_complete), *comparison.keys, *names]
+    return Board(heads, rows, caption=caption)
+
+
+def labels_by_row(comparison: Comparison) -> dict[str, list[str]]:
+    """Each run's tags and note, if any run has some."""
+    runs = comparison.runs
+    rows = {"tags": [", ".join(run.tags) for run in runs], "note": [run.note for run in runs]}
+    return {name: texts for name, texts in rows.items() if any(texts)}
+
+
+def show_comparison(
+    output: Output, comparison: Comparison, provenance: Provenance, patterns: list[str]
+) -> None:
     """The tables, and the curves of as many runs as there are colours."""
     drawn = zip(comparison.labels, comparison.runs[: len(COLOURS)], strict=False)
     curves = {label: read_curves(run, buckets=1000) for label, run in drawn}
     panels = overlaid_panels(curves, to_plot(curves, comparison.runs[0].monitored, patterns))
-    output.show(_Tables(comparison))
+    output.show(_Tables(comparison, labels_by_row(comparison) | provenance.rows))
     if panels:
         output.show(Plots(panels if patterns else first_panels(panels), one_legend=True))
     if panels and len(curves) < len(comparison.runs):
@@ -36,11 +78,13 @@ class _Tables:
     """A column for each run, in as many tables as the width calls for."""
 
     comparison: Comparison
+    about: dict[str, list[str]]
+    """More rows, with a text for each run."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        keys, scores = self.comparison.keys, self.comparison.scores
-        heads = ["status", "steps", *keys, *(score.name for score in scores)]
-        columns = [list(self._column(place)) for place in range(len(self.comparison.runs))]
+        keys, scores = self.comparison.keys, self.comparison.shown_scores
+        heads = ["status", "steps", *self.about, *keys, *(score.name for score in scores)]
+        columns = [list(self._column(place, scores)) for place in range(len(self.comparison.runs))]
         room = options.max_width - max(literal(head).cell_len for head in heads) - 4
         batches: list[list[list[Text]]] = [[]]
         used = 0
@@ -53,16 +97,21 @@ class _Tables:
             used += width
         yield from (self._table(heads, batch) for batch in batches)
         same = "" if keys or len(columns) < 2 else "The settings are the same. "
-        yield Text(f"{same}* marks the best. Metrics are last values, unless they say best.", "dim")
+        yield Text(f"{same}* marks the best. Metrics are those of the best weights.", "dim")
+        if len(columns) > 1:
+            hint = "Single runs can't tell a lead from noise. For repeats, add --group-by KEY."
+            yield Text(hint, "dim")
 
-    def _column(self, place: int) -> Iterator[Text]:
+    def _column(self, place: int, scores: Sequence[Score]) -> Iterator[Text]:
         run, settings = self.comparison.runs[place], self.comparison.settings[place]
         yield literal(self.comparison.labels[place])
         yield literal(run.status, STATUS_STYLES[run.status])
         yield Text(f"{run.steps:,}")
+        for texts in self.about.values():
+            yield literal(texts[place] or "-")
         for key in self.comparison.keys:
             yield literal(setting_text(settings[key])) if key in settings else Text("-", "dim")
-        for score in self.comparison.scores:
+        for score in scores:
             value = number(score.values[place])
             yield Text(f"* {value}", "bold green") if place in score.best else Text(value)
 
@@ -75,6 +124,6 @@ class _Tables:
             cells = [column[row] for column in columns]
             if any(text.plain != "-" for text in cells):
                 table.add_row(literal(head), *cells)
-            if row in (2, 2 + len(self.comparison.keys)):
+            if row - len(self.about) in (2, 2 + len(self.comparison.keys)):
                 table.add_section()
         return table

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -38,22 +39,36 @@ def comparison_document(comparison: Comparison) -> dict[str, object]:
     """Each list under `settings` and `metrics` has a value for each of `runs`, in order."""
     runs, settings, scores = comparison.runs, comparison.settings, comparison.scores
     return {
-        "runs": [{"id": r.id, "name": r.name, **r.result, "notes": r.notes} for r in runs],
+        "runs": [_compared(run) for run in runs],
         "settings": {key: [row.get(key) for row in settings] for key in comparison.keys},
         "metrics": {score.name: score.values for score in scores},
         "best": {score.name: score.best for score in scores if score.best},
+        "at_best": {score.name: score.values for score in comparison.at_best},
     }
+
+
+def _compared(run: RunEntry) -> dict[str, object]:
+    document = {"id": run.id, "name": run.name, **run.result, "notes": run.notes}
+    code = [{"digest": each["digest"], "step": each["step"]} for each in run.code_versions]
+    return document | {"tags": run.tags, "note": run.note, "code": code}
 
 
 def comparison_csv(comparison: Comparison) -> str:
     """A row for each run, with every digit."""
-    keys, scores = comparison.keys, comparison.scores
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    keys, scores = comparison.keys, list(comparison.scores)
+    scores += [score._replace(name=f"{score.name} at best") for score in comparison.at_best]
     heads = ["id", "name", "dir", "status", "steps", "epochs", *keys]
-    writer.writerow(map(cell, [*heads, *(score.name for score in scores)]))
+    rows: list[list[object]] = [[*heads, *(score.name for score in scores), "tags", "note"]]
     for place, run in enumerate(comparison.runs):
         row: list[object] = [run.id, run.name, str(run.path), run.status, run.steps, run.epochs]
         row += map(comparison.settings[place].get, keys)
-        writer.writerow(map(cell, [*row, *(score.values[place] for score in scores)]))
+        rows.append(
+            [*row, *(score.values[place] for score in scores), ",".join(run.tags), run.note]
+        )
+    return csv_text(rows)
+
+
+def csv_text(rows: Sequence[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
     return text.getvalue()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,20 +11,62 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.status import Status
+from runner.display.board import board_table
 from runner.display.results import STATUS_STYLES
+from runner.display.standings import (
+    INTERVAL,
+    caveats,
+    conclusion,
+    interval_text,
+    overview_board,
+    verdict_text,
+)
 from runner.display.tables import new_table
 from runner.display.text import literal, number
-from runner.results.ranking import has_rank, ranked, varied_keys
+from runner.results.groups import REPEAT_KEYS
+from runner.results.ranking import has_rank, is_repeated, ranked, varied_keys
+from runner.results.standings import Standings
 from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
 
 _BAR = 20
+_CLOSER_LOOK = 5
+"""How many of the best settings have their other metrics shown."""
 
 
 def leaderboard_tables(sweep: SweepRecord, top: int | None = 20) -> list[Table]:
-    tables = [_ranking(sweep, top)]
+    standings = Standings.of_sweep(sweep, top) if is_repeated(sweep) else None
+    tables = [_ranking(sweep, top, standings)]
+    if standings:
+        standings.groups = standings.groups[:_CLOSER_LOOK]
+        if others := list(map(standings.on, standings.headline_metrics())):
+            tables.append(board_table(overview_board(standings, others), "Other metrics"))
     if shares := sweep.get("importance"):
         tables.append(_importance(shares))
     return tables
+
+
+def sweep_conclusions(sweep: SweepRecord) -> list[str]:
+    """Whether the best setting's lead is more than noise."""
+    settings = list(filter(has_rank, sweep["settings"]))
+    if len(settings) < 2 or not sweep["metric"]:
+        return []
+    folder, keys = shlex.quote(short_path(sweep["dir"])), varied_keys(settings)
+    others = ",".join(key for key in keys if key not in REPEAT_KEYS)
+    if not others:
+        return ["The settings differ only in their seed or fold, so the best of them is luck."]
+    if set(keys) & set(REPEAT_KEYS):
+        command = f"runner compare {folder} --group-by {shlex.quote(others)}"
+        return [f"Seeds or folds are ranked as settings here. To average over them: {command}"]
+    if not is_repeated(sweep):
+        command = f"runner resume {folder} sweep.seeds=5"
+        return [f"One run of each is too few to tell a lead from noise. For repeats: {command}"]
+    standings = Standings.of_sweep(sweep)
+    lines = conclusion(standings, standings.on(sweep["metric"]))
+    lines += caveats(standings, [sweep["metric"]])
+    standings.groups = standings.groups[:_CLOSER_LOOK]
+    for metric in [name for name in standings.headline_metrics() if name.startswith("test/")][:1]:
+        lines += conclusion(standings, standings.on(metric))
+    return lines
 
 
 def value_text(value: object) -> str:
@@ -53,32 +96,42 @@ def param_cells(row: SettingRecord | TrialRecord, keys: Sequence[str]) -> list[T
     return [literal(value_text(params[key]) if key in params else "") for key in keys]
 
 
-def _ranking(sweep: SweepRecord, top: int | None) -> Table:
-    settings = ranked(sweep)
-    keys = varied_keys(settings)
-    repeated = any(len(setting["trials"]) > 1 for setting in settings)
+def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -> Table:
+    settings, metric = ranked(sweep), str(sweep["metric"])
+    keys, standing = varied_keys(settings), standings and standings.on(metric)
     table = new_table("Leaderboard", caption_justify="left")
     table.add_column("#", justify="right", style="dim")
-    table.add_column("trials" if repeated else "trial", justify="right")
+    table.add_column("trials" if standing else "trial", justify="right")
     for key in keys:
         table.add_column(literal(key), overflow="fold", style="cyan")
-    metric = f"{sweep['metric']} (mean ± sd)" if repeated else sweep["metric"]
-    table.add_column(literal(metric), justify="right", no_wrap=True)
-    table.add_column("status", no_wrap=True)
-    for place, setting in enumerate(settings[:top], 1):
+    table.add_column(
+        literal(metric + "\nmean ± sd" * bool(standing)), justify="right", no_wrap=True
+    )
+    if standing:
+        table.add_column(INTERVAL, justify="right")
+    table.add_column("against #1" if standing else "status", no_wrap=not standing)
+    for place, setting in enumerate(settings[:top]):
         numbers, value = setting["trials"], number(setting["mean"])
-        if repeated and setting["spread"] is not None:
+        if standing and setting["spread"] is not None:
             value += f" ± {number(setting['spread'])}"
         status = setting["status"]
         if len(numbers) == 1:
             status = sweep["trials"][numbers[0]]["status"]
-        counts = has_rank(setting)
+        counts, last = has_rank(setting), [status_text(status)]
+        if standing and counts:
+            found = standing.estimates[place]
+            last = [
+                Text(interval_text(found and found.interval)),
+                Text(verdict_text(standing, place)),
+            ]
+        elif standing:
+            last.insert(0, Text("-"))
         table.add_row(
-            str(place) if counts else "",
+            str(place + 1) if counts else "",
             _span(numbers),
             *param_cells(setting, keys),
-            literal(value, "bold" if counts and place == 1 else ""),
-            status_text(status),
+            literal(value, "bold" if counts and place == 0 else ""),
+            *last,
         )
     if top is not None and len(settings) > top:
         table.caption = literal(f"{len(settings) - top} more in sweep.json")
@@ -122,6 +175,7 @@ def closing_lines(sweep: SweepRecord) -> list[Text]:
         value = f"{sweep['metric']} {number(best['value'])}"
         value += f", the mean of {repeats} repeats" if repeats > 1 else ""
         lines.append(Text.assemble(("Best: ", "bold green"), literal(value)))
+        lines += map(literal, sweep_conclusions(sweep))
         lines.append(literal(f"Folder: {short_path(best['dir'])}"))
         lines.append(literal(f"Reproduce: {best['command']}"))
     return lines

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from runner.common.status import Status
 from runner.common.trees import is_within
-from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
+from runner.results.entries import RunEntry, RunOrSweep
+from runner.results.measures import at_best, by_split
 from runner.results.metric_names import is_rate
 from runner.results.settings import Settings
 from runner.store.places import is_sweep
@@ -28,34 +28,35 @@ class Score(NamedTuple):
 class Comparison:
     """Runs side by side. `labels` and `settings` have an item for each run, in order."""
 
-    def __init__(self, runs: Sequence[RunEntry], brief: bool = False) -> None:
+    def __init__(
+        self, runs: Sequence[RunEntry], brief: bool = False, labels: Sequence[str] = ()
+    ) -> None:
         self.runs = runs
-        self.labels = labels_of(runs)
+        self.labels = list(labels) or labels_of(runs)
         self.settings = differing_settings(runs, brief)
         self.keys = keys_of(self.settings)
         self.scores = _scores(runs)
+        """The best value of each monitored metric, and then the last value of every metric."""
+        measured = list(map(at_best, runs))
+        self.at_best = [
+            _score(name, name, [values.get(name) for values in measured], runs)
+            for name in by_split(name for values in measured for name in values)
+        ]
+        """The metrics of the best weights."""
+
+    @property
+    def shown_scores(self) -> list[Score]:
+        """Those of the best weights, and then the last values that say something else."""
+        known = {score.name: score.values for score in self.at_best}
+        monitored = {run.monitored for run in self.runs}
+        last = [s for s in self.scores if not s.name.startswith("best ")]
+        return [
+            *sorted(self.at_best, key=lambda score: score.name not in monitored),
+            *(s._replace(name=f"last {s.name}") for s in last if s.values != known.get(s.name)),
+        ]
 
 
-def runs_to_compare(named: Sequence[RunOrSweep]) -> list[RunEntry]:
-    """A sweep alone stands for its trials, best first; beside others, for its best trial."""
-    most = None if len(named) == 1 else 1
-    groups = (ranked_trials(e)[:most] if isinstance(e, SweepEntry) else [e] for e in named)
-    return [run for group in groups for run in group]
-
-
-def ranked_trials(sweep: SweepEntry) -> list[RunEntry]:
-    """The sweep's own choice first, then those that ran to the end, by their best value."""
-    sign = -1 if sweep.mode == "max" else 1
-
-    def order(trial: RunEntry) -> tuple[bool, bool, bool, float]:
-        value = trial.best["value"] if trial.best else None
-        is_cut_short = trial.status not in (Status.FINISHED, Status.EARLY_STOPPED)
-        return trial.path != sweep.best_folder, is_cut_short, value is None, sign * (value or 0)
-
-    return sorted(sweep.read_trials(), key=order)
-
-
-def labels_of(entries: Sequence[RunEntry]) -> list[str]:
+def labels_of(entries: Sequence[RunOrSweep]) -> list[str]:
     """The shortest names that the user would know them by, no two alike."""
     labels = list(map(label_of, entries))
     for longer in ("{label} {entry.id}", "{entry.path}"):
@@ -145,14 +146,11 @@ def keys_of(rows: Sequence[Mapping[str, object]]) -> list[str]:
 
 
 def _scores(runs: Sequence[RunEntry]) -> list[Score]:
-    """The best value of each monitored metric, and then the last value of every metric."""
     scores = []
     bests = [{run.best["metric"]: run.best["value"]} if run.best else {} for run in runs]
     for metric in dict.fromkeys(metric for best in bests for metric in best):
         scores.append(_score(f"best {metric}", metric, [best.get(metric) for best in bests], runs))
-    order = {"val": 0, "test": 1, "train": 2}
-    names = dict.fromkeys(name for run in runs for name in run.metrics if not is_rate(name))
-    for name in sorted(names, key=lambda name: order.get(name.partition("/")[0], 3)):
+    for name in by_split(name for run in runs for name in run.metrics if not is_rate(name)):
         scores.append(_score(name, name, [run.metrics.get(name) for run in runs], runs))
     return scores
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
-from runner.results.compare import Comparison, differing_settings, keys_of, labels_of, ranked_trials
+from runner.results.compare import Comparison, differing_settings, keys_of, labels_of
 from runner.results.curves import Curves, read_curves
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
+from runner.results.provenance import provenance_of
 from runner.results.query import sort
+from runner.results.selection import FURTHER, Selection
+from runner.results.standings import Standings
 
 _CURVE_BUCKETS = 600
 
@@ -16,14 +19,20 @@ class Overview:
     Args:
         named: What the user asked for.
         top: How many of the best runs are featured, with their curves and details.
+        keys: The settings by which to group repeats. By default, all that differ.
     """
 
-    def __init__(self, named: Sequence[RunOrSweep], top: int) -> None:
+    def __init__(self, named: Sequence[RunOrSweep], top: int, keys: Sequence[str] = ()) -> None:
         self.sweeps = [entry for entry in named if isinstance(entry, SweepEntry)]
         single = [entry for entry in named if isinstance(entry, RunEntry)]
-        by_sweep = list(map(ranked_trials, self.sweeps))
+        selections = [Selection([sweep]) for sweep in self.sweeps]
+        by_sweep = [selection.runs for selection in selections]
         self.runs = [*single, *(trial for trials in by_sweep for trial in trials)]
-        self.labels = dict(zip(self.runs, labels_of(self.runs), strict=True))
+        further = {run for each in selections for run in each.runs if each.has_moved_on(run)}
+        self.labels = {
+            run: label + FURTHER * (run in further)
+            for run, label in zip(self.runs, labels_of(self.runs), strict=True)
+        }
         self.title = f"{len(self.runs):,} runs compared"
         if len(named) == 1:
             self.title = self.labels[single[0]] if single else named[0].name
@@ -38,6 +47,14 @@ class Overview:
         self.leaders = Comparison(sort(leaders, "best"), brief=True) if len(leaders) > 1 else None
         """The runs that were named, and the best trial of each sweep."""
         self.differing_keys = set(keys_of(differing_settings(self.runs)))
+        self.provenance = provenance_of(self.runs, list(self.labels.values()))
+        selection = Selection(named, repeats=True, keys=keys)
+        self.choices = selection.choices
+        self.standings: Standings | None = Standings.of_runs(selection.members(), keys)
+        """The groups of repeats. A sweep that is alone has its own."""
+        is_repeated = any(len(group.counted) > 1 for group in self.standings.groups)
+        if not keys and (len(named) == 1 or not is_repeated):
+            self.standings = None
 
     @property
     def notes(self) -> list[str]:

@@ -1,9 +1,17 @@
 """Comparing the settings of a sweep."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from runner.common.status import Status
 from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
+
+if TYPE_CHECKING:
+    from runner.results.entries import RunEntry
+
+COMPLETE = (Status.FINISHED, Status.EARLY_STOPPED)
 
 
 def ranked(sweep: SweepRecord) -> list[SettingRecord]:
@@ -20,6 +28,17 @@ def ranked(sweep: SweepRecord) -> list[SettingRecord]:
 def has_rank(setting: SettingRecord) -> bool:
     """Whether the setting finished with a value, so that it can be compared with others."""
     return setting["status"] == Status.FINISHED and setting["mean"] is not None
+
+
+def is_repeated(sweep: SweepRecord) -> bool:
+    return any(len(setting["trials"]) > 1 for setting in sweep["settings"])
+
+
+def has_moved_on(run: RunEntry, trial: TrialRecord) -> bool:
+    """Whether the trial has been resumed since its sweep took its value."""
+    if trial["status"] not in (*COMPLETE, Status.PRUNED) or run.status is Status.DAMAGED:
+        return False
+    return run.steps != trial["steps"] or not run.status.is_done
 
 
 def varied_keys(rows: Iterable[SettingRecord | TrialRecord]) -> list[str]:

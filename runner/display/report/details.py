@@ -7,13 +7,14 @@ from datetime import datetime
 
 from runner.common.artefacts import MEDIA, Artefact
 from runner.common.graph_record import Graph
+from runner.display.board import Board, Cell, number_cell
 from runner.display.graph_folding import Row, fold_layers
-from runner.display.report.boards import Board, Cell, number_cell
 from runner.display.report.charts import Charts, Context
 from runner.display.report.media import histories
 from runner.display.results import kept_text
 from runner.display.text import cell_text, counted, number, setting_text
 from runner.results.entries import RunEntry
+from runner.results.measures import at_best
 from runner.results.metric_names import base_name, is_of_optimizer
 
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
@@ -75,32 +76,36 @@ def _tiles(run: RunEntry) -> list[tuple[str, str, str]]:
         tiles.append((f"best {best['metric']}", number(best["value"]), f"at step {best['step']:,}"))
     elif "train/loss" in run.metrics:
         tiles.append(("train/loss", number(run.metrics["train/loss"]), "at the end"))
-    tested = f"with the {'best' if best else 'last'} weights"
-    for split, note in (("val", "at the last evaluation"), ("test", tested)):
-        names = [name for name in run.metrics if name.startswith(f"{split}/")]
+    note, values = f"with the {'best' if best else 'last'} weights", at_best(run)
+    for split in ("val/", "test/"):
+        names = [name for name in values if name.startswith(split)]
         names.sort(key=lambda name: (name.endswith("/loss"), name.endswith("/error")))
-        tiles += [(name, number(run.metrics[name]), note) for name in names[:1]]
+        tiles += [(name, number(values[name]), note) for name in names[:1]]
     return [*tiles, ("steps", f"{run.steps:,}", counted(run.epochs, "epoch"))]
 
 
 def _scores(run: RunEntry) -> Board:
-    """The last values, with a row for each metric and a column for each split or set."""
-    parts = []
-    for name in (name for name in run.metrics if "/" in name and not is_of_optimizer(name)):
+    """A row for each metric, and a column for each split or set, at the best weights."""
+    parts, values = [], run.metrics | at_best(run)
+    for name in (name for name in values if "/" in name and not is_of_optimizer(name)):
         base = base_name(name, run.metrics)
         base = name.partition("/")[2] if base == name else base
         parts.append((name.removesuffix(f"/{base}"), base))
     order = {"train": 0, "val": 1, "test": 2}
     splits = sorted(dict(parts), key=lambda s: order.get(s.partition("/")[0], 3))
     rows = [
-        [Cell(name, style="name"), *(number_cell(run.metrics.get(f"{s}/{name}")) for s in splits)]
+        [Cell(name, style="name"), *(number_cell(values.get(f"{s}/{name}")) for s in splits)]
         for name in dict.fromkeys(name for _, name in parts)
     ]
-    return Board(["metric", *splits], rows)
+    return Board(["metric", *(f"{s} (last)" if s == "train" else s for s in splits)], rows)
 
 
 def _about(run: RunEntry) -> dict[str, str]:
     about = {"id": run.id, "started": f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"}
+    about |= {"tags": ", ".join(run.tags), "note": run.note}
+    about["code"] = ", ".join(
+        f"{v['digest'][:8]} from step {v['step']:,}" for v in run.code_versions
+    )
     about["overrides"] = shlex.join(run.overrides)
     about |= {f"weights {n}": kept_text(kept) for n, kept in enumerate(run.best_weights, 1)}
     with run.noting_damage("run.json"):

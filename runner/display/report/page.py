@@ -11,7 +11,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from runner.common.files import strict
-from runner.display.report.boards import runs_board, sweep_section
+from runner.display.report.boards import runs_board, standings_section, sweep_section
 from runner.display.report.charts import Charts
 from runner.display.report.details import details_of
 from runner.display.report.media import REPORT_BYTES
@@ -43,6 +43,9 @@ def render_report(overview: Overview, title: str | None = None) -> str:
         runs=len(runs),
         notes=overview.notes,
         board=overview.leaders and runs_board(overview.leaders, labels),
+        differences=overview.provenance.warnings,
+        choices=overview.choices,
+        standings=overview.standings and standings_section(overview.standings),
         sweeps=sweeps,
         curves=curves,
         best_step=best_step,

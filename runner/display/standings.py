@@ -1,0 +1,191 @@
+"""Means, intervals and tests, as tables and in plain words."""
+
+from collections.abc import Sequence
+
+from runner.display.board import Board, Cell
+from runner.display.text import counted, number, setting_text
+from runner.results.groups import Group, varied_settings
+from runner.results.provenance import listed
+from runner.results.standings import Standing, Standings
+from runner.results.uncertainty import LEVEL, Difference, Estimate, Verdict
+
+INTERVAL = f"{LEVEL:.0%} CI"
+_VERDICTS = {
+    Verdict.CLEAR: "clearly {side}",
+    Verdict.BORDERLINE: "borderline",
+    Verdict.NOISE: "within noise",
+    Verdict.TOO_FEW: "too few repeats",
+    Verdict.NO_SPREAD: "no spread",
+}
+_CONCLUSIONS = {
+    Verdict.CLEAR: "That is beyond the noise",
+    Verdict.BORDERLINE: "That is borderline: with {among} to choose from, it may be noise",
+    Verdict.NOISE: "That is within the noise",
+    Verdict.TOO_FEW: "There are too few repeats to tell that from noise",
+    Verdict.NO_SPREAD: "Every repeat gave the same difference, so there is no noise to test it by",
+}
+
+
+def group_label(group: Group, digits: int = 6) -> str:
+    pairs = (f"{key}={setting_text(value, digits)}" for key, value in group.settings.items())
+    return " ".join(pairs) or "all runs"
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return f"[{number(interval[0])}, {number(interval[1])}]" if interval else "-"
+
+
+def verdict_text(standing: Standing, place: int) -> str:
+    """How a group stands against the leader."""
+    if (found := standing.differences[place]) is None:
+        return ""
+    sides = ("worse", "better") if standing.mode else ("lower", "higher")
+    return _VERDICTS[found.verdict].format(side=sides[standing.is_ahead(place)])
+
+
+def p_cell(p: float | None) -> Cell:
+    return Cell("-" if p is None else f"{p:.3f}" if p >= 0.001 else f"{p:.0e}", p)
+
+
+def conclusion(standings: Standings, standing: Standing) -> list[str]:
+    """The leader against its closest rival, in a sentence or two."""
+    rivals = {place: each for place, each in enumerate(standing.differences) if each}
+    if standing.leader is None or not rivals:
+        return []
+    means = {place: each.mean for place, each in enumerate(standing.estimates) if each}
+    place = (min if standing.mode == "min" else max)(rivals, key=means.__getitem__)
+    found = rivals.pop(place)
+    one, other = (group_label(standings.groups[at]) for at in (standing.leader, place))
+    verbs = ("leads", "trails") if standing.mode else ("is above", "is below")
+    claim = f"{verbs[standing.is_ahead(place)]} {other} by {number(abs(found.mean))}"
+    text = f"On {standing.metric}, {one} {claim if found.mean else f'ties with {other}'}. "
+    text += _CONCLUSIONS[found.verdict].format(among=standings.contenders)
+    text += f" ({_evidence(found)})."
+    if unclear := sum(each.verdict is not Verdict.CLEAR for each in rivals.values()):
+        text += f" It can't be told clearly from {counted(unclear, 'other')}"
+        text += "." if found.verdict is Verdict.CLEAR else " either."
+    return [text]
+
+
+def _evidence(found: Difference) -> str:
+    if found.p is None or found.interval is None:
+        return found.over
+    low, high = sorted(-end if found.mean < 0 else end for end in found.interval)
+    test = "paired t test" if found.paired else "Welch's unpaired t test"
+    text = f"{INTERVAL} {number(low)} to {number(high)}; {test} over {found.over}"
+    text += f", p = {p_cell(found.p).text}"
+    return text + f", adjusted {p_cell(found.p_adjusted).text}" * (found.p_adjusted != found.p)
+
+
+def metric_board(standings: Standings, standing: Standing) -> Board:
+    """All that is known about one metric."""
+    rows, is_adjusted = [], standings.contenders > 2
+    for place, group in enumerate(standings.groups):
+        found, tested = standing.estimates[place], standing.differences[place]
+        row = [*_key_cells(standings, group), _count_cell(group, found and found.n)]
+        if found is None:
+            row += [Cell("-"), Cell("-")]
+        else:
+            spread = "" if found.sd is None else f" ± {number(found.sd)}"
+            is_best = _is_best(standings, standing, place)
+            row.append(Cell(number(found.mean) + spread, found.mean, "best" if is_best else ""))
+            row.append(Cell(interval_text(found.interval), found.interval and found.interval[0]))
+        row.append(Cell(number(tested.mean), tested.mean) if tested else Cell(""))
+        row.append(p_cell(tested.p_adjusted) if tested else Cell(""))
+        rows.append([*row, Cell(verdict_text(standing, place))])
+    heads = ["n", "mean ± sd", INTERVAL, "difference", "adjusted p" if is_adjusted else "p"]
+    return Board([*standings.keys, *heads, "verdict"], rows, {"mean ± sd": standing.mode})
+
+
+def overview_board(
+    standings: Standings, metrics: Sequence[Standing], narrow: bool = False
+) -> Board:
+    """A row for each group, and a column for each metric. `narrow` writes intervals with ±."""
+    rows = []
+    for place, group in enumerate(standings.groups):
+        most = max((found.n for each in metrics if (found := each.estimates[place])), default=0)
+        cells = [_estimate_cell(standings, standing, place, most, narrow) for standing in metrics]
+        rows.append([*_key_cells(standings, group), _count_cell(group, most), *cells])
+    caption = "Means over n repeats at their best weights, "
+    caption += (
+        f"{'± half the width of' if narrow else 'with'} their {LEVEL:.0%} confidence intervals."
+    )
+    if any(standing.metric.startswith("train/") for standing in metrics):
+        caption += " Training metrics are last values."
+    if len(rows) > 1:
+        chosen = f"the best setting on {standings.sweep['metric']}" if standings.sweep else ""
+        caption += f" Bold: {chosen or 'the best mean'}. †: not clearly different from it."
+    heads = [*standings.keys, "n", *(standing.metric for standing in metrics)]
+    return Board(heads, rows, {each.metric: each.mode for each in metrics}, caption)
+
+
+def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
+    """What was left out, and what was averaged that is not a plain repeat."""
+    notes = []
+    members = [member for group in standings.groups for member in group.members]
+    if names := [f"{m.label} ({m.left_out})" for m in members if m.left_out and not m.recorded]:
+        notes.append(f"Left out, so the means are those of the other runs: {listed(names)}.")
+    if kept := [member for member in members if member.left_out and member.recorded]:
+        notes.append(
+            f"Counted only in {listed(kept[0].recorded)}, with the value that the sweep recorded: "
+            f"{listed(f'{member.label} ({member.left_out})' for member in kept)}."
+        )
+    for metric in metrics:
+        having = [group for group in standings.groups if group.sample(metric)]
+        if names := [m.label for group in having for m in group.counted if m.value(metric) is None]:
+            notes.append(f"Left out of {metric}, which is undefined or missing: {listed(names)}.")
+    if not standings.sweep:
+        notes += _mixtures(standings)
+    return notes
+
+
+def _mixtures(standings: Standings) -> list[str]:
+    notes, doubled = [], []
+    mixed: dict[str, None] = {}
+    for group in standings.groups:
+        mixed |= dict.fromkeys(varied_settings([member.run for member in group.counted]))
+        if len({member.repeat for member in group.counted}) < len(group.counted):
+            doubled.append(group_label(group))
+    if mixed:
+        notes.append(
+            f"Runs in one group differ in {listed(mixed)}, so they are no plain repeats. "
+            f"To keep them apart: --group-by {','.join([*standings.keys, *mixed])}"
+        )
+    if doubled:
+        notes.append(
+            f"Runs with the same seed and fold are averaged, and count once: in {listed(doubled)}."
+        )
+    return notes
+
+
+def _is_best(standings: Standings, standing: Standing, place: int) -> bool:
+    is_ranked = standing.mode is not None or standings.sweep is not None
+    return place == standing.leader and is_ranked and len(standings.groups) > 1
+
+
+def _key_cells(standings: Standings, group: Group) -> list[Cell]:
+    values = group.settings
+    return [
+        Cell(setting_text(values.get(key, "-"), 6), values.get(key), "setting")
+        for key in standings.keys
+    ]
+
+
+def _count_cell(group: Group, count: int | None) -> Cell:
+    every = len({member.repeat for member in group.members})
+    return Cell(f"{count or 0}" + f" of {every}" * (count != every), count or 0)
+
+
+def _estimate_cell(
+    standings: Standings, standing: Standing, place: int, count: int, narrow: bool
+) -> Cell:
+    found: Estimate | None = standing.estimates[place]
+    if found is None:
+        return Cell("-")
+    text, tested = number(found.mean), standing.differences[place]
+    if found.interval:
+        margin = number(found.interval[1] - found.mean)
+        text += f" ± {margin}" if narrow else f" {interval_text(found.interval)}"
+    text += f" (n={found.n})" if found.n != count else ""
+    text += " †" if tested and tested.verdict is not Verdict.CLEAR else ""
+    return Cell(text, found.mean, "best" if _is_best(standings, standing, place) else "")

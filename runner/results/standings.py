@@ -1,0 +1,130 @@
+"""Groups of repeats against one another, metric by metric."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runner.results.groups import (
+    Group,
+    Member,
+    check_keys,
+    group_by,
+    setting_groups,
+    varied_settings,
+)
+from runner.results.measures import by_split
+from runner.results.metric_names import matching, mirrors_accuracy
+from runner.results.ranking import has_rank, ranked, varied_keys
+from runner.results.uncertainty import Difference, Estimate, difference, estimate, mean_of
+from runner.store.records import Direction
+from runner.store.sweep_records import SweepRecord
+
+
+class Standing(NamedTuple):
+    """One metric. The lists have an item for each group."""
+
+    metric: str
+    mode: Direction | None
+    estimates: list[Estimate | None]
+    leader: int | None
+    """The group against which the others are tested."""
+    differences: list[Difference | None]
+    """Each group's value less the leader's."""
+
+    def is_ahead(self, place: int) -> bool:
+        """Whether the group does better than the leader, as it can on a sweep's other metrics."""
+        found = self.differences[place]
+        return found is not None and (found.mean < 0 if self.mode == "min" else found.mean > 0)
+
+
+@dataclass
+class Standings:
+    keys: list[str]
+    groups: list[Group]
+    sweep: SweepRecord | None = None
+    """With one, the groups are its best settings, and the first of them leads on every metric."""
+
+    @classmethod
+    def of_sweep(cls, sweep: SweepRecord, top: int | None = None) -> "Standings":
+        settings = list(filter(has_rank, ranked(sweep)))
+        return cls(varied_keys(settings), setting_groups(sweep, settings[:top]), sweep)
+
+    @classmethod
+    def of_runs(cls, members: Sequence[Member], keys: Sequence[str] = ()) -> "Standings":
+        """Without `keys`, the runs that differ only in their seed or fold make a group."""
+        check_keys(keys, members)
+        if keys:
+            return cls(list(keys), group_by(members, keys))
+        found = varied_settings([member.run for member in members if not member.has_moved_on])
+        groups = group_by(members, found)
+        if any(len({str(member.settings["code"]) for member in g.counted}) > 1 for g in groups):
+            groups = group_by(members, found := [*found, "code"])
+        apart = [part for group in groups for part in group.without_doubles()]
+        if len(apart) == len(groups):
+            return cls(found, groups)
+        named = [Group(g.settings | {"from": g.members[0].label}, g.members) for g in apart]
+        return cls([*found, "from"], named)
+
+    @property
+    def contenders(self) -> int:
+        """How many groups the leader was picked from."""
+        if self.sweep:
+            return sum(map(has_rank, self.sweep["settings"]))
+        return sum(any(m.recorded or not m.left_out for m in g.members) for g in self.groups)
+
+    def headline_metrics(self) -> list[str]:
+        """For a sweep: at most three beside its own, with those of the test first."""
+        names = self.metrics()[1:]
+        names.sort(key=lambda name: (name.endswith("/loss"), not name.startswith("test/")))
+        return names[:3]
+
+    def metrics(self, patterns: Sequence[str] = (), every: bool = False) -> list[str]:
+        """The monitored one first. Unless asked for, none of training, and no mirror of another."""
+        members = [member for group in self.groups for member in group.members]
+        monitored = {name for m in members for name in m.recorded or [m.run.monitored]}
+        names = by_split(name for m in members for name in (*m.recorded, *m.measured))
+        names.sort(key=lambda name: name not in monitored)
+        if names and (patterns or every):
+            return matching(names, patterns) if patterns else names
+        of_weights = [name for name in names if not name.startswith("train/")] or names
+        return [
+            name
+            for name in names
+            if name in monitored or (name in of_weights and not mirrors_accuracy(name, names))
+        ]
+
+    def on(self, metric: str) -> Standing:
+        samples, mode = [group.sample(metric) for group in self.groups], self._mode(metric)
+        estimates = [estimate(sample) if sample else None for sample in samples]
+        means = {place: each.mean for place, each in enumerate(estimates) if each}
+        if self.sweep:
+            leader = 0 if 0 in means else None
+        else:
+            leader = (min if mode == "min" else max)(means, key=means.__getitem__, default=None)
+        among = self.contenders
+        differences = [
+            difference(sample, samples[leader], among)
+            if sample and leader is not None and place != leader
+            else None
+            for place, sample in enumerate(samples)
+        ]
+        return Standing(metric, mode, estimates, leader, differences)
+
+    def sort_best_first(self) -> None:
+        """By the mean of the monitored metric. Groups with runs that were cut short go last."""
+        metric = next(iter(self.metrics()), "")
+        sign = -1 if self._mode(metric) == "max" else 1
+
+        def order(group: Group) -> tuple[bool, float]:
+            sample = group.sample(metric)
+            is_short = any(member.value(metric) is None for member in group.members)
+            return is_short, sign * float(mean_of(sample)) if sample else math.inf
+
+        self.groups.sort(key=order)
+
+    def _mode(self, metric: str) -> Direction | None:
+        if self.sweep and metric == self.sweep["metric"]:
+            return self.sweep["mode"]
+        modes = {m.run.direction(metric) for group in self.groups for m in group.members} - {None}
+        return modes.pop() if len(modes) == 1 else None
