@@ -4,7 +4,7 @@ from typing import NotRequired, TypedDict
 
 from runner.common.status import Status
 from runner.common.types import Json
-from runner.store.records import Direction
+from runner.store.records import Direction, Environment
 
 Params = dict[str, Json]
 """The swept keys and their values."""
@@ -70,6 +70,13 @@ class Workdir(TypedDict):
     holds: list[str]
 
 
+class SealedSetting(TypedDict):
+    """What the environment gave one setting's config, in a form that tells only of a change."""
+
+    overrides: list[str]
+    sealed: Environment
+
+
 class Basis(TypedDict):
     """One state of what trials rest on. `sweep.accept` adds another."""
 
@@ -80,9 +87,9 @@ class Basis(TypedDict):
     code: str
     """The copy's folder within `.code`."""
     code_files: dict[str, str]
-    """Digests by name, as are the next two."""
-    environment: dict[str, str]
+    """Digests by name, as are the next."""
     data_files: dict[str, str]
+    environment: list[SealedSetting]
     any_data: bool
     """Whether trials may read other data than one another."""
 

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -15,15 +15,16 @@ from pathlib import Path
 from runner.common.failures import without_secrets
 from runner.common.files import writing
 from runner.common.status import Status
-from runner.common.trees import dotted, is_within, leaves
+from runner.common.trees import dotted, is_within, leaves, lookup
 from runner.config import Config
 from runner.config.imports import make_importable
 from runner.config.settings import Settings
 from runner.errors import ConfigError, DataError, StoreError
-from runner.experiment import code, provenance
+from runner.experiment import code, environment, provenance
 from runner.store.owned_folder import remove
-from runner.store.sweep_records import Basis, Request, SweepRecord
+from runner.store.sweep_records import Basis, Request, SealedSetting, SweepRecord
 from runner.sweep.folder import SweepFolder, digest_of
+from runner.sweep.plan import Plan
 
 _ACCEPT = "sweep.accept"
 _KINDS = ("code", "data", "env")
@@ -47,7 +48,8 @@ def take_accepted(request: Request) -> tuple[Request, set[str]]:
 def affects_result(key: str) -> bool:
     """Where the data lies does not, as its content is checked."""
     is_ours = key.partition(".")[0] in Settings.model_fields
-    return is_ours and not (is_within(key, *_NEUTRAL) or _LOCATION.fullmatch(key))
+    is_access = _LOCATION.fullmatch(key) or environment.is_credential(key)
+    return is_ours and not (is_within(key, *_NEUTRAL) or is_access)
 
 
 class BasisKeeper:
@@ -101,29 +103,44 @@ class BasisKeeper:
                 )
         self._use(kept, held)
 
-    def settle(self, configs: Sequence[Config], held: ExitStack) -> None:
+    def settle(self, plan: Plan, configs: Sequence[Config], held: ExitStack) -> None:
         """Record what the trials rest on. Raises if that has changed, and isn't accepted."""
         if self._snapshot is None:
             self._packages = {name for each in configs for name in provenance.packages_in(each)}
             kept = self._take_snapshot({})
             self._bases.append(_new_basis(kept))
             self._use(kept, held)
-        environment = {name: self._digest_of_variable(name) for name in _variables(configs)}
-        if names := _changed(self.current["environment"], environment):
-            if "env" not in self.accepted:
-                raise ConfigError(
-                    f"The environment has changed since {self.folder.shown} began: "
-                    f"{_listed(names)}. New trials would not compare with the others. Set it as it "
-                    "was, or start a new sweep.\n"
-                    f"To rank them together anyway: {self.way_on('env')}"
-                )
-            self._change(f"environment ({_listed(names)})", restarts=True)
-        self.current["environment"] |= environment
+        self._settle_environment(plan, configs)
         if "data" in self.accepted:
             self._change("data", restarts=True)
             self.current.update({"data_files": {}, "any_data": True})
         for config in configs:
             self.check_files(config)
+
+    def _settle_environment(self, plan: Plan, configs: Sequence[Config]) -> None:
+        changed: dict[str, None] = {}
+        for each in self.current["environment"]:
+            config = plan.compose(plan.parse(each["overrides"]))
+            keys = filter(affects_result, environment.changed_keys(config, each["sealed"]))
+            changed |= dict.fromkeys(f"{key}={lookup(config.shown, key)}" for key in keys)
+        if changed and "env" not in self.accepted:
+            raise ConfigError(
+                f"The environment has changed since {self.folder.shown} began: "
+                f"{_listed([*changed])} has another value. New trials would not compare with the "
+                "others. Set it as it was, or start a new sweep.\n"
+                f"To rank them together anyway: {self.way_on('env')}"
+            )
+        if changed:
+            self._change(f"environment ({_listed([*changed])})", restarts=True)
+            self.current["environment"] = []
+        sealed = self.current["environment"]
+        known = [plan.compose(plan.parse(each["overrides"])) for each in sealed]
+        covered = {use for config in known for use in _uses_of_environment(config)}
+        for config in configs:
+            uses = _uses_of_environment(config)
+            if uses - covered and (seal := environment.seal(config)):
+                sealed.append(SealedSetting(overrides=config.overrides, sealed=seal))
+                covered |= uses
 
     def check_files(self, config: Config, with_data: bool = True) -> None:
         """Raises if a file of data or weights that the config names is not as first seen."""
@@ -195,13 +212,6 @@ class BasisKeeper:
         self._snapshot = code.Snapshot(kept)
         held.enter_context(self._snapshot.in_use())
 
-    def _digest_of_variable(self, name: str) -> str:
-        """Salted, slow and short, so that it gives a secret away no more than it must."""
-        if (value := os.environ.get(name)) is None:
-            return "unset"
-        salt = f"{self.record['id']} {name}".encode()
-        return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), salt, 50_000, 4).hex()
-
 
 def _new_basis(kept: Path) -> Basis:
     files = {name: hashlib.sha256(source).hexdigest() for name, source in _sources_in(kept).items()}
@@ -210,7 +220,7 @@ def _new_basis(kept: Path) -> Basis:
         restarts=False,
         code=kept.name,
         code_files=files,
-        environment={},
+        environment=[],
         data_files={},
         any_data=False,
     )
@@ -221,25 +231,13 @@ def _sources_in(folder: Path) -> code.Sources:
     return code.read_sources({file.relative_to(folder).as_posix(): file for file in files})
 
 
-def _changed(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
-
-
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")
 
 
-def _variables(configs: Iterable[Config]) -> set[str]:
-    """Those of the environment that a result may depend on."""
-    found: set[str] = set()
-    for config in configs:
-        texts = {dotted(path): text for path, text in config.expressions.items()}
-        for name in config.environment - found:
-            readers = [key for key in texts if re.search(rf"oc\.env:\s*{name}\b", texts[key])]
-            keys = filter(affects_result, texts)
-            if any(key in readers or config.follows(key, readers) for key in keys):
-                found.add(name)
-    return found
+def _uses_of_environment(config: Config) -> set[str]:
+    keys = environment.keys_from_environment(config)
+    return {f"{key}={lookup(config.tree, key)}" for key in keys} | config.environment
 
 
 def _input_files(config: Config, with_data: bool) -> Iterator[tuple[str, Path]]:

@@ -11,10 +11,17 @@ from runner.sweep.basis import affects_result
 
 
 class Departure(NamedTuple):
-    """How a trial was resumed by itself with other settings."""
+    """How a trial was resumed with other settings: by itself, or from an edited config.yaml."""
 
     step: int
     overrides: str
+
+    @property
+    def reason(self) -> str:
+        return (
+            f"It went on with {self.overrides} before it had finished, so it isn't ranked. "
+            "To have the sweep run it again, move its folder away."
+        )
 
 
 def departure_of(trial: TrialRecord) -> Departure | None:

@@ -17,6 +17,7 @@ from runner.display.sweep_progress import SweepProgress
 from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
+from runner.sweep.caveats import departure_of
 from runner.sweep.guard import Guard
 from runner.sweep.launchers.base import Launcher, TrialExit
 from runner.sweep.limits import MAX_TRIALS
@@ -179,7 +180,10 @@ class Coordinator:
             self._record(trial, Status.FAILED, str(changed))
             return
         if result is not None and result.status.is_done:
-            self._record(trial, result.status)
+            if (departure := departure_of(trial)) is None:
+                self._record(trial, result.status)
+            else:
+                self._record(trial, Status.FAILED, departure.reason)
             return
         if report and report.status == Status.FAILED and not exit.timed_out:
             error, details = report.error, report.details

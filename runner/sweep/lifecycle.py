@@ -11,13 +11,14 @@ from pathlib import Path
 
 from runner.common.signals import Interrupted, Signals
 from runner.common.status import Status
-from runner.common.trees import is_within, lookup
+from runner.common.trees import is_within
 from runner.config.instantiate import Builder, make_importable
 from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import ConfigError
 from runner.experiment import changes, provenance
 from runner.experiment.code import watch_imports
+from runner.experiment.environment import keys_from_environment
 from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
 from runner.store.sweep_records import Request
@@ -133,7 +134,7 @@ def _run(
         needs = replace(_check(state, held), count=count)
         output.hide_environment(needs.environment)
         folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
-        basis.settle([config for _, config in needs.examples], held)
+        basis.settle(plan, [config for _, config in needs.examples], held)
         guard = Guard(state, basis, Secrets(needs.environment))
         launcher.check(needs)
         guard.check_data(launcher)
@@ -159,10 +160,8 @@ def _run(
 
 def _name(plan: Plan) -> str:
     config, varied = plan.config, set(plan.space.keys)
-    given = config.settings.run.name
-    if given != lookup(config.shown, "run.name") and config.environment:  # It may be a secret.
-        given, config = None, config.changed({"run.name": None})
-    if given is None and {"model", "data", "experiment"} & varied:
+    given = config.settings.run.name and "run.name" not in keys_from_environment(config)
+    if not given and {"model", "data", "experiment"} & varied:
         fixed = (config.label(group) for group in ("model", "data") if group not in varied)
         return "-".join([*fixed, "sweep"])
     return provenance.name_of(config) + ("" if given else "-sweep")
@@ -185,6 +184,8 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
     found = {k: v for k, v in found.items() if k == "sweep.folds" or not is_within(k, *LAUNCH_KEYS)}
     if found:
         listed = changes.describe(found)
+        if all(is_within(key, *changes.LABELS) for key in found):
+            advice = "To change a sweep's tags or note, use `runner tag` or `runner note`."
         raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
 
 

@@ -206,10 +206,7 @@ class SweepState:
             )
             return
         trial["status"], trial["value"] = Status.FAILED, None
-        trial["error"] = trial["details"] = (
-            f"It was resumed by itself with {departure.overrides}, so it isn't ranked. To have the "
-            f"sweep run it again, move {Path(self.folder.shown, Path(trial['dir']).name)} away."
-        )
+        trial["error"] = trial["details"] = departure.reason
 
     def update_setting(self, setting: SettingRecord) -> None:
         """Derive its status and value from its trials. If one was pruned, skip the pending ones."""

@@ -128,7 +128,7 @@ def test_a_resume_notices_the_environment_and_config_files(project, monkeypatch,
     start("seed=0,1", "+rate=${oc.env:RATE}", "optimizer.lr=${rate}", "run.note=${oc.env:WHO}")
     monkeypatch.setenv("WHO", "another")
     monkeypatch.setenv("RATE", "0.5")
-    with pytest.raises(ConfigError, match="began: RATE. "):
+    with pytest.raises(ConfigError, match=r"optimizer\.lr=\${rate} has another value"):
         resume("seed=2")
     monkeypatch.setenv("RATE", "0.125")
 
