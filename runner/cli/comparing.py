@@ -30,8 +30,9 @@ def compare_named(
     if not selection.runs:
         raise UserError(f"{named[0].path} has no trial to compare yet.")
     comparison = Comparison(selection.runs, labels=selection.marked_labels)
-    provenance = provenance_of(selection.runs, selection.labels)
-    warnings = [*provenance.warnings]
+    used = [member for member in selection.members() if not (keys and member.left_out)]
+    provenance = provenance_of([m.run for m in used], [m.label for m in used])
+    warnings = provenance.warnings + selection.caveats
     document = documents.comparison_document(comparison) if form == "--json" else {}
     for choice in selection.choices:
         (Output(sys.stderr) if form else report.output).note(choice)

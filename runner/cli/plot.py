@@ -88,12 +88,13 @@ def plot(
             partial.write_bytes(drawing)
         for choice in selection.choices:
             report.output.note(choice)
-        for warning in content.warnings:
+        warnings = content.warnings + selection.caveats
+        for warning in warnings:
             report.output.warn(warning)
         warn_of_damage(report, [*named, *selection.runs])
         wrote = f"Wrote {output}: {counted(len(labels), 'line')} of {', '.join(content.panels)}."
         report.output.note(" ".join([wrote, content.about_bands]).strip())
-        about = {"choices": selection.choices, "warnings": content.warnings}
+        about = {"choices": selection.choices, "warnings": warnings}
         file = {"file": str(path.absolute()), "x": x, "band": band}
         report.document(file | {"lines": content.lines(labels)} | about)
 

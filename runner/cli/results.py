@@ -110,7 +110,7 @@ def show(
         from runner.display import documents, run_view
         from runner.errors import UserError
         from runner.results.curves import read_curves, watch
-        from runner.results.entries import RunEntry, read_entries
+        from runner.results.entries import RunEntry, SweepEntry, read_entries
         from runner.results.find import locate
         from runner.results.metric_names import matching
 
@@ -143,6 +143,10 @@ def show(
             run_view.show_sweep(report.output, entry, top)
             if metric:
                 show_settings(report, entry, metric, top, form)
+        if isinstance(entry, SweepEntry) and (stored := entry.current_record()):
+            with entry.noting_damage("sweep.json"):
+                for caveat in stored.get("caveats", ()):
+                    report.output.warn(caveat)
         warn_of_damage(report, [entry])
 
 

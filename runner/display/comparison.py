@@ -26,7 +26,7 @@ _MAX_WIDTH = 28
 
 def show_standings(output: Output, standings: Standings, metrics: Sequence[Standing]) -> None:
     for standing in metrics:
-        when = "last value" if standing.metric.startswith("train/") else "best weights"
+        when = "last value" if standing.is_last else "best weights"
         output.show(board_table(metric_board(standings, standing), f"{standing.metric}, {when}"))
         for line in conclusion(standings, standing):
             output.line(line)
@@ -34,8 +34,9 @@ def show_standings(output: Output, standings: Standings, metrics: Sequence[Stand
 
 def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
     """For a paper: a row for each run."""
-    last = {score.name: score for score in comparison.scores if score.name.startswith("train/")}
-    scores = {score.name: score for score in comparison.at_best} | last
+    scores = {score.name: score for score in comparison.at_best}
+    last = {s.name: s for s in comparison.scores if s.name.removeprefix("best ") not in scores}
+    scores |= last
     names = [name for name in scores if name not in last and not mirrors_accuracy(name, scores)]
     names = matching(list(scores), patterns) if patterns else names or list(last)
     is_complete = all(run.status in COMPLETE for run in comparison.runs)
@@ -47,7 +48,8 @@ def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
             row + [number_cell(scores[n].values[place], place in scores[n].best) for n in names]
         )
     caption = "Single runs at their best weights." + " Bold: the best value." * (len(rows) > 1)
-    caption += " Training metrics are last values." * any(name in last for name in names)
+    if shown := [name for name in names if name in last]:
+        caption += f" Last values: {', '.join(shown)}."
     heads = ["run", *["status"] * (not is_complete), *comparison.keys, *names]
     return Board(heads, rows, caption=caption)
 

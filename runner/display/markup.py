@@ -23,7 +23,7 @@ _LATEX = str.maketrans(
         '"': r"\texttt{\char34}",
         "`": r"\textasciigrave{}",
         "±": r"$\pm$",
-        "†": r"\dag{}",
+        "†": r"$\dagger$",
     }
 )
 _LIGATURE = re.compile(r"([-',])(?=\1)")
@@ -53,6 +53,7 @@ def latex(board: Board, remarks: Sequence[str] = ()) -> str:
         r"\begin{table}",
         r"\centering",
         f"\\caption{{{_latex(board.caption)}}}",
+        r"\smallskip\small",
         f"\\begin{{tabular}}{{{columns}}}",
         r"\toprule",
         " & ".join(map(_latex, board.heads)) + r" \\",

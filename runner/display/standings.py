@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from runner.common.trees import is_within
 from runner.display.board import Board, Cell
 from runner.display.text import counted, number, setting_text
 from runner.results.groups import Group, varied_settings
@@ -110,8 +111,8 @@ def overview_board(
     caption += (
         f"{'± half the width of' if narrow else 'with'} their {LEVEL:.0%} confidence intervals."
     )
-    if any(standing.metric.startswith("train/") for standing in metrics):
-        caption += " Training metrics are last values."
+    if last := [standing.metric for standing in metrics if standing.is_last]:
+        caption += f" Last values: {', '.join(last)}."
     if len(rows) > 1:
         chosen = f"the best setting on {standings.sweep['metric']}" if standings.sweep else ""
         caption += f" Bold: {chosen or 'the best mean'}. †: not clearly different from it."
@@ -127,7 +128,7 @@ def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
         notes.append(f"Left out, so the means are those of the other runs: {listed(names)}.")
     if kept := [member for member in members if member.left_out and member.recorded]:
         notes.append(
-            f"Counted only in {listed(kept[0].recorded)}, with the value that the sweep recorded: "
+            f"Only the {listed(kept[0].recorded)} that the sweep recorded is used for "
             f"{listed(f'{member.label} ({member.left_out})' for member in kept)}."
         )
     for metric in metrics:
@@ -151,6 +152,9 @@ def _mixtures(standings: Standings) -> list[str]:
             f"Runs in one group differ in {listed(mixed)}, so they are no plain repeats. "
             f"To keep them apart: --group-by {','.join([*standings.keys, *mixed])}"
         )
+    every = varied_settings([member.run for group in standings.groups for member in group.counted])
+    if others := [key for key in every if key not in mixed and not is_within(key, *standings.keys)]:
+        notes.append(f"The groups also differ in {listed(others)}.")
     if doubled:
         notes.append(
             f"Runs with the same seed and fold are averaged, and count once: in {listed(doubled)}."
@@ -160,7 +164,7 @@ def _mixtures(standings: Standings) -> list[str]:
 
 def _is_best(standings: Standings, standing: Standing, place: int) -> bool:
     is_ranked = standing.mode is not None or standings.sweep is not None
-    return place == standing.leader and is_ranked and len(standings.groups) > 1
+    return place == standing.leader and is_ranked and any(standing.differences)
 
 
 def _key_cells(standings: Standings, group: Group) -> list[Cell]:

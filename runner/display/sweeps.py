@@ -23,7 +23,7 @@ from runner.display.standings import (
 )
 from runner.display.tables import new_table
 from runner.display.text import literal, number
-from runner.results.groups import REPEAT_KEYS
+from runner.results.groups import REPEAT_KEYS, group_by
 from runner.results.ranking import has_rank, is_repeated, ranked, varied_keys
 from runner.results.standings import Standings
 from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
@@ -47,26 +47,32 @@ def leaderboard_tables(sweep: SweepRecord, top: int | None = 20) -> list[Table]:
 
 def sweep_conclusions(sweep: SweepRecord) -> list[str]:
     """Whether the best setting's lead is more than noise."""
-    settings = list(filter(has_rank, sweep["settings"]))
-    if len(settings) < 2 or not sweep["metric"]:
+    settings, metric = list(filter(has_rank, sweep["settings"])), sweep["metric"]
+    if not settings or not metric:
         return []
-    folder, keys = shlex.quote(short_path(sweep["dir"])), varied_keys(settings)
-    others = ",".join(key for key in keys if key not in REPEAT_KEYS)
-    if not others:
-        return ["The settings differ only in their seed or fold, so the best of them is luck."]
-    if set(keys) & set(REPEAT_KEYS):
-        command = f"runner compare {folder} --group-by {shlex.quote(others)}"
-        return [f"Seeds or folds are ranked as settings here. To average over them: {command}"]
+    standings, folder = Standings.of_sweep(sweep), shlex.quote(short_path(sweep["dir"]))
+    keys, notes = (
+        [key for key in standings.keys if key not in REPEAT_KEYS],
+        caveats(standings, [metric]),
+    )
+    if len(settings) == 1:
+        return notes
+    if not keys:
+        return ["The settings differ only in their seed or fold, so the best is luck.", *notes]
+    if keys != standings.keys:
+        members = [member for group in standings.groups for member in group.members]
+        pooled = Standings(keys, group_by(members, keys))
+        command = f"runner compare {folder} --group-by {shlex.quote(','.join(keys))}"
+        advice = f"Seeds or folds are ranked as settings here. To average over them: {command}"
+        return [advice, *conclusion(pooled, pooled.on(metric)), *notes]
     if not is_repeated(sweep):
-        command = f"runner resume {folder} sweep.seeds=5"
-        return [f"One run of each is too few to tell a lead from noise. For repeats: {command}"]
-    standings = Standings.of_sweep(sweep)
-    lines = conclusion(standings, standings.on(sweep["metric"]))
-    lines += caveats(standings, [sweep["metric"]])
+        advice = f"To add some: runner resume {folder} sweep.seeds=5"
+        return [f"There are too few repeats to tell a lead from noise. {advice}", *notes]
+    lines = conclusion(standings, standings.on(metric))
     standings.groups = standings.groups[:_CLOSER_LOOK]
-    for metric in [name for name in standings.headline_metrics() if name.startswith("test/")][:1]:
-        lines += conclusion(standings, standings.on(metric))
-    return lines
+    for tested in [name for name in standings.headline_metrics() if name.startswith("test/")][:1]:
+        lines += conclusion(standings, standings.on(tested))
+    return lines + notes
 
 
 def value_text(value: object) -> str:

@@ -12,6 +12,8 @@ from runner.errors import UserError, did_you_mean
 from runner.results.compare import differing_settings, keys_of
 from runner.results.entries import RunEntry
 from runner.results.measures import at_best
+from runner.results.metric_names import is_of_optimizer
+from runner.results.provenance import code_of
 from runner.results.ranking import COMPLETE, has_moved_on
 from runner.results.settings import Settings, SettingsReader
 from runner.results.uncertainty import Repeat, Sample, Split, averaged
@@ -30,7 +32,7 @@ class Member:
         self, run: RunEntry, label: str, trial: TrialRecord | None = None, metric: str | None = None
     ) -> None:
         self.run, self.label = run, label
-        code = " > ".join(version["digest"][:8] for version in run.code_versions)
+        code = code_of(run)
         self.settings: Settings = {"name": run.name, "tag": run.tags or None, "code": code or None}
         self.settings |= run.settings | run.options
         self.left_out = "" if run.status in COMPLETE else str(run.status)
@@ -44,7 +46,7 @@ class Member:
             self.settings |= trial["params"]
         if self.has_moved_on:
             self.left_out = "trained further"
-            self.settings |= _changed_since(run, trial["steps"])
+            self.settings |= _before_resumes(run)
         elif trial["status"] not in COMPLETE:
             self.left_out = str(trial["status"])
         elif not run.path.exists():
@@ -54,8 +56,8 @@ class Member:
 
     @cached_property
     def measured(self) -> Metrics:
-        """Of its best weights; and the last values of training, which no weights have."""
-        last = {name: v for name, v in self.run.metrics.items() if name.startswith("train/")}
+        """Of its best weights; and the last values of the other metrics, such as training's."""
+        last = {name: v for name, v in self.run.metrics.items() if not is_of_optimizer(name)}
         return {} if self.left_out else last | at_best(self.run)
 
     def value(self, metric: str) -> float | None:
@@ -143,11 +145,10 @@ def setting_groups(sweep: SweepRecord, settings: Sequence[SettingRecord]) -> lis
     return groups
 
 
-def _changed_since(run: RunEntry, step: int) -> Settings:
-    """The values that resumes have replaced since that step."""
+def _before_resumes(run: RunEntry) -> Settings:
+    """The values that resumes have replaced."""
     before: Settings = {}
     with suppress(*_WRONG_SHAPE):
         for resume in reversed(run.record["resumes"]):
-            if resume["step"] >= step:
-                before |= {key: change["from"] for key, change in resume["changed"].items()}
+            before |= {key: change["from"] for key, change in resume["changed"].items()}
     return before

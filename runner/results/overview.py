@@ -48,12 +48,14 @@ class Overview:
         """The runs that were named, and the best trial of each sweep."""
         self.differing_keys = set(keys_of(differing_settings(self.runs)))
         self.provenance = provenance_of(self.runs, list(self.labels.values()))
+        self.provenance.warnings.extend(line for each in selections for line in each.caveats)
         selection = Selection(named, repeats=True, keys=keys)
         self.choices = selection.choices
         self.standings: Standings | None = Standings.of_runs(selection.members(), keys)
-        """The groups of repeats. A sweep that is alone has its own."""
-        is_repeated = any(len(group.counted) > 1 for group in self.standings.groups)
-        if not keys and (len(named) == 1 or not is_repeated):
+        """The groups of repeats. A sweep that is alone and repeats its settings has its own."""
+        has_repeats = any(len(group.counted) > 1 for group in self.standings.groups)
+        has_own = len(named) == 1 and selection.has_repeated_sweep
+        if not keys and (has_own or not has_repeats):
             self.standings = None
 
     @property

@@ -1,11 +1,11 @@
 """Whether runs were trained by the same code, on the same data."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import pairwise
 from typing import NamedTuple
 
-from runner.results.entries import RunEntry
+from runner.results.entries import SHORT_DIGEST, RunEntry
 from runner.store.records import CodeVersion
 
 _LIBRARIES = ("runner", "torch")
@@ -30,13 +30,14 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
                 f"{label} was trained by {len(versions)} versions of the code. "
                 f"Changed: {'; '.join(changes)}."
             )
-    code = [" > ".join(version["digest"][:8] for version in run.code_versions) for run in runs]
+    code = list(map(code_of, runs))
     latest = [run.code_versions[-1] for run in runs if run.code_versions]
-    if files := _changed(latest):
+    # A file that only some runs have goes with a setting of theirs, such as another model.
+    if files := _changed(latest, ignored={None}):
         warnings.append(
             f"The runs were trained by different code, in {listed(files)}: {_sides(code, labels)}."
         )
-    if warnings:
+    if warnings or len(set(code) - {""}) > 1:
         rows["code"] = code
     if data := _different_data(runs):
         rows["data digest"] = data
@@ -54,17 +55,21 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
     return Provenance(rows, warnings)
 
 
+def code_of(run: RunEntry) -> str:
+    return " > ".join(version["digest"][:SHORT_DIGEST] for version in run.code_versions)
+
+
 def listed(names: Iterable[str]) -> str:
     every = list(names)
     more = len(every) - _MOST_NAMED
     return ", ".join(every[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _changed(versions: Sequence[CodeVersion]) -> list[str]:
+def _changed(versions: Sequence[CodeVersion], ignored: Set[None] = frozenset()) -> list[str]:
     """The files that differ in content, or that only some of the versions have."""
     files: list[Mapping[str, str]] = [version["files"] for version in versions]
     names = sorted({name for each in files for name in each})
-    return [name for name in names if len({each.get(name) for each in files}) > 1]
+    return [name for name in names if len({each.get(name) for each in files} - ignored) > 1]
 
 
 def _different_data(runs: Sequence[RunEntry]) -> list[str]:
@@ -76,7 +81,11 @@ def _different_data(runs: Sequence[RunEntry]) -> list[str]:
     digests = [_stored(run, "data", "fingerprint") for run in runs]
     differing = (p for p in by_split.values() if len({digests[at] for at in p} - {""}) > 1)
     places = {place for each in differing for place in each}
-    return [digest[:8] * (at in places) for at, digest in enumerate(digests)] if places else []
+    return (
+        [digest[:SHORT_DIGEST] * (at in places) for at, digest in enumerate(digests)]
+        if places
+        else []
+    )
 
 
 def _stored(run: RunEntry, section: str, key: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from runner.common.status import Status
@@ -35,9 +36,14 @@ def is_repeated(sweep: SweepRecord) -> bool:
 
 
 def has_moved_on(run: RunEntry, trial: TrialRecord) -> bool:
-    """Whether the trial has been resumed since its sweep took its value."""
+    """Whether the trial has been trained beyond what its sweep planned."""
     if trial["status"] not in (*COMPLETE, Status.PRUNED) or run.status is Status.DAMAGED:
         return False
+    # Release 0.1.0 took the later figures into the sweep's record, so those may agree.
+    with suppress(LookupError, TypeError):
+        for resume in run.record["resumes"]:
+            if "trainer.epochs" in resume["changed"] or "trainer.steps" in resume["changed"]:
+                return True
     return run.steps != trial["steps"] or not run.status.is_done
 
 

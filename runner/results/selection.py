@@ -7,7 +7,7 @@ from runner.results.compare import labels_of
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
 from runner.results.groups import Member
 from runner.results.provenance import listed
-from runner.results.ranking import COMPLETE, has_moved_on
+from runner.results.ranking import COMPLETE, has_moved_on, is_repeated
 from runner.store.metrics import finite
 from runner.store.sweep_records import SweepRecord, TrialRecord
 
@@ -29,6 +29,9 @@ class Selection:
         self.runs: list[RunEntry] = []
         self.choices: list[str] = []
         """Which trials stand for each sweep that doesn't stand for all."""
+        self.caveats: list[str] = []
+        """Why a sweep's trials may not compare, in its own words."""
+        self.has_repeated_sweep = False
         self._trials: dict[RunEntry, tuple[TrialRecord, str | None]] = {}
         for entry in named:
             if isinstance(entry, RunEntry):
@@ -67,6 +70,8 @@ class Selection:
         runs, record = sweep.read_trials(), sweep.current_record()
         if record:
             with sweep.noting_damage("sweep.json"):
+                self.caveats += [f"{sweep.path}: {line}" for line in record.get("caveats", ())]
+                self.has_repeated_sweep |= is_repeated(record)
                 trials = {Path(trial["dir"]).name: trial for trial in record["trials"]}
                 known = [(run, trials[run.path.name]) for run in runs if run.path.name in trials]
                 for run, trial in known:

@@ -31,6 +31,8 @@ class Standing(NamedTuple):
     """The group against which the others are tested."""
     differences: list[Difference | None]
     """Each group's value less the leader's."""
+    is_last: bool
+    """Whether these are last values, and not those of the best weights."""
 
     def is_ahead(self, place: int) -> bool:
         """Whether the group does better than the leader, as it can on a sweep's other metrics."""
@@ -109,7 +111,11 @@ class Standings:
             else None
             for place, sample in enumerate(samples)
         ]
-        return Standing(metric, mode, estimates, leader, differences)
+        bests = (member.run.best for group in self.groups for member in group.members)
+        is_of_weights = metric.startswith(("val/", "test/")) or any(
+            best and best["metric"] == metric for best in bests
+        )
+        return Standing(metric, mode, estimates, leader, differences, not is_of_weights)
 
     def sort_best_first(self) -> None:
         """By the mean of the monitored metric. Groups with runs that were cut short go last."""

@@ -118,6 +118,22 @@ def test_a_trial_that_is_trained_further_brings_no_new_numbers(project, trials):
     assert f"trial {best[-3:]}." in done.err
 
 
+def test_a_sweep_without_repeats_says_so_and_one_over_seeds_is_pooled(project, trials, edit):
+    sweep = project.read_json("s/sweep.json")
+    singles = [
+        sweep["settings"][0] | {"params": t["params"], "trials": [t["number"]], "mean": t["value"]}
+        for t in sweep["trials"]
+    ]
+    edit(project.path / "s/sweep.json", settings=singles, caveats=["Trial 0 read other data."])
+    done = project.run("show", "s")
+    p = stats.ttest_rel(*values_of(project, trials, "val/loss").reshape(2, 3)).pvalue
+    assert f"paired t test over 3 seeds, p = {p:.3f})" in done.out
+    assert "Trial 0 read other data." in done.err
+    firsts = [setting | {"trials": setting["trials"][:1]} for setting in sweep["settings"]]
+    edit(project.path / "s/sweep.json", settings=firsts)
+    assert "too few repeats to tell a lead from noise" in project.run("show", "s").out
+
+
 def test_other_code_and_data_are_shown_with_tags_and_notes(project, trials, edit):
     def version(digest, step):
         files = {"net.py": digest, "same.py": "0"}
