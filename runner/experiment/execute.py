@@ -40,12 +40,13 @@ from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
 from runner.experiment.pretrained import keep_pretrained
 from runner.experiment.resume import prepare_resume
-from runner.experiment.saved import SavedRun, with_newer_keys
+from runner.experiment.saved import SavedRun, escaped, with_newer_keys
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
 from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
+from runner.results.find import last_run
 from runner.store.records import Result, Resume
 
 
@@ -65,11 +66,14 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         )
     if ranks.is_main and (change := versions.describe_change(run, versions.behind(run))):
         output.warn(
-            f"{change} The run goes on with the changed code, and keeps both versions. To go on "
-            f"with the old: runner resume {shlex.quote(folder.shown)} --stored-code"
+            f"{change} The run goes on with the changed code, and keeps both versions. "
+            "(`runner resume --stored-code` goes on with the run's copy instead.)"
         )
+    config = run.reachable(run.config)
+    if state is None and config.settings.init_from == "last":
+        config = config.changed({"init_from": escaped(str(last_run(besides=folder.path)))})
     training = build_training(
-        run.reachable(run.config),
+        config,
         ranks,
         resumed=run if state else None,
         built_data=job.data,
@@ -98,7 +102,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         output.keep_log(folder.log)
         for note in training.initial.notes if training.initial else ():
             output.note(note)
-        for doubt in likeness.doubts(job.origin, run.record, training) if job.origin else ():
+        for doubt in run.record["rerun"]["doubts"] if job.origin else ():
             output.warn(f"The same bits can't be promised. {doubt}")
         _announce(job, state, output)
         show_header(output, training, folder.shown, with_data=state is None)
@@ -165,8 +169,6 @@ def _write_start(
                 "file": str(file),
                 "digest": fingerprint.weights_digest(file),
             }
-    if job.origin:
-        run.record["rerun_of"] = job.origin.record["id"]
     if sealed := environment.seal(run.config):
         run.record["environment"] = sealed
     else:
@@ -188,6 +190,8 @@ def _write_start(
         different = {key: new for key, new in runtime.items() if run.record.get(key, new) != new}
         run.record["resumes"].append(cast(Resume, {**resume, **different}))
     run.record = {**run.record, **runtime}
+    if job.origin:
+        run.record["rerun"]["doubts"] += likeness.doubts(job.origin, run.record, training)
     run.write()
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from runner.experiment.changes import Changes
+from runner.experiment.code import Sources
 from runner.experiment.saved import SavedRun
 from runner.store.records import RunRecord
 
@@ -22,6 +23,9 @@ class Origin:
     shown: str
     changed: list[str]
     """The keys that the rerun's overrides change."""
+    doubts: list[str]
+    """The reasons for which the bits may differ, as far as they are known before building."""
+    code: Sources
 
 
 @dataclass(frozen=True)

@@ -62,12 +62,14 @@ def train_in(
         held.enter_context(folder)
         if folder.is_run:
             return _repeat(SavedRun.open(folder), config, output)
-        return replace(_new_job(config, folder, identifier), origin=origin)
+        return _new_job(config, folder, identifier, origin)
 
     return _run(plan, None if origin else config.as_written, output, hooks, data)
 
 
-def _new_job(config: Config, folder: RunFolder, identifier: str) -> Job:
+def _new_job(
+    config: Config, folder: RunFolder, identifier: str, origin: Origin | None = None
+) -> Job:
     placed = replace(config, folder=folder.path) if config.in_folder else config
     run = SavedRun(folder, placed, provenance.new_record(config, identifier))
     if "run.name" in environment.keys_from_environment(config) and config.follows(
@@ -75,8 +77,11 @@ def _new_job(config: Config, folder: RunFolder, identifier: str) -> Job:
     ):
         warn("run.dir puts run.name, which is from the environment, into the folder's name.")
     write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
+    if origin:  # At once, as the working folder can't give it again if the run fails to start.
+        code.write_sources(folder.code, origin.code)
+        run.record["rerun"] = {"of": origin.record["id"], "doubts": list(origin.doubts)}
     run.write()
-    return Job(run, is_new=True)
+    return Job(run, is_new=True, origin=origin)
 
 
 def dry_run(config: Config, output: Output) -> Result:

@@ -11,7 +11,7 @@ from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
-from runner.errors import ConfigError, UserError
+from runner.errors import ConfigError, StoreError, UserError
 from runner.experiment import changes, environment, lifecycle, provenance, versions
 from runner.experiment.job import Origin
 from runner.experiment.saved import SavedRun, escaped
@@ -28,7 +28,7 @@ def rerun(
 ) -> Result:
     """The result has one more key, `rerun`, which says how it compares with the old run."""
     old = SavedRun.open(find_run(str(name), output.note))
-    version, home, identifier = versions.behind(old), old.home, new_id()
+    version, home, identifier = versions.behind(old), versions.home_of(old), new_id()
     with output.showing_warnings(), versions.using_stored(old, version):
         old.make_importable()
         old.check_config()
@@ -41,15 +41,16 @@ def rerun(
         output.note(f"Rerunning {old.folder.shown}{' with its stored code' if version else ''}.")
         if changed:
             output.note(f"Changed:\n{changes.describe(changed)}")
-        for doubt in doubts:
-            output.warn(f"The same bits can't be promised. {doubt}")
         config = _with_old_weights(config, old) if "init_from" not in changed else config
         if not home.samefile(Path.cwd()):
             config = _with_absolute_paths(config, list(changed))
-        origin = Origin(old.record, old.folder.shown, list(changed))
+        sources = versions.sources_of(old, version) if version else {}
+        origin = Origin(old.record, old.folder.shown, list(changed), doubts, sources)
         with chdir(home):  # The user's code may open files by relative paths.
             result = lifecycle.train_in(folder, identifier, old.reachable(config), output, origin)
     remember(folder.path)
+    with suppress(StoreError, KeyError):  # With those that were found when it was built.
+        doubts = folder.read_record()["rerun"]["doubts"]
     if (same := _same_weights(old.folder, folder) if result.status.is_done else None) is False:
         say = output.note if changed or doubts else output.warn
         say(f"The last weights differ from those of {old.folder.shown}.")

@@ -92,16 +92,6 @@ class SavedRun:
         return [Path(os.path.normpath(moved)), Path(self.record["workdir"])]
 
     @property
-    def home(self) -> Path:
-        """The working folder that has most of its files. With none to tell by, the likeliest."""
-        moved, first = self.workdirs
-        code_files = [name for version in self.record.get("code", ()) for name in version["files"]]
-        names = [*self.record["local_paths"], *code_files]
-        likely = [Path.cwd()] if Path.cwd() in self.workdirs else []
-        folders = filter(Path.is_dir, [*likely, first, Path.cwd(), moved])
-        return max(folders, key=lambda folder: sum((folder / name).exists() for name in names))
-
-    @property
     def code_folder(self) -> Path:
         """The newest copy of its code."""
         versions = self.record.get("code")

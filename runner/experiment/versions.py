@@ -55,12 +55,31 @@ def describe_change(run: SavedRun, version: CodeVersion | None) -> str | None:
     )
 
 
+def sources_of(run: SavedRun, version: CodeVersion) -> code.Sources:
+    folder = run.folder.path / version["folder"]
+    return code.read_sources({name: folder / name for name in version["files"]})
+
+
+def home_of(run: SavedRun) -> Path:
+    """The working folder that has most of the run's files. With none to tell by, the likeliest."""
+    version = behind(run)
+    files = version["files"] if version else {}
+
+    def files_in(folder: Path) -> int:
+        there = _hashes(code.read_sources({name: folder / name for name in files}))
+        paths = sum((folder / name).exists() for name in run.record["local_paths"])
+        return paths + len(there.items() & files.items())
+
+    moved, first = run.workdirs
+    likely = [Path.cwd()] if Path.cwd() in run.workdirs else []
+    return max(filter(Path.is_dir, [*likely, first, moved, Path.cwd()]), key=files_in)
+
+
 def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
     """The version's copy, once it is known to be whole."""
     if version is None:
         return None
-    folder = run.folder.path / version["folder"]
-    found = _hashes(code.read_sources({name: folder / name for name in version["files"]}))
+    found = _hashes(sources_of(run, version))
     for name, digest in version["files"].items():
         if found.get(name) != digest:
             problem = "is damaged or was edited" if name in found else "is missing"
@@ -68,7 +87,7 @@ def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
                 f"{Path(run.folder.shown, version['folder'], name)} {problem}, so the run's "
                 "stored code can't be used. Put the file back as it was."
             )
-    return code.Snapshot(folder, run.home)
+    return code.Snapshot(run.folder.path / version["folder"], home_of(run))
 
 
 def using_stored(run: SavedRun, version: CodeVersion | None) -> AbstractContextManager[None]:

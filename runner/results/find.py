@@ -62,11 +62,9 @@ def locate(name: str) -> Path:
         return path
     if name != "last" and is_run_or_sweep(RUNS / path):
         return RUNS / path
-    entries = [Entry(folder) for folder in folders_here()]
     if name == "last":
-        if not entries:
-            raise UserError("There are no runs here yet. Start one with `runner train`.")
-        return max(entries, key=lambda entry: max([entry.created, *entry.resumed])).path
+        return last_run()
+    entries = [Entry(folder) for folder in folders_here()]
     found = _match(name, entries)
     if found is None:
         sweeps = [entry.path for entry in entries if entry.kind == "sweep"]
@@ -74,6 +72,15 @@ def locate(name: str) -> Path:
     if found is None:
         raise UserError(_unknown(name, path, entries))
     return found
+
+
+def last_run(besides: Path | None = None) -> Path:
+    """The latest to be started or resumed. `besides` is a run that asks; its sweep is out too."""
+    own = besides and besides.resolve()
+    others = (f for f in folders_here() if not (own and own.is_relative_to(f.resolve())))
+    if not (entries := list(map(Entry, others))):
+        raise UserError("There are no runs here yet. Start one with `runner train`.")
+    return max(entries, key=lambda entry: max([entry.created, *entry.resumed])).path
 
 
 def locate_all(names: Sequence[str]) -> list[Path]:

@@ -146,6 +146,13 @@ class InitialWeights(TypedDict):
     digest: str
 
 
+class Rerun(TypedDict):
+    of: str
+    """The id of the run that it repeats."""
+    doubts: list[str]
+    """Why the same bits could not be promised."""
+
+
 class Git(TypedDict):
     commit: str
     dirty: bool
@@ -183,5 +190,4 @@ class RunRecord(Runtime):
     split_digest: NotRequired[str]
     """Of the rows in splits.npz."""
     initial_weights: NotRequired[InitialWeights]
-    rerun_of: NotRequired[str]
-    """The id of the run that this one repeats."""
+    rerun: NotRequired[Rerun]

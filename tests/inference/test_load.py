@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import runner
+from runner.errors import DataError
+
+ROWS = [
+    {"size": 1.5, "colour": "red", "count": 3},
+    {"count": np.int64(1), "colour": "blue", "size": float("nan")},
+    {"size": 30.25, "count": None},
+]
+QUICK = ["trainer.steps=3", "hooks.summary=null", "run.dir=a"]
+
+
+def written(source):
+    runner.predict("a", source, "out.jsonl", quiet=True)
+    return list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+
+
+@pytest.fixture
+def table(project):
+    colours = ["red", "blue", "green"]
+    rows = "".join(f"{n}.25,{colours[n % 3]},{n % 7},{'ab'[n % 2]}\n" for n in range(60))
+    project.write("t.csv", f"size,colour,count,y\n{rows}")
+    project.write("new.csv", "size,colour,count\n1.5,red,3\n,blue,1\n30.25,,\n")
+    runner.train(["data=table", "data.path=t.csv", "data.target=y", *QUICK], quiet=True)
+    return runner.load("a")
+
+
+def test_every_kind_of_rows_gives_what_predict_writes(table):
+    cells = [[1.5, "red", 3], [None, "blue", 1], [30.25, None, None]]
+    arrow = pa.table(list(zip(*cells, strict=True)), names=["size", "colour", "count"])
+    mixed = [ROWS[0] | {"size": "1.5"}, *ROWS[1:]]
+    expected = written("new.csv")
+    for rows in (ROWS, mixed, arrow, arrow.to_pydict(), np.array(cells), cells, "new.csv"):
+        assert table.predict(rows) == expected
+    assert table.predict([]) == []
+
+
+def test_a_data_frame_comes_back_with_its_index(table):
+    pandas = pytest.importorskip("pandas")
+    found = table.predict(pandas.DataFrame(ROWS, index=[7, 3, 5]))
+    assert list(found.index) == [7, 3, 5]
+    assert found.to_dict("records") == written("new.csv")
+
+
+def test_bad_rows_are_explained(table):
+    mistakes = {
+        "colour": [{"size": 1, "count": 2}],
+        r"takes \(N, 3\)": np.zeros((2, 9)),
+        "give a list": ROWS[0],
+        "must be a DataFrame": 5,
+    }
+    for message, rows in mistakes.items():
+        with pytest.raises(DataError, match=message):
+            table.predict(rows)
+
+
+def test_the_model_and_config_and_arrays(project):
+    runner.train(["data=digits", "seed=4", *QUICK], quiet=True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    loaded = runner.load("a")
+    assert torch.get_num_threads() == 3
+    torch.set_num_threads(threads)
+    assert loaded.config["seed"] == 4 and loaded.config.trainer.steps == 3
+    assert not loaded.model.training
+    for name, weight in load_file("a/weights/best.safetensors").items():
+        assert torch.equal(loaded.model.state_dict()[name], weight)
+    np.save("x.npy", x := np.random.default_rng(0).uniform(0, 16, (5, 1, 8, 8)))
+    assert loaded.predict(x) == loaded.predict(torch.from_numpy(x)) == written("x.npy")
