@@ -9,13 +9,14 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import cast
 
 from runner.common.files import replacing
 
@@ -58,7 +59,8 @@ class Snapshot:
         aside = {name: sys.modules.pop(name) for name in used._stale_modules()}
         known = set(sys.modules)
         sys.modules.update(modules or {})
-        _FINDER.snapshot = used
+        _FINDER.snapshot, _FINDER.started_in = used, Path.cwd()
+        resolvers = dict(_resolvers())
         os.environ[_VARIABLE] = f"{used.folder}\n{used.home}"
         # For a worker that unpickles the user's objects before it imports runner.
         sys.path[:0] = [str(used.folder), *{str(Path.cwd())}.difference(sys.path)]
@@ -73,6 +75,9 @@ class Snapshot:
             if modules is not None:
                 modules.update(ours)
             sys.modules.update(aside)
+            if ours:  # They would clash with those of the working folder's modules.
+                _resolvers().clear()
+                _resolvers().update(resolvers)
 
     def copy_of(self, module: str) -> Path | None:
         base = self.folder.joinpath(*module.split("."))
@@ -170,6 +175,7 @@ def inherit_snapshot() -> None:
 class _Finder:
     def __init__(self) -> None:
         self.snapshot: Snapshot | None = None
+        self.started_in = Path()
         self.read_only: set[Path] = set()
 
     def find_spec(
@@ -179,7 +185,7 @@ class _Finder:
             return None
         snapshot = self.snapshot
         if snapshot and path is None:
-            path = [folder for folder in sys.path if folder != str(snapshot.folder)]
+            path = self._search_path(snapshot, name)
         spec = PathFinder.find_spec(name, path, target)
         origin = Path(spec.origin) if spec and spec.origin and _is_own(spec.origin) else None
         if snapshot and (copied := _from_copy(snapshot, name, origin)):
@@ -192,6 +198,15 @@ class _Finder:
             if any(map(origin.is_relative_to, self.read_only)):
                 spec.loader = _Copy(name, str(origin))
         return spec
+
+    def _search_path(self, snapshot: Snapshot, name: str) -> list[str]:
+        """The original of a copy is neither another copy, nor a namesake where the user is."""
+        folders = [folder for folder in sys.path if folder != str(snapshot.folder)]
+        if not (snapshot.copy_of(name) or (snapshot.folder / name).is_dir()):
+            return folders
+        others = (each for each in map(Path, folders) if each not in (Path(), self.started_in))
+        kept = (each for each in others if not any(map(each.is_relative_to, self.read_only)))
+        return [str(folder) for folder in (snapshot.home, *kept)]
 
 
 _FINDER = _Finder()
@@ -219,6 +234,23 @@ class _Copy(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """It may register resolvers that another version of it has, which OmegaConf refuses."""
+        registry = _resolvers()
+        words = set(re.findall(r"[\w.-]+", self.get_source(self.name) or ""))
+        named = words & registry.keys() if "register_new_resolver" in " ".join(words) else ()
+        others = {name: registry.pop(name) for name in named if not name.startswith("oc.")}
+        try:
+            super().exec_module(module)
+        finally:
+            registry.update(others | registry)
+
+
+def _resolvers() -> dict[str, Callable[..., object]]:
+    from omegaconf.basecontainer import BaseContainer
+
+    return cast("dict[str, Callable[..., object]]", BaseContainer._resolvers)
 
 
 def _vars(module: object) -> Mapping[str, object]:

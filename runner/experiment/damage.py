@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import zipfile
 import zlib
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path, PurePosixPath
 from types import UnionType
 from typing import TYPE_CHECKING, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from runner.common.files import read_json
+from runner.common.files import read_json, to_json
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.common.yaml_files import read_yaml
-from runner.errors import ConfigError, StoreError
+from runner.errors import ConfigError, StoreError, warn
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 _SECTIONS = ("run", "model", "data", "split", "loader", "task", "trainer", "monitor", "hooks")
 _RESULT = {"status": Literal[*Status], "steps": int, "epochs": int, "metrics": Metrics}
 _RESULT |= {"best": Best | None, "error": str | None}
+_REFERENCE: dict[str, object] = {"key": list, "expression": str, "value": object}
 _INPUTS = {"task": str, "classes": list | None, "inputs": list | dict | None}
 _INPUTS |= {"kind": str | None, "settings": dict | None}
 
@@ -39,13 +42,17 @@ def damaged(path: Path, problem: str) -> DamageError:
 
 def read_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
-    if key := _misfit(record, RunRecord):
+    # A reference's path may have any key that YAML allows.
+    if key := _misfit({**record, "references": []}, RunRecord):
         raise damaged(folder.record, f"'{key}' is missing, or not what runner wrote")
     for version in record.get("code", ()):
         for path in map(PurePosixPath, (version["folder"], *version["files"])):
             if path.is_absolute() or ".." in path.parts:
                 raise damaged(folder.record, "'code' names a file outside the run")
-    if not all(reference["key"] for reference in record.get("references", ())):
+    references = record.get("references", [])
+    if _misfit(references, list[dict[str, object]]) or any(
+        _first_misfit(dict(each), _REFERENCE) or not each["key"] for each in references
+    ):
         raise damaged(folder.record, "'references' is not what runner wrote")
     if "data" in record and "train" not in record["data"]["rows"]:
         raise damaged(folder.record, "'data' is not what runner wrote")
@@ -61,15 +68,33 @@ def read_config(folder: RunFolder, record: RunRecord) -> Tree:
     except ConfigError as error:
         raise DamageError(f"The run's config is damaged. {error}") from None
     written = record.get("config", {})
-    needed = [*_SECTIONS, "facts.total_steps", *written]
-    missing = [key for key in needed if lookup(tree, key) is ABSENT and key not in tree]
-    missing += [key for key in _SECTIONS if not isinstance(tree.get(key), dict)]
+    found = as_json(tree)
+    missing = [key for key in written if key not in found]
+    missing += [key for key in _SECTIONS if not isinstance(found.get(key), dict)]
+    missing += ["facts.total_steps"] * (lookup(found, "facts.total_steps") is ABSENT)
     last = next(reversed(written), "")
-    if isinstance(section := written.get(last), dict) and not missing:
-        missing += [f"{last}.{key}" for key in section if lookup(tree, (last, key)) is ABSENT]
+    if isinstance(section := written.get(last), dict):
+        missing += [f"{last}.{key}" for key in section if lookup(found, (last, key)) is ABSENT]
     if missing:
         raise damaged(folder.config, f"'{missing[0]}' is missing, or not what runner wrote")
     return tree
+
+
+def as_json(tree: Mapping[str, object]) -> Tree:
+    """As it would be read back from a JSON file."""
+    return dict(json.loads(to_json(tree, indent=None)))
+
+
+def digest_of(content: Mapping[str, object]) -> str:
+    values = {key: value for key, value in as_json(content).items() if key != "format"}
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def refuse_remains(folder: RunFolder) -> None:
+    """A run that has lost one of these files must not be taken for a place to start a new one."""
+    for file in (folder.record, folder.config):
+        if not file.exists() and folder.weights("last").exists():
+            raise DamageError(f"{file} is missing. Put it back, or choose another run.dir.")
 
 
 def read_result(folder: RunFolder) -> Result:
@@ -80,10 +105,12 @@ def read_result(folder: RunFolder) -> Result:
     return result
 
 
-def read_inputs(folder: RunFolder) -> InputsRecord:
+def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
     inputs: InputsRecord = read_json(folder.preprocessing)  # type: ignore[assignment]
     if key := _first_misfit(dict(inputs), _INPUTS):
         raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
+    if record.get("inputs_digest") not in (None, digest_of(inputs)):
+        warn(f"{folder.preprocessing} is damaged or was edited: it is not as the run wrote it.")
     return inputs
 
 

@@ -205,6 +205,7 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
     fingerprint.warn_unless_repeatable(data.loaders["train"], data.sample)
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)
+    run.record["inputs_digest"] = damage.digest_of(described)
     keep_pretrained(training.config, data.splits, training.components.model, folder)
     folder.split_rows.unlink(missing_ok=True)
     run.record.pop("split_digest", None)

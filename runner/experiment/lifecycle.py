@@ -20,7 +20,16 @@ from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
 from runner.errors import ConfigError, StoreError, UserError, warn
-from runner.experiment import changes, code, drift, environment, launch, provenance, versions
+from runner.experiment import (
+    changes,
+    code,
+    damage,
+    drift,
+    environment,
+    launch,
+    provenance,
+    versions,
+)
 from runner.experiment.damage import DamageError
 from runner.experiment.job import Job, Origin
 from runner.experiment.saved import SavedRun
@@ -62,6 +71,7 @@ def train_in(
         held.enter_context(folder)
         if folder.is_run:
             return _repeat(SavedRun.open(folder), config, output)
+        damage.refuse_remains(folder)
         return _new_job(config, folder, identifier, origin)
 
     return _run(plan, None if origin else config.as_written, output, hooks, data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable
@@ -11,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files import to_json, write_json, write_text
-from runner.common.trees import ABSENT, Tree, assign, differences, is_within, leaves, lookup
+from runner.common.files import write_json, write_text
+from runner.common.trees import ABSENT, Tree, assign, differences, leaves, lookup
 from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
@@ -20,7 +19,7 @@ from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
 from runner.config.validate import SettingError
 from runner.errors import ConfigError, StoreError, UserError, warn
 from runner.experiment import code, damage
-from runner.experiment.changes import Changes
+from runner.experiment.changes import Changes, changes_between
 from runner.results.find import find_folder
 from runner.store.places import is_sweep
 from runner.store.records import Result, RunRecord
@@ -47,9 +46,7 @@ class SavedRun:
             )
         record = damage.read_record(folder)
         tree = damage.read_config(folder, record)
-        edits = differences(record["config"], _as_json(tree)) if "config" in record else {}
-        for key in (key for key in edits if is_within(key, "facts", "data.split")):
-            raise damage.damaged(folder.config, f"{key} is not what the run found in its data")
+        edits = _edits(folder, record, tree)
         for reference in record.get("references", ()):
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
@@ -78,11 +75,11 @@ class SavedRun:
         if self.config.schemas or "schemas" in self.record:
             self.record["schemas"] = [list(each) for each in self.config.schemas]
         self.record["choices"] = self.config.choices
-        self.record["config"] = _as_json(shown)
         self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
         # A kill between these two writes would pair new values with old expressions. So `open`
         # restores an expression only where its recorded value is still the one in config.yaml.
         write_text(self.folder.config, to_yaml(shown))
+        self.record["config"] = damage.as_json(read_yaml(self.folder.config))
         write_json(self.folder.record, self.record)
 
     @property
@@ -111,7 +108,7 @@ class SavedRun:
         """For files that the command can do without."""
         readers: dict[str, Callable[[], object]] = {
             "result.json": lambda: damage.read_result(self.folder),
-            "preprocessing.json": lambda: damage.read_inputs(self.folder),
+            "preprocessing.json": lambda: damage.read_inputs(self.folder, self.record),
             "splits.npz": self.split_rows,
         }
         for name in names if "data" in self.record else ():
@@ -148,8 +145,16 @@ def escaped(value: object) -> object:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _as_json(tree: Tree) -> Tree:
-    return dict(json.loads(to_json(tree)))
+def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:
+    """A kill between writing the two files may leave the new config, and its total_steps."""
+    if "config" not in record or "data" not in record:
+        return {}
+    written, found = record["config"], damage.as_json(tree)
+    edits = changes_between(written, found)
+    for key in differences(written, found).keys() - {*edits, "facts.total_steps"}:
+        if folder.weights("last").exists():
+            raise damage.damaged(folder.config, f"{key} is not what the run found in its data")
+    return edits
 
 
 def with_newer_keys(tree: Tree) -> Tree:

@@ -47,7 +47,7 @@ class Trained:
 def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     """`weights` is best or last. None takes the best, or the last if the run has no best."""
     which, notes = _choose_weights(run, weights)
-    inputs = damage.read_inputs(run.folder)
+    inputs = damage.read_inputs(run.folder, run.record)
     config = from_run_folder(run.reachable(config), run.folder)
     device, path = set_up_device(config, Ranks()), run.folder.weights(which)
     # Also after training in several processes, one process's threads give the nearest values.

@@ -187,6 +187,8 @@ class RunRecord(Runtime):
     config: NotRequired[dict[str, object]]
     """config.yaml as runner wrote it, so that an edit is noticed."""
     environment: NotRequired[Environment]
+    inputs_digest: NotRequired[str]
+    """Of preprocessing.json."""
     split_digest: NotRequired[str]
     """Of the rows in splits.npz."""
     initial_weights: NotRequired[InitialWeights]

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 import runner
 from runner.errors import RunnerWarning, UserError
@@ -132,3 +133,17 @@ def test_two_runs_load_with_their_own_code(project, trained):
     new, x = runner.load("b").model, torch.randn(3, 30)
     assert torch.equal(old(x), old.b(old.a(x).relu()))
     assert torch.equal(new(x), new.b(new.a(x).sigmoid()))
+
+
+def test_a_stored_module_may_register_its_resolver_again(project, trained):
+    register = (
+        "from omegaconf import OmegaConf\nOmegaConf.register_new_resolver('rate', lambda: {})\n"
+    )
+    project.write("net.py", register.format(0.01) + NET)
+    try:
+        trained("imports=[net]", "optimizer.lr=${rate:}")
+        edit(project)
+        for _ in range(2):
+            assert runner.rerun("a", quiet=True)["rerun"]["same_weights"]
+    finally:
+        OmegaConf.clear_resolver("rate")

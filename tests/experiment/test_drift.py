@@ -52,6 +52,7 @@ def test_the_run_folder_alone_cannot_test_a_guess(project, monkeypatch, capsys):
     train(f"model.dropout={from_environment('DROP')}")
     monkeypatch.setenv("RUNNER_CACHE", str(project.path / "of-someone-else"))
     said = []
+    warnings.simplefilter("always")
     for guess in ("0.1", "0.2"):
         monkeypatch.setenv("DROP", guess)
         runner.resume("a")
