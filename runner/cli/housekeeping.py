@@ -79,7 +79,7 @@ def note(
 
 def _labelled(entry: "RunOrSweep") -> dict[str, object]:
     folder = str(entry.path.absolute())
-    return {"id": entry.id, "dir": folder, "tags": entry.tags, "note": entry.note or None}
+    return {"id": entry.id, "dir": folder, "tags": entry.tags, "note": entry.note}
 
 
 def rm(

@@ -10,6 +10,7 @@ import errno
 import json
 import os
 import sys
+import threading
 import weakref
 from functools import cache
 from pathlib import Path
@@ -124,7 +125,12 @@ def _watch_writes() -> None:
             if isinstance(path, str | bytes | os.PathLike):
                 check_claims(os.fsdecode(path))
 
+    def report(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_type is not FolderLostError:  # The main thread tells of that.
+            ordinary(failure)
+
     sys.addaudithook(audit)
+    ordinary, threading.excepthook = threading.excepthook, report
 
 
 _inherited = [Claim(*each) for each in json.loads(os.environ.get(_VARIABLE) or "[]")]

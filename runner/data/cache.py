@@ -86,7 +86,7 @@ def _read(entry: Path, warn_of_damage: bool = False) -> Prepared[Values] | None:
     return None
 
 
-def _checksum(names: list[str], values: object, of_files: list[int]) -> int:
+def _checksum(names: list[str], values: object, of_files: list[int | None]) -> int:
     return zlib.crc32(json.dumps([names, values, of_files]).encode())
 
 

@@ -91,6 +91,12 @@ class Entry:
             for version in map(_dict, _list(self._record.get("code")))
         ]
 
+    @property
+    def labels(self) -> dict[str, object]:
+        """The tags, the note and the versions of code, for a JSON document."""
+        code = [{"digest": each["digest"], "step": each["step"]} for each in self.code_versions]
+        return {"tags": self.tags, "note": self.note, "code": code}
+
     @cached_property
     def _labels(self) -> Labels:
         try:
@@ -171,6 +177,7 @@ class RunEntry(Entry):
     def result(self) -> Result:
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
+        result.update(self.labels)
         if self.best_metrics:
             result["best_metrics"] = self.best_metrics
         if self.best_weights:
@@ -256,9 +263,9 @@ class SweepEntry(Entry):
     def result(self) -> Result:
         """With the keys of a run's result, so that a list of both has one shape."""
         folder, status = str(self.path.absolute()), self.status.value
-        return Result(
-            dir=folder, status=status, steps=0, epochs=0, metrics={}, best=self.best, error=None
-        )
+        result = Result(dir=folder, status=status, steps=0, epochs=0, metrics={}, best=self.best)
+        result.update(error=None, **self.labels)
+        return result
 
     def _configured(self, key: str) -> object:
         return None if key in self.swept_keys else self._first_trials_settings.get(key)
@@ -275,7 +282,8 @@ class SweepEntry(Entry):
 
     def current_record(self) -> SweepRecord | None:
         """sweep.json with its folders where they are now, and what is running marked so."""
-        sweep = cast("SweepRecord", copy.deepcopy(self._record))
+        labels = {key: value for key, value in self.labels.items() if value and key != "code"}
+        sweep = cast("SweepRecord", copy.deepcopy(self._record) | labels)
         sweep["dir"], sweep["status"] = str(self.path.absolute()), self.status
         try:
             for trial in sweep["trials"]:

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -17,6 +18,8 @@ from runner.store.records import Metrics
 
 _BLOCK_BYTES = 2**22
 _TAIL_BYTES = 256
+_SECONDS_TO_SETTLE = 1.0
+"""For an editor to finish saving, or for `rm -r` to get through the whole folder."""
 
 
 class MetricsFile:
@@ -39,6 +42,7 @@ class MetricsFile:
         for claim in self._claims:
             claim.check()
         if not self._is_as_left():
+            time.sleep(_SECONDS_TO_SETTLE)
             with writing(self.path):
                 self._reopen(rows_up_to(self.path, self.size))
         if self._last_line:
@@ -79,7 +83,8 @@ class MetricsFile:
             warn(f"{self.path} has lost earlier rows, so the run's history has a gap.")
             with writing(self.path):
                 lines = self.path.read_bytes().splitlines(keepends=True)
-                self._reopen(b"".join(takewhile(lambda line: not comes_again(line), lines)))
+                kept = list(takewhile(lambda line: not comes_again(line), lines))
+                self._reopen(b"".join(kept))
         self._last_line = b""
 
     def close(self) -> None:

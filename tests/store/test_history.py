@@ -76,7 +76,8 @@ def test_without_a_copy_the_gap_is_told_and_no_row_comes_twice(path, how):
 
 
 @pytest.mark.parametrize("how", LOST)
-def test_rows_lost_while_the_run_goes_on_come_back(path, how):
+def test_rows_lost_while_the_run_goes_on_come_back(path, how, monkeypatch):
+    monkeypatch.setattr("runner.store.metrics._SECONDS_TO_SETTLE", 0)
     file = MetricsFile(path)
     for row in ROWS[:-1]:
         file.append(row)

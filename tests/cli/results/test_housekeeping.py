@@ -36,6 +36,8 @@ def test_tags_and_notes_go_on_runs_sweeps_and_live_runs(project, runs):
     assert names("tag=2") == {"deep"} and names("tag!=pap*") == {"fast"}
     assert names("note=*first*") == {"slow"} and names("tag=nothing") == set()
     assert "Tags: paper\nNote: [bold]first[/] \\x1b[2J" in run("show", "slow")
+    listed = project.run("ls", "name=grid", "--json").json[0]
+    assert listed["tags"] == project.run("show", "grid", "--json").json["tags"] == ["paper"]
     tagged = project.run("tag", "deep", "paper", "--remove", "--json").json
     assert tagged[0]["tags"] == ["2"] and names("tag=paper") == {"slow", "grid"}
     run("note", "slow", "")
