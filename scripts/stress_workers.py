@@ -4,6 +4,9 @@
 
 The two processes train again and again, so that torch is imported once. Every run must end with
 the same test loss, and leave no worker. Exits 1 otherwise, or if any run hung.
+
+A worker can hang only if it is forked while one of gloo's threads holds a lock of Python's, which
+is for microseconds. --preempt makes that common. It needs Linux and a C compiler.
 """
 
 import argparse
@@ -36,8 +39,25 @@ class Points(torch.utils.data.Dataset):
 def net():
     return torch.nn.Linear(4, 2)
 """
+PREEMPT = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+/* Python's locks are semaphores. gloo's threads lose the CPU just before they free one. */
+int sem_post(void *lock) {
+    static int (*plain)(void *);
+    char thread[16] = "";
+    if (!plain) plain = dlsym(RTLD_NEXT, "sem_post");
+    prctl(PR_GET_NAME, thread);
+    if (strstr(thread, "gloo")) usleep(20000);
+    return plain(lock);
+}
+"""
 RANK = """
-import json, multiprocessing, os, sys
+import gc, json, multiprocessing, os, sys
 import runner
 
 forks = []
@@ -47,6 +67,8 @@ words += ["loader.workers=1", "loader.batch_size=16", "trainer.epochs=1", "train
 words += ["trainer.devices=2", "trainer.device=cpu", "hooks.summary=null"]
 for number in range(int(sys.argv[1]), int(sys.argv[2])):
     forks.clear()
+    gc.collect()
+    gc.freeze()
     result = runner.train([*words, f"run.dir=runs/{number}"], quiet=True)
     left = len(multiprocessing.active_children())
     with open(f"rank{os.environ['RANK']}.jsonl", "a") as file:
@@ -97,12 +119,17 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=300)
     parser.add_argument("--load", type=int, default=os.cpu_count(), help="Busy processes.")
     parser.add_argument("--patience", type=float, default=30, help="Seconds that make a hang.")
+    parser.add_argument("--preempt", action="store_true", help="Stall gloo inside that lock.")
     options = parser.parse_args()
     hung, began = 0, time.monotonic()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name, text in {"points.py": PROJECT, "rank0.jsonl": "", "rank1.jsonl": ""}.items():
             (folder / name).write_text(text)
+        if options.preempt:
+            os.environ["LD_PRELOAD"] = library = str(folder / "preempt.so")
+            build = ["cc", "-shared", "-fPIC", "-o", library, "-xc", "-", "-ldl"]
+            subprocess.run(build, input=PREEMPT, text=True, check=True, env={"PATH": os.defpath})
         for _ in range(options.load):
             start(stack, "while True: pass")
         while (done := len(reports(folder, 0)) + hung) < options.repeats:

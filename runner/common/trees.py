@@ -1,12 +1,18 @@
 """Nested dicts, addressed by paths of keys."""
 
 import pickle
+import re
 from collections.abc import Iterator, Mapping
+from typing import TypeVar, cast
 
+T = TypeVar("T")
 Tree = dict[str, object]
 KeyPath = tuple[str | int, ...]
 ABSENT = object()
 """What `lookup` gives for a missing key, since None is a value."""
+MOST_LEVELS = 32
+MOST_VALUES, MOST_CHARACTERS = 100_000, 10_000_000
+"""The most that aliases, references or repeated files may add to what is written out."""
 
 
 def dotted(path: KeyPath) -> str:
@@ -73,6 +79,17 @@ def differences(old: Tree, new: Tree) -> dict[str, tuple[object, object]]:
     before, after = flatten(old, keep_empty=False), flatten(new, keep_empty=False)
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {k: (a, b) for k, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # NaN != NaN
+
+
+def escaped(value: T) -> T:
+    """Text, or a tree with text, in the form in which a config takes its `${` literally."""
+    if type(value) is dict:
+        return cast(T, {key: escaped(item) for key, item in value.items()})
+    if type(value) is list:
+        return cast(T, [escaped(item) for item in value])
+    if isinstance(value, str) and "${" in value:
+        return cast(T, re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", value))
+    return value
 
 
 def is_within(key: str, *prefixes: str) -> bool:

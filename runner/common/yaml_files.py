@@ -2,13 +2,14 @@
 
 import io
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from runner.common.text import detect_encoding
-from runner.common.trees import Tree
+from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, Tree
 from runner.errors import ConfigError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -16,6 +17,10 @@ BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 """The config files that come with runner: inside the package in a wheel, and else beside it."""
 
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+_TOO_DEEP = (
+    f"values are nested more than {MOST_LEVELS} levels deep, which is the limit",
+    "Check that each bracket is closed.",
+)
 _PADDED = re.compile(r"[-+]?0\d+|[-+]?\d[\d_]*(:\d+)+")
 
 
@@ -70,7 +75,68 @@ def read_text(path: Path) -> str:
 
 def parse_yaml(text: str | bytes) -> object:
     """Raises `yaml.YAMLError`. Bytes must be UTF-8, as in the files that runner writes."""
+    check_size(text)
     return yaml.load(text, _Loader)
+
+
+class _PastLimit(yaml.MarkedYAMLError):
+    """Its note is the fix."""
+
+
+@dataclass
+class _Size:
+    values: int = 1
+    characters: int = 0
+    levels: int = 0
+
+    def include(self, part: "_Size") -> None:
+        self.values += part.values
+        self.characters += part.characters
+        self.levels = max(self.levels, part.levels + 1)
+
+
+def check_size(text: str | bytes) -> None:
+    """Measure before anything is built: deep nesting crashes libyaml, and aliases multiply."""
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    # Each level takes one of these marks. `ls` parses thousands of small sections.
+    if b"*" not in raw and sum(map(raw.count, b"[{-:?")) * 2 <= MOST_LEVELS:
+        return
+    parents: list[tuple[str | None, _Size]] = [(None, _Size())]
+    anchors: dict[str | None, _Size] = {}
+    copied = _Size()
+    for event in _events(text):
+        problem = fix = ""
+        anchor, size = getattr(event, "anchor", None), _Size()
+        if isinstance(event, yaml.CollectionStartEvent):
+            parents.append((anchor, size))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == name for name, _ in parents):
+                problem, fix = f"*{anchor} stands inside what it refers to", "Write the value out."
+            copied.include(size := anchors.get(anchor, size))
+            parents[-1][1].include(size)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[anchor] = _Size(characters=len(event.value))
+            parents[-1][1].include(anchors[anchor])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, anchors[anchor] = parents.pop()
+            parents[-1][1].include(anchors[anchor])
+        if len(parents) - 1 + size.levels > MOST_LEVELS:
+            problem, fix = _TOO_DEEP
+        elif copied.values > MOST_VALUES or copied.characters > MOST_CHARACTERS:
+            problem = f"aliases copy more than {MOST_VALUES:,} values or {MOST_CHARACTERS:,} "
+            problem += "characters, which is the limit"
+            fix = "Look for aliases that repeat one another, level upon level."
+        if problem:
+            raise _PastLimit(problem=problem, problem_mark=event.start_mark, note=fix)
+
+
+def _events(text: str | bytes) -> Iterator[yaml.Event]:
+    try:
+        yield from yaml.parse(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" not in str(error.problem):  # Some builds of libyaml meet theirs first.
+            raise
+        raise _PastLimit(None, None, _TOO_DEEP[0], error.problem_mark, _TOO_DEEP[1]) from None
 
 
 def read_yaml(path: Path) -> Tree:
@@ -79,7 +145,7 @@ def read_yaml(path: Path) -> Tree:
         content = parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_explain(error, text, path)) from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, KeyError) as error:  # As for `!!int x` or `!!bool x`.
         raise ConfigError(f"{path} is not YAML text: {str(error).splitlines()[0]}") from None
     if content is not None and not isinstance(content, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
@@ -91,7 +157,9 @@ def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
     lines = text.split("\n")
     number = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[number]
-    if "\t" in line:
+    if isinstance(error, _PastLimit):
+        fix = str(error.note)
+    elif "\t" in line:
         fix = "Indent with spaces, not tabs."
     elif '"' in line and "\\" in line:
         fix = "In double quotes a backslash is an escape. Put the path in single quotes."

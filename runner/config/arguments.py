@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from runner.common.signatures import signature
+from runner.common.trees import escaped
 from runner.config import value_types
 from runner.config.value_types import adapter, as_list, as_number, union_members, wanted
 
@@ -102,7 +103,7 @@ def as_mapping(value: object, parameter: inspect.Parameter, conversion: object) 
     if any(getattr(k, "__name__", "") == "DictConfig" for k in union_members(parameter.annotation)):
         from omegaconf import OmegaConf
 
-        return OmegaConf.create(value, flags={"allow_objects": True})
+        return OmegaConf.create(escaped(value), flags={"allow_objects": True})
     if parameter.annotation is parameter.empty and conversion in (None, "none"):
         return AttributeDict({k: as_mapping(v, parameter, conversion) for k, v in value.items()})
     return value

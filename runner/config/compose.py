@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra._internal.defaults_list import DefaultsList, create_defaults_list
+from hydra._internal.defaults_list import DefaultsList
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
 from runner.common.trees import Tree, assign, copy_tree, flatten, is_within, lookup, subtree
 from runner.common.yaml_files import BUILT_IN
-from runner.config import foreign, hydra_values, layers, schema, structured
+from runner.config import foreign, hydra_values, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
 from runner.config.imports import import_modules, make_importable
 from runner.config.mappings import Overrides, as_words
@@ -264,6 +264,7 @@ class Composer:
         refused: list[foreign.Problem] = []
         known = defaults.overrides.known_choices
         choices: dict[str, str | list[str] | None] = {g: known[g] for g in known if known[g]}
+        repeats, merged = limits.Copies("Files that are included again"), set[str]()
         for entry in entries:
             file = self.sources.file(source := entry.config_path or "")
             if file is None:
@@ -273,6 +274,10 @@ class Composer:
             section = (entry.package or "").partition(".")[0]
             if not file.content and section in ("", *_ORDER, *schema.GROUPS):
                 continue
+            if source in merged:
+                repeats.add(file.content, file.shown)
+            merged.add(source)
+            limits.check_depth(None, tuple((entry.package or "").split(".")))
             layer = copy_tree(file.content)
             for name in reversed(entry.package.split(".") if entry.package else ()):
                 layer = {name: layer}
@@ -302,7 +307,7 @@ class Composer:
             choosing = [replace(o, sign=signs[o.key]) if o in either else o for o in choosing]
         plain = [self._for_hydra(o) for o in choosing if o not in adding]
         try:
-            defaults = create_defaults_list(self.sources, ROOT, plain, False, False)
+            defaults = self.sources.defaults_list(plain)
             if not adding:
                 return defaults
             for group in {override.key for override in adding}:
@@ -311,7 +316,7 @@ class Composer:
                 names = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
                 names += [name for o in adding if o.key == group for name in _names(o.value)]
                 plain.append(self._for_hydra(Override("", group, "", list(dict.fromkeys(names)))))
-            return create_defaults_list(self.sources, ROOT, plain, False, False)
+            return self.sources.defaults_list(plain)
         except MissingConfigException as error:
             raise self._no_option(error.missing_cfg_file or "") from None
         except (HydraException, ValueError) as error:

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
 
-from runner.common.trees import KeyPath, Tree, assign, dotted, leaves
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from runner.common.trees import KeyPath, Tree, assign, dotted, escaped, leaves
 from runner.config.validate import SettingError
 from runner.errors import did_you_mean
 
 OUTPUT_DIR = "${hydra:runtime.output_dir}"
 """This one stays in the config, as a run's folder is made later, and may be moved."""
 _HYDRA = re.compile(r"(?<!\\)\$\{\s*hydra:\s*([^}]*?)\s*\}")
+_PLAIN_PATH = re.compile(r"[\w/.-]*", re.ASCII)
 _NOW = re.compile(r"(?<!\\)\$\{now:([^}]*)\}")
 
 
@@ -38,11 +41,16 @@ def with_time(text: str, now: datetime) -> str:
 
 
 def _text(path: KeyPath, choices: Mapping[str, object], match: re.Match[str]) -> str:
-    return str(_value(path, choices, match))
+    value, before = str(_value(path, choices, match)), match.string[: match.start()]
+    is_argument = before.count("${") > before.count("}")
+    if match[1] == "runtime.cwd" and is_argument and not _PLAIN_PATH.fullmatch(value):
+        # There, as in ${oc.env:DATA,${hydra:runtime.cwd}/data}, such a path needs quotes.
+        return "${oc.select:_," + QuotedString(value, Quote.single).with_quotes() + "}"
+    return value
 
 
 def _value(path: KeyPath, choices: Mapping[str, object], match: re.Match[str]) -> object:
-    known: Tree = {"runtime.cwd": os.path.realpath("."), "job.name": "train"}
+    known: Tree = {"runtime.cwd": escaped(os.path.realpath(".")), "job.name": "train"}
     known |= {"runtime.output_dir": OUTPUT_DIR, "run.dir": OUTPUT_DIR}
     known |= {f"runtime.choices.{group}": option for group, option in choices.items()}
     known["runtime.choices"] = dict(choices)

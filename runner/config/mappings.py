@@ -9,12 +9,13 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import reduce
 from operator import getitem
+from pathlib import PurePath
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.common.trees import Tree, assign, leaves
-from runner.config import schema
+from runner.common.trees import Tree, assign, escaped, leaves
+from runner.config import limits, schema
 from runner.config.overrides import as_text, parse_overrides
 from runner.config.resolvers import plain
 from runner.config.structured import content_of
@@ -75,7 +76,10 @@ def _reads_back(value: object) -> bool:
 
 
 def _storable(key: str, given: object) -> object:
+    limits.check_depth(None, tuple(key.split(".")))
     value = given.value if isinstance(given, Enum) else given
+    if isinstance(value, PurePath):
+        return escaped(str(value))
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, enum_to_str=True)
     if is_dataclass(value) and not isinstance(value, type):

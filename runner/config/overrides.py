@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
-from runner.config import hydra_compat
+from runner.config import hydra_compat, limits
 from runner.config.schema import suggest_key
 from runner.errors import ConfigError
 
@@ -96,6 +96,8 @@ def _parse(word: str, following: list[str]) -> Override | None:
     if shape is None or (shape["text"] is None and shape["sign"] != "~"):
         raise ConfigError(_explain_shape(word, following))
     sign, key, text = shape["sign"] or "", shape["key"], shape["text"]
+    limits.check_depth(None, tuple(key.split(".")))
+    limits.check_brackets(key, text or "")
     value, sweep = (None, None) if text is None else _parse_value(key, text)
     if hydra_compat.is_hydra_key(key):
         renamed = hydra_compat.equivalent(key, value)
@@ -115,6 +117,8 @@ def _parse_value(key: str, text: str) -> tuple[object, HydraOverride | None]:
         if text.startswith(("[", "{", "'", '"')) or _FUNCTION.match(text) or "${" in text:
             raise ConfigError(_explain_value(key, text, error)) from None
         return text, None  # Plain text with brackets, accents or an equals sign in it.
+    except ValueError:  # Python reads whole numbers of up to 4,300 digits.
+        raise ConfigError(f"The value of {key} has a number that is too long.") from None
     if not parsed.is_sweep_override():
         return _nested(parsed.value()), None
     if isinstance(choice := parsed.value(), ChoiceSweep):

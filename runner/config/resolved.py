@@ -19,13 +19,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.common import trees
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
-from runner.config import resolvers
+from runner.config import limits, resolvers
 from runner.config.hydra_values import OUTPUT_DIR, with_time
 from runner.config.imports import import_modules
 from runner.config.settings import Settings
 from runner.config.structured import Schemas, Types
 from runner.config.validate import SettingError, check_facts, validate
-from runner.errors import closest
+from runner.errors import ConfigError, closest
 
 _REFERENCE = re.compile(
     r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values):\s*)?(\.*)([\w.\[\]-]+)\s*(?=[,}]|\$\{)"
@@ -108,6 +108,9 @@ class Config:
 
     @cached_property
     def _validated(self) -> tuple[Tree, Settings]:
+        limits.check_depth(self.tree)
+        for path, text in self.expressions.items():
+            limits.check_brackets(dotted(path), text)
         check_facts(self.tree, self.origins)
         if "${" in str(self.tree.get("imports")):
             raise SettingError("imports", "imports is read first, so it can't have ${...} in it.")
@@ -121,6 +124,8 @@ class Config:
             if path in self.waiting:
                 self._prepare(path)
             assign(values, path, None if path in self.waiting else self._resolve(path))
+        if self.expressions:
+            limits.check_depth(values)
         if self.schemas:
             Types(self.schemas, values, self.origins).convert(self.expressions, self.waiting)
         read = {str(target[0]) for targets in self._targets.values() for target in targets}
@@ -139,10 +144,7 @@ class Config:
         Those from the environment or the run's folder don't belong to the config. They stay
         expressions, as do objects that a resolver gave.
         """
-        shown = copy.deepcopy(self.values)
-        for path, value in list(leaves(shown, in_lists=True)):
-            if isinstance(value, str) and "${" in value:
-                assign(shown, path, value.replace("${", "\\${"))
+        shown = trees.escaped(copy.deepcopy(self.values))
         objects = [path for path in self.expressions if not _is_plain(lookup(shown, path))]
         unread = self.waiting if self.settings.facts.total_steps is None else ()
         for path in {*self._unstored, *objects, *unread}:
@@ -210,10 +212,11 @@ class Config:
         if plain := _ONLY_A_REFERENCE.fullmatch(self.expressions[path]):
             value = lookup(self.tree, plain[1])
             if value is not ABSENT and "${" not in str(value):
+                self._lookups.add(value, dotted(path))
                 return copy.deepcopy(value)
         try:
             return self._evaluate(path)
-        except OmegaConfBaseException as error:
+        except (OmegaConfBaseException, RecursionError) as error:
             raise self._explain(path, error) from None
 
     def _prepare(self, path: KeyPath) -> None:
@@ -221,21 +224,26 @@ class Config:
         if resolvers.own_resolvers(self.expressions[path]):
             try:
                 self._evaluate(path, constants_only=True)
-            except OmegaConfBaseException as error:
+            except (OmegaConfBaseException, RecursionError) as error:
                 if _UNKNOWN_RESOLVER.search(str(error)):
                     raise self._explain(path, error) from None
 
     def _evaluate(self, path: KeyPath, constants_only: bool = False) -> object:
         folder = self.folder or Path("runs", "new").absolute()
         unstored = set(map(dotted, self._unstored))
-        with resolvers.Resolving(self.calls, unstored, str(folder), constants_only).active():
+        resolving = resolvers.Resolving(self.calls, unstored, str(folder), constants_only)
+        with resolving.active(), self._lookups.counted(dotted(path)):
             return resolvers.plain(reduce(getitem, path, self._omegaconf))
+
+    @cached_property
+    def _lookups(self) -> limits.Lookups:
+        return limits.Lookups(len(self.expressions))
 
     @cached_property
     def _omegaconf(self) -> DictConfig:
         return OmegaConf.create(self.tree)
 
-    def _explain(self, path: KeyPath, error: Exception) -> SettingError:
+    def _explain(self, path: KeyPath, error: Exception) -> ConfigError:
         reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
         if full_key := getattr(error, "full_key", None):
             path = next((p for p in self.expressions if dotted(p) == full_key), path)
@@ -247,6 +255,12 @@ class Config:
                 match = closest(dotted(target), trees.flatten(self.tree))
                 advice = f"\nDid you mean ${{{match}}}?" if match else ""
         key, text = dotted(path), self.expressions[path]
+        if isinstance(error, RecursionError) or "recursion" in reason.lower():
+            # No SettingError, as looking for further problems would meet this at each key.
+            return ConfigError(
+                f"{key} is {text}, which can't be resolved: its references go round in a circle, "
+                "or are nested too deeply."
+            )
         if unknown := _UNKNOWN_RESOLVER.search(reason):
             advice = f"\n{resolvers.advice_for(unknown[1])}"
             reason = f"there is no resolver '{unknown[1]}'"

@@ -11,6 +11,8 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.common.trees import Tree
 from runner.common.yaml_files import BUILT_IN
 from runner.config.imports import make_importable
+from runner.config.limits import Lookups
+from runner.config.resolvers import plain
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, RunnerWarning
 
@@ -39,8 +41,9 @@ def searchpath_folders(searchpath: object, primary: Tree) -> list[Path]:
     names = as_list(searchpath or [])
     if "${" in str(names):
         try:
-            names = list(OmegaConf.create(primary | {"hydra": names})["hydra"])
-        except OmegaConfBaseException as error:
+            with Lookups(len(names)).counted("hydra.searchpath"):
+                names = as_list(plain(OmegaConf.create(primary | {"hydra": names})["hydra"]))
+        except (OmegaConfBaseException, RecursionError) as error:
             reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
             raise ConfigError(f"hydra.searchpath can't be resolved: {reason}.") from None
     found = {str(name): _folder(str(name)) for name in names}

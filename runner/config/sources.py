@@ -1,24 +1,31 @@
 """The folders that hold config files, presented to Hydra's defaults-list machinery."""
 
+import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.defaults_list import DefaultsList, create_defaults_list
+from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from runner.common.trees import Tree, subtree
+from runner.common.trees import Tree, leaves, subtree
 from runner.common.yaml_files import BUILT_IN, read_text, read_yaml
-from runner.config import hydra_compat, structured
+from runner.config import hydra_compat, limits, structured
 from runner.config.imports import import_modules
 from runner.config.schema import GROUPS
 from runner.config.search_path import searchpath_folders
 from runner.errors import ConfigError, RunnerWarning
 
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
+_LOADS_FOR_EACH = 2
+"""Hydra loads a file once for its package, and once for its defaults list."""
 _SUFFIXES = (".yaml", ".yml")
 _ENTRY = re.compile(r"((?:(?:override|optional) +)*)(/?)([^@]+)(?:@(.*))?")
 _PACKAGE = re.compile(r"(?m)^\s*#\s*@package\s+(\S+)")
@@ -87,6 +94,7 @@ class Sources(ConfigRepository):
         root = ConfigFile(None, {}, [*entries, "_self_"])
         self._files: dict[str, ConfigFile | None] = {ROOT: root, BASE: base, PRIMARY: own}
         self._results: dict[str, ConfigResult] = {}
+        self._loads = Counter[str]()
 
     def file(self, name: str) -> ConfigFile | None:
         if name not in self._files:
@@ -126,13 +134,38 @@ class Sources(ConfigRepository):
     def files_read(self) -> dict[str, Path]:
         return {name: file.path for name, file in self._files.items() if file and file.path}
 
+    def defaults_list(self, overrides: list[Override]) -> DefaultsList:
+        """All the files to merge, in order."""
+        self._loads.clear()
+        try:
+            return create_defaults_list(self, ROOT, overrides, False, False)
+        except RecursionError:
+            raise self._endless("include one another in a circle, or too deeply") from None
+
+    def _endless(self, problem: str) -> ConfigError:
+        loads = Counter[str]()
+        for name, count in self._loads.items():
+            if (file := self._files.get(name)) and (file.path or file.entry):
+                loads[os.path.normpath(file.shown)] += count
+        names = [name for name, count in loads.most_common(3) if 2 * count > max(loads.values())]
+        return ConfigError(
+            f"The defaults lists {problem}. Named most often: {', '.join(names)}.\n"
+            "A file can't include itself, directly or through others. For its own values, "
+            "write _self_."
+        )
+
     def load_config(self, config_path: str) -> ConfigResult | None:
         file = self.file(config_path)
+        self._loads[config_path] += 1
+        if self._loads.total() > limits.MOST_INCLUSIONS * _LOADS_FOR_EACH:
+            raise self._endless(f"pass the limit of {limits.MOST_INCLUSIONS:,} files")
         if file is not None and config_path not in self._results:
+            for _, entry in leaves(file.defaults, in_lists=True):
+                limits.check_brackets(f"defaults in {file.shown}", str(entry))
             try:
                 entries = OmegaConf.create(file.defaults)
                 defaults = self._create_defaults_list(file.shown, entries)
-            except ValueError as error:
+            except (ValueError, OmegaConfBaseException) as error:
                 raise ConfigError(f"The defaults list of {file.shown} is wrong: {error}") from None
             header = {"package": file.package}
             self._results[config_path] = ConfigResult("", "", OmegaConf.create(), header, defaults)

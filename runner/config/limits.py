@@ -1,0 +1,126 @@
+"""Refusing a config that is nested too deeply, or that a few lines make enormous."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import NoReturn
+
+import yaml
+from omegaconf import Container, OmegaConf, ValueNode
+
+from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, dotted
+from runner.common.yaml_files import check_size
+from runner.errors import ConfigError
+
+MOST_INCLUSIONS = 1_000
+"""How often defaults lists may name a file, all together."""
+_MOST_LOOKUPS, _LOOKUPS_FOR_EACH = 2_000, 10
+_QUOTED = re.compile(r"""(?<![^\[{(,:=\s])("(\\.|[^"\\])*+"|'(\\.|[^'\\])*+')|\\.""")
+_RESOLVING = ("_resolve_node_interpolation", "_evaluate_custom_resolver")
+
+
+def check_brackets(key: str, text: str) -> None:
+    """The parsers of Hydra and OmegaConf call themselves for each. Quotes hide no `${`."""
+    brackets = re.findall(r"[][{}()]", text if "${" in text else _QUOTED.sub("", text))
+    if max(accumulate(1 if each in "[{(" else -1 for each in brackets), default=0) > MOST_LEVELS:
+        raise ConfigError(
+            f"The value of {key} has brackets nested more than {MOST_LEVELS} deep, which is the "
+            "limit. Check that each is closed, and put plain text in quotes."
+        )
+
+
+def check_depth(value: object, path: tuple[object, ...] = ()) -> None:
+    """`path` is where the value stands. One that holds itself is too deep as well."""
+    if len(path) > MOST_LEVELS:
+        raise ConfigError(
+            f"{dotted(tuple(map(str, path[:4])))}... is nested more than {MOST_LEVELS} levels "
+            "deep, which is the limit."
+        )
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            check_depth(item, (*path, key))
+
+
+class Copies:
+    """Counts what references or repeated files add to one config.
+
+    Args:
+        what: What makes the copies, as the subject of a sentence.
+    """
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._values = self._characters = 0
+        self.refusal: ConfigError | None = None
+
+    def add(self, value: object, where: str) -> None:
+        waiting = [value]
+        while waiting:
+            self._values += 1
+            if isinstance(item := waiting.pop(), str):
+                self._characters += len(item)
+            elif isinstance(item, dict):
+                self._characters += sum(len(str(key)) for key in item)
+                waiting += item.values()
+            elif isinstance(item, list):
+                waiting += item
+            if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
+                amount = f"{MOST_VALUES:,} values or {MOST_CHARACTERS:,} characters"
+                self.refuse(f"copy more than {amount}", where)
+
+    def refuse(self, problem: str, where: str) -> NoReturn:
+        self.refusal = ConfigError(
+            f"{self._what} {problem}, which is the limit. It was reached at {where}. Look for "
+            "some that repeat one another, level upon level."
+        )
+        raise self.refusal
+
+
+class Lookups(Copies):
+    """OmegaConf resolves a `${...}` anew wherever it is used, so each line can double the work."""
+
+    def __init__(self, expressions: int) -> None:
+        super().__init__("The config's ${...}")
+        self._left = self._most = _MOST_LOOKUPS + _LOOKUPS_FOR_EACH * expressions
+
+    @contextmanager
+    def counted(self, key: str) -> Iterator[None]:
+        """While `key` is resolved. Only then is it known what a computed name refers to."""
+        plain = {name: getattr(Container, name) for name in _RESOLVING}
+        for name, method in plain.items():
+            setattr(Container, name, self._counting(method, key))
+        try:
+            yield
+        finally:
+            for name, method in plain.items():
+                setattr(Container, name, method)
+            if self.refusal is not None:  # OmegaConf wraps errors, and oc.select hides some.
+                raise self.refusal from None
+
+    def _counting(self, method: Callable[..., object], key: str) -> Callable[..., object]:
+        def counting(*arguments: object, **named: object) -> object:
+            self._left -= 1
+            if self._left < 0:
+                self.refuse(f"take more than {self._most:,} look-ups", key)
+            if named.get("inter_type") == "oc.create":
+                self._check_yaml(named.get("inter_args"), key)
+            found = method(*arguments, **named)
+            self.add(_content(found), key)
+            return found
+
+        return counting
+
+    def _check_yaml(self, arguments: object, key: str) -> None:
+        if isinstance(arguments, tuple) and arguments and isinstance(arguments[0], str):
+            try:
+                check_size(arguments[0])
+            except yaml.MarkedYAMLError as error:
+                self.refusal = ConfigError(f"In the YAML text of {key}, {error.problem}.")
+                raise self.refusal from None
+
+
+def _content(found: object) -> object:
+    if isinstance(found, Container):
+        return OmegaConf.to_container(found)
+    return found._value() if isinstance(found, ValueNode) else found
