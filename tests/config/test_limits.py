@@ -11,7 +11,6 @@ from runner.config import Config
 from runner.config.compose import compose
 from runner.errors import ConfigError
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing reads the key")
 
 
