@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
-from runner.errors import StoreError
+from runner.errors import StoreError, warn
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import SweepRecord, TrialRecord
 from runner.sweep.basis import affects_result
@@ -25,16 +25,21 @@ class Departure(NamedTuple):
 
 
 def departure_of(trial: TrialRecord) -> Departure | None:
-    with suppress(StoreError, LookupError, TypeError, AttributeError):
+    folder = RunFolder(trial["dir"])
+    try:
         changes = [
-            (resume["step"], key, change["to"])
-            for resume in RunFolder(trial["dir"]).read_record()["resumes"]
+            (int(resume["step"]), key, change["to"])
+            for resume in folder.read_record()["resumes"]
             for key, change in resume["changed"].items()
             if affects_result(key)
         ]
-        last = {key: "null" if value is None else value for _, key, value in changes}
-        return Departure(changes[0][0], " ".join(f"{key}={last[key]}" for key in last))
-    return None
+    except (StoreError, LookupError, TypeError, ValueError, AttributeError):
+        if folder.record.exists():
+            warn(f"{folder.record} is damaged, so the sweep can't check that trial.")
+        return None
+    last = {key: "null" if value is None else value for _, key, value in changes}
+    overrides = " ".join(f"{key}={value}" for key, value in last.items())
+    return Departure(changes[0][0], overrides) if changes else None
 
 
 def foreign_code(trial: TrialRecord, sweep: SweepRecord) -> list[str]:

@@ -45,6 +45,13 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
     with Signals() as signals, ExitStack() as held:
         plan = Plan(request, now)
         name, identifier = _name(plan), new_id()
+        named_after = any(
+            plan.config.follows(key, ["run.name"]) for key in ("sweep.dir", "run.dir")
+        )
+        if plan.folder and named_after and "run.name" in keys_from_environment(plan.config):
+            output.warn(
+                "The sweep's folder is named after run.name, which is from the environment."
+            )
         folder = held.enter_context(
             SweepFolder(plan.folder or default_path("runs", name, identifier))
         )

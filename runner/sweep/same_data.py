@@ -27,25 +27,34 @@ class Witnesses:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._first: dict[str, Witness] = {}
-        self._agrees_with: dict[int, tuple[int, bool]] = {}
+        self._weights: dict[str, tuple[int, str]] = {}
+        """For each value of `init_from`, the first trial and the digest of what it read."""
+        self._contradicted_by: dict[int, int | None] = {}
 
     def latest(self) -> list[Witness]:
         return list(self._first.values())[-_MOST_REBUILT:]
 
     def hear(self, trials: Iterable[TrialRecord]) -> None:
         """Note what these have read, as far as they have. Give the earliest first."""
-        for trial in (trial for trial in trials if trial["number"] not in self._agrees_with):
-            with suppress(StoreError, KeyError, TypeError):
-                data = RunFolder(trial["dir"]).read_record()["data"]
+        for trial in (trial for trial in trials if trial["number"] not in self._contradicted_by):
+            with suppress(StoreError, KeyError, TypeError, AttributeError):
+                number, record = trial["number"], RunFolder(trial["dir"]).read_record()
+                data = record["data"]
                 config = self._plan.compose(self._plan.parse(trial["overrides"]))
-                heard = Witness(trial["number"], config.changed({}), data)
-                first = self._first.setdefault(_source(config), heard)
-                self._agrees_with[trial["number"]] = first.number, _agree(first.data, data)
+                first = self._first.get(source := _source(config)) or Witness(
+                    number, config.changed({}), data
+                )
+                other = None if _agree(first.data, data) else first.number
+                self._first[source] = first
+                if weights := record.get("initial_weights"):
+                    named = str(config.settings.init_from)
+                    earlier, digest = self._weights.setdefault(named, (number, weights["digest"]))
+                    other = other if digest == weights["digest"] else earlier
+                self._contradicted_by[number] = other
 
     def contradicted_by(self, trial: TrialRecord) -> int | None:
-        """The trial that read other data under the same config, if there is one."""
-        first, agrees = self._agrees_with.get(trial["number"], (None, True))
-        return None if agrees else first
+        """The trial that read other data or initial weights under the same config, if there is one."""
+        return self._contradicted_by.get(trial["number"])
 
 
 def _source(config: Config) -> str:

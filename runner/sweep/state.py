@@ -186,6 +186,8 @@ class SweepState:
             trial["error"] = trial["details"] = None
             if (departure := departure_of(trial)) is not None:
                 self._keep_apart(trial, departure)
+            elif trial["status"].is_done and "bases" in trial:
+                self.read_result(trial.copy())  # Only to tell of damage: its figures are final.
             elif (result := self.read_result(trial)) is not None:
                 trial["status"] = result.status if result.status.is_done else Status.INTERRUPTED
                 if names := foreign_code(trial, self.record):
