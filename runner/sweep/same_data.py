@@ -53,7 +53,7 @@ class Witnesses:
                 self._contradicted_by[number] = other
 
     def contradicted_by(self, trial: TrialRecord) -> int | None:
-        """The trial that read other data or initial weights under the same config, if there is one."""
+        """The trial, if any, that read other data or initial weights under the same config."""
         return self._contradicted_by.get(trial["number"])
 
 

@@ -7,14 +7,14 @@ import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 from urllib.parse import quote, quote_plus
 
-from runner.common.failures import without_secrets
 from runner.common.files import writing
 from runner.errors import StoreError
 
 _NAME_OF_SECRET = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET)_?KEY)")
+_COMMONPLACE = re.compile(r".{,3}|[-+\d.eE]{,7}|true|false|auto|cuda", re.DOTALL)
+"""Values that would be found all over a log."""
 _SHORTEST_UNNAMED = 8
 _CHUNK = 2**20
 
@@ -26,7 +26,7 @@ class Secrets:
         self._shown: dict[bytes, bytes] = {}
         for name, value in environment.items():
             looks_secret = _NAME_OF_SECRET.fullmatch(name) and len(value) >= _SHORTEST_UNNAMED
-            if (name in names or looks_secret) and _is_worth_hiding(name, value):
+            if (name in names or looks_secret) and not _COMMONPLACE.fullmatch(value):
                 expression = os.fsencode(f"${{oc.env:{name}}}")
                 self._shown |= dict.fromkeys(_spellings(value), expression)
         longest_first = sorted(self._shown, key=len, reverse=True)
@@ -55,12 +55,6 @@ class Secrets:
         end = next(begun, len(content))
         spans = (found.span() for found in self._pattern.finditer(content))
         return next((start for start, stop in spans if start < end < stop), end)
-
-
-def _is_worth_hiding(name: str, value: str) -> bool:
-    """Not so a short number or a flag, which would be found all over a log."""
-    with mock.patch.dict(os.environ, {name: value}):
-        return without_secrets(value, [name]) != value
 
 
 def _spellings(value: str) -> set[bytes]:

@@ -62,11 +62,21 @@ class Local(Launcher):
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._cleanup.enter_context(threadpool_limits(threads, "blas"))
         torch.set_num_threads(min(threads, torch.get_num_threads()))
-        if self.share_data:
+        if self.share_data and self._builds_in_time(needs):
             self._data = forking.SharedData.of(needs.examples)
         self.fork = forking.ready_to_fork()
         if self.fork:
             self._build_in_a_fork(needs.examples)
+
+    def _builds_in_time(self, needs: Requirements) -> bool:
+        """Data that hangs in this process would hold up the sweep, so a fork tries it first."""
+
+        def build(_: object) -> bool:
+            release_signals()
+            return forking.SharedData.of(needs.examples).data is not None
+
+        minutes = needs.options.trial_minutes
+        return minutes is None or bool(self._ask_child(build, minutes * 60))
 
     def _make_slots(self, needs: Requirements) -> None:
         import torch
