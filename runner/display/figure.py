@@ -82,7 +82,8 @@ class CurveFigure:
         down = math.ceil(len(self.panels) / across)
         width = self.inches[0] if self.inches else across * _PANEL_INCHES[0]
         letters = int(width * _LETTERS_AN_INCH)
-        labels = [textwrap.fill(one_line(label), max(10, letters - 8)) for label in self.labels]
+        drawn = [n for n in range(len(self.labels)) if any(b[n] for b in self.panels.values())]
+        labels = [textwrap.fill(one_line(self.labels[n]), max(10, letters - 8)) for n in drawn]
         columns = max(1, min(len(labels), letters // (max(map(len, labels)) + 7)))
         lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
         height = down * _PANEL_INCHES[1] + 0.18 * lines + 0.2 * bool(self.title)
@@ -90,7 +91,7 @@ class CurveFigure:
         for place, (metric, bands) in enumerate(self.panels.items(), 1):
             self._panel(figure.add_subplot(down, across, place), metric, bands)
         # Blank at first: a legend drops a name that starts with an underscore.
-        handles = [Line2D([], [], color=_colour(n), linestyle=_dash(n)) for n in range(len(labels))]
+        handles = [Line2D([], [], color=_colour(n), linestyle=_dash(n)) for n in drawn]
         legend = figure.legend(
             handles,
             [" "] * len(labels),

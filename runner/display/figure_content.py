@@ -57,8 +57,8 @@ class FigureContent:
                 having = [(m.repeat, curves[m][metric]) for m in members if metric in curves[m]]
                 bands.append(band := band_of(having, kind) if having else None)
                 if band is None or len(having) < len(members):
-                    why = "at no step in all runs" if having and not band else "not in every run"
-                    self.warnings.append(f"{metric} is {why} of {label}.")
+                    why = "share no step of" if having and not band else "don't all have"
+                    self.warnings.append(f"The runs of {label} {why} {metric}.")
                 elif band.is_cut:
                     self.warnings.append(f"{label} is drawn to where its shortest repeat ends.")
             if any(bands):

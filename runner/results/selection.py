@@ -30,7 +30,7 @@ class Selection:
         self.choices: list[str] = []
         """Which trials stand for each sweep that doesn't stand for all."""
         self.caveats: list[str] = []
-        """Why a sweep's trials may not compare, in its own words."""
+        """Why a sweep's trials may not compare, and which of them are gone."""
         self.has_repeated_sweep = False
         self._trials: dict[RunEntry, tuple[TrialRecord, str | None]] = {}
         for entry in named:
@@ -73,6 +73,10 @@ class Selection:
                 self.caveats += [f"{sweep.path}: {line}" for line in record.get("caveats", ())]
                 self.has_repeated_sweep |= is_repeated(record)
                 trials = {Path(trial["dir"]).name: trial for trial in record["trials"]}
+                there = {run.path.name for run in runs}
+                gone = [n for n, t in trials.items() if t["status"] in COMPLETE and n not in there]
+                if gone:
+                    self.caveats.append(f"{sweep.path} no longer holds the trials {listed(gone)}.")
                 known = [(run, trials[run.path.name]) for run in runs if run.path.name in trials]
                 for run, trial in known:
                     Member(run, "", trial)  # Raises if the trial's record is damaged.
