@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 Kind = Literal["run", "sweep"]
 SHORT_DIGEST = 8
 """How many characters of a version of code are shown."""
+_MOST_CHECKED = 200
+"""Of a longer list only the newest runs have their other files checked, to keep it quick."""
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, AttributeError)
 _GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "evaluators")
 
@@ -93,9 +95,10 @@ class Entry:
 
     @property
     def labels(self) -> dict[str, object]:
-        """The tags, the note and the versions of code, for a JSON document."""
+        """The tags, note and versions of code that it has, for a JSON document."""
         code = [{"digest": each["digest"], "step": each["step"]} for each in self.code_versions]
-        return {"tags": self.tags, "note": self.note, "code": code}
+        labels = {"tags": self.tags, "note": self.note, "code": code}
+        return {key: value for key, value in labels.items() if value}
 
     @cached_property
     def _labels(self) -> Labels:
@@ -138,9 +141,9 @@ class Entry:
 
 
 class RunEntry(Entry):
-    """A run's record, result and settings. With `closely`, its other files are checked too."""
+    """A run's record, result and settings."""
 
-    def __init__(self, path: Path, reader: SettingsReader, closely: bool = False) -> None:
+    def __init__(self, path: Path, reader: SettingsReader) -> None:
         super().__init__(path, "run")
         # Before the result: a run that ends between the two must not read as interrupted.
         is_locked = FolderLock(path).is_held()
@@ -164,9 +167,13 @@ class RunEntry(Entry):
             self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
             self.notes.append(str(error))
-        self.notes += damaged_files(path, closely and not is_locked)
-        if not is_locked:
-            self.notes += lost_history(path, closely and (path / "weights").is_dir())
+
+    def check_other_files(self, closely: bool) -> None:
+        """Weights, checkpoints and the history: by their lengths, or `closely` by checksums."""
+        is_live = self.status is Status.RUNNING
+        self.notes += damaged_files(self.path, closely and not is_live)
+        if not is_live:
+            self.notes += lost_history(self.path, closely and (self.path / "weights").is_dir())
 
     @property
     def record(self) -> RunRecord:
@@ -282,7 +289,7 @@ class SweepEntry(Entry):
 
     def current_record(self) -> SweepRecord | None:
         """sweep.json with its folders where they are now, and what is running marked so."""
-        labels = {key: value for key, value in self.labels.items() if value and key != "code"}
+        labels = {key: value for key, value in self.labels.items() if key != "code"}
         sweep = cast("SweepRecord", copy.deepcopy(self._record) | labels)
         sweep["dir"], sweep["status"] = str(self.path.absolute()), self.status
         try:
@@ -320,9 +327,12 @@ RunOrSweep = RunEntry | SweepEntry
 
 def read_entries(folders: Iterable[Path], check_alone: bool = True) -> list[RunOrSweep]:
     """A run that is asked for alone has its files checked closely."""
-    reader, paths = SettingsReader(), list(folders)
-    closely = check_alone and len(paths) == 1
-    return [SweepEntry(p) if is_sweep(p) else RunEntry(p, reader, closely) for p in paths]
+    reader = SettingsReader()
+    entries = [SweepEntry(path) if is_sweep(path) else RunEntry(path, reader) for path in folders]
+    runs = (entry for entry in entries if isinstance(entry, RunEntry))
+    for run in sorted(runs, key=lambda run: run.created)[-_MOST_CHECKED:]:
+        run.check_other_files(closely=check_alone and len(entries) == 1)
+    return entries
 
 
 def _best(content: dict[str, Json]) -> Best | None:
