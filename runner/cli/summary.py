@@ -50,11 +50,9 @@ def _graph(
     config_name: str | None,
     note: Callable[[str], None],
 ) -> tuple["Graph", int]:
-    from runner.common.files import read_json
-    from runner.common.graph_record import Graph
     from runner.config import Composer
     from runner.errors import warn
-    from runner.experiment import versions
+    from runner.experiment import damage, versions
     from runner.experiment.saved import SavedRun
     from runner.results.find import find_run
 
@@ -62,7 +60,7 @@ def _graph(
     if name:
         run = SavedRun.open(find_run(name, note))
         if run.folder.graph.exists() and not overrides:
-            return read_json(run.folder.graph, Graph), _depth_in(run.config.tree)
+            return damage.read_graph(run.folder), _depth_in(run.config.tree)
         if change := versions.describe_change(run, versions.behind(run)):
             warn(f"{change} The changed code is summarised.")
         config = run.reachable(Composer(config_dir).revise(run.config, overrides))

@@ -13,6 +13,7 @@ from types import UnionType
 from typing import TYPE_CHECKING, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from runner.common.files import read_json, to_json
+from runner.common.graph_record import Graph
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.common.yaml_files import read_yaml
@@ -112,6 +113,15 @@ def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
     if record.get("inputs_digest") not in (None, digest_of(inputs)):
         warn(f"{folder.preprocessing} is damaged or was edited: it is not as the run wrote it.")
     return inputs
+
+
+def read_graph(folder: RunFolder) -> Graph:
+    graph = read_json(folder.graph, Graph)
+    if key := next(
+        (key for key in _hints(Graph) if _is_required(Graph, key) and key not in graph), None
+    ):
+        raise damaged(folder.graph, f"'{key}' is missing")
+    return graph
 
 
 def read_split_rows(folder: RunFolder, record: RunRecord) -> SplitRows:

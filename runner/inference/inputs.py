@@ -37,7 +37,8 @@ def model_inputs(trained: Trained, purpose: str) -> ModelInputs:
 
 
 def _is_spec(value: object) -> TypeGuard[TensorSpec]:
-    return isinstance(value, dict) and isinstance(value.get("dtype"), str)
+    spec = value if isinstance(value, dict) else {}
+    return isinstance(spec.get("dtype"), str) and isinstance(spec.get("shape"), list)
 
 
 def stored_preprocessing(trained: Trained) -> Preprocessing | None:
