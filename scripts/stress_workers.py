@@ -52,7 +52,7 @@ int sem_post(void *lock) {
     char thread[16] = "";
     if (!plain) plain = dlsym(RTLD_NEXT, "sem_post");
     prctl(PR_GET_NAME, thread);
-    if (strstr(thread, "gloo")) usleep(20000);
+    if (strstr(thread, "gloo")) usleep(100000);
     return plain(lock);
 }
 """
@@ -74,6 +74,13 @@ for number in range(int(sys.argv[1]), int(sys.argv[2])):
     with open(f"rank{os.environ['RANK']}.jsonl", "a") as file:
         print(json.dumps([result.metrics["test/loss"], len(forks), left]), file=file)
 """
+
+
+def preload_stalls(folder: Path) -> None:
+    """For the processes that are started from now on."""
+    os.environ["LD_PRELOAD"] = library = str(folder / "preempt.so")
+    build = ["cc", "-shared", "-fPIC", "-o", library, "-xc", "-", "-ldl"]
+    subprocess.run(build, input=PREEMPT, text=True, check=True, env={"PATH": os.defpath})
 
 
 def reports(folder: Path, rank: int) -> list[list[float]]:
@@ -127,9 +134,7 @@ def main() -> None:
         for name, text in {"points.py": PROJECT, "rank0.jsonl": "", "rank1.jsonl": ""}.items():
             (folder / name).write_text(text)
         if options.preempt:
-            os.environ["LD_PRELOAD"] = library = str(folder / "preempt.so")
-            build = ["cc", "-shared", "-fPIC", "-o", library, "-xc", "-", "-ldl"]
-            subprocess.run(build, input=PREEMPT, text=True, check=True, env={"PATH": os.defpath})
+            preload_stalls(folder)
         for _ in range(options.load):
             start(stack, "while True: pass")
         while (done := len(reports(folder, 0)) + hung) < options.repeats:

@@ -93,7 +93,7 @@ def _fork_without_garbage(fork: Callable[[], int]) -> int:
 
 
 def _another_thread_imports() -> bool:
-    frames = sys._current_frames()
+    frames = sys._current_frames()  # This also waits until the list of threads is unlocked.
     del frames[threading.get_ident()]
     stack = (frame for top in frames.values() for frame, _ in traceback.walk_stack(top))
     return any(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame in stack)

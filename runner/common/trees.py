@@ -83,9 +83,9 @@ def differences(old: Tree, new: Tree) -> dict[str, tuple[object, object]]:
 
 def escaped(value: T) -> T:
     """Text, or a tree with text, in the form in which a config takes its `${` literally."""
-    if type(value) is dict:
+    if isinstance(value, dict) and type(value) is dict:
         return cast(T, {key: escaped(item) for key, item in value.items()})
-    if type(value) is list:
+    if isinstance(value, list) and type(value) is list:
         return cast(T, [escaped(item) for item in value])
     if isinstance(value, str) and "${" in value:
         return cast(T, re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", value))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import yaml
 
@@ -127,7 +128,9 @@ def check_size(text: str | bytes) -> None:
             problem += "characters, which is the limit"
             fix = "Look for aliases that repeat one another, level upon level."
         if problem:
-            raise _PastLimit(problem=problem, problem_mark=event.start_mark, note=fix)
+            raise _PastLimit(
+                problem=problem, problem_mark=cast(yaml.Mark, event.start_mark), note=fix
+            )
 
 
 def _events(text: str | bytes) -> Iterator[yaml.Event]:
