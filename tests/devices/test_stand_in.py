@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 # torch's CTC loss reads the lengths on the host, and MPS computes all of it there. A text batch is
 # cut to its longest row, which transformers also looks for in the mask.
 MAY_WAIT = {
-    "ctc": ("sequences.py:process", "devices.py:map_tensors", "backward"),
+    "ctc": ("sequences.py:process", "devices.py:map_tensors", "backward", ":engine"),
     "hf": ("classifier.py:_cut_padding", "masking_utils.py"),
 }
 
