@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from runner.data.cache import cached, digest_files
+from runner.data.cache import _map, cached, digest_files
 from runner.errors import RunnerWarning
 
 
@@ -104,13 +104,12 @@ def test_an_unwritable_folder_only_warns(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
-def test_an_entry_larger_than_memory_is_still_found(cache):
-    cached("test", {}, Prepare())
-    (file,) = cache.glob("prepared/*/0.npy")
+def test_a_file_larger_than_memory_is_still_mapped(tmp_path):
+    file = tmp_path / "0.npy"  # Not through `cached`, whose checksum would read all of it.
     size = 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     np.lib.format.open_memmap(file, "w+", np.uint8, (size,))
     try:
-        assert len(cached("test", {}, Prepare())[0]["x"]) == size
+        assert len(_map(file)) == size
     finally:
         file.unlink()
 
