@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=30, help="Seconds that make a hang.")
     parser.add_argument("--preempt", action="store_true", help="Stall gloo inside that lock.")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its processes are ended.
     hung, began = 0, time.monotonic()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
