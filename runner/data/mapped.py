@@ -16,7 +16,7 @@ from torch import Tensor
 
 from runner.errors import DataError
 
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**17
 _DEEPEST, _WIDEST = 6, 100
 _watched: dict[range, MappedFile] = {}
 """By the addresses that each is mapped to."""
