@@ -20,6 +20,7 @@ from runner.common.yaml_files import read_yaml
 from runner.errors import ConfigError, StoreError, warn
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
+from runner.common.shapes import misfit, misfit_among, required
 
 if TYPE_CHECKING:
     from runner.experiment.build.data import SplitRows
@@ -44,15 +45,15 @@ def damaged(path: Path, problem: str) -> DamageError:
 def read_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
     # A reference's path may have any key that YAML allows.
-    if key := _misfit({**record, "references": []}, RunRecord):
+    if key := misfit({**record, "references": []}, RunRecord):
         raise damaged(folder.record, f"'{key}' is missing, or not what runner wrote")
     for version in record.get("code", ()):
         for path in map(PurePosixPath, (version["folder"], *version["files"])):
             if path.is_absolute() or ".." in path.parts:
                 raise damaged(folder.record, "'code' names a file outside the run")
     references = record.get("references", [])
-    if _misfit(references, list[dict[str, object]]) or any(
-        _first_misfit(dict(each), _REFERENCE) or not each["key"] for each in references
+    if misfit(references, list[dict[str, object]]) is not None or any(
+        misfit_among(dict(each), _REFERENCE) or not each["key"] for each in references
     ):
         raise damaged(folder.record, "'references' is not what runner wrote")
     if "data" in record and "train" not in record["data"]["rows"]:
@@ -100,15 +101,15 @@ def refuse_remains(folder: RunFolder) -> None:
 
 def read_result(folder: RunFolder) -> Result:
     result = folder.read_result()
-    kept = _misfit(result.get("best_weights", []), list[KeptWeights])
-    if key := _first_misfit(result, _RESULT) or (kept and "best_weights"):
+    kept = misfit(result.get("best_weights", []), list[KeptWeights]) is not None
+    if key := misfit_among(result, _RESULT) or "best_weights" * kept:
         raise damaged(folder.result, f"'{key}' is missing, or not what runner wrote")
     return result
 
 
 def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
     inputs: InputsRecord = read_json(folder.preprocessing)  # type: ignore[assignment]
-    if key := _first_misfit(dict(inputs), _INPUTS):
+    if key := misfit_among(dict(inputs), _INPUTS):
         raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
     if record.get("inputs_digest") not in (None, digest_of(inputs)):
         warn(f"{folder.preprocessing} is damaged or was edited: it is not as the run wrote it.")
@@ -117,9 +118,7 @@ def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
 
 def read_graph(folder: RunFolder) -> Graph:
     graph = read_json(folder.graph, Graph)
-    if key := next(
-        (key for key in _hints(Graph) if _is_required(Graph, key) and key not in graph), None
-    ):
+    if key := next((key for key in required(Graph) if key not in graph), None):
         raise damaged(folder.graph, f"'{key}' is missing")
     return graph
 
@@ -150,39 +149,3 @@ def split_digest(rows: SplitRows) -> str:
     for name in sorted(rows):
         digest.update(name.encode() + rows[name].astype("<i8").tobytes())
     return digest.hexdigest()[:16]
-
-
-_hints = cache(get_type_hints)
-
-
-def _first_misfit(content: dict[str, object], shapes: dict[str, object]) -> str | None:
-    return next((k for k in shapes if k not in content or _misfit(content[k], shapes[k])), None)
-
-
-def _misfit(value: object, shape: object) -> str | None:
-    """None if a JSON value has this type. Otherwise the first key at fault, or "value".
-
-    pydantic takes the standard TypedDict only from Python 3.12 on.
-    """
-    origin, arguments = get_origin(shape) or shape, get_args(shape)
-    if is_typeddict(shape) and isinstance(value, dict):
-        shapes = {k: v for k, v in _hints(shape).items() if k in value or _is_required(shape, k)}
-        return _first_misfit(value, shapes)
-    if origin in (Union, UnionType):
-        fits = not all(_misfit(value, each) for each in arguments)
-    elif origin is Literal:
-        fits = value in arguments
-    elif origin is list and isinstance(value, list) and arguments:
-        fits = not any(_misfit(each, arguments[0]) for each in value)
-    elif origin is dict and isinstance(value, dict) and arguments:
-        fits = not any(_misfit(each, arguments[1]) for each in value.values())
-    else:
-        kind = int | float if origin is float else origin
-        fits = not is_typeddict(shape) and isinstance(value, kind)  # type: ignore[arg-type]
-    return None if fits else "value"
-
-
-def _is_required(shape: object, key: str) -> bool:
-    """`__required_keys__` overlooks NotRequired where annotations are text."""
-    written = str(shape.__annotations__[key])
-    return key in getattr(shape, "__required_keys__", ()) and "NotRequired" not in written

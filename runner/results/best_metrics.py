@@ -4,15 +4,14 @@ from pathlib import Path
 
 from runner.store.metrics import read_rows
 from runner.store.records import Metrics, Result
+from runner.store.metrics import row_at
 
 
 def best_metrics(result: Result) -> Metrics:
     """With those of the test split, which is scored last, but with the best weights."""
     if not (best := result.best):
         return {}
-    found: Metrics = {}
-    for row in read_rows(Path(result.dir, "metrics.jsonl")) if result.dir else ():
-        if row["step"] == best["step"]:
-            found |= {name: value for name, value in row.items() if name.startswith("val/")}
+    row = row_at(Path(result.dir, "metrics.jsonl"), best["step"]) if result.dir else {}
+    found = {name: value for name, value in row.items() if name.startswith("val/")}
     tested = {name: value for name, value in result.metrics.items() if name.startswith("test/")}
     return found | {best["metric"]: best["value"]} | tested

@@ -6,6 +6,7 @@ from pathlib import Path
 from runner.results.entries import RunEntry
 from runner.store.metrics import MetricsReader, finite
 from runner.store.records import Metrics
+from runner.store.metrics import row_at
 
 
 def at_best(run: RunEntry) -> Metrics:
@@ -26,12 +27,3 @@ def by_split(names: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(names), key=lambda name: order.get(name.partition("/")[0], 3))
 
 
-def row_at(path: Path, step: int) -> Metrics:
-    """What was recorded at a step. Only the lines that start with its number are parsed."""
-    reader, digits, row = MetricsReader(path), str(step).encode(), {}
-    for block in reader.new_blocks():
-        likely = (line for line in block.splitlines() if digits in line.partition(b",")[0])
-        for found, values in reader.rows_in(b"\n".join(likely)):
-            if found == step:
-                row.update(values)
-    return row

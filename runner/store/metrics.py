@@ -167,6 +167,17 @@ def read_rows(path: Path, size: float = math.inf, from_step: int = 0) -> Iterato
         yield from (row for step, row in reader.rows_in(block) if step >= from_step)
 
 
+def row_at(path: Path, step: int) -> Metrics:
+    """What was recorded at a step. Only the lines that start with its number are parsed."""
+    reader, digits, row = MetricsReader(path), str(step).encode(), {}
+    for block in reader.new_blocks():
+        likely = (line for line in block.splitlines() if digits in line.partition(b",")[0])
+        for found, values in reader.rows_in(b"\n".join(likely)):
+            if found == step:
+                row.update(values)
+    return row
+
+
 def finite(value: object) -> float | None:
     """A value read from JSON, if it is a number that a float can hold."""
     if isinstance(value, float):
