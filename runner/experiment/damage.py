@@ -7,20 +7,18 @@ import json
 import zipfile
 import zlib
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path, PurePosixPath
-from types import UnionType
-from typing import TYPE_CHECKING, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
+from typing import TYPE_CHECKING, Literal
 
 from runner.common.files import read_json, to_json
 from runner.common.graph_record import Graph
+from runner.common.shapes import misfit, misfit_among, required
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.common.yaml_files import read_yaml
 from runner.errors import ConfigError, StoreError, warn
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
-from runner.common.shapes import misfit, misfit_among, required
 
 if TYPE_CHECKING:
     from runner.experiment.build.data import SplitRows

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from runner.store.metrics import read_rows
-from runner.store.records import Metrics, Result
 from runner.store.metrics import row_at
+from runner.store.records import Metrics, Result
 
 
 def best_metrics(result: Result) -> Metrics:

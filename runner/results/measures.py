@@ -1,12 +1,10 @@
 """The metrics of a run's best weights, which are what `eval` gives and `predict` uses."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 from runner.results.entries import RunEntry
-from runner.store.metrics import MetricsReader, finite
+from runner.store.metrics import finite, row_at
 from runner.store.records import Metrics
-from runner.store.metrics import row_at
 
 
 def at_best(run: RunEntry) -> Metrics:
@@ -25,5 +23,3 @@ def by_split(names: Iterable[str]) -> list[str]:
     """Each once: validation's first, then the test's, then training's."""
     order = {"val": 0, "test": 1, "train": 2}
     return sorted(dict.fromkeys(names), key=lambda name: order.get(name.partition("/")[0], 3))
-
-

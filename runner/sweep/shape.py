@@ -1,14 +1,9 @@
 """Whether sweep.json has the shape that a resume relies on."""
 
 from datetime import datetime
-from functools import cache
-from types import UnionType
-from typing import Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from runner.common.status import Status
-from runner.store.sweep_records import SweepRecord
 from runner.common.shapes import misfit
-
+from runner.store.sweep_records import SweepRecord
 
 
 def first_misfit(sweep: SweepRecord) -> str | None:
