@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from runner.common.claims import FolderLostError
 from runner.common.failures import summarise
 from runner.common.files import write_json
 from runner.common.signals import Signals
@@ -239,4 +240,6 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
     except StoreError as unwritten:
         if not failed:
             result.ended_by(unwritten).error = str(unwritten)
+        if isinstance(unwritten, FolderLostError):
+            return  # The closing lines would advise resuming whatever is there now.
     show_result(output, result, folder.shown)
