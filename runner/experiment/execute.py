@@ -11,6 +11,7 @@ import numpy as np
 from runner.common.files import replacing, write_json
 from runner.common.signals import Interrupted, Signals
 from runner.common.status import Status
+from runner.common.trees import escaped
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.distributed.ranks import Ranks
@@ -40,7 +41,7 @@ from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
 from runner.experiment.pretrained import keep_pretrained
 from runner.experiment.resume import prepare_resume
-from runner.experiment.saved import SavedRun, escaped, with_newer_keys
+from runner.experiment.saved import SavedRun, with_newer_keys
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
 from runner.hooks.profile import Profile

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from runner.common.files import writing
 from runner.common.kept_files import KeptFiles
+from runner.common.trees import escaped
 from runner.config import Config
 from runner.config.instantiate import locate
 from runner.config.settings import Node
-from runner.experiment.saved import escaped
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:

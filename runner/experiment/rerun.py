@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.common.status import Status
-from runner.common.trees import assign, dotted, is_within, leaves
+from runner.common.trees import assign, dotted, escaped, is_within, leaves
 from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
 from runner.config.search_path import ConfigDirs
@@ -14,7 +14,7 @@ from runner.display.output import Output
 from runner.errors import ConfigError, StoreError, UserError
 from runner.experiment import changes, environment, lifecycle, provenance, versions
 from runner.experiment.job import Origin
-from runner.experiment.saved import SavedRun, escaped
+from runner.experiment.saved import SavedRun
 from runner.results.find import find_run
 from runner.store.places import remember
 from runner.store.records import Result

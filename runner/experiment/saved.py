@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.files import write_json, write_text
-from runner.common.trees import ABSENT, Tree, assign, differences, leaves, lookup
+from runner.common.trees import ABSENT, Tree, assign, differences, escaped, leaves, lookup
 from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
@@ -138,11 +137,6 @@ class SavedRun:
 
     def split_rows(self) -> SplitRows:
         return damage.read_split_rows(self.folder, self.record)
-
-
-def escaped(value: object) -> object:
-    """A value for a config's tree, in which a `${` is only text, as in the name of a folder."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:

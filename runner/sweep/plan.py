@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
-from runner.common.trees import Tree, is_within
+from runner.common.trees import Tree, escaped, is_within
 from runner.common.yaml_files import read_yaml
 from runner.config import Composer, Config
 from runner.config.overrides import Override, parse_overrides
@@ -90,8 +90,7 @@ class Plan:
             raise ConfigError(in_setting(error, combination)) from None
 
     def compose_trial(self, words: list[str], folder: str) -> Config:
-        # OmegaConf's escape, under which the backslashes before `${` count double.
-        literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", folder)
+        literal = escaped(folder)
         return self.composer.compose_parsed(self.parse(words), words).changed({"run.dir": literal})
 
     def parse(self, words: Sequence[str]) -> Combination:

@@ -22,6 +22,7 @@ def swept(tmp_path_factory):
     """A real sweep, with rates so high that the last weights are often not the best."""
     folder = tmp_path_factory.mktemp("swept")
     env = os.environ | {"OMP_NUM_THREADS": "1", "RUNNER_CACHE": str(folder / "cache")}
+    env.pop("COLUMNS", None)
     command = [sys.executable, "-m", "runner", *SWEEP.split()]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
