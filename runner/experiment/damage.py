@@ -28,7 +28,7 @@ _SECTIONS = ("run", "model", "data", "split", "loader", "task", "trainer", "moni
 _RESULT = {"status": Literal[*Status], "steps": int, "epochs": int, "metrics": Metrics}
 _RESULT |= {"best": Best | None, "error": str | None}
 _REFERENCE: dict[str, object] = {"key": list, "expression": str, "value": object}
-_INPUTS = {"task": str, "classes": list | None, "inputs": list | dict | None}
+_INPUTS = {"task": str, "classes": list | None, "inputs": list | dict | str | None}
 _INPUTS |= {"kind": str | None, "settings": dict | None}
 
 
