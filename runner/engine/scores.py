@@ -1,7 +1,7 @@
 """A set of evaluators, fed by a task and merged over processes."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from runner.common.artefacts import Artefact
 from runner.common.direction import Direction
@@ -19,8 +19,9 @@ class Scores:
         self,
         evaluators: Iterable[Evaluator] | Mapping[str, Evaluator],
         ignored: int = USUALLY_IGNORED,
+        classes: Sequence[str] | None = None,
     ) -> None:
-        """`ignored` is the label that the task leaves out."""
+        """`ignored` is the label that the task leaves out, and `classes` names the others."""
         if not isinstance(evaluators, Mapping):
             listed = list(evaluators)
             types = [getattr(evaluator, "type", None) for evaluator in listed]
@@ -40,6 +41,7 @@ class Scores:
                 )
             if ignored != USUALLY_IGNORED:
                 evaluator.ignore_label(ignored)
+            evaluator.name_classes(classes)
             for name, direction in evaluator.names.items():
                 if name in owners:
                     raise ConfigError(

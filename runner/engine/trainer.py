@@ -114,7 +114,7 @@ class Trainer:
         given = self.task.own_optimizers(model) if optimizer is None else optimizer
         optimizers = named_optimizers(model, given, scheduler, scheduler_unit)
         self._coverage = checks.Coverage(model, self.task, optimizers.values())
-        self.scores = Scores(evaluators, self.task.ignored_label)
+        self.scores = Scores(evaluators, self.task.ignored_label, classes)
         self.monitor = Monitor(monitor) if isinstance(monitor, str) else monitor
         self.monitor.resolve_mode(self.scores.val_directions | {"train/loss": "min"})
         for schedule in filter(None, (each.schedule for each in optimizers.values())):

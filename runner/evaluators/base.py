@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Self, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError, DataError
 from runner.evaluators.tensors import as_tensor, host_copy, is_plain, on_host, to_device_of
 
-Needs = Literal["raw", "decisions", "ranks", "probabilities"]
+Needs = Literal["raw", "decisions", "ranks", "probabilities", "text"]
 """The forms in which a task can hand over the model's output. See docs/evaluators.md."""
 Values = Mapping[str, Tensor | float]
 T = TypeVar("T")
@@ -89,6 +89,9 @@ class Evaluator:
 
     def ignore_label(self, label: int) -> None:
         """Called before any batch, if the task leaves out another label than -100."""
+
+    def name_classes(self, classes: Sequence[str] | None) -> None:
+        """Called before any batch, with the names that the data gives its class ids."""
 
     def reset(self) -> None:
         for name in self.sums:

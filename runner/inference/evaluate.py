@@ -40,7 +40,7 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
         )
     config = trained.config
     check_arguments(config, ("evaluators",))
-    scores = Scores(build_evaluators(config), trained.task.ignored_label)
+    scores = Scores(build_evaluators(config), trained.task.ignored_label, trained.inputs["classes"])
     scored = choose_data(opened, trained, split)
     held_out = Splits(None, **{scored.split: scored.data})
     loaders = make_loaders(held_out, config, trained.device, Ranks())
