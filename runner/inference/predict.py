@@ -18,7 +18,6 @@ from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_files import writer_for
 from runner.inference.reopen import Reopened, checked_output
-from runner.tasks import batches
 from runner.tasks.decoders import Column, Columns, Decoder
 
 _BLOCK_VALUES = 2**18
@@ -112,7 +111,7 @@ def _blocks(
     ):
         for batch in samples:
             with autocast(settings.trainer.precision, device):
-                result = batches.call(trained.model, to_device(batch.values, device))
+                result = decoder.run_model(trained.model, to_device(batch.values, device))
             values = decoder.values(result)
             columns = decoder.columns(values, result)
             undefined += _blank_undefined(columns["prediction"], values)
@@ -133,6 +132,7 @@ def _blocks(
                 held, held_values = [], 0
     if held:
         yield _joined(held)
+    decoder.finish()
     if undefined:
         warn(f"The model gave NaN for {undefined:,} rows, whose predictions are empty.")
 

@@ -29,7 +29,7 @@ _EFFECTIVE = {
         *("data", "evaluators", "task", "model", "seed", "loader.workers", "loader.collate"),
         *_HOW_TO_COMPUTE,
     ),
-    "predict": ("data", "model", *_HOW_TO_COMPUTE),
+    "predict": ("data", "model", "task.generate", *_HOW_TO_COMPUTE),
     "export": ("model",),
 }
 _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.split")

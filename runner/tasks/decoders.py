@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.common.artefacts import Cell
 from runner.common.targets import Targets
-from runner.common.types import Json, ModelOutput
-from runner.tasks.batches import main_output
+from runner.common.types import Batch, Json, ModelOutput
+from runner.tasks.batches import call, main_output
 
 if TYPE_CHECKING:
     from runner.tasks.base import Task
@@ -54,6 +54,13 @@ class Decoder:
     ) -> None:
         self.task, self.classes, self.target_names = task, classes, target_names
         self._labels: dict[int, np.ndarray] = {}
+
+    def run_model(self, model: nn.Module, inputs: Batch) -> ModelOutput:
+        """The output for a batch of new samples. A decoder of text generates it here."""
+        return call(model, inputs)
+
+    def finish(self) -> None:
+        """After the last batch of new samples, to warn of what happened to them."""
 
     def values(self, output: ModelOutput) -> np.ndarray:
         """A batch's predictions, as `columns` and `errors` take them."""
