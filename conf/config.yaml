@@ -83,4 +83,6 @@ facts: # Filled in once the data is read.
   outputs: null
   target_mean: null
   target_std: null
+  target_transform: null
+  class_weights: null
   total_steps: null

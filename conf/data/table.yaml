@@ -7,6 +7,8 @@ test_path: null
 split: ${split}
 task: ${facts.task}
 
+positive: null          # the positive one of two classes; null is the last in order
+target_transform: null  # log or log1p: a regression is trained on that scale
 weight: null            # a column of sample weights
 group: null             # rows that share this column's value stay in one split
 time: null              # the latest rows by this column become val and test
@@ -17,6 +19,7 @@ numeric: []             # columns whose type is not to be inferred
 categorical: []
 date: []
 text: []
+clip: true              # numbers and dates are held near their training range
 max_categories: 100     # rarer values share one feature
 text_features: null     # hash buckets for a text column; null fits them to the data
 pretrained: ${oc.select:model.hf_processor,null}  # with model=hf, its tokenizer reads the text
@@ -34,3 +37,4 @@ encoding: null
 date_order: null        # dmy, mdy or ymd
 quoted: true            # false reads quotation marks as ordinary characters
 skip: []                # line numbers of data.path to leave out
+revision: 2             # the rules that settle guesses; a stored run keeps its own

@@ -112,6 +112,8 @@ class Facts(Section):
     outputs: SkipValidation[int | None]
     target_mean: SkipValidation[list[float] | None]
     target_std: SkipValidation[list[float] | None]
+    target_transform: SkipValidation[Literal["log", "log1p"] | None]
+    class_weights: SkipValidation[list[float] | None]
     total_steps: SkipValidation[int | None]
 
 

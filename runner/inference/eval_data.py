@@ -118,7 +118,18 @@ def _if_only_moved(trained: Trained, split: str) -> EvalData | None:
 
 
 def _same_encoding(trained: Trained, splits: Splits) -> bool:
-    return not splits.preprocessing or splits.preprocessing.describe() == trained.inputs["settings"]
+    if not splits.preprocessing:
+        return True
+    return _includes(splits.preprocessing.describe(), trained.inputs["settings"])
+
+
+def _includes(described: object, stored: object) -> bool:
+    """Whether all that was stored is still said. This version may describe more."""
+    if isinstance(described, dict) and isinstance(stored, dict):
+        return all(_includes(described.get(k), v) for k, v in stored.items() if k != "format")
+    if isinstance(described, list) and isinstance(stored, list):
+        return len(described) == len(stored) and all(map(_includes, described, stored))
+    return described == stored
 
 
 def _other_file(opened: Reopened, trained: Trained, split: str | None, keys: list[str]) -> EvalData:

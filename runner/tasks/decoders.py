@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from runner.common.artefacts import Cell
 from runner.common.targets import Targets
+from runner.common.transforms import TRANSFORMS
 from runner.common.types import Batch, Json, ModelOutput
 from runner.tasks.batches import call, main_output
 
@@ -114,6 +115,18 @@ class NumberDecoder(Decoder):
     output_is = "a value for each target. output * std + mean is in the target's own units"
     prediction_is = "a value for each target, in the target's own units"
 
+    def __init__(
+        self,
+        task: Task,
+        classes: Sequence[str] | None = None,
+        target_names: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(task, classes, target_names)
+        if transform := getattr(task, "log_scale", None):
+            formula = "output * std + mean"
+            whole = f"{TRANSFORMS[transform].inverse}({formula})"
+            self.output_is = self.output_is.replace(formula, whole)
+
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         columns = super().columns(values, output)
         if values.ndim == 2 and 1 < values.shape[1] <= MOST_COLUMNS:
@@ -125,6 +138,8 @@ class NumberDecoder(Decoder):
         if mean is None or std is None:
             mean, std = [0.0], [1.0]
         scale = {"mean": torch.as_tensor(mean).tolist(), "std": torch.as_tensor(std).tolist()}
+        if transform := getattr(self.task, "log_scale", None):
+            scale["transform"] = transform
         return {} if predictions else dict(scale)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from runner.common.devices import has_float64
 from runner.common.targets import Targets
+from runner.common.transforms import TransformName
 from runner.common.types import ModelOutput
 from runner.errors import DataError
 from runner.tasks.base import BatchResult, Task, ValidationModel
@@ -32,6 +33,8 @@ class Regression(Task):
     """
 
     targets = Targets.NUMBERS
+    log_scale: TransformName | None = None
+    """From data.target_transform. The model, the loss, `mean` and `std` are on that scale."""
 
     def __init__(
         self,
@@ -68,12 +71,16 @@ class Regression(Task):
             )
         if output.dtype in (torch.float16, torch.bfloat16):
             output = output.float()
-        scaled = target if self.mean is None else (target - self.mean) / self.std
+        scaled = target if self.log_scale is None else getattr(torch, self.log_scale)(target)
+        scaled = scaled if self.mean is None else (scaled - self.mean) / self.std
         value, count = mean_loss(loss, output, scaled.to(output.dtype), weight)
         return BatchResult(value, count, output, target, weight)
 
     def scores(self, output: Tensor, needs: str) -> Tensor:
-        return output if self.mean is None else output * self.std + self.mean
+        values = output if self.mean is None else output * self.std + self.mean
+        if self.log_scale == "log1p":
+            return values.exp() - 1  # ONNX has no expm1.
+        return values.exp() if self.log_scale else values
 
     def predict(self, output: ModelOutput) -> Tensor:
         values = main_output(output)

@@ -17,8 +17,12 @@ import pyarrow.compute as pc
 
 from runner.data.table.arrow import Strings, from_strings, to_numpy
 from runner.data.table.dates import DAY, format_date
+from runner.data.table.flags import FLAGS, flag_aliases
 from runner.data.table.frame import Column, Frame
 from runner.data.table.options import ColumnType, Options
+
+MARGIN = 0.1
+"""How far a number may lie outside the training range, as a share of that range."""
 
 
 @dataclass
@@ -49,15 +53,23 @@ class Encoder(ABC):
         """The column in the form that `fit` and `encode` take."""
         return frame.strings(name)
 
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Spellings that other files may use, each with the value that it stands for here."""
+        return {}
+
 
 @dataclass
 class NumericEncoder(Encoder):
     type: ClassVar[ColumnType] = "numeric"
     method = "(x - mean) / std, or 0 if missing; then, with flag_missing, 1 if missing"
+    margin: ClassVar[float] = MARGIN
 
     mean: float
     std: float
     flag_missing: bool
+    limits: list[float] | None = None
+    """The least and greatest value that is encoded. Any beyond them counts as the nearer one."""
 
     @classmethod
     def read(cls, frame: Frame, name: str) -> Column:
@@ -67,7 +79,31 @@ class NumericEncoder(Encoder):
     def fit(cls, name: str, column: Column, options: Options) -> Self:
         assert isinstance(column, np.ndarray)
         present = column[~np.isnan(column)]
-        return cls(name, *moments(present), len(present) < len(column))
+        limits = cls._limits(present) if options.clip else None
+        return cls(name, *moments(present), len(present) < len(column), limits)
+
+    @classmethod
+    def _limits(cls, present: np.ndarray) -> list[float]:
+        least, most = (float(present.min()), float(present.max())) if len(present) else (0.0, 0.0)
+        margin = cls.margin * (most - least)
+        return [least - margin, most + margin]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        # Columns of 0 and 1 have this variance, which tells them in runs without limits too.
+        is_flag = np.isclose(self.std**2, self.mean * (1 - self.mean), rtol=1e-9, atol=0)
+        return flag_aliases(["0", "1"]) if is_flag else {}
+
+    def with_digits(self, column: Strings) -> Strings:
+        """With 1 and 0 for the words of yes and no, if it was trained on those."""
+        if not self.aliases:
+            return column
+        texts = column.values.to_pylist()
+        return column.mapped(from_strings([str(FLAGS.get(t.lower(), t)) for t in texts]))
+
+    def scaled(self, column: np.ndarray) -> np.ndarray:
+        held = column if self.limits is None else column.clip(self.limits[0], self.limits[1])
+        return (held - self.mean) / self.std
 
     @property
     def width(self) -> int:
@@ -76,7 +112,7 @@ class NumericEncoder(Encoder):
     def encode(self, column: Column, out: np.ndarray) -> None:
         assert isinstance(column, np.ndarray)
         absent = np.isnan(column)
-        scaled = (column - self.mean) / self.std
+        scaled = self.scaled(column)
         scaled[absent] = 0
         with np.errstate(over="ignore"):  # The NaN that comes of it is reported.
             out[:, 0] = scaled
@@ -94,6 +130,7 @@ class DateEncoder(NumericEncoder):
         "t, the seconds since 1970 in UTC, as a numeric column; "
         "then sin and cos of 2 pi t / period for each period, or 0 if missing"
     )
+    margin = 0.0
 
     periods: tuple[float, ...] = ()
 
@@ -107,6 +144,9 @@ class DateEncoder(NumericEncoder):
         encoder = super().fit(name, column, options)
         has_clock = bool((column % DAY > 0).any())
         encoder.periods = (365.2425 * DAY, 7 * DAY, DAY)[: 2 + has_clock]
+        if encoder.limits:  # The rest of a cycle that training saw only part of would be unknown.
+            span = encoder.limits[1] - encoder.limits[0]
+            encoder.periods = tuple(period for period in encoder.periods if span >= 0.8 * period)
         return encoder
 
     @property
@@ -160,12 +200,23 @@ class CategoricalEncoder(Encoder):
     def _places(self, column: Strings) -> np.ndarray:
         few = len(column.values) < len(column)
         found = pc.index_in(column.values if few else column.to_arrow(), value_set=self._known)
-        places = np.fmin(to_numpy(found.cast(pa.float64())), len(self.values)).astype(int)
+        places = np.fmin(to_numpy(found.cast(pa.float64())), len(self._known)).astype(int)
+        places = self._place_of_known[places]
         return places[column.codes] if few else places
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {} if self.has_other else flag_aliases(self.values)
 
     @cached_property
     def _known(self) -> pa.Array:
-        return from_strings(self.values)
+        return from_strings([*self.values, *self.aliases])
+
+    @cached_property
+    def _place_of_known(self) -> np.ndarray:
+        """The feature for each of `_known`, and last that for any other value."""
+        own = len(self.values)
+        return np.array([*range(own), *map(self.values.index, self.aliases.values()), own])
 
     def encode(self, column: Column, out: np.ndarray) -> None:
         assert isinstance(column, Strings)

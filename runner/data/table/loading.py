@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from runner.common.checks import one_of, whole_number
+from runner.common.checks import flag, one_of, whole_number
 from runner.common.targets import Targets
+from runner.common.transforms import TRANSFORMS
 from runner.common.types import Data
 from runner.data.cache import cached, digest_files
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
@@ -28,7 +29,7 @@ from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 from runner.integrations.hf.processors import keeps_processor
 
-VERSION = 3
+VERSION = 4
 """Raised whenever the same file and settings would be prepared differently."""
 
 
@@ -65,6 +66,10 @@ def load_table(
     date_order: str | None = None,
     quoted: bool = True,
     skip: int | Sequence[int] | None = None,
+    clip: bool = False,
+    positive: Names = None,
+    target_transform: str | None = None,
+    revision: int = 1,
 ) -> Splits:
     """A table as splits of `(features, targets[, weights])`. docs/tables.md says more.
 
@@ -86,6 +91,10 @@ def load_table(
             that is not to be detected. `header` is a line's number, or false for none.
         quoted: Whether quotation marks enclose cells.
         skip: The numbers of lines that are not data.
+        clip: Whether numbers and dates are held near the range that the training rows have.
+        positive: The positive one of two classes. It gets the id 1.
+        target_transform: `log` or `log1p`, for a regression to be trained on that scale.
+        revision: Which rules settle a guess. A stored run keeps those that it began with.
     """
     types: dict[ColumnType, Names] = {
         "numeric": numeric,
@@ -99,6 +108,9 @@ def load_table(
         raise ConfigError("data.max_length counts tokens, so it applies only with model=hf.")
     if text_features is not None:
         whole_number("data.text_features", text_features)
+    transform = None
+    if target_transform is not None:
+        transform = one_of("data.target_transform", target_transform, TRANSFORMS)
     options = Options(
         task=one_of("data.task", task, (*FORMS, Targets.UNCHANGED)),
         target=as_names("target", target),
@@ -115,6 +127,10 @@ def load_table(
         dialect=Dialect.checked(
             sheet, header, delimiter, decimal, encoding, date_order, quoted, skip, missing
         ),
+        clip=flag("data.clip", clip),
+        positive=as_name("positive", positive),
+        target_transform=transform,
+        revision=whole_number("data.revision", revision),
     )
     if not options.target or path is None:
         raise ConfigError("data=table needs data.path=FILE and data.target=COLUMN.")
@@ -130,7 +146,7 @@ def _load(
     files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None
 ) -> Splits:
     content = {name: digest_files([file]) for name, file in files.items()}
-    key = {"content": content, "options": asdict(options), "split": asdict(plan)}
+    key = {"content": content, "options": options.as_key(), "split": asdict(plan)}
     made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest}
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
     for name, notes in values["notes"].items():
@@ -150,6 +166,7 @@ def _load(
         classes=preprocessing.target.classes,
         target_mean=preprocessing.target.mean,
         target_std=preprocessing.target.std,
+        target_transform=preprocessing.target.transform,
         preprocessing=preprocessing,
         fingerprint=hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest(),
         tables={"Columns": values["columns"]},

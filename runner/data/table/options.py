@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Literal, TypeAlias
 
 from runner.common.checks import codec, flag, one_of, whole_number
 from runner.common.targets import Targets
+from runner.common.transforms import TransformName
 from runner.data.table.names import clean
 from runner.errors import ConfigError
 
@@ -87,6 +88,16 @@ class Options:
     missing_target: Policy
     unseen_label: Policy
     dialect: Dialect
+    clip: bool = False
+    positive: str | None = None
+    target_transform: TransformName | None = None
+    revision: int = 1
+    """Which rules settle a guess. 2 orders labels without their quotation marks."""
+
+    def as_key(self) -> dict[str, object]:
+        """For the fingerprint. It lacks unused defaults, as did those that stored runs have."""
+        unused = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
+        return {name: value for name, value in asdict(self).items() if name not in unused}
 
 
 def as_names(key: str, value: object) -> list[str]:

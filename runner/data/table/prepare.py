@@ -27,7 +27,7 @@ from runner.data.table.sources.base import Source
 from runner.data.table.splitting import shared_groups, split_rows
 from runner.data.table.targets import FORMS, Target, form_of_values, read_weights
 from runner.data.table.tokens import TokenPreprocessing, Tokens, keep_text
-from runner.errors import DataError
+from runner.errors import ConfigError, DataError
 
 FIELDS = ("features", "targets", "weights")
 MAX_KEYS = 5
@@ -123,15 +123,20 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
         weight=roles.weight,
         missing_target=options.missing_target,
         unseen_label=options.unseen_label,
+        transform=options.target_transform,
     )
     target.check(source)
+    if options.target_transform and not target.is_numeric:
+        raise ConfigError("data.target_transform is for quantities. Add task=regression.")
+    if options.positive is not None and task is not Targets.CLASS:
+        raise ConfigError("data.positive names one of two classes, so it needs task=binary.")
     keep = target.labelled_rows(frame, names)
     if not keep.any():
         raise DataError(f"{source.path} has no row with a value for {show_all(names)}.")
     if not keep.all():
         source.notes.append(dropped_note(source, frame.lines[~keep].tolist(), "a missing target"))
         frame = frame.where(keep)
-    target.fit_column(frame, declared == "categorical")
+    target.fit_column(frame, declared == "categorical", options)
     return frame, target
 
 
@@ -176,8 +181,8 @@ def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list
     for place, encoder in enumerate(encoders):
         column = columns[encoder.name]
         if type(encoder) is NumericEncoder and isinstance(column, np.ndarray):
-            columns[encoder.name] = ((column - encoder.mean) / encoder.std).astype(np.float32)
-            rest[place] = replace(encoder, mean=0.0, std=1.0)
+            columns[encoder.name] = encoder.scaled(column).astype(np.float32)
+            rest[place] = replace(encoder, mean=0.0, std=1.0, limits=None)
     return rest
 
 

@@ -19,7 +19,7 @@ from runner.data.preprocessing import Description, Inputs, Preprocessing, from_f
 from runner.data.splits import Origins
 from runner.data.table.arrow import Strings
 from runner.data.table.collect import stream_frames
-from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder
+from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column, Frame
 from runner.data.table.names import count, show, show_all
 from runner.data.table.options import POLICIES, ColumnType, Dialect
@@ -29,10 +29,16 @@ from runner.data.table.sources.base import Source
 from runner.data.table.targets import FORMS, Target, read_weights
 from runner.errors import ConfigError, DataError, warn
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 has `limits` and a `transform`, which a reader of format 1 would pass over."""
 MAX_FEATURES = 50_000
 _BLOCK = 1 << 20
 """How many features are encoded at a time."""
+_METHODS = {
+    "limits": "if given, x or t is clipped to them before it is standardised, but not for cycles",
+    "aliases": "a cell that is one of these keys, after case folding, is read as that key's value",
+    "transform": "if given, the target's mean and std are those of this function of it",
+}
 
 
 @dataclass
@@ -66,7 +72,7 @@ class TablePreprocessing(Preprocessing):
         columns, start = [], 0
         for encoder in self.encoders:
             place = {"type": encoder.type, "start": start, "width": encoder.width}
-            columns.append(place | asdict(encoder))
+            columns.append(place | asdict(encoder) | {"aliases": encoder.aliases})
             start += encoder.width
         target = asdict(self.target)
         description = {
@@ -76,7 +82,7 @@ class TablePreprocessing(Preprocessing):
             "target_encoding": target,
             "features": self.width,
             "columns": columns,
-            "methods": {encoder.type: encoder.method for encoder in self.encoders},
+            "methods": {encoder.type: encoder.method for encoder in self.encoders} | _METHODS,
             "keys": self.keys,
             "header": self.header,
             "units": self.units,
@@ -86,10 +92,10 @@ class TablePreprocessing(Preprocessing):
 
     @classmethod
     def from_description(cls, description: Description) -> Self:
-        if description.get("format") != FORMAT:
+        if description.get("format") not in (1, FORMAT):
             raise DataError(
                 f"This table preprocessing has format {description.get('format')}, but this "
-                f"version reads format {FORMAT}. Upgrade runner."
+                f"version reads up to format {FORMAT}. Upgrade runner."
             )
         columns = cast("list[Description]", description["columns"])
         encoding = cast("Description", description["target_encoding"])
@@ -247,6 +253,10 @@ class TablePreprocessing(Preprocessing):
             for name in units.keys() & frame.columns.keys():
                 if isinstance(bare := frame.columns[name], np.ndarray):
                     frame.check_percents(name, bare)
+            for encoder, name in pairs:
+                cells = frame.columns[name]
+                if type(encoder) is NumericEncoder and isinstance(cells, Strings):
+                    frame.columns[name] = encoder.with_digits(cells)
             columns = [encoder.read(frame, name) for encoder, name in pairs]
             for (encoder, name), column in zip(pairs, columns, strict=True):
                 if name in unseen or not isinstance(encoder, CategoricalEncoder):

@@ -1,6 +1,7 @@
 """The target and weight columns: checked against the task, and turned into arrays."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 from itertools import compress
 from typing import ClassVar
@@ -8,17 +9,17 @@ from typing import ClassVar
 import numpy as np
 
 from runner.common.targets import Targets
+from runner.common.transforms import TRANSFORMS, TransformName
 from runner.data.table.encoders import fold_value, moments
+from runner.data.table.flags import FLAGS, flag_aliases
 from runner.data.table.frame import Frame
 from runner.data.table.names import count, natural, show, show_all
 from runner.data.table.numbers import MISSING, looks_numeric
-from runner.data.table.options import ColumnType, Policy
+from runner.data.table.options import ColumnType, Options, Policy
 from runner.data.table.sources.base import Source
 from runner.errors import ConfigError, DataError
 
 MAX_CLASSES = 10_000
-_FLAGS = dict.fromkeys(("0", "false", "no", "n", "f"), 0.0)
-_FLAGS |= dict.fromkeys(("1", "true", "yes", "y", "t"), 1.0)
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Target(ABC):
     weight: str | None = None
     missing_target: Policy = "error"
     unseen_label: Policy = "error"
+    transform: TransformName | None = None
+    """With one, `mean` and `std` are those of the transformed values."""
 
     @property
     def outputs(self) -> int:
@@ -51,7 +54,7 @@ class Target(ABC):
                 "and add task=multilabel."
             )
 
-    def fit_column(self, frame: Frame, declared: bool) -> None:
+    def fit_column(self, frame: Frame, declared: bool, options: Options) -> None:
         """Learn from all rows. `declared` is whether data.categorical names the target."""
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
@@ -93,7 +96,7 @@ class ClassTarget(Target):
             )
         super().check(source)
 
-    def fit_column(self, frame: Frame, declared: bool) -> None:
+    def fit_column(self, frame: Frame, declared: bool, options: Options) -> None:
         name = self.names[0]
         column = frame.strings(name).compact()
         counts = column.counts()
@@ -116,6 +119,10 @@ class ClassTarget(Target):
                 f"{where} is {show(labels[0])} in every row, so there is nothing to learn."
             )
         self.classes, self.dtype = sorted(labels, key=natural), "int64"
+        if options.revision > 1:
+            self.classes.sort(key=lambda label: natural(_unquoted(label)))
+        if options.positive is not None:
+            self.classes = _positive_last(self.classes, options.positive, where)
         frame.source.notes += _label_notes(frame.source, self.classes)
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
@@ -130,11 +137,11 @@ class ClassTarget(Target):
         column = frame.strings(names[0]).compact()
         classes = self.classes or []
         ids = {label: number for number, label in enumerate(classes)}
-        folded = [fold_value(label) for label in classes]
+        spellings = _spellings(classes)
         labels = column.values.to_pylist()
         for label in labels[:MAX_CLASSES]:
-            if label not in ids and folded.count(fold_value(label)) == 1:
-                ids[label] = folded.index(fold_value(label))
+            if label not in ids and (found := _class_of(label, spellings)) is not None:
+                ids[label] = found
                 note = f"The label {show(label)} is taken as the class {show(classes[ids[label]])}."
                 frame.source.notes.append(note)
         encoded = np.array([ids.get(label, -1) for label in labels], np.int64)[column.codes]
@@ -159,23 +166,37 @@ class NumberTarget(Target):
     is_numeric = True
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
-        mean, std = zip(*map(moments, values.T), strict=True)
+        scale = getattr(np, self.transform or "asarray")
+        mean, std = zip(*map(moments, scale(values).T), strict=True)
         self.mean, self.std = list(mean), list(std)
-        rounding = np.abs(values.astype(np.float32) - values).max(axis=0)
+        rounding = np.abs(scale(values.astype(np.float32).astype(float)) - scale(values)).max(0)
         self.dtype = "float64" if (rounding > 1e-4 * np.array(std)).any() else "float32"
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
         fix = "If the target holds classes, use task=classification."
-        return np.stack([frame.numbers(name, fix) for name in names], axis=1)
+        values = np.stack([frame.numbers(name, fix) for name in names], axis=1)
+        if self.transform and (low := values <= TRANSFORMS[self.transform].above).any():
+            row, place = np.argwhere(low)[0]
+            fix = "Train without data.target_transform"
+            if np.nanmin(values) > -1:
+                fix = "Train with data.target_transform=log1p, which takes 0"
+            raise frame.error(
+                row,
+                f"the target {show(names[place])} is {values[row, place]:g}, which has no "
+                f"{self.transform} ({count(int(low.any(1).sum()), 'row')} in all). {fix}.",
+            )
+        return values
 
     def summary(self, name: str) -> str:
         assert self.mean and self.std
         place = self.names.index(name)
+        if self.transform:
+            return f"{self.transform}: {self.mean[place]:.3g}, std {self.std[place]:.3g}"
         return f"mean {self.mean[place]:.4g}, std {self.std[place]:.3g}"
 
 
 class LabelTarget(Target):
-    def fit_column(self, frame: Frame, declared: bool) -> None:
+    def fit_column(self, frame: Frame, declared: bool, options: Options) -> None:
         self.classes = self.names
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
@@ -187,8 +208,8 @@ class LabelTarget(Target):
     def _flags(self, frame: Frame, name: str) -> np.ndarray:
         column = frame.strings(name).compact()
         texts = [fold_value(text) for text in column.values.to_pylist()]
-        flags = [_FLAGS.get(text, np.nan if text in MISSING else -1.0) for text in texts]
-        values = np.array(flags)[column.codes]
+        flags = [FLAGS.get(text, np.nan if text in MISSING else -1.0) for text in texts]
+        values = np.array(flags, float)[column.codes]
         if (values < 0).any():
             fix = (
                 "task=multilabel takes a column of 0 and 1 for each label. Use task=regression "
@@ -233,6 +254,35 @@ def _is_continuous(labels: list[str], counts: np.ndarray) -> bool:
         return distinct > 20 or distinct > rows / 2
     rare = float(np.mean(counts <= 2))
     return (distinct > 20 and rare > 0.25) or (distinct > 5 and distinct > 0.8 * rows)
+
+
+def _unquoted(label: str) -> str:
+    is_quoted = len(label) > 2 and label[0] == label[-1] and label[0] in "'\""
+    return label[1:-1] if is_quoted else label
+
+
+def _spellings(classes: list[str]) -> dict[str, int]:
+    """The id for each folded spelling that can mean only one class."""
+    folded = [fold_value(_unquoted(label)) for label in classes]
+    uses = Counter(folded)
+    ids = {text: number for number, text in enumerate(folded) if uses[text] == 1}
+    return ids | {word: ids[own] for word, own in flag_aliases(folded).items() if own in ids}
+
+
+def _class_of(label: str, spellings: dict[str, int]) -> int | None:
+    return spellings.get(fold_value(_unquoted(label)))
+
+
+def _positive_last(classes: list[str], positive: str, where: str) -> list[str]:
+    if len(classes) != 2:
+        raise DataError(f"{where} has {len(classes):,} classes, but data.positive is for two.")
+    found = _class_of(positive, _spellings(classes))
+    found = classes.index(positive) if positive in classes else found
+    if found is None:
+        raise DataError(
+            f"{where} has no label {show(positive)} (data.positive), only {show_all(classes)}."
+        )
+    return [classes[1 - found], classes[found]]
 
 
 def _label_notes(source: Source, classes: list[str]) -> list[str]:

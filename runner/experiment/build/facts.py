@@ -15,6 +15,7 @@ from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.data.splits import Splits
 from runner.errors import DataError, RunnerWarning
+from runner.experiment.build import balance
 from runner.experiment.build.labels import labels_of_batches, read_labels
 from runner.loading import LoadOptions
 from runner.loading.choose import first_batches
@@ -38,7 +39,8 @@ def find_facts(
     splits: Splits, batch: Batch, config: Config, options: LoadOptions
 ) -> dict[str, object]:
     task, needs_outputs = task_class(config), _needs_outputs(config)
-    facts = {name: getattr(splits, name) for name in ("outputs", "target_mean", "target_std")}
+    given = ("outputs", "target_mean", "target_std", "target_transform")
+    facts = {name: getattr(splits, name) for name in given}
     try:
         inputs, target, weight = batches.unpack(batch)
     except DataError:
@@ -68,7 +70,8 @@ def find_facts(
             facts["outputs"] = len(splits.classes)
         elif needs_outputs:
             facts["outputs"] = _classes_in(splits, target, config, options)
-    return facts
+    weights = balance.class_weights(splits, config, facts["outputs"], _ignored_label(config))
+    return facts | {"class_weights": weights}
 
 
 def _needs_outputs(config: Config) -> bool:
@@ -115,7 +118,13 @@ def _labels(data: Data, options: LoadOptions) -> np.ndarray | None:
 
 
 def count_classes(labels: list[np.ndarray], config: Config) -> int:
-    """The ignored label is no class. The task isn't built yet, so its settings are read."""
+    """The ignored label is no class."""
+    ignored = _ignored_label(config)
+    return max(2, *(int(each[each != ignored].max(initial=0)) + 1 for each in labels))
+
+
+def _ignored_label(config: Config) -> object:
+    """The task isn't built yet, so its settings are read."""
     task = config.settings.task
     loss = task.get("loss")
     said = (
@@ -123,5 +132,4 @@ def count_classes(labels: list[np.ndarray], config: Config) -> int:
         task_class(config).ignore_index,
         loss.get("ignore_index") if isinstance(loss, dict) else None,
     )
-    ignored = next((label for label in said if label is not None), None)
-    return max(2, *(int(each[each != ignored].max(initial=0)) + 1 for each in labels))
+    return next((label for label in said if label is not None), None)

@@ -20,12 +20,12 @@ from runner.engine.evaluation import evaluating
 from runner.engine.modes import start_training
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
-from runner.experiment.build import channels_last
+from runner.experiment.build import balance, channels_last
 from runner.experiment.build.data import RunData
 from runner.experiment.build.lightning import connect
 from runner.store.records import Runtime
 from runner.store.weights import read_weights
-from runner.tasks import Task
+from runner.tasks import Regression, Task
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,14 @@ def build_components(
     """
     builder, seed = Builder(config), config.settings.seed
     with rng.fork_rng(rng.derive_seed(seed, "task")):
-        task = builder.build("task", config.settings.task)
+        task = builder.build("task", balance.with_weights(config))
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     task.counter = counter
+    if transform := config.settings.facts.target_transform:
+        if not isinstance(task, Regression):
+            raise ConfigError("data.target_transform needs task=regression, or a subclass of it.")
+        task.log_scale = transform
     with rng.fork_rng(
         seed, device
     ):  # The weights are those after a plain `torch.manual_seed(seed)`.
