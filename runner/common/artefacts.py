@@ -41,6 +41,8 @@ class Artefact(TypedDict, total=False):
     """A table's headings."""
     images: Sequence[str]
     """A PNG thumbnail in base64 for each row of a table."""
+    values: Sequence[Mapping[str, str]]
+    """The data's own cells for each row of a table. They are not sent to trackers."""
     searched: int
     """How many rows a table of the worst ones was chosen from."""
     labels: Sequence[str]

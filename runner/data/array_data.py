@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -33,6 +33,13 @@ class Augmentation(Protocol):
     def __call__(self, inputs: Tensor, noise: Tensor) -> Tensor: ...
 
 
+class Cells(Protocol):
+    """The rows as the user wrote them, before they were encoded."""
+
+    def __getitem__(self, rows: np.ndarray) -> Self: ...
+    def values(self) -> list[dict[str, str]]: ...
+
+
 class ArrayData(Dataset[Sample]):
     """Arrays with a row for each sample.
 
@@ -42,6 +49,9 @@ class ArrayData(Dataset[Sample]):
         transform: Applied to each batch of the first field, as to make bytes normalised floats.
         augment: Applied to that batch before `transform`, in training only.
     """
+
+    cells: Cells | None = None
+    """A reader may set it, for the worst rows to show their values."""
 
     def __init__(
         self,
@@ -104,6 +114,7 @@ class ArrayData(Dataset[Sample]):
         """A view of some rows. Nothing is copied."""
         view = copy.copy(self)
         view.rows = indices if self.rows is None else self.rows[indices]
+        view.cells = self.cells and self.cells[indices.cpu().numpy()]
         return view
 
     def subsets(self, rows: Mapping[str, np.ndarray]) -> dict[str, Data]:

@@ -2,26 +2,30 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.common import rng
-from runner.common.artefacts import Artefact, thumbnail
+from runner.common.artefacts import Artefact, Cell, thumbnail
 from runner.common.devices import autocast, to_device
-from runner.data.array_data import ArrayData
+from runner.data.array_data import ArrayData, Cells
 from runner.data.splits import Origins
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
-from runner.errors import RunnerWarning
+from runner.errors import DataError, RunnerWarning, warn
 from runner.hooks.checkpoint import Checkpoint
 from runner.loading.indexed import ArrayLoader
 from runner.tasks import Task, batches
-from runner.tasks.decoders import Decoder, RowErrors
+from runner.tasks.decoders import Decoder
 
 MOST_ROWS_SEARCHED = 4096
+_MOST_VALUES_HELD = 2**20
+_MOST_COLUMNS, _LONGEST_CELL = 200, 500
 _THUMBNAIL_SIDE = 64
 
 
@@ -89,50 +93,84 @@ def worst_rows(
         torch.linspace(0, len(data) - 1, min(len(data), most), dtype=torch.float64).round().long()
     )
     try:
-        errors = _errors(model, task.make_decoder(classes), data, rows.split(batch_size))
+        worst = _search(model, task.make_decoder(classes), data, rows.split(batch_size), count)
     except Exception:
         steps = ("fit_batch", "evaluate_batch", "process")
         if any(getattr(type(task), step) is not getattr(Task, step) for step in steps):
             return None  # Its batches, or its way to call the model, are its own.
         raise
-    if errors is None:
+    if worst is None:
         return None
-    order = np.argsort(-errors.sizes, kind="stable")
-    worst = order[~np.isnan(errors.sizes[order])][:count]
-    picked = rows[worst]
+    picked = worst.rows
     if origins is None:
         origins = Origins("row", range(len(data)) if data.rows is None else data.rows.cpu().numpy())
     names = [origins.values[row] for row in picked.tolist()]
     table: Artefact = {
         "kind": "table",
-        "columns": [origins.column, "true", "predicted", errors.heading],
+        "columns": [origins.column, "true", "predicted", worst.heading],
         "rows": [
-            [int(name) if isinstance(name, int | np.integer) else str(name), *errors.cells(row)]
-            for name, row in zip(names, worst, strict=True)
+            [int(name) if isinstance(name, int | np.integer) else str(name), *cells]
+            for name, cells in zip(names, worst.cells, strict=True)
         ],
         "searched": len(rows),
     }
     if len(picked) and (images := _thumbnails(data.column(0, picked).cpu())):
         table["images"] = images
+    if len(picked) and data.cells and (values := _values(data.cells[picked.numpy()])):
+        table["values"] = values
     return table
 
 
-def _errors(
-    model: nn.Module, decoder: Decoder, data: ArrayData, batch_rows: Sequence[Tensor]
-) -> RowErrors | None:
-    device = next(model.parameters()).device
-    predicted, true = [], []
+class _Worst(NamedTuple):
+    rows: Tensor
+    """Their places in the data, the worst first."""
+    cells: list[list[Cell]]
+    heading: str
+
+
+def _search(
+    model: nn.Module, decoder: Decoder, data: ArrayData, batch_rows: Sequence[Tensor], count: int
+) -> _Worst | None:
+    """Whenever many outputs are held, only those of the worst rows so far are kept."""
+    device, worst = next(model.parameters()).device, None
+    held: list[tuple[np.ndarray, ...]] = []
+    held_values = 0
     with rng.fork_rng(0, device), evaluating(model):
         for rows in batch_rows:
             inputs, target, _ = batches.unpack(to_device(data.take(rows), device))
             values = decoder.values(batches.call(model, inputs))
             if values.ndim > 2 or decoder.gives_sequences:
                 return None
-            predicted.append(values.reshape(len(rows), -1))
-            true.append(target.to_dense().reshape(len(rows), -1))
-    return decoder.errors(
-        np.concatenate(predicted, dtype=float), torch.cat(true).cpu().double().numpy()
-    )
+            target = target.to_dense().reshape(len(rows), -1).cpu().double()
+            held.append((rows.numpy(), values.reshape(len(rows), -1), target.numpy()))
+            held_values += values.size
+            if held_values < _MOST_VALUES_HELD and rows is not batch_rows[-1]:
+                continue
+            places, predicted, true = map(np.concatenate, zip(*held, strict=True))
+            if (errors := decoder.errors(predicted.astype(float), true)) is None:
+                return None
+            order = np.argsort(-errors.sizes, kind="stable")
+            kept = order[~np.isnan(errors.sizes[order])][:count]
+            cells = [errors.cells(row) for row in kept]
+            worst = _Worst(torch.from_numpy(places[kept]), cells, errors.heading)
+            held, held_values = [(places[kept], predicted[kept], true[kept])], 0
+    return worst
+
+
+def _values(cells: Cells) -> list[dict[str, str]]:
+    try:
+        rows = cells.values()
+    except DataError as error:
+        warn(f"The worst rows are stored without their values: {error}")
+        return []
+    return [
+        {name: _shortened(text) for name, text in islice(row.items(), _MOST_COLUMNS)}
+        for row in rows
+    ]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
 
 
 def _thumbnails(stored: Tensor) -> list[str] | None:

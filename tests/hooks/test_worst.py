@@ -1,13 +1,19 @@
 import base64
 import io
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import runner
+from runner.data.array_data import ArrayData
+from runner.errors import RunnerWarning
+from runner.hooks.worst import worst_rows
+from runner.tasks import Classification
 
 WORST = "run/artefacts/val/worst.json"
 
@@ -60,3 +66,41 @@ def test_a_failure_only_warns(project, monkeypatch):
     said = []
     assert runner.train(["run.dir=run", "trainer.steps=2"], quiet=True).status == "finished"
     assert said == ["The worst rows weren't found (ZeroDivisionError: division by zero)."]
+
+
+@pytest.mark.parametrize("own_file", [False, True])
+def test_a_tables_rows_show_the_cells_that_the_model_was_given(project, own_file):
+    lines = [f'secret{n},0{n % 9}.50,"<b>\n{n % 3}",{n % 2}' for n in range(60)]
+    project.write("t.csv", "\n".join(["name,size,kind,y", "units,cm,,", *lines]))
+    project.write("v.csv", "\n".join(["Name,Size,Kind,y", *lines[:20]]))
+    words = ["data=table", "data.path=t.csv", "data.target=y", "data.skip=2", "data.drop=name"]
+    words += ["data.val_path=v.csv"] * own_file
+    runner.train(["run.dir=run", "trainer.steps=1", *words], quiet=True)
+    table = project.read_json(WORST)
+    assert len(table["values"]) == 12
+    for (line, *_), values in zip(table["rows"], table["values"], strict=True):
+        n = (line - 2) // 2
+        assert values == {"size": f"0{n % 9}.50", "kind": f"<b>\n{n % 3}"}
+
+
+def test_no_values_come_from_a_file_that_was_edited(project):
+    from runner.data.table import load_table
+
+    file = project.write("t.csv", "x,y\n" + "".join(f"{n}.5,{n % 2}\n" for n in range(40)))
+    data = load_table(file, "y").val
+    file.write_text(file.read_text().replace("y\n", "y\n7,1\n"))
+    with pytest.warns(RunnerWarning, match="without their values: .* has changed"):
+        table = worst_rows(torch.nn.Linear(1, 2), Classification(), data)
+    assert "values" not in table and len(table["rows"]) == 8
+
+
+def test_many_classes_take_little_memory():
+    torch.manual_seed(0)
+    model, x, y = torch.nn.Linear(4, 10_000), torch.randn(1024, 4), torch.randint(10_000, (1024,))
+    tracemalloc.start()
+    table = worst_rows(model, Classification(), ArrayData((x, y)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    losses = torch.nn.functional.cross_entropy(model(x), y, reduction="none")
+    assert [row[0] for row in table["rows"]] == losses.topk(12).indices.tolist()
+    assert peak < 40e6  # All outputs at once would take 82 MB.

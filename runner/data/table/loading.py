@@ -160,6 +160,11 @@ def _load(
     for name in SPLITS:
         if fields := [arrays[f"{name}/{f}"] for f in FIELDS if f"{name}/{f}" in arrays]:
             data[name] = preprocessing.dataset(fields)
+            if (lines := arrays.get(f"{name}/lines")) is not None:
+                dialect = preprocessing.dialect if name in files else options.dialect
+                data[name].cells = preprocessing.cells(
+                    files.get(name, files["train"]), lines, dialect
+                )
     return Splits(
         **data,
         outputs=preprocessing.target.outputs,

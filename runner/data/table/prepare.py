@@ -84,7 +84,7 @@ def prepare(
         if weights is not None:
             splits[split].append(weights[rows])
     del columns
-    origins = {"val": Origins(source.unit, frame.lines[parts.get("val", [])])}
+    origins = {n: Origins(source.unit, frame.lines[parts.get(n, [])]) for n in ("val", "test")}
     for split in list(files)[1:]:
         splits[split], origins[split], notes[split] = preprocessing.read_labelled(files[split])
         if roles.group:
@@ -100,10 +100,10 @@ def prepare(
         for split, fields in splits.items()
         for field, array in zip(FIELDS, fields, strict=False)
     }
-    unit, val_lines = origins["val"]
+    unit = origins["val"].column
     described = preprocessing.describe()
     findings = Findings(preprocessing=described, notes=notes, columns=table, unit=unit)
-    return arrays | {"val/lines": np.asarray(val_lines)}, findings
+    return arrays | {f"{n}/lines": np.asarray(o.values) for n, o in origins.items()}, findings
 
 
 def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:

@@ -18,6 +18,7 @@ from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
 from runner.data.table.arrow import Strings
+from runner.data.table.cells import TableCells
 from runner.data.table.collect import stream_frames
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column, Frame
@@ -157,9 +158,15 @@ class TablePreprocessing(Preprocessing):
         warn_of(source.path, source.notes)
 
     def labelled(self, path: Path) -> ArrayData:
-        arrays, _, notes = self.read_labelled(Path(path))
+        arrays, origins, notes = self.read_labelled(Path(path))
         warn_of(Path(path), notes)
-        return self.dataset(arrays)
+        data = self.dataset(arrays)
+        data.cells = self.cells(Path(path), np.asarray(origins.values), self.dialect)
+        return data
+
+    def cells(self, path: Path, lines: np.ndarray, dialect: Dialect) -> TableCells:
+        features = [encoder.name for encoder in self.encoders]
+        return TableCells(path, lines, dialect, self.header, self.target.names, features)
 
     def as_inputs(self, encoded: torch.Tensor) -> Batch:
         return encoded

@@ -124,15 +124,29 @@ def _table(name: str, artefact: Artefact) -> Context:
     rows = [
         [Cell(cell_text(value), value) for value in row] for row in artefact["rows"][:_MAX_ROWS]
     ]
+    heads, values = list(artefact["columns"]), artefact.get("values")
+    if isinstance(values, list) and rows and len(values) == len(artefact["rows"]):
+        values = [each if isinstance(each, dict) else {} for each in values]
+        heads += values[0]
+        for row, each in zip(rows, values, strict=False):
+            row += [_own_cell(str(each.get(column, ""))) for column in values[0]]
     stored = artefact.get("images")
     stored = stored[: len(rows)] if isinstance(stored, list) else []
     images = [each if isinstance(each, str) and _PNG.fullmatch(each) else None for each in stored]
     return {
         "title": _title(name),
-        "board": Board(artefact["columns"], rows),
+        "board": Board(heads, rows),
         "images": images if len(images) == len(rows) and any(images) else None,
         "more": len(artefact["rows"]) - len(rows),
     }
+
+
+def _own_cell(text: str) -> Cell:
+    """As the user's file spells it. A number still sorts as one."""
+    try:
+        return Cell(text, float(text))
+    except ValueError:
+        return Cell(text)
 
 
 def _model(graph: Graph) -> Context:
