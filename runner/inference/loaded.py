@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ import torch
 
 from runner.common.types import Data
 from runner.display.output import Output
-from runner.errors import DataError, warn
+from runner.errors import warn
 from runner.experiment import versions
 from runner.experiment.saved import SavedRun
 from runner.inference.load import load
@@ -62,7 +62,7 @@ class LoadedRun:
             self._threads = torch.get_num_threads()
         for note in trained.notes:
             output.note(note)
-        self._opened, self._trained = opened, trained
+        self._opened, self._trained, self._silence = opened, trained, Output(quiet=True)
         self.model: nn.Module = trained.model
         self.config = _Section.of(opened.config.shown)
         self.dir, self.weights, self.step = run.folder.path, trained.weights, trained.step
@@ -73,23 +73,19 @@ class LoadedRun:
         Args:
             rows: A DataFrame, an Arrow table, a list of dicts, an array, or the path of a file.
         """
-        from runner.inference.rows import is_pandas, write_rows
+        from runner.inference.rows import is_pandas, read_rows
 
         columns: dict[str, list[object]] = {}
-        with self._as_in_training(), TemporaryDirectory(prefix="runner-rows-") as scratch:
-            predictor = Predictor(self._opened, self._trained)
+        with self._as_in_training():
+            predictor = self._predictor
             if isinstance(rows, str | os.PathLike):
-                source: Path | None = Path(rows).expanduser()
+                blocks = predictor.blocks(Path(rows).expanduser(), self._silence)
             else:
-                source = write_rows(rows, predictor.preprocessing, Path(scratch))
-            try:
-                for block in predictor.blocks(source, Output(quiet=True)) if source else ():
-                    for name, cells in block.items():
-                        columns.setdefault(name, []).extend(_plain(cells))
-            except DataError as error:
-                if source is None or not source.is_relative_to(scratch):
-                    raise
-                raise DataError(str(error).replace(str(source), "The input")) from None
+                samples = read_rows(rows, predictor.preprocessing, predictor.batch_size)
+                blocks = predictor.blocks_of(samples, self._silence)
+            for block in blocks:
+                for name, cells in block.items():
+                    columns.setdefault(name, []).extend(_plain(cells))
         if is_pandas(rows):
             return sys.modules["pandas"].DataFrame(columns, index=rows.index)
         if type(rows).__module__.startswith("polars."):
@@ -98,6 +94,11 @@ class LoadedRun:
 
     def __repr__(self) -> str:
         return f"<LoadedRun {self.dir}, {self._trained.title}>"
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        """Made at its first use, since `.model` works for runs that can't predict."""
+        return Predictor(self._opened, self._trained)
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:

@@ -36,10 +36,12 @@ class Predictor:
         self._trained, names = trained, self.preprocessing.target_names
         self._decoder = trained.task.make_decoder(trained.inputs["classes"], names)
         is_flat = stored is not None and stored.flat_rows and not self._decoder.gives_sequences
-        self._batch_size = _batch_size(opened, trained, is_flat)
+        self.batch_size = _batch_size(opened, trained, is_flat)
 
     def blocks(self, source: Path, output: Output) -> Iterator[Columns]:
-        samples = self.preprocessing.inputs(source, self._batch_size)
+        return self.blocks_of(self.preprocessing.inputs(source, self.batch_size), output)
+
+    def blocks_of(self, samples: Iterator[Inputs], output: Output) -> Iterator[Columns]:
         return _blocks(self._trained, self._decoder, samples, output)
 
 

@@ -1,9 +1,10 @@
-"""Rows in memory as a file, so that they are read exactly as `runner predict` reads its input."""
+"""Rows in memory, read by the same code as the input of `runner predict`."""
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +12,9 @@ import torch
 from pyarrow import parquet
 
 from runner.data.arrays.preprocessing import SeveralArrays
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import Inputs, Preprocessing
 from runner.data.table.preprocessing import TablePreprocessing
+from runner.data.table.sources.memory import InMemory
 from runner.errors import DataError
 
 _KINDS = "a DataFrame, an Arrow table, a list of dicts, an array, or the path of a file"
@@ -22,7 +24,23 @@ def is_pandas(rows: object) -> bool:
     return "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame)
 
 
-def write_rows(rows: object, preprocessing: Preprocessing, folder: Path) -> Path | None:
+def read_rows(rows: object, preprocessing: Preprocessing, batch_size: int) -> Iterator[Inputs]:
+    """A table's reader takes them as they are. Any other gets a temporary file."""
+    if isinstance(preprocessing, TablePreprocessing):
+        if (columns := _columns(rows)) is None:
+            columns = _by_position(_array(rows, object), preprocessing)
+        if len(table := _table(columns)):
+            yield from preprocessing.inputs(InMemory(table, preprocessing.dialect), batch_size)
+        return
+    with TemporaryDirectory(prefix="runner-rows-") as scratch:
+        if file := _write_rows(rows, preprocessing, Path(scratch)):
+            try:
+                yield from preprocessing.inputs(file, batch_size)
+            except DataError as error:
+                raise DataError(str(error).replace(str(file), "The input")) from None
+
+
+def _write_rows(rows: object, preprocessing: Preprocessing, folder: Path) -> Path | None:
     """None if there are no rows."""
     if isinstance(preprocessing, SeveralArrays):
         named = _columns(rows) if not isinstance(rows, tuple) else None
@@ -31,16 +49,18 @@ def write_rows(rows: object, preprocessing: Preprocessing, folder: Path) -> Path
         arrays = {name: _array(cells) for name, cells in (named or {}).items()}
         np.savez(folder / "rows.npz", **arrays)  # type: ignore[arg-type]
         return folder / "rows.npz"
-    if (columns := _columns(rows)) is None and isinstance(preprocessing, TablePreprocessing):
-        columns = _by_position(_array(rows, object), preprocessing)
-    if columns is None:
+    if (columns := _columns(rows)) is None:
         np.save(folder / "rows.npy", array := _array(rows))
         return folder / "rows.npy" if len(array) else None
+    parquet.write_table(table := _table(columns), folder / "rows.parquet")
+    return folder / "rows.parquet" if len(table) else None
+
+
+def _table(columns: dict[str, object]) -> pa.Table:
     arrow = {name: _column(name, cells) for name, cells in columns.items()}
-    if len(lengths := set(map(len, arrow.values()))) > 1:
+    if len(set(map(len, arrow.values()))) > 1:
         raise DataError("The columns of rows must all have the same length.")
-    parquet.write_table(pa.table(arrow), folder / "rows.parquet")
-    return folder / "rows.parquet" if any(lengths) else None
+    return pa.table(arrow)
 
 
 def _columns(rows: object) -> dict[str, object] | None:
@@ -53,8 +73,10 @@ def _columns(rows: object) -> dict[str, object] | None:
     if isinstance(rows, np.ndarray) and rows.dtype.names:
         return {name: rows[name] for name in rows.dtype.names}
     pairs: list[tuple[object, object]]
-    if (isinstance(rows, Mapping) or is_pandas(rows)) and hasattr(rows, "items"):
+    if isinstance(rows, Mapping):
         pairs = list(rows.items())
+    elif is_pandas(rows) and hasattr(rows, "items"):  # Arrow is slow to unwrap a Series.
+        pairs = [(name, cells.values) for name, cells in rows.items()]
     elif hasattr(rows, "__arrow_c_stream__"):
         table = pa.table(rows)
         pairs = list(zip(table.column_names, table.columns, strict=True))

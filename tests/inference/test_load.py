@@ -75,3 +75,28 @@ def test_the_model_and_config_and_arrays(project):
         assert torch.equal(loaded.model.state_dict()[name], weight)
     np.save("x.npy", x := np.random.default_rng(0).uniform(0, 16, (5, 1, 8, 8)))
     assert loaded.predict(x) == loaded.predict(torch.from_numpy(x)) == written("x.npy")
+
+
+def test_rows_of_a_table_need_no_file_and_no_thread(table, monkeypatch):
+    expected = written("new.csv")
+    monkeypatch.setattr("tempfile.mkdtemp", None)
+    monkeypatch.setattr("threading.Thread.start", None)
+    for row, wanted in zip(ROWS, expected, strict=True):
+        [found] = table.predict([{"size": None, "colour": None} | row])
+        assert found == pytest.approx(wanted | {"row": 1})
+
+
+def test_pandas_own_types_are_read_as_in_a_parquet_file(project):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(
+        {
+            "when": pandas.date_range("2024-01-01", periods=40, freq="7h", tz="Asia/Tokyo"),
+            "kind": pandas.Categorical(["a", "b", None, "c"] * 10),
+            "count": pandas.array([1, None, 3, 9] * 10, "Int64"),
+            "flag": pandas.array([True, False, None, True] * 10, "boolean"),
+            "y": ["no", "yes"] * 20,
+        }
+    )
+    frame.to_parquet("t.parquet")
+    runner.train(["data=table", "data.path=t.parquet", "data.target=y", *QUICK], quiet=True)
+    assert runner.load("a").predict(frame).to_dict("records") == written("t.parquet")

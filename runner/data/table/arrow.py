@@ -91,5 +91,7 @@ class Strings:
 
     def mapped(self, values: pa.Array) -> Strings:
         """With each distinct value replaced. Those that have become equal are merged."""
+        if len(values) == 1:
+            return Strings(values, self.codes)
         merged = values.dictionary_encode()
         return Strings(merged.dictionary, to_numpy(merged.indices)[self.codes])

@@ -198,6 +198,9 @@ class CategoricalEncoder(Encoder):
         return len(self.values) + self.has_other
 
     def _places(self, column: Strings) -> np.ndarray:
+        if len(column.values) <= 16:  # Each call to Arrow costs as much as many look-ups.
+            places = [self._place_of.get(v, len(self.values)) for v in column.values.to_pylist()]
+            return np.array(places, int)[column.codes]
         few = len(column.values) < len(column)
         found = pc.index_in(column.values if few else column.to_arrow(), value_set=self._known)
         places = np.fmin(to_numpy(found.cast(pa.float64())), len(self._known)).astype(int)
@@ -218,6 +221,10 @@ class CategoricalEncoder(Encoder):
         own = len(self.values)
         return np.array([*range(own), *map(self.values.index, self.aliases.values()), own])
 
+    @cached_property
+    def _place_of(self) -> dict[str, int]:
+        return dict(zip(self._known.to_pylist(), self._place_of_known.tolist(), strict=False))
+
     def encode(self, column: Column, out: np.ndarray) -> None:
         assert isinstance(column, Strings)
         places = self._places(column)
@@ -226,7 +233,8 @@ class CategoricalEncoder(Encoder):
 
     def unseen(self, column: Strings) -> np.ndarray:
         """Which rows have a value that no feature stands for."""
-        return (self._places(column) >= self.width) & ~column.blank()
+        unknown = self._places(column) >= self.width
+        return unknown & ~column.blank() if unknown.any() else unknown
 
     def summary(self) -> str:
         if self.has_other:
@@ -297,13 +305,13 @@ def fold_value(value: str) -> str:
 def split_words(texts: pa.Array) -> tuple[Strings, np.ndarray]:
     """Every word of the texts, and the row that each is from."""
     texts = pc.utf8_lower(texts)
+    between = r"[^a-z0-9 ]+"  # Unicode's classes take milliseconds to compile, at each call.
     if pc.string_is_ascii(texts).false_count:
+        between = r"[^\pL\pM\pN\p{So} ]+"
         texts = pc.replace_substring_regex(
             texts, r"[\p{Han}\p{Hiragana}\p{Katakana}\p{So}]", r" \0 "
         )
-    lists = pc.ascii_split_whitespace(
-        pc.replace_substring_regex(texts, r"[^\pL\pM\pN\p{So} ]+", " ")
-    )
+    lists = pc.ascii_split_whitespace(pc.replace_substring_regex(texts, between, " "))
     encoded = lists.flatten().dictionary_encode()
     words = Strings(encoded.dictionary, to_numpy(encoded.indices))
     real = ~words.blank()

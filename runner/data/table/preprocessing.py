@@ -130,9 +130,9 @@ class TablePreprocessing(Preprocessing):
             dialect = Dialect.checked(**{key: getattr(dialect, key) for key in kept} | options)
         return replace(self, dialect=dialect, target=target)
 
-    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+    def inputs(self, path: Path | Source, batch_size: int) -> Iterator[Inputs]:
         """Batches in the file's order. The key `row` counts its rows of data from 1."""
-        source, names = self._open(Path(path), labelled=False)
+        source, names = self._open(path, labelled=False)
         keys = {key: found for key in self.keys if (found := source.match(key))}
         done = 0
         step = batch_size * max(1, 2 * _BLOCK // self.width // batch_size)
@@ -221,6 +221,9 @@ class TablePreprocessing(Preprocessing):
                 encoder.encode(column[some], out)
                 start += encoder.width
 
+        if len(rows) <= step:  # Starting a thread takes longer than encoding a row.
+            fill(0)
+            return features
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(fill, range(0, len(rows), step)))
         return features
@@ -240,10 +243,12 @@ class TablePreprocessing(Preprocessing):
             "data.max_categories or data.text_features, or leave columns out with data.drop."
         )
 
-    def _open(self, path: Path, labelled: bool) -> tuple[Source, list[str]]:
+    def _open(self, path: Path | Source, labelled: bool) -> tuple[Source, list[str]]:
         """The file, and its own name for each encoder's column."""
         wanted = [encoder.name for encoder in self.encoders]
-        source = open_source(path, self.dialect, wanted + self.target.names * labelled)
+        if isinstance(path, Source):
+            return path, match_columns(path, wanted, self.header)
+        source = open_source(Path(path), self.dialect, wanted + self.target.names * labelled)
         if source.headerless:
             name_by_position(source, self.header, self.target.names)
         return source, match_columns(source, wanted, self.header)

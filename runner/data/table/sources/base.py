@@ -66,6 +66,8 @@ class Source(ABC):
     unit = "line"
     delimiter: str | None = None
     headerless = False
+    reads_ahead = True
+    """Whether the next chunk is parsed on a second core while this one is used."""
     sparse = False
     """Whether a row may leave a column out, so that `names` can grow while the file is read."""
 
@@ -90,17 +92,14 @@ class Source(ABC):
         """All rows. Numbers in the `verbatim` columns keep their spelling."""
 
     def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
-        """The data rows. The next chunk is parsed on a second core while this one is used."""
+        """The data rows."""
         parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
         last = self.numbers_hint = None
         first = rows = self.continuation_lines = 0
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(next, parts, None)
-            while (chunk := ahead.result()) is not None:
-                ahead = pool.submit(next, parts, None)
-                self._refuse_second_header(chunk)
-                first, rows = first or int(chunk.lines[0]), rows + len(chunk.lines)
-                yield (last := chunk)
+        for chunk in _read_ahead(parts) if self.reads_ahead else parts:
+            self._refuse_second_header(chunk)
+            first, rows = first or int(chunk.lines[0]), rows + len(chunk.lines)
+            yield (last := chunk)
         if last is None:
             raise DataError(f"{self.path} has column names but no rows of data.")
         self._refuse_totals(last)
@@ -208,6 +207,14 @@ class Source(ABC):
                 + (f" Set data.header={line} to confirm." if self.dialect.binding else "")
             )
         return place + 1
+
+
+def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(next, chunks, None)
+        while (chunk := ahead.result()) is not None:
+            ahead = pool.submit(next, chunks, None)
+            yield chunk
 
 
 def is_number(cell: str) -> bool:

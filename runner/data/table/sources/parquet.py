@@ -20,7 +20,7 @@ class Parquet(Source):
     def __init__(self, path: Path, dialect: Dialect) -> None:
         super().__init__(path, dialect)
         with self._open() as file:
-            table = _flat(pa.Table.from_batches([], file.schema_arrow))
+            table = flat(pa.Table.from_batches([], file.schema_arrow))
         self.name_columns(table.column_names)
         types = zip(self.names, table.schema.types, strict=True)
         self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
@@ -40,20 +40,20 @@ class Parquet(Source):
         rows = max(1000, 1_000_000 // max(1, len(self.names)))
         with self._open() as file:
             for batch in file.iter_batches(rows, use_threads=False):
-                columns = _flat(pa.Table.from_batches([batch])).columns
-                cells = [_plain(column.combine_chunks()) for column in columns]
+                columns = flat(pa.Table.from_batches([batch])).columns
+                cells = [plain(column.combine_chunks()) for column in columns]
                 lines = np.arange(row, row + len(batch))
                 yield Chunk(dict(zip(self.names, cells, strict=True)), lines)
                 row += len(batch)
 
 
-def _flat(table: pa.Table) -> pa.Table:
+def flat(table: pa.Table) -> pa.Table:
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table
 
 
-def _plain(cells: pa.Array) -> pa.Array:
+def plain(cells: pa.Array) -> pa.Array:
     """Numbers as they are, and everything else as text."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
