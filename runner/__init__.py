@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runner.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from runner.api import evaluate, export, load, predict, rerun, resume, train
+    from runner.api import evaluate, explain, export, load, predict, rerun, resume, train
     from runner.engine.counter import Counter
     from runner.engine.hook import Hook, Stage
     from runner.engine.monitor import Monitor
@@ -29,6 +29,7 @@ __all__ = [
     "Task",
     "Trainer",
     "evaluate",
+    "explain",
     "export",
     "load",
     "predict",
@@ -50,6 +51,7 @@ _HOMES = {
     "Task": "tasks",
     "Trainer": "engine.trainer",
     "evaluate": "api",
+    "explain": "api",
     "export": "api",
     "load": "api",
     "predict": "api",

@@ -1,6 +1,6 @@
 """The commands as Python functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -96,6 +96,27 @@ def evaluate(
     out = Output(quiet=quiet)
     with using_run(run, out, weights, stored_code) as saved:
         return evaluate(reopen(saved, as_words(overrides), "eval", config_dir), out, split, weights)
+
+
+def explain(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    by: str | Sequence[str] = (),
+    label: str | int | None = None,
+    repeats: int | None = None,
+    split: str | None = None,
+    weights: str | None = None,
+    quiet: bool = False,
+    stored_code: bool = False,
+) -> dict[str, object]:
+    """As `runner explain`. Gives what `--json` prints."""
+    from runner.inference.explain.command import Question, explain
+
+    out, columns = Output(quiet=quiet), [by] if isinstance(by, str) else by
+    asked = Question(split, weights, columns, None if label is None else str(label), repeats)
+    with using_run(run, out, weights, stored_code) as saved:
+        return explain(reopen(saved, as_words(overrides), "explain"), out, asked)
 
 
 def predict(

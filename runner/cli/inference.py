@@ -1,4 +1,4 @@
-"""runner eval, predict and export. Each opens the run before it imports torch, to fail fast."""
+"""runner eval, explain, predict and export. Each opens the run before it imports torch."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -63,6 +63,43 @@ def evaluate(
             from runner.inference.evaluate import evaluate
 
             report.finish(evaluate(opened, report.output, split and split.value, which))
+
+
+def explain(
+    run: Run,
+    overrides: Overrides = None,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Errors by its values. It may be repeated."),
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One class, label or target of several.")
+    ] = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, help="Shuffles of each column. Default: 1 to 20.")
+    ] = None,
+    split: Annotated[Split | None, typer.Option(help="Default: val, or else test.")] = None,
+    weights: Weights = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+    imports: Imports = None,
+    stored_code: StoredCode = False,
+) -> None:
+    """Show each column's importance, calibration, thresholds and errors by segment."""
+    with reporting(as_json, debug) as report:
+        from runner.config.imports import import_modules
+        from runner.inference.reopen import reopen, using_run
+
+        run, words = take_run([run, *(overrides or [])], required=True)
+        which = weights and weights.value
+        with using_run(run, report.output, which, stored_code) as saved:
+            import_modules(imports)
+            opened = reopen(saved, words, "explain", config_dir)
+            from runner.inference.explain.command import Question, explain
+
+            asked = Question(split and split.value, which, by or (), label, repeats)
+            report.document(explain(opened, report.output, asked))
 
 
 def predict(

@@ -34,7 +34,7 @@ class EvalData:
 def choose_data(opened: Reopened, trained: Trained, split: str | None) -> EvalData:
     data, options = trained.config.settings.data, opened.data_options
     if not (options or {"data", "data._target_"}.intersection(opened.overridden)):
-        return _own_split(trained, split)
+        return _own_split(trained, split, opened.command)
     same_reader = data["_target_"] == opened.run.config.settings.data["_target_"]
     may_be_own = same_reader and not options.keys() & {"val_path", "test_path"}
     if split and may_be_own and (moved := _if_only_moved(trained, split)):
@@ -59,12 +59,12 @@ def _fits_an_encoding(reader: str) -> bool:
     return returned in (Splits, Splits.__name__)
 
 
-def _own_split(trained: Trained, split: str | None) -> EvalData:
+def _own_split(trained: Trained, split: str | None, command: str) -> EvalData:
     shown = trained.run.folder.shown
     recorded = {name.partition("/")[0] for name in trained.run.record["data"]["rows"]}
     has = [name for name in ("val", "test") if name in recorded]
     example = "data.path=FILE" if trained.inputs["kind"] else "data.KEY=VALUE"
-    other = f"runner eval {shlex.quote(shown)} {example}"
+    other = f"runner {command} {shlex.quote(shown)} {example}"
     if not has or split not in (None, *has):
         use = f"Use --split {has[0]}, or score" if has else "Score"
         raise ConfigError(

@@ -29,12 +29,14 @@ _EFFECTIVE = {
         *("data", "evaluators", "task", "model", "seed", "loader.workers", "loader.collate"),
         *_HOW_TO_COMPUTE,
     ),
+    "explain": ("data", "model", "seed", "loader.workers", "loader.collate", *_HOW_TO_COMPUTE),
     "predict": ("data", "model", "task.generate", *_HOW_TO_COMPUTE),
     "export": ("model",),
 }
 _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.split")
+_READ_DATA = ("eval", "explain")
 _UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
-"""The sections that none of the three commands reads."""
+"""The sections that none of the commands reads."""
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Reopened:
     config: Config
     overridden: list[str]
     """The keys that the overrides name."""
+    command: str = "eval"
 
     @property
     def data_options(self) -> dict[str, object]:
@@ -79,7 +82,7 @@ def reopen(
     run: SavedRun, overrides: Sequence[str], command: str, config_dir: ConfigDirs = None
 ) -> Reopened:
     overridden = [override.key for override in parse_overrides(overrides)]
-    unread = (*_UNREAD, *["data"] * (command != "eval"))
+    unread = (*_UNREAD, *["data"] * (command not in _READ_DATA))
     config = _without_unset_variables(run.config, unread)
     run.config = _without_unset_variables(run.config, (*unread, "data"))
     run.check_config()
@@ -88,13 +91,13 @@ def reopen(
     _refuse_ineffective(overridden, config, command)
     if "loader.batch_size" in overridden and "loader.eval_batch_size" not in overridden:
         config = config.changed({"loader.eval_batch_size": None})
-    return Reopened(run, config, overridden)
+    return Reopened(run, config, overridden, command)
 
 
 def _warn_of_drift(run: SavedRun, overridden: list[str], command: str) -> None:
     """What has changed since training, and that no override has asked for."""
     # eval reads the rows itself, and stops if they are damaged.
-    run.warn_of_damage("result.json", *["splits.npz"] * (command != "eval"))
+    run.warn_of_damage("result.json", *["splits.npz"] * (command not in _READ_DATA))
     if edits := [key for key in run.edits if not is_within(key, *_UNREAD, *overridden)]:
         warn(f"{run.folder.config} was edited after training: {', '.join(edits)}.")
     sections = ("model", "task", "evaluators") if command == "eval" else ("model", "task")

@@ -76,7 +76,7 @@ def _columns(rows: object) -> dict[str, object] | None:
     if isinstance(rows, Mapping):
         pairs = list(rows.items())
     elif is_pandas(rows) and hasattr(rows, "items"):  # Arrow is slow to unwrap a Series.
-        pairs = [(name, cells.values) for name, cells in rows.items()]
+        pairs = [(n, c.to_numpy() if isinstance(c.dtype, np.dtype) else c) for n, c in rows.items()]
     elif hasattr(rows, "__arrow_c_stream__"):
         table = pa.table(rows)
         pairs = list(zip(table.column_names, table.columns, strict=True))

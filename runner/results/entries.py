@@ -20,6 +20,7 @@ from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
 from runner.results.settings import Settings, SettingsReader
 from runner.store.damage import damaged_files, lost_history
+from runner.store.explanation import EXPLANATION_FILE, Explanation
 from runner.store.labels import Labels, read_labels
 from runner.store.lock import FolderLock
 from runner.store.media import MediaFiles
@@ -214,6 +215,11 @@ class RunEntry(Entry):
         """graph.json, unchecked: use it inside `noting_damage`."""
         content = self._read("graph.json") if (self.path / "graph.json").exists() else {}
         return cast("Graph", content) or None
+
+    def read_explanation(self) -> Explanation | None:
+        """Unchecked, as the graph is."""
+        content = self._read(EXPLANATION_FILE) if (self.path / EXPLANATION_FILE).exists() else {}
+        return cast("Explanation", content) or None
 
     def read_artefacts(self) -> dict[str, Artefact]:
         """By name: validation's first, then the test's, and the data's last."""

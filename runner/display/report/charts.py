@@ -13,6 +13,7 @@ from runner.display.sweeps import value_text
 from runner.display.text import printable
 from runner.results.curves import Curves
 from runner.results.metric_names import to_plot
+from runner.store.explanation import Importance
 from runner.store.metrics import finite
 from runner.store.sweep_records import Params
 
@@ -93,6 +94,20 @@ class Charts:
         rows = artefact["rows"]
         labels = [_escape(label) for label in artefact.get("labels") or range(len(rows))]
         return self._add(title, kind="matrix", labels=labels, rows=rows)
+
+    def add_bars(self, title: str, axis: str, columns: Sequence[Importance]) -> Context:
+        bars = [{**each, "column": _escape(each["column"][:40])} for each in columns]
+        return self._add(title, kind="bars", axis=_escape(axis), bars=bars)
+
+    def add_lines(
+        self,
+        title: str,
+        axis: str,
+        lines: Mapping[str, Sequence[tuple[float, float | None]]],
+        diagonal: bool = False,
+    ) -> Context:
+        """Each line is a list of points. `axis` says what x is."""
+        return self._add(title, kind="lines", axis=axis, lines=lines, diagonal=diagonal)
 
 
 def _escape(text: object) -> str:

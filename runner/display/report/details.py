@@ -10,6 +10,7 @@ from runner.common.graph_record import Graph
 from runner.display.board import Board, Cell, number_cell
 from runner.display.graph_folding import Row, fold_layers
 from runner.display.report.charts import Charts, Context
+from runner.display.report.explanation import explain_command, explanation_section
 from runner.display.report.media import histories
 from runner.display.results import kept_text
 from runner.display.text import cell_text, counted, number, setting_text
@@ -54,6 +55,8 @@ def details_of(
         "media": [each for each in shown if each["frames"]],
         "more_media": len(media) - len(shown),
         "matrices": matrices,
+        "explanation": explanation_section(run, charts),
+        "explain_command": explain_command(run),
         "tables": tables,
         "model": model,
         "settings": sections,

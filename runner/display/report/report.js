@@ -85,10 +85,39 @@ function matrix(chart) {
   return [data, { xaxis: axis("predicted", ticks), yaxis: axis("true", { ...ticks, autorange: "reversed" }) }];
 }
 
+function bars(chart) {
+  const places = chart.bars.map((_, place) => place);
+  const each = (value) => chart.bars.map(value);
+  const data = [{
+    type: "bar", orientation: "h", y: places, x: each((bar) => bar.increase), marker: { color: COLOURS[0], opacity: 0.8 },
+    error_x: { array: each((bar) => bar.high - bar.increase), arrayminus: each((bar) => bar.increase - bar.low), color: SOFT, thickness: 1, width: 2 },
+    hovertext: each((bar) => bar.column), hovertemplate: "%{hovertext}: %{x:.4~g}<extra></extra>",
+  }];
+  const ticks = { tickvals: places, ticktext: each((bar) => bar.column), ticklabelstandoff: 4, showgrid: false, autorange: "reversed" };
+  return [data, { xaxis: axis(chart.axis, { zeroline: true, exponentformat: "SI", minexponent: 4 }), yaxis: axis("", ticks) }];
+}
+
+function lines(chart) {
+  const data = Object.entries(chart.lines).map(([name, points], style) => ({
+    name, x: points.map(([x]) => x), y: points.map(([, y]) => y), mode: "lines+markers",
+    line: { color: colour(style), width: 2 }, marker: { size: 5 }, hovertemplate: "%{y:.4~g}",
+  }));
+  const [low, high] = [data[0].x[0], data[0].x.at(-1)];
+  const diagonal = { type: "line", x0: low, y0: low, x1: high, y1: high, line: { color: SOFT, width: 1, dash: "dot" } };
+  return [data, {
+    xaxis: axis(chart.axis, { showline: true, exponentformat: "SI", hoverformat: ".4~g" }),
+    yaxis: axis(data.length > 1 ? "" : data[0].name, { exponentformat: "SI" }),
+    hovermode: "x unified",
+    showlegend: data.length > 1,
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    shapes: chart.diagonal ? [diagonal] : [],
+  }];
+}
+
 function draw(element) {
   const chart = charts[element.dataset.chart];
   const log = element.parentElement.querySelector(".log")?.checked;
-  const [data, layout] = { curves, parameter, matrix }[chart.kind](chart, log);
+  const [data, layout] = { curves, parameter, matrix, bars, lines }[chart.kind](chart, log);
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: SOFT };
   const hoverlabel = { bgcolor: "#fff", bordercolor: "#d5dae2", font: { color: "#1b2330" }, namelength: -1 };
   const common = { font, hoverlabel, showlegend: false, margin: { l: 44, r: 10, t: 14, b: 30 } };

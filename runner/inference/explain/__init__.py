@@ -1,0 +1,1 @@
+"""runner explain: what a model leans on, and where it goes wrong."""

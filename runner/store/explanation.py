@@ -1,0 +1,65 @@
+"""explanation.json: what `runner explain` last found. Training never writes it."""
+
+from typing import Literal, TypedDict
+
+EXPLANATION_FILE = "explanation.json"
+Kind = Literal["classes", "labels", "numbers"]
+Scores = dict[str, float | None]
+
+
+class Importance(TypedDict):
+    column: str
+    increase: float
+    """Of the loss, when the column is shuffled."""
+    low: float
+    high: float
+    """Its 95% interval, over the choice of rows."""
+
+
+class Importances(TypedDict):
+    metric: str
+    rows: int
+    repeats: int
+    columns: list[Importance]
+
+
+class Bin(TypedDict):
+    low: float
+    high: float
+    rows: int
+    predicted: float
+    observed: float
+
+
+class Threshold(TypedDict):
+    threshold: float
+    precision: float | None
+    recall: float | None
+    f1: float | None
+    flagged: float
+    """The share of rows at or above the threshold."""
+
+
+class Segment(TypedDict):
+    segment: str
+    rows: int
+    scores: Scores
+
+
+class Explanation(TypedDict):
+    format: int
+    weights: str
+    step: int
+    data: str
+    rows: int
+    kind: Kind
+    label: str | None
+    """The class, label or target that is explained alone. None for all together."""
+    scores: Scores
+    importance: Importances | None
+    calibration: list[Bin]
+    thresholds: list[Threshold]
+    best_threshold: float | None
+    """That of the highest F1."""
+    segments: dict[str, list[Segment]]
+    notes: list[str]
