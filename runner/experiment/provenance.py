@@ -9,7 +9,8 @@ from datetime import datetime
 from pathlib import Path
 
 from runner import version
-from runner.common.trees import leaves
+from runner.common.patterns import matches
+from runner.common.trees import KeyPath, leaves
 from runner.config import Config
 from runner.experiment.environment import keys_from_environment
 from runner.store.records import Git, RunRecord
@@ -75,11 +76,15 @@ def _local_paths(config: Config) -> list[str]:
     """The relative paths in the config, which mean something only in this working folder."""
     found = []
     sections = {key: config.shown[key] for key in ("data", "model", "init_from")}
-    for _, value in leaves(sections, in_lists=True):
+    for key, value in leaves(sections, in_lists=True):
         with suppress(OSError, ValueError):
             if isinstance(value, str) and value and not Path(value).is_absolute():
-                found += [value] if Path(value).exists() else []
+                found += [value] if _names_files(key, value) else []
     return found
+
+
+def _names_files(key: KeyPath, value: str) -> bool:
+    return any(matches(Path(value))) if str(key[-1]).endswith("path") else Path(value).exists()
 
 
 def packages_in(config: Config) -> set[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.files import write_json, write_text
+from runner.common.patterns import matches
 from runner.common.trees import ABSENT, Tree, assign, differences, escaped, leaves, lookup
 from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
 from runner.config import Config
@@ -119,14 +120,12 @@ class SavedRun:
     def reachable(self, config: Config) -> Config:
         """The config with its relative paths mended and its modules importable, from anywhere."""
         self.make_importable()
-        lost = [path for path in self.record["local_paths"] if not Path(path).exists()]
+        lost = [path for path in self.record["local_paths"] if not any(matches(Path(path)))]
         mended = config.changed({})
         for key, value in leaves(config.tree, in_lists=True):
             if key[0] in ("data", "model", "init_from") and value in lost:
-                places = (folder / value for folder in self.workdirs)
-                assign(
-                    mended.tree, key, next((escaped(str(p)) for p in places if p.exists()), value)
-                )
+                places = (p for folder in self.workdirs if any(matches(p := folder / value)))
+                assign(mended.tree, key, next((escaped(str(p)) for p in places), value))
         return mended
 
     def result(self) -> Result | None:

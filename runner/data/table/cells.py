@@ -14,6 +14,7 @@ from runner.data.table.options import Dialect
 from runner.data.table.roles import name_by_position
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
+from runner.data.table.sources.files import table_files
 from runner.errors import DataError
 
 
@@ -67,7 +68,7 @@ class TableCells:
 def _stamp(path: Path) -> tuple[int, int] | None:
     """Tells of an edit, after which a line's number may be that of another row."""
     try:
-        status = path.stat()
-    except OSError:
+        files = [file.stat() for file in table_files(path)]
+    except (OSError, DataError):
         return None
-    return status.st_size, status.st_mtime_ns
+    return sum(file.st_size for file in files), max(file.st_mtime_ns for file in files)

@@ -17,8 +17,6 @@ _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|key|row|#|column 1|unnamed: 0"
     r"|row[\W_]?(id|number|num|no)|__index_level_0__)|.*[a-z](Id|ID)"
 )
-_DATE_NAME = re.compile(r"date|stamp|datum|^day$|^time$|_at$", re.I)
-_SERIALS_AND_UNIX_TIMES = ((25_569, 55_000), (6e8, 2.5e9), (6e11, 2.5e12))
 
 
 def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
@@ -31,7 +29,7 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
         )
     column = frame.columns[name]
     if isinstance(column, np.ndarray):
-        return _type_of_numbers(frame, name, column)
+        return _type_of_numbers(name, column)
     filled = column[~column.blank()].compact()
     if not len(filled):
         return "empty"
@@ -41,7 +39,7 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
     mostly_numbers = not is_code and 2 * sum(map(looks_numeric, texts)) >= len(texts)
     if mostly_numbers and _is_numeric(frame, name, filled):
         frame.columns[name] = values = frame.numbers(name)
-        return _type_of_numbers(frame, name, values)
+        return _type_of_numbers(name, values)
     dated = sum(bool(read_date(text)) for text in texts)
     if 2 * dated > len(texts):
         if len(texts) - dated <= max(2, len(texts) / 10):
@@ -68,37 +66,24 @@ def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
         row = int(np.argmax(bad))
         frame.source.notes.append(
             f"Column {show(name)} is not read as numbers, because {bad.sum():,} of its cells are "
-            f"like {show(frame.strings(name).at(row))} ({frame.source.unit} {frame.lines[row]}). "
+            f"like {show(frame.strings(name).at(row))} "
+            f"({frame.source.place(frame.lines[row])}). "
             f"List those in data.missing, or confirm with {adding('categorical', name)}."
         )
     return False
 
 
-def _type_of_numbers(frame: Frame, name: str, values: np.ndarray) -> ColumnType:
-    adding = frame.source.adding
+def _type_of_numbers(name: str, values: np.ndarray) -> ColumnType:
     if np.isnan(values[0]) and np.isnan(values).all():
         return "empty"
     head = values[:100]
     if _ID_NAME.fullmatch(name) and (head > 2**53).all():
         return "id"  # Too long for a float to tell one from the next.
-    if len(values) > 2 and (head == np.round(head)).all() and len(np.unique(head)) == len(head):
-        named = _ID_NAME.fullmatch(name)
-        counts_up = len(values) >= 20 and (np.diff(np.sort(values)) == 1).all()
-        if named and len(np.unique(values)) >= 0.95 * len(values):
-            return "id"
-        if counts_up:
-            frame.source.notes.append(
-                f"Column {show(name)} numbers the rows, like an id. Leave it out with "
-                f"{adding('drop', name)}, or confirm it with {adding('numeric', name)}."
-            )
-    if _DATE_NAME.search(name):
-        least, most = np.nanmin(values), np.nanmax(values)
-        if any(low <= least and most <= high for low, high in _SERIALS_AND_UNIX_TIMES):
-            frame.source.notes.append(
-                f"Column {show(name)} is read as numbers, but they look like spreadsheet dates or "
-                f"Unix times. Set {adding('date', name)}, or confirm {adding('numeric', name)}."
-            )
-    return "numeric"
+    differ = (
+        len(values) > 2 and (head == np.round(head)).all() and len(np.unique(head)) == len(head)
+    )
+    is_id = differ and _ID_NAME.fullmatch(name) and len(np.unique(values)) >= 0.95 * len(values)
+    return "id" if is_id else "numeric"
 
 
 def _type_of_words(

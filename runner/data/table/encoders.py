@@ -231,6 +231,11 @@ class CategoricalEncoder(Encoder):
         rows = np.flatnonzero(places < self.width)
         out[rows, places[rows]] = 1
 
+    def is_other(self, column: Column) -> np.ndarray:
+        """Which rows have a value that is none of `values`."""
+        assert isinstance(column, Strings)
+        return (self._places(column) == len(self.values)) & ~column.blank()
+
     def unseen(self, column: Strings) -> np.ndarray:
         """Which rows have a value that no feature stands for."""
         unknown = self._places(column) >= self.width

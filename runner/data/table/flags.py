@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 
+from runner.data.table.numbers import MISSING
+
 PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
 FLAGS = {word: value for pair in PAIRS for value, word in enumerate(pair)}
 
 
 def flag_aliases(values: Collection[str]) -> dict[str, str]:
     """If these folded values are a yes and a no, the one that each other spelling stands for."""
-    known = set(values) - {""}
+    known = set(values) - MISSING
     if known <= {"n", "y", "f", "t"} and len(known) == 1:  # A lone letter may mean anything.
         return {}
     pair = next((pair for pair in PAIRS if known <= set(pair)), None)

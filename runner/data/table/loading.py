@@ -10,7 +10,7 @@ from runner.common.checks import flag, one_of, whole_number
 from runner.common.targets import Targets
 from runner.common.transforms import TRANSFORMS
 from runner.common.types import Data
-from runner.data.cache import cached, digest_files
+from runner.data.cache import cached
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
 from runner.data.table.options import (
     POLICIES,
@@ -24,12 +24,13 @@ from runner.data.table.options import (
 from runner.data.table.prepare import FIELDS, prepare
 from runner.data.table.preprocessing import TablePreprocessing, warn_of
 from runner.data.table.sources import existing_file
+from runner.data.table.sources.files import digest_table, has_parts, table_files
 from runner.data.table.targets import FORMS
 from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 from runner.integrations.hf.processors import keeps_processor
 
-VERSION = 4
+VERSION = 5
 """Raised whenever the same file and settings would be prepared differently."""
 
 
@@ -145,9 +146,11 @@ def load_table(
 def _load(
     files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None
 ) -> Splits:
-    content = {name: digest_files([file]) for name, file in files.items()}
+    content = {name: digest_table(file) for name, file in files.items()}
     key = {"content": content, "options": options.as_key(), "split": asdict(plan)}
-    made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest}
+    # The cached warnings about parts depend on their names.
+    parts = [[file, *table_files(file)] for file in files.values() if has_parts(file)]
+    made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest, "parts": parts}
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
     for name, notes in values["notes"].items():
         if name != "train" and content[name] == content["train"]:

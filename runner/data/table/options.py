@@ -92,7 +92,8 @@ class Options:
     positive: str | None = None
     target_transform: TransformName | None = None
     revision: int = 1
-    """Which rules settle a guess. 2 orders labels without their quotation marks."""
+    """Which rules settle a guess. From 2, labels are ordered without their quotation marks, and
+    a header that looks like data is refused."""
 
     def as_key(self) -> dict[str, object]:
         """For the fingerprint. It lacks unused defaults, as did those that stored runs have."""

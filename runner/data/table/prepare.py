@@ -15,6 +15,8 @@ from runner.data.preprocessing import Description
 from runner.data.splits import Origins, SplitPlan
 from runner.data.table.collect import read_frame
 from runner.data.table.column_types import infer_type
+from runner.data.table.disguises import disguise_notes
+from runner.data.table.drift import Profile
 from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder, TextEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
 from runner.data.table.names import show, show_all
@@ -51,19 +53,29 @@ def prepare(
     source = open_source(files["train"], options.dialect, options.target)
     source.listed.update(options.types.items(), drop=options.drop)
     roles = Roles.find(source, options)
+    if source.header_doubt and options.revision > 1:
+        raise DataError(f"{source.path}: {source.header_doubt}")
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds, columns = _read_features(frame, roles, options, tokens is not None)
+    numeric = {n: c for n, c in columns.items() if kinds[n] == "numeric"}
+    numeric |= dict(zip(roles.targets, targets.T, strict=True)) if target.is_numeric else {}
+    inferred = {n: np.asarray(c) for n, c in numeric.items() if n not in roles.types}
+    source.notes += disguise_notes(source, inferred, roles.targets)
+    del numeric, inferred  # They would keep each column in memory after it is scaled.
     labels = targets if targets.ndim == 1 else None  # Only class ids have one dimension.
     parts = split_rows(frame, roles, plan, labels, set(files), columns)
     train = parts["train"]
     target.fit_training_rows(frame.source, targets[train])
-    encoders = [
-        TextEncoder(n) if tokens else ENCODERS[kinds[n]].fit(n, column[train], options)
-        for n, column in columns.items()
-    ]
+    encoders, profiles = [], {}
+    for name in columns:
+        seen = columns[name][train]
+        encoders.append(
+            TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
+        )
+        profiles[name] = Profile.of(encoders[-1], seen)
     ids = [name for name, kind in kinds.items() if kind == "id"]
-    preprocessing = _preprocessing(frame, roles, ids, encoders, target)
+    preprocessing = replace(_preprocessing(frame, roles, ids, encoders, target), profiles=profiles)
     if tokens:
         preprocessing = TokenPreprocessing(**vars(preprocessing), tokens=tokens)
     preprocessing.check_size(len(frame))

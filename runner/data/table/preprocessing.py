@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self, cast
 
@@ -20,6 +20,7 @@ from runner.data.splits import Origins
 from runner.data.table.arrow import Strings
 from runner.data.table.cells import TableCells
 from runner.data.table.collect import stream_frames
+from runner.data.table.drift import Drift, Profile, drift_notes
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column, Frame
 from runner.data.table.names import count, show, show_all
@@ -56,6 +57,7 @@ class TablePreprocessing(Preprocessing):
     """Every column of the training file."""
     units: dict[str, str]
     dialect: Dialect
+    profiles: dict[str, Profile] = field(default_factory=dict, kw_only=True)
 
     @property
     def width(self) -> int:
@@ -88,6 +90,7 @@ class TablePreprocessing(Preprocessing):
             "header": self.header,
             "units": self.units,
             "dialect": asdict(self.dialect),
+            "profiles": {name: asdict(profile) for name, profile in self.profiles.items()},
         }
         return dict(json.loads(json.dumps(description)))
 
@@ -101,7 +104,9 @@ class TablePreprocessing(Preprocessing):
         columns = cast("list[Description]", description["columns"])
         encoding = cast("Description", description["target_encoding"])
         form = FORMS[Targets(str(encoding["task"]))]
+        profiles = cast("dict[str, Description]", description.get("profiles", {}))
         parts = {
+            "profiles": {name: from_fields(Profile, each) for name, each in profiles.items()},
             "encoders": [from_fields(ENCODERS[cast("ColumnType", c["type"])], c) for c in columns],
             "target": from_fields(form, encoding | {"names": description["target"]}),
             "dialect": from_fields(Dialect, cast("Description", description["dialect"])),
@@ -261,6 +266,10 @@ class TablePreprocessing(Preprocessing):
         verbatim = {name for encoder, name in pairs if encoder.type != "numeric"} | set(others)
         units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
         unseen: dict[str, str] = {}
+        drifts = [
+            Drift(name, encoder, self.profiles.get(encoder.name) or Profile.implied_by(encoder))
+            for encoder, name in pairs
+        ]
         for frame in stream_frames(source, {*names, *others}, verbatim, units):
             for name in units.keys() & frame.columns.keys():
                 if isinstance(bare := frame.columns[name], np.ndarray):
@@ -275,7 +284,10 @@ class TablePreprocessing(Preprocessing):
                     continue
                 if isinstance(column, Strings) and (new := encoder.unseen(column)).any():
                     unseen[name] = frame.strings(name).at(int(np.argmax(new)))
+            for drift, column in zip(drifts, columns, strict=True):
+                drift.add(column)
             yield frame, columns
+        source.notes += drift_notes(drifts)
         if unseen:
             name, value = next(iter(unseen.items()))
             source.notes.append(

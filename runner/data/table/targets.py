@@ -1,5 +1,6 @@
 """The target and weight columns: checked against the task, and turned into arrays."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
@@ -124,6 +125,13 @@ class ClassTarget(Target):
         if options.positive is not None:
             self.classes = _positive_last(self.classes, options.positive, where)
         frame.source.notes += _label_notes(frame.source, self.classes)
+        if not declared and _may_be_counts(labels, counts):
+            frame.source.notes.append(
+                f"The target {show(name)} has {len(labels):,} different numbers, from "
+                f"{self.classes[0]} to {self.classes[-1]}, and each is taken as a class. For a "
+                "count or an amount, add task=regression. Or confirm with "
+                f"{frame.source.adding('categorical', name)}."
+            )
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         sizes = np.bincount(values, minlength=self.outputs)
@@ -254,6 +262,13 @@ def _is_continuous(labels: list[str], counts: np.ndarray) -> bool:
         return distinct > 20 or distinct > rows / 2
     rare = float(np.mean(counts <= 2))
     return (distinct > 20 and rare > 0.25) or (distinct > 5 and distinct > 0.8 * rows)
+
+
+def _may_be_counts(labels: list[str], counts: np.ndarray) -> bool:
+    """Numbered classes of equal size are passed over, and so are codes with leading zeros."""
+    if len(labels) <= 20 or counts.max() <= 1.5 * counts.min():
+        return False
+    return all(looks_numeric(label) and not re.match(r"0\d", label) for label in labels)
 
 
 def _unquoted(label: str) -> str:

@@ -5,40 +5,31 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.data.table.options import Dialect
-from runner.data.table.sources.base import Source
+from runner.data.table.sources.base import NoRows, Source
 from runner.data.table.sources.delimited import Delimited
+from runner.data.table.sources.files import FORMATS, existing_file, has_parts
 from runner.data.table.sources.json_lines import JsonLines
 from runner.data.table.sources.parquet import Parquet
+from runner.data.table.sources.parts import Parts
 from runner.data.table.sources.sheet import Sheet
 from runner.data.table.sources.text import TextFile
-from runner.errors import DataError, closest
+from runner.errors import DataError
 
-FORMATS = "CSV, TSV, Parquet, JSON Lines or xlsx"
+__all__ = ["existing_file", "open_source"]
+
 # A comment or a code fence may come first. The JSON reader then names that line.
 _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
 
 
-def existing_file(path: str | Path) -> Path:
-    file = Path(str(path)).expanduser()
-    if file.is_dir():
-        raise DataError(f"{file} is a folder. A table is one file: {FORMATS}.")
-    if not file.exists():
-        beside = [p.name for p in file.parent.glob("*")] if file.parent.is_dir() else []
-        near = closest(file.name, beside, cutoff=0.75)
-        hint = f" Did you mean {file.with_name(near)}?" if near else ""
-        raise DataError(f"There is no file {file.absolute()}.{hint}")
-    if not file.is_file():
-        raise DataError(f"{file} is a pipe or a device. Save the table to a file first.")
-    try:
-        file.open("rb").close()
-    except OSError as error:
-        raise DataError(f"{file} can't be read: {error.strerror}.") from None
-    return file
-
-
 def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
     """The reader for a file's content, whatever its extension. `expected` names find the header."""
-    with existing_file(path).open("rb") as file:
+    if has_parts(existing_file(path)):
+        return Parts(path, dialect, lambda file: _open_file(file, dialect, expected))
+    return _open_file(path, dialect, expected)
+
+
+def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
+    with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"PAR1":
         return Parquet(path, dialect)
@@ -47,7 +38,7 @@ def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source
     text = TextFile(path, dialect)
     head = text.head()
     if not head.strip():
-        raise DataError(f"{path} is empty.")
+        raise NoRows(f"{path} is empty.")
     is_binary = len(re.findall(r"[\x00-\x08\x0e-\x19]", head)) > max(4, len(head) / 20)
     if is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
         raise DataError(f"{path} is not a table that can be read. Save it as {FORMATS}.")

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
 from runner.data.table.names import clean, count, fold, override, shorten, show, show_all
 from runner.data.table.options import Dialect
+from runner.data.table.sources.header import looks_like_data
 from runner.errors import DataError, did_you_mean
 
 MAX_COLUMNS = 20_000
@@ -29,6 +30,10 @@ Row = tuple[int, list[str]]
 _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I
 )
+
+
+class NoRows(DataError):
+    """Among several parts, an empty one is no mistake."""
 
 
 @dataclass
@@ -66,6 +71,9 @@ class Source(ABC):
     unit = "line"
     delimiter: str | None = None
     headerless = False
+    header_doubt: str | None = None
+    """If the row that was taken for the header looks like data, what the user can do."""
+    is_part = False
     reads_ahead = True
     """Whether the next chunk is parsed on a second core while this one is used."""
     sparse = False
@@ -101,7 +109,7 @@ class Source(ABC):
             first, rows = first or int(chunk.lines[0]), rows + len(chunk.lines)
             yield (last := chunk)
         if last is None:
-            raise DataError(f"{self.path} has column names but no rows of data.")
+            raise NoRows(f"{self.path} has column names but no rows of data.")
         self._refuse_totals(last)
         end = int(last.lines[-1])
         skipped = sum(first < line < end for line in set(self.dialect.skip))
@@ -135,11 +143,14 @@ class Source(ABC):
                         )
                 return
 
+    def place(self, line: int) -> str:
+        return f"{self.unit} {line}"
+
     def error(self, line: int, problem: str) -> DataError:
-        return DataError(f"{self.path}, {self.unit} {line}: {problem.rstrip()}")
+        return DataError(f"{self.path}, {self.place(line)}: {problem.rstrip()}")
 
     def skip_advice(self, line: int) -> str:
-        if not self.dialect.binding:
+        if self.is_part or not self.dialect.binding:
             return f"Delete the {self.unit} if it is not data."
         lines = ",".join(map(str, [*self.dialect.skip, line]))
         setting = f"'data.skip=[{lines}]'" if self.dialect.skip else f"data.skip={lines}"
@@ -163,7 +174,7 @@ class Source(ABC):
         hint = did_you_mean(name, [shorten(own, 60) for own in self.names])
         if self.headerless:
             hint = f"Without a header, the columns are named 1 to {len(self.names)}."
-        elif sum(map(is_number, self.names)) * 2 > len(self.names):
+        elif self.header_doubt or sum(map(is_number, self.names)) * 2 > len(self.names):
             hint += " If the file has no header, set data.header=false and count columns from 1."
         elif len(self.names) == 1 and self.delimiter:
             hint += " Only one column was found, so data.delimiter may need setting."
@@ -199,6 +210,8 @@ class Source(ABC):
                 f"{self.path} has no column names on {self.unit} {self.dialect.header or 1}."
             )
         self.name_columns(rows[place][1])
+        if self.dialect.header is None and self.dialect.binding:
+            self.header_doubt = self._doubt(rows, place)
         if place and self.dialect.header is None:
             line = rows[place][0]
             self.notes.append(
@@ -207,6 +220,24 @@ class Source(ABC):
                 + (f" Set data.header={line} to confirm." if self.dialect.binding else "")
             )
         return place + 1
+
+    def _doubt(self, rows: Sequence[Row], place: int) -> str | None:
+        line, cells = rows[place]
+        below = [row for _, row in rows[place + 1 :]]
+        above = [row for _, row in rows[:place] if len(row) == len(cells)]
+        if not looks_like_data(cells, below + above[1:]):
+            return None
+        place_of = f"{self.unit} {line}"
+        if above and not looks_like_data(above[0], [*above[1:], cells, *below]):
+            return (
+                f"data.target names no column, but a value on {place_of}. Choose from "
+                f"{show_all(above[0], 20)}. If the header is on {place_of}, set data.header={line}."
+            )
+        return (
+            f"data.target is on {place_of}, which looks like data: {show_all(cells)}.\nIf the file "
+            "has no header, set data.header=false, and give data.target a column's number, from 1 "
+            f"to {len(cells)}. If those are column names, set data.header={line}."
+        )
 
 
 def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:

@@ -11,7 +11,7 @@ from runner.common.types import Json
 from runner.data.table.arrow import from_strings
 from runner.data.table.names import clean, fold, show
 from runner.data.table.options import Dialect
-from runner.data.table.sources.base import MAX_COLUMNS, Chunk, Source
+from runner.data.table.sources.base import MAX_COLUMNS, Chunk, NoRows, Source
 from runner.data.table.sources.text import BLOCK, TextFile, filled_lines
 from runner.errors import DataError
 
@@ -32,7 +32,7 @@ class JsonLines(Source):
             self.unit = "item"
         next(self.read(()), None)
         if not self.names:
-            raise DataError(f"{self.path} has no rows of data.")
+            raise NoRows(f"{self.path} has no rows of data.")
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
         with self.text.open() as file:
