@@ -35,6 +35,7 @@ loader:
   workers: 0
   collate: null
   inputs: 1 # How many parts of a sample are inputs: 2 for (a, b, target).
+  pack: auto # Whether a transformer skips its padding.
 trainer:
   epochs: 20 # The budget is epochs or steps. Setting one clears the other.
   steps: null
@@ -50,6 +51,7 @@ trainer:
   strategy: ddp
   profile: false
   overfit_batches: null # Train and validate on the first few batches.
+  recompute: [] # Patterns of modules that run again in the backward pass, to save memory.
 monitor:
   metric: val/loss
   mode: auto
@@ -85,4 +87,5 @@ facts: # Filled in once the data is read.
   target_std: null
   target_transform: null
   class_weights: null
+  longest_answer: null
   total_steps: null

@@ -144,6 +144,7 @@ def export(
     *,
     format: str | None = None,
     predictions: bool = False,
+    adapter: bool = False,
     weights: str | None = None,
     quiet: bool = False,
     stored_code: bool = False,
@@ -154,7 +155,7 @@ def export(
     out = Output(quiet=quiet)
     with using_run(run, out, weights, stored_code) as saved:
         opened = reopen(saved, as_words(overrides), "export")
-        return export(opened, out, output, format, weights, predictions)
+        return export(opened, out, output, format, weights, predictions, adapter=adapter)
 
 
 def _run(work: Callable[[Output], Result], quiet: bool) -> Result:

@@ -1,7 +1,7 @@
 # Your own table: CSV, TSV, Parquet, JSON Lines or xlsx. Needs data.path and data.target.
 _target_: runner.data.table.load_table
 path: ???
-target: ???             # a column, or a list for regression and multilabel
+target: null            # a column, or a list for regression and multilabel
 val_path: null
 test_path: null
 split: ${split}
@@ -24,6 +24,10 @@ max_categories: 100     # rarer values share one feature
 text_features: null     # hash buckets for a text column; null fits them to the data
 pretrained: ${oc.select:model.hf_processor,null}  # with model=hf, its tokenizer reads the text
 max_length: null        # tokens kept of a row; null is the model's limit, up to 512
+prompt: null            # with task=causal_lm or seq2seq: the column, or columns, that target answers
+messages: null          # in place of both: a column of chats
+template: null          # the prompt's wording, such as "Question: {prompt} Answer:"
+chat: null              # whether a prompt goes through the model's chat template; null if it has one
 
 missing: []             # more spellings of "no value", such as -999
 missing_target: error   # or drop

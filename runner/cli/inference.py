@@ -22,6 +22,7 @@ from runner.cli.reporter import reporting
 class Format(StrEnum):
     pt2 = "pt2"
     onnx = "onnx"
+    hf = "hf"
 
 
 class Split(StrEnum):
@@ -159,6 +160,9 @@ def export(
         bool,
         typer.Option("--predictions", help="Give probabilities or the target's units, not logits."),
     ] = False,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="With --format hf: the LoRA adapter, not merged.")
+    ] = False,
     weights: Weights = None,
     config_dir: ConfigDir = None,
     as_json: Json = False,
@@ -179,4 +183,4 @@ def export(
             from runner.inference.export import export
 
             chosen = (form and form.value, which, predictions)
-            report.document(export(opened, report.output, file, *chosen))
+            report.document(export(opened, report.output, file, *chosen, adapter=adapter))

@@ -16,5 +16,15 @@ class Targets(StrEnum):
     """Token ids, padded to one length, that are not aligned with the input."""
     NEXT_TOKENS = "language"
     """The id that follows each position of the input."""
+    CONTINUATION = "causal_lm"
+    """A tokenizer's ids of a prompt and its answer in one row, with labels on the answer."""
+    TEXT = "seq2seq"
+    """A tokenizer's ids of an answer, apart from those of its prompt."""
+    TAGS = "tagging"
+    """A class id for the first token of each word."""
     UNCHANGED = "other"
     """Whatever the data holds."""
+
+
+GENERATED = (Targets.CONTINUATION, Targets.TEXT)
+"""The targets that are text, which a model writes token by token."""

@@ -58,6 +58,7 @@ class LoaderSettings(Section):
     drop_last: Flag
     workers: Whole0
     inputs: Whole1
+    pack: Flag | Auto
     collate: object
     """A function's dotted name, a Node or None. It is checked when it is built."""
 
@@ -77,6 +78,7 @@ class TrainerSettings(Section):
     strategy: Annotated[Literal["ddp", "fsdp"], any_case()]
     profile: Flag
     overfit_batches: Whole1 | None
+    recompute: Texts
 
 
 class MonitorSettings(Section):
@@ -114,6 +116,7 @@ class Facts(Section):
     target_std: SkipValidation[list[float] | None]
     target_transform: SkipValidation[Literal["log", "log1p"] | None]
     class_weights: SkipValidation[list[float] | None]
+    longest_answer: SkipValidation[int | None]
     total_steps: SkipValidation[int | None]
 
 

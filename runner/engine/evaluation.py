@@ -62,7 +62,8 @@ def evaluate(
         for each in (split, prefix) if number == 0 else (prefix,):
             found.metrics |= {f"{each}/{name}": value for name, value in values.items()}
         shown = split if number == 0 else prefix
-        found.artefacts |= {f"{shown}/{name}": a for name, a in scores.artefacts().items()}
+        artefacts = scores.artefacts() | task.take_artefacts()
+        found.artefacts |= {f"{shown}/{name}": each for name, each in artefacts.items()}
     found.metrics = task.finish_split(found.metrics)
     return found
 

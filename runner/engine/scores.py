@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from runner.common.artefacts import Artefact
 from runner.common.direction import Direction
-from runner.common.types import ModelOutput, StateDict
+from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.evaluators.base import BatchError
 from runner.tasks import BatchResult, Task
+from runner.tasks.base import Compared
 from runner.tasks.losses import USUALLY_IGNORED
 
 
@@ -61,14 +62,16 @@ class Scores:
                 f"{type(task).__name__} gave no output for the evaluators. Return "
                 "runner.BatchResult(loss, output=..., target=...), or use evaluators=[]."
             )
-        by_need: dict[str, ModelOutput] = {}
+        by_need: dict[str, Compared | None] = {}
         for key, evaluator in self.evaluators.items():
             if evaluator.needs not in by_need:
-                by_need[evaluator.needs] = task.scores(result.output, evaluator.needs)
+                by_need[evaluator.needs] = task.for_evaluators(result, evaluator.needs)
+            if (compared := by_need[evaluator.needs]) is None:
+                continue
             extras = result.extras or {}
             keywords = {name: extras[name] for name in evaluator.keywords if name in extras}
             try:
-                evaluator.update(by_need[evaluator.needs], result.target, result.weight, **keywords)
+                evaluator.update(*compared, **keywords)
             except DataError as error:
                 reason = error.reason if isinstance(error, BatchError) else error
                 raise DataError(

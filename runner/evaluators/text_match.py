@@ -72,7 +72,7 @@ class TextMatch(Evaluator):
                 f"expected a list with {expected}, but got {type(wrong[0]).__name__}. "
                 "It suits a task that generates text."
             )
-        return items
+        return list(map(str, items))
 
     def compute(self) -> dict[str, float]:
         if not self.weight:

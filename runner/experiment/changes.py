@@ -12,8 +12,10 @@ _MAY_CHANGE = (
 )
 LABELS = ("run.tags", "run.note")
 """They describe a run, and are no part of its work."""
+_RENAMED = ("runner.models.hf.load_classifier", "runner.models.hf.load_model")
+"""The `_target_` that `model=hf` had in the first release, and has now. They build the same."""
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
-_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)")
+_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)|model\.base")
 _FIXED = re.compile(
     r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)|trainer.overfit_batches"
 )
@@ -26,7 +28,11 @@ class Unstored(str):
 def changes_between(old: Tree, new: Tree) -> Changes:
     found = differences(old, new)
     derived = ("facts", "data.split")
-    return {key: change for key, change in found.items() if not is_within(key, *derived)}
+    return {
+        key: change
+        for key, change in found.items()
+        if not is_within(key, *derived) and change != _RENAMED
+    }
 
 
 def describe(changes: Changes) -> str:
@@ -38,7 +44,7 @@ def describe(changes: Changes) -> str:
 
 
 def is_location(key: str) -> bool:
-    """Whether it says where the data is. The data itself is checked, wherever that is."""
+    """Whether it says where the data or an adapter's base is. Their content is checked."""
     return bool(_LOCATION.fullmatch(key))
 
 

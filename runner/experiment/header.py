@@ -26,9 +26,17 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
     device = [runtime["device"], counted(runtime["threads"], "thread"), shown("trainer.precision")]
     if runtime["processes"] > 1:
         device.append(f"{runtime['processes']} processes ({shown('trainer.strategy')})")
-    parameters = sum(weight.numel() for weight in training.components.model.parameters())
+    if runtime.get("packing"):
+        device.append("padding skipped")
+    weights = list(training.components.model.parameters())
+    parameters = sum(weight.numel() for weight in weights)
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     lines = {
-        "model": [config.label("model"), f"{parameters:,} parameters"],
+        "model": [
+            config.label("model"),
+            f"{parameters:,} parameters",
+            *[f"{trained:,} to train"] * (trained < parameters),
+        ],
         "data": [config.label("data"), *rows],
         "task": [config.label("task"), *(n for n, node in settings.evaluators.items() if node)],
         "optimizer": [config.label("optimizer"), f"lr {shown('optimizer.lr')}"]

@@ -14,6 +14,8 @@ def runtime_of(origin: Origin) -> Runtime:
         runtime.update({"threads": old["threads"], "processes": old.get("processes", 1)})
     if "channels_last" in old and not any(is_within(key, "model") for key in origin.changed):
         runtime["channels_last"] = old["channels_last"]
+    if not any(is_within(key, "model", "task", "loader.pack") for key in origin.changed):
+        runtime["packing"] = old.get("packing", {})
     return runtime
 
 

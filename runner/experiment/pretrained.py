@@ -42,7 +42,8 @@ def from_run_folder(config: Config, folder: RunFolder) -> Config:
     place, changes = pretrained_folder(folder), dict[str, object]()
     if not place.is_dir():
         return config
-    for section, node in (("model", config.settings.model), ("data", config.settings.data)):
+    for section in ("model", "data", "task"):
+        node = getattr(config.settings, section)
         if kept := _kept_files(node):
             arguments = kept.arguments(place, node)
             changes |= {f"{section}.{name}": escaped(value) for name, value in arguments.items()}

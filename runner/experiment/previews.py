@@ -8,7 +8,9 @@ from runner.hooks.summary import graph_of
 
 
 def summarise_model(config: Config) -> Graph:
-    as_built = config.changed({"init_from": None, "trainer.channels_last": False})
+    as_built = config.changed(
+        {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
+    )
     training = build_training(as_built, with_hooks=False)
     task, model = training.components.task, training.components.model
     task.prepare(model, training.components.device)

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from runner.common import rng
 from runner.common.file_locks import taking_turns
 from runner.common.files import FORMAT, to_json, writing
+from runner.common.targets import Targets
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
 from runner.experiment.inputs import TensorSpec
 from runner.inference import export_formats as formats
 from runner.inference.export_formats import ExportError, Signature, TensorInfo
+from runner.inference.export_hf import export_hf
 from runner.inference.inputs import ModelInputs, model_inputs, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened, checked_output
@@ -56,13 +58,22 @@ def export(
     form: str | None,
     weights: str | None,
     predictions: bool,
+    adapter: bool = False,
 ) -> dict[str, object]:
+    if form == "hf" and not predictions:
+        return export_hf(opened, output, file, weights, adapter)
+    if form == "hf" or adapter:
+        raise ConfigError("--adapter needs --format hf, and --predictions needs pt2 or onnx.")
+    if opened.config.settings.facts.task == Targets.TEXT:
+        raise ConfigError("An encoder and a decoder are not one graph. Use --format hf.")
     form = _format(form, file)
     path = checked_output(file or f"model.{form}", opened.run)
     checked_output(f"{path}.json", opened.run)
     for module in formats.REQUIRED_MODULES.get(form, ()):
         import_extra(module, form)
-    config = opened.config.changed({"trainer.channels_last": False, "trainer.device": "cpu"})
+    config = opened.config.changed(
+        {"trainer.channels_last": False, "loader.pack": False, "trainer.device": "cpu"}
+    )
     trained = load(opened.run, config, weights)
     inputs, preprocessing = model_inputs(trained, "runner export"), stored_preprocessing(trained)
     target_names = preprocessing.target_names if preprocessing else None
@@ -116,7 +127,7 @@ def _format(form: str | None, file: str | Path | None) -> str:
     if form is None:
         return suffix if suffix in formats.WRITERS else "pt2"
     if form not in formats.WRITERS:
-        raise ConfigError(f"The format must be pt2 or onnx, not {form!r}.")
+        raise ConfigError(f"The format must be pt2, onnx or hf, not {form!r}.")
     if suffix in formats.WRITERS and suffix != form:
         raise UserError(f"--format is {form}, but {file} ends in .{suffix}. Make them agree.")
     return form

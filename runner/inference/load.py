@@ -53,6 +53,7 @@ def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     # Also after training in several processes, one process's threads give the nearest values.
     earlier = Runtime(processes=1, threads=run.record.get("threads", 1))
     earlier["channels_last"] = run.record.get("channels_last", False)
+    earlier["packing"] = run.record.get("packing", {})
     counter = _counter_at(run, _step_of(path))
     built = build_components(config, device, counter, Ranks(), path, earlier)
     built.task.prepare(built.model, device)

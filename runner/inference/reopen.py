@@ -22,7 +22,7 @@ from runner.store.records import CodeVersion
 
 _HOW_TO_COMPUTE = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
-    *("trainer.channels_last", "loader.batch_size", "loader.eval_batch_size"),
+    *("trainer.channels_last", "loader.pack", "loader.batch_size", "loader.eval_batch_size"),
 )
 _EFFECTIVE = {
     "eval": (

@@ -1,5 +1,5 @@
 """`model=hf`: a Hugging Face text or image model."""
 
-from runner.integrations.hf.classifier import load_classifier
+from runner.integrations.hf.model import load_classifier, load_model
 
-__all__ = ["load_classifier"]
+__all__ = ["load_classifier", "load_model"]

@@ -91,6 +91,8 @@ class Runtime(TypedDict, total=False):
     threads: int
     processes: int
     channels_last: bool
+    packing: dict[str, Literal["rows", "groups"]]
+    """The way in which each transformer in the model skips padding, by its name."""
 
 
 class Resume(Runtime):

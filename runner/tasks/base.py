@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
+from runner.common.artefacts import Artefact
 from runner.common.targets import Targets
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from runner.engine.hook import Hook
     from runner.engine.optimizers import ScheduledOptimizer
     from runner.engine.step import TrainStep
+
+Compared = tuple[ModelOutput, Batch, Tensor | None]
+"""An output, its target and the weights of its rows."""
 
 
 @dataclass(slots=True)
@@ -255,6 +259,14 @@ class Task:
     def scores(self, output: ModelOutput, needs: str) -> ModelOutput:
         """A result's output in the form that an evaluator `needs`."""
         return output
+
+    def for_evaluators(self, result: BatchResult, needs: str) -> Compared | None:
+        """What the evaluators with this need get of a batch. With None, they pass it over."""
+        return self.scores(result.output, needs), result.target, result.weight
+
+    def take_artefacts(self) -> dict[str, Artefact]:
+        """After a held-out set: what to show of it, such as samples of generated text."""
+        return {}
 
     def predict(self, output: ModelOutput) -> Tensor:
         """The model's own output as users want it: probabilities, or the target's units."""

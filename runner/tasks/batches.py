@@ -65,6 +65,18 @@ def first_tensor(values: Batch) -> Tensor | None:
     return values if isinstance(values, Tensor) and values.dim() else None
 
 
+def first_rows(batch: Batch, count: int) -> Batch:
+    """Fewer rows make a trial cheap. A batch that isn't plainly made of rows stays whole."""
+    if type(batch) not in (dict, list, tuple):
+        return batch
+    parts = list(batch.values()) if type(batch) is dict else batch
+    is_flat = all((type(part) is Tensor and part.dim()) or is_text(part) for part in parts)
+    if not is_flat or len({len(part) for part in parts}) != 1:
+        return batch
+    cut = [part[:count] for part in parts]
+    return dict(zip(batch, cut, strict=True)) if type(batch) is dict else type(batch)(cut)
+
+
 def inputs_of(batch: Mapping[str, Batch]) -> Batch:
     """A dict's inputs: a single one is passed by position, several by name."""
     inputs = {key: value for key, value in batch.items() if key not in _NOT_INPUTS}

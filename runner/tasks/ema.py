@@ -70,7 +70,7 @@ class EMA:
         average: Tensor
         weight: Tensor
         for (name, average), weight in zip(averages.items(), weights, strict=True):
-            if weight.dtype in _TOO_NARROW:
+            if weight.dtype in _TOO_NARROW and (weight.requires_grad or name in self._wide):
                 if name not in self._wide:
                     self._wide[name] = average.float()
                 average, weight = self._wide[name], weight.float()

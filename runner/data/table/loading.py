@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from runner.common.checks import flag, one_of, whole_number
-from runner.common.targets import Targets
+from runner.common.targets import GENERATED, Targets
 from runner.common.transforms import TRANSFORMS
 from runner.common.types import Data
 from runner.data.cache import cached
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
+from runner.data.table.examples import wording_of
 from runner.data.table.options import (
     POLICIES,
     ColumnType,
@@ -22,7 +23,8 @@ from runner.data.table.options import (
     as_names,
 )
 from runner.data.table.prepare import FIELDS, prepare
-from runner.data.table.preprocessing import TablePreprocessing, warn_of
+from runner.data.table.preprocessing import TablePreprocessing, warn_of_files
+from runner.data.table.prompts import load_prompts
 from runner.data.table.sources import existing_file
 from runner.data.table.sources.files import digest_table, has_parts, table_files
 from runner.data.table.targets import FORMS
@@ -37,7 +39,7 @@ VERSION = 5
 @keeps_processor
 def load_table(
     path: str | Path,
-    target: Names,
+    target: Names = None,
     *,
     split: SplitOptions | None = None,
     task: Targets | str = Targets.CLASS,
@@ -71,6 +73,10 @@ def load_table(
     positive: Names = None,
     target_transform: str | None = None,
     revision: int = 1,
+    prompt: Names = None,
+    messages: Names = None,
+    template: str | None = None,
+    chat: bool | None = None,
 ) -> Splits:
     """A table as splits of `(features, targets[, weights])`. docs/tables.md says more.
 
@@ -96,6 +102,7 @@ def load_table(
         positive: The positive one of two classes. It gets the id 1.
         target_transform: `log` or `log1p`, for a regression to be trained on that scale.
         revision: Which rules settle a guess. A stored run keeps those that it began with.
+        prompt, messages, template, chat: For a model that writes: see docs/language-models.md.
     """
     types: dict[ColumnType, Names] = {
         "numeric": numeric,
@@ -113,7 +120,7 @@ def load_table(
     if target_transform is not None:
         transform = one_of("data.target_transform", target_transform, TRANSFORMS)
     options = Options(
-        task=one_of("data.task", task, (*FORMS, Targets.UNCHANGED)),
+        task=one_of("data.task", task, (*FORMS, *GENERATED, Targets.UNCHANGED)),
         target=as_names("target", target),
         weight=as_name("weight", weight),
         group=as_name("group", group),
@@ -133,12 +140,15 @@ def load_table(
         target_transform=transform,
         revision=whole_number("data.revision", revision),
     )
-    if not options.target or path is None:
+    wording = wording_of(options, prompt, messages, text, template, chat)
+    if not (options.target or wording) or path is None:
         raise ConfigError("data=table needs data.path=FILE and data.target=COLUMN.")
     if options.group and options.time:
         raise ConfigError("data.group and data.time each decide the split. Set only one of them.")
     given = zip(SPLITS, (path, val_path, test_path), strict=True)
     files = {name: existing_file(file) for name, file in given if file is not None}
+    if wording:
+        return load_prompts(files, options, SplitPlan.of(split), wording, pretrained, max_length)
     tokens = Tokens.of(pretrained, max_length) if pretrained else None
     return _load(files, options, SplitPlan.of(split), tokens)
 
@@ -152,11 +162,7 @@ def _load(
     parts = [[file, *table_files(file)] for file in files.values() if has_parts(file)]
     made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest, "parts": parts}
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
-    for name, notes in values["notes"].items():
-        if name != "train" and content[name] == content["train"]:
-            leak = f"data.{name}_path is the same as data.path, so its scores are a leak."
-            notes = [*notes, leak]
-        warn_of(files[name], notes)
+    warn_of_files(files, content, values["notes"])
     encoding = TokenPreprocessing if tokens else TablePreprocessing
     preprocessing = encoding.from_description(values["preprocessing"] | {"tokens": tokens})
     data: dict[str, Data] = {}

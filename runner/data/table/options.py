@@ -68,6 +68,17 @@ class Dialect:
             as_names("missing", missing),
         )
 
+    def changed(self, options: Mapping[str, object]) -> Dialect:
+        """For another file, with the `data.*` settings that were given for it."""
+        known = {f.name for f in fields(Dialect)} - {"binding"}
+        if unknown := sorted(set(options) - known):
+            raise ConfigError(
+                f"data.{unknown[0]} was fixed in training. What can change for another file: "
+                f"{', '.join(sorted(known))}, missing_target, unseen_label."
+            )
+        kept = {key: getattr(self, key) for key in ("header", "quoted", "missing", "date_order")}
+        return Dialect.checked(**kept | dict(options)) if options else self
+
     def for_other_files(self) -> Dialect:
         return replace(self, binding=False, skip=[], header=0 if self.header == 0 else None)
 

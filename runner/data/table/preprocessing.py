@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self, cast
 
@@ -29,7 +29,7 @@ from runner.data.table.roles import match_columns, name_by_position
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.targets import FORMS, Target, read_weights
-from runner.errors import ConfigError, DataError, warn
+from runner.errors import DataError, warn
 
 FORMAT = 2
 """Format 2 has `limits` and a `transform`, which a reader of format 1 would pass over."""
@@ -123,17 +123,7 @@ class TablePreprocessing(Preprocessing):
             for key in ("missing_target", "unseen_label")
         )
         target = replace(self.target, missing_target=missing, unseen_label=unseen)
-        known = {f.name for f in fields(Dialect)} - {"binding"}
-        if unknown := sorted(set(options) - known):
-            raise ConfigError(
-                f"data.{unknown[0]} was fixed in training. What can change for another file: "
-                f"{', '.join(sorted(known))}, missing_target, unseen_label."
-            )
-        dialect = self.dialect
-        if options:
-            kept = ("header", "quoted", "missing", "date_order")
-            dialect = Dialect.checked(**{key: getattr(dialect, key) for key in kept} | options)
-        return replace(self, dialect=dialect, target=target)
+        return replace(self, dialect=self.dialect.changed(options), target=target)
 
     def inputs(self, path: Path | Source, batch_size: int) -> Iterator[Inputs]:
         """Batches in the file's order. The key `row` counts its rows of data from 1."""
@@ -304,6 +294,16 @@ def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
 def warn_of(path: Path, notes: Sequence[str]) -> None:
     for note in dict.fromkeys(notes):
         warn(f"{path.name}: {note}")
+
+
+def warn_of_files(
+    files: Mapping[str, Path], content: Mapping[str, str], notes: Mapping[str, Sequence[str]]
+) -> None:
+    """Each is by split. `content` has the digests of the files."""
+    for name, own in notes.items():
+        leak = f"data.{name}_path is the same as data.path, so its scores are a leak."
+        is_leak = name != "train" and content[name] == content["train"]
+        warn_of(files[name], [*own, *[leak] * is_leak])
 
 
 def _memory() -> float:

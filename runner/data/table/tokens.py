@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +22,12 @@ from runner.data.table.names import override, show_all
 from runner.data.table.options import ColumnType
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError
-from runner.integrations.hf.processors import load_tokenizer, longest_input, save_tokenizer
+from runner.integrations.hf.processors import (
+    copy_tokenizer,
+    load_tokenizer,
+    longest_input,
+    save_tokenizer,
+)
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -155,9 +159,7 @@ class TokenPreprocessing(TablePreprocessing):
         return cls.from_description(description | {"tokens": tokens})
 
     def export(self, model_file: Path) -> Description:
-        name = f"{model_file.name}.tokenizer.json"
-        shutil.copyfile(Path(self.tokens.source, "tokenizer.json"), model_file.with_name(name))
-        return self.describe() | {"tokenizer": name}
+        return self.describe() | {"tokenizer": copy_tokenizer(self.tokens.source, model_file)}
 
     def encode(self, columns: Sequence[Column], rows: np.ndarray | None = None) -> np.ndarray:
         rows = np.arange(len(columns[0])) if rows is None else rows

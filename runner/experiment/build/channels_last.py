@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import rng, torch_compat
-from runner.common.devices import map_tensors
 from runner.common.memory_layout import is_dense, overlap
 from runner.common.types import Batch
 from runner.config import Config
@@ -15,6 +14,7 @@ from runner.engine.task_state import keeping_attributes
 from runner.engine.trial import try_batch
 from runner.graph import untouched
 from runner.tasks import Task, as_result
+from runner.tasks.batches import first_rows
 
 _TRIAL_ROWS = 8
 _ROUNDING = 0.01
@@ -47,7 +47,7 @@ def convert_if_harmless(
     trial.val_model = None
     try:
         trial.prepare(model, device)
-        batch = _first_rows(batch)
+        batch = first_rows(batch, _TRIAL_ROWS)
         plain = _gradients(model, trial, batch, device)
         convert(model)
         pairs = zip(plain, _gradients(model, trial, batch, device), strict=True)
@@ -76,15 +76,6 @@ def _other_code_sees_weights(task: Task, config: Config) -> bool:
         or bool(settings.task.get("val_model"))
         or torch_compat.has_global_step_hooks()
     )
-
-
-def _first_rows(batch: Batch) -> Batch:
-    """Fewer rows make the trial cheap, where the batch is plainly made of rows."""
-    parts = list(batch.values()) if type(batch) is dict else batch
-    is_flat = type(parts) in (list, tuple) and all(type(p) is Tensor and p.dim() for p in parts)
-    if is_flat and len({len(part) for part in parts}) == 1:
-        return map_tensors(batch, lambda tensor: tensor[:_TRIAL_ROWS])
-    return batch
 
 
 def _gradients(model: nn.Module, task: Task, batch: Batch, device: torch.device) -> list[Tensor]:

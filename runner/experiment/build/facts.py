@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from runner.common import rng
-from runner.common.targets import Targets
+from runner.common.targets import GENERATED, Targets
 from runner.common.types import Batch, Data
 from runner.config import Config
 from runner.config.arguments import parameters_of
@@ -39,7 +39,8 @@ def find_facts(
     splits: Splits, batch: Batch, config: Config, options: LoadOptions
 ) -> dict[str, object]:
     task, needs_outputs = task_class(config), _needs_outputs(config)
-    given = ("outputs", "target_mean", "target_std", "target_transform")
+    given = ("outputs", "target_mean", "target_std", "target_transform", "longest_answer")
+    needs_outputs = needs_outputs and task.targets not in GENERATED  # The model has a vocabulary.
     facts = {name: getattr(splits, name) for name in given}
     try:
         inputs, target, weight = batches.unpack(batch)

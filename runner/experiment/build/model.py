@@ -20,9 +20,11 @@ from runner.engine.evaluation import evaluating
 from runner.engine.modes import start_training
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
-from runner.experiment.build import balance, channels_last
+from runner.experiment.build import balance, channels_last, packing
 from runner.experiment.build.data import RunData
 from runner.experiment.build.lightning import connect
+from runner.experiment.build.recompute import recompute
+from runner.integrations.hf.lora import leave_out_own_bases
 from runner.store.records import Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Regression, Task
@@ -78,6 +80,7 @@ def build_components(
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
         raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")
+    leave_out_own_bases(model)
     model = model.to(device)
     with rng.fork_rng(rng.derive_seed(seed, "setup")):
         connect(task, model, config, source if isinstance(source, RunData) else None, device, ranks)
@@ -103,6 +106,14 @@ def build_components(
     runtime = Runtime(
         device=str(device), threads=threads, processes=ranks.size, channels_last=converted
     )
+    if packing.is_wanted(config, task):
+        if isinstance(source, RunData) and "packing" not in (earlier or {}):
+            ways = packing.choose(model, task, source, config, device, ranks)
+        else:
+            ways = packing.repeat(model, (earlier or {}).get("packing", {}), ranks.sharded)
+        runtime["packing"] = ways
+    if isinstance(source, RunData):
+        recompute(model, config.settings.trainer.recompute, device)
     return Components(task, model, frozen, device, runtime)
 
 

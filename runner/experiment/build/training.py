@@ -140,7 +140,8 @@ def build_training(
         {} if resumed else find_facts(splits, data.sample, config, data.loaders["train"].options)
     )
     config = config.with_facts(total_steps=counter.total_steps, **facts)
-    earlier = resumed.record if resumed else runtime
+    # A run from before there was packing goes on without it.
+    earlier = cast(Runtime, {"packing": {}, **resumed.record}) if resumed else runtime
     components = build_components(config, device, counter, ranks, data, earlier)
     initial = None
     if not resumed:

@@ -17,16 +17,36 @@ def resolve_source(source: str) -> tuple[str, dict[str, str]]:
     return name, {"revision": revision} if revision else {}
 
 
+def pinned(source: str) -> str:
+    """A folder's absolute path, or `name@commit` for the commit that was downloaded."""
+    name, options = resolve_source(source)
+    if Path(name).is_dir():
+        return str(Path(name).absolute())
+    hub = import_extra("huggingface_hub", "hf")
+    file = hub.try_to_load_from_cache(name, "config.json", **options)
+    return f"{name}@{Path(file).parent.name}" if isinstance(file, str) else source
+
+
 @contextmanager
-def loading_from(source: str, what: str) -> Iterator[None]:
-    """Keeps transformers' reports off the terminal, and turns a failure into a short message."""
+def quietly() -> Iterator[None]:
+    """Keeps transformers' reports off the terminal. The hub's own bars, for downloads, stay."""
     logging = import_extra("transformers.utils.logging", "hf")
     level = logging.get_verbosity()
     logging.set_verbosity_error()
-    # The hub's own bars, which show downloads, stay.
     earlier = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | _NO_BAR))
     try:
         yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(earlier)
+
+
+@contextmanager
+def loading_from(source: str, what: str) -> Iterator[None]:
+    """Quietly, and with a failure turned into a short message."""
+    try:
+        with quietly():
+            yield
     except RunnerError:
         raise
     except Exception as error:
@@ -38,9 +58,6 @@ def loading_from(source: str, what: str) -> Iterator[None]:
             reason = "it comes with Python code of its own."
             advice = "If you trust that code, set model.trust_remote_code=true."
         raise ConfigError(f"The {what} of {source} can't be loaded: {reason}\n{advice}") from error
-    finally:
-        logging.set_verbosity(level)
-        logging.set_tqdm_hook(earlier)
 
 
 _NO_BAR = {"disable": True}

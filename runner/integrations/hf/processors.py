@@ -121,6 +121,13 @@ def save_tokenizer(source: str, folder: Path) -> None:
     _copy(source, "config.json", folder)
 
 
+def copy_tokenizer(folder: str, model_file: Path) -> str:
+    """Put a saved tokenizer beside an exported model, and return its file's name."""
+    name = f"{model_file.name}.tokenizer.json"
+    shutil.copyfile(Path(folder, "tokenizer.json"), model_file.with_name(name))
+    return name
+
+
 def save_image_settings(source: str, folder: Path) -> None:
     """Make `folder` a source of the same image settings."""
     _copy(source, _IMAGE_SETTINGS, folder)

@@ -1,0 +1,96 @@
+"""Rows of token ids of uneven lengths, stored end to end and padded a batch at a time."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from runner.common.types import Data, Sample
+
+NO_LABEL = -100
+Arrays = dict[str, np.ndarray]
+
+
+class RowWriter:
+    """Gathers each field's values in one array, and where its rows end in `<field>.ends`."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, array[int]] = {}
+        self._ends: dict[str, array[int]] = {}
+        self._weights: list[float] = []
+
+    def add(self, row: Mapping[str, Sequence[int]], weight: float | None = None) -> None:
+        """A field of `bytes` is text."""
+        for name, values in row.items():
+            stored = self._values.setdefault(name, array("B" if type(values) is bytes else "i"))
+            stored.extend(values)
+            self._ends.setdefault(name, array("q")).append(len(stored))
+        self._weights += [] if weight is None else [weight]
+
+    def arrays(self, split: str) -> Arrays:
+        found = {name: np.asarray(values) for name, values in self._values.items()}
+        found |= {f"{name}.ends": np.asarray(ends) for name, ends in self._ends.items()}
+        found |= {"weight": np.array(self._weights, np.float32)} if self._weights else {}
+        return {f"{split}/{name}": values for name, values in found.items()}
+
+
+class TokenRows(Dataset[Sample]):
+    """Batches are what a model of transformers takes, with `labels`.
+
+    Args:
+        arrays: What `RowWriter` made, for any number of splits.
+        split: Which of them this is.
+        pad: The id that fills a batch's shorter rows, on the right.
+    """
+
+    def __init__(self, arrays: Arrays, split: str, pad: int) -> None:
+        own = (name for name in arrays if name.startswith(f"{split}/"))
+        self.arrays, self.pad = {name.partition("/")[2]: arrays[name] for name in own}, pad
+
+    def __len__(self) -> int:
+        return len(self.arrays["input_ids.ends"])
+
+    def __getitem__(self, row: int) -> Sample:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Sample]:
+        batch: dict[str, Iterable[object]] = dict(padded(self._field("input_ids", rows), self.pad))
+        batch["labels"] = _stacked(self._field("labels", rows), NO_LABEL)
+        if "answer" in self.arrays:
+            batch["answer"] = [bytes(each).decode() for each in self._field("answer", rows)]
+        if "weight" in self.arrays:
+            batch["weight"] = torch.from_numpy(self.arrays["weight"][rows])
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def _field(self, name: str, rows: Sequence[int]) -> list[np.ndarray]:
+        values, ends = self.arrays[name], self.arrays[f"{name}.ends"]
+        return [values[ends[row - 1] if row % len(ends) else 0 : ends[row]] for row in rows]
+
+
+def padded(rows: Sequence[Sequence[int] | np.ndarray], pad: int) -> dict[str, Tensor]:
+    """A model's `input_ids` and `attention_mask`."""
+    mask = _stacked([np.ones(len(row), np.int64) for row in rows], 0)
+    return {"input_ids": _stacked(rows, pad), "attention_mask": mask}
+
+
+def _stacked(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> Tensor:
+    tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+
+def data_sets(arrays: Arrays, pad: int) -> dict[str, Data]:
+    splits = dict.fromkeys(name.partition("/")[0] for name in arrays)
+    return {split: TokenRows(arrays, split, pad) for split in splits}
+
+
+def digest_of(arrays: Arrays) -> str:
+    """Of the tokens themselves, so that a changed tokenizer or template counts as changed data."""
+    digest = hashlib.sha256()
+    for name, values in sorted(arrays.items()):
+        digest.update(f"{name} {len(values)}".encode())
+        digest.update(values.data)
+    return digest.hexdigest()

@@ -1,0 +1,136 @@
+"""Batched text generation with a model of transformers."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import nn
+
+from runner.common.torch_compat import uncompiled
+from runner.errors import ConfigError, did_you_mean, import_extra
+from runner.integrations.hf.hub import quietly
+from runner.integrations.hf.lora import unwrapped
+from runner.integrations.hf.processors import load_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
+
+_SET_BY_RUNNER = {
+    "max_length": "Set task.generate.max_new_tokens.",
+    "num_return_sequences": "Each row gets one text.",
+    "return_dict_in_generate": "Only the text is used.",
+}
+_ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+
+
+class Written(NamedTuple):
+    text: str
+    has_ended: bool
+    """False if it was stopped by the limit on its length."""
+
+
+class Generator:
+    """Greedy unless asked otherwise, whatever the model's own settings say.
+
+    Args:
+        source: Whose tokenizer to use. By default, that of the place which the model came from.
+        options: Settings of the model's `generate`, with `max_new_tokens`.
+    """
+
+    def __init__(self, source: str | None, options: Mapping[str, object]) -> None:
+        self.source, self.options = source, dict(options)
+        for name in _SET_BY_RUNNER.keys() & options.keys():
+            raise ConfigError(f"task.generate.{name} can't be set. {_SET_BY_RUNNER[name]}")
+        for name in () if options.get("do_sample") else options.keys() & set(_ONLY_IN_SAMPLING):
+            raise ConfigError(f"task.generate.{name} needs task.generate.do_sample=true.")
+        known = vars(import_extra("transformers", "hf").GenerationConfig())
+        for name in options.keys() - known.keys():
+            raise ConfigError(
+                f"task.generate.{name} is no setting of generate. {did_you_mean(name, known)}"
+            )
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        if not self.source:
+            raise ConfigError(
+                "Generating text takes a tokenizer. Set task.tokenizer to its name or folder, or "
+                "do without: 'evaluators=[perplexity]'."
+            )
+        return load_tokenizer(self.source)
+
+    def find_tokenizer(self, model: nn.Module) -> None:
+        self.source = self.source or getattr(model, "name_or_path", None)
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        return [text.strip() for text in self.decode_exactly(rows)]
+
+    def decode_exactly(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        backend = self.tokenizer.backend_tokenizer
+        return list(backend.decode_batch([list(row) for row in rows], skip_special_tokens=True))
+
+    def __call__(self, model: nn.Module, prompts: Sequence[Sequence[int]]) -> list[Written]:
+        inner = _able(unwrapped(uncompiled(model)))
+        settings = self._settings(inner)
+        positions = getattr(inner.config, "max_position_embeddings", None) or 2**30
+        # A prompt near the model's last position must not shorten the others' answers.
+        by_room: dict[int, list[int]] = defaultdict(list)
+        for row, prompt in enumerate(prompts):
+            used = 1 if inner.config.is_encoder_decoder else len(prompt)
+            by_room[max(1, min(settings.max_new_tokens, positions - used))].append(row)
+        written: dict[int, Written] = {}
+        for room, rows in by_room.items():
+            settings.max_new_tokens = room
+            found = self._generate(inner, [prompts[row] for row in rows], settings)
+            written |= zip(rows, found, strict=True)
+        return [written[row] for row in range(len(prompts))]
+
+    def _settings(self, model: PreTrainedModel) -> GenerationConfig:
+        settings = copy.deepcopy(model.generation_config)
+        own = settings.eos_token_id
+        ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
+        usual: dict[str, object] = {"do_sample": False, "use_cache": True, "max_length": None}
+        usual |= {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None}
+        usual |= {"pad_token_id": self.tokenizer.pad_token_id or 0}
+        vars(settings).update(usual | self.options)
+        return settings
+
+    def _generate(
+        self, model: PreTrainedModel, prompts: list[Sequence[int]], settings: GenerationConfig
+    ) -> list[Written]:
+        has_encoder, rows = model.config.is_encoder_decoder, list(map(torch.tensor, prompts))
+        side, pad = "right" if has_encoder else "left", nn.utils.rnn.pad_sequence
+        ids = pad(rows, True, settings.pad_token_id, side).to(model.device)
+        mask = pad(list(map(torch.ones_like, rows)), True, 0, side).to(model.device)
+        more = {"tokenizer": self.tokenizer} if settings.stop_strings else {}
+        with quietly():
+            whole = model.generate(ids, settings, attention_mask=mask, **more)
+        new = whole[:, 1 if has_encoder else ids.shape[1] :].tolist()
+        given = settings.eos_token_id or []
+        ends = set(given if isinstance(given, list) else [given])
+        kept = [list(takewhile(lambda token: token not in ends, row)) for row in new]
+        return [
+            Written(
+                text, len(tokens) < settings.max_new_tokens or tokens[-1] == settings.pad_token_id
+            )
+            for text, tokens in zip(self.decode_exactly(kept), kept, strict=True)
+        ]
+
+
+def _able(model: PreTrainedModel) -> PreTrainedModel:
+    without = "To validate without generating, set 'evaluators=[perplexity]'."
+    if not getattr(model, "can_generate", bool)():
+        raise ConfigError(
+            f"{type(model).__name__} is no model of transformers that can generate. {without}"
+        )
+    if any(hasattr(weight, "to_local") for weight in model.parameters()):
+        raise ConfigError(
+            "Under trainer.strategy=fsdp, processes can't each generate text of their own length. "
+            f"{without} `runner eval RUN 'evaluators=[text_match]'` scores the text afterwards."
+        )
+    return model

@@ -1,0 +1,149 @@
+"""LoRA adapters, through peft."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeGuard, cast
+
+from torch import Tensor, nn
+
+from runner.common import checks
+from runner.errors import ConfigError, did_you_mean, import_extra
+from runner.integrations.hf.frozen_base import FrozenBase
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
+PREFIX = "base_model.model."
+"""What peft puts before the model's own names."""
+_TASK_TYPES = {
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+}
+_ALL = "all-linear"
+
+
+@dataclass
+class Lora:
+    """`model.lora`.
+
+    Args:
+        r: The adapter's rank.
+        alpha: Its output is scaled by alpha / r. By default it is peft's, 8.
+        dropout: Of its input.
+        targets: The last parts of the names of the layers to adapt, or `all-linear`. By default,
+            peft's choice for the architecture, or else all.
+    """
+
+    r: int = 8
+    alpha: float = 8
+    dropout: float = 0.0
+    targets: str | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        checks.whole_number("model.lora.r", self.r)
+        checks.share("model.lora.dropout", self.dropout)
+        if not self.alpha > 0:
+            raise ConfigError(f"model.lora.alpha must be above 0, but is {self.alpha}.")
+
+
+def add_adapter(
+    model: PreTrainedModel, lora: Lora, head: str, fresh: list[str], base: str | None
+) -> PeftModel:
+    """Freeze the model, but for a new head and the other `fresh` tensors, which start at random.
+
+    `base` names where the frozen weights came from. With None they are stored like any others.
+    """
+    peft = import_extra("peft", "hf")
+    targets = _targets(model, lora)
+    whole = {name.rpartition(".")[0] for name in fresh}
+    if head == "ImageClassification":
+        whole.add("classifier")
+    settings = peft.LoraConfig(
+        task_type=_TASK_TYPES.get(head),
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=targets,
+        modules_to_save=_outermost(whole) or None,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself.
+        adapted = peft.get_peft_model(model, settings)
+    for name, module in adapted.named_modules():
+        if name.endswith("modules_to_save.default") and model.dtype.itemsize < 4:
+            module.float().register_forward_pre_hook(_widen_inputs)
+            if name.startswith(f"{PREFIX}{model.base_model_prefix}.") and "pooler" not in name:
+                module.register_forward_hook(lambda _, __, output: output.to(model.dtype))
+    if base is not None:
+        FrozenBase(base).attach(adapted, _base_weights(adapted, fresh))
+    return cast("PeftModel", adapted)
+
+
+def _outermost(names: set[str]) -> list[str]:
+    """peft takes a head as a whole, under one of these names."""
+    heads = {name.partition(".")[0] for name in names} & {"classifier", "score"}
+    return sorted(heads | {name for name in names if name.partition(".")[0] not in heads})
+
+
+def _widen_inputs(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each.float() if each.is_floating_point() else each for each in args)
+
+
+def _targets(model: PreTrainedModel, lora: Lora) -> str | list[str]:
+    if lora.targets is None:
+        usual = import_extra("peft.utils", "hf").TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        return cast("str | list[str]", usual.get(model.config.model_type, _ALL))
+    if lora.targets in (_ALL, [_ALL]):
+        return _ALL
+    wanted = [lora.targets] if isinstance(lora.targets, str) else lora.targets
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(weight := getattr(module, "weight", None), Tensor) and weight.dim() > 1
+    ]
+    for target in wanted or [""]:  # peft passes over a misspelt one, if another is found.
+        if not any(name == target or name.endswith(f".{target}") for name in layers):
+            known = dict.fromkeys([*(name.rpartition(".")[2] for name in layers), _ALL])
+            raise ConfigError(
+                f"model.lora.targets has '{target}', which names no layer. "
+                + did_you_mean(target, known)
+            )
+    return wanted
+
+
+def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
+    """The frozen weights that came from the base's files. A head that peft copies may not have."""
+    return [
+        name
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if not weight.requires_grad and type(weight) is nn.Parameter and weight.is_floating_point()
+        if ".original_module." not in name
+        if name.removeprefix(PREFIX).replace(".base_layer", "") not in fresh
+    ]
+
+
+def has_adapter(model: nn.Module) -> TypeGuard[PeftModel]:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def unwrapped(model: nn.Module) -> PreTrainedModel:
+    return cast("PreTrainedModel", model.get_base_model() if has_adapter(model) else model)
+
+
+def leave_out_own_bases(model: nn.Module) -> None:
+    """Keep the frozen weights of peft models that a user's code has built out of its state."""
+    for adapted in filter(has_adapter, model.modules()):
+        # Other ways to start an adapter, such as PiSSA, rewrite the base.
+        starts = [getattr(each, "init_lora_weights", True) for each in adapted.peft_config.values()]
+        name = getattr(unwrapped(adapted), "name_or_path", "")
+        is_plain = all(start in (True, False, "gaussian") for start in starts)
+        if name and is_plain and not FrozenBase.of(adapted):
+            # A pooler that the files lack starts at random.
+            weights = [each for each in _base_weights(adapted, []) if ".pooler." not in each]
+            FrozenBase(name).attach(adapted, weights)

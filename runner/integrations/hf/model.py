@@ -1,0 +1,279 @@
+"""A Hugging Face model, with the head that the run's task needs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from runner.common.checks import one_of
+from runner.common.files import FORMAT, read_json, write_json
+from runner.common.kept_files import Arguments, KeptFiles
+from runner.common.targets import GENERATED, Targets
+from runner.common.types import Batch
+from runner.errors import ConfigError, DataError, import_extra, warn
+from runner.integrations.hf.hub import loading_from, pinned, resolve_source
+from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
+from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
+from runner.integrations.hf.saving import BASE_FILE
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+Args = tuple[Batch, ...]
+Keywords = dict[str, Batch]
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_PROBLEM_TYPES: dict[str, str] = {
+    Targets.CLASS: "single_label_classification",
+    Targets.LABELS: "multi_label_classification",
+    Targets.NUMBERS: "regression",
+}
+_HEADS: dict[str, str] = {
+    Targets.CONTINUATION: "CausalLM",
+    Targets.NEXT_TOKENS: "CausalLM",
+    Targets.TEXT: "Seq2SeqLM",
+    Targets.TAGS: "TokenClassification",
+}
+
+
+def _save(
+    folder: Path, model: nn.Module, arguments: Arguments, classes: list[str], task: str
+) -> None:
+    """With the labels, for those who load the run's weights with transformers."""
+    inner = unwrapped(model)
+    settings = copy.deepcopy(inner.config)
+    settings.architectures = [type(inner).__name__]
+    if inner.can_generate():
+        with loading_from(str(arguments["name"]), "config"):
+            inner.generation_config.to_json_file(folder / "generation_config.json")
+    else:
+        if len(classes) == arguments["outputs"]:
+            settings.id2label = dict(enumerate(classes))
+            settings.label2id = {label: number for number, label in enumerate(classes)}
+        if arguments["outputs"] != 1 or task != Targets.CLASS:
+            settings.problem_type = _PROBLEM_TYPES.get(task)
+    settings.save_pretrained(folder)
+    if _needs_base(arguments):
+        name = str(arguments["name"])
+        exact = pinned(str(arguments.get("base") or name))
+        write_json(folder / BASE_FILE, {"format": FORMAT, "name": name, "base": exact})
+    if not has_processor(folder):
+        # A user's own data may read ${model.name}, which leads to this folder in a resumed run.
+        takes_images = inner.main_input_name == "pixel_values"
+        save = save_image_settings if takes_images else save_tokenizer
+        with suppress(ConfigError, OSError):
+            save(str(arguments["name"]), folder)
+
+
+def _needs_base(arguments: Arguments) -> bool:
+    return arguments.get("lora") is not None and bool(arguments.get("pretrained", True))
+
+
+def _from_folder(folder: Path, arguments: Arguments) -> Arguments:
+    # A model's own code stays where it came from.
+    place = {} if arguments.get("trust_remote_code") else {"name": str(folder)}
+    if not (_needs_base(arguments) and (folder / BASE_FILE).exists()):
+        return place | {"pretrained": False}
+    kept, name = read_json(folder / BASE_FILE), str(arguments["name"])
+    is_same = name == kept["name"] and not Path(name).is_dir()
+    return place | {"base": arguments.get("base") or (kept["base"] if is_same else name)}
+
+
+@KeptFiles(_from_folder, _save)
+def load_model(
+    name: str,
+    task: Targets | str,
+    outputs: int | None = None,
+    input_shape: Sequence[int] | None = None,
+    pretrained: bool = True,
+    hf_processor: str | None = None,
+    config: dict[str, object] | None = None,
+    trust_remote_code: bool = False,
+    lora: Lora | None = None,
+    dtype: str | None = None,
+    base: str | None = None,
+) -> nn.Module:
+    """The library's own module, so that parameters keep their names.
+
+    Args:
+        name: A name on the hub, `name@revision`, or a folder made by `save_pretrained`.
+        task: The form of the targets, which chooses the head.
+        outputs: The size of a head that classifies or regresses.
+        input_shape: Of one sample, which is checked against an image model.
+        pretrained: False takes the architecture with random weights.
+        hf_processor: Whose tokenizer or image settings to use. Only the data and the task read it.
+        config: Changes to the model's config.json.
+        trust_remote_code: Whether to run Python code that comes with the model.
+        lora: Trains an adapter, and leaves the model's own weights as they are.
+        dtype: That of those frozen weights: fp32 or bf16.
+        base: Where the weights are, if not under `name`.
+    """
+    precision = _DTYPES[one_of("model.dtype", dtype or "fp32", _DTYPES)]
+    if precision is not torch.float32 and lora is None:
+        raise ConfigError(
+            "model.dtype=bf16 is for the frozen weights under model.lora: weights that train "
+            "would lose most updates to rounding. To compute in bf16, set trainer.precision=bf16."
+        )
+    transformers = import_extra("transformers", "hf")
+    settings = _settings(name, config or {}, trust_remote_code)
+    head = _HEADS.get(task, "SequenceClassification")
+    writes = task in (*GENERATED, Targets.NEXT_TOKENS)
+    if not writes:
+        if outputs is None:
+            raise ConfigError("model.outputs can't be told from this data. Set it.")
+        if settings.num_labels != outputs:
+            settings.num_labels = outputs
+    # A model of both, such as CLIP, classifies images if it is given images.
+    has_both = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
+    hook: Callable[[nn.Module, Args, Keywords], tuple[Args, Keywords]] = _cut_padding
+    if channels := getattr(settings.vision_config if has_both else settings, "num_channels", None):
+        head, hook = "ImageClassification", partial(_fit_channels, channels)
+        _check_images(name, channels, input_shape)
+    elif writes:
+        _check_generator(name, task, settings)
+    else:
+        if getattr(settings, "pad_token_id", None) is None:  # The data pads with the end token.
+            end = getattr(settings, "eos_token_id", None)
+            settings.pad_token_id = end[0] if isinstance(end, list) else end
+        settings.use_cache = False
+    auto, fresh = getattr(transformers, f"AutoModelFor{head}"), list[str]()
+    options = {"dtype": precision, "trust_remote_code": trust_remote_code}
+    if pretrained:
+        model, fresh = _read(auto, base or name, settings, options, is_base=base is not None)
+        _warn_of_random_weights(name, fresh, f"{model.base_model_prefix}.")
+    else:
+        with loading_from(name, "model"):
+            model = auto.from_config(settings, **options)
+    if writes and (kept := Path(name, "generation_config.json")).is_file():
+        with loading_from(name, "config"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
+    if lora is not None:
+        model = add_adapter(model, lora, head, fresh, pinned(base or name) if pretrained else None)
+    if task not in (*GENERATED, Targets.TAGS):  # These have a label for each padded position.
+        model.register_forward_pre_hook(hook, with_kwargs=True)
+    return model.train()
+
+
+@KeptFiles(_from_folder, _save)
+def load_classifier(
+    name: str,
+    outputs: int,
+    input_shape: Sequence[int] | None = None,
+    pretrained: bool = True,
+    hf_processor: str | None = None,
+    config: dict[str, object] | None = None,
+    trust_remote_code: bool = False,
+) -> nn.Module:
+    """`load_model` with a head of `outputs` for each row."""
+    given = (outputs, input_shape, pretrained, hf_processor, config, trust_remote_code)
+    return load_model(name, Targets.CLASS, *given)
+
+
+def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) -> PreTrainedConfig:
+    source, options = resolve_source(name)
+    with loading_from(name, "config"):
+        settings = import_extra("transformers", "hf").AutoConfig.from_pretrained(
+            source, trust_remote_code=trust_remote_code, **options
+        )
+    for key, value in changes.items():
+        if not hasattr(settings, key):
+            raise ConfigError(f"model.config.{key} is no setting of {name}. See its config.json.")
+        setattr(settings, key, value)
+    return settings
+
+
+def _read(
+    auto: type[PreTrainedModel],
+    name: str,
+    settings: PreTrainedConfig,
+    options: dict[str, object],
+    is_base: bool,
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the tensors for which the files have nothing that fits."""
+    try:
+        source, revision = resolve_source(name)
+        with loading_from(name, "model"):
+            model, report = auto.from_pretrained(
+                source,
+                config=settings,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                # Kernels are code from the hub.
+                use_kernels=None if options["trust_remote_code"] else False,
+                **options | revision,
+            )
+    except ConfigError as error:
+        if not is_base:
+            raise
+        raise ConfigError(
+            f"The run holds only an adapter, and its base, {name}, can't be loaded. If that has "
+            "moved, set model.base to its new name or folder."
+        ) from error
+    # Copied out of the mapped file, where their alignment would change the last bits.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+    return model, [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+
+
+def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
+    """transformers would build half of the model, or one that sees the token it is to predict."""
+    has_encoder = bool(getattr(settings, "is_encoder_decoder", False))
+    masked = import_extra("transformers", "hf").MODEL_FOR_MASKED_LM_MAPPING
+    if not has_encoder and type(settings) in masked and not getattr(settings, "is_decoder", False):
+        raise ConfigError(
+            f"{name} is an encoder: it reads text and can't write it. Choose a model that "
+            "generates, or task=classification or task=tagging."
+        )
+    if has_encoder != (task == Targets.TEXT):
+        kind, fitting = ("an", Targets.TEXT) if has_encoder else ("no", Targets.CONTINUATION)
+        raise ConfigError(f"{name} has {kind} encoder, so it needs task={fitting}.")
+
+
+def _warn_of_random_weights(name: str, fresh: list[str], body: str) -> None:
+    if fresh := sorted(key for key in fresh if key.startswith(body) and "pooler" not in key):
+        warn(
+            f"{name} has no fitting weights for {len(fresh)} tensors besides the head, such as "
+            f"{fresh[0]}. They start at random."
+        )
+
+
+def _check_images(name: str, channels: int, shape: Sequence[int] | None) -> None:
+    if shape is not None and (len(shape) != 3 or shape[0] not in (1, channels)):
+        raise ConfigError(
+            f"model.name is {name}, which takes images shaped ({channels}, height, width), but a "
+            f"sample has shape {tuple(shape)}. Use data=images, or a text model."
+        )
+
+
+def _fit_channels(
+    channels: int, model: nn.Module, args: Args, kwargs: Keywords
+) -> tuple[Args, Keywords]:
+    """Grey images, such as MNIST's, are repeated in each channel."""
+    if args and args[0].shape[1] == 1:
+        args = (args[0].expand(-1, channels, -1, -1), *args[1:])
+    return args, kwargs
+
+
+def _cut_padding(model: nn.Module, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
+    """Rows are stored at one length, but a batch costs only as much as its longest text."""
+    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        raise DataError(
+            "model.name is a text model, but the data gives numbers, not tokens. "
+            "Use data=table with a column of text, or an image model."
+        )
+    mask = kwargs.get("attention_mask")
+    if args or mask is None or mask.dim() != 2 or torch.compiler.is_compiling():
+        return args, kwargs
+    length = int((mask.any(0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).max())
+    return args, {
+        key: value[:, : max(1, length)].contiguous()
+        if isinstance(value, Tensor) and value.shape == mask.shape
+        else value
+        for key, value in kwargs.items()
+    }
