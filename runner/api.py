@@ -144,6 +144,7 @@ def export(
     *,
     format: str | None = None,
     predictions: bool = False,
+    raw: bool = False,
     adapter: bool = False,
     weights: str | None = None,
     quiet: bool = False,
@@ -151,10 +152,13 @@ def export(
 ) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
     from runner.inference.export import export
+    from runner.inference.raw.command import export_raw
 
     out = Output(quiet=quiet)
     with using_run(run, out, weights, stored_code) as saved:
         opened = reopen(saved, as_words(overrides), "export")
+        if raw:
+            return export_raw(opened, out, output, format, weights, adapter)
         return export(opened, out, output, format, weights, predictions, adapter=adapter)
 
 

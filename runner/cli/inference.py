@@ -160,6 +160,9 @@ def export(
         bool,
         typer.Option("--predictions", help="Give probabilities or the target's units, not logits."),
     ] = False,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="One ONNX file from a table's own columns to predictions.")
+    ] = False,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="With --format hf: the LoRA adapter, not merged.")
     ] = False,
@@ -181,6 +184,11 @@ def export(
             import_modules(imports)
             opened = reopen(saved, words, "export", config_dir)
             from runner.inference.export import export
+            from runner.inference.raw.command import export_raw
 
+            if raw:
+                named = form and form.value
+                report.document(export_raw(opened, report.output, file, named, which, adapter))
+                return
             chosen = (form and form.value, which, predictions)
             report.document(export(opened, report.output, file, *chosen, adapter=adapter))

@@ -1,7 +1,8 @@
 """runner export: a model file that loads without runner, checked against the model."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -90,10 +91,8 @@ def export(
         outputs = model.outputs(*example)
         program, free = formats.capture(model, example, axes)
         signature = _signature(inputs.specs, free, outputs)
-        description = _describe(trained, form, signature, decoder, predictions)
-        parent = next(folder for folder in path.absolute().parents if folder.exists())
-        with writing(path), tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as scratch:
-            made = Path(scratch, path.name)
+        description = describe(trained, form, signature, decoder, predictions)
+        with staging(path) as made:
             steps = preprocessing.export(made) if preprocessing else _NO_PREPROCESSING
             description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
             loaded = formats.WRITERS[form](program, signature, to_json(description), made)
@@ -103,16 +102,12 @@ def export(
                 "largest_difference": difference,
             }
             Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with taking_turns(path.parent):  # Or one's model could get another's description.
-                for each in sorted(Path(scratch).iterdir(), key=made.__eq__):  # The model is last.
-                    each.replace(path.with_name(each.name))
     for note in trained.notes:
         output.note(note)
     summary = {
         "weights": trained.title,
-        "takes": _listed(signature["inputs"]),
-        "gives": f"{_listed(signature['outputs'])}\n{description['output_is']}",
+        "takes": listed(signature["inputs"]),
+        "gives": f"{listed(signature['outputs'])}\n{description['output_is']}",
         "checked": f"batches of {', '.join(map(str, CHECKED_BATCHES))}: "
         + (f"within {difference:.1e} of the model" if difference else "equal to the model"),
         "file": f"{path} ({path.stat().st_size / 1e6:,.2f} MB)",
@@ -120,6 +115,18 @@ def export(
     }
     output.show(settings_table("Export", summary))
     return description | {"dir": str(opened.run.folder.path), "output": str(path.absolute())}
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """Where to write the file. It takes its place, with any beside it, if nothing has failed."""
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    with writing(path), tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as scratch:
+        yield (made := Path(scratch, path.name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with taking_turns(path.parent):  # Or one's model could get another's description.
+            for each in sorted(Path(scratch).iterdir(), key=made.__eq__):  # The model is last.
+                each.replace(path.with_name(each.name))
 
 
 def _format(form: str | None, file: str | Path | None) -> str:
@@ -205,7 +212,7 @@ def _signature(specs: dict[str, TensorSpec], free: Axes, outputs: dict[str, Tens
     }
 
 
-def _describe(
+def describe(
     trained: Trained, form: str, signature: Signature, decoder: Decoder, predictions: bool
 ) -> dict[str, object]:
     output_is = trained.task.output_meaning or decoder.output_is
@@ -225,7 +232,7 @@ def _describe(
     }
 
 
-def _listed(tensors: list[TensorInfo]) -> str:
+def listed(tensors: list[TensorInfo]) -> str:
     return "\n".join(
         f"{t['name']}: {t['dtype']} ({', '.join(map(str, t['shape']))})" for t in tensors
     )

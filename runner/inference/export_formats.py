@@ -16,6 +16,7 @@ from runner.common.failures import user_frames
 from runner.errors import RunnerError, import_extra
 
 if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
     from onnxscript.ir import SymbolicDim
 
 Runnable = Callable[..., Sequence[Tensor] | Tensor]
@@ -50,7 +51,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """The exporters print whole graphs when they fail, and notes for their developers otherwise."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -72,7 +73,7 @@ def capture(
     shapes = tuple({0: Dim.AUTO} | dict.fromkeys(axes, Dim.AUTO) for axes in varying.values())
 
     def attempt(strict: bool) -> tuple[ExportedProgram, list[list[bool]]]:
-        with _silenced():
+        with silenced():
             program = torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
         names = program.graph_signature.user_inputs
         inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
@@ -111,22 +112,30 @@ def _explained(error: Exception) -> ExportError:
 
 
 def _write_pt2(program: ExportedProgram, signature: Signature, about: str, path: Path) -> Runnable:
-    with _silenced():
+    with silenced():
         with path.open("wb") as file:
             torch.export.save(program, file, extra_files={DESCRIPTION: about})
         with path.open("rb") as file:
             return torch.export.load(file).module()
 
 
-def _write_onnx(program: ExportedProgram, signature: Signature, about: str, path: Path) -> Runnable:
+def onnx_session(model: str | bytes) -> "InferenceSession":
+    """Of a file's name, or its content."""
     runtime = import_extra("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    try:
+        return runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise ExportError(first_line(error)) from error
+
+
+def _write_onnx(program: ExportedProgram, signature: Signature, about: str, path: Path) -> Runnable:
     names = [info["name"] for info in signature["inputs"]]
     outputs = [info["name"] for info in signature["outputs"]]
     try:
-        with _silenced():
+        with silenced():
             made = torch.onnx.export(
                 program, input_names=names, output_names=outputs, verbose=False
             )
@@ -140,7 +149,7 @@ def _write_onnx(program: ExportedProgram, signature: Signature, about: str, path
             made.rename_axes(axes)
             made.model.metadata_props[DESCRIPTION] = about
             made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
-            session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+            session = onnx_session(str(path))
     except OSError:
         raise
     except Exception as error:

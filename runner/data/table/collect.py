@@ -12,7 +12,7 @@ from runner.data.table.frame import Column, Conventions, Frame
 from runner.data.table.numbers import SPELLINGS, file_decimal, plain_numbers
 from runner.data.table.sources.base import Chunk, NumbersHint, Source
 
-_PADDING = " \t\n\r\x0b\x0c\0\xa0\u2009\u200b\u202f\u3000\ufeff"
+PADDING = " \t\n\r\x0b\x0c\0\xa0\u2009\u200b\u202f\u3000\ufeff"
 
 
 def read_frame(source: Source, verbatim: Collection[str], ignore: Collection[str]) -> Frame:
@@ -98,7 +98,7 @@ class _Texts:
         self.count += len(encoded.dictionary)
 
     def finish(self, missing: list[str]) -> Strings:
-        values = pc.utf8_trim(pa.concat_arrays(self.values), _PADDING)
+        values = pc.utf8_trim(pa.concat_arrays(self.values), PADDING)
         self.values.clear()
         if pc.string_is_ascii(values).false_count:
             values = pc.utf8_normalize(values, "NFC")

@@ -16,7 +16,7 @@ _EPOCH = datetime.date(1970, 1, 1).toordinal()
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
-_MONTHS = {
+MONTHS = {
     name[:length]: number
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for length in (3, 4, 9)
@@ -78,7 +78,7 @@ def _read_day(text: str) -> tuple[tuple[str, int], ...]:
         readings[""] = (match[1], match[2], "1")
     else:
         words = re.split(r"[-/., ]+", re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text)))
-        months = [_MONTHS[word] for word in words if word in _MONTHS]
+        months = [MONTHS[word] for word in words if word in MONTHS]
         digits = [word for word in words if word.isdecimal()]
         if len(words) == 3 and len(months) == 1 and len(digits) == 2:
             year, day = digits if len(digits[0]) == 4 else digits[::-1]

@@ -1,0 +1,1 @@
+"""runner export --raw: a table's encoders and the model, as one ONNX graph."""

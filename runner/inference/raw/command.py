@@ -1,0 +1,26 @@
+"""Checks the options of `runner export --raw`, and that ONNX is installed."""
+
+from pathlib import Path
+
+from runner.display.output import Output
+from runner.errors import ConfigError, import_extra
+from runner.inference.export_formats import REQUIRED_MODULES
+from runner.inference.reopen import Reopened, checked_output
+
+
+def export_raw(
+    opened: Reopened,
+    output: Output,
+    file: str | Path | None,
+    form: str | None,
+    weights: str | None,
+    adapter: bool,
+) -> dict[str, object]:
+    if adapter or form not in (None, "onnx") or Path(file or "").suffix.lower() == ".pt2":
+        raise ConfigError("--raw writes ONNX, as no other format takes text. Use -o model.onnx.")
+    path = checked_output(file or "model.onnx", opened.run)
+    for module in REQUIRED_MODULES["onnx"]:
+        import_extra(module, "onnx")
+    from runner.inference.raw.write import write_raw
+
+    return write_raw(opened, output, path, weights)
