@@ -1,0 +1,7 @@
+# As muon, but computed in float32, which is many times faster on most CPUs
+_target_: runner.engine.muon_fp32.Float32Muon
+lr: 1e-3
+weight_decay: 0.01
+momentum: 0.95
+betas: [0.9, 0.999]
+eps: 1e-8
