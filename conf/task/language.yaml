@@ -9,3 +9,4 @@ loss:
 val_loss: null
 evaluate_training: false
 ema: null
+generate: null # Options such as max_new_tokens, with which `runner predict` continues prompts.

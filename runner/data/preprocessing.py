@@ -58,6 +58,10 @@ class Preprocessing(ABC):
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Stream a file of new samples in its own order. It need not have targets."""
 
+    def prompts(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        """For `task.generate`: ids shaped (rows, the model's context), padded at the end by -1."""
+        return self.inputs(path, batch_size)
+
     @abstractmethod
     def labelled(self, path: Path) -> Data:
         """A data set of all of another file, with targets, encoded as the training data was."""

@@ -1,6 +1,7 @@
 """`data=text`: the characters of a file, in windows whose targets are the next characters."""
 
 import hashlib
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -18,12 +19,13 @@ from runner.common.types import Data
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.preprocessing import Description, Inputs, Preprocessing
+from runner.data.sequences import Span, prompt_batches, split_spans, window_batches
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.errors import DataError, warn
 
 MAX_BYTES = 4 * 2**30
 BLOCK = 2**22
-Span = tuple[int, int]
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _NOT_TEXT = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"%PDF-", b"{\\rtf")
 """How gzip, zip, xz, Zstandard, PDF and RTF files start."""
 
@@ -56,7 +58,7 @@ def load_text(
     path = Path(str(path)).expanduser()
     ids, values = _characters(path, encoding)
     data: dict[str, Data] = {}
-    for name, spans in _spans(len(ids), SplitPlan.of(split)).items():
+    for name, spans in split_spans(len(ids), SplitPlan.of(split)).items():
         if (longest := max(end - start for start, end in spans)) <= context:
             lower = f", or set data.context={longest - 1}" if longest > 1 else ""
             raise DataError(
@@ -102,13 +104,39 @@ class TextPreprocessing(Preprocessing):
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Consecutive windows. A shorter last one is a batch by itself."""
         ids = self._ids(path)
-        whole, step = len(ids) - len(ids) % self.context, batch_size * self.context
-        spans = [(start, min(start + step, whole)) for start in range(0, whole, step)]
-        for start, end in spans + [(whole, len(ids))] * (whole < len(ids)):
+        for start, end in window_batches(len(ids), self.context, batch_size):
             rows = ids[start:end].astype(np.int64).reshape(-1, min(self.context, end - start))
             texts = ["".join(self.characters[number] for number in row) for row in rows.tolist()]
             offsets = list(range(start, end, self.context))
             yield Inputs(torch.from_numpy(rows), {"offset": offsets, "text": texts})
+
+    def prompts(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        """The whole file is one prompt, unless its ending is a table's."""
+        if path.suffix.lower() in _TABLES:
+            return prompt_batches(self._table_prompts(path), self.context, batch_size)
+        ids = self._ids(path)
+        text = "".join(self.characters[number] for number in ids.tolist())
+        return prompt_batches([(ids, text)], self.context, batch_size)
+
+    def _table_prompts(self, path: Path) -> Iterator[tuple[np.ndarray, str]]:
+        from runner.data.table.arrow import as_text
+        from runner.data.table.options import Dialect
+        from runner.data.table.sources import open_source
+
+        source = open_source(path, Dialect(encoding=self.encoding, binding=False), ["prompt"])
+        known = {character: number for number, character in enumerate(self.characters)}
+        for chunk in source.chunks(["prompt"]):
+            if (column := source.match("prompt")) is None:
+                raise DataError(f"{path} has no column 'prompt'. Give the prompts that name.")
+            for line, cell in zip(chunk.lines, as_text(chunk[column]).to_pylist(), strict=True):
+                text = unicodedata.normalize("NFC", re.sub("\r\n?", "\n", cell))
+                if unseen := "".join(sorted(set(text) - known.keys())):
+                    raise source.error(line, f"the training text lacks {unseen[:40]!r}.")
+                if not text:
+                    raise source.error(line, "the prompt is empty. It needs a character at least.")
+                yield np.array([known[character] for character in text]), text
+        for note in source.notes:
+            warn(note)
 
     def labelled(self, path: Path) -> ArrayData:
         ids = self._ids(path)
@@ -205,20 +233,6 @@ def _blocks(path: Path, encoding: str) -> Iterator[str]:
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
-
-
-def _spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
-    end = length - round(length * plan.test)
-    if plan.folds > 1:
-        low, high = (end * fold // plan.folds for fold in (plan.fold, plan.fold + 1))
-    else:
-        low, high = max(0, end - round(length * plan.val)), end
-    spans = {"train": [(0, low), (high, end)]}
-    if plan.val or plan.folds > 1:
-        spans["val"] = [(low, high)]
-    if plan.test:
-        spans["test"] = [(end, length)]
-    return spans
 
 
 def _windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:

@@ -39,7 +39,9 @@ class Predictor:
         self.batch_size = _batch_size(opened, trained, is_flat)
 
     def blocks(self, source: Path, output: Output) -> Iterator[Columns]:
-        return self.blocks_of(self.preprocessing.inputs(source, self.batch_size), output)
+        reader = self.preprocessing
+        read = reader.prompts if self._decoder.continues_prompts else reader.inputs
+        return self.blocks_of(read(source, self.batch_size), output)
 
     def blocks_of(self, samples: Iterator[Inputs], output: Output) -> Iterator[Columns]:
         return _blocks(self._trained, self._decoder, samples, output)

@@ -112,6 +112,8 @@ def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> 
             return not config.reads(key)  # The user's own key, which others may refer to.
         if is_within(key, "task.loss") and config.settings.task.get("val_loss") is not None:
             return True
+        if key == "seed" and command == "predict" and config.settings.task.get("generate"):
+            return False  # Sampling draws from it.
         return is_within(key, *_TRAINING_ONLY) or not is_within(key, *_EFFECTIVE[command])
 
     if refused := [key for key in overridden if has_no_effect(key)]:

@@ -46,6 +46,8 @@ class Decoder:
     """How an export describes its output, without and with `--predictions`."""
     gives_sequences = False
     """If so, outputs are large: no worst rows are sought, and `predict` keeps the batch size."""
+    continues_prompts = False
+    """If so, `predict` reads its input with `Preprocessing.prompts`."""
 
     def __init__(
         self,
