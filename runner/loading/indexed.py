@@ -14,6 +14,7 @@ from runner.common.types import Data, StateDict
 from runner.data.array_data import as_arrays
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
+from runner.loading.permutation import LazyOrder
 from runner.loading.position import position_of_dataset
 from runner.loading.sharing import own_part
 from runner.loading.transfer import fits_on, on_device
@@ -82,7 +83,7 @@ class IndexedLoader(Loader):
         shuffler = rng.generator(self.options.seed, "order", epoch)
         return torch.randperm(self.rows, generator=shuffler)[:used]
 
-    def own_indices(self, order: Tensor, start: int) -> Iterator[tuple[Tensor, int]]:
+    def own_indices(self, order: Tensor | LazyOrder, start: int) -> Iterator[tuple[Tensor, int]]:
         size, ranks = self.options.batch_size, self.options.ranks
         for batch in range(start, self.batches):
             yield own_part(order[batch * size : (batch + 1) * size], ranks.rank, ranks.size, size)
@@ -203,9 +204,9 @@ class DatasetLoader(IndexedLoader):
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         self._start(epoch, start)
+        order = self._lazy_order(epoch) or self.order(epoch)
         requests = (
-            (epoch, indices.tolist(), rows)
-            for indices, rows in self.own_indices(self.order(epoch), start)
+            (epoch, indices.tolist(), rows) for indices, rows in self.own_indices(order, start)
         )
         if not self.options.workers:
             return on_device(map(self._fetch_here, requests), self.options.device)
@@ -216,6 +217,13 @@ class DatasetLoader(IndexedLoader):
             stop_workers(self._loading)
         self._loading = start_workers(self._pool)
         return on_device(self._loading, self.options.device)
+
+    def _lazy_order(self, epoch: int) -> LazyOrder | None:
+        """For a data set that may have too many rows to list."""
+        if getattr(self.dataset, "shuffles_lazily", False) is not True:
+            return None
+        seed = rng.derive_seed(self.options.seed, "order", epoch)
+        return LazyOrder(self.rows, seed if self.options.shuffle else None)
 
     def _fetch_here(self, request: Request) -> MicroBatch:
         with rng.fork_rng():

@@ -1,0 +1,176 @@
+"""Finding token files, and reading a stretch of one."""
+
+import glob
+import math
+import os
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from runner.errors import ConfigError, DataError
+
+Paths = str | Path | Sequence[str | Path]
+DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
+_SUFFIXES = (".bin", ".npy")
+_LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
+"""llm.c's files start with one of these numbers, a version and the number of tokens."""
+_ARCHIVES = (b"\x1f\x8b\x08", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PAR1", b"ARROW1")
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    dtype: np.dtype[np.integer]
+    offset: int
+    """The bytes before the first id."""
+    shape: tuple[int, ...]
+    stamp: tuple[int, int]
+    """Its size and modification time."""
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        """The ids from each start to each end.
+
+        Not through a memory map, whose pages would count as the process's memory once touched,
+        and which kills the process if the file is cut short. No descriptor is held either, so
+        there may be any number of shards.
+        """
+        size = self.dtype.itemsize
+        try:
+            with self.path.open("rb") as file:
+                parts = []
+                for start, end in spans:
+                    file.seek(self.offset + start * size)
+                    parts.append(file.read((end - start) * size))
+                is_same = _stamp(os.fstat(file.fileno())) == self.stamp
+        except OSError as error:
+            raise DataError(f"{self.path} can't be read: {error.strerror}.") from None
+        if not is_same:
+            raise DataError(
+                f"{self.path} was changed while it was in use, so nothing more is read from it. "
+                "Put its earlier content back and resume, or start a new run."
+            )
+        return [np.frombuffer(part, self.dtype) for part in parts]
+
+
+def _stamp(about: os.stat_result) -> tuple[int, int]:
+    return about.st_size, about.st_mtime_ns
+
+
+def open_files(key: str, paths: Paths, dtype: str | None) -> list[TokenFile]:
+    """`key` is the setting that gave `paths`. A folder's or a pattern's files are sorted."""
+    listed = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
+    if not listed:
+        raise ConfigError(f"{key} is an empty list. Name a file.")
+    return [open_file(path, dtype) for each in listed for path in _find(key, str(each))]
+
+
+def _find(key: str, name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        found = [each for each in path.glob("[!.]*") if each.suffix.lower() in _SUFFIXES]
+        problem = f"is a folder without {' or '.join(_SUFFIXES)} files"
+    elif path.exists():
+        return [path]
+    else:
+        found = [Path(each) for each in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        problem = "matches no file" if glob.has_magic(name) else "does not exist"
+    if not (found := sorted(filter(Path.is_file, found), key=_natural_order)):
+        raise DataError(f"{key} is {name}, which {problem}.")
+    if len(kinds := {kind for each in found for kind in _splits_in_name(each)}) > 1:
+        example = path / "*train*" if path.is_dir() else path.with_name("*train*")
+        raise DataError(
+            f"{key} is {name}, which has {' and '.join(sorted(kinds))} files. Give each split its "
+            f"own, as in 'data.path={example}{found[0].suffix}', or list the files."
+        )
+    return found
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """Shard 2 comes before shard 10."""
+    parts = re.split(r"([0-9]+)", str(path))
+    return [*(int(part) if place % 2 else part for place, part in enumerate(parts)), -1, str(path)]
+
+
+def _splits_in_name(path: Path) -> Iterator[str]:
+    """The last of these words in its name, if any."""
+    words = re.findall(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])", path.stem.lower())
+    yield from words[-1:]
+
+
+def open_file(path: Path, dtype: str | None) -> TokenFile:
+    """`dtype` is for a raw file. A header's own takes precedence."""
+    if not path.is_file():
+        raise DataError(f"{path} {'is no plain file' if path.exists() else 'does not exist'}.")
+    try:
+        with path.open("rb") as file:
+            head, about = file.read(4096), os.fstat(file.fileno())
+    except OSError as error:
+        raise DataError(f"{path} can't be read: {error.strerror}.") from None
+    if not head:
+        raise DataError(f"{path} is empty.")
+    magic, _, stated = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
+    if head.startswith(b"\x93NUMPY"):
+        kind, offset, shape = _npy_layout(path)
+    elif magic in _LLM_C_DTYPES:
+        kind, offset, shape = np.dtype(_LLM_C_DTYPES[magic]), _LLM_C_HEADER, (stated,)
+    else:
+        kind, offset = _raw_dtype(path, head, dtype), 0
+        shape = (about.st_size // kind.itemsize,)
+        if about.st_size % kind.itemsize:
+            raise DataError(
+                f"{path} has {about.st_size:,} bytes, which is no whole number of {dtype} ids. "
+                "Check data.dtype, and that the file is complete."
+            )
+    if offset + (length := math.prod(shape)) * kind.itemsize > about.st_size:
+        raise DataError(f"{path} is cut short: its header counts {length:,} tokens. Copy it again.")
+    return TokenFile(path.absolute(), kind, offset, shape, _stamp(about))
+
+
+def _npy_layout(path: Path) -> tuple[np.dtype[np.integer], int, tuple[int, ...]]:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # A damaged header can fail in any way.
+        raise DataError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous or not array.ndim:
+        found = f"{array.dtype} of shape {array.shape}" + " by columns" * np.isfortran(array)
+        raise DataError(f"{path} holds {found}. Save the ids as one row of integers.")
+    return array.dtype, array.offset, array.shape
+
+
+def _raw_dtype(path: Path, head: bytes, dtype: str | None) -> np.dtype[np.integer]:
+    if head.startswith(_ARCHIVES):
+        raise DataError(
+            f"{path} is an archive or a table. Save its ids with numpy's save or tofile."
+        )
+    if dtype != "uint8" and _is_text(head):
+        raise DataError(
+            f"{path} is text, not token ids. Tokenise it first, or train on its characters with "
+            "data=text, or on its bytes with data.dtype=uint8."
+        )
+    if dtype is None:
+        raise ConfigError(
+            f"{path} doesn't say what type its ids have. Name it: data.dtype=uint16 for nanoGPT's "
+            "files, or uint32 if the vocabulary is above 65,536."
+        )
+    kind = np.dtype(dtype).newbyteorder("<")
+    ids = np.frombuffer(head, kind, len(head) // kind.itemsize)
+    # Read in halves, the upper half of a small number is 0, 1, 2 or 3.
+    if len(ids) >= 64 and ids[1::2].max() < 4 and ids[::2].max() >= 16:
+        raise DataError(
+            f"Read as {dtype}, every second id of {path} is about 0, so its ids must be wider. "
+            f"Try data.dtype={ {1: 'uint16', 2: 'uint32'}.get(kind.itemsize, 'int64') }."
+        )
+    return kind
+
+
+def _is_text(head: bytes) -> bool:
+    """Ids of two bytes or more are full of control characters."""
+    return len(head) >= 64 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)

@@ -1,0 +1,107 @@
+"""From the settings of `data=tokens` to its splits."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+from runner.common import checks
+from runner.common.types import Data
+from runner.data.sequences import split_spans
+from runner.data.splits import SplitOptions, SplitPlan, Splits
+from runner.data.tokens.files import DTYPES, Paths, TokenFile, open_files
+from runner.data.tokens.preprocessing import TokenIds
+from runner.data.tokens.survey import Survey, survey
+from runner.data.tokens.windows import Stretch, TokenWindows, stretches
+from runner.errors import ConfigError, DataError, warn
+
+_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+
+
+def load_tokens(
+    path: Paths,
+    *,
+    val_path: Paths | None = None,
+    test_path: Paths | None = None,
+    dtype: str | None = None,
+    vocabulary: int | None = None,
+    context: int = 256,
+    stride: int | None = None,
+    split: SplitOptions | None = None,
+) -> Splits:
+    """The time and the memory that this takes don't depend on the files' size.
+
+    Args:
+        path: A file, a folder, a pattern, or a list of those. Each file is raw ids, .npy, or
+            in llm.c's format.
+        val_path, test_path: The same. Without one, that split is cut from the end of `path`.
+        dtype: The type of the ids in raw files.
+        vocabulary: How many ids there are. By default it is read, or estimated from a sample.
+        context: How many tokens a row has.
+        stride: How far apart training rows start. By default `context`, so that none overlap.
+        split: The config's `split` section.
+    """
+    checks.whole_number("data.context", context)
+    stride = checks.whole_number("data.stride", context if stride is None else stride)
+    dtype = None if dtype is None else checks.one_of("data.dtype", dtype, DTYPES)
+    if vocabulary is not None:
+        checks.whole_number("data.vocabulary", vocabulary, least=2)
+    given = zip(_KEYS, (path, val_path, test_path), strict=True)
+    files = {name: open_files(_KEYS[name], each, dtype) for name, each in given if each is not None}
+    if "train" not in files:
+        raise ConfigError("data.path must name the token files to train on.")
+    _refuse_shared(files)
+    surveys = [survey(each, vocabulary) for each in files.values()]
+    vocabulary = vocabulary or _vocabulary(surveys)
+    data: dict[str, Data] = {}
+    for name, parts in _cut(files, SplitPlan.of(split)).items():
+        if (longest := max((end - start for _, start, end in parts), default=0)) <= context:
+            lower = f", or set data.context={longest - 1}" if longest > 1 else ""
+            raise DataError(
+                f"The {name} split has at most {longest:,} tokens in one file, but a row needs "
+                f"{context + 1:,}. Give more tokens{lower}."
+            )
+        if short := [f for f in files.get(name, ()) if f.length <= context]:
+            warn(f"{len(short):,} {name} files are too short for a row, such as {short[0].path}.")
+        data[name] = TokenWindows(
+            parts, context, stride if name == "train" else context, vocabulary
+        )
+    digests = [(name, each.digest) for name, each in zip(files, surveys, strict=True)]
+    return Splits(
+        **data,
+        outputs=vocabulary,
+        preprocessing=TokenIds(vocabulary, context, dtype),
+        fingerprint=hashlib.sha256(repr(digests).encode()).hexdigest(),
+    )
+
+
+def _refuse_shared(files: Mapping[str, list[TokenFile]]) -> None:
+    owners: dict[object, str] = {}
+    for name, file in ((name, file) for name, each in files.items() for file in each):
+        if (owner := owners.setdefault(file.path.resolve(), name)) != name:
+            raise DataError(
+                f"Both {_KEYS[owner]} and {_KEYS[name]} include {file.path}, so the {name} split "
+                "would not be held out. Narrow one of them."
+            )
+
+
+def _vocabulary(surveys: list[Survey]) -> int:
+    largest = max(1, *(each.largest for each in surveys))
+    if all(each.is_whole for each in surveys):
+        return largest + 1
+    rounded = 1 << largest.bit_length()  # Room for the rare ids that the sample has missed.
+    warn(
+        f"The largest id in a sample of the tokens is {largest:,}, so the vocabulary is taken to "
+        f"be {rounded:,}. Set data.vocabulary to the tokenizer's size."
+    )
+    return rounded
+
+
+def _cut(files: Mapping[str, list[TokenFile]], plan: SplitPlan) -> dict[str, list[Stretch]]:
+    if "val" in files and plan.folds > 1:
+        raise DataError("With data.val_path there are no folds. Use sweep.seeds to repeat a run.")
+    plan = replace(
+        plan, val=0 if "val" in files else plan.val, test=0 if "test" in files else plan.test
+    )
+    spans = split_spans(sum(file.length for file in files["train"]), plan)
+    whole = {name: [Stretch(f, 0, f.length) for f in each] for name, each in files.items()}
+    return whole | {name: stretches(files["train"], each) for name, each in spans.items()}
