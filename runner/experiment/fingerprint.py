@@ -15,6 +15,7 @@ from runner.data.array_data import as_arrays
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, warn
+from runner.integrations.hf import datasets
 from runner.loading import Loader
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.position import position_of_dataset
@@ -52,7 +53,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
     digest = hashlib.sha256()
     if isinstance(loaders["train"], StreamLoader):
         _add_to(digest, loaders["train"].sample()[0])
-    found = ranks.gather((fingerprint(splits), digest.hexdigest()))
+    found = ranks.gather(((fingerprint(splits), *_contents(splits).values()), digest.hexdigest()))
     advice = "runner shares out the batches itself: don't split the data by rank."
     if len({data for data, _ in found}) > 1:
         raise DataError(
@@ -64,7 +65,22 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
 
 
 def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
-    """Digests of a few training samples, for a data set that may read them from files."""
+    """Digests of a few samples, for a data set that may read them from files."""
+    return _probe_training_rows(splits, loader) | _contents(splits)
+
+
+def _contents(splits: Splits) -> dict[str, str]:
+    """Of each set that is an object of the `datasets` library, by its name."""
+    found, known = {}, dict[int, str]()
+    for name, data in splits.sets().items():
+        while isinstance(data, Subset | DataLoader):
+            data = data.dataset
+        if datasets.is_table(data) or datasets.is_stream(data):
+            found[name] = known[id(data)] = known.get(id(data)) or datasets.content_digest(data)
+    return found
+
+
+def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
     if splits.fingerprint is not None or not isinstance(loader, DatasetLoader):
         return {}
     # The first epoch's last rows: a resume may look only at rows that are still to come.
@@ -85,6 +101,10 @@ def warn_unless_repeatable(loader: Loader, sample: Batch) -> None:
 def probes_agree(
     probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int, batches_done: int
 ) -> bool:
+    of_sets = {name: digest for name, digest in probes.items() if not name.isdigit()}
+    if of_sets and of_sets != _contents(splits):
+        return False
+    probes = {row: digest for row, digest in probes.items() if row not in of_sets}
     if not probes or not isinstance(loader, DatasetLoader):
         return True
     consumed = loader.order(epoch)[: batches_done * loader.options.batch_size]

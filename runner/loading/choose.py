@@ -23,6 +23,7 @@ from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, warn
+from runner.integrations.hf import datasets
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.blank import BlankLoader
 from runner.loading.indexed import ArrayLoader, DatasetLoader
@@ -37,6 +38,8 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     if isinstance(data, NoData):
         return BlankLoader(options)
     _refuse_mistakes(data, options.split)
+    data = datasets.as_tensors(data) if options.collate is None else data
+    data = datasets.resumable(data) if datasets.is_stream(data) else data
     if isinstance(data, DataLoader):
         if not _is_ordinary(data):
             return _probed(BatchLoader(data, options))

@@ -92,6 +92,7 @@ class _Reader(IterableDataset[Delivery]):
     def __iter__(self) -> Iterator[Delivery]:
         worker = info.id if (info := get_worker_info()) else 0
         done, state = self.places.get(worker, (0, None))
+        state = state if has_state_dict(self.dataset) else None
         if done == _ENDED:  # Its state may have wrapped round to the start already.
             yield worker, None, (done, state)
             return

@@ -21,11 +21,13 @@ from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
 from runner.experiment.build.facts import count_classes, task_class
 from runner.experiment.build.labels import is_map_style, read_labels
 from runner.experiment.fingerprint import fingerprint
+from runner.integrations.hf import datasets
 from runner.integrations.lightning import datamodule
 from runner.integrations.lightning.stand_in import Surroundings
 from runner.loading import Loader, LoadOptions, make_loader
 from runner.loading.choose import first_batches
 from runner.loading.ready_made import BatchLoader
+from runner.tasks.batches import TARGET_KEYS
 
 SplitRows = dict[str, np.ndarray]
 """The rows of a user's data set that each split was given."""
@@ -78,6 +80,8 @@ def read_data(
             return _module_splits(returned, config), {}
         splits = _as_splits(returned)
         splits.digest_as_built = fingerprint(splits)
+        if config.settings.loader.collate is None and datasets.is_table(splits.train):
+            splits.train = datasets.as_tensors(splits.train)  # Before any split is cut from it.
         whole = splits.train
         splits.classes = _class_names(whole)
         rows = _choose_rows(splits, config) if rows is None else rows
@@ -135,7 +139,7 @@ def _as_splits(returned: Data) -> Splits:
 
 
 def _class_names(dataset: Data) -> list[str] | None:
-    classes = getattr(dataset, "classes", None)
+    classes = datasets.class_names(dataset, TARGET_KEYS) or getattr(dataset, "classes", None)
     return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from runner.common.types import Batch, Data, Sample
 from runner.data.array_data import as_arrays
 from runner.errors import DataError
+from runner.integrations.hf import datasets
 from runner.loading.indexed import fetches_batches
 from runner.loading.position import position_of_dataset
 from runner.tasks import batches
@@ -82,6 +83,8 @@ def _declared_labels(dataset: Data) -> np.ndarray | None:
     if isinstance(dataset, Subset):
         whole = _declared_labels(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices)]
+    if (column := datasets.label_column(dataset, batches.TARGET_KEYS)) is not None:
+        return column
     declared = getattr(dataset, "targets", None)
     if not (isinstance(declared, list | np.ndarray | Tensor) and is_map_style(dataset)):
         return None
