@@ -16,6 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import workloads
+from benchmarks.processes import RUNNER, measure
 
 HERE = Path(__file__).resolve().parent / "benchmarks"
 CONTENDERS = ("runner", "Lightning", "Ignite", "Accelerate", "Plain loop", "Hand-tuned", "Floor")
@@ -59,32 +60,21 @@ def steps(options: argparse.Namespace) -> None:
 
 
 def process(options: argparse.Namespace) -> None:
-    command = Path(sys.executable).with_name("runner")
     commands = {
-        "`runner train`": [command, "train"],
+        "`runner train`": [RUNNER, "train"],
         "The same job in Hydra + Lightning": [sys.executable, HERE / "hydra_lightning.py"],
-        "`runner --help`": [command, "--help"],
+        "`runner --help`": [RUNNER, "--help"],
         "`import typer, rich`": [sys.executable, "-c", "import typer, rich"],
     }
     measured = defaultdict(list)
     for _ in range(options.repeats):
         for title, words in commands.items():
-            measured[title].append(_whole_process(words))
+            found = measure(words)
+            measured[title].append((found.seconds, found.peak_bytes / 2**20))
     _table(["Whole process", "Seconds", "Peak memory, MiB"])
     for title, runs in measured.items():
         seconds, memory = map(statistics.median, zip(*runs, strict=True))
         _row([title, f"{seconds:.2f}", f"{memory:.0f}"])
-
-
-def _whole_process(words: list[object]) -> tuple[float, float]:
-    # Through a small process, as a child's peak memory starts from that of its parent.
-    meter = (
-        "import resource, subprocess, sys, time; began = time.perf_counter();"
-        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
-        "print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    seconds, peak = subprocess.check_output([sys.executable, "-c", meter, *map(str, words)]).split()
-    return float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def _table(heads: list[str]) -> None:

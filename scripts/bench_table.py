@@ -7,13 +7,10 @@ Each table is run cold and then cached. Memory is the peak beyond that of the sa
 """
 
 import argparse
-import multiprocessing
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.processes import RUNNER, measure
 
 KINDS = ("numeric", "mixed", "semicolons", "parquet")
 
@@ -51,31 +48,17 @@ def write_table(path: Path, kind: str, rows: int, columns: int) -> None:
 
 
 def make(folder: Path, kind: str, rows: int, columns: int) -> Path:
-    # In another process, because a child's peak memory starts from that of its parent.
     path = folder / f"{kind}-{rows}.{'parquet' if kind == 'parquet' else 'csv'}"
-    writer = multiprocessing.Process(target=write_table, args=(path, kind, rows, columns))
-    writer.start()
-    writer.join()
+    write_table(path, kind, rows, columns)
     return path
 
 
 def first_step(path: Path) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak megabytes of a run of one step."""
-    command = [str(Path(sys.executable).with_name("runner")), "train", "data=table"]
-    command += [f"data.path={path.name}", "data.target=label", "trainer.steps=1"]
-    command += ["hooks.evaluate.unit=never"]
-    environment = os.environ | {"RUNNER_CACHE": str(path.with_suffix(".cache"))}
-    log = path.with_suffix(".log")
-    with log.open("w") as output:
-        start = time.perf_counter()
-        run = subprocess.Popen(
-            command, cwd=path.parent, env=environment, stdout=output, stderr=output
-        )
-        _, status, usage = os.wait4(run.pid, 0)
-    if status:
-        sys.exit(log.read_text())
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak
+    command = [RUNNER, "train", "data=table", f"data.path={path.name}", "data.target=label"]
+    command += ["trainer.steps=1", "hooks.evaluate.unit=never"]
+    found = measure(command, path.parent, {"RUNNER_CACHE": str(path.with_suffix(".cache"))})
+    return found.seconds, found.cpu_seconds, found.peak_bytes / 1e6
 
 
 def main() -> None:
