@@ -9,7 +9,7 @@ from runner.config.mappings import Overrides, as_words
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
 from runner.experiment import lifecycle
-from runner.inference.reopen import reopen, using_run
+from runner.inference.reopen import reopen, using_folds, using_run
 from runner.store.records import Result
 
 if TYPE_CHECKING:
@@ -68,16 +68,18 @@ def load(
     weights: str | None = None,
     stored_code: bool = True,
     quiet: bool = False,
+    threshold: float | None = None,
 ) -> "LoadedRun":
     """A run's model, config and predictions. It takes the overrides of `runner predict`.
 
     Args:
         weights: best or last. By default the best, or the last if the run has no best.
         stored_code: Whether to build the model with the run's copy of your code.
+        threshold: As `runner predict --threshold`.
     """
     from runner.inference.loaded import LoadedRun
 
-    return LoadedRun(run, as_words(overrides), weights, stored_code, Output(quiet=quiet))
+    return LoadedRun(run, as_words(overrides), weights, stored_code, Output(quiet=quiet), threshold)
 
 
 def evaluate(
@@ -89,13 +91,15 @@ def evaluate(
     config_dir: ConfigDirs = None,
     quiet: bool = False,
     stored_code: bool = False,
+    threshold: float | None = None,
 ) -> Result:
     """As `runner eval`."""
     from runner.inference.evaluate import evaluate
 
     out = Output(quiet=quiet)
     with using_run(run, out, weights, stored_code) as saved:
-        return evaluate(reopen(saved, as_words(overrides), "eval", config_dir), out, split, weights)
+        opened = reopen(saved, as_words(overrides), "eval", config_dir)
+        return evaluate(opened, out, split, weights, threshold)
 
 
 def explain(
@@ -128,13 +132,15 @@ def predict(
     weights: str | None = None,
     quiet: bool = False,
     stored_code: bool = False,
+    threshold: float | None = None,
 ) -> dict[str, object]:
     """As `runner predict`. Gives what `--json` prints."""
     from runner.inference.predict import predict
 
     out = Output(quiet=quiet)
-    with using_run(run, out, weights, stored_code) as saved:
-        return predict(reopen(saved, as_words(overrides), "predict"), out, source, output, weights)
+    with using_folds(run, out, weights, stored_code) as saved:
+        opened, *folds = (reopen(each, as_words(overrides), "predict") for each in saved)
+        return predict(opened, out, source, output, weights, threshold, folds)
 
 
 def export(

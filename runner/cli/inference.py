@@ -17,6 +17,7 @@ from runner.cli.arguments import (
     take_run,
 )
 from runner.cli.reporter import reporting
+from runner.common.patterns import matches
 
 
 class Format(StrEnum):
@@ -38,6 +39,10 @@ class WeightsName(StrEnum):
 Weights = Annotated[
     WeightsName | None, typer.Option("--weights", help="Default: the best, or else the last.")
 ]
+Threshold = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="The probability from which a class or label is positive."),
+]
 
 
 def evaluate(
@@ -50,6 +55,7 @@ def evaluate(
     debug: Debug = False,
     imports: Imports = None,
     stored_code: StoredCode = False,
+    threshold: Threshold = None,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
     with reporting(as_json, debug) as report:
@@ -63,7 +69,7 @@ def evaluate(
             opened = reopen(saved, words, "eval", config_dir)
             from runner.inference.evaluate import evaluate
 
-            report.finish(evaluate(opened, report.output, split and split.value, which))
+            report.finish(evaluate(opened, report.output, split and split.value, which, threshold))
 
 
 def explain(
@@ -119,31 +125,33 @@ def predict(
     debug: Debug = False,
     imports: Imports = None,
     stored_code: StoredCode = False,
+    threshold: Threshold = None,
 ) -> None:
     """Write a run's predictions for new rows, images or arrays."""
     with reporting(as_json, debug) as report:
         from runner.config.imports import import_modules
         from runner.errors import UserError
-        from runner.inference.reopen import reopen, using_run
+        from runner.inference.reopen import reopen, using_folds
 
         run, words = take_run([run, source, *(overrides or [])], required=True)
         paths = [word for word in words if _is_path(word)]
         if len(paths) != 1:
             given = f"{len(paths)} are given" if paths else "none is given"
-            raise UserError(f"Name one file or folder to predict, after the run; {given}.")
+            hint = " For a table's parts, quote the pattern: 'parts/*.csv'." * bool(paths)
+            raise UserError(f"Name one file or folder to predict, after the run; {given}.{hint}")
         words.remove(paths[0])
         which = weights and weights.value
-        with using_run(run, report.output, which, stored_code) as saved:
+        with using_folds(run, report.output, which, stored_code) as saved:
             import_modules(imports)
-            opened = reopen(saved, words, "predict", config_dir)
+            opened, *folds = (reopen(each, words, "predict", config_dir) for each in saved)
             from runner.inference.predict import predict
 
-            report.document(predict(opened, report.output, paths[0], file, which))
+            report.document(predict(opened, report.output, paths[0], file, which, threshold, folds))
 
 
 def _is_path(word: str) -> bool:
     if "=" in word:
-        return len(word) < 255 and Path(word).exists()
+        return len(word) < 255 and any(matches(Path(word)))
     return word.startswith("~/") or not word.startswith(("~", "-"))
 
 

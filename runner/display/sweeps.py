@@ -182,8 +182,13 @@ def closing_lines(sweep: SweepRecord) -> list[Text]:
         value += f", the mean of {repeats} repeats" if repeats > 1 else ""
         lines.append(Text.assemble(("Best: ", "bold green"), literal(value)))
         lines += map(literal, sweep_conclusions(sweep))
-        lines.append(literal(f"Folder: {short_path(best['dir'])}"))
+        is_fold = ", one fold of that setting" if "refit" in best else ""
+        lines.append(literal(f"Folder{is_fold}: {short_path(best['dir'])}"))
         lines.append(literal(f"Reproduce: {best['command']}"))
+        if "refit" in best:
+            folder = shlex.quote(short_path(sweep["dir"]))
+            lines.append(literal(f"Refit on all folds: {best['refit']}"))
+            lines.append(literal(f"Or average the folds: runner predict {folder} INPUT -o FILE"))
     return lines
 
 

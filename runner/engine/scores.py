@@ -10,6 +10,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.evaluators.base import BatchError
+from runner.evaluators.decisions import DecisionEvaluator
 from runner.tasks import BatchResult, Task
 from runner.tasks.base import Compared
 from runner.tasks.losses import USUALLY_IGNORED
@@ -51,6 +52,10 @@ class Scores:
                     )
                 owners[name] = f"evaluators.{key}"
                 self.val_directions[f"val/{name}"] = direction
+        deciding = [e for e in self.evaluators.values() if isinstance(e, DecisionEvaluator)]
+        if any(getattr(each, "positive_label", None) == 0 for each in deciding):
+            for each in deciding:  # So that one threshold means one decision.
+                each.positive = 0
 
     def reset(self) -> None:
         for evaluator in self.evaluators.values():

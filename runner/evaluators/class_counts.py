@@ -41,7 +41,9 @@ class ClassCountEvaluator(DecisionEvaluator):
         self.add(counts=counts, weight=total_weight(rows.weight, rows.scores.shape[0]))
 
     def _count_classes(self, rows: Rows, weighted: bool) -> Tensor:
-        labels, predicted, classes = rows.labels, rows.predicted(self.threshold), rows.classes
+        labels, classes = rows.labels, rows.classes
+        positive = self.positive if self.positive_label is None else self.positive_label
+        predicted = rows.predicted(self.threshold, positive)
         weight = rows.weights()
         if weighted:  # scikit-learn also averages over classes that only rows of weight 0 name
             kept = torch.ones_like(weight) if rows.kept is None else rows.kept.double()

@@ -13,7 +13,7 @@ class ClassificationError(DecisionEvaluator):
 
     Args:
         top_k: How many of the highest scores count.
-        threshold: The score from which a single column or a multi-label one counts as positive.
+        threshold: The score from which a label, or the positive one of two classes, is chosen.
         prefix, ignore_index: As in `LabelEvaluator`.
     """
 
@@ -43,7 +43,7 @@ class ClassificationError(DecisionEvaluator):
 
     def _missed(self, rows: Rows) -> Tensor:
         if self.top_k == 1:
-            return rows.predicted(self.threshold) != rows.labels
+            return rows.predicted(self.threshold, self.positive) != rows.labels
         if self.top_k >= rows.classes:
             return torch.zeros_like(rows.labels)
         # Counting the classes ahead of the label needs no sort, and topk leaves ties undefined.

@@ -20,7 +20,7 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
     For multi-label targets, the artefact has a row of four counts for each label.
 
     Args:
-        threshold: The score from which a single column or a multi-label one counts as positive.
+        threshold: The score from which a label, or the positive one of two classes, is chosen.
         max_classes: With more classes, the artefact lists this many of the heaviest confusions.
         prefix, ignore_index: As in `LabelEvaluator`.
     """
@@ -47,7 +47,8 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         if rows.multilabel:
             self.add(outcomes=rows.outcomes(self.threshold))
             return
-        pairs, weight = rows.labels * rows.classes + rows.predicted(self.threshold), rows.weights()
+        predicted = rows.predicted(self.threshold, self.positive)
+        pairs, weight = rows.labels * rows.classes + predicted, rows.weights()
         if rows.classes <= DENSE_CLASSES:
             self.add(pairs=weight.new_zeros(rows.classes**2).scatter_add_(0, pairs, weight))
         else:

@@ -1,10 +1,14 @@
 """What the evaluators of argmax, top-k and threshold decisions share."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from runner.common.types import Batch, ModelOutput, StateDict
+from runner.errors import ArgumentError, warn
+from runner.evaluators.base import Needs
 from runner.evaluators.labels import LabelEvaluator, Rows
 from runner.evaluators.tensors import on_host
 
@@ -17,13 +21,35 @@ QUEUE_BATCH_ROWS = 256
 class DecisionEvaluator(LabelEvaluator):
     """A subclass counts checked rows in `_count`."""
 
-    needs = "decisions"
+    needs: Needs = "decisions"
+    threshold = 0.5
+    positive = 1
+    """Of two classes, the one whose probability is held against the threshold."""
 
     def __init__(self, prefix: str, ignore_index: int | None) -> None:
         super().__init__(prefix, ignore_index)
         self._queued_scores: list[Tensor] = []
         self._queued_labels: list[int] = []
         self._accepted: tuple[int, torch.dtype] | None = None  # the last batch's columns and dtype
+
+    def _threshold(self, value: float) -> float:
+        if isinstance(value, bool | str) or not hasattr(value, "__float__") or math.isnan(value):
+            raise ArgumentError(f"{self.type}: threshold must be a number, but is {value!r}.")
+        if value != 0.5:  # The larger of two logits no longer decides.
+            self.needs = "probabilities"
+        return float(value)
+
+    def _check_threshold(self, rows: Rows) -> None:
+        if self.threshold == 0.5 or rows.multilabel:
+            return
+        if (columns := rows.scores.shape[1]) == 2:
+            outside = (rows.scores < 0) | (rows.scores > 1)
+            self._require(~outside, rows.scores, "probabilities, for a threshold on two columns")
+        elif columns > 2 and self._accepted is None:
+            warn(
+                f"{self.type}: threshold={self.threshold:g} has no effect on {columns} classes, "
+                "where the highest score decides."
+            )
 
     def _count(self, rows: Rows, weighted: bool) -> None:
         raise NotImplementedError
@@ -33,6 +59,7 @@ class DecisionEvaluator(LabelEvaluator):
             return
         self._flush()
         if (rows := self._read(output, target, weight)) is not None:
+            self._check_threshold(rows)
             self._count(rows, weighted=weight is not None)
             self._count_nan(rows)
             self._accepted = None if rows.multilabel else (rows.scores.shape[1], rows.scores.dtype)
@@ -44,6 +71,7 @@ class DecisionEvaluator(LabelEvaluator):
         rows, columns = output.shape
         if not (
             (columns, output.dtype) == self._accepted
+            and (columns != 2 or self.threshold == 0.5)
             and 0 < rows <= QUEUE_BATCH_ROWS
             and rows * columns < QUEUE_SCORES // 2
             and target.shape == (rows,)

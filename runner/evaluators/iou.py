@@ -15,7 +15,7 @@ class IoU(ClassCountEvaluator):
 
     Args:
         positive_label: Gives this class's `iou` in place of the mean.
-        threshold: The score from which a single column or a multi-label one counts as positive.
+        threshold: The score from which a label, or the positive one of two classes, is chosen.
         class_axis: 1 or -1, for outputs of more than two axes. None goes by the target's shape.
         prefix, ignore_index: As in `LabelEvaluator`.
     """

@@ -37,12 +37,14 @@ class Rows(NamedTuple):
             return self.weight
         return self.scores.new_ones(self.scores.shape[0], dtype=torch.float64)
 
-    def predicted(self, threshold: float) -> Tensor:
-        """The decisions, shaped like `labels`."""
+    def predicted(self, threshold: float, positive: int = 1) -> Tensor:
+        """The decisions, shaped like `labels`. Of two columns, `positive` has the threshold."""
         if self.multilabel:
             return self.scores >= threshold
         if self.scores.shape[1] == 1:
             return (self.scores[:, 0] >= threshold).long()
+        if self.scores.shape[1] == 2 and threshold != 0.5:
+            return ((self.scores[:, positive] >= threshold) == bool(positive)).long()
         return argmax(self.scores)
 
     def outcomes(self, threshold: float) -> Tensor:
@@ -87,11 +89,6 @@ class LabelEvaluator(Evaluator):
                 "ignore_index": self.ignore_index,
             }  # Format 1 didn't follow the task.
         super()._require_settings(theirs, action)
-
-    def _threshold(self, value: float) -> float:
-        if isinstance(value, bool | str) or not hasattr(value, "__float__") or math.isnan(value):
-            raise ArgumentError(f"{self.type}: threshold must be a number, but is {value!r}.")
-        return float(value)
 
     def _undefined(self) -> dict[str, float]:
         return {name.removeprefix(self.prefix): math.nan for name in self.names}

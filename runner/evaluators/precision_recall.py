@@ -14,7 +14,7 @@ class PrecisionRecall(ClassCountEvaluator):
 
     Args:
         positive_label: Gives this class's values in place of the averages.
-        threshold: The score from which a single column or a multi-label one counts as positive.
+        threshold: The score from which a label, or the positive one of two classes, is chosen.
         convention: Whose rules to follow for 0/0 and the macro F1; see docs/evaluators.md.
         prefix, ignore_index: As in `LabelEvaluator`.
     """

@@ -5,6 +5,7 @@ from runner.display.artefacts import render_artefact
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted
+from runner.experiment.build.positive import positive_class
 from runner.experiment.build.training import Training
 from runner.loading.blank import BlankLoader
 
@@ -31,6 +32,7 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
     weights = list(training.components.model.parameters())
     parameters = sum(weight.numel() for weight in weights)
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    positive = positive_class(config, training.components.task, data.splits.classes)
     lines = {
         "model": [
             config.label("model"),
@@ -39,6 +41,7 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
         ],
         "data": [config.label("data"), *rows],
         "task": [config.label("task"), *(n for n, node in settings.evaluators.items() if node)],
+        "positive": [positive] if positive else [],
         "optimizer": [config.label("optimizer"), f"lr {shown('optimizer.lr')}"]
         if settings.optimizer
         else [],

@@ -17,10 +17,12 @@ from runner.engine import evaluation
 from runner.engine.scores import Scores
 from runner.errors import ConfigError, DataError
 from runner.experiment.build.data import make_loaders
+from runner.experiment.build.positive import positive_class
 from runner.experiment.build.training import build_evaluators, check_arguments
 from runner.inference.eval_data import EvalData, choose_data
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened
+from runner.inference.thresholds import threshold_changes
 from runner.store.metrics import read_rows
 from runner.store.records import Best, Metrics, Result
 from runner.tasks import batches
@@ -29,9 +31,20 @@ _SAME_VALUES = ("evaluators", "data", "loader.workers")
 """Overrides that leave the run's own metrics as they were logged."""
 
 
-def evaluate(opened: Reopened, output: Output, split: str | None, weights: str | None) -> Result:
+def evaluate(
+    opened: Reopened,
+    output: Output,
+    split: str | None,
+    weights: str | None,
+    threshold: float | None = None,
+) -> Result:
     if split not in (None, "val", "test"):
         raise ConfigError(f"split must be val or test, not {split!r}.")
+    if threshold is not None:
+        changes = threshold_changes(opened.config, threshold)
+        opened = Reopened(
+            opened.run, opened.config.changed(changes), [*opened.overridden, *changes]
+        )
     trained = load(opened.run, opened.config, weights)
     if not trained.task.can_evaluate():
         raise ConfigError(
@@ -63,6 +76,10 @@ def evaluate(opened: Reopened, output: Output, split: str | None, weights: str |
     rows = {"run": opened.run.folder.shown, "weights": trained.title}
     count = sum(each.rows or 0 for each in loaders.values())
     rows["data"] = scored.title + (f", {count:,} rows" if count else "")
+    if positive := positive_class(config, trained.task, trained.inputs["classes"]):
+        rows["positive"] = positive
+    if threshold is not None:
+        rows["threshold"] = f"{threshold:g}"
     rows |= {name: number(value) for name, value in metrics.items()}
     output.show(settings_table("Evaluation", rows))
     stored = opened.run.config.settings

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ from runner.experiment.saved import SavedRun
 from runner.inference.load import load
 from runner.inference.predict import Predictor
 from runner.inference.reopen import code_of_weights, reopen
-from runner.results.find import find_run
+from runner.results.find import find_folds, find_run
 from runner.tasks.decoders import Column
 
 if TYPE_CHECKING:
@@ -47,8 +47,13 @@ class LoadedRun:
         weights: str | None,
         stored_code: bool,
         output: Output,
+        threshold: float | None = None,
     ) -> None:
         run = SavedRun.open(find_run(str(name), output.note))
+        self._overrides, self._asked, self._threshold = overrides, weights, threshold
+        self._folds = [fold for fold in find_folds(str(name)) if not fold.samefile(run.folder.path)]
+        if self._folds:
+            output.note(f"That is `.model`. `.predict` averages {len(self._folds) + 1} folds.")
         version = code_of_weights(run, weights)
         if change := versions.describe_change(run, version):
             which = "stored code" if stored_code else "changed code"
@@ -81,8 +86,7 @@ class LoadedRun:
             if isinstance(rows, str | os.PathLike):
                 blocks = predictor.blocks(Path(rows).expanduser(), self._silence)
             else:
-                samples = read_rows(rows, predictor.preprocessing, predictor.batch_size)
-                blocks = predictor.blocks_of(samples, self._silence)
+                blocks = predictor.blocks_of(partial(read_rows, rows), self._silence)
             for block in blocks:
                 for name, cells in block.items():
                     columns.setdefault(name, []).extend(_plain(cells))
@@ -98,7 +102,10 @@ class LoadedRun:
     @cached_property
     def _predictor(self) -> Predictor:
         """Made at its first use, since `.model` works for runs that can't predict."""
-        return Predictor(self._opened, self._trained)
+        predictor = Predictor(self._opened, self._trained, self._threshold)
+        folds = [reopen(SavedRun.open(fold), self._overrides, "predict") for fold in self._folds]
+        predictor.average_with(folds, self._asked)
+        return predictor
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """runner predict: new samples through a run's preprocessing and model, into a file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +11,36 @@ import torch
 from runner.common import rng
 from runner.common.devices import autocast, to_device
 from runner.common.files import FORMAT, replacing
-from runner.data.preprocessing import Inputs
+from runner.common.types import ModelOutput
+from runner.data.preprocessing import Inputs, Preprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, DataError, warn
+from runner.experiment.build.positive import positive_class, positive_id
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_files import writer_for
 from runner.inference.reopen import Reopened, checked_output
-from runner.tasks.decoders import Column, Columns, Decoder
+from runner.inference.thresholds import check_threshold, unused_threshold_note
+from runner.tasks.decoders import ClassDecoder, Column, Columns, Decoder, LabelDecoder
 
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
 _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
+Reader = Callable[[Preprocessing, int], Iterator[Inputs]]
+"""Gives the input's samples, for a preprocessing and a batch size."""
+
+
+class _Answer(NamedTuple):
+    batch: Inputs
+    output: ModelOutput
+    values: np.ndarray
 
 
 class Predictor:
     """A run's preprocessing, model and decoder."""
 
-    def __init__(self, opened: Reopened, trained: Trained) -> None:
+    def __init__(self, opened: Reopened, trained: Trained, threshold: float | None = None) -> None:
         _refuse_unread_options(opened)
         stored = stored_preprocessing(trained)
         reader = stored or as_arrays(trained, "runner predict")
@@ -36,26 +48,69 @@ class Predictor:
         self._trained, names = trained, self.preprocessing.target_names
         self._decoder = trained.task.make_decoder(trained.inputs["classes"], names)
         is_flat = stored is not None and stored.flat_rows and not self._decoder.gives_sequences
-        self.batch_size = _batch_size(opened, trained, is_flat)
+        self._batch_size = _batch_size(opened, trained, is_flat)
+        self.others: list[Predictor] = []
+        """The other folds, whose probabilities or values are averaged with this one's."""
+        if threshold is not None:
+            if not isinstance(self._decoder, ClassDecoder | LabelDecoder):
+                raise ConfigError("--threshold is for two classes, or for task=multilabel.")
+            self._decoder.threshold = check_threshold(threshold)
+            self._decoder.positive = positive_id(trained.config)
+
+    def average_with(self, folds: Sequence[Reopened], weights: str | None) -> None:
+        if folds and (not self._decoder.can_average or self._decoder.gives_sequences):
+            warn(f"This task's folds can't be averaged. Using {self._trained.run.folder.shown}.")
+            return
+        self.others = [Predictor(fold, load(fold.run, fold.config, weights)) for fold in folds]
 
     def blocks(self, source: Path, output: Output) -> Iterator[Columns]:
-        reader = self.preprocessing
-        read = reader.prompts if self._decoder.continues_prompts else reader.inputs
-        return self.blocks_of(read(source, self.batch_size), output)
+        def read(reader: Preprocessing, batch_size: int) -> Iterator[Inputs]:
+            samples = reader.prompts if self._decoder.continues_prompts else reader.inputs
+            return samples(source, batch_size)
 
-    def blocks_of(self, samples: Iterator[Inputs], output: Output) -> Iterator[Columns]:
-        return _blocks(self._trained, self._decoder, samples, output)
+        return self.blocks_of(read, output)
+
+    def blocks_of(self, read: Reader, output: Output) -> Iterator[Columns]:
+        # Each fold has its own scaling. Only the first reaches the file's end, and warns of it.
+        streams = (
+            map(each._run, read(each.preprocessing, self._batch_size))
+            for each in (self, *self.others)
+        )
+        return _blocks(self._trained, self._decoder, map(_averaged, *streams), output)
+
+    def _run(self, batch: Inputs) -> _Answer:
+        trained = self._trained
+        with autocast(trained.config.settings.trainer.precision, trained.device):
+            result = self._decoder.run_model(trained.model, to_device(batch.values, trained.device))
+        return _Answer(batch, result, self._decoder.values(result))
+
+
+def _averaged(first: _Answer, *others: _Answer) -> _Answer:
+    if not others:
+        return first
+    return first._replace(values=np.mean([each.values for each in (first, *others)], axis=0))
 
 
 def predict(
-    opened: Reopened, output: Output, source: str | Path, file: str | Path, weights: str | None
+    opened: Reopened,
+    output: Output,
+    source: str | Path,
+    file: str | Path,
+    weights: str | None,
+    threshold: float | None = None,
+    folds: Sequence[Reopened] = (),
 ) -> dict[str, object]:
+    """`folds` are other runs of the same setting, to average with."""
     source = Path(source).expanduser()
     path = checked_output(file, opened.run, source)
+    for fold in folds:
+        checked_output(file, fold.run)
     write = writer_for(path)
     _refuse_unread_options(opened)
     trained = load(opened.run, opened.config, weights)
-    blocks = Predictor(opened, trained).blocks(source, output)
+    predictor = Predictor(opened, trained, threshold)
+    predictor.average_with(folds, weights)
+    blocks = predictor.blocks(source, output)
     rows, names = 0, list[str]()
 
     def counted() -> Iterator[Columns]:
@@ -72,8 +127,19 @@ def predict(
             raise DataError(f"{source} holds nothing to predict.")
     for note in trained.notes:
         output.note(note)
+    if threshold is None and (advice := unused_threshold_note(trained.config)):
+        output.note(advice)
+    averaged = [each.run.folder.path for each in (opened, *folds)] if predictor.others else []
     shown = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
-    lines = {"weights": trained.title, "rows": f"{rows:,}", "columns": shown, "file": path}
+    lines: dict[str, object] = {"weights": trained.title}
+    if averaged:
+        trials = ", ".join(folder.name for folder in averaged)
+        lines["weights"] = f"{trained.weights}; the mean of the folds in trials {trials}"
+    if positive := positive_class(trained.config, trained.task, trained.inputs["classes"]):
+        lines["positive"] = positive
+    if threshold is not None:
+        lines["threshold"] = f"{threshold:g}"
+    lines |= {"rows": f"{rows:,}", "columns": shown, "file": path}
     output.show(settings_table("Predictions", lines))
     return {
         "format": FORMAT,
@@ -83,6 +149,8 @@ def predict(
         "output": str(path.absolute()),
         "rows": rows,
         "columns": names,
+        "threshold": threshold,
+        "averaged": list(map(str, averaged)),
     }
 
 
@@ -103,7 +171,7 @@ def _batch_size(opened: Reopened, trained: Trained, is_flat: bool) -> int:
 
 
 def _blocks(
-    trained: Trained, decoder: Decoder, samples: Iterator[Inputs], output: Output
+    trained: Trained, decoder: Decoder, answers: Iterator[_Answer], output: Output
 ) -> Iterator[Columns]:
     settings, device = trained.config.settings, trained.device
     held: list[Columns] = []
@@ -113,10 +181,7 @@ def _blocks(
         torch.no_grad(),
         _progress(output) as show,
     ):
-        for batch in samples:
-            with autocast(settings.trainer.precision, device):
-                result = decoder.run_model(trained.model, to_device(batch.values, device))
-            values = decoder.values(result)
+        for batch, result, values in answers:
             columns = decoder.columns(values, result)
             undefined += _blank_undefined(columns["prediction"], values)
             count = len(columns["prediction"])

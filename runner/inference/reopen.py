@@ -3,21 +3,22 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.common.patterns import is_pattern
 from runner.common.trees import assign, is_within
 from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
 from runner.config.schema import GROUPS, SETTINGS
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
-from runner.errors import ConfigError, UserError, warn
+from runner.errors import ConfigError, DataError, UserError, warn
 from runner.experiment import environment, versions
 from runner.experiment.pretrained import pretrained_folder
 from runner.experiment.saved import SavedRun
-from runner.results.find import find_run
+from runner.results.find import find_folds, find_run
 from runner.store.records import CodeVersion
 
 _HOW_TO_COMPUTE = (
@@ -94,6 +95,16 @@ def reopen(
     return Reopened(run, config, overridden, command)
 
 
+@contextmanager
+def using_folds(
+    name: str | Path, output: Output, weights: str | None, stored_code: bool
+) -> Iterator[list[SavedRun]]:
+    """As `using_run`, but a cross-validated sweep gives every trial of its best setting."""
+    folds = find_folds(str(name))
+    with using_run(folds[0] if folds else name, output, weights, stored_code) as run:
+        yield [run, *map(SavedRun.open, folds[1:])]
+
+
 def _warn_of_drift(run: SavedRun, overridden: list[str], command: str) -> None:
     """What has changed since training, and that no override has asked for."""
     # eval reads the rows itself, and stops if they are damaged.
@@ -157,7 +168,21 @@ def checked_output(output: str | Path, run: SavedRun, source: Path | None = None
     own += folder.path.glob("code*/**/*.py")
     kept |= dict.fromkeys(own, "a file of the run")
     kept |= {} if source is None else {source: "the input"}
+    named = [Path(v).expanduser() for k, v in data.items() if k.endswith("path") and type(v) is str]
+    for table in [*named, *filter(None, [source])]:
+        if table.is_dir() or is_pattern(table):
+            kept |= dict.fromkeys(_parts_of(table, run), f"a part of {table}")
     for other, what in reversed(kept.items()):
         if other.exists() and other.samefile(path):
             raise UserError(f"{path} is {what}, and would be lost. Give -o another file.")
     return path
+
+
+def _parts_of(path: Path, run: SavedRun) -> list[Path]:
+    if not str(run.config.settings.data["_target_"]).endswith("load_table"):
+        return []
+    from runner.data.table.sources.files import table_files
+
+    with suppress(DataError):
+        return table_files(path)
+    return []

@@ -53,6 +53,25 @@ def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
     return sweep.best_folder
 
 
+def find_folds(name: str) -> list[Path]:
+    """The trials of a cross-validated sweep's best setting. Empty for anything else."""
+    path = locate(name)
+    record = SweepEntry(path).current_record() if places.is_sweep(path) else None
+    if not (record and (best := record["best"])):
+        return []
+    trials = [
+        trial
+        for trial in record["trials"]
+        if trial["setting"] == best["setting"] and trial["value"] is not None
+    ]
+    if len({str(trial["params"].get("split.fold")) for trial in trials}) < 2:
+        return []
+    folders = [Path(trial["dir"]) for trial in trials]
+    if gone := [folder.name for folder in folders if not is_run_or_sweep(folder)]:
+        warn(f"Some folds of {path} are gone, and are not averaged: {', '.join(gone)}.")
+    return [folder for folder in folders if folder.name not in gone]
+
+
 def locate(name: str) -> Path:
     """As `find_folder`, but a damaged run will do."""
     if not name:

@@ -50,6 +50,8 @@ class BestSetting(TypedDict):
     dir: str
     overrides: list[str]
     command: str
+    refit: NotRequired[str]
+    """With folds, the command that trains on the rows of them all."""
 
 
 class Request(TypedDict):

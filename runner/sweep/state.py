@@ -20,6 +20,7 @@ from runner.sweep.caveats import Departure, caveats, departure_of, foreign_code
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan
+from runner.sweep.refit import refit_command
 from runner.sweep.space import Combination, identity, params_of
 
 
@@ -239,14 +240,18 @@ class SweepState:
 
     def _best(self, setting: SettingRecord) -> BestSetting:
         choose = max if self.record["mode"] == "max" else min
-        scored = (trial for trial in self.trials_of(setting) if trial["value"] is not None)
-        trial = choose(scored, key=lambda trial: trial["value"] or 0)
+        scored = [trial for trial in self.trials_of(setting) if trial["value"] is not None]
+        if has_folds := self.plan.options.folds > 1:
+            # The best fold merely has the easiest rows. Split by time, the last trains on most.
+            trial = max(scored, key=lambda trial: cast(int, trial["params"].get("split.fold", 0)))
+        else:
+            trial = choose(scored, key=lambda trial: trial["value"] or 0)
         words = list(trial["overrides"])
         if not any(word.startswith("trainer.threads=") and "auto" not in word for word in words):
             with suppress(StoreError, KeyError):  # The last bits of a result depend on it.
                 threads = trial.get("threads") or RunFolder(trial["dir"]).read_record()["threads"]
                 words.append(f"trainer.threads={threads}")
-        return BestSetting(
+        best = BestSetting(
             setting=setting["number"],
             params=setting["params"],
             value=setting["mean"],
@@ -255,3 +260,6 @@ class SweepState:
             overrides=trial["overrides"],
             command=self.plan.train_command(words),
         )
+        if has_folds:
+            best["refit"] = refit_command(self.plan, setting, scored)
+        return best

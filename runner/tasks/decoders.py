@@ -14,6 +14,7 @@ from runner.common.artefacts import Cell
 from runner.common.targets import Targets
 from runner.common.transforms import TRANSFORMS
 from runner.common.types import Batch, Json, ModelOutput
+from runner.errors import ConfigError
 from runner.tasks.batches import call, main_output
 
 if TYPE_CHECKING:
@@ -48,6 +49,11 @@ class Decoder:
     """If so, outputs are large: no worst rows are sought, and `predict` keeps the batch size."""
     continues_prompts = False
     """If so, `predict` reads its input with `Preprocessing.prompts`."""
+    can_average = False
+    """Whether the mean of several models' `values` is a prediction too."""
+    threshold: float | None = None
+    """The probability from which a label, or the class `positive` of two, is predicted."""
+    positive = 1
 
     def __init__(
         self,
@@ -116,6 +122,7 @@ class Decoder:
 class NumberDecoder(Decoder):
     output_is = "a value for each target. output * std + mean is in the target's own units"
     prediction_is = "a value for each target, in the target's own units"
+    can_average = True
 
     def __init__(
         self,
@@ -151,13 +158,20 @@ class ClassDecoder(Decoder):
         "the label's place in `classes`. A single logit is that of the second class"
     )
     prediction_is = "the probability of each of `classes`"
+    can_average = True
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         if values.ndim < 2:
             return super().columns(values, output)
         axis = self.task.predicted_class_axis(output) if values.ndim > 2 else 1
         labels = self.labels(values.shape[axis])
-        columns: Columns = {"prediction": labels[values.argmax(axis)].tolist()}
+        chosen = values.argmax(axis)
+        if self.threshold is not None:
+            if len(labels) != 2:
+                raise ConfigError(f"--threshold is for two classes, but there are {len(labels)}.")
+            reached = values.take(self.positive, axis) >= self.threshold
+            chosen = np.where(reached, self.positive, 1 - self.positive)
+        columns: Columns = {"prediction": labels[chosen].tolist()}
         if values.ndim > 2:
             return columns
         if len(labels) > MOST_COLUMNS:
@@ -202,12 +216,14 @@ class NextTokenDecoder(Decoder):
 class LabelDecoder(Decoder):
     output_is = "logits. Sigmoid gives the probability of each label in `classes`"
     prediction_is = "the probability of each label in `classes`"
+    can_average = True
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         if values.ndim != 2:
             return super().columns(values, output)
         labels = self.labels(values.shape[1])
-        columns: Columns = {"prediction": [labels[row].tolist() for row in values > 0.5]}
+        chosen = values > 0.5 if self.threshold is None else values >= self.threshold
+        columns: Columns = {"prediction": [labels[row].tolist() for row in chosen]}
         return columns | _named("probability", labels, values)
 
     def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:

@@ -117,6 +117,7 @@ def test_other_file_is_scored_with_the_runs_encoding_and_no_training_file(projec
     columns = project.read_json("run/preprocessing.json")["settings"]["columns"]
     x = np.loadtxt(other, delimiter=",", skiprows=1, usecols=(0, 1))
     y = torch.from_numpy(x.sum(1) > 0).long()
+    x = x.clip(*np.transpose([c["limits"] for c in columns]))
     x = torch.from_numpy((x - [c["mean"] for c in columns]) / [c["std"] for c in columns]).float()
     from safetensors.torch import load_file
 

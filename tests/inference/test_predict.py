@@ -181,7 +181,7 @@ class Net(torch.nn.Module):
 
 def test_nothing_is_lost_or_left_half_written(project):
     write_csv("t.csv", {"a": np.sin(np.arange(50)), "y": ["p", "q"] * 25})
-    train(*TABLE, "data.target=y")
+    train(*TABLE, "data.target=y", "data.clip=false")
     project.write("new.csv", "a\n1\n")
     project.write("p.csv", "earlier")
     Path("link.csv").symlink_to("new.csv")

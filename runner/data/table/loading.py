@@ -25,8 +25,8 @@ from runner.data.table.options import (
 from runner.data.table.prepare import FIELDS, prepare
 from runner.data.table.preprocessing import TablePreprocessing, warn_of_files
 from runner.data.table.prompts import load_prompts
-from runner.data.table.sources import existing_file
-from runner.data.table.sources.files import digest_table, has_parts, table_files
+from runner.data.table.sources import existing_table
+from runner.data.table.sources.files import digest_table, names_of_parts
 from runner.data.table.targets import FORMS
 from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
@@ -146,7 +146,7 @@ def load_table(
     if options.group and options.time:
         raise ConfigError("data.group and data.time each decide the split. Set only one of them.")
     given = zip(SPLITS, (path, val_path, test_path), strict=True)
-    files = {name: existing_file(file) for name, file in given if file is not None}
+    files = {name: existing_table(file) for name, file in given if file is not None}
     if wording:
         return load_prompts(files, options, SplitPlan.of(split), wording, pretrained, max_length)
     tokens = Tokens.of(pretrained, max_length) if pretrained else None
@@ -158,8 +158,7 @@ def _load(
 ) -> Splits:
     content = {name: digest_table(file) for name, file in files.items()}
     key = {"content": content, "options": options.as_key(), "split": asdict(plan)}
-    # The cached warnings about parts depend on their names.
-    parts = [[file, *table_files(file)] for file in files.values() if has_parts(file)]
+    parts = names_of_parts(files.values())
     made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest, "parts": parts}
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
     warn_of_files(files, content, values["notes"])

@@ -53,8 +53,8 @@ def prepare(
     source = open_source(files["train"], options.dialect, options.target)
     source.listed.update(options.types.items(), drop=options.drop)
     roles = Roles.find(source, options)
-    if source.header_doubt and options.revision > 1:
-        raise DataError(f"{source.path}: {source.header_doubt}")
+    if options.revision > 1:
+        source.refuse_doubtful_header()
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds, columns = _read_features(frame, roles, options, tokens is not None)

@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.common.artefacts import Artefact
 from runner.common.checks import one_of
-from runner.data.cache import Prepared, cached, digest_files
+from runner.data.cache import Prepared, cached
 from runner.data.preprocessing import Description, Inputs, Preprocessing
 from runner.data.splits import SplitPlan, Splits
 from runner.data.table.collect import read_frame
@@ -23,6 +23,7 @@ from runner.data.table.options import POLICIES, Dialect, Options, Policy
 from runner.data.table.preprocessing import dropped_note, warn_of, warn_of_files
 from runner.data.table.roles import Roles, match_columns, name_by_position
 from runner.data.table.sources import open_source
+from runner.data.table.sources.files import digest_table, names_of_parts
 from runner.data.table.splitting import split_rows
 from runner.data.table.targets import read_weights
 from runner.data.token_rows import RowWriter, TokenRows, data_sets, digest_of, padded
@@ -157,9 +158,10 @@ def load_prompts(
         )
     encoder = Encoder(pretrained)
     wording = wording.settled(encoder, encoder.length(max_length, _USUAL_LENGTH))
-    content = {name: digest_files([file]) for name, file in files.items()}
+    content = {name: digest_table(file) for name, file in files.items()}
     key = {"content": content, "options": asdict(options), "split": asdict(plan)}
     made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
+    made_by["parts"] = names_of_parts(files.values())
     arrays, found = cached(
         "prompts", key | made_by, lambda: _prepare(files, options, plan, wording, encoder)
     )
@@ -178,6 +180,7 @@ def _prepare(
     files: dict[str, Path], options: Options, plan: SplitPlan, wording: Wording, encoder: Encoder
 ) -> Prepared[_Findings]:
     source = open_source(files["train"], options.dialect, wording.columns)
+    source.refuse_doubtful_header()
     wording = wording.found_in(source)
     roles = Roles.find(source, replace(options, target=[wording.answer]))
     used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}

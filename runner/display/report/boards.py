@@ -119,6 +119,7 @@ def sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Cont
         "metric": metric,
         "tiles": tiles,
         "command": best["command"] if best else None,
+        "refit": best.get("refit") if best else None,
         "board": Board(heads, rows, {scores[0]: sweep["mode"]}),
         "conclusions": [] if repeated else sweep_conclusions(sweep),
         "standings": standings_section(standings) if repeated and standings.groups else None,

@@ -92,6 +92,19 @@ def read_data(
     return splits, rows
 
 
+def warn_of_unused_share(config: Config) -> None:
+    split = config.settings.split
+    is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
+    if split.folds > 1 and (is_typed or not split.val):
+        warnings.warn(
+            f"split.val={split.val:g} has no effect with split.folds={split.folds}: fold "
+            f"{split.fold} is held out in its place. To train on all the rows, set split.val=0 "
+            "split.folds=1 split.fold=0.",
+            RunnerWarning,
+            stacklevel=1,
+        )
+
+
 def _module_splits(built: object, config: Config) -> Splits:
     """A data module has made its splits, so none is cut from them."""
     split = config.settings.split

@@ -16,7 +16,7 @@ from runner.engine.optimizers import ScheduledOptimizer
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerWarning
 from runner.evaluators import Evaluator
-from runner.experiment.build.data import RunData, make_loaders, read_data
+from runner.experiment.build.data import RunData, make_loaders, read_data, warn_of_unused_share
 from runner.experiment.build.facts import find_facts, with_task_fact
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
@@ -25,6 +25,7 @@ from runner.experiment.build.optimizers import (
     optimizer_sections,
     warn_of_inherited_rate,
 )
+from runner.experiment.build.positive import warn_if_positive_is_common
 from runner.experiment.build.weights import Initial, load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
@@ -147,6 +148,8 @@ def build_training(
     if not resumed:
         initial = load_initial_weights(components.model, config)
         warn_of_inherited_rate(config)
+        warn_of_unused_share(config)
+        warn_if_positive_is_common(config, components.task, splits)
     if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
         warnings.warn(
             f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "

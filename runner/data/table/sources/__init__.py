@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import NoRows, Source
 from runner.data.table.sources.delimited import Delimited
-from runner.data.table.sources.files import FORMATS, existing_file, has_parts
+from runner.data.table.sources.files import FORMATS, existing_file, existing_table, has_parts
 from runner.data.table.sources.json_lines import JsonLines
 from runner.data.table.sources.parquet import Parquet
 from runner.data.table.sources.parts import Parts
@@ -15,7 +15,7 @@ from runner.data.table.sources.sheet import Sheet
 from runner.data.table.sources.text import TextFile
 from runner.errors import DataError
 
-__all__ = ["existing_file", "open_source"]
+__all__ = ["existing_file", "existing_table", "open_source"]
 
 # A comment or a code fence may come first. The JSON reader then names that line.
 _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
@@ -23,7 +23,7 @@ _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
 
 def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
     """The reader for a file's content, whatever its extension. `expected` names find the header."""
-    if has_parts(existing_file(path)):
+    if has_parts(existing_table(path)):
         return Parts(path, dialect, lambda file: _open_file(file, dialect, expected))
     return _open_file(path, dialect, expected)
 

@@ -221,6 +221,10 @@ class Source(ABC):
             )
         return place + 1
 
+    def refuse_doubtful_header(self) -> None:
+        if self.header_doubt:
+            raise DataError(f"{self.path}: {self.header_doubt}")
+
     def _doubt(self, rows: Sequence[Row], place: int) -> str | None:
         line, cells = rows[place]
         below = [row for _, row in rows[place + 1 :]]

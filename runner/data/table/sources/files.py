@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,11 +16,11 @@ FORMATS = "CSV, TSV, Parquet, JSON Lines or xlsx"
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-def existing_file(path: str | Path) -> Path:
+def existing_table(path: str | Path) -> Path:
     """The path of a table, once it is known that its files can be read."""
     table = Path(str(path)).expanduser()
     for file in table_files(table):
-        _check(file)
+        existing_file(file)
     return table
 
 
@@ -57,6 +58,11 @@ def digest_table(path: Path) -> str:
     return hashlib.sha256((digest + partitions).encode()).hexdigest()
 
 
+def names_of_parts(tables: Iterable[Path]) -> list[list[Path]]:
+    """For a cache's key, since the warnings that it keeps depend on these names."""
+    return [[table, *table_files(table)] for table in tables if has_parts(table)]
+
+
 def _files_in(path: Path, root: Path) -> list[Path]:
     if any(map(_is_hidden, path.relative_to(root).parts)):
         return []
@@ -82,7 +88,10 @@ def _unreadable(error: OSError) -> None:
     raise DataError(f"{error.filename} can't be read: {error.strerror}.") from None
 
 
-def _check(file: Path) -> None:
+def existing_file(path: str | Path) -> Path:
+    file = Path(str(path)).expanduser()
+    if file.is_dir():
+        raise DataError(f"{file} is a folder. Name one file.")
     if not file.exists():
         beside = [p.name for p in file.parent.glob("*")] if file.parent.is_dir() else []
         near = closest(file.name, beside, cutoff=0.75)
@@ -94,3 +103,4 @@ def _check(file: Path) -> None:
         file.open("rb").close()
     except OSError as error:
         _unreadable(error)
+    return file
