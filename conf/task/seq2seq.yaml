@@ -11,4 +11,4 @@ tokenizer: ${oc.select:model.hf_processor,null}
 longest_answer: ${facts.longest_answer}
 generate: # Any setting of the model's generate
   max_new_tokens: null # Default: a little more than the longest answer, or else 128
-  do_sample: false
+  do_sample: null # Default: only if temperature, top_k or top_p is set

@@ -5,10 +5,13 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
+from runner.common.types import Data
+from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.preprocessing import Inputs
 from runner.data.splits import SplitPlan
-from runner.errors import warn
+from runner.errors import DataError, warn
 
 Span = tuple[int, int]
 
@@ -50,3 +53,26 @@ def prompt_batches(
     if cut:
         which = "a prompt that is" if cut == 1 else f"{cut:,} prompts that are"
         warn(f"The model saw only the last {context:,} tokens (data.context) of {which} longer.")
+
+
+def windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:
+    """Views of `ids`, so overlapping rows cost no memory. A row and its targets stay in a span."""
+    starts = np.concatenate([np.arange(start, end - context, stride) for start, end in spans])
+    fields = (sliding_window_view(ids[:-1], context), sliding_window_view(ids[1:], context))
+    return ConvertedData(fields, [np.int64, np.int64]).subset(torch.from_numpy(starts))
+
+
+def windows_by_split(
+    ids: np.ndarray, plan: SplitPlan, context: int, stride: int, held: str
+) -> dict[str, Data]:
+    """`held` says how much the file holds, as in `a.txt has 9 tokens`."""
+    data: dict[str, Data] = {}
+    for name, spans in split_spans(len(ids), plan).items():
+        if (longest := max(end - start for start, end in spans)) <= context:
+            lower = f", or set data.context={longest - 1}" if longest > 1 else ""
+            raise DataError(
+                f"{held}, which leaves {longest:,} for the {name} split, but one row needs "
+                f"{context + 1:,}. Give more text{lower}."
+            )
+        data[name] = windows(ids, spans, context, stride if name == "train" else context)
+    return data

@@ -3,6 +3,10 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,9 +14,38 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from runner.common.types import Data, Sample
+from runner.data.preprocessing import Description, Preprocessing
+from runner.integrations.hf.processors import copy_tokenizer, save_tokenizer
+from runner.integrations.hf.prompts import Encoder
 
 NO_LABEL = -100
 Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Tokenising(Preprocessing):
+    """Preprocessing with a Hugging Face tokenizer, which the run keeps a copy of."""
+
+    variable_length = True
+
+    source: str
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.source)
+
+    def describe(self) -> Description:
+        return super().describe() | {"source": "pretrained"}
+
+    def save(self, folder: Path) -> None:
+        save_tokenizer(self.source, folder)
+
+    @classmethod
+    def load(cls, description: Description, folder: Path) -> Self:
+        return cls.from_description(description | {"source": str(folder)})
+
+    def export(self, model_file: Path) -> Description:
+        return self.describe() | {"tokenizer": copy_tokenizer(self.source, model_file)}
 
 
 class RowWriter:

@@ -67,7 +67,7 @@ class Generative(Task, ABC):
         usual = longest_answer + longest_answer // 4 + 4 if longest_answer else _USUAL_NEW_TOKENS
         most = options.setdefault("max_new_tokens", usual)
         self.most_new_tokens = checks.whole_number("task.generate.max_new_tokens", most)
-        self.generator = Generator(tokenizer, options)
+        self.generator, self.longest_answer = Generator(tokenizer, options), longest_answer
         self._samples: list[list[Cell]] = []
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
@@ -235,18 +235,22 @@ class TextDecoder(Decoder):
     output_is = "logits (batch, length, vocabulary) of the token after each position"
     prediction_is = output_is.replace("logits", "probabilities")
     gives_sequences = True
+    continues_prompts = True
     _unfinished = 0
 
     def run_model(self, model: nn.Module, inputs: Batch) -> list[Written]:
-        named = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
-        return self.task.generator(model, real_tokens(named, named["input_ids"]))
+        if not isinstance(inputs, Mapping):
+            inputs = {"input_ids": inputs, "attention_mask": inputs >= 0}
+        return self.task.generator(model, real_tokens(inputs, inputs["input_ids"]))
 
     def values(self, output: list[Written]) -> np.ndarray:
         return np.array([each.has_ended for each in output])
 
     def columns(self, values: np.ndarray, output: list[Written]) -> Columns:
         self._unfinished += int((~values).sum())
-        return {"prediction": [each.text.strip() for each in output]}
+        # The continuation of a plain text may well begin with a space.
+        trims = self.task.longest_answer is not None
+        return {"prediction": [each.text.strip() if trims else each.text for each in output]}
 
     def finish(self) -> None:
         count, self._unfinished = self._unfinished, 0

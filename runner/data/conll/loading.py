@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -14,7 +13,7 @@ import numpy as np
 
 from runner.common.artefacts import Artefact
 from runner.data.conll.files import ConllFile, Layout, Sentence, untagged
-from runner.data.preprocessing import Description, Inputs, Preprocessing
+from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.data.table.names import count, show, show_all
 from runner.data.table.preprocessing import warn_of
@@ -22,13 +21,14 @@ from runner.data.token_rows import (
     NO_LABEL,
     Arrays,
     RowWriter,
+    Tokenising,
     TokenRows,
     data_sets,
     digest_of,
     padded,
 )
 from runner.errors import ConfigError, DataError
-from runner.integrations.hf.processors import copy_tokenizer, keeps_processor, save_tokenizer
+from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
 
 _USUAL_LENGTH = 512
@@ -51,35 +51,18 @@ class _Window(NamedTuple):
 
 
 @dataclass
-class TagPreprocessing(Preprocessing):
+class TagPreprocessing(Tokenising):
     """Each word is tokenised as it is inside a sentence, and tagged at its first token."""
 
     kind = "conll"
-    variable_length = True
 
-    source: str
-    """The tokenizer's."""
     tags: list[str]
     layout: Layout
     max_length: int
     encoding: str | None = None
 
-    @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self.source)
-
     def describe(self) -> Description:
-        return super().describe() | {"source": "pretrained"}
-
-    def save(self, folder: Path) -> None:
-        save_tokenizer(self.source, folder)
-
-    @classmethod
-    def load(cls, description: Description, folder: Path) -> Self:
-        return cls.from_description(description | {"source": str(folder), "encoding": None})
-
-    def export(self, model_file: Path) -> Description:
-        return self.describe() | {"tokenizer": copy_tokenizer(self.source, model_file)}
+        return super().describe() | {"encoding": None}  # Other files have their own.
 
     def with_options(self, **options: object) -> Self:
         if options.keys() != {"encoding"}:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Self, TypedDict
 
@@ -13,7 +12,7 @@ import numpy as np
 from runner.common.artefacts import Artefact
 from runner.common.checks import one_of
 from runner.data.cache import Prepared, cached
-from runner.data.preprocessing import Description, Inputs, Preprocessing
+from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SplitPlan, Splits
 from runner.data.table.collect import read_frame
 from runner.data.table.examples import Examples, Wording
@@ -26,9 +25,8 @@ from runner.data.table.sources import open_source
 from runner.data.table.sources.files import digest_table, names_of_parts
 from runner.data.table.splitting import split_rows
 from runner.data.table.targets import read_weights
-from runner.data.token_rows import RowWriter, TokenRows, data_sets, digest_of, padded
+from runner.data.token_rows import RowWriter, Tokenising, TokenRows, data_sets, digest_of, padded
 from runner.errors import ConfigError, DataError
-from runner.integrations.hf.processors import copy_tokenizer, save_tokenizer
 from runner.integrations.hf.prompts import Encoder
 
 VERSION = 1
@@ -43,14 +41,11 @@ class _Findings(TypedDict):
 
 
 @dataclass
-class PromptPreprocessing(Preprocessing):
+class PromptPreprocessing(Tokenising):
     """Words and tokenises the rows of any table as those of the training file were."""
 
     kind = "prompts"
-    variable_length = True
 
-    source: str
-    """The tokenizer's."""
     wording: Wording
     header: list[str]
     """Every column of the training file."""
@@ -58,23 +53,6 @@ class PromptPreprocessing(Preprocessing):
     missing_target: Policy
     dialect: Dialect
     longest_answer: int = 0
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self.source)
-
-    def describe(self) -> Description:
-        return super().describe() | {"source": "pretrained"}
-
-    def save(self, folder: Path) -> None:
-        save_tokenizer(self.source, folder)
-
-    @classmethod
-    def load(cls, description: Description, folder: Path) -> Self:
-        return cls.from_description(description | {"source": str(folder)})
-
-    def export(self, model_file: Path) -> Description:
-        return self.describe() | {"tokenizer": copy_tokenizer(self.source, model_file)}
 
     def with_options(self, **options: object) -> Self:
         policy = options.pop("missing_target", self.missing_target)

@@ -36,7 +36,7 @@ class Written(NamedTuple):
 
 
 class Generator:
-    """Greedy unless asked otherwise, whatever the model's own settings say.
+    """Greedy unless `options` ask for sampling, whatever the model's own settings say.
 
     Args:
         source: Whose tokenizer to use. By default, that of the place which the model came from.
@@ -47,8 +47,7 @@ class Generator:
         self.source, self.options = source, dict(options)
         for name in _SET_BY_RUNNER.keys() & options.keys():
             raise ConfigError(f"task.generate.{name} can't be set. {_SET_BY_RUNNER[name]}")
-        for name in () if options.get("do_sample") else options.keys() & set(_ONLY_IN_SAMPLING):
-            raise ConfigError(f"task.generate.{name} needs task.generate.do_sample=true.")
+        self.options.setdefault("do_sample", bool(options.keys() & set(_ONLY_IN_SAMPLING)))
         known = vars(import_extra("transformers", "hf").GenerationConfig())
         for name in options.keys() - known.keys():
             raise ConfigError(
@@ -94,7 +93,7 @@ class Generator:
         settings = copy.deepcopy(model.generation_config)
         own = settings.eos_token_id
         ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
-        usual: dict[str, object] = {"do_sample": False, "use_cache": True, "max_length": None}
+        usual: dict[str, object] = {"use_cache": True, "max_length": None}
         usual |= {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None}
         usual |= {"pad_token_id": self.tokenizer.pad_token_id or 0}
         vars(settings).update(usual | self.options)

@@ -52,15 +52,15 @@ class Encoder:
         parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.eos_token]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    def length(self, asked: int | None, usual: int) -> int:
-        """How many tokens a row may have: what `data.max_length` says, or else up to `usual`."""
+    def length(self, asked: int | None, usual: int, key: str = "data.max_length") -> int:
+        """How many tokens a row may have: what the setting `key` asks, or else up to `usual`."""
         most, least = (
             longest_input(self.source, self.tokenizer)[1],
             len(self.before + self.after) + 4,
         )
         if asked is not None and not least <= asked <= (most or asked):
             span = f"from {least} to {most}" if most else f"at least {least}"
-            raise ConfigError(f"data.max_length must be {span} for {self.source}, not {asked}.")
+            raise ConfigError(f"{key} must be {span} for {self.source}, not {asked}.")
         return asked or min(usual, most or usual)
 
     @property

@@ -169,6 +169,17 @@ def test_plain_text_is_scored_by_perplexity_and_continued(project, tiny, pairs, 
         assert len(predict("qa.jsonl", "task.generate.max_new_tokens=3")) == 30
 
 
+@pytest.mark.slow
+def test_a_text_file_is_read_as_the_models_own_tokens(project, tiny, train, predict):
+    project.write("book.txt", "the card is pending twice " * 60)
+    words = (*tiny("llama"), "task=causal_lm", "data=text", "data.path=book.txt", "data.context=12")
+    assert train(*words, "optimizer.lr=2e-2", "trainer.steps=40").metrics["val/loss"] < 0.2
+    project.write("start.csv", "prompt\ntwice the\npending twice the card")
+    with pytest.warns(RunnerWarning, match="reached the limit"):
+        rows = predict("start.csv", "task.generate.max_new_tokens=2")
+    assert [row["prediction"] for row in rows] == [" card is", " is pending"]
+
+
 def test_a_weight_counts_as_repeats_do(project, tiny, pairs, train):
     words = (
         *tiny("llama"),
@@ -195,7 +206,6 @@ def test_a_weight_counts_as_repeats_do(project, tiny, pairs, train):
         ("gpt2", ["task=causal_lm", *QA[:3]], "needs data.prompt=COLUMN and one data.target"),
         ("gpt2", ["task=causal_lm", *QA[:2], "data.messages=answer"], "has no chat template"),
         ("gpt2", ["task=causal_lm", *QA, "data.template='{questoin}'"], "must hold {prompt}"),
-        ("gpt2", ["task=causal_lm", *QA, "task.generate.top_k=5"], "needs task.generate.do_sample"),
         ("gpt2", ["task=causal_lm", *QA, "task.generate.num_beam=2"], "Did you mean 'num_beams'"),
         ("gpt2", ["task=causal_lm", *QA, "model.dtype=bf16"], "trainer.precision=bf16"),
     ],
