@@ -8,6 +8,7 @@ from runner.config import Composer, compose
 from runner.config.mappings import Overrides, as_words
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
+from runner.errors import ConfigError
 from runner.experiment import lifecycle
 from runner.inference.reopen import reopen, using_folds, using_run
 from runner.store.records import Result
@@ -155,16 +156,21 @@ def export(
     weights: str | None = None,
     quiet: bool = False,
     stored_code: bool = False,
+    threshold: float | None = None,
 ) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
     from runner.inference.export import export
     from runner.inference.raw.command import export_raw
 
     out = Output(quiet=quiet)
+    if raw:
+        with using_folds(run, out, weights, stored_code) as folds:
+            runs = [reopen(each, as_words(overrides), "export") for each in folds]
+            return export_raw(runs, out, output, format, weights, adapter, threshold)
+    if threshold is not None:
+        raise ConfigError("threshold needs raw=True: no other export gives labels.")
     with using_run(run, out, weights, stored_code) as saved:
         opened = reopen(saved, as_words(overrides), "export")
-        if raw:
-            return export_raw(opened, out, output, format, weights, adapter)
         return export(opened, out, output, format, weights, predictions, adapter=adapter)
 
 

@@ -180,23 +180,31 @@ def export(
     debug: Debug = False,
     imports: Imports = None,
     stored_code: StoredCode = False,
+    threshold: Threshold = None,
 ) -> None:
     """Write a run's model as a file that loads without runner."""
     with reporting(as_json, debug) as report:
         from runner.config.imports import import_modules
-        from runner.inference.reopen import reopen, using_run
+        from runner.errors import ConfigError
+        from runner.inference.reopen import reopen, using_folds, using_run
 
         run, words = take_run([run, *(overrides or [])], required=True)
         which = weights and weights.value
+        named = form and form.value
+        if raw:
+            with using_folds(run, report.output, which, stored_code) as folds:
+                import_modules(imports)
+                runs = [reopen(each, words, "export", config_dir) for each in folds]
+                from runner.inference.raw.command import export_raw
+
+                chosen = (named, which, adapter, threshold)
+                report.document(export_raw(runs, report.output, file, *chosen))
+            return
+        if threshold is not None:
+            raise ConfigError("--threshold needs --raw: no other export gives labels.")
         with using_run(run, report.output, which, stored_code) as saved:
             import_modules(imports)
             opened = reopen(saved, words, "export", config_dir)
             from runner.inference.export import export
-            from runner.inference.raw.command import export_raw
 
-            if raw:
-                named = form and form.value
-                report.document(export_raw(opened, report.output, file, named, which, adapter))
-                return
-            chosen = (form and form.value, which, predictions)
-            report.document(export(opened, report.output, file, *chosen, adapter=adapter))
+            report.document(export(opened, report.output, file, named, which, predictions, adapter))

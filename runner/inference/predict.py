@@ -16,13 +16,13 @@ from runner.data.preprocessing import Inputs, Preprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, DataError, warn
-from runner.experiment.build.positive import positive_class, positive_id
+from runner.experiment.build.positive import positive_class
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_files import writer_for
 from runner.inference.reopen import Reopened, checked_output
-from runner.inference.thresholds import check_threshold, unused_threshold_note
-from runner.tasks.decoders import ClassDecoder, Column, Columns, Decoder, LabelDecoder
+from runner.inference.thresholds import set_threshold, unused_threshold_note
+from runner.tasks.decoders import Column, Columns, Decoder
 
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
@@ -51,11 +51,7 @@ class Predictor:
         self._batch_size = _batch_size(opened, trained, is_flat)
         self.others: list[Predictor] = []
         """The other folds, whose probabilities or values are averaged with this one's."""
-        if threshold is not None:
-            if not isinstance(self._decoder, ClassDecoder | LabelDecoder):
-                raise ConfigError("--threshold is for two classes, or for task=multilabel.")
-            self._decoder.threshold = check_threshold(threshold)
-            self._decoder.positive = positive_id(trained.config)
+        set_threshold(self._decoder, trained.config, threshold)
 
     def average_with(self, folds: Sequence[Reopened], weights: str | None) -> None:
         if folds and (not self._decoder.can_average or self._decoder.gives_sequences):

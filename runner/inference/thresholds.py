@@ -4,6 +4,8 @@ from numbers import Real
 
 from runner.config import Config
 from runner.errors import ConfigError
+from runner.experiment.build.positive import positive_id
+from runner.tasks.decoders import ClassDecoder, Decoder, LabelDecoder
 
 
 def check_threshold(threshold: object) -> float:
@@ -14,6 +16,14 @@ def check_threshold(threshold: object) -> float:
     ):
         raise ConfigError(f"--threshold is a probability, from 0 to 1, but is {threshold!r}.")
     return float(threshold)
+
+
+def set_threshold(decoder: Decoder, config: Config, threshold: float | None) -> None:
+    if threshold is None:
+        return
+    if not isinstance(decoder, ClassDecoder | LabelDecoder):
+        raise ConfigError("--threshold is for two classes, or for task=multilabel.")
+    decoder.threshold, decoder.positive = check_threshold(threshold), positive_id(config)
 
 
 def threshold_changes(config: Config, threshold: float) -> dict[str, float]:

@@ -91,6 +91,22 @@ def test_numbers_on_a_log_scale_without_the_training_file(project):
 
 
 @pytest.mark.slow
+def test_folds_are_averaged_and_a_threshold_is_of_the_positive_class(project, monkeypatch):
+    for fold, name in enumerate("ab"):
+        words = ["split.folds=2", f"split.fold={fold}", f"run.dir={name}"]
+        train("sign", "task=binary", "data.positive=-1", *words)
+    monkeypatch.setattr("runner.inference.reopen.find_folds", lambda _: [Path("a"), Path("b")])
+    about = runner.export("a", "m.onnx", raw=True, threshold=0.3, quiet=True)
+    found, rows = both(threshold=0.3)
+    assert (about["classes"], len(about["averaged"])) == (["1", "-1"], 2)
+    assert found["probabilities"] == pytest.approx(probabilities(rows), abs=1e-5)
+    wanted = np.where(found["probabilities"][:, 1] >= 0.3, -1, 1).tolist()
+    assert found["prediction"].tolist() == [row["prediction"] for row in rows] == wanted
+    assert wanted != np.where(found["probabilities"][:, 1] >= 0.5, -1, 1).tolist()
+    assert runner.explain("a", repeats=1, quiet=True)["label"] == "-1"
+
+
+@pytest.mark.slow
 def test_several_labels(project):
     train("[odd,fifth]", "task=multilabel")
     runner.export("a", "m.onnx", raw=True, quiet=True)

@@ -11,6 +11,7 @@ import torch
 from runner.common.devices import autocast, to_device
 from runner.common.types import Batch
 from runner.errors import ConfigError, RunnerError, did_you_mean
+from runner.experiment.build.positive import positive_id
 from runner.inference.load import Trained
 from runner.store.explanation import Kind, Scores
 from runner.tasks import batches
@@ -118,7 +119,8 @@ class Judge:
                 )
             self._place = names.index(self.label)
         elif outputs == (2 if self.kind == "classes" else 1):
-            self._place, self.label = outputs - 1, names[outputs - 1]
+            self._place = positive_id(self.trained.config) if self.kind == "classes" else 0
+            self.label = names[self._place]
         self._is_pooled = self._place is None
 
     def _of_classes(self, values: np.ndarray, true: np.ndarray, weights: np.ndarray) -> Outcomes:

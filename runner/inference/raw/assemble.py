@@ -1,5 +1,8 @@
 """One ONNX model of three parts: the columns' encoders, the network, and its predictions."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 import numpy as np
 import onnx
 from onnx import helper
@@ -41,17 +44,25 @@ def encoders_alone(table: TablePreprocessing) -> onnx.ModelProto:
 
 
 def whole_model(
-    table: TablePreprocessing, network: onnx.ModelProto, decoder: Decoder, example: np.ndarray
+    members: Sequence[tuple[TablePreprocessing, onnx.ModelProto]],
+    decoder: Decoder,
+    example: np.ndarray,
 ) -> tuple[onnx.ModelProto, list[TensorInfo]]:
-    """Also gives its outputs. `network` goes from features to values such as `example`."""
-    graph = Graph(_prefix(table))
-    model = onnx.compose.add_prefix(network, f"{graph.prefix}model/", rename_functions=False)
-    body = model.graph
-    features = _features(graph, table)
-    graph.nodes.append(helper.make_node("Identity", [features.name], [body.input[0].name]))
-    graph.nodes += body.node
+    """Also gives its outputs. Each network goes from its features to values such as `example`."""
+    table, model = members[0]
+    graph, answers = Graph(_prefix(table)), []
+    for number, (own, network) in enumerate(members):
+        body = onnx.compose.add_prefix_graph(network.graph, f"{graph.prefix}model{number}/")
+        features = _features(graph, own)
+        graph.nodes.append(helper.make_node("Identity", [features.name], [body.input[0].name]))
+        graph.nodes += body.node
+        graph.constants += body.initializer
+        answers.append(Value(graph, body.output[0].name))
+    values = reduce(Value.__add__, answers)
+    if len(answers) > 1:
+        values /= np.array(len(answers), example.dtype)
     ports = []
-    for port, value in _predictions(Value(graph, body.output[0].name), decoder, example):
+    for port, value in _predictions(values, decoder, example):
         while any(port["name"] == encoder.name for encoder in table.encoders):
             port["name"] += " (output)"
         graph.nodes.append(helper.make_node("Identity", [value.name], [port["name"]]))
@@ -61,7 +72,7 @@ def whole_model(
         "runner",
         list(map(_info, input_ports(table))),
         list(map(_info, ports)),
-        [*graph.constants, *body.initializer],
+        graph.constants,
     )
     for node in whole.node:
         node.ClearField("metadata_props")  # The exporter's tracebacks, with the user's paths.
@@ -94,15 +105,27 @@ def _predictions(
         labels = np.array(decoder.labels(example.shape[1]).tolist())
         is_text = labels.dtype.kind == "U"
         places = values.apply("ArgMax", axis=1, keepdims=0)
+        if decoder.threshold is not None:
+            positive = np.array(decoder.positive)
+            reached = _reach(values.apply("Gather", positive, axis=1), decoder.threshold, example)
+            places = reached.choose(positive, np.array(1 - decoder.positive))
         chosen = values.graph.add("Gather", labels.astype(object if is_text else np.int64), places)
         decided = port("prediction", "string" if is_text else "int64", ["batch"]), chosen
         return [decided, (port("probabilities", example.dtype), values)]
     if example.ndim == 2 and isinstance(decoder, LabelDecoder):
-        decided = port("prediction", "bool"), values.cast(DOUBLE) > 0.5
+        threshold = decoder.threshold
+        chosen = (
+            values.cast(DOUBLE) > 0.5 if threshold is None else _reach(values, threshold, example)
+        )
+        decided = port("prediction", "bool"), chosen
         return [decided, (port("probabilities", example.dtype), values)]
     if example.shape[1:] == (1,):
         values, shape = values.apply("Squeeze", np.array([1])), ["batch"]
     return [(port("prediction", example.dtype, shape), values)]
+
+
+def _reach(values: Value, threshold: float, example: np.ndarray) -> Value:
+    return values.apply("GreaterOrEqual", np.array(threshold, example.dtype))
 
 
 def _info(port: TensorInfo) -> onnx.ValueInfoProto:

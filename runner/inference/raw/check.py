@@ -1,33 +1,25 @@
 """Compares an exported file with what `runner predict` does to the same rows."""
 
 import re
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
-import torch
-from torch import Tensor, nn
 
+from runner.common.types import ModelOutput
 from runner.data.table.names import show
-from runner.data.table.preprocessing import TablePreprocessing
-from runner.data.table.sources.memory import InMemory
-from runner.errors import RunnerError, RunnerWarning
+from runner.errors import RunnerError
 from runner.inference.export import CHECKED_BATCHES, TOLERANCE
 from runner.inference.export_formats import ExportError, first_line, onnx_session
+from runner.inference.raw.assemble import encoders_alone
+from runner.inference.raw.member import Member
 from runner.inference.raw.samples import Rows
 from runner.tasks.decoders import Decoder
 
 
-def encoded(table: TablePreprocessing, rows: Rows) -> Tensor:
-    source = InMemory(pa.table(rows), table.dialect)
-    with warnings.catch_warnings(action="ignore", category=RunnerWarning):
-        return torch.cat([batch.values for batch in table.inputs(source, len(source.table))])
-
-
-def check_encoders(model: bytes, table: TablePreprocessing, samples: Sequence[Rows]) -> None:
-    """`model` gives the features alone, so that a difference can be traced to its column."""
-    session = onnx_session(model)
+def check_encoders(member: Member, samples: Sequence[Rows]) -> None:
+    """Apart from the model, so that a difference can be traced to its column."""
+    table = member.table
+    session = onnx_session(encoders_alone(table).SerializeToString())
     advice = "Write dates as 2024-01-31 or 2024-01-31 18:30:00, or leave the column out."
     for rows in samples:
         try:
@@ -36,7 +28,7 @@ def check_encoders(model: bytes, table: TablePreprocessing, samples: Sequence[Ro
             problem = re.search(r": A (cell of .*)' Status", str(error))
             reason = f"in its training data, a {problem[1]}" if problem else first_line(error)
             raise ExportError(reason, advice if "no date" in reason else "") from error
-        differs = ~np.isclose(found, encoded(table, rows).numpy(), TOLERANCE, TOLERANCE)
+        differs = ~np.isclose(found, member.features(rows).numpy(), TOLERANCE, TOLERANCE)
         if differs.any():
             row, feature = np.argwhere(differs)[0]
             ends = np.cumsum([encoder.width for encoder in table.encoders])
@@ -48,19 +40,12 @@ def check_encoders(model: bytes, table: TablePreprocessing, samples: Sequence[Ro
             )
 
 
-def largest_difference(
-    file: str,
-    table: TablePreprocessing,
-    model: nn.Module,
-    decoder: Decoder,
-    samples: Sequence[Rows],
-) -> float:
-    """Between the file's values and the model's. Above the tolerance, it is an error."""
-    session, largest = onnx_session(file), 0.0
+def largest_difference(file: str, members: Sequence[Member], samples: Sequence[Rows]) -> float:
+    """Between the file's values and the members' mean. Above the tolerance, it is an error."""
+    session, decoder, largest = onnx_session(file), members[0].decoder, 0.0
     for rows in samples:
-        with torch.no_grad():
-            output = decoder.run_model(model, encoded(table, rows))
-        values = decoder.values(output)
+        outputs = [member.output(rows) for member in members]
+        values = np.mean([m.decoder.values(o) for m, o in zip(members, outputs, strict=True)], 0)
         if not np.isfinite(values).all():
             raise RunnerError("The model gives NaN or infinity, so no export can be checked.")
         for count in (*CHECKED_BATCHES, len(values)):
@@ -76,12 +61,12 @@ def largest_difference(
                     "model's. The model may be random, or keep state, in evaluation mode"
                 )
             largest = max(largest, float(apart))
-        if not _decides_alike(found, decoder, output):
+        if not _decides_alike(found, decoder, outputs[0]):
             raise ExportError(f"{type(decoder).__name__} makes its predictions in its own way")
     return largest
 
 
-def _decides_alike(found: list[np.ndarray], decoder: Decoder, output: Tensor) -> bool:
+def _decides_alike(found: list[np.ndarray], decoder: Decoder, output: ModelOutput) -> bool:
     """Whether `prediction` is what the decoder makes of the file's own values."""
     values = found[-1].reshape(len(found[-1]), -1) if found[-1].ndim == 1 else found[-1]
     given = found[0].tolist()

@@ -1,5 +1,6 @@
 """Checks the options of `runner export --raw`, and that ONNX is installed."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner.display.output import Output
@@ -9,18 +10,21 @@ from runner.inference.reopen import Reopened, checked_output
 
 
 def export_raw(
-    opened: Reopened,
+    runs: Sequence[Reopened],
     output: Output,
     file: str | Path | None,
     form: str | None,
     weights: str | None,
     adapter: bool,
+    threshold: float | None,
 ) -> dict[str, object]:
+    """`runs` is one run, or the folds to average."""
     if adapter or form not in (None, "onnx") or Path(file or "").suffix.lower() == ".pt2":
         raise ConfigError("--raw writes ONNX, as no other format takes text. Use -o model.onnx.")
-    path = checked_output(file or "model.onnx", opened.run)
+    for opened in runs:
+        path = checked_output(file or "model.onnx", opened.run)
     for module in REQUIRED_MODULES["onnx"]:
         import_extra(module, "onnx")
     from runner.inference.raw.write import write_raw
 
-    return write_raw(opened, output, path, weights)
+    return write_raw(runs, output, path, weights, threshold)
