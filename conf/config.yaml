@@ -1,10 +1,10 @@
 # Every run starts from these values. A project's own conf/config.yaml is laid over them.
 defaults:
   - _self_
+  - scheduler: none
   - optimizer: adamw # An option can choose for the groups above its own, as model=hf does.
   - model: mlp
   - data: digits # A data option brings its task, and the task its evaluators.
-  - scheduler: none
   - hooks: default
   - loggers: []
   - launcher: local
@@ -62,6 +62,7 @@ hooks: # unit: epoch, step, minute or never. null switches a hook off.
   early_stop: { patience: null, min_delta: 0.0, baseline: null }
   summary: { depth: 3 }
   worst: { rows: 12 } # The worst-predicted validation rows, for the report.
+  baselines: { linear: false, boosted: false } # Fitted and scored on the same splits.
 sweep:
   dir: null
   sampler: grid # random, tpe
@@ -88,4 +89,5 @@ facts: # Filled in once the data is read.
   target_transform: null
   class_weights: null
   longest_answer: null
+  tabular: null
   total_steps: null

@@ -117,6 +117,7 @@ class Facts(Section):
     target_transform: SkipValidation[Literal["log", "log1p"] | None]
     class_weights: SkipValidation[list[float] | None]
     longest_answer: SkipValidation[int | None]
+    tabular: SkipValidation[dict[str, float] | None]
     total_steps: SkipValidation[int | None]
 
 
@@ -153,6 +154,11 @@ class WorstSettings(Section):
     rows: Whole1
 
 
+class BaselineSettings(Section):
+    linear: Flag
+    boosted: Flag
+
+
 class HookSettings(Section):
     """A built-in hook's section is None when the hook is off, or replaced by a `_target_`."""
 
@@ -164,6 +170,7 @@ class HookSettings(Section):
     early_stop: EarlyStopSettings | None = None
     summary: SummarySettings | None = None
     worst: WorstSettings | None = None
+    baselines: BaselineSettings | None = None
 
     @property
     def has_own(self) -> bool:

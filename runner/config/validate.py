@@ -209,7 +209,8 @@ class _Checker:
 
     def _combinations(self, settings: Settings) -> None:
         split = settings.split
-        if settings.trainer.epochs is None and settings.trainer.steps is None:
+        has_budget = settings.trainer.epochs or settings.trainer.steps
+        if not (has_budget or self.waiting & {"trainer.epochs", "trainer.steps"}):
             raise ConfigError("There is no budget. Set trainer.epochs or trainer.steps.")
         for key, seed in (("seed", settings.seed), ("split.seed", split.seed)):
             if (seed or 0) >= 2**64:

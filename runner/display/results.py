@@ -9,6 +9,7 @@ from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import counted, literal, number
 from runner.results.best_metrics import best_metrics
+from runner.results.late_progress import late_progress
 from runner.results.metric_names import is_rate
 from runner.store.records import KeptWeights, Result
 
@@ -49,9 +50,17 @@ def result_table(result: Result, folder: str) -> Table:
     return settings_table("Result", rows | {"folder": folder})
 
 
-def show_result(output: Output, result: Result, folder: str) -> None:
+def show_result(output: Output, result: Result, folder: str, unit: str = "steps") -> None:
+    """`unit` is that of the run's budget: steps or epochs."""
     output.show(result_table(result, folder))
     show_how_to_continue(output, result.status, folder)
+    if progress := late_progress(result):
+        longer = f"trainer.{unit}={2 * (result.epochs if unit == 'epochs' else result.steps)}"
+        output.note(
+            f"Still improving: {progress.metric} went from {number(progress.before)} to "
+            f"{number(progress.best)} since step {progress.since:,}. To train longer: "
+            f"runner resume {shlex.quote(folder)} {longer}"
+        )
 
 
 def show_how_to_continue(output: Output, status: Status, folder: str) -> None:

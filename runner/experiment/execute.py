@@ -42,6 +42,7 @@ from runner.experiment.job import Job
 from runner.experiment.pretrained import keep_pretrained
 from runner.experiment.resume import prepare_resume
 from runner.experiment.saved import SavedRun, with_newer_keys
+from runner.hooks.baselines import Baselines
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
 from runner.hooks.profile import Profile
@@ -152,6 +153,10 @@ def _all_hooks(
         return own | for_one_step(training.hooks)
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
+    if (wanted := config.settings.hooks.baselines) and (wanted.linear or wanted.boosted):
+        names = [name for name, is_wanted in wanted if is_wanted]
+        held_out = [sets for sets in (training.val_sets, test_sets) if sets]
+        own["baselines"] = Baselines(names, data.splits.train, held_out, saver)
     return own | training.hooks | dict(job.hooks if is_main else {})
 
 

@@ -136,7 +136,7 @@ def _execute_in_group(job: Job, output: Output, group: Group, signals: Signals) 
     from runner.experiment.execute import execute
 
     settings = job.run.config.settings
-    if (rows := settings.loader.batch_size) < group.size:
+    if (rows := settings.loader.batch_size) and rows < group.size:
         message = (
             f"loader.batch_size counts the rows of all processes together. With {rows}, only that "
             f"many of the {group.size} have work. Raise it to at least {group.size}."

@@ -183,7 +183,7 @@ def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | 
             warn(f"{change} The result is that of the old code.")
         run.warn_of_damage("splits.npz")
         output.note(f"{run.folder.shown} is already {result.status}; there is nothing to do.")
-        show_result(output, result, run.folder.shown)
+        _show(output, result, run)
         return result
     return Job(run, is_new=False, changed=changed, was_done=was_done)
 
@@ -242,4 +242,9 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
             result.ended_by(unwritten).error = str(unwritten)
         if isinstance(unwritten, FolderLostError):
             return  # The closing lines would advise resuming whatever is there now.
-    show_result(output, result, folder.shown)
+    _show(output, result, job.run)
+
+
+def _show(output: Output, result: Result, run: SavedRun) -> None:
+    unit = "epochs" if run.config.settings.trainer.epochs else "steps"
+    show_result(output, result, run.folder.shown, unit)

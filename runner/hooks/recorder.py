@@ -9,6 +9,7 @@ from runner.common.status import Status
 from runner.common.types import StateDict
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
+from runner.hooks.baselines import Baselines
 from runner.hooks.checkpoint import Checkpoint
 from runner.store.media import MediaFiles
 from runner.store.metrics import MetricsFile
@@ -29,6 +30,8 @@ def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
     for hook in trainer.hooks.values():
         if isinstance(hook, Checkpoint) and hook.kept:
             result.setdefault("best_weights", hook.kept)
+        if isinstance(hook, Baselines) and hook.metrics:
+            result.setdefault("baselines", hook.metrics)
     return result
 
 

@@ -82,6 +82,7 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
     from runner.experiment import fingerprint
     from runner.experiment.build.data import make_loaders, read_data
     from runner.experiment.build.facts import with_task_fact
+    from runner.experiment.build.tabular import with_tabular_fact
 
     release_signals()
     make_importable()
@@ -90,7 +91,8 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
             if (threads := scratch.settings.trainer.threads) != "auto":
                 torch.set_num_threads(threads)
             splits, _ = read_data(scratch, built=data)
-            loader = make_loaders(splits, scratch, torch.device("cpu"), Ranks())["train"]
+            sized = with_tabular_fact(scratch, splits)
+            loader = make_loaders(splits, sized, torch.device("cpu"), Ranks())["train"]
             same = fingerprint.fingerprint(splits) == recorded["fingerprint"]
             if not (same and fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)):
                 return number

@@ -71,10 +71,13 @@ class Regression(Task):
             )
         if output.dtype in (torch.float16, torch.bfloat16):
             output = output.float()
-        scaled = target if self.log_scale is None else getattr(torch, self.log_scale)(target)
-        scaled = scaled if self.mean is None else (scaled - self.mean) / self.std
-        value, count = mean_loss(loss, output, scaled.to(output.dtype), weight)
+        value, count = mean_loss(loss, output, self.scaled(target).to(output.dtype), weight)
         return BatchResult(value, count, output, target, weight)
+
+    def scaled(self, target: Tensor) -> Tensor:
+        """Targets as the model is to give them."""
+        values = target if self.log_scale is None else getattr(torch, self.log_scale)(target)
+        return values if self.mean is None else (values - self.mean) / self.std
 
     def scores(self, output: Tensor, needs: str) -> Tensor:
         values = output if self.mean is None else output * self.std + self.mean

@@ -26,6 +26,7 @@ from runner.experiment.build.optimizers import (
     warn_of_inherited_rate,
 )
 from runner.experiment.build.positive import warn_if_positive_is_common
+from runner.experiment.build.tabular import fit_inputs, with_tabular_fact
 from runner.experiment.build.weights import Initial, load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
@@ -133,6 +134,7 @@ def build_training(
         config = with_task_fact(config.with_facts(**dict.fromkeys(FACTS)))
     with ranks.main_first():
         splits, rows = read_data(config, resumed.split_rows() if resumed else None, built_data)
+    config = with_tabular_fact(config, splits)
     data = RunData(splits, rows, make_loaders(splits, config, device, ranks))
     budget = config.settings.trainer
     per_epoch = data.loaders["train"].steps_per_epoch(budget.accumulate)
@@ -146,6 +148,7 @@ def build_training(
     components = build_components(config, device, counter, ranks, data, earlier)
     initial = None
     if not resumed:
+        fit_inputs(components.model, splits)
         initial = load_initial_weights(components.model, config)
         warn_of_inherited_rate(config)
         warn_of_unused_share(config)

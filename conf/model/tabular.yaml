@@ -1,0 +1,39 @@
+# @package _global_
+# An ensemble for tables, with its own optimizer, schedule, budget and batch size
+defaults:
+  - override /optimizer: soap
+  - override /scheduler: cosine
+
+model:
+  _target_: runner.models.tabular.Tabular
+  features: ${facts.features}
+  outputs: ${facts.outputs}
+  numbers: ${facts.tabular.numbers} # How many features get an embedding.
+  members: ${facts.tabular.members}
+  hidden: [128, 128, 128]
+  embedding: ${facts.tabular.embedding}
+  bins: 32
+  frequencies: 8
+  dropout: ${facts.tabular.dropout}
+  input_dropout: ${facts.tabular.input_dropout}
+optimizer:
+  _target_: runner.engine.soap.SOAP # So that these settings go if another optimizer is chosen.
+  lr: 1e-2
+  weight_decay: 0.02
+  l2: ${facts.tabular.l2}
+  gentle_steps: ${facts.tabular.gentle_steps}
+  average: 0.97
+scheduler:
+  _target_: runner.engine.schedulers.Cosine
+  warmup: ${facts.tabular.warmup}
+split:
+  val: 0.1
+loader:
+  batch_size: ${facts.tabular.batch_size} # The members share it out.
+  eval_batch_size: 512
+trainer:
+  steps: ${facts.tabular.steps}
+hooks:
+  evaluate: { every: "${facts.tabular.evaluate_every}", unit: step }
+  checkpoint: { every: 250, unit: step }
+  baselines: { linear: true, boosted: true }

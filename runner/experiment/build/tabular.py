@@ -1,0 +1,50 @@
+"""Showing training rows to what depends on them: the fact `tabular`, and that model."""
+
+from collections.abc import Sized
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from runner.common.targets import Targets
+from runner.config import Config
+from runner.data.splits import Splits
+from runner.errors import ConfigError, DataError, warn
+from runner.experiment.build.facts import task_class
+from runner.hooks.row_sample import sample_rows
+from runner.models.tabular import Tabular
+from runner.models.tabular.recipe import recipe_for
+
+_MOST_ROWS = 50_000
+
+
+def with_tabular_fact(config: Config, splits: Splits) -> Config:
+    """It is found before the other facts, as the loaders depend on it."""
+    if config.settings.facts.tabular is not None or not config.reads("facts.tabular"):
+        return config
+    train = splits.train.dataset if isinstance(splits.train, DataLoader) else splits.train
+    inputs = _inputs(splits)
+    rows = len(train) if isinstance(train, Sized) else len(inputs)
+    if splits.val is None and config.follows("trainer.steps", ["facts.tabular"]):
+        warn(
+            "Without validation data, model=tabular can't keep its best step, and overfits a noisy "
+            "table. Set trainer.steps to the best step of a run that had some."
+        )
+    is_regression = task_class(config).targets is Targets.NUMBERS
+    return config.with_facts(tabular=recipe_for(inputs, rows, is_regression))
+
+
+def fit_inputs(model: nn.Module, splits: Splits) -> None:
+    if isinstance(model, Tabular):
+        model.fit_inputs(_inputs(splits))
+
+
+def _inputs(splits: Splits) -> Tensor:
+    sample = sample_rows(splits.train, _MOST_ROWS)
+    if sample is None:
+        raise ConfigError(
+            "model=tabular needs samples of (features, target), with the features in one tensor, "
+            "as data=table gives them. Choose other data, or another model."
+        )
+    if not sample.inputs.isfinite().all():
+        raise DataError("The training features have NaN or infinity. Replace or drop those values.")
+    return sample.inputs

@@ -1,0 +1,102 @@
+"""What a linear and a boosted model score on a run's own splits."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from runner.common.artefacts import Artefact, Cell
+from runner.common.devices import to_device
+from runner.common.targets import Targets
+from runner.common.types import Data
+from runner.engine.evaluation import evaluate
+from runner.engine.hook import Hook, Stage
+from runner.engine.trainer import Trainer
+from runner.errors import DataError, warn
+from runner.hooks.checkpoint import Checkpoint
+from runner.hooks.row_sample import Rows, sample_rows
+from runner.loading import Loader
+from runner.store.records import Metrics
+from runner.tasks import Regression, Task
+
+MOST_ROWS = 100_000
+_KINDS = (Targets.CLASS, Targets.LABELS, Targets.NUMBERS)
+
+
+class Baselines(Hook):
+    """When training is done, publishes `baselines`: their scores beside the best weights'.
+
+    They are scored by the run's own task and evaluators, so each value means the same for all.
+
+    Args:
+        names: `linear`, `boosted` or both.
+        train: The data to fit them on.
+        held_out: The sets of each split to score them on.
+        saver: The hook that holds the best weights.
+    """
+
+    stage = Stage.EVALUATE
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        train: Data,
+        held_out: Sequence[Mapping[str, Loader]],
+        saver: Checkpoint,
+    ) -> None:
+        self.names, self.train, self.held_out, self.saver = names, train, held_out, saver
+        self.metrics: dict[str, Metrics] = {}
+        """Each baseline's values, by its name."""
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if not (trainer.status.is_done and self.held_out):
+            return
+        try:
+            self._compare(trainer)
+        except Exception as error:  # The run itself has succeeded.
+            reason = str(error).strip().partition("\n")[0]
+            warn(f"There are no baselines: {reason} (hooks.baselines=null leaves them out.)")
+        finally:
+            for sets in self.held_out:
+                for loader in sets.values():
+                    loader.close()
+
+    def _compare(self, trainer: Trainer) -> None:
+        from runner.models.baselines import fit_baseline  # scikit-learn is slow to import.
+
+        task, rows = trainer.task, sample_rows(self.train, MOST_ROWS)
+        if trainer.ranks.sharded:
+            raise DataError("they can't be scored with trainer.strategy=fsdp.")
+        if rows is None or task.targets not in _KINDS:
+            raise DataError("they need rows of features, with classes, labels or numbers to learn.")
+        fitted_to = _as_the_model_sees(rows, task, trainer.device)
+        outputs = len(trainer.classes or ()) or int(rows.targets.max()) + 1
+        for name in self.names:
+            fitted = fit_baseline(name, task.targets, *fitted_to, outputs, trainer.seed)
+            self.metrics[name] = self._score(trainer, fitted)
+        with self.saver.best_in_place(trainer) as model:
+            own = self._score(trainer, model)
+        is_part = len(rows.inputs) < (trainer.train_data.rows or 0)
+        note = f" (on {len(rows.inputs):,} rows)" * is_part
+        columns = {"this run": own} | {name + note: each for name, each in self.metrics.items()}
+        trainer.publish("baselines", _table(columns))
+
+    def _score(self, trainer: Trainer, model: nn.Module) -> Metrics:
+        found: dict[str, float] = {}
+        for sets in self.held_out:
+            found |= evaluate(model, trainer.task, sets, trainer.scores, trainer.precision).metrics
+        return {name: value if math.isfinite(value) else None for name, value in found.items()}
+
+
+def _as_the_model_sees(rows: Rows, task: Task, device: torch.device) -> Rows:
+    if not isinstance(task, Regression):
+        return rows
+    targets = to_device(rows.targets.reshape(len(rows.targets), -1), device)
+    return rows._replace(targets=task.scaled(targets).cpu())
+
+
+def _table(columns: Mapping[str, Metrics]) -> Artefact:
+    names = next(iter(columns.values()))
+    rows: list[list[Cell]] = [[n, *(each.get(n) for each in columns.values())] for n in names]
+    return {"kind": "table", "columns": ["metric", *columns], "rows": rows}
