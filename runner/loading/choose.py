@@ -39,7 +39,7 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
         return BlankLoader(options)
     _refuse_mistakes(data, options.split)
     data = datasets.as_tensors(data) if options.collate is None else data
-    data = datasets.resumable(data) if datasets.is_stream(data) else data
+    data = datasets.resumable(data)
     if isinstance(data, DataLoader):
         if not _is_ordinary(data):
             return _probed(BatchLoader(data, options))

@@ -61,6 +61,9 @@ PIPELINES = {
     "row by row": lambda rows: rows.filter(lambda row: row["label"]).map(noisy),
     "batched": lambda rows: rows.map(lambda b: {"x": b["x"][::-1]}, batched=True, batch_size=5),
     "shuffled": lambda rows: rows.shuffle(seed=0, buffer_size=6).map(noisy),
+    "in a DataLoader": lambda rows: torch.utils.data.DataLoader(
+        rows.shuffle(seed=0, buffer_size=6).with_format("torch"), batch_size=4
+    ),
 }
 
 

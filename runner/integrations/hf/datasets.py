@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from runner.common import rng
 from runner.common.types import Data, Sample, StateDict
@@ -70,6 +70,7 @@ def content_digest(data: Data) -> str:
         with rng.fork_rng(0):
             stream = ReplayedStream(data)
             stream.set_epoch(0)
+            stream.source.load_state_dict({})  # One that was loaded would hold for every pass.
             rows = list(islice(stream, _STREAMED_ROWS))
     else:
         count = max(8, _MOST_BYTES * data.data.num_rows // max(1, data.data.nbytes))
@@ -130,14 +131,24 @@ class SeekingStream(ReplayedStream):
         self._loaded = state
 
 
-def resumable(stream: Data) -> ReplayedStream:
-    """Its own state leaves out what a stage holds, so a resume would lose a shuffle's buffer."""
+def resumable(data: Data) -> Data:
+    """A stream, or a DataLoader of one, made to resume exactly. Anything else is left as it is.
+
+    A stream's own state leaves out what its stages hold, such as the buffer of a shuffle.
+    """
+    stream = data.dataset if type(data) is DataLoader else data
+    if not is_stream(stream):
+        return data
     stages = list(_stages(getattr(stream, "_ex_iterable", None)))
     if any(map(_is_unseeded, stages)):
         warn(
             "The stream is shuffled or mixed without a seed, so the run can't be repeated or "
             "resumed. Give it one, as in dataset.shuffle(seed=0)."
         )
+    if stream is not data:
+        loader = copy.copy(data)
+        vars(loader)["dataset"] = ReplayedStream(stream)
+        return loader
     seeking = SeekingStream(stream)
     can_seek = seeking.source is not stream and all(map(_holds_nothing, stages))
     return seeking if can_seek else ReplayedStream(stream)
