@@ -14,3 +14,5 @@ data:
   context: 256  # tokens in a row
   stride: null  # between the starts of training rows; null is the context, so rows don't overlap
   split: ${split}
+  pretrained: ${oc.select:model.hf_processor,null}  # with model=hf, its ids and positions are the limits
+  pretrained_config: ${oc.select:model.config,null}

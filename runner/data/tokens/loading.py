@@ -13,10 +13,12 @@ from runner.data.tokens.preprocessing import TokenIds
 from runner.data.tokens.survey import Survey, survey
 from runner.data.tokens.windows import Stretch, TokenWindows, stretches
 from runner.errors import ConfigError, DataError, warn
+from runner.integrations.hf.processors import keeps_processor, token_limits
 
 _KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
 
 
+@keeps_processor
 def load_tokens(
     path: Paths,
     *,
@@ -27,6 +29,8 @@ def load_tokens(
     context: int = 256,
     stride: int | None = None,
     split: SplitOptions | None = None,
+    pretrained: str | None = None,
+    pretrained_config: Mapping[str, object] | None = None,
 ) -> Splits:
     """The time and the memory that this takes don't depend on the files' size.
 
@@ -39,12 +43,16 @@ def load_tokens(
         context: How many tokens a row has.
         stride: How far apart training rows start. By default `context`, so that none overlap.
         split: The config's `split` section.
+        pretrained: A Hugging Face model, whose vocabulary and positions the data must fit.
+        pretrained_config: Changes to that model's config.json.
     """
     checks.whole_number("data.context", context)
     stride = checks.whole_number("data.stride", context if stride is None else stride)
     dtype = None if dtype is None else checks.one_of("data.dtype", dtype, DTYPES)
     if vocabulary is not None:
         checks.whole_number("data.vocabulary", vocabulary, least=2)
+    if pretrained:
+        vocabulary = _fitted(pretrained, pretrained_config or {}, vocabulary, context)
     given = zip(_KEYS, (path, val_path, test_path), strict=True)
     files = {name: open_files(_KEYS[name], each, dtype) for name, each in given if each is not None}
     if "train" not in files:
@@ -72,6 +80,25 @@ def load_tokens(
         preprocessing=TokenIds(vocabulary, context, dtype),
         fingerprint=hashlib.sha256(repr(digests).encode()).hexdigest(),
     )
+
+
+def _fitted(
+    model: str, changes: Mapping[str, object], vocabulary: int | None, context: int
+) -> int | None:
+    """The vocabulary, which is the model's unless a smaller one is given."""
+    ids, positions = token_limits(model, changes)
+    if positions and context > positions:
+        raise ConfigError(
+            f"data.context is {context:,}, but {model} has only {positions:,} positions. "
+            f"Set data.context={positions}."
+        )
+    if ids and vocabulary and vocabulary > ids:
+        raise ConfigError(
+            f"data.vocabulary is {vocabulary:,}, but {model} has only {ids:,} ids. Use its "
+            "tokenizer, or start from random weights: model.pretrained=false "
+            f"model.config.vocab_size={vocabulary}."
+        )
+    return vocabulary or ids
 
 
 def _refuse_shared(files: Mapping[str, list[TokenFile]]) -> None:

@@ -54,6 +54,6 @@ def check_ids(file: TokenFile, start: int, ids: np.ndarray, vocabulary: int | No
             "(data.dtype), and set data.vocabulary."
         )
     raise DataError(
-        f"{found}, but the vocabulary has only {limit:,} ids. Check that the same tokenizer made "
-        "all the files, and train with its size as data.vocabulary."
+        f"{found}, but the vocabulary has only {limit:,} ids. Check that the model's tokenizer "
+        "made all the files, and train with its size as data.vocabulary."
     )

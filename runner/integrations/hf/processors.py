@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
@@ -46,6 +47,7 @@ class _Settings(TypedDict, total=False):
 
     max_position_embeddings: int
     n_positions: int
+    vocab_size: int
     num_channels: int
     size: _Size
     crop_size: _Size
@@ -80,6 +82,18 @@ def longest_input(source: str, tokenizer: PreTrainedTokenizerFast) -> tuple[int,
     limits = positions.get("max_position_embeddings"), positions.get("n_positions")
     known = [n for n in (tokenizer.model_max_length, *limits) if n and 0 < n < 10**7]
     return min([_LONGEST_DEFAULT, *known]), min(known, default=None)
+
+
+def token_limits(source: str, changes: Mapping[str, object]) -> tuple[int | None, int | None]:
+    """How many ids and positions a model has, once `changes` are made to its config.json."""
+    with loading_from(source, "config"):
+        stored = {**_settings(source, "config.json"), **changes}
+    keys = sorted(("max_position_embeddings", "n_positions"), key=lambda key: key not in changes)
+    positions = next(filter(None, map(stored.get, keys)), None)
+    ids, most = (
+        n if isinstance(n, int) and n > 0 else None for n in (stored.get("vocab_size"), positions)
+    )
+    return ids, most
 
 
 def image_settings(source: str) -> ImageSettings:
