@@ -8,33 +8,42 @@ in consecutive windows of 64. Repeat N uses seed N, and runner starts with an em
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.processes import RUNNER, measure
 
 PUBLISHED_LOSS = 1.88
-PEER = Path(__file__).with_name("benchmarks") / "plain_gpt.py"
+PEER = Path(__file__).resolve().with_name("benchmarks") / "plain_gpt.py"
 
 
-def measure(command: list[str], threads: int) -> dict[str, float]:
-    """The command must print a JSON object with `metrics`."""
+class Outcome(NamedTuple):
+    loss: float
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+    def row(self, name: str) -> str:
+        return "| {} | {:.3f} | {:.1f} | {:.1f} | {:.0f} |".format(name, *self)
+
+
+def contenders(text: Path, seed: int) -> dict[str, list[object]]:
+    ours = ["experiment=shakespeare", f"data.path='{text}'", "trainer.device=cpu", f"seed={seed}"]
+    return {
+        "runner": [RUNNER, "train", "--json", *ours],
+        "nanoGPT's settings": [sys.executable, PEER, text, f"--seed={seed}"],
+    }
+
+
+def train(words: list[object], threads: int) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "RUNNER_CACHE": folder}
-        printed, log = Path(folder, "out.json"), Path(folder, "log.txt")
-        with printed.open("w") as out, log.open("w") as err:
-            start = time.perf_counter()
-            run = subprocess.Popen(command, cwd=folder, env=environment, stdout=out, stderr=err)
-            _, status, usage = os.wait4(run.pid, 0)
-            wall = time.perf_counter() - start
-        if status:
-            sys.exit(log.read_text())
-        loss = json.loads(printed.read_text())["metrics"]["val/loss"]
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**20
-    return {"loss": loss, "wall": wall, "cpu": usage.ru_utime + usage.ru_stime, "peak": peak}
+        environment = {"OMP_NUM_THREADS": str(threads), "RUNNER_CACHE": f"{folder}/cache"}
+        done = measure(words, Path(folder), environment)
+    loss = json.loads(done.output)["metrics"]["val/loss"]
+    return Outcome(loss, done.seconds, done.cpu_seconds, done.peak_bytes / 2**20)
 
 
 def main() -> None:
@@ -42,34 +51,24 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="such as the Tiny Shakespeare file of char-rnn")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
-    arguments = parser.parse_args()
-    text = arguments.text.resolve(strict=True)
-    train = [sys.executable, "-m", "runner", "train", "--json", "experiment=shakespeare"]
-    commands = {
-        "runner": [*train, f"data.path='{text}'", "trainer.device=cpu"],
-        "nanoGPT's settings": [sys.executable, str(PEER.resolve()), str(text)],
-    }
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
-    for seed in range(arguments.repeats):
-        for name, command in commands.items():
-            flag = "seed" if name == "runner" else "--seed"
-            results[name].append(found := measure([*command, f"{flag}={seed}"], arguments.threads))
-            print(f"{name}, seed {seed}: {found['loss']:.3f} in {found['wall']:.1f} s", flush=True)
+    options = parser.parse_args()
+    text = options.text.resolve(strict=True)
+    print("| | Validation loss | Seconds | CPU seconds | Peak memory, MiB |\n|---|---|---|---|---|")
+    found: dict[str, list[Outcome]] = {}
+    for seed in range(options.repeats):
+        for name, words in contenders(text, seed).items():
+            found.setdefault(name, []).append(outcome := train(words, options.threads))
+            print(outcome.row(f"{name}, seed {seed}"), flush=True)
+    ours, theirs = medians = [
+        Outcome(*map(statistics.median, zip(*runs, strict=True))) for runs in found.values()
+    ]
+    for name, median in zip(found, medians, strict=True):
+        print(median.row(f"{name}, median"))
+    reached = sum(run.loss <= PUBLISHED_LOSS for run in found["runner"])
     print(
-        "\n| | Validation loss | Seconds | CPU seconds | Peak memory, MiB |\n|---|---|---|---|---|"
-    )
-    medians = {
-        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        for name, runs in results.items()
-    }
-    for name, each in medians.items():
-        print("| {} | {loss:.3f} | {wall:.1f} | {cpu:.1f} | {peak:.0f} |".format(name, **each))
-    ours, theirs = medians.values()
-    reached = sum(run["loss"] <= PUBLISHED_LOSS for run in results["runner"])
-    print(
-        f"\nrunner reached {PUBLISHED_LOSS} in {reached} of {arguments.repeats} runs, and was "
-        f"{theirs['wall'] / ours['wall']:.1f} times faster ({theirs['cpu'] / ours['cpu']:.1f} in "
-        "CPU time)."
+        f"\nrunner reached {PUBLISHED_LOSS} in {reached} of {options.repeats} runs, and was "
+        f"{theirs.seconds / ours.seconds:.1f} times faster "
+        f"({theirs.cpu_seconds / ours.cpu_seconds:.1f} in CPU time)."
     )
 
 
