@@ -10,7 +10,9 @@ IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
 
+# Compiled first: under PYTHONDONTWRITEBYTECODE, each process that a test starts would do it again.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q runner
 	$(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 test-fast: $(VENV)/.dev
@@ -27,6 +29,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.bench
+	$(BIN)/python -m compileall -q runner
 	$(BIN)/python scripts/bench.py $(ARGS)
 
 chaos: $(VENV)/.core

@@ -6,10 +6,27 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+from threading import Timer
 
 import pytest
 
 COMMAND = [sys.executable, "-m", "runner"]
+NEED_TORCH = (
+    "train",
+    "resume",
+    "rerun",
+    "sweep",
+    "eval",
+    "explain",
+    "predict",
+    "export",
+    "summary",
+)
+USUAL_ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "COLUMNS"} | {
+    "OMP_NUM_THREADS": "1"
+}
+READ_AT_START = ("PYTHON", "OMP_", "LC_", "LANG", "TORCH", "RUNNER_PUBLIC", "COLUMNS", "TMP", "TZ")
 
 # Under nohup, the commands that tests start would ignore SIGHUP too. A handler isn't inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -32,11 +49,45 @@ class Finished:
         return json.loads(self.out)
 
 
+class WarmPython:
+    """Runs commands without importing torch for each, which would be most of the tests' time."""
+
+    def __init__(self):
+        self._server = None
+
+    def run(self, words, folder, environment):
+        if self._server is None:
+            command = [sys.executable, Path(__file__).with_name("warm_python.py")]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self._server = subprocess.Popen(command, env=USUAL_ENVIRONMENT, **pipes)
+        with NamedTemporaryFile("r") as out, NamedTemporaryFile("r") as err:
+            request = {"words": words, "folder": str(folder), "environment": environment}
+            print(json.dumps(request | {"out": out.name, "err": err.name}), file=self._server.stdin)
+            self._server.stdin.flush()
+            limit = Timer(300, os.kill, (int(self._server.stdout.readline()), signal.SIGKILL))
+            limit.start()
+            try:
+                return Finished(int(self._server.stdout.readline()), out.read(), err.read())
+            finally:
+                limit.cancel()
+
+    def close(self):
+        if self._server is not None:
+            self._server.communicate()
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    python = WarmPython()
+    yield python
+    python.close()
+
+
 class Project:
     """An empty working folder, in which the real command runs as a real process."""
 
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, warm_python=None):
+        self.path, self._warm_python = path, warm_python
         self.env = os.environ | {"OMP_NUM_THREADS": "1"}
         self.env.pop("COLUMNS", None)
         self._started = []
@@ -55,10 +106,16 @@ class Project:
 
     def run(self, *words, code=0, **options):
         """Runs to the end, and checks the exit code unless `code` is None."""
-        process = self.start(*words, **options)
-        out, err = process.communicate(timeout=300)
-        assert code in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
-        return Finished(process.returncode, out, err)
+        changed = {name for name, _ in self.env.items() ^ USUAL_ENVIRONMENT.items()}
+        is_usual = not options and not any(name.startswith(READ_AT_START) for name in changed)
+        if self._warm_python and is_usual and words and words[0] in NEED_TORCH:
+            done = self._warm_python.run([*COMMAND[1:], *map(str, words)], self.path, self.env)
+        else:
+            process = self.start(*words, **options)
+            out, err = process.communicate(timeout=300)
+            done = Finished(process.returncode, out, err)
+        assert code in (None, done.code), f"exit {done.code}\n{done.out}\n{done.err}"
+        return done
 
     def wait_for(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
@@ -87,12 +144,12 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, warm_python):
     """Also the test's own working folder, for `runner.train` in this process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    made = Project(tmp_path)
+    made = Project(tmp_path, warm_python)
     yield made
     made.close()
     for name, module in list(sys.modules.items()):

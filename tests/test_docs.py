@@ -4,12 +4,8 @@ A block whose first line is `# NAME.py` or `# NAME.yaml` is saved as that file. 
 `<!-- not run: REASON -->` is left out.
 """
 
-import multiprocessing
-import os
 import re
-import runpy
 import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -62,26 +58,9 @@ def write_samples(project):
             )
 
 
-def _become(words, folder, environment):
-    os.chdir(folder)
-    os.environ.update(environment)
-    log = os.open("printed.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    for descriptor in (1, 2):
-        os.dup2(log, descriptor)
-    sys.argv = words[1:] if words[0] == "python" else words
-    if words[0] == "python":
-        runpy.run_path(words[1], run_name="__main__")
-    else:
-        runpy.run_module("runner", run_name="__main__")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if any(steps_of(p))], ids=lambda p: p.name)
-def test_the_commands_work(project, page):
-    # Real processes, but forked from one that has paid for importing torch.
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["runner.experiment.execute", "openpyxl", "pytest"])
-    sys.path.insert(0, str(ROOT))
+def test_the_commands_work(project, warm_python, page):
     write_samples(project)
     folder = project.path
     for words in steps_of(page):
@@ -93,11 +72,9 @@ def test_the_commands_work(project, page):
             assert words[0] in ("runner", "python"), f"can't run {words}"
             words = words[: words.index(">")] if ">" in words else words
             environment = project.env | {"WANDB_MODE": "offline"}
-            process = processes.Process(target=_become, args=(words, folder, environment))
-            process.start()
-            process.join(280)
-            process.kill()
-            assert process.exitcode == 0, f"{words}\n{(folder / 'printed.txt').read_text()}"
+            arguments = words[1:] if words[0] == "python" else ["-m", *words]
+            done = warm_python.run(arguments, folder, environment)
+            assert done.code == 0, f"{words}\n{done.out}{done.err}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
