@@ -16,6 +16,7 @@ from runner.errors import ConfigError, DataError
 Paths = str | Path | Sequence[str | Path]
 DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _SUFFIXES = (".bin", ".npy")
+_TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl")
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
 """llm.c's files start with one of these numbers, a version and the number of tokens."""
 _ARCHIVES = (b"\x1f\x8b\x08", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PAR1", b"ARROW1")
@@ -150,7 +151,7 @@ def _raw_dtype(path: Path, head: bytes, dtype: str | None) -> np.dtype[np.intege
         raise DataError(
             f"{path} is an archive or a table. Save its ids with numpy's save or tofile."
         )
-    if dtype != "uint8" and _is_text(head):
+    if dtype != "uint8" and _is_text(path, head):
         raise DataError(
             f"{path} is text, not token ids. Tokenise it first, or train on its characters with "
             "data=text, or on its bytes with data.dtype=uint8."
@@ -171,6 +172,8 @@ def _raw_dtype(path: Path, head: bytes, dtype: str | None) -> np.dtype[np.intege
     return kind
 
 
-def _is_text(head: bytes) -> bool:
-    """Ids of two bytes or more are full of control characters."""
+def _is_text(path: Path, head: bytes) -> bool:
+    """Wide ids are full of control characters. Only its name gives away short or UTF-16 text."""
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        return True
     return len(head) >= 64 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
