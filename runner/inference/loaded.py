@@ -86,7 +86,8 @@ class LoadedRun:
             if isinstance(rows, str | os.PathLike):
                 blocks = predictor.blocks(Path(rows).expanduser(), self._silence)
             else:
-                blocks = predictor.blocks_of(partial(read_rows, rows), self._silence)
+                read = partial(read_rows, rows, are_prompts=predictor.takes_prompts)
+                blocks = predictor.blocks_of(read, self._silence)
             for block in blocks:
                 for name, cells in block.items():
                     columns.setdefault(name, []).extend(_plain(cells))

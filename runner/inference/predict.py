@@ -59,9 +59,13 @@ class Predictor:
             return
         self.others = [Predictor(fold, load(fold.run, fold.config, weights)) for fold in folds]
 
+    @property
+    def takes_prompts(self) -> bool:
+        return self._decoder.continues_prompts
+
     def blocks(self, source: Path, output: Output) -> Iterator[Columns]:
         def read(reader: Preprocessing, batch_size: int) -> Iterator[Inputs]:
-            samples = reader.prompts if self._decoder.continues_prompts else reader.inputs
+            samples = reader.prompts if self.takes_prompts else reader.inputs
             return samples(source, batch_size)
 
         return self.blocks_of(read, output)

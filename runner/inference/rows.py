@@ -24,7 +24,9 @@ def is_pandas(rows: object) -> bool:
     return "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame)
 
 
-def read_rows(rows: object, preprocessing: Preprocessing, batch_size: int) -> Iterator[Inputs]:
+def read_rows(
+    rows: object, preprocessing: Preprocessing, batch_size: int, *, are_prompts: bool
+) -> Iterator[Inputs]:
     """A table's reader takes them as they are. Any other gets a temporary file."""
     if isinstance(preprocessing, TablePreprocessing):
         if (columns := _columns(rows)) is None:
@@ -34,8 +36,9 @@ def read_rows(rows: object, preprocessing: Preprocessing, batch_size: int) -> It
         return
     with TemporaryDirectory(prefix="runner-rows-") as scratch:
         if file := _write_rows(rows, preprocessing, Path(scratch)):
+            read = preprocessing.prompts if are_prompts else preprocessing.inputs
             try:
-                yield from preprocessing.inputs(file, batch_size)
+                yield from read(file, batch_size)
             except DataError as error:
                 raise DataError(str(error).replace(str(file), "The input")) from None
 

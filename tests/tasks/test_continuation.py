@@ -91,6 +91,8 @@ def test_the_experiment_learns_a_text_resumes_and_continues_prompts(project, own
     with pytest.warns(RunnerWarning, match="only the last 16 tokens"):
         found = predict("a.csv", 'prompt\n"be, "\n"to be, or not\r\nto be"\n', *greedy)
     assert [row["prediction"] for row in found] == ["or not\nto be", ", or not\nto "]
+    in_memory = runner.load("run", list(greedy)).predict([{"prompt": "be, "}])
+    assert in_memory == [{"prompt": "be, ", "prediction": "or not\nto be"}]
     hot = ("task.generate.temperature=5", "task.generate.max_new_tokens=20")
     first, again, other = (predict("a.txt", "to", *hot, f"seed={seed}") for seed in (0, 0, 1))
     assert first == again != other
