@@ -17,6 +17,7 @@ from runner.common.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.config import Composer, Config
+from runner.config.newer_defaults import without_newer_defaults
 from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
@@ -157,7 +158,7 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
 
 
 def _refuse_other_config(run: SavedRun, config: Config) -> None:
-    config = config.repeating(run.config)
+    config = without_newer_defaults(config.repeating(run.config), run.config)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
     different = drift.of_environment(run) | different

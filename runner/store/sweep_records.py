@@ -121,6 +121,8 @@ class SweepRecord(TypedDict):
     importance: dict[str, float] | None
     trials: list[TrialRecord]
     settings: list[SettingRecord]
+    defaults: NotRequired[int]
+    """Which built-in defaults its trials take."""
     request: NotRequired[Request]
     workdir: NotRequired[Workdir]
     bases: NotRequired[list[Basis]]

@@ -21,7 +21,7 @@ from runner.experiment.code import watch_imports
 from runner.experiment.environment import keys_from_environment
 from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
-from runner.store.sweep_records import Request
+from runner.store.sweep_records import Request, SweepRecord
 from runner.sweep.basis import BasisKeeper, take_accepted
 from runner.sweep.checks import check_configs
 from runner.sweep.coordinator import Coordinator
@@ -61,7 +61,7 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
             basis = BasisKeeper(folder, record, accepted)
             earlier = _stored_plan(basis, held)
             words = as_choices(request["overrides"], earlier.space.keys, ())
-            plan = Plan(request | {"overrides": words}, datetime.fromisoformat(record["created"]))
+            plan = _plan_within(record, request | {"overrides": words}, None)
             _refuse_changes(earlier, plan, folder)
         else:
             folder.refuse_orphans()
@@ -85,8 +85,7 @@ def resume(
         plan = _stored_plan(basis, held)
         if more["overrides"] or more["space"]:
             request = extended(plan.request, more, plan.space.keys)
-            created = datetime.fromisoformat(record["created"])
-            plan, earlier = Plan(request, created, folder.conf), plan
+            plan, earlier = _plan_within(record, request, folder.conf), plan
             _refuse_changes(earlier, plan, folder)
         for file in record.get("config_files", {}).values():
             if file["copy"] and digest_of(Path(file["source"])) not in (file["digest"], None):
@@ -99,7 +98,12 @@ def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:
     folder, record = basis.folder, basis.record
     folder.check_config_files(record.get("config_files", {}))
     basis.use_kept_code(held)
-    return Plan(record["request"], datetime.fromisoformat(record["created"]), folder.conf)
+    return _plan_within(record, record["request"], folder.conf)
+
+
+def _plan_within(record: SweepRecord, request: Request, files: Path | None) -> Plan:
+    """With the time and the defaults that the sweep began with."""
+    return Plan(request, datetime.fromisoformat(record["created"]), files, "defaults" not in record)
 
 
 def preview(request: Request) -> SweepResult:

@@ -10,6 +10,7 @@ from pathlib import Path
 from runner.common.trees import Tree, escaped, is_within
 from runner.common.yaml_files import read_yaml
 from runner.config import Composer, Config
+from runner.config.newer_defaults import overrides_of_first_release, without_newer_defaults
 from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
@@ -61,10 +62,17 @@ class Plan:
     Args:
         now: What `${now:...}` gives in every trial.
         files: A stored copy of the config folders that the request names.
+        of_first_release: Whether that began the sweep. Its later trials must be like its first.
     """
 
-    def __init__(self, request: Request, now: datetime, files: Path | None = None) -> None:
-        self.request = request
+    def __init__(
+        self,
+        request: Request,
+        now: datetime,
+        files: Path | None = None,
+        of_first_release: bool = False,
+    ) -> None:
+        self.request, self.of_first_release = request, of_first_release
         self._parsed: dict[str, Override] = {}
         name = None if files and (files / "config.yaml").exists() else request["config_name"]
         self.composer = Composer(files or request["config_dir"], name, now)
@@ -85,13 +93,19 @@ class Plan:
     def compose(self, combination: Sequence[Override]) -> Config:
         try:
             words = self.train_overrides(combination)
-            return self.composer.compose_parsed([*self.fixed, *combination], words)
+            # A trial's own words have the fixed ones too, and a key can't be deleted twice.
+            fixed = [each for each in self.fixed if each.sign != "~" or each not in combination]
+            return self._composed([*fixed, *combination], words)
         except ConfigError as error:
             raise ConfigError(in_setting(error, combination)) from None
 
     def compose_trial(self, words: list[str], folder: str) -> Config:
         literal = escaped(folder)
-        return self.composer.compose_parsed(self.parse(words), words).changed({"run.dir": literal})
+        return self._composed(self.parse(words), words).changed({"run.dir": literal})
+
+    def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
+        config = self.composer.compose_parsed(overrides, words)
+        return without_newer_defaults(config) if self.of_first_release else config
 
     def parse(self, words: Sequence[str]) -> Combination:
         """Hydra's parser takes milliseconds a word, and trials have most of theirs in common."""
@@ -133,6 +147,9 @@ class Plan:
         ]
         flags.append(("--config-name", request["config_name"]))
         named = [part for flag, value in flags if value for part in (flag, value)]
+        if self.of_first_release:
+            config = self.composer.compose_parsed(self.parse(words), words)
+            words = [*words, *overrides_of_first_release(config)]
         return shlex.join(["runner", "train", *named, *words])
 
     def _check_options(self) -> None:

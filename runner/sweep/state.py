@@ -10,6 +10,7 @@ from typing import Self, cast
 from runner.common.direction import Direction
 from runner.common.files import FORMAT, write_json
 from runner.common.status import Status
+from runner.config.newer_defaults import DEFAULTS
 from runner.errors import StoreError, warn
 from runner.results.ranking import has_rank, ranked
 from runner.store.records import Outcome, Result
@@ -68,6 +69,7 @@ def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) ->
         importance=None,
         trials=[],
         settings=[],
+        defaults=DEFAULTS,
     )
 
 

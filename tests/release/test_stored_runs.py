@@ -129,6 +129,8 @@ def test_a_run_resumes_as_in_its_release(project, name):
     assert [each["step"] for each in record["resumes"]] == [stopped["steps"]]
     assert record["id"] == identity
     assert_ends_as_released(Path("run"), STORED / name / "expected", tolerance)
+    # Its own command finds it finished, though the built-in options have gained keys.
+    assert runner.train(record["overrides"], quiet=True).steps == result.steps
 
 
 @pytest.mark.slow
