@@ -74,6 +74,8 @@ def prepare(
             TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
         )
         profiles[name] = Profile.of(encoders[-1], seen)
+    for place, encoder in enumerate(target.as_columns()):
+        profiles[encoder.name] = Profile.of(encoder, targets[train, place])
     ids = [name for name, kind in kinds.items() if kind == "id"]
     preprocessing = replace(_preprocessing(frame, roles, ids, encoders, target), profiles=profiles)
     if tokens:

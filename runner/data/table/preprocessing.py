@@ -180,12 +180,15 @@ class TablePreprocessing(Preprocessing):
         if self.target.weight and not weight:
             source.notes.append(f"There is no column {show(self.target.weight)}: all rows weigh 1.")
         blocks, dropped = [], []
+        drifts = list(map(self._drift, self.target.as_columns(), targets))
         for frame, columns in self._frames(source, names, [*targets, *filter(None, [weight])]):
             lines = frame.lines
             rows = np.flatnonzero(self.target.labelled_rows(frame, targets))
             if len(rows):
                 frame = frame.where(rows)
                 values = self.target.encode(frame, targets)
+                for place, drift in enumerate(drifts):
+                    drift.add(values[:, place])
                 known = values >= 0 if values.ndim == 1 else np.ones(len(rows), bool)
                 rows = rows[known]
                 block = [self.encode(columns, rows), values[known].astype(self.target.dtype)]
@@ -196,6 +199,7 @@ class TablePreprocessing(Preprocessing):
             dropped += np.delete(lines, rows).tolist()
         if not sum(len(block[0]) for block in blocks):
             raise DataError(f"{path} has no row with a target that is known from training.")
+        source.notes += drift_notes(drifts)
         if dropped:
             source.notes.append(dropped_note(source, dropped, "a missing or unseen target"))
         features, *others = zip(*blocks, strict=True)
@@ -248,6 +252,9 @@ class TablePreprocessing(Preprocessing):
             name_by_position(source, self.header, self.target.names)
         return source, match_columns(source, wanted, self.header)
 
+    def _drift(self, encoder: Encoder, name: str) -> Drift:
+        return Drift(name, encoder, self.profiles.get(encoder.name) or Profile.implied_by(encoder))
+
     def _frames(
         self, source: Source, names: list[str], others: list[str]
     ) -> Iterator[tuple[Frame, list[Column]]]:
@@ -256,10 +263,7 @@ class TablePreprocessing(Preprocessing):
         verbatim = {name for encoder, name in pairs if encoder.type != "numeric"} | set(others)
         units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
         unseen: dict[str, str] = {}
-        drifts = [
-            Drift(name, encoder, self.profiles.get(encoder.name) or Profile.implied_by(encoder))
-            for encoder, name in pairs
-        ]
+        drifts = list(map(self._drift, self.encoders, names))
         for frame in stream_frames(source, {*names, *others}, verbatim, units):
             for name in units.keys() & frame.columns.keys():
                 if isinstance(bare := frame.columns[name], np.ndarray):

@@ -71,6 +71,8 @@ def match_columns(source: Source, wanted: list[str], header: list[str]) -> list[
     if absent and (not source.sparse or len(absent) == len(wanted)):
         near = closest(absent[0], sorted(set(source.names) - set(shared) - taken))
         hint = f"Is {show(near)} meant? Rename it." if near else f"It has {show_all(source.names)}."
+        if not near and len(absent) == len(wanted) and source.names_look_like_data:
+            hint += " If it has no header, add data.header=false."
         raise DataError(
             f"{source.path} lacks {show_all(absent)}, which the model was trained on. {hint}"
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.common.targets import Targets
 from runner.common.transforms import TRANSFORMS, TransformName
-from runner.data.table.encoders import fold_value, moments
+from runner.data.table.encoders import NumericEncoder, fold_value, moments
 from runner.data.table.flags import FLAGS, flag_aliases
 from runner.data.table.frame import Frame
 from runner.data.table.names import count, natural, show, show_all
@@ -60,6 +60,10 @@ class Target(ABC):
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         """Learn from the encoded training rows."""
+
+    def as_columns(self) -> list[NumericEncoder]:
+        """Each target that is a quantity, to compare other files' values with training's."""
+        return []
 
     @abstractmethod
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
@@ -179,6 +183,10 @@ class NumberTarget(Target):
         self.mean, self.std = list(mean), list(std)
         rounding = np.abs(scale(values.astype(np.float32).astype(float)) - scale(values)).max(0)
         self.dtype = "float64" if (rounding > 1e-4 * np.array(std)).any() else "float32"
+
+    def as_columns(self) -> list[NumericEncoder]:
+        scales = zip(self.names, self.mean or (), self.std or (), strict=False)
+        return [NumericEncoder(name, mean, std, False) for name, mean, std in scales]
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
         fix = "If the target holds classes, use task=classification."

@@ -84,6 +84,23 @@ def test_warns_of_numbers_unlike_those_of_training(load, apply, small_blocks, ne
     assert warning in said if warning else not said
 
 
+@pytest.mark.parametrize("transform", [None, "log"])
+def test_warns_of_a_target_in_another_unit(load, save, transform):
+    def said(target):
+        test = save(table(x=amounts(2), y=target))
+        content = table(x=amounts(), y=amounts(1))
+        return load(content, task="regression", test_path=test, target_transform=transform).warnings
+
+    assert not said(amounts(3))
+    assert "'y' is far from its training range: a typical value is 7" in said(amounts(3) * 100)
+
+
+def test_another_file_without_a_header_is_told_the_option(load, apply):
+    content = table(x=amounts(), z=amounts(1))
+    with pytest.raises(DataError, match=r"If it has no header, add data\.header=false"):
+        apply(load(content), content.partition("\n")[2])
+
+
 def test_warns_of_more_blanks_and_other_categories(load, apply):
     codes = ["a", "b"] * 45 + ["c", "d", "e", "f", "g"] * 2
     splits = load(table(x=["", *amounts(rows=99)], code=codes), max_categories=2)

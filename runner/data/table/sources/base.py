@@ -73,6 +73,7 @@ class Source(ABC):
     headerless = False
     header_doubt: str | None = None
     """If the row that was taken for the header looks like data, what the user can do."""
+    names_look_like_data = False
     is_part = False
     reads_ahead = True
     """Whether the next chunk is parsed on a second core while this one is used."""
@@ -210,8 +211,10 @@ class Source(ABC):
                 f"{self.path} has no column names on {self.unit} {self.dialect.header or 1}."
             )
         self.name_columns(rows[place][1])
-        if self.dialect.header is None and self.dialect.binding:
-            self.header_doubt = self._doubt(rows, place)
+        if self.dialect.header is None:
+            doubt = self._doubt(rows, place)
+            self.names_look_like_data = doubt is not None or len(rows) == 1
+            self.header_doubt = doubt if self.dialect.binding else None
         if place and self.dialect.header is None:
             line = rows[place][0]
             self.notes.append(

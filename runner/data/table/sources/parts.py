@@ -35,6 +35,7 @@ class Parts(Source):
         self.names = [*first.names, *(key for key in self._keys if key not in first.names)]
         self.delimiter, self.sparse, self.lists = first.delimiter, first.sparse, set(first.lists)
         self.headerless, self.header_doubt = first.headerless, first.header_doubt
+        self.names_look_like_data = first.names_look_like_data
 
     def _check_names(self) -> None:
         """A folder may as well hold unrelated tables, or the training and the test rows."""
