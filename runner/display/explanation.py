@@ -75,7 +75,8 @@ def _importance(found: Importances, most: int) -> Titled:
 
 def _subject(found: Explanation) -> str:
     if found["label"] is not None:
-        return f"'{_name(found['label']).text}'"
+        name = _name(found["label"]).text
+        return name if name.startswith("'") and name.endswith("'") else f"'{name}'"
     return "the likeliest class" if found["kind"] == "classes" else "all labels"
 
 

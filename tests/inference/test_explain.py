@@ -90,6 +90,25 @@ def test_two_classes_with_weights_against_scikit_learn(project):
 
 
 @pytest.mark.slow
+def test_importance_counts_classes_as_a_balanced_loss_did(project):
+    new = train("grade", "task.loss.weight=balanced")
+    found, random = explain(), np.random.default_rng(0)
+    names, counts = np.unique(make(300, 0)["grade"], return_counts=True)
+    weights = 1 / counts[np.searchsorted(names, new["grade"])]
+
+    def loss(weights, size):
+        given = [predicted(new | {"size": size}, f"probability_{name}") for name in names]
+        shares = np.transpose(given / np.sum(given, 0))
+        return metrics.log_loss(new["grade"], shares, sample_weight=weights)
+
+    grown = np.mean([loss(weights, random.permutation(new["size"])) for _ in range(5)])
+    increase = found["importance"]["columns"][0]["increase"]
+    assert increase == pytest.approx(grown - loss(weights, new["size"]), rel=0.06)
+    assert found["scores"]["log_loss"] == pytest.approx(loss(None, new["size"]), rel=1e-4)
+    assert "class weights" in found["notes"][-1]
+
+
+@pytest.mark.slow
 def test_importance_is_that_of_shuffling_the_files_own_column(project):
     new = train("amount", "task=regression")
     found, random = explain(), np.random.default_rng(0)

@@ -97,8 +97,8 @@ def warn_of_unused_share(config: Config) -> None:
     is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
     if split.folds > 1 and (is_typed or not split.val):
         warnings.warn(
-            f"split.val={split.val:g} has no effect with split.folds={split.folds}: fold "
-            f"{split.fold} is held out in its place. To train on all the rows, set split.val=0 "
+            f"split.val={split.val:g} has no effect with split.folds={split.folds}: a fold "
+            "is held out in its place. To train on all the rows, set split.val=0 "
             "split.folds=1 split.fold=0.",
             RunnerWarning,
             stacklevel=1,

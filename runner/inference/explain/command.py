@@ -62,6 +62,11 @@ def explain(opened: Reopened, output: Output, asked: Question) -> dict[str, obje
                 importance = importances(judge, arrays, features, asked.repeats, show)
         else:
             notes.append("Importance is left out: it needs a table's columns, or a short vector.")
+    if judge.class_weights is not None:
+        notes.append(
+            "It was trained with class weights, so its probabilities overstate the heavier "
+            "classes. Importance uses those weights; the other values don't."
+        )
     if importance and not asked.by and isinstance(getattr(arrays, "cells", None), TableCells):
         groups = _segments(arrays, preprocessing, _leading(importance, preprocessing))
     explanation: Explanation = {

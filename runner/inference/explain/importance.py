@@ -48,14 +48,14 @@ def importances(
         some = slice(first, first + _BATCH_ROWS)
         inputs, target, weight = batches.unpack(data.take(rows[some]))
         labels = (target,) if weight is None else (target, weight)
-        plain = judge.outcomes((inputs.clone(), *labels))
+        plain = judge.outcomes((inputs.clone(), *labels), as_trained=True)
         growth = np.zeros((len(plain), len(groups)))
         for repeat, order in enumerate(orders):
             others = batches.unpack(data.take(order[some]))[0]
             for place, features in enumerate(groups.values()):
                 mixed = inputs.clone()
                 mixed[:, features] = others[:, features]
-                loss = judge.outcomes((mixed, *labels)).loss
+                loss = judge.outcomes((mixed, *labels), as_trained=True).loss
                 growth[:, place] += ((loss - plain.loss) * plain.weight).sum(1) / repeats
             show((first + len(plain) * (repeat + 1) / repeats) / len(rows))
         parts.append((plain.weight.sum(1), (plain.loss * plain.weight).sum(1), growth))

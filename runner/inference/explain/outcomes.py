@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from torch import nn
 
 from runner.common.devices import autocast, to_device
 from runner.common.types import Batch
@@ -77,10 +79,22 @@ class Judge:
     def metric(self) -> str:
         return "rmse" if self.kind == "numbers" else "log_loss"
 
+    @cached_property
+    def class_weights(self) -> np.ndarray | None:
+        """The loss's weight for each class, or for the positive rows of each label."""
+        loss = self.trained.task.loss
+        name = "weight" if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else "pos_weight"
+        found = getattr(loss, name, None)
+        if not isinstance(found, torch.Tensor) or self.kind == "numbers":
+            return None
+        return found.cpu().double().reshape(-1).numpy()
+
     def in_metric(self, mean_loss: float) -> float:
         return max(mean_loss, 0) ** 0.5 if self.kind == "numbers" else mean_loss
 
-    def outcomes(self, batch: Batch) -> Outcomes:
+    def outcomes(self, batch: Batch, as_trained: bool = False) -> Outcomes:
+        """With `as_trained`, classes count by the weights that the training loss gave them."""
+        emphasis = self.class_weights if as_trained else None
         device, decoder = self.trained.device, self.decoder
         inputs, target, weight = batches.unpack(to_device(batch, device))
         with torch.no_grad(), autocast(self.trained.config.settings.trainer.precision, device):
@@ -95,7 +109,7 @@ class Judge:
         true = target.to_dense().reshape(len(values), -1).cpu().double().numpy()
         weights = np.ones(len(values)) if weight is None else weight.cpu().double().numpy()
         if self.kind == "classes":
-            return self._of_classes(values, true, weights)
+            return self._of_classes(values, true, weights, emphasis)
         chosen = slice(None) if self._place is None else [self._place]
         predicted, true = values[:, chosen].astype(float), true[:, chosen]
         weights = np.broadcast_to(weights[:, None], true.shape)
@@ -103,7 +117,8 @@ class Judge:
             return Outcomes(
                 weights, (predicted - true) ** 2, abs(predicted - true), predicted, true
             )
-        loss = -true * _log(predicted) - (1 - true) * _log(1 - predicted)
+        of_true = true if emphasis is None else true * np.resize(emphasis, values.shape[1])[chosen]
+        loss = -of_true * _log(predicted) - (1 - true) * _log(1 - predicted)
         counted = true != self.trained.task.ignore_index
         wrong = (predicted > 0.5) != (true > 0.5)
         return Outcomes(weights * counted, loss, wrong, predicted, true)
@@ -123,9 +138,14 @@ class Judge:
             self.label = names[self._place]
         self._is_pooled = self._place is None
 
-    def _of_classes(self, values: np.ndarray, true: np.ndarray, weights: np.ndarray) -> Outcomes:
+    def _of_classes(
+        self, values: np.ndarray, true: np.ndarray, weights: np.ndarray, emphasis: np.ndarray | None
+    ) -> Outcomes:
         ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
         counted = (ids >= 0) & (ids < values.shape[1]) & (ids != self.trained.task.ignored_label)
+        if emphasis is not None:  # A binary loss has only the weight of the second class.
+            by_class = np.append(1, emphasis) if len(emphasis) == 1 else emphasis
+            weights = weights * by_class[ids * counted]
         rows, chosen = np.arange(len(ids)), values.argmax(1)
         event = chosen if self._place is None else self._place
         loss = -_log(values[rows, ids * counted].astype(float))
