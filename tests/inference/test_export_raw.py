@@ -106,6 +106,16 @@ def test_folds_are_averaged_and_a_threshold_is_of_the_positive_class(project, mo
     assert runner.explain("a", repeats=1, quiet=True)["label"] == "-1"
 
 
+def test_the_file_reads_respelled_categories():
+    from runner.inference.raw.assemble import encoders_alone
+
+    encoder = CategoricalEncoder("c", ["020", "na"], False, {"20": "020", "": "na"})
+    model = encoders_alone(TablePreprocessing([encoder], None, [], ["c"], {}, Dialect()))
+    cells = np.array(["020", "20.0", "NA", "", "nan", "2"], object)
+    [found] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"c": cells})
+    assert found.tolist() == [[1, 0]] * 2 + [[0, 1]] * 3 + [[0, 0]]
+
+
 @pytest.mark.slow
 def test_several_labels(project):
     train("[odd,fifth]", "task=multilabel")

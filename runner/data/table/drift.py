@@ -33,7 +33,7 @@ class Profile:
 
     @classmethod
     def of(cls, encoder: Encoder, column: Column) -> Self:
-        profile = cls(float(_blank(column).mean()))
+        profile = cls(float(_blank(encoder, column).mean()))
         if isinstance(column, np.ndarray) and profile.blank != 1:
             profile.span = [float(np.nanmin(column)), float(np.nanmax(column))]
             if encoder.type == "numeric" and len(sizes := _sizes(column)) >= _ENOUGH_ROWS:
@@ -73,7 +73,7 @@ class Drift:
 
     def add(self, column: Column) -> None:
         self.rows += len(column)
-        self.blank += int(np.count_nonzero(_blank(column)))
+        self.blank += int(np.count_nonzero(_blank(self.encoder, column)))
         if self.profile.other is not None and isinstance(self.encoder, CategoricalEncoder):
             self.other += int(np.count_nonzero(self.encoder.is_other(column)))
         if self.profile.span is None or not isinstance(column, np.ndarray):
@@ -153,8 +153,10 @@ def drift_notes(columns: list[Drift]) -> list[str]:
     return notes
 
 
-def _blank(column: Column) -> np.ndarray:
-    return column.blank() if isinstance(column, Strings) else np.isnan(column)
+def _blank(encoder: Encoder, column: Column) -> np.ndarray:
+    if not isinstance(column, Strings):
+        return np.isnan(column)
+    return encoder.is_blank(column) if isinstance(encoder, CategoricalEncoder) else column.blank()
 
 
 def _sizes(column: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ import re
 import unicodedata
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -23,6 +24,7 @@ from runner.data.table.options import ColumnType, Options
 
 MARGIN = 0.1
 """How far a number may lie outside the training range, as a share of that range."""
+_READ_AS_BLANK = ("na", "n/a", "#n/a", "<na>", "nan", "null")
 
 
 @dataclass
@@ -179,6 +181,8 @@ class CategoricalEncoder(Encoder):
 
     values: list[str]
     has_other: bool
+    respellings: dict[str, str] = field(default_factory=dict)
+    """What pandas or a spreadsheet makes of a value, and that value."""
 
     @classmethod
     def read(cls, frame: Frame, name: str) -> Column:
@@ -191,7 +195,8 @@ class CategoricalEncoder(Encoder):
         column = column.compact()
         ranked = sorted(zip((-column.counts()).tolist(), column.values.to_pylist(), strict=True))
         kept = sorted(value for _, value in ranked[: options.max_categories])
-        return cls(name, kept, len(kept) < len(ranked))
+        found = _respellings(kept, [value for _, value in ranked]) if options.revision > 1 else {}
+        return cls(name, kept, len(kept) < len(ranked), found)
 
     @property
     def width(self) -> int:
@@ -209,7 +214,7 @@ class CategoricalEncoder(Encoder):
 
     @property
     def aliases(self) -> dict[str, str]:
-        return {} if self.has_other else flag_aliases(self.values)
+        return ({} if self.has_other else flag_aliases(self.values)) | self.respellings
 
     @cached_property
     def _known(self) -> pa.Array:
@@ -230,6 +235,12 @@ class CategoricalEncoder(Encoder):
         places = self._places(column)
         rows = np.flatnonzero(places < self.width)
         out[rows, places[rows]] = 1
+
+    def is_blank(self, column: Strings) -> np.ndarray:
+        """Which rows have no value, or the word that stands for none here."""
+        if "" not in self.respellings:
+            return column.blank()
+        return self._places(column) == self._place_of[""]
 
     def is_other(self, column: Column) -> np.ndarray:
         """Which rows have a value that is none of `values`."""
@@ -290,6 +301,19 @@ ENCODERS: dict[ColumnType, type[Encoder]] = {
     encoder.type: encoder
     for encoder in (NumericEncoder, CategoricalEncoder, DateEncoder, TextEncoder)
 }
+
+
+def _respellings(kept: list[str], seen: list[str]) -> dict[str, str]:
+    """`20` for `020`, and a blank for `NA`, unless that could be another value that was seen."""
+
+    def respelled(value: str) -> str:
+        if value in _READ_AS_BLANK:
+            return ""
+        return (value.lstrip("0") or "0") if value.isdecimal() else value
+
+    changed = {respelled(value): value for value in kept if respelled(value) != value}
+    uses = Counter(map(respelled, seen if changed else ()))
+    return {new: value for new, value in changed.items() if uses[new] == 1}
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:

@@ -68,8 +68,8 @@ def _one_hot(encoder: CategoricalEncoder, cells: Value) -> Value:
     patterns = {value: [spellings_of(value)] for value in encoder.values}
     for alias, value in encoder.aliases.items():
         patterns[value].append(spellings_of(alias))
-    if "" in patterns:
-        patterns[""] += [literal(word) for word in _NO_STRING if word.lower() not in patterns]
+    if (blank := encoder.aliases.get("", "")) in patterns:
+        patterns[blank] += [literal(word) for word in _NO_STRING if word.lower() not in patterns]
     groups = _in_groups([any_of(each) for each in patterns.values()])
     found = [(first, cells.look_up(group, padded)) for first, group in groups]
     number = reduce(Value.__add__, ((each > 0).choose(each + first, 0) for first, each in found))

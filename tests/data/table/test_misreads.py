@@ -135,6 +135,24 @@ def test_yes_and_no_in_any_spelling(load, save, trained):
         assert all(map(torch.equal, other.fields, splits.train.fields)), given
 
 
+def test_categories_as_pandas_or_a_spreadsheet_respells_them(load, apply):
+    codes, pools = ["020", "007", "120", "000"] * 9, ["NA", "NA", "good", "fair"] * 9
+    splits = load(table(code=codes, pool=pools), revision=2)
+    same, _ = apply(splits, table(code=codes, pool=pools))
+    new = table(code=["20", "7.0", "120", "0"] * 9, pool=["", "", "good", "fair"] * 9)
+    respelled, said = apply(splits, new)
+    assert torch.equal(respelled, same)
+    assert not said
+    assert "'pool' is blank in 36 of 36" in apply(splits, table(code=codes, pool=[""] * 36))[1]
+
+
+def test_a_respelling_that_could_be_two_values_is_neither(load, apply):
+    splits = load(table(code=["01", "001", "1x"] * 9, pool=["NA", "null", "x"] * 9), revision=2)
+    features, said = apply(splits, table(code=["1"], pool=[""]))
+    assert not features.any()
+    assert "were not seen in training" in said
+
+
 def test_grades_are_not_yes_and_no(load, apply):
     features, said = apply(load(table(grade=["f", "t", "c", "f"])), table(grade=[0, 1]))
     assert not features.any()
