@@ -31,7 +31,9 @@ def changes_between(old: Tree, new: Tree) -> Changes:
     return {
         key: change
         for key, change in found.items()
-        if not is_within(key, *derived) and change != _RENAMED
+        if not is_within(key, *derived)
+        and change != _RENAMED
+        and (any(change) or not is_within(key, "hooks.baselines"))  # Older runs lack it: it is off.
     }
 
 
