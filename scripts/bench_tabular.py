@@ -2,7 +2,7 @@
 
     python scripts/bench_tabular.py FOLDER [--only NAME ...] [--peers peers.json] [OVERRIDE ...]
 
-FOLDER has a folder for each table, with train.csv and test.csv. docs/tabular-model.md lists them.
+FOLDER has a folder for each table, with train.csv and test.csv. docs/performance.md lists them.
 A few more tables are made from scikit-learn's bundled and synthetic data. Every contender gets
 all of train.csv, and each is scored here, from its predictions for test.csv.
 """
@@ -11,21 +11,21 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from benchmarks.processes import measure
 from sklearn import datasets, metrics
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.model_selection import train_test_split
 
 TASKS = {"1 - AUC": "binary", "RMSE": "regression", "log loss": "classification"}
 PEERS = ("CatBoost", "scikit-learn")
+Errors = dict[str, float]
 
 
 class Table(NamedTuple):
@@ -94,16 +94,17 @@ def make(name: str, folder: Path) -> Table:
     return Table("y", error)
 
 
-def error_of(table: Table, truth: pd.Series, predicted: np.ndarray, classes: list[str]) -> float:
+def errors_of(table: Table, truth: pd.Series, predicted: np.ndarray, classes: list[str]) -> Errors:
     if table.error == "RMSE":
-        return float(metrics.root_mean_squared_error(truth, predicted))
+        return {"RMSE": float(metrics.root_mean_squared_error(truth, predicted))}
     ids = [classes.index(label) for label in truth.astype(str)]
+    errors = {"log loss": float(-np.log(predicted[np.arange(len(ids)), ids].clip(1e-15)).mean())}
     if table.error == "1 - AUC":
-        return 1 - float(metrics.roc_auc_score(np.equal(ids, 1), predicted[:, 1]))
-    return float(-np.log(predicted[np.arange(len(ids)), ids].clip(1e-15)).mean())
+        errors["1 - AUC"] = 1 - float(metrics.roc_auc_score(np.equal(ids, 1), predicted[:, 1]))
+    return errors
 
 
-def peer_errors(table: Table, folder: Path) -> dict[str, float]:
+def peer_errors(table: Table, folder: Path) -> dict[str, Errors]:
     from catboost import CatBoostClassifier, CatBoostRegressor
 
     train, test = (pd.read_csv(folder / f"{s}.csv", na_values=" ") for s in ("train", "test"))
@@ -130,32 +131,24 @@ def peer_errors(table: Table, folder: Path) -> dict[str, float]:
         model.fit(inputs[: len(train)], y)
         predicted = (model.predict if is_number else model.predict_proba)(inputs[len(train) :])
         classes = [] if is_number else list(model.classes_)
-        errors[name] = error_of(table, test[table.target], predicted, classes)
+        errors[name] = errors_of(table, test[table.target], predicted, classes)
     return errors
 
 
-def own_error(table: Table, folder: Path, run: Path, overrides: list[str]) -> tuple[float, float]:
-    """The error, and the seconds that `runner train` took from start to finish."""
-
-    def runner(*words: str) -> None:
-        done = subprocess.run(
-            [sys.executable, "-m", "runner", *words], cwd=run.parent, capture_output=True, text=True
-        )
-        if done.returncode:
-            sys.exit(done.stderr)
-
+def own_errors(table: Table, folder: Path, run: Path, overrides: list[str]) -> tuple[Errors, str]:
+    """Also gives the seconds that `runner train` took, on the clock and on the CPU."""
+    runner = [sys.executable, "-m", "runner"]
     data = [f'data.path="{folder / "train.csv"}"', f'data.target="{table.target}"']
     words = ["model=tabular", "data=table", *data, f"task={TASKS[table.error]}", *overrides]
-    began = time.perf_counter()
-    runner("train", *words, f"run.dir={run.name}")
-    seconds = time.perf_counter() - began
-    runner("predict", run.name, str(folder / "test.csv"), "-o", f"{run.name}.csv")
+    took = measure([*runner, "train", *words, f"run.dir={run.name}"], run.parent)
+    seconds = f"{took.seconds:.0f} | {took.cpu_seconds:.0f}"
+    measure([*runner, "predict", run.name, folder / "test.csv", "-o", f"{run}.csv"], run.parent)
     found, truth = pd.read_csv(f"{run}.csv"), pd.read_csv(folder / "test.csv")[table.target]
     if table.error == "RMSE":
-        return error_of(table, truth, found["prediction"].to_numpy(), []), seconds
+        return errors_of(table, truth, found["prediction"].to_numpy(), []), seconds
     classes = json.loads((run / "preprocessing.json").read_text())["classes"]
     shares = found[[f"probability_{label}" for label in classes]].to_numpy()
-    return error_of(table, truth, shares, classes), seconds
+    return errors_of(table, truth, shares, classes), seconds
 
 
 def main() -> None:
@@ -166,28 +159,30 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, help="a JSON file that keeps the peers' errors")
     args = parser.parse_intermixed_args()
     peers = json.loads(args.peers.read_text()) if args.peers and args.peers.exists() else {}
-    print("| Table | Error | `runner` | CatBoost | scikit-learn | To CatBoost | Seconds |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Table | Error | `runner` | CatBoost | scikit-learn | To CatBoost | Seconds | CPU s |")
+    print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for group in (PUBLIC, MADE):
             ratios: list[list[float]] = []
-            for name in (name for name in group if name in (args.only or group)):
+            for name in (name for name in args.only or group if name in group):
                 folder = (args.folder if name in PUBLIC else Path(scratch)).absolute() / name
                 table = PUBLIC.get(name) or make(name, folder)
-                own, seconds = own_error(
-                    table, folder, Path(scratch, f"{name}-run"), args.overrides
-                )
+                run = Path(scratch, f"{name}-run")
+                own, seconds = own_errors(table, folder, run, args.overrides)
                 if name not in peers:
                     peers[name] = peer_errors(table, folder)
                     if args.peers:
                         args.peers.write_text(json.dumps(peers, indent=1))
-                errors = [own, *(peers[name][peer] for peer in PEERS)]
-                ratios.append([error / errors[1] for error in errors])
-                cells = [name, table.error, *(f"{error:.5g}" for error in errors)]
-                print(f"| {' | '.join(cells)} | {ratios[-1][0]:.3f} | {seconds:.0f} |", flush=True)
+                for kind in sorted(own):
+                    errors = [own[kind], *(peers[name][peer][kind] for peer in PEERS)]
+                    if kind == table.error:
+                        ratios.append([error / errors[1] for error in errors])
+                    cells = [name, kind, *(f"{error:.5g}" for error in errors)]
+                    cells += [f"{errors[0] / errors[1]:.3f}", seconds]
+                    print(f"| {' | '.join(cells)} |", flush=True)
             if ratios:
                 means = [f"{statistics.geometric_mean(r):.3f}" for r in zip(*ratios, strict=True)]
-                print(f"| **Geometric mean** | To CatBoost | {' | '.join(means)} | | |", flush=True)
+                print(f"| **Geometric mean** | To CatBoost | {' | '.join(means)} | | | |")
 
 
 if __name__ == "__main__":

@@ -8,21 +8,23 @@ model:
   _target_: runner.models.tabular.Tabular
   features: ${facts.features}
   outputs: ${facts.outputs}
-  numbers: ${facts.tabular.numbers} # How many features get an embedding.
+  varying: ${facts.tabular.varying} # How many features it reads.
+  numbers: ${facts.tabular.numbers} # How many of them get an embedding.
   members: ${facts.tabular.members}
-  hidden: [128, 128, 128]
+  hidden: [96, 96, 96]
   embedding: ${facts.tabular.embedding}
   bins: 32
   frequencies: 8
   dropout: ${facts.tabular.dropout}
-  input_dropout: ${facts.tabular.input_dropout}
+  number_dropout: ${facts.tabular.number_dropout}
+  flag_dropout: ${facts.tabular.flag_dropout}
 optimizer:
   _target_: runner.engine.soap.SOAP # So that these settings go if another optimizer is chosen.
-  lr: 1e-2
-  weight_decay: 0.02
+  lr: 2e-2
+  weight_decay: 0.08
   l2: ${facts.tabular.l2}
   gentle_steps: ${facts.tabular.gentle_steps}
-  average: 0.97
+  average: 0.98
 scheduler:
   _target_: runner.engine.schedulers.Cosine
   warmup: ${facts.tabular.warmup}

@@ -30,7 +30,9 @@ def with_tabular_fact(config: Config, splits: Splits) -> Config:
             "table. Set trainer.steps to the best step of a run that had some."
         )
     is_regression = task_class(config).targets is Targets.NUMBERS
-    return config.with_facts(tabular=recipe_for(inputs, rows, is_regression))
+    settings = config.settings  # What waits for this fact is None.
+    chosen = (settings.loader.batch_size, settings.trainer.steps, settings.trainer.epochs)
+    return config.with_facts(tabular=recipe_for(inputs, rows, is_regression, *chosen))
 
 
 def fit_inputs(model: nn.Module, splits: Splits) -> None:

@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-_CLIP = 3.0
-"""In interquartile ranges from the median."""
+_LINEAR = 2.0
+"""Beyond so many interquartile ranges from the median, a scaled value grows as a logarithm."""
 _FREQUENCIES = (0.1, 1.5)
 """The lowest and highest initial ones, in cycles per interquartile range."""
 _PIECEWISE_RATE = 0.5
@@ -25,13 +25,20 @@ def distinct_values(rows: Tensor) -> Tensor:
 
 
 class RobustScaling(nn.Module):
-    """Centres on the median, divides by the interquartile range, and clips smoothly."""
+    """Centres on the median, divides by the interquartile range, and squashes the tails.
 
+    A value outside the training range counts as that range's end.
+    """
+
+    low: Tensor
+    high: Tensor
     centre: Tensor
     factor: Tensor
 
     def __init__(self, features: int) -> None:
         super().__init__()
+        self.register_buffer("low", torch.full((features, 1), -1e6))
+        self.register_buffer("high", torch.full((features, 1), 1e6))
         self.register_buffer("centre", torch.zeros(features, 1))
         self.register_buffer("factor", torch.ones(features, 1))
 
@@ -41,12 +48,13 @@ class RobustScaling(nn.Module):
         spread = torch.where(third > first, third - first, (high - low) / 2)
         spread = torch.where(is_number, spread, high - low)
         self.centre[:, 0] = torch.where(is_number, median, rows.mean(0))
-        # The weights of a feature that never varied stay random, so it must have no effect.
+        self.low[:, 0], self.high[:, 0] = low, high
         self.factor[:, 0] = torch.where(spread > 1e-30, 1 / spread, 0)
 
     def forward(self, x: Tensor) -> Tensor:
-        z = ((x - self.centre) * self.factor).clamp(-1e6, 1e6)  # Or its square may overflow.
-        return z * torch.rsqrt(1 + (z / _CLIP).square())
+        z = (x.clamp(self.low, self.high) - self.centre) * (self.factor / _LINEAR)
+        size = z.abs().clamp(max=1e6)  # Or its square may overflow.
+        return (size + (size.square() + 1).sqrt()).log() * z.sign() * _LINEAR  # asinh, but faster.
 
 
 class PiecewiseLinear(nn.Module):
@@ -74,8 +82,9 @@ class PiecewiseLinear(nn.Module):
             self.means[number, : len(starts)] = means
 
     def forward(self, x: Tensor) -> Tensor:
-        filled = (x.unsqueeze(2) - self.starts).mul_(self.slopes).clamp_(0, 1).sub_(self.means)
-        return (self.weight * _PIECEWISE_RATE) @ filled
+        filled = (x.unsqueeze(2) - self.starts).mul_(self.slopes).clamp_(0, 1)
+        weight = self.weight * _PIECEWISE_RATE
+        return weight @ filled - weight @ self.means
 
 
 def _edges(values: Tensor, bins: int) -> Tensor:

@@ -21,51 +21,61 @@ class Tabular(nn.Module):
 
     Args:
         features, outputs: How many values a row has, and how many the model gives.
-        numbers: How many features get an embedding: those with the most distinct values.
+        varying: How many features it reads: those that most often differ from their median.
+        numbers: How many of them get an embedding: those with the most distinct values.
         members: How many perceptrons there are.
         hidden: The width of each one's hidden layers.
         embedding: The width of a number's embedding.
         bins, frequencies: The linear pieces and the cosines that an embedding is a sum of.
-        dropout, input_dropout: The rates after each hidden layer, and before the first.
+        dropout: The rate after each hidden layer.
+        number_dropout, flag_dropout: Those of the embedded numbers, and of the other features.
     """
 
+    used: Tensor
     embedded: Tensor
 
     def __init__(
         self,
         features: int,
         outputs: int,
+        varying: int | None = None,
         numbers: int = 0,
         members: int = 4,
-        hidden: Sequence[int] = (128, 128, 128),
+        hidden: Sequence[int] = (96, 96, 96),
         embedding: int = 6,
         bins: int = 32,
         frequencies: int = 8,
         dropout: float = 0.1,
-        input_dropout: float = 0.0,
+        number_dropout: float = 0.0,
+        flag_dropout: float = 0.0,
     ) -> None:
         super().__init__()
         sizes = {"members": members, "embedding": embedding, "bins": bins}
         for name, size in (sizes | {"frequencies": frequencies}).items():
             if type(size) is not int or size < 1:
                 raise ArgumentError(f"must be a whole number of at least 1, not {size!r}.", name)
-        if type(numbers) is not int or not 0 <= numbers <= features:
-            raise ArgumentError(f"must be from 0 to {features}, not {numbers!r}.", "numbers")
+        varying = features if varying is None else varying
+        if type(varying) is not int or not 1 <= varying <= features:
+            raise ArgumentError(f"must be from 1 to {features}, not {varying!r}.", "varying")
+        if type(numbers) is not int or not 0 <= numbers <= varying:
+            raise ArgumentError(f"must be from 0 to {varying}, not {numbers!r}.", "numbers")
         if any(width < 1 for width in hidden):
             raise ArgumentError(f"must list widths of at least 1, but is {list(hidden)}.", "hidden")
-        for name, rate in {"dropout": dropout, "input_dropout": input_dropout}.items():
+        rates = {"dropout": dropout, "number_dropout": number_dropout, "flag_dropout": flag_dropout}
+        for name, rate in rates.items():
             if not 0 <= rate < 1:
                 raise ArgumentError(f"must be at least 0 and below 1, but is {rate}.", name)
         self.members, self.numbers = members, numbers
-        self.dropout, self.input_dropout = dropout, input_dropout
+        self.dropout, self.number_dropout, self.flag_dropout = rates.values()
+        self.register_buffer("used", torch.arange(varying))
         self.register_buffer("embedded", torch.arange(numbers))
-        self.scaling = RobustScaling(features)
-        self.gain = nn.Parameter(torch.zeros(members, features, 1))
+        self.scaling = RobustScaling(varying)
+        self.gain = nn.Parameter(torch.zeros(members, varying, 1))
         if numbers:
             self.piecewise = PiecewiseLinear(members, numbers, embedding, bins)
             self.periodic = Periodic(members, numbers, embedding, frequencies)
             self.embedding_gain = nn.Parameter(torch.zeros(members, numbers, 1, 1))
-        widths = [features + numbers * embedding, *hidden]
+        widths = [varying + numbers * embedding, *hidden]
         self.layers = nn.ModuleList(
             MemberLinear(members, inputs, width)
             for inputs, width in zip(widths, hidden, strict=False)
@@ -74,15 +84,16 @@ class Tabular(nn.Module):
 
     def fit_inputs(self, rows: Tensor) -> None:
         """Take the scaling and the bins from training rows. A run does this before it trains."""
+        rows = rows[:, _choose(self.used, (rows != rows.median(0).values).sum(0))]
         counts = distinct_values(rows)
-        chosen = counts.argsort(descending=True, stable=True)[: self.numbers].sort().values
-        self.embedded.copy_(chosen)
+        chosen = _choose(self.embedded, counts)
         self.scaling.fit(rows, counts > 0)
         if self.numbers:
             self.piecewise.fit(rows[:, chosen])
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x.flatten(1) if x.dim() > 1 else x.unsqueeze(1)).to(self.gain.dtype)
+        x = x.index_select(1, self.used)
         if not self.training:
             return self._each_member(x.T.unsqueeze(0)).mean(0).T
         rows = len(x)
@@ -100,16 +111,27 @@ class Tabular(nn.Module):
             embedded = self.piecewise(x[:, self.embedded]) + self.periodic(z[:, self.embedded])
             embedded = embedded * (1 + _GAIN_RATE * self.embedding_gain)
             h = torch.cat([h, embedded.flatten(1, 2)], 1)
-        h = self._dropped(h, self.input_dropout)
+        if self.training and (self.number_dropout or self.flag_dropout):
+            rates = torch.full((h.shape[1], 1), float(self.number_dropout), device=h.device)
+            rates[: len(self.used)] = self.flag_dropout
+            h = _dropped(h, rates.index_fill(0, self.embedded, self.number_dropout))
         for layer in self.layers:
-            h = self._dropped(nn.functional.silu(layer(h)), self.dropout)
+            h = layer(h).relu()
+            if self.training and self.dropout:
+                h = _dropped(h, self.dropout)
         return self.head(h)
 
-    def _dropped(self, h: Tensor, rate: float) -> Tensor:
-        """Drawing is slow on a CPU. The members have different rows, so they share one mask."""
-        if not (self.training and rate):
-            return h
-        return h * ((torch.rand(h.shape[1:], device=h.device) >= rate) / (1 - rate))
+
+def _dropped(h: Tensor, rate: float | Tensor) -> Tensor:
+    """Drawing is slow on a CPU. The members have different rows, so they share one mask."""
+    return h * torch.rand(h.shape[1:], device=h.device).ge_(rate).div_(1 - rate).to(h.dtype)
+
+
+def _choose(places: Tensor, scores: Tensor) -> Tensor:
+    """Fill `places` with those of the highest scores."""
+    chosen = scores.argsort(descending=True, stable=True)[: len(places)].sort().values
+    places.copy_(chosen)
+    return chosen
 
 
 class MemberLinear(nn.Module):
