@@ -18,6 +18,8 @@ model:
   dropout: ${facts.tabular.dropout}
   number_dropout: ${facts.tabular.number_dropout}
   flag_dropout: ${facts.tabular.flag_dropout}
+  plain: ${facts.tabular.plain} # The share of members without embeddings.
+  softmax: ${facts.tabular.softmax}
 optimizer:
   _target_: runner.engine.soap.SOAP # So that these settings go if another optimizer is chosen.
   lr: 2e-2

@@ -5,7 +5,6 @@ from collections.abc import Sized
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from runner.common.targets import Targets
 from runner.config import Config
 from runner.data.splits import Splits
 from runner.errors import ConfigError, DataError, warn
@@ -29,10 +28,9 @@ def with_tabular_fact(config: Config, splits: Splits) -> Config:
             "Without validation data, model=tabular can't keep its best step, and overfits a noisy "
             "table. Set trainer.steps to the best step of a run that had some."
         )
-    is_regression = task_class(config).targets is Targets.NUMBERS
     settings = config.settings  # What waits for this fact is None.
     chosen = (settings.loader.batch_size, settings.trainer.steps, settings.trainer.epochs)
-    return config.with_facts(tabular=recipe_for(inputs, rows, is_regression, *chosen))
+    return config.with_facts(tabular=recipe_for(inputs, rows, task_class(config).targets, *chosen))
 
 
 def fit_inputs(model: nn.Module, splits: Splits) -> None:

@@ -29,10 +29,13 @@ class Tabular(nn.Module):
         bins, frequencies: The linear pieces and the cosines that an embedding is a sum of.
         dropout: The rate after each hidden layer.
         number_dropout, flag_dropout: Those of the embedded numbers, and of the other features.
+        plain: The share of members without embeddings. They temper the others where rows are few.
+        softmax: Whether the outputs are classes' logits, so that probabilities are averaged.
     """
 
     used: Tensor
     embedded: Tensor
+    embeds: Tensor
 
     def __init__(
         self,
@@ -48,6 +51,8 @@ class Tabular(nn.Module):
         dropout: float = 0.1,
         number_dropout: float = 0.0,
         flag_dropout: float = 0.0,
+        plain: float = 0.0,
+        softmax: bool = False,
     ) -> None:
         super().__init__()
         sizes = {"members": members, "embedding": embedding, "bins": bins}
@@ -62,10 +67,10 @@ class Tabular(nn.Module):
         if any(width < 1 for width in hidden):
             raise ArgumentError(f"must list widths of at least 1, but is {list(hidden)}.", "hidden")
         rates = {"dropout": dropout, "number_dropout": number_dropout, "flag_dropout": flag_dropout}
-        for name, rate in rates.items():
+        for name, rate in (rates | {"plain": plain}).items():
             if not 0 <= rate < 1:
                 raise ArgumentError(f"must be at least 0 and below 1, but is {rate}.", name)
-        self.members, self.numbers = members, numbers
+        self.members, self.numbers, self.softmax = members, numbers, softmax and outputs > 1
         self.dropout, self.number_dropout, self.flag_dropout = rates.values()
         self.register_buffer("used", torch.arange(varying))
         self.register_buffer("embedded", torch.arange(numbers))
@@ -74,6 +79,8 @@ class Tabular(nn.Module):
         if numbers:
             self.piecewise = PiecewiseLinear(members, numbers, embedding, bins)
             self.periodic = Periodic(members, numbers, embedding, frequencies)
+            embeds = torch.arange(members) >= int(plain * members)
+            self.register_buffer("embeds", embeds.float().view(-1, 1, 1, 1))
             self.embedding_gain = nn.Parameter(torch.zeros(members, numbers, 1, 1))
         widths = [varying + numbers * embedding, *hidden]
         self.layers = nn.ModuleList(
@@ -95,7 +102,10 @@ class Tabular(nn.Module):
         x = (x.flatten(1) if x.dim() > 1 else x.unsqueeze(1)).to(self.gain.dtype)
         x = x.index_select(1, self.used)
         if not self.training:
-            return self._each_member(x.T.unsqueeze(0)).mean(0).T
+            each = self._each_member(x.T.unsqueeze(0))
+            if self.softmax:
+                return each.log_softmax(1).logsumexp(0).T - math.log(self.members)
+            return each.mean(0).T
         rows = len(x)
         share = -(-rows // self.members)
         order = torch.randperm(share * self.members, device=x.device)
@@ -109,7 +119,7 @@ class Tabular(nn.Module):
         h = z * (1 + _GAIN_RATE * self.gain)
         if self.numbers:
             embedded = self.piecewise(x[:, self.embedded]) + self.periodic(z[:, self.embedded])
-            embedded = embedded * (1 + _GAIN_RATE * self.embedding_gain)
+            embedded = embedded * ((1 + _GAIN_RATE * self.embedding_gain) * self.embeds)
             h = torch.cat([h, embedded.flatten(1, 2)], 1)
         if self.training and (self.number_dropout or self.flag_dropout):
             rates = torch.full((h.shape[1], 1), float(self.number_dropout), device=h.device)

@@ -4,6 +4,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
+from runner.common.targets import Targets
 from runner.models.tabular.inputs import distinct_values
 
 _MOST_NUMBERS = 128
@@ -24,6 +25,8 @@ class Recipe(TypedDict):
     dropout: float
     number_dropout: float
     flag_dropout: float
+    plain: float
+    softmax: bool
     l2: float
     batch_size: int
     steps: int
@@ -35,7 +38,7 @@ class Recipe(TypedDict):
 def recipe_for(
     sample: Tensor,
     rows: int,
-    is_regression: bool,
+    targets: Targets,
     batch_size: int | None = None,
     steps: int | None = None,
     epochs: int | None = None,
@@ -44,6 +47,7 @@ def recipe_for(
 
     The rest fits itself to any `batch_size`, `steps` or `epochs` that the user has chosen.
     """
+    is_regression = targets is Targets.NUMBERS
     varying = max(1, int((sample != sample[0]).any(0).sum()))
     numbers = int((distinct_values(sample) > 0).sum())
     numbers = numbers if numbers <= _MOST_NUMBERS else 0
@@ -72,6 +76,8 @@ def recipe_for(
         # Among few numbers, none can stand in for one that is dropped.
         number_dropout=0.1 if not is_regression or numbers > 24 else 0.0,
         flag_dropout=0.2 if is_wide else 0.0 if is_regression else 0.1,
+        plain=0.0 if is_regression else 0.25,
+        softmax=targets is Targets.CLASS,
         l2=float(f"{(0.05 if is_regression else 0.5) / (rows * members):.2g}"),
         batch_size=batch_size,
         steps=steps,
@@ -85,5 +91,5 @@ def _steps(rows: int, batches: int, is_regression: bool, affordable: float) -> i
     if rows < _SMALL:
         steps = min(700 if is_regression else 500, 0.6 * affordable)
     else:
-        steps = min((400 if is_regression else 150) * batches, affordable)
+        steps = min((400 if is_regression else 100) * batches, affordable)
     return round(max(steps, 400, min(8 * batches, 20_000)) / 50) * 50
