@@ -10,10 +10,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 import runner
+from runner.common.targets import Targets
 from runner.config.compose import compose
 from runner.data.splits import SplitPlan
 from runner.errors import ArgumentError
 from runner.models.tabular import Tabular
+from runner.models.tabular.recipe import recipe_for
 
 TABLE = ["model=tabular", "data=table", "data.path=t.csv"]
 SHORT = [*TABLE, "trainer.steps=30", "model.hidden=[16]", "hooks.summary=null"]
@@ -55,15 +57,41 @@ def test_in_training_each_row_gets_one_members_output_and_in_evaluation_their_me
     torch.testing.assert_close(model.eval()(rows), each.mean(1))
 
 
+def test_for_classes_it_averages_probabilities():
+    rows = torch.randn(7, 3)
+    model = fitted(rows, softmax=True).eval()
+    model.head.weight.data *= 300
+    each = model._each_member(rows.T.unsqueeze(0))
+    torch.testing.assert_close(model(rows).softmax(1), each.softmax(1).mean(0).T)
+
+
+def test_numbers_are_scaled_by_median_and_quartiles():
+    rows = torch.randn(41, 3).exp()
+    first, median, third = np.percentile(rows, [25, 50, 75], axis=0)
+    wanted = 2 * np.arcsinh((rows.numpy() - median) / (third - first) / 2)
+    np.testing.assert_allclose(fitted(rows).scaling(rows.T).T, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("chosen", [{"epochs": 20}, {"steps": 90}, {"epochs": 3, "batch_size": 50}])
+def test_the_recipe_follows_the_users_budget(chosen):
+    recipe = recipe_for(torch.randn(1000, 3), 1000, Targets.CLASS, **chosen)
+    batches = -(-1000 // recipe["batch_size"])
+    assert recipe["batch_size"] == chosen.get("batch_size", recipe["batch_size"])
+    assert 60 <= recipe["steps"] == (chosen.get("steps") or chosen["epochs"] * batches)
+    assert recipe["gentle_steps"] <= recipe["steps"] / 3
+
+
 def test_outputs_stay_bounded_far_outside_the_training_range():
     model = fitted(torch.randn(50, 3)).eval()
     far, further = (model(torch.full((1, 3), size)) for size in (1e4, 3e38))
     torch.testing.assert_close(far, further, atol=1e-3, rtol=0)
 
 
-def test_a_feature_that_never_varied_has_no_effect():
+@pytest.mark.parametrize("varying", [2, 3])
+def test_a_feature_that_never_varied_has_no_effect(varying):
     rows = torch.randn(50, 3).index_fill(1, torch.tensor(1), 4.0)
-    model = fitted(rows).eval()
+    model = fitted(rows, varying=varying).eval()
+    assert {0, 2} <= set(model.used.tolist())
     assert torch.equal(model(rows), model(rows.index_fill(1, torch.tensor(1), -9.0)))
 
 
@@ -84,7 +112,9 @@ def test_the_mlp_keeps_its_defaults(project):
 
 @pytest.mark.slow
 def test_its_own_recipe_learns_a_step_and_a_wave(frame):
-    result = runner.train([*TABLE, *NUMBERS[-3:], "trainer.steps=200", "run.dir=run"], quiet=True)
+    result = runner.train(
+        [*TABLE, *NUMBERS[-3:], "trainer.steps=120", "model.members=2", "run.dir=run"], quiet=True
+    )
     val = frame.iloc[held_out()]
     found = runner.load("run").predict(val)["prediction"]
     error = root_mean_squared_error(val.amount, found)
