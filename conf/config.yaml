@@ -36,6 +36,7 @@ loader:
   collate: null
   inputs: 1 # How many parts of a sample are inputs: 2 for (a, b, target).
   pack: auto # Whether a transformer skips its padding.
+  shard: auto # With several processes. own: the data shards itself. never: each reads it all.
 trainer:
   epochs: 20 # The budget is epochs or steps. Setting one clears the other.
   steps: null

@@ -40,6 +40,10 @@ class DataError(UserError):
     """A file, row or batch that can't be used."""
 
 
+class EmptyDataError(DataError):
+    """Data without a batch. That is no mistake if it is one process's shard."""
+
+
 class StoreError(RunnerError):
     """A run's files could not be written or read."""
 

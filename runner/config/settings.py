@@ -59,6 +59,7 @@ class LoaderSettings(Section):
     workers: Whole0
     inputs: Whole1
     pack: Flag | Auto
+    shard: Annotated[Literal["auto", "own", "never"], any_case()]
     collate: object
     """A function's dotted name, a Node or None. It is checked when it is built."""
 

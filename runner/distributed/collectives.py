@@ -76,11 +76,19 @@ class Channels:
 
 
 def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
+    parts = [b""] * group.size()
+    dist.all_gather_object(parts, _packed(value), group)
+    return [cast(T, _unpacked(part)) for part in parts]
+
+
+def _packed(value: object) -> bytes:
     # Through torch.save, as a plain pickle would put each tensor on its sender's GPU.
     torch.save(value, packed := io.BytesIO())
-    parts = [b""] * group.size()
-    dist.all_gather_object(parts, packed.getvalue(), group)
-    return [cast(T, torch.load(io.BytesIO(part), "cpu", weights_only=False)) for part in parts]
+    return packed.getvalue()
+
+
+def _unpacked(packed: bytes) -> object:
+    return torch.load(io.BytesIO(packed), "cpu", weights_only=False)
 
 
 class Group(Ranks):
@@ -113,6 +121,12 @@ class Group(Ranks):
     def gather(self, value: T) -> list[T]:
         self.checked_barrier("gather")
         return all_gather(value, self.channels.control)
+
+    def broadcast(self, value: T, source: int) -> T:
+        self.checked_barrier("broadcast")
+        sent = [_packed(value) if self.rank == source else b""]
+        dist.broadcast_object_list(sent, source, self.channels.control)
+        return cast(T, _unpacked(sent[0]))
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)

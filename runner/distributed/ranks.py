@@ -35,6 +35,10 @@ class Ranks:
         """Every process's value, by rank."""
         return [value]
 
+    def broadcast(self, value: T, source: int) -> T:
+        """The value of the process `source`, with its tensors on the CPU."""
+        return value
+
     def gather_in_background(self, value: T) -> list[T]:
         """`gather`, for the thread that writes checkpoints."""
         return [value]

@@ -19,6 +19,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import SupportsFloat, Unpack
 
@@ -50,9 +51,10 @@ from runner.engine.task_state import HeldByTask, warning_of_changes
 from runner.engine.validation import Validation
 from runner.errors import ConfigError
 from runner.evaluators import Evaluator
-from runner.loading import Loader, LoadOptions, make_loader
+from runner.loading import Loader, LoadOptions
 from runner.loading.base import Batching
 from runner.loading.blank import BlankLoader
+from runner.loading.by_rank import loader_for_rank
 from runner.tasks import Classification, Task
 
 
@@ -332,8 +334,9 @@ class Trainer:
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:
         checks.check_loading(loading)
         options = LoadOptions(seed=self.seed, device=self.device, ranks=self.ranks, **loading)
+        options = replace(options, shard=self.train_data.options.shard)
         sets = named_sets(split, data).items()
-        return {name: make_loader(each, options.for_split(split)) for name, each in sets}
+        return {name: loader_for_rank(each, options.for_split(split)) for name, each in sets}
 
     def state_dict(self) -> state.TrainerState:
         """A copy of all that `fit(resume=...)` needs. Take it in the checkpoint stage."""

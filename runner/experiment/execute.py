@@ -40,7 +40,7 @@ from runner.experiment.header import show_header
 from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
 from runner.experiment.pretrained import keep_pretrained
-from runner.experiment.resume import prepare_resume
+from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun, with_newer_keys
 from runner.hooks.baselines import Baselines
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
@@ -60,6 +60,8 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     if state is not None:
         state["config"] = with_newer_keys(state["config"])
         changes.refuse_unfit(state["config"], run.config.shown, folder.shown, also=job.changed)
+        if "processes" in run.record["data"]:
+            records_by_process(run, ranks.size)
         job = replace(job, changed=drift.since_checkpoint(run, state["config"]) | job.changed)
     elif job.was_done:
         raise ConfigError(
@@ -96,6 +98,9 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     run.record["directions"] = trainer.scores.val_directions | {monitor.metric: monitor.direction}
     if state is None:
         first_step.try_evaluation(trainer, training)
+        run.record["data"] = fingerprint.describe(
+            training.data.splits, training.data.loaders, ranks
+        )
     else:
         prepare_resume(job, training, state, settings)
     ranks.barrier()  # None may still be reading the folder when the first one writes to it.
@@ -203,11 +208,6 @@ def _write_start(
 
 def _write_data_description(run: SavedRun, training: Training) -> None:
     data, folder = training.data, run.folder
-    run.record["data"] = {
-        "fingerprint": fingerprint.fingerprint(data.splits),
-        "probes": fingerprint.probe_rows(data.splits, data.loaders["train"]),
-        "rows": {name: loader.rows for name, loader in data.loaders.items()},
-    }
     fingerprint.warn_unless_repeatable(data.loaders["train"], data.sample)
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)

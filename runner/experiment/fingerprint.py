@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from runner.common import rng
+from runner.common.digests import MOST_BYTES, add_to
 from runner.common.types import Batch, Data
 from runner.data.array_data import as_arrays
 from runner.data.splits import Splits
@@ -17,14 +17,16 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError, warn
 from runner.integrations.hf import datasets
 from runner.loading import Loader
+from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.position import position_of_dataset
+from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import Streamed, StreamLoader, length_of
 from runner.store.odd_values import is_plain_tensor
+from runner.store.records import DataRecord
 from runner.store.weights import read_weights
 
 _PROBES = 8
-_MOST_BYTES = 2**28
 _NOT_REPEATABLE = (
     "The training data gives other values each time it is read, as from a generator of its own, "
     "which can't be saved. So a repeat or a resume won't be exact. Draw from torch's, NumPy's or "
@@ -40,28 +42,50 @@ def fingerprint(splits: Splits) -> str:
     for name, data in splits.sets().items():
         digest.update(f"{name} {length_of(data)}".encode())
         while isinstance(data, Subset):
-            _add_to(digest, np.asarray(data.indices))
+            add_to(digest, np.asarray(data.indices))
             data = data.dataset
         arrays = as_arrays(data)
         held = getattr(data, "__dict__", {}).values() if arrays is None else arrays.fields
-        _add_to(digest, [length_of(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
+        add_to(digest, [length_of(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
     return digest.hexdigest()
 
 
 def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> None:
-    """Each process takes its share of every batch, so each must start from all of the data."""
-    digest = hashlib.sha256()
-    if isinstance(loaders["train"], StreamLoader):
-        _add_to(digest, loaders["train"].sample()[0])
-    found = ranks.gather(((fingerprint(splits), *_contents(splits).values()), digest.hexdigest()))
-    advice = "runner shares out the batches itself: don't split the data by rank."
+    """Unless a set shards itself, each process takes a share of it, so each must have all of it."""
+    sets, train = splits.sets(), loaders["train"]
+    shared = {name: each for name, each in sets.items() if not has_own_rows(loaders.get(name))}
+    digests = [digest for name, digest in _contents(splits).items() if name in shared]
+    if len(shared) == len(sets) or splits.fingerprint:
+        digests.append(fingerprint(splits))
+    else:
+        digests += [fingerprint(Splits(each)) for each in shared.values()]
+    is_unprobed = isinstance(train, StreamLoader) and train.options.shard == "never"
+    found = ranks.gather((tuple(digests), _digest(train.sample()[0] if is_unprobed else None)))
     if len({data for data, _ in found}) > 1:
         raise DataError(
-            f"The processes have different data. {advice} Give each machine the same files, and "
-            "seed any generator that makes the data."
+            "The processes have different data. Give each machine the same files, and seed any "
+            "generator that makes the data. If it shards itself by rank, set loader.shard=own."
         )
     if len(set(found)) > 1:
-        warn(f"The training stream begins differently in each process. {advice}")
+        warn(
+            "The training stream begins differently in each process, and with loader.shard=never "
+            "each uses only its share of it. If it shards itself by rank, set loader.shard=own."
+        )
+
+
+def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> DataRecord:
+    """What a run records of its data. All processes must call this; the first one's is whole."""
+    train, is_own = loaders["train"], any(map(has_own_rows, loaders.values()))
+    record: DataRecord = {
+        "fingerprint": fingerprint(splits) if ranks.is_main or is_own else "",
+        "probes": probe_rows(splits, train) if ranks.is_main or is_own else {},
+        "rows": {name: loader.rows for name, loader in loaders.items()},
+    }
+    if is_own:
+        record["processes"] = ranks.gather(record.copy())
+    if isinstance(train, ShardedLoader) and not has_own_rows(train):
+        record["shards"] = train.count
+    return record
 
 
 def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
@@ -121,7 +145,7 @@ def weights_digest(path: Path) -> str:
         value = weights[name]
         is_dense = isinstance(value, Tensor) and is_plain_tensor(value)
         # In pieces, as only some rows of a large array would count.
-        _add_to(digest, value.reshape(-1).split(_MOST_BYTES // 16) if is_dense else value)
+        add_to(digest, value.reshape(-1).split(MOST_BYTES // 16) if is_dense else value)
     return digest.hexdigest()
 
 
@@ -134,29 +158,5 @@ def _sample_digest(dataset: Data, row: int) -> str:
 
 
 def _digest(value: object) -> str:
-    _add_to(digest := hashlib.sha256(), value)
+    add_to(digest := hashlib.sha256(), value)
     return digest.hexdigest()[:16]
-
-
-def _add_to(digest: "hashlib._Hash", value: object) -> None:
-    if isinstance(value, Tensor):
-        if value.is_nested:
-            _add_to(digest, value.unbind())
-            return
-        value = value.detach().cpu()
-        if value.layout != torch.strided and value.numel() > _MOST_BYTES // 8:
-            value = value.to_sparse().coalesce().values()
-        value = value.dequantize() if value.is_quantized else value.to_dense()
-        is_narrow = value.is_floating_point() and value.element_size() < 4
-        value = (value.float() if is_narrow and value.dtype != torch.half else value).numpy(
-            force=True
-        )
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        digest.update(f"{value.dtype} {value.shape}".encode())
-        rows = value[:: -(-value.nbytes // _MOST_BYTES)] if value.ndim and value.size else value
-        digest.update(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            _add_to(digest, item)
-    elif isinstance(value, int | float | np.number):  # Text may be a path, which may move.
-        digest.update(repr(value).encode())

@@ -161,6 +161,8 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
     config = without_newer_defaults(config.repeating(run.config), run.config)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
+    if different.get("loader.shard") == ("never", "auto"):  # It may be older than that default.
+        del different["loader.shard"]
     different = drift.of_environment(run) | different
     same_work = (*_LAUNCH_KEYS, *changes.LABELS)
     if different := {k: v for k, v in different.items() if not is_within(k, *same_work)}:

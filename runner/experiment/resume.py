@@ -16,7 +16,10 @@ from runner.errors import ConfigError, DataError
 from runner.experiment import changes, fingerprint
 from runner.experiment.build.training import Training
 from runner.experiment.job import Job
+from runner.experiment.saved import SavedRun
+from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
+from runner.store.records import DataRecord
 
 
 def prepare_resume(
@@ -43,11 +46,25 @@ def prepare_resume(
             _apply_new_settings(optimizer, saved, old["lrs"], state["counter"])
 
 
+def records_by_process(run: SavedRun, size: int) -> list[DataRecord]:
+    """For data that shards itself: with another number of processes, each has other rows."""
+    records = run.record["data"].get("processes", [run.record["data"]])
+    if len(records) != size:
+        raise DataError(
+            f"The data of {run.folder.shown} shards itself, so the run can go on only with "
+            f"trainer.devices={len(records)}, as it began. To start a new run from its weights: "
+            f"runner train init_from={shlex.quote(run.folder.shown)} ..."
+        )
+    return records
+
+
 def _check_data(job: Job, training: Training, state: TrainerState) -> None:
     run, splits, loader = job.run, training.data.splits, training.data.loaders["train"]
     counter, accumulate = state["counter"], training.config.settings.trainer.accumulate
     batches_done = (counter["step"] - counter["epoch_began_at"]) * accumulate
-    recorded = run.record["data"]
+    recorded, ranks = run.record["data"], training.ranks
+    if any(map(has_own_rows, training.data.loaders.values())):
+        recorded = records_by_process(run, ranks.size)[ranks.rank]
     if fingerprint.fingerprint(splits) != recorded["fingerprint"] or not fingerprint.probes_agree(
         recorded["probes"], splits, loader, counter["epoch"], batches_done
     ):

@@ -151,8 +151,9 @@ def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:
 
 
 def with_newer_keys(tree: Tree) -> Tree:
-    """Keys that didn't exist when the run was stored take their defaults."""
+    """Keys that didn't exist when the run was stored take their defaults, or act as it did."""
     defaults = read_yaml(BUILT_IN / "config.yaml")
+    assign(defaults, ("loader", "shard"), "never")
     hooks = [("hooks", name) for name in BUILT_IN_HOOKS]
     for path in [*((name,) for name in (*SETTINGS, "optimizers")), *hooks]:
         stored, default = lookup(tree, path), lookup(defaults, path)

@@ -97,6 +97,9 @@ def _read_again(trained: Trained) -> Splits:
 
 def _is_unchanged(trained: Trained, splits: Splits) -> bool:
     recorded = trained.run.record["data"]
+    if "processes" in recorded:
+        warn("The run's data sharded itself, so one process can't check that it is unchanged.")
+        return True
     if fingerprint.fingerprint(splits) != recorded["fingerprint"]:
         return False
     if not recorded["probes"]:
@@ -108,6 +111,8 @@ def _is_unchanged(trained: Trained, splits: Splits) -> bool:
 
 def _if_only_moved(trained: Trained, split: str) -> EvalData | None:
     """The run's own split, if what the overrides name is the run's own data in another place."""
+    if "processes" in trained.run.record["data"]:
+        return None
     try:
         splits = _read_again(trained)
     except UserError:

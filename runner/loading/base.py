@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from multiprocessing.context import BaseContext
-from typing import Self, TypedDict
+from typing import Literal, Self, TypedDict
 
 import torch
 from torch.utils.data import default_collate
@@ -55,6 +55,7 @@ class LoadOptions:
     may_change: bool = True
     """Whether other code, such as a hook, may change the data set between epochs."""
     pool: PoolOptions = field(default_factory=PoolOptions)
+    shard: Literal["auto", "own", "never"] = "never"
 
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:

@@ -22,7 +22,7 @@ from runner.common.types import Batch, Data, Sample
 from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError, warn
+from runner.errors import DataError, EmptyDataError, warn
 from runner.integrations.hf import datasets
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.blank import BlankLoader
@@ -41,7 +41,7 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     data = datasets.as_tensors(data) if options.collate is None else data
     data = datasets.resumable(data)
     if isinstance(data, DataLoader):
-        if not _is_ordinary(data):
+        if not is_ordinary(data):
             return _probed(BatchLoader(data, options))
         options = replace(
             options,
@@ -67,7 +67,7 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     if not hasattr(data, "__len__"):
         raise DataError(f"The {options.split} data set, {type(data).__name__}, needs a __len__.")
     if not len(data):
-        raise DataError(f"The {options.split} data is empty.")
+        raise EmptyDataError(f"The {options.split} data is empty.")
     arrays = as_arrays(data) if options.collate is None else None
     return DatasetLoader(data, options) if arrays is None else ArrayLoader(data, options)
 
@@ -96,7 +96,7 @@ def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
     return StreamLoader(data, options)
 
 
-def _is_ordinary(loader: DataLoader[Sample]) -> bool:
+def is_ordinary(loader: DataLoader[Sample]) -> bool:
     """Whether a DataLoader only batches and shuffles, so that ours can do its work."""
     sampler = loader.sampler
     shuffles_plainly = (

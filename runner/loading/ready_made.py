@@ -14,7 +14,7 @@ from runner.common import rng
 from runner.common.held import has_state_dict
 from runner.common.torch_compat import stop_kept_workers, stop_workers
 from runner.common.types import Batch, Sample, StateDict
-from runner.errors import DataError, warn
+from runner.errors import warn
 from runner.loading.base import Collate, LoadOptions, MicroBatch
 from runner.loading.position import Position, unwrapped
 from runner.loading.rows import count_rows, has_rows
@@ -32,6 +32,15 @@ def _collate_and_count(collate: Collate, samples: list[Sample]) -> _Counted:
     return _Counted(collate(samples), len(samples) if type(samples) is list else None)
 
 
+def counting(source: Iterable[Batch]) -> Iterable[Batch]:
+    """A DataLoader's batches come with the number of samples that were collated."""
+    if type(source) is not DataLoader or source.batch_sampler is None:
+        return source
+    counted = copy.copy(source)
+    counted.collate_fn = partial(_collate_and_count, source.collate_fn)
+    return counted
+
+
 class BatchLoader(Streamed):
     """A DataLoader with its own sampler or settings, a list, or any other iterable of batches."""
 
@@ -47,19 +56,11 @@ class BatchLoader(Streamed):
         self._epoch_setters = [getattr(owner, "set_epoch", None) for owner in owners]
         held = (getattr(owner, "generator", None) for owner in owners)
         self._generators = list(dict.fromkeys(g for g in held if isinstance(g, torch.Generator)))
-        if options.ranks.size > 1 and getattr(sampler, "num_replicas", 1) > 1:
-            raise DataError(
-                f"The {options.split} data has a {type(sampler).__name__}, but runner shares out "
-                "each batch among the processes itself. Return the Dataset, or drop the sampler."
-            )
         dataset = unwrapped(getattr(source, "dataset", None))
         others = [getattr(source, "collate_fn", None)]
         others += [dataset] if has_state_dict(dataset) else []
         self._position = Position([source] if has_state_dict(source) else [*owners, *others])
-        self._counting = source
-        if type(source) is DataLoader and batcher is not None:
-            self._counting = counting = copy.copy(source)
-            counting.collate_fn = partial(_collate_and_count, source.collate_fn)
+        self._counting = counting(source)
         self._began: list[StateDict] = []
         """The position at the start of this epoch."""
         self._asked = 0
@@ -68,7 +69,7 @@ class BatchLoader(Streamed):
         self._has_warned = False
 
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
-        ranks, is_training = self.options.ranks, self.options.split == "train"
+        is_training = self.options.split == "train"
         resumed, self._resumed = self._resumed if start else {}, {}
         if resumed:
             self._position.set(resumed["began"])
@@ -86,17 +87,28 @@ class BatchLoader(Streamed):
             for number, batch in enumerate(batches):
                 note_progress(number + 1)
                 if number >= start:
-                    whole = self._with_rows(batch)
-                    yield whole if ranks.size == 1 else own_micro_batch(*whole, number, ranks)
+                    yield self._share(batch, number)
+                else:
+                    self._skip()
             note_progress(number + 2)
 
+    def _share(self, given: Batch, number: int) -> MicroBatch:
+        whole, ranks = self._with_rows(given), self.options.ranks
+        return whole if ranks.size == 1 else own_micro_batch(*whole, number, ranks)
+
+    def _skip(self) -> None:
+        """A batch was read only to get to the place of a resume."""
+
     def _whole_batches(self, epoch: int) -> Generator[Batch]:
+        return self.batches_of(self._counting, epoch)
+
+    def batches_of(self, source: Iterable[Batch], epoch: int) -> Generator[Batch]:
+        """Read `source`, which has the samplers of ours, with the seeds of this epoch."""
         tell_dataset = getattr(getattr(self.source, "dataset", None), "set_epoch", None)
         for set_epoch in filter(None, (tell_dataset, *self._epoch_setters)):
             set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
         fork = self._fork_generators if self._generators else rng.fork_rng
-        source = self._counting
         with ExitStack() as stack:
             for loader in loaders_with_workers(source):
                 stack.enter_context(workers_as_ours(loader))

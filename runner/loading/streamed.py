@@ -16,7 +16,7 @@ from runner.common.held import has_state_dict
 from runner.common.torch_compat import stop_workers
 from runner.common.types import Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError
+from runner.errors import EmptyDataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
 from runner.loading.position import position_of_dataset
 from runner.loading.sharing import own_part
@@ -52,7 +52,7 @@ class Streamed(Loader):
         remaining = self.micro_batches(epoch, start * accumulate)
         batches = list(islice(remaining, accumulate))
         if not batches:
-            raise DataError(
+            raise EmptyDataError(
                 f"The training data gave no batch in epoch {epoch + 1}. "
                 "Its __iter__ must start again from the beginning once it has run out."
             )
@@ -67,7 +67,7 @@ class Streamed(Loader):
         with closing(batches):
             for batch, rows in batches:
                 return to_device(batch, self.options.device), rows
-        raise DataError(f"The {self.options.split} data is empty: it gave no batch.")
+        raise EmptyDataError(f"The {self.options.split} data is empty: it gave no batch.")
 
     def close(self) -> None:
         self._end_pass()

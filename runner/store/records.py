@@ -110,6 +110,10 @@ class DataRecord(TypedDict):
     probes: dict[str, str]
     """The digests of a few training samples, by row."""
     rows: dict[str, int | None]
+    processes: NotRequired[list[DataRecord]]
+    """Each process's own record, if the data shards itself."""
+    shards: NotRequired[int]
+    """How many the training stream was cut into."""
 
 
 class Reference(TypedDict):

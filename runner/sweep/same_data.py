@@ -87,6 +87,8 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
     release_signals()
     make_importable()
     for (number, config, recorded), data in zip(witnesses, built, strict=True):
+        if "processes" in recorded:  # It shards itself, so one process reads other data.
+            continue
         with with_task_fact(config).in_scratch_folder() as scratch:
             if (threads := scratch.settings.trainer.threads) != "auto":
                 torch.set_num_threads(threads)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     TensorDataset,
+    WeightedRandomSampler,
 )
 
 import runner
@@ -51,7 +53,7 @@ def data(kind="plain", classes=3, train=49, val=101, test=1):
     """With batches of 16 or 8, the last training batch has fewer rows than there are processes."""
 
     def split(rows):
-        x, y, weight = arrays(rows + RANK * (kind == "by_rank"), classes)
+        x, y, weight = arrays(rows, classes)
         plain = TensorDataset(x, y)
         tokens = (x.abs() * 3).long().clamp(max=4)
         return {
@@ -62,10 +64,100 @@ def data(kind="plain", classes=3, train=49, val=101, test=1):
             "noisy": lambda: Noisy(x, y),
             "stream": lambda: Stream(x, y),
             "batches": lambda: DataLoader(plain, batch_sampler=torch.arange(rows).split(16)),
-            "sampler": lambda: DataLoader(plain, 8, sampler=DistributedSampler(plain)),
         }.get(kind, lambda: plain)()
 
     return {"train": split(train), "val": split(val), "test": split(test)}
+
+
+LOADED = []
+"""The training rows that this process has loaded in the run so far."""
+
+
+class Rows(Dataset):
+    def __init__(self, total, rows, noise=0.0):
+        self.total, self.rows, self.noise = total, list(rows), noise
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, place):
+        x, y, _ = arrays(self.total)
+        LOADED.extend([self.rows[place]] * (self.total == 48))
+        return x[self.rows[place]] + self.noise * torch.randn(6), y[self.rows[place]]
+
+
+def part(total, rank):
+    """The first process runs out long before the second, and has no test row at all."""
+    return range(total // 4, total) if rank else range(total // 4)
+
+
+class RowStream(IterableDataset):
+    def __init__(self, total, rows=None):
+        self.rows = Rows(total, range(total) if rows is None else rows)
+
+    def __iter__(self):
+        return (self.rows[place] for place in range(len(self.rows)))
+
+
+class Shardable(RowStream):
+    def shard(self, num_shards, index):
+        assert num_shards == 2
+        return RowStream(self.rows.total, part(self.rows.total, index))
+
+
+def file_rows(total, files):
+    for file in files:
+        yield from ({"input": x, "label": y} for x, y in RowStream(total, part(total, file)))
+
+
+def pairs(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return x[::2] - x[1::2], y[::2]
+
+
+def shards(kind, only_train=False):
+    """`joined` has the batches that the two parts should make together."""
+
+    def joined(total):
+        halves = [torch.tensor(part(total, rank), dtype=torch.long).split(8) for rank in (0, 1)]
+        batches = zip_longest(*halves, fillvalue=torch.tensor([], dtype=torch.long))
+        return [torch.cat(batch).tolist() for batch in batches]
+
+    def files(total):
+        import datasets
+
+        arguments = {"total": total, "files": [0, 1]}
+        return datasets.IterableDataset.from_generator(file_rows, gen_kwargs=arguments)
+
+    def split(total):
+        whole, own = Rows(total, range(total)), Rows(total, part(total, RANK))
+        drawn = WeightedRandomSampler(torch.ones(total), total)
+        return {
+            "joined": lambda: DataLoader(whole, batch_sampler=joined(total)),
+            "whole": lambda: whole,
+            "own_table": lambda: own,
+            "own_stream": lambda: RowStream(total, own.rows),
+            "own_sampler": lambda: DataLoader(whole, 8, sampler=own.rows),
+            "shardable": lambda: Shardable(total),
+            "files": lambda: files(total),
+            "sampler": lambda: DataLoader(
+                whole, 8, sampler=DistributedSampler(whole, shuffle=False, drop_last=total == 1)
+            ),
+            "twice": lambda: DataLoader(own, 8, sampler=DistributedSampler(own)),
+            "drawn": lambda: DataLoader(whole, 16, sampler=drawn),
+            "noisy": lambda: DataLoader(Rows(total, whole.rows, 0.1), 8, sampler=drawn),
+            "pairs": lambda: DataLoader(whole, 8, sampler=range(48), collate_fn=pairs),
+        }[kind]()
+
+    return split(48) if only_train else {"train": split(48), "val": split(21), "test": split(1)}
+
+
+class Loads(runner.Hook):
+    def on_train_start(self, trainer):
+        LOADED.clear()
+
+    def on_train_end(self, trainer):
+        (trainer.run.folder / f"loaded-{RANK}.json").write_text(json.dumps(LOADED))
 
 
 class Net(nn.Module):

@@ -15,10 +15,13 @@ from safetensors.torch import load_file
 
 import runner
 from runner.distributed.ranks import Ranks
+from runner.errors import DataError
+from runner.experiment.saved import SavedRun
 from runner.loading.sharing import own_micro_batch, own_part
 
 FILES = {
     "conf/data/lab.yaml": "_target_: lab.data",
+    "conf/data/shards.yaml": "{_target_: lab.shards, kind: whole, only_train: false}",
     "conf/model/lab.yaml": "_target_: lab.Net",
     "conf/model/frames.yaml": "{_target_: torch.nn.Embedding, num_embeddings: 5, embedding_dim: 4}",
     "conf/model/router.yaml": "_target_: lab.Router",
@@ -64,6 +67,15 @@ SAME["tokens"] += ["model.width=8", "optimizer=sgd"]
 NOISY = [*PARTS, "+model.noisy=true", "+task.counting=true", "+task.ema=0.5", "+data.train=51"]
 NOISY += ["+task.evaluate_training=true", "scheduler=cosine", "trainer.epochs=3"]
 MOVED = [*PARTS, "+task.ema=0.5", "+task.evaluate_training=true", "trainer.epochs=4"]
+SHARDS = [*BASE[1:], "data=shards", "loader.shuffle=false", "hooks.summary=null", "split.val=0"]
+SHARDS += ["+hooks.loads._target_=lab.Loads", "evaluators=[classification_error,sum]"]
+LIKE = dict.fromkeys(("own_table", "own_stream", "own_sampler", "shardable", "files"), "joined")
+LIKE |= {"sampler": "whole", "drawn": "drawn", "pairs": "pairs"}
+"""Each way to shard, and the data that gives one process the same batches."""
+
+
+def shards(kind, *words):
+    return [*SHARDS, f"data.kind={kind}", f"data.only_train={kind == 'pairs'}", *words]
 
 
 def act(do, step, rank=1):
@@ -81,7 +93,19 @@ def runs_of_the_pair():
         runs[f"broken-{strategy}:again"] = ["resume"]
         runs[f"nan-{strategy}"] = [*base, "optimizer=sgd", "optimizer.lr=1e30"]
     fsdp = [*BASE, "trainer.strategy=fsdp"]
+    runs |= {f"{kind}-pair": shards(kind) for kind in LIKE}
     return runs | {
+        "own-fsdp": shards("own_stream", "trainer.strategy=fsdp", "loader.shard=own"),
+        "own-broken": shards("own_stream", *act("term", 3)),
+        "own-broken:again": ["resume"],
+        "own-stopped": shards("own_table", *act("term", 1)),
+        "noisy-unbroken": shards("noisy"),
+        "noisy-broken": shards("noisy", *act("term", 8)),
+        "noisy-broken:again": ["resume"],
+        "shardable-moved": shards("shardable", *act("term", 1)),
+        "shardable-never": shards("shardable", "loader.shard=never"),
+        "cut": shards("own_table", "data.only_train=true", "split.val=0.2"),
+        "twice": shards("twice"),
         "damaged": [*fsdp, *NOISY, *act("term", 7)],
         "damaged:again": ["damage", "hooks.act=null"],
         "moved:to-fsdp": ["resume", "trainer.strategy=fsdp", *act("term", 5)],
@@ -93,8 +117,6 @@ def runs_of_the_pair():
         "timed": [*BASE, "hooks.evaluate={unit:minute,every:0.0001}", "trainer.epochs=9"],
         "lonely": [*BASE, *act("evaluate", 2)],
         "routed": [*fsdp, "model=router"],
-        "by-rank": [*BASE, "+data.kind=by_rank"],
-        "sampler": [*BASE, "+data.kind=sampler"],
         "too-many": [*BASE, "trainer.devices=3"],
         "stopped:other": [*BASE, "seed=1"],
         "ruined": [*fsdp, *act("ruin", 6), "trainer.epochs=900"],  # Last, as it breaks the group.
@@ -133,7 +155,7 @@ class Lab:
         return load_file(self.path / run / "weights" / f"{which}.safetensors")
 
     def assert_same(self, run, other, tolerance):
-        for which in ("last", "best"):
+        for which in ("last", "best")[: 1 if run == "pairs-pair" else 2]:
             found, wanted = self.weights(run, which), self.weights(other, which)
             torch.testing.assert_close(found, wanted, atol=tolerance, rtol=tolerance)
         for found, wanted in zip(self.rows(run), self.rows(other), strict=True):
@@ -154,9 +176,14 @@ def lab(tmp_path_factory):
         patch.setattr(sys, "path", list(sys.path))
         for name, words in (SAME | {"unmoved": MOVED}).items():
             runner.train([*BASE, *words, f"run.dir={name}"], quiet=True)
+        for kind in dict.fromkeys(LIKE.values()):
+            runner.train(shards(kind, f"run.dir={kind}-alone"), quiet=True)
         with pytest.raises(KeyboardInterrupt):
             runner.train([*BASE, *MOVED, *act("term", 2, "null"), "run.dir=moved"], quiet=True)
         made.run_pair(runs_of_the_pair())
+        runner.resume("shardable-moved", quiet=True)
+        with pytest.raises(DataError, match="only with trainer.devices=2, as it began"):
+            runner.resume("own-stopped", quiet=True)
         runner.resume("moved", quiet=True)
     return made
 
@@ -171,6 +198,60 @@ def test_two_processes_give_the_weights_and_metrics_of_one(lab, name, strategy):
     assert "test/loss" in lab.first[run]["metrics"]
     assert lab.read(f"{run}/graph.json") == lab.read(f"{name}/graph.json")
     lab.assert_same(run, name, {"bf16": 5e-3, "fp16": 1e-3}.get(name, 1e-5))
+
+
+@pytest.mark.parametrize("kind", LIKE)
+def test_shards_give_what_one_process_gets_from_the_same_batches(lab, kind):
+    assert lab.first[f"{kind}-pair"].get("status") == "finished", lab.first[f"{kind}-pair"]
+    lab.assert_same(f"{kind}-pair", f"{LIKE[kind]}-alone", 1e-5)
+
+
+@pytest.mark.parametrize("kind", sorted(LIKE.keys() - {"pairs"}))
+def test_each_row_is_loaded_by_one_process_only(lab, kind):
+    first, second = (lab.read(f"{kind}-pair/loaded-{rank}.json") for rank in "01")
+    assert first and second
+    assert sorted(first + second) == sorted(lab.read(f"{LIKE[kind]}-alone/loaded-0.json"))
+
+
+def test_with_shard_never_each_process_reads_all_of_a_stream(lab):
+    assert lab.read("shardable-never/loaded-1.json") == [*range(48)] * 2
+    lab.assert_same("shardable-never", "whole-alone", 1e-5)
+
+
+def test_a_run_from_before_sharded_loading_goes_on_without_it(tmp_path):
+    words = ["trainer.steps=1", f"run.dir={tmp_path}/old"]
+    runner.train(words, quiet=True)
+    config, file = tmp_path / "old/config.yaml", tmp_path / "old/run.json"
+    config.write_text(config.read_text().replace("  shard: auto\n", ""))
+    del (record := json.loads(file.read_text()))["config"]["loader"]["shard"]
+    file.write_text(json.dumps(record))
+    assert SavedRun.open(tmp_path / "old").config.settings.loader.shard == "never"
+    assert runner.train(words, quiet=True).status == "finished"
+
+
+def test_a_guess_that_data_shards_itself_comes_with_a_warning(lab):
+    def warns(run):
+        return "is taken to shard itself" in (lab.path / run / "train.log").read_text()
+
+    assert [kind for kind in LIKE if warns(f"{kind}-pair")] == [*LIKE][:3]
+    assert not warns("own-fsdp")
+    lab.assert_same("own-fsdp", "joined-alone", 1e-5)
+
+
+def test_shards_resume_to_the_same_bits(lab):
+    lab.assert_same("own-broken", "own_stream-pair", 0)
+    lab.assert_same("noisy-broken", "noisy-unbroken", 0)
+
+
+def test_one_process_goes_on_with_the_shards_of_two(lab):
+    lab.assert_same("shardable-moved", "joined-alone", 1e-5)
+
+
+def test_one_process_evaluates_all_the_rows_behind_a_distributed_sampler(lab, project):
+    project.env["PYTHONPATH"] = os.pathsep.join([str(lab.path), *sys.path])
+    scored = project.run("eval", lab.path / "sampler-pair", "--split", "test", "--json").json
+    wanted = lab.first["sampler-pair"]["metrics"]["test/loss"]
+    assert scored["metrics"]["test/loss"] == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -246,8 +327,8 @@ def test_a_hook_can_ask_to_run_in_the_first_process_only(lab):
         ("nan-fsdp", "The training loss became"),
         ("lonely", "A hook that calls trainer.evaluate"),
         ("routed", "large blocks in the same order"),
-        ("by-rank", "don't split the data by rank"),
-        ("sampler", "has a DistributedSampler"),
+        ("cut", "no split can be cut from it"),
+        ("twice", "its sampler shards it again"),
         ("too-many", "trainer.devices is 3, but srun started 2 processes"),
         ("stopped:other", "holds a run with another config"),
     ],
@@ -258,7 +339,7 @@ def test_both_processes_end_with_the_same_clear_error(lab, run, words):
 
 
 def test_a_refused_run_leaves_no_folder(lab):
-    assert not any((lab.path / run).exists() for run in ("by-rank", "sampler", "too-many"))
+    assert not any((lab.path / run).exists() for run in ("too-many", "cut", "twice"))
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from runner.config import Config
 from runner.config.instantiate import Builder, locate
 from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
+from runner.distributed.alone import with_group_if_needed
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
 from runner.experiment.build.facts import count_classes, task_class
@@ -24,9 +25,9 @@ from runner.experiment.fingerprint import fingerprint
 from runner.integrations.hf import datasets
 from runner.integrations.lightning import datamodule
 from runner.integrations.lightning.stand_in import Surroundings
-from runner.loading import Loader, LoadOptions, make_loader
+from runner.loading import Loader, LoadOptions
+from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
-from runner.loading.ready_made import BatchLoader
 from runner.tasks.batches import TARGET_KEYS
 
 SplitRows = dict[str, np.ndarray]
@@ -51,6 +52,10 @@ class RunData:
 
 def build_data(config: Config) -> object:
     """What the `data` section names."""
+    return with_group_if_needed(partial(_build_data, config))
+
+
+def _build_data(config: Config) -> object:
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with rng.fork_rng(config.settings.split.seed):
         built = Builder(config).build("data", config.settings.data)
@@ -77,7 +82,7 @@ def read_data(
         if isinstance(returned, Splits):
             return returned, {}
         if datamodule.has_loaders(returned):
-            return _module_splits(returned, config), {}
+            return with_group_if_needed(partial(_module_splits, returned, config)), {}
         splits = _as_splits(returned)
         splits.digest_as_built = fingerprint(splits)
         if config.settings.loader.collate is None and datasets.is_table(splits.train):
@@ -183,8 +188,9 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
 
 
 def make_loaders(
-    splits: Splits, config: Config, device: torch.device, ranks: Ranks
+    splits: Splits, config: Config, device: torch.device, ranks: Ranks, shards: int | None = None
 ) -> dict[str, Loader]:
+    """`shards` is how many the training stream was cut into, if the run has begun."""
     settings = config.settings.loader
     if isinstance(settings.collate, str):
         collate = locate(settings.collate, "loader.collate")
@@ -202,6 +208,7 @@ def make_loaders(
         device=device,
         ranks=ranks,
         may_change=config.settings.hooks.has_own or isinstance(splits, datamodule.ModuleSplits),
+        shard=settings.shard,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
     if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):
@@ -209,12 +216,20 @@ def make_loaders(
     loaders = {}
     for name, data in splits.sets().items():
         options = training if name == "train" else held_out.for_split(name.partition("/")[0])
-        loaders[name] = make_loader(data, options, of_samples=True)
+        cut = shards if name == "train" else None
+        make = partial(loader_for_rank, data, options, of_samples=True, shards=cut)
+        loaders[name] = with_group_if_needed(make)
+        if has_own_rows(loaders[name]) and isinstance(data, _Part):
+            raise DataError(
+                "The data differs between the processes, so no split can be cut from it. If it "
+                "shards itself, return a mapping with train and val, or set split.val=0."
+            )
     if (count := config.settings.trainer.overfit_batches) and "train" in loaders:
         loaders = {name: each for name, each in loaders.items() if not name.startswith("val")}
         kept, rows = first_batches(splits.train, training, count)
+        own = has_own_rows(loaders["train"])
         for split in ("train", "val"):
-            loaders[split] = BatchLoader(kept, training.for_split(split), rows)
+            loaders[split] = of_batches(kept, rows, training.for_split(split), own)
     return loaders
 
 

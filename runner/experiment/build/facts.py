@@ -14,6 +14,7 @@ from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.data.splits import Splits
+from runner.distributed.ranks import Ranks
 from runner.errors import DataError, RunnerWarning
 from runner.experiment.build import balance
 from runner.experiment.build.labels import labels_of_batches, read_labels
@@ -73,6 +74,19 @@ def find_facts(
             facts["outputs"] = _classes_in(splits, target, config, options)
     weights = balance.class_weights(splits, config, facts["outputs"], _ignored_label(config))
     return facts | {"class_weights": weights}
+
+
+def agreed_facts(facts: dict[str, object], splits: Splits, ranks: Ranks) -> dict[str, object]:
+    """For data that shards itself, where a process may not have seen every class."""
+    everyone = ranks.gather(facts | {"classes": splits.classes})
+    for name in everyone[0].keys() - {"outputs", "input_shape", "features"}:
+        if any(each.get(name) != everyone[0][name] for each in everyone):
+            raise DataError(
+                f"The data shards itself, and its {name.replace('_', ' ')} came out differently in "
+                "each process. Work that out from all of the data, and give it to each."
+            )
+    counts = [count for each in everyone if isinstance(count := each["outputs"], int)]
+    return {name: everyone[0].get(name) for name in facts} | {"outputs": max(counts, default=None)}
 
 
 def _needs_outputs(config: Config) -> bool:

@@ -17,7 +17,7 @@ from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerWarning
 from runner.evaluators import Evaluator
 from runner.experiment.build.data import RunData, make_loaders, read_data, warn_of_unused_share
-from runner.experiment.build.facts import find_facts, with_task_fact
+from runner.experiment.build.facts import agreed_facts, find_facts, with_task_fact
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
 from runner.experiment.build.optimizers import (
@@ -32,6 +32,7 @@ from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.hooks.summary import Summary
 from runner.loading import Loader
+from runner.loading.by_rank import has_own_rows
 from runner.store.records import Runtime
 from runner.tasks import Task
 
@@ -135,13 +136,16 @@ def build_training(
     with ranks.main_first():
         splits, rows = read_data(config, resumed.split_rows() if resumed else None, built_data)
     config = with_tabular_fact(config, splits)
-    data = RunData(splits, rows, make_loaders(splits, config, device, ranks))
+    shards = resumed.record["data"].get("shards", 1) if resumed else None
+    data = RunData(splits, rows, make_loaders(splits, config, device, ranks, shards))
     budget = config.settings.trainer
     per_epoch = data.loaders["train"].steps_per_epoch(budget.accumulate)
     counter = Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
     facts = (
         {} if resumed else find_facts(splits, data.sample, config, data.loaders["train"].options)
     )
+    if facts and any(map(has_own_rows, data.loaders.values())):
+        facts = agreed_facts(facts, splits, ranks)
     config = config.with_facts(total_steps=counter.total_steps, **facts)
     # A run from before there was packing goes on without it.
     earlier = cast(Runtime, {"packing": {}, **resumed.record}) if resumed else runtime

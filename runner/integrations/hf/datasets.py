@@ -20,6 +20,11 @@ _ROW_BY_ROW = (
     *("RebatchedArrowExamplesIterable", "FormattedExamplesIterable", "SelectColumnsIterable"),
     *("MappedExamplesIterable", "FilteredExamplesIterable"),
 )
+_REORDERING = (
+    *("BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable"),
+    *("VerticallyConcatenatedMultiSourcesExamplesIterable", "RepeatExamplesIterable"),
+)
+_MIXING = ("CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable")
 
 
 def _is(data: object, name: str) -> bool:
@@ -152,6 +157,28 @@ def resumable(data: Data) -> Data:
     seeking = SeekingStream(stream)
     can_seek = seeking.source is not stream and all(map(_holds_nothing, stages))
     return seeking if can_seek else ReplayedStream(stream)
+
+
+def is_split_by_node(data: object) -> bool:
+    return is_stream(data) and getattr(getattr(data, "_distributed", None), "world_size", 1) > 1
+
+
+def most_shards(stream: Data, same_rows: bool) -> int:
+    """How many parts `stream.shard` may cut it into. `take` or `skip` would choose other rows.
+
+    Without `same_rows`, the rows may differ at the ends of batched maps and of mixed sources.
+    """
+
+    def can_be_cut(stage: object) -> bool:
+        name = type(stage).__name__
+        if getattr(stage, "with_indices", False):
+            return False
+        if name in _MIXING or getattr(stage, "batched", False):
+            return not same_rows
+        return name in (*_SOURCES, *_ROW_BY_ROW, *_REORDERING)
+
+    stages = _stages(getattr(stream, "_ex_iterable", None))
+    return max(1, stream.num_shards) if all(map(can_be_cut, stages)) else 1
 
 
 def _stages(last: object) -> Iterator[object]:

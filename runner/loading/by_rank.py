@@ -1,0 +1,201 @@
+"""The loader with which each of several processes reads no more than its share."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from runner.common import rng
+from runner.common.signatures import signature
+from runner.common.types import Data
+from runner.data.none import NoData
+from runner.distributed.ranks import Ranks
+from runner.errors import DataError, EmptyDataError, warn
+from runner.integrations.hf import datasets
+from runner.loading import sampled
+from runner.loading.base import Loader, LoadOptions
+from runner.loading.choose import is_ordinary, make_loader
+from runner.loading.indexed import IndexedLoader
+from runner.loading.probe import Likeness, compare_indices, compare_rows
+from runner.loading.ready_made import BatchLoader
+from runner.loading.sharded import ShardedLoader
+from runner.loading.streamed import length_of
+
+_IF_OWN = "If it shards itself by rank, set loader.shard=own."
+
+
+def loader_for_rank(
+    data: Data, options: LoadOptions, *, of_samples: bool = False, shards: int | None = None
+) -> Loader:
+    """`make_loader`, after a look at what the other processes have. All must call this.
+
+    `shards` is how many a stream was cut into when its run began.
+    """
+    ranks = options.ranks
+    says_so, is_alone = _says_it_is_a_shard(data, options), ranks.size == (shards or 1) == 1
+    if isinstance(data, Loader | NoData) or is_alone or options.shard == "never":
+        return make_loader(data, options, of_samples=of_samples)
+
+    def make(part: Data, how: LoadOptions) -> Loader | None:
+        try:
+            return make_loader(part, how, of_samples=of_samples)
+        except EmptyDataError:
+            return None
+
+    alone = replace(options, ranks=Ranks(), device=torch.device("cpu"))
+    probed = make(data, alone)
+    same_rows = (likeness := compare_rows(data, probed, ranks)) is Likeness.SAME
+    by_index = sampled.is_sampled(data) and not is_ordinary(data)
+    differs = likeness in (Likeness.DISJOINT, Likeness.OVERLAPPING)
+    if by_index and says_so and differs and options.shard != "own":
+        raise DataError(
+            f"The {options.split} data differs between the processes, and its sampler shards it "
+            "again, so rows would be left out. Give each the same data set, or drop the sampler."
+        )
+    if by_index and same_rows:
+        likeness = compare_indices(data, alone, ranks)
+    if says_so or _is_own(likeness, options):
+        if options.split != "train":
+            data = _counted_once(data, alone, ranks, by_index and (same_rows or says_so))
+        own = _shard_options(options, ranks.rank, ranks.size)
+        if isinstance(probed, IndexedLoader):  # A stream may shuffle first, and shard after.
+            own = replace(own, seed=rng.derive_seed(options.seed, "shard", ranks.rank))
+        loader = make(data, own)
+        return ShardedLoader({ranks.rank: loader} if loader else {}, ranks.size, options)
+    if by_index and not ranks.all_reduce_max(not sampled.can_split_indices(data, alone))[0]:
+        return sampled.SampledLoader(data, options)
+    whole = make_loader(data, options, of_samples=of_samples)
+    count = shards or (_shard_count(data, options) if same_rows else 1)
+    return whole if count == 1 else _cut(data, count, options, whole, make)
+
+
+def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
+    """Whether it has a DistributedSampler or the like, or came from `split_dataset_by_node`."""
+    ranks, batcher = options.ranks, getattr(data, "batch_sampler", None)
+    samplers = (getattr(data, "sampler", None), batcher, getattr(batcher, "sampler", None))
+    sampler = next((each for each in samplers if getattr(each, "num_replicas", 1) > 1), None)
+    if sampler is None:
+        return datasets.is_split_by_node(_dataset_of(data))
+    has = f"The {options.split} data has a {type(sampler).__name__}"
+    if ranks.size == 1:
+        warn(f"{has} for {sampler.num_replicas} processes, so this one uses only a part of it.")
+        return False
+    if options.shard == "never":
+        raise DataError(f"{has}, but with loader.shard=never each process must have all the rows.")
+    places = ranks.gather((sampler.num_replicas, getattr(sampler, "rank", ranks.rank)))
+    if sorted(places) != [(ranks.size, rank) for rank in range(ranks.size)]:
+        raise DataError(
+            f"{has} whose num_replicas and rank don't fit the {ranks.size} processes: they are "
+            f"{', '.join(map(str, places[:4]))}. Leave both arguments out."
+        )
+    return True
+
+
+def _is_own(likeness: Likeness, options: LoadOptions) -> bool:
+    """Whether to take it that each process has other rows. A guess comes with a warning."""
+    if likeness is Likeness.SAME or options.shard == "own":
+        return likeness is not Likeness.SAME
+    data = f"The {options.split} data"
+    if likeness is Likeness.DISJOINT:
+        warn(
+            f"{data} differs between the processes, so it is taken to shard itself, and each uses "
+            "all the rows that it has. If that is so, set loader.shard=own. If not, give each "
+            "machine the same files, and seed any generator that makes or shuffles the data."
+        )
+        return True
+    reason = {
+        Likeness.OVERLAPPING: "differs between the processes, but has many rows in common",
+        Likeness.UNREPEATABLE: "gives other values each time, so the processes can't compare it",
+    }
+    warn(
+        f"{data} {reason[likeness]}. It is taken to be whole in each, which uses only its share of "
+        f"every batch. If that is so, set loader.shard=never. {_IF_OWN}"
+    )
+    return False
+
+
+def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: bool) -> Data:
+    if same_indices:
+        return sampled.without_repeats(data, options, ranks)
+    sampler = getattr(data, "sampler", None)
+    if hasattr(sampler, "num_replicas") and (length_of(_dataset_of(data)) or 0) % ranks.size:
+        warn(
+            f"The {options.split} data's {type(sampler).__name__} repeats or drops up to "
+            f"{ranks.size - 1} rows, which runner can undo only in a plain DataLoader that batches."
+        )
+    return data
+
+
+def _shard_options(options: LoadOptions, number: int, count: int) -> LoadOptions:
+    return replace(options, batch_size=_part(options.batch_size, number, count), ranks=Ranks())
+
+
+def _part(batch_size: int, number: int, count: int) -> int:
+    return max(1, len(range(number, batch_size, count)))
+
+
+def _dataset_of(data: Data) -> Data:
+    return data.dataset if isinstance(data, DataLoader) else data
+
+
+def _shard_count(data: Data, options: LoadOptions) -> int:
+    """One for each process if the stream has enough files, or else one for each few."""
+    stream, size = _dataset_of(data), options.ranks.size
+    if stream is not data and not sampled.is_plain_loader(data):
+        return 1
+    if datasets.is_stream(stream):
+        most = datasets.most_shards(stream, same_rows=options.split != "train")
+    else:
+        most = size if isinstance(stream, IterableDataset) and _offers_shards(stream) else 1
+    batch_size = options.batch_size if stream is data else data.batch_size
+    return max(count for count in range(1, min(most, batch_size) + 1) if not size % count)
+
+
+def _offers_shards(stream: Data) -> bool:
+    method = getattr(type(stream), "shard", None)
+    return callable(method) and {"num_shards", "index"} <= {*signature(method).parameters}
+
+
+def _cut(
+    data: Data,
+    count: int,
+    options: LoadOptions,
+    whole: Loader,
+    make: Callable[[Data, LoadOptions], Loader | None],
+) -> Loader:
+    """Fewer processes than shards read several each. More than shards share each one's rows."""
+    rank, size, stream = options.ranks.rank, options.ranks.size, _dataset_of(data)
+    shards = {}
+    for number in range(rank, count, size) if size <= count else [rank % count]:
+        fresh = stream if datasets.is_stream(stream) else copy.copy(stream)
+        part = fresh.shard(num_shards=count, index=number)
+        part = fresh if part is None else part
+        if stream is not data:
+            rows = _part(data.batch_size, number, count)
+            part = sampled.loader_like(
+                data, dataset=part, batch_size=rows, drop_last=data.drop_last
+            )
+        sharers = Ranks()
+        if size > count:
+            sharers.rank, sharers.size = rank // count, len(range(number, size, count))
+        own = replace(_shard_options(options, number, count), ranks=sharers)
+        if datasets.is_stream(stream):  # Another may shuffle first, and shard after.
+            own = replace(own, seed=rng.derive_seed(options.seed, "shard", number))
+        if loader := make(part, own):
+            shards[number] = loader
+    return ShardedLoader(shards, count, options, whole)
+
+
+def has_own_rows(loader: Loader | None) -> bool:
+    """Whether the data came in shards, so that it depends on the number of processes."""
+    return isinstance(loader, ShardedLoader) and loader.whole is None
+
+
+def of_batches(batches: list[Data], rows: int, options: LoadOptions, own: bool) -> Loader:
+    """A loader of batches that are kept. With `own`, each process has others."""
+    if not own:
+        return BatchLoader(batches, options, rows)
+    loader = BatchLoader(batches, replace(options, ranks=Ranks()), rows)
+    return ShardedLoader({options.ranks.rank: loader}, options.ranks.size, options)
