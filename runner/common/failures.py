@@ -20,11 +20,13 @@ _OURS = str(Path(__file__).resolve().parents[1]) + os.sep
 _MACHINERY = re.compile(r"(site|dist)-packages[/\\](torch|hydra|omegaconf|typer|click|numpy)[/\\]")
 _FROM_WORKER = "Original Traceback (most recent call last):\n"
 _FRAME = re.compile(r'  File "(.+)", line (\d+), in (.+)\n((?:    .*\n)*)')
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+OUT_OF_MEMORY = "Out of memory."
+"""An exception's note that begins so takes the place of the usual advice."""
 _MEMORY_ADVICE = (
-    "Out of memory. Lower loader.batch_size and raise trainer.accumulate by the same factor, which "
-    "gives the same update. Also: trainer.precision=bf16, a lower loader.eval_batch_size or "
-    "loader.workers, or trainer.devices=N with trainer.strategy=fsdp."
+    f"{OUT_OF_MEMORY} Lower loader.batch_size and raise trainer.accumulate by the same factor, "
+    "which gives the same update. Also: trainer.precision=bf16, trainer.recompute, a lower "
+    "loader.eval_batch_size or loader.workers, or trainer.devices=N with trainer.strategy=fsdp."
 )
 
 # torch's messages for common mistakes, which have no types of their own, and the fix for each.
@@ -77,7 +79,7 @@ def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def summarise(error: BaseException) -> str:
@@ -87,7 +89,8 @@ def summarise(error: BaseException) -> str:
         return message
     message = f"{type(error).__name__}: {message}".removesuffix(": ")
     if is_out_of_memory(error):
-        return f"{message.splitlines()[0][:200]}\n{_MEMORY_ADVICE}"
+        notes = [n for n in getattr(error, "__notes__", ()) if n.startswith(OUT_OF_MEMORY)]
+        return f"{message.splitlines()[0][:200]}\n{notes[0] if notes else _MEMORY_ADVICE}"
     return "\n".join([message, *(fix for words, fix in _FIXES.items() if words in message)])
 
 
@@ -101,7 +104,8 @@ def explain(error: BaseException, debug: bool = False) -> str:
     frames = traceback.StackSummary.from_list(user_frames(error)[-8:])
     if not frames:
         return f"{summarise(error)}\nRun again with --debug to see where it arose."
-    lines = "\n".join([summarise(error), *getattr(error, "__notes__", ())])
+    summary = summarise(error)
+    lines = "\n".join([summary, *(n for n in getattr(error, "__notes__", ()) if n not in summary)])
     return f"in your code (most recent call last):\n{''.join(frames.format())}{lines}"
 
 

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -35,3 +39,21 @@ def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
     if is_plain and tensor.stride() != model.stride():
         return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
     return tensor
+
+
+def raw_bytes(tensor: Tensor) -> np.ndarray:
+    """The memory of a contiguous CPU tensor, valid while the tensor lives.
+
+    No torch operation is used: from the writer's thread, each would stall training to swap the GIL.
+    """
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        raise ValueError("Only a contiguous tensor on the CPU can be stored.")
+    shape = (tensor.nbytes,)
+    layout = {"data": (tensor.data_ptr(), True), "shape": shape, "typestr": "|u1", "version": 3}
+    view = SimpleNamespace(__array_interface__=layout, owner=tensor)
+    return np.asarray(view) if tensor.nbytes else np.empty(0, np.uint8)
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """A view of its bits, in which NaN equals itself and -0.0 differs from 0.0."""
+    return tensor.detach().view(_INTEGERS[tensor.element_size()])

@@ -23,6 +23,16 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
+def peak_memory() -> int:
+    """This process's, in bytes, or 0 where that isn't known."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
 def end_with_parent(parent: int) -> None:
     """Have this process killed when `parent` dies, even by kill -9."""
     if sys.platform == "linux" and os.getppid() == parent:

@@ -70,6 +70,10 @@ class TrainerState(RunState):
     processes: list[ProcessState]
 
 
+class ReadOnce(StateDict):
+    """A state that `fit` may empty once it has restored it, as it is as large as the model."""
+
+
 def capture(trainer: Trainer) -> TrainerState:
     """The state, with live tensors in it. Every process must call this."""
     random = rng.get_state(trainer.device)

@@ -205,6 +205,8 @@ class Trainer:
             self.changed_flags = ChangedFlags(self.model)
             if resume is not None and "flags" in resume:
                 self.changed_flags.load_state_dict(resume["flags"])
+            if isinstance(resume, state.ReadOnce):
+                resume.clear()
             self._loop(planned)
             self.step.meter.read()
             self.between_steps = True

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from runner.common.failures import is_out_of_memory
 from runner.common.files import replacing, write_json
 from runner.common.signals import Interrupted, Signals
 from runner.common.status import Status
@@ -17,7 +18,7 @@ from runner.display.training import TrainingDisplay
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook, RunInfo
 from runner.engine.schedule import Schedule
-from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, TrainerState
+from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, ReadOnce, TrainerState
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, StoreError
 from runner.experiment import (
@@ -39,6 +40,7 @@ from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
 from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
+from runner.experiment.out_of_memory import blame_model_if_large
 from runner.experiment.pretrained import keep_pretrained
 from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun, with_newer_keys
@@ -58,6 +60,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     code.watch_imports()  # A rank is a new process.
     state = latest_checkpoint(folder, ranks)
     if state is not None:
+        state = cast(TrainerState, ReadOnce(state))
         state["config"] = with_newer_keys(state["config"])
         changes.refuse_unfit(state["config"], run.config.shown, folder.shown, also=job.changed)
         if "processes" in run.record["data"]:
@@ -244,6 +247,8 @@ def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folde
             resume=state,
         )
     except (Exception, KeyboardInterrupt) as error:
+        if is_out_of_memory(error):
+            blame_model_if_large(error, trainer)
         cause = error if trainer.counter.step else first_step.explained(error, training.data)
         return result_of(trainer, folder, trainer.status).ended_by(cause)
     result = result_of(trainer, folder, trainer.status)

@@ -24,7 +24,8 @@ from runner.store.background import BackgroundWriter
 from runner.store.best_weights import Ranking
 from runner.store.records import KeptWeights
 from runner.store.run_folder import RunFolder
-from runner.store.snapshot import HostState, Snapshot, odd_entries
+from runner.store.snapshot import HostState, SharedCopies, Snapshot, odd_entries
+from runner.store.spill import is_large, loaded, spill
 from runner.store.weights import is_finite, write_weights
 
 
@@ -57,6 +58,7 @@ class Checkpoint(Hook):
     """Copies the state in the loop, and checks and writes it in the background.
 
     Whatever the schedule, the weights are saved, and a checkpoint when a signal stops the run.
+    A large model has one copy in memory at a time, and its best weights wait on disk.
 
     Args:
         folder: Gets `checkpoints/` and `weights/`.
@@ -91,6 +93,9 @@ class Checkpoint(Hook):
         self._writer = BackgroundWriter()
         self._saved_at: int | None = None
         self._is_main = True
+        self._is_large = False
+        self._copy = SharedCopies()
+        self._copied_at: int | None = None
         self._unbounded: set[str] = set()
         self._mapped: list[MappedFile] = []
 
@@ -118,13 +123,14 @@ class Checkpoint(Hook):
         if not trainer.ranks.sharded:  # What can't be stored should fail now, not after an epoch.
             Snapshot.of({"model": odd_entries(trainer.model.state_dict())})
         self.folder.path.mkdir(parents=True, exist_ok=True)
+        self._is_large, self._copied_at = is_large(trainer.model.state_dict()), None
         if trainer.monitor.best_step is None:
             self.best, self._ranking.entries = None, []
         elif self.best is None:
             self.best = self.copy_weights(trainer)
         # The file may be from a step after this checkpoint, which a changed setting won't repeat.
         if self.best is not None:
-            self._write_weights("best", self.best, trainer.monitor.best_step or 0)
+            self._keep_best(HostState(loaded(self.best)), trainer.monitor.best_step or 0)
         elif self._is_main:
             self.folder.weights("best").unlink(missing_ok=True)
         self._ranking.checkpointed()
@@ -139,14 +145,24 @@ class Checkpoint(Hook):
         is_ranked = self._ranking.add(monitor.value, step, monitor.direction)
         if not (monitor.improved or is_ranked):
             return
-        self._writer.wait("best")
+        self._wait_for_copies("best", step)
         weights = self.copy_weights(trainer)
         if is_ranked:
             self._write_weights(f"best-{step:08d}", weights, step)
             self._remove_unranked()
         if monitor.improved:
-            self.best = weights
-            self._write_weights("best", weights, step)
+            self._keep_best(weights, step)
+
+    def _keep_best(self, weights: HostState, step: int) -> None:
+        self.best = weights
+        self._write_weights("best", weights, step)
+        if self._is_main and self._is_large:
+            self._writer.submit("best", partial(spill, weights, self.folder.path))
+
+    def _wait_for_copies(self, kind: str, step: int) -> None:
+        """Those of one step share their memory. Earlier ones must be on disk first."""
+        self._writer.wait(None if self._is_large and self._copied_at != step else kind)
+        self._copied_at = step
 
     def _remove_unranked(self) -> None:
         if self._is_main:
@@ -166,12 +182,12 @@ class Checkpoint(Hook):
     def on_due(self, trainer: Trainer) -> None:
         self._check_data()
         step = self._saved_at = trainer.counter.step
-        self._writer.wait("checkpoint")
+        self._wait_for_copies("checkpoint", step)
         captured: StateDict = {**state.capture(trainer), **self.extra}
         ranks = trainer.ranks
         if not (self._is_main or ranks.sharded):
             return
-        snapshot = Snapshot.of(captured)
+        snapshot = Snapshot.of(captured, self._copy)
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
         differs = differs or bool(odd_entries(captured["model"]))
@@ -210,6 +226,7 @@ class Checkpoint(Hook):
                 if self._saved_at != step and trainer.status is Status.INTERRUPTED:
                     self.on_due(trainer)
                 elif self._saved_at != step:
+                    self._wait_for_copies("last", step)
                     self._write_weights("last", self.copy_weights(trainer), step)
                 if trainer.status.is_done:
                     self._ranking.checkpointed()
@@ -223,7 +240,7 @@ class Checkpoint(Hook):
         """A copy of the weights that are evaluated."""
         model = trainer.task.validation_model(trainer.model)
         with trainer.step.evaluation_weights():
-            return HostState.of(trainer.ranks.full_state_dict(model))
+            return HostState.of(trainer.ranks.full_state_dict(model), self._copy)
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -233,7 +250,11 @@ class Checkpoint(Hook):
             if self.best is None or self._best_is_current():
                 yield model
                 return
+            if self._is_large:
+                self._writer.wait()
             last = self.copy_weights(trainer)
+            if self._is_main and self._is_large:
+                spill(last, self.folder.path)
             try:
                 _load(model, self.best)
                 yield model
@@ -282,9 +303,9 @@ def _mapped_by_own_data(trainer: Trainer) -> list[MappedFile]:
     return files_held_by(each for each in held if not isinstance(each, ArrayData))
 
 
-def _load(model: nn.Module, weights: HostState) -> None:
+def _load(model: nn.Module, weights: StateDict) -> None:
     """A module may keep the extra state that it is given, and change it, so that is copied."""
-    present = model.state_dict()
+    present, weights = model.state_dict(), loaded(weights)
     state = present | weights | Snapshot.of(odd_entries(weights)).state()  # Format 1 lacks some.
     model.load_state_dict(versioned(state, present))
 

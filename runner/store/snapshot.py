@@ -3,19 +3,22 @@
 import base64
 import collections
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.memory_layout import as_integers
 from runner.common.torch_compat import STATE_DICT_VERSIONS
 from runner.common.types import Json, StateDict
 from runner.errors import StoreError
 from runner.store import odd_values
+from runner.store.spill import Spilled
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _DECODERS: dict[str, Callable[..., object]] = {
@@ -28,15 +31,16 @@ _DECODERS: dict[str, Callable[..., object]] = {
 }
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 _PLAIN = (type(None), bool, int, float, str)
+_WORTH_SHARING = 2**20
 
 
 class HostState(StateDict):
     """A state dict on the host that nothing will change, so a snapshot needn't copy its tensors."""
 
     @classmethod
-    def of(cls, state: StateDict) -> "HostState":
+    def of(cls, state: StateDict, copy: Callable[[Tensor], Tensor]) -> "HostState":
         odd = Snapshot.of(odd_entries(state)).state()
-        return cls({key: odd[key] if key in odd else host_copy(state[key]) for key in state})
+        return cls({key: odd[key] if key in odd else copy(state[key]) for key in state})
 
 
 def odd_entries(state: StateDict) -> StateDict:
@@ -49,6 +53,22 @@ def host_copy(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
+class SharedCopies:
+    """Copies to the host. A tensor that hasn't changed since its last copy gets that one again."""
+
+    def __init__(self) -> None:
+        self._copies = WeakValueDictionary[tuple[object, ...], Tensor]()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.nbytes < _WORTH_SHARING or not tensor.is_floating_point():
+            return host_copy(tensor)
+        place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        copy = self._copies.get(place)
+        if copy is None or not torch.equal(as_integers(copy), as_integers(tensor)):
+            copy = self._copies[place] = host_copy(tensor)
+        return copy
+
+
 @dataclass
 class Snapshot:
     """A copy of some state, safe to write from another thread while training goes on."""
@@ -58,10 +78,11 @@ class Snapshot:
     """By their path in the state, such as `model/head.weight`."""
     shard_index: str = ""
     """The JSON that describes the tensors which have been taken out, and written as shards."""
+    copy: Callable[[Tensor], Tensor] = field(default=host_copy, compare=False)
 
     @classmethod
-    def of(cls, state: object) -> "Snapshot":
-        snapshot = cls(None, {})
+    def of(cls, state: object, copy: Callable[[Tensor], Tensor] = host_copy) -> "Snapshot":
+        snapshot = cls(None, {}, copy=copy)
         snapshot.tree = snapshot._encode(state, "", is_copy=False)
         return snapshot
 
@@ -80,9 +101,11 @@ class Snapshot:
             return value
         if isinstance(value, Tensor):
             if odd_values.is_plain_tensor(value):
-                return {"tensor": self._keep(value if is_copy else host_copy(value), path)}
+                return {"tensor": self._keep(value if is_copy else self.copy(value), path)}
             if hasattr(value, "to_local"):  # A shard stays one; `store.shards` writes it.
                 return {"tensor": self._keep(value.detach().to("cpu", copy=True), path)}
+        elif isinstance(value, Spilled):  # It is read only as it is written.
+            return {"tensor": self._keep(cast(Tensor, value), path)}
         elif type(value) not in (dict, list, tuple) and (parts := odd_values.take_apart(value)):
             return {"record": parts[0], "content": self._encode(parts[1], path, False)}
         if isinstance(value, dict):

@@ -5,10 +5,9 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -16,37 +15,32 @@ from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
 from runner.common.files import check_format, replacing
+from runner.common.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.errors import UserError
 from runner.store.lightning_checkpoint import read_lightning_weights
 from runner.store.odd_values import is_plain_tensor
 from runner.store.snapshot import Snapshot, odd_entries
+from runner.store.spill import Spilled
 from runner.store.tensor_files import WEIGHTS_CHECKSUM, described_by, utf8_name
 
 FORMAT = 2
 """Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
 _ODD = "runner_state"
+_CHECKED_AT_ONCE = 2**22
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
-def raw_bytes(tensor: Tensor) -> np.ndarray:
-    """The memory of a contiguous CPU tensor, valid while the tensor lives.
-
-    No torch operation is used: from the writer's thread, each would stall training to swap the GIL.
-    """
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        raise ValueError("Only a contiguous tensor on the CPU can be stored.")
-    shape = (tensor.nbytes,)
-    layout = {"data": (tensor.data_ptr(), True), "shape": shape, "typestr": "|u1", "version": 3}
-    view = SimpleNamespace(__array_interface__=layout, owner=tensor)
-    return np.asarray(view) if tensor.nbytes else np.empty(0, np.uint8)
+def _chunks(tensor: Tensor | Spilled) -> Iterable[bytes | memoryview]:
+    return tensor.chunks() if isinstance(tensor, Spilled) else [raw_bytes(tensor).data]
 
 
-def checksum(tree: str, tensors: dict[str, Tensor]) -> str:
+def checksum(tree: str, tensors: Mapping[str, Tensor | Spilled]) -> str:
     digest = hashlib.sha256(tree.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(raw_bytes(tensor).data)
+        for chunk in _chunks(tensor):
+            digest.update(chunk)
     return digest.hexdigest()
 
 
@@ -59,18 +53,24 @@ def is_finite(tensor: Tensor) -> bool:
     kind = _NUMPY_FLOATS.get(tensor.dtype)
     if kind and tensor.is_cpu and tensor.is_contiguous():
         # NumPy, as torch would start a second pool of threads beside the one that trains.
-        return bool(np.isfinite(raw_bytes(tensor).view(kind)).all())
-    return bool((tensor if tensor.is_complex() else tensor.float()).isfinite().all())
+        values = raw_bytes(tensor).view(kind)
+        starts = range(0, len(values), _CHECKED_AT_ONCE)
+        return all(np.isfinite(values[at : at + _CHECKED_AT_ONCE]).all() for at in starts)
+    parts = tensor.reshape(-1).split(_CHECKED_AT_ONCE)
+    return all((part if part.is_complex() else part.float()).isfinite().all() for part in parts)
 
 
 def write_tensors(
-    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], durable: bool = True
+    path: Path,
+    tensors: Mapping[str, Tensor | Spilled],
+    metadata: dict[str, str],
+    durable: bool = True,
 ) -> None:
     specs = {
         name: TensorSpec(
             dtype=str(tensor.dtype).removeprefix("torch."),
             shape=tensor.shape,
-            data_ptr=raw_bytes(tensor).ctypes.data,
+            data_ptr=0 if isinstance(tensor, Spilled) else raw_bytes(tensor).ctypes.data,
             data_len=tensor.nbytes,
         )
         for name, tensor in tensors.items()
@@ -78,7 +78,10 @@ def write_tensors(
     with replacing(path, durable) as partial:
         path.parent.mkdir(exist_ok=True)
         try:
-            serialize_file(specs, partial, metadata)
+            if any(isinstance(tensor, Spilled) for tensor in tensors.values()):
+                _stream(partial, tensors, specs, metadata)
+            else:
+                serialize_file(specs, partial, metadata)
         except SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
@@ -87,9 +90,33 @@ def write_tensors(
         partial.chmod(path.parent.stat().st_mode & 0o666)
 
 
+def _stream(
+    path: Path,
+    tensors: Mapping[str, Tensor | Spilled],
+    specs: dict[str, TensorSpec],
+    metadata: dict[str, str],
+) -> None:
+    """The library writes only what is in memory all at once."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    widest_first, end = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
+    for name in widest_first:  # So that each is aligned.
+        span = [end, end := end + tensors[name].nbytes]
+        header[name] = {
+            "dtype": specs[name].dtype,
+            "shape": specs[name].shape,
+            "data_offsets": span,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in widest_first:
+            file.writelines(_chunks(tensors[name]))
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with utf8_name(path) as name, safe_open(name, "pt") as file:
-        # Cloned, as they map the file, which pruning may delete, and aren't aligned as torch's are.
+    with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
+        # A mapped file would count as a second copy. Cloned, to be aligned as torch's own are.
         tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         return tensors, file.metadata() or {}
 

@@ -17,6 +17,7 @@ from runner.tasks import Task, as_result
 from runner.tasks.batches import first_rows
 
 _TRIAL_ROWS = 8
+_COMPARED = 2**17
 _ROUNDING = 0.01
 """Gradients that differ by more than this share of their norm come from another computation."""
 
@@ -42,7 +43,10 @@ def convert_if_harmless(
         or not all(map(is_dense, _filters(model)))
     ):
         return False
-    before = [(weight, weight.data) for weight in _filters(model)]
+    # Of a large filter only the layout is kept, so that there is no second copy of the model.
+    before = [
+        (w, w.data.to("meta" if w.numel() > _COMPARED else w.device)) for w in _filters(model)
+    ]
     trial = copy.copy(task)
     trial.val_model = None
     try:
@@ -55,7 +59,10 @@ def convert_if_harmless(
     except Exception:  # If the plain layout fails too, the first step will say why.
         same = False
     for weight, data in () if same else before:
-        weight.data = data
+        if data.is_meta:
+            weight.data = torch.empty_like(data, device=weight.device).copy_(weight.data)
+        else:
+            weight.data = data
     return same
 
 
@@ -85,7 +92,13 @@ def _gradients(model: nn.Module, task: Task, batch: Batch, device: torch.device)
             try_batch(task, model, batch)
         with torch.enable_grad():
             loss = as_result(task.fit_batch(model, batch), 1).loss
-            return list(torch.autograd.grad(loss, weights, materialize_grads=True))
+            return list(map(_sample, torch.autograd.grad(loss, weights, materialize_grads=True)))
+
+
+def _sample(gradient: Tensor) -> Tensor:
+    """Of a large gradient, evenly spaced rows."""
+    every = gradient.numel() // _COMPARED
+    return gradient[::every].clone() if every > 1 and not gradient.is_sparse else gradient
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

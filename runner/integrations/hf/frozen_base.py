@@ -5,11 +5,11 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+from runner.common.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError
 
 KEY = "frozen_base"
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class FrozenBase:
@@ -53,8 +53,8 @@ class FrozenBase:
 
 def _bit_sum(weight: Tensor) -> int:
     """Notices a change at the speed of memory, on the weight's own device."""
-    bits = _INTEGERS[weight.element_size()]
-    return int(weight.detach().view(bits).sum(dtype=bits))
+    bits = as_integers(weight)
+    return int(bits.sum(dtype=bits.dtype))
 
 
 def _leave_out(model: nn.Module, state: StateDict, prefix: str, metadata: object) -> None:
