@@ -1,6 +1,6 @@
 """runner beside other ways to train. Prints Markdown tables.
 
-    python scripts/bench.py [steps] [process] [long] [checkpoint]
+    python scripts/bench.py [steps] [compiled] [process] [long] [checkpoint]
 
 Repeats are interleaved, so that a noisy machine hurts every contender alike; figures are medians.
 """
@@ -59,6 +59,23 @@ def steps(options: argparse.Namespace) -> None:
         _row([workloads.WORKLOADS[workload].title, *(f"{t:,.0f} ({t / ours:.2f})" for t in found)])
 
 
+def compiled(options: argparse.Namespace) -> None:
+    """The digits MLP: a step by itself, then whole processes, of which the first compiles anew."""
+    with tempfile.TemporaryDirectory() as cache:
+        names = ["runner", "runner, compiled", "Plain loop, compiled"]
+        steps(argparse.Namespace(**vars(options) | {"contenders": names, "workloads": ["digits"]}))
+        print()
+        rare = [f"hooks.{name}.every=500" for name in ("evaluate", "checkpoint")]
+        train = [RUNNER, "train", "trainer.steps=360000", *rare]
+        _table(["360,000 steps", "Seconds", "µs a step, of the whole"])
+        ways = {"Eager": "false", "Compiled, cold cache": "step", "Compiled, warm cache": "step"}
+        for title, way in ways.items():
+            # Inductor keeps its precompiled headers apart, among the temporary files.
+            folders = {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+            seconds = measure([*train, f"trainer.compile={way}"], None, folders).seconds
+            _row([title, f"{seconds:.0f}", f"{seconds / 0.36:.0f}"])
+
+
 def process(options: argparse.Namespace) -> None:
     commands = {
         "`runner train`": [RUNNER, "train"],
@@ -88,7 +105,9 @@ def _row(cells: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["steps", "process", "long", "checkpoint"])
+    parser.add_argument(
+        "parts", nargs="*", default=["steps", "compiled", "process", "long", "checkpoint"]
+    )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     names = list(workloads.WORKLOADS)
@@ -98,8 +117,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for part in options.parts:
-            if part in ("steps", "process"):
-                {"steps": steps, "process": process}[part](options)
+            if measure_part := {"steps": steps, "compiled": compiled, "process": process}.get(part):
+                measure_part(options)
             else:
                 subprocess.run([sys.executable, HERE / "endurance.py", part], check=True)
             print(flush=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,12 +21,22 @@ def generator(*keys: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*keys))
 
 
-def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Seed the global generators of torch, NumPy and Python, and that of `device`."""
-    torch.default_generator.manual_seed(seed)
+def _seed_numpy(seed: int) -> None:
     # torch and NumPy share an algorithm; the same number would give them the same draws.
     np.random.seed((seed ^ (seed >> 31) ^ 0x9E3779B9) & 0xFFFFFFFF)
-    random.seed(seed)
+
+
+SEEDERS: dict[str, Callable[[int], object]] = {
+    "torch": torch.default_generator.manual_seed,
+    "numpy": _seed_numpy,
+    "python": random.seed,
+}
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the global generators of torch, NumPy and Python, and that of `device`."""
+    for seeder in SEEDERS.values():
+        seeder(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 

@@ -40,7 +40,7 @@ def versioned(state: Mapping[str, T], *sources: object) -> dict[str, T]:
     return copy
 
 
-def _public_only() -> bool:
+def public_only() -> bool:
     return os.environ.get("RUNNER_PUBLIC_TORCH") == "1"
 
 
@@ -49,7 +49,7 @@ def _private(check: Callable[[], T | None]) -> Callable[[], T | None]:
 
     @cache
     def checked() -> T | None:
-        if not _public_only():
+        if not public_only():
             with suppress(Exception), torch.device("cpu"), torch.no_grad():
                 return check()
         return None
@@ -102,7 +102,15 @@ def has_global_step_hooks() -> bool:
     """Whether every optimizer's step is known to call hooks. No public API lists them."""
     module = sys.modules[Optimizer.__module__]
     names = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
-    return not _public_only() and any(getattr(module, name, None) for name in names)
+    return not public_only() and any(getattr(module, name, None) for name in names)
+
+
+def has_tensor_hooks(tensors: Sequence[Tensor]) -> bool:
+    """Whether any is known to have a hook on its gradient. No public API lists them."""
+    return any(
+        getattr(each, "_backward_hooks", None) or getattr(each, "_post_accumulate_grad_hooks", None)
+        for each in tensors
+    )
 
 
 def skip_step_wrapper(step: Callable[..., object]) -> None:
@@ -124,7 +132,7 @@ def _nll_loss_kernel() -> Callable[..., tuple[Tensor, Tensor]] | None:
 
 def nll_loss_and_count(scores: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The mean loss, and how many labels it is over, which the kernel counts anyway."""
-    if kernel := _nll_loss_kernel():
+    if not torch.compiler.is_compiling() and (kernel := _nll_loss_kernel()):
         return kernel(scores, labels, None, 1, ignore_index)
     loss = nn.functional.nll_loss(scores, labels, ignore_index=ignore_index)
     return loss, (labels != ignore_index).sum(dtype=loss.dtype)
@@ -290,6 +298,6 @@ def script_attributes(module: torch.jit.ScriptModule) -> list[str]:
     """The names of a scripted module's attributes. No public API lists them."""
     with suppress(AttributeError, TypeError):
         names = list(module._concrete_type.get_attributes())
-        if "training" in names and not _public_only():
+        if "training" in names and not public_only():
             return names
     raise NotImplementedError("This torch can't list the state of a TorchScript module")

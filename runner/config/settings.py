@@ -74,7 +74,7 @@ class TrainerSettings(Section):
     precision: Annotated[Precision, any_case(_PRECISIONS)]
     tf32: Flag
     channels_last: Flag | Auto
-    compile: Flag
+    compile: Flag | Annotated[Literal["step"], any_case()]
     devices: Whole1
     strategy: Annotated[Literal["ddp", "fsdp"], any_case()]
     profile: Flag

@@ -122,15 +122,13 @@ class Adam(Lean, torch.optim.Adam):
     ) -> None:
         if not fused and any(grad.is_sparse for grad in grads):
             raise RuntimeError("Adam doesn't take sparse gradients. Use SparseAdam, or SGD.")
-        states = [self.state[param] for param in params]
-        if not all(states):
-            _start_moments(params, states, self.moments[: 2 + group["amsgrad"]])
+        states = self.started(params, self.moments[: 2 + group["amsgrad"]])
         moments = (
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
         )
-        counts, steps = self._step_counts(params[0], states)
+        counts, steps = self.step_counts(params[0], states)
         settings: StateDict = {name: group[name] for name in _ADAM_SETTINGS} | dict(scaling)
         settings["beta1"], settings["beta2"] = map(float, group["betas"])
         decoupled = group["decoupled_weight_decay"]
@@ -145,7 +143,16 @@ class Adam(Lean, torch.optim.Adam):
             settings |= {"fused": fused, "foreach": False, "decoupled_weight_decay": decoupled}
             adam(params, grads, *moments, steps, **settings)
 
-    def _step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, list[Tensor]]:
+    def started(self, params: list[Tensor], moments: tuple[str, ...]) -> list[StateDict]:
+        """Their states, with zeros for those that have had no step yet."""
+        states = [self.state[param] for param in params]
+        for param, state in () if all(states) else zip(params, states, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+                state.update({name: torch.zeros_like(param) for name in moments})
+        return states
+
+    def step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, list[Tensor]]:
         """As views of one tensor, all the counts go up in a single operation."""
         steps = [state["step"] for state in states]
         counts, views = vars(self).setdefault("_counts", {}).get(id(first), (None, ()))
@@ -156,13 +163,6 @@ class Adam(Lean, torch.optim.Adam):
                 state["step"] = step
             vars(self)["_counts"][id(first)] = counts, steps
         return counts, steps
-
-
-def _start_moments(params: list[Tensor], states: list[StateDict], names: tuple[str, ...]) -> None:
-    for param, state in zip(params, states, strict=True):
-        if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            state.update({name: torch.zeros_like(param) for name in names})
 
 
 class AdamW(Adam, torch.optim.AdamW):

@@ -1,10 +1,11 @@
 """One training step: the updates that its batches lead to."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine import checks
 from runner.engine.closures import Closure
+from runner.engine.compiled.step import CompiledState, CompiledStep, warn_of_eager
 from runner.engine.gradients import Gradients, LossOf
 from runner.engine.hook import Phase
 from runner.engine.lr_schedule import Unit
@@ -28,6 +30,7 @@ from runner.tasks import BatchResult, Task
 class StepState(TypedDict):
     optimizers: dict[str, OptimizerState]
     scaler: NotRequired[StateDict]
+    compiled: NotRequired[CompiledState]
 
 
 class TrainStep:
@@ -42,7 +45,8 @@ class TrainStep:
         scores: Evaluators to run on the training batches.
         clip_norm: The largest gradient norm of an update, for optimizers without their own.
         precision: `fp32`, or `bf16` or `fp16` for autocast.
-        compile: Whether the task gets the model through `torch.compile`.
+        compile: Whether the task gets the model through `torch.compile`; or `step`, to compile
+            the backward pass and the update with it.
         before_update: Called with an optimizer's name, when its gradients are ready to be clipped.
         after_phase: Called after each part of the step, for a profiler.
     """
@@ -56,7 +60,7 @@ class TrainStep:
         *,
         clip_norm: float | None,
         precision: str,
-        compile: bool,
+        compile: bool | Literal["step"],
         device: torch.device,
         ranks: Ranks,
         before_update: Callable[[str], None] | None,
@@ -81,10 +85,27 @@ class TrainStep:
         """The step in progress: this process's share of each batch, and its rows."""
         self.loss: tuple[Number, Number] = (math.nan, 0)
         """Its `train/loss`, and the number of items which that is the mean of."""
-        self._called: nn.Module = torch.compile(model) if compile else model  # type: ignore[assignment]
+        self._called: nn.Module = torch.compile(model) if compile and compile != "step" else model  # type: ignore[assignment]
         self._before_update, self._after_phase = before_update, after_phase
         self._scaled: set[str] = set()
         self._evaluating = False
+        self._compiled = self._compiled_step(device) if compile == "step" else None
+
+    def _compiled_step(self, device: torch.device) -> CompiledStep | None:
+        obstacles = {
+            "the task has a fit_step": self._has_fit_step,
+            "it is for one process": self.ranks.size > 1,
+            "fp16 needs a loss scaler; use bf16": self.precision == "fp16",
+            "it is for a CPU or CUDA": device.type not in ("cpu", "cuda"),
+            "the optimizer takes a closure": any(
+                each.closures for each in self.optimizers.values()
+            ),
+        }
+        for reason in (reason for reason, holds in obstacles.items() if holds):
+            warn_of_eager(reason)
+            return None
+        parts = (self.model, self.task, self.optimizers, self.clip_norm, self.precision, device)
+        return CompiledStep(*parts, self._before_update is None, bool(self.scores.evaluators))
 
     @property
     def batches(self) -> list[Batch]:
@@ -98,7 +119,7 @@ class TrainStep:
         if self._has_fit_step:
             self.ranks.broadcast_buffers(self.model)  # As DDP's wrapper does.
             self.task.fit_step(self._called, self)
-        else:
+        elif not (self._compiled and self._run_compiled(self._compiled)):
             self._update(self.optimizers, self._fit_batch, False)
         self.meter.loss.add(*self.loss)
         if self._scaled:
@@ -106,6 +127,21 @@ class TrainStep:
         self.task.after_step(self.model)
         if self._after_phase:
             self._after_phase("optimizer")
+
+    def _run_compiled(self, compiled: CompiledStep) -> bool:
+        """Returns whether it took the step."""
+        if len(self.micro_batches) > 1:
+            compiled.give_up("it takes one batch a step, without trainer.accumulate")
+        batch, rows = self.micro_batches[0]
+        if (result := compiled.run(batch, rows)) is None:
+            return False
+        self._observe(result, rows)
+        self.loss = result.loss.detach(), result.count
+        if not compiled.has_updated:
+            self.prepare_gradients(self.optimizers)
+            for name in self.optimizers:
+                self.step_optimizer(name)
+        return True
 
     def update(self, name: str, loss_of: LossOf) -> Tensor:
         """Update the parameters of one optimizer, and no others, on a loss of this step's batches.
@@ -250,6 +286,8 @@ class TrainStep:
         state: StepState = {"optimizers": optimizers}
         if self.gradients.scaler is not None:
             state["scaler"] = self.gradients.scaler.state_dict()
+        if self._compiled is not None:
+            state["compiled"] = self._compiled.state
         return state
 
     def load_state_dict(self, state: StepState) -> None:
@@ -261,6 +299,8 @@ class TrainStep:
             optimizer.load_state_dict(saved, self.ranks)
         if self.gradients.scaler is not None and "scaler" in state:
             self.gradients.scaler.load_state_dict(state["scaler"])
+        if self._compiled is not None and "compiled" in state:
+            self._compiled.state = copy.deepcopy(state["compiled"])
 
 
 def named(metric: str, optimizer: str) -> str:

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import SupportsFloat, Unpack
+from typing import Literal, SupportsFloat, Unpack
 
 import torch
 from torch import nn
@@ -76,7 +76,8 @@ class Trainer:
         clip_norm: The largest gradient norm.
         device: `cpu`, `cuda`, `cuda:N` or `mps`; `auto` takes the best there is.
         precision: `fp32`, or `bf16` or `fp16` for autocast.
-        compile: Whether training batches go through `torch.compile`.
+        compile: Whether training batches go through `torch.compile`. With `step`, the backward
+            pass and the update are compiled with them.
         frozen: Modules that stay in evaluation mode, such as frozen batch norm.
         ranks: This process's place, if several train together.
         run: The run that this trains, under the `runner` command.
@@ -99,7 +100,7 @@ class Trainer:
         clip_norm: float | None = None,
         device: str | torch.device = "auto",
         precision: str = "fp32",
-        compile: bool = False,
+        compile: bool | Literal["step"] = False,
         frozen: Sequence[nn.Module] = (),
         ranks: Ranks | None = None,
         run: RunInfo | None = None,
@@ -155,7 +156,7 @@ class Trainer:
         self.between_steps = False
         """Whether the loop has ended without an exception, so that the state is fit to save."""
         self._row: dict[str, float] = {}
-        for part in (self.monitor, self.stopping, self.step.meter):
+        for part in (self.monitor, self.stopping, self.step.meter, self.step.scores):
             part.reset()
 
     @property

@@ -50,7 +50,7 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
         ],
         "scheduler": [config.label("scheduler")] if settings.scheduler else [],
         "budget": [*budget, *[batch] * has_data, f"seed {shown('seed')}"],
-        "device": device + ["compiled"] * trainer.compile,
+        "device": device + ["compiled"] * bool(trainer.compile),
     }
     output.show(settings_table(title, {key: ", ".join(v) for key, v in lines.items() if v}))
     for name, table in data.splits.tables.items() if with_data else ():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
 from runner.loading.permutation import LazyOrder
 from runner.loading.position import position_of_dataset
+from runner.loading.seeding import SampleSeeding
 from runner.loading.sharing import own_part
 from runner.loading.transfer import fits_on, on_device
 from runner.loading.workers import start_workers, worker_pool
@@ -157,6 +159,7 @@ class _Fetcher(Dataset[MicroBatch]):
         self.dataset = dataset
         self.collate = options.collate
         self.key = (options.seed, "sample", options.split)
+        self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
 
     def __getitem__(self, request: Request) -> MicroBatch:
         epoch, indices, rows = request
@@ -166,11 +169,9 @@ class _Fetcher(Dataset[MicroBatch]):
         if fetches_batches(self.dataset):
             rng.seed_all(rng.derive_seed(base, indices))
             return collated(self.dataset.__getitems__(indices), self.collate), rows
-        samples = []
-        for index in indices:
-            rng.seed_all(base ^ index)
-            samples.append(self.dataset[index])
-        return collated(samples, self.collate), rows
+        return self._seeding.batch(
+            self.dataset, indices, base, partial(collated, collate=self.collate)
+        ), rows
 
 
 def fetches_batches(dataset: Data) -> bool:

@@ -13,6 +13,7 @@ from runner.errors import ConfigError, DataError, warn
 from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import main_output
 from runner.tasks.class_axis import NO_AXIS, checked_axis, fits, usual_axis
+from runner.tasks.deferred import can_read
 from runner.tasks.losses import (
     USUALLY_IGNORED,
     Count,
@@ -100,7 +101,7 @@ class Classification(Task):
             target = target.to_dense()
             axis = self._axis_against(output, target, loss)
             logits, labels = self._standard_form(output, target, axis)
-        if not (labels.is_cpu or labels.is_floating_point()) and isinstance(loss, _CHECK_IDS):
+        if not (can_read(labels) or labels.is_floating_point()) and isinstance(loss, _CHECK_IDS):
             labels = self._checked_on_device(labels, logits.shape[-1], ignored_by(loss))
         try:
             fast = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
@@ -188,7 +189,7 @@ class Classification(Task):
                 target != target.round(),
                 "To predict numbers, use task=regression.",
             )
-            if not target.is_cpu:
+            if not can_read(target):
                 self.deferred_checks.refuse(fractional, f"The targets aren't class ids. {advice}")
             elif fractional.any():
                 one = target[fractional][0]

@@ -16,7 +16,7 @@ import torch
 import workloads
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 
 class Job:
@@ -24,7 +24,8 @@ class Job:
         self.name = name
         self.size = workloads.WORKLOADS[name].batch_size
         self.epochs = 1 + workloads.WORKLOADS[name].epochs
-        with np.load(f"{name}.npz") as arrays:
+        self.served = workloads.WORKLOADS[name].arrays
+        with np.load(f"{self.served or name}.npz") as arrays:
             self.x, self.y, self.x_val, self.y_val = map(torch.from_numpy, arrays.values())
         self.marks: list[float] = []
 
@@ -32,8 +33,8 @@ class Job:
         self.marks.append(time.perf_counter())
 
     def loaders(self) -> tuple[DataLoader[Any], DataLoader[Any]]:
-        train = DataLoader(TensorDataset(self.x, self.y), self.size, shuffle=True)
-        return train, DataLoader(TensorDataset(self.x_val, self.y_val), self.size)
+        train, val = workloads.datasets(self.name).values()
+        return DataLoader(train, self.size, shuffle=True), DataLoader(val, self.size)
 
     def microseconds(self) -> float:
         """From the start of the second epoch until the contender has returned."""
@@ -42,7 +43,7 @@ class Job:
         return 1e6 * (time.perf_counter() - self.marks[1]) / steps
 
 
-def with_runner(job: Job) -> None:
+def with_runner(job: Job, *more: str) -> None:
     import runner
     from runner.config import compose
     from runner.display.output import Output
@@ -54,9 +55,13 @@ def with_runner(job: Job) -> None:
 
     overrides = [
         *("model._target_=workloads.model", f"model.name={job.name}"),
-        *("data=arrays", f"data.path={job.name}.npz", f"loader.batch_size={job.size}"),
-        *(f"trainer.epochs={job.epochs}", "trainer.device=cpu"),
+        *(f"loader.batch_size={job.size}", f"trainer.epochs={job.epochs}", "trainer.device=cpu"),
+        *more,
     ]
+    if job.served:
+        overrides += ["data._target_=workloads.datasets", f"data.name={job.name}"]
+    else:
+        overrides += ["data=arrays", f"data.path={job.name}.npz"]
     result = lifecycle.train(compose(overrides), Output(), {"mark": Mark()})
     assert result.status == "finished", result.error
 
@@ -151,8 +156,25 @@ def with_accelerate(job: Job) -> None:
 
 
 def plain(job: Job) -> None:
-    model = workloads.model(job.name)
-    _loop(job, model, torch.optim.AdamW(model.parameters()), job.loaders)
+    model, loaders = workloads.model(job.name), job.loaders()
+    _loop(job, model, torch.optim.AdamW(model.parameters()), lambda: loaders)
+
+
+def compiled_plain(job: Job) -> None:
+    """The plain loop, with its loss and its update each under torch.compile."""
+    torch.compiler.reset()
+    model, (train, val) = workloads.model(job.name), job.loaders()
+    optimizer = torch.optim.AdamW(model.parameters())
+    loss_of = torch.compile(lambda x, y: cross_entropy(model(x), y))
+    update = torch.compile(optimizer.step)
+    for _ in range(job.epochs):
+        job.mark()
+        for x, y in train:
+            optimizer.zero_grad()
+            loss_of(x, y).backward()
+            update()
+        _score(model, val)
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "loop.pt")
 
 
 def hand_tuned(job: Job) -> None:
@@ -162,7 +184,9 @@ def hand_tuned(job: Job) -> None:
         return train, zip(job.x_val.split(job.size), job.y_val.split(job.size), strict=True)
 
     model = workloads.model(job.name).to(memory_format=torch.channels_last)
-    _loop(job, model, torch.optim.AdamW(model.parameters(), fused=True), batches)
+    loaders = job.loaders()
+    source = (lambda: loaders) if job.served else batches
+    _loop(job, model, torch.optim.AdamW(model.parameters(), fused=True), source)
 
 
 def floor(job: Job) -> None:
@@ -184,6 +208,8 @@ CONTENDERS = {
     "Plain loop": plain,
     "Hand-tuned": hand_tuned,
     "Floor": floor,
+    "runner, compiled": lambda job: with_runner(job, "trainer.compile=step"),
+    "Plain loop, compiled": compiled_plain,
 }
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """The models and data that every contender trains."""
 
 import gzip
+import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
 
 
 @dataclass(frozen=True)
@@ -15,17 +18,54 @@ class Workload:
     batch_size: int
     epochs: int
     """Timed, after one more to warm up."""
+    arrays: str | None = None
+    """The workload whose arrays a Dataset serves, row by row. None for tensors as they are."""
 
 
 WORKLOADS = {
     "digits": Workload("Digits, MLP 64-64-10, batch 32", 32, 20),
     "fashion_mlp": Workload("Fashion-MNIST, MLP 784-256-128-10, batch 64", 64, 2),
     "fashion_cnn": Workload("Fashion-MNIST, convolutions of 16 and 32, batch 64", 64, 1),
+    "own": Workload("The digits MLP, on a Dataset that only indexes", 32, 10, "digits"),
+    "augmented": Workload(
+        "The Fashion MLP, on a Dataset that shifts, flips and erases", 64, 1, "fashion_mlp"
+    ),
 }
 _FASHION_ROWS = 16_000
 
 
+class Rows(Dataset[tuple[Tensor, Tensor]]):
+    """A user's own data set. Its augmentation draws from torch, NumPy and Python, as theirs do."""
+
+    def __init__(self, x: Tensor, y: Tensor, augment: bool) -> None:
+        self.x, self.y, self.augment = x, y, augment
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if not self.augment:
+            return self.x[index], self.y[index]
+        top, left = torch.randint(5, (2,)).tolist()
+        image = nn.functional.pad(self.x[index].view(28, 28), (2, 2, 2, 2))
+        image = image[top : top + 28, left : left + 28]
+        image = image.flip(1) if random.random() < 0.5 else image.clone()
+        top, left = np.random.randint(20, size=2)
+        image[top : top + 8, left : left + 8] = 0
+        return image.reshape(-1), self.y[index]
+
+
+def datasets(name: str) -> dict[str, Dataset[tuple[Tensor, ...]]]:
+    served = WORKLOADS[name].arrays
+    with np.load(f"{served or name}.npz") as arrays:
+        x, y, x_val, y_val = map(torch.from_numpy, arrays.values())
+    if not served:
+        return {"train": TensorDataset(x, y), "val": TensorDataset(x_val, y_val)}
+    return {"train": Rows(x, y, name == "augmented"), "val": Rows(x_val, y_val, False)}
+
+
 def model(name: str) -> nn.Module:
+    name = WORKLOADS[name].arrays or name
     if name == "digits":
         return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     if name == "fashion_mlp":

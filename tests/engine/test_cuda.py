@@ -49,3 +49,11 @@ def test_a_resumed_run_with_dropout_follows_an_unbroken_one(project):
     runner.train([*settings, "trainer.epochs=2", "run.dir=run"], quiet=True)
     resumed = runner.resume("run", ["trainer.epochs=4"], quiet=True)
     assert resumed.metrics["val/loss"] == pytest.approx(unbroken.metrics["val/loss"], rel=1e-5)
+
+
+def test_a_step_as_a_cuda_graph_follows_the_eager_one(project, recwarn):
+    settings = ["trainer.device=cuda", "scheduler=cosine", "trainer.epochs=2"]
+    eager = runner.train(settings, quiet=True)
+    replayed = runner.train([*settings, "trainer.compile=step"], quiet=True)
+    assert not [each for each in recwarn if "eagerly" in str(each.message)]
+    assert replayed.metrics == pytest.approx(eager.metrics, rel=1e-2)
