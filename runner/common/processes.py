@@ -18,9 +18,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def reuse_freed_memory() -> None:
     """Have glibc keep a step's freed activations, or every step pays to fault them in again."""
+    _set_allocator(mapped_from=2**25, kept=2**28)  # The first is the most that it accepts.
+
+
+def return_freed_memory() -> None:
+    """Have glibc give a large tensor back at once. In its heap, FSDP's gathers leave holes."""
+    _set_allocator(mapped_from=2**20, kept=2**24)
+
+
+def _set_allocator(mapped_from: int, kept: int) -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it accepts.
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
+        libc.mallopt(_M_MMAP_THRESHOLD, mapped_from)
+        libc.mallopt(_M_TRIM_THRESHOLD, kept)
 
 
 def peak_memory() -> int:

@@ -22,9 +22,13 @@ from torch.optim import Optimizer
 from torch.overrides import has_torch_function_unary
 from torch.utils.data import DataLoader
 
+from runner.common.types import Batch
+
 T = TypeVar("T")
 Args = Sequence[object]
 Kwargs = Mapping[str, object]
+Operator = Batch
+"""One of `torch.ops.aten`, whose class is private."""
 Report = Callable[[object, Args, Kwargs, object], None]
 """Takes an operator, its positional and keyword arguments, and its output."""
 _BUCKET_BYTES = 2**25
@@ -264,6 +268,65 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
     with watching(lambda function, *_: seen.append(str(function))):
         product = nn.functional.linear(two, two)
     return watching if (product.item(), seen) == (4, ["aten.linear.default"]) else None
+
+
+class Dispatching(NamedTuple):
+    intercepting: Callable[
+        [Callable[[Operator, Args, Kwargs], object]], AbstractContextManager[None]
+    ]
+    """Makes a context in which a function is called in place of each operator."""
+    without_storage: Callable[[type[Tensor], Tensor, torch.device], Batch]
+    """An instance of a subclass, laid out like a tensor, that claims to be on a device."""
+    written: Callable[[Operator, Args, Kwargs], list[object]]
+    """The arguments that an operator changes."""
+    name_of: Callable[[Operator], str]
+    draws: Callable[[Operator], bool]
+    """Whether it draws random numbers."""
+
+
+@_private
+def dispatching() -> Dispatching | None:
+    """What a tensor without storage needs. Without it, FSDP builds a model whole."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __init__(self, run: Callable[[Operator, Args, Kwargs], object]) -> None:
+            super().__init__()
+            self.run = run
+
+        def __torch_dispatch__(
+            self, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+        ) -> object:
+            return self.run(func, args, kwargs or {})
+
+    def without_storage(kind: type[Tensor], like: Tensor, device: torch.device) -> Tensor:
+        place = like.shape, like.stride(), like.storage_offset()
+        return Tensor._make_wrapper_subclass(kind, *place, dtype=like.dtype, device=device)
+
+    def written(func: Operator, args: Args, kwargs: Kwargs) -> list[object]:
+        return [
+            args[place] if place < len(args) else kwargs.get(each.name)
+            for place, each in enumerate(func._schema.arguments)
+            if each.alias_info is not None and each.alias_info.is_write
+        ]
+
+    found = Dispatching(
+        Mode,
+        without_storage,
+        written,
+        lambda func: func.overloadpacket.__name__,
+        lambda func: torch.Tag.nondeterministic_seeded in func.tags,
+    )
+    seen: list[object] = []
+
+    def note(func: Operator, args: Args, kwargs: Kwargs) -> object:
+        seen.append((found.name_of(func), found.draws(func), len(written(func, args, kwargs))))
+        return args[0]
+
+    one = _floats(1)
+    with Mode(note):
+        one.normal_().neg()
+    return found if seen == [("normal_", True, 1), ("neg", False, 0)] else None
 
 
 @_private

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -13,9 +15,80 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.common.torch_compat import broadcast_all
+from runner.common.types import StateDict
 from runner.distributed.collectives import Channels, Group, TaskWrapper
 
 _SAME_UPDATES = "fit_step must make the same updates, in the same order, in every process."
+
+
+class _Wrapper:
+    """DistributedDataParallel, with buckets that are the same in a resumed run.
+
+    If it doesn't search for unused parameters, DDP regroups its buckets after the first backward
+    pass, by the order in which the gradients came, and that changes the order of its sums. So
+    the first pass is a made-up one. It also waits for a gradient of every weight, so `finish`
+    gives it zeros for those that a step left out.
+
+    Args:
+        searches: Whether DDP walks each step's graph for the weights that it doesn't use.
+    """
+
+    def __init__(self, model: nn.Module, searches: bool) -> None:
+        self.searches, root = searches, TaskWrapper(model)
+        self.weights = list(model.parameters())
+        self.were_trainable = [weight.requires_grad for weight in self.weights]
+        self._trained = [weight for weight in self.weights if weight.requires_grad]
+        self._reached: dict[int, None] = {}
+        self._hooks = []
+        if not searches:
+            self._all_used = self._trained[0].new_ones(len(self._trained))
+            root.used = self._used = nn.Parameter(self._all_used.clone())
+            """Its gradient tells the other processes which weights this one has used."""
+            for number, weight in enumerate(self._trained):
+                self._hooks.append(weight.register_hook(partial(_note, self._reached, number)))
+        self.ddp = DistributedDataParallel(root, find_unused_parameters=searches)
+        if not searches:
+            self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        self.ddp(lambda: None)
+        weights = [*reversed(self._trained), self._used]
+        before = [weight.grad for weight in weights]
+        for weight in weights:
+            weight.grad = None
+            weight.backward(torch.zeros_like(weight))
+        for weight, grad in zip(weights, before, strict=True):
+            weight.grad = grad
+
+    def __call__(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        loss: Tensor = self.ddp(compute_loss)
+        self._reached.clear()
+        return loss
+
+    def finish(self) -> bool:
+        """After a step's last backward pass. Returns whether that left out a weight."""
+        self._used.grad = None
+        if len(self._reached) == len(self._trained):
+            self._used.backward(self._all_used)
+            return False
+        missed = [weight for n, weight in enumerate(self._trained) if n not in self._reached]
+        used = self._all_used.new_tensor([weight.grad is not None for weight in self._trained])
+        torch.autograd.backward([*missed, self._used], [*map(torch.zeros_like, missed), used])
+        # A weight that no process used has no gradient, not one of 0: it must not decay.
+        for weight, share in zip(
+            self._trained, cast(Tensor, self._used.grad).tolist(), strict=True
+        ):
+            if not share:
+                weight.grad = None
+        return True
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _note(reached: dict[int, None], number: int, _gradient: Tensor) -> None:
+    reached[number] = None
 
 
 class Replicated(Group):
@@ -27,27 +100,49 @@ class Replicated(Group):
 
     def __init__(self, channels: Channels) -> None:
         super().__init__(channels)
-        self._wrapper: DistributedDataParallel | None = None
-        self._weights: list[nn.Parameter] = []
-        self._trainable: list[bool] = []
-        _silence_unused_parameters_warning()
+        self._wrapper: _Wrapper | None = None
+        self._searches: bool | None = None
+        """Whether the first step left out a weight. Its bucket would hold up all that follow."""
 
-    def _wrapped(self, model: nn.Module) -> DistributedDataParallel:
+    def _wrapped(self, model: nn.Module) -> _Wrapper:
         if self._wrapper is None:
-            self._weights = list(model.parameters())
-            self._trainable = [weight.requires_grad for weight in self._weights]
-            # Looking for unused parameters also stops DDP from regrouping its buckets after the
-            # first step, which would give a resumed run another order of sums.
-            self._wrapper = DistributedDataParallel(TaskWrapper(model), find_unused_parameters=True)
+            if searches := bool(self._searches) or any(map(_needs_search, model.modules())):
+                _silence_unused_parameters_warning()
+            self._wrapper = _Wrapper(model, searches)
         return self._wrapper
+
+    def _unwrap(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper.close()
+        self._wrapper = None
 
     def forward(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> Tensor:
         return self._wrapped(model)(compute_loss)
 
-    def micro_batch(self, model: nn.Module, number: int, of: int) -> AbstractContextManager[None]:
-        if number == 1 and self._trainable != [weight.requires_grad for weight in self._weights]:
-            self._wrapper = None  # A hook has frozen or thawed a layer.
-        return self._wrapped(model).no_sync() if number < of else nullcontext()
+    @contextmanager
+    def micro_batch(self, model: nn.Module, number: int, of: int) -> Iterator[None]:
+        if number == 1 and self._is_outdated():
+            self._unwrap()
+        wrapper = self._wrapped(model)
+        with wrapper.ddp.no_sync() if number < of else nullcontext():
+            yield
+        if number == of and not wrapper.searches:
+            left_out = wrapper.finish()
+            if self._searches is None:
+                self._searches = bool(self.all_reduce_max(left_out)[0])
+
+    def _is_outdated(self) -> bool:
+        """Also when a hook has frozen or thawed a layer."""
+        if (wrapper := self._wrapper) is None:
+            return False
+        trainable = [weight.requires_grad for weight in wrapper.weights]
+        return trainable != wrapper.were_trainable or bool(self._searches) > wrapper.searches
+
+    def state_dict(self) -> StateDict:
+        return {"searches": self._searches}
+
+    def load_state_dict(self, state: StateDict | None) -> None:
+        self._searches = True if state is None else state.get("searches")
 
     def broadcast_parameters(self, model: nn.Module) -> None:
         broadcast_all([weight.detach() for weight in model.parameters()])
@@ -71,8 +166,13 @@ class Replicated(Group):
                 grad.copy_(mean.view(grad.shape))
 
 
+def _needs_search(module: nn.Module) -> bool:
+    """Sparse gradients can't be made up, and a late bucket would get between a norm's messages."""
+    return getattr(module, "sparse", False) is True or isinstance(module, nn.SyncBatchNorm)
+
+
 def _silence_unused_parameters_warning() -> None:
-    """DDP's C++ code advises, once in a process, against `find_unused_parameters`, which we need.
+    """DDP's C++ code advises, once in a process, against a search that found nothing.
 
     So it is made to say that here, with stderr closed.
     """

@@ -1,7 +1,7 @@
 """Several processes that each hold a part of the weights, gradients and optimizer state."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar, cast
@@ -10,12 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
+from runner.common.deferred import stop_deferring
+from runner.common.devices import PRECISIONS, autocast
+from runner.common.processes import return_freed_memory
 from runner.common.torch_compat import broadcast_all
 from runner.common.types import StateDict
+from runner.distributed.building import build_deferred, make_real, warn_if_held_whole
 from runner.distributed.collectives import Channels, Group, TaskWrapper, all_gather
+from runner.distributed.precision import layers_cast, wide_layers
 from runner.errors import ConfigError
 
 T = TypeVar("T")
@@ -31,8 +36,9 @@ class Sharded(Group):
 
     sharded = True
 
-    def __init__(self, channels: Channels, device: torch.device) -> None:
+    def __init__(self, channels: Channels, device: torch.device, precision: str = "fp32") -> None:
         super().__init__(channels)
+        self._device, self._precision, self._gathers_narrow = device, precision, False
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         self._background = channels.open()
         self._roots: dict[nn.Module, nn.Module] = {}
@@ -42,7 +48,23 @@ class Sharded(Group):
     def gather_in_background(self, value: T) -> list[T]:
         return all_gather(value, self._background)
 
-    def shard(self, model: nn.Module) -> None:
+    def build(self, build: Callable[[], nn.Module]) -> nn.Module:
+        return_freed_memory()
+        return build_deferred(build)
+
+    def shard(self, models: Sequence[nn.Module], trial: Callable[[], None]) -> None:
+        narrow: set[str] = set()
+        if self._precision != "fp32":
+            with autocast(self._precision, self._device):
+                own = layers_cast(models[0], trial, self._device)
+            narrow = set.intersection(*self.gather(own))
+        warn_if_held_whole(models[0])
+        for model in models:
+            self._shard(model, narrow if type(model) is type(models[0]) else set())
+        stop_deferring()
+
+    def _shard(self, model: nn.Module, narrow: set[str]) -> None:
+        """`narrow` names the layers whose weights may be gathered in 16 bits."""
         for name, weight in model.named_parameters():
             if not weight.dim():
                 raise ConfigError(
@@ -50,12 +72,23 @@ class Sharded(Group):
                     "Give it the shape (1,), or use trainer.strategy=ddp."
                 )
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-        for name, block in _blocks(model, "", owners):
-            fully_shard(block, mesh=self._mesh)
+        root = self._roots[model] = TaskWrapper(model)
+        root.wide = left_to_root = nn.ModuleList()  # FSDP doesn't look for them inside a block.
+        for name, block in list(_blocks(model, "", owners)):
+            make_real(block.modules())
+            wide = wide_layers(block, name, narrow, _SMALLEST_BLOCK) if narrow else None
+            policy = MixedPrecisionPolicy()
+            if wide is not None:
+                dtype = PRECISIONS[self._precision]
+                policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+                left_to_root.extend(wide)
+                self._gathers_narrow = True
+            ignored = {weight for layer in wide or () for weight in layer.parameters()}
+            fully_shard(block, mesh=self._mesh, mp_policy=policy, ignored_params=ignored)
             # Before FSDP's own hook: processes at two blocks of one size would mix their shards.
             block.register_forward_pre_hook(partial(self._check_block, name), prepend=True)
             block.register_forward_pre_hook(partial(self._watch, name))
-        root = self._roots[model] = TaskWrapper(model)
+        make_real(model.modules())
         fully_shard(root, mesh=self._mesh)
         root.register_forward_pre_hook(lambda *_: self._watch("", model))
         if reduce_unused := getattr(root, "set_reduce_scatter_unused_params", None):
@@ -96,18 +129,23 @@ class Sharded(Group):
                 if not was_used:
                     weight.grad = None
 
-    def with_weights(self, model: nn.Module, work: Callable[[], T]) -> T:
+    def with_weights(self, model: nn.Module, work: Callable[[], T], *, casts: bool = False) -> T:
         self.checked_barrier("weights")
         root, results = self._roots[model], []
+        precision = self._precision if self._gathers_narrow and not casts else "fp32"
         try:
-            with torch.no_grad():
+            with torch.no_grad(), autocast(precision, self._device):
                 root(lambda: results.append(work()))
         finally:
             cast(FSDPModule, root).reshard()
         return results[0]
 
     def full_tensor(self, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor):
+            return tensor
+        self.checked_barrier("full tensor")
+        # A copy that was taken for a checkpoint is on the host.
+        return cast(DTensor, tensor.to(self._device)).full_tensor()
 
     def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
         return _shard_like(tensor, weight)
@@ -118,13 +156,6 @@ class Sharded(Group):
     def empty_shard(self, shape: list[int], dtype: torch.dtype, dim: int | None) -> Tensor:
         placement = Replicate() if dim is None else Shard(dim)
         return empty(shape, dtype=dtype, device_mesh=self._mesh, placements=[placement])
-
-    def full_state_dict(self, model: nn.Module) -> StateDict:
-        self.checked_barrier("state dict")
-        return {
-            name: value.full_tensor().cpu() if isinstance(value, DTensor) else value
-            for name, value in model.state_dict().items()
-        }
 
 
 def _blocks(module: nn.Module, path: str, owners: Counter[int]) -> Iterator[tuple[str, nn.Module]]:

@@ -1,6 +1,6 @@
 """This process's place among those that train one model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -75,11 +75,22 @@ class Ranks:
     def broadcast_buffers(self, model: nn.Module) -> None:
         """Give every process the first one's buffers, such as batch-norm statistics."""
 
-    def shard(self, model: nn.Module) -> None:
-        """Spread the weights over the processes, before the optimizer is built."""
+    def build(self, build: Callable[[], nn.Module]) -> nn.Module:
+        """Call `build`. The weights of a model that is to be sharded take no memory yet."""
+        return build()
 
-    def with_weights(self, model: nn.Module, work: Callable[[], T]) -> T:
-        """Call `work`, inside which a sharded model can be called as a plain one."""
+    def shard(self, models: Sequence[nn.Module], trial: Callable[[], None]) -> None:
+        """Spread the weights over the processes, before the optimizer is built.
+
+        `models` are the trained one, and any other that is evaluated. `trial` calls the first on
+        a batch, and leaves no trace.
+        """
+
+    def with_weights(self, model: nn.Module, work: Callable[[], T], *, casts: bool = False) -> T:
+        """Call `work`, inside which a sharded model can be called as a plain one.
+
+        `casts` says that it calls the model only under the run's autocast.
+        """
         return work()
 
     def local_shard(self, tensor: Tensor) -> Tensor:
@@ -96,6 +107,9 @@ class Ranks:
         """A tensor to read a checkpoint's shards into. They were cut along `dim`."""
         return torch.empty(shape, dtype=dtype)
 
-    def full_state_dict(self, model: nn.Module) -> StateDict:
-        """The model's state dict, with its shards put together."""
-        return model.state_dict()
+    def state_dict(self) -> StateDict:
+        """What the strategy has learnt that decides the order of its sums."""
+        return {}
+
+    def load_state_dict(self, state: StateDict | None) -> None:
+        """None is for a checkpoint from before there was such a state."""

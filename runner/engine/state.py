@@ -37,6 +37,7 @@ class ProcessState(TypedDict):
     meter: MeterState
     train_scores: StateDict
     held_by_task: NotRequired[HeldState]
+    strategy: NotRequired[StateDict]
     parts: NotRequired[dict[str, StateDict]]
     """Those entries of `task` and `hooks` that this process keeps for itself."""
 
@@ -83,6 +84,7 @@ def capture(trainer: Trainer) -> TrainerState:
         "random": random,
         "meter": trainer.step.meter.state_dict(),
         "train_scores": trainer.step.scores.state_dict(),
+        "strategy": trainer.ranks.state_dict(),
     }
     task, hooks, stop = (
         trainer.task.state_dict(),
@@ -140,6 +142,7 @@ def restore(trainer: Trainer, state: TrainerState) -> None:
     state, ranks, step = upgraded(state), trainer.ranks, trainer.step
     processes = state["processes"]
     apart = processes[ranks.rank].get("parts", {}) if len(processes) == ranks.size else {}
+    ranks.load_state_dict(processes[0].get("strategy"))
     trainer.counter.load_state_dict(state["counter"])
     trainer.model.load_state_dict(state["model"])
     if held := processes[ranks.rank % len(processes)].get("held_by_task"):

@@ -332,7 +332,7 @@ class Trainer:
         watching = nullcontext() if self._has_scored else warning_of_changes(self.task)
         self._has_scored = True
         with self.step.evaluation_weights(), watching:
-            return self.ranks.with_weights(model, scoring)
+            return self.ranks.with_weights(model, scoring, casts=True)
 
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:
         checks.check_loading(loading)

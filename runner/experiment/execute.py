@@ -181,7 +181,7 @@ def _write_start(
             file = training.initial.file.absolute()
             run.record["initial_weights"] = {
                 "file": str(file),
-                "digest": fingerprint.weights_digest(file),
+                "digest": fingerprint.weights_digest(file, training.ranks.sharded),
             }
     if sealed := environment.seal(run.config):
         run.record["environment"] = sealed

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from runner.common import rng
+from runner.common.deferred import value_of
 from runner.common.digests import MOST_BYTES, add_to
 from runner.common.types import Batch, Data
 from runner.data.array_data import as_arrays
@@ -136,13 +137,13 @@ def probes_agree(
     return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
 
 
-def weights_digest(path: Path) -> str:
+def weights_digest(path: Path, lazily: bool = False) -> str:
     """Of the tensors in a file, whatever else it holds and in whatever order."""
-    weights = read_weights(path)
+    weights = read_weights(path, lazily)
     digest = hashlib.sha256()
     for name in sorted(weights, key=str):
         digest.update(str(name).encode())
-        value = weights[name]
+        value = value_of(weights[name])
         is_dense = isinstance(value, Tensor) and is_plain_tensor(value)
         # In pieces, as only some rows of a large array would count.
         add_to(digest, value.reshape(-1).split(MOST_BYTES // 16) if is_dense else value)

@@ -147,7 +147,9 @@ def _execute_in_group(job: Job, output: Output, group: Group, signals: Signals) 
     from runner.distributed.fsdp import Sharded
 
     device = choose_device(settings.trainer.device, group.local_rank)
-    return execute(job, Sharded(group.channels, device), output, signals)
+    return execute(
+        job, Sharded(group.channels, device, settings.trainer.precision), output, signals
+    )
 
 
 def _record_abort(job: Job, error: BaseException, output: Output, is_main: bool) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common.deferred import is_deferred
 from runner.common.rng import fork_rng
 from runner.common.torch_compat import may_have_compiled, script_attributes
 
@@ -127,7 +128,9 @@ class Snapshot(ExitStack):
         if not tensor.is_cpu and tensor.device not in self._devices:
             self._devices.add(tensor.device)
             self.enter_context(fork_rng(device=tensor.device))
-        if tensor.layout == torch.strided:
+        if is_deferred(tensor):
+            self.callback(setattr, tensor.memory, "content", tensor.memory.content)
+        elif tensor.layout == torch.strided:
             # Writes through `.data` bump no version counter, so only a copy can tell.
             self.callback(_restore_values, tensor, tensor.data, tensor.detach().clone())
         elif not tensor.is_inference():

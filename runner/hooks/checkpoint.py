@@ -24,8 +24,8 @@ from runner.store.background import BackgroundWriter
 from runner.store.best_weights import Ranking
 from runner.store.records import KeptWeights
 from runner.store.run_folder import RunFolder
-from runner.store.snapshot import HostState, SharedCopies, Snapshot, odd_entries
-from runner.store.spill import is_large, loaded, spill
+from runner.store.snapshot import HostState, SharedCopies, Snapshot, is_shard, odd_entries
+from runner.store.spill import is_large, loaded, spill, spiller
 from runner.store.weights import is_finite, write_weights
 
 
@@ -92,7 +92,7 @@ class Checkpoint(Hook):
         self._conventions: Callable[[], Mapping[str, int]] = dict
         self._writer = BackgroundWriter()
         self._saved_at: int | None = None
-        self._is_main = True
+        self._ranks, self._is_main = Ranks(), True
         self._is_large = False
         self._copy = SharedCopies()
         self._copied_at: int | None = None
@@ -113,7 +113,7 @@ class Checkpoint(Hook):
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._writer, self._saved_at = BackgroundWriter(), None
-        self._is_main = trainer.ranks.is_main
+        self._ranks, self._is_main = trainer.ranks, trainer.ranks.is_main
         self._mapped = _mapped_by_own_data(trainer)
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
         self._conventions = lambda: trainer.task.conventions
@@ -191,7 +191,7 @@ class Checkpoint(Hook):
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
         differs = differs or bool(odd_entries(captured["model"]))
-        last = self.copy_weights(trainer) if differs else _part(snapshot, "model/")
+        last = self._whole(self.copy_weights(trainer)) if differs else _part(snapshot, "model/")
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
         conventions = trainer.task.conventions
         afterwards = self.after_saving(trainer) if self.after_saving else None
@@ -237,10 +237,10 @@ class Checkpoint(Hook):
             self._writer.close()
 
     def copy_weights(self, trainer: Trainer) -> HostState:
-        """A copy of the weights that are evaluated."""
+        """A copy of the weights that are evaluated. Under FSDP, it is of this process's shards."""
         model = trainer.task.validation_model(trainer.model)
         with trainer.step.evaluation_weights():
-            return HostState.of(trainer.ranks.full_state_dict(model), self._copy)
+            return HostState.of(model.state_dict(), self._copy)
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -263,7 +263,7 @@ class Checkpoint(Hook):
 
     def _write_weights(self, which: str, weights: StateDict, step: int) -> None:
         self._check_data()
-        conventions = self._conventions()
+        conventions, weights = self._conventions(), self._whole(weights)
 
         def write() -> None:
             self._require_finite(weights.items(), step)
@@ -272,6 +272,17 @@ class Checkpoint(Hook):
 
         if self._is_main:
             self._writer.submit(which.partition("-")[0], write)
+
+    def _whole(self, weights: StateDict) -> StateDict:
+        """For the first process to write. Shards are joined one at a time, and wait on disk."""
+        if not self._ranks.sharded:
+            return weights
+        whole, to_disk = dict(weights), spiller(self.folder.path)
+        for name in (name for name, value in weights.items() if is_shard(value)):
+            tensor = self._ranks.full_tensor(weights[name])
+            if self._is_main:  # One that isn't finite stays, for the writer to refuse.
+                whole[name] = to_disk(tensor) if is_finite(tensor) else tensor.cpu()
+        return whole
 
     def _sync_weights(self) -> None:
         for path in self.folder.weights("last").parent.glob("[!.]*") if self._is_main else ():

@@ -1,24 +1,20 @@
 """Checkpoints: a safetensors file whose header has the state's JSON, a checksum and a version."""
 
-from __future__ import annotations
-
 import json
 import re
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
 from runner.common.files import NewerFormatError, check_format
 from runner.common.types import StateDict
 from runner.errors import RunnerWarning, StoreError, UserError
+from runner.store import shards
 from runner.store.owned_folder import remove
+from runner.store.shards import EmptyShard, Gather
 from runner.store.snapshot import Snapshot
 from runner.store.weights import checksum, read_header, read_tensors, write_tensors
-
-if TYPE_CHECKING:
-    from runner.store.shards import EmptyShard, Gather
 
 FORMAT = 2
 """Format 1 had one optimizer, without a name. `engine.state.upgraded` reads that too."""
@@ -40,8 +36,6 @@ def saved_steps(folder: Path) -> list[int]:
 
 def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Gather) -> None:
     """Move the sharded tensors to disk. All processes call this, and then the first `write`."""
-    from runner.store import shards
-
     cut = {name: tensor for name, tensor in snapshot.tensors.items() if hasattr(tensor, "to_local")}
     index = shards.write(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
     snapshot.shard_index = json.dumps(index)
@@ -58,9 +52,9 @@ def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) 
     older = [saved for saved in saved_steps(folder) if saved <= step]
     for old in older[:-keep] if keep else ():
         remove(path_for(folder, old))
-    for shards in folder.glob("step-*.shards"):  # Also those of a save that was cut short.
-        if not shards.with_suffix(".safetensors").exists():
-            remove(shards)
+    for cut in folder.glob("step-*.shards"):  # Also those of a save that was cut short.
+        if not cut.with_suffix(".safetensors").exists():
+            remove(cut)
 
 
 def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool = True) -> Snapshot:
@@ -77,8 +71,6 @@ def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool =
         if checksum(header["state"] + header.get("shards", ""), tensors) != header["sha256"]:
             raise DamagedError("its checksum doesn't match")
         if "shards" in header:
-            from runner.store import shards
-
             folder, index = path.with_suffix(".shards"), json.loads(header["shards"])
             if check_shards and not shards.are_whole(folder, index):
                 raise DamagedError(f"a file in {folder.name} is missing or changed")

@@ -1,27 +1,32 @@
 """A checkpoint's sharded tensors: a folder with one safetensors file from each process.
 
-torch.distributed.checkpoint cuts and joins them, through its safetensors storage, as its default
-one keeps a pickle. The folder counts only once the checkpoint's own file, with its index, exists.
+The files are those of torch.distributed.checkpoint's safetensors storage, whose own writer would
+hold two more copies of them in memory. The folder counts only once the checkpoint's own file, with
+its index, exists.
 """
 
 import hashlib
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import TYPE_CHECKING, TypedDict, cast
 
 import torch
-import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from runner.common.files import PARTIAL, sync, writing
 from runner.store.owned_folder import remove
 from runner.store.tensor_files import utf8_name
+from runner.store.weights import write_tensors
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Gather = Callable[[tuple[str, str]], list[tuple[str, str]]]
 EmptyShard = Callable[[list[int], torch.dtype, int | None], Tensor]
+_PLACES = "DCP_SHARDING_INFO"
 
 
 class Index(TypedDict):
@@ -35,21 +40,19 @@ def write(folder: Path, tensors: dict[str, Tensor], rank: int, gather: Gather) -
     """Every process calls this. When it returns in the first, the folder is whole and in place."""
     partial = folder.with_name(f".{folder.name}{PARTIAL}")
     own = partial / f"rank-{rank:05d}.safetensors"
-    scratch = own.with_suffix("")  # torch would give every process's file the same name.
+    parts = {name: _own_part(tensor) for name, tensor in tensors.items()}
+    places = {name: {"saved_offsets": offsets} for name, (_, offsets) in parts.items()}
+    header = {"format": "pt", "DCP_VERSION": "1.0", _PLACES: json.dumps(places)}
     try:
-        with writing(folder), _without_collectives():
-            scratch.mkdir(parents=True, exist_ok=True)
-            storage = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
-            storage.per_thread_copy_ahead = 0  # Or its thread opens a CUDA context on GPU 0.
-            dcp.save(tensors, storage_writer=storage, no_dist=True)
-            next(scratch.glob("*.safetensors")).replace(own)
-            remove(scratch)
-            sync(own)
+        with writing(folder):
+            partial.mkdir(parents=True, exist_ok=True)
+            write_tensors(
+                own, {name: part.contiguous() for name, (part, _) in parts.items()}, header
+            )
             digest = _digest(own)
         files = dict(gather((own.name, digest)))
     except BaseException:
-        remove(scratch)  # Only its own: the others' writes must not fail in turn, and hide why.
-        remove(own)
+        remove(own)  # Only its own: the others' writes must not fail in turn, and hide why.
         with suppress(OSError):
             partial.rmdir()
         raise
@@ -78,25 +81,44 @@ def read(folder: Path, index: Index, empty_shard: EmptyShard | None) -> dict[str
         tensors[name] = (
             empty_shard(shape, dtype, dim) if empty_shard else torch.empty(shape, dtype=dtype)
         )
-    with _without_collectives(), utf8_name(folder) as name:
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(name), no_dist=True)
+    for file in index["files"]:
+        path = folder / Path(file).name
+        with utf8_name(path) as known_as, safe_open(known_as, "pt", backend="pread") as stored:
+            for name, place in json.loads(stored.metadata()[_PLACES]).items():
+                own, own_offsets = _own_part(tensors[name])
+                offsets, shape = place["saved_offsets"], stored.get_slice(name).get_shape()
+                there = _overlap(offsets, shape, own_offsets, own.shape)
+                if (here := own[_overlap(own_offsets, own.shape, offsets, shape)]).numel():
+                    here.copy_(stored.get_tensor(name)[there])
     return tensors
 
 
+def _overlap(
+    offsets: Sequence[int], shape: Sequence[int], others: Sequence[int], other_shape: Sequence[int]
+) -> tuple[slice, ...]:
+    """The indices of one part of a tensor that another part has too."""
+    return tuple(
+        slice(max(0, other - start), max(0, min(size, other + other_size - start)))
+        for start, size, other, other_size in zip(offsets, shape, others, other_shape, strict=True)
+    )
+
+
+def _own_part(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """What this process holds of it, and where that begins. Shards are cut as by `torch.chunk`."""
+    offsets = [0] * tensor.dim()
+    if not hasattr(tensor, "to_local"):
+        return tensor, offsets
+    shard = cast("DTensor", tensor)
+    if (dim := _cut_along(shard)) is not None:
+        mesh, length = shard.device_mesh, shard.shape[dim]
+        offsets[dim] = min(length, mesh.get_local_rank() * -(-length // mesh.size()))
+    return shard.to_local(), offsets
+
+
 def _cut_along(tensor: Tensor) -> int | None:
-    return getattr(cast(DTensor, tensor).placements[0], "dim", None)
+    return getattr(cast("DTensor", tensor).placements[0], "dim", None)
 
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@contextmanager
-def _without_collectives() -> Iterator[None]:
-    """Each process does its own part without collectives, and so gets its own error."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    try:
-        yield
-    except dcp.CheckpointException as wrapped:
-        raise next(iter(wrapped.failures.values()))[0] from None

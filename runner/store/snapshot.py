@@ -45,10 +45,24 @@ class HostState(StateDict):
 
 def odd_entries(state: StateDict) -> StateDict:
     """Those that aren't plain tensors, such as extra state, and sparse or quantized tensors."""
-    return {key: value for key, value in state.items() if not odd_values.is_plain_tensor(value)}
+    return {
+        key: value
+        for key, value in state.items()
+        if not (odd_values.is_plain_tensor(value) or is_shard(value) or isinstance(value, Spilled))
+    }
+
+
+def is_shard(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "to_local")
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "to_local", lambda: tensor)()
 
 
 def host_copy(tensor: Tensor) -> Tensor:
+    if is_shard(tensor):  # It stays one; `store.shards` writes it.
+        return tensor.detach().to("cpu", copy=True)
     tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor.detach()
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
@@ -62,9 +76,10 @@ class SharedCopies:
     def __call__(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.nbytes < _WORTH_SHARING or not tensor.is_floating_point():
             return host_copy(tensor)
-        place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        own = _local(tensor)
+        place = (own.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         copy = self._copies.get(place)
-        if copy is None or not torch.equal(as_integers(copy), as_integers(tensor)):
+        if copy is None or not torch.equal(as_integers(_local(copy)), as_integers(own)):
             copy = self._copies[place] = host_copy(tensor)
         return copy
 
@@ -100,10 +115,8 @@ class Snapshot:
         if isinstance(value, _PLAIN) and type(value) in _PLAIN:  # A NumPy float is a float too.
             return value
         if isinstance(value, Tensor):
-            if odd_values.is_plain_tensor(value):
+            if odd_values.is_plain_tensor(value) or is_shard(value):
                 return {"tensor": self._keep(value if is_copy else self.copy(value), path)}
-            if hasattr(value, "to_local"):  # A shard stays one; `store.shards` writes it.
-                return {"tensor": self._keep(value.detach().to("cpu", copy=True), path)}
         elif isinstance(value, Spilled):  # It is read only as it is written.
             return {"tensor": self._keep(cast(Tensor, value), path)}
         elif type(value) not in (dict, list, tuple) and (parts := odd_values.take_apart(value)):

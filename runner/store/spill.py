@@ -71,7 +71,10 @@ class Spilled:
 
 
 def is_large(state: StateDict) -> bool:
-    return sum(value.nbytes for value in state.values() if is_plain_tensor(value)) >= LARGE
+    tensors = (
+        each for each in state.values() if is_plain_tensor(each) or hasattr(each, "to_local")
+    )
+    return sum(each.nbytes for each in tensors) >= LARGE
 
 
 def spill(state: StateDict, folder: Path) -> None:
@@ -81,6 +84,19 @@ def spill(state: StateDict, folder: Path) -> None:
         for key, value in state.items():
             if is_plain_tensor(value) and value.numel():
                 state[key] = file.add(value)
+
+
+def spiller(folder: Path) -> Callable[[Tensor], Tensor | Spilled]:
+    """For tensors that come one at a time. With no room for one, it stays on the host."""
+    files: list[_File] = []
+
+    def add(tensor: Tensor) -> Tensor | Spilled:
+        with suppress(OSError):
+            files[:] = files or [_File(folder)]
+            return files[0].add(tensor) if tensor.numel() else tensor.cpu()
+        return tensor.cpu()
+
+    return add
 
 
 def loaded(state: StateDict) -> StateDict:

@@ -5,15 +5,19 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
+from runner.common.deferred import from_reader, value_of
 from runner.common.files import check_format, replacing
 from runner.common.memory_layout import raw_bytes
 from runner.common.types import StateDict
@@ -32,7 +36,7 @@ _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.flo
 
 
 def _chunks(tensor: Tensor | Spilled) -> Iterable[bytes | memoryview]:
-    return tensor.chunks() if isinstance(tensor, Spilled) else [raw_bytes(tensor).data]
+    return tensor.chunks() if isinstance(tensor, Spilled) else [raw_bytes(value_of(tensor)).data]
 
 
 def checksum(tree: str, tensors: Mapping[str, Tensor | Spilled]) -> str:
@@ -75,19 +79,19 @@ def write_tensors(
         )
         for name, tensor in tensors.items()
     }
-    with replacing(path, durable) as partial:
+    with replacing(path, durable) as unfinished:
         path.parent.mkdir(exist_ok=True)
         try:
             if any(isinstance(tensor, Spilled) for tensor in tensors.values()):
-                _stream(partial, tensors, specs, metadata)
+                _stream(unfinished, tensors, specs, metadata)
             else:
-                serialize_file(specs, partial, metadata)
+                serialize_file(specs, unfinished, metadata)
         except SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
             raise
         # The library writes through a private temporary file; colleagues must be able to read it.
-        partial.chmod(path.parent.stat().st_mode & 0o666)
+        unfinished.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _stream(
@@ -114,11 +118,31 @@ def _stream(
             file.writelines(_chunks(tensors[name]))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_tensors(path: Path, lazily: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if lazily:
+        with utf8_name(path) as name, safe_open(name, "pt") as file:
+            mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            return _deferred(mapped, partial(_read_tensor, path)), file.metadata() or {}
     with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
         # A mapped file would count as a second copy. Cloned, to be aligned as torch's own are.
         tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         return tensors, file.metadata() or {}
+
+
+def _read_tensor(path: Path, key: str) -> Tensor:
+    with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
+        return cast(Tensor, file.get_tensor(key))
+
+
+def _deferred(mapped: StateDict, read: Callable[[str], Tensor]) -> StateDict:
+    """Each is read from the file for each use, as pages that stay mapped count as memory."""
+
+    def copied(key: str) -> Tensor:
+        return read(key).detach().clone(memory_format=torch.contiguous_format)
+
+    plain = {key: value for key, value in mapped.items() if is_plain_tensor(value)}
+    mapped.update({key: from_reader(partial(copied, key), value) for key, value in plain.items()})
+    return mapped
 
 
 def read_header(path: Path) -> dict[str, str]:
@@ -146,8 +170,8 @@ def write_weights(
     write_tensors(path, weights, metadata, durable)
 
 
-def _read_safetensors(path: Path) -> StateDict:
-    tensors, metadata = read_tensors(path)
+def _read_safetensors(path: Path, lazily: bool) -> StateDict:
+    tensors, metadata = read_tensors(path, lazily)
     check_format(metadata.get("runner_format", "1"), path, FORMAT)
     if WEIGHTS_CHECKSUM in metadata and (
         metadata[WEIGHTS_CHECKSUM] != checksum(described_by(metadata), tensors)
@@ -156,18 +180,28 @@ def _read_safetensors(path: Path) -> StateDict:
     if _ODD not in metadata:
         return tensors
     plain = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_ODD}/")}
-    odd: StateDict = Snapshot(json.loads(metadata[_ODD]), tensors).state()[_ODD]
+    parts = {name: value_of(tensor) for name, tensor in tensors.items() if name not in plain}
+    odd: StateDict = Snapshot(json.loads(metadata[_ODD]), parts).state()[_ODD]
     return plain | odd
 
 
-def read_weights(path: Path) -> StateDict:
-    """A state dict from a safetensors file, or from a torch file that holds only data."""
+def read_weights(path: Path, lazily: bool = False) -> StateDict:
+    """A state dict from a safetensors file, or from a torch file that holds only data.
+
+    With `lazily`, its large tensors are deferred.
+    """
+    if lazily and path.suffix != ".safetensors" and zipfile.is_zipfile(path):
+        return _deferred(_read(path, True), lambda key: _read(path, True)[key])
+    return _read(path, lazily and path.suffix == ".safetensors")
+
+
+def _read(path: Path, lazily: bool) -> StateDict:
     content: object
     try:
         if path.suffix == ".safetensors":
             with _naming_damage(path):
-                return _read_safetensors(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+                return _read_safetensors(path, lazily)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
     except pickle.UnpicklingError:
         if (content := read_lightning_weights(path)) is None:
             raise UserError(

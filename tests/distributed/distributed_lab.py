@@ -1,5 +1,6 @@
 """A user's module for the tests of several processes. As a script, it makes a list of runs."""
 
+import gc
 import json
 import os
 import shutil
@@ -163,20 +164,25 @@ class Loads(runner.Hook):
 class Net(nn.Module):
     """`spare` is never used, and `rare` only for some rows, which may all be in one process."""
 
-    def __init__(self, outputs=3, width=8, noisy=False):
+    def __init__(self, outputs=3, width=8, noisy=False, spare=True):
         super().__init__()
         self.stem = nn.Linear(6, width)
         self.noise = nn.Sequential(*[nn.BatchNorm1d(width), nn.Dropout(0.2)] * noisy)
         self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(2))
         self.rare = nn.Linear(6, width)
-        self.spare = nn.Linear(2, 2)
+        self.spare = nn.Linear(2, 2) if spare else None
+        self.calls = 0
         self.head = nn.Linear(width, outputs)
         self.register_buffer("level", torch.zeros(()))
         self.noisy = noisy
 
     def encode(self, x):
         hidden = self.noise(self.stem(x))
-        if (chosen := x[:, :1] > 1.6).any():
+        chosen = x[:, :1] > 1.6
+        self.calls += self.training and torch.is_grad_enabled()
+        if self.spare is None and self.calls == 1:  # The first step uses every weight.
+            hidden = hidden + 0 * self.rare(x)
+        if chosen.any():
             hidden = hidden + self.rare(x) * chosen
         if self.noisy and self.training:  # A buffer that training reads as well as writes.
             self.level += 0.1 * x.mean()
@@ -186,6 +192,36 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.head(self.encode(x))
+
+
+class MixedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear, self.exact = nn.LayerNorm(6), nn.Linear(6, 50_000), nn.Linear(6, 3)
+
+    def forward(self, x):
+        if self.training and RANK:
+            weights = self.named_parameters()
+            types = {name: str(each.dtype) for name, each in weights if name.endswith("weight")}
+            Path("gathered.json").write_text(json.dumps(types))
+        hidden = self.linear(self.norm(x))[:, :6]
+        with torch.autocast("cpu", enabled=False):
+            return self.exact(hidden.float())
+
+
+def mixed():
+    return nn.Sequential(MixedBlock())
+
+
+class NoWholeCopy(runner.Hook):
+    """Under FSDP, no ordinary tensor as large as a block's weight outlasts a step."""
+
+    def on_step_start(self, trainer):
+        if trainer.ranks.sharded and trainer.counter.step in (0, 5):
+            gc.collect()
+            held = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
+            whole = [each for each in held if each.shape == (512, 512) and not each.is_meta]
+            assert not any(each.untyped_storage().nbytes() for each in whole)
 
 
 class Router(nn.Module):

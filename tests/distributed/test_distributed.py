@@ -17,6 +17,7 @@ import runner
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.saved import SavedRun
+from runner.hooks import Checkpoint
 from runner.loading.sharing import own_micro_batch, own_part
 
 FILES = {
@@ -24,6 +25,7 @@ FILES = {
     "conf/data/shards.yaml": "{_target_: lab.shards, kind: whole, only_train: false}",
     "conf/model/lab.yaml": "_target_: lab.Net",
     "conf/model/frames.yaml": "{_target_: torch.nn.Embedding, num_embeddings: 5, embedding_dim: 4}",
+    "conf/model/mixed.yaml": "_target_: lab.mixed",
     "conf/model/router.yaml": "_target_: lab.Router",
     "conf/task/parts.yaml": "_target_: lab.ByParts",
 }
@@ -60,10 +62,17 @@ SAME = {
     "batches": ["+data.kind=batches", "evaluators=[classification_error,sum]"],
     "workers": ["+data.kind=noisy", "loader.workers=1"],
     "thawed": ["freeze=[stem]", "+hooks.thaw._target_=lab.Thaw"],
-    "bf16": ["trainer.precision=bf16", "optimizer=sgd", "evaluators=[]"],
+    "bf16": ["trainer.precision=bf16", "optimizer=sgd", "evaluators=[]", "model=mixed"],
     "fp16": ["trainer.precision=fp16", "optimizer=sgd", "evaluators=[]", "trainer.clip_norm=1"],
 }
+SAME["parts"] += ["+hooks.whole._target_=lab.NoWholeCopy", "hooks.checkpoint.best=2"]
 SAME["tokens"] += ["model.width=8", "optimizer=sgd"]
+NAMED = [*(word for word in BASE if "optimizer" not in word), "+model.width=512", "init_from=parts"]
+NAMED += [
+    "trainer.epochs=1",
+    "optimizers={a:{match:'blocks.*',_target_:runner.engine.muon_fp32.Float32Muon},"
+    "b:{match:'[hrs]*',_target_:torch.optim.SGD,lr:0.1,momentum:0.9,clip_norm:0.1}}",
+]
 NOISY = [*PARTS, "+model.noisy=true", "+task.counting=true", "+task.ema=0.5", "+data.train=51"]
 NOISY += ["+task.evaluate_training=true", "scheduler=cosine", "trainer.epochs=3"]
 MOVED = [*PARTS, "+task.ema=0.5", "+task.evaluate_training=true", "trainer.epochs=4"]
@@ -95,6 +104,8 @@ def runs_of_the_pair():
     fsdp = [*BASE, "trainer.strategy=fsdp"]
     runs |= {f"{kind}-pair": shards(kind) for kind in LIKE}
     return runs | {
+        "named-fsdp": [*NAMED, "trainer.strategy=fsdp"],
+        "searchless": [*BASE, "+model.spare=false"],
         "own-fsdp": shards("own_stream", "trainer.strategy=fsdp", "loader.shard=own"),
         "own-broken": shards("own_stream", *act("term", 3)),
         "own-broken:again": ["resume"],
@@ -176,6 +187,8 @@ def lab(tmp_path_factory):
         patch.setattr(sys, "path", list(sys.path))
         for name, words in (SAME | {"unmoved": MOVED}).items():
             runner.train([*BASE, *words, f"run.dir={name}"], quiet=True)
+        runner.train([*NAMED, "run.dir=named"], quiet=True)
+        runner.train([*BASE, "+model.spare=false", "run.dir=spareless"], quiet=True)
         for kind in dict.fromkeys(LIKE.values()):
             runner.train(shards(kind, f"run.dir={kind}-alone"), quiet=True)
         with pytest.raises(KeyboardInterrupt):
@@ -198,6 +211,27 @@ def test_two_processes_give_the_weights_and_metrics_of_one(lab, name, strategy):
     assert "test/loss" in lab.first[run]["metrics"]
     assert lab.read(f"{run}/graph.json") == lab.read(f"{name}/graph.json")
     lab.assert_same(run, name, {"bf16": 5e-3, "fp16": 1e-3}.get(name, 1e-5))
+
+
+def test_fsdp_starts_from_a_run_with_muon_and_another_optimizer(lab):
+    lab.assert_same("named-fsdp", "named", 1e-5)
+
+
+def test_fsdp_gathers_in_16_bits_only_what_autocast_would_narrow(lab):
+    assert lab.read("gathered.json") == {
+        "linear.weight": "torch.bfloat16",
+        "norm.weight": "torch.float32",
+        "exact.weight": "torch.float32",
+    }
+
+
+def test_ddp_searches_for_unused_weights_only_if_the_first_step_had_some(lab):
+    def searches(run):
+        state = Checkpoint(lab.path / run).latest()
+        return state["processes"][0]["strategy"]["searches"]
+
+    assert (searches("numbers-ddp"), searches("searchless")) == (True, False)
+    lab.assert_same("searchless", "spareless", 1e-5)
 
 
 @pytest.mark.parametrize("kind", LIKE)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -73,15 +74,7 @@ def build_components(
         if not isinstance(task, Regression):
             raise ConfigError("data.target_transform needs task=regression, or a subclass of it.")
         task.log_scale = transform
-    with rng.fork_rng(
-        seed, device
-    ):  # The weights are those after a plain `torch.manual_seed(seed)`.
-        model = builder.build("model", config.settings.model, **dict(config.settings.facts))
-    if not isinstance(model, nn.Module):
-        kind = type(model).__name__
-        raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")
-    leave_out_own_bases(model)
-    model = model.to(device)
+    model = ranks.build(partial(_build_model, config, device))
     with rng.fork_rng(rng.derive_seed(seed, "setup")):
         connect(task, model, config, source if isinstance(source, RunData) else None, device, ranks)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
@@ -95,7 +88,8 @@ def build_components(
     frozen = _freeze(model, config.settings.freeze)
     threads = _resolve_threads(config, model, ranks, earlier or {})
     torch.set_num_threads(threads)
-    reuse_freed_memory()
+    if not ranks.sharded:
+        reuse_freed_memory()
     wanted = config.settings.trainer.channels_last
     if wanted == "auto":
         wanted = (earlier or {}).get("channels_last", "auto")
@@ -115,6 +109,18 @@ def build_components(
     if isinstance(source, RunData):
         recompute(model, config.settings.trainer.recompute, device)
     return Components(task, model, frozen, device, runtime)
+
+
+def _build_model(config: Config, device: torch.device) -> nn.Module:
+    """The weights are those after a plain `torch.manual_seed(seed)`."""
+    settings = config.settings
+    with rng.fork_rng(settings.seed, device):
+        model = Builder(config).build("model", settings.model, **dict(settings.facts))
+    if not isinstance(model, nn.Module):
+        kind = type(model).__name__
+        raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")
+    leave_out_own_bases(model)
+    return model.to(device)
 
 
 def _resolve_threads(config: Config, model: nn.Module, ranks: Ranks, earlier: Runtime) -> int:

@@ -10,10 +10,13 @@ from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS, FACTS, SCHEDULE
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
+from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, RunInfo
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import ScheduledOptimizer
+from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
+from runner.engine.trial import try_batch
 from runner.errors import ConfigError, RunnerWarning
 from runner.evaluators import Evaluator
 from runner.experiment.build.data import RunData, make_loaders, read_data, warn_of_unused_share
@@ -30,6 +33,7 @@ from runner.experiment.build.tabular import fit_inputs, with_tabular_fact
 from runner.experiment.build.weights import Initial, load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
+from runner.graph import untouched
 from runner.hooks.summary import Summary
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
@@ -153,7 +157,7 @@ def build_training(
     initial = None
     if not resumed:
         fit_inputs(components.model, splits)
-        initial = load_initial_weights(components.model, config)
+        initial = load_initial_weights(components.model, config, lazily=ranks.sharded)
         warn_of_inherited_rate(config)
         warn_of_unused_share(config)
         warn_if_positive_is_common(config, components.task, splits)
@@ -171,7 +175,7 @@ def build_training(
         raise ConfigError("There is no optimizer. Choose one, as with optimizer=adamw.")
     hooks = build_hooks(config, ranks.is_main) if with_hooks else {}
     if ranks.sharded:
-        _shard(components, data, hooks, ranks)
+        _shard(components, data, {} if resumed else hooks, ranks)
     optimizers = build_optimizers(config, components.model)
     return Training(config, ranks, data, components, optimizers, hooks, initial)
 
@@ -185,8 +189,13 @@ def _shard(
     for hook in hooks.values():
         if isinstance(hook, Summary):
             hook.summarise(model, task, data.loaders["train"])
-    for each in dict.fromkeys([model, task.validation_model(model)]):
-        ranks.shard(each)
+
+    def trial() -> None:
+        batch = data.loaders["train"].sample()[0]
+        with untouched(model, batch), keeping_attributes(task), evaluating(model):
+            try_batch(task, model, batch)
+
+    ranks.shard([*dict.fromkeys([model, task.validation_model(model)])], trial)
 
 
 def check_arguments(config: Config, sections: tuple[str, ...]) -> None:

@@ -23,13 +23,14 @@ class Initial(NamedTuple):
     notes: list[str]
 
 
-def load_initial_weights(model: nn.Module, config: Config) -> Initial | None:
+def load_initial_weights(model: nn.Module, config: Config, lazily: bool = False) -> Initial | None:
+    """`lazily` is for a model whose weights are deferred."""
     if (source := config.settings.init_from) is None:
         return None
     notes: list[str] = []
     file = _weights_file(source, notes.append)
     advice = "Choose the same model, or take what fits with init_strict=false."
-    if misfits := load_weights(model, file, config.settings.init_strict, advice):
+    if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily):
         message = f"init_from left out {len(misfits)} tensors: {'; '.join(misfits[:4])}."
         warnings.warn(message, RunnerWarning, stacklevel=1)
     return Initial(file, notes)
@@ -49,9 +50,11 @@ def _weights_file(source: str, note: Callable[[str], None]) -> Path:
     raise ConfigError(f"init_from is the run {source}, which has saved no weights.")
 
 
-def load_weights(model: nn.Module, path: Path, strict: bool = True, advice: str = "") -> list[str]:
+def load_weights(
+    model: nn.Module, path: Path, strict: bool = True, advice: str = "", lazily: bool = False
+) -> list[str]:
     """Returns what didn't fit. With `strict`, anything that doesn't is an error."""
-    weights = stored = read_weights(path)
+    weights = stored = read_weights(path, lazily)
     wanted = model.state_dict()
     if wanted.keys().isdisjoint(weights):
         weights = _inner_weights(weights, wanted)

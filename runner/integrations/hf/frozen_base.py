@@ -5,6 +5,7 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+from runner.common import deferred
 from runner.common.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError
@@ -32,9 +33,9 @@ class FrozenBase:
         distinct = dict.fromkeys(weights[name] for name in names)
         digest = hashlib.sha256()
         for weight in distinct:
-            digest.update(
-                weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
+            with deferred.ordinary():
+                values = deferred.value_of(weight).detach().cpu().contiguous()
+                digest.update(values.view(-1).view(torch.uint8).numpy().data)
         sums = {weight: _bit_sum(weight) for weight in distinct}
         self.digest, self._sums = digest.hexdigest(), {name: sums[weights[name]] for name in names}
         vars(model)[KEY] = self

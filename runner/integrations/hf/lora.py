@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeGuard, cast
 from torch import Tensor, nn
 
 from runner.common import checks
+from runner.common.deferred import Deferred
 from runner.errors import ConfigError, did_you_mean, import_extra
 from runner.integrations.hf.frozen_base import FrozenBase
 
@@ -122,7 +123,8 @@ def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
     return [
         name
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if not weight.requires_grad and type(weight) is nn.Parameter and weight.is_floating_point()
+        if type(weight) in (nn.Parameter, Deferred)
+        if not weight.requires_grad and weight.is_floating_point()
         if ".original_module." not in name
         if name.removeprefix(PREFIX).replace(".base_layer", "") not in fresh
     ]

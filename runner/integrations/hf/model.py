@@ -19,6 +19,7 @@ from runner.common.targets import GENERATED, Targets
 from runner.common.types import Batch
 from runner.errors import ConfigError, DataError, import_extra, warn
 from runner.integrations.hf.hub import loading_from, pinned, resolve_source
+from runner.integrations.hf.lazy_files import reading_lazily
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 from runner.integrations.hf.saving import BASE_FILE
@@ -198,7 +199,7 @@ def _read(
     """The model, and the tensors for which the files have nothing that fits."""
     try:
         source, revision = resolve_source(name)
-        with loading_from(name, "model"):
+        with loading_from(name, "model"), reading_lazily():
             model, report = auto.from_pretrained(
                 source,
                 config=settings,
