@@ -112,7 +112,7 @@ def peer_errors(table: Table, folder: Path) -> dict[str, Errors]:
     for name in table.dates:
         when = pd.to_datetime(x.pop(name), format="mixed", dayfirst=table.day_first)
         x[name] = (when - when.min()).dt.total_seconds()
-        for part in ("year", "month", "day", "dayofweek", "hour"):
+        for part in ("year", "month", "day", "day_of_week", "hour"):
             x[f"{name} {part}"] = getattr(when.dt, part)
     words = list(x.select_dtypes(exclude="number"))
     x[words] = x[words].fillna("").astype(str)

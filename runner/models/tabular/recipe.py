@@ -9,7 +9,7 @@ from runner.models.tabular.inputs import distinct_values
 
 _MOST_NUMBERS = 128
 """More than this are pixels, spectra or the like, where no single value means much."""
-_SMALL = 5_000
+_SMALL, _LARGE = 5_000, 10_000
 _WIDTH = 96
 _WORK = 1.3e11
 """Multiply-accumulates in all the forward passes. Training then takes a CPU about half a minute."""
@@ -66,16 +66,17 @@ def recipe_for(
     steps = steps or (epochs or 0) * batches or own_steps
     gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
     # A class says less than a number does, so it takes more to keep from memorising it.
-    is_wide = varying > 100
+    is_prone = not is_regression and rows < _LARGE
+    is_wide = varying > 100 and rows < _LARGE
     return Recipe(
         varying=varying,
         numbers=numbers,
         embedding=embedding,
         members=members,
-        dropout=0.15 if not is_regression else 0.1 if is_wide else 0.03,
+        dropout=0.15 if is_prone else 0.1 if is_wide or not is_regression else 0.03,
         # Among few numbers, none can stand in for one that is dropped.
-        number_dropout=0.1 if not is_regression or numbers > 24 else 0.0,
-        flag_dropout=0.2 if is_wide else 0.0 if is_regression else 0.1,
+        number_dropout=0.1 if is_prone or numbers > 24 else 0.0,
+        flag_dropout=0.2 if is_wide else 0.1 if is_prone else 0.0,
         plain=0.0 if is_regression else 0.25,
         softmax=targets is Targets.CLASS,
         l2=float(f"{(0.05 if is_regression else 0.5) / (rows * members):.2g}"),
@@ -90,6 +91,8 @@ def recipe_for(
 def _steps(rows: int, batches: int, is_regression: bool, affordable: float) -> int:
     if rows < _SMALL:
         steps = min(700 if is_regression else 500, 0.6 * affordable)
-    else:
-        steps = min((400 if is_regression else 100) * batches, affordable)
+    elif is_regression:
+        steps = min(400 * batches, affordable)
+    else:  # Classes are learnt sooner, and their baselines take longer.
+        steps = min(100 * batches, 0.7 * affordable)
     return round(max(steps, 400, min(8 * batches, 20_000)) / 50) * 50
