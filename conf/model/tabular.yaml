@@ -38,6 +38,9 @@ loader:
 trainer:
   steps: ${facts.tabular.steps}
 hooks:
-  evaluate: { every: "${facts.tabular.evaluate_every}", unit: step }
+  evaluate:
+    every: ${facts.tabular.evaluate_every}
+    start: ${facts.tabular.evaluate_from}
+    unit: step
   checkpoint: { every: 250, unit: step }
   baselines: { linear: true, boosted: true }

@@ -117,7 +117,7 @@ class Facts(Section):
     target_transform: SkipValidation[Literal["log", "log1p"] | None]
     class_weights: SkipValidation[list[float] | None]
     longest_answer: SkipValidation[int | None]
-    tabular: SkipValidation[dict[str, float | bool] | None]
+    tabular: SkipValidation[dict[str, float | bool | None] | None]
     total_steps: SkipValidation[int | None]
 
 

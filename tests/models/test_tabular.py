@@ -19,6 +19,7 @@ from runner.models.tabular.recipe import recipe_for
 
 TABLE = ["model=tabular", "data=table", "data.path=t.csv"]
 SHORT = [*TABLE, "trainer.steps=30", "model.hidden=[16]", "hooks.summary=null"]
+SHORT += ["hooks.evaluate.every=10", "hooks.baselines.boosted=false", "model.members=2"]
 CLASSES = [*SHORT, "data.target=kind", "data.drop=amount"]
 NUMBERS = [*SHORT, "data.target=amount", "data.drop=kind", "task=regression"]
 
@@ -113,7 +114,15 @@ def test_the_mlp_keeps_its_defaults(project):
 @pytest.mark.slow
 def test_its_own_recipe_learns_a_step_and_a_wave(frame):
     result = runner.train(
-        [*TABLE, *NUMBERS[-3:], "trainer.steps=120", "model.members=2", "run.dir=run"], quiet=True
+        [
+            *TABLE,
+            *NUMBERS[-3:],
+            "trainer.steps=120",
+            "model.members=2",
+            "hooks.evaluate.every=40",
+            "run.dir=run",
+        ],
+        quiet=True,
     )
     val = frame.iloc[held_out()]
     found = runner.load("run").predict(val)["prediction"]
@@ -149,11 +158,12 @@ def test_a_resumed_run_has_the_same_bits(project, frame, own, monkeypatch):
 @pytest.mark.slow
 def test_the_users_optimizer_budget_and_batch_size_win(project, frame):
     mine = ["optimizer=sgd", "scheduler=none", "trainer.epochs=2", "loader.batch_size=100"]
+    mine += ["hooks.evaluate.unit=epoch", "hooks.summary=null", "hooks.baselines=null"]
     result = runner.train([*TABLE, *CLASSES[-2:], *mine, "run.dir=run"], quiet=True)
     assert (result.epochs, result.steps) == (2, 6)
     config = runner.load("run").config
     assert config["optimizer"] == compose(["optimizer=sgd"]).values["optimizer"]
-    assert result.best is not None
+    assert [row["step"] for row in project.rows("run") if "val/loss" in row] == [3, 6]
 
 
 @pytest.mark.slow

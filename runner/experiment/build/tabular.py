@@ -5,6 +5,7 @@ from collections.abc import Sized
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from runner.common.trees import lookup
 from runner.config import Config
 from runner.data.splits import Splits
 from runner.errors import ConfigError, DataError, warn
@@ -30,7 +31,11 @@ def with_tabular_fact(config: Config, splits: Splits) -> Config:
         )
     settings = config.settings  # What waits for this fact is None.
     chosen = (settings.loader.batch_size, settings.trainer.steps, settings.trainer.epochs)
-    return config.with_facts(tabular=recipe_for(inputs, rows, task_class(config).targets, *chosen))
+    recipe = recipe_for(inputs, rows, task_class(config).targets, *chosen)
+    is_in_steps = lookup(config.tree, "hooks.evaluate.unit") == "step"
+    if not (is_in_steps and config.follows("hooks.evaluate.every", ["facts.tabular"])):
+        recipe.update({"evaluate_every": 1, "evaluate_from": None})  # The schedule is the user's.
+    return config.with_facts(tabular=recipe)
 
 
 def fit_inputs(model: nn.Module, splits: Splits) -> None:

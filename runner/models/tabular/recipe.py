@@ -33,6 +33,7 @@ class Recipe(TypedDict):
     gentle_steps: int
     warmup: float
     evaluate_every: int
+    evaluate_from: int | None
 
 
 def recipe_for(
@@ -65,6 +66,7 @@ def recipe_for(
     own_steps = _steps(rows, batches, is_regression, affordable)
     steps = steps or (epochs or 0) * batches or own_steps
     gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
+    every = max(1, steps // 50)
     # A class says less than a number does, so it takes more to keep from memorising it.
     is_prone = not is_regression and rows < _LARGE
     is_wide = varying > 100 and rows < _LARGE
@@ -84,7 +86,9 @@ def recipe_for(
         steps=steps,
         gentle_steps=gentle_steps,
         warmup=round(gentle_steps / steps, 3),
-        evaluate_every=max(1, steps // 50),
+        evaluate_every=every,
+        # Earlier, a classifier is underfitted, and only a small split's noise could make it best.
+        evaluate_from=None if is_regression else max(1, gentle_steps // 2 // every) * every,
     )
 
 
