@@ -9,7 +9,7 @@ from runner.models.tabular.inputs import distinct_values
 
 _MOST_NUMBERS = 128
 """More than this are pixels, spectra or the like, where no single value means much."""
-_SMALL, _LARGE = 5_000, 10_000
+_SMALL = 5_000
 _WIDTH = 96
 _WORK = 1.3e11
 """Multiply-accumulates in all the forward passes. Training then takes a CPU about half a minute."""
@@ -68,14 +68,14 @@ def recipe_for(
     gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
     every = max(1, steps // 50)
     # A class says less than a number does, so it takes more to keep from memorising it.
-    is_prone = not is_regression and rows < _LARGE
-    is_wide = varying > 100 and rows < _LARGE
+    is_prone = not is_regression
+    is_wide = varying > 100
     return Recipe(
         varying=varying,
         numbers=numbers,
         embedding=embedding,
         members=members,
-        dropout=0.15 if is_prone else 0.1 if is_wide or not is_regression else 0.03,
+        dropout=0.15 if is_prone else 0.1 if is_wide else 0.03,
         # Among few numbers, none can stand in for one that is dropped.
         number_dropout=0.1 if is_prone or numbers > 24 else 0.0,
         flag_dropout=0.2 if is_wide else 0.1 if is_prone else 0.0,
