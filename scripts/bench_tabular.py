@@ -2,7 +2,7 @@
 
     python scripts/bench_tabular.py FOLDER [--only NAME ...] [--peers peers.json] [OVERRIDE ...]
 
-FOLDER has a folder for each table, with train.csv and test.csv. docs/performance.md lists them.
+FOLDER has a folder for each table, with train.csv and test.csv. `PUBLIC` names their targets.
 A few more tables are made from scikit-learn's bundled and synthetic data. Every contender gets
 all of train.csv, and each is scored here, from its predictions for test.csv.
 """
