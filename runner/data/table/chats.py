@@ -33,7 +33,7 @@ def _message(given: dict[str, object]) -> dict[str, object]:
     names = {"from": "role", "value": "content"}
     # Parquet gives every message the keys of all the others.
     message = {names.get(key, key): value for key, value in given.items() if value is not None}
-    role, content = str(message.get("role", "")).lower(), message.get("content")
+    role, content = str(message.get("role", "")).strip().lower(), message.get("content")
     if (role := _ROLES.get(role, role)) not in _KNOWN:
         raise DataError(f"a message has the role {show(role)}. Use one of: {', '.join(_KNOWN)}.")
     if isinstance(content, list) and all(type(part) is dict and "text" in part for part in content):

@@ -213,3 +213,17 @@ def test_a_weight_counts_as_repeats_do(project, tiny, pairs, train):
 def test_mistakes(project, tiny, pairs, train, kind, words, message):
     with pytest.raises(ConfigError, match=message):
         train(*tiny(kind), *words)
+
+
+@pytest.mark.slow
+def test_a_sweeps_best_adapter_answers_from_python_and_exports(project, tiny, pairs, predict):
+    words = (*tiny("llama"), "task=causal_lm", *QA, "hooks.summary=null", "optimizer.lr=1e-2")
+    done = project.run("sweep", *words, "model.lora.r=1,2", "sweep.jobs=1", "run.dir=all", "--json")
+    assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 2
+    loaded = runner.load("all")
+    texts = [row["prediction"] for row in loaded.predict(pairs[:3])]
+    assert texts == [row["prediction"] for row in predict("qa.jsonl", run="all")[:3]]
+    runner.export("all", "m.pt2", quiet=True)
+    ids = torch.tensor([[5, 9, 7], [8, 3, 4]])
+    logits = torch.export.load("m.pt2").module()(ids, torch.ones_like(ids))
+    torch.testing.assert_close(logits, loaded.model(ids).logits)
