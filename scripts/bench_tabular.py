@@ -2,7 +2,7 @@
 
     python scripts/bench_tabular.py FOLDER [--only NAME ...] [--peers peers.json] [OVERRIDE ...]
 
-FOLDER has a folder for each table, with train.csv and test.csv. docs/performance.md lists them.
+FOLDER has a folder for each table, with train.csv and test.csv. `PUBLIC` names their targets.
 A few more tables are made from scikit-learn's bundled and synthetic data. Every contender gets
 all of train.csv, and each is scored here, from its predictions for test.csv.
 """
@@ -112,7 +112,7 @@ def peer_errors(table: Table, folder: Path) -> dict[str, Errors]:
     for name in table.dates:
         when = pd.to_datetime(x.pop(name), format="mixed", dayfirst=table.day_first)
         x[name] = (when - when.min()).dt.total_seconds()
-        for part in ("year", "month", "day", "dayofweek", "hour"):
+        for part in ("year", "month", "day", "day_of_week", "hour"):
             x[f"{name} {part}"] = getattr(when.dt, part)
     words = list(x.select_dtypes(exclude="number"))
     x[words] = x[words].fillna("").astype(str)

@@ -33,6 +33,7 @@ class Recipe(TypedDict):
     gentle_steps: int
     warmup: float
     evaluate_every: int
+    evaluate_from: int | None
 
 
 def recipe_for(
@@ -65,17 +66,19 @@ def recipe_for(
     own_steps = _steps(rows, batches, is_regression, affordable)
     steps = steps or (epochs or 0) * batches or own_steps
     gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
+    every = max(1, steps // 50)
     # A class says less than a number does, so it takes more to keep from memorising it.
+    is_prone = not is_regression
     is_wide = varying > 100
     return Recipe(
         varying=varying,
         numbers=numbers,
         embedding=embedding,
         members=members,
-        dropout=0.15 if not is_regression else 0.1 if is_wide else 0.03,
+        dropout=0.15 if is_prone else 0.1 if is_wide else 0.03,
         # Among few numbers, none can stand in for one that is dropped.
-        number_dropout=0.1 if not is_regression or numbers > 24 else 0.0,
-        flag_dropout=0.2 if is_wide else 0.0 if is_regression else 0.1,
+        number_dropout=0.1 if is_prone or numbers > 24 else 0.0,
+        flag_dropout=0.2 if is_wide else 0.1 if is_prone else 0.0,
         plain=0.0 if is_regression else 0.25,
         softmax=targets is Targets.CLASS,
         l2=float(f"{(0.05 if is_regression else 0.5) / (rows * members):.2g}"),
@@ -83,13 +86,17 @@ def recipe_for(
         steps=steps,
         gentle_steps=gentle_steps,
         warmup=round(gentle_steps / steps, 3),
-        evaluate_every=max(1, steps // 50),
+        evaluate_every=every,
+        # Earlier, a classifier is underfitted, and only a small split's noise could make it best.
+        evaluate_from=None if is_regression else max(1, gentle_steps // 2 // every) * every,
     )
 
 
 def _steps(rows: int, batches: int, is_regression: bool, affordable: float) -> int:
     if rows < _SMALL:
         steps = min(700 if is_regression else 500, 0.6 * affordable)
-    else:
-        steps = min((400 if is_regression else 100) * batches, affordable)
+    elif is_regression:
+        steps = min(400 * batches, affordable)
+    else:  # Classes are learnt sooner, and their baselines take longer.
+        steps = min(100 * batches, 0.7 * affordable)
     return round(max(steps, 400, min(8 * batches, 20_000)) / 50) * 50
