@@ -166,10 +166,11 @@ class CompiledStep:
 
 
 def _shapes(batch: Batch) -> list[torch.Size]:
-    if type(batch) is tuple and all(type(part) is Tensor for part in batch):
-        tensors = list(batch)
+    tensors: list[Tensor] = []
+    if type(batch) in (tuple, list) and all(type(part) is Tensor for part in batch):
+        tensors = batch  # The usual case, for which `map_tensors` is slow.
     else:
-        map_tensors(batch, (tensors := []).append)
+        map_tensors(batch, tensors.append)
     return [torch.Size() if each.is_nested else each.shape for each in tensors]
 
 
