@@ -63,7 +63,7 @@ def conclusion(standings: Standings, standing: Standing) -> list[str]:
     text += _CONCLUSIONS[found.verdict].format(among=standings.contenders)
     text += f" ({_evidence(found)})."
     if unclear := sum(each.verdict is not Verdict.CLEAR for each in rivals.values()):
-        text += f" It can't be told clearly from {counted(unclear, 'other')}"
+        text += f" Its lead over {counted(unclear, 'other group')} isn't clear"
         text += "." if found.verdict is Verdict.CLEAR else " either."
     return [text]
 

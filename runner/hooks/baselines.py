@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.common.artefacts import Artefact, Cell
 from runner.common.devices import to_device
@@ -90,6 +90,10 @@ class Baselines(Hook):
 
 
 def _as_the_model_sees(rows: Rows, task: Task, device: torch.device) -> Rows:
+    by_class = getattr(task.loss, "weight", None)
+    if task.targets is Targets.CLASS and isinstance(by_class, Tensor):
+        own = by_class.cpu()[rows.targets.long().flatten()]
+        return rows._replace(weights=own if rows.weights is None else own * rows.weights)
     if not isinstance(task, Regression):
         return rows
     targets = to_device(rows.targets.reshape(len(rows.targets), -1), device)

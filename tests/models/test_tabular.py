@@ -195,6 +195,11 @@ def test_baselines_are_scikit_learns_on_the_same_rows(frame, capsys):
     val = np.isin(range(len(x)), held_out(0.2, frame.kind))
     shares = LogisticRegression().fit(x[~val], y[~val]).predict_proba(x[val])
     assert found["linear"]["val/loss"] == pytest.approx(log_loss(y[val], shares), abs=0.01)
+    found = runner.train([*words, "data.path=c.npz", "task.loss.weight=balanced"])["baselines"]
+    shares = LogisticRegression(class_weight="balanced").fit(x[~val], y[~val]).predict_proba(x[val])
+    weights = 1 / np.bincount(y[~val])[y[val]]
+    expected = log_loss(y[val], shares, sample_weight=weights)
+    assert found["linear"]["val/loss"] == pytest.approx(expected, abs=0.002)
 
     runner.train([*words, "data.path=n.npz", "task=regression", "run.dir=n"], quiet=True)
     found = json.loads(Path("n/result.json").read_text())["baselines"]

@@ -13,6 +13,8 @@ import runner
 from tests.release import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("names-*.yaml"))
+WIDENED = {"runner.models.hf.load_classifier": "runner.models.hf.load_model"}
+"""An option's `_target_` that does more now. The old name still works, for configs that have it."""
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
@@ -123,6 +125,7 @@ def test_options_keep_their_values(pinned, project):
         dropped = tuple(f"{key}." for key in values.get("without", "").split())
         then = {k: v for k, v in pinned["config"].items() if not f"{k}.".startswith(dropped)}
         then |= {k: v for k, v in values.items() if k != "without"}
+        then["model._target_"] = WIDENED.get(then["model._target_"], then["model._target_"])
         if changed := changes(then, surface.config(choice)):
             wrong[choice] = changed
     assert wrong == {}
