@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --constraint pins.txt
 INSTALL := $(PIP) --quiet
 IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
 
-.PHONY: train test test-fast lint format bench chaos versions pins
+.PHONY: train test test-all test-fast lint format bench chaos versions pins
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
@@ -13,7 +13,11 @@ train: $(VENV)/.core
 # Compiled first: under PYTHONDONTWRITEBYTECODE, each process that a test starts would do it again.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q runner
-	$(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal \
+	  -m "not long" $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(MAKE) test ARGS='-m "" $(ARGS)'
 
 test-fast: $(VENV)/.dev
 	$(MAKE) test ARGS='-m "not slow" $(ARGS)'

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -31,6 +32,10 @@ READ_AT_START = ("PYTHON", "OMP_", "LC_", "LANG", "TORCH", "RUNNER_PUBLIC", "COL
 # Under nohup, the commands that tests start would ignore SIGHUP too. A handler isn't inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection, and each fork, would walk all that the tests import.
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Every private API of torch that runner uses.
+"""Every private API of torch that runner uses, but the compiler's, which `torch_compiler` has.
 
 Each is tried out when it is first wanted. If it is gone, or gives another answer than the public
 way, the public way is used: a new torch may cost speed, or detail in the graph summary, but

@@ -107,7 +107,7 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
             log.unlink()
     faulthandler.enable(2, all_threads=False)
     if SHOW_STACK:
-        faulthandler.register(SHOW_STACK, 2, all_threads=False)
+        faulthandler.register(SHOW_STACK, 2)  # Of all threads, as any of them may get the signal.
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     sys.argv = ["runner", "train", *spec.config.overrides]
     loaded, output = set(sys.modules), _TrialOutput(Secrets(spec.config.environment))

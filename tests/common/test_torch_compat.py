@@ -70,6 +70,7 @@ def test_training_gives_the_same_bits(tmp_path, expected, how):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_processes_give_the_same_bits(project):
     shutil.copy(HERE.parent / "own_code.py", project.path / "own.py")
     for public in "01":
@@ -178,7 +179,8 @@ def test_the_search_finds_private_uses(source, members):
 @pytest.mark.slow
 def test_no_other_module_uses_a_private_api_of_torch(members):
     package = Path(runner.__file__).parent
-    files = [path for path in package.rglob("*.py") if path.name != "torch_compat.py"]
+    allowed = ("torch_compat.py", "torch_compiler.py")
+    files = [path for path in package.rglob("*.py") if path.name not in allowed]
     found = {
         f"{path.relative_to(package)}: {name}"
         for path in files

@@ -12,12 +12,12 @@ HERE = Path(__file__).parent
 # cut to its longest row, which transformers also looks for in the mask.
 MAY_WAIT = {
     "ctc": ("sequences.py:process", "devices.py:map_tensors", "backward", ":engine"),
-    "hf": ("classifier.py:_cut_padding", "masking_utils.py"),
+    "hf": ("model.py:_cut_padding", "packing.py:lengths", "masking_utils.py"),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rules", ["cuda", "mps"])
+@pytest.mark.parametrize("rules", ["cuda", pytest.param("mps", marks=pytest.mark.long)])
 def test_a_device_gives_what_the_cpu_does_and_a_step_waits_for_nothing(project, rules):
     for name in ("table", "images", "text", "ctc", "hf"):
         shutil.copytree(HERE.parent / "stored/format-1" / name, name)

@@ -28,7 +28,8 @@ def warn_if_positive_is_common(config: Config, task: Task, splits: Splits) -> No
     """If only the order of their names made it so: the rare class is usually the one to find."""
     classes, data = splits.classes or [], config.settings.data
     is_chosen = positive_id(config) == 0 or data.get("positive") is not None
-    if is_chosen or not isinstance(task, Binary) or len(classes) != 2:
+    is_example = str(data.get("_target_")).startswith("runner.data.bundled.")
+    if is_chosen or is_example or not isinstance(task, Binary) or len(classes) != 2:
         return
     if classes[1].lower() in _YES or (labels := read_labels(splits.train)) is None:
         return
