@@ -265,7 +265,10 @@ def _own_modules() -> Iterator[tuple[str, ModuleType, Path]]:
     for name, module in list(sys.modules.items()):
         file = _vars(module).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and _is_own(file):
-            yield name, module, Path(file).absolute()
+            # A library may generate modules elsewhere, as torch's compiler does in its cache.
+            package = _vars(sys.modules.get(name.partition(".")[0], module)).get("__file__")
+            if not isinstance(package, str) or _is_own(package):
+                yield name, module, Path(file).absolute()
 
 
 def _is_own(path: str) -> bool:

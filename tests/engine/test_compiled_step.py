@@ -140,6 +140,7 @@ def test_compiled_code_follows_eager_and_resumes_to_its_own_bits(project, own):
         whole = runner.train([*words, "run.dir=whole"], quiet=True)
     assert whole.metrics == pytest.approx(eager.metrics, rel=1e-4)
     assert project.weights("whole") != project.weights(eager.dir)
+    assert [file.name for file in (project.path / "whole/code").rglob("*.py")] == ["own.py"]
     project.run("train", *words, "run.dir=cut", env=project.env | {"AT": "1"}, code=143)
     runner.resume("cut", quiet=True)
     assert project.weights("cut") == project.weights("whole")
