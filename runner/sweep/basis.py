@@ -164,7 +164,7 @@ class BasisKeeper:
         folders = [
             Path(root) for root in sys.path if not Path(root).is_relative_to(self.folder.code)
         ]
-        places = {name: (root / name for root in folders) for name in kept}
+        places = {name: [root / name for root in folders] for name in kept}
         now = {
             name: next(filter(None, map(digest_of, paths)), None) for name, paths in places.items()
         }

@@ -73,6 +73,12 @@ def statuses(sweep):
 
 
 @pytest.mark.slow
+def test_unchanged_code_in_several_files_gets_no_warning(capsys):
+    assert statuses(runner.sweep.run(["seed=0,1"])) == ["finished"] * 2
+    assert "has changed" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_trials_run_the_first_code_until_an_edit_is_accepted(capsys):
     words = ["+model.broken=false,true", editing("lazy.py", "FACTOR = 10")]
     assert statuses(runner.sweep.run(words)) == ["finished", "failed"]
