@@ -58,9 +58,9 @@ def show_result(output: Output, result: Result, folder: str, unit: str = "steps"
         longer = f"trainer.{unit}={2 * (result.epochs if unit == 'epochs' else result.steps)}"
         output.note(
             f"Still improving: {progress.metric} went from {number(progress.before)} to "
-            f"{number(progress.best)} since step {progress.since:,}. To train longer: "
-            f"runner resume {shlex.quote(folder)} {longer}"
+            f"{number(progress.best)} since step {progress.since:,}."
         )
+        output.note(f"To train longer: runner resume {shlex.quote(folder)} {longer}")
 
 
 def show_how_to_continue(output: Output, status: Status, folder: str) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common.devices import to_device
 from runner.common.signatures import signature
 from runner.common.types import Batch
 
@@ -119,7 +120,7 @@ class Packed:
         text = np.repeat(np.arange(len(lengths)), lengths)
         place = np.arange(len(text)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         indices = np.stack([text, place, text * ids.shape[1] + place, starts[text] + place])
-        texts, places, before, after = torch.from_numpy(indices).to(ids.device)
+        texts, places, before, after = to_device(torch.from_numpy(indices), ids.device)
 
         def packed(values: Tensor, filler: int = 0) -> Tensor:
             whole = values.new_full((shape[0] * shape[1],), filler)
@@ -151,7 +152,7 @@ class Packed:
 
     def _in_groups(self, kwargs: Keywords, lengths: list[int], call_cost: int) -> ModelOutput:
         ids, order = kwargs["input_ids"], np.argsort(lengths, kind="stable")
-        ordered, indices = np.sort(lengths), torch.from_numpy(order).to(ids.device)
+        ordered, indices = np.sort(lengths), to_device(torch.from_numpy(order), ids.device)
         outputs = []
         for start, end in pairwise([0, *_cuts(ordered, 0, len(ordered), call_cost), len(ordered)]):
             rows, longest = indices[start:end], int(ordered[end - 1])
