@@ -1,4 +1,4 @@
-"""One class a row, or several labels a row. The model gives logits."""
+"""One class a row, or a position. The model gives logits."""
 
 from collections.abc import Mapping
 
@@ -21,8 +21,6 @@ from runner.tasks.losses import (
     ignored_by,
     mean_loss,
     plain_cross_entropy,
-    unreduced,
-    weighted_mean,
 )
 
 _CHECK_IDS = (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -64,7 +62,7 @@ class Classification(Task):
             self.shift_labels = shift_labels
 
     def _check_loss(self) -> None:
-        _require_logits(self)
+        require_logits(self)
 
     def _align(
         self, model: nn.Module, batch: Batch, output: Tensor, target: Tensor
@@ -251,7 +249,7 @@ class Classification(Task):
         return self.axis_of(main_output(output)) or -1
 
 
-def _require_logits(task: Task) -> None:
+def require_logits(task: Task) -> None:
     """Read as logits, probabilities are all above the threshold, and every metric is wrong."""
     plain = getattr(task.loss, "func", task.loss)
     if type(task).fit_batch is Task.fit_batch and (
@@ -333,44 +331,3 @@ def _log_odds(logits: Tensor) -> Tensor:
     before = torch.cat([nothing, logits.logcumsumexp(-1)[..., :-1]], -1)
     after = torch.cat([logits.flip(-1).logcumsumexp(-1).flip(-1)[..., 1:], nothing], -1)
     return logits - torch.logaddexp(before, after)
-
-
-class MultiLabel(Task):
-    """Logits and 0/1 targets, both (N, C). It takes `Task`'s arguments; the loss is BCE."""
-
-    targets = Targets.LABELS
-
-    def default_loss(self) -> Loss:
-        return nn.BCEWithLogitsLoss()
-
-    def _check_loss(self) -> None:
-        _require_logits(self)
-
-    def compare(
-        self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
-    ) -> BatchResult:
-        output = output.reshape(len(output), -1)
-        target = target.to_dense().reshape(len(target), -1)
-        if output.shape != target.shape:
-            raise DataError(
-                f"The model's output has shape {tuple(output.shape)}, so task=multilabel needs "
-                f"0/1 targets of that shape, but they are {tuple(target.shape)}.\n"
-                "For one class id a row, use task=classification."
-            )
-        if self.ignore_index is None:
-            value, count = mean_loss(loss, output, target.to(output.dtype), weight)
-        else:
-            kept = target != self.ignore_index
-            each = unreduced(loss)(output, (target * kept).to(output.dtype))
-            if each.shape != kept.shape:
-                raise ConfigError("task.ignore_index needs a loss that takes reduction='none'.")
-            is_sum = getattr(loss, "reduction", None) == "sum"
-            value, count = weighted_mean((each * kept).sum(1), weight, 1 if is_sum else kept.sum(1))
-        return BatchResult(value, count, output, target, weight)
-
-    def scores(self, output: Tensor, needs: str) -> Tensor:
-        return output.float().sigmoid() if needs in ("decisions", "probabilities") else output
-
-    def predict(self, output: ModelOutput) -> Tensor:
-        logits = main_output(output)
-        return logits.float().reshape(logits.shape[0], -1).sigmoid()
