@@ -163,6 +163,20 @@ def project(tmp_path, monkeypatch, warm_python):
 
 
 @pytest.fixture
+def interrupt(own, monkeypatch):
+    """Trains with the hook `own.Trouble` among `words`, until it sends SIGTERM at step `at`."""
+
+    def train(words, at):
+        import runner
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setenv("AT", str(at))
+            runner.train(words, quiet=True)
+
+    return train
+
+
+@pytest.fixture
 def own(project):
     """Overrides for a user's own model, data and hook. An epoch is 5 steps."""
     project.write("own.py", Path(__file__).with_name("own_code.py").read_text())

@@ -141,12 +141,10 @@ def shards():
 
 
 @pytest.mark.slow
-def test_a_run_resumes_exactly_and_only_on_the_same_tokens(project, own, shards, monkeypatch):
+def test_a_run_resumes_exactly_and_only_on_the_same_tokens(project, shards, interrupt):
     words = [*RUN, "hooks.trouble._target_=own.Trouble", "model.dropout=0.1"]
     whole = runner.train([*words, "run.dir=whole"], quiet=True)
-    monkeypatch.setenv("AT", "8")
-    with pytest.raises(KeyboardInterrupt):
-        runner.train([*words, "run.dir=run"], quiet=True)
+    interrupt([*words, "run.dir=run"], at=8)
     kept = Path("shards/1.bin").read_bytes()
     Path("shards/1.bin").write_bytes(kept[2:] + kept[:2])
     with pytest.raises(DataError, match="The data has changed"):

@@ -142,13 +142,10 @@ def test_validation_rows_have_no_part_in_the_weights(project, frame):
 
 
 @pytest.mark.slow
-def test_a_resumed_run_has_the_same_bits(project, frame, own, monkeypatch):
+def test_a_resumed_run_has_the_same_bits(project, frame, interrupt):
     words = [*CLASSES, "hooks.trouble._target_=own.Trouble", "trainer.steps=50"]
     whole = runner.train([*words, "run.dir=whole"], quiet=True)
-    monkeypatch.setenv("AT", "17")
-    with pytest.raises(KeyboardInterrupt):
-        runner.train([*words, "run.dir=cut"], quiet=True)
-    monkeypatch.delenv("AT")
+    interrupt([*words, "run.dir=cut"], at=17)
     resumed = runner.resume("cut", quiet=True)
     for which in ("last", "best"):
         assert project.weights("cut", which) == project.weights("whole", which)
