@@ -31,8 +31,9 @@ def steps(options: argparse.Namespace) -> None:
     )
     with Path("contenders.log").open("w") as log:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+        command = [sys.executable, HERE / "contenders.py"]
         processes = {
-            name: subprocess.Popen([sys.executable, HERE / "contenders.py", name], **pipes)
+            name: subprocess.Popen([*command, *_words(name, options.device)], **pipes)
             for name in options.contenders
         }
 
@@ -47,7 +48,8 @@ def steps(options: argparse.Namespace) -> None:
     for _ in range(options.repeats):
         for workload in options.workloads:
             for name in processes:
-                for threads in TUNED_THREADS if name in ("Hand-tuned", "Floor") else ["default"]:
+                is_tuned = name in ("Hand-tuned", "Floor") and options.device == "cpu"
+                for threads in TUNED_THREADS if is_tuned else ["default"]:
                     timings[workload, name][threads].append(ask(name, workload, threads))
     for process in processes.values():
         process.communicate()
@@ -59,14 +61,19 @@ def steps(options: argparse.Namespace) -> None:
         _row([workloads.WORKLOADS[workload].title, *(f"{t:,.0f} ({t / ours:.2f})" for t in found)])
 
 
+def _words(contender: str, device: str) -> list[str]:
+    name, *overrides = contender.split() if "=" in contender else [contender]
+    return [name, device, *overrides]
+
+
 def compiled(options: argparse.Namespace) -> None:
     """The digits MLP: a step by itself, then whole processes, of which the first compiles anew."""
     with tempfile.TemporaryDirectory() as cache:
-        names = ["runner", "runner, compiled", "Plain loop, compiled"]
+        names = ["runner", "runner trainer.compile=step", "Plain loop, compiled"]
         steps(argparse.Namespace(**vars(options) | {"contenders": names, "workloads": ["digits"]}))
         print()
         rare = [f"hooks.{name}.every=500" for name in ("evaluate", "checkpoint")]
-        train = [RUNNER, "train", "trainer.steps=360000", *rare]
+        train = [RUNNER, "train", "trainer.steps=360000", f"trainer.device={options.device}", *rare]
         _table(["360,000 steps", "Seconds", "µs a step, of the whole"])
         ways = {"Eager": "false", "Compiled, cold cache": "step", "Compiled, warm cache": "step"}
         for title, way in ways.items():
@@ -109,12 +116,19 @@ def main() -> None:
         "parts", nargs="*", default=["steps", "compiled", "process", "long", "checkpoint"]
     )
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    names = list(workloads.WORKLOADS)
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--contenders", nargs="+", default=CONTENDERS, help="also as 'runner key=value ...'"
+    )
+    parser.add_argument("--workloads", nargs="+", choices=list(workloads.WORKLOADS))
     debian = "/usr/share/datasets/fashion-mnist"
     parser.add_argument("--fashion", type=lambda text: Path(text).resolve(), default=debian)
     options = parser.parse_args()
+    options.workloads = options.workloads or [
+        name
+        for name, workload in workloads.WORKLOADS.items()
+        if options.device == "cuda" or not workload.needs_gpu
+    ]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for part in options.parts:
             if measure_part := {"steps": steps, "compiled": compiled, "process": process}.get(part):

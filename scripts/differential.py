@@ -23,13 +23,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     seeds, failures = range(options.first, options.end), 0
     warnings.simplefilter("ignore", RunnerWarning)
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             try:
-                check(seed, folder)
+                check(seed, folder, options.device)
             except Exception as error:
                 failures += 1
                 reason = " ".join(str(error).split())[:400]

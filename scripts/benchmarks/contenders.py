@@ -2,7 +2,8 @@
 
 All but the floor do the same work in an epoch: train with AdamW, score the validation rows for loss
 and accuracy, and save the model and optimizer. Each calls `mark` at the start of every epoch.
-Run as `contenders.py NAME`: it reads "workload threads" lines, and answers with µs a step.
+Run as `contenders.py NAME DEVICE [OVERRIDE...]`: it reads "workload threads" lines, and answers
+with µs a step. The overrides are for runner.
 """
 
 import os
@@ -20,17 +21,28 @@ from torch.utils.data import DataLoader
 
 
 class Job:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.size = workloads.WORKLOADS[name].batch_size
-        self.epochs = 1 + workloads.WORKLOADS[name].epochs
-        self.served = workloads.WORKLOADS[name].arrays
-        with np.load(f"{self.served or name}.npz") as arrays:
+    def __init__(self, name: str, device: str, overrides: list[str]) -> None:
+        self.name, self.device, self.overrides = name, device, overrides
+        self.workload = workloads.WORKLOADS[name]
+        self.size, self.epochs = self.workload.batch_size, 1 + self.workload.epochs
+        with np.load(f"{self.workload.arrays}.npz") as arrays:
             self.x, self.y, self.x_val, self.y_val = map(torch.from_numpy, arrays.values())
         self.marks: list[float] = []
 
+    def now(self) -> float:
+        torch.get_device_module(self.device).synchronize()
+        return time.perf_counter()
+
     def mark(self) -> None:
-        self.marks.append(time.perf_counter())
+        self.marks.append(self.now())
+
+    def model(self) -> nn.Module:
+        return self.workload.model().to(self.device)
+
+    def moved(self, batches: Any) -> Any:
+        if self.device == "cpu":
+            return batches
+        return ((x.to(self.device), y.to(self.device)) for x, y in batches)
 
     def loaders(self) -> tuple[DataLoader[Any], DataLoader[Any]]:
         train, val = workloads.datasets(self.name).values()
@@ -40,10 +52,10 @@ class Job:
         """From the start of the second epoch until the contender has returned."""
         assert len(self.marks) == self.epochs
         steps = (self.epochs - 1) * -(-len(self.x) // self.size)
-        return 1e6 * (time.perf_counter() - self.marks[1]) / steps
+        return 1e6 * (self.now() - self.marks[1]) / steps
 
 
-def with_runner(job: Job, *more: str) -> None:
+def with_runner(job: Job) -> None:
     import runner
     from runner.config import compose
     from runner.display.output import Output
@@ -55,13 +67,16 @@ def with_runner(job: Job, *more: str) -> None:
 
     overrides = [
         *("model._target_=workloads.model", f"model.name={job.name}"),
-        *(f"loader.batch_size={job.size}", f"trainer.epochs={job.epochs}", "trainer.device=cpu"),
-        *more,
+        *(
+            f"loader.batch_size={job.size}",
+            f"trainer.epochs={job.epochs}",
+        ),
+        *(f"trainer.device={job.device}", *job.overrides),
     ]
-    if job.served:
+    if job.workload.by_row:
         overrides += ["data._target_=workloads.datasets", f"data.name={job.name}"]
     else:
-        overrides += ["data=arrays", f"data.path={job.name}.npz"]
+        overrides += ["data=arrays", f"data.path={job.workload.arrays}.npz"]
     result = lifecycle.train(compose(overrides), Output(), {"mark": Mark()})
     assert result.status == "finished", result.error
 
@@ -72,7 +87,7 @@ def with_lightning(job: Job) -> None:
     class Classifier(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.net = workloads.model(job.name)
+            self.net = job.model()
 
         def on_train_epoch_start(self) -> None:
             job.mark()
@@ -93,7 +108,7 @@ def with_lightning(job: Job) -> None:
     logger = lightning.pytorch.loggers.CSVLogger(".")
     # Without its progress bar, which costs it time and which runner doesn't draw in a pipe.
     quiet = {"logger": logger, "enable_progress_bar": False}
-    trainer = lightning.Trainer(max_epochs=job.epochs, accelerator="cpu", **quiet)
+    trainer = lightning.Trainer(max_epochs=job.epochs, accelerator=job.device, **quiet)
     trainer.fit(Classifier(), *job.loaders())
 
 
@@ -102,10 +117,11 @@ def with_ignite(job: Job) -> None:
     from ignite.handlers import Checkpoint, DiskSaver
     from ignite.metrics import Accuracy, Loss
 
-    model, (train, val) = workloads.model(job.name), job.loaders()
+    model, (train, val) = job.model(), job.loaders()
     optimizer = torch.optim.AdamW(model.parameters())
-    trainer = create_supervised_trainer(model, optimizer, cross_entropy)
-    scorer = create_supervised_evaluator(model, {"acc": Accuracy(), "loss": Loss(cross_entropy)})
+    trainer = create_supervised_trainer(model, optimizer, cross_entropy, job.device)
+    metrics = {"acc": Accuracy(), "loss": Loss(cross_entropy)}
+    scorer = create_supervised_evaluator(model, metrics, job.device)
     saver = DiskSaver("ignite", require_empty=False)
     trainer.add_event_handler(Events.EPOCH_STARTED, job.mark)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: print(scorer.run(val).metrics))
@@ -149,49 +165,52 @@ def _loop(
 def with_accelerate(job: Job) -> None:
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True), workloads.model(job.name)
+    accelerator, model = Accelerator(cpu=job.device == "cpu"), job.model()
     optimizer = torch.optim.AdamW(model.parameters())
     model, optimizer, train, val = accelerator.prepare(model, optimizer, *job.loaders())
     _loop(job, model, optimizer, lambda: (train, val), accelerator.backward)
 
 
 def plain(job: Job) -> None:
-    model, loaders = workloads.model(job.name), job.loaders()
-    _loop(job, model, torch.optim.AdamW(model.parameters()), lambda: loaders)
+    model, loaders = job.model(), job.loaders()
+    _loop(job, model, torch.optim.AdamW(model.parameters()), lambda: map(job.moved, loaders))
 
 
 def compiled_plain(job: Job) -> None:
     """The plain loop, with its loss and its update each under torch.compile."""
     torch.compiler.reset()
-    model, (train, val) = workloads.model(job.name), job.loaders()
+    model, (train, val) = job.model(), job.loaders()
     optimizer = torch.optim.AdamW(model.parameters())
     loss_of = torch.compile(lambda x, y: cross_entropy(model(x), y))
     update = torch.compile(optimizer.step)
     for _ in range(job.epochs):
         job.mark()
-        for x, y in train:
+        for x, y in job.moved(train):
             optimizer.zero_grad()
             loss_of(x, y).backward()
             update()
-        _score(model, val)
+        _score(model, job.moved(val))
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "loop.pt")
 
 
 def hand_tuned(job: Job) -> None:
-    def batches() -> tuple[Any, Any]:
-        order = torch.randperm(len(job.x)).split(job.size)
-        train = ((job.x.index_select(0, rows), job.y.index_select(0, rows)) for rows in order)
-        return train, zip(job.x_val.split(job.size), job.y_val.split(job.size), strict=True)
+    x, y, x_val, y_val = (each.to(job.device) for each in (job.x, job.y, job.x_val, job.y_val))
 
-    model = workloads.model(job.name).to(memory_format=torch.channels_last)
+    def batches() -> tuple[Any, Any]:
+        order = torch.randperm(len(x), device=job.device).split(job.size)
+        train = ((x.index_select(0, rows), y.index_select(0, rows)) for rows in order)
+        return train, zip(x_val.split(job.size), y_val.split(job.size), strict=True)
+
+    model = job.model().to(memory_format=torch.channels_last)
     loaders = job.loaders()
-    source = (lambda: loaders) if job.served else batches
+    source = (lambda: map(job.moved, loaders)) if job.workload.by_row else batches
     _loop(job, model, torch.optim.AdamW(model.parameters(), fused=True), source)
 
 
 def floor(job: Job) -> None:
-    model = workloads.model(job.name).to(memory_format=torch.channels_last)
-    weights, x, y = list(model.parameters()), job.x[: job.size], job.y[: job.size]
+    model = job.model().to(memory_format=torch.channels_last)
+    weights = list(model.parameters())
+    [(x, y)] = job.moved([(job.x[: job.size], job.y[: job.size])])
     for _ in range(job.epochs):
         job.mark()
         for _ in range(0, len(job.x), job.size):
@@ -208,7 +227,6 @@ CONTENDERS = {
     "Plain loop": plain,
     "Hand-tuned": hand_tuned,
     "Floor": floor,
-    "runner, compiled": lambda job: with_runner(job, "trainer.compile=step"),
     "Plain loop, compiled": compiled_plain,
 }
 
@@ -219,6 +237,6 @@ if __name__ == "__main__":
         workload, threads = line.split()
         if threads != "default":
             torch.set_num_threads(int(threads))
-        job = Job(workload)
+        job = Job(workload, sys.argv[2], sys.argv[3:])
         CONTENDERS[sys.argv[1]](job)
         print(job.microseconds(), file=answers)

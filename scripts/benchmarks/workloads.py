@@ -3,7 +3,10 @@
 import gzip
 import random
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -18,17 +21,71 @@ class Workload:
     batch_size: int
     epochs: int
     """Timed, after one more to warm up."""
-    arrays: str | None = None
-    """The workload whose arrays a Dataset serves, row by row. None for tensors as they are."""
+    arrays: str
+    model: Callable[[], nn.Module]
+    by_row: bool = False
+    """Whether a Dataset serves the arrays row by row."""
+    needs_gpu: bool = False
 
 
+def _mlp(*widths: int) -> nn.Module:
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def _small_cnn() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 10)),
+    )
+
+
+def _vgg() -> nn.Module:
+    layers: list[nn.Module] = []
+    for a, b in pairwise((1, 64, 128, 256, 512)):
+        for width in (a, b):
+            layers += [nn.Conv2d(width, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
+
+
+class _Transformer(nn.Module):
+    """Reads an image as 49 patches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Linear(16, 384), nn.Linear(384, 10)
+        self.positions = nn.Parameter(0.02 * torch.randn(49, 384))
+        layer = nn.TransformerEncoderLayer(384, 6, 1536, batch_first=True, norm_first=True)
+        self.layers = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = images.reshape(-1, 7, 4, 7, 4).transpose(2, 3).reshape(-1, 49, 16)
+        return self.head(self.layers(self.embed(patches) + self.positions).mean(1))
+
+
+_DIGITS = ("digits", partial(_mlp, 64, 64, 10))
+_FASHION = ("fashion_mlp", partial(_mlp, 784, 256, 128, 10))
 WORKLOADS = {
-    "digits": Workload("Digits, MLP 64-64-10, batch 32", 32, 20),
-    "fashion_mlp": Workload("Fashion-MNIST, MLP 784-256-128-10, batch 64", 64, 2),
-    "fashion_cnn": Workload("Fashion-MNIST, convolutions of 16 and 32, batch 64", 64, 1),
-    "own": Workload("The digits MLP, on a Dataset that only indexes", 32, 10, "digits"),
+    "digits": Workload("Digits, MLP 64-64-10, batch 32", 32, 20, *_DIGITS),
+    "fashion_mlp": Workload("Fashion-MNIST, MLP 784-256-128-10, batch 64", 64, 2, *_FASHION),
+    "fashion_cnn": Workload(
+        "Fashion-MNIST, convolutions of 16 and 32, batch 64", 64, 1, "fashion_cnn", _small_cnn
+    ),
+    "own": Workload("The digits MLP, on a Dataset that only indexes", 32, 10, *_DIGITS, True),
     "augmented": Workload(
-        "The Fashion MLP, on a Dataset that shifts, flips and erases", 64, 1, "fashion_mlp"
+        "The Fashion MLP, on a Dataset that shifts, flips and erases", 64, 1, *_FASHION, True
+    ),
+    "vgg": Workload(
+        "Fashion-MNIST, 8 convolutions of 64 to 512 with batch norm, batch 256",
+        *(256, 3, "fashion_cnn", _vgg),
+        needs_gpu=True,
+    ),
+    "transformer": Workload(
+        "Fashion-MNIST, a transformer of 6 layers and width 384, batch 256",
+        *(256, 1, "fashion_cnn", _Transformer),
+        needs_gpu=True,
     ),
 }
 _FASHION_ROWS = 16_000
@@ -56,26 +113,15 @@ class Rows(Dataset[tuple[Tensor, Tensor]]):
 
 
 def datasets(name: str) -> dict[str, Dataset[tuple[Tensor, ...]]]:
-    served = WORKLOADS[name].arrays
-    with np.load(f"{served or name}.npz") as arrays:
+    with np.load(f"{WORKLOADS[name].arrays}.npz") as arrays:
         x, y, x_val, y_val = map(torch.from_numpy, arrays.values())
-    if not served:
+    if not WORKLOADS[name].by_row:
         return {"train": TensorDataset(x, y), "val": TensorDataset(x_val, y_val)}
     return {"train": Rows(x, y, name == "augmented"), "val": Rows(x_val, y_val, False)}
 
 
 def model(name: str) -> nn.Module:
-    name = WORKLOADS[name].arrays or name
-    if name == "digits":
-        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    if name == "fashion_mlp":
-        first = [nn.Linear(784, 256), nn.ReLU()]
-        return nn.Sequential(*first, nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
-    return nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 10)),
-    )
+    return WORKLOADS[name].model()
 
 
 def write_arrays(folder: Path, fashion: Path) -> None:

@@ -1,4 +1,7 @@
-"""Runs each scenario on the CPU and on the stand-in device. `device_lab.py RULES [NAME...]`."""
+"""Runs each scenario on the CPU and on a device. `device_lab.py RULES [NAME...]`.
+
+RULES is `cuda` or `mps` for the stand-in device, or `real` for a CUDA GPU.
+"""
 
 import csv
 import json
@@ -19,6 +22,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 import runner
 
 STEPS = 4
+ACCELERATOR = "cuda" if sys.argv[1] == "real" else stand_in.NAME
 device = "cpu"
 
 
@@ -35,6 +39,18 @@ class Waits(runner.Hook):
             stand_in.waits.clear()
         elif trainer.counter.step == 3:
             Waits.found = sorted(set(stand_in.waits))
+        if trainer.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("warn" if trainer.counter.step == 2 else "default")
+
+
+def note_wait(message, *_):
+    if "synchronizing CUDA operation" in str(message):
+        frames = [
+            each for each in traceback.extract_stack()[:-1] if "warnings" not in each.filename
+        ]
+        stand_in.waits.append(
+            " < ".join(f"{Path(f.filename).name}:{f.name}" for f in frames[:-4:-1])
+        )
 
 
 def points(kind="plain"):
@@ -165,7 +181,7 @@ def is_close(a, b):
 
 
 def compare(name):
-    (plain, _), (found, waits) = outcome(name, "cpu"), outcome(name, stand_in.NAME)
+    (plain, _), (found, waits) = outcome(name, "cpu"), outcome(name, ACCELERATOR)
     keys = plain.keys() | found.keys()
     pairs = {key: (plain.get(key, "absent"), found.get(key, "absent")) for key in keys}
     different = {key: pair for key, pair in pairs.items() if not is_close(*pair)}
@@ -175,7 +191,7 @@ def compare(name):
 def refusal(kind):
     words = own(kind, "trainer.epochs=1 loader.batch_size=8").split()
     try:
-        runner.train([*words, "split.val=0", f"trainer.device={stand_in.NAME}"], quiet=True)
+        runner.train([*words, "split.val=0", f"trainer.device={ACCELERATOR}"], quiet=True)
     except runner.errors.UserError as error:
         return str(error)
 
@@ -193,7 +209,11 @@ def write_inputs():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", runner.errors.RunnerWarning)
-    stand_in.install(sys.argv[1])
+    if ACCELERATOR == "cuda":
+        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+        warnings.showwarning = note_wait
+    else:
+        stand_in.install(sys.argv[1])
     write_inputs()
     report = {kind: refusal(kind) for kind in ("fractions", "outside")}
     for name in sys.argv[2:] or SCENARIOS:

@@ -20,7 +20,7 @@ def model(case_seed):
     return models[-1]
 
 
-def overrides(seed):
+def overrides(seed, device):
     case = drawn.draw(seed)
     words = [*drawn.LABELS[case.labels][1], f"model._target_={__name__}.model"]
     words += [f"data._target_={drawn.__name__}.data", f"model.case_seed={seed}"]
@@ -35,7 +35,7 @@ def overrides(seed):
     if case.decay:
         words += ["scheduler._target_=torch.optim.lr_scheduler.ExponentialLR"]
         words += [f"scheduler.gamma={case.decay}"]
-    return [*words, "trainer.device=cpu", "trainer.threads=1"]
+    return [*words, f"trainer.device={device}", "trainer.threads=1"]
 
 
 def tensors_of(trained):
@@ -46,8 +46,8 @@ def tensors_of(trained):
     }
 
 
-def check(seed, folder):
-    case, words = drawn.draw(seed), overrides(seed)
+def check(seed, folder, device="cpu"):
+    case, words = drawn.draw(seed), overrides(seed, device)
     whole, cut = Path(folder, "whole"), Path(folder, "cut")
     models.clear()
     result = runner.train([*words, f"trainer.steps={case.steps}", f"run.dir={whole}"], quiet=True)
@@ -58,7 +58,7 @@ def check(seed, folder):
     if not case.is_random:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            expected = tensors_of(plain_loop.train(seed))
+            expected = tensors_of(plain_loop.train(seed, device))
         torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5 if is_exact else 5e-3)
 
     runner.train([*words, f"trainer.steps={case.stop}", f"run.dir={cut}"], quiet=True)
@@ -74,7 +74,7 @@ def check(seed, folder):
     )
     if case.ema:
         return
-    loss, output = plain_loop.evaluate(seed, trained)
+    loss, output = plain_loop.evaluate(seed, trained, device)
     assert logged["val/loss"] == pytest.approx(loss, rel=1e-5 if is_exact else 5e-3)
     if case.sample in ("pair", "weighted") and is_exact:
         np.save(Path(folder, "new.npy"), drawn.tensors(case, 13, 2)[0])

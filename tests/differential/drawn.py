@@ -61,7 +61,7 @@ class SparseGradient(nn.Embedding):
         super().__init__(WIDTH, WIDTH, sparse=True)
 
     def forward(self, x):
-        return x + super().forward(torch.arange(len(x)) * 0 + 2)
+        return x + super().forward(torch.full((len(x),), 2, device=x.device))
 
 
 class Complex(nn.Module):
@@ -85,7 +85,7 @@ class ExtraState(nn.Module):
     def forward(self, x):
         if self.training and self.centre is None:
             self.centre = x.detach().float().mean(0).tolist()
-        return x - torch.tensor(self.centre or 0.0)
+        return x - torch.tensor(self.centre or 0.0, device=x.device)
 
 
 class Growing(nn.Module):
@@ -99,7 +99,7 @@ class Growing(nn.Module):
 
     def forward(self, x):
         if self.training:
-            self.sizes = torch.cat([self.sizes, torch.tensor([len(x) / 100])])
+            self.sizes = torch.cat([self.sizes, self.sizes.new_tensor([len(x) / 100])])
         return x + self.sizes.sum() / 10
 
 

@@ -22,9 +22,15 @@ def loss_sum(case, output, target, weight):
     return (each * weight).sum(), weight.sum()
 
 
-def autocast(case):
+def autocast(case, device):
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(case.precision)
-    return torch.autocast("cpu", dtype, enabled=dtype is not None)
+    return torch.autocast(device, dtype, enabled=dtype is not None)
+
+
+def parts(case, batch, device):
+    inputs, target, weight = drawn.parts(case.sample, batch)
+    weight = None if weight is None else weight.to(device)
+    return [each.to(device) for each in inputs], target.to(device), weight
 
 
 def groups(loader, size):
@@ -36,18 +42,18 @@ def groups(loader, size):
             yield group
 
 
-def train(seed):
-    case, model = drawn.draw(seed), drawn.Net(seed)
+def train(seed, device):
+    case, model = drawn.draw(seed), drawn.Net(seed).to(device)
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     kind = getattr(torch.optim, case.optimizer.split()[0])
     optimizer = kind(trainable, **drawn.OPTIMIZERS[case.optimizer])
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, case.decay or 1.0)
-    scaler = torch.amp.GradScaler("cpu", enabled=case.precision == "fp16")
+    scaler = torch.amp.GradScaler(device, enabled=case.precision == "fp16")
     for group in islice(groups(drawn.data(seed)["train"], case.accumulate), case.steps):
-        split = [drawn.parts(case.sample, batch) for batch in group]
+        split = [parts(case, batch, device) for batch in group]
         total = sum(((y != drawn.VOID) if w is None else w).sum() for _, y, w in split)
         for inputs, target, weight in split:
-            with autocast(case):
+            with autocast(case, device):
                 loss = loss_sum(case, model(*inputs), target, weight)[0] / total
             scaler.scale(loss).backward()
         if case.clip_norm:
@@ -61,14 +67,14 @@ def train(seed):
 
 
 @torch.no_grad()
-def evaluate(seed, model):
+def evaluate(seed, model, device):
     """The validation loss, and the model's output for each row."""
     case, sums, outputs = drawn.draw(seed), [], []
     model.eval()
     for batch in drawn.data(seed)["val"]:
-        inputs, target, weight = drawn.parts(case.sample, batch)
-        with autocast(case):
+        inputs, target, weight = parts(case, batch, device)
+        with autocast(case, device):
             outputs.append(model(*inputs))
         sums.append(loss_sum(case, outputs[-1], target, weight))
     loss, total = map(sum, zip(*sums, strict=True))
-    return float(loss / total), torch.cat(outputs).float()
+    return float(loss / total), torch.cat(outputs).float().cpu()
