@@ -1,5 +1,6 @@
 """Separate random streams, so that no part of a run can disturb the draws of another."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Callable, Iterator
@@ -41,11 +42,44 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+class _NumpyState:
+    """NumPy takes longer to give its state than a small batch takes to load.
+
+    So the last one is given again while the generator's memory is unchanged. A spare normal draw
+    is kept elsewhere, so a state that has one isn't reused.
+    """
+
+    _TWISTER_BYTES = 4 * 625
+
+    def __init__(self) -> None:
+        self._known: tuple[bytes, StateDict] | None = None
+
+    def get(self) -> StateDict:
+        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(source) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        memory = ctypes.string_at(source.ctypes.state_address, self._TWISTER_BYTES)
+        if (known := self._known) is None or known[0] != memory:
+            known = memory, np.random.get_state(legacy=False)
+            self._known = None if known[1]["has_gauss"] else known
+        return known[1]
+
+    def set(self, state: StateDict) -> None:
+        if state["has_gauss"]:
+            self._known = None
+        if isinstance(key := state["state"].get("key"), np.ndarray):  # NumPy reads a list faster.
+            state = state | {"state": state["state"] | {"key": key.tolist()}}
+        np.random.set_state(state)
+
+
+_numpy = _NumpyState()
+
+
 def get_state(device: torch.device | None = None) -> StateDict:
     """The states of the generators that `seed_all` seeds."""
     state = {
         "torch": torch.default_generator.get_state(),
-        "numpy": np.random.get_state(legacy=False),
+        "numpy": _numpy.get(),
         "python": random.getstate(),
     }
     if device is not None and device.type != "cpu":
@@ -55,10 +89,7 @@ def get_state(device: torch.device | None = None) -> StateDict:
 
 def set_state(state: StateDict, device: torch.device | None = None) -> None:
     torch.default_generator.set_state(state["torch"])
-    numpy = state["numpy"]
-    if isinstance(key := numpy["state"].get("key"), np.ndarray):  # NumPy reads a list faster.
-        numpy = numpy | {"state": numpy["state"] | {"key": key.tolist()}}
-    np.random.set_state(numpy)
+    _numpy.set(state["numpy"])
     random.setstate(state["python"])
     if device is not None and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -210,9 +210,10 @@ class Checkpoint(Hook):
             if self.folder.metrics.exists():
                 sync(self.folder.metrics)  # The checkpoint counts on the rows before it.
             checkpoints.write(self.folder.checkpoints, step, snapshot, self.keep)
-            write_weights(self.folder.weights("last"), last, step, False, conventions)
+            path = self.folder.weights("last")
+            self._rewrite("last", partial(write_weights, path, last, step, False, conventions))
             if afterwards is not None:
-                afterwards()
+                self._rewrite("progress", afterwards)
 
         self._writer.submit("checkpoint", write)
         self._ranking.checkpointed()
@@ -265,13 +266,21 @@ class Checkpoint(Hook):
         self._check_data()
         conventions, weights = self._conventions(), self._whole(weights)
 
+        durable = which not in ("best", "last")  # A checkpoint can make those two again.
+
         def write() -> None:
             self._require_finite(weights.items(), step)
-            durable = which not in ("best", "last")  # A checkpoint can make those two again.
             write_weights(self.folder.weights(which), weights, step, durable, conventions)
 
         if self._is_main:
-            self._writer.submit(which.partition("-")[0], write)
+            job = write if durable else partial(self._rewrite, which, write)
+            self._writer.submit(which.partition("-")[0], job)
+
+    def _rewrite(self, file: str, write: Callable[[], None]) -> None:
+        if self._is_large or self._ranks.sharded:  # A write that waits would hold another copy.
+            write()
+        else:
+            self._writer.rewrite(file, write)
 
     def _whole(self, weights: StateDict) -> StateDict:
         """For the first process to write. Shards are joined one at a time, and wait on disk."""
@@ -285,6 +294,7 @@ class Checkpoint(Hook):
         return whole
 
     def _sync_weights(self) -> None:
+        self._writer.catch_up()
         for path in self.folder.weights("last").parent.glob("[!.]*") if self._is_main else ():
             with writing(path):
                 sync(path)

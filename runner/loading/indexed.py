@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -85,7 +86,9 @@ class IndexedLoader(Loader):
         shuffler = rng.generator(self.options.seed, "order", epoch)
         return torch.randperm(self.rows, generator=shuffler)[:used]
 
-    def own_indices(self, order: Tensor | LazyOrder, start: int) -> Iterator[tuple[Tensor, int]]:
+    def own_indices(
+        self, order: Tensor | np.ndarray | LazyOrder, start: int
+    ) -> Iterator[tuple[Tensor, int]]:
         size, ranks = self.options.batch_size, self.options.ranks
         for batch in range(start, self.batches):
             yield own_part(order[batch * size : (batch + 1) * size], ranks.rank, ranks.size, size)
@@ -160,13 +163,14 @@ class _Fetcher(Dataset[MicroBatch]):
         self.collate = options.collate
         self.key = (options.seed, "sample", options.split)
         self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
+        self._fetches_batches = fetches_batches(dataset)
 
     def __getitem__(self, request: Request) -> MicroBatch:
         epoch, indices, rows = request
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         base = rng.derive_seed(*self.key, epoch)
-        if fetches_batches(self.dataset):
+        if self._fetches_batches:
             rng.seed_all(rng.derive_seed(base, indices))
             return collated(self.dataset.__getitems__(indices), self.collate), rows
         return self._seeding.batch(
@@ -205,7 +209,7 @@ class DatasetLoader(IndexedLoader):
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         self._start(epoch, start)
-        order = self._lazy_order(epoch) or self.order(epoch)
+        order = self._lazy_order(epoch) or self.order(epoch).numpy()  # NumPy slices faster.
         requests = (
             (epoch, indices.tolist(), rows) for indices, rows in self.own_indices(order, start)
         )

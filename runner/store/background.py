@@ -1,7 +1,13 @@
 """Writing while training goes on."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from threading import Timer
+
+Job = Callable[[], None]
+_SECONDS_BETWEEN_REWRITES = 0.5
 
 
 class BackgroundWriter:
@@ -11,16 +17,49 @@ class BackgroundWriter:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="runner-writer")
         self._latest: dict[str, Future[None]] = {}
         self._failure: BaseException | None = None
+        self._postponed: dict[str, Job] = {}
+        self._not_before: dict[str, float] = {}
+        self._timer: Timer | None = None
 
-    def submit(self, kind: str, job: Callable[[], None]) -> None:
+    def submit(self, kind: str, job: Job) -> None:
         self._latest[kind] = self._thread.submit(self._run, job)
 
-    def _run(self, job: Callable[[], None]) -> None:
+    def _run(self, job: Job) -> None:
         try:
             if self._failure is None:
                 job()
         except BaseException as error:
             self._failure = error
+
+    def rewrite(self, file: str, write: Job) -> None:
+        """For a job to call. A file that was just written waits, and a newer write may replace it.
+
+        Each write takes the GIL from training many times, which shows if epochs take milliseconds.
+        """
+        self._postponed[file] = write
+        if (delay := self._not_before.get(file, 0) - time.monotonic()) <= 0:
+            self.catch_up()
+        elif self._timer is None:
+            self._timer = Timer(delay, self._ask_to_catch_up)
+            self._timer.start()
+
+    def catch_up(self) -> None:
+        """For a job to call: do the writes that are waiting."""
+        self._stop_timer()
+        postponed, self._postponed = self._postponed, {}
+        for file, write in postponed.items():
+            self._not_before[file] = time.monotonic() + _SECONDS_BETWEEN_REWRITES
+            write()
+
+    def _ask_to_catch_up(self) -> None:
+        with suppress(RuntimeError):  # It has been closed, and has caught up then.
+            self._thread.submit(self._run, self.catch_up)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer.join()
+            self._timer = None
 
     def check(self) -> None:
         """Raise the error of a job that failed."""
@@ -35,4 +74,6 @@ class BackgroundWriter:
         self.check()
 
     def close(self) -> None:
+        self._ask_to_catch_up()
         self._thread.shutdown()
+        self._stop_timer()

@@ -45,12 +45,8 @@ class Waits(runner.Hook):
 
 def note_wait(message, *_):
     if "synchronizing CUDA operation" in str(message):
-        frames = [
-            each for each in traceback.extract_stack()[:-1] if "warnings" not in each.filename
-        ]
-        stand_in.waits.append(
-            " < ".join(f"{Path(f.filename).name}:{f.name}" for f in frames[:-4:-1])
-        )
+        *_, outer, inner = (f for f in traceback.extract_stack()[:-1] if "warnings" not in f[0])
+        stand_in.waits.append(" ".join(f"{Path(f[0]).name}:{f.name}" for f in (outer, inner)))
 
 
 def points(kind="plain"):
