@@ -1,9 +1,10 @@
 """Dynamo and Inductor as separate tools. Where one of these calls fails, a step runs eagerly."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import FunctionType
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +12,14 @@ from torch.fx import GraphModule
 
 from runner.common.torch_compat import public_only
 
+if TYPE_CHECKING:
+    from torch._dynamo.types import GuardFilterEntry
+
 T = TypeVar("T")
 Function = Callable[..., object]
+Compiled = Callable[..., Sequence[Tensor]]
+_NODES_FOR_CPP = 1000
+"""A small graph's kernels are called from C++, as Python would take longer than they do."""
 Backend = Callable[[GraphModule, Sequence[Tensor]], Callable[..., object]]
 
 
@@ -37,7 +44,11 @@ class Captured:
         code, self._cells = function.__code__.replace(), function.__closure__ or ()
         self._function = FunctionType(code, function.__globals__, closure=self._cells)
         self._through_dynamo = torch.compile(
-            self._function, backend=backend, fullgraph=True, dynamic=False
+            self._function,
+            backend=lambda graph, inputs, **_: backend(graph, inputs),
+            fullgraph=True,
+            dynamic=False,
+            options={"guard_filter_fn": _not_of_own_modules},
         )
         values = (cell.cell_contents for cell in self._cells)
         self._free = dict(zip(code.co_freevars, values, strict=True))
@@ -64,6 +75,11 @@ class Captured:
         return entry.guard_manager.root.check, FunctionType(entry.code, names, closure=self._cells)
 
 
+def _not_of_own_modules(guards: Sequence["GuardFilterEntry"]) -> list[bool]:
+    """The names in runner's modules don't change, and checking them is half of the guards' time."""
+    return [not guard.name.startswith("G['__import_runner_dot_") for guard in guards]
+
+
 def _outside_dynamo(function: T) -> T:
     """Without the wrappers that only switch Dynamo off, for a caller that it isn't watching."""
     while getattr(function, "_torchdynamo_wrapper_id", None) == id(function) and not public_only():
@@ -80,14 +96,16 @@ def traced(function: Callable[..., object], inputs: Sequence[Tensor]) -> GraphMo
     return make_fx(lambda *given: function(*given), tracing_mode="fake")(*inputs)
 
 
-def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
     from torch._inductor import compile
 
     # With torch's own random kernels, dropout draws what it does eagerly.
     options = {"fallback_random": True, "compile_threads": 1}
-    return cast(
-        Callable[..., Sequence[Tensor]], _outside_dynamo(compile(graph, list(inputs), options))
-    )
+    if all(each.is_cpu for each in inputs) and len(graph.graph.nodes) <= _NODES_FOR_CPP:
+        with suppress(Exception):  # It knows fewer operators than the Python wrapper does.
+            made = compile(copy.deepcopy(graph), list(inputs), options | {"cpp_wrapper": True})
+            return cast(Compiled, _outside_dynamo(made))
+    return cast(Compiled, _outside_dynamo(compile(graph, list(inputs), options)))
 
 
 def reason(error: BaseException) -> str:

@@ -97,8 +97,8 @@ class TrainStep:
             "it is for one process": self.ranks.size > 1,
             "fp16 needs a loss scaler; use bf16": self.precision == "fp16",
             "it is for a CPU or CUDA": device.type not in ("cpu", "cuda"),
-            "the optimizer takes a closure": any(
-                each.closures for each in self.optimizers.values()
+            "the optimizer needs a closure": any(
+                each.needs_closure for each in self.optimizers.values()
             ),
         }
         for reason in (reason for reason, holds in obstacles.items() if holds):
@@ -132,15 +132,14 @@ class TrainStep:
         """Returns whether it took the step."""
         if len(self.micro_batches) > 1:
             compiled.give_up("it takes one batch a step, without trainer.accumulate")
-        batch, rows = self.micro_batches[0]
+        (batch, rows), carried = self.micro_batches[0], self.task.carried
         if (result := compiled.run(batch, rows)) is None:
             return False
         self._observe(result, rows)
-        self.loss = result.loss.detach(), result.count
+        self.loss = result.loss, result.count
         if not compiled.has_updated:
-            self.prepare_gradients(self.optimizers)
-            for name in self.optimizers:
-                self.step_optimizer(name)
+            loss = result.loss * result.count if result.summed else result.loss
+            self._descend(self.optimizers, loss, self._fit_batch, carried, False)
         return True
 
     def update(self, name: str, loss_of: LossOf) -> Tensor:
@@ -171,7 +170,7 @@ class TrainStep:
     def _update(
         self, chosen: Mapping[str, ScheduledOptimizer], loss_of: LossOf, exclusive: bool
     ) -> Tensor:
-        params = [param for each in chosen.values() for param in each.parameters()]
+        params = _parameters(chosen)
         if not self._scaled.isdisjoint(chosen):
             self._update_scale()
         carried, batches = self.task.carried, self.micro_batches
@@ -186,6 +185,18 @@ class TrainStep:
                 RunnerWarning,
                 stacklevel=1,
             )
+        self._descend(chosen, mean * count if summed else mean, loss_of, carried, exclusive)
+        return mean
+
+    def _descend(
+        self,
+        chosen: Mapping[str, ScheduledOptimizer],
+        loss: Tensor,
+        loss_of: LossOf,
+        carried: Batch,
+        exclusive: bool,
+    ) -> None:
+        """Step on the gradients of `loss`. The rest is for a closure, which computes them again."""
         self.prepare_gradients(chosen)
         for name, each in chosen.items():
             if each.closures is None:
@@ -195,13 +206,13 @@ class TrainStep:
             def recompute(name: str = name) -> Tensor:
                 self._check_closure(name)
                 self.task.carried = carried
-                again, count, _ = self.gradients.compute(loss_of, batches, params, None, exclusive)
+                again, count, summed = self.gradients.compute(
+                    loss_of, self.micro_batches, _parameters(chosen), None, exclusive
+                )
                 self.prepare_gradients(chosen)
                 return again * count if summed else again
 
-            loss = mean * count if summed else mean
-            self.step_optimizer(name, each.closures.closure(params, loss, recompute))
-        return mean
+            self.step_optimizer(name, each.closures.closure(_parameters(chosen), loss, recompute))
 
     def prepare_gradients(self, chosen: Mapping[str, ScheduledOptimizer]) -> None:
         """Unscale these optimizers' gradients, show them to the hooks, and clip them."""
@@ -301,6 +312,10 @@ class TrainStep:
             self.gradients.scaler.load_state_dict(state["scaler"])
         if self._compiled is not None and "compiled" in state:
             self._compiled.state = copy.deepcopy(state["compiled"])
+
+
+def _parameters(chosen: Mapping[str, ScheduledOptimizer]) -> list[Tensor]:
+    return [param for each in chosen.values() for param in each.parameters()]
 
 
 def named(metric: str, optimizer: str) -> str:

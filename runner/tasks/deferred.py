@@ -5,31 +5,39 @@ from torch import Tensor
 
 from runner.errors import DataError
 
+Flags = dict[str, list[Tensor]]
+"""Whether each check failed, by its message."""
+_JOIN_EVERY = 256
+
 
 class DeferredChecks:
     """Keeps a flag on the device for each check, until the losses are fetched anyway."""
 
     def __init__(self) -> None:
-        self._failed: dict[str, Tensor] = {}
+        self._failed: Flags = {}
 
     def refuse(self, wrong: Tensor, message: str) -> None:
         """If any of `wrong` is true, `raise_failed` will raise this message."""
-        self.add({message: wrong.any()})
+        self.add({message: [wrong.any()]})
 
-    def add(self, flags: dict[str, Tensor]) -> None:
+    def add(self, flags: Flags) -> None:
+        """Takes the lists over."""
         for message, failed in flags.items():
-            self._failed[message] = (
-                failed | self._failed[message] if message in self._failed else failed
-            )
+            failed += self._failed.get(message, [])
+            self._failed[message] = [_any(failed)] if len(failed) >= _JOIN_EVERY else failed
 
-    def take(self) -> dict[str, Tensor]:
+    def take(self) -> Flags:
         pending, self._failed = self._failed, {}
         return pending
 
     def raise_failed(self) -> None:
         for message, failed in self.take().items():
-            if failed:
+            if _any(failed):
                 raise DataError(message)
+
+
+def _any(flags: list[Tensor]) -> Tensor:
+    return torch.stack(flags).any()
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -45,6 +45,16 @@ class Net(nn.Module):
         return self.head(self.body(x).tanh()) * self.scale
 
 
+class Sharp(torch.optim.SGD):
+    """Steps on the gradient at other weights, by a closure that it doesn't insist on."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.param_groups[0]["params"][0].add_(0.1)
+        closure()
+        super().step()
+
+
 def train(compile, factory=torch.optim.AdamW, settings=None, kind=Net, labels=3, **options):
     """Three epochs of four whole batches and a short one, at a rate that falls at each step."""
     torch.manual_seed(0)
@@ -70,7 +80,8 @@ def assert_like_eager(*arguments, **options):
         (torch.optim.AdamW, {"weight_decay": 0.3}, {"clip_norm": 0.3}),
         (torch.optim.Adam, {"weight_decay": 0.1, "amsgrad": True, "maximize": True}, {}),
         (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, {}),
-        (torch.optim.RMSprop, {}, {"clip_norm": 0.3}),  # This one takes its own step.
+        (torch.optim.RMSprop, {}, {"clip_norm": 0.3}),  # These take their own step.
+        (Sharp, {}, {}),
     ],
 )
 def test_updates_are_the_optimizers_own(graph_calls, factory, settings, options):
@@ -86,6 +97,10 @@ def test_what_a_hook_changes_takes_effect(graph_calls):
             step, model = trainer.counter.step, trainer.model
             model.scale = 1.0 if step < 3 else 2.0
             model.head.weight.requires_grad_(step < 6)
+            if step == 8:
+                trainer.optimizer.state[model.body[0].weight]["exp_avg"] = torch.ones(8, 5)
+            if step == 12:
+                trainer.optimizer.state.clear()
             if step == 10:
                 model.head.register_forward_hook(lambda _, __, output: -output)
 

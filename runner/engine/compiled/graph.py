@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -50,9 +51,9 @@ class Descent:
         self._places = [n for n, each in enumerate(inputs) if each in params and each.requires_grad]
         self._forward, self._clip_norm, self._inputs = forward, clip_norm, len(inputs)
         self._both_passes = traced(self._find_gradients, inputs)
-        self.weights = [(place, inputs[place]) for place in self._places]
-        """Those that get a gradient, with their places among the inputs."""
-        used = {weight for _, weight in self.weights}
+        self._weights = [inputs[place] for place in self._places]
+        """Those that get a gradient."""
+        used = set(self._weights)
         self._updates: list[Update] = [] if optimizer is None else updates_of(optimizer, used)
         own = [each.inputs() for each in self._updates]
         self._sizes = list(map(len, own))
@@ -76,12 +77,13 @@ class Descent:
 
     def _whole(self, *tensors: Tensor) -> list[Tensor]:
         inputs, state = tensors[: self._inputs], iter(tensors[self._inputs :])
-        found, count = self._both_passes(*inputs), len(self.weights)
+        found, count = self._both_passes(*inputs), len(self._weights)
         grads, outputs = found[:count], found[count:]
         if self._updates and self._clip_norm is not None:
             norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
             grads = [grad * (self._clip_norm / (norm + 1e-6)).clamp(max=1) for grad in grads]
-        by_weight = {w: (inputs[n], grad) for (n, w), grad in zip(self.weights, grads, strict=True)}
+        parts = zip(self._weights, self._places, grads, strict=True)
+        by_weight = {weight: (inputs[place], grad) for weight, place, grad in parts}
         factors = [
             update.apply(
                 [by_weight[weight][0] for weight in update.params],
@@ -93,7 +95,14 @@ class Descent:
         return [*grads, *factors, *outputs]
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        found = self._run(*inputs, *[each for update in self._updates for each in update.inputs()])
-        for (_, weight), grad in zip(self.weights, found, strict=False):
+        given = inputs
+        for update in self._updates:
+            given = (*given, *update.inputs())
+        found = self._run(*given)
+        for weight, grad in zip(self._weights, found, strict=False):
             weight.grad = grad
-        return found[len(self.weights) + len(self._updates) :]
+        return found[len(self._weights) + len(self._updates) :]
+
+    def is_for(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether these have the weights that it was made for."""
+        return all(map(is_, map(inputs.__getitem__, self._places), self._weights))

@@ -83,6 +83,7 @@ class CompiledStep:
                 result.count,
                 *(scored if keeps_outputs else [None] * 4),
                 result.values,
+                result.summed,
             )
 
         self._forward = torch_compiler.Captured(
@@ -100,7 +101,8 @@ class CompiledStep:
         for param in self._params:
             param.grad = None
         self._has_begun, before = False, self._captures
-        earlier = self.task.deferred_checks.take()  # Or each state of these would be a graph.
+        checks = self.task.deferred_checks
+        earlier = checks.take()  # Or each state of these would be a graph.
         try:
             result = BatchResult(*cast(Batch, self._forward(batch=batch, rows=rows)))
         except Exception as error:
@@ -109,7 +111,7 @@ class CompiledStep:
             self.give_up(torch_compiler.reason(error))
             return None
         finally:
-            self.task.deferred_checks.add(earlier)
+            checks.add(earlier)
         self._captures_in_a_row = self._captures_in_a_row + 1 if self._captures > before > 0 else 0
         if self._captures_in_a_row == 2:
             self.give_up(_CHANGES)
@@ -152,7 +154,7 @@ class CompiledStep:
         if (structure := (update, clip_norm, list(map(id, self._params)))) != self._structure:
             self._structure, self._descents = structure, {}
         descent = self._descents.get(digest)
-        if descent is None or any(inputs[place] is not weight for place, weight in descent.weights):
+        if descent is None or not descent.is_for(inputs):
             if digest not in (graphs := self.state["graphs"]):
                 if len(graphs) == _MOST_GRAPHS:
                     raise RuntimeError(_CHANGES)
@@ -166,11 +168,12 @@ class CompiledStep:
 
 
 def _shapes(batch: Batch) -> list[torch.Size]:
+    if type(batch) in (tuple, list):  # The usual case, for which `map_tensors` is slow.
+        shapes = [part.shape for part in batch if type(part) is Tensor and not part.is_nested]
+        if len(shapes) == len(batch):
+            return shapes
     tensors: list[Tensor] = []
-    if type(batch) in (tuple, list) and all(type(part) is Tensor for part in batch):
-        tensors = batch  # The usual case, for which `map_tensors` is slow.
-    else:
-        map_tensors(batch, tensors.append)
+    map_tensors(batch, tensors.append)
     return [torch.Size() if each.is_nested else each.shape for each in tensors]
 
 

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import chain
+from operator import is_not
 from typing import ClassVar
 
 import torch
@@ -12,7 +14,7 @@ from runner.common.torch_compat import fused_kernels
 from runner.common.types import StateDict
 from runner.engine import fused
 
-_SWITCHES = ("amsgrad", "maximize", "nesterov", "momentum", "dampening", "decoupled_weight_decay")
+_SWITCHES = ("amsgrad", "maximize", "nesterov", "momentum", "decoupled_weight_decay")
 
 
 def structure_of(optimizer: Optimizer) -> list[list[int]] | None:
@@ -20,9 +22,12 @@ def structure_of(optimizer: Optimizer) -> list[list[int]] | None:
     kernels, groups = fused_kernels(), optimizer.param_groups
     if type(optimizer) not in _UPDATES or not kernels or kernels.has_step_hooks(optimizer):
         return None
-    if not all(group["fused"] and not group.get("dampening") for group in groups):
-        return None
-    return [[len(group["params"]), *map(bool, map(group.get, _SWITCHES))] for group in groups]
+    structure = []
+    for group in groups:
+        if not group["fused"] or group.get("dampening"):
+            return None
+        structure.append([len(group["params"]), *map(bool, map(group.get, _SWITCHES))])
+    return structure
 
 
 class Update(ABC):
@@ -35,23 +40,37 @@ class Update(ABC):
         self._values: tuple[float, ...] = ()
         self._settings = torch.zeros(self.settings, dtype=torch.float64, device=params[0].device)
         self._on_host = self._settings.numpy() if self._settings.is_cpu else None
+        self._inputs: list[Tensor] = []
+        self._held: list[object] = []
 
     @property
     def group(self) -> StateDict:
         return self.optimizer.param_groups[self._number]
 
-    def _holding(self, *values: float) -> Tensor:
-        if values != self._values:
+    def inputs(self) -> list[Tensor]:
+        """The settings and the state, as they are now."""
+        if (values := self._setting_values()) != self._values:
             self._values = values = tuple(map(float, values))
             if self._on_host is None:
                 self._settings.copy_(torch.tensor(values, dtype=torch.float64), non_blocking=True)
             else:
                 self._on_host[:] = values
-        return self._settings
+        held = self._all_state()  # Quicker than looking each weight's state up.
+        if not self._inputs or len(held) != len(self._held) or any(map(is_not, held, self._held)):
+            self._inputs = [self._settings, *self._state()]
+            self._held = self._all_state()
+        return self._inputs
+
+    def _all_state(self) -> list[object]:
+        state = self.optimizer.state
+        return [*state, *chain.from_iterable(map(dict.values, state.values()))]
 
     @abstractmethod
-    def inputs(self) -> list[Tensor]:
-        """The settings and the state, as they are now."""
+    def _setting_values(self) -> tuple[float, ...]: ...
+
+    @abstractmethod
+    def _state(self) -> list[Tensor]:
+        """Started, if it is not yet."""
 
     @abstractmethod
     def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
@@ -62,18 +81,16 @@ class AdamUpdate(Update):
     optimizer: fused.Adam
     settings = 8
 
-    def inputs(self) -> list[Tensor]:
-        group, params = self.group, self.params
-        names = self.optimizer.moments[: 2 + group["amsgrad"]]
-        states = self.optimizer.started(params, names)
+    def _setting_values(self) -> tuple[float, ...]:
+        group = self.group
         lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
-        return [
-            self._holding(
-                lr, beta1, beta2, 1 - beta1, 1 - beta2, 1 - lr * decay, decay, group["eps"]
-            ),
-            self.optimizer.step_counts(params[0], states)[0],
-            *[state[name] for state in states for name in names],
-        ]
+        return lr, beta1, beta2, 1 - beta1, 1 - beta2, 1 - lr * decay, decay, group["eps"]
+
+    def _state(self) -> list[Tensor]:
+        names = self.optimizer.moments[: 2 + self.group["amsgrad"]]
+        states = self.optimizer.started(self.params, names)
+        counts, _ = self.optimizer.step_counts(self.params[0], states)
+        return [counts, *(state[name] for state in states for name in names)]
 
     def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
         settings, counts, *moments = inputs
@@ -98,15 +115,18 @@ class AdamUpdate(Update):
 class SGDUpdate(Update):
     settings = 3
 
-    def inputs(self) -> list[Tensor]:
-        group, state = self.group, self.optimizer.state
-        settings = self._holding(group["lr"], group["weight_decay"], group["momentum"])
-        if not group["momentum"]:
-            return [settings]
-        for param in self.params:
-            if state[param].get("momentum_buffer") is None:  # Its first value is then the gradient.
-                state[param]["momentum_buffer"] = torch.zeros_like(param)
-        return [settings, *[state[param]["momentum_buffer"] for param in self.params]]
+    def _setting_values(self) -> tuple[float, ...]:
+        group = self.group
+        return group["lr"], group["weight_decay"], group["momentum"]
+
+    def _state(self) -> list[Tensor]:
+        if not self.group["momentum"]:
+            return []
+        states = [self.optimizer.state[param] for param in self.params]
+        for param, state in zip(self.params, states, strict=True):
+            if state.get("momentum_buffer") is None:  # Its first value is then the gradient.
+                state["momentum_buffer"] = torch.zeros_like(param)
+        return [state["momentum_buffer"] for state in states]
 
     def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
         factors, buffers = inputs[0].to(params[0].dtype, copy=True), inputs[1:]
