@@ -1,5 +1,6 @@
 """An exception as a user should see it: their own frames, and the fix where one is known."""
 
+import errno
 import os
 import pickle
 import re
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from runner.errors import RunnerError
+from runner.errors import RunnerError, UserError
 
 _Frame = tuple[str, int, str, str | None]
 """A file, line number, function and line of code."""
@@ -101,6 +102,8 @@ def explain(error: BaseException, debug: bool = False) -> str:
         return summarise(error)
     if isinstance(error, SyntaxError):
         return "".join(traceback.format_exception_only(error)).rstrip()
+    if name := _overlong_name(error):
+        return f"This is too long for the name of a file: {name[:60]}..."
     frames = traceback.StackSummary.from_list(user_frames(error)[-8:])
     if not frames:
         return f"{summarise(error)}\nRun again with --debug to see where it arose."
@@ -109,7 +112,16 @@ def explain(error: BaseException, debug: bool = False) -> str:
     return f"in your code (most recent call last):\n{''.join(frames.format())}{lines}"
 
 
+def _overlong_name(error: BaseException) -> str:
+    """Any key, option or path may be looked for on disk, so this is told in one place."""
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG and not user_frames(error):
+        return max(Path(str(error.filename or "")).parts, key=len, default="")
+    return ""
+
+
 def exit_code(error: BaseException) -> int:
+    if _overlong_name(error):
+        return UserError.exit_code
     return getattr(error, "exit_code", 130 if isinstance(error, KeyboardInterrupt) else 1)
 
 

@@ -23,6 +23,9 @@ _TOO_DEEP = (
     "Check that each bracket is closed.",
 )
 _PADDED = re.compile(r"[-+]?0\d+|[-+]?\d[\d_]*(:\d+)+")
+_WHOLE = re.compile(r"[-+]?(0x[\da-fA-F_]+|0b[01_]+|[1-9][\d_]*)")
+_SAFE_LENGTH = 3500
+"""No whole number of so few characters is past Python's 4,300 digits, even in hexadecimal."""
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -100,7 +103,8 @@ def check_size(text: str | bytes) -> None:
     """Measure before anything is built: deep nesting crashes libyaml, and aliases multiply."""
     raw = text.encode(errors="replace") if isinstance(text, str) else text
     # Each level takes one of these marks. `ls` parses thousands of small sections.
-    if b"*" not in raw and sum(map(raw.count, b"[{-:?")) * 2 <= MOST_LEVELS:
+    is_short = len(raw) <= _SAFE_LENGTH
+    if is_short and b"*" not in raw and sum(map(raw.count, b"[{-:?")) * 2 <= MOST_LEVELS:
         return
     parents: list[tuple[str | None, _Size]] = [(None, _Size())]
     anchors: dict[str | None, _Size] = {}
@@ -116,6 +120,8 @@ def check_size(text: str | bytes) -> None:
             copied.include(size := anchors.get(anchor, size))
             parents[-1][1].include(size)
         elif isinstance(event, yaml.ScalarEvent):
+            if _is_too_long_a_number(event):
+                problem, fix = "a number is too long", "If it is text, put it in quotes."
             anchors[anchor] = _Size(characters=len(event.value))
             parents[-1][1].include(anchors[anchor])
         elif isinstance(event, yaml.CollectionEndEvent):
@@ -131,6 +137,17 @@ def check_size(text: str | bytes) -> None:
             raise _PastLimit(
                 problem=problem, problem_mark=cast(yaml.Mark, event.start_mark), note=fix
             )
+
+
+def _is_too_long_a_number(event: yaml.ScalarEvent) -> bool:
+    """Python reads a hexadecimal number of any length, and fails only later, on printing it."""
+    may_be_number = event.implicit[0] or event.tag == "tag:yaml.org,2002:int"
+    if may_be_number and len(event.value) > _SAFE_LENGTH and _WHOLE.fullmatch(event.value):
+        try:
+            str(int(event.value.replace("_", ""), 0))
+        except ValueError:
+            return True
+    return False
 
 
 def _events(text: str | bytes) -> Iterator[yaml.Event]:

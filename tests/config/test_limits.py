@@ -38,6 +38,9 @@ FILES = {
     "plain references": (f"a: {'x' * 10**5}\nb: {['${a}'] * 101}", "characters"),
     "circle": ("a: {x: '${b}'}\nb: {y: '${a}'}", "circle"),
     "nested references": ("a: " + "${" * 400 + "seed" + "}" * 400, "32 deep"),
+    "long number": (f"a: 1\nseed: {'9' * 9000}", "line 2: a number is too long"),
+    "long hexadecimal": (f"seed: 0x{'f' * 9000}", "number is too long"),
+    "created number": (f"a: ${{oc.create:'[0x{'f' * 9000}]'}}", "number is too long"),
     "created": (yaml.dump({"text": ALIASES, "b": "${oc.create:${text}}"}), "aliases copy"),
 }
 
@@ -96,3 +99,14 @@ def test_a_folder_name_is_text(project, monkeypatch, name):
     stored = Config(yaml.safe_load(to_yaml(config.shown)))
     for values in (config.values, stored.values):
         assert [Path(values[key]) for key in "abcd"] == [folder, folder / "b", folder / "c", folder]
+
+
+def test_long_text_that_looks_like_a_number_is_read(project):
+    project.write("conf/config.yaml", f"run: {{note: '0x{'f' * 9000}'}}")
+    assert len(compose([]).settings.run.note) == 9002
+
+
+@pytest.mark.slow
+def test_a_word_too_long_for_a_file_name_is_bad_input(project):
+    done = project.run("config", f"model=0x{'f' * 9000}", code=2)
+    assert done.err == f"Error: This is too long for the name of a file: 0x{'f' * 58}...\n"
