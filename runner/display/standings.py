@@ -99,9 +99,14 @@ def metric_board(standings: Standings, standing: Standing) -> Board:
 
 
 def overview_board(
-    standings: Standings, metrics: Sequence[Standing], narrow: bool = False
+    standings: Standings, metrics: Sequence[Standing], narrow: bool = False, leader: str = "Bold"
 ) -> Board:
-    """A row for each group, and a column for each metric. `narrow` writes intervals with ±."""
+    """A row for each group, and a column for each metric.
+
+    Args:
+        narrow: Whether to write intervals with ±.
+        leader: How the caption tells the reader to find the leader.
+    """
     rows = []
     for place, group in enumerate(standings.groups):
         most = max((found.n for each in metrics if (found := each.estimates[place])), default=0)
@@ -115,7 +120,7 @@ def overview_board(
         caption += f" Last values: {', '.join(last)}."
     if len(rows) > 1:
         chosen = f"the best setting on {standings.sweep['metric']}" if standings.sweep else ""
-        caption += f" Bold: {chosen or 'the best mean'}. †: not clearly different from it."
+        caption += f" {leader}: {chosen or 'the best mean'}. †: not clearly different from it."
     heads = [*standings.keys, "n", *(standing.metric for standing in metrics)]
     return Board(heads, rows, {each.metric: each.mode for each in metrics}, caption)
 

@@ -39,7 +39,9 @@ def leaderboard_tables(sweep: SweepRecord, top: int | None = 20) -> list[Table]:
     if standings:
         standings.groups = standings.groups[:_CLOSER_LOOK]
         if others := list(map(standings.on, standings.headline_metrics())):
-            tables.append(board_table(overview_board(standings, others), "Other metrics"))
+            # Nothing is bold in a pipe or a log.
+            board = overview_board(standings, others, leader="First row")
+            tables.append(board_table(board, "Other metrics"))
     if shares := sweep.get("importance"):
         tables.append(_importance(shares))
     return tables

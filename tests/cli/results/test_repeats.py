@@ -186,3 +186,8 @@ def test_a_misleading_suffix_is_refused(project, trials, words):
     command, file = words.split()
     assert "file by its name" in project.run(command, "s", "-o", file, code=2).err
     assert [path.name for path in project.path.iterdir()] == ["s"]
+
+
+def test_piped_output_refers_to_no_bold_text(swept):
+    assert "Bold" not in swept[1]
+    assert "First row: the best setting on val/loss." in " ".join(swept[1].split())
