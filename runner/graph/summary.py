@@ -82,7 +82,11 @@ class _GraphBuilder:
         self.layers: dict[int, nn.Module] = {}
         self.operators: Counter[str] = Counter()
         self.not_counted: Counter[str] = Counter()
+        self.attending: set[int] = set()  # The ids of the modules that call the attention kernel.
         for scope in _scopes(self.root):
+            operators = (each for each in scope.children.values() if isinstance(each, Operator))
+            if any(each.name == "scaled_dot_product_attention" for each in operators):
+                self.attending.add(id(scope.module))
             self.calls[id(scope.module)] += scope.calls
             self.layers[id(scope.module)] = scope.module
 
@@ -164,10 +168,16 @@ class _GraphBuilder:
             seen.add(id(module))
             if id(module) in self.layers or self._took_part(module):
                 yield from self._unused(module, seen)
-            else:
+            elif not self._is_attention_dropout(module, parent):
                 path = self.paths[id(module)]
                 name = f"{_class_name(module)}[{path}]"
                 yield {"name": name, "path": path, "parameters": _size(module.parameters())}
+
+    def _is_attention_dropout(self, module: nn.Module, parent: nn.Module) -> bool:
+        """The kernel takes only its rate. Of two idle ones, one may really be forgotten."""
+        dropouts = (each for each in parent.children() if isinstance(each, nn.Dropout))
+        idle = [each for each in dropouts if id(each) not in self.layers]
+        return id(parent) in self.attending and idle == [module]
 
     def _took_part(self, module: nn.Module) -> bool:
         return any(id(part) in self.layers for part in module.modules()) or any(

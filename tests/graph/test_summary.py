@@ -152,6 +152,20 @@ def test_unused_modules_are_listed_apart():
     ]
 
 
+def test_the_dropout_that_attention_applies_itself_is_not_unused():
+    def attend(self, x):
+        rate = self.dropout.p * self.training
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=rate)
+
+    def unused(**more):
+        attention = Net(attend, dropout=nn.Dropout(), **more)
+        model = Net(lambda self, x: self.attention(x), attention=attention, spare=nn.Dropout())
+        return [each["path"] for each in summarize_call(model, torch.ones(1, 2, 4))["unused"]]
+
+    assert unused() == ["spare"]
+    assert "attention.forgotten" in unused(forgotten=nn.Dropout())
+
+
 class Coder(nn.Module):
     def __init__(self):
         super().__init__()
