@@ -1,5 +1,6 @@
 """runner train, sweep and resume"""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
@@ -121,5 +122,10 @@ def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:
     from runner.display.sweep_progress import show_leaderboard
 
     show_leaderboard(report.output, result.record)
-    report.document(result)
+    if report.as_json:
+        from runner.cli.comparing import show_settings
+        from runner.results.entries import SweepEntry
+
+        statistics = show_settings(report, SweepEntry(Path(result.dir)), [], None, "--json")
+        report.document({**result, "statistics": statistics})
     raise typer.Exit(result.exit_code)

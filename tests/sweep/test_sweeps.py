@@ -24,7 +24,10 @@ def test_a_sweep_ends_with_an_answer_that_reproduces(toy):
     words = ["optimizer.lr=0.001,0.1", "sweep.seeds=2", "sweep.folds=2", "run.name=${oc.env:TOKEN}"]
     done = toy.run("train", "-m", *words, "sweep.jobs=2", "--json")
     sweep = done.json
+    tested = sweep.pop("statistics")
     assert sweep == toy.stored(sweep["dir"])
+    assert tested == toy.run("show", sweep["dir"], "--json").json["statistics"]
+    assert tested["conclusions"][0] in done.err
     assert Path(sweep["dir"]).parent == toy.path / "runs"
     assert toy.statuses(sweep) == ["finished"] * 8
     repeats = [
