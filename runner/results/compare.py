@@ -90,7 +90,9 @@ def differing_settings(entries: Sequence[RunOrSweep], brief: bool = False) -> li
 
 def _differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
     readable = [run for run in runs if run.settings]
-    groups = _disagreements([run.options for run in readable])
+    # Where no run has an option, the group would only repeat its `_target_`.
+    chosen = {group for run in readable for group in run.chosen}
+    groups = [g for g in _disagreements([run.options for run in readable]) if g in chosen]
     same_option: dict[tuple[str, str], list[Settings]] = defaultdict(list)
     for group in groups:
         for run in readable:
@@ -101,7 +103,9 @@ def _differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
         for key in _disagreements(rows)
         if key.partition(".")[0] == group
     }
+    targets = {f"{group}._target_" for group in groups}
     typed = {word.partition("=")[0].lstrip("+~") for run in runs for word in run.overrides}
+    typed = {k.removesuffix("._target_") if k in targets else k for k in typed}
     derived = {key for run in runs for key in run.derived_keys()} - typed
     options = [run.options for run in runs]
     keys = [g for g in groups if not brief or g in typed or not _follows_data(g, options)]

@@ -162,12 +162,15 @@ class RunEntry(Entry):
         self.error = _text(result.get("error")) or None
         self.overrides = list(map(str, _list(self._record.get("overrides"))))
         choices = _dict(self._record.get("choices"))
-        self.options: Settings = {g: choices[g] for g in _GROUPS if choices.get(g) is not None}
-        """The option chosen in each config group."""
         try:
             self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
             self.notes.append(str(error))
+        self.chosen: Settings = {g: choices[g] for g in _GROUPS if choices.get(g) is not None}
+        """The option chosen in each config group."""
+        targets = {g: target for g in _GROUPS if (target := self.settings.get(f"{g}._target_"))}
+        self.options: Settings = targets | self.chosen
+        """Those, and the `_target_` of each group that was given one in place of an option."""
 
     def check_other_files(self, closely: bool) -> None:
         """Weights, checkpoints and the history: by their lengths, or `closely` by checksums."""

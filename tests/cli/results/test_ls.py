@@ -115,3 +115,22 @@ def test_training_notes_a_folder_outside_runs(project):
     assert not (project.path / "runs").exists()
     directions = json.loads((project.path / "out/a/b/run.json").read_text())["directions"]
     assert (directions["val/accuracy"], directions["val/error"]) == ("max", "min")
+
+
+def test_a_class_of_ones_own_is_its_groups_value(project, runs, edit):
+    def use_own(name, target):
+        record, config = project.read_json(runs[name] / "run.json"), runs[name] / "config.yaml"
+        del record["choices"]["model"]
+        overrides = [*record["overrides"], f"model._target_={target}"]
+        edit(runs[name] / "run.json", choices=record["choices"], overrides=overrides)
+        config.write_text(config.read_text().replace("runner.models.mlp.MLP", target))
+
+    use_own("fast", "net.Net")
+    settings = project.run("compare", "slow", "fast", "--json").json["settings"]
+    assert settings["model"] == ["mlp", "net.Net"]
+    assert "model._target_" not in settings
+    assert names(project, "model=*.Net") == ["fast"]
+    use_own("slow", "old.Net")
+    grouped = project.run("compare", "slow", "fast", "--group-by", "model", "--json").json
+    assert [group["settings"]["model"] for group in grouped["groups"]] == ["old.Net", "net.Net"]
+    assert grouped["settings"]["model._target_"] == ["old.Net", "net.Net"]
