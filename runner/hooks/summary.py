@@ -9,16 +9,27 @@ from runner.engine.hook import Hook
 from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
 from runner.engine.trial import try_batch
-from runner.errors import RunnerWarning, UserError
+from runner.errors import RunnerWarning, UserError, warn
 from runner.graph import summarize
+from runner.hooks.model_mistakes import ModelMistakes
 from runner.loading import Loader
 from runner.tasks import Task
 
 
 def graph_of(model: nn.Module, task: Task, loader: Loader) -> Graph:
+    """It also warns of the mistakes that the pass shows."""
     batch, rows = loader.sample()
+    mistakes = ModelMistakes(model, task, loader, rows)
+
+    def forward() -> None:
+        mistakes.attach()
+        try_batch(task, model, batch)
+
     with keeping_attributes(task):
-        return summarize(model, lambda: try_batch(task, model, batch), rows)
+        graph = summarize(model, forward, rows, mistakes.on_operator)
+    for message in mistakes.messages():
+        warn(message)
+    return graph
 
 
 class Summary(Hook):
