@@ -113,6 +113,8 @@ def export(
         "file": f"{path} ({path.stat().st_size / 1e6:,.2f} MB)",
         "description": f"{path}.json",
     }
+    if form == "pt2":  # Named model.pt, it would be taken for a file of torch.load's.
+        summary["load with"] = f"torch.export.load({str(path)!r}).module()"
     output.show(settings_table("Export", summary))
     return description | {"dir": str(opened.run.folder.path), "output": str(path.absolute())}
 

@@ -135,6 +135,8 @@ class NumberDecoder(Decoder):
             formula = "output * std + mean"
             whole = f"{TRANSFORMS[transform].inverse}({formula})"
             self.output_is = self.output_is.replace(formula, whole)
+        elif getattr(task, "mean", None) is None:
+            self.output_is = self.prediction_is
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         columns = super().columns(values, output)
