@@ -19,6 +19,7 @@ from runner.errors import ArgumentError, ConfigError, RunnerError, closest
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _CALLED_LATER = ("loss", "collate", "lr_lambda")
+_BASE_CLASSES = {"evaluators": "runner.evaluators.Evaluator", "hooks": "runner.Hook"}
 
 
 class Builder:
@@ -130,6 +131,12 @@ class Builder:
         advice = f"Add {key}.{name}=..."
         if key == "model":
             advice += " For a size from the data, use '${facts.features}' or '${facts.outputs}'."
+        section, *inner = key.split(".")
+        if len(inner) == 1 and section in _BASE_CLASSES and inspect.isfunction(target):
+            advice = (
+                f"It is called once, to build a {_BASE_CLASSES[section]}. If it does the work "
+                f"itself, call it from a subclass of that. Otherwise, add {key}.{name}=..."
+            )
         return self._error(key, f"{_name(target)} needs the argument '{name}'. {advice}")
 
     def _unwanted(self, key: str, value: object, wanted: str) -> ConfigError:

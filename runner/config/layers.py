@@ -126,6 +126,8 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
     parent = subtree(tree, path[:depth])
     if path[0] not in tree:
         match = schema.suggest_key(key, tuple(flatten(tree)), cutoff=0.7)
+        if path[0] in ("loss", "loss_fn", "criterion"):
+            match = f"task.loss.{dotted(path[1:]) or '_target_'}"
         advice = f"Did you mean '{match}'?" if match else f"To add it, write +{key}=..."
         raise ConfigError(f"There is no key '{key}'. {advice}")
     retargeted = any(o.key == dotted((*path[:depth], "_target_")) for o in overrides)

@@ -51,7 +51,7 @@ def explained(error: BaseException, data: RunData) -> BaseException:
     if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
         return error
     note = f"The batch was: {_outline(data.sample)}"
-    advice = _advice(str(error), note)
+    advice = _advice(str(error), note, data.sample)
     if user_frames(error):
         error.add_note(f"{note}\n{advice}".strip())
         return error
@@ -64,13 +64,18 @@ def explained(error: BaseException, data: RunData) -> BaseException:
     return mistake
 
 
-def _advice(message: str, note: str) -> str:
+def _advice(message: str, note: str, batch: Batch) -> str:
     """The fix for the commonest slips in what a data set returns."""
     if "float64" in note and "double" in message.lower():
         return "Have the data set return float32, as with x.astype('float32') or x.float()."
     if "forward() takes" in message:
         return "Inputs in a list or tuple are separate arguments. For one input, return a tensor."
     if "forward() missing" in message:
+        if isinstance(batch, list | tuple) and len(batch) == 2:
+            return (
+                "The model gets only the sample's inputs. Give that argument a default, or call "
+                "the model yourself in a task's fit_batch."
+            )
         return "For samples such as (a, b, target), set loader.inputs=2."
     if "forward() got an unexpected keyword" in message:
         return "A dict's other keys go to the model by name. Leave that one out of the sample."

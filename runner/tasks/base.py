@@ -21,6 +21,7 @@ from runner.tasks.decoders import DECODERS, Decoder
 from runner.tasks.deferred import DeferredChecks
 from runner.tasks.ema import EMA
 from runner.tasks.losses import Count, Loss, check_loss, ignored_by, ignoring, mean_loss
+from runner.tasks.misspelt import warn_of_misspelt_methods
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -287,6 +288,7 @@ class Task:
         if self.loss is None:
             self.loss = self.default_loss()
         self._check_loss()
+        warn_of_misspelt_methods(type(self), Task)
         if self.ignore_index is not None:
             self.loss = ignoring(self.loss, self.ignore_index)
             if self.val_loss is not None:

@@ -19,9 +19,10 @@ _REDUCTIONS = ("mean", "sum", "none", "batchmean")
 
 def check_loss(name: str, loss: object) -> None:
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
+        meant = f"{loss.__module__}.{loss.__name__}" if isinstance(loss, type) else None
         raise ArgumentError(
             f"{name} must be a loss object or function, not {loss!r}. "
-            f"In a config: task.{name}._target_=torch.nn.L1Loss"
+            f"In a config: task.{name}._target_={meant or 'torch.nn.L1Loss'}"
         )
     # A loss that isn't derived from one of torch's may have reductions of its own.
     from_torch = any(base.__module__ == nn.L1Loss.__module__ for base in type(loss).__mro__)

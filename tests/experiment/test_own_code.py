@@ -369,3 +369,11 @@ def test_a_slip_in_python_is_named(building, fitting, message):
 def test_early_stopping_without_validation_data_is_warned_of():
     with pytest.warns(RunnerWarning, match="no validation data"):
         runner.Trainer(nn.Linear(4, 2), hooks=[EarlyStop(1)]).fit(ROWS, epochs=1)
+
+
+def test_a_model_that_wants_more_than_the_sample_has(project):
+    code = "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x, hidden): ...\n"
+    project.write("recurrent.py", code)
+    words = ["model._target_=recurrent.Net", "model.in_features=8", "model.out_features=10"]
+    with pytest.raises(ConfigError, match="Give that argument a default"):
+        runner.train(words, quiet=True)
