@@ -16,7 +16,8 @@ _EQUIVALENTS = {
     "trainer._target_": "runner has its own loop. Leave it out.",
     "trainer.default_root_dir": "Use run.dir.",
     "trainer.min_epochs": "Use hooks.early_stop.patience, or leave it out.",
-    "trainer.deterministic": "Runs repeat exactly as it is. Leave it out.",
+    "trainer.deterministic": "Runs on a CPU repeat as it is. For a GPU, call "
+    "torch.use_deterministic_algorithms(True) in your model's file.",
     "trainer.val_check_interval": "Use hooks.evaluate.every, with hooks.evaluate.unit=step.",
     "trainer.limit_train_batches": "Use trainer.steps or trainer.overfit_batches.",
     "trainer.fast_dev_run": "Use --dry-run.",

@@ -19,6 +19,14 @@ ADDED: dict[tuple[str, str], Tree] = {
     },
 }
 """For a section and its `_target_`, each key with the value that leaving it out amounts to."""
+_RENAMED = ("runner.models.hf.load_classifier", "runner.models.hf.load_model")
+"""The `_target_` that `model=hf` had in the first release, and has now. They build the same."""
+
+
+def means_the_same(key: str, stored: object, now: object) -> bool:
+    """Whether two values differ only as the first release wrote that setting in another way."""
+    is_still_off = is_within(key, "hooks.baselines") and not (stored or now)
+    return is_still_off or (stored, now) == _RENAMED
 
 
 def without_newer_defaults(config: Config, stored: Config | None = None) -> Config:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
+from runner.common.signatures import signature
 from runner.common.types import StateDict
 from runner.engine.default_hooks import Evaluate, Log
 from runner.engine.hook import Event, Hook, Stage
@@ -112,6 +113,13 @@ def _checked(name: str, hook: object) -> Hook:
                 f"The hook '{name}' has a method {method}, but there is no such event, so it would "
                 f"never be called. Did you mean '{closest(method, EVENTS, cutoff=0)}'?"
             )
+    for event in filter(hook.handles, EVENTS):
+        names = list(signature(getattr(Hook, event)).parameters)
+        if not _accepts(getattr(hook, event), len(names) - 1):
+            raise ConfigError(
+                f"The hook '{name}' has other arguments than runner gives. "
+                f"Write it as: def {event}({', '.join(names)})"
+            )
     if hook.handles("on_due") and hook.schedule is None and not hook.due_at_end:
         raise ConfigError(
             f"The hook '{name}' has on_due but no schedule. Give it `every` and `unit` in the "
@@ -122,3 +130,15 @@ def _checked(name: str, hook: object) -> Hook:
             f"The hook '{name}' has a schedule but no on_due(self, trainer) method to call on it."
         )
     return hook
+
+
+def _accepts(method: Callable[..., object], count: int) -> bool:
+    if hasattr(method, "__wrapped__"):  # A decorator may add arguments of its own.
+        return True
+    try:
+        signature(method).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # It is written in C.
+        pass
+    return True

@@ -32,18 +32,7 @@ class MuonWithAdamW(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        listed, hidden = list(params), _hidden_matrices(model)
-        given = cast(
-            list[StateDict], listed if isinstance(listed[0], dict) else [{"params": listed}]
-        )
-        muon, adamw = (
-            [
-                {**group, "params": own, "muon": is_muon}
-                for group in given
-                if (own := [param for param in group["params"] if (param in hidden) == is_muon])
-            ]
-            for is_muon in (True, False)
-        )
+        muon, adamw = split_groups(params, model)
         self.parts: list[Optimizer] = []
         if muon:
             scaling = "match_rms_adamw"
@@ -66,6 +55,23 @@ class MuonWithAdamW(Optimizer):
             part.state = self.state
             part.step()
         return loss
+
+
+def split_groups(
+    params: Iterable[Tensor] | Iterable[StateDict], model: nn.Module
+) -> tuple[list[StateDict], list[StateDict]]:
+    """Each group's hidden matrices, for Muon, and its other parameters, for AdamW."""
+    listed, hidden = list(params), _hidden_matrices(model)
+    given = cast(list[StateDict], listed if isinstance(listed[0], dict) else [{"params": listed}])
+    muon, adamw = (
+        [
+            {**group, "params": own, "muon": is_muon}
+            for group in given
+            if (own := [param for param in group["params"] if (param in hidden) == is_muon])
+        ]
+        for is_muon in (True, False)
+    )
+    return muon, adamw
 
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from runner.common import checks
 from runner.common.types import StateDict
 from runner.engine.fused import AdamW, Scaling, fastest
-from runner.engine.muon import _hidden_matrices
+from runner.engine.muon import split_groups
 
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 """Of the Newton-Schulz iteration, as in `torch.optim.Muon`."""
@@ -30,16 +30,8 @@ class Float32Muon(AdamW):
         eps: float = 1e-8,
     ) -> None:
         checks.share("optimizer.momentum", momentum)
-        listed, hidden = list(params), _hidden_matrices(model)
-        given = cast(
-            list[StateDict], listed if isinstance(listed[0], dict) else [{"params": listed}]
-        )
-        groups = [
-            {"momentum": momentum, **group, "params": own, "muon": is_muon}
-            for is_muon in (True, False)
-            for group in given
-            if (own := [param for param in group["params"] if (param in hidden) == is_muon])
-        ]
+        muon, adamw = split_groups(params, model)
+        groups = [{"momentum": momentum, **group} for group in muon + adamw]
         can_fuse = bool(fastest(torch.optim.AdamW, model, {})[1].get("fused"))
         super().__init__(groups, lr, betas, eps, weight_decay, fused=can_fuse)
         self._step_supports_amp_scaling = False  # So a loss scaler unscales the gradients itself.

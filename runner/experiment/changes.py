@@ -3,6 +3,7 @@
 import re
 
 from runner.common.trees import Tree, differences, is_within, lookup
+from runner.config.newer_defaults import means_the_same
 from runner.errors import ConfigError
 
 Changes = dict[str, tuple[object, object]]
@@ -12,8 +13,6 @@ _MAY_CHANGE = (
 )
 LABELS = ("run.tags", "run.note")
 """They describe a run, and are no part of its work."""
-_RENAMED = ("runner.models.hf.load_classifier", "runner.models.hf.load_model")
-"""The `_target_` that `model=hf` had in the first release, and has now. They build the same."""
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
 _LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)|model\.base")
 _FIXED = re.compile(
@@ -31,9 +30,7 @@ def changes_between(old: Tree, new: Tree) -> Changes:
     return {
         key: change
         for key, change in found.items()
-        if not is_within(key, *derived)
-        and change != _RENAMED
-        and (any(change) or not is_within(key, "hooks.baselines"))  # Older runs lack it: it is off.
+        if not (is_within(key, *derived) or means_the_same(key, *change))
     }
 
 

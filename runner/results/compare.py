@@ -105,7 +105,8 @@ def _differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
     }
     targets = {f"{group}._target_" for group in groups}
     typed = {word.partition("=")[0].lstrip("+~") for run in runs for word in run.overrides}
-    typed = {k.removesuffix("._target_") if k in targets else k for k in typed}
+    if brief:  # The group's own value names the class.
+        typed = {key.removesuffix("._target_") if key in targets else key for key in typed}
     derived = {key for run in runs for key in run.derived_keys()} - typed
     options = [run.options for run in runs]
     keys = [g for g in groups if not brief or g in typed or not _follows_data(g, options)]

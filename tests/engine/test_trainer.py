@@ -315,6 +315,14 @@ def test_a_batch_size_beside_a_data_loader_is_not_ignored():
         trainer_for(net()).fit(DataLoader(rows()), epochs=1, batch_size=8)
 
 
+def test_an_event_with_other_arguments_is_refused_before_training():
+    class Mine(Hook):
+        def on_metrics(self, trainer): ...
+
+    with pytest.raises(ValueError, match=r"def on_metrics\(self, trainer, row\)"):
+        trainer_for(net(), hooks=[Mine()])
+
+
 def test_a_misspelt_event_is_refused():
     class Mine(Hook):
         def on_epoch_ended(self, trainer): ...

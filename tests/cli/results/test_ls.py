@@ -128,7 +128,7 @@ def test_a_class_of_ones_own_is_its_groups_value(project, runs, edit):
     use_own("fast", "net.Net")
     settings = project.run("compare", "slow", "fast", "--json").json["settings"]
     assert settings["model"] == ["mlp", "net.Net"]
-    assert "model._target_" not in settings
+    assert settings["model._target_"] == ["runner.models.mlp.MLP", "net.Net"]
     assert names(project, "model=*.Net") == ["fast"]
     use_own("slow", "old.Net")
     grouped = project.run("compare", "slow", "fast", "--group-by", "model", "--json").json
