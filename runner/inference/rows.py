@@ -1,6 +1,7 @@
 """Rows in memory, read by the same code as the input of `runner predict`."""
 
 import json
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -32,7 +33,13 @@ def read_rows(
         if (columns := _columns(rows)) is None:
             columns = _by_position(_array(rows, object), preprocessing)
         if len(table := _table(columns)):
-            yield from preprocessing.inputs(InMemory(table, preprocessing.dialect), batch_size)
+            with_nan = [
+                name
+                for name, cells in columns.items()
+                if table[name].null_count and (is_pandas(rows) or _has_nan(cells))
+            ]
+            source = InMemory(table, preprocessing.dialect, with_nan)
+            yield from preprocessing.inputs(source, batch_size)
         return
     with TemporaryDirectory(prefix="runner-rows-") as scratch:
         if file := _write_rows(rows, preprocessing, Path(scratch)):
@@ -41,6 +48,13 @@ def read_rows(
                 yield from read(file, batch_size)
             except DataError as error:
                 raise DataError(str(error).replace(str(file), "The input")) from None
+
+
+def _has_nan(cells: object) -> bool:
+    """As the records or the values of a DataFrame have, where others would give None."""
+    if not isinstance(cells, list | np.ndarray):
+        return False
+    return any(isinstance(cell, float) and math.isnan(cell) for cell in cells)
 
 
 def _write_rows(rows: object, preprocessing: Preprocessing, folder: Path) -> Path | None:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import runner
-from runner.errors import DataError
+from runner.errors import DataError, RunnerWarning
 
 ROWS = [
     {"size": 1.5, "colour": "red", "count": 3},
@@ -100,3 +100,29 @@ def test_pandas_own_types_are_read_as_in_a_parquet_file(project):
     frame.to_parquet("t.parquet")
     runner.train(["data=table", "data.path=t.parquet", "data.target=y", *QUICK], quiet=True)
     assert runner.load("a").predict(frame).to_dict("records") == written("t.parquet")
+
+
+def test_words_that_pandas_reads_as_blanks_are_given_back(project):
+    pandas = pytest.importorskip("pandas")
+    columns = {
+        "veneer": ["None", "brick", "None", "stone"] * 10,
+        "garage": ["NA", "NA", "big", "small"] * 9 + ["", "NA", "big", "big"],
+        "fence": ["none", "", "wood", "wood"] * 10,
+        "note": ["N/A", "sold as seen"] * 20,
+        "y": ["a", "b"] * 20,
+    }
+    pandas.DataFrame(columns).to_csv("t.csv", index=False)
+    words = ["data=table", "data.path=t.csv", "data.target=y", "data.text=note", "split.val=0"]
+    runner.train([*words, *QUICK], quiet=True)
+    run, frame, expected = runner.load("a"), pandas.read_csv("t.csv"), written("t.csv")
+    for rows in (frame[:36], frame[:36].to_dict("records"), frame[:36].to_numpy(), frame[:1]):
+        with pytest.warns(RunnerWarning, match="'garage' has .* count as 'NA'. To keep the two"):
+            found = pandas.DataFrame(run.predict(rows))
+        wanted = [row["probability_a"] for row in expected[: len(rows)]]
+        assert list(found["probability_a"]) == pytest.approx(wanted)
+    whole = pandas.read_csv("t.csv", keep_default_na=False)
+    assert run.predict(whole).to_dict("records") == expected
+    frame.to_csv("again.csv", index=False)
+    with pytest.warns(RunnerWarning) as said:
+        run.predict("again.csv")
+    assert "count as missing. The same doubt holds for 'garage', 'note'" in str(said[-1].message)

@@ -30,6 +30,8 @@ class Profile:
     """The 5th, 50th and 95th percentiles of the magnitudes that aren't 0."""
     other: float | None = None
     """The share of rows whose category has no feature of its own."""
+    na_words: dict[str, int] | None = None
+    """How often the file has each value that pandas reads as a blank."""
 
     @classmethod
     def of(cls, encoder: Encoder, column: Column) -> Self:

@@ -19,6 +19,7 @@ from runner.data.table.disguises import disguise_notes
 from runner.data.table.drift import Profile
 from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder, TextEncoder
 from runner.data.table.frame import AmbiguousDates, Column, Frame
+from runner.data.table.na_words import count_na_words
 from runner.data.table.names import show, show_all
 from runner.data.table.options import ColumnType, Options
 from runner.data.table.preprocessing import TablePreprocessing, dropped_note
@@ -26,6 +27,7 @@ from runner.data.table.report import columns_table, leak_notes
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
+from runner.data.table.sources.sheet import Sheet
 from runner.data.table.splitting import shared_groups, split_rows
 from runner.data.table.targets import FORMS, Target, form_of_values, read_weights
 from runner.data.table.tokens import TokenPreprocessing, Tokens, keep_text
@@ -57,7 +59,9 @@ def prepare(
         source.refuse_doubtful_header()
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
-    kinds, columns = _read_features(frame, roles, options, tokens is not None)
+    kinds = _column_types(frame, roles, options, tokens is not None)
+    na_words = _na_words(frame, kinds) if options.revision > 1 else {}
+    columns = _read_features(frame, kinds)
     numeric = {n: c for n, c in columns.items() if kinds[n] == "numeric"}
     numeric |= dict(zip(roles.targets, targets.T, strict=True)) if target.is_numeric else {}
     inferred = {n: np.asarray(c) for n, c in numeric.items() if n not in roles.types}
@@ -73,7 +77,7 @@ def prepare(
         encoders.append(
             TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
         )
-        profiles[name] = Profile.of(encoders[-1], seen)
+        profiles[name] = replace(Profile.of(encoders[-1], seen), na_words=na_words.get(name))
     for place, encoder in enumerate(target.as_columns()):
         profiles[encoder.name] = Profile.of(encoder, targets[train, place])
     ids = [name for name, kind in kinds.items() if kind == "id"]
@@ -154,10 +158,10 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     return frame, target
 
 
-def _read_features(
+def _column_types(
     frame: Frame, roles: Roles, options: Options, only_text: bool
-) -> tuple[dict[str, ColumnType], dict[str, Column]]:
-    """The type of each column without another role, and the values of those that make features."""
+) -> dict[str, ColumnType]:
+    """The type of each column without another role."""
     kinds = {
         name: roles.types.get(name) or infer_type(frame, name, options.max_categories)
         for name in frame.source.names
@@ -165,6 +169,18 @@ def _read_features(
     }
     if only_text:
         keep_text(frame, kinds)
+    return kinds
+
+
+def _na_words(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, dict[str, int] | None]:
+    if not (frame.source.delimiter or isinstance(frame.source, Sheet)):
+        return {}  # Parquet and JSON have a null of their own, so pandas leaves their words alone.
+    worded = (name for name, kind in kinds.items() if kind in ("categorical", "text"))
+    return {name: count_na_words(frame.strings(name)) for name in worded}
+
+
+def _read_features(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Column]:
+    """The values of the columns that make features."""
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
     columns: dict[str, Column] = {}
     for name in names:
@@ -186,7 +202,7 @@ def _read_features(
             f"{frame.source.adding('drop', *ids[:5])}, or undo with "
             f"{frame.source.adding(kept, ids[0])}."
         )
-    return kinds, columns
+    return columns
 
 
 def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list[Encoder]:

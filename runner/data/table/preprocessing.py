@@ -23,6 +23,7 @@ from runner.data.table.collect import stream_frames
 from runner.data.table.drift import Drift, Profile, drift_notes
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column, Frame
+from runner.data.table.na_words import NaWords, na_word_notes
 from runner.data.table.names import count, show, show_all
 from runner.data.table.options import POLICIES, ColumnType, Dialect
 from runner.data.table.roles import match_columns, name_by_position
@@ -264,7 +265,14 @@ class TablePreprocessing(Preprocessing):
         units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
         unseen: dict[str, str] = {}
         drifts = list(map(self._drift, self.encoders, names))
+        worded = [
+            NaWords(each.name, each.profile.na_words, each.name in source.with_nan)
+            for each in drifts
+            if each.profile.na_words and "" not in each.encoder.aliases
+        ]
         for frame in stream_frames(source, {*names, *others}, verbatim, units):
+            for each in worded:
+                frame.columns[each.name] = each.restored(frame.strings(each.name))
             for name in units.keys() & frame.columns.keys():
                 if isinstance(bare := frame.columns[name], np.ndarray):
                     frame.check_percents(name, bare)
@@ -281,7 +289,7 @@ class TablePreprocessing(Preprocessing):
             for drift, column in zip(drifts, columns, strict=True):
                 drift.add(column)
             yield frame, columns
-        source.notes += drift_notes(drifts)
+        source.notes += drift_notes(drifts) + na_word_notes(worded)
         if unseen:
             name, value = next(iter(unseen.items()))
             source.notes.append(

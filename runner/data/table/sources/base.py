@@ -86,6 +86,8 @@ class Source(ABC):
         self.names: list[str] = []
         self.lists: set[str] = set()
         """Columns whose cells are lists, which are given as JSON text."""
+        self.with_nan: set[str] = set()
+        """Columns whose missing cells are pandas' NaN, and may have been words such as `None`."""
         self.notes: list[str] = []
         """What the user should be warned of."""
         self.numbers_hint: NumbersHint | None = None

@@ -15,12 +15,14 @@ class InMemory(Source):
     unit = "row"
     reads_ahead = False
 
-    def __init__(self, table: pa.Table, dialect: Dialect) -> None:
+    def __init__(self, table: pa.Table, dialect: Dialect, with_nan: Collection[str] = ()) -> None:
         super().__init__(Path("The input"), dialect)
         self.table = flat(table)
         self.name_columns(self.table.column_names)
         types = zip(self.names, self.table.schema.types, strict=True)
         self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
+        names = zip(self.names, self.table.column_names, strict=True)
+        self.with_nan = {name for name, given in names if given in with_nan}
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
         row = 1

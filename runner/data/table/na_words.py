@@ -1,0 +1,79 @@
+"""Values such as `None` and `NA`, which pandas turns into blanks when it reads a file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from runner.data.table.arrow import Strings, from_strings, to_numpy
+from runner.data.table.names import count, show, show_all
+
+_WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
+"""Letter case matters to pandas: it keeps `none`."""
+_UNLIKELY = 0.01
+
+
+def count_na_words(column: Strings) -> dict[str, int] | None:
+    """The rows that have each such word, and under "" the blank ones. None without any word."""
+    is_lost = to_numpy(pc.is_in(column.values, value_set=from_strings([*_WORDS, ""])))
+    lost = column[is_lost[column.codes]].compact()
+    counts = dict(zip(lost.values.to_pylist(), lost.counts().tolist(), strict=True))
+    return counts if any(counts) else None
+
+
+@dataclass
+class NaWords:
+    """Follows a column that had such words in training through another table, a chunk at a time.
+
+    Args:
+        name: The column.
+        counts: What `count_na_words` found in the training file.
+        has_nan: Whether its blanks are pandas' NaN, which may be any of `counts`. A file's are not.
+    """
+
+    name: str
+    counts: dict[str, int]
+    has_nan: bool
+    blanks: int = 0
+    is_intact: bool = False
+    """Whether one of the words has occurred, which shows that pandas has not taken them."""
+
+    @property
+    def word(self) -> str:
+        return max(filter(None, self.counts), key=self.counts.__getitem__)
+
+    @property
+    def reading(self) -> str:
+        """What a blank most likely was."""
+        is_word = self.has_nan and self.counts[self.word] > self.counts.get("", 0)
+        return self.word if is_word else ""
+
+    def restored(self, column: Strings) -> Strings:
+        self.is_intact = self.is_intact or count_na_words(column) is not None
+        self.blanks += (blanks := int(np.count_nonzero(column.blank())))
+        if self.is_intact or not (blanks and self.reading):
+            return column
+        return column.mapped(from_strings([v or self.reading for v in column.values.to_pylist()]))
+
+    @property
+    def is_doubtful(self) -> bool:
+        if self.is_intact or not self.blanks:
+            return False
+        if self.has_nan:
+            return len(self.counts) > 1
+        return (self.counts.get("", 0) / sum(self.counts.values())) ** self.blanks < _UNLIKELY
+
+
+def na_word_notes(columns: Sequence[NaWords]) -> list[str]:
+    doubtful = sorted((each for each in columns if each.is_doubtful), key=lambda each: -each.blanks)
+    if not doubtful:
+        return []
+    worst, more = doubtful[0], [each.name for each in doubtful[1:]]
+    return [
+        f"Column {show(worst.name)} has {count(worst.blanks, 'blank')} and no {show(worst.word)}, "
+        "which was a value in training, and which pandas reads as a blank. They count as "
+        f"{show(worst.reading) if worst.reading else 'missing'}. "
+        + f"The same doubt holds for {show_all(more)}. " * bool(more)
+        + "To keep the two apart, give pandas keep_default_na=False."
+    ]
