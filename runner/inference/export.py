@@ -61,12 +61,15 @@ def export(
     predictions: bool,
     adapter: bool = False,
 ) -> dict[str, object]:
-    if form == "hf" and not predictions:
+    if adapter and (form or Path(file or "").suffix.lower().lstrip(".")) in formats.WRITERS:
+        raise ConfigError("--adapter needs --format hf, which writes a folder.")
+    if form == "hf" or (adapter and form is None):
+        if predictions:
+            raise ConfigError("--predictions needs --format pt2 or onnx.")
         return export_hf(opened, output, file, weights, adapter)
-    if form == "hf" or adapter:
-        raise ConfigError("--adapter needs --format hf, and --predictions needs pt2 or onnx.")
     if opened.config.settings.facts.task == Targets.TEXT:
         raise ConfigError("An encoder and a decoder are not one graph. Use --format hf.")
+    may_mean_folder = bool(form is None and file and not Path(file).suffix)
     form = _format(form, file)
     path = checked_output(file or f"model.{form}", opened.run)
     checked_output(f"{path}.json", opened.run)
@@ -76,6 +79,8 @@ def export(
         {"trainer.channels_last": False, "loader.pack": False, "trainer.device": "cpu"}
     )
     trained = load(opened.run, config, weights)
+    if may_mean_folder and hasattr(trained.model, "save_pretrained"):
+        output.note(f"{file} will be a pt2 file. For a folder for transformers, add --format hf.")
     inputs, preprocessing = model_inputs(trained, "runner export"), stored_preprocessing(trained)
     target_names = preprocessing.target_names if preprocessing else None
     decoder = trained.task.make_decoder(trained.inputs["classes"], target_names)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from runner.common.files import FORMAT, size_of, writing
+from runner.common.files import FORMAT, size_of, to_json, writing
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import UserError
 from runner.experiment.pretrained import pretrained_folder
+from runner.inference.hf_usage import usage_lines, usage_of
 from runner.inference.load import load
 from runner.inference.reopen import Reopened
 from runner.integrations.hf.saving import save_pretrained
@@ -23,11 +24,14 @@ def export_hf(
         raise UserError(f"{path} exists already. Give -o a new or empty folder.")
     config = opened.config.changed({"loader.pack": False, "trainer.device": "cpu"})
     trained = load(opened.run, config, weights)
+    usage = usage_of(trained)
     parent = next(each for each in path.absolute().parents if each.exists())
     with writing(path), tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as scratch:
         made = Path(scratch, "model")
         kept = pretrained_folder(opened.run.folder)
         saved = save_pretrained(trained.model, made, kept, adapter)
+        if usage:
+            (made / "runner.json").write_text(to_json({"format": FORMAT, **usage}) + "\n", "utf-8")
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():  # It may be someone's working folder, so it stays.
             for file in made.iterdir():
@@ -41,6 +45,7 @@ def export_hf(
         "weights": trained.title,
         "holds": f"an adapter for {saved.base}" if saved.base else "the whole model",
         "open with": opener,
+        **usage_lines(usage),
         "folder": f"{path} ({size_of(path) / 1e6:,.2f} MB)",
     }
     output.show(settings_table("Export", lines))
@@ -53,5 +58,6 @@ def export_hf(
         "step": trained.step,
         "base": saved.base,
         "open_with": opener,
+        **usage,
         "output": str(path.absolute()),
     }

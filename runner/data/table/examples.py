@@ -79,6 +79,11 @@ class Wording:
         values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
 
+    @property
+    def pattern(self) -> str:
+        """A prompt with each column's name in braces, in place of its cell."""
+        return self.worded([f"{{{name}}}" for name in self.prompt])
+
 
 def wording_of(
     options: Options,

@@ -89,12 +89,21 @@ class Generator:
             written |= zip(rows, found, strict=True)
         return [written[row] for row in range(len(prompts))]
 
+    def arguments(self, model: nn.Module) -> dict[str, object]:
+        """What the model's own `generate` must be given to write the same text."""
+        own = unwrapped(model).generation_config.eos_token_id
+        ends = self._ends(own)
+        return self.options if ends in (own, [own]) else {"eos_token_id": ends} | self.options
+
+    def _ends(self, own: int | list[int] | None) -> list[int] | None:
+        """An answer is learnt with the tokenizer's end token, which the model may not know."""
+        ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
+        return [end for end in dict.fromkeys(ends) if end is not None] or None
+
     def _settings(self, model: PreTrainedModel) -> GenerationConfig:
         settings = copy.deepcopy(model.generation_config)
-        own = settings.eos_token_id
-        ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
         usual: dict[str, object] = {"use_cache": True, "max_length": None}
-        usual |= {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None}
+        usual |= {"eos_token_id": self._ends(settings.eos_token_id)}
         usual |= {"pad_token_id": self.tokenizer.pad_token_id or 0}
         vars(settings).update(usual | self.options)
         return settings

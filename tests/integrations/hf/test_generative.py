@@ -228,3 +228,30 @@ def test_a_sweeps_best_adapter_answers_from_python_and_exports(project, tiny, pa
     ids = torch.tensor([[5, 9, 7], [8, 3, 4]])
     logits = torch.export.load("m.pt2").module()(ids, torch.ones_like(ids))
     torch.testing.assert_close(logits, loaded.model(ids).logits)
+
+
+@pytest.mark.slow
+def test_an_export_says_how_to_get_the_same_text(project, tiny, pairs, train, predict):
+    words = (*tiny("gpt2", eos_token_id=1), "task=causal_lm", *QA, "data.template='Q: {prompt} A:'")
+    train(*words, "model.lora.r=2", "trainer.steps=1", "evaluators=[perplexity]")
+    how = runner.export("run", "out", adapter=True, quiet=True)
+    usage = project.read_json("out/runner.json")
+    assert (usage["prompt"], usage["chat"]) == ("Q: {question} A:", False)
+    assert usage["generate"]["eos_token_id"] == [1, 2]
+    model = eval(how["open_with"]).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    ids = tokenizer(usage["prompt"].format(**pairs[0]), return_tensors="pt").input_ids
+    new = model.generate(ids, **usage["generate"])[0, ids.shape[1] :]
+    text = tokenizer.decode(new, skip_special_tokens=True).strip()
+    assert text == predict("qa.jsonl")[0]["prediction"]
+
+
+@pytest.mark.slow
+def test_an_exported_regression_says_how_to_get_its_units(project, tiny, train, predict):
+    project.write("t.csv", "text,y\n" + "lost card,900\nbank fee,500\n" * 5)
+    train(*tiny("bert"), "task=regression", "data=table", "data.path=t.csv", "data.target=y")
+    scale = runner.export("run", "out", format="hf", quiet=True)["constants"]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    given = transformers.AutoTokenizer.from_pretrained("out")("lost card", return_tensors="pt")
+    value = model(**given).logits.item() * scale["std"][0] + scale["mean"][0]
+    assert value == pytest.approx(predict("t.csv")[0]["prediction"], rel=1e-5)
