@@ -128,7 +128,7 @@ def test_several_labels(project):
 
 def test_what_cannot_be_expressed_is_refused_by_name(project):
     train("letter", "data.text=_/0")
-    with pytest.raises(UserError, match=r"column of text: '_/0'(.|\n)*data.categorical"):
+    with pytest.raises(UserError, match=r"column of text: '_/0'(.|\n)*data.categ.*text=\[\]"):
         runner.export("a", "m.onnx", raw=True, quiet=True)
     with pytest.raises(ConfigError, match="writes ONNX"):
         runner.export("a", "m.pt2", raw=True, quiet=True)

@@ -1,6 +1,7 @@
 """Infers each column's type, unless data.numeric, categorical, date or text declares it."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from runner.data.table.arrow import Strings
 from runner.data.table.dates import read_date
 from runner.data.table.encoders import split_words
 from runner.data.table.frame import Frame
-from runner.data.table.names import show
+from runner.data.table.names import show, show_all
 from runner.data.table.numbers import MISSING, looks_numeric
 from runner.data.table.options import ColumnType
 from runner.errors import DataError
@@ -50,6 +51,24 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
             f"List those in data.missing, or confirm with {adding('categorical', name)}."
         )
     return _type_of_words(name, column, filled, sample, max_categories)
+
+
+def recurring_text_notes(frame: Frame, names: Sequence[str]) -> list[str]:
+    """Of columns that were taken for text, but that may as well be the names of places, say."""
+    if not (names := [name for name in names if _recurs(frame.strings(name))]):
+        return []
+    adding, values = frame.source.adding, len(frame.strings(names[0]).values)
+    return [
+        f"The words of {show_all(names)} are hashed as text, though the values recur: "
+        f"{show(names[0])} has {values:,} in {len(frame):,} rows. For categories, which export "
+        f"--raw needs, set {adding('categorical', *names)}, or confirm with "
+        f"{adding('text', *names)}."
+    ]
+
+
+def _recurs(column: Strings) -> bool:
+    filled = column[~column.blank()].compact()
+    return 10 * len(filled.values) <= len(filled)
 
 
 def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:

@@ -14,7 +14,7 @@ from runner.data.cache import Prepared
 from runner.data.preprocessing import Description
 from runner.data.splits import Origins, SplitPlan
 from runner.data.table.collect import read_frame
-from runner.data.table.column_types import infer_type
+from runner.data.table.column_types import infer_type, recurring_text_notes
 from runner.data.table.disguises import disguise_notes
 from runner.data.table.drift import Profile
 from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder, TextEncoder
@@ -169,6 +169,9 @@ def _column_types(
     }
     if only_text:
         keep_text(frame, kinds)
+    else:
+        texts = [name for name, kind in kinds.items() if kind == "text" and name not in roles.types]
+        frame.source.notes += recurring_text_notes(frame, texts)
     return kinds
 
 

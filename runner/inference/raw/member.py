@@ -73,13 +73,14 @@ def _table_of(trained: Trained) -> TablePreprocessing:
     refused = [encoder for encoder in table.encoders if type(encoder) not in INPUT_TYPES]
     if refused and table.flat_rows:
         names, settings = [encoder.name for encoder in refused], trained.config.settings.data
+        undone = " 'data.text=[]'" * bool(settings.get("text"))  # A column can have only one type.
         fixes = [
-            override(key, *as_names(key, settings.get(key)), *names)
+            override(key, *as_names(key, settings.get(key)), *names) + undone
             for key in ("categorical", "drop")
         ]
         raise UserError(
             f"--raw can't express a column of {refused[0].type}: {show_all(names, 20)}. ONNX can't "
-            f"hash words.\nTrain with {fixes[0]} if its values recur, or with {fixes[1]}. Or "
+            f"hash words.\nTrain again with {fixes[0]} if its values recur, or with {fixes[1]}. Or "
             f"export the model alone: {plain}"
         )
     if type(table) is not TablePreprocessing:
