@@ -16,7 +16,7 @@ import torch
 
 from runner.common.types import Data
 from runner.display.output import Output
-from runner.errors import warn
+from runner.errors import DataError, warn
 from runner.experiment import versions
 from runner.experiment.saved import SavedRun
 from runner.inference.load import load
@@ -77,12 +77,15 @@ class LoadedRun:
 
         Args:
             rows: A DataFrame, an Arrow table, a list of dicts, an array, or the path of a file.
+                For a language model that was trained on a table, also a list of prompts or chats.
         """
         from runner.inference.rows import is_pandas, read_rows
 
         columns: dict[str, list[object]] = {}
         with self._as_in_training():
             predictor = self._predictor
+            if predictor.takes_prompts and isinstance(rows, str) and _is_sentence(rows):
+                raise DataError("A string is taken for a path. For a prompt, give predict([text]).")
             if isinstance(rows, str | os.PathLike):
                 blocks = predictor.blocks(Path(rows).expanduser(), self._silence)
             else:
@@ -130,6 +133,15 @@ class _Section(dict[str, object]):
             return self[name]
         except KeyError:
             raise AttributeError(name) from None
+
+
+def _is_sentence(text: str) -> bool:
+    if " " not in text or "/" in text or "*" in text:
+        return False
+    try:
+        return not Path(text).exists()
+    except OSError:  # Too long for a file's name.
+        return True
 
 
 def _plain(cells: Column) -> list[object]:

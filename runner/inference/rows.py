@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +14,10 @@ from pyarrow import parquet
 
 from runner.data.arrays.preprocessing import SeveralArrays
 from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.table.examples import Wording
+from runner.data.table.names import show_all
 from runner.data.table.preprocessing import TablePreprocessing
+from runner.data.table.prompts import PromptPreprocessing
 from runner.data.table.sources.memory import InMemory
 from runner.errors import DataError
 
@@ -66,11 +69,24 @@ def _write_rows(rows: object, preprocessing: Preprocessing, folder: Path) -> Pat
         arrays = {name: _array(cells) for name, cells in (named or {}).items()}
         np.savez(folder / "rows.npz", **arrays)  # type: ignore[arg-type]
         return folder / "rows.npz"
-    if (columns := _columns(rows)) is None:
+    if (columns := _columns(rows)) is None and isinstance(preprocessing, PromptPreprocessing):
+        columns = _prompts(rows, preprocessing.wording)
+    if columns is None:
         np.save(folder / "rows.npy", array := _array(rows))
         return folder / "rows.npy" if len(array) else None
     parquet.write_table(table := _table(columns), folder / "rows.parquet")
     return folder / "rows.parquet" if len(table) else None
+
+
+def _prompts(rows: object, wording: Wording) -> dict[str, object]:
+    """From a list of texts, or of chats."""
+    names = wording.inputs
+    if len(names) > 1 or not isinstance(rows, Iterable):
+        raise DataError(f"rows must be a DataFrame or a list of dicts, with {show_all(names)}.")
+    cells = list(rows)
+    if wording.form != "chats" and not all(isinstance(cell, str) for cell in cells):
+        raise DataError(f"rows must be a list of texts, or of dicts with {show_all(names)}.")
+    return {names[0]: cells}
 
 
 def _table(columns: dict[str, object]) -> pa.Table:
@@ -94,7 +110,7 @@ def _columns(rows: object) -> dict[str, object] | None:
         pairs = list(rows.items())
     elif is_pandas(rows) and hasattr(rows, "items"):  # Arrow is slow to unwrap a Series.
         pairs = [(n, c.to_numpy() if isinstance(c.dtype, np.dtype) else c) for n, c in rows.items()]
-    elif hasattr(rows, "__arrow_c_stream__"):
+    elif hasattr(rows, "__arrow_c_stream__") and _has_columns(rows):
         table = pa.table(rows)
         pairs = list(zip(table.column_names, table.columns, strict=True))
     else:
@@ -102,6 +118,11 @@ def _columns(rows: object) -> dict[str, object] | None:
     if len(columns := {str(name): cells for name, cells in pairs}) < len(pairs):
         raise DataError("Two columns of rows have the same name. Drop or rename one.")
     return columns
+
+
+def _has_columns(rows: object) -> bool:
+    """A Series offers itself to Arrow as a table does."""
+    return not hasattr(rows, "dtype") and not isinstance(rows, pa.ChunkedArray)
 
 
 def _by_position(array: np.ndarray, table: TablePreprocessing) -> dict[str, object]:
@@ -115,6 +136,10 @@ def _by_position(array: np.ndarray, table: TablePreprocessing) -> dict[str, obje
     for names in orders:
         if array.shape[1:] == (len(names),):
             return dict(zip(names, array.T.tolist(), strict=True))
+    if array.ndim == 1:
+        raise DataError(
+            "rows is one row or one column. For a row, give predict([row]) or frame.iloc[[0]]."
+        )
     shown = ", ".join(orders[0][:12]) + ", ..." * (len(orders[0]) > 12)
     raise DataError(
         f"rows has shape {array.shape}, but the model takes (N, {len(orders[0])}): the table's "

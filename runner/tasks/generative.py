@@ -147,6 +147,8 @@ class Generative(Task, ABC):
 
     def take_artefacts(self) -> dict[str, Artefact]:
         rows, self._samples = self._samples, []
+        for row, prompt in zip(rows, _without_preamble([str(row[0]) for row in rows]), strict=True):
+            row[0] = prompt
         table: Artefact = {"kind": "table", "columns": ["prompt", "answer", "generated"]}
         return {"samples": table | {"rows": rows}} if rows else {}
 
@@ -208,6 +210,14 @@ class Seq2Seq(Generative):
 
     def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
         return prompts, [[each for each in row if each != self.ignored_label] for row in labels]
+
+
+def _without_preamble(prompts: list[str]) -> list[str]:
+    """The lines that all start with, such as a chat's system message, would fill the screen."""
+    lines = [prompt.split("\n") for prompt in prompts]
+    differ = (len(set(each)) > 1 for each in zip(*lines, strict=False))
+    shared = next((number for number, differs in enumerate(differ) if differs), 0)
+    return ["... " * bool(shared) + "\n".join(each[shared:]) for each in lines]
 
 
 def real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:

@@ -48,6 +48,9 @@ def test_a_data_frame_comes_back_with_its_index(table):
     found = table.predict(pandas.DataFrame(ROWS, index=[7, 3, 5]))
     assert list(found.index) == [7, 3, 5]
     assert found.to_dict("records") == written("new.csv")
+    for series in (pandas.DataFrame(ROWS).iloc[0], pandas.Series([1.5, 2.5])):
+        with pytest.raises(DataError, match="one row or one column"):
+            table.predict(series)
 
 
 def test_bad_rows_are_explained(table):

@@ -14,7 +14,7 @@ from runner.common.artefacts import Artefact, Cell
 from runner.common.targets import GENERATED, Targets
 from runner.data.table.chats import read_chat
 from runner.data.table.frame import Frame
-from runner.data.table.names import count, shorten, show
+from runner.data.table.names import count, override, shorten, show
 from runner.data.table.options import Names, Options, as_names
 from runner.data.table.sources.base import Source
 from runner.data.token_rows import NO_LABEL
@@ -62,6 +62,25 @@ class Wording:
             lambda found: "{" + own.get(found[1], found[1]) + "}", self.template
         )
         return replace(self, prompt=list(own.values()), answer=answer, template=template)
+
+    def template_notes(self, source: Source) -> list[str]:
+        """Of what would be learnt letter for letter, though it looks as if it stood for more."""
+        template, notes = self.template or "", []
+        for name in _PLACEHOLDER.findall(template):
+            if name in ("prompt", *self.prompt) or not re.fullmatch(r"\w[\w .-]*", name):
+                continue
+            fix = f"It may hold {', '.join(f'{{{each}}}' for each in ('prompt', *self.prompt))}."
+            if source.match(name) == self.answer:
+                fix = "Leave it out: the answer is put after the template."
+            elif source.match(name) not in (None, *self.prompt):
+                fix = f"To fill it in, set {override('prompt', *self.prompt, name)}."
+            notes.append(f"{{{name}}} in data.template is not replaced by anything. {fix}")
+        if "\\n" in template and "\n" not in template:
+            notes.append(
+                "\\n in data.template is a backslash and an n. For a line break, use double quotes "
+                "in YAML, or let the shell make one, as in $'data.template=\"Q: {prompt}\\nA:\"'."
+            )
+        return notes
 
     @property
     def columns(self) -> list[str]:

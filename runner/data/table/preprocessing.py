@@ -29,6 +29,7 @@ from runner.data.table.options import POLICIES, ColumnType, Dialect
 from runner.data.table.roles import match_columns, name_by_position
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
+from runner.data.table.sources.lines import open_texts
 from runner.data.table.targets import FORMS, Target, read_weights
 from runner.errors import DataError, warn
 
@@ -248,7 +249,9 @@ class TablePreprocessing(Preprocessing):
         wanted = [encoder.name for encoder in self.encoders]
         if isinstance(path, Source):
             return path, match_columns(path, wanted, self.header)
-        source = open_source(Path(path), self.dialect, wanted + self.target.names * labelled)
+        is_text = not labelled and all(encoder.type == "text" for encoder in self.encoders)
+        expected = wanted + self.target.names * labelled
+        source = (open_texts if is_text else open_source)(Path(path), self.dialect, expected)
         if source.headerless:
             name_by_position(source, self.header, self.target.names)
         return source, match_columns(source, wanted, self.header)

@@ -23,13 +23,14 @@ from runner.data.table.preprocessing import dropped_note, warn_of, warn_of_files
 from runner.data.table.roles import Roles, match_columns, name_by_position
 from runner.data.table.sources import open_source
 from runner.data.table.sources.files import digest_table, names_of_parts
+from runner.data.table.sources.lines import open_texts
 from runner.data.table.splitting import split_rows
 from runner.data.table.targets import read_weights
 from runner.data.token_rows import RowWriter, Tokenising, TokenRows, data_sets, digest_of, padded
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.prompts import Encoder
 
-VERSION = 1
+VERSION = 2
 """Raised whenever the same file and settings would be prepared differently."""
 _USUAL_LENGTH = 1024
 
@@ -79,7 +80,8 @@ class PromptPreprocessing(Tokenising):
     def read(self, path: Path, labelled: bool) -> Frame:
         """The columns that are used, under the names that they have in the training file."""
         wanted = self.wording.columns if labelled else self.wording.inputs
-        source = open_source(path, self.dialect, wanted)
+        takes_lines = not labelled and self.wording.form != "chats"
+        source = (open_texts if takes_lines else open_source)(path, self.dialect, wanted)
         if source.headerless:
             name_by_position(source, self.header, [self.wording.answer])
         names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
@@ -160,6 +162,7 @@ def _prepare(
     source = open_source(files["train"], options.dialect, wording.columns)
     source.refuse_doubtful_header()
     wording = wording.found_in(source)
+    source.notes += wording.template_notes(source)
     roles = Roles.find(source, replace(options, target=[wording.answer]))
     used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
     others = [name for name in source.names if name not in used]

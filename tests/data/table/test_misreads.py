@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from runner.data.table import TablePreprocessing
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, RunnerWarning
 
 ROWS = 200
 
@@ -272,3 +272,20 @@ def test_a_count_with_many_classes(load):
     assert "add task=regression" in load(content).warnings
     assert not load(content, categorical="y").warnings
     assert not load(table(x=amounts(), y=np.arange(ROWS) % 40)).warnings
+
+
+def test_names_that_are_taken_for_text_get_a_warning(load):
+    content = table(zone=[f"Upper East Side {n % 12}" for n in range(ROWS)])
+    assert "set data.categorical=zone, or confirm" in load(content, max_categories=10).warnings
+    assert not load(content, max_categories=10, text="zone").warnings
+
+
+def test_a_text_file_has_a_text_on_each_line(load, save):
+    texts = ["where is my card?", '"top up", please', "lost; stolen"]
+    options = {"text": "text", "quoted": False}
+    splits = load("text\ty\n" + "".join(f"{t}\t{len(t) % 2}\n" for t in texts), **options)
+    with pytest.warns(RunnerWarning, match="each line is read as one text"):
+        [batch] = splits.preprocessing.inputs(save("\r\n".join(texts), ".txt"), 8)
+    assert torch.equal(batch.values, splits.train.fields[0])
+    [batch] = splits.preprocessing.inputs(save(f"n,Text\n1,{texts[0]}\n", ".txt"), 8)
+    assert torch.equal(batch.values, splits.train.fields[0][:1])

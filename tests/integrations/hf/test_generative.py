@@ -70,7 +70,7 @@ def test_loss_text_and_scores_are_those_of_the_model_itself(
     assert [row["prediction"] for row in predict("val.jsonl")] == texts
     assert runner.evaluate("run", quiet=True).metrics["val/loss"] == found["val/loss"]
     project.run("report", "run", "-o", "r.html")
-    assert pairs[3]["question"] in (project.path / "r.html").read_text()
+    assert "... " * bool(chat) + pairs[3]["question"] in (project.path / "r.html").read_text()
 
 
 @pytest.mark.slow
@@ -243,7 +243,14 @@ def test_an_export_says_how_to_get_the_same_text(project, tiny, pairs, train, pr
     ids = tokenizer(usage["prompt"].format(**pairs[0]), return_tensors="pt").input_ids
     new = model.generate(ids, **usage["generate"])[0, ids.shape[1] :]
     text = tokenizer.decode(new, skip_special_tokens=True).strip()
-    assert text == predict("qa.jsonl")[0]["prediction"]
+    project.write("lines.txt", pairs[0]["question"])
+    [row] = predict("lines.txt")
+    assert row["prediction"] == text
+    loaded = runner.load("run")
+    assert loaded.predict([pairs[0]["question"]]) == [row]
+    for rows in ("lost card", [[{"role": "user", "content": "why"}]]):
+        with pytest.raises(DataError, match="For a prompt, give|must be a list of texts"):
+            loaded.predict(rows)
 
 
 @pytest.mark.slow
@@ -255,3 +262,15 @@ def test_an_exported_regression_says_how_to_get_its_units(project, tiny, train, 
     given = transformers.AutoTokenizer.from_pretrained("out")("lost card", return_tensors="pt")
     value = model(**given).logits.item() * scale["std"][0] + scale["mean"][0]
     assert value == pytest.approx(predict("t.csv")[0]["prediction"], rel=1e-5)
+
+
+def test_a_template_that_is_not_filled_in_gets_warnings(project, tiny):
+    project.write("t.csv", "question,context,answer\nwhy,bank,fee\n")
+    tiny("gpt2")
+    template = r'{question} {context} {qestion} {"a": 1}\n{answer}'
+    with pytest.warns(RunnerWarning) as said:
+        load_table(
+            "t.csv", "answer", prompt="question", template=template, pretrained="gpt2", **ALL
+        )
+    fixes = ["[question,context]", "{prompt}, {question}", "Leave it out", "a backslash"]
+    assert all(fix in str(each.message) for fix, each in zip(fixes, said, strict=True))

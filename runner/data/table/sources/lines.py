@@ -1,0 +1,45 @@
+"""A .txt file with a text on each line, for a model that reads one column of text."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from runner.data.table.names import show
+from runner.data.table.options import Dialect
+from runner.data.table.sources import open_source
+from runner.data.table.sources.base import Chunk, Source
+from runner.data.table.sources.text import TextFile
+from runner.errors import DataError
+
+_LINES_AT_A_TIME = 10_000
+
+
+class Lines(Source):
+    """Commas and quotation marks are part of the text."""
+
+    def __init__(self, path: Path, dialect: Dialect, name: str) -> None:
+        super().__init__(path, dialect)
+        self._text, self.names = TextFile(path, dialect), [name]
+        self.notes += self._text.notes
+        self.notes.append(f"There is no column {show(name)}, so each line is read as one text.")
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        with self._text.open() as file:
+            rows = ((number, [line]) for number, line in enumerate(file, 1) if line.strip())
+            while some := list(islice(rows, _LINES_AT_A_TIME)):
+                yield Chunk.from_rows(self.names, some)
+
+    def _refuse_totals(self, chunk: Chunk) -> None:
+        """`Total` is a text like any other."""
+
+
+def open_texts(path: Path, dialect: Dialect, names: Sequence[str]) -> Source:
+    """A table with these columns of text. For one column, a .txt file needs no header."""
+    if len(names) > 1 or path.suffix.lower() != ".txt" or not path.is_file():
+        return open_source(path, dialect, names)
+    with suppress(DataError):  # Sentences seldom pass for a table.
+        source = open_source(path, dialect, names)
+        if source.headerless or source.match(names[0]):
+            return source
+    return Lines(path, dialect, names[0])
