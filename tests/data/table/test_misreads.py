@@ -289,3 +289,5 @@ def test_a_text_file_has_a_text_on_each_line(load, save):
     assert torch.equal(batch.values, splits.train.fields[0])
     [batch] = splits.preprocessing.inputs(save(f"n,Text\n1,{texts[0]}\n", ".txt"), 8)
     assert torch.equal(batch.values, splits.train.fields[0][:1])
+    with pytest.raises(DataError, match="is empty"):
+        list(splits.preprocessing.inputs(save("\n", ".txt"), 8))

@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.data.table.names import show
 from runner.data.table.options import Dialect
 from runner.data.table.sources import open_source
-from runner.data.table.sources.base import Chunk, Source
+from runner.data.table.sources.base import Chunk, NoRows, Source
 from runner.data.table.sources.text import TextFile
 from runner.errors import DataError
 
@@ -21,6 +21,8 @@ class Lines(Source):
     def __init__(self, path: Path, dialect: Dialect, name: str) -> None:
         super().__init__(path, dialect)
         self._text, self.names = TextFile(path, dialect), [name]
+        if not self._text.head().strip():
+            raise NoRows(f"{path} is empty.")
         self.notes += self._text.notes
         self.notes.append(f"There is no column {show(name)}, so each line is read as one text.")
 
