@@ -172,7 +172,7 @@ def export(
         bool, typer.Option("--raw", help="One ONNX file from a table's own columns to predictions.")
     ] = False,
     adapter: Annotated[
-        bool, typer.Option("--adapter", help="With --format hf: the LoRA adapter, not merged.")
+        bool, typer.Option("--adapter", help="The LoRA adapter, not merged. Implies --format hf.")
     ] = False,
     weights: Weights = None,
     config_dir: ConfigDir = None,

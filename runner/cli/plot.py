@@ -55,9 +55,9 @@ def plot(
     """Draw curves, with bands over repeats, as a figure for a paper."""
     with reporting(as_json, debug) as report:
         from runner.common.files import replacing, writing
+        from runner.common.words import counted
         from runner.display.figure import CurveFigure
         from runner.display.figure_content import FigureContent
-        from runner.display.text import counted
         from runner.errors import UserError, import_extra
         from runner.results.compare import labels_of
         from runner.results.entries import read_entries

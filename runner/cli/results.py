@@ -188,9 +188,9 @@ def report(
     """Write one HTML file, which works offline, about runs or sweeps."""
     with reporting(as_json, debug) as reporter:
         from runner.common.files import write_text, writing
+        from runner.common.words import counted
         from runner.display.report.page import render_report
         from runner.display.standings_documents import overview_statistics
-        from runner.display.text import counted
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
         from runner.results.overview import Overview

@@ -132,6 +132,12 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
         raise ConfigError(f"There is no key '{key}'. {advice}")
     retargeted = any(o.key == dotted((*path[:depth], "_target_")) for o in overrides)
     is_object = "_target_" in parent and not retargeted
+    is_bundled = str(parent.get("_target_")).startswith("runner.data.bundled.")
+    if is_object and key in ("data.path", "data.target") and is_bundled:
+        raise ConfigError(
+            f"{key} is for your own files, but the data is a bundled example. Say what kind of "
+            "files they are: add data=table for a CSV, or data=images, data=arrays or data=text."
+        )
     if is_object and (match := closest(path[depth], map(str, parent), 0.75)):
         meant = dotted((*path[:depth], match, *path[depth + 1 :]))
         raise ConfigError(

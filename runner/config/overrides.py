@@ -1,5 +1,6 @@
 """Command-line overrides: Hydra's grammar, and values as people really type them."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -168,5 +169,7 @@ def _explain_shape(word: str, following: list[str]) -> str:
         return f"There is no flag {word.partition('=')[0]}. Settings are key=value. {advice}"
     if word.endswith((".yaml", ".yml")):
         return f"To use the config file {word}, write: --config-name {word}"
+    if os.path.isfile(word):  # noqa: PTH113 (no error for a long word)
+        return f"To use the data in {word}, write: {shlex.quote(f'data.path={word}')}"
     advice = f"Did you mean {key}={value}?" if key else "Put quotes around a value with spaces."
     return f"'{word}' is not of the form key=value. {advice}"

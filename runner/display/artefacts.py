@@ -8,8 +8,9 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.text import Text
 
 from runner.common.artefacts import MEDIA, Artefact, Cell
+from runner.common.words import counted
 from runner.display.tables import new_table
-from runner.display.text import cell_text, counted, literal, one_line, printable
+from runner.display.text import cell_text, literal, one_line, printable
 from runner.store.media import MediaFiles
 
 _MAX_ROWS = 60

@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from runner.common.words import counted
 from runner.display.board import Board, Cell, board_table, number_cell
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.display.text import counted, number, one_line
+from runner.display.text import number, one_line
 from runner.store.explanation import Explanation, Importances, Segment
 
 _COLUMNS_PRINTED, _LONGEST_NAME = 25, 60

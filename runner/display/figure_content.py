@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from runner.common.words import first_few
 from runner.display.standings import caveats, group_label
 from runner.errors import UserError
 from runner.results.bands import Band, band_of, curves_by, drawn_members
 from runner.results.curves import Curves
 from runner.results.groups import Group
 from runner.results.metric_names import is_of_optimizer, to_plot
-from runner.results.provenance import listed, provenance_of
+from runner.results.provenance import provenance_of
 from runner.results.standings import Standings
 
 _MOST_PANELS = 12
@@ -104,7 +105,7 @@ class FigureContent:
         notes = caveats(Standings(standings.keys, complete), [])
         members = [(m, drawn_members(g)) for g in standings.groups for m in g.members]
         if names := [f"{m.label} ({m.left_out})" for m, drawn in members if m not in drawn]:
-            notes.append(f"Not drawn: {listed(names)}.")
+            notes.append(f"Not drawn: {first_few(names)}.")
         if len(every) > len(self.groups):
             notes.append(
                 f"Only the first {len(self.groups)} of {len(every):,} are drawn. See --top."

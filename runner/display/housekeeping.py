@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
+from runner.common.words import counted
 from runner.display.output import Output
-from runner.display.text import counted, one_line
+from runner.display.text import one_line
 from runner.results.entries import RunOrSweep, SweepEntry
 from runner.store.removal import Removal
 

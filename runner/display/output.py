@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TextIO, cast
@@ -124,6 +124,15 @@ class Output:
             console.file.write(plain + "\n")
         self._unlogged.append(plain)
         self._write_log()
+
+    @contextmanager
+    def spinner(self, title: str) -> Iterator[Callable[[str], None]]:
+        """Shown in a terminal while the block runs. It gives a way to say how far the work is."""
+        if not self.is_live:
+            yield lambda progress: None
+            return
+        with self.console.status(title) as status:
+            yield lambda progress: status.update(f"{title}: {progress}")
 
     def keep_log(self, path: Path) -> None:
         """Append to `path` from here on, beginning with what has been printed so far."""

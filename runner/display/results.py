@@ -5,9 +5,10 @@ import shlex
 from rich.table import Table
 
 from runner.common.status import Status
+from runner.common.words import counted
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.display.text import counted, literal, number
+from runner.display.text import literal, number
 from runner.results.best_metrics import best_metrics
 from runner.results.late_progress import late_progress
 from runner.results.metric_names import is_rate
@@ -42,8 +43,12 @@ def result_table(result: Result, folder: str) -> Table:
         rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
     if best and best["step"] != result.steps:
         rows["best"] = f"{rows['best']}; predict and export use these weights"
-        rows |= {name: number(value) for name, value in best_metrics(result).items()}
-        last = {f"last {name}": last[name] for name in last if not name.startswith("test/")}
+        at_best = {name: number(value) for name, value in best_metrics(result).items()}
+        # The best evaluation can be the last one, though training went on after it.
+        is_last = all(last.get(name) == value for name, value in at_best.items())
+        said = at_best.keys() if is_last else {name for name in last if name.startswith("test/")}
+        rows |= at_best
+        last = {f"last {name}": value for name, value in last.items() if name not in said}
     rows |= last
     for place, kept in enumerate(result.best_weights, 1):
         rows[f"weights {place}"] = kept_text(kept)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from runner.common.trees import is_within
+from runner.common.words import counted, first_few
 from runner.display.board import Board, Cell
-from runner.display.text import counted, number, setting_text
+from runner.display.text import number, setting_text
 from runner.results.groups import Group, varied_settings
-from runner.results.provenance import listed
 from runner.results.standings import Standing, Standings
 from runner.results.uncertainty import LEVEL, Difference, Estimate, Verdict
 
@@ -130,16 +130,18 @@ def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
     notes = []
     members = [member for group in standings.groups for member in group.members]
     if names := [f"{m.label} ({m.left_out})" for m in members if m.left_out and not m.recorded]:
-        notes.append(f"Left out, so the means are those of the other runs: {listed(names)}.")
+        notes.append(f"Left out, so the means are those of the other runs: {first_few(names)}.")
     if kept := [member for member in members if member.left_out and member.recorded]:
         notes.append(
-            f"Only the {listed(kept[0].recorded)} that the sweep recorded is used for "
-            f"{listed(f'{member.label} ({member.left_out})' for member in kept)}."
+            f"Only the {first_few(kept[0].recorded)} that the sweep recorded is used for "
+            f"{first_few(f'{member.label} ({member.left_out})' for member in kept)}."
         )
     for metric in metrics:
         having = [group for group in standings.groups if group.sample(metric)]
         if names := [m.label for group in having for m in group.counted if m.value(metric) is None]:
-            notes.append(f"Left out of {metric}, which is undefined or missing: {listed(names)}.")
+            notes.append(
+                f"Left out of {metric}, which is undefined or missing: {first_few(names)}."
+            )
     if not standings.sweep:
         notes += _mixtures(standings)
     return notes
@@ -154,15 +156,16 @@ def _mixtures(standings: Standings) -> list[str]:
             doubled.append(group_label(group))
     if mixed:
         notes.append(
-            f"Runs in one group differ in {listed(mixed)}, so they are no plain repeats. "
+            f"Runs in one group differ in {first_few(mixed)}, so they are no plain repeats. "
             f"To keep them apart: --group-by {','.join([*standings.keys, *mixed])}"
         )
     every = varied_settings([member.run for group in standings.groups for member in group.counted])
     if others := [key for key in every if key not in mixed and not is_within(key, *standings.keys)]:
-        notes.append(f"The groups also differ in {listed(others)}.")
+        notes.append(f"The groups also differ in {first_few(others)}.")
     if doubled:
         notes.append(
-            f"Runs with the same seed and fold are averaged, and count once: in {listed(doubled)}."
+            f"Runs with the same seed and fold are averaged, and count once: "
+            f"in {first_few(doubled)}."
         )
     return notes
 

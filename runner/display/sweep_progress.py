@@ -13,10 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.status import Status
+from runner.common.words import counted
 from runner.display import sweeps
 from runner.display.output import Output
 from runner.display.tables import new_table
-from runner.display.text import counted, duration, literal, number
+from runner.display.text import duration, literal, number
 from runner.results.ranking import varied_keys
 from runner.store.sweep_records import SweepRecord, TrialRecord
 

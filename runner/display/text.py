@@ -64,10 +64,6 @@ def age(seconds: float) -> str:
     return f"{max(0, int(seconds // size))}{unit}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return (

@@ -1,10 +1,10 @@
 """The table of a run's main settings that is printed before it trains."""
 
 from runner.common.trees import lookup
+from runner.common.words import counted
 from runner.display.artefacts import render_artefact
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.display.text import counted
 from runner.experiment.build.positive import positive_class
 from runner.experiment.build.training import Training
 from runner.loading.blank import BlankLoader

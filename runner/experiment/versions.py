@@ -10,12 +10,11 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from runner.common.files import write_json
+from runner.common.words import first_few
 from runner.errors import UserError
 from runner.experiment import code, provenance
 from runner.experiment.saved import SavedRun
 from runner.store.records import CodeVersion
-
-_MAX_LISTED = 8
 
 
 def of_run(run: SavedRun) -> list[CodeVersion]:
@@ -47,9 +46,8 @@ def describe_change(run: SavedRun, version: CodeVersion | None) -> str | None:
     """The start of a warning, if the code at hand is not that version."""
     if not (version and (names := differing(run, version))):
         return None
-    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
     return (
-        f"The code has changed: {', '.join(names[:_MAX_LISTED])}{more} "
+        f"The code has changed: {first_few(names, 8)} "
         f"{'differs' if len(names) == 1 else 'differ'} from the copy in "
         f"{Path(run.folder.shown, version['folder'])}."
     )

@@ -175,7 +175,7 @@ class _GraphBuilder:
             seen.add(id(module))
             if id(module) in self.layers or self._took_part(module):
                 yield from self._unused(module, seen)
-            elif not self._is_attention_dropout(module, parent):
+            elif not (self._is_attention_dropout(module, parent) or _is_replaced(module, parent)):
                 path = self.paths[id(module)]
                 name = f"{_class_name(module)}[{path}]"
                 yield {"name": name, "path": path, "parameters": _size(module.parameters())}
@@ -222,3 +222,9 @@ def _class_name(module: nn.Module) -> str:
 
 def _size(parameters: Iterable[nn.Parameter]) -> int:
     return sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))
+
+
+def _is_replaced(module: nn.Module, parent: nn.Module) -> bool:
+    """peft trains a copy of a classifier's head, and keeps the original beside it."""
+    is_pefts = type(parent).__module__.startswith("peft.")
+    return is_pefts and module is getattr(parent, "original_module", None)

@@ -172,6 +172,14 @@ def _as_tuple(output: Sequence[Tensor] | Tensor) -> tuple[Tensor, ...]:
     return (output,) if isinstance(output, Tensor) else tuple(output)
 
 
+def check_tolerance(apart: float, largest_output: float, rows: int) -> None:
+    if not apart <= TOLERANCE * max(1.0, largest_output):
+        raise ExportError(
+            f"for a batch of {rows}, the file's outputs are up to {apart:.3g} off the model's. "
+            "The model may be random, or keep state, in evaluation mode"
+        )
+
+
 def _largest_difference(
     model: _Exportable, exported: formats.Runnable, specs: dict[str, TensorSpec], free: Axes
 ) -> float:
@@ -194,12 +202,8 @@ def _largest_difference(
                     "The model gives NaN for random inputs, so no export can be checked."
                 )
             apart = torch.where(ours == theirs, 0, ours.double() - theirs.double()).abs().max()
-            scale = max(1.0, ours.double().nan_to_num(0, 0, 0).abs().max().item())
-            if not apart <= TOLERANCE * scale:
-                raise ExportError(
-                    f"for a batch of {rows}, the file's outputs are up to {apart:.3g} off the "
-                    "model's. The model may be random, or keep state, in evaluation mode"
-                )
+            scale = ours.double().nan_to_num(0, 0, 0).abs().max().item()
+            check_tolerance(apart.item(), scale, rows)
             largest = max(largest, apart.item())
     return largest
 

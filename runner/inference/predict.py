@@ -1,7 +1,6 @@
 """runner predict: new samples through a run's preprocessing and model, into a file."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from runner.common import rng
 from runner.common.devices import autocast, to_device
 from runner.common.files import FORMAT, replacing
 from runner.common.types import ModelOutput
+from runner.common.words import first_few
 from runner.data.preprocessing import Inputs, Preprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
@@ -130,7 +130,7 @@ def predict(
     if threshold is None and (advice := unused_threshold_note(trained.config)):
         output.note(advice)
     averaged = [each.run.folder.path for each in (opened, *folds)] if predictor.others else []
-    shown = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    shown = first_few(names, 8)
     lines: dict[str, object] = {"weights": trained.title}
     if averaged:
         trials = ", ".join(folder.name for folder in averaged)
@@ -179,7 +179,7 @@ def _blocks(
     with (
         rng.fork_rng(rng.derive_seed(settings.seed, "evaluate"), device),
         torch.no_grad(),
-        _progress(output) as show,
+        output.spinner("Predicting") as show,
     ):
         for batch, result, values in answers:
             columns = decoder.columns(values, result)
@@ -195,7 +195,7 @@ def _blocks(
             }
             held.append(keys | columns)
             held_values, rows = held_values + values.size + count * len(keys), rows + count
-            show(rows)
+            show(f"{rows:,} rows")
             if held_values >= _BLOCK_VALUES:
                 yield _joined(held)
                 held, held_values = [], 0
@@ -221,12 +221,3 @@ def _joined(parts: list[Columns]) -> Columns:
         else [cell for part in parts for cell in part[name]]
         for name, first in parts[0].items()
     }
-
-
-@contextmanager
-def _progress(output: Output) -> Iterator[Callable[[int], None]]:
-    if not output.is_live:
-        yield lambda rows: None
-        return
-    with output.console.status("Predicting") as status:
-        yield lambda rows: status.update(f"Predicting: {rows:,} rows")

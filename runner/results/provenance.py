@@ -1,15 +1,15 @@
 """Whether runs were trained by the same code, on the same data."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
 from typing import NamedTuple
 
+from runner.common.words import first_few
 from runner.results.entries import SHORT_DIGEST, RunEntry
 from runner.store.records import CodeVersion
 
 _LIBRARIES = ("runner", "torch")
-_MOST_NAMED = 6
 
 
 class Provenance(NamedTuple):
@@ -24,7 +24,8 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
     for run, label in zip(runs, labels, strict=True):
         if len(versions := run.code_versions) > 1:
             changes = (
-                f"{listed(_changed([a, b]))} at step {b['step']:,}" for a, b in pairwise(versions)
+                f"{first_few(_changed([a, b]))} at step {b['step']:,}"
+                for a, b in pairwise(versions)
             )
             warnings.append(
                 f"{label} was trained by {len(versions)} versions of the code. "
@@ -35,7 +36,8 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
     # A file that only some runs have goes with a setting of theirs, such as another model.
     if files := _changed(latest, ignored={None}):
         warnings.append(
-            f"The runs were trained by different code, in {listed(files)}: {_sides(code, labels)}."
+            f"The runs were trained by different code, in {first_few(files)}: "
+            f"{_sides(code, labels)}."
         )
     if warnings or len(set(code) - {""}) > 1:
         rows["code"] = code
@@ -57,12 +59,6 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
 
 def code_of(run: RunEntry) -> str:
     return " > ".join(version["digest"][:SHORT_DIGEST] for version in run.code_versions)
-
-
-def listed(names: Iterable[str]) -> str:
-    every = list(names)
-    more = len(every) - _MOST_NAMED
-    return ", ".join(every[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _changed(versions: Sequence[CodeVersion], ignored: Set[None] = frozenset()) -> list[str]:
@@ -98,4 +94,4 @@ def _sides(values: Sequence[str], labels: Sequence[str]) -> str:
     for value, label in zip(values, labels, strict=True):
         if value:
             having[value].append(label)
-    return listed(f"{value} ({listed(names)})" for value, names in having.items())
+    return first_few(f"{value} ({first_few(names)})" for value, names in having.items())

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.common.words import first_few
 from runner.results.compare import labels_of
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
 from runner.results.groups import Member
-from runner.results.provenance import listed
 from runner.results.ranking import COMPLETE, has_moved_on, is_repeated
 from runner.store.metrics import finite
 from runner.store.sweep_records import SweepRecord, TrialRecord
@@ -54,7 +54,7 @@ class Selection:
     @property
     def warnings(self) -> list[str]:
         pairs = zip(self.runs, self.labels, strict=True)
-        names = listed(label for run, label in pairs if self.has_moved_on(run))
+        names = first_few(label for run, label in pairs if self.has_moved_on(run))
         return [f"Trained further since the sweep, and shown as it is now: {names}."] * bool(names)
 
     def members(self) -> list[Member]:
@@ -76,7 +76,9 @@ class Selection:
                 there = {run.path.name for run in runs}
                 gone = [n for n, t in trials.items() if t["status"] in COMPLETE and n not in there]
                 if gone:
-                    self.caveats.append(f"{sweep.path} no longer holds the trials {listed(gone)}.")
+                    self.caveats.append(
+                        f"{sweep.path} no longer holds the trials {first_few(gone)}."
+                    )
                 known = [(run, trials[run.path.name]) for run in runs if run.path.name in trials]
                 for run, trial in known:
                     Member(run, "", trial)  # Raises if the trial's record is damaged.
@@ -95,7 +97,7 @@ class Selection:
                 what = what if own else f"the best trial that is left, as {what} is gone"
                 chosen = (own if repeats else own[:1]) or chosen
         self.runs += chosen
-        names = listed(sorted(run.path.name for run in chosen))
+        names = first_few(sorted(run.path.name for run in chosen))
         self.choices.append(
             f"The sweep {sweep.path} stands for {what}: trial{'s' * (len(chosen) > 1)} {names}."
             if chosen

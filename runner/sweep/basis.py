@@ -16,6 +16,7 @@ from runner.common.failures import without_secrets
 from runner.common.files import writing
 from runner.common.status import Status
 from runner.common.trees import dotted, is_within, leaves, lookup
+from runner.common.words import first_few
 from runner.config import Config
 from runner.config.imports import make_importable
 from runner.config.settings import Settings
@@ -90,7 +91,7 @@ class BasisKeeper:
                 if basis["code_files"].get(n) != before.get(n)
             ]
             if names:
-                self._change(f"code ({_listed(self._used(names) or names)})")
+                self._change(f"code ({first_few(self._used(names) or names, 10)})")
                 self.current.update({"code": basis["code"], "code_files": basis["code_files"]})
             else:  # The new copy stands in for the old one, which may be damaged.
                 self.current["code"] = basis["code"]
@@ -126,12 +127,12 @@ class BasisKeeper:
         if changed and "env" not in self.accepted:
             raise ConfigError(
                 f"The environment has changed since {self.folder.shown} began: "
-                f"{_listed([*changed])} has another value. New trials would not compare with the "
-                "others. Set it as it was, or start a new sweep.\n"
+                f"{first_few(changed, 10)} has another value. New trials would not compare with "
+                "the others. Set it as it was, or start a new sweep.\n"
                 f"To rank them together anyway: {self.way_on('env')}"
             )
         if changed:
-            self._change(f"environment ({_listed([*changed])})", restarts=True)
+            self._change(f"environment ({first_few(changed, 10)})", restarts=True)
             self.current["environment"] = []
         sealed = self.current["environment"]
         known = [plan.compose(plan.parse(each["overrides"])) for each in sealed]
@@ -175,8 +176,8 @@ class BasisKeeper:
         if not names:
             return None
         return (
-            f"Your code has changed since the sweep began: {_listed(names)}. Its trials run the "
-            f"copy in {Path(self.folder.shown, self.folder.code.name, self.current['code'])}.\n"
+            f"Your code has changed since the sweep began: {first_few(names, 10)}. Its trials run "
+            f"the copy in {Path(self.folder.shown, self.folder.code.name, self.current['code'])}.\n"
             f"To run those that are left, and failed ones, with your edits: {self.way_on('code')}"
         )
 
@@ -229,10 +230,6 @@ def _new_basis(kept: Path) -> Basis:
 def _sources_in(folder: Path) -> code.Sources:
     files = sorted(folder.rglob("*.py"))
     return code.read_sources({file.relative_to(folder).as_posix(): file for file in files})
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")
 
 
 def _uses_of_environment(config: Config) -> set[str]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
+from runner.common.words import first_few
 from runner.errors import StoreError, warn
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import SweepRecord, TrialRecord
@@ -72,5 +73,4 @@ def caveats(sweep: SweepRecord) -> list[str]:
 
 
 def _named(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - 10} more" if numbers[10:] else ""
-    return f"Trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:10]))}{more}"
+    return f"Trial{'s' * (len(numbers) > 1)} {first_few(map(str, numbers), 10)}"

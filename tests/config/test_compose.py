@@ -78,6 +78,9 @@ def test_data_brings_its_task_and_a_task_its_evaluators(project, words, task, ev
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (["model=tabular", "data.path=x.csv", "data.target=y"], "add data=table"),
+        (["data.target=y"], "add data=table"),
+        ([__file__], "write: data.path="),
         (["trainer.epoch=3"], "Did you mean 'trainer.epochs'"),
         (["+trainer.epoch=3"], "Did you mean 'trainer.epochs'"),
         (["trianer.epochs=3"], "Did you mean 'trainer.epochs'"),

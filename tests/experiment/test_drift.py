@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import warnings
 from pathlib import Path
 
@@ -9,7 +10,10 @@ import numpy as np
 import pytest
 
 import runner
+from runner.config import compose
+from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, RunnerWarning
+from runner.experiment import lifecycle
 
 QUICK = ["data=breast_cancer", "trainer.steps=3", "hooks.summary=null"]
 
@@ -110,6 +114,20 @@ def test_the_closing_table_has_the_best_weights_metrics(project, capsys):
     assert float(shown["val/accuracy"]) == pytest.approx(best, abs=1e-4)
     last = result.metrics["val/accuracy"]
     assert float(shown["last val/accuracy"]) == pytest.approx(last, abs=1e-4) != best
+
+
+def test_the_closing_table_gives_the_last_evaluation_once_if_it_is_the_best(project, capsys):
+    words = ["trainer.steps=9", "hooks.evaluate.unit=step", "hooks.evaluate.every=4"]
+
+    class Interrupt(runner.Hook):
+        def on_step_end(self, trainer):
+            if trainer.counter.step == 5:
+                signal.raise_signal(signal.SIGTERM)
+
+    result = lifecycle.train(compose([*QUICK, *words]), Output(), {"stop": Interrupt()})
+    table = capsys.readouterr().out.rpartition("Result")[2]
+    assert (result.best["step"], result.steps) == (4, 5)
+    assert table.count("val/accuracy") == 1
 
 
 def damages(file):

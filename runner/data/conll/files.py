@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.common.words import counted
 from runner.data.table.collect import read_frame
-from runner.data.table.names import count, show, show_all
+from runner.data.table.names import show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.sources import existing_file, open_source
 from runner.data.table.sources.text import TextFile
@@ -116,7 +117,7 @@ class ConllFile:
         words, tags = values[layout.word - 1], values[layout.tag - 1]
         if len(tags) < 2 or len(tags) > min(MOST_TAGS, max(len(words), 20)):
             raise DataError(
-                f"Column {layout.tag} of {self.path} has {count(len(tags), 'different value')}, "
+                f"Column {layout.tag} of {self.path} has {counted(len(tags), 'different value')}, "
                 f"such as {show_all(list(tags)[:3])}, so it doesn't look like tags. Name the right "
                 "one, counted from 1, as in data.tag_column=1."
             )
@@ -141,7 +142,7 @@ class ConllFile:
                 if len(fields) != layout.columns:
                     raise DataError(
                         f"{self.path}, line {number}: {show(self.lines[number - 1])} has "
-                        f"{count(len(fields), 'column')}, and the others {layout.columns}. Each "
+                        f"{counted(len(fields), 'column')}, and the others {layout.columns}. Each "
                         "word needs its tag; if a word has spaces, part the columns by tabs."
                     )
             words = [fields[layout.word - 1] for _, fields in lines]
@@ -155,7 +156,7 @@ class ConllFile:
         """The training file's layout, for a file that must have it."""
         if self.columns != layout.columns:
             raise DataError(
-                f"{self.path} has {count(self.columns, 'column')}, but the training file had "
+                f"{self.path} has {counted(self.columns, 'column')}, but the training file had "
                 f"{layout.columns}, with the words in column {layout.word} and the tags in "
                 f"{layout.tag}."
             )

@@ -12,10 +12,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from runner.common.artefacts import Artefact
+from runner.common.words import counted
 from runner.data.conll.files import ConllFile, Layout, Sentence, untagged
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
-from runner.data.table.names import count, show, show_all
+from runner.data.table.names import show, show_all
 from runner.data.table.preprocessing import warn_of
 from runner.data.token_rows import (
     NO_LABEL,
@@ -123,7 +124,7 @@ class TagPreprocessing(Tokenising):
                 yield _Window(number, range(first, len(words)), ids + encoder.after, starts)
         if long:
             notes.append(
-                f"Cut {count(long, 'sentence')} of {len(sentences):,} into parts of "
+                f"Cut {counted(long, 'sentence')} of {len(sentences):,} into parts of "
                 f"{self.max_length} tokens (data.max_length). Every word is kept, but sees only "
                 "its part, and a span across a cut counts as two."
             )

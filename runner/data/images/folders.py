@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runner.common.words import natural_order
 from runner.errors import DataError, did_you_mean, warn
 
 MAX_CLASSES = 100_000
@@ -225,9 +226,7 @@ def _folded(name: str) -> str:
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
-    name = unicodedata.normalize("NFC", name)
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+    return natural_order(unicodedata.normalize("NFC", name))
 
 
 def _warn_skipped(noun: str, why: str, paths: Sequence[Path]) -> None:

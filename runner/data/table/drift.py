@@ -5,11 +5,12 @@ from typing import Self
 
 import numpy as np
 
+from runner.common.words import counted
 from runner.data.table.arrow import Strings
 from runner.data.table.dates import format_date
 from runner.data.table.encoders import MARGIN, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column
-from runner.data.table.names import count, show, show_all
+from runner.data.table.names import show, show_all
 
 _SAMPLE = 5000
 _ENOUGH_ROWS = 10
@@ -132,7 +133,8 @@ class Drift:
         is_held = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
         return (
             f"Column {show(self.name)} is far outside its training range, {least} to {most}, in "
-            f"{self.outside:,} of {count(self.rows, 'row')}, as far as {shown(self.furthest[1])}. "
+            f"{self.outside:,} of {counted(self.rows, 'row')}, "
+            f"as far as {shown(self.furthest[1])}. "
             + ("They count as the edge of that range." if is_held else "The model may be far off.")
             + " Check that its unit is the same." * (not is_date)
         )
@@ -148,7 +150,7 @@ def drift_notes(columns: list[Drift]) -> list[str]:
         before = worst.profile.blank
         against = "" if before is None else f", against {f'{before:.1%}' if before else 'none'}"
         notes.append(
-            f"Column {show(worst.name)} is blank in {worst.blank:,} of {count(worst.rows, 'row')}"
+            f"Column {show(worst.name)} is blank in {worst.blank:,} of {counted(worst.rows, 'row')}"
             + (against and f"{against} in training")
             + (f". Also newly blank: {show_all(more)}." if more else ".")
         )

@@ -12,9 +12,10 @@ import numpy as np
 
 from runner.common.artefacts import Artefact, Cell
 from runner.common.targets import GENERATED, Targets
+from runner.common.words import counted
 from runner.data.table.chats import read_chat
 from runner.data.table.frame import Frame
-from runner.data.table.names import count, override, shorten, show
+from runner.data.table.names import override, shorten, show
 from runner.data.table.options import Names, Options, as_names
 from runner.data.table.sources.base import Source
 from runner.data.token_rows import NO_LABEL
@@ -262,8 +263,8 @@ class Examples:
     def notes(self) -> list[str]:
         lost = {"prompt": "middle", "answer": "end"}
         return [
-            f"Cut the {lost[part]} from {count(len(rows), part)} of {len(self.frame):,}, to fit in "
-            f"{self.wording.max_length:,} tokens (data.max_length). The first is on "
+            f"Cut the {lost[part]} from {counted(len(rows), part)} of {len(self.frame):,}, to fit "
+            f"in {self.wording.max_length:,} tokens (data.max_length). The first is on "
             f"{self.frame.source.unit} {self.frame.lines[min(rows)]}."
             for part, rows in self._cut.items()
             if rows

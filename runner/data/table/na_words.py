@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
+from runner.common.words import counted
 from runner.data.table.arrow import Strings, from_strings, to_numpy
-from runner.data.table.names import count, show, show_all
+from runner.data.table.names import show, show_all
 
 _WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
 """Letter case matters to pandas: it keeps `none`."""
@@ -71,9 +72,9 @@ def na_word_notes(columns: Sequence[NaWords]) -> list[str]:
         return []
     worst, more = doubtful[0], [each.name for each in doubtful[1:]]
     return [
-        f"Column {show(worst.name)} has {count(worst.blanks, 'blank')} and no {show(worst.word)}, "
-        "which was a value in training, and which pandas reads as a blank. They count as "
-        f"{show(worst.reading) if worst.reading else 'missing'}. "
+        f"Column {show(worst.name)} has {counted(worst.blanks, 'blank')} and no "
+        f"{show(worst.word)}, which was a value in training, and which pandas reads as a blank. "
+        f"They count as {show(worst.reading) if worst.reading else 'missing'}. "
         + f"The same doubt holds for {show_all(more)}. " * bool(more)
         + "To keep the two apart, give pandas keep_default_na=False."
     ]

@@ -5,6 +5,8 @@ import shlex
 import unicodedata
 from collections.abc import Sequence
 
+from runner.common.words import first_few
+
 
 def clean(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
@@ -36,12 +38,7 @@ def show(text: str) -> str:
 
 
 def show_all(texts: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(map(show, texts[:most])) + more
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return first_few(map(show, texts), most)
 
 
 def override(key: str, *values: str) -> str:

@@ -14,6 +14,7 @@ import torch
 from runner.common.checks import one_of
 from runner.common.targets import Targets
 from runner.common.types import Batch
+from runner.common.words import counted
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
@@ -24,7 +25,7 @@ from runner.data.table.drift import Drift, Profile, drift_notes
 from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column, Frame
 from runner.data.table.na_words import NaWords, na_word_notes
-from runner.data.table.names import count, show, show_all
+from runner.data.table.names import show, show_all
 from runner.data.table.options import POLICIES, ColumnType, Dialect
 from runner.data.table.roles import match_columns, name_by_position
 from runner.data.table.sources import open_source
@@ -149,7 +150,7 @@ class TablePreprocessing(Preprocessing):
                     yield Inputs(self.as_inputs(values[batch]), keyed)
         if source.empty_rows:
             source.notes.append(
-                f"Skipped {count(source.empty_rows, 'empty row')} among the data, so the "
+                f"Skipped {counted(source.empty_rows, 'empty row')} among the data, so the "
                 "predictions don't line up with the file's rows. 'row' counts the others."
             )
         warn_of(source.path, source.notes)
@@ -303,7 +304,7 @@ class TablePreprocessing(Preprocessing):
 
 def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
     listed = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
-    return f"Left out {count(len(lines), 'row')} with {reason}: {source.unit} {listed}."
+    return f"Left out {counted(len(lines), 'row')} with {reason}: {source.unit} {listed}."
 
 
 def warn_of(path: Path, notes: Sequence[str]) -> None:

@@ -11,13 +11,14 @@ import numpy as np
 
 from runner.common.artefacts import Artefact
 from runner.common.checks import one_of
+from runner.common.words import counted
 from runner.data.cache import Prepared, cached
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SplitPlan, Splits
 from runner.data.table.collect import read_frame
 from runner.data.table.examples import Examples, Wording
 from runner.data.table.frame import Frame
-from runner.data.table.names import count, override, show, show_all
+from runner.data.table.names import override, show, show_all
 from runner.data.table.options import POLICIES, Dialect, Options, Policy
 from runner.data.table.preprocessing import dropped_note, warn_of, warn_of_files
 from runner.data.table.roles import Roles, match_columns, name_by_position
@@ -101,8 +102,8 @@ class PromptPreprocessing(Tokenising):
         if self.missing_target == "error":
             raise frame.error(
                 int(blank.argmax()),
-                f"column {show(name)} is empty ({count(int(blank.sum()), 'row')} in all). Fill it "
-                "in, or leave such rows out with data.missing_target=drop.",
+                f"column {show(name)} is empty ({counted(int(blank.sum()), 'row')} in all). Fill "
+                "it in, or leave such rows out with data.missing_target=drop.",
             )
         source.notes.append(dropped_note(source, frame.lines[blank].tolist(), "a missing target"))
         return frame.where(~blank)

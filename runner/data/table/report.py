@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.common.artefacts import Artefact, Cell
+from runner.common.words import counted
 from runner.data.table.arrow import Strings
 from runner.data.table.frame import Column, Frame
-from runner.data.table.names import count, shorten, show_all
+from runner.data.table.names import shorten, show_all
 from runner.data.table.options import ColumnType
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.data.table.roles import Roles
@@ -45,7 +46,7 @@ def columns_table(
             lines.append(Line(name, "target", detail=target.summary(name)))
         elif name == roles.group:
             groups = len(frame.strings(name).values)
-            lines.append(Line(name, "group", detail=count(groups, "group")))
+            lines.append(Line(name, "group", detail=counted(groups, "group")))
         elif kinds.get(name) == "empty":
             if not name.startswith("column "):  # A delimiter at the end of each line is no column.
                 lines.append(Line(name, "empty", len(frame), detail="left out"))

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from runner.data.table.names import count, fold, show, show_all
+from runner.common.words import counted
+from runner.data.table.names import fold, show, show_all
 from runner.data.table.options import ColumnType, Options
 from runner.data.table.sources.base import Source
 from runner.errors import ConfigError, DataError, closest
@@ -88,6 +89,6 @@ def name_by_position(source: Source, header: list[str], targets: list[str]) -> N
             source.names = list(names)
             return
     raise DataError(
-        f"{source.path} has no header and {count(len(source.names), 'column')}, but the "
+        f"{source.path} has no header and {counted(len(source.names), 'column')}, but the "
         f"training file had {len(header)}."
     )

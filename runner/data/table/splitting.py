@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runner.common.words import counted
 from runner.data.splits import SplitPlan
 from runner.data.table.collect import read_frame
 from runner.data.table.frame import Column, Frame
-from runner.data.table.names import count, show, show_all
+from runner.data.table.names import show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
@@ -49,7 +50,7 @@ def by_group(
     needed = max(plan.folds, 1 + cuts_val) + cuts_test
     if groups < needed:
         raise DataError(
-            f"Column {show(name)} (data.group) has {count(groups, 'group')}, but the splits need "
+            f"Column {show(name)} (data.group) has {counted(groups, 'group')}, but the splits need "
             f"at least {needed}. Choose a finer column, or fewer splits or folds."
         )
     usual = None
@@ -80,8 +81,9 @@ def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: 
         possible = starts[starts < before]
         if not len(possible):
             raise DataError(
-                f"Column {show(name)} (data.time) has {count(len(starts) + 1, 'different value')}, "
-                "too few to cut into these splits. Choose a finer column, or fewer splits or folds."
+                f"Column {show(name)} (data.time) has "
+                f"{counted(len(starts) + 1, 'different value')}, too few to cut into these splits. "
+                "Choose a finer column, or fewer splits or folds."
             )
         return int(possible[np.argmin(np.abs(possible - near))])
 
@@ -108,7 +110,7 @@ def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
         raise frame.error(
             int(np.argmax(absent)),
             f"column {show(name)} (data.{key}) has no value, so the row belongs to no split "
-            f"({count(int(absent.sum()), 'row')} in all). Fill it in.",
+            f"({counted(int(absent.sum()), 'row')} in all). Fill it in.",
         )
 
 

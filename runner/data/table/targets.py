@@ -11,10 +11,11 @@ import numpy as np
 
 from runner.common.targets import Targets
 from runner.common.transforms import TRANSFORMS, TransformName
+from runner.common.words import counted
 from runner.data.table.encoders import NumericEncoder, fold_value, moments
 from runner.data.table.flags import FLAGS, flag_aliases
 from runner.data.table.frame import Frame
-from runner.data.table.names import count, natural, show, show_all
+from runner.data.table.names import natural, show, show_all
 from runner.data.table.numbers import MISSING, looks_numeric
 from runner.data.table.options import ColumnType, Options, Policy
 from runner.data.table.sources.base import Source
@@ -81,7 +82,7 @@ class Target(ABC):
                 row = int(np.argmax(absent))
                 raise frame.error(
                     row,
-                    f"the target {show(name)} has no value ({count(int(absent.sum()), 'row')} in "
+                    f"the target {show(name)} has no value ({counted(int(absent.sum()), 'row')} in "
                     "all). Fill it in, or leave such rows out with data.missing_target=drop. "
                     + frame.skip_advice(row),
                 )
@@ -199,7 +200,7 @@ class NumberTarget(Target):
             raise frame.error(
                 row,
                 f"the target {show(names[place])} is {values[row, place]:g}, which has no "
-                f"{self.transform} ({count(int(low.any(1).sum()), 'row')} in all). {fix}.",
+                f"{self.transform} ({counted(int(low.any(1).sum()), 'row')} in all). {fix}.",
             )
         return values
 

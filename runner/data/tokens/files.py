@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from runner.common.words import natural_order
 from runner.errors import ConfigError, DataError
 
 Paths = str | Path | Sequence[str | Path]
@@ -83,7 +84,8 @@ def _find(key: str, name: str) -> list[Path]:
     else:
         found = [Path(each) for each in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         problem = "matches no file" if glob.has_magic(name) else "does not exist"
-    if not (found := sorted(filter(Path.is_file, found), key=_natural_order)):
+    found = sorted(filter(Path.is_file, found), key=lambda file: natural_order(str(file)))
+    if not found:
         raise DataError(f"{key} is {name}, which {problem}.")
     if len(kinds := {kind for each in found for kind in _splits_in_name(each)}) > 1:
         example = path / "*train*" if path.is_dir() else path.with_name("*train*")
@@ -92,12 +94,6 @@ def _find(key: str, name: str) -> list[Path]:
             f"own, as in 'data.path={example}{found[0].suffix}', or list the files."
         )
     return found
-
-
-def _natural_order(path: Path) -> list[str | int]:
-    """Shard 2 comes before shard 10."""
-    parts = re.split(r"([0-9]+)", str(path))
-    return [*(int(part) if place % 2 else part for place, part in enumerate(parts)), -1, str(path)]
 
 
 def _splits_in_name(path: Path) -> Iterator[str]:

@@ -1,13 +1,13 @@
 """The data of the report's charts. report.js gives them their look."""
 
 import html
-import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from runner.common.artefacts import Artefact
+from runner.common.words import natural_order
 from runner.display.plots import first_panels, overlaid_panels, run_panels, wants_log
 from runner.display.sweeps import value_text
 from runner.display.text import printable
@@ -72,7 +72,7 @@ class Charts:
             axis = "log" if min(xs) > 0 and max(xs) >= 20 * min(xs) else "linear"
             names = list(map(value_text, sorted(set(xs))))
         else:
-            axis, names = "category", sorted(set(map(value_text, values)), key=_natural_order)
+            axis, names = "category", sorted(set(map(value_text, values)), key=natural_order)
             xs = [names.index(value_text(value)) for value in values]
         has_ticks = axis == "category" or len(names) <= 8
         low, high = min(point.mean for point in points), max(point.mean for point in points)
@@ -117,8 +117,3 @@ def _escape(text: object) -> str:
 
 def _rounded(values: np.ndarray, digits: int) -> list[float]:
     return [float(f"{value:.{digits}g}") for value in values.tolist()]
-
-
-def _natural_order(text: str) -> list[float | str]:
-    """[32] before [128]."""
-    return [float(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", text))]

@@ -7,13 +7,14 @@ from datetime import datetime
 
 from runner.common.artefacts import MEDIA, Artefact
 from runner.common.graph_record import Graph
+from runner.common.words import counted
 from runner.display.board import Board, Cell, number_cell
 from runner.display.graph_folding import Row, fold_layers
 from runner.display.report.charts import Charts, Context
 from runner.display.report.explanation import explain_command, explanation_section
 from runner.display.report.media import histories
 from runner.display.results import kept_text
-from runner.display.text import cell_text, counted, number, setting_text
+from runner.display.text import cell_text, number, setting_text
 from runner.results.entries import RunEntry
 from runner.results.measures import at_best
 from runner.results.metric_names import base_name, is_of_optimizer

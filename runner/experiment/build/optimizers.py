@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
+from runner.common.words import first_few
 from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder, locate
@@ -17,7 +18,7 @@ from runner.engine.fused import Factory, fastest
 from runner.engine.lr_schedule import Scheduler
 from runner.engine.optimizers import DEFAULT, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings
-from runner.errors import ConfigError, RunnerWarning, StoreError, did_you_mean
+from runner.errors import ConfigError, RunnerWarning, StoreError, did_you_mean, warn
 from runner.experiment.build.model import matching
 from runner.store.snapshot import Snapshot
 
@@ -90,9 +91,8 @@ def _share_out(
                     "have only one optimizer. Narrow one's `match`."
                 )
     if sections and (idle := [key for key, weight in trainable.items() if weight not in owners]):
-        more = f" and {len(idle) - 1} more" if idle[1:] else ""
-        message = f"No optimizer matches '{idle[0]}'{more}. If that is meant, add it to `freeze`."
-        warnings.warn(message, RunnerWarning, stacklevel=1)
+        named = first_few((f"'{key}'" for key in idle), 1)
+        warn(f"No optimizer matches {named}. If that is meant, add it to `freeze`.")
     return shares
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner.common.torch_compat import versioned
 from runner.common.types import StateDict
+from runner.common.words import first_few
 from runner.config import Config
 from runner.errors import ConfigError, RunnerWarning, UserError
 from runner.results.find import find_run
@@ -71,9 +72,8 @@ def load_weights(
     # Format 1 left out whatever isn't a tensor.
     lost = [key for key in misfits if key not in weights and not isinstance(wanted[key], Tensor)]
     if (strict and len(lost) < len(problems)) or not fitting:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise ConfigError(
-            f"The weights in {path} don't fit the model: {'; '.join(problems[:3])}{more}.\n{advice}"
+            f"The weights in {path} don't fit the model: {first_few(problems, 3, '; ')}.\n{advice}"
         )
     model.load_state_dict(versioned(wanted | fitting, *versions))
     if strict:

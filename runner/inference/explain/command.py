@@ -1,7 +1,7 @@
 """Finds the explanation of a run, shows it, and stores it for the report."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,8 +58,10 @@ def explain(opened: Reopened, output: Output, asked: Question) -> dict[str, obje
     with rng.fork_rng(rng.derive_seed(trained.config.settings.seed, "evaluate"), trained.device):
         found = _all_outcomes(judge, Splits(None, val=data))
         if arrays is not None and (features := feature_groups(arrays, preprocessing)):
-            with _progress(output) as show:
-                importance = importances(judge, arrays, features, asked.repeats, show)
+            with output.spinner("Shuffling columns") as show:
+                importance = importances(
+                    judge, arrays, features, asked.repeats, lambda share: show(f"{share:.0%}")
+                )
         else:
             notes.append("Importance is left out: it needs a table's columns, or a short vector.")
     if judge.class_weights is not None:
@@ -142,12 +144,3 @@ def _scored(judge: Judge, found: Outcomes, groups: dict[str, np.ndarray]) -> lis
         {"segment": name, "rows": len(rows), "scores": judge.scores(found[rows])}
         for name, rows in groups.items()
     ]
-
-
-@contextmanager
-def _progress(output: Output) -> Iterator[Callable[[float], None]]:
-    if not output.is_live:
-        yield lambda share: None
-        return
-    with output.console.status("Shuffling columns") as status:
-        yield lambda share: status.update(f"Shuffling columns: {share:.0%}")

@@ -8,7 +8,7 @@ import numpy as np
 from runner.common.types import ModelOutput
 from runner.data.table.names import show
 from runner.errors import RunnerError
-from runner.inference.export import CHECKED_BATCHES, TOLERANCE
+from runner.inference.export import CHECKED_BATCHES, TOLERANCE, check_tolerance
 from runner.inference.export_formats import ExportError, first_line, onnx_session
 from runner.inference.raw.assemble import encoders_alone
 from runner.inference.raw.member import Member
@@ -55,11 +55,7 @@ def largest_difference(file: str, members: Sequence[Member], samples: Sequence[R
             except Exception as error:
                 reason = f"it fails on a batch of {count}: {first_line(error)}"
                 raise ExportError(reason) from error
-            if not apart <= TOLERANCE * max(1, abs(values).max()):
-                raise ExportError(
-                    f"for a batch of {count}, the file's outputs are up to {apart:.3g} off the "
-                    "model's. The model may be random, or keep state, in evaluation mode"
-                )
+            check_tolerance(apart, abs(values).max(), count)
             largest = max(largest, float(apart))
         if not _decides_alike(found, decoder, outputs[0]):
             raise ExportError(f"{type(decoder).__name__} makes its predictions in its own way")

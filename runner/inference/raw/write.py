@@ -5,11 +5,11 @@ from pathlib import Path
 
 from runner.common import rng
 from runner.common.files import read_json, to_json
+from runner.common.words import counted
 from runner.data.table.names import show_all
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.display.text import counted
 from runner.errors import RunnerError, warn
 from runner.inference import export_formats as formats
 from runner.inference.export import CHECKED_BATCHES, describe, listed, staging

@@ -15,8 +15,8 @@ from runner.common.child_process import Reply
 from runner.common.failures import Failure
 from runner.common.processes import CORES_VARIABLE
 from runner.common.signals import Signals, release_signals
+from runner.common.words import counted
 from runner.config import Config
-from runner.display.text import counted
 from runner.errors import ConfigError
 from runner.sweep import trial
 from runner.sweep.checks import Example, only_user_errors

@@ -56,7 +56,8 @@ def test_only_the_adapter_is_stored_and_its_base_is_checked(project, tiny, pairs
 def test_transformers_opens_the_adapter_and_the_merged_model(
     project, tiny, pairs, train, kind, words, auto
 ):
-    train(*tiny(kind), *words, *LORA, "trainer.steps=4")
+    train(*tiny(kind), *words, *LORA, "trainer.steps=4", "hooks.summary={depth: 9}")
+    assert "original_module" not in str(project.read_json("run/graph.json")["unused"])
     given = {"input_ids": IDS} | ({"decoder_input_ids": IDS} if kind == "t5" else {})
     wanted = runner.load("run").model(**given).logits
     how = {

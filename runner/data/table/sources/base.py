@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runner.common.words import counted
 from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
-from runner.data.table.names import clean, count, fold, override, shorten, show, show_all
+from runner.data.table.names import clean, fold, override, shorten, show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.sources.header import looks_like_data
 from runner.errors import DataError, did_you_mean
@@ -220,7 +221,7 @@ class Source(ABC):
         if place and self.dialect.header is None:
             line = rows[place][0]
             self.notes.append(
-                f"The header is on {self.unit} {line}, and the {count(place, self.unit)} of text "
+                f"The header is on {self.unit} {line}, and the {counted(place, self.unit)} of text "
                 f"above it {'is' if place == 1 else 'are'} not data."
                 + (f" Set data.header={line} to confirm." if self.dialect.binding else "")
             )

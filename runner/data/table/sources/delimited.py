@@ -17,8 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from runner.common.words import counted
 from runner.data.table.arrow import is_text, to_numpy
-from runner.data.table.names import count, show
+from runner.data.table.names import show
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import (
     HEADER_SEARCH,
@@ -214,8 +215,8 @@ class Delimited(Source):
             fix = "Add the cells that it lacks"
         return self.error(
             line,
-            f"{show(text.strip())} has {count(cells, 'cell')}, but the table has "
-            f"{count(len(self.names), 'column')} separated by {self.delimiter!r}. {fix}. "
+            f"{show(text.strip())} has {counted(cells, 'cell')}, but the table has "
+            f"{counted(len(self.names), 'column')} separated by {self.delimiter!r}. {fix}. "
             f"{self.skip_advice(line)}",
         )
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from runner.common.words import counted
 from runner.data.table.arrow import from_numpy, from_strings
-from runner.data.table.names import count, override, show_all
+from runner.data.table.names import override, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import Chunk, NoRows, Source
 from runner.data.table.sources.files import partition_of, table_files
@@ -46,7 +47,7 @@ class Parts(Source):
                 self.path / "**" / "*" if self._files[0].parent != self.path else self.path / "*"
             )
             self.notes.append(
-                f"{count(len(names), 'file')} are read as one table, though their names differ: "
+                f"{counted(len(names), 'file')} are read as one table, though their names differ: "
                 f"{show_all(names)}. Name one, or confirm with a pattern such as "
                 f"{override('path', f'{pattern}{self._files[0].suffix}')}."
             )
