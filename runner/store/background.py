@@ -29,6 +29,8 @@ class BackgroundWriter:
             if self._failure is None:
                 job()
         except BaseException as error:
+            with suppress(Exception):  # What waits is from before the failure, and still good.
+                self.catch_up()
             self._failure = error
 
     def rewrite(self, file: str, write: Job) -> None:
@@ -46,10 +48,9 @@ class BackgroundWriter:
     def catch_up(self) -> None:
         """For a job to call: do the writes that are waiting."""
         self._stop_timer()
-        postponed, self._postponed = self._postponed, {}
-        for file, write in postponed.items():
+        for file in list(self._postponed):
             self._not_before[file] = time.monotonic() + _SECONDS_BETWEEN_REWRITES
-            write()
+            self._postponed.pop(file)()
 
     def _ask_to_catch_up(self) -> None:
         with suppress(RuntimeError):  # It has been closed, and has caught up then.
