@@ -134,6 +134,9 @@ class ArrayLoader(IndexedLoader):
         for first in range(start - start % block, self.batches, block):
             indices = order[first * size : (first + block) * size]
             taken = data.take(indices, None if noise is None else noise[indices])
+            if block == 1:
+                yield taken, indices.shape[0]
+                continue
             fields = taken.values() if isinstance(taken, dict) else taken
             # Unlike views, these parts may be changed in place, as by `x += self.position`.
             batches = list(zip(*(field.unsafe_split(size) for field in fields), strict=True))

@@ -1,21 +1,9 @@
 """Seeding for each sample, but only of the generators that a data set draws from."""
 
-import pickle
-import random
 from collections.abc import Callable
-
-import numpy as np
 
 from runner.common import rng
 from runner.common.types import Batch, Data, Sample
-
-_IDLE = 0x5EED1D1E
-_FIRST_DRAWS = {
-    "numpy": np.random.RandomState(_IDLE).random(),
-    "python": random.Random(_IDLE).random(),
-}
-_DRAW: dict[str, Callable[[], float]] = {"numpy": np.random.random, "python": random.random}
-_SEED_IDLY: dict[str, Callable[[int], None]] = {"numpy": np.random.seed, "python": random.seed}
 
 
 class SampleSeeding:
@@ -35,15 +23,14 @@ class SampleSeeding:
         if self._idle is None:
             return self._watching(dataset, indices, base, collate)
         seeders = [seed for name, seed in rng.SEEDERS.items() if name not in self._idle]
-        for name in self._idle:
-            _SEED_IDLY[name](_IDLE)
+        before = _states(self._idle)
         samples = []
         for index in indices:
             for seed in seeders:
                 seed(base ^ index)
             samples.append(dataset[index])
         batch = collate(samples)
-        if moved := {name for name in self._idle if _DRAW[name]() != _FIRST_DRAWS[name]}:
+        if moved := _moved(before):
             self._idle -= moved
             return self.batch(dataset, indices, base, collate)
         return batch
@@ -51,17 +38,21 @@ class SampleSeeding:
     def _watching(
         self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
     ) -> Batch:
-        idle, samples, batch = set(_FIRST_DRAWS), list[Sample](), None
+        idle, samples, batch = set(rng.STATES), list[Sample](), None
         for index in indices:
             rng.seed_all(base ^ index)
-            before = _states()
+            before = _states(idle)
             samples.append(dataset[index])
             if len(samples) == len(indices):
                 batch = collate(samples)
-            idle -= {name for name, state in _states().items() if state != before[name]}
+            idle -= _moved(before)
         self._idle = idle
         return batch
 
 
-def _states() -> dict[str, object]:
-    return {"numpy": pickle.dumps(np.random.get_state(legacy=False)), "python": random.getstate()}
+def _states(names: set[str]) -> dict[str, object]:
+    return {name: rng.STATES[name]() for name in names}
+
+
+def _moved(before: dict[str, object]) -> set[str]:
+    return {name for name, state in before.items() if rng.STATES[name]() is not state}
