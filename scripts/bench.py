@@ -69,10 +69,12 @@ def _words(contender: str, device: str) -> list[str]:
 def compiled(options: argparse.Namespace) -> None:
     """The digits MLP: a step by itself, then whole processes, of which the first compiles anew."""
     with tempfile.TemporaryDirectory() as cache:
-        names = ["runner", "runner trainer.compile=step", "Plain loop, compiled"]
-        steps(argparse.Namespace(**vars(options) | {"contenders": names, "workloads": ["digits"]}))
-        print()
         rare = [f"hooks.{name}.every=500" for name in ("evaluate", "checkpoint")]
+        both = ["runner", "runner trainer.compile=step"]
+        for names in ([*both, "Plain loop, compiled"], [" ".join([n, *rare]) for n in both]):
+            chosen = {"contenders": names, "workloads": ["digits"]}
+            steps(argparse.Namespace(**vars(options) | chosen))
+            print()
         train = [RUNNER, "train", "trainer.steps=360000", f"trainer.device={options.device}", *rare]
         _table(["360,000 steps", "Seconds", "µs a step, of the whole"])
         ways = {"Eager": "false", "Compiled, cold cache": "step", "Compiled, warm cache": "step"}
