@@ -101,9 +101,14 @@ def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
 
     # With torch's own random kernels, dropout draws what it does eagerly.
     options = {"fallback_random": True, "compile_threads": 1}
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        # Every compiler that builds torch's headers has these, and trying them takes seconds.
+        options["cpp.vec_isa_ok"] = True
     if all(each.is_cpu for each in inputs) and len(graph.graph.nodes) <= _NODES_FOR_CPP:
         with suppress(Exception):  # It knows fewer operators than the Python wrapper does.
-            made = compile(copy.deepcopy(graph), list(inputs), options | {"cpp_wrapper": True})
+            # It is one file, which precompiled headers would only delay.
+            in_cpp = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}
+            made = compile(copy.deepcopy(graph), list(inputs), options | in_cpp)
             return cast(Compiled, _outside_dynamo(made))
     return cast(Compiled, _outside_dynamo(compile(graph, list(inputs), options)))
 

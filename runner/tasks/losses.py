@@ -32,7 +32,8 @@ def check_loss(name: str, loss: object) -> None:
 
 def ignored_by(loss: Loss | None) -> int:
     """The label that a loss leaves out. Without such a setting, torch's usual one."""
-    own = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", None))
+    keywords = loss.keywords if isinstance(loss, partial) else {}
+    own = keywords.get("ignore_index", getattr(loss, "ignore_index", None))
     return own if isinstance(own, int) else USUALLY_IGNORED
 
 

@@ -8,6 +8,7 @@ as the two round differently and a resumed run must choose alike.
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from types import FunctionType
 from typing import TypedDict, cast
 
@@ -70,6 +71,7 @@ class CompiledStep:
         self._descents: dict[str, Descent] = {}
         self._params: list[Tensor] = []
         self._structure: object = None
+        self._made_for: list[Tensor] = []
         self._captures = self._captures_in_a_row = self._odd_steps = 0
         self._has_begun = False
 
@@ -151,8 +153,9 @@ class CompiledStep:
         only = self._only
         update = only and structure_of(only.optimizer)
         clip_norm = (only and only.clip_norm) or self._clip_norm
-        if (structure := (update, clip_norm, list(map(id, self._params)))) != self._structure:
-            self._structure, self._descents = structure, {}
+        structure = (update, clip_norm, len(self._params))
+        if structure != self._structure or not all(map(is_, self._params, self._made_for)):
+            self._structure, self._made_for, self._descents = structure, self._params, {}
         descent = self._descents.get(digest)
         if descent is None or not descent.is_for(inputs):
             if digest not in (graphs := self.state["graphs"]):
