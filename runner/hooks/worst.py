@@ -1,7 +1,7 @@
 """The validation rows that a model gets most wrong."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.common import rng
 from runner.common.artefacts import Artefact, Cell, thumbnail
 from runner.common.devices import autocast, to_device
+from runner.common.types import ModelOutput
 from runner.data.array_data import ArrayData, Cells
 from runner.data.splits import Origins
 from runner.engine.evaluation import evaluating
@@ -23,6 +24,8 @@ from runner.loading.indexed import ArrayLoader
 from runner.tasks import Task, batches
 from runner.tasks.decoders import Decoder
 
+Scored = tuple[ModelOutput, Tensor]
+"""What the model returned for a batch, and its target."""
 MOST_ROWS_SEARCHED = 4096
 _MOST_VALUES_HELD = 2**20
 _MOST_COLUMNS, _LONGEST_CELL = 200, 500
@@ -42,8 +45,34 @@ class WorstRows(Hook):
 
     def __init__(self, saver: Checkpoint, rows: int = 12, origins: Origins | None = None) -> None:
         self.saver, self.rows, self.origins = saver, rows, origins
+        self._latest: list[Scored] | None = None
+        self._latest_values = 0
+        self._of_best: tuple[int, list[Scored] | None] = (-1, None)
+
+    def on_evaluation_start(self, trainer: Trainer) -> None:
+        """The outputs of a small validation set are kept, to save the closing pass."""
+        loader = trainer.val_data
+        is_small = isinstance(loader, ArrayLoader) and loader.rows <= MOST_ROWS_SEARCHED
+        self._latest, self._latest_values = None, 0
+        if is_small and trainer.ranks.size == 1 and _is_plain(trainer.task):
+            self._latest, trainer.task.on_model_output = [], self._keep
+
+    def _keep(self, output: ModelOutput, target: Tensor) -> None:
+        self._latest_values += output.numel() if type(output) is Tensor else _MOST_VALUES_HELD
+        if self._latest is not None and self._latest_values < _MOST_VALUES_HELD:
+            self._latest.append((output.detach().clone(), target.clone()))
+        else:
+            self._latest = None
+
+    def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        vars(trainer.task).pop("on_model_output", None)
+        loader, step = trainer.val_data, trainer.counter.step
+        is_whole = loader is not None and len(self._latest or ()) == loader.batches
+        if trainer.monitor.best_step == step and is_whole and len(trainer.validation.sets) == 1:
+            self._of_best = step, self._latest
 
     def on_train_end(self, trainer: Trainer) -> None:
+        vars(trainer.task).pop("on_model_output", None)
         loader, best = trainer.val_data, self.saver.best
         if not (
             trainer.status.is_done
@@ -53,6 +82,7 @@ class WorstRows(Hook):
             and not trainer.task.make_decoder().gives_sequences
         ):
             return
+        step, scored = self._of_best
         precision = autocast(trainer.precision, trainer.device)
         try:
             with self.saver.best_in_place(trainer) as model, precision:
@@ -64,6 +94,8 @@ class WorstRows(Hook):
                     classes=trainer.classes,
                     origins=self.origins,
                     batch_size=loader.options.batch_size,
+                    seed=rng.derive_seed(loader.options.seed, "evaluate"),
+                    scored=scored if step == trainer.monitor.best_step else None,
                 )
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -83,20 +115,29 @@ def worst_rows(
     origins: Origins | None = None,
     batch_size: int = 32,
     most: int = MOST_ROWS_SEARCHED,
+    seed: int = 0,
+    scored: Sequence[Scored] | None = None,
 ) -> Artefact | None:
     """A table of the `count` worst rows, or None if the task's outputs give no error for a row.
 
     `classes` names the labels, and `origins` the rows. Of longer data, `most` evenly spaced rows
-    are searched.
+    are searched. `seed` is for the model's random draws. If the caller has `scored` every batch
+    already, the model isn't run.
     """
     rows = (
         torch.linspace(0, len(data) - 1, min(len(data), most), dtype=torch.float64).round().long()
     )
+    parts, device = rows.split(batch_size), next(model.parameters()).device
+
+    def score(part: Tensor) -> Scored:
+        inputs, target, _ = batches.unpack(to_device(data.take(part), device))
+        return batches.call(model, inputs), target
+
     try:
-        worst = _search(model, task.make_decoder(classes), data, rows.split(batch_size), count)
+        with rng.fork_rng(seed, device), evaluating(model):
+            worst = _search(task.make_decoder(classes), parts, scored or map(score, parts), count)
     except Exception:
-        steps = ("fit_batch", "evaluate_batch", "process")
-        if any(getattr(type(task), step) is not getattr(Task, step) for step in steps):
+        if not _is_plain(task):
             return None  # Its batches, or its way to call the model, are its own.
         raise
     if worst is None:
@@ -128,32 +169,34 @@ class _Worst(NamedTuple):
     heading: str
 
 
+def _is_plain(task: Task) -> bool:
+    steps = ("fit_batch", "evaluate_batch", "process")
+    return all(getattr(type(task), step) is getattr(Task, step) for step in steps)
+
+
 def _search(
-    model: nn.Module, decoder: Decoder, data: ArrayData, batch_rows: Sequence[Tensor], count: int
+    decoder: Decoder, batch_rows: Sequence[Tensor], scored: Iterable[Scored], count: int
 ) -> _Worst | None:
     """Whenever many outputs are held, only those of the worst rows so far are kept."""
-    device, worst = next(model.parameters()).device, None
     held: list[tuple[np.ndarray, ...]] = []
-    held_values = 0
-    with rng.fork_rng(0, device), evaluating(model):
-        for rows in batch_rows:
-            inputs, target, _ = batches.unpack(to_device(data.take(rows), device))
-            values = decoder.values(batches.call(model, inputs))
-            if values.ndim > 2 or decoder.gives_sequences:
-                return None
-            target = target.to_dense().reshape(len(rows), -1).cpu().double()
-            held.append((rows.numpy(), values.reshape(len(rows), -1), target.numpy()))
-            held_values += values.size
-            if held_values < _MOST_VALUES_HELD and rows is not batch_rows[-1]:
-                continue
-            places, predicted, true = map(np.concatenate, zip(*held, strict=True))
-            if (errors := decoder.errors(predicted.astype(float), true)) is None:
-                return None
-            order = np.argsort(-errors.sizes, kind="stable")
-            kept = order[~np.isnan(errors.sizes[order])][:count]
-            cells = [errors.cells(row) for row in kept]
-            worst = _Worst(torch.from_numpy(places[kept]), cells, errors.heading)
-            held, held_values = [(places[kept], predicted[kept], true[kept])], 0
+    held_values, worst = 0, None
+    for rows, (output, target) in zip(batch_rows, scored, strict=True):
+        values = decoder.values(output)
+        if values.ndim > 2 or decoder.gives_sequences:
+            return None
+        target = target.to_dense().reshape(len(rows), -1).cpu().double()
+        held.append((rows.numpy(), values.reshape(len(rows), -1), target.numpy()))
+        held_values += values.size
+        if held_values < _MOST_VALUES_HELD and rows is not batch_rows[-1]:
+            continue
+        places, predicted, true = map(np.concatenate, zip(*held, strict=True))
+        if (errors := decoder.errors(predicted.astype(float), true)) is None:
+            return None
+        order = np.argsort(-errors.sizes, kind="stable")
+        kept = order[~np.isnan(errors.sizes[order])][:count]
+        cells = [errors.cells(row) for row in kept]
+        worst = _Worst(torch.from_numpy(places[kept]), cells, errors.heading)
+        held, held_values = [(places[kept], predicted[kept], true[kept])], 0
     return worst
 
 

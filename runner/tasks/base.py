@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -112,6 +112,8 @@ class Task:
     carried: Batch = None
     """What one batch leaves for the next, such as an RNN's hidden state. It is detached after each
     batch, and is None at the start of each epoch and of each evaluation."""
+    on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
+    """While a hook has set it, `process` shows it what the model returned, and the target."""
     held_out_rows = 0
     """The rows of the held-out batch in progress. With 0, it is filler that must not count."""
     evaluate_with_gradients = False
@@ -240,8 +242,10 @@ class Task:
         inputs, target, weight = batches.unpack(batch)
         if not isinstance(target, Tensor):
             raise batches.unfit_target(target)
-        output = batches.main_output(batches.call(model, inputs))
-        output, target = self._align(model, batch, output, target)
+        returned = batches.call(model, inputs)
+        if self.on_model_output is not None:
+            self.on_model_output(returned, target)
+        output, target = self._align(model, batch, batches.main_output(returned), target)
         result = self.compare(output, target, weight, loss)
         result.summed = getattr(loss, "reduction", None) == "sum"
         return result

@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -16,6 +17,19 @@ from runner.hooks.worst import worst_rows
 from runner.tasks import Classification
 
 WORST = "run/artefacts/val/worst.json"
+COUNTING = """
+import torch
+
+class Net(torch.nn.Linear):
+    rows = [0]
+
+    def __init__(self, features, outputs):
+        super().__init__(features, outputs)
+
+    def forward(self, x):
+        Net.rows[0] += 0 if self.training else len(x)
+        return super().forward(x.flatten(1)) + torch.rand(len(x), 1)
+"""
 
 
 @pytest.mark.slow
@@ -104,3 +118,24 @@ def test_many_classes_take_little_memory():
     losses = torch.nn.functional.cross_entropy(model(x), y, reduction="none")
     assert [row[0] for row in table["rows"]] == losses.topk(12).indices.tolist()
     assert peak < 40e6  # All outputs at once would take 82 MB.
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["task.ema=0.9"], ["data=diabetes"], ["loader.batch_size=7"]]
+)
+def test_the_outputs_of_the_best_evaluation_give_what_another_pass_does(project, words):
+    project.write("counting.py", COUNTING)
+    words = [*words, "model._target_=counting.Net", "monitor.mode=max", "trainer.epochs=2"]
+
+    def rows_scored(*more):
+        rows = sys.modules["counting"].Net.rows
+        rows[0] = 0
+        runner.train([*words, *more], quiet=True)
+        return rows[0]
+
+    runner.train([*words, "run.dir=resumed", "trainer.epochs=1"], quiet=True)
+    assert runner.resume("resumed", ["trainer.epochs=2"], quiet=True).epochs == 2
+    assert rows_scored("run.dir=run") == rows_scored("hooks.worst=null")
+    kept, again = (project.read_json(f"{n}/artefacts/val/worst.json") for n in ("run", "resumed"))
+    assert [row[0] for row in kept["rows"]] == [row[0] for row in again["rows"]]
+    assert [row[3] for row in kept["rows"]] == pytest.approx([row[3] for row in again["rows"]])
