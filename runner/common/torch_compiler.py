@@ -102,11 +102,11 @@ def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
     # With torch's own random kernels, dropout draws what it does eagerly.
     options = {"fallback_random": True, "compile_threads": 1}
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        # Every compiler that builds torch's headers has these, and trying them takes seconds.
+        # Skips Inductor's test builds for AVX, which take seconds. Any compiler for torch has it.
         options["cpp.vec_isa_ok"] = True
     if all(each.is_cpu for each in inputs) and len(graph.graph.nodes) <= _NODES_FOR_CPP:
         with suppress(Exception):  # It knows fewer operators than the Python wrapper does.
-            # It is one file, which precompiled headers would only delay.
+            # Precompiling the headers takes longer than it saves, as there is only one file.
             in_cpp = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}
             made = compile(copy.deepcopy(graph), list(inputs), options | in_cpp)
             return cast(Compiled, _outside_dynamo(made))

@@ -107,8 +107,7 @@ class ArrayData(Dataset[Sample]):
         field = self.fields[number]
         rows = indices if self.rows is None else self.rows[indices]
         if isinstance(field, Tensor):
-            is_there = field.is_cpu and rows.is_cpu
-            return field.index_select(0, rows if is_there else rows.to(field.device))
+            return field.index_select(0, rows.to(field.device))
         return torch.from_numpy(np.ascontiguousarray(field[rows.numpy()]))
 
     def subset(self, indices: Tensor) -> ArrayData:

@@ -46,33 +46,37 @@ class WorstRows(Hook):
     def __init__(self, saver: Checkpoint, rows: int = 12, origins: Origins | None = None) -> None:
         self.saver, self.rows, self.origins = saver, rows, origins
         self._latest: list[Scored] | None = None
+        """The batches of the evaluation in progress, or None if they aren't being kept."""
         self._latest_values = 0
         self._of_best: tuple[int, list[Scored] | None] = (-1, None)
+        """The step of the best evaluation whose batches were kept, and those."""
 
     def on_evaluation_start(self, trainer: Trainer) -> None:
-        """The outputs of a small validation set are kept, to save the closing pass."""
+        """Keep the outputs for a small validation set, so the model needn't run on it again."""
         loader = trainer.val_data
         is_small = isinstance(loader, ArrayLoader) and loader.rows <= MOST_ROWS_SEARCHED
         self._latest, self._latest_values = None, 0
-        if is_small and trainer.ranks.size == 1 and _is_plain(trainer.task):
+        if is_small and trainer.ranks.size == 1 and _has_usual_steps(trainer.task):
             self._latest, trainer.task.on_model_output = [], self._keep
 
     def _keep(self, output: ModelOutput, target: Tensor) -> None:
-        self._latest_values += output.numel() if type(output) is Tensor else _MOST_VALUES_HELD
-        if self._latest is not None and self._latest_values < _MOST_VALUES_HELD:
+        if self._latest is None:
+            return
+        if type(output) is Tensor and self._latest_values + output.numel() < _MOST_VALUES_HELD:
+            self._latest_values += output.numel()
             self._latest.append((output.detach().clone(), target.clone()))
         else:
             self._latest = None
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        vars(trainer.task).pop("on_model_output", None)
+        _stop_keeping(trainer.task)
         loader, step = trainer.val_data, trainer.counter.step
         is_whole = loader is not None and len(self._latest or ()) == loader.batches
         if trainer.monitor.best_step == step and is_whole and len(trainer.validation.sets) == 1:
             self._of_best = step, self._latest
 
     def on_train_end(self, trainer: Trainer) -> None:
-        vars(trainer.task).pop("on_model_output", None)
+        _stop_keeping(trainer.task)  # An evaluation may have raised.
         loader, best = trainer.val_data, self.saver.best
         if not (
             trainer.status.is_done
@@ -137,7 +141,7 @@ def worst_rows(
         with rng.fork_rng(seed, device), evaluating(model):
             worst = _search(task.make_decoder(classes), parts, scored or map(score, parts), count)
     except Exception:
-        if not _is_plain(task):
+        if not _has_usual_steps(task):
             return None  # Its batches, or its way to call the model, are its own.
         raise
     if worst is None:
@@ -169,7 +173,12 @@ class _Worst(NamedTuple):
     heading: str
 
 
-def _is_plain(task: Task) -> bool:
+def _stop_keeping(task: Task) -> None:
+    vars(task).pop("on_model_output", None)  # Set to None, a checkpoint would take it for state.
+
+
+def _has_usual_steps(task: Task) -> bool:
+    """Whether it unpacks a batch and calls the model as `Task` itself does."""
     steps = ("fit_batch", "evaluate_batch", "process")
     return all(getattr(type(task), step) is getattr(Task, step) for step in steps)
 

@@ -134,7 +134,7 @@ class ArrayLoader(IndexedLoader):
         for first in range(start - start % block, self.batches, block):
             indices = order[first * size : (first + block) * size]
             taken = data.take(indices, None if noise is None else noise[indices])
-            if block == 1:
+            if block == 1:  # There is nothing to split.
                 yield taken, indices.shape[0]
                 continue
             fields = taken.values() if isinstance(taken, dict) else taken

@@ -38,7 +38,7 @@ class SampleSeeding:
     def _watching(
         self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
     ) -> Batch:
-        idle, samples, batch = set(rng.STATES), list[Sample](), None
+        idle, samples, batch = set(rng.STATE_GETTERS), list[Sample](), None
         for index in indices:
             rng.seed_all(base ^ index)
             before = _states(idle)
@@ -51,8 +51,8 @@ class SampleSeeding:
 
 
 def _states(names: set[str]) -> dict[str, object]:
-    return {name: rng.STATES[name]() for name in names}
+    return {name: rng.STATE_GETTERS[name]() for name in names}
 
 
 def _moved(before: dict[str, object]) -> set[str]:
-    return {name for name, state in before.items() if rng.STATES[name]() is not state}
+    return {name for name, state in before.items() if rng.STATE_GETTERS[name]() is not state}

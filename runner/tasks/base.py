@@ -113,7 +113,7 @@ class Task:
     """What one batch leaves for the next, such as an RNN's hidden state. It is detached after each
     batch, and is None at the start of each epoch and of each evaluation."""
     on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
-    """While a hook has set it, `process` shows it what the model returned, and the target."""
+    """If a hook sets this, `process` calls it with the model's output and the batch's target."""
     held_out_rows = 0
     """The rows of the held-out batch in progress. With 0, it is filler that must not count."""
     evaluate_with_gradients = False

@@ -72,6 +72,7 @@ class CompiledStep:
         self._params: list[Tensor] = []
         self._structure: object = None
         self._made_for: list[Tensor] = []
+        """The weights that `_descents` train."""
         self._captures = self._captures_in_a_row = self._odd_steps = 0
         self._has_begun = False
 
