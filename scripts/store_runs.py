@@ -2,8 +2,8 @@
 
     PYTHONPATH=CLONE_OF_THE_RELEASE python scripts/store_runs.py tests/stored/format-N [KIND...]
 
-tests/release/test_stored_runs.py holds every later release to these. A kind that is stored already
-is left alone: it stands for the runs that users have on their disks.
+tests/release/test_stored_runs.py holds every later release to these. A kind that any format has
+already is left alone: it stands for the runs that users have on their disks.
 
 A kind's folder has the user's files, `run/` as the release left it but for its logs, and
 `expected/`. The user's modules are only in the run's `code/`.
@@ -161,6 +161,82 @@ class Tally(runner.Hook):
         self.total, self.steps, self.counts = state["total"], state["steps"], state["counts"]
 """
 
+LIGHTNING = """\
+import lightning
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Points(lightning.LightningDataModule):
+    def setup(self, stage):
+        x = torch.randint(-8, 9, (60, 3)) / 8
+        self.parts = [TensorDataset(part, part.argmax(1)) for part in x.split(48)]
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 8, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 8)
+
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.seen = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3)), 0
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, index):
+        self.seen += 1
+        return nn.functional.cross_entropy(self(batch[0]), batch[1]) * (1 + self.seen / 64)
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)]
+"""
+
+HABITS = """\
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import runner
+
+
+def copies():
+    x = (torch.randint(-64, 65, (20, 12)) / 64).repeat(3, 1)
+    return TensorDataset(x, (x[:, 0] > 0).long())
+
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(12, 6), nn.Tanh(), nn.Linear(6, 2), nn.Softmax(1))
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, target):
+        return nn.functional.cross_entropy(output * self.scale, target)
+
+
+class Sine(runner.Task):
+    def fit_batch(self, model, batch):
+        x = torch.linspace(-1, 1, 16)[:, None]
+        return (model(x) - x.sin()).square().mean()
+
+
+def curve():
+    return nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))
+"""
+
 WORDS = ["good", "bad", "the", "film", "was", "very"]
 
 
@@ -235,12 +311,115 @@ def bert() -> None:
     tokenizer.save_pretrained("tiny")
 
 
+def lightning() -> None:
+    Path("mine.py").write_text(LIGHTNING)
+    np.save("new.npy", np.eye(3, dtype=np.float32))
+
+
+def habits() -> None:
+    Path("mine.py").write_text(HABITS)
+    np.save("new.npy", np.eye(12, dtype=np.float32)[:3])
+
+
+def untidy_table() -> None:
+    """Row numbers, copied rows, a sentinel, serial dates, stray words and labels in two cases."""
+    draw = random.Random(0)
+    rows = []
+    for row in range(120):
+        size = draw.choice([-999, *range(100, 110)]) + draw.randint(0, 9) / 10 * (row % 7 > 0)
+        depth = "unknown" if row % 6 == 0 else draw.randint(100, 999) / 10
+        kind = draw.choice([["stayed", "Stayed"], ["stayed"], ["left"]][row % 3])
+        size = -999 if size < 0 else size
+        rows.append(f"{44000 + draw.randint(0, 900)},{size},{depth},s{row % 110},{kind}")
+    lines = [f"{number},{row}" for number, row in enumerate(rows + rows[:40], 1)]
+    lines.insert(0, "No,date,size,depth,shop,kind")
+    Path("rows.csv").write_text("\n".join(lines) + "\n")
+    Path("new.csv").write_text("\n".join(lines[:8]) + "\n")
+
+
+def wrapped_table() -> None:
+    untidy_table()
+    Path("mine.py").write_text(
+        "from runner.data.table import load_table\n\n\n"
+        "def load():\n    return load_table('rows.csv', 'kind', categorical=['shop'])\n"
+    )
+
+
+def copied_arrays() -> None:
+    x = np.tile(np.random.default_rng(0).integers(50, 250, (24, 10)), (3, 1)).astype(np.float32)
+    np.savez_compressed("amounts.npz", x=x, y=100 + 2 * x[:, 0])
+    np.save("new.npy", x[:4])
+
+
+def copied_images() -> None:
+    images()
+    for file in sorted(Path("pictures").glob("*/?.png")):
+        shutil.copyfile(file, file.with_stem(f"copy{file.stem}"))
+
+
+def token_file() -> None:
+    ids = np.random.default_rng(0).integers(0, 12, 500).astype(np.uint16)
+    np.save("ids.npy", ids)
+    np.save("new.npy", ids[:8])
+
+
+def writer(architecture: str, **sizes: int) -> None:
+    """A tiny language model, and questions with their answers."""
+    import tokenizers
+    import torch
+    import transformers
+
+    vocabulary = {word: n for n, word in enumerate(["<pad>", "<end>", "<unk>", *WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    special = {"pad_token": "<pad>", "eos_token": "<end>", "unk_token": "<unk>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(
+        "base"
+    )
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(
+        architecture, vocab_size=len(vocabulary), **ids, **sizes
+    )
+    head = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    torch.manual_seed(0)
+    getattr(transformers, f"AutoModelFor{head}").from_config(config).save_pretrained("base")
+    draw = random.Random(0)
+    pairs = [
+        {"question": " ".join([WORDS[n % 2], *draw.choices(WORDS[2:], k=1 + n % 5)])}
+        | {"answer": f"very {WORDS[n % 2]}"}
+        for n in range(50)
+    ]
+    for name, chosen in (("pairs.jsonl", pairs), ("new.jsonl", pairs[:3])):
+        Path(name).write_text("".join(json.dumps(pair) + "\n" for pair in chosen))
+
+
+def llama() -> None:
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    writer("llama", num_hidden_layers=1, max_position_embeddings=32, **sizes)
+
+
+def t5() -> None:
+    writer("t5", d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+
+
+def conll() -> None:
+    bert()
+    draw = random.Random(0)
+    sentences = [draw.choices(WORDS, k=2 + n % 4) for n in range(50)]
+    tags = {"good": "B-MOOD", "bad": "B-MOOD", "film": "B-THING"}
+    blocks = ("".join(f"{w} {tags.get(w, 'O')}\n" for w in words) for words in sentences)
+    Path("tags.conll").write_text("\n".join(blocks))
+    Path("new.txt").write_text("the film was good\nvery bad\n")
+    for unused in ("rows.csv", "new.csv"):
+        Path(unused).unlink()
+
+
 @dataclass
 class Kind:
     write: Callable[[], None]
     overrides: str
     source: str = "new.npy"
-    """What is given to `runner predict`."""
+    """What is given to `runner predict`. Empty for a run that can't predict."""
     stop: str = "run:15"
     """The folder's name, and the step."""
     command: str = "train"
@@ -329,12 +508,101 @@ KINDS = {
         stop="002:9",
         command="sweep",
     ),
+    "tabular": Kind(
+        table,
+        "model=tabular data=table data.path=rows.csv data.target=price task=regression "
+        "data.target_transform=log data.time=day data.drop=[note] model.hidden=[4] model.members=2 "
+        "model.bins=4 ~trainer.epochs trainer.steps=24 hooks.baselines.boosted=false",
+        "new.csv",
+        tolerance=5e-2,
+    ),
+    "untidy": Kind(
+        untidy_table,
+        "data=table data.path=rows.csv data.target=kind data.categorical=[shop] model.hidden=[2] "
+        "loader.batch_size=16 hooks.checkpoint.best=2 optimizer.lr=0.01",
+        "new.csv",
+    ),
+    "wrapped": Kind(
+        wrapped_table, "data._target_=mine.load model.hidden=[2] loader.batch_size=16", "new.csv"
+    ),
+    "grouped": Kind(
+        table,
+        f"{TABLE} data.target=kind task=binary data.positive=bad data.group=colour "
+        "optimizer=muon_fp32 model.hidden=[4,4] trainer.recompute=[0]",
+        "new.csv",
+    ),
+    "copied_arrays": Kind(
+        copied_arrays, "data=arrays data.path=amounts.npz task=regression model.hidden=[4]"
+    ),
+    "copied_images": Kind(
+        copied_images,
+        "data=images data.path=pictures data.size=8 model=cnn model.channels=[2] "
+        "loader.batch_size=4",
+        "pictures/dark",
+    ),
+    "habits": Kind(
+        habits,
+        "data._target_=mine.copies model._target_=mine.Net task.loss._target_=mine.Tempered "
+        "optimizer._target_=torch.optim.Adadelta scheduler.step_size=10 "
+        "scheduler._target_=torch.optim.lr_scheduler.StepLR",
+    ),
+    "gan": Kind(
+        lambda: None,
+        "experiment=digits_gan model.latent=2 model.width=4 loader.batch_size=256 "
+        "hooks.samples=null monitor.metric=train/loss monitor.mode=min",
+        "",
+    ),
+    "no_data": Kind(
+        habits,
+        "data=none task._target_=mine.Sine model._target_=mine.curve optimizer=lbfgs "
+        "optimizer.max_iter=1 ~trainer.epochs trainer.steps=20",
+        "",
+        "run:3",
+        tolerance=5e-2,
+    ),
+    "lightning": Kind(
+        lightning,
+        "task=lightning model._target_=mine.Net data._target_=mine.Points ~loader.batch_size "
+        "~hooks.worst.rows",
+    ),
+    "lora": Kind(
+        llama,
+        "model=hf model.name=base task=causal_lm data=table data.path=pairs.jsonl "
+        f"data.prompt=question data.target=answer model.lora.r=2 {STEADY}",
+        "new.jsonl",
+    ),
+    "seq2seq": Kind(
+        t5,
+        "model=hf model.name=base task=seq2seq data=table data.path=pairs.jsonl "
+        f"data.prompt=question data.target=answer {STEADY}",
+        "new.jsonl",
+    ),
+    "tagging": Kind(
+        conll, f"model=hf model.name=tiny data=conll data.path=tags.conll {STEADY}", "new.txt"
+    ),
+    "tokens": Kind(
+        token_file,
+        "data=tokens data.path=ids.npy data.context=8 model.width=8 model.depth=1 model.heads=2 "
+        "model.positions=rotary model.qk_norm=true model.activation=relu2 model.tie_head=false "
+        + STEADY,
+    ),
+    "folds": Kind(
+        untidy_table,
+        "data=table data.path=rows.csv data.target=kind data.categorical=[shop] model.hidden=[2] "
+        "loader.batch_size=16 optimizer.lr=0.03,0.001 sweep.folds=2 sweep.jobs=1 "
+        "hooks.summary=null",
+        "new.csv",
+        "002:9",
+        "sweep",
+    ),
 }
 
 
 def words_of(kind: Kind) -> list[str]:
-    words = {word.partition("=")[0]: word for word in f"{COMMON} {kind.overrides}".split()}
-    return list(words.values())
+    """A kind's word replaces the common one for that key, and `~key` drops it."""
+    given = f"{COMMON} {kind.overrides}".split()
+    words = {word.lstrip("~").partition("=")[0]: word for word in given}
+    return [word for word in words.values() if not word.startswith("~")]
 
 
 @contextlib.contextmanager
@@ -376,7 +644,11 @@ def use(run: str, source: str) -> dict[str, Any]:
 def record(kind: Kind, expected: Path) -> dict[str, Any]:
     """Uses and resumes the run in the working folder, and keeps the files that it ends with."""
     used = "run/000" if kind.command == "sweep" else "run"
-    found = {"source": kind.source, "used": used, "use": use(used, kind.source)}
+    found = {
+        "source": kind.source,
+        "used": used,
+        "use": use(used, kind.source) if kind.source else {},
+    }
     if kind.command == "sweep":
         runner.sweep.resume("run", quiet=True)
     else:
@@ -433,7 +705,7 @@ def main() -> None:
         (folder / "ruff.toml").write_text('exclude = ["*"]\n')
     arithmetic = runpy.run_path(str(folder / "arithmetic.py"))["digest"]()
     for name in arguments.kinds or KINDS:
-        if (folder / name).exists():
+        if any(folder.parent.glob(f"*/{name}")):
             print(f"{name}: stored already")
         else:
             store(KINDS[name], folder / name, arithmetic)

@@ -1,0 +1,162 @@
+seed: 0
+imports: []
+run:
+  dir: run
+  name: null
+  tags: []
+  note: null
+model:
+  _target_: runner.models.cnn.CNN
+  input_shape: [3, 8, 8]
+  outputs: 2
+  channels: [2]
+  convolutions: 1
+  batch_norm: false
+  hidden: []
+  dropout: 0.0
+  grid: 8
+data:
+  _target_: runner.data.images.load_images
+  path: pictures
+  size: 8
+  channels: null
+  resize: null
+  crop_fraction: null
+  resample: null
+  mean: null
+  std: null
+  crop: 0
+  flip: false
+  skip_unreadable: false
+  pretrained: null
+  split:
+    val: 0.2
+    test: 0.0
+    seed: 0
+    folds: 1
+    fold: 0
+split:
+  val: 0.2
+  test: 0.0
+  seed: 0
+  folds: 1
+  fold: 0
+loader:
+  batch_size: 4
+  eval_batch_size: null
+  shuffle: true
+  drop_last: false
+  workers: 0
+  collate: null
+  inputs: 1
+  pack: auto
+  shard: auto
+task:
+  _target_: runner.tasks.Classification
+  loss:
+    _target_: torch.nn.CrossEntropyLoss
+    label_smoothing: 0.0
+    weight: null
+  val_loss: null
+  evaluate_training: false
+  ema: null
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.001
+  betas: [0.9, 0.999]
+  eps: 1.0e-08
+  weight_decay: 0.01
+optimizers: null
+scheduler: null
+trainer:
+  epochs: 4
+  steps: null
+  accumulate: 1
+  clip_norm: null
+  device: cpu
+  threads: 1
+  precision: fp32
+  tf32: false
+  channels_last: auto
+  compile: false
+  devices: 1
+  strategy: ddp
+  profile: false
+  overfit_batches: null
+  recompute: []
+monitor:
+  metric: val/loss
+  mode: auto
+evaluators:
+  classification_error:
+    _target_: runner.evaluators.ClassificationError
+    top_k: 1
+    threshold: 0.5
+    prefix: ''
+    ignore_index: -100
+hooks:
+  evaluate:
+    every: 1
+    unit: epoch
+    start: null
+    batches: null
+  log:
+    every: 4
+    unit: step
+    start: null
+    grad_norm: false
+  checkpoint:
+    every: 1
+    unit: epoch
+    start: null
+    keep: 1
+    best: 1
+  early_stop:
+    patience: null
+    min_delta: 0.0
+    baseline: null
+  summary:
+    depth: 3
+  worst:
+    rows: 2
+  baselines:
+    linear: false
+    boosted: false
+  stopper:
+    _target_: stopper.Stopper
+loggers: {}
+init_from: null
+init_strict: true
+freeze: []
+sweep:
+  dir: null
+  sampler: grid
+  trials: null
+  minutes: null
+  trial_minutes: null
+  seed: 0
+  pruner: null
+  grace: 1
+  seeds: 1
+  folds: 1
+  jobs: auto
+  fail_fast: false
+  params: {}
+  paired: []
+  exclude: []
+facts:
+  task: classification
+  input_shape: [3, 8, 8]
+  features: 192
+  outputs: 2
+  target_mean: null
+  target_std: null
+  target_transform: null
+  class_weights: null
+  longest_answer: null
+  tabular: null
+  total_steps: 24
+launcher:
+  _target_: runner.sweep.launchers.Local
+  fork: true
+  share_data: true
