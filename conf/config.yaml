@@ -11,6 +11,7 @@ defaults:
   - experiment: null
 
 seed: 0
+allow: [] # Checks to go on despite. A failed check prints its name.
 imports: [] # Modules that register resolvers or ConfigStore entries.
 run:
   dir: null # Default: runs/<time>-<name>-<id>
@@ -27,6 +28,7 @@ split: # For the splits that the data lacks.
   seed: 0
   folds: 1
   fold: 0
+  copies: together # Copies of a row stay in one split. apart splits them like any other rows.
 loader:
   batch_size: 32
   eval_batch_size: null # Default: batch_size

@@ -8,6 +8,7 @@ from runner.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from runner.api import evaluate, explain, export, load, predict, rerun, resume, train
+    from runner.common.findings import allow
     from runner.engine.counter import Counter
     from runner.engine.hook import Hook, Stage
     from runner.engine.monitor import Monitor
@@ -28,6 +29,7 @@ __all__ = [
     "Stage",
     "Task",
     "Trainer",
+    "allow",
     "evaluate",
     "explain",
     "export",
@@ -50,6 +52,7 @@ _HOMES = {
     "Stage": "engine.hook",
     "Task": "tasks",
     "Trainer": "engine.trainer",
+    "allow": "common.findings",
     "evaluate": "api",
     "explain": "api",
     "export": "api",

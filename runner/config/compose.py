@@ -30,7 +30,7 @@ from runner.errors import ConfigError, RunnerWarning, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")
 _ORDER = (
-    *("seed", "imports", "run", "model", "data", "split", "loader", "task"),
+    *("seed", "allow", "imports", "run", "model", "data", "split", "loader", "task"),
     *("optimizer", "optimizers"),
     *("scheduler", "trainer", "monitor", "evaluators", "hooks", "loggers"),
 )

@@ -22,6 +22,7 @@ from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, l
 from runner.config import limits, resolvers
 from runner.config.hydra_values import OUTPUT_DIR, with_time
 from runner.config.imports import import_modules
+from runner.config.schema import GROUPS
 from runner.config.settings import Settings
 from runner.config.structured import Schemas, Types
 from runner.config.validate import SettingError, check_facts, validate
@@ -64,6 +65,16 @@ class Config:
             if lookup(tree, path) is ABSENT and "_target_" not in subtree(tree, path[:-1]):
                 raise KeyError(f"The config has no key '{key}'.")
             assign(tree, path, value.value if isinstance(value, Enum) else value)
+        return replace(self, tree=tree)
+
+    def with_defaults(self, values: Mapping[str, object]) -> Config:
+        """A copy with these values, by dotted key, wherever the user has set none."""
+        typed = [word.lstrip("+~").partition("=")[0] for word in self.overrides]
+        chosen = [*self.origins, *(key for key in typed if key not in GROUPS)]
+        tree = trees.copy_tree(self.tree)
+        for key, value in values.items():
+            if not any(trees.is_within(key, own) or trees.is_within(own, key) for own in chosen):
+                assign(tree, tuple(key.split(".")), value)
         return replace(self, tree=tree)
 
     def with_facts(self, **facts: object) -> Config:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, ConfigDict, SkipValidation
 
 from runner.common.targets import Targets
 from runner.config.value_types import (
@@ -49,6 +49,7 @@ class SplitSettings(Section):
     seed: Whole0
     folds: Whole1
     fold: Whole0
+    copies: Annotated[Literal["together", "apart"], any_case()]
 
 
 class LoaderSettings(Section):
@@ -108,8 +109,7 @@ class SweepSettings(Section):
 class Facts(Section):
     """What runner learns from the data. Each is None until then, or if the data doesn't tell."""
 
-    task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
-    """Plain text only for a kind that a user's task has made up."""
+    task: Targets | None
     input_shape: SkipValidation[list[int] | None]
     features: SkipValidation[int | None]
     outputs: SkipValidation[int | None]
@@ -188,6 +188,7 @@ class Settings(Section):
     """A whole config. A value that refers to a fact is None until that fact is known."""
 
     seed: Whole0
+    allow: Texts
     imports: Texts
     run: RunSettings
     init_from: Text | None

@@ -11,13 +11,14 @@ from typing import TypeVar
 import numpy as np
 from filelock import FileLock
 
+from runner.common import findings
 from runner.common.cache_folder import cache_folder
 from runner.common.file_locks import mark_in_use
 from runner.data.mapped import MappedFile, watch
 from runner.errors import warn
 
-FORMAT = 2
-"""Entries without a format have no checksum, and are prepared again."""
+FORMAT = 3
+"""An entry of another format is prepared again."""
 
 Values = TypeVar("Values")
 Prepared = tuple[dict[str, np.ndarray], Values]
@@ -40,8 +41,22 @@ def cached(
 
     `key` holds everything that the result depends on: content digests, settings, and a version
     to raise when `prepare` changes. Cached arrays are copy-on-write memory maps, so concurrent
-    runs share their pages.
+    runs share their pages. The findings of `prepare` are reported at every use.
     """
+
+    def recorded() -> Prepared[tuple[Values, list[findings.Finding]]]:
+        with findings.recording() as found:
+            arrays, values = prepare()
+        return arrays, (values, found)
+
+    arrays, (values, found) = _cached(kind, key, recorded)
+    findings.replay(found)
+    return arrays, values
+
+
+def _cached(
+    kind: str, key: Mapping[str, object], prepare: Callable[[], Prepared[Values]]
+) -> Prepared[Values]:
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
     entry = cache_folder() / "prepared" / f"{kind}-{name}"
     found: Prepared[Values] | None
@@ -55,7 +70,7 @@ def cached(
         _warn_unwritable(error)
         return prepare()
     try:
-        if found := _read(entry, warn_of_damage=True):
+        if found := _read(entry):
             return found
         prepared = prepare()
         _write(entry, prepared)
@@ -64,7 +79,7 @@ def cached(
         lock.release()
 
 
-def _read(entry: Path, warn_of_damage: bool = False) -> Prepared[Values] | None:
+def _read(entry: Path) -> Prepared[Values] | None:
     """None if the entry is absent or damaged: either way it is prepared again."""
     try:
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
@@ -81,8 +96,6 @@ def _read(entry: Path, warn_of_damage: bool = False) -> Prepared[Values] | None:
             return arrays, index["values"]
     except Exception:  # A damaged header can fail in any way.
         pass
-    if warn_of_damage and entry.exists():
-        warn(f"The cache entry {entry} is damaged, so the data is prepared again.")
     return None
 
 

@@ -130,7 +130,7 @@ def load_preprocessing(stored: StoredPreprocessing, folder: Path) -> Preprocessi
     kind, settings = stored["kind"], stored["settings"]
     if kind is None:
         return None
-    target = stored.get("_target_") or _TARGETS_OF_FORMAT_1.get(kind)
+    target = stored.get("_target_")
     if target is None:
         raise DataError(f"This runner can't read '{kind}' inputs. Upgrade it.")
     try:
@@ -141,14 +141,3 @@ def load_preprocessing(stored: StoredPreprocessing, folder: Path) -> Preprocessi
             "Its module must be installed or in the working folder."
         ) from None
     return found.load(settings or {}, folder)
-
-
-# A migration: runs of format 1 name a built-in class only by its kind. New kinds need no entry.
-_TARGETS_OF_FORMAT_1 = {
-    "arrays": "runner.data.arrays.ArrayPreprocessing",
-    "scaled_arrays": "runner.data.bundled.ScaledArrays",
-    "images": "runner.data.images.ImagePreprocessing",
-    "table": "runner.data.table.TablePreprocessing",
-    "tokens": "runner.data.table.tokens.TokenPreprocessing",
-    "text": "runner.data.text.TextPreprocessing",
-}

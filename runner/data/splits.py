@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict
 
 import numpy as np
@@ -86,6 +86,7 @@ class SplitOptions(TypedDict, total=False):
     seed: int
     folds: int
     fold: int
+    copies: str
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,15 @@ class SplitPlan:
     seed: int = 0
     folds: int = 1
     fold: int = 0
+    copies: str = "together"
 
     @classmethod
     def of(cls, options: SplitOptions | None) -> Self:
         return cls(**options) if options else cls()
+
+    def as_key(self) -> dict[str, object]:
+        """For a fingerprint. Those of runs that are older than `copies` must stay the same."""
+        return {name: value for name, value in asdict(self).items() if value != "apart"}
 
     def split(
         self,

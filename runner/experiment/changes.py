@@ -3,16 +3,15 @@
 import re
 
 from runner.common.trees import Tree, differences, is_within, lookup
-from runner.config.newer_defaults import means_the_same
 from runner.errors import ConfigError
 
 Changes = dict[str, tuple[object, object]]
+LABELS = ("run.tags", "run.note", "allow")
+"""They describe a run, and are no part of its work."""
 _MAY_CHANGE = (
     *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),
-    *("loader.workers", "loader.eval_batch_size", "run.name", "run.tags", "run.note", "imports"),
+    *("loader.workers", "loader.eval_batch_size", "run.name", "imports", *LABELS),
 )
-LABELS = ("run.tags", "run.note")
-"""They describe a run, and are no part of its work."""
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
 _LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)|model\.base")
 _FIXED = re.compile(
@@ -27,11 +26,7 @@ class Unstored(str):
 def changes_between(old: Tree, new: Tree) -> Changes:
     found = differences(old, new)
     derived = ("facts", "data.split")
-    return {
-        key: change
-        for key, change in found.items()
-        if not (is_within(key, *derived) or means_the_same(key, *change))
-    }
+    return {key: change for key, change in found.items() if not is_within(key, *derived)}
 
 
 def describe(changes: Changes) -> str:

@@ -17,6 +17,7 @@ from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.common.yaml_files import read_yaml
 from runner.errors import ConfigError, StoreError, warn
+from runner.store.migrations import PREPROCESSING_BY_KIND
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
 
@@ -111,6 +112,8 @@ def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
         raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
     if record.get("inputs_digest") not in (None, digest_of(inputs)):
         warn(f"{folder.preprocessing} is damaged or was edited: it is not as the run wrote it.")
+    if inputs["kind"] in PREPROCESSING_BY_KIND:
+        inputs.setdefault("_target_", PREPROCESSING_BY_KIND[inputs["kind"]])
     return inputs
 
 

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.failures import is_out_of_memory
 from runner.common.files import replacing, write_json
 from runner.common.signals import Interrupted, Signals
@@ -43,7 +44,7 @@ from runner.experiment.job import Job
 from runner.experiment.out_of_memory import blame_model_if_large
 from runner.experiment.pretrained import keep_pretrained
 from runner.experiment.resume import prepare_resume, records_by_process
-from runner.experiment.saved import SavedRun, with_newer_keys
+from runner.experiment.saved import SavedRun
 from runner.hooks.baselines import Baselines
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
@@ -51,17 +52,25 @@ from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
 from runner.results.find import last_run
+from runner.store.migrations import upgraded_config
 from runner.store.records import Result, Resume
 
 
 def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     """Raises if the job is refused or can't be built; the folder is then as it was."""
+    with findings.gathering(job.run.config.settings.allow, output.note) as checks:
+        return _execute(job, ranks, output, signals, checks)
+
+
+def _execute(
+    job: Job, ranks: Ranks, output: Output, signals: Signals, checks: findings.Checks
+) -> Result:
     run, folder = job.run, job.run.folder
     code.watch_imports()  # A rank is a new process.
     state = latest_checkpoint(folder, ranks)
     if state is not None:
         state = cast(TrainerState, ReadOnce(state))
-        state["config"] = with_newer_keys(state["config"])
+        state["config"] = upgraded_config(state["config"], run.record)
         changes.refuse_unfit(state["config"], run.config.shown, folder.shown, also=job.changed)
         if "processes" in run.record["data"]:
             records_by_process(run, ranks.size)
@@ -101,11 +110,13 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     run.record["directions"] = trainer.scores.val_directions | {monitor.metric: monitor.direction}
     if state is None:
         first_step.try_evaluation(trainer, training)
+        fingerprint.warn_unless_repeatable(training.data.loaders["train"], training.data.sample)
         run.record["data"] = fingerprint.describe(
             training.data.splits, training.data.loaders, ranks
         )
     else:
         prepare_resume(job, training, state, settings)
+    decisions = checks.conclude()
     ranks.barrier()  # None may still be reading the folder when the first one writes to it.
     if keeper:
         _write_start(job, training, state, keeper)
@@ -115,7 +126,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         for doubt in run.record["rerun"]["doubts"] if job.origin else ():
             output.warn(f"The same bits can't be promised. {doubt}")
         _announce(job, state, output)
-        show_header(output, training, folder.shown, with_data=state is None)
+        show_header(output, training, folder.shown, decisions, with_data=state is None)
     signals.forward_to(trainer.stopping.on_signal)
     result = _fit(trainer, training, state, str(folder.path))
     if keeper:
@@ -211,7 +222,6 @@ def _write_start(
 
 def _write_data_description(run: SavedRun, training: Training) -> None:
     data, folder = training.data, run.folder
-    fingerprint.warn_unless_repeatable(data.loaders["train"], data.sample)
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)
     run.record["inputs_digest"] = damage.digest_of(described)

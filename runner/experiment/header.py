@@ -10,7 +10,9 @@ from runner.experiment.build.training import Training
 from runner.loading.blank import BlankLoader
 
 
-def show_header(output: Output, training: Training, title: str, with_data: bool = True) -> None:
+def show_header(
+    output: Output, training: Training, title: str, decisions: list[str], with_data: bool = True
+) -> None:
     config, data, runtime = training.config, training.data, training.components.runtime
     settings, trainer = config.settings, config.settings.trainer
 
@@ -51,6 +53,8 @@ def show_header(output: Output, training: Training, title: str, with_data: bool 
         "scheduler": [config.label("scheduler")] if settings.scheduler else [],
         "budget": [*budget, *[batch] * has_data, f"seed {shown('seed')}"],
         "device": device + ["compiled"] * bool(trainer.compile),
+        "allow": settings.allow,
+        "decided": [output.hide("\n".join(decisions))] if decisions else [],
     }
     output.show(settings_table(title, {key: ", ".join(v) for key, v in lines.items() if v}))
     for name, table in data.splits.tables.items() if with_data else ():

@@ -17,7 +17,6 @@ from runner.common.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.config import Composer, Config
-from runner.config.newer_defaults import without_newer_defaults
 from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
@@ -35,6 +34,7 @@ from runner.experiment import (
 from runner.experiment.damage import DamageError
 from runner.experiment.job import Job, Origin
 from runner.experiment.saved import SavedRun
+from runner.store.migrations import edition_of, old_defaults
 from runner.store.places import remember
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder, default_path, new_id
@@ -158,11 +158,11 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
 
 
 def _refuse_other_config(run: SavedRun, config: Config) -> None:
-    config = without_newer_defaults(config.repeating(run.config), run.config)
+    older = old_defaults(config.tree, edition_of(run.record))
+    kept = {key: lookup(run.config.tree, key, value) for key, value in older.items()}
+    config = config.repeating(run.config).with_defaults(kept)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
-    if different.get("loader.shard") == ("never", "auto"):  # It may be older than that default.
-        del different["loader.shard"]
     different = drift.of_environment(run) | different
     same_work = (*_LAUNCH_KEYS, *changes.LABELS)
     if different := {k: v for k, v in different.items() if not is_within(k, *same_work)}:

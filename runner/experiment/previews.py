@@ -1,5 +1,6 @@
 """A config's model, without making a run."""
 
+from runner.common import findings
 from runner.common.graph_record import Graph
 from runner.config import Config
 from runner.experiment.build.training import build_training
@@ -11,7 +12,8 @@ def summarise_model(config: Config) -> Graph:
     as_built = config.changed(
         {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
     )
-    training = build_training(as_built, with_hooks=False)
+    with findings.recording():  # A summary has no score to get wrong.
+        training = build_training(as_built, with_hooks=False)
     task, model = training.components.task, training.components.model
     task.prepare(model, training.components.device)
     with explaining(training.data):

@@ -13,6 +13,7 @@ from runner.common.patterns import matches
 from runner.common.trees import KeyPath, leaves
 from runner.config import Config
 from runner.experiment.environment import keys_from_environment
+from runner.store.migrations import DEFAULTS
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
@@ -40,6 +41,7 @@ def new_record(config: Config, identifier: str) -> RunRecord:
         "command": command_line(),
         "overrides": config.overrides,
         "choices": config.choices,
+        "defaults": DEFAULTS,
         "workdir": str(Path.cwd()),
         "local_paths": _local_paths(config),
         "git": _git(),

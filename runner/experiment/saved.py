@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING
 
 from runner.common.files import write_json, write_text
 from runner.common.patterns import matches
-from runner.common.trees import ABSENT, Tree, assign, differences, escaped, leaves, lookup
-from runner.common.yaml_files import BUILT_IN, read_yaml, to_yaml
+from runner.common.trees import Tree, assign, differences, escaped, leaves, lookup
+from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
-from runner.config.schema import BUILT_IN_HOOKS, SETTINGS
 from runner.config.validate import SettingError
 from runner.errors import ConfigError, StoreError, UserError, warn
 from runner.experiment import code, damage
 from runner.experiment.changes import Changes, changes_between
 from runner.results.find import find_folder
+from runner.store.migrations import upgraded_config
 from runner.store.places import is_sweep
 from runner.store.records import Result, RunRecord
 from runner.store.run_folder import RunFolder
@@ -51,7 +51,7 @@ class SavedRun:
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
-        config = Config(with_newer_keys(tree), record["choices"], record["overrides"])
+        config = Config(upgraded_config(tree, record), record["choices"], record["overrides"])
         saved = cls(folder, config, record, edits)
         saved.config = replace(
             config,
@@ -148,20 +148,6 @@ def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:
         if folder.weights("last").exists():
             raise damage.damaged(folder.config, f"{key} is not what the run found in its data")
     return edits
-
-
-def with_newer_keys(tree: Tree) -> Tree:
-    """Keys that didn't exist when the run was stored take their defaults, or act as it did."""
-    defaults = read_yaml(BUILT_IN / "config.yaml")
-    assign(defaults, ("loader", "shard"), "never")
-    hooks = [("hooks", name) for name in BUILT_IN_HOOKS]
-    for path in [*((name,) for name in (*SETTINGS, "optimizers")), *hooks]:
-        stored, default = lookup(tree, path), lookup(defaults, path)
-        if stored is ABSENT and path not in hooks:
-            assign(tree, path, default)
-        elif isinstance(stored, dict) and isinstance(default, dict) and "_target_" not in stored:
-            assign(tree, path, default | stored)
-    return tree
 
 
 def _relative(path: str, start: Path) -> str:

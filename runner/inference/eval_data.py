@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.common import findings
 from runner.common.types import Data
 from runner.config.instantiate import locate
 from runner.data.splits import Splits
@@ -90,8 +91,8 @@ def _own_split(trained: Trained, split: str | None, command: str) -> EvalData:
 
 def _read_again(trained: Trained) -> Splits:
     check_arguments(trained.config, ("data",))
-    # Training has already shown this data's warnings.
-    with warnings.catch_warnings(action="ignore", category=RunnerWarning):
+    # Training has already judged this data.
+    with warnings.catch_warnings(action="ignore", category=RunnerWarning), findings.recording():
         return read_data(trained.config, trained.run.split_rows())[0]
 
 

@@ -234,7 +234,7 @@ def describe(
         "run": trained.run.record["id"],
         "weights": trained.weights,
         "step": trained.step,
-        "task": trained.task.kind,
+        "task": str(trained.task.targets),
         **signature,
         "output_is": decoder.prediction_is if predictions else output_is,
         "classes": decoder.classes,

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from runner.common import findings
 from runner.config import Config
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
@@ -55,7 +56,8 @@ def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     earlier["channels_last"] = run.record.get("channels_last", False)
     earlier["packing"] = run.record.get("packing", {})
     counter = _counter_at(run, _step_of(path))
-    built = build_components(config, device, counter, Ranks(), path, earlier)
+    with findings.recording():  # Training has judged this model.
+        built = build_components(config, device, counter, Ranks(), path, earlier)
     built.task.prepare(built.model, device)
     model = built.task.validation_model(built.model).eval()
     step = _load(model, path)

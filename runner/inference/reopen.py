@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.common import findings
 from runner.common.patterns import is_pattern
 from runner.common.trees import assign, is_within
 from runner.config import Composer, Config
@@ -66,7 +67,10 @@ def using_run(
     run = SavedRun.open(find_run(str(name), output.note))
     output.hide_environment(run.config.environment)
     version = code_of_weights(run, weights)
-    with versions.using_stored(run, version if stored_code else None):
+    with (
+        versions.using_stored(run, version if stored_code else None),
+        findings.allow(say=output.note),
+    ):
         if change := versions.describe_change(run, version):
             advice = "" if stored_code else " For the code that trained it, add --stored-code."
             warn(f"{change} The changed code is used.{advice}")
@@ -88,6 +92,8 @@ def reopen(
     run.config = _without_unset_variables(run.config, (*unread, "data"))
     run.check_config()
     config = Composer(config_dir).revise(config, overrides) if overrides else config
+    if "allow" in overridden:
+        findings.allow_too(config.settings.allow)
     _warn_of_drift(run, overridden, command)
     _refuse_ineffective(overridden, config, command)
     if "loader.batch_size" in overridden and "loader.eval_batch_size" not in overridden:
@@ -121,6 +127,8 @@ def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> 
     def has_no_effect(key: str) -> bool:
         if key.partition(".")[0] not in (*SETTINGS, *GROUPS):
             return not config.reads(key)  # The user's own key, which others may refer to.
+        if key == "allow":
+            return False
         if is_within(key, "task.loss") and config.settings.task.get("val_loss") is not None:
             return True
         if key == "seed" and command == "predict" and config.settings.task.get("generate"):

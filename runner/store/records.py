@@ -174,6 +174,8 @@ class RunRecord(Runtime):
     overrides: list[str]
     choices: dict[str, str | list[str] | None]
     """The option that was chosen in each config group."""
+    defaults: NotRequired[int]
+    """The edition of the built-in defaults that it began with."""
     workdir: str
     workdir_from_run: NotRequired[str]
     local_paths: list[str]

@@ -19,6 +19,7 @@ from runner.errors import ConfigError
 from runner.experiment import changes, provenance
 from runner.experiment.code import watch_imports
 from runner.experiment.environment import keys_from_environment
+from runner.store.migrations import edition_of
 from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
 from runner.store.sweep_records import Request, SweepRecord
@@ -103,7 +104,7 @@ def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:
 
 def _plan_within(record: SweepRecord, request: Request, files: Path | None) -> Plan:
     """With the time and the defaults that the sweep began with."""
-    return Plan(request, datetime.fromisoformat(record["created"]), files, "defaults" not in record)
+    return Plan(request, datetime.fromisoformat(record["created"]), files, edition_of(record))
 
 
 def preview(request: Request) -> SweepResult:

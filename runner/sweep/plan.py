@@ -7,14 +7,14 @@ from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
-from runner.common.trees import Tree, escaped, is_within
+from runner.common.trees import Tree, differences, escaped, is_within
 from runner.common.yaml_files import read_yaml
 from runner.config import Composer, Config
-from runner.config.newer_defaults import overrides_of_first_release, without_newer_defaults
 from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError, did_you_mean
+from runner.store.migrations import DEFAULTS, old_defaults
 from runner.store.sweep_records import Request
 from runner.sweep import limits
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
@@ -62,7 +62,7 @@ class Plan:
     Args:
         now: What `${now:...}` gives in every trial.
         files: A stored copy of the config folders that the request names.
-        of_first_release: Whether that began the sweep. Its later trials must be like its first.
+        edition: The built-in defaults that the sweep began with, which all its trials keep.
     """
 
     def __init__(
@@ -70,9 +70,9 @@ class Plan:
         request: Request,
         now: datetime,
         files: Path | None = None,
-        of_first_release: bool = False,
+        edition: int = DEFAULTS,
     ) -> None:
-        self.request, self.of_first_release = request, of_first_release
+        self.request, self.edition = request, edition
         self._parsed: dict[str, Override] = {}
         name = None if files and (files / "config.yaml").exists() else request["config_name"]
         self.composer = Composer(files or request["config_dir"], name, now)
@@ -105,7 +105,8 @@ class Plan:
 
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
         config = self.composer.compose_parsed(overrides, words)
-        return without_newer_defaults(config) if self.of_first_release else config
+        older = old_defaults(config.tree, self.edition)
+        return config.with_defaults(older) if older else config
 
     def parse(self, words: Sequence[str]) -> Combination:
         """Hydra's parser takes milliseconds a word, and trials have most of theirs in common."""
@@ -147,9 +148,11 @@ class Plan:
         ]
         flags.append(("--config-name", request["config_name"]))
         named = [part for flag, value in flags if value for part in (flag, value)]
-        if self.of_first_release:
-            config = self.composer.compose_parsed(self.parse(words), words)
-            words = [*words, *overrides_of_first_release(config)]
+        if self.edition < DEFAULTS:
+            parsed = self.parse(words)
+            today = self.composer.compose_parsed(parsed, words).tree
+            older = differences(today, self._composed(parsed, list(words)).tree)
+            words = [*words, *(str(override_of("", key, old)) for key, (_, old) in older.items())]
         return shlex.join(["runner", "train", *named, *words])
 
     def _check_options(self) -> None:

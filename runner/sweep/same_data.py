@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from runner.common import findings
 from runner.config import Config
 from runner.config.imports import make_importable
 from runner.errors import StoreError
@@ -89,7 +90,7 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
     for (number, config, recorded), data in zip(witnesses, built, strict=True):
         if "processes" in recorded:  # It shards itself, so one process reads other data.
             continue
-        with with_task_fact(config).in_scratch_folder() as scratch:
+        with with_task_fact(config).in_scratch_folder() as scratch, findings.recording():
             if (threads := scratch.settings.trainer.threads) != "auto":
                 torch.set_num_threads(threads)
             splits, _ = read_data(scratch, built=data)

@@ -10,9 +10,9 @@ from typing import Self, cast
 from runner.common.direction import Direction
 from runner.common.files import FORMAT, write_json
 from runner.common.status import Status
-from runner.config.newer_defaults import DEFAULTS
 from runner.errors import StoreError, warn
 from runner.results.ranking import has_rank, ranked
+from runner.store.migrations import DEFAULTS
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord

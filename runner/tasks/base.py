@@ -103,8 +103,6 @@ class Task:
 
     targets: ClassVar[Targets] = Targets.UNCHANGED
     """The form of target that readers prepare. It also chooses the default decoder."""
-    kind: ClassVar[str] = targets.value
-    """The value of `facts.task`: that of `targets`, unless a subclass has a name of its own."""
     output_meaning: ClassVar[str | None] = None
     """How an export describes the model's raw output, if the decoder's words would be wrong."""
     counter: Counter | None = None
@@ -147,24 +145,15 @@ class Task:
         if ignore_index is not None:
             self.ignore_index = ignore_index
 
-    def __init_subclass__(cls, **options: object) -> None:
-        """A subclass sets either `targets` or `kind`, and the other follows."""
-        super().__init_subclass__(**options)
-        if "kind" in vars(cls):
-            if "targets" not in vars(cls):
-                cls.targets = Targets(cls.kind) if cls.kind in list(Targets) else Targets.UNCHANGED
-        elif vars(cls).get("targets") in list(Targets):
-            cls.kind = str(cls.targets)
-
     @classmethod
     def stratifies(cls) -> bool:
         """Whether targets are class ids, whose shares each split should keep."""
-        return cls.kind == Targets.CLASS
+        return cls.targets == Targets.CLASS
 
     @classmethod
     def outputs_for(cls, target: Tensor) -> int | None:
         """How many outputs a batch of targets implies. None means one for each class."""
-        one_each = cls.kind in (Targets.NUMBERS, Targets.LABELS)
+        one_each = cls.targets in (Targets.NUMBERS, Targets.LABELS)
         return math.prod(target.shape[1:]) if one_each else None
 
     @property
@@ -285,7 +274,7 @@ class Task:
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
     ) -> Decoder:
         """What turns outputs into predicted columns, worst rows and an export's outputs."""
-        return DECODERS.get(self.kind, Decoder)(self, classes, target_names)
+        return DECODERS.get(self.targets, Decoder)(self, classes, target_names)
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         """Called once, when the model is on its device."""

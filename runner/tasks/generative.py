@@ -86,7 +86,7 @@ class Generative(Task, ABC):
         inputs, labels, weight = batches.unpack(batch)
         if not (isinstance(labels, Tensor) and labels.dim() == 2):
             raise DataError(
-                f"task={self.kind} needs a label for each token, shaped (rows, tokens). With "
+                f"task={self.targets} needs a label for each token, shaped (rows, tokens). With "
                 "data=table, set data.prompt and data.target to columns of text."
             )
         given, targets = inputs, labels.long()

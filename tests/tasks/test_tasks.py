@@ -190,18 +190,10 @@ def test_data_that_does_not_suit_the_task_is_explained(task, fields, message):
         scored(task, evaluators.Sum(), *fields)
 
 
-@pytest.mark.parametrize(
-    ("attributes", "kind", "targets", "outputs"),
-    [
-        ({}, "classification", Targets.CLASS, None),
-        ({"targets": Targets.LABELS}, "multilabel", Targets.LABELS, 6),
-        ({"kind": "regression"}, "regression", Targets.NUMBERS, 6),
-        ({"kind": "ranking"}, "ranking", Targets.UNCHANGED, None),
-    ],
-)
-def test_a_subclass_sets_its_targets_or_its_kind(attributes, kind, targets, outputs):
-    task = type("Own", (Classification,), attributes)
-    assert (task.kind, task.targets, task.stratifies()) == (kind, targets, not attributes)
+@pytest.mark.parametrize(("targets", "outputs"), [(Targets.CLASS, None), (Targets.LABELS, 6)])
+def test_a_subclass_sets_its_targets(targets, outputs):
+    task = type("Own", (Classification,), {"targets": targets})
+    assert task.stratifies() == (targets is Targets.CLASS)
     assert task.outputs_for(torch.zeros(4, 2, 3)) == outputs
 
 

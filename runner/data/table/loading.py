@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from runner.common.checks import flag, one_of, whole_number
@@ -69,10 +68,10 @@ def load_table(
     date_order: str | None = None,
     quoted: bool = True,
     skip: int | Sequence[int] | None = None,
-    clip: bool = False,
+    clip: bool = True,
     positive: Names = None,
     target_transform: str | None = None,
-    revision: int = 1,
+    revision: int = 3,
     prompt: Names = None,
     messages: Names = None,
     template: str | None = None,
@@ -157,7 +156,7 @@ def _load(
     files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None
 ) -> Splits:
     content = {name: digest_table(file) for name, file in files.items()}
-    key = {"content": content, "options": options.as_key(), "split": asdict(plan)}
+    key = {"content": content, "options": options.as_key(), "split": plan.as_key()}
     parts = names_of_parts(files.values())
     made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest, "parts": parts}
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))

@@ -67,8 +67,7 @@ def prepare(
     inferred = {n: np.asarray(c) for n, c in numeric.items() if n not in roles.types}
     source.notes += disguise_notes(source, inferred, roles.targets)
     del numeric, inferred  # They would keep each column in memory after it is scaled.
-    labels = targets if targets.ndim == 1 else None  # Only class ids have one dimension.
-    parts = split_rows(frame, roles, plan, labels, set(files), columns)
+    parts = split_rows(frame, roles, plan, targets, set(files), columns)
     train = parts["train"]
     target.fit_training_rows(frame.source, targets[train])
     encoders, profiles = [], {}

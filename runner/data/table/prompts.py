@@ -140,7 +140,7 @@ def load_prompts(
     encoder = Encoder(pretrained)
     wording = wording.settled(encoder, encoder.length(max_length, _USUAL_LENGTH))
     content = {name: digest_table(file) for name, file in files.items()}
-    key = {"content": content, "options": asdict(options), "split": asdict(plan)}
+    key = {"content": content, "options": asdict(options), "split": plan.as_key()}
     made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
     made_by["parts"] = names_of_parts(files.values())
     arrays, found = cached(

@@ -23,11 +23,12 @@ def split_rows(
     frame: Frame,
     roles: Roles,
     plan: SplitPlan,
-    labels: np.ndarray | None,
+    targets: np.ndarray | None,
     given: set[str],
     columns: dict[str, Column],
 ) -> Parts:
     """The rows of each split. `given` are the splits that have their own file."""
+    labels = targets if targets is not None and targets.ndim == 1 else None  # Class ids.
     if name := roles.time:
         times = columns.get(name, frame.columns[name])
         if not isinstance(times, np.ndarray):

@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.types import Batch, Data, Sample
 from runner.config import Config
 from runner.config.instantiate import Builder, locate
@@ -50,9 +51,16 @@ class RunData:
         return self.loaders["train"].sample()[0]
 
 
-def build_data(config: Config) -> object:
-    """What the `data` section names."""
-    return with_group_if_needed(partial(_build_data, config))
+class BuiltData(NamedTuple):
+    """What the `data` section names. A sweep builds it once, and each trial gets its findings."""
+
+    data: object
+    found: list[findings.Finding]
+
+
+def build_data(config: Config) -> BuiltData:
+    with findings.recording() as found:
+        return BuiltData(with_group_if_needed(partial(_build_data, config)), found)
 
 
 def _build_data(config: Config) -> object:
@@ -76,7 +84,8 @@ def read_data(
     config: Config, rows: SplitRows | None = None, built: object = None
 ) -> tuple[Splits, SplitRows]:
     """The splits, and the rows that were cut to make them. Given `rows`, it cuts those again."""
-    returned = build_data(config) if built is None else built
+    returned, found = built if isinstance(built, BuiltData) else build_data(config)
+    findings.replay(found)
     returned = regrouped(returned, config.settings.loader.inputs)
     with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):

@@ -33,7 +33,7 @@ def task_class(config: Config) -> type[Task]:
 
 def with_task_fact(config: Config) -> Config:
     """`facts.task` is known before the data is read, since readers prepare their targets by it."""
-    return config.with_facts(task=task_class(config).kind)
+    return config.with_facts(task=task_class(config).targets)
 
 
 def find_facts(

@@ -161,21 +161,6 @@ def load_model(
     return model.train()
 
 
-@KeptFiles(_from_folder, _save)
-def load_classifier(
-    name: str,
-    outputs: int,
-    input_shape: Sequence[int] | None = None,
-    pretrained: bool = True,
-    hf_processor: str | None = None,
-    config: dict[str, object] | None = None,
-    trust_remote_code: bool = False,
-) -> nn.Module:
-    """`load_model` with a head of `outputs` for each row."""
-    given = (outputs, input_shape, pretrained, hf_processor, config, trust_remote_code)
-    return load_model(name, Targets.CLASS, *given)
-
-
 def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) -> PreTrainedConfig:
     source, options = resolve_source(name)
     with loading_from(name, "config"):

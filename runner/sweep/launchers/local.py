@@ -13,6 +13,7 @@ from typing import TypeVar
 from runner.common import child_process
 from runner.common.child_process import Reply
 from runner.common.failures import Failure
+from runner.common.findings import gathering
 from runner.common.processes import CORES_VARIABLE
 from runner.common.signals import Signals, release_signals
 from runner.common.words import counted
@@ -107,7 +108,8 @@ class Local(Launcher):
             release_signals()
             loaded = set(sys.modules)
             for combination, config in examples:
-                with only_user_errors(combination, config):
+                allowed = config.settings.allow
+                with only_user_errors(combination, config), gathering(allowed, lambda _: None):
                     data = self._data.for_config(config)
                     build_training(config, built_data=data, with_hooks=False).trainer({})
             return [name for name in list(sys.modules) if name not in loaded]

@@ -1,0 +1,90 @@
+"""Opening what earlier releases stored. A run or a sweep keeps the defaults that it began with."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from runner.common.findings import ALL
+from runner.common.trees import ABSENT, Tree, assign, copy_tree, lookup, subtree
+from runner.common.yaml_files import BUILT_IN, read_yaml
+
+DEFAULTS = 3
+"""The edition of the built-in defaults. run.json and sweep.json record it."""
+
+
+class OldDefault(NamedTuple):
+    until: int
+    """The last edition that had it."""
+    key: str
+    value: object
+    target: str | None = None
+    """The `_target_` whose argument it is."""
+
+
+_TABLE = "runner.data.table.load_table"
+_GPT = "runner.models.gpt.GPT"
+_OLD_DEFAULTS = (
+    OldDefault(1, "loader.shard", "never"),
+    OldDefault(1, "hooks.baselines", {"linear": False, "boosted": False}),
+    OldDefault(1, "data.clip", False, _TABLE),
+    OldDefault(1, "data.revision", 1, _TABLE),
+    OldDefault(1, "model.positions", "learned", _GPT),
+    OldDefault(1, "model.qk_norm", False, _GPT),
+    OldDefault(1, "model.activation", "gelu", _GPT),
+    OldDefault(1, "model.zero_init", False, _GPT),
+    OldDefault(1, "model.tie_head", True, _GPT),
+    OldDefault(2, "allow", [ALL]),
+    OldDefault(2, "split.copies", "apart"),
+    OldDefault(2, "data.revision", 2, _TABLE),
+    OldDefault(2, "data.max_categories", 100, _TABLE),
+)
+"""Oldest first. A key's first value is also what leaving it out meant."""
+
+_RENAMED = {"runner.models.hf.load_classifier": "runner.models.hf.load_model"}
+PREPROCESSING_BY_KIND = {
+    "arrays": "runner.data.arrays.ArrayPreprocessing",
+    "scaled_arrays": "runner.data.bundled.ScaledArrays",
+    "images": "runner.data.images.ImagePreprocessing",
+    "table": "runner.data.table.TablePreprocessing",
+    "tokens": "runner.data.table.tokens.TokenPreprocessing",
+    "text": "runner.data.text.TextPreprocessing",
+}
+"""The first preprocessing.json had a `kind` and no `_target_`."""
+
+
+def edition_of(record: Mapping[str, object]) -> int:
+    """A run that doesn't record it may be of edition 2 as well. Its config tells the rest."""
+    return int(str(record.get("defaults", 1)))
+
+
+def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:
+    """A run's config with today's keys and names, and the same meaning."""
+    tree = copy_tree(stored)
+    if (target := str(lookup(tree, "model._target_"))) in _RENAMED:
+        assign(tree, ("model", "_target_"), _RENAMED[target])
+    for old in _applying(tree, edition_of(record)):
+        if lookup(tree, old.key) is ABSENT:
+            assign(tree, tuple(old.key.split(".")), old.value)
+    defaults = read_yaml(BUILT_IN / "config.yaml")
+    del defaults["defaults"]
+    tree = defaults | tree
+    for section, usual in ((tree, defaults), (subtree(tree, "hooks"), subtree(defaults, "hooks"))):
+        for name, value in section.items():
+            if name != "hooks" and isinstance(value, dict) and "_target_" not in value:
+                section[name] = subtree(usual, name) | value
+    return tree
+
+
+def old_defaults(composed: Tree, edition: int) -> dict[str, object]:
+    """The values that a config, as composed today, had in that edition unless the user set them."""
+    found: dict[str, object] = {}
+    for old in _applying(composed, 1):
+        if old.until >= edition or lookup(composed, old.key) is ABSENT:
+            found.setdefault(old.key, old.value)
+    return found if edition < DEFAULTS else {}
+
+
+def _applying(tree: Tree, edition: int) -> Iterator[OldDefault]:
+    for old in _OLD_DEFAULTS:
+        target = lookup(tree, f"{old.key.partition('.')[0]}._target_")
+        if old.until >= edition and old.target in (None, target):
+            yield old
