@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.artefacts import Artefact
 from runner.common.types import Data
+from runner.common.words import counted
+from runner.data.leaks import Input, find_copies
 from runner.errors import DataError
 
 if TYPE_CHECKING:
@@ -63,6 +67,9 @@ class Splits(Mapping[str, Data]):
     """In tokens, where the targets are text. It bounds what is generated."""
     target_transform: str | None = None
     """The scale that `target_mean` and `target_std` are on, if not the target's own."""
+    vouched: Collection[str] = ()
+    """Held-out splits that are not to be searched for training rows: the reader has cut them
+    with their copies, or the user has named the training file itself."""
 
     def __getitem__(self, name: str) -> Data:
         if name not in SPLITS or getattr(self, name) is None:
@@ -115,10 +122,12 @@ class SplitPlan:
         *,
         has_val: bool = False,
         has_test: bool = False,
+        inputs: Sequence[Input] = (),
     ) -> dict[str, np.ndarray]:
         """Sorted row numbers for `train` and for each split that is wanted and not there already.
 
-        With `labels` (class ids), every part has the classes in the same proportions.
+        With `labels` (class ids), every part has the classes in the same proportions. With
+        `inputs`, rows that are copies in all of them stay in one split.
         """
         if has_val and self.folds > 1:
             raise DataError(
@@ -142,6 +151,18 @@ class SplitPlan:
                 f"The data has {rows} rows, which leaves none for '{empty[-1]}'. "
                 "Give more data, or lower split.val, split.test or the number of folds."
             )
+        keeps_copies = self.copies == "together" and len(parts) > 1
+        if keeps_copies and (originals := find_copies(inputs)) is not None:
+            firsts, which, sizes = np.unique(originals, return_inverse=True, return_counts=True)
+            # Stratified by the number of copies too, so that each split gets its share of rows.
+            strata = sizes if labels is None else labels[firsts].astype(int) * (rows + 1) + sizes
+            with suppress(DataError):  # Too few different rows to fill the splits.
+                kept = self.split(len(firsts), strata, has_val=has_val, has_test=has_test)
+                parts = {name: np.flatnonzero(np.isin(which, part)) for name, part in kept.items()}
+                findings.decide(
+                    f"Copies stay in one split: {counted(rows - len(firsts), 'row')} of {rows:,} "
+                    "had the inputs of an earlier row."
+                )
         return {name: np.sort(part) for name, part in parts.items()}
 
 
