@@ -1,7 +1,6 @@
 """From overrides and folders of YAML files to one config."""
 
 import shlex
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,16 @@ from hydra._internal.defaults_list import DefaultsList
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
-from runner.common.trees import Tree, assign, copy_tree, flatten, is_within, lookup, subtree
+from runner.common.trees import (
+    Tree,
+    assign,
+    copy_tree,
+    differences,
+    flatten,
+    is_within,
+    lookup,
+    subtree,
+)
 from runner.common.yaml_files import BUILT_IN
 from runner.config import foreign, hydra_values, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
@@ -24,9 +32,9 @@ from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
 from runner.config.search_path import ConfigDirs, listed, own_folders
 from runner.config.sources import BASE, PRIMARY, ROOT, Sources, find
-from runner.config.validate import SettingError, source_of
+from runner.config.validate import SettingError, file_of
 from runner.config.value_types import as_list
-from runner.errors import ConfigError, RunnerWarning, closest, did_you_mean
+from runner.errors import ConfigError, closest, did_you_mean
 
 _LISTS = ("evaluators", "loggers")
 _ORDER = (
@@ -61,6 +69,7 @@ class Composer:
         config_name: The main file, in place of config.yaml.
         now: The time that `${now:...}` gives. By default the present.
         imports: Whether modules that the files name may be imported.
+        keeps_arguments: Whether a changed `_target_` keeps the user's arguments, and its own rate.
     """
 
     def __init__(
@@ -69,11 +78,13 @@ class Composer:
         config_name: str | None = None,
         now: datetime | None = None,
         imports: bool = True,
+        keeps_arguments: bool = True,
     ) -> None:
         self._config_dir, self._config_name = config_dir, config_name
         self._folders = own_folders(config_dir)
         self._now = now or datetime.now()
         self._imports, self._has_imports = imports, False
+        self._keeps_arguments = imports and keeps_arguments
         self._searchpath: object = None
         self._merged: dict[tuple[str, ...], _Merged] = {}
 
@@ -172,6 +183,8 @@ class Composer:
             tree[group], choices[group] = chosen, fresh.choices.get(group)
             schemas = [each for each in schemas if not is_within(each[0], group)]
             schemas += [each for each in fresh.schemas if is_within(each[0], group)]
+        if retargeted := [o for o in setting if o.key.endswith("_target_")]:
+            layers.apply_overrides(tree, retargeted, self._departures(config))
         revised = replace(
             config,
             tree=tree,
@@ -227,7 +240,7 @@ class Composer:
         tree = config.tree
         for group in (*schema.OBJECTS, *schema.COLLECTIONS):
             tree.setdefault(group, None if group in schema.OBJECTS else {})
-        layers.apply_overrides(tree, setting)
+        layers.apply_overrides(tree, setting, self._chosen(config.origins))
         base = self.sources.file(BASE)
         for name, defaults in subtree(base and base.content, "hooks").items():
             hook = lookup(tree, ("hooks", name))
@@ -244,6 +257,21 @@ class Composer:
         }
         choices = {group: name for group, name in config.choices.items() if group not in retargeted}
         return replace(config, tree=ordered, choices=choices, origins=origins)
+
+    def _chosen(self, origins: dict[str, str]) -> layers.Chosen:
+        return origins if self._keeps_arguments else None
+
+    def _departures(self, stored: Config) -> list[str]:
+        """The keys of a stored config that don't hold what its built-in options give."""
+        words = [f"{group}={name}" for group, name in stored.choices.items() if name]
+        words = [
+            word for word in words if word.partition("=")[0] in (*schema.OBJECTS, "experiment")
+        ]
+        try:
+            fresh = self._from_files(parse_overrides(words)).config
+        except ConfigError:  # The user's own options may be gone.
+            fresh = self._from_files([]).config
+        return [*differences(fresh.tree, stored.tree), *fresh.origins]
 
     def _from_files(self, choosing: list[Override]) -> _Merged:
         key = tuple(map(str, choosing))
@@ -287,7 +315,7 @@ class Composer:
                 from_option = source.startswith(f"{group}/")
                 if target and not from_option and target != lookup(tree, (group, "_target_")):
                     choices.pop(group, None)
-            for text in layers.merge_file(tree, layer, f"in {file.shown}"):
+            for text in layers.merge_file(tree, layer, self._chosen(origins), f"in {file.shown}"):
                 refused.append(foreign.Problem("hydra", text, file.shown))
             if file.entry or (file.path and not file.path.is_relative_to(BUILT_IN)):
                 origins |= dict.fromkeys(flatten(layer), file.shown)
@@ -367,9 +395,14 @@ def _drop_single_optimizer(tree: Tree, origins: dict[str, str], words: list[str]
                 f"{word.partition('=')[0]} would have no effect, as this config has `optimizers`. "
                 f"Name one of them, as in optimizers.{name}.lr=..."
             )
-    if tree["optimizer"] and (source := source_of("optimizer", origins)):
-        message = f"`optimizer` has no effect, as this config has `optimizers`.{source}"
-        warnings.warn(message, RunnerWarning, stacklevel=1)
+    # A later file's `optimizers` may replace an earlier file's `optimizer`.
+    files = list(dict.fromkeys(origins.values()))
+    single, several = file_of("optimizer", origins), file_of("optimizers", origins)
+    if tree["optimizer"] and single and several and files.index(single) >= files.index(several):
+        raise ConfigError(
+            f"`optimizer` would have no effect, as {several} sets `optimizers`. Leave it out of "
+            f"{single}, or name one of them, as in optimizers.{name}.lr."
+        )
     tree["optimizer"] = None
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import re
+from collections.abc import Collection
+from inspect import Parameter
 
 from runner.common.trees import (
     ABSENT,
@@ -10,33 +12,70 @@ from runner.common.trees import (
     assign,
     dotted,
     flatten,
+    is_within,
     leaves,
     lookup,
     subtree,
 )
 from runner.config import hydra_compat, schema
+from runner.config.arguments import parameters_of
+from runner.config.imports import locate, make_importable
 from runner.config.overrides import Override
 from runner.config.value_types import as_list
-from runner.errors import ConfigError, closest, did_you_mean, warn
+from runner.errors import ConfigError, closest, did_you_mean
 
-# When a `_target_` changes, its old arguments go, except these, which suit any in their section.
+# When a `_target_` changes, these arguments stay, as they suit any in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
 _PORTABLE["optimizers"] = ("lr", "groups", "match", "scheduler", "clip_norm")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from)$")
+_BUILD_KEYS = ("_partial_", "_recursive_", "_convert_")
+
+Chosen = Collection[str] | None
+"""The keys that the user has set so far. With None, no `_target_` is imported, and none is kept."""
 
 
-def merge(tree: Tree, layer: Tree, path: KeyPath = ()) -> None:
+def merge(tree: Tree, layer: Tree, chosen: Chosen, path: KeyPath = ()) -> None:
     if "_target_" in tree and layer.get("_target_", tree["_target_"]) != tree["_target_"]:
-        for key in tree.keys() - _PORTABLE.get(dotted(path[:1]), ()):
-            del tree[key]
+        _retarget(tree, layer, chosen, path)
     for key, value in layer.items():
         if isinstance(value, dict) and isinstance(section := tree.get(key), dict):
-            merge(section, value, (*path, key))
+            merge(section, value, chosen, (*path, key))
         elif value != "???" or tree.get(key) is None:
             tree[key] = copy.deepcopy(value)
 
 
-def merge_file(tree: Tree, layer: Tree, where: str) -> list[str]:
+def _retarget(node: Tree, layer: Tree, chosen: Chosen, path: KeyPath) -> None:
+    """The user's arguments stay if the new `_target_` takes them. Built-in ones go."""
+    portable, own = _PORTABLE.get(dotted(path[:1]), ()), set[str]()
+    if chosen is not None:
+        own = {key for key in node if any(is_within(c, dotted((*path, key))) for c in chosen)}
+        own -= {"_target_", "_args_", *portable}
+    lr = dotted((*path, "lr"))
+    inherits_rate = "lr" in portable and "lr" in node and "lr" not in layer
+    inherits_rate &= chosen is not None and lr not in chosen
+    if own - layer.keys() or inherits_rate:
+        parameters, takes_any = _parameters(layer["_target_"])
+        own = {key for key in own if takes_any or key in parameters or key in _BUILD_KEYS}
+        if inherits_rate and "lr" in parameters:  # Spelt out, for ${optimizer.lr} and the header.
+            default = parameters["lr"].default
+            node["lr"] = default if isinstance(default, int | float | None) else node["lr"]
+        elif inherits_rate and not takes_any:
+            del node["lr"]
+    for key in node.keys() - own - set(portable):
+        del node[key]
+
+
+def _parameters(target: object) -> tuple[dict[str, Parameter], bool]:
+    """A wrong name is reported when the object is built, with its key and its file."""
+    make_importable()
+    try:
+        found = locate(target, "_target_")
+    except (ConfigError, ImportError):
+        return {}, True
+    return parameters_of(found) if callable(found) else ({}, True)
+
+
+def merge_file(tree: Tree, layer: Tree, chosen: Chosen, where: str) -> list[str]:
     """Merge a file's content, with its `hydra` keys renamed. `where` names it in messages.
 
     Returns what is wrong with the `hydra` keys that have no equivalent.
@@ -60,7 +99,7 @@ def merge_file(tree: Tree, layer: Tree, where: str) -> list[str]:
             del layer[section]  # A heading whose lines are all commented out.
     if "imports" in layer:
         layer["imports"] = _more_imports(tree, layer["imports"])
-    merge(tree, layer)
+    merge(tree, layer, chosen)
     _keep_one_budget(tree, layer, where)
     return list(refused.values())
 
@@ -71,7 +110,7 @@ def _more_imports(tree: Tree, more: object) -> list[object]:
     return [name for number, name in enumerate(names) if name not in names[:number]]
 
 
-def apply_overrides(tree: Tree, overrides: list[Override]) -> None:
+def apply_overrides(tree: Tree, overrides: list[Override], chosen: Chosen = None) -> None:
     layer: Tree = {}
     # A new `_target_` clears its section, so it goes before the arguments meant for it.
     for override in sorted(overrides, key=lambda o: not o.key.endswith("_target_")):
@@ -100,7 +139,7 @@ def apply_overrides(tree: Tree, overrides: list[Override]) -> None:
         if isinstance(parent, list) and lookup(tree, path) is ABSENT:
             raise ConfigError(f"{dotted(path[:-1])} is a list of {len(parent)}, counted from 0.")
         if isinstance(parent, dict):
-            merge(parent, {path[-1]: value}, path[:-1])
+            merge(parent, {path[-1]: value}, chosen, path[:-1])
         else:
             assign(tree, path, value)
         if path[0] == "trainer":
@@ -147,7 +186,7 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
     is_checked = path[0] in (*schema.SETTINGS, *schema.GROUPS, "optimizers") or retargeted
     if not (is_checked or any("_target_" in subtree(tree, path[: n + 1]) for n in range(depth))):
         advice = did_you_mean(path[depth], map(str, parent))
-        warn(f"There was no key '{key}', so it is added. To mean that, write +{key}=... {advice}")
+        raise ConfigError(f"There is no key '{key}'. {advice} To add it, write +{key}=...")
 
 
 def _delete(tree: Tree, path: KeyPath, override: Override) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, SkipValidation
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from runner.common.targets import Targets
 from runner.config.value_types import (
@@ -109,7 +109,8 @@ class SweepSettings(Section):
 class Facts(Section):
     """What runner learns from the data. Each is None until then, or if the data doesn't tell."""
 
-    task: Targets | None
+    task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
+    """Plain text only for `targets` that a user's task has made up."""
     input_shape: SkipValidation[list[int] | None]
     features: SkipValidation[int | None]
     outputs: SkipValidation[int | None]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,13 +14,14 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.common import findings
 from runner.common.trees import Tree, leaves, subtree
 from runner.common.yaml_files import BUILT_IN, read_text, read_yaml
 from runner.config import hydra_compat, limits, structured
 from runner.config.imports import import_modules
 from runner.config.schema import GROUPS
 from runner.config.search_path import searchpath_folders
-from runner.errors import ConfigError, RunnerWarning
+from runner.errors import ConfigError
 
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
 _LOADS_FOR_EACH = 2
@@ -110,11 +110,11 @@ class Sources(ConfigRepository):
         if path is None or self._has_imports:
             return entry
         # The script that calls runner may have filled the store for a Hydra program of its own.
-        message = (
-            f"{entry} is both built in and in the ConfigStore. The built-in one is used, unless "
-            "`imports` names the module that stores yours."
+        findings.fail(
+            "stored_config",
+            f"{entry} is both built in and in the ConfigStore. To use yours, name the module that "
+            "stores it: imports=[MODULE].",
         )
-        warnings.warn(message, RunnerWarning, stacklevel=1)
         return path
 
     def _open(self, found: Path | str, folder: str) -> ConfigFile:

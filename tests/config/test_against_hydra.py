@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.common.trees import flatten
 from runner.config import compose
-from runner.errors import ConfigError, RunnerWarning
+from runner.errors import ConfigError
 
 GROUPS = ["alpha", "bravo", "gamma", "alpha/inner"]
 OPTIONS = ["one", "two", "three"]
@@ -139,7 +139,7 @@ def test_generated_trees_compose_as_in_hydra(project, seed):
             assert without_single_numbers(own) == without_single_numbers(expected), words
 
 
-def test_a_new_key_in_an_own_section_needs_a_plus_or_gets_a_warning(project):
+def test_a_new_key_in_an_own_section_needs_a_plus(project):
     project.write("conf/config.yaml", "paths: {output: a}\nrun: {name: '${paths.output}'}")
-    with pytest.warns(RunnerWarning, match="no key 'paths.ouput'.*output"):
+    with pytest.raises(ConfigError, match="no key 'paths.ouput'.*output"):
         compose(["paths.ouput=b"])

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -228,3 +229,62 @@ def test_a_composer_keeps_its_time_and_its_configs_apart():
 def test_a_section_can_be_read_while_the_rest_is_incomplete():
     overrides = parse_overrides(["data=table", "sweep.trials=3"])
     assert Composer().unchecked_section("sweep", overrides)["trials"] == 3
+
+
+NETS = """
+class Net:
+    def __init__(self, width=8, depth=1): ...
+class Sub(Net): ...
+class Flat:
+    def __init__(self, width=8, hidden=None): ...
+def plain(params, lr): ...
+def free(params): ...
+"""
+
+
+def test_a_changed_target_keeps_the_users_arguments_that_it_takes(project):
+    project.write("nets.py", NETS)
+    project.write("conf/model/net.yaml", "{_target_: nets.Net, width: 512, depth: 3}")
+    project.write(
+        "conf/experiment/flat.yaml",
+        "defaults: [override /model: net]\nmodel: {_target_: nets.Flat}",
+    )
+
+    def arguments(config):
+        return {key: value for key, value in config.values["model"].items() if key != "_target_"}
+
+    assert arguments(compose(["model=net", "model._target_=nets.Sub"])) == {
+        "width": 512,
+        "depth": 3,
+    }
+    assert arguments(compose(["experiment=flat"])) == {"width": 512}
+    assert arguments(compose(["model._target_=nets.Flat"])) == {}  # `hidden` is the built-in MLP's.
+    for words, kept in [([], {}), (["model.hidden=[5]"], {"hidden": [5]})]:
+        stored = replace(compose(words), origins={})
+        assert arguments(Composer().revise(stored, ["model._target_=nets.Flat"])) == kept
+
+
+@pytest.mark.parametrize(
+    ("target", "file", "lr"),
+    [
+        ("torch.optim.Adadelta", "{}", 1.0),
+        ("torch.optim.Adadelta", "optimizer: {lr: 0.5}", 0.5),
+        ("nets.plain", "{}", 1e-3),
+        ("nets.free", "{}", None),
+    ],
+)
+def test_an_optimizer_keeps_its_own_rate_unless_the_user_set_one(project, target, file, lr):
+    project.write("nets.py", NETS)
+    project.write("conf/config.yaml", file)
+    expected = {"_target_": target} | ({"lr": lr} if lr else {})
+    assert compose([f"optimizer._target_={target}"]).values["optimizer"] == expected
+
+
+def test_an_optimizer_that_would_be_ignored_is_refused(project):
+    several = "optimizers: {all: {match: '*', _target_: torch.optim.SGD}}"
+    project.write("conf/config.yaml", "optimizer: {lr: 0.5}")
+    project.write("conf/experiment/several.yaml", several)
+    project.write("conf/experiment/both.yaml", several + "\noptimizer: {lr: 0.1}")
+    assert compose(["experiment=several"]).settings.optimizer is None
+    with pytest.raises(ConfigError, match="`optimizer` would have no effect"):
+        compose(["experiment=both"])

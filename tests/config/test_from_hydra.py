@@ -129,7 +129,7 @@ def test_a_dataclass_gives_defaults_and_types_to_a_file(project):
     project.write("conf/db/local.yaml", "defaults: [schema]\nuser: 12\nrate: ${seed}")
     assert repr(compose(["db.port='6'"]).values["db"]) == "{'port': 6, 'rate': 0.0, 'user': '12'}"
     assert "db.port doesn't fit its field in Database" in refusal(["db.port=many"])
-    assert "db.prot is no field of Database. Did you mean 'port'?" in refusal(["db.prot=1"])
+    assert "no key 'db.prot'. Did you mean 'port'?" in refusal(["db.prot=1"])
     assert "db.user needs a value" in refusal(["db=schema"])
     assert "expected one of [small, large]" in refusal(["model=net", "model.size=huge"])
     assert compose(["+db.more=1"]).values["db"]["more"] == 1
