@@ -47,6 +47,7 @@ class Reporter:
 def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Reporter]:
     """Every command's body runs inside this. It turns errors into messages and exit codes."""
     from runner.common.failures import exit_code
+    from runner.common.findings import allow
     from runner.display.output import Output
 
     stdout = sys.stdout
@@ -59,7 +60,7 @@ def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Reporter]:
         os.dup2(2, 1)
     report = Reporter(Output(sys.stderr if as_json else stdout), stdout, as_json, debug)
     try:
-        with report.output.showing_warnings():
+        with report.output.showing_warnings(), allow(say=report.output.note):
             yield report
     except typer.Exit:
         raise

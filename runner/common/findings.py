@@ -140,7 +140,7 @@ def _inner(
     allowed: Iterable[str], say: Callable[[str], None] | None, held: list[Finding] | None
 ) -> Checks:
     names = (*_active.allowed, *allowed)
-    return replace(_active, allowed=names, say=say or _active.say, held=held)
+    return Checks(names, say, held) if say else replace(_active, allowed=names, held=held)
 
 
 @contextmanager

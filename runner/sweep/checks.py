@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from runner.common import findings
 from runner.common.direction import Direction
 from runner.common.failures import without_secrets
-from runner.common.trees import Tree, dotted, is_within
+from runner.common.trees import Tree, differences, dotted, is_within, lookup, subtree
+from runner.common.words import first_few
 from runner.config import Config
+from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS
 from runner.errors import ConfigError, UserError
@@ -15,6 +18,7 @@ from runner.sweep.space import Combination
 
 Example = tuple[Combination, Config]
 _SECTIONS = ("model", "data", "task", "optimizer", "scheduler")
+_LOSS_SCALE = ("data.target_transform", "data.weight")
 
 
 @contextmanager
@@ -62,7 +66,40 @@ def check_configs(examples: Sequence[Example]) -> tuple[str, Direction]:
             f"The trials monitor {said}, so they can't be ranked. Set monitor.metric."
         )
     monitor = examples[0][1].settings.monitor
+    if monitor.metric.endswith("/loss"):
+        _check_losses_compare([config for _, config in examples], monitor.metric)
     return next(iter(monitors), (monitor.metric, "max" if monitor.mode == "max" else "min"))
+
+
+def _check_losses_compare(configs: Sequence[Config], metric: str) -> None:
+    definitions = [_definition_of_loss(config, metric) for config in configs]
+    keys = {key for each in definitions for key in differences(definitions[0], each)}
+    if keys:
+        with findings.allow(*configs[0].settings.allow):
+            findings.fail(
+                "unlike_losses",
+                f"The trials differ in {first_few(sorted(keys))}, so their {metric} values don't "
+                "compare. Rank them by a metric that they share, with monitor.metric=val/NAME.",
+            )
+
+
+def _definition_of_loss(config: Config, metric: str) -> Tree:
+    """The settings that decide what the monitored loss measures."""
+    from runner.tasks import Task
+
+    task, is_training = subtree(config.shown, "task"), metric.startswith("train/")
+    scale = {key: lookup(config.shown, key, None) for key in _LOSS_SCALE}
+    if task.get("val_loss") and not is_training:
+        return scale | {"task.loss": task["val_loss"]}
+    kind = None
+    with only_user_errors((), config):
+        kind = Builder(config).target("task", config.settings.task)
+    is_own = getattr(kind, "fit_batch", Task.fit_batch) is not Task.fit_batch
+    if is_own and (is_training or getattr(kind, "evaluate_batch", None) is Task.evaluate_batch):
+        # The task's own code gives the loss, so any of its own arguments may weigh a term.
+        usual = parameters_of(Task)[0].keys() - {"loss"}
+        return scale | {"task": {key: task[key] for key in task.keys() - usual}}
+    return scale | {"task.loss": task.get("loss")}
 
 
 def _check_types(config: Config, key: str, node: Tree) -> None:

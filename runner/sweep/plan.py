@@ -7,7 +7,8 @@ from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
-from runner.common.trees import Tree, differences, escaped, is_within
+from runner.common import findings
+from runner.common.trees import Tree, differences, dotted, escaped, is_within, subtree
 from runner.common.yaml_files import read_yaml
 from runner.config import Composer, Config
 from runner.config.overrides import Override, parse_overrides
@@ -75,10 +76,15 @@ class Plan:
         self.request, self.edition = request, edition
         self._parsed: dict[str, Override] = {}
         name = None if files and (files / "config.yaml").exists() else request["config_name"]
-        self.composer = Composer(files or request["config_dir"], name, now)
+        self.composer = Composer(
+            files or request["config_dir"], name, now, keeps_arguments=edition >= DEFAULTS
+        )
         self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
         self.config = self.compose(next(self.space.iter_examples()))
         """That of one setting. What holds for the whole sweep is read from it."""
+        if edition >= DEFAULTS and (common := self._common_loss()):
+            self.fixed.append(common)
+            self.config = self.compose(next(self.space.iter_examples()))
         self.options = self.config.settings.sweep
         self._check_options()
         settings = len(self.grid()) or int(min(self.options.trials or 1, self.space.size))
@@ -154,6 +160,32 @@ class Plan:
             older = differences(today, self._composed(parsed, list(words)).tree)
             words = [*words, *(str(override_of("", key, old)) for key, (_, old) in older.items())]
         return shlex.join(["runner", "train", *named, *words])
+
+    def _common_loss(self) -> Override | None:
+        """Where the loss varies, every trial is validated by the one that it is varied from."""
+        config, keys = self.config, self.space.keys
+        varies = any(is_within(key, "task.loss") for key in keys) or any(
+            config.follows(dotted(path), keys)
+            for path in config.expressions
+            if path[:2] == ("task", "loss")
+        )
+        if not varies or config.settings.task.get("val_loss") or "task.val_loss" in keys:
+            return None
+        if not re.fullmatch(r"val/(.*/)?loss", config.settings.monitor.metric):
+            return None
+        # The other keys may be needed to compose at all, as with data.path=a,b.
+        example = next(self.space.iter_examples())
+        others = [each for each in example if not is_within(each.key, "task.loss")]
+        loss = subtree(self.compose(others).shown, "task.loss") or subtree(
+            config.shown, "task.loss"
+        )
+        if not loss:
+            return None
+        findings.decide(
+            f"The loss varies, so every trial's val/loss is that of {as_text(loss)}. "
+            "task.val_loss chooses another."
+        )
+        return override_of("++", "task.val_loss", loss)
 
     def _check_options(self) -> None:
         options, keys = self.options, self.space.keys
