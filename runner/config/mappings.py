@@ -15,8 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.common.trees import Tree, assign, escaped, leaves
+from runner.common.words import as_text
 from runner.config import limits, schema
-from runner.config.overrides import as_text, parse_overrides
+from runner.config.overrides import parse_overrides
 from runner.config.resolvers import plain
 from runner.config.structured import content_of
 from runner.errors import ConfigError

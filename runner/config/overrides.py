@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, QuotedString
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
+from runner.common.words import override as as_pasted
 from runner.config import hydra_compat, limits
 from runner.config.schema import suggest_key
 from runner.errors import ConfigError
@@ -19,7 +20,6 @@ from runner.errors import ConfigError
 T = TypeVar("T")
 _SHAPE = re.compile(r"(?P<sign>\+\+|\+|~)?(?P<key>[\w$][\w$./@-]*)(=(?P<text>.*))?", re.DOTALL)
 _FUNCTION = re.compile(r"(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\(.*\)")
-_PLAIN = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_/][\w./-]*", re.IGNORECASE | re.ASCII)
 _INNER_BRACE = "\ue000"
 _WINDOWS_PATH = re.compile(r"[^'\"\[{,]*\\[^,]*")
 
@@ -49,17 +49,6 @@ def parse_overrides(words: Sequence[str]) -> list[Override]:
     return [override for override in parsed if override is not None]
 
 
-def as_text(value: object) -> str:
-    """A value in the grammar of overrides, such that it reads back the same."""
-    if isinstance(value, list):
-        return f"[{','.join(map(as_text, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{as_text(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, str):
-        return value if _PLAIN.fullmatch(value) else QuotedString(value, Quote.double).with_quotes()
-    return "null" if value is None else str(value).lower()
-
-
 def refuse_sweeps(overrides: Sequence[Override]) -> None:
     for override in overrides:
         if override.sweep is None:
@@ -68,7 +57,7 @@ def refuse_sweeps(overrides: Sequence[Override]) -> None:
         ways = [f"To try each of them: runner sweep {shlex.quote(str(override))}"]
         if not _FUNCTION.fullmatch(text):
             ways.append(f"For a list: {shlex.quote(f'{key}=[{text}]')}")
-            ways.append(f"For text with a comma: \"{key}='{text}'\"")
+            ways.append(f"For text with a comma: {as_pasted(key, text)}")
         if re.fullmatch(r"-?\d+,\d+", text):
             ways.append(f"For a decimal number: {key}={text.replace(',', '.')}")
         raise ConfigError("\n  ".join([f"{override} gives several values.", *ways]))
@@ -151,12 +140,12 @@ def _nested(value: T) -> T:
 
 def _explain_value(key: str, text: str, error: Exception) -> str:
     if text.startswith("[") and text.endswith("]"):
-        items = ",".join("'" + item.strip(" '\"") + "'" for item in text[1:-1].split(","))
-        fix = f'Quote the items: "{key}=[{items}]"'
+        items = [item.strip(" '\"") for item in text[1:-1].split(",")]
+        fix = f"Quote the items: {as_pasted(key, items)}"
     elif _FUNCTION.match(text):
         fix = str(error).splitlines()[0]
     else:
-        fix = f"Check its brackets and quotes. If it is plain text, write: \"{key}='{text}'\""
+        fix = f"Check its brackets and quotes. For plain text, write: {as_pasted(key, text)}"
     return f"The value in {key}={text} can't be read.\n{fix}"
 
 
@@ -168,8 +157,8 @@ def _explain_shape(word: str, following: list[str]) -> str:
         advice = f"Did you mean {key}={value}?" if key else "See --help for the flags."
         return f"There is no flag {word.partition('=')[0]}. Settings are key=value. {advice}"
     if word.endswith((".yaml", ".yml")):
-        return f"To use the config file {word}, write: --config-name {word}"
+        return f"To use the config file {word}, write: --config-name {shlex.quote(word)}"
     if os.path.isfile(word):  # noqa: PTH113 (no error for a long word)
-        return f"To use the data in {word}, write: {shlex.quote(f'data.path={word}')}"
+        return f"To use the data in {word}, write: {as_pasted('data.path', word)}"
     advice = f"Did you mean {key}={value}?" if key else "Put quotes around a value with spaces."
     return f"'{word}' is not of the form key=value. {advice}"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
+from runner.common.words import as_text as as_text
 from runner.config.overrides import Override
-from runner.config.overrides import as_text as as_text
 from runner.errors import ConfigError
 from runner.store.sweep_records import Params
 
