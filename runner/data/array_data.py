@@ -146,16 +146,26 @@ class ArrayData(Dataset[Sample]):
 
 
 class ConvertedData(ArrayData):
-    """Converts a batch at a time to `dtypes`, so as not to copy a memory map or a view whole."""
+    """Converts a batch at a time to `dtypes`, so as not to copy a memory map or a view whole.
 
-    def __init__(self, fields: tuple[np.ndarray, ...], dtypes: Sequence[DTypeLike]) -> None:
+    `scale` is applied to the first field before that.
+    """
+
+    def __init__(
+        self,
+        fields: tuple[np.ndarray, ...],
+        dtypes: Sequence[DTypeLike],
+        scale: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
         super().__init__(fields)
-        self.dtypes = list(dtypes)
+        self.dtypes, self.scale = list(dtypes), scale
 
     def column(self, number: int, indices: Tensor) -> Tensor:
         rows = (indices if self.rows is None else self.rows[indices]).cpu().numpy()
-        values = np.ascontiguousarray(self.fields[number][rows], dtype=self.dtypes[number])
-        return torch.from_numpy(values)
+        values = np.asarray(self.fields[number][rows])
+        if self.scale and not number:
+            values = self.scale(values)
+        return torch.from_numpy(np.ascontiguousarray(values, dtype=self.dtypes[number]))
 
 
 def as_arrays(dataset: Data) -> ArrayData | None:

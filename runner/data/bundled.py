@@ -80,7 +80,7 @@ def diabetes(split: SplitOptions | None = None) -> Splits:
 def _scaled(
     x: np.ndarray, y: np.ndarray, split: SplitOptions | None, classes: list[str] | None
 ) -> Splits:
-    parts = SplitPlan.of(split).split(len(x), y if classes else None)
+    parts = SplitPlan.of(split).split(len(x), y if classes else None, inputs=[x])
     task, outputs = (Targets.CLASS, len(classes)) if classes else (Targets.NUMBERS, y.shape[1])
     axis = 0 if x.ndim == 2 else None  # Columns are scaled one by one, and an image as a whole.
     mean, std = x[parts["train"]].mean(axis), x[parts["train"]].std(axis)
@@ -94,6 +94,7 @@ def _scaled(
         classes=classes,
         preprocessing=scaling,
         val_origins=Origins("row", parts.get("val", [])),
+        vouched=list(parts),
     )
     if classes is None:
         known = y[parts["train"]].astype(np.float64)

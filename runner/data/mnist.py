@@ -100,7 +100,8 @@ def load_mnist(
     arrays, values = cached("idx", key, lambda: _prepare(files, len(labels)))
 
     _, _, height, width = arrays["x"].shape
-    parts = SplitPlan.of(split).split(len(arrays["y"]), arrays["y"], has_test=True)
+    plan = SplitPlan.of(split)
+    parts = plan.split(len(arrays["y"]), arrays["y"], has_test=True, inputs=[arrays["x"]])
     normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
     preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
     data = preprocessing.dataset(arrays["x"], arrays["y"]).subsets(parts)
@@ -112,6 +113,7 @@ def load_mnist(
         classes=labels,
         preprocessing=preprocessing,
         fingerprint=values["fingerprint"],
+        vouched=list(parts),
     )
 
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+import runner
+from runner.common import findings
 from runner.data.arrays import ArrayPreprocessing, files, load_arrays
 from runner.errors import DataError, RunnerWarning
 
@@ -34,8 +36,9 @@ def everything(data):
 
 
 @pytest.mark.parametrize("x", [X, X.astype(">f4"), X.astype("u2"), np.asfortranarray(X)])
-def test_values_are_used_as_they_are(save, x):
-    splits = load_arrays(save(X=x, y=Y[:, None] * 1.0, sample_weight=Y + 1), split=WHOLE)
+def test_without_scaling_values_are_used_as_they_are(save, x):
+    path = save(X=x, y=Y[:, None] * 1.0, sample_weight=Y + 1)
+    splits = load_arrays(path, scale=False, split=WHOLE)
     batch = everything(splits.train)
     assert [value.dtype for value in batch] == [torch.float32, torch.int64, torch.float32]
     assert [value.tolist() for value in batch] == [X.tolist(), Y.tolist(), (Y + 1).tolist()]
@@ -43,7 +46,7 @@ def test_values_are_used_as_they_are(save, x):
 
 
 def test_splits_are_stratified_and_disjoint(save):
-    splits = load_arrays(save(x=X, y=(np.arange(50) < 10) * 1), split={"test": 0.2})
+    splits = load_arrays(save(x=X, y=(np.arange(50) < 10) * 1), scale=False, split={"test": 0.2})
     assert [everything(data)[1].sum() for data in splits.values()] == [6, 2, 2]
     assert sorted(torch.cat([everything(d)[0][:, 0] for d in splits.values()])) == list(X[:, 0])
 
@@ -62,6 +65,11 @@ def test_class_ids_with_gaps_are_not_renumbered(save):
     with pytest.warns(RunnerWarning, match="3 outputs, of which 1 never occur"):
         splits = load_arrays(save(x=X, y=Y + 1), split=WHOLE)
     assert everything(splits.train)[1].tolist() == (Y + 1).tolist()
+
+
+def test_whole_amounts_are_not_taken_for_classes(save):
+    with pytest.raises(findings.CheckError, match="(?s)task=regression.*quantity_as_classes"):
+        load_arrays(save(x=X, y=X[:, 0].astype(int)))
 
 
 @pytest.mark.parametrize("kind", ["U", "S"])
@@ -84,7 +92,7 @@ def test_text_labels_become_ids_and_keep_their_names(save, kind):
     ],
 )
 def test_each_task_gets_its_targets_unchanged(save, task, y, outputs, dtype):
-    splits = load_arrays(save(x=X % 3, y=y), task=task, split=WHOLE)
+    splits = load_arrays(save(x=X % 3, y=y), task=task, scale=False, split=WHOLE)
     targets = everything(splits.train)[1]
     assert (splits.outputs, targets.dtype, splits.target_mean) == (outputs, dtype, None)
     assert np.array_equal(targets, y.reshape(50, -1))
@@ -97,11 +105,85 @@ def test_a_vocabulary_covers_ids_that_are_only_inputs(save):
 
 def test_integer_inputs_become_floats_unless_they_are_ids(save):
     path = save(x=X.astype(int), y=Y)
-    with pytest.warns(RunnerWarning, match="data.dtype=int64"):
+    with findings.recording() as found:
         assert load_arrays(path).train[0][0].dtype == torch.float32
-    assert load_arrays(path, dtype="int64").train[0][0].dtype == torch.int64
+    assert "data.dtype=int64" in found[0][1]
+    ids = everything(load_arrays(path, dtype="int64", split=WHOLE).train)[0]
+    assert (ids.dtype, ids.tolist()) == (torch.int64, X.tolist())
     with pytest.raises(DataError, match="0.5 in row 0.*does not fit int64"):
         load_arrays(save("halves", x=X + 0.5, y=Y), dtype="int64")
+
+
+def test_columns_and_targets_are_scaled_by_the_training_rows(save):
+    rng = np.random.default_rng(0)
+    x = rng.normal([1.7e9, 0, 5], [3, 1e-4, 0], (50, 3))
+    y = np.stack([np.arange(50.0), rng.normal(1e9, 2, 50)], 1)
+    splits = load_arrays(save(x=x, y=y), task="regression")
+    rows = everything(splits.train)[1][:, 0].long()
+    expected = (x - x[rows].mean(0)) / np.r_[x[rows].std(0)[:2], 1]
+    for data in splits.values():
+        inputs, targets = everything(data)
+        np.testing.assert_allclose(inputs, expected[targets[:, 0].long()], atol=1e-5)
+        assert np.array_equal(targets, y[targets[:, 0].long()])
+    np.testing.assert_allclose(splits.target_mean, y[rows].mean(0))
+    np.testing.assert_allclose(splits.target_std, y[rows].std(0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "units", "over"),
+    [
+        ((20, 3), [1, 100, 1e4], (0, 1)),
+        ((2, 3), [1, 100, 1e4], (0, 1)),
+        ((3, 20), [[1], [100], [1e4]], (0, 2)),
+        ((2, 16, 16), [[[1]], [[100]]], (0, 2, 3)),
+        ((16, 16, 3), 100, None),
+    ],
+)
+def test_sequences_and_images_are_scaled_by_channel_or_whole(save, shape, units, over):
+    x = np.random.default_rng(0).normal(3, 1, (50, *shape)) * units
+    expected = (x - x.mean(over, keepdims=True)) / x.std(over, keepdims=True)
+    inputs = everything(load_arrays(save(x=x, y=Y), split=WHOLE).train)[0]
+    np.testing.assert_allclose(inputs, expected, atol=1e-5)
+
+
+def test_padding_stays_zero(save):
+    x = np.random.default_rng(0).normal(300, 100, (50, 10, 2))
+    x[::2, 7:] = 0
+    inputs = everything(load_arrays(save(x=x, y=Y), split=WHOLE).train)[0]
+    np.testing.assert_allclose(inputs, x / np.sqrt((x**2).mean()), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (X % 2 == 0, {}),
+        (np.random.default_rng(0).random((50, 4, 4)), {}),
+        (X, {"task": "other"}),
+        (X, {"task": "regression", "scale": "targets"}),
+    ],
+)
+def test_inputs_that_are_not_to_be_scaled(save, x, options):
+    inputs = everything(load_arrays(save(x=x, y=Y), split=WHOLE, **options).train)[0]
+    assert np.array_equal(inputs, x.astype(np.float32))
+
+
+def test_a_run_predicts_and_exports_in_the_units_of_the_file(project):
+    x = np.random.default_rng(0).uniform([50, 0], [250, 1e-3], (200, 2))
+    np.savez("a.npz", x=x, y=(y := 1e5 + 2000 * x[:, 0] + 1e8 * x[:, 1]))
+    words = "data=arrays data.path=a.npz task=regression optimizer.lr=0.02 run.dir=r"
+    assert runner.train(words.split(), quiet=True).metrics["val/r2"] > 0.98
+    predicted = [row["prediction"] for row in runner.load("r").predict(x[:5])]
+    np.testing.assert_allclose(predicted, y[:5], rtol=0.1)
+    runner.export("r", "m.pt2", predictions=True, quiet=True)
+    exported = torch.export.load("m.pt2").module()(torch.from_numpy(x[:5]).float())
+    np.testing.assert_allclose(exported[:, 0], predicted, rtol=1e-5)
+
+
+def test_copies_stay_in_one_split(save):
+    x = np.random.default_rng(0).normal(size=(50, 3))
+    splits = load_arrays(save(x=np.r_[x, x], y=np.r_[Y, Y]))
+    train, val = (set(everything(data)[0][:, 0].tolist()) for data in splits.values())
+    assert (len(train), len(val), train & val) == (40, 10, set())
 
 
 def with_value(array, value):
@@ -177,12 +259,13 @@ def test_the_fingerprint_follows_the_values(save, tmp_path):
 
 def test_a_saved_description_reads_new_arrays(save, tmp_path):
     path = save(x=X, y=Y)
-    description = json.loads(json.dumps(load_arrays(path).preprocessing.describe()))
+    description = json.loads(json.dumps(load_arrays(path, split=WHOLE).preprocessing.describe()))
     saved = ArrayPreprocessing.from_description(description)
     np.save(tmp_path / "new.npy", X)
     for source in (path, tmp_path / "new.npy"):
         batches = list(saved.inputs(source, 48))
-        assert torch.cat([batch.values for batch in batches]).tolist() == X.tolist()
+        values = torch.cat([batch.values for batch in batches])
+        np.testing.assert_allclose(values, (X - X.mean(0)) / X.std(0), atol=1e-6)
         assert batches[1].keys == {"row": [48, 49]}
     assert everything(saved.labelled(path))[1].tolist() == Y.tolist()
     with pytest.raises(DataError, match="the id 2, but the model's are 0 to 1"):

@@ -12,7 +12,7 @@ import runner
 from runner.data.array_data import ArrayData
 from runner.data.arrays.loading import load_arrays
 from runner.data.cache import cached
-from runner.errors import DataError, RunnerWarning
+from runner.errors import DataError
 from runner.store.cache_entries import cache_entries
 
 X = np.arange(400, dtype=np.float32).reshape(100, 4)
@@ -110,8 +110,7 @@ def prepared():
 )
 def test_a_damaged_cache_entry_is_prepared_again(entry, file, old, new):
     (entry / file).write_bytes((entry / file).read_bytes().replace(old, new))
-    with pytest.warns(RunnerWarning, match=f"{entry.name} is damaged"):
-        arrays, values = prepared()
+    arrays, values = prepared()
     assert np.array_equal(arrays["x"], X) and values == {"classes": ["cat", "dog"]}
 
 

@@ -1,4 +1,4 @@
-"""NumPy arrays, used as they are."""
+"""`data=arrays`: NumPy arrays."""
 
 from runner.data.arrays.loading import load_arrays
 from runner.data.arrays.preprocessing import ArrayPreprocessing

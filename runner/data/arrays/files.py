@@ -152,10 +152,13 @@ class ArrayFiles:
         return f"it has {names or 'no arrays'}"
 
 
-def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """The rows, a few megabytes at a time, each block with the number of its first row."""
+def blocks(array: np.ndarray, itemsize: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """The rows, a few megabytes at a time, each block with the number of its first row.
+
+    `itemsize` is that of a wider type which the caller converts them to.
+    """
     row = math.prod(array.shape[1:])
-    step = max(1, BLOCK_BYTES // max(1, row * array.itemsize))
+    step = max(1, BLOCK_BYTES // max(1, row * (itemsize or array.itemsize)))
     # Pages read through the map would count as the process's memory until it ends.
     from_file = isinstance(array, np.memmap) and not isinstance(array.base, np.ndarray)
     for start in range(0, len(array), step):

@@ -5,16 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.common import checks
+from runner.common import checks, findings
 from runner.common.targets import Targets
 from runner.common.types import Data
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.preprocessing import ArrayPreprocessing
+from runner.data.arrays.scaling import Scaling
 from runner.data.arrays.targets import FORMS
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.errors import warn
 
 DTYPES = ("auto", "float32", "float64", "int64", "uint8")
+SCALES = ("auto", "true", "false", "inputs", "targets")
+_EXACT_OFFSET = 1000
+"""Up to this many deviations from 0, float32 rounds by less than 1e-4 of a deviation."""
 
 
 def load_arrays(
@@ -22,17 +26,21 @@ def load_arrays(
     *,
     task: Targets | str = Targets.CLASS,
     dtype: str = "auto",
+    scale: bool | str = "auto",
     split: SplitOptions | None = None,
 ) -> Splits:
-    """No value is scaled or relabelled. Text labels alone become ids, in sorted order.
+    """No id is renumbered. Text labels become ids, in sorted order.
 
     Args:
         path: Holds `x`, `y` and perhaps `weights`, and the same with `_val` and `_test`.
         task: The form of target that the task asks for.
         dtype: The type that the model gets. `auto` is int64 for tokens, and else float32.
+        scale: What is standardised: `inputs`, regression `targets`, both or neither. `auto`
+            leaves a task of one's own alone, and images or sequences that are scaled already.
         split: The config's `split` section.
     """
     dtype = checks.one_of("data.dtype", dtype, DTYPES)
+    scale = checks.one_of("data.scale", str(scale).lower(), SCALES)
     task = checks.one_of("data.task", task, FORMS)
     form = FORMS[task]
     files = ArrayFiles(Path(str(path)).expanduser())
@@ -49,31 +57,58 @@ def load_arrays(
     roles = ("y", "x") if form.shares_ids_with_inputs else ("y",)
     outputs, classes = form.fit([part[role] for role in roles for part in parts.values()])
     if dtype == "auto":
-        dtype = "int64" if form.shares_ids_with_inputs else _as_floats(x)
+        dtype = "int64" if form.shares_ids_with_inputs else "float32"
     shape = x.values.shape[1:] or (1,)
     preprocessing = ArrayPreprocessing(shape, dtype, task, outputs, classes)
-    data: dict[str, Data] = {name: preprocessing.dataset(part) for name, part in parts.items()}
-    whole = data["train"]
-    labels = np.asarray(whole.fields[1]) if classes and whole.fields[1].ndim == 1 else None
-    plan = SplitPlan.of(split)
-    rows = plan.split(len(whole), labels, has_val="val" in data, has_test="test" in data)
-    data |= whole.subsets(rows)
+    encoded = {name: preprocessing.encode(part) for name, part in parts.items()}
+    x, y = encoded["train"][:2]
+    rows = SplitPlan.of(split).split(
+        len(x.values),
+        np.asarray(y.values) if classes and y.values.ndim == 1 else None,
+        has_val="val" in parts,
+        has_test="test" in parts,
+        inputs=[x.values],
+    )
+
+    if scale == "auto" and task == Targets.UNCHANGED:
+        scale = "false"  # Such a task may generate inputs, or use their units in its loss.
+    is_quantity = dtype.startswith("float") and x.values.dtype.kind != "b"
+    if is_quantity and not form.shares_ids_with_inputs:
+        preprocessing.scaling = _fitted("inputs", x, rows["train"], scale)
+    of_targets = _fitted("targets", y, rows["train"], scale) if task == Targets.NUMBERS else None
+    if of_targets:
+        offsets = np.abs(of_targets.mean) / of_targets.std
+        preprocessing.wide_targets = bool(offsets.max() > _EXACT_OFFSET)
+
+    data: dict[str, Data] = {n: preprocessing.from_encoded(each) for n, each in encoded.items()}
+    data |= data["train"].subsets(rows)
     return Splits(
         **data,
         outputs=outputs,
         classes=classes,
+        target_mean=of_targets.mean if of_targets else None,
+        target_std=of_targets.std if of_targets else None,
         preprocessing=preprocessing,
         fingerprint=_fingerprint(parts),
+        vouched=list(rows),
     )
 
 
-def _as_floats(x: Array) -> str:
-    if x.values.dtype.kind in "iu" and x.values.itemsize >= 4:
-        warn(
-            f"{x.where} holds integers, which the model gets as float32. For an embedding's ids, "
-            "set data.dtype=int64. Set data.dtype=float32 to confirm floats."
-        )
-    return "float32"
+def _fitted(role: str, array: Array, rows: np.ndarray, scale: str) -> Scaling | None:
+    """The scaling of the `inputs` or the `targets`, if data.scale wants one."""
+    if scale not in ("auto", "true", role):
+        return None
+    scaling = Scaling.fit(array.values, rows, channels=role == "inputs")
+    is_flat = array.values.ndim <= 2
+    if scale == "auto" and not is_flat and scaling.is_slight:
+        return None
+    how = "by column" if is_flat else "by channel" if len(scaling.std) > 1 else "as a whole"
+    may_be_ids = role == "inputs" and array.values.dtype.kind in "iu" and array.values.itemsize > 1
+    findings.decide(
+        f"The {role} are scaled {how} (data.scale)."
+        + (" If they are ids, set data.dtype=int64." if may_be_ids else "")
+    )
+    return scaling
 
 
 def _fingerprint(parts: dict[str, dict[str, Array]]) -> str:

@@ -10,9 +10,10 @@ import torch
 
 from runner.common.targets import Targets
 from runner.data.array_data import ArrayData, ConvertedData
-from runner.data.arrays.files import Array, ArrayFiles
+from runner.data.arrays.files import Array, ArrayFiles, blocks
+from runner.data.arrays.scaling import Scale, Scaling
 from runner.data.arrays.targets import FORMS, TargetForm, encode_weights
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.preprocessing import Description, Inputs, Preprocessing
 from runner.errors import DataError
 
 IN_MEMORY_BYTES = 2**30
@@ -21,7 +22,7 @@ _TABLES = {".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"}
 
 @dataclass
 class ArrayPreprocessing(Preprocessing):
-    """Only the type changes. A shape and a dtype are enough to predict with any model."""
+    """Converts and scales arrays. A shape and a dtype are enough to predict with any model."""
 
     kind = "arrays"
 
@@ -31,6 +32,10 @@ class ArrayPreprocessing(Preprocessing):
     task: Targets | str = Targets.UNCHANGED
     outputs: int | None = None
     classes: list[str] | None = None
+    scaling: Scaling | None = None
+    """Of the inputs."""
+    wide_targets: bool = False
+    """Whether the targets stay float64, as float32 would round their differences away."""
 
     def __post_init__(self) -> None:
         self.input_shape = list(self.input_shape)
@@ -39,6 +44,15 @@ class ArrayPreprocessing(Preprocessing):
     @property
     def flat_rows(self) -> bool:
         return len(self.input_shape) == 1
+
+    def first_layer(self) -> Scale | None:
+        return self.scaling and Scale(self.scaling, getattr(torch, self.dtype))
+
+    def export(self, model_file: Path) -> Description:
+        if self.scaling is None:
+            return self.describe()
+        steps = ["give the values in their own units: the model applies `scaling` itself"]
+        return self.describe() | {"steps": steps}
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
@@ -60,7 +74,8 @@ class ArrayPreprocessing(Preprocessing):
     def batches(self, x: Array, batch_size: int, first_row: int = 0) -> Iterator[Inputs]:
         x = self._encode_inputs(x)
         for start in range(0, len(x.values), batch_size):
-            batch = np.array(x.values[start : start + batch_size], dtype=x.dtype, order="C")
+            batch = x.values[start : start + batch_size]
+            batch = np.array(self.scaling(batch) if self.scaling else batch, x.dtype, order="C")
             values = torch.from_numpy(batch).to(getattr(torch, self.dtype))
             rows = range(first_row + start, first_row + start + len(batch))
             yield Inputs(values, {"row": list(rows)})
@@ -69,21 +84,29 @@ class ArrayPreprocessing(Preprocessing):
         return self.dataset(ArrayFiles(path).only_split())
 
     def dataset(self, part: dict[str, Array]) -> ArrayData:
+        return self.from_encoded(self.encode(part))
+
+    def encode(self, part: dict[str, Array]) -> list[Array]:
+        """The inputs, the targets and any weights, checked, and not yet scaled."""
         task = Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task  # It has padding.
         form = FORMS.get(task, TargetForm())  # A user's task may have a kind of its own.
-        arrays = [
-            self._encode_inputs(part["x"]),
-            form.encode(part["y"], self.outputs, self.classes),
-        ]
-        if "weights" in part:
-            arrays.append(encode_weights(part["weights"]))
-        x = arrays[0]
-        grows = x.values.dtype != x.dtype and x.values.size * 4 > IN_MEMORY_BYTES
-        if grows or isinstance(x.values, np.memmap):
-            fields = tuple(np.asarray(array.values) for array in arrays)
-            return ConvertedData(fields, [array.dtype for array in arrays])
-        converted = (np.require(array.values, array.dtype, ["C", "W", "E"]) for array in arrays)
-        return ArrayData(tuple(torch.from_numpy(values) for values in converted))
+        x, y = self._encode_inputs(part["x"]), form.encode(part["y"], self.outputs, self.classes)
+        return [x, y, *([encode_weights(part["weights"])] if "weights" in part else [])]
+
+    def from_encoded(self, arrays: list[Array]) -> ArrayData:
+        x, fields = arrays[0], [np.asarray(array.values) for array in arrays]
+        dtypes = [array.dtype for array in arrays]
+        if self.wide_targets:
+            dtypes[1] = np.float64
+        is_copied = self.scaling or x.values.dtype != x.dtype
+        if (is_copied and x.values.size * 4 > IN_MEMORY_BYTES) or isinstance(x.values, np.memmap):
+            return ConvertedData(tuple(fields), dtypes, self.scaling)
+        if self.scaling:
+            fields[0] = np.empty(x.values.shape, x.dtype)
+            for start, block in blocks(x.values, itemsize=8):
+                fields[0][start : start + len(block)] = self.scaling(block)
+        pairs = zip(fields, dtypes, strict=True)
+        return ArrayData(tuple(torch.from_numpy(np.require(*p, ["C", "W", "E"])) for p in pairs))
 
     def _encode_inputs(self, x: Array) -> Array:
         x = x.checked("float32" if self.dtype == "bfloat16" else self.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.targets import Targets
 from runner.data.arrays.files import Array, blocks, first
 from runner.errors import DataError, did_you_mean, warn
@@ -201,8 +202,14 @@ def _check_gaps(y: Array, used: np.ndarray) -> None:
             f"{found}, which looks like a quantity and not like classes. Add task=regression; "
             "or, if they are class ids, save them with y.astype(int)."
         )
+    if scattered and 4 * len(used) > len(y.values):
+        findings.fail(
+            "quantity_as_classes",
+            f"{found} in {len(y.values):,} rows, which looks like a quantity and not like classes. "
+            "Add task=regression.",
+        )
+        return
     warn(
         f"{found}. They are used as they are, so the model has {count:,} outputs, of which "
         f"{count - len(used):,} never occur."
-        + (" If y is a quantity, add task=regression." if scattered else "")
     )
