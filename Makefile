@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --constraint pins.txt
 INSTALL := $(PIP) --quiet
 IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
 
-.PHONY: train test test-all test-fast lint format bench chaos versions pins
+.PHONY: train test test-fast lint format bench chaos versions pins
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
@@ -14,10 +14,7 @@ train: $(VENV)/.core
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q runner
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal \
-	  -m "not long" $(ARGS)
-
-test-all: $(VENV)/.dev
-	$(MAKE) test ARGS='-m "" $(ARGS)'
+	  $(ARGS)
 
 test-fast: $(VENV)/.dev
 	$(MAKE) test ARGS='-m "not slow" $(ARGS)'

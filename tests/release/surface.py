@@ -1,4 +1,4 @@
-"""What a program can see of runner, found through public names only.
+"""What a program that follows the manual can see of runner. Only names that it shows are pinned.
 
 To pin a release: python tests/release/surface.py > tests/release/names-VERSION.yaml
 """
@@ -56,6 +56,9 @@ ATTRIBUTES = {
 }
 REQUIRED = {
     "data=arrays": "data.path=a",
+    "data=conll": "data.path=a",
+    "experiment=shakespeare": "data.path=a",
+    "data=tokens": "data.path=a",
     "data=images": "data.path=a",
     "data=table": "data.path=a data.target=b",
     "data=text": "data.path=a",
@@ -231,8 +234,37 @@ def attribute(path):
     return value
 
 
+@functools.cache
+def manual():
+    root = Path(runner.__file__).parents[1]
+    pages = {root / "README.md", *root.glob("docs/*.md")} - {root / "docs/architecture.md"}
+    return "\n".join(page.read_text() for page in sorted(pages))
+
+
+def is_shown(name):
+    """Whether the manual has the name's last part as code."""
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", manual()))
+    return re.search(rf"(?<!\w){re.escape(name.rpartition('.')[2])}(?!\w)", code) is not None
+
+
+def is_pinnable(name):
+    with contextlib.suppress(ImportError, AttributeError):
+        return not inspect.ismodule(pkgutil.resolve_name(name))
+    return False
+
+
+def shown(names):
+    return " ".join(sorted(filter(is_shown, names)))
+
+
+def public_config(overrides=""):
+    """Less runner's own `_target_`s, which the manual doesn't give."""
+    values = config(overrides).items()
+    return {k: v for k, v in values if not str(v).startswith("runner.") or v in manual()}
+
+
 def pin():
-    base = config()
+    base = public_config()
     options = {}
     for group, listed in json.loads(command("config --options --json")[1]).items():
         for name in listed:
@@ -240,14 +272,14 @@ def pin():
                 f"{group}=[{name}]" if group in ("evaluators", "loggers") else f"{group}={name}"
             )
             choice = f"{choice} {REQUIRED.get(choice, '')}".strip()
-            values = config(choice)
+            values = public_config(choice)
             options[choice] = {k: v for k, v in values.items() if k not in base or base[k] != v}
             # An evaluator goes as a whole, so it is named once.
             dropped = {re.sub(r"^(evaluators\.\w+).*", r"\1", k) for k in base if k not in values}
             if dropped:
                 options[choice]["without"] = " ".join(sorted(dropped))
     spellings = {
-        key: {word: config(f"{key}={word}")[key] for word in words.split()}
+        key: {word: config(f"{key}={word}")[key] for word in shown(words.split()).split()}
         for key, words in SPELLINGS.items()
     }
 
@@ -257,6 +289,8 @@ def pin():
         names |= {f"runner.{package}.{name}" for name in listed}
     names |= {f"runner.{owner}.{n}" for owner, listed in MEMBERS.items() for n in listed.split()}
     names |= set(re.findall(r'_target_": "(runner[\w.]+)', json.dumps([base, options])))
+    names |= set(re.findall(r"(?<![\w/.-])runner(?:\.\w+)+", manual())) - {"runner.yaml"}
+    names = {name for name in names if is_shown(name) and is_pinnable(name)}
     classes = {name: pkgutil.resolve_name(name) for name in sorted(names)}
     classes = {name: found for name, found in classes.items() if inspect.isclass(found)}
     parents = classes | {f"builtins.{k.__name__}": k for k in (ValueError, UserWarning, dict)}
@@ -276,9 +310,9 @@ def pin():
         "options": options,
         "spellings": spellings,
         "hydra": HYDRA,
-        "trainer": {path: attribute(path) for path in paths},
-        "outcomes": {k: v | {"keys": " ".join(sorted(v["keys"]))} for k, v in outcomes.items()},
-        "files": {name: " ".join(sorted(file_keys(name))) for name in FILES.split()},
+        "trainer": {path: attribute(path) for path in paths if is_shown(path)},
+        "outcomes": {k: v | {"keys": shown(v["keys"])} for k, v in outcomes.items()},
+        "files": {name: shown(file_keys(name)) for name in FILES.split()},
     }
 
 

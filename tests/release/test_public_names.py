@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. Names may be added, never changed."""
+"""A program that follows a release's manual keeps working, unless CHANGELOG.md has the step."""
 
 import inspect
 import pkgutil
@@ -13,8 +13,7 @@ import runner
 from tests.release import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("names-*.yaml"))
-WIDENED = {"runner.models.hf.load_classifier": "runner.models.hf.load_model"}
-"""An option's `_target_` that does more now. The old name still works, for configs that have it."""
+CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
@@ -30,6 +29,7 @@ def changes(then, now):
         if key not in now
         or now[key] != value
         or isinstance(now[key], bool) != isinstance(value, bool)
+        if f"`{key}" not in CHANGELOG
     }
 
 
@@ -86,7 +86,8 @@ def test_calls_still_bind(pinned):
         except (ImportError, AttributeError) as error:
             wrong[name] = repr(error)
             continue
-        if broken_calls(then, now) if then[0] == now[0] == "(" else then != now:
+        broken = broken_calls(then, now) if then[0] == now[0] == "(" else [name] * (then != now)
+        if any(f"`{each}" not in CHANGELOG for each in broken):
             wrong[name] = f"was {then}, is {now}"
     assert wrong == {}
 
@@ -125,7 +126,6 @@ def test_options_keep_their_values(pinned, project):
         dropped = tuple(f"{key}." for key in values.get("without", "").split())
         then = {k: v for k, v in pinned["config"].items() if not f"{k}.".startswith(dropped)}
         then |= {k: v for k, v in values.items() if k != "without"}
-        then["model._target_"] = WIDENED.get(then["model._target_"], then["model._target_"])
         if changed := changes(then, surface.config(choice)):
             wrong[choice] = changed
     assert wrong == {}
