@@ -170,12 +170,13 @@ def _unlinked(folder: Path) -> Path:
 
 def _named(name: str, may_hold_runs: bool) -> list[Path]:
     """Stricter than other commands, where a wrong guess costs nothing."""
+    from runner.common.files import local_path
     from runner.errors import UserError
     from runner.results.entries import Entry
     from runner.results.find import locate
     from runner.store.places import RUNS, folders_under, is_run_or_sweep
 
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's own refuses an unknown ~user.
+    path = local_path(name, "The run")
     if name not in ("", "last") and os.path.lexists(path) and not is_run_or_sweep(path):
         inside = list(folders_under(path))
         if inside and may_hold_runs:

@@ -22,9 +22,9 @@ def init(
 ) -> None:
     """Write a starter project, with its own model and data."""
     with reporting(as_json, debug) as report:
-        from runner.common.files import FORMAT
+        from runner.common.files import FORMAT, local_path
 
-        path = Path(folder).expanduser()
+        path = local_path(folder, "The folder")
         written, kept = _write_project(path)
         for name in sorted([*written, *kept]):
             report.output.line(f"{'kept ' if name in kept else 'wrote'} {path / name}")

@@ -227,9 +227,10 @@ def _one_form(**flags: bool) -> str:
 
 def output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
     """A file whose name says what is in it. With `bare`, a new one may have no suffix at all."""
+    from runner.common.files import local_path
     from runner.errors import UserError
 
-    path = Path(output).expanduser()
+    path = local_path(output, "-o")
     if path.is_dir():
         raise UserError(f"{output} is a folder. Name a file: -o {path / f'report{suffixes[0]}'}")
     folder = next(parent for parent in path.absolute().parents if parent.exists())

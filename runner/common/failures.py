@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from runner.common.secrets import hide
 from runner.errors import RunnerError, UserError
 
 _Frame = tuple[str, int, str, str | None]
@@ -125,13 +126,7 @@ def exit_code(error: BaseException) -> int:
     return getattr(error, "exit_code", 130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
-def without_secrets(text: str, variables: Iterable[str]) -> str:
-    """Put the expression back wherever a message quotes a value from the environment."""
-    for name in variables:
-        value = os.environ.get(name, "")
-        if len(value) >= 4 and not re.fullmatch(r"[-+\d.eE]{,7}|true|false|auto|cuda", value):
-            text = text.replace(value, f"${{oc.env:{name}}}")
-    return text
+without_secrets = hide
 
 
 @dataclass(frozen=True)

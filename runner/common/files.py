@@ -4,21 +4,27 @@ import errno
 import glob
 import json
 import math
+import mmap
 import os
+import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar, overload
 
 from runner.common.claims import FolderLostError, check_claims, claims_on
+from runner.common.patterns import matches
 from runner.common.types import Json
 from runner.errors import StoreError, UserError, warn
 
 FORMAT = 1
 PARTIAL = ".partial"
 _ABANDONED_SECONDS = 86400
+_ADDRESS = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")  # A Path keeps only one slash of two.
+_MOST_INSPECTED = 200
 
 _Record = TypeVar("_Record")
 
@@ -33,6 +39,82 @@ def check_format(found: int | str, path: str | Path, newest: int = FORMAT) -> No
             f"{path} has format {found}, from a newer runner; this one reads up to {newest}.\n"
             "Upgrade with: pip install --upgrade runner-ml"
         )
+
+
+def local_path(given: str | Path, what: str = "") -> Path:
+    """A path as the user gave it, which must be no address. `what` is its key or option."""
+    if _ADDRESS.match(str(given)):
+        raise UserError(
+            f"{what or 'The path'} is {given}, which is an address. runner reads and writes only "
+            "local files: give a local path, and copy the files or mount the storage."
+        )
+    return Path(os.path.expanduser(given))  # noqa: PTH111  Path's own refuses an unknown ~user.
+
+
+def refuse_foreign(path: Path, mark: bytes) -> None:
+    """A name that the user didn't give may replace only our own output, which has `mark` in it."""
+    if not os.path.lexists(path):
+        return
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        if content.find(mark) >= 0:
+            return
+    raise UserError(
+        f"{path} exists, and runner didn't write it, so it would be lost. "
+        "Move it, or name the output with -o."
+    )
+
+
+def withheld_permissions(source: Path, copy: Path) -> int:
+    """The mode bits that `copy` must lack, to be as private as a file, a folder or a pattern.
+
+    A closed folder around the source counts too, unless the copy is in it as well.
+    """
+    mask = 0
+    with suppress(OSError, ValueError):
+        copy = copy.resolve()
+        place = next(each for each in (copy, *copy.parents) if each.exists()).stat()
+        group = place.st_gid if place.st_mode & 0o2000 else os.getegid()
+        found = list(islice(matches(source), _MOST_INSPECTED))
+        inside = (file for each in found if each.is_dir() for file in each.rglob("[!.]*"))
+        paths = {path.resolve() for path in (*found, *islice(inside, _MOST_INSPECTED))}
+        around = {folder for path in paths for folder in path.parents} - {copy, *copy.parents}
+        for path in filter(Path.exists, paths | around):
+            about, needed = path.stat(), 0o1 if path.is_dir() else 0o4
+            if not about.st_mode & needed:
+                mask |= 0o007 if about.st_mode & needed << 3 and about.st_gid == group else 0o077
+    return mask
+
+
+@contextmanager
+def as_private_as(sources: Iterable[Path], copy: Path) -> Iterator[int]:
+    """Files that are made inside get no wider permissions than `sources`. Yields the bits denied.
+
+    It works through the umask, so that it also covers libraries, hooks and child processes.
+    """
+    mask = 0
+    for source in sources if os.name == "posix" else ():
+        mask |= withheld_permissions(source, copy)
+    if not mask:
+        yield 0
+        return
+    usual = os.umask(0o077)
+    os.umask(usual | mask)
+    try:
+        yield mask
+    finally:
+        os.umask(usual)
+
+
+def restrict(folder: Path, mask: int) -> None:
+    """Take these mode bits from a folder and from all that is in it."""
+    for path in (folder, *folder.rglob("*")) if mask else ():
+        with suppress(OSError):
+            if not path.is_symlink() or path == folder:
+                path.chmod(path.stat().st_mode & 0o7777 & ~mask)
 
 
 @contextmanager
@@ -70,6 +152,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 if durable:
                     sync(partial)
             check_claims(path)
+            with suppress(OSError):  # A file that was private stays so.
+                partial.chmod(partial.stat().st_mode & (path.stat().st_mode | 0o700) & 0o777)
             _replace(partial, path)
             if durable and os.name == "posix":
                 sync(path.parent)

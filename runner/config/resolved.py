@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+import shlex
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -17,7 +18,9 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.common import trees
+from runner.common import findings, trees
+from runner.common.files import local_path
+from runner.common.secrets import hide, is_secret
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
 from runner.config import limits, resolvers
 from runner.config.hydra_values import OUTPUT_DIR, with_time
@@ -25,8 +28,8 @@ from runner.config.imports import import_modules
 from runner.config.schema import GROUPS
 from runner.config.settings import Settings
 from runner.config.structured import Schemas, Types
-from runner.config.validate import SettingError, check_facts, validate
-from runner.errors import ConfigError, closest
+from runner.config.validate import SettingError, check_facts, file_of, validate
+from runner.errors import ConfigError, UserError, closest
 
 _REFERENCE = re.compile(
     r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values):\s*)?(\.*)([\w.\[\]-]+)\s*(?=[,}]|\$\{)"
@@ -34,6 +37,8 @@ _REFERENCE = re.compile(
 _ONLY_A_REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
 _UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type ([\w.-]+)")
 _ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)")
+_DEFAULT = re.compile(r"oc\.env:\s*\w+\s*,\s*['\"]?([^{}'\"]+)")
+_PATH = re.compile(r"(run|sweep)\.dir|init_from|data\.\w*path|loggers\.\w+\.(dir|file)")
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,35 @@ class Config:
         if self.schemas:
             Types(self.schemas, values, self.origins).convert(self.expressions, self.waiting)
         read = {str(target[0]) for targets in self._targets.values() for target in targets}
-        return values, validate(values, self.origins, set(map(dotted, self.waiting)), read)
+        settings = validate(values, self.origins, set(map(dotted, self.waiting)), read)
+        self._refuse_secrets(values, settings)
+        self._refuse_addresses(values)
+        return values, settings
+
+    def _refuse_secrets(self, values: Tree, settings: Settings) -> None:
+        """A run stores its values and its command, and sends them to its trackers."""
+        stored = trees.copy_tree(values) if self._unstored else values
+        for path in self._unstored:
+            assign(stored, path, None)
+        typed = [(_key_of(path), value) for path, value in leaves(stored, in_lists=True)]
+        for path, text in self.expressions.items():
+            typed += [(_key_of(path), each) for each in (text, *_DEFAULT.findall(text))]
+        for word in self.overrides:  # A later override may have replaced the value.
+            key, _, value = word.lstrip("+~").partition("=")
+            typed += [(key, value.strip("'\""))] if value[:1] not in "[{" else [("", value)]
+        keys = dict.fromkeys(key for key, value in typed if is_secret(key, value))
+        refuse_secrets({key: file_of(key, self.origins) for key in keys}, settings.allow)
+
+    def _refuse_addresses(self, values: Tree) -> None:
+        """Only where runner opens the path itself: the user's own reader may take addresses."""
+        for path, value in leaves(values, in_lists=True):
+            if isinstance(value, str) and ":/" in value and _PATH.fullmatch(key := _key_of(path)):
+                target = lookup(values, (*key.split(".")[:-1], "_target_"), "runner.")
+                try:
+                    if str(target).startswith("runner."):
+                        local_path(value, key)
+                except UserError as error:
+                    raise SettingError(key, hide(str(error), self.environment)) from None
 
     @cached_property
     def waiting(self) -> set[KeyPath]:
@@ -276,6 +309,27 @@ class Config:
             advice = f"\n{resolvers.advice_for(unknown[1])}"
             reason = f"there is no resolver '{unknown[1]}'"
         return SettingError(key, f"{key} is {text}, which can't be resolved: {reason}.{advice}")
+
+
+def refuse_secrets(files: Mapping[str, str | None], allowed: Iterable[str]) -> None:
+    """`files` has each key that holds a secret, with the file that sets it."""
+    if not files:
+        return
+    with findings.gathering(allowed, say=print):
+        for key, file in files.items():
+            variable = re.sub(r"\W+", "_", key.rpartition(".")[2]).upper() or "NAME"
+            expression = f"${{oc.env:{variable}}}"
+            fix = f"in {file}: {expression}" if file else shlex.quote(f"{key}={expression}")
+            findings.fail(
+                "typed_secret",
+                f"{key or 'An override'} holds a secret, which would be stored with the run. "
+                f"Put the value in the environment variable {variable}, and write {fix}",
+            )
+
+
+def _key_of(path: KeyPath) -> str:
+    """An item of a list goes by the list's key."""
+    return ".".join(part for part in path if isinstance(part, str))
 
 
 def _is_plain(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from filelock import FileLock
 from runner.common import findings
 from runner.common.cache_folder import cache_folder
 from runner.common.file_locks import mark_in_use
+from runner.common.files import restrict
 from runner.data.mapped import MappedFile, watch
 from runner.errors import warn
 
@@ -57,7 +59,9 @@ def cached(
 def _cached(
     kind: str, key: Mapping[str, object], prepare: Callable[[], Prepared[Values]]
 ) -> Prepared[Values]:
-    name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    # An entry is a copy of data that may be private, so each user of a shared cache has their own.
+    owned = [key, os.getuid() if os.name == "posix" else None]
+    name = hashlib.sha256(json.dumps(owned, sort_keys=True, default=str).encode()).hexdigest()[:32]
     entry = cache_folder() / "prepared" / f"{kind}-{name}"
     found: Prepared[Values] | None
     if found := _read(entry):
@@ -116,7 +120,7 @@ def _write(entry: Path, prepared: Prepared[object]) -> None:
     try:
         for leftover in (partial, entry):
             shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
+        partial.mkdir(0o700)
         checksums = []
         for number, array in enumerate(arrays.values()):
             np.save(partial / f"{number}.npy", array, allow_pickle=False)
@@ -124,6 +128,7 @@ def _write(entry: Path, prepared: Prepared[object]) -> None:
         index = {"format": FORMAT, "arrays": list(arrays), "values": values}
         index["checksum"] = _checksum(list(arrays), json.loads(json.dumps(values)), checksums)
         (partial / "index.json").write_text(json.dumps(index), encoding="utf-8")
+        restrict(partial, 0o077)
         partial.rename(entry)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)

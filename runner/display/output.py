@@ -12,7 +12,8 @@ from typing import IO, TextIO, cast
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from runner.common.failures import explain, user_frames, without_secrets
+from runner.common.failures import explain, user_frames
+from runner.common.secrets import hide
 from runner.display.text import literal, printable
 from runner.errors import RunnerError, RunnerWarning
 
@@ -82,8 +83,8 @@ class Output:
         self._secret_variables = tuple(names)
 
     def hide(self, text: str) -> str:
-        """The text without the values named to `hide_environment`."""
-        return without_secrets(text, self._secret_variables)
+        """The text without secrets, and without the values named to `hide_environment`."""
+        return hide(text, self._secret_variables)
 
     def show(self, renderable: RenderableType) -> None:
         segments = list(self.console.render(renderable))
@@ -143,7 +144,7 @@ class Output:
 
     def _write_log(self) -> None:
         if self._log is not None:
-            text = "".join(f"{self.hide(line)}\n" for line in self._unlogged)
+            text = self.hide("".join(f"{line}\n" for line in self._unlogged))
             self._unlogged.clear()
             with suppress(OSError):  # A full disk is reported by the files that matter.
                 self._log.write(text.encode(errors="backslashreplace"))

@@ -13,6 +13,7 @@ from contextlib import suppress
 from tempfile import NamedTemporaryFile
 
 from runner.common.cache_folder import cache_folder
+from runner.common.secrets import is_credential as is_credential
 from runner.common.trees import dotted, is_within, lookup
 from runner.config import Config
 from runner.config.schema import GROUPS, SETTINGS
@@ -21,7 +22,6 @@ from runner.store.records import Environment
 
 _UNCHECKED = ("run", "loggers", "launcher", "sweep")
 """They have no bearing on the results."""
-_CREDENTIAL = re.compile(r"(.*[._])?(token|secret|passw(or)?d|(api)?key|credentials?|auth)", re.I)
 
 
 def keys_from_environment(config: Config) -> set[str]:
@@ -29,11 +29,6 @@ def keys_from_environment(config: Config) -> set[str]:
     direct = {dotted(path) for path, text in config.expressions.items() if "oc.env" in text}
     others = map(dotted, config.expressions) if direct else ()
     return direct | {key for key in others if config.follows(key, direct)}
-
-
-def is_credential(key: str) -> bool:
-    """These are replaced now and then, and the work stays the same."""
-    return bool(_CREDENTIAL.fullmatch(key))
 
 
 def seal(config: Config) -> Environment | None:

@@ -4,19 +4,26 @@ import platform
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from runner import version
+from runner.common import findings
+from runner.common.files import as_private_as, local_path, restrict
 from runner.common.patterns import matches
 from runner.common.trees import KeyPath, leaves
 from runner.config import Config
+from runner.errors import UserError
 from runner.experiment.environment import keys_from_environment
+from runner.results.find import locate
+from runner.store.lock import LOCK_FILE
 from runner.store.migrations import DEFAULTS
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
+_PLACE = re.compile(r".*(path|root|dir|file|folder)s?")
 
 
 def now() -> str:
@@ -87,6 +94,30 @@ def _local_paths(config: Config) -> list[str]:
 
 def _names_files(key: KeyPath, value: str) -> bool:
     return any(matches(Path(value))) if str(key[-1]).endswith("path") else Path(value).exists()
+
+
+@contextmanager
+def as_private_as_inputs(configs: Iterable[Config], folder: Path) -> Iterator[None]:
+    """A run or sweep holds rows, vocabularies and weights that are made from its input files."""
+    sources = {path for config in configs for path in _input_paths(config)}
+    with as_private_as(sources, folder) as withheld:
+        if withheld:
+            restrict(folder, withheld)
+            readers = "you" if withheld & 0o070 else "you and your group"
+            findings.decide(f"The input files are private, so only {readers} can read this folder.")
+        yield
+
+
+def _input_paths(config: Config) -> Iterator[Path]:
+    for key, value in leaves(config.settings.data, in_lists=True):
+        with suppress(UserError, OSError, ValueError):
+            if isinstance(value, str) and value:
+                is_place = any(_PLACE.fullmatch(str(part)) for part in key)
+                yield from [path] if (path := local_path(value)).is_file() or is_place else []
+    if source := config.settings.init_from:
+        with suppress(UserError, OSError):
+            path = local_path(source)
+            yield path if path.is_file() else locate(source) / LOCK_FILE
 
 
 def packages_in(config: Config) -> set[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from runner.common.files import FORMAT, size_of, to_json, writing
+from runner.common.files import FORMAT, local_path, size_of, to_json, writing
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import UserError
@@ -19,7 +19,7 @@ from runner.integrations.hf.saving import save_pretrained
 def export_hf(
     opened: Reopened, output: Output, folder: str | Path | None, weights: str | None, adapter: bool
 ) -> dict[str, object]:
-    path = Path(folder or "model").expanduser()
+    path = local_path(folder or "model", "-o")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} exists already. Give -o a new or empty folder.")
     config = opened.config.changed({"loader.pack": False, "trainer.device": "cpu"})

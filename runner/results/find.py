@@ -1,9 +1,9 @@
 """From what a user typed to the folder of a run or sweep."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from runner.common.files import local_path
 from runner.errors import UserError, closest, warn
 from runner.results.entries import Entry, SweepEntry
 from runner.store import places
@@ -76,7 +76,7 @@ def locate(name: str) -> Path:
     """As `find_folder`, but a damaged run will do."""
     if not name:
         raise UserError("The run's name is empty. `runner ls` lists the runs here.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's own refuses an unknown ~user.
+    path = local_path(name, "The run")
     if is_run_or_sweep(path):
         return path
     if name != "last" and is_run_or_sweep(RUNS / path):

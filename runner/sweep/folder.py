@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from runner.common.files import read_json, writing
+from runner.common.secrets import is_secret
 from runner.common.status import Status
 from runner.common.yaml_files import BUILT_IN
 from runner.config.sources import PRIMARY, Sources
@@ -15,6 +16,8 @@ from runner.errors import ConfigError, StoreError
 from runner.store.owned_folder import OwnedFolder
 from runner.store.sweep_records import ConfigFile, SweepRecord, Workdir
 from runner.sweep.shape import first_misfit
+
+_ASSIGNMENT = re.compile(r"([\w.-]+)['\"]?: +(?=(\S+?)[ \t]*(?:$|[,}]| #))", re.MULTILINE)
 
 
 class SweepFolder(OwnedFolder):
@@ -140,6 +143,17 @@ class SweepFolder(OwnedFolder):
         if not self.is_sweep:  # A mistake stopped it before its first trial.
             self._remove_new(self.conf, self.code, self.journal, self.jobs, self.lock.path)
         super().__exit__()
+
+
+def secrets_in(sources: Sources) -> dict[str, str]:
+    """The keys with a secret, each with its file. A copy has comments and overridden values too."""
+    found = {}
+    for path in sources.files_read().values():
+        if not path.is_relative_to(BUILT_IN):
+            for key, value in _ASSIGNMENT.findall(path.read_text("utf-8", errors="replace")):
+                if is_secret(key, value.strip("'\"")):
+                    found[key] = str(path)
+    return found
 
 
 def digest_of(path: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Keeping each trial comparable with the others, as it starts and ends."""
 
+from runner.common.secrets import Secrets
 from runner.config import Config
 from runner.errors import DataError
 from runner.store.run_folder import RunFolder
@@ -7,7 +8,6 @@ from runner.store.sweep_records import TrialRecord
 from runner.sweep.basis import BasisKeeper
 from runner.sweep.launchers.base import Launcher
 from runner.sweep.same_data import Witnesses
-from runner.sweep.secrets import Secrets
 from runner.sweep.state import SweepState
 
 

@@ -22,7 +22,6 @@ from runner.experiment import lifecycle
 from runner.experiment.code import Snapshot
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
-from runner.sweep.secrets import Secrets
 
 SHOW_STACK: int | None = getattr(signal, "SIGURG", None)
 """Has a trial print where it is. Until it is ready for that, the signal is ignored."""
@@ -88,13 +87,10 @@ def fork(spec: TrialSpec, environment: dict[str, str], data: object, log: Path) 
 class _TrialOutput(Output):
     """Keeps warnings, for the sweep to show once for all its trials."""
 
-    def __init__(self, secrets: Secrets) -> None:
+    def __init__(self, variables: set[str]) -> None:
         super().__init__(quiet=True)
         self.warnings: list[str] = []
-        self._secrets = secrets
-
-    def hide(self, text: str) -> str:
-        return self._secrets.hide(text)
+        self.hide_environment(variables)
 
     def warn(self, message: str) -> None:
         super().warn(message)
@@ -110,7 +106,7 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
         faulthandler.register(SHOW_STACK, 2)  # Of all threads, as any of them may get the signal.
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     sys.argv = ["runner", "train", *spec.config.overrides]
-    loaded, output = set(sys.modules), _TrialOutput(Secrets(spec.config.environment))
+    loaded, output = set(sys.modules), _TrialOutput(spec.config.environment)
     try:
         release_signals()
         with Snapshot(spec.code).in_use():

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runner
+from runner.common.secrets import Secrets
 from runner.sweep.launchers import forking, watched
-from runner.sweep.secrets import FilteredLog, Secrets
+from runner.sweep.launchers.watched import FilteredLog
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
@@ -84,7 +85,7 @@ def test_no_secret_reaches_the_folder_or_its_name(toy, monkeypatch):
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
 
-@given(st.lists(st.sampled_from([b"a", b"b", b"ab", b"abab", b"x"])))
+@given(st.lists(st.sampled_from([b"a", b"b", b"ab", b"abab", b"x", b"\n"])))
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 def test_a_log_is_the_same_however_it_is_cut_up(tmp_path_factory, pieces):
     log = tmp_path_factory.mktemp("log") / "log"

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
 
+from runner.common.secrets import Secrets
 from runner.common.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
 from runner.sweep import trial
@@ -22,7 +23,6 @@ from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.launchers.slurm_job import Attempt
 from runner.sweep.launchers.watched import kill_descendants
-from runner.sweep.secrets import Secrets
 
 if TYPE_CHECKING:
     import submitit

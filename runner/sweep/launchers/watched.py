@@ -3,18 +3,22 @@
 import math
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from runner.common.child_process import Child
+from runner.common.files import writing
+from runner.common.secrets import Secrets
 from runner.common.watchdog import GRACE_VARIABLE, grace_seconds
+from runner.errors import StoreError
 from runner.sweep.launchers.base import TrialExit
-from runner.sweep.secrets import FilteredLog, Secrets
 from runner.sweep.trial import SHOW_STACK, TrialSpec
 
 _LEAST_SECONDS_TO_SAVE = 5
+_CHUNK = 2**20
 
 
 class WatchedTrial:
@@ -35,6 +39,7 @@ class WatchedTrial:
     ) -> None:
         secrets = Secrets(spec.config.environment, {**os.environ, **environment})
         self._log = FilteredLog(spec.log, secrets) if secrets else None
+        self._unfiltered = None if secrets else spec.log
         self._child = start(self._log.path if self._log else spec.log)
         self._began, self._minutes = time.monotonic() - spent, spec.minutes or math.inf
         self._grace = float(environment.get(GRACE_VARIABLE) or grace_seconds())
@@ -85,6 +90,41 @@ class WatchedTrial:
         log, self._log = self._log, None
         if log:
             log.close()
+        elif self._unfiltered:  # A URL in what the trial printed may still have a password.
+            Secrets(()).hide_in(self._unfiltered)
+
+
+class FilteredLog:
+    """A private file for a process to print to, from which `copy` fills the log.
+
+    It takes no thread, and unlike a pipe it never holds the process up.
+    """
+
+    def __init__(self, log: Path, secrets: Secrets) -> None:
+        descriptor, name = tempfile.mkstemp(prefix="runner-", suffix=".log")
+        self.path, self._source = Path(name), os.fdopen(descriptor, "rb", 0)
+        self._log, self._secrets, self._held = log, secrets, b""
+
+    def copy(self) -> bool:
+        """Returns whether there was anything new."""
+        if new := self._source.read(_CHUNK):
+            content = self._held + new
+            end = self._secrets.settled(content)
+            self._write(content[:end])
+            self._held = content[end:]
+        return bool(new)
+
+    def close(self) -> None:
+        while self.copy():
+            pass
+        self._write(self._held)
+        self._source.close()
+        self.path.unlink(missing_ok=True)
+
+    def _write(self, content: bytes) -> None:
+        # A run reports a full disk itself.
+        with suppress(OSError, StoreError), writing(self._log), self._log.open("ab") as file:
+            file.write(self._secrets.hide_bytes(content))
 
 
 def kill_descendants(pid: int) -> None:
