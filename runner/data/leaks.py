@@ -1,7 +1,7 @@
 """Finds rows that give each other away, so that no score is measured on what was trained on."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -9,8 +9,13 @@ Input = np.ndarray | Sequence[Hashable]
 """One of the model's inputs, for every row: an array of numbers, or a list of whole contents,
 such as texts or the digests of files. Equal contents are never put down to chance."""
 
+MUCH = 0.05
+"""The share of a held-out set that may also be in training. Public benchmarks have a little."""
+
 _NARROW = 64
-"""A row of more numbers than this is a whole content."""
+"""A row of more numbers than this is digested as a whole."""
+_WIDEST, _MOST_CELLS = 512, 2**25
+"""Beyond these, wide rows are not taken apart to see whether they are equal by chance."""
 _COMMON = 20
 """What more than one row in this many has, such as a blank, new data will have too."""
 
@@ -20,22 +25,18 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
 
     Rows that may be equal by chance, as in a table of a few yes/no columns, are not copies.
     """
-    columns, contents = [], []
-    for each in inputs:
-        if not isinstance(each, np.ndarray):
-            contents.append(np.fromiter(map(hash, each), np.int64, len(each)))
-        elif (width := math.prod(each.shape[1:])) > _NARROW:
-            contents.append(_digests(each))
-        else:
-            columns += list(each.reshape(len(each), width).T)
-    if not (columns or contents):
+    if not inputs:
         return None
-    keys = _keys([*columns, *contents])
-    if not (np.diff(np.sort(keys)) == 0).any():
+    keys = _keys([column for each in inputs for column in _identifying(each)])
+    if np.diff(np.sort(keys)).all():
         return None
     _, first, which, sizes = np.unique(keys, True, True, True)
     others, rows = sizes[which] - 1, len(keys)
-    chance = np.zeros(rows) if contents else _expected(columns, keys, others) / others.clip(1)
+    chance = np.zeros(rows)
+    arrays = [each for each in inputs if isinstance(each, np.ndarray) and _is_small(each)]
+    if len(arrays) == len(inputs):
+        columns = _without_one_hot(c for each in arrays for c in each.reshape(rows, -1).T)
+        chance = _expected(columns, others) / others.clip(1)
     rare = (chance < 0.1) & (others < max(2, rows // _COMMON))
     copied, expected = rare & (others > 0), chance[rare].sum()
     if copied.sum() <= 4 * expected + 8 * math.sqrt(expected):
@@ -43,12 +44,69 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
     return np.where(copied, first[which], np.arange(rows))
 
 
-def _expected(columns: list[np.ndarray], keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+def unlikeness(values: np.ndarray, near: np.ndarray, far: np.ndarray) -> np.ndarray:
+    """For each column, how much pairs of `near` rows differ, as a share of what `far` ones do.
+
+    It errs upwards by two standard errors, so that a few pairs prove nothing. A constant gives 1.
+    """
+    close, apart = (np.square(values[a] - values[b]) for a, b in (near, far))
+    error = np.sqrt((close.var(0) + apart.var(0)) / len(close))
+    usual = apart.mean(0)
+    ratio = close.mean(0) / usual.clip(1e-12)
+    return np.where(usual > 1e-12, ratio + 2 * np.sqrt(ratio) * error / usual.clip(1e-12), 1.0)
+
+
+def as_scores(targets: np.ndarray) -> np.ndarray:
+    """Columns in which like targets are close. Class ids have no order, so each gets a point."""
+    if targets.dtype.kind in "iu" and targets.ndim == 1:
+        ids = np.unique(targets, return_inverse=True)[1]
+        return np.random.default_rng(0).normal(size=(ids.max() + 1, 8))[ids]
+    return standardised(targets.reshape(len(targets), -1)[:, :8])
+
+
+def standardised(values: np.ndarray) -> np.ndarray:
+    """Without gaps, and with outliers held in."""
+    known = np.isfinite(values)
+    values = np.where(known, values, 0).astype(np.float64)
+    values = np.where(known, values, values.sum(0) / known.sum(0).clip(1))
+    values = values.clip(*np.quantile(values, [0.01, 0.99], axis=0))
+    return (values - values.mean(0)) / values.std(0).clip(1e-12)
+
+
+def _identifying(each: Input) -> list[np.ndarray]:
+    if not isinstance(each, np.ndarray):
+        return [np.fromiter(map(hash, each), np.int64, len(each))]
+    width = math.prod(each.shape[1:])
+    return [_digests(each)] if width > _NARROW else list(each.reshape(len(each), width).T)
+
+
+def _is_small(array: np.ndarray) -> bool:
+    width = math.prod(array.shape[1:])
+    return width <= _NARROW or (width <= _WIDEST and array.size <= _MOST_CELLS)
+
+
+def _without_one_hot(columns: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """Joins flags that exclude each other, which would pass for independent evidence."""
+    joined: list[np.ndarray] = []
+    category = None
+    for column in map(np.ascontiguousarray, columns):
+        is_set = column != column.min()
+        if (is_set & (column != column.max())).any():
+            joined.append(column)
+        elif category is None or category[is_set].any():
+            joined.append(category := is_set.astype(np.int32))
+        else:
+            category[is_set] = category.max() + 1
+    return joined
+
+
+def _expected(columns: list[np.ndarray], others: np.ndarray) -> np.ndarray:
     """How many other rows would equal each row by chance."""
-    rows = len(keys)
-    expected, commonness = np.full(rows, rows - 1.0), []
+    rows = len(others)
+    expected, keys, commonness = np.full(rows, rows - 1.0), np.zeros(rows, np.uint64), []
     for place, column in enumerate(columns):
-        shares = _shares(_hashed(column, place))
+        keys += (hashed := _hashed(column, place))
+        shares = _shares(hashed)
         expected *= shares
         commonness.append(shares.mean())
     # Columns depend on each other, so rows that differ in one column alone are a second witness.

@@ -1,22 +1,41 @@
-"""Splits a table's rows: at random, by group, or by time."""
+"""Splits a table's rows at random, by group or by time, and stops a random split that leaks."""
 
+import copy
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runner.common import findings
 from runner.common.words import counted
+from runner.data.leaks import MUCH, Input, as_scores, standardised, unlikeness
 from runner.data.splits import SplitPlan
+from runner.data.table.arrow import Strings, to_numpy
 from runner.data.table.collect import read_frame
 from runner.data.table.frame import Column, Frame
-from runner.data.table.names import show, show_all
+from runner.data.table.names import override, show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
 from runner.errors import DataError
 
 Parts = dict[str, np.ndarray]
+
+# Names only choose which columns are examined, and how closely. The rows decide.
+_ID = re.compile(r".*\b(id|uuid|guid)\b.*")
+_INDIVIDUAL = re.compile(
+    r"(subj|subject|patient|participant|person|individual|respondent|user|customer|client|speaker"
+    r"|writer|author|player|student|employee|animal|household|session)"
+    r" ?(id|name|code|no|nr|nbr|num|number|key)?|id|name"
+)
+_MOMENT = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
+_CALENDAR = ("year|yr", "quarter", "month|mnth", "day", "hour|hr|time", "minute")
+_PAIRS, _MOST_COLUMNS = 2000, 12
 
 
 def split_rows(
@@ -26,18 +45,50 @@ def split_rows(
     targets: np.ndarray | None,
     given: set[str],
     columns: dict[str, Column],
+    texts: Collection[str] = (),
 ) -> Parts:
-    """The rows of each split. `given` are the splits that have their own file."""
+    """The rows of each split.
+
+    `given` are the splits that have their own file. `columns` are what the model gets, and
+    `texts` names those of them that are free text.
+    """
     labels = targets if targets is not None and targets.ndim == 1 else None  # Class ids.
     if name := roles.time:
-        times = columns.get(name, frame.columns[name])
-        if not isinstance(times, np.ndarray):
-            values, bad = frame.try_numbers(name)
-            times = frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
-        return by_time(frame, name, times, plan, given)
+        times = _times(frame, name, columns)
+        parts = by_time(frame, name, times, plan, given)
+        return _new_groups(frame, roles.group, times, parts, plan, given) if roles.group else parts
     if roles.group:
         return by_group(frame, roles.group, plan, labels, given)
-    return plan.split(len(frame), labels, has_val="val" in given, has_test="test" in given)
+    inputs = [_as_input(c, n in texts, len(texts) == len(columns)) for n, c in columns.items()]
+    has_val, has_test = "val" in given, "test" in given
+    parts = plan.split(len(frame), labels, has_val=has_val, has_test=has_test, inputs=inputs)
+    if targets is not None and len(parts) > 1:
+        _Neighbours(frame, roles, columns, texts, targets, parts).check()
+    return parts
+
+
+def may_show_leak(name: str) -> bool:
+    """Whether a dropped column is worth reading: its rows give each other away all the same."""
+    return any(each.fullmatch(_words(name)) for each in (_ID, _INDIVIDUAL, _MOMENT))
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def _as_input(column: Column, is_text: bool, is_all: bool) -> Input:
+    if isinstance(column, np.ndarray):
+        return column
+    is_content = is_text and (is_all or 10 * len(column.values) > len(column))  # Not place names.
+    return column.codes.tolist() if is_content else column.codes
+
+
+def _times(frame: Frame, name: str, columns: dict[str, Column]) -> np.ndarray:
+    times = columns.get(name, frame.columns[name])
+    if isinstance(times, np.ndarray):
+        return times
+    values, bad = frame.try_numbers(name)
+    return frame.dates(name, "data.time takes dates or numbers.") if bad.any() else values
 
 
 def by_group(
@@ -65,7 +116,9 @@ def by_group(
     return {split: np.flatnonzero(np.isin(column.codes, part)) for split, part in parts.items()}
 
 
-def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: set[str]) -> Parts:
+def by_time(
+    frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: set[str], key: str = "time"
+) -> Parts:
     """Train, then val, then test in time. Rows of one moment stay together.
 
     With folds, time is cut into folds + 1 spans, and each fold is scored on the span that follows
@@ -82,7 +135,7 @@ def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: 
         possible = starts[starts < before]
         if not len(possible):
             raise DataError(
-                f"Column {show(name)} (data.time) has "
+                f"Column {show(name)} (data.{key}) has "
                 f"{counted(len(starts) + 1, 'different value')}, too few to cut into these splits. "
                 "Choose a finer column, or fewer splits or folds."
             )
@@ -106,6 +159,30 @@ def by_time(frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: 
     return {split: np.sort(part) for split, part in parts.items()}
 
 
+def _new_groups(
+    frame: Frame, name: str, times: np.ndarray, timed: Parts, plan: SplitPlan, given: set[str]
+) -> Parts:
+    """Held-out rows are both later than the training rows and of other groups."""
+    column = frame.strings(name).compact()
+    _refuse_gaps(frame, name, "group", column.blank())
+    middles = np.bincount(column.codes, times - times.min()) / column.counts()
+    ties = np.random.default_rng(plan.seed).permutation(len(middles))
+    ranks = np.argsort(np.lexsort((ties, middles)))[column.codes].astype(float)
+    grouped = by_time(frame, name, ranks, plan, given, "group")
+    parts = {split: np.intersect1d(rows, grouped[split], True) for split, rows in timed.items()}
+    if empty := [split for split, rows in parts.items() if not len(rows)]:
+        raise DataError(
+            f"No row of '{empty[0]}' is apart from the other splits both in time and in "
+            f"{show(name)}. Hold out more, or set only one of data.group and data.time."
+        )
+    if lost := sum(map(len, timed.values())) - sum(map(len, parts.values())):
+        findings.decide(
+            f"Held-out rows are later and of other groups, which leaves out {lost:,} of the "
+            f"{len(frame):,} rows."
+        )
+    return parts
+
+
 def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
     if absent.any():
         raise frame.error(
@@ -115,16 +192,170 @@ def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
         )
 
 
-def shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Array) -> list[str]:
-    """A warning, if a split's own file has rows of the groups that are trained on."""
+def check_shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Array) -> None:
+    """`path` is a split's own file, and `trained` has the groups that are trained on."""
     source = open_source(path, dialect, [name])
     if source.headerless or (own := source.match(name)) is None:
-        return []
-    groups = read_frame(source, [own], set(source.names) - {own}).strings(own).compact().values
-    shared = groups.filter(pc.is_in(groups, value_set=trained)).to_pylist()
-    if not shared:
-        return []
-    return [
-        f"{show_all(shared)} in column {show(own)} (data.group) also "
-        f"{'has' if len(shared) == 1 else 'have'} training rows, which flatters this file's scores."
-    ]
+        return
+    column = read_frame(source, [own], set(source.names) - {own}).strings(own).compact()
+    is_shared = pc.is_in(column.values, value_set=trained)
+    if (rows := int(column.counts()[to_numpy(is_shared)].sum())) > MUCH * len(column):
+        findings.fail(
+            "shared_groups",
+            f"{rows:,} of the {len(column):,} rows of {path.name} are of groups that are trained "
+            f"on: {show_all(column.values.filter(is_shared).to_pylist())} in column {show(own)} "
+            "(data.group). Take those groups out of one of the files.",
+        )
+
+
+@dataclass
+class _Neighbours:
+    """Asks whether rows of one entity, or rows next in time, tell each other's target."""
+
+    frame: Frame
+    roles: Roles
+    columns: dict[str, Column]
+    texts: Collection[str]
+    targets: np.ndarray
+    parts: Parts
+
+    def __post_init__(self) -> None:
+        self.random = np.random.default_rng(0)
+        self.is_held = np.ones(len(self.frame), bool)
+        self.is_held[self.parts["train"]] = False
+        self.named = {
+            name: self.columns.get(name, column)
+            for name, column in self.frame.columns.items()
+            if name not in (*self.roles.targets, self.roles.weight)
+        }
+
+    def check(self) -> None:
+        path = self.frame.source.path.name
+        if name := next((n for n, codes in self._keys(10) if self._is_entity(n, codes)), None):
+            findings.fail(
+                "split_entities",
+                f"{path}: rows with the same {show(name)} give each other's target away, and a "
+                f"random split parts them. To score on new ones, set {override('group', name)}.",
+            )
+        if name := next((n for n, times in self._clocks() if self._is_series(n, times)), None):
+            findings.fail(
+                "split_in_time",
+                f"{path}: rows that are close in {show(name)} give each other's target away, and "
+                f"a random split parts them. To score on later rows, set {override('time', name)}.",
+            )
+
+    def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
+        """Columns of recurring words or ids, with a number for each value and -1 for none."""
+        worded = (n for n, c in self.named.items() if isinstance(c, Strings) or may_show_leak(n))
+        found = 0
+        for name in sorted(worded, key=lambda name: not may_show_leak(name)):
+            column = self.named[name]
+            if _MOMENT.fullmatch(_words(name)) or found == _MOST_COLUMNS:
+                continue
+            if isinstance(column, Strings):
+                codes = np.where(column.blank(), -1, column.codes)
+            else:
+                codes = np.where(np.isnan(column), -1, np.unique(column, return_inverse=True)[1])
+            if np.count_nonzero(np.bincount(codes + 1)[1:] > 1) >= fewest:
+                found += 1
+                yield name, codes
+
+    def _is_entity(self, name: str, codes: np.ndarray) -> bool:
+        order = self.random.permutation(np.flatnonzero(codes >= 0))
+        order = order[np.argsort(codes[order], kind="stable")]
+        near = np.stack([order[:-1], order[1:]])[:, np.diff(codes[order]) == 0]
+        # A random split parts a pair this often. Copies are kept together, so they don't count.
+        parted = 2 * self.is_held.mean() * (1 - self.is_held.mean())
+        near = near[:, self.is_held[near[0]] != self.is_held[near[1]]]
+        if near.shape[1] < max(10, 0.15 * parted * len(codes)):
+            return False
+        far = np.stack([near[0], self.random.choice(order, near.shape[1])])
+        target, features = self._compare(name, near, far, codes % 4)
+        words = _words(name)
+        is_seen = name in self.columns or bool(self.texts) or (features < 0.5).sum() >= 2
+        if _INDIVIDUAL.fullmatch(words):
+            return target < 0.75 and is_seen
+        if _ID.fullmatch(words):
+            return (target < 0.05 and is_seen) or (target < 0.5 and (features < 0.5).mean() > 0.5)
+        # A city tells of the target too, but its rows are not all but the same.
+        return target < 0.25 and len(features) > 3 and (features < 0.25).mean() > 0.75
+
+    def _clocks(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Columns that may be the time, each with the rank of each row's moment, or -1."""
+        words = {name: _words(name) for name in self.named}
+        calendar = [n for part in _CALENDAR for n in words if re.fullmatch(part, words[n])]
+        dated = [
+            name
+            for name, column in self.named.items()
+            if _MOMENT.fullmatch(words[name])
+            or (isinstance(column, np.ndarray) and isinstance(self.frame.columns[name], Strings))
+        ]
+        # Reading a column must not settle how the file's dates and numbers are written.
+        frame = replace(self.frame, conventions=copy.deepcopy(self.frame.conventions))
+        for name in list(dict.fromkeys([*dated, *calendar[:1]]))[:3]:
+            with suppress(DataError):
+                times = _times(frame, name, self.columns)
+                ranks = np.unique(times, return_inverse=True)[1]
+                for finer in (self.named[each] for each in calendar if each != name):
+                    if isinstance(finer, Strings):
+                        finer = np.argsort(to_numpy(pc.sort_indices(finer.values)))[finer.codes]
+                    within = np.unique(finer, return_inverse=True)[1]
+                    ranks = np.unique(ranks * len(ranks) + within, return_inverse=True)[1]
+                if ranks.max() >= 9 and len(np.unique(times)) > 1:
+                    yield name, np.where(np.isnan(times), -1, ranks)
+
+    def _is_series(self, name: str, moments: np.ndarray) -> bool:
+        """As one series, or as one for each value of another column, such as each shop's."""
+        in_time = self.random.permutation(np.flatnonzero(moments >= 0))
+        in_time = in_time[np.argsort(moments[in_time], kind="stable")]
+        for _, codes in [("", np.zeros(len(moments), int)), *self._keys(2)]:
+            order = in_time[np.argsort(codes[in_time], kind="stable")]
+            places = self.random.permutation(len(order))[: 2 * _PAIRS]
+            # Far rows are only as far as held-out ones would be, so a mere trend doesn't count.
+            length = np.bincount(codes[order] + 1)[codes[order[places]] + 1]
+            later = places + (length * self.random.uniform(0.05, 0.3, len(places))).astype(int) + 2
+            places, later = places[later < len(order)], later[later < len(order)]
+            first, second, third = order[places], order[places + 1], order[later]
+            usable = (codes[first] == codes[third]) & ~self._are_copies(first, second)
+            if usable.sum() >= max(20, len(places) / 4):
+                near, far = (np.stack([first, other])[:, usable] for other in (second, third))
+                if self._compare(name, near, far, 4 * moments // (moments.max() + 1))[0] < 0.55:
+                    return True
+        return False
+
+    def _are_copies(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        values = (c.codes if isinstance(c, Strings) else c for c in self.columns.values())
+        return np.all([each[first] == each[second] for each in values], axis=0)
+
+    def _compare(
+        self, name: str, near: np.ndarray, far: np.ndarray, folds: np.ndarray
+    ) -> tuple[float, np.ndarray]:
+        """The unlikeness of near rows' targets, and of each of their other features.
+
+        Targets that are alike only because the features predict them are no leak. So the target's
+        is 1 unless the errors of a linear fit to the other `folds` are alike too.
+        """
+        chosen = self.random.permutation(near.shape[1])[:_PAIRS]
+        rows, pairs = np.unique(np.stack([near[:, chosen], far[:, chosen]]), return_inverse=True)
+        near, far = pairs.reshape(2, 2, -1)
+        scores, folds = as_scores(self.targets[rows]), folds[rows]
+        target = float(np.median(unlikeness(scores, near, far)))
+        others = [c[rows] for n, c in self.columns.items() if n != name and n not in self.texts]
+        if target > 0.75 or not others:
+            return target, np.ones(1)
+        blocks = [
+            as_scores(c.codes) if isinstance(c, Strings) else standardised(c[:, None])
+            for c in others[:64]
+        ]
+        features = np.array([np.median(unlikeness(block, near, far)) for block in blocks])
+        x = np.column_stack([*blocks, np.ones(len(rows))])
+        errors, ridge = scores.copy(), np.eye(x.shape[1])
+        for held in (folds == fold for fold in range(4)):
+            seen = x[~held]
+            errors[held] -= x[held] @ np.linalg.solve(seen.T @ seen + ridge, seen.T @ scores[~held])
+        return target if np.median(unlikeness(errors, near, far)) < 0.75 else 1.0, features
+
+
+def shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Array) -> list[str]:
+    check_shared_groups(path, dialect, name, trained)
+    return []
