@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from runner.common import findings
 from runner.common.words import counted
 from runner.data.leaks import MUCH, Input, as_scores, standardised, unlikeness
-from runner.data.splits import SplitPlan
+from runner.data.splits import SPLITS, SplitPlan
 from runner.data.table.arrow import Strings, to_numpy
 from runner.data.table.collect import read_frame
 from runner.data.table.frame import Column, Frame
@@ -63,8 +63,14 @@ def split_rows(
     has_val, has_test = "val" in given, "test" in given
     parts = plan.split(len(frame), labels, has_val=has_val, has_test=has_test, inputs=inputs)
     if targets is not None and len(parts) > 1:
-        _Neighbours(frame, roles, columns, texts, targets, parts).check()
+        _Neighbours(frame, roles, columns, texts, targets).check()
     return parts
+
+
+def vouched_splits(files: Mapping[str, Path]) -> list[str]:
+    """Those that are cut from the training file, or for which the user has named that very file."""
+    train = files["train"].resolve()
+    return [name for name in SPLITS[1:] if files.get(name, train).resolve() == train]
 
 
 def may_show_leak(name: str) -> bool:
@@ -81,6 +87,13 @@ def _as_input(column: Column, is_text: bool, is_all: bool) -> Input:
         return column
     is_content = is_text and (is_all or 10 * len(column.values) > len(column))  # Not place names.
     return column.codes.tolist() if is_content else column.codes
+
+
+def _comes_in_runs(numbers: np.ndarray) -> bool:
+    """As the number of a firm or a subject does, whatever its name."""
+    head = numbers[:1000]
+    runs = np.count_nonzero(np.diff(head)) + 1
+    return runs == len(np.unique(head)) <= len(head) / 2
 
 
 def _times(frame: Frame, name: str, columns: dict[str, Column]) -> np.ndarray:
@@ -217,12 +230,9 @@ class _Neighbours:
     columns: dict[str, Column]
     texts: Collection[str]
     targets: np.ndarray
-    parts: Parts
 
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(0)
-        self.is_held = np.ones(len(self.frame), bool)
-        self.is_held[self.parts["train"]] = False
         self.named = {
             name: self.columns.get(name, column)
             for name, column in self.frame.columns.items()
@@ -245,12 +255,19 @@ class _Neighbours:
             )
 
     def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
-        """Columns of recurring words or ids, with a number for each value and -1 for none."""
-        worded = (n for n, c in self.named.items() if isinstance(c, Strings) or may_show_leak(n))
+        """Columns whose values recur, with a number for each value and -1 for none."""
+        worded = (
+            name
+            for name, column in self.named.items()
+            if isinstance(column, Strings) or may_show_leak(name) or _comes_in_runs(column)
+        )
         found = 0
         for name in sorted(worded, key=lambda name: not may_show_leak(name)):
             column = self.named[name]
-            if _MOMENT.fullmatch(_words(name)) or found == _MOST_COLUMNS:
+            if (
+                re.fullmatch("|".join([_MOMENT.pattern, *_CALENDAR]), _words(name))
+                or found == _MOST_COLUMNS
+            ):
                 continue
             if isinstance(column, Strings):
                 codes = np.where(column.blank(), -1, column.codes)
@@ -264,11 +281,12 @@ class _Neighbours:
         order = self.random.permutation(np.flatnonzero(codes >= 0))
         order = order[np.argsort(codes[order], kind="stable")]
         near = np.stack([order[:-1], order[1:]])[:, np.diff(codes[order]) == 0]
-        # A random split parts a pair this often. Copies are kept together, so they don't count.
-        parted = 2 * self.is_held.mean() * (1 - self.is_held.mean())
-        near = near[:, self.is_held[near[0]] != self.is_held[near[1]]]
-        if near.shape[1] < max(10, 0.15 * parted * len(codes)):
+        share = near.shape[1] / len(codes)
+        near = near[:, self.random.permutation(near.shape[1])[:_PAIRS]]
+        differ = ~self._are_copies(*near)  # Copies stay together.
+        if differ.sum() < 10 or share * differ.mean() < 0.25:
             return False
+        near = near[:, differ]
         far = np.stack([near[0], self.random.choice(order, near.shape[1])])
         target, features = self._compare(name, near, far, codes % 4)
         words = _words(name)
@@ -310,7 +328,7 @@ class _Neighbours:
         in_time = in_time[np.argsort(moments[in_time], kind="stable")]
         for _, codes in [("", np.zeros(len(moments), int)), *self._keys(2)]:
             order = in_time[np.argsort(codes[in_time], kind="stable")]
-            places = self.random.permutation(len(order))[: 2 * _PAIRS]
+            places = self.random.permutation(len(order))[:_PAIRS]
             # Far rows are only as far as held-out ones would be, so a mere trend doesn't count.
             length = np.bincount(codes[order] + 1)[codes[order[places]] + 1]
             later = places + (length * self.random.uniform(0.05, 0.3, len(places))).astype(int) + 2
@@ -325,7 +343,8 @@ class _Neighbours:
 
     def _are_copies(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         values = (c.codes if isinstance(c, Strings) else c for c in self.columns.values())
-        return np.all([each[first] == each[second] for each in values], axis=0)
+        same = (np.isclose(v[first], v[second], 0, 0, equal_nan=True) for v in values)
+        return np.logical_and.reduce(list(same))
 
     def _compare(
         self, name: str, near: np.ndarray, far: np.ndarray, folds: np.ndarray
@@ -335,8 +354,7 @@ class _Neighbours:
         Targets that are alike only because the features predict them are no leak. So the target's
         is 1 unless the errors of a linear fit to the other `folds` are alike too.
         """
-        chosen = self.random.permutation(near.shape[1])[:_PAIRS]
-        rows, pairs = np.unique(np.stack([near[:, chosen], far[:, chosen]]), return_inverse=True)
+        rows, pairs = np.unique(np.stack([near, far]), return_inverse=True)
         near, far = pairs.reshape(2, 2, -1)
         scores, folds = as_scores(self.targets[rows]), folds[rows]
         target = float(np.median(unlikeness(scores, near, far)))
