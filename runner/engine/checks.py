@@ -1,25 +1,34 @@
 """Arguments of a Trainer that would fail obscurely, or train nothing without a word."""
 
-import warnings
+import inspect
 from collections.abc import Collection, Iterable, Mapping
+from types import CodeType
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from runner.common import findings
 from runner.common.types import Data
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.engine.hook import Hook
 from runner.engine.optimizers import ScheduledOptimizer
-from runner.errors import ConfigError, RunnerWarning, did_you_mean
+from runner.engine.task_state import task_parameters
+from runner.errors import ConfigError, closest, did_you_mean
 from runner.loading.base import Batching, Loader
 from runner.loading.blank import BlankLoader
 from runner.tasks import Task
 
+_SCHEDULE_SLACK = 0.2
 _OTHER_NAMES = dict.fromkeys(("training_step", "train_step", "train_batch"), "fit_batch")
 _OTHER_NAMES |= dict.fromkeys(("validation_step", "eval_step", "eval_batch"), "evaluate_batch")
 """What other trainers call a task's methods."""
+_CALLED = (
+    *("fit_batch", "fit_step", "evaluate_batch", "start_evaluation", "finish_evaluation"),
+    *("own_optimizers", "own_hooks", "default_loss", "make_decoder", "after_step", "prepare"),
+    *("process", "compare", "predict", "start_split", "finish_split", "validation_model"),
+)
 
 
 def check_arguments(model: object, task: object, optimizer: object, accumulate: object) -> None:
@@ -49,58 +58,37 @@ def check_arguments(model: object, task: object, optimizer: object, accumulate: 
             )
 
 
-class Coverage:
-    """Checks that the optimizers hold the parameters that the user expects to be trained."""
-
-    def __init__(
-        self, model: nn.Module, task: Task, optimizers: Iterable[ScheduledOptimizer]
-    ) -> None:
-        self._optimizers = list(optimizers)
-        held = [id(weight) for each in self._optimizers for weight in set(each.parameters())]
-        if len(held) > len(set(held)) and not task.has_fit_step():
-            raise ConfigError("Two optimizers hold the same parameter, and would both update it.")
-        trained, in_model = self._trained(), set(map(id, model.parameters()))
-        in_task = {
-            id(weight): name
-            for key, part in vars(task).items()
-            if isinstance(part, nn.Module)
-            for name, weight in part.named_parameters(key)
-            if weight.requires_grad and id(weight) not in in_model
-        }
-        if not trained & (in_model | in_task.keys()):
-            raise ConfigError(
-                "The optimizer holds none of this model's parameters, so it would train nothing. "
-                "Build it from model.parameters()."
+def check_spelling(task: Task) -> None:
+    """A method that nothing calls, and that is named almost like one that it would override."""
+    kind = type(task)
+    own = [each for each in kind.__mro__[:-1] if not each.__module__.startswith("runner.")]
+    members = {name: member for each in own for name, member in vars(each).items()}
+    methods = {name: inspect.unwrap(m) for name, m in members.items() if inspect.isfunction(m)}
+    used = {name for method in methods.values() for name in _names_in(method.__code__)}
+    inherited = [name for name in _CALLED if name not in members]
+    for name in sorted(methods.keys() - used):
+        meant = _OTHER_NAMES.get(name) or closest(name, inherited, 0.85)
+        if meant in inherited and not name.startswith("_") and not hasattr(Task, name):
+            findings.fail(
+                "misspelt_method",
+                f"runner never calls {kind.__name__}.{name}. Did you mean '{meant}'?",
             )
-        if idle := [name for key, name in in_task.items() if key not in trained]:
-            warnings.warn(
-                f"task.{idle[0]} is a parameter of the task, and the optimizer doesn't train it. "
-                "To learn it, keep it in the model; if it is fixed, call requires_grad_(False) on "
-                "it.",
-                RunnerWarning,
-                stacklevel=3,
-            )
-        self._left_out = {
-            name: weight
-            for name, weight in model.named_parameters()
-            if not weight.requires_grad and id(weight) not in trained
-        }
 
-    def _trained(self) -> set[int]:
-        return {id(weight) for optimizer in self._optimizers for weight in optimizer.parameters()}
 
-    def warn_of_thawed(self) -> None:
-        """Once, if a frozen parameter that no optimizer holds has since been thawed."""
-        if thawed := [name for name, weight in self._left_out.items() if weight.requires_grad]:
-            trained = self._trained()
-            if idle := [name for name in thawed if id(self._left_out[name]) not in trained]:
-                warnings.warn(
-                    f"{idle[0]} was frozen when the optimizer was built, so thawing doesn't train "
-                    "it. Leave it trainable at first, and freeze it in the hook's on_train_start.",
-                    RunnerWarning,
-                    stacklevel=1,
-                )
-            self._left_out = {}
+def _names_in(code: CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def check_coverage(model: nn.Module, task: Task, optimizers: Iterable[ScheduledOptimizer]) -> None:
+    held = [weight for each in optimizers for weight in set(each.parameters())]
+    if len(held) > len(set(held)) and not task.has_fit_step():
+        raise ConfigError("Two optimizers hold the same parameter, and would both update it.")
+    if set(held).isdisjoint([*model.parameters(), *task_parameters(task, model).values()]):
+        raise ConfigError(
+            "The optimizer holds none of this model's parameters, so it would train nothing. "
+            "Build it from model.parameters()."
+        )
 
 
 def check_closure(
@@ -115,6 +103,15 @@ def check_closure(
         if applies:
             name = type(optimizer.optimizer).__name__
             raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
+
+
+def epochs_in(train: Loader, epochs: int | None, budget: Counter) -> float | None:
+    """The budget in epochs: 0 without data, and None if the data doesn't tell."""
+    if isinstance(train, BlankLoader):
+        return 0
+    if epochs is None and budget.total_steps and budget.steps_per_epoch:
+        return budget.total_steps / budget.steps_per_epoch
+    return epochs
 
 
 def check_epochs_exist(
@@ -135,16 +132,17 @@ def check_epochs_exist(
             raise ConfigError(f"{problem}, so the hook '{name}' is never due. Set its unit=step.")
 
 
-def warn_of_unplanned_length(
+def check_planned_length(
     optimizers: Iterable[ScheduledOptimizer], planned: int, counter: Counter
 ) -> None:
-    if any(each.schedule and "step" in each.schedule.calls for each in optimizers):
-        warnings.warn(
+    """For a loader whose length changes from one epoch to the next."""
+    is_far_off = abs((counter.total_steps or planned) - planned) > _SCHEDULE_SLACK * planned
+    if is_far_off and any(each.schedule and each.schedule.lasts(planned) for each in optimizers):
+        findings.fail(
+            "schedule_length",
             f"Epoch {counter.epoch} had {counter.steps_per_epoch} steps, so the run won't take the "
             f"{planned} that were planned, and a schedule sized for those ends early or late. "
-            "Give the budget as trainer.steps, or step the scheduler by epoch.",
-            RunnerWarning,
-            stacklevel=1,
+            "Give the budget as trainer.steps, or set scheduler.unit=epoch.",
         )
 
 

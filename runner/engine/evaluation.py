@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from runner.common.artefacts import Artefact
 from runner.common.devices import autocast, map_tensors
 from runner.engine.meter import Series, add_up, checked_name, mean, pooled
 from runner.engine.scores import Scores
+from runner.errors import ConfigError
 from runner.loading import Loader
 from runner.tasks import Task, as_result
 
@@ -64,7 +66,7 @@ def evaluate(
         shown = split if number == 0 else prefix
         artefacts = scores.artefacts() | task.take_artefacts()
         found.artefacts |= {f"{shown}/{name}": each for name, each in artefacts.items()}
-    found.metrics = task.finish_split(found.metrics)
+    found.metrics = _as_numbers(task.finish_split(found.metrics))
     return found
 
 
@@ -97,12 +99,24 @@ def _score(
             scores.update(task, result)
         vars(task).pop("held_out_rows", None)  # Or a checkpoint would take it for state.
         task.deferred_checks.raise_failed()
-        whole = task.finish_evaluation()
+        whole = _as_numbers(task.finish_evaluation())
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
     parts = options.ranks.gather((own, whole))
     totals, whole = pooled([sums for sums, _ in parts]), parts[0][1]
     scores.merge_across(options.ranks)
     return {name: mean(total) for name, total in totals.items()} | scores.compute() | whole
+
+
+def _as_numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    """A task may give tensors or NumPy's numbers, which no record could store."""
+    numbers = {}
+    for name, value in (values or {}).items():
+        try:
+            numbers[name] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            kind = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+            raise ConfigError(f"The task's '{name}' must be one number, not {kind}.") from None
+    return numbers
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from runner.common import torch_compat
 from runner.common.devices import autocast, map_tensors
@@ -12,6 +13,7 @@ from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Phase
 from runner.engine.meter import Number
+from runner.engine.task_state import task_parameters
 from runner.loading.base import MicroBatch
 from runner.tasks import BatchResult, Task, as_result
 
@@ -19,6 +21,7 @@ LossOf = Callable[[Batch], BatchResult | Tensor]
 Observer = Callable[[BatchResult, int], None]
 """Gets each batch's result and its rows."""
 _NOMINAL_ROWS = 32
+FIRST_SCALE = 2.0**16
 
 
 class Gradients:
@@ -40,7 +43,8 @@ class Gradients:
     ) -> None:
         self.model, self.task, self.precision, self.device = model, task, precision, device
         self.ranks, self.overlap, self._after_phase = ranks, overlap, after_phase
-        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
+        self.scaler = GradScaler(device.type, FIRST_SCALE) if precision == "fp16" else None
+        self._of_task = set(task_parameters(task, model).values())
 
     def compute(
         self,
@@ -133,6 +137,9 @@ class Gradients:
         if ranks.size > 1:
             if not self.overlap:
                 ranks.average_gradients(params)
+            elif self._of_task and not self._of_task.isdisjoint(params):
+                # DDP's wrapper knows only the model.
+                ranks.average_gradients([param for param in params if param in self._of_task])
             total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
             loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
         divisor = total + (total == 0)

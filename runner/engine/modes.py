@@ -1,17 +1,25 @@
 """Which modules are in evaluation mode, and which parameters train."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict
 
 from torch import nn
 
-from runner.errors import RunnerWarning
+from runner.common import findings
 
 
-def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> None:
-    """`model.train()`, but for `frozen`, and for the frozen modules that are in evaluation mode."""
-    staying = list(_left_in_evaluation(model, "", is_part=False))
+def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> dict[str, nn.Module]:
+    """`model.train()`, but for `frozen`, and for the frozen modules that are in evaluation mode.
+
+    Returns the normalisation layers that were singled out for evaluation mode, and have left it.
+    """
+    singled_out = {
+        f"{path}.{name}": child
+        for path, module in model.named_modules(prefix="model")
+        for name, child in module.named_children()
+        if module.training and not child.training and getattr(child, "track_running_stats", False)
+    }
+    staying = list(_left_in_evaluation(model, is_part=False))
     modes = [(each, each.training) for module in staying for each in module.modules()]
     model.train()
     for module in staying:
@@ -20,9 +28,21 @@ def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> None:
         module.training = training
     for module in frozen:
         module.eval()
+    return {path: layer for path, layer in singled_out.items() if layer.training}
 
 
-def _left_in_evaluation(module: nn.Module, name: str, is_part: bool) -> Iterator[nn.Module]:
+def check_switched(layers: Mapping[str, nn.Module], frozen: Sequence[nn.Module] = ()) -> None:
+    """`layers` are those that `start_training` returned."""
+    if path := next((path for path, layer in layers.items() if layer not in frozen), None):
+        findings.fail(
+            "evaluation_mode",
+            f"{path} was put in evaluation mode, but has parameters to train, so training would "
+            "switch it back and update its statistics. To keep them, add it to `freeze`, or call "
+            "its eval() in the model's train().",
+        )
+
+
+def _left_in_evaluation(module: nn.Module, is_part: bool) -> Iterator[nn.Module]:
     """`is_part` says that its parent trains. A pretrained model comes in evaluation mode as a
     whole, which says nothing of the frozen layers inside it, such as those around an adapter."""
     has_statistics = getattr(module, "track_running_stats", False)
@@ -31,15 +51,8 @@ def _left_in_evaluation(module: nn.Module, name: str, is_part: bool) -> Iterator
         if (is_part or weights) and not any(weight.requires_grad for weight in weights):
             yield module
             return
-        if is_part and has_statistics:
-            warnings.warn(
-                f"'{name}' is in evaluation mode, but has parameters to train, so it is switched "
-                "to training and updates its statistics. To keep them, freeze it.",
-                RunnerWarning,
-                stacklevel=1,
-            )
-    for own, child in module.named_children():
-        yield from _left_in_evaluation(child, f"{name}.{own}".lstrip("."), module.training)
+    for child in module.children():
+        yield from _left_in_evaluation(child, module.training)
 
 
 class Flags(TypedDict):

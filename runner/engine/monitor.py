@@ -1,12 +1,11 @@
 """The metric that decides which weights are best."""
 
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
 from runner.common.direction import Direction
-from runner.errors import ConfigError, RunnerWarning, closest, did_you_mean
+from runner.errors import ConfigError, closest, did_you_mean, warn
 
 
 class MonitorState(TypedDict):
@@ -63,10 +62,10 @@ class Monitor:
         """The metric has not come when it was expected to."""
         if as_error:
             raise ConfigError(self._unknown(names))
-        warnings.warn(self._unknown(names), RunnerWarning, stacklevel=1)
+        warn(self._unknown(names))
 
     def update(self, value: float, step: int) -> None:
-        self.value, self.step = value, step
+        self.value, self.step = float(value), step
         if self.beats(self.value, self.best_value):
             self.best_value, self.best_step = self.value, step
 

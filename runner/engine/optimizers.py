@@ -1,15 +1,19 @@
 """An optimizer together with its schedule and its clipping."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.common import findings
 from runner.common.memory_layout import laid_out_like
 from runner.common.torch_compat import mark_stepped
 from runner.common.types import StateDict
+from runner.common.words import first_few
 from runner.distributed.ranks import Ranks
 from runner.engine.closures import ClosureFeeder, may_use_closure, needs_closure
 from runner.engine.fused import fastest
@@ -18,6 +22,10 @@ from runner.errors import ConfigError
 
 DEFAULT = "default"
 """The name of a run's optimizer if it has only one."""
+Places = dict[Tensor | None, int | None]
+"""The number of the group that each parameter would join, and under None that of any other. With
+None for a number, it needs a new group."""
+_requires_grad = attrgetter("requires_grad")
 
 
 class OptimizerState(TypedDict):
@@ -25,6 +33,8 @@ class OptimizerState(TypedDict):
     scheduler: NotRequired[StateDict]
     added_groups: NotRequired[list[list[str]]]
     """The parameters' names in each group that was added during training."""
+    joined: NotRequired[list[list[str]]]
+    """The names of the parameters that each of the other groups has gained."""
     wrapped: NotRequired[dict[str, StateDict]]
     """The optimizers that it holds, as SAM holds SGD, whose state its own often leaves out."""
 
@@ -36,7 +46,8 @@ class ScheduledOptimizer:
         optimizer: A torch optimizer.
         scheduler: Its learning-rate schedule, if any.
         unit: Whether the scheduler is stepped after each `step` or each `epoch`. A plateau
-            scheduler is stepped after each evaluation, whatever this says.
+            scheduler is stepped after each evaluation, whatever this says. By default it is
+            `epoch` for the schedulers that torch documents by epoch, and otherwise `step`.
         clip_norm: The largest norm of these parameters' gradients, in place of the trainer's.
     """
 
@@ -44,7 +55,7 @@ class ScheduledOptimizer:
         self,
         optimizer: Optimizer,
         scheduler: Scheduler | None = None,
-        unit: str = "step",
+        unit: str | None = None,
         clip_norm: float | None = None,
     ) -> None:
         owner = getattr(scheduler, "optimizer", optimizer)
@@ -58,12 +69,55 @@ class ScheduledOptimizer:
         self.needs_closure = needs_closure(optimizer)
         self.closures = ClosureFeeder() if may_use_closure(optimizer) else None
         self.initial_groups = len(optimizer.param_groups)
+        self.share: set[Tensor] = set()
+        """The parameters that the config matches to it, frozen ones too."""
+        self.places: Places = {}
+        self.joined: list[list[str]] = [[] for _ in optimizer.param_groups]
+        groups = [id(group) for group in optimizer.param_groups]
+        inner = [group for each in _held_by(optimizer).values() for group in each.param_groups]
+        self._has_own_groups = all(id(group) in groups for group in inner)
         self.lr: float | None = optimizer.param_groups[0].get("lr")
         """The learning rate of the latest step. None if the optimizer chooses its own."""
         mark_stepped(optimizer)  # The loss scaler may skip the first update; the schedule goes on.
 
     def parameters(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def can_take(self, weight: Tensor) -> bool:
+        """LBFGS's history has a fixed width, and a scheduler a fixed number of groups."""
+        is_fixed = not self._has_own_groups or (self.needs_closure and bool(self.optimizer.state))
+        can_add_group = self.scheduler is None and not _held_by(self.optimizer)
+        return not is_fixed and (can_add_group or self._place(weight) is not None)
+
+    def take(self, weights: Mapping[str, Tensor]) -> None:
+        """Train these too."""
+        places = {name: self._place(weight) for name, weight in weights.items()}
+        for name, number in places.items():
+            if number is not None:
+                self.join(number, name, weights[name])
+        if apart := [weights[name] for name, number in places.items() if number is None]:
+            self.optimizer.add_param_group({"params": apart})
+
+    def join(self, number: int, name: str, weight: Tensor) -> None:
+        group = self.optimizer.param_groups[number]
+        group["params"].append(weight)
+        group.get("param_names", []).append(name)
+        self.joined[number].append(name)
+
+    def forget_joined(self) -> None:
+        for group, names in zip(self.optimizer.param_groups, self.joined, strict=False):
+            for listed in (group["params"], group.get("param_names", [])) if names else ():
+                del listed[-len(names) :]
+            names.clear()
+
+    def _place(self, weight: Tensor) -> int | None:
+        """Groups that no config describes tend to part matrices from vectors, as Muon's do."""
+        if self.places:
+            return self.places.get(weight, self.places[None])
+        groups = self.optimizer.param_groups[: self.initial_groups]
+        ranks = [{each.dim() for each in group["params"]} for group in groups]
+        alike = (n for dim in (weight.dim(), 1) for n, dims in enumerate(ranks) if dim in dims)
+        return next(alike, 0)
 
     @property
     def follows_evaluations(self) -> bool:
@@ -106,11 +160,72 @@ class ScheduledOptimizer:
         return {name: inner for name, inner in held if inner.state is not self.optimizer.state}
 
 
+class LateParameters:
+    """Gives the optimizers what they weren't built with: the task's parameters, and thawed ones.
+
+    Args:
+        of_task: The task's parameters that can be trained.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        of_task: Mapping[str, Tensor],
+        optimizers: Iterable[ScheduledOptimizer],
+    ) -> None:
+        self._optimizers, self._of_task = list(optimizers), of_task
+        frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+        self._candidates = {**frozen, **of_task}
+        self.is_on = True
+        """False for a checkpoint of a run in which nothing could join."""
+        self.waiting: dict[Tensor, str] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        held = {weight for each in self._optimizers for weight in each.parameters()}
+        candidates = self._candidates.items() if self.is_on else ()
+        self.waiting = {weight: name for name, weight in candidates if weight not in held}
+
+    def admit(self) -> None:
+        """Before each step, if any is `waiting`."""
+        if not any(map(_requires_grad, self.waiting)):
+            return
+        self.refresh()  # The user's code may have added it to an optimizer.
+        for optimizer, weights in self.plan().items():
+            optimizer.take(weights)
+        self.waiting = {w: name for w, name in self.waiting.items() if not w.requires_grad}
+
+    def plan(self) -> dict[ScheduledOptimizer, dict[str, Tensor]]:
+        """Report where the parameters that are due would go."""
+        shares: dict[ScheduledOptimizer | None, dict[str, Tensor]] = defaultdict(dict)
+        for weight, name in self.waiting.items():
+            if weight.requires_grad:
+                owners = [each for each in self._optimizers if weight in each.share]
+                owners = owners or self._optimizers
+                fits = len(owners) == 1 and owners[0].can_take(weight)
+                shares[owners[0] if fits else None][name] = weight
+        if left := shares.pop(None, None):
+            fix = "Have one of `optimizers` match it"
+            if len(self._optimizers) == 1:
+                fix = "Have one of optimizer.groups match it"
+                if not left.keys() & self._of_task.keys():
+                    fix = "Leave it trainable at first, and freeze it in a hook's on_train_start"
+            findings.fail(
+                "untrained_parameter",
+                f"No optimizer can take {first_few(left, 1)}, so it would not be trained. {fix}. "
+                "If it is meant to stay fixed, keep its requires_grad off.",
+            )
+        for weights in shares.values():
+            fix = " To keep it fixed, add it to `freeze`." if weights.keys() & self._of_task else ""
+            findings.decide(f"The optimizer also gets {first_few(weights, 1)}.{fix}")
+        return {owner: weights for owner, weights in shares.items() if owner}
+
+
 def named_optimizers(
     model: nn.Module,
     given: Optimizer | Mapping[str, Optimizer | ScheduledOptimizer] | None,
     scheduler: Scheduler | None,
-    unit: str,
+    unit: str | None,
 ) -> dict[str, ScheduledOptimizer]:
     """From the forms that `Trainer` takes."""
     if isinstance(given, Mapping):

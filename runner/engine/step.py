@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal, NotRequired, TypedDict
@@ -10,21 +9,31 @@ from typing import Literal, NotRequired, TypedDict
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.devices import PRECISIONS
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine import checks
 from runner.engine.closures import Closure
 from runner.engine.compiled.step import CompiledState, CompiledStep, warn_of_eager
-from runner.engine.gradients import Gradients, LossOf
+from runner.engine.gradients import FIRST_SCALE, Gradients, LossOf
 from runner.engine.hook import Phase
 from runner.engine.lr_schedule import Unit
 from runner.engine.meter import Meter, Number
-from runner.engine.optimizers import DEFAULT, OptimizerState, ScheduledOptimizer, checked_clip_norm
+from runner.engine.optimizers import (
+    DEFAULT,
+    LateParameters,
+    OptimizerState,
+    ScheduledOptimizer,
+    checked_clip_norm,
+)
 from runner.engine.scores import Scores
-from runner.errors import ConfigError, RunnerWarning, did_you_mean
+from runner.engine.task_state import task_parameters
+from runner.errors import ConfigError, did_you_mean
 from runner.loading.base import MicroBatch
 from runner.tasks import BatchResult, Task
+
+_HOPELESS_SCALE = 2.0**-24
 
 
 class StepState(TypedDict):
@@ -79,6 +88,10 @@ class TrainStep:
             if optimizer.needs_closure:
                 self._check_closure(name)
         overlap = not self._has_fit_step
+        self.of_task = task_parameters(task, model)
+        self.late = LateParameters(
+            model, {} if ranks.sharded else self.of_task, optimizers.values()
+        )
         self.gradients = Gradients(model, task, precision, device, ranks, overlap, after_phase)
         self.meter = Meter(ranks, task.deferred_checks)
         self.micro_batches: list[MicroBatch] = []
@@ -88,6 +101,7 @@ class TrainStep:
         self._called: nn.Module = torch.compile(model) if compile and compile != "step" else model  # type: ignore[assignment]
         self._before_update, self._after_phase = before_update, after_phase
         self._scaled: set[str] = set()
+        self._unchecked = set(optimizers)
         self._evaluating = False
         self._compiled = self._compiled_step(device) if compile == "step" else None
 
@@ -114,6 +128,8 @@ class TrainStep:
 
     def run(self, micro_batches: list[MicroBatch]) -> None:
         self.micro_batches, self.loss = micro_batches, (math.nan, 0)
+        if self.late.waiting:
+            self.late.admit()
         for each in self.optimizers.values():
             each.lr = each.optimizer.param_groups[0].get("lr")
         if self._has_fit_step:
@@ -178,15 +194,20 @@ class TrainStep:
             loss_of, batches, params, self._observe, exclusive
         )
         self.loss = mean, count
-        if exclusive and all(param.grad is None for param in params):
-            warnings.warn(
-                f"The loss of the update '{next(iter(chosen))}' doesn't depend on that optimizer's "
-                "parameters, so it trains nothing. Look for a detach(), or check the name.",
-                RunnerWarning,
-                stacklevel=1,
-            )
+        if exclusive and self._unchecked:
+            self._check_first_update(next(iter(chosen)), params)
         self._descend(chosen, mean * count if summed else mean, loss_of, carried, exclusive)
         return mean
+
+    def _check_first_update(self, name: str, params: list[Tensor]) -> None:
+        trainable = [param for param in params if param.requires_grad]
+        if name in self._unchecked and trainable and all(p.grad is None for p in trainable):
+            findings.fail(
+                "untrained_parameter",
+                f"The loss of the update '{name}' doesn't depend on that optimizer's parameters, "
+                "so it trains nothing. Look for a detach(), or check the name.",
+            )
+        self._unchecked.discard(name)
 
     def _descend(
         self,
@@ -245,6 +266,14 @@ class TrainStep:
             self.gradients.scaler.update()
         self._scaled.clear()
 
+    def check_scale(self, steps: int | None) -> None:
+        """Under fp16, each skipped update halves the scale. `steps` are given at the end."""
+        if (scaler := self.gradients.scaler) is None or not scaler.is_enabled():
+            return
+        scale = scaler.get_scale()
+        if scale < _HOPELESS_SCALE or (steps and scale == FIRST_SCALE * 0.5**steps):
+            refuse_overflow()
+
     def _check_closure(self, name: str) -> None:
         shares_loss = len(self.optimizers) > 1 and not self._has_fit_step
         checks.check_closure(self.optimizers[name], self.precision, self.ranks, shares_loss)
@@ -286,11 +315,16 @@ class TrainStep:
         known = {name: rate for name, rate in rates.items() if rate is not None}
         return {f"train/{name}": value for name, value in values.items()} | known
 
+    def _named_parameters(self) -> dict[str, nn.Parameter]:
+        return self.of_task | dict(self.model.named_parameters())
+
     def state_dict(self) -> StepState:
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         for name, each in self.optimizers.items():
+            if self.late.is_on:
+                optimizers[name]["joined"] = copy.deepcopy(each.joined)
             if added := each.optimizer.param_groups[each.initial_groups :]:
-                names = {param: key for key, param in self.model.named_parameters()}
+                names = {param: key for key, param in self._named_parameters().items()}
                 optimizers[name]["added_groups"] = [
                     [names[param] for param in group["params"] if param in names] for group in added
                 ]
@@ -302,16 +336,31 @@ class TrainStep:
         return state
 
     def load_state_dict(self, state: StepState) -> None:
+        weights = self._named_parameters()
+        self._unchecked.clear()
         for name, optimizer in self.optimizers.items():
             saved, have = state["optimizers"][name], len(optimizer.optimizer.param_groups)
             for names in saved.get("added_groups", [])[have - optimizer.initial_groups :]:
-                params = [self.model.get_parameter(each) for each in names]
-                optimizer.optimizer.add_param_group({"params": params})
+                optimizer.optimizer.add_param_group({"params": [weights[each] for each in names]})
+            optimizer.forget_joined()
+            for number, names in enumerate(saved.get("joined", [])):
+                for each in names:
+                    optimizer.join(number, each, weights[each])
+            self.late.is_on = "joined" in saved
             optimizer.load_state_dict(saved, self.ranks)
+        self.late.refresh()
         if self.gradients.scaler is not None and "scaler" in state:
             self.gradients.scaler.load_state_dict(state["scaler"])
         if self._compiled is not None and "compiled" in state:
             self._compiled.state = copy.deepcopy(state["compiled"])
+
+
+def refuse_overflow() -> None:
+    findings.fail(
+        "fp16_overflow",
+        "Under fp16 the gradients overflow, so every step is skipped and nothing is learnt. Set "
+        "trainer.precision=bf16, or scale the inputs and targets down.",
+    )
 
 
 def _parameters(chosen: Mapping[str, ScheduledOptimizer]) -> list[Tensor]:

@@ -1,20 +1,21 @@
 """What a task holds that its own `state_dict` leaves out, so that a resume is exact anyway."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from runner.common import findings
 from runner.common.devices import map_tensors
 from runner.common.held import generator_state, is_plain, set_generator_state
 from runner.common.types import StateDict
-from runner.errors import RunnerWarning
 from runner.graph.snapshot import Snapshot
 from runner.tasks import Task
+from runner.tasks.base import held_by
 
 _LARGEST_COPY = 2**20
 
@@ -26,6 +27,8 @@ class HeldState(TypedDict):
     """Plain values and tensors that have changed since training began."""
     generators: StateDict
     on_device: list[str]
+    parameters: NotRequired[dict[str, Tensor]]
+    """Those that are in no module."""
 
 
 class HeldByTask:
@@ -37,6 +40,10 @@ class HeldByTask:
 
     def _plain(self) -> StateDict:
         return {name: value for name, value in vars(self._task).items() if is_plain(value)}
+
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        held = held_by(self._task).items()
+        return {name: value for name, value in held if isinstance(value, nn.Parameter)}
 
     def state_dict(self, saved_by_task: StateDict) -> HeldState:
         changed = {
@@ -51,6 +58,7 @@ class HeldByTask:
             "attributes": changed,
             "generators": {n: state for n, v in held if (state := generator_state(v)) is not None},
             "on_device": [name for name, value in changed.items() if not _is_on_host(value)],
+            "parameters": {name: each.detach() for name, each in self._parameters().items()},
         }
 
     def load_state_dict(self, state: HeldState) -> None:
@@ -65,8 +73,30 @@ class HeldByTask:
                 present.detach().copy_(value)  # Something else may refer to this very tensor.
             else:
                 setattr(self._task, name, value)
+        for name, values in state.get("parameters", {}).items():
+            self._parameters()[name].detach().copy_(values)
         for name, saved in state["generators"].items():
             set_generator_state(getattr(self._task, name, None), saved)
+
+
+def task_parameters(task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
+    """The task's own, named like `task.loss.scale`.
+
+    Not those of a module in evaluation mode, such as a teacher, nor those that the task updates
+    with an optimizer that it holds.
+    """
+    held = {name: value for name, value in held_by(task).items() if name != "val_model"}
+    taken: set[Tensor] = set(model.parameters())
+    for optimizer in (part for part in held.values() if isinstance(part, Optimizer)):
+        taken.update(weight for group in optimizer.param_groups for weight in group["params"])
+    found: dict[nn.Parameter, str] = {}
+    for key, part in held.items():
+        if isinstance(part, nn.Parameter):
+            found.setdefault(part, key)
+        for path, module in part.named_modules(prefix=key) if isinstance(part, nn.Module) else ():
+            for name, weight in module.named_parameters(path, False) if module.training else ():
+                found.setdefault(weight, name)
+    return {f"task.{name}": weight for weight, name in found.items() if weight not in taken}
 
 
 @contextmanager
@@ -87,7 +117,7 @@ def keeping_attributes(task: Task) -> Iterator[None]:
 
 
 @contextmanager
-def warning_of_changes(task: Task) -> Iterator[None]:
+def refusing_changes(task: Task) -> Iterator[None]:
     """Around an evaluation that falls back on the task's `fit_batch`, which may count or learn."""
 
     def held() -> StateDict:
@@ -108,12 +138,11 @@ def warning_of_changes(task: Task) -> Iterator[None]:
     ours = {"carried", "held_out_rows", "conventions"}
     changed = (n for n, value in held().items() if n not in ours and value != before.get(n, ...))
     if name := next(changed, None):
-        warnings.warn(
+        findings.fail(
+            "evaluation_changes_task",
             f"{type(task).__name__} has no evaluate_batch, so evaluation calls its fit_batch, "
             f"which changed self.{name}. If training reads that, how often you evaluate changes "
             "the weights. Write an evaluate_batch that leaves it alone.",
-            RunnerWarning,
-            stacklevel=1,
         )
 
 

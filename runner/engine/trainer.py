@@ -27,7 +27,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.artefacts import prepared
 from runner.common.devices import choose_device
 from runner.common.status import Status
@@ -38,16 +38,18 @@ from runner.distributed.ranks import Ranks
 from runner.engine import checks, state
 from runner.engine.counter import Counter
 from runner.engine.evaluation import Evaluation, evaluate
+from runner.engine.gradients import FIRST_SCALE
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
 from runner.engine.lr_schedule import Scheduler
-from runner.engine.modes import ChangedFlags, start_training
+from runner.engine.model_mistakes import ModelTrial
+from runner.engine.modes import ChangedFlags, check_switched, start_training
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import ScheduledOptimizer, named_optimizers
 from runner.engine.scores import Scores
-from runner.engine.step import TrainStep
+from runner.engine.step import TrainStep, refuse_overflow
 from runner.engine.stopping import Stopping
-from runner.engine.task_state import HeldByTask, warning_of_changes
+from runner.engine.task_state import HeldByTask, refusing_changes
 from runner.engine.validation import Validation
 from runner.errors import ConfigError
 from runner.evaluators import Evaluator
@@ -66,7 +68,8 @@ class Trainer:
         task: Turns a batch into a loss. The default is classification.
         optimizer: One, or several by name. The default is the task's own, or else AdamW.
         scheduler: A learning-rate scheduler of `optimizer`.
-        scheduler_unit: Whether it is stepped after each `step` or each `epoch`.
+        scheduler_unit: Whether it is stepped after each `step` or each `epoch`. By default it is
+            `epoch` for the schedulers that torch documents by epoch, and otherwise `step`.
         evaluators: What is measured on validation data, besides the loss.
         hooks: A list, or a mapping by name. Evaluation every epoch and logging every 50 steps are
             added, unless there is an `Evaluate` or a `Log`, or that name maps to None.
@@ -91,7 +94,7 @@ class Trainer:
         task: Task | None = None,
         optimizer: Optimizer | Mapping[str, Optimizer | ScheduledOptimizer] | None = None,
         scheduler: Scheduler | None = None,
-        scheduler_unit: str = "step",
+        scheduler_unit: str | None = None,
         evaluators: Iterable[Evaluator] | Mapping[str, Evaluator] = (),
         hooks: Iterable[Hook] | Mapping[str, Hook | None] = (),
         monitor: Monitor | str = "val/loss",
@@ -116,7 +119,7 @@ class Trainer:
             self.task.prepare(model.to(self.device), self.device)
         given = self.task.own_optimizers(model) if optimizer is None else optimizer
         optimizers = named_optimizers(model, given, scheduler, scheduler_unit)
-        self._coverage = checks.Coverage(model, self.task, optimizers.values())
+        checks.check_coverage(model, self.task, optimizers.values())
         self.scores = Scores(evaluators, self.task.ignored_label, classes)
         self.monitor = Monitor(monitor) if isinstance(monitor, str) else monitor
         self.monitor.resolve_mode(self.scores.val_directions | {"train/loss": "min"})
@@ -141,6 +144,7 @@ class Trainer:
         self.held_by_task = HeldByTask(self.task, self.device)
         self.changed_flags = ChangedFlags(model)
         self._has_scored = False
+        self._is_checked = run is not None  # The command checks a run before it makes its folder.
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
         """The latest rows of metrics."""
         self._begin(BlankLoader(LoadOptions()), {}, Counter(None, epochs=1))
@@ -183,10 +187,17 @@ class Trainer:
         train_data = self._loaders(NoData() if train is None else train, "train", loading)["train"]
         checks.check_loading_applies(loading, train, val)
         val_sets = {} if val is None else self._loaders(val, "val", loading)
-        checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
         per_epoch = train_data.steps_per_epoch(self.accumulate)
         self._begin(train_data, val_sets, Counter(per_epoch, epochs=epochs, steps=steps))
         self.task.counter, planned = self.counter, self.counter.total_steps
+        with findings.gathering():
+            in_epochs = checks.epochs_in(train_data, epochs, self.counter)
+            for schedule in filter(None, (each.schedule for each in self.step.optimizers.values())):
+                schedule.choose_unit(in_epochs, planned, "scheduler_unit")
+            checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
+            if resume is None and not self._is_checked:
+                self.check(train_data, planned)
+        self._is_checked = True
         with ExitStack() as cleanup:
             stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
             cleanup.enter_context(rng.fork_rng(stream, self.device))
@@ -210,10 +221,34 @@ class Trainer:
                 resume.clear()
             self._loop(planned)
             self.step.meter.read()
+            if self.counter.finished or (self.stopping.status and self.counter.step > 1):
+                self.step.check_scale(self.counter.step)
             self.between_steps = True
             done = Status.FINISHED if self.counter.finished else Status.INTERRUPTED
             self.status = self.stopping.status or done
         return self.metrics
+
+    def check(self, train: Loader, steps: int | None) -> None:
+        """Report the mistakes that a trial batch shows. `steps` is the budget."""
+        checks.check_spelling(self.task)
+        check_switched(start_training(self.model, self.frozen))
+        self.step.late.plan()
+        if self.ranks.sharded:  # The model had its trial before it was sharded.
+            if own := [name for name, each in self.step.of_task.items() if each.requires_grad]:
+                findings.fail(
+                    "untrained_parameter",
+                    f"trainer.strategy=fsdp trains only the model, and not {own[0]}. Keep that in "
+                    "the model, add it to `freeze`, or use ddp.",
+                )
+            return
+        trial = ModelTrial(self.model, self.task, train, self.precision)
+        trial.check()
+        if (axis := trial.conventions.get("class_axis")) is not None:
+            self.task.settle("class_axis", axis)  # A later batch's shape may not tell.
+        if self.precision == "fp16" and steps and not self.task.has_fit_step():
+            # The last step's scale if all were skipped, and a margin for other batches.
+            if trial.overflows(FIRST_SCALE * 0.5 ** (min(steps, 40) + 3)):
+                refuse_overflow()
 
     def _end(
         self,
@@ -250,8 +285,7 @@ class Trainer:
                 if counter.epoch_ended:
                     step.step_schedulers("epoch", counter.epoch)
                     if planned is not None and counter.total_steps != planned:
-                        checks.warn_of_unplanned_length(step.optimizers.values(), planned, counter)
-                        planned = None
+                        checks.check_planned_length(step.optimizers.values(), planned, counter)
                 if self._after_step():
                     return
 
@@ -297,7 +331,7 @@ class Trainer:
         self.metrics.update(self._row)
         self._row = {}
         self.history.append(row)
-        self._coverage.warn_of_thawed()
+        self.step.check_scale(None)
         self.report("on_metrics", row)
 
     def publish(self, name: str, artefact: Mapping[str, object]) -> None:
@@ -329,7 +363,7 @@ class Trainer:
         model = self.task.validation_model(self.model)
         self.ranks.broadcast_buffers(model)
         scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
-        watching = nullcontext() if self._has_scored else warning_of_changes(self.task)
+        watching = nullcontext() if self._has_scored else refusing_changes(self.task)
         self._has_scored = True
         with self.step.evaluation_weights(), watching:
             return self.ranks.with_weights(model, scoring, casts=True)

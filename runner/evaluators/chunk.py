@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from runner.common import findings
 from runner.common.types import Batch, ModelOutput
-from runner.errors import ArgumentError, ConfigError, warn
+from runner.errors import ArgumentError, ConfigError
 from runner.evaluators.labels import LabelEvaluator
 from runner.evaluators.tensors import as_scores, as_tensor
 
@@ -121,10 +122,8 @@ def _parse(labels: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         marks.append(mark)
         types.append(name)
     if unmarked:
-        warn(
-            f"chunk: tags such as '{unmarked[0]}' don't start with B-, I-, E- or S-, so each run "
-            "of one such tag counts as a span. If they mark no spans, use "
-            "evaluators=[classification_error]."
+        findings.decide(
+            f"Tags such as '{unmarked[0]}' have no B- or I-, so chunk counts each run as a span."
         )
     numbers = [-1 if m == "O" else types.index(t) for m, t in zip(marks, types, strict=True)]
     return np.array(numbers), np.isin(marks, _OPENING), np.isin(marks, _CLOSING)

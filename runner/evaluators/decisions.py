@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common import findings
 from runner.common.types import Batch, ModelOutput, StateDict
-from runner.errors import ArgumentError, warn
+from runner.errors import ArgumentError
 from runner.evaluators.base import Needs
 from runner.evaluators.labels import LabelEvaluator, Rows
 from runner.evaluators.tensors import on_host
@@ -46,9 +47,10 @@ class DecisionEvaluator(LabelEvaluator):
             outside = (rows.scores < 0) | (rows.scores > 1)
             self._require(~outside, rows.scores, "probabilities, for a threshold on two columns")
         elif columns > 2 and self._accepted is None:
-            warn(
+            findings.fail(
+                "unused_threshold",
                 f"{self.type}: threshold={self.threshold:g} has no effect on {columns} classes, "
-                "where the highest score decides."
+                "where the highest score decides. Leave it out.",
             )
 
     def _count(self, rows: Rows, weighted: bool) -> None:

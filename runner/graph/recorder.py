@@ -20,8 +20,6 @@ from runner.graph.scripted import watch_scripts
 from runner.graph.snapshot import Snapshot
 
 Function = Callable[..., object]
-Listener = Callable[[str, Args, torch.Tensor], None]
-"""Takes an operator's name, its arguments and its first result."""
 
 
 @dataclass
@@ -52,13 +50,11 @@ class Recorder(TorchFunctionMode):
     methods are also wrapped, on the instance.
     """
 
-    def __init__(
-        self, model: nn.Module, inputs: Snapshot, listener: Listener | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module, inputs: Snapshot) -> None:
         super().__init__()
         self.root = Scope(uncompiled(model))
         self.borrowed: set[int] = set()  # Tensors read by a module that doesn't itself hold them.
-        self._inputs, self._listener = inputs, listener
+        self._inputs = inputs
         self._stack: list[Scope] = []
         self._events = 0  # Operators and calls so far.
         self._paused = True
@@ -163,8 +159,6 @@ class Recorder(TorchFunctionMode):
         caller = sys._getframe(2)
         if first is None or (scope := self._current_scope(caller)) is None:
             return
-        if self._listener:
-            self._listener(name, args, first)
         held = set(map(id, scope.module.parameters(recurse=False)))
         self.borrowed |= set(map(id, tensors_in((args, kwargs)))) - held
         if not is_hidden(name, caller, self._in_attention):

@@ -17,17 +17,19 @@ from runner.common.rng import fork_rng
 from runner.common.torch_compat import may_have_compiled, script_attributes
 
 T = TypeVar("T")
+_LARGE = 2**18
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, type)
 
 
 @contextmanager
-def untouched(model: nn.Module, *others: object) -> Iterator[None]:
+def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> Iterator[None]:
     """On leaving, even by an exception, `model` and the process are as they were on entering.
 
     That covers parameters, gradients, buffers, modes, hooks and plain attributes, the global
     random generators and torch's global flags. Lazy modules are uninitialised again. `others`,
     such as a batch, are put back too. Inside, compiled code runs eagerly; the model's mode and
-    the grad mode are the caller's to choose. It holds one copy of the model's tensors.
+    the grad mode are the caller's to choose. It holds one copy of the model's tensors, but for
+    its large frozen parameters if `large_frozen` is false.
     """
     with Snapshot() as snapshot:
         snapshot.enter_context(fork_rng())
@@ -39,6 +41,9 @@ def untouched(model: nn.Module, *others: object) -> Iterator[None]:
         keep_flag(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
         keep_flag(cuda.flash_sdp_enabled, cuda.enable_flash_sdp)
         keep_flag(cuda.math_sdp_enabled, cuda.enable_math_sdp)
+        for weight in () if large_frozen else model.parameters():
+            if not weight.requires_grad and weight.numel() > _LARGE:
+                snapshot.pass_over(weight)
         snapshot.keep(model, *others)
         # Casts cached without a gradient would otherwise serve the next training step.
         torch.clear_autocast_cache()
@@ -62,6 +67,9 @@ class Snapshot(ExitStack):
     def keep_flag(self, read: Callable[[], T], write: Callable[[T], object]) -> None:
         value = read()
         self.callback(lambda: read() == value or write(value))
+
+    def pass_over(self, value: object) -> None:
+        self._kept[id(value)] = value
 
     def keep(self, *values: object) -> None:
         pending = list(values)

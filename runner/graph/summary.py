@@ -13,31 +13,28 @@ from torch.nn.utils.rnn import PackedSequence
 from runner.common.graph_record import Graph, LayerNode, Node, OperatorNode, UnusedModule
 from runner.common.torch_compat import uncompiled
 from runner.graph.operators import tensors_in
-from runner.graph.recorder import Listener, Operator, Recorder, Scope
+from runner.graph.recorder import Operator, Recorder, Scope
 from runner.graph.snapshot import Snapshot, untouched
 
 FORMAT = 1
 
 
-def summarize(
-    model: nn.Module, forward: Callable[[], object], samples: int, listener: Listener | None = None
-) -> Graph:
+def summarize(model: nn.Module, forward: Callable[[], object], samples: int) -> Graph:
     """Describe what `forward()` runs inside `model`, in eval mode, and leave no trace.
 
     Args:
         forward: Runs the model on one batch.
         samples: The rows in that batch, by which the multiply-accumulates are divided.
-        listener: Is told of each operator that runs in the model.
     """
     if samples < 1:
         raise ValueError(f"A graph summary needs a batch of at least one sample, got {samples}.")
     try:
-        return _summarize(model, forward, samples, listener, gradients=False)
+        return _summarize(model, forward, samples, gradients=False)
     except RuntimeError as error:
         if "require grad" not in str(error):
             raise
     # The model differentiates inside its forward pass, as physics-informed ones do.
-    return _summarize(model, forward, samples, listener, gradients=True)
+    return _summarize(model, forward, samples, gradients=True)
 
 
 def summarize_call(model: nn.Module, /, *args: object, **kwargs: object) -> Graph:
@@ -58,11 +55,7 @@ def _samples(model: nn.Module, inputs: list[object]) -> int:
 
 
 def _summarize(
-    model: nn.Module,
-    forward: Callable[[], object],
-    samples: int,
-    listener: Listener | None,
-    gradients: bool,
+    model: nn.Module, forward: Callable[[], object], samples: int, gradients: bool
 ) -> Graph:
     with untouched(model), Snapshot() as inputs, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Training will give those that apply to it.
@@ -70,7 +63,7 @@ def _summarize(
         torch.backends.mha.set_fastpath_enabled(False)  # It runs a whole layer as one kernel.
         with suppress(NotImplementedError):  # An exported program has only one mode.
             model.eval()
-        recorder = Recorder(model, inputs, listener)
+        recorder = Recorder(model, inputs)
         recorder.run(forward)
         if not recorder.root.calls and not recorder.root.children:
             raise ValueError(f"The batch was processed without running {_class_name(model)}.")

@@ -1,7 +1,5 @@
 """The graph summary of the model that is about to be trained."""
 
-import warnings
-
 from torch import nn
 
 from runner.common.graph_record import Graph
@@ -9,27 +7,16 @@ from runner.engine.hook import Hook
 from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
 from runner.engine.trial import try_batch
-from runner.errors import RunnerWarning, UserError, warn
+from runner.errors import UserError, warn
 from runner.graph import summarize
-from runner.hooks.model_mistakes import ModelMistakes
 from runner.loading import Loader
 from runner.tasks import Task
 
 
 def graph_of(model: nn.Module, task: Task, loader: Loader) -> Graph:
-    """It also warns of the mistakes that the pass shows."""
     batch, rows = loader.sample()
-    mistakes = ModelMistakes(model, task, loader, rows)
-
-    def forward() -> None:
-        mistakes.attach()
-        try_batch(task, model, batch)
-
     with keeping_attributes(task):
-        graph = summarize(model, forward, rows, mistakes.on_operator)
-    for message in mistakes.messages():
-        warn(message)
-    return graph
+        return summarize(model, lambda: try_batch(task, model, batch), rows)
 
 
 class Summary(Hook):
@@ -55,4 +42,4 @@ class Summary(Hook):
             return  # The first step meets the same mistake, and reports it.
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            warnings.warn(f"The graph summary failed ({reason}).", RunnerWarning, stacklevel=1)
+            warn(f"The graph summary failed ({reason}).")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,6 @@ from runner.tasks.decoders import DECODERS, Decoder
 from runner.tasks.deferred import DeferredChecks
 from runner.tasks.ema import EMA
 from runner.tasks.losses import Count, Loss, check_loss, ignored_by, ignoring, mean_loss
-from runner.tasks.misspelt import warn_of_misspelt_methods
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -70,6 +69,16 @@ def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
     if result.count is None:
         result.count = rows
     return result
+
+
+def held_by(task: Task) -> dict[str, object]:
+    """Its attributes, and the members of those that are lists or dicts."""
+    held = dict(vars(task))
+    for name, value in vars(task).items():
+        if isinstance(value, dict | list | tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            held |= {f"{name}.{key}": item for key, item in items}
+    return held
 
 
 class Stateful(Protocol):
@@ -281,7 +290,6 @@ class Task:
         if self.loss is None:
             self.loss = self.default_loss()
         self._check_loss()
-        warn_of_misspelt_methods(type(self), Task)
         if self.ignore_index is not None:
             self.loss = ignoring(self.loss, self.ignore_index)
             if self.val_loss is not None:
@@ -317,15 +325,10 @@ class Task:
         return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
 
     def stateful_parts(self) -> dict[str, Stateful]:
-        """What it holds that has a state dict, also in a list or a dict."""
-        held = dict(vars(self))
-        for name, value in vars(self).items():
-            if isinstance(value, dict | list | tuple):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                held |= {f"{name}.{key}": item for key, item in items}
+        """What it holds that has a state dict."""
         return {
-            name: part
-            for name, part in held.items()
+            name: cast(Stateful, part)
+            for name, part in held_by(self).items()
             if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
             if not isinstance(part, type)
             # The counter, and a trainer, are saved in their own right.

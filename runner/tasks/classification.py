@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.devices import has_float64
 from runner.common.targets import Targets
 from runner.common.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
-from runner.errors import ConfigError, DataError, warn
+from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import main_output
 from runner.tasks.class_axis import NO_AXIS, checked_axis, fits, usual_axis
@@ -35,7 +36,7 @@ class Classification(Task):
     Args:
         loss, val_loss, evaluate_training, ema, val_model, ignore_index: As in `Task`.
         class_axis: The output's axis that has the classes. By default, the one that the targets
-            lack; where two would do, there is a warning.
+            lack; where two would do, it must be given.
         shift_labels: Whether each position is scored on the next one's label. By default, only
             if a batch's `labels` are its `input_ids`, as causal models of transformers take them.
     """
@@ -85,9 +86,9 @@ class Classification(Task):
             self.settle("shift_labels", is_unshifted)
             can_generate = getattr(uncompiled(model), "can_generate", bool)
             if is_unshifted and not can_generate():
-                warn(
-                    "The labels are the input_ids themselves, so each position is scored on the "
-                    "next token. Confirm with task.shift_labels=true, or set it to false."
+                findings.decide(
+                    "The labels are the input_ids, so each position is scored on the next token "
+                    "(task.shift_labels)."
                 )
 
     def compare(
@@ -141,11 +142,13 @@ class Classification(Task):
         if len(fitting) == 1:
             self.settle("class_axis", fitting[0])
         elif "class_axis" not in self.conventions:
-            self.settle("class_axis", usual := usual_axis(output))
+            self.settle("class_axis", usual_axis(output))
             if self.targets is not Targets.NEXT_TOKENS and shape[1:].numel() > 1:
-                warn(
-                    f"In the model's output, of shape {tuple(shape)}, the classes could be axis 1 "
-                    f"or -1. Taking {usual}. Say which with task.class_axis."
+                findings.fail(
+                    "class_axis",
+                    f"Axes 1 and -1 of the model's output both have size {shape[1]}, so either "
+                    "could be the classes. Set task.class_axis=1 for (N, classes, ...), or "
+                    "task.class_axis=-1 for (N, ..., classes).",
                 )
         return self.conventions["class_axis"]
 
@@ -156,9 +159,10 @@ class Classification(Task):
         if "class_axis" not in self.conventions and output.dim() > 2:
             self.settle("class_axis", usual_axis(output))
             if output.dim() == 3 and self.targets is not Targets.NEXT_TOKENS:
-                warn(
-                    "The run didn't record which axis of the output has the classes. Taking the "
-                    "last. For (N, classes, T), add task.class_axis=1."
+                findings.fail(
+                    "class_axis",
+                    "The run didn't record which axis of the output has the classes. Add "
+                    "task.class_axis=1 for (N, classes, T), or task.class_axis=-1.",
                 )
         axis = self.conventions.get("class_axis", -1)
         return axis if output.dim() > 2 or (output.dim() == 2 and axis == NO_AXIS) else -1

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from runner.common import findings
 from runner.errors import DataError
 
-Flags = dict[str, list[Tensor]]
-"""Whether each check failed, by its message."""
+Flags = dict[tuple[str, str], list[Tensor]]
+"""Whether each check failed, by its name and its message."""
 _JOIN_EVERY = 256
 
 
@@ -16,24 +17,27 @@ class DeferredChecks:
     def __init__(self) -> None:
         self._failed: Flags = {}
 
-    def refuse(self, wrong: Tensor, message: str) -> None:
-        """If any of `wrong` is true, `raise_failed` will raise this message."""
-        self.add({message: [wrong.any()]})
+    def refuse(self, wrong: Tensor, message: str, check: str = "") -> None:
+        """If any of `wrong` is true, `raise_failed` reports it. A named `check` can be allowed."""
+        self.add({(check, message): [wrong.any()]})
 
     def add(self, flags: Flags) -> None:
         """Takes the lists over."""
-        for message, failed in flags.items():
-            failed += self._failed.get(message, [])
-            self._failed[message] = [_any(failed)] if len(failed) >= _JOIN_EVERY else failed
+        for key, failed in flags.items():
+            failed += self._failed.get(key, [])
+            self._failed[key] = [_any(failed)] if len(failed) >= _JOIN_EVERY else failed
 
     def take(self) -> Flags:
         pending, self._failed = self._failed, {}
         return pending
 
     def raise_failed(self) -> None:
-        for message, failed in self.take().items():
-            if _any(failed):
+        for (check, message), failed in self.take().items():
+            if not _any(failed):
+                continue
+            if not check:
                 raise DataError(message)
+            findings.fail(check, message)
 
 
 def _any(flags: list[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common import checks
+from runner.common import checks, findings
 from runner.common.artefacts import Artefact, Cell
 from runner.common.kept_files import KeptFiles
 from runner.common.targets import Targets
@@ -128,10 +128,12 @@ class Generative(Task, ABC):
         if not (rows := [row for row, prompt in enumerate(prompts) if prompt and answers[row]]):
             return None
         prompts, answers = ([each[row] for row in rows] for each in (prompts, answers))
-        if max(map(len, answers)) > self.most_new_tokens + 2:
-            warn(
+        if (longest := max(map(len, answers))) > self.most_new_tokens + 2:
+            findings.fail(
+                "answers_cut_off",
                 f"Some answers are longer than the {self.most_new_tokens} tokens that are "
-                "generated, which lowers the scores. Raise task.generate.max_new_tokens."
+                "generated, which lowers the scores. Set "
+                f"task.generate.max_new_tokens={max(longest, self.longest_answer or 0)}.",
             )
         with torch.autocast(labels.device.type, precision, enabled=precision is not None):
             texts = [each.text.strip() for each in self.generator(model, prompts)]

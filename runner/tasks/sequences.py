@@ -94,6 +94,7 @@ class CTC(Task):
             self.deferred_checks.refuse(target >= classes, f"A target token is too large: {advice}")
         elif target.numel() and target.max() >= classes:
             raise DataError(f"A target token is {int(target.max())}, but {advice}")
+        self._check_room(target, target_lengths, output_lengths)
         log_probabilities = logits.float().log_softmax(-1).transpose(0, 1)
         given = (log_probabilities, target.clamp(0, classes - 1), output_lengths, target_lengths)
         try:
@@ -103,6 +104,21 @@ class CTC(Task):
         value, count = weighted_mean(each, weight, target_lengths.clamp(min=1))
         extras = {"output_lengths": output_lengths, "target_lengths": target_lengths}
         return BatchResult(value, count, logits, target, weight, extras)
+
+    def _check_room(self, target: Tensor, target_lengths: Tensor, frames: Tensor) -> None:
+        """With zero_infinity, a row that can't be aligned has a loss of 0, as if it were right."""
+        lengths, frames = (
+            torch.as_tensor(each, device=target.device) for each in (target_lengths, frames)
+        )
+        is_real = torch.arange(target.shape[1], device=target.device)[1:] < lengths[:, None]
+        repeats = ((target[:, 1:] == target[:, :-1]) & is_real).sum(1)
+        self.deferred_checks.refuse(
+            lengths + repeats > frames,
+            "Some rows have more target tokens than the model gives frames, so they teach nothing. "
+            "CTC needs a frame for each token, and one more between repeated ones. Make the model "
+            "downsample less, or the inputs longer, or leave those rows out.",
+            "target_too_long",
+        )
 
     def frames(self, output: ModelOutput) -> tuple[Tensor, Tensor]:
         """The logits in a model's output, and how many frames of each row are real."""

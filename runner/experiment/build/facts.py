@@ -1,13 +1,13 @@
 """What the data tells the config: the `facts` that `${...}` can refer to."""
 
 import math
-import warnings
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.targets import GENERATED, Targets
 from runner.common.types import Batch, Data
 from runner.config import Config
@@ -15,7 +15,7 @@ from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError, RunnerWarning
+from runner.errors import DataError
 from runner.experiment.build import balance
 from runner.experiment.build.labels import labels_of_batches, read_labels
 from runner.loading import LoadOptions
@@ -47,20 +47,14 @@ def find_facts(
         inputs, target, weight = batches.unpack(batch)
     except DataError:
         inputs, target, weight = batch, None, None
-    if task.targets is not Targets.UNCHANGED and _looks_like_row_numbers(weight):
-        warnings.warn(
-            "A sample's third part is its weight in the loss, but these look like row numbers. "
-            "If they are, leave them out; if they are weights, return them as floats.",
-            RunnerWarning,
-            stacklevel=1,
-        )
-    if task.targets is not Targets.UNCHANGED and _looks_like_two_inputs(inputs, target, weight):
-        warnings.warn(
-            "A sample's three parts are read as (input, target, weight), but these look like two "
-            "inputs and a target. If they are, set loader.inputs=2.",
-            RunnerWarning,
-            stacklevel=1,
-        )
+    is_from_user = not str(config.settings.data["_target_"]).startswith("runner.")
+    if (
+        weight is not None
+        and is_from_user
+        and not isinstance(batch, Mapping)
+        and _reads_weights(task)
+    ):
+        _check_weights(inputs, target, weight)
     if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
         raise batches.unfit_target(target)
     if (first := batches.first_tensor(inputs)) is not None:
@@ -96,18 +90,37 @@ def _needs_outputs(config: Config) -> bool:
     return (is_required and "outputs" not in config.settings.model) or config.reads("facts.outputs")
 
 
-def _looks_like_row_numbers(weight: Tensor | None) -> bool:
-    if weight is None or weight.is_floating_point() or len(weight) < 8:
-        return False
-    return bool((weight[1:] > weight[:-1]).all())
+def _reads_weights(task: type[Task]) -> bool:
+    """A task's own code may take a sample's parts for anything."""
+    methods = (task.fit_batch, task.fit_step, task.process)
+    is_built_in = all(method.__module__.startswith("runner.") for method in methods)
+    return is_built_in and task.targets is not Targets.UNCHANGED
 
 
-def _looks_like_two_inputs(inputs: Batch, target: Batch, weight: Tensor | None) -> bool:
-    if weight is None or not (isinstance(inputs, Tensor) and isinstance(target, Tensor)):
+def _check_weights(inputs: Batch, target: Batch, weight: Tensor) -> None:
+    is_wide = isinstance(target, Tensor) and target.shape[1:].numel() > 1
+    kinds = [(each.shape, each.dtype) for each in (inputs, target) if isinstance(each, Tensor)]
+    are_alike = len(kinds) == 2 and kinds[0] == kinds[1]
+    if _looks_like_row_numbers(weight):
+        findings.fail(
+            "index_as_weight",
+            "A sample's third part is its weight in the loss, but these look like row numbers. "
+            "Leave them out. If they are weights, return a dict with the key `weight`.",
+        )
+    elif (is_wide and (are_alike or not weight.is_floating_point())) or bool((weight < 0).any()):
+        findings.fail(
+            "inputs_as_target",
+            "A sample's three parts are read as (input, target, weight), but these look like two "
+            "inputs and a target. Set loader.inputs=2, or return a dict with the key `weight`.",
+        )
+
+
+def _looks_like_row_numbers(weight: Tensor) -> bool:
+    """Whole numbers that never repeat. Counts of copies do, and a split may have any order."""
+    is_whole = not weight.is_floating_point() or bool((weight == weight.round()).all())
+    if len(weight) < 8 or not is_whole or len(weight.unique()) < len(weight):
         return False
-    are_alike = (inputs.shape, inputs.dtype) == (target.shape, target.dtype)
-    is_wide = target.shape[1:].numel() > 1
-    return (is_wide and (are_alike or not weight.is_floating_point())) or bool((weight < 0).any())
+    return not weight.is_floating_point() or bool((weight[1:] > weight[:-1]).all())
 
 
 def _classes_in(splits: Splits, target: Tensor, config: Config, options: LoadOptions) -> int:

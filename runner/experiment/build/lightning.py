@@ -6,12 +6,14 @@ from functools import cache
 import torch
 from torch import nn
 
+from runner.common import findings
+from runner.common.trees import is_within
 from runner.config import Config
 from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, warn
 from runner.experiment.build.data import RunData, read_data, surroundings
-from runner.integrations.lightning.classes import BATCH_HOOKS, is_module, own_methods
+from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods, trains_itself
 from runner.integrations.lightning.task import NO_COMPILE, LightningTask
 from runner.tasks import Task
 
@@ -27,7 +29,7 @@ def connect(
     """Set the module up for `task=lightning`; under another task, say what that leaves unused."""
     datamodule = data and getattr(data.splits, "datamodule", None)
     if not isinstance(task, LightningTask):
-        _check_other_task(model, datamodule, is_training=data is not None)
+        _check_other_task(model, datamodule, config, is_training=data is not None)
         return
     _refuse_settings(config, ranks)
     around = surroundings(config)
@@ -48,11 +50,18 @@ def connect(
         if "on_load_checkpoint" in own:
             warn(f"Only a resume calls {name}.on_load_checkpoint. Here, only weights are loaded.")
         return
+    if not _is_set(config, "task"):
+        findings.decide(f"{name} is a LightningModule, so it trains with task=lightning.")
     if "train_dataloader" in own and datamodule is None:
-        warn(
-            f"{name}.train_dataloader isn't used: the data is {config.label('data')}. To use it, "
-            f"set data._target_={config.settings.model['_target_']}, with the model's arguments."
-        )
+        unused = f"{name}.train_dataloader isn't used: the data is {config.label('data')}."
+        if _is_set(config, "data"):
+            findings.decide(unused)
+        else:
+            findings.fail(
+                "unused_dataloader",
+                f"{unused} To use it, set data._target_={config.settings.model['_target_']}, with "
+                "the model's arguments.",
+            )
     if data.of_split("val") and task.can_evaluate() and not task.can_evaluate("val"):
         warn(f"{name} has no validation_step, so nothing is validated.")
 
@@ -71,12 +80,25 @@ def _refuse_settings(config: Config, ranks: Ranks) -> None:
         raise ConfigError("task=lightning can't be used with trainer.strategy=fsdp. Use ddp.")
 
 
-def _check_other_task(model: nn.Module, datamodule: object, is_training: bool) -> None:
-    if is_training and is_module(model) and "training_step" in own_methods(model):
-        warn(
-            f"{type(model).__name__} is a LightningModule, but only its forward is used: not its "
-            "training_step, its optimizers or its hooks. To use them, add task=lightning."
-        )
+def _is_set(config: Config, group: str) -> bool:
+    """Whether the user has said anything of it, on the command line or in a file."""
+    typed = (word.lstrip("+~").partition("=")[0] for word in config.overrides)
+    return any(is_within(key, group) for key in (*typed, *config.origins))
+
+
+def _check_other_task(
+    model: nn.Module, datamodule: object, config: Config, is_training: bool
+) -> None:
+    if is_training and trains_itself(model):
+        unused = f"Of {type(model).__name__}, a LightningModule, only the forward is used"
+        # A class would have got task=lightning, had the user not chosen another.
+        is_class = isinstance(Builder(config).target("model", config.settings.model), type)
+        if is_class or _is_set(config, "task"):
+            findings.decide(f"{unused}, as the task is {config.label('task')}.")
+        else:
+            findings.fail(
+                "lightning_task", f"{unused}. For its steps and optimizers, add task=lightning."
+            )
     if datamodule is not None and (hooks := own_methods(datamodule).intersection(BATCH_HOOKS)):
         raise ConfigError(
             f"{type(datamodule).__name__}.{min(hooks)} is called only under task=lightning. "

@@ -18,7 +18,8 @@ from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
-from runner.engine.modes import start_training
+from runner.engine.modes import check_switched, start_training
+from runner.engine.task_state import task_parameters
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.build import balance, channels_last, packing
@@ -84,8 +85,9 @@ def build_components(
             task.prepare(model, device)
             with rng.fork_rng(rng.derive_seed(seed, "lazy"), device), evaluating(model):
                 try_batch(task, model, source.sample)
-    start_training(model)  # Before `freeze`, which leaves the dropout of what it freezes on.
-    frozen = _freeze(model, config.settings.freeze)
+    switched = start_training(model)  # Before `freeze`, whose layers keep their dropout on.
+    frozen = _freeze(model, task, config.settings.freeze)
+    check_switched(switched, frozen)
     threads = _resolve_threads(config, model, ranks, earlier or {})
     torch.set_num_threads(threads)
     if not ranks.sharded:
@@ -137,7 +139,7 @@ def matching(patterns: Iterable[str], names: list[str], key: str) -> set[str]:
     """The names that fit a pattern, or lie in a module that does."""
     found: set[str] = set()
     for pattern in patterns:
-        hits = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        hits = {name for name in names if _fits(name, pattern)}
         if not hits:
             parts = [name.split(".") for name in names]
             known = dict.fromkeys(".".join(p[:depth]) for depth in (1, 2, 99) for p in parts)
@@ -148,9 +150,21 @@ def matching(patterns: Iterable[str], names: list[str], key: str) -> set[str]:
     return found
 
 
-def _freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
+def named_of_task(patterns: Iterable[str], task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
+    """The task's parameters that fit a pattern which begins with `task`."""
+    own = [each for each in patterns if each.partition(".")[0] == "task"]
+    weights = task_parameters(task, model).items() if own else ()
+    return {name: weight for name, weight in weights if any(_fits(name, each) for each in own)}
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _freeze(model: nn.Module, task: Task, patterns: list[str]) -> list[nn.Module]:
     """Returns the frozen normalisation layers."""
-    weights = dict(model.named_parameters(remove_duplicate=False))
+    weights = named_of_task(patterns, task, model)
+    weights |= model.named_parameters(remove_duplicate=False)
     frozen = matching(patterns, [*weights, *dict(model.named_buffers())], "freeze")
     for name in frozen & weights.keys():
         weights[name].requires_grad_(False)

@@ -1,26 +1,28 @@
 """The optimizers, with their parameter groups and their schedulers."""
 
 import hashlib
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
+from runner.common import findings
 from runner.common.words import first_few
 from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder, locate
 from runner.config.settings import Node
+from runner.config.value_types import as_list
 from runner.engine.fused import Factory, fastest
 from runner.engine.lr_schedule import Scheduler
-from runner.engine.optimizers import DEFAULT, ScheduledOptimizer
+from runner.engine.optimizers import DEFAULT, Places, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings
-from runner.errors import ConfigError, RunnerWarning, StoreError, did_you_mean, warn
-from runner.experiment.build.model import matching
+from runner.errors import ConfigError, StoreError, did_you_mean
+from runner.experiment.build.model import matching, named_of_task
 from runner.store.snapshot import Snapshot
+from runner.tasks import Task
 
 
 class OptimizerSection(NamedTuple):
@@ -53,46 +55,67 @@ def optimizer_sections(config: Config) -> dict[str, OptimizerSection]:
     return sections
 
 
-def build_optimizers(config: Config, model: nn.Module) -> dict[str, ScheduledOptimizer]:
+def build_optimizers(
+    config: Config, model: nn.Module, task: Task, epochs: float | None
+) -> dict[str, ScheduledOptimizer]:
+    """`epochs` is the budget, as `LRSchedule.choose_unit` takes it."""
     builder, sections, built = Builder(config), optimizer_sections(config), {}
-    for name, weights in _share_out(model, sections).items():
+    patterns = [pattern for section in sections.values() for pattern in _patterns(section)]
+    every = named_of_task(patterns, task, model)
+    every = dict(model.named_parameters(remove_duplicate=False)) | every
+    for name, weights in _share_out(every, sections).items():
         section = sections[name]
-        optimizer = _optimizer(builder, section.key, section.optimizer, model, weights)
-        scheduler, unit = None, "step"
+        optimizer, places = _optimizer(builder, section.key, section.optimizer, model, weights)
+        scheduler, unit = None, None
         if section.scheduler is not None:
             node = _sized(config, section.scheduler_key, section.scheduler)
-            unit = str(node.pop("unit", unit))
+            unit = cast(str | None, node.pop("unit", None))
             scheduler = _scheduler(builder, section.scheduler_key, node, optimizer)
         built[name] = ScheduledOptimizer(optimizer, scheduler, unit, section.clip_norm)
+        built[name].share, built[name].places = set(weights.values()), places
+        if schedule := built[name].schedule:
+            steps = config.settings.facts.total_steps
+            schedule.choose_unit(epochs, steps, f"{section.scheduler_key}.unit")
         if (saving := config.settings.hooks.checkpoint) and saving.unit != "never":
             _require_storable(section.key, built[name])
     return built
 
 
+def _patterns(section: OptimizerSection) -> list[str]:
+    """Its own, and those of its groups."""
+    groups = section.optimizer.get("groups")
+    named = groups if isinstance(groups, dict) else dict(enumerate(as_list(groups or [])))
+    matches = [each.get("match", key) for key, each in named.items() if isinstance(each, dict)]
+    return [str(pattern) for match in (section.match, *matches) for pattern in as_list(match)]
+
+
 def _share_out(
-    model: nn.Module, sections: Mapping[str, OptimizerSection]
+    every: dict[str, nn.Parameter], sections: Mapping[str, OptimizerSection]
 ) -> dict[str, dict[str, nn.Parameter]]:
-    """Each optimizer's trainable parameters, by their names."""
-    every = dict(model.named_parameters(remove_duplicate=False))
-    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    """Each optimizer's parameters by their names, with the frozen ones, which may be thawed."""
+    names = {weight: name for name, weight in reversed(every.items())}
+    distinct = {name: weight for name, weight in every.items() if names[weight] == name}
     owners: dict[nn.Parameter, str] = {}
     shares = {}
     for name, section in sections.items():
         matched = {
             every[each] for each in _matched(section.match, [*every], f"{section.key}.match")
         }
-        shares[name] = {key: weight for key, weight in trainable.items() if weight in matched}
-        if not shares[name]:
+        shares[name] = {key: weight for key, weight in distinct.items() if weight in matched}
+        if not any(weight.requires_grad for weight in matched):
             raise ConfigError(f"{section.key} has nothing to train: all that it matches is frozen.")
         for key, weight in shares[name].items():
-            if owners.setdefault(weight, section.key) != section.key:
+            if weight.requires_grad and owners.setdefault(weight, section.key) != section.key:
                 raise ConfigError(
                     f"Both {owners[weight]} and {section.key} match '{key}', but a parameter can "
                     "have only one optimizer. Narrow one's `match`."
                 )
-    if sections and (idle := [key for key, weight in trainable.items() if weight not in owners]):
-        named = first_few((f"'{key}'" for key in idle), 1)
-        warn(f"No optimizer matches {named}. If that is meant, add it to `freeze`.")
+    idle = [f"'{key}'" for key, w in distinct.items() if w.requires_grad and w not in owners]
+    if sections and idle:
+        findings.fail(
+            "untrained_parameter",
+            f"No optimizer matches {first_few(idle, 1)}. Add it to one's `match`, or to `freeze`.",
+        )
     return shares
 
 
@@ -105,10 +128,14 @@ def _require_storable(key: str, optimizer: ScheduledOptimizer) -> None:
 
 def _optimizer(
     builder: Builder, key: str, node: Node, model: nn.Module, weights: dict[str, nn.Parameter]
-) -> Optimizer:
+) -> tuple[Optimizer, Places]:
+    """With the group that each frozen parameter would join, if the config has groups."""
     node = dict(node)
     groups, target = node.pop("groups", None), builder.target(key, node)
-    parameters = _groups(builder, key, groups, target, weights) if groups else [*weights.values()]
+    parameters: Sequence[object] = [each for each in weights.values() if each.requires_grad]
+    places: Places = {}
+    if groups:
+        parameters, places = _groups(builder, key, groups, target, weights)
     factory, settings = fastest(cast(Factory, target), model, builder.keywords(key, node, target))
     for name, value in settings.items():  # As for SAM's base_optimizer, which has no annotation.
         if isinstance(value, str) and value.startswith("torch.optim."):
@@ -118,7 +145,9 @@ def _optimizer(
     optimizer = builder.call(key, factory, parameters, **settings)
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"{key}._target_ must give a torch optimizer, not {optimizer!r}.")
-    return optimizer
+    if len(optimizer.param_groups) != len(parameters):  # It has regrouped them, as Muon does.
+        places = {None: None} if places else {}
+    return optimizer, places
 
 
 def _groups(
@@ -127,12 +156,12 @@ def _groups(
     groups: object,
     target: Callable[..., object],
     weights: dict[str, nn.Parameter],
-) -> list[dict[str, object]]:
+) -> tuple[list[dict[str, object]], Places]:
     """Unmatched parameters come first, as theirs is the logged `lr`. The first match wins."""
     if not isinstance(groups, dict | list):
         raise ConfigError(f"{owner}.groups maps names to groups, as in head: {{match: 'head.*'}}.")
     left, known = dict(weights), [*parameters_of(target)[0], "match"]
-    built: list[dict[str, object]] = []
+    built: list[tuple[list[nn.Parameter], dict[str, object]]] = []
     for name, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
         key = f"{owner}.groups.{name}"
         if not isinstance(group, dict):
@@ -144,8 +173,14 @@ def _groups(
         taken = [left.pop(each) for each in weights if each in matched and each in left]
         if not taken:
             raise ConfigError(f"{key} is empty: earlier groups took all that it matches.")
-        built.append({"params": taken, **builder.keywords(key, settings, target)})
-    return [{"params": list(left.values())}, *built] if left else built
+        built.append((taken, builder.keywords(key, settings, target)))
+    places: Places = {None: None}
+    if any(weight.requires_grad for weight in left.values()):
+        built.insert(0, (list(left.values()), {}))
+        places[None] = 0
+    places |= {weight: number for number, (taken, _) in enumerate(built) for weight in taken}
+    trained = [{"params": [w for w in taken if w.requires_grad], **own} for taken, own in built]
+    return trained, places
 
 
 def _matched(match: object, names: list[str], key: str) -> set[str]:
@@ -204,30 +239,20 @@ def settings_of(
     def digest(node: Node | None) -> str:
         return hashlib.sha256(repr(node).encode()).hexdigest()
 
+    def scheduler(section: OptimizerSection, optimizer: ScheduledOptimizer) -> Node | None:
+        """With the unit in effect, whether or not the user has spelt it out."""
+        if not (section.scheduler and optimizer.schedule):
+            return None
+        node = _sized(config, section.scheduler_key, section.scheduler) | {"unit": "epoch"}
+        if optimizer.schedule.unit == "step":
+            del node["unit"]
+        return node
+
     return {
         name: {
             "optimizer": digest(each.optimizer),
-            "scheduler": digest(
-                each.scheduler and _sized(config, each.scheduler_key, each.scheduler)
-            ),
+            "scheduler": digest(scheduler(each, built[name])),
             "lrs": [float(group.get("lr") or 0) for group in built[name].optimizer.param_groups],
         }
         for name, each in optimizer_sections(config).items()
     }
-
-
-def warn_of_inherited_rate(config: Config) -> None:
-    """A new `optimizer._target_` keeps the built-in optimizer's `lr`, which may not suit it."""
-    node = config.settings.optimizer or {}
-    typed = {word.lstrip("+").partition("=")[0] for word in config.overrides}
-    given = typed | config.origins.keys()
-    if "optimizer._target_" not in given or "optimizer.lr" in given or "lr" not in node:
-        return
-    own = parameters_of(Builder(config).target("optimizer", node))[0].get("lr")
-    if own and own.default is not own.empty and own.default != node["lr"]:
-        default = "null" if own.default is None else own.default
-        message = (
-            f"optimizer.lr is {node['lr']}, from the built-in optimizer, but the default of "
-            f"{node['_target_']} is {default}. Set optimizer.lr to the one that you want."
-        )
-        warnings.warn(message, RunnerWarning, stacklevel=1)

@@ -1,6 +1,5 @@
 """Everything that training needs, built in the order in which each part needs the others."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
@@ -9,25 +8,23 @@ from runner.config import Config
 from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS, FACTS, SCHEDULE
 from runner.distributed.ranks import Ranks
+from runner.engine.checks import epochs_in
 from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, RunInfo
+from runner.engine.model_mistakes import ModelTrial
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import ScheduledOptimizer
 from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
 from runner.engine.trial import try_batch
-from runner.errors import ConfigError, RunnerWarning
+from runner.errors import ConfigError, warn
 from runner.evaluators import Evaluator
 from runner.experiment.build.data import RunData, make_loaders, read_data, warn_of_unused_share
 from runner.experiment.build.facts import agreed_facts, find_facts, with_task_fact
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
-from runner.experiment.build.optimizers import (
-    build_optimizers,
-    optimizer_sections,
-    warn_of_inherited_rate,
-)
+from runner.experiment.build.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.build.positive import warn_if_positive_is_common
 from runner.experiment.build.tabular import fit_inputs, with_tabular_fact
 from runner.experiment.build.weights import Initial, load_initial_weights
@@ -53,6 +50,7 @@ class Training:
     hooks: dict[str, Hook | None]
     """Those that the config names, apart from the ones that need a run's folder."""
     initial: Initial | None = None
+    is_new: bool = True
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
         settings, components = self.config.settings, self.components
@@ -77,6 +75,8 @@ class Training:
             classes=self.data.splits.classes,
         )
         self._check_users_of_monitor(trainer)
+        if self.is_new:
+            trainer.check(self.data.loaders["train"], settings.facts.total_steps)
         return trainer
 
     @property
@@ -158,15 +158,12 @@ def build_training(
     if not resumed:
         fit_inputs(components.model, splits)
         initial = load_initial_weights(components.model, config, lazily=ranks.sharded)
-        warn_of_inherited_rate(config)
         warn_of_unused_share(config)
         warn_if_positive_is_common(config, components.task, splits)
     if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
-        warnings.warn(
+        warn(
             f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "
-            "Add one, or set split.val=0 to train on the rows that are held out.",
-            RunnerWarning,
-            stacklevel=1,
+            "Add one, or set split.val=0 to train on the rows that are held out."
         )
     if (
         not optimizer_sections(config)
@@ -175,18 +172,24 @@ def build_training(
         raise ConfigError("There is no optimizer. Choose one, as with optimizer=adamw.")
     hooks = build_hooks(config, ranks.is_main) if with_hooks else {}
     if ranks.sharded:
-        _shard(components, data, {} if resumed else hooks, ranks)
-    optimizers = build_optimizers(config, components.model)
-    return Training(config, ranks, data, components, optimizers, hooks, initial)
+        _shard(components, data, None if resumed else hooks, ranks)
+    epochs = epochs_in(data.loaders["train"], budget.epochs, counter)
+    optimizers = build_optimizers(config, components.model, components.task, epochs)
+    return Training(config, ranks, data, components, optimizers, hooks, initial, not resumed)
 
 
 def _shard(
-    components: Components, data: RunData, hooks: Mapping[str, Hook | None], ranks: Ranks
+    components: Components, data: RunData, hooks: Mapping[str, Hook | None] | None, ranks: Ranks
 ) -> None:
-    """A sharded model can't be copied for EMA, nor summarised, so both come first."""
+    """A sharded model can't be copied for EMA, tried or summarised, so those come first.
+
+    `hooks` is None for a resumed run.
+    """
     task, model = components.task, components.model
     task.prepare(model, components.device)
-    for hook in hooks.values():
+    if hooks is not None:
+        ModelTrial(model, task, data.loaders["train"]).check()
+    for hook in (hooks or {}).values():
         if isinstance(hook, Summary):
             hook.summarise(model, task, data.loaders["train"])
 

@@ -40,3 +40,7 @@ def own_methods(value: object) -> set[str]:
     holders = own_classes(value) if isinstance(value, type) else [*own_classes(value), value]
     named = {name: each for holder in reversed(holders) for name, each in vars(holder).items()}
     return {name for name in named if named[name] is not None}
+
+
+def trains_itself(value: object) -> bool:
+    return is_module(value) and "training_step" in own_methods(value)

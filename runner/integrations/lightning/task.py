@@ -6,11 +6,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from runner.common import findings
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
 from runner.engine.step import TrainStep
-from runner.errors import ConfigError, warn
+from runner.errors import ConfigError
 from runner.integrations.lightning.checks import check_module
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEvents
@@ -108,9 +109,14 @@ class LightningTask(Task):
         name, own = type(self._driver.module).__name__, self._driver.own
         if "forward" not in own:
             raise ConfigError(f"{name} has no forward, which predict and export call. Add one.")
+        unused = (*self.ignore, "predict_dataloader")
         hooks = ("predict_", "on_predict_", "on_before_batch_", "on_after_batch_")
-        if idle := sorted(each for each in own if each.startswith(hooks)):
-            warn(f"predict and export call {name}.forward, and not {', '.join(idle)}.")
+        if idle := sorted(each for each in own if each.startswith(hooks) and each not in unused):
+            findings.fail(
+                "predict_step",
+                f"predict and export call {name}.forward, and not {', '.join(idle)}. Do that work "
+                f"in forward, or else add 'task.ignore=[{','.join([*self.ignore, *idle])}]'.",
+            )
         return super().make_decoder(classes, target_names)
 
 

@@ -1,0 +1,342 @@
+"""Mistakes in a model that give wrong numbers and no error, as a few trial rows show them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
+from torch.utils.weak import WeakIdKeyDictionary
+
+from runner.common import findings
+from runner.common.deferred import is_deferred
+from runner.common.devices import autocast, map_tensors
+from runner.common.torch_compat import Args, Kwargs, uncompiled
+from runner.common.types import Batch, ModelOutput
+from runner.engine.evaluation import evaluating
+from runner.engine.task_state import keeping_attributes, task_parameters
+from runner.engine.trial import try_batch
+from runner.errors import DataError
+from runner.graph import untouched
+from runner.graph.operators import operator_name, tensors_in
+from runner.loading import Loader
+from runner.loading.ready_made import BatchLoader
+from runner.tasks import Binary, Classification, MultiLabel, Task, as_result
+from runner.tasks.batches import first_rows, main_output
+
+_TRIAL_ROWS = 5
+_MOST_ITEMS_SEARCHED = 200
+_SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
+_SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
+_LOSS_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process", "compare", "scores")
+
+
+class _Scan(NamedTuple):
+    """A call of a recurrence, an attention or a softmax."""
+
+    layer: str
+    kind: str
+    length: int
+    """Of the axis that it runs along."""
+
+
+class _Pass(TorchFunctionMode):
+    """What the operators of one trial batch showed."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.output: Tensor | None = None
+        self.ends_in: str | None = None
+        self.scans: list[_Scan] = []
+        self.strays: dict[Tensor, str | None] = {}
+        """Parameters that take part in the loss and aren't the model's, with the calling layer."""
+        self._known = {*model.parameters(), *task_parameters(task, model).values()}
+        self._squashed = WeakIdKeyDictionary()
+        """Tensors that come from a sigmoid or a softmax alone, with no weight applied since."""
+        self._layers: list[str] = []
+
+    def watch(self, model: nn.Module) -> None:
+        """Call this inside `untouched`, which takes the hooks off again."""
+        paths = {layer: path for path, layer in model.named_modules(prefix="model")}
+
+        def enter(layer: nn.Module, _: Args) -> None:
+            if layer in paths:  # A copy that is made during the pass has these hooks too.
+                self._layers.append(paths[layer])
+
+        def leave(layer: nn.Module, _: Args, output: ModelOutput) -> None:
+            if layer in paths:
+                self._layers.pop()
+            if layer is model:
+                with suppress(DataError):
+                    self.output = main_output(output)
+                    self.ends_in = self._squashed.get(self.output)
+
+        for layer in paths:  # Through the base class, as a scripted module refuses hooks.
+            nn.Module.register_forward_pre_hook(layer, enter, prepend=True)
+            nn.Module.register_forward_hook(layer, leave)
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        result = function(*args, **(kwargs := kwargs or {}))
+        made = next(tensors_in(result), None)
+        if made is None or made.is_nested or not (name := operator_name(function)):
+            return result
+        given = list(tensors_in([args, kwargs]))
+        layer = self._layers[-1] if self._layers else None
+        for each in given if made.requires_grad and torch.is_grad_enabled() else ():
+            if isinstance(each, nn.Parameter) and each.requires_grad and each not in self._known:
+                self.strays.setdefault(each, layer)
+        if layer and (scan := _scanned(name, given, args, kwargs)):
+            self.scans.append(_Scan(layer, *scan))
+        kinds = [
+            self._squashed.get(each) for each in given if each.is_floating_point() and each.dim()
+        ]
+        is_kept = bool(kinds) and all(kinds)
+        self._squashed[made] = _SQUASHING.get(name) or (kinds[0] if is_kept else None)
+        return result
+
+
+def _scanned(name: str, given: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[str, int] | None:
+    if name in ("lstm", "gru", "rnn") and given[0].dim() == 3:
+        return "recurrence", given[0].shape[1 if kwargs.get("batch_first", args[-1]) else 0]
+    if name == "multi_head_attention_forward":
+        return "attention", given[1].shape[0]
+    if name == "scaled_dot_product_attention":
+        return "attention", given[1].shape[-2]
+    if name in ("softmax", "log_softmax") and given[0].dim():
+        axis = args[1] if args[1:] else kwargs.get("dim")
+        return ("softmax", given[0].shape[axis]) if isinstance(axis, int) else None
+    return None
+
+
+class ModelTrial:
+    """Runs a task on the first rows of `loader`, and leaves no trace."""
+
+    def __init__(
+        self, model: nn.Module, task: Task, loader: Loader, precision: str = "fp32"
+    ) -> None:
+        self._model, self._task, self._precision = model, task, precision
+        self._device = loader.options.device
+        self._whole, rows = loader.sample()
+        self._has_rows = _has_rows_first(self._whole, rows, loader)
+        self._batch = first_rows(self._whole, _TRIAL_ROWS) if self._has_rows else self._whole
+        self._is_lean = True
+        self.conventions = task.conventions
+        """What the task has learnt from the batch."""
+
+    def check(self) -> None:
+        seen = self._run(self._batch)
+        if seen is None:  # The model may need a whole batch, or differentiate in its forward.
+            self._batch, self._is_lean = self._whole, False
+            seen = self._run(self._batch)
+        if seen is None:
+            return  # The first step meets the same error, and reports it.
+        self._check_logits(seen)
+        self._check_registered(seen)
+        if self._has_rows and (problem := self._rows_mixed(seen)):
+            findings.fail("mixed_rows", problem)
+
+    def overflows(self, scale: float) -> bool:
+        """Whether a finite loss, times `scale`, has gradients that aren't finite."""
+        model, batch = self._model, self._whole
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        with suppress(Exception), self._leaving_no_trace(batch), torch.enable_grad():
+            with autocast(self._precision, self._device):
+                loss = as_result(self._task.fit_batch(model, batch), 1).loss
+            found = torch.autograd.grad(loss * scale, weights, allow_unused=True)
+            are_finite = (each.to_dense().isfinite().all() for each in found if each is not None)
+            return bool(loss.isfinite()) and not all(are_finite)
+        return False
+
+    @contextmanager
+    def _leaving_no_trace(self, batch: Batch) -> Iterator[None]:
+        with (
+            untouched(self._model, batch, large_frozen=False),
+            keeping_attributes(self._task),
+            warnings.catch_warnings(action="ignore"),  # Training gives those that apply to it.
+        ):
+            try:
+                yield
+            finally:
+                self._task.deferred_checks.take()
+
+    def _run(self, batch: Batch, training: bool = False) -> _Pass | None:
+        model, task = self._model, self._task
+        seen = _Pass(model, task)
+        with self._leaving_no_trace(batch), ExitStack() as stack:
+            if self._is_lean:  # No backward pass follows, so the activations needn't be kept.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
+            torch.backends.mha.set_fastpath_enabled(False)
+            seen.watch(uncompiled(model))
+            try:
+                if not training:
+                    stack.enter_context(evaluating(model, gradients=True))
+                with autocast(self._precision, self._device), seen:
+                    task.fit_batch(model, batch) if training else try_batch(task, model, batch)
+                task.deferred_checks.raise_failed()
+            except Exception:
+                return None
+            self.conventions = task.conventions
+            if seen.output is not None:
+                has_values = not (seen.output.is_meta or is_deferred(seen.output))
+                is_plain = has_values and seen.output.is_floating_point() and seen.output.numel()
+                seen.output = seen.output.detach().clone() if is_plain else None
+        return seen
+
+    def _check_logits(self, seen: _Pass) -> None:
+        output = seen.output
+        if output is None or not _is_built_in(self._task, Classification, Binary, MultiLabel):
+            return
+        loss = getattr(self._task.loss, "func", self._task.loss)
+        takes_logs = isinstance(loss, nn.NLLLoss) or loss is nn.functional.nll_loss
+        last = seen.ends_in or ("softmax" if _sums_to_one(output) else None)
+        if last and bool(((output >= 0) & (output <= 1)).all()):
+            fix = f"Take the last {last} out of the model"
+            if not isinstance(loss, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss):
+                fix += ", and use a loss that takes logits"
+            findings.fail(
+                "not_logits",
+                f"The model ends in a {last}, but the task takes its output as logits and "
+                f"applies its own, so metrics and predictions would be wrong. {fix}.",
+            )
+        elif takes_logs and output.dim() > 1 and not _sums_to_one(output.float().exp()):
+            findings.fail(
+                "not_log_probabilities",
+                "The loss takes log-probabilities, but the model gives other values. End it in "
+                "log_softmax, or set task.loss._target_=torch.nn.CrossEntropyLoss.",
+            )
+
+    def _check_registered(self, seen: _Pass) -> None:
+        hidden, strays = dict(_hidden_parameters(uncompiled(self._model))), seen.strays
+        if hidden and hidden.keys().isdisjoint(strays) and not self._task.has_fit_step():
+            strays = (self._run(self._batch, training=True) or seen).strays | strays
+        if path := next((hidden[each] for each in strays if each in hidden), None):
+            findings.fail(
+                "unregistered_layer",
+                f"{path} is in a plain container, so it is neither trained nor saved. Use "
+                "nn.ModuleList, nn.ModuleDict or nn.ParameterList. If it is meant to stay fixed, "
+                "call requires_grad_(False) on it.",
+            )
+        # A parameter of zeros, such as a recurrence's first state, is just a constant.
+        elif layer := next((layer for each, layer in strays.items() if layer and each.any()), None):
+            findings.fail(
+                "unregistered_layer",
+                f"The forward of {layer} uses a layer or a parameter that the model didn't have "
+                "before, so it is neither trained nor saved. Make it an attribute in __init__; "
+                "nn.LazyLinear finds its own size. If it is meant to stay fixed, call "
+                "requires_grad_(False) on it.",
+            )
+
+    def _rows_mixed(self, seen: _Pass) -> str | None:
+        rows = len(next(tensors_in(self._batch)))
+        # With a task's own loss, a softmax over the batch may be its in-batch negatives.
+        is_by_row = _is_built_in(self._task, Task, methods=_LOSS_METHODS[:4])
+        suspects = [
+            (number, scan)
+            for number, scan in enumerate(seen.scans)
+            if scan.length == rows > 1 and (is_by_row or scan.kind != "softmax")
+        ]
+        if not (suspects or is_by_row):
+            return None
+        fewer = self._run(first_rows(self._batch, rows - 1)) if suspects else None
+        for number, scan in suspects:
+            if fewer and fewer.scans[number : number + 1] == [scan._replace(length=rows - 1)]:
+                return _along_the_batch(scan)
+        if not is_by_row or seen.output is None or seen.output.shape[:1] != (rows,):
+            return None
+        output, order = seen.output, torch.arange(rows)
+
+        def changes(taken: Tensor, compared: slice) -> bool:
+            again = self._run(map_tensors(self._batch, lambda part: part[taken.to(part.device)]))
+            if again is None or again.output is None or again.output.shape != output.shape:
+                return False
+            difference = again.output[compared] - output[taken.to(output.device)][compared]
+            rounding = max(1e-4, 8 * torch.finfo(output.dtype).eps)
+            return bool(difference.abs().max() > rounding * output.abs().max())
+
+        # Every other row is replaced; then the same rows again, in case the model is random.
+        if not changes(order - order % 2, slice(None, None, 2)) or changes(order, slice(None)):
+            return None
+        if suspects and fewer is None:
+            return _along_the_batch(suspects[0][1])
+        if not changes(order.roll(1), slice(None)):
+            return None  # Statistics of the batch, which are no slip, ignore the rows' order.
+        return (
+            "A row's output depends on the rows beside it in the batch. Look for a loop over the "
+            "first axis, a recurrence without batch_first=True, or a view or reshape that should "
+            "be a transpose."
+        )
+
+
+def _along_the_batch(scan: _Scan) -> str:
+    fix = "Build it with batch_first=True, and give it (rows, steps, features)."
+    return (
+        f"The {scan.kind} in {scan.layer} runs along the batch, so the rows are mixed with one "
+        f"another. {'Give it another dim.' if scan.kind == 'softmax' else fix}"
+    )
+
+
+def _drop(_: object) -> Tensor:
+    return None  # type: ignore[return-value]
+
+
+def _sums_to_one(values: Tensor) -> bool:
+    rounding = 0.05 if values.element_size() < 4 else 0.01
+    return any(
+        size > 1 and bool(((values.sum(axis, dtype=torch.float32) - 1).abs() < rounding).all())
+        for axis, size in enumerate(values.shape)
+        if axis
+    )
+
+
+def _is_built_in(task: Task, *kinds: type[Task], methods: tuple[str, ...] = _LOSS_METHODS) -> bool:
+    """A subclass with its own way to the loss or the metrics may take any output."""
+    return any(
+        isinstance(task, kind)
+        and all(getattr(type(task), name) is getattr(kind, name) for name in methods)
+        for kind in kinds
+    )
+
+
+def _has_rows_first(batch: Batch, rows: int, loader: Loader) -> bool:
+    """Whether the first axis of each tensor is known to be the samples, and not time."""
+    parts = list(tensors_in(batch))
+    if not parts or any(part.is_nested or part.shape[:1] != (rows,) for part in parts):
+        return False
+    if isinstance(loader, BatchLoader):  # It takes the first axis for the rows, whatever that is.
+        if getattr(loader.source, "collate_fn", None) is default_collate:
+            return True
+        if all(part.dim() > 1 for part in parts):
+            return False
+    elif loader.options.collate is None:
+        return True
+    return not any(rows in part.shape[1:2] for part in parts)
+
+
+def _hidden_parameters(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
+    """The trainable parameters that `model.parameters()` misses, and the paths that hold them."""
+    known = set(model.parameters())
+
+    def search(held: object, path: str, levels: int) -> Iterator[tuple[Tensor, str]]:
+        if isinstance(held, nn.Module | nn.Parameter):
+            weights = held.parameters() if isinstance(held, nn.Module) else [held]
+            yield from ((w, path) for w in weights if w.requires_grad and w not in known)
+        elif levels and isinstance(held, list | tuple | set | Mapping):
+            items = held.items() if isinstance(held, Mapping) else enumerate(held)
+            for key, item in islice(items, _MOST_ITEMS_SEARCHED):
+                yield from search(item, f"{path}[{key!r}]", levels - 1)
+
+    for path, module in model.named_modules(prefix="model"):
+        for name, held in vars(module).items():
+            # An RNN's own list goes out of date when its weights are parametrized.
+            if name not in ("_modules", "_parameters", "_flat_weights"):
+                yield from search(held, f"{path}.{name}", 3)
