@@ -1,19 +1,29 @@
 """What the readers of characters and of token ids share: splits, windows and prompts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from runner.common import findings
 from runner.common.types import Data
+from runner.common.words import counted
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.preprocessing import Inputs
 from runner.data.splits import SplitPlan
-from runner.errors import DataError, warn
+from runner.errors import DataError
 
 Span = tuple[int, int]
+Passage = tuple[int, Callable[[int, int], np.ndarray]]
+"""A run of ids: its length, and what reads it from a start to an end."""
+
+_PROBES, _PROBE_IDS = 32, 200
+_MOST_SEARCHED = 2**22
+_REFRAIN = 8
+"""What occurs this often, as a licence or a generated pattern does, new text will have too."""
 
 
 def split_spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
@@ -43,16 +53,68 @@ def prompt_batches(
     prompts: Iterable[tuple[np.ndarray, object]], context: int, batch_size: int
 ) -> Iterator[Inputs]:
     """From each prompt's ids and how it is shown, to what `Preprocessing.prompts` gives."""
-    remaining, cut = iter(prompts), 0
+    remaining, cut, kept, lost = iter(prompts), 0, 0, 0
     while batch := list(islice(remaining, batch_size)):
         rows = np.full((len(batch), context), -1, np.int64)
         for row, (ids, _) in zip(rows, batch, strict=True):
             row[: len(ids)] = ids[-context:]
             cut += len(ids) > context
+            kept, lost = kept + min(context, len(ids)), lost + max(0, len(ids) - context)
         yield Inputs(torch.from_numpy(rows), {"prompt": [shown for _, shown in batch]})
-    if cut:
-        which = "a prompt that is" if cut == 1 else f"{cut:,} prompts that are"
-        warn(f"The model saw only the last {context:,} tokens (data.context) of {which} longer.")
+    found = f"The model sees only the last {context:,} tokens of {counted(cut, 'longer prompt')}"
+    if lost > kept:
+        findings.fail(
+            "cut_prompts",
+            f"{found}, so {lost / (lost + kept):.0%} of all the prompts' tokens would be ignored. "
+            "Shorten them, or train with a larger data.context.",
+        )
+    elif cut:
+        findings.decide(f"{found} (data.context).")
+
+
+def check_held_out(passages: dict[str, list[Passage]], fix: str) -> None:
+    """Fails if much of a held-out split is in `train` too, wherever its rows begin.
+
+    Of a long training text, evenly spaced pieces are searched.
+    """
+    held = {n: _spread(each, _PROBES, _PROBE_IDS) for n, each in passages.items() if n != "train"}
+    if not any(held.values()):
+        return
+    if sum(length for length, _ in passages["train"]) <= _MOST_SEARCHED:
+        pieces = [read(0, length) for length, read in passages["train"]]
+    else:
+        pieces = _spread(passages["train"], _PROBES, _MOST_SEARCHED // _PROBES)
+    searched = b"".join(map(_as_bytes, pieces))
+    for name, probes in held.items():
+        copies = sum(0 < _occurrences(searched, _as_bytes(each)) < _REFRAIN for each in probes)
+        if 4 * copies > len(probes):
+            findings.fail(
+                "held_out_copies",
+                f"{copies} of {len(probes)} passages from the {name} split are in the training "
+                f"text too, so its score would be too good. {fix}",
+            )
+
+
+def _spread(passages: Sequence[Passage], count: int, size: int) -> list[np.ndarray]:
+    """Up to `count` evenly spaced pieces of `size` ids."""
+    starts = np.cumsum([0, *(max(0, length - size + 1) for length, _ in passages)])
+    places = np.unique(np.linspace(0, starts[-1] - 1, count).astype(np.int64))[: starts[-1]]
+    owners = np.searchsorted(starts, places, "right") - 1
+    pairs = zip(owners.tolist(), (places - starts[owners]).tolist(), strict=True)
+    return [passages[owner][1](start, start + size) for owner, start in pairs]
+
+
+def _as_bytes(ids: np.ndarray) -> bytes:
+    """A byte for each id. So long a probe doesn't match by chance even so."""
+    return (ids % 251 if ids.itemsize > 1 else ids).astype(np.uint8).tobytes()
+
+
+def _occurrences(text: bytes, probe: bytes) -> int:
+    """Overlapping ones too, up to `_REFRAIN`."""
+    count = place = 0
+    while count < _REFRAIN and (place := text.find(probe, place) + 1):
+        count += 1
+    return count
 
 
 def windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:
@@ -67,6 +129,7 @@ def windows_by_split(
 ) -> dict[str, Data]:
     """`held` says how much the file holds, as in `a.txt has 9 tokens`."""
     data: dict[str, Data] = {}
+    passages: dict[str, list[Passage]] = {}
     for name, spans in split_spans(len(ids), plan).items():
         if (longest := max(end - start for start, end in spans)) <= context:
             lower = f", or set data.context={longest - 1}" if longest > 1 else ""
@@ -75,4 +138,10 @@ def windows_by_split(
                 f"{context + 1:,}. Give more text{lower}."
             )
         data[name] = windows(ids, spans, context, stride if name == "train" else context)
+        passages[name] = [(end - start, partial(_part, ids[start:end])) for start, end in spans]
+    check_held_out(passages, "Remove the repeated parts from the file.")
     return data
+
+
+def _part(ids: np.ndarray, start: int, end: int) -> np.ndarray:
+    return ids[start:end]

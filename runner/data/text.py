@@ -69,6 +69,7 @@ def load_text(
         classes=characters,
         preprocessing=TextPreprocessing(characters, context, encoding),
         fingerprint=values["fingerprint"],
+        vouched=list(data),
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from runner.common import checks
+from runner.common import checks, findings
 from runner.common.text import GUESSED, detect_encoding, first_bad_line
 from runner.data.cache import Prepared, cached, digest_files
 from runner.errors import DataError, warn
@@ -33,16 +33,16 @@ def prepared(
         if (size := path.stat().st_size) > MAX_BYTES:
             raise DataError(f"{path} is {size / 2**30:.1f} GiB, and the limit is 4 GiB.")
         found = checks.codec("data.encoding", encoding or _encoding_of_plain_text(path))
+        if encoding is None and found == GUESSED:
+            findings.fail(
+                "guessed_encoding",
+                f"{path} is not UTF-8. Name its encoding, such as data.encoding=cp1252 for Western "
+                "text from Windows, or cp1251, shift_jis or gb18030.",
+            )
         key = made_by | {"content": digest_files([path]), "encoding": encoding}
-        result = cached("text", key, lambda: prepare(found))
+        return cached("text", key, lambda: prepare(found))
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}.") from error
-    if encoding is None and found == GUESSED:
-        warn(
-            f"{path} is not UTF-8, so it is read as Windows-1252. Set data.encoding=cp1252 to "
-            "confirm that, or name its real encoding."
-        )
-    return result
 
 
 def _encoding_of_plain_text(path: Path) -> str:

@@ -73,9 +73,11 @@ def load_tokenised(
     reader = TokenisedText(source, context, encoding)
     reader.encoder.length(context, context, "data.context")
     ids = reader.ids(path)
+    data = windows_by_split(ids, plan, context, stride, f"{path} has {len(ids):,} tokens")
     return Splits(
-        **windows_by_split(ids, plan, context, stride, f"{path} has {len(ids):,} tokens"),
+        **data,
         outputs=len(reader.encoder.tokenizer),
         preprocessing=reader,
         fingerprint=hashlib.sha256(ids.data).hexdigest(),
+        vouched=list(data),
     )

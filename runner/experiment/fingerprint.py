@@ -8,19 +8,20 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
-from runner.common import rng
+from runner.common import findings
 from runner.common.deferred import value_of
 from runner.common.digests import MOST_BYTES, add_to
 from runner.common.types import Batch, Data
 from runner.data.array_data import as_arrays
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError, warn
+from runner.errors import DataError
 from runner.integrations.hf import datasets
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.position import position_of_dataset
+from runner.loading.seeding import fork_with, held_generators
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import Streamed, StreamLoader, length_of
 from runner.store.odd_values import is_plain_tensor
@@ -29,9 +30,9 @@ from runner.store.weights import read_weights
 
 _PROBES = 8
 _NOT_REPEATABLE = (
-    "The training data gives other values each time it is read, as from a generator of its own, "
-    "which can't be saved. So a repeat or a resume won't be exact. Draw from torch's, NumPy's or "
-    "Python's global generator, or give it state_dict and load_state_dict."
+    "The training data gives other values each time it is read, as from a generator that it makes "
+    "without a seed, so the run could be neither repeated nor resumed exactly. Draw from torch's, "
+    "NumPy's or Python's global generator, or give it state_dict and load_state_dict."
 )
 
 
@@ -68,9 +69,11 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
             "generator that makes the data. If it shards itself by rank, set loader.shard=own."
         )
     if len(set(found)) > 1:
-        warn(
+        findings.fail(
+            "data_differs_by_process",
             "The training stream begins differently in each process, and with loader.shard=never "
-            "each uses only its share of it. If it shards itself by rank, set loader.shard=own."
+            "each would use only its share of it. If it shards itself by rank, set "
+            "loader.shard=own. If not, seed any generator that makes or shuffles it.",
         )
 
 
@@ -113,14 +116,14 @@ def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
     probes = {str(row): _sample_digest(splits.train, row) for row in rows}
     if all(probes[str(row)] == _sample_digest(splits.train, row) for row in rows[:2]):
         return probes
-    warn(_NOT_REPEATABLE)
+    findings.fail("unrepeatable_data", _NOT_REPEATABLE)
     return {}
 
 
 def warn_unless_repeatable(loader: Loader, sample: Batch) -> None:
     """For data that is iterated. `sample` is its first batch, as loaded before."""
     if isinstance(loader, Streamed) and _digest(sample) != _digest(loader.sample()[0]):
-        warn(_NOT_REPEATABLE)
+        findings.fail("unrepeatable_data", _NOT_REPEATABLE)
 
 
 def probes_agree(
@@ -152,7 +155,7 @@ def weights_digest(path: Path, lazily: bool = False) -> str:
 
 def _sample_digest(dataset: Data, row: int) -> str:
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-    with rng.fork_rng(row), position_of_dataset(dataset).kept():
+    with fork_with(held_generators(dataset), row), position_of_dataset(dataset).kept():
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(0)
         return _digest(dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row])

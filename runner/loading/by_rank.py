@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.signatures import signature
 from runner.common.types import Data
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError, EmptyDataError, warn
+from runner.errors import DataError, EmptyDataError
 from runner.integrations.hf import datasets
 from runner.loading import sampled
 from runner.loading.base import Loader, LoadOptions
@@ -22,8 +22,6 @@ from runner.loading.probe import Likeness, compare_indices, compare_rows
 from runner.loading.ready_made import BatchLoader
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import length_of
-
-_IF_OWN = "If it shards itself by rank, set loader.shard=own."
 
 
 def loader_for_rank(
@@ -80,7 +78,11 @@ def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
         return datasets.is_split_by_node(_dataset_of(data))
     has = f"The {options.split} data has a {type(sampler).__name__}"
     if ranks.size == 1:
-        warn(f"{has} for {sampler.num_replicas} processes, so this one uses only a part of it.")
+        findings.fail(
+            "sampler_drops_rows",
+            f"{has} for {sampler.num_replicas} processes, so this one would use only a part of it. "
+            f"Leave num_replicas and rank out, or set trainer.devices={sampler.num_replicas}.",
+        )
         return False
     if options.shard == "never":
         raise DataError(f"{has}, but with loader.shard=never each process must have all the rows.")
@@ -94,26 +96,21 @@ def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
 
 
 def _is_own(likeness: Likeness, options: LoadOptions) -> bool:
-    """Whether to take it that each process has other rows. A guess comes with a warning."""
+    """Whether each process has other rows. Only the user knows why they differ."""
     if likeness is Likeness.SAME or options.shard == "own":
         return likeness is not Likeness.SAME
-    data = f"The {options.split} data"
-    if likeness is Likeness.DISJOINT:
-        warn(
-            f"{data} differs between the processes, so it is taken to shard itself, and each uses "
-            "all the rows that it has. If that is so, set loader.shard=own. If not, give each "
-            "machine the same files, and seed any generator that makes or shuffles the data."
-        )
-        return True
     reason = {
+        Likeness.DISJOINT: "differs between the processes",
         Likeness.OVERLAPPING: "differs between the processes, but has many rows in common",
         Likeness.UNREPEATABLE: "gives other values each time, so the processes can't compare it",
     }
-    warn(
-        f"{data} {reason[likeness]}. It is taken to be whole in each, which uses only its share of "
-        f"every batch. If that is so, set loader.shard=never. {_IF_OWN}"
+    findings.fail(
+        "data_differs_by_process",
+        f"The {options.split} data {reason[likeness]}. If it shards itself by rank, set "
+        "loader.shard=own. If not, give each machine the same files, and seed any generator that "
+        "makes or shuffles the data.",
     )
-    return False
+    return likeness is Likeness.DISJOINT
 
 
 def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: bool) -> Data:
@@ -121,9 +118,11 @@ def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: 
         return sampled.without_repeats(data, options, ranks)
     sampler = getattr(data, "sampler", None)
     if hasattr(sampler, "num_replicas") and (length_of(_dataset_of(data)) or 0) % ranks.size:
-        warn(
+        findings.fail(
+            "sampler_drops_rows",
             f"The {options.split} data's {type(sampler).__name__} repeats or drops up to "
-            f"{ranks.size - 1} rows, which runner can undo only in a plain DataLoader that batches."
+            f"{ranks.size - 1} rows, which would change its scores. Leave the sampler out, or use "
+            "a plain DataLoader that batches.",
         )
     return data
 

@@ -18,11 +18,12 @@ from torch.utils.data import (
     default_collate,
 )
 
+from runner.common import findings
 from runner.common.types import Batch, Data, Sample
 from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
-from runner.errors import DataError, EmptyDataError, warn
+from runner.errors import DataError, EmptyDataError
 from runner.integrations.hf import datasets
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.blank import BlankLoader
@@ -89,9 +90,10 @@ def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
     names = " ".join(type(each).__name__.lower() for each in held)
     if hasattr(data, "batch_size") or "loader" in names or "batch" in names:
         return batches
-    warn(
-        f"The {options.split} data, {type(data).__name__}, is taken to give single samples. If it "
-        "does, subclass IterableDataset; if it gives batches, give it a `batch_size` attribute."
+    findings.fail(
+        "samples_or_batches",
+        f"The {options.split} data, {type(data).__name__}, may give single samples or batches. For "
+        "samples, subclass IterableDataset; for batches, give it a `batch_size` attribute.",
     )
     return StreamLoader(data, options)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.devices import to_device
 from runner.common.torch_compat import stop_workers
 from runner.common.types import Data, StateDict
@@ -18,7 +18,7 @@ from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
 from runner.loading.permutation import LazyOrder
 from runner.loading.position import position_of_dataset
-from runner.loading.seeding import SampleSeeding
+from runner.loading.seeding import SampleSeeding, held_generators, reseed
 from runner.loading.sharing import own_part
 from runner.loading.transfer import fits_on, on_device
 from runner.loading.workers import start_workers, worker_pool
@@ -167,12 +167,18 @@ class _Fetcher(Dataset[MicroBatch]):
         self.key = (options.seed, "sample", options.split)
         self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
         self._fetches_batches = fetches_batches(dataset)
+        # Left to run on, these would give each worker the same draws, and a resume other ones.
+        self._generators = held_generators(dataset)
+        if self._generators:
+            findings.decide("The data set's own random generators are seeded for each batch.")
 
     def __getitem__(self, request: Request) -> MicroBatch:
         epoch, indices, rows = request
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         base = rng.derive_seed(*self.key, epoch)
+        if self._generators:
+            reseed(self._generators, rng.derive_seed(base, indices))
         if self._fetches_batches:
             rng.seed_all(rng.derive_seed(base, indices))
             return collated(self.dataset.__getitems__(indices), self.collate), rows

@@ -10,7 +10,6 @@ from typing import NamedTuple, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.common import rng
 from runner.common.digests import add_to
 from runner.common.types import Data, Sample
 from runner.distributed.ranks import Ranks
@@ -20,6 +19,7 @@ from runner.loading.indexed import IndexedLoader, fetches_batches
 from runner.loading.position import position_of_dataset
 from runner.loading.ready_made import BatchLoader
 from runner.loading.sampled import index_batches, is_plain_loader, loader_like
+from runner.loading.seeding import fork_with, held_generators
 from runner.loading.streamed import StreamLoader, length_of
 
 _ROWS, _BATCHES = 32, 4
@@ -88,7 +88,7 @@ def _glimpse(data: Data, loader: Loader | None) -> _Glimpse:
 
 def _of_indexed(dataset: Data) -> _Glimpse:
     rows = _spaced(len(dataset))
-    with position_of_dataset(dataset).kept(), rng.fork_rng(0):
+    with position_of_dataset(dataset).kept(), fork_with(held_generators(dataset), 0):
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(0)
         if fetches_batches(dataset):

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.held import has_state_dict
 from runner.common.torch_compat import stop_kept_workers, stop_workers
 from runner.common.types import Batch, Sample, StateDict
-from runner.errors import warn
 from runner.loading.base import Collate, LoadOptions, MicroBatch
 from runner.loading.position import Position, unwrapped
 from runner.loading.rows import count_rows, has_rows
+from runner.loading.seeding import fork_with, held_generators
 from runner.loading.sharing import own_micro_batch
 from runner.loading.streamed import Streamed, length_of
 from runner.loading.workers import loaders_with_workers, start_workers, workers_as_ours
@@ -57,6 +57,7 @@ class BatchLoader(Streamed):
         held = (getattr(owner, "generator", None) for owner in owners)
         self._generators = list(dict.fromkeys(g for g in held if isinstance(g, torch.Generator)))
         dataset = unwrapped(getattr(source, "dataset", None))
+        self._of_dataset = held_generators(dataset)
         others = [getattr(source, "collate_fn", None)]
         others += [dataset] if has_state_dict(dataset) else []
         self._position = Position([source] if has_state_dict(source) else [*owners, *others])
@@ -66,7 +67,7 @@ class BatchLoader(Streamed):
         self._asked = 0
         """How often this epoch's iterator has been asked for a batch."""
         self._resumed: StateDict = {}
-        self._has_warned = False
+        self._has_said = False
 
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
         is_training = self.options.split == "train"
@@ -108,7 +109,7 @@ class BatchLoader(Streamed):
         for set_epoch in filter(None, (tell_dataset, *self._epoch_setters)):
             set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
-        fork = self._fork_generators if self._generators else rng.fork_rng
+        fork = self._fork_generators if self._generators or self._of_dataset else rng.fork_rng
         with ExitStack() as stack:
             for loader in loaders_with_workers(source):
                 stack.enter_context(workers_as_ours(loader))
@@ -128,12 +129,11 @@ class BatchLoader(Streamed):
     def _with_rows(self, given: Batch) -> MicroBatch:
         batch, samples = given if type(given) is _Counted else (given, None)
         rows, is_certain = count_rows(batch, samples)
-        if not (is_certain or self._has_warned):
-            self._has_warned = True
-            warn(
+        if not (is_certain or self._has_said):
+            self._has_said = True
+            findings.decide(
                 f"The parts of a {self.options.split} batch differ in length, so it is taken for "
-                f"{rows} rows when losses are averaged. If that is wrong, have the task return "
-                "runner.BatchResult(loss, count=rows), or give a DataLoader that batches."
+                f"{rows} rows when losses are averaged, unless the task's result has a `count`."
             )
         return batch, rows
 
@@ -144,7 +144,7 @@ class BatchLoader(Streamed):
         try:
             for generator in self._generators:
                 generator.manual_seed(rng.derive_seed(seed, generator.initial_seed()))
-            with rng.fork_rng(seed):
+            with fork_with(self._of_dataset, seed):
                 yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):

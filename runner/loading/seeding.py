@@ -1,9 +1,21 @@
-"""Seeding for each sample, but only of the generators that a data set draws from."""
+"""Seeding the generators that a data set draws from: the global ones, and its own."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from types import ModuleType
+
+import numpy as np
+import torch
 
 from runner.common import rng
+from runner.common.held import generator_state, has_state_dict, set_generator_state
 from runner.common.types import Batch, Data, Sample
+from runner.loading.position import unwrapped
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_DEEPEST, _WIDEST = 8, 50
 
 
 class SampleSeeding:
@@ -48,6 +60,51 @@ class SampleSeeding:
             idle -= _moved(before)
         self._idle = idle
         return batch
+
+
+def held_generators(dataset: Data) -> list[object]:
+    """Those of a data set and its transforms. One with a `state_dict` looks after its own."""
+    found: list[object] = []
+    level: list[object] = [] if has_state_dict(unwrapped(dataset)) else [dataset]
+    seen = set[int]()
+    for _ in range(_DEEPEST):
+        level = list({id(each): each for each in level if id(each) not in seen}.values())
+        seen.update(map(id, level))
+        found += [each for each in level if type(each) in _GENERATORS]
+        level = [part for each in level for part in islice(_parts(each), _WIDEST)][: _WIDEST**2]
+    return found
+
+
+def _parts(owner: object) -> Iterable[object]:
+    if type(owner) in (dict, list, tuple) and isinstance(owner, dict | list | tuple):
+        return owner.values() if isinstance(owner, dict) else owner
+    if isinstance(owner, type | ModuleType):
+        return ()
+    return getattr(owner, "__dict__", {}).values()
+
+
+def reseed(generators: Sequence[object], seed: int) -> None:
+    for number, generator in enumerate(generators):
+        own = rng.derive_seed(seed, number)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, np.random.RandomState | random.Random):
+            generator.seed(own % 2**32)
+
+
+@contextmanager
+def fork_with(generators: Sequence[object], seed: int) -> Iterator[None]:
+    """`rng.fork_rng`, for these generators besides the global ones."""
+    states = list(map(generator_state, generators))
+    try:
+        with rng.fork_rng(seed):
+            reseed(generators, seed)
+            yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_generator_state(generator, state)
 
 
 def _states(names: set[str]) -> dict[str, object]:

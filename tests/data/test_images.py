@@ -12,9 +12,11 @@ import torch
 from PIL import Image
 
 import runner
+from runner.common import findings
+from runner.common.findings import CheckError
 from runner.data.images import ImagePreprocessing, files, load_images
 from runner.data.images.pixels import ImageFormat
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -89,10 +91,10 @@ def test_an_untidy_collection_gives_the_same_data_as_a_tidy_one(tmp_path):
     (cat / "again").symlink_to(cat)
     for name in ("._0.png", ".DS_Store", "Thumbs.db", "notes.txt"):
         (cat / name).write_text("litter")
-    with pytest.warns(RunnerWarning) as caught:
+    with findings.recording() as found:
         untidy = load_images(root.parent)
-    skipped, unlabelled = (str(warning.message) for warning in caught)
-    assert skipped.startswith("Skipped 1 file") and skipped.endswith("notes.txt")
+    [(check, unlabelled)] = found
+    assert check is None
     assert "not used as the test split" in unlabelled
     clean = load_images(tidy)
     assert (untidy.classes, untidy.fingerprint) == (["cat", "\xe9lan"], clean.fingerprint)
@@ -102,6 +104,57 @@ def test_an_untidy_collection_gives_the_same_data_as_a_tidy_one(tmp_path):
 
 def test_train_can_be_a_class(tmp_path):
     assert load_images(fill(tmp_path, "bus", "train")).classes == ["bus", "train"]
+
+
+def test_classes_may_have_kinds_of_their_own(tmp_path):
+    fill(tmp_path, "bus/school", "car/estate", "train/freight", "train/metro", count=2)
+    assert load_images(tmp_path).classes == ["bus", "car", "train"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["train/cat", "train/dog", "new"], "data.path=.*train"),
+        (["train/train/cat", "train/train/dog", "more/cat"], "data.path=.*train"),
+        (["fold1/cat", "fold1/dog", "fold2/cat"], "data.path=.*fold1"),
+        (["cat", "dog", "test"], "test would be a class beside cat, dog"),
+        (["cat", "dog", "dev/cat"], "dev would be a class"),
+        (["cat/train", "cat/test", "dog/train", "dog/test"], "mixed as one class"),
+    ],
+)
+def test_a_split_is_not_taken_for_a_class(tmp_path, folders, message):
+    with pytest.raises(CheckError, match=f"(?s){message}.*split_as_class"):
+        load_images(fill(tmp_path, *folders, count=2))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train/a/9.heic"],
+        ["train/a/9.png_large"],
+        ["holdout/a/9.png"],
+        [f"train/{number}.png" for number in range(4)],
+    ],
+)
+def test_images_are_not_left_out_silently(tmp_path, names):
+    fill(tmp_path, "train/a", "train/b", "val/a", "plots")
+    for name in ("preview.png", "train/preview.png", "train/a/0.dng"):  # These are no loss.
+        shutil.copy(tmp_path / "plots/0.png", tmp_path / name)
+    assert sizes(load_images(tmp_path)) == {"train": 10, "val": 5}
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(tmp_path / "plots/0.png", tmp_path / name)
+    with pytest.raises(CheckError, match="images_left_out"):
+        load_images(tmp_path)
+
+
+def test_deep_images_go_with_bytes_only_on_the_same_scale(tmp_path):
+    values = np.random.default_rng(0).integers(0, 2**12, (8, 8), np.uint16)
+    Image.fromarray(values * 16).save(fill(tmp_path, "a", "b") / "a/deep.png")
+    assert sum(sizes(load_images(tmp_path)).values()) == 11
+    Image.fromarray(values).save(tmp_path / "a/deep.png")
+    with pytest.raises(CheckError, match="mixed_bit_depths"):
+        load_images(tmp_path)
 
 
 def test_a_test_folder_is_kept_and_val_is_cut_from_train(tmp_path):
@@ -215,17 +268,19 @@ def test_an_unreadable_image_is_named_and_skipped_only_on_request(tmp_path, dama
     bad.write_bytes(damage(bad.read_bytes()))
     with pytest.raises(DataError, match=rf"3\.png \(.*{reason}.*\n.*skip_unreadable=true"):
         load_images(tmp_path)
-    with pytest.warns(RunnerWarning, match=r"3\.png"):
+    with findings.recording() as found:
         skipped = load_images(tmp_path, skip_unreadable=True)
+    assert "3.png" in found[0][1]
     bad.unlink()
     assert torch.equal(everything(skipped.train)[0], everything(load_images(tmp_path).train)[0])
 
 
-def test_a_copy_across_splits_is_reported(tmp_path):
-    fill(tmp_path, "train/a", "train/b", "val/a")
-    shutil.copy(tmp_path / "train/a/1.png", tmp_path / "val/a/copy.png")
-    with pytest.warns(RunnerWarning, match="1 of the 6 val images.*copy.png equals"):
-        load_images(tmp_path)
+def test_copies_stay_in_one_split_whatever_their_format(tmp_path):
+    for file in list(fill(tmp_path, "a", "b", count=10).glob("*/*")):
+        Image.open(file).save(file.with_suffix(".bmp"))
+    splits = load_images(tmp_path).values()
+    train, val = ({x.numpy().tobytes() for x in everything(data)[0]} for data in splits)
+    assert (len(train), len(val), train & val) == (16, 4, set())
 
 
 def test_the_cache_follows_content_and_settings(tmp_path, cache):
@@ -343,5 +398,5 @@ def test_a_run_learns_and_predicts_what_only_the_low_bits_hold(project):
     assert [
         row["prediction"] for row in csv.DictReader(io.StringIO(Path("out.csv").read_text()))
     ] == [*"aba"]
-    with pytest.warns(RunnerWarning, match=r"set data\.mean=0\.0007\d+ data\.std=0\.0004"):
+    with pytest.raises(CheckError, match=r"set data\.mean=0\.0007\d+ data\.std=0\.0004"):
         load_images("scans", mean=0.5, std=0.25)

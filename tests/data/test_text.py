@@ -1,12 +1,14 @@
 import gzip
 import json
+import random
 import unicodedata
 
 import pytest
 import torch
 
+from runner.common import findings
 from runner.data.text import TextPreprocessing, load_text
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
 TEXT = "“Café au lait” costs 3 €.\nA naïve second line.\n" * 6
@@ -77,9 +79,27 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, content, monkeyp
     assert TEXT.startswith("".join(rows(saved.train, saved.classes)[0]))
 
 
-def test_windows_1252_is_a_stated_guess_and_other_encodings_can_be_named(write):
-    with pytest.warns(RunnerWarning, match="Windows-1252"):
-        assert load_text(write(TEXT.encode("cp1252")), context=8).classes == sorted(set(TEXT))
+def test_a_passage_that_is_in_two_splits_stops(write):
+    book = "".join(random.Random(0).choices("abcdef \n", k=5000))
+    load_text(write(book))
+    load_text(write("A refrain is no leak. " * 300))
+    with pytest.raises(findings.CheckError, match="(?s)from the val split.*held_out_copies"):
+        load_text(write(book + book[7:3000]))
+
+
+def test_prompts_that_are_mostly_cut_off_stop(write):
+    reader = TextPreprocessing(["a", "b"], 4)
+    [batch] = reader.prompts(write("aaabab"), 2)
+    assert batch.values.tolist() == [[0, 1, 0, 1]]
+    with pytest.raises(findings.CheckError, match="(?s)60% of.*cut_prompts"):
+        list(reader.prompts(write("ab" * 5), 2))
+
+
+def test_an_encoding_that_the_bytes_cannot_prove_must_be_named(write):
+    western = write(TEXT.encode("cp1252"))
+    with pytest.raises(findings.CheckError, match="data.encoding=cp1252"):
+        load_text(western, context=8)
+    assert load_text(western, context=8, encoding="cp1252").classes == sorted(set(TEXT))
     russian = write(("да нет" * 20).encode("cp1251"))
     assert load_text(russian, context=8, encoding="cp1251").classes == sorted("да нет")
 

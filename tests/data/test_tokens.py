@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import runner
+from runner.common import findings
 from runner.data.tokens import load_tokens
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError
 from runner.loading import LoadOptions, make_loader
 from runner.loading.permutation import LazyOrder
 
@@ -83,7 +84,7 @@ def test_every_format_gives_the_same_data():
         (lambda: write("a.txt", list("1 2 3 ".encode("utf-16") * 30), "u1"), {}, "data=text"),
         (lambda: write("a.bin"), {"vocabulary": 350}, "Token 50 of .* is 350"),
         (lambda: write("a.bin"), {"context": 30}, "val split .* data.context=19"),
-        (lambda: write("a.bin"), {"val_path": "*.bin"}, "not be held out"),
+        (lambda: write("b.bin") and write("a.bin"), {"val_path": "*.bin"}, "not be held out"),
         (lambda: write("d/train.bin") and write("d/val.bin")[0], {}, "train and val files"),
         (lambda: write_llm_c("a.bin", 20240520, "<u2", 101), {}, "cut short"),
         (lambda: np.save("a.npy", IDS / 2) or "a.npy", {}, "float64"),
@@ -92,6 +93,16 @@ def test_every_format_gives_the_same_data():
 def test_bad_input_is_explained(make, options, message):
     with pytest.raises((DataError, ConfigError), match=message):
         load_tokens(make(), **{"dtype": "uint16", "context": 8} | options)
+
+
+def test_a_held_out_file_may_be_the_training_file_but_no_part_of_it():
+    ids = np.random.default_rng(0).integers(0, 5000, 3000)
+    options = {"path": write("a.bin", ids[:2000]), "dtype": "uint16", "context": 8}
+    same = load_tokens(val_path="./a.bin", **options)
+    assert rows(same.val) == rows(same.train)
+    load_tokens(val_path=write("b.bin", ids[2000:]), **options)
+    with pytest.raises(findings.CheckError, match="held_out_copies"):
+        load_tokens(val_path=write("c.bin", ids[1003:]), **options)
 
 
 def test_a_file_that_changes_is_not_read_on():
@@ -107,7 +118,7 @@ def test_billions_of_rows_take_no_memory_and_a_late_stray_id_is_named():
         file.seek(2 * 100_000)
         file.write(np.uint16(512).tobytes())
     tracemalloc.start()
-    with pytest.warns(RunnerWarning, match="is 399, so the vocabulary is taken to be 512"):
+    with findings.recording() as found:
         data = load_tokens("a.bin", dtype="uint16", context=8, stride=1, split={"val": 0}).train
     loader = make_loader(data, LoadOptions(batch_size=4))
     late = list(islice(loader.micro_batches(0, 2 * 10**9), 2))
@@ -115,6 +126,7 @@ def test_billions_of_rows_take_no_memory_and_a_late_stray_id_is_named():
     tracemalloc.stop()
     assert (len(data), late[1][0][0].shape) == (2**33 - 8, (4, 8))
     assert peak < 2**25
+    assert "is 399, so the vocabulary is taken to be 512" in found[0][1]
     with pytest.raises(DataError, match="Token 100,000 of .* is 512"):
         data[99_995]
 

@@ -84,7 +84,8 @@ LIKE |= {"sampler": "whole", "drawn": "drawn", "pairs": "pairs"}
 
 
 def shards(kind, *words):
-    return [*SHARDS, f"data.kind={kind}", f"data.only_train={kind == 'pairs'}", *words]
+    own = ["loader.shard=own"] if kind.startswith("own") or kind == "noisy" else []
+    return [*SHARDS, f"data.kind={kind}", f"data.only_train={kind == 'pairs'}", *own, *words]
 
 
 def act(do, step, rank=1):
@@ -106,7 +107,8 @@ def runs_of_the_pair():
     return runs | {
         "named-fsdp": [*NAMED, "trainer.strategy=fsdp"],
         "searchless": [*BASE, "+model.spare=false"],
-        "own-fsdp": shards("own_stream", "trainer.strategy=fsdp", "loader.shard=own"),
+        "own-fsdp": shards("own_stream", "trainer.strategy=fsdp"),
+        "unsaid": shards("own_stream", "loader.shard=auto"),
         "own-broken": shards("own_stream", *act("term", 3)),
         "own-broken:again": ["resume"],
         "own-stopped": shards("own_table", *act("term", 1)),
@@ -263,12 +265,7 @@ def test_a_run_from_before_sharded_loading_goes_on_without_it(tmp_path):
     assert runner.train(words, quiet=True).status == "finished"
 
 
-def test_a_guess_that_data_shards_itself_comes_with_a_warning(lab):
-    def warns(run):
-        return "is taken to shard itself" in (lab.path / run / "train.log").read_text()
-
-    assert [kind for kind in LIKE if warns(f"{kind}-pair")] == [*LIKE][:3]
-    assert not warns("own-fsdp")
+def test_data_that_shards_itself_works_under_fsdp(lab):
     lab.assert_same("own-fsdp", "joined-alone", 1e-5)
 
 
@@ -362,6 +359,7 @@ def test_a_hook_can_ask_to_run_in_the_first_process_only(lab):
         ("lonely", "A hook that calls trainer.evaluate"),
         ("routed", "large blocks in the same order"),
         ("cut", "no split can be cut from it"),
+        ("unsaid", "If it shards itself by rank, set loader.shard=own"),
         ("twice", "its sampler shards it again"),
         ("too-many", "trainer.devices is 3, but srun started 2 processes"),
         ("stopped:other", "holds a run with another config"),

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import runner
-from runner.errors import DataError, RunnerWarning
+from runner.common.findings import CheckError
+from runner.errors import DataError
 from runner.loading import LoadOptions, make_loader
 
 pytestmark = pytest.mark.slow
@@ -100,9 +101,9 @@ def test_workers_share_out_a_stream_and_resume(datasets):
     assert [x for x, _ in steps(stream, *whole[8][1], workers=2)] == [x for x, _ in whole[9:]]
 
 
-def test_a_shuffle_without_a_seed_is_warned_of(datasets):
+def test_a_shuffle_without_a_seed_stops(datasets):
     stream = datasets.Dataset.from_dict({"x": [1, 2]}).to_iterable_dataset().shuffle()
-    with pytest.warns(RunnerWarning, match="without a seed"):
+    with pytest.raises(CheckError, match="without a seed"):
         make_loader(stream, LoadOptions())
 
 

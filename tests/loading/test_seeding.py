@@ -1,11 +1,15 @@
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+import runner
 from runner.common import rng
+from runner.common.findings import CheckError
 from runner.loading import LoadOptions, make_loader
+from runner.loading.by_rank import loader_for_rank
 
 
 class Rare(torch.utils.data.Dataset):
@@ -29,3 +33,63 @@ def test_a_generator_that_is_first_used_late_is_seeded_for_its_sample(draw):
             expected.append(data[index][0])
     loader = make_loader(data, LoadOptions(batch_size=4, shuffle=False))
     assert [x for batch, _ in loader.micro_batches(2) for x in batch[0].tolist()] == expected
+
+
+class Noisy(torch.utils.data.Dataset):
+    """As with albumentations, a transform holds generators that were made without a seed."""
+
+    def __init__(self):
+        held = SimpleNamespace(numpy=np.random.default_rng(), python=random.Random())
+        self.transforms = [held]
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor([source.random() for source in vars(self.transforms[0]).values()])
+
+
+@pytest.mark.parametrize("has_sampler", [False, True])
+def test_generators_that_a_data_set_holds_repeat_and_resume(has_sampler):
+    def draws(epoch, start=0, workers=0):
+        data = torch.utils.data.DataLoader(Noisy(), 2, sampler=range(8)) if has_sampler else Noisy()
+        loader = make_loader(data, LoadOptions(batch_size=2, workers=workers))
+        found = [batch for batch, _ in loader.micro_batches(epoch, start)]
+        loader.close()
+        return torch.cat(found).flatten().tolist()
+
+    assert len(set(draws(0) + draws(1))) == 32
+    assert draws(1, start=2, workers=2) == draws(1)[8:]
+
+
+def test_draws_that_cannot_be_repeated_stop_a_run(project):
+    project.write(
+        "fresh.py",
+        """
+import numpy as np
+
+class Data:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return np.random.default_rng().random(3, "float32"), index % 2
+""",
+    )
+    with pytest.raises(CheckError, match="(?s)global generator.*unrepeatable_data"):
+        runner.train(["data._target_=fresh.Data", "trainer.steps=1"], quiet=True)
+
+
+def test_an_iterable_that_may_give_samples_or_batches_stops():
+    class Pairs:
+        def __iter__(self):
+            yield torch.ones(4), torch.ones(4)
+
+    with pytest.raises(CheckError, match="samples_or_batches"):
+        make_loader(Pairs(), LoadOptions(), of_samples=True)
+
+
+def test_a_sampler_for_other_processes_stops():
+    sampler = torch.utils.data.DistributedSampler(Noisy(), num_replicas=4, rank=0)
+    with pytest.raises(CheckError, match="sampler_drops_rows"):
+        loader_for_rank(torch.utils.data.DataLoader(Noisy(), sampler=sampler), LoadOptions())

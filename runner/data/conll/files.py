@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.common import findings
 from runner.common.words import counted
 from runner.data.table.collect import read_frame
 from runner.data.table.names import show, show_all
@@ -128,9 +129,10 @@ class ConllFile:
             and layout.tag - 1 > layout.word
             and len(before.keys() & tags.keys()) > 1
         ):
-            self.notes.append(
-                f"Columns {layout.tag - 1} and {layout.tag} hold tags of one kind, and the last is "
-                f"taken. Confirm with data.tag_column={layout.tag}, or choose the other."
+            findings.fail(
+                "guessed_tag_column",
+                f"Columns {layout.tag - 1} and {layout.tag} of {self.path} hold tags of one kind. "
+                f"Choose one: data.tag_column={layout.tag - 1} or data.tag_column={layout.tag}.",
             )
 
     def sentences(self, layout: Layout, tagged: bool = True) -> list[Sentence]:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.artefacts import Artefact
 from runner.common.words import counted
 from runner.data.conll.files import ConllFile, Layout, Sentence, untagged
@@ -34,6 +35,8 @@ from runner.integrations.hf.prompts import Encoder
 
 _USUAL_LENGTH = 512
 _TAGS_SHOWN = 24
+_ENOUGH_WORDS = 50
+"""A part of this many gives most words their context, and few spans cross its ends."""
 
 
 class _Window(NamedTuple):
@@ -74,7 +77,7 @@ class TagPreprocessing(Tokenising):
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """A prediction for each word. The key `sentence` counts from 1."""
         sentences, notes = untagged(Path(path), self.layout, self.tags, self.encoding)
-        windows = self._windows(sentences, notes)
+        windows = self._windows(sentences)
         while batch := list(islice(windows, batch_size)):
             starts = [window.at_starts([1] * len(window.words), 0) for window in batch]
             values = padded([window.ids for window in batch], self.encoder.pad)
@@ -95,19 +98,19 @@ class TagPreprocessing(Tokenising):
                     f"{path}, line {line + tags.index(unseen[0])}: the model has no tag "
                     f"{show(unseen[0])}. Its tags are {show_all(self.tags, 12)}."
                 )
-        arrays = self.encode(sentences, "val", file.notes)
+        arrays = self.encode(sentences, "val")
         warn_of(file.path, file.notes)
         return TokenRows(arrays, "val", self.encoder.pad)
 
-    def encode(self, sentences: Sequence[Sentence], split: str, notes: list[str]) -> Arrays:
+    def encode(self, sentences: Sequence[Sentence], split: str) -> Arrays:
         writer, ids = RowWriter(), {tag: number for number, tag in enumerate(self.tags)}
-        for window in self._windows([each.words for each in sentences], notes):
+        for window in self._windows([each.words for each in sentences], split):
             tags = [ids[sentences[window.sentence].tags[word]] for word in window.words]
             writer.add({"input_ids": window.ids, "labels": window.at_starts(tags, NO_LABEL)})
         return writer.arrays(split)
 
-    def _windows(self, sentences: Sequence[list[str]], notes: list[str]) -> Iterator[_Window]:
-        encoder, long = self.encoder, 0
+    def _windows(self, sentences: Sequence[list[str]], split: str = "") -> Iterator[_Window]:
+        encoder, long, cuts = self.encoder, 0, 0
         room = self.max_length - len(encoder.after)
         distinct = list(dict.fromkeys(word for words in sentences for word in words))
         pieces = dict(zip(distinct, encoder.words(distinct), strict=True))
@@ -116,18 +119,25 @@ class TagPreprocessing(Tokenising):
             for place, word in enumerate(words):
                 if starts and len(ids) + len(pieces[word]) > room:
                     yield _Window(number, range(first, place), ids + encoder.after, starts)
-                    long += not first
+                    long, cuts = long + (not first), cuts + 1
                     first, ids, starts = place, list(encoder.before), []
                 starts.append(len(ids))
                 ids += pieces[word][: room - len(ids)]
             if starts:
                 yield _Window(number, range(first, len(words)), ids + encoder.after, starts)
-        if long:
-            notes.append(
-                f"Cut {counted(long, 'sentence')} of {len(sentences):,} into parts of "
-                f"{self.max_length} tokens (data.max_length). Every word is kept, but sees only "
-                "its part, and a span across a cut counts as two."
+        found = (
+            f"{counted(long, f'{split} sentence'.lstrip())} of {len(sentences):,} into parts of "
+            f"{self.max_length} tokens"
+        )
+        is_short = sum(map(len, sentences)) < _ENOUGH_WORDS * cuts
+        if split == "train" and 2 * long > len(sentences) and is_short:
+            findings.fail(
+                "cut_sentences",
+                f"This would cut {found}. A word sees only its part, and a span across a cut "
+                "counts as two. Raise data.max_length.",
             )
+        elif long:
+            findings.decide(f"Cut {found} (data.max_length). Every word is kept.")
 
 
 @keeps_processor
@@ -167,19 +177,23 @@ def load_conll(
         if unseen := sorted(counts[name].keys() - counts["train"].keys()):
             note = f"{files['train'].path.name} has no {show_all(unseen)}, which can't be learnt."
             files[name].notes.append(note)
-        if files[name].lines == files["train"].lines:
-            files[name].notes.append(f"data.{name}_path is the same as data.path: a leak.")
     # `O` first, and then each type's B- beside its I-.
     tags = sorted(set().union(*counts.values()), key=lambda t: (t != "O", t.partition("-")[::-1]))
     encoder, whole = Encoder(pretrained), parts["train"]
     length = encoder.length(max_length, _USUAL_LENGTH)
     reader = TagPreprocessing(pretrained, tags, layout, length, encoding)
     vars(reader)["encoder"] = encoder
-    rows = SplitPlan.of(split).split(len(whole), has_val="val" in files, has_test="test" in files)
+    rows = SplitPlan.of(split).split(
+        len(whole),
+        has_val="val" in files,
+        has_test="test" in files,
+        inputs=[[tuple(each.words) for each in whole]],
+    )
+    meant = [name for name, file in files.items() if file.path.samefile(files["train"].path)]
     parts |= {name: [whole[row] for row in chosen] for name, chosen in rows.items()}
     arrays: Arrays = {}
     for name, sentences in parts.items():
-        arrays |= reader.encode(sentences, name, files.get(name, files["train"]).notes)
+        arrays |= reader.encode(sentences, name)
     for file in files.values():
         warn_of(file.path, file.notes)
     return Splits(
@@ -189,6 +203,7 @@ def load_conll(
         preprocessing=reader,
         fingerprint=digest_of(arrays),
         tables={"Tags": _tags_table(counts["train"], layout)},
+        vouched=[*rows, *meant],
     )
 
 

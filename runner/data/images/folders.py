@@ -9,8 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.common.words import natural_order
-from runner.errors import DataError, did_you_mean, warn
+from runner.common import findings
+from runner.common.words import counted, first_few, natural_order, override
+from runner.data.images.pixels import read_headers
+from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
 SUFFIXES = frozenset(
@@ -18,6 +20,10 @@ SUFFIXES = frozenset(
     for suffixes in ("jpg jpeg jpe jfif jp2 png bmp gif tif tiff", "webp avif ppm pgm pbm pnm tga")
     for suffix in suffixes.split()
 )
+_UNREAD_SUFFIXES = re.compile(
+    r"\.(hei[cf]|jxl|dcm|dicom|nii(\.gz)?|exr|psd|svg|fits|dng|cr[23]|nef|arw|raf|orf)$", re.I
+)
+_MOST_OPENED = 100
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r", "__pycache__")
 _SPLIT = re.compile(
     r"(?:.*[-_ ])?"
@@ -25,6 +31,14 @@ _SPLIT = re.compile(
     r"(?:[-_ ]?(?:set|data|images|\d+))?",
     re.IGNORECASE,
 )
+_HELD_OUT = re.compile(
+    r"(val(id(ation)?)?|test(ing)?|eval(uation)?|hold[-_ ]?out|unlabell?ed)"
+    r"([-_ ]?(set|data|images))?",
+    re.IGNORECASE,
+)
+_PART = re.compile(r"(fold|split|part|batch|set|shard)[-_ ]?(\d+|[a-z])", re.IGNORECASE)
+_FEW_CLASSES = 50
+"""Among more, as in a dictionary of signs, a class may well be called `test`."""
 _LAYOUT = "Put the images in a folder for each class, such as DIR/cat/1.jpg or DIR/train/cat/1.jpg."
 
 
@@ -48,6 +62,10 @@ class Folder:
     def is_one_of(self, classes: Iterable[str]) -> bool:
         return _folded(self.name) in map(_folded, classes)
 
+    @property
+    def inner_names(self) -> set[str]:
+        return {_folded(folder.name) for folder in self.folders}
+
     def all_images(self) -> list[Path]:
         return self.images + [path for folder in self.folders for path in folder.all_images()]
 
@@ -67,8 +85,11 @@ class Collection:
             self.files += images
             self.labels += [label] * len(images)
         self.rows[split] = range(start, len(self.files))
-        _warn_skipped("image", "outside any class folder", folder.images)
-        _warn_skipped("folder", "with no images", folder.empty)
+        # A few, such as a preview of the collection, are no samples.
+        is_much = len(folder.images) > max(3, len(self.rows[split]) // 10)
+        fix = "Move them into a class's folder, or elsewhere." if is_much else None
+        _leave_out("image", "outside any class folder", folder.images, fix)
+        _leave_out("folder", "with no images", folder.empty)
 
 
 def scan(path: Path) -> Folder:
@@ -86,18 +107,31 @@ def scan(path: Path) -> Folder:
             f"{path} has no images. {found}"
             "The formats are JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, JPEG 2000, PNM and TGA."
         )
-    _warn_skipped("file", "of a type that is not read as an image", root.others)
+    fix = "Save them as PNG or JPEG, with a name that ends accordingly."
+    _leave_out("image", "of a type that is not read", _unread_images(root), fix)
     return root
+
+
+def _unread_images(root: Folder) -> list[Path]:
+    """By their ending or, in a sample, their content. A JPEG's raw twin is not missed."""
+    if not root.others:
+        return []
+    read = {path.with_suffix("") for path in root.all_images()}
+    others = [path for path in root.others if path.with_suffix("") not in read]
+    spread = others[:: len(others) // _MOST_OPENED + 1]
+    opened = [path for path in spread if path.is_file()]
+    failures = read_headers(opened)[1]
+    known = {path for row, path in enumerate(opened) if row not in failures}
+    return [path for path in others if path in known or _UNREAD_SUFFIXES.search(path.name)]
 
 
 def training_collection(path: Path) -> Collection:
     root = _unwrapped(scan(path))
     splits = _split_folders(root)
+    used = [folder.path for folder in splits.values()]
+    unused = [folder for folder in root.folders if splits and folder.path not in used]
     if splits:
-        used = [folder.path for folder in splits.values()]
-        _warn_skipped("image", "outside any class folder", root.images)
-        unused = [folder.path for folder in root.folders if folder.path not in used]
-        _warn_skipped("folder", "not named train, val or test", unused)
+        _leave_out("image", "outside any class folder", root.images)
     train = _unwrapped(splits.pop("train", root))
     classes = sorted({folder.name for folder in train.folders}, key=_natural)
     if len(classes) < 2:
@@ -107,6 +141,13 @@ def training_collection(path: Path) -> Collection:
         raise DataError(f"{train.path} has {found}, and two or more are needed. {_LAYOUT}")
     if len(classes) > MAX_CLASSES:
         raise DataError(f"{train.path} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
+    if problem := _splits_among_classes(train):
+        findings.fail("split_as_class", problem)
+    for folder in unused:
+        fix = None
+        if _unwrapped(folder, classes).inner_names & train.inner_names:
+            fix = "It has the classes, so name it val or test, merge it into one, or move it away."
+        _leave_out("folder", "not named train, val or test", [folder.path], fix)
     collection = Collection(classes)
     collection.add("train", train)
     for split, folder in sorted(splits.items(), reverse=True):
@@ -114,7 +155,7 @@ def training_collection(path: Path) -> Collection:
         if len(folder.folders) > 1 or any(inner.is_one_of(classes) for inner in folder.folders):
             collection.add(split, folder)
         else:
-            warn(
+            findings.decide(
                 f"{folder.path} has no class folders, so it is not used as the {split} split. "
                 "`runner predict` can label its images."
             )
@@ -168,7 +209,7 @@ def _unwrapped(folder: Folder, classes: Sequence[str] = ()) -> Folder:
         inner = folder.folders[0]
         if not inner.folders or inner.is_one_of(classes):
             break
-        _warn_skipped("image", "outside any class folder", folder.images)
+        _leave_out("image", "outside any class folder", folder.images)
         folder = inner
     return folder
 
@@ -185,13 +226,7 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
         return {}
     train = named["train"][0]
     if len(named) == 1 and len(root.folders) > 1:
-        # Beside bus and car, train is a class.
-        if train.folders:
-            warn(
-                f"{train.path} is read as a class, since no val or test folder lies beside it. "
-                f"If it is the training split, set data.path={train.path}."
-            )
-        return {}
+        return {}  # Beside bus and car, train is a class.
     if not train.folders and sum(map(len, named.values())) < len(root.folders) - 1:
         return {}
     for split, folders in named.items():
@@ -201,6 +236,37 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
                 "Merge them, or rename one."
             )
     return {split: folders[0] for split, folders in named.items()}
+
+
+def _splits_among_classes(root: Folder) -> str | None:
+    """Why the folders that are taken for classes may be splits, or mix them."""
+    for folder in root.folders:
+        inside, others = _unwrapped(folder), [each for each in root.folders if each is not folder]
+        names, split = inside.inner_names, _SPLIT.fullmatch(folder.name)
+        kinds = {match.lastgroup for name in names if (match := _SPLIT.fullmatch(name))}
+        if "train" in kinds and len(kinds) > 1:
+            return (
+                f"{inside.path} has a folder for each split, which would be mixed as one class. "
+                f"Put the splits above the classes, as in {root.path / 'train' / folder.name}, "
+                f"or train on that folder alone: {override('data.path', inside.path)}."
+            )
+        is_shared = any(names & each.inner_names for each in others)
+        # Beside bus/school and car/estate, train/freight is a class with kinds of its own.
+        is_like_others = len(others) > 1 and all(each.folders for each in others) and not is_shared
+        is_training = split and split["train"] and not is_like_others
+        if len(names) > 1 and (is_training or (is_shared and _PART.fullmatch(folder.name))):
+            return (
+                f"{folder.path} would be one class, but it has folders of its own: "
+                f"{first_few(sorted(names), 3)}. If those are the classes, set "
+                f"{override('data.path', folder.path)}."
+            )
+        is_named_so = _HELD_OUT.fullmatch(folder.name) and len(others) < _FEW_CLASSES
+        if is_named_so or (split and not split["train"] and names & root.inner_names):
+            return (
+                f"{folder.path} would be a class beside {first_few((o.name for o in others), 3)}. "
+                f"If it is held out, move the classes into {root.path / 'train'}."
+            )
+    return None
 
 
 def _class_ids(folders: Iterable[Folder], classes: list[str]) -> list[int]:
@@ -229,7 +295,12 @@ def _natural(name: str) -> tuple[list[str | int], str]:
     return natural_order(unicodedata.normalize("NFC", name))
 
 
-def _warn_skipped(noun: str, why: str, paths: Sequence[Path]) -> None:
-    if paths:
-        named = ", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else "")
-        warn(f"Skipped {len(paths):,} {noun}{'s' * (len(paths) > 1)} {why}: {named}")
+def _leave_out(noun: str, why: str, paths: Sequence[Path], fix: str | None = None) -> None:
+    """With a `fix`, they were probably meant to be used."""
+    if not paths:
+        return
+    found = f"{counted(len(paths), noun)} {why}: {first_few(map(str, paths), 3)}."
+    if fix:
+        findings.fail("images_left_out", f"This would leave out {found} {fix}")
+    else:
+        findings.decide(f"Left out {found}")

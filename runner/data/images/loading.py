@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from runner.common import checks
+from runner.common import checks, findings
 from runner.common.artefacts import Artefact
 from runner.data.augment import crop_and_flip
 from runner.data.images.files import ImageFiles
@@ -23,6 +24,7 @@ from runner.integrations.hf.processors import ImageSettings, image_settings, kee
 LARGEST_KEPT_SIDE = 256
 LARGEST_CHOSEN_SIDE = 128
 _SHOWN_CLASSES = 12
+_DEPTH_SAMPLE = 64
 
 
 @keeps_processor
@@ -54,7 +56,7 @@ def load_images(
         mean, std: One number, or one for each channel, for pixels from 0 to 1.
         crop: By up to how many pixels a training image is shifted.
         flip: Whether to mirror half of the training images.
-        skip_unreadable: Whether to warn of a damaged image and go on.
+        skip_unreadable: Whether to leave a damaged image out.
         pretrained: The name or folder of a Hugging Face model.
         split: The config's `split` section.
     """
@@ -77,7 +79,9 @@ def load_images(
     headers, failures = files.headers()
     if not skip_unreadable:
         _refuse_unreadable(collection, failures)
-    parts = _split(collection, labels, SplitPlan.of(split), failures)
+    plan = SplitPlan.of(split)
+    with findings.recording():  # The split is made again once copies show in the pixels.
+        parts = _split(collection, labels, plan, failures, files.digests)
 
     if size is None:
         height, width = _fitting_size(headers[parts["train"], :2])
@@ -85,7 +89,7 @@ def load_images(
     three_given = any(isinstance(given, Sequence) and len(given) == 3 for given in (mean, std))
     if channels is None and headers[parts["train"], 2].all() and not three_given:
         form = replace(form, channels=1)
-    form = replace(form, deep=_has_deep(collection, headers, failures))
+    form = replace(form, deep=bool(headers[:, 3].any()))
     mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
     augment = crop_and_flip(crop, flip, (form.height, form.width))
 
@@ -93,13 +97,13 @@ def load_images(
     if failures:
         if not skip_unreadable:
             _refuse_unreadable(collection, failures)
-        warn(f"{name_unreadable(collection.files, failures)} Training goes on without.")
-        parts = _split(collection, labels, SplitPlan.of(split), failures)
-    _warn_of_copies(files, parts)
+        findings.decide(f"{name_unreadable(collection.files, failures)} Training goes on without.")
+    parts = _split(collection, labels, plan, failures, _contents(images, sums))
+    _check_depths(collection, headers[:, 3] > 0, images, failures)
 
     normalise = Normalise.fit(sums[parts["train"]], form.height * form.width, mean, std)
     if form.deep and std is not None:
-        _warn_of_other_range(Normalise.fit(sums[parts["train"]], form.height * form.width), std)
+        _check_range(Normalise.fit(sums[parts["train"]], form.height * form.width), std)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
     data = preprocessing.dataset(images, labels).subsets(parts)
     data["train"].augment = augment
@@ -114,6 +118,7 @@ def load_images(
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         tables={f"Images ({form.height}x{form.width}, {kind})": _counts(collection, labels, parts)},
         val_origins=Origins("file", file_names(val_files, root)),
+        vouched=[name for name in parts if name not in collection.rows],
     )
 
 
@@ -133,28 +138,55 @@ def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
     return side, side
 
 
-def _has_deep(collection: Collection, headers: np.ndarray, failures: dict[int, str]) -> bool:
-    deep = np.flatnonzero(headers[:, 3])
-    if 0 < len(deep) < len(headers) - len(failures):
-        warn(
-            f"{len(deep):,} of the {len(headers):,} images have more than 8 bits, such as "
-            f"{collection.files[deep[0]]}. 65535 in those, or 1.0, counts as 255 in the others."
+def _check_depths(
+    collection: Collection, is_deep: np.ndarray, images: np.ndarray, failures: dict[int, str]
+) -> None:
+    """Beside bytes, deeper images must use their whole range, which a 12-bit camera's don't."""
+    deep = [row for row in np.flatnonzero(is_deep).tolist() if row not in failures]
+    if not 0 < len(deep) < len(images) - len(failures):
+        return
+    found = (
+        f"{len(deep):,} of the {len(images):,} images have more than 8 bits, such as "
+        f"{collection.files[deep[0]]}."
+    )
+    brightest = max(images[row].max() for row in deep[:: len(deep) // _DEPTH_SAMPLE + 1]) / 255
+    if 1 / 4 < brightest < 4:
+        findings.decide(f"{found} 65535 in those, or 1.0, counts as 255 in the others.")
+    else:
+        findings.fail(
+            "mixed_bit_depths",
+            f"{found} Their brightest pixel is {brightest:.3g} times white, so they are on "
+            "another scale than the rest. Save all the images with one depth and range.",
         )
-    return len(deep) > 0
 
 
-def _warn_of_other_range(measured: Normalise, std: list[float]) -> None:
+def _check_range(measured: Normalise, std: list[float]) -> None:
     """As for a 12-bit camera, whose 16-bit files are all but black."""
     if not 1 / 8 < max(measured.std) / max(std) < 8:
         mean, deviation = (f"{sum(v) / len(v):.3g}" for v in (measured.mean, measured.std))
-        warn(
+        findings.fail(
+            "pixel_range",
             f"data.std is {max(std):.3g}, but these images have a deviation of {deviation}, where "
-            f"white is 1. To use their range, set data.mean={mean} data.std={deviation}."
+            f"white is 1. To use their range, set data.mean={mean} data.std={deviation}.",
         )
 
 
+def _contents(images: np.ndarray, sums: np.ndarray) -> list[bytes]:
+    """Equal for images with equal pixels. Only those whose sums agree are read."""
+    keys = [each.tobytes() for each in sums]
+    counts = Counter(keys)
+    return [
+        hashlib.sha256(image.tobytes()).digest() if counts[key] > 1 else key
+        for image, key in zip(images, keys, strict=True)
+    ]
+
+
 def _split(
-    collection: Collection, labels: np.ndarray, plan: SplitPlan, failures: dict[int, str]
+    collection: Collection,
+    labels: np.ndarray,
+    plan: SplitPlan,
+    failures: dict[int, str],
+    contents: Sequence[bytes],
 ) -> dict[str, np.ndarray]:
     parts = {}
     for name, rows in collection.rows.items():
@@ -163,7 +195,13 @@ def _split(
             problem = name_unreadable(collection.files, failures)
             raise DataError(f"No image of the {name} split is left. {problem}")
     pool = parts["train"]
-    chosen = plan.split(len(pool), labels[pool], has_val="val" in parts, has_test="test" in parts)
+    chosen = plan.split(
+        len(pool),
+        labels[pool],
+        has_val="val" in parts,
+        has_test="test" in parts,
+        inputs=[[contents[row] for row in pool]],
+    )
     return parts | {name: pool[rows] for name, rows in chosen.items()}
 
 
@@ -173,18 +211,6 @@ def _refuse_unreadable(collection: Collection, failures: dict[int, str]) -> None
             f"{name_unreadable(collection.files, failures)}\n"
             "Replace or remove such files, or set data.skip_unreadable=true."
         )
-
-
-def _warn_of_copies(files: ImageFiles, parts: dict[str, np.ndarray]) -> None:
-    trained = {files.digests[row]: row for row in parts["train"]}
-    for name in SPLITS[1:]:
-        if copies := [row for row in parts.get(name, ()) if files.digests[row] in trained]:
-            original = files.paths[trained[files.digests[copies[0]]]]
-            warn(
-                f"Copies of training images make up {len(copies):,} of the {len(parts[name]):,} "
-                f"{name} images, which flatters that score. For example, "
-                f"{files.paths[copies[0]]} equals {original}."
-            )
 
 
 def _counts(collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]) -> Artefact:

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from runner.common import checks
+from runner.common import checks, findings
 from runner.common.types import Data
-from runner.data.sequences import split_spans
+from runner.data.sequences import Passage, check_held_out, split_spans
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.data.tokens.files import DTYPES, Paths, TokenFile, open_files
 from runner.data.tokens.preprocessing import TokenIds
@@ -57,10 +57,14 @@ def load_tokens(
     files = {name: open_files(_KEYS[name], each, dtype) for name, each in given if each is not None}
     if "train" not in files:
         raise ConfigError("data.path must name the token files to train on.")
-    _refuse_shared(files)
+    paths = {name: {file.path.resolve() for file in each} for name, each in files.items()}
+    # To name just the training files again is a choice. A pattern that takes in more is a slip.
+    meant = [name for name in paths if name != "train" and paths[name] == paths["train"]]
+    _refuse_shared({name: each for name, each in files.items() if name not in meant})
     surveys = [survey(each, vocabulary) for each in files.values()]
     vocabulary = vocabulary or _vocabulary(surveys)
     data: dict[str, Data] = {}
+    passages: dict[str, list[Passage]] = {}
     for name, parts in _cut(files, SplitPlan.of(split)).items():
         if (longest := max((end - start for _, start, end in parts), default=0)) <= context:
             lower = f", or set data.context={longest - 1}" if longest > 1 else ""
@@ -73,12 +77,16 @@ def load_tokens(
         data[name] = TokenWindows(
             parts, context, stride if name == "train" else context, vocabulary
         )
+        if name not in meant:
+            passages[name] = [(part.end - part.start, part.read) for part in parts]
+    check_held_out(passages, "Remove the repeated documents, or hold out others: data.val_path.")
     digests = [(name, each.digest) for name, each in zip(files, surveys, strict=True)]
     return Splits(
         **data,
         outputs=vocabulary,
         preprocessing=TokenIds(vocabulary, context, dtype),
         fingerprint=hashlib.sha256(repr(digests).encode()).hexdigest(),
+        vouched=list(data),
     )
 
 
@@ -116,9 +124,9 @@ def _vocabulary(surveys: list[Survey]) -> int:
     if all(each.is_whole for each in surveys):
         return largest + 1
     rounded = 1 << largest.bit_length()  # Room for the rare ids that the sample has missed.
-    warn(
+    findings.decide(
         f"The largest id in a sample of the tokens is {largest:,}, so the vocabulary is taken to "
-        f"be {rounded:,}. Set data.vocabulary to the tokenizer's size."
+        f"be {rounded:,} (data.vocabulary)."
     )
     return rounded
 

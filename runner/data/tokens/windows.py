@@ -20,6 +20,10 @@ class Stretch(NamedTuple):
     start: int
     end: int
 
+    def read(self, start: int, end: int) -> np.ndarray:
+        """Counted from its own start."""
+        return self.file.read([(self.start + start, self.start + end)])[0]
+
 
 def stretches(files: Sequence[TokenFile], spans: Sequence[tuple[int, int]]) -> list[Stretch]:
     """Where these spans of the files, taken end to end, lie in each."""

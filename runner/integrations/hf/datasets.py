@@ -10,9 +10,8 @@ from itertools import islice
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.types import Data, Sample, StateDict
-from runner.errors import warn
 
 _MOST_BYTES, _STREAMED_ROWS = 2**21, 32
 _SOURCES = ("ExamplesIterable", "ArrowExamplesIterable")
@@ -146,9 +145,10 @@ def resumable(data: Data) -> Data:
         return data
     stages = list(_stages(getattr(stream, "_ex_iterable", None)))
     if any(map(_is_unseeded, stages)):
-        warn(
+        findings.fail(
+            "unrepeatable_data",
             "The stream is shuffled or mixed without a seed, so the run can't be repeated or "
-            "resumed. Give it one, as in dataset.shuffle(seed=0)."
+            "resumed. Give it one, as in dataset.shuffle(seed=0).",
         )
     if stream is not data:
         loader = copy.copy(data)

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.checks import one_of
 from runner.common.files import FORMAT, read_json, write_json
 from runner.common.kept_files import Arguments, KeptFiles
 from runner.common.targets import GENERATED, Targets
 from runner.common.types import Batch
-from runner.errors import ConfigError, DataError, import_extra, warn
+from runner.common.words import counted
+from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, resolve_source
 from runner.integrations.hf.lazy_files import reading_lazily
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
@@ -147,7 +149,7 @@ def load_model(
     options = {"dtype": precision, "trust_remote_code": trust_remote_code}
     if pretrained:
         model, fresh = _read(auto, base or name, settings, options, is_base=base is not None)
-        _warn_of_random_weights(name, fresh, f"{model.base_model_prefix}.")
+        _check_random_weights(name, fresh, "" if writes else f"{model.base_model_prefix}.")
     else:
         with loading_from(name, "model"):
             model = auto.from_config(settings, **options)
@@ -221,11 +223,14 @@ def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
         raise ConfigError(f"{name} has {kind} encoder, so it needs task={fitting}.")
 
 
-def _warn_of_random_weights(name: str, fresh: list[str], body: str) -> None:
+def _check_random_weights(name: str, fresh: list[str], body: str) -> None:
+    """`body` starts the name of each tensor that ought to be pretrained. A new head needn't be."""
     if fresh := sorted(key for key in fresh if key.startswith(body) and "pooler" not in key):
-        warn(
-            f"{name} has no fitting weights for {len(fresh)} tensors besides the head, such as "
-            f"{fresh[0]}. They start at random."
+        findings.fail(
+            "random_weights",
+            f"{name} has no fitting weights for {counted(len(fresh), 'tensor')} that this task "
+            f"needs, such as {fresh[0]}, which would start at random. Check model.name and "
+            "model.config, or train from scratch with model.pretrained=false.",
         )
 
 

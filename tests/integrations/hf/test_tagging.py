@@ -7,8 +7,9 @@ import transformers
 from seqeval.metrics import f1_score
 
 import runner
+from runner.common import findings
 from runner.data.conll import load_conll
-from runner.errors import DataError, RunnerWarning
+from runner.errors import DataError
 
 SENTENCES = [
     [("#", "O"), ("Zürich", "B-LOC"), ("bank", "I-LOC"), ("#fee", "O")],
@@ -72,8 +73,9 @@ def test_each_tag_is_on_the_first_token_of_its_word(project, tiny):
         starts = [n for n, token in enumerate(theirs.tokens()) if token.startswith("Ġ")]
         tagged = {n: classes[label] for n, label in enumerate(row["labels"]) if label >= 0}
         assert tagged == dict(zip(starts, (tag for _, tag in sentence), strict=True))
-    with pytest.warns(RunnerWarning, match="Cut 1 sentence of 3 into parts of 8 tokens"):
+    with findings.recording() as found:
         parts = read("a.conll", max_length=8)[1]
+    assert found[0][0] is None and "1 train sentence of 3 into parts of 8 tokens" in found[0][1]
     tags = [
         [label for row in each for label in row["labels"] if label >= 0] for each in (rows, parts)
     ]
@@ -95,11 +97,32 @@ def test_bad_files(project, text, message):
         read("a.conll")
 
 
+def test_sentences_that_are_mostly_cut_and_a_doubtful_column_stop(project, tiny):
+    tiny("bert")
+    project.write("long.conll", written(tabbed, between=""))
+    with pytest.raises(findings.CheckError, match="(?s)Raise data.max_length.*cut_sentences"):
+        read("long.conll", max_length=8)
+    project.write("two.conll", written(lambda n, word, tag: f"{word}\t{tag}\t{tag}"))
+    with pytest.raises(findings.CheckError, match="data.tag_column=2 or data.tag_column=3"):
+        read("two.conll")
+    assert len(read("two.conll", tag_column=2)[1]) == 3
+
+
+def test_copies_of_a_sentence_stay_in_one_split(project, tiny):
+    tiny("bert")
+    sentences = ["my\tO\n" * length + "card\tB-OBJ\n" for length in range(20)]
+    project.write("a.conll", "\n".join(sentences * 2))
+    splits = load_conll("a.conll", pretrained="bert").values()
+    train, val = ({len(data[n]["labels"]) for n in range(len(data))} for data in splits)
+    assert (len(train), len(val), train & val) == (16, 4, set())
+
+
 @pytest.mark.slow
 def test_predictions_are_by_word_and_scored_as_seqeval_does(project, tiny, train, predict):
     project.write("a.conll", "\n".join([written(tabbed)] * 4))
     project.write("b.conll", written(tabbed).replace("B-OBJ", "B-LOC"))
     words = (*tiny("bert"), "data=conll", "data.path=a.conll", "data.val_path=b.conll")
+    words += ("allow=[held_out_copies]",)
     found = train(
         *words, "optimizer.lr=2e-2", "trainer.epochs=15", "hooks.evaluate.every=15"
     ).metrics
