@@ -25,9 +25,9 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
 
     Rows that may be equal by chance, as in a table of a few yes/no columns, are not copies.
     """
-    if not inputs:
+    if not (identifying := [column for each in inputs for column in _identifying(each)]):
         return None
-    keys = _keys([column for each in inputs for column in _identifying(each)])
+    keys = _keys(identifying)
     if np.diff(np.sort(keys)).all():
         return None
     _, first, which, sizes = np.unique(keys, True, True, True)
@@ -42,6 +42,47 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
     if copied.sum() <= 4 * expected + 8 * math.sqrt(expected):
         return None
     return np.where(copied, first[which], np.arange(rows))
+
+
+def find_overlaps(held: np.ndarray, trained: np.ndarray) -> np.ndarray | None:
+    """Pairs of a held-out and a training window, if most of the former go on from a latter."""
+    for axis in range(1, held.ndim):
+        if held.shape[axis] < 4 or held.shape[1:] != trained.shape[1:]:
+            continue
+        ours, theirs = _steps(held, axis), _steps(trained, axis)
+        pairs = _continuations(ours, theirs)
+        # Backwards, rows overlap only by chance, as those of a few symbols often do.
+        is_most = 2 * len(pairs) > len(held) >= 8
+        if is_most and 4 * len(_continuations(ours[:, ::-1], theirs)) < len(pairs):
+            return np.array(pairs).T
+    return None
+
+
+def _steps(windows: np.ndarray, axis: int) -> np.ndarray:
+    """A number for each step along the axis."""
+    steps = np.moveaxis(windows, axis, 1)[..., None]
+    return _keys(list(np.moveaxis(steps[:, :, *_spread(steps.shape[2:], 6)], 2, 0)))
+
+
+def _spread(shape: tuple[int, ...], count: int) -> tuple[np.ndarray, ...]:
+    """The index of some evenly spaced places."""
+    places = np.unique(np.linspace(0, math.prod(shape) - 1, count).astype(int))
+    return np.unravel_index(places, shape)
+
+
+def _continuations(held: np.ndarray, trained: np.ndarray) -> list[tuple[int, int]]:
+    """Each held-out row that begins as some training row ends, with the nearest such row."""
+    length, pairs = held.shape[1], []
+    shifts = length - max(3, length // 4)
+    for place, steps in enumerate(held):
+        if (steps[: length - shifts] == steps[0]).all():
+            continue  # Padding or silence.
+        begins = [trained[:, 1 + n : 1 + n + shifts] == steps[n] for n in range(3)]
+        for shift, row in np.argwhere(np.logical_and.reduce(begins).T)[:20].tolist():
+            if (trained[row, shift + 1 :] == steps[: length - shift - 1]).all():
+                pairs.append((place, row))
+                break
+    return pairs
 
 
 def unlikeness(values: np.ndarray, near: np.ndarray, far: np.ndarray) -> np.ndarray:
@@ -77,7 +118,14 @@ def _identifying(each: Input) -> list[np.ndarray]:
     if not isinstance(each, np.ndarray):
         return [np.fromiter(map(hash, each), np.int64, len(each))]
     width = math.prod(each.shape[1:])
-    return [_digests(each)] if width > _NARROW else list(each.reshape(len(each), width).T)
+    if each.ndim == 1 or width > _NARROW:
+        return [each if each.ndim == 1 else _digests(each)]
+    return [_keys_of_rows(each.reshape(len(each), width))] if each.size else []
+
+
+def _keys_of_rows(rows: np.ndarray) -> np.ndarray:
+    """In blocks, so that a mapped file is read once."""
+    return np.concatenate([_keys(list(rows[n : n + 2**14].T)) for n in range(0, len(rows), 2**14)])
 
 
 def _is_small(array: np.ndarray) -> bool:
@@ -125,7 +173,7 @@ def _shares(hashed: np.ndarray) -> np.ndarray:
 
 
 def _keys(columns: Sequence[np.ndarray]) -> np.ndarray:
-    keys = np.zeros(len(columns[0]), np.uint64)
+    keys = np.zeros(columns[0].shape, np.uint64)
     for place, column in enumerate(columns):
         keys += _hashed(column, place)
     return keys
@@ -144,8 +192,7 @@ def _hashed(column: np.ndarray, place: int) -> np.ndarray:
 
 def _digests(array: np.ndarray) -> np.ndarray:
     """A number for each wide row. Only rows that agree in a few places are read whole."""
-    spread = np.linspace(0, math.prod(array.shape[1:]) - 1, _NARROW // 2).astype(int)
-    keys = _keys(list(array[:, *np.unravel_index(spread, array.shape[1:])].T))
+    keys = _keys_of_rows(array[:, *_spread(array.shape[1:], _NARROW // 2)])
     _, which, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     alike = np.flatnonzero(sizes[which] > 1)
     keys[alike] = np.array([hash(array[row].tobytes()) for row in alike], np.int64).view(np.uint64)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.common import findings
-from runner.common.words import counted
+from runner.common.patterns import fixed_folder
+from runner.common.words import counted, override
 from runner.data.leaks import MUCH, Input, as_scores, standardised, unlikeness
 from runner.data.splits import SPLITS, SplitPlan
 from runner.data.table.arrow import Strings, to_numpy
 from runner.data.table.collect import read_frame
 from runner.data.table.frame import Column, Frame
-from runner.data.table.names import override, show, show_all
+from runner.data.table.names import show, show_all
 from runner.data.table.options import Dialect
 from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
+from runner.data.table.sources.files import has_parts, table_files
 from runner.errors import DataError
 
 Parts = dict[str, np.ndarray]
@@ -35,6 +38,11 @@ _INDIVIDUAL = re.compile(
 )
 _MOMENT = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
 _CALENDAR = ("year|yr", "quarter", "month|mnth", "day", "hour|hr|time", "minute")
+_SPLIT_NAMES = {
+    "train": "train(ing|set)?",
+    "val": "val(id|idation)?|dev|eval",
+    "test": "test(ing|set)?|holdout",
+}
 _PAIRS, _MOST_COLUMNS = 2000, 12
 
 
@@ -52,6 +60,7 @@ def split_rows(
     `given` are the splits that have their own file. `columns` are what the model gets, and
     `texts` names those of them that are free text.
     """
+    _check_parts(frame.source.path)
     labels = targets if targets is not None and targets.ndim == 1 else None  # Class ids.
     if name := roles.time:
         times = _times(frame, name, columns)
@@ -76,6 +85,38 @@ def vouched_splits(files: Mapping[str, Path]) -> list[str]:
 def may_show_leak(name: str) -> bool:
     """Whether a dropped column is worth reading: its rows give each other away all the same."""
     return any(each.fullmatch(_words(name)) for each in (_ID, _INDIVIDUAL, _MOMENT))
+
+
+def _check_parts(table: Path) -> None:
+    """The parts of a table that is trained on must not be named for different splits."""
+    root, found = fixed_folder(table), dict[str | None, Path]()
+    for file in table_files(table) if has_parts(table) else ():
+        name = file.relative_to(root)
+        words = re.findall("[a-z]+", _words(str(name.with_name(name.name.partition(".")[0]))))
+        named = [
+            s for word in words for s, form in _SPLIT_NAMES.items() if re.fullmatch(form, word)
+        ]
+        # Alone, a name like blood_test.csv proves nothing.
+        found.setdefault(named[-1] if named else None, file)
+        if named and len(words) == 1:
+            found.setdefault("plain", file)
+    held = [split for split in SPLITS[1:] if split in found]
+    train = found.get("train") or ("plain" in found and found.get(None))
+    if held and train:
+        fixes = [_with_its_like("path", train, table)]
+        fixes += [_with_its_like(f"{split}_path", found[split], table) for split in held]
+        findings.fail(
+            "mixed_splits",
+            f"{table} has files of several splits, and {found[held[-1]].relative_to(root)} would "
+            f"be trained on. Name them apart, as in {' '.join(fixes)}.",
+        )
+
+
+def _with_its_like(key: str, file: Path, table: Path) -> str:
+    """The override for one part, and for those that differ from it only in their numbers."""
+    root = fixed_folder(table)
+    pattern = root / re.sub(r"[\da-f-]{16,}|\d+", "*", str(file.relative_to(root)))
+    return override(f"data.{key}", pattern)
 
 
 def _words(name: str) -> str:
@@ -245,14 +286,19 @@ class _Neighbours:
             findings.fail(
                 "split_entities",
                 f"{path}: rows with the same {show(name)} give each other's target away, and a "
-                f"random split parts them. To score on new ones, set {override('group', name)}.",
+                "random split parts them. To score on new ones, set "
+                f"{override('data.group', name)}.",
             )
-        if name := next((n for n, times in self._clocks() if self._is_series(n, times)), None):
-            findings.fail(
-                "split_in_time",
-                f"{path}: rows that are close in {show(name)} give each other's target away, and "
-                f"a random split parts them. To score on later rows, set {override('time', name)}.",
-            )
+        for name, moments in self._clocks():
+            if (key := self._series(name, moments)) is not None:
+                or_group = key and f", or for a new {show(key)}, {override('data.group', key)}"
+                findings.fail(
+                    "split_in_time",
+                    f"{path}: rows that are close in {show(name)} give each other's target away, "
+                    "and a random split parts them. To score on later rows, set "
+                    f"{override('data.time', name)}{or_group}.",
+                )
+                break
 
     def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
         """Columns whose values recur, with a number for each value and -1 for none."""
@@ -322,11 +368,11 @@ class _Neighbours:
                 if ranks.max() >= 9 and len(np.unique(times)) > 1:
                     yield name, np.where(np.isnan(times), -1, ranks)
 
-    def _is_series(self, name: str, moments: np.ndarray) -> bool:
-        """As one series, or as one for each value of another column, such as each shop's."""
+    def _series(self, name: str, moments: np.ndarray) -> str | None:
+        """The column for each of whose values the rows are a series, "" if all are one, or None."""
         in_time = self.random.permutation(np.flatnonzero(moments >= 0))
         in_time = in_time[np.argsort(moments[in_time], kind="stable")]
-        for _, codes in [("", np.zeros(len(moments), int)), *self._keys(2)]:
+        for key, codes in chain([("", np.zeros(len(moments), int))], self._keys(2)):
             order = in_time[np.argsort(codes[in_time], kind="stable")]
             places = self.random.permutation(len(order))[:_PAIRS]
             # Far rows are only as far as held-out ones would be, so a mere trend doesn't count.
@@ -338,8 +384,8 @@ class _Neighbours:
             if usable.sum() >= max(20, len(places) / 4):
                 near, far = (np.stack([first, other])[:, usable] for other in (second, third))
                 if self._compare(name, near, far, 4 * moments // (moments.max() + 1))[0] < 0.55:
-                    return True
-        return False
+                    return key
+        return None
 
     def _are_copies(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         values = (c.codes if isinstance(c, Strings) else c for c in self.columns.values())

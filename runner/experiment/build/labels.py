@@ -71,9 +71,13 @@ def _some_samples(dataset: Data) -> Iterator[Sample]:
     if not is_map_style(dataset):
         return islice(dataset, _MOST_LABELS_READ)
     rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_LABELS_READ))
+    return samples_at(dataset, rows.round().astype(int))
+
+
+def samples_at(dataset: Data, rows: np.ndarray) -> Iterator[Sample]:
     if not fetches_batches(dataset):
-        return (dataset[int(row)] for row in rows.round())
-    samples = dataset.__getitems__(rows.round().astype(int).tolist())
+        return (dataset[row] for row in rows.tolist())
+    samples = dataset.__getitems__(rows.tolist())
     if type(samples) is not list or len(samples) != len(rows):
         raise DataError("The data set collates its own batches.")
     return iter(samples)

@@ -59,7 +59,7 @@ def digest_table(path: Path) -> str:
 
 
 def names_of_parts(tables: Iterable[Path]) -> list[list[Path]]:
-    """For a cache's key, since the warnings that it keeps depend on these names."""
+    """For a cache's key, since the findings that it keeps depend on these names."""
     return [[table, *table_files(table)] for table in tables if has_parts(table)]
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.common.words import counted
+from runner.common import findings
 from runner.data.table.arrow import from_numpy, from_strings
-from runner.data.table.names import override, show_all
+from runner.data.table.names import show_all
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import Chunk, NoRows, Source
 from runner.data.table.sources.files import partition_of, table_files
@@ -29,7 +29,7 @@ class Parts(Source):
         """The rows from which lines are consecutive."""
         self._places: list[tuple[Path, str, int]] = []
         """The file, unit and line of each of those."""
-        self._check_names()
+        self._report_names()
         if (first := next(self._parts(), None)) is None:
             raise NoRows(f"{path} has no rows of data.")
         self._first, self._keys = first, list(partition_of(first.path, path))
@@ -38,19 +38,12 @@ class Parts(Source):
         self.headerless, self.header_doubt = first.headerless, first.header_doubt
         self.names_look_like_data = first.names_look_like_data
 
-    def _check_names(self) -> None:
-        """A folder may as well hold unrelated tables, or the training and the test rows."""
+    def _report_names(self) -> None:
+        """A folder may as well hold tables that only happen to have the same columns."""
         names = [file.name for file in self._files]
         stems = {re.sub(r"[\da-f-]{16,}|\d+|\.gz$", "", name) for name in names}
         if len(stems) > 1 and self.path.is_dir():
-            pattern = (
-                self.path / "**" / "*" if self._files[0].parent != self.path else self.path / "*"
-            )
-            self.notes.append(
-                f"{counted(len(names), 'file')} are read as one table, though their names differ: "
-                f"{show_all(names)}. Name one, or confirm with a pattern such as "
-                f"{override('path', f'{pattern}{self._files[0].suffix}')}."
-            )
+            findings.decide(f"{len(names):,} files are read as one table: {show_all(names)}.")
 
     def _parts(self) -> Iterator[Source]:
         for file in self._files:
