@@ -185,6 +185,7 @@ def own(project):
             "model._target_=own.Net",
             "data._target_=own.Noisy",
             "hooks.trouble._target_=own.Trouble",
+            "allow=[augmented_held_out]",
         ),
         *("loader.batch_size=8", "trainer.epochs=4", "trainer.device=cpu"),
     ]

@@ -89,19 +89,16 @@ def may_show_leak(name: str) -> bool:
 
 def _check_parts(table: Path) -> None:
     """The parts of a table that is trained on must not be named for different splits."""
-    root, found = fixed_folder(table), dict[str | None, Path]()
+    root, found, is_plain = fixed_folder(table), dict[str | None, Path](), False
     for file in table_files(table) if has_parts(table) else ():
         name = file.relative_to(root)
-        words = re.findall("[a-z]+", _words(str(name.with_name(name.name.partition(".")[0]))))
-        named = [
-            s for word in words for s, form in _SPLIT_NAMES.items() if re.fullmatch(form, word)
-        ]
-        # Alone, a name like blood_test.csv proves nothing.
+        words = re.findall("[a-z]+", _words(str(name.parent / name.name.partition(".")[0])))
+        named = [s for w in words for s, form in _SPLIT_NAMES.items() if re.fullmatch(form, w)]
         found.setdefault(named[-1] if named else None, file)
-        if named and len(words) == 1:
-            found.setdefault("plain", file)
+        is_plain |= bool(named) and len(words) == 1
     held = [split for split in SPLITS[1:] if split in found]
-    train = found.get("train") or ("plain" in found and found.get(None))
+    # Without a training file beside it, a name like blood_test.csv proves nothing.
+    train = found.get("train") or (found.get(None) if is_plain else None)
     if held and train:
         fixes = [_with_its_like("path", train, table)]
         fixes += [_with_its_like(f"{split}_path", found[split], table) for split in held]
