@@ -245,10 +245,10 @@ class Trainer:
         trial.check()
         if (axis := trial.conventions.get("class_axis")) is not None:
             self.task.settle("class_axis", axis)  # A later batch's shape may not tell.
-        if self.precision == "fp16" and steps and not self.task.has_fit_step():
-            # The last step's scale if all were skipped, and a margin for other batches.
-            if trial.overflows(FIRST_SCALE * 0.5 ** (min(steps, 40) + 3)):
-                refuse_overflow()
+        may_skip = self.precision == "fp16" and not self.task.has_fit_step()
+        # The last step's scale if all were skipped, less a margin for other batches.
+        if may_skip and steps and trial.overflows(FIRST_SCALE * 0.5 ** (min(steps, 40) + 3)):
+            refuse_overflow()
 
     def _end(
         self,

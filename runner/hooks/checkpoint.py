@@ -26,7 +26,7 @@ from runner.store.records import KeptWeights
 from runner.store.run_folder import RunFolder
 from runner.store.snapshot import HostState, SharedCopies, Snapshot, is_shard, odd_entries
 from runner.store.spill import is_large, loaded, spill, spiller
-from runner.store.weights import is_finite, write_weights
+from runner.store.weights import OF_TASK, is_finite, write_weights
 
 
 def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | None:
@@ -190,7 +190,7 @@ class Checkpoint(Hook):
         snapshot = Snapshot.of(captured, self._copy)
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
-        differs = differs or bool(odd_entries(captured["model"]))
+        differs = differs or bool(odd_entries(captured["model"]) or _of_task(trainer))
         last = self._whole(self.copy_weights(trainer)) if differs else _part(snapshot, "model/")
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
         conventions = trainer.task.conventions
@@ -241,7 +241,7 @@ class Checkpoint(Hook):
         """A copy of the weights that are evaluated. Under FSDP, it is of this process's shards."""
         model = trainer.task.validation_model(trainer.model)
         with trainer.step.evaluation_weights():
-            return HostState.of(model.state_dict(), self._copy)
+            return HostState.of({**model.state_dict(), **_of_task(trainer)}, self._copy)
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -257,10 +257,10 @@ class Checkpoint(Hook):
             if self._is_main and self._is_large:
                 spill(last, self.folder.path)
             try:
-                _load(model, self.best)
+                _load(model, self.best, trainer)
                 yield model
             finally:
-                _load(model, last)
+                _load(model, last, trainer)
 
     def _write_weights(self, which: str, weights: StateDict, step: int) -> None:
         self._check_data()
@@ -324,9 +324,20 @@ def _mapped_by_own_data(trainer: Trainer) -> list[MappedFile]:
     return files_held_by(each for each in held if not isinstance(each, ArrayData))
 
 
-def _load(model: nn.Module, weights: StateDict) -> None:
+def _of_task(trainer: Trainer) -> dict[str, Tensor]:
+    """The task's parameters that are being trained. A held-out loss depends on them."""
+    if not (own := trainer.step.of_task):
+        return {}
+    trained = {weight for each in trainer.step.optimizers.values() for weight in each.parameters()}
+    return {OF_TASK + name: weight.detach() for name, weight in own.items() if weight in trained}
+
+
+def _load(model: nn.Module, weights: StateDict, trainer: Trainer) -> None:
     """A module may keep the extra state that it is given, and change it, so that is copied."""
     present, weights = model.state_dict(), loaded(weights)
+    for name, weight in _of_task(trainer).items():
+        weight.copy_(weights.get(name, weight))
+    weights = {name: value for name, value in weights.items() if not name.startswith(OF_TASK)}
     state = present | weights | Snapshot.of(odd_entries(weights)).state()  # Format 1 lacks some.
     model.load_state_dict(versioned(state, present))
 

@@ -31,6 +31,8 @@ from runner.store.tensor_files import WEIGHTS_CHECKSUM, described_by, utf8_name
 FORMAT = 2
 """Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
 _ODD = "runner_state"
+OF_TASK = "runner_task/"
+"""Begins the names of a task's trained parameters, which are kept beside the model's."""
 _CHECKED_AT_ONCE = 2**22
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
@@ -177,6 +179,7 @@ def _read_safetensors(path: Path, lazily: bool) -> StateDict:
         metadata[WEIGHTS_CHECKSUM] != checksum(described_by(metadata), tensors)
     ):
         raise UserError(f"{path} is damaged: its checksum doesn't match.")
+    tensors = {name: each for name, each in tensors.items() if not name.startswith(OF_TASK)}
     if _ODD not in metadata:
         return tensors
     plain = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_ODD}/")}
@@ -228,6 +231,12 @@ def weights_conventions(path: Path) -> dict[str, int]:
     """What the task had settled by then, such as the axis of the classes."""
     with _naming_damage(path):
         return dict(json.loads(read_header(path).get("runner_task", "{}")))
+
+
+def weights_of_task(path: Path) -> dict[str, Tensor]:
+    with _naming_damage(path), utf8_name(path) as name, safe_open(name, "pt") as file:
+        keys = [key for key in file.keys() if key.startswith(OF_TASK)]  # noqa: SIM118
+        return {key.removeprefix(OF_TASK): file.get_tensor(key).clone() for key in keys}
 
 
 @contextmanager

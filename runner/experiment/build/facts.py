@@ -47,13 +47,9 @@ def find_facts(
         inputs, target, weight = batches.unpack(batch)
     except DataError:
         inputs, target, weight = batch, None, None
-    is_from_user = not str(config.settings.data["_target_"]).startswith("runner.")
-    if (
-        weight is not None
-        and is_from_user
-        and not isinstance(batch, Mapping)
-        and _reads_weights(task)
-    ):
+    # A reader's weights, and those that a dict names, are meant as such.
+    is_read = str(config.settings.data["_target_"]).startswith("runner.")
+    if weight is not None and _reads_weights(task) and not (is_read or isinstance(batch, Mapping)):
         _check_weights(inputs, target, weight)
     if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
         raise batches.unfit_target(target)

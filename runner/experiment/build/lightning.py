@@ -50,7 +50,7 @@ def connect(
         if "on_load_checkpoint" in own:
             warn(f"Only a resume calls {name}.on_load_checkpoint. Here, only weights are loaded.")
         return
-    if not _is_set(config, "task"):
+    if not any(word.startswith("task=") for word in config.overrides):
         findings.decide(f"{name} is a LightningModule, so it trains with task=lightning.")
     if "train_dataloader" in own and datamodule is None:
         unused = f"{name}.train_dataloader isn't used: the data is {config.label('data')}."
