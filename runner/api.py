@@ -10,7 +10,8 @@ from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment import lifecycle
-from runner.inference.reopen import reopen, using_folds, using_run
+from runner.experiment.trust import granted
+from runner.inference.reopen import Request, using_runs
 from runner.store.records import Result
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def train(
     config_dir: ConfigDirs = None,
     config_name: str | None = None,
     quiet: bool = False,
+    trust: bool = False,
 ) -> Result:
     """As `runner train`. If the run fails or is interrupted, this raises, after saving.
 
@@ -30,9 +32,10 @@ def train(
         overrides: Words as on the command line, or a dict or DictConfig of values. Its keys may be
             nested or dotted, and a group takes the name of an option, or a class.
         config_dir: A folder, or several, to search before ./conf.
+        trust: As `--trust`, here and in the other functions: a run from elsewhere may run its code.
     """
     return _run(
-        lambda out: lifecycle.train(compose(overrides, config_dir, config_name), out), quiet
+        lambda out: lifecycle.train(compose(overrides, config_dir, config_name), out), quiet, trust
     )
 
 
@@ -43,10 +46,16 @@ def resume(
     config_dir: ConfigDirs = None,
     quiet: bool = False,
     stored_code: bool = False,
+    new_code: bool = False,
+    trust: bool = False,
 ) -> Result:
     """As `runner resume`, for one run."""
     words, composer = as_words(overrides), Composer(config_dir)
-    return _run(lambda out: lifecycle.resume(run, words, out, composer, None, stored_code), quiet)
+    return _run(
+        lambda out: lifecycle.resume(run, words, out, composer, None, stored_code, new_code),
+        quiet,
+        trust,
+    )
 
 
 def rerun(
@@ -55,11 +64,12 @@ def rerun(
     *,
     config_dir: ConfigDirs = None,
     quiet: bool = False,
+    trust: bool = False,
 ) -> Result:
     """As `runner rerun`. While it trains, the working folder is that of the old run."""
     from runner.experiment.rerun import rerun
 
-    return _run(lambda out: rerun(run, as_words(overrides), out, config_dir), quiet)
+    return _run(lambda out: rerun(run, as_words(overrides), out, config_dir), quiet, trust)
 
 
 def load(
@@ -67,7 +77,9 @@ def load(
     overrides: Overrides = (),
     *,
     weights: str | None = None,
+    new_code: bool = False,
     stored_code: bool = True,
+    trust: bool = False,
     quiet: bool = False,
     threshold: float | None = None,
 ) -> "LoadedRun":
@@ -75,12 +87,15 @@ def load(
 
     Args:
         weights: best or last. By default the best, or the last if the run has no best.
-        stored_code: Whether to build the model with the run's copy of your code.
+        new_code: Whether to use today's files in place of the run's copy of your code.
+        stored_code: False means the same as `new_code=True`.
         threshold: As `runner predict --threshold`.
     """
     from runner.inference.loaded import LoadedRun
 
-    return LoadedRun(run, as_words(overrides), weights, stored_code, Output(quiet=quiet), threshold)
+    request = Request("predict", run, as_words(overrides), weights, new_code or not stored_code)
+    with granted(trust):
+        return LoadedRun(request, Output(quiet=quiet), threshold)
 
 
 def evaluate(
@@ -91,15 +106,17 @@ def evaluate(
     weights: str | None = None,
     config_dir: ConfigDirs = None,
     quiet: bool = False,
-    stored_code: bool = False,
+    new_code: bool = False,
+    stored_code: bool = True,
+    trust: bool = False,
     threshold: float | None = None,
 ) -> Result:
     """As `runner eval`."""
     from runner.inference.evaluate import evaluate
 
-    out = Output(quiet=quiet)
-    with using_run(run, out, weights, stored_code) as saved:
-        opened = reopen(saved, as_words(overrides), "eval", config_dir)
+    out, new_code = Output(quiet=quiet), new_code or not stored_code
+    request = Request("eval", run, as_words(overrides), weights, new_code, config_dir)
+    with granted(trust), using_runs(request, out) as (opened,):
         return evaluate(opened, out, split, weights, threshold)
 
 
@@ -113,15 +130,18 @@ def explain(
     split: str | None = None,
     weights: str | None = None,
     quiet: bool = False,
-    stored_code: bool = False,
+    new_code: bool = False,
+    stored_code: bool = True,
+    trust: bool = False,
 ) -> dict[str, object]:
     """As `runner explain`. Gives what `--json` prints."""
     from runner.inference.explain.command import Question, explain
 
     out, columns = Output(quiet=quiet), [by] if isinstance(by, str) else by
     asked = Question(split, weights, columns, None if label is None else str(label), repeats)
-    with using_run(run, out, weights, stored_code) as saved:
-        return explain(reopen(saved, as_words(overrides), "explain"), out, asked)
+    request = Request("explain", run, as_words(overrides), weights, new_code or not stored_code)
+    with granted(trust), using_runs(request, out) as (opened,):
+        return explain(opened, out, asked)
 
 
 def predict(
@@ -132,15 +152,17 @@ def predict(
     *,
     weights: str | None = None,
     quiet: bool = False,
-    stored_code: bool = False,
+    new_code: bool = False,
+    stored_code: bool = True,
+    trust: bool = False,
     threshold: float | None = None,
 ) -> dict[str, object]:
     """As `runner predict`. Gives what `--json` prints."""
     from runner.inference.predict import predict
 
-    out = Output(quiet=quiet)
-    with using_folds(run, out, weights, stored_code) as saved:
-        opened, *folds = (reopen(each, as_words(overrides), "predict") for each in saved)
+    out, new_code = Output(quiet=quiet), new_code or not stored_code
+    request = Request("predict", run, as_words(overrides), weights, new_code, with_folds=True)
+    with granted(trust), using_runs(request, out) as (opened, *folds):
         return predict(opened, out, source, output, weights, threshold, folds)
 
 
@@ -155,29 +177,30 @@ def export(
     adapter: bool = False,
     weights: str | None = None,
     quiet: bool = False,
-    stored_code: bool = False,
+    new_code: bool = False,
+    stored_code: bool = True,
+    trust: bool = False,
     threshold: float | None = None,
 ) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
     from runner.inference.export import export
     from runner.inference.raw.command import export_raw
 
-    out = Output(quiet=quiet)
-    if raw:
-        with using_folds(run, out, weights, stored_code) as folds:
-            runs = [reopen(each, as_words(overrides), "export") for each in folds]
-            return export_raw(runs, out, output, format, weights, adapter, threshold)
-    if threshold is not None:
+    if threshold is not None and not raw:
         raise ConfigError("threshold needs raw=True: no other export gives labels.")
-    with using_run(run, out, weights, stored_code) as saved:
-        opened = reopen(saved, as_words(overrides), "export")
-        return export(opened, out, output, format, weights, predictions, adapter=adapter)
+    out, new_code = Output(quiet=quiet), new_code or not stored_code
+    request = Request("export", run, as_words(overrides), weights, new_code, with_folds=raw)
+    with granted(trust), using_runs(request, out) as runs:
+        if raw:
+            return export_raw(runs, out, output, format, weights, adapter, threshold)
+        return export(runs[0], out, output, format, weights, predictions, adapter=adapter)
 
 
-def _run(work: Callable[[Output], Result], quiet: bool) -> Result:
+def _run(work: Callable[[Output], Result], quiet: bool, trust: bool) -> Result:
     output = Output(quiet=quiet)
     try:
-        result = work(output)
+        with granted(trust):
+            result = work(output)
         if result.exception is None:
             return result
         if result.error:

@@ -1,5 +1,6 @@
 """The arguments and flags that commands share."""
 
+from contextlib import AbstractContextManager
 from typing import Annotated
 
 import typer
@@ -37,8 +38,21 @@ ConfigName = Annotated[
 StoredCode = Annotated[
     bool, typer.Option("--stored-code", help="Use the run's copy of your code, not today's files.")
 ]
+NewCode = Annotated[
+    bool, typer.Option("--new-code", help="Use today's files, not the run's copy of your code.")
+]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Run the code of a run that was made elsewhere.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]
+
+
+def trusting(trust: bool) -> AbstractContextManager[None]:
+    """For `--trust`. Imported late, so that `--help` stays quick."""
+    from runner.experiment.trust import granted
+
+    return granted(trust)
 
 
 def with_imports(words: list[str] | None, modules: list[str] | None) -> list[str]:

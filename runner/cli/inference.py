@@ -11,10 +11,12 @@ from runner.cli.arguments import (
     Debug,
     Imports,
     Json,
+    NewCode,
     Overrides,
     Run,
-    StoredCode,
+    Trust,
     take_run,
+    trusting,
 )
 from runner.cli.reporter import reporting
 from runner.common.patterns import matches
@@ -43,6 +45,7 @@ Threshold = Annotated[
     float | None,
     typer.Option(metavar="P", help="The probability from which a class or label is positive."),
 ]
+AsByDefault = Annotated[bool, typer.Option("--stored-code", hidden=True)]
 
 
 def evaluate(
@@ -54,19 +57,19 @@ def evaluate(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
-    stored_code: StoredCode = False,
+    new_code: NewCode = False,
+    stored_code: AsByDefault = False,
+    trust: Trust = False,
     threshold: Threshold = None,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
-    with reporting(as_json, debug) as report:
-        from runner.config.imports import import_modules
-        from runner.inference.reopen import reopen, using_run
+    with reporting(as_json, debug) as report, trusting(trust):
+        from runner.inference.reopen import Request, using_runs
 
         run, words = take_run([run, *(overrides or [])], required=True)
         which = weights and weights.value
-        with using_run(run, report.output, which, stored_code) as saved:
-            import_modules(imports)
-            opened = reopen(saved, words, "eval", config_dir)
+        request = Request("eval", run, words, which, new_code, config_dir, imports)
+        with using_runs(request, report.output) as (opened,):
             from runner.inference.evaluate import evaluate
 
             report.finish(evaluate(opened, report.output, split and split.value, which, threshold))
@@ -91,18 +94,18 @@ def explain(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
-    stored_code: StoredCode = False,
+    new_code: NewCode = False,
+    stored_code: AsByDefault = False,
+    trust: Trust = False,
 ) -> None:
     """Show each column's importance, calibration, thresholds and errors by segment."""
-    with reporting(as_json, debug) as report:
-        from runner.config.imports import import_modules
-        from runner.inference.reopen import reopen, using_run
+    with reporting(as_json, debug) as report, trusting(trust):
+        from runner.inference.reopen import Request, using_runs
 
         run, words = take_run([run, *(overrides or [])], required=True)
         which = weights and weights.value
-        with using_run(run, report.output, which, stored_code) as saved:
-            import_modules(imports)
-            opened = reopen(saved, words, "explain", config_dir)
+        request = Request("explain", run, words, which, new_code, config_dir, imports)
+        with using_runs(request, report.output) as (opened,):
             from runner.inference.explain.command import Question, explain
 
             asked = Question(split and split.value, which, by or (), label, repeats)
@@ -124,14 +127,15 @@ def predict(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
-    stored_code: StoredCode = False,
+    new_code: NewCode = False,
+    stored_code: AsByDefault = False,
+    trust: Trust = False,
     threshold: Threshold = None,
 ) -> None:
     """Write a run's predictions for new rows, images or arrays."""
-    with reporting(as_json, debug) as report:
-        from runner.config.imports import import_modules
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.errors import UserError
-        from runner.inference.reopen import reopen, using_folds
+        from runner.inference.reopen import Request, using_runs
 
         run, words = take_run([run, source, *(overrides or [])], required=True)
         paths = [word for word in words if _is_path(word)]
@@ -141,9 +145,8 @@ def predict(
             raise UserError(f"Name one file or folder to predict, after the run; {given}.{hint}")
         words.remove(paths[0])
         which = weights and weights.value
-        with using_folds(run, report.output, which, stored_code) as saved:
-            import_modules(imports)
-            opened, *folds = (reopen(each, words, "predict", config_dir) for each in saved)
+        request = Request("predict", run, words, which, new_code, config_dir, imports, True)
+        with using_runs(request, report.output) as (opened, *folds):
             from runner.inference.predict import predict
 
             report.document(predict(opened, report.output, paths[0], file, which, threshold, folds))
@@ -179,32 +182,29 @@ def export(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
-    stored_code: StoredCode = False,
+    new_code: NewCode = False,
+    stored_code: AsByDefault = False,
+    trust: Trust = False,
     threshold: Threshold = None,
 ) -> None:
     """Write a run's model as a file that loads without runner."""
-    with reporting(as_json, debug) as report:
-        from runner.config.imports import import_modules
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.errors import ConfigError
-        from runner.inference.reopen import reopen, using_folds, using_run
+        from runner.inference.reopen import Request, using_runs
 
         run, words = take_run([run, *(overrides or [])], required=True)
         which = weights and weights.value
         named = form and form.value
-        if raw:
-            with using_folds(run, report.output, which, stored_code) as folds:
-                import_modules(imports)
-                runs = [reopen(each, words, "export", config_dir) for each in folds]
+        if threshold is not None and not raw:
+            raise ConfigError("--threshold needs --raw: no other export gives labels.")
+        request = Request("export", run, words, which, new_code, config_dir, imports, raw)
+        with using_runs(request, report.output) as runs:
+            if raw:
                 from runner.inference.raw.command import export_raw
 
-                chosen = (named, which, adapter, threshold)
-                report.document(export_raw(runs, report.output, file, *chosen))
-            return
-        if threshold is not None:
-            raise ConfigError("--threshold needs --raw: no other export gives labels.")
-        with using_run(run, report.output, which, stored_code) as saved:
-            import_modules(imports)
-            opened = reopen(saved, words, "export", config_dir)
-            from runner.inference.export import export
+                made = export_raw(runs, report.output, file, named, which, adapter, threshold)
+            else:
+                from runner.inference.export import export
 
-            report.document(export(opened, report.output, file, named, which, predictions, adapter))
+                made = export(runs[0], report.output, file, named, which, predictions, adapter)
+            report.document(made)

@@ -7,7 +7,9 @@ from runner.cli.arguments import (
     Json,
     Overrides,
     Run,
+    Trust,
     take_run,
+    trusting,
     with_imports,
 )
 from runner.cli.reporter import reporting
@@ -20,9 +22,10 @@ def rerun(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    trust: Trust = False,
 ) -> None:
     """Train again, as a new run, from a run's config and stored code."""
-    with reporting(as_json, debug) as report:
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.experiment.rerun import rerun
 
         run, words = take_run([run, *with_imports(overrides, imports)], required=True)

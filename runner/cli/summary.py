@@ -1,12 +1,24 @@
 """runner summary"""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import ConfigDir, ConfigName, Debug, Imports, Json, take_run, with_imports
+from runner.cli.arguments import (
+    ConfigDir,
+    ConfigName,
+    Debug,
+    Imports,
+    Json,
+    NewCode,
+    Trust,
+    take_run,
+    trusting,
+    with_imports,
+)
 from runner.cli.reporter import reporting
 
 if TYPE_CHECKING:
@@ -27,14 +39,18 @@ def summary(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    new_code: NewCode = False,
+    trust: Trust = False,
 ) -> None:
     """Count a model's operators, layers, parameters and cost."""
-    with reporting(as_json, debug) as report:
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.display.graph import render_graph, to_mermaid
 
         # A diagram is piped into a file, which a note must stay out of.
         note = report.output.warn if form is Format.mermaid else report.output.note
-        graph, usual_depth = _graph(with_imports(words, imports), config_dir, config_name, note)
+        graph, usual_depth = _graph(
+            with_imports(words, imports), config_dir, config_name, note, new_code
+        )
         depth = usual_depth if depth is None else depth
         if as_json:
             report.document(graph)
@@ -49,26 +65,27 @@ def _graph(
     config_dir: list[str] | None,
     config_name: str | None,
     note: Callable[[str], None],
+    new_code: bool,
 ) -> tuple["Graph", int]:
     from runner.config import Composer
-    from runner.errors import warn
     from runner.experiment import damage, versions
     from runner.experiment.saved import SavedRun
     from runner.results.find import find_run
 
     name, overrides = take_run(words)
-    if name:
-        run = SavedRun.open(find_run(name, note))
-        if run.folder.graph.exists() and not overrides:
-            return damage.read_graph(run.folder), _depth_in(run.config.tree)
-        if change := versions.describe_change(run, versions.behind(run)):
-            warn(f"{change} The changed code is summarised.")
-        config = run.reachable(Composer(config_dir).revise(run.config, overrides))
-    else:
-        config = Composer(config_dir, config_name).compose(overrides)
-    from runner.experiment.previews import summarise_model
+    with ExitStack() as held:
+        if name:
+            run = SavedRun.read(find_run(name, note))
+            if run.folder.graph.exists() and not (overrides or new_code):
+                return damage.read_graph(run.folder), _depth_in(run.config.tree)
+            run.require_trust()
+            held.enter_context(versions.answering(run, versions.behind(run), new_code, note)())
+            config = run.reachable(Composer(config_dir).revise(run.config, overrides))
+        else:
+            config = Composer(config_dir, config_name).compose(overrides)
+        from runner.experiment.previews import summarise_model
 
-    with config.in_scratch_folder() as placed:
+        placed = held.enter_context(config.in_scratch_folder())
         return summarise_model(placed), _depth_in(config.values)
 
 

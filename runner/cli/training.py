@@ -12,9 +12,12 @@ from runner.cli.arguments import (
     Debug,
     Imports,
     Json,
+    NewCode,
     Overrides,
     StoredCode,
+    Trust,
     take_run,
+    trusting,
     with_imports,
 )
 from runner.cli.reporter import Reporter, reporting
@@ -40,6 +43,7 @@ def train(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    trust: Trust = False,
 ) -> None:
     """Train a model."""
     overrides = with_imports(overrides, imports)
@@ -51,9 +55,9 @@ def train(
     # With `launcher=slurm`, a single run goes to the cluster too, as a sweep of one trial.
     launchers = {word for word in overrides if word.startswith("launcher=")}
     if multirun or launchers - {"launcher=local"}:
-        sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug)
+        sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug, None, trust)
         return
-    with reporting(as_json, debug) as report:
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.config import compose
 
         config = compose(overrides, config_dir, config_name)
@@ -73,9 +77,10 @@ def sweep(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    trust: Trust = False,
 ) -> None:
     """Train many models: key=a,b tries both. A YAML file may give the search space."""
-    with reporting(as_json, debug) as report:
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.display.sweep_progress import show_trials
         from runner.sweep import lifecycle as sweeps
         from runner.sweep.plan import read_request
@@ -98,23 +103,27 @@ def resume(
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
+    trust: Trust = False,
     stored_code: StoredCode = False,
+    new_code: NewCode = False,
 ) -> None:
     """Continue a run or a sweep where it stopped."""
-    with reporting(as_json, debug) as report:
+    with reporting(as_json, debug) as report, trusting(trust):
         from runner.config import Composer
         from runner.experiment import lifecycle
         from runner.results.find import find_folder
         from runner.store.places import is_sweep
 
         run, words = take_run([run, *with_imports(overrides, imports)], required=True)
+        lifecycle.refuse_both_codes(stored_code, new_code)
         if is_sweep(folder := find_folder(run)):
             from runner.sweep import lifecycle as sweeps
 
+            words += ["sweep.accept=code"] if new_code else []
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
         composer = Composer(config_dir) if words else None
         report.finish(
-            lifecycle.resume(run, words, report.output, composer, stored_code=stored_code)
+            lifecycle.resume(run, words, report.output, composer, None, stored_code, new_code)
         )
 
 

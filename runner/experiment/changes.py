@@ -3,6 +3,7 @@
 import re
 
 from runner.common.trees import Tree, differences, is_within, lookup
+from runner.common.words import override
 from runner.errors import ConfigError
 
 Changes = dict[str, tuple[object, object]]
@@ -42,6 +43,11 @@ def is_location(key: str) -> bool:
     return bool(_LOCATION.fullmatch(key))
 
 
+def warm_start(run: str) -> str:
+    """The command that starts a new run from this one's weights."""
+    return f"runner train {override('init_from', run)} ..."
+
+
 def refuse_unfit(
     old: Tree, new: Tree, run: str, streamed: bool = False, also: Changes | None = None
 ) -> None:
@@ -65,7 +71,7 @@ def refuse_unfit(
         return is_within(key, *_MAY_CHANGE) or is_location(key)
 
     if unfit := {key: change for key, change in (found | unseen).items() if not fits(key)}:
-        advice = f"To start a new run from its weights: runner train init_from={run} ..."
+        advice = f"To start a new run from its weights: {warm_start(run)}"
         if unfit.keys() & unseen.keys():
             advice = f"Set the environment as it was when the run began. {advice}"
         if unfit.keys() & set(_BATCHING) and not streamed:

@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal
 
+from runner.common import findings
 from runner.common.files import read_json, to_json
 from runner.common.graph_record import Graph
 from runner.common.shapes import misfit, misfit_among, required
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.common.yaml_files import read_yaml
-from runner.errors import ConfigError, StoreError, warn
+from runner.errors import ConfigError, StoreError
 from runner.store.migrations import PREPROCESSING_BY_KIND
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
@@ -111,7 +112,11 @@ def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
     if key := misfit_among(dict(inputs), _INPUTS):
         raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
     if record.get("inputs_digest") not in (None, digest_of(inputs)):
-        warn(f"{folder.preprocessing} is damaged or was edited: it is not as the run wrote it.")
+        findings.fail(
+            "edited_preprocessing",
+            f"{folder.preprocessing} is damaged or was edited, so the model may get other inputs "
+            "than in training. Put it back from a copy.",
+        )
     if inputs["kind"] in PREPROCESSING_BY_KIND:
         inputs.setdefault("_target_", PREPROCESSING_BY_KIND[inputs["kind"]])
     return inputs

@@ -1,5 +1,6 @@
 """Changes to a stored run's config that no override made. They are checked as overrides are."""
 
+from runner.common.secrets import is_credential
 from runner.common.trees import Tree, is_within, lookup
 from runner.errors import warn
 from runner.experiment import changes, environment
@@ -33,12 +34,9 @@ def since_checkpoint(run: SavedRun, saved: Tree) -> Changes:
 
 
 def of_environment(run: SavedRun) -> Changes:
-    """Those that only place the work, or give access, get a warning and no more."""
-    found: Changes = {}
-    for key in environment.changed_keys(run.config, run.record.get("environment")):
-        expression = lookup(run.config.shown, key)
-        if key in _OF_THE_MACHINE or changes.is_location(key) or environment.is_credential(key):
-            warn(f"{key} is {expression}, which has another value than when the run last trained.")
-        else:
-            found[key] = (expression, Unstored("another value from the environment"))
-    return found
+    """Without those that only place the work, or give access. The data's content is checked."""
+    return {
+        key: (lookup(run.config.shown, key), Unstored("another value from the environment"))
+        for key in environment.changed_keys(run.config, run.record.get("environment"))
+        if not (key in _OF_THE_MACHINE or changes.is_location(key) or is_credential(key))
+    }

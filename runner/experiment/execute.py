@@ -1,6 +1,5 @@
 """One process's work on a job: build, restore, train."""
 
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -58,7 +57,10 @@ from runner.store.records import Result, Resume
 
 def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     """Raises if the job is refused or can't be built; the folder is then as it was."""
-    with findings.gathering(job.run.config.settings.allow, output.note) as checks:
+    with (
+        findings.gathering(job.run.config.settings.allow, output.note) as checks,
+        provenance.as_private_as_inputs([job.run.config], job.run.folder.path),
+    ):
         return _execute(job, ranks, output, signals, checks)
 
 
@@ -78,12 +80,7 @@ def _execute(
     elif job.was_done:
         raise ConfigError(
             f"{folder.shown} has no checkpoint to go on from. To start from its weights: "
-            f"runner train init_from={shlex.quote(folder.shown)} ..."
-        )
-    if ranks.is_main and (change := versions.describe_change(run, versions.behind(run))):
-        output.warn(
-            f"{change} The run goes on with the changed code, and keeps both versions. "
-            "(`runner resume --stored-code` goes on with the run's copy instead.)"
+            + changes.warm_start(folder.shown)
         )
     config = run.reachable(run.config)
     if state is None and config.settings.init_from == "last":
@@ -224,6 +221,7 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
     data, folder = training.data, run.folder
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)
+    run.remember()  # At once, so that a kill leaves the run trusted.
     run.record["inputs_digest"] = damage.digest_of(described)
     keep_pretrained(training.config, data.splits, training.components.model, folder)
     folder.split_rows.unlink(missing_ok=True)

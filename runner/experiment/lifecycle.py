@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
+import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,11 +16,12 @@ from runner.common.files import write_json
 from runner.common.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
+from runner.common.words import argument
 from runner.config import Composer, Config
 from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
-from runner.errors import ConfigError, StoreError, UserError, warn
+from runner.errors import ConfigError, DataError, StoreError, UserError, warn
 from runner.experiment import (
     changes,
     code,
@@ -72,11 +73,37 @@ def train_in(
     def plan(held: ExitStack) -> Job | Result:
         held.enter_context(folder)
         if folder.is_run:
-            return _repeat(SavedRun.open(folder), config, output)
+            return _repeat(_vouched(folder, config), config, output)
         damage.refuse_remains(folder)
         return _new_job(config, folder, identifier, origin)
 
-    return _run(plan, None if origin else config.as_written, output, hooks, data)
+    with ExitStack() as stack:
+        if is_requeued() and folder.is_run and not _has_failed(run := _vouched(folder, config)):
+            stack.enter_context(_using_own_code(run, output))
+        return _run(plan, None if origin else config.as_written, output, hooks, data)
+
+
+def is_requeued() -> bool:
+    """Whether Slurm is repeating the command. The job then goes on with the code it began with."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def _vouched(folder: RunFolder, config: Config) -> SavedRun:
+    """A command that names the run's code itself needs no trust: a node may have another cache."""
+    run = SavedRun.read(folder)
+    run.require_trust(vouched=config)
+    return run
+
+
+def _has_failed(run: SavedRun) -> bool:
+    return (result := run.result()) is not None and result.status == Status.FAILED
+
+
+def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[None]:
+    version = versions.behind(run)
+    if not run.distrust and (change := versions.describe_change(run, version)):
+        output.note(f"{change} The run goes on with that copy.")
+    return versions.using_stored(run, version)
 
 
 def _new_job(
@@ -104,7 +131,7 @@ def dry_run(config: Config, output: Output) -> Result:
         default = default_path("runs", provenance.name_of(config), identifier)
         real = RunFolder(config.settings.run.dir or default)
         if real.is_run:
-            _refuse_other_config(SavedRun.open(real), config)
+            _refuse_other_config(_vouched(real, config), config)
         else:
             real.check_usable()
         scratch = held.enter_context(TemporaryDirectory(prefix="runner-dry-"))
@@ -127,9 +154,12 @@ def resume(
     composer: Composer | None = None,
     hooks: Mapping[str, Hook] | None = None,
     stored_code: bool = False,
+    new_code: bool = False,
 ) -> Result:
+    refuse_both_codes(stored_code, new_code)
+
     def plan(held: ExitStack) -> Job | Result:
-        run = SavedRun.open(held.enter_context(SavedRun.open(name).folder))
+        run = SavedRun.open(held.enter_context(SavedRun.read(name).folder))
         run.check_config()
         revised = (
             (composer or Composer()).revise(run.config, overrides) if overrides else run.config
@@ -138,13 +168,17 @@ def resume(
         if launch_keys := [key for key in changed if is_within(key, *_LAUNCH_KEYS)]:
             raise ConfigError(f"{', '.join(launch_keys)} can't change when a run is resumed.")
         run.config = revised
-        return _continue(run, drift.with_edits(run, changed), output)
+        return _continue(run, drift.with_edits(run, changed), output, new_code)
 
     with ExitStack() as stack:
-        if stored_code:
-            stopped = SavedRun.open(name)
-            stack.enter_context(versions.using_stored(stopped, versions.behind(stopped)))
+        if stored_code or (is_requeued() and not new_code and not _has_failed(SavedRun.open(name))):
+            stack.enter_context(_using_own_code(SavedRun.open(name), output))
         return _run(plan, [str(name), *overrides], output, hooks)
+
+
+def refuse_both_codes(stored_code: bool, new_code: bool) -> None:
+    if stored_code and new_code:
+        raise ConfigError("Give only one of --stored-code and --new-code.")
 
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
@@ -152,9 +186,22 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
     run.check_config()
     _refuse_other_config(run, config)
     given = {key: lookup(config.tree, key) for key in changes.LABELS if lookup(config.tree, key)}
+    if (result := run.result()) and result.status.is_done:
+        _refuse_stale_result(run)
     stored, run.config = run.config, run.config.changed(given)
     changed = changes.changes_between(stored.shown, run.config.shown)
     return _continue(run, drift.with_edits(run, changed), output)
+
+
+def _refuse_stale_result(run: SavedRun) -> None:
+    """The same command on other code, data or initial weights would give another result."""
+    from runner.experiment import sameness
+
+    advice = "Its result is from before. To train anew, choose another run.dir."
+    if change := versions.describe_change(run, versions.behind(run)):
+        raise ConfigError(f"{change} {advice}")
+    if changed := sameness.changed_input(run):
+        raise DataError(f"{changed} changed since {run.folder.shown} was trained. {advice}")
 
 
 def _refuse_other_config(run: SavedRun, config: Config) -> None:
@@ -167,13 +214,16 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
     same_work = (*_LAUNCH_KEYS, *changes.LABELS)
     if different := {k: v for k, v in different.items() if not is_within(k, *same_work)}:
         raise ConfigError(
-            f"{run.folder.shown} holds a run with another config:\n{changes.describe(different)}\n"
+            f"{run.folder.shown} holds a run with another config, which differs in:\n"
+            f"{changes.describe(different)}\n"
             "Choose another run.dir, or change that run with: "
-            f"runner resume {shlex.quote(run.folder.shown)} KEY=VALUE"
+            f"runner resume {argument(run.folder.shown)} KEY=VALUE"
         )
 
 
-def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | Result:
+def _continue(
+    run: SavedRun, changed: changes.Changes, output: Output, new_code: bool = False
+) -> Job | Result:
     run.warn_of_damage("result.json", "preprocessing.json")
     result = run.result()  # Without it, the checkpoint tells where the run stands.
     was_done = result is not None and result.status.is_done
@@ -183,12 +233,28 @@ def _continue(run: SavedRun, changed: changes.Changes, output: Output) -> Job | 
             run.write()
             output.note(f"Changed:\n{changes.describe(changed)}")
         if change := versions.describe_change(run, versions.behind(run)):
-            warn(f"{change} The result is that of the old code.")
+            output.note(f"{change} The result is that of the copy.")
         run.warn_of_damage("splits.npz")
         output.note(f"{run.folder.shown} is already {result.status}; there is nothing to do.")
         _show(output, result, run)
         return result
+    if change := versions.describe_change(run, versions.behind(run)):
+        if not (new_code or _has_failed(run)) and any(run.folder.checkpoints.glob("[!.]*")):
+            raise _which_code(run, change)
+        output.note(f"{change} The run goes on with the new code, and keeps both versions.")
     return Job(run, is_new=False, changed=changed, was_done=was_done)
+
+
+def _which_code(run: SavedRun, change: str) -> ConfigError:
+    resume = f"runner resume {argument(run.folder.shown)}"
+    stored = f"{resume} --stored-code{' --trust' if run.distrust else ''}"
+    if "__main__.py" in versions.differing(run, versions.behind(run)):
+        stored = "run the script as it was, since --stored-code can't replace a running script"
+    return ConfigError(
+        f"{change} Choose which code goes on, and give your overrides again.\n"
+        f"  The run's copy: {stored}\n  Today's files: {resume} --new-code\n"
+        "In Python, these are stored_code=True and new_code=True."
+    )
 
 
 def _run(

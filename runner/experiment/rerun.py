@@ -5,6 +5,7 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from runner.common.secrets import is_credential
 from runner.common.status import Status
 from runner.common.trees import assign, dotted, escaped, is_within, leaves
 from runner.config import Composer, Config
@@ -28,7 +29,8 @@ def rerun(
 ) -> Result:
     """The result has one more key, `rerun`, which says how it compares with the old run."""
     old = SavedRun.open(find_run(str(name), output.note))
-    version, home, identifier = versions.behind(old), versions.home_of(old), new_id()
+    home, identifier = versions.home_of(old), new_id()
+    version = None if old.distrust else versions.behind(old)
     with output.showing_warnings(), versions.using_stored(old, version):
         old.make_importable()
         old.check_config()
@@ -107,10 +109,10 @@ def _doubts_of_today(old: SavedRun, config: Config, changed: changes.Changes) ->
     if edits := [key for key in old.edits if not is_within(key, *_NO_BEARING)]:
         doubts.append(f"{old.folder.config} was edited after training: {', '.join(edits)}.")
     keys = environment.changed_keys(config, old.record.get("environment"))
-    if keys := [key for key in keys if key not in changed and not environment.is_credential(key)]:
+    if keys := [key for key in keys if key not in changed and not is_credential(key)]:
         doubts.append(f"The environment gives other values than in training: {', '.join(keys)}.")
     # Such as the script that is running, which can't be replaced.
-    if change := versions.describe_change(old, versions.behind(old)):
+    if not old.distrust and (change := versions.describe_change(old, versions.behind(old))):
         doubts.append(change)
     return doubts
 

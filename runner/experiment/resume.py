@@ -1,7 +1,6 @@
 """Fitting a checkpoint to the run that is about to go on from it."""
 
 import math
-import shlex
 import warnings
 
 from torch.optim import Optimizer, RMSprop
@@ -34,6 +33,8 @@ def prepare_resume(
     for name, optimizer in training.optimizers.items():
         saved, old = state["step"]["optimizers"][name], state["settings"][name]
         sizes = [len(group["params"]) for group in optimizer.optimizer.param_groups]
+        for number, names in enumerate(saved.get("joined", [])[: len(sizes)]):
+            sizes[number] += len(names)
         added = [len(names) for names in saved.get("added_groups", [])]
         if sizes + added != [len(group["params"]) for group in saved["optimizer"]["param_groups"]]:
             raise ConfigError("The model's trainable parameters are not those of the checkpoint.")
@@ -53,7 +54,7 @@ def records_by_process(run: SavedRun, size: int) -> list[DataRecord]:
         raise DataError(
             f"The data of {run.folder.shown} shards itself, so the run can go on only with "
             f"trainer.devices={len(records)}, as it began. To start a new run from its weights: "
-            f"runner train init_from={shlex.quote(run.folder.shown)} ..."
+            + changes.warm_start(run.folder.shown)
         )
     return records
 
@@ -71,7 +72,7 @@ def _check_data(job: Job, training: Training, state: TrainerState) -> None:
         raise DataError(
             f"The data has changed since {run.folder.shown} began, so it can't go on exactly. Put "
             "the data back, or start a new run from these weights: "
-            f"runner train init_from={shlex.quote(run.folder.shown)} ..."
+            + changes.warm_start(run.folder.shown)
         )
     if not isinstance(loader, IndexedLoader) or "rows" in state["data"]:
         changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, True, job.changed)
@@ -123,7 +124,7 @@ def _apply_new_settings(
     arguments, takes_any = parameters_of(type(new.optimizer))
     progress = () if takes_any else new.optimizer.defaults.keys() - arguments.keys()
     saved["optimizer"]["param_groups"] = [
-        fresh | {key: old[key] for key in progress if key in old}
+        fresh | {key: old[key] for key in ("params", *progress) if key in old}
         for old, fresh in zip(saved_groups, new.optimizer.state_dict()["param_groups"], strict=True)
     ]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.common import findings
 from runner.common.files import write_json, write_text
 from runner.common.patterns import matches
 from runner.common.trees import Tree, assign, differences, escaped, leaves, lookup
@@ -17,7 +18,7 @@ from runner.config import Config
 from runner.config.instantiate import make_importable
 from runner.config.validate import SettingError
 from runner.errors import ConfigError, StoreError, UserError, warn
-from runner.experiment import code, damage
+from runner.experiment import code, damage, trust
 from runner.experiment.changes import Changes, changes_between
 from runner.results.find import find_folder
 from runner.store.migrations import upgraded_config
@@ -36,9 +37,19 @@ class SavedRun:
     record: RunRecord
     edits: Changes = field(default_factory=dict)
     """How config.yaml differs from what runner wrote."""
+    distrust: str | None = None
+    """Why it isn't trusted. Nothing is then imported from its folders."""
 
     @classmethod
     def open(cls, run: str | Path | RunFolder) -> SavedRun:
+        """Raises for a run that names code, and isn't trusted."""
+        saved = cls.read(run)
+        saved.require_trust()
+        return saved
+
+    @classmethod
+    def read(cls, run: str | Path | RunFolder) -> SavedRun:
+        """Call `require_trust` before the config is resolved, as that imports and calls code."""
         folder = run if isinstance(run, RunFolder) else RunFolder(find_folder(str(run)))
         if is_sweep(folder.path):
             raise UserError(
@@ -47,21 +58,60 @@ class SavedRun:
         record = damage.read_record(folder)
         tree = damage.read_config(folder, record)
         edits = _edits(folder, record, tree)
+        content = trust.run_content(folder, record, tree)
+        distrust = trust.doubt(folder.path, folder.shown, record, content)
         for reference in record.get("references", ()):
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             if lookup(tree, tuple(reference["key"])) == reference["value"]:
                 assign(tree, tuple(reference["key"]), reference["expression"])
         config = Config(upgraded_config(tree, record), record["choices"], record["overrides"])
-        saved = cls(folder, config, record, edits)
+        saved = cls(folder, config, record, edits, distrust)
         saved.config = replace(
             config,
             calls=record.get("calls", {}),
             schemas=[(package, name) for package, name in record.get("schemas", ())],
             folder=folder.path,
-            import_paths=(*saved.workdirs, saved.code_folder),
+            import_paths=saved.import_paths,
         )
         code.watch_imports(folder.path)
         return saved
+
+    def require_trust(self, unbuilt: Collection[str] = (), vouched: Config | None = None) -> None:
+        """Raise if it isn't trusted, and names code beyond runner's and torch's own parts.
+
+        Args:
+            unbuilt: The sections that the command doesn't build.
+            vouched: The user's own config. The code that it names would run anyway.
+        """
+        if self.distrust is None:
+            return
+        # Any section may be reached by a reference, and its resolvers are called regardless.
+        skipped = [name for name in (*unbuilt, "launcher") if not self.config.reads(name)]
+        own = trust.code_named(vouched.tree) if vouched else []
+        named = [each for each in trust.code_named(self.config.tree, skipped) if each not in own]
+        if named := named + self._code_beside_config(with_preprocessing=not vouched):
+            raise trust.refusal(self.distrust, named)
+
+    def require_trusted_preprocessing(self) -> None:
+        """For a caller that loads the run's preprocessing, and doesn't resolve its config."""
+        if self.distrust and (named := self._code_beside_config(with_preprocessing=True)):
+            raise trust.refusal(self.distrust, named)
+
+    def _code_beside_config(self, with_preprocessing: bool) -> list[str]:
+        named = []
+        target = trust.preprocessing_target(self.folder) if with_preprocessing else None
+        if target and not trust.is_part(target):
+            named.append(f"{target} in preprocessing.json")
+        if (here := Path.cwd()).is_relative_to(self.folder.path.resolve()):
+            # Imports look in the working folder first.
+            named += [str(file.relative_to(here)) for file in trust.python_files(here, here)]
+        return named
+
+    def remember(self) -> None:
+        """What this user's runner writes into a trusted run is trusted too."""
+        if self.distrust is None:
+            shown = damage.as_json(self.config.shown)
+            trust.remember(self.record, trust.run_content(self.folder, self.record, shown))
 
     def write(self) -> None:
         shown = self.config.shown
@@ -76,6 +126,7 @@ class SavedRun:
             self.record["schemas"] = [list(each) for each in self.config.schemas]
         self.record["choices"] = self.config.choices
         self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
+        self.remember()
         # A kill between these two writes would pair new values with old expressions. So `open`
         # restores an expression only where its recorded value is still the one in config.yaml.
         write_text(self.folder.config, to_yaml(shown))
@@ -94,8 +145,12 @@ class SavedRun:
         versions = self.record.get("code")
         return self.folder.path / versions[-1]["folder"] if versions else self.folder.code
 
+    @property
+    def import_paths(self) -> tuple[Path, ...]:
+        return () if self.distrust else (*self.workdirs, self.code_folder)
+
     def make_importable(self) -> None:
-        make_importable(*self.workdirs, self.code_folder)
+        make_importable(*self.import_paths)
 
     def check_config(self) -> None:
         """Name config.yaml in the error, if what it holds is no config."""
@@ -113,7 +168,10 @@ class SavedRun:
         }
         for name in names if "data" in self.record else ():
             try:
-                readers[name]()
+                with findings.recording() as found:
+                    readers[name]()
+                for _, message in found:
+                    warn(message)
             except StoreError as error:
                 warn(str(error))
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from runner.common.files import write_json
 from runner.common.words import first_few
-from runner.errors import UserError
+from runner.errors import ConfigError, UserError
 from runner.experiment import code, provenance
 from runner.experiment.saved import SavedRun
 from runner.store.records import CodeVersion
@@ -43,7 +45,7 @@ def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
 
 
 def describe_change(run: SavedRun, version: CodeVersion | None) -> str | None:
-    """The start of a warning, if the code at hand is not that version."""
+    """The start of a message, if the code at hand is not that version."""
     if not (version and (names := differing(run, version))):
         return None
     return (
@@ -60,6 +62,8 @@ def sources_of(run: SavedRun, version: CodeVersion) -> code.Sources:
 
 def home_of(run: SavedRun) -> Path:
     """The working folder that has most of the run's files. With none to tell by, the likeliest."""
+    if run.distrust:  # Its working folder would be imported from.
+        return Path.cwd()
     version = behind(run)
     files = version["files"] if version else {}
 
@@ -74,8 +78,8 @@ def home_of(run: SavedRun) -> Path:
 
 
 def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
-    """The version's copy, once it is known to be whole."""
-    if version is None:
+    """The version's copy, once it is known to be whole. None if the run isn't trusted."""
+    if version is None or run.distrust:
         return None
     found = _hashes(sources_of(run, version))
     for name, digest in version["files"].items():
@@ -90,6 +94,30 @@ def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
 
 def using_stored(run: SavedRun, version: CodeVersion | None) -> AbstractContextManager[None]:
     return snapshot.in_use() if (snapshot := stored(run, version)) else nullcontext()
+
+
+def answering(
+    run: SavedRun, version: CodeVersion | None, new_code: bool, note: Callable[[str], None]
+) -> Callable[[], AbstractContextManager[None]]:
+    """Gives a context in which models are built with that version, or else from today's files."""
+    if not run.distrust and (change := describe_change(run, version)):
+        which = "today's files" if new_code else "that copy; --new-code takes today's files"
+        note(f"{change} Using {which}.")
+    if new_code or (snapshot := stored(run, version)) is None:
+        return nullcontext
+    modules: dict[str, ModuleType] = {}
+    with snapshot.in_use(modules):
+        require_version(run, version)
+    return partial(snapshot.in_use, modules)
+
+
+def require_version(run: SavedRun, version: CodeVersion | None) -> None:
+    """A copy can't stand in for the running script, nor can two folds' copies be used at once."""
+    if not run.distrust and (change := describe_change(run, version)):
+        raise ConfigError(
+            f"{change} That copy can't be used here. To use today's code, add --new-code, or "
+            "new_code=True in Python."
+        )
 
 
 class Keeper:
@@ -116,6 +144,8 @@ class Keeper:
         if versions:
             code.write_sources(self.run.folder.path / versions[-1]["folder"], sources)
         before, self.run.record["code"] = self.run.record.get("code"), versions
+        if versions != before:
+            self.run.remember()
         return versions != before
 
     def keep_late_imports(self, step: int) -> None:

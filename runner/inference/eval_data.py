@@ -1,22 +1,28 @@
 """Which data `runner eval` scores: one of the run's own splits, or something else as a whole."""
 
-import shlex
-import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from torch.utils.data import Dataset
+
 from runner.common import findings
-from runner.common.types import Data
+from runner.common.targets import Targets
+from runner.common.types import Data, Sample
+from runner.common.words import argument, first_few
 from runner.config.instantiate import locate
 from runner.data.splits import Splits
-from runner.distributed.ranks import Ranks
-from runner.errors import ConfigError, DataError, RunnerWarning, UserError, warn
-from runner.experiment import fingerprint
-from runner.experiment.build.data import make_loaders, read_data
+from runner.errors import ConfigError, DataError, UserError, warn
+from runner.experiment import sameness
+from runner.experiment.build.data import read_data
+from runner.experiment.build.labels import is_map_style
 from runner.experiment.build.training import check_arguments
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
+from runner.integrations.hf import datasets
+from runner.tasks.batches import TARGET_KEYS, target_of
 
 _FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
 _SAME_SETTINGS = ("target", "weight")
@@ -65,7 +71,7 @@ def _own_split(trained: Trained, split: str | None, command: str) -> EvalData:
     recorded = {name.partition("/")[0] for name in trained.run.record["data"]["rows"]}
     has = [name for name in ("val", "test") if name in recorded]
     example = "data.path=FILE" if trained.inputs["kind"] else "data.KEY=VALUE"
-    other = f"runner {command} {shlex.quote(shown)} {example}"
+    other = f"runner {command} {argument(shown)} {example}"
     if not has or split not in (None, *has):
         use = f"Use --split {has[0]}, or score" if has else "Score"
         raise ConfigError(
@@ -73,7 +79,7 @@ def _own_split(trained: Trained, split: str | None, command: str) -> EvalData:
         )
     split = split or has[0]
     try:
-        splits = _read_again(trained)
+        splits = sameness.read_again(trained.run, trained.config)
     except DataError as error:
         raise DataError(
             f"{error}\nThe run's {split} split is made from its data. If that has moved, say "
@@ -89,25 +95,11 @@ def _own_split(trained: Trained, split: str | None, command: str) -> EvalData:
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
-def _read_again(trained: Trained) -> Splits:
-    check_arguments(trained.config, ("data",))
-    # Training has already judged this data.
-    with warnings.catch_warnings(action="ignore", category=RunnerWarning), findings.recording():
-        return read_data(trained.config, trained.run.split_rows())[0]
-
-
 def _is_unchanged(trained: Trained, splits: Splits) -> bool:
-    recorded = trained.run.record["data"]
-    if "processes" in recorded:
+    if "processes" in trained.run.record["data"]:
         warn("The run's data sharded itself, so one process can't check that it is unchanged.")
         return True
-    if fingerprint.fingerprint(splits) != recorded["fingerprint"]:
-        return False
-    if not recorded["probes"]:
-        return True
-    config = trained.config.changed({"loader.drop_last": False, "trainer.overfit_batches": None})
-    loader = make_loaders(Splits(splits.train), config, trained.device, Ranks())["train"]
-    return fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)
+    return sameness.is_same_data(trained.run, trained.config, splits)
 
 
 def _if_only_moved(trained: Trained, split: str) -> EvalData | None:
@@ -115,7 +107,7 @@ def _if_only_moved(trained: Trained, split: str) -> EvalData | None:
     if "processes" in trained.run.record["data"]:
         return None
     try:
-        splits = _read_again(trained)
+        splits = sameness.read_again(trained.run, trained.config)
     except UserError:
         return None
     if not (split in splits and _is_unchanged(trained, splits) and _same_encoding(trained, splits)):
@@ -132,7 +124,11 @@ def _same_encoding(trained: Trained, splits: Splits) -> bool:
 def _includes(described: object, stored: object) -> bool:
     """Whether all that was stored is still said. This version may describe more."""
     if isinstance(described, dict) and isinstance(stored, dict):
-        return all(_includes(described.get(k), v) for k, v in stored.items() if k != "format")
+        return all(
+            _includes(described.get(k), v)
+            for k, v in stored.items()
+            if k not in ("format", "classes")
+        )
     if isinstance(described, list) and isinstance(stored, list):
         return len(described) == len(stored) and all(map(_includes, described, stored))
     return described == stored
@@ -162,15 +158,72 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
     config = trained.config
     check_arguments(config, ("data",))
     splits, label = read_data(config, {})[0], config.label("data")
-    classes = trained.inputs["classes"]
-    if splits.classes and classes and splits.classes != classes:
-        warn(f"The classes of {label} aren't named as the run's are. They are matched by number.")
-    if not _same_encoding(trained, splits):
-        warn(f"{label} is prepared in its own way, not as the run's training data was.")
     has = [name for name in ("val", "test") if name in splits]
-    if not has:
-        return EvalData(split or "val", splits.train, f"all of {label}")
-    if split not in (None, *has):
+    if has and split not in (None, *has):
         raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")
-    split = split or has[0]
-    return EvalData(split, splits[split], f"the {split} split of {label}")
+    split = split or (has[0] if has else "val")
+    with findings.gathering():
+        data = _with_run_classes(splits[split] if has else splits.train, splits.classes, trained)
+        if not _same_encoding(trained, splits):
+            findings.fail(
+                "other_preprocessing",
+                f"{label} is scaled or encoded in its own way, not as the run's training data was. "
+                "Score a file with data.path=FILE, which is read as in training.",
+            )
+    return EvalData(split, data, f"the {split} split of {label}" if has else f"all of {label}")
+
+
+def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) -> Data:
+    """The data with its classes numbered as the run's, by name."""
+    ours, task = trained.inputs["classes"], trained.inputs["task"]
+    is_by_column = task == Targets.LABELS
+    if not (theirs and ours) or theirs == (ours if is_by_column else ours[: len(theirs)]):
+        return data
+    if isinstance(data, Mapping):
+        return {name: _with_run_classes(each, theirs, trained) for name, each in data.items()}
+    odd = [name for name in theirs if ours.count(name) != 1]
+    odd += [name for name in ours if is_by_column and theirs.count(name) != 1]
+    if odd:
+        problem = f"can't be matched with the run's by name: {first_few(odd)}"
+    elif task not in (Targets.CLASS, Targets.TAGS, Targets.LABELS) or not is_map_style(data):
+        problem = "are in another order than the run's, and can't be renumbered here"
+    else:
+        findings.decide("The data numbers its classes otherwise, so they are matched by name.")
+        if datasets.is_table(data) and trained.config.settings.loader.collate is None:
+            data = datasets.as_tensors(data)
+        order = [theirs.index(n) for n in ours] if is_by_column else [ours.index(n) for n in theirs]
+        return _Renumbered(data, torch.tensor(order), is_by_column)
+    findings.fail(
+        "other_classes",
+        f"The data's classes {problem}. Give it the run's classes, in this order: "
+        f"{first_few(ours, 20)}.",
+    )
+    return data
+
+
+@dataclass(eq=False)
+class _Renumbered(Dataset[Sample]):
+    data: Data
+    order: torch.Tensor
+    """The run's id for each of the data's, or the data's column for each of the run's labels."""
+    is_by_column: bool
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.data[index]
+        old = target_of(sample)
+        target = torch.as_tensor(old)
+        if self.is_by_column:
+            new = target[..., self.order]
+        elif target.is_floating_point() and target.shape == self.order.shape:
+            raise DataError("The data's classes are in another order, and its targets are no ids.")
+        else:  # An id outside the classes marks what is ignored.
+            known = (target >= 0) & (target < len(self.order))
+            new = torch.where(known, self.order[target.long() * known].to(target.dtype), target)
+        # In its own form, which a collate function may rely on.
+        like = new.tolist() if isinstance(old, int | float | list) else new
+        if isinstance(sample, Mapping):
+            return {**sample, next(key for key in TARGET_KEYS if key in sample): like}
+        return (sample[0], like, *sample[2:])

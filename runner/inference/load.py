@@ -1,6 +1,6 @@
 """A run's task and model with its saved weights, built without its training data."""
 
-import shlex
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,11 @@ from safetensors import SafetensorError
 from torch import nn
 
 from runner.common import findings
+from runner.common.words import argument
 from runner.config import Config
 from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
+from runner.engine.task_state import task_parameters
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
 from runner.experiment.build.model import build_components, set_up_device
@@ -21,7 +23,7 @@ from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
 from runner.store.records import Runtime
-from runner.store.weights import weights_conventions, weights_step
+from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Task
 
 
@@ -63,7 +65,10 @@ def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     step = _load(model, path)
     for name, value in weights_conventions(path).items():
         built.task.settle(name, value)
-    notes += _restore_task(run, built.task, step)
+    trained = weights_of_task(path)
+    notes += _restore_task(run, built.task, step, trained.keys())
+    for name, weight in task_parameters(built.task, built.model).items():
+        weight.detach().copy_(trained.get(name, weight))
     return Trained(run, config, built.task, model, device, which, step, inputs, notes)
 
 
@@ -73,7 +78,7 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
     folder, running = run.folder, run.folder.lock.is_held()
     saved = [which for which in ("best", "last") if folder.weights(which).is_file()]
     if not saved:
-        advice = f"To train it: runner resume {shlex.quote(folder.shown)}"
+        advice = f"To train it: runner resume {argument(folder.shown)}"
         raise UserError(
             f"{folder.shown} has saved no weights. "
             + ("It is still training, so try again soon." if running else advice)
@@ -127,11 +132,16 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
     return counter
 
 
-def _restore_task(run: SavedRun, task: Task, step: int) -> list[str]:
+def _restore_task(run: SavedRun, task: Task, step: int, in_weights: Set[str]) -> list[str]:
     """A task may have state of its own, which only a checkpoint holds."""
     # The weights file holds the averaged model, and torch's losses keep only their arguments.
     fixed = {
         name for name, part in vars(task).items() if type(part).__module__ == nn.L1Loss.__module__
+    }
+    fixed |= {
+        name
+        for name, state in task.state_dict().items()
+        if isinstance(state, dict) and {f"task.{name}.{key}" for key in state} <= in_weights
     }
     if not task.state_dict().keys() - fixed - {"val_model"}:
         return []

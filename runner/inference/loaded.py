@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from runner.common import findings
 from runner.common.types import Data
 from runner.display.output import Output
-from runner.errors import DataError, warn
+from runner.errors import DataError
 from runner.experiment import versions
-from runner.experiment.saved import SavedRun
 from runner.inference.load import load
 from runner.inference.predict import Predictor
-from runner.inference.reopen import code_of_weights, reopen
+from runner.inference.reopen import Request, allowed_by, code_of_weights, open_run, reopen
 from runner.results.find import find_folds, find_run
 from runner.tasks.decoders import Column
 
@@ -40,30 +39,20 @@ class LoadedRun:
         step: When they were saved.
     """
 
-    def __init__(
-        self,
-        name: str | Path,
-        overrides: Sequence[str],
-        weights: str | None,
-        stored_code: bool,
-        output: Output,
-        threshold: float | None = None,
-    ) -> None:
-        run = SavedRun.open(find_run(str(name), output.note))
-        self._overrides, self._asked, self._threshold = overrides, weights, threshold
-        self._folds = [fold for fold in find_folds(str(name)) if not fold.samefile(run.folder.path)]
-        if self._folds:
-            output.note(f"That is `.model`. `.predict` averages {len(self._folds) + 1} folds.")
-        version = code_of_weights(run, weights)
-        if change := versions.describe_change(run, version):
-            which = "stored code" if stored_code else "changed code"
-            warn(f"{change} Using the {which}; stored_code={not stored_code} takes the other.")
-        self._snapshot = versions.stored(run, version) if stored_code else None
-        self._modules: dict[str, ModuleType] = {}
-        self._threads = torch.get_num_threads()
+    def __init__(self, asked: Request, output: Output, threshold: float | None = None) -> None:
+        self._asked, self._threshold, self._threads = asked, threshold, torch.get_num_threads()
+        self._allowed = allowed_by(asked.overrides)
+        run = open_run(find_run(str(asked.name), output.note))
+        with findings.allow(*self._allowed):
+            folds = [f for f in find_folds(str(asked.name)) if not f.samefile(run.folder.path)]
+        self._folds = list(map(open_run, folds))
+        if folds:
+            output.note(f"That is `.model`. `.predict` averages {len(folds) + 1} folds.")
+        version = code_of_weights(run, asked.weights)
+        self._in_its_code = versions.answering(run, version, asked.new_code, output.note)
         with self._as_in_training():
-            opened = reopen(run, overrides, "predict")
-            trained = load(opened.run, opened.config, weights)
+            opened = reopen(run, asked.overrides, "predict")
+            trained = load(opened.run, opened.config, asked.weights)
             self._threads = torch.get_num_threads()
         for note in trained.notes:
             output.note(note)
@@ -107,8 +96,10 @@ class LoadedRun:
     def _predictor(self) -> Predictor:
         """Made at its first use, since `.model` works for runs that can't predict."""
         predictor = Predictor(self._opened, self._trained, self._threshold)
-        folds = [reopen(SavedRun.open(fold), self._overrides, "predict") for fold in self._folds]
-        predictor.average_with(folds, self._asked)
+        for fold in () if self._asked.new_code else self._folds:
+            versions.require_version(fold, code_of_weights(fold, self._asked.weights))
+        folds = [reopen(fold, self._asked.overrides, "predict") for fold in self._folds]
+        predictor.average_with(folds, self._asked.weights)
         return predictor
 
     @contextmanager
@@ -117,7 +108,7 @@ class LoadedRun:
         threads = torch.get_num_threads()
         torch.set_num_threads(self._threads)
         try:
-            with self._snapshot.in_use(self._modules) if self._snapshot else nullcontext():
+            with self._in_its_code(), findings.allow(*self._allowed):
                 yield
         finally:
             torch.set_num_threads(threads)

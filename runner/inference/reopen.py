@@ -8,15 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.common import findings
+from runner.common.files import local_path
 from runner.common.patterns import is_pattern
-from runner.common.trees import assign, is_within
+from runner.common.secrets import is_credential
+from runner.common.trees import assign, is_within, lookup
+from runner.common.words import override
 from runner.config import Composer, Config
+from runner.config.imports import import_modules
 from runner.config.overrides import parse_overrides
 from runner.config.schema import GROUPS, SETTINGS
 from runner.config.search_path import ConfigDirs
+from runner.config.value_types import as_list
 from runner.display.output import Output
-from runner.errors import ConfigError, DataError, UserError, warn
+from runner.errors import ConfigError, DataError, UserError
 from runner.experiment import environment, versions
+from runner.experiment.changes import is_location
 from runner.experiment.pretrained import pretrained_folder
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_folds, find_run
@@ -39,6 +45,12 @@ _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.
 _READ_DATA = ("eval", "explain")
 _UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
 """The sections that none of the commands reads."""
+_UNBUILT = ("hooks", "loggers", "optimizer", "optimizers", "scheduler")
+_NO_BEARING = (
+    *(*_UNBUILT, "allow", "monitor", "sweep", "loader.workers", "trainer.epochs", "trainer.steps"),
+    *("trainer.device", "trainer.devices", "trainer.threads", "loader.eval_batch_size"),
+)
+"""Settings that leave a trained model's answers as they are."""
 
 
 @dataclass
@@ -59,22 +71,47 @@ class Reopened:
         return {name: data.get(name) for name in names if name not in ("_target_", "pretrained")}
 
 
+@dataclass(frozen=True)
+class Request:
+    """How a command opens its run."""
+
+    command: str
+    name: str | Path
+    overrides: Sequence[str] = ()
+    weights: str | None = None
+    new_code: bool = False
+    config_dir: ConfigDirs = None
+    imports: Sequence[str] | None = None
+    with_folds: bool = False
+    """Whether a cross-validated sweep gives every trial of its best setting."""
+
+
 @contextmanager
-def using_run(
-    name: str | Path, output: Output, weights: str | None, stored_code: bool
-) -> Iterator[SavedRun]:
+def using_runs(asked: Request, output: Output) -> Iterator[list[Reopened]]:
     """The run, or a sweep's best trial. Inside, the code is the one that was asked for."""
-    run = SavedRun.open(find_run(str(name), output.note))
-    output.hide_environment(run.config.environment)
-    version = code_of_weights(run, weights)
-    with (
-        versions.using_stored(run, version if stored_code else None),
-        findings.allow(say=output.note),
-    ):
-        if change := versions.describe_change(run, version):
-            advice = "" if stored_code else " For the code that trained it, add --stored-code."
-            warn(f"{change} The changed code is used.{advice}")
-        yield run
+    with findings.allow(*allowed_by(asked.overrides), say=output.note):
+        folds = find_folds(str(asked.name)) if asked.with_folds else []
+        runs = [open_run(each) for each in folds or [find_run(str(asked.name), output.note)]]
+        output.hide_environment(runs[0].config.environment)
+        version = code_of_weights(runs[0], asked.weights)
+        in_its_code = versions.answering(runs[0], version, asked.new_code, output.note)
+        with in_its_code():
+            for fold in () if asked.new_code else runs[1:]:
+                versions.require_version(fold, code_of_weights(fold, asked.weights))
+            import_modules(asked.imports)
+            yield [reopen(run, asked.overrides, asked.command, asked.config_dir) for run in runs]
+
+
+def open_run(path: Path) -> SavedRun:
+    run = SavedRun.read(path)
+    run.require_trust(unbuilt=_UNBUILT)
+    return run
+
+
+def allowed_by(overrides: Sequence[str]) -> list[str]:
+    """The checks that `allow=[...]` names. What training allowed doesn't count here."""
+    given = (each.value for each in parse_overrides(overrides) if each.key == "allow")
+    return [str(name) for value in given if value for name in as_list(value)]
 
 
 def code_of_weights(run: SavedRun, weights: str | None) -> CodeVersion | None:
@@ -92,35 +129,40 @@ def reopen(
     run.config = _without_unset_variables(run.config, (*unread, "data"))
     run.check_config()
     config = Composer(config_dir).revise(config, overrides) if overrides else config
-    if "allow" in overridden:
-        findings.allow_too(config.settings.allow)
-    _warn_of_drift(run, overridden, command)
+    _check_drift(run, overridden, command)
     _refuse_ineffective(overridden, config, command)
     if "loader.batch_size" in overridden and "loader.eval_batch_size" not in overridden:
         config = config.changed({"loader.eval_batch_size": None})
     return Reopened(run, config, overridden, command)
 
 
-@contextmanager
-def using_folds(
-    name: str | Path, output: Output, weights: str | None, stored_code: bool
-) -> Iterator[list[SavedRun]]:
-    """As `using_run`, but a cross-validated sweep gives every trial of its best setting."""
-    folds = find_folds(str(name))
-    with using_run(folds[0] if folds else name, output, weights, stored_code) as run:
-        yield [run, *map(SavedRun.open, folds[1:])]
+def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
+    """Stop for what has changed since training, if no override has asked for it."""
 
+    def matters(key: str) -> bool:
+        if command != "eval" and is_within(key, "evaluators"):
+            return False
+        is_access = is_location(key) or is_credential(key)
+        return not (is_access or is_within(key, *_UNREAD, *_NO_BEARING, *overridden))
 
-def _warn_of_drift(run: SavedRun, overridden: list[str], command: str) -> None:
-    """What has changed since training, and that no override has asked for."""
     # eval reads the rows itself, and stops if they are damaged.
     run.warn_of_damage("result.json", *["splits.npz"] * (command not in _READ_DATA))
-    if edits := [key for key in run.edits if not is_within(key, *_UNREAD, *overridden)]:
-        warn(f"{run.folder.config} was edited after training: {', '.join(edits)}.")
-    sections = ("model", "task", "evaluators") if command == "eval" else ("model", "task")
-    keys = environment.changed_keys(run.config, run.record.get("environment"), sections)
-    if keys := [k for k in keys if not (is_within(k, *overridden) or environment.is_credential(k))]:
-        warn(f"The environment gives other values than in training: {', '.join(keys)}.")
+    with findings.gathering():
+        if edits := {key: old for key, (old, _) in run.edits.items() if matters(key)}:
+            findings.fail(
+                "edited_config",
+                f"{run.folder.config} was edited after training: {', '.join(edits)}. Put it back, "
+                f"or give the values that you want. It was trained with: "
+                + " ".join(override(key, old) for key, old in edits.items()),
+            )
+        sections = ("model", "task", "evaluators", "loader", "trainer")
+        keys = environment.changed_keys(run.config, run.record.get("environment"), sections)
+        if keys := [f"{key} ({lookup(run.config.tree, key)})" for key in filter(matters, keys)]:
+            findings.fail(
+                "changed_environment",
+                f"The environment has changed, and gives other values than in training: "
+                f"{', '.join(keys)}. Set it as it was, or give those keys as overrides.",
+            )
 
 
 def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> None:
@@ -158,7 +200,7 @@ def _without_unset_variables(config: Config, sections: Sequence[str]) -> Config:
 
 def checked_output(output: str | Path, run: SavedRun, source: Path | None = None) -> Path:
     """A place to write to that holds neither the input, the run's data nor the run's own files."""
-    path = Path(output).expanduser()
+    path = local_path(output, "-o")
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is {'a folder' if path.is_dir() else 'no file'}. Give -o a file.")
     if not path.exists():

@@ -20,25 +20,32 @@ def run(
     config_dir: ConfigDirs = None,
     config_name: str | None = None,
     quiet: bool = False,
+    trust: bool = False,
 ) -> SweepResult:
     """As `runner sweep`. Returns the content of sweep.json, also if trials failed."""
     from runner.display.output import Output
+    from runner.experiment.trust import granted
     from runner.sweep import lifecycle
     from runner.sweep.plan import read_request
 
     output = Output(quiet=quiet)
     request = read_request(overrides, config_dir, config_name)
-    return _shown(lifecycle.start(request, output), output)
+    with granted(trust):
+        return _shown(lifecycle.start(request, output), output)
 
 
-def resume(sweep: str | Path, overrides: Sequence[str] = (), *, quiet: bool = False) -> SweepResult:
+def resume(
+    sweep: str | Path, overrides: Sequence[str] = (), *, quiet: bool = False, trust: bool = False
+) -> SweepResult:
     """As `runner resume`, for a sweep."""
     from runner.display.output import Output
+    from runner.experiment.trust import granted
     from runner.results.find import find_folder
     from runner.sweep import lifecycle
 
     output = Output(quiet=quiet)
-    return _shown(lifecycle.resume(find_folder(str(sweep)), overrides, output), output)
+    with granted(trust):
+        return _shown(lifecycle.resume(find_folder(str(sweep)), overrides, output), output)
 
 
 def _shown(result: SweepResult, output: Output) -> SweepResult:

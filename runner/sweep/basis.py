@@ -5,18 +5,17 @@ import hashlib
 import itertools
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 
-from runner.common.failures import without_secrets
 from runner.common.files import writing
+from runner.common.secrets import hide, is_credential
 from runner.common.status import Status
 from runner.common.trees import dotted, is_within, leaves, lookup
-from runner.common.words import first_few
+from runner.common.words import argument, first_few
 from runner.config import Config
 from runner.config.imports import make_importable
 from runner.config.settings import Settings
@@ -49,7 +48,7 @@ def take_accepted(request: Request) -> tuple[Request, set[str]]:
 def affects_result(key: str) -> bool:
     """Where the data lies does not, as its content is checked."""
     is_ours = key.partition(".")[0] in Settings.model_fields
-    is_access = _LOCATION.fullmatch(key) or environment.is_credential(key)
+    is_access = _LOCATION.fullmatch(key) or is_credential(key)
     return is_ours and not (is_within(key, *_NEUTRAL) or is_access)
 
 
@@ -71,7 +70,7 @@ class BasisKeeper:
         return self._bases[-1]
 
     def way_on(self, kind: str) -> str:
-        return f"runner resume {shlex.quote(self.folder.shown)} {_ACCEPT}={kind}"
+        return f"runner resume {argument(self.folder.shown)} {_ACCEPT}={kind}"
 
     def use_kept_code(self, held: ExitStack) -> None:
         """For a sweep that has begun. Call it before any of the user's modules is imported."""
@@ -246,7 +245,7 @@ def _input_files(config: Config, with_data: bool) -> Iterator[tuple[str, Path]]:
             parts = ("", "weights/best.safetensors") if path == ("init_from",) else ("",)
             for file in (Path(os.path.expanduser(value), part) for part in parts):  # noqa: PTH111
                 if os.path.isfile(file):  # noqa: PTH113  # Path's raises for a long URL.
-                    yield without_secrets(value, config.environment), file
+                    yield hide(value, config.environment), file
 
 
 @lru_cache

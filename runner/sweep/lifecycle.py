@@ -2,23 +2,26 @@
 
 import math
 import os
-import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, chdir, closing
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from runner.common.secrets import Secrets
 from runner.common.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import is_within
+from runner.common.words import argument
 from runner.config.instantiate import Builder, make_importable
+from runner.config.resolved import refuse_secrets
 from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import ConfigError
-from runner.experiment import changes, provenance
+from runner.experiment import changes, provenance, trust
 from runner.experiment.code import watch_imports
 from runner.experiment.environment import keys_from_environment
+from runner.experiment.lifecycle import is_requeued
 from runner.store.migrations import edition_of
 from runner.store.places import remember
 from runner.store.run_folder import default_path, new_id
@@ -26,12 +29,11 @@ from runner.store.sweep_records import Request, SweepRecord
 from runner.sweep.basis import BasisKeeper, take_accepted
 from runner.sweep.checks import check_configs
 from runner.sweep.coordinator import Coordinator
-from runner.sweep.folder import SweepFolder, digest_of
+from runner.sweep.folder import SweepFolder, digest_of, secrets_in
 from runner.sweep.guard import Guard
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
 from runner.sweep.plan import LAUNCH_KEYS, Plan, as_choices, extended, read_request
-from runner.sweep.secrets import Secrets
 from runner.sweep.state import SweepResult, SweepState, new_record
 
 _MAX_CHECKED = 500
@@ -58,18 +60,24 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
         )
         remember(folder.path)
         if is_old := folder.is_sweep:
-            record = folder.read()
+            record = _trusted_record(folder)
             basis = BasisKeeper(folder, record, accepted)
             earlier = _stored_plan(basis, held)
             words = as_choices(request["overrides"], earlier.space.keys, ())
             plan = _plan_within(record, request | {"overrides": words}, None)
             _refuse_changes(earlier, plan, folder)
+            if not is_requeued() and (edited := basis.edited_code()):
+                keep = f"runner resume {argument(folder.shown)} --stored-code"
+                raise ConfigError(
+                    f"{edited}\nTo go on with the copy: {keep}\n"
+                    "To run all trials anew, choose another sweep.dir."
+                )
         else:
             folder.refuse_orphans()
             record = new_record(folder, identifier, name, now)
             basis = BasisKeeper(folder, record, accepted)
         try:
-            return _run(SweepState(plan, folder, record), basis, output, signals, debug)
+            return _run(SweepState(plan, folder, record), basis, output, signals, debug, is_old)
         except ConfigError:
             if not is_old and all(t["status"] == Status.PENDING for t in record["trials"]):
                 folder.record.unlink(missing_ok=True)  # The launcher refused the first trial.
@@ -80,7 +88,7 @@ def resume(
     path: str | Path, words: Sequence[str], output: Output, debug: bool = False
 ) -> SweepResult:
     with Signals() as signals, SweepFolder(path) as folder, ExitStack() as held:
-        record, (more, accepted) = folder.read(), take_accepted(read_request(words))
+        record, (more, accepted) = _trusted_record(folder), take_accepted(read_request(words))
         held.enter_context(chdir(folder.find_workdir(record["workdir"])))
         basis = BasisKeeper(folder, record, accepted)
         plan = _stored_plan(basis, held)
@@ -92,6 +100,22 @@ def resume(
             if file["copy"] and digest_of(Path(file["source"])) not in (file["digest"], None):
                 output.warn(f"{file['source']} has changed. The sweep goes on with its own copy.")
         return _run(SweepState(plan, folder, record), basis, output, signals, debug)
+
+
+def _trusted_record(folder: SweepFolder) -> SweepRecord:
+    """A sweep always needs trust to go on: its launcher may run shell commands."""
+    record = folder.read()
+    content = trust.sweep_content(folder.record, record)
+    listed = {folder.conf / str(file["copy"]) for file in record.get("config_files", {}).values()}
+    found = [file for file in folder.conf.rglob("*.y*ml") if file.stat().st_size]
+    for basis in record.get("bases", ()):
+        listed |= {folder.code / basis["code"] / name for name in basis["code_files"]}
+        found += trust.python_files(folder.path, folder.code / basis["code"])
+    for file in set(found) - listed:
+        content |= trust.content_of(file, [(file.name, digest_of(file))])
+    if why := trust.doubt(folder.path, folder.shown, record, content):
+        raise trust.refusal(why, ["what its configs name, and its launcher's commands"])
+    return record
 
 
 def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:
@@ -129,8 +153,14 @@ def preview(request: Request) -> SweepResult:
 
 
 def _run(
-    state: SweepState, basis: BasisKeeper, output: Output, signals: Signals, debug: bool
+    state: SweepState,
+    basis: BasisKeeper,
+    output: Output,
+    signals: Signals,
+    debug: bool,
+    is_repeated: bool = False,
 ) -> SweepResult:
+    """`is_repeated` is for the same command again, whose result must be that of today's inputs."""
     folder, record, plan = state.folder, state.record, state.plan
     output.hide_environment(plan.config.environment)
     state.add_planned()
@@ -138,18 +168,20 @@ def _run(
         output.warn(edited)
     state.reset_unfinished()
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
-        if not (count := state.trials_left()):
-            output.note(f"{folder.shown} has no trials left to run.")
-            record["status"] = state.end_status
-            state.save(durable=True)
-            return SweepResult.of(record)
+        if not ((count := state.trials_left()) or is_repeated):
+            return _nothing_left(state, output)
         needs = replace(_check(state, held), count=count)
         output.hide_environment(needs.environment)
+        examples = [config for _, config in needs.examples]
+        held.enter_context(provenance.as_private_as_inputs(examples, folder.path))
+        refuse_secrets(secrets_in(plan.composer.sources), plan.config.settings.allow)
         folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
-        basis.settle(plan, [config for _, config in needs.examples], held)
+        basis.settle(plan, examples, held)
         guard = Guard(state, basis, Secrets(needs.environment))
         launcher.check(needs)
         guard.check_data(launcher)
+        if not count:
+            return _nothing_left(state, output)
         place = launcher.open(folder, needs)
         state.reset_unfinished()  # Trials that outlived an earlier command may have ended by now.
         _save_for_resume(state, needs)
@@ -170,6 +202,13 @@ def _run(
         return result
 
 
+def _nothing_left(state: SweepState, output: Output) -> SweepResult:
+    output.note(f"{state.folder.shown} has no trials left to run.")
+    state.record["status"] = state.end_status
+    state.save(durable=True)
+    return SweepResult.of(state.record)
+
+
 def _name(plan: Plan) -> str:
     config, varied = plan.config, set(plan.space.keys)
     given = config.settings.run.name and "run.name" not in keys_from_environment(config)
@@ -184,7 +223,7 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
     advice = (
         "A sweep can take more values for the keys that it varies, more sweep.seeds, and other "
         "sweep or launcher settings. For anything else, choose another sweep.dir, or change one "
-        f"trial with: runner resume {shlex.quote(str(Path(folder.shown, '000')))} KEY=VALUE"
+        f"trial with: runner resume {argument(Path(folder.shown, '000'))} KEY=VALUE"
     )
     if set(old.space.keys) != set(new.space.keys):
         was, now = (", ".join(plan.space.keys) or "nothing" for plan in (old, new))
@@ -198,7 +237,10 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
         listed = changes.describe(found)
         if all(is_within(key, *changes.LABELS) for key in found):
             advice = "To change a sweep's tags or note, use `runner tag` or `runner note`."
-        raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
+        raise ConfigError(
+            f"{folder.shown} holds a sweep with another config, which differs in:\n"
+            f"{listed}\n{advice}"
+        )
 
 
 def _check(state: SweepState, held: ExitStack) -> Requirements:

@@ -11,6 +11,7 @@ from runner.common.direction import Direction
 from runner.common.files import FORMAT, write_json
 from runner.common.status import Status
 from runner.errors import StoreError, warn
+from runner.experiment import trust
 from runner.results.ranking import has_rank, ranked
 from runner.store.migrations import DEFAULTS
 from runner.store.records import Outcome, Result
@@ -238,6 +239,7 @@ class SweepState:
             [each["params"] for each in finished], [each["mean"] or 0 for each in finished]
         )
         self.record["caveats"] = caveats(self.record)
+        trust.remember(self.record, trust.sweep_content(self.folder.record, self.record))
         write_json(self.folder.record, self.record, durable)
 
     def _best(self, setting: SettingRecord) -> BestSetting:

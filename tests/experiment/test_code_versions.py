@@ -58,10 +58,13 @@ def edit(project):
 def test_a_resume_with_edited_code_keeps_both_versions(project, trained, capsys):
     trained()
     edit(project)
-    runner.resume("a", ["trainer.steps=6"])
-    assert "parts/activations.py differs" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"(?s)code has changed.*a --stored-code.*a --new-code"):
+        runner.resume("a", ["trainer.steps=6"])
+    assert project.read_json("a/run.json")["resumes"] == []
+    runner.resume("a", ["trainer.steps=6"], new_code=True)
+    assert "parts/activations.py differs" in capsys.readouterr().out
     runner.resume("a", ["trainer.steps=8"])
-    assert "differs" not in capsys.readouterr().err
+    assert "differs" not in capsys.readouterr().out
     versions = project.read_json("a/run.json")["code"]
     assert [(each["step"], each["folder"]) for each in versions] == [(0, "code"), (4, "code-2")]
     for version, word in zip(versions, (b"relu", b"sigmoid"), strict=True):
@@ -75,15 +78,44 @@ def test_a_resume_with_edited_code_keeps_both_versions(project, trained, capsys)
 def test_stored_code_gives_the_bits_of_the_unedited_run(project, trained):
     first, _ = trained(), trained("trainer.steps=6", to="whole")
     edit(project)
-    with pytest.warns(RunnerWarning, match="parts/activations.py differs"):
-        assert runner.evaluate("a", quiet=True).metrics["val/loss"] != first.metrics["val/loss"]
+    new = runner.evaluate("a", quiet=True, new_code=True)
+    assert new.metrics["val/loss"] != first.metrics["val/loss"]
+    assert runner.evaluate("a", quiet=True, stored_code=False).metrics == new.metrics
     with warnings.catch_warnings(action="error", category=RunnerWarning):
-        again = runner.evaluate("a", quiet=True, stored_code=True)
+        again = runner.evaluate("a", quiet=True)
     assert again.metrics["val/loss"] == first.metrics["val/loss"]
     runner.resume("a", ["trainer.steps=6"], quiet=True, stored_code=True)
     assert project.weights("a") == project.weights("whole")
     assert len(project.read_json("a/run.json")["code"]) == 1
     assert "sigmoid" in sys.modules["parts.activations"].act.__code__.co_names
+
+
+def test_a_failed_run_goes_on_with_the_mended_code(project, trained):
+    hook = LATE.replace("import late", "assert MENDED").replace("% 4 == 3", "== 3")
+    project.write("hook.py", f"MENDED = False\n{hook}")
+    saving = ["hooks.checkpoint.unit=step", "hooks.checkpoint.every=2"]
+    with pytest.raises(AssertionError):
+        trained("hooks.late._target_=hook.Late", *saving)
+    project.write("hook.py", f"MENDED = True\n{hook}")
+    forget()
+    assert runner.resume("a", quiet=True).steps == 4
+    assert [each["step"] for each in project.read_json("a/run.json")["code"]] == [0, 2]
+
+
+def test_the_same_command_asks_which_code_unless_it_is_requeued(
+    project, own, interrupt, monkeypatch
+):
+    words = [*own, "trainer.epochs=2", "run.dir=a"]
+    runner.train([*words, "run.dir=whole"], quiet=True)
+    interrupt(words, 3)
+    project.write("own.py", Path("own.py").read_text() + "\nNet.forward = None\n")
+    del sys.modules["own"]
+    for folder in ("a", "whole"):
+        with pytest.raises(UserError, match="code has changed"):
+            runner.train([*words, f"run.dir={folder}"], quiet=True)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    runner.train(words, quiet=True)
+    assert project.weights("a") == project.weights("whole")
 
 
 def test_a_late_import_is_stored_and_compared(project, trained, capsys):
@@ -92,8 +124,8 @@ def test_a_late_import_is_stored_and_compared(project, trained, capsys):
     trained("hooks.late._target_=hook.Late")
     project.write("late.py", "A = 22\n")
     forget()
-    runner.resume("a", ["trainer.steps=8"])
-    assert "late.py differs" in capsys.readouterr().err
+    runner.resume("a", ["trainer.steps=8"], new_code=True)
+    assert "late.py differs" in capsys.readouterr().out
     kept = [Path("a", folder, "late.py").read_text() for folder in ("code", "code-2")]
     assert kept == ["A = 1\n", "A = 22\n"]
 
@@ -128,8 +160,7 @@ def test_two_runs_load_with_their_own_code(project, trained):
     trained()
     edit(project)
     trained(to="b")
-    with pytest.warns(RunnerWarning, match="Using the stored code"):
-        old = runner.load("a").model
+    old = runner.load("a").model
     new, x = runner.load("b").model, torch.randn(3, 30)
     assert torch.equal(old(x), old.b(old.a(x).relu()))
     assert torch.equal(new(x), new.b(new.a(x).sigmoid()))

@@ -12,10 +12,19 @@ import pytest
 import runner
 from runner.config import compose
 from runner.display.output import Output
-from runner.errors import ConfigError, RunnerError, RunnerWarning
+from runner.errors import ConfigError, RunnerError, UserError
 from runner.experiment import lifecycle
 
 QUICK = ["data=breast_cancer", "trainer.steps=3", "hooks.summary=null"]
+DOUBTER = """
+import runner
+from runner.common import findings
+
+class Doubter(runner.Hook):
+    def on_step_end(self, trainer):
+        if trainer.counter.step == 2:
+            findings.fail("doubt", "Something is amiss.")
+"""
 
 
 def train(*words):
@@ -42,8 +51,9 @@ def test_a_changed_variable_is_checked_as_an_override_is(project, monkeypatch):
         runner.resume("a", ["trainer.steps=5"])
     with pytest.raises(ConfigError, match=r"(?s)another config.*model\.dropout"):
         train(*words)
-    with pytest.warns(RunnerWarning, match=r"other values than in training: model\.dropout"):
+    with pytest.raises(UserError, match=r"other values than in training: model\.dropout"):
         runner.evaluate("a", quiet=True)
+    runner.evaluate("a", ["allow=[changed_environment]"], quiet=True)
     monkeypatch.setenv("DROP", "0.12345")
     monkeypatch.setenv("RATE", "0.02")
     runner.resume("a", ["trainer.steps=5"], quiet=True)
@@ -76,14 +86,60 @@ def test_a_secret_is_not_in_the_name(project, monkeypatch, name):
 def test_an_edit_of_the_config_is_checked_as_an_override_is(project):
     train()
     replace_in("a/config.yaml", "  steps: 3", "  steps: 5")
-    with pytest.warns(RunnerWarning, match=r"edited after training: trainer\.steps"):
-        runner.evaluate("a", quiet=True)
+    runner.evaluate("a", quiet=True)  # The budget has no bearing on its answers.
     assert runner.resume("a", quiet=True).steps == 5
     changed = project.read_json("a/run.json")["resumes"][-1]["changed"]
     assert changed == {"trainer.steps": {"from": 3, "to": 5}}
     replace_in("a/config.yaml", "shuffle: true", "shuffle: false")
     with pytest.raises(ConfigError, match=r"loader\.shuffle"):
         runner.resume("a")
+
+
+def test_an_edited_file_does_not_change_the_answers(project):
+    loss = train().metrics["val/loss"]
+    replace_in("a/config.yaml", "dropout: 0.0", "dropout: 0.5")
+    with pytest.raises(UserError, match=r"(?s)model\.dropout=0\.0.*edited_config"):
+        runner.evaluate("a", quiet=True)
+    assert runner.evaluate("a", ["model.dropout=0.0"], quiet=True).metrics["val/loss"] == loss
+    replace_in("a/config.yaml", "dropout: 0.5", "dropout: 0.0")
+
+    stored = project.read_json("a/preprocessing.json")
+    project.write("a/preprocessing.json", json.dumps(stored | {"classes": stored["classes"][::-1]}))
+    with pytest.raises(UserError, match=r"with runner\.allow\('edited_preprocessing'\)"):
+        runner.load("a")
+    with runner.allow("edited_preprocessing"):
+        rows = runner.load("a").predict(np.ones((1, 30)))
+    assert runner.load("a", ["allow=[edited_preprocessing]"]).predict(np.ones((1, 30))) == rows
+    with pytest.raises(UserError, match="was edited"):
+        runner.load("a")
+
+
+def test_the_same_command_refuses_a_result_from_other_inputs(project):
+    table = "x,y\n" + "".join(f"{n * 7 % 40}.5,{'ab'[n % 2]}\n" for n in range(40))
+    project.write("t.csv", table)
+    words = ["data=table", "data.path=t.csv", "data.target=y", "model=mlp"]
+    train(*words, "run.dir=base")
+    first = train(*words, "init_from=base")
+    assert train(*words, "init_from=base") == first
+    before = project.weights("a")
+    project.write("t.csv", table.replace("7.5", "7.25"))
+    with pytest.raises(UserError, match="The data has changed since a was trained"):
+        train(*words, "init_from=base")
+    project.write("t.csv", table)
+    shutil.rmtree("base")
+    train(*words, "run.dir=base", "seed=1")
+    with pytest.raises(UserError, match="weights of init_from"):
+        train(*words, "init_from=base")
+    assert project.weights("a") == before
+
+
+def test_a_run_that_a_check_stopped_goes_on_when_it_is_allowed(project):
+    project.write("doubter.py", DOUBTER)
+    saving = ["hooks.checkpoint.unit=step", "hooks.checkpoint.every=1"]
+    with pytest.raises(UserError, match=r"allow=\[doubt\]"):
+        train("hooks.doubter._target_=doubter.Doubter", *saving)
+    assert runner.resume("a", ["allow=[doubt]"], quiet=True).steps == 3
+    assert project.read_json("a/run.json")["resumes"][0]["step"] > 0
 
 
 def test_tags_and_the_note_are_no_part_of_the_work(project):
