@@ -100,11 +100,6 @@ def allow(*checks: str, say: Callable[[str], None] | None = None) -> Iterator[No
         yield
 
 
-def allow_too(checks: Iterable[str]) -> None:
-    """Add to the enclosing `allow` block, for a command that reads its config within it."""
-    _active.allowed += tuple(checks)
-
-
 @contextmanager
 def gathering(
     allowed: Iterable[str] = (), say: Callable[[str], None] | None = None

@@ -17,6 +17,8 @@ from runner.errors import ConfigError, DataError
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
+    from runner.data.arrays.scaling import Scale
+
 _Record = TypeVar("_Record", bound="DataclassInstance")
 _Subclass = TypeVar("_Subclass", bound="Preprocessing")
 Description: TypeAlias = dict[str, object]
@@ -72,6 +74,11 @@ class Preprocessing(ABC):
         return None
 
     @property
+    def feature_names(self) -> list[str] | None:
+        """A name for each number of a flat row, by which `init_from` makes room for new ones."""
+        return None
+
+    @property
     def flat_rows(self) -> bool:
         """Whether a sample is one vector of numbers, so that predict may use large batches."""
         return False
@@ -89,6 +96,10 @@ class Preprocessing(ABC):
     def load(cls, description: Description, folder: Path) -> Self:
         """From what `describe` returned and `save` wrote."""
         return cls.from_description(description)
+
+    def first_layer(self) -> Scale | None:
+        """What an exported model does to its input itself, so that callers needn't."""
+        return None
 
     def export(self, model_file: Path) -> Description:
         """Write any companion files beside an exported model, and return the description."""
@@ -118,10 +129,14 @@ class StoredPreprocessing(TypedDict):
     _target_: NotRequired[str]
 
 
+def target_of(kind: type[Preprocessing]) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def store_preprocessing(preprocessing: Preprocessing | None) -> StoredPreprocessing:
     if preprocessing is None:
         return {"kind": None, "settings": None}
-    target = f"{type(preprocessing).__module__}.{type(preprocessing).__qualname__}"
+    target = target_of(type(preprocessing))
     return {"kind": preprocessing.kind, "settings": preprocessing.describe(), "_target_": target}
 
 

@@ -121,7 +121,7 @@ def outcome(sweep):
 def test_a_run_resumes_as_in_its_release(project, name):
     _, tolerance = unpack(name)
     stopped, identity = read("run/result.json"), read("run/run.json")["id"]
-    result = runner.resume("run", quiet=True)
+    result = runner.resume("run", quiet=True, trust=True)
     assert stopped["status"] == "interrupted"
     assert result.steps > stopped["steps"] > 0
     # Starting over would end with the same bits.
@@ -142,7 +142,7 @@ def test_a_sweep_resumes_and_prunes_as_in_its_release(project, name):
     stopped = read("run/002/result.json")["steps"]
     done = contents("run/000") | contents("run/001")
 
-    sweep = runner.sweep.resume("run", quiet=True)
+    sweep = runner.sweep.resume("run", quiet=True, trust=True)
     expected = STORED / name / "expected"
     assert_holds(sweep, outcome(read(expected / "sweep.json")), tolerance)
     assert [each["step"] for each in read("run/002/run.json")["resumes"]] == [stopped]
@@ -160,7 +160,9 @@ def test_predict_and_eval_give_what_the_release_gave(project, name):
     before = contents("run")
     for weights in expected["use"]:
         run = expected["used"]
-        runner.predict(run, expected["source"], "out.jsonl", weights=weights, quiet=True)
+        runner.predict(
+            run, expected["source"], "out.jsonl", weights=weights, quiet=True, trust=True
+        )
         metrics = runner.evaluate(run, weights=weights, quiet=True).metrics
         found = {"predictions": read("out.jsonl"), "metrics": metrics}
         assert_holds(found, expected["use"][weights], tolerance, weights)
@@ -174,7 +176,7 @@ def test_predict_and_eval_give_what_the_release_gave(project, name):
 )
 def test_an_export_predicts_what_the_release_did(project, name, file):
     expected, _ = unpack(name)
-    described = runner.export("run", file, predictions=True, quiet=True)
+    described = runner.export("run", file, predictions=True, quiet=True, trust=True)
     x = np.load(expected["source"])
     if file.endswith(".pt2"):
         found = torch.export.load(file).module()(torch.from_numpy(x)).detach()

@@ -1,0 +1,77 @@
+"""What a reader takes over from the run of `init_from`, whose weights expect its encoding."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+from runner.common import findings
+from runner.common.words import first_few
+from runner.data.preprocessing import Preprocessing, StoredPreprocessing, target_of
+
+_Kind = TypeVar("_Kind", bound=Preprocessing)
+
+
+@dataclass
+class Encoding:
+    """The old run's preprocessing.json."""
+
+    stored: StoredPreprocessing
+    classes: list[str] | None
+    was_asked_for: bool = False
+    """Whether the reader knows of it."""
+
+    def as_instance_of(self, kind: type[_Kind]) -> _Kind | None:
+        """Only a class that the new run uses anyway is built, so no foreign code runs."""
+        if self.stored.get("_target_") != target_of(kind):
+            return None
+        return kind.from_description(self.stored["settings"] or {})
+
+
+_OLD: ContextVar[Encoding | None] = ContextVar("inherited encoding", default=None)
+
+
+@contextmanager
+def offering(encoding: Encoding | None) -> Iterator[None]:
+    token = _OLD.set(encoding)
+    try:
+        yield
+    finally:
+        _OLD.reset(token)
+
+
+def preprocessing(kind: type[_Kind]) -> _Kind | None:
+    """The old run's, if it is of this class. Keep its scaling and its ids, and append new ones."""
+    old = _asked()
+    return old.as_instance_of(kind) if old else None
+
+
+def labels(found: Sequence[str]) -> list[str]:
+    """The old run's labels and then any new ones. Mostly other labels are another task's."""
+    old = _asked()
+    if not (old and old.classes and are_related(old.classes, found)):
+        return list(found)
+    known = set(old.classes)
+    if new := [label for label in found if label not in known]:
+        findings.decide(f"Added to the labels of init_from: {first_few(map(repr, new))}.")
+    return [*old.classes, *new]
+
+
+def are_related(old: Sequence[str], new: Sequence[str]) -> bool:
+    return set(old) <= set(new) or 2 * len(set(old) & set(new)) >= len(new)
+
+
+def cache_key() -> str | None:
+    """For a reader that caches what it has made with the old encoding."""
+    if (old := _asked()) is None:
+        return None
+    return hashlib.sha256(json.dumps([old.stored, old.classes]).encode()).hexdigest()
+
+
+def _asked() -> Encoding | None:
+    if old := _OLD.get():
+        old.was_asked_for = True
+    return old
