@@ -46,12 +46,11 @@ def test_a_users_class_is_loaded_by_its_path_with_its_files(tmp_path, monkeypatc
         words.with_options(sheet=2)
 
 
-def test_a_built_in_class_is_loaded_by_its_path_or_in_format_1_by_its_kind(tmp_path):
+def test_a_built_in_class_is_loaded_by_its_path(tmp_path):
     text = TextPreprocessing(["a", "b"], 8, "cp1251")
     stored = through_json(text)
     assert load_preprocessing(stored | {"kind": "renamed"}, tmp_path) == text
     del stored["_target_"]
-    assert load_preprocessing(stored, tmp_path) == text
     with pytest.raises(DataError, match="can't read 'audio' inputs"):
         load_preprocessing(stored | {"kind": "audio"}, tmp_path)
     with pytest.raises(ConfigError, match="'gone.Words', but that can't be imported"):
