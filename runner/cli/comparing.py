@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from runner.cli.reporter import Reporter
+from runner.common.words import first_few
 from runner.display import documents, markup
 from runner.display.board import Board
 from runner.display.comparison import comparison_board, show_comparison, show_standings
@@ -48,6 +49,10 @@ def compare_named(
             _print_markup(report, comparison_board(comparison, patterns), [], form)
         elif not form:
             show_comparison(report.output, comparison, provenance, list(patterns))
+    if (keys or form) and form != "--json":  # The plain table and the document have a place for it.
+        allowing = [f"{m.label} ({', '.join(m.run.allowed)})" for m in used if m.run.allowed]
+        for line in [f"Allowed checks: {first_few(allowing, 10)}."] if allowing else ():
+            (Output(sys.stderr) if form else report.output).note(line)
     for warning in warnings:
         report.output.warn(warning)
     report.document(document | {"choices": selection.choices, "warnings": warnings})

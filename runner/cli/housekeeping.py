@@ -120,7 +120,9 @@ def rm(
         nothing = "Nothing was removed." if planned else "There is nothing to remove."
         report.output.line(f"Removed {decimal(freed)}." if removed else nothing)
         listed = [{"dir": str(each.folder.absolute()), "bytes": each.size} for each in removed]
-        report.document({"removed": listed, "only_checkpoints": checkpoints, "bytes": freed})
+        document = {"removed": listed, "only_checkpoints": checkpoints, "bytes": freed}
+        kept = [str(path.absolute()) for each in removed for path in each.kept]
+        report.document(document | ({"kept": kept} if kept else {}))
         raise typer.Exit(int(len(removed) < len(planned)))
 
 

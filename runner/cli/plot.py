@@ -28,8 +28,9 @@ class Axis(StrEnum):
 def plot(
     runs: Runs,
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="A .pdf, .png or .svg file.")
-    ] = "figure.pdf",
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="PDF, PNG or SVG. Default: figure.pdf"),
+    ] = None,
     metric: Annotated[
         list[str] | None,
         typer.Option("--metric", "-m", help="A panel for each: val/loss, loss or 'val/*'."),
@@ -54,9 +55,9 @@ def plot(
 ) -> None:
     """Draw curves, with bands over repeats, as a figure for a paper."""
     with reporting(as_json, debug) as report:
-        from runner.common.files import replacing, writing
+        from runner.common.files import refuse_foreign, replacing, writing
         from runner.common.words import counted
-        from runner.display.figure import CurveFigure
+        from runner.display.figure import CREATOR, CurveFigure
         from runner.display.figure_content import FigureContent
         from runner.errors import UserError, import_extra
         from runner.results.compare import labels_of
@@ -65,7 +66,9 @@ def plot(
         from runner.results.selection import Selection
         from runner.results.standings import Standings
 
-        path = output_file(output, "PDF, PNG or SVG", (".pdf", ".png", ".svg"))
+        path = output_file(output or "figure.pdf", "PDF, PNG or SVG", (".pdf", ".png", ".svg"))
+        if not output:
+            refuse_foreign(path, f"/Creator ({CREATOR})".encode())
         inches = _inches(size)
         import_extra("matplotlib", "plot")
         named, keys = read_entries(locate_all(runs)), split_keys(group_by)
@@ -92,7 +95,7 @@ def plot(
         for warning in warnings:
             report.output.warn(warning)
         warn_of_damage(report, [*named, *selection.runs])
-        wrote = f"Wrote {output}: {counted(len(labels), 'line')} of {', '.join(content.panels)}."
+        wrote = f"Wrote {path}: {counted(len(labels), 'line')} of {', '.join(content.panels)}."
         report.output.note(" ".join([wrote, content.about_bands]).strip())
         about = {"choices": selection.choices, "warnings": warnings}
         file = {"file": str(path.absolute()), "x": x, "band": band}

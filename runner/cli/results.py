@@ -175,37 +175,43 @@ def compare(
 def report(
     runs: Runs,
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
-    ] = "report.html",
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html")
+    ] = None,
     title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
     top: Annotated[
         int, typer.Option(min=1, help="How many of the best runs get curves and details.")
     ] = 10,
     group_by: GroupBy = None,
+    rows: Annotated[
+        bool, typer.Option("--rows", help="Include rows, texts and images from your files.")
+    ] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Write one HTML file, which works offline, about runs or sweeps."""
     with reporting(as_json, debug) as reporter:
-        from runner.common.files import write_text, writing
+        from runner.common.files import as_private_as, refuse_foreign, write_text, writing
         from runner.common.words import counted
-        from runner.display.report.page import render_report
+        from runner.display.report.page import MARK, render_report
         from runner.display.standings_documents import overview_statistics
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
         from runner.results.overview import Overview
 
-        path = output_file(output, "HTML", (".html", ".htm"), bare=True)
+        path = output_file(output or "report.html", "HTML", (".html", ".htm"), bare=True)
+        if not output:
+            refuse_foreign(path, MARK.encode())
         overview = Overview(read_entries(locate_all(runs)), top, split_keys(group_by))
-        page = render_report(overview, title)
+        page = render_report(overview, title, rows)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, page, durable=False)
+        with as_private_as([run.path / "run.json" for run in overview.featured if rows], path):
+            write_text(path, page, durable=False)
         for warning in overview.provenance.warnings:
             reporter.output.warn(warning)
         warn_of_damage(reporter, [*overview.sweeps, *overview.runs])
         size = f"{path.stat().st_size / 1e6:.1f} MB"
-        reporter.output.note(f"Wrote {output}: {counted(len(overview.runs), 'run')}, {size}.")
+        reporter.output.note(f"Wrote {path}: {counted(len(overview.runs), 'run')}, {size}.")
         folders = [str(run.path.absolute()) for run in overview.runs]
         if as_json:
             document = {"file": str(path.absolute()), "runs": folders, "notes": overview.notes}

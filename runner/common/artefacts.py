@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Literal, Required, TypedDict, cast
 
+from runner.common.secrets import hide
 from runner.errors import DataError, did_you_mean, warn
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class Artefact(TypedDict, total=False):
     """A PNG thumbnail in base64 for each row of a table."""
     values: Sequence[Mapping[str, str]]
     """The data's own cells for each row of a table. They are not sent to trackers."""
+    has_rows: bool
+    """Whether a table holds rows of the data. A tracker gets it only with `rows=true`."""
     searched: int
     """How many rows a table of the worst ones was chosen from."""
     labels: Sequence[str]
@@ -115,7 +118,7 @@ def _text(name: str, given: Mapping[str, object]) -> Artefact:
 
     value, artefact = _content(name, given, is_text, "text: a string, or a list of strings")
     text = "\n".join(value) if isinstance(value, list | tuple) else str(value)
-    return artefact | {"text": _encodable(text)}
+    return artefact | {"text": hide(text)}
 
 
 def _content(

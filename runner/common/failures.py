@@ -1,9 +1,11 @@
 """An exception as a user should see it: their own frames, and the fix where one is known."""
 
 import errno
+import json
 import os
 import pickle
 import re
+import sys
 import sysconfig
 import time
 import traceback
@@ -134,23 +136,36 @@ class Failure:
     """An exception in a form that can pass between processes. A pickle alone loses its frames."""
 
     time: float
-    pickled: bytes
-    name: str
-    base: type[BaseException]
-    """Its nearest class that every process can import."""
+    classes: list[tuple[str, str]]
+    """The module and name of its class, and then of each base."""
     message: str
+    notes: list[str]
+    exit_code: int
     frames: list[_Frame]
     traceback: str
+    pickled: bytes = b""
+    """Only for a parent and its own child. `to_json` leaves it out."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        kind, pickled = type(error), b""
+        pickled = b""
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        base = next(c for c in kind.__mro__ if c.__module__ in ("builtins", "runner.errors"))
+        classes = [(kind.__module__, kind.__name__) for kind in type(error).__mro__]
         frames = [(f.filename, f.lineno or 0, f.name, f.line) for f in _frames(error)]
-        whole = explain(error, debug=True)
-        return cls(time.time(), pickled, kind.__name__, base, str(error), frames, whole)
+        notes, whole = list(getattr(error, "__notes__", ())), explain(error, debug=True)
+        code = exit_code(error)
+        return cls(time.time(), classes, str(error), notes, code, frames, whole, pickled)
+
+    def to_json(self) -> str:
+        """For other machines. The rendezvous store is open to the network, so secrets stay here."""
+        texts = {"message": hide(self.message), "traceback": hide(self.traceback)}
+        return json.dumps(vars(self) | texts | {"pickled": None}, default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"frames": list(map(tuple, fields["frames"])), "pickled": b""})
 
     def error(self, process: str = "another process") -> BaseException:
         """The same exception if it can be unpickled here, or else one that reads the same."""
@@ -160,13 +175,19 @@ class Failure:
 
     def _unpickled(self) -> BaseException | None:
         with suppress(Exception):
-            if str(error := pickle.loads(self.pickled)) == self.message:
+            if self.pickled and str(error := pickle.loads(self.pickled)) == self.message:
                 return error
         return None
 
     def _imitated(self) -> BaseException:
-        kind = type(self.name, (self.base,), {"__str__": lambda _: self.message})
-        try:
-            return kind(self.message)
-        except TypeError:
-            return type(self.name, (Exception,), {})(self.message)
+        """A subclass of the nearest class that is imported here. No constructor is called."""
+        members = {"__str__": lambda _: self.message, "exit_code": self.exit_code}
+        for module, name in (*self.classes, ("builtins", "Exception")):
+            base = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+            with suppress(TypeError):
+                if issubclass(base, BaseException):
+                    kind = type(self.classes[0][1], (base,), members | {"__module__": module})
+                    error: BaseException = kind.__new__(kind)  # type: ignore[call-overload]
+                    break
+        error.args, error.__notes__ = (self.message,), self.notes
+        return error

@@ -7,10 +7,13 @@ import math
 import mmap
 import os
 import re
+import shutil
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar, overload
@@ -25,6 +28,7 @@ PARTIAL = ".partial"
 _ABANDONED_SECONDS = 86400
 _ADDRESS = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")  # A Path keeps only one slash of two.
 _MOST_INSPECTED = 200
+_FATAL = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1) if os.name == "posix" else ()
 
 _Record = TypeVar("_Record")
 
@@ -63,7 +67,7 @@ def refuse_foreign(path: Path, mark: bytes) -> None:
         if content.find(mark) >= 0:
             return
     raise UserError(
-        f"{path} exists, and runner didn't write it, so it would be lost. "
+        f"{path} exists, and is no output of runner's, so it would be lost. "
         "Move it, or name the output with -o."
     )
 
@@ -129,7 +133,8 @@ def writing(path: Path) -> Iterator[None]:
         check_claims(path)
         advice = ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            advice = " The disk is full, or a quota is reached: free some space, then resume."
+            then = "resume" if claims_on(path) else "try again"
+            advice = f" The disk is full, or a quota is reached: free some space, then {then}."
         raise StoreError(f"Can't write {path}: {error.strerror or error}.{advice}") from error
 
 
@@ -139,28 +144,48 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
     With `durable`, the file is on the disk by then, and survives a power cut.
     """
+    with writing(path), partial_for(path) as partial:
+        with nullcontext() if claims_on(path) else noticing_other_writers(path):
+            yield partial
+            if durable:
+                sync(partial)
+        check_claims(path)
+        with suppress(OSError):  # A file that was private stays so.
+            partial.chmod(partial.stat().st_mode & (path.stat().st_mode | 0o700) & 0o777)
+        _replace(partial, path)
+        if durable and os.name == "posix":
+            sync(path.parent)
+
+
+@contextmanager
+def partial_for(path: Path) -> Iterator[Path]:
+    """A name beside `path` for a file or folder, which is gone after the block, even if stopped."""
     # Each writer has its own. A name may have 255 bytes, and a character takes up to four.
     prefix = f".{path.name[:50]}."
-    partial = path.with_name(f"{prefix}{os.urandom(6).hex()}{PARTIAL}")
-    is_shared = not claims_on(path)
-    try:
-        with writing(path):
-            if is_shared:
-                _remove_abandoned(path.parent, prefix)
-            with noticing_other_writers(path) if is_shared else nullcontext():
-                yield partial
-                if durable:
-                    sync(partial)
-            check_claims(path)
-            with suppress(OSError):  # A file that was private stays so.
-                partial.chmod(partial.stat().st_mode & (path.stat().st_mode | 0o700) & 0o777)
-            _replace(partial, path)
-            if durable and os.name == "posix":
-                sync(path.parent)
-    except BaseException:
-        with suppress(OSError):
+    partial, process = path.with_name(f"{prefix}{os.urandom(6).hex()}{PARTIAL}"), os.getpid()
+
+    def stop(number: int, _frame: object) -> None:
+        if os.getpid() == process:
+            _discard(partial)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with ExitStack() as stack:
+        stack.callback(_discard, partial)
+        if not claims_on(path):  # A run handles signals and clears its folder itself.
+            _remove_abandoned(path.parent, prefix)
+            for number in _FATAL if threading.current_thread() is threading.main_thread() else ():
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield partial
+
+
+def _discard(partial: Path) -> None:
+    with suppress(OSError):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        elif partial.exists():
             partial.unlink()
-        raise
 
 
 @contextmanager
@@ -184,7 +209,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
     with suppress(OSError):
         for partial in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 12}{PARTIAL}"):
             if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-                partial.unlink()
+                _discard(partial)
 
 
 def _replace(partial: Path, path: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -92,14 +92,32 @@ def hide(text: str, variables: Collection[str] = ()) -> str:
     return Secrets(variables).hide(text)
 
 
+def hide_in_command(words: Sequence[str]) -> list[str]:
+    """A script's own arguments may have a secret: `--token X`, or `--token=X`."""
+    shown, secrets = [], Secrets(())
+    for before, word in zip(["", *words], words, strict=False):
+        key, _, value = word.partition("=")
+        if is_secret(key.lstrip("-"), value):
+            word = f"{key}={HIDDEN}"
+        elif before.startswith("-") and "=" not in before and is_secret(before.lstrip("-"), word):
+            word = word if word.startswith("-") else HIDDEN
+        shown.append(secrets.hide(word))
+    return shown
+
+
 class Secrets:
     """Hides the values of some environment variables, and of those named like HF_TOKEN.
 
-    It also hides what is a secret by its form, such as the password in a URL.
+    It also hides `values`, and what is a secret by its form, such as the password in a URL.
     """
 
-    def __init__(self, names: Collection[str], environment: Mapping[str, str] = os.environ) -> None:
-        self._shown: dict[bytes, bytes] = {}
+    def __init__(
+        self,
+        names: Collection[str],
+        environment: Mapping[str, str] = os.environ,
+        values: Iterable[str] = (),
+    ) -> None:
+        self._shown = {each: HIDDEN.encode() for value in values for each in _spellings(value)}
         for name, value in environment.items():
             if (name in names or _holds_secret(name, value)) and not _COMMONPLACE.fullmatch(value):
                 expression = os.fsencode(f"${{oc.env:{name}}}")

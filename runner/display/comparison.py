@@ -55,9 +55,11 @@ def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
 
 
 def labels_by_row(comparison: Comparison) -> dict[str, list[str]]:
-    """Each run's tags and note, if any run has some."""
+    """Each run's tags, note and allowed checks, if any run has some."""
     runs = comparison.runs
     rows = {"tags": [", ".join(run.tags) for run in runs], "note": [run.note for run in runs]}
+    if "allow" not in comparison.keys:
+        rows["allow"] = [", ".join(run.allowed) for run in runs]
     return {name: texts for name, texts in rows.items() if any(texts)}
 
 

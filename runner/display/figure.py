@@ -37,7 +37,8 @@ _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "runner",
 }
-_UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+CREATOR = "runner plot"
+_UNDATED = {"pdf": {"CreationDate": None, "Creator": CREATOR}, "svg": {"Date": None}, "png": {}}
 _PANEL_INCHES = (3.3, 2.3)
 _LETTERS_AN_INCH = 15
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from runner.common.words import counted
+from runner.common.words import counted, first_few
 from runner.display.output import Output
 from runner.display.text import one_line
 from runner.results.entries import RunOrSweep, SweepEntry
@@ -24,4 +24,6 @@ def show_removals(output: Output, planned: Sequence[tuple[RunOrSweep, Removal]])
         what = "" if removal.checkpoints is None else "the checkpoints of "
         line = f"{decimal(removal.size):>10}  {what}{entry.path}  ({'; '.join(about)})"
         output.line(one_line(line))
+        if kept := [str(path.relative_to(removal.folder)) for path in removal.kept]:
+            output.line(one_line(f"{'':12}but not what was added: {first_few(kept, 10)}"))
     output.line(f"{decimal(sum(removal.size for _, removal in planned)):>10}  in all")

@@ -81,6 +81,8 @@ def _show_labels(output: Output, entry: RunOrSweep) -> None:
         output.line(one_line(f"Tags: {', '.join(entry.tags)}"))
     if entry.note:
         output.line("Note: " + entry.note.replace("\n", "\n      "))
+    if entry.allowed:
+        output.line(Text(one_line(f"Allowed: {', '.join(entry.allowed)}"), "yellow"))
     versions = entry.code_versions
     if len(versions) == 1 and versions[0]["files"]:
         output.line(one_line(f"Code: {versions[0]['digest'][:SHORT_DIGEST]}"))

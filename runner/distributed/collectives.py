@@ -1,22 +1,31 @@
 """The calls that all of a run's processes make together."""
 
-import io
+import json
 import os
 import re
 import socket
+import sys
 import zlib
+from collections import Counter, OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import TypeVar, cast
 
+import numpy as np
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from runner.common.claims import Claim
 from runner.common.torch_compat import broadcast_all
+from runner.common.types import Json
 from runner.distributed.ranks import Ranks
-from runner.errors import ConfigError
+from runner.errors import ConfigError, StoreError
+from runner.store import odd_values
+from runner.store.snapshot import Snapshot
 
 T = TypeVar("T")
 _MOST_VALUES = 6
@@ -76,19 +85,88 @@ class Channels:
 
 
 def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
-    parts = [b""] * group.size()
-    dist.all_gather_object(parts, _packed(value), group)
-    return [cast(T, _unpacked(part)) for part in parts]
+    own = _Message.pack(value)
+    sizes = torch.zeros(group.size(), dtype=torch.int64, device="cpu")
+    sizes[dist.get_rank()] = len(own)
+    dist.all_reduce(sizes, group=group)
+    parts = own.new_empty(group.size(), int(sizes.max()))
+    dist.all_gather(list(parts), nn.functional.pad(own, (0, parts.shape[1] - len(own))), group)
+    return [cast(T, _Message.unpack(part[:size])) for part, size in zip(parts, sizes, strict=True)]
 
 
-def _packed(value: object) -> bytes:
-    # Through torch.save, as a plain pickle would put each tensor on its sender's GPU.
-    torch.save(value, packed := io.BytesIO())
-    return packed.getvalue()
+class _Message(Snapshot):
+    """A value on its way to another process, in a checkpoint's form: receiving it runs no code.
+
+    It also takes plain objects, such as a batch of the user's own class, as their attributes.
+    """
+
+    @classmethod
+    def pack(cls, value: object) -> Tensor:
+        message = cls.of(value)
+        tree = np.frombuffer(json.dumps(message.tree).encode(), np.uint8)
+        tensors = {f"/{name}": tensor for name, tensor in message.tensors.items()}
+        packed = safetensors.torch.save(tensors | {"tree": torch.from_numpy(tree.copy())})
+        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+    @classmethod
+    def unpack(cls, packed: Tensor) -> object:
+        tensors = safetensors.torch.load(packed.numpy().tobytes())
+        tree = json.loads(tensors.pop("tree").numpy().tobytes())
+        return cls(tree, {name[1:]: tensor for name, tensor in tensors.items()}).state()
+
+    def _encode(self, value: object, path: str, is_copy: bool) -> Json:
+        if isinstance(value, Claim):
+            return {"claim": [value.folder, value.kind, value.token]}
+        if isinstance(value, range):
+            return {"range": [value.start, value.stop, value.step]}
+        if not _is_plain_class(kind := type(value)) or odd_values.take_apart(value):
+            return super()._encode(value, path, is_copy)
+        # A tokenizer's output has its offsets in objects of Rust's, which no model reads.
+        own = {name: part for name, part in vars(value).items() if name != "_encodings"}
+        items = dict(value) if isinstance(value, dict) else None
+        content = self._encode([None if vars(value) is value else own, items], path, False)
+        return {"object": [kind.__module__, kind.__qualname__], "content": content}
+
+    def _encode_other(self, value: object, path: str) -> Json:
+        try:
+            return super()._encode_other(value, path)
+        except StoreError:
+            raise ConfigError(
+                f"A {type(value).__name__} can't be sent to the other processes, as they unpickle "
+                "nothing. Use tensors, arrays, numbers and text, in lists, dicts or dataclasses."
+            ) from None
+
+    def _decode(self, node: Json) -> object:
+        match node:
+            case {"claim": [str(folder), str(holds), str(token)]}:
+                return Claim(folder, holds, token)
+            case {"range": [int(start), int(stop), int(step)]}:
+                return range(start, stop, step)
+            case {"object": [str(module), str(name)], "content": list(content)}:
+                kind = odd_values.imported(module, name)
+                if kind is None or not _is_plain_class(kind):
+                    raise ConfigError(f"Another process sent a {name}, which is not imported here.")
+                attributes, items = cast("list[dict[str, object] | None]", self._items(content))
+                made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
+                if isinstance(made, dict):
+                    dict.update(made, items or {})
+                object.__setattr__(made, "__dict__", made if attributes is None else attributes)
+                return made
+        return super()._decode(node)
 
 
-def _unpacked(packed: bytes) -> object:
-    return torch.load(io.BytesIO(packed), "cpu", weights_only=False)
+@cache
+def _is_plain_class(kind: type) -> bool:
+    """Whether its attributes are all there is to an object, and it does nothing by itself."""
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return (
+        (kind is UserDict or not is_standard)
+        and kind.__new__ in (object.__new__, dict.__new__)
+        and not issubclass(kind, OrderedDict | defaultdict | Counter)
+        and kind.__dictoffset__ != 0
+        and not {"__del__", "__call__"}.intersection(dir(kind))
+        and odd_values.imported(kind.__module__, kind.__qualname__) is kind
+    )
 
 
 class Group(Ranks):
@@ -124,9 +202,13 @@ class Group(Ranks):
 
     def broadcast(self, value: T, source: int) -> T:
         self.checked_barrier("broadcast")
-        sent = [_packed(value) if self.rank == source else b""]
-        dist.broadcast_object_list(sent, source, self.channels.control)
-        return cast(T, _unpacked(sent[0]))
+        packed = _Message.pack(value if self.rank == source else None)
+        dist.broadcast(
+            size := torch.tensor(len(packed), device="cpu"), source, self.channels.control
+        )
+        packed = packed if self.rank == source else packed.new_empty(int(size))
+        dist.broadcast(packed, source, self.channels.control)
+        return cast(T, _Message.unpack(packed))
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)

@@ -13,6 +13,7 @@ from runner import version
 from runner.common import findings
 from runner.common.files import as_private_as, local_path, restrict
 from runner.common.patterns import matches
+from runner.common.secrets import hide_in_command
 from runner.common.trees import KeyPath, leaves
 from runner.config import Config
 from runner.errors import UserError
@@ -58,7 +59,7 @@ def new_record(config: Config, identifier: str) -> RunRecord:
 
 def command_line() -> list[str]:
     program = Path(sys.argv[0]).name if sys.argv else "python"
-    return ["runner" if program == "__main__.py" else program, *sys.argv[1:]]
+    return ["runner" if program == "__main__.py" else program, *hide_in_command(sys.argv[1:])]
 
 
 def versions() -> dict[str, str]:
@@ -99,7 +100,7 @@ def _names_files(key: KeyPath, value: str) -> bool:
 @contextmanager
 def as_private_as_inputs(configs: Iterable[Config], folder: Path) -> Iterator[None]:
     """A run or sweep holds rows, vocabularies and weights that are made from its input files."""
-    sources = {path for config in configs for path in _input_paths(config)}
+    sources = {path for config in configs for path in input_paths(config)}
     with as_private_as(sources, folder) as withheld:
         if withheld:
             restrict(folder, withheld)
@@ -108,7 +109,7 @@ def as_private_as_inputs(configs: Iterable[Config], folder: Path) -> Iterator[No
         yield
 
 
-def _input_paths(config: Config) -> Iterator[Path]:
+def input_paths(config: Config) -> Iterator[Path]:
     for key, value in leaves(config.settings.data, in_lists=True):
         with suppress(UserError, OSError, ValueError):
             if isinstance(value, str) and value:

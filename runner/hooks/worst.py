@@ -106,7 +106,7 @@ class WorstRows(Hook):
             warnings.warn(f"The worst rows weren't found ({reason}).", RunnerWarning, stacklevel=1)
             return
         if table is not None:
-            trainer.publish("val/worst", table | {"quiet": True})
+            trainer.publish("val/worst", table | {"quiet": True, "has_rows": True})
 
 
 def worst_rows(

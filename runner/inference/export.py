@@ -1,6 +1,5 @@
 """runner export: a model file that loads without runner, checked against the model."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 
 from runner.common import rng
 from runner.common.file_locks import taking_turns
-from runner.common.files import FORMAT, to_json, writing
+from runner.common.files import FORMAT, refuse_foreign, to_json
 from runner.common.targets import Targets
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
 from runner.experiment.inputs import TensorSpec
+from runner.experiment.saved import SavedRun
 from runner.inference import export_formats as formats
 from runner.inference.export_formats import ExportError, Signature, TensorInfo
 from runner.inference.export_hf import export_hf
@@ -29,6 +29,7 @@ CHECKED_BATCHES = (1, 2, 7)
 TOLERANCE = 1e-4
 """Of the largest output, or absolute where all are below 1."""
 _NO_PREPROCESSING = {"steps": ["give the tensors as the run's own Dataset does"]}
+_OF_A_DESCRIPTION = b'"model_format"'
 Axes = dict[str, list[int]]
 """Some axes of each input, by its name."""
 
@@ -72,7 +73,9 @@ def export(
     may_mean_folder = bool(form is None and file and not Path(file).suffix)
     form = _format(form, file)
     path = checked_output(file or f"model.{form}", opened.run)
-    checked_output(f"{path}.json", opened.run)
+    refuse_foreign(checked_output(f"{path}.json", opened.run), _OF_A_DESCRIPTION)
+    if not file:
+        refuse_foreign(path, formats.DESCRIPTION.encode())
     for module in formats.REQUIRED_MODULES.get(form, ()):
         import_extra(module, form)
     config = opened.config.changed(
@@ -97,7 +100,7 @@ def export(
         program, free = formats.capture(model, example, axes)
         signature = _signature(inputs.specs, free, outputs)
         description = describe(trained, form, signature, decoder, predictions)
-        with staging(path) as made:
+        with staging(path, opened.run) as made:
             steps = preprocessing.export(made) if preprocessing else _NO_PREPROCESSING
             description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
             loaded = formats.WRITERS[form](program, signature, to_json(description), made)
@@ -125,14 +128,16 @@ def export(
 
 
 @contextmanager
-def staging(path: Path) -> Iterator[Path]:
+def staging(path: Path, run: SavedRun | None = None) -> Iterator[Path]:
     """Where to write the file. It takes its place, with any beside it, if nothing has failed."""
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
-    with writing(path), tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as scratch:
-        yield (made := Path(scratch, path.name))
+    with formats.scratch_folder(path, run) as scratch:
+        yield (made := scratch / path.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with taking_turns(path.parent):  # Or one's model could get another's description.
-            for each in sorted(Path(scratch).iterdir(), key=made.__eq__):  # The model is last.
+            files = sorted(scratch.iterdir(), key=made.__eq__)  # The model is last.
+            for each in files[:-1] if not Path(f"{path}.json").exists() else ():
+                refuse_foreign(path.with_name(each.name), _OF_A_DESCRIPTION)
+            for each in files:
                 each.replace(path.with_name(each.name))
 
 

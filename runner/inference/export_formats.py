@@ -2,6 +2,8 @@
 
 import io
 import logging
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -13,15 +15,20 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from runner.common.failures import user_frames
+from runner.common.files import as_private_as, partial_for, writing
 from runner.errors import RunnerError, import_extra
+from runner.experiment.saved import SavedRun
 
 if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
     from onnxruntime import InferenceSession
     from onnxscript.ir import SymbolicDim
 
 Runnable = Callable[..., Sequence[Tensor] | Tensor]
 DESCRIPTION = "runner.json"
 """The description's name inside the file."""
+_FROM_RUST = re.compile(r"\(os error (\d+)\)")
+"""How safetensors and tokenizers report a failed write."""
 
 
 class TensorInfo(TypedDict):
@@ -111,10 +118,44 @@ def _explained(error: Exception) -> ExportError:
     return ExportError(f"{first_line(error)}{where}", "--debug shows where this arose.")
 
 
+@contextmanager
+def scratch_folder(path: Path, run: SavedRun | None) -> Iterator[Path]:
+    """In which to make what will be `path`. An export holds the run's labels and vocabularies."""
+    place = next(
+        each for each in (path.absolute(), *path.absolute().parents) if each.parent.exists()
+    )
+    sources = [run.folder.record] if run else []
+    with as_private_as(sources, path), writing(path), partial_for(place) as scratch:
+        scratch.mkdir()
+        try:
+            yield scratch
+        except Exception as error:
+            if not (found := _FROM_RUST.search(str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failed write's error for later, as torch's writer would abort the process."""
+
+    error: OSError | None = None
+
+    def write(self, content: "ReadableBuffer", /) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+
 def _write_pt2(program: ExportedProgram, signature: Signature, about: str, path: Path) -> Runnable:
     with silenced():
-        with path.open("wb") as file:
-            torch.export.save(program, file, extra_files={DESCRIPTION: about})
+        with _PatientFile(path, "wb") as written:
+            torch.export.save(program, written, extra_files={DESCRIPTION: about})
+        if written.error:
+            raise written.error
         with path.open("rb") as file:
             return torch.export.load(file).module()
 

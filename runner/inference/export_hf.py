@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 
-from runner.common.files import FORMAT, local_path, size_of, to_json, writing
+from runner.common.files import FORMAT, local_path, size_of, to_json
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import UserError
 from runner.experiment.pretrained import pretrained_folder
+from runner.inference.export_formats import scratch_folder
 from runner.inference.hf_usage import usage_lines, usage_of
 from runner.inference.load import load
 from runner.inference.reopen import Reopened
@@ -25,9 +25,8 @@ def export_hf(
     config = opened.config.changed({"loader.pack": False, "trainer.device": "cpu"})
     trained = load(opened.run, config, weights)
     usage = usage_of(trained)
-    parent = next(each for each in path.absolute().parents if each.exists())
-    with writing(path), tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as scratch:
-        made = Path(scratch, "model")
+    with scratch_folder(path, opened.run) as scratch:
+        made = scratch / "model"
         kept = pretrained_folder(opened.run.folder)
         saved = save_pretrained(trained.model, made, kept, adapter)
         if usage:

@@ -77,6 +77,12 @@ class Entry:
         return self._labels.note_given(self.configured_note)
 
     @property
+    def allowed(self) -> list[str]:
+        """The checks that its config's `allow` went past."""
+        given = self._configured("allow")
+        return list(map(str, given if isinstance(given, list) else [given] if given else []))
+
+    @property
     def configured_note(self) -> str:
         given = self._configured("run.note")
         return "" if given is None else str(given)
@@ -96,9 +102,9 @@ class Entry:
 
     @property
     def labels(self) -> dict[str, object]:
-        """The tags, note and versions of code that it has, for a JSON document."""
+        """Its tags, note, versions of code and allowed checks, for a JSON document."""
         code = [{"digest": each["digest"], "step": each["step"]} for each in self.code_versions]
-        labels = {"tags": self.tags, "note": self.note, "code": code}
+        labels = {"tags": self.tags, "note": self.note, "code": code, "allow": self.allowed}
         return {key: value for key, value in labels.items() if value}
 
     @cached_property

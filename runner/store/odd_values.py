@@ -56,11 +56,11 @@ def _tensor_classes(file: io.BytesIO) -> list[type | None]:
     file.seek(0)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     file.seek(0)
-    found = (_imported(*name.rsplit(".", 1)) for name in names)
+    found = (imported(*name.rsplit(".", 1)) for name in names)
     return [kind if kind and issubclass(kind, Tensor) else None for kind in found]
 
 
-def _imported(module: str, name: str) -> type | None:
+def imported(module: str, name: str) -> type | None:
     """A stored name never causes an import."""
     found: object = sys.modules.get(module)
     for part in name.split("."):
@@ -79,7 +79,7 @@ def _is_record(kind: type) -> bool:
 def take_apart(record: object) -> tuple[str, object] | None:
     """The class's name and the content of a dataclass, a named tuple, an enum or a namespace."""
     kind = type(record)
-    if not _is_record(kind) or _imported(kind.__module__, kind.__qualname__) is not kind:
+    if not _is_record(kind) or imported(kind.__module__, kind.__qualname__) is not kind:
         return None
     name = f"{kind.__module__}:{kind.__qualname__}"
     if isinstance(record, enum.Enum):
@@ -94,7 +94,7 @@ def take_apart(record: object) -> tuple[str, object] | None:
 
 def put_together(name: str, content: object) -> object:
     """The inverse of `take_apart`. It calls no constructor but an enum's."""
-    kind = _imported(*name.split(":"))
+    kind = imported(*name.split(":"))
     if kind is None or not _is_record(kind):
         raise StoreError(
             f"The stored state holds a {name.replace(':', '.')}, and no such class has been "

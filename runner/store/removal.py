@@ -1,18 +1,36 @@
 """Removing runs and sweeps, or only their checkpoints. Links are never followed."""
 
 import os
+import re
 import shlex
 import shutil
+import stat
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from runner.common.files import read_json, size_of
 from runner.errors import RunnerError, StoreError, UserError
 from runner.store.lock import LOCK_FILE, FolderLock
 from runner.store.places import folders_under, is_run_or_sweep, is_sweep
+from runner.store.records import RunRecord
 
 _RECORDS = ("run.json", "sweep.json")
+_TRIAL = re.compile(r"\d{3,}|\.replaced/\d+-\d+")
+_OWN_FOLDER = re.compile(
+    r"weights|csv|tensorboard|\.replaced|(weights|checkpoints)/[^/]*(\.shards|\.partial)"
+    r"|(artefacts|checkpoints|code(-\d+)?|pretrained|wandb|\.conf|\.code|\.slurm)(/.*)?"
+)
+_OWN_FILE = re.compile(
+    r"(run|sweep|result|graph|preprocessing|explanation|labels|trace)\.json|config\.yaml"
+    r"|(metrics|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
+    r"|optuna\.journal.*|\.(runner\.lock|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
+    r"|weights/(last|best(-\d+)?)\.(safetensors|shards/.*)|checkpoints/\.?step-\d+\..*"
+    r"|artefacts/.*/\d{8,}(-\d+)?\.(png|txt)|code(-\d+)?/.*\.pyc?|csv/.*\.csv"
+    r"|tensorboard/(events\..*|sent\.json)|(pretrained|wandb|\.conf|\.code|\.slurm)/.*"
+)
 
 
 @dataclass(frozen=True)
@@ -24,16 +42,21 @@ class Removal:
     """The only files to remove, or None for the whole folder."""
     size: int
     stamp: list[tuple[int, int]]
+    kept: list[Path]
+    """What the user has added."""
 
     @classmethod
     def plan(cls, folder: Path, only_checkpoints: bool) -> "Removal":
         """Raises a `UserError` if it must stay."""
+        if _leads_through_itself(folder):  # As a/weights/.. does, which is gone with weights.
+            folder = folder.resolve()
         if FolderLock(folder).is_held():
             raise UserError(f"{folder} is running. Stop it first.")
         _refuse_unfit(folder, only_checkpoints)
         checkpoints = _checkpoints(folder) if only_checkpoints else None
+        kept = [] if only_checkpoints else list(_added(folder))
         size = sum(map(size_of, [folder] if checkpoints is None else checkpoints))
-        return cls(folder, checkpoints, size, _stamp(folder))
+        return cls(folder, checkpoints, size - sum(map(size_of, kept)), _stamp(folder), kept)
 
     def carry_out(self) -> None:
         """The lock is held meanwhile, so that no resume starts in a half-removed folder."""
@@ -46,19 +69,63 @@ class Removal:
                 for path in self.checkpoints:
                     _delete(path)
                 return
+            kept = {*self.kept, *_added(self.folder)}
+            around = {folder for path in kept for folder in path.parents}
             # What marks it as a run goes last, so that a removal which fails can be repeated.
             for path in sorted(self.folder.iterdir(), key=lambda path: path.name in _RECORDS):
                 if path != lock.path:
-                    _delete(path)
+                    _delete(path, kept, around)
             if os.name != "posix":
                 lock.release()  # Windows doesn't remove a file that is open.
             lock.path.unlink()
             lock.release()  # Nor does NFS remove its folder.
-            self.folder.rmdir()
+            if not kept:
+                self.folder.rmdir()
         except OSError as error:
             raise StoreError(f"Can't remove all of {self.folder}: {error.strerror}.") from None
         finally:
             lock.release()
+
+
+def _leads_through_itself(folder: Path) -> bool:
+    real = folder.resolve()
+    return any(each.resolve().is_relative_to(real) for each in folder.parents)
+
+
+def _added(folder: Path) -> Iterator[Path]:
+    """The files and folders that have no name of runner's, and that training didn't write.
+
+    What hooks and libraries wrote is known by its time: within the run's last start and its end.
+    """
+    began = ended = 0.0
+    with suppress(RunnerError, OSError, KeyError, TypeError, ValueError):
+        record = read_json(folder / "run.json", RunRecord)
+        created = datetime.fromisoformat(record["created"])
+        resumed = [datetime.fromisoformat(each["time"]) for each in record["resumes"]]
+        began = max([created, *resumed]).timestamp()
+        # In a copy of a run, the times are those of copying.
+        if (folder / LOCK_FILE).stat().st_mtime <= created.timestamp() + 0.001:
+            ended = (folder / "result.json").stat().st_mtime
+    is_of_sweep, queue = is_sweep(folder), sorted(folder.iterdir())
+    for path in queue:
+        name, about = path.relative_to(folder).as_posix(), path.lstat()
+        is_folder = stat.S_ISDIR(about.st_mode)
+        is_from_training = began <= about.st_mtime and about.st_ctime <= ended
+        if path.is_symlink():
+            continue
+        if is_folder and is_of_sweep and _TRIAL.fullmatch(name):
+            yield from _added(path)
+        elif is_folder and (is_from_training or _OWN_FOLDER.fullmatch(name)):
+            queue += sorted(path.iterdir())
+        elif is_folder or not (is_from_training or _is_own_file(path, name)):
+            yield path
+
+
+def _is_own_file(path: Path, name: str) -> bool:
+    if name.startswith("artefacts/") and name.endswith(".json"):
+        with path.open("rb") as file:
+            return file.read(16).startswith(b'{\n  "format"')
+    return bool(_OWN_FILE.fullmatch(name))
 
 
 def _refuse_unfit(folder: Path, only_checkpoints: bool) -> None:
@@ -115,8 +182,14 @@ def _stamp(folder: Path) -> list[tuple[int, int]]:
     return found
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+def _delete(path: Path, kept: Set[Path] = frozenset(), around: Set[Path] = frozenset()) -> None:
+    """`around` are the folders that hold what is `kept`."""
+    if path in kept:
+        return
+    if path in around:
+        for inner in list(path.iterdir()):
+            _delete(inner, kept, around)
+    elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -96,7 +96,7 @@ class Snapshot:
     copy: Callable[[Tensor], Tensor] = field(default=host_copy, compare=False)
 
     @classmethod
-    def of(cls, state: object, copy: Callable[[Tensor], Tensor] = host_copy) -> "Snapshot":
+    def of(cls, state: object, copy: Callable[[Tensor], Tensor] = host_copy) -> Self:
         snapshot = cls(None, {}, copy=copy)
         snapshot.tree = snapshot._encode(state, "", is_copy=False)
         return snapshot

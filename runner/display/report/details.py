@@ -7,7 +7,7 @@ from datetime import datetime
 
 from runner.common.artefacts import MEDIA, Artefact
 from runner.common.graph_record import Graph
-from runner.common.words import counted
+from runner.common.words import counted, first_few
 from runner.display.board import Board, Cell, number_cell
 from runner.display.graph_folding import Row, fold_layers
 from runner.display.report.charts import Charts, Context
@@ -21,22 +21,35 @@ from runner.results.metric_names import base_name, is_of_optimizer
 
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
 _MAX_ROWS = 500
+_SUMMARY = re.compile(r"baselines|profile|data/.*|(val|test)/.*(confusion_matrix|iou)")
 _SPLITS = {"val": "validation", "test": "test"}
 
 
 def details_of(
-    run: RunEntry, label: str, differing: Collection[str], charts: Charts, room: int
+    run: RunEntry, label: str, differing: Collection[str], charts: Charts, room: int, rows: bool
 ) -> Context:
-    """`differing` are the settings to mark, and `room` is the bytes for pictures and texts."""
-    matrices, tables, media = [], [], {}
+    """`differing` are the settings to mark, and `room` is the bytes for pictures and texts.
+
+    Without `rows`, only those tables are shown that are known to hold no row of the data.
+    """
+    matrices, tables, media, withheld = [], [], {}, []
     for name, artefact in run.read_artefacts().items():
         if artefact.get("kind") == "matrix" and artefact["rows"]:
             matrices.append(charts.add_matrix(_title(name), artefact))
+        elif artefact.get("kind") in ("table", *MEDIA) and not rows:
+            if artefact["kind"] == "table" and _SUMMARY.fullmatch(name):
+                tables.append(_table(name, _without_examples(artefact)))
+            else:
+                withheld.append(name)
         elif artefact.get("kind") == "table":
             tables.append(_table(name, artefact))
         elif artefact.get("kind") in MEDIA and "history" in artefact:
             media[name] = artefact
     shown = histories(run, media, room)
+    explanation = explanation_section(run, charts)
+    if explanation and explanation["segments"] and not rows:
+        withheld.append("errors by segment")
+        explanation["segments"] = []
     model, tiles = None, _tiles(run)
     if graph := run.read_graph():
         with run.noting_damage("graph.json"):
@@ -56,7 +69,8 @@ def details_of(
         "media": [each for each in shown if each["frames"]],
         "more_media": len(media) - len(shown),
         "matrices": matrices,
-        "explanation": explanation_section(run, charts),
+        "withheld": first_few(withheld, 8),
+        "explanation": explanation,
         "explain_command": explain_command(run),
         "tables": tables,
         "model": model,
@@ -106,7 +120,7 @@ def _scores(run: RunEntry) -> Board:
 
 def _about(run: RunEntry) -> dict[str, str]:
     about = {"id": run.id, "started": f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"}
-    about |= {"tags": ", ".join(run.tags), "note": run.note}
+    about |= {"tags": ", ".join(run.tags), "note": run.note, "allowed": ", ".join(run.allowed)}
     about["code"] = ", ".join(
         f"{v['digest'][:8]} from step {v['step']:,}" for v in run.code_versions
     )
@@ -143,6 +157,15 @@ def _table(name: str, artefact: Artefact) -> Context:
         "images": images if len(images) == len(rows) and any(images) else None,
         "more": len(artefact["rows"]) - len(rows),
     }
+
+
+def _without_examples(table: Artefact) -> Artefact:
+    """After a name and a type, a column of text in a summary has values from the data."""
+    rows = table["rows"]
+    places = range(len(table["columns"]))
+    kept = [n for n in places if n < 2 or not any(isinstance(row[n], str) for row in rows)]
+    columns = [table["columns"][n] for n in kept]
+    return {"kind": "table", "columns": columns, "rows": [[row[n] for n in kept] for row in rows]}
 
 
 def _own_cell(text: str) -> Cell:

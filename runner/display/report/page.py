@@ -11,6 +11,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from runner.common.files import strict
+from runner.common.secrets import Secrets, is_secret
 from runner.display.report.boards import runs_board, standings_section, sweep_section
 from runner.display.report.charts import Charts
 from runner.display.report.details import details_of
@@ -19,8 +20,12 @@ from runner.display.text import number, printable
 from runner.results.overview import Overview
 from runner.version import __version__
 
+MARK = '<meta name="generator" content="runner report">'
+"""By this a report is known as ours."""
 
-def render_report(overview: Overview, title: str | None = None) -> str:
+
+def render_report(overview: Overview, title: str | None = None, rows: bool = False) -> str:
+    """With `rows`, it includes what may be from the user's files."""
     runs, featured, labels, charts = overview.runs, overview.featured, overview.labels, Charts()
     best_step = runs[0].best["step"] if len(runs) == 1 and runs[0].best else None
     curves = charts.add_curves(overview.curves, featured[0].monitored, best_step) if runs else []
@@ -30,13 +35,18 @@ def render_report(overview: Overview, title: str | None = None) -> str:
             with sweep.noting_damage("sweep.json"):
                 sweeps.append(sweep_section(sweep, record, charts))
     differing, room = overview.differing_keys, REPORT_BYTES // max(1, len(featured))
-    details = [details_of(run, labels[run], differing, charts, room) for run in featured]
-    chart_data = json.dumps(strict(charts.data), separators=(",", ":")).replace("<", "\\u003c")
+    details = [details_of(run, labels[run], differing, charts, room, rows) for run in featured]
+    # A run that allowed a typed secret, or is older than that check, has it in its settings.
+    typed = {(k, str(v)) for run in runs for k, v in run.settings.items() if isinstance(v, str)}
+    secrets = Secrets((), values=[value for key, value in typed if is_secret(key, value)])
+    chart_data = secrets.hide(json.dumps(strict(charts.data), separators=(",", ":")))
     scripts = [get_plotlyjs().replace("</script", "<\\/script"), _asset("report.js")]
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.finalize = lambda value: value if isinstance(value, Markup) else printable(value)
+    environment.finalize = lambda value: (
+        value if isinstance(value, Markup) else secrets.hide(printable(value))
+    )
     environment.filters["number"] = number
     return environment.from_string(_asset("report.html")).render(
         title=title or overview.title,
@@ -52,10 +62,11 @@ def render_report(overview: Overview, title: str | None = None) -> str:
         details=details,
         made=f"{datetime.now():%Y-%m-%d %H:%M}",
         version=__version__,
+        mark=Markup(MARK),
         style=Markup(_asset("report.css")),
         scripts=[Markup(script) for script in scripts],
         hashes=Markup(" ".join(map(_hash, scripts))),
-        charts=Markup(chart_data),
+        charts=Markup(chart_data.replace("<", "\\u003c")),
     )
 
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import pickle
 import signal
 import socket
 import threading
@@ -69,16 +68,16 @@ class JoinedGroup:
     def call_in_first(self, function: Callable[[], T], portable: Callable[[T], T]) -> T:
         """The first process calls `function`. The others get its `portable` value, or its error."""
         if not self.is_main:
-            received = cast("T | Failure", self.group.gather(None)[0])
-            if isinstance(received, Failure):
-                raise received.error("process 0")
+            failure, received = self.group.broadcast(("", cast(T, None)), 0)
+            if failure:
+                raise Failure.from_json(failure).error("process 0")
             return received
         try:
             value = function()
         except Exception as error:
-            self.group.gather(Failure.of(error))
+            self.group.broadcast((Failure.of(error).to_json(), None), 0)
             raise
-        self.group.gather(portable(value))
+        self.group.broadcast(("", portable(value)), 0)
         return value
 
     def run(self, work: Work, before_abort: Callable[[BaseException], None]) -> Result:
@@ -104,7 +103,8 @@ class JoinedGroup:
         own = RankFailure.of(error, self.group.rank)
         if own.is_cause:
             with suppress(RuntimeError):
-                self.group.channels.store.compare_set(_FAILURE_KEY, "", pickle.dumps(own).hex())
+                posting = f"{own.rank} {own.failure.to_json()}"
+                self.group.channels.store.compare_set(_FAILURE_KEY, "", posting)
             if not isinstance(error, KeyboardInterrupt):  # That may be the launcher clearing up.
                 return error
         deadline = time.monotonic() + 1
@@ -113,9 +113,11 @@ class JoinedGroup:
         return (posted or own).error()
 
     def _posted_failure(self) -> RankFailure | None:
-        with suppress(RuntimeError):  # The store may have gone with the process that kept it.
+        # The store may have gone with the process that kept it, and anyone can write to it.
+        with suppress(RuntimeError, ValueError, TypeError, KeyError):
             if (store := self.group.channels.store).check([_FAILURE_KEY]):
-                return pickle.loads(bytes.fromhex(store.get(_FAILURE_KEY).decode()))
+                rank, _, failure = store.get(_FAILURE_KEY).decode().partition(" ")
+                return RankFailure(int(rank), Failure.from_json(failure))
         return None
 
     @contextmanager

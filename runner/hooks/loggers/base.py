@@ -13,8 +13,9 @@ from typing import Literal, NamedTuple, cast
 
 from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
 from runner.common.files import read_json, write_json
+from runner.common.secrets import HIDDEN, is_secret
 from runner.common.status import Status
-from runner.common.trees import flatten
+from runner.common.trees import Tree, assign, copy_tree, flatten, leaves
 from runner.engine.hook import Hook, RunInfo, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerError, StoreError, warn
@@ -69,12 +70,16 @@ class Tracker(Hook):
 
     They all run on the tracker's thread, so a step pays only for putting its row in a queue. If
     `open` fails, nothing is sent. Any other failure costs only what that call was to send.
+
+    Args:
+        rows: Whether it gets the tables that hold rows of the data, such as the worst ones.
     """
 
     title: str
     stage = Stage.CHECKPOINT  # Last, to get what other hooks publish as training ends.
 
-    def __init__(self) -> None:
+    def __init__(self, rows: bool = False) -> None:
+        self._sends_data = rows
         self._rows: deque[Row | Published] = deque()
         self._sent_media: list[Published] = []  # Those of the last step that has any.
         self._artefacts: dict[str, tuple[Artefact, int]] = {}
@@ -122,7 +127,7 @@ class Tracker(Hook):
             info = RunInfo(identifier, type(trainer.model).__name__, Path("logs", identifier), {})
         with suppress(OSError):  # The recorder has cut the file back to the checkpoint.
             history = RunFolder(info.folder).metrics.stat().st_size
-        run = TrackedRun(info.id, info.name, info.folder, info.config, step)
+        run = TrackedRun(info.id, info.name, info.folder, _without_secrets(info.config), step)
         frames = MediaFiles(run.folder).frames()
         self._failed, self._is_off, self._progress_at = {}, False, time.monotonic()
         self._opened, self._ending = threading.Event(), threading.Event()
@@ -141,6 +146,8 @@ class Tracker(Hook):
             self._rows.append((int(row["step"]), dict(row)))
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
+        if artefact.get("has_rows") and not self._sends_data:
+            return
         if artefact.get("kind") not in MEDIA:
             self._artefacts[name] = (artefact, trainer.counter.step)  # Only the newest is sent.
         elif not self._is_off:
@@ -227,6 +234,15 @@ class Tracker(Hook):
     def _has_time_for(self, part: Part) -> bool:
         """Calls that fail slowly must leave time for the final status."""
         return self._failed.get(part, 0) < _PATIENCE / 4
+
+
+def _without_secrets(config: Tree) -> Tree:
+    """A run that allowed a typed secret, or is older than that check, has it in its config."""
+    shown = copy_tree(config)
+    for path, value in leaves(config, in_lists=True):
+        if is_secret(".".join(part for part in path if isinstance(part, str)), value):
+            assign(shown, path, HIDDEN)
+    return shown
 
 
 def _reason(error: BaseException) -> str:

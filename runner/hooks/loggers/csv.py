@@ -22,7 +22,7 @@ class CSV(Tracker):
     title = "The CSV logger"
 
     def __init__(self, file: str = "metrics.csv") -> None:
-        super().__init__()
+        super().__init__(rows=True)  # By default its files are in the run's folder.
         self.file = file
         self._path = Path(file)
         self._columns: list[str] = []

@@ -39,6 +39,7 @@ class MLflow(Tracker):
         tracking_uri: By default MLFLOW_TRACKING_URI, or else ./mlflow.db.
         experiment: By default MLFLOW_EXPERIMENT_NAME, or else "runner".
         tags: Set on the run when it is created.
+        rows: Whether to send the worst rows and sample texts too.
     """
 
     title = "MLflow"
@@ -48,8 +49,9 @@ class MLflow(Tracker):
         tracking_uri: str | None = None,
         experiment: str | None = None,
         tags: dict[str, object] | None = None,
+        rows: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(rows)
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         # Its own seven retries take four minutes to find that a server is down.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")

@@ -26,12 +26,13 @@ class TensorBoard(Tracker):
 
     Args:
         dir: A folder that runs share instead, in which each gets a subfolder.
+        rows: Whether to send the worst rows and sample texts too.
     """
 
     title = "TensorBoard"
 
-    def __init__(self, dir: str | None = None) -> None:
-        super().__init__()
+    def __init__(self, dir: str | None = None, rows: bool = False) -> None:
+        super().__init__(rows)
         import_extra("tensorboard", "tensorboard")
         self.dir = dir
         self._writer: EventFileWriter | None = None

@@ -4,11 +4,16 @@ import base64
 import html
 import io
 import os
+import re
+import subprocess
+import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from runner.common.artefacts import Artefact
+from runner.common.secrets import hide_in_command
 from runner.common.status import Status
 from runner.errors import ArgumentError, RunnerError, import_extra
 from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
@@ -27,6 +32,7 @@ class WandB(Tracker):
     Args:
         project, entity, tags, mode: As for `wandb.init`.
         group: Likewise, but a sweep's trials share one by default.
+        rows: Whether to send the worst rows and sample texts too.
     """
 
     title = "W&B"
@@ -38,8 +44,9 @@ class WandB(Tracker):
         group: str | None = None,
         tags: list[str] | None = None,
         mode: Literal["online", "offline", "disabled"] | None = None,
+        rows: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(rows)
         if mode not in (None, "online", "offline", "disabled"):
             raise ArgumentError(f"must be online, offline or disabled, not '{mode}'.", "mode")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -78,7 +85,7 @@ class WandB(Tracker):
             reinit="create_new" if wandb.run else None,
             config=run.config,
             allow_val_change=True,
-            settings=wandb.Settings(**quiet),
+            settings=wandb.Settings(**quiet, **_private_settings(known.settings.git_remote)),
             **options,
         )
         # W&B can't go back, so steps that it has are not sent again.
@@ -147,3 +154,16 @@ class WandB(Tracker):
         finally:
             if self._owns_service:
                 self._wandb.teardown()  # Its helper process would outlive a forked trial.
+
+
+def _private_settings(remote: str) -> dict[str, object]:
+    """W&B records the command, and the git remote's address with a token in place of a user."""
+    settings: dict[str, object] = {}
+    if hide_in_command(sys.argv) != sys.argv:
+        settings["x_disable_meta"] = True
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "config", "--get", f"remote.{remote}.url"]
+        url = subprocess.check_output(command, text=True, timeout=5).strip()
+        if (bare := re.sub(r"(?<=://)[^/]*@|\?.*", "", url)) != url:
+            settings["git_remote_url"] = bare
+    return settings
