@@ -14,7 +14,6 @@ from tempfile import NamedTemporaryFile
 
 from runner.common import findings
 from runner.common.cache_folder import cache_folder
-from runner.common.secrets import is_credential as is_credential
 from runner.common.trees import dotted, is_within, lookup
 from runner.config import Config
 from runner.config.schema import GROUPS, SETTINGS

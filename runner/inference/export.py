@@ -11,6 +11,7 @@ from runner.common import rng
 from runner.common.file_locks import taking_turns
 from runner.common.files import FORMAT, refuse_foreign, to_json
 from runner.common.targets import Targets
+from runner.data.arrays.scaling import Scale
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
@@ -38,13 +39,24 @@ class _Exportable(nn.Module):
     """Tensors in by position, tensors out, so that loading needs none of the model's classes."""
 
     def __init__(
-        self, model: nn.Module, inputs: ModelInputs, decoder: Decoder, predictions: bool
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        decoder: Decoder,
+        predictions: bool,
+        scale: Scale | None,
     ) -> None:
         super().__init__()
         self.model, self.decoder, self.predictions = model, decoder, predictions
         self.keywords = list(inputs.specs) if inputs.by_keyword else None
+        self.specs, self.scale = inputs.specs, scale
+
+    def example(self, rows: int, shorter: Axes | None = None) -> tuple[Tensor, ...]:
+        inputs = _example(self.specs, rows, shorter)
+        return tuple(map(self.scale.inverse, inputs)) if self.scale else inputs
 
     def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
+        inputs = tuple(map(self.scale, inputs)) if self.scale else inputs
         given = inputs if self.keywords is None else dict(zip(self.keywords, inputs, strict=True))
         return self.decoder.exported(batches.call(self.model, given), self.predictions)
 
@@ -87,7 +99,9 @@ def export(
     inputs, preprocessing = model_inputs(trained, "runner export"), stored_preprocessing(trained)
     target_names = preprocessing.target_names if preprocessing else None
     decoder = trained.task.make_decoder(trained.inputs["classes"], target_names)
-    model = _Exportable(trained.model, inputs, decoder, predictions).eval().requires_grad_(False)
+    scale = preprocessing.first_layer() if preprocessing else None
+    model = _Exportable(trained.model, inputs, decoder, predictions, scale)
+    model.eval().requires_grad_(False)
     # Besides the batch, the length of text may vary, and that of whatever a collate function pads.
     varies = (preprocessing and preprocessing.variable_length) or config.settings.loader.collate
     axes = {
@@ -95,7 +109,7 @@ def export(
         for name, spec in inputs.specs.items()
     }
     with rng.fork_rng(0):
-        example = _example(inputs.specs, 3)
+        example = model.example(3)
         outputs = model.outputs(*example)
         program, free = formats.capture(model, example, axes)
         signature = _signature(inputs.specs, free, outputs)
@@ -104,7 +118,7 @@ def export(
             steps = preprocessing.export(made) if preprocessing else _NO_PREPROCESSING
             description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
             loaded = formats.WRITERS[form](program, signature, to_json(description), made)
-            difference = _largest_difference(model, loaded, inputs.specs, free)
+            difference = _largest_difference(model, loaded, free)
             description["checked"] = {
                 "batch_sizes": list(CHECKED_BATCHES),
                 "largest_difference": difference,
@@ -185,13 +199,11 @@ def check_tolerance(apart: float, largest_output: float, rows: int) -> None:
         )
 
 
-def _largest_difference(
-    model: _Exportable, exported: formats.Runnable, specs: dict[str, TensorSpec], free: Axes
-) -> float:
+def _largest_difference(model: _Exportable, exported: formats.Runnable, free: Axes) -> float:
     """Between the model and its file, on random batches. Above the tolerance, it is an error."""
     largest = 0.0
     for rows in CHECKED_BATCHES:
-        inputs = _example(specs, rows, free if rows == 2 else None)
+        inputs = model.example(rows, free if rows == 2 else None)
         wanted = _as_tuple(model(*(tensor.clone() for tensor in inputs)))
         try:
             found = _as_tuple(exported(*inputs))

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from runner.common import findings
 from runner.common.files import local_path
+from runner.common.words import argument
 from runner.errors import UserError, closest, warn
 from runner.results.entries import Entry, SweepEntry
 from runner.store import places
@@ -30,16 +32,18 @@ def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
     """The trial that stands for a sweep's best setting. `note` is told which that is."""
     sweep = SweepEntry(path)
     if sweep.notes:
-        raise UserError(f"{sweep.notes[0]} Name one of the sweep's trials: `runner ls {path}`.")
+        raise UserError(
+            f"{sweep.notes[0]} Name one of the sweep's trials: `runner ls {argument(path)}`."
+        )
     if sweep.best_folder is None:
         raise UserError(
             f"{path} is a sweep with no best setting, as none has finished with a value. "
-            f"Name one of its trials: `runner ls {path}` lists them."
+            f"Name one of its trials: `runner ls {argument(path)}` lists them."
         )
     if not is_run_or_sweep(sweep.best_folder):
         raise UserError(
             f"{sweep.best_folder}, the sweep's best trial, is gone. "
-            f"Name another: `runner ls {path}` lists them."
+            f"Name another: `runner ls {argument(path)}` lists them."
         )
     best = (record := sweep.current_record()) and record["best"]
     params = best.get("params") if best else None
@@ -68,7 +72,11 @@ def find_folds(name: str) -> list[Path]:
         return []
     folders = [Path(trial["dir"]) for trial in trials]
     if gone := [folder.name for folder in folders if not is_run_or_sweep(folder)]:
-        warn(f"Some folds of {path} are gone, and are not averaged: {', '.join(gone)}.")
+        findings.fail(
+            "missing_folds",
+            f"Some folds of {path} are gone, so the average would be another model's: "
+            f"{', '.join(gone)}. Put them back, or name one trial.",
+        )
     return [folder for folder in folders if folder.name not in gone]
 
 
@@ -152,7 +160,7 @@ def _match(name: str, entries: list[Entry]) -> Path | None:
 def _unknown(name: str, path: Path, entries: list[Entry]) -> str:
     if is_folder(name):
         if next(folders_under(path, depth=2), None):
-            return f"'{name}' holds runs, but is not one. `runner ls {name}` lists them."
+            return f"'{name}' holds runs, but is not one. `runner ls {argument(name)}` lists them."
         return f"There is no run at '{name}'. `runner ls` lists the runs here."
     if path.parent != Path() and is_run_or_sweep(path.parent):
         return f"There is no run at '{name}'. Did you mean its folder, '{path.parent}'?"

@@ -1,14 +1,24 @@
 """Keeping each trial comparable with the others, as it starts and ends."""
 
+from contextlib import suppress
+
 from runner.common.secrets import Secrets
 from runner.config import Config
-from runner.errors import DataError
+from runner.errors import DataError, RunnerError
+from runner.experiment import trust
+from runner.experiment.saved import SavedRun
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
 from runner.sweep.basis import BasisKeeper
 from runner.sweep.launchers.base import Launcher
 from runner.sweep.same_data import Witnesses
 from runner.sweep.state import SweepState
+
+
+def _distrust(trial: TrialRecord) -> str | None:
+    with suppress(RunnerError):  # The trial reports a damaged folder itself.
+        return SavedRun.read(RunFolder(trial["dir"])).distrust
+    return None
 
 
 class Guard:
@@ -35,6 +45,8 @@ class Guard:
         if is_run and self._is_outdated(trial):
             self.state.start_over(trial)
         elif is_run:
+            if why := _distrust(trial):
+                raise trust.refusal(why, ["whatever the trial's folder names"])
             trial.setdefault("bases", [0])
         # One that failed before its first checkpoint keeps nothing of that attempt.
         earlier = (
@@ -44,6 +56,8 @@ class Guard:
 
     def after(self, trial: TrialRecord) -> DataError | None:
         """The error, if it read other data than the others. It then starts over at a resume."""
+        with trust.granted():  # It may have run on a machine with another cache.
+            _distrust(trial)
         other = self.witnesses.contradicted_by(trial)
         if other is None or self.basis.current["any_data"]:
             self._note_other_data(trial)

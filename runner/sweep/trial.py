@@ -18,7 +18,7 @@ from runner.common.signals import Signals, release_signals
 from runner.common.status import Status
 from runner.config import Config
 from runner.display.output import Output
-from runner.experiment import lifecycle
+from runner.experiment import lifecycle, trust
 from runner.experiment.code import Snapshot
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
@@ -138,5 +138,7 @@ def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     while folder.lock.is_held() and time.monotonic() < deadline:
         time.sleep(0.1)
     if folder.is_run:
-        return lifecycle.resume(spec.folder, [], output, hooks=hooks)
+        # The sweep has checked the folder and chosen the code. This machine may have another cache.
+        with trust.granted():
+            return lifecycle.resume(spec.folder, [], output, hooks=hooks, new_code=True)
     return lifecycle.train(spec.config, output, hooks, data)

@@ -1,1 +1,0 @@
-from runner.common.secrets import Secrets as Secrets
