@@ -7,7 +7,7 @@ test_path: null
 split: ${split}
 task: ${facts.task}
 
-positive: null          # the positive one of two classes; null is the last in order
+positive: null          # the positive one of two classes; null is the yes, or else the rare one
 target_transform: null  # log or log1p: a regression is trained on that scale
 weight: null            # a column of sample weights
 group: null             # rows that share this column's value stay in one split
@@ -20,7 +20,7 @@ categorical: []
 date: []
 text: []
 clip: true              # numbers and dates are held near their training range
-max_categories: 100     # rarer values share one feature
+max_categories: 100     # one-hot values of a column; rarer ones are told apart by their mean target
 text_features: null     # hash buckets for a text column; null fits them to the data
 pretrained: ${oc.select:model.hf_processor,null}  # with model=hf, its tokenizer reads the text
 max_length: null        # tokens kept of a row; null is the model's limit, up to 512

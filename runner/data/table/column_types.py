@@ -1,7 +1,7 @@
 """Infers each column's type, unless data.numeric, categorical, date or text declares it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,10 +18,14 @@ _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|key|row|#|column 1|unnamed: 0"
     r"|row[\W_]?(id|number|num|no)|__index_level_0__)|.*[a-z](Id|ID)"
 )
+_FEW_WORDS = 5
 
 
-def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
-    """The type of an encoder, or "id" or "empty" for a column that makes no features."""
+def infer_type(frame: Frame, name: str, max_categories: int, takes_names: bool) -> ColumnType:
+    """The type of an encoder, or "id" or "empty" for a column that makes no features.
+
+    With `takes_names`, short texts that recur, as the names of places do, are categories.
+    """
     adding = frame.source.adding
     if name in frame.source.lists:
         raise DataError(
@@ -42,33 +46,38 @@ def infer_type(frame: Frame, name: str, max_categories: int) -> ColumnType:
         frame.columns[name] = values = frame.numbers(name)
         return _type_of_numbers(name, values)
     dated = sum(bool(read_date(text)) for text in texts)
-    if 2 * dated > len(texts):
-        if len(texts) - dated <= max(2, len(texts) / 10):
-            return "date"
-        other = next(text for text in texts if not read_date(text))
-        frame.source.notes.append(
-            f"Column {show(name)} is not read as dates, because many cells are like {show(other)}. "
-            f"List those in data.missing, or confirm with {adding('categorical', name)}."
-        )
-    return _type_of_words(name, column, filled, sample, max_categories)
+    if 2 * dated > len(texts) and len(texts) - dated <= max(2, len(texts) / 10):
+        return "date"
+    kind = _type_of_words(name, column, filled, sample, max_categories, takes_names)
+    if not is_code:
+        _check_stray_words(frame, name, set(texts), looks_numeric, "numbers")
+        if dated:
+            _check_stray_words(frame, name, set(texts), read_date, "dates")
+    return kind
 
 
-def recurring_text_notes(frame: Frame, names: Sequence[str]) -> list[str]:
-    """Of columns that were taken for text, but that may as well be the names of places, say."""
-    if not (names := [name for name in names if _recurs(frame.strings(name))]):
-        return []
-    adding, values = frame.source.adding, len(frame.strings(names[0]).values)
-    return [
-        f"The words of {show_all(names)} are hashed as text, though the values recur: "
-        f"{show(names[0])} has {values:,} in {len(frame):,} rows. For categories, which export "
-        f"--raw needs, set {adding('categorical', *names)}, or confirm with "
-        f"{adding('text', *names)}."
-    ]
-
-
-def _recurs(column: Strings) -> bool:
-    filled = column[~column.blank()].compact()
-    return 10 * len(filled.values) <= len(filled)
+def _check_stray_words(
+    frame: Frame, name: str, texts: set[str], fits: Callable[[str], object], what: str
+) -> None:
+    """Many different numbers or dates beside a few words are no categories. Codes may be."""
+    words = sorted(text for text in texts if not fits(text))
+    others = texts.difference(words)
+    if not words or len(others) <= 10 or len(others) <= len(words):
+        return
+    are_amounts = what == "dates" or 2 * sum(bool(re.search(r"\d[.,]\d", t)) for t in others) > len(
+        others
+    )
+    if len(words) > _FEW_WORDS and not are_amounts:
+        return
+    source, cells = frame.source, frame.strings(name)
+    row = np.argmax(cells.codes == cells.values.to_pylist().index(words[0]))
+    source.fail(
+        "stray_words",
+        f"Column {show(name)} has {what}, but also {show_all(words, 3)} "
+        f"({source.place(frame.lines[row])}). If that means no value, set "
+        f"{source.adding('missing', *words[:_FEW_WORDS])}. For a column of categories, set "
+        f"{source.adding('categorical', name)}.",
+    )
 
 
 def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
@@ -81,14 +90,6 @@ def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
     if bad.sum() <= (1 if few_values else max(2, len(filled) / 10)):
         frame.numbers(name, f"For a column of categories, set {adding('categorical', name)}.")
     frame.conventions.units.pop(name, None)
-    if not few_values:
-        row = int(np.argmax(bad))
-        frame.source.notes.append(
-            f"Column {show(name)} is not read as numbers, because {bad.sum():,} of its cells are "
-            f"like {show(frame.strings(name).at(row))} "
-            f"({frame.source.place(frame.lines[row])}). "
-            f"List those in data.missing, or confirm with {adding('categorical', name)}."
-        )
     return False
 
 
@@ -106,7 +107,12 @@ def _type_of_numbers(name: str, values: np.ndarray) -> ColumnType:
 
 
 def _type_of_words(
-    name: str, column: Strings, filled: Strings, sample: Strings, max_categories: int
+    name: str,
+    column: Strings,
+    filled: Strings,
+    sample: Strings,
+    max_categories: int,
+    takes_names: bool,
 ) -> ColumnType:
     """`filled` has the column's cells that have a value, and `sample` some of those."""
     distinct = len(filled.values)
@@ -118,6 +124,8 @@ def _type_of_words(
     texts = cells.to_pylist()
     spaced = 2 * sum(" " in t or max(t) > "\u2e7f" for t in texts) >= len(texts)
     words = len(split_words(cells)[0]) / len(sample) if spaced else 1
+    if takes_names and words < 5 and share <= 0.2:
+        return "categorical"
     if words >= 2.5 and (distinct > max_categories or (share > 0.5 and distinct >= 10)):
         return "text"
     if words >= 5 and share > 0.5:

@@ -97,8 +97,9 @@ def _day_number(year: str, month: str | int, day: str) -> int | None:
 
 def numbered_date(text: str) -> float:
     """A date given as a number: a year, 20240131, a spreadsheet's serial, or Unix time."""
-    if not re.fullmatch(r"\d{4,19}([.,]\d+)?", text):
+    if not re.fullmatch(r"\d{4,19}([.,]\d+)?|\d(\.\d+)?e\+1\d", text):
         return math.nan
+    text = text.removesuffix(".0")  # As pandas writes whole numbers in a column with blanks.
     if re.fullmatch(r"(1[89]|2[01])\d\d(\d{4})?", text):
         day = _day_number(text[:4], text[4:6] or 1, text[6:] or "1")
         return math.nan if day is None else float(day * DAY)

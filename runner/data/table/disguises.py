@@ -4,96 +4,151 @@ import re
 
 import numpy as np
 
+from runner.data.table.arrow import Strings, from_strings
+from runner.data.table.dates import DAY
+from runner.data.table.frame import Frame
 from runner.data.table.names import show, show_all
+from runner.data.table.options import ColumnType
 from runner.data.table.sources.base import Source
 
 _SAMPLE = 20_000
-_DATE_NAME = re.compile(
-    r"date|stamp|datum|fecha|day$|^time$|^(dob|born|created|updated|period|week|month)$"
-    r"|[\W_](at|on|dt|ts|time)$|^(dt|ts)\b",
+_DAY_NAME = re.compile(
+    r"(?<!candi)(?<!vali)(?<!man)date(?![a-z])|^date|stamp$|datum|fecha|birthday"
+    r"|^(day|dob|born|created|updated|week|month)$|[\W_](at|on|dt)$|^dt(?![a-z])",
     re.I,
 )
-_UNDER_A_DATE_NAME = ((10_000, 55_000), (6e8, 2.5e9), (6e11, 2.5e12))
-_UNDER_ANY_NAME = ((32_874, 49_310), (1e9, 2.1e9), (1e12, 2.1e12))
+_TIME_NAME = re.compile(rf"{_DAY_NAME.pattern}|time$|epoch|(^|[\W_])ts(?![a-z])", re.I)
+_NUMBERED_DATES = (
+    # A name, the span under such a name, the span under any, and the units in a day.
+    (_DAY_NAME, (10_000, 55_000), (32_874, 49_310), 1),
+    (_TIME_NAME, (6e8, 2.5e9), (1e9, 2.1e9), DAY),
+    (_TIME_NAME, (6e11, 2.5e12), (1e12, 2.1e12), 1000 * DAY),
+)
 """Spreadsheet serials from 1990, and Unix seconds and milliseconds from 2001, up to about 2035."""
-_POSITIVE_CODE = re.compile(r"9{2,}[78]?|8{3,}|7{3,}|32767|65535|2147483647")
+_CODE = re.compile(r"-?(9{2,}[678]?(\.9+|\.25)?|8{3,}|7{3,}|3276[78]|65535|214748364[78])")
 
 
-def disguise_notes(source: Source, columns: dict[str, np.ndarray], targets: list[str]) -> list[str]:
-    """Warnings about the numeric columns whose type the user has not declared."""
-    notes, adding = [], source.adding
-    coded: dict[int, dict[str, float]] = {}
-    for name, values in columns.items():
-        sample = values[:: 1 + len(values) // _SAMPLE]
-        distinct, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
-        if not len(distinct):
-            continue
-        if name not in targets and (form := _date_form(name, distinct)):
-            notes.append(
-                f"Column {show(name)} is read as numbers, but they look like {form}. "
-                f"Set {adding('date', name)}, or confirm {adding('numeric', name)}."
+def unmask(
+    frame: Frame, kinds: dict[str, ColumnType], names: list[str], targets: np.ndarray
+) -> dict[str, list[float]]:
+    """Correct the `kinds` of these numeric columns. Gives the codes that were made missing."""
+    source, coded = frame.source, {}
+    for name in names:
+        values = frame.numbers(name)
+        distinct, counts = _distinct(values)
+        if form := _date_form(source, name, values, distinct, targets):
+            numbers, places = np.unique(values, return_inverse=True)
+            texts = from_strings([f"{number:.15g}" for number in numbers.tolist()])
+            kinds[name], frame.columns[name] = "date", Strings(texts, places.astype(np.int32))
+            source.decide(
+                f"{show(name)} is read as {form} ({source.adding('numeric', name)} undoes it)."
             )
-        elif name not in targets and _numbers_the_rows(values, distinct, len(sample)):
-            notes.append(
-                f"Column {show(name)} numbers the rows, like an id. Leave it out with "
-                f"{adding('drop', name)}, or confirm it with {adding('numeric', name)}."
-            )
-        elif (end := _code_place(distinct, counts)) is not None:
-            coded.setdefault(int(distinct[end]), {})[name] = counts[end] / len(sample)
-    return notes + [_code_note(source, code, shares, targets) for code, shares in coded.items()]
+        elif len(kinds) > 1 and _numbers_the_rows(values, distinct):
+            kinds[name] = "id"
+        elif codes := _codes(distinct, counts):
+            coded[name] = codes
+            frame.columns[name] = np.where(np.isin(values, codes), np.nan, values)
+    if coded:
+        listed = ", ".join(dict.fromkeys(f"{c:.15g}" for codes in coded.values() for c in codes))
+        source.decide(
+            f"{listed} is read as a code for no value in {show_all(list(coded))} "
+            f"({source.adding('numeric', *list(coded)[:20])} undoes it)."
+        )
+    return coded
 
 
-def _date_form(name: str, distinct: np.ndarray) -> str | None:
+def check_target(source: Source, name: str, values: np.ndarray) -> None:
+    """A feature's code is flagged, which loses nothing. A target's may be a real value."""
+    if codes := _codes(*_distinct(values)):
+        texts = [f"{code:.15g}" for code in codes]
+        source.fail(
+            "missing_code",
+            f"The target {show(name)} is {' or '.join(texts)} in "
+            f"{np.isin(values, codes).sum():,} of {len(values):,} rows, apart from its other "
+            f"values. If that means no value, set {source.adding('missing', *texts)} "
+            f"data.missing_target=drop. If it is real, set {source.adding('numeric', name)}.",
+        )
+
+
+def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values of a sample, with their counts. The column's extremes are among them."""
+    sample = values[:: 1 + len(values) // _SAMPLE]
+    sample = sample[~np.isnan(sample)]
+    ends = np.setdiff1d([np.nanmin(values), np.nanmax(values)], sample)
+    return np.unique(np.append(sample, ends), return_counts=True)
+
+
+def _date_form(
+    source: Source, name: str, values: np.ndarray, distinct: np.ndarray, targets: np.ndarray
+) -> str | None:
     least, most = distinct[0], distinct[-1]
-    is_named = bool(_DATE_NAME.search(name))
-    if not is_named and (len(distinct) < 10 or np.mean(distinct % 10 == 0) > 0.5):
-        return None  # Round numbers are more likely salaries.
-    if least >= 1900_01_01 and most < 2100_00_00:
+    is_varied = len(distinct) >= 10 and np.mean(distinct % 10 == 0) <= 0.5  # Salaries are round.
+    if least >= 1900_01_01 and most < 2100_00_00 and (is_varied or _TIME_NAME.search(name)):
         month, day = distinct // 100 % 100, distinct % 100
         if ((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31) & (day % 1 == 0)).all():
             return f"dates such as {least:.0f}"
-    spans = _UNDER_A_DATE_NAME if is_named else _UNDER_ANY_NAME
-    is_dated = any(low <= least and most <= high for low, high in spans)
-    return "spreadsheet dates or Unix times" if is_dated else None
+    for pattern, wide, narrow, per_day in _NUMBERED_DATES:
+        form = "spreadsheet dates" if per_day == 1 else "Unix times"
+        if pattern.search(name) and wide[0] <= least and most <= wide[1]:
+            return form
+        if narrow[0] <= least and most <= narrow[1] and (is_varied or per_day > 1):
+            if _follows_the_calendar(values / per_day, targets):
+                return form
+            if is_varied and not _numbers_the_rows(values, distinct):
+                source.notes.append(
+                    f"If column {show(name)} holds {form}, set {source.adding('date', name)}. "
+                    f"Or confirm with {source.adding('numeric', name)}."
+                )
+    return None
 
 
-def _numbers_the_rows(values: np.ndarray, distinct: np.ndarray, sampled: int) -> bool:
+def _follows_the_calendar(days: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether the target depends on the day of the week or the time of day, by an F-test."""
+    rows = np.flatnonzero(~np.isnan(days))[:: 1 + len(days) // _SAMPLE]
+    target = targets[rows].reshape(len(rows), -1)[:, 0].astype(float)
+    for slots in (days[rows] // 1, days[rows] * 7 // 1):
+        # A slot counts once: rows that share a postcode, say, are no independent evidence.
+        distinct, places, sizes = np.unique(slots, return_inverse=True, return_counts=True)
+        means, phases = np.bincount(places, target) / sizes, (distinct % 7).astype(int)
+        if len(distinct) >= 28 and np.ptp(means):
+            usual = (np.bincount(phases, means) / np.bincount(phases).clip(1))[phases]
+            if usual.var() / 6 > 5 * (means - usual).var() / (len(distinct) - 7):
+                return True
+    return False
+
+
+def _numbers_the_rows(values: np.ndarray, distinct: np.ndarray) -> bool:
     """Also after rows were shuffled or removed, or files joined that each count from 1."""
-    if sampled < 20 or (distinct % 1).any():
+    sampled = len(values[:: 1 + len(values) // _SAMPLE])
+    are_years = distinct[0] >= 1600 and distinct[-1] <= 2100 and len(distinct) < 400
+    if sampled < 20 or are_years or (distinct % 1).any():
         return False
-    if len(distinct) == sampled:
+    if len(distinct) >= sampled:
         span = distinct[-1] - distinct[0] + 1
         repeats_by_chance = sampled**2 / (2 * span)
         return bool(span == sampled or repeats_by_chance >= 10)
     return bool(np.mean(np.diff(values[:_SAMPLE]) == 1) >= 0.99) and len(distinct) > 366
 
 
-def _code_place(distinct: np.ndarray, counts: np.ndarray) -> int | None:
-    """0 or -1, if the least or the greatest value recurs, and stands apart from the others."""
-    if len(distinct) < 6:
-        return None
-    for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
-        value, gap = distinct[end], abs(rest[end] - distinct[end])
-        if value % 1 or counts[end] < max(3, counts.sum() / 500):
-            continue
-        is_apart = gap >= (rest[-1] - rest[0]) / 2
-        if end == 0 and value < 0:
-            # A scale may run from -1 to 5, but then -1 is a step like the others.
-            is_step = gap <= np.median(np.diff(rest)) and len(rest) < 10
-            if is_apart or (rest[0] >= 0 and not is_step):
-                return end
-        elif end == -1 and is_apart and _POSITIVE_CODE.fullmatch(f"{value:.0f}"):
-            return end
-    return None
-
-
-def _code_note(source: Source, code: int, shares: dict[str, float], targets: list[str]) -> str:
-    names = sorted(shares, key=lambda name: (name not in targets, -shares[name]))
-    others = f", and also recurs in {show_all(names[1:])}" if names[1:] else ""
-    drop = " data.missing_target=drop" if names[0] in targets else ""
-    return (
-        f"{code} fills {shares[names[0]]:.1%} of column {show(names[0])}, apart from its other "
-        f"values{others}. If it means no value, in every column, set "
-        f"{source.adding('missing', str(code))}{drop}. Or confirm with "
-        f"{source.adding('numeric', *names[:20])}."
-    )
+def _codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
+    """The values at either end that stand apart from the others, as -999 and 9999 tend to."""
+    recurs = counts >= max(3, counts.sum() / 500)
+    ends = sorted({*range(len(distinct))[:3], *range(len(distinct))[-3:]})
+    usual = [place for place in ends if _CODE.fullmatch(f"{distinct[place]:.15g}")]
+    found, rest = [], np.delete(distinct, usual)
+    for place in usual if len(rest) > 1 else ():
+        value, width = distinct[place], rest[-1] - rest[0]
+        gap = max(rest[0] - value, value - rest[-1])
+        if (gap >= width / 2 and recurs[place] and len(rest) >= 5) or (
+            gap >= 3 * width and (recurs[place] or (value < 0 and len(rest) >= 5))
+        ):
+            found.append(float(value))
+    others = ~np.isin(distinct, found)
+    value, rest = distinct[others][0], distinct[others][1:]
+    if value < 0 and value % 1 == 0 and len(rest) >= 5 and recurs[others][0]:
+        gap = rest[0] - value
+        # A scale may run from -1 to 5, but then -1 is a step like the others.
+        is_step = gap <= np.median(np.diff(rest)) and len(rest) < 10
+        if gap >= (rest[-1] - rest[0]) / 2 or (rest[0] >= 0 and not is_step):
+            found.append(float(value))
+    return sorted(found)

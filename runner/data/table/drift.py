@@ -1,22 +1,27 @@
-"""Warns of columns in another file that are unlike those of the training rows."""
+"""Compares the columns of another file with those of the training rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.words import counted
 from runner.data.table.arrow import Strings
 from runner.data.table.dates import format_date
 from runner.data.table.encoders import MARGIN, CategoricalEncoder, Encoder, NumericEncoder
 from runner.data.table.frame import Column
 from runner.data.table.names import show, show_all
+from runner.data.table.sources.base import Source
 
 _SAMPLE = 5000
 _ENOUGH_ROWS = 10
 """Fewer say nothing about a share or a median."""
 _OTHER_UNIT = 8
 """A median this many times larger or smaller suggests another unit."""
+_OTHER_SCALE = 1.5
+"""So does a median and a spread that both change this much, and leave the training range."""
 _MOST_NOTES = 3
 
 
@@ -30,7 +35,7 @@ class Profile:
     sizes: list[float] | None = None
     """The 5th, 50th and 95th percentiles of the magnitudes that aren't 0."""
     other: float | None = None
-    """The share of rows whose category has no feature of its own."""
+    """The share of new rows that can be expected to have a value that no feature tells apart."""
     na_words: dict[str, int] | None = None
     """How often the file has each value that pandas reads as a blank."""
 
@@ -41,8 +46,10 @@ class Profile:
             profile.span = [float(np.nanmin(column)), float(np.nanmax(column))]
             if encoder.type == "numeric" and len(sizes := _sizes(column)) >= _ENOUGH_ROWS:
                 profile.sizes = np.percentile(sizes, [5, 50, 95]).tolist()
-        elif isinstance(encoder, CategoricalEncoder) and encoder.has_other:
-            profile.other = float(encoder.is_other(column).mean())
+        elif isinstance(encoder, CategoricalEncoder) and isinstance(column, Strings):
+            # Good and Turing: a new value is as likely as one that occurred just once.
+            is_lone = column.counts()[column.codes] == 1
+            profile.other = float((encoder.unseen(column) | is_lone).mean())
         return profile
 
     @classmethod
@@ -66,7 +73,9 @@ class Drift:
     profile: Profile
     rows: int = 0
     blank: int = 0
-    other: int = 0
+    unseen: int = 0
+    examples: set[str] = field(default_factory=set)
+    """A few of the unseen values."""
     outside: int = 0
     far: int = 0
     """Outside the training range by more than its own width."""
@@ -77,8 +86,11 @@ class Drift:
     def add(self, column: Column) -> None:
         self.rows += len(column)
         self.blank += int(np.count_nonzero(_blank(self.encoder, column)))
-        if self.profile.other is not None and isinstance(self.encoder, CategoricalEncoder):
-            self.other += int(np.count_nonzero(self.encoder.is_other(column)))
+        if isinstance(self.encoder, CategoricalEncoder) and isinstance(column, Strings):
+            new = column[self.encoder.unseen(column)]
+            self.unseen += len(new)
+            if len(new) and len(self.examples) < _MOST_NOTES:
+                self.examples.update(new.compact().values[:_MOST_NOTES].to_pylist())
         if self.profile.span is None or not isinstance(column, np.ndarray):
             return
         least, most = self.profile.span
@@ -102,24 +114,73 @@ class Drift:
         noise = 4 * np.sqrt(before * (1 - before) / self.rows)
         return self.rows >= _ENOUGH_ROWS and bool(rows / self.rows > before + 0.15 + noise)
 
-    def change_of_values(self) -> str | None:
-        if self.profile.other is not None and self._has_risen(self.other, self.profile.other):
-            return (
-                f"Column {show(self.name)} has rare or unseen values, which all count alike, in "
-                f"{self.other / self.rows:.0%} of rows, against {self.profile.other:.0%} in "
-                "training."
+    def failure(self) -> tuple[str, str] | None:
+        """The failed check, if the model can make nothing of the column."""
+        name, profile, filled = show(self.name), self.profile, self.rows - self.blank
+        was_filled = profile.blank is not None and profile.blank < 0.5
+        if was_filled and not filled and self.rows >= _ENOUGH_ROWS and self.is_newly_blank():
+            return "blank_column", (
+                f"Column {name} is blank in all {self.rows:,} rows, unlike in training. Fill it "
+                "in, or train without it."
             )
-        return self._change_of_unit() or self._change_of_range()
+        enough = _ENOUGH_ROWS // min(2, len(self.examples) or 1)
+        if self.unseen >= max(enough, 0.95 * filled) and self._unseen_before() < 0.25:
+            assert isinstance(self.encoder, CategoricalEncoder)
+            return "unseen_column", (
+                f"Column {name} has values that training never saw in {self.unseen:,} of "
+                f"{self.rows:,} rows: {show_all(sorted(self.examples), 3)}, against "
+                f"{show_all(self.encoder.values, 3)}. Spell them as in training, or train without it."
+            )
+        if self._has_other_unit():
+            return "other_unit", f"{self._change_of_size()} Convert it to the unit of training."
+        return None
 
-    def _change_of_unit(self) -> str | None:
-        if not self.profile.sizes or sum(map(len, self.sizes)) < _ENOUGH_ROWS:
-            return None
-        (low, usual, high), now = self.profile.sizes, float(np.median(np.concatenate(self.sizes)))
-        if min(low, usual / _OTHER_UNIT) <= now <= max(high, usual * _OTHER_UNIT):
-            return None
+    def _unseen_before(self) -> float:
+        is_lumped = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other
+        return float(is_lumped) if self.profile.other is None else self.profile.other
+
+    def _has_other_unit(self) -> bool:
+        """Drift moves a column's values. Another unit scales them, and their spread too."""
+        if not (self.profile.sizes and self.profile.span and sum(map(len, self.sizes)) >= 3):
+            return False
+        sizes, (low, usual, high) = np.concatenate(self.sizes), self.profile.sizes
+        first, now, last = np.percentile(sizes, [5, 50, 95])
+        ratio, outside = now / usual, self.outside / (self.rows - self.blank)
+        if len(sizes) < _ENOUGH_ROWS:
+            return bool(self.far == len(sizes) and ratio >= _OTHER_UNIT)
+        # A file of only the largest or smallest cases would stay among the training values.
+        if ratio >= _OTHER_UNIT and now > high and outside >= 0.05:
+            return True
+        if ratio <= 1 / _OTHER_UNIT and np.percentile(sizes, 90) < low:
+            return True
+        is_held = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
+        if not is_held or outside < 0.5 or len(sizes) < 3 * _ENOUGH_ROWS or high == low:
+            return False
+        spread, (least, most) = (last - first) / (high - low), self.profile.span
+        goes_on = abs(sizes.min() - most) <= MARGIN * (most - least)  # As a running total does.
+        has_grown = min(ratio, spread) >= _OTHER_SCALE and not goes_on
+        return bool(has_grown or (ratio <= 1 / _OTHER_SCALE and 0.8 < spread / ratio < 1.25))
+
+    def advice(self) -> str | None:
+        if self.unseen and (
+            not self._unseen_before() or self._has_risen(self.unseen, self._unseen_before())
+        ):
+            return (
+                f"Column {show(self.name)} has values that were not seen in training, such as "
+                f"{show(min(self.examples))}, in {self.unseen:,} of {counted(self.rows, 'row')}. "
+                "They count as none of the known categories."
+            )
+        if self.profile.sizes and sum(map(len, self.sizes)) >= _ENOUGH_ROWS:
+            (low, usual, high), now = self.profile.sizes, np.median(np.concatenate(self.sizes))
+            if not min(low, usual / _OTHER_UNIT) <= now <= max(high, usual * _OTHER_UNIT):
+                return self._change_of_size()
+        return self._change_of_range()
+
+    def _change_of_size(self) -> str:
+        assert self.profile.sizes
         return (
-            f"Column {show(self.name)} is far from its training range: a typical value is "
-            f"{now:.4g}, against {usual:.4g}. Check that its unit is the same."
+            f"Column {show(self.name)} has a typical value of "
+            f"{np.median(np.concatenate(self.sizes)):.4g}, against {self.profile.sizes[1]:.4g} in training."
         )
 
     def _change_of_range(self) -> str | None:
@@ -136,12 +197,21 @@ class Drift:
             f"{self.outside:,} of {counted(self.rows, 'row')}, "
             f"as far as {shown(self.furthest[1])}. "
             + ("They count as the edge of that range." if is_held else "The model may be far off.")
-            + " Check that its unit is the same." * (not is_date)
         )
 
 
-def drift_notes(columns: list[Drift]) -> list[str]:
-    changes = {each.name: note for each in columns if (note := each.change_of_values())}
+def report_drift(
+    source: Source, columns: list[Drift], others: Sequence[tuple[str, str]] = ()
+) -> None:
+    """`others` are the file's further failed checks, so that one message has them all."""
+    failed = {each.name: found for each in columns if (found := each.failure())}
+    failures = [*others, *failed.values()]
+    source.notes += _advice([each for each in columns if each.name not in failed])
+    findings.replay((check, source.about(message)) for check, message in failures)
+
+
+def _advice(columns: list[Drift]) -> list[str]:
+    changes = {each.name: note for each in columns if (note := each.advice())}
     notes = list(changes.values())[:_MOST_NOTES]
     if more := list(changes)[_MOST_NOTES:]:
         notes.append(f"Also unlike the training rows: {show_all(more)}.")

@@ -25,6 +25,7 @@ from runner.data.table.options import ColumnType, Options
 MARGIN = 0.1
 """How far a number may lie outside the training range, as a share of that range."""
 _READ_AS_BLANK = ("na", "n/a", "#n/a", "<na>", "nan", "null")
+_FOLDS, _MOST_MEANS = 10, 16
 
 
 @dataclass
@@ -55,6 +56,10 @@ class Encoder(ABC):
         """The column in the form that `fit` and `encode` take."""
         return frame.strings(name)
 
+    def values_of(self, frame: Frame, name: str) -> Column:
+        """As `read`, for another file, with what training has shown of the column."""
+        return self.read(frame, name)
+
     @property
     def aliases(self) -> dict[str, str]:
         """Spellings that other files may use, each with the value that it stands for here."""
@@ -72,6 +77,8 @@ class NumericEncoder(Encoder):
     flag_missing: bool
     limits: list[float] | None = None
     """The least and greatest value that is encoded. Any beyond them counts as the nearer one."""
+    codes: list[float] = field(default_factory=list, kw_only=True)
+    """Numbers that stand for no value in this column."""
 
     @classmethod
     def read(cls, frame: Frame, name: str) -> Column:
@@ -96,12 +103,13 @@ class NumericEncoder(Encoder):
         is_flag = np.isclose(self.std**2, self.mean * (1 - self.mean), rtol=1e-9, atol=0)
         return flag_aliases(["0", "1"]) if is_flag else {}
 
-    def with_digits(self, column: Strings) -> Strings:
-        """With 1 and 0 for the words of yes and no, if it was trained on those."""
-        if not self.aliases:
-            return column
-        texts = column.values.to_pylist()
-        return column.mapped(from_strings([str(FLAGS.get(t.lower(), t)) for t in texts]))
+    def values_of(self, frame: Frame, name: str) -> Column:
+        cells = frame.columns[name]
+        if self.type == "numeric" and isinstance(cells, Strings) and self.aliases:
+            digits = [str(FLAGS.get(text.lower(), text)) for text in cells.values.to_pylist()]
+            frame.columns[name] = cells.mapped(from_strings(digits))
+        values = np.asarray(self.read(frame, name))
+        return np.where(np.isin(values, self.codes), np.nan, values) if self.codes else values
 
     def scaled(self, column: np.ndarray) -> np.ndarray:
         held = column if self.limits is None else column.clip(self.limits[0], self.limits[1])
@@ -176,13 +184,20 @@ class CategoricalEncoder(Encoder):
     method = (
         "one-hot over values, after trimming, NFKC, case folding, and cutting off final points and "
         "the '.0' of whole numbers, with '' for missing; any other value sets one more feature if "
-        "has_other, and none if not"
+        "has_other, and none if not; then, for a value in rare, its entry in each list of means, "
+        "and for any other, zeros"
     )
 
     values: list[str]
     has_other: bool
     respellings: dict[str, str] = field(default_factory=dict)
     """What pandas or a spreadsheet makes of a value, and that value."""
+    rare: list[str] = field(default_factory=list, repr=False)
+    """The training rows' other values. A feature for each would make a table too wide."""
+    means: list[list[float]] = field(default_factory=list, repr=False)
+    """For each target or class, its mean in the rows of each of `rare`, standardised."""
+    written: list[str] = field(default_factory=list, repr=False)
+    """The file's spellings that aren't ASCII. An exported model can't fold those of `rare`."""
 
     @classmethod
     def read(cls, frame: Frame, name: str) -> Column:
@@ -195,15 +210,38 @@ class CategoricalEncoder(Encoder):
         column = column.compact()
         ranked = sorted(zip((-column.counts()).tolist(), column.values.to_pylist(), strict=True))
         kept = sorted(value for _, value in ranked[: options.max_categories])
-        found = _respellings(kept, [value for _, value in ranked]) if options.revision > 1 else {}
-        return cls(name, kept, len(kept) < len(ranked), found)
+        seen = [value for _, value in ranked]
+        rare = sorted(seen[options.max_categories :]) if options.corrects else []
+        found = _respellings(kept + rare, seen) if options.revision > 1 else {}
+        return cls(name, kept, len(kept) < len(ranked), found, rare)
+
+    def fit_means(self, column: Strings, targets: np.ndarray) -> np.ndarray:
+        """Set `means` from the training rows, and give those rows' own features for them.
+
+        A row's features come from the other folds, or they would give its target away.
+        """
+        places, count = self._places(column) - len(self.values) - 1, len(self.rare)
+        rows = np.flatnonzero(places >= 0)
+        places, scores = places[rows], _scores(targets, rows)
+        cells = places * _FOLDS + np.random.default_rng(0).permutation(len(rows)) % _FOLDS
+        sizes = np.bincount(cells, minlength=count * _FOLDS).reshape(count, _FOLDS)
+        features, self.means = np.zeros((len(column), scores.shape[1]), np.float32), []
+        for score, feature in zip(scores.T, features.T, strict=True):
+            sums = np.bincount(cells, score, count * _FOLDS).reshape(count, _FOLDS)
+            size, total = sizes.sum(1), sums.sum(1)
+            weight = size + _prior_rows(score, size, total)
+            self.means.append((total / weight).round(4).tolist())
+            feature[rows] = ((total[:, None] - sums) / (weight[:, None] - sizes)).ravel()[cells]
+        return features
 
     @property
     def width(self) -> int:
-        return len(self.values) + self.has_other
+        return len(self.values) + self.has_other + len(self.means)
 
     def _places(self, column: Strings) -> np.ndarray:
-        if len(column.values) <= 16:  # Each call to Arrow costs as much as many look-ups.
+        """Each row's place among `values`, then one for any unseen value, then `rare`."""
+        # Each call to Arrow costs as much as many look-ups, and hashes all that is known.
+        if len(column.values) <= max(16, len(self.rare) // 4):
             places = [self._place_of.get(v, len(self.values)) for v in column.values.to_pylist()]
             return np.array(places, int)[column.codes]
         few = len(column.values) < len(column)
@@ -218,23 +256,31 @@ class CategoricalEncoder(Encoder):
 
     @cached_property
     def _known(self) -> pa.Array:
-        return from_strings([*self.values, *self.aliases])
+        return from_strings(list(self._place_of))
 
     @cached_property
     def _place_of_known(self) -> np.ndarray:
-        """The feature for each of `_known`, and last that for any other value."""
-        own = len(self.values)
-        return np.array([*range(own), *map(self.values.index, self.aliases.values()), own])
+        """The place of each of `_known`, and last that of any other value."""
+        return np.array([*self._place_of.values(), len(self.values)])
 
     @cached_property
     def _place_of(self) -> dict[str, int]:
-        return dict(zip(self._known.to_pylist(), self._place_of_known.tolist(), strict=False))
+        places = {value: place for place, value in enumerate(self.values)}
+        places |= {value: place for place, value in enumerate(self.rare, len(self.values) + 1)}
+        return {alias: places[value] for alias, value in self.aliases.items()} | places
+
+    @cached_property
+    def _means(self) -> np.ndarray:
+        return np.array(self.means, np.float32).T
 
     def encode(self, column: Column, out: np.ndarray) -> None:
         assert isinstance(column, Strings)
-        places = self._places(column)
-        rows = np.flatnonzero(places < self.width)
-        out[rows, places[rows]] = 1
+        places, own = self._places(column), len(self.values)
+        rows = np.flatnonzero(places < own) if not self.has_other else np.arange(len(places))
+        out[rows, np.minimum(places[rows], own)] = 1
+        if self.means:
+            rows = np.flatnonzero(places > own)
+            out[rows, own + 1 :] = self._means[places[rows] - own - 1]
 
     def is_blank(self, column: Strings) -> np.ndarray:
         """Which rows have no value, or the word that stands for none here."""
@@ -242,17 +288,13 @@ class CategoricalEncoder(Encoder):
             return column.blank()
         return self._places(column) == self._place_of[""]
 
-    def is_other(self, column: Column) -> np.ndarray:
-        """Which rows have a value that is none of `values`."""
-        assert isinstance(column, Strings)
+    def unseen(self, column: Strings) -> np.ndarray:
+        """Which rows have a value that no feature tells from others."""
         return (self._places(column) == len(self.values)) & ~column.blank()
 
-    def unseen(self, column: Strings) -> np.ndarray:
-        """Which rows have a value that no feature stands for."""
-        unknown = self._places(column) >= self.width
-        return unknown & ~column.blank() if unknown.any() else unknown
-
     def summary(self) -> str:
+        if self.rare:
+            return f"{len(self.values)} commonest + {len(self.rare):,}"
         if self.has_other:
             return f"{len(self.values)} commonest + other"
         return ", ".join(filter(None, self.values[:12]))
@@ -314,6 +356,35 @@ def _respellings(kept: list[str], seen: list[str]) -> dict[str, str]:
     changed = {respelled(value): value for value in kept if respelled(value) != value}
     uses = Counter(map(respelled, seen if changed else ()))
     return {new: value for new, value in changed.items() if uses[new] == 1}
+
+
+def _scores(targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These rows' targets, as at most `_MOST_MEANS` standardised columns."""
+    mixing = np.random.default_rng(0)  # Many classes or labels are projected on random axes.
+    if targets.ndim == 1:
+        count = int(targets.max()) + 1
+        if count > _MOST_MEANS:
+            axes = mixing.normal(size=(count, _MOST_MEANS))
+        else:
+            axes = np.eye(count)[:, int(count == 2) :]
+        scores = axes[targets[rows]]
+    elif (count := targets.shape[1]) > _MOST_MEANS:
+        scores = targets[rows] @ mixing.normal(size=(count, _MOST_MEANS))
+    else:
+        scores = targets[rows]
+    return np.stack([(each - mean) / std for each in scores.T for mean, std in [moments(each)]], 1)
+
+
+def _prior_rows(scores: np.ndarray, sizes: np.ndarray, totals: np.ndarray) -> float:
+    """How many average rows to add to each value's: the variance within values over that between.
+
+    So a column that says nothing of the target gives means near 0.
+    """
+    rows, values = len(scores), np.count_nonzero(sizes)
+    if rows == values:
+        return float(rows)
+    within = (scores @ scores - (totals**2 / sizes.clip(1)).sum()) / (rows - values)
+    return float(np.clip(within / max(1 - within, 1e-3), 0.01, None))
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:

@@ -29,6 +29,8 @@ class Conventions:
     date_orders: dict[str, str] = field(default_factory=dict)
     """The order that each column has been read in, which later chunks must keep to."""
     units: dict[str, str] = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict)
+    """The largest value that each column in percent is known to have."""
 
 
 @dataclass
@@ -97,15 +99,20 @@ class Frame:
             values[[unit not in ("", usual) for _, unit in read]] = np.nan
         bad = np.isnan(values) & ~_absent(texts)
         values[np.isin(values, numbers.missing_codes(missing))] = np.nan
+        if "%" in units:
+            shares, marked = self.conventions.shares, [unit == "%" for _, unit in read]
+            shares[name] = np.fmax.reduce(np.abs(values[marked]), initial=shares.get(name, 0))
         self.check_percents(name, values[[not unit for _, unit in read]])
         return values[column.codes], bad[column.codes]
 
     def check_percents(self, name: str, bare: np.ndarray) -> None:
         """Among percentages, a `bare` 0.15 is what a spreadsheet stores, but 15 lost its sign."""
-        if self.conventions.units.get(name) == "%" and (np.abs(bare) > 1).any():
-            self.source.notes.append(
-                f"Column {show(name)} is in percent, but some cells have no % sign. They are "
-                "taken as shares, so 15 means 1500%. Add the sign if that is wrong."
+        most = max(1, 2 * self.conventions.shares.get(name, 0))
+        if self.conventions.units.get(name) == "%" and (np.abs(bare) > most).any():
+            self.source.fail(
+                "percent_sign",
+                f"Column {show(name)} is in percent, but some cells have no % sign, and a bare 15 "
+                "means 1500%. Add the sign, or write shares such as 0.15.",
             )
 
     def _decimal(self, name: str, column: Strings, texts: list[str]) -> str:

@@ -31,7 +31,7 @@ from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 from runner.integrations.hf.processors import keeps_processor
 
-VERSION = 7
+VERSION = 8
 """Raised whenever the same file and settings would be prepared differently."""
 
 
@@ -88,7 +88,8 @@ def load_table(
         group, time: A column whose groups stay in one split, or whose order the splits follow.
         features, drop: The only columns to use, and those to leave out.
         numeric, categorical, date, text: Columns of each type, where it is not to be inferred.
-        max_categories: How many of a column's commonest values get a feature of their own.
+        max_categories: How many of a column's commonest values get a feature of their own. The
+            others are told apart by their mean target.
         text_features: How many buckets the words of a text column are hashed into.
         pretrained, max_length: A Hugging Face tokenizer, and how many tokens a row keeps.
         missing: More spellings of "no value".

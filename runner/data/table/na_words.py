@@ -1,6 +1,5 @@
 """Values such as `None` and `NA`, which pandas turns into blanks when it reads a file."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +7,11 @@ import pyarrow.compute as pc
 
 from runner.common.words import counted
 from runner.data.table.arrow import Strings, from_strings, to_numpy
-from runner.data.table.names import show, show_all
+from runner.data.table.names import show
 
 _WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
 """Letter case matters to pandas: it keeps `none`."""
-_UNLIKELY = 0.01
+_UNLIKELY, _ENOUGH_BLANKS = 0.01, 10
 
 
 def count_na_words(column: Strings) -> dict[str, int] | None:
@@ -57,24 +56,17 @@ class NaWords:
             return column
         return column.mapped(from_strings([v or self.reading for v in column.values.to_pylist()]))
 
-    @property
-    def is_doubtful(self) -> bool:
-        if self.is_intact or not self.blanks:
-            return False
+    def doubt(self) -> tuple[str, str] | None:
+        """The failed check, if some blanks may have been read otherwise than the file's cells."""
+        share = self.counts.get(self.reading, 0) / sum(self.counts.values())
         if self.has_nan:
-            return len(self.counts) > 1
-        return (self.counts.get("", 0) / sum(self.counts.values())) ** self.blanks < _UNLIKELY
-
-
-def na_word_notes(columns: Sequence[NaWords]) -> list[str]:
-    doubtful = sorted((each for each in columns if each.is_doubtful), key=lambda each: -each.blanks)
-    if not doubtful:
-        return []
-    worst, more = doubtful[0], [each.name for each in doubtful[1:]]
-    return [
-        f"Column {show(worst.name)} has {counted(worst.blanks, 'blank')} and no "
-        f"{show(worst.word)}, which was a value in training, and which pandas reads as a blank. "
-        f"They count as {show(worst.reading) if worst.reading else 'missing'}. "
-        + f"The same doubt holds for {show_all(more)}. " * bool(more)
-        + "To keep the two apart, give pandas keep_default_na=False."
-    ]
+            is_doubtful = share**self.blanks < 0.95
+        else:
+            is_doubtful = self.blanks >= _ENOUGH_BLANKS and share**self.blanks < _UNLIKELY
+        if self.is_intact or not is_doubtful:
+            return None
+        return "pandas_blanks", (
+            f"Column {show(self.name)} has {counted(self.blanks, 'blank')} and no "
+            f"{show(self.word)}, which was a value in training, and which pandas reads as a blank. "
+            "Read the file with keep_default_na=False, or predict from the file itself."
+        )

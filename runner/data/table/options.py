@@ -104,7 +104,13 @@ class Options:
     target_transform: TransformName | None = None
     revision: int = 1
     """Which rules settle a guess. From 2, labels are ordered without their quotation marks, and
-    a header that looks like data is refused."""
+    a header that looks like data is refused. For 3, see `corrects`."""
+
+    @property
+    def corrects(self) -> bool:
+        """Whether numbers may be read as dates, ids or codes, labels be merged and reordered, and
+        recurring names and rare values be kept as categories."""
+        return self.revision >= 3
 
     def as_key(self) -> dict[str, object]:
         """For the fingerprint. It lacks unused defaults, as did those that stored runs have."""

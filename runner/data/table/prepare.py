@@ -13,11 +13,18 @@ from runner.common.targets import Targets
 from runner.data.cache import Prepared
 from runner.data.preprocessing import Description
 from runner.data.splits import Origins, SplitPlan
+from runner.data.table.arrow import Strings
 from runner.data.table.collect import read_frame
-from runner.data.table.column_types import infer_type, recurring_text_notes
-from runner.data.table.disguises import disguise_notes
+from runner.data.table.column_types import infer_type
+from runner.data.table.disguises import unmask
 from runner.data.table.drift import Profile
-from runner.data.table.encoders import ENCODERS, Encoder, NumericEncoder, TextEncoder
+from runner.data.table.encoders import (
+    ENCODERS,
+    CategoricalEncoder,
+    Encoder,
+    NumericEncoder,
+    TextEncoder,
+)
 from runner.data.table.frame import AmbiguousDates, Column, Frame
 from runner.data.table.na_words import count_na_words
 from runner.data.table.names import show, show_all
@@ -60,23 +67,25 @@ def prepare(
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds = _column_types(frame, roles, options, tokens is not None)
+    inferred = [n for n in kinds if kinds[n] == "numeric" and n not in (*roles.types, roles.time)]
+    codes = unmask(frame, kinds, inferred, targets) if options.corrects else {}
+    spelled = {n: frame.strings(n).values for n in kinds if kinds[n] == "categorical"}
     na_words = _na_words(frame, kinds) if options.revision > 1 else {}
     columns = _read_features(frame, kinds)
-    numeric = {n: c for n, c in columns.items() if kinds[n] == "numeric"}
-    numeric |= dict(zip(roles.targets, targets.T, strict=True)) if target.is_numeric else {}
-    inferred = {n: np.asarray(c) for n, c in numeric.items() if n not in roles.types}
-    source.notes += disguise_notes(source, inferred, roles.targets)
-    del numeric, inferred  # They would keep each column in memory after it is scaled.
     parts = split_rows(frame, roles, plan, targets, set(files), columns)
     train = parts["train"]
     target.fit_training_rows(frame.source, targets[train])
-    encoders, profiles = [], {}
+    encoders, profiles, means = [], {}, {}
     for name in columns:
         seen = columns[name][train]
-        encoders.append(
-            TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
-        )
-        profiles[name] = replace(Profile.of(encoders[-1], seen), na_words=na_words.get(name))
+        encoder = TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
+        if isinstance(encoder, NumericEncoder):
+            encoder.codes = codes.get(name, [])
+        if isinstance(encoder, CategoricalEncoder) and encoder.rare and isinstance(seen, Strings):
+            means[name] = encoder.fit_means(seen, target.scaled(targets[train]))
+            encoder.written = [text for text in spelled[name].to_pylist() if not text.isascii()]
+        encoders.append(encoder)
+        profiles[name] = replace(Profile.of(encoder, seen), na_words=na_words.get(name))
     for place, encoder in enumerate(target.as_columns()):
         profiles[encoder.name] = Profile.of(encoder, targets[train, place])
     ids = [name for name, kind in kinds.items() if kind == "id"]
@@ -97,6 +106,8 @@ def prepare(
     splits, notes = {}, {"train": source.notes}
     for split, rows in parts.items():
         features = scaled.encode(list(columns.values()), rows)
+        if split == "train":
+            scaled.put_means(features, means)
         splits[split] = [features, targets[rows].astype(target.dtype)]
         if weights is not None:
             splits[split].append(weights[rows])
@@ -151,9 +162,10 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     if not keep.any():
         raise DataError(f"{source.path} has no row with a value for {show_all(names)}.")
     if not keep.all():
-        source.notes.append(dropped_note(source, frame.lines[~keep].tolist(), "a missing target"))
+        source.decide(dropped_note(source, frame.lines[~keep].tolist(), "a missing target"))
         frame = frame.where(keep)
-    target.fit_column(frame, declared == "categorical", options)
+    own_type = "numeric" if target.is_numeric else "categorical"
+    target.fit_column(frame, [n for n in names if roles.types.get(n) == own_type], options)
     return frame, target
 
 
@@ -161,16 +173,14 @@ def _column_types(
     frame: Frame, roles: Roles, options: Options, only_text: bool
 ) -> dict[str, ColumnType]:
     """The type of each column without another role."""
+    takes_names = options.corrects and not only_text
     kinds = {
-        name: roles.types.get(name) or infer_type(frame, name, options.max_categories)
+        name: roles.types.get(name) or infer_type(frame, name, options.max_categories, takes_names)
         for name in frame.source.names
         if roles.of(name) is None
     }
     if only_text:
         keep_text(frame, kinds)
-    else:
-        texts = [name for name, kind in kinds.items() if kind == "text" and name not in roles.types]
-        frame.source.notes += recurring_text_notes(frame, texts)
     return kinds
 
 
@@ -185,9 +195,13 @@ def _read_features(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Colu
     """The values of the columns that make features."""
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
     columns: dict[str, Column] = {}
+    merged: list[str] = []
     for name in names:
         with suppress(AmbiguousDates):  # Tried again below: other columns may show the order.
             columns[name] = ENCODERS[kinds[name]].read(frame, name)
+            before, after = frame.columns[name], columns[name]
+            if isinstance(before, Strings) and isinstance(after, Strings):
+                merged += [name] * (len(after.values) < len(before.values))
             if kinds[name] != "date":
                 frame.columns[name] = columns[name]
     columns = {n: columns[n] if n in columns else frame.dates(n) for n in names}
@@ -196,13 +210,16 @@ def _read_features(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Colu
         found = f" {show_all(ids)} seems to be an id; data.numeric or data.text keeps it."
         problem = f"{frame.source.path} has no column to learn from, besides the target."
         raise DataError(problem + (found if ids else ""))
+    source = frame.source
+    if merged:
+        source.decide(
+            f"In {show_all(merged)}, values that differ only in letter case or form are one."
+        )
     if ids:
         kept = "numeric" if isinstance(frame.columns[ids[0]], np.ndarray) else "categorical"
-        verdict = "looks like an id, so it is" if len(ids) == 1 else "look like ids, so they are"
-        frame.source.notes.append(
-            f"{show_all(ids)} {verdict} left out. Confirm with "
-            f"{frame.source.adding('drop', *ids[:5])}, or undo with "
-            f"{frame.source.adding(kept, ids[0])}."
+        source.decide(
+            f"Left out as an id or a row number: {show_all(ids)} "
+            f"({source.adding(kept, ids[0])} undoes it)."
         )
     return columns
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Self, cast
 
@@ -18,14 +19,13 @@ from runner.common.words import counted
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
-from runner.data.table.arrow import Strings
 from runner.data.table.cells import TableCells
 from runner.data.table.collect import stream_frames
-from runner.data.table.drift import Drift, Profile, drift_notes
-from runner.data.table.encoders import ENCODERS, CategoricalEncoder, Encoder, NumericEncoder
+from runner.data.table.drift import Drift, Profile, report_drift
+from runner.data.table.encoders import ENCODERS, Encoder
 from runner.data.table.frame import Column, Frame
-from runner.data.table.na_words import NaWords, na_word_notes
-from runner.data.table.names import show, show_all
+from runner.data.table.na_words import NaWords
+from runner.data.table.names import show
 from runner.data.table.options import POLICIES, ColumnType, Dialect
 from runner.data.table.roles import match_columns, name_by_position
 from runner.data.table.sources import open_source
@@ -34,13 +34,14 @@ from runner.data.table.sources.lines import open_texts
 from runner.data.table.targets import FORMS, Target, read_weights
 from runner.errors import DataError, warn
 
-FORMAT = 2
-"""Format 2 has `limits` and a `transform`, which a reader of format 1 would pass over."""
+FORMAT = 3
+"""An older reader would pass over `limits` and `transform` (from 2), and `codes` and `rare`."""
 MAX_FEATURES = 50_000
 _BLOCK = 1 << 20
 """How many features are encoded at a time."""
 _METHODS = {
     "limits": "if given, x or t is clipped to them before it is standardised, but not for cycles",
+    "codes": "a number that is one of these counts as missing",
     "aliases": "a cell that is one of these keys, after case folding, is read as that key's value",
     "transform": "if given, the target's mean and std are those of this function of it",
 }
@@ -99,7 +100,7 @@ class TablePreprocessing(Preprocessing):
 
     @classmethod
     def from_description(cls, description: Description) -> Self:
-        if description.get("format") not in (1, FORMAT):
+        if description.get("format") not in range(1, FORMAT + 1):
             raise DataError(
                 f"This table preprocessing has format {description.get('format')}, but this "
                 f"version reads up to format {FORMAT}. Upgrade runner."
@@ -181,7 +182,7 @@ class TablePreprocessing(Preprocessing):
         targets = [source.find(name, "target") for name in self.target.names]
         weight = source.match(self.target.weight) if self.target.weight else None
         if self.target.weight and not weight:
-            source.notes.append(f"There is no column {show(self.target.weight)}: all rows weigh 1.")
+            source.decide(f"There is no column {show(self.target.weight)}, so all rows weigh 1.")
         blocks, dropped = [], []
         drifts = list(map(self._drift, self.target.as_columns(), targets))
         for frame, columns in self._frames(source, names, [*targets, *filter(None, [weight])]):
@@ -202,9 +203,9 @@ class TablePreprocessing(Preprocessing):
             dropped += np.delete(lines, rows).tolist()
         if not sum(len(block[0]) for block in blocks):
             raise DataError(f"{path} has no row with a target that is known from training.")
-        source.notes += drift_notes(drifts)
+        report_drift(source, drifts)
         if dropped:
-            source.notes.append(dropped_note(source, dropped, "a missing or unseen target"))
+            source.decide(dropped_note(source, dropped, "a missing or unseen target"))
         features, *others = zip(*blocks, strict=True)
         *arrays, lines = map(np.concatenate, others)
         return [self.join(features), *arrays], Origins(source.unit, lines), source.notes
@@ -229,6 +230,13 @@ class TablePreprocessing(Preprocessing):
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(fill, range(0, len(rows), step)))
         return features
+
+    def put_means(self, features: np.ndarray, means: Mapping[str, np.ndarray]) -> None:
+        """Give the training rows their own features from each column's `fit_means`."""
+        ends = accumulate(encoder.width for encoder in self.encoders)
+        for encoder, end in zip(self.encoders, ends, strict=True):
+            if (own := means.get(encoder.name)) is not None:
+                features[:, end - own.shape[1] : end] = own
 
     def check_size(self, rows: int) -> None:
         width = self.width
@@ -267,7 +275,6 @@ class TablePreprocessing(Preprocessing):
         pairs = list(zip(self.encoders, names, strict=True))
         verbatim = {name for encoder, name in pairs if encoder.type != "numeric"} | set(others)
         units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
-        unseen: dict[str, str] = {}
         drifts = list(map(self._drift, self.encoders, names))
         worded = [
             NaWords(each.name, each.profile.na_words, each.name in source.with_nan)
@@ -277,29 +284,16 @@ class TablePreprocessing(Preprocessing):
         for frame in stream_frames(source, {*names, *others}, verbatim, units):
             for each in worded:
                 frame.columns[each.name] = each.restored(frame.strings(each.name))
-            for name in units.keys() & frame.columns.keys():
-                if isinstance(bare := frame.columns[name], np.ndarray):
-                    frame.check_percents(name, bare)
-            for encoder, name in pairs:
-                cells = frame.columns[name]
-                if type(encoder) is NumericEncoder and isinstance(cells, Strings):
-                    frame.columns[name] = encoder.with_digits(cells)
-            columns = [encoder.read(frame, name) for encoder, name in pairs]
-            for (encoder, name), column in zip(pairs, columns, strict=True):
-                if name in unseen or not isinstance(encoder, CategoricalEncoder):
-                    continue
-                if isinstance(column, Strings) and (new := encoder.unseen(column)).any():
-                    unseen[name] = frame.strings(name).at(int(np.argmax(new)))
+            for drift in drifts:
+                if units.get(drift.name) == "%" and drift.profile.span:
+                    frame.conventions.shares[drift.name] = max(map(abs, drift.profile.span))
+                    if isinstance(bare := frame.columns[drift.name], np.ndarray):
+                        frame.check_percents(drift.name, bare)
+            columns = [encoder.values_of(frame, name) for encoder, name in pairs]
             for drift, column in zip(drifts, columns, strict=True):
                 drift.add(column)
             yield frame, columns
-        source.notes += drift_notes(drifts) + na_word_notes(worded)
-        if unseen:
-            name, value = next(iter(unseen.items()))
-            source.notes.append(
-                f"Values in {show_all(list(unseen))} were not seen in training, such as "
-                f"{show(value)}. They count as none of the known categories."
-            )
+        report_drift(source, drifts, [doubt for each in worded if (doubt := each.doubt())][:1])
 
 
 def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:

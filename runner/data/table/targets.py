@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import compress
 from typing import ClassVar
@@ -12,16 +13,20 @@ import numpy as np
 from runner.common.targets import Targets
 from runner.common.transforms import TRANSFORMS, TransformName
 from runner.common.words import counted
+from runner.data.table.disguises import check_target
 from runner.data.table.encoders import NumericEncoder, fold_value, moments
 from runner.data.table.flags import FLAGS, flag_aliases
 from runner.data.table.frame import Frame
-from runner.data.table.names import natural, show, show_all
+from runner.data.table.names import natural, override, show, show_all
 from runner.data.table.numbers import MISSING, looks_numeric
 from runner.data.table.options import ColumnType, Options, Policy
 from runner.data.table.sources.base import Source
 from runner.errors import ConfigError, DataError
 
 MAX_CLASSES = 10_000
+_YES = re.compile(r"1|true|yes|y|t|pos(itive)?")
+_NO = re.compile(r"0|-1|false|no|n|f|neg(ative)?|none|no[nt]?[\W_].+|no[nt].{4,}")
+_CODE = re.compile(r"-9{2,}(\.0)?")
 
 
 @dataclass
@@ -56,11 +61,15 @@ class Target(ABC):
                 "and add task=multilabel."
             )
 
-    def fit_column(self, frame: Frame, declared: bool, options: Options) -> None:
-        """Learn from all rows. `declared` is whether data.categorical names the target."""
+    def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
+        """Learn from all rows. `declared` are the targets whose type the user has set."""
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         """Learn from the encoded training rows."""
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """Encoded targets, on the scale that a model is trained on."""
+        return np.asarray(getattr(np, self.transform or "asarray")(values))
 
     def as_columns(self) -> list[NumericEncoder]:
         """Each target that is a quantity, to compare other files' values with training's."""
@@ -102,8 +111,8 @@ class ClassTarget(Target):
             )
         super().check(source)
 
-    def fit_column(self, frame: Frame, declared: bool, options: Options) -> None:
-        name = self.names[0]
+    def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
+        name, source = self.names[0], frame.source
         column = frame.strings(name).compact()
         counts = column.counts()
         labels = column.values[: MAX_CLASSES + 1].to_pylist()
@@ -120,7 +129,10 @@ class ClassTarget(Target):
                 f"{where} has {found}, too many to be classes (the limit is {MAX_CLASSES:,}, and "
                 "classes must recur). Check data.target, or merge the rare labels."
             )
-        if len(labels) < 2:
+        sizes = dict(zip(labels, counts.tolist(), strict=True))
+        if options.corrects and not declared:
+            sizes = _merged(source, name, sizes)
+        if len(labels := list(sizes)) < 2:
             raise DataError(
                 f"{where} is {show(labels[0])} in every row, so there is nothing to learn."
             )
@@ -129,14 +141,16 @@ class ClassTarget(Target):
             self.classes.sort(key=lambda label: natural(_unquoted(label)))
         if options.positive is not None:
             self.classes = _positive_last(self.classes, options.positive, where)
-        frame.source.notes += _label_notes(frame.source, self.classes)
-        if not declared and _may_be_counts(labels, counts):
-            frame.source.notes.append(
-                f"The target {show(name)} has {len(labels):,} different numbers, from "
-                f"{self.classes[0]} to {self.classes[-1]}, and each is taken as a class. For a "
-                "count or an amount, add task=regression. Or confirm with "
-                f"{frame.source.adding('categorical', name)}."
-            )
+        elif options.corrects and len(labels) == 2:
+            rare, common = self.classes
+            if is_wrong_positive(self.classes, sizes[common] / len(frame)):
+                self.classes.reverse()
+                source.decide(
+                    f"The positive class, with the id 1, is the rarer {show(rare)} "
+                    f"({override('positive', common)} undoes it)."
+                )
+        if not declared:
+            _check_labels(source, name, {label: sizes[label] for label in self.classes})
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         sizes = np.bincount(values, minlength=self.outputs)
@@ -155,8 +169,10 @@ class ClassTarget(Target):
         for label in labels[:MAX_CLASSES]:
             if label not in ids and (found := _class_of(label, spellings)) is not None:
                 ids[label] = found
-                note = f"The label {show(label)} is taken as the class {show(classes[ids[label]])}."
-                frame.source.notes.append(note)
+                if not frame.source.dialect.binding:  # Merged labels were reported.
+                    frame.source.decide(
+                        f"The label {show(label)} is read as {show(classes[found])}."
+                    )
         encoded = np.array([ids.get(label, -1) for label in labels], np.int64)[column.codes]
         if self.unseen_label == "error" and (encoded < 0).any():
             row = int(np.argmax(encoded < 0))
@@ -178,8 +194,13 @@ class ClassTarget(Target):
 class NumberTarget(Target):
     is_numeric = True
 
+    def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
+        for name in self.names:
+            if name not in declared:
+                check_target(frame.source, name, frame.numbers(name))
+
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
-        scale = getattr(np, self.transform or "asarray")
+        scale = self.scaled
         mean, std = zip(*map(moments, scale(values).T), strict=True)
         self.mean, self.std = list(mean), list(std)
         rounding = np.abs(scale(values.astype(np.float32).astype(float)) - scale(values)).max(0)
@@ -213,7 +234,7 @@ class NumberTarget(Target):
 
 
 class LabelTarget(Target):
-    def fit_column(self, frame: Frame, declared: bool, options: Options) -> None:
+    def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
         self.classes = self.names
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
@@ -273,13 +294,6 @@ def _is_continuous(labels: list[str], counts: np.ndarray) -> bool:
     return (distinct > 20 and rare > 0.25) or (distinct > 5 and distinct > 0.8 * rows)
 
 
-def _may_be_counts(labels: list[str], counts: np.ndarray) -> bool:
-    """Numbered classes of equal size are passed over, and so are codes with leading zeros."""
-    if len(labels) <= 20 or counts.max() <= 1.5 * counts.min():
-        return False
-    return all(looks_numeric(label) and not re.match(r"0\d", label) for label in labels)
-
-
 def _unquoted(label: str) -> str:
     is_quoted = len(label) > 2 and label[0] == label[-1] and label[0] in "'\""
     return label[1:-1] if is_quoted else label
@@ -309,19 +323,52 @@ def _positive_last(classes: list[str], positive: str, where: str) -> list[str]:
     return [classes[1 - found], classes[found]]
 
 
-def _label_notes(source: Source, classes: list[str]) -> list[str]:
-    notes = []
-    if absent := [label for label in classes if label.lower() in MISSING - {"none", "-"}]:
-        notes.append(
-            f"The label {show_all(absent)} is kept as a class. If it means no value, set "
-            f"{source.adding('missing', *absent)} data.missing_target=drop."
-        )
+def is_wrong_positive(classes: list[str], share: float) -> bool:
+    """Whether only its name made the second class the positive one. It has `share` of the rows."""
+    first, second = (fold_value(_unquoted(label)) for label in classes)
+    return share > 0.6 and not (_YES.fullmatch(second) or _NO.fullmatch(first))
+
+
+def _merged(source: Source, name: str, sizes: dict[str, int]) -> dict[str, int]:
+    """Each class's rows, under its commonest spelling."""
     spellings: dict[str, list[str]] = {}
-    for label in classes:
+    for label in sorted(sizes, key=lambda label: (-sizes[label], label)):
         spellings.setdefault(fold_value(label), []).append(label)
-    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
-        notes.append(
-            f"The labels {show_all(alike[0])} are kept as separate classes. If they are one, "
-            "spell them alike in the file."
+    alike = [labels for labels in spellings.values() if len(labels) > 1]
+    is_alphabet = len(spellings) > 9 and all(len(label) == 1 for label in sizes)
+    if not alike or is_alphabet or len(spellings) == 1:
+        return sizes
+    source.decide(
+        f"Labels such as {show_all(alike[0])} are one class "
+        f"({source.adding('categorical', name)} keeps them apart)."
+    )
+    return {labels[0]: sum(map(sizes.__getitem__, labels)) for labels in spellings.values()}
+
+
+def _check_labels(source: Source, name: str, sizes: dict[str, int]) -> None:
+    """`sizes` has each class's rows, in natural order."""
+    labels, confirm = list(sizes), source.adding("categorical", name)
+    blanks = MISSING - {"none", "-", ".", "nil"}
+    if absent := [each for each in labels if each.lower() in blanks or _CODE.fullmatch(each)]:
+        source.fail(
+            "missing_code",
+            f"The target {show(name)} has the label {show_all(absent)}. If that means no value, "
+            f"set {source.adding('missing', *absent)} data.missing_target=drop. If it is a class, "
+            f"set {confirm}.",
         )
-    return notes
+    counts = np.array(list(sizes.values()))
+    are_numbers = all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0)?", label) for label in labels)
+    if not are_numbers or len(labels) <= 20 or counts.max() <= 1.5 * counts.min():
+        return
+    message = (
+        f"The target {show(name)} has {len(labels):,} different numbers, from {labels[0]} to "
+        f"{labels[-1]}, each a class. For a count or an amount, add task=regression. If they are "
+        f"classes, set {confirm}."
+    )
+    # Classes are numbered from 0 or 1, and the size of one says nothing of the next one's.
+    least, most, logs = float(labels[0]), float(labels[-1]), np.log(counts)
+    is_range = least not in (-1, 0, 1) and most - least < 1.2 * len(labels)
+    if is_range or np.diff(logs).var() < 0.5 * logs.var():
+        source.fail("numbers_as_classes", message)
+    else:
+        source.notes.append(message)

@@ -10,7 +10,7 @@ from onnx import helper
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.inference.export_formats import TensorInfo
 from runner.inference.raw.columns import INPUT_TYPES, features_of
-from runner.inference.raw.graph import DOUBLE, OPSET, Graph, Value
+from runner.inference.raw.graph import DOUBLE, ML_OPSET, OPSET, Graph, Value
 from runner.tasks.decoders import ClassDecoder, Decoder, LabelDecoder
 
 _IR_VERSION = 10
@@ -39,7 +39,7 @@ def encoders_alone(table: TablePreprocessing) -> onnx.ModelProto:
         [_info(port)],
         graph.constants,
     )
-    opsets = [helper.make_opsetid("", OPSET)]
+    opsets = [helper.make_opsetid("", OPSET), ML_OPSET]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
 
 
@@ -77,6 +77,8 @@ def whole_model(
     for node in whole.node:
         node.ClearField("metadata_props")  # The exporter's tracebacks, with the user's paths.
     model.graph.CopyFrom(whole)
+    if any(node.domain == ML_OPSET.domain for node in whole.node):
+        model.opset_import.append(ML_OPSET)
     return model, ports
 
 

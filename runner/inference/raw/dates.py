@@ -39,7 +39,7 @@ def seconds_of(text: Value, order: str | None, problem: str) -> Value:
     month, day = field("month") + field("name"), field("day")
 
     is_number = text.matches(r"[ \t]*\d{4,19}(?:\.\d+)?[ \t]*")
-    is_compact = text.matches(r"[ \t]*(?:1[89]|2[01])\d\d(?:\d{4})?[ \t]*")
+    is_compact = text.matches(r"[ \t]*(?:1[89]|2[01])\d\d(?:\d{4})?(?:\.0)?[ \t]*")
     number = is_number.choose(text, "0").cast(DOUBLE)
     compact = (number < 10_000).choose(number * 10_000 + 101, number)
     year = is_compact.choose(compact // 10_000, year)

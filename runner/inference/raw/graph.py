@@ -11,6 +11,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 OPSET = 20
 """The first that has RegexFullMatch."""
+ML_OPSET = helper.make_opsetid("ai.onnx.ml", 2)
 DOUBLE, FLOAT, INT64 = TensorProto.DOUBLE, TensorProto.FLOAT, TensorProto.INT64
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.types import ModelOutput
 from runner.data.table.names import override, show_all
 from runner.data.table.options import as_names
@@ -34,7 +35,7 @@ class Member:
     def features(self, rows: Rows) -> Tensor:
         """As `runner predict` makes them."""
         source = InMemory(pa.table(rows), self.table.dialect)
-        with warnings.catch_warnings(action="ignore", category=RunnerWarning):
+        with warnings.catch_warnings(action="ignore", category=RunnerWarning), findings.recording():
             return torch.cat([b.values for b in self.table.inputs(source, len(source.table))])
 
     def output(self, rows: Rows) -> ModelOutput:

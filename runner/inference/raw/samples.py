@@ -33,12 +33,12 @@ def made_up_rows(table: TablePreprocessing) -> Rows:
 
 def _made_up(encoder: Encoder, random: np.random.Generator) -> np.ndarray:
     if isinstance(encoder, CategoricalEncoder):
-        known = [*encoder.values, *encoder.aliases]
+        known = [*encoder.values, *encoder.aliases, *encoder.rare[:: 1 + len(encoder.rare) // 500]]
         return np.array([*known, *(f" {v.upper()}" for v in known[:9]), "", "never seen"], object)
     assert isinstance(encoder, NumericEncoder)
     values = encoder.mean + encoder.std * np.append(random.normal(size=40), [-8, 8])
     if not isinstance(encoder, DateEncoder):
-        return np.append(values.clip(-3e38, 3e38), np.nan)
+        return np.append(values.clip(-3e38, 3e38), [*encoder.codes, np.nan])
     moments = values.clip(-_LATEST / 5, _LATEST).astype(np.int64).astype("datetime64[s]")
     return np.array([*map(str, moments), ""], object)
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.files import read_json, to_json
 from runner.common.words import counted
 from runner.data.table.names import show_all
 from runner.data.table.preprocessing import TablePreprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.errors import RunnerError, warn
+from runner.errors import RunnerError
 from runner.inference import export_formats as formats
 from runner.inference.export import CHECKED_BATCHES, describe, listed, staging
 from runner.inference.raw import check
@@ -38,7 +38,7 @@ def write_raw(
     members = [Member(each, weights) for each in runs]
     trained, table, decoder = members[0].trained, members[0].table, members[0].decoder
     if not decoder.can_average and len(members) > 1:
-        warn(f"This task's folds can't be averaged. Using {trained.run.folder.shown}.")
+        findings.decide(f"This task's folds can't be averaged. Using {trained.run.folder.shown}.")
         del members[1:]
     set_threshold(decoder, trained.config, threshold)
     own_rows = training_rows(table, trained.config.settings.data)

@@ -18,10 +18,12 @@ _PIECEWISE_RATE = 0.5
 
 def distinct_values(rows: Tensor) -> Tensor:
     """How many each feature has. Flags, one-hot categories and bags of words count as having 0."""
-    ordered = rows.sort(0).values
+    low, high = rows.aminmax(dim=0)
+    places = ((rows > low) & (rows < high)).any(0).nonzero()[:, 0]  # Sorting flags would be slow.
+    ordered = rows[:, places].sort(0).values
     counts = (ordered.diff(dim=0) > 0).sum(0) + 1
     is_sparse = (ordered[0] == 0) & (ordered[len(rows) // 2] == 0) & (ordered[-1] <= 1)
-    return counts * ((counts > 2) & ~is_sparse)
+    return counts.new_zeros(rows.shape[1]).index_put((places,), counts * ~is_sparse)
 
 
 class RobustScaling(nn.Module):
@@ -44,10 +46,12 @@ class RobustScaling(nn.Module):
 
     def fit(self, rows: Tensor, is_number: Tensor) -> None:
         places = torch.linspace(0, len(rows) - 1, 5).round().long()
-        low, first, median, third, high = rows.sort(0).values[places]
-        spread = torch.where(third > first, third - first, (high - low) / 2)
-        spread = torch.where(is_number, spread, high - low)
-        self.centre[:, 0] = torch.where(is_number, median, rows.mean(0))
+        low, high = rows.aminmax(dim=0)
+        centre, spread = rows.mean(0), high - low
+        _, first, median, third, _ = rows[:, is_number].sort(0).values[places]
+        spread[is_number] = torch.where(third > first, third - first, spread[is_number] / 2)
+        centre[is_number] = median
+        self.centre[:, 0] = centre
         self.low[:, 0], self.high[:, 0] = low, high
         self.factor[:, 0] = torch.where(spread > 1e-30, 1 / spread, 0)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -91,7 +92,8 @@ class Tabular(nn.Module):
 
     def fit_inputs(self, rows: Tensor) -> None:
         """Take the scaling and the bins from training rows. A run does this before it trains."""
-        rows = rows[:, _choose(self.used, (rows != rows.median(0).values).sum(0))]
+        if len(self.used) < rows.shape[1]:
+            rows = rows[:, _choose(self.used, _differing_from_median(rows))]
         counts = distinct_values(rows)
         chosen = _choose(self.embedded, counts)
         self.scaling.fit(rows, counts > 0)
@@ -135,6 +137,14 @@ class Tabular(nn.Module):
 def _dropped(h: Tensor, rate: float | Tensor) -> Tensor:
     """Drawing is slow on a CPU. The members have different rows, so they share one mask."""
     return h * torch.rand(h.shape[1:], device=h.device).ge_(rate).div_(1 - rate).to(h.dtype)
+
+
+def _differing_from_median(rows: Tensor) -> Tensor:
+    """How many rows do, for each feature. Where most are 0, the slow median isn't needed."""
+    counts = torch.from_numpy(np.count_nonzero(rows.numpy(), axis=0))
+    dense = rows[:, (is_dense := 2 * counts >= len(rows))]
+    counts[is_dense] = (dense != dense.median(0).values).sum(0)
+    return counts
 
 
 def _choose(places: Tensor, scores: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runner.common import findings
 from runner.common.words import counted
 from runner.data.table.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
 from runner.data.table.names import clean, fold, override, shorten, show, show_all
@@ -90,7 +91,7 @@ class Source(ABC):
         self.with_nan: set[str] = set()
         """Columns whose missing cells are pandas' NaN, and may have been words such as `None`."""
         self.notes: list[str] = []
-        """What the user should be warned of."""
+        """Advice. It is cached with what is prepared from the file."""
         self.numbers_hint: NumbersHint | None = None
         self.listed: dict[str, list[str]] = {"missing": dialect.missing}
         """The current values of the options that take a list, for the advice in messages."""
@@ -146,6 +147,16 @@ class Source(ABC):
                             line, f"{show(word)} starts a row of totals. {self.skip_advice(line)}"
                         )
                 return
+
+    def decide(self, message: str) -> None:
+        findings.decide(self.about(message))
+
+    def fail(self, check: str, message: str) -> None:
+        findings.fail(check, self.about(message))
+
+    def about(self, message: str) -> str:
+        """A finding names its file, unless that is the training file."""
+        return message if self.dialect.binding else f"{self.path.name}: {message}"
 
     def place(self, line: int) -> str:
         return f"{self.unit} {line}"
