@@ -1,5 +1,6 @@
 """The forms of target that a task can ask a reader for."""
 
+import re
 from enum import StrEnum
 
 
@@ -28,3 +29,13 @@ class Targets(StrEnum):
 
 GENERATED = (Targets.CONTINUATION, Targets.TEXT)
 """The targets that are text, which a model writes token by token."""
+
+_YES = re.compile(r"\W?(\+?1(\.0)?|true|yes|y|t|pos(itive)?)\W?", re.I)
+_NO = re.compile(
+    r"\W?(0(\.0)?|-1(\.0)?|false|no|n|f|neg(ative)?|none|no[nt]?[\W_].+|non.{4,})\W?", re.I
+)
+
+
+def is_wrong_positive(classes: list[str], share: float) -> bool:
+    """Whether only its name made the second class the positive one. It has `share` of the rows."""
+    return share > 0.6 and not (_YES.fullmatch(classes[1]) or _NO.fullmatch(classes[0]))

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from runner.common import rng
+from runner.common import findings, rng
 from runner.common.devices import autocast, to_device
-from runner.common.files import FORMAT, replacing
+from runner.common.files import FORMAT, as_private_as, local_path, replacing
 from runner.common.types import ModelOutput
 from runner.common.words import first_few
 from runner.data.preprocessing import Inputs, Preprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.errors import ConfigError, DataError, warn
+from runner.errors import ConfigError, DataError
 from runner.experiment.build.positive import positive_class
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
@@ -55,7 +55,8 @@ class Predictor:
 
     def average_with(self, folds: Sequence[Reopened], weights: str | None) -> None:
         if folds and (not self._decoder.can_average or self._decoder.gives_sequences):
-            warn(f"This task's folds can't be averaged. Using {self._trained.run.folder.shown}.")
+            shown = self._trained.run.folder.shown
+            findings.decide(f"This task's folds can't be averaged. Using {shown}.")
             return
         self.others = [Predictor(fold, load(fold.run, fold.config, weights)) for fold in folds]
 
@@ -71,7 +72,7 @@ class Predictor:
         return self.blocks_of(read, output)
 
     def blocks_of(self, read: Reader, output: Output) -> Iterator[Columns]:
-        # Each fold has its own scaling. Only the first reaches the file's end, and warns of it.
+        # Each fold has its own scaling. Only the first reaches the file's end, and checks it.
         streams = (
             map(each._run, read(each.preprocessing, self._batch_size))
             for each in (self, *self.others)
@@ -101,7 +102,7 @@ def predict(
     folds: Sequence[Reopened] = (),
 ) -> dict[str, object]:
     """`folds` are other runs of the same setting, to average with."""
-    source = Path(source).expanduser()
+    source = local_path(source, "The input")
     path = checked_output(file, opened.run, source)
     for fold in folds:
         checked_output(file, fold.run)
@@ -119,7 +120,7 @@ def predict(
             rows, names = rows + len(columns["prediction"]), list(columns)
             yield columns
 
-    with replacing(path) as partial:
+    with as_private_as([source, opened.run.folder.record], path), replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as opened_file:
             write(opened_file, counted())
@@ -175,7 +176,8 @@ def _blocks(
 ) -> Iterator[Columns]:
     settings, device = trained.config.settings, trained.device
     held: list[Columns] = []
-    held_values = rows = undefined = 0
+    held_values = rows = 0
+    undefined: list[int] = []
     with (
         rng.fork_rng(rng.derive_seed(settings.seed, "evaluate"), device),
         torch.no_grad(),
@@ -183,7 +185,7 @@ def _blocks(
     ):
         for batch, result, values in answers:
             columns = decoder.columns(values, result)
-            undefined += _blank_undefined(columns["prediction"], values)
+            undefined += (rows + 1 + _blank_undefined(columns["prediction"], values)).tolist()
             count = len(columns["prediction"])
             if any(len(cells) != count for cells in batch.keys.values()):
                 raise DataError(
@@ -203,15 +205,24 @@ def _blocks(
         yield _joined(held)
     decoder.finish()
     if undefined:
-        warn(f"The model gave NaN for {undefined:,} rows, whose predictions are empty.")
+        findings.fail(
+            "nan_outputs",
+            f"The model gave NaN or infinity for {len(undefined):,} of {rows:,} rows, first for "
+            f"row {undefined[0]:,}. Look for extreme or missing values there. If training "
+            "diverged, train again with a lower optimizer.lr.",
+        )
 
 
-def _blank_undefined(predictions: Column, values: np.ndarray) -> int:
-    """Empty the prediction of each row whose output has NaN, and count those rows."""
-    rows = np.flatnonzero(np.isnan(values.reshape(len(values), -1)).any(1))
+def _blank_undefined(predictions: Column, values: np.ndarray) -> np.ndarray:
+    """Empty the prediction of each row whose output has NaN, and give those rows."""
+    flat = values.reshape(len(values), -1)
+    # A class's score may be infinite, but a predicted number may not.
+    rows = np.flatnonzero(
+        (np.isnan(flat) if isinstance(predictions, list) else ~np.isfinite(flat)).any(1)
+    )
     for row in rows if isinstance(predictions, list) else ():
         predictions[row] = None
-    return len(rows)
+    return rows
 
 
 def _joined(parts: list[Columns]) -> Columns:

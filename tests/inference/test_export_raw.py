@@ -150,6 +150,25 @@ def features(encoder, dialect):
     return lambda texts: session.run(None, {encoder.name: np.array(texts, object)})[0]
 
 
+def test_rare_categories_are_looked_up_in_their_likely_spellings():
+    rare = ["", "7", "strasse", "école", *(f"item {n}" for n in range(20_000))]
+    means = [[float(number) for number in range(1, len(rare) + 1)]]
+    encoder = CategoricalEncoder("c", ["a"], True, {}, rare, means, ["Straße"])
+    encode = features(encoder, Dialect())
+    cells = ["A", None, "7.0", "Straße", "ÉCOLE", " Item 19999 ", "new"]
+    assert encode(cells)[:, 2].tolist() == [0, 1, 2, 3, 4, 20_004, 0]
+    assert encode([""]).tolist() == [[0, 1, 1]]
+
+
+def test_long_names_of_categories_log_nothing(capfd):
+    words = "senior junior regional assistant deputy software marketing logistics analyst"
+    draw = random.Random(0)
+    titles = sorted({" ".join(draw.sample(words.split(), 4)) for _ in range(100)})
+    found = features(CategoricalEncoder("c", titles, False), Dialect())(titles)
+    assert found.argmax(1).tolist() == list(range(len(titles)))
+    assert not capfd.readouterr().err
+
+
 def test_categories_are_matched_as_the_reader_folds_them(count=300):
     draw = random.Random(0)
     parts = [*"aAsSßẞfiﬁ.0３-é|\\[(*İ Σςｶ한™º", "e\u0301", "ss", "…", "\n", "\xa0", "ガ", "𐐀", "3"]

@@ -83,11 +83,12 @@ class Drift:
     """A distance from that range, and the value that has it."""
     sizes: list[np.ndarray] = field(default_factory=list)
 
-    def add(self, column: Column) -> None:
+    def add(self, column: Column, cells: Column | None = None) -> None:
+        """`cells` are the same rows as the file spells them."""
         self.rows += len(column)
         self.blank += int(np.count_nonzero(_blank(self.encoder, column)))
         if isinstance(self.encoder, CategoricalEncoder) and isinstance(column, Strings):
-            new = column[self.encoder.unseen(column)]
+            new = (cells if isinstance(cells, Strings) else column)[self.encoder.unseen(column)]
             self.unseen += len(new)
             if len(new) and len(self.examples) < _MOST_NOTES:
                 self.examples.update(new.compact().values[:_MOST_NOTES].to_pylist())
@@ -129,7 +130,8 @@ class Drift:
             return "unseen_column", (
                 f"Column {name} has values that training never saw in {self.unseen:,} of "
                 f"{self.rows:,} rows: {show_all(sorted(self.examples), 3)}, against "
-                f"{show_all(self.encoder.values, 3)}. Spell them as in training, or train without it."
+                f"{show_all(self.encoder.values, 3)}. Spell them as in training, or train "
+                "without it."
             )
         if self._has_other_unit():
             return "other_unit", f"{self._change_of_size()} Convert it to the unit of training."
@@ -162,9 +164,8 @@ class Drift:
         return bool(has_grown or (ratio <= 1 / _OTHER_SCALE and 0.8 < spread / ratio < 1.25))
 
     def advice(self) -> str | None:
-        if self.unseen and (
-            not self._unseen_before() or self._has_risen(self.unseen, self._unseen_before())
-        ):
+        has_many = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other
+        if self.unseen and (not has_many or self._has_risen(self.unseen, self._unseen_before())):
             return (
                 f"Column {show(self.name)} has values that were not seen in training, such as "
                 f"{show(min(self.examples))}, in {self.unseen:,} of {counted(self.rows, 'row')}. "
@@ -180,7 +181,8 @@ class Drift:
         assert self.profile.sizes
         return (
             f"Column {show(self.name)} has a typical value of "
-            f"{np.median(np.concatenate(self.sizes)):.4g}, against {self.profile.sizes[1]:.4g} in training."
+            f"{np.median(np.concatenate(self.sizes)):.4g}, against {self.profile.sizes[1]:.4g} "
+            "in training."
         )
 
     def _change_of_range(self) -> str | None:

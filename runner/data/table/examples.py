@@ -24,7 +24,7 @@ from runner.integrations.hf.prompts import Chat, Encoder, Labelled
 
 Example = Mapping[str, Sequence[int]]
 _Item = TypeVar("_Item")
-_ROWS_AT_A_TIME = 1024
+_ROWS_AT_A_TIME, _USUAL_LENGTH, _ENOUGH_ROWS = 1024, 1024, 10
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
@@ -41,8 +41,10 @@ class Wording:
     chat: bool | None
     """Whether the model's chat template is used. None until the tokenizer is known."""
     max_length: int = 0
+    may_cut: bool = True
+    """Whether the user knows that most prompts are cut: they chose the length, or allowed it."""
 
-    def settled(self, encoder: Encoder, max_length: int) -> Self:
+    def settled(self, encoder: Encoder, max_length: int | None) -> Self:
         is_possible = encoder.has_chat_template and self.task is Targets.CONTINUATION
         if self.chat and not is_possible:
             raise ConfigError(
@@ -50,7 +52,8 @@ class Wording:
                 "train on columns of prompts and answers, without data.chat or data.messages."
             )
         chat = is_possible if self.chat is None else self.chat
-        return replace(self, chat=chat, max_length=max_length)
+        length = encoder.length(max_length, _USUAL_LENGTH)
+        return replace(self, chat=chat, max_length=length, may_cut=max_length is not None)
 
     def found_in(self, source: Source) -> Self:
         """With the columns as the file spells them."""
@@ -64,9 +67,9 @@ class Wording:
         )
         return replace(self, prompt=list(own.values()), answer=answer, template=template)
 
-    def template_notes(self, source: Source) -> list[str]:
-        """Of what would be learnt letter for letter, though it looks as if it stood for more."""
-        template, notes = self.template or "", []
+    def check_template(self, source: Source) -> None:
+        """Stop for what would be learnt letter for letter, though it seems to stand for more."""
+        template = self.template or ""
         for name in _PLACEHOLDER.findall(template):
             if name in ("prompt", *self.prompt) or not re.fullmatch(r"\w[\w .-]*", name):
                 continue
@@ -75,13 +78,15 @@ class Wording:
                 fix = "Leave it out: the answer is put after the template."
             elif source.match(name) not in (None, *self.prompt):
                 fix = f"To fill it in, set {override('prompt', *self.prompt, name)}."
-            notes.append(f"{{{name}}} in data.template is not replaced by anything. {fix}")
-        if "\\n" in template and "\n" not in template:
-            notes.append(
-                "\\n in data.template is a backslash and an n. For a line break, use double quotes "
-                "in YAML, or let the shell make one, as in $'data.template=\"Q: {prompt}\\nA:\"'."
+            source.fail(
+                "template", f"{{{name}}} in data.template is not replaced by anything. {fix}"
             )
-        return notes
+        if "\\n" in template and "\n" not in template:
+            source.fail(
+                "template",
+                "\\n in data.template is a backslash and an n. For a line break, use double quotes "
+                "in YAML, or let the shell make one, as in $'data.template=\"Q: {prompt}\\nA:\"'.",
+            )
 
     @property
     def columns(self) -> list[str]:
@@ -260,15 +265,26 @@ class Examples:
             advice = self.frame.source.skip_advice(int(self.frame.lines[row]))
             raise self.frame.error(row, f"{error} {advice}") from None
 
-    def notes(self) -> list[str]:
-        lost = {"prompt": "middle", "answer": "end"}
-        return [
-            f"Cut the {lost[part]} from {counted(len(rows), part)} of {len(self.frame):,}, to fit "
-            f"in {self.wording.max_length:,} tokens (data.max_length). The first is on "
-            f"{self.frame.source.unit} {self.frame.lines[min(rows)]}."
-            for part, rows in self._cut.items()
-            if rows
-        ]
+    def check_cuts(self) -> None:
+        """An answer without its end teaches the model not to stop, whoever chose the length."""
+        source, wording, total = self.frame.source, self.wording, len(self.frame)
+        for part, lost in (("prompt", "middle"), ("answer", "end")):
+            if not (rows := self._cut[part]):
+                continue
+            problem = (
+                f"Cut the {lost} from {counted(len(rows), part)} of {total:,}, to fit in "
+                f"{wording.max_length:,} tokens. The first is on "
+                f"{source.place(self.frame.lines[min(rows)])}."
+            )
+            is_known = part == "prompt" and wording.may_cut
+            if is_known or not 2 * len(rows) > total >= _ENOUGH_ROWS:
+                source.decide(problem)
+                continue
+            source.fail(
+                "cut_texts", f"{problem} Shorten them, or train with a larger data.max_length."
+            )
+            if part == "prompt" and source.dialect.binding:
+                wording.may_cut = True  # For other files, if the user goes on.
 
     def table(self) -> Artefact:
         """The lengths, and the first row as the model gets it."""

@@ -26,6 +26,7 @@ from runner.data.table.preprocessing import TablePreprocessing, warn_of_files
 from runner.data.table.prompts import load_prompts
 from runner.data.table.sources import existing_table
 from runner.data.table.sources.files import digest_table, names_of_parts
+from runner.data.table.splitting import vouched_splits
 from runner.data.table.targets import FORMS
 from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
@@ -143,8 +144,6 @@ def load_table(
     wording = wording_of(options, prompt, messages, text, template, chat)
     if not (options.target or wording) or path is None:
         raise ConfigError("data=table needs data.path=FILE and data.target=COLUMN.")
-    if options.group and options.time:
-        raise ConfigError("data.group and data.time each decide the split. Set only one of them.")
     given = zip(SPLITS, (path, val_path, test_path), strict=True)
     files = {name: existing_table(file) for name, file in given if file is not None}
     if wording:
@@ -159,9 +158,15 @@ def _load(
     content = {name: digest_table(file) for name, file in files.items()}
     key = {"content": content, "options": options.as_key(), "split": plan.as_key()}
     parts = names_of_parts(files.values())
-    made_by = {"version": VERSION, "tokenizer": tokens and tokens.digest, "parts": parts}
+    made_by = {
+        "version": VERSION,
+        "tokenizer": tokens and [tokens.digest, tokens.may_cut],
+        "parts": parts,
+    }
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
-    warn_of_files(files, content, values["notes"])
+    warn_of_files(files, values["notes"])
+    if tokens:
+        tokens.may_cut = bool(values["preprocessing"]["may_cut"])
     encoding = TokenPreprocessing if tokens else TablePreprocessing
     preprocessing = encoding.from_description(values["preprocessing"] | {"tokens": tokens})
     data: dict[str, Data] = {}
@@ -184,4 +189,5 @@ def _load(
         fingerprint=hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest(),
         tables={"Columns": values["columns"]},
         val_origins=Origins(values["unit"], arrays["val/lines"]),
+        vouched=vouched_splits(files),
     )

@@ -1,11 +1,10 @@
 """Column names and cell values: how they are matched, ordered and shown in messages."""
 
 import re
-import shlex
 import unicodedata
 from collections.abc import Sequence
 
-from runner.common.words import first_few
+from runner.common import words
 
 
 def clean(name: str) -> str:
@@ -38,18 +37,12 @@ def show(text: str) -> str:
 
 
 def show_all(texts: Sequence[str], most: int = 5) -> str:
-    return first_few(map(show, texts), most)
+    return words.first_few(map(show, texts), most)
 
 
 def override(key: str, *values: str) -> str:
     """An override that can be pasted into a shell."""
-    words = [
-        value
-        if re.fullmatch(
-            r"(?!(true|false|null|nan|inf)$)[a-z_][\w.-]*|0|[1-9]\d*", value, re.A | re.I
-        )
-        else '"' + shorten(value, 200).replace('"', '\\"') + '"'
-        for value in values
+    plain = [
+        int(v) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", v) else shorten(v, 200) for v in values
     ]
-    value = words[0] if len(words) == 1 else f"[{','.join(words)}]"
-    return shlex.quote(f"data.{key}={value}")
+    return words.override(f"data.{key}", plain[0] if len(plain) == 1 else plain)

@@ -35,7 +35,12 @@ from runner.data.table.roles import Roles
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source
 from runner.data.table.sources.sheet import Sheet
-from runner.data.table.splitting import shared_groups, split_rows
+from runner.data.table.splitting import (
+    check_shared_groups,
+    may_show_leak,
+    split_rows,
+    vouched_splits,
+)
 from runner.data.table.targets import FORMS, Target, form_of_values, read_weights
 from runner.data.table.tokens import TokenPreprocessing, Tokens, keep_text
 from runner.errors import ConfigError, DataError
@@ -49,7 +54,7 @@ class Findings(TypedDict):
 
     preprocessing: Description
     notes: dict[str, list[str]]
-    """The warnings about each split's file."""
+    """The advice about each split's file."""
     columns: Artefact
     unit: str
     """What the validation rows' numbers count: `line`, `row` or `item`."""
@@ -72,7 +77,8 @@ def prepare(
     spelled = {n: frame.strings(n).values for n in kinds if kinds[n] == "categorical"}
     na_words = _na_words(frame, kinds) if options.revision > 1 else {}
     columns = _read_features(frame, kinds)
-    parts = split_rows(frame, roles, plan, targets, set(files), columns)
+    texts = [name for name in columns if kinds[name] == "text"]
+    parts = split_rows(frame, roles, plan, targets, set(files), columns, texts)
     train = parts["train"]
     target.fit_training_rows(frame.source, targets[train])
     encoders, profiles, means = [], {}, {}
@@ -92,6 +98,7 @@ def prepare(
     preprocessing = replace(_preprocessing(frame, roles, ids, encoders, target), profiles=profiles)
     if tokens:
         preprocessing = TokenPreprocessing(**vars(preprocessing), tokens=tokens)
+        preprocessing.check_cuts(source, list(columns.values()))
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
         source, {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
@@ -115,8 +122,8 @@ def prepare(
     origins = {n: Origins(source.unit, frame.lines[parts.get(n, [])]) for n in ("val", "test")}
     for split in list(files)[1:]:
         splits[split], origins[split], notes[split] = preprocessing.read_labelled(files[split])
-        if roles.group:
-            notes[split] += shared_groups(files[split], preprocessing.dialect, roles.group, groups)
+        if roles.group and split not in vouched_splits(files):
+            check_shared_groups(files[split], preprocessing.dialect, roles.group, groups)
     for split, fields in splits.items():
         if weights is not None and not fields[2].any():
             raise DataError(
@@ -141,6 +148,7 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     is_numeric = task in FORMS and FORMS[task].is_numeric
     verbatim.update(filter(None, [roles.group]), [] if is_numeric else names)
     ignore = {name for name in source.names if roles.of(name) == "dropped" and name != roles.time}
+    ignore -= set(filter(may_show_leak, ignore)) - source.lists
     frame = read_frame(source, verbatim, ignore)
     declared = roles.types.get(names[0])
     if task is Targets.UNCHANGED:

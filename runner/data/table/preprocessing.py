@@ -149,11 +149,6 @@ class TablePreprocessing(Preprocessing):
                     batch = slice(start, start + batch_size)
                     keyed = {key: cells[batch] for key, cells in labels.items()}
                     yield Inputs(self.as_inputs(values[batch]), keyed)
-        if source.empty_rows:
-            source.notes.append(
-                f"Skipped {counted(source.empty_rows, 'empty row')} among the data, so the "
-                "predictions don't line up with the file's rows. 'row' counts the others."
-            )
         warn_of(source.path, source.notes)
 
     def labelled(self, path: Path) -> ArrayData:
@@ -238,6 +233,9 @@ class TablePreprocessing(Preprocessing):
             if (own := means.get(encoder.name)) is not None:
                 features[:, end - own.shape[1] : end] = own
 
+    def check_cuts(self, source: Source, columns: Sequence[Column]) -> None:
+        """Report rows that are too long for the model. Hashed words never are."""
+
     def check_size(self, rows: int) -> None:
         width = self.width
         size, memory = 4 * rows * width, _memory()
@@ -260,7 +258,8 @@ class TablePreprocessing(Preprocessing):
             return path, match_columns(path, wanted, self.header)
         is_text = not labelled and all(encoder.type == "text" for encoder in self.encoders)
         expected = wanted + self.target.names * labelled
-        source = (open_texts if is_text else open_source)(Path(path), self.dialect, expected)
+        opener = open_texts if is_text else open_source
+        source = opener(Path(path), self.dialect, expected, keep_empty=not labelled)
         if source.headerless:
             name_by_position(source, self.header, self.target.names)
         return source, match_columns(source, wanted, self.header)
@@ -281,7 +280,7 @@ class TablePreprocessing(Preprocessing):
             for each in drifts
             if each.profile.na_words and "" not in each.encoder.aliases
         ]
-        for frame in stream_frames(source, {*names, *others}, verbatim, units):
+        for chunk, frame in enumerate(stream_frames(source, {*names, *others}, verbatim, units)):
             for each in worded:
                 frame.columns[each.name] = each.restored(frame.strings(each.name))
             for drift in drifts:
@@ -291,7 +290,9 @@ class TablePreprocessing(Preprocessing):
                         frame.check_percents(drift.name, bare)
             columns = [encoder.values_of(frame, name) for encoder, name in pairs]
             for drift, column in zip(drifts, columns, strict=True):
-                drift.add(column)
+                drift.add(column, frame.columns[drift.name])
+            if not chunk:
+                self.check_cuts(source, columns)
             yield frame, columns
         report_drift(source, drifts, [doubt for each in worded if (doubt := each.doubt())][:1])
 
@@ -306,14 +307,10 @@ def warn_of(path: Path, notes: Sequence[str]) -> None:
         warn(f"{path.name}: {note}")
 
 
-def warn_of_files(
-    files: Mapping[str, Path], content: Mapping[str, str], notes: Mapping[str, Sequence[str]]
-) -> None:
-    """Each is by split. `content` has the digests of the files."""
+def warn_of_files(files: Mapping[str, Path], notes: Mapping[str, Sequence[str]]) -> None:
+    """Both are by split."""
     for name, own in notes.items():
-        leak = f"data.{name}_path is the same as data.path, so its scores are a leak."
-        is_leak = name != "train" and content[name] == content["train"]
-        warn_of(files[name], [*own, *[leak] * is_leak])
+        warn_of(files[name], own)
 
 
 def _memory() -> float:

@@ -20,25 +20,23 @@ from runner.data.table.examples import Examples, Wording
 from runner.data.table.frame import Frame
 from runner.data.table.names import override, show, show_all
 from runner.data.table.options import POLICIES, Dialect, Options, Policy
-from runner.data.table.preprocessing import dropped_note, warn_of, warn_of_files
+from runner.data.table.preprocessing import dropped_note
 from runner.data.table.roles import Roles, match_columns, name_by_position
 from runner.data.table.sources import open_source
 from runner.data.table.sources.files import digest_table, names_of_parts
 from runner.data.table.sources.lines import open_texts
-from runner.data.table.splitting import split_rows
+from runner.data.table.splitting import check_shared_groups, split_rows, vouched_splits
 from runner.data.table.targets import read_weights
 from runner.data.token_rows import RowWriter, Tokenising, TokenRows, data_sets, digest_of, padded
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.prompts import Encoder
 
-VERSION = 2
+VERSION = 3
 """Raised whenever the same file and settings would be prepared differently."""
-_USUAL_LENGTH = 1024
 
 
 class _Findings(TypedDict):
     description: Description
-    notes: dict[str, list[str]]
     table: Artefact
 
 
@@ -70,19 +68,19 @@ class PromptPreprocessing(Tokenising):
             keys |= {n: examples.cells(n, rows) for n in self.wording.prompt if n != "row"}
             prompts = examples.prompts(rows, self.longest_answer)
             yield Inputs(padded(prompts, self.encoder.pad), keys)
-        warn_of(frame.source.path, frame.source.notes + examples.notes())
+        examples.check_cuts()
 
     def labelled(self, path: Path) -> TokenRows:
         frame = self.read(Path(path), labelled=True)
-        arrays, examples = self.encode(frame, {"val": np.arange(len(frame))})
-        warn_of(Path(path), frame.source.notes + examples.notes())
+        arrays, _ = self.encode(frame, {"val": np.arange(len(frame))})
         return TokenRows(arrays, "val", self.encoder.pad)
 
     def read(self, path: Path, labelled: bool) -> Frame:
         """The columns that are used, under the names that they have in the training file."""
         wanted = self.wording.columns if labelled else self.wording.inputs
         takes_lines = not labelled and self.wording.form != "chats"
-        source = (open_texts if takes_lines else open_source)(path, self.dialect, wanted)
+        opener = open_texts if takes_lines else open_source
+        source = opener(path, self.dialect, wanted, keep_empty=takes_lines)
         if source.headerless:
             name_by_position(source, self.header, [self.wording.answer])
         names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
@@ -105,7 +103,7 @@ class PromptPreprocessing(Tokenising):
                 f"column {show(name)} is empty ({counted(int(blank.sum()), 'row')} in all). Fill "
                 "it in, or leave such rows out with data.missing_target=drop.",
             )
-        source.notes.append(dropped_note(source, frame.lines[blank].tolist(), "a missing target"))
+        source.decide(dropped_note(source, frame.lines[blank].tolist(), "a missing target"))
         return frame.where(~blank)
 
     def encode(
@@ -120,6 +118,7 @@ class PromptPreprocessing(Tokenising):
                 kept = {k: v for k, v in example.items() if k != "answer" or split != "train"}
                 writer.add(kept, None if weights is None else weights[row])
             arrays |= writer.arrays(split)
+        examples.check_cuts()
         return arrays, examples
 
 
@@ -138,7 +137,7 @@ def load_prompts(
             "of your own, set data.pretrained to the tokenizer's name or folder."
         )
     encoder = Encoder(pretrained)
-    wording = wording.settled(encoder, encoder.length(max_length, _USUAL_LENGTH))
+    wording = wording.settled(encoder, max_length)
     content = {name: digest_table(file) for name, file in files.items()}
     key = {"content": content, "options": asdict(options), "split": plan.as_key()}
     made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
@@ -146,7 +145,6 @@ def load_prompts(
     arrays, found = cached(
         "prompts", key | made_by, lambda: _prepare(files, options, plan, wording, encoder)
     )
-    warn_of_files(files, content, found["notes"])
     reader = PromptPreprocessing.from_description(found["description"] | {"source": pretrained})
     return Splits(
         **data_sets(arrays, encoder.pad),
@@ -154,6 +152,7 @@ def load_prompts(
         fingerprint=digest_of(arrays),
         tables={"Text": found["table"]},
         longest_answer=reader.longest_answer or None,
+        vouched=vouched_splits(files),
     )
 
 
@@ -163,15 +162,16 @@ def _prepare(
     source = open_source(files["train"], options.dialect, wording.columns)
     source.refuse_doubtful_header()
     wording = wording.found_in(source)
-    source.notes += wording.template_notes(source)
+    wording.check_template(source)
     roles = Roles.find(source, replace(options, target=[wording.answer]))
     used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
     others = [name for name in source.names if name not in used]
     if options.target and wording.form == "text" and others:
-        source.notes.append(
+        source.fail(
+            "unused_prompt",
             f"Without data.prompt, all of {show(wording.answer)} is learnt as plain text, and "
             f"{show_all(others)} unused. Name the prompt, as in {override('prompt', others[0])}, "
-            f"or confirm with {override('text', wording.answer)} in place of data.target."
+            f"or set {override('text', wording.answer)} in place of data.target.",
         )
     reader = PromptPreprocessing(
         encoder.source,
@@ -183,11 +183,14 @@ def _prepare(
     )
     vars(reader)["encoder"] = encoder
     frame = reader.answered(read_frame(source, used, others))
-    arrays, examples = reader.encode(frame, split_rows(frame, roles, plan, None, set(files), {}))
-    notes, reader.longest_answer = {"train": source.notes + examples.notes()}, examples.longest
-    table = examples.table()
+    inputs = {name: frame.columns[name] for name in wording.inputs}
+    parts = split_rows(frame, roles, plan, None, set(files), inputs, wording.inputs)
+    arrays, examples = reader.encode(frame, parts)
+    reader.longest_answer, table = examples.longest, examples.table()
     for split in list(files)[1:]:
+        if roles.group and split not in vouched_splits(files):
+            trained = frame.strings(roles.group)[parts["train"]].compact().values
+            check_shared_groups(files[split], reader.dialect, roles.group, trained)
         other = reader.read(files[split], labelled=True)
-        more, examples = reader.encode(other, {split: np.arange(len(other))})
-        arrays, notes[split] = arrays | more, other.source.notes + examples.notes()
-    return arrays, _Findings(description=reader.describe(), notes=notes, table=table)
+        arrays |= reader.encode(other, {split: np.arange(len(other))})[0]
+    return arrays, _Findings(description=reader.describe(), table=table)

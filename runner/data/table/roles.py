@@ -31,6 +31,8 @@ class Roles:
             for key in ("weight", "group", "time")
         )
         dropped = [source.find(name, "drop") for name in options.drop]
+        for name in targets:
+            source.check_unique(name, dropped)
         chosen = options.features and {source.find(name, "features") for name in options.features}
         for key, names in (("drop", dropped), ("weight", [weight]), ("features", chosen or [])):
             if both := [name for name in targets if name in names]:
@@ -77,8 +79,8 @@ def match_columns(source: Source, wanted: list[str], header: list[str]) -> list[
         raise DataError(
             f"{source.path} lacks {show_all(absent)}, which the model was trained on. {hint}"
         )
-    if absent:
-        source.notes.append(f"The first rows lack {show_all(absent)}, which counts as missing.")
+    for own_name in found.values():
+        source.check_unique(own_name, header)
     return [match or name for name, match in (found | dict.fromkeys(absent)).items()]
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from runner.common.targets import Targets
+from runner.common.targets import Targets, is_wrong_positive
 from runner.common.transforms import TRANSFORMS, TransformName
 from runner.common.words import counted
 from runner.data.table.disguises import check_target
@@ -24,8 +24,6 @@ from runner.data.table.sources.base import Source
 from runner.errors import ConfigError, DataError
 
 MAX_CLASSES = 10_000
-_YES = re.compile(r"1|true|yes|y|t|pos(itive)?")
-_NO = re.compile(r"0|-1|false|no|n|f|neg(ative)?|none|no[nt]?[\W_].+|no[nt].{4,}")
 _CODE = re.compile(r"-9{2,}(\.0)?")
 
 
@@ -321,12 +319,6 @@ def _positive_last(classes: list[str], positive: str, where: str) -> list[str]:
             f"{where} has no label {show(positive)} (data.positive), only {show_all(classes)}."
         )
     return [classes[1 - found], classes[found]]
-
-
-def is_wrong_positive(classes: list[str], share: float) -> bool:
-    """Whether only its name made the second class the positive one. It has `share` of the rows."""
-    first, second = (fold_value(_unquoted(label)) for label in classes)
-    return share > 0.6 and not (_YES.fullmatch(second) or _NO.fullmatch(first))
 
 
 def _merged(source: Source, name: str, sizes: dict[str, int]) -> dict[str, int]:

@@ -21,6 +21,7 @@ from runner.data.table.frame import Column, Frame
 from runner.data.table.names import override, show_all
 from runner.data.table.options import ColumnType
 from runner.data.table.preprocessing import TablePreprocessing
+from runner.data.table.sources.base import Source
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import (
     copy_tokenizer,
@@ -30,12 +31,12 @@ from runner.integrations.hf.processors import (
 )
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+    from tokenizers import Encoding, Tokenizer
     from transformers import PreTrainedTokenizerFast
 
 # A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
 _SEGMENT_SHIFT, _PADDING = 24, -1
-_ROWS_AT_A_TIME = 2048
+_ROWS_AT_A_TIME, _SAMPLE, _ENOUGH_ROWS = 2048, 500, 10
 
 
 @dataclass
@@ -44,10 +45,12 @@ class Tokens:
 
     source: str
     max_length: int
+    may_cut: bool = True
+    """Whether the user knows that most rows are cut: they chose the length, or allowed it."""
 
     @classmethod
     def of(cls, source: str, max_length: int | None) -> Self:
-        made = cls(source, 0)
+        made = cls(source, 0, max_length is not None)
         usual, most = longest_input(source, made.tokenizer)
         least = made.tokenizer.num_special_tokens_to_add(pair=True) + 2
         if max_length is not None and not least <= max_length <= (most or max_length):
@@ -80,14 +83,25 @@ class Tokens:
     def pad(self) -> int:
         return self.tokenizer.pad_token_id or 0
 
-    def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
-        """As wide as the longest row. Two columns are a pair; any more join the second."""
+    def _encodings(self, columns: Sequence[list[str]]) -> list[Encoding]:
+        """Two columns are a pair; any more join the second."""
         texts: Sequence[str | tuple[str, str]] = columns[0]
         if len(columns) > 1:
             rows = zip(*columns, strict=True)
             texts = [(first, " ".join(filter(None, rest))) for first, *rest in rows]
-        encoded = self.backend.encode_batch_fast(texts)
-        packed = np.full((len(texts), max(1, *map(len, encoded))), _PADDING, np.int32)
+        return list(self.backend.encode_batch_fast(texts))
+
+    def count_cut(self, columns: Sequence[list[str]]) -> int:
+        self.backend.no_truncation()
+        try:
+            return sum(len(each) > self.max_length for each in self._encodings(columns))
+        finally:
+            self.backend.enable_truncation(self.max_length)
+
+    def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
+        """As wide as the longest row."""
+        encoded = self._encodings(columns)
+        packed = np.full((len(encoded), max(1, *map(len, encoded))), _PADDING, np.int32)
         for row, each in zip(packed, encoded, strict=True):
             # An empty text may have no tokens at all, and a model needs one to attend to.
             ids, segments = each.ids or [self.tokenizer.pad_token_id], each.type_ids or [0]
@@ -141,6 +155,7 @@ class TokenPreprocessing(TablePreprocessing):
         return described | {
             "columns": [{"type": "text", "name": encoder.name} for encoder in self.encoders],
             "max_length": self.tokens.max_length,
+            "may_cut": self.tokens.may_cut,
             "pad_id": self.tokens.pad,
             "steps": [
                 "trim the cells of `columns`, and normalise them to Unicode NFC",
@@ -178,6 +193,23 @@ class TokenPreprocessing(TablePreprocessing):
             start += len(block)
         return whole
 
+    def check_cuts(self, source: Source, columns: Sequence[Column]) -> None:
+        sample = [c[:: 1 + len(c) // _SAMPLE] for c in columns if isinstance(c, Strings)]
+        cut = self.tokens.count_cut([column.to_arrow().to_pylist() for column in sample])
+        rows, most = len(sample[0]), self.tokens.max_length
+        problem = f"{max(cut / rows, 0.01):.0%} of the texts are cut to {most:,} tokens"
+        if 2 * cut > rows >= _ENOUGH_ROWS and not self.tokens.may_cut:
+            fix = "Shorten or divide them."
+            if source.dialect.binding:
+                self.tokens.may_cut = True  # For other files, if the user goes on.
+                fix = (
+                    "Raise data.max_length if the model takes more, or else shorten or divide "
+                    f"them. If their start is enough, set data.max_length={most}."
+                )
+            source.fail("cut_texts", f"{problem}, so the model never sees their end. {fix}")
+        elif cut:
+            source.decide(f"{problem} (data.max_length).")
+
     def check_size(self, rows: int) -> None:
         """Rows are only as wide as the longest text, which is not known beforehand."""
 
@@ -203,8 +235,8 @@ def keep_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
         kinds[words[0]] = "text"
     if unused := [name for name, kind in kinds.items() if kind not in ("text", "id", "empty")]:
         texts = [name for name, kind in kinds.items() if kind == "text"]
-        source.notes.append(
-            f"A text model reads only {show_all(texts)}, and not {show_all(unused)}. Confirm with "
-            f"{override('features', *texts)}, or list more there to have them read as text."
+        source.decide(
+            f"A text model reads only {show_all(texts)}, and not {show_all(unused)} "
+            "(data.features chooses)."
         )
         kinds.update(dict.fromkeys(unused, "unused"))

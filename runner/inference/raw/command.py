@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.common.files import refuse_foreign
 from runner.display.output import Output
 from runner.errors import ConfigError, import_extra
-from runner.inference.export_formats import REQUIRED_MODULES
+from runner.inference.export_formats import DESCRIPTION, REQUIRED_MODULES
 from runner.inference.reopen import Reopened, checked_output
 
 
@@ -23,6 +24,8 @@ def export_raw(
         raise ConfigError("--raw writes ONNX, as no other format takes text. Use -o model.onnx.")
     for opened in runs:
         path = checked_output(file or "model.onnx", opened.run)
+    if file is None:
+        refuse_foreign(path, DESCRIPTION.encode())
     for module in REQUIRED_MODULES["onnx"]:
         import_extra(module, "onnx")
     from runner.inference.raw.write import write_raw

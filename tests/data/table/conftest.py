@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 
+from runner.common import findings
 from runner.data.table import load_table
 from runner.errors import RunnerWarning
 
@@ -27,14 +28,16 @@ def save(tmp_path):
 
 @pytest.fixture
 def load(save):
-    """Loads a file or its content, all of it for training. The result also has its `warnings`."""
+    """Loads a file or its content, all of it for training. It gets `warnings` and `decisions`."""
 
     def load(content, target="y", **options):
         path = save(content) if isinstance(content, str | bytes) else content
-        with warnings.catch_warnings(record=True) as caught:
+        said = []
+        with warnings.catch_warnings(record=True) as caught, findings.allow(say=said.append):
             warnings.simplefilter("always", RunnerWarning)
             splits = load_table(path, target, **{"split": {"val": 0}} | options)
         splits.warnings = "\n".join(str(warning.message) for warning in caught)
+        splits.decisions = "\n".join(said)
         splits.types = {row[0]: row[1] for row in splits.tables["Columns"]["rows"]}
         return splits
 

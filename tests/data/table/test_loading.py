@@ -13,6 +13,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from runner.common.findings import CheckError
 from runner.data.table import load_table
 from runner.data.table.names import override
 from runner.errors import ConfigError, DataError
@@ -57,7 +58,7 @@ def test_missing_numbers_rare_categories_and_words(load):
     np.testing.assert_allclose(features[:, :4], expected, atol=1e-6)
     words = np.zeros(8)
     words[[zlib.crc32(b"go") % 8, zlib.crc32(b"stop") % 8]] = np.log([3, 2])
-    np.testing.assert_allclose(features[:2, 4:], [words / np.linalg.norm(words), 0 * words], 1e-6)
+    np.testing.assert_allclose(features[:2, 5:], [words / np.linalg.norm(words), 0 * words], 1e-6)
 
 
 def test_infers_types(load):
@@ -79,7 +80,7 @@ def test_infers_types(load):
     assert " ".join(splits.types.values()) == (
         "id id categorical categorical categorical text text date empty numeric target"
     )
-    assert "'CustomerID', 'token' look like ids" in splits.warnings
+    assert "an id or a row number: 'CustomerID', 'token'" in splits.decisions
     assert "leak" not in splits.warnings
 
 
@@ -92,7 +93,7 @@ def test_infers_types(load):
         ["-1", "2", "007", "10"],
         ["1.0", "2.50"],
         ["c2", "c10"],
-        ["EU", "NA"],
+        ["AS", "EU"],
     ],
     ids=str,
 )
@@ -155,7 +156,6 @@ def test_refuses_with_the_fix(load, y, options, message):
         {"header": "top"},
         {"delimiter": "::"},
         {"text": "x", "date": "x"},
-        {"group": "x", "time": "x"},
         {"weight": ["x", "y"]},
     ],
     ids=str,
@@ -171,8 +171,7 @@ def test_refuses_wrong_options_by_name(load, options):
         ({"z": np.char.add(LABELS, "!"), "y": LABELS}, {}, "'z' alone gives.*data.drop=z"),
         ({"z": (LABELS == "a") * 9 + OTHER, "y": LABELS}, {}, "'z' alone gives"),
         ({"z": OTHER * 3 + 1, "y": OTHER}, {"task": "regression"}, "'z' alone gives"),
-        ({"y": ["a", "NA"] * 50}, {}, "'NA' is kept as a class"),
-        ({"y": ["yes", "Yes", "no", "no"] * 25}, {}, "'Yes', 'yes' are kept as separate"),
+        ({"y": ["yes", "Yes", "no", "no"] * 25}, {}, "'Yes', 'yes' are one class"),
         ({"y": ["a", "b", "", "a"] * 25}, {"missing_target": "drop"}, "25 rows.*line 4, 8"),
         ({"t": range(100), "y": [*LABELS[1:], "c"]}, {"time": "t", "split": {}}, "label 'c'"),
     ],
@@ -182,7 +181,7 @@ def test_warns_also_on_a_cache_hit(load, monkeypatch, columns, options, warning)
     first = load(table(x=NOISE, **columns), **options)
     monkeypatch.delattr("runner.data.table.loading.prepare")
     second = load(table(x=NOISE, **columns), **options)
-    assert re.search(warning, first.warnings) and re.search(warning, second.warnings)
+    assert all(re.search(warning, each.warnings + each.decisions) for each in (first, second))
     assert torch.equal(first.train.fields[0], second.train.fields[0])
 
 
@@ -240,7 +239,7 @@ def test_separate_files(load, save):
     splits = load(content, val_path=val, test_path=save(content), unseen_label="drop", split={})
     assert [field.tolist() for field in splits.val.fields] == [[[0.5]], [1]]
     assert len(splits.train) == len(splits.test) == 2
-    assert "Left out 1 row" in splits.warnings and "data.test_path is the same" in splits.warnings
+    assert "Left out 1 row" in splits.decisions
 
 
 def test_a_wide_table_is_summed_up(load):
@@ -272,7 +271,7 @@ def test_other_spellings_of_a_category_or_label_match(load, save):
     splits = load("c,y\ntea,>50K\n3,<=50K\nmilk,<=50K\n", test_path=test)
     assert splits.test.fields[0].tolist() == [[0, 0, 1], [0, 0, 1], [1, 0, 0]]
     assert splits.test.fields[1].tolist() == [1, 1, 0]
-    assert "'>50K.' is taken as the class '>50K'" in splits.warnings
+    assert "'>50K.' is read as '>50K'" in splits.decisions
 
 
 def test_advice_keeps_the_columns_that_are_listed_already(load):
@@ -288,30 +287,21 @@ def test_ids_too_long_for_a_float_are_ids(load):
     assert load(text).types["order_id"] == "id"
 
 
-@pytest.mark.parametrize(("cell", "warns"), [("15", True), ("0.15", False), ("150%", False)])
-def test_a_percentage_without_its_sign_is_warned_of(load, save, cell, warns):
-    text = "rate,y\n12%,a\n140%,b\n"
-    assert ("no % sign" in load(f"{text}{cell},a\n").warnings) == warns
-    assert ("no % sign" in load(text, val_path=save(f"rate,y\n{cell},a\n")).warnings) == warns
+def test_a_percentage_without_its_sign_stops(load, save):
+    def both(cell):
+        text = "rate,y\n12%,a\n140%,b\n"
+        yield lambda: load(f"{text}{cell},a\n").train
+        yield lambda: load(text, val_path=save(f"rate,y\n{cell},a\n")).val
+
+    for read in both("15"):
+        with pytest.raises(CheckError, match="no % sign"):
+            read()
+    for cell, share in {"0.15": 0.15, "1.2": 1.2, "130%": 1.3}.items():
+        held_out = list(both(cell))[1]()
+        assert held_out.fields[0].item() == pytest.approx((share - 0.76) / 0.64)
 
 
-@pytest.mark.parametrize(
-    ("content", "empty"),
-    [
-        ('x,note\n1,a\n,\n\n2,"b\nc"\n3,d\n', 2),
-        ('x\n1\n""\n2\n', 1),
-        ('Title\n\nx,note\n1,"a\n\nb"\n2,c\n\n', 0),
-        ('[\n{\n"x": 1\n},\n{\n"x": 2\n}\n]', 0),
-    ],
-)
-def test_predicting_says_when_empty_rows_shift_the_rest(load, save, recwarn, content, empty):
-    list(load("x,y\n1,a\n2,b\n").preprocessing.inputs(save(content), 8))
-    said = [str(w.message).split(": ")[1][:15] for w in recwarn if "empty row" in str(w.message)]
-    assert said == [f"Skipped {empty} empty"] * bool(empty)
-
-
-def test_groups_that_a_held_out_file_shares_with_training_are_warned_of(load, save):
+def test_groups_that_a_held_out_file_shares_with_training_stop(load, save):
     files = {"val_path": save("x,y,Shop\n1,a,p\n2,b,r\n"), "test_path": save("shop,x,y\ns,1,a\n")}
-    said = load("shop,x,y\np,1,a\nq,2,b\n", group="shop", **files).warnings.splitlines()
-    assert len(said) == 1
-    assert "'p' in column 'Shop' (data.group) also has training rows" in said[0]
+    with pytest.raises(CheckError, match="^1 of the 2 rows .* 'p' in column 'Shop'"):
+        load("shop,x,y\np,1,a\nq,2,b\n", group="shop", **files)

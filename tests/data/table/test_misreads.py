@@ -2,12 +2,16 @@
 
 import json
 import re
+import shlex
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from runner.common import findings
+from runner.common.findings import CheckError
 from runner.data.table import TablePreprocessing
 from runner.errors import ConfigError, DataError, RunnerWarning
 
@@ -48,7 +52,7 @@ def apply(save):
 def test_numbers_are_held_a_tenth_beyond_their_range(load, apply):
     content, new = table(x=[0, 10, 0, 10]), table(x=[-500, -0.5, 3, 10.5, 1e6])
     held, _ = apply(load(content, clip=True), new)
-    free, _ = apply(load(content), new)
+    free, _ = apply(load(content, clip=False), new)
     assert held[:, 0].tolist() == pytest.approx([-1.2, -1.1, -0.4, 1.1, 1.2])
     assert free[-1, 0] == pytest.approx((1e6 - 5) / 5)
 
@@ -71,8 +75,6 @@ def test_later_dates_give_features_like_those_of_training(load, apply):
         (amounts(1), ""),
         (amounts(1, 1), ""),
         ([*amounts(1), 900], ""),
-        (amounts(1) * 100, "'x' is far from its training range: a typical value is 7"),
-        (amounts(1) / 100, "'x' is far from its training range: a typical value is 0.07"),
         (amounts(1) + 25, "'x' is far outside its training range"),
         ([900], "in 1 of 1 row, as far as 900"),
         ([*amounts(1), *[-200] * 9], "as far as -200"),
@@ -84,15 +86,53 @@ def test_warns_of_numbers_unlike_those_of_training(load, apply, small_blocks, ne
     assert warning in said if warning else not said
 
 
+@pytest.mark.parametrize(
+    "new", [amounts(1) * 100, amounts(1, 12) / 100, amounts(1, 4) * 1000, amounts(1) * 6 + 32]
+)
+def test_another_unit_stops(load, apply, small_blocks, new):
+    splits = load(table(x=amounts()))
+    with pytest.raises(CheckError, match="'x' has a typical value of .* against 7.57"):
+        apply(splits, table(x=new))
+    with findings.allow("other_unit"):
+        assert len(apply(splits, table(x=new))[0]) == len(new)
+
+
+@pytest.mark.parametrize(
+    ("trained", "new"),
+    [
+        (amounts(), amounts(1) * 1.3),
+        (amounts(), amounts(1, 2) * 100),
+        (amounts().cumsum(), amounts().sum() + amounts(1, 500).cumsum()),
+        (2015 + np.arange(ROWS) % 5, [2031] * 50),
+        (amounts() ** 4, np.sort(amounts() ** 4)[-12:]),
+    ],
+    ids=["inflation", "two rows", "running total", "later year", "largest cases"],
+)
+def test_honest_drift_is_predicted(load, apply, trained, new):
+    assert len(apply(load(table(x=trained)), table(x=new))[0]) == len(new)
+
+
 @pytest.mark.parametrize("transform", [None, "log"])
-def test_warns_of_a_target_in_another_unit(load, save, transform):
+def test_a_target_in_another_unit_stops(load, save, transform):
     def said(target):
         test = save(table(x=amounts(2), y=target))
         content = table(x=amounts(), y=amounts(1))
         return load(content, task="regression", test_path=test, target_transform=transform).warnings
 
     assert not said(amounts(3))
-    assert "'y' is far from its training range: a typical value is 7" in said(amounts(3) * 100)
+    with pytest.raises(CheckError, match="'y' has a typical value of 752"):
+        said(amounts(3) * 100)
+
+
+def test_unseen_and_blank_columns_stop_together(load, apply):
+    splits = load(table(x=amounts(), sex=["m", "m", "f", "f"] * 50))
+    with pytest.raises(CheckError, match="2 checks.*\n.*'x' is blank in all.*\n.*'Female', 'Male'"):
+        apply(splits, table(x=[""] * 10, sex=["Male", "Female"] * 5))
+    assert "such as 'Male'" in apply(splits, table(x=[""], sex=["Male"]))[1]
+    assert "in 20 of 40" in apply(splits, table(x=amounts(1, 40), sex=["m", "x"] * 20))[1]
+    # Where most values occur once, new ones are to be expected.
+    splits = load(table(x=amounts(), who=[f"p{n % 160}" for n in range(ROWS)]))
+    assert len(apply(splits, table(x=amounts(1), who=[f"q{n}" for n in range(ROWS)]))[0]) == ROWS
 
 
 def test_another_file_without_a_header_is_told_the_option(load, apply):
@@ -105,19 +145,21 @@ def test_warns_of_more_blanks_and_other_categories(load, apply):
     codes = ["a", "b"] * 45 + ["c", "d", "e", "f", "g"] * 2
     splits = load(table(x=["", *amounts(rows=99)], code=codes), max_categories=2)
     assert not apply(splits, table(x=["", "", *amounts(1, 98)], code=codes))[1]
-    _, said = apply(splits, table(x=["", 5] * 50, code=["z", ""] * 50))
+    _, said = apply(splits, table(x=["", 5] * 50, code=["z", "", "a", ""] * 25))
     assert (
         "'x' is blank in 50 of 100 rows, against 1.0% in training. Also newly blank: 'code'" in said
     )
-    assert "'code' has rare or unseen values, which all count alike, in 50% of rows" in said
+    assert "such as 'z', in 25 of 100 rows" in said
 
 
 def test_a_run_without_profiles_still_warns(load, apply):
     splits = load(table(x=amounts(), z=amounts(2)))
     new = table(x=amounts(1) * 100, z=[""] * ROWS)
-    _, said = apply(splits, new, lambda description: description.pop("profiles"))
+    with pytest.raises(CheckError, match="'z' is blank in all 200"):
+        apply(splits, new, lambda description: description.pop("profiles"))
+    with findings.allow("blank_column"):
+        _, said = apply(splits, new, lambda description: description.pop("profiles"))
     assert "'x' is far outside" in said
-    assert "'z' is blank in 200 of 200" in said
 
 
 SPELLINGS = [("False", "True"), ("0", "1"), ("0.0", "1.0"), ("no", "YES"), ("N", "Y"), ("f", "t")]
@@ -143,7 +185,7 @@ def test_categories_as_pandas_or_a_spreadsheet_respells_them(load, apply):
     respelled, said = apply(splits, new)
     assert torch.equal(respelled, same)
     assert not said
-    assert "'pool' is blank in 36 of 36" in apply(splits, table(code=codes, pool=[""] * 36))[1]
+    assert "'pool' is blank in 35" in apply(splits, table(code=codes, pool=[""] * 35 + ["good"]))[1]
 
 
 def test_a_respelling_that_could_be_two_values_is_neither(load, apply):
@@ -162,7 +204,7 @@ def test_grades_are_not_yes_and_no(load, apply):
 def test_the_positive_class(load):
     quoted = table(x=[1, 2, 3], y=["'-1'", "'1'", "'-1'"])
     assert load(quoted, revision=2).classes == ["'-1'", "'1'"]
-    assert load(quoted).classes == ["'1'", "'-1'"]  # As stored runs have them.
+    assert load(quoted, revision=1).classes == ["'1'", "'-1'"]  # As stored runs have them.
     chosen = load(quoted, revision=2, positive=-1)
     assert (chosen.classes, chosen.train.fields[1].tolist()) == (["'1'", "'-1'"], [1, 0, 1])
     assert load(table(x=[1, 2], y=["yes", "no"]), positive=False).classes == ["yes", "no"]
@@ -210,7 +252,7 @@ def test_a_record_is_not_taken_for_the_header(load, content, target, message):
 def test_the_advice_about_a_header_works(load):
     assert len(load(HEADLESS, 5, header=False, revision=2).train) == 40
     assert len(load(HEADLESS, "low", header=1, revision=2).train) == 39
-    assert len(load(HEADLESS, "low").train) == 39  # A stored run opens as it began.
+    assert len(load(HEADLESS, "low", revision=1).train) == 39  # A stored run opens as it began.
 
 
 @pytest.mark.parametrize("names", ["0,1,2", "2019,2020,2021", "a,b,2020", "400,500,600"])
@@ -224,69 +266,201 @@ SERIALS = RANDOM.integers(43_000, 44_000, ROWS)
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "option"),
+    ("name", "values", "kind"),
     [
-        ("sold", SERIALS, "date"),
-        ("sold", SERIALS + 0.25, "date"),
+        ("SaleDate", SERIALS, "date"),
+        ("sold_on", SERIALS + 0.25, "date"),
         ("dob", SERIALS - 25_000, "date"),
-        ("seen", SERIALS * 1000 + 1_600_000_001, "date"),
+        ("time", SERIALS * 1000 + 1_600_000_001, "date"),
+        ("ts", SERIALS * 10**6 + 16 * 10**11, "date"),
         ("sold", [str(day).replace("-", "") for day in days("2023-01-01", ROWS)], "date"),
-        ("instant", RANDOM.permutation(250)[:ROWS], "drop"),
-        ("no", [*range(500), *range(400)], "drop"),
-        ("gas", [*amounts(), *[-200] * 50], "missing"),
-        ("gas", [*(amounts() * 200), *[-200] * 50], "missing"),
-        ("heat", [*(amounts() - 9), *[-999] * 5], "missing"),
-        ("age", [*RANDOM.integers(18, 80, ROWS), *[-1] * 9], "missing"),
-        ("wait", [*RANDOM.integers(0, 30, ROWS), *[999] * 300], "missing"),
-        ("salary", RANDOM.integers(340, 490, ROWS) * 100, None),
-        ("people", RANDOM.integers(0, 10**7, ROWS), None),
-        ("hour", [n % 24 for n in range(ROWS)], None),
-        ("level", RANDOM.integers(-1, 7, ROWS), None),
-        ("heat", RANDOM.integers(-15, 30, ROWS), None),
-        ("gain", [*(amounts() + 500), *[0] * 90], None),
+        ("instant", RANDOM.permutation(250)[:ROWS], "id"),
+        ("no", [*range(500), *range(400)], "id"),
+        ("year", range(1950, 2020), "numeric"),
+        ("steps_per_day", SERIALS - 30_000, "numeric"),
+        ("income", SERIALS, "numeric"),
+        ("salary", RANDOM.integers(340, 490, ROWS) * 100, "numeric"),
+        ("people", RANDOM.integers(0, 10**7, ROWS), "numeric"),
+        ("hour", [n % 24 for n in range(ROWS)], "numeric"),
     ],
 )
-def test_numbers_that_are_no_quantities(load, name, values, option):
-    content = table(**{name: values}, other=amounts(3, len(values)))
-    said = load(content).warnings
-    if option is None:
-        assert not said
-        return
-    advice = re.search(rf'data\.{option}="?([-\w]+)', said)
-    assert advice, said
-    assert not load(content, **{option: advice[1]}).warnings
-    assert not load(content, numeric=name).warnings
+def test_numbers_that_are_dates_or_ids(load, apply, name, values, kind):
+    y = np.random.default_rng(5).integers(0, 2, len(values))
+    content = table(**{name: values}, other=amounts(3, len(values)), y=y)
+    splits = load(content)
+    assert splits.types[name] == kind
+    assert (name in splits.decisions) == (kind != "numeric")
+    assert torch.equal(apply(splits, content)[0], splits.train.fields[0])
+    assert load(content, numeric=name).types[name] == "numeric"
+    assert load(content, revision=2).types[name] == "numeric"
 
 
-def test_a_code_in_the_target(load):
-    content = table(x=amounts(1, 250), y=[*amounts(), *[-200] * 50])
-    said = load(content, task="regression").warnings
-    assert "-200 fills 20.0% of column 'y'" in said
-    assert "data.missing_target=drop" in said
+def test_serials_under_any_name_are_dates_if_the_weekday_matters(load, apply):
+    def content(dates):
+        return table(sold=dates, y=(SERIALS % 7 < 2).astype(int))
+
+    serial, written = load(content(SERIALS)), load(content(np.datetime64("1899-12-30") + SERIALS))
+    assert torch.equal(serial.train.fields[0], written.train.fields[0])
+    assert torch.equal(apply(serial, content(SERIALS * 1.0))[0], written.train.fields[0])
+
+
+@pytest.mark.parametrize(
+    ("values", "codes"),
+    [
+        (amounts(), [-200] * 50),
+        (amounts() * 200, [-200] * 50),
+        (amounts() - 9, [-999]),
+        (amounts(), [-999.9] * 5 + [9999] * 5 + [9998] * 5),
+        (RANDOM.integers(18, 80, ROWS), [-1] * 9),
+        (RANDOM.integers(0, 30, ROWS), [999] * 300),
+        (RANDOM.integers(1, 6, ROWS), [99] * 9),
+        (RANDOM.integers(-1, 7, ROWS), []),
+        (RANDOM.integers(-15, 30, ROWS), []),
+        (RANDOM.integers(0, 100, 900), []),
+        ([*(amounts() + 500), *[0] * 90], []),
+    ],
+)
+def test_a_code_for_no_value_reads_as_a_blank(load, apply, values, codes):
+    content = table(x=[*values, *codes])
+    coded, blank = load(content), load(table(x=[*values, *[""] * len(codes)]), numeric="x")
+    assert torch.equal(coded.train.fields[0], blank.train.fields[0])
+    assert torch.equal(apply(coded, content)[0], blank.train.fields[0])
+    assert ("code for no value in 'x'" in coded.decisions) == bool(codes)
+    assert load(content, revision=2).train.fields[0].shape[1] == 1
+
+
+def mended(load, content, check, choice=0, **options):
+    """The table as it loads with the settings of one of the stop's sentences."""
+    with pytest.raises(CheckError, match=rf"allow=\[{check}\]") as stop:
+        load(content, **options)
+    fixes = re.findall(r"(?:set|as in|perhaps) ('?data\..*?)(?:\.\s|, )", str(stop.value))
+    words = OverridesParser.create().parse_overrides(shlex.split(fixes[choice]))
+    return load(content, **options, **{w.key_or_group[5:]: w.value() for w in words})
+
+
+@pytest.mark.parametrize(
+    ("y", "code", "task"),
+    [
+        (amounts(), -200, "regression"),
+        (amounts(), 9999, "regression"),
+        ([0, 1] * 100, -999, "classification"),
+        (["AS", "EU"] * 100, "NA", "classification"),
+    ],
+)
+def test_a_code_in_the_target_stops(load, y, code, task):
+    content = table(x=amounts(1, 250), y=[*y, *[code] * 50])
+    assert len(mended(load, content, "missing_code", task=task).train) == 200
+    assert len(mended(load, content, "missing_code", 1, task=task).train) == 250
+
+
+@pytest.mark.parametrize("words", [["unknown"] * 40, ["tbd", "no reading"] * 200])
+@pytest.mark.parametrize("kind", ["numeric", "date"])
+def test_words_among_numbers_or_dates_stop(load, words, kind):
+    content = table(x=[*(amounts() if kind == "numeric" else days("2020-01-01", ROWS)), *words])
+    assert mended(load, content, "stray_words").types["x"] == kind
+    assert mended(load, content, "stray_words", 1).types["x"] == "categorical"
+
+
+def test_codes_of_which_many_are_numbers_are_categories(load):
+    tickets = [n % 150 + 1000 if n % 3 else f"PC {n % 90}" for n in range(600)]
+    assert load(table(ticket=tickets)).types["ticket"] == "categorical"
+
+
+def test_labels_that_differ_in_case_are_one(load):
+    content = table(x=amounts(rows=6), y=["Yes", "no", "yes", "NO", "Yes", "no"])
+    splits = load(content)
+    assert (splits.classes, splits.train.fields[1].tolist()) == (["no", "Yes"], [1, 0] * 3)
+    assert (
+        len(load(content, categorical="y").classes) == len(load(content, revision=2).classes) == 4
+    )
+    assert len(load(table(x=amounts(rows=100), y=list("abcdefghijABCDEFGHIJ") * 5)).classes) == 20
+
+
+@pytest.mark.parametrize(
+    ("rare", "common", "positive"),
+    [("churned", "stayed", "churned"), ("no", "yes", "yes"), ("not spam", "spam", "spam")],
+)
+def test_the_rare_class_is_positive_unless_the_names_tell(load, rare, common, positive):
+    y = [rare, common, common, common] * 50
+    splits = load(content := table(x=amounts(), y=y))
+    assert splits.train.fields[1].tolist() == [label == positive for label in y]
+    assert (
+        load(content, revision=2).classes[1] == load(content, positive=common).classes[1] == common
+    )
 
 
 def test_a_count_with_many_classes(load):
-    counts = np.repeat(np.arange(150), 3 + np.arange(150) % 5)
-    content = table(x=amounts(rows=len(counts)), y=counts)
-    assert "150 different numbers, from 0 to 149" in load(content).warnings
-    assert "add task=regression" in load(content).warnings
-    assert not load(content, categorical="y").warnings
+    for counts in (RANDOM.poisson(20, 3000).clip(8, 32) - 8, RANDOM.integers(18, 60, 3000)):
+        content = table(x=amounts(rows=3000), y=counts)
+        assert mended(load, content, "numbers_as_classes").outputs == len(set(counts))
+    ids = np.repeat(np.arange(40), RANDOM.integers(5, 60, 40))
+    assert "add task=regression" in load(table(x=amounts(rows=len(ids)), y=ids)).warnings
     assert not load(table(x=amounts(), y=np.arange(ROWS) % 40)).warnings
 
 
-def test_names_that_are_taken_for_text_get_a_warning(load):
+def test_names_that_recur_are_categories(load):
     content = table(zone=[f"Upper East Side {n % 12}" for n in range(ROWS)])
-    assert "set data.categorical=zone, or confirm" in load(content, max_categories=10).warnings
-    assert not load(content, max_categories=10, text="zone").warnings
+    assert load(content, max_categories=10).types["zone"] == "categorical"
+    assert load(content, max_categories=10, revision=2).types["zone"] == "text"
+
+
+@pytest.mark.parametrize("classes", [0, 2, 3, 40])
+def test_thousands_of_categories_are_told_apart(load, apply, classes):
+    draw = np.random.default_rng(0)
+    items, effects = draw.integers(0, 2000, 20_000), draw.integers(0, classes or 100, 2000)
+    content = table(
+        item=[f"p{n}" for n in items], y=[f"c{e}" if classes else e for e in effects[items]]
+    )
+    splits = load(content, task="classification" if classes else "regression", split={"val": 0.2})
+    (train, y), (val, wanted) = splits.train.fields, splits.val.fields
+    assert train.shape[1] <= 117
+    rare, new = train[:, 100] == 1, val[:, 100] == 1
+    nearest = torch.cdist(val[new, 101:][:500], train[rare, 101:]).argmin(1)
+    assert (
+        (y[rare][nearest] - wanted[new][:500]).abs() < (1 if classes else 3)
+    ).float().mean() > 0.95
+    assert apply(splits, table(item=["new"]))[0][0].tolist()[100:102] == [1, 0]
+
+
+def test_a_rare_category_does_not_give_away_its_own_target(load):
+    draw = np.random.default_rng(0)
+    items, y = draw.integers(0, 3000, 6000), draw.normal(size=6000)
+    features, targets = load(
+        table(item=[f"p{n}" for n in items], y=y), task="regression"
+    ).train.fields
+    assert abs(np.corrcoef(features[:, -1], targets[:, 0])[0, 1]) < 0.06
+
+
+def test_a_target_that_two_columns_are_named_for_stops(load):
+    assert mended(load, "y,x,y\na,1,a\nb,2,b\n", "repeated_column").train.fields[0].shape[1] == 1
+    assert "share a name" in load("x,x,y\n1,3,a\n2,1,b\n").decisions
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (["Санкт-Петербург", "Нижний Новгород", "Великие Луки"], "cp1251"),
+        (["東京都の新宿区", "大阪府のまち", "さっぽろ市"], "shift_jis"),
+    ],
+)
+def test_an_encoding_that_is_not_western_stops(load, names, encoding):
+    splits = mended(load, table(city=names * 20).encode(encoding), "guessed_encoding")
+    assert splits.preprocessing.encoders[0].values == sorted(map(str.lower, names))
+    western = table(city=["São João", "Größe €", "l’été", "Conceição"]).encode("cp1252")
+    assert "read as Windows-1252" in load(western).decisions
 
 
 def test_a_text_file_has_a_text_on_each_line(load, save):
     texts = ["where is my card?", '"top up", please', "lost; stolen"]
     options = {"text": "text", "quoted": False}
     splits = load("text\ty\n" + "".join(f"{t}\t{len(t) % 2}\n" for t in texts), **options)
-    with pytest.warns(RunnerWarning, match="each line is read as one text"):
+    with findings.recording() as found:
         [batch] = splits.preprocessing.inputs(save("\r\n".join(texts), ".txt"), 8)
+    assert "each line is read as one text" in found[0][1]
     assert torch.equal(batch.values, splits.train.fields[0])
+    with pytest.warns(RunnerWarning, match="blank in 1 of 3"):
+        [batch] = splits.preprocessing.inputs(save("card\n\nlost\n\n", ".txt"), 8)
+    assert batch.values.any(1).tolist() == [True, False, True]
     [batch] = splits.preprocessing.inputs(save(f"n,Text\n1,{texts[0]}\n", ".txt"), 8)
     assert torch.equal(batch.values, splits.train.fields[0][:1])
     with pytest.raises(DataError, match="is empty"):

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from runner.common.findings import CheckError
 from runner.data.table.options import Dialect
 from runner.data.table.sources import open_source
 from runner.errors import DataError
@@ -273,3 +274,46 @@ def test_empty_json_lines_keep_the_fast_parser_and_the_line_numbers(save, monkey
     source = open_source(save('\n{"y": 1}\n\n{"y": 2}\n\n', ".jsonl"), Dialect(), ["y"])
     monkeypatch.delattr(type(source), "_chunk")
     assert [line for chunk in source.chunks() for line in chunk.lines] == [2, 4]
+
+
+@pytest.mark.filterwarnings("ignore::runner.errors.RunnerWarning")
+@pytest.mark.parametrize("block", [4, 1 << 20])
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ('x,note\n,\n1,a\n,\n\n,\n3,"b\nc"\n3,d\n,\n,\n', [0, -1, 0, 0, 1, 1]),
+        ('x\n1\n""\n3\n""\n', [-1, 0, 1, 0]),
+        ("x\n\n1\n\n\n3\n\n\n", [0, -1, 0, 0, 1]),
+        ('Title\n\nx,"long\nname"\n1,"a\n\nb"\n3,c\n\n', [-1, 1]),
+        ('{"x": 1}\n\n{}\n{"x": 3}\n', [-1, 0, 1]),
+        (workbook({"S": [[], ["x"], [], [1], [], [3]]}), [0, -1, 0, 1]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_empty_row_is_predicted_in_its_place(load, save, monkeypatch, block, content, values):
+    monkeypatch.setattr("runner.data.table.sources.delimited.BLOCK", block)
+    batches = list(load("x,y\n1,a\n3,b\n").preprocessing.inputs(save(content), 8))
+    assert torch.cat([batch.values for batch in batches])[:, 0].tolist() == values
+    assert batches[-1].keys["row"][-1] == len(values)
+
+
+def test_sheets_that_could_each_be_the_table_stop(load):
+    with pytest.raises(CheckError, match="'Jan', 'Feb' could each be .*data.sheet=Jan"):
+        load(workbook({"Jan": CELLS, "Feb": CELLS}))
+    with_key = workbook({"Jan": CELLS, "Key": [["name", "meaning"], ["y", "whether sold"]]})
+    assert "The sheet 'Jan' is read" in load(with_key).decisions
+
+
+def test_a_far_cell_is_refused_before_the_sheet_is_loaded(load):
+    book = openpyxl.load_workbook(io.BytesIO(workbook({"Data": CELLS, "Notes": [["Hi"]]})))
+    book["Data"]["XFD9000"].number_format = "0.0"  # A format alone takes no memory.
+    book["Notes"]["XFD1048576"] = "x"
+    book.save(buffer := io.BytesIO())
+    with pytest.raises(DataError, match="'Notes' .* row 1,048,576 and column 16,384"):
+        load(buffer.getvalue())
+    assert len(load(buffer.getvalue(), sheet="Data").train) == 4
+
+
+def test_a_line_past_the_column_limit_is_refused(load):
+    with pytest.raises(DataError, match="more than 20,000 columns"):
+        load("a," * 200_000 + "y")

@@ -21,11 +21,17 @@ __all__ = ["existing_file", "existing_table", "open_source"]
 _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
 
 
-def open_source(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
+def open_source(
+    path: Path, dialect: Dialect, expected: Sequence[str], keep_empty: bool = False
+) -> Source:
     """The reader for a file's content, whatever its extension. `expected` names find the header."""
-    if has_parts(existing_table(path)):
-        return Parts(path, dialect, lambda file: _open_file(file, dialect, expected))
-    return _open_file(path, dialect, expected)
+
+    def open_file(file: Path) -> Source:
+        source = _open_file(file, dialect, expected)
+        source.keeps_empty = keep_empty
+        return source
+
+    return Parts(path, dialect, open_file) if has_parts(existing_table(path)) else open_file(path)
 
 
 def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
@@ -43,6 +49,4 @@ def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
     if is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
         raise DataError(f"{path} is not a table that can be read. Save it as {FORMATS}.")
     is_json = _JSON.match(head)
-    source = JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)
-    source.notes += text.notes
-    return source
+    return JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)

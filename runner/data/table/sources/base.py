@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +77,8 @@ class Source(ABC):
     """If the row that was taken for the header looks like data, what the user can do."""
     names_look_like_data = False
     is_part = False
+    keeps_empty = False
+    """Whether a row without any value is a row, as it must be for predictions to line up."""
     reads_ahead = True
     """Whether the next chunk is parsed on a second core while this one is used."""
     sparse = False
@@ -95,10 +97,9 @@ class Source(ABC):
         self.numbers_hint: NumbersHint | None = None
         self.listed: dict[str, list[str]] = {"missing": dialect.missing}
         """The current values of the options that take a list, for the advice in messages."""
-        self.continuation_lines = 0
-        """How many of the lines read so far continue a cell."""
+        self.repeated: dict[str, str] = {}
+        """For a name that several columns have, what the last of them is called."""
         self.empty_rows = 0
-        """How many lie between the first and last rows of data, once all are read."""
 
     @abstractmethod
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
@@ -108,17 +109,12 @@ class Source(ABC):
         """The data rows."""
         parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
         last = self.numbers_hint = None
-        first = rows = self.continuation_lines = 0
         for chunk in _read_ahead(parts) if self.reads_ahead else parts:
             self._refuse_second_header(chunk)
-            first, rows = first or int(chunk.lines[0]), rows + len(chunk.lines)
             yield (last := chunk)
         if last is None:
             raise NoRows(f"{self.path} has column names but no rows of data.")
         self._refuse_totals(last)
-        end = int(last.lines[-1])
-        skipped = sum(first < line < end for line in set(self.dialect.skip))
-        self.empty_rows = max(0, end + 1 - first - rows - skipped - self.continuation_lines)
 
     def _kept(self, chunk: Chunk) -> Chunk:
         return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
@@ -198,20 +194,28 @@ class Source(ABC):
     def name_columns(self, cells: Sequence[str]) -> None:
         if len(cells) > MAX_COLUMNS:
             raise DataError(
-                f"{self.path} has {len(cells):,} columns, and the limit is {MAX_COLUMNS:,}. "
+                f"{self.path} has more than {MAX_COLUMNS:,} columns, which is the limit. "
                 "Save such data as arrays and use data=arrays."
             )
         names: dict[str, None] = {}
-        repeated = []
         for number, cell in enumerate(cells, 1):
-            name = clean(cell) or f"column {number}"
+            name = own = clean(cell) or f"column {number}"
             while name in names:
-                name = f"{name} ({number})"
-                repeated.append(name)
+                name = self.repeated[own] = f"{name} ({number})"
             names[name] = None
         self.names = list(names)
-        if repeated:
-            self.notes.append(f"Columns share a name. The later ones are {show_all(repeated)}.")
+        if later := list(self.repeated.values()):
+            self.decide(f"Columns share a name. The later ones are {show_all(later)}.")
+
+    def check_unique(self, name: str | None, known: Collection[str]) -> None:
+        """Stop if a wanted column has a namesake, unless that is among the `known` columns."""
+        if name in self.repeated and (later := self.repeated[name]) not in known:
+            fix = f"If the first is meant, set {self.adding('drop', later)}."
+            self.fail(
+                "repeated_column",
+                f"Several columns are named {show(name)}. "
+                + (fix if self.dialect.binding else "Remove or rename all but one."),
+            )
 
     def take_header(self, rows: Sequence[Row], expected: Sequence[str]) -> int:
         """Name the columns from the file's first non-empty rows. Gives how many are not data."""
@@ -230,11 +234,9 @@ class Source(ABC):
             self.names_look_like_data = doubt is not None or len(rows) == 1
             self.header_doubt = doubt if self.dialect.binding else None
         if place and self.dialect.header is None:
-            line = rows[place][0]
-            self.notes.append(
-                f"The header is on {self.unit} {line}, and the {counted(place, self.unit)} of text "
-                f"above it {'is' if place == 1 else 'are'} not data."
-                + (f" Set data.header={line} to confirm." if self.dialect.binding else "")
+            self.decide(
+                f"The header is on {self.unit} {rows[place][0]}, below "
+                f"{counted(place, self.unit)} of other text (data.header chooses)."
             )
         return place + 1
 
@@ -275,6 +277,17 @@ def is_number(cell: str) -> bool:
 
 def is_empty(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
+
+
+def filled_rows(rows: Iterable[Row], keep_gaps: bool) -> Iterator[Row]:
+    """With `keep_gaps`, also the empty rows that come before a filled one."""
+    gap: list[Row] = []
+    for row in rows:
+        if not is_empty(row[1]):
+            yield from (*gap, row)
+            gap.clear()
+        elif keep_gaps:
+            gap.append(row)
 
 
 def find_header(

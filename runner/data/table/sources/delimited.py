@@ -23,6 +23,7 @@ from runner.data.table.names import show
 from runner.data.table.options import Dialect
 from runner.data.table.sources.base import (
     HEADER_SEARCH,
+    MAX_COLUMNS,
     Chunk,
     NumbersHint,
     Row,
@@ -61,6 +62,10 @@ class Delimited(Source):
         rows = self._top(head, self.delimiter)
         above = self.take_header(rows, expected)
         self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
+        self.after_header = 1
+        if above:
+            line, cells = rows[above - 1]
+            self.after_header = line + 1 + "".join(cells).count("\n")
 
     def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> "Reader":
         quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
@@ -73,7 +78,7 @@ class Delimited(Source):
         with suppress(csv.Error):
             for cells in reader:
                 if not is_empty(cells) and line not in self.dialect.skip:
-                    rows.append((line, cells))
+                    rows.append((line, cells[: MAX_COLUMNS + 1]))
                 line = reader.line_num + 1
         return rows
 
@@ -91,21 +96,44 @@ class Delimited(Source):
         return (found, width > 1, regular, width)
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        """Spreadsheets leave rows of bare delimiters after the data, and those are never kept."""
+        gap: list[Chunk] = []
+        for chunk in self._blocks():
+            empty = _empty_rows(chunk)
+            if not self.keeps_empty:
+                yield chunk.where(~empty) if empty.any() else chunk
+            elif len(self.names) == 1 or not (gap or empty[-1:].any()):
+                yield chunk
+            elif empty.all():
+                gap.append(chunk)
+            else:
+                is_last = np.logical_and.accumulate(empty[::-1])[::-1]
+                yield from (*gap, chunk.where(~is_last))
+                gap = [chunk.where(is_last)] if is_last.any() else []
+
+    def _blocks(self) -> Iterator[Chunk]:
         size = BLOCK * min(1 + len(self.names) // 200, 8)  # A chunk has a cost for each column.
         with self.text.open() as file:
-            line = self.first_line
+            line = self.after_header if self.keeps_empty else self.first_line
             for _ in range(line - 1):
                 file.readline()
             while block := file.read(size) + file.readline():
+                has_gaps = self._keeps_blank_lines and re.search(r"^[ \t]*\n", block, re.M)
+                if has_gaps:
+                    block += file.read()  # Only the rest tells a blank cell from the file's end.
                 if not block.lstrip("\n"):
                     line += len(block)
-                elif chunk := self._regular(block, line):
+                elif not has_gaps and (chunk := self._regular(block, line)):
                     line = int(chunk.lines[-1]) + len(block) - len(block.rstrip("\n"))
-                    empty = _empty_rows(chunk)
-                    yield chunk.where(~empty) if empty.any() else chunk
+                    yield chunk
                 else:
                     rows, line = self._irregular(block, line, file)
                     yield Chunk.from_rows(self.names, rows)
+
+    @property
+    def _keeps_blank_lines(self) -> bool:
+        """In a table of one column, a blank line is a blank cell."""
+        return self.keeps_empty and len(self.names) == 1
 
     def _regular(self, block: str, line: int) -> Chunk | None:
         if self.delimiter == " ":
@@ -154,7 +182,7 @@ class Delimited(Source):
     def _irregular(self, block: str, first: int, file: IO[str]) -> tuple[list[Row], int]:
         """The block's rows and the next line's number. A quoted cell may run on into the file."""
         lines = re.findall(r"[^\n]*\n|[^\n]+", block)
-        end = len(lines)
+        end, filled = len(lines), block.rstrip().count("\n")
 
         def beyond() -> Iterator[str]:
             for text in iter(file.readline, ""):
@@ -175,8 +203,12 @@ class Delimited(Source):
                 lines[start : reader.line_num]
             ):
                 raise self._open_quote(line)
-            self.continuation_lines += reader.line_num - start - 1
-            if is_empty(cells) or line in self.dialect.skip:
+            if line in self.dialect.skip:
+                continue
+            if is_empty(cells):
+                is_row = len(cells) > 1 or '"' in lines[start]
+                if self.keeps_empty and (is_row or (self._keeps_blank_lines and start < filled)):
+                    rows.append((line, [""] * width))
                 continue
             if len(cells) > width and is_empty(cells[width:]) and self._all_trail(lines):
                 del cells[width:]

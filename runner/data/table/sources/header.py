@@ -13,7 +13,9 @@ _MOST_COLUMNS, _MOST_ROWS = 50, 100
 def looks_like_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     """Whether half of the cells are like the others of their column, and none is like a name."""
     top = [cell.strip() for cell in cells[:_MOST_COLUMNS]]
-    rows = [row for row in others[:_MOST_ROWS] if len(row) == len(cells) and row != cells]
+    rows = [
+        row for row in others[:_MOST_ROWS] if len(row) == len(cells) and _bare(row) != _bare(cells)
+    ]
     alike, numbers, dated = 0, [], 0
     for place, cell in enumerate(top):
         below = [text for row in rows if (text := row[place].strip()).lower() not in MISSING]
@@ -32,6 +34,11 @@ def looks_like_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bo
             alike += cell in below
     filled = sum(cell.lower() not in MISSING for cell in top)
     return 2 * (alike + dated) >= max(filled, 2) and not _is_series(numbers)
+
+
+def _bare(cells: Sequence[str]) -> list[str]:
+    """A header that is repeated may bring its own byte-order mark."""
+    return [cell.strip(' \ufeff"') for cell in cells[:_MOST_COLUMNS]]
 
 
 def _mostly(flags: list[bool]) -> bool:

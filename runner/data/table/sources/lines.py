@@ -5,10 +5,11 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from runner.common import findings
 from runner.data.table.names import show
 from runner.data.table.options import Dialect
 from runner.data.table.sources import open_source
-from runner.data.table.sources.base import Chunk, NoRows, Source
+from runner.data.table.sources.base import Chunk, NoRows, Source, filled_rows
 from runner.data.table.sources.text import TextFile
 from runner.errors import DataError
 
@@ -23,12 +24,11 @@ class Lines(Source):
         self._text, self.names = TextFile(path, dialect), [name]
         if not self._text.head().strip():
             raise NoRows(f"{path} is empty.")
-        self.notes += self._text.notes
-        self.notes.append(f"There is no column {show(name)}, so each line is read as one text.")
+        self.decide(f"There is no column {show(name)}, so each line is read as one text.")
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
         with self._text.open() as file:
-            rows = ((number, [line]) for number, line in enumerate(file, 1) if line.strip())
+            rows = filled_rows(((n, [line]) for n, line in enumerate(file, 1)), self.keeps_empty)
             while some := list(islice(rows, _LINES_AT_A_TIME)):
                 yield Chunk.from_rows(self.names, some)
 
@@ -36,12 +36,18 @@ class Lines(Source):
         """`Total` is a text like any other."""
 
 
-def open_texts(path: Path, dialect: Dialect, names: Sequence[str]) -> Source:
+def open_texts(
+    path: Path, dialect: Dialect, names: Sequence[str], keep_empty: bool = False
+) -> Source:
     """A table with these columns of text. For one column, a .txt file needs no header."""
     if len(names) > 1 or path.suffix.lower() != ".txt" or not path.is_file():
-        return open_source(path, dialect, names)
+        return open_source(path, dialect, names, keep_empty)
     with suppress(DataError):  # Sentences seldom pass for a table.
-        source = open_source(path, dialect, names)
+        with findings.recording() as found:
+            source = open_source(path, dialect, names, keep_empty)
         if source.headerless or source.match(names[0]):
+            findings.replay(found)
             return source
-    return Lines(path, dialect, names[0])
+    lines = Lines(path, dialect, names[0])
+    lines.keeps_empty = keep_empty
+    return lines

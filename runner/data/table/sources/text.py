@@ -2,19 +2,26 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.text import GUESSED, MARKED, detect_encoding, first_bad_line
+from runner.data.table.names import show
 from runner.data.table.options import Dialect
 from runner.errors import DataError
 
 BLOCK = 1 << 22
+_SIGNS = "\xa0€£¥¢§©®°±µ·«»¡¿¼½¾²³ªº´×–—‘’“”„…•™"
+_FOREIGN = re.compile(rf"[À-ÿ]{{3,}}|(?<=[a-z])[³¿±¥](?=[a-z])|[^\0-\x7fÀ-ÿŒœŠšŽž{_SIGNS}]")
+"""What other encodings give when read as Windows-1252: runs of accents, and rare signs."""
 
 
 def filled_lines(data: bytes, first: int) -> np.ndarray:
@@ -35,11 +42,27 @@ class TextFile:
         elif named and found == GUESSED and not named.startswith("utf"):
             found = named  # The training file's encoding settles the doubt about another file.
         elif found == GUESSED:
-            self.notes.append(
-                "The file is not UTF-8, so it is read as Windows-1252. Set data.encoding=cp1252 to "
-                "confirm, or name another encoding, such as cp1251, shift_jis or gb18030."
-            )
+            self._check_guess(dialect)
         self.encoding = found
+
+    def _check_guess(self, dialect: Dialect) -> None:
+        """Windows-1252 is right if it gives words of a Western language."""
+        with self._bytes() as file:
+            sample = b"".join(islice((line[:2000] for line in file if not line.isascii()), 200))
+        text = sample.decode(GUESSED, "replace")
+        name = "The file" if dialect.binding else self.path.name
+        if 4 * len("".join(_FOREIGN.findall(text))) <= sum(not c.isascii() for c in text):
+            findings.decide(f"{name} is read as Windows-1252 (data.encoding chooses).")
+            return
+        import chardet
+
+        likely = chardet.detect(sample, compat_names=False)["encoding"] or "cp1251"
+        findings.fail(
+            "guessed_encoding",
+            f"{name} is not UTF-8, and as Windows-1252 it has text such as "
+            f"{show(max(re.split(r'[ -~]{3,}|[,;]', text), key=len).strip())}. Save it as UTF-8, "
+            f"or name its encoding, perhaps data.encoding={likely}.",
+        )
 
     @contextmanager
     def open(self, errors: str = "strict") -> Iterator[IO[str]]:
