@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -168,7 +169,7 @@ def resume(
         if launch_keys := [key for key in changed if is_within(key, *_LAUNCH_KEYS)]:
             raise ConfigError(f"{', '.join(launch_keys)} can't change when a run is resumed.")
         run.config = revised
-        return _continue(run, drift.with_edits(run, changed), output, new_code)
+        return _continue(run, drift.with_edits(run, changed), output, new_code, overrides)
 
     with ExitStack() as stack:
         if stored_code or (is_requeued() and not new_code and not _has_failed(SavedRun.open(name))):
@@ -222,7 +223,11 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
 
 
 def _continue(
-    run: SavedRun, changed: changes.Changes, output: Output, new_code: bool = False
+    run: SavedRun,
+    changed: changes.Changes,
+    output: Output,
+    new_code: bool = False,
+    overrides: Sequence[str] = (),
 ) -> Job | Result:
     run.warn_of_damage("result.json", "preprocessing.json")
     result = run.result()  # Without it, the checkpoint tells where the run stands.
@@ -240,18 +245,18 @@ def _continue(
         return result
     if change := versions.describe_change(run, versions.behind(run)):
         if not (new_code or _has_failed(run)) and any(run.folder.checkpoints.glob("[!.]*")):
-            raise _which_code(run, change)
+            raise _which_code(run, change, overrides)
         output.note(f"{change} The run goes on with the new code, and keeps both versions.")
     return Job(run, is_new=False, changed=changed, was_done=was_done)
 
 
-def _which_code(run: SavedRun, change: str) -> ConfigError:
-    resume = f"runner resume {argument(run.folder.shown)}"
+def _which_code(run: SavedRun, change: str, overrides: Sequence[str]) -> ConfigError:
+    resume = " ".join(["runner resume", argument(run.folder.shown), *map(shlex.quote, overrides)])
     stored = f"{resume} --stored-code{' --trust' if run.distrust else ''}"
     if "__main__.py" in versions.differing(run, versions.behind(run)):
         stored = "run the script as it was, since --stored-code can't replace a running script"
     return ConfigError(
-        f"{change} Choose which code goes on, and give your overrides again.\n"
+        f"{change} Choose which code goes on.\n"
         f"  The run's copy: {stored}\n  Today's files: {resume} --new-code\n"
         "In Python, these are stored_code=True and new_code=True."
     )

@@ -23,6 +23,7 @@ from runner.common.words import first_few
 from runner.common.yaml_files import BUILT_IN
 from runner.config.arguments import parameters_of, wants_callable
 from runner.errors import StoreError, UserError
+from runner.experiment.changes import is_location
 from runner.store.migrations import edition_of
 from runner.store.records import RunRecord
 from runner.store.run_folder import RunFolder
@@ -43,6 +44,7 @@ _PACKAGES = re.compile(
     r"torch\.(nn|optim)(\.[a-zA-Z]\w*)+|runner\.Task"
     r"|runner\.(data|engine|evaluators|integrations|models|tasks)(\.[a-zA-Z]\w*)+"
 )
+_NAMING = re.compile(r"_target_|_args_|\$\{|imports|collate|trust_remote|launcher|loggers|hydra")
 _PARTS = ("Module", "Optimizer", "LRScheduler", "Task", "Evaluator", "Preprocessing")
 _FUNCTIONAL = ("torch.nn.functional", "torch._C._nn", "torch")
 """Where the functions of torch.nn.functional are defined. It imports others too."""
@@ -103,12 +105,24 @@ def run_content(folder: RunFolder, record: RunRecord, config: Tree) -> Content:
 
 def sweep_content(file: Path, record: SweepRecord) -> Content:
     """The sweep itself holds its copies of code and configs to the digests that are among this."""
-    plans = (*record["trials"], *record["settings"])
-    sealed = [each for basis in record.get("bases", ()) for each in basis["environment"]]
-    words = {word for each in (*plans, *sealed) for word in each["overrides"]}
     copies = [[basis["code"], basis["code_files"]] for basis in record.get("bases", ())]
     parts = (record.get("request"), record.get("workdir"), record.get("config_files"), *copies)
-    return content_of(file, [*words, *(json.dumps(each, default=str) for each in parts)])
+    return content_of(file, [*words_of(record), *(json.dumps(each, default=str) for each in parts)])
+
+
+def words_of(record: SweepRecord) -> set[str]:
+    """All the overrides that a sweep composes configs from."""
+    sealed = [each for basis in record.get("bases", ()) for each in basis["environment"]]
+    plans = (*record["trials"], *record["settings"], *sealed)
+    asked = record["request"]["overrides"] if "request" in record else []
+    return {*asked, *(word for each in plans for word in each["overrides"])}
+
+
+def may_name_code(word: str) -> bool:
+    """For an override, which can't be composed without running what it names."""
+    key, _, value = word.partition("=")
+    is_dotted = not is_location(key) and re.search(r"\w\.[^\W\d]", value)
+    return bool(is_dotted or _NAMING.search(word))
 
 
 def preprocessing_target(folder: RunFolder) -> object:

@@ -22,9 +22,10 @@ from runner.experiment import changes, provenance, trust
 from runner.experiment.code import watch_imports
 from runner.experiment.environment import keys_from_environment
 from runner.experiment.lifecycle import is_requeued
+from runner.experiment.saved import SavedRun
 from runner.store.migrations import edition_of
 from runner.store.places import remember
-from runner.store.run_folder import default_path, new_id
+from runner.store.run_folder import RunFolder, default_path, new_id
 from runner.store.sweep_records import Request, SweepRecord
 from runner.sweep.basis import BasisKeeper, take_accepted
 from runner.sweep.checks import check_configs
@@ -103,19 +104,42 @@ def resume(
 
 
 def _trusted_record(folder: SweepFolder) -> SweepRecord:
-    """A sweep always needs trust to go on: its launcher may run shell commands."""
+    """Raises for a sweep from elsewhere, unless it has only built-in options."""
     record = folder.read()
     content = trust.sweep_content(folder.record, record)
     listed = {folder.conf / str(file["copy"]) for file in record.get("config_files", {}).values()}
     found = [file for file in folder.conf.rglob("*.y*ml") if file.stat().st_size]
+    has_configs = bool(found)
     for basis in record.get("bases", ()):
         listed |= {folder.code / basis["code"] / name for name in basis["code_files"]}
         found += trust.python_files(folder.path, folder.code / basis["code"])
     for file in set(found) - listed:
         content |= trust.content_of(file, [(file.name, digest_of(file))])
     if why := trust.doubt(folder.path, folder.shown, record, content):
-        raise trust.refusal(why, ["what its configs name, and its launcher's commands"])
+        if has_configs or not _is_built_in(folder, record):
+            raise trust.refusal(why, ["whatever its files, configs and launcher name"])
+        with trust.granted():  # There is nothing to distrust, so it is the user's from now on.
+            _trials_of(record)
     return record
+
+
+def _is_built_in(folder: SweepFolder, record: SweepRecord) -> bool:
+    """Whether it names no code, and would import from no folder but this working one."""
+    request, places = record["request"], [folder.find_workdir(record["workdir"])]
+    for run in _trials_of(record):
+        run.require_trust()
+        places += run.workdirs
+    return not (
+        any(request[key] for key in ("config_dir", "config_name", "space"))
+        or any(map(trust.may_name_code, trust.words_of(record)))
+        or any(trust.python_files(folder.path, folder.path))
+        or any(place.is_dir() and not place.samefile(".") for place in places)
+    )
+
+
+def _trials_of(record: SweepRecord) -> list[SavedRun]:
+    folders = (RunFolder(trial["dir"]) for trial in record["trials"])
+    return [SavedRun.read(each) for each in folders if each.is_run]
 
 
 def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:

@@ -58,7 +58,7 @@ def edit(project):
 def test_a_resume_with_edited_code_keeps_both_versions(project, trained, capsys):
     trained()
     edit(project)
-    with pytest.raises(UserError, match=r"(?s)code has changed.*a --stored-code.*a --new-code"):
+    with pytest.raises(UserError, match=r"(?s)code has changed.*=6 --stored-code.*=6 --new-code"):
         runner.resume("a", ["trainer.steps=6"])
     assert project.read_json("a/run.json")["resumes"] == []
     runner.resume("a", ["trainer.steps=6"], new_code=True)

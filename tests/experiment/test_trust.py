@@ -174,3 +174,18 @@ def test_a_sweep_goes_on_only_when_trusted(project, receive, marker):
     runner.sweep.resume("a", ["seed=2"], quiet=True, trust=True)
     assert len(runner.sweep.resume("a", quiet=True).trials) == 3
     runner.load("a/002")
+
+
+@pytest.mark.slow
+def test_a_sweep_of_built_in_options_needs_no_trust(project, monkeypatch):
+    runner.sweep.run([*QUICK, "seed=0,1", "sweep.dir=a"], quiet=True)
+    monkeypatch.setenv("RUNNER_CACHE", str(project.path / "of-someone-else"))
+    record = project.read_json("a/sweep.json")
+    words = [*record["request"]["overrides"], "task.loss=net.loss"]
+    project.write(
+        "a/sweep.json", json.dumps(record | {"request": record["request"] | {"overrides": words}})
+    )
+    with pytest.raises(TrustError):
+        runner.sweep.resume("a")
+    project.write("a/sweep.json", json.dumps(record))
+    assert runner.sweep.resume("a", ["seed=2"], quiet=True).trials[2]["status"] == "finished"

@@ -181,3 +181,27 @@ def test_runs_that_lack_a_split_or_weights(project, capsys):
     shutil.rmtree("run/weights")
     with pytest.raises(UserError, match="has saved no weights"):
         evaluate()
+
+
+NAMED = """
+import torch
+from torch.utils.data import TensorDataset
+
+def data(classes=("a", "b", "c")):
+    x = torch.randn(90, 3, generator=torch.Generator().manual_seed(0))
+    names = ["abc"[n] for n in x.argmax(1)]
+    made = TensorDataset(x, torch.tensor([list(classes).index(name) for name in names]))
+    made.classes = list(classes)
+    return made
+"""
+
+
+def test_the_classes_of_other_data_are_matched_by_name(project):
+    project.write("named.py", NAMED)
+    runner.train(["data._target_=named.data", "optimizer.lr=0.1", "trainer.steps=9", "run.dir=a"])
+    same = runner.evaluate("a", ["data.classes=[a,b,c]"], quiet=True).metrics
+    assert same["val/accuracy"] > 0.8
+    turned = runner.evaluate("a", ["data.classes=[c,a,b]"], quiet=True).metrics
+    assert turned == pytest.approx(same)
+    with pytest.raises(runner.errors.UserError, match=r"(?s)by name: d\..*other_classes"):
+        runner.evaluate("a", ["data.classes=[d,a,b,c]"], quiet=True)

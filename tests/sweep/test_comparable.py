@@ -113,6 +113,20 @@ def test_a_resume_refuses_changed_data(project, words):
 
 
 @pytest.mark.slow
+def test_the_same_command_refuses_a_result_from_other_inputs(project):
+    first = start("seed=0,1")
+    assert start("seed=0,1").best == first.best
+    project.write("rows.txt", OTHER_ROWS)
+    with pytest.raises(DataError, match="data has changed since s began"):
+        start("seed=0,1")
+    project.write("rows.txt", ROWS)
+    project.write("lazy.py", "FACTOR = 10")
+    with pytest.raises(ConfigError, match="code has changed since the sweep began"):
+        start("seed=0,1")
+    assert resume().best == first.best
+
+
+@pytest.mark.slow
 def test_data_that_changes_between_trials_stops_the_sweep(project):
     sweep = start("seed=0,1,2", "launcher.share_data=false", editing("rows.txt", OTHER_ROWS))
     assert statuses(sweep) == ["finished", "failed", "pending"]

@@ -252,7 +252,7 @@ def test_a_sweep_of_format_1_opens_and_resumes(project):
     """Never regenerate `stored`: it stands for the sweeps that users have on their disks."""
     shutil.copytree(Path(__file__).with_name("stored"), "old")
     before = project.read_json("old/sweep.json")
-    sweep = runner.sweep.resume("old", quiet=True)
+    sweep = runner.sweep.resume("old", quiet=True, trust=True)
     assert [trial["status"] for trial in sweep.trials] == ["finished"] * 3
     assert [t["params"] for t in sweep.trials[:2]] == [t["params"] for t in before["trials"]]
     assert sweep.trials[0]["value"] == before["best"]["value"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.common import rng
-from runner.common.files import FORMAT, strict, write_json
+from runner.common.files import FORMAT, as_private_as, strict, write_json
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits, named_sets
@@ -18,6 +18,7 @@ from runner.display.output import Output
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerError, warn
 from runner.experiment.build.data import make_loaders
+from runner.experiment.provenance import input_paths
 from runner.inference.eval_data import choose_data
 from runner.inference.explain.curves import calibration, thresholds
 from runner.inference.explain.importance import feature_groups, importances
@@ -89,8 +90,10 @@ def explain(opened: Reopened, output: Output, asked: Question) -> dict[str, obje
     }
     _add_curves(explanation, found)
     show_explanation(output, opened.run.folder.shown, explanation)
+    file = opened.run.folder.path / EXPLANATION_FILE
     try:
-        write_json(opened.run.folder.path / EXPLANATION_FILE, {**explanation}, durable=False)
+        with as_private_as(input_paths(opened.config), file):  # Segments are the data's values.
+            write_json(file, {**explanation}, durable=False)
     except RunnerError as error:
         warn(f"The explanation isn't stored, so runner report won't show it. {error}")
     return strict({**explanation, "dir": str(opened.run.folder.path)})
