@@ -34,7 +34,7 @@ _ID = re.compile(r".*\b(id|uuid|guid)\b.*")
 _INDIVIDUAL = re.compile(
     r"(subj|subject|patient|participant|person|individual|respondent|user|customer|client|speaker"
     r"|writer|author|player|student|employee|animal|household|session)"
-    r" ?(id|name|code|no|nr|nbr|num|number|key)?|id|name"
+    r" ?(id|name|code|no|nr|nbr|num|number|key)?|id|((full|last|sur) ?)?name"
 )
 _MOMENT = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
 _CALENDAR = ("year|yr", "quarter", "month|mnth", "day", "hour|hr|time", "minute")
@@ -123,15 +123,19 @@ def _words(name: str) -> str:
 def _as_input(column: Column, is_text: bool, is_all: bool) -> Input:
     if isinstance(column, np.ndarray):
         return column
+    some = column.values[:100].to_pylist()
+    is_text = is_text or sum(each.count(" ") for each in some) >= 4 * len(some)
     is_content = is_text and (is_all or 10 * len(column.values) > len(column))  # Not place names.
     return column.codes.tolist() if is_content else column.codes
 
 
-def _comes_in_runs(numbers: np.ndarray) -> bool:
-    """As the number of a firm or a subject does, whatever its name."""
-    head = numbers[:1000]
-    runs = np.count_nonzero(np.diff(head)) + 1
-    return runs == len(np.unique(head)) <= len(head) / 2
+def _may_be_numbering(numbers: np.ndarray) -> bool:
+    """Of firms, say: values that come in runs, or many whole ones of equal frequency."""
+    head = numbers[:5000]
+    sizes = np.unique(head, return_counts=True)[1]
+    in_runs = np.count_nonzero(np.diff(head)) + 1 == len(sizes) <= len(head) / 2
+    is_even = len(sizes) >= 20 and sizes.var() <= 1.5 * sizes.mean()
+    return in_runs or (is_even and bool((head == head.round()).all()))
 
 
 def _times(frame: Frame, name: str, columns: dict[str, Column]) -> np.ndarray:
@@ -302,7 +306,7 @@ class _Neighbours:
         worded = (
             name
             for name, column in self.named.items()
-            if isinstance(column, Strings) or may_show_leak(name) or _comes_in_runs(column)
+            if isinstance(column, Strings) or may_show_leak(name) or _may_be_numbering(column)
         )
         found = 0
         for name in sorted(worded, key=lambda name: not may_show_leak(name)):
@@ -321,17 +325,18 @@ class _Neighbours:
                 yield name, codes
 
     def _is_entity(self, name: str, codes: np.ndarray) -> bool:
-        order = self.random.permutation(np.flatnonzero(codes >= 0))
+        stride = 1 + min(len(codes) // 50_000, codes.max() // 200)  # Some of many groups will do.
+        order = self.random.permutation(np.flatnonzero((codes >= 0) & (codes % stride == 0)))
         order = order[np.argsort(codes[order], kind="stable")]
         near = np.stack([order[:-1], order[1:]])[:, np.diff(codes[order]) == 0]
-        share = near.shape[1] / len(codes)
+        share = near.shape[1] * stride / len(codes)
         near = near[:, self.random.permutation(near.shape[1])[:_PAIRS]]
         differ = ~self._are_copies(*near)  # Copies stay together.
         if differ.sum() < 10 or share * differ.mean() < 0.25:
             return False
         near = near[:, differ]
         far = np.stack([near[0], self.random.choice(order, near.shape[1])])
-        target, features = self._compare(name, near, far, codes % 4)
+        target, features = self._compare(name, near, far, codes // stride % 4)
         words = _words(name)
         is_seen = name in self.columns or bool(self.texts) or (features < 0.5).sum() >= 2
         if _INDIVIDUAL.fullmatch(words):
