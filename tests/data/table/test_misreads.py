@@ -185,7 +185,7 @@ def test_categories_as_pandas_or_a_spreadsheet_respells_them(load, apply):
     respelled, said = apply(splits, new)
     assert torch.equal(respelled, same)
     assert not said
-    assert "'pool' is blank in 35" in apply(splits, table(code=codes, pool=[""] * 35 + ["good"]))[1]
+    assert "'pool' is blank in 36 of 36" in apply(splits, table(code=codes, pool=[""] * 36))[1]
 
 
 def test_a_respelling_that_could_be_two_values_is_neither(load, apply):
