@@ -89,3 +89,7 @@ def _applying(tree: Tree, edition: int) -> Iterator[OldDefault]:
         target = lookup(tree, f"{old.key.partition('.')[0]}._target_")
         if old.until >= edition and old.target in (None, target):
             yield old
+    # Until edition 2, torch's epoch schedulers were stepped after each step, like any other.
+    for key in ("scheduler", *(f"optimizers.{n}.scheduler" for n in subtree(tree, "optimizers"))):
+        if edition <= 2 and subtree(tree, key) and lookup(tree, f"{key}.unit") is ABSENT:
+            yield OldDefault(2, f"{key}.unit", "step")
