@@ -152,7 +152,7 @@ class Generative(Task, ABC):
         for row, prompt in zip(rows, _without_preamble([str(row[0]) for row in rows]), strict=True):
             row[0] = prompt
         table: Artefact = {"kind": "table", "columns": ["prompt", "answer", "generated"]}
-        return {"samples": table | {"rows": rows}} if rows else {}
+        return {"samples": table | {"rows": rows, "has_rows": True}} if rows else {}
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         """Plain text has no prompts, so nothing is generated, and there is nothing to report."""

@@ -20,7 +20,7 @@ from runner.engine.trainer import Trainer
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, warn
 from runner.evaluators import Evaluator
-from runner.experiment.build.data import RunData, make_loaders, read_data, warn_of_unused_share
+from runner.experiment.build.data import RunData, make_loaders, read_data
 from runner.experiment.build.facts import agreed_facts, find_facts, with_task_fact
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
@@ -158,7 +158,6 @@ def build_training(
     if not resumed:
         fit_inputs(components.model, splits)
         initial = load_initial_weights(components.model, config, lazily=ranks.sharded)
-        warn_of_unused_share(config)
         warn_if_positive_is_common(config, components.task, splits)
     if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
         warn(
