@@ -14,6 +14,7 @@ import torch
 
 from runner.common.targets import Targets
 from runner.common.types import Data
+from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.arrays.preprocessing import ArrayPreprocessing
 from runner.data.preprocessing import Inputs
@@ -86,6 +87,8 @@ def _scaled(
     mean, std = x[parts["train"]].mean(axis), x[parts["train"]].std(axis)
     scaling = ScaledArrays(x.shape[1:], "float32", task, outputs)
     scaling.mean, scaling.std = mean.tolist(), np.where(std > 0, std, 1.0).tolist()
+    if (old := inherited.preprocessing(ScaledArrays)) and old.input_shape == scaling.input_shape:
+        scaling.mean, scaling.std = old.mean, old.std
     inputs, targets = scaling.apply(torch.from_numpy(x)), torch.from_numpy(y)
     sets: dict[str, Data] = {name: ArrayData((inputs[i], targets[i])) for name, i in parts.items()}
     splits = Splits(

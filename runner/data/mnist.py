@@ -8,6 +8,7 @@ from typing import Literal
 
 from runner.common import checks
 from runner.common.cache_folder import cache_folder
+from runner.data import inherited
 from runner.data.augment import crop_and_flip
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.download import download, has_content
@@ -103,6 +104,8 @@ def load_mnist(
     plan = SplitPlan.of(split)
     parts = plan.split(len(arrays["y"]), arrays["y"], has_test=True, inputs=[arrays["x"]])
     normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
+    if (old := inherited.preprocessing(ImagePreprocessing)) and old.form.channels == 1:
+        normalise = old.normalise
     preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
     data = preprocessing.dataset(arrays["x"], arrays["y"]).subsets(parts)
     data["train"].augment = crop_and_flip(crop, flip, (height, width))

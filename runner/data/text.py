@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from runner.common import checks
+from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.cache import Prepared
 from runner.data.preprocessing import Description, Inputs, Preprocessing
@@ -60,9 +61,10 @@ def load_text(
     if pretrained:
         return load_tokenised(path, pretrained, context, stride, encoding, SplitPlan.of(split))
     ids, values = _characters(path, encoding)
+    characters = inherited.labels(values["characters"])
+    ids = _renumbered(ids, values["characters"], characters)
     held = f"{path} has {len(ids):,} characters"
     data = windows_by_split(ids, SplitPlan.of(split), context, stride, held)
-    characters = list(values["characters"])
     return Splits(
         **data,
         outputs=len(characters),
@@ -131,7 +133,7 @@ class TextPreprocessing(Preprocessing):
 
     def _ids(self, path: Path) -> np.ndarray:
         ids, values = _characters(path, self.encoding)
-        own, known = values["characters"], {c: n for n, c in enumerate(self.characters)}
+        own, known = values["characters"], set(self.characters)
         if unseen := [character for character in own if character not in known]:
             place = int(np.array([character not in known for character in own])[ids].argmax())
             line = 1 + np.count_nonzero(ids[:place] == own.index("\n")) if "\n" in own else 1
@@ -139,8 +141,16 @@ class TextPreprocessing(Preprocessing):
                 f"{path} has {own[ids[place]]!r} at line {line:,}, which the training text lacks, "
                 f"so the model has no id for it. Remove or replace: {''.join(unseen[:40])!r}."
             )
-        table = np.array([known[c] for c in own], dtype=np.min_scalar_type(len(known) - 1))
-        return np.asarray(table[ids])
+        return _renumbered(ids, own, self.characters)
+
+
+def _renumbered(ids: np.ndarray, own: str, characters: list[str]) -> np.ndarray:
+    """From places in `own` to places in `characters`."""
+    if list(own) == characters:
+        return ids
+    known = {character: number for number, character in enumerate(characters)}
+    table = np.array([known[c] for c in own], dtype=np.min_scalar_type(len(known) - 1))
+    return np.asarray(table[ids])
 
 
 def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, _Summary]:

@@ -8,6 +8,7 @@ import numpy as np
 from runner.common import checks, findings
 from runner.common.targets import Targets
 from runner.common.types import Data
+from runner.data import inherited
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.preprocessing import ArrayPreprocessing
 from runner.data.arrays.scaling import Scaling
@@ -70,11 +71,15 @@ def load_arrays(
         inputs=[x.values],
     )
 
-    if scale == "auto" and task == Targets.UNCHANGED:
-        scale = "false"  # Such a task may generate inputs, or use their units in its loss.
     is_quantity = dtype.startswith("float") and x.values.dtype.kind != "b"
+    old = inherited.preprocessing(ArrayPreprocessing)
     if is_quantity and not form.shares_ids_with_inputs:
-        preprocessing.scaling = _fitted("inputs", x, rows["train"], scale)
+        fits_old = old is not None and old.input_shape == preprocessing.input_shape
+        if old and fits_old and (scale == "auto" or (old.scaling and scale in ("true", "inputs"))):
+            preprocessing.scaling = old.scaling
+        # A task of one's own may generate inputs, or use their units in its loss.
+        elif scale != "auto" or task != Targets.UNCHANGED:
+            preprocessing.scaling = _fitted("inputs", x, rows["train"], scale)
     of_targets = _fitted("targets", y, rows["train"], scale) if task == Targets.NUMBERS else None
     if of_targets:
         offsets = np.abs(of_targets.mean) / of_targets.std

@@ -7,6 +7,7 @@ import numpy as np
 
 from runner.common import findings
 from runner.common.targets import Targets
+from runner.data import inherited
 from runner.data.arrays.files import Array, blocks, first
 from runner.errors import DataError, did_you_mean, warn
 
@@ -38,7 +39,7 @@ class Classes(TargetForm):
     def fit(self, ys: Sequence[Array]) -> tuple[int, list[str]]:
         y = ys[0]
         if y.values.dtype.kind in "US":
-            classes = np.unique(_text(y)).tolist()
+            classes = inherited.labels(np.unique(_text(y)).tolist())
             _limit(y, len(classes))
         else:
             _refuse_indicators(y)
@@ -47,6 +48,8 @@ class Classes(TargetForm):
             _check_gaps(y, used)
             classes = [str(label) for label in range(int(used[-1]) + 1)]
             classes = ["False", "True"] if y.values.dtype.kind == "b" else classes
+            if (known := inherited.labels(classes))[: len(classes)] == classes:
+                classes = known  # The old run had more ids.
         if len(classes) < 2:
             raise DataError(f"{y.where} has only the class '{classes[0]}'. Two or more are needed.")
         return len(classes), classes

@@ -14,6 +14,7 @@ import numpy as np
 from runner.common import findings
 from runner.common.artefacts import Artefact
 from runner.common.words import counted
+from runner.data import inherited
 from runner.data.conll.files import ConllFile, Layout, Sentence, untagged
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
@@ -179,6 +180,7 @@ def load_conll(
             files[name].notes.append(note)
     # `O` first, and then each type's B- beside its I-.
     tags = sorted(set().union(*counts.values()), key=lambda t: (t != "O", t.partition("-")[::-1]))
+    tags = inherited.labels(tags)
     encoder, whole = Encoder(pretrained), parts["train"]
     length = encoder.length(max_length, _USUAL_LENGTH)
     reader = TagPreprocessing(pretrained, tags, layout, length, encoding)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from runner.common import findings
 from runner.common.words import counted, first_few, natural_order, override
+from runner.data import inherited
 from runner.data.images.pixels import read_headers
 from runner.errors import DataError, did_you_mean
 
@@ -148,7 +149,7 @@ def training_collection(path: Path) -> Collection:
         if _unwrapped(folder, classes).inner_names & train.inner_names:
             fix = "It has the classes, so name it val or test, merge it into one, or move it away."
         _leave_out("folder", "not named train, val or test", [folder.path], fix)
-    collection = Collection(classes)
+    collection = Collection(inherited.labels(classes))
     collection.add("train", train)
     for split, folder in sorted(splits.items(), reverse=True):
         folder = _unwrapped(folder, classes)

@@ -11,6 +11,7 @@ import numpy as np
 
 from runner.common import checks, findings
 from runner.common.artefacts import Artefact
+from runner.data import inherited
 from runner.data.augment import crop_and_flip
 from runner.data.images.files import ImageFiles
 from runner.data.images.folders import Collection, training_collection
@@ -44,7 +45,7 @@ def load_images(
     pretrained: str | None = None,
     split: SplitOptions | None = None,
 ) -> Splits:
-    """What is left as None is as the `pretrained` model had it, or else fits the training split.
+    """What is left as None is as `init_from` or `pretrained` had it, or fits the training split.
 
     Args:
         path: Holds a folder for each class, or `train`, `val` and `test` folders that do.
@@ -61,6 +62,15 @@ def load_images(
         split: The config's `split` section.
     """
     usual = image_settings(pretrained) if pretrained else ImageSettings()
+    old = inherited.preprocessing(ImagePreprocessing)
+    if old:
+        usual = ImageSettings(
+            size=[old.form.height, old.form.width],
+            channels=old.form.channels,
+            resize=old.form.resize,
+            crop_fraction=old.form.crop_fraction,
+            resample=old.form.resample,
+        )
     size = usual.get("size") if size is None else size
     channels = usual.get("channels") if channels is None else channels
     mean = usual.get("mean") if mean is None else mean
@@ -102,6 +112,8 @@ def load_images(
     _check_depths(collection, headers[:, 3] > 0, images, failures)
 
     normalise = Normalise.fit(sums[parts["train"]], form.height * form.width, mean, std)
+    if old and old.form.channels == form.channels:
+        normalise = Normalise(mean or old.normalise.mean, std := std or old.normalise.std)
     if form.deep and std is not None:
         _check_range(Normalise.fit(sums[parts["train"]], form.height * form.width), std)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
@@ -216,7 +228,8 @@ def _refuse_unreadable(collection: Collection, failures: dict[int, str]) -> None
 def _counts(collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]) -> Artefact:
     names, classes = [name for name in SPLITS if name in parts], collection.classes
     counts = np.stack([np.bincount(labels[parts[n]], minlength=len(classes)) for n in names], 1)
-    if untrained := [classes[label] for label in np.flatnonzero(counts[:, 0] == 0)]:
+    is_held_out = (counts[:, 0] == 0) & counts.any(1)
+    if untrained := [classes[label] for label in np.flatnonzero(is_held_out)]:
         warn(
             f"No training image is left for {len(untrained)} of the classes, such as "
             f"'{untrained[0]}'. Add images, or lower split.val and split.test."
