@@ -153,12 +153,13 @@ def _explain_shape(word: str, following: list[str]) -> str:
     name, _, value = word.lstrip("-").partition("=")
     value = value or next((w for w in following[:1] if "=" not in w), "VALUE")
     key = suggest_key(name.replace("-", "_"))
+    meant = f"Did you mean {shlex.quote(f'{key}={value}')}?"
     if word.startswith("-"):
-        advice = f"Did you mean {key}={value}?" if key else "See --help for the flags."
+        advice = meant if key else "See --help for the flags."
         return f"There is no flag {word.partition('=')[0]}. Settings are key=value. {advice}"
     if word.endswith((".yaml", ".yml")):
         return f"To use the config file {word}, write: --config-name {shlex.quote(word)}"
     if os.path.isfile(word):  # noqa: PTH113 (no error for a long word)
         return f"To use the data in {word}, write: {as_pasted('data.path', word)}"
-    advice = f"Did you mean {key}={value}?" if key else "Put quotes around a value with spaces."
+    advice = meant if key else "Put quotes around a value with spaces."
     return f"'{word}' is not of the form key=value. {advice}"

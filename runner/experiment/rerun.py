@@ -87,7 +87,7 @@ def _doubts_of_history(old: SavedRun) -> list[str]:
     """What happened to the run on its way, which a run from the start doesn't repeat."""
     doubts, shown = [], old.folder.shown
     for resume in (each for each in old.record["resumes"] if each["step"]):
-        keys = [key for key in resume["changed"] if not is_within(key, *_NO_BEARING)]
+        keys = sorted(key for key in resume["changed"] if not is_within(key, *_NO_BEARING))
         keys += [key for key in ("device", "threads", "processes") if key in resume]
         if keys:
             doubts.append(

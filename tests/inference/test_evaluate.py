@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import runner
-from runner.errors import ConfigError, DataError, RunnerWarning, UserError
+from runner.errors import ConfigError, DataError, UserError
 from runner.store.run_folder import RunFolder
 
 OWN = """
@@ -104,8 +104,9 @@ def test_own_dataset_with_other_arguments_is_scored_whole(project, capsys):
     assert "77 rows" in capsys.readouterr().out
     project.write("own.py", OWN.replace("manual_seed(0)", "manual_seed(10)"))
     del sys.modules["own"]
+    evaluate()
     with pytest.raises(DataError, match="data has changed"):
-        evaluate()
+        runner.evaluate("run", quiet=True, new_code=True)
 
 
 @pytest.mark.slow
@@ -157,8 +158,10 @@ def test_other_evaluators_and_another_data_option(project):
     scored = evaluate("data=arrays", "data.path=all.npz").metrics
     assert scored["val/accuracy"] == pytest.approx((predicted == digits.target).mean())
     assert scored["val/accuracy"] > 0.7
-    with pytest.raises(DataError, match=r"shape \(30,\)"), pytest.warns(RunnerWarning):
+    with pytest.raises(runner.errors.UserError, match="other_classes,other_preprocessing"):
         evaluate("data=breast_cancer")
+    with pytest.raises(DataError, match=r"shape \(30,\)"):
+        evaluate("data=breast_cancer", "allow=[other_classes,other_preprocessing]")
 
 
 def test_overrides_without_effect_are_refused_by_name(project):
