@@ -52,6 +52,8 @@ class ArrayData(Dataset[Sample]):
 
     cells: Cells | None = None
     """A reader may set it, for the worst rows to show their values."""
+    is_scaled = False
+    """Whether a reader has standardised the inputs, so that no ids are left among them."""
 
     def __init__(
         self,

@@ -100,13 +100,18 @@ class ArrayPreprocessing(Preprocessing):
             dtypes[1] = np.float64
         is_copied = self.scaling or x.values.dtype != x.dtype
         if (is_copied and x.values.size * 4 > IN_MEMORY_BYTES) or isinstance(x.values, np.memmap):
-            return ConvertedData(tuple(fields), dtypes, self.scaling)
-        if self.scaling:
-            fields[0] = np.empty(x.values.shape, x.dtype)
-            for start, block in blocks(x.values, itemsize=8):
-                fields[0][start : start + len(block)] = self.scaling(block)
-        pairs = zip(fields, dtypes, strict=True)
-        return ArrayData(tuple(torch.from_numpy(np.require(*p, ["C", "W", "E"])) for p in pairs))
+            data: ArrayData = ConvertedData(tuple(fields), dtypes, self.scaling)
+        else:
+            if self.scaling:
+                fields[0] = np.empty(x.values.shape, x.dtype)
+                for start, block in blocks(x.values, itemsize=8):
+                    fields[0][start : start + len(block)] = self.scaling(block)
+            converted = (
+                np.require(*pair, ["C", "W", "E"]) for pair in zip(fields, dtypes, strict=True)
+            )
+            data = ArrayData(tuple(map(torch.from_numpy, converted)))
+        data.is_scaled = self.scaling is not None
+        return data
 
     def _encode_inputs(self, x: Array) -> Array:
         x = x.checked("float32" if self.dtype == "bfloat16" else self.dtype)
