@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from runner.common.words import counted
 from runner.data.table.arrow import Strings, from_strings, to_numpy
 from runner.data.table.names import show
+from runner.errors import DataError
 
 _WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
 """Letter case matters to pandas: it keeps `none`."""
@@ -65,8 +66,11 @@ class NaWords:
             is_doubtful = self.blanks >= _ENOUGH_BLANKS and share**self.blanks < _UNLIKELY
         if self.is_intact or not is_doubtful:
             return None
-        return "pandas_blanks", (
+        problem = (
             f"Column {show(self.name)} has {counted(self.blanks, 'blank')} and no "
             f"{show(self.word)}, which was a value in training, and which pandas reads as a blank. "
-            "Read the file with keep_default_na=False, or predict from the file itself."
+            "Give pandas keep_default_na=False"
         )
+        if self.has_nan:  # Any guess would be wrong for some rows, and the caller can tell.
+            raise DataError(f"{problem}, or use fillna with the value that is meant.")
+        return "pandas_blanks", f"{problem} when the file is made."

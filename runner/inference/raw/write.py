@@ -45,7 +45,7 @@ def write_raw(
     samples = [made_up_rows(table), *filter(None, [own_rows])]
     for member in members:
         check.check_encoders(member, samples)
-    with rng.fork_rng(0), staging(path) as made:
+    with rng.fork_rng(0), staging(path, runs[0].run) as made:
         example = decoder.values(result := members[0].output(samples[0]))
         decoder.columns(example, result)  # It refuses a threshold for more than two classes.
         networks = [(member.table, member.network(samples[0])) for member in members]

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from _csv import Reader
 
 MAX_CELL = 1 << 24
+_TELLING = 1 << 20
+"""So many characters of a line are enough to tell its delimiter."""
 
 
 class Delimited(Source):
@@ -58,7 +60,8 @@ class Delimited(Source):
             self.delimiter = dialect.delimiter
         else:
             candidates = declared[1] if declared else (dialect.delimiter or "") + ",;\t|"
-            self.delimiter = max(candidates, key=lambda c: self._fit(head, c, expected))
+            starts = [line[:_TELLING] for line in head]
+            self.delimiter = max(candidates, key=lambda c: self._fit(starts, c, expected))
         rows = self._top(head, self.delimiter)
         above = self.take_header(rows, expected)
         self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
