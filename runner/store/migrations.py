@@ -1,6 +1,6 @@
 """Opening what earlier releases stored. A run or a sweep keeps the defaults that it began with."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from runner.common.findings import ALL
@@ -55,6 +55,16 @@ PREPROCESSING_BY_KIND = {
 def edition_of(record: Mapping[str, object]) -> int:
     """A run that doesn't record it may be of edition 2 as well. Its config tells the rest."""
     return int(str(record.get("defaults", 1)))
+
+
+def predates_trust(record: Mapping[str, object]) -> bool:
+    """Whether its release left no note in the cache that this user made it."""
+    return edition_of(record) <= 2
+
+
+def split_names(stored: Iterable[str]) -> list[str]:
+    """In splits.npz. With NumPy before 2.2, an argument of `savez` was stored as an array too."""
+    return [name for name in stored if name != "allow_pickle"]
 
 
 def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.common.words import natural_order
+from runner.common.words import natural_order, override
 from runner.errors import ConfigError, DataError
 
 Paths = str | Path | Sequence[str | Path]
@@ -91,7 +91,7 @@ def _find(key: str, name: str) -> list[Path]:
         example = path / "*train*" if path.is_dir() else path.with_name("*train*")
         raise DataError(
             f"{key} is {name}, which has {' and '.join(sorted(kinds))} files. Give each split its "
-            f"own, as in 'data.path={example}{found[0].suffix}', or list the files."
+            f"own, as in {override('data.path', f'{example}{found[0].suffix}')}, or list the files."
         )
     return found
 
