@@ -32,7 +32,7 @@ _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
 _SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
 _SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
-_LOSS_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process", "compare", "scores")
+_BATCH_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process")
 
 
 class _Scan(NamedTuple):
@@ -184,7 +184,8 @@ class ModelTrial:
                     task.fit_batch(model, batch) if training else try_batch(task, model, batch)
                 task.deferred_checks.raise_failed()
             except Exception:
-                return None
+                if seen.output is None:  # Past the model's call, the pass has shown enough.
+                    return None
             self.conventions = task.conventions
             if seen.output is not None:
                 has_values = not (seen.output.is_meta or is_deferred(seen.output))
@@ -194,7 +195,7 @@ class ModelTrial:
 
     def _check_logits(self, seen: _Pass) -> None:
         output = seen.output
-        if output is None or not _is_built_in(self._task, Classification, Binary, MultiLabel):
+        if output is None or not _takes_logits(self._task):
             return
         loss = getattr(self._task.loss, "func", self._task.loss)
         takes_logs = isinstance(loss, nn.NLLLoss) or loss is nn.functional.nll_loss
@@ -239,7 +240,7 @@ class ModelTrial:
     def _rows_mixed(self, seen: _Pass) -> str | None:
         rows = len(next(tensors_in(self._batch)))
         # With a task's own loss, a softmax over the batch may be its in-batch negatives.
-        is_by_row = _is_built_in(self._task, Task, methods=_LOSS_METHODS[:4])
+        is_by_row = not (has_own_batch_code(self._task) or self._task.has_fit_step())
         suspects = [
             (number, scan)
             for number, scan in enumerate(seen.scans)
@@ -298,12 +299,19 @@ def _sums_to_one(values: Tensor) -> bool:
     )
 
 
-def _is_built_in(task: Task, *kinds: type[Task], methods: tuple[str, ...] = _LOSS_METHODS) -> bool:
+def has_own_batch_code(task: Task) -> bool:
+    """Whether the user's code calls the model. If not, each row's output is for its own target."""
+    methods = (getattr(type(task), name) for name in _BATCH_METHODS)
+    return not all(method.__module__.startswith("runner.tasks.") for method in methods)
+
+
+def _takes_logits(task: Task) -> bool:
     """A subclass with its own way to the loss or the metrics may take any output."""
+    methods = (*_BATCH_METHODS, "compare", "scores")
     return any(
         isinstance(task, kind)
         and all(getattr(type(task), name) is getattr(kind, name) for name in methods)
-        for kind in kinds
+        for kind in (Classification, Binary, MultiLabel)
     )
 
 

@@ -42,7 +42,7 @@ from runner.engine.gradients import FIRST_SCALE
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
 from runner.engine.lr_schedule import Scheduler
-from runner.engine.model_mistakes import ModelTrial
+from runner.engine.model_mistakes import ModelTrial, has_own_batch_code
 from runner.engine.modes import ChangedFlags, check_switched, start_training
 from runner.engine.monitor import Monitor
 from runner.engine.optimizers import ScheduledOptimizer, named_optimizers
@@ -196,7 +196,8 @@ class Trainer:
                 schedule.choose_unit(in_epochs, planned, "scheduler_unit")
             checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
             if resume is None and not self._is_checked:
-                self.check(train_data, planned)
+                # A task's own code may have state that no trial can put back, such as an iterator.
+                self.check(train_data, planned, tries_model=not has_own_batch_code(self.task))
         self._is_checked = True
         with ExitStack() as cleanup:
             stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
@@ -228,18 +229,19 @@ class Trainer:
             self.status = self.stopping.status or done
         return self.metrics
 
-    def check(self, train: Loader, steps: int | None) -> None:
+    def check(self, train: Loader, steps: int | None, tries_model: bool = True) -> None:
         """Report the mistakes that a trial batch shows. `steps` is the budget."""
         checks.check_spelling(self.task)
         check_switched(start_training(self.model, self.frozen))
         self.step.late.plan()
-        if self.ranks.sharded:  # The model had its trial before it was sharded.
-            if own := [name for name, each in self.step.of_task.items() if each.requires_grad]:
-                findings.fail(
-                    "untrained_parameter",
-                    f"trainer.strategy=fsdp trains only the model, and not {own[0]}. Keep that in "
-                    "the model, add it to `freeze`, or use ddp.",
-                )
+        own = [name for name, each in self.step.of_task.items() if each.requires_grad]
+        if own and self.ranks.sharded:
+            findings.fail(
+                "untrained_parameter",
+                f"trainer.strategy=fsdp trains only the model, and not {own[0]}. Keep that in the "
+                "model, add it to `freeze`, or use ddp.",
+            )
+        if self.ranks.sharded or not tries_model:  # A model has its trial before it is sharded.
             return
         trial = ModelTrial(self.model, self.task, train, self.precision)
         trial.check()

@@ -16,7 +16,7 @@ class Block(nn.Module):
         self.layers = nn.Sequential(linear, nn.BatchNorm1d(64), nn.Dropout(0.3), nn.Tanh())
 
     def forward(self, x):
-        calls.append(torch.is_grad_enabled())
+        calls.append(self.training)
         return x + self.layers(x) * random.random()
 
 def build():

@@ -211,7 +211,7 @@ def test_a_step_that_does_not_log_reads_nothing_from_the_device(monkeypatch):
         monkeypatch.setattr(torch.Tensor, name, noted)
     trainer = trainer_for(net(), hooks=[Log(Schedule(5, "step"))], clip_norm=1.0, accumulate=2)
     trainer.fit(rows(), steps=12, batch_size=2)
-    assert set(reads) == {5, 10, 12}
+    assert set(reads) - {0} == {5, 10, 12}  # The model's trial comes before the first step.
 
 
 def test_a_non_finite_loss_is_traced_to_its_step():

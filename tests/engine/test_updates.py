@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import runner
+from runner.common.findings import CheckError
 from runner.errors import ConfigError
 
 BASE = """data._target_=lab.splits model._target_=lab.net loader.batch_size=8 loader.shuffle=false
@@ -171,9 +172,9 @@ def test_named_updates_are_logged(project, lab):
     assert project.read_json("run/graph.json")["total_layers"] >= 10
 
 
-def test_an_update_that_reaches_no_parameter_is_warned_of(lab):
-    train(f"{GAN} task._target_=lab.Swapped")
-    assert "update 'generator' doesn't depend on" in Path("run/train.log").read_text()
+def test_an_update_that_reaches_no_parameter_stops(lab):
+    with pytest.raises(CheckError, match="update 'generator' doesn't depend on"):
+        train(f"{GAN} task._target_=lab.Swapped")
 
 
 def test_schedule_free_weights_are_evaluated_and_saved_in_evaluation_mode(project, lab):

@@ -8,8 +8,9 @@ import pytest
 import torch
 from pytest import approx
 
+from runner.common import findings
 from runner.engine.scores import Scores
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError
 from runner.evaluators import Chunk, TextMatch
 
 TAGS = ["O", "B-PER", "I-PER"]
@@ -48,11 +49,13 @@ def test_chunk_equals_seqeval_on_any_sequence_of_tags(marks, types):
         assert merged(Chunk(labels), parts) == approx(expected)
 
 
-def test_chunk_reads_bilou_and_warns_of_bare_tags():
+def test_chunk_reads_bilou_and_bare_tags():
     bilou = Chunk(["O", "B-X", "L-X", "U-X"])
     assert merged(bilou, [([[3, 3, 1, 2]], [[3, 0, 1, 2]])]) == approx([2 / 3, 1, 0.8])
-    with pytest.warns(RunnerWarning, match="'ORG'"):
+    said = []
+    with findings.allow(say=said.append):
         bare = Chunk(["O", "ORG"])
+    assert "'ORG'" in said[0]
     assert merged(bare, [([[1, 1, 0, 1]], [[1, 1, 0, 0]])]) == approx([0.5, 1, 2 / 3])
 
 

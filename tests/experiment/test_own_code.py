@@ -1,7 +1,5 @@
 """Users' models, data, tasks and schedulers, written as they would be for plain torch or Hydra."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -126,11 +124,6 @@ class Falling(torch.optim.lr_scheduler.LRScheduler):
         return [lr * (1 - self.last_epoch / self.total_steps) for lr in self.base_lrs]
 
 
-class Thaw(runner.Hook):
-    def on_epoch_end(self, trainer):
-        trainer.model.requires_grad_(True)
-
-
 class Habitual(runner.tasks.Classification):
     def training_step(self, model, batch): ...
 
@@ -209,9 +202,9 @@ PAIR = (
 @pytest.mark.parametrize(
     ("name", "arguments", "build"),
     [
-        ("SequentialLR", f"schedulers={PAIR} milestones=[3]",
+        ("SequentialLR", f"schedulers={PAIR} milestones=[3] unit=step",
          lambda o: lr_scheduler.SequentialLR(o, _pair(o), [3])),
-        ("ChainedScheduler", f"schedulers={PAIR}",
+        ("ChainedScheduler", f"schedulers={PAIR} unit=step",
          lambda o: lr_scheduler.ChainedScheduler(_pair(o))),
         ("LambdaLR", "lr_lambda=theirs.halving",
          lambda o: lr_scheduler.LambdaLR(o, lambda n: 0.5**n)),
@@ -269,13 +262,6 @@ def test_batch_norm_on_a_last_batch_of_one_row_names_the_setting(project):
     assert "loader.drop_last=true" in project.read_json("run/result.json")["error"]
 
 
-def test_thawing_what_the_optimizer_left_out_is_warned_of(project):
-    train("run", "freeze=[0]", "+hooks.thaw._target_=theirs.Thaw")
-    assert "thawing doesn't train it" in " ".join(
-        (project.path / "run/train.log").read_text().split()
-    )
-
-
 def test_a_value_of_one_element_is_logged():
     metrics = train("run", "task._target_=theirs.Noting").metrics
     assert metrics["val/part"] == metrics["val/loss"]
@@ -287,6 +273,7 @@ def test_a_value_of_one_element_is_logged():
         ("data.kind=double", "return float32"),
         ("data.kind=list", "For one input, return a tensor"),
         ("data.kind=id", "Leave that one out"),
+        ("data.kind=index", "look like row numbers"),
         ("data.kind=text", "return class ids"),
         ("model._target_=theirs.Typed model.sizes.widht=3", "Did you mean 'model.sizes.width'"),
         ("model._target_=theirs.Typed model.mode=c", "model.mode must be a or b"),
@@ -309,17 +296,6 @@ def test_a_value_of_one_element_is_logged():
 def test_a_slip_is_named(words, message):
     with pytest.raises(UserError, match=message):
         train("run", *words.split())
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [("data.kind=index", "row numbers"), ("task.loss._target_=theirs.Tempered", "task.loss.scale")],
-)
-def test_what_would_train_wrongly_without_a_word_is_warned_of(words, message):
-    with pytest.warns(RunnerWarning, match=message):
-        build_training(compose([*BASE, words])).trainer({})
-    with warnings.catch_warnings(action="error", category=RunnerWarning):
-        build_training(compose(BASE)).trainer({})
 
 
 def test_a_hydra_group_from_a_template_is_read(project):

@@ -165,9 +165,18 @@ def test_a_sweep_ranks_by_a_logged_value(project, lab):
     assert "model.lr=0.3" in json.dumps(done.json["best"])
 
 
-def test_under_another_task_it_gets_a_warning(project, lab):
-    runner.train([word for word in words("Classifier") if word != "task=lightning"])
-    assert "To use them, add task=lightning" in " ".join(Path("run/train.log").read_text().split())
+def test_it_gets_its_task_unless_the_user_chose_one(project, lab):
+    def untyped(run, *more):
+        given = [word for word in words("Classifier", run=run) if word != "task=lightning"]
+        runner.train([*given, "trainer.epochs=1", *more], quiet=True)
+        return " ".join(Path(run, "train.log").read_text().replace("│", "").split())
+
+    train("Classifier", "trainer.epochs=1")
+    assert "so it trains with task=lightning" in untyped("untyped")
+    assert project.weights("untyped") == project.weights("run")
+    assert "only the forward is used" in untyped("chosen", "task=classification")
+    project.write("conf/config.yaml", "defaults:\n  - task: classification\n")
+    assert "only the forward is used" in untyped("in-file")
 
 
 @pytest.mark.parametrize(

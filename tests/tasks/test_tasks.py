@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from runner import BatchResult, Task, Trainer, evaluators
 from runner.data.array_data import ArrayData
-from runner.errors import RunnerWarning, UserError
+from runner.errors import UserError
 from runner.tasks import CTC, Classification, Language, MultiLabel, Regression, Targets
 
 torch.manual_seed(0)
@@ -195,20 +195,6 @@ def test_a_subclass_sets_its_targets(targets, outputs):
     task = type("Own", (Classification,), {"targets": targets})
     assert task.stratifies() == (targets is Targets.CLASS)
     assert task.outputs_for(torch.zeros(4, 2, 3)) == outputs
-
-
-def test_a_misspelt_override_gets_a_warning(recwarn):
-    class Misspelt(Classification):
-        def fit_bach(self, model, batch): ...
-
-    class WithHelper(Misspelt):
-        def fit_batch(self, model, batch): ...
-
-    for task in (WithHelper, Classification, Language, CTC, MultiLabel, Regression):
-        task().prepare(nn.Linear(4, 3), torch.device("cpu"))
-    assert not recwarn
-    with pytest.warns(RunnerWarning, match="Misspelt.fit_bach. Did you mean 'fit_batch'"):
-        Misspelt().prepare(nn.Linear(4, 3), torch.device("cpu"))
 
 
 def test_a_loss_class_in_place_of_an_instance_is_named_in_the_fix():

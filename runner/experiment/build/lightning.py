@@ -62,7 +62,7 @@ def connect(
                 f"{unused} To use it, set data._target_={config.settings.model['_target_']}, with "
                 "the model's arguments.",
             )
-    if data.of_split("val") and task.can_evaluate() and not task.can_evaluate("val"):
+    if data.of_split("val") and not task.can_evaluate("val"):
         warn(f"{name} has no validation_step, so nothing is validated.")
 
 

@@ -159,7 +159,9 @@ def build_training(
         fit_inputs(components.model, splits)
         initial = load_initial_weights(components.model, config, lazily=ranks.sharded)
         warn_if_positive_is_common(config, components.task, splits)
-    if not components.task.can_evaluate() and data.of_split("val") and config.settings.split.val:
+    task = components.task
+    is_idle = type(task).can_evaluate is Task.can_evaluate and not task.can_evaluate()
+    if is_idle and data.of_split("val") and config.settings.split.val:
         warn(
             f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "
             "Add one, or set split.val=0 to train on the rows that are held out."
