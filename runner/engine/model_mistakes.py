@@ -24,6 +24,7 @@ from runner.errors import DataError
 from runner.graph import untouched
 from runner.graph.operators import operator_name, tensors_in
 from runner.loading import Loader
+from runner.loading.indexed import ArrayLoader
 from runner.loading.ready_made import BatchLoader
 from runner.tasks import Binary, Classification, MultiLabel, Task, as_result
 from runner.tasks.batches import first_rows, main_output
@@ -32,6 +33,7 @@ _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
 _SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
 _SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
+_CASTS, _ID_TYPES = ("long", "int", "to", "type"), (torch.int64, torch.int32)
 _BATCH_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process")
 
 
@@ -47,8 +49,10 @@ class _Scan(NamedTuple):
 class _Pass(TorchFunctionMode):
     """What the operators of one trial batch showed."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, task: Task, scaled: Tensor | None) -> None:
         super().__init__()
+        self._scaled = scaled
+        """The inputs, if a reader has standardised them."""
         self.output: Tensor | None = None
         self.ends_in: str | None = None
         self.scans: list[_Scan] = []
@@ -92,6 +96,13 @@ class _Pass(TorchFunctionMode):
             return result
         given = list(tensors_in([args, kwargs]))
         layer = self._layers[-1] if self._layers else None
+        if name in _CASTS and made.dtype in _ID_TYPES and _is_view_of(given[0], self._scaled):
+            # At once, as such ids are likely to end the pass with an error.
+            findings.fail(
+                "scaled_ids",
+                f"{layer or 'The task'} turns its inputs into integers, but they are scaled. If "
+                "all are ids, set data.dtype=int64. If some are, set data.scale=targets.",
+            )
         for each in given if made.requires_grad and torch.is_grad_enabled() else ():
             if isinstance(each, nn.Parameter) and each.requires_grad and each not in self._known:
                 self.strays.setdefault(each, layer)
@@ -103,6 +114,12 @@ class _Pass(TorchFunctionMode):
         is_kept = bool(kinds) and all(kinds)
         self._squashed[made] = _SQUASHING.get(name) or (kinds[0] if is_kept else None)
         return result
+
+
+def _is_view_of(tensor: Tensor, other: Tensor | None) -> bool:
+    if other is None or tensor.layout != torch.strided:
+        return False
+    return tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _scanned(name: str, given: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[str, int] | None:
@@ -130,6 +147,7 @@ class ModelTrial:
         self._has_rows = _has_rows_first(self._whole, rows, loader)
         self._batch = first_rows(self._whole, _TRIAL_ROWS) if self._has_rows else self._whole
         self._is_lean = True
+        self._is_scaled = isinstance(loader, ArrayLoader) and loader.data.is_scaled
         self.conventions = task.conventions
         """What the task has learnt from the batch."""
 
@@ -171,7 +189,7 @@ class ModelTrial:
 
     def _run(self, batch: Batch, training: bool = False) -> _Pass | None:
         model, task = self._model, self._task
-        seen = _Pass(model, task)
+        seen = _Pass(model, task, batch[0] if self._is_scaled else None)
         with self._leaving_no_trace(batch), ExitStack() as stack:
             if self._is_lean:  # No backward pass follows, so the activations needn't be kept.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
