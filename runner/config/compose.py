@@ -23,6 +23,7 @@ from runner.common.trees import (
     lookup,
     subtree,
 )
+from runner.common.words import override as as_pasted
 from runner.common.yaml_files import BUILT_IN
 from runner.config import foreign, hydra_values, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
@@ -380,7 +381,8 @@ class Composer:
             reader = {".npz": "arrays", ".txt": "text", "": "images"}.get(
                 Path(name).suffix, "table"
             )
-            message = f"data= names a reader. To read that, write: data={reader} data.path={name}"
+            path = as_pasted("data.path", name)
+            message = f"data= names a reader. To read that, write: data={reader} {path}"
         elif "." in name and group in schema.OBJECTS:
             message += f"\nFor a class of your own, write: {group}._target_={name}"
         return ConfigError(message)
