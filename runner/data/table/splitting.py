@@ -371,7 +371,7 @@ class _Neighbours:
                     yield name, np.where(np.isnan(times), -1, ranks)
 
     def _series(self, name: str, moments: np.ndarray) -> str | None:
-        """The column for each of whose values the rows are a series, "" if all are one, or None."""
+        """None if the rows are no series. Else the column that tells many series apart, if any."""
         in_time = self.random.permutation(np.flatnonzero(moments >= 0))
         in_time = in_time[np.argsort(moments[in_time], kind="stable")]
         for key, codes in chain([("", np.zeros(len(moments), int))], self._keys(2)):
@@ -386,7 +386,7 @@ class _Neighbours:
             if usable.sum() >= max(20, len(places) / 4):
                 near, far = (np.stack([first, other])[:, usable] for other in (second, third))
                 if self._compare(name, near, far, 4 * moments // (moments.max() + 1))[0] < 0.55:
-                    return key
+                    return key if len(np.unique(codes[first])) >= 10 else ""
         return None
 
     def _are_copies(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -420,8 +420,3 @@ class _Neighbours:
             seen = x[~held]
             errors[held] -= x[held] @ np.linalg.solve(seen.T @ seen + ridge, seen.T @ scores[~held])
         return target if np.median(unlikeness(errors, near, far)) < 0.75 else 1.0, features
-
-
-def shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Array) -> list[str]:
-    check_shared_groups(path, dialect, name, trained)
-    return []
