@@ -1,6 +1,5 @@
 """From the `data` section to splits and their loaders."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,9 +18,10 @@ from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.alone import with_group_if_needed
 from runner.distributed.ranks import Ranks
-from runner.errors import ConfigError, DataError, RunnerWarning, did_you_mean
+from runner.errors import ConfigError, DataError, did_you_mean
 from runner.experiment.build.facts import count_classes, task_class
 from runner.experiment.build.labels import is_map_style, read_labels
+from runner.experiment.build.leaks import check_held_out, inputs_if_copied
 from runner.experiment.fingerprint import fingerprint
 from runner.integrations.hf import datasets
 from runner.integrations.lightning import datamodule
@@ -83,40 +83,68 @@ def surroundings(config: Config) -> Surroundings:
 def read_data(
     config: Config, rows: SplitRows | None = None, built: object = None
 ) -> tuple[Splits, SplitRows]:
-    """The splits, and the rows that were cut to make them. Given `rows`, it cuts those again."""
+    """The splits, and the rows that were cut to make them.
+
+    Given `rows`, it cuts those again. Otherwise the run is new, and its splits are checked.
+    """
     returned, found = built if isinstance(built, BuiltData) else build_data(config)
     findings.replay(found)
     returned = regrouped(returned, config.settings.loader.inputs)
     with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):
-            return returned, {}
-        if datamodule.has_loaders(returned):
-            return with_group_if_needed(partial(_module_splits, returned, config)), {}
-        splits = _as_splits(returned)
-        splits.digest_as_built = fingerprint(splits)
-        if config.settings.loader.collate is None and datasets.is_table(splits.train):
-            splits.train = datasets.as_tensors(splits.train)  # Before any split is cut from it.
-        whole = splits.train
-        splits.classes = _class_names(whole)
-        rows = _choose_rows(splits, config) if rows is None else rows
+            splits, cut = returned, SplitRows()
+        elif datamodule.has_loaders(returned):
+            splits, cut = with_group_if_needed(partial(_module_splits, returned, config)), {}
+        else:
+            splits, cut = _cut(_as_splits(returned), config, rows)
+        if rows is None:
+            _check_settings(splits, config)
+            if not config.settings.trainer.overfit_batches:
+                check_held_out(splits)
+    return splits, cut
+
+
+def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits, SplitRows]:
+    splits.digest_as_built = fingerprint(splits)
+    if config.settings.loader.collate is None and datasets.is_table(splits.train):
+        splits.train = datasets.as_tensors(splits.train)  # Before any split is cut from it.
+    whole = splits.train
+    splits.classes = _class_names(whole)
+    rows = _choose_rows(splits, config) if rows is None else rows
     for name, chosen in rows.items():
         if len(chosen) and chosen[-1] >= len(whole):
             raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
         setattr(splits, name, _Part(whole, chosen.tolist()))
+    splits.vouched = list(rows)
     return splits, rows
 
 
-def warn_of_unused_share(config: Config) -> None:
-    split = config.settings.split
-    is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
-    if split.folds > 1 and (is_typed or not split.val):
-        warnings.warn(
-            f"split.val={split.val:g} has no effect with split.folds={split.folds}: a fold "
-            "is held out in its place. To train on all the rows, set split.val=0 "
-            "split.folds=1 split.fold=0.",
-            RunnerWarning,
-            stacklevel=1,
+def _check_settings(splits: Splits, config: Config) -> None:
+    """Settings that would have no effect."""
+    split, settings = config.settings.split, config.settings.loader
+    if split.folds > 1 and not split.val:
+        findings.fail(
+            "unused_setting",
+            f"split.val=0 has no effect with split.folds={split.folds}: a fold is held out. To "
+            "train on all the rows, set split.folds=1 split.fold=0 too.",
         )
+    elif split.folds > 1 and _has_own_share(config):
+        findings.decide(f"Fold {split.fold} is held out in place of split.val={split.val:g}.")
+    if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):
+        usual = LoadOptions()
+        for name in ("batch_size", "shuffle", "drop_last", "workers", "collate"):
+            known = (getattr(usual, name), getattr(splits.train, name, None))
+            if getattr(settings, name) not in known:
+                findings.fail(
+                    "unused_setting",
+                    f"loader.{name} has no effect, as the data module makes its own loaders. Set "
+                    "its arguments in its place, such as data.batch_size.",
+                )
+
+
+def _has_own_share(config: Config) -> bool:
+    is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
+    return is_typed or config.settings.split.val != SplitPlan.val
 
 
 def _module_splits(built: object, config: Config) -> Splits:
@@ -178,12 +206,12 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
     ):
         return {}
     if not is_map_style(splits.train):
-        warnings.warn(
-            "This data can't be indexed, so no split can be cut from it. Return a mapping with "
-            "train and val, or set split.val=0.",
-            RunnerWarning,
-            stacklevel=1,
-        )
+        cause = "This data can't be indexed, so no split can be cut from it."
+        fix = "Return a mapping with train and val, or set split.val=0 split.test=0 split.folds=1."
+        if plan.folds > 1 or (plan.test and splits.test is None) or _has_own_share(config):
+            findings.fail("uncut_stream", f"{cause} {fix}")
+        else:
+            findings.decide(f"{cause} To validate, return a mapping with train and val.")
         return {}
     rows = len(splits.train)
     if not rows:
@@ -193,7 +221,8 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
     if labels is not None and is_final and not any(has.values()):  # Others may have more classes.
         splits.outputs = count_classes([labels], config)
     stratified = labels is not None and labels.shape == (rows,)
-    return plan.split(rows, labels if stratified else None, **has)
+    inputs = inputs_if_copied(splits.train) if plan.copies == "together" else []
+    return plan.split(rows, labels if stratified else None, **has, inputs=inputs)
 
 
 def make_loaders(
@@ -220,8 +249,6 @@ def make_loaders(
         shard=settings.shard,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
-    if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):
-        _warn_of_unused(training, splits.train)
     loaders = {}
     for name, data in splits.sets().items():
         options = training if name == "train" else held_out.for_split(name.partition("/")[0])
@@ -240,15 +267,3 @@ def make_loaders(
         for split in ("train", "val"):
             loaders[split] = of_batches(kept, rows, training.for_split(split), own)
     return loaders
-
-
-def _warn_of_unused(options: LoadOptions, loader: DataLoader[Sample]) -> None:
-    names, usual = ("batch_size", "shuffle", "drop_last", "workers", "collate"), LoadOptions()
-    changed = [name for name in names if getattr(options, name) != getattr(usual, name)]
-    if unused := [n for n in changed if getattr(options, n) != getattr(loader, n, None)]:
-        warnings.warn(
-            f"loader.{unused[0]} has no effect, as the data module makes its own loaders. Set its "
-            "arguments, such as data.batch_size.",
-            RunnerWarning,
-            stacklevel=1,
-        )

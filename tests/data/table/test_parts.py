@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
+from runner.common.findings import CheckError
 from runner.errors import DataError
 
 FRAME = pd.DataFrame(
@@ -112,10 +113,12 @@ def test_a_bad_part_is_named(load, folder, content, message):
 def test_folders_that_may_not_be_one_table(load, folder):
     with pytest.raises(DataError, match="no file that matches"):
         load(folder / "*.csv")
-    for name in ("train.csv", "test.csv"):
+    for name in ("blood_test.csv", "scan.csv"):
         FRAME.to_csv(folder / name, index=False)
-    assert "2 files are read as one table, though their names differ" in load(folder).warnings
-    assert not load(folder / "*.csv").warnings
+    assert "2 files are read as one table" in load(folder).decisions
+    (folder / "blood_test.csv").rename(folder / "test.csv")
+    with pytest.raises(CheckError, match=r"test\.csv would be trained on"):
+        load(folder / "*.csv")
     (folder / "_delta_log").mkdir()
     with pytest.raises(DataError, match="also hold deleted rows"):
         load(folder)

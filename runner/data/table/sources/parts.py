@@ -51,7 +51,7 @@ class Parts(Source):
                 yield self._open_file(file)
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
-        done = self.empty_rows = 0
+        done = 0
         for part in self._parts():
             partition = partition_of(part.path, self.path)
             self._check_columns(part, partition)
@@ -73,7 +73,6 @@ class Parts(Source):
                     done += rows
                     part.numbers_hint = None if own else self.numbers_hint
             self.notes += part.notes
-            self.empty_rows += part.empty_rows
         if not done:
             raise NoRows(f"{self.path} has column names but no rows of data.")
 

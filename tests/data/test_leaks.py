@@ -1,0 +1,245 @@
+"""Splits that would flatter a score are mended or refused, and honest ones are left alone."""
+
+import csv
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset, random_split
+
+import runner
+from runner.common import findings
+from runner.config.compose import compose
+from runner.data.splits import SplitPlan, Splits
+from runner.data.table import load_table
+from runner.experiment.build.data import BuiltData, read_data
+
+pytestmark = pytest.mark.filterwarnings("ignore::runner.errors.RunnerWarning")
+
+
+@pytest.fixture
+def random(project):
+    torch.manual_seed(0)
+    return np.random.default_rng(0)
+
+
+def write(path, x=(), **columns):
+    columns |= {f"x{n}": each.round(3) for n, each in enumerate(np.transpose(x))}
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+    return path
+
+
+def judged(data):
+    """The splits of what a user's `data` returns, and the messages by check."""
+    with findings.recording() as found:
+        config = compose(["data._target_=builtins.list"]).with_facts(task="other")
+        splits, _ = read_data(config, built=BuiltData(data, []))
+    return splits, {check: message for check, message in found if check}
+
+
+def table(path="t.csv", **options):
+    with findings.recording() as found:
+        splits = load_table(path, "y", **options)
+    return splits, {check: message for check, message in found if check} | judged(splits)[1]
+
+
+def lines(splits):
+    """The rows of the file that were held out."""
+    return np.asarray(splits.val_origins.values) - 2
+
+
+@pytest.mark.parametrize("shape", [(3,), (100,), (30, 30)])
+def test_copies_share_a_split_of_the_usual_size_and_classes(random, shape):
+    which = random.permutation(np.repeat(np.arange(300), np.arange(300) % 4 + 1))
+    x, y = random.normal(size=(300, *shape))[which], (which < 60).astype(int)
+    folds = [SplitPlan(test=0.2, folds=4, fold=n).split(750, y, inputs=[x]) for n in range(4)]
+    for parts in folds:
+        assert sum(len(set(which[rows])) for rows in parts.values()) == 300
+        assert [len(parts[name]) for name in ("val", "test")] == pytest.approx([150, 150], abs=5)
+        assert y[parts["val"]].mean() == pytest.approx(0.2, abs=0.03)
+    held = [row for parts in folds for row in parts["val"]]
+    assert sorted([*held, *folds[0]["test"]]) == list(range(750))
+    apart = SplitPlan(copies="apart").split(750, y, inputs=[x])
+    assert apart["val"].tolist() == SplitPlan().split(750, y)["val"].tolist()
+
+
+@pytest.mark.parametrize(("values", "columns"), [(2, 3), (2, 14), (10, 4), (40, 2)])
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_rows_that_are_equal_by_chance_are_no_copies(random, values, columns, one_hot):
+    x = random.integers(values, size=(2000, columns))
+    x = np.eye(values)[x] if one_hot else x
+    assert len(np.unique(x, axis=0)) < 2000
+    usual = SplitPlan().split(2000)["val"]
+    assert SplitPlan().split(2000, inputs=[x])["val"].tolist() == usual.tolist()
+    train, val = (TensorDataset(each, each[:, 0]) for each in torch.tensor(x).split(1500))
+    assert judged({"train": train, "val": val})[1] == {}
+
+
+@pytest.mark.parametrize("kind", ["numbers", "text"])
+def test_a_table_keeps_together_rows_that_differ_only_in_an_id(random, kind):
+    which = random.permutation(300) % 100
+    inputs = {"x": random.normal(size=(100, 4))[which]}
+    if kind == "text":
+        inputs = {"note": [f"this is the note numbered {n}" for n in which]}
+    write("t.csv", id=[f"r{n}" for n in range(300)], y=random.choice(["a", "b"], 300), **inputs)
+    splits, failed = table()
+    assert not failed
+    assert set(np.bincount(which[lines(splits)])) == {0, 3}
+
+
+def visits(random, name, likeness):
+    who = random.permutation(600) % 150
+    x = likeness * random.normal(size=(150, 6))[who] + random.normal(size=(600, 6)) / 10
+    y = random.normal(size=150)[who] + random.normal(size=600) / 4
+    write("t.csv", x, y=y, **{name: [f"P{n}" for n in who]})
+    return who
+
+
+@pytest.mark.parametrize(
+    ("name", "likeness", "drop"),
+    [("patientId", 0, None), ("patient", 1, "patient"), ("specimen", 1, None)],
+)
+def test_an_entity_stops_a_random_split_and_the_fix_works(random, name, likeness, drop):
+    who = visits(random, name, likeness)
+    failed = table(task="regression", drop=drop)[1]
+    assert f"data.group={name}" in failed["split_entities"]
+    splits, failed = table(task="regression", drop=drop, group=name)
+    assert not failed
+    assert set(np.bincount(who[lines(splits)])) == {0, 4}
+
+
+@pytest.mark.parametrize(("name", "drop"), [("city", None), ("store_id", None), ("user", "user")])
+def test_a_category_or_an_id_that_nothing_betrays_is_no_entity(random, name, drop):
+    visits(random, name, likeness=0)
+    assert table(task="regression", drop=drop)[1] == {}
+
+
+@pytest.mark.parametrize("target", ["walk", "walk by shop", "trend", "explained", "noise"])
+def test_only_neighbours_in_time_that_tell_the_target_stop_a_run(random, target):
+    day, shop = np.divmod(random.permutation(900), 3)
+    walks, noise = random.normal(size=(300, 6)).cumsum(0), random.normal(size=900)
+    y = {
+        "walk": walks[day, 0],
+        "walk by shop": walks[day, shop] + 100 * shop,
+        "trend": day / 100 + noise,
+        "explained": walks[day, 4] + noise,
+        "noise": noise,
+    }[target]
+    x = np.column_stack([walks[day, 3:], random.normal(size=900)])
+    write("t.csv", x, sold=np.datetime64("2022-01-01") + day, shop=np.array([*"abc"])[shop], y=y)
+    failed = table(task="regression")[1]
+    assert list(failed) == (["split_in_time"] if "walk" in target else [])
+    if failed:
+        assert "data.time=sold" in failed["split_in_time"]
+        assert table(task="regression", time="sold")[1] == {}
+
+
+@pytest.mark.parametrize("stagger", [0, 5])
+@pytest.mark.parametrize("plan", [{"test": 0.2}, {"folds": 2, "fold": 0}])
+def test_groups_and_time_together_hold_out_later_rows_of_other_groups(random, stagger, plan):
+    who, step = np.divmod(np.arange(600), 20)
+    when = stagger * who + step
+    write("t.csv", random.normal(size=(600, 2)), who=who, when=when, y=np.arange(600))
+    splits, failed = table(task="regression", group="who", time="when", split=plan)
+    rows = [splits[name].fields[1].long().flatten().numpy() for name in splits]
+    assert not failed
+    for place in range(1, len(rows)):
+        earlier = np.concatenate(rows[:place])
+        assert when[earlier].max() < when[rows[place]].min()
+        assert not set(who[earlier]) & set(who[rows[place]])
+
+
+def test_a_held_out_file_may_share_little_unless_it_is_the_training_file(random):
+    x, y = random.normal(size=(300, 5)), np.arange(300) % 2
+    write("t.csv", x[:200], y=y[:200])
+    assert table(val_path=write("few.csv", x[197:], y=y[197:]))[1] == {}
+    assert table(val_path="./t.csv")[1] == {}
+    failed = table(test_path=write("many.csv", x[100:], y=y[100:]), split={"val": 0})[1]
+    assert failed["held_out_copies"].startswith("50% of the test rows")
+
+
+def test_the_fix_for_a_folder_of_train_and_test_pastes(random, project):
+    (project.path / "my data").mkdir()
+    for name in ("train-0", "train-1", "test-0"):
+        write(f"my data/{name}.csv", random.normal(size=(20, 2)), y=np.arange(20) % 2)
+    for path in ("my data", "my data/*.csv"):
+        message = table(path)[1]["mixed_splits"]
+    fix = shlex.split(message.partition("as in ")[2].removesuffix("."))
+    result = runner.train(["data=table", "data.target=y", *fix, "trainer.steps=1"], quiet=True)
+    assert "test/accuracy" in result.metrics
+
+
+class Rows(Dataset):
+    def __init__(self, sample, count=200):
+        self.sample, self.count = sample, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, row):
+        return self.sample(row)
+
+
+@pytest.mark.parametrize("count", [200, 3000])
+def test_copies_in_a_users_dataset_share_a_split(random, count):
+    x = torch.randn(count // 2, 80)
+    splits, failed = judged(Rows(lambda n: {"x": x[n // 2], "idx": n, "y": n % 2}, count))
+    assert not failed
+    assert set(np.bincount(np.array(splits.val.indices) // 2)) == {0, 2}
+
+
+def test_a_users_held_out_set_with_training_rows_stops(random):
+    texts = Rows(lambda n: (f"text {n}", n % 2))
+    assert "held_out_copies" in judged({"train": texts, "val": Rows(texts.sample, 40)})[1]
+    assert judged({"train": texts, "val": texts})[1] == {}
+    twin = Rows(texts.sample)
+    train = DataLoader(texts, sampler=SubsetRandomSampler(range(150)))
+    val = DataLoader(twin, sampler=SubsetRandomSampler(range(150, 200)))
+    assert judged({"train": train, "val": val})[1] == {}
+
+
+@pytest.mark.parametrize("form", ["tensors", "dataset", "random_split", "channels first"])
+def test_overlapping_windows_stop_unless_cut_in_time(random, form):
+    series = torch.randn(3000, 2).cumsum(0)
+    x, y = series[:-1].unfold(0, 16, 2), series[16::2, 0]
+    x = x if form == "channels first" else x.mT
+    data = Rows(lambda n: (x[n], y[n]), len(x)) if form == "dataset" else TensorDataset(x, y)
+    if form == "random_split":
+        data = dict(zip(("train", "val"), random_split(data, [0.8, 0.2]), strict=True))
+    assert list(judged(data)[1]) == ["overlapping_windows"]
+    train, val = TensorDataset(x[:1000], y[:1000]), TensorDataset(x[1000:], y[1000:])
+    assert judged(Splits(train, val))[1] == {}
+
+
+def test_windows_that_tell_nothing_and_chance_overlaps_pass(random):
+    noise, bits = torch.randn(1000).unfold(0, 17, 1), torch.randint(2, (2000, 12))
+    assert judged(TensorDataset(noise[:, :16], noise[:, 16]))[1] == {}
+    assert judged(TensorDataset(bits, bits.cumsum(1)))[1] == {}
+
+
+def test_random_augmentation_stops_only_where_it_is_held_out(random):
+    x = torch.randn(200, 8) + torch.randn(200, 1)
+    noisy = Rows(lambda n: (x[n] + torch.randn(8), n % 2))
+    flipped = Rows(lambda n: (each := x[n].flip(0) if np.random.rand() < 0.5 else x[n], each > 0))
+    clean = TensorDataset(torch.randn(40, 8), torch.arange(40) % 2)
+    before = torch.get_rng_state()
+    for data in (noisy, flipped, {"train": clean, "test": DataLoader(noisy)}):
+        assert list(judged(data)[1]) == ["augmented_held_out"]
+    assert torch.equal(before, torch.get_rng_state())
+    assert judged({"train": noisy, "val": clean})[1] == {}
+    assert judged(Rows(lambda _: (made_up := torch.randn(8), made_up.argmax())))[1] == {}
+
+
+def test_a_stream_stops_only_if_a_split_was_asked_for(project):
+    project.write(
+        "mine.py",
+        "import torch\nclass Data(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self):\n        return ((torch.randn(2), n % 2) for n in range(8))\n",
+    )
+    words = ["data._target_=mine.Data", "trainer.steps=1"]
+    with pytest.raises(findings.CheckError, match=r"allow=\[uncut_stream\]"):
+        runner.train([*words, "split.test=0.1"], quiet=True)
+    assert "val/loss" not in runner.train(words, quiet=True).metrics
