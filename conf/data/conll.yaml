@@ -13,4 +13,4 @@ data:
   max_length: null # Tokens in a row; null is the model's limit, up to 512
   word_column: null # Counted from 1. null is the first that isn't a count.
   tag_column: null # null is the last, or in CoNLL-U the fourth.
-  encoding: null # null detects UTF-8, UTF-16 and UTF-32
+  encoding: null # null detects UTF-8, UTF-16, UTF-32 and Windows-1252

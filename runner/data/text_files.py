@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from runner.common import checks, findings
+from runner.common import checks
 from runner.common.text import GUESSED, detect_encoding, first_bad_line
 from runner.data.cache import Prepared, cached, digest_files
 from runner.errors import DataError, warn
@@ -33,12 +33,6 @@ def prepared(
         if (size := path.stat().st_size) > MAX_BYTES:
             raise DataError(f"{path} is {size / 2**30:.1f} GiB, and the limit is 4 GiB.")
         found = checks.codec("data.encoding", encoding or _encoding_of_plain_text(path))
-        if encoding is None and found == GUESSED:
-            findings.fail(
-                "guessed_encoding",
-                f"{path} is not UTF-8. Name its encoding, such as data.encoding=cp1252 for Western "
-                "text from Windows, or cp1251, shift_jis or gb18030.",
-            )
         key = made_by | {"content": digest_files([path]), "encoding": encoding}
         return cached("text", key, lambda: prepare(found))
     except OSError as error:
@@ -56,7 +50,12 @@ def _encoding_of_plain_text(path: Path) -> str:
             f"{path} is not plain text: {cause}. Unpack it or save it as UTF-8 text, or set "
             "data.encoding to read it as it is."
         )
-    return encoding
+    if encoding != GUESSED:
+        return encoding
+    from runner.data.table.options import Dialect
+    from runner.data.table.sources.text import TextFile
+
+    return TextFile(path, Dialect(binding=False)).encoding  # It checks the guess by the words.
 
 
 def blocks(path: Path, encoding: str) -> Iterator[str]:

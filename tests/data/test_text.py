@@ -95,12 +95,11 @@ def test_prompts_that_are_mostly_cut_off_stop(write):
         list(reader.prompts(write("ab" * 5), 2))
 
 
-def test_an_encoding_that_the_bytes_cannot_prove_must_be_named(write):
-    western = write(TEXT.encode("cp1252"))
-    with pytest.raises(findings.CheckError, match="data.encoding=cp1252"):
-        load_text(western, context=8)
-    assert load_text(western, context=8, encoding="cp1252").classes == sorted(set(TEXT))
+def test_windows_1252_is_taken_for_western_text_and_other_encodings_must_be_named(write):
+    assert load_text(write(TEXT.encode("cp1252")), context=8).classes == sorted(set(TEXT))
     russian = write(("да нет" * 20).encode("cp1251"))
+    with pytest.raises(findings.CheckError, match="(?s)data.encoding=.*guessed_encoding"):
+        load_text(russian, context=8)
     assert load_text(russian, context=8, encoding="cp1251").classes == sorted("да нет")
 
 
