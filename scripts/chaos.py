@@ -49,7 +49,7 @@ SETTINGS = [
     *("loader.batch_size=8", "trainer.accumulate=3", "trainer.threads=1", "trainer.device=cpu"),
     *("scheduler=cosine", "task.ema=0.9", "task.evaluate_training=true"),
     *("hooks.log.every=3", "hooks.evaluate={every:5,unit:step}", "hooks.early_stop.patience=1000"),
-    "hooks.checkpoint={every:7,unit:step}",
+    *("hooks.checkpoint={every:7,unit:step}", "allow=[augmented_held_out]"),
 ]
 # The chance of each way to die. kill -9 is the hardest on the files, so it is the commonest.
 WAYS = {"kill": 5, "kill while saving": 3, "kill while starting": 1, "SIGTERM": 1, "SIGINT": 1}

@@ -65,6 +65,7 @@ os.register_at_fork(before=lambda: forks.append(1))
 words = ["model._target_=points.net", "data._target_=points.Points", "split.test=0.2"]
 words += ["loader.workers=1", "loader.batch_size=16", "trainer.epochs=1", "trainer.threads=1"]
 words += ["trainer.devices=2", "trainer.device=cpu", "hooks.summary=null"]
+words += ["allow=[augmented_held_out]"]
 for number in range(int(sys.argv[1]), int(sys.argv[2])):
     forks.clear()
     gc.collect()

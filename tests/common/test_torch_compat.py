@@ -15,7 +15,7 @@ import runner
 HERE = Path(__file__).parent
 PUBLIC = {"RUNNER_PUBLIC_TORCH": "1"}
 OWN = ["model._target_=own.Net", "data._target_=own.Noisy", "task.ema=0.5", "loader.batch_size=8"]
-OWN += ["trainer.epochs=2", "trainer.device=cpu", "hooks.log.every=2"]
+OWN += ["trainer.epochs=2", "trainer.device=cpu", "hooks.log.every=2", "allow=[augmented_held_out]"]
 CHECKS = {
     "_backward_engine",
     "fused_kernels",

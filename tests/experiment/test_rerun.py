@@ -29,6 +29,7 @@ class Rows(torch.utils.data.Dataset):
 """
 CONFIG = """
 imports: [own]
+allow: [augmented_held_out]
 data: {_target_: own.Rows}
 optimizer: {lr: "${drawn:}"}
 loader: {batch_size: 8, workers: 1}

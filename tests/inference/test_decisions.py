@@ -133,8 +133,11 @@ def test_a_transformed_target_is_predicted_in_its_own_units(frame, name):
 
 
 def test_folds_say_that_they_replace_the_validation_share(frame, capsys):
-    train("data.features=[a,b]", "data.target=p", "split.folds=3", "split.val=0", quiet=False)
-    assert "split.val=0 has no effect with split.folds=3" in capsys.readouterr().err
+    words = ["data.features=[a,b]", "data.target=p", "split.folds=3"]
+    with pytest.raises(UserError, match=r"split\.val=0 has no effect with split\.folds=3"):
+        train(*words, "split.val=0")
+    train(*words, "split.val=0.1", quiet=False)
+    assert "Fold 0 is held out in place of split.val=0.1" in "".join(capsys.readouterr())
 
 
 def test_a_cross_validated_sweep_is_averaged_or_refitted(frame, project):

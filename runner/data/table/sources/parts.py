@@ -72,7 +72,6 @@ class Parts(Source):
                     yield Chunk(columns, np.arange(done + 1, done + 1 + rows))
                     done += rows
                     part.numbers_hint = None if own else self.numbers_hint
-            self.notes += part.notes
         if not done:
             raise NoRows(f"{self.path} has column names but no rows of data.")
 
