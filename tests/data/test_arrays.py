@@ -278,3 +278,24 @@ def test_a_shape_and_a_dtype_are_enough_to_predict(tmp_path):
     assert (batch.values.dtype, batch.values.tolist()) == (torch.int64, X.tolist())
     with pytest.raises(DataError, match=r"takes \(N, 50, 3\). For one sample, save x\[None\]"):
         next(ArrayPreprocessing((50, 3)).inputs(tmp_path / "new.npy", 64))
+
+
+def test_a_model_that_takes_scaled_inputs_for_ids_stops(project):
+    np.savez("a.npz", x=np.c_[np.arange(50), X[:, 0]], y=Y)
+    project.write(
+        "ids.py",
+        """
+import torch
+
+class Net(torch.nn.Embedding):
+    def __init__(self):
+        super().__init__(50, 2)
+
+    def forward(self, x):
+        return super().forward(x[:, 0].long())
+""",
+    )
+    words = ["data=arrays", "data.path=a.npz", "model._target_=ids.Net", "trainer.steps=1"]
+    with pytest.raises(findings.CheckError, match="(?s)data.scale=targets.*scaled_ids"):
+        runner.train(words, quiet=True)
+    assert runner.train([*words, "data.scale=targets"], quiet=True).steps == 1

@@ -46,7 +46,7 @@ class ArrayPreprocessing(Preprocessing):
         return len(self.input_shape) == 1
 
     def first_layer(self) -> Scale | None:
-        return self.scaling and Scale(self.scaling, getattr(torch, self.dtype))
+        return Scale(self.scaling, getattr(torch, self.dtype)) if self.scaling else None
 
     def export(self, model_file: Path) -> Description:
         if self.scaling is None:
