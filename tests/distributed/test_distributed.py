@@ -60,7 +60,7 @@ SAME = {
     "numbers": ["+data.kind=numbers", "task=regression", "+model.outputs=1"],
     "stream": ["+data.kind=stream", "loader.batch_size=8", "trainer.accumulate=2"],
     "batches": ["+data.kind=batches", "evaluators=[classification_error,sum]"],
-    "workers": ["+data.kind=noisy", "loader.workers=1"],
+    "workers": ["+data.kind=noisy", "loader.workers=1", "allow=[augmented_held_out]"],
     "thawed": ["freeze=[stem]", "+hooks.thaw._target_=lab.Thaw"],
     "bf16": ["trainer.precision=bf16", "optimizer=sgd", "evaluators=[]", "model=mixed"],
     "fp16": ["trainer.precision=fp16", "optimizer=sgd", "evaluators=[]", "trainer.clip_norm=1"],
@@ -85,6 +85,7 @@ LIKE |= {"sampler": "whole", "drawn": "drawn", "pairs": "pairs"}
 
 def shards(kind, *words):
     own = ["loader.shard=own"] if kind.startswith("own") or kind == "noisy" else []
+    own += ["allow=[augmented_held_out]"] if kind == "noisy" else []
     return [*SHARDS, f"data.kind={kind}", f"data.only_train={kind == 'pairs'}", *own, *words]
 
 
@@ -260,6 +261,7 @@ def test_a_run_from_before_sharded_loading_goes_on_without_it(tmp_path):
     config, file = tmp_path / "old/config.yaml", tmp_path / "old/run.json"
     config.write_text(config.read_text().replace("  shard: auto\n", ""))
     del (record := json.loads(file.read_text()))["config"]["loader"]["shard"]
+    del record["defaults"]
     file.write_text(json.dumps(record))
     assert SavedRun.open(tmp_path / "old").config.settings.loader.shard == "never"
     assert runner.train(words, quiet=True).status == "finished"
