@@ -272,7 +272,7 @@ def test_a_run_stored_by_a_release_opens_and_resumes(project, stored):
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     runner.predict("run", "rows.csv", "predicted.csv")
     assert len(Path("predicted.csv").read_text().splitlines()) == 101
-    assert runner.resume("run", quiet=True).status == "finished"
+    assert runner.resume("run", quiet=True, trust=True).status == "finished"
     assert "from step 30" in Path("run/train.log").read_text()
     expected = [json.loads(line) for line in (stored / "expected.jsonl").read_text().splitlines()]
     # Not the same bits: another processor or torch may round differently.
