@@ -26,7 +26,7 @@ from runner.graph.operators import operator_name, tensors_in
 from runner.loading import Loader
 from runner.loading.indexed import ArrayLoader
 from runner.loading.ready_made import BatchLoader
-from runner.tasks import Binary, Classification, MultiLabel, Task, as_result
+from runner.tasks import CTC, Binary, Classification, MultiLabel, Task, as_result
 from runner.tasks.batches import first_rows, main_output
 
 _TRIAL_ROWS = 5
@@ -34,6 +34,8 @@ _MOST_ITEMS_SEARCHED = 200
 _SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
 _SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
 _CASTS, _ID_TYPES = ("long", "int", "to", "type"), (torch.int64, torch.int32)
+_LOGIT_LOSSES = ("cross_entropy", "binary_cross_entropy_with_logits")
+_LOGS = ("log", "log_softmax", "logsigmoid", "logsumexp")
 _BATCH_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process")
 
 
@@ -55,6 +57,11 @@ class _Pass(TorchFunctionMode):
         """The inputs, if a reader has standardised them."""
         self.output: Tensor | None = None
         self.ends_in: str | None = None
+        self.squashed_for_loss: str | None = None
+        """The sigmoid or softmax whose result went into a loss that takes logits."""
+        self.lacks_logs = False
+        """Whether the negative log-likelihood was taken of what can't be log-probabilities."""
+        self._has_log = False
         self.scans: list[_Scan] = []
         self.strays: dict[Tensor, str | None] = {}
         """Parameters that take part in the loss and aren't the model's, with the calling layer."""
@@ -106,6 +113,12 @@ class _Pass(TorchFunctionMode):
         for each in given if made.requires_grad and torch.is_grad_enabled() else ():
             if isinstance(each, nn.Parameter) and each.requires_grad and each not in self._known:
                 self.strays.setdefault(each, layer)
+        self._has_log |= name in _LOGS
+        if name in _LOGIT_LOSSES and (last := self._squashed.get(given[0])):
+            self.squashed_for_loss = last if _are_probabilities(given[0]) else None
+        if name == "nll_loss" and _has_values(given[0]):
+            is_plausible = self._has_log and not (given[0] > 1e-3).any()
+            self.lacks_logs |= not (is_plausible or _sums_to_one(given[0].float().exp()))
         if layer and (scan := _scanned(name, given, args, kwargs)):
             self.scans.append(_Scan(layer, *scan))
         kinds = [
@@ -206,32 +219,25 @@ class ModelTrial:
                     return None
             self.conventions = task.conventions
             if seen.output is not None:
-                has_values = not (seen.output.is_meta or is_deferred(seen.output))
-                is_plain = has_values and seen.output.is_floating_point() and seen.output.numel()
-                seen.output = seen.output.detach().clone() if is_plain else None
+                seen.output = seen.output.detach().clone() if _has_values(seen.output) else None
         return seen
 
     def _check_logits(self, seen: _Pass) -> None:
-        output = seen.output
-        if output is None or not _takes_logits(self._task):
-            return
-        loss = getattr(self._task.loss, "func", self._task.loss)
-        takes_logs = isinstance(loss, nn.NLLLoss) or loss is nn.functional.nll_loss
-        last = seen.ends_in or ("softmax" if _sums_to_one(output) else None)
-        if last and bool(((output >= 0) & (output <= 1)).all()):
-            fix = f"Take the last {last} out of the model"
-            if not isinstance(loss, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss):
-                fix += ", and use a loss that takes logits"
+        last, output = seen.squashed_for_loss, seen.output
+        if output is not None and _takes_logits(self._task) and _are_probabilities(output):
+            last = seen.ends_in or ("softmax" if _sums_to_one(output) else last)
+        if last:
             findings.fail(
                 "not_logits",
-                f"The model ends in a {last}, but the task takes its output as logits and "
-                f"applies its own, so metrics and predictions would be wrong. {fix}.",
+                f"The model ends in a {last}, but its output is taken as logits, so the loss and "
+                f"the predictions would be wrong. Take the last {last} out of the model, and keep "
+                "to a loss that takes logits.",
             )
-        elif takes_logs and output.dim() > 1 and not _sums_to_one(output.float().exp()):
+        elif seen.lacks_logs:
             findings.fail(
                 "not_log_probabilities",
                 "The loss takes log-probabilities, but the model gives other values. End it in "
-                "log_softmax, or set task.loss._target_=torch.nn.CrossEntropyLoss.",
+                "log_softmax, or use torch.nn.CrossEntropyLoss.",
             )
 
     def _check_registered(self, seen: _Pass) -> None:
@@ -273,13 +279,15 @@ class ModelTrial:
         if not is_by_row or seen.output is None or seen.output.shape[:1] != (rows,):
             return None
         output, order = seen.output, torch.arange(rows)
+        tensors = (output, *self._model.parameters())
+        is_narrow = self._precision != "fp32" or any(each.element_size() < 4 for each in tensors)
+        rounding = 0.1 if is_narrow else 2e-3  # Enough for TF32.
 
         def changes(taken: Tensor, compared: slice) -> bool:
             again = self._run(map_tensors(self._batch, lambda part: part[taken.to(part.device)]))
             if again is None or again.output is None or again.output.shape != output.shape:
                 return False
             difference = again.output[compared] - output[taken.to(output.device)][compared]
-            rounding = max(1e-4, 8 * torch.finfo(output.dtype).eps)
             return bool(difference.abs().max() > rounding * output.abs().max())
 
         # Every other row is replaced; then the same rows again, in case the model is random.
@@ -308,6 +316,15 @@ def _drop(_: object) -> Tensor:
     return None  # type: ignore[return-value]
 
 
+def _has_values(tensor: Tensor) -> bool:
+    is_real = not (tensor.is_meta or tensor.is_nested or is_deferred(tensor))
+    return is_real and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def _are_probabilities(values: Tensor) -> bool:
+    return _has_values(values) and bool(((values >= 0) & (values <= 1)).all())
+
+
 def _sums_to_one(values: Tensor) -> bool:
     rounding = 0.05 if values.element_size() < 4 else 0.01
     return any(
@@ -329,7 +346,7 @@ def _takes_logits(task: Task) -> bool:
     return any(
         isinstance(task, kind)
         and all(getattr(type(task), name) is getattr(kind, name) for name in methods)
-        for kind in (Classification, Binary, MultiLabel)
+        for kind in (Classification, Binary, MultiLabel, CTC)
     )
 
 

@@ -105,6 +105,14 @@ def test_they_resume_to_the_same_bits(project, late, words):
     assert not any(torch.equal(before[name], after[name]) for name in after)
 
 
+@pytest.mark.slow
+def test_two_processes_train_them_as_one_does(project, late):
+    train(words := f"{THAWED} optimizer=sgd trainer.clip_norm=0.1", "one")
+    project.run("train", *BASE.split(), *words.split(), "trainer.devices=2", "run.dir=two")
+    one, two = (load_file(f"{run}/weights/last.safetensors") for run in ("one", "two"))
+    torch.testing.assert_close(two, one)
+
+
 def test_what_is_frozen_or_in_evaluation_mode_stays_fixed(project, late):
     train("task=custom task._target_=late.Shifted freeze=[task.shift]")
     rows = [row for row in project.rows("run") if "val/shift" in row]

@@ -55,6 +55,7 @@ def test_probabilities_in_place_of_logits():
     assert "ends in a sigmoid" in stop(ending(lambda z: z.sigmoid()[:, 0].view(-1)), Binary())
     assert "ends in a sigmoid" in stop(ending(lambda z: 1 / (1 + (-z[:, 0]).exp())), Binary())
     assert "ends in a sigmoid" in stop(ending(torch.sigmoid), MultiLabel(), target=X[:, 0, :2] > 0)
+    assert "ends in a softmax" in stop(ending(nn.Softmax(1)), runner.Task())
     assert "takes log-probabilities" in stop(ending(lambda z: z - 9), Classification(nn.NLLLoss()))
 
 
@@ -73,6 +74,8 @@ def test_tasks_that_take_no_logits_are_left_alone():
     assert not stop(ending(nn.Softmax(1)), Own())
     assert not stop(ending(nn.Sigmoid()), Regression(), target=X[:, 0, :2])
     assert not stop(ending(nn.LogSoftmax(1)), Classification(nn.NLLLoss()))
+    averaged = ending(lambda z: (z.log_softmax(1) + (9 * z).log_softmax(1)) / 2)
+    assert not stop(averaged, Classification(nn.NLLLoss()))
     gated = Net(lambda self, x: self.head(x[:, 0].sigmoid()))
     nn.init.constant_(gated.head.weight, 0.1), nn.init.constant_(gated.head.bias, 0.1)
     assert not stop(gated)
