@@ -97,6 +97,7 @@ def _check_weights(inputs: Batch, target: Batch, weight: Tensor) -> None:
     is_wide = isinstance(target, Tensor) and target.shape[1:].numel() > 1
     kinds = [(each.shape, each.dtype) for each in (inputs, target) if isinstance(each, Tensor)]
     are_alike = len(kinds) == 2 and kinds[0] == kinds[1]
+    are_alike = are_alike and not inputs.to_dense().equal(target.to_dense())  # An autoencoder's.
     if _looks_like_row_numbers(weight):
         findings.fail(
             "index_as_weight",
