@@ -18,7 +18,7 @@ from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.common.yaml_files import read_yaml
 from runner.errors import ConfigError, StoreError
-from runner.store.migrations import PREPROCESSING_BY_KIND
+from runner.store.migrations import PREPROCESSING_BY_KIND, split_names
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
 
@@ -139,8 +139,7 @@ def read_split_rows(folder: RunFolder, record: RunRecord) -> SplitRows:
         return {}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-            # With NumPy before 2.2, release 0.1.0 stored this argument of `savez` as an array.
-            rows = {name: np.asarray(stored[name]) for name in stored if name != "allow_pickle"}
+            rows = {name: np.asarray(stored[name]) for name in split_names(stored)}
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
         raise damaged(path, "it is not the archive that runner wrote") from None
     are_rows = all(each.ndim == 1 and each.dtype.kind in "iu" for each in rows.values())

@@ -87,7 +87,7 @@ def test_command_on_a_moved_run_with_own_code_changes_nothing(project):
     project.write("work/own.py", OWN)
     targets = ["model._target_=own.Net", "data._target_=own.Noisy", "task._target_=own.Annealed"]
     with chdir("work"):
-        result = train(*targets)
+        result = train(*targets, "allow=[augmented_held_out]")
     shutil.move(project.path / "work/run", project.path / "run")
     shutil.rmtree(project.path / "work")
     before = contents(project.path / "run")
@@ -99,7 +99,7 @@ def test_command_on_a_moved_run_with_own_code_changes_nothing(project):
 
 def test_own_dataset_with_other_arguments_is_scored_whole(project, capsys):
     project.write("own.py", OWN)
-    train("model._target_=own.Net", "data._target_=own.Noisy")
+    train("model._target_=own.Net", "data._target_=own.Noisy", "allow=[augmented_held_out]")
     runner.evaluate("run", ["data.rows=77"])
     assert "77 rows" in capsys.readouterr().out
     project.write("own.py", OWN.replace("manual_seed(0)", "manual_seed(10)"))
