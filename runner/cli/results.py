@@ -9,6 +9,7 @@ import typer
 
 from runner.cli.arguments import Debug, Json
 from runner.cli.reporter import Reporter, reporting
+from runner.common.words import argument
 
 if TYPE_CHECKING:
     from runner.results.entries import Entry
@@ -238,7 +239,8 @@ def output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = Fa
 
     path = local_path(output, "-o")
     if path.is_dir():
-        raise UserError(f"{output} is a folder. Name a file: -o {path / f'report{suffixes[0]}'}")
+        file = argument(path / f"report{suffixes[0]}")
+        raise UserError(f"{output} is a folder. Name a file: -o {file}")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir():
         raise UserError(f"Can't write to {path.parent}: {folder} is not a folder.")
@@ -246,7 +248,7 @@ def output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = Fa
     if path.suffix.lower() not in suffixes and not (bare and is_bare):
         raise UserError(
             f"{output} is no {kind} file by its name. Name one that is: "
-            f"-o {path.with_suffix(suffixes[0])}\n"
+            f"-o {argument(path.with_suffix(suffixes[0]))}\n"
             "`runner report` writes HTML, `runner plot` figures, and `runner compare` tables."
         )
     return path

@@ -1,11 +1,9 @@
 """The closing table of a run."""
 
-import shlex
-
 from rich.table import Table
 
 from runner.common.status import Status
-from runner.common.words import counted
+from runner.common.words import argument, counted
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.display.text import literal, number
@@ -65,9 +63,9 @@ def show_result(output: Output, result: Result, folder: str, unit: str = "steps"
             f"Still improving: {progress.metric} went from {number(progress.before)} to "
             f"{number(progress.best)} since step {progress.since:,}."
         )
-        output.note(f"To train longer: runner resume {shlex.quote(folder)} {longer}")
+        output.note(f"To train longer: runner resume {argument(folder)} {longer}")
 
 
 def show_how_to_continue(output: Output, status: Status, folder: str) -> None:
     if status in (Status.INTERRUPTED, Status.FAILED):
-        output.note(f"To continue: runner resume {shlex.quote(folder)}")
+        output.note(f"To continue: runner resume {argument(folder)}")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.common.trees import is_within
-from runner.common.words import counted, first_few
+from runner.common.words import argument, counted, first_few
 from runner.display.board import Board, Cell
 from runner.display.text import number, setting_text
 from runner.results.groups import Group, varied_settings
@@ -157,7 +157,7 @@ def _mixtures(standings: Standings) -> list[str]:
     if mixed:
         notes.append(
             f"Runs in one group differ in {first_few(mixed)}, so they are no plain repeats. "
-            f"To keep them apart: --group-by {','.join([*standings.keys, *mixed])}"
+            f"To keep them apart: --group-by {argument(','.join([*standings.keys, *mixed]))}"
         )
     every = varied_settings([member.run for group in standings.groups for member in group.counted])
     if others := [key for key in every if key not in mixed and not is_within(key, *standings.keys)]:

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.status import Status
-from runner.common.words import counted
+from runner.common.words import argument, counted
 from runner.display import sweeps
 from runner.display.output import Output
 from runner.display.tables import new_table
@@ -154,7 +154,7 @@ def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
         output.line(line)
     for caveat in sweep.get("caveats", ()):
         output.warn(caveat)
-    command = f"runner resume {shlex.quote(sweeps.short_path(sweep['dir']))}"
+    command = f"runner resume {argument(sweeps.short_path(sweep['dir']))}"
     if sweep["status"] != Status.FINISHED:
         retry = ", and retry failures" if sweep["status"] == Status.FAILED else ""
         output.note(f"To continue{retry}: {command}")

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.status import Status
+from runner.common.words import argument
 from runner.display.board import board_table
 from runner.display.results import STATUS_STYLES
 from runner.display.standings import (
@@ -52,7 +53,7 @@ def sweep_conclusions(sweep: SweepRecord) -> list[str]:
     settings, metric = list(filter(has_rank, sweep["settings"])), sweep["metric"]
     if not settings or not metric:
         return []
-    standings, folder = Standings.of_sweep(sweep), shlex.quote(short_path(sweep["dir"]))
+    standings, folder = Standings.of_sweep(sweep), argument(short_path(sweep["dir"]))
     keys, notes = (
         [key for key in standings.keys if key not in REPEAT_KEYS],
         caveats(standings, [metric]),
@@ -188,7 +189,7 @@ def closing_lines(sweep: SweepRecord) -> list[Text]:
         lines.append(literal(f"Folder{is_fold}: {short_path(best['dir'])}"))
         lines.append(literal(f"Reproduce: {best['command']}"))
         if "refit" in best:
-            folder = shlex.quote(short_path(sweep["dir"]))
+            folder = argument(short_path(sweep["dir"]))
             lines.append(literal(f"Refit on all folds: {best['refit']}"))
             lines.append(literal(f"Or average the folds: runner predict {folder} INPUT -o FILE"))
     return lines

@@ -142,7 +142,7 @@ def export(
 
 
 @contextmanager
-def staging(path: Path, run: SavedRun | None = None) -> Iterator[Path]:
+def staging(path: Path, run: SavedRun) -> Iterator[Path]:
     """Where to write the file. It takes its place, with any beside it, if nothing has failed."""
     with formats.scratch_folder(path, run) as scratch:
         yield (made := scratch / path.name)

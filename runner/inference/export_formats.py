@@ -119,13 +119,12 @@ def _explained(error: Exception) -> ExportError:
 
 
 @contextmanager
-def scratch_folder(path: Path, run: SavedRun | None) -> Iterator[Path]:
+def scratch_folder(path: Path, run: SavedRun) -> Iterator[Path]:
     """In which to make what will be `path`. An export holds the run's labels and vocabularies."""
     place = next(
         each for each in (path.absolute(), *path.absolute().parents) if each.parent.exists()
     )
-    sources = [run.folder.record] if run else []
-    with as_private_as(sources, path), writing(path), partial_for(place) as scratch:
+    with as_private_as([run.folder.record], path), writing(path), partial_for(place) as scratch:
         scratch.mkdir()
         try:
             yield scratch

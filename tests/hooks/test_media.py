@@ -82,7 +82,7 @@ def test_each_step_is_kept_once_across_a_resume_and_is_in_the_report(project):
     pictures = sorted(Path("a/artefacts/fake").iterdir())
     assert [pixels(path.read_bytes())[0, 0] for path in pictures] == [1, 2, 3, 4, 5]
     assert Path("a/artefacts/said/00000004.txt").read_text() == "<u>step 4</u>"
-    project.run("report", "a", "-o", "page.html")
+    project.run("report", "a", "--rows", "-o", "page.html")
     page = Path("page.html").read_text()
     assert all(base64.b64encode(path.read_bytes()).decode() in page for path in pictures)
     assert "&lt;u&gt;step 4" in page

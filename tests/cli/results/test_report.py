@@ -29,7 +29,7 @@ def report(project, browser):
     page.on("request", lambda r: r.url.startswith((address, "data:")) or trouble.append(r.url))
 
     def open_page(*runs):
-        project.run("report", *runs, "-o", "out/report.html")
+        project.run("report", *runs, "--rows", "-o", "out/report.html")
         page.goto(address)
         return page
 

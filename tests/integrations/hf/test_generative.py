@@ -69,7 +69,7 @@ def test_loss_text_and_scores_are_those_of_the_model_itself(
     assert found["val/exact_match"] == sum(map(str.__eq__, texts, answers)) / 13 > 0.4
     assert [row["prediction"] for row in predict("val.jsonl")] == texts
     assert runner.evaluate("run", quiet=True).metrics["val/loss"] == found["val/loss"]
-    project.run("report", "run", "-o", "r.html")
+    project.run("report", "run", "--rows", "-o", "r.html")
     assert "... " * bool(chat) + pairs[3]["question"] in (project.path / "r.html").read_text()
 
 
