@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from runner.common.words import override as as_pasted
 from runner.common.yaml_files import BUILT_IN
 from runner.config import foreign, hydra_values, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
-from runner.config.imports import import_modules, make_importable
+from runner.config.imports import import_modules, locate, make_importable
 from runner.config.mappings import Overrides, as_words
 from runner.config.overrides import Override, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
@@ -52,6 +53,8 @@ class _Merged(NamedTuple):
     known: Mapping[str, object]
     """The option of every group in a defaults list, None too."""
     refused: list[foreign.Problem]
+    has_chosen_task: bool
+    """False if the task is the default, or came with a built-in option."""
 
 
 def compose(
@@ -122,6 +125,8 @@ class Composer:
     def compose_parsed(self, overrides: Sequence[Override], words: Sequence[str]) -> Config:
         """As `compose`, for overrides that are parsed already. The run records `words`."""
         choosing, setting = self._partition(overrides)
+        if self._wants_lightning(choosing, setting):
+            choosing += parse_overrides(["task=lightning"])
         merged = self._from_files(choosing)
         try:
             if not merged.refused:
@@ -130,6 +135,26 @@ class Composer:
         except SettingError as error:
             first = str(error)
         raise self._all_problems(choosing, setting) or ConfigError(first)
+
+    def _wants_lightning(self, choosing: list[Override], setting: list[Override]) -> bool:
+        """Whether the model is a LightningModule, and the task only what the data has brought."""
+        merged = self._from_files(choosing)
+        typed = {override.key: override.value for override in setting}
+        target = typed.get("model._target_", lookup(merged.config.tree, "model._target_"))
+        if (
+            not self._keeps_arguments
+            or merged.has_chosen_task
+            or not {"task", "task._target_"}.isdisjoint([*typed, *merged.config.origins])
+            or str(target).startswith(("runner.", "torch."))
+            or not any(map(find_spec, ("lightning", "pytorch_lightning")))
+        ):
+            return False
+        from runner.integrations.lightning.classes import trains_itself
+
+        make_importable()
+        with suppress(Exception):  # Building the model reports it, with its key and its file.
+            return trains_itself(locate(target, "model._target_"))
+        return False
 
     def _all_problems(
         self, choosing: list[Override], setting: list[Override]
@@ -293,12 +318,15 @@ class Composer:
         refused: list[foreign.Problem] = []
         known = defaults.overrides.known_choices
         choices: dict[str, str | list[str] | None] = {g: known[g] for g in known if known[g]}
+        has_task = any(override.key == "task" for override in choosing)
         repeats, merged = limits.Copies("Files that are included again"), set[str]()
         for entry in entries:
             file = self.sources.file(source := entry.config_path or "")
             if file is None:
                 continue
             refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
+            is_own = bool(file.entry or (file.path and not file.path.is_relative_to(BUILT_IN)))
+            has_task |= is_own and file.chooses("task")
             # The built-in options named `none` are empty, and leave their section out.
             section = (entry.package or "").partition(".")[0]
             if not file.content and section in ("", *_ORDER, *schema.GROUPS):
@@ -318,13 +346,14 @@ class Composer:
                     choices.pop(group, None)
             for text in layers.merge_file(tree, layer, self._chosen(origins), f"in {file.shown}"):
                 refused.append(foreign.Problem("hydra", text, file.shown))
-            if file.entry or (file.path and not file.path.is_relative_to(BUILT_IN)):
+            if is_own:
                 origins |= dict.fromkeys(flatten(layer), file.shown)
             if file.entry:
                 schemas.append((entry.package or "", file.entry))
         for group in _LISTS:
             choices[group] = list(subtree(tree, group))
-        return _Merged(Config(tree, choices, [], origins, schemas=schemas), known, refused)
+        config = Config(tree, choices, [], origins, schemas=schemas)
+        return _Merged(config, known, refused, has_task)
 
     def _defaults_list(self, choosing: list[Override]) -> DefaultsList:
         adding = [o for o in choosing if o.key in _LISTS and o.sign == "+"]

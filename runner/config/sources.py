@@ -50,6 +50,10 @@ class ConfigFile:
     def shown(self) -> str:
         return f"the ConfigStore's {self.entry}" if self.entry else str(self.path)
 
+    def chooses(self, group: str) -> bool:
+        """Whether its defaults list picks an option of one of our groups."""
+        return any(isinstance(each, dict) and _choice_of(group) in each for each in self.defaults)
+
 
 class Sources(ConfigRepository):
     """The first folder that has a file wins; then come the ConfigStore and the built-in one.
