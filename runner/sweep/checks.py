@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from runner.common import findings
 from runner.common.direction import Direction
-from runner.common.failures import without_secrets
+from runner.common.secrets import hide
 from runner.common.trees import Tree, differences, dotted, is_within, lookup, subtree
 from runner.common.words import first_few
 from runner.config import Config
@@ -27,7 +27,7 @@ def only_user_errors(combination: Combination, config: Config) -> Iterator[None]
     try:
         yield
     except UserError as error:
-        message = without_secrets(in_setting(error, combination), config.environment)
+        message = hide(in_setting(error, combination), config.environment)
         raise ConfigError(message) from None
     except (Exception, SystemExit):
         return
