@@ -6,8 +6,9 @@ val_path: null
 test_path: null
 split: ${split}
 task: ${facts.task}
+rare_positive: ${oc.select:facts.rare_positive,true}
 
-positive: null          # the positive one of two classes; null is the yes, or else the rare one
+positive: null          # the positive one of two classes; with task=binary, null is the yes or the rare one
 target_transform: null  # log or log1p: a regression is trained on that scale
 weight: null            # a column of sample weights
 group: null             # rows that share this column's value stay in one split

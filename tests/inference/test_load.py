@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import runner
-from runner.errors import DataError, RunnerWarning
+from runner.common.findings import CheckError
+from runner.errors import DataError
 
 ROWS = [
     {"size": 1.5, "colour": "red", "count": 3},
@@ -118,14 +119,15 @@ def test_words_that_pandas_reads_as_blanks_are_given_back(project):
     words = ["data=table", "data.path=t.csv", "data.target=y", "data.text=note", "split.val=0"]
     runner.train([*words, *QUICK], quiet=True)
     run, frame, expected = runner.load("a"), pandas.read_csv("t.csv"), written("t.csv")
-    for rows in (frame[:36], frame[:36].to_dict("records"), frame[:36].to_numpy(), frame[:1]):
-        with pytest.warns(RunnerWarning, match="'garage' has .* count as 'NA'. To keep the two"):
-            found = pandas.DataFrame(run.predict(rows))
+    with pytest.raises(DataError, match="'garage' has 18 blanks and no 'NA'.*keep_default_na"):
+        run.predict(frame[:36])
+    told = frame[:36].fillna({"garage": "NA"})
+    for rows in (told, told.to_dict("records"), told.to_numpy(), told[:1]):
+        found = pandas.DataFrame(run.predict(rows))
         wanted = [row["probability_a"] for row in expected[: len(rows)]]
         assert list(found["probability_a"]) == pytest.approx(wanted)
     whole = pandas.read_csv("t.csv", keep_default_na=False)
     assert run.predict(whole).to_dict("records") == expected
     frame.to_csv("again.csv", index=False)
-    with pytest.warns(RunnerWarning) as said:
+    with pytest.raises(CheckError, match="'veneer' has 20 blanks and no 'None'"):
         run.predict("again.csv")
-    assert "count as missing. The same doubt holds for 'garage', 'note'" in str(said[-1].message)

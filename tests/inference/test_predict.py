@@ -10,7 +10,7 @@ from PIL import Image
 from pyarrow import parquet
 
 import runner
-from runner.errors import DataError, UserError
+from runner.errors import DataError, RunnerWarning, UserError
 
 TABLE = ("data=table", "data.path=t.csv")
 HOSTILE = ["=1+1", "-5", "@sum"]
@@ -200,3 +200,16 @@ def test_nothing_is_lost_or_left_half_written(project):
     assert (Path("p.csv").read_text(), set(project.path.iterdir())) == ("earlier", before)
     project.write("doubt.csv", "a;b\n1,234;x\n")
     assert predict("doubt.csv", "data.decimal=comma") != predict("doubt.csv", "data.decimal=point")
+
+
+def test_outputs_that_are_nan_fail_and_nothing_is_written(project):
+    x = np.random.default_rng(0).normal(size=(3, 40)).round(3) / 100
+    write_csv("t.csv", {"a": x[0], "b": x[1], "y": x[2]})
+    train(*TABLE, "data.target=y", "task=regression", "data.clip=false", "trainer.epochs=1")
+    write_csv("new.csv", {"a": [0, 3e38], "b": [0, -3e38]})
+    with pytest.warns(RunnerWarning, match="far outside"):
+        with pytest.raises(UserError, match="NaN or infinity for 1 of 2 rows, first for row 2"):
+            predict("new.csv")
+        assert not Path("p.jsonl").exists()
+        rows = predict("new.csv", "allow=[nan_outputs]")
+    assert [row["prediction"] is None for row in rows] == [False, True]

@@ -71,6 +71,7 @@ def load_table(
     skip: int | Sequence[int] | None = None,
     clip: bool = True,
     positive: Names = None,
+    rare_positive: bool | None = None,
     target_transform: str | None = None,
     revision: int = 3,
     prompt: Names = None,
@@ -101,6 +102,7 @@ def load_table(
         skip: The numbers of lines that are not data.
         clip: Whether numbers and dates are held near the range that the training rows have.
         positive: The positive one of two classes. It gets the id 1.
+        rare_positive: Whether that is the rarer one, where neither `positive` nor their names tell.
         target_transform: `log` or `log1p`, for a regression to be trained on that scale.
         revision: Which rules settle a guess. A stored run keeps those that it began with.
         prompt, messages, template, chat: For a model that writes: see docs/language-models.md.
@@ -141,6 +143,7 @@ def load_table(
         target_transform=transform,
         revision=whole_number("data.revision", revision),
     )
+    options.rare_positive = bool(rare_positive) and options.corrects
     wording = wording_of(options, prompt, messages, text, template, chat)
     if not (options.target or wording) or path is None:
         raise ConfigError("data=table needs data.path=FILE and data.target=COLUMN.")

@@ -101,6 +101,7 @@ class Options:
     dialect: Dialect
     clip: bool = False
     positive: str | None = None
+    rare_positive: bool = False
     target_transform: TransformName | None = None
     revision: int = 1
     """Which rules settle a guess. From 2, labels are ordered without their quotation marks, and

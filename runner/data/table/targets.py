@@ -139,7 +139,7 @@ class ClassTarget(Target):
             self.classes.sort(key=lambda label: natural(_unquoted(label)))
         if options.positive is not None:
             self.classes = _positive_last(self.classes, options.positive, where)
-        elif options.corrects and len(labels) == 2:
+        elif options.rare_positive and len(labels) == 2:
             rare, common = self.classes
             if is_wrong_positive(self.classes, sizes[common] / len(frame)):
                 self.classes.reverse()

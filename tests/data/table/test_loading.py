@@ -262,7 +262,15 @@ def test_the_config_has_every_option_at_its_default():
     assert set(config) == {"_target_", *parameters}
     # Stored configs lack these, so the function's own defaults are those of the first release.
     newer = {"clip", "revision"}
-    for name in set(parameters) - {"path", "target", "split", "task", "pretrained", *newer}:
+    for name in set(parameters) - {
+        "path",
+        "target",
+        "split",
+        "task",
+        "rare_positive",
+        "pretrained",
+        *newer,
+    }:
         assert (config[name] or None) == parameters[name].default, name
 
 

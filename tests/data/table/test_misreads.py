@@ -382,11 +382,10 @@ def test_labels_that_differ_in_case_are_one(load):
 )
 def test_the_rare_class_is_positive_unless_the_names_tell(load, rare, common, positive):
     y = [rare, common, common, common] * 50
-    splits = load(content := table(x=amounts(), y=y))
+    splits = load(content := table(x=amounts(), y=y), rare_positive=True)
     assert splits.train.fields[1].tolist() == [label == positive for label in y]
-    assert (
-        load(content, revision=2).classes[1] == load(content, positive=common).classes[1] == common
-    )
+    for options in ({"revision": 2}, {"positive": common}, {"rare_positive": False}):
+        assert load(content, **{"rare_positive": True} | options).classes[1] == common
 
 
 def test_a_count_with_many_classes(load):

@@ -9,10 +9,11 @@ import transformers
 from PIL import Image
 
 import runner
+from runner.common import findings
 from runner.data.table import load_table
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import image_settings
-from runner.models.hf import load_classifier
+from runner.models.hf import load_model
 
 WORDS = ["good", "bad", "the", "film", "was", "very"]
 TEXT = ("model=hf", "model.name=tiny", "data=table", "data.path=t.csv")
@@ -98,10 +99,29 @@ def test_other_tasks(project, texts, words, column):
     assert all(low < row[column] < high for row in predictions("t.csv"))
 
 
+def test_texts_that_are_mostly_cut_stop(project, texts):
+    def load(name, **options):
+        return load_table(name, "mood", pretrained="tiny", split={"val": 0}, **options)
+
+    for name, words in {"fits.csv": 22, "long.csv": 23}.items():
+        project.write(name, "review,mood\n" + f"{'film ' * words},good\n{'the ' * words},bad\n" * 6)
+    fitting = load("fits.csv", text="review").preprocessing
+    with pytest.raises(findings.CheckError, match="100% of the texts .*data.max_length=24"):
+        load("long.csv", text="review")
+    with pytest.raises(findings.CheckError, match="long.csv: 100% of the texts"):
+        list(fitting.inputs(Path("long.csv"), 16))
+    with findings.allow("cut_texts"):
+        allowed = load("long.csv", text="review")
+    for splits in (allowed, load("long.csv", text="review", max_length=24)):
+        [batch] = splits.preprocessing.inputs(Path("long.csv"), 16)
+        assert batch.values["input_ids"].shape == (12, 24)
+
+
 def test_columns_and_padding(project, texts):
-    with pytest.warns(RunnerWarning, match="reads only 'review', and not 'score'"):
+    with findings.recording() as found:
         splits = load_table("t.csv", "mood", pretrained="tiny", split={"val": 0})
-    model, seen = load_classifier("tiny", 2), []
+    assert "reads only 'review', and not 'score'" in found[0][1]
+    model, seen = load_model("tiny", outputs=2), []
     model.bert.embeddings.register_forward_hook(lambda *call: seen.append(call[2].shape[1]))
     batch = splits.train.take(torch.tensor([0, 1]))
     model(**{name: value for name, value in batch.items() if name != "target"})
@@ -167,5 +187,5 @@ def test_code_that_comes_with_a_model_is_not_run(project):
     project.write("m/config.json", json.dumps(mapped))
     project.write("m/own.py", "open('ran', 'w')")
     with pytest.raises(ConfigError, match="model.trust_remote_code=true"):
-        load_classifier("m", 2)
+        load_model("m", outputs=2)
     assert not Path("ran").exists()

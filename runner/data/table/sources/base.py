@@ -99,7 +99,6 @@ class Source(ABC):
         """The current values of the options that take a list, for the advice in messages."""
         self.repeated: dict[str, str] = {}
         """For a name that several columns have, what the last of them is called."""
-        self.empty_rows = 0
 
     @abstractmethod
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
