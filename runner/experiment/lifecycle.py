@@ -215,9 +215,8 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
     same_work = (*_LAUNCH_KEYS, *changes.LABELS)
     if different := {k: v for k, v in different.items() if not is_within(k, *same_work)}:
         raise ConfigError(
-            f"{run.folder.shown} holds a run with another config, which differs in:\n"
-            f"{changes.describe(different)}\n"
-            "Choose another run.dir, or change that run with: "
+            f"{run.folder.shown} holds a run with another config:\n{changes.describe(different)}\n"
+            "Choose another run.dir for a command that differs, or change that run with: "
             f"runner resume {argument(run.folder.shown)} KEY=VALUE"
         )
 

@@ -246,7 +246,7 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
     """More trials may be asked for, but they must compare with those that are there."""
     advice = (
         "A sweep can take more values for the keys that it varies, more sweep.seeds, and other "
-        "sweep or launcher settings. For anything else, choose another sweep.dir, or change one "
+        "sweep or launcher settings. If more differs, choose another sweep.dir, or change one "
         f"trial with: runner resume {argument(Path(folder.shown, '000'))} KEY=VALUE"
     )
     if set(old.space.keys) != set(new.space.keys):
@@ -261,10 +261,7 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
         listed = changes.describe(found)
         if all(is_within(key, *changes.LABELS) for key in found):
             advice = "To change a sweep's tags or note, use `runner tag` or `runner note`."
-        raise ConfigError(
-            f"{folder.shown} holds a sweep with another config, which differs in:\n"
-            f"{listed}\n{advice}"
-        )
+        raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
 
 
 def _check(state: SweepState, held: ExitStack) -> Requirements:
