@@ -184,8 +184,8 @@ class Failure:
         members = {"__str__": lambda _: self.message, "exit_code": self.exit_code}
         for module, name in (*self.classes, ("builtins", "Exception")):
             base = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-            with suppress(TypeError):
-                if issubclass(base, BaseException):
+            if isinstance(base, type) and issubclass(base, BaseException):
+                with suppress(TypeError):
                     kind = type(self.classes[0][1], (base,), members | {"__module__": module})
                     error: BaseException = kind.__new__(kind)  # type: ignore[call-overload]
                     break

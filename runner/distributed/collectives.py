@@ -119,7 +119,8 @@ class _Message(Snapshot):
             return {"claim": [value.folder, value.kind, value.token]}
         if isinstance(value, range):
             return {"range": [value.start, value.stop, value.step]}
-        if not _is_plain_class(kind := type(value)) or odd_values.take_apart(value):
+        kind: type = type(value)
+        if not _is_plain_class(kind) or odd_values.take_apart(value):
             return super()._encode(value, path, is_copy)
         # A tokenizer's output has its offsets in objects of Rust's, which no model reads.
         own = {name: part for name, part in vars(value).items() if name != "_encodings"}

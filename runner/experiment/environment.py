@@ -12,11 +12,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from tempfile import NamedTemporaryFile
 
-from runner.common import findings
 from runner.common.cache_folder import cache_folder
 from runner.common.trees import dotted, is_within, lookup
 from runner.config import Config
 from runner.config.schema import GROUPS, SETTINGS
+from runner.errors import warn
 from runner.store.records import Environment
 
 _UNCHECKED = ("run", "loggers", "launcher", "sweep")
@@ -41,7 +41,7 @@ def seal(config: Config) -> Environment | None:
 def changed_keys(
     config: Config, sealed: Environment | None, sections: Iterable[str] | None = None
 ) -> list[str]:
-    """Those whose values are not the ones that were sealed. Says so if that can't be told."""
+    """Those whose values are not the ones that were sealed. Warns if that can't be told."""
     if sealed is None:
         return []
     values = {
@@ -53,7 +53,7 @@ def changed_keys(
     if secret and _digest(secret, salt) == sealed["check"]:
         return [k for k, v in values.items() if _digest(secret, salt, k, v) != sealed["digests"][k]]
     if values:
-        findings.decide(
+        warn(
             f"The environment gives {', '.join(values)}, unchecked: only the user and cache that "
             "trained the run can tell whether that is as in training."
         )

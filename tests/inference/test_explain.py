@@ -56,7 +56,7 @@ def explain(**options):
 
 def report():
     overview = Overview(read_entries(locate_all(["a"])), 10, [])
-    return render_report(overview).partition('<script type="application/json"')[0]
+    return render_report(overview, rows=True).partition('<script type="application/json"')[0]
 
 
 @pytest.mark.slow

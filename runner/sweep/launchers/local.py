@@ -138,7 +138,7 @@ class Local(Launcher):
             answer = reply.read()
         if not isinstance(answer, Failure):
             return answer
-        if answer.base is ConfigError:
+        if isinstance(answer.error(), ConfigError):
             raise ConfigError(answer.message)
         return None
 

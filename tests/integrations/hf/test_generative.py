@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import runner
+from runner.common import findings
 from runner.data.table import load_table
 from runner.errors import ConfigError, DataError, RunnerWarning
 
@@ -140,9 +141,9 @@ def test_what_is_cut_is_counted_and_plain_text_loses_nothing(project, tiny):
     long = "why " + "the card " * 20 + "pending"
     project.write("t.csv", f"q,a\nwhy,fee\n{long},fee\n{long},bank\nwhy,{long}")
     options = {"pretrained": "gpt2", "max_length": 16, **ALL}
-    with pytest.warns(RunnerWarning) as caught:
+    with findings.recording() as found:
         splits = load_table("t.csv", "a", prompt="q", template="{q} is", **options)
-    prompts, answers = (str(each.message) for each in caught)
+    prompts, answers = (message for check, message in found if check is None)
     assert "2 prompts of 4" in prompts
     assert "line 3" in prompts
     assert "1 answer of 4" in answers
@@ -156,8 +157,11 @@ def test_what_is_cut_is_counted_and_plain_text_loses_nothing(project, tiny):
     rows = [plain.train[row]["input_ids"].tolist() for row in range(3, len(plain.train))]
     whole = rows[0][:1] + [token for row in rows for token in row[1:]]
     assert plain.preprocessing.encoder.text(whole) == f"{long}<|end|>"
-    with pytest.warns(RunnerWarning, match="Name the prompt, as in data.prompt=q"):
+    with pytest.raises(findings.CheckError, match="Name the prompt, as in data.prompt=q"):
         load_table("t.csv", "a", **options)
+    project.write("long.csv", "q,a\n" + f"why,{long}\n" * 10)
+    with pytest.raises(findings.CheckError, match="end from 10 answers of 10.*\n.*cut_texts"):
+        load_table("long.csv", "a", prompt="q", **options)
 
 
 @pytest.mark.slow
@@ -264,13 +268,14 @@ def test_an_exported_regression_says_how_to_get_its_units(project, tiny, train, 
     assert value == pytest.approx(predict("t.csv")[0]["prediction"], rel=1e-5)
 
 
-def test_a_template_that_is_not_filled_in_gets_warnings(project, tiny):
+def test_a_template_that_is_not_filled_in_stops(project, tiny):
     project.write("t.csv", "question,context,answer\nwhy,bank,fee\n")
     tiny("gpt2")
     template = r'{question} {context} {qestion} {"a": 1}\n{answer}'
-    with pytest.warns(RunnerWarning) as said:
+    with findings.recording() as found:
         load_table(
             "t.csv", "answer", prompt="question", template=template, pretrained="gpt2", **ALL
         )
     fixes = ["[question,context]", "{prompt}, {question}", "Leave it out", "a backslash"]
-    assert all(fix in str(each.message) for fix, each in zip(fixes, said, strict=True))
+    stops = [message for check, message in found if check == "template"]
+    assert all(fix in stop for fix, stop in zip(fixes, stops, strict=True))
