@@ -121,7 +121,7 @@ def test_columns_and_padding(project, texts):
     with findings.recording() as found:
         splits = load_table("t.csv", "mood", pretrained="tiny", split={"val": 0})
     assert "reads only 'review', and not 'score'" in found[0][1]
-    model, seen = load_model("tiny", outputs=2), []
+    model, seen = load_model("tiny", "classification", 2), []
     model.bert.embeddings.register_forward_hook(lambda *call: seen.append(call[2].shape[1]))
     batch = splits.train.take(torch.tensor([0, 1]))
     model(**{name: value for name, value in batch.items() if name != "target"})
@@ -187,5 +187,5 @@ def test_code_that_comes_with_a_model_is_not_run(project):
     project.write("m/config.json", json.dumps(mapped))
     project.write("m/own.py", "open('ran', 'w')")
     with pytest.raises(ConfigError, match="model.trust_remote_code=true"):
-        load_model("m", outputs=2)
+        load_model("m", "classification", 2)
     assert not Path("ran").exists()
