@@ -84,6 +84,7 @@ sweep:
   exclude: []
 facts: # Filled in once the data is read.
   task: null
+  rare_positive: null
   input_shape: null
   features: null
   outputs: null

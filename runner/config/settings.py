@@ -111,6 +111,7 @@ class Facts(Section):
 
     task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
     """Plain text only for `targets` that a user's task has made up."""
+    rare_positive: SkipValidation[bool | None]
     input_shape: SkipValidation[list[int] | None]
     features: SkipValidation[int | None]
     outputs: SkipValidation[int | None]
