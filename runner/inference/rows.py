@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -154,9 +155,14 @@ def _column(name: str, cells: object) -> pa.Array | pa.ChunkedArray:
         raise DataError(f"'{name}' is a single value. For one row, give a list: predict([row]).")
     cells = cells.numpy(force=True) if isinstance(cells, torch.Tensor) else cells
     try:
-        return pa.array(cells, from_pandas=True)
+        column = pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Values of several types, as text in a file is.
         return pa.array(map(_text, np.asarray(cells, object)), pa.string())
+    if column.null_count and pa.types.is_float64(column.type):
+        # A blank makes pandas read whole numbers as floats, and a long code would get an exponent.
+        with suppress(pa.ArrowInvalid):
+            return column.cast(pa.int64())
+    return column
 
 
 def _text(cell: object) -> str | None:

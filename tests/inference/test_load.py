@@ -131,3 +131,12 @@ def test_words_that_pandas_reads_as_blanks_are_given_back(project):
     frame.to_csv("again.csv", index=False)
     with pytest.raises(CheckError, match="'veneer' has 20 blanks and no 'None'"):
         run.predict("again.csv")
+
+
+def test_codes_that_pandas_reads_as_numbers_are_the_same_categories(project):
+    pandas = pytest.importorskip("pandas")
+    project.write("t.csv", "size,card,y\n" + "1.50,923456789012345,a\n2.00,,b\n0.25,17,a\n" * 4)
+    words = ["data=table", "data.path=t.csv", "data.target=y", "data.categorical=[size,card]"]
+    runner.train([*words, "split.val=0", *QUICK], quiet=True)
+    found = runner.load("a").predict(pandas.read_csv("t.csv"))
+    assert found.to_dict("records") == written("t.csv")

@@ -212,7 +212,7 @@ class CategoricalEncoder(Encoder):
         kept = sorted(value for _, value in ranked[: options.max_categories])
         seen = [value for _, value in ranked]
         rare = sorted(seen[options.max_categories :]) if options.corrects else []
-        found = _respellings(kept + rare, seen) if options.revision > 1 else {}
+        found = _respellings(kept + rare, seen, options) if options.revision > 1 else {}
         return cls(name, kept, len(kept) < len(ranked), found, rare)
 
     def fit_means(self, column: Strings, targets: np.ndarray) -> np.ndarray:
@@ -345,12 +345,14 @@ ENCODERS: dict[ColumnType, type[Encoder]] = {
 }
 
 
-def _respellings(kept: list[str], seen: list[str]) -> dict[str, str]:
-    """`20` for `020`, and a blank for `NA`, unless that could be another value that was seen."""
+def _respellings(kept: list[str], seen: list[str], options: Options) -> dict[str, str]:
+    """`20` for `020`, `1.5` for `1.50` and a blank for `NA`, unless that could be two values."""
 
     def respelled(value: str) -> str:
         if value in _READ_AS_BLANK:
             return ""
+        if options.corrects and re.fullmatch(r"-?\d+\.\d+", value):
+            return value.rstrip("0")
         return (value.lstrip("0") or "0") if value.isdecimal() else value
 
     changed = {respelled(value): value for value in kept if respelled(value) != value}
