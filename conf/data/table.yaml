@@ -6,7 +6,7 @@ val_path: null
 test_path: null
 split: ${split}
 task: ${facts.task}
-rare_positive: ${oc.select:facts.rare_positive,true}
+rare_positive: ${facts.rare_positive}
 
 positive: null          # the positive one of two classes; with task=binary, null is the yes or the rare one
 target_transform: null  # log or log1p: a regression is trained on that scale
