@@ -35,7 +35,7 @@ _OLD_DEFAULTS = (
     OldDefault(2, "allow", [ALL]),
     OldDefault(2, "split.copies", "apart"),
     OldDefault(2, "data.revision", 2, _TABLE),
-    OldDefault(2, "data.max_categories", 100, _TABLE),
+    OldDefault(2, "data.rare_positive", False, _TABLE),
     OldDefault(2, "data.scale", False, "runner.data.arrays.load_arrays"),
 )
 """Oldest first. A key's first value is also what leaving it out meant."""

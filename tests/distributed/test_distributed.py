@@ -282,7 +282,9 @@ def test_one_process_goes_on_with_the_shards_of_two(lab):
 
 def test_one_process_evaluates_all_the_rows_behind_a_distributed_sampler(lab, project):
     project.env["PYTHONPATH"] = os.pathsep.join([str(lab.path), *sys.path])
-    scored = project.run("eval", lab.path / "sampler-pair", "--split", "test", "--json").json
+    scored = project.run(
+        "eval", lab.path / "sampler-pair", "--split", "test", "--trust", "--json"
+    ).json
     wanted = lab.first["sampler-pair"]["metrics"]["test/loss"]
     assert scored["metrics"]["test/loss"] == pytest.approx(wanted)
 

@@ -174,8 +174,8 @@ def _fields(line: str) -> list[str]:
 
 def untagged(
     path: Path, layout: Layout, tags: Collection[str], encoding: str | None
-) -> tuple[list[list[str]], list[str]]:
-    """The sentences to tag, and what to warn of.
+) -> list[list[str]]:
+    """The sentences to tag.
 
     They come from a CoNLL file with or without its tags, a table, or a text with one to a line.
     """
@@ -186,14 +186,14 @@ def untagged(
     if file.columns == layout.columns:
         known = sum(each[layout.tag - 1] in (*tags, "_") for each in rows if each[layout.tag - 1 :])
         if file.has_tabs or known * 2 > len(rows):
-            return [each.words for each in file.sentences(layout, tagged=False)], file.notes
+            return [each.words for each in file.sentences(layout, tagged=False)]
     if file.has_tabs or all(len(fields) == 1 for fields in rows):
         own = Layout(file.columns, 1 + file.is_numbered, 0)
-        return [each.words for each in file.sentences(own, tagged=False)], file.notes
-    return [line.split() for line in file.lines if line.strip()], file.notes
+        return [each.words for each in file.sentences(own, tagged=False)]
+    return [line.split() for line in file.lines if line.strip()]
 
 
-def _from_table(path: Path, encoding: str | None) -> tuple[list[list[str]], list[str]]:
+def _from_table(path: Path, encoding: str | None) -> list[list[str]]:
     source = open_source(path, Dialect.checked(encoding=encoding), [])
     name = next(filter(None, map(source.match, _SENTENCE_COLUMNS)), None)
     if name is None:
@@ -207,4 +207,4 @@ def _from_table(path: Path, encoding: str | None) -> tuple[list[list[str]], list
     return [
         list(map(str, json.loads(cell))) if is_list and cell.startswith("[") else cell.split()
         for cell in cells
-    ], source.notes
+    ]

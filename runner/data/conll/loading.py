@@ -19,7 +19,6 @@ from runner.data.conll.files import ConllFile, Layout, Sentence, untagged
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.data.table.names import show, show_all
-from runner.data.table.preprocessing import warn_of
 from runner.data.token_rows import (
     NO_LABEL,
     Arrays,
@@ -30,7 +29,7 @@ from runner.data.token_rows import (
     digest_of,
     padded,
 )
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
 
@@ -77,7 +76,7 @@ class TagPreprocessing(Tokenising):
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """A prediction for each word. The key `sentence` counts from 1."""
-        sentences, notes = untagged(Path(path), self.layout, self.tags, self.encoding)
+        sentences = untagged(Path(path), self.layout, self.tags, self.encoding)
         windows = self._windows(sentences)
         while batch := list(islice(windows, batch_size)):
             starts = [window.at_starts([1] * len(window.words), 0) for window in batch]
@@ -88,7 +87,6 @@ class TagPreprocessing(Tokenising):
                 "word": [sentences[sentence][word] for sentence, word in places],
             }
             yield Inputs(values | {"word_starts": padded(starts, 0)["input_ids"]}, keys)
-        warn_of(Path(path), notes)
 
     def labelled(self, path: Path) -> TokenRows:
         file = ConllFile(path, self.encoding)
@@ -99,9 +97,7 @@ class TagPreprocessing(Tokenising):
                     f"{path}, line {line + tags.index(unseen[0])}: the model has no tag "
                     f"{show(unseen[0])}. Its tags are {show_all(self.tags, 12)}."
                 )
-        arrays = self.encode(sentences, "val")
-        warn_of(file.path, file.notes)
-        return TokenRows(arrays, "val", self.encoder.pad)
+        return TokenRows(self.encode(sentences, "val"), "val", self.encoder.pad)
 
     def encode(self, sentences: Sequence[Sentence], split: str) -> Arrays:
         writer, ids = RowWriter(), {tag: number for number, tag in enumerate(self.tags)}
@@ -176,8 +172,10 @@ def load_conll(
     counts = {name: Counter(t for s in part for t in s.tags) for name, part in parts.items()}
     for name in list(files)[1:]:
         if unseen := sorted(counts[name].keys() - counts["train"].keys()):
-            note = f"{files['train'].path.name} has no {show_all(unseen)}, which can't be learnt."
-            files[name].notes.append(note)
+            warn(
+                f"{files[name].path} has {show_all(unseen)}, which {files['train'].path} lacks, "
+                "so that can't be learnt."
+            )
     # `O` first, and then each type's B- beside its I-.
     tags = sorted(set().union(*counts.values()), key=lambda t: (t != "O", t.partition("-")[::-1]))
     tags = inherited.labels(tags)
@@ -196,8 +194,6 @@ def load_conll(
     arrays: Arrays = {}
     for name, sentences in parts.items():
         arrays |= reader.encode(sentences, name)
-    for file in files.values():
-        warn_of(file.path, file.notes)
     return Splits(
         **data_sets(arrays, encoder.pad),
         outputs=len(tags),
