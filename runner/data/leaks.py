@@ -46,14 +46,15 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
 
 def find_overlaps(held: np.ndarray, trained: np.ndarray) -> np.ndarray | None:
     """Pairs of a held-out and a training window, if most of the former go on from a latter."""
+    fewest = 3 if held.dtype.kind == "f" else 12  # Short runs of tokens recur in any text.
     for axis in range(1, held.ndim):
-        if held.shape[axis] < 4 or held.shape[1:] != trained.shape[1:]:
+        if held.shape[axis] <= fewest or held.shape[1:] != trained.shape[1:]:
             continue
         ours, theirs = _steps(held, axis), _steps(trained, axis)
-        pairs = _continuations(ours, theirs)
+        pairs = _continuations(ours, theirs, fewest)
         # Backwards, rows overlap only by chance, as those of a few symbols often do.
         is_most = 2 * len(pairs) > len(held) >= 8
-        if is_most and 4 * len(_continuations(ours[:, ::-1], theirs)) < len(pairs):
+        if is_most and 4 * len(_continuations(ours[:, ::-1], theirs, fewest)) < len(pairs):
             return np.array(pairs).T
     return None
 
@@ -61,19 +62,20 @@ def find_overlaps(held: np.ndarray, trained: np.ndarray) -> np.ndarray | None:
 def _steps(windows: np.ndarray, axis: int) -> np.ndarray:
     """A number for each step along the axis."""
     steps = np.moveaxis(windows, axis, 1)[..., None]
-    return _keys(list(np.moveaxis(steps[:, :, *_spread(steps.shape[2:], 6)], 2, 0)))
+    return _keys(list(np.moveaxis(_spread(steps, 2, 6), 2, 0)))
 
 
-def _spread(shape: tuple[int, ...], count: int) -> tuple[np.ndarray, ...]:
-    """The index of some evenly spaced places."""
+def _spread(array: np.ndarray, axis: int, count: int) -> np.ndarray:
+    """Some evenly spaced values from `axis` onwards, in one last axis."""
+    shape = array.shape[axis:]
     places = np.unique(np.linspace(0, math.prod(shape) - 1, count).astype(int))
-    return np.unravel_index(places, shape)
+    return np.stack([array[(..., *at)] for at in np.transpose(np.unravel_index(places, shape))], -1)
 
 
-def _continuations(held: np.ndarray, trained: np.ndarray) -> list[tuple[int, int]]:
+def _continuations(held: np.ndarray, trained: np.ndarray, fewest: int) -> list[tuple[int, int]]:
     """Each held-out row that begins as some training row ends, with the nearest such row."""
     length, pairs = held.shape[1], []
-    shifts = length - max(3, length // 4)
+    shifts = length - max(fewest, length // 4)
     for place, steps in enumerate(held):
         if (steps[: length - shifts] == steps[0]).all():
             continue  # Padding or silence.
@@ -192,7 +194,7 @@ def _hashed(column: np.ndarray, place: int) -> np.ndarray:
 
 def _digests(array: np.ndarray) -> np.ndarray:
     """A number for each wide row. Only rows that agree in a few places are read whole."""
-    keys = _keys_of_rows(array[:, *_spread(array.shape[1:], _NARROW // 2)])
+    keys = _keys_of_rows(_spread(array, 1, _NARROW // 2))
     _, which, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     alike = np.flatnonzero(sizes[which] > 1)
     keys[alike] = np.array([hash(array[row].tobytes()) for row in alike], np.int64).view(np.uint64)

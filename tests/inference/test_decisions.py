@@ -69,15 +69,17 @@ def test_a_threshold_is_on_the_positive_class(frame, capsys, choice):
     assert loaded.prediction.tolist() == lowered.prediction.tolist()
 
 
-def test_the_command_takes_a_threshold_and_warns_of_a_common_positive_class(frame, project, capsys):
+def test_the_command_takes_a_threshold_and_the_rare_class_is_positive(frame, project, capsys):
     train(*BINARY, quiet=False)
-    assert "For the rare one, set data.positive=broken" in " ".join(capsys.readouterr().err.split())
+    assert "is the rarer 'broken'" in " ".join("".join(capsys.readouterr()).split())
     done = project.run("predict", "run", "t.csv", "-o", "p.csv", "--threshold", "0.9", "--json")
     written = pd.read_csv("p.csv")
     assert done.json["threshold"] == 0.9
-    assert (written.prediction == "fine").equals(written.probability_fine >= 0.9)
+    assert (written.prediction == "broken").equals(written.probability_broken >= 0.9)
     with pytest.raises(ConfigError, match="from 0 to 1"):
         predict(threshold=30)
+    with pytest.raises(UserError, match="positive class is 'fine'.*positive_label=0"):
+        train(*BINARY, "task.loss.weight=[5,1]", folder="by id")
 
 
 @pytest.mark.parametrize("kind", [ClassificationError, ConfusionMatrix, PrecisionRecall])
