@@ -9,7 +9,7 @@ from typing import TypeVar
 from runner.common import checks
 from runner.common.text import GUESSED, detect_encoding, first_bad_line
 from runner.data.cache import Prepared, cached, digest_files
-from runner.errors import DataError, warn
+from runner.errors import DataError
 
 MAX_BYTES = 4 * 2**30
 BLOCK = 2**22
@@ -80,7 +80,9 @@ def table_prompts(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]
     from runner.data.table.options import Dialect
     from runner.data.table.sources import open_source
 
-    source = open_source(path, Dialect(encoding=encoding, binding=False), ["prompt"])
+    source = open_source(
+        path, Dialect(encoding=encoding, binding=False), ["prompt"], keep_empty=True
+    )
     for chunk in source.chunks(["prompt"]):
         if (column := source.match("prompt")) is None:
             raise DataError(f"{path} has no column 'prompt'. Give the prompts that name.")
@@ -88,5 +90,3 @@ def table_prompts(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]
             if not (text := unicodedata.normalize("NFC", re.sub("\r\n?", "\n", cell))):
                 raise source.error(line, "the prompt is empty. It needs a character at least.")
             yield text, f"{source.path}, {source.unit} {line}"
-    for note in source.notes:
-        warn(note)

@@ -8,7 +8,6 @@ import numpy as np
 
 from runner.data.table.collect import stream_frames
 from runner.data.table.options import Dialect
-from runner.data.table.preprocessing import warn_of
 from runner.data.table.sources import open_source
 from runner.data.table.sources.base import Source, is_number
 from runner.errors import DataError
@@ -34,7 +33,6 @@ def read_rows(path: Path, shape: Sequence[int | None]) -> Iterator[np.ndarray]:
                 int(row), f"column {column + 1} has no value, and the model needs it."
             )
         yield values.reshape(len(values), *(size or -1 for size in shape))
-    warn_of(path, source.notes)
 
 
 def _open(path: Path) -> Source:
@@ -46,4 +44,6 @@ def _open(path: Path) -> Source:
     # pandas names unnamed columns 0, 1, 2 and so on.
     numbered = len(first) > 2 and first == [str(number) for number in range(len(first))]
     has_header = numbered or not any(map(is_number, first))
-    return open_source(path, Dialect(header=None if has_header else 0, binding=False), ())
+    return open_source(
+        path, Dialect(header=None if has_header else 0, binding=False), (), keep_empty=True
+    )

@@ -53,7 +53,6 @@ class ConllFile:
     def __init__(self, path: str | Path, encoding: str | None) -> None:
         self.path = existing_file(path)
         text = TextFile(self.path, Dialect.checked(encoding=encoding))
-        self.notes = text.notes
         with text.open() as file:
             self.lines = [line.strip("\ufeff\x1a\n") for line in file]
         if not any(map(str.strip, self.lines)):
