@@ -18,6 +18,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.build import balance
 from runner.experiment.build.labels import labels_of_batches, read_labels
+from runner.experiment.build.positive import wants_rare_positive
 from runner.loading import LoadOptions
 from runner.loading.choose import first_batches
 from runner.tasks import Task, batches
@@ -33,7 +34,8 @@ def task_class(config: Config) -> type[Task]:
 
 def with_task_fact(config: Config) -> Config:
     """`facts.task` is known before the data is read, since readers prepare their targets by it."""
-    return config.with_facts(task=task_class(config).targets)
+    task = task_class(config)
+    return config.with_facts(task=task.targets, rare_positive=wants_rare_positive(config, task))
 
 
 def find_facts(

@@ -97,13 +97,22 @@ def _are_related(first: _Rows, second: _Rows) -> bool:
 
 def _copies(pair: _Pair) -> str | None:
     trained, held = _affordable(pair.train), _affordable(pair.held)
-    read = [_read(pair.train, trained).inputs, _read(pair.held, held).inputs]
-    if (originals := find_copies(_joined(read))) is None:
+    read, count = [_read(pair.train, trained), _read(pair.held, held)], len(trained)
+    if (originals := find_copies(_joined([each.inputs for each in read]))) is None:
         return None
-    shared = int((originals[len(trained) :] < len(trained)).sum())
-    share = min(1.0, shared / len(held) * len(pair.train) / len(trained))
-    if shared < min(3, len(held)) or share <= MUCH:
+    shared = count + np.flatnonzero(originals[count:] < count)
+    share, much = len(shared) / len(held), MUCH
+    if share < 4 * np.mean(originals[:count] != np.arange(count)):
+        much *= 3  # Training rows repeat as often, so new data may well do so.
+    else:  # A sample finds only its own part of the copies.
+        share = min(1.0, share * len(pair.train) / count)
+    if len(shared) < min(3, len(held)) or share <= much:
         return None
+    # Inputs that recur with other targets, as short phrases do, give nothing away.
+    for targets in map(np.asarray, _joined([each.targets for each in read])):
+        same = (targets[shared] == targets[originals[shared]]).reshape(len(shared), -1)
+        if same.all(1).mean() < 0.85:
+            return None
     return (
         f"{'About ' * (len(trained) < len(pair.train))}{share:.0%} of the {pair.name} rows are "
         "copies of training rows, which flatters their score. Remove them from one side, or give "
@@ -182,7 +191,8 @@ def _read(dataset: Data, rows: np.ndarray) -> _Rows:
     if (arrays := as_arrays(dataset)) is not None:
         places = torch.from_numpy(rows)
         batch = arrays.pack(arrays.column(n, places) for n in range(len(arrays.fields)))
-        return _Rows(*([np.asarray(v) for v in _leaves(part)] for part in _sides(batch)))
+        given, wanted = _sides(batch)
+        return _Rows([*map(np.asarray, _leaves(given))], [*map(np.asarray, _leaves(wanted))])
     samples = [[list(_leaves(part)) for part in _sides(s)] for s in samples_at(dataset, rows)]
     inputs, targets = (
         [_stacked(values) for values in zip(*side, strict=True)]
@@ -250,4 +260,4 @@ def _joined(parts: Sequence[list[Input]]) -> list[Input]:
 
 def _are_equal(first: list[Input], second: list[Input]) -> bool:
     pairs = zip(first, second, strict=True)
-    return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)
+    return all(np.array_equal(np.asarray(a), np.asarray(b), equal_nan=True) for a, b in pairs)
