@@ -148,7 +148,7 @@ def test_an_address_is_no_folder(project, command):
 
 def test_copies_of_a_private_table_are_private(project, table, monkeypatch):
     monkeypatch.setenv("RUNNER_CACHE", "cache")
-    tracked = ["loggers=[tensorboard]"]
+    tracked = ["loggers=[tensorboard]", "+evaluators=confusion_matrix"]
     runner.train([*TABLE, "run.dir=public", *tracked, "loggers.tensorboard.rows=true"], quiet=True)
     assert holding("val/worst", "public/tensorboard")
     runner.predict("public", "t.csv", "public.csv", quiet=True)

@@ -279,3 +279,15 @@ def test_a_template_that_is_not_filled_in_stops(project, tiny):
     fixes = ["[question,context]", "{prompt}, {question}", "Leave it out", "a backslash"]
     stops = [message for check, message in found if check == "template"]
     assert all(fix in stop for fix, stop in zip(fixes, stops, strict=True))
+
+
+def test_the_rows_of_one_prompt_share_a_split(project, tiny):
+    tiny("gpt2")
+    rows = [f"why {'card ' * (n % 40)},{['fee', 'bank'][n // 40]}" for n in range(80)]
+    project.write("t.csv", "\n".join(["q,a", *rows]))
+    splits = load_table("t.csv", "a", prompt="q", pretrained="gpt2", task="causal_lm")
+    train, val = (
+        {int((part[row]["labels"] < 0).sum()) for row in range(len(part))}
+        for part in splits.values()
+    )
+    assert (len(train), len(val), train & val) == (32, 8, set())
