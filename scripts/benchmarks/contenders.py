@@ -76,7 +76,7 @@ def with_runner(job: Job) -> None:
     if job.workload.by_row:
         overrides += ["data._target_=workloads.datasets", f"data.name={job.name}"]
     else:
-        overrides += ["data=arrays", f"data.path={job.workload.arrays}.npz"]
+        overrides += ["data=arrays", f"data.path={job.workload.arrays}.npz", "data.scale=false"]
     result = lifecycle.train(compose(overrides), Output(), {"mark": Mark()})
     assert result.status == "finished", result.error
 
