@@ -1,7 +1,6 @@
 """Where a shortcut or a guess could change a result. tests/differential combines many more."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,19 +12,20 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import runner
+from runner.common.findings import CheckError
 
 
 @pytest.fixture
 def train(project, capsys):
-    """In the overrides, `=.name` is that of ordinary_code.py. Only `warns` may be warned of."""
+    """In the overrides, `=.name` is that of ordinary_code.py. Nothing may be warned of."""
     project.write("theirs.py", Path(__file__).with_name("ordinary_code.py").read_text())
 
-    def run(text, folder="r", warns=None):
+    def run(text, folder="r"):
         words = text.replace("_=.", "_=theirs.").split()
         budget = [] if "trainer.steps" in text or "epochs" in text else ["trainer.epochs=2"]
         result = runner.train([*words, *budget, "trainer.device=cpu", f"run.dir={folder}"])
         said = " ".join(capsys.readouterr().err.split())
-        assert re.search(f"Warning: .*{warns}", said) if warns else "Warning" not in said, said
+        assert "Warning" not in said, said
         return result
 
     return run
@@ -38,10 +38,10 @@ def test_text_with_a_dot_stays_text(project, train, text):
     assert sys.modules["theirs"].given == [text]
 
 
-def test_an_inherited_learning_rate_is_named_until_it_is_set(train):
+def test_an_optimizer_keeps_its_own_rate_until_one_is_set(train):
     words = "data._target_=.clouds optimizer._target_=.brisk"
-    train(words, warns="optimizer.lr is 0.001.* theirs.brisk is 0.3")
-    train(f"{words} optimizer.lr=0.001", "set")
+    assert train(words).metrics["lr"] == 0.3
+    assert train(f"{words} optimizer.lr=0.001", "set").metrics["lr"] == 0.001
 
 
 def test_a_skipped_first_fp16_step_leaves_momentum_sound(project, train):
@@ -74,7 +74,8 @@ def test_the_average_of_bf16_weights_does_not_stall_and_global_hooks_see_each_st
 def test_the_class_axis_is_the_same_for_training_predict_and_export(train, length):
     words = f"data._target_=.tracks data.length={length} model._target_=.tagger model.outputs=3"
     if length == 3:
-        train(words, "unsure", warns="task.class_axis")
+        with pytest.raises(CheckError, match=r"task\.class_axis=1"):
+            train(words, "unsure")
         words += " task.class_axis=1"
     train(words)
     state, x = load_file("r/weights/last.safetensors"), torch.randn(5, 3, length)
@@ -107,7 +108,8 @@ def test_a_batch_of_lists_counts_its_samples(train):
 
 def test_labels_that_are_the_inputs_are_shifted(train):
     words = "data._target_=.noise_tokens model._target_=.Bigram task=language optimizer.lr=0.3"
-    assert train(words, warns="task.shift_labels=true").metrics["val/perplexity"] > 7.5
+    assert train(words).metrics["val/perplexity"] > 7.5
+    assert "task.shift_labels" in Path("r/train.log").read_text()
     assert train(f"{words} task.shift_labels=false", "copy").metrics["val/perplexity"] < 2
 
 
@@ -115,7 +117,8 @@ def test_labels_that_are_the_inputs_are_shifted(train):
     ("words", "advice"),
     [
         ("data._target_=.clouds task._target_=.Ramp", "evaluate_batch"),
-        ("data._target_=.Jittered", "generator"),
+        ("data._target_=.clouds task._target_=.Ramp evaluators=[]", "evaluate_batch"),
+        ("data._target_=.Jittered", "augmented_held_out"),
         ("data._target_=.curriculum scheduler=cosine trainer.epochs=3", "schedule"),
         (
             "data._target_=.windows model._target_=.smoother task=regression split.val=0",
@@ -123,8 +126,9 @@ def test_labels_that_are_the_inputs_are_shifted(train):
         ),
     ],
 )
-def test_what_can_not_be_known_or_kept_gets_a_warning(train, words, advice):
-    train(words, warns=advice)
+def test_what_can_not_be_known_or_kept_stops_the_run(train, words, advice):
+    with pytest.raises(CheckError, match=advice):
+        train(words)
 
 
 def test_epochs_follow_a_loader_whose_length_changes(train):
@@ -151,6 +155,7 @@ def test_an_unguarded_script_has_workers_under_spawn(project, train):
         "import multiprocessing, runner\n"
         "multiprocessing.set_start_method('spawn', force=True)\n"
         "words = ['data._target_=theirs.Jittered', 'loader.workers=1', 'trainer.epochs=1']\n"
+        "words.append('allow=[augmented_held_out]')\n"
         "print('steps', runner.train(words, quiet=True).steps)\n",
     )
     ended = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
