@@ -33,7 +33,6 @@ def filled_lines(data: bytes, first: int) -> np.ndarray:
 class TextFile:
     def __init__(self, path: Path, dialect: Dialect) -> None:
         self.path = path
-        self.notes: list[str] = []
         with self._bytes() as file:
             found = detect_encoding(file)
         named = dialect.encoding
