@@ -38,9 +38,12 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection, and each fork, would walk all that the tests import.
 
 
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("RUNNER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """For the whole session, as a module's fixture trains runs that its tests must trust."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RUNNER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+        yield
 
 
 @dataclass
