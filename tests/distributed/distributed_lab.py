@@ -236,7 +236,6 @@ class Router(nn.Module):
 class ByParts(runner.Task):
     """It never calls the model itself, and it counts its own process's rows."""
 
-    kind = "classification"
     seen = 0
 
     def __init__(self, counting=False, **options):

@@ -79,7 +79,7 @@ from runner.tasks import Classification, Decoder
 
 
 class NamedByKind(runner.Task):
-    kind = "classification"
+    targets = "classification"
 
     def predict(self, output):
         return output.softmax(1)
@@ -185,7 +185,7 @@ def test_a_new_reader(project, x):
     assert exported("m.pt2", x).softmax(1)[:, 1].tolist() == pytest.approx(wanted, abs=1e-5)
 
 
-def test_a_task_that_sets_only_its_kind_is_decoded_by_it(project, train):
+def test_a_task_that_sets_only_its_targets_is_decoded_by_them(project, train):
     train("NamedByKind")
     runner.predict("run", "d.npz", "p.jsonl", quiet=True)
     assert list(predictions()[0]) == ["row", "prediction", "probability_no", "probability_yes"]
