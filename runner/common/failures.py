@@ -128,9 +128,6 @@ def exit_code(error: BaseException) -> int:
     return getattr(error, "exit_code", 130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
-without_secrets = hide
-
-
 @dataclass(frozen=True)
 class Failure:
     """An exception in a form that can pass between processes. A pickle alone loses its frames."""

@@ -12,6 +12,7 @@ from datetime import datetime
 from pathlib import Path
 
 from runner.common.files import read_json, size_of
+from runner.common.status import Status
 from runner.errors import RunnerError, StoreError, UserError
 from runner.store.lock import LOCK_FILE, FolderLock
 from runner.store.places import folders_under, is_run_or_sweep, is_sweep
@@ -19,6 +20,8 @@ from runner.store.records import RunRecord
 
 _RECORDS = ("run.json", "sweep.json")
 _TRIAL = re.compile(r"\d{3,}|\.replaced/\d+-\d+")
+_CHECKPOINT = re.compile(r"step-\d+\.(safetensors|shards)|\.step-.*")
+_ONLY_IN_TRAINING = re.compile(r"code(-\d+)?/.*\.py|(csv|pretrained)/.*")
 _OWN_FOLDER = re.compile(
     r"weights|csv|tensorboard|\.replaced|(weights|checkpoints)/[^/]*(\.shards|\.partial)"
     r"|(artefacts|checkpoints|code(-\d+)?|pretrained|wandb|\.conf|\.code|\.slurm)(/.*)?"
@@ -27,7 +30,8 @@ _OWN_FILE = re.compile(
     r"(run|sweep|result|graph|preprocessing|explanation|labels|trace)\.json|config\.yaml"
     r"|(metrics|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
     r"|optuna\.journal.*|\.(runner\.lock|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
-    r"|weights/(last|best(-\d+)?)\.(safetensors|shards/.*)|checkpoints/\.?step-\d+\..*"
+    r"|weights/(last|best(-\d+)?)\.(safetensors|shards/.*)"
+    rf"|checkpoints/({_CHECKPOINT.pattern})(/.*)?"
     r"|artefacts/.*/\d{8,}(-\d+)?\.(png|txt)|code(-\d+)?/.*\.pyc?|csv/.*\.csv"
     r"|tensorboard/(events\..*|sent\.json)|(pretrained|wandb|\.conf|\.code|\.slurm)/.*"
 )
@@ -97,7 +101,7 @@ def _added(folder: Path) -> Iterator[Path]:
 
     What hooks and libraries wrote is known by its time: within the run's last start and its end.
     """
-    began = ended = 0.0
+    began, ended, is_done = 0.0, 0.0, False
     with suppress(RunnerError, OSError, KeyError, TypeError, ValueError):
         record = read_json(folder / "run.json", RunRecord)
         created = datetime.fromisoformat(record["created"])
@@ -106,18 +110,20 @@ def _added(folder: Path) -> Iterator[Path]:
         # In a copy of a run, the times are those of copying.
         if (folder / LOCK_FILE).stat().st_mtime <= created.timestamp() + 0.001:
             ended = (folder / "result.json").stat().st_mtime
+            is_done = Status(str(read_json(folder / "result.json")["status"])).is_done
     is_of_sweep, queue = is_sweep(folder), sorted(folder.iterdir())
     for path in queue:
         name, about = path.relative_to(folder).as_posix(), path.lstat()
         is_folder = stat.S_ISDIR(about.st_mode)
         is_from_training = began <= about.st_mtime and about.st_ctime <= ended
+        is_late = is_done and about.st_mtime > ended and _ONLY_IN_TRAINING.fullmatch(name)
         if path.is_symlink():
             continue
         if is_folder and is_of_sweep and _TRIAL.fullmatch(name):
             yield from _added(path)
         elif is_folder and (is_from_training or _OWN_FOLDER.fullmatch(name)):
             queue += sorted(path.iterdir())
-        elif is_folder or not (is_from_training or _is_own_file(path, name)):
+        elif is_folder or is_late or not (is_from_training or _is_own_file(path, name)):
             yield path
 
 
@@ -168,8 +174,8 @@ def _checkpoints(folder: Path) -> list[Path]:
     places = [run / "checkpoints" for run in (trials if is_sweep(folder) else [folder])]
     if linked := next((place for place in places if place.is_symlink()), None):
         raise UserError(f"{linked} is a link to {linked.resolve()}. Remove those files yourself.")
-    patterns = ("step-*.safetensors", "step-*.shards", ".step-*")
-    return sorted(path for place in places for each in patterns for path in place.glob(each))
+    found = (path for place in places for path in place.glob("*"))
+    return sorted(path for path in found if _CHECKPOINT.fullmatch(path.name))
 
 
 def _stamp(folder: Path) -> list[tuple[int, int]]:

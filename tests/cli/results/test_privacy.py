@@ -196,12 +196,14 @@ def test_rm_keeps_what_was_added_after_training(project):
     words = ["trainer.steps=1", "run.dir=a", "loggers=[csv,tensorboard]"]
     runner.train([*words, "+hooks.mine._target_=hooks.Writes"], quiet=True)
     added = ["artefacts/mine.json", "notes.txt", "plots/a.png", "weights/pruned.safetensors"]
+    added += ["checkpoints/step-00000001.safetensors.good"]
     for name in added:
         project.write(f"a/{name}", "mine")
     early.rename("a/early.txt")
     shutil.copytree("a", "copy", copy_function=shutil.copyfile)
+    project.write("a/code/analysis.py", "")
     assert "notes.txt" in project.run("rm", "a/weights/..", "copy", "--yes").out
-    for folder, more in (("a", []), ("copy", ["from_hook.txt"])):
+    for folder, more in (("a", ["code/analysis.py"]), ("copy", ["from_hook.txt"])):
         left = [str(p.relative_to(folder)) for p in Path(folder).rglob("*") if p.is_file()]
         assert sorted(left) == sorted([*added, "early.txt", *more])
 
