@@ -195,6 +195,7 @@ def test_a_users_held_out_set_with_training_rows_stops(random):
     texts = Rows(lambda n: (f"text {n}", n % 2))
     assert "held_out_copies" in judged({"train": texts, "val": Rows(texts.sample, 40)})[1]
     assert judged({"train": texts, "val": texts})[1] == {}
+    assert judged({"train": texts, "val": Rows(lambda n: (f"text {n}", n // 2 % 2), 40)})[1] == {}
     twin = Rows(texts.sample)
     train = DataLoader(texts, sampler=SubsetRandomSampler(range(150)))
     val = DataLoader(twin, sampler=SubsetRandomSampler(range(150, 200)))
@@ -215,7 +216,7 @@ def test_overlapping_windows_stop_unless_cut_in_time(random, form):
 
 
 def test_windows_that_tell_nothing_and_chance_overlaps_pass(random):
-    noise, bits = torch.randn(1000).unfold(0, 17, 1), torch.randint(2, (2000, 12))
+    noise, bits = torch.randn(1000).unfold(0, 17, 1), torch.randint(2, (4000, 14))
     assert judged(TensorDataset(noise[:, :16], noise[:, 16]))[1] == {}
     assert judged(TensorDataset(bits, bits.cumsum(1)))[1] == {}
 
