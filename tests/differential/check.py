@@ -34,7 +34,7 @@ def overrides(seed, device):
     words += ["loader.inputs=2"] * (case.sample == "two inputs")
     if case.decay:
         words += ["scheduler._target_=torch.optim.lr_scheduler.ExponentialLR"]
-        words += [f"scheduler.gamma={case.decay}"]
+        words += [f"scheduler.gamma={case.decay}", "scheduler.unit=step"]
     return [*words, f"trainer.device={device}", "trainer.threads=1"]
 
 
