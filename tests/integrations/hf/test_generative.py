@@ -48,6 +48,7 @@ def test_loss_text_and_scores_are_those_of_the_model_itself(
 ):
     project.write("val.jsonl", "\n".join(map(json.dumps, pairs[:13])))
     words = (*tiny(kind, chat), task_of(kind), *QA, "data.val_path=val.jsonl", "optimizer.lr=1e-2")
+    words += ("allow=[held_out_copies]",)  # Rows that were learnt give texts worth comparing.
     found = train(*words, "trainer.epochs=12", "hooks.evaluate.every=12").metrics
     assert project.read_json("run/run.json")["packing"]
     runner.export("run", "out", format="hf", quiet=True)
