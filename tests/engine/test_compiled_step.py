@@ -63,7 +63,12 @@ def train(compile, factory=torch.optim.AdamW, settings=None, kind=Net, labels=3,
     first, *others = model.parameters()
     optimizer = factory([{"params": [first], "lr": 0.01}, {"params": others}], **settings)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    options |= {"optimizer": optimizer, "scheduler": scheduler, "device": "cpu"}
+    options |= {
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "scheduler_unit": "step",
+        "device": "cpu",
+    }
     trainer = runner.Trainer(model, compile=compile, **options)
     metrics = trainer.fit(data, data, epochs=3, batch_size=8)
     return model.state_dict(), optimizer.state_dict()["state"], metrics
