@@ -67,7 +67,7 @@ class WarmPython:
         if self._server is None:
             command = [sys.executable, Path(__file__).with_name("warm_python.py")]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            self._server = subprocess.Popen(command, env=USUAL_ENVIRONMENT, **pipes)
+            self._server = subprocess.Popen(command, env=USUAL_ENVIRONMENT, cwd=os.sep, **pipes)
         with NamedTemporaryFile("r") as out, NamedTemporaryFile("r") as err:
             request = {"words": words, "folder": str(folder), "environment": environment}
             print(json.dumps(request | {"out": out.name, "err": err.name}), file=self._server.stdin)

@@ -1,5 +1,6 @@
 """Capturing a model's graph, and writing it as torch.export's file or as ONNX."""
 
+import errno
 import io
 import logging
 import os
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 Runnable = Callable[..., Sequence[Tensor] | Tensor]
 DESCRIPTION = "runner.json"
 """The description's name inside the file."""
-_FROM_RUST = re.compile(r"\(os error (\d+)\)")
-"""How safetensors and tokenizers report a failed write."""
+_NO_SPACE = re.compile(rf"(?:os error|Errno) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
+"""safetensors, tokenizers and copytree report a failed write only in their message."""
 
 
 class TensorInfo(TypedDict):
@@ -129,7 +130,7 @@ def scratch_folder(path: Path, run: SavedRun) -> Iterator[Path]:
         try:
             yield scratch
         except Exception as error:
-            if not (found := _FROM_RUST.search(str(error))):
+            if not (found := _NO_SPACE.search(str(error))):
                 raise
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
 
