@@ -30,6 +30,7 @@ from runner.config.settings import Settings
 from runner.config.structured import Schemas, Types
 from runner.config.validate import SettingError, check_facts, file_of, validate
 from runner.errors import ConfigError, UserError, closest
+from runner.store.migrations import DEFAULTS
 
 _REFERENCE = re.compile(
     r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values):\s*)?(\.*)([\w.\[\]-]+)\s*(?=[,}]|\$\{)"
@@ -61,6 +62,8 @@ class Config:
     """The run's, once there is one."""
     import_paths: tuple[Path, ...] = ()
     """Where `imports` may be, besides the working folder."""
+    edition: int = DEFAULTS
+    """Of the built-in defaults. A stored run or sweep keeps its own."""
 
     def changed(self, values: Mapping[str, object]) -> Config:
         """A copy with other values, by dotted key. Only an argument of a `_target_` may be new."""

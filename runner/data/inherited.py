@@ -51,17 +51,20 @@ def preprocessing(kind: type[_Kind]) -> _Kind | None:
 
 def labels(found: Sequence[str]) -> list[str]:
     """The old run's labels and then any new ones. Mostly other labels are another task's."""
-    old = _asked()
-    if not (old and old.classes and are_related(old.classes, found)):
+    if not are_related(old := old_labels(), found):
         return list(found)
-    known = set(old.classes)
+    known = set(old)
     if new := [label for label in found if label not in known]:
         findings.decide(f"Added to the labels of init_from: {first_few(map(repr, new))}.")
-    return [*old.classes, *new]
+    return [*old, *new]
+
+
+def old_labels() -> list[str]:
+    return (old.classes if (old := _asked()) else None) or []
 
 
 def are_related(old: Sequence[str], new: Sequence[str]) -> bool:
-    return set(old) <= set(new) or 2 * len(set(old) & set(new)) >= len(new)
+    return bool(old) and (set(old) <= set(new) or 2 * len(set(old) & set(new)) >= len(new))
 
 
 def cache_key() -> str | None:

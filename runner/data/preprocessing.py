@@ -75,7 +75,10 @@ class Preprocessing(ABC):
 
     @property
     def feature_names(self) -> list[str] | None:
-        """A name for each number of a flat row, by which `init_from` makes room for new ones."""
+        """A name for each number of a flat row, by which `init_from` makes room for new ones.
+
+        One that starts with `~` is of a feature that depends on other rows.
+        """
         return None
 
     @property

@@ -99,6 +99,12 @@ class TokenRows(Dataset[Sample]):
             batch["weight"] = torch.from_numpy(self.arrays["weight"][rows])
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
+    def row_digests(self) -> np.ndarray:
+        """A number for each row's tokens, by which a later run knows what this one trained on."""
+        rows = self._field("input_ids", range(len(self)))
+        digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
+        return np.frombuffer(b"".join(digests), "<u8")
+
     def _field(self, name: str, rows: Sequence[int]) -> list[np.ndarray]:
         values, ends = self.arrays[name], self.arrays[f"{name}.ends"]
         return [values[ends[row - 1] if row % len(ends) else 0 : ends[row]] for row in rows]

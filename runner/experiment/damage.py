@@ -107,11 +107,11 @@ def read_result(folder: RunFolder) -> Result:
     return result
 
 
-def read_inputs(folder: RunFolder, record: RunRecord) -> InputsRecord:
+def read_inputs(folder: RunFolder, record: RunRecord | None = None) -> InputsRecord:
     inputs: InputsRecord = read_json(folder.preprocessing)  # type: ignore[assignment]
     if key := misfit_among(dict(inputs), _INPUTS):
         raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
-    if record.get("inputs_digest") not in (None, digest_of(inputs)):
+    if record and record.get("inputs_digest") not in (None, digest_of(inputs)):
         findings.fail(
             "edited_preprocessing",
             f"{folder.preprocessing} is damaged or was edited, so the model may get other inputs "

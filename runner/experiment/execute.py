@@ -35,6 +35,7 @@ from runner.experiment import (
 )
 from runner.experiment.build.hooks import schedule_of
 from runner.experiment.build.optimizers import settings_of
+from runner.experiment.build.trained_rows import TrainedRows
 from runner.experiment.build.training import Training, as_given, build_training
 from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
@@ -118,8 +119,6 @@ def _execute(
     if keeper:
         _write_start(job, training, state, keeper)
         output.keep_log(folder.log)
-        for note in training.initial.notes if training.initial else ():
-            output.note(note)
         for doubt in run.record["rerun"]["doubts"] if job.origin else ():
             output.warn(f"The same bits can't be promised. {doubt}")
         _announce(job, state, output)
@@ -219,6 +218,11 @@ def _write_start(
 
 def _write_data_description(run: SavedRun, training: Training) -> None:
     data, folder = training.data, run.folder
+    old = training.initial.run if training.initial else None
+    if old:
+        old.copy_into(folder)
+    if rows := TrainedRows.of(data.splits, old and old.rows):
+        rows.write(folder.trained_rows)
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)
     run.remember()  # At once, so that a kill leaves the run trusted.

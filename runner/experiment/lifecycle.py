@@ -36,7 +36,7 @@ from runner.experiment import (
 from runner.experiment.damage import DamageError
 from runner.experiment.job import Job, Origin
 from runner.experiment.saved import SavedRun
-from runner.store.migrations import edition_of, old_defaults
+from runner.store.migrations import kept_defaults
 from runner.store.places import remember
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder, default_path, new_id
@@ -206,8 +206,7 @@ def _refuse_stale_result(run: SavedRun) -> None:
 
 
 def _refuse_other_config(run: SavedRun, config: Config) -> None:
-    older = old_defaults(config.tree, edition_of(run.record))
-    kept = {key: lookup(run.config.tree, key, value) for key, value in older.items()}
+    kept = kept_defaults(config.tree, run.config.tree, run.config.edition)
     config = config.repeating(run.config).with_defaults(kept)
     stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)

@@ -20,7 +20,6 @@ from runner.errors import UserError
 from runner.experiment.environment import keys_from_environment
 from runner.results.find import locate
 from runner.store.lock import LOCK_FILE
-from runner.store.migrations import DEFAULTS
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
@@ -49,7 +48,7 @@ def new_record(config: Config, identifier: str) -> RunRecord:
         "command": command_line(),
         "overrides": config.overrides,
         "choices": config.choices,
-        "defaults": DEFAULTS,
+        "defaults": config.edition,
         "workdir": str(Path.cwd()),
         "local_paths": _local_paths(config),
         "git": _git(),

@@ -21,7 +21,7 @@ from runner.errors import ConfigError, StoreError, UserError, warn
 from runner.experiment import code, damage, trust
 from runner.experiment.changes import Changes, changes_between
 from runner.results.find import find_folder
-from runner.store.migrations import upgraded_config
+from runner.store.migrations import edition_of, upgraded_config
 from runner.store.places import is_sweep
 from runner.store.records import Result, RunRecord
 from runner.store.run_folder import RunFolder
@@ -71,6 +71,7 @@ class SavedRun:
             calls=record.get("calls", {}),
             schemas=[(package, name) for package, name in record.get("schemas", ())],
             folder=folder.path,
+            edition=edition_of(record),
             import_paths=saved.import_paths,
         )
         code.watch_imports(folder.path)

@@ -1,6 +1,8 @@
 """Opening what earlier releases stored. A run or a sweep keeps the defaults that it began with."""
 
+import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from runner.common.findings import ALL
@@ -92,6 +94,33 @@ def old_defaults(composed: Tree, edition: int) -> dict[str, object]:
         if old.until >= edition or lookup(composed, old.key) is ABSENT:
             found.setdefault(old.key, old.value)
     return found if edition < DEFAULTS else {}
+
+
+def kept_defaults(composed: Tree, stored: Tree, edition: int) -> dict[str, object]:
+    """As `old_defaults`, for the same command again: the run's own values stand."""
+    older = old_defaults(composed, edition)
+    if older and lookup(stored, "optimizer.lr") is not ABSENT and subtree(composed, "optimizer"):
+        older["optimizer.lr"] = None  # Until edition 2, a user's optimizer got AdamW's rate.
+    return {key: lookup(stored, key, value) for key, value in older.items()}
+
+
+@contextmanager
+def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
+    """A user's function may call a built-in reader, whose own defaults no config records."""
+    with ExitStack() as restore:
+
+        def replace(function: object, attribute: str, value: object) -> None:
+            restore.callback(setattr, function, attribute, getattr(function, attribute))
+            setattr(function, attribute, value)
+
+        if edition < DEFAULTS and not str(data["_target_"]).startswith("runner."):
+            plan = pkgutil.resolve_name("runner.data.splits.SplitPlan").__init__
+            replace(plan, "__defaults__", (*plan.__defaults__[:-1], "apart"))
+            for old in reversed(_OLD_DEFAULTS):
+                if old.target and old.key.startswith("data."):
+                    reader, name = pkgutil.resolve_name(old.target), old.key.removeprefix("data.")
+                    replace(reader, "__kwdefaults__", reader.__kwdefaults__ | {name: old.value})
+        yield
 
 
 def _applying(tree: Tree, edition: int) -> Iterator[OldDefault]:

@@ -23,12 +23,13 @@ _TRIAL = re.compile(r"\d{3,}|\.replaced/\d+-\d+")
 _CHECKPOINT = re.compile(r"step-\d+\.(safetensors|shards)|\.step-.*")
 _ONLY_IN_TRAINING = re.compile(r"code(-\d+)?/.*\.py|(csv|pretrained)/.*")
 _OWN_FOLDER = re.compile(
-    r"weights|csv|tensorboard|\.replaced|(weights|checkpoints)/[^/]*(\.shards|\.partial)"
+    r"weights|init_from|csv|tensorboard|\.replaced|(weights|checkpoints)/[^/]*(\.shards|\.partial)"
     r"|(artefacts|checkpoints|code(-\d+)?|pretrained|wandb|\.conf|\.code|\.slurm)(/.*)?"
 )
 _OWN_FILE = re.compile(
-    r"(run|sweep|result|graph|preprocessing|explanation|labels|trace)\.json|config\.yaml"
+    r"(run|sweep|result|graph|explanation|labels|trace)\.json|config\.yaml"
     r"|(metrics|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
+    r"|(init_from/)?(preprocessing\.json|trained_rows\.npz)"
     r"|optuna\.journal.*|\.(runner\.lock|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
     r"|weights/(last|best(-\d+)?)\.(safetensors|shards/.*)"
     rf"|checkpoints/({_CHECKPOINT.pattern})(/.*)?"

@@ -32,6 +32,8 @@ class RunFolder(OwnedFolder):
         self.graph = self.path / "graph.json"
         self.preprocessing = self.path / "preprocessing.json"
         self.split_rows = self.path / "splits.npz"
+        self.trained_rows = self.path / "trained_rows.npz"
+        self.init_from = self.path / "init_from"
         self.log = self.path / "train.log"
         self.checkpoints = self.path / "checkpoints"
         self.artefacts = self.path / "artefacts"

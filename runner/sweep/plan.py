@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -112,7 +113,7 @@ class Plan:
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
         config = self.composer.compose_parsed(overrides, words)
         older = old_defaults(config.tree, self.edition)
-        return config.with_defaults(older) if older else config
+        return replace(config.with_defaults(older), edition=self.edition) if older else config
 
     def parse(self, words: Sequence[str]) -> Combination:
         """Hydra's parser takes milliseconds a word, and trials have most of theirs in common."""

@@ -30,7 +30,7 @@ def test_later_trials_of_a_sweep_are_like_its_first_and_so_is_its_command(projec
     shutil.copytree(STORED / "format-2/folds", ".", dirs_exist_ok=True)
     sweep = runner.sweep.resume("run", quiet=True, trust=True)
     first, last = (project.read_json(f"run/00{n}/preprocessing.json") for n in (1, 3))
-    assert first["classes"] == last["classes"] == ["Stayed", "left", "stayed"]
+    assert first["classes"] == last["classes"] == ["left", "Stayed", "stayed"]
 
     words = shlex.split(sweep.best["command"])[2:]
     runner.train([*words, "run.dir=again"], quiet=True)

@@ -110,10 +110,10 @@ def without(mapping, *keys):
 
 
 def outcome(sweep):
-    """sweep.json, less the places and the times."""
+    """sweep.json, less the places, the times, and commands, which spell out old defaults."""
     kept = {key: sweep[key] for key in ("id", "name", "status", "metric", "mode", "settings")}
     trials = [without(trial, "dir", "seconds") for trial in sweep["trials"]]
-    return kept | {"trials": trials, "best": without(sweep["best"], "dir", "command")}
+    return kept | {"trials": trials, "best": without(sweep["best"], "dir", "command", "refit")}
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import unicodedata
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -65,6 +65,14 @@ class Encoder(ABC):
         """Spellings that other files may use, each with the value that it stands for here."""
         return {}
 
+    @property
+    def feature_names(self) -> list[str]:
+        return [f"{self.name} #{number}" for number in range(self.width)]
+
+    def extended(self, fitted: Self) -> Self:
+        """With room for what `fitted` has seen in new rows. Old rows keep their features."""
+        return self
+
 
 @dataclass
 class NumericEncoder(Encoder):
@@ -110,6 +118,11 @@ class NumericEncoder(Encoder):
             frame.columns[name] = cells.mapped(from_strings(digits))
         values = np.asarray(self.read(frame, name))
         return np.where(np.isin(values, self.codes), np.nan, values) if self.codes else values
+
+    def extended(self, fitted: Self) -> Self:
+        both = self.limits and fitted.limits and [*self.limits, *fitted.limits]
+        codes = sorted({*self.codes, *fitted.codes})
+        return replace(self, limits=[min(both), max(both)] if both else None, codes=codes)
 
     def scaled(self, column: np.ndarray) -> np.ndarray:
         held = column if self.limits is None else column.clip(self.limits[0], self.limits[1])
@@ -215,6 +228,20 @@ class CategoricalEncoder(Encoder):
         found = _respellings(kept + rare, seen, options) if options.revision > 1 else {}
         return cls(name, kept, len(kept) < len(ranked), found, rare)
 
+    def extended(self, fitted: Self) -> Self:
+        common, rare = (
+            [v for v in seen if v not in self._place_of] for seen in (fitted.values, fitted.rare)
+        )
+        if self.rare:
+            return replace(self, rare=[*self.rare, *common, *rare])
+        return replace(self, values=[*self.values, *common], has_other=self.has_other or bool(rare))
+
+    @property
+    def feature_names(self) -> list[str]:
+        means = [f"~{self.name} mean #{number}" for number in range(len(self.means))]
+        other = [f"{self.name} is other"] if self.has_other else []
+        return [*(f"{self.name}={value}" for value in self.values), *other, *means]
+
     def fit_means(self, column: Strings, targets: np.ndarray) -> np.ndarray:
         """Set `means` from the training rows, and give those rows' own features for them.
 
@@ -225,13 +252,18 @@ class CategoricalEncoder(Encoder):
         places, scores = places[rows], _scores(targets, rows)
         cells = places * _FOLDS + np.random.default_rng(0).permutation(len(rows)) % _FOLDS
         sizes = np.bincount(cells, minlength=count * _FOLDS).reshape(count, _FOLDS)
-        features, self.means = np.zeros((len(column), scores.shape[1]), np.float32), []
-        for score, feature in zip(scores.T, features.T, strict=True):
+        features = np.zeros((len(column), scores.shape[1]), np.float32)
+        # A value that only the run of `init_from` had rows of keeps its means.
+        means = np.zeros((scores.shape[1], count))
+        for row, old in zip(means, self.means, strict=False):
+            row[: len(old)] = old
+        for score, feature, mean in zip(scores.T, features.T, means, strict=True):
             sums = np.bincount(cells, score, count * _FOLDS).reshape(count, _FOLDS)
             size, total = sizes.sum(1), sums.sum(1)
             weight = size + _prior_rows(score, size, total)
-            self.means.append((total / weight).round(4).tolist())
+            np.divide(total, weight, out=mean, where=size > 0)
             feature[rows] = ((total[:, None] - sums) / (weight[:, None] - sizes)).ravel()[cells]
+        self.means = means.round(4).tolist()
         return features
 
     @property

@@ -9,6 +9,7 @@ from runner.common.checks import flag, one_of, whole_number
 from runner.common.targets import GENERATED, Targets
 from runner.common.transforms import TRANSFORMS
 from runner.common.types import Data
+from runner.data import inherited
 from runner.data.cache import cached
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
 from runner.data.table.examples import wording_of
@@ -165,6 +166,7 @@ def _load(
         "version": VERSION,
         "tokenizer": tokens and [tokens.digest, tokens.may_cut],
         "parts": parts,
+        "inherited": inherited.cache_key(),
     }
     arrays, values = cached("table", key | made_by, lambda: prepare(files, options, plan, tokens))
     warn_of_files(files, values["notes"])

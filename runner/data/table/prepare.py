@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from runner.common.artefacts import Artefact
 from runner.common.targets import Targets
+from runner.data import inherited
 from runner.data.cache import Prepared
 from runner.data.preprocessing import Description
 from runner.data.splits import Origins, SplitPlan
@@ -69,24 +70,38 @@ def prepare(
     roles = Roles.find(source, options)
     if options.revision > 1:
         source.refuse_doubtful_header()
+    old = None if tokens else _inherited(source, roles)
+    kept = {encoder.name: encoder for encoder in old.encoders} if old else {}
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
     kinds = _column_types(frame, roles, options, tokens is not None)
     inferred = [n for n in kinds if kinds[n] == "numeric" and n not in (*roles.types, roles.time)]
     codes = unmask(frame, kinds, inferred, targets) if options.corrects else {}
+    kinds = {name: encoder.type for name, encoder in kept.items()} | {
+        n: kinds[n] for n in kinds if n not in kept
+    }
     spelled = {n: frame.strings(n).values for n in kinds if kinds[n] == "categorical"}
     na_words = _na_words(frame, kinds) if options.revision > 1 else {}
     columns = _read_features(frame, kinds)
+    columns |= {n: e.values_of(frame, n) for n, e in kept.items() if e.type == "numeric"}
     texts = [name for name in columns if kinds[name] == "text"]
     parts = split_rows(frame, roles, plan, targets, set(files), columns, texts)
     train = parts["train"]
     target.fit_training_rows(frame.source, targets[train])
+    if (
+        old
+        and (old.target.names, old.target.transform) == (target.names, target.transform)
+        and old.target.mean
+        and target.mean
+    ):
+        target.mean, target.std = old.target.mean, old.target.std
     encoders, profiles, means = [], {}, {}
     for name in columns:
         seen = columns[name][train]
         encoder = TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
         if isinstance(encoder, NumericEncoder):
             encoder.codes = codes.get(name, [])
+        encoder = kept[name].extended(encoder) if name in kept else encoder
         if isinstance(encoder, CategoricalEncoder) and encoder.rare and isinstance(seen, Strings):
             means[name] = encoder.fit_means(seen, target.scaled(targets[train]))
             encoder.written = [text for text in spelled[name].to_pylist() if not text.isascii()]
@@ -139,6 +154,25 @@ def prepare(
     described = preprocessing.describe()
     findings = Findings(preprocessing=described, notes=notes, columns=table, unit=unit)
     return arrays | {f"{n}/lines": np.asarray(o.values) for n, o in origins.items()}, findings
+
+
+def _inherited(source: Source, roles: Roles) -> TablePreprocessing | None:
+    """The encoding of `init_from`, unless that is of another table. Its types go into `roles`."""
+    old = inherited.preprocessing(TablePreprocessing)
+    types = {encoder.name: encoder.type for encoder in old.encoders} if old else {}
+    features = {name for name in source.names if roles.of(name) is None}
+    if 2 * len(types.keys() & features) <= len(types):
+        return None
+    if lost := [n for n in types if n not in features or roles.types.get(n, types[n]) != types[n]]:
+        source.fail(
+            "other_encoding",
+            f"The weights of init_from read {show_all(lost)}, which here is missing, left out or "
+            "of another type. Give the table those columns as they were, or leave init_from out.",
+        )
+        return None
+    roles.types.update({name: kind for name, kind in types.items() if kind != "numeric"})
+    source.decide("The columns are encoded as for init_from.")
+    return old
 
 
 def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:

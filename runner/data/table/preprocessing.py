@@ -72,6 +72,10 @@ class TablePreprocessing(Preprocessing):
         return self.target.names
 
     @property
+    def feature_names(self) -> list[str] | None:
+        return [name for encoder in self.encoders for name in encoder.feature_names]
+
+    @property
     def flat_rows(self) -> bool:
         return True
 

@@ -13,6 +13,7 @@ import numpy as np
 from runner.common.targets import Targets, is_wrong_positive
 from runner.common.transforms import TRANSFORMS, TransformName
 from runner.common.words import counted
+from runner.data import inherited
 from runner.data.table.disguises import check_target
 from runner.data.table.encoders import NumericEncoder, fold_value, moments
 from runner.data.table.flags import FLAGS, flag_aliases
@@ -137,9 +138,14 @@ class ClassTarget(Target):
         self.classes, self.dtype = sorted(labels, key=natural), "int64"
         if options.revision > 1:
             self.classes.sort(key=lambda label: natural(_unquoted(label)))
+        if not declared:
+            _check_labels(source, name, {label: sizes[label] for label in self.classes})
+        spelled = _as_spelled_before(self.classes)
+        if is_inherited := inherited.are_related(inherited.old_labels(), spelled):
+            self.classes = inherited.labels(spelled)
         if options.positive is not None:
             self.classes = _positive_last(self.classes, options.positive, where)
-        elif options.rare_positive and len(labels) == 2:
+        elif options.rare_positive and len(labels) == 2 and not is_inherited:
             rare, common = self.classes
             if is_wrong_positive(self.classes, sizes[common] / len(frame)):
                 self.classes.reverse()
@@ -147,8 +153,6 @@ class ClassTarget(Target):
                     f"The positive class, with the id 1, is the rarer {show(rare)} "
                     f"({override('positive', common)} undoes it)."
                 )
-        if not declared:
-            _check_labels(source, name, {label: sizes[label] for label in self.classes})
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         sizes = np.bincount(values, minlength=self.outputs)
@@ -307,6 +311,14 @@ def _spellings(classes: list[str]) -> dict[str, int]:
 
 def _class_of(label: str, spellings: dict[str, int]) -> int | None:
     return spellings.get(fold_value(_unquoted(label)))
+
+
+def _as_spelled_before(labels: list[str]) -> list[str]:
+    """`Yes` for `yes`, if the run of `init_from` has that and this file doesn't."""
+    old = [label for label in inherited.old_labels() if label not in labels]
+    spellings = _spellings(old)
+    places = ((label, _class_of(label, spellings)) for label in labels)
+    return list(dict.fromkeys(label if at is None else old[at] for label, at in places))
 
 
 def _positive_last(classes: list[str], positive: str, where: str) -> list[str]:

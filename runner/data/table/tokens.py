@@ -146,6 +146,10 @@ class TokenPreprocessing(TablePreprocessing):
         return self.tokens.max_length
 
     @property
+    def feature_names(self) -> None:
+        return None
+
+    @property
     def flat_rows(self) -> bool:
         return False
 

@@ -14,6 +14,7 @@ from runner.common import findings, rng
 from runner.common.types import Batch, Data, Sample
 from runner.config import Config
 from runner.config.instantiate import Builder, locate
+from runner.data import inherited
 from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.alone import with_group_if_needed
@@ -22,6 +23,7 @@ from runner.errors import ConfigError, DataError, did_you_mean
 from runner.experiment.build.facts import count_classes, task_class
 from runner.experiment.build.labels import is_map_style, read_labels
 from runner.experiment.build.leaks import check_held_out, inputs_if_copied
+from runner.experiment.build.warm_start import WarmStart
 from runner.experiment.fingerprint import fingerprint
 from runner.integrations.hf import datasets
 from runner.integrations.lightning import datamodule
@@ -29,6 +31,7 @@ from runner.integrations.lightning.stand_in import Surroundings
 from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
+from runner.store.migrations import readers_as_in
 from runner.tasks.batches import TARGET_KEYS
 
 SplitRows = dict[str, np.ndarray]
@@ -59,8 +62,16 @@ class BuiltData(NamedTuple):
 
 
 def build_data(config: Config) -> BuiltData:
-    with findings.recording() as found:
-        return BuiltData(with_group_if_needed(partial(_build_data, config)), found)
+    old = WarmStart.of(config)
+    with (
+        findings.recording() as found,
+        inherited.offering(old and old.encoding),
+        readers_as_in(config.edition, config.settings.data),
+    ):
+        built = with_group_if_needed(partial(_build_data, config))
+        if old:
+            old.check_reader(built)
+        return BuiltData(built, found)
 
 
 def _build_data(config: Config) -> object:
@@ -101,6 +112,8 @@ def read_data(
             _check_settings(splits, config)
             if not config.settings.trainer.overfit_batches:
                 check_held_out(splits)
+        if old := WarmStart.of(config):
+            splits = old.adapt(splits, config, is_new=rows is None)
     return splits, cut
 
 

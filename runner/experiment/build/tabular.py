@@ -10,6 +10,7 @@ from runner.config import Config
 from runner.data.splits import Splits
 from runner.errors import ConfigError, DataError, warn
 from runner.experiment.build.facts import task_class
+from runner.experiment.build.warm_start import WarmStart
 from runner.hooks.row_sample import sample_rows
 from runner.models.tabular import Tabular
 from runner.models.tabular.recipe import recipe_for
@@ -35,12 +36,22 @@ def with_tabular_fact(config: Config, splits: Splits) -> Config:
     is_in_steps = lookup(config.tree, "hooks.evaluate.unit") == "step"
     if not (is_in_steps and config.follows("hooks.evaluate.every", ["facts.tabular"])):
         recipe.update({"evaluate_every": 1, "evaluate_from": None})  # The schedule is the user's.
+    if (old := WarmStart.of(config)) and isinstance(theirs := old.fact("tabular"), dict):
+        added = inputs.shape[1] - int(str(old.fact("features")))
+        if added >= 0:  # The network must have the old one's shape, and read any new features.
+            shape = {name: theirs[name] for name in ("numbers", "embedding", "members", "plain")}
+            recipe |= {**shape, "varying": theirs["varying"] + added}  # type: ignore[typeddict-item]
     return config.with_facts(tabular=recipe)
 
 
 def fit_inputs(model: nn.Module, splits: Splits) -> None:
     if isinstance(model, Tabular):
         model.fit_inputs(_inputs(splits))
+
+
+def widen_inputs(model: nn.Module, splits: Splits) -> None:
+    if isinstance(model, Tabular):
+        model.widen_inputs(_inputs(splits))
 
 
 def _inputs(splits: Splits) -> Tensor:

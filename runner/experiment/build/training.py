@@ -26,7 +26,8 @@ from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
 from runner.experiment.build.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.build.positive import warn_if_positive_is_common
-from runner.experiment.build.tabular import fit_inputs, with_tabular_fact
+from runner.experiment.build.tabular import fit_inputs, widen_inputs, with_tabular_fact
+from runner.experiment.build.warm_start import WarmStart
 from runner.experiment.build.weights import Initial, load_initial_weights
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
@@ -150,6 +151,8 @@ def build_training(
     )
     if facts and any(map(has_own_rows, data.loaders.values())):
         facts = agreed_facts(facts, splits, ranks)
+    if facts and (old := WarmStart.of(config)):
+        facts |= old.facts(splits)
     config = config.with_facts(total_steps=counter.total_steps, **facts)
     # A run from before there was packing goes on without it.
     earlier = cast(Runtime, {"packing": {}, **resumed.record}) if resumed else runtime
@@ -157,7 +160,9 @@ def build_training(
     initial = None
     if not resumed:
         fit_inputs(components.model, splits)
-        initial = load_initial_weights(components.model, config, lazily=ranks.sharded)
+        initial = load_initial_weights(components.model, config, splits, lazily=ranks.sharded)
+        if initial:
+            widen_inputs(components.model, splits)
         warn_if_positive_is_common(config, components.task, splits)
     task = components.task
     is_idle = type(task).can_evaluate is Task.can_evaluate and not task.can_evaluate()

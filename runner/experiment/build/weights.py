@@ -1,19 +1,20 @@
 """Loading saved weights into a model."""
 
-import warnings
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.torch_compat import versioned
 from runner.common.types import StateDict
-from runner.common.words import first_few
+from runner.common.words import counted, first_few
 from runner.config import Config
-from runner.errors import ConfigError, RunnerWarning, UserError
-from runner.results.find import find_run
-from runner.store.run_folder import RunFolder
+from runner.data.splits import Splits
+from runner.errors import ConfigError
+from runner.experiment.build.warm_start import WarmStart, weights_file
 from runner.store.weights import read_weights
 
 
@@ -21,38 +22,31 @@ class Initial(NamedTuple):
     """What `init_from` stood for."""
 
     file: Path
-    notes: list[str]
+    run: WarmStart | None
 
 
-def load_initial_weights(model: nn.Module, config: Config, lazily: bool = False) -> Initial | None:
+def load_initial_weights(
+    model: nn.Module, config: Config, splits: Splits, lazily: bool = False
+) -> Initial | None:
     """`lazily` is for a model whose weights are deferred."""
     if (source := config.settings.init_from) is None:
         return None
-    notes: list[str] = []
-    file = _weights_file(source, notes.append)
+    file, run = weights_file(source, findings.decide), WarmStart.of(config)
+    grow = run and partial(run.grown, model=model, splits=splits)
     advice = "Choose the same model, or take what fits with init_strict=false."
-    if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily):
-        message = f"init_from left out {len(misfits)} tensors: {'; '.join(misfits[:4])}."
-        warnings.warn(message, RunnerWarning, stacklevel=1)
-    return Initial(file, notes)
-
-
-def _weights_file(source: str, note: Callable[[str], None]) -> Path:
-    """A weights file, or a run's best weights, or else its last."""
-    if Path(source).expanduser().is_file():
-        return Path(source).expanduser()
-    try:
-        run = RunFolder(find_run(source, note))
-    except UserError as error:
-        raise ConfigError(f"init_from must be a run or a weights file. {error}") from None
-    for which in ("best", "last"):
-        if run.weights(which).is_file():
-            return run.weights(which)
-    raise ConfigError(f"init_from is the run {source}, which has saved no weights.")
+    if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily, grow):
+        left_out = counted(len(misfits), "tensor")
+        findings.decide(f"init_from left out {left_out}: {first_few(misfits, 4, '; ')}.")
+    return Initial(file, run)
 
 
 def load_weights(
-    model: nn.Module, path: Path, strict: bool = True, advice: str = "", lazily: bool = False
+    model: nn.Module,
+    path: Path,
+    strict: bool = True,
+    advice: str = "",
+    lazily: bool = False,
+    grow: Callable[[StateDict], StateDict] | None = None,
 ) -> list[str]:
     """Returns what didn't fit. With `strict`, anything that doesn't is an error."""
     weights = stored = read_weights(path, lazily)
@@ -60,6 +54,7 @@ def load_weights(
     if wanted.keys().isdisjoint(weights):
         weights = _inner_weights(weights, wanted)
     versions = (stored, wanted) if weights is stored else (wanted,)
+    weights = grow(weights) if grow else weights
     try:  # The model is the judge: while it loads, it may rename, resize or add tensors.
         model.load_state_dict(versioned(weights, *versions))
         return []
@@ -77,8 +72,7 @@ def load_weights(
         )
     model.load_state_dict(versioned(wanted | fitting, *versions))
     if strict:
-        message = f"{path} has no {lost[0]}, so that stays as the model was built."
-        warnings.warn(message, RunnerWarning, stacklevel=1)
+        findings.decide(f"{path} has no {lost[0]}, so that stays as the model was built.")
     return [] if strict else problems
 
 
@@ -105,6 +99,5 @@ def _inner_weights(weights: StateDict, wanted: Collection[str]) -> StateDict:
     fitting = [prefix for prefix in prefixes if all(prefix + key in weights for key in wanted)]
     if len(fitting) != 1:
         return weights
-    message = f"The file's weights are those of a larger model. Taking its '{fitting[0][:-1]}'."
-    warnings.warn(message, RunnerWarning, stacklevel=1)
+    findings.decide(f"The weights are those of a larger model's '{fitting[0][:-1]}'.")
     return {k.removeprefix(fitting[0]): v for k, v in weights.items() if k.startswith(fitting[0])}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common.types import StateDict
 from runner.errors import ArgumentError
 from runner.models.tabular.inputs import Periodic, PiecewiseLinear, RobustScaling, distinct_values
 
@@ -99,6 +100,24 @@ class Tabular(nn.Module):
         self.scaling.fit(rows, counts > 0)
         if self.numbers:
             self.piecewise.fit(rows[:, chosen])
+
+    def widen_inputs(self, rows: Tensor) -> None:
+        """Let values through that lie beyond the range of the rows that it was fitted on."""
+        low, high = rows[:, self.used.cpu()].to(self.scaling.low).aminmax(dim=0)
+        self.scaling.low.clamp_(max=low[:, None])
+        self.scaling.high.clamp_(min=high[:, None])
+
+    def with_more_features(self, weights: StateDict, places: Tensor, features: int) -> StateDict:
+        """Old weights that read new features too, to no effect yet. `places` has the old ones."""
+        added = torch.arange(features)[~torch.isin(torch.arange(features), places)]
+        count, fresh = len(weights["used"]), RobustScaling(len(added)).state_dict(prefix="scaling.")
+        grown = {key: torch.cat([weights[key], values]) for key, values in fresh.items()}
+        grown["used"] = torch.cat([places[weights["used"]], added])
+        grown["gain"] = nn.functional.pad(weights["gain"], (0, 0, 0, len(added)))
+        first = "layers.0.weight" if self.layers else "head.weight"
+        direct, embedded = weights[first].tensor_split([count], 2)
+        grown[first] = torch.cat([nn.functional.pad(direct, (0, len(added))), embedded], 2)
+        return weights | grown
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x.flatten(1) if x.dim() > 1 else x.unsqueeze(1)).to(self.gain.dtype)

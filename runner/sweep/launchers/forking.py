@@ -91,7 +91,16 @@ def _source(config: Config) -> str:
     """All that the data may depend on."""
     settings, trainer = config.settings, config.settings.trainer
     task = settings.task["_target_"]
-    return repr([settings.data, settings.split.seed, task, trainer.threads, trainer.devices])
+    return repr(
+        [
+            settings.data,
+            settings.split.seed,
+            settings.init_from,
+            task,
+            trainer.threads,
+            trainer.devices,
+        ]
+    )
 
 
 def _open_files() -> set[tuple[str, str]]:
