@@ -70,7 +70,6 @@ def test_training_gives_the_same_bits(tmp_path, expected, how):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_two_processes_give_the_same_bits(project):
     shutil.copy(HERE.parent / "own_code.py", project.path / "own.py")
     for public in "01":

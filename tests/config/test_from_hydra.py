@@ -209,7 +209,6 @@ def test_train_takes_a_dict(project):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_imports_and_the_output_folder_follow_a_run_through_every_command(project):
     command = ["train", "--import", "extras", "model=net", *SHORT, "run.dir=first"]
     project.run(*command)

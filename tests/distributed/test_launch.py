@@ -118,7 +118,6 @@ def torchrun(project, *words):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_run_survives_every_ending_and_has_the_bits_of_one_under_torchrun(mine):
     parent, ranks, family = paused(mine, 6, *TWO, "--json")
     assert len(family) > 2  # With the loaders' workers.
@@ -168,7 +167,6 @@ def test_a_run_survives_every_ending_and_has_the_bits_of_one_under_torchrun(mine
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_script_without_a_guard_gets_the_exception_of_another_rank(mine):
     script = f"""
 import runner
@@ -192,7 +190,6 @@ except Exception as error:
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_under_torchrun_a_busy_first_process_reports_the_error_of_another_node(mine):
     mine.write("at", "6")
     mine.write("go", "raise")

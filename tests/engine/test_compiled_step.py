@@ -166,7 +166,7 @@ def test_compiled_code_follows_eager_and_resumes_to_its_own_bits(project, own):
     assert project.weights("cut") == project.weights("whole")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_without_a_compiler_the_run_is_the_eager_one(project):
     project.run("train", "trainer.epochs=1", "run.dir=eager")
     project.env |= {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(project.path / "new")}

@@ -148,7 +148,6 @@ def test_a_dry_run_fails_as_the_run_would(project, train, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_an_unguarded_script_has_workers_under_spawn(project, train):
     script = project.write(
         "script.py",

@@ -126,7 +126,6 @@ def test_a_failed_artefact_costs_only_itself(project, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_built_in_gan_learns_to_draw_digits(project):
     result = runner.train(["experiment=digits_gan", "run.dir=a"], quiet=True)
     assert result.metrics["samples/classes"] >= 9

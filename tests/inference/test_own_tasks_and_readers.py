@@ -127,7 +127,6 @@ def train(project, x):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_new_task(project, x):
     project.write("counts.py", COUNTS)
     project.write("conf/task/counts.yaml", COUNTS_YAML)
@@ -159,7 +158,6 @@ def test_a_new_task(project, x):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_new_reader(project, x):
     project.write("svmlight.py", SVMLIGHT)
     project.write("conf/data/svmlight.yaml", SVMLIGHT_YAML)

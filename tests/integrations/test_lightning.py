@@ -152,7 +152,7 @@ def test_init_from_a_checkpoint_imports_nothing_that_it_names(project, lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["Classifier", "GAN"])
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_processes_give_the_weights_of_one(project, lab, model):
     project.run("train", *words(model, "trainer.devices=2"))
     assert_weights(fit_with_lightning(getattr(lab, model), {}, lab.Points())[0], tolerance=1e-5)

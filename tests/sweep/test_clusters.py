@@ -57,7 +57,6 @@ def assert_private(pid):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_ray_survives_the_loss_of_a_worker(toy, ray_home):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", NODES], env=toy.env, **pipes) as nodes:
@@ -129,7 +128,6 @@ def test_shipping_takes_code_and_leaves_results_and_environments(project):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_preempted_job_saves_requeues_and_resumes(toy):
     pytest.importorskip("submitit")
     toy.env["TOKEN"] = "hunter2-secret"

@@ -30,7 +30,7 @@ def wants_rare_positive(config: Config, task: type[Task]) -> bool:
     return issubclass(task, Binary) and not is_by_id
 
 
-def warn_if_positive_is_common(config: Config, task: Task, splits: Splits) -> None:
+def check_positive_class(config: Config, task: Task, splits: Splits) -> None:
     """Stop if only the order of their names made it so: the rare class is the one to find."""
     classes, data = splits.classes or [], config.settings.data
     is_chosen = positive_id(config) == 0 or data.get("positive") is not None

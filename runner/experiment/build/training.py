@@ -25,7 +25,7 @@ from runner.experiment.build.facts import agreed_facts, find_facts, with_task_fa
 from runner.experiment.build.hooks import build_hooks
 from runner.experiment.build.model import Components, build_components, set_up_device
 from runner.experiment.build.optimizers import build_optimizers, optimizer_sections
-from runner.experiment.build.positive import warn_if_positive_is_common
+from runner.experiment.build.positive import check_positive_class
 from runner.experiment.build.tabular import fit_inputs, widen_inputs, with_tabular_fact
 from runner.experiment.build.warm_start import WarmStart
 from runner.experiment.build.weights import Initial, load_initial_weights
@@ -163,7 +163,7 @@ def build_training(
         initial = load_initial_weights(components.model, config, splits, lazily=ranks.sharded)
         if initial:
             widen_inputs(components.model, splits)
-        warn_if_positive_is_common(config, components.task, splits)
+        check_positive_class(config, components.task, splits)
     task = components.task
     is_idle = type(task).can_evaluate is Task.can_evaluate and not task.can_evaluate()
     if is_idle and data.of_split("val") and config.settings.split.val:

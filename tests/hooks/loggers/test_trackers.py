@@ -132,7 +132,6 @@ def processes_in(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
     """Once before any checkpoint, with its rows sent; once just after one, with rows unsent."""
     project.write("mine.py", HOOKS)
@@ -172,7 +171,6 @@ def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_an_offline_run_that_is_killed_resends_only_its_last_rows(project):
     """W&B's flushes and the bookmark's delay are both made shorter, so that they happen."""
     slow = """

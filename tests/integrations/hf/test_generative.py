@@ -221,7 +221,6 @@ def test_mistakes(project, tiny, pairs, train, kind, words, message):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_sweeps_best_adapter_answers_from_python_and_exports(project, tiny, pairs, predict):
     words = (*tiny("llama"), "task=causal_lm", *QA, "hooks.summary=null", "optimizer.lr=1e-2")
     done = project.run("sweep", *words, "model.lora.r=1,2", "sweep.jobs=1", "run.dir=all", "--json")
