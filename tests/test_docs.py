@@ -161,3 +161,10 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_lists_every_check():
+    source = "".join(file.read_text() for file in (ROOT / "runner").rglob("*.py"))
+    names = set(re.findall(r'fail\(\s*"(\w+)"', source))
+    assert len(names) > 50
+    assert names <= set(re.findall(r"`(\w+)`", (ROOT / "docs/checks.md").read_text()))
