@@ -135,6 +135,9 @@ def refusing_changes(task: Task) -> Iterator[None]:
         return
     before = held()
     yield
+    # Assigning a class attribute's own value changes nothing.
+    of_class = {name: getattr(type(task), name, object) for name in vars(task)}
+    before = {n: _summary(value) for n, value in of_class.items() if is_plain(value)} | before
     ours = {"carried", "held_out_rows", "conventions"}
     changed = (n for n, value in held().items() if n not in ours and value != before.get(n, ...))
     if name := next(changed, None):

@@ -221,7 +221,7 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
     old = training.initial.run if training.initial else None
     if old:
         old.copy_into(folder)
-    if rows := TrainedRows.of(data.splits, old and old.rows):
+    if rows := TrainedRows.of(data.splits, old.rows if old else None):
         rows.write(folder.trained_rows)
     described = describe_inputs(training.config, data.splits, data.sample)
     write_json(folder.preprocessing, described, durable=False)

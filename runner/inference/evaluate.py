@@ -45,7 +45,7 @@ def evaluate(
         opened = Reopened(
             opened.run, opened.config.changed(changes), [*opened.overridden, *changes]
         )
-    trained = load(opened.run, opened.config, weights)
+    trained = load(opened.run, opened.config, weights, scoring=True)
     if not trained.task.can_evaluate():
         raise ConfigError(
             f"{type(trained.task).__name__} has a fit_step but no evaluate_batch, so there is "

@@ -22,6 +22,7 @@ from runner.experiment.inputs import InputsRecord
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
+from runner.store.migrations import DEFAULTS
 from runner.store.records import Runtime
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Task
@@ -47,7 +48,7 @@ class Trained:
         return f"{self.weights} (step {self.step:,})"
 
 
-def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
+def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = False) -> Trained:
     """`weights` is best or last. None takes the best, or the last if the run has no best."""
     which, notes = _choose_weights(run, weights)
     inputs = damage.read_inputs(run.folder, run.record)
@@ -66,7 +67,17 @@ def load(run: SavedRun, config: Config, weights: str | None) -> Trained:
     for name, value in weights_conventions(path).items():
         built.task.settle(name, value)
     trained = weights_of_task(path)
-    notes += _restore_task(run, built.task, step, trained.keys())
+    if not _restore_task(run, built.task, step, trained.keys()) and (
+        scoring or _predicts_itself(built.task)
+    ):
+        # A run from before the checks answers as it did.
+        with findings.allow(*[findings.ALL] if config.edition < DEFAULTS else []):
+            findings.fail(
+                "task_state",
+                f"{type(built.task).__name__} has state of its own, and the run keeps none from "
+                f"the step of its {which} weights. Use --weights last. To keep a value with any "
+                "weights, make it a buffer of the model.",
+            )
     for name, weight in task_parameters(built.task, built.model).items():
         weight.detach().copy_(trained.get(name, weight))
     return Trained(run, config, built.task, model, device, which, step, inputs, notes)
@@ -132,8 +143,8 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
     return counter
 
 
-def _restore_task(run: SavedRun, task: Task, step: int, in_weights: Set[str]) -> list[str]:
-    """A task may have state of its own, which only a checkpoint holds."""
+def _restore_task(run: SavedRun, task: Task, step: int, in_weights: Set[str]) -> bool:
+    """Whether the task is as it was at `step`. Its own state is only in the latest checkpoint."""
     # The weights file holds the averaged model, and torch's losses keep only their arguments.
     fixed = {
         name for name, part in vars(task).items() if type(part).__module__ == nn.L1Loss.__module__
@@ -144,10 +155,14 @@ def _restore_task(run: SavedRun, task: Task, step: int, in_weights: Set[str]) ->
         if isinstance(state, dict) and {f"task.{name}.{key}" for key in state} <= in_weights
     }
     if not task.state_dict().keys() - fixed - {"val_model"}:
-        return []
+        return True
     state = checkpoints.read_latest(run.folder.checkpoints)
     if state is not None:
         task.load_state_dict({k: v for k, v in state["task"].items() if k != "val_model"})
-    if state is not None and state["counter"]["step"] == step:
-        return []
-    return ["The task has state of its own, and the run keeps none from the step of these weights."]
+    return state is not None and state["counter"]["step"] == step
+
+
+def _predicts_itself(task: Task) -> bool:
+    """Whether the user's code, which may read that state, makes the predictions."""
+    methods = (getattr(type(task), name) for name in ("predict", "scores", "make_decoder"))
+    return not all(method.__module__.startswith("runner.") for method in methods)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from runner.common import findings
@@ -77,9 +77,8 @@ class Plan:
         self.request, self.edition = request, edition
         self._parsed: dict[str, Override] = {}
         name = None if files and (files / "config.yaml").exists() else request["config_name"]
-        self.composer = Composer(
-            files or request["config_dir"], name, now, keeps_arguments=edition >= DEFAULTS
-        )
+        self._new_composer = partial(Composer, files or request["config_dir"], name, now)
+        self.composer = self._new_composer(keeps_arguments=edition >= DEFAULTS)
         self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
         self.config = self.compose(next(self.space.iter_examples()))
         """That of one setting. What holds for the whole sweep is read from it."""
@@ -111,7 +110,8 @@ class Plan:
         return self._composed(self.parse(words), words).changed({"run.dir": literal})
 
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
-        config = self.composer.compose_parsed(overrides, words)
+        with findings.allow(*[findings.ALL] if self.edition < DEFAULTS else []):
+            config = self.composer.compose_parsed(overrides, words)
         older = old_defaults(config.tree, self.edition)
         return replace(config.with_defaults(older), edition=self.edition) if older else config
 
@@ -157,7 +157,8 @@ class Plan:
         named = [part for flag, value in flags if value for part in (flag, value)]
         if self.edition < DEFAULTS:
             parsed = self.parse(words)
-            today = self.composer.compose_parsed(parsed, words).tree
+            with findings.allow(findings.ALL):
+                today = self._new_composer().compose_parsed(parsed, words).tree
             older = differences(today, self._composed(parsed, list(words)).tree)
             words = [*words, *(str(override_of("", key, old)) for key, (_, old) in older.items())]
         return shlex.join(["runner", "train", *named, *words])

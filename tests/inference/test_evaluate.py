@@ -208,3 +208,31 @@ def test_the_classes_of_other_data_are_matched_by_name(project):
     assert turned == pytest.approx(same)
     with pytest.raises(runner.errors.UserError, match=r"(?s)by name: d\..*other_classes"):
         runner.evaluate("a", ["data.classes=[d,a,b,c]"], quiet=True)
+
+
+def test_a_tasks_state_from_another_step_is_not_used_for_a_score(project):
+    project.write(
+        "mine.py",
+        """
+import runner
+
+class Annealed(runner.tasks.Classification):
+    seen = 0
+    def fit_batch(self, model, batch):
+        self.seen += model.training
+        result = super().fit_batch(model, batch)
+        result.loss = result.loss * (1 + self.seen)
+        return result
+    def state_dict(self):
+        return {"seen": self.seen}
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+""",
+    )
+    words = ["task._target_=mine.Annealed", "optimizer.lr=0", "trainer.epochs=2", "run.dir=a"]
+    result = runner.train(words, quiet=True)
+    with pytest.raises(ValueError, match="(?s)state of its own.*--weights last.*task_state"):
+        runner.evaluate("a", quiet=True)
+    last = runner.evaluate("a", weights="last", quiet=True).metrics["val/loss"]
+    assert last == pytest.approx(result.metrics["val/loss"])
+    assert runner.load("a", quiet=True).weights == "best"

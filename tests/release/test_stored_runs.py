@@ -223,7 +223,7 @@ def test_show_has_the_whole_run(project, name):
     result = without(read("run/result.json"), "format", "dir")
     assert_holds(shown, result | {"notes": []}, 0)
     rows = read("run/metrics.jsonl")
-    for metric in ("train/loss", "val/loss"):
+    for metric in {key for row in rows for key in row if key.endswith("loss")}:
         points = [(row["step"], row[metric]) for row in rows if metric in row]
         curve = shown["curves"][metric]
         assert list(zip(curve["step"], curve["value"], strict=True)) == points
@@ -236,7 +236,7 @@ def test_show_has_the_whole_run(project, name):
 def test_show_has_the_whole_sweep(project, name):
     unpack(name)
     assert_holds(project.run("show", "run", "--json").json, outcome(read("run/sweep.json")), 0)
-    assert "pruned" in project.run("show", "run").out
+    assert "interrupted" in project.run("show", "run").out
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def build_data(config: Config) -> BuiltData:
     old = WarmStart.of(config)
     with (
         findings.recording() as found,
-        inherited.offering(old and old.encoding),
+        inherited.offering(old.encoding if old else None),
         readers_as_in(config.edition, config.settings.data),
     ):
         built = with_group_if_needed(partial(_build_data, config))

@@ -155,23 +155,24 @@ class WarmStart:
 
     def grown(self, weights: StateDict, model: nn.Module, splits: Splits) -> StateDict:
         """The weights, with room for new features and labels. Old rows get the same outputs."""
-        wanted, before = model.state_dict(), weights
-        earlier = (own := splits.preprocessing) and own.feature_names and self._old(splits)
-        names = own.feature_names or [] if own else []
-        if earlier and len(earlier.feature_names or names) < len(names):
-            place_of = {name: place for place, name in enumerate(names)}
-            places = torch.tensor([place_of[name] for name in earlier.feature_names or ()])
-            if hasattr(model, "with_more_features"):
-                weights = model.with_more_features(weights, places, len(names))
+        wanted, before, earlier = model.state_dict(), weights, self._old(splits)
+        old, new = (
+            (each.feature_names if each else None) or [] for each in (earlier, splits.preprocessing)
+        )
+        if 0 < len(old) < len(new):
+            place_of = {name: place for place, name in enumerate(new)}
+            places = torch.tensor([place_of[name] for name in old])
+            if callable(own_way := getattr(model, "with_more_features", None)):
+                weights = own_way(weights, places, len(new))
             else:
-                weights = _grown(weights, wanted, places, len(names), is_input=True)
+                weights = _grown(weights, wanted, places, len(new), is_input=True)
             if all(weights[key] is before[key] for key in before):
                 raise ConfigError(
                     f"The data has categories or columns that init_from lacked, so a row has "
-                    f"{len(names):,} features and not {len(places):,}. Give the model that size "
+                    f"{len(new):,} features and not {len(old):,}. Give the model that size "
                     "as ${facts.features}."
                 )
-            added = counted(len(names) - len(places), "new feature")
+            added = counted(len(new) - len(old), "new feature")
             findings.decide(f"The weights of init_from have room for {added}.")
         old, new = self.encoding.classes or [], splits.classes or []
         if 0 < len(old) < len(new) and new[: len(old)] == old:

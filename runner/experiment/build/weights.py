@@ -32,7 +32,7 @@ def load_initial_weights(
     if (source := config.settings.init_from) is None:
         return None
     file, run = weights_file(source, findings.decide), WarmStart.of(config)
-    grow = run and partial(run.grown, model=model, splits=splits)
+    grow = partial(run.grown, model=model, splits=splits) if run else None
     advice = "Choose the same model, or take what fits with init_strict=false."
     if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily, grow):
         left_out = counted(len(misfits), "tensor")
