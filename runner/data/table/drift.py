@@ -160,8 +160,9 @@ class Drift:
             return False
         spread, (least, most) = (last - first) / (high - low), self.profile.span
         goes_on = abs(sizes.min() - most) <= MARGIN * (most - least)  # As a running total does.
-        has_grown = min(ratio, spread) >= _OTHER_SCALE and not goes_on
-        return bool(has_grown or (ratio <= 1 / _OTHER_SCALE and 0.8 < spread / ratio < 1.25))
+        if 0.8 < spread / ratio < 1.25:
+            return bool(max(ratio, 1 / ratio) >= _OTHER_SCALE)
+        return bool(min(ratio, spread) >= _OTHER_SCALE and not goes_on)
 
     def advice(self) -> str | None:
         has_many = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other

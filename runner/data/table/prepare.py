@@ -182,7 +182,8 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     is_numeric = task in FORMS and FORMS[task].is_numeric
     verbatim.update(filter(None, [roles.group]), [] if is_numeric else names)
     ignore = {name for name in source.names if roles.of(name) == "dropped" and name != roles.time}
-    ignore -= set(filter(may_show_leak, ignore)) - source.lists
+    # People drop an id to be safe, but its rows give each other away all the same.
+    ignore -= {*filter(may_show_leak, ignore), *roles.dropped[:MAX_KEYS]} - source.lists
     frame = read_frame(source, verbatim, ignore)
     declared = roles.types.get(names[0])
     if task is Targets.UNCHANGED:

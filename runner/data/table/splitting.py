@@ -33,8 +33,8 @@ Parts = dict[str, np.ndarray]
 _ID = re.compile(r".*\b(id|uuid|guid)\b.*")
 _INDIVIDUAL = re.compile(
     r"(subj|subject|patient|participant|person|individual|respondent|user|customer|client|speaker"
-    r"|writer|author|player|student|employee|animal|household|session)"
-    r" ?(id|name|code|no|nr|nbr|num|number|key)?|id|((full|last|sur) ?)?name"
+    r"|writer|author|player|student|employee|animal|household|session|cust|child|worker|member"
+    r"|donor|firm|company) ?(id|name|code|no|nr|nbr|num|number|key)?|[psu]?id|nr|((full|last|sur) ?)?name"
 )
 _MOMENT = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
 _CALENDAR = ("year|yr", "quarter", "month|mnth", "day", "hour|hr|time", "minute")
@@ -83,7 +83,7 @@ def vouched_splits(files: Mapping[str, Path]) -> list[str]:
 
 
 def may_show_leak(name: str) -> bool:
-    """Whether a dropped column is worth reading: its rows give each other away all the same."""
+    """Whether the name is that of an entity or of time."""
     return any(each.fullmatch(_words(name)) for each in (_ID, _INDIVIDUAL, _MOMENT))
 
 
@@ -135,7 +135,7 @@ def _may_be_numbering(numbers: np.ndarray) -> bool:
     sizes = np.unique(head, return_counts=True)[1]
     in_runs = np.count_nonzero(np.diff(head)) + 1 == len(sizes) <= len(head) / 2
     is_even = len(sizes) >= 20 and sizes.var() <= 1.5 * sizes.mean()
-    return in_runs or (is_even and bool((head == head.round()).all()))
+    return (in_runs or is_even) and bool((head == head.round()).all())
 
 
 def _times(frame: Frame, name: str, columns: dict[str, Column]) -> np.ndarray:
@@ -283,12 +283,12 @@ class _Neighbours:
 
     def check(self) -> None:
         path = self.frame.source.path.name
-        if name := next((n for n, codes in self._keys(10) if self._is_entity(n, codes)), None):
+        if entity := next((n for n, codes in self._keys(10) if self._is_entity(n, codes)), None):
             findings.fail(
                 "split_entities",
-                f"{path}: rows with the same {show(name)} give each other's target away, and a "
+                f"{path}: rows with the same {show(entity)} give each other's target away, and a "
                 "random split parts them. To score on new ones, set "
-                f"{override('data.group', name)}.",
+                f"{override('data.group', entity)}.",
             )
         for name, moments in self._clocks():
             if (key := self._series(name, moments)) is not None:
@@ -299,14 +299,24 @@ class _Neighbours:
                     "and a random split parts them. To score on later rows, set "
                     f"{override('data.time', name)}{or_group}.",
                 )
-                break
+                return
+        if not entity and self._is_in_sequence():
+            findings.fail(
+                "split_in_time",
+                f"{path}: rows that follow each other are nearly the same, as in a series, and a "
+                "random split parts them. Name a column of their time or order as data.time, or "
+                "one of what was measured as data.group.",
+            )
 
     def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
         """Columns whose values recur, with a number for each value and -1 for none."""
         worded = (
             name
             for name, column in self.named.items()
-            if isinstance(column, Strings) or may_show_leak(name) or _may_be_numbering(column)
+            if isinstance(column, Strings)
+            or name not in self.columns
+            or may_show_leak(name)
+            or _may_be_numbering(column)
         )
         found = 0
         for name in sorted(worded, key=lambda name: not may_show_leak(name)):
@@ -344,7 +354,19 @@ class _Neighbours:
         if _ID.fullmatch(words):
             return (target < 0.05 and is_seen) or (target < 0.5 and (features < 0.5).mean() > 0.5)
         # A city tells of the target too, but its rows are not all but the same.
-        return target < 0.25 and len(features) > 3 and (features < 0.25).mean() > 0.75
+        alike = (features < 0.25).mean() if len(features) > 3 else 0
+        return (target < 0.25 and alike > 0.75) or (target < 0.1 and alike > 0.5)
+
+    def _is_in_sequence(self) -> bool:
+        """Whether the file's order is a clock, along which the features wander with the target."""
+        wandering = 0
+        for column in self.columns.values():
+            if isinstance(column, np.ndarray) and len(steps := np.diff(column[:_PAIRS])) >= 50:
+                # A sorted column only rises, and one of a grid mostly stands still.
+                is_rough = min(np.mean(steps > 0), np.mean(steps < 0)) > 0.2
+                wandering += is_rough and np.nanvar(steps) < np.nanvar(column[:_PAIRS]) / 2
+        is_most = wandering >= max(3, len(self.columns) / 2)
+        return is_most and self._series("", np.arange(len(self.frame))) is not None
 
     def _clocks(self) -> Iterator[tuple[str, np.ndarray]]:
         """Columns that may be the time, each with the rank of each row's moment, or -1."""
@@ -407,7 +429,8 @@ class _Neighbours:
         scores, folds = as_scores(self.targets[rows]), folds[rows]
         target = float(np.median(unlikeness(scores, near, far)))
         others = [c[rows] for n, c in self.columns.items() if n != name and n not in self.texts]
-        if target > 0.75 or not others:
+        is_individual = _INDIVIDUAL.fullmatch(_words(name))
+        if (target > 0.75 and not is_individual) or not others:
             return target, np.ones(1)
         blocks = [
             as_scores(c.codes) if isinstance(c, Strings) else standardised(c[:, None])
@@ -419,4 +442,8 @@ class _Neighbours:
         for held in (folds == fold for fold in range(4)):
             seen = x[~held]
             errors[held] -= x[held] @ np.linalg.solve(seen.T @ seen + ridge, seen.T @ scores[~held])
-        return target if np.median(unlikeness(errors, near, far)) < 0.75 else 1.0, features
+        if (of_errors := float(np.median(unlikeness(errors, near, far)))) >= 0.75:
+            return 1.0, features
+        # A trend within each subject hides in the targets how alike their errors are.
+        is_hidden = is_individual and (1 - of_errors) * errors.var(0).sum() > scores.var(0).sum() / 10
+        return min(target, of_errors) if is_hidden else target, features

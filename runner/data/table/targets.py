@@ -158,8 +158,7 @@ class ClassTarget(Target):
         sizes = np.bincount(values, minlength=self.outputs)
         if absent := list(compress(self.classes or [], sizes == 0)):
             source.notes.append(
-                f"No training row has the label {show_all(absent)}, so the model can't learn it, "
-                "and will be wrong on such rows in val and test."
+                f"No training row has the label {show_all(absent)}, so this run can't learn it."
             )
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
