@@ -299,3 +299,29 @@ class Net(torch.nn.Embedding):
     with pytest.raises(findings.CheckError, match="(?s)data.scale=targets.*scaled_ids"):
         runner.train(words, quiet=True)
     assert runner.train([*words, "data.scale=targets"], quiet=True).steps == 1
+
+
+@pytest.mark.parametrize(
+    ("y", "task", "checks"),
+    [
+        (np.where(np.arange(50) % 10, np.arange(50) / 7, -999), "regression", ["missing_code"]),
+        (np.arange(50) * 20.0 - 999, "regression", []),
+        (np.resize(["yes", "Yes", "no"], 50), "classification", ["label_case"]),
+        (np.resize(["a", "A", "b"], 50), "classification", []),
+    ],
+)
+def test_codes_and_labels_in_two_cases_stop(save, y, task, checks):
+    with findings.recording() as found:
+        load_arrays(save(x=X, y=y), task=task)
+    assert [check for check, _ in found if check] == checks
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (1, 8, 8)])
+def test_new_arrays_in_another_unit_stop(save, shape):
+    x = np.random.default_rng(0).random((50, *shape))
+    reader = load_arrays(save(x=x, y=Y)).preprocessing
+    reader = ArrayPreprocessing.from_description(reader.describe())
+    for factor in (1 / 255, 0.5, 2, 255):
+        with findings.recording() as found:
+            list(reader.inputs(save(f"times{int(factor * 10)}", x=x * factor), 50))
+        assert [check for check, _ in found if check] == ["other_unit"] * (factor not in (0.5, 2))

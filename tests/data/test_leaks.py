@@ -100,7 +100,12 @@ def visits(random, name, likeness):
 
 @pytest.mark.parametrize(
     ("name", "likeness", "drop"),
-    [("patientId", 0, None), ("patient", 1, "patient"), ("specimen", 1, None)],
+    [
+        ("patientId", 0, None),
+        ("patient", 1, "patient"),
+        ("specimen", 1, None),
+        ("specimen", 1, "specimen"),
+    ],
 )
 def test_an_entity_stops_a_random_split_and_the_fix_works(random, name, likeness, drop):
     who = visits(random, name, likeness)
@@ -115,6 +120,37 @@ def test_an_entity_stops_a_random_split_and_the_fix_works(random, name, likeness
 def test_a_category_or_an_id_that_nothing_betrays_is_no_entity(random, name, drop):
     visits(random, name, likeness=0)
     assert table(task="regression", drop=drop)[1] == {}
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_subjects_are_found_beneath_a_trend_within_each(random, spread):
+    who, dose = np.divmod(np.arange(200), 10)
+    y = dose + 1.5 * spread * random.normal(size=20)[who] + random.normal(size=200) / 2
+    write("t.csv", subject=[f"s{n}" for n in who], dose=dose, y=y)
+    assert list(table(task="regression")[1]) == ["split_entities"] * spread
+
+
+@pytest.mark.parametrize("order", ["series", "shuffled", "sorted"])
+def test_the_order_of_the_rows_is_a_clock_only_for_a_series(random, order):
+    x = random.normal(size=(600, 5)).cumsum(0)
+    x = {"series": x, "shuffled": random.permutation(x), "sorted": np.sort(x, 0)}[order]
+    write("t.csv", x[:, 1:], No=np.arange(600), y=x[:, 0])
+    failed = table(task="regression")[1]
+    assert list(failed) == ["split_in_time"] * (order == "series")
+    if failed:
+        assert failed["split_in_time"].endswith("set data.time=No.")
+        assert lines(table(task="regression", time="No")[0]).min() == 480
+
+
+@pytest.mark.parametrize("name", ["kelvin", "No"])
+def test_shuffled_whole_numbers_that_tell_the_target_are_not_dropped_unasked(random, name):
+    values = random.permutation(200)
+    write(
+        "t.csv", random.normal(size=(200, 1)), y=values + random.normal(size=200), **{name: values}
+    )
+    assert list(table(task="regression")[1]) == ["row_number"] * (name == "kelvin")
+    splits, failed = table(task="regression", numeric=name)
+    assert (failed, splits.train.fields[0].shape[1]) == ({}, 2)
 
 
 @pytest.mark.parametrize("target", ["walk", "walk by shop", "trend", "explained", "noise"])

@@ -72,15 +72,15 @@ def load_arrays(
     )
 
     is_quantity = dtype.startswith("float") and x.values.dtype.kind != "b"
-    old = inherited.preprocessing(ArrayPreprocessing)
+    old, train = inherited.preprocessing(ArrayPreprocessing), rows["train"]
     if is_quantity and not form.shares_ids_with_inputs:
         fits_old = old is not None and old.input_shape == preprocessing.input_shape
         if old and fits_old and (scale == "auto" or (old.scaling and scale in ("true", "inputs"))):
-            preprocessing.scaling = old.scaling
+            preprocessing.scaling, preprocessing.measured = old.scaling, old.measured
         # A task of one's own may generate inputs, or use their units in its loss.
         elif scale != "auto" or task != Targets.UNCHANGED:
-            preprocessing.scaling = _fitted("inputs", x, rows["train"], scale)
-    of_targets = _fitted("targets", y, rows["train"], scale) if task == Targets.NUMBERS else None
+            preprocessing.scaling, preprocessing.measured = _fitted("inputs", x, train, scale)
+    of_targets = _fitted("targets", y, train, scale)[0] if task == Targets.NUMBERS else None
     if of_targets:
         offsets = np.abs(of_targets.mean) / of_targets.std
         preprocessing.wide_targets = bool(offsets.max() > _EXACT_OFFSET)
@@ -99,21 +99,23 @@ def load_arrays(
     )
 
 
-def _fitted(role: str, array: Array, rows: np.ndarray, scale: str) -> Scaling | None:
-    """The scaling of the `inputs` or the `targets`, if data.scale wants one."""
+def _fitted(
+    role: str, array: Array, rows: np.ndarray, scale: str
+) -> tuple[Scaling | None, Scaling | None]:
+    """The scaling that data.scale wants for the `inputs` or `targets`, and one that is needless."""
     if scale not in ("auto", "true", role):
-        return None
+        return None, None
     scaling = Scaling.fit(array.values, rows, channels=role == "inputs")
     is_flat = array.values.ndim <= 2
     if scale == "auto" and not is_flat and scaling.is_slight:
-        return None
+        return None, scaling
     how = "by column" if is_flat else "by channel" if len(scaling.std) > 1 else "as a whole"
     may_be_ids = role == "inputs" and array.values.dtype.kind in "iu" and array.values.itemsize > 1
     findings.decide(
         f"The {role} are scaled {how} (data.scale)."
         + (" If they are ids, set data.dtype=int64." if may_be_ids else "")
     )
-    return scaling
+    return scaling, None
 
 
 def _fingerprint(parts: dict[str, dict[str, Array]]) -> str:

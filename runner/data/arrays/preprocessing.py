@@ -8,6 +8,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
+from runner.common import findings
 from runner.common.targets import Targets
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.arrays.files import Array, ArrayFiles, blocks
@@ -34,6 +35,8 @@ class ArrayPreprocessing(Preprocessing):
     classes: list[str] | None = None
     scaling: Scaling | None = None
     """Of the inputs."""
+    measured: Scaling | None = None
+    """Of inputs that needed no scaling, to compare new ones with."""
     wide_targets: bool = False
     """Whether the targets stay float64, as float32 would round their differences away."""
 
@@ -73,6 +76,7 @@ class ArrayPreprocessing(Preprocessing):
 
     def batches(self, x: Array, batch_size: int, first_row: int = 0) -> Iterator[Inputs]:
         x = self._encode_inputs(x)
+        self._check_unit(x)
         for start in range(0, len(x.values), batch_size):
             batch = x.values[start : start + batch_size]
             batch = np.array(self.scaling(batch) if self.scaling else batch, x.dtype, order="C")
@@ -84,7 +88,9 @@ class ArrayPreprocessing(Preprocessing):
         return self.dataset(ArrayFiles(path).only_split())
 
     def dataset(self, part: dict[str, Array]) -> ArrayData:
-        return self.from_encoded(self.encode(part))
+        arrays = self.encode(part)
+        self._check_unit(arrays[0])
+        return self.from_encoded(arrays)
 
     def encode(self, part: dict[str, Array]) -> list[Array]:
         """The inputs, the targets and any weights, checked, and not yet scaled."""
@@ -112,6 +118,10 @@ class ArrayPreprocessing(Preprocessing):
             data = ArrayData(tuple(map(torch.from_numpy, converted)))
         data.is_scaled = self.scaling is not None
         return data
+
+    def _check_unit(self, x: Array) -> None:
+        if (known := self.scaling or self.measured) and (found := known.other_unit(x.values)):
+            findings.fail("other_unit", f"{x.where} has {found}. Convert it to that unit.")
 
     def _encode_inputs(self, x: Array) -> Array:
         x = x.checked("float32" if self.dtype == "bfloat16" else self.dtype)

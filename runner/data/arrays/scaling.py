@@ -42,6 +42,24 @@ class Scaling:
         pairs = zip(self.mean, self.std, strict=True)
         return all(0.1 <= std <= 3 and abs(mean) <= 5 * std for mean, std in pairs)
 
+    def other_unit(self, values: np.ndarray) -> str | None:
+        """How new rows differ, if a column or channel is many times larger or smaller."""
+        rows = np.asarray(values[:: 1 + len(values) // 64], np.float64)
+        if len(rows) < 10:
+            return None
+        squares = np.moveaxis(rows, self.axis, 1) ** 2
+        sizes = np.sqrt(squares.reshape(len(rows), len(self.std), -1).mean(2))
+        usual, now = np.hypot(self.mean, self.std), np.median(sizes, 0)
+        # Small values are the rule in a column with a long tail, and flags have no unit.
+        is_smaller = (20 * sizes.max(0) < usual) & (usual < 2 * np.abs(self.mean))
+        is_varied = np.count_nonzero(np.diff(np.sort(sizes, 0), axis=0), 0) >= 5
+        if not len(odd := np.flatnonzero(((now > 8 * usual) | is_smaller) & is_varied)):
+            return None
+        which = f" in column or channel {odd[0]} (counting from 0)" * (len(odd) < len(usual))
+        return (
+            f"a typical size of {now[odd[0]]:.4g}{which}, against {usual[odd[0]]:.4g} in training"
+        )
+
     def shaped(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation, to broadcast over a batch."""
         shape = (-1, *[1] * (-1 - self.axis))

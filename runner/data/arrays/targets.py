@@ -9,6 +9,7 @@ from runner.common import findings
 from runner.common.targets import Targets
 from runner.data import inherited
 from runner.data.arrays.files import Array, blocks, first
+from runner.data.misreads import SAMPLE, check_label_case, distinct_values, find_codes
 from runner.errors import DataError, did_you_mean, warn
 
 MAX_CLASSES = 100_000
@@ -41,6 +42,7 @@ class Classes(TargetForm):
         if y.values.dtype.kind in "US":
             classes = inherited.labels(np.unique(_text(y)).tolist())
             _limit(y, len(classes))
+            check_label_case(classes, y.where, "Save np.char.lower(np.char.strip(y)).")
         else:
             _refuse_indicators(y)
             used = np.unique(np.concatenate([_distinct_ids(array) for array in ys]))
@@ -62,6 +64,7 @@ class Classes(TargetForm):
 
 class Numbers(TargetForm):
     def fit(self, ys: Sequence[Array]) -> tuple[int, list[str] | None]:
+        _check_codes(ys[0].checked(np.float32))
         return math.prod(ys[0].values.shape[1:]), None
 
     def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
@@ -76,7 +79,7 @@ class Numbers(TargetForm):
 
 class Labels(Numbers):
     def fit(self, ys: Sequence[Array]) -> tuple[int, list[str]]:
-        outputs, _ = super().fit(ys)
+        outputs = math.prod(ys[0].values.shape[1:])
         return outputs, [str(column) for column in range(outputs)]
 
     def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
@@ -165,6 +168,19 @@ def _distinct_ids(y: Array) -> np.ndarray:
             )
         found.append(np.unique(block).astype(np.float64))
     return np.unique(np.concatenate(found))
+
+
+def _check_codes(y: Array) -> None:
+    """Targets with more axes, as of depth or sequences, often have a code that the loss masks."""
+    rows = np.asarray(y.values[:: 1 + y.values.size // SAMPLE], np.float64)
+    for column in rows.reshape(len(rows), -1).T[:64] if rows.ndim <= 2 else ():
+        if codes := find_codes(*distinct_values(column)):
+            findings.fail(
+                "missing_code",
+                f"{y.where} is {codes[0]:.15g} in {np.mean(column == codes[0]):.1%} of its rows, "
+                "apart from its other values. If that means no value, leave those rows out.",
+            )
+            return
 
 
 def _refuse_beyond(y: Array, outputs: int | None) -> None:

@@ -13,6 +13,7 @@ from runner.common import findings
 from runner.common.words import counted, first_few, natural_order, override
 from runner.data import inherited
 from runner.data.images.pixels import read_headers
+from runner.data.misreads import check_label_case
 from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
@@ -142,6 +143,7 @@ def training_collection(path: Path) -> Collection:
         raise DataError(f"{train.path} has {found}, and two or more are needed. {_LAYOUT}")
     if len(classes) > MAX_CLASSES:
         raise DataError(f"{train.path} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
+    check_label_case(classes, train.path, "Merge their folders.")
     if problem := _splits_among_classes(train):
         findings.fail("split_as_class", problem)
     for folder in unused:

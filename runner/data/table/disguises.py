@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 
+from runner.data.leaks import as_scores, unlikeness
+from runner.data.misreads import SAMPLE, distinct_values, find_codes
 from runner.data.table.arrow import Strings, from_strings
 from runner.data.table.dates import DAY
 from runner.data.table.frame import Frame
@@ -11,13 +13,17 @@ from runner.data.table.names import show, show_all
 from runner.data.table.options import ColumnType
 from runner.data.table.sources.base import Source
 
-_SAMPLE = 20_000
 _DAY_NAME = re.compile(
     r"(?<!candi)(?<!vali)(?<!man)date(?![a-z])|^date|stamp$|datum|fecha|birthday"
     r"|^(day|dob|born|created|updated|week|month)$|[\W_](at|on|dt)$|^dt(?![a-z])",
     re.I,
 )
 _TIME_NAME = re.compile(rf"{_DAY_NAME.pattern}|time$|epoch|(^|[\W_])ts(?![a-z])", re.I)
+_COUNTER_NAME = re.compile(
+    r"(?<![a-z])(no?|nr|id|idx|sl|sn|obs|seq)(?![a-z])|num|index|row|case|record|serial|line|order"
+    r"|sample|unnamed|column|^[\W_x]*\d?$",
+    re.I,
+)
 _NUMBERED_DATES = (
     # A name, the span under such a name, the span under any, and the units in a day.
     (_DAY_NAME, (10_000, 55_000), (32_874, 49_310), 1),
@@ -25,7 +31,6 @@ _NUMBERED_DATES = (
     (_TIME_NAME, (6e11, 2.5e12), (1e12, 2.1e12), 1000 * DAY),
 )
 """Spreadsheet serials from 1990, and Unix seconds and milliseconds from 2001, up to about 2035."""
-_CODE = re.compile(r"-?(9{2,}[678]?(\.9+|\.25)?|8{3,}|7{3,}|3276[78]|65535|214748364[78])")
 
 
 def unmask(
@@ -35,7 +40,7 @@ def unmask(
     source, coded = frame.source, {}
     for name in names:
         values = frame.numbers(name)
-        distinct, counts = _distinct(values)
+        distinct, counts = distinct_values(values)
         if form := _date_form(source, name, values, distinct, targets):
             numbers, places = np.unique(values, return_inverse=True)
             texts = from_strings([f"{number:.15g}" for number in numbers.tolist()])
@@ -45,7 +50,8 @@ def unmask(
             )
         elif len(kinds) > 1 and _numbers_the_rows(values, distinct):
             kinds[name] = "id"
-        elif codes := _codes(distinct, counts):
+            _check_not_a_quantity(source, name, values, targets)
+        elif codes := find_codes(distinct, counts):
             coded[name] = codes
             frame.columns[name] = np.where(np.isin(values, codes), np.nan, values)
     if coded:
@@ -59,7 +65,7 @@ def unmask(
 
 def check_target(source: Source, name: str, values: np.ndarray) -> None:
     """A feature's code is flagged, which loses nothing. A target's may be a real value."""
-    if codes := _codes(*_distinct(values)):
+    if codes := find_codes(*distinct_values(values)):
         texts = [f"{code:.15g}" for code in codes]
         source.fail(
             "missing_code",
@@ -68,14 +74,6 @@ def check_target(source: Source, name: str, values: np.ndarray) -> None:
             f"values. If that means no value, set {source.adding('missing', *texts)} "
             f"data.missing_target=drop. If it is real, set {source.adding('numeric', name)}.",
         )
-
-
-def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The values of a sample, with their counts. The column's extremes are among them."""
-    sample = values[:: 1 + len(values) // _SAMPLE]
-    sample = sample[~np.isnan(sample)]
-    ends = np.setdiff1d([np.nanmin(values), np.nanmax(values)], sample)
-    return np.unique(np.append(sample, ends), return_counts=True)
 
 
 def _date_form(
@@ -104,7 +102,7 @@ def _date_form(
 
 def _follows_the_calendar(days: np.ndarray, targets: np.ndarray) -> bool:
     """Whether the target depends on the day of the week or the time of day, by an F-test."""
-    rows = np.flatnonzero(~np.isnan(days))[:: 1 + len(days) // _SAMPLE]
+    rows = np.flatnonzero(~np.isnan(days))[:: 1 + len(days) // SAMPLE]
     target = targets[rows].reshape(len(rows), -1)[:, 0].astype(float)
     for slots in (days[rows] // 1, days[rows] * 7 // 1):
         # A slot counts once: rows that share a postcode, say, are no independent evidence.
@@ -119,7 +117,7 @@ def _follows_the_calendar(days: np.ndarray, targets: np.ndarray) -> bool:
 
 def _numbers_the_rows(values: np.ndarray, distinct: np.ndarray) -> bool:
     """Also after rows were shuffled or removed, or files joined that each count from 1."""
-    sampled = len(values[:: 1 + len(values) // _SAMPLE])
+    sampled = len(values[:: 1 + len(values) // SAMPLE])
     are_years = distinct[0] >= 1600 and distinct[-1] <= 2100 and len(distinct) < 400
     if sampled < 20 or are_years or (distinct % 1).any():
         return False
@@ -127,28 +125,22 @@ def _numbers_the_rows(values: np.ndarray, distinct: np.ndarray) -> bool:
         span = distinct[-1] - distinct[0] + 1
         repeats_by_chance = sampled**2 / (2 * span)
         return bool(span == sampled or repeats_by_chance >= 10)
-    return bool(np.mean(np.diff(values[:_SAMPLE]) == 1) >= 0.99) and len(distinct) > 366
+    return bool(np.mean(np.diff(values[:SAMPLE]) == 1) >= 0.99) and len(distinct) > 366
 
 
-def _codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
-    """The values at either end that stand apart from the others, as -999 and 9999 tend to."""
-    recurs = counts >= max(3, counts.sum() / 500)
-    ends = sorted({*range(len(distinct))[:3], *range(len(distinct))[-3:]})
-    usual = [place for place in ends if _CODE.fullmatch(f"{distinct[place]:.15g}")]
-    found, rest = [], np.delete(distinct, usual)
-    for place in usual if len(rest) > 1 else ():
-        value, width = distinct[place], rest[-1] - rest[0]
-        gap = max(rest[0] - value, value - rest[-1])
-        if (gap >= width / 2 and recurs[place] and len(rest) >= 5) or (
-            gap >= 3 * width and (recurs[place] or (value < 0 and len(rest) >= 5))
-        ):
-            found.append(float(value))
-    others = ~np.isin(distinct, found)
-    value, rest = distinct[others][0], distinct[others][1:]
-    if value < 0 and value % 1 == 0 and len(rest) >= 5 and recurs[others][0]:
-        gap = rest[0] - value
-        # A scale may run from -1 to 5, but then -1 is a step like the others.
-        is_step = gap <= np.median(np.diff(rest)) and len(rest) < 10
-        if gap >= (rest[-1] - rest[0]) / 2 or (rest[0] >= 0 and not is_step):
-            found.append(float(value))
-    return sorted(found)
+def _check_not_a_quantity(
+    source: Source, name: str, values: np.ndarray, targets: np.ndarray
+) -> None:
+    """Shuffled numbers that tell the target may be an earlier order of the rows, or a setting."""
+    rows = np.flatnonzero(~np.isnan(values))[:SAMPLE]
+    if _COUNTER_NAME.search(name) or not 0.25 < np.mean(np.diff(values[rows]) > 0) < 0.75:
+        return
+    order = rows[np.argsort(values[rows])]
+    near, far = np.stack([order[:-1], order[1:]]), np.stack([rows[:-1], rows[1:]])
+    if np.median(unlikeness(as_scores(targets[: rows[-1] + 1]), near, far)) < 0.75:
+        source.fail(
+            "row_number",
+            f"Column {show(name)} looks like shuffled row numbers, but tells of the target. If it "
+            f"is a quantity, set {source.adding('numeric', name)}. If not, set "
+            f"{source.adding('drop', name)}.",
+        )

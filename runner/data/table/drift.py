@@ -131,7 +131,7 @@ class Drift:
                 f"Column {name} has values that training never saw in {self.unseen:,} of "
                 f"{self.rows:,} rows: {show_all(sorted(self.examples), 3)}, against "
                 f"{show_all(self.encoder.values, 3)}. Spell them as in training, or train "
-                "without it."
+                "without it. If they really are new, the model can tell nothing from them."
             )
         if self._has_other_unit():
             return "other_unit", f"{self._change_of_size()} Convert it to the unit of training."

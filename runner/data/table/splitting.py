@@ -34,7 +34,8 @@ _ID = re.compile(r".*\b(id|uuid|guid)\b.*")
 _INDIVIDUAL = re.compile(
     r"(subj|subject|patient|participant|person|individual|respondent|user|customer|client|speaker"
     r"|writer|author|player|student|employee|animal|household|session|cust|child|worker|member"
-    r"|donor|firm|company) ?(id|name|code|no|nr|nbr|num|number|key)?|[psu]?id|nr|((full|last|sur) ?)?name"
+    r"|donor|firm|company) ?(id|name|code|no|nr|nbr|num|number|key)?"
+    r"|[psu]?id|nr|((full|last|sur) ?)?name"
 )
 _MOMENT = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
 _CALENDAR = ("year|yr", "quarter", "month|mnth", "day", "hour|hr|time", "minute")
@@ -301,11 +302,13 @@ class _Neighbours:
                 )
                 return
         if not entity and self._is_in_sequence():
+            numbers = ((n, c) for n, c in self.named.items() if isinstance(c, np.ndarray))
+            counter = next((n for n, c in numbers if (np.diff(c) > 0).all()), None)
+            fix = override("data.time", counter) if counter else "data.time to a column of order"
             findings.fail(
                 "split_in_time",
                 f"{path}: rows that follow each other are nearly the same, as in a series, and a "
-                "random split parts them. Name a column of their time or order as data.time, or "
-                "one of what was measured as data.group.",
+                f"random split parts them. To score on later rows, set {fix}.",
             )
 
     def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
@@ -321,10 +324,8 @@ class _Neighbours:
         found = 0
         for name in sorted(worded, key=lambda name: not may_show_leak(name)):
             column = self.named[name]
-            if (
-                re.fullmatch("|".join([_MOMENT.pattern, *_CALENDAR]), _words(name))
-                or found == _MOST_COLUMNS
-            ):
+            is_time = self._is_dated(name) or re.fullmatch("|".join(_CALENDAR), _words(name))
+            if is_time or found == _MOST_COLUMNS:
                 continue
             if isinstance(column, Strings):
                 codes = np.where(column.blank(), -1, column.codes)
@@ -333,6 +334,11 @@ class _Neighbours:
             if np.count_nonzero(np.bincount(codes + 1)[1:] > 1) >= fewest:
                 found += 1
                 yield name, codes
+
+    def _is_dated(self, name: str) -> bool:
+        read, written = self.named[name], self.frame.columns[name]
+        is_date = isinstance(read, np.ndarray) and isinstance(written, Strings)
+        return is_date or bool(_MOMENT.fullmatch(_words(name)))
 
     def _is_entity(self, name: str, codes: np.ndarray) -> bool:
         stride = 1 + min(len(codes) // 50_000, codes.max() // 200)  # Some of many groups will do.
@@ -372,12 +378,7 @@ class _Neighbours:
         """Columns that may be the time, each with the rank of each row's moment, or -1."""
         words = {name: _words(name) for name in self.named}
         calendar = [n for part in _CALENDAR for n in words if re.fullmatch(part, words[n])]
-        dated = [
-            name
-            for name, column in self.named.items()
-            if _MOMENT.fullmatch(words[name])
-            or (isinstance(column, np.ndarray) and isinstance(self.frame.columns[name], Strings))
-        ]
+        dated = filter(self._is_dated, self.named)
         # Reading a column must not settle how the file's dates and numbers are written.
         frame = replace(self.frame, conventions=copy.deepcopy(self.frame.conventions))
         for name in list(dict.fromkeys([*dated, *calendar[:1]]))[:3]:
@@ -445,5 +446,7 @@ class _Neighbours:
         if (of_errors := float(np.median(unlikeness(errors, near, far)))) >= 0.75:
             return 1.0, features
         # A trend within each subject hides in the targets how alike their errors are.
-        is_hidden = is_individual and (1 - of_errors) * errors.var(0).sum() > scores.var(0).sum() / 10
+        is_hidden = (
+            is_individual and (1 - of_errors) * errors.var(0).sum() > scores.var(0).sum() / 10
+        )
         return min(target, of_errors) if is_hidden else target, features

@@ -97,6 +97,12 @@ def test_another_unit_stops(load, apply, small_blocks, new):
         assert len(apply(splits, table(x=new))[0]) == len(new)
 
 
+def test_another_unit_stops_though_it_begins_where_training_ended(load, apply):
+    kilograms = np.linspace(45, 100, ROWS).round(1)
+    with pytest.raises(CheckError, match="other_unit"):
+        apply(load(table(x=kilograms)), table(x=kilograms * 2.2))
+
+
 @pytest.mark.parametrize(
     ("trained", "new"),
     [
