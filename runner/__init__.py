@@ -1,7 +1,6 @@
 """An exact, fast experiment runner for PyTorch."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING
 
 from runner.version import __version__ as __version__
@@ -76,5 +75,5 @@ def __dir__() -> list[str]:
     return [*globals(), *__all__]
 
 
-if "RUNNER_SNAPSHOT" in os.environ:
-    importlib.import_module("runner.experiment.code").inherit_snapshot()
+# A notebook may import a user's module, and edit its file, long before a run stores it.
+importlib.import_module("runner.experiment.code").watch_imports()

@@ -59,7 +59,7 @@ def _retarget(node: Tree, layer: Tree, chosen: Chosen, path: KeyPath) -> None:
         if inherits_rate and "lr" in parameters:  # Spelt out, for ${optimizer.lr} and the header.
             default = parameters["lr"].default
             node["lr"] = default if isinstance(default, int | float | None) else node["lr"]
-        elif inherits_rate and not takes_any:
+        elif inherits_rate:
             del node["lr"]
     for key in node.keys() - own - set(portable):
         del node[key]

@@ -1,6 +1,7 @@
 """Stepping a learning-rate scheduler in the way that its methods ask for."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Literal, Protocol, runtime_checkable
 
@@ -82,14 +83,16 @@ class LRSchedule:
             return
         lengths = {key: value for part in parts for key, value in _lengths(part).items()}
         name, longest = type(self.scheduler).__name__, max(lengths.values(), default=0)
-        if not any(isinstance(p, tuple(_LENGTH_IN_EPOCHS)) or _takes_epochs(p) for p in parts):
+        counts = [count for part in parts for count in _counts(part)]
+        if not (counts or any(isinstance(part, tuple(_LENGTH_IN_EPOCHS)) for part in parts)):
             return
         if steps != epochs and steps in (longest, sum(lengths.values())):
             findings.decide(f"{name} is stepped after each step, as it is sized for all of them.")
             return
         # So slow a decay is made for thousands of steps.
         is_slow = not lengths and any(getattr(part, "gamma", 0) > 0.998 for part in parts)
-        if epochs is None or epochs < 1 or longest > epochs or is_slow:
+        is_unnamed = not lengths and any("epoch" not in count for count in counts)
+        if epochs is None or epochs < 1 or longest > epochs or is_slow or is_unnamed:
             given = "".join(f" ({key}={n})" for key, n in lengths.items() if n == longest)
             findings.fail(
                 "scheduler_unit",
@@ -144,8 +147,8 @@ def _lengths(scheduler: object) -> dict[str, float]:
     return {k: max(v, default=0) if isinstance(v, Iterable) else v for k, v in values.items()}
 
 
-def _takes_epochs(scheduler: object) -> bool:
-    """A LambdaLR's function says what it counts, as in `lambda epoch: ...`."""
+def _counts(scheduler: object) -> list[str]:
+    """What a LambdaLR's functions call their argument, unless that names steps or is unused."""
     functions = scheduler.lr_lambdas if isinstance(scheduler, _BY_FUNCTION) else ()
     counts = [next(iter(signature(each).parameters), "") for each in functions]
-    return any("epoch" in count for count in counts)
+    return [count for count in counts if not re.search("step|iter|batch|update|^(it|_)$", count)]

@@ -1,5 +1,6 @@
 """Mistakes in a model that give wrong numbers and no error, as a few trial rows show them."""
 
+import shlex
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,10 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from runner.common import findings
 from runner.common.deferred import is_deferred
 from runner.common.devices import autocast, map_tensors
+from runner.common.rng import fork_rng
 from runner.common.torch_compat import Args, Kwargs, uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.engine.evaluation import evaluating
-from runner.engine.task_state import keeping_attributes, task_parameters
+from runner.engine.task_state import keeping_attributes, summarise_state, task_parameters
 from runner.engine.trial import try_batch
 from runner.errors import DataError
 from runner.graph import untouched
@@ -26,11 +28,13 @@ from runner.graph.operators import operator_name, tensors_in
 from runner.loading import Loader
 from runner.loading.indexed import ArrayLoader
 from runner.loading.ready_made import BatchLoader
-from runner.tasks import CTC, Binary, Classification, MultiLabel, Task, as_result
-from runner.tasks.batches import first_rows, main_output
+from runner.tasks import CTC, Binary, Classification, MultiLabel, Regression, Task, as_result
+from runner.tasks.base import held_by
+from runner.tasks.batches import first_rows, main_output, unpack
 
 _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
+_MANY_BATCHES = 10**6 + 3
 _SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
 _SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
 _CASTS, _ID_TYPES = ("long", "int", "to", "type"), (torch.int64, torch.int32)
@@ -57,6 +61,9 @@ class _Pass(TorchFunctionMode):
         """The inputs, if a reader has standardised them."""
         self.output: Tensor | None = None
         self.ends_in: str | None = None
+        self.is_bounded = False
+        """Whether the output is a sigmoid's own result, not stretched to another range."""
+        self._sigmoid: Tensor | None = None
         self.squashed_for_loss: str | None = None
         """The sigmoid or softmax whose result went into a loss that takes logits."""
         self.lacks_logs = False
@@ -85,6 +92,7 @@ class _Pass(TorchFunctionMode):
                 with suppress(DataError):
                     self.output = main_output(output)
                     self.ends_in = self._squashed.get(self.output)
+                    self.is_bounded = bool(self.ends_in) and _is_view_of(self.output, self._sigmoid)
 
         for layer in paths:  # Through the base class, as a scripted module refuses hooks.
             nn.Module.register_forward_pre_hook(layer, enter, prepend=True)
@@ -111,8 +119,11 @@ class _Pass(TorchFunctionMode):
                 "all are ids, set data.dtype=int64. If some are, set data.scale=targets.",
             )
         for each in given if made.requires_grad and torch.is_grad_enabled() else ():
-            if isinstance(each, nn.Parameter) and each.requires_grad and each not in self._known:
-                self.strays.setdefault(each, layer)
+            if each.is_leaf and each.requires_grad and each not in self._known:
+                # A forward may well differentiate by a plain tensor of its own.
+                self.strays.setdefault(each, layer if isinstance(each, nn.Parameter) else None)
+        if name == "sigmoid":
+            self._sigmoid = made
         self._has_log |= name in _LOGS
         if name in _LOGIT_LOSSES and (last := self._squashed.get(given[0])):
             self.squashed_for_loss = last if _are_probabilities(given[0]) else None
@@ -130,7 +141,7 @@ class _Pass(TorchFunctionMode):
 
 
 def _is_view_of(tensor: Tensor, other: Tensor | None) -> bool:
-    if other is None or tensor.layout != torch.strided:
+    if other is None or not tensor.layout == other.layout == torch.strided:
         return False
     return tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
@@ -164,7 +175,8 @@ class ModelTrial:
         self.conventions = task.conventions
         """What the task has learnt from the batch."""
 
-    def check(self) -> None:
+    def check(self, evaluates: bool) -> None:
+        """`evaluates` is whether training will be interrupted to score held-out data."""
         seen = self._run(self._batch)
         if seen is None:  # The model may need a whole batch, or differentiate in its forward.
             self._batch, self._is_lean = self._whole, False
@@ -172,7 +184,12 @@ class ModelTrial:
         if seen is None:
             return  # The first step meets the same error, and reports it.
         self._check_logits(seen)
+        self._check_range(seen)
         self._check_registered(seen)
+        if has_own_batch_code(self._task) and not self._task.has_fit_step():
+            self._check_teacher()
+        if evaluates and self._task.evaluates_by_fit_batch():
+            self._check_evaluation()
         if self._has_rows and (problem := self._rows_mixed(seen)):
             findings.fail("mixed_rows", problem)
 
@@ -240,6 +257,20 @@ class ModelTrial:
                 "log_softmax, or use torch.nn.CrossEntropyLoss.",
             )
 
+    def _check_range(self, seen: _Pass) -> None:
+        task = self._task
+        if not (seen.is_bounded and isinstance(task, Regression)) or has_own_batch_code(task):
+            return
+        target = unpack(self._whole)[1]
+        # Noisy targets may stray a little from the range that the model is meant to have.
+        if isinstance(target, Tensor) and (task.scaled(target.to_dense()) - 0.5).abs().max() > 1:
+            scaled = task.mean is not None
+            findings.fail(
+                "bounded_output",
+                f"The model ends in a sigmoid, but the {'standardised ' if scaled else ''}targets "
+                "go far outside 0 to 1. Take the last sigmoid out of the model.",
+            )
+
     def _check_registered(self, seen: _Pass) -> None:
         hidden, strays = dict(_hidden_parameters(uncompiled(self._model))), seen.strays
         if hidden and hidden.keys().isdisjoint(strays) and not self._task.has_fit_step():
@@ -247,9 +278,10 @@ class ModelTrial:
         if path := next((hidden[each] for each in strays if each in hidden), None):
             findings.fail(
                 "unregistered_layer",
-                f"{path} is in a plain container, so it is neither trained nor saved. Use "
-                "nn.ModuleList, nn.ModuleDict or nn.ParameterList. If it is meant to stay fixed, "
-                "call requires_grad_(False) on it.",
+                f"{path} is {'in a plain container' if path.endswith(']') else 'a plain tensor'}, "
+                "so it is neither trained nor saved. Use nn.ModuleList, nn.ModuleDict, "
+                "nn.ParameterList or nn.Parameter. If it is meant to stay fixed, call "
+                "requires_grad_(False) on it.",
             )
         # A parameter of zeros, such as a recurrence's first state, is just a constant.
         elif layer := next((layer for each, layer in strays.items() if layer and each.any()), None):
@@ -259,6 +291,75 @@ class ModelTrial:
                 "before, so it is neither trained nor saved. Make it an attribute in __init__; "
                 "nn.LazyLinear finds its own size. If it is meant to stay fixed, call "
                 "requires_grad_(False) on it.",
+            )
+
+    def _check_teacher(self) -> None:
+        """A task's network that reads the model's inputs may be a teacher, or a second tower."""
+        model, task = uncompiled(self._model), self._task
+        trained = {each for each in task_parameters(task, model).values() if each.requires_grad}
+        parts = {
+            part: name
+            for name, part in held_by(task).items()
+            if isinstance(part, nn.Module) and not trained.isdisjoint(part.parameters())
+        }
+        if not parts:
+            return
+        read: dict[nn.Module, list[Tensor]] = {}
+
+        def note(part: nn.Module, args: Args, kwargs: Kwargs, output: ModelOutput) -> None:
+            given = list(tensors_in([args, kwargs]))
+            learns = any(each.requires_grad for each in tensors_in(output))
+            if part is model or (learns and not any(each.requires_grad for each in given)):
+                read.setdefault(part, []).extend(given)
+
+        with ExitStack() as stack:
+            for part in (model, *parts):
+                stack.enter_context(nn.Module.register_forward_hook(part, note, with_kwargs=True))
+            self._run(self._batch, training=True)
+        inputs = read.pop(model, [])
+        for part, given in read.items():
+            if any(_is_view_of(one, other) for one in given for other in inputs):
+                name = f"task.{parts[part]}"
+                findings.fail(
+                    "trained_teacher",
+                    f"{name} reads the model's inputs, as a teacher does, but would be trained "
+                    f"too. To keep it fixed, add {shlex.quote(f'freeze=[{name}]')} or call its "
+                    "eval(). To train it, make it a part of the model.",
+                )
+
+    def _check_evaluation(self) -> None:
+        """Whether a held-out batch, which goes through `fit_batch`, changes the next loss."""
+        model, task, batch = self._model, self._task, self._batch
+        changed: list[str] = []
+
+        def loss_after(held_out_batches: int) -> Tensor:
+            with self._leaving_no_trace(batch), autocast(self._precision, self._device):
+                state = summarise_state(task)
+                numbers = {name: getattr(task, name, 0) for name in changed}
+                if held_out_batches:
+                    with fork_rng(device=self._device), evaluating(model):
+                        try_batch(task, model, batch)
+                    after = summarise_state(task).items()
+                    changed[:] = [name for name, value in after if value != state.get(name)]
+                for name in changed if held_out_batches > 1 else ():
+                    # A count may matter only once it has passed a threshold.
+                    first, last = numbers.get(name), getattr(task, name, None)
+                    if type(first) is int and type(last) is int:
+                        setattr(task, name, first + (last - first) * held_out_batches)
+                return as_result(task.fit_batch(model, batch), 1).loss.detach()
+
+        differs = False
+        with suppress(Exception):  # The first step meets the same error, and reports it.
+            after_one = loss_after(1)
+            if changed and torch.allclose(plain := loss_after(0), loss_after(0)):
+                differs = not all(map(plain.allclose, (after_one, loss_after(_MANY_BATCHES))))
+        if differs:
+            findings.fail(
+                "evaluation_changes_task",
+                f"{type(task).__name__} has no evaluate_batch, so evaluation calls its fit_batch, "
+                f"which changes {', '.join(f'self.{name}' for name in changed)}, and with that "
+                "the training loss. Change such state only `if model.training`, or write an "
+                "evaluate_batch.",
             )
 
     def _rows_mixed(self, seen: _Pass) -> str | None:
@@ -370,7 +471,7 @@ def _hidden_parameters(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
     known = set(model.parameters())
 
     def search(held: object, path: str, levels: int) -> Iterator[tuple[Tensor, str]]:
-        if isinstance(held, nn.Module | nn.Parameter):
+        if isinstance(held, nn.Module) or (isinstance(held, Tensor) and held.is_leaf):
             weights = held.parameters() if isinstance(held, nn.Module) else [held]
             yield from ((w, path) for w in weights if w.requires_grad and w not in known)
         elif levels and isinstance(held, list | tuple | set | Mapping):
@@ -381,5 +482,5 @@ def _hidden_parameters(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
     for path, module in model.named_modules(prefix="model"):
         for name, held in vars(module).items():
             # An RNN's own list goes out of date when its weights are parametrized.
-            if name not in ("_modules", "_parameters", "_flat_weights"):
+            if name not in ("_modules", "_parameters", "_buffers", "_flat_weights"):
                 yield from search(held, f"{path}.{name}", 3)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.common import findings
 from runner.common.devices import map_tensors
 from runner.common.held import generator_state, is_plain, set_generator_state
 from runner.common.types import StateDict
@@ -103,10 +102,14 @@ def task_parameters(task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
 def keeping_attributes(task: Task) -> Iterator[None]:
     """For a trial batch, which must not change the task's count of batches, say."""
     attributes = dict(vars(task))
-    # Not its modules, which may be large, and which don't change in evaluation mode.
+    # Of its modules, which may be large, only the buffers.
     held = [value for value in attributes.values() if not isinstance(value, nn.Module)]
     parts = [part for part in task.stateful_parts().values() if part is not task.val_model]
-    held += [getattr(part, "__dict__", None) for part in parts if not isinstance(part, nn.Module)]
+    for part in parts:
+        if not isinstance(part, nn.Module):
+            held.append(getattr(part, "__dict__", None))
+        else:
+            held += [each._buffers for each in part.modules() if type(each._buffers) is dict]
     with Snapshot() as snapshot:
         snapshot.keep(*held)
         try:
@@ -116,37 +119,16 @@ def keeping_attributes(task: Task) -> Iterator[None]:
             vars(task).update(attributes)
 
 
-@contextmanager
-def refusing_changes(task: Task) -> Iterator[None]:
-    """Around an evaluation that falls back on the task's `fit_batch`, which may count or learn."""
-
-    def held() -> StateDict:
-        own = vars(task).items()
-        found = {name: value for name, value in own if is_plain(value)}
-        found |= {
-            name: state for name, value in own if (state := generator_state(value)) is not None
-        }
-        parts = task.stateful_parts().items()
-        found |= {name: dict(part.state_dict()) for name, part in parts if name != "val_model"}
-        return {name: _summary(value, too_large=tuple) for name, value in found.items()}
-
-    if not task.evaluates_by_fit_batch():
-        yield
-        return
-    before = held()
-    yield
-    # Assigning a class attribute's own value changes nothing.
-    of_class = {name: getattr(type(task), name, object) for name in vars(task)}
-    before = {n: _summary(value) for n, value in of_class.items() if is_plain(value)} | before
-    ours = {"carried", "held_out_rows", "conventions"}
-    changed = (n for n, value in held().items() if n not in ours and value != before.get(n, ...))
-    if name := next(changed, None):
-        findings.fail(
-            "evaluation_changes_task",
-            f"{type(task).__name__} has no evaluate_batch, so evaluation calls its fit_batch, "
-            f"which changed self.{name}. If training reads that, how often you evaluate changes "
-            "the weights. Write an evaluate_batch that leaves it alone.",
-        )
+def summarise_state(task: Task) -> dict[str, object]:
+    """A comparable summary of each attribute that a batch could change."""
+    own = vars(task).items()
+    found = {name: value for name, value in own if is_plain(value)}
+    found |= {name: state for name, value in own if (state := generator_state(value)) is not None}
+    for name, part in task.stateful_parts().items():
+        state = part.named_buffers() if isinstance(part, nn.Module) else part.state_dict().items()
+        found[name] = dict(state)
+    ours = {"carried", "held_out_rows", "conventions", "val_model"}
+    return {name: _summary(value, tuple) for name, value in found.items() if name not in ours}
 
 
 def _summary(value: object, too_large: Callable[[], object] = object) -> object:

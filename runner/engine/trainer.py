@@ -18,7 +18,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Literal, SupportsFloat, Unpack
@@ -49,7 +49,7 @@ from runner.engine.optimizers import ScheduledOptimizer, named_optimizers
 from runner.engine.scores import Scores
 from runner.engine.step import TrainStep, refuse_overflow
 from runner.engine.stopping import Stopping
-from runner.engine.task_state import HeldByTask, refusing_changes
+from runner.engine.task_state import HeldByTask
 from runner.engine.validation import Validation
 from runner.errors import ConfigError
 from runner.evaluators import Evaluator
@@ -143,7 +143,6 @@ class Trainer:
         self.stopping = Stopping(self.ranks)
         self.held_by_task = HeldByTask(self.task, self.device)
         self.changed_flags = ChangedFlags(model)
-        self._has_scored = False
         self._is_checked = run is not None  # The command checks a run before it makes its folder.
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
         """The latest rows of metrics."""
@@ -197,7 +196,12 @@ class Trainer:
             checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
             if resume is None and not self._is_checked:
                 # A task's own code may have state that no trial can put back, such as an iterator.
-                self.check(train_data, planned, tries_model=not has_own_batch_code(self.task))
+                self.check(
+                    train_data,
+                    planned,
+                    bool(val_sets),
+                    tries_model=not has_own_batch_code(self.task),
+                )
         self._is_checked = True
         with ExitStack() as cleanup:
             stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
@@ -229,7 +233,9 @@ class Trainer:
             self.status = self.stopping.status or done
         return self.metrics
 
-    def check(self, train: Loader, steps: int | None, tries_model: bool = True) -> None:
+    def check(
+        self, train: Loader, steps: int | None, evaluates: bool, tries_model: bool = True
+    ) -> None:
         """Report the mistakes that a trial batch shows. `steps` is the budget."""
         checks.check_spelling(self.task)
         check_switched(start_training(self.model, self.frozen))
@@ -244,7 +250,7 @@ class Trainer:
         if self.ranks.sharded or not tries_model:  # A model has its trial before it is sharded.
             return
         trial = ModelTrial(self.model, self.task, train, self.precision)
-        trial.check()
+        trial.check(evaluates)
         if (axis := trial.conventions.get("class_axis")) is not None:
             self.task.settle("class_axis", axis)  # A later batch's shape may not tell.
         may_skip = self.precision == "fp16" and not self.task.has_fit_step()
@@ -365,9 +371,7 @@ class Trainer:
         model = self.task.validation_model(self.model)
         self.ranks.broadcast_buffers(model)
         scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
-        watching = nullcontext() if self._has_scored else refusing_changes(self.task)
-        self._has_scored = True
-        with self.step.evaluation_weights(), watching:
+        with self.step.evaluation_weights():
             return self.ranks.with_weights(model, scoring, casts=True)
 
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:

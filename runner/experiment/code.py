@@ -53,7 +53,6 @@ class Snapshot:
         Modules that were imported from other code are set aside meanwhile. `modules` holds the
         copies' modules from one use to the next.
         """
-        watch_imports()
         used = Snapshot(self.folder.absolute(), self.home.absolute())
         before, variable = _FINDER.snapshot, os.environ.get(_VARIABLE)
         aside = {name: sys.modules.pop(name) for name in used._stale_modules()}
@@ -153,23 +152,26 @@ def write_sources(folder: Path, sources: Sources) -> None:
             partial.write_bytes(source)
 
 
-def watch_imports(*read_only: Path) -> None:
+def watch_imports() -> None:
     """From now on, note each of the user's files as it is imported: it may be edited next.
 
-    An import from one of the `read_only` folders leaves no __pycache__ there.
+    A process that was started under a snapshot goes on with it.
     """
-    _FINDER.read_only.update(read_only)
-    if _FINDER not in sys.meta_path:
-        finders: list[object] = list(sys.meta_path)
-        sys.meta_path.insert(finders.index(PathFinder), _FINDER)
+    for _, module, file in _own_modules():
+        spec = _vars(module).get("__spec__")
+        if isinstance(spec, ModuleSpec) and spec.loader_state is None:
+            spec.loader_state = _read(file)
+    finders: list[object] = list(sys.meta_path)
+    sys.meta_path.insert(finders.index(PathFinder), _FINDER)
+    if _VARIABLE in os.environ:
+        folder, _, home = os.environ[_VARIABLE].partition("\n")
+        _FINDER.snapshot = Snapshot(Path(folder), Path(home))
+        sys.path[:0] = {folder}.difference(sys.path)
 
 
-def inherit_snapshot() -> None:
-    """In a fresh process, go on with the snapshot of the one that started it."""
-    folder, _, home = os.environ[_VARIABLE].partition("\n")
-    watch_imports()
-    _FINDER.snapshot = Snapshot(Path(folder), Path(home))
-    sys.path[:0] = {folder}.difference(sys.path)
+def keep_unwritten(folder: Path) -> None:
+    """An import from this folder leaves no __pycache__ there."""
+    _FINDER.read_only.add(folder)
 
 
 class _Finder:

@@ -23,7 +23,6 @@ from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, StoreError
 from runner.experiment import (
     changes,
-    code,
     damage,
     drift,
     environment,
@@ -69,7 +68,6 @@ def _execute(
     job: Job, ranks: Ranks, output: Output, signals: Signals, checks: findings.Checks
 ) -> Result:
     run, folder = job.run, job.run.folder
-    code.watch_imports()  # A rank is a new process.
     state = latest_checkpoint(folder, ranks)
     if state is not None:
         state = cast(TrainerState, ReadOnce(state))

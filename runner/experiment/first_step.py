@@ -18,9 +18,8 @@ from runner.loading.ready_made import BatchLoader
 
 
 def try_evaluation(trainer: Trainer, training: Training) -> None:
-    """Score one batch of each set, to see that the evaluators and the task's state stand it."""
-    is_worth_it = trainer.scores.evaluators or trainer.task.evaluates_by_fit_batch()
-    if is_worth_it and (sets := training.val_sets):
+    """Score one batch of each set, to see that the evaluators stand it."""
+    if trainer.scores.evaluators and (sets := training.val_sets):
         with explaining(training.data), keeping_attributes(trainer.task):
             trainer.score(one_batch_each(sets))
 

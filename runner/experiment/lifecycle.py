@@ -267,7 +267,6 @@ def _run(
     hooks: Mapping[str, Hook] | None,
     data: object = None,
 ) -> Result:
-    code.watch_imports()
     with ExitStack() as held, output.showing_warnings():
         signals = held.enter_context(Signals())
         ranks = launch.join_launcher(held, output, signals)

@@ -74,7 +74,7 @@ class SavedRun:
             edition=edition_of(record),
             import_paths=saved.import_paths,
         )
-        code.watch_imports(folder.path)
+        code.keep_unwritten(folder.path)
         return saved
 
     def require_trust(self, unbuilt: Collection[str] = (), vouched: Config | None = None) -> None:

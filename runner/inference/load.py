@@ -1,7 +1,8 @@
 """A run's task and model with its saved weights, built without its training data."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from runner.common import findings
+from runner.common.types import StateDict
 from runner.common.words import argument
 from runner.config import Config
 from runner.distributed.ranks import Ranks
@@ -67,14 +69,20 @@ def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = Fal
     for name, value in weights_conventions(path).items():
         built.task.settle(name, value)
     trained = weights_of_task(path)
-    if not _restore_task(run, built.task, step, trained.keys()) and (
+    latest = cache(lambda: checkpoints.read_latest(run.folder.checkpoints))
+    holder: object = None
+    if _restore_task(built.task, latest, trained.keys()) and (
         scoring or _predicts_itself(built.task)
     ):
-        # A run from before the checks answers as it did.
-        with findings.allow(*[findings.ALL] if config.edition < DEFAULTS else []):
+        holder = built.task
+    is_old = config.edition < DEFAULTS  # A run from before the checks answers as it did.
+    if not is_old and built.task.restore_model(lambda: (latest() or {}).get("hooks", {})):
+        holder = model
+    if holder is not None and (latest() or {}).get("counter", {}).get("step") != step:
+        with findings.allow(*[findings.ALL] if is_old else []):
             findings.fail(
                 "task_state",
-                f"{type(built.task).__name__} has state of its own, and the run keeps none from "
+                f"{type(holder).__name__} has state of its own, and the run keeps none from "
                 f"the step of its {which} weights. Use --weights last. To keep a value with any "
                 "weights, make it a buffer of the model.",
             )
@@ -143,8 +151,8 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
     return counter
 
 
-def _restore_task(run: SavedRun, task: Task, step: int, in_weights: Set[str]) -> bool:
-    """Whether the task is as it was at `step`. Its own state is only in the latest checkpoint."""
+def _restore_task(task: Task, latest: Callable[[], StateDict | None], in_weights: Set[str]) -> bool:
+    """Whether the task has state of its own, which only the latest checkpoint holds."""
     # The weights file holds the averaged model, and torch's losses keep only their arguments.
     fixed = {
         name for name, part in vars(task).items() if type(part).__module__ == nn.L1Loss.__module__
@@ -154,12 +162,24 @@ def _restore_task(run: SavedRun, task: Task, step: int, in_weights: Set[str]) ->
         for name, state in task.state_dict().items()
         if isinstance(state, dict) and {f"task.{name}.{key}" for key in state} <= in_weights
     }
-    if not task.state_dict().keys() - fixed - {"val_model"}:
+    if not (own := task.state_dict().keys() - fixed - {"val_model"}):
+        return False
+    if (state := latest()) is None:
         return True
-    state = checkpoints.read_latest(run.folder.checkpoints)
-    if state is not None:
-        task.load_state_dict({k: v for k, v in state["task"].items() if k != "val_model"})
-    return state is not None and state["counter"]["step"] == step
+    saved, parts = state["task"], task.stateful_parts()
+    changed = [name for name in own if not _is_unchanged(parts.get(name), saved.get(name))]
+    task.load_state_dict({k: v for k, v in saved.items() if k != "val_model"})
+    return bool(changed)
+
+
+def _is_unchanged(part: object, saved: object) -> bool:
+    """Whether training has left a module as it is built, as it does a teacher."""
+    if not (isinstance(part, nn.Module) and isinstance(saved, dict)):
+        return False
+    return all(
+        isinstance(value, torch.Tensor) and key in saved and value.cpu().equal(saved[key].cpu())
+        for key, value in part.state_dict().items()
+    )
 
 
 def _predicts_itself(task: Task) -> bool:

@@ -19,7 +19,6 @@ from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import ConfigError
 from runner.experiment import changes, provenance, trust
-from runner.experiment.code import watch_imports
 from runner.experiment.environment import keys_from_environment
 from runner.experiment.lifecycle import is_requeued
 from runner.experiment.saved import SavedRun
@@ -45,7 +44,6 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
     """Start a sweep, or continue the one in `sweep.dir`. A mistake raises, and changes nothing."""
     now = datetime.now().astimezone()
     request, accepted = take_accepted(request)
-    watch_imports()
     with Signals() as signals, ExitStack() as held:
         plan = Plan(request, now)
         name, identifier = _name(plan), new_id()

@@ -321,6 +321,13 @@ class Task:
             if name in state:
                 part.load_state_dict(state[name])
 
+    def restore_model(self, hooks_state: Callable[[], StateDict]) -> bool:
+        """Outside training, give the model what `own_hooks` saved of it besides its weights.
+
+        Returns whether there is any such state. `hooks_state` reads the latest checkpoint.
+        """
+        return False
+
     def _modules(self) -> dict[str, nn.Module]:
         return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
 

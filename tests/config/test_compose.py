@@ -40,7 +40,7 @@ pytestmark = pytest.mark.usefixtures("project")
         (["+experiment=digits_ctc"], "task._target_", "runner.tasks.CTC"),
         (["experiment=digits_ctc", "trainer.steps=5"], "trainer.epochs", None),
         (["model.width=3", "model._target_=my.Net"], "model", {"_target_": "my.Net", "width": 3}),
-        (["optimizer._target_=x.Y"], "optimizer", {"_target_": "x.Y", "lr": 0.001}),
+        (["optimizer._target_=x.Y"], "optimizer", {"_target_": "x.Y"}),
         (["seed=4", "split.seed=${seed}"], "data.split.seed", 4),
     ],
 )
@@ -239,6 +239,7 @@ class Flat:
     def __init__(self, width=8, hidden=None): ...
 def plain(params, lr): ...
 def free(params): ...
+def wrapper(params, **options): ...
 """
 
 
@@ -271,6 +272,7 @@ def test_a_changed_target_keeps_the_users_arguments_that_it_takes(project):
         ("torch.optim.Adadelta", "optimizer: {lr: 0.5}", 0.5),
         ("nets.plain", "{}", 1e-3),
         ("nets.free", "{}", None),
+        ("nets.wrapper", "{}", None),
     ],
 )
 def test_an_optimizer_keeps_its_own_rate_unless_the_user_set_one(project, target, file, lr):

@@ -32,7 +32,7 @@ FILES = {
 pytestmark = pytest.mark.slow
 BASE = ["data=lab", "model=lab", "loader.batch_size=16", "trainer.epochs=2", "hooks.log.every=3"]
 BASE += ["optimizer.lr=0.01", "optimizer.weight_decay=0.1"]
-PARTS = ["task=parts", "evaluators=[classification_error]", "allow=[evaluation_changes_task]"]
+PARTS = ["task=parts", "evaluators=[classification_error]"]
 STRATEGIES = ("ddp", "fsdp")
 SAME = {
     "evaluators": [

@@ -43,6 +43,25 @@ class Shifted(runner.tasks.Classification):
 
     def finish_evaluation(self):
         return {"shift": self.shift.abs().sum(), "teacher": self.teacher.bias.sum()}
+
+class Taught(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(4, 4)
+
+class Headed(Taught):
+    def fit_batch(self, model, batch):
+        return self.loss(self.teacher(model(batch[0])), batch[1])
+
+class Counting(runner.tasks.Classification):
+    def __init__(self, halved_after: int = 0):
+        super().__init__()
+        self.seen, self.halved_after = 0, halved_after
+
+    def fit_batch(self, model, batch):
+        loss = self.loss(model(batch[0]), batch[1])
+        self.seen, self.last_loss = self.seen + 1, loss.item()
+        return loss / 2 if 0 < self.halved_after < self.seen else loss
 """
 BASE = """data._target_=late.data model._target_=late.net loader.batch_size=8 loader.shuffle=false
 trainer.epochs=3 trainer.device=cpu hooks.summary=null hooks.worst=null evaluators=[]"""
@@ -126,3 +145,29 @@ def test_a_parameter_that_no_optimizer_can_take_stops(late):
         train(f"task.loss._target_=late.Tempered {two}")
     with pytest.raises(CheckError, match=r"No optimizer can take 0\.weight"):
         train(f"{THAWED} optimizer=lbfgs optimizer.max_iter=1")
+
+
+def test_a_trainable_teacher_stops_and_a_head_does_not(project, late):
+    def values(run):
+        return {row["val/teacher"] for row in project.rows(run) if "val/teacher" in row}
+
+    with pytest.raises(CheckError, match=r"'freeze=\[task.teacher\]'"):
+        train("task._target_=late.Taught")
+    train("task._target_=late.Taught freeze=[task.teacher]", "fixed")
+    train("task._target_=late.Headed", "head")
+    assert (len(values("fixed")), len(values("head"))) == (1, 3)
+
+
+def test_evaluation_may_change_only_what_the_loss_ignores(late):
+    with pytest.raises(CheckError, match=r"changes self\.seen"):
+        train("task._target_=late.Counting task.halved_after=100")
+    train("task._target_=late.Counting", "counting")
+    train("", "plain")
+    one, two = (load_file(f"{run}/weights/last.safetensors") for run in ("counting", "plain"))
+    torch.testing.assert_close(one, two, rtol=0, atol=0)
+
+
+def test_a_fixed_teacher_is_no_state_that_the_best_weights_lack(late):
+    best = train("task._target_=late.Taught freeze=[task.teacher] monitor.mode=max").best
+    assert best["step"] < runner.evaluate("run", weights="last", quiet=True).steps
+    assert runner.evaluate("run", quiet=True).metrics["val/loss"] == best["value"]

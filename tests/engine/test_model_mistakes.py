@@ -72,7 +72,7 @@ def test_tasks_that_take_no_logits_are_left_alone():
             return super().compare(output.log(), target, weight, loss)
 
     assert not stop(ending(nn.Softmax(1)), Own())
-    assert not stop(ending(nn.Sigmoid()), Regression(), target=X[:, 0, :2])
+    assert not stop(ending(nn.Sigmoid()), Regression(), target=X[:, 0, :2].sigmoid())
     assert not stop(ending(nn.LogSoftmax(1)), Classification(nn.NLLLoss()))
     averaged = ending(lambda z: (z.log_softmax(1) + (9 * z).log_softmax(1)) / 2)
     assert not stop(averaged, Classification(nn.NLLLoss()))
@@ -225,6 +225,7 @@ def test_batch_norm_that_would_leave_evaluation_mode():
         (lambda o: lr_scheduler.CosineAnnealingLR(o, 12), "step"),
         (lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=12), "step"),
         (lambda o: lr_scheduler.MultiStepLR(o, [2, 8]), None),
+        (lambda o: lr_scheduler.LambdaLR(o, lambda x: 0.5**x), None),
         (lambda o: lr_scheduler.ExponentialLR(o, 0.9999), None),
     ],
 )
@@ -244,3 +245,18 @@ def test_a_scheduler_without_a_unit(build, unit):
         expected.step()
     assert optimizer.param_groups[0]["lr"] == plain.param_groups[0]["lr"]
     assert ("after each epoch" in "".join(said)) == (unit == "epoch")
+
+
+def test_a_final_sigmoid_that_keeps_a_regression_from_its_targets():
+    far, shares = 50 + X[:, 0, :2], X[:, 0, :2].sigmoid()
+    assert "far outside 0 to 1" in stop(ending(torch.sigmoid), Regression(), target=far)
+    assert not stop(ending(torch.sigmoid), Regression(), target=shares)
+    assert not stop(ending(lambda z: 100 * z.sigmoid()), Regression(), target=far)
+
+
+def test_a_plain_tensor_that_requires_a_gradient():
+    def scaled(scale):
+        return Net(lambda self, x: self.head(x[:, 0] * self.scale), scale=scale)
+
+    assert "model.scale is a plain tensor" in stop(scaled(torch.ones(3, requires_grad=True)))
+    assert not stop(scaled(torch.ones(3)))

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -178,3 +179,14 @@ def test_a_stored_module_may_register_its_resolver_again(project, trained):
             assert runner.rerun("a", quiet=True)["rerun"]["same_weights"]
     finally:
         OmegaConf.clear_resolver("rate")
+
+
+@pytest.mark.slow
+def test_a_notebook_that_imports_and_edits_before_its_first_run(project, trained):
+    cells = f"""
+import runner, net
+open("parts/activations.py", "w").write("never imported")
+runner.train({[*WORDS, "run.dir=a"]}, quiet=True)
+"""
+    subprocess.run([sys.executable, "-c", cells], check=True)
+    assert "relu" in Path("a/code/parts/activations.py").read_text()

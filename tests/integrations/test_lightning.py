@@ -193,3 +193,37 @@ def test_what_is_not_supported_is_named_before_training(project, lab, body, more
     with pytest.raises(ValueError, match=message):
         train("odd.Odd", *more)
     assert not Path("run").exists()
+
+
+SIGNED = """
+import lightning, torch
+
+class Signed(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.sign = torch.nn.Parameter(torch.ones(())), -1
+
+    def training_step(self, batch, index):
+        self.sign = 1
+        return self.weight**2
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.sign * self.weight)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["sign"] = self.sign
+
+    def on_load_checkpoint(self, checkpoint):
+        self.sign = checkpoint["sign"]
+"""
+
+
+def test_eval_restores_what_on_save_checkpoint_added(project, lab):
+    project.write("signed.py", SIGNED)
+    trained = train("signed.Signed", "monitor.mode=max").metrics["val/loss"]
+    assert runner.evaluate("run", weights="last", quiet=True).metrics["val/loss"] == trained > 0
+    with pytest.raises(runner.errors.UserError, match="Signed has state of its own"):
+        runner.evaluate("run", quiet=True)

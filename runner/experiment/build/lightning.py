@@ -47,8 +47,6 @@ def connect(
     task.attach(model, around, device, ranks)
     name, own = type(model).__name__, own_methods(model)
     if data is None:
-        if "on_load_checkpoint" in own:
-            warn(f"Only a resume calls {name}.on_load_checkpoint. Here, only weights are loaded.")
         return
     if not any(word.startswith("task=") for word in config.overrides):
         findings.decide(f"{name} is a LightningModule, so it trains with task=lightning.")

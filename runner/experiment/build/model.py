@@ -30,6 +30,7 @@ from runner.integrations.hf.lora import leave_out_own_bases
 from runner.store.records import Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Regression, Task
+from runner.tasks.base import held_by
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,9 @@ def _freeze(model: nn.Module, task: Task, patterns: list[str]) -> list[nn.Module
     frozen = matching(patterns, [*weights, *dict(model.named_buffers())], "freeze")
     for name in frozen & weights.keys():
         weights[name].requires_grad_(False)
+    for name, part in held_by(task).items():
+        if isinstance(part, nn.Module) and f"task.{name}" in patterns:
+            part.eval()  # A frozen teacher keeps its statistics, and has no dropout.
     if not any(weight.requires_grad for weight in model.parameters()):
         advice = "Take some patterns out of `freeze`." if patterns else "Give it parameters."
         raise ConfigError(f"The model has nothing to train. {advice}")

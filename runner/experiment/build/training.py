@@ -77,7 +77,9 @@ class Training:
         )
         self._check_users_of_monitor(trainer)
         if self.is_new:
-            trainer.check(self.data.loaders["train"], settings.facts.total_steps)
+            trainer.check(
+                self.data.loaders["train"], settings.facts.total_steps, bool(self.val_sets)
+            )
         return trainer
 
     @property
@@ -194,7 +196,7 @@ def _shard(
     task, model = components.task, components.model
     task.prepare(model, components.device)
     if hooks is not None:
-        ModelTrial(model, task, data.loaders["train"]).check()
+        ModelTrial(model, task, data.loaders["train"]).check(bool(data.of_split("val")))
     for hook in (hooks or {}).values():
         if isinstance(hook, Summary):
             hook.summarise(model, task, data.loaders["train"])

@@ -1,13 +1,13 @@
 """The task that leaves the steps and the optimizers to a LightningModule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from runner.common import findings
-from runner.common.types import Batch
+from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
 from runner.engine.step import TrainStep
@@ -59,6 +59,17 @@ class LightningTask(Task):
         if not self._driver.updates.optimizers:
             raise ConfigError("A LightningModule makes its own optimizers, so give no other.")
         return [FitEvents(self._driver)]
+
+    def restore_model(self, hooks_state: Callable[[], StateDict]) -> bool:
+        driver = self._driver
+        if not {"on_save_checkpoint", "on_load_checkpoint"} <= driver.own:
+            return False
+        if (saved := hooks_state().get("task.fit_events")) is None:
+            return True
+        if has_state := bool(saved["added"].keys() - {"epoch", "global_step"}):
+            weights = {"state_dict": driver.module.state_dict()}
+            driver.call("on_load_checkpoint", saved["added"] | weights)
+        return has_state
 
     def fit_step(self, model: nn.Module, step: TrainStep) -> None:
         driver, counter = self._driver, self.counter
