@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -57,6 +58,27 @@ def find_overlaps(held: np.ndarray, trained: np.ndarray) -> np.ndarray | None:
         if is_most and 4 * len(_continuations(ours[:, ::-1], theirs, fewest)) < len(pairs):
             return np.array(pairs).T
     return None
+
+
+def find_near_copies(columns: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Pairs of rows that are all but equal, if many are, and pairs that are only neighbours."""
+    varied = (column for column in columns if len(np.unique(column[:2000])) >= 30)
+    if len(chosen := list(islice(varied, _NARROW))) < 6 or len(chosen[0]) < 100:
+        return None
+    random = np.random.default_rng(0)
+    rows = random.choice(len(chosen[0]), min(len(chosen[0]), 8000), replace=False)
+    x = standardised(np.column_stack([column[rows] for column in chosen])).astype(np.float32)
+    # Where the columns follow from a few causes, any row has a very close neighbour.
+    if x.shape[1] ** 2 < 4 * np.square(x.T @ x / len(x)).sum():
+        return None
+    distances = np.square(x).sum(1) - 2 * x[:200] @ x.T
+    np.fill_diagonal(distances, np.inf)
+    nearest, further = np.argpartition(distances, [0, 30])[:, [0, 30]].T
+    close, apart = (np.median(np.abs(x[:200] - x[other]), 1) for other in (nearest, further))
+    if (is_twin := close < apart / 5).mean() < 0.25:
+        return None
+    near, far = (rows[np.stack([np.arange(len(other)), other])] for other in (nearest, further))
+    return near[:, is_twin], far[:, is_twin]
 
 
 def _steps(windows: np.ndarray, axis: int) -> np.ndarray:

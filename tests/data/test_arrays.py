@@ -325,3 +325,12 @@ def test_new_arrays_in_another_unit_stop(save, shape):
         with findings.recording() as found:
             list(reader.inputs(save(f"times{int(factor * 10)}", x=x * factor), 50))
         assert [check for check, _ in found if check] == ["other_unit"] * (factor not in (0.5, 2))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_column_that_counts_sorted_rows_stops(save, is_sorted):
+    random = np.random.default_rng(0)
+    x, y = np.column_stack([random.random(200), np.arange(200)]), random.integers(2, size=200)
+    with findings.recording() as found:
+        load_arrays(save(x=x, y=np.sort(y) if is_sorted else y))
+    assert [check for check, _ in found if check] == ["row_number"] * is_sorted

@@ -122,6 +122,35 @@ def test_a_category_or_an_id_that_nothing_betrays_is_no_entity(random, name, dro
     assert table(task="regression", drop=drop)[1] == {}
 
 
+@pytest.mark.parametrize(
+    ("kind", "fix"), [("stamped", "data.drop=at"), ("noisy", "data.group=at"), ("blobs", None)]
+)
+def test_near_copies_stop_and_the_fix_keeps_them_together(random, kind, fix):
+    who = random.permutation(np.repeat(np.arange(100), random.geometric(0.2, 100)))
+    who = who % 8 if kind == "blobs" else who
+    x = random.normal(size=(100, 12))[who]
+    x += random.normal(size=x.shape) / 20 * (kind != "stamped")
+    at = 7 * who if kind == "noisy" else random.random(len(who))
+    write("t.csv", x, at=at, y=random.integers(2, size=100)[who])
+    failed = table()[1]
+    assert failed["split_entities"].endswith(f"{fix}.") if fix else not failed
+    if fix:
+        splits, failed = table(**{"drop" if kind == "stamped" else "group": "at"})
+        assert not failed
+        assert not set(who[lines(splits)]) & set(np.delete(who, lines(splits)))
+
+
+def test_a_dropped_date_is_still_a_clock(random):
+    days = np.datetime64("2022-01-01") + np.arange(400)
+    write(
+        "t.csv",
+        random.normal(size=(400, 1)).cumsum(0),
+        Tag=days,
+        y=random.normal(size=400).cumsum(),
+    )
+    assert "data.time=Tag" in table(task="regression", drop="Tag")[1]["split_in_time"]
+
+
 @pytest.mark.parametrize("spread", [0, 1])
 def test_subjects_are_found_beneath_a_trend_within_each(random, spread):
     who, dose = np.divmod(np.arange(200), 10)

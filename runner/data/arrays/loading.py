@@ -13,6 +13,7 @@ from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.preprocessing import ArrayPreprocessing
 from runner.data.arrays.scaling import Scaling
 from runner.data.arrays.targets import FORMS
+from runner.data.leaks import as_scores, unlikeness
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.errors import warn
 
@@ -71,6 +72,8 @@ def load_arrays(
         inputs=[x.values],
     )
 
+    if dtype.startswith("float") and len(rows) > 1:
+        _check_row_numbers(x, y)
     is_quantity = dtype.startswith("float") and x.values.dtype.kind != "b"
     old, train = inherited.preprocessing(ArrayPreprocessing), rows["train"]
     if is_quantity and not form.shares_ids_with_inputs:
@@ -97,6 +100,23 @@ def load_arrays(
         fingerprint=_fingerprint(parts),
         vouched=list(rows),
     )
+
+
+def _check_row_numbers(x: Array, y: Array) -> None:
+    """In rows that are sorted by their target, a column that counts them gives it away."""
+    if x.values.ndim != 2 or x.values.shape[1] < 2 or len(x.values) < 100 or y.values.ndim > 2:
+        return
+    if len(counters := np.flatnonzero((np.diff(x.values[:100], axis=0) == 1).all(0))) != 1:
+        return
+    rows = np.arange(len(y.values))[:: 1 + len(y.values) // 2000]
+    places = np.arange(len(rows))
+    near, far = (np.stack([places, np.roll(places, by)]) for by in (1, len(rows) // 3))
+    if np.median(unlikeness(as_scores(np.asarray(y.values[rows])), near, far)) < 0.75:
+        findings.fail(
+            "row_number",
+            f"Column {counters[0]} of {x.where} counts the rows, whose order tells of the target. "
+            f"Save np.delete(x, {counters[0]}, axis=1).",
+        )
 
 
 def _fitted(

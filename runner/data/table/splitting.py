@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 from runner.common import findings
 from runner.common.patterns import fixed_folder
 from runner.common.words import counted, override
-from runner.data.leaks import MUCH, Input, as_scores, standardised, unlikeness
+from runner.data.leaks import MUCH, Input, as_scores, find_near_copies, standardised, unlikeness
 from runner.data.splits import SPLITS, SplitPlan
 from runner.data.table.arrow import Strings, to_numpy
 from runner.data.table.collect import read_frame
+from runner.data.table.dates import read_date
 from runner.data.table.frame import Column, Frame
 from runner.data.table.names import show, show_all
 from runner.data.table.options import Dialect
@@ -128,6 +129,11 @@ def _as_input(column: Column, is_text: bool, is_all: bool) -> Input:
     is_text = is_text or sum(each.count(" ") for each in some) >= 4 * len(some)
     is_content = is_text and (is_all or 10 * len(column.values) > len(column))  # Not place names.
     return column.codes.tolist() if is_content else column.codes
+
+
+def _are_equal(column: Column, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    values = column.codes if isinstance(column, Strings) else column
+    return np.isclose(values[first], values[second], 0, 0, equal_nan=True)
 
 
 def _may_be_numbering(numbers: np.ndarray) -> bool:
@@ -310,6 +316,31 @@ class _Neighbours:
                 f"{path}: rows that follow each other are nearly the same, as in a series, and a "
                 f"random split parts them. To score on later rows, set {fix}.",
             )
+        elif not entity and (remedy := self._near_copies()):
+            findings.fail(
+                "split_entities",
+                f"{path}: many rows are nearly copies of another, target and all, and a random "
+                f"split parts them. {remedy}",
+            )
+
+    def _near_copies(self) -> str | None:
+        """The fix, if rows have twins that no id was found for."""
+        numbers = (c for c in self.columns.values() if isinstance(c, np.ndarray))
+        if (pairs := find_near_copies(numbers)) is None:
+            return None
+        near, far = (each[:, ~self._are_copies(*pairs[0])] for each in pairs)
+        if (
+            near.shape[1] < 25
+            or self._compare("", near, far, np.arange(len(self.frame)) % 4)[0] > 0.5
+        ):
+            return None
+        same = {name: _are_equal(column, *near).mean() for name, column in self.named.items()}
+        if 0 < len(differ := [name for name in self.columns if same[name] < 0.9]) <= 2:
+            drop = self.frame.source.adding("drop", *differ)
+            return f"They differ only in {show_all(differ)}. To keep them together, set {drop}."
+        keys = (n for n in same if same[n] > 0.9 and _are_equal(self.named[n], *far).mean() < 0.1)
+        fix = override("data.group", key) if (key := next(keys, None)) else "data.group to their id"
+        return f"To keep them together, set {fix}."
 
     def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
         """Columns whose values recur, with a number for each value and -1 for none."""
@@ -338,6 +369,8 @@ class _Neighbours:
     def _is_dated(self, name: str) -> bool:
         read, written = self.named[name], self.frame.columns[name]
         is_date = isinstance(read, np.ndarray) and isinstance(written, Strings)
+        if isinstance(read, Strings) and name not in self.columns:
+            is_date = any(map(read_date, read.values[:3].to_pylist()))
         return is_date or bool(_MOMENT.fullmatch(_words(name)))
 
     def _is_entity(self, name: str, codes: np.ndarray) -> bool:
@@ -413,9 +446,7 @@ class _Neighbours:
         return None
 
     def _are_copies(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        values = (c.codes if isinstance(c, Strings) else c for c in self.columns.values())
-        same = (np.isclose(v[first], v[second], 0, 0, equal_nan=True) for v in values)
-        return np.logical_and.reduce(list(same))
+        return np.logical_and.reduce([_are_equal(c, first, second) for c in self.columns.values()])
 
     def _compare(
         self, name: str, near: np.ndarray, far: np.ndarray, folds: np.ndarray
