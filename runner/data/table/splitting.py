@@ -400,10 +400,13 @@ class _Neighbours:
         """Whether the file's order is a clock, along which the features wander with the target."""
         wandering = 0
         for column in self.columns.values():
-            if isinstance(column, np.ndarray) and len(steps := np.diff(column[:_PAIRS])) >= 50:
-                # A sorted column only rises, and one of a grid mostly stands still.
+            head = column[:_PAIRS]
+            if isinstance(head, np.ndarray) and len(head := head[~np.isnan(head)]) >= 50:
+                # A sorted column only rises, and one of a grid mostly stands still. In a table that
+                # is sorted by kind, ten steps lead no further than one.
+                steps, strides = np.diff(head), head[10:] - head[:-10]
                 is_rough = min(np.mean(steps > 0), np.mean(steps < 0)) > 0.2
-                wandering += is_rough and np.nanvar(steps) < np.nanvar(column[:_PAIRS]) / 2
+                wandering += bool(is_rough and steps.var() < strides.var() / 3)
         is_most = wandering >= max(3, len(self.columns) / 2)
         return is_most and self._series("", np.arange(len(self.frame))) is not None
 
