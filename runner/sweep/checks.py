@@ -98,8 +98,15 @@ def _definition_of_loss(config: Config, metric: str) -> Tree:
     if is_own and (is_training or getattr(kind, "evaluate_batch", None) is Task.evaluate_batch):
         # The task's own code gives the loss, so any of its own arguments may weigh a term.
         usual = parameters_of(Task)[0].keys() - {"loss"}
+        usual |= _names_in(kind, "own_optimizers", "fit_step") - _names_in(kind, "fit_batch")
         return scale | {"task": {key: task[key] for key in task.keys() - usual}}
     return scale | {"task.loss": task.get("loss")}
+
+
+def _names_in(kind: object, *methods: str) -> set[str]:
+    """The attributes that these methods read."""
+    found = (getattr(getattr(kind, name, None), "__code__", None) for name in methods)
+    return {name for code in found if code for name in code.co_names}
 
 
 def _check_types(config: Config, key: str, node: Tree) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+import torch
 from torch import Tensor, nn
 
 from runner.common.containers import moves_itself
@@ -70,7 +71,8 @@ def first_rows(batch: Batch, count: int) -> Batch:
     if type(batch) not in (dict, list, tuple):
         return batch
     parts = list(batch.values()) if type(batch) is dict else batch
-    is_flat = all((type(part) is Tensor and part.dim()) or is_text(part) for part in parts)
+    dense = (type(part) is Tensor and part.dim() and part.layout == torch.strided for part in parts)
+    is_flat = all(is_dense or is_text(part) for is_dense, part in zip(dense, parts, strict=True))
     if not is_flat or len({len(part) for part in parts}) != 1:
         return batch
     cut = [part[:count] for part in parts]

@@ -309,3 +309,18 @@ def test_a_stream_stops_only_if_a_split_was_asked_for(project):
     with pytest.raises(findings.CheckError, match=r"allow=\[uncut_stream\]"):
         runner.train([*words, "split.test=0.1"], quiet=True)
     assert "val/loss" not in runner.train(words, quiet=True).metrics
+
+
+@pytest.mark.parametrize("role", ["group", "time"])
+def test_copies_under_another_group_or_time_are_not_scored(random, role):
+    def read(copied):
+        x, y = random.normal(size=(300, 8)), random.integers(0, 2, 300)
+        rows = np.concatenate([np.arange(300), np.tile(np.arange(100), 5)[:copied]])
+        write("t.csv", x[rows], y=y[rows], key=np.arange(len(rows)))
+        return table(**{role: "key"}, drop="key")
+
+    splits, failed = read(30)
+    trained = {tuple(splits.train[n][0].tolist()) for n in range(len(splits.train))}
+    assert not failed and len(splits.val) > 30
+    assert trained.isdisjoint(tuple(splits.val[n][0].tolist()) for n in range(len(splits.val)))
+    assert "split.copies=apart" in read(500)[1]["held_out_copies"]

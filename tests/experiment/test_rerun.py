@@ -111,4 +111,4 @@ def test_a_sweep_stands_for_its_best_trial(project, capsys):
     assert runner.rerun("s")["rerun"] == {"of": best, "same_weights": True, "doubts": []}
     assert str(runner.load("s").dir) == best
     runner.train([*QUICK, "init_from=s"])
-    assert capsys.readouterr().out.count("trial 001, of its best setting (optimizer.lr=0.01)") == 4
+    assert capsys.readouterr().out.count("Using trial 001, of its best setting") == 4

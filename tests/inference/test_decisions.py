@@ -12,7 +12,7 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
 import runner
-from runner.errors import ConfigError, DataError, RunnerWarning, UserError
+from runner.errors import ConfigError, DataError, UserError
 from runner.evaluators import ClassificationError, ConfusionMatrix, PrecisionRecall
 
 pytestmark = pytest.mark.slow
@@ -91,7 +91,7 @@ def test_a_threshold_on_two_columns_is_that_on_the_second(kind):
     assert one.compute() == two.compute()
     with pytest.raises(DataError, match="expected probabilities"):
         two.update(torch.tensor([[-2.0, 3.0]]), torch.tensor([1]))
-    with pytest.warns(RunnerWarning, match="no effect on 3 classes"):
+    with pytest.raises(ValueError, match="no effect on 3 classes"):
         kind(threshold=0.8).update(torch.eye(3), torch.arange(3))
 
 

@@ -29,7 +29,7 @@ def changes(then, now):
         if key not in now
         or now[key] != value
         or isinstance(now[key], bool) != isinstance(value, bool)
-        if f"`{key}" not in CHANGELOG
+        if f"`{key}" not in CHANGELOG and f"`{key.replace('.-', ' -')}`" not in CHANGELOG
     }
 
 

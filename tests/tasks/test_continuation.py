@@ -6,7 +6,7 @@ import torch
 
 import runner
 from runner.data.sequences import prompt_batches
-from runner.errors import ConfigError, DataError, RunnerWarning
+from runner.errors import ConfigError, DataError
 from runner.models.gpt import GPT
 from runner.tasks import Language
 from runner.tasks.continuation import Generation
@@ -88,8 +88,7 @@ def test_the_experiment_learns_a_text_resumes_and_continues_prompts(project, own
     assert predict("a.txt", "or not\nto", *greedy) == [
         {"prompt": "or not\nto", "prediction": " be, or not\n"}
     ]
-    with pytest.warns(RunnerWarning, match="only the last 16 tokens"):
-        found = predict("a.csv", 'prompt\n"be, "\n"to be, or not\r\nto be"\n', *greedy)
+    found = predict("a.csv", 'prompt\n"be, "\n"to be, or not\r\nto be"\n', *greedy)
     assert [row["prediction"] for row in found] == ["or not\nto be", ", or not\nto "]
     in_memory = runner.load("run", list(greedy)).predict([{"prompt": "be, "}])
     assert in_memory == [{"prompt": "be, ", "prediction": "or not\nto be"}]

@@ -33,7 +33,7 @@ from runner.data.table.tokens import TokenPreprocessing, Tokens
 from runner.errors import ConfigError
 from runner.integrations.hf.processors import keeps_processor
 
-VERSION = 11
+VERSION = 12
 """Raised whenever the same file and settings would be prepared differently."""
 
 

@@ -15,7 +15,15 @@ import pyarrow.compute as pc
 from runner.common import findings
 from runner.common.patterns import fixed_folder
 from runner.common.words import counted, override
-from runner.data.leaks import MUCH, Input, as_scores, find_near_copies, standardised, unlikeness
+from runner.data.leaks import (
+    MUCH,
+    Input,
+    as_scores,
+    find_copies,
+    find_near_copies,
+    standardised,
+    unlikeness,
+)
 from runner.data.splits import SPLITS, SplitPlan
 from runner.data.table.arrow import Strings, to_numpy
 from runner.data.table.collect import read_frame
@@ -64,18 +72,53 @@ def split_rows(
     """
     _check_parts(frame.source.path)
     labels = targets if targets is not None and targets.ndim == 1 else None  # Class ids.
-    if name := roles.time:
-        times = _times(frame, name, columns)
-        parts = by_time(frame, name, times, plan, given)
-        return _new_groups(frame, roles.group, times, parts, plan, given) if roles.group else parts
-    if roles.group:
-        return by_group(frame, roles.group, plan, labels, given)
     inputs = [_as_input(c, n in texts, len(texts) == len(columns)) for n, c in columns.items()]
+    if roles.time or roles.group:
+        parts = _by_roles(frame, roles, plan, labels, given, columns)
+        if plan.copies == "together" and len(parts) > 1 and inputs:
+            _leave_out_copies(parts, inputs if targets is None else [*inputs, targets])
+        return parts
     has_val, has_test = "val" in given, "test" in given
     parts = plan.split(len(frame), labels, has_val=has_val, has_test=has_test, inputs=inputs)
     if targets is not None and len(parts) > 1:
         _Neighbours(frame, roles, columns, texts, targets).check()
     return parts
+
+
+def _by_roles(
+    frame: Frame,
+    roles: Roles,
+    plan: SplitPlan,
+    labels: np.ndarray | None,
+    given: set[str],
+    columns: dict[str, Column],
+) -> Parts:
+    if roles.time is None:
+        return by_group(frame, str(roles.group), plan, labels, given)
+    times = _times(frame, roles.time, columns)
+    parts = by_time(frame, roles.time, times, plan, given)
+    return _new_groups(frame, roles.group, times, parts, plan, given) if roles.group else parts
+
+
+def _leave_out_copies(parts: Parts, values: list[Input]) -> None:
+    """A copy under another group or time can't move to training, so it isn't scored."""
+    if (originals := find_copies(values)) is None:
+        return
+    for name in sorted(parts.keys() - {"train"}):
+        rows = parts[name]
+        is_copy = np.isin(originals[rows], originals[parts["train"]])
+        found = (
+            f"{int(is_copy.sum()):,} of the {len(rows):,} {name} rows are copies of training rows"
+        )
+        if is_copy.mean() > 0.5:
+            findings.fail(
+                "held_out_copies",
+                f"{found}, in another group or at another time. Remove them, or if new rows will "
+                "repeat old ones too, set split.copies=apart.",
+            )
+        elif is_copy.any():
+            findings.decide(f"{found}, and are left out.")
+            parts[name] = rows[~is_copy]
 
 
 def vouched_splits(files: Mapping[str, Path]) -> list[str]:
