@@ -156,6 +156,8 @@ def own_errors(table: Table, folder: Path, run: Path, overrides: list[str]) -> t
     runner = [sys.executable, "-m", "runner"]
     data = [f'data.path="{folder / "train.csv"}"', f'data.target="{table.target}"']
     words = ["model=tabular", "data=table", *data, f"task={TASKS[table.error]}", *overrides]
+    if folder.name in TUNED_ON:  # Their test rows are random ones, also in a time series.
+        words.append("allow=[split_in_time]")
     took = measure([*runner, "train", *words, f"run.dir={run.name}"], run.parent)
     seconds = f"{took.seconds:.0f} | {took.cpu_seconds:.0f}"
     measure([*runner, "predict", run.name, folder / "test.csv", "-o", f"{run}.csv"], run.parent)

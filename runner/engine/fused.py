@@ -35,10 +35,15 @@ class Scaling(TypedDict, total=False):
     found_inf: Tensor
 
 
-class Lean(Optimizer):
+class Unwrapped(Optimizer):
+    """Without the wrappers that import torch._dynamo, which takes over a second."""
+
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)
     load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+
+
+class Lean(Unwrapped):
     moments: ClassVar[tuple[str, ...]]
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]

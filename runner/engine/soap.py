@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from runner.common.types import StateDict
+from runner.engine.fused import Unwrapped
 from runner.errors import ArgumentError, ConfigError
 
 _WIDEST = 320
@@ -16,7 +16,7 @@ _EARLY_REFRESHES = (1, 3, 7, 13)
 _FIRST_DAMPING, _DAMPING_DECAY = 10.0, 1 / 256
 
 
-class SOAP(Optimizer):
+class SOAP(Unwrapped):
     """One-sided SOAP, with an average of the weights to evaluate and save.
 
     A matrix, or a stack of matrices, is rotated along its inputs (the last axis), or along its

@@ -2,6 +2,7 @@
 
 from collections.abc import Sized
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -61,6 +62,6 @@ def _inputs(splits: Splits) -> Tensor:
             "model=tabular needs samples of (features, target), with the features in one tensor, "
             "as data=table gives them. Choose other data, or another model."
         )
-    if not sample.inputs.isfinite().all():
+    if not torch.stack(sample.inputs.aminmax()).isfinite().all():
         raise DataError("The training features have NaN or infinity. Replace or drop those values.")
     return sample.inputs
