@@ -456,6 +456,8 @@ def _has_rows_first(batch: Batch, rows: int, loader: Loader) -> bool:
     parts = list(tensors_in(batch))
     if not parts or any(part.is_nested or part.shape[:1] != (rows,) for part in parts):
         return False
+    if any(part.layout != torch.strided for part in parts):  # Their rows can't be indexed.
+        return False
     if isinstance(loader, BatchLoader):  # It takes the first axis for the rows, whatever that is.
         if getattr(loader.source, "collate_fn", None) is default_collate:
             return True

@@ -105,18 +105,19 @@ def keeping_attributes(task: Task) -> Iterator[None]:
     # Of its modules, which may be large, only the buffers.
     held = [value for value in attributes.values() if not isinstance(value, nn.Module)]
     parts = [part for part in task.stateful_parts().values() if part is not task.val_model]
-    for part in parts:
-        if not isinstance(part, nn.Module):
-            held.append(getattr(part, "__dict__", None))
-        else:
-            held += [each._buffers for each in part.modules() if type(each._buffers) is dict]
+    held += [getattr(part, "__dict__", None) for part in parts if not isinstance(part, nn.Module)]
+    layers = (each for part in parts if isinstance(part, nn.Module) for each in part.modules())
+    buffers = [(each, *named) for each in layers for named in each.named_buffers(recurse=False)]
     with Snapshot() as snapshot:
-        snapshot.keep(*held)
+        snapshot.keep(*held, *(buffer for _, _, buffer in buffers))
         try:
             yield
         finally:
             vars(task).clear()
             vars(task).update(attributes)
+            for layer, name, buffer in buffers:
+                if getattr(layer, name) is not buffer:
+                    setattr(layer, name, buffer)
 
 
 def summarise_state(task: Task) -> dict[str, object]:

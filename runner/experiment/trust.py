@@ -24,7 +24,7 @@ from runner.common.yaml_files import BUILT_IN
 from runner.config.arguments import parameters_of, wants_callable
 from runner.errors import StoreError, UserError
 from runner.experiment.changes import is_location
-from runner.store.migrations import predates_trust
+from runner.store.migrations import edition_of, predates_checks
 from runner.store.records import RunRecord
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import SweepRecord
@@ -181,7 +181,7 @@ def _lies_where_made(folder: Path, record: Mapping[str, object]) -> bool:
         oldest = min((each.lstat() for each in folder.iterdir()), key=lambda each: each.st_ctime)
         began = datetime.fromisoformat(str(record["created"])).timestamp()
         return (
-            predates_trust(record)
+            predates_checks(edition_of(record))
             and Path(str(first)) in (folder, folder.resolve())
             and (os.name != "posix" or oldest.st_uid == os.getuid())
             and abs(oldest.st_ctime - began) < _SECONDS_TO_START

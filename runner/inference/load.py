@@ -24,7 +24,7 @@ from runner.experiment.inputs import InputsRecord
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
-from runner.store.migrations import DEFAULTS
+from runner.store.migrations import predates_checks
 from runner.store.records import Runtime
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Task
@@ -75,7 +75,7 @@ def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = Fal
         scoring or _predicts_itself(built.task)
     ):
         holder = built.task
-    is_old = config.edition < DEFAULTS  # A run from before the checks answers as it did.
+    is_old = predates_checks(config.edition)  # Such a run answers as it did.
     if not is_old and built.task.restore_model(lambda: (latest() or {}).get("hooks", {})):
         holder = model
     if holder is not None and (latest() or {}).get("counter", {}).get("step") != step:

@@ -3,11 +3,12 @@
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from runner.common.findings import ALL
 from runner.common.trees import ABSENT, Tree, assign, copy_tree, lookup, subtree
 from runner.common.yaml_files import BUILT_IN, read_yaml
+from runner.store.records import RunRecord, Runtime
 
 DEFAULTS = 3
 """The edition of the built-in defaults. run.json and sweep.json record it."""
@@ -59,9 +60,14 @@ def edition_of(record: Mapping[str, object]) -> int:
     return int(str(record.get("defaults", 1)))
 
 
-def predates_trust(record: Mapping[str, object]) -> bool:
-    """Whether its release left no note in the cache that this user made it."""
-    return edition_of(record) <= 2
+def predates_checks(edition: int) -> bool:
+    """Whether it is of release 0.1.0, which checked, inherited and remembered nothing."""
+    return edition <= 2
+
+
+def upgraded_runtime(record: RunRecord) -> Runtime:
+    """A run from before there was packing goes on without it."""
+    return cast(Runtime, {"packing": {}, **record})
 
 
 def split_names(stored: Iterable[str]) -> list[str]:
@@ -113,7 +119,7 @@ def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
             restore.callback(setattr, function, attribute, getattr(function, attribute))
             setattr(function, attribute, value)
 
-        if edition < DEFAULTS and not str(data["_target_"]).startswith("runner."):
+        if predates_checks(edition) and not str(data["_target_"]).startswith("runner."):
             plan = pkgutil.resolve_name("runner.data.splits.SplitPlan").__init__
             replace(plan, "__defaults__", (*plan.__defaults__[:-1], "apart"))
             for old in reversed(_OLD_DEFAULTS):

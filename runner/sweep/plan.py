@@ -16,7 +16,7 @@ from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError, did_you_mean
-from runner.store.migrations import DEFAULTS, old_defaults
+from runner.store.migrations import DEFAULTS, old_defaults, predates_checks
 from runner.store.sweep_records import Request
 from runner.sweep import limits
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
@@ -78,11 +78,11 @@ class Plan:
         self._parsed: dict[str, Override] = {}
         name = None if files and (files / "config.yaml").exists() else request["config_name"]
         self._new_composer = partial(Composer, files or request["config_dir"], name, now)
-        self.composer = self._new_composer(keeps_arguments=edition >= DEFAULTS)
+        self.composer = self._new_composer(keeps_arguments=not predates_checks(edition))
         self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
         self.config = self.compose(next(self.space.iter_examples()))
         """That of one setting. What holds for the whole sweep is read from it."""
-        if edition >= DEFAULTS and (common := self._common_loss()):
+        if not predates_checks(edition) and (common := self._common_loss()):
             self.fixed.append(common)
             self.config = self.compose(next(self.space.iter_examples()))
         self.options = self.config.settings.sweep
@@ -110,7 +110,7 @@ class Plan:
         return self._composed(self.parse(words), words).changed({"run.dir": literal})
 
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
-        with findings.allow(*[findings.ALL] if self.edition < DEFAULTS else []):
+        with findings.allow(*[findings.ALL] if predates_checks(self.edition) else []):
             config = self.composer.compose_parsed(overrides, words)
         older = old_defaults(config.tree, self.edition)
         return replace(config.with_defaults(older), edition=self.edition) if older else config

@@ -17,7 +17,7 @@ MAY_WAIT = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rules", ["cuda", pytest.param("mps", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rules", ["cuda", "mps"])
 def test_a_device_gives_what_the_cpu_does_and_a_step_waits_for_nothing(project, rules):
     for name in ("table", "images", "text", "ctc", "hf"):
         shutil.copytree(HERE.parent / "stored/format-1" / name, name)

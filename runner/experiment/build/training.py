@@ -35,6 +35,7 @@ from runner.graph import untouched
 from runner.hooks.summary import Summary
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
+from runner.store.migrations import upgraded_runtime
 from runner.store.records import Runtime
 from runner.tasks import Task
 
@@ -156,8 +157,7 @@ def build_training(
     if facts and (old := WarmStart.of(config)):
         facts |= old.facts(splits)
     config = config.with_facts(total_steps=counter.total_steps, **facts)
-    # A run from before there was packing goes on without it.
-    earlier = cast(Runtime, {"packing": {}, **resumed.record}) if resumed else runtime
+    earlier = upgraded_runtime(resumed.record) if resumed else runtime
     components = build_components(config, device, counter, ranks, data, earlier)
     initial = None
     if not resumed:

@@ -26,7 +26,7 @@ from runner.experiment import damage
 from runner.experiment.build.trained_rows import TrainedRows, is_known_by_content
 from runner.experiment.fingerprint import fingerprint
 from runner.results.find import find_run
-from runner.store.migrations import DEFAULTS, old_defaults
+from runner.store.migrations import old_defaults, predates_checks
 from runner.store.run_folder import RunFolder
 
 
@@ -53,7 +53,7 @@ class WarmStart:
 
     @classmethod
     def of(cls, config: Config) -> Self | None:
-        if config.settings.init_from is None or config.edition < DEFAULTS:
+        if config.settings.init_from is None or predates_checks(config.edition):
             return None
         if config.folder and RunFolder(config.folder).preprocessing.exists():
             folder = RunFolder(RunFolder(config.folder).init_from)
@@ -133,11 +133,13 @@ class WarmStart:
                 return
         elif not (self._old(splits) and splits.preprocessing and splits.preprocessing.target_names):
             return  # Nothing suggests that the old run saw this data.
-        fix = f"Split as it did, with {' '.join(sorted(moved))}" if moved else "Give other data"
+        fix = "If they are new to it, go on anyway"
+        if moved:
+            fix = f"Split as it did, with {' '.join(sorted(moved))}"
         findings.fail(
             "trained_on_held_out",
-            f"The run of init_from may have trained on rows that are held out here. {fix}, or "
-            "train without validation: split.val=0.",
+            "The run of init_from may have trained on the rows that are held out here, and they "
+            f"can't be compared. {fix}, or train without validation: split.val=0.",
         )
 
     def facts(self, splits: Splits) -> dict[str, object]:

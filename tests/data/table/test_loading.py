@@ -260,8 +260,6 @@ def test_the_config_has_every_option_at_its_default():
     config = yaml.safe_load((Path(__file__).parents[3] / "conf/data/table.yaml").read_text())
     parameters = inspect.signature(load_table).parameters
     assert set(config) == {"_target_", *parameters}
-    # Stored configs lack these, so the function's own defaults are those of the first release.
-    newer = {"clip", "revision"}
     for name in set(parameters) - {
         "path",
         "target",
@@ -269,7 +267,6 @@ def test_the_config_has_every_option_at_its_default():
         "task",
         "rare_positive",
         "pretrained",
-        *newer,
     }:
         assert (config[name] or None) == parameters[name].default, name
 
