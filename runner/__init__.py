@@ -76,4 +76,4 @@ def __dir__() -> list[str]:
 
 
 # A notebook may import a user's module, and edit its file, long before a run stores it.
-importlib.import_module("runner.experiment.code").watch_imports()
+importlib.import_module("runner.experiment.provenance.code").watch_imports()

@@ -10,7 +10,7 @@ from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment import lifecycle
-from runner.experiment.trust import granted
+from runner.experiment.provenance.trust import granted
 from runner.inference.reopen import Request, using_runs
 from runner.store.records import Result
 
@@ -183,8 +183,8 @@ def export(
     threshold: float | None = None,
 ) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
+    from runner.domains.tables.raw_export.command import export_raw
     from runner.inference.export import export
-    from runner.inference.raw.command import export_raw
 
     if threshold is not None and not raw:
         raise ConfigError("threshold needs raw=True: no other export gives labels.")

@@ -21,7 +21,7 @@ import json
 from pathlib import Path
 
 import runner
-from runner.common.processes import peak_memory
+from runner.common.processes.settings import peak_memory
 
 
 class Peaks(runner.Hook):

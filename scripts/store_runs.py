@@ -340,7 +340,7 @@ def untidy_table() -> None:
 def wrapped_table() -> None:
     untidy_table()
     Path("mine.py").write_text(
-        "from runner.data.table import load_table\n\n\n"
+        "from runner.domains.tables.reader import load_table\n\n\n"
         "def load():\n    return load_table('rows.csv', 'kind', categorical=['shop'])\n"
     )
 

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from stress_workers import preload_stalls
 
-from runner.common.forks import safe_forks
+from runner.common.processes.forks import safe_forks
 from runner.distributed.environment import LOOPBACK_INTERFACE
 
 

@@ -12,6 +12,8 @@ from threading import Timer
 
 import pytest
 
+from runner.common import plugins
+
 COMMAND = [sys.executable, "-m", "runner"]
 NEED_TORCH = (
     "train",
@@ -32,6 +34,19 @@ READ_AT_START = ("PYTHON", "OMP_", "LC_", "LANG", "TORCH", "RUNNER_PUBLIC", "COL
 # Under nohup, the commands that tests start would ignore SIGHUP too. A handler isn't inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_ignore_collect(collection_path):
+    """The tests of a domain that has been removed."""
+    is_domain = collection_path.parent == Path(__file__).with_name("domains")
+    return (is_domain and collection_path.name not in plugins.installed()) or None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        needed = {name for mark in item.iter_markers("needs") for name in mark.args}
+        if missing := needed - plugins.installed().keys():
+            item.add_marker(pytest.mark.skip(f"needs the plug-in {min(missing)}"))
 
 
 def pytest_collection_finish():

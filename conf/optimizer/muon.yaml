@@ -1,5 +1,5 @@
 # Muon for the weights of hidden linear layers, and AdamW for the rest
-_target_: runner.engine.muon.MuonWithAdamW
+_target_: runner.optim.muon.MuonWithAdamW
 lr: 1e-3
 weight_decay: 0.01
 momentum: 0.95

@@ -1,5 +1,5 @@
 # As muon, but computed in float32, which is many times faster on most CPUs
-_target_: runner.engine.muon_fp32.Float32Muon
+_target_: runner.optim.muon.Float32Muon
 lr: 1e-3
 weight_decay: 0.01
 momentum: 0.95

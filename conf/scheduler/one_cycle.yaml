@@ -1,5 +1,5 @@
 # Up to optimizer.lr and down again, with momentum moving the other way
-_target_: runner.engine.schedulers.OneCycle
+_target_: runner.optim.schedulers.OneCycle
 total_steps: ${facts.total_steps}
 warmup: 0.3
 div_factor: 25.0

@@ -50,7 +50,7 @@ Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]
 
 def trusting(trust: bool) -> AbstractContextManager[None]:
     """For `--trust`. Imported late, so that `--help` stays quick."""
-    from runner.experiment.trust import granted
+    from runner.experiment.provenance.trust import granted
 
     return granted(trust)
 

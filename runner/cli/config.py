@@ -39,8 +39,8 @@ def config(
     """Print the composed config."""
     atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
     with reporting(as_json, debug) as report:
+        from runner.common.files.yaml_files import to_yaml
         from runner.common.trees import assign
-        from runner.common.yaml_files import to_yaml
         from runner.config import Composer
         from runner.config.overrides import parse_overrides
         from runner.errors import ConfigError

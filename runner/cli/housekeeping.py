@@ -172,7 +172,7 @@ def _unlinked(folder: Path) -> Path:
 
 def _named(name: str, may_hold_runs: bool) -> list[Path]:
     """Stricter than other commands, where a wrong guess costs nothing."""
-    from runner.common.files import local_path
+    from runner.common.files.atomic import local_path
     from runner.errors import UserError
     from runner.results.entries import Entry
     from runner.results.find import locate
@@ -212,8 +212,7 @@ def cache(
     with reporting(as_json, debug) as report:
         from rich.filesize import decimal
 
-        from runner.common.cache_folder import cache_folder
-        from runner.common.files import size_of
+        from runner.common.files.atomic import cache_folder, size_of
         from runner.display.text import one_line
         from runner.store.cache_entries import cache_entries
 

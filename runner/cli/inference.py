@@ -19,7 +19,7 @@ from runner.cli.arguments import (
     trusting,
 )
 from runner.cli.reporter import reporting
-from runner.common.patterns import matches
+from runner.common.files.patterns import matches
 
 
 class Format(StrEnum):
@@ -200,7 +200,7 @@ def export(
         request = Request("export", run, words, which, new_code, config_dir, imports, raw)
         with using_runs(request, report.output) as runs:
             if raw:
-                from runner.inference.raw.command import export_raw
+                from runner.domains.tables.raw_export.command import export_raw
 
                 made = export_raw(runs, report.output, file, named, which, adapter, threshold)
             else:

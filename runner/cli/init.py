@@ -22,7 +22,7 @@ def init(
 ) -> None:
     """Write a starter project, with its own model and data."""
     with reporting(as_json, debug) as report:
-        from runner.common.files import FORMAT, local_path
+        from runner.common.files.atomic import FORMAT, local_path
 
         path = local_path(folder, "The folder")
         written, kept = _write_project(path)
@@ -37,7 +37,7 @@ def init(
 
 def _write_project(folder: Path) -> tuple[list[str], list[str]]:
     """Gives the files that were written, and those that were there already and were kept."""
-    from runner.common.files import writing
+    from runner.common.files.atomic import writing
     from runner.errors import UserError
 
     templates = {

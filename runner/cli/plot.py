@@ -55,7 +55,7 @@ def plot(
 ) -> None:
     """Draw curves, with bands over repeats, as a figure for a paper."""
     with reporting(as_json, debug) as report:
-        from runner.common.files import refuse_foreign, replacing, writing
+        from runner.common.files.atomic import refuse_foreign, replacing, writing
         from runner.common.words import counted
         from runner.display.figure import CREATOR, CurveFigure
         from runner.display.figure_content import FigureContent

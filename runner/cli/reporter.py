@@ -25,7 +25,7 @@ class Reporter:
     debug: bool
 
     def document(self, content: object) -> None:
-        from runner.common.files import to_json
+        from runner.common.files.atomic import to_json
 
         if self.as_json and not self.output.muted:
             self.stdout.write(to_json(content) + "\n")

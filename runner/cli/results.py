@@ -191,7 +191,7 @@ def report(
 ) -> None:
     """Write one HTML file, which works offline, about runs or sweeps."""
     with reporting(as_json, debug) as reporter:
-        from runner.common.files import as_private_as, refuse_foreign, write_text, writing
+        from runner.common.files.atomic import as_private_as, refuse_foreign, write_text, writing
         from runner.common.words import counted
         from runner.display.report.page import MARK, render_report
         from runner.display.standings_documents import overview_statistics
@@ -234,7 +234,7 @@ def _one_form(**flags: bool) -> str:
 
 def output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
     """A file whose name says what is in it. With `bare`, a new one may have no suffix at all."""
-    from runner.common.files import local_path
+    from runner.common.files.atomic import local_path
     from runner.errors import UserError
 
     path = local_path(output, "-o")

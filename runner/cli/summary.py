@@ -68,7 +68,8 @@ def _graph(
     new_code: bool,
 ) -> tuple["Graph", int]:
     from runner.config import Composer
-    from runner.experiment import damage, versions
+    from runner.experiment import damage
+    from runner.experiment.provenance import versions
     from runner.experiment.saved import SavedRun
     from runner.results.find import find_run
 

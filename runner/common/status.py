@@ -1,6 +1,10 @@
 """How a run, a sweep or a trial stands."""
 
 from enum import StrEnum
+from typing import Literal
+
+Direction = Literal["min", "max"]
+"""Whether the lower or the higher value of a metric is better."""
 
 
 class Status(StrEnum):

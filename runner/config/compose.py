@@ -14,6 +14,7 @@ from hydra._internal.defaults_list import DefaultsList
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
+from runner.common import plugins
 from runner.common.trees import (
     Tree,
     assign,
@@ -25,7 +26,6 @@ from runner.common.trees import (
     subtree,
 )
 from runner.common.words import override as as_pasted
-from runner.common.yaml_files import BUILT_IN
 from runner.config import foreign, hydra_values, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
 from runner.config.imports import import_modules, locate, make_importable
@@ -325,7 +325,7 @@ class Composer:
             if file is None:
                 continue
             refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
-            is_own = bool(file.entry or (file.path and not file.path.is_relative_to(BUILT_IN)))
+            is_own = bool(file.entry or (file.path and not plugins.conf_folder_of(file.path)))
             has_task |= is_own and file.chooses("task")
             # The built-in options named `none` are empty, and leave their section out.
             section = (entry.package or "").partition(".")[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest
+from runner.store.migrations import current_name
 
 
 def make_importable(*folders: Path) -> None:
@@ -25,6 +26,8 @@ def locate(name: object, key: str) -> object:
         raise ConfigError(
             f"{key} must be a dotted name such as my_module.Net, without .py, but is '{name}'."
         )
+    if (moved := current_name(str(name))) != name:
+        raise ConfigError(f"{key} is '{name}', which has moved. Name '{moved}'.")
     found: object = None
     for number, part in enumerate(parts):
         if number and hasattr(found, part):

@@ -9,8 +9,8 @@ from typing import NoReturn
 import yaml
 from omegaconf import Container, OmegaConf, ValueNode
 
+from runner.common.files.yaml_files import check_size
 from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, dotted
-from runner.common.yaml_files import check_size
 from runner.errors import ConfigError
 
 MOST_INCLUSIONS = 1_000

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.common import findings, trees
-from runner.common.files import local_path
+from runner.common.files.atomic import local_path
 from runner.common.secrets import hide, is_secret
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
 from runner.config import limits, resolvers

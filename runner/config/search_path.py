@@ -8,8 +8,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.common import plugins
 from runner.common.trees import Tree
-from runner.common.yaml_files import BUILT_IN
 from runner.config.imports import make_importable
 from runner.config.limits import Lookups
 from runner.config.resolvers import plain
@@ -33,7 +33,7 @@ def own_folders(config_dir: ConfigDirs) -> list[Path]:
             raise ConfigError(f"--config-dir {name} is not a folder.")
         folders.append(folder)
     folders += [Path("conf")] if Path("conf").is_dir() else []
-    return [folder for folder in folders if not folder.samefile(BUILT_IN)]
+    return [folder for folder in folders if not folder.samefile(plugins.CORE_CONF)]
 
 
 def searchpath_folders(searchpath: object, primary: Tree) -> list[Path]:

@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from runner.common.targets import Targets
 from runner.config.value_types import (
     Accepts,
     Auto,
@@ -19,6 +18,7 @@ from runner.config.value_types import (
     Whole1,
     any_case,
 )
+from runner.data.targets import Targets
 
 Node = dict[str, object]
 """A section with a `_target_`. Its other keys are up to that constructor."""

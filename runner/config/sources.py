@@ -14,9 +14,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.common import findings
+from runner.common import findings, plugins
+from runner.common.files.yaml_files import read_text, read_yaml
 from runner.common.trees import Tree, leaves, subtree
-from runner.common.yaml_files import BUILT_IN, read_text, read_yaml
 from runner.config import hydra_compat, limits, structured
 from runner.config.imports import import_modules
 from runner.config.schema import GROUPS
@@ -79,11 +79,11 @@ class Sources(ConfigRepository):
         self.sources = []
         self._imports, self._has_imports = imports, has_imports
         self._stored = structured.entries()
-        base = _read(BUILT_IN / "config.yaml", "")
+        base = _read(plugins.CORE_CONF / "config.yaml", "")
         own = self._open(primary, "") if primary else ConfigFile(None, {}, [])
         in_file = subtree(own.content, "hydra").pop("searchpath", None)
         more = searchpath_folders(in_file if searchpath is None else searchpath, own.content)
-        self.folders = [*folders, *more, BUILT_IN]
+        self.folders = [*folders, *more, *plugins.conf_folders()]
         chosen: Tree = {"optimizer": None}  # Above the task, so that a task can choose it.
         chosen |= {"evaluators": ["classification_error"], "task": "classification"}
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
@@ -109,7 +109,7 @@ class Sources(ConfigRepository):
 
     def _find(self, name: str) -> Path | str | None:
         path, entry = find(self.folders, name), name.removesuffix(".yaml")
-        if entry not in self._stored or (path and not path.is_relative_to(BUILT_IN)):
+        if entry not in self._stored or (path and not plugins.conf_folder_of(path)):
             return path
         if path is None or self._has_imports:
             return entry

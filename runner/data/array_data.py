@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from runner.common.devices import to_device
+from runner.common.tensors.devices import to_device
 from runner.common.types import Batch, Data, Sample
 from runner.data.mapped import MappedFile, files_behind
 from runner.errors import DataError

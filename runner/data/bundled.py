@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.common.targets import Targets
 from runner.common.types import Data
 from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.arrays.preprocessing import ArrayPreprocessing
 from runner.data.preprocessing import Inputs
 from runner.data.splits import Origins, SplitOptions, SplitPlan, Splits
+from runner.data.targets import Targets
 from runner.errors import DataError
 
 

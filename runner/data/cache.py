@@ -13,9 +13,8 @@ import numpy as np
 from filelock import FileLock
 
 from runner.common import findings
-from runner.common.cache_folder import cache_folder
-from runner.common.file_locks import mark_in_use
-from runner.common.files import restrict
+from runner.common.files.atomic import cache_folder, restrict
+from runner.common.files.locks import mark_in_use
 from runner.data.mapped import MappedFile, watch
 from runner.errors import warn
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from runner.common.files import FORMAT
-from runner.common.spreadsheet import cell
+from runner.common.files.atomic import FORMAT
+from runner.common.files.spreadsheet import cell
 from runner.results.compare import Comparison
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
 from runner.results.settings import Settings

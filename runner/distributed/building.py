@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from runner.common import deferred
+from runner.common.tensors import deferred
 from runner.errors import warn
 from runner.integrations.hf.lazy_files import reading_lazily
 

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.common.claims import Claim
-from runner.common.torch_compat import broadcast_all
+from runner.common.files.claims import Claim
+from runner.common.tensors.torch_compat import broadcast_all
 from runner.common.types import Json
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, StoreError

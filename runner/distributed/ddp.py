@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.common.torch_compat import broadcast_all
+from runner.common.tensors.torch_compat import broadcast_all
 from runner.common.types import StateDict
 from runner.distributed.collectives import Channels, Group, TaskWrapper
 

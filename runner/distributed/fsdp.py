@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
-from runner.common.deferred import stop_deferring
-from runner.common.devices import PRECISIONS, autocast
-from runner.common.processes import return_freed_memory
-from runner.common.torch_compat import broadcast_all
+from runner.common.processes.settings import return_freed_memory
+from runner.common.tensors.deferred import stop_deferring
+from runner.common.tensors.devices import PRECISIONS, autocast
+from runner.common.tensors.torch_compat import broadcast_all
 from runner.common.types import StateDict
 from runner.distributed.building import build_deferred, make_real, warn_if_held_whole
 from runner.distributed.collectives import Channels, Group, TaskWrapper, all_gather

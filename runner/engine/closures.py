@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from runner.common.signatures import signature
-from runner.engine.fused import Lean
 from runner.engine.lr_schedule import required_arguments
 from runner.errors import ConfigError
+from runner.optim.fused import Lean
 
 _MOST_TRIES = 32
 """fp16 may skip the first few updates. After these, an optimizer is taken to ignore closures."""

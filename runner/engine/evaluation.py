@@ -10,9 +10,9 @@ from typing import SupportsFloat
 import torch
 from torch import Tensor, nn
 
-from runner.common import rng
 from runner.common.artefacts import Artefact
-from runner.common.devices import autocast, map_tensors
+from runner.common.tensors import rng
+from runner.common.tensors.devices import autocast, map_tensors
 from runner.engine.meter import Series, add_up, checked_name, mean, pooled
 from runner.engine.scores import Scores
 from runner.errors import ConfigError

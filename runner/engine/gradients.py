@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from runner.common import torch_compat
-from runner.common.devices import autocast, map_tensors
+from runner.common.tensors import torch_compat
+from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Phase

@@ -9,8 +9,8 @@ from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from runner.common import findings
-from runner.common.direction import Direction
 from runner.common.signatures import signature
+from runner.common.status import Direction
 from runner.common.types import StateDict
 from runner.errors import ConfigError
 

@@ -14,10 +14,10 @@ from torch.utils.data import default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.common import findings
-from runner.common.deferred import is_deferred
-from runner.common.devices import autocast, map_tensors
-from runner.common.rng import fork_rng
-from runner.common.torch_compat import Args, Kwargs, uncompiled
+from runner.common.tensors.deferred import is_deferred
+from runner.common.tensors.devices import autocast, map_tensors
+from runner.common.tensors.rng import fork_rng
+from runner.common.tensors.torch_compat import Args, Kwargs, uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.engine.evaluation import evaluating
 from runner.engine.task_state import keeping_attributes, summarise_state, task_parameters

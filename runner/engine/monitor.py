@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
-from runner.common.direction import Direction
+from runner.common.status import Direction
 from runner.errors import ConfigError, closest, did_you_mean, warn
 
 

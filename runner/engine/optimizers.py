@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.common import findings
-from runner.common.memory_layout import laid_out_like
-from runner.common.torch_compat import mark_stepped
+from runner.common.tensors.memory_layout import laid_out_like
+from runner.common.tensors.torch_compat import mark_stepped
 from runner.common.types import StateDict
 from runner.common.words import first_few
 from runner.distributed.ranks import Ranks
 from runner.engine.closures import ClosureFeeder, may_use_closure, needs_closure
-from runner.engine.fused import fastest
 from runner.engine.lr_schedule import LRSchedule, Scheduler
 from runner.errors import ConfigError
+from runner.optim.fused import fastest
 
 DEFAULT = "default"
 """The name of a run's optimizer if it has only one."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.common import rng
+from runner.common.tensors import rng
 from runner.common.types import Batch, ModelOutput, StateDict
 
 Buffers = dict[tuple[nn.Module, str], Tensor]

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 from runner.common.artefacts import Artefact
-from runner.common.direction import Direction
+from runner.common.status import Direction
 from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
-from runner.common import rng
-from runner.common.devices import map_tensors
 from runner.common.status import Status
+from runner.common.tensors import rng
+from runner.common.tensors.devices import map_tensors
 from runner.common.types import StateDict
 from runner.engine.optimizers import DEFAULT
 from runner.errors import ConfigError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings
-from runner.common.devices import PRECISIONS
+from runner.common.tensors.devices import PRECISIONS
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine import checks

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.common.devices import map_tensors
-from runner.common.held import generator_state, is_plain, set_generator_state
+from runner.common.tensors.attributes import generator_state, is_plain, set_generator_state
+from runner.common.tensors.devices import map_tensors
 from runner.common.types import StateDict
 from runner.graph.snapshot import Snapshot
 from runner.tasks import Task

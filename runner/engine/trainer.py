@@ -27,10 +27,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.common import findings, rng
+from runner.common import findings
 from runner.common.artefacts import prepared
-from runner.common.devices import choose_device
 from runner.common.status import Status
+from runner.common.tensors import rng
+from runner.common.tensors.devices import choose_device
 from runner.common.types import Data
 from runner.data.none import NoData
 from runner.data.splits import named_sets

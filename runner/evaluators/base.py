@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from runner.common.artefacts import Artefact
-from runner.common.direction import Direction
 from runner.common.signatures import signature
+from runner.common.status import Direction
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError, DataError
 from runner.evaluators.tensors import as_tensor, host_copy, is_plain, on_host, to_device_of

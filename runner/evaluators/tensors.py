@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.common.devices import has_float64
+from runner.common.tensors.devices import has_float64
 from runner.common.types import StateDict
 from runner.errors import DataError
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.common.devices import map_tensors
-from runner.common.direction import Direction
 from runner.common.signatures import signature
+from runner.common.status import Direction
+from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ArgumentError, ConfigError, did_you_mean, import_extra
 from runner.evaluators.base import Evaluator, Needs, snake_case

@@ -11,19 +11,19 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal
 
 from runner.common import findings
-from runner.common.files import read_json, to_json
+from runner.common.files.atomic import read_json, to_json
+from runner.common.files.yaml_files import read_yaml
 from runner.common.graph_record import Graph
 from runner.common.shapes import misfit, misfit_among, required
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
-from runner.common.yaml_files import read_yaml
 from runner.errors import ConfigError, StoreError
-from runner.store.migrations import PREPROCESSING_BY_KIND, split_names
+from runner.store.migrations import PREPROCESSING_BY_KIND, current_name, split_names
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from runner.experiment.build.data import SplitRows
+    from runner.experiment.assembly.data import SplitRows
     from runner.experiment.inputs import InputsRecord
 
 _SECTIONS = ("run", "model", "data", "split", "loader", "task", "trainer", "monitor", "hooks")
@@ -119,6 +119,8 @@ def read_inputs(folder: RunFolder, record: RunRecord | None = None) -> InputsRec
         )
     if inputs["kind"] in PREPROCESSING_BY_KIND:
         inputs.setdefault("_target_", PREPROCESSING_BY_KIND[inputs["kind"]])
+    if "_target_" in inputs:
+        inputs["_target_"] = current_name(inputs["_target_"])
     return inputs
 
 

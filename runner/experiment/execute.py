@@ -9,8 +9,8 @@ import numpy as np
 
 from runner.common import findings
 from runner.common.failures import is_out_of_memory
-from runner.common.files import replacing, write_json
-from runner.common.signals import Interrupted, Signals
+from runner.common.files.atomic import replacing, write_json
+from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import escaped
 from runner.display.output import Output
@@ -21,27 +21,26 @@ from runner.engine.schedule import Schedule
 from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, ReadOnce, TrainerState
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, StoreError
-from runner.experiment import (
-    changes,
-    damage,
-    drift,
-    environment,
-    fingerprint,
-    first_step,
-    likeness,
-    provenance,
-    versions,
-)
-from runner.experiment.build.hooks import schedule_of
-from runner.experiment.build.optimizers import settings_of
-from runner.experiment.build.trained_rows import TrainedRows
-from runner.experiment.build.training import Training, as_given, build_training
+from runner.experiment import damage, first_step
+from runner.experiment.assembly.hooks import schedule_of
+from runner.experiment.assembly.optimizers import settings_of
+from runner.experiment.assembly.trained_rows import TrainedRows
+from runner.experiment.assembly.training import Training, as_given, build_training
 from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
 from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
 from runner.experiment.out_of_memory import blame_model_if_large
 from runner.experiment.pretrained import keep_pretrained
+from runner.experiment.provenance import (
+    changes,
+    drift,
+    environment,
+    fingerprint,
+    likeness,
+    record,
+    versions,
+)
 from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun
 from runner.hooks.baselines import Baselines
@@ -59,7 +58,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     """Raises if the job is refused or can't be built; the folder is then as it was."""
     with (
         findings.gathering(job.run.config.settings.allow, output.note) as checks,
-        provenance.as_private_as_inputs([job.run.config], job.run.folder.path),
+        record.as_private_as_inputs([job.run.config], job.run.folder.path),
     ):
         return _execute(job, ranks, output, signals, checks)
 
@@ -96,7 +95,7 @@ def _execute(
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
     if run.config.settings.run.name:
-        run.record["name"] = provenance.name_of(run.config)
+        run.record["name"] = record.name_of(run.config)
     settings = settings_of(training.config, training.optimizers)
     trainer = training.trainer(
         _all_hooks(job, training, _checkpoint_hook(run, settings, keeper), output),
@@ -179,7 +178,7 @@ def _write_start(
     run, folder, runtime = job.run, job.run.folder, training.components.runtime
     folder.remove_partial_files()
     if state is None:
-        run.record["versions"] = provenance.versions()
+        run.record["versions"] = record.versions()
         _write_data_description(run, training)
         # The file's name would give away a value from the environment.
         if training.initial and "init_from" not in environment.keys_from_environment(run.config):
@@ -200,11 +199,11 @@ def _write_start(
         # Before the config: a run with a longer budget must never read as finished.
         write_json(folder.result, so_far)
         resume: Resume = {
-            "time": provenance.now(),
-            "command": provenance.command_line(),
+            "time": record.now(),
+            "command": record.command_line(),
             "step": so_far.steps,
             "changed": {key: {"from": old, "to": new} for key, (old, new) in job.changed.items()},
-            "versions": provenance.versions(),
+            "versions": record.versions(),
         }
         different = {key: new for key, new in runtime.items() if run.record.get(key, new) != new}
         run.record["resumes"].append(cast(Resume, {**resume, **different}))

@@ -4,14 +4,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runner.common.containers import outline
 from runner.common.failures import is_out_of_memory, user_frames
+from runner.common.tensors.containers import outline
 from runner.common.types import Batch
 from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerError
-from runner.experiment.build.data import RunData
-from runner.experiment.build.training import Training
+from runner.experiment.assembly.data import RunData
+from runner.experiment.assembly.training import Training
 from runner.loading import Loader
 from runner.loading.blank import BlankLoader
 from runner.loading.ready_made import BatchLoader

@@ -5,8 +5,8 @@ from runner.common.words import counted
 from runner.display.artefacts import render_artefact
 from runner.display.output import Output
 from runner.display.tables import settings_table
-from runner.experiment.build.positive import positive_class
-from runner.experiment.build.training import Training
+from runner.experiment.assembly.positive import positive_class
+from runner.experiment.assembly.training import Training
 from runner.loading.blank import BlankLoader
 
 

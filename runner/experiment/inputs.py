@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from runner.common.containers import outline
+from runner.common.tensors.containers import outline
 from runner.common.types import Batch
 from runner.config import Config
 from runner.data.preprocessing import StoredPreprocessing, store_preprocessing

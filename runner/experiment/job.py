@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from runner.experiment.changes import Changes
-from runner.experiment.code import Sources
+from runner.experiment.provenance.changes import Changes
+from runner.experiment.provenance.code import Sources
 from runner.experiment.saved import SavedRun
 from runner.store.records import RunRecord
 

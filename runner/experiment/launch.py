@@ -14,8 +14,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
-from runner.common.files import write_json
-from runner.common.signals import Signals
+from runner.common.files.atomic import write_json
+from runner.common.processes.signals import Signals
 from runner.common.trees import dotted, leaves
 from runner.config.instantiate import make_importable
 from runner.display.output import Output
@@ -131,7 +131,7 @@ def _execute_in_child(job: Job, quiet: bool, group: Group, signals: Signals) -> 
 
 
 def _execute_in_group(job: Job, output: Output, group: Group, signals: Signals) -> Result:
-    from runner.common.devices import choose_device
+    from runner.common.tensors.devices import choose_device
     from runner.distributed.ddp import Replicated
     from runner.experiment.execute import execute
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from runner.common.claims import FolderLostError
 from runner.common.failures import summarise
-from runner.common.files import write_json
-from runner.common.signals import Signals
+from runner.common.files.atomic import write_json
+from runner.common.files.claims import FolderLostError
+from runner.common.processes.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.common.words import argument
@@ -23,18 +23,10 @@ from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
-from runner.experiment import (
-    changes,
-    code,
-    damage,
-    drift,
-    environment,
-    launch,
-    provenance,
-    versions,
-)
+from runner.experiment import damage, launch
 from runner.experiment.damage import DamageError
 from runner.experiment.job import Job, Origin
+from runner.experiment.provenance import changes, code, drift, environment, record, versions
 from runner.experiment.saved import SavedRun
 from runner.store.migrations import kept_defaults
 from runner.store.places import remember
@@ -57,7 +49,7 @@ def train(
     result, whose `exception` the caller reports. `hooks` and `data` are those of a `Job`.
     """
     identifier = new_id()
-    default = default_path("runs", provenance.name_of(config), identifier)
+    default = default_path("runs", record.name_of(config), identifier)
     folder = RunFolder(config.settings.run.dir or default)
     return train_in(folder, identifier, config, output, None, hooks, data)
 
@@ -111,7 +103,7 @@ def _new_job(
     config: Config, folder: RunFolder, identifier: str, origin: Origin | None = None
 ) -> Job:
     placed = replace(config, folder=folder.path) if config.in_folder else config
-    run = SavedRun(folder, placed, provenance.new_record(config, identifier))
+    run = SavedRun(folder, placed, record.new_record(config, identifier))
     if "run.name" in environment.keys_from_environment(config) and config.follows(
         "run.dir", ["run.name"]
     ):
@@ -129,7 +121,7 @@ def dry_run(config: Config, output: Output) -> Result:
 
     def plan(held: ExitStack) -> Job:
         identifier = new_id()
-        default = default_path("runs", provenance.name_of(config), identifier)
+        default = default_path("runs", record.name_of(config), identifier)
         real = RunFolder(config.settings.run.dir or default)
         if real.is_run:
             _refuse_other_config(_vouched(real, config), config)
@@ -196,7 +188,7 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
 
 def _refuse_stale_result(run: SavedRun) -> None:
     """The same command on other code, data or initial weights would give another result."""
-    from runner.experiment import sameness
+    from runner.experiment.provenance import sameness
 
     advice = "Its result is from before. To train anew, choose another run.dir."
     if change := versions.describe_change(run, versions.behind(run)):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runner.common.devices import map_tensors
 from runner.common.failures import OUT_OF_MEMORY
-from runner.common.processes import peak_memory
+from runner.common.processes.settings import peak_memory
+from runner.common.tensors.devices import map_tensors
 from runner.engine.trainer import Trainer
 
 

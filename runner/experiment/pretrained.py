@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files import writing
-from runner.common.kept_files import KeptFiles
+from runner.common.files.atomic import writing
 from runner.common.trees import escaped
 from runner.config import Config
 from runner.config.instantiate import locate
 from runner.config.settings import Node
+from runner.data.pretrained import KeptFiles
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from runner.common import findings
 from runner.common.graph_record import Graph
 from runner.config import Config
-from runner.experiment.build.training import build_training
+from runner.experiment.assembly.training import build_training
 from runner.experiment.first_step import explaining
 from runner.hooks.summary import graph_of
 

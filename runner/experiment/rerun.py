@@ -13,8 +13,9 @@ from runner.config.overrides import parse_overrides
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError, StoreError, UserError
-from runner.experiment import changes, environment, lifecycle, provenance, versions
+from runner.experiment import lifecycle
 from runner.experiment.job import Origin
+from runner.experiment.provenance import changes, environment, record, versions
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_run
 from runner.store.places import remember
@@ -74,7 +75,7 @@ def _revised(
     if "run.dir" in keys and config.settings.run.dir:
         folder = RunFolder(config.settings.run.dir)
     else:
-        folder = RunFolder(default_path("runs", provenance.name_of(config), identifier))
+        folder = RunFolder(default_path("runs", record.name_of(config), identifier))
         place = escaped(str(folder.path)) if config.reads("run.dir") else None
         config = config.changed({"run.dir": place})
     if folder.path.resolve() == old.folder.path.resolve():
@@ -138,7 +139,7 @@ def _with_absolute_paths(config: Config, changed: list[str]) -> Config:
 
 def _same_weights(old: RunFolder, new: RunFolder) -> bool | None:
     """None if either has none to compare."""
-    from runner.experiment.fingerprint import weights_digest
+    from runner.experiment.provenance.fingerprint import weights_digest
 
     with suppress(UserError):
         return weights_digest(old.weights("last")) == weights_digest(new.weights("last"))

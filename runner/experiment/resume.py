@@ -12,9 +12,9 @@ from runner.engine.counter import CounterState
 from runner.engine.optimizers import OptimizerState, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings, TrainerState
 from runner.errors import ConfigError, DataError
-from runner.experiment import changes, fingerprint
-from runner.experiment.build.training import Training
+from runner.experiment.assembly.training import Training
 from runner.experiment.job import Job
+from runner.experiment.provenance import changes, fingerprint
 from runner.experiment.saved import SavedRun
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common import findings
-from runner.common.files import write_json, write_text
-from runner.common.patterns import matches
+from runner.common.files.atomic import write_json, write_text
+from runner.common.files.patterns import matches
+from runner.common.files.yaml_files import read_yaml, to_yaml
 from runner.common.trees import Tree, assign, differences, escaped, leaves, lookup
-from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Config
 from runner.config.instantiate import make_importable
 from runner.config.validate import SettingError
 from runner.errors import ConfigError, StoreError, UserError, warn
-from runner.experiment import code, damage, trust
-from runner.experiment.changes import Changes, changes_between
+from runner.experiment import damage
+from runner.experiment.provenance import code, trust
+from runner.experiment.provenance.changes import Changes, changes_between
 from runner.results.find import find_folder
 from runner.store.migrations import edition_of, upgraded_config
 from runner.store.places import is_sweep
@@ -27,7 +28,7 @@ from runner.store.records import Result, RunRecord
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from runner.experiment.build.data import SplitRows
+    from runner.experiment.assembly.data import SplitRows
 
 
 @dataclass

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runner.common.torch_compat import Args, Kwargs, is_pointwise
+from runner.common.tensors.torch_compat import Args, Kwargs, is_pointwise
 from runner.graph.operators import tensors_in
 
 _FREE = """

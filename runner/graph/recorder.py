@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from runner.common.graph_record import Shapes
-from runner.common.torch_compat import Args, Kwargs, stepwise_attention, uncompiled
+from runner.common.tensors.torch_compat import Args, Kwargs, stepwise_attention, uncompiled
 from runner.graph.costs import Call, count_macs
 from runner.graph.operators import is_hidden, operator_name, shapes_in, tensors_in
 from runner.graph.scripted import watch_scripts

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from runner.common.torch_compat import Report, operator_watcher
+from runner.common.tensors.torch_compat import Report, operator_watcher
 
 
 def torchscript() -> None:

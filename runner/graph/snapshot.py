@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common.deferred import is_deferred
-from runner.common.rng import fork_rng
-from runner.common.torch_compat import may_have_compiled, script_attributes
+from runner.common.tensors.deferred import is_deferred
+from runner.common.tensors.rng import fork_rng
+from runner.common.tensors.torch_compat import may_have_compiled, script_attributes
 
 T = TypeVar("T")
 _LARGE = 2**18

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.artefacts import Artefact, Cell
-from runner.common.devices import to_device
-from runner.common.targets import Targets
+from runner.common.tensors.devices import to_device
 from runner.common.types import Data
+from runner.data.targets import Targets
 from runner.engine.evaluation import evaluate
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer

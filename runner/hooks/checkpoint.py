@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from runner.common.files import sync, writing
+from runner.common.files.atomic import sync, writing
 from runner.common.status import Status
-from runner.common.torch_compat import versioned
+from runner.common.tensors.torch_compat import versioned
 from runner.common.types import StateDict
 from runner.data.array_data import ArrayData
 from runner.data.mapped import MappedFile, files_held_by

@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from runner.common.artefacts import MEDIA, Artefact
-from runner.common.files import write_json
+from runner.common.files.atomic import write_json
 from runner.common.status import Status
 from runner.common.types import StateDict
 from runner.engine.hook import Hook

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.common import rng
+from runner.common.tensors import rng
 from runner.common.types import Data
 from runner.data.array_data import as_arrays
 from runner.errors import DataError

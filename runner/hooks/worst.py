@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common import rng
 from runner.common.artefacts import Artefact, Cell, thumbnail
-from runner.common.devices import autocast, to_device
+from runner.common.tensors import rng
+from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import ModelOutput
 from runner.data.array_data import ArrayData, Cells
 from runner.data.splits import Origins

@@ -8,16 +8,16 @@ import torch
 from torch.utils.data import Dataset
 
 from runner.common import findings
-from runner.common.targets import Targets
 from runner.common.types import Data, Sample
 from runner.common.words import argument, first_few
 from runner.config.instantiate import locate
 from runner.data.splits import Splits
+from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, UserError, warn
-from runner.experiment import sameness
-from runner.experiment.build.data import read_data
-from runner.experiment.build.labels import is_map_style
-from runner.experiment.build.training import check_arguments
+from runner.experiment.assembly.data import read_data
+from runner.experiment.assembly.labels import is_map_style
+from runner.experiment.assembly.training import check_arguments
+from runner.experiment.provenance import sameness
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened

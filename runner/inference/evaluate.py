@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from runner.common.artefacts import with_labels
-from runner.common.files import strict
+from runner.common.files.atomic import strict
 from runner.common.status import Status
 from runner.common.types import Batch
 from runner.data.splits import Splits
@@ -16,9 +16,9 @@ from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.scores import Scores
 from runner.errors import ConfigError, DataError
-from runner.experiment.build.data import make_loaders
-from runner.experiment.build.positive import positive_class
-from runner.experiment.build.training import build_evaluators, check_arguments
+from runner.experiment.assembly.data import make_loaders
+from runner.experiment.assembly.positive import positive_class
+from runner.experiment.assembly.training import build_evaluators, check_arguments
 from runner.inference.eval_data import EvalData, choose_data
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from runner.common import rng
-from runner.common.file_locks import taking_turns
-from runner.common.files import FORMAT, refuse_foreign, to_json
-from runner.common.targets import Targets
+from runner.common.files.atomic import FORMAT, refuse_foreign, to_json
+from runner.common.files.locks import taking_turns
+from runner.common.tensors import rng
 from runner.data.arrays.scaling import Scale
+from runner.data.targets import Targets
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
@@ -19,10 +19,10 @@ from runner.experiment.inputs import TensorSpec
 from runner.experiment.saved import SavedRun
 from runner.inference import export_formats as formats
 from runner.inference.export_formats import ExportError, Signature, TensorInfo
-from runner.inference.export_hf import export_hf
 from runner.inference.inputs import ModelInputs, model_inputs, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened, checked_output
+from runner.integrations.hf.export import export_hf
 from runner.tasks import Decoder, batches
 from runner.version import __version__
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from runner.common.failures import user_frames
-from runner.common.files import as_private_as, partial_for, writing
+from runner.common.files.atomic import as_private_as, partial_for, writing
 from runner.errors import RunnerError, import_extra
 from runner.experiment.saved import SavedRun
 

@@ -18,8 +18,8 @@ from runner.engine.counter import Counter
 from runner.engine.task_state import task_parameters
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
-from runner.experiment.build.model import build_components, set_up_device
-from runner.experiment.build.weights import load_weights
+from runner.experiment.assembly.model import build_components, set_up_device
+from runner.experiment.assembly.weights import load_weights
 from runner.experiment.inputs import InputsRecord
 from runner.experiment.pretrained import from_run_folder
 from runner.experiment.saved import SavedRun

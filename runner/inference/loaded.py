@@ -17,7 +17,7 @@ from runner.common import findings
 from runner.common.types import Data
 from runner.display.output import Output
 from runner.errors import DataError
-from runner.experiment import versions
+from runner.experiment.provenance import versions
 from runner.inference.load import load
 from runner.inference.predict import Predictor
 from runner.inference.reopen import Request, allowed_by, code_of_weights, open_run, reopen

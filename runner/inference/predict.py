@@ -7,16 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from runner.common import findings, rng
-from runner.common.devices import autocast, to_device
-from runner.common.files import FORMAT, as_private_as, local_path, replacing
+from runner.common import findings
+from runner.common.files.atomic import FORMAT, as_private_as, local_path, replacing
+from runner.common.tensors import rng
+from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import ModelOutput
 from runner.common.words import first_few
 from runner.data.preprocessing import Inputs, Preprocessing
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, DataError
-from runner.experiment.build.positive import positive_class
+from runner.experiment.assembly.positive import positive_class
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_files import writer_for

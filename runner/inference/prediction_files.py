@@ -11,9 +11,9 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from runner.common.files import strict
-from runner.common.spreadsheet import escape_formula
-from runner.data.table.arrow import blank_to_null, from_numpy, from_strings
+from runner.common.files.atomic import strict
+from runner.common.files.spreadsheet import escape_formula
+from runner.data.frames.arrow import blank_to_null, from_numpy, from_strings
 from runner.errors import UserError
 from runner.tasks.decoders import Column, Columns
 

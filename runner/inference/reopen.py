@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.common import findings
-from runner.common.files import local_path
-from runner.common.patterns import is_pattern
+from runner.common.files.atomic import local_path
+from runner.common.files.patterns import is_pattern
 from runner.common.secrets import is_credential
 from runner.common.trees import assign, is_within, lookup
 from runner.common.words import override
@@ -21,9 +21,9 @@ from runner.config.search_path import ConfigDirs
 from runner.config.value_types import as_list
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError, UserError
-from runner.experiment import environment, versions
-from runner.experiment.changes import is_location
 from runner.experiment.pretrained import pretrained_folder
+from runner.experiment.provenance import environment, versions
+from runner.experiment.provenance.changes import is_location
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_folds, find_run
 from runner.store.records import CodeVersion
@@ -231,7 +231,7 @@ def checked_output(output: str | Path, run: SavedRun, source: Path | None = None
 def _parts_of(path: Path, run: SavedRun) -> list[Path]:
     if not str(run.config.settings.data["_target_"]).endswith("load_table"):
         return []
-    from runner.data.table.sources.files import table_files
+    from runner.data.frames.sources.files import table_files
 
     with suppress(DataError):
         return table_files(path)

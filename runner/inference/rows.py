@@ -14,12 +14,12 @@ import torch
 from pyarrow import parquet
 
 from runner.data.arrays.preprocessing import SeveralArrays
+from runner.data.frames.names import show_all
+from runner.data.frames.sources.memory import InMemory
 from runner.data.preprocessing import Inputs, Preprocessing
-from runner.data.table.examples import Wording
-from runner.data.table.names import show_all
-from runner.data.table.preprocessing import TablePreprocessing
-from runner.data.table.prompts import PromptPreprocessing
-from runner.data.table.sources.memory import InMemory
+from runner.domains.language.from_tables.examples import Wording
+from runner.domains.language.from_tables.prompts import PromptPreprocessing
+from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.errors import DataError
 
 _KINDS = "a DataFrame, an Arrow table, a list of dicts, an array, or the path of a file"

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.common import findings, rng
+from runner.common import findings
 from runner.common.signatures import signature
+from runner.common.tensors import rng
 from runner.common.types import Data
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from runner.common import findings, rng
-from runner.common.devices import to_device
-from runner.common.torch_compat import stop_workers
+from runner.common import findings
+from runner.common.tensors import rng
+from runner.common.tensors.devices import to_device
+from runner.common.tensors.torch_compat import stop_workers
 from runner.common.types import Data, StateDict
 from runner.data.array_data import as_arrays
 from runner.errors import DataError

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.common import rng
+from runner.common.tensors import rng
 
 _ROUNDS, _BLOCK = 8, 2**13
 

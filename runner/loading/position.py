@@ -9,8 +9,13 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from runner.common import rng
-from runner.common.held import generator_state, has_state_dict, is_plain, set_generator_state
+from runner.common.tensors import rng
+from runner.common.tensors.attributes import (
+    generator_state,
+    has_state_dict,
+    is_plain,
+    set_generator_state,
+)
 from runner.common.types import Data, StateDict
 
 _LARGEST_ATTRIBUTE = 2**20

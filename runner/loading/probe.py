@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.common.digests import add_to
+from runner.common.tensors.digests import add_to
 from runner.common.types import Data, Sample
 from runner.distributed.ranks import Ranks
 from runner.errors import EmptyDataError

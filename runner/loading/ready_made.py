@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from runner.common import findings, rng
-from runner.common.held import has_state_dict
-from runner.common.torch_compat import stop_kept_workers, stop_workers
+from runner.common import findings
+from runner.common.tensors import rng
+from runner.common.tensors.attributes import has_state_dict
+from runner.common.tensors.torch_compat import stop_kept_workers, stop_workers
 from runner.common.types import Batch, Sample, StateDict
 from runner.loading.base import Collate, LoadOptions, MicroBatch
 from runner.loading.position import Position, unwrapped

@@ -6,7 +6,7 @@ from contextlib import suppress
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from runner.common.containers import parts_of
+from runner.common.tensors.containers import parts_of
 from runner.common.types import Batch
 from runner.errors import DataError
 from runner.tasks.batches import first_tensor, target_of

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from runner.common import rng
+from runner.common.tensors import rng
 from runner.common.types import Batch, Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.loading.base import LoadOptions, MicroBatch

@@ -9,8 +9,8 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from runner.common import rng
-from runner.common.held import generator_state, has_state_dict, set_generator_state
+from runner.common.tensors import rng
+from runner.common.tensors.attributes import generator_state, has_state_dict, set_generator_state
 from runner.common.types import Batch, Data, Sample
 from runner.loading.position import unwrapped
 

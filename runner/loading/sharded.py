@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import Tensor
 
-from runner.common.devices import map_tensors, to_device
+from runner.common.tensors.devices import map_tensors, to_device
 from runner.common.types import Data, StateDict
 from runner.errors import EmptyDataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runner.common.containers import map_parts, moves_itself, parts_of
+from runner.common.tensors.containers import map_parts, moves_itself, parts_of
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.loading.base import MicroBatch

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runner.common.devices import to_device
+from runner.common.tensors.devices import to_device
 from runner.loading.base import MicroBatch
 
 

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from runner.common.forks import safe_forks
-from runner.common.processes import start_loader_worker
-from runner.common.signals import signals_held
+from runner.common.processes.forks import safe_forks
+from runner.common.processes.settings import start_loader_worker
+from runner.common.processes.signals import signals_held
 from runner.common.types import Sample
 from runner.errors import DataError
 from runner.loading.base import LoadOptions

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from runner.common.targets import Targets
+from runner.data.targets import Targets
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 _LEAST_PROBABILITY = 1e-7

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
-from runner.common.files import read_json
+from runner.common.files.atomic import read_json
 from runner.common.status import Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from runner.common import findings
-from runner.common.files import local_path
+from runner.common.files.atomic import local_path
 from runner.common.words import argument
 from runner.errors import UserError, closest, warn
 from runner.results.entries import Entry, SweepEntry

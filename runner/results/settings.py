@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from runner.common.files import read_bytes
+from runner.common.files.atomic import read_bytes
+from runner.common.files.yaml_files import parse_yaml
 from runner.common.trees import flatten
-from runner.common.yaml_files import parse_yaml
 from runner.errors import StoreError
 
 Settings = dict[str, object]

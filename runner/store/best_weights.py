@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from runner.common.direction import Direction
+from runner.common.status import Direction
 
 
 class Ranking:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from runner.common.cache_folder import cache_folder
-from runner.common.file_locks import is_in_use
-from runner.common.files import size_of
+from runner.common.files.atomic import cache_folder, size_of
+from runner.common.files.locks import is_in_use
 from runner.errors import StoreError
 
 _NAME = re.compile(r"((.+)-[0-9a-f]{32})(\.partial)?")

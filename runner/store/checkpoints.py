@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from runner.common.files import NewerFormatError, check_format
+from runner.common.files.atomic import NewerFormatError, check_format
 from runner.common.types import StateDict
 from runner.errors import RunnerWarning, StoreError, UserError
 from runner.store import shards

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common.files import read_json
+from runner.common.files.atomic import read_json
 from runner.errors import RunnerError
 from runner.store.history import copy_name
 from runner.store.tensor_files import damage_in, is_cut_off

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from runner.common.files import to_json
+from runner.common.files.atomic import to_json
 from runner.errors import warn
 
 _ROW = re.compile(r'\{(?:[^{}"]|"(?:[^"\\\n]|\\.)*+")*+\}')

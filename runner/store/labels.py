@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runner.common.file_locks import taking_turns
-from runner.common.files import read_json, write_json
+from runner.common.files.atomic import read_json, write_json
+from runner.common.files.locks import taking_turns
 from runner.errors import StoreError, UserError
 
 LABELS_FILE = "labels.json"

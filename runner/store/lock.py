@@ -7,8 +7,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common.claims import LOCK_FILE as LOCK_FILE
-from runner.common.file_locks import try_lock
+from runner.common.files.claims import LOCK_FILE as LOCK_FILE
+from runner.common.files.locks import try_lock
 
 
 class FolderLock:

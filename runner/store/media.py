@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from runner.common.artefacts import MEDIA, Artefact, Frame
-from runner.common.files import PARTIAL, read_bytes, replacing, to_json, writing
+from runner.common.files.atomic import PARTIAL, read_bytes, replacing, to_json, writing
 from runner.errors import StoreError
 from runner.store.history import copy_of, rows_up_to
 from runner.store.metrics import MetricsReader

@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from runner.common.claims import claims_on
-from runner.common.files import replacing, to_json, writing
+from runner.common.files.atomic import replacing, to_json, writing
+from runner.common.files.claims import claims_on
 from runner.errors import warn
 from runner.store.history import copy_of, rows_up_to
 from runner.store.records import Metrics

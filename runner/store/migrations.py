@@ -1,13 +1,14 @@
 """Opening what earlier releases stored. A run or a sweep keeps the defaults that it began with."""
 
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, cast
 
+from runner.common import plugins
+from runner.common.files.yaml_files import read_yaml
 from runner.common.findings import ALL
-from runner.common.trees import ABSENT, Tree, assign, copy_tree, lookup, subtree
-from runner.common.yaml_files import BUILT_IN, read_yaml
+from runner.common.trees import ABSENT, Tree, assign, is_within, lookup, subtree
 from runner.store.records import RunRecord, Runtime
 
 DEFAULTS = 3
@@ -23,8 +24,8 @@ class OldDefault(NamedTuple):
     """The `_target_` whose argument it is."""
 
 
-_TABLE = "runner.data.table.load_table"
-_GPT = "runner.models.gpt.GPT"
+_TABLE = "runner.domains.tables.reader.load_table"
+_GPT = "runner.domains.language.gpt.GPT"
 _OLD_DEFAULTS = (
     OldDefault(1, "loader.shard", "never"),
     OldDefault(1, "hooks.baselines", {"linear": False, "boosted": False}),
@@ -43,16 +44,69 @@ _OLD_DEFAULTS = (
 )
 """Oldest first. A key's first value is also what leaving it out meant."""
 
-_RENAMED = {"runner.models.hf.load_classifier": "runner.models.hf.load_model"}
+MOVED = {
+    "runner.data.conll": "runner.domains.language.conll",
+    "runner.data.images": "runner.domains.vision.images",
+    "runner.data.mnist": "runner.domains.vision.mnist",
+    "runner.data.strips": "runner.domains.vision.strips",
+    "runner.data.table": "runner.domains.tables.reader",
+    "runner.data.table.prompts": "runner.domains.language.from_tables.prompts",
+    "runner.data.table.tokens": "runner.domains.language.from_tables.tokens",
+    "runner.data.text": "runner.domains.language.text",
+    "runner.data.tokenised_text": "runner.domains.language.tokenised_text",
+    "runner.data.tokens": "runner.domains.language.tokens",
+    "runner.engine.muon.MuonWithAdamW": "runner.optim.muon.MuonWithAdamW",
+    "runner.engine.muon_fp32.Float32Muon": "runner.optim.muon.Float32Muon",
+    "runner.engine.schedulers": "runner.optim.schedulers",
+    "runner.engine.soap": "runner.optim.soap",
+    "runner.hooks.loggers.MLflow": "runner.integrations.trackers.mlflow.MLflow",
+    "runner.hooks.loggers.TensorBoard": "runner.integrations.trackers.tensorboard.TensorBoard",
+    "runner.hooks.loggers.WandB": "runner.integrations.trackers.wandb.WandB",
+    "runner.models.cnn": "runner.domains.vision.models.cnn",
+    "runner.models.gpt": "runner.domains.language.gpt",
+    "runner.models.hf": "runner.integrations.hf.model",
+    "runner.models.hf.load_classifier": "runner.integrations.hf.model.load_model",
+    "runner.models.resnet": "runner.domains.vision.models.resnet",
+    "runner.models.strip_readers": "runner.domains.vision.models.strip_readers",
+    "runner.models.tabular": "runner.domains.tables.model",
+}
+"""The modules and objects that a release's files may name, and where each is now."""
 PREPROCESSING_BY_KIND = {
     "arrays": "runner.data.arrays.ArrayPreprocessing",
     "scaled_arrays": "runner.data.bundled.ScaledArrays",
-    "images": "runner.data.images.ImagePreprocessing",
-    "table": "runner.data.table.TablePreprocessing",
-    "tokens": "runner.data.table.tokens.TokenPreprocessing",
-    "text": "runner.data.text.TextPreprocessing",
+    "images": "runner.domains.vision.images.ImagePreprocessing",
+    "table": "runner.domains.tables.reader.TablePreprocessing",
+    "tokens": "runner.domains.language.from_tables.tokens.TokenPreprocessing",
+    "text": "runner.domains.language.text.TextPreprocessing",
 }
 """The first preprocessing.json had a `kind` and no `_target_`."""
+
+
+def current_name(name: str) -> str:
+    """Where the object that a release called `name` is now."""
+    return _renamed(name, MOVED)
+
+
+def released_name(name: str) -> str:
+    """The inverse, for digests of settings: those of a checkpoint must survive a move."""
+    return _renamed(name, {new: old for old, new in MOVED.items()})
+
+
+def _renamed(name: str, moves: Mapping[str, str]) -> str:
+    old = max((old for old in moves if is_within(name, old)), key=len, default=None)
+    return name if old is None else moves[old] + name.removeprefix(old)
+
+
+def with_targets(node: object, rename: Callable[[str], str]) -> object:
+    """A copy of a config, or of a part of one, with every `_target_` renamed."""
+    if isinstance(node, list):
+        return [with_targets(item, rename) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = {key: with_targets(value, rename) for key, value in node.items()}
+    if isinstance(target := copy.get("_target_"), str):
+        copy["_target_"] = rename(target)
+    return copy
 
 
 def edition_of(record: Mapping[str, object]) -> int:
@@ -77,13 +131,11 @@ def split_names(stored: Iterable[str]) -> list[str]:
 
 def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:
     """A run's config with today's keys and names, and the same meaning."""
-    tree = copy_tree(stored)
-    if (target := str(lookup(tree, "model._target_"))) in _RENAMED:
-        assign(tree, ("model", "_target_"), _RENAMED[target])
+    tree = cast(Tree, with_targets(stored, current_name))
     for old in _applying(tree, edition_of(record)):
         if lookup(tree, old.key) is ABSENT:
             assign(tree, tuple(old.key.split(".")), old.value)
-    defaults = read_yaml(BUILT_IN / "config.yaml")
+    defaults = read_yaml(plugins.CORE_CONF / "config.yaml")
     del defaults["defaults"]
     tree = defaults | tree
     for section, usual in ((tree, defaults), (subtree(tree, "hooks"), subtree(defaults, "hooks"))):

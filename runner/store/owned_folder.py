@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
-from runner.common.claims import Claim, FolderLostError, check_claims
+from runner.common.files.claims import Claim, FolderLostError, check_claims
 from runner.errors import UserError
 from runner.store.lock import LOCK_FILE, FolderLock
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common.cache_folder import cache_folder
+from runner.common.files.atomic import cache_folder
 from runner.store.lock import LOCK_FILE
 
 RUNS = Path("runs")

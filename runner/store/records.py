@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NotRequired, Self, TypedDict, cast
 
-from runner.common.direction import Direction as Direction
 from runner.common.failures import exit_code
-from runner.common.files import FORMAT
+from runner.common.files.atomic import FORMAT
+from runner.common.status import Direction as Direction
 from runner.common.status import Status
 
 Metrics = dict[str, float | None]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from runner.common.files import read_json, size_of
+from runner.common.files.atomic import read_json, size_of
 from runner.common.status import Status
 from runner.errors import RunnerError, StoreError, UserError
 from runner.store.lock import LOCK_FILE, FolderLock

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from runner.common.artefacts import Artefact, plain
-from runner.common.files import PARTIAL, read_json, write_json, writing
+from runner.common.files.atomic import PARTIAL, read_json, write_json, writing
 from runner.store.media import safe_path
 from runner.store.owned_folder import OwnedFolder, remove
 from runner.store.records import Result, RunRecord

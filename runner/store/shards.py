@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from runner.common.files import PARTIAL, sync, writing
+from runner.common.files.atomic import PARTIAL, sync, writing
 from runner.store.owned_folder import remove
 from runner.store.tensor_files import utf8_name
 from runner.store.weights import write_tensors

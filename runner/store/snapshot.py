@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.common.memory_layout import as_integers
-from runner.common.torch_compat import STATE_DICT_VERSIONS
+from runner.common.tensors.memory_layout import as_integers
+from runner.common.tensors.torch_compat import STATE_DICT_VERSIONS
 from runner.common.types import Json, StateDict
 from runner.errors import StoreError
 from runner.store import odd_values

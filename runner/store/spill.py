@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from runner.common.memory_layout import raw_bytes
+from runner.common.tensors.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.store.odd_values import is_plain_tensor
 

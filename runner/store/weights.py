@@ -17,9 +17,9 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
-from runner.common.deferred import from_reader, value_of
-from runner.common.files import check_format, replacing
-from runner.common.memory_layout import raw_bytes
+from runner.common.files.atomic import check_format, replacing
+from runner.common.tensors.deferred import from_reader, value_of
+from runner.common.tensors.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.errors import UserError
 from runner.store.lightning_checkpoint import read_lightning_weights

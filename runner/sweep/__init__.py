@@ -24,7 +24,7 @@ def run(
 ) -> SweepResult:
     """As `runner sweep`. Returns the content of sweep.json, also if trials failed."""
     from runner.display.output import Output
-    from runner.experiment.trust import granted
+    from runner.experiment.provenance.trust import granted
     from runner.sweep import lifecycle
     from runner.sweep.plan import read_request
 
@@ -39,7 +39,7 @@ def resume(
 ) -> SweepResult:
     """As `runner resume`, for a sweep."""
     from runner.display.output import Output
-    from runner.experiment.trust import granted
+    from runner.experiment.provenance.trust import granted
     from runner.results.find import find_folder
     from runner.sweep import lifecycle
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 
-from runner.common.files import writing
+from runner.common.files.atomic import writing
 from runner.common.secrets import hide, is_credential
 from runner.common.status import Status
 from runner.common.trees import dotted, is_within, leaves, lookup
@@ -20,7 +20,8 @@ from runner.config import Config
 from runner.config.imports import make_importable
 from runner.config.settings import Settings
 from runner.errors import ConfigError, DataError, StoreError
-from runner.experiment import code, environment, provenance
+from runner.experiment.provenance import code, environment
+from runner.experiment.provenance import record as run_record
 from runner.store.owned_folder import remove
 from runner.store.sweep_records import Basis, Request, SealedSetting, SweepRecord
 from runner.sweep.folder import SweepFolder, digest_of
@@ -106,7 +107,7 @@ class BasisKeeper:
     def settle(self, plan: Plan, configs: Sequence[Config], held: ExitStack) -> None:
         """Record what the trials rest on. Raises if that has changed, and isn't accepted."""
         if self._snapshot is None:
-            self._packages = {name for each in configs for name in provenance.packages_in(each)}
+            self._packages = {name for each in configs for name in run_record.packages_in(each)}
             kept = self._take_snapshot({})
             self._bases.append(_new_basis(kept))
             self._use(kept, held)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from runner.common import findings
-from runner.common.direction import Direction
 from runner.common.secrets import hide
+from runner.common.status import Direction
 from runner.common.trees import Tree, differences, dotted, is_within, lookup, subtree
 from runner.common.words import first_few
 from runner.config import Config
@@ -35,8 +35,8 @@ def only_user_errors(combination: Combination, config: Config) -> Iterator[None]
 
 def check_configs(examples: Sequence[Example]) -> tuple[str, Direction]:
     """Check classes, arguments and the monitored metric. Returns that metric and its mode."""
-    from runner.experiment.build.optimizers import optimizer_sections
-    from runner.experiment.build.training import check_arguments
+    from runner.experiment.assembly.optimizers import optimizer_sections
+    from runner.experiment.assembly.training import check_arguments
 
     make_importable()
     seen: set[str] = set()
@@ -123,7 +123,7 @@ def _check_types(config: Config, key: str, node: Tree) -> None:
 def _monitor(config: Config) -> tuple[str, Direction]:
     from runner.engine.monitor import Monitor
     from runner.engine.scores import Scores
-    from runner.experiment.build.training import build_evaluators
+    from runner.experiment.assembly.training import build_evaluators
 
     monitor = Monitor(config.settings.monitor.metric, config.settings.monitor.mode)
     if any(path[0] == "evaluators" for path in config.waiting):

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files import write_json, writing
-from runner.common.signals import Signals
+from runner.common.files.atomic import write_json, writing
+from runner.common.processes.signals import Signals
+from runner.common.processes.watchdog import overdue_message
 from runner.common.status import Status
-from runner.common.watchdog import overdue_message
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from runner.common.files import read_json, writing
+from runner.common import plugins
+from runner.common.files.atomic import read_json, writing
 from runner.common.secrets import is_secret
 from runner.common.status import Status
-from runner.common.yaml_files import BUILT_IN
 from runner.config.sources import PRIMARY, Sources
 from runner.errors import ConfigError, StoreError
 from runner.store.owned_folder import OwnedFolder
@@ -84,7 +84,7 @@ class SweepFolder(OwnedFolder):
         """A file in ./conf wins over the built-in one that earlier trials were composed from."""
         for name, path in sources.files_read().items():
             was_built_in = name in files and not files[name]["copy"]
-            if was_built_in and not (path.is_relative_to(BUILT_IN) or name.startswith("launcher/")):
+            if was_built_in and not (plugins.conf_folder_of(path) or name.startswith("launcher/")):
                 raise ConfigError(
                     f"{path} is new since {self.shown} began, and would change its trials. "
                     "Rename it for now, or start a new sweep."
@@ -98,8 +98,8 @@ class SweepFolder(OwnedFolder):
         primary = sources.file(PRIMARY)
         contents = {} if primary and primary.entry else {self.conf / "config.yaml": b""}
         for name, path in sources.files_read().items():
-            if path.is_relative_to(BUILT_IN):
-                source = path.relative_to(BUILT_IN).as_posix()
+            if installed := plugins.conf_folder_of(path):
+                source = path.relative_to(installed).as_posix()
                 files[name] = ConfigFile(source=source, copy=None, digest=None)
                 continue
             copy = (
@@ -149,7 +149,7 @@ def secrets_in(sources: Sources) -> dict[str, str]:
     """The keys with a secret, each with its file. A copy has comments and overridden values too."""
     found = {}
     for path in sources.files_read().values():
-        if not path.is_relative_to(BUILT_IN):
+        if not plugins.conf_folder_of(path):
             for key, value in _ASSIGNMENT.findall(path.read_text("utf-8", errors="replace")):
                 if is_secret(key, value.strip("'\"")):
                     found[key] = str(path)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from runner.common.secrets import Secrets
 from runner.config import Config
 from runner.errors import DataError, RunnerError
-from runner.experiment import trust
+from runner.experiment.provenance import trust
 from runner.experiment.saved import SavedRun
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord

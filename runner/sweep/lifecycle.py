@@ -8,8 +8,8 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from runner.common.processes.signals import Interrupted, Signals
 from runner.common.secrets import Secrets
-from runner.common.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import is_within
 from runner.common.words import argument
@@ -18,9 +18,10 @@ from runner.config.resolved import refuse_secrets
 from runner.display.output import Output
 from runner.display.sweep_progress import SweepProgress
 from runner.errors import ConfigError
-from runner.experiment import changes, provenance, trust
-from runner.experiment.environment import keys_from_environment
 from runner.experiment.lifecycle import is_requeued
+from runner.experiment.provenance import changes, trust
+from runner.experiment.provenance import record as run_record
+from runner.experiment.provenance.environment import keys_from_environment
 from runner.experiment.saved import SavedRun
 from runner.store.migrations import edition_of
 from runner.store.places import remember
@@ -195,7 +196,7 @@ def _run(
         needs = replace(_check(state, held), count=count)
         output.hide_environment(needs.environment)
         examples = [config for _, config in needs.examples]
-        held.enter_context(provenance.as_private_as_inputs(examples, folder.path))
+        held.enter_context(run_record.as_private_as_inputs(examples, folder.path))
         refuse_secrets(secrets_in(plan.composer.sources), plan.config.settings.allow)
         folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
         basis.settle(plan, examples, held)
@@ -237,7 +238,7 @@ def _name(plan: Plan) -> str:
     if not given and {"model", "data", "experiment"} & varied:
         fixed = (config.label(group) for group in ("model", "data") if group not in varied)
         return "-".join([*fixed, "sweep"])
-    return provenance.name_of(config) + ("" if given else "-sweep")
+    return run_record.name_of(config) + ("" if given else "-sweep")
 
 
 def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:

@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from runner.common import findings
+from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import Tree, differences, dotted, escaped, is_within, subtree
-from runner.common.yaml_files import read_yaml
 from runner.config import Composer, Config
 from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed

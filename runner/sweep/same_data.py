@@ -78,12 +78,12 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
     """Read each one's data again, unless it is `built`. It is for a child process to call."""
     import torch
 
-    from runner.common.signals import release_signals
+    from runner.common.processes.signals import release_signals
     from runner.distributed.ranks import Ranks
-    from runner.experiment import fingerprint
-    from runner.experiment.build.data import make_loaders, read_data
-    from runner.experiment.build.facts import with_task_fact
-    from runner.experiment.build.tabular import with_tabular_fact
+    from runner.domains.tables.model.fitting import with_tabular_fact
+    from runner.experiment.assembly.data import make_loaders, read_data
+    from runner.experiment.assembly.facts import with_task_fact
+    from runner.experiment.provenance import fingerprint
 
     release_signals()
     make_importable()

@@ -13,8 +13,7 @@ from optuna.distributions import (
 )
 from optuna.trial import TrialState
 
-from runner.common.direction import Direction
-from runner.common.status import Status
+from runner.common.status import Direction, Status
 from runner.config.settings import SweepSettings
 from runner.errors import RunnerWarning
 from runner.store.sweep_records import SettingRecord

@@ -7,11 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self, cast
 
-from runner.common.direction import Direction
-from runner.common.files import FORMAT, write_json
-from runner.common.status import Status
+from runner.common.files.atomic import FORMAT, write_json
+from runner.common.status import Direction, Status
 from runner.errors import StoreError, warn
-from runner.experiment import trust
+from runner.experiment.provenance import trust
 from runner.results.ranking import has_rank, ranked
 from runner.store.migrations import DEFAULTS
 from runner.store.records import Outcome, Result

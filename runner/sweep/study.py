@@ -7,7 +7,7 @@ import optuna
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
-from runner.common.files import writing
+from runner.common.files.atomic import writing
 
 NAME = "sweep"
 _SECONDS_TO_BREAK_LOCK = 5

@@ -11,15 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.common import child_process
-from runner.common.child_process import Child, Reply
 from runner.common.failures import Failure, explain, summarise
-from runner.common.signals import Signals, release_signals
+from runner.common.processes import children
+from runner.common.processes.children import Child, Reply
+from runner.common.processes.signals import Signals, release_signals
 from runner.common.status import Status
 from runner.config import Config
 from runner.display.output import Output
-from runner.experiment import lifecycle, trust
-from runner.experiment.code import Snapshot
+from runner.experiment import lifecycle
+from runner.experiment.provenance import trust
+from runner.experiment.provenance.code import Snapshot
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
 
@@ -76,12 +77,12 @@ def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path, log: Path
     paths = filter(None, [str(workdir), os.environ.get("PYTHONPATH")])
     environment = environment | {"PYTHONPATH": os.pathsep.join(paths)}
     spec.reply.clear()  # A requeued job finds that of its earlier attempt.
-    return child_process.spawn(partial(_main, spec, log), spec.reply, environment, log, cwd=workdir)
+    return children.spawn(partial(_main, spec, log), spec.reply, environment, log, cwd=workdir)
 
 
 def fork(spec: TrialSpec, environment: dict[str, str], data: object, log: Path) -> Child:
     """Start the trial in a copy of this process, with its `data` if that is built already."""
-    return child_process.fork(partial(_main, spec, log, data=data), spec.reply, environment, log)
+    return children.fork(partial(_main, spec, log, data=data), spec.reply, environment, log)
 
 
 class _TrialOutput(Output):
@@ -125,7 +126,7 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
 def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     import torch
 
-    from runner.common.devices import usable_cores
+    from runner.common.tensors.devices import usable_cores
 
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     hooks = {}

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.artefacts import Artefact
-from runner.common.targets import Targets
 from runner.common.types import Batch, ModelOutput, StateDict
+from runner.data.targets import Targets
 from runner.errors import ArgumentError, ConfigError
 from runner.tasks import batches
 from runner.tasks.decoders import DECODERS, Decoder

@@ -6,9 +6,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from runner.common.containers import moves_itself
 from runner.common.signatures import signature
-from runner.common.torch_compat import uncompiled
+from runner.common.tensors.containers import moves_itself
+from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.errors import DataError
 

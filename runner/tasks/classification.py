@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings
-from runner.common.devices import has_float64
-from runner.common.targets import Targets
-from runner.common.torch_compat import uncompiled
+from runner.common.tensors.devices import has_float64
+from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
+from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import main_output

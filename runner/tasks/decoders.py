@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.artefacts import Cell
-from runner.common.targets import Targets
-from runner.common.transforms import TRANSFORMS
 from runner.common.types import Batch, Json, ModelOutput
+from runner.data.targets import TRANSFORMS, Targets
 from runner.errors import ConfigError
 from runner.tasks.batches import call, main_output
 

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from runner.common.torch_compat import lerp_all, versioned
+from runner.common.tensors.torch_compat import lerp_all, versioned
 from runner.common.types import StateDict
 from runner.errors import ArgumentError
 

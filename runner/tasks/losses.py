@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.signatures import signature
-from runner.common.torch_compat import nll_loss_and_count
+from runner.common.tensors.torch_compat import nll_loss_and_count
 from runner.errors import ArgumentError, ConfigError
 
 Loss = Callable[..., Tensor]

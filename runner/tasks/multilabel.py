@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from runner.common.targets import Targets
 from runner.common.types import ModelOutput
+from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task
 from runner.tasks.batches import main_output

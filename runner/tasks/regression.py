@@ -6,10 +6,9 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from runner.common.devices import has_float64
-from runner.common.targets import Targets
-from runner.common.transforms import TransformName
+from runner.common.tensors.devices import has_float64
 from runner.common.types import ModelOutput
+from runner.data.targets import Targets, TransformName
 from runner.errors import DataError
 from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import main_output

@@ -62,7 +62,7 @@ if __name__ == "__main__":
         module.__class__ = type("Changed", (ModuleType,), members)
 
     import runner
-    from runner.common import torch_compat
+    from runner.common.tensors import torch_compat
 
     workers_left = []
     for name, words in {

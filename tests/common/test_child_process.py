@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from runner.common.child_process import Reply, describe_exit, fork, spawn
 from runner.common.failures import Failure, summarise, user_frames
-from runner.common.signals import Interrupted, release_signals
+from runner.common.processes.children import Reply, describe_exit, fork, spawn
+from runner.common.processes.signals import Interrupted, release_signals
 from runner.errors import ConfigError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import runner
-from runner.common.devices import map_tensors, to_device
+from runner.common.tensors.devices import map_tensors, to_device
 from runner.errors import ConfigError
 from runner.tasks import batches
 

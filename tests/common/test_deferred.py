@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.common import deferred
+from runner.common.tensors import deferred
 from runner.distributed.building import build_deferred, make_real, warn_if_held_whole
 from runner.errors import RunnerWarning
 from runner.graph import summarize_call

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from runner.common.text import detect_encoding, first_bad_line
+from runner.common.files.encodings import detect_encoding, first_bad_line
 
 TEXT = "name,price\r\nCafé „groß“,3 €\r\ntea,2\r\n"
 

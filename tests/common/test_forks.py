@@ -5,7 +5,7 @@ import sys
 
 START = """
 import gc, io, os, sys, threading, time
-from runner.common.forks import safe_forks
+from runner.common.processes.forks import safe_forks
 
 def in_child(work):
     with safe_forks():

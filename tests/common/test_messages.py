@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from runner.common.failures import Failure, exit_code
-from runner.common.signals import Interrupted
+from runner.common.processes.signals import Interrupted
 from runner.distributed.collectives import Channels, Group
 from runner.distributed.environment import LOOPBACK_INTERFACE
 from runner.errors import ConfigError, DataError

@@ -4,7 +4,7 @@ from operator import methodcaller
 import numpy as np
 import pytest
 
-from runner.common import rng
+from runner.common.tensors import rng
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from runner.common.spreadsheet import cell, escape_formula
+from runner.common.files.spreadsheet import cell, escape_formula
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from datetime import datetime
 
 import pytest
 
+from runner.common.files.yaml_files import read_yaml, to_yaml
 from runner.common.trees import lookup
-from runner.common.yaml_files import read_yaml, to_yaml
 from runner.config import Composer, compose
 from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError, RunnerWarning

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
 import runner
-from runner.common.yaml_files import read_yaml
+from runner.common.files.yaml_files import read_yaml
 from runner.config import Composer, compose
 from runner.errors import ConfigError, RunnerWarning
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.common.yaml_files import to_yaml
+from runner.common.files.yaml_files import to_yaml
 from runner.config import Config
 from runner.config.compose import compose
 from runner.errors import ConfigError

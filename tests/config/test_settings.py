@@ -2,17 +2,18 @@ import pickle
 
 import pytest
 
-from runner.common.targets import Targets
+from runner.common import plugins
+from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import flatten
-from runner.common.yaml_files import BUILT_IN, read_yaml
 from runner.config import compose, schema
+from runner.data.targets import Targets
 from runner.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("project")
 
 
 def test_the_types_and_the_defaults_have_the_same_keys():
-    defaults = read_yaml(BUILT_IN / "config.yaml")
+    defaults = read_yaml(plugins.CORE_CONF / "config.yaml")
     del defaults["defaults"], defaults["optimizers"]
     assert flatten(defaults).keys() == flatten(schema.TYPES).keys()
 

@@ -10,9 +10,9 @@ from PIL import Image
 from runner.data import inherited
 from runner.data.arrays import load_arrays
 from runner.data.bundled import diabetes
-from runner.data.images import load_images
 from runner.data.preprocessing import store_preprocessing
-from runner.data.text import load_text
+from runner.domains.language.text import load_text
+from runner.domains.vision.images import load_images
 
 pytestmark = pytest.mark.usefixtures("project")
 WHOLE = {"val": 0}

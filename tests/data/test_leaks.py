@@ -13,8 +13,8 @@ import runner
 from runner.common import findings
 from runner.config.compose import compose
 from runner.data.splits import SplitPlan, Splits
-from runner.data.table import load_table
-from runner.experiment.build.data import BuiltData, read_data
+from runner.domains.tables.reader import load_table
+from runner.experiment.assembly.data import BuiltData, read_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::runner.errors.RunnerWarning")
 

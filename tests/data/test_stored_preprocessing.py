@@ -7,7 +7,7 @@ import pytest
 
 from runner.data.arrays import ArrayPreprocessing, load_arrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing, store_preprocessing
-from runner.data.text import TextPreprocessing
+from runner.domains.language.text import TextPreprocessing
 from runner.errors import ConfigError, DataError
 
 

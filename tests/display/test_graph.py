@@ -12,9 +12,9 @@ from rich.console import Console
 from torch import nn
 
 from runner.display.graph import fold_layers, render_graph, to_mermaid
+from runner.domains.language.gpt import GPT
+from runner.domains.vision.models.resnet import ResNet
 from runner.graph import summarize_call
-from runner.models.gpt import GPT
-from runner.models.resnet import ResNet
 
 HOSTILE = '[/bold]"<b>`#x;\x1b[2J\n_日本_](u)%%'
 

@@ -70,7 +70,7 @@ SAME["tokens"] += ["model.width=8", "optimizer=sgd"]
 NAMED = [*(word for word in BASE if "optimizer" not in word), "+model.width=512", "init_from=parts"]
 NAMED += [
     "trainer.epochs=1",
-    "optimizers={a:{match:'blocks.*',_target_:runner.engine.muon_fp32.Float32Muon},"
+    "optimizers={a:{match:'blocks.*',_target_:runner.optim.muon.Float32Muon},"
     "b:{match:'[hrs]*',_target_:torch.optim.SGD,lr:0.1,momentum:0.9,clip_norm:0.1}}",
 ]
 NOISY = [*PARTS, "+model.noisy=true", "+task.counting=true", "+task.ema=0.5", "+data.train=51"]

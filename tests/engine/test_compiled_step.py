@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 
 import runner
 from runner.engine.compiled import graph
-from runner.engine.fused import fastest
 from runner.errors import DataError, RunnerWarning
+from runner.optim.fused import fastest
 
 pytestmark = pytest.mark.slow
 

@@ -8,11 +8,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import runner
 from runner import Hook, Schedule, Trainer
-from runner.engine.fused import fastest
-from runner.engine.schedulers import Cosine, OneCycle
 from runner.errors import NonFiniteError
 from runner.evaluators import ClassificationError
 from runner.hooks import EarlyStop, Evaluate, Log
+from runner.optim.fused import fastest
+from runner.optim.schedulers import Cosine, OneCycle
 from runner.tasks import Classification
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 import runner
 from runner.config import compose
 from runner.errors import ConfigError, RunnerWarning, UserError
-from runner.experiment.build.training import build_training
+from runner.experiment.assembly.training import build_training
 from runner.hooks import EarlyStop
 
 CODE = """

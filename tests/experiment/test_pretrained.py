@@ -1,7 +1,7 @@
 from torch import nn
 
-from runner.common.kept_files import KeptFiles
 from runner.config import compose
+from runner.data.pretrained import KeptFiles
 from runner.data.splits import Splits
 from runner.experiment.pretrained import from_run_folder, keep_pretrained
 from runner.models import mlp

@@ -68,7 +68,10 @@ def test_the_number_of_workers_may_change(project, own, stop):
 
 
 def test_channels_last_convolutions_resume_exactly(project, own, stop):
-    settings = ["model._target_=runner.models.cnn.CNN", "data._target_=runner.data.bundled.digits"]
+    settings = [
+        "model._target_=runner.domains.vision.models.cnn.CNN",
+        "data._target_=runner.data.bundled.digits",
+    ]
     settings += ["trainer.epochs=null", "trainer.steps=6", "trainer.channels_last=true"]
     runner.train([*own, "run.dir=unbroken", *settings], quiet=True)
     assert project.read_json("unbroken/run.json")["channels_last"]

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import runner
-from runner.common.yaml_files import read_yaml
+from runner.common.files.yaml_files import read_yaml
 from runner.data.bundled import breast_cancer, diabetes, digit_images, digits
-from runner.data.strips import draw_sources
+from runner.domains.vision.strips import draw_sources
 from runner.errors import ConfigError, UserError
 from runner.models.mlp import MLP
 

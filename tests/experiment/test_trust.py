@@ -11,7 +11,7 @@ import yaml
 
 import runner
 from runner.errors import UserError
-from runner.experiment.trust import TrustError, code_named
+from runner.experiment.provenance.trust import TrustError, code_named
 
 QUICK = ["data=breast_cancer", "trainer.steps=2"]
 MARKING = "import os\nopen(os.environ['MARKER'], 'w').close()\n"
@@ -115,14 +115,14 @@ def test_one_of_built_in_parts_works_and_none_of_its_files_is_imported(project, 
         "task: {_target_: runner.Task, loss: net.loss}",
         "scheduler: {_target_: torch.optim.lr_scheduler.LambdaLR, lr_lambda: net.rate}",
         "model: {_target_: torch.nn.Sequential, _args_: [{_target_: net.Net}]}",
-        "model: {_target_: runner.models.hf.load_model, trust_remote_code: true}",
-        "model: {_target_: runner.models.hf.load_model, _args_: [a]}",
+        "model: {_target_: runner.integrations.hf.model.load_model, trust_remote_code: true}",
+        "model: {_target_: runner.integrations.hf.model.load_model, _args_: [a]}",
         *(
             f"model: {{_target_: {name}}}"
             for name in (
                 *("torch.load", "torch.hub.load", "torch.os.getcwd", "torch.nn.functional.torch"),
                 *("torch.nn.modules.module.torch.load", "torch.nn.Module.__init__"),
-                *("runner.common.files.write_text", "runner.data.cache.shutil.rmtree"),
+                *("runner.common.files.atomic.write_text", "runner.data.cache.shutil.rmtree"),
                 *("runner.data.cache.Path", "runner.hooks.loggers.CSV", "runner.train"),
             )
         ),
@@ -138,7 +138,7 @@ def test_what_needs_none():
     task: {_target_: runner.Task, loss: {_target_: torch.nn.functional.l1_loss}}
     optimizer: {_target_: torch.optim.Adadelta, lr: '${oc.decode:${oc.env:RATE,0.1}}'}
     scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, T_max: '${facts.total_steps}'}
-    data: {_target_: runner.data.table.load_table, path: '${oc.env:DATA}/os.system'}
+    data: {_target_: runner.domains.tables.reader.load_table, path: '${oc.env:DATA}/os.system'}
     """
     assert code_named(yaml.safe_load(text)) == []
 

@@ -98,7 +98,7 @@ def test_a_tables_rows_show_the_cells_that_the_model_was_given(project, own_file
 
 
 def test_no_values_come_from_a_file_that_was_edited(project):
-    from runner.data.table import load_table
+    from runner.domains.tables.reader import load_table
 
     file = project.write("t.csv", "x,y\n" + "".join(f"{n}.5,{n % 2}\n" for n in range(40)))
     data = load_table(file, "y").val

@@ -101,7 +101,7 @@ def test_multilabel(project):
 
 @pytest.mark.slow
 def test_ctc_gives_the_strings_that_the_evaluator_scored(project):
-    from runner.data.strips import _join, draw_sources
+    from runner.domains.vision.strips import _join, draw_sources
 
     train("data=digit_sequences", "data.strips=1500", "data.longest=2", "optimizer.lr=0.01")
     images, digits = _join(dict(draw_sources({}, 1500, 2, 2))["val"])

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import runner
-from runner.common import rng
 from runner.common.findings import CheckError
+from runner.common.tensors import rng
 from runner.loading import LoadOptions, make_loader
 from runner.loading.by_rank import loader_for_rank
 

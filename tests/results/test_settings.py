@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.common.files.yaml_files import to_yaml
 from runner.common.trees import flatten
-from runner.common.yaml_files import to_yaml
 from runner.errors import StoreError
 from runner.results.settings import SettingsReader
 

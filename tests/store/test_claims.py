@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.common.claims import FolderLostError
-from runner.common.files import replacing, write_json
+from runner.common.files.atomic import replacing, write_json
+from runner.common.files.claims import FolderLostError
 from runner.errors import RunnerWarning
 from runner.store.metrics import MetricsFile
 from runner.store.owned_folder import remove
@@ -80,7 +80,9 @@ def test_a_write_under_way_does_not_land_in_the_new_folder(project):
 
 @pytest.mark.parametrize("passed", ["pickled", "inherited"])
 def test_another_process_is_held_to_the_same_folder(project, passed):
-    script = "import sys, pickle, runner.common.files; kept = pickle.load(sys.stdin.buffer)\n"
+    script = (
+        "import sys, pickle, runner.common.files.atomic; kept = pickle.load(sys.stdin.buffer)\n"
+    )
     script += "open('exp/out', 'w')"
     with RunFolder("exp") as folder:
         sent = pickle.dumps(folder if passed == "pickled" else None)

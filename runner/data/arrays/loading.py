@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.common import checks, findings
-from runner.common.targets import Targets
+from runner.common import arguments, findings
 from runner.common.types import Data
 from runner.data import inherited
 from runner.data.arrays.files import Array, ArrayFiles, blocks
@@ -15,6 +14,7 @@ from runner.data.arrays.scaling import Scaling
 from runner.data.arrays.targets import FORMS
 from runner.data.leaks import as_scores, unlikeness
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
+from runner.data.targets import Targets
 from runner.errors import warn
 
 DTYPES = ("auto", "float32", "float64", "int64", "uint8")
@@ -41,9 +41,9 @@ def load_arrays(
             leaves a task of one's own alone, and images or sequences that are scaled already.
         split: The config's `split` section.
     """
-    dtype = checks.one_of("data.dtype", dtype, DTYPES)
-    scale = checks.one_of("data.scale", str(scale).lower(), SCALES)
-    task = checks.one_of("data.task", task, FORMS)
+    dtype = arguments.one_of("data.dtype", dtype, DTYPES)
+    scale = arguments.one_of("data.scale", str(scale).lower(), SCALES)
+    task = arguments.one_of("data.task", task, FORMS)
     form = FORMS[task]
     files = ArrayFiles(Path(str(path)).expanduser())
     parts, unused = {"train": files.split("train")}, list(files.unknown)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from runner.common import findings
-from runner.common.targets import Targets
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.scaling import Scale, Scaling
 from runner.data.arrays.targets import FORMS, TargetForm, encode_weights
 from runner.data.preprocessing import Description, Inputs, Preprocessing
+from runner.data.targets import Targets
 from runner.errors import DataError
 
 IN_MEMORY_BYTES = 2**30

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.data.table.collect import stream_frames
-from runner.data.table.options import Dialect
-from runner.data.table.sources import open_source
-from runner.data.table.sources.base import Source, is_number
+from runner.data.frames.collect import stream_frames
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.sources import open_source
+from runner.data.frames.sources.base import Source, is_number
 from runner.errors import DataError
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from runner.common import findings
-from runner.common.targets import Targets
 from runner.data import inherited
 from runner.data.arrays.files import Array, blocks, first
 from runner.data.misreads import SAMPLE, check_label_case, distinct_values, find_codes
+from runner.data.targets import Targets
 from runner.errors import DataError, did_you_mean, warn
 
 MAX_CLASSES = 100_000

@@ -20,7 +20,7 @@ def explanation_section(run: RunEntry, charts: Charts) -> Context | None:
 
 def explain_command(run: RunEntry) -> str | None:
     """For a run on a table, what would add the section."""
-    is_table = str(run.settings.get("data._target_")).startswith("runner.data.table.")
+    is_table = str(run.settings.get("data._target_")).startswith("runner.domains.tables.reader.")
     is_ready = is_table and run.best and not run.settings.get("data.prompt")
     return f"runner explain {shlex.quote(str(run.path))}" if is_ready else None
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from runner.common.files import strict
+from runner.common.files.atomic import strict
 from runner.common.secrets import Secrets, is_secret
 from runner.display.report.boards import runs_board, standings_section, sweep_section
 from runner.display.report.charts import Charts

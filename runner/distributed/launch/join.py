@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from runner.common.failures import Failure, exit_code
-from runner.common.signals import Signals
+from runner.common.processes.signals import Signals
 from runner.distributed.collectives import Channels, Group, start_group
 from runner.distributed.environment import LOOPBACK_INTERFACE, Launcher
 from runner.distributed.launch.work import RankFailure, Work, run_together

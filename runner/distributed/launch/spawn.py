@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.common.child_process import Child, Reply, describe_exit, spawn
 from runner.common.failures import Failure
-from runner.common.signals import Interrupted, Signals, release_signals
-from runner.common.watchdog import overdue_message
+from runner.common.processes.children import Child, Reply, describe_exit, spawn
+from runner.common.processes.signals import Interrupted, Signals, release_signals
+from runner.common.processes.watchdog import overdue_message
 from runner.distributed.environment import LOOPBACK_INTERFACE
 from runner.distributed.launch.work import RankFailure, Work, run_together
 from runner.errors import RunnerError, warn

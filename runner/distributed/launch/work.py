@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from runner.common.failures import Failure
-from runner.common.signals import Interrupted, Signals
+from runner.common.processes.signals import Interrupted, Signals
 from runner.errors import RunnerError
 from runner.store.records import Result
 

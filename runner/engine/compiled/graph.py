@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from runner.common.torch_compiler import compiled_graph, traced
+from runner.engine.compiled.compiler import compiled_graph, traced
 from runner.engine.compiled.cuda_graph import Replayed
 from runner.engine.compiled.updates import Update, updates_of
 

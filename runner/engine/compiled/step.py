@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from runner.common import rng, torch_compiler
-from runner.common.devices import autocast, map_tensors
-from runner.common.torch_compat import has_tensor_hooks
+from runner.common.tensors import rng
+from runner.common.tensors.devices import autocast, map_tensors
+from runner.common.tensors.torch_compat import has_tensor_hooks
 from runner.common.types import Batch
+from runner.engine.compiled import compiler
 from runner.engine.compiled.graph import Descent, objective, with_objective_last
 from runner.engine.compiled.updates import structure_of
 from runner.engine.optimizers import ScheduledOptimizer
@@ -89,9 +90,7 @@ class CompiledStep:
                 result.summed,
             )
 
-        self._forward = torch_compiler.Captured(
-            cast(FunctionType, forward), self._backend, [objective]
-        )
+        self._forward = compiler.Captured(cast(FunctionType, forward), self._backend, [objective])
 
     def run(self, batch: Batch, rows: int) -> BatchResult | None:
         """None if the step is still to be taken, eagerly."""
@@ -111,7 +110,7 @@ class CompiledStep:
         except Exception as error:
             if self._has_begun:
                 raise
-            self.give_up(torch_compiler.reason(error))
+            self.give_up(compiler.reason(error))
             return None
         finally:
             checks.add(earlier)

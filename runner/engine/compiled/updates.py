@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from runner.common.torch_compat import fused_kernels
+from runner.common.tensors.torch_compat import fused_kernels
 from runner.common.types import StateDict
-from runner.engine import fused
+from runner.optim import fused
 
 _SWITCHES = ("amsgrad", "maximize", "nesterov", "momentum", "decoupled_weight_decay")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
-from runner.common.files import read_json, write_json
+from runner.common.files.atomic import read_json, write_json
 from runner.common.secrets import HIDDEN, is_secret
 from runner.common.status import Status
 from runner.common.trees import Tree, assign, copy_tree, flatten, leaves

@@ -7,8 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from runner.common.artefacts import Artefact
-from runner.common.files import replacing
-from runner.common.spreadsheet import cell
+from runner.common.files.atomic import replacing
+from runner.common.files.spreadsheet import cell
 from runner.hooks.loggers.base import Row, TrackedRun, Tracker, as_table
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.common import rng
-from runner.common.files import FORMAT, as_private_as, strict, write_json
+from runner.common.files.atomic import FORMAT, as_private_as, strict, write_json
+from runner.common.tensors import rng
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits, named_sets
-from runner.data.table.cells import TableCells
-from runner.data.table.preprocessing import TablePreprocessing
 from runner.display.explanation import show_explanation
 from runner.display.output import Output
 from runner.distributed.ranks import Ranks
+from runner.domains.tables.reader.cells import TableCells
+from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError, RunnerError, warn
-from runner.experiment.build.data import make_loaders
-from runner.experiment.provenance import input_paths
+from runner.experiment.assembly.data import make_loaders
+from runner.experiment.provenance.record import input_paths
 from runner.inference.eval_data import choose_data
 from runner.inference.explain.curves import calibration, thresholds
 from runner.inference.explain.importance import feature_groups, importances

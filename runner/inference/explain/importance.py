@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
-from runner.common import rng
+from runner.common.tensors import rng
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Preprocessing
-from runner.data.table.preprocessing import TablePreprocessing
+from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.inference.explain.outcomes import Judge
 from runner.store.explanation import Importance, Importances
 from runner.tasks import batches

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.common.devices import autocast, to_device
+from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import Batch
 from runner.errors import ConfigError, RunnerError, did_you_mean
-from runner.experiment.build.positive import positive_id
+from runner.experiment.assembly.positive import positive_id
 from runner.inference.load import Trained
 from runner.store.explanation import Kind, Scores
 from runner.tasks import batches

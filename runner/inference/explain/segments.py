@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from runner.data.table.arrow import Strings, from_strings
-from runner.data.table.cells import TableCells
-from runner.data.table.dates import DAY
-from runner.data.table.encoders import fold_value
-from runner.data.table.frame import Frame
-from runner.data.table.names import natural, shorten, show
+from runner.data.frames.arrow import Strings, from_strings
+from runner.data.frames.dates import DAY
+from runner.data.frames.frame import Frame
+from runner.data.frames.names import natural, shorten, show
+from runner.domains.tables.reader.cells import TableCells
+from runner.domains.tables.reader.encoders import fold_value
 from runner.errors import ConfigError, DataError, did_you_mean
 
 Groups = dict[str, np.ndarray]

@@ -10,7 +10,8 @@ from itertools import islice
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.common import findings, rng
+from runner.common import findings
+from runner.common.tensors import rng
 from runner.common.types import Data, Sample, StateDict
 
 _MOST_BYTES, _STREAMED_ROWS = 2**21, 32

@@ -5,8 +5,8 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from runner.common import deferred
-from runner.common.memory_layout import as_integers
+from runner.common.tensors import deferred
+from runner.common.tensors.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import nn
 
-from runner.common.torch_compat import uncompiled
+from runner.common.tensors.torch_compat import uncompiled
 from runner.errors import ConfigError, did_you_mean, import_extra
 from runner.integrations.hf.hub import quietly
 from runner.integrations.hf.lora import unwrapped

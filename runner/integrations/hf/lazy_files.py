@@ -9,7 +9,7 @@ from functools import partial
 from safetensors import safe_open
 from torch import Tensor
 
-from runner.common import deferred
+from runner.common.tensors import deferred
 from runner.common.types import Batch
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeGuard, cast
 
 from torch import Tensor, nn
 
-from runner.common import checks
-from runner.common.deferred import Deferred
+from runner.common import arguments
+from runner.common.tensors.deferred import Deferred
 from runner.errors import ConfigError, did_you_mean, import_extra
 from runner.integrations.hf.frozen_base import FrozenBase
 
@@ -47,8 +47,8 @@ class Lora:
     targets: str | list[str] | None = None
 
     def __post_init__(self) -> None:
-        checks.whole_number("model.lora.r", self.r)
-        checks.share("model.lora.dropout", self.dropout)
+        arguments.whole_number("model.lora.r", self.r)
+        arguments.share("model.lora.dropout", self.dropout)
         if not self.alpha > 0:
             raise ConfigError(f"model.lora.alpha must be above 0, but is {self.alpha}.")
 

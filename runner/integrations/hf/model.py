@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings
-from runner.common.checks import one_of
-from runner.common.files import FORMAT, read_json, write_json
-from runner.common.kept_files import Arguments, KeptFiles
-from runner.common.targets import GENERATED, Targets
+from runner.common.arguments import one_of
+from runner.common.files.atomic import FORMAT, read_json, write_json
 from runner.common.types import Batch
 from runner.common.words import counted
+from runner.data.pretrained import Arguments, KeptFiles
+from runner.data.targets import GENERATED, Targets
 from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, resolve_source
 from runner.integrations.hf.lazy_files import reading_lazily

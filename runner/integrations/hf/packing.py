@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common.devices import to_device
 from runner.common.signatures import signature
+from runner.common.tensors.devices import to_device
 from runner.common.types import Batch
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader
 
-from runner.common import rng
+from runner.common.tensors import rng
 from runner.common.types import Data
 from runner.data.splits import Splits
 from runner.errors import DataError

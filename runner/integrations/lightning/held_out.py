@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 from torch import Tensor
 
-from runner.common import rng
 from runner.common.signatures import signature
+from runner.common.tensors import rng
 from runner.common.types import Batch
 from runner.engine.evaluation import evaluating
 from runner.errors import ConfigError, did_you_mean, warn

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.common.devices import autocast
+from runner.common.tensors.devices import autocast
 from runner.common.types import Batch, ModelOutput
 from runner.engine.optimizers import DEFAULT
 from runner.engine.step import TrainStep

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runner.common.child_process import describe_exit
-from runner.common.processes import CORES_VARIABLE
+from runner.common.processes.children import describe_exit
+from runner.common.processes.settings import CORES_VARIABLE
 
 if TYPE_CHECKING:
     from runner.config import Config

@@ -69,8 +69,8 @@ class SharedData:
         """Empty unless every trial has the same data, and forks can't disturb each other's."""
         import torch
 
-        from runner.experiment.build.data import build_data
-        from runner.experiment.build.facts import with_task_fact
+        from runner.experiment.assembly.data import build_data
+        from runner.experiment.assembly.facts import with_task_fact
 
         config = examples[0][1]
         trainer = config.settings.trainer

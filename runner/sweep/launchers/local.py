@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from runner.common import child_process
-from runner.common.child_process import Reply
 from runner.common.failures import Failure
 from runner.common.findings import gathering
-from runner.common.processes import CORES_VARIABLE
-from runner.common.signals import Signals, release_signals
+from runner.common.processes import children
+from runner.common.processes.children import Reply
+from runner.common.processes.settings import CORES_VARIABLE
+from runner.common.processes.signals import Signals, release_signals
 from runner.common.words import counted
 from runner.config import Config
 from runner.errors import ConfigError
@@ -82,7 +82,7 @@ class Local(Launcher):
     def _make_slots(self, needs: Requirements) -> None:
         import torch
 
-        from runner.common.devices import usable_cores
+        from runner.common.tensors.devices import usable_cores
 
         cores, names, devices = usable_cores(), needs.device_names, needs.devices
         gpus = _visible_gpus() if names & {"auto", "cuda"} else []
@@ -103,7 +103,7 @@ class Local(Launcher):
         """Build all that the trials will. A fork may crash or open a GPU without harm."""
 
         def build(_: object) -> list[str]:
-            from runner.experiment.build.training import build_training
+            from runner.experiment.assembly.training import build_training
 
             release_signals()
             loaded = set(sys.modules)
@@ -129,7 +129,7 @@ class Local(Launcher):
         """None if it takes too long, or fails with anything but a mistake in a config."""
         with tempfile.TemporaryDirectory(prefix="runner-") as folder, ExitStack() as stack:
             reply = Reply[T](Path(folder, "reply"))
-            start = child_process.fork if self.fork else child_process.spawn
+            start = children.fork if self.fork else children.spawn
             child = start(function, reply, self._environments[0], Path(os.devnull))
             stack.callback(child.kill)
             deadline = time.monotonic() + seconds

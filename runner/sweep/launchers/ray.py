@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 from unittest import mock
 
-from runner.common.watchdog import GRACE_VARIABLE
+from runner.common.processes.watchdog import GRACE_VARIABLE
 from runner.errors import ConfigError
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder

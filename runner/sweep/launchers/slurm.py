@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
 
+from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
-from runner.common.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common.child_process import Child
-from runner.common.files import writing
+from runner.common.files.atomic import writing
+from runner.common.processes.children import Child
+from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
-from runner.common.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.errors import StoreError
 from runner.sweep.launchers.base import TrialExit
 from runner.sweep.trial import SHOW_STACK, TrialSpec

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.common.files import withheld_permissions
+from runner.common.files.atomic import withheld_permissions
 from runner.common.secrets import hide, hide_in_command
 from runner.config import compose
 from runner.errors import UserError
@@ -211,7 +211,7 @@ def test_rm_keeps_what_was_added_after_training(project):
 @pytest.mark.parametrize("make", ["partial.touch()", "(partial / 'a').mkdir(parents=True)"])
 def test_a_stopped_command_leaves_no_partial_output(tmp_path, make):
     code = (
-        "import pathlib, signal\nfrom runner.common.files import partial_for\n"
+        "import pathlib, signal\nfrom runner.common.files.atomic import partial_for\n"
         "with partial_for(pathlib.Path('p.csv')) as partial:\n"
         f"    {make}\n    signal.raise_signal(signal.SIGTERM)"
     )

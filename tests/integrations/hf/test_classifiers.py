@@ -10,10 +10,10 @@ from PIL import Image
 
 import runner
 from runner.common import findings
-from runner.data.table import load_table
+from runner.domains.tables.reader import load_table
 from runner.errors import ConfigError, DataError
+from runner.integrations.hf.model import load_model
 from runner.integrations.hf.processors import image_settings
-from runner.models.hf import load_model
 
 WORDS = ["good", "bad", "the", "film", "was", "very"]
 TEXT = ("model=hf", "model.name=tiny", "data=table", "data.path=t.csv")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runner.common import deferred
+from runner.common.tensors import deferred
 from runner.distributed.building import build_deferred, make_real
 from runner.integrations.hf.lora import Lora
 from runner.integrations.hf.model import load_model

@@ -8,7 +8,7 @@ import transformers
 
 import runner
 from runner.common import findings
-from runner.data.table import load_table
+from runner.domains.tables.reader import load_table
 from runner.errors import ConfigError, DataError, RunnerWarning
 
 QA = ("data=table", "data.path=qa.jsonl", "data.prompt=question", "data.target=answer")

@@ -100,7 +100,7 @@ def test_a_run_that_began_padded_goes_on_so(project, tiny, pairs, train):
     train(*words, "loader.pack=false", "trainer.steps=4", run="padded")
     train(*words, "loader.pack=true", "trainer.steps=4", run="packed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("runner.experiment.build.packing.is_wanted", lambda *_: False)
+        patch.setattr("runner.integrations.hf.packing_choice.is_wanted", lambda *_: False)
         train(*words, "trainer.steps=2")
     assert "packing" not in json.loads((project.path / "run/run.json").read_text())
     runner.resume("run", ["trainer.steps=4"], quiet=True)

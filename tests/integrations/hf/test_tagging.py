@@ -8,7 +8,7 @@ from seqeval.metrics import f1_score
 
 import runner
 from runner.common import findings
-from runner.data.conll import load_conll
+from runner.domains.language.conll import load_conll
 from runner.errors import DataError
 
 SENTENCES = [

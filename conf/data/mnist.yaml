@@ -1,9 +1,0 @@
-# MNIST: 70,000 handwritten digits, 28x28, downloaded once.
-_target_: runner.data.mnist.load_mnist
-name: mnist
-path: null  # a folder with the four IDX files; null finds or downloads them
-url: null  # a mirror to download from
-classes: null  # class names, for another data set in the same format
-crop: 0  # in training, shift each image by up to this many pixels
-flip: false  # in training, mirror half of the images
-split: ${split}

@@ -1,0 +1,113 @@
+"""Plug-ins: packages that add config options, commands, exporters and more. See docs/plugins.md.
+
+A plug-in is a package with a `plugin.toml`, and perhaps a `conf/` folder. Both are read without
+importing it, so a run loads only the plug-ins that it uses.
+"""
+
+import importlib.metadata
+import importlib.util
+import pkgutil
+import sys
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from runner.errors import ConfigError
+
+_PACKAGE = Path(__file__).parents[1]
+_MANIFEST = "plugin.toml"
+_ENTRY_POINTS = "runner.plugins"
+
+CORE_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""runner's own config files. A wheel has them inside the package."""
+
+
+@dataclass(frozen=True)
+class Extension:
+    """One entry of a manifest's table, such as `hf` under `[exporters]`."""
+
+    target: str
+    """The object, as `module:name`."""
+    help: str = ""
+    """One line for lists, such as that of the commands."""
+    when_imported: tuple[str, ...] = ()
+    """The libraries whose objects it handles. Until one is imported, there can be none."""
+
+    def load(self) -> object:
+        return pkgutil.resolve_name(self.target)
+
+
+@cache
+def installed() -> dict[str, Path]:
+    """Each plug-in's folder by its name: those that come with runner, then the entry points."""
+    found = {file.parent.name: file.parent for file in sorted(_PACKAGE.glob(f"*/*/{_MANIFEST}"))}
+    for point in sorted(importlib.metadata.entry_points(group=_ENTRY_POINTS), key=lambda p: p.name):
+        spec = importlib.util.find_spec(point.module)
+        folder = Path(spec.origin).parent if spec and spec.origin else None
+        if folder is None or not (folder / _MANIFEST).is_file():
+            raise ConfigError(
+                f"The plug-in '{point.name}' names the package {point.module}, which is missing or "
+                f"has no {_MANIFEST}. Install it again, or uninstall it."
+            )
+        found[point.name] = folder
+    return found
+
+
+@cache
+def extensions(table: str) -> dict[str, Extension]:
+    """The entries that all manifests have in this table, by name."""
+    found: dict[str, Extension] = {}
+    for folder in installed().values():
+        for name, entry in _manifest(folder).get(table, {}).items():
+            if name in found:
+                raise ConfigError(
+                    f"{folder / _MANIFEST} has '{name}' under [{table}], and so has another "
+                    f"plug-in, for {found[name].target}. Rename one, or uninstall it."
+                )
+            found[name] = entry
+    return found
+
+
+def active(table: str) -> Iterator[object]:
+    """The objects of this table, less those that wait for a library which isn't imported."""
+    for each in extensions(table).values():
+        if not each.when_imported or any(name in sys.modules for name in each.when_imported):
+            yield each.load()
+
+
+def from_catalogue(module: str, name: str) -> object:
+    """For a module's `__getattr__`: `runner.tasks.X` is the entry X of the table `[tasks]`."""
+    if (found := extensions(module.rpartition(".")[2]).get(name)) is None:
+        raise AttributeError(f"module '{module}' has no attribute '{name}'")
+    return found.load()
+
+
+@cache
+def conf_folders() -> list[Path]:
+    """The folders of the installed config options, in the order of search."""
+    folders = (folder / "conf" for folder in installed().values())
+    return [CORE_CONF, *filter(Path.is_dir, folders)]
+
+
+def conf_folder_of(file: Path) -> Path | None:
+    """None for a config file of the user's own."""
+    return next(filter(file.is_relative_to, conf_folders()), None)
+
+
+@cache
+def _manifest(folder: Path) -> dict[str, dict[str, Extension]]:
+    def extension(entry: str | dict[str, str]) -> Extension:
+        return Extension(entry) if isinstance(entry, str) else Extension(**entry)  # type: ignore[arg-type]
+
+    try:
+        tables = tomllib.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        return {
+            table: {name: extension(entry) for name, entry in entries.items()}
+            for table, entries in tables.items()
+        }
+    except (tomllib.TOMLDecodeError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            f"{folder / _MANIFEST} must have tables of name = 'module:object': {error}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Helpers on top of torch: devices, random streams, containers and private APIs."""

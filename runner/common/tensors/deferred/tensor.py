@@ -1,0 +1,312 @@
+"""A tensor that keeps its recipe in place of its values."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import ClassVar, Self, TypeGuard
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
+
+from runner.common.tensors.deferred.recipe import (
+    Draws,
+    Input,
+    Layout,
+    Recipe,
+    compute,
+    forget,
+    leaves,
+    mapped,
+    remember,
+)
+from runner.common.tensors.memory_layout import is_dense
+from runner.common.tensors.torch_compat import Args, Dispatching, Kwargs, dispatching
+from runner.common.types import Batch
+
+SMALLEST = 2**14
+"""Tensors with fewer elements are ordinary ones."""
+_LONGEST_RECIPE = 64
+_VIEWS = ("alias", "detach", "permute", "select", "slice", "t", "transpose", "view")
+_OVERWRITING = ("copy_", "fill_", "normal_", "uniform_", "zero_")
+
+
+class _State:
+    lock = threading.RLock()  # transformers reads its files in several threads.
+    is_deferring = False
+    is_computing = False
+    memories: ClassVar[WeakSet[Memory]] = WeakSet()
+
+
+@contextmanager
+def ordinary() -> Iterator[None]:
+    """Inside, operators are simply run."""
+    with _State.lock, torch.no_grad():
+        before, _State.is_computing = _State.is_computing, True
+        try:
+            yield
+        finally:
+            _State.is_computing = before
+
+
+class Memory:
+    """What a tensor and its views share: a recipe, or real storage once that is needed."""
+
+    def __init__(self, content: Recipe | UntypedStorage, nbytes: int) -> None:
+        self.content, self.nbytes = content, nbytes
+        self.is_kept_once_read = False
+        _State.memories.add(self)
+
+    def read(self, to_keep: bool = False) -> UntypedStorage:
+        if not isinstance(self.content, Recipe):
+            return self.content
+        with ordinary():
+            return compute(self.content, to_keep)
+
+    def keep(self) -> UntypedStorage:
+        self.content = self.read(to_keep=True)
+        return self.content
+
+
+class Deferred(Tensor):
+    memory: Memory
+
+    @classmethod
+    def over(cls, memory: Memory, like: Tensor, device: torch.device) -> Self:
+        made = _private().without_storage(cls, like, device)
+        made.memory = memory
+        return made
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Batch, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Batch:
+        return _run(func, args, kwargs or {})
+
+    def _kept(self) -> Tensor:
+        """Code outside torch may hold on to its memory, or write to it, so that must be real."""
+        with ordinary():
+            return Layout.of(self).over(self.memory.keep())
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        return self._kept().numpy(force=force)
+
+    def tolist(self) -> Batch:
+        return value_of(self).tolist()
+
+    def data_ptr(self) -> int:
+        return self._kept().data_ptr()
+
+    def untyped_storage(self) -> UntypedStorage:
+        return self.memory.keep()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return repr(value_of(self))
+
+    def __reduce_ex__(self, protocol: Batch) -> Batch:
+        return value_of(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Deferred:
+        old, content = self.memory, self.memory.content
+        if id(old) not in memo:
+            if isinstance(content, Recipe):
+                all_bytes = Input(content, Layout(torch.uint8, 0, (old.nbytes,), (1,)), False)
+                memo[id(old)] = Memory(Recipe(torch.clone, (all_bytes,)), old.nbytes)
+            else:
+                with ordinary():
+                    memo[id(old)] = Memory(content.clone(), old.nbytes)
+        made = Deferred.over(memo[id(old)], self, self.device)  # type: ignore[arg-type]
+        vars(made).update(copy.deepcopy(vars(self), memo))
+        return made.requires_grad_(self.requires_grad)  # type: ignore[return-value]
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Deferred):
+            storage = value.untyped_storage()
+            value = Deferred.over(Memory(storage, storage.nbytes()), value, value.device)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.memory = value.memory
+
+
+def is_deferred(value: object) -> TypeGuard[Deferred]:
+    """Whether it is a tensor that takes no memory now."""
+    return isinstance(value, Deferred) and isinstance(value.memory.content, Recipe)
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with its values, to be read. A deferred one stays deferred."""
+    if not isinstance(tensor, Deferred):
+        return tensor
+    with ordinary():
+        return Layout.of(tensor).over(tensor.memory.read(to_keep=True))
+
+
+def _private() -> Dispatching:
+    if (found := dispatching()) is None:
+        raise NotImplementedError("this PyTorch can't defer tensors")
+    return found
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Large tensors that are made inside are deferred."""
+    before, _State.is_deferring = _State.is_deferring, True
+    try:
+        with _private().intercepting(_run), _RealData():
+            yield
+    finally:
+        _State.is_deferring = before
+
+
+def is_deferring() -> bool:
+    return _State.is_deferring
+
+
+def stop_deferring() -> None:
+    """Any that are left, as in a closure of the model's, are computed just once more."""
+    forget()
+    for memory in _State.memories:
+        memory.is_kept_once_read = True
+
+
+class _RealData(TorchFunctionMode):
+    """`ordinary.data = deferred` is no operator, and would leave a tensor without storage."""
+
+    def __torch_function__(
+        self, func: Batch, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Batch:
+        if func == Tensor.data.__set__ and not isinstance(args[0], Deferred):  # type: ignore[attr-defined]
+            args = [each._kept() if isinstance(each, Deferred) else each for each in args]
+        return func(*args, **(kwargs or {}))
+
+
+def _run(func: Batch, args: Args, kwargs: Kwargs) -> Batch:
+    name, first = _private().name_of(func), next(iter(args), None)
+    if name == "_has_compatible_shallow_copy_type" and Deferred in map(type, args):
+        return all(isinstance(each, Deferred) for each in args)  # Asked before `a.data = b`.
+    with _State.lock:
+        if _State.is_computing:
+            return func(*args, **kwargs)
+        with ordinary():
+            if name not in _VIEWS or not isinstance(first, Deferred):
+                return _Call(func, name, tuple(args), dict(kwargs)).run()
+            blank = Layout.of(first).over(UntypedStorage(first.memory.nbytes, device="meta"))
+            return Deferred.over(first.memory, func(blank, *args[1:], **kwargs), first.device)
+
+
+class _Call:
+    """Runs an operator on real values, so that generators move as ever, and notes how."""
+
+    def __init__(self, func: Batch, name: str, args: Batch, kwargs: Batch) -> None:
+        self.func, self.given = func, (args, kwargs)
+        self.tensors = [each for each in leaves(self.given) if isinstance(each, Tensor)]
+        self.written = [t for t in leaves(_private().written(func, args, kwargs)) if t is not None]
+        deferred = [each for each in self.tensors if isinstance(each, Deferred)]
+        if deferred and name == "set_":
+            raise NotImplementedError("Tensor.set_ shares a deferred tensor's storage")
+        for each in deferred:
+            recipe = each.memory.content
+            is_long = isinstance(recipe, Recipe) and recipe.depth >= _LONGEST_RECIPE
+            if is_long or each.memory.is_kept_once_read:
+                each.memory.keep()
+        self.can_repeat = len(self.written) < 2 and all(map(_can_be_input, self.tensors))
+        for each in () if self.can_repeat else self.written:
+            if isinstance(each, Deferred):
+                each.memory.keep()
+        self.target = next((each for each in self.written if is_deferred(each)), None)
+        if (target := self.target) is not None and name in _OVERWRITING:
+            memory = target.memory
+            is_all = is_dense(target) and target.nbytes == memory.nbytes
+            if is_all and sum(each.memory is memory for each in deferred) == 1:
+                blank = partial(torch.empty, memory.nbytes, dtype=torch.uint8, device=target.device)
+                memory.content = Recipe(blank)  # What it held before needn't be computed.
+        self.storages = {
+            memory: memory.read(to_keep=target is not None and memory is target.memory)
+            for memory in dict.fromkeys(each.memory for each in deferred)
+        }
+
+    def run(self) -> Batch:
+        is_new = _State.is_deferring and self.can_repeat and not self.written
+        draws = self._draws() if is_new or self.target is not None else None
+        real = {
+            id(each): Layout.of(each).over(self.storages[each.memory])
+            for each in self.tensors
+            if isinstance(each, Deferred)
+        }
+        args, kwargs = mapped(self.given, lambda each: real.get(id(each), each))
+        result = self.func(*args, **kwargs)
+        if self.target is not None:
+            memory, storage = self.target.memory, self.storages[self.target.memory]
+            memory.content, memory.nbytes = self._recipe(0, draws), storage.nbytes()
+            remember(memory.content, storage)
+        for each in self.written:  # As `t_` or `resize_` does.
+            if isinstance(each, Deferred) and Layout.of(each) != Layout.of(real[id(each)]):
+                each.data = Deferred.over(each.memory, real[id(each)], each.device)
+        changed = {id(real[id(each)]): each for each in self.written if id(each) in real}
+        numbers = iter(range(len(leaves(result))))
+        return mapped(
+            result, lambda each: self._output(each, next(numbers), changed, is_new, draws)
+        )
+
+    def _output(
+        self, value: Batch, number: int, changed: Batch, is_new: bool, draws: Draws | None
+    ) -> Batch:
+        if id(value) in changed or not _is_plain(value):
+            return changed.get(id(value), value)
+        storage = value.untyped_storage()
+        memory = next((each for each, held in self.storages.items() if held is storage), None)
+        if memory is None and is_new and value.numel() >= SMALLEST:
+            if any(t.untyped_storage() is storage for t in self.tensors if _is_plain(t)):
+                return value  # A view of a small tensor, such as `expand` gives.
+            memory = Memory(recipe := self._recipe(number, draws), storage.nbytes())
+            remember(recipe, storage)
+        return value if memory is None else Deferred.over(memory, value, value.device)
+
+    def _draws(self) -> Draws | None:
+        if not _private().draws(self.func):
+            return None
+        generators = [each for each in leaves(self.given) if isinstance(each, torch.Generator)]
+        device = self.given[1].get("device") or next((t.device for t in self.tensors), "cpu")
+        return Draws(generators, torch.device(device))
+
+    def _recipe(self, output: int, draws: Draws | None) -> Recipe:
+        def noted(value: object) -> object:
+            if is_deferred(value) and isinstance(recipe := value.memory.content, Recipe):
+                is_written = self.target is not None and value.memory is self.target.memory
+                return Input(recipe, Layout.of(value), is_written)
+            return value.detach().clone() if isinstance(value, Tensor) else value
+
+        args, kwargs = mapped(self.given, noted)
+        return Recipe(self.func, args, kwargs, output, draws)
+
+
+def _is_plain(value: object) -> TypeGuard[Tensor]:
+    if type(value) not in (Tensor, nn.Parameter) or not isinstance(value, Tensor):
+        return False
+    is_odd = value.is_meta or value.is_quantized or value.is_nested or value.is_complex()
+    return value.layout == torch.strided and not is_odd
+
+
+def _can_be_input(tensor: Tensor) -> bool:
+    """A recipe holds a copy of any tensor that has none of its own."""
+    is_small = _is_plain(tensor) and tensor.numel() < SMALLEST
+    return is_small or tensor.is_meta or is_deferred(tensor)
+
+
+def from_reader(read: Callable[[], Tensor], like: Tensor) -> Tensor:
+    """`read` gives a contiguous tensor of its own on the CPU, with the shape and type of `like`."""
+    with ordinary():
+        if like.numel() < SMALLEST or not _is_plain(like) or dispatching() is None:
+            return read()
+        dense = torch.empty(like.shape, dtype=like.dtype, device="meta")
+    return Deferred.over(Memory(Recipe(read), like.nbytes), dense, torch.device("cpu"))

@@ -1,0 +1,141 @@
+"""Choosing a device and a thread count, and getting batches onto the device."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from runner.common.processes.settings import CORES_VARIABLE
+from runner.common.signatures import signature
+from runner.common.tensors.containers import map_parts, moves_itself
+from runner.common.types import Batch
+from runner.errors import ConfigError
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+# Below this many multiply-accumulates a batch, waking a second thread costs more than it saves.
+_WORK_FOR_THREADS = 4_000_000
+_MOST_THREADS = 16
+_REUSE_WEIGHTS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+"""Layers that apply each weight at many positions."""
+
+
+def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> torch.device:
+    if name == "auto":
+        has_mps = torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ConfigError(
+            f"trainer.device can't be '{name}'. Use auto, cpu, cuda, cuda:N or mps."
+        ) from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module is not None and module.is_available() else 0
+    index = (device.index or 0) + local_rank
+    if device.type == "mps" and local_rank:
+        raise ConfigError(
+            "A Mac has one GPU, which several processes can't train on together. "
+            "Use trainer.devices=1, or trainer.device=cpu."
+        )
+    if index >= count:
+        raise ConfigError(
+            f"trainer.device asks for {device.type}:{index}, but PyTorch finds {count} such "
+            "devices here. Use trainer.device=cpu or auto, or fewer trainer.devices."
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(index)
+    return torch.device(device.type, index)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if (share := os.environ.get(CORES_VARIABLE, "")).isdigit():
+        cores = min(cores or 1, int(share))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores or 1, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):
+        return cores or 1
+
+
+def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 1) -> int:
+    """A thread count from the model's size alone. Timing it would make the bits depend on luck."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked) > 0:
+        return int(asked)
+    work = rows * sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+    if any(isinstance(module, _REUSE_WEIGHTS) for module in model.modules()):
+        work *= max(1, features // 16)
+    if work < _WORK_FOR_THREADS:
+        return 1
+    return max(1, min(usable_cores() // processes, _MOST_THREADS))
+
+
+def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
+    if isinstance(batch, Tensor):
+        return change(batch)
+    return map_parts(batch, lambda part: map_tensors(part, change))
+
+
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs don't."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+@cache
+def _has_layout(device: torch.device, layout: torch.layout) -> bool:
+    if layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        return True
+    try:
+        torch.ones(1, 1).to_sparse(layout=layout).to(device)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def to_device(
+    batch: Batch, device: torch.device, send: Callable[[Tensor], Tensor] | None = None
+) -> Batch:
+    """`send` copies a tensor in place of its `to`. Other objects with a `to` move themselves."""
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, Tensor):
+        if batch.dtype in _NARROWER and not has_float64(device):
+            batch = batch.to(_NARROWER[batch.dtype])
+        if batch.layout != torch.strided and not _has_layout(device, batch.layout):
+            batch = batch.to_dense()
+        # On MPS, a copy that doesn't wait may read a source that has been freed.
+        return send(batch) if send else batch.to(device, non_blocking=device.type != "mps")
+    if moves_itself(batch):
+        waits = device.type == "mps" or not _takes_non_blocking(type(batch).to)
+        moved = batch.to(device) if waits else batch.to(device, non_blocking=True)
+        return batch if moved is None else moved
+    return map_parts(batch, lambda part: to_device(part, device, send))
+
+
+@cache
+def _takes_non_blocking(to: Callable[..., object]) -> bool:
+    with suppress(ValueError):  # It is written in C.
+        return to is nn.utils.rnn.PackedSequence.to or "non_blocking" in signature(to).parameters
+    return False
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    dtype = PRECISIONS[precision]
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)

@@ -1,0 +1,1 @@
+"""Files of rows, such as CSV and Parquet, as columns of cells."""

@@ -1,0 +1,206 @@
+"""A file's columns in compact form, and their conversion to numbers, dates and strings.
+
+Cells are never all held as strings: a column is kept as float64 while every cell is plainly a
+number, and as distinct values with an index otherwise.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from runner.data.frames import dates, numbers
+from runner.data.frames.arrow import Strings
+from runner.data.frames.names import show
+from runner.data.frames.sources.base import Source
+from runner.errors import DataError
+
+Column = np.ndarray | Strings
+
+
+@dataclass
+class Conventions:
+    """What a file has shown of how it writes numbers and dates."""
+
+    decimal: str | None = None
+    date_order: str | None = None
+    date_orders: dict[str, str] = field(default_factory=dict)
+    """The order that each column has been read in, which later chunks must keep to."""
+    units: dict[str, str] = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict)
+    """The largest value that each column in percent is known to have."""
+
+
+@dataclass
+class Frame:
+    source: Source
+    conventions: Conventions
+    columns: dict[str, Column]
+    lines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def marks(self) -> str:
+        """The decimal and thousands marks that the fast path may take for granted."""
+        decimal, delimiter = self.conventions.decimal, self.source.delimiter
+        if decimal == "," and delimiter:  # In other formats, real numbers still have points.
+            return ",."
+        return ".," if decimal == "." else "" if delimiter == ";" else "."
+
+    def where(self, keep: np.ndarray) -> Frame:
+        """Some rows. The columns are replaced one by one, so that no second copy builds up."""
+        for name, column in self.columns.items():
+            self.columns[name] = column[keep]
+        return replace(self, lines=self.lines[keep])
+
+    def error(self, row: int, problem: str) -> DataError:
+        return self.source.error(int(self.lines[row]), problem)
+
+    def skip_advice(self, row: int) -> str:
+        """How to leave a row out, if it is where units, notes and totals tend to be."""
+        return self.source.skip_advice(int(self.lines[row])) if row in (0, len(self) - 1) else ""
+
+    def strings(self, name: str) -> Strings:
+        column = self.columns[name]
+        assert isinstance(column, Strings), f"{name} was not collected verbatim"
+        return column
+
+    def numbers(self, name: str, fix: str = "") -> np.ndarray:
+        """The column as float64, with NaN for no value. `fix` is the caller's own way out."""
+        values, bad = self.try_numbers(name)
+        if bad.any():
+            unit = self.conventions.units.get(name)
+            wanted = f"a number in {unit}" if unit else "a finite number"
+            raise self.bad_cell(name, bad, wanted, fix)
+        return values
+
+    def try_numbers(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and which rows hold something else than a number."""
+        column = self.columns[name]
+        if isinstance(column, np.ndarray):
+            return column, np.zeros(len(column), bool)
+        column = column.compact()
+        missing = self.source.dialect.missing
+        values = numbers.plain_numbers(column.values, self.marks, missing)
+        if values is not None:
+            self.check_percents(name, values)
+            return values[column.codes], np.zeros(len(column), bool)
+        texts = column.values.to_pylist()
+        decimal = self._decimal(name, column, texts)
+        read = [numbers.read_number(text, decimal) for text in texts]
+        values = np.array([value for value, _ in read])
+        units = Counter(unit for _, unit in read if unit)
+        if units:
+            usual = self.conventions.units.setdefault(name, units.most_common(1)[0][0])
+            values[[unit not in ("", usual) for _, unit in read]] = np.nan
+        bad = np.isnan(values) & ~_absent(texts)
+        values[np.isin(values, numbers.missing_codes(missing))] = np.nan
+        if "%" in units:
+            shares, marked = self.conventions.shares, [unit == "%" for _, unit in read]
+            shares[name] = np.fmax.reduce(np.abs(values[marked]), initial=shares.get(name, 0))
+        self.check_percents(name, values[[not unit for _, unit in read]])
+        return values[column.codes], bad[column.codes]
+
+    def check_percents(self, name: str, bare: np.ndarray) -> None:
+        """Among percentages, a `bare` 0.15 is what a spreadsheet stores, but 15 lost its sign."""
+        most = max(1, 2 * self.conventions.shares.get(name, 0))
+        if self.conventions.units.get(name) == "%" and (np.abs(bare) > most).any():
+            self.source.fail(
+                "percent_sign",
+                f"Column {show(name)} is in percent, but some cells have no % sign, and a bare 15 "
+                "means 1500%. Add the sign, or write shares such as 0.15.",
+            )
+
+    def _decimal(self, name: str, column: Strings, texts: list[str]) -> str:
+        dialect = self.source.dialect
+        if dialect.decimal and dialect.binding:
+            return dialect.decimal
+        votes, doubtful = numbers.decimal_votes(texts)
+        if any(votes.values()):
+            return "," if votes[","] > votes["."] else "."
+        if doubtful is None or ("," not in doubtful and self.marks[:1] == "."):
+            return "."
+        if known := self.conventions.decimal or dialect.decimal:
+            return known
+        whole = doubtful.replace(",", "").replace(".", "")
+        raise self.error(
+            int(np.argmax(column.codes == texts.index(doubtful))),
+            f"{show(doubtful)} in column {show(name)} could be {whole} or a number with "
+            "three decimals. Name the decimal mark: data.decimal=point or data.decimal=comma.",
+        )
+
+    def dates(self, name: str, fix: str = "") -> np.ndarray:
+        """The column in seconds since 1970, with NaN for no value."""
+        column = self.strings(name).compact()
+        values = dates.iso_dates(column.values)
+        if values is not None:
+            return values[column.codes]
+        texts = column.values.to_pylist()
+        order = self._date_order(name, column, texts)
+        values = np.empty(len(texts))
+        for place, text in enumerate(texts):
+            reading = dates.read_date(text)
+            seconds = reading.get("", reading.get(order))
+            values[place] = dates.numbered_date(text) if seconds is None else seconds
+        if (bad := np.isnan(values) & ~_absent(texts)).any():
+            wanted = f"a date in the order {order}" if order else "a date"
+            raise self.bad_cell(name, bad[column.codes], wanted, fix)
+        return values[column.codes]
+
+    def _date_order(self, name: str, column: Strings, texts: list[str]) -> str:
+        dialect = self.source.dialect
+        if dialect.date_order and dialect.binding:
+            return dialect.date_order
+        if name in self.conventions.date_orders:
+            return self.conventions.date_orders[name]
+        # The clock plays no part, and a long column has far fewer days than moments.
+        days = {text.partition(" ")[0] if ":" in text else text: text for text in texts}
+        readings = {
+            text: r for text in days.values() if (r := dates.read_date(text)) and "" not in r
+        }
+        votes = Counter(order for reading in readings.values() for order in reading)
+        orders = [order for order in votes if votes[order] == max(votes.values())]
+        known = self.conventions.date_order or dialect.date_order
+        if known in orders:
+            orders = [known]
+        if len(orders) > 1 and not any("-" in text[:3] for text in readings):
+            orders = [order for order in orders if order != "ymd"]  # 24/01/31 is rarely meant.
+        if len(orders) == 1:
+            self.conventions.date_order = self.conventions.date_orders[name] = orders[0]
+        for text, reading in readings.items():
+            meanings = {
+                order: dates.format_date(reading[order]) for order in orders if order in reading
+            }
+            if len(set(meanings.values())) > 1:
+                choices = " or ".join(f"{day} (data.date_order={o})" for o, day in meanings.items())
+                raise AmbiguousDates(
+                    self.error(
+                        int(np.argmax(column.codes == texts.index(text))),
+                        f"{show(text)} in column {show(name)} could be {choices}. Set one.",
+                    )
+                )
+        return orders[0] if orders else ""
+
+    def bad_cell(self, name: str, bad: np.ndarray, wanted: str, fix: str) -> DataError:
+        row = int(np.argmax(bad))
+        text = self.strings(name).at(row)
+        others = f" (the first of {bad.sum():,} such cells)" if bad.sum() > 1 else ""
+        absent = self.source.adding("missing", text)
+        advice = [f"Correct it, or set {absent} if it means no value.", fix, self.skip_advice(row)]
+        return self.error(
+            row,
+            f"{show(text)} in column {show(name)} is not {wanted}{others}.\n"
+            + " ".join(filter(None, advice)),
+        )
+
+
+class AmbiguousDates(DataError):
+    """Another column may yet show the order of day and month."""
+
+
+def _absent(texts: list[str]) -> np.ndarray:
+    return np.array([text.lower() in numbers.MISSING for text in texts], bool)

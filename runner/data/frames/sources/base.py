@@ -1,0 +1,315 @@
+"""What all readers share: chunks of cells, finding a column, and naming a row."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.common import findings
+from runner.common.words import counted
+from runner.data.frames.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.names import clean, fold, override, shorten, show, show_all
+from runner.data.frames.sources.header import looks_like_data
+from runner.errors import DataError, did_you_mean
+
+MAX_COLUMNS = 20_000
+HEADER_SEARCH = 100
+"""How many rows at the top of a file are searched for the header."""
+
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I
+)
+
+
+class NoRows(DataError):
+    """Among several parts, an empty one is no mistake."""
+
+
+@dataclass
+class Chunk:
+    """Some rows. A column holds strings, or numbers where the format has them."""
+
+    columns: dict[str, pa.Array]
+    lines: np.ndarray
+
+    @classmethod
+    def from_rows(cls, names: Sequence[str], rows: Sequence[Row]) -> Chunk:
+        columns = zip(*(cells for _, cells in rows), strict=True)
+        lines = np.array([line for line, _ in rows], np.int64)
+        return cls(dict(zip(names, map(from_strings, columns), strict=False)), lines)
+
+    def __getitem__(self, name: str) -> pa.Array:
+        return (
+            self.columns[name] if name in self.columns else pa.nulls(len(self.lines), pa.string())
+        )
+
+    def where(self, keep: np.ndarray) -> Chunk:
+        rows = from_numpy(np.flatnonzero(keep))
+        return Chunk({name: c.take(rows) for name, c in self.columns.items()}, self.lines[keep])
+
+
+class NumbersHint(NamedTuple):
+    """Columns that have held plain numbers so far, which a reader may parse as it goes."""
+
+    names: list[str]
+    decimal: str
+    missing: list[str]
+
+
+class Source(ABC):
+    unit = "line"
+    delimiter: str | None = None
+    headerless = False
+    header_doubt: str | None = None
+    """If the row that was taken for the header looks like data, what the user can do."""
+    names_look_like_data = False
+    is_part = False
+    keeps_empty = False
+    """Whether a row without any value is a row, as it must be for predictions to line up."""
+    reads_ahead = True
+    """Whether the next chunk is parsed on a second core while this one is used."""
+    sparse = False
+    """Whether a row may leave a column out, so that `names` can grow while the file is read."""
+
+    def __init__(self, path: Path, dialect: Dialect) -> None:
+        self.path = path
+        self.dialect = dialect
+        self.names: list[str] = []
+        self.lists: set[str] = set()
+        """Columns whose cells are lists, which are given as JSON text."""
+        self.with_nan: set[str] = set()
+        """Columns whose missing cells are pandas' NaN, and may have been words such as `None`."""
+        self.notes: list[str] = []
+        """Advice. It is cached with what is prepared from the file."""
+        self.numbers_hint: NumbersHint | None = None
+        self.listed: dict[str, list[str]] = {"missing": dialect.missing}
+        """The current values of the options that take a list, for the advice in messages."""
+        self.repeated: dict[str, str] = {}
+        """For a name that several columns have, what the last of them is called."""
+
+    @abstractmethod
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        """All rows. Numbers in the `verbatim` columns keep their spelling."""
+
+    def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
+        """The data rows."""
+        parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
+        last = self.numbers_hint = None
+        for chunk in _read_ahead(parts) if self.reads_ahead else parts:
+            self._refuse_second_header(chunk)
+            yield (last := chunk)
+        if last is None:
+            raise NoRows(f"{self.path} has column names but no rows of data.")
+        self._refuse_totals(last)
+
+    def _kept(self, chunk: Chunk) -> Chunk:
+        return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
+
+    def _refuse_second_header(self, chunk: Chunk) -> None:
+        """Files joined end to end have one, and its cells would pass for labels and categories."""
+        same = np.full(len(chunk.lines), len(self.names) > 1 and not self.headerless)
+        for name, cells in chunk.columns.items():
+            if not is_text(cells) or not same.any():
+                return
+            # A second file brings its own byte-order mark, and the header's padding.
+            bare = pc.utf8_trim(cells, ' \t\xa0\ufeff"')
+            same &= to_numpy(pc.is_in(bare, value_set=from_strings([name.strip('"')])))
+        if same.any():
+            line = int(chunk.lines[np.argmax(same)])
+            raise self.error(line, f"the header is repeated. {self.skip_advice(line)}")
+
+    def _refuse_totals(self, chunk: Chunk) -> None:
+        for cells in chunk.columns.values():
+            if word := as_text(cells[-1:])[0].as_py().strip():
+                if is_text(cells) and _TOTAL.fullmatch(word) and len(cells) > 1:
+                    earlier = {cell.strip() for cell in as_text(cells[:-1]).to_pylist()}
+                    if word not in earlier:
+                        line = int(chunk.lines[-1])
+                        raise self.error(
+                            line, f"{show(word)} starts a row of totals. {self.skip_advice(line)}"
+                        )
+                return
+
+    def decide(self, message: str) -> None:
+        findings.decide(self.about(message))
+
+    def fail(self, check: str, message: str) -> None:
+        findings.fail(check, self.about(message))
+
+    def about(self, message: str) -> str:
+        """A finding names its file, unless that is the training file."""
+        return message if self.dialect.binding else f"{self.path.name}: {message}"
+
+    def place(self, line: int) -> str:
+        return f"{self.unit} {line}"
+
+    def error(self, line: int, problem: str) -> DataError:
+        return DataError(f"{self.path}, {self.place(line)}: {problem.rstrip()}")
+
+    def skip_advice(self, line: int) -> str:
+        if self.is_part or not self.dialect.binding:
+            return f"Delete the {self.unit} if it is not data."
+        lines = ",".join(map(str, [*self.dialect.skip, line]))
+        setting = f"'data.skip=[{lines}]'" if self.dialect.skip else f"data.skip={lines}"
+        return f"If the {self.unit} is not data, leave it out with {setting}."
+
+    def adding(self, key: str, *values: str) -> str:
+        """An override to paste. It replaces the option's list, so it repeats what that holds."""
+        return override(key, *self.listed.get(key, ()), *values)
+
+    def match(self, name: str) -> str | None:
+        """The column of this name, or else the only one that differs in case or spacing."""
+        if name in self.names:
+            return name
+        wanted = fold(name)
+        matches = [own for own in self.names if fold(own) == wanted]
+        return matches[0] if len(matches) == 1 else None
+
+    def find(self, name: str, key: str) -> str:
+        if (found := self.match(name)) is not None:
+            return found
+        hint = did_you_mean(name, [shorten(own, 60) for own in self.names])
+        if self.headerless:
+            hint = f"Without a header, the columns are named 1 to {len(self.names)}."
+        elif self.header_doubt or sum(map(is_number, self.names)) * 2 > len(self.names):
+            hint += " If the file has no header, set data.header=false and count columns from 1."
+        elif len(self.names) == 1 and self.delimiter:
+            hint += " Only one column was found, so data.delimiter may need setting."
+        raise DataError(f"{self.path} has no column {show(name)} (data.{key}). {hint}")
+
+    def name_columns(self, cells: Sequence[str]) -> None:
+        if len(cells) > MAX_COLUMNS:
+            raise DataError(
+                f"{self.path} has more than {MAX_COLUMNS:,} columns, which is the limit. "
+                "Save such data as arrays and use data=arrays."
+            )
+        names: dict[str, None] = {}
+        for number, cell in enumerate(cells, 1):
+            name = own = clean(cell) or f"column {number}"
+            while name in names:
+                name = self.repeated[own] = f"{name} ({number})"
+            names[name] = None
+        self.names = list(names)
+        if later := list(self.repeated.values()):
+            self.decide(f"Columns share a name. The later ones are {show_all(later)}.")
+
+    def check_unique(self, name: str | None, known: Collection[str]) -> None:
+        """Stop if a wanted column has a namesake, unless that is among the `known` columns."""
+        if name in self.repeated and (later := self.repeated[name]) not in known:
+            fix = f"If the first is meant, set {self.adding('drop', later)}."
+            self.fail(
+                "repeated_column",
+                f"Several columns are named {show(name)}. "
+                + (fix if self.dialect.binding else "Remove or rename all but one."),
+            )
+
+    def take_header(self, rows: Sequence[Row], expected: Sequence[str]) -> int:
+        """Name the columns from the file's first non-empty rows. Gives how many are not data."""
+        place, _ = find_header(rows, expected, self.dialect.header)
+        if self.dialect.header == 0 and rows:
+            self.name_columns([str(number + 1) for number in range(len(rows[0][1]))])
+            self.headerless = True
+            return 0
+        if place is None:
+            raise DataError(
+                f"{self.path} has no column names on {self.unit} {self.dialect.header or 1}."
+            )
+        self.name_columns(rows[place][1])
+        if self.dialect.header is None:
+            doubt = self._doubt(rows, place)
+            self.names_look_like_data = doubt is not None or len(rows) == 1
+            self.header_doubt = doubt if self.dialect.binding else None
+        if place and self.dialect.header is None:
+            self.decide(
+                f"The header is on {self.unit} {rows[place][0]}, below "
+                f"{counted(place, self.unit)} of other text (data.header chooses)."
+            )
+        return place + 1
+
+    def refuse_doubtful_header(self) -> None:
+        if self.header_doubt:
+            raise DataError(f"{self.path}: {self.header_doubt}")
+
+    def _doubt(self, rows: Sequence[Row], place: int) -> str | None:
+        line, cells = rows[place]
+        below = [row for _, row in rows[place + 1 :]]
+        above = [row for _, row in rows[:place] if len(row) == len(cells)]
+        if not looks_like_data(cells, below + above[1:]):
+            return None
+        place_of = f"{self.unit} {line}"
+        if above and not looks_like_data(above[0], [*above[1:], cells, *below]):
+            return (
+                f"data.target names no column, but a value on {place_of}. Choose from "
+                f"{show_all(above[0], 20)}. If the header is on {place_of}, set data.header={line}."
+            )
+        return (
+            f"data.target is on {place_of}, which looks like data: {show_all(cells)}.\nIf the file "
+            "has no header, set data.header=false, and give data.target a column's number, from 1 "
+            f"to {len(cells)}. If those are column names, set data.header={line}."
+        )
+
+
+def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(next, chunks, None)
+        while (chunk := ahead.result()) is not None:
+            ahead = pool.submit(next, chunks, None)
+            yield chunk
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*", cell) is not None
+
+
+def is_empty(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def filled_rows(rows: Iterable[Row], keep_gaps: bool) -> Iterator[Row]:
+    """With `keep_gaps`, also the empty rows that come before a filled one."""
+    gap: list[Row] = []
+    for row in rows:
+        if not is_empty(row[1]):
+            yield from (*gap, row)
+            gap.clear()
+        elif keep_gaps:
+            gap.append(row)
+
+
+def find_header(
+    rows: Sequence[Row], expected: Sequence[str], line: int | None
+) -> tuple[int | None, int]:
+    """Which row is the header, and how many of the expected names it has.
+
+    Titles and export details above a table fill fewer cells than it does, and lack its names.
+    """
+    wanted = set(map(fold, expected))
+    filled = [len(cells) - cells.count("") for _, cells in rows]
+    typical = sorted(filled)[len(filled) // 2] if rows else 0
+    best: tuple[int | None, int] = (None, -1)
+    for place, (number, cells) in enumerate(rows):
+        if line and number != line:
+            continue
+        numeric = sum(map(is_number, cells[:50])) * 2 > len(cells[:50])
+        if numeric and best[0] is not None and filled[best[0]] >= filled[place]:
+            break  # The data has begun, and a value in it may equal a name.
+        found = len(wanted.intersection(map(fold, cells)))
+        wide = filled[place] * 2 > typical or (found == len(wanted) and len(cells) == 1)
+        if (line or wide) and found > best[1]:
+            best = (place, found)
+            if found == len(wanted):
+                break
+    return best

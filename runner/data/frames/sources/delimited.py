@@ -1,0 +1,268 @@
+"""CSV, TSV and other delimited text.
+
+Arrow parses each block of lines in which a line is one row or empty. A block with anything else
+(a line break in a cell, a ragged row) goes through `csv`, which is slower but counts lines, so
+that every row can be named by its line in the file.
+"""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import IO, TYPE_CHECKING, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from runner.common.words import counted
+from runner.data.frames.arrow import is_text, to_numpy
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.names import show
+from runner.data.frames.sources.base import (
+    HEADER_SEARCH,
+    MAX_COLUMNS,
+    Chunk,
+    NumbersHint,
+    Row,
+    Source,
+    find_header,
+    is_empty,
+)
+from runner.data.frames.sources.text import BLOCK, TextFile, filled_lines
+from runner.errors import DataError
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+MAX_CELL = 1 << 24
+_TELLING = 1 << 20
+"""So many characters of a line are enough to tell its delimiter."""
+
+
+class Delimited(Source):
+    delimiter: str
+
+    def __init__(self, text: TextFile, dialect: Dialect, expected: Sequence[str]) -> None:
+        super().__init__(text.path, dialect)
+        self.text = text
+        self.misses = 0
+        """For how many blocks in a row `numbers_hint` has been wrong."""
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+        with text.open() as file:
+            head = list(islice(file, HEADER_SEARCH + (dialect.header or 0)))
+        declared = re.fullmatch(r'"?sep=([ -~\t])"?[,;\t]*\s*', head[0], re.I)
+        if declared:
+            head[0] = "\n"
+        if dialect.delimiter and dialect.binding:
+            self.delimiter = dialect.delimiter
+        else:
+            candidates = declared[1] if declared else (dialect.delimiter or "") + ",;\t|"
+            starts = [line[:_TELLING] for line in head]
+            self.delimiter = max(candidates, key=lambda c: self._fit(starts, c, expected))
+        rows = self._top(head, self.delimiter)
+        above = self.take_header(rows, expected)
+        self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
+        self.after_header = 1
+        if above:
+            line, cells = rows[above - 1]
+            self.after_header = line + 1 + "".join(cells).count("\n")
+
+    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> "Reader":
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
+        )
+
+    def _top(self, head: list[str], delimiter: str) -> list[Row]:
+        reader, rows, line = self._reader(head, delimiter), [], 1
+        with suppress(csv.Error):
+            for cells in reader:
+                if not is_empty(cells) and line not in self.dialect.skip:
+                    rows.append((line, cells[: MAX_COLUMNS + 1]))
+                line = reader.line_num + 1
+        return rows
+
+    def _fit(self, head: list[str], delimiter: str, expected: Sequence[str]) -> tuple[float, ...]:
+        """How well a delimiter explains the top of the file."""
+        rows = self._top(head, delimiter)
+        place, found = find_header(rows, expected, self.dialect.header)
+        if place is None:
+            return (-1,)
+        width = len(rows[place][1])
+        regular = sum(len(cells) == width for _, cells in rows[place:]) / len(rows[place:])
+        if self.dialect.header == 0:
+            # In 1,5;2,5 either mark splits every line evenly, but only a comma is part of numbers.
+            return (width > 1, regular, delimiter != ",", width)
+        return (found, width > 1, regular, width)
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        """Spreadsheets leave rows of bare delimiters after the data, and those are never kept."""
+        gap: list[Chunk] = []
+        for chunk in self._blocks():
+            empty = _empty_rows(chunk)
+            if not self.keeps_empty:
+                yield chunk.where(~empty) if empty.any() else chunk
+            elif len(self.names) == 1 or not (gap or empty[-1:].any()):
+                yield chunk
+            elif empty.all():
+                gap.append(chunk)
+            else:
+                is_last = np.logical_and.accumulate(empty[::-1])[::-1]
+                yield from (*gap, chunk.where(~is_last))
+                gap = [chunk.where(is_last)] if is_last.any() else []
+
+    def _blocks(self) -> Iterator[Chunk]:
+        size = BLOCK * min(1 + len(self.names) // 200, 8)  # A chunk has a cost for each column.
+        with self.text.open() as file:
+            line = self.after_header if self.keeps_empty else self.first_line
+            for _ in range(line - 1):
+                file.readline()
+            while block := file.read(size) + file.readline():
+                has_gaps = self._keeps_blank_lines and re.search(r"^[ \t]*\n", block, re.M)
+                if has_gaps:
+                    block += file.read()  # Only the rest tells a blank cell from the file's end.
+                if not block.lstrip("\n"):
+                    line += len(block)
+                elif not has_gaps and (chunk := self._regular(block, line)):
+                    line = int(chunk.lines[-1]) + len(block) - len(block.rstrip("\n"))
+                    yield chunk
+                else:
+                    rows, line = self._irregular(block, line, file)
+                    yield Chunk.from_rows(self.names, rows)
+
+    @property
+    def _keeps_blank_lines(self) -> bool:
+        """In a table of one column, a blank line is a blank cell."""
+        return self.keeps_empty and len(self.names) == 1
+
+    def _regular(self, block: str, line: int) -> Chunk | None:
+        if self.delimiter == " ":
+            return None
+        quotes = self.dialect.quoted and '"' in block
+        if quotes:
+            last = block[block.rstrip("\n").rfind("\n") + 1 :]
+            if f'{self.delimiter} "' in block or not self._well_quoted([last]):
+                return None
+        data = block.encode()
+        lines = filled_lines(data, line)
+        if (hint := self.numbers_hint) and self.misses < 3:
+            chunk = self._parse(data, lines, quotes, hint)
+            # Only as strings can a row of NA be told from an empty one.
+            if chunk and not _empty_rows(chunk).any():
+                self.misses = 0
+                return chunk
+            self.misses += 1
+        return self._parse(data, lines, quotes, NumbersHint([], ".", []))
+
+    def _parse(
+        self, data: bytes, lines: np.ndarray, quotes: bool, hint: NumbersHint
+    ) -> Chunk | None:
+        types = dict.fromkeys(self.names, pa.string()) | dict.fromkeys(hint.names, pa.float64())
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(data),
+                arrow_csv.ReadOptions(block_size=len(data) // 2 + 4096, column_names=self.names),
+                arrow_csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    quote_char='"' if quotes else False,
+                    newlines_in_values=quotes,
+                ),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=types,
+                    null_values=hint.missing,
+                    decimal_point=hint.decimal,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = dict(zip(self.names, (c.combine_chunks() for c in table.columns), strict=True))
+        return Chunk(columns, lines) if len(table) == len(lines) else None
+
+    def _irregular(self, block: str, first: int, file: IO[str]) -> tuple[list[Row], int]:
+        """The block's rows and the next line's number. A quoted cell may run on into the file."""
+        lines = re.findall(r"[^\n]*\n|[^\n]+", block)
+        end, filled = len(lines), block.rstrip().count("\n")
+
+        def beyond() -> Iterator[str]:
+            for text in iter(file.readline, ""):
+                lines.append(text)
+                yield text
+            lines.append("")  # Only an open quotation mark asks for a line after the last.
+            yield ""
+
+        reader = self._reader(chain(lines[:], beyond()), self.delimiter)
+        rows, width = [], len(self.names)
+        while (start := reader.line_num) < end:
+            line = first + start
+            try:
+                cells = next(reader)
+            except csv.Error:
+                raise self._open_quote(line) from None
+            if reader.line_num > start + 1 and not self._well_quoted(
+                lines[start : reader.line_num]
+            ):
+                raise self._open_quote(line)
+            if line in self.dialect.skip:
+                continue
+            if is_empty(cells):
+                is_row = len(cells) > 1 or '"' in lines[start]
+                if self.keeps_empty and (is_row or (self._keeps_blank_lines and start < filled)):
+                    rows.append((line, [""] * width))
+                continue
+            if len(cells) > width and is_empty(cells[width:]) and self._all_trail(lines):
+                del cells[width:]
+            elif len(cells) < width and self._unnamed_from(len(cells)):
+                cells += [""] * (width - len(cells))
+            if len(cells) != width:
+                raise self._ragged(line, len(cells), lines[start])
+            rows.append((line, cells))
+        return rows, first + reader.line_num
+
+    def _all_trail(self, lines: list[str]) -> bool:
+        """Whether the first rows all end in extra cells. In one row alone, cells have shifted."""
+        sample = self._reader(lines[:3], self.delimiter)
+        return all(len(cells) > len(self.names) for cells in sample if not is_empty(cells))
+
+    def _unnamed_from(self, start: int) -> bool:
+        return all(self.names[n] == f"column {n + 1}" for n in range(start, len(self.names)))
+
+    def _well_quoted(self, lines: list[str]) -> bool:
+        try:
+            list(self._reader(lines, self.delimiter, strict=True))
+        except csv.Error:
+            return False
+        return True
+
+    def _open_quote(self, line: int) -> DataError:
+        return self.error(
+            line,
+            "a quotation mark opens a cell and is not properly closed. Close it, or set "
+            "data.quoted=false if quotation marks are ordinary characters in this file.",
+        )
+
+    def _ragged(self, line: int, cells: int, text: str) -> DataError:
+        fix = "Put quotation marks around a cell that holds the delimiter, or add to the header"
+        if cells < len(self.names):
+            fix = "Add the cells that it lacks"
+        return self.error(
+            line,
+            f"{show(text.strip())} has {counted(cells, 'cell')}, but the table has "
+            f"{counted(len(self.names), 'column')} separated by {self.delimiter!r}. {fix}. "
+            f"{self.skip_advice(line)}",
+        )
+
+
+def _empty_rows(chunk: Chunk) -> np.ndarray:
+    empty = np.ones(len(chunk.lines), bool)
+    for cells in chunk.columns.values():
+        if is_text(cells):
+            empty &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(cells))) == 0
+        else:
+            empty &= to_numpy(cells.is_null())
+        if not empty.any():
+            break
+    return empty

@@ -1,0 +1,127 @@
+"""JSON Lines, and a JSON array of objects. Nested objects give columns such as `user.age`."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json as arrow_json
+
+from runner.common.types import Json
+from runner.data.frames.arrow import from_strings
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.names import clean, fold, show
+from runner.data.frames.sources.base import MAX_COLUMNS, Chunk, NoRows, Source
+from runner.data.frames.sources.text import BLOCK, TextFile, filled_lines
+from runner.errors import DataError
+
+# Numbers stay as they are written, so that a label 1.0 does not become 1.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, strict=False)
+
+
+class JsonLines(Source):
+    sparse = True
+
+    def __init__(self, text: TextFile, dialect: Dialect) -> None:
+        super().__init__(text.path, dialect)
+        self.text = text
+        self._columns: dict[str, str] = {}
+        """The column of each key that has been met."""
+        self._folded: dict[str, str] = {}
+        if text.head().lstrip().startswith("["):
+            self.unit = "item"
+        next(self.read(()), None)
+        if not self.names:
+            raise NoRows(f"{self.path} has no rows of data.")
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        with self.text.open() as file:
+            if self.unit == "item":
+                items = self._decode(file.read(), None)
+                assert isinstance(items, list)
+                for start in range(0, len(items), 10_000):
+                    yield self._chunk(enumerate(items[start : start + 10_000], start + 1))
+                return
+            line = 1
+            while block := file.read(BLOCK) + file.readline():
+                yield self._regular(block, line, verbatim) or self._chunk(
+                    (number, self._decode(text, number))
+                    for number, text in enumerate(block.split("\n"), line)
+                    if text.strip() and number not in self.dialect.skip
+                )
+                line += block.count("\n")
+
+    def _regular(self, block: str, line: int, verbatim: Collection[str]) -> Chunk | None:
+        """The block as Arrow reads it, if that changes nothing and it has no new key."""
+        if not self.names:
+            return None
+        data = block.encode()
+        options = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        try:
+            table = arrow_json.read_json(pa.BufferReader(data), options)
+            if dates := [
+                (f.name, pa.string()) for f in table.schema if f.type == pa.timestamp("s")
+            ]:
+                as_written = arrow_json.ParseOptions(explicit_schema=pa.schema(dates))
+                table = arrow_json.read_json(pa.BufferReader(data), options, as_written)
+        except pa.ArrowException:
+            return None
+        columns = {}
+        for key, cells in zip(table.column_names, table.columns, strict=True):
+            name = self._columns.get(key)
+            respelled = name in verbatim and pa.types.is_floating(cells.type)
+            if name is None or name in columns or respelled or pa.types.is_nested(cells.type):
+                return None
+            columns[name] = cells.combine_chunks()
+        lines = filled_lines(data, line)
+        return Chunk(columns, lines) if len(table) == len(lines) else None
+
+    def _decode(self, text: str, line: int | None) -> Json:
+        try:
+            return _DECODER.decode(text.strip("\ufeff") if line else text)
+        except RecursionError:
+            raise self.error(line or 1, "the JSON is nested too deeply.") from None
+        except json.JSONDecodeError as error:
+            shown = show(text.split("\n")[error.lineno - 1].strip())
+            fix = f" Each line must hold one whole object. {self.skip_advice(line)}" if line else ""
+            raise DataError(
+                f"{self.path}, line {line or error.lineno}: {shown} is not valid JSON "
+                f"({error.msg.removesuffix(' at')} at character {error.colno}).{fix}"
+            ) from None
+
+    def _chunk(self, records: Iterable[tuple[int, Json]]) -> Chunk:
+        rows, lines = [], []
+        for line, record in records:
+            if not isinstance(record, dict):
+                raise self.error(
+                    line, f'a row must be an object, like {{"a": 1}}. {self.skip_advice(line)}'
+                )
+            row: dict[str, str] = {}
+            self._flatten(record, "", row)
+            rows.append(row)
+            lines.append(line)
+        columns = {name: from_strings([row.get(name, "") for row in rows]) for name in self.names}
+        return Chunk(columns, np.array(lines, np.int64))
+
+    def _flatten(self, record: dict[str, Json], prefix: str, row: dict[str, str]) -> None:
+        for key, value in record.items():
+            if isinstance(value, dict):
+                self._flatten(value, f"{prefix}{key}.", row)
+                continue
+            name = self._columns.get(prefix + key) or self._add_key(prefix + key, row)
+            if isinstance(value, list):
+                self.lists.add(name)
+            if not isinstance(value, str):
+                value = "" if value is None else json.dumps(value, ensure_ascii=False)
+            row[name] = value
+
+    def _add_key(self, key: str, row: dict[str, str]) -> str:
+        """`Age` in one row and `age` in another are one column, unless a row has both."""
+        own = clean(key) or f"column {len(self.names) + 1}"
+        name = self._folded.setdefault(fold(own), own)
+        self._columns[key] = name = own if name in row else name
+        if name not in self.names:
+            self.names.append(name)
+        if len(self.names) > MAX_COLUMNS:
+            raise DataError(f"{self.path} has more than {MAX_COLUMNS:,} keys, which is the limit.")
+        return name

@@ -1,0 +1,73 @@
+"""Parquet files. Structs give columns such as `user.age`."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from runner.data.frames.arrow import from_strings
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.sources.base import Chunk, Source
+from runner.errors import DataError
+
+
+class Parquet(Source):
+    unit = "row"
+
+    def __init__(self, path: Path, dialect: Dialect) -> None:
+        super().__init__(path, dialect)
+        with self._open() as file:
+            table = flat(pa.Table.from_batches([], file.schema_arrow))
+        self.name_columns(table.column_names)
+        types = zip(self.names, table.schema.types, strict=True)
+        self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
+
+    @contextmanager
+    def _open(self) -> Iterator["pa.parquet.ParquetFile"]:
+        from pyarrow.parquet import ParquetFile
+
+        try:
+            with ParquetFile(self.path, buffer_size=1 << 18, pre_buffer=False) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"{self.path} can't be read as Parquet: {error}") from None
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        row = 1
+        rows = max(1000, 1_000_000 // max(1, len(self.names)))
+        with self._open() as file:
+            for batch in file.iter_batches(rows, use_threads=False):
+                columns = flat(pa.Table.from_batches([batch])).columns
+                cells = [plain(column.combine_chunks()) for column in columns]
+                lines = np.arange(row, row + len(batch))
+                yield Chunk(dict(zip(self.names, cells, strict=True)), lines)
+                row += len(batch)
+
+
+def flat(table: pa.Table) -> pa.Table:
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+def plain(cells: pa.Array) -> pa.Array:
+    """Numbers as they are, and everything else as text."""
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    if pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64()):
+        return cells
+    if pa.types.is_timestamp(cells.type):
+        cells = cells.cast(pa.timestamp("us"), safe=False)  # In UTC, if it has a zone.
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException:
+        return from_strings([_as_text(value) for value in cells.to_pylist()])
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else value.hex() if isinstance(value, bytes) else str(value)

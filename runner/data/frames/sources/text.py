@@ -1,0 +1,94 @@
+"""The text of a table's file, gzipped or not."""
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from runner.common import findings
+from runner.common.files.encodings import GUESSED, MARKED, detect_encoding, first_bad_line
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.names import show
+from runner.errors import DataError
+
+BLOCK = 1 << 22
+_SIGNS = "\xa0€£¥¢§©®°±µ·«»¡¿¼½¾²³ªº´×–—‘’“”„…•™"
+_FOREIGN = re.compile(rf"[À-ÿ]{{3,}}|(?<=[a-z])[³¿±¥](?=[a-z])|[^\0-\x7fÀ-ÿŒœŠšŽž{_SIGNS}]")
+"""What other encodings give when read as Windows-1252: runs of accents, and rare signs."""
+
+
+def filled_lines(data: bytes, first: int) -> np.ndarray:
+    """The numbers of a block's lines, less the empty ones, which Arrow passes over."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    return first + np.flatnonzero(np.diff(ends, prepend=-1, append=len(data)) > 1)
+
+
+class TextFile:
+    def __init__(self, path: Path, dialect: Dialect) -> None:
+        self.path = path
+        with self._bytes() as file:
+            found = detect_encoding(file)
+        named = dialect.encoding
+        if named and found not in MARKED and dialect.binding:
+            found = named
+        elif named and found == GUESSED and not named.startswith("utf"):
+            found = named  # The training file's encoding settles the doubt about another file.
+        elif found == GUESSED:
+            self._check_guess(dialect)
+        self.encoding = found
+
+    def _check_guess(self, dialect: Dialect) -> None:
+        """Windows-1252 is right if it gives words of a Western language."""
+        with self._bytes() as file:
+            sample = b"".join(islice((line[:2000] for line in file if not line.isascii()), 200))
+        text = sample.decode(GUESSED, "replace")
+        name = "The file" if dialect.binding else self.path.name
+        if 4 * len("".join(_FOREIGN.findall(text))) <= sum(not c.isascii() for c in text):
+            findings.decide(f"{name} is read as Windows-1252 (data.encoding chooses).")
+            return
+        import chardet
+
+        likely = chardet.detect(sample, compat_names=False)["encoding"] or "cp1251"
+        findings.fail(
+            "guessed_encoding",
+            f"{name} is not UTF-8, and as Windows-1252 it has text such as "
+            f"{show(max(re.split(r'[ -~]{3,}|[,;]', text), key=len).strip())}. Save it as UTF-8, "
+            f"or name its encoding, perhaps data.encoding={likely}.",
+        )
+
+    @contextmanager
+    def open(self, errors: str = "strict") -> Iterator[IO[str]]:
+        """The text, with every kind of line end turned into a line feed."""
+        try:
+            with self._bytes() as file:
+                yield io.TextIOWrapper(file, self.encoding, errors)
+        except UnicodeError:
+            raise self._undecodable() from None
+
+    def head(self) -> str:
+        with self.open("replace") as file:
+            return file.read(4096)
+
+    @contextmanager
+    def _bytes(self) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+        with self.path.open("rb") as file:
+            try:
+                yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise DataError(f"{self.path} is a damaged gzip file: {error}.") from None
+
+    def _undecodable(self) -> DataError:
+        with self._bytes() as file:
+            line = first_bad_line(file, self.encoding)
+        example = "shift_jis" if self.encoding == GUESSED else "cp1252"
+        return DataError(
+            f"{self.path}, line {line}: the text is not valid {self.encoding.removesuffix('-sig')}."
+            f" Save the file as UTF-8, or name its encoding, as in data.encoding={example}."
+        )

@@ -1,0 +1,1 @@
+"""Text: readers of texts, tokens, tags and chats, with their tasks and evaluators."""

@@ -1,0 +1,1 @@
+"""Evaluators of tags, next tokens and generated text."""

@@ -1,0 +1,1 @@
+"""Texts, prompts and chats in the columns of `data=table`."""

@@ -1,0 +1,315 @@
+"""From a row's cells to its tokens and labels, within the length that a model takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeVar
+
+import numpy as np
+
+from runner.common.artefacts import Artefact, Cell
+from runner.common.words import counted
+from runner.data.frames.dialect import as_names
+from runner.data.frames.frame import Frame
+from runner.data.frames.names import override, shorten, show
+from runner.data.frames.sources.base import Source
+from runner.data.targets import GENERATED, Targets
+from runner.domains.language.from_tables.chats import read_chat
+from runner.domains.language.token_rows import NO_LABEL
+from runner.domains.tables.reader.options import Names, Options
+from runner.errors import ConfigError, DataError
+from runner.integrations.hf.prompts import Chat, Encoder, Labelled
+
+Example = Mapping[str, Sequence[int]]
+_Item = TypeVar("_Item")
+_ROWS_AT_A_TIME, _USUAL_LENGTH, _ENOUGH_ROWS = 1024, 1024, 10
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+
+
+@dataclass
+class Wording:
+    """Which columns a model reads and writes, and how they are put to it."""
+
+    task: Targets
+    form: Literal["pairs", "chats", "text"]
+    prompt: list[str]
+    answer: str
+    """The column that is learnt: the answers, the chats or the plain texts."""
+    template: str | None
+    chat: bool | None
+    """Whether the model's chat template is used. None until the tokenizer is known."""
+    max_length: int = 0
+    may_cut: bool = True
+    """Whether the user knows that most prompts are cut: they chose the length, or allowed it."""
+
+    def settled(self, encoder: Encoder, max_length: int | None) -> Self:
+        is_possible = encoder.has_chat_template and self.task is Targets.CONTINUATION
+        if self.chat and not is_possible:
+            raise ConfigError(
+                f"{encoder.source} has no chat template. Choose its instruction-tuned version, or "
+                "train on columns of prompts and answers, without data.chat or data.messages."
+            )
+        chat = is_possible if self.chat is None else self.chat
+        length = encoder.length(max_length, _USUAL_LENGTH)
+        return replace(self, chat=chat, max_length=length, may_cut=max_length is not None)
+
+    def found_in(self, source: Source) -> Self:
+        """With the columns as the file spells them."""
+        own = {name: source.find(name, "prompt") for name in self.prompt}
+        key = {"pairs": "target", "chats": "messages", "text": "text"}[self.form]
+        answer = source.find(self.answer, key)
+        if answer in own.values():
+            raise ConfigError(f"{show(answer)} is in data.target, so it can't be in data.prompt.")
+        template = self.template and _PLACEHOLDER.sub(
+            lambda found: "{" + own.get(found[1], found[1]) + "}", self.template
+        )
+        return replace(self, prompt=list(own.values()), answer=answer, template=template)
+
+    def check_template(self, source: Source) -> None:
+        """Stop for what would be learnt letter for letter, though it seems to stand for more."""
+        template = self.template or ""
+        for name in _PLACEHOLDER.findall(template):
+            if name in ("prompt", *self.prompt) or not re.fullmatch(r"\w[\w .-]*", name):
+                continue
+            fix = f"It may hold {', '.join(f'{{{each}}}' for each in ('prompt', *self.prompt))}."
+            if source.match(name) == self.answer:
+                fix = "Leave it out: the answer is put after the template."
+            elif source.match(name) not in (None, *self.prompt):
+                fix = f"To fill it in, set {override('prompt', *self.prompt, name)}."
+            source.fail(
+                "template", f"{{{name}}} in data.template is not replaced by anything. {fix}"
+            )
+        if "\\n" in template and "\n" not in template:
+            source.fail(
+                "template",
+                "\\n in data.template is a backslash and an n. For a line break, use double quotes "
+                "in YAML, or let the shell make one, as in $'data.template=\"Q: {prompt}\\nA:\"'.",
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.prompt, self.answer]
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that a prediction starts from."""
+        return self.prompt or [self.answer]
+
+    def worded(self, cells: Sequence[str]) -> str:
+        whole = "\n\n".join(filter(None, cells))
+        if self.template is None:  # Without a mark, the model couldn't tell where a prompt ends.
+            return whole + "\n" * (self.task is Targets.CONTINUATION and not self.chat)
+        values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
+        return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
+
+    @property
+    def pattern(self) -> str:
+        """A prompt with each column's name in braces, in place of its cell."""
+        return self.worded([f"{{{name}}}" for name in self.prompt])
+
+
+def wording_of(
+    options: Options,
+    prompt: Names,
+    messages: Names,
+    text: Names,
+    template: str | None,
+    chat: bool | None,
+) -> Wording | None:
+    """From the `data` section. None for a task that doesn't write text."""
+    task, prompts = options.task, as_names("prompt", prompt)
+    if task not in GENERATED:
+        given = {"prompt": prompt, "messages": messages, "template": template, "chat": chat}
+        for key in (key for key, value in given.items() if value is not None):
+            raise ConfigError(f"data.{key} needs task=causal_lm or task=seq2seq.")
+        return None
+    unused = {"features": options.features, "positive": options.positive}
+    for key in (key for key, value in unused.items() if value):
+        raise ConfigError(f"data.{key} has no effect with task={task}, which reads data.prompt.")
+    learnt = [*options.target, *as_names("messages", messages), *as_names("text", text)]
+    is_plain = not prompts and task is Targets.CONTINUATION
+    if len(learnt) != 1 or not (is_plain or (prompts and options.target)):
+        others = "; or data.messages=COLUMN for chats; or data.text=COLUMN for plain text"
+        raise ConfigError(
+            f"task={task} needs data.prompt=COLUMN and one data.target=COLUMN"
+            f"{others * (task is Targets.CONTINUATION)}."
+        )
+    named = set(_PLACEHOLDER.findall(template or ""))
+    if template is not None and not (prompts and ("prompt" in named or named >= set(prompts))):
+        raise ConfigError(
+            "data.template words the prompt, so it needs data.prompt, and must hold {prompt}, or "
+            "the name of each of those columns in braces."
+        )
+    if prompts:
+        return Wording(task, "pairs", prompts, learnt[0], template, chat)
+    if chat not in (None, bool(messages)):
+        raise ConfigError(
+            "data.chat is for data.prompt. Chats always use the template, text never."
+        )
+    return Wording(task, "chats" if messages else "text", [], learnt[0], None, bool(messages))
+
+
+class Examples:
+    """Encodes a frame's rows, and counts what it has to cut."""
+
+    def __init__(self, wording: Wording, encoder: Encoder, frame: Frame) -> None:
+        self.wording, self.encoder, self.frame = wording, encoder, frame
+        self.longest = 0
+        """Of the answers so far, in tokens."""
+        self._lengths: list[tuple[int, int]] = []
+        self._cut: dict[str, list[int]] = {"prompt": [], "answer": []}
+        self._first: Example | None = None
+
+    def cells(self, name: str, rows: np.ndarray) -> list[str]:
+        return list(self.frame.strings(name)[rows].to_arrow().to_pylist())
+
+    def labelled(self, rows: np.ndarray) -> Iterator[tuple[int, Example]]:
+        """Each example, with its row. A long plain text makes several."""
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            some = rows[start : start + _ROWS_AT_A_TIME]
+            for row, example in self._labelled(some, self.cells(self.wording.answer, some)):
+                learnt = sum(label != NO_LABEL for label in example["labels"])
+                self._lengths.append((len(example["input_ids"]), learnt))
+                self._first = self._first or dict(example)
+                yield row, example
+
+    def _labelled(self, rows: np.ndarray, answers: list[str]) -> Iterator[tuple[int, Example]]:
+        encoder, most = self.encoder, self.wording.max_length
+        if self.wording.form == "text":
+            for row, ids in zip(rows, encoder.bare(answers), strict=True):
+                pieces = windows([*encoder.before, *ids, encoder.end], most)
+                yield from ((row, {"input_ids": piece, "labels": piece}) for piece in pieces)
+        elif self.wording.task is Targets.TEXT:
+            pairs = zip(self.prompts(rows), encoder.answers(answers), answers, strict=True)
+            for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
+                self._cut["answer"] += [row] * (len(ids) > most)
+                self.longest = max(self.longest, len(ids[:most]))
+                yield row, {"input_ids": prompt, "labels": ids[:most], "answer": answer.encode()}
+        elif self.wording.chat:
+            for row, chat in zip(rows, self._chats(rows, answers), strict=True):
+                with self._naming(row):
+                    while chat and chat[-1]["role"] != "assistant":
+                        chat.pop()
+                    if len(chat) < 2:
+                        raise DataError("the chat has no reply of the assistant to learn from.")
+                    tokens = encoder.chat(chat)
+                yield row, self._joined(row, tokens, str(chat[-1]["content"]))
+        else:
+            pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
+            for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
+                learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
+                yield row, self._joined(row, Labelled([*prompt, *ids, encoder.end], learnt), answer)
+
+    def _joined(self, row: int, tokens: Labelled, answer: str) -> Example:
+        """A long prompt gives way to the last answer, until that has half of the row."""
+        ids, most = tokens.ids, self.wording.max_length
+        labels = [each if learnt else NO_LABEL for each, learnt in zip(*tokens, strict=True)]
+        edges = np.flatnonzero(np.diff(tokens.learnt, prepend=False, append=False))
+        if not len(edges):
+            raise self.frame.error(row, "the answer has no tokens.")
+        start, end = map(int, edges[-2:])
+        kept = min(end - start, max(most - start, most // 2))
+        self._cut["answer"] += [row] * (kept < end - start)
+        self._cut["prompt"] += [row] * (start > most - kept)
+        self.longest = max(self.longest, kept)
+        ids, labels = (
+            _without_middle(each[:start], most - kept) + each[start : start + kept]
+            for each in (ids, labels)
+        )
+        return {"input_ids": ids, "labels": labels, "answer": answer.strip().encode()}
+
+    def prompts(self, rows: np.ndarray, longest_answer: int = 0) -> list[list[int]]:
+        """What a model is given to generate from."""
+        most = self.wording.max_length
+        if self.wording.task is Targets.CONTINUATION:
+            most -= min(longest_answer or most // 8, most // 2)
+        prompts = self._whole_prompts(rows)
+        self._cut["prompt"] += [r for r, ids in zip(rows, prompts, strict=True) if len(ids) > most]
+        return [_without_middle(ids, most) for ids in prompts]
+
+    def _whole_prompts(self, rows: np.ndarray) -> list[list[int]]:
+        encoder, wording = self.encoder, self.wording
+        if not wording.chat:
+            texts = self._worded(rows) if wording.prompt else self.cells(wording.answer, rows)
+            after = encoder.after if wording.task is Targets.TEXT else []
+            return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
+        texts = []
+        for row, chat in zip(rows, self._chats(rows, None), strict=True):
+            with self._naming(row):
+                is_answered = chat[-1]["role"] == "assistant"
+                texts.append(encoder.render(chat[:-1] if is_answered else chat, for_reply=True))
+        return encoder.bare(texts)
+
+    def _worded(self, rows: np.ndarray) -> list[str]:
+        columns = [self.cells(name, rows) for name in self.wording.prompt]
+        return list(map(self.wording.worded, zip(*columns, strict=True)))
+
+    def _chats(self, rows: np.ndarray, answers: list[str] | None) -> Iterator[Chat]:
+        if self.wording.form == "chats":
+            for row, cell in zip(rows, self.cells(self.wording.answer, rows), strict=True):
+                with self._naming(row):
+                    chat = read_chat(cell)
+                yield chat
+            return
+        for number, prompt in enumerate(self._worded(rows)):
+            reply: Chat = [{"role": "assistant", "content": answers[number]}] if answers else []
+            yield [{"role": "user", "content": prompt}, *reply]
+
+    @contextmanager
+    def _naming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            advice = self.frame.source.skip_advice(int(self.frame.lines[row]))
+            raise self.frame.error(row, f"{error} {advice}") from None
+
+    def check_cuts(self) -> None:
+        """An answer without its end teaches the model not to stop, whoever chose the length."""
+        source, wording, total = self.frame.source, self.wording, len(self.frame)
+        for part, lost in (("prompt", "middle"), ("answer", "end")):
+            if not (rows := self._cut[part]):
+                continue
+            problem = (
+                f"Cut the {lost} from {counted(len(rows), part)} of {total:,}, to fit in "
+                f"{wording.max_length:,} tokens. The first is on "
+                f"{source.place(self.frame.lines[min(rows)])}."
+            )
+            is_known = part == "prompt" and wording.may_cut
+            if is_known or not 2 * len(rows) > total >= _ENOUGH_ROWS:
+                source.decide(problem)
+                continue
+            source.fail(
+                "cut_texts", f"{problem} Shorten them, or train with a larger data.max_length."
+            )
+            if part == "prompt" and source.dialect.binding:
+                wording.may_cut = True  # For other files, if the user goes on.
+
+    def table(self) -> Artefact:
+        """The lengths, and the first row as the model gets it."""
+        assert self._first is not None
+        ids, labels = self._first["input_ids"], self._first["labels"]
+        shown = [ids, [label for label in labels if label != NO_LABEL]]
+        lengths = np.array(self._lengths).T
+        rows: list[list[Cell]] = [
+            [name, int(np.median(each)), int(each.max()), _excerpt(self.encoder.text(tokens))]
+            for name, each, tokens in zip(("read", "learnt"), lengths, shown, strict=True)
+        ]
+        return {"kind": "table", "columns": ["tokens", "median", "most", "first row"], "rows": rows}
+
+
+def windows(ids: list[int], most: int) -> Iterator[list[int]]:
+    """They overlap by one, so that each token but the first is predicted once."""
+    return (ids[start : start + most] for start in range(0, max(1, len(ids) - 1), most - 1))
+
+
+def _without_middle(items: list[_Item], most: int) -> list[_Item]:
+    """The start has the instruction, and the end has the question and the cue to answer it."""
+    return items if len(items) <= most else items[: most // 2] + items[most // 2 - most :]
+
+
+def _excerpt(text: str) -> str:
+    text = shorten(text, 10_000)
+    return text if len(text) <= 240 else f"{text[:120]} ... {text[-120:]}"

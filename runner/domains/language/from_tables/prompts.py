@@ -1,0 +1,204 @@
+"""A table's prompts and answers, chats or plain texts, for a model that writes text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self, TypedDict
+
+import numpy as np
+
+from runner.common.arguments import one_of
+from runner.common.artefacts import Artefact
+from runner.common.words import counted
+from runner.data.cache import Prepared, cached
+from runner.data.frames.collect import read_frame
+from runner.data.frames.dialect import Dialect
+from runner.data.frames.frame import Frame
+from runner.data.frames.names import override, show, show_all
+from runner.data.frames.sources import open_source
+from runner.data.frames.sources.files import digest_table, names_of_parts
+from runner.data.frames.sources.lines import open_texts
+from runner.data.preprocessing import Description, Inputs
+from runner.data.splits import SplitPlan, Splits
+from runner.domains.language.from_tables.examples import Examples, Wording
+from runner.domains.language.token_rows import (
+    RowWriter,
+    Tokenising,
+    TokenRows,
+    data_sets,
+    digest_of,
+    padded,
+)
+from runner.domains.tables.reader.options import POLICIES, Options, Policy
+from runner.domains.tables.reader.preprocessing import dropped_note
+from runner.domains.tables.reader.roles import Roles, match_columns, name_by_position
+from runner.domains.tables.reader.splitting import check_shared_groups, split_rows, vouched_splits
+from runner.domains.tables.reader.targets import read_weights
+from runner.errors import ConfigError, DataError
+from runner.integrations.hf.prompts import Encoder
+
+VERSION = 3
+"""Raised whenever the same file and settings would be prepared differently."""
+
+
+class _Findings(TypedDict):
+    description: Description
+    table: Artefact
+
+
+@dataclass
+class PromptPreprocessing(Tokenising):
+    """Words and tokenises the rows of any table as those of the training file were."""
+
+    kind = "prompts"
+
+    wording: Wording
+    header: list[str]
+    """Every column of the training file."""
+    weight: str | None
+    missing_target: Policy
+    dialect: Dialect
+    longest_answer: int = 0
+
+    def with_options(self, **options: object) -> Self:
+        policy = options.pop("missing_target", self.missing_target)
+        policy = one_of("data.missing_target", policy, POLICIES)
+        return replace(self, missing_target=policy, dialect=self.dialect.changed(options))
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        frame = self.read(Path(path), labelled=False)
+        examples = Examples(self.wording, self.encoder, frame)
+        for start in range(0, len(frame), batch_size):
+            rows = np.arange(start, min(start + batch_size, len(frame)))
+            keys: dict[str, Sequence[object]] = {"row": (rows + 1).tolist()}
+            keys |= {n: examples.cells(n, rows) for n in self.wording.prompt if n != "row"}
+            prompts = examples.prompts(rows, self.longest_answer)
+            yield Inputs(padded(prompts, self.encoder.pad), keys)
+        examples.check_cuts()
+
+    def labelled(self, path: Path) -> TokenRows:
+        frame = self.read(Path(path), labelled=True)
+        arrays, _ = self.encode(frame, {"val": np.arange(len(frame))})
+        return TokenRows(arrays, "val", self.encoder.pad)
+
+    def read(self, path: Path, labelled: bool) -> Frame:
+        """The columns that are used, under the names that they have in the training file."""
+        wanted = self.wording.columns if labelled else self.wording.inputs
+        takes_lines = not labelled and self.wording.form != "chats"
+        opener = open_texts if takes_lines else open_source
+        source = opener(path, self.dialect, wanted, keep_empty=takes_lines)
+        if source.headerless:
+            name_by_position(source, self.header, [self.wording.answer])
+        names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
+        if labelled and self.weight and (found := source.match(self.weight)):
+            names[self.weight] = found
+        frame = read_frame(source, names.values(), set(source.names) - set(names.values()))
+        frame.columns = {name: frame.columns[own] for name, own in names.items()}
+        return self.answered(frame) if labelled else frame
+
+    def answered(self, frame: Frame) -> Frame:
+        """The rows that have something to learn."""
+        name, source = self.wording.answer, frame.source
+        if not (blank := frame.strings(name).blank()).any():
+            return frame
+        if blank.all():
+            raise DataError(f"{source.path} has no row with a value for {show(name)}.")
+        if self.missing_target == "error":
+            raise frame.error(
+                int(blank.argmax()),
+                f"column {show(name)} is empty ({counted(int(blank.sum()), 'row')} in all). Fill "
+                "it in, or leave such rows out with data.missing_target=drop.",
+            )
+        source.decide(dropped_note(source, frame.lines[blank].tolist(), "a missing target"))
+        return frame.where(~blank)
+
+    def encode(
+        self, frame: Frame, parts: dict[str, np.ndarray]
+    ) -> tuple[dict[str, np.ndarray], Examples]:
+        examples, arrays = Examples(self.wording, self.encoder, frame), dict[str, np.ndarray]()
+        weights = read_weights(frame, self.weight) if self.weight in frame.columns else None
+        for split, rows in parts.items():
+            writer = RowWriter()
+            for row, example in examples.labelled(rows):
+                # Only generated text is compared with an answer's own.
+                kept = {k: v for k, v in example.items() if k != "answer" or split != "train"}
+                writer.add(kept, None if weights is None else weights[row])
+            arrays |= writer.arrays(split)
+        examples.check_cuts()
+        return arrays, examples
+
+
+def load_prompts(
+    files: dict[str, Path],
+    options: Options,
+    plan: SplitPlan,
+    wording: Wording,
+    pretrained: str | None,
+    max_length: int | None,
+) -> Splits:
+    """`files` has the file of `train`, and of `val` and `test` where they have their own."""
+    if not pretrained:
+        raise ConfigError(
+            f"task={options.task} needs a tokenizer. Use model=hf with model.name, or for a model "
+            "of your own, set data.pretrained to the tokenizer's name or folder."
+        )
+    encoder = Encoder(pretrained)
+    wording = wording.settled(encoder, max_length)
+    content = {name: digest_table(file) for name, file in files.items()}
+    key = {"content": content, "options": asdict(options), "split": plan.as_key()}
+    made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
+    made_by["parts"] = names_of_parts(files.values())
+    arrays, found = cached(
+        "prompts", key | made_by, lambda: _prepare(files, options, plan, wording, encoder)
+    )
+    reader = PromptPreprocessing.from_description(found["description"] | {"source": pretrained})
+    return Splits(
+        **data_sets(arrays, encoder.pad),
+        preprocessing=reader,
+        fingerprint=digest_of(arrays),
+        tables={"Text": found["table"]},
+        longest_answer=reader.longest_answer or None,
+        vouched=vouched_splits(files),
+    )
+
+
+def _prepare(
+    files: dict[str, Path], options: Options, plan: SplitPlan, wording: Wording, encoder: Encoder
+) -> Prepared[_Findings]:
+    source = open_source(files["train"], options.dialect, wording.columns)
+    source.refuse_doubtful_header()
+    wording = wording.found_in(source)
+    wording.check_template(source)
+    roles = Roles.find(source, replace(options, target=[wording.answer]))
+    used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
+    others = [name for name in source.names if name not in used]
+    if options.target and wording.form == "text" and others:
+        source.fail(
+            "unused_prompt",
+            f"Without data.prompt, all of {show(wording.answer)} is learnt as plain text, and "
+            f"{show_all(others)} unused. Name the prompt, as in {override('prompt', others[0])}, "
+            f"or set {override('text', wording.answer)} in place of data.target.",
+        )
+    reader = PromptPreprocessing(
+        encoder.source,
+        wording,
+        source.names,
+        roles.weight,
+        options.missing_target,
+        source.dialect.for_other_files(),
+    )
+    vars(reader)["encoder"] = encoder
+    frame = reader.answered(read_frame(source, used, others))
+    inputs = {name: frame.columns[name] for name in wording.inputs}
+    parts = split_rows(frame, roles, plan, None, set(files), inputs, wording.inputs)
+    arrays, examples = reader.encode(frame, parts)
+    reader.longest_answer, table = examples.longest, examples.table()
+    for split in list(files)[1:]:
+        if roles.group and split not in vouched_splits(files):
+            trained = frame.strings(roles.group)[parts["train"]].compact().values
+            check_shared_groups(files[split], reader.dialect, roles.group, trained)
+        other = reader.read(files[split], labelled=True)
+        arrays |= reader.encode(other, {split: np.arange(len(other))})[0]
+    return arrays, _Findings(description=reader.describe(), table=table)

@@ -1,0 +1,246 @@
+"""A table's text columns as the tokens of a Hugging Face model."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.common.types import Batch
+from runner.data.array_data import ArrayData
+from runner.data.frames.arrow import Strings
+from runner.data.frames.frame import Column, Frame
+from runner.data.frames.names import override, show_all
+from runner.data.frames.sources.base import Source
+from runner.data.preprocessing import Description, from_fields
+from runner.domains.tables.reader.options import ColumnType
+from runner.domains.tables.reader.preprocessing import TablePreprocessing
+from runner.errors import ConfigError, DataError
+from runner.integrations.hf.processors import (
+    copy_tokenizer,
+    load_tokenizer,
+    longest_input,
+    save_tokenizer,
+)
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+# A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
+_SEGMENT_SHIFT, _PADDING = 24, -1
+_ROWS_AT_A_TIME, _SAMPLE, _ENOUGH_ROWS = 2048, 500, 10
+
+
+@dataclass
+class Tokens:
+    """A tokenizer and how it is applied."""
+
+    source: str
+    max_length: int
+    may_cut: bool = True
+    """Whether the user knows that most rows are cut: they chose the length, or allowed it."""
+
+    @classmethod
+    def of(cls, source: str, max_length: int | None) -> Self:
+        made = cls(source, 0, max_length is not None)
+        usual, most = longest_input(source, made.tokenizer)
+        least = made.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        if max_length is not None and not least <= max_length <= (most or max_length):
+            span = f"from {least} to {most}" if most else f"at least {least}"
+            raise ConfigError(f"data.max_length must be {span} for {source}, not {max_length}.")
+        made.max_length = max_length or usual
+        return made
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        return load_tokenizer(self.source)
+
+    @cached_property
+    def backend(self) -> Tokenizer:
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.enable_truncation(self.max_length)
+        return backend
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+
+    @property
+    def names(self) -> list[str]:
+        has_segments = "token_type_ids" in self.tokenizer.model_input_names
+        return ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
+
+    @property
+    def pad(self) -> int:
+        return self.tokenizer.pad_token_id or 0
+
+    def _encodings(self, columns: Sequence[list[str]]) -> list[Encoding]:
+        """Two columns are a pair; any more join the second."""
+        texts: Sequence[str | tuple[str, str]] = columns[0]
+        if len(columns) > 1:
+            rows = zip(*columns, strict=True)
+            texts = [(first, " ".join(filter(None, rest))) for first, *rest in rows]
+        return list(self.backend.encode_batch_fast(texts))
+
+    def count_cut(self, columns: Sequence[list[str]]) -> int:
+        self.backend.no_truncation()
+        try:
+            return sum(len(each) > self.max_length for each in self._encodings(columns))
+        finally:
+            self.backend.enable_truncation(self.max_length)
+
+    def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
+        """As wide as the longest row."""
+        encoded = self._encodings(columns)
+        packed = np.full((len(encoded), max(1, *map(len, encoded))), _PADDING, np.int32)
+        for row, each in zip(packed, encoded, strict=True):
+            # An empty text may have no tokens at all, and a model needs one to attend to.
+            ids, segments = each.ids or [self.tokenizer.pad_token_id], each.type_ids or [0]
+            row[: len(ids)] = np.array(ids) | np.array(segments) << _SEGMENT_SHIFT
+        return packed
+
+
+def _unpacked(name: str, packed: Tensor, pad: int) -> Tensor:
+    """From stored tokens to the model's input of this name."""
+    if name == "attention_mask":
+        return (packed != _PADDING).long()
+    if name == "token_type_ids":
+        return (packed >> _SEGMENT_SHIFT).clamp(min=0).long()
+    return torch.where(packed == _PADDING, pad, packed % 2**_SEGMENT_SHIFT).long()
+
+
+class TokenData(ArrayData):
+    """Batches are dicts of the model's keyword arguments, with `target` and perhaps `weight`."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], tokens: Tokens) -> None:
+        packed, *rest = map(torch.from_numpy, arrays)
+        others = dict(zip(("target", "weight"), rest, strict=False))
+        super().__init__(dict.fromkeys(tokens.names, packed) | others)
+        self.inputs, self.pad = tokens.names, tokens.pad
+
+    def column(self, number: int, indices: Tensor) -> Tensor:
+        values, names = super().column(number, indices), self.inputs
+        return _unpacked(names[number], values, self.pad) if number < len(names) else values
+
+
+@dataclass
+class TokenPreprocessing(TablePreprocessing):
+    """Tokenises the text columns of any table as those of the training file were."""
+
+    kind = "tokens"
+    variable_length = True
+
+    tokens: Tokens
+
+    @property
+    def width(self) -> int:
+        return self.tokens.max_length
+
+    @property
+    def feature_names(self) -> None:
+        return None
+
+    @property
+    def flat_rows(self) -> bool:
+        return False
+
+    def describe(self) -> Description:
+        described = super().describe()
+        del described["features"], described["methods"]
+        return described | {
+            "columns": [{"type": "text", "name": encoder.name} for encoder in self.encoders],
+            "max_length": self.tokens.max_length,
+            "may_cut": self.tokens.may_cut,
+            "pad_id": self.tokens.pad,
+            "steps": [
+                "trim the cells of `columns`, and normalise them to Unicode NFC",
+                "with several, make a pair of the first, and of the others joined by spaces",
+                "encode with the tokenizer and its special tokens, cut to `max_length`",
+                "pad on the right with `pad_id`; attention_mask is 1 for a token and 0 for padding",
+            ],
+        }
+
+    def save(self, folder: Path) -> None:
+        save_tokenizer(self.tokens.source, folder)
+
+    @classmethod
+    def load(cls, description: Description, folder: Path) -> Self:
+        tokens = from_fields(Tokens, description | {"source": str(folder)})
+        return cls.from_description(description | {"tokens": tokens})
+
+    def export(self, model_file: Path) -> Description:
+        return self.describe() | {"tokenizer": copy_tokenizer(self.tokens.source, model_file)}
+
+    def encode(self, columns: Sequence[Column], rows: np.ndarray | None = None) -> np.ndarray:
+        rows = np.arange(len(columns[0])) if rows is None else rows
+        texts = [column for column in columns if isinstance(column, Strings)]
+        blocks = [np.zeros((0, 1), np.int32)]
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            some = rows[start : start + _ROWS_AT_A_TIME]
+            blocks.append(self.tokens.encode([c[some].to_arrow().to_pylist() for c in texts]))
+        return self.join(blocks)
+
+    def join(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        shape = (sum(map(len, blocks)), max(block.shape[1] for block in blocks))
+        whole, start = np.full(shape, _PADDING, np.int32), 0
+        for block in blocks:
+            whole[start : start + len(block), : block.shape[1]] = block
+            start += len(block)
+        return whole
+
+    def check_cuts(self, source: Source, columns: Sequence[Column]) -> None:
+        sample = [c[:: 1 + len(c) // _SAMPLE] for c in columns if isinstance(c, Strings)]
+        cut = self.tokens.count_cut([column.to_arrow().to_pylist() for column in sample])
+        rows, most = len(sample[0]), self.tokens.max_length
+        problem = f"{max(cut / rows, 0.01):.0%} of the texts are cut to {most:,} tokens"
+        if 2 * cut > rows >= _ENOUGH_ROWS and not self.tokens.may_cut:
+            fix = "Shorten or divide them."
+            if source.dialect.binding:
+                self.tokens.may_cut = True  # For other files, if the user goes on.
+                fix = (
+                    "Raise data.max_length if the model takes more, or else shorten or divide "
+                    f"them. If their start is enough, set data.max_length={most}."
+                )
+            source.fail("cut_texts", f"{problem}, so the model never sees their end. {fix}")
+        elif cut:
+            source.decide(f"{problem} (data.max_length).")
+
+    def check_size(self, rows: int) -> None:
+        """Rows are only as wide as the longest text, which is not known beforehand."""
+
+    def as_inputs(self, encoded: Tensor) -> Batch:
+        return {name: _unpacked(name, encoded, self.tokens.pad) for name in self.tokens.names}
+
+    def dataset(self, arrays: Sequence[np.ndarray]) -> ArrayData:
+        return TokenData(arrays, self.tokens)
+
+
+def keep_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
+    """A text model reads nothing else, so the other columns' kind becomes "unused"."""
+    source = frame.source
+    ids = [n for n, kind in kinds.items() if kind == "id" and type(frame.columns[n]) is Strings]
+    words = [name for name, kind in kinds.items() if kind == "categorical"] or ids
+    if "text" not in kinds.values():
+        if len(words) != 1:
+            example = override("text", (words or list(kinds) or ["COLUMN"])[0])
+            raise DataError(
+                f"A text model needs a column of text, and none in {source.path} is clearly one. "
+                f"Name it, as in {example}."
+            )
+        kinds[words[0]] = "text"
+    if unused := [name for name, kind in kinds.items() if kind not in ("text", "id", "empty")]:
+        texts = [name for name, kind in kinds.items() if kind == "text"]
+        source.decide(
+            f"A text model reads only {show_all(texts)}, and not {show_all(unused)} "
+            "(data.features chooses)."
+        )
+        kinds.update(dict.fromkeys(unused, "unused"))

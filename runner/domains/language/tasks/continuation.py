@@ -1,0 +1,127 @@
+"""Continuing prompts with any model that gives next-token logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.common import arguments
+from runner.common.types import Batch, ModelOutput
+from runner.errors import ConfigError, did_you_mean
+from runner.tasks.batches import call, main_output
+from runner.tasks.decoders import Columns, NextTokenDecoder
+
+if TYPE_CHECKING:
+    from runner.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`task.generate`, under the names that transformers uses.
+
+    Args:
+        max_new_tokens: How many tokens are added to each prompt.
+        do_sample: Whether each is drawn, or is the likeliest. By default, drawn if any of the
+            following is set.
+        temperature: Divides the logits. Below 1, likely tokens get likelier.
+        top_k: Draw from this many of the likeliest.
+        top_p: Draw from the fewest likeliest whose probabilities add up to this.
+    """
+
+    max_new_tokens: int = 200
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, object]) -> Self:
+        names = [field.name for field in fields(cls)]
+        if not isinstance(options, Mapping):
+            raise ConfigError("task.generate holds options, as in task.generate.top_k=10.")
+        for name in sorted(options.keys() - set(names)):
+            raise ConfigError(
+                f"There is no key 'task.generate.{name}'. {did_you_mean(name, names)}"
+            )
+        given = {name: value for name, value in options.items() if value is not None}
+        return cls(**given)  # type: ignore[arg-type]
+
+    def __post_init__(self) -> None:
+        arguments.whole_number("task.generate.max_new_tokens", self.max_new_tokens)
+        if self.do_sample is not None:
+            arguments.flag("task.generate.do_sample", self.do_sample)
+        if self.top_k is not None:
+            arguments.whole_number("task.generate.top_k", self.top_k)
+        for name, most in (("temperature", math.inf), ("top_p", 1)):
+            value = getattr(self, name)
+            if value is not None and not (type(value) in (int, float) and 0 < value <= most):
+                raise ConfigError(
+                    f"task.generate.{name} must be above 0{' and at most 1' * (most == 1)}, but is "
+                    f"{value!r}. For the likeliest token each time: task.generate.do_sample=false."
+                )
+
+    @property
+    def samples(self) -> bool:
+        is_implied = any((self.temperature, self.top_k, self.top_p))
+        return is_implied if self.do_sample is None else self.do_sample
+
+    def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """A token for each row of logits, given a uniform number in [0, 1) for each."""
+        if not self.samples:
+            return logits.argmax(1)
+        best, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        probabilities = ((best - best[:, :1]) / (self.temperature or 1)).softmax(1)
+        if self.top_p is not None:
+            probabilities *= probabilities.cumsum(1) - probabilities < self.top_p
+        totals = probabilities.cumsum(1)
+        place = (totals < draws[:, None] * totals[:, -1:]).sum(1, keepdim=True)
+        return tokens.gather(1, place)[:, 0]
+
+
+class ContinuationDecoder(NextTokenDecoder):
+    """The prediction is the new text, or the new ids if the data has no characters for them."""
+
+    continues_prompts = True
+
+    def __init__(self, task: Task, classes: Sequence[str] | None, generation: Generation) -> None:
+        super().__init__(task, classes)
+        self.generation = generation
+
+    def run_model(self, model: nn.Module, inputs: Batch) -> ModelOutput:
+        """`inputs` are as `Preprocessing.prompts` gives them. A row with NaN logits becomes NaN."""
+        if not isinstance(inputs, Tensor) or inputs.dim() != 2 or inputs.is_floating_point():
+            raise ConfigError("task.generate needs a model that takes one tensor of token ids.")
+        (rows, context), new = inputs.shape, self.generation.max_new_tokens
+        each, lengths = torch.arange(rows, device=inputs.device), (inputs >= 0).sum(1)
+        # A causal model doesn't see the padding after a row, so any id will do there.
+        ids, longest = nn.functional.pad(inputs.long().clamp(min=0), (0, new)), int(lengths.max())
+        # A row at a time, so that a prompt's draws don't depend on the batch size.
+        draws = torch.stack([torch.rand(new) for _ in range(rows)]).to(inputs.device)
+        failed = torch.zeros(rows, dtype=torch.bool, device=inputs.device)
+        for step in range(new):
+            ends = lengths + step
+            starts = (ends - context).clamp(min=0)
+            window = torch.arange(min(context, longest + step), device=inputs.device)
+            output = call(model, ids.gather(1, starts[:, None] + window))
+            logits = main_output(output).movedim(self.task.predicted_class_axis(output), -1)
+            logits = logits[each, ends - starts - 1, : len(self.classes or ()) or None].float()
+            failed |= logits.isnan().any(1)
+            ids[each, ends] = self.generation.choose(logits.nan_to_num(), draws[:, step])
+        added = ids.gather(1, lengths[:, None] + torch.arange(new, device=inputs.device))
+        return np.where(failed.cpu().numpy()[:, None], np.nan, added.cpu().numpy())
+
+    def values(self, output: ModelOutput) -> np.ndarray:
+        return output
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        rows = np.nan_to_num(values).astype(int).tolist()
+        if not (names := self.classes):
+            return {"prediction": rows}
+        space = " " * any(len(name) > 1 for name in names)
+        return {"prediction": [space.join(names[token] for token in row) for row in rows]}

@@ -1,0 +1,273 @@
+"""Tasks whose targets are text, which a model of transformers learns to write."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.common import arguments, findings
+from runner.common.artefacts import Artefact, Cell
+from runner.common.tensors.torch_compat import uncompiled
+from runner.common.types import Batch, ModelOutput
+from runner.data.pretrained import KeptFiles
+from runner.data.targets import Targets
+from runner.errors import DataError, warn
+from runner.integrations.hf.generation import Generator, Written
+from runner.integrations.hf.processors import has_processor
+from runner.tasks import batches
+from runner.tasks.base import BatchResult, Compared, Task, ValidationModel
+from runner.tasks.decoders import Columns, Decoder
+from runner.tasks.losses import Loss, mean_loss, plain_cross_entropy
+
+_USUAL_NEW_TOKENS = 128
+_SAMPLES = 8
+Rows = list[list[int]]
+
+
+@dataclass(slots=True)
+class _HeldOutResult(BatchResult):
+    """Its output is the logits of the labelled tokens alone, shaped (tokens, vocabulary)."""
+
+    texts: Callable[[], Compared | None] | None = None
+    """Generating is slow, so it is done only if an evaluator asks."""
+
+
+@KeptFiles(lambda folder, _: {"tokenizer": str(folder)} if has_processor(folder) else {})
+class Generative(Task, ABC):
+    """Cross-entropy, as a mean over the tokens that have a label.
+
+    A batch is a dict of the model's arguments with `labels`, in which -100 is no label. It may
+    have each row's `answer` as text, and its `weight`.
+
+    Args:
+        loss, val_loss, ema, val_model: As in `Task`.
+        tokenizer: A name or folder, to decode generated text with. By default, the model's.
+        generate: Settings of the model's `generate`.
+        longest_answer: In tokens. Without `generate.max_new_tokens`, texts end a little beyond it.
+    """
+
+    def __init__(
+        self,
+        loss: Loss | None = None,
+        val_loss: Loss | None = None,
+        ema: float | None = None,
+        val_model: ValidationModel | None = None,
+        tokenizer: str | None = None,
+        generate: dict[str, object] | None = None,
+        longest_answer: int | None = None,
+    ) -> None:
+        super().__init__(loss, val_loss, ema=ema, val_model=val_model)
+        options = {name: value for name, value in (generate or {}).items() if value is not None}
+        usual = longest_answer + longest_answer // 4 + 4 if longest_answer else _USUAL_NEW_TOKENS
+        most = options.setdefault("max_new_tokens", usual)
+        self.most_new_tokens = arguments.whole_number("task.generate.max_new_tokens", most)
+        self.generator, self.longest_answer = Generator(tokenizer, options), longest_answer
+        self._samples: list[list[Cell]] = []
+
+    def prepare(self, model: nn.Module, device: torch.device) -> None:
+        super().prepare(model, device)
+        self.generator.find_tokenizer(model)
+
+    @abstractmethod
+    def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
+        """The model's inputs, and the label for each position of its output."""
+
+    @abstractmethod
+    def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+        """Each row's prompt and answer, from its tokens and labels. A row may have no prompt."""
+
+    def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
+        inputs, labels, weight = batches.unpack(batch)
+        if not (isinstance(labels, Tensor) and labels.dim() == 2):
+            raise DataError(
+                f"task={self.targets} needs a label for each token, shaped (rows, tokens). With "
+                "data=table, set data.prompt and data.target to columns of text."
+            )
+        given, targets = inputs, labels.long()
+        if isinstance(inputs, Mapping):
+            given, targets = self._arranged(model, inputs, targets)
+            if hasattr(getattr(model, "config", None), "use_cache"):
+                given = {"use_cache": False, **given}
+        rows, places = (targets != self.ignored_label).nonzero(as_tuple=True)
+        output = _called_for(model, given, rows, places)
+        logits, wanted = batches.main_output(output), targets[rows, places]
+        logits = (logits[rows, places] if logits.shape[:2] == targets.shape else logits[0]).float()
+        by_token = None if weight is None else weight[rows]
+        fast = plain_cross_entropy(loss, logits, wanted) if weight is None else None
+        value, count = fast or mean_loss(loss, logits, wanted, by_token)
+        if (routing := getattr(output, "aux_loss", None)) is not None:  # A mixture of experts.
+            value = value + getattr(model, "router_aux_loss_coef", 0.0) * routing
+        summed = getattr(loss, "reduction", None) == "sum"
+        result = _HeldOutResult(value, count, logits, wanted, by_token, summed=summed)
+        if not model.training and isinstance(inputs, Mapping):
+            kind = labels.device.type
+            precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+            result.texts = partial(self._texts, model, batch, labels, weight, precision or None)
+        return result
+
+    def for_evaluators(self, result: BatchResult, needs: str) -> Compared | None:
+        if needs != "text" or not isinstance(result, _HeldOutResult):
+            return super().for_evaluators(result, needs)
+        return result.texts() if result.texts else None
+
+    def _texts(
+        self,
+        model: nn.Module,
+        batch: Mapping[str, Batch],
+        labels: Tensor,
+        weight: Tensor | None,
+        precision: torch.dtype | None,
+    ) -> Compared | None:
+        prompts, answers = self._parted(*self._unpadded(batch, labels))
+        if not (rows := [row for row, prompt in enumerate(prompts) if prompt and answers[row]]):
+            return None
+        prompts, answers = ([each[row] for row in rows] for each in (prompts, answers))
+        if (longest := max(map(len, answers))) > self.most_new_tokens + 2:
+            findings.fail(
+                "answers_cut_off",
+                f"Some answers are longer than the {self.most_new_tokens} tokens that are "
+                "generated, which lowers the scores. Set "
+                f"task.generate.max_new_tokens={max(longest, self.longest_answer or 0)}.",
+            )
+        with torch.autocast(labels.device.type, precision, enabled=precision is not None):
+            texts = [each.text.strip() for each in self.generator(model, prompts)]
+        # A tokenizer may lose characters, so the text as it was given is the better reference.
+        given = batch.get("answer")
+        wanted = [given[row] for row in rows] if given else self.generator.decode(answers)
+        shown = self.generator.decode(prompts[: _SAMPLES - len(self._samples)])
+        self._samples = [*self._samples, *map(list, zip(shown, wanted, texts, strict=False))]
+        return texts, wanted, None if weight is None else weight[rows]
+
+    def _unpadded(self, batch: Mapping[str, Batch], labels: Tensor) -> tuple[Rows, Rows]:
+        return real_tokens(batch, batch["input_ids"]), labels.tolist()
+
+    def take_artefacts(self) -> dict[str, Artefact]:
+        rows, self._samples = self._samples, []
+        for row, prompt in zip(rows, _without_preamble([str(row[0]) for row in rows]), strict=True):
+            row[0] = prompt
+        table: Artefact = {"kind": "table", "columns": ["prompt", "answer", "generated"]}
+        return {"samples": table | {"rows": rows, "has_rows": True}} if rows else {}
+
+    def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Plain text has no prompts, so nothing is generated, and there is nothing to report."""
+        of_text = ("exact_match", "chrf", "bleu")
+        return {k: v for k, v in metrics.items() if not (k.endswith(of_text) and math.isnan(v))}
+
+    def predict(self, output: ModelOutput) -> Tensor:
+        return batches.main_output(output).float().softmax(-1)
+
+    def make_decoder(
+        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
+    ) -> Decoder:
+        return TextDecoder(self, classes, target_names)
+
+
+class CausalLM(Generative):
+    """A prompt and its answer in one row. Each position is scored on the next one's label.
+
+    A batch may also be (tokens, next tokens). The arguments are those of `Generative`.
+    """
+
+    targets = Targets.CONTINUATION
+
+    def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
+        return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=self.ignored_label)
+
+    def _unpadded(self, batch: Mapping[str, Batch], labels: Tensor) -> tuple[Rows, Rows]:
+        return real_tokens(batch, batch["input_ids"]), real_tokens(batch, labels)
+
+    def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+        """The answer is the last stretch of labels: in a chat, the last reply."""
+        spans = []
+        for row in labels:
+            counted = np.array(row) != self.ignored_label
+            edges = np.flatnonzero(np.diff(counted, prepend=False, append=False)).tolist()
+            # Plain text may leave its first token, which nothing predicts, without a label.
+            spans.append(edges[-2:] if edges and edges[-2] > 1 else (0, 0))
+        pairs = list(zip(prompts, spans, strict=True))
+        return [row[:a] for row, (a, _) in pairs], [row[a:b] for row, (a, b) in pairs]
+
+
+class Seq2Seq(Generative):
+    """An encoder reads the prompt, and a decoder writes the answer."""
+
+    targets = Targets.TEXT
+
+    def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
+        # With a mask, the decoder's padding can be skipped. It changes no earlier position.
+        is_real = (labels != self.ignored_label).flip(1).cummax(1).values.flip(1)
+        is_real[:, 0] = True
+        given = {"decoder_attention_mask": is_real.long(), **inputs}
+        if "decoder_input_ids" in inputs:
+            return given, labels
+        if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
+            return given | {"decoder_input_ids": shift(labels)}, labels
+        return given | {"labels": labels}, labels
+
+    def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+        return prompts, [[each for each in row if each != self.ignored_label] for row in labels]
+
+
+def _without_preamble(prompts: list[str]) -> list[str]:
+    """The lines that all start with, such as a chat's system message, would fill the screen."""
+    lines = [prompt.split("\n") for prompt in prompts]
+    differ = (len(set(each)) > 1 for each in zip(*lines, strict=False))
+    shared = next((number for number, differs in enumerate(differ) if differs), 0)
+    return ["... " * bool(shared) + "\n".join(each[shared:]) for each in lines]
+
+
+def real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
+    """Each row's `values` at the positions that aren't padding."""
+    mask = inputs.get("attention_mask", torch.ones_like(values)).cpu().bool()
+    return [row[real].tolist() for row, real in zip(values.cpu(), mask, strict=True)]
+
+
+def _called_for(model: nn.Module, inputs: Batch, rows: Tensor, places: Tensor) -> ModelOutput:
+    """The output, whose logits may be those of the given positions alone, as a single row.
+
+    With a large vocabulary, logits are most of a small model's time and memory.
+    """
+    find_head = getattr(uncompiled(model), "get_output_embeddings", lambda: None)
+    takes_labels = isinstance(inputs, Mapping) and "labels" in inputs
+    with ExitStack() as undo:
+        if not (takes_labels or torch.compiler.is_compiling()) and (head := find_head()):
+            hook = head.register_forward_pre_hook(lambda _, args: args[0][rows, places][None])
+            undo.callback(hook.remove)
+        return batches.call(model, inputs)
+
+
+class TextDecoder(Decoder):
+    task: Generative
+    output_is = "logits (batch, length, vocabulary) of the token after each position"
+    prediction_is = output_is.replace("logits", "probabilities")
+    gives_sequences = True
+    continues_prompts = True
+    _unfinished = 0
+
+    def run_model(self, model: nn.Module, inputs: Batch) -> list[Written]:
+        if not isinstance(inputs, Mapping):
+            inputs = {"input_ids": inputs, "attention_mask": inputs >= 0}
+        return self.task.generator(model, real_tokens(inputs, inputs["input_ids"]))
+
+    def values(self, output: list[Written]) -> np.ndarray:
+        return np.array([each.has_ended for each in output])
+
+    def columns(self, values: np.ndarray, output: list[Written]) -> Columns:
+        self._unfinished += int((~values).sum())
+        # The continuation of a plain text may well begin with a space.
+        trims = self.task.longest_answer is not None
+        return {"prediction": [each.text.strip() if trims else each.text for each in output]}
+
+    def finish(self) -> None:
+        count, self._unfinished = self._unfinished, 0
+        if count:
+            warn(
+                f"{count:,} of the texts reached the limit of {self.task.most_new_tokens} new "
+                "tokens, or the model's own, and are cut off. Raise task.generate.max_new_tokens."
+            )

@@ -1,0 +1,142 @@
+"""From the settings of `data=tokens` to its splits."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+from runner.common import arguments, findings
+from runner.common.types import Data
+from runner.data.splits import SplitOptions, SplitPlan, Splits
+from runner.domains.language.sequences import Passage, check_held_out, split_spans
+from runner.domains.language.tokens.files import DTYPES, Paths, TokenFile, open_files
+from runner.domains.language.tokens.preprocessing import TokenIds
+from runner.domains.language.tokens.survey import Survey, survey
+from runner.domains.language.tokens.windows import Stretch, TokenWindows, stretches
+from runner.errors import ConfigError, DataError, warn
+from runner.integrations.hf.processors import keeps_processor, token_limits
+
+_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+
+
+@keeps_processor
+def load_tokens(
+    path: Paths,
+    *,
+    val_path: Paths | None = None,
+    test_path: Paths | None = None,
+    dtype: str | None = None,
+    vocabulary: int | None = None,
+    context: int = 256,
+    stride: int | None = None,
+    split: SplitOptions | None = None,
+    pretrained: str | None = None,
+    pretrained_config: Mapping[str, object] | None = None,
+) -> Splits:
+    """The time and the memory that this takes don't depend on the files' size.
+
+    Args:
+        path: A file, a folder, a pattern, or a list of those. Each file is raw ids, .npy, or
+            in llm.c's format.
+        val_path, test_path: The same. Without one, that split is cut from the end of `path`.
+        dtype: The type of the ids in raw files.
+        vocabulary: How many ids there are. By default it is read, or estimated from a sample.
+        context: How many tokens a row has.
+        stride: How far apart training rows start. By default `context`, so that none overlap.
+        split: The config's `split` section.
+        pretrained: A Hugging Face model, whose vocabulary and positions the data must fit.
+        pretrained_config: Changes to that model's config.json.
+    """
+    arguments.whole_number("data.context", context)
+    stride = arguments.whole_number("data.stride", context if stride is None else stride)
+    dtype = None if dtype is None else arguments.one_of("data.dtype", dtype, DTYPES)
+    if vocabulary is not None:
+        arguments.whole_number("data.vocabulary", vocabulary, least=2)
+    if pretrained:
+        vocabulary = _fitted(pretrained, pretrained_config or {}, vocabulary, context)
+    given = zip(_KEYS, (path, val_path, test_path), strict=True)
+    files = {name: open_files(_KEYS[name], each, dtype) for name, each in given if each is not None}
+    if "train" not in files:
+        raise ConfigError("data.path must name the token files to train on.")
+    paths = {name: {file.path.resolve() for file in each} for name, each in files.items()}
+    # To name just the training files again is a choice. A pattern that takes in more is a slip.
+    meant = [name for name in paths if name != "train" and paths[name] == paths["train"]]
+    _refuse_shared({name: each for name, each in files.items() if name not in meant})
+    surveys = [survey(each, vocabulary) for each in files.values()]
+    vocabulary = vocabulary or _vocabulary(surveys)
+    data: dict[str, Data] = {}
+    passages: dict[str, list[Passage]] = {}
+    for name, parts in _cut(files, SplitPlan.of(split)).items():
+        if (longest := max((end - start for _, start, end in parts), default=0)) <= context:
+            lower = f", or set data.context={longest - 1}" if longest > 1 else ""
+            raise DataError(
+                f"The {name} split has at most {longest:,} tokens in one file, but a row needs "
+                f"{context + 1:,}. Give more tokens{lower}."
+            )
+        if short := [f for f in files.get(name, ()) if f.length <= context]:
+            warn(f"{len(short):,} {name} files are too short for a row, such as {short[0].path}.")
+        data[name] = TokenWindows(
+            parts, context, stride if name == "train" else context, vocabulary
+        )
+        if name not in meant:
+            passages[name] = [(part.end - part.start, part.read) for part in parts]
+    check_held_out(passages, "Remove the repeated documents, or hold out others: data.val_path.")
+    digests = [(name, each.digest) for name, each in zip(files, surveys, strict=True)]
+    return Splits(
+        **data,
+        outputs=vocabulary,
+        preprocessing=TokenIds(vocabulary, context, dtype),
+        fingerprint=hashlib.sha256(repr(digests).encode()).hexdigest(),
+        vouched=list(data),
+    )
+
+
+def _fitted(
+    model: str, changes: Mapping[str, object], vocabulary: int | None, context: int
+) -> int | None:
+    """The vocabulary, which is the model's unless a smaller one is given."""
+    ids, positions = token_limits(model, changes)
+    if positions and context > positions:
+        raise ConfigError(
+            f"data.context is {context:,}, but {model} has only {positions:,} positions. "
+            f"Set data.context={positions}."
+        )
+    if ids and vocabulary and vocabulary > ids:
+        raise ConfigError(
+            f"data.vocabulary is {vocabulary:,}, but {model} has only {ids:,} ids. Use its "
+            "tokenizer, or start from random weights: model.pretrained=false "
+            f"model.config.vocab_size={vocabulary}."
+        )
+    return vocabulary or ids
+
+
+def _refuse_shared(files: Mapping[str, list[TokenFile]]) -> None:
+    owners: dict[object, str] = {}
+    for name, file in ((name, file) for name, each in files.items() for file in each):
+        if (owner := owners.setdefault(file.path.resolve(), name)) != name:
+            raise DataError(
+                f"Both {_KEYS[owner]} and {_KEYS[name]} include {file.path}, so the {name} split "
+                "would not be held out. Narrow one of them."
+            )
+
+
+def _vocabulary(surveys: list[Survey]) -> int:
+    largest = max(1, *(each.largest for each in surveys))
+    if all(each.is_whole for each in surveys):
+        return largest + 1
+    rounded = 1 << largest.bit_length()  # Room for the rare ids that the sample has missed.
+    findings.decide(
+        f"The largest id in a sample of the tokens is {largest:,}, so the vocabulary is taken to "
+        f"be {rounded:,} (data.vocabulary)."
+    )
+    return rounded
+
+
+def _cut(files: Mapping[str, list[TokenFile]], plan: SplitPlan) -> dict[str, list[Stretch]]:
+    if "val" in files and plan.folds > 1:
+        raise DataError("With data.val_path there are no folds. Use sweep.seeds to repeat a run.")
+    plan = replace(
+        plan, val=0 if "val" in files else plan.val, test=0 if "test" in files else plan.test
+    )
+    spans = split_spans(sum(file.length for file in files["train"]), plan)
+    whole = {name: [Stretch(f, 0, f.length) for f in each] for name, each in files.items()}
+    return whole | {name: stretches(files["train"], each) for name, each in spans.items()}

@@ -1,0 +1,1 @@
+"""Tables: `data=table`, `model=tabular` and `runner export --raw`."""

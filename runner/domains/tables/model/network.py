@@ -1,0 +1,191 @@
+"""An ensemble of perceptrons for tables, computed as one batched network."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.common.types import StateDict
+from runner.domains.tables.model.inputs import (
+    Periodic,
+    PiecewiseLinear,
+    RobustScaling,
+    distinct_values,
+)
+from runner.errors import ArgumentError
+
+_GAIN_RATE = 5.0
+"""Gains learn faster than weights, so that a useless input is soon turned down."""
+
+
+class Tabular(nn.Module):
+    """Several perceptrons on scaled inputs and embeddings of the numbers among them.
+
+    In training each row goes to one member, drawn at random, so any task and loss trains the
+    members independently. In evaluation the members' outputs are averaged.
+
+    Args:
+        features, outputs: How many values a row has, and how many the model gives.
+        varying: How many features it reads: those that most often differ from their median.
+        numbers: How many of them get an embedding: those with the most distinct values.
+        members: How many perceptrons there are.
+        hidden: The width of each one's hidden layers.
+        embedding: The width of a number's embedding.
+        bins, frequencies: The linear pieces and the cosines that an embedding is a sum of.
+        dropout: The rate after each hidden layer.
+        number_dropout, flag_dropout: Those of the embedded numbers, and of the other features.
+        plain: The share of members without embeddings. They temper the others where rows are few.
+        softmax: Whether the outputs are classes' logits, so that probabilities are averaged.
+    """
+
+    used: Tensor
+    embedded: Tensor
+    embeds: Tensor
+
+    def __init__(
+        self,
+        features: int,
+        outputs: int,
+        varying: int | None = None,
+        numbers: int = 0,
+        members: int = 4,
+        hidden: Sequence[int] = (96, 96, 96),
+        embedding: int = 6,
+        bins: int = 32,
+        frequencies: int = 8,
+        dropout: float = 0.1,
+        number_dropout: float = 0.0,
+        flag_dropout: float = 0.0,
+        plain: float = 0.0,
+        softmax: bool = False,
+    ) -> None:
+        super().__init__()
+        sizes = {"members": members, "embedding": embedding, "bins": bins}
+        for name, size in (sizes | {"frequencies": frequencies}).items():
+            if type(size) is not int or size < 1:
+                raise ArgumentError(f"must be a whole number of at least 1, not {size!r}.", name)
+        varying = features if varying is None else varying
+        if type(varying) is not int or not 1 <= varying <= features:
+            raise ArgumentError(f"must be from 1 to {features}, not {varying!r}.", "varying")
+        if type(numbers) is not int or not 0 <= numbers <= varying:
+            raise ArgumentError(f"must be from 0 to {varying}, not {numbers!r}.", "numbers")
+        if any(width < 1 for width in hidden):
+            raise ArgumentError(f"must list widths of at least 1, but is {list(hidden)}.", "hidden")
+        rates = {"dropout": dropout, "number_dropout": number_dropout, "flag_dropout": flag_dropout}
+        for name, rate in (rates | {"plain": plain}).items():
+            if not 0 <= rate < 1:
+                raise ArgumentError(f"must be at least 0 and below 1, but is {rate}.", name)
+        self.members, self.numbers, self.softmax = members, numbers, softmax and outputs > 1
+        self.dropout, self.number_dropout, self.flag_dropout = rates.values()
+        self.register_buffer("used", torch.arange(varying))
+        self.register_buffer("embedded", torch.arange(numbers))
+        self.scaling = RobustScaling(varying)
+        self.gain = nn.Parameter(torch.zeros(members, varying, 1))
+        if numbers:
+            self.piecewise = PiecewiseLinear(members, numbers, embedding, bins)
+            self.periodic = Periodic(members, numbers, embedding, frequencies)
+            embeds = torch.arange(members) >= int(plain * members)
+            self.register_buffer("embeds", embeds.float().view(-1, 1, 1, 1))
+            self.embedding_gain = nn.Parameter(torch.zeros(members, numbers, 1, 1))
+        widths = [varying + numbers * embedding, *hidden]
+        self.layers = nn.ModuleList(
+            MemberLinear(members, inputs, width)
+            for inputs, width in zip(widths, hidden, strict=False)
+        )
+        self.head = MemberLinear(members, widths[-1], outputs, scale=0.1)
+
+    def fit_inputs(self, rows: Tensor) -> None:
+        """Take the scaling and the bins from training rows. A run does this before it trains."""
+        if len(self.used) < rows.shape[1]:
+            rows = rows[:, _choose(self.used, _differing_from_median(rows))]
+        counts = distinct_values(rows)
+        chosen = _choose(self.embedded, counts)
+        self.scaling.fit(rows, counts > 0)
+        if self.numbers:
+            self.piecewise.fit(rows[:, chosen])
+
+    def widen_inputs(self, rows: Tensor) -> None:
+        """Let values through that lie beyond the range of the rows that it was fitted on."""
+        low, high = rows[:, self.used.cpu()].to(self.scaling.low).aminmax(dim=0)
+        self.scaling.low.clamp_(max=low[:, None])
+        self.scaling.high.clamp_(min=high[:, None])
+
+    def with_more_features(self, weights: StateDict, places: Tensor, features: int) -> StateDict:
+        """Old weights that read new features too, to no effect yet. `places` has the old ones."""
+        added = torch.arange(features)[~torch.isin(torch.arange(features), places)]
+        count, fresh = len(weights["used"]), RobustScaling(len(added)).state_dict(prefix="scaling.")
+        grown = {key: torch.cat([weights[key], values]) for key, values in fresh.items()}
+        grown["used"] = torch.cat([places[weights["used"]], added])
+        grown["gain"] = nn.functional.pad(weights["gain"], (0, 0, 0, len(added)))
+        first = "layers.0.weight" if self.layers else "head.weight"
+        direct, embedded = weights[first].tensor_split([count], 2)
+        grown[first] = torch.cat([nn.functional.pad(direct, (0, len(added))), embedded], 2)
+        return weights | grown
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (x.flatten(1) if x.dim() > 1 else x.unsqueeze(1)).to(self.gain.dtype)
+        x = x.index_select(1, self.used)
+        if not self.training:
+            each = self._each_member(x.T.unsqueeze(0))
+            if self.softmax:
+                return each.log_softmax(1).logsumexp(0).T - math.log(self.members)
+            return each.mean(0).T
+        rows = len(x)
+        share = -(-rows // self.members)
+        order = torch.randperm(share * self.members, device=x.device)
+        dealt = x[order % rows].view(self.members, share, -1)  # A few rows repeat, as padding.
+        outputs = self._each_member(dealt.mT.contiguous()).mT.flatten(0, 1)
+        return outputs[order.argsort()[:rows]]
+
+    def _each_member(self, x: Tensor) -> Tensor:
+        """From (members or 1, features, rows) to (members, outputs, rows)."""
+        z = self.scaling(x)
+        h = z * (1 + _GAIN_RATE * self.gain)
+        if self.numbers:
+            embedded = self.piecewise(x[:, self.embedded]) + self.periodic(z[:, self.embedded])
+            embedded = embedded * ((1 + _GAIN_RATE * self.embedding_gain) * self.embeds)
+            h = torch.cat([h, embedded.flatten(1, 2)], 1)
+        if self.training and (self.number_dropout or self.flag_dropout):
+            rates = torch.full((h.shape[1], 1), float(self.number_dropout), device=h.device)
+            rates[: len(self.used)] = self.flag_dropout
+            h = _dropped(h, rates.index_fill(0, self.embedded, self.number_dropout))
+        for layer in self.layers:
+            h = layer(h).relu()
+            if self.training and self.dropout:
+                h = _dropped(h, self.dropout)
+        return self.head(h)
+
+
+def _dropped(h: Tensor, rate: float | Tensor) -> Tensor:
+    """Drawing is slow on a CPU. The members have different rows, so they share one mask."""
+    return h * torch.rand(h.shape[1:], device=h.device).ge_(rate).div_(1 - rate).to(h.dtype)
+
+
+def _differing_from_median(rows: Tensor) -> Tensor:
+    """How many rows do, for each feature. Where most are 0, the slow median isn't needed."""
+    counts = torch.from_numpy(np.count_nonzero(rows.numpy(), axis=0))
+    dense = rows[:, (is_dense := 2 * counts >= len(rows))]
+    counts[is_dense] = (dense != dense.median(0).values).sum(0)
+    return counts
+
+
+def _choose(places: Tensor, scores: Tensor) -> Tensor:
+    """Fill `places` with those of the highest scores."""
+    chosen = scores.argsort(descending=True, stable=True)[: len(places)].sort().values
+    places.copy_(chosen)
+    return chosen
+
+
+class MemberLinear(nn.Module):
+    """A linear layer for each member. `scale` shrinks its initial weights."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, scale: float = 1.0) -> None:
+        super().__init__()
+        bound = scale / math.sqrt(inputs)
+        self.weight = nn.Parameter(torch.empty(members, outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, outputs, 1).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, self.weight, x)

@@ -1,0 +1,102 @@
+"""The settings of `model=tabular` that depend on a table's size: the fact `tabular`."""
+
+from typing import TypedDict
+
+from torch import Tensor
+
+from runner.data.targets import Targets
+from runner.domains.tables.model.inputs import distinct_values
+
+_MOST_NUMBERS = 128
+"""More than this are pixels, spectra or the like, where no single value means much."""
+_SMALL = 5_000
+_WIDTH = 96
+_WORK = 1.3e11
+"""Multiply-accumulates in all the forward passes. Training then takes a CPU about half a minute."""
+_UPDATE_IN_ROWS = 100
+"""The optimizer's work on a member, as the rows that cost as much."""
+
+
+class Recipe(TypedDict):
+    varying: int
+    numbers: int
+    embedding: int
+    members: int
+    dropout: float
+    number_dropout: float
+    flag_dropout: float
+    plain: float
+    softmax: bool
+    l2: float
+    batch_size: int
+    steps: int
+    gentle_steps: int
+    warmup: float
+    evaluate_every: int
+    evaluate_from: int | None
+
+
+def recipe_for(
+    sample: Tensor,
+    rows: int,
+    targets: Targets,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+) -> Recipe:
+    """For `rows` training rows, of which `sample` has some, shaped (N, features).
+
+    The rest fits itself to any `batch_size`, `steps` or `epochs` that the user has chosen.
+    """
+    is_regression = targets is Targets.NUMBERS
+    varying = max(1, int((sample != sample[0]).any(0).sum()))
+    numbers = int((distinct_values(sample) > 0).sum())
+    numbers = numbers if numbers <= _MOST_NUMBERS else 0
+    embedding = max(2, min(6, 150 // max(1, numbers)))
+    # A small table is short of rows, and gains from averaging; a large one is short of steps.
+    members, share = (8, 144) if rows < _SMALL else (4, 256)
+    if batch_size is None:
+        batches = -(-rows // (members * share))
+        if epochs:  # A few epochs of batches that large would be too few steps.
+            batches = max(batches, min(-(-600 // epochs), rows // 32))
+        batch_size = -(-rows // batches)  # Equal ones, as a last batch of a few rows is a bad step.
+    batches = -(-rows // batch_size)
+    work_a_row = _WIDTH * (varying + numbers * embedding) + 1500 * numbers + 22_000
+    affordable = _WORK / (work_a_row * members * (share + _UPDATE_IN_ROWS))
+    own_steps = _steps(rows, batches, is_regression, affordable)
+    steps = steps or (epochs or 0) * batches or own_steps
+    gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
+    every = max(1, steps // 50)
+    # A class says less than a number does, so it takes more to keep from memorising it.
+    is_prone = not is_regression
+    is_wide = varying > 100
+    return Recipe(
+        varying=varying,
+        numbers=numbers,
+        embedding=embedding,
+        members=members,
+        dropout=0.15 if is_prone else 0.1 if is_wide else 0.03,
+        # Among few numbers, none can stand in for one that is dropped.
+        number_dropout=0.1 if is_prone or numbers > 24 else 0.0,
+        flag_dropout=0.2 if is_wide else 0.1 if is_prone else 0.0,
+        plain=0.0 if is_regression else 0.25,
+        softmax=targets is Targets.CLASS,
+        l2=float(f"{(0.05 if is_regression else 0.5) / (rows * members):.2g}"),
+        batch_size=batch_size,
+        steps=steps,
+        gentle_steps=gentle_steps,
+        warmup=round(gentle_steps / steps, 3),
+        evaluate_every=every,
+        # Earlier, a classifier is underfitted, and only a small split's noise could make it best.
+        evaluate_from=None if is_regression else max(1, gentle_steps // 2 // every) * every,
+    )
+
+
+def _steps(rows: int, batches: int, is_regression: bool, affordable: float) -> int:
+    if rows < _SMALL:
+        steps = min(700 if is_regression else 500, 0.6 * affordable)
+    elif is_regression:
+        steps = min(400 * batches, affordable)
+    else:  # Classes are learnt sooner, and their baselines take longer.
+        steps = min(100 * batches, 0.7 * affordable)
+    return round(max(steps, 400, min(8 * batches, 20_000)) / 50) * 50

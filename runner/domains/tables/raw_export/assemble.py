@@ -1,0 +1,136 @@
+"""One ONNX model of three parts: the columns' encoders, the network, and its predictions."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from runner.domains.tables.raw_export.columns import INPUT_TYPES, features_of
+from runner.domains.tables.raw_export.graph import DOUBLE, ML_OPSET, OPSET, Graph, Value
+from runner.domains.tables.reader.preprocessing import TablePreprocessing
+from runner.inference.export_formats import TensorInfo
+from runner.tasks.decoders import ClassDecoder, Decoder, LabelDecoder
+
+_IR_VERSION = 10
+"""The newest that onnxruntime 1.20 reads."""
+
+
+def input_ports(table: TablePreprocessing) -> list[TensorInfo]:
+    return [
+        {"name": encoder.name, "shape": ["batch"], "dtype": INPUT_TYPES[type(encoder)]}
+        for encoder in table.encoders
+    ]
+
+
+def encoders_alone(table: TablePreprocessing) -> onnx.ModelProto:
+    """From the columns to `features`."""
+    graph = Graph(_prefix(table))
+    port: TensorInfo = {
+        "name": _features(graph, table).name,
+        "shape": ["batch", table.width],
+        "dtype": "float32",
+    }
+    body = helper.make_graph(
+        graph.nodes,
+        "encoders",
+        list(map(_info, input_ports(table))),
+        [_info(port)],
+        graph.constants,
+    )
+    opsets = [helper.make_opsetid("", OPSET), ML_OPSET]
+    return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def whole_model(
+    members: Sequence[tuple[TablePreprocessing, onnx.ModelProto]],
+    decoder: Decoder,
+    example: np.ndarray,
+) -> tuple[onnx.ModelProto, list[TensorInfo]]:
+    """Also gives its outputs. Each network goes from its features to values such as `example`."""
+    table, model = members[0]
+    graph, answers = Graph(_prefix(table)), []
+    for number, (own, network) in enumerate(members):
+        body = onnx.compose.add_prefix_graph(network.graph, f"{graph.prefix}model{number}/")
+        features = _features(graph, own)
+        graph.nodes.append(helper.make_node("Identity", [features.name], [body.input[0].name]))
+        graph.nodes += body.node
+        graph.constants += body.initializer
+        answers.append(Value(graph, body.output[0].name))
+    values = reduce(Value.__add__, answers)
+    if len(answers) > 1:
+        values /= np.array(len(answers), example.dtype)
+    ports = []
+    for port, value in _predictions(values, decoder, example):
+        while any(port["name"] == encoder.name for encoder in table.encoders):
+            port["name"] += " (output)"
+        graph.nodes.append(helper.make_node("Identity", [value.name], [port["name"]]))
+        ports.append(port)
+    whole = helper.make_graph(
+        graph.nodes,
+        "runner",
+        list(map(_info, input_ports(table))),
+        list(map(_info, ports)),
+        graph.constants,
+    )
+    for node in whole.node:
+        node.ClearField("metadata_props")  # The exporter's tracebacks, with the user's paths.
+    model.graph.CopyFrom(whole)
+    if any(node.domain == ML_OPSET.domain for node in whole.node):
+        model.opset_import.append(ML_OPSET)
+    return model, ports
+
+
+def _prefix(table: TablePreprocessing) -> str:
+    """For inner names, such that no column's can clash."""
+    prefix = "_/"
+    while any(encoder.name.startswith(prefix) for encoder in table.encoders):
+        prefix = f"_{prefix}"
+    return prefix
+
+
+def _features(graph: Graph, table: TablePreprocessing) -> Value:
+    parts = (features_of(each, Value(graph, each.name), table.dialect) for each in table.encoders)
+    return graph.add("Concat", *(value for part in parts for value in part), axis=1)
+
+
+def _predictions(
+    values: Value, decoder: Decoder, example: np.ndarray
+) -> list[tuple[TensorInfo, Value]]:
+    shape: list[int | str] = ["batch", *example.shape[1:]]
+
+    def port(name: str, dtype: object, shape: list[int | str] = shape) -> TensorInfo:
+        return {"name": name, "shape": shape, "dtype": str(dtype)}
+
+    if example.ndim == 2 and isinstance(decoder, ClassDecoder):
+        labels = np.array(decoder.labels(example.shape[1]).tolist())
+        is_text = labels.dtype.kind == "U"
+        places = values.apply("ArgMax", axis=1, keepdims=0)
+        if decoder.threshold is not None:
+            positive = np.array(decoder.positive)
+            reached = _reach(values.apply("Gather", positive, axis=1), decoder.threshold, example)
+            places = reached.choose(positive, np.array(1 - decoder.positive))
+        chosen = values.graph.add("Gather", labels.astype(object if is_text else np.int64), places)
+        decided = port("prediction", "string" if is_text else "int64", ["batch"]), chosen
+        return [decided, (port("probabilities", example.dtype), values)]
+    if example.ndim == 2 and isinstance(decoder, LabelDecoder):
+        threshold = decoder.threshold
+        chosen = (
+            values.cast(DOUBLE) > 0.5 if threshold is None else _reach(values, threshold, example)
+        )
+        decided = port("prediction", "bool"), chosen
+        return [decided, (port("probabilities", example.dtype), values)]
+    if example.shape[1:] == (1,):
+        values, shape = values.apply("Squeeze", np.array([1])), ["batch"]
+    return [(port("prediction", example.dtype, shape), values)]
+
+
+def _reach(values: Value, threshold: float, example: np.ndarray) -> Value:
+    return values.apply("GreaterOrEqual", np.array(threshold, example.dtype))
+
+
+def _info(port: TensorInfo) -> onnx.ValueInfoProto:
+    dtype = np.dtype(object if port["dtype"] == "string" else port["dtype"])
+    kind = helper.np_dtype_to_tensor_dtype(dtype)
+    return helper.make_tensor_value_info(port["name"], kind, port["shape"])

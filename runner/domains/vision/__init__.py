@@ -1,0 +1,1 @@
+"""Images: readers of folders and IDX files, augmentation, and convolutional models."""

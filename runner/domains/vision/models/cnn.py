@@ -1,0 +1,81 @@
+"""A plain convolutional network, sized from the data."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from runner.common import arguments
+from runner.domains.vision.models.layout import channels_first, image_layout, per_stage
+from runner.errors import ConfigError
+
+
+class CNN(nn.Module):
+    """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then a dense head.
+
+    Args:
+        input_shape: Of one image, with the channels first, last or absent.
+        outputs: How many scores the model gives.
+        channels: The width of each stage.
+        convolutions: How many a stage has: one number, or one for each stage.
+        batch_norm: Whether batch normalisation follows each convolution.
+        hidden: The widths of the head's hidden layers.
+        dropout: The rate before each layer of the head.
+        grid: Larger feature maps are averaged down to this side, so that the head stays small.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        outputs: int,
+        channels: Sequence[int] = (16, 32),
+        convolutions: int | Sequence[int] = 1,
+        batch_norm: bool = False,
+        hidden: Sequence[int] = (),
+        dropout: float = 0.0,
+        grid: int = 8,
+    ) -> None:
+        super().__init__()
+        (depth, height, width), self.channel_axis = image_layout(input_shape, "cnn")
+        channels = arguments.sizes("model.channels", channels)
+        convolutions = per_stage("model.convolutions", convolutions, len(channels))
+        arguments.share("model.dropout", dropout)
+        if grid < 1:
+            raise ConfigError(f"model.grid must be 1 or more, not {grid}.")
+
+        features: list[nn.Module] = []
+        for size, count in zip(channels, convolutions, strict=True):
+            window = (min(2, height), min(2, width))
+            if batch_norm and max(height, width) < 4:
+                # Never down to one pixel: batch norm could not train on a last batch of one.
+                window = (1, 1)
+            for number in range(1, count + 1):
+                features.append(nn.Conv2d(depth, size, 3, padding=1, bias=not batch_norm))
+                if number == count and window != (1, 1):
+                    # Pooling commutes with ReLU. Done first, it leaves a quarter of the work.
+                    features.append(nn.MaxPool2d(window))
+                if batch_norm:
+                    features.append(nn.BatchNorm2d(size))
+                features.append(nn.ReLU(inplace=True))
+                depth = size
+            height, width = height // window[0], width // window[1]
+        window = (math.ceil(height / grid), math.ceil(width / grid))
+        if window != (1, 1):
+            # Not adaptive pooling, which has no deterministic gradient on CUDA.
+            features.append(nn.AvgPool2d(window, ceil_mode=True))
+            height, width = math.ceil(height / window[0]), math.ceil(width / window[1])
+        self.features = nn.Sequential(*features)
+
+        head: list[nn.Module] = [nn.Flatten()]
+        inputs = depth * height * width
+        for number, size in enumerate([*arguments.sizes("model.hidden", hidden), outputs]):
+            if number:
+                head.append(nn.ReLU())
+            if dropout:
+                head.append(nn.Dropout(dropout))
+            head.append(nn.Linear(inputs, size))
+            inputs = size
+        self.head = nn.Sequential(*head)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(channels_first(images, self.channel_axis)))

@@ -1,0 +1,67 @@
+"""`task.loss.weight=balanced`: weights under which each class counts as much as any other."""
+
+import numpy as np
+
+from runner.config import Config
+from runner.config.settings import Node
+from runner.data.splits import Splits
+from runner.errors import ConfigError, DataError
+from runner.experiment.assembly.labels import read_labels
+
+_LOSSES = ("loss", "val_loss")
+
+
+def class_weights(
+    splits: Splits, config: Config, outputs: object, ignored: object
+) -> list[float] | None:
+    """From the training rows, if a loss asks for them.
+
+    For classes it is rows / (classes * rows of the class), and for the `pos_weight` of a single
+    logit or of labels, negative rows / positive rows. What no row has gets 1.
+    """
+    if not (asked := _asking(config)):
+        return None
+    loss, key = asked[0]
+    labels = read_labels(splits.train)
+    if labels is None or config.settings.facts.task == "regression":
+        raise DataError(f"task.{loss}.{key}=balanced needs classes or labels as the targets.")
+    if key == "pos_weight" or _is_binary(config.settings.task[loss]):
+        labels = labels.reshape(len(labels), -1)
+        positive, negative = (labels == 1).sum(0), (labels == 0).sum(0)
+        return np.where(positive * negative > 0, negative / positive.clip(1), 1).tolist()
+    kept = labels[(labels >= 0) & (labels != ignored)]
+    size = outputs if isinstance(outputs, int) else 0
+    counts = np.bincount(kept.astype(np.int64), minlength=size)[: size if size > 1 else None]
+    each = counts.sum() / (np.count_nonzero(counts) * counts.clip(1))
+    return np.where(counts > 0, each, 1).tolist()
+
+
+def with_weights(config: Config) -> Node:
+    """The `task` section, with numbers in place of `balanced`."""
+    task, weights = dict(config.settings.task), config.settings.facts.class_weights
+    for loss, key in _asking(config):
+        if weights is None:
+            raise ConfigError(
+                f"task.{loss}.{key}=balanced is counted when training starts, and this run began "
+                "without it. Give a list of numbers."
+            )
+        node = task[loss]
+        assert isinstance(node, dict)
+        task[loss] = node | {key: None} | {"pos_weight" if _is_binary(node) else key: weights}
+    return task
+
+
+def _asking(config: Config) -> list[tuple[str, str]]:
+    """Each loss that has `balanced`, and under which argument."""
+    return [
+        (loss, key)
+        for loss in _LOSSES
+        if isinstance(node := config.settings.task.get(loss), dict)
+        for key in ("weight", "pos_weight")
+        if str(node.get(key)).lower() == "balanced"
+    ]
+
+
+def _is_binary(loss: object) -> bool:
+    """The `weight` of this loss is for rows. Its classes are balanced by `pos_weight`."""
+    return isinstance(loss, dict) and str(loss.get("_target_")).endswith("BCEWithLogitsLoss")

@@ -1,0 +1,283 @@
+"""From the `data` section to splits and their loaders."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from runner.common import findings
+from runner.common.tensors import rng
+from runner.common.types import Batch, Data, Sample
+from runner.config import Config
+from runner.config.instantiate import Builder, locate
+from runner.data import inherited
+from runner.data.several_inputs import regrouped
+from runner.data.splits import SPLITS, SplitPlan, Splits
+from runner.distributed.alone import with_group_if_needed
+from runner.distributed.ranks import Ranks
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.experiment.assembly.facts import count_classes, task_class
+from runner.experiment.assembly.labels import is_map_style, read_labels
+from runner.experiment.assembly.leaks import check_held_out, inputs_if_copied
+from runner.experiment.assembly.warm_start import WarmStart
+from runner.experiment.provenance.fingerprint import fingerprint
+from runner.integrations.hf import datasets
+from runner.integrations.lightning import datamodule
+from runner.integrations.lightning.stand_in import Surroundings
+from runner.loading import Loader, LoadOptions
+from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
+from runner.loading.choose import first_batches
+from runner.store.migrations import readers_as_in
+from runner.tasks.batches import TARGET_KEYS
+
+SplitRows = dict[str, np.ndarray]
+"""The rows of a user's data set that each split was given."""
+
+
+@dataclass(frozen=True)
+class RunData:
+    splits: Splits
+    rows: SplitRows
+    loaders: dict[str, Loader]
+    """By the name of their set: `train`, `val`, or `val/noisy` for one of several."""
+
+    def of_split(self, split: str) -> dict[str, Loader]:
+        return {name: each for name, each in self.loaders.items() if name.split("/")[0] == split}
+
+    @cached_property
+    def sample(self) -> Batch:
+        """A training batch. It is loaded only on demand, as a resume must load no sample twice."""
+        return self.loaders["train"].sample()[0]
+
+
+class BuiltData(NamedTuple):
+    """What the `data` section names. A sweep builds it once, and each trial gets its findings."""
+
+    data: object
+    found: list[findings.Finding]
+
+
+def build_data(config: Config) -> BuiltData:
+    old = WarmStart.of(config)
+    with (
+        findings.recording() as found,
+        inherited.offering(old.encoding if old else None),
+        readers_as_in(config.edition, config.settings.data),
+    ):
+        built = with_group_if_needed(partial(_build_data, config))
+        if old:
+            old.check_reader(built)
+        return BuiltData(built, found)
+
+
+def _build_data(config: Config) -> object:
+    # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
+    with rng.fork_rng(config.settings.split.seed):
+        built = Builder(config).build("data", config.settings.data)
+        if datamodule.has_loaders(built):
+            datamodule.prepare(built, surroundings(config))
+        return built
+
+
+def surroundings(config: Config) -> Surroundings:
+    """The settings that Lightning's objects read from `self.trainer`."""
+    given = config.settings.trainer
+    return Surroundings(
+        given.epochs, given.steps, given.accumulate, given.clip_norm, given.precision
+    )
+
+
+def read_data(
+    config: Config, rows: SplitRows | None = None, built: object = None
+) -> tuple[Splits, SplitRows]:
+    """The splits, and the rows that were cut to make them.
+
+    Given `rows`, it cuts those again. Otherwise the run is new, and its splits are checked.
+    """
+    returned, found = built if isinstance(built, BuiltData) else build_data(config)
+    findings.replay(found)
+    returned = regrouped(returned, config.settings.loader.inputs)
+    with rng.fork_rng(config.settings.split.seed):
+        if isinstance(returned, Splits):
+            splits, cut = returned, SplitRows()
+        elif datamodule.has_loaders(returned):
+            splits, cut = with_group_if_needed(partial(_module_splits, returned, config)), {}
+        else:
+            splits, cut = _cut(_as_splits(returned), config, rows)
+        if rows is None:
+            _check_settings(splits, config)
+            if not config.settings.trainer.overfit_batches:
+                check_held_out(splits)
+        if old := WarmStart.of(config):
+            splits = old.adapt(splits, config, is_new=rows is None)
+    return splits, cut
+
+
+def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits, SplitRows]:
+    splits.digest_as_built = fingerprint(splits)
+    if config.settings.loader.collate is None and datasets.is_table(splits.train):
+        splits.train = datasets.as_tensors(splits.train)  # Before any split is cut from it.
+    whole = splits.train
+    splits.classes = _class_names(whole)
+    rows = _choose_rows(splits, config) if rows is None else rows
+    for name, chosen in rows.items():
+        if len(chosen) and chosen[-1] >= len(whole):
+            raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
+        setattr(splits, name, _Part(whole, chosen.tolist()))
+    splits.vouched = list(rows)
+    return splits, rows
+
+
+def _check_settings(splits: Splits, config: Config) -> None:
+    """Settings that would have no effect."""
+    split, settings = config.settings.split, config.settings.loader
+    if split.folds > 1 and not split.val:
+        findings.fail(
+            "unused_setting",
+            f"split.val=0 has no effect with split.folds={split.folds}: a fold is held out. To "
+            "train on all the rows, set split.folds=1 split.fold=0 too.",
+        )
+    elif split.folds > 1 and _has_own_share(config):
+        findings.decide(f"Fold {split.fold} is held out in place of split.val={split.val:g}.")
+    if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):
+        usual = LoadOptions()
+        for name in ("batch_size", "shuffle", "drop_last", "workers", "collate"):
+            known = (getattr(usual, name), getattr(splits.train, name, None))
+            if getattr(settings, name) not in known:
+                findings.fail(
+                    "unused_setting",
+                    f"loader.{name} has no effect, as the data module makes its own loaders. Set "
+                    "its arguments in its place, such as data.batch_size.",
+                )
+
+
+def _has_own_share(config: Config) -> bool:
+    is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
+    return is_typed or config.settings.split.val != SplitPlan.val
+
+
+def _module_splits(built: object, config: Config) -> Splits:
+    """A data module has made its splits, so none is cut from them."""
+    split = config.settings.split
+    splits = datamodule.read_splits(built, surroundings(config), split.seed)
+    if split.folds > 1 or (split.test and splits.test is None):
+        key = "split.folds" if split.folds > 1 else "split.test"
+        raise ConfigError(f"{key} can't cut {type(built).__name__}, which makes its own splits.")
+    sets = {name: getattr(each, "dataset", each) for name, each in splits.sets().items()}
+    held_out = {name.replace("/", " "): each for name, each in sets.items() if name != "train"}
+    splits.digest_as_built = fingerprint(Splits(sets["train"], held_out or None))
+    splits.classes = _class_names(sets["train"])
+    return splits
+
+
+class _Part(Subset[Sample]):
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+
+def _as_splits(returned: Data) -> Splits:
+    if isinstance(returned, Mapping):
+        named = {"val" if key == "validation" else key: data for key, data in returned.items()}
+        for key in named.keys() - set(SPLITS):
+            raise DataError(f"`data` returned a split '{key}'. {did_you_mean(str(key), SPLITS)}")
+        if named.get("train") is None:
+            raise DataError("`data` returned a mapping without 'train'.")
+        for name, data in named.items():
+            if isinstance(data, tuple) and data and isinstance(data[0], Tensor | np.ndarray):
+                raise DataError(f"`data` returned '{name}' as a tuple. Use TensorDataset(x, y).")
+        return Splits(**named)
+    if isinstance(returned, list) and returned and isinstance(returned[0], Dataset | DataLoader):
+        raise DataError("`data` returned a list of data sets. Name them: {'train': a, 'val': b}.")
+    if hasattr(returned, "train_dataloader"):
+        raise DataError(
+            f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
+            "it up and returns its data sets: {'train': ..., 'val': ...}."
+        )
+    if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or is_map_style(returned)):
+        raise DataError(
+            f"`data` must return a Dataset, or a mapping with train, val and test, but returned "
+            f"{type(returned).__name__}. For two tensors, return TensorDataset(x, y)."
+        )
+    return Splits(returned)
+
+
+def _class_names(dataset: Data) -> list[str] | None:
+    classes = datasets.class_names(dataset, TARGET_KEYS) or getattr(dataset, "classes", None)
+    return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
+
+
+def _choose_rows(splits: Splits, config: Config) -> SplitRows:
+    plan = SplitPlan(**dict(config.settings.split))
+    has = {"has_val": splits.val is not None, "has_test": splits.test is not None}
+    if not (
+        plan.folds > 1 or (plan.val and splits.val is None) or (plan.test and splits.test is None)
+    ):
+        return {}
+    if not is_map_style(splits.train):
+        cause = "This data can't be indexed, so no split can be cut from it."
+        fix = "Return a mapping with train and val, or set split.val=0 split.test=0 split.folds=1."
+        if plan.folds > 1 or (plan.test and splits.test is None) or _has_own_share(config):
+            findings.fail("uncut_stream", f"{cause} {fix}")
+        else:
+            findings.decide(f"{cause} To validate, return a mapping with train and val.")
+        return {}
+    rows = len(splits.train)
+    if not rows:
+        raise DataError("The train data is empty.")
+    labels = read_labels(splits.train) if task_class(config).stratifies() else None
+    is_final = config.settings.loader.collate is None
+    if labels is not None and is_final and not any(has.values()):  # Others may have more classes.
+        splits.outputs = count_classes([labels], config)
+    stratified = labels is not None and labels.shape == (rows,)
+    inputs = inputs_if_copied(splits.train) if plan.copies == "together" else []
+    return plan.split(rows, labels if stratified else None, **has, inputs=inputs)
+
+
+def make_loaders(
+    splits: Splits, config: Config, device: torch.device, ranks: Ranks, shards: int | None = None
+) -> dict[str, Loader]:
+    """`shards` is how many the training stream was cut into, if the run has begun."""
+    settings = config.settings.loader
+    if isinstance(settings.collate, str):
+        collate = locate(settings.collate, "loader.collate")
+    else:
+        collate = Builder(config).build("loader.collate", settings.collate)
+    if not (collate is None or callable(collate)):
+        raise ConfigError("loader.collate must name a function, such as my_module.collate.")
+    training = LoadOptions(
+        settings.batch_size,
+        settings.shuffle,
+        settings.drop_last,
+        settings.workers,
+        collate,
+        config.settings.seed,
+        device=device,
+        ranks=ranks,
+        may_change=config.settings.hooks.has_own or isinstance(splits, datamodule.ModuleSplits),
+        shard=settings.shard,
+    )
+    held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
+    loaders = {}
+    for name, data in splits.sets().items():
+        options = training if name == "train" else held_out.for_split(name.partition("/")[0])
+        cut = shards if name == "train" else None
+        make = partial(loader_for_rank, data, options, of_samples=True, shards=cut)
+        loaders[name] = with_group_if_needed(make)
+        if has_own_rows(loaders[name]) and isinstance(data, _Part):
+            raise DataError(
+                "The data differs between the processes, so no split can be cut from it. If it "
+                "shards itself, return a mapping with train and val, or set split.val=0."
+            )
+    if (count := config.settings.trainer.overfit_batches) and "train" in loaders:
+        loaders = {name: each for name, each in loaders.items() if not name.startswith("val")}
+        kept, rows = first_batches(splits.train, training, count)
+        own = has_own_rows(loaders["train"])
+        for split in ("train", "val"):
+            loaders[split] = of_batches(kept, rows, training.for_split(split), own)
+    return loaders

@@ -1,0 +1,259 @@
+"""The optimizers, with their parameter groups and their schedulers."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, cast
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
+
+from runner.common import findings
+from runner.common.words import first_few
+from runner.config import Config
+from runner.config.arguments import parameters_of
+from runner.config.instantiate import Builder, locate
+from runner.config.settings import Node
+from runner.config.value_types import as_list
+from runner.engine.lr_schedule import Scheduler
+from runner.engine.optimizers import DEFAULT, Places, ScheduledOptimizer
+from runner.engine.state import OptimizerSettings
+from runner.errors import ConfigError, StoreError, did_you_mean
+from runner.experiment.assembly.model import matching, named_of_task
+from runner.optim.fused import Factory, fastest
+from runner.store.migrations import released_name, with_targets
+from runner.store.snapshot import Snapshot
+from runner.tasks import Task
+
+
+class OptimizerSection(NamedTuple):
+    """What the config says of one optimizer."""
+
+    key: str
+    optimizer: Node
+    scheduler_key: str
+    scheduler: Node | None
+    match: object = "*"
+    clip_norm: float | None = None
+
+
+def optimizer_sections(config: Config) -> dict[str, OptimizerSection]:
+    """A named optimizer without a scheduler of its own gets one like the config's `scheduler`."""
+    settings = config.settings
+    if settings.optimizer is not None:
+        return {
+            DEFAULT: OptimizerSection(
+                "optimizer", settings.optimizer, "scheduler", settings.scheduler
+            )
+        }
+    sections = {}
+    for name, given in settings.optimizers.items():
+        key, node = f"optimizers.{name}", dict(given)
+        scheduler_key = f"{key}.scheduler" if "scheduler" in node else "scheduler"
+        scheduler = cast(Node | None, node.pop("scheduler", settings.scheduler))
+        match, clip_norm = node.pop("match", name), cast(float | None, node.pop("clip_norm", None))
+        sections[name] = OptimizerSection(key, node, scheduler_key, scheduler, match, clip_norm)
+    return sections
+
+
+def build_optimizers(
+    config: Config, model: nn.Module, task: Task, epochs: float | None
+) -> dict[str, ScheduledOptimizer]:
+    """`epochs` is the budget, as `LRSchedule.choose_unit` takes it."""
+    builder, sections, built = Builder(config), optimizer_sections(config), {}
+    patterns = [pattern for section in sections.values() for pattern in _patterns(section)]
+    every = named_of_task(patterns, task, model)
+    every = dict(model.named_parameters(remove_duplicate=False)) | every
+    for name, weights in _share_out(every, sections).items():
+        section = sections[name]
+        optimizer, places = _optimizer(builder, section.key, section.optimizer, model, weights)
+        scheduler, unit = None, None
+        if section.scheduler is not None:
+            node = _sized(config, section.scheduler_key, section.scheduler)
+            unit = cast(str | None, node.pop("unit", None))
+            scheduler = _scheduler(builder, section.scheduler_key, node, optimizer)
+        built[name] = ScheduledOptimizer(optimizer, scheduler, unit, section.clip_norm)
+        built[name].share, built[name].places = set(weights.values()), places
+        if schedule := built[name].schedule:
+            steps = config.settings.facts.total_steps
+            schedule.choose_unit(epochs, steps, f"{section.scheduler_key}.unit")
+        if (saving := config.settings.hooks.checkpoint) and saving.unit != "never":
+            _require_storable(section.key, built[name])
+    return built
+
+
+def _patterns(section: OptimizerSection) -> list[str]:
+    """Its own, and those of its groups."""
+    groups = section.optimizer.get("groups")
+    named = groups if isinstance(groups, dict) else dict(enumerate(as_list(groups or [])))
+    matches = [each.get("match", key) for key, each in named.items() if isinstance(each, dict)]
+    return [str(pattern) for match in (section.match, *matches) for pattern in as_list(match)]
+
+
+def _share_out(
+    every: dict[str, nn.Parameter], sections: Mapping[str, OptimizerSection]
+) -> dict[str, dict[str, nn.Parameter]]:
+    """Each optimizer's parameters by their names, with the frozen ones, which may be thawed."""
+    names = {weight: name for name, weight in reversed(every.items())}
+    distinct = {name: weight for name, weight in every.items() if names[weight] == name}
+    owners: dict[nn.Parameter, str] = {}
+    shares = {}
+    for name, section in sections.items():
+        matched = {
+            every[each] for each in _matched(section.match, [*every], f"{section.key}.match")
+        }
+        shares[name] = {key: weight for key, weight in distinct.items() if weight in matched}
+        if not any(weight.requires_grad for weight in matched):
+            raise ConfigError(f"{section.key} has nothing to train: all that it matches is frozen.")
+        for key, weight in shares[name].items():
+            if weight.requires_grad and owners.setdefault(weight, section.key) != section.key:
+                raise ConfigError(
+                    f"Both {owners[weight]} and {section.key} match '{key}', but a parameter can "
+                    "have only one optimizer. Narrow one's `match`."
+                )
+    idle = [f"'{key}'" for key, w in distinct.items() if w.requires_grad and w not in owners]
+    if sections and idle:
+        findings.fail(
+            "untrained_parameter",
+            f"No optimizer matches {first_few(idle, 1)}. Add it to one's `match`, or to `freeze`.",
+        )
+    return shares
+
+
+def _require_storable(key: str, optimizer: ScheduledOptimizer) -> None:
+    try:
+        Snapshot.of(optimizer.state_dict())
+    except StoreError as error:
+        raise ConfigError(f"{key} could not be resumed. {error}") from None
+
+
+def _optimizer(
+    builder: Builder, key: str, node: Node, model: nn.Module, weights: dict[str, nn.Parameter]
+) -> tuple[Optimizer, Places]:
+    """With the group that each frozen parameter would join, if the config has groups."""
+    node = dict(node)
+    groups, target = node.pop("groups", None), builder.target(key, node)
+    parameters: Sequence[object] = [each for each in weights.values() if each.requires_grad]
+    places: Places = {}
+    if groups:
+        parameters, places = _groups(builder, key, groups, target, weights)
+    factory, settings = fastest(cast(Factory, target), model, builder.keywords(key, node, target))
+    for name, value in settings.items():  # As for SAM's base_optimizer, which has no annotation.
+        if isinstance(value, str) and value.startswith("torch.optim."):
+            settings[name] = locate(value, f"{key}.{name}")
+    if (wanted := parameters_of(target)[0].get("model")) and wanted.default is wanted.empty:
+        settings.setdefault("model", model)
+    optimizer = builder.call(key, factory, parameters, **settings)
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(f"{key}._target_ must give a torch optimizer, not {optimizer!r}.")
+    if len(optimizer.param_groups) != len(parameters):  # It has regrouped them, as Muon does.
+        places = {None: None} if places else {}
+    return optimizer, places
+
+
+def _groups(
+    builder: Builder,
+    owner: str,
+    groups: object,
+    target: Callable[..., object],
+    weights: dict[str, nn.Parameter],
+) -> tuple[list[dict[str, object]], Places]:
+    """Unmatched parameters come first, as theirs is the logged `lr`. The first match wins."""
+    if not isinstance(groups, dict | list):
+        raise ConfigError(f"{owner}.groups maps names to groups, as in head: {{match: 'head.*'}}.")
+    left, known = dict(weights), [*parameters_of(target)[0], "match"]
+    built: list[tuple[list[nn.Parameter], dict[str, object]]] = []
+    for name, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
+        key = f"{owner}.groups.{name}"
+        if not isinstance(group, dict):
+            raise ConfigError(f"{key} must be a mapping, as in {{match: 'head.*', lr: 0.01}}.")
+        for setting in group.keys() - set(known):
+            raise ConfigError(f"There is no key '{key}.{setting}'. {did_you_mean(setting, known)}")
+        settings = dict(group)
+        matched = _matched(settings.pop("match", name), list(weights), f"{key}.match")
+        taken = [left.pop(each) for each in weights if each in matched and each in left]
+        if not taken:
+            raise ConfigError(f"{key} is empty: earlier groups took all that it matches.")
+        built.append((taken, builder.keywords(key, settings, target)))
+    places: Places = {None: None}
+    if any(weight.requires_grad for weight in left.values()):
+        built.insert(0, (list(left.values()), {}))
+        places[None] = 0
+    places |= {weight: number for number, (taken, _) in enumerate(built) for weight in taken}
+    trained = [{"params": [w for w in taken if w.requires_grad], **own} for taken, own in built]
+    return trained, places
+
+
+def _matched(match: object, names: list[str], key: str) -> set[str]:
+    patterns = match if isinstance(match, list) else [match]
+    if not all(isinstance(each, str | int | float) and each != "" for each in patterns):
+        raise ConfigError(f"{key} must be a pattern, or a list of them.")
+    return matching(map(str, patterns), names, key)
+
+
+def _inner(node: Node) -> list[Node]:
+    """The schedulers inside a SequentialLR, a ChainedScheduler or the like."""
+    listed = node.get("schedulers")
+    listed = listed if isinstance(listed, list) else []
+    return listed if all(isinstance(each, dict) and "_target_" in each for each in listed) else []
+
+
+def _sized(config: Config, key: str, node: Node) -> Node:
+    """With the budget written in where it is needed, so that a new budget is a new schedule."""
+    node, target = dict(node), Builder(config).target(key, node)
+    wanted, total = parameters_of(target)[0].get("total_steps"), config.settings.facts.total_steps
+    if wanted is not None and total is not None:
+        is_one_cycle = target is OneCycleLR and "epochs" not in node and node.get("unit") != "epoch"
+        if wanted.default is wanted.empty or is_one_cycle:
+            node.setdefault("total_steps", total)
+    if inner := _inner(node):
+        node["schedulers"] = [
+            _sized(config, f"{key}.schedulers.{n}", each) for n, each in enumerate(inner)
+        ]
+    return node
+
+
+def _scheduler(builder: Builder, key: str, node: Node, optimizer: Optimizer) -> Scheduler:
+    node, facts = node | {"_partial_": False}, dict(builder.config.settings.facts)
+    if inner := _inner(node):
+        node["schedulers"] = [
+            _scheduler(builder, f"{key}.schedulers.{n}", each, optimizer)
+            for n, each in enumerate(inner)
+        ]
+    if "optimizer" in list(parameters_of(builder.target(key, node))[0])[1:]:
+        built = builder.build(key, node | {"optimizer": optimizer}, **facts)
+    else:
+        built = builder.build(key, node, optimizer, **facts)
+    if not isinstance(built, Scheduler):
+        raise ConfigError(
+            f"{key}._target_ must give a scheduler, with step, state_dict and load_state_dict, "
+            f"not {type(built).__name__}. Subclass torch.optim.lr_scheduler.LRScheduler."
+        )
+    return built
+
+
+def settings_of(
+    config: Config, built: Mapping[str, ScheduledOptimizer]
+) -> dict[str, OptimizerSettings]:
+    """What a checkpoint keeps to tell later whether an optimizer or its schedule was changed."""
+
+    def digest(node: Node | None) -> str:
+        return hashlib.sha256(repr(with_targets(node, released_name)).encode()).hexdigest()
+
+    def scheduler(section: OptimizerSection, optimizer: ScheduledOptimizer) -> Node | None:
+        """With the unit in effect, whether or not the user has spelt it out."""
+        if not (section.scheduler and optimizer.schedule):
+            return None
+        node = _sized(config, section.scheduler_key, section.scheduler) | {"unit": "epoch"}
+        if optimizer.schedule.unit == "step":
+            del node["unit"]
+        return node
+
+    return {
+        name: {
+            "optimizer": digest(each.optimizer),
+            "scheduler": digest(scheduler(each, built[name])),
+            "lrs": [float(group.get("lr") or 0) for group in built[name].optimizer.param_groups],
+        }
+        for name, each in optimizer_sections(config).items()
+    }

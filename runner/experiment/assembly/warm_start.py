@@ -1,0 +1,214 @@
+"""`init_from` a run: its weights come with an encoding, labels, and rows that they have seen."""
+
+import copy
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.common import findings
+from runner.common.files.atomic import write_json
+from runner.common.tensors.deferred import value_of
+from runner.common.trees import Tree, differences, is_within, lookup
+from runner.common.types import StateDict
+from runner.common.words import counted, first_few
+from runner.config import Config
+from runner.data import inherited
+from runner.data.preprocessing import Preprocessing
+from runner.data.splits import Splits
+from runner.errors import ConfigError, UserError
+from runner.experiment import damage
+from runner.experiment.assembly.trained_rows import TrainedRows, is_known_by_content
+from runner.experiment.provenance.fingerprint import fingerprint
+from runner.results.find import find_run
+from runner.store.migrations import old_defaults, predates_checks
+from runner.store.run_folder import RunFolder
+
+
+def weights_file(source: str, note: Callable[[str], None] = lambda _: None) -> Path:
+    """A weights file, or a run's best weights, or else its last."""
+    if Path(source).expanduser().is_file():
+        return Path(source).expanduser()
+    try:
+        run = RunFolder(find_run(source, note))
+    except UserError as error:
+        raise ConfigError(f"init_from must be a run or a weights file. {error}") from None
+    for which in ("best", "last"):
+        if run.weights(which).is_file():
+            return run.weights(which)
+    raise ConfigError(f"init_from is the run {source}, which has saved no weights.")
+
+
+@dataclass
+class WarmStart:
+    """The run of `init_from`. None of its code or config is run."""
+
+    folder: RunFolder
+    """That run, or the part of it that the new run has copied."""
+
+    @classmethod
+    def of(cls, config: Config) -> Self | None:
+        if config.settings.init_from is None or predates_checks(config.edition):
+            return None
+        if config.folder and RunFolder(config.folder).preprocessing.exists():
+            folder = RunFolder(RunFolder(config.folder).init_from)
+        else:
+            folder = RunFolder(weights_file(config.settings.init_from).absolute().parent.parent)
+            if not folder.is_run:
+                return None
+        return cls(folder) if folder.preprocessing.is_file() else None
+
+    @cached_property
+    def encoding(self) -> inherited.Encoding:
+        inputs = damage.read_inputs(self.folder)
+        return inherited.Encoding(inputs, inputs["classes"])
+
+    @cached_property
+    def rows(self) -> TrainedRows | None:
+        return TrainedRows.read(self.folder.trained_rows)
+
+    def fact(self, name: str) -> object:
+        return lookup(self._config, f"facts.{name}", None)
+
+    def copy_into(self, run: RunFolder) -> None:
+        """A resume or eval must read the data in the same way, also when the old run has gone."""
+        kept = RunFolder(run.init_from)
+        kept.path.mkdir(exist_ok=True)
+        write_json(kept.preprocessing, self.encoding.stored)
+        if self.rows is not None:
+            self.rows.write(kept.trained_rows)
+
+    def check_reader(self, built: object) -> None:
+        """A user's reader may have fitted another encoding, which the weights would misread."""
+        own = built.preprocessing if isinstance(built, Splits) else None
+        if own is None or own.kind != Preprocessing.kind or self.encoding.was_asked_for:
+            return
+        old = self.encoding.as_instance_of(type(own))
+        if old and (changed := differences(old.describe(), own.describe())):
+            findings.fail(
+                "other_encoding",
+                f"The data is encoded otherwise than for init_from, in {first_few(changed)}. Have "
+                "your reader start from what runner.data.inherited.preprocessing gives.",
+            )
+
+    def adapt(self, splits: Splits, config: Config, is_new: bool) -> Splits:
+        """The splits, with no row held out that the old run trained on."""
+        splits = copy.copy(splits)  # A sweep's trials may share them.
+        were_compared = self.rows is not None and self.rows.leave_out_of(splits)
+        if is_new:
+            self._check_labels(splits)
+            self._check_split(splits, config, were_compared)
+        return splits
+
+    def _check_labels(self, splits: Splits) -> None:
+        old, new = self.encoding.classes or [], splits.classes or []
+        if len(old) <= len(new) and inherited.are_related(old, new) and new[: len(old)] != old:
+            findings.fail(
+                "label_order",
+                f"The labels of init_from are {first_few(map(repr, old))}, but here they are "
+                f"{first_few(map(repr, new))}, so its outputs would stand for other labels. Keep "
+                "its order, and put new labels last.",
+            )
+
+    def _check_split(self, splits: Splits, config: Config, were_compared: bool) -> None:
+        """Where rows can't be compared, only a split that is made as the old one was is safe."""
+        recorded = self.folder.read_record().get("data") if self.folder.is_run else None
+        if recorded is None or len(splits) == 1:
+            return
+        is_unchanged = recorded["fingerprint"] == fingerprint(splits)
+        if were_compared and (is_unchanged or is_known_by_content(splits.train)):
+            return
+        changed = differences(self._config, config.shown)
+        changed = {key: changed[key] for key in changed.keys() - old_defaults(config.tree, 1)}
+        moved = [f"{key}={old}" for key, (old, _) in changed.items() if is_within(key, "split")]
+        names_other_data = any(is_within(k, "data") and "split" not in k for k in changed)
+        if is_unchanged or not names_other_data:
+            rows = len(splits.train) if isinstance(splits.train, Sized) else None
+            if not moved and (is_unchanged or rows == recorded["rows"]["train"]):
+                return
+        elif not (self._old(splits) and splits.preprocessing and splits.preprocessing.target_names):
+            return  # Nothing suggests that the old run saw this data.
+        fix = "If they are new to it, go on anyway"
+        if moved:
+            fix = f"Split as it did, with {' '.join(sorted(moved))}"
+        findings.fail(
+            "trained_on_held_out",
+            "The run of init_from may have trained on the rows that are held out here, and they "
+            f"can't be compared. {fix}, or train without validation: split.val=0.",
+        )
+
+    def facts(self, splits: Splits) -> dict[str, object]:
+        """The scale of targets that have no names, if these are the same quantities."""
+        mean, std = self.fact("target_mean"), self.fact("target_std")
+        if not (splits.target_mean and splits.target_std and isinstance(mean, list)):
+            return {}
+        if len(mean) != len(splits.target_mean) or self._old(splits) is None:
+            return {}
+        spread = np.array(splits.target_std) / std
+        offset = np.abs(np.array(splits.target_mean) - mean) / std
+        is_alike = bool(np.all((offset < 5) & (spread < 5) & (spread > 0.2)))
+        is_named = splits.preprocessing and splits.preprocessing.target_names
+        return {"target_mean": mean, "target_std": std} if is_alike and not is_named else {}
+
+    def grown(self, weights: StateDict, model: nn.Module, splits: Splits) -> StateDict:
+        """The weights, with room for new features and labels. Old rows get the same outputs."""
+        wanted, before, earlier = model.state_dict(), weights, self._old(splits)
+        old, new = (
+            (each.feature_names if each else None) or [] for each in (earlier, splits.preprocessing)
+        )
+        if 0 < len(old) < len(new):
+            place_of = {name: place for place, name in enumerate(new)}
+            places = torch.tensor([place_of[name] for name in old])
+            if callable(own_way := getattr(model, "with_more_features", None)):
+                weights = own_way(weights, places, len(new))
+            else:
+                weights = _grown(weights, wanted, places, len(new), is_input=True)
+            if all(weights[key] is before[key] for key in before):
+                raise ConfigError(
+                    f"The data has categories or columns that init_from lacked, so a row has "
+                    f"{len(new):,} features and not {len(old):,}. Give the model that size "
+                    "as ${facts.features}."
+                )
+            added = counted(len(new) - len(old), "new feature")
+            findings.decide(f"The weights of init_from have room for {added}.")
+        old, new = self.encoding.classes or [], splits.classes or []
+        if 0 < len(old) < len(new) and new[: len(old)] == old:
+            weights = _grown(weights, wanted, torch.arange(len(old)), len(new), is_input=False)
+        return weights
+
+    def _old(self, splits: Splits) -> Preprocessing | None:
+        """The old preprocessing, if it is of the same class and has all its features here."""
+        own = splits.preprocessing
+        old = self.encoding.as_instance_of(type(own)) if own and own.flat_rows else None
+        is_part = own and old and set(old.feature_names or ()) <= set(own.feature_names or ())
+        return old if is_part else None
+
+    @cached_property
+    def _config(self) -> Tree:
+        if not self.folder.is_run:
+            return {}
+        return damage.read_config(self.folder, damage.read_record(self.folder))
+
+
+def _grown(
+    weights: StateDict, wanted: StateDict, places: Tensor, size: int, is_input: bool
+) -> StateDict:
+    """New inputs start with no effect. New outputs start as the model has initialised them."""
+    grown = dict(weights)
+    for key in weights.keys() & wanted.keys():
+        old, new = weights[key], wanted[key]
+        if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or nn.parameter.is_lazy(new):
+            continue
+        sizes = zip(old.shape, new.shape, strict=False)
+        if axes := [axis for axis, pair in enumerate(sizes) if pair == (len(places), size)]:
+            axis, old = axes[-1 if is_input else 0], value_of(old)
+            start = old.new_zeros(*old.shape[:axis], size, *old.shape[axis + 1 :])
+            if start.shape == new.shape and (old.dim() == 1 or not is_input):
+                start.copy_(value_of(new))
+            grown[key] = start.index_copy(axis, places, old)
+    return grown

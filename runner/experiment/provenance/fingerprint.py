@@ -1,0 +1,166 @@
+"""Telling whether a run's data is still the same."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
+
+from runner.common import findings
+from runner.common.tensors.deferred import value_of
+from runner.common.tensors.digests import MOST_BYTES, add_to
+from runner.common.types import Batch, Data
+from runner.data.array_data import as_arrays
+from runner.data.splits import Splits
+from runner.distributed.ranks import Ranks
+from runner.errors import DataError
+from runner.integrations.hf import datasets
+from runner.loading import Loader
+from runner.loading.by_rank import has_own_rows
+from runner.loading.indexed import DatasetLoader, fetches_batches
+from runner.loading.position import position_of_dataset
+from runner.loading.seeding import fork_with, held_generators
+from runner.loading.sharded import ShardedLoader
+from runner.loading.streamed import Streamed, StreamLoader, length_of
+from runner.store.odd_values import is_plain_tensor
+from runner.store.records import DataRecord
+from runner.store.weights import read_weights
+
+_PROBES = 8
+_NOT_REPEATABLE = (
+    "The training data gives other values each time it is read, as from a generator that it makes "
+    "without a seed, so the run could be neither repeated nor resumed exactly. Draw from torch's, "
+    "NumPy's or Python's global generator, or give it state_dict and load_state_dict."
+)
+
+
+def fingerprint(splits: Splits) -> str:
+    """A digest of the sizes, and of the arrays that the data sets hold. No sample is loaded."""
+    if known := splits.fingerprint or splits.digest_as_built:
+        return known
+    digest = hashlib.sha256()
+    for name, data in splits.sets().items():
+        digest.update(f"{name} {length_of(data)}".encode())
+        while isinstance(data, Subset):
+            add_to(digest, np.asarray(data.indices))
+            data = data.dataset
+        arrays = as_arrays(data)
+        held = getattr(data, "__dict__", {}).values() if arrays is None else arrays.fields
+        add_to(digest, [length_of(data), *(v for v in held if isinstance(v, Tensor | np.ndarray))])
+    return digest.hexdigest()
+
+
+def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> None:
+    """Unless a set shards itself, each process takes a share of it, so each must have all of it."""
+    sets, train = splits.sets(), loaders["train"]
+    shared = {name: each for name, each in sets.items() if not has_own_rows(loaders.get(name))}
+    digests = [digest for name, digest in _contents(splits).items() if name in shared]
+    if len(shared) == len(sets) or splits.fingerprint:
+        digests.append(fingerprint(splits))
+    else:
+        digests += [fingerprint(Splits(each)) for each in shared.values()]
+    is_unprobed = isinstance(train, StreamLoader) and train.options.shard == "never"
+    found = ranks.gather((tuple(digests), _digest(train.sample()[0] if is_unprobed else None)))
+    if len({data for data, _ in found}) > 1:
+        raise DataError(
+            "The processes have different data. Give each machine the same files, and seed any "
+            "generator that makes the data. If it shards itself by rank, set loader.shard=own."
+        )
+    if len(set(found)) > 1:
+        findings.fail(
+            "data_differs_by_process",
+            "The training stream begins differently in each process, and with loader.shard=never "
+            "each would use only its share of it. If it shards itself by rank, set "
+            "loader.shard=own. If not, seed any generator that makes or shuffles it.",
+        )
+
+
+def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> DataRecord:
+    """What a run records of its data. All processes must call this; the first one's is whole."""
+    train, is_own = loaders["train"], any(map(has_own_rows, loaders.values()))
+    record: DataRecord = {
+        "fingerprint": fingerprint(splits) if ranks.is_main or is_own else "",
+        "probes": probe_rows(splits, train) if ranks.is_main or is_own else {},
+        "rows": {name: loader.rows for name, loader in loaders.items()},
+    }
+    if is_own:
+        record["processes"] = ranks.gather(record.copy())
+    if isinstance(train, ShardedLoader) and not has_own_rows(train):
+        record["shards"] = train.count
+    return record
+
+
+def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
+    """Digests of a few samples, for a data set that may read them from files."""
+    return _probe_training_rows(splits, loader) | _contents(splits)
+
+
+def _contents(splits: Splits) -> dict[str, str]:
+    """Of each set that is an object of the `datasets` library, by its name."""
+    found, known = {}, dict[int, str]()
+    for name, data in splits.sets().items():
+        while isinstance(data, Subset | DataLoader):
+            data = data.dataset
+        if datasets.is_table(data) or datasets.is_stream(data):
+            found[name] = known[id(data)] = known.get(id(data)) or datasets.content_digest(data)
+    return found
+
+
+def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
+    if splits.fingerprint is not None or not isinstance(loader, DatasetLoader):
+        return {}
+    # The first epoch's last rows: a resume may look only at rows that are still to come.
+    rows = loader.order(0)[-_PROBES:].tolist()
+    probes = {str(row): _sample_digest(splits.train, row) for row in rows}
+    if all(probes[str(row)] == _sample_digest(splits.train, row) for row in rows[:2]):
+        return probes
+    findings.fail("unrepeatable_data", _NOT_REPEATABLE)
+    return {}
+
+
+def warn_unless_repeatable(loader: Loader, sample: Batch) -> None:
+    """For data that is iterated. `sample` is its first batch, as loaded before."""
+    if isinstance(loader, Streamed) and _digest(sample) != _digest(loader.sample()[0]):
+        findings.fail("unrepeatable_data", _NOT_REPEATABLE)
+
+
+def probes_agree(
+    probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int, batches_done: int
+) -> bool:
+    of_sets = {name: digest for name, digest in probes.items() if not name.isdigit()}
+    if of_sets and of_sets != _contents(splits):
+        return False
+    probes = {row: digest for row, digest in probes.items() if row not in of_sets}
+    if not probes or not isinstance(loader, DatasetLoader):
+        return True
+    consumed = loader.order(epoch)[: batches_done * loader.options.batch_size]
+    ahead = (row for row in probes if not (consumed == int(row)).any())
+    return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
+
+
+def weights_digest(path: Path, lazily: bool = False) -> str:
+    """Of the tensors in a file, whatever else it holds and in whatever order."""
+    weights = read_weights(path, lazily)
+    digest = hashlib.sha256()
+    for name in sorted(weights, key=str):
+        digest.update(str(name).encode())
+        value = value_of(weights[name])
+        is_dense = isinstance(value, Tensor) and is_plain_tensor(value)
+        # In pieces, as only some rows of a large array would count.
+        add_to(digest, value.reshape(-1).split(MOST_BYTES // 16) if is_dense else value)
+    return digest.hexdigest()
+
+
+def _sample_digest(dataset: Data, row: int) -> str:
+    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+    with fork_with(held_generators(dataset), row), position_of_dataset(dataset).kept():
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(0)
+        return _digest(dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row])
+
+
+def _digest(value: object) -> str:
+    add_to(digest := hashlib.sha256(), value)
+    return digest.hexdigest()[:16]

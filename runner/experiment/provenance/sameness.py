@@ -1,0 +1,54 @@
+"""Whether a stored run's data and initial weights, read again, are what it was trained on."""
+
+import warnings
+from pathlib import Path
+
+import torch
+
+from runner.common import findings
+from runner.config import Config
+from runner.data.splits import Splits
+from runner.distributed.ranks import Ranks
+from runner.errors import RunnerWarning
+from runner.experiment.assembly.data import make_loaders, read_data
+from runner.experiment.assembly.training import check_arguments
+from runner.experiment.pretrained import from_run_folder
+from runner.experiment.provenance import environment, fingerprint
+from runner.experiment.saved import SavedRun
+
+
+def read_again(run: SavedRun, config: Config) -> Splits:
+    check_arguments(config, ("data",))
+    # Training has already judged this data.
+    with warnings.catch_warnings(action="ignore", category=RunnerWarning), findings.recording():
+        return read_data(config, run.split_rows())[0]
+
+
+def is_same_data(run: SavedRun, config: Config, splits: Splits) -> bool:
+    recorded = run.record["data"]
+    if fingerprint.fingerprint(splits) != recorded["fingerprint"]:
+        return False
+    if not recorded["probes"]:
+        return True
+    config = config.changed({"loader.drop_last": False, "trainer.overfit_batches": None})
+    loader = make_loaders(Splits(splits.train), config, torch.device("cpu"), Ranks())["train"]
+    return fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)
+
+
+def changed_input(run: SavedRun) -> str | None:
+    """The start of a sentence that names it. One process can't check data that shards itself."""
+    if "init_from" in environment.changed_keys(run.config, run.record.get("environment")):
+        return "The environment's value of init_from has"
+    initial = run.record.get("initial_weights")
+    file = Path(initial["file"] if initial else "")
+    if initial and file.is_file() and fingerprint.weights_digest(file) != initial["digest"]:
+        return f"The weights of init_from, in {file}, have"
+    if "data" not in run.record or "processes" in run.record["data"]:
+        return None
+    config = from_run_folder(run.reachable(run.config), run.folder)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(run.record.get("threads", threads))  # Computed data may depend on it.
+    try:
+        return None if is_same_data(run, config, read_again(run, config)) else "The data has"
+    finally:
+        torch.set_num_threads(threads)

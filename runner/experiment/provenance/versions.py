@@ -1,0 +1,171 @@
+"""The versions of the user's code that have trained a run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+from runner.common.files.atomic import write_json
+from runner.common.words import first_few
+from runner.errors import ConfigError, UserError
+from runner.experiment.provenance import code, record
+from runner.experiment.saved import SavedRun
+from runner.store.records import CodeVersion
+
+
+def of_run(run: SavedRun) -> list[CodeVersion]:
+    """Oldest first. A run from before versions were recorded has only its copy to tell."""
+    if "code" in run.record:
+        return run.record["code"]
+    folder = run.folder.code
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.py")}
+    return [_version(_hashes(code.read_sources(files)), 0, folder.name)] if files else []
+
+
+def behind(run: SavedRun, step: int | None = None) -> CodeVersion | None:
+    """The version that took `step`, or else the newest."""
+    versions = of_run(run)
+    earlier = [each for each in versions if step is None or each["step"] < step]
+    return (earlier or versions)[-1] if versions else None
+
+
+def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
+    """The version's files that this process has, or would import, with another content."""
+    if version is None:
+        return []
+    run.make_importable()
+    now = _hashes(_current(run, version))
+    return sorted(name for name, old in version["files"].items() if now.get(name, old) != old)
+
+
+def describe_change(run: SavedRun, version: CodeVersion | None) -> str | None:
+    """The start of a message, if the code at hand is not that version."""
+    if not (version and (names := differing(run, version))):
+        return None
+    return (
+        f"The code has changed: {first_few(names, 8)} "
+        f"{'differs' if len(names) == 1 else 'differ'} from the copy in "
+        f"{Path(run.folder.shown, version['folder'])}."
+    )
+
+
+def sources_of(run: SavedRun, version: CodeVersion) -> code.Sources:
+    folder = run.folder.path / version["folder"]
+    return code.read_sources({name: folder / name for name in version["files"]})
+
+
+def home_of(run: SavedRun) -> Path:
+    """The working folder that has most of the run's files. With none to tell by, the likeliest."""
+    if run.distrust:  # Its working folder would be imported from.
+        return Path.cwd()
+    version = behind(run)
+    files = version["files"] if version else {}
+
+    def files_in(folder: Path) -> int:
+        there = _hashes(code.read_sources({name: folder / name for name in files}))
+        paths = sum((folder / name).exists() for name in run.record["local_paths"])
+        return paths + len(there.items() & files.items())
+
+    moved, first = run.workdirs
+    likely = [Path.cwd()] if Path.cwd() in run.workdirs else []
+    return max(filter(Path.is_dir, [*likely, first, moved, Path.cwd()]), key=files_in)
+
+
+def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
+    """The version's copy, once it is known to be whole. None if the run isn't trusted."""
+    if version is None or run.distrust:
+        return None
+    found = _hashes(sources_of(run, version))
+    for name, digest in version["files"].items():
+        if found.get(name) != digest:
+            problem = "is damaged or was edited" if name in found else "is missing"
+            raise UserError(
+                f"{Path(run.folder.shown, version['folder'], name)} {problem}, so the run's "
+                "stored code can't be used. Put the file back as it was."
+            )
+    return code.Snapshot(run.folder.path / version["folder"], home_of(run))
+
+
+def using_stored(run: SavedRun, version: CodeVersion | None) -> AbstractContextManager[None]:
+    return snapshot.in_use() if (snapshot := stored(run, version)) else nullcontext()
+
+
+def answering(
+    run: SavedRun, version: CodeVersion | None, new_code: bool, note: Callable[[str], None]
+) -> Callable[[], AbstractContextManager[None]]:
+    """Gives a context in which models are built with that version, or else from today's files."""
+    if not run.distrust and (change := describe_change(run, version)):
+        which = "today's files" if new_code else "that copy; --new-code takes today's files"
+        note(f"{change} Using {which}.")
+    if new_code or (snapshot := stored(run, version)) is None:
+        return nullcontext
+    modules: dict[str, ModuleType] = {}
+    with snapshot.in_use(modules):
+        require_version(run, version)
+    return partial(snapshot.in_use, modules)
+
+
+def require_version(run: SavedRun, version: CodeVersion | None) -> None:
+    """A copy can't stand in for the running script, nor can two folds' copies be used at once."""
+    if not run.distrust and (change := describe_change(run, version)):
+        raise ConfigError(
+            f"{change} That copy can't be used here. To use today's code, add --new-code, or "
+            "new_code=True in Python."
+        )
+
+
+class Keeper:
+    """Stores the code that trains a run, and never writes over a copy."""
+
+    def __init__(self, run: SavedRun) -> None:
+        self.run = run
+        self._modules = 0
+
+    def keep(self, step: int) -> bool:
+        """Add to the newest version, or begin one at `step`. Gives whether the record changed."""
+        self._modules = len(sys.modules)
+        versions = list(of_run(self.run))
+        last = versions[-1] if versions else None
+        sources = _current(self.run, last)
+        files = _hashes(sources)
+        if last and all(files.get(name, old) == old for name, old in last["files"].items()):
+            versions[-1] = _version(last["files"] | files, last["step"], last["folder"])
+            folder = self.run.folder.path / last["folder"]
+            sources = {name: text for name, text in sources.items() if not (folder / name).exists()}
+        elif files:
+            name = f"code-{len(versions) + 1}" if last else self.run.folder.code.name
+            versions.append(_version(files, step, name))
+        if versions:
+            code.write_sources(self.run.folder.path / versions[-1]["folder"], sources)
+        before, self.run.record["code"] = self.run.record.get("code"), versions
+        if versions != before:
+            self.run.remember()
+        return versions != before
+
+    def keep_late_imports(self, step: int) -> None:
+        if len(sys.modules) != self._modules and self.keep(step):
+            write_json(self.run.folder.record, self.run.record)
+
+
+def _current(run: SavedRun, version: CodeVersion | None) -> code.Sources:
+    """With the version's files that are not imported yet, as they may be later."""
+    homes = [Path.cwd(), *run.workdirs, run.folder.path]
+    known = version["files"].keys() - {"__main__.py"} if version else set()
+    packages = record.packages_in(run.config)
+    return code.importable(known) | code.imported(homes, packages, known)
+
+
+def _hashes(sources: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
+
+
+def _version(files: Mapping[str, str], step: int, folder: str) -> CodeVersion:
+    ordered = dict(sorted(files.items()))
+    digest = hashlib.sha256(json.dumps(ordered).encode()).hexdigest()
+    return CodeVersion(digest=digest, step=step, folder=folder, files=ordered)

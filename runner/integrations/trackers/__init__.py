@@ -1,0 +1,1 @@
+"""Loggers for MLflow, TensorBoard and Weights & Biases."""

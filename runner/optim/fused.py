@@ -1,0 +1,234 @@
+"""Adam, AdamW and SGD on torch's fused kernels, without the layers that serve `torch.compile`.
+
+Those layers cost a small model a third of its step, and two seconds of imports at the start.
+The arithmetic and the state dicts are torch's own.
+
+A fused kernel walks a parameter, its gradient and its moments as flat memory, and gives a wrong
+result if their layouts differ. So each step checks that they don't.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from typing import ClassVar, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from runner.common.tensors import torch_compat
+from runner.common.tensors.memory_layout import is_dense, laid_out_like, overlap
+from runner.common.types import StateDict
+
+Factory = Callable[..., Optimizer]
+_SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+_ADAM_SETTINGS = ("lr", "weight_decay", "eps", "amsgrad", "maximize")
+_FUSED_DTYPES = (torch.float32, torch.float64)
+
+
+class Scaling(TypedDict, total=False):
+    """What a `GradScaler` leaves on a fused optimizer, which unscales, or skips, by itself."""
+
+    grad_scale: Tensor | None
+    found_inf: Tensor
+
+
+class Unwrapped(Optimizer):
+    """Without the wrappers that import torch._dynamo, which takes over a second."""
+
+    add_param_group = inspect.unwrap(Optimizer.add_param_group)
+    state_dict = inspect.unwrap(Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+
+
+class Lean(Unwrapped):
+    moments: ClassVar[tuple[str, ...]]
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        kernels = torch_compat.fused_kernels()
+        if (not kernels or kernels.has_step_hooks(self)) and type(self).step is Lean.step:
+            return Optimizer.profile_hook_step(Lean._step)(self, closure)  # It calls the hooks.
+        return self._step(closure)
+
+    torch_compat.skip_step_wrapper(step)
+
+    def _step(self, closure: Callable[[], float] | None) -> float | None:
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        scaling: Scaling = {}
+        if (found_inf := vars(self).get("found_inf")) is not None:
+            scaling = {"grad_scale": vars(self).get("grad_scale"), "found_inf": found_inf}
+        was_enabled = torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+        try:
+            for group in self.param_groups:
+                if params := [param for param in group["params"] if param.grad is not None]:
+                    self._step_group(group, params, scaling)
+        finally:
+            torch.set_grad_enabled(was_enabled)
+        return loss
+
+    def _step_group(self, group: StateDict, params: list[Tensor], scaling: Scaling) -> None:
+        grads: list[Tensor] = [param.grad for param in params]  # type: ignore[misc]
+        strides = list(map(Tensor.stride, params + grads))
+        fitted = vars(self).setdefault("_fitted", {})
+        if group["fused"] and fitted.get(id(params[0])) == strides:
+            pass
+        elif group["fused"] and _can_fuse(params, grads):
+            for param in params:
+                state = self.state.get(param, {})
+                for name in (name for name in self.moments if state.get(name) is not None):
+                    state[name] = laid_out_like(state[name], param)
+            grads = list(map(laid_out_like, grads, params))
+            fitted[id(params[0])] = strides[: len(params)] * 2
+        else:
+            fitted.clear()
+            if scaling and scaling["found_inf"].item():
+                return
+            if (scale := scaling.get("grad_scale")) is not None:
+                for grad in grads:
+                    grad.div_(scale)
+            self._update(group, params, grads, {}, fused=False)
+            return
+        self._update(group, params, grads, scaling, fused=True)
+        torch.autograd.graph.increment_version(params)  # Or autograd wouldn't notice the change.
+
+    def __setstate__(self, state: StateDict) -> None:
+        super().__setstate__(state)
+        vars(self).pop("_fitted", None)  # Loaded moments may have any layout.
+
+    def _update(
+        self,
+        group: StateDict,
+        params: list[Tensor],
+        grads: list[Tensor],
+        scaling: Scaling,
+        fused: bool,
+    ) -> None:
+        raise NotImplementedError
+
+
+def _can_fuse(params: list[Tensor], grads: list[Tensor]) -> bool:
+    kinds = {(tensor.device, tensor.dtype, tensor.layout) for tensor in params + grads}
+    return len(kinds) == 1 and params[0].dtype in _FUSED_DTYPES and all(map(is_dense, params))
+
+
+class Adam(Lean, torch.optim.Adam):
+    moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+    def _update(
+        self,
+        group: StateDict,
+        params: list[Tensor],
+        grads: list[Tensor],
+        scaling: Scaling,
+        fused: bool,
+    ) -> None:
+        if not fused and any(grad.is_sparse for grad in grads):
+            raise RuntimeError("Adam doesn't take sparse gradients. Use SparseAdam, or SGD.")
+        states = self.started(params, self.moments[: 2 + group["amsgrad"]])
+        moments = (
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+        )
+        counts, steps = self.step_counts(params[0], states)
+        settings: StateDict = {name: group[name] for name in _ADAM_SETTINGS} | dict(scaling)
+        settings["beta1"], settings["beta2"] = map(float, group["betas"])
+        decoupled = group["decoupled_weight_decay"]
+        if fused and (kernels := torch_compat.fused_kernels()):
+            counts.add_(1)
+            (kernels.adamw if decoupled else kernels.adam)(
+                params, grads, *moments, steps, **settings
+            )
+            if scaling:
+                counts.sub_(scaling["found_inf"])
+        else:
+            settings |= {"fused": fused, "foreach": False, "decoupled_weight_decay": decoupled}
+            adam(params, grads, *moments, steps, **settings)
+
+    def started(self, params: list[Tensor], moments: tuple[str, ...]) -> list[StateDict]:
+        """Their states, with zeros for those that have had no step yet."""
+        states = [self.state[param] for param in params]
+        for param, state in () if all(states) else zip(params, states, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+                state.update({name: torch.zeros_like(param) for name in moments})
+        return states
+
+    def step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, list[Tensor]]:
+        """As views of one tensor, all the counts go up in a single operation."""
+        steps = [state["step"] for state in states]
+        counts, views = vars(self).setdefault("_counts", {}).get(id(first), (None, ()))
+        if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
+            counts = torch.stack([step.to(first.device) for step in steps])
+            steps = list(counts.unbind())
+            for state, step in zip(states, steps, strict=True):
+                state["step"] = step
+            vars(self)["_counts"][id(first)] = counts, steps
+        return counts, steps
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    pass
+
+
+class SGD(Lean, torch.optim.SGD):
+    moments = ("momentum_buffer",)
+
+    def _update(
+        self,
+        group: StateDict,
+        params: list[Tensor],
+        grads: list[Tensor],
+        scaling: Scaling,
+        fused: bool,
+    ) -> None:
+        settings: StateDict = {name: group[name] for name in _SGD_SETTINGS} | dict(scaling)
+        kernels = torch_compat.fused_kernels() if fused else None
+        if kernels and not group["momentum"]:
+            kernels.sgd(params, grads, [], is_first_step=False, **settings)
+            return
+        buffers = [self.state.get(param, {}).get("momentum_buffer") for param in params]
+        is_new = [buffer is None for buffer in buffers]
+        if scaling and group["momentum"] and any(is_new) and scaling["found_inf"].item():
+            return  # The kernel would skip the update, and leave new buffers uninitialised.
+        # The kernel starts all its momentum buffers or none, and a parameter may join in late.
+        for first in set(is_new):
+            chosen = [i for i, new in enumerate(is_new) if new == first]
+            some, their_grads = [params[i] for i in chosen], [grads[i] for i in chosen]
+            momenta = [buffers[i] for i in chosen]
+            if kernels:
+                momenta = list(map(torch.empty_like, some)) if first else momenta
+                kernels.sgd(some, their_grads, momenta, is_first_step=first, **settings)
+            else:
+                sgd(some, their_grads, momenta, fused=fused, foreach=False, **settings)
+            for param, momentum in zip(some, momenta, strict=True):
+                if first and momentum is not None:
+                    self.state[param]["momentum_buffer"] = momentum
+
+
+_LEAN: dict[object, Factory] = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}
+_LEAN[torch.optim.SGD] = SGD
+
+
+def fastest(
+    factory: Factory, model: nn.Module, settings: Mapping[str, object]
+) -> tuple[Factory, dict[str, object]]:
+    """The fused equivalent of an optimizer and its settings, where there is one."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    kinds = {(type(param), param.device.type, param.dtype, param.layout) for param in params}
+    plain = {(nn.Parameter, d, t, torch.strided) for d in ("cpu", "cuda") for t in _FUSED_DTYPES}
+    if not (
+        factory in _LEAN
+        and len(kinds) == 1
+        and kinds <= plain
+        and settings.get("fused") is not False
+        and not any(settings.get(name) for name in ("foreach", "differentiable", "capturable"))
+        and not any(getattr(module, "sparse", False) is True for module in model.modules())
+    ):
+        return factory, dict(settings)
+    if overlap(params) or not all(map(is_dense, params)):
+        return factory, {name: value for name, value in settings.items() if name != "fused"}
+    return _LEAN[factory], {**settings, "fused": True}
