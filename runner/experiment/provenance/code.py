@@ -23,7 +23,7 @@ from runner.common.files.atomic import replacing
 Sources = dict[str, bytes]
 """The content of files, by name."""
 
-_RUNNER = Path(__file__).parents[1]
+_RUNNER = Path(__file__).parents[2]
 _VARIABLE = "RUNNER_SNAPSHOT"
 _LARGEST_SOURCE = 2**24
 _MOST_ENTRIES = 20_000
