@@ -1,11 +1,11 @@
-"""The forms of target that a task can ask a reader for."""
+"""The kinds of target that a task can ask a reader for."""
 
 import re
 from enum import StrEnum
 from typing import Literal, NamedTuple, TypeAlias
 
 TransformName: TypeAlias = Literal["log", "log1p"]
-"""Each is the name of the function in NumPy and in torch."""
+"""A transform of regression targets, named as its function is in NumPy and in torch."""
 
 
 class Transform(NamedTuple):
@@ -21,7 +21,10 @@ TRANSFORMS: dict[TransformName, Transform] = {
 
 
 class Targets(StrEnum):
-    """Each value is what `${facts.task}` says, and what a reader's `task` argument takes."""
+    """The stock kinds of target. A task's `targets` may also be any other string.
+
+    The value is what `${facts.task}` says, and what a reader's `task` argument takes.
+    """
 
     CLASS = "classification"
     """An int64 class id for each row."""
@@ -31,20 +34,9 @@ class Targets(StrEnum):
     """One or more floats for each row."""
     SEQUENCE = "ctc"
     """Token ids, padded to one length, that are not aligned with the input."""
-    NEXT_TOKENS = "language"
-    """The id that follows each position of the input."""
-    CONTINUATION = "causal_lm"
-    """A tokenizer's ids of a prompt and its answer in one row, with labels on the answer."""
-    TEXT = "seq2seq"
-    """A tokenizer's ids of an answer, apart from those of its prompt."""
-    TAGS = "tagging"
-    """A class id for the first token of each word."""
     UNCHANGED = "other"
     """Whatever the data holds."""
 
-
-GENERATED = (Targets.CONTINUATION, Targets.TEXT)
-"""The targets that are text, which a model writes token by token."""
 
 _YES = re.compile(r"\W?(\+?1(\.0)?|true|yes|y|t|pos(itive)?)\W?", re.I)
 _NO = re.compile(
@@ -53,5 +45,5 @@ _NO = re.compile(
 
 
 def is_wrong_positive(classes: list[str], share: float) -> bool:
-    """Whether only its name made the second class the positive one. It has `share` of the rows."""
+    """Whether the second class, with `share` of the rows, is positive only by sorting last."""
     return share > 0.6 and not (_YES.fullmatch(classes[1]) or _NO.fullmatch(classes[0]))

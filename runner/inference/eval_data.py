@@ -175,8 +175,8 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
 
 def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) -> Data:
     """The data with its classes numbered as the run's, by name."""
-    ours, task = trained.inputs["classes"], trained.inputs["task"]
-    is_by_column = task == Targets.LABELS
+    ours = trained.inputs["classes"]
+    is_by_column = trained.inputs["task"] == Targets.LABELS
     if not (theirs and ours) or theirs == (ours if is_by_column else ours[: len(theirs)]):
         return data
     if isinstance(data, Mapping):
@@ -185,7 +185,7 @@ def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) ->
     odd += [name for name in ours if is_by_column and theirs.count(name) != 1]
     if odd:
         problem = f"can't be matched with the run's by name: {first_few(odd)}"
-    elif task not in (Targets.CLASS, Targets.TAGS, Targets.LABELS) or not is_map_style(data):
+    elif not (is_by_column or trained.task.has_class_ids()) or not is_map_style(data):
         problem = "are in another order than the run's, and can't be renumbered here"
     else:
         findings.decide("The data numbers its classes otherwise, so they are matched by name.")

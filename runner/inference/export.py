@@ -11,7 +11,6 @@ from runner.common.files.atomic import FORMAT, refuse_foreign, to_json
 from runner.common.files.locks import taking_turns
 from runner.common.tensors import rng
 from runner.data.arrays.scaling import Scale
-from runner.data.targets import Targets
 from runner.display.output import Output
 from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
@@ -80,8 +79,6 @@ def export(
         if predictions:
             raise ConfigError("--predictions needs --format pt2 or onnx.")
         return export_hf(opened, output, file, weights, adapter)
-    if opened.config.settings.facts.task == Targets.TEXT:
-        raise ConfigError("An encoder and a decoder are not one graph. Use --format hf.")
     may_mean_folder = bool(form is None and file and not Path(file).suffix)
     form = _format(form, file)
     path = checked_output(file or f"model.{form}", opened.run)
@@ -94,6 +91,8 @@ def export(
         {"trainer.channels_last": False, "loader.pack": False, "trainer.device": "cpu"}
     )
     trained = load(opened.run, config, weights)
+    if problem := trained.task.make_decoder().export_problem:
+        raise ConfigError(problem)
     if may_mean_folder and hasattr(trained.model, "save_pretrained"):
         output.note(f"{file} will be a pt2 file. For a folder for transformers, add --format hf.")
     inputs, preprocessing = model_inputs(trained, "runner export"), stored_preprocessing(trained)

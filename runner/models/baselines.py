@@ -32,7 +32,7 @@ class Baseline(nn.Module):
 
 def fit_baseline(
     name: str,
-    kind: Targets,
+    kind: str,
     inputs: Tensor,
     targets: Tensor,
     weights: Tensor | None,
@@ -70,7 +70,7 @@ def fit_baseline(
         return lambda rows: np.diff(both(rows))
 
     with threadpool_limits(torch.get_num_threads()), warnings.catch_warnings(action="ignore"):
-        if kind is Targets.CLASS:
+        if kind == Targets.CLASS:
             (ids,) = columns
             return Baseline([logits(ids, classes)])
-        return Baseline([(numbers if kind is Targets.NUMBERS else label)(y) for y in columns])
+        return Baseline([(numbers if kind == Targets.NUMBERS else label)(y) for y in columns])

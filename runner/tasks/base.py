@@ -110,8 +110,11 @@ class Task:
             classes. By default, the loss's own `ignore_index`.
     """
 
-    targets: ClassVar[Targets] = Targets.UNCHANGED
-    """The form of target that readers prepare. It also chooses the default decoder."""
+    targets: ClassVar[str] = Targets.UNCHANGED
+    """The kind of target that readers prepare: one of `Targets`, which also chooses the default
+    decoder, or any other string that a reader knows."""
+    counts_outputs: ClassVar[bool] = True
+    """Whether the labels may be counted for `facts.outputs`. Not if the model has a vocabulary."""
     output_meaning: ClassVar[str | None] = None
     """How an export describes the model's raw output, if the decoder's words would be wrong."""
     counter: Counter | None = None
@@ -157,6 +160,12 @@ class Task:
     @classmethod
     def stratifies(cls) -> bool:
         """Whether targets are class ids, whose shares each split should keep."""
+        return cls.targets == Targets.CLASS
+
+    @classmethod
+    def has_class_ids(cls) -> bool:
+        """Whether targets index the data's `classes`, and inputs don't, so that other data's
+        targets can be renumbered to the run's."""
         return cls.targets == Targets.CLASS
 
     @classmethod

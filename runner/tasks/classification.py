@@ -1,6 +1,7 @@
 """One class a row, or a position. The model gives logits."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,9 @@ class Classification(Task):
             if a batch's `labels` are its `input_ids`, as causal models of transformers take them.
     """
 
-    targets = Targets.CLASS
+    targets: ClassVar[str] = Targets.CLASS
+    assumes_classes_last: ClassVar[bool] = False
+    """Whether an output that could have its classes on two axes passes without `class_axis`."""
     class_axis: int | None = None
     shift_labels: bool | None = None
 
@@ -143,7 +146,7 @@ class Classification(Task):
             self.settle("class_axis", fitting[0])
         elif "class_axis" not in self.conventions:
             self.settle("class_axis", usual_axis(output))
-            if self.targets is not Targets.NEXT_TOKENS and shape[1:].numel() > 1:
+            if not self.assumes_classes_last and shape[1:].numel() > 1:
                 findings.fail(
                     "class_axis",
                     f"Axes 1 and -1 of the model's output both have size {shape[1]}, so either "
@@ -158,7 +161,7 @@ class Classification(Task):
             return checked_axis(self.class_axis, output)
         if "class_axis" not in self.conventions and output.dim() > 2:
             self.settle("class_axis", usual_axis(output))
-            if output.dim() == 3 and self.targets is not Targets.NEXT_TOKENS:
+            if output.dim() == 3 and not self.assumes_classes_last:
                 findings.fail(
                     "class_axis",
                     "The run didn't record which axis of the output has the classes. Add "

@@ -50,6 +50,8 @@ class Decoder:
     """If so, `predict` reads its input with `Preprocessing.prompts`."""
     can_average = False
     """Whether the mean of several models' `values` is a prediction too."""
+    export_problem: str | None = None
+    """Why the model can't be exported as one graph, as a message for the user."""
     threshold: float | None = None
     """The probability from which a label, or the class `positive` of two, is predicted."""
     positive = 1
@@ -196,24 +198,6 @@ class ClassDecoder(Decoder):
         return {} if axis is None else {"class_axis": axis or (-1 if predictions else None)}
 
 
-class NextTokenDecoder(Decoder):
-    output_is = "logits (batch, length, vocabulary) of the token after each position"
-    prediction_is = output_is.replace("logits", "probabilities")
-    gives_sequences = True
-
-    def values(self, output: ModelOutput) -> np.ndarray:
-        values = super().values(output)
-        if values.ndim != 3:
-            return values
-        return np.moveaxis(values, self.task.predicted_class_axis(output), -1)[:, -1:]
-
-    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
-        if values.ndim != 3:
-            return super().columns(values, output)
-        tokens = self.labels(values.shape[2])[values[:, 0].argmax(1)]
-        return {"prediction": tokens.tolist(), "confidence": values[:, 0].max(1)}
-
-
 class LabelDecoder(Decoder):
     output_is = "logits. Sigmoid gives the probability of each label in `classes`"
     prediction_is = "the probability of each label in `classes`"
@@ -244,6 +228,5 @@ def _named(prefix: str, names: Iterable[object], values: np.ndarray) -> Columns:
 DECODERS: dict[str, type[Decoder]] = {
     Targets.NUMBERS: NumberDecoder,
     Targets.CLASS: ClassDecoder,
-    Targets.NEXT_TOKENS: NextTokenDecoder,
     Targets.LABELS: LabelDecoder,
 }

@@ -11,7 +11,7 @@ from runner.data import inherited
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.preprocessing import ArrayPreprocessing
 from runner.data.arrays.scaling import Scaling
-from runner.data.arrays.targets import FORMS
+from runner.data.arrays.targets import form_of, known_kinds
 from runner.data.leaks import as_scores, unlikeness
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.data.targets import Targets
@@ -43,8 +43,8 @@ def load_arrays(
     """
     dtype = arguments.one_of("data.dtype", dtype, DTYPES)
     scale = arguments.one_of("data.scale", str(scale).lower(), SCALES)
-    task = arguments.one_of("data.task", task, FORMS)
-    form = FORMS[task]
+    task = arguments.one_of("data.task", task, known_kinds())
+    form = form_of(task)
     files = ArrayFiles(Path(str(path)).expanduser())
     parts, unused = {"train": files.split("train")}, list(files.unknown)
     for name in SPLITS[1:]:

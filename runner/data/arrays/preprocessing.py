@@ -12,7 +12,7 @@ from runner.common import findings
 from runner.data.array_data import ArrayData, ConvertedData
 from runner.data.arrays.files import Array, ArrayFiles, blocks
 from runner.data.arrays.scaling import Scale, Scaling
-from runner.data.arrays.targets import FORMS, TargetForm, encode_weights
+from runner.data.arrays.targets import encode_weights, form_of
 from runner.data.preprocessing import Description, Inputs, Preprocessing
 from runner.data.targets import Targets
 from runner.errors import DataError
@@ -95,7 +95,7 @@ class ArrayPreprocessing(Preprocessing):
     def encode(self, part: dict[str, Array]) -> list[Array]:
         """The inputs, the targets and any weights, checked, and not yet scaled."""
         task = Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task  # It has padding.
-        form = FORMS.get(task, TargetForm())  # A user's task may have a kind of its own.
+        form = form_of(task)
         x, y = self._encode_inputs(part["x"]), form.encode(part["y"], self.outputs, self.classes)
         return [x, y, *([encode_weights(part["weights"])] if "weights" in part else [])]
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
-from runner.common import findings
+from runner.common import findings, plugins
 from runner.data import inherited
 from runner.data.arrays.files import Array, blocks, first
 from runner.data.misreads import SAMPLE, check_label_case, distinct_values, find_codes
@@ -17,7 +18,10 @@ _MANY_VALUES = 20
 
 
 class TargetForm:
-    """How `y` is read for one of `Targets`. The default is ids: whole numbers from 0."""
+    """How `y` is read for one kind of target. The default is ids: whole numbers from 0.
+
+    A plug-in lists a subclass under `[array_targets]`, by the `targets` of its task.
+    """
 
     shares_ids_with_inputs = False
     """Whether `x` holds ids of the same vocabulary."""
@@ -30,10 +34,6 @@ class TargetForm:
         """`y`, checked, with the type that its batches take."""
         _refuse_beyond(y, outputs)
         return Array(y.values, y.where, np.int64)
-
-
-class NextTokens(TargetForm):
-    shares_ids_with_inputs = True
 
 
 class Classes(TargetForm):
@@ -103,13 +103,26 @@ class Unchanged(TargetForm):
         return y.checked(np.float32 if y.values.dtype.kind == "f" else np.int64)
 
 
-FORMS: dict[str, TargetForm] = {
+_FORMS: dict[str, TargetForm] = {
     Targets.CLASS: Classes(),
     Targets.NUMBERS: Numbers(),
     Targets.LABELS: Labels(),
-    Targets.NEXT_TOKENS: NextTokens(),
     Targets.UNCHANGED: Unchanged(),
 }
+
+
+def known_kinds() -> list[str]:
+    """The kinds of target that `data=arrays` can prepare."""
+    stock = [kind for kind in _FORMS if kind != Targets.UNCHANGED]
+    return [*stock, *plugins.extensions("array_targets"), Targets.UNCHANGED]
+
+
+def form_of(kind: str) -> TargetForm:
+    """Targets of a kind that nothing has registered are read as ids."""
+    if kind in _FORMS:
+        return _FORMS[kind]
+    added = plugins.extensions("array_targets").get(kind)
+    return cast(type[TargetForm], added.load())() if added else TargetForm()
 
 
 def class_ids(y: Array, classes: list[str]) -> np.ndarray:

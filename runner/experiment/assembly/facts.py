@@ -14,7 +14,7 @@ from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.data.splits import Splits
-from runner.data.targets import GENERATED, Targets
+from runner.data.targets import Targets
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.assembly import balance
@@ -44,7 +44,7 @@ def find_facts(
 ) -> dict[str, object]:
     task, needs_outputs = task_class(config), _needs_outputs(config)
     given = ("outputs", "target_mean", "target_std", "target_transform", "longest_answer")
-    needs_outputs = needs_outputs and task.targets not in GENERATED  # The model has a vocabulary.
+    needs_outputs = needs_outputs and task.counts_outputs
     facts = {name: getattr(splits, name) for name in given}
     try:
         inputs, target, weight = batches.unpack(batch)

@@ -18,13 +18,14 @@ from runner.common.files.atomic import FORMAT, read_json, write_json
 from runner.common.types import Batch
 from runner.common.words import counted
 from runner.data.pretrained import Arguments, KeptFiles
-from runner.data.targets import GENERATED, Targets
+from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, resolve_source
 from runner.integrations.hf.lazy_files import reading_lazily
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 from runner.integrations.hf.saving import BASE_FILE
+from runner.integrations.hf.targets import GENERATED, TextTargets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -38,10 +39,10 @@ _PROBLEM_TYPES: dict[str, str] = {
     Targets.NUMBERS: "regression",
 }
 _HEADS: dict[str, str] = {
-    Targets.CONTINUATION: "CausalLM",
-    Targets.NEXT_TOKENS: "CausalLM",
-    Targets.TEXT: "Seq2SeqLM",
-    Targets.TAGS: "TokenClassification",
+    TextTargets.CONTINUATION: "CausalLM",
+    TextTargets.NEXT_TOKENS: "CausalLM",
+    TextTargets.TEXT: "Seq2SeqLM",
+    TextTargets.TAGS: "TokenClassification",
 }
 
 
@@ -126,7 +127,7 @@ def load_model(
     transformers = import_extra("transformers", "hf")
     settings = _settings(name, config or {}, trust_remote_code)
     head = _HEADS.get(task, "SequenceClassification")
-    writes = task in (*GENERATED, Targets.NEXT_TOKENS)
+    writes = task in (*GENERATED, TextTargets.NEXT_TOKENS)
     if not writes:
         if outputs is None:
             raise ConfigError("model.outputs can't be told from this data. Set it.")
@@ -158,7 +159,7 @@ def load_model(
             model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
     if lora is not None:
         model = add_adapter(model, lora, head, fresh, pinned(base or name) if pretrained else None)
-    if task not in (*GENERATED, Targets.TAGS):  # These have a label for each padded position.
+    if task not in (*GENERATED, TextTargets.TAGS):  # These have a label for each padded position.
         model.register_forward_pre_hook(hook, with_kwargs=True)
     return model.train()
 
@@ -218,8 +219,10 @@ def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
             f"{name} is an encoder: it reads text and can't write it. Choose a model that "
             "generates, or task=classification or task=tagging."
         )
-    if has_encoder != (task == Targets.TEXT):
-        kind, fitting = ("an", Targets.TEXT) if has_encoder else ("no", Targets.CONTINUATION)
+    if has_encoder != (task == TextTargets.TEXT):
+        kind, fitting = (
+            ("an", TextTargets.TEXT) if has_encoder else ("no", TextTargets.CONTINUATION)
+        )
         raise ConfigError(f"{name} has {kind} encoder, so it needs task={fitting}.")
 
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from runner.common.tensors import rng
 from runner.common.types import Batch
 from runner.config import Config
-from runner.data.targets import GENERATED, Targets
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import evaluating
 from runner.engine.task_state import keeping_attributes
 from runner.errors import ConfigError
 from runner.experiment.assembly.data import RunData
 from runner.integrations.hf.packing import Keywords, Packed, Way, agrees, bodies, is_close, ways_for
+from runner.integrations.hf.targets import GENERATED, TextTargets
 from runner.tasks import Task, as_result
 from runner.tasks.batches import first_rows
 
@@ -30,7 +30,7 @@ def is_wanted(config: Config, task: Task) -> bool:
     if settings.loader.pack != "auto":
         return settings.loader.pack
     is_built_in = str(settings.model["_target_"]).startswith("runner.integrations.hf.model.")
-    is_language = task.targets in (*GENERATED, Targets.TAGS)
+    is_language = task.targets in (*GENERATED, TextTargets.TAGS)
     return (is_built_in or is_language) and not settings.trainer.compile
 
 

@@ -16,12 +16,12 @@ from runner.data.frames.dialect import as_names
 from runner.data.frames.frame import Frame
 from runner.data.frames.names import override, shorten, show
 from runner.data.frames.sources.base import Source
-from runner.data.targets import GENERATED, Targets
 from runner.domains.language.from_tables.chats import read_chat
 from runner.domains.language.token_rows import NO_LABEL
 from runner.domains.tables.reader.options import Names, Options
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.prompts import Chat, Encoder, Labelled
+from runner.integrations.hf.targets import GENERATED, TextTargets
 
 Example = Mapping[str, Sequence[int]]
 _Item = TypeVar("_Item")
@@ -33,7 +33,7 @@ _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 class Wording:
     """Which columns a model reads and writes, and how they are put to it."""
 
-    task: Targets
+    task: str
     form: Literal["pairs", "chats", "text"]
     prompt: list[str]
     answer: str
@@ -46,7 +46,7 @@ class Wording:
     """Whether the user knows that most prompts are cut: they chose the length, or allowed it."""
 
     def settled(self, encoder: Encoder, max_length: int | None) -> Self:
-        is_possible = encoder.has_chat_template and self.task is Targets.CONTINUATION
+        is_possible = encoder.has_chat_template and self.task == TextTargets.CONTINUATION
         if self.chat and not is_possible:
             raise ConfigError(
                 f"{encoder.source} has no chat template. Choose its instruction-tuned version, or "
@@ -101,7 +101,7 @@ class Wording:
     def worded(self, cells: Sequence[str]) -> str:
         whole = "\n\n".join(filter(None, cells))
         if self.template is None:  # Without a mark, the model couldn't tell where a prompt ends.
-            return whole + "\n" * (self.task is Targets.CONTINUATION and not self.chat)
+            return whole + "\n" * (self.task == TextTargets.CONTINUATION and not self.chat)
         values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
 
@@ -130,12 +130,12 @@ def wording_of(
     for key in (key for key, value in unused.items() if value):
         raise ConfigError(f"data.{key} has no effect with task={task}, which reads data.prompt.")
     learnt = [*options.target, *as_names("messages", messages), *as_names("text", text)]
-    is_plain = not prompts and task is Targets.CONTINUATION
+    is_plain = not prompts and task == TextTargets.CONTINUATION
     if len(learnt) != 1 or not (is_plain or (prompts and options.target)):
         others = "; or data.messages=COLUMN for chats; or data.text=COLUMN for plain text"
         raise ConfigError(
             f"task={task} needs data.prompt=COLUMN and one data.target=COLUMN"
-            f"{others * (task is Targets.CONTINUATION)}."
+            f"{others * (task == TextTargets.CONTINUATION)}."
         )
     named = set(_PLACEHOLDER.findall(template or ""))
     if template is not None and not (prompts and ("prompt" in named or named >= set(prompts))):
@@ -182,7 +182,7 @@ class Examples:
             for row, ids in zip(rows, encoder.bare(answers), strict=True):
                 pieces = windows([*encoder.before, *ids, encoder.end], most)
                 yield from ((row, {"input_ids": piece, "labels": piece}) for piece in pieces)
-        elif self.wording.task is Targets.TEXT:
+        elif self.wording.task == TextTargets.TEXT:
             pairs = zip(self.prompts(rows), encoder.answers(answers), answers, strict=True)
             for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
                 self._cut["answer"] += [row] * (len(ids) > most)
@@ -224,7 +224,7 @@ class Examples:
     def prompts(self, rows: np.ndarray, longest_answer: int = 0) -> list[list[int]]:
         """What a model is given to generate from."""
         most = self.wording.max_length
-        if self.wording.task is Targets.CONTINUATION:
+        if self.wording.task == TextTargets.CONTINUATION:
             most -= min(longest_answer or most // 8, most // 2)
         prompts = self._whole_prompts(rows)
         self._cut["prompt"] += [r for r, ids in zip(rows, prompts, strict=True) if len(ids) > most]
@@ -234,7 +234,7 @@ class Examples:
         encoder, wording = self.encoder, self.wording
         if not wording.chat:
             texts = self._worded(rows) if wording.prompt else self.cells(wording.answer, rows)
-            after = encoder.after if wording.task is Targets.TEXT else []
+            after = encoder.after if wording.task == TextTargets.TEXT else []
             return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
         texts = []
         for row, chat in zip(rows, self._chats(rows, None), strict=True):

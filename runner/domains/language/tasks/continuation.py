@@ -15,7 +15,7 @@ from runner.common import arguments
 from runner.common.types import Batch, ModelOutput
 from runner.errors import ConfigError, did_you_mean
 from runner.tasks.batches import call, main_output
-from runner.tasks.decoders import Columns, NextTokenDecoder
+from runner.tasks.decoders import Columns, Decoder
 
 if TYPE_CHECKING:
     from runner.tasks.base import Task
@@ -82,6 +82,24 @@ class Generation:
         totals = probabilities.cumsum(1)
         place = (totals < draws[:, None] * totals[:, -1:]).sum(1, keepdim=True)
         return tokens.gather(1, place)[:, 0]
+
+
+class NextTokenDecoder(Decoder):
+    output_is = "logits (batch, length, vocabulary) of the token after each position"
+    prediction_is = output_is.replace("logits", "probabilities")
+    gives_sequences = True
+
+    def values(self, output: ModelOutput) -> np.ndarray:
+        values = super().values(output)
+        if values.ndim != 3:
+            return values
+        return np.moveaxis(values, self.task.predicted_class_axis(output), -1)[:, -1:]
+
+    def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
+        if values.ndim != 3:
+            return super().columns(values, output)
+        tokens = self.labels(values.shape[2])[values[:, 0].argmax(1)]
+        return {"prediction": tokens.tolist(), "confidence": values[:, 0].max(1)}
 
 
 class ContinuationDecoder(NextTokenDecoder):

@@ -16,10 +16,10 @@ from runner.common.artefacts import Artefact, Cell
 from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.data.pretrained import KeptFiles
-from runner.data.targets import Targets
 from runner.errors import DataError, warn
 from runner.integrations.hf.generation import Generator, Written
 from runner.integrations.hf.processors import has_processor
+from runner.integrations.hf.targets import TextTargets
 from runner.tasks import batches
 from runner.tasks.base import BatchResult, Compared, Task, ValidationModel
 from runner.tasks.decoders import Columns, Decoder
@@ -51,6 +51,8 @@ class Generative(Task, ABC):
         generate: Settings of the model's `generate`.
         longest_answer: In tokens. Without `generate.max_new_tokens`, texts end a little beyond it.
     """
+
+    counts_outputs = False
 
     def __init__(
         self,
@@ -174,7 +176,7 @@ class CausalLM(Generative):
     A batch may also be (tokens, next tokens). The arguments are those of `Generative`.
     """
 
-    targets = Targets.CONTINUATION
+    targets = TextTargets.CONTINUATION
 
     def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=self.ignored_label)
@@ -197,7 +199,14 @@ class CausalLM(Generative):
 class Seq2Seq(Generative):
     """An encoder reads the prompt, and a decoder writes the answer."""
 
-    targets = Targets.TEXT
+    targets = TextTargets.TEXT
+
+    def make_decoder(
+        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
+    ) -> Decoder:
+        decoder = super().make_decoder(classes, target_names)
+        decoder.export_problem = "An encoder and a decoder are not one graph. Use --format hf."
+        return decoder
 
     def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         # With a mask, the decoder's padding can be skipped. It changes no earlier position.

@@ -2,12 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 
-from runner.data.targets import Targets
-from runner.domains.language.tasks.continuation import ContinuationDecoder, Generation
+from runner.data.arrays.targets import TargetForm
+from runner.domains.language.tasks.continuation import (
+    ContinuationDecoder,
+    Generation,
+    NextTokenDecoder,
+)
+from runner.integrations.hf.targets import TextTargets
 from runner.tasks.base import ValidationModel
 from runner.tasks.classification import Classification
 from runner.tasks.decoders import Decoder
 from runner.tasks.losses import Loss
+
+
+class NextTokenArrays(TargetForm):
+    """For `data=arrays`, whose `x` and `y` then hold ids of one vocabulary."""
+
+    shares_ids_with_inputs = True
 
 
 class Language(Classification):
@@ -19,7 +30,8 @@ class Language(Classification):
             As in `Classification`.
     """
 
-    targets = Targets.NEXT_TOKENS
+    targets = TextTargets.NEXT_TOKENS
+    assumes_classes_last = True
     generation: Generation | None = None
 
     def __init__(
@@ -43,5 +55,5 @@ class Language(Classification):
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
     ) -> Decoder:
         if self.generation is None:
-            return super().make_decoder(classes, target_names)
+            return NextTokenDecoder(self, classes, target_names)
         return ContinuationDecoder(self, classes, self.generation)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from runner.common.types import Batch, ModelOutput
-from runner.data.targets import Targets
+from runner.integrations.hf.targets import TextTargets
 from runner.tasks import batches
 from runner.tasks.classification import Classification
 from runner.tasks.decoders import ClassDecoder, Columns, Decoder
@@ -18,9 +18,13 @@ class Tagging(Classification):
     The loss is a mean over the labelled tokens. The arguments are those of `Classification`.
     """
 
-    targets = Targets.TAGS
+    targets = TextTargets.TAGS
     class_axis = -1
     shift_labels = False
+
+    @classmethod
+    def has_class_ids(cls) -> bool:
+        return True
 
     def make_decoder(
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None

@@ -39,7 +39,7 @@ class Recipe(TypedDict):
 def recipe_for(
     sample: Tensor,
     rows: int,
-    targets: Targets,
+    targets: str,
     batch_size: int | None = None,
     steps: int | None = None,
     epochs: int | None = None,
@@ -48,7 +48,7 @@ def recipe_for(
 
     The rest fits itself to any `batch_size`, `steps` or `epochs` that the user has chosen.
     """
-    is_regression = targets is Targets.NUMBERS
+    is_regression = targets == Targets.NUMBERS
     varying = max(1, int((sample != sample[0]).any(0).sum()))
     numbers = int((distinct_values(sample) > 0).sum())
     numbers = numbers if numbers <= _MOST_NUMBERS else 0
@@ -80,7 +80,7 @@ def recipe_for(
         number_dropout=0.1 if is_prone or numbers > 24 else 0.0,
         flag_dropout=0.2 if is_wide else 0.1 if is_prone else 0.0,
         plain=0.0 if is_regression else 0.25,
-        softmax=targets is Targets.CLASS,
+        softmax=targets == Targets.CLASS,
         l2=float(f"{(0.05 if is_regression else 0.5) / (rows * members):.2g}"),
         batch_size=batch_size,
         steps=steps,

@@ -13,7 +13,7 @@ from runner.data.frames.dialect import Dialect, as_name, as_names
 from runner.data.frames.sources import existing_table
 from runner.data.frames.sources.files import digest_table, names_of_parts
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
-from runner.data.targets import GENERATED, TRANSFORMS, Targets
+from runner.data.targets import TRANSFORMS, Targets
 from runner.domains.language.from_tables.examples import wording_of
 from runner.domains.language.from_tables.prompts import load_prompts
 from runner.domains.language.from_tables.tokens import TokenPreprocessing, Tokens
@@ -24,6 +24,7 @@ from runner.domains.tables.reader.splitting import vouched_splits
 from runner.domains.tables.reader.targets import FORMS
 from runner.errors import ConfigError
 from runner.integrations.hf.processors import keeps_processor
+from runner.integrations.hf.targets import GENERATED
 
 VERSION = 12
 """Raised whenever the same file and settings would be prepared differently."""

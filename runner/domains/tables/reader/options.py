@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Literal, TypeAlias
 
 from runner.data.frames.dialect import Dialect
-from runner.data.targets import Targets, TransformName
+from runner.data.targets import TransformName
 
 Names = str | float | Sequence[str | float] | None
 """One name or several. YAML turns a name such as 2024 into a number."""
@@ -19,7 +19,7 @@ POLICIES: tuple[Policy, ...] = ("error", "drop")
 
 @dataclass
 class Options:
-    task: Targets
+    task: str
     target: list[str]
     weight: str | None
     group: str | None

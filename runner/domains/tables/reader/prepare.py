@@ -177,7 +177,7 @@ def _inherited(source: Source, roles: Roles) -> TablePreprocessing | None:
 
 def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:
     """The rows that have a target."""
-    task, names = options.task, roles.targets
+    task, names = Targets(options.task), roles.targets
     verbatim = {name for name, kind in roles.types.items() if kind != "numeric"}
     is_numeric = task in FORMS and FORMS[task].is_numeric
     verbatim.update(filter(None, [roles.group]), [] if is_numeric else names)
@@ -186,7 +186,7 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     ignore -= {*filter(may_show_leak, ignore), *roles.dropped[:MAX_KEYS]} - source.lists
     frame = read_frame(source, verbatim, ignore)
     declared = roles.types.get(names[0])
-    if task is Targets.UNCHANGED:
+    if task == Targets.UNCHANGED:
         task = form_of_values(frame, names, declared)
     target = FORMS[task](
         names,
@@ -199,7 +199,7 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     target.check(source)
     if options.target_transform and not target.is_numeric:
         raise ConfigError("data.target_transform is for quantities. Add task=regression.")
-    if options.positive is not None and task is not Targets.CLASS:
+    if options.positive is not None and task != Targets.CLASS:
         raise ConfigError("data.positive names one of two classes, so it needs task=binary.")
     keep = target.labelled_rows(frame, names)
     if not keep.any():
