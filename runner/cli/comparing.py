@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from runner.cli.reporter import Reporter
+from runner.cli.command import Reporter
 from runner.common.words import first_few
 from runner.display import documents, markup
 from runner.display.board import Board

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import (
+from runner.cli.command import (
     ConfigDir,
     ConfigName,
     Debug,
     Imports,
     Json,
     Overrides,
+    Reporter,
+    reporting,
     with_imports,
 )
-from runner.cli.reporter import Reporter, reporting
 
 if TYPE_CHECKING:
     from runner.config import Composer

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import Debug, Json, Run
-from runner.cli.reporter import Reporter, reporting
+from runner.cli.command import Debug, Json, Reporter, Run, reporting
 
 if TYPE_CHECKING:
     from runner.results.entries import RunOrSweep

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.arguments import (
+from runner.cli.command import (
     ConfigDir,
     Debug,
     Imports,
@@ -15,10 +15,10 @@ from runner.cli.arguments import (
     Overrides,
     Run,
     Trust,
+    reporting,
     take_run,
     trusting,
 )
-from runner.cli.reporter import reporting
 from runner.common.files.patterns import matches
 
 

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.arguments import Debug, Json
-from runner.cli.reporter import reporting
+from runner.cli.command import Debug, Json, reporting
 
 _TEMPLATES = Path(__file__).with_name("starter")
 _OPTIONAL = ("README.md", ".gitignore")

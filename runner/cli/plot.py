@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.arguments import Debug, Json
-from runner.cli.reporter import reporting
+from runner.cli.command import Debug, Json, reporting
 from runner.cli.results import GroupBy, Runs, output_file, split_keys, warn_of_damage
 
 _INCHES = (1, 20)

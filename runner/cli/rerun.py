@@ -1,6 +1,6 @@
 """runner rerun"""
 
-from runner.cli.arguments import (
+from runner.cli.command import (
     ConfigDir,
     Debug,
     Imports,
@@ -8,11 +8,11 @@ from runner.cli.arguments import (
     Overrides,
     Run,
     Trust,
+    reporting,
     take_run,
     trusting,
     with_imports,
 )
-from runner.cli.reporter import reporting
 
 
 def rerun(

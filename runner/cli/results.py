@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import Debug, Json
-from runner.cli.reporter import Reporter, reporting
+from runner.cli.command import Debug, Json, Reporter, reporting
 from runner.common.words import argument
 
 if TYPE_CHECKING:

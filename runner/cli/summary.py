@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.arguments import (
+from runner.cli.command import (
     ConfigDir,
     ConfigName,
     Debug,
@@ -15,11 +15,11 @@ from runner.cli.arguments import (
     Json,
     NewCode,
     Trust,
+    reporting,
     take_run,
     trusting,
     with_imports,
 )
-from runner.cli.reporter import reporting
 
 if TYPE_CHECKING:
     from runner.common.graph_record import Graph

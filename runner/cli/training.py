@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from runner.cli import config as config_command
-from runner.cli.arguments import (
+from runner.cli.command import (
     ConfigDir,
     ConfigName,
     Debug,
@@ -14,13 +14,14 @@ from runner.cli.arguments import (
     Json,
     NewCode,
     Overrides,
+    Reporter,
     StoredCode,
     Trust,
+    reporting,
     take_run,
     trusting,
     with_imports,
 )
-from runner.cli.reporter import Reporter, reporting
 
 if TYPE_CHECKING:
     from runner.sweep.state import SweepResult
@@ -81,7 +82,7 @@ def sweep(
 ) -> None:
     """Train many models: key=a,b tries both. A YAML file may give the search space."""
     with reporting(as_json, debug) as report, trusting(trust):
-        from runner.display.sweep_progress import show_trials
+        from runner.display.sweeps import show_trials
         from runner.sweep import lifecycle as sweeps
         from runner.sweep.plan import read_request
 
@@ -128,7 +129,7 @@ def resume(
 
 
 def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:
-    from runner.display.sweep_progress import show_leaderboard
+    from runner.display.sweeps import show_leaderboard
 
     show_leaderboard(report.output, result.record)
     if report.as_json:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from runner.common.artefacts import MEDIA, Artefact, Cell
 from runner.common.words import counted
-from runner.display.tables import new_table
+from runner.display.board import new_table
 from runner.display.text import cell_text, literal, one_line, printable
 from runner.store.media import MediaFiles
 

@@ -7,12 +7,11 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from runner.display.board import Board, Cell, board_table, number_cell
+from runner.display.board import Board, Cell, board_table, new_table, number_cell
 from runner.display.output import Output
 from runner.display.plots import COLOURS, Plots, first_panels, overlaid_panels
 from runner.display.results import STATUS_STYLES
 from runner.display.standings import conclusion, metric_board
-from runner.display.tables import new_table
 from runner.display.text import literal, number, setting_text
 from runner.results.compare import Comparison, Score
 from runner.results.curves import read_curves

@@ -4,9 +4,8 @@ import math
 from typing import NamedTuple
 
 from runner.common.words import counted
-from runner.display.board import Board, Cell, board_table, number_cell
+from runner.display.board import Board, Cell, board_table, number_cell, settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.display.text import number, one_line
 from runner.store.explanation import Explanation, Importances, Segment
 

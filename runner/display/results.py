@@ -4,8 +4,8 @@ from rich.table import Table
 
 from runner.common.status import Status
 from runner.common.words import argument, counted
+from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.display.text import literal, number
 from runner.results.best_metrics import best_metrics
 from runner.results.late_progress import late_progress

@@ -9,8 +9,8 @@ from runner.common.status import Status
 from runner.common.types import Batch
 from runner.data.splits import Splits
 from runner.display.artefacts import render_artefact
+from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.display.text import number
 from runner.distributed.ranks import Ranks
 from runner.engine import evaluation

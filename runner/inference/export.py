@@ -11,8 +11,8 @@ from runner.common.files.atomic import FORMAT, refuse_foreign, to_json
 from runner.common.files.locks import taking_turns
 from runner.common.tensors import rng
 from runner.data.arrays.scaling import Scale
+from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
 from runner.experiment.inputs import TensorSpec
 from runner.experiment.saved import SavedRun

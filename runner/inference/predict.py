@@ -14,8 +14,8 @@ from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import ModelOutput
 from runner.common.words import first_few
 from runner.data.preprocessing import Inputs, Preprocessing
+from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.positive import positive_class
 from runner.inference.inputs import as_arrays, stored_preprocessing

@@ -49,7 +49,7 @@ def resume(
 
 
 def _shown(result: SweepResult, output: Output) -> SweepResult:
-    from runner.display.sweep_progress import show_leaderboard
+    from runner.display.sweeps import show_leaderboard
 
     show_leaderboard(output, result.record)
     if result.exception is not None:

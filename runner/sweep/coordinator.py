@@ -13,7 +13,7 @@ from runner.common.files.atomic import write_json, writing
 from runner.common.processes.signals import Signals
 from runner.common.processes.watchdog import overdue_message
 from runner.common.status import Status
-from runner.display.sweep_progress import SweepProgress
+from runner.display.sweeps import SweepProgress
 from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord

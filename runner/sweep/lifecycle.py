@@ -16,7 +16,7 @@ from runner.common.words import argument
 from runner.config.instantiate import Builder, make_importable
 from runner.config.resolved import refuse_secrets
 from runner.display.output import Output
-from runner.display.sweep_progress import SweepProgress
+from runner.display.sweeps import SweepProgress
 from runner.errors import ConfigError
 from runner.experiment.lifecycle import is_requeued
 from runner.experiment.provenance import changes, trust

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from runner.cli.arguments import take_run
+from runner.cli.command import take_run
 from runner.common.words import argument, override
 from runner.config import compose
 

@@ -8,8 +8,8 @@ from typing import TypedDict
 
 from runner.common.files.atomic import FORMAT, local_path, size_of, to_json
 from runner.common.types import Json
+from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.domains.language.from_tables.prompts import PromptPreprocessing
 from runner.domains.language.tasks.generative import Generative
 from runner.errors import ConfigError, UserError

@@ -8,8 +8,8 @@ from runner.common.files.atomic import read_json, to_json
 from runner.common.tensors import rng
 from runner.common.words import counted
 from runner.data.frames.names import show_all
+from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.tables import settings_table
 from runner.domains.tables.raw_export import check
 from runner.domains.tables.raw_export.assemble import input_ports, whole_model
 from runner.domains.tables.raw_export.member import Member
