@@ -84,7 +84,7 @@ def _graph(
             config = run.reachable(Composer(config_dir).revise(run.config, overrides))
         else:
             config = Composer(config_dir, config_name).compose(overrides)
-        from runner.experiment.previews import summarise_model
+        from runner.experiment.assembly.training import summarise_model
 
         placed = held.enter_context(config.in_scratch_folder())
         return summarise_model(placed), _depth_in(config.values)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from runner.common.tensors import deferred
 from runner.errors import warn
-from runner.integrations.hf.lazy_files import reading_lazily
+from runner.integrations.hf.hub import reading_lazily
 
 _NEEDS_ROOM = "Each process needs the memory for that until the model is sharded."
 

@@ -24,7 +24,7 @@ from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from runner.experiment.assembly.data import SplitRows
-    from runner.experiment.inputs import InputsRecord
+    from runner.experiment.model_files import InputsRecord
 
 _SECTIONS = ("run", "model", "data", "split", "loader", "task", "trainer", "monitor", "hooks")
 _RESULT = {"status": Literal[*Status], "steps": int, "epochs": int, "metrics": Metrics}

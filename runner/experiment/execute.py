@@ -21,17 +21,16 @@ from runner.engine.schedule import Schedule
 from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, ReadOnce, TrainerState
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, StoreError
-from runner.experiment import damage, first_step
+from runner.experiment import damage, diagnosis
 from runner.experiment.assembly.hooks import schedule_of
 from runner.experiment.assembly.optimizers import settings_of
 from runner.experiment.assembly.trained_rows import TrainedRows
 from runner.experiment.assembly.training import Training, as_given, build_training
+from runner.experiment.diagnosis import blame_model_if_large
 from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
-from runner.experiment.inputs import describe_inputs
 from runner.experiment.job import Job
-from runner.experiment.out_of_memory import blame_model_if_large
-from runner.experiment.pretrained import keep_pretrained
+from runner.experiment.model_files import describe_inputs, keep_pretrained
 from runner.experiment.provenance import (
     changes,
     drift,
@@ -104,7 +103,7 @@ def _execute(
     monitor = trainer.monitor
     run.record["directions"] = trainer.scores.val_directions | {monitor.metric: monitor.direction}
     if state is None:
-        first_step.try_evaluation(trainer, training)
+        diagnosis.try_evaluation(trainer, training.val_sets, training.data)
         fingerprint.warn_unless_repeatable(training.data.loaders["train"], training.data.sample)
         run.record["data"] = fingerprint.describe(
             training.data.splits, training.data.loaders, ranks
@@ -258,7 +257,7 @@ def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folde
     except (Exception, KeyboardInterrupt) as error:
         if is_out_of_memory(error):
             blame_model_if_large(error, trainer)
-        cause = error if trainer.counter.step else first_step.explained(error, training.data)
+        cause = error if trainer.counter.step else diagnosis.explained(error, training.data)
         return result_of(trainer, folder, trainer.status).ended_by(cause)
     result = result_of(trainer, folder, trainer.status)
     interrupted = trainer.status is Status.INTERRUPTED

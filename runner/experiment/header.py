@@ -5,7 +5,7 @@ from runner.common.words import counted
 from runner.display.artefacts import render_artefact
 from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.experiment.assembly.positive import positive_class
+from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.training import Training
 from runner.loading.blank import BlankLoader
 

@@ -16,8 +16,8 @@ from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.scores import Scores
 from runner.errors import ConfigError, DataError
+from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.data import make_loaders
-from runner.experiment.assembly.positive import positive_class
 from runner.experiment.assembly.training import build_evaluators, check_arguments
 from runner.inference.eval_data import EvalData, choose_data
 from runner.inference.load import Trained, load

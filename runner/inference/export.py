@@ -14,7 +14,7 @@ from runner.data.arrays.scaling import Scale
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
-from runner.experiment.inputs import TensorSpec
+from runner.experiment.model_files import TensorSpec
 from runner.experiment.saved import SavedRun
 from runner.inference import export_formats as formats
 from runner.inference.export_formats import ExportError, Signature, TensorInfo

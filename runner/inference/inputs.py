@@ -9,8 +9,7 @@ from runner.data.arrays.preprocessing import ArrayPreprocessing, SeveralArrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing
 from runner.errors import DataError
 from runner.experiment.damage import damaged
-from runner.experiment.inputs import TensorSpec
-from runner.experiment.pretrained import pretrained_folder
+from runner.experiment.model_files import TensorSpec
 from runner.inference.load import Trained
 
 
@@ -45,7 +44,7 @@ def stored_preprocessing(trained: Trained) -> Preprocessing | None:
     """None for a run on a plain Dataset."""
     folder = trained.run.folder
     try:
-        return load_preprocessing(trained.inputs, pretrained_folder(folder))
+        return load_preprocessing(trained.inputs, folder.pretrained)
     except (LookupError, TypeError, AttributeError, ValidationError) as error:
         if user_frames(error):
             raise

@@ -13,19 +13,16 @@ from runner.common import findings
 from runner.common.types import StateDict
 from runner.common.words import argument
 from runner.config import Config
-from runner.distributed.ranks import Ranks
 from runner.engine.counter import Counter
 from runner.engine.task_state import task_parameters
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
-from runner.experiment.assembly.model import build_components, set_up_device
-from runner.experiment.assembly.weights import load_weights
-from runner.experiment.inputs import InputsRecord
-from runner.experiment.pretrained import from_run_folder
+from runner.experiment.assembly.model import components_for_weights
+from runner.experiment.assembly.warm_start import load_weights
+from runner.experiment.model_files import InputsRecord, from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.store import checkpoints
 from runner.store.migrations import predates_checks
-from runner.store.records import Runtime
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Task
 
@@ -55,14 +52,11 @@ def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = Fal
     which, notes = _choose_weights(run, weights)
     inputs = damage.read_inputs(run.folder, run.record)
     config = from_run_folder(run.reachable(config), run.folder)
-    device, path = set_up_device(config, Ranks()), run.folder.weights(which)
-    # Also after training in several processes, one process's threads give the nearest values.
-    earlier = Runtime(processes=1, threads=run.record.get("threads", 1))
-    earlier["channels_last"] = run.record.get("channels_last", False)
-    earlier["packing"] = run.record.get("packing", {})
+    path = run.folder.weights(which)
     counter = _counter_at(run, _step_of(path))
     with findings.recording():  # Training has judged this model.
-        built = build_components(config, device, counter, Ranks(), path, earlier)
+        built = components_for_weights(config, counter, path, run.record)
+    device = built.device
     built.task.prepare(built.model, device)
     model = built.task.validation_model(built.model).eval()
     step = _load(model, path)

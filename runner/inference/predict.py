@@ -17,7 +17,7 @@ from runner.data.preprocessing import Inputs, Preprocessing
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError
-from runner.experiment.assembly.positive import positive_class
+from runner.experiment.assembly.classes import positive_class
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.prediction_files import writer_for

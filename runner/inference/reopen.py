@@ -21,7 +21,6 @@ from runner.config.search_path import ConfigDirs
 from runner.config.value_types import as_list
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError, UserError
-from runner.experiment.pretrained import pretrained_folder
 from runner.experiment.provenance import environment, versions
 from runner.experiment.provenance.changes import is_location
 from runner.experiment.saved import SavedRun
@@ -213,7 +212,7 @@ def checked_output(output: str | Path, run: SavedRun, source: Path | None = None
     kept = {Path(value).expanduser(): "the run's data" for value in given if len(value) < 255}
     folder = run.folder
     own = [file for file in vars(folder).values() if isinstance(file, Path)]
-    for inner in (folder.weights("last").parent, folder.checkpoints, pretrained_folder(folder)):
+    for inner in (folder.weights("last").parent, folder.checkpoints, folder.pretrained):
         own += inner.glob("*")
     own += folder.path.glob("code*/**/*.py")
     kept |= dict.fromkeys(own, "a file of the run")

@@ -4,7 +4,7 @@ from numbers import Real
 
 from runner.config import Config
 from runner.errors import ConfigError
-from runner.experiment.assembly.positive import positive_id
+from runner.experiment.assembly.classes import positive_id
 from runner.tasks.decoders import ClassDecoder, Decoder, LabelDecoder
 
 

@@ -34,6 +34,7 @@ class RunFolder(OwnedFolder):
         self.split_rows = self.path / "splits.npz"
         self.trained_rows = self.path / "trained_rows.npz"
         self.init_from = self.path / "init_from"
+        self.pretrained = self.path / "pretrained"
         self.log = self.path / "train.log"
         self.checkpoints = self.path / "checkpoints"
         self.artefacts = self.path / "artefacts"

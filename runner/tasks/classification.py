@@ -271,6 +271,9 @@ def require_logits(task: Task) -> None:
 class Binary(Classification):
     """Classification that refuses more than two classes, as its evaluators assume two."""
 
+    has_positive_class = True
+    """Readers may then give the rare class the id 1, and results name the positive class."""
+
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
     ) -> BatchResult:

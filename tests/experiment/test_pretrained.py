@@ -3,7 +3,7 @@ from torch import nn
 from runner.config import compose
 from runner.data.pretrained import KeptFiles
 from runner.data.splits import Splits
-from runner.experiment.pretrained import from_run_folder, keep_pretrained
+from runner.experiment.model_files import from_run_folder, keep_pretrained
 from runner.models import mlp
 from runner.store.run_folder import RunFolder
 

@@ -244,7 +244,7 @@ def test_out_of_memory_names_what_helps(project, own, monkeypatch):
         runner.train([*own, "run.dir=run"], quiet=True)
     assert "trainer.accumulate" in project.read_json("run/result.json")["error"]
     # With so little used, the weights were most of it, and no batch size would help.
-    monkeypatch.setattr("runner.experiment.out_of_memory.peak_memory", lambda: 1000)
+    monkeypatch.setattr("runner.experiment.diagnosis.peak_memory", lambda: 1000)
     with pytest.raises(RuntimeError):
         runner.train([*own, "run.dir=large"], quiet=True)
     advice = project.read_json("large/result.json")["error"]

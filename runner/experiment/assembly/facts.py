@@ -17,9 +17,9 @@ from runner.data.splits import Splits
 from runner.data.targets import Targets
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
-from runner.experiment.assembly import balance
+from runner.experiment.assembly import classes
+from runner.experiment.assembly.classes import wants_rare_positive
 from runner.experiment.assembly.labels import labels_of_batches, read_labels
-from runner.experiment.assembly.positive import wants_rare_positive
 from runner.loading import LoadOptions
 from runner.loading.choose import first_batches
 from runner.tasks import Task, batches
@@ -65,7 +65,7 @@ def find_facts(
             facts["outputs"] = len(splits.classes)
         elif needs_outputs:
             facts["outputs"] = _classes_in(splits, target, config, options)
-    weights = balance.class_weights(splits, config, facts["outputs"], _ignored_label(config))
+    weights = classes.class_weights(splits, config, facts["outputs"], _ignored_label(config))
     return facts | {"class_weights": weights}
 
 

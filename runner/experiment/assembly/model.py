@@ -22,13 +22,13 @@ from runner.engine.modes import check_switched, start_training
 from runner.engine.task_state import task_parameters
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
-from runner.experiment.assembly import balance, channels_last
+from runner.experiment.assembly import channels_last, classes
 from runner.experiment.assembly.data import RunData
 from runner.experiment.assembly.recompute import recompute
 from runner.integrations.hf import packing_choice
 from runner.integrations.hf.lora import leave_out_own_bases
 from runner.integrations.lightning.connect import connect
-from runner.store.records import Runtime
+from runner.store.records import RunRecord, Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Regression, Task
 from runner.tasks.base import held_by
@@ -69,7 +69,7 @@ def build_components(
     """
     builder, seed = Builder(config), config.settings.seed
     with rng.fork_rng(rng.derive_seed(seed, "task")):
-        task = builder.build("task", balance.with_weights(config))
+        task = builder.build("task", classes.with_weights(config))
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     task.counter = counter
@@ -113,6 +113,18 @@ def build_components(
     if isinstance(source, RunData):
         recompute(model, config.settings.trainer.recompute, device)
     return Components(task, model, frozen, device, runtime)
+
+
+def components_for_weights(
+    config: Config, counter: Counter, weights: Path, record: RunRecord
+) -> Components:
+    """A stored run's task and model, for eval, predict and export. The caller loads `weights`."""
+    # Also after training in several processes, one process's threads give the nearest values.
+    earlier = Runtime(processes=1, threads=record.get("threads", 1))
+    earlier["channels_last"] = record.get("channels_last", False)
+    earlier["packing"] = record.get("packing", {})
+    device = set_up_device(config, Ranks())
+    return build_components(config, device, counter, Ranks(), weights, earlier)
 
 
 def _build_model(config: Config, device: torch.device) -> nn.Module:

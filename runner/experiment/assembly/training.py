@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
+from runner.common import findings
+from runner.common.graph_record import Graph
 from runner.config import Config
 from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS, FACTS, SCHEDULE
@@ -21,18 +23,18 @@ from runner.engine.trainer import Trainer
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, warn
 from runner.evaluators import Evaluator
+from runner.experiment.assembly.classes import check_positive_class
 from runner.experiment.assembly.data import RunData, make_loaders, read_data
 from runner.experiment.assembly.facts import agreed_facts, find_facts, with_task_fact
 from runner.experiment.assembly.hooks import build_hooks
 from runner.experiment.assembly.model import Components, build_components, set_up_device
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
-from runner.experiment.assembly.positive import check_positive_class
-from runner.experiment.assembly.warm_start import WarmStart
-from runner.experiment.assembly.weights import Initial, load_initial_weights
-from runner.experiment.pretrained import from_run_folder
+from runner.experiment.assembly.warm_start import Initial, WarmStart, load_initial_weights
+from runner.experiment.diagnosis import explaining
+from runner.experiment.model_files import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.graph import untouched
-from runner.hooks.summary import Summary
+from runner.hooks.summary import Summary, graph_of
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
 from runner.store.migrations import upgraded_runtime
@@ -184,6 +186,18 @@ def build_training(
     epochs = epochs_in(data.loaders["train"], budget.epochs, counter)
     optimizers = build_optimizers(config, components.model, components.task, epochs)
     return Training(config, ranks, data, components, optimizers, hooks, initial, not resumed)
+
+
+def summarise_model(config: Config) -> Graph:
+    as_built = config.changed(
+        {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
+    )
+    with findings.recording():  # A summary has no score to get wrong.
+        training = build_training(as_built, with_hooks=False)
+    task, model = training.components.task, training.components.model
+    task.prepare(model, training.components.device)
+    with explaining(training.data):
+        return graph_of(model, task, training.data.loaders["train"])
 
 
 def _shard(

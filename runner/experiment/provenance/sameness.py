@@ -12,7 +12,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import RunnerWarning
 from runner.experiment.assembly.data import make_loaders, read_data
 from runner.experiment.assembly.training import check_arguments
-from runner.experiment.pretrained import from_run_folder
+from runner.experiment.model_files import from_run_folder
 from runner.experiment.provenance import environment, fingerprint
 from runner.experiment.saved import SavedRun
 

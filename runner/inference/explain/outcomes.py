@@ -13,7 +13,7 @@ from torch import nn
 from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import Batch
 from runner.errors import ConfigError, RunnerError, did_you_mean
-from runner.experiment.assembly.positive import positive_id
+from runner.experiment.assembly.classes import positive_id
 from runner.inference.load import Trained
 from runner.store.explanation import Kind, Scores
 from runner.tasks import batches

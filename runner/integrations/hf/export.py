@@ -13,7 +13,6 @@ from runner.display.output import Output
 from runner.domains.language.from_tables.prompts import PromptPreprocessing
 from runner.domains.language.tasks.generative import Generative
 from runner.errors import ConfigError, UserError
-from runner.experiment.pretrained import pretrained_folder
 from runner.inference.export_formats import scratch_folder
 from runner.inference.inputs import stored_preprocessing
 from runner.inference.load import Trained, load
@@ -75,7 +74,7 @@ def export_hf(
     usage = usage_of(trained)
     with scratch_folder(path, opened.run) as scratch:
         made = scratch / "model"
-        kept = pretrained_folder(opened.run.folder)
+        kept = opened.run.folder.pretrained
         saved = save_pretrained(trained.model, made, kept, adapter)
         if usage:
             (made / "runner.json").write_text(to_json({"format": FORMAT, **usage}) + "\n", "utf-8")

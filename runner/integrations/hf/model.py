@@ -20,8 +20,7 @@ from runner.common.words import counted
 from runner.data.pretrained import Arguments, KeptFiles
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, import_extra
-from runner.integrations.hf.hub import loading_from, pinned, resolve_source
-from runner.integrations.hf.lazy_files import reading_lazily
+from runner.integrations.hf.hub import loading_from, pinned, reading_lazily, resolve_source
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 from runner.integrations.hf.saving import BASE_FILE

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from torch import nn
 
 from runner.errors import ConfigError, import_extra
-from runner.integrations.hf.frozen_base import FrozenBase
 from runner.integrations.hf.hub import quietly
-from runner.integrations.hf.lora import has_adapter, unwrapped
+from runner.integrations.hf.lora import FrozenBase, has_adapter, unwrapped
 
 BASE_FILE = "base.json"
 """In a run's `pretrained/`: the exact base of its adapter."""

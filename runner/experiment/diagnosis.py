@@ -1,26 +1,53 @@
 """Mistakes that only a real batch shows, reported before an epoch is spent on them."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from runner.common.failures import is_out_of_memory, user_frames
+import torch
+from torch import Tensor
+
+from runner.common.failures import OUT_OF_MEMORY, is_out_of_memory, user_frames
+from runner.common.processes.settings import peak_memory
 from runner.common.tensors.containers import outline
+from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch
 from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.assembly.data import RunData
-from runner.experiment.assembly.training import Training
 from runner.loading import Loader
 from runner.loading.blank import BlankLoader
 from runner.loading.ready_made import BatchLoader
 
 
-def try_evaluation(trainer: Trainer, training: Training) -> None:
+def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
+    """Adds a note, if what no batch size changes is over half of the memory that was reached."""
+    weights, moments = list(trainer.model.parameters()), list[Tensor]()
+    for each in trainer.step.optimizers.values():
+        map_tensors(list(each.optimizer.state.values()), moments.append)
+
+    def size(tensors: Sequence[Tensor]) -> int:
+        return sum(trainer.ranks.local_shard(tensor).nbytes for tensor in tensors)
+
+    saved, gradients = size(weights + moments), size([w for w in weights if w.requires_grad])
+    if trainer.device.type == "cpu":
+        needed, reached = 2 * saved + gradients, peak_memory()
+    else:
+        needed, reached = saved + gradients, torch.accelerator.max_memory_allocated(trainer.device)
+    if needed > reached / 2 > 0:
+        error.add_note(
+            f"{OUT_OF_MEMORY} The weights take {size(weights) / 1e9:.2g} GB, and training them "
+            f"takes {needed / 1e9:.2g} GB or more at any batch size. Train fewer of them, with "
+            "freeze or model.lora; keep less state, with optimizer=sgd optimizer.momentum=0; or "
+            "share them out, with trainer.devices=N trainer.strategy=fsdp."
+        )
+
+
+def try_evaluation(trainer: Trainer, sets: dict[str, Loader], data: RunData) -> None:
     """Score one batch of each set, to see that the evaluators stand it."""
-    if trainer.scores.evaluators and (sets := training.val_sets):
-        with explaining(training.data), keeping_attributes(trainer.task):
+    if trainer.scores.evaluators and sets:
+        with explaining(data), keeping_attributes(trainer.task):
             trainer.score(one_batch_each(sets))
 
 

@@ -1,0 +1,88 @@
+"""preprocessing.json: what the model takes, and what its outputs stand for."""
+
+from typing import NotRequired, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from runner.common.files.atomic import writing
+from runner.common.tensors.containers import outline
+from runner.common.trees import escaped
+from runner.common.types import Batch
+from runner.config import Config
+from runner.config.instantiate import locate
+from runner.config.settings import Node
+from runner.data.preprocessing import StoredPreprocessing, store_preprocessing
+from runner.data.pretrained import KeptFiles
+from runner.data.splits import Splits
+from runner.errors import DataError
+from runner.store.run_folder import RunFolder
+from runner.tasks import batches
+
+
+def keep_pretrained(config: Config, splits: Splits, model: nn.Module, folder: RunFolder) -> None:
+    """Let the preprocessing and the model's factory save their files, as a run starts."""
+    place, settings = folder.pretrained, config.settings
+    with writing(place):
+        place.mkdir(exist_ok=True)
+        if splits.preprocessing is not None:
+            splits.preprocessing.save(place)
+        if (kept := _kept_files(settings.model)) and kept.save_model:
+            classes = splits.classes or []
+            kept.save_model(place, model, settings.model, classes, str(settings.facts.task))
+        if not any(place.iterdir()):
+            place.rmdir()
+
+
+def from_run_folder(config: Config, folder: RunFolder) -> Config:
+    """The config that reads the kept files, for a model about to get the run's own weights."""
+    place, changes = folder.pretrained, dict[str, object]()
+    if not place.is_dir():
+        return config
+    for section in ("model", "data", "task"):
+        node = getattr(config.settings, section)
+        if kept := _kept_files(node):
+            arguments = kept.arguments(place, node)
+            changes |= {f"{section}.{name}": escaped(value) for name, value in arguments.items()}
+    return config.changed(changes)
+
+
+def _kept_files(node: Node) -> KeptFiles | None:
+    try:
+        target = locate(node["_target_"], "_target_")
+    except Exception:  # Building it reports the error, and predict never builds the data.
+        return None
+    return getattr(target, "kept_files", None)
+
+
+class TensorSpec(TypedDict):
+    shape: list[int]
+    """Of one row."""
+    dtype: str
+    range: NotRequired[list[float]]
+
+
+class InputsRecord(StoredPreprocessing):
+    task: str
+    classes: list[str] | None
+    inputs: TensorSpec | list[TensorSpec] | dict[str, TensorSpec] | None
+    """Nested as the model is called. None if only the user's own task can read a batch."""
+
+
+def describe_inputs(config: Config, splits: Splits, batch: Batch) -> InputsRecord:
+    """The content of preprocessing.json. `batch` is the first training batch."""
+    try:
+        inputs = outline(batches.unpack(batch)[0], _tensor_spec)
+    except DataError:
+        inputs = None
+    task, stored = str(config.settings.facts.task), store_preprocessing(splits.preprocessing)
+    return {"task": task, "classes": splits.classes, "inputs": inputs, **stored}
+
+
+def _tensor_spec(tensor: Tensor) -> TensorSpec:
+    spec = TensorSpec(shape=list(tensor.shape[1:]), dtype=str(tensor.dtype).removeprefix("torch."))
+    if tensor.layout == torch.strided and not tensor.is_complex():
+        values = tensor.detach().cpu().double()
+        if len(finite := values[values.isfinite()]):
+            spec["range"] = [limit.item() for limit in finite.aminmax()]
+    return spec
