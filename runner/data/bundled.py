@@ -98,6 +98,7 @@ def _scaled(
         preprocessing=scaling,
         val_origins=Origins("row", parts.get("val", [])),
         vouched=list(parts),
+        positive_chosen=True,
     )
     if classes is None:
         known = y[parts["train"]].astype(np.float64)

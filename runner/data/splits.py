@@ -70,6 +70,12 @@ class Splits(Mapping[str, Data]):
     vouched: Collection[str] = ()
     """Held-out splits that are not to be searched for training rows: the reader has cut them
     with their copies, or the user has named the training file itself."""
+    facts: dict[str, object] = field(default_factory=dict)
+    """Whatever else the config may read as `${facts.NAME}`."""
+    positive_chosen: bool = False
+    """Whether the reader has made the positive class the second of two on purpose."""
+    made_by: object = None
+    """The data module, or the like, that made these sets. It may change them between epochs."""
 
     def __getitem__(self, name: str) -> Data:
         if name not in SPLITS or getattr(self, name) is None:

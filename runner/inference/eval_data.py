@@ -11,17 +11,16 @@ from runner.common import findings
 from runner.common.types import Data, Sample
 from runner.common.words import argument, first_few
 from runner.config.instantiate import locate
+from runner.data.adapters import adapter_for, is_map_style
 from runner.data.splits import Splits
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, UserError, warn
 from runner.experiment.assembly.data import read_data
-from runner.experiment.assembly.labels import is_map_style
 from runner.experiment.assembly.training import check_arguments
 from runner.experiment.provenance import sameness
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
-from runner.integrations.hf import datasets
 from runner.tasks.batches import TARGET_KEYS, target_of
 
 _FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
@@ -189,8 +188,8 @@ def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) ->
         problem = "are in another order than the run's, and can't be renumbered here"
     else:
         findings.decide("The data numbers its classes otherwise, so they are matched by name.")
-        if datasets.is_table(data) and trained.config.settings.loader.collate is None:
-            data = datasets.as_tensors(data)
+        if trained.config.settings.loader.collate is None:
+            data = adapter_for(data).as_tensors(data)
         order = [theirs.index(n) for n in ours] if is_by_column else [ours.index(n) for n in theirs]
         return _Renumbered(data, torch.tensor(order), is_by_column)
     findings.fail(

@@ -1,20 +1,18 @@
 """The loader with which each of several processes reads no more than its share."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from runner.common import findings
-from runner.common.signatures import signature
 from runner.common.tensors import rng
 from runner.common.types import Data
+from runner.data.adapters import adapter_for, length_of
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, EmptyDataError
-from runner.integrations.hf import datasets
 from runner.loading import sampled
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.choose import is_ordinary, make_loader
@@ -22,7 +20,6 @@ from runner.loading.indexed import IndexedLoader
 from runner.loading.probe import Likeness, compare_indices, compare_rows
 from runner.loading.ready_made import BatchLoader
 from runner.loading.sharded import ShardedLoader
-from runner.loading.streamed import length_of
 
 
 def loader_for_rank(
@@ -76,7 +73,8 @@ def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
     samplers = (getattr(data, "sampler", None), batcher, getattr(batcher, "sampler", None))
     sampler = next((each for each in samplers if getattr(each, "num_replicas", 1) > 1), None)
     if sampler is None:
-        return datasets.is_split_by_node(_dataset_of(data))
+        dataset = _dataset_of(data)
+        return adapter_for(dataset).is_shard(dataset)
     has = f"The {options.split} data has a {type(sampler).__name__}"
     if ranks.size == 1:
         findings.fail(
@@ -145,17 +143,9 @@ def _shard_count(data: Data, options: LoadOptions) -> int:
     stream, size = _dataset_of(data), options.ranks.size
     if stream is not data and not sampled.is_plain_loader(data):
         return 1
-    if datasets.is_stream(stream):
-        most = datasets.most_shards(stream, same_rows=options.split != "train")
-    else:
-        most = size if isinstance(stream, IterableDataset) and _offers_shards(stream) else 1
+    most = adapter_for(stream).max_shards(stream, size, same_rows=options.split != "train")
     batch_size = options.batch_size if stream is data else data.batch_size
     return max(count for count in range(1, min(most, batch_size) + 1) if not size % count)
-
-
-def _offers_shards(stream: Data) -> bool:
-    method = getattr(type(stream), "shard", None)
-    return callable(method) and {"num_shards", "index"} <= {*signature(method).parameters}
 
 
 def _cut(
@@ -167,11 +157,9 @@ def _cut(
 ) -> Loader:
     """Fewer processes than shards read several each. More than shards share each one's rows."""
     rank, size, stream = options.ranks.rank, options.ranks.size, _dataset_of(data)
-    shards = {}
+    adapter, shards = adapter_for(stream), {}
     for number in range(rank, count, size) if size <= count else [rank % count]:
-        fresh = stream if datasets.is_stream(stream) else copy.copy(stream)
-        part = fresh.shard(num_shards=count, index=number)
-        part = fresh if part is None else part
+        part = adapter.shard(stream, count, number)
         if stream is not data:
             rows = _part(data.batch_size, number, count)
             part = sampled.loader_like(
@@ -181,7 +169,7 @@ def _cut(
         if size > count:
             sharers.rank, sharers.size = rank // count, len(range(number, size, count))
         own = replace(_shard_options(options, number, count), ranks=sharers)
-        if datasets.is_stream(stream):  # Another may shuffle first, and shard after.
+        if adapter.shards_before_shuffling:
             own = replace(own, seed=rng.derive_seed(options.seed, "shard", number))
         if loader := make(part, own):
             shards[number] = loader

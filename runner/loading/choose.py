@@ -1,5 +1,6 @@
 """The fastest exact loader for whatever the user gave as data."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -20,11 +21,11 @@ from torch.utils.data import (
 
 from runner.common import findings
 from runner.common.types import Batch, Data, Sample
+from runner.data.adapters import adapter_for
 from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, EmptyDataError
-from runner.integrations.hf import datasets
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.blank import BlankLoader
 from runner.loading.indexed import ArrayLoader, DatasetLoader
@@ -39,8 +40,7 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     if isinstance(data, NoData):
         return BlankLoader(options)
     _refuse_mistakes(data, options.split)
-    data = datasets.as_tensors(data) if options.collate is None else data
-    data = datasets.resumable(data)
+    data = _adapted(data, options)
     if isinstance(data, DataLoader):
         if not is_ordinary(data):
             return _probed(BatchLoader(data, options))
@@ -79,6 +79,19 @@ def first_batches(data: Data, options: LoadOptions, count: int) -> tuple[list[Ba
     with closing(make_loader(data, alone, of_samples=True)) as whole, whole.keeping_position():
         kept = list(islice(whole.micro_batches(0), count))
     return [batch for batch, _ in kept], sum(rows for _, rows in kept)
+
+
+def _adapted(data: Data, options: LoadOptions) -> Data:
+    """`data` in the form that its adapter wants it loaded in."""
+    if type(data) is DataLoader:
+        dataset = adapter_for(data.dataset).resumable(data.dataset, in_loader=True)
+        if dataset is not data.dataset:
+            data = copy.copy(data)
+            object.__setattr__(data, "dataset", dataset)  # A DataLoader refuses an assignment.
+        return data
+    adapter = adapter_for(data)
+    data = adapter.as_tensors(data) if options.collate is None else data
+    return adapter.resumable(data, in_loader=False)
 
 
 def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from runner.common.tensors.digests import add_to
 from runner.common.types import Data, Sample
+from runner.data.adapters import length_of
 from runner.distributed.ranks import Ranks
 from runner.errors import EmptyDataError
 from runner.loading.base import Loader, LoadOptions
@@ -20,7 +21,7 @@ from runner.loading.position import position_of_dataset
 from runner.loading.ready_made import BatchLoader
 from runner.loading.sampled import index_batches, is_plain_loader, loader_like
 from runner.loading.seeding import fork_with, held_generators
-from runner.loading.streamed import StreamLoader, length_of
+from runner.loading.streamed import StreamLoader
 
 _ROWS, _BATCHES = 32, 4
 

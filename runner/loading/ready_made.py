@@ -15,12 +15,13 @@ from runner.common.tensors import rng
 from runner.common.tensors.attributes import has_state_dict
 from runner.common.tensors.torch_compat import stop_kept_workers, stop_workers
 from runner.common.types import Batch, Sample, StateDict
+from runner.data.adapters import length_of
 from runner.loading.base import Collate, LoadOptions, MicroBatch
 from runner.loading.position import Position, unwrapped
 from runner.loading.rows import count_rows, has_rows
 from runner.loading.seeding import fork_with, held_generators
 from runner.loading.sharing import own_micro_batch
-from runner.loading.streamed import Streamed, length_of
+from runner.loading.streamed import Streamed
 from runner.loading.workers import loaders_with_workers, start_workers, workers_as_ours
 
 

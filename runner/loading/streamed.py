@@ -15,6 +15,7 @@ from runner.common.tensors.attributes import has_state_dict
 from runner.common.tensors.devices import to_device
 from runner.common.tensors.torch_compat import stop_workers
 from runner.common.types import Data, Sample, StateDict
+from runner.data.adapters import length_of
 from runner.distributed.ranks import Ranks
 from runner.errors import EmptyDataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
@@ -192,10 +193,3 @@ class StreamLoader(Streamed):
 
 def _state_of(dataset: Data) -> StateDict | None:
     return copy.deepcopy(dataset.state_dict()) if has_state_dict(dataset) else None
-
-
-def length_of(source: Data) -> int | None:
-    try:
-        return len(source)
-    except TypeError:
-        return None

@@ -16,24 +16,21 @@ from runner.common.types import Batch, Data, Sample
 from runner.config import Config
 from runner.config.instantiate import Builder, locate
 from runner.data import inherited
+from runner.data.adapters import adapter_for, is_map_style
 from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.alone import with_group_if_needed
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.experiment.assembly.facts import count_classes, task_class
-from runner.experiment.assembly.labels import is_map_style, read_labels
+from runner.experiment.assembly.labels import read_labels
 from runner.experiment.assembly.leaks import check_held_out, inputs_if_copied
 from runner.experiment.assembly.warm_start import WarmStart
 from runner.experiment.provenance.fingerprint import fingerprint
-from runner.integrations.hf import datasets
-from runner.integrations.lightning import datamodule
-from runner.integrations.lightning.stand_in import Surroundings
 from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
 from runner.store.migrations import readers_as_in
-from runner.tasks.batches import TARGET_KEYS
 
 SplitRows = dict[str, np.ndarray]
 """The rows of a user's data set that each split was given."""
@@ -79,17 +76,8 @@ def _build_data(config: Config) -> object:
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with rng.fork_rng(config.settings.split.seed):
         built = Builder(config).build("data", config.settings.data)
-        if datamodule.has_loaders(built):
-            datamodule.prepare(built, surroundings(config))
+        adapter_for(built).prepare(built, config.settings.trainer)
         return built
-
-
-def surroundings(config: Config) -> Surroundings:
-    """The settings that Lightning's objects read from `self.trainer`."""
-    given = config.settings.trainer
-    return Surroundings(
-        given.epochs, given.steps, given.accumulate, given.clip_norm, given.precision
-    )
 
 
 def read_data(
@@ -105,8 +93,8 @@ def read_data(
     with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):
             splits, cut = returned, SplitRows()
-        elif datamodule.has_loaders(returned):
-            splits, cut = with_group_if_needed(partial(_module_splits, returned, config)), {}
+        elif own := with_group_if_needed(partial(_own_splits, returned, config)):
+            splits, cut = own, {}
         else:
             splits, cut = _cut(_as_splits(returned), config, rows)
         if rows is None:
@@ -120,10 +108,11 @@ def read_data(
 
 def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits, SplitRows]:
     splits.digest_as_built = fingerprint(splits)
-    if config.settings.loader.collate is None and datasets.is_table(splits.train):
-        splits.train = datasets.as_tensors(splits.train)  # Before any split is cut from it.
+    if config.settings.loader.collate is None and is_map_style(splits.train):
+        # Convert first: the adapter would not recognise the parts that are cut from the data.
+        splits.train = adapter_for(splits.train).as_tensors(splits.train)
     whole = splits.train
-    splits.classes = _class_names(whole)
+    splits.classes = adapter_for(whole).class_names(whole)
     rows = _choose_rows(splits, config) if rows is None else rows
     for name, chosen in rows.items():
         if len(chosen) and chosen[-1] >= len(whole):
@@ -144,7 +133,7 @@ def _check_settings(splits: Splits, config: Config) -> None:
         )
     elif split.folds > 1 and _has_own_share(config):
         findings.decide(f"Fold {split.fold} is held out in place of split.val={split.val:g}.")
-    if isinstance(splits, datamodule.ModuleSplits) and isinstance(splits.train, DataLoader):
+    if splits.made_by is not None and isinstance(splits.train, DataLoader):
         usual = LoadOptions()
         for name in ("batch_size", "shuffle", "drop_last", "workers", "collate"):
             known = (getattr(usual, name), getattr(splits.train, name, None))
@@ -161,17 +150,20 @@ def _has_own_share(config: Config) -> bool:
     return is_typed or config.settings.split.val != SplitPlan.val
 
 
-def _module_splits(built: object, config: Config) -> Splits:
-    """A data module has made its splits, so none is cut from them."""
+def _own_splits(built: object, config: Config) -> Splits | None:
+    """The splits of an object that makes its own, such as a data module. None for any other."""
     split = config.settings.split
-    splits = datamodule.read_splits(built, surroundings(config), split.seed)
+    splits = adapter_for(built).split(built, config.settings.trainer, split.seed)
+    if splits is None:
+        return None
+    splits.made_by = built
     if split.folds > 1 or (split.test and splits.test is None):
         key = "split.folds" if split.folds > 1 else "split.test"
         raise ConfigError(f"{key} can't cut {type(built).__name__}, which makes its own splits.")
     sets = {name: getattr(each, "dataset", each) for name, each in splits.sets().items()}
     held_out = {name.replace("/", " "): each for name, each in sets.items() if name != "train"}
     splits.digest_as_built = fingerprint(Splits(sets["train"], held_out or None))
-    splits.classes = _class_names(sets["train"])
+    splits.classes = splits.classes or adapter_for(sets["train"]).class_names(sets["train"])
     return splits
 
 
@@ -205,11 +197,6 @@ def _as_splits(returned: Data) -> Splits:
             f"{type(returned).__name__}. For two tensors, return TensorDataset(x, y)."
         )
     return Splits(returned)
-
-
-def _class_names(dataset: Data) -> list[str] | None:
-    classes = datasets.class_names(dataset, TARGET_KEYS) or getattr(dataset, "classes", None)
-    return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
 
 
 def _choose_rows(splits: Splits, config: Config) -> SplitRows:
@@ -259,7 +246,7 @@ def make_loaders(
         config.settings.seed,
         device=device,
         ranks=ranks,
-        may_change=config.settings.hooks.has_own or isinstance(splits, datamodule.ModuleSplits),
+        may_change=config.settings.hooks.has_own or splits.made_by is not None,
         shard=settings.shard,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)

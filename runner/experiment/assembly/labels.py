@@ -6,24 +6,17 @@ from itertools import islice
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import Subset
 
 from runner.common.types import Batch, Data, Sample
+from runner.data.adapters import adapter_for, is_map_style
 from runner.data.array_data import as_arrays
 from runner.errors import DataError
-from runner.integrations.hf import datasets
 from runner.loading.indexed import fetches_batches
 from runner.loading.position import position_of_dataset
 from runner.tasks import batches
 
 _MOST_LABELS_READ = 10_000
-
-
-def is_map_style(data: Data) -> bool:
-    refused = (IterableDataset, DataLoader, Tensor, np.ndarray)
-    return (
-        hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, refused)
-    )
 
 
 def read_labels(dataset: Data) -> np.ndarray | None:
@@ -87,14 +80,4 @@ def _declared_labels(dataset: Data) -> np.ndarray | None:
     if isinstance(dataset, Subset):
         whole = _declared_labels(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices)]
-    if (column := datasets.label_column(dataset, batches.TARGET_KEYS)) is not None:
-        return column
-    declared = getattr(dataset, "targets", None)
-    if not (isinstance(declared, list | np.ndarray | Tensor) and is_map_style(dataset)):
-        return None
-    as_served = getattr(dataset, "target_transform", None) is None and len(declared) == len(dataset)
-    try:
-        labels = np.asarray(declared)
-    except ValueError:  # Of uneven lengths.
-        return None
-    return labels if as_served and labels.dtype.kind in "biuf" else None
+    return adapter_for(dataset).labels(dataset)

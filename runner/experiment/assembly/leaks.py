@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subse
 
 from runner.common import findings
 from runner.common.types import Data, Sample
+from runner.data.adapters import is_map_style
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.leaks import MUCH, Input, as_scores, find_copies, find_overlaps, unlikeness
 from runner.data.splits import Splits
-from runner.experiment.assembly.labels import is_map_style, samples_at
+from runner.experiment.assembly.labels import samples_at
 from runner.loading.position import position_of_dataset
 from runner.tasks.batches import TARGET_KEYS
 

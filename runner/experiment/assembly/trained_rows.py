@@ -16,9 +16,9 @@ from runner.common import findings
 from runner.common.files.atomic import replacing
 from runner.common.types import Data
 from runner.common.words import counted
+from runner.data.adapters import is_map_style
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.splits import Splits
-from runner.experiment.assembly.labels import is_map_style
 from runner.experiment.damage import damaged
 
 _MOST_BYTES = 2**30

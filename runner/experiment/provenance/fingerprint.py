@@ -12,18 +12,18 @@ from runner.common import findings
 from runner.common.tensors.deferred import value_of
 from runner.common.tensors.digests import MOST_BYTES, add_to
 from runner.common.types import Batch, Data
+from runner.data.adapters import adapter_for, length_of
 from runner.data.array_data import as_arrays
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
-from runner.integrations.hf import datasets
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.position import position_of_dataset
 from runner.loading.seeding import fork_with, held_generators
 from runner.loading.sharded import ShardedLoader
-from runner.loading.streamed import Streamed, StreamLoader, length_of
+from runner.loading.streamed import Streamed, StreamLoader
 from runner.store.odd_values import is_plain_tensor
 from runner.store.records import DataRecord
 from runner.store.weights import read_weights
@@ -98,13 +98,15 @@ def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
 
 
 def _contents(splits: Splits) -> dict[str, str]:
-    """Of each set that is an object of the `datasets` library, by its name."""
-    found, known = {}, dict[int, str]()
+    """The digest of each set whose adapter knows its content, by the set's name."""
+    found, known = {}, dict[int, str | None]()
     for name, data in splits.sets().items():
         while isinstance(data, Subset | DataLoader):
             data = data.dataset
-        if datasets.is_table(data) or datasets.is_stream(data):
-            found[name] = known[id(data)] = known.get(id(data)) or datasets.content_digest(data)
+        if id(data) not in known:
+            known[id(data)] = adapter_for(data).fingerprint(data)
+        if digest := known[id(data)]:
+            found[name] = digest
     return found
 
 

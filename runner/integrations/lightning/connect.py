@@ -12,8 +12,9 @@ from runner.config import Config
 from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, warn
-from runner.experiment.assembly.data import RunData, read_data, surroundings
+from runner.experiment.assembly.data import RunData, read_data
 from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods, trains_itself
+from runner.integrations.lightning.datamodule import datamodule_of, surroundings
 from runner.integrations.lightning.task import NO_COMPILE, LightningTask
 from runner.tasks import Task
 
@@ -27,17 +28,17 @@ def connect(
     ranks: Ranks,
 ) -> None:
     """Set the module up for `task=lightning`; under another task, say what that leaves unused."""
-    datamodule = data and getattr(data.splits, "datamodule", None)
+    datamodule = data and datamodule_of(data.splits)
     if not isinstance(task, LightningTask):
         _check_other_task(model, datamodule, config, is_training=data is not None)
         return
     _refuse_settings(config, ranks)
-    around = surroundings(config)
+    around = surroundings(config.settings.trainer)
     if data is None:
         target = Builder(config).target("data", config.settings.data)
         has_hooks = isinstance(target, type) and not own_methods(target).isdisjoint(BATCH_HOOKS)
         is_unknown = not isinstance(target, type) and not target.__module__.startswith("runner.")
-        read = cache(lambda: getattr(read_data(config, {})[0], "datamodule", None))
+        read = cache(lambda: datamodule_of(read_data(config, {})[0]))
         around = replace(around, datamodule=read, changes_batches=has_hooks or is_unknown)
     else:
         batches = {name: loader.batches for name, loader in data.loaders.items()}

@@ -1,15 +1,15 @@
-"""A LightningDataModule's loaders as splits."""
+"""The data adapter that makes a LightningDataModule's loaders into splits."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader
 
 from runner.common.tensors import rng
 from runner.common.types import Data
+from runner.data.adapters import DataAdapter, TrainerOptions
 from runner.data.splits import Splits
 from runner.errors import DataError
 from runner.integrations.lightning.checks import warn_of_trainer_attributes
@@ -20,36 +20,43 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
 
 
-@dataclass(eq=False)
-class ModuleSplits(Splits):
-    datamodule: object = None
+class DataModuleAdapter(DataAdapter):
+    def matches(self, data: object) -> bool:
+        """A LightningModule may have loaders of its own, and then serves as a data module too."""
+        return is_datamodule(data) or is_module(data)
+
+    def prepare(self, data: LightningDataModule, trainer: TrainerOptions) -> None:
+        if "train_dataloader" not in own_methods(data):
+            raise DataError(f"`data` returned {type(data).__name__}, with no train_dataloader.")
+        warn_of_trainer_attributes(data)
+        data.trainer = DataTrainerStandIn(surroundings(trainer))
+        data.prepare_data()
+
+    def split(self, data: LightningDataModule, trainer: TrainerOptions, seed: int) -> Splits:
+        data.trainer = DataTrainerStandIn(surroundings(trainer))
+        own = own_methods(data)
+        found: dict[str, Data] = {}
+        for stage, splits in (("fit", ("train", "val")), ("test", ("test",))):
+            if wanted := [split for split in splits if f"{split}_dataloader" in own]:
+                # The same seed each time, so a `setup` that ignores the stage cuts the same rows.
+                with rng.fork_rng(seed):
+                    data.setup(stage=stage)
+                    found |= {s: _sets(s, getattr(data, f"{s}_dataloader")()) for s in wanted}
+        if found["train"] is None:
+            raise DataError(f"{type(data).__name__}.train_dataloader returned no data.")
+        return Splits(found["train"], found.get("val"), found.get("test"))
 
 
-def has_loaders(built: object) -> bool:
-    """A LightningModule may have loaders of its own, and then serves as a data module too."""
-    return is_datamodule(built) or is_module(built)
+def surroundings(trainer: TrainerOptions) -> Surroundings:
+    """The settings that Lightning's objects read from `self.trainer`."""
+    return Surroundings(
+        trainer.epochs, trainer.steps, trainer.accumulate, trainer.clip_norm, trainer.precision
+    )
 
 
-def prepare(datamodule: LightningDataModule, around: Surroundings) -> None:
-    if "train_dataloader" not in own_methods(datamodule):
-        raise DataError(f"`data` returned {type(datamodule).__name__}, with no train_dataloader.")
-    warn_of_trainer_attributes(datamodule)
-    datamodule.trainer = DataTrainerStandIn(around)
-    datamodule.prepare_data()
-
-
-def read_splits(datamodule: LightningDataModule, around: Surroundings, seed: int) -> ModuleSplits:
-    datamodule.trainer = DataTrainerStandIn(around)
-    own = own_methods(datamodule)
-    found: dict[str, Data] = {}
-    for stage, splits in (("fit", ("train", "val")), ("test", ("test",))):
-        if wanted := [split for split in splits if f"{split}_dataloader" in own]:
-            with rng.fork_rng(seed):  # A `setup` that ignores the stage cuts the same rows twice.
-                datamodule.setup(stage=stage)
-                found |= {s: _sets(s, getattr(datamodule, f"{s}_dataloader")()) for s in wanted}
-    if found["train"] is None:
-        raise DataError(f"{type(datamodule).__name__}.train_dataloader returned no data.")
-    return ModuleSplits(found["train"], found.get("val"), found.get("test"), datamodule=datamodule)
+def datamodule_of(splits: Splits) -> object:
+    """The data module that made these splits, or None."""
+    return splits.made_by if DataModuleAdapter().matches(splits.made_by) else None
 
 
 def _sets(split: str, loaders: Data) -> Data:
