@@ -1,3 +1,4 @@
+# @reads .npz
 # NumPy arrays x and y: a .npz file, or a folder of memory-mapped .npy files.
 _target_: runner.data.arrays.load_arrays
 path: ???

@@ -7,6 +7,7 @@ importing it, so a run loads only the plug-ins that it uses.
 import importlib.metadata
 import importlib.util
 import pkgutil
+import re
 import sys
 import tomllib
 from collections.abc import Iterator
@@ -77,6 +78,14 @@ def active(table: str) -> Iterator[object]:
             yield each.load()
 
 
+def may_apply(table: str) -> bool:
+    """Whether `active` could give anything, once the user's code has imported what it needs."""
+    return any(
+        not each.when_imported or any(map(importlib.util.find_spec, each.when_imported))
+        for each in extensions(table).values()
+    )
+
+
 def from_catalogue(module: str, name: str) -> object:
     """For a module's `__getattr__`: `runner.tasks.X` is the entry X of the table `[tasks]`."""
     if (found := extensions(module.rpartition(".")[2]).get(name)) is None:
@@ -94,6 +103,17 @@ def conf_folders() -> list[Path]:
 def conf_folder_of(file: Path) -> Path | None:
     """None for a config file of the user's own."""
     return next(filter(file.is_relative_to, conf_folders()), None)
+
+
+@cache
+def option_targets() -> dict[str, str]:
+    """Each `_target_` that an installed option names, with that option's group."""
+    return {
+        target: file.relative_to(folder).parts[0]
+        for folder in conf_folders()
+        for file in folder.rglob("*.yaml")
+        for target in re.findall(r"_target_: ([\w.]+)", file.read_text(encoding="utf-8"))
+    }
 
 
 @cache

@@ -1,14 +1,13 @@
 """From overrides and folders of YAML files to one config."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from hydra._internal.defaults_list import DefaultsList
 from hydra.core.override_parser import types as hydra_types
@@ -38,6 +37,8 @@ from runner.config.validate import SettingError, file_of
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
 
+TaskChooser = Callable[[object], str | None]
+"""An entry of `[task_choosers]`: from what `model._target_` names to an option of `task`."""
 _LISTS = ("evaluators", "loggers")
 _ORDER = (
     *("seed", "allow", "imports", "run", "model", "data", "split", "loader", "task"),
@@ -125,8 +126,8 @@ class Composer:
     def compose_parsed(self, overrides: Sequence[Override], words: Sequence[str]) -> Config:
         """As `compose`, for overrides that are parsed already. The run records `words`."""
         choosing, setting = self._partition(overrides)
-        if self._wants_lightning(choosing, setting):
-            choosing += parse_overrides(["task=lightning"])
+        if task := self._task_of_model(choosing, setting):
+            choosing += parse_overrides([f"task={task}"])
         merged = self._from_files(choosing)
         try:
             if not merged.refused:
@@ -136,25 +137,30 @@ class Composer:
             first = str(error)
         raise self._all_problems(choosing, setting) or ConfigError(first)
 
-    def _wants_lightning(self, choosing: list[Override], setting: list[Override]) -> bool:
-        """Whether the model is a LightningModule, and the task only what the data has brought."""
+    def _task_of_model(self, choosing: list[Override], setting: list[Override]) -> str | None:
+        """The task option that a plug-in chooses for the user's own model, if the user chose none.
+
+        A model that an installed option names is not imported: that option can choose its task.
+        """
         merged = self._from_files(choosing)
         typed = {override.key: override.value for override in setting}
-        target = typed.get("model._target_", lookup(merged.config.tree, "model._target_"))
+        own_keys = {*typed, *merged.config.origins}
         if (
             not self._keeps_arguments
             or merged.has_chosen_task
-            or not {"task", "task._target_"}.isdisjoint([*typed, *merged.config.origins])
-            or str(target).startswith(("runner.", "torch."))
-            or not any(map(find_spec, ("lightning", "pytorch_lightning")))
+            or {"task", "task._target_"} & own_keys
+            or "model._target_" not in own_keys
+            or not plugins.may_apply("task_choosers")
         ):
-            return False
-        from runner.integrations.lightning.classes import trains_itself
-
+            return None
         make_importable()
-        with suppress(Exception):  # Building the model reports it, with its key and its file.
-            return trains_itself(locate(target, "model._target_"))
-        return False
+        target = typed.get("model._target_", lookup(merged.config.tree, "model._target_"))
+        try:
+            model = locate(target, "model._target_")
+        except Exception:  # Building the model reports it, with its key and its file.
+            return None
+        choosers = cast(Iterator[TaskChooser], plugins.active("task_choosers"))
+        return next(filter(None, (choose(model) for choose in choosers)), None)
 
     def _all_problems(
         self, choosing: list[Override], setting: list[Override]
@@ -407,9 +413,7 @@ class Composer:
         options = self.sources.options(group)
         message = f"The group '{group}' has no option '{name}'. {did_you_mean(name, options)}"
         if group == "data" and Path(name).exists():
-            reader = {".npz": "arrays", ".txt": "text", "": "images"}.get(
-                Path(name).suffix, "table"
-            )
+            reader = self.sources.reader_for(Path(name)) or "READER"
             path = as_pasted("data.path", name)
             message = f"data= names a reader. To read that, write: data={reader} {path}"
         elif "." in name and group in schema.OBJECTS:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from inspect import Parameter
 
+from runner.common import plugins
 from runner.common.trees import (
     ABSENT,
     KeyPath,
@@ -171,8 +172,8 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
         raise ConfigError(f"There is no key '{key}'. {advice}")
     retargeted = any(o.key == dotted((*path[:depth], "_target_")) for o in overrides)
     is_object = "_target_" in parent and not retargeted
-    is_bundled = str(parent.get("_target_")).startswith("runner.data.bundled.")
-    if is_object and key in ("data.path", "data.target") and is_bundled:
+    names_files = is_object and key in ("data.path", "data.target") and "path" not in parent
+    if names_files and parent["_target_"] in plugins.option_targets():
         raise ConfigError(
             f"{key} is for your own files, but the data is a bundled example. Say what kind of "
             "files they are: add data=table for a CSV, or data=images, data=arrays or data=text."

@@ -1,13 +1,10 @@
 """Refusing a config that is nested too deeply, or that a few lines make enormous."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 from typing import NoReturn
 
 import yaml
-from omegaconf import Container, OmegaConf, ValueNode
 
 from runner.common.files.yaml_files import check_size
 from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, dotted
@@ -17,7 +14,6 @@ MOST_INCLUSIONS = 1_000
 """How often defaults lists may name a file, all together."""
 _MOST_LOOKUPS, _LOOKUPS_FOR_EACH = 2_000, 10
 _QUOTED = re.compile(r"""(?<![^\[{(,:=\s])("(\\.|[^"\\])*+"|'(\\.|[^'\\])*+')|\\.""")
-_RESOLVING = ("_resolve_node_interpolation", "_evaluate_custom_resolver")
 
 
 def check_brackets(key: str, text: str) -> None:
@@ -78,49 +74,23 @@ class Copies:
 
 
 class Lookups(Copies):
-    """OmegaConf resolves a `${...}` anew wherever it is used, so each line can double the work."""
+    """Bounds the work of resolving one config.
+
+    OmegaConf resolves a `${...}` anew wherever it is used, so each line can double the work.
+    """
 
     def __init__(self, expressions: int) -> None:
         super().__init__("The config's ${...}")
         self._left = self._most = _MOST_LOOKUPS + _LOOKUPS_FOR_EACH * expressions
 
-    @contextmanager
-    def counted(self, key: str) -> Iterator[None]:
-        """While `key` is resolved. Only then is it known what a computed name refers to."""
-        plain = {name: getattr(Container, name) for name in _RESOLVING}
-        for name, method in plain.items():
-            setattr(Container, name, self._counting(method, key))
+    def spend(self, lookups: int, key: str) -> None:
+        self._left -= lookups
+        if self._left < 0:
+            self.refuse(f"take more than {self._most:,} look-ups", key)
+
+    def check_yaml(self, text: str, key: str) -> None:
         try:
-            yield
-        finally:
-            for name, method in plain.items():
-                setattr(Container, name, method)
-            if self.refusal is not None:  # OmegaConf wraps errors, and oc.select hides some.
-                raise self.refusal from None
-
-    def _counting(self, method: Callable[..., object], key: str) -> Callable[..., object]:
-        def counting(*arguments: object, **named: object) -> object:
-            self._left -= 1
-            if self._left < 0:
-                self.refuse(f"take more than {self._most:,} look-ups", key)
-            if named.get("inter_type") == "oc.create":
-                self._check_yaml(named.get("inter_args"), key)
-            found = method(*arguments, **named)
-            self.add(_content(found), key)
-            return found
-
-        return counting
-
-    def _check_yaml(self, arguments: object, key: str) -> None:
-        if isinstance(arguments, tuple) and arguments and isinstance(arguments[0], str):
-            try:
-                check_size(arguments[0])
-            except yaml.MarkedYAMLError as error:
-                self.refusal = ConfigError(f"In the YAML text of {key}, {error.problem}.")
-                raise self.refusal from None
-
-
-def _content(found: object) -> object:
-    if isinstance(found, Container):
-        return OmegaConf.to_container(found)
-    return found._value() if isinstance(found, ValueNode) else found
+            check_size(text)
+        except yaml.MarkedYAMLError as error:
+            self.refusal = ConfigError(f"In the YAML text of {key}, {error.problem}.")
+            raise self.refusal from None

@@ -11,14 +11,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
-from functools import cached_property, reduce
-from operator import getitem
+from functools import cached_property
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.common import findings, trees
+from runner.common import findings, plugins, trees
 from runner.common.files.atomic import local_path
 from runner.common.secrets import hide, is_secret
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
@@ -168,12 +166,12 @@ class Config:
         refuse_secrets({key: file_of(key, self.origins) for key in keys}, settings.allow)
 
     def _refuse_addresses(self, values: Tree) -> None:
-        """Only where runner opens the path itself: the user's own reader may take addresses."""
+        """Installed options take local paths. The user's own reader or logger may take more."""
         for path, value in leaves(values, in_lists=True):
             if isinstance(value, str) and ":/" in value and _PATH.fullmatch(key := _key_of(path)):
-                target = lookup(values, (*key.split(".")[:-1], "_target_"), "runner.")
+                target = lookup(values, (*key.split(".")[:-1], "_target_"), None)
                 try:
-                    if str(target).startswith("runner."):
+                    if target is None or target in plugins.option_targets():
                         local_path(value, key)
                 except UserError as error:
                     raise SettingError(key, hide(str(error), self.environment)) from None
@@ -259,7 +257,7 @@ class Config:
         if plain := _ONLY_A_REFERENCE.fullmatch(self.expressions[path]):
             value = lookup(self.tree, plain[1])
             if value is not ABSENT and "${" not in str(value):
-                self._lookups.add(value, dotted(path))
+                self._interpolator.lookups.add(value, dotted(path))
                 return copy.deepcopy(value)
         try:
             return self._evaluate(path)
@@ -278,17 +276,12 @@ class Config:
     def _evaluate(self, path: KeyPath, constants_only: bool = False) -> object:
         folder = self.folder or Path("runs", "new").absolute()
         unstored = set(map(dotted, self._unstored))
-        resolving = resolvers.Resolving(self.calls, unstored, str(folder), constants_only)
-        with resolving.active(), self._lookups.counted(dotted(path)):
-            return resolvers.plain(reduce(getitem, path, self._omegaconf))
+        calls = resolvers.RememberedCalls(self.calls, unstored, str(folder), constants_only)
+        return self._interpolator.resolve(path, calls)
 
     @cached_property
-    def _lookups(self) -> limits.Lookups:
-        return limits.Lookups(len(self.expressions))
-
-    @cached_property
-    def _omegaconf(self) -> DictConfig:
-        return OmegaConf.create(self.tree)
+    def _interpolator(self) -> resolvers.Interpolator:
+        return resolvers.Interpolator(self.tree)
 
     def _explain(self, path: KeyPath, error: Exception) -> ConfigError:
         reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')

@@ -1,26 +1,33 @@
-"""Calls of users' own resolvers, each made once and then remembered.
+"""Resolving `${...}` with OmegaConf: within limits, and with each call of a resolver remembered.
 
 A config is resolved many times: once the data is read, in every rank, and on resume. A random name
 must come out the same each time, while `${mul:${optimizer.lr},2}` must follow an override. So a
-call is remembered by its key, its resolver and its arguments.
+call of a user's resolver is remembered by its key, its resolver and its arguments.
 """
 
 import ast
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial, reduce
+from operator import getitem
 from pathlib import PurePath
 
-from omegaconf import Container, Node, OmegaConf
+from omegaconf import Container, DictConfig, Node, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
+from runner.common.trees import KeyPath, Tree, assign, copy_tree, dotted, leaves
+from runner.config.limits import Lookups
 from runner.errors import closest
 
 Calls = dict[str, str]
 """The value of each call, as a Python literal."""
+Resolver = Callable[..., object]
+"""As OmegaConf calls it: with the root, the parent, the node, the arguments and their texts."""
+_COUNTED = "runner.counted"
+_LONG_TEXT = 1_000
 _CALL = re.compile(r"(?<!\\)\$\{\s*([\w.-]+)\s*:")
 _REGISTRY = threading.RLock()
 
@@ -52,9 +59,85 @@ def plain(value: object) -> object:
     return value.item() if is_number and hasattr(value, "item") else value
 
 
+class Interpolator:
+    """Resolves the values of one tree.
+
+    In the tree that OmegaConf gets, each expression and each long text stands behind a resolver
+    of ours. So every use is counted, also one through a computed name.
+    """
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._counted = [
+            (path, value)
+            for path, value in leaves(tree, in_lists=True)
+            if isinstance(value, str) and ("${" in value or len(value) > _LONG_TEXT)
+        ]
+        self.lookups = Lookups(len(self._counted))
+
+    @cached_property
+    def _root(self) -> DictConfig:
+        tree = copy_tree(self._tree)
+        for number, (path, _) in enumerate(self._counted):
+            assign(tree, path, f"${{{_COUNTED}:{number}}}")
+        return OmegaConf.create(tree)
+
+    def resolve(self, path: KeyPath, calls: "RememberedCalls | None" = None) -> object:
+        key = dotted(path)
+        with _REGISTRY:
+            create = partial(self._create, key, BaseContainer._resolvers["oc.create"])
+            ours = {_COUNTED: partial(self._count, key), "oc.create": create}
+            with _registered(ours | (calls.resolvers() if calls else {})):
+                try:
+                    return plain(reduce(getitem, path, self._root))
+                finally:
+                    if self.lookups.refusal:  # OmegaConf wraps errors, and oc.select hides some.
+                        raise self.lookups.refusal from None
+
+    def _count(
+        self,
+        key: str,
+        _root: Container,
+        parent: MutableMapping[str | int, object],
+        _node: Node,
+        arguments: tuple[int],
+        _texts: tuple[str],
+    ) -> object:
+        (*_, name), text = self._counted[arguments[0]]
+        self.lookups.spend(text.count("${"), key)
+        parent[name] = text  # In its own place, for relative references.
+        try:
+            value = parent[name]
+        finally:
+            parent[name] = f"${{{_COUNTED}:{arguments[0]}}}"
+        is_section = isinstance(value, Container)
+        self.lookups.add(OmegaConf.to_container(value) if is_section else value, key)
+        return value
+
+    def _create(self, key: str, create: Resolver, *call: tuple[object, ...]) -> object:
+        """oc.create parses YAML, whose aliases may multiply."""
+        if call[3] and isinstance(text := call[3][0], str):
+            self.lookups.check_yaml(text, key)
+        return create(*call)
+
+
+@contextmanager
+def _registered(resolvers: Mapping[str, Resolver]) -> Iterator[None]:
+    """OmegaConf has one registry for the process, so ours stand in it only for a moment."""
+    registry = BaseContainer._resolvers
+    before = dict(registry)
+    registry.update(resolvers)
+    try:
+        yield
+    finally:
+        for name in resolvers:
+            del registry[name]
+        registry.update(before)
+
+
 @dataclass
-class Resolving:
-    """How resolvers are called for one config.
+class RememberedCalls:
+    """How the user's resolvers are called for one config.
 
     Args:
         calls: What is remembered. New calls are added to it.
@@ -68,28 +151,21 @@ class Resolving:
     output_dir: str
     constants_only: bool = False
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """OmegaConf has one registry for the process, so ours stand in it only for a moment."""
+    def resolvers(self) -> dict[str, Resolver]:
         registry = BaseContainer._resolvers
-        with _REGISTRY:
-            before = dict(registry)
-            # A remembered call needs no resolver, which only the user's script may have registered.
-            names = {*before, *(call.partition("(")[0] for call in self.calls if "(" in call)}
-            ours = [name for name in names if not _is_built_in(name)]
-            registry.update({name: partial(self._call, name, before.get(name)) for name in ours})
-            registry["hydra"] = lambda *_: self.output_dir
-            try:
-                yield
-            finally:
-                for name in (*ours, "hydra"):
-                    del registry[name]
-                registry.update(before)
+        # A remembered call needs no resolver, which only the user's script may have registered.
+        names = {*registry, *(call.partition("(")[0] for call in self.calls if "(" in call)}
+        own: dict[str, Resolver] = {
+            name: partial(self._call, name, registry.get(name))
+            for name in names
+            if not _is_built_in(name)
+        }
+        return own | {"hydra": lambda *_: self.output_dir}
 
     def _call(
         self,
         name: str,
-        resolver: Callable[..., object] | None,
+        resolver: Resolver | None,
         root: Container,
         parent: Container,
         node: Node,
@@ -113,7 +189,7 @@ class Resolving:
         return value
 
 
-def _reads_config(resolver: Callable[..., object] | None) -> bool:
+def _reads_config(resolver: Resolver | None) -> bool:
     """With `_root_` or `_parent_`, its arguments don't tell whether its value still holds."""
     code, cells = getattr(resolver, "__code__", None), getattr(resolver, "__closure__", None)
     flags = zip(code.co_freevars, cells, strict=True) if code and cells else ()

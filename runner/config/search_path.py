@@ -5,14 +5,12 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.common import plugins
 from runner.common.trees import Tree
 from runner.config.imports import make_importable
-from runner.config.limits import Lookups
-from runner.config.resolvers import plain
+from runner.config.resolvers import Interpolator
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, RunnerWarning
 
@@ -41,8 +39,7 @@ def searchpath_folders(searchpath: object, primary: Tree) -> list[Path]:
     names = as_list(searchpath or [])
     if "${" in str(names):
         try:
-            with Lookups(len(names)).counted("hydra.searchpath"):
-                names = as_list(plain(OmegaConf.create(primary | {"hydra": names})["hydra"]))
+            names = as_list(Interpolator(primary | {"hydra": names}).resolve(("hydra",)))
         except (OmegaConfBaseException, RecursionError) as error:
             reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
             raise ConfigError(f"hydra.searchpath can't be resolved: {reason}.") from None

@@ -28,6 +28,7 @@ _LOADS_FOR_EACH = 2
 """Hydra loads a file once for its package, and once for its defaults list."""
 _SUFFIXES = (".yaml", ".yml")
 _ENTRY = re.compile(r"((?:(?:override|optional) +)*)(/?)([^@]+)(?:@(.*))?")
+_READS = re.compile(r"(?m)^#\s*@reads\s+(.+)")
 _PACKAGE = re.compile(r"(?m)^\s*#\s*@package\s+(\S+)")
 
 
@@ -198,6 +199,16 @@ class Sources(ConfigRepository):
             found[name.removeprefix(f"{group}/")] = self._find(name) or name
         return dict(sorted(found.items()))
 
+    def reader_for(self, path: Path) -> str | None:
+        """The option of `data` whose `# @reads` line has the suffix: `/` for a folder, or `*`."""
+        by_suffix = {
+            suffix: name
+            for name, file in self.options("data").items()
+            if isinstance(file, Path) and (line := _READS.search(read_text(file)))
+            for suffix in line[1].split()
+        }
+        return by_suffix.get("/" if path.is_dir() else path.suffix.lower(), by_suffix.get("*"))
+
     def groups(self) -> list[str]:
         own = {path.name for folder in self.folders for path in folder.iterdir() if path.is_dir()}
         own |= {name.partition("/")[0] for name in self._stored if "/" in name}
@@ -216,7 +227,7 @@ def describe(path: Path | str) -> str:
     if isinstance(path, str):
         return structured.describe(structured.entries()[path])
     for line in read_text(path).splitlines():
-        if line.startswith("#") and not _PACKAGE.match(line):
+        if line.startswith("#") and not line.lstrip("# ").startswith("@"):
             return line.lstrip("# ")
         if line.startswith("_target_:"):
             return line.partition(":")[2].strip()

@@ -9,7 +9,6 @@ from typing import cast
 
 import yaml
 
-from runner.common import plugins
 from runner.common.files.encodings import detect_encoding
 from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, Tree
 from runner.errors import ConfigError
@@ -66,8 +65,8 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
-    # Our own files are known to be UTF-8, which saves most commands the import of chardet.
-    encoding = "utf-8" if plugins.conf_folder_of(path) else detect_encoding(io.BytesIO(raw))
+    # Most configs are ASCII, and chardet takes 80 ms to start.
+    encoding = "ascii" if raw.isascii() and 0 not in raw else detect_encoding(io.BytesIO(raw))
     text = raw.decode(encoding, errors="replace")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
     # Text pasted from a web page is often indented with no-break spaces.

@@ -44,3 +44,7 @@ def own_methods(value: object) -> set[str]:
 
 def trains_itself(value: object) -> bool:
     return is_module(value) and "training_step" in own_methods(value)
+
+
+def choose_task(model: object) -> str | None:
+    return "lightning" if trains_itself(model) else None

@@ -1,4 +1,5 @@
 # @package _global_
+# @reads .conll
 # Sentences with a word and its tag on each line, for model=hf. Needs data.path.
 defaults:
   - /task: tagging

@@ -1,4 +1,5 @@
 # @package _global_
+# @reads .txt
 # The characters of a text file, for a model that predicts the next one.
 defaults:
   - /task: language

@@ -1,3 +1,4 @@
+# @reads *
 # Your own table: CSV, TSV, Parquet, JSON Lines or xlsx. Needs data.path and data.target.
 _target_: runner.domains.tables.reader.load_table
 path: ???

@@ -1,3 +1,4 @@
+# @reads /
 # Images in class folders, with or without train, val and test folders above them.
 _target_: runner.domains.vision.images.load_images
 path: ???
