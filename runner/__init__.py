@@ -7,13 +7,12 @@ from runner.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from runner.api import evaluate, explain, export, load, predict, rerun, resume, train
+    from runner.common.counter import Counter
     from runner.common.findings import allow
-    from runner.engine.counter import Counter
-    from runner.engine.hook import Hook, Stage
+    from runner.engine.hook import Hook, Schedule, Stage
     from runner.engine.monitor import Monitor
-    from runner.engine.optimizers import ScheduledOptimizer
-    from runner.engine.schedule import Schedule
     from runner.engine.trainer import Trainer
+    from runner.optim.scheduled import ScheduledOptimizer
     from runner.store.records import Result
     from runner.tasks import BatchResult, Task
 
@@ -42,12 +41,12 @@ __all__ = [
 # Loaded on first use, so that the command starts without torch.
 _HOMES = {
     "BatchResult": "tasks",
-    "Counter": "engine.counter",
+    "Counter": "common.counter",
     "Hook": "engine.hook",
     "Monitor": "engine.monitor",
     "Result": "store.records",
-    "Schedule": "engine.schedule",
-    "ScheduledOptimizer": "engine.optimizers",
+    "Schedule": "engine.hook",
+    "ScheduledOptimizer": "optim.scheduled",
     "Stage": "engine.hook",
     "Task": "tasks",
     "Trainer": "engine.trainer",

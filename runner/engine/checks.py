@@ -9,16 +9,16 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from runner.common import findings
+from runner.common.counter import Counter
 from runner.common.types import Data
 from runner.distributed.ranks import Ranks
-from runner.engine.counter import Counter
 from runner.engine.hook import Hook
-from runner.engine.optimizers import ScheduledOptimizer
-from runner.engine.task_state import task_parameters
 from runner.errors import ConfigError, closest, did_you_mean
 from runner.loading.base import Batching, Loader
 from runner.loading.blank import BlankLoader
+from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import Task
+from runner.tasks.inspection import has_fit_step, task_parameters
 
 _SCHEDULE_SLACK = 0.2
 _OTHER_NAMES = dict.fromkeys(("training_step", "train_step", "train_batch"), "fit_batch")
@@ -82,7 +82,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 def check_coverage(model: nn.Module, task: Task, optimizers: Iterable[ScheduledOptimizer]) -> None:
     held = [weight for each in optimizers for weight in set(each.parameters())]
-    if len(held) > len(set(held)) and not task.has_fit_step():
+    if len(held) > len(set(held)) and not has_fit_step(task):
         raise ConfigError("Two optimizers hold the same parameter, and would both update it.")
     if set(held).isdisjoint([*model.parameters(), *task_parameters(task, model).values()]):
         raise ConfigError(

@@ -13,11 +13,11 @@ from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Phase
 from runner.engine.meter import Number
-from runner.engine.task_state import task_parameters
 from runner.loading.base import MicroBatch
 from runner.tasks import BatchResult, Task, as_result
+from runner.tasks.base import LossOf
+from runner.tasks.inspection import task_parameters
 
-LossOf = Callable[[Batch], BatchResult | Tensor]
 Observer = Callable[[BatchResult, int], None]
 """Gets each batch's result and its rows."""
 _NOMINAL_ROWS = 32

@@ -7,14 +7,80 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
+import torch
+from torch import Tensor, nn
+
 from runner.common.signatures import signature
 from runner.common.types import StateDict
-from runner.engine.default_hooks import Evaluate, Log
-from runner.engine.hook import Event, Hook, Stage
+from runner.engine.hook import Event, Hook, Schedule, Stage
 from runner.errors import ConfigError, closest
+from runner.optim.scheduled import DEFAULT
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
+
+
+class Evaluate(Hook):
+    """Scores the validation data.
+
+    Args:
+        schedule: By default, after every epoch.
+        batches: Score only this many batches of each validation set.
+    """
+
+    schedule = Schedule(1, "epoch")
+    stage = Stage.EVALUATE
+    due_at_end = True
+    batches: int | None = None
+
+    def __init__(self, schedule: Schedule | None = None, batches: int | None = None) -> None:
+        super().__init__(schedule)
+        self.batches = batches
+
+    def on_due(self, trainer: Trainer) -> None:
+        trainer.validate(self.batches)
+
+
+class Log(Hook):
+    """Records the mean training loss since its last record, and the learning rates.
+
+    Args:
+        schedule: By default, every 50 steps.
+        grad_norm: Also record the norm of the latest gradient, before clipping.
+    """
+
+    schedule = Schedule(50, "step")
+    due_at_end = True
+    _norms: dict[str, Tensor] | None = None
+
+    def __init__(self, schedule: Schedule | None = None, grad_norm: bool = False) -> None:
+        super().__init__(schedule)
+        self._norms = {} if grad_norm else None
+
+    def handles(self, event: Event) -> bool:
+        is_idle = self._norms is None and type(self).on_before_update is Log.on_before_update
+        return super().handles(event) and not (event == "on_before_update" and is_idle)
+
+    def on_before_update(self, trainer: Trainer, name: str) -> None:
+        if self._norms is not None:
+            grads = [param.grad for param in trainer.step.optimizers[name].parameters()]
+            norm = nn.utils.get_total_norm([grad.to_dense() for grad in grads if grad is not None])
+            self._norms[name] = trainer.ranks.full_tensor(norm).float()
+
+    def on_due(self, trainer: Trainer) -> None:
+        trainer.record(trainer.step.take_metrics())
+        if self._norms:
+            whole = torch.stack([norm.cpu() for norm in self._norms.values()]).norm()
+            parts = {f"grad_norm/{name}": n for name, n in self._norms.items() if name != DEFAULT}
+            trainer.record({"grad_norm": whole} | parts)
+
+    def state_dict(self) -> StateDict:
+        return dict(self._norms or {})
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if self._norms is not None:
+            self._norms = dict(state)
+
 
 EVENTS: tuple[Event, ...] = get_args(Event)
 
@@ -23,10 +89,11 @@ class HookSet(dict[str, Hook]):
     """The hooks given, with `evaluate` and `log` added unless those names are taken or None."""
 
     def __init__(
-        self, hooks: Iterable[Hook] | Mapping[str, Hook | None], of_task: Iterable[Hook] = ()
+        self, hooks: Iterable[Hook] | Mapping[str, Hook | None], of_task: Iterable[object] = ()
     ) -> None:
         hooks = [hooks] if isinstance(hooks, Hook) else hooks
-        named = dict(hooks) if isinstance(hooks, Mapping) else _by_class_name(hooks)
+        named: dict[str, object]
+        named = {**hooks} if isinstance(hooks, Mapping) else _by_class_name(hooks)
         named |= {f"task.{name}": hook for name, hook in _by_class_name(of_task).items()}
         for name, default in (("evaluate", Evaluate), ("log", Log)):
             if not any(isinstance(hook, default) for hook in named.values()):
@@ -96,8 +163,8 @@ class HookSet(dict[str, Hook]):
             self[name].load_state_dict(state[name])
 
 
-def _by_class_name(hooks: Iterable[Hook]) -> dict[str, Hook | None]:
-    named: dict[str, Hook | None] = {}
+def _by_class_name(hooks: Iterable[object]) -> dict[str, object]:
+    named: dict[str, object] = {}
     for hook in hooks:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(hook).__name__).lower()
         named[f"{name}_{len(named)}" if name in named else name] = hook

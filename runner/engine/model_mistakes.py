@@ -20,17 +20,25 @@ from runner.common.tensors.rng import fork_rng
 from runner.common.tensors.torch_compat import Args, Kwargs, uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.engine.evaluation import evaluating
-from runner.engine.task_state import keeping_attributes, summarise_state, task_parameters
-from runner.engine.trial import try_batch
+from runner.engine.task_state import summarise_state
+from runner.engine.trial import keeping_attributes, try_batch
 from runner.errors import DataError
 from runner.graph import untouched
 from runner.graph.operators import operator_name, tensors_in
 from runner.loading import Loader
 from runner.loading.indexed import ArrayLoader
 from runner.loading.ready_made import BatchLoader
-from runner.tasks import CTC, Binary, Classification, MultiLabel, Regression, Task, as_result
+from runner.tasks import Regression, Task, as_result
 from runner.tasks.base import held_by
 from runner.tasks.batches import first_rows, main_output, unpack
+from runner.tasks.inspection import (
+    deferred_checks,
+    evaluates_by_fit_batch,
+    has_fit_step,
+    has_own_batch_code,
+    takes_logits,
+    task_parameters,
+)
 
 _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
@@ -40,7 +48,6 @@ _SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
 _CASTS, _ID_TYPES = ("long", "int", "to", "type"), (torch.int64, torch.int32)
 _LOGIT_LOSSES = ("cross_entropy", "binary_cross_entropy_with_logits")
 _LOGS = ("log", "log_softmax", "logsigmoid", "logsumexp")
-_BATCH_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process")
 
 
 class _Scan(NamedTuple):
@@ -186,9 +193,9 @@ class ModelTrial:
         self._check_logits(seen)
         self._check_range(seen)
         self._check_registered(seen)
-        if has_own_batch_code(self._task) and not self._task.has_fit_step():
+        if has_own_batch_code(self._task) and not has_fit_step(self._task):
             self._check_teacher()
-        if evaluates and self._task.evaluates_by_fit_batch():
+        if evaluates and evaluates_by_fit_batch(self._task):
             self._check_evaluation()
         if self._has_rows and (problem := self._rows_mixed(seen)):
             findings.fail("mixed_rows", problem)
@@ -215,7 +222,7 @@ class ModelTrial:
             try:
                 yield
             finally:
-                self._task.deferred_checks.take()
+                deferred_checks(self._task).take()
 
     def _run(self, batch: Batch, training: bool = False) -> _Pass | None:
         model, task = self._model, self._task
@@ -230,7 +237,7 @@ class ModelTrial:
                     stack.enter_context(evaluating(model, gradients=True))
                 with autocast(self._precision, self._device), seen:
                     task.fit_batch(model, batch) if training else try_batch(task, model, batch)
-                task.deferred_checks.raise_failed()
+                deferred_checks(task).raise_failed()
             except Exception:
                 if seen.output is None:  # Past the model's call, the pass has shown enough.
                     return None
@@ -241,7 +248,7 @@ class ModelTrial:
 
     def _check_logits(self, seen: _Pass) -> None:
         last, output = seen.squashed_for_loss, seen.output
-        if output is not None and _takes_logits(self._task) and _are_probabilities(output):
+        if output is not None and takes_logits(self._task) and _are_probabilities(output):
             last = seen.ends_in or ("softmax" if _sums_to_one(output) else last)
         if last:
             findings.fail(
@@ -273,7 +280,7 @@ class ModelTrial:
 
     def _check_registered(self, seen: _Pass) -> None:
         hidden, strays = dict(_hidden_parameters(uncompiled(self._model))), seen.strays
-        if hidden and hidden.keys().isdisjoint(strays) and not self._task.has_fit_step():
+        if hidden and hidden.keys().isdisjoint(strays) and not has_fit_step(self._task):
             strays = (self._run(self._batch, training=True) or seen).strays | strays
         if path := next((hidden[each] for each in strays if each in hidden), None):
             findings.fail(
@@ -365,7 +372,7 @@ class ModelTrial:
     def _rows_mixed(self, seen: _Pass) -> str | None:
         rows = len(next(tensors_in(self._batch)))
         # With a task's own loss, a softmax over the batch may be its in-batch negatives.
-        is_by_row = not (has_own_batch_code(self._task) or self._task.has_fit_step())
+        is_by_row = not (has_own_batch_code(self._task) or has_fit_step(self._task))
         suspects = [
             (number, scan)
             for number, scan in enumerate(seen.scans)
@@ -432,22 +439,6 @@ def _sums_to_one(values: Tensor) -> bool:
         size > 1 and bool(((values.sum(axis, dtype=torch.float32) - 1).abs() < rounding).all())
         for axis, size in enumerate(values.shape)
         if axis
-    )
-
-
-def has_own_batch_code(task: Task) -> bool:
-    """Whether the user's code calls the model. If not, each row's output is for its own target."""
-    methods = (getattr(type(task), name) for name in _BATCH_METHODS)
-    return not all(method.__module__.startswith("runner.tasks.") for method in methods)
-
-
-def _takes_logits(task: Task) -> bool:
-    """A subclass with its own way to the loss or the metrics may take any output."""
-    methods = (*_BATCH_METHODS, "compare", "scores")
-    return any(
-        isinstance(task, kind)
-        and all(getattr(type(task), name) is getattr(kind, name) for name in methods)
-        for kind in (Classification, Binary, MultiLabel, CTC)
     )
 
 

@@ -12,12 +12,12 @@ from runner.common.status import Status
 from runner.common.tensors import rng
 from runner.common.tensors.devices import map_tensors
 from runner.common.types import StateDict
-from runner.engine.optimizers import DEFAULT
 from runner.errors import ConfigError
+from runner.optim.scheduled import DEFAULT
 
 if TYPE_CHECKING:
+    from runner.common.counter import CounterState
     from runner.common.trees import Tree
-    from runner.engine.counter import CounterState
     from runner.engine.meter import MeterState
     from runner.engine.modes import Flags
     from runner.engine.monitor import MonitorState

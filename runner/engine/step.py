@@ -14,24 +14,25 @@ from runner.common.tensors.devices import PRECISIONS
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine import checks
-from runner.engine.closures import Closure
 from runner.engine.compiled.step import CompiledState, CompiledStep, warn_of_eager
-from runner.engine.gradients import FIRST_SCALE, Gradients, LossOf
+from runner.engine.evaluation import Scores
+from runner.engine.gradients import FIRST_SCALE, Gradients
 from runner.engine.hook import Phase
-from runner.engine.lr_schedule import Unit
 from runner.engine.meter import Meter, Number
-from runner.engine.optimizers import (
+from runner.errors import ConfigError, did_you_mean
+from runner.loading.base import MicroBatch
+from runner.optim.scheduled import (
     DEFAULT,
+    Closure,
     LateParameters,
     OptimizerState,
     ScheduledOptimizer,
     checked_clip_norm,
 )
-from runner.engine.scores import Scores
-from runner.engine.task_state import task_parameters
-from runner.errors import ConfigError, did_you_mean
-from runner.loading.base import MicroBatch
+from runner.optim.schedulers import Unit
 from runner.tasks import BatchResult, Task
+from runner.tasks.base import LossOf
+from runner.tasks.inspection import deferred_checks, has_fit_step, task_parameters
 
 _HOPELESS_SCALE = 2.0**-24
 
@@ -79,7 +80,7 @@ class TrainStep:
             raise ConfigError(f"precision must be fp32, bf16 or fp16, not '{precision}'.")
         self.model, self.task, self.optimizers, self.scores = model, task, dict(optimizers), scores
         self.clip_norm, self.precision, self.ranks = checked_clip_norm(clip_norm), precision, ranks
-        self._has_fit_step = task.has_fit_step()
+        self._has_fit_step = has_fit_step(task)
         if self._has_fit_step and ranks.sharded:
             raise ConfigError(
                 f"{type(task).__name__}.fit_step can't be used with trainer.strategy=fsdp. Use ddp."
@@ -93,7 +94,7 @@ class TrainStep:
             model, {} if ranks.sharded else self.of_task, optimizers.values()
         )
         self.gradients = Gradients(model, task, precision, device, ranks, overlap, after_phase)
-        self.meter = Meter(ranks, task.deferred_checks)
+        self.meter = Meter(ranks, deferred_checks(task))
         self.micro_batches: list[MicroBatch] = []
         """The step in progress: this process's share of each batch, and its rows."""
         self.loss: tuple[Number, Number] = (math.nan, 0)
@@ -347,7 +348,7 @@ class TrainStep:
                 for each in names:
                     optimizer.join(number, each, weights[each])
             self.late.is_on = "joined" in saved
-            optimizer.load_state_dict(saved, self.ranks)
+            optimizer.load_state_dict(saved, self.ranks.shard_like)
         self.late.refresh()
         if self.gradients.scaler is not None and "scaler" in state:
             self.gradients.scaler.load_state_dict(state["scaler"])

@@ -1,20 +1,17 @@
 """What a task holds that its own `state_dict` leaves out, so that a resume is exact anyway."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from runner.common.tensors.attributes import generator_state, is_plain, set_generator_state
 from runner.common.tensors.devices import map_tensors
 from runner.common.types import StateDict
-from runner.graph.snapshot import Snapshot
 from runner.tasks import Task
-from runner.tasks.base import held_by
+from runner.tasks.base import held_by, stateful_parts
 
 _LARGEST_COPY = 2**20
 
@@ -50,7 +47,7 @@ class HeldByTask:
             for name, value in self._plain().items()
             if name not in saved_by_task and self._initial.get(name, ...) != _summary(value)
         }
-        parts = self._task.stateful_parts().items()
+        parts = stateful_parts(self._task).items()
         held = vars(self._task).items()
         return {
             "parts": {name: part.state_dict() for name, part in parts if name not in saved_by_task},
@@ -61,7 +58,7 @@ class HeldByTask:
         }
 
     def load_state_dict(self, state: HeldState) -> None:
-        for name, part in self._task.stateful_parts().items():
+        for name, part in stateful_parts(self._task).items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])
         for name, value in state["attributes"].items():
@@ -78,54 +75,12 @@ class HeldByTask:
             set_generator_state(getattr(self._task, name, None), saved)
 
 
-def task_parameters(task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
-    """The task's own, named like `task.loss.scale`.
-
-    Not those of a module in evaluation mode, such as a teacher, nor those that the task updates
-    with an optimizer that it holds.
-    """
-    held = {name: value for name, value in held_by(task).items() if name != "val_model"}
-    taken: set[Tensor] = set(model.parameters())
-    for optimizer in (part for part in held.values() if isinstance(part, Optimizer)):
-        taken.update(weight for group in optimizer.param_groups for weight in group["params"])
-    found: dict[nn.Parameter, str] = {}
-    for key, part in held.items():
-        if isinstance(part, nn.Parameter):
-            found.setdefault(part, key)
-        for path, module in part.named_modules(prefix=key) if isinstance(part, nn.Module) else ():
-            for name, weight in module.named_parameters(path, False) if module.training else ():
-                found.setdefault(weight, name)
-    return {f"task.{name}": weight for weight, name in found.items() if weight not in taken}
-
-
-@contextmanager
-def keeping_attributes(task: Task) -> Iterator[None]:
-    """For a trial batch, which must not change the task's count of batches, say."""
-    attributes = dict(vars(task))
-    # Of its modules, which may be large, only the buffers.
-    held = [value for value in attributes.values() if not isinstance(value, nn.Module)]
-    parts = [part for part in task.stateful_parts().values() if part is not task.val_model]
-    held += [getattr(part, "__dict__", None) for part in parts if not isinstance(part, nn.Module)]
-    layers = (each for part in parts if isinstance(part, nn.Module) for each in part.modules())
-    buffers = [(each, *named) for each in layers for named in each.named_buffers(recurse=False)]
-    with Snapshot() as snapshot:
-        snapshot.keep(*held, *(buffer for _, _, buffer in buffers))
-        try:
-            yield
-        finally:
-            vars(task).clear()
-            vars(task).update(attributes)
-            for layer, name, buffer in buffers:
-                if getattr(layer, name) is not buffer:
-                    setattr(layer, name, buffer)
-
-
 def summarise_state(task: Task) -> dict[str, object]:
     """A comparable summary of each attribute that a batch could change."""
     own = vars(task).items()
     found = {name: value for name, value in own if is_plain(value)}
     found |= {name: state for name, value in own if (state := generator_state(value)) is not None}
-    for name, part in task.stateful_parts().items():
+    for name, part in stateful_parts(task).items():
         state = part.named_buffers() if isinstance(part, nn.Module) else part.state_dict().items()
         found[name] = dict(state)
     ours = {"carried", "held_out_rows", "conventions", "val_model"}

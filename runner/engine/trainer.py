@@ -29,6 +29,7 @@ from torch.optim import Optimizer
 
 from runner.common import findings
 from runner.common.artefacts import prepared
+from runner.common.counter import Counter
 from runner.common.status import Status
 from runner.common.tensors import rng
 from runner.common.tensors.devices import choose_device
@@ -37,17 +38,13 @@ from runner.data.none import NoData
 from runner.data.splits import named_sets
 from runner.distributed.ranks import Ranks
 from runner.engine import checks, state
-from runner.engine.counter import Counter
-from runner.engine.evaluation import Evaluation, evaluate
+from runner.engine.evaluation import Evaluation, Scores, evaluate
 from runner.engine.gradients import FIRST_SCALE
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
-from runner.engine.lr_schedule import Scheduler
-from runner.engine.model_mistakes import ModelTrial, has_own_batch_code
+from runner.engine.model_mistakes import ModelTrial
 from runner.engine.modes import ChangedFlags, check_switched, start_training
 from runner.engine.monitor import Monitor
-from runner.engine.optimizers import ScheduledOptimizer, named_optimizers
-from runner.engine.scores import Scores
 from runner.engine.step import TrainStep, refuse_overflow
 from runner.engine.stopping import Stopping
 from runner.engine.task_state import HeldByTask
@@ -58,7 +55,11 @@ from runner.loading import Loader, LoadOptions
 from runner.loading.base import Batching
 from runner.loading.blank import BlankLoader
 from runner.loading.by_rank import loader_for_rank
+from runner.optim.scheduled import ScheduledOptimizer, named_optimizers
+from runner.optim.schedulers import Scheduler
 from runner.tasks import Classification, Task
+from runner.tasks.inspection import has_fit_step, has_own_batch_code, validation_model
+from runner.tasks.losses import ignored_label
 
 
 class Trainer:
@@ -121,7 +122,7 @@ class Trainer:
         given = self.task.own_optimizers(model) if optimizer is None else optimizer
         optimizers = named_optimizers(model, given, scheduler, scheduler_unit)
         checks.check_coverage(model, self.task, optimizers.values())
-        self.scores = Scores(evaluators, self.task.ignored_label, classes)
+        self.scores = Scores(evaluators, ignored_label(self.task), classes)
         self.monitor = Monitor(monitor) if isinstance(monitor, str) else monitor
         self.monitor.resolve_mode(self.scores.val_directions | {"train/loss": "min"})
         for schedule in filter(None, (each.schedule for each in optimizers.values())):
@@ -211,7 +212,7 @@ class Trainer:
                 cleanup.callback(loader.close)
             if resume is not None:
                 state.restore(self, resume)
-            elif self.task.has_fit_step():  # Otherwise, DDP's wrapper does it.
+            elif has_fit_step(self.task):  # Otherwise, DDP's wrapper does it.
                 self.ranks.broadcast_parameters(self.model)
             self.step.set_training(True)
             cleanup.callback(self.step.set_training, False)
@@ -253,8 +254,9 @@ class Trainer:
         trial = ModelTrial(self.model, self.task, train, self.precision)
         trial.check(evaluates)
         if (axis := trial.conventions.get("class_axis")) is not None:
-            self.task.settle("class_axis", axis)  # A later batch's shape may not tell.
-        may_skip = self.precision == "fp16" and not self.task.has_fit_step()
+            # A later batch's shape may not tell.
+            self.task.conventions = {**self.task.conventions, "class_axis": axis}
+        may_skip = self.precision == "fp16" and not has_fit_step(self.task)
         # The last step's scale if all were skipped, less a margin for other batches.
         if may_skip and steps and trial.overflows(FIRST_SCALE * 0.5 ** (min(steps, 40) + 3)):
             refuse_overflow()
@@ -369,7 +371,7 @@ class Trainer:
                 loader.close()
 
     def score(self, loaders: Mapping[str, Loader], batches: int | None = None) -> Evaluation:
-        model = self.task.validation_model(self.model)
+        model = validation_model(self.task, self.model)
         self.ranks.broadcast_buffers(model)
         scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
         with self.step.evaluation_weights():

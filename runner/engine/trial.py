@@ -1,11 +1,16 @@
 """Running a task on one batch without training, to size lazy modules or to watch the model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
 from runner.common.types import Batch
-from runner.engine.gradients import LossOf
+from runner.graph.snapshot import Snapshot
 from runner.tasks import Task, as_result
+from runner.tasks.base import LossOf, stateful_parts
+from runner.tasks.inspection import can_evaluate
 
 
 class _WithoutUpdates:
@@ -22,9 +27,31 @@ class _WithoutUpdates:
 
 
 def try_batch(task: Task, model: nn.Module, batch: Batch) -> None:
-    needs_gradients = batch is None or task.evaluate_with_gradients or not task.can_evaluate()
+    needs_gradients = batch is None or task.evaluate_with_gradients or not can_evaluate(task)
     with torch.set_grad_enabled(needs_gradients or torch.is_grad_enabled()):
-        if task.can_evaluate():
+        if can_evaluate(task):
             task.evaluate_batch(model, batch)
         else:
             task.fit_step(model, _WithoutUpdates(batch))  # type: ignore[arg-type]
+
+
+@contextmanager
+def keeping_attributes(task: Task) -> Iterator[None]:
+    """For a trial batch, which must not change the task's count of batches, say."""
+    attributes = dict(vars(task))
+    # Of its modules, which may be large, only the buffers.
+    held = [value for value in attributes.values() if not isinstance(value, nn.Module)]
+    parts = [part for part in stateful_parts(task).values() if part is not task.val_model]
+    held += [getattr(part, "__dict__", None) for part in parts if not isinstance(part, nn.Module)]
+    layers = (each for part in parts if isinstance(part, nn.Module) for each in part.modules())
+    buffers = [(each, *named) for each in layers for named in each.named_buffers(recurse=False)]
+    with Snapshot() as snapshot:
+        snapshot.keep(*held, *(buffer for _, _, buffer in buffers))
+        try:
+            yield
+        finally:
+            vars(task).clear()
+            vars(task).update(attributes)
+            for layer, name, buffer in buffers:
+                if getattr(layer, name) is not buffer:
+                    setattr(layer, name, buffer)

@@ -12,8 +12,8 @@ from runner.common.processes.settings import peak_memory
 from runner.common.tensors.containers import outline
 from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch
-from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
+from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.assembly.data import RunData
 from runner.loading import Loader

@@ -16,8 +16,7 @@ from runner.common.trees import escaped
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.distributed.ranks import Ranks
-from runner.engine.hook import Hook, RunInfo
-from runner.engine.schedule import Schedule
+from runner.engine.hook import Hook, RunInfo, Schedule
 from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, ReadOnce, TrainerState
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, StoreError
@@ -51,6 +50,7 @@ from runner.hooks.worst import WorstRows
 from runner.results.find import last_run
 from runner.store.migrations import upgraded_config
 from runner.store.records import Result, Resume
+from runner.tasks.inspection import can_evaluate
 
 
 def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
@@ -158,7 +158,7 @@ def _all_hooks(
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
     if is_main and config.settings.trainer.profile:
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
-    if (test_sets := data.of_split("test")) and training.components.task.can_evaluate("test"):
+    if (test_sets := data.of_split("test")) and can_evaluate(training.components.task, "test"):
         own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
     if job.is_dry:
         return own | for_one_step(training.hooks)

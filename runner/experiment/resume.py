@@ -5,11 +5,10 @@ import warnings
 
 from torch.optim import Optimizer, RMSprop
 
+from runner.common.counter import CounterState
 from runner.common.trees import is_within
 from runner.common.types import StateDict
 from runner.config.arguments import parameters_of
-from runner.engine.counter import CounterState
-from runner.engine.optimizers import OptimizerState, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings, TrainerState
 from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.training import Training
@@ -18,6 +17,7 @@ from runner.experiment.provenance import changes, fingerprint
 from runner.experiment.saved import SavedRun
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
+from runner.optim.scheduled import OptimizerState, ScheduledOptimizer
 from runner.store.records import DataRecord
 
 

@@ -1,6 +1,6 @@
 """The built-in hooks."""
 
-from runner.engine.default_hooks import Evaluate, Log
+from runner.engine.hook_set import Evaluate, Log
 from runner.hooks.checkpoint import Checkpoint
 from runner.hooks.early_stop import EarlyStop
 from runner.hooks.summary import Summary

@@ -15,8 +15,7 @@ from runner.data.array_data import ArrayData
 from runner.data.mapped import MappedFile, files_held_by
 from runner.distributed.ranks import Ranks
 from runner.engine import state
-from runner.engine.hook import Hook, Stage
-from runner.engine.schedule import Schedule
+from runner.engine.hook import Hook, Schedule, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
@@ -27,6 +26,7 @@ from runner.store.run_folder import RunFolder
 from runner.store.snapshot import HostState, SharedCopies, Snapshot, is_shard, odd_entries
 from runner.store.spill import is_large, loaded, spill, spiller
 from runner.store.weights import OF_TASK, is_finite, write_weights
+from runner.tasks.inspection import validation_model
 
 
 def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | None:
@@ -239,14 +239,14 @@ class Checkpoint(Hook):
 
     def copy_weights(self, trainer: Trainer) -> HostState:
         """A copy of the weights that are evaluated. Under FSDP, it is of this process's shards."""
-        model = trainer.task.validation_model(trainer.model)
+        model = validation_model(trainer.task, trainer.model)
         with trainer.step.evaluation_weights():
             return HostState.of({**model.state_dict(), **_of_task(trainer)}, self._copy)
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
         """The evaluated model with the best weights in it, or with the last if there are none."""
-        model = trainer.task.validation_model(trainer.model)
+        model = validation_model(trainer.task, trainer.model)
         with trainer.step.evaluation_weights():
             if self.best is None or self._best_is_current():
                 yield model

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from runner.engine.evaluation import evaluating
-from runner.engine.hook import Hook, Stage
-from runner.engine.schedule import Schedule
+from runner.engine.hook import Hook, Schedule, Stage
 from runner.engine.trainer import Trainer
+from runner.tasks.inspection import validation_model
 
 _JUDGED = 1000
 _MOST_REAL = 5000
@@ -50,7 +50,7 @@ class Samples(Hook):
             trainer.publish("real", {"kind": "image", "image": real[: self.count]})
 
     def on_due(self, trainer: Trainer) -> None:
-        model = trainer.task.validation_model(trainer.model)
+        model = validation_model(trainer.task, trainer.model)
         # A generator of its own, so that watching doesn't change what training draws.
         source = torch.Generator().manual_seed(self.seed)
         noise = torch.randn(max(self.count, _JUDGED), cast(int, model.latent), generator=source)

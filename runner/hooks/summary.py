@@ -4,9 +4,8 @@ from torch import nn
 
 from runner.common.graph_record import Graph
 from runner.engine.hook import Hook
-from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
-from runner.engine.trial import try_batch
+from runner.engine.trial import keeping_attributes, try_batch
 from runner.errors import UserError, warn
 from runner.graph import summarize
 from runner.loading import Loader

@@ -23,6 +23,7 @@ from runner.hooks.checkpoint import Checkpoint
 from runner.loading.indexed import ArrayLoader
 from runner.tasks import Task, batches
 from runner.tasks.decoders import Decoder
+from runner.tasks.inspection import watch_outputs
 
 Scored = tuple[ModelOutput, Tensor]
 """What the model returned for a batch, and its target."""
@@ -57,7 +58,8 @@ class WorstRows(Hook):
         is_small = isinstance(loader, ArrayLoader) and loader.rows <= MOST_ROWS_SEARCHED
         self._latest, self._latest_values = None, 0
         if is_small and trainer.ranks.size == 1 and _has_usual_steps(trainer.task):
-            self._latest, trainer.task.on_model_output = [], self._keep
+            self._latest = []
+            watch_outputs(trainer.task, self._keep)
 
     def _keep(self, output: ModelOutput, target: Tensor) -> None:
         if self._latest is None:
@@ -69,14 +71,14 @@ class WorstRows(Hook):
             self._latest = None
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        _stop_keeping(trainer.task)
+        watch_outputs(trainer.task, None)
         loader, step = trainer.val_data, trainer.counter.step
         is_whole = loader is not None and len(self._latest or ()) == loader.batches
         if trainer.monitor.best_step == step and is_whole and len(trainer.validation.sets) == 1:
             self._of_best = step, self._latest
 
     def on_train_end(self, trainer: Trainer) -> None:
-        _stop_keeping(trainer.task)  # An evaluation may have raised.
+        watch_outputs(trainer.task, None)  # An evaluation may have raised.
         loader, best = trainer.val_data, self.saver.best
         if not (
             trainer.status.is_done
@@ -171,10 +173,6 @@ class _Worst(NamedTuple):
     """Their places in the data, the worst first."""
     cells: list[list[Cell]]
     heading: str
-
-
-def _stop_keeping(task: Task) -> None:
-    vars(task).pop("on_model_output", None)  # Set to None, a checkpoint would take it for state.
 
 
 def _has_usual_steps(task: Task) -> bool:

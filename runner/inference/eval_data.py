@@ -22,6 +22,7 @@ from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
 from runner.tasks.batches import TARGET_KEYS, target_of
+from runner.tasks.inspection import has_class_ids
 
 _FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
 _SAME_SETTINGS = ("target", "weight")
@@ -184,7 +185,7 @@ def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) ->
     odd += [name for name in ours if is_by_column and theirs.count(name) != 1]
     if odd:
         problem = f"can't be matched with the run's by name: {first_few(odd)}"
-    elif not (is_by_column or trained.task.has_class_ids()) or not is_map_style(data):
+    elif not (is_by_column or has_class_ids(trained.task)) or not is_map_style(data):
         problem = "are in another order than the run's, and can't be renumbered here"
     else:
         findings.decide("The data numbers its classes otherwise, so they are matched by name.")

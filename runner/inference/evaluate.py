@@ -14,7 +14,7 @@ from runner.display.output import Output
 from runner.display.text import number
 from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
-from runner.engine.scores import Scores
+from runner.engine.evaluation import Scores
 from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.data import make_loaders
@@ -26,6 +26,8 @@ from runner.inference.thresholds import threshold_changes
 from runner.store.metrics import read_rows
 from runner.store.records import Best, Metrics, Result
 from runner.tasks import batches
+from runner.tasks.inspection import can_evaluate
+from runner.tasks.losses import ignored_label
 
 _SAME_VALUES = ("evaluators", "data", "loader.workers")
 """Overrides that leave the run's own metrics as they were logged."""
@@ -46,14 +48,16 @@ def evaluate(
             opened.run, opened.config.changed(changes), [*opened.overridden, *changes]
         )
     trained = load(opened.run, opened.config, weights, scoring=True)
-    if not trained.task.can_evaluate():
+    if not can_evaluate(trained.task):
         raise ConfigError(
             f"{type(trained.task).__name__} has a fit_step but no evaluate_batch, so there is "
             "nothing to score. Add that method."
         )
     config = trained.config
     check_arguments(config, ("evaluators",))
-    scores = Scores(build_evaluators(config), trained.task.ignored_label, trained.inputs["classes"])
+    scores = Scores(
+        build_evaluators(config), ignored_label(trained.task), trained.inputs["classes"]
+    )
     scored = choose_data(opened, trained, split)
     held_out = Splits(None, **{scored.split: scored.data})
     loaders = make_loaders(held_out, config, trained.device, Ranks())

@@ -10,11 +10,10 @@ from safetensors import SafetensorError
 from torch import nn
 
 from runner.common import findings
+from runner.common.counter import Counter
 from runner.common.types import StateDict
 from runner.common.words import argument
 from runner.config import Config
-from runner.engine.counter import Counter
-from runner.engine.task_state import task_parameters
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
 from runner.experiment.assembly.model import components_for_weights
@@ -25,6 +24,8 @@ from runner.store import checkpoints
 from runner.store.migrations import predates_checks
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Task
+from runner.tasks.base import RestoresModel, stateful_parts
+from runner.tasks.inspection import task_parameters, validation_model
 
 
 @dataclass
@@ -58,10 +59,9 @@ def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = Fal
         built = components_for_weights(config, counter, path, run.record)
     device = built.device
     built.task.prepare(built.model, device)
-    model = built.task.validation_model(built.model).eval()
+    model = validation_model(built.task, built.model).eval()
     step = _load(model, path)
-    for name, value in weights_conventions(path).items():
-        built.task.settle(name, value)
+    built.task.conventions = {**built.task.conventions, **weights_conventions(path)}
     trained = weights_of_task(path)
     latest = cache(lambda: checkpoints.read_latest(run.folder.checkpoints))
     holder: object = None
@@ -70,7 +70,11 @@ def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = Fal
     ):
         holder = built.task
     is_old = predates_checks(config.edition)  # Such a run answers as it did.
-    if not is_old and built.task.restore_model(lambda: (latest() or {}).get("hooks", {})):
+    if (
+        not is_old
+        and isinstance(built.task, RestoresModel)
+        and built.task.restore_model(lambda: (latest() or {}).get("hooks", {}))
+    ):
         holder = model
     if holder is not None and (latest() or {}).get("counter", {}).get("step") != step:
         with findings.allow(*[findings.ALL] if is_old else []):
@@ -160,7 +164,7 @@ def _restore_task(task: Task, latest: Callable[[], StateDict | None], in_weights
         return False
     if (state := latest()) is None:
         return True
-    saved, parts = state["task"], task.stateful_parts()
+    saved, parts = state["task"], stateful_parts(task)
     changed = [name for name in own if not _is_unchanged(parts.get(name), saved.get(name))]
     task.load_state_dict({k: v for k, v in saved.items() if k != "val_model"})
     return bool(changed)

@@ -121,8 +121,8 @@ def _check_types(config: Config, key: str, node: Tree) -> None:
 
 
 def _monitor(config: Config) -> tuple[str, Direction]:
+    from runner.engine.evaluation import Scores
     from runner.engine.monitor import Monitor
-    from runner.engine.scores import Scores
     from runner.experiment.assembly.training import build_evaluators
 
     monitor = Monitor(config.settings.monitor.metric, config.settings.monitor.mode)

@@ -2,7 +2,8 @@
 
 from runner.common import plugins
 from runner.data.targets import Targets
-from runner.tasks.base import BatchResult, Task, as_result
+from runner.tasks.adversarial import Adversarial
+from runner.tasks.base import BatchResult, SplitEvents, Task, as_result
 from runner.tasks.classification import Binary, Classification
 from runner.tasks.ctc import CTC
 from runner.tasks.decoders import Decoder
@@ -13,12 +14,14 @@ from runner.tasks.regression import Regression
 __all__ = [
     "CTC",
     "EMA",
+    "Adversarial",
     "BatchResult",
     "Binary",
     "Classification",
     "Decoder",
     "MultiLabel",
     "Regression",
+    "SplitEvents",
     "Targets",
     "Task",
     "as_result",

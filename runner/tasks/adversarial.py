@@ -1,18 +1,13 @@
 """Training a GAN: an example of a task with its own `fit_step`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from runner.common.types import Batch
-from runner.tasks.base import Task
-
-if TYPE_CHECKING:
-    from runner.engine.step import TrainStep
+from runner.tasks.base import Step, Task
 
 
 class Adversarial(Task):
@@ -23,7 +18,9 @@ class Adversarial(Task):
     aren't used.
     """
 
-    def fit_step(self, model: nn.Module, step: TrainStep) -> None:
+    standard_batches = True
+
+    def fit_step(self, model: nn.Module, step: Step) -> None:
         generator = model.get_submodule("generator")
         discriminator = model.get_submodule("discriminator")
 

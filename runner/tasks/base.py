@@ -1,34 +1,28 @@
-"""The base class of tasks, and what a task gives for one batch."""
+"""The base class of tasks, what a task gives for one batch, and what it gets for a step."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, Protocol, cast
+from typing import ClassVar, Protocol, cast, runtime_checkable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from runner.common.artefacts import Artefact
+from runner.common.counter import Counter
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.data.targets import Targets
 from runner.errors import ArgumentError, ConfigError
+from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import batches
 from runner.tasks.decoders import DECODERS, Decoder
 from runner.tasks.deferred import DeferredChecks
 from runner.tasks.ema import EMA
-from runner.tasks.losses import Count, Loss, check_loss, ignored_by, ignoring, mean_loss
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
-
-    from runner.engine.counter import Counter
-    from runner.engine.hook import Hook
-    from runner.engine.optimizers import ScheduledOptimizer
-    from runner.engine.step import TrainStep
+from runner.tasks.losses import Count, Loss, check_loss, ignoring, mean_loss
 
 Compared = tuple[ModelOutput, Batch, Tensor | None]
 """An output, its target and the weights of its rows."""
@@ -56,29 +50,12 @@ class BatchResult:
     values: dict[str, Tensor | float] | None = None
     summed: bool = False
 
-
-def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
-    """What `fit_batch` or `evaluate_batch` returned, checked and with its `count` set."""
-    result = returned if isinstance(returned, BatchResult) else BatchResult(returned)
-    loss: object = result.loss
-    if not isinstance(loss, Tensor) or loss.dim():
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise ConfigError(
-            f"A task must return a scalar loss tensor or a runner.BatchResult, but got {found}."
-        )
-    if result.count is None:
-        result.count = rows
-    return result
+    def for_evaluators(self, task: Task, needs: str) -> Compared | None:
+        """What the evaluators with this need get of the batch. With None, they skip it."""
+        return task.scores(self.output, needs), self.target, self.weight
 
 
-def held_by(task: Task) -> dict[str, object]:
-    """Its attributes, and the members of those that are lists or dicts."""
-    held = dict(vars(task))
-    for name, value in vars(task).items():
-        if isinstance(value, dict | list | tuple):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            held |= {f"{name}.{key}": item for key, item in items}
-    return held
+LossOf = Callable[[Batch], BatchResult | Tensor]
 
 
 class Stateful(Protocol):
@@ -97,8 +74,29 @@ class ValidationModel(Protocol):
     def load_state_dict(self, state: StateDict) -> None: ...
 
 
+class Step(Protocol):
+    """What `Task.fit_step` gets."""
+
+    @property
+    def batches(self) -> list[Batch]:
+        """The step's batches. There are several only under accumulation."""
+
+    @property
+    def optimizers(self) -> Mapping[str, ScheduledOptimizer]: ...
+
+    def update(self, name: str, loss_of: LossOf) -> Tensor:
+        """Update the parameters of one optimizer, and no others, on a loss of this step's batches.
+
+        `loss_of(batch)` returns what `fit_batch` may. The result is the detached mean, which is
+        logged as `train/<name>_loss`. The step's last one is also `train/loss`.
+        """
+
+
 class Task:
     """Applies `loss` to the model's output and the target. Override `fit_batch` for anything else.
+
+    By default `fit_batch` and `evaluate_batch` call `process`, which calls the model and then
+    `compare`. Each argument is kept as an attribute, `ema` as `val_model`.
 
     Args:
         loss: A function or module of (output, target). By default, that of `default_loss`.
@@ -113,8 +111,6 @@ class Task:
     targets: ClassVar[str] = Targets.UNCHANGED
     """The kind of target that readers prepare: one of `Targets`, which also chooses the default
     decoder, or any other string that a reader knows."""
-    counts_outputs: ClassVar[bool] = True
-    """Whether the labels may be counted for `facts.outputs`. Not if the model has a vocabulary."""
     output_meaning: ClassVar[str | None] = None
     """How an export describes the model's raw output, if the decoder's words would be wrong."""
     counter: Counter | None = None
@@ -122,20 +118,19 @@ class Task:
     carried: Batch = None
     """What one batch leaves for the next, such as an RNN's hidden state. It is detached after each
     batch, and is None at the start of each epoch and of each evaluation."""
-    on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
-    """If a hook sets this, `process` calls it with the model's output and the batch's target."""
-    held_out_rows = 0
-    """The rows of the held-out batch in progress. With 0, it is filler that must not count."""
     evaluate_with_gradients = False
     """Whether `evaluate_batch` may differentiate, as it always may without data."""
+    conventions: Mapping[str, int] = MappingProxyType({})
+    """What the task has inferred from batches, such as the axis of the classes. It is stored with
+    the weights, so that a resume, predict and export agree. To add to it, assign a new mapping."""
+
     # Defaults for a subclass whose constructor doesn't call this one. `prepare` sets its loss.
     loss: Loss = None  # type: ignore[assignment]
     val_loss: Loss | None = None
     evaluate_training = False
     val_model: ValidationModel | None = None
     ignore_index: int | None = None
-    conventions: Mapping[str, int] = MappingProxyType({})
-    """What `settle` has learnt from the batches. It is stored with checkpoints and weights."""
+    _on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
 
     def __init__(
         self,
@@ -157,145 +152,13 @@ class Task:
         if ignore_index is not None:
             self.ignore_index = ignore_index
 
-    @classmethod
-    def stratifies(cls) -> bool:
-        """Whether targets are class ids, whose shares each split should keep."""
-        return cls.targets == Targets.CLASS
-
-    @classmethod
-    def has_class_ids(cls) -> bool:
-        """Whether targets index the data's `classes`, and inputs don't, so that other data's
-        targets can be renumbered to the run's."""
-        return cls.targets == Targets.CLASS
-
-    @classmethod
-    def outputs_for(cls, target: Tensor) -> int | None:
-        """How many outputs a batch of targets implies. None means one for each class."""
-        one_each = cls.targets in (Targets.NUMBERS, Targets.LABELS)
-        return math.prod(target.shape[1:]) if one_each else None
-
-    @property
-    def ignored_label(self) -> int:
-        return ignored_by(self.loss) if self.ignore_index is None else self.ignore_index
-
-    @cached_property
-    def deferred_checks(self) -> DeferredChecks:
-        return DeferredChecks()
-
-    def settle(self, name: str, value: int) -> None:
-        """Note what the batches have shown, so that a resume, predict and export agree with it."""
-        if self.conventions.get(name) != value:
-            self.conventions = {**self.conventions, name: value}
+    # Setting up
 
     def default_loss(self) -> Loss:
         return nn.CrossEntropyLoss()
 
-    def fit_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
-        """The loss of a training batch. The trainer does the backward pass and the update."""
-        return self.process(model, batch, self.loss)
-
-    def fit_step(self, model: nn.Module, step: TrainStep) -> None:
-        """Override this to make a step's updates yourself, each by `step.update(name, loss_of)`."""
-        for name in step.optimizers:
-            step.update(name, lambda batch: self.fit_batch(model, batch))
-
-    def has_fit_step(self) -> bool:
-        return type(self).fit_step is not Task.fit_step
-
-    def can_evaluate(self, split: str | None = None) -> bool:
-        """A task that has only a `fit_step` doesn't say what its loss on held-out data would be."""
-        methods = ("fit_batch", "evaluate_batch", "process", "compare")
-        has_own = any(getattr(type(self), name) is not getattr(Task, name) for name in methods)
-        return has_own or not self.has_fit_step()
-
-    def evaluates_by_fit_batch(self) -> bool:
-        """Whether held-out batches go through a subclass's `fit_batch`."""
-        kind = type(self)
-        has_own = kind.evaluate_batch is not Task.evaluate_batch or self.val_loss is not None
-        return kind.fit_batch is not Task.fit_batch and not has_own
-
-    def own_optimizers(
-        self, model: nn.Module
-    ) -> Mapping[str, Optimizer | ScheduledOptimizer] | None:
-        """Optimizers by name, for a config that has none. It is called after `prepare`."""
-        return None
-
-    def own_hooks(self) -> Sequence[Hook]:
-        """Hooks that the task needs, besides the trainer's."""
-        return ()
-
-    def start_split(self, sets: Sequence[str]) -> None:
-        """Before the first of a split's held-out sets, with the names of all."""
-
-    def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
-        """After the last of them. It may change the values, which have their full names."""
-        return metrics
-
-    def start_evaluation(self, name: str) -> None:
-        """Before each held-out set: `val` or `test`, or one of several, such as `val/noisy`."""
-
-    def finish_evaluation(self) -> dict[str, float]:
-        """After its last batch. Returns values of the whole set, as the first process has them."""
-        return {}
-
-    def evaluate_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
-        """The loss and outputs of a held-out batch. The model is in evaluation mode."""
-        if self.val_loss is None and type(self).fit_batch is not Task.fit_batch:
-            return self.fit_batch(model, batch)  # A subclass's batches may suit only its own code.
-        return self.process(model, batch, self.loss if self.val_loss is None else self.val_loss)
-
-    def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
-        """Call the model on a batch's inputs, and `compare` its output with the target."""
-        inputs, target, weight = batches.unpack(batch)
-        if not isinstance(target, Tensor):
-            raise batches.unfit_target(target)
-        returned = batches.call(model, inputs)
-        if self.on_model_output is not None:
-            self.on_model_output(returned, target)
-        output, target = self._align(model, batch, batches.main_output(returned), target)
-        result = self.compare(output, target, weight, loss)
-        result.summed = getattr(loss, "reduction", None) == "sum"
-        return result
-
-    def _align(
-        self, model: nn.Module, batch: Batch, output: Tensor, target: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The output and the target, such that each position of one is for that of the other."""
-        return output, target
-
-    def compare(
-        self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
-    ) -> BatchResult:
-        return BatchResult(*mean_loss(loss, output, target, weight), output, target, weight)
-
-    def scores(self, output: ModelOutput, needs: str) -> ModelOutput:
-        """A result's output in the form that an evaluator `needs`."""
-        return output
-
-    def for_evaluators(self, result: BatchResult, needs: str) -> Compared | None:
-        """What the evaluators with this need get of a batch. With None, they pass it over."""
-        return self.scores(result.output, needs), result.target, result.weight
-
-    def take_artefacts(self) -> dict[str, Artefact]:
-        """After a held-out set: what to show of it, such as samples of generated text."""
-        return {}
-
-    def predict(self, output: ModelOutput) -> Tensor:
-        """The model's own output as users want it: probabilities, or the target's units."""
-        return batches.main_output(output)
-
-    def predicted_class_axis(self, output: ModelOutput) -> int:
-        """Where the classes are in what `predict` makes of this output."""
-        return -1 if batches.main_output(output).dim() < 4 else 1
-
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
-        """What turns outputs into predicted columns, worst rows and an export's outputs."""
-        return DECODERS.get(self.targets, Decoder)(self, classes, target_names)
-
     def prepare(self, model: nn.Module, device: torch.device) -> None:
-        """Called once, when the model is on its device."""
+        """Called before the first batch, when the model is on its device."""
         if self.loss is None:
             self.loss = self.default_loss()
         self._check_loss()
@@ -303,50 +166,179 @@ class Task:
             self.loss = ignoring(self.loss, self.ignore_index)
             if self.val_loss is not None:
                 self.val_loss = ignoring(self.val_loss, self.ignore_index)
-        for module in self._modules().values():
-            module.to(device)
+        for part in vars(self).values():
+            if isinstance(part, nn.Module):
+                part.to(device)
         if self.val_model is not None:
             self.val_model.start(model)
+
+    def own_optimizers(
+        self, model: nn.Module
+    ) -> Mapping[str, Optimizer | ScheduledOptimizer] | None:
+        """Optimizers by name, for a config that has none. It is called after `prepare`."""
+        return None
+
+    def own_hooks(self) -> Sequence[object]:
+        """The `runner.Hook`s that the task needs, besides the trainer's."""
+        return ()
+
+    # Training
+
+    def fit_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
+        """The loss of a training batch. The trainer does the backward pass and the update."""
+        return self.process(model, batch, self.loss)
+
+    def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
+        """Call the model on a batch's inputs, and `compare` its output with the target."""
+        inputs, target, weight = batches.unpack(batch)
+        if not isinstance(target, Tensor):
+            raise batches.unfit_target(target)
+        returned = batches.call(model, inputs)
+        if self._on_model_output is not None:
+            self._on_model_output(returned, target)
+        output, target = self._align(model, batch, batches.main_output(returned), target)
+        result = self.compare(output, target, weight, loss)
+        result.summed = getattr(loss, "reduction", None) == "sum"
+        return result
+
+    def compare(
+        self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
+    ) -> BatchResult:
+        """Apply `loss` to the model's output and the target."""
+        return BatchResult(*mean_loss(loss, output, target, weight), output, target, weight)
+
+    def fit_step(self, model: nn.Module, step: Step) -> None:
+        """Override this to make a step's updates yourself, each by `step.update(name, loss_of)`."""
+        for name in step.optimizers:
+            step.update(name, lambda batch: self.fit_batch(model, batch))
+
+    def after_step(self, model: nn.Module) -> None:
+        """Called when all of a step's updates are done."""
+        if self.val_model is not None:
+            self.val_model.update(model)
+
+    # Evaluating
+
+    def start_evaluation(self, name: str) -> None:
+        """Before each held-out set: `val` or `test`, or one of several, such as `val/noisy`."""
+
+    def evaluate_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
+        """The loss and outputs of a held-out batch. The model is in evaluation mode."""
+        if self.val_loss is None and type(self).fit_batch is not Task.fit_batch:
+            return self.fit_batch(model, batch)  # A subclass's batches may suit only its own code.
+        return self.process(model, batch, self.loss if self.val_loss is None else self.val_loss)
+
+    def scores(self, output: ModelOutput, needs: str) -> ModelOutput:
+        """A result's output in the form that an evaluator `needs`."""
+        return output
+
+    def finish_evaluation(self) -> dict[str, float]:
+        """After a set's last batch. Returns values of the whole set; the first process's count."""
+        return {}
+
+    # Predicting
+
+    def predict(self, output: ModelOutput) -> Tensor:
+        """The model's own output as users want it: probabilities, or the target's units."""
+        return batches.main_output(output)
+
+    def make_decoder(
+        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
+    ) -> Decoder:
+        """What turns outputs into predicted columns, worst rows and an export's outputs."""
+        return DECODERS.get(self.targets, Decoder)(self, classes, target_names)
+
+    # Saving
+
+    def state_dict(self) -> StateDict:
+        parts = stateful_parts(self).items()
+        return {name: state for name, part in parts if (state := part.state_dict())}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name, part in stateful_parts(self).items():
+            if name in state:
+                part.load_state_dict(state[name])
+
+    # For the built-in tasks
 
     def _check_loss(self) -> None:
         """Refuse a loss that can't be right for this task."""
 
-    def after_step(self, model: nn.Module) -> None:
-        if self.val_model is not None:
-            self.val_model.update(model)
+    def _align(
+        self, model: nn.Module, batch: Batch, output: Tensor, target: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the target, shifted so that their positions correspond."""
+        return output, target
 
-    def validation_model(self, model: nn.Module) -> nn.Module:
-        return model if self.val_model is None else self.val_model.module
+    @cached_property
+    def _deferred_checks(self) -> DeferredChecks:
+        return DeferredChecks()
 
-    def state_dict(self) -> StateDict:
-        return {
-            name: state
-            for name, part in self.stateful_parts().items()
-            if (state := part.state_dict())
-        }
 
-    def load_state_dict(self, state: StateDict) -> None:
-        for name, part in self.stateful_parts().items():
-            if name in state:
-                part.load_state_dict(state[name])
+class SplitEvents:
+    """Mix this into a task that must follow the evaluation of a whole split, such as `val`."""
+
+    held_out_rows = 0
+    """The rows of the held-out batch in progress. With 0, it is filler that must not count."""
+
+    def can_evaluate(self, split: str | None = None) -> bool:
+        """Whether the task can score `val` or `test`, or with None, either of them."""
+        return True
+
+    def start_split(self, sets: Sequence[str]) -> None:
+        """Before the first of a split's held-out sets, with the names of all."""
+
+    def take_artefacts(self) -> dict[str, Artefact]:
+        """After each set: what to show of it, such as samples of generated text."""
+        return {}
+
+    def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
+        """After the last set. The task may change the values, which have their full names."""
+        return metrics
+
+
+@runtime_checkable
+class RestoresModel(Protocol):
+    """A task whose `own_hooks` save state of the model that isn't among its weights."""
 
     def restore_model(self, hooks_state: Callable[[], StateDict]) -> bool:
-        """Outside training, give the model what `own_hooks` saved of it besides its weights.
+        """Outside training, give the model that state, and return whether there is any.
 
-        Returns whether there is any such state. `hooks_state` reads the latest checkpoint.
+        `hooks_state` reads the hooks' state from the latest checkpoint.
         """
-        return False
 
-    def _modules(self) -> dict[str, nn.Module]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
 
-    def stateful_parts(self) -> dict[str, Stateful]:
-        """What it holds that has a state dict."""
-        return {
-            name: cast(Stateful, part)
-            for name, part in held_by(self).items()
-            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-            if not isinstance(part, type)
-            # The counter, and a trainer, are saved in their own right.
-            if name != "counter" and getattr(part, "task", None) is not self
-        }
+def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
+    """What `fit_batch` or `evaluate_batch` returned, checked and with its `count` set."""
+    result = returned if isinstance(returned, BatchResult) else BatchResult(returned)
+    loss: object = result.loss
+    if not isinstance(loss, Tensor) or loss.dim():
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ConfigError(
+            f"A task must return a scalar loss tensor or a runner.BatchResult, but got {found}."
+        )
+    if result.count is None:
+        result.count = rows
+    return result
+
+
+def held_by(task: object) -> dict[str, object]:
+    """A task's attributes, and the members of those that are lists or dicts."""
+    held = dict(vars(task))
+    for name, value in vars(task).items():
+        if isinstance(value, dict | list | tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            held |= {f"{name}.{key}": item for key, item in items}
+    return held
+
+
+def stateful_parts(task: object) -> dict[str, Stateful]:
+    """The objects that a task holds and that have a state dict."""
+    return {
+        name: cast(Stateful, part)
+        for name, part in held_by(task).items()
+        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+        if not isinstance(part, type)
+        # The counter, and a trainer, are saved in their own right.
+        if name != "counter" and getattr(part, "task", None) is not task
+    }

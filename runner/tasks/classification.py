@@ -21,6 +21,7 @@ from runner.tasks.losses import (
     Count,
     Loss,
     ignored_by,
+    ignored_label,
     mean_loss,
     plain_cross_entropy,
 )
@@ -45,6 +46,8 @@ class Classification(Task):
     targets: ClassVar[str] = Targets.CLASS
     assumes_classes_last: ClassVar[bool] = False
     """Whether an output that could have its classes on two axes passes without `class_axis`."""
+    takes_logits = True
+    _is_binary = False
     class_axis: int | None = None
     shift_labels: bool | None = None
 
@@ -65,6 +68,10 @@ class Classification(Task):
         if shift_labels is not None:
             self.shift_labels = shift_labels
 
+    def _record_inferred(self, name: str, value: int) -> None:
+        if self.conventions.get(name) != value:
+            self.conventions = {**self.conventions, name: value}
+
     def _check_loss(self) -> None:
         require_logits(self)
 
@@ -74,19 +81,19 @@ class Classification(Task):
         if output.dim() != 3 or target.dim() != 2:
             return output, target
         if self.shift_labels is None and "shift_labels" not in self.conventions:
-            self._settle_shift(model, batch, target)
+            self._infer_shift(model, batch, target)
         if not (self.shift_labels or self.conventions.get("shift_labels")):
             return output, target
         # The last position has no next token. Ignoring it is cheaper than cutting the logits.
-        return output, nn.functional.pad(target[:, 1:].long(), (0, 1), value=self.ignored_label)
+        return output, nn.functional.pad(target[:, 1:].long(), (0, 1), value=ignored_label(self))
 
-    def _settle_shift(self, model: nn.Module, batch: Batch, target: Tensor) -> None:
+    def _infer_shift(self, model: nn.Module, batch: Batch, target: Tensor) -> None:
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
         if not isinstance(ids, Tensor) or ids.shape != target.shape:
-            self.settle("shift_labels", False)
-        elif (counted := target != self.ignored_label).any():
+            self._record_inferred("shift_labels", False)
+        elif (counted := target != ignored_label(self)).any():
             is_unshifted = bool((ids == target)[counted].all())
-            self.settle("shift_labels", is_unshifted)
+            self._record_inferred("shift_labels", is_unshifted)
             can_generate = getattr(uncompiled(model), "can_generate", bool)
             if is_unshifted and not can_generate():
                 findings.decide(
@@ -130,10 +137,10 @@ class Classification(Task):
             return checked_axis(self.class_axis, output)
         fitting = [axis for axis in (-1, 1) if fits(shape, target.shape, axis)]
         if output.dim() == 2:
-            is_each = is_like and isinstance(self, Binary) and shape[1] != 2
+            is_each = is_like and self._is_binary and shape[1] != 2
             fitting = [NO_AXIS] if is_each else []
         elif is_like and not fitting:
-            is_binary = isinstance(self, Binary) or _is_binary(loss)
+            is_binary = self._is_binary or _is_binary(loss)
             if target.is_floating_point() and not is_binary:
                 raise DataError(
                     f"The targets are floats shaped like the output, {tuple(shape)}. For one logit "
@@ -143,9 +150,9 @@ class Classification(Task):
         if not fitting:
             return -1
         if len(fitting) == 1:
-            self.settle("class_axis", fitting[0])
+            self._record_inferred("class_axis", fitting[0])
         elif "class_axis" not in self.conventions:
-            self.settle("class_axis", usual_axis(output))
+            self._record_inferred("class_axis", usual_axis(output))
             if not self.assumes_classes_last and shape[1:].numel() > 1:
                 findings.fail(
                     "class_axis",
@@ -160,7 +167,7 @@ class Classification(Task):
         if self.class_axis is not None and output.dim() > 1:
             return checked_axis(self.class_axis, output)
         if "class_axis" not in self.conventions and output.dim() > 2:
-            self.settle("class_axis", usual_axis(output))
+            self._record_inferred("class_axis", usual_axis(output))
             if output.dim() == 3 and not self.assumes_classes_last:
                 findings.fail(
                     "class_axis",
@@ -195,7 +202,7 @@ class Classification(Task):
                 "To predict numbers, use task=regression.",
             )
             if not can_read(target):
-                self.deferred_checks.refuse(fractional, f"The targets aren't class ids. {advice}")
+                self._deferred_checks.refuse(fractional, f"The targets aren't class ids. {advice}")
             elif fractional.any():
                 one = target[fractional][0]
                 raise DataError(f"The targets aren't class ids: one is {one:g}. {advice}")
@@ -204,7 +211,7 @@ class Classification(Task):
     def _checked_on_device(self, labels: Tensor, classes: int, ignored: int) -> Tensor:
         """There, a label out of range gives a wrong loss, or an error that ends the process."""
         outside = (labels.clamp(0, classes - 1) != labels) & (labels != ignored)
-        self.deferred_checks.refuse(
+        self._deferred_checks.refuse(
             outside, f"A label is out of range, as {_range_advice(classes)}"
         )
         return labels.masked_fill(outside, 0)
@@ -220,7 +227,7 @@ class Classification(Task):
         is_soft = labels.is_floating_point()
         is_binary = _is_binary(loss) and logits.shape[-1] == 2
         if not is_soft and (self._must_leave_out(loss) or (is_binary and labels.dim() > 1)):
-            kept = labels != self.ignored_label
+            kept = labels != ignored_label(self)
             each = kept if weight is None else kept * weight.reshape(-1, *[1] * (kept.dim() - 1))
             logits, labels, kept = logits.flatten(0, -2), labels.flatten(), kept.flatten()
             if not is_binary:  # Such a loss may not go row by row, so it mustn't see them at all.
@@ -253,6 +260,7 @@ class Classification(Task):
         return logits.softmax(axis)
 
     def predicted_class_axis(self, output: ModelOutput) -> int:
+        """Where the classes are in what `predict` makes of this output. Decoders ask this."""
         return self.axis_of(main_output(output)) or -1
 
 
@@ -273,6 +281,7 @@ class Binary(Classification):
 
     has_positive_class = True
     """Readers may then give the rare class the id 1, and results name the positive class."""
+    takes_logits = _is_binary = True
 
     def compare(
         self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss

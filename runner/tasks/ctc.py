@@ -26,6 +26,7 @@ class CTC(Task):
     """
 
     targets = Targets.SEQUENCE
+    standard_batches = takes_logits = True
 
     def default_loss(self) -> Loss:
         return nn.CTCLoss(zero_infinity=True)
@@ -52,7 +53,9 @@ class CTC(Task):
             f"the model has {classes} outputs. It needs one for each token, and one for the blank."
         )
         if not target.is_cpu:
-            self.deferred_checks.refuse(target >= classes, f"A target token is too large: {advice}")
+            self._deferred_checks.refuse(
+                target >= classes, f"A target token is too large: {advice}"
+            )
         elif target.numel() and target.max() >= classes:
             raise DataError(f"A target token is {int(target.max())}, but {advice}")
         self._check_room(target, target_lengths, output_lengths)
@@ -73,7 +76,7 @@ class CTC(Task):
         )
         is_real = torch.arange(target.shape[1], device=target.device)[1:] < lengths[:, None]
         repeats = ((target[:, 1:] == target[:, :-1]) & is_real).sum(1)
-        self.deferred_checks.refuse(
+        self._deferred_checks.refuse(
             lengths + repeats > frames,
             "Some rows have more target tokens than the model gives frames, so they teach nothing. "
             "CTC needs a frame for each token, and one more between repeated ones. Make the model "

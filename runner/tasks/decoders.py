@@ -15,6 +15,7 @@ from runner.common.types import Batch, Json, ModelOutput
 from runner.data.targets import TRANSFORMS, Targets
 from runner.errors import ConfigError
 from runner.tasks.batches import call, main_output
+from runner.tasks.losses import ignored_label
 
 if TYPE_CHECKING:
     from runner.tasks.base import Task
@@ -68,6 +69,12 @@ class Decoder:
     def run_model(self, model: nn.Module, inputs: Batch) -> ModelOutput:
         """The output for a batch of new samples. A decoder of text generates it here."""
         return call(model, inputs)
+
+    def class_axis(self, output: ModelOutput) -> int:
+        """Where the classes are in `values`. A task may tell, with `predicted_class_axis`."""
+        if (ask := getattr(self.task, "predicted_class_axis", None)) is not None:
+            return int(ask(output))
+        return -1 if main_output(output).dim() < 4 else 1
 
     def finish(self) -> None:
         """After the last batch of new samples, to warn of what happened to them."""
@@ -166,7 +173,7 @@ class ClassDecoder(Decoder):
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         if values.ndim < 2:
             return super().columns(values, output)
-        axis = self.task.predicted_class_axis(output) if values.ndim > 2 else 1
+        axis = self.class_axis(output) if values.ndim > 2 else 1
         labels = self.labels(values.shape[axis])
         chosen = values.argmax(axis)
         if self.threshold is not None:
@@ -184,7 +191,7 @@ class ClassDecoder(Decoder):
     def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
         labels = self.labels(predicted.shape[1])
         ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
-        counted = (ids >= 0) & (ids < len(labels)) & (ids != self.task.ignored_label)
+        counted = (ids >= 0) & (ids < len(labels)) & (ids != ignored_label(self.task))
         likelihood = np.where(counted, predicted[np.arange(len(ids)), ids * counted], np.nan)
 
         def cells(row: int) -> list[Cell]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,11 @@ Loss = Callable[..., Tensor]
 Count = Tensor | float
 USUALLY_IGNORED = -100
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
+
+
+class HasLoss(Protocol):
+    loss: Loss
+    ignore_index: int | None
 
 
 def check_loss(name: str, loss: object) -> None:
@@ -35,6 +41,11 @@ def ignored_by(loss: Loss | None) -> int:
     keywords = loss.keywords if isinstance(loss, partial) else {}
     own = keywords.get("ignore_index", getattr(loss, "ignore_index", None))
     return own if isinstance(own, int) else USUALLY_IGNORED
+
+
+def ignored_label(task: HasLoss) -> int:
+    """The label that counts nowhere for this task."""
+    return ignored_by(task.loss) if task.ignore_index is None else task.ignore_index
 
 
 def ignoring(loss: Loss, label: int) -> Loss:

@@ -11,6 +11,7 @@ from runner import BatchResult, Task, Trainer, evaluators
 from runner.data.array_data import ArrayData
 from runner.errors import UserError
 from runner.tasks import CTC, Classification, Language, MultiLabel, Regression, Targets
+from runner.tasks.inspection import outputs_for, stratifies
 
 torch.manual_seed(0)
 N = 21
@@ -193,8 +194,8 @@ def test_data_that_does_not_suit_the_task_is_explained(task, fields, message):
 @pytest.mark.parametrize(("targets", "outputs"), [(Targets.CLASS, None), (Targets.LABELS, 6)])
 def test_a_subclass_sets_its_targets(targets, outputs):
     task = type("Own", (Classification,), {"targets": targets})
-    assert task.stratifies() == (targets is Targets.CLASS)
-    assert task.outputs_for(torch.zeros(4, 2, 3)) == outputs
+    assert stratifies(task) == (targets is Targets.CLASS)
+    assert outputs_for(task, torch.zeros(4, 2, 3)) == outputs
 
 
 def test_a_loss_class_in_place_of_an_instance_is_named_in_the_fix():

@@ -23,9 +23,10 @@ from runner.common.types import Batch
 from runner.engine.compiled import compiler
 from runner.engine.compiled.graph import Descent, objective, with_objective_last
 from runner.engine.compiled.updates import structure_of
-from runner.engine.optimizers import ScheduledOptimizer
 from runner.errors import warn
+from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import BatchResult, Task, as_result
+from runner.tasks.inspection import deferred_checks
 
 _MOST_GRAPHS = 6
 _ODD_STEPS_IN_A_ROW = 20
@@ -103,7 +104,7 @@ class CompiledStep:
         for param in self._params:
             param.grad = None
         self._has_begun, before = False, self._captures
-        checks = self.task.deferred_checks
+        checks = deferred_checks(self.task)
         earlier = checks.take()  # Or each state of these would be a graph.
         try:
             result = BatchResult(*cast(Batch, self._forward(batch=batch, rows=rows)))

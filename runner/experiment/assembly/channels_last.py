@@ -10,8 +10,7 @@ from runner.common.tensors.memory_layout import is_dense, overlap
 from runner.common.types import Batch
 from runner.config import Config
 from runner.engine.evaluation import evaluating
-from runner.engine.task_state import keeping_attributes
-from runner.engine.trial import try_batch
+from runner.engine.trial import keeping_attributes, try_batch
 from runner.graph import untouched
 from runner.tasks import Task, as_result
 from runner.tasks.batches import first_rows

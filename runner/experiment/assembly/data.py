@@ -31,6 +31,7 @@ from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
 from runner.store.migrations import readers_as_in
+from runner.tasks.inspection import stratifies
 
 SplitRows = dict[str, np.ndarray]
 """The rows of a user's data set that each split was given."""
@@ -217,7 +218,7 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
     rows = len(splits.train)
     if not rows:
         raise DataError("The train data is empty.")
-    labels = read_labels(splits.train) if task_class(config).stratifies() else None
+    labels = read_labels(splits.train) if stratifies(task_class(config)) else None
     is_final = config.settings.loader.collate is None
     if labels is not None and is_final and not any(has.values()):  # Others may have more classes.
         splits.outputs = count_classes([labels], config)

@@ -23,6 +23,7 @@ from runner.experiment.assembly.labels import labels_of_batches, read_labels
 from runner.loading import LoadOptions
 from runner.loading.choose import first_batches
 from runner.tasks import Task, batches
+from runner.tasks.inspection import counts_outputs, outputs_for
 
 _MOST_BATCHES_READ = 300
 
@@ -44,7 +45,7 @@ def find_facts(
 ) -> dict[str, object]:
     task, needs_outputs = task_class(config), _needs_outputs(config)
     given = ("outputs", "target_mean", "target_std", "target_transform", "longest_answer")
-    needs_outputs = needs_outputs and task.counts_outputs
+    needs_outputs = needs_outputs and counts_outputs(task)
     facts = {name: getattr(splits, name) for name in given}
     try:
         inputs, target, weight = batches.unpack(batch)
@@ -59,7 +60,7 @@ def find_facts(
     if (first := batches.first_tensor(inputs)) is not None:
         facts |= {"input_shape": list(first.shape[1:]), "features": math.prod(first.shape[1:])}
     if facts["outputs"] is None and isinstance(target, Tensor):
-        if implied := task.outputs_for(target):
+        if implied := outputs_for(task, target):
             facts["outputs"] = implied
         elif splits.classes:
             facts["outputs"] = len(splits.classes)

@@ -15,8 +15,7 @@ from runner.config.settings import (
     ScheduleSettings,
     SummarySettings,
 )
-from runner.engine.hook import Hook
-from runner.engine.schedule import Schedule
+from runner.engine.hook import Hook, Schedule
 from runner.errors import ConfigError
 from runner.hooks import EarlyStop, Evaluate, Log, Summary
 

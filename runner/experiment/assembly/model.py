@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from runner.common.counter import Counter
 from runner.common.processes.settings import reuse_freed_memory
 from runner.common.tensors import rng
 from runner.common.tensors.devices import choose_device, choose_threads
@@ -16,10 +17,8 @@ from runner.common.tensors.torch_compat import versioned
 from runner.config import Config
 from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
-from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
 from runner.engine.modes import check_switched, start_training
-from runner.engine.task_state import task_parameters
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.assembly import channels_last, classes
@@ -32,6 +31,7 @@ from runner.store.records import RunRecord, Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Regression, Task
 from runner.tasks.base import held_by
+from runner.tasks.inspection import task_parameters
 
 
 @dataclass(frozen=True)

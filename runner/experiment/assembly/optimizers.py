@@ -15,12 +15,12 @@ from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder, locate
 from runner.config.settings import Node
 from runner.config.value_types import as_list
-from runner.engine.lr_schedule import Scheduler
-from runner.engine.optimizers import DEFAULT, Places, ScheduledOptimizer
 from runner.engine.state import OptimizerSettings
 from runner.errors import ConfigError, StoreError, did_you_mean
 from runner.experiment.assembly.model import matching, named_of_task
 from runner.optim.fused import Factory, fastest
+from runner.optim.scheduled import DEFAULT, Places, ScheduledOptimizer
+from runner.optim.schedulers import Scheduler
 from runner.store.migrations import released_name, with_targets
 from runner.store.snapshot import Snapshot
 from runner.tasks import Task

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from runner.common import findings
+from runner.common.counter import Counter
 from runner.common.graph_record import Graph
 from runner.config import Config
 from runner.config.instantiate import Builder, make_importable
@@ -12,15 +13,12 @@ from runner.config.schema import COLLECTIONS, FACTS, SCHEDULE
 from runner.distributed.ranks import Ranks
 from runner.domains.tables.model.fitting import fit_inputs, widen_inputs, with_tabular_fact
 from runner.engine.checks import epochs_in
-from runner.engine.counter import Counter
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, RunInfo
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.monitor import Monitor
-from runner.engine.optimizers import ScheduledOptimizer
-from runner.engine.task_state import keeping_attributes
 from runner.engine.trainer import Trainer
-from runner.engine.trial import try_batch
+from runner.engine.trial import keeping_attributes, try_batch
 from runner.errors import ConfigError, warn
 from runner.evaluators import Evaluator
 from runner.experiment.assembly.classes import check_positive_class
@@ -37,9 +35,11 @@ from runner.graph import untouched
 from runner.hooks.summary import Summary, graph_of
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
+from runner.optim.scheduled import ScheduledOptimizer
 from runner.store.migrations import upgraded_runtime
 from runner.store.records import Runtime
 from runner.tasks import Task
+from runner.tasks.inspection import can_evaluate, has_only_fit_step, validation_model
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Training:
 
     @property
     def val_sets(self) -> dict[str, Loader]:
-        return self.data.of_split("val") if self.components.task.can_evaluate("val") else {}
+        return self.data.of_split("val") if can_evaluate(self.components.task, "val") else {}
 
     def _check_users_of_monitor(self, trainer: Trainer) -> None:
         hooks, monitor = self.config.settings.hooks, trainer.monitor
@@ -169,7 +169,7 @@ def build_training(
             widen_inputs(components.model, splits)
         check_positive_class(config, components.task, splits)
     task = components.task
-    is_idle = type(task).can_evaluate is Task.can_evaluate and not task.can_evaluate()
+    is_idle = has_only_fit_step(task)
     if is_idle and data.of_split("val") and config.settings.split.val:
         warn(
             f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "
@@ -220,7 +220,7 @@ def _shard(
         with untouched(model, batch), keeping_attributes(task), evaluating(model):
             try_batch(task, model, batch)
 
-    ranks.shard([*dict.fromkeys([model, task.validation_model(model)])], trial)
+    ranks.shard([*dict.fromkeys([model, validation_model(task, model)])], trial)
 
 
 def check_arguments(config: Config, sections: tuple[str, ...]) -> None:

@@ -18,6 +18,7 @@ from runner.inference.load import Trained
 from runner.store.explanation import Kind, Scores
 from runner.tasks import batches
 from runner.tasks.decoders import ClassDecoder, Decoder, LabelDecoder, NumberDecoder
+from runner.tasks.losses import ignored_label
 
 _LEAST_PROBABILITY = 1e-15
 _KINDS: dict[type[Decoder], Kind] = {
@@ -142,7 +143,7 @@ class Judge:
         self, values: np.ndarray, true: np.ndarray, weights: np.ndarray, emphasis: np.ndarray | None
     ) -> Outcomes:
         ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
-        counted = (ids >= 0) & (ids < values.shape[1]) & (ids != self.trained.task.ignored_label)
+        counted = (ids >= 0) & (ids < values.shape[1]) & (ids != ignored_label(self.trained.task))
         if emphasis is not None:  # A binary loss has only the weight of the second class.
             by_class = np.append(1, emphasis) if len(emphasis) == 1 else emphasis
             weights = weights * by_class[ids * counted]

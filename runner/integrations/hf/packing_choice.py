@@ -13,7 +13,7 @@ from runner.common.types import Batch
 from runner.config import Config
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import evaluating
-from runner.engine.task_state import keeping_attributes
+from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError
 from runner.experiment.assembly.data import RunData
 from runner.integrations.hf.packing import Keywords, Packed, Way, agrees, bodies, is_close, ways_for

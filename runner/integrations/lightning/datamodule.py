@@ -14,7 +14,7 @@ from runner.data.splits import Splits
 from runner.errors import DataError
 from runner.integrations.lightning.checks import warn_of_trainer_attributes
 from runner.integrations.lightning.classes import is_datamodule, is_module, own_methods
-from runner.integrations.lightning.stand_in import DataTrainerStandIn, Surroundings
+from runner.integrations.lightning.stand_in import DataTrainerStandIn, TrainerSettings
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -47,9 +47,9 @@ class DataModuleAdapter(DataAdapter):
         return Splits(found["train"], found.get("val"), found.get("test"))
 
 
-def surroundings(trainer: TrainerOptions) -> Surroundings:
+def surroundings(trainer: TrainerOptions) -> TrainerSettings:
     """The settings that Lightning's objects read from `self.trainer`."""
-    return Surroundings(
+    return TrainerSettings(
         trainer.epochs, trainer.steps, trainer.accumulate, trainer.clip_norm, trainer.precision
     )
 

@@ -16,7 +16,7 @@ from runner.distributed.ranks import Ranks
 from runner.integrations.lightning.classes import BATCH_HOOKS, is_metric, is_module, own_methods
 from runner.integrations.lightning.logbook import Logbook
 from runner.integrations.lightning.module_state import keeping
-from runner.integrations.lightning.stand_in import Surroundings, TrainerStandIn
+from runner.integrations.lightning.stand_in import TrainerSettings, TrainerStandIn
 from runner.integrations.lightning.updates import Updates
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Driver:
         self,
         task: Task,
         module: LightningModule,
-        around: Surroundings,
+        around: TrainerSettings,
         device: torch.device,
         ranks: Ranks,
     ) -> None:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from runner.common.types import StateDict
-from runner.engine.default_hooks import Log
 from runner.engine.hook import Hook, Stage
+from runner.engine.hook_set import Log
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, warn
 from runner.graph.snapshot import Snapshot

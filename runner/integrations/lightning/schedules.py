@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from runner.common.types import ModelOutput, StateDict
-from runner.engine.lr_schedule import Scheduler
 from runner.errors import ConfigError, did_you_mean
+from runner.optim.schedulers import Scheduler
 
 
 @dataclass

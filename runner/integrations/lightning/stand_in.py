@@ -21,7 +21,7 @@ _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class TrainerSettings:
     """What the config and the data say, which a module may ask before there is a trainer."""
 
     epochs: int | None = None
@@ -58,7 +58,7 @@ class DataTrainerStandIn:
 
     __slots__ = ("_around",)  # Without a __dict__, a snapshot of the model doesn't lead in here.
 
-    def __init__(self, around: Surroundings) -> None:
+    def __init__(self, around: TrainerSettings) -> None:
         self._around = around
 
     world_size = num_devices = num_nodes = _always(1)

@@ -16,11 +16,12 @@ from runner.integrations.lightning.checks import check_module
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEvents
 from runner.integrations.lightning.held_out import HeldOutPass
-from runner.integrations.lightning.stand_in import Surroundings
-from runner.tasks import BatchResult, Decoder, Task, batches
+from runner.integrations.lightning.stand_in import TrainerSettings
+from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
+from runner.tasks.base import Step
 
 
-class LightningTask(Task):
+class LightningTask(Task, SplitEvents):
     """Trains a LightningModule with its own steps, optimizers, schedulers and hooks.
 
     Args:
@@ -40,7 +41,7 @@ class LightningTask(Task):
         self.loss_name, self.ignore = loss_name, ignore
 
     def attach(
-        self, model: nn.Module, around: Surroundings, device: torch.device, ranks: Ranks
+        self, model: nn.Module, around: TrainerSettings, device: torch.device, ranks: Ranks
     ) -> None:
         """Check the module, give it its `trainer`, and call its `setup`."""
         check_module(model, self.ignore)
@@ -49,7 +50,7 @@ class LightningTask(Task):
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         if not hasattr(self, "_driver") or self._driver.module is not model:
-            self.attach(model, Surroundings(), device, Ranks())
+            self.attach(model, TrainerSettings(), device, Ranks())
 
     def own_optimizers(self, model: nn.Module) -> Mapping[str, Optimizer]:
         self._driver.updates.configure()
@@ -71,7 +72,7 @@ class LightningTask(Task):
             driver.call("on_load_checkpoint", saved["added"] | weights)
         return has_state
 
-    def fit_step(self, model: nn.Module, step: TrainStep) -> None:
+    def fit_step(self, model: nn.Module, step: Step) -> None:
         driver, counter = self._driver, self.counter
         if not isinstance(step, TrainStep):
             driver.try_batch(step.batches[0])

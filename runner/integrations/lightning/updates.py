@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from runner.common.tensors.devices import autocast
 from runner.common.types import Batch, ModelOutput
-from runner.engine.optimizers import DEFAULT
 from runner.engine.step import TrainStep
 from runner.errors import ConfigError, did_you_mean, warn
 from runner.integrations.lightning.classes import is_metric
 from runner.integrations.lightning.module_state import keeping
 from runner.integrations.lightning.schedules import Schedule, read_optimizers
+from runner.optim.scheduled import DEFAULT
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver

@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 
 from runner.common import findings
-from runner.engine.scores import Scores
+from runner.engine.evaluation import Scores
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Chunk, TextMatch
 

@@ -93,7 +93,7 @@ class NextTokenDecoder(Decoder):
         values = super().values(output)
         if values.ndim != 3:
             return values
-        return np.moveaxis(values, self.task.predicted_class_axis(output), -1)[:, -1:]
+        return np.moveaxis(values, self.class_axis(output), -1)[:, -1:]
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         if values.ndim != 3:
@@ -127,7 +127,7 @@ class ContinuationDecoder(NextTokenDecoder):
             starts = (ends - context).clamp(min=0)
             window = torch.arange(min(context, longest + step), device=inputs.device)
             output = call(model, ids.gather(1, starts[:, None] + window))
-            logits = main_output(output).movedim(self.task.predicted_class_axis(output), -1)
+            logits = main_output(output).movedim(self.class_axis(output), -1)
             logits = logits[each, ends - starts - 1, : len(self.classes or ()) or None].float()
             failed |= logits.isnan().any(1)
             ids[each, ends] = self.generation.choose(logits.nan_to_num(), draws[:, step])

@@ -21,9 +21,9 @@ from runner.integrations.hf.generation import Generator, Written
 from runner.integrations.hf.processors import has_processor
 from runner.integrations.hf.targets import TextTargets
 from runner.tasks import batches
-from runner.tasks.base import BatchResult, Compared, Task, ValidationModel
+from runner.tasks.base import BatchResult, Compared, SplitEvents, Task, ValidationModel
 from runner.tasks.decoders import Columns, Decoder
-from runner.tasks.losses import Loss, mean_loss, plain_cross_entropy
+from runner.tasks.losses import Loss, ignored_label, mean_loss, plain_cross_entropy
 
 _USUAL_NEW_TOKENS = 128
 _SAMPLES = 8
@@ -37,9 +37,14 @@ class _HeldOutResult(BatchResult):
     texts: Callable[[], Compared | None] | None = None
     """Generating is slow, so it is done only if an evaluator asks."""
 
+    def for_evaluators(self, task: Task, needs: str) -> Compared | None:
+        if needs != "text":
+            return BatchResult.for_evaluators(self, task, needs)
+        return self.texts() if self.texts else None
+
 
 @KeptFiles(lambda folder, _: {"tokenizer": str(folder)} if has_processor(folder) else {})
-class Generative(Task, ABC):
+class Generative(Task, SplitEvents, ABC):
     """Cross-entropy, as a mean over the tokens that have a label.
 
     A batch is a dict of the model's arguments with `labels`, in which -100 is no label. It may
@@ -53,6 +58,7 @@ class Generative(Task, ABC):
     """
 
     counts_outputs = False
+    standard_batches = True
 
     def __init__(
         self,
@@ -96,7 +102,7 @@ class Generative(Task, ABC):
             given, targets = self._arranged(model, inputs, targets)
             if hasattr(getattr(model, "config", None), "use_cache"):
                 given = {"use_cache": False, **given}
-        rows, places = (targets != self.ignored_label).nonzero(as_tuple=True)
+        rows, places = (targets != ignored_label(self)).nonzero(as_tuple=True)
         output = _called_for(model, given, rows, places)
         logits, wanted = batches.main_output(output), targets[rows, places]
         logits = (logits[rows, places] if logits.shape[:2] == targets.shape else logits[0]).float()
@@ -112,11 +118,6 @@ class Generative(Task, ABC):
             precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
             result.texts = partial(self._texts, model, batch, labels, weight, precision or None)
         return result
-
-    def for_evaluators(self, result: BatchResult, needs: str) -> Compared | None:
-        if needs != "text" or not isinstance(result, _HeldOutResult):
-            return super().for_evaluators(result, needs)
-        return result.texts() if result.texts else None
 
     def _texts(
         self,
@@ -179,7 +180,7 @@ class CausalLM(Generative):
     targets = TextTargets.CONTINUATION
 
     def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
-        return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=self.ignored_label)
+        return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=ignored_label(self))
 
     def _unpadded(self, batch: Mapping[str, Batch], labels: Tensor) -> tuple[Rows, Rows]:
         return real_tokens(batch, batch["input_ids"]), real_tokens(batch, labels)
@@ -188,7 +189,7 @@ class CausalLM(Generative):
         """The answer is the last stretch of labels: in a chat, the last reply."""
         spans = []
         for row in labels:
-            counted = np.array(row) != self.ignored_label
+            counted = np.array(row) != ignored_label(self)
             edges = np.flatnonzero(np.diff(counted, prepend=False, append=False)).tolist()
             # Plain text may leave its first token, which nothing predicts, without a label.
             spans.append(edges[-2:] if edges and edges[-2] > 1 else (0, 0))
@@ -210,7 +211,7 @@ class Seq2Seq(Generative):
 
     def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         # With a mask, the decoder's padding can be skipped. It changes no earlier position.
-        is_real = (labels != self.ignored_label).flip(1).cummax(1).values.flip(1)
+        is_real = (labels != ignored_label(self)).flip(1).cummax(1).values.flip(1)
         is_real[:, 0] = True
         given = {"decoder_attention_mask": is_real.long(), **inputs}
         if "decoder_input_ids" in inputs:
@@ -220,7 +221,7 @@ class Seq2Seq(Generative):
         return given | {"labels": labels}, labels
 
     def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
-        return prompts, [[each for each in row if each != self.ignored_label] for row in labels]
+        return prompts, [[each for each in row if each != ignored_label(self)] for row in labels]
 
 
 def _without_preamble(prompts: list[str]) -> list[str]:

@@ -21,10 +21,7 @@ class Tagging(Classification):
     targets = TextTargets.TAGS
     class_axis = -1
     shift_labels = False
-
-    @classmethod
-    def has_class_ids(cls) -> bool:
-        return True
+    has_class_ids = True
 
     def make_decoder(
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None

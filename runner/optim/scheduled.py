@@ -1,8 +1,10 @@
 """An optimizer together with its schedule and its clipping."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
+from types import MethodType
 from typing import NotRequired, TypedDict
 
 import torch
@@ -10,21 +12,93 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.common import findings
+from runner.common.signatures import signature
 from runner.common.tensors.memory_layout import laid_out_like
 from runner.common.tensors.torch_compat import mark_stepped
 from runner.common.types import StateDict
 from runner.common.words import first_few
-from runner.distributed.ranks import Ranks
-from runner.engine.closures import ClosureFeeder, may_use_closure, needs_closure
-from runner.engine.lr_schedule import LRSchedule, Scheduler
 from runner.errors import ConfigError
-from runner.optim.fused import fastest
+from runner.optim.fused import Lean, fastest
+from runner.optim.schedulers import LRSchedule, Scheduler, required_arguments
+
+_MOST_TRIES = 32
+"""fp16 may skip the first few updates. After these, an optimizer is taken to ignore closures."""
+Closure = Callable[[], Tensor]
+"""Clears the gradients, computes them again at the present weights, and returns the loss."""
+
+
+def _step_of(optimizer: Optimizer) -> Callable[..., object]:
+    """A scheduler replaces the instance's `step` with a wrapper that hides its signature."""
+    return MethodType(type(optimizer).step, optimizer)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Raises if its `step` can't be called at all."""
+    name, wanted = type(optimizer).__name__, required_arguments(_step_of(optimizer))
+    if inspect.unwrap(type(optimizer).step) is inspect.unwrap(Optimizer.step):
+        raise ConfigError(f"{name} has no step method. Give it one that takes a closure.")
+    if wanted not in ([], ["closure"]):
+        raise ConfigError(
+            f"{name}.step needs {', '.join(wanted)}, but runner can only give it a closure."
+        )
+    return bool(wanted)
+
+
+def may_use_closure(optimizer: Optimizer) -> bool:
+    """Of torch's own, all but LBFGS only call it once, before they do anything."""
+    steppers = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
+    is_torch = all(kind.__module__.startswith("torch.") for kind in steppers)
+    takes_one = "closure" in signature(_step_of(optimizer)).parameters
+    return needs_closure(optimizer) or (takes_one and not (is_torch or isinstance(optimizer, Lean)))
+
+
+class ClosureFeeder:
+    """Makes the closure for each update, whose gradients have been computed already.
+
+    Some optimizers expect that (SAM), and others begin by calling the closure (LBFGS). The latter
+    get the known loss, so that the model runs as often as in a plain loop. Which kind it is shows
+    at its first call, by whether the weights have moved since.
+    """
+
+    def __init__(self) -> None:
+        self._calls_first: bool | None = None
+        self._tries = 0
+
+    def closure(self, params: list[Tensor], loss: Tensor, recompute: Closure) -> Closure:
+        self._tries += 1
+        is_unknown = self._calls_first is None and self._tries <= _MOST_TRIES
+        reusable = is_unknown or bool(self._calls_first)
+        before = [param.detach().clone() for param in params] if is_unknown else []
+        grads = [None if p.grad is None else p.grad.clone() for p in params] if is_unknown else []
+
+        def closure() -> Tensor:
+            nonlocal reusable
+            if reusable and is_unknown:
+                reusable = self._calls_first = all(map(torch.equal, params, before)) and all(
+                    map(_same, (param.grad for param in params), grads)
+                )
+            if reusable:
+                reusable = False
+                return loss
+            with torch.enable_grad():
+                return recompute()
+
+        return closure
+
+
+def _same(grad: Tensor | None, earlier: Tensor | None) -> bool:
+    if grad is None or earlier is None:
+        return grad is earlier
+    return torch.equal(grad.to_dense().nan_to_num(), earlier.to_dense().nan_to_num())
+
 
 DEFAULT = "default"
 """The name of a run's optimizer if it has only one."""
 Places = dict[Tensor | None, int | None]
 """The number of the group that each parameter would join, and under None that of any other. With
 None for a number, it needs a new group."""
+ShardLike = Callable[[Tensor, Tensor], Tensor]
+"""Splits a loaded tensor over the processes as a parameter is split."""
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -140,14 +214,14 @@ class ScheduledOptimizer:
             state["wrapped"] = {name: inner.state_dict() for name, inner in wrapped.items()}
         return state
 
-    def load_state_dict(self, state: OptimizerState, ranks: Ranks) -> None:
+    def load_state_dict(self, state: OptimizerState, shard_like: ShardLike) -> None:
         outer, apart = self.optimizer, self._wrapped()
         held = _held_by(outer).values()
         share_groups = [inner for inner in held if inner.param_groups is outer.param_groups]
         share_state = [inner for inner in held if inner.state is outer.state]
         for name, saved in state.get("wrapped", {}).items():
-            _load(apart[name], saved, ranks)
-        _load(outer, state["optimizer"], ranks)
+            _load(apart[name], saved, shard_like)
+        _load(outer, state["optimizer"], shard_like)
         for inner in share_groups:  # Loading has replaced the objects that they had in common.
             inner.param_groups = outer.param_groups
         for inner in share_state:
@@ -259,7 +333,7 @@ def _held_by(optimizer: Optimizer) -> dict[str, Optimizer]:
     }
 
 
-def _load(optimizer: Optimizer, state: StateDict, ranks: Ranks) -> None:
+def _load(optimizer: Optimizer, state: StateDict, shard_like: ShardLike) -> None:
     for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
         if "fused" in group:  # This depends on the device and strategy, which may have changed.
             saved["fused"] = group["fused"]
@@ -268,7 +342,7 @@ def _load(optimizer: Optimizer, state: StateDict, ranks: Ranks) -> None:
     for param, moments in optimizer.state.items():
         for name, value in moments.items() if isinstance(param, Tensor) else ():
             if type(value) is Tensor and value.shape == param.shape:
-                moments[name] = laid_out_like(ranks.shard_like(value, param), param)
+                moments[name] = laid_out_like(shard_like(value, param), param)
 
 
 def _undo_casts(optimizer: Optimizer, state: StateDict) -> None:

@@ -1,0 +1,130 @@
+"""What the rest of runner finds out about a task: which methods it overrides, and what it holds.
+
+A task class may also declare these attributes. The first two let the trial of a new model check
+more, and hold for a subclass until it overrides a method that they describe.
+
+standard_batches = True
+    The class's own `process`, `fit_batch`, `evaluate_batch` or `fit_step` keeps no state that a
+    trial couldn't restore, and (`fit_step` aside) scores each row's output on that row's target.
+takes_logits = True
+    The class's loss and metrics read the model's output as logits.
+counts_outputs = False
+    The labels don't tell `facts.outputs`, as the model has a vocabulary of its own.
+has_class_ids = True
+    Targets index the data's `classes`, and inputs don't. By default, only for `Targets.CLASS`.
+"""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.common.types import ModelOutput
+from runner.data.targets import Targets
+from runner.tasks.base import SplitEvents, Task, held_by
+from runner.tasks.deferred import DeferredChecks
+
+_BATCH_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process")
+
+
+def overrides(task: Task, *methods: str, base: type = Task) -> bool:
+    """Whether the task's class has its own version of any of these methods of `base`."""
+    return any(getattr(type(task), name) is not getattr(base, name, None) for name in methods)
+
+
+def has_fit_step(task: Task) -> bool:
+    return overrides(task, "fit_step")
+
+
+def has_only_fit_step(task: Task) -> bool:
+    """Such a task doesn't say what its loss on held-out data would be."""
+    scores_batches = overrides(task, "fit_batch", "evaluate_batch", "process", "compare")
+    return has_fit_step(task) and not scores_batches
+
+
+def can_evaluate(task: Task, split: str | None = None) -> bool:
+    """Whether the task can score `val` or `test`, or with None, either of them."""
+    if isinstance(task, SplitEvents) and not task.can_evaluate(split):
+        return False
+    return not has_only_fit_step(task)
+
+
+def evaluates_by_fit_batch(task: Task) -> bool:
+    """Whether held-out batches go through a subclass's `fit_batch`."""
+    has_own_way = overrides(task, "evaluate_batch") or task.val_loss is not None
+    return overrides(task, "fit_batch") and not has_own_way
+
+
+def has_own_batch_code(task: Task) -> bool:
+    """Whether the task calls the model in a way of its own, which nothing is known about."""
+    is_declared = _declares(task, "standard_batches", *_BATCH_METHODS)
+    return overrides(task, *_BATCH_METHODS) and not is_declared
+
+
+def takes_logits(task: Task) -> bool:
+    return _declares(task, "takes_logits", *_BATCH_METHODS, "compare", "scores")
+
+
+def _declares(task: Task, attribute: str, *methods: str) -> bool:
+    """Whether a class of the task sets `attribute`, and no subclass overrides these methods."""
+    declaring = (kind for kind in type(task).__mro__ if attribute in vars(kind))
+    is_kept = any(not overrides(task, *methods, base=kind) for kind in declaring)
+    return is_kept and getattr(task, attribute) is True
+
+
+def stratifies(kind: type[Task]) -> bool:
+    """Whether targets are class ids, whose shares each split should keep."""
+    return kind.targets == Targets.CLASS
+
+
+def has_class_ids(task: Task) -> bool:
+    """Whether other data's targets can be renumbered to the classes of the run."""
+    return bool(getattr(task, "has_class_ids", task.targets == Targets.CLASS))
+
+
+def counts_outputs(kind: type[Task]) -> bool:
+    return bool(getattr(kind, "counts_outputs", True))
+
+
+def outputs_for(kind: type[Task], target: Tensor) -> int | None:
+    """How many outputs a batch of targets implies. None means one for each class."""
+    one_each = kind.targets in (Targets.NUMBERS, Targets.LABELS)
+    return math.prod(target.shape[1:]) if one_each else None
+
+
+def validation_model(task: Task, model: nn.Module) -> nn.Module:
+    """The model that is evaluated and saved: the trained one, or the task's `val_model`."""
+    return model if task.val_model is None else task.val_model.module
+
+
+def task_parameters(task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
+    """The task's own parameters, named like `task.loss.scale`.
+
+    Modules in evaluation mode, such as a teacher, are left out. So are parameters that the task
+    updates with an optimizer that it holds.
+    """
+    held = {name: value for name, value in held_by(task).items() if name != "val_model"}
+    taken: set[Tensor] = set(model.parameters())
+    for optimizer in (part for part in held.values() if isinstance(part, Optimizer)):
+        taken.update(weight for group in optimizer.param_groups for weight in group["params"])
+    found: dict[nn.Parameter, str] = {}
+    for key, part in held.items():
+        if isinstance(part, nn.Parameter):
+            found.setdefault(part, key)
+        for path, module in part.named_modules(prefix=key) if isinstance(part, nn.Module) else ():
+            for name, weight in module.named_parameters(path, False) if module.training else ():
+                found.setdefault(weight, name)
+    return {f"task.{name}": weight for weight, name in found.items() if weight not in taken}
+
+
+def deferred_checks(task: Task) -> DeferredChecks:
+    return task._deferred_checks
+
+
+def watch_outputs(task: Task, watcher: Callable[[ModelOutput, Tensor], None] | None) -> None:
+    """Have `Task.process` call `watcher` with each model output and its target. None stops that."""
+    if watcher is None:
+        vars(task).pop("_on_model_output", None)  # A checkpoint would save a None as state.
+    else:
+        task._on_model_output = watcher
