@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Cell = str | float | None
 MEDIA = ("image", "text")
-"""The kinds of which each step's is kept. Of the others, only the last is."""
+"""The kinds that are stored at every step. Other kinds keep only their latest version."""
 _KINDS = (*MEDIA, "table", "matrix", "graph")
 _IMAGE_OPTIONS = ("range", "layout", "columns")
 
@@ -31,7 +31,7 @@ class Frame(TypedDict):
 
 
 class Artefact(TypedDict, total=False):
-    """As hooks get it. `prepared` takes pictures, texts and cells in many more forms."""
+    """An artefact as hooks get it. `prepared` makes one from the many forms that users publish."""
 
     kind: Required[Literal["image", "text", "table", "matrix", "graph"]]
     png: bytes
@@ -54,13 +54,13 @@ class Artefact(TypedDict, total=False):
     depth: int
     """How many levels of the graph's modules to show."""
     quiet: bool
-    """Whether it is only stored, and not printed."""
+    """Whether the artefact is only stored, and not printed."""
     name: str
     step: int
-    """These two are added when it is stored."""
+    """`name` and `step` are added when the artefact is stored."""
     file: str
     history: list[Frame]
-    """When a picture or text is read back: the last one's file, and every step's."""
+    """For a picture or text that is read back: `file` is the latest, `history` has every step."""
 
 
 def prepared(name: str, given: object, classes: Sequence[str] | None = None) -> Artefact:
@@ -92,7 +92,7 @@ def with_labels(artefact: Artefact, classes: Sequence[str] | None) -> Artefact:
 
 
 def plain(value: object) -> object:
-    """With tensors and arrays as numbers and lists, which JSON has."""
+    """The value with its tensors and arrays as numbers and lists, for JSON."""
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):

@@ -26,7 +26,7 @@ _FROM_WORKER = "Original Traceback (most recent call last):\n"
 _FRAME = re.compile(r'  File "(.+)", line (\d+), in (.+)\n((?:    .*\n)*)')
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 OUT_OF_MEMORY = "Out of memory."
-"""An exception's note that begins so takes the place of the usual advice."""
+"""A note on an exception that starts with these words replaces the usual advice."""
 _MEMORY_ADVICE = (
     f"{OUT_OF_MEMORY} Lower loader.batch_size and raise trainer.accumulate by the same factor, "
     "which gives the same update. Also: trainer.precision=bf16, trainer.recompute, a lower "
@@ -116,7 +116,7 @@ def explain(error: BaseException, debug: bool = False) -> str:
 
 
 def _overlong_name(error: BaseException) -> str:
-    """Any key, option or path may be looked for on disk, so this is told in one place."""
+    """The name that is too long for a file, or "". Any key or option may be looked up on disk."""
     if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG and not user_frames(error):
         return max(Path(str(error.filename or "")).parts, key=len, default="")
     return ""
@@ -141,7 +141,7 @@ class Failure:
     frames: list[_Frame]
     traceback: str
     pickled: bytes = b""
-    """Only for a parent and its own child. `to_json` leaves it out."""
+    """The exception itself, passed only from a child to its parent. `to_json` leaves it out."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -155,7 +155,7 @@ class Failure:
         return cls(time.time(), classes, str(error), notes, code, frames, whole, pickled)
 
     def to_json(self) -> str:
-        """For other machines. The rendezvous store is open to the network, so secrets stay here."""
+        """The form for other machines, without secrets: the rendezvous store is on the network."""
         texts = {"message": hide(self.message), "traceback": hide(self.traceback)}
         return json.dumps(vars(self) | texts | {"pickled": None}, default=str)
 

@@ -25,7 +25,7 @@ class CheckError(UserError):
 
 @dataclass
 class Checks:
-    """Where findings go."""
+    """Collects findings, and raises for the failed checks that aren't allowed."""
 
     allowed: tuple[str, ...] = ()
     say: Callable[[str], None] | None = None
@@ -89,7 +89,7 @@ def decide(message: str) -> None:
 
 
 def is_allowed(check: str) -> bool:
-    """For skipping a costly check. It is never true while findings are being recorded."""
+    """Whether a costly check can be skipped. Never true while findings are being recorded."""
     return _active.allows(check)
 
 
@@ -117,7 +117,7 @@ def gathering(
 
 @contextmanager
 def recording() -> Iterator[list[Finding]]:
-    """For work whose result is used again: its findings are kept, for `replay` at each use."""
+    """Keep the findings of work whose result is cached, so that each use can `replay` them."""
     found: list[Finding] = []
     try:
         with _using(Checks(held=found)):

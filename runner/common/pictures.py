@@ -17,7 +17,7 @@ _GAP_SHADE = 128
 
 
 def is_picture(value: object) -> bool:
-    """Whether it is of a type that holds one, whatever its shape."""
+    """Whether the value's type can hold a picture. Its shape is not checked."""
     if isinstance(value, list | tuple):
         return bool(value) and (is_picture(value[0]) or isinstance(value[0], list))
     if isinstance(value, str | PathLike):
@@ -77,7 +77,7 @@ def _pictures(
 
 
 def _is_list_of_pictures(values: Sequence[object]) -> bool:
-    """And not one picture as nested lists of numbers."""
+    """False for a single picture that is given as nested lists of numbers."""
     first = values[0]
     if isinstance(first, list | tuple):
         return bool(first) and _is_list_of_pictures(first)
@@ -149,7 +149,7 @@ def _pixels(array: np.ndarray, value_range: tuple[float, float] | None) -> np.nd
 
 
 def _grid(pictures: list[Image.Image], columns: int) -> Image.Image:
-    """With a grey line of one pixel between them."""
+    """The pictures in rows, with a grey line of one pixel between them."""
     mode = max((each.mode for each in pictures), key=len)
     width, height = (max(sides) + 1 for sides in zip(*(p.size for p in pictures), strict=True))
     columns = min(columns, len(pictures))

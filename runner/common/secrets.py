@@ -11,7 +11,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "***"
 
-# These match a name's last words, as `_words` gives them.
+# These patterns match a key's last words, as `_words` gives them.
 _CERTAIN = re.compile(
     r"(?:.*(?:passw(?:or)?d|passphrase|apikey|authorization)"
     r"|(?:.*_)?(?:(?:db|user|admin|root|smtp|sql|ftp|proxy|login)_(?:pass|pwd?)"
@@ -93,7 +93,7 @@ def hide(text: str, variables: Collection[str] = ()) -> str:
 
 
 def hide_in_command(words: Sequence[str]) -> list[str]:
-    """A script's own arguments may have a secret: `--token X`, or `--token=X`."""
+    """A script's arguments without the secrets in `--token X` and `--token=X`."""
     shown, secrets = [], Secrets(())
     for before, word in zip(["", *words], words, strict=False):
         key, _, value = word.partition("=")
@@ -140,7 +140,7 @@ class Secrets:
         return _IN_TEXT.sub(_masked, content)
 
     def hide_in(self, file: Path) -> None:
-        """For a file that another program wrote."""
+        """Rewrite a file that another program wrote, without its secrets."""
         with suppress(OSError):
             if (hidden := self.hide_bytes(content := file.read_bytes())) != content:
                 file.write_bytes(hidden)
@@ -161,7 +161,7 @@ def _masked(found: re.Match[bytes]) -> bytes:
 
 
 def _holds_secret(name: str, value: str) -> bool:
-    """A short word is not hidden, as it would garble other text."""
+    """Whether a variable is to be hidden. A short word isn't: that would garble other text."""
     words = _words(name)
     if not _IN_VARIABLE.fullmatch(words) or _OF_A_VOCABULARY.fullmatch(words):
         return False
@@ -170,7 +170,7 @@ def _holds_secret(name: str, value: str) -> bool:
 
 
 def _spellings(value: str) -> set[bytes]:
-    """As it is, and as it stands in a repr, in JSON and in a URL."""
+    """The value itself, and as it is spelt in a repr, in JSON and in a URL."""
     raw = os.fsencode(value)
     texts = [value, repr(value)[1:-1], repr(raw)[2:-1], json.dumps(value)[1:-1]]
     texts += [quote(raw), quote(raw, safe=""), quote_plus(raw)]

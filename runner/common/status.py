@@ -1,4 +1,4 @@
-"""How a run, a sweep or a trial stands."""
+"""The status of a run, a sweep or a trial, and the direction in which a metric improves."""
 
 from enum import StrEnum
 from typing import Literal
@@ -17,7 +17,7 @@ class Status(StrEnum):
     INTERRUPTED = "interrupted"
     FAILED = "failed"
     DAMAGED = "damaged"
-    """Its files can't be read."""
+    """A run whose files can't be read."""
     PENDING = "pending"
     """A sweep's trial that has not started."""
     SKIPPED = "skipped"

@@ -12,7 +12,7 @@ ABSENT = object()
 """What `lookup` gives for a missing key, since None is a value."""
 MOST_LEVELS = 32
 MOST_VALUES, MOST_CHARACTERS = 100_000, 10_000_000
-"""The most that aliases, references or repeated files may add to what is written out."""
+"""Limits on what aliases, references and repeated files may add to a config."""
 
 
 def dotted(path: KeyPath) -> str:

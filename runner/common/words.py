@@ -37,7 +37,7 @@ def as_text(value: object) -> str:
     if _PLAIN.fullmatch(value):
         return value
     # Hydra reads backslashes as escapes only before a quote, the closing one included.
-    return '"' + re.sub(r'(\\*)("|\Z)', lambda m: m[1] * 2 + '\\"' * bool(m[2]), value) + '"'
+    return '"' + re.sub(r'(\\*)("|\Z)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), value) + '"'
 
 
 def override(key: str, value: object) -> str:

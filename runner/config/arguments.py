@@ -23,7 +23,7 @@ _NUMBERS = "a list of numbers"
 
 
 def parameters_of(target: Target) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The parameters that it takes, through a subclass's **kwargs too, and whether it takes any."""
+    """A target's parameters, with those behind a subclass's **kwargs, and whether any name goes."""
     functions = [target]
     if inspect.isclass(target) and target.__init__ is not object.__init__:
         inits = (vars(base).get("__init__") for base in target.__mro__[:-1])
@@ -64,7 +64,7 @@ def _evaluated(annotation: object, function: Target) -> object:
     try:
         return typing.get_type_hints(holder, vars(sys.modules[function.__module__]))["value"]
     except Exception:
-        return object  # It names something that is imported only for type checking.
+        return object  # The annotation's name is imported only for type checking.
 
 
 def dataclass_of(parameter: inspect.Parameter) -> type | None:
@@ -144,7 +144,7 @@ def _convert(value: object, annotation: object) -> object:
 
 
 def _convert_to(kind: object, value: object) -> object:
-    """Unlike a TypeAdapter of the whole annotation, this lets through what it can't judge."""
+    """Convert to one type. Unlike a TypeAdapter, this lets through a type that it can't check."""
     origin, members = typing.get_origin(kind), typing.get_args(kind)
     if kind is types.NoneType:
         raise ConversionError("null")

@@ -48,11 +48,11 @@ _ORDER = (
 
 
 class _Merged(NamedTuple):
-    """What the files give, before the overrides that set values."""
+    """The merged config files, before the overrides that set values."""
 
     config: Config
     known: Mapping[str, object]
-    """The option of every group in a defaults list, None too."""
+    """The option of every group in a defaults list, also where it is None."""
     refused: list[foreign.Problem]
     has_chosen_task: bool
     """False if the task is the default, or came with a built-in option."""
@@ -165,7 +165,7 @@ class Composer:
     def _all_problems(
         self, choosing: list[Override], setting: list[Override]
     ) -> ConfigError | None:
-        """None unless the user's files have several, as a first one alone is explained better."""
+        """One error for all the problems of the user's files, or None if there is only one."""
         merged = self._from_files(choosing)
         if not (merged.config.origins or merged.refused):
             return None
@@ -182,7 +182,7 @@ class Composer:
         return foreign.report(problems, config, shlex.join(["runner", "train", *flags]))
 
     def unchecked(self, words: Sequence[str]) -> Tree:
-        """What the files give for these choices. No resolver is called."""
+        """The merged files for these choices. No resolver is called."""
         return self._from_files(self._partition(parse_overrides(words))[0]).config.tree
 
     def unchecked_section(self, name: str, overrides: Sequence[Override]) -> Tree:
@@ -216,7 +216,7 @@ class Composer:
             schemas = [each for each in schemas if not is_within(each[0], group)]
             schemas += [each for each in fresh.schemas if is_within(each[0], group)]
         if retargeted := [o for o in setting if o.key.endswith("_target_")]:
-            layers.apply_overrides(tree, retargeted, self._departures(config))
+            layers.apply_overrides(tree, retargeted, self._changed_keys(config))
         revised = replace(
             config,
             tree=tree,
@@ -231,11 +231,13 @@ class Composer:
             raise ConfigError(str(error)) from None
 
     def _partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
-        """Those that choose an option of a group, and those that set a value."""
+        """The overrides that choose an option of a group, and the overrides that set a value."""
         refuse_sweeps([o for o in overrides if not is_within(o.key, "sweep.params")])
         self.prepare(overrides)
         for experiment in (o for o in overrides if o.key == "experiment"):
-            self.sources.file(f"experiment/{experiment.value}")  # Its imports may bring groups.
+            self.sources.file(
+                f"experiment/{experiment.value}"
+            )  # The file's imports may add groups.
         choosing = [
             override
             for override in overrides
@@ -265,7 +267,7 @@ class Composer:
         timed = hydra_values.fill(config.tree, {**known, **config.choices, **labels}, self._now)
         time = {"now": self._now.isoformat()} if timed else {}
         checked = replace(config, timed=timed, calls=time | config.calls)
-        checked.settings  # noqa: B018  # Reading it checks it.
+        checked.settings  # noqa: B018  # Reading the settings validates them.
         return checked
 
     def _with_overrides(self, config: Config, setting: list[Override]) -> Config:
@@ -277,7 +279,7 @@ class Composer:
         for name, defaults in subtree(base and base.content, "hooks").items():
             hook = lookup(tree, ("hooks", name))
             if isinstance(hook, dict) and isinstance(defaults, dict) and "_target_" not in hook:
-                assign(tree, ("hooks", name), defaults | hook)  # It may have been off in between.
+                assign(tree, ("hooks", name), defaults | hook)  # A layer may have switched it off.
         ordered = {key: tree[key] for key in _ORDER if key in tree} | tree
         origins = {
             key: file
@@ -293,7 +295,7 @@ class Composer:
     def _chosen(self, origins: dict[str, str]) -> layers.Chosen:
         return origins if self._keeps_arguments else None
 
-    def _departures(self, stored: Config) -> list[str]:
+    def _changed_keys(self, stored: Config) -> list[str]:
         """The keys of a stored config that don't hold what its built-in options give."""
         words = [f"{group}={name}" for group, name in stored.choices.items() if name]
         words = [
@@ -364,7 +366,7 @@ class Composer:
     def _defaults_list(self, choosing: list[Override]) -> DefaultsList:
         adding = [o for o in choosing if o.key in _LISTS and o.sign == "+"]
         either = [o for o in choosing if o.sign == "++" and o.key not in schema.GROUPS]
-        if either:  # Each changes its group's option, or else adds the group.
+        if either:  # `++` changes a group's option, or else adds the group.
             others = [o for o in choosing if o not in either]
             known = self._defaults_list(others).overrides.known_choices
             signs = {o.key: "" if o.key in known else "+" for o in either}
@@ -422,7 +424,7 @@ class Composer:
 
 
 def _drop_single_optimizer(tree: Tree, origins: dict[str, str], words: list[str]) -> None:
-    """`optimizers` takes its place, so anything that the user said of it would be ignored."""
+    """`optimizers` replaces `optimizer`, so refuse the user's settings for the single one."""
     name = next(iter(subtree(tree, "optimizers")), "NAME")
     for word in words:
         if word.lstrip("+").startswith(("optimizer.", "optimizer=")) and word != "optimizer=none":

@@ -53,8 +53,8 @@ class Problem:
 def survey(config: Config, check: Callable[[Config], object], defaults: Tree) -> list[Problem]:
     """Check the config again and again, each time without what was refused the time before."""
     tree, problems = copy_tree(config.tree), list[Problem]()
-    mended: list[str] = []
-    while len(mended) < _MOST:
+    removed: list[str] = []
+    while len(removed) < _MOST:
         try:
             with warnings.catch_warnings(action="ignore"):
                 check(replace(config, tree=copy_tree(tree)))
@@ -63,18 +63,18 @@ def survey(config: Config, check: Callable[[Config], object], defaults: Tree) ->
             key, text = error.key, error.problem
         except ConfigError:
             break
-        if mended.count(key) > 1:
+        if removed.count(key) > 1:
             break
         # A key of the user's own looks unused once the values that read it have been taken out.
         is_own = key in tree and key not in (*schema.SETTINGS, *schema.GROUPS) and config.reads(key)
-        if not (key in mended or is_own or config.follows(key, mended)):
+        if not (key in removed or is_own or config.follows(key, removed)):
             problems += _described(key, text, config)
-        mended.append(key)
-        _mend(tree, key, defaults)
+        removed.append(key)
+        _remove_problem(tree, key, defaults)
     return problems
 
 
-def _mend(tree: Tree, key: str, defaults: Tree) -> None:
+def _remove_problem(tree: Tree, key: str, defaults: Tree) -> None:
     path = tuple(key.split("."))
     if (default := lookup(defaults, path)) is not ABSENT:
         assign(tree, path, default)
@@ -108,7 +108,7 @@ def _described(key: str, text: str, config: Config) -> Iterator[Problem]:
 
 
 def report(problems: list[Problem], config: Config | None, command: str) -> ConfigError:
-    """`command` is the start of one that reads the same folders."""
+    """One error that lists the problems by file. `command` reads the same config folders."""
     by_file: dict[str, list[str]] = {}
     for problem in dict.fromkeys(problems):
         by_file.setdefault(problem.file or "Elsewhere", []).append(problem.text)
@@ -116,11 +116,11 @@ def report(problems: list[Problem], config: Config | None, command: str) -> Conf
     for file, texts in by_file.items():
         lines += [f"{file}:", *(f"  {text}" for text in texts)]
     if config is not None and "lightning" in str(lookup(config.tree, "trainer._target_")):
-        lines += _way_in_from_lightning(config, command)
+        lines += _advice_for_lightning_project(config, command)
     return ConfigError("\n".join(lines))
 
 
-def _way_in_from_lightning(config: Config, command: str) -> list[str]:
+def _advice_for_lightning_project(config: Config, command: str) -> list[str]:
     sections = [group for group in ("model", "data") if config.choices.get(group)]
     if not all(file_of(f"{group}._target_", config.origins) for group in ("model", "data")):
         return [

@@ -57,7 +57,7 @@ def _missing(parts: list[str], number: int, parent: object) -> str:
 
 
 def import_modules(names: object, folders: Sequence[Path] = ()) -> None:
-    """Import those of an `imports` key. `folders` are searched after the working one."""
+    """Import the modules of an `imports` key. `folders` are searched after the working one."""
     for name in [] if names is None else as_list(names):
         if not isinstance(name, str) or name not in sys.modules:
             make_importable(*folders)

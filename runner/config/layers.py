@@ -46,7 +46,7 @@ def merge(tree: Tree, layer: Tree, chosen: Chosen, path: KeyPath = ()) -> None:
 
 
 def _retarget(node: Tree, layer: Tree, chosen: Chosen, path: KeyPath) -> None:
-    """The user's arguments stay if the new `_target_` takes them. Built-in ones go."""
+    """Keep the user's arguments that the new `_target_` takes, and drop the built-in ones."""
     portable, own = _PORTABLE.get(dotted(path[:1]), ()), set[str]()
     if chosen is not None:
         own = {key for key in node if any(is_within(c, dotted((*path, key))) for c in chosen)}
@@ -67,7 +67,7 @@ def _retarget(node: Tree, layer: Tree, chosen: Chosen, path: KeyPath) -> None:
 
 
 def _parameters(target: object) -> tuple[dict[str, Parameter], bool]:
-    """A wrong name is reported when the object is built, with its key and its file."""
+    """As `parameters_of`. A wrong name passes: building it reports its key and its file."""
     make_importable()
     try:
         found = locate(target, "_target_")
@@ -88,7 +88,9 @@ def merge_file(tree: Tree, layer: Tree, chosen: Chosen, where: str) -> list[str]
         try:
             key = hydra_compat.equivalent(dotted(path), value) if len(path) > 1 else None
         except ConfigError as error:
-            refused.setdefault(str(error).partition(" ")[2], str(error))  # One of each kind.
+            refused.setdefault(
+                str(error).partition(" ")[2], str(error)
+            )  # One message for each kind of advice.
             continue
         if key == hydra_compat.SEARCHPATH:
             refused[key] = f"{key} works only in the main config file, or on the command line."
@@ -127,9 +129,8 @@ def apply_overrides(tree: Tree, overrides: list[Override], chosen: Chosen = None
             _delete(tree, path, override)
             continue
         if override.sweep is not None:
-            value: object = (
-                override.text
-            )  # Only a key under sweep.params gets here with several values.
+            # Only a key under sweep.params gets here with several values.
+            value: object = override.text
         else:
             value = _intended_value(override, lookup(tree, path))
         if path == ("imports",) and override.sign == "+":

@@ -17,7 +17,7 @@ _QUOTED = re.compile(r"""(?<![^\[{(,:=\s])("(\\.|[^"\\])*+"|'(\\.|[^'\\])*+')|\\
 
 
 def check_brackets(key: str, text: str) -> None:
-    """The parsers of Hydra and OmegaConf call themselves for each. Quotes hide no `${`."""
+    """Limit the nesting of brackets, as Hydra's and OmegaConf's parsers recurse for each."""
     brackets = re.findall(r"[][{}()]", text if "${" in text else _QUOTED.sub("", text))
     if max(accumulate(1 if each in "[{(" else -1 for each in brackets), default=0) > MOST_LEVELS:
         raise ConfigError(
@@ -27,7 +27,7 @@ def check_brackets(key: str, text: str) -> None:
 
 
 def check_depth(value: object, path: tuple[object, ...] = ()) -> None:
-    """`path` is where the value stands. One that holds itself is too deep as well."""
+    """Limit the nesting of a value that stands at `path`. This also finds one in itself."""
     if len(path) > MOST_LEVELS:
         raise ConfigError(
             f"{dotted(tuple(map(str, path[:4])))}... is nested more than {MOST_LEVELS} levels "

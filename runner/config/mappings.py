@@ -42,11 +42,11 @@ def as_words(overrides: Overrides) -> Sequence[str]:
 
 
 def _of_config(config: DictConfig) -> Tree:
-    """A part of a larger config takes along the values that it refers to."""
+    """The config as a tree. A part of a larger one gets the outside values that it refers to."""
     tree = content_of(config)
     for path, text in list(leaves(tree, in_lists=True)) if config._get_parent() else ():
         if isinstance(text, str) and "${" in text and "oc.env" not in text:
-            with suppress(OmegaConfBaseException):  # It refers to one of runner's keys.
+            with suppress(OmegaConfBaseException):  # The reference is to one of runner's keys.
                 assign(tree, path, plain(reduce(getitem, path, config)))
     return tree
 
@@ -100,7 +100,7 @@ def _storable(key: str, given: object) -> object:
 
 
 def _importable_name(key: str, value: object) -> str:
-    """A run must be able to find it again, when it is resumed or evaluated."""
+    """The dotted name of a class or function, by which a resume or an eval finds it again."""
     if not (inspect.isclass(value) or inspect.isroutine(value)):
         kind = type(value).__name__
         raise ConfigError(

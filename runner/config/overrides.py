@@ -29,7 +29,7 @@ class Override:
     """One word of the command line, such as `+model.width=64`."""
 
     sign: str
-    """"", "+", "++" or "~"."""
+    """Empty, `+`, `++` or `~`."""
     key: str
     text: str | None
     """The value as it was typed."""
@@ -102,7 +102,7 @@ def _parse_value(key: str, text: str) -> tuple[object, HydraOverride | None]:
     if _WINDOWS_PATH.fullmatch(text) and "${" not in text:
         return text, None
     try:
-        parsed = OverridesParser.create().parse_overrides([f"{key}={_flattened(text)}"])[0]
+        parsed = OverridesParser.create().parse_overrides([f"{key}={_hide_inner_braces(text)}"])[0]
     except HydraException as error:
         if text.startswith(("[", "{", "'", '"')) or _FUNCTION.match(text) or "${" in text:
             raise ConfigError(_explain_value(key, text, error)) from None
@@ -110,14 +110,14 @@ def _parse_value(key: str, text: str) -> tuple[object, HydraOverride | None]:
     except ValueError:  # Python reads whole numbers of up to 4,300 digits.
         raise ConfigError(f"The value of {key} has a number that is too long.") from None
     if not parsed.is_sweep_override():
-        return _nested(parsed.value()), None
+        return _restore_braces(parsed.value()), None
     if isinstance(choice := parsed.value(), ChoiceSweep):
-        choice.list = [_nested(item) for item in choice.list]
+        choice.list = [_restore_braces(item) for item in choice.list]
     return None, parsed
 
 
-def _flattened(text: str) -> str:
-    """Hydra's grammar ends an interpolation at the first brace, so those inside it are hidden."""
+def _hide_inner_braces(text: str) -> str:
+    """Hide the braces inside an interpolation, as Hydra's grammar ends it at the first one."""
     pieces, depth = re.split(r"(\$\{|[{}])", text), 0
     for number, piece in enumerate(pieces):
         if piece == "${" or (piece == "{" and depth):
@@ -128,13 +128,13 @@ def _flattened(text: str) -> str:
     return text if depth else "".join(pieces)
 
 
-def _nested(value: T) -> T:
+def _restore_braces(value: T) -> T:
     if isinstance(value, QuotedString):
-        return cast(T, QuotedString(_nested(value.text), value.quote))
+        return cast(T, QuotedString(_restore_braces(value.text), value.quote))
     if isinstance(value, list):
-        return cast(T, [_nested(item) for item in value])
+        return cast(T, [_restore_braces(item) for item in value])
     if isinstance(value, dict):
-        return cast(T, {key: _nested(item) for key, item in value.items()})
+        return cast(T, {key: _restore_braces(item) for key, item in value.items()})
     return cast(T, value.replace(_INNER_BRACE, "}")) if isinstance(value, str) else value
 
 

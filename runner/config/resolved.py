@@ -57,11 +57,11 @@ class Config:
     """The values that had `${now:...}` in them, as they were written."""
     schemas: Schemas = field(default_factory=list)
     folder: Path | None = None
-    """The run's, once there is one."""
+    """The run's folder, once there is one."""
     import_paths: tuple[Path, ...] = ()
     """Where `imports` may be, besides the working folder."""
     edition: int = DEFAULTS
-    """Of the built-in defaults. A stored run or sweep keeps its own."""
+    """The edition of the built-in defaults. A stored run or sweep keeps its own."""
 
     def changed(self, values: Mapping[str, object]) -> Config:
         """A copy with other values, by dotted key. Only an argument of a `_target_` may be new."""
@@ -87,7 +87,7 @@ class Config:
         return self.changed({f"facts.{name}": value for name, value in facts.items()})
 
     def repeating(self, first: Config) -> Config:
-        """With the time and the resolvers' values of `first`, as if composed at that moment."""
+        """A copy with the time and the resolvers' values of `first`, as if composed with it."""
         again = replace(self, tree=trees.copy_tree(self.tree), calls=dict(first.calls))
         for path, text in self.timed.items() if "now" in first.calls else ():
             assign(again.tree, path, with_time(text, datetime.fromisoformat(first.calls["now"])))
@@ -95,7 +95,7 @@ class Config:
 
     @contextmanager
     def in_scratch_folder(self) -> Iterator[Config]:
-        """For trying a config out: what is written to the run's folder is thrown away."""
+        """A copy for a trial, whose run folder is temporary."""
         with tempfile.TemporaryDirectory() if self.in_folder else nullcontext() as scratch:
             yield replace(self, folder=Path(scratch)) if scratch else self
 
@@ -152,7 +152,7 @@ class Config:
         return values, settings
 
     def _refuse_secrets(self, values: Tree, settings: Settings) -> None:
-        """A run stores its values and its command, and sends them to its trackers."""
+        """Refuse a typed secret: a run stores its config and command, and sends them out."""
         stored = trees.copy_tree(values) if self._unstored else values
         for path in self._unstored:
             assign(stored, path, None)
@@ -186,8 +186,8 @@ class Config:
     def shown(self) -> Tree:
         """The values, fit to store and print.
 
-        Those from the environment or the run's folder don't belong to the config. They stay
-        expressions, as do objects that a resolver gave.
+        Values from the environment or the run's folder stay expressions, and so do objects that
+        a resolver gave.
         """
         shown = trees.escaped(copy.deepcopy(self.values))
         objects = [path for path in self.expressions if not _is_plain(lookup(shown, path))]
@@ -211,7 +211,7 @@ class Config:
 
     @property
     def environment(self) -> set[str]:
-        """The names of the environment variables that it reads."""
+        """The names of the environment variables that the config reads."""
         return {name for text in self.expressions.values() for name in _ENVIRONMENT.findall(text)}
 
     def label(self, group: str) -> str:
@@ -308,7 +308,7 @@ class Config:
 
 
 def refuse_secrets(files: Mapping[str, str | None], allowed: Iterable[str]) -> None:
-    """`files` has each key that holds a secret, with the file that sets it."""
+    """Fail the check for each key in `files`, which maps it to the file that sets it."""
     if not files:
         return
     with findings.gathering(allowed, say=print):

@@ -42,7 +42,7 @@ def _is_built_in(name: str) -> bool:
 
 
 def advice_for(name: str) -> str:
-    """For a resolver that isn't registered."""
+    """The fix for a resolver that isn't registered."""
     known = [*BaseContainer._resolvers, "now", "hydra"]
     if match := closest(name, known, 0.65) or (f"oc.{name}" in known and f"oc.{name}"):
         return f"Did you mean ${{{match}:...}}?"
@@ -190,7 +190,7 @@ class RememberedCalls:
 
 
 def _reads_config(resolver: Resolver | None) -> bool:
-    """With `_root_` or `_parent_`, its arguments don't tell whether its value still holds."""
+    """Whether a resolver takes `_root_` or `_parent_`, so that its calls can't be remembered."""
     code, cells = getattr(resolver, "__code__", None), getattr(resolver, "__closure__", None)
     flags = zip(code.co_freevars, cells, strict=True) if code and cells else ()
     return any(name in ("pass_root", "pass_parent") and cell.cell_contents for name, cell in flags)

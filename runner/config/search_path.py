@@ -24,7 +24,7 @@ def listed(config_dir: ConfigDirs) -> list[str]:
 
 
 def own_folders(config_dir: ConfigDirs) -> list[Path]:
-    """In the order of search: those that are named, from the last, and then ./conf."""
+    """The user's folders in the order of search: the named ones from the last, then ./conf."""
     folders = []
     for name in reversed(listed(config_dir)):
         if (folder := _folder(name)) is None:
@@ -35,7 +35,7 @@ def own_folders(config_dir: ConfigDirs) -> list[Path]:
 
 
 def searchpath_folders(searchpath: object, primary: Tree) -> list[Path]:
-    """Those of `hydra.searchpath`, which may refer to the main file's keys."""
+    """The folders of `hydra.searchpath`, which may refer to the main file's keys."""
     names = as_list(searchpath or [])
     if "${" in str(names):
         try:

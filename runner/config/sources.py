@@ -43,9 +43,9 @@ class ConfigFile:
     before_groups: bool = False
     """Whether `_self_` precedes the groups that it chooses, so that they win over its values."""
     entry: str | None = None
-    """Its name in the ConfigStore."""
+    """The name in the ConfigStore, if it is no file."""
     refused: list[str] = field(default_factory=list)
-    """What is wrong with the groups of Hydra's own in its defaults list."""
+    """Errors for Hydra's own groups in its defaults list, such as hydra/launcher."""
 
     @property
     def shown(self) -> str:
@@ -57,7 +57,7 @@ class ConfigFile:
 
 
 class Sources(ConfigRepository):
-    """The first folder that has a file wins; then come the ConfigStore and the built-in one.
+    """The first folder that has a file wins; then come the ConfigStore and the installed ones.
 
     Every group is always in the root's defaults list. So wherever a file names an option of one,
     that is read as an override, and Hydra's order of precedence does the rest.
@@ -188,7 +188,7 @@ class Sources(ConfigRepository):
         return list(self.options(group_name))
 
     def options(self, group: str) -> dict[str, Path | str]:
-        """Each with its file, or its name in the ConfigStore."""
+        """Each option of the group with its file, or with its name in the ConfigStore."""
         found: dict[str, Path | str] = {
             path.relative_to(folder / group).with_suffix("").as_posix(): path
             for folder in reversed(self.folders)

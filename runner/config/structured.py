@@ -74,7 +74,7 @@ class Types:
                 yield from self._sections(child, (*path, str(key)))
 
     def refuse_unknown(self, keys: Collection[str]) -> None:
-        """Those of `keys` that are no field. runner checks its own sections itself."""
+        """Refuse any of `keys` that is no field. runner's own sections are checked elsewhere."""
         for path, sections in self.sections.items():
             if lookup(schema.TYPES, path) is not ABSENT or dotted(path) in schema.COLLECTIONS:
                 continue
@@ -107,7 +107,7 @@ class Types:
         field = copy.deepcopy(section)
         try:
             with flag_override(field, "readonly", False):
-                field[name] = MISSING  # Or else its default would be merged in.
+                field[name] = MISSING  # The field's default must not be merged in.
                 field.merge_with({name: value})
         except (OmegaConfBaseException, TypeError) as error:
             reason = str(error).splitlines()[0]

@@ -62,7 +62,7 @@ def local_path(given: str | Path, what: str = "") -> Path:
 
 
 def refuse_foreign(path: Path, mark: bytes) -> None:
-    """A name that the user didn't give may replace only our own output, which has `mark` in it."""
+    """A default output name may replace only runner's own output, which has `mark` in it."""
     if not os.path.lexists(path):
         return
     with (
@@ -166,7 +166,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 @contextmanager
 def partial_for(path: Path) -> Iterator[Path]:
     """A name beside `path` for a file or folder, which is gone after the block, even if stopped."""
-    # Each writer has its own. A name may have 255 bytes, and a character takes up to four.
+    # Each writer gets its own name. A name may have 255 bytes, and a character takes up to four.
     prefix = f".{path.name[:50]}."
     partial, process = path.with_name(f"{prefix}{os.urandom(6).hex()}{PARTIAL}"), os.getpid()
 
@@ -196,7 +196,7 @@ def _discard(partial: Path) -> None:
 
 @contextmanager
 def noticing_other_writers(path: Path) -> Iterator[None]:
-    """For the time in which the file that will replace `path` is made."""
+    """Warn if another command writes `path` while the block makes its replacement."""
 
     def version() -> tuple[int, int] | None:
         with suppress(OSError):
@@ -211,7 +211,7 @@ def noticing_other_writers(path: Path) -> Iterator[None]:
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """What a killed command left."""
+    """Remove the partial files that a killed command left a day or more ago."""
     with suppress(OSError):
         for partial in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 12}{PARTIAL}"):
             if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
@@ -219,7 +219,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
 
 
 def _replace(partial: Path, path: Path) -> None:
-    """Windows refuses for as long as a reader, such as `runner ls`, has the file open."""
+    """Rename, with retries on Windows, which refuses while a reader has the file open."""
     for _ in range(100 if sys.platform == "win32" else 0):
         with suppress(PermissionError):
             partial.replace(path)
@@ -279,7 +279,7 @@ def write_json(path: Path, content: Mapping[str, object], durable: bool = True) 
 
 
 def read_bytes(path: str | Path) -> bytes:
-    """Takes a plain string too, as making a Path costs more than reading a small file."""
+    """`path` may be a string, as making a Path costs more than reading a small file."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return file.read()
@@ -292,7 +292,7 @@ def read_json(path: str | Path) -> dict[str, Json]: ...
 @overload
 def read_json(path: str | Path, record: type[_Record]) -> _Record: ...
 def read_json(path: str | Path, record: object = None) -> object:
-    """What `write_json` wrote. `record` names its TypedDict; only the format is checked."""
+    """Read a file of `write_json`. `record` names its TypedDict; only the format is checked."""
     try:
         content = json.loads(read_bytes(path))
         check_format(content["format"], path)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gzip import GzipFile
 
 GUESSED = "cp1252"
-"""The one result of `detect_encoding` that the bytes can't prove, so that readers warn of it."""
+"""The one result of `detect_encoding` that the bytes can't prove. Readers check its words."""
 MARKED = ("utf-8-sig", "utf-16", "utf-32")
 """The results for a file that starts with a byte-order mark."""
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 
 def is_pattern(path: Path) -> bool:
-    """Files and folders that really have such characters in their names make no pattern."""
+    """Whether the path has wildcards. In the name of a file that exists, they are plain text."""
     return re.search(r"[*?]|\[.+\]", str(path.relative_to(fixed_folder(path)))) is not None
 
 
 def fixed_folder(path: Path) -> Path:
-    """As much of the path as exists under that very name."""
+    """The longest start of the path that exists as it is written."""
     return next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
 
 

@@ -80,7 +80,7 @@ def parse_yaml(text: str | bytes) -> object:
 
 
 class _PastLimit(yaml.MarkedYAMLError):
-    """Its note is the fix."""
+    """YAML that is too large or too deep. The error's `note` is the fix."""
 
 
 @dataclass
@@ -96,9 +96,9 @@ class _Size:
 
 
 def check_size(text: str | bytes) -> None:
-    """Measure before anything is built: deep nesting crashes libyaml, and aliases multiply."""
+    """Check the limits before parsing: deep nesting crashes libyaml, and aliases multiply."""
     raw = text.encode(errors="replace") if isinstance(text, str) else text
-    # Each level takes one of these marks. `ls` parses thousands of small sections.
+    # A shortcut for the thousands of small sections that `ls` parses: each level needs a mark.
     is_short = len(raw) <= _SAFE_LENGTH
     if is_short and b"*" not in raw and sum(map(raw.count, b"[{-:?")) * 2 <= MOST_LEVELS:
         return
@@ -150,7 +150,7 @@ def _events(text: str | bytes) -> Iterator[yaml.Event]:
     try:
         yield from yaml.parse(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        if "nesting depth" not in str(error.problem):  # Some builds of libyaml meet theirs first.
+        if "nesting depth" not in str(error.problem):  # Some builds of libyaml have a lower limit.
             raise
         raise _PastLimit(None, None, _TOO_DEEP[0], error.problem_mark, _TOO_DEEP[1]) from None
 

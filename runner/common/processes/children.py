@@ -36,7 +36,7 @@ class Reply(Generic[T]):
     path: Path
 
     def read(self) -> T | Failure | None:
-        """None if the child has not answered."""
+        """The child's answer, or None if it has not answered."""
         try:
             return pickle.loads(self.path.read_bytes())
         except (OSError, EOFError):

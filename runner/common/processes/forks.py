@@ -59,7 +59,7 @@ def _checked_fork(fork: Callable[[], int]) -> int:
         with ours, theirs:
             if (child := _fork_without_garbage(fork)) == 0:
                 ours.close()
-                _report_for_work(theirs)
+                _wait_for_admission(theirs)
                 return 0
             try:
                 theirs.close()
@@ -77,9 +77,9 @@ def _checked_fork(fork: Callable[[], int]) -> int:
 
 
 def _fork_without_garbage(fork: Callable[[], int]) -> int:
-    """Collecting its parent's garbage, such as an old process group, a child would crash.
+    """Fork, and keep the child's garbage collector away from the objects that it inherits.
 
-    It would also walk, and so copy, every object that it shares with its parent.
+    Collecting one, such as an old process group, would crash it, and walking them copies them.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -111,8 +111,8 @@ def _admit(child: socket.socket, seconds: float) -> bool:
     return True
 
 
-def _report_for_work(parent: socket.socket) -> None:
-    """The child waits to be admitted, so that it holds nothing of a queue if it is discarded."""
+def _wait_for_admission(parent: socket.socket) -> None:
+    """In the child, wait to be admitted, so that it holds no queue's lock if it is discarded."""
     try:
         _renew_streams()
         parent.settimeout(None)

@@ -14,7 +14,7 @@ from runner.common.processes.forks import safe_forks
 from runner.common.processes.watchdog import Watchdog, leave
 
 _IF_UNCLAIMED = (signal.SIGHUP, signal.SIGUSR1) if os.name == "posix" else ()
-"""These stay as they are if they are ignored, as by nohup, or have the caller's own handler."""
+"""Signals that are left alone if they are ignored, as by nohup, or have the caller's handler."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_IF_UNCLAIMED)
 
 
@@ -69,11 +69,11 @@ class Signals:
         self._receiver = receiver
 
     def ignore(self) -> None:
-        """For the rest of the block. A second Ctrl-C still ends the process."""
+        """Ignore signals for the rest of the block. A second Ctrl-C still ends the process."""
         self.forward_to(lambda _: None)
 
     def ignore_afterwards(self, *numbers: int) -> None:
-        """After the block, for a process that has only its report left to give."""
+        """Ignore these after the block, in a process that has only its report left to give."""
         for number in self._former.keys() & numbers:
             self._former[number] = signal.SIG_IGN
 
@@ -91,7 +91,7 @@ class Signals:
 
 
 def _is_unclaimed(number: int) -> bool:
-    handler = signal.getsignal(number)  # A forked trial has its sweep's.
+    handler = signal.getsignal(number)  # A forked trial inherits its sweep's handler.
     return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), Signals)
 
 

@@ -23,7 +23,7 @@ _SHOW_CURSOR = "\x1b[?25h\n"
 
 
 class Watchdog:
-    """Hears signals on a thread, as Python runs no handler while the main one is in native code.
+    """Receives signals on a thread, as Python runs no handler while the main one is in native code.
 
     Args:
         is_ours: Whether a signal is a request to stop. Users' code may have taken it over.
@@ -34,10 +34,10 @@ class Watchdog:
         self._is_ours, self._leave_on_second = is_ours, leave_on_second
         # A parent's time is up first, so that it is the one to report.
         self._grace = grace_seconds() + (0 if leave_on_second else _SECONDS_TO_TIDY_UP)
-        self._first_heard: dict[int, float] = {}
+        self._first_received: dict[int, float] = {}
         self._deadline = math.inf
         self.number = 0
-        """The last signal that it heard."""
+        """The last signal that was received."""
 
     @property
     def is_overdue(self) -> bool:
@@ -45,12 +45,12 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Only for the main thread."""
+        """Watch for signals during the block. Only the main thread may call this."""
         source, sink = socket.socketpair()
         sink.setblocking(False)
         former, owner = signal.set_wakeup_fd(sink.fileno(), warn_on_full_buffer=False), os.getpid()
         _listening.append(self)
-        # Unknown to `threading`, as it holds no lock, and so is no reason not to fork.
+        # This thread holds no lock, so it is hidden from the check for threads before a fork.
         _thread.start_new_thread(self._watch, (source,))
         try:
             yield
@@ -66,16 +66,16 @@ class Watchdog:
             while (left := self._deadline + _SECONDS_TO_TIDY_UP - time.monotonic()) > 0:
                 source.settimeout(min(left, 3600))
                 with suppress(TimeoutError):
-                    if not (heard := source.recv(1)):
+                    if not (received := source.recv(1)):
                         return
-                    if self._is_ours(heard[0]):
-                        self._hear(heard[0])
+                    if self._is_ours(received[0]):
+                        self._on_signal(received[0])
         leave(self.number, overdue_message())
 
-    def _hear(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         self.number, now = number, time.monotonic()
-        is_second = number in self._first_heard and self._leave_on_second
-        since_first = now - self._first_heard.setdefault(number, now)
+        is_second = number in self._first_received and self._leave_on_second
+        since_first = now - self._first_received.setdefault(number, now)
         if number == signal.SIGINT:  # Whoever pressed Ctrl-C decides how long to wait.
             if is_second:
                 leave(number)
@@ -103,7 +103,7 @@ def overdue_message() -> str:
 
 
 def leave(number: int, message: str = "") -> NoReturn:
-    """At once. Every file is either whole or absent, and children end with us."""
+    """Exit at once. That is safe: files are whole or absent, and children end with us."""
     try:
         text = (_SHOW_CURSOR if os.isatty(2) else "") + (message and f"{message}\n")
         if os.name != "posix" or select.select([], [2], [], 0)[1]:  # A full pipe would block.
@@ -116,7 +116,7 @@ _listening: list[Watchdog] = []
 
 
 def _stop_listening() -> None:
-    """Or a signal to a forked child would be heard as one to its parent."""
+    """A forked child's signals must not reach its parent's watchdog."""
     if _listening:
         _listening.clear()
         signal.set_wakeup_fd(-1)
