@@ -1,6 +1,7 @@
 """The fastest exact loader for whatever the user gave as data."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -31,6 +32,8 @@ from runner.loading.blank import BlankLoader
 from runner.loading.indexed import ArrayLoader, DatasetLoader
 from runner.loading.ready_made import BatchLoader
 from runner.loading.streamed import StreamLoader
+
+_NAMED_LIKE_LOADER = re.compile("loader|batch", re.IGNORECASE)
 
 
 def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -> Loader:
@@ -99,9 +102,7 @@ def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
     batches = BatchLoader(data, options)
     if not batches.gives_rows():
         return StreamLoader(data, options)
-    held = (data, *getattr(data, "__dict__", {}).values())
-    names = " ".join(type(each).__name__.lower() for each in held)
-    if hasattr(data, "batch_size") or "loader" in names or "batch" in names:
+    if _declares_batches(data):
         return batches
     findings.fail(
         "samples_or_batches",
@@ -109,6 +110,15 @@ def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
         "samples, subclass IterableDataset; for batches, give it a `batch_size` attribute.",
     )
     return StreamLoader(data, options)
+
+
+def _declares_batches(data: Data) -> bool:
+    """The contract of docs/own-code.md: it has a `batch_size`, or holds a DataLoader."""
+    held = list(getattr(data, "__dict__", {}).values())
+    if hasattr(data, "batch_size") or any(isinstance(each, DataLoader) for each in held):
+        return True
+    # The manual also promises this to a class that is named like a loader, or holds one that is.
+    return any(_NAMED_LIKE_LOADER.search(type(each).__name__) for each in (data, *held))
 
 
 def is_ordinary(loader: DataLoader[Sample]) -> bool:

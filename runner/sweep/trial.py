@@ -14,6 +14,7 @@ from typing import NamedTuple
 from runner.common.failures import Failure, explain, summarise
 from runner.common.processes import children
 from runner.common.processes.children import Child, Reply
+from runner.common.processes.settings import usable_cores
 from runner.common.processes.signals import Signals, release_signals
 from runner.common.status import Status
 from runner.config import Config
@@ -125,8 +126,6 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
 
 def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     import torch
-
-    from runner.common.tensors.devices import usable_cores
 
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     hooks = {}

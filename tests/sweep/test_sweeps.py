@@ -228,7 +228,7 @@ def test_jobs_share_out_cores_and_gpus(toy, monkeypatch, words, gpus, jobs, core
         raise EnoughError
 
     started = []
-    monkeypatch.setattr("runner.common.tensors.devices.usable_cores", lambda: 8)
+    monkeypatch.setattr("runner.sweep.launchers.local.usable_cores", lambda: 8)
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr(local.trial, "spawn", spawn)

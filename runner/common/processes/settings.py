@@ -1,12 +1,14 @@
 """Settings of a whole process."""
 
 import ctypes
+import math
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from runner.common.processes.signals import STOP_SIGNALS, drop_lost_output, release_signals
 
@@ -14,6 +16,18 @@ CORES_VARIABLE = "RUNNER_CORES"
 """Caps the cores that a run counts as its own. A sweep sets it for each trial."""
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if (share := os.environ.get(CORES_VARIABLE, "")).isdigit():
+        cores = min(cores or 1, int(share))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores or 1, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):
+        return cores or 1
 
 
 def reuse_freed_memory() -> None:

@@ -1,16 +1,14 @@
 """Choosing a device and a thread count, and getting batches onto the device."""
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from runner.common.processes.settings import CORES_VARIABLE
+from runner.common.processes.settings import usable_cores
 from runner.common.signatures import signature
 from runner.common.tensors.containers import map_parts, moves_itself
 from runner.common.types import Batch
@@ -56,18 +54,6 @@ def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> tor
     if device.type == "cuda":
         torch.cuda.set_device(index)
     return torch.device(device.type, index)
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if (share := os.environ.get(CORES_VARIABLE, "")).isdigit():
-        cores = min(cores or 1, int(share))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores or 1, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return cores or 1
 
 
 def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 1) -> int:

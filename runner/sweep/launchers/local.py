@@ -14,7 +14,7 @@ from runner.common.failures import Failure
 from runner.common.findings import gathering
 from runner.common.processes import children
 from runner.common.processes.children import Reply
-from runner.common.processes.settings import CORES_VARIABLE
+from runner.common.processes.settings import CORES_VARIABLE, usable_cores
 from runner.common.processes.signals import Signals, release_signals
 from runner.common.words import counted
 from runner.config import Config
@@ -81,8 +81,6 @@ class Local(Launcher):
 
     def _make_slots(self, needs: Requirements) -> None:
         import torch
-
-        from runner.common.tensors.devices import usable_cores
 
         cores, names, devices = usable_cores(), needs.device_names, needs.devices
         gpus = _visible_gpus() if names & {"auto", "cuda"} else []

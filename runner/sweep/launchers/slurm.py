@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
 
+from runner.common.processes.settings import usable_cores
 from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
@@ -112,7 +113,7 @@ class Slurm(Launcher):
         cpus = self.cpus or needs.cores
         gpus = needs.devices * needs.names_gpu if self.gpus is None else self.gpus
         room = _ADAPTIVE_JOBS if needs.options.sampler == "tpe" or needs.options.pruner else _JOBS
-        self.jobs = needs.jobs(room if self.is_slurm else (os.cpu_count() or 1) // cpus)
+        self.jobs = needs.jobs(room if self.is_slurm else usable_cores() // cpus)
         self._limits, self._job_name = needs.thread_limits(cpus), f"runner-{needs.sweep_id}"
         self._limits[GRACE_VARIABLE] = str(self._grace)
         self._secrets = Secrets(needs.environment)

@@ -1,6 +1,5 @@
 """One image file, whatever its size and mode, as pixels of one fixed shape."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from runner.common.processes.settings import usable_cores
 from runner.domains.vision.images import depth
 from runner.errors import ConfigError, DataError
 
@@ -103,7 +103,7 @@ class ImageFormat:
     def read_into(self, out: np.ndarray, paths: Sequence[Path]) -> dict[int, str]:
         """Fill `out` with these files, in threads. Gives the reason for each that failed."""
         failures: dict[int, str] = {}
-        threads = min(MAX_THREADS, _cores())
+        threads = min(MAX_THREADS, usable_cores())
 
         def read_share(first: int) -> None:
             for row in range(first, len(paths), threads):
@@ -185,7 +185,3 @@ def _opaque(image: Image.Image) -> Image.Image:
     if "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
