@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NotRequired, Self, TypeAlias, TypedDict, TypeVar
+from tempfile import TemporaryDirectory
+from typing import (
+    TYPE_CHECKING,
+    ClassVar,
+    NamedTuple,
+    NotRequired,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+)
 
 from pydantic import PydanticUserError, TypeAdapter
 
+from runner.common.files.patterns import matches
 from runner.common.types import Batch, Data
 from runner.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
-
-    from runner.data.arrays.scaling import Scale
+    from torch import Tensor
 
 _Record = TypeVar("_Record", bound="DataclassInstance")
 _Subclass = TypeVar("_Subclass", bound="Preprocessing")
@@ -33,6 +44,25 @@ class Inputs:
     """What the model takes: a tensor, or a mapping of keyword arguments."""
     keys: Mapping[str, Sequence[object]]
     """Columns that tell the user which sample a prediction is for, such as `file`."""
+
+
+class InputColumn(NamedTuple):
+    """A column of the user's data that the model reads."""
+
+    name: str
+    type: str
+    """Such as numeric, categorical or date. `runner explain` doesn't group rows by a `text`."""
+    features: slice
+    """Where its features are in a flat row. They must depend on no other column."""
+
+
+class InputLayer(Protocol):
+    """An `nn.Module` that takes values in the data's own units to what the model was trained on."""
+
+    def __call__(self, x: Tensor, /) -> Tensor: ...
+
+    def inverse(self, x: Tensor, /) -> Tensor:
+        """Back to the data's own units, to make the inputs that an export is checked on."""
 
 
 class Preprocessing(ABC):
@@ -68,6 +98,45 @@ class Preprocessing(ABC):
     def labelled(self, path: Path) -> Data:
         """A data set of all of another file, with targets, encoded as the training data was."""
 
+    def inputs_from_rows(
+        self, rows: object, batch_size: int, *, are_prompts: bool = False
+    ) -> Iterator[Inputs]:
+        """For `runner.load(run).predict(rows)`. By default they go through a temporary file."""
+        with TemporaryDirectory(prefix="runner-rows-") as scratch:
+            if file := self.write_rows(rows, Path(scratch)):
+                read = self.prompts if are_prompts else self.inputs
+                try:
+                    yield from read(file, batch_size)
+                except DataError as error:
+                    raise DataError(str(error).replace(str(file), "The input")) from None
+
+    def write_rows(self, rows: object, folder: Path) -> Path | None:
+        """That file, or None for no rows: Parquet if the rows have named columns, or else .npy."""
+        from runner.data.in_memory import write_rows
+
+        return write_rows(rows, folder)
+
+    def source_files(self) -> Collection[Path]:
+        """The files of all the splits, which `-o` must not replace. It is asked as a run starts.
+
+        Override this, or have the reader call `with_source_files`.
+        """
+        return vars(self).get("_source_files", ())
+
+    def with_source_files(self, files: Iterable[Path]) -> Self:
+        """Keep them for `source_files`. They are no part of the description."""
+        vars(self)["_source_files"] = [file.absolute() for file in files]
+        return self
+
+    def files_at(self, path: Path) -> Iterable[Path]:
+        """What `inputs` would read for a folder or a pattern, as far as that is known."""
+        return matches(path)
+
+    @property
+    def input_columns(self) -> list[InputColumn] | None:
+        """For `runner explain`. If `describe` lists `columns` too, the report suggests that."""
+        return None
+
     @property
     def target_names(self) -> list[str] | None:
         """What the data calls its targets, to name the columns of predictions."""
@@ -100,7 +169,7 @@ class Preprocessing(ABC):
         """From what `describe` returned and `save` wrote."""
         return cls.from_description(description)
 
-    def first_layer(self) -> Scale | None:
+    def first_layer(self) -> InputLayer | None:
         """What an exported model does to its input itself, so that callers needn't."""
         return None
 

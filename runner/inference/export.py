@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from runner.common.files.atomic import FORMAT, refuse_foreign, to_json
 from runner.common.files.locks import taking_turns
 from runner.common.tensors import rng
-from runner.data.arrays.scaling import Scale
+from runner.data.preprocessing import InputLayer
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
@@ -20,7 +20,8 @@ from runner.inference import export_formats as formats
 from runner.inference.export_formats import ExportError, Signature, TensorInfo
 from runner.inference.inputs import ModelInputs, model_inputs, stored_preprocessing
 from runner.inference.load import Trained, load
-from runner.inference.reopen import Reopened, checked_output
+from runner.inference.output_files import checked_output
+from runner.inference.reopen import Reopened
 from runner.integrations.hf.export import export_hf
 from runner.tasks import Decoder, batches
 from runner.version import __version__
@@ -43,7 +44,7 @@ class _Exportable(nn.Module):
         inputs: ModelInputs,
         decoder: Decoder,
         predictions: bool,
-        scale: Scale | None,
+        scale: InputLayer | None,
     ) -> None:
         super().__init__()
         self.model, self.decoder, self.predictions = model, decoder, predictions
@@ -81,8 +82,8 @@ def export(
         return export_hf(opened, output, file, weights, adapter)
     may_mean_folder = bool(form is None and file and not Path(file).suffix)
     form = _format(form, file)
-    path = checked_output(file or f"model.{form}", opened.run)
-    refuse_foreign(checked_output(f"{path}.json", opened.run), _OF_A_DESCRIPTION)
+    path = checked_output(file or f"model.{form}", opened.run, formats.DESCRIPTION.encode())
+    refuse_foreign(checked_output(f"{path}.json", opened.run, _OF_A_DESCRIPTION), _OF_A_DESCRIPTION)
     if not file:
         refuse_foreign(path, formats.DESCRIPTION.encode())
     for module in formats.REQUIRED_MODULES.get(form, ()):

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -68,7 +68,7 @@ class LoadedRun:
             rows: A DataFrame, an Arrow table, a list of dicts, an array, or the path of a file.
                 For a language model that was trained on a table, also a list of prompts or chats.
         """
-        from runner.inference.rows import is_pandas, read_rows
+        from runner.data.in_memory import is_pandas
 
         columns: dict[str, list[object]] = {}
         with self._as_in_training():
@@ -78,8 +78,7 @@ class LoadedRun:
             if isinstance(rows, str | os.PathLike):
                 blocks = predictor.blocks(Path(rows).expanduser(), self._silence)
             else:
-                read = partial(read_rows, rows, are_prompts=predictor.takes_prompts)
-                blocks = predictor.blocks_of(read, self._silence)
+                blocks = predictor.blocks_from_rows(rows, self._silence)
             for block in blocks:
                 for name, cells in block.items():
                     columns.setdefault(name, []).extend(_plain(cells))

@@ -20,13 +20,16 @@ from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.classes import positive_class
 from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
+from runner.inference.output_files import checked_output
 from runner.inference.prediction_files import writer_for
-from runner.inference.reopen import Reopened, checked_output
+from runner.inference.reopen import Reopened
 from runner.inference.thresholds import set_threshold, unused_threshold_note
 from runner.tasks.decoders import Column, Columns, Decoder
 
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
+_MARK = b"prediction"
+"""Every file of predictions has this column."""
 _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 Reader = Callable[[Preprocessing, int], Iterator[Inputs]]
 """Gives the input's samples, for a preprocessing and a batch size."""
@@ -70,9 +73,15 @@ class Predictor:
             samples = reader.prompts if self.takes_prompts else reader.inputs
             return samples(source, batch_size)
 
-        return self.blocks_of(read, output)
+        return self._blocks_of(read, output)
 
-    def blocks_of(self, read: Reader, output: Output) -> Iterator[Columns]:
+    def blocks_from_rows(self, rows: object, output: Output) -> Iterator[Columns]:
+        def read(reader: Preprocessing, batch_size: int) -> Iterator[Inputs]:
+            return reader.inputs_from_rows(rows, batch_size, are_prompts=self.takes_prompts)
+
+        return self._blocks_of(read, output)
+
+    def _blocks_of(self, read: Reader, output: Output) -> Iterator[Columns]:
         # Each fold has its own scaling. Only the first reaches the file's end, and checks it.
         streams = (
             map(each._run, read(each.preprocessing, self._batch_size))
@@ -104,9 +113,9 @@ def predict(
 ) -> dict[str, object]:
     """`folds` are other runs of the same setting, to average with."""
     source = local_path(source, "The input")
-    path = checked_output(file, opened.run, source)
+    path = checked_output(file, opened.run, _MARK, source)
     for fold in folds:
-        checked_output(file, fold.run)
+        checked_output(file, fold.run, _MARK)
     write = writer_for(path)
     _refuse_unread_options(opened)
     trained = load(opened.run, opened.config, weights)

@@ -3,13 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from runner.common import findings
-from runner.common.files.atomic import local_path
-from runner.common.files.patterns import is_pattern
 from runner.common.secrets import is_credential
 from runner.common.trees import assign, is_within, lookup
 from runner.common.words import override
@@ -20,7 +18,7 @@ from runner.config.schema import GROUPS, SETTINGS
 from runner.config.search_path import ConfigDirs
 from runner.config.value_types import as_list
 from runner.display.output import Output
-from runner.errors import ConfigError, DataError, UserError
+from runner.errors import ConfigError
 from runner.experiment.provenance import environment, versions
 from runner.experiment.provenance.changes import is_location
 from runner.experiment.saved import SavedRun
@@ -195,43 +193,3 @@ def _without_unset_variables(config: Config, sections: Sequence[str]) -> Config:
         if path[0] in sections and any(name not in os.environ for name in names):
             assign(cleared.tree, path, "unset")
     return cleared
-
-
-def checked_output(output: str | Path, run: SavedRun, source: Path | None = None) -> Path:
-    """A place to write to that holds neither the input, the run's data nor the run's own files."""
-    path = local_path(output, "-o")
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is {'a folder' if path.is_dir() else 'no file'}. Give -o a file.")
-    if not path.exists():
-        parent = next(folder for folder in path.absolute().parents if folder.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK):
-            raise UserError(f"{parent} is no folder that can be written to. Give -o another file.")
-        return path
-    data = run.reachable(run.config).settings.data
-    given = (value for value in data.values() if type(value) is str)
-    kept = {Path(value).expanduser(): "the run's data" for value in given if len(value) < 255}
-    folder = run.folder
-    own = [file for file in vars(folder).values() if isinstance(file, Path)]
-    for inner in (folder.weights("last").parent, folder.checkpoints, folder.pretrained):
-        own += inner.glob("*")
-    own += folder.path.glob("code*/**/*.py")
-    kept |= dict.fromkeys(own, "a file of the run")
-    kept |= {} if source is None else {source: "the input"}
-    named = [Path(v).expanduser() for k, v in data.items() if k.endswith("path") and type(v) is str]
-    for table in [*named, *filter(None, [source])]:
-        if table.is_dir() or is_pattern(table):
-            kept |= dict.fromkeys(_parts_of(table, run), f"a part of {table}")
-    for other, what in reversed(kept.items()):
-        if other.exists() and other.samefile(path):
-            raise UserError(f"{path} is {what}, and would be lost. Give -o another file.")
-    return path
-
-
-def _parts_of(path: Path, run: SavedRun) -> list[Path]:
-    if not str(run.config.settings.data["_target_"]).endswith("load_table"):
-        return []
-    from runner.data.frames.sources.files import table_files
-
-    with suppress(DataError):
-        return table_files(path)
-    return []

@@ -1,6 +1,11 @@
 """explanation.json: what `runner explain` last found. Training never writes it."""
 
+from pathlib import Path
 from typing import Literal, TypedDict
+
+from runner.common.files.atomic import read_json
+from runner.errors import RunnerError
+from runner.store.run_folder import RunFolder
 
 EXPLANATION_FILE = "explanation.json"
 Kind = Literal["classes", "labels", "numbers"]
@@ -63,3 +68,12 @@ class Explanation(TypedDict):
     """That of the highest F1."""
     segments: dict[str, list[Segment]]
     notes: list[str]
+
+
+def has_named_columns(run: Path) -> bool:
+    """Whether the run's preprocessing describes `columns`, which `runner explain` can rank."""
+    try:
+        settings = read_json(RunFolder(run).preprocessing).get("settings")
+    except RunnerError:
+        return False
+    return isinstance(settings, dict) and bool(settings.get("columns"))

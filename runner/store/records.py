@@ -197,6 +197,8 @@ class RunRecord(Runtime):
     environment: NotRequired[Environment]
     inputs_digest: NotRequired[str]
     """Of preprocessing.json."""
+    source_files: NotRequired[list[str]]
+    """Digests of the paths of the files that the data was read from."""
     split_digest: NotRequired[str]
     """Of the rows in splits.npz."""
     initial_weights: NotRequired[InitialWeights]

@@ -96,7 +96,7 @@ def load_arrays(
         classes=classes,
         target_mean=of_targets.mean if of_targets else None,
         target_std=of_targets.std if of_targets else None,
-        preprocessing=preprocessing,
+        preprocessing=preprocessing.with_source_files(files.files.values() or [files.path]),
         fingerprint=_fingerprint(parts),
         vouched=list(rows),
     )

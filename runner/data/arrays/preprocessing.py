@@ -157,6 +157,18 @@ class SeveralArrays(Preprocessing):
             named = dict(zip(self.parts, values, strict=True))
             yield Inputs(named if self.by_keyword else tuple(values), batch[0].keys)
 
+    def write_rows(self, rows: object, folder: Path) -> Path:
+        """From a dict of arrays, or a tuple of them in the inputs' order."""
+        from runner.data.in_memory import as_array, named_columns
+
+        if isinstance(rows, tuple):
+            named = dict(zip(self.parts, rows, strict=False))
+        else:
+            named = named_columns(rows) or {}
+        arrays = {name: as_array(cells) for name, cells in named.items()}
+        np.savez(folder / "rows.npz", **arrays)  # type: ignore[arg-type]
+        return folder / "rows.npz"
+
     def labelled(self, path: Path) -> NoReturn:
         raise DataError(
             f"This model takes several inputs, so {path} can't be scored as arrays. "

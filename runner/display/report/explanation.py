@@ -6,7 +6,7 @@ from runner.display.explanation import boards, data_text, weights_text
 from runner.display.report.charts import Charts, Context
 from runner.display.text import number
 from runner.results.entries import RunEntry
-from runner.store.explanation import EXPLANATION_FILE, Explanation
+from runner.store.explanation import EXPLANATION_FILE, Explanation, has_named_columns
 
 _MOST_COLUMNS, _MOST_BARS = 500, 15
 
@@ -20,8 +20,7 @@ def explanation_section(run: RunEntry, charts: Charts) -> Context | None:
 
 def explain_command(run: RunEntry) -> str | None:
     """For a run on a table, what would add the section."""
-    is_table = str(run.settings.get("data._target_")).startswith("runner.domains.tables.reader.")
-    is_ready = is_table and run.best and not run.settings.get("data.prompt")
+    is_ready = run.best and has_named_columns(run.path)
     return f"runner explain {shlex.quote(str(run.path))}" if is_ready else None
 
 

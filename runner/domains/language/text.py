@@ -69,7 +69,7 @@ def load_text(
         **data,
         outputs=len(characters),
         classes=characters,
-        preprocessing=TextPreprocessing(characters, context, encoding),
+        preprocessing=TextPreprocessing(characters, context, encoding).with_source_files([path]),
         fingerprint=values["fingerprint"],
         vouched=list(data),
     )

@@ -82,7 +82,7 @@ def load_tokenised(
     return Splits(
         **data,
         outputs=len(reader.encoder.tokenizer),
-        preprocessing=reader,
+        preprocessing=reader.with_source_files([path]),
         fingerprint=hashlib.sha256(ids.data).hexdigest(),
         vouched=list(data),
     )

@@ -191,7 +191,7 @@ def load_mnist(
         **data,
         outputs=len(labels),
         classes=labels,
-        preprocessing=preprocessing,
+        preprocessing=preprocessing.with_source_files(files),
         fingerprint=values["fingerprint"],
         vouched=list(parts),
     )

@@ -31,7 +31,7 @@ def keys_from_environment(config: Config) -> set[str]:
 
 
 def seal(config: Config) -> Environment | None:
-    if not (values := _values(config)) or (secret := _secret()) is None:
+    if not (values := _values(config)) or (secret := user_secret()) is None:
         return None
     salt = secrets.token_hex(8)
     digests = {key: _digest(secret, salt, key, value) for key, value in values.items()}
@@ -49,7 +49,7 @@ def changed_keys(
         for key, value in _values(config).items()
         if key in sealed["digests"] and (sections is None or is_within(key, *sections))
     }
-    secret, salt = _secret(), sealed["salt"]
+    secret, salt = user_secret(), sealed["salt"]
     if secret and _digest(secret, salt) == sealed["check"]:
         return [k for k, v in values.items() if _digest(secret, salt, k, v) != sealed["digests"][k]]
     if values:
@@ -75,7 +75,7 @@ def _digest(secret: bytes, *parts: object) -> str:
     return hmac.new(secret, text.encode(errors="backslashreplace"), "sha256").hexdigest()[:32]
 
 
-def _secret() -> bytes | None:
+def user_secret() -> bytes | None:
     """None if the cache can't be written to."""
     path = cache_folder() / "environment.key"
     with suppress(OSError):

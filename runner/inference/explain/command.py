@@ -1,8 +1,9 @@
 """Finds the explanation of a run, shows it, and stores it for the report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,8 +15,6 @@ from runner.data.splits import Splits, named_sets
 from runner.display.explanation import show_explanation
 from runner.display.output import Output
 from runner.distributed.ranks import Ranks
-from runner.domains.tables.reader.cells import TableCells
-from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError, RunnerError, warn
 from runner.experiment.assembly.data import make_loaders
 from runner.experiment.provenance.record import input_paths
@@ -23,13 +22,22 @@ from runner.inference.eval_data import choose_data
 from runner.inference.explain.curves import calibration, thresholds
 from runner.inference.explain.importance import feature_groups, importances
 from runner.inference.explain.outcomes import Judge, Outcomes
-from runner.inference.explain.segments import Groups, segments
 from runner.inference.inputs import stored_preprocessing
 from runner.inference.load import load
 from runner.inference.reopen import Reopened
 from runner.store.explanation import EXPLANATION_FILE, Explanation, Importances, Segment
 
 _DEFAULT_SEGMENTS = 2
+Groups = dict[str, np.ndarray]
+"""Each segment's rows, under its name."""
+
+
+@runtime_checkable
+class Segmented(Protocol):
+    """What `--by` needs of a data set's `cells`."""
+
+    def segments(self, wanted: Sequence[str], types: Mapping[str, str]) -> dict[str, Groups]:
+        """The rows, grouped by each wanted column. `types` are those of the `input_columns`."""
 
 
 @dataclass
@@ -70,7 +78,7 @@ def explain(opened: Reopened, output: Output, asked: Question) -> dict[str, obje
             "It was trained with class weights, so its probabilities overstate the heavier "
             "classes. Importance uses those weights; the other values don't."
         )
-    if importance and not asked.by and isinstance(getattr(arrays, "cells", None), TableCells):
+    if importance and not asked.by and isinstance(getattr(arrays, "cells", None), Segmented):
         groups = _segments(arrays, preprocessing, _leading(importance, preprocessing))
     explanation: Explanation = {
         "format": FORMAT,
@@ -123,8 +131,8 @@ def _add_curves(explanation: Explanation, found: Outcomes) -> None:
 
 
 def _types(preprocessing: Preprocessing | None) -> dict[str, str]:
-    encoders = preprocessing.encoders if isinstance(preprocessing, TablePreprocessing) else []
-    return {encoder.name: encoder.type for encoder in encoders}
+    columns = preprocessing.input_columns if preprocessing else None
+    return {column.name: column.type for column in columns or ()}
 
 
 def _leading(importance: Importances, preprocessing: Preprocessing | None) -> list[str]:
@@ -137,9 +145,9 @@ def _segments(
 ) -> dict[str, Groups]:
     if not columns:
         return {}
-    if data is None or not isinstance(data.cells, TableCells):
+    if data is None or not isinstance(data.cells, Segmented):
         raise ConfigError("--by names a column of a table, and this run's data is no table.")
-    return segments(data.cells, columns, _types(preprocessing))
+    return data.cells.segments(columns, _types(preprocessing))
 
 
 def _scored(judge: Judge, found: Outcomes, groups: dict[str, np.ndarray]) -> list[Segment]:

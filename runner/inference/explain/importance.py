@@ -8,7 +8,6 @@ import torch
 from runner.common.tensors import rng
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Preprocessing
-from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.inference.explain.outcomes import Judge
 from runner.store.explanation import Importance, Importances
 from runner.tasks import batches
@@ -22,13 +21,10 @@ def feature_groups(data: ArrayData, preprocessing: Preprocessing | None) -> dict
     inputs = batches.unpack(data.take(torch.arange(1)))[0]
     if not (isinstance(inputs, torch.Tensor) and inputs.dim() == 2) or inputs.is_sparse:
         return {}
-    if not isinstance(preprocessing, TablePreprocessing):
-        count = inputs.shape[1] if inputs.shape[1] <= _MOST_UNNAMED else 0
-        return {f"x[{place}]": slice(place, place + 1) for place in range(count)}
-    groups, start = {}, 0
-    for encoder in preprocessing.encoders:  # Each looks at its own column alone.
-        groups[encoder.name] = slice(start, start := start + encoder.width)
-    return groups
+    if preprocessing and (columns := preprocessing.input_columns):
+        return {column.name: column.features for column in columns}
+    count = inputs.shape[1] if inputs.shape[1] <= _MOST_UNNAMED else 0
+    return {f"x[{place}]": slice(place, place + 1) for place in range(count)}
 
 
 def importances(

@@ -198,7 +198,7 @@ def load_conll(
         **data_sets(arrays, encoder.pad),
         outputs=len(tags),
         classes=tags,
-        preprocessing=reader,
+        preprocessing=reader.with_source_files(file.path for file in files.values()),
         fingerprint=digest_of(arrays),
         tables={"Tags": _tags_table(counts["train"], layout)},
         vouched=[*rows, *meant],

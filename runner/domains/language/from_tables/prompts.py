@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Self, TypedDict
 
@@ -18,7 +19,7 @@ from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Frame
 from runner.data.frames.names import override, show, show_all
 from runner.data.frames.sources import open_source
-from runner.data.frames.sources.files import digest_table, names_of_parts
+from runner.data.frames.sources.files import digest_table, names_of_parts, table_files
 from runner.data.frames.sources.lines import open_texts
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SplitPlan, Splits
@@ -77,6 +78,23 @@ class PromptPreprocessing(Tokenising):
             prompts = examples.prompts(rows, self.longest_answer)
             yield Inputs(padded(prompts, self.encoder.pad), keys)
         examples.check_cuts()
+
+    def write_rows(self, rows: object, folder: Path) -> Path | None:
+        """Rows without column names are a list of texts, or of chats."""
+        from runner.data.in_memory import named_columns
+
+        if (columns := named_columns(rows)) is not None:
+            return super().write_rows(columns, folder)
+        names = self.wording.inputs
+        if len(names) > 1 or not isinstance(rows, Iterable):
+            raise DataError(f"rows must be a DataFrame or a list of dicts, with {show_all(names)}.")
+        cells = list(rows)
+        if self.wording.form != "chats" and not all(isinstance(cell, str) for cell in cells):
+            raise DataError(f"rows must be a list of texts, or of dicts with {show_all(names)}.")
+        return super().write_rows({names[0]: cells}, folder)
+
+    def files_at(self, path: Path) -> list[Path]:
+        return table_files(path)
 
     def labelled(self, path: Path) -> TokenRows:
         frame = self.read(Path(path), labelled=True)
@@ -156,7 +174,7 @@ def load_prompts(
     reader = PromptPreprocessing.from_description(found["description"] | {"source": pretrained})
     return Splits(
         **data_sets(arrays, encoder.pad),
-        preprocessing=reader,
+        preprocessing=reader.with_source_files(chain(*map(table_files, files.values()))),
         fingerprint=digest_of(arrays),
         tables={"Text": found["table"]},
         longest_answer=reader.longest_answer or None,

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 from runner.common import arguments, findings
 from runner.common.types import Data
@@ -84,7 +85,9 @@ def load_tokens(
     return Splits(
         **data,
         outputs=vocabulary,
-        preprocessing=TokenIds(vocabulary, context, dtype),
+        preprocessing=TokenIds(vocabulary, context, dtype).with_source_files(
+            chain(*paths.values())
+        ),
         fingerprint=hashlib.sha256(repr(digests).encode()).hexdigest(),
         vouched=list(data),
     )

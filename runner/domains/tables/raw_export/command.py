@@ -7,7 +7,8 @@ from runner.common.files.atomic import refuse_foreign
 from runner.display.output import Output
 from runner.errors import ConfigError, import_extra
 from runner.inference.export_formats import DESCRIPTION, REQUIRED_MODULES
-from runner.inference.reopen import Reopened, checked_output
+from runner.inference.output_files import checked_output
+from runner.inference.reopen import Reopened
 
 
 def export_raw(
@@ -23,7 +24,7 @@ def export_raw(
     if adapter or form not in (None, "onnx") or Path(file or "").suffix.lower() == ".pt2":
         raise ConfigError("--raw writes ONNX, as no other format takes text. Use -o model.onnx.")
     for opened in runs:
-        path = checked_output(file or "model.onnx", opened.run)
+        path = checked_output(file or "model.onnx", opened.run, DESCRIPTION.encode())
     if file is None:
         refuse_foreign(path, DESCRIPTION.encode())
     for module in REQUIRED_MODULES["onnx"]:

@@ -1,6 +1,6 @@
 """A split's rows as its file spells them, read again when someone is to see them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -11,11 +11,13 @@ from runner.data.frames.arrow import as_text
 from runner.data.frames.collect import read_frame
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Frame
+from runner.data.frames.names import shorten, show
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
 from runner.data.frames.sources.files import table_files
 from runner.domains.tables.reader.roles import name_by_position
-from runner.errors import DataError
+from runner.domains.tables.reader.segments import Groups, group_rows
+from runner.errors import ConfigError, DataError, did_you_mean
 
 
 @dataclass
@@ -58,6 +60,18 @@ class TableCells:
             if len(found) == len(np.unique(self.lines)):
                 break
         return [found[line] for line in self.lines.tolist()]
+
+    def segments(self, wanted: Sequence[str], types: Mapping[str, str]) -> dict[str, Groups]:
+        """For `runner explain --by`. `types` has the type of each column that the model reads."""
+        source, names = self.open(), {}
+        known = {source.match(name): kind for name, kind in types.items()}
+        for name in wanted:
+            if (own := source.match(name)) is None:
+                hint = did_you_mean(name, [shorten(each, 60) for each in source.names])
+                raise ConfigError(f"{source.path} has no column {show(name)} (--by). {hint}")
+            names[own] = known.get(own)
+        frame = self.frame(source, list(names))
+        return {name: group_rows(frame, name, kind) for name, kind in names.items()}
 
     def frame(self, source: Source, names: Sequence[str]) -> Frame:
         """Some columns of every row, as strings. `source` is from `open`."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from runner.common.arguments import flag, one_of, whole_number
@@ -11,7 +12,7 @@ from runner.data import inherited
 from runner.data.cache import cached
 from runner.data.frames.dialect import Dialect, as_name, as_names
 from runner.data.frames.sources import existing_table
-from runner.data.frames.sources.files import digest_table, names_of_parts
+from runner.data.frames.sources.files import digest_table, names_of_parts, table_files
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
 from runner.data.targets import TRANSFORMS, Targets
 from runner.domains.language.from_tables.examples import wording_of
@@ -183,7 +184,7 @@ def _load(
         target_mean=preprocessing.target.mean,
         target_std=preprocessing.target.std,
         target_transform=preprocessing.target.transform,
-        preprocessing=preprocessing,
+        preprocessing=preprocessing.with_source_files(chain(*map(table_files, files.values()))),
         fingerprint=hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest(),
         tables={"Columns": values["columns"]},
         val_origins=Origins(values["unit"], arrays["val/lines"]),

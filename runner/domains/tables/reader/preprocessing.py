@@ -22,8 +22,9 @@ from runner.data.frames.frame import Column, Frame
 from runner.data.frames.names import show
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
+from runner.data.frames.sources.files import table_files
 from runner.data.frames.sources.lines import open_texts
-from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.preprocessing import Description, InputColumn, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
 from runner.data.targets import Targets
 from runner.domains.tables.reader.cells import TableCells
@@ -79,6 +80,14 @@ class TablePreprocessing(Preprocessing):
     @property
     def flat_rows(self) -> bool:
         return True
+
+    @property
+    def input_columns(self) -> list[InputColumn]:
+        ends = accumulate(encoder.width for encoder in self.encoders)
+        return [
+            InputColumn(encoder.name, encoder.type, slice(end - encoder.width, end))
+            for encoder, end in zip(self.encoders, ends, strict=True)
+        ]
 
     def describe(self) -> Description:
         columns, start = [], 0
@@ -155,6 +164,27 @@ class TablePreprocessing(Preprocessing):
                     keyed = {key: cells[batch] for key, cells in labels.items()}
                     yield Inputs(self.as_inputs(values[batch]), keyed)
         warn_of(source.path, source.notes)
+
+    def inputs_from_rows(
+        self, rows: object, batch_size: int, *, are_prompts: bool = False
+    ) -> Iterator[Inputs]:
+        """No file is written, so one row takes only milliseconds."""
+        from runner.data import in_memory
+        from runner.data.frames.sources.memory import InMemory
+
+        if (columns := in_memory.named_columns(rows)) is None:
+            columns = self._named_by_position(in_memory.as_array(rows, object))
+        if len(table := in_memory.as_table(columns)):
+            with_nan = [
+                name
+                for name, cells in columns.items()
+                if table[name].null_count
+                and (in_memory.is_pandas(rows) or in_memory.has_nan(cells))
+            ]
+            yield from self.inputs(InMemory(table, self.dialect, with_nan), batch_size)
+
+    def files_at(self, path: Path) -> list[Path]:
+        return table_files(path)
 
     def labelled(self, path: Path) -> ArrayData:
         arrays, origins, notes = self.read_labelled(Path(path))
@@ -268,6 +298,28 @@ class TablePreprocessing(Preprocessing):
         if source.headerless:
             name_by_position(source, self.header, self.target.names)
         return source, match_columns(source, wanted, self.header)
+
+    def _named_by_position(self, array: np.ndarray) -> dict[str, object]:
+        """An array's columns are the features, all but the targets, or all of the file's."""
+        features = {encoder.name for encoder in self.encoders}
+        orders = [
+            [name for name in self.header if name in features],
+            [name for name in self.header if name not in self.target_names],
+            self.header,
+        ]
+        array = array[:, None] if array.ndim == 1 and len(features) == 1 else array
+        for names in orders:
+            if array.shape[1:] == (len(names),):
+                return dict(zip(names, array.T.tolist(), strict=True))
+        if array.ndim == 1:
+            raise DataError(
+                "rows is one row or one column. For a row, give predict([row]) or frame.iloc[[0]]."
+            )
+        shown = ", ".join(orders[0][:12]) + (", ..." if len(orders[0]) > 12 else "")
+        raise DataError(
+            f"rows has shape {array.shape}, but the model takes (N, {len(orders[0])}): the table's "
+            f"own columns {shown}. A DataFrame or a list of dicts may have them in any order."
+        )
 
     def _drift(self, encoder: Encoder, name: str) -> Drift:
         return Drift(name, encoder, self.profiles.get(encoder.name) or Profile.implied_by(encoder))

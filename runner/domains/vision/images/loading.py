@@ -126,7 +126,7 @@ def load_images(
         **data,
         outputs=len(collection.classes),
         classes=collection.classes,
-        preprocessing=preprocessing,
+        preprocessing=preprocessing.with_source_files(collection.files),
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         tables={f"Images ({form.height}x{form.width}, {kind})": _counts(collection, labels, parts)},
         val_origins=Origins("file", file_names(val_files, root)),

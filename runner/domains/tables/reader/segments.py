@@ -1,6 +1,6 @@
 """Groups of rows by the value of one of the file's columns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -8,10 +8,9 @@ import numpy as np
 from runner.data.frames.arrow import Strings, from_strings
 from runner.data.frames.dates import DAY
 from runner.data.frames.frame import Frame
-from runner.data.frames.names import natural, shorten, show
-from runner.domains.tables.reader.cells import TableCells
+from runner.data.frames.names import natural
 from runner.domains.tables.reader.encoders import fold_value
-from runner.errors import ConfigError, DataError, did_you_mean
+from runner.errors import DataError
 
 Groups = dict[str, np.ndarray]
 """Each segment's rows, under its name."""
@@ -19,22 +18,8 @@ _MOST_VALUES, _MOST_NUMBERS, _RANGES = 20, 12, 5
 _BLANK = "(blank)"
 
 
-def segments(
-    cells: TableCells, wanted: Sequence[str], types: Mapping[str, str]
-) -> dict[str, Groups]:
-    """`types` has the type of each column that the model reads. That of any other is inferred."""
-    source, names = cells.open(), {}
-    known = {source.match(name): kind for name, kind in types.items()}
-    for name in wanted:
-        if (own := source.match(name)) is None:
-            hint = did_you_mean(name, [shorten(each, 60) for each in source.names])
-            raise ConfigError(f"{source.path} has no column {show(name)} (--by). {hint}")
-        names[own] = known.get(own)
-    frame = cells.frame(source, list(names))
-    return {name: _groups(frame, name, kind) for name, kind in names.items()}
-
-
-def _groups(frame: Frame, name: str, kind: str | None) -> Groups:
+def group_rows(frame: Frame, name: str, kind: str | None) -> Groups:
+    """`kind` is the column's type. With None it is inferred."""
     if kind in (None, "numeric"):
         with suppress(DataError):
             return _by_range(frame.numbers(name), _number)
