@@ -29,7 +29,7 @@ NEED_EXTRAS = (
     "integrations",
     "test_docs.py",
     "hooks/loggers",
-    "evaluators/test_torch_metric.py",
+    "integrations/test_torchmetrics.py",
     "sweep/test_clusters.py",
 )
 

@@ -20,6 +20,12 @@ def first_few(names: Iterable[str], most: int = 6, separator: str = ", ") -> str
     return separator.join(every[:most]) + more
 
 
+def error_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    first = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first}"
+
+
 def natural_order(text: str) -> tuple[list[str | int], str]:
     """A sort key under which `a2` comes before `a10`."""
     parts = re.split(r"([0-9]{1,300})", text)  # Python refuses to read very long numbers.

@@ -21,7 +21,6 @@ from runner.engine.meter import Series, add_up, checked_name, mean, pooled
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.evaluators.base import BatchError
-from runner.evaluators.decisions import DecisionEvaluator
 from runner.loading import Loader
 from runner.tasks import BatchResult, SplitEvents, Task, as_result
 from runner.tasks.base import Compared
@@ -65,10 +64,9 @@ class Scores:
                     )
                 owners[name] = f"evaluators.{key}"
                 self.val_directions[f"val/{name}"] = direction
-        deciding = [e for e in self.evaluators.values() if isinstance(e, DecisionEvaluator)]
-        if any(getattr(each, "positive_label", None) == 0 for each in deciding):
-            for each in deciding:  # So that one threshold means one decision.
-                each.positive = 0
+        if any(each.reported_class() == 0 for each in self.evaluators.values()):
+            for each in self.evaluators.values():  # One threshold must mean one decision.
+                each.set_positive_class(0)
 
     def reset(self) -> None:
         for evaluator in self.evaluators.values():

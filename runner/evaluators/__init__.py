@@ -1,31 +1,33 @@
-"""Evaluators: values of a whole set, whatever its batches. See docs/evaluators.md."""
+"""Evaluators: metrics of a whole data set, however it is batched. See docs/evaluators.md."""
 
-from runner.common import plugins
-from runner.evaluators.auc import LastColumnAUC
-from runner.evaluators.average_precision import AveragePrecision
-from runner.evaluators.base import Evaluator
-from runner.evaluators.classification_error import ClassificationError
-from runner.evaluators.confusion_matrix import ConfusionMatrix
-from runner.evaluators.ctc import CTCEditDistance
-from runner.evaluators.precision_recall import PrecisionRecall
-from runner.evaluators.regression import Regression
-from runner.evaluators.sums import LastColumnSum, Sum
-from runner.evaluators.torch_metric import TorchMetric
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AveragePrecision",
-    "CTCEditDistance",
-    "ClassificationError",
-    "ConfusionMatrix",
-    "Evaluator",
-    "LastColumnAUC",
-    "LastColumnSum",
-    "PrecisionRecall",
-    "Regression",
-    "Sum",
-    "TorchMetric",
-]
+from runner.common.catalogue import lazy_attributes
 
+if TYPE_CHECKING:
+    from runner.evaluators.base import Evaluator as Evaluator
+    from runner.evaluators.ctc import CTCEditDistance as CTCEditDistance
+    from runner.evaluators.decisions import ClassificationError as ClassificationError
+    from runner.evaluators.decisions import ConfusionMatrix as ConfusionMatrix
+    from runner.evaluators.decisions import PrecisionRecall as PrecisionRecall
+    from runner.evaluators.ranking import AveragePrecision as AveragePrecision
+    from runner.evaluators.ranking import LastColumnAUC as LastColumnAUC
+    from runner.evaluators.regression import Regression as Regression
+    from runner.evaluators.sums import LastColumnSum as LastColumnSum
+    from runner.evaluators.sums import Sum as Sum
 
-def __getattr__(name: str) -> object:
-    return plugins.from_catalogue(__name__, name)
+__getattr__, __dir__ = lazy_attributes(
+    __name__,
+    {
+        "AveragePrecision": "ranking",
+        "ClassificationError": "decisions",
+        "ConfusionMatrix": "decisions",
+        "CTCEditDistance": "ctc",
+        "Evaluator": "base",
+        "LastColumnAUC": "ranking",
+        "LastColumnSum": "sums",
+        "PrecisionRecall": "decisions",
+        "Regression": "regression",
+        "Sum": "sums",
+    },
+)

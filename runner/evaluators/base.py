@@ -1,4 +1,4 @@
-"""The protocol of an evaluator, and what a subclass gets by declaring its sums."""
+"""The base class of evaluators. A subclass that declares its sums gets merging and state."""
 
 import functools
 import re
@@ -56,7 +56,7 @@ class Evaluator:
     """Attributes that start at 0, and that add up when two evaluators merge."""
     prefix: str = ""
 
-    # Both are replaced and never changed in place, so these defaults can be shared.
+    # Instances replace these two and never change them in place, so they can share the defaults.
     _deferred_errors: Mapping[str, Tensor] = {}  # Message -> a flag that is still on the device.
     _layout: str | None = None
 
@@ -76,7 +76,7 @@ class Evaluator:
             cls.compute = _checked(cls.compute)  # type: ignore[method-assign,assignment]
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
-        """Take in one batch. `weight` is one number a row."""
+        """Count one batch. `weight` is one number a row."""
         raise NotImplementedError(f"{type(self).__name__} must define update().")
 
     def compute(self) -> dict[str, float]:
@@ -92,6 +92,13 @@ class Evaluator:
 
     def name_classes(self, classes: Sequence[str] | None) -> None:
         """Called before any batch, with the names that the data gives its class ids."""
+
+    def reported_class(self) -> int | None:
+        """The class whose values it reports in place of an average, if there is one."""
+        return None
+
+    def set_positive_class(self, label: int) -> None:
+        """Called before any batch, if a threshold on two classes applies to another than 1."""
 
     def reset(self) -> None:
         for name in self.sums:
@@ -113,7 +120,7 @@ class Evaluator:
             setattr(self, name, total + amount)
 
     def merge(self, other: Self) -> None:
-        """Take in the rows that `other` has seen. `other` stays as it is."""
+        """Add the rows that `other` has seen, without changing `other`."""
         if type(other) is not type(self):
             raise ConfigError(f"Can't merge {type(other).__name__} into {type(self).__name__}.")
         self._require_settings(other._settings(), "merge an evaluator")
@@ -192,12 +199,14 @@ class Evaluator:
     def _error(self, reason: str) -> BatchError:
         return BatchError(self.type, reason)
 
-    def _require(self, fine: Tensor, values: Tensor, expected: str) -> None:
-        """Refuse `values` unless all are `fine`: now on the CPU, in `compute` on other devices."""
-        if not on_host(fine):
-            self._defer_error(f"expected {expected}, but a batch held something else.", ~fine.all())
-        elif not fine.all():
-            raise self._error(f"expected {expected}, but got {values[~fine][0].item():g}.")
+    def _require(self, valid: Tensor, values: Tensor, expected: str) -> None:
+        """Raise unless all are `valid`: at once on the CPU, and in `compute` on other devices."""
+        if not on_host(valid):
+            self._defer_error(
+                f"expected {expected}, but a batch held something else.", ~valid.all()
+            )
+        elif not valid.all():
+            raise self._error(f"expected {expected}, but got {values[~valid][0].item():g}.")
 
     def _defer_error(self, message: str, failed: Tensor) -> None:
         if message in self._deferred_errors:
@@ -259,7 +268,7 @@ def _checked(compute: Callable[[Evaluator], Values]) -> Callable[[Evaluator], Va
         self._flush()
         self._raise_deferred_errors()
         values = compute(self)
-        if type(self).compute is not checked:  # reached through super()
+        if type(self).compute is not checked:  # A subclass called it through super().
             return values
         prefix = "" if values.keys() == set(self.names) else self.prefix
         values = {prefix + name: value for name, value in values.items()}

@@ -61,7 +61,7 @@ class CTCEditDistance(Evaluator):
         tokens, lengths = self._references(target, target_lengths, scores.shape, blank)
         weight = self._weights(weight, scores)
 
-        best = argmax(scores).cpu().numpy()  # waits for the device
+        best = argmax(scores).cpu().numpy()  # This waits for the device.
         best = best.astype(np.uint8) if classes <= 256 else best
         emitted = best != blank
         emitted[:, 1:] &= best[:, 1:] != best[:, :-1]
@@ -88,7 +88,7 @@ class CTCEditDistance(Evaluator):
         """All reference tokens end to end, and the length of each reference."""
         rows, _, classes = shape
         tokens = (target.double() if target.is_floating_point() else target.long()).numpy()
-        if tokens.ndim == 1 and lengths is not None:  # end to end already, as CTCLoss allows
+        if tokens.ndim == 1 and lengths is not None:  # CTCLoss allows concatenated targets.
             lengths = self._lengths("target_lengths", lengths, rows, len(tokens))
             if lengths.sum() != len(tokens):
                 raise self._error(
@@ -107,11 +107,11 @@ class CTCEditDistance(Evaluator):
                 f"for scores shaped (N, T, C) = {tuple(shape)}, expected padded targets "
                 f"shaped ({rows}, L), but got {tuple(target.shape)}."
             )
-        fine = _whole_up_to(tokens, classes - 1) & (tokens != blank)
-        if not fine.all():
+        valid = _whole_up_to(tokens, classes - 1) & (tokens != blank)
+        if not valid.all():
             raise self._error(
                 f"expected tokens from 0 to {classes - 1} other than the blank, {blank}, "
-                f"but got {tokens[~fine][0]:g}. If that is padding, give target_lengths."
+                f"but got {tokens[~valid][0]:g}. If that is padding, give target_lengths."
             )
         return tokens, lengths
 
@@ -119,9 +119,9 @@ class CTCEditDistance(Evaluator):
         lengths = as_tensor(given, key).cpu().numpy()
         if lengths.shape not in ((rows,), (rows, 1)):
             raise self._error(f"expected {key} shaped ({rows},), but got {lengths.shape}.")
-        fine = _whole_up_to(lengths, most)
-        if not fine.all():
-            raise self._error(f"expected {key} from 0 to {most}, but got {lengths[~fine][0]:g}.")
+        valid = _whole_up_to(lengths, most)
+        if not valid.all():
+            raise self._error(f"expected {key} from 0 to {most}, but got {lengths[~valid][0]:g}.")
         return lengths.reshape(rows).astype(np.int64, copy=False)
 
     def compute(self) -> dict[str, float]:
@@ -138,14 +138,14 @@ def _nan_rows(scores: Tensor, inside: np.ndarray | bool) -> np.ndarray:
 
 def _unpadded_lengths(padding: np.ndarray) -> np.ndarray:
     rows, width = padding.shape
-    real = np.ones((rows, width + 1), bool)  # the extra column ends the search in an empty row
+    real = np.ones((rows, width + 1), bool)  # The extra column ends the search in an empty row.
     np.logical_not(padding[:, ::-1], out=real[:, :width])
     return width - real.argmax(1)
 
 
 def _whole_up_to(values: np.ndarray, most: int) -> np.ndarray:
-    fine = (values >= 0) & (values <= most)
-    return fine & (values == np.floor(values)) if values.dtype.kind == "f" else fine
+    valid = (values >= 0) & (values <= most)
+    return valid & (values == np.floor(values)) if values.dtype.kind == "f" else valid
 
 
 def _mask(lengths: np.ndarray, width: int) -> np.ndarray:

@@ -1,15 +1,17 @@
-"""Read scores and labels in any of the layouts that classifiers use."""
+"""Base classes for evaluators of scores against labels, in any layout that classifiers use."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from runner.common.types import StateDict
 from runner.errors import ArgumentError
 from runner.evaluators.base import Evaluator
 from runner.evaluators.tensors import argmax, as_scores, as_tensor, on_host, repeat_for_tokens
+
+COMPACT_ROWS = 1 << 16
 
 
 class Rows(NamedTuple):
@@ -38,7 +40,7 @@ class Rows(NamedTuple):
         return self.scores.new_ones(self.scores.shape[0], dtype=torch.float64)
 
     def predicted(self, threshold: float, positive: int = 1) -> Tensor:
-        """The decisions, shaped like `labels`. Of two columns, `positive` has the threshold."""
+        """The decisions, shaped like `labels`. With two columns, `positive` is thresholded."""
         if self.multilabel:
             return self.scores >= threshold
         if self.scores.shape[1] == 1:
@@ -82,13 +84,11 @@ class LabelEvaluator(Evaluator):
         if self.ignore_index == -100:
             self.ignore_index = label
 
-    def _require_settings(self, theirs: Mapping[str, object], action: str) -> None:
-        if theirs.get("ignore_index") == -100 and action == "load a state":
-            theirs = {
-                **theirs,
-                "ignore_index": self.ignore_index,
-            }  # Format 1 didn't follow the task.
-        super()._require_settings(theirs, action)
+    def load_state_dict(self, state: StateDict) -> None:
+        settings = state["settings"]
+        if settings.get("ignore_index") == -100:  # As in `ignore_label`, -100 follows the task.
+            state = {**state, "settings": {**settings, "ignore_index": self.ignore_index}}
+        super().load_state_dict(state)
 
     def _undefined(self) -> dict[str, float]:
         return {name.removeprefix(self.prefix): math.nan for name in self.names}
@@ -130,20 +130,20 @@ class LabelEvaluator(Evaluator):
         classes, ignored = max(columns, 2), self.ignore_index
         labels = target if target.dtype is torch.int64 else target.long()
         fractional = target.is_floating_point()
-        if on_host(labels) and not fractional:  # the usual batch needs no mask
+        if on_host(labels) and not fractional:  # The usual batch needs no mask.
             bounds = labels.aminmax()
             low, high = bounds.min.item(), bounds.max.item()
             if low >= 0 and high < classes and (ignored is None or not low <= ignored <= high):
                 return labels, None
-        fine = (labels >= 0) & (labels < classes)
+        valid = (labels >= 0) & (labels < classes)
         kept = None if ignored is None else labels != ignored
         if kept is not None:
-            fine |= ~kept
+            valid |= ~kept
         if fractional:
-            fine &= labels == target
+            valid &= labels == target
         expected = f"class ids from 0 to {classes - 1}, for {columns} columns of scores"
         self._require(
-            fine, target, expected if columns > 1 else "labels 0 or 1, for one score a row"
+            valid, target, expected if columns > 1 else "labels 0 or 1, for one score a row"
         )
         return labels.clamp(0, classes - 1), kept
 
@@ -151,15 +151,15 @@ class LabelEvaluator(Evaluator):
         if target.dtype is torch.bool:
             return target, None
         labels = target == 1
-        fine = labels | (target == 0)
-        if on_host(fine) and fine.all():
+        valid = labels | (target == 0)
+        if on_host(valid) and valid.all():
             return labels, None
         kept = None
         if self.ignore_index is not None:
             # In uint8, -100 would wrap around to 156.
-            kept = fine | (target.float() != self.ignore_index)
-            fine = fine | ~kept
-        self._require(fine, target, "multi-label targets of 0 and 1")
+            kept = valid | (target.float() != self.ignore_index)
+            valid = valid | ~kept
+        self._require(valid, target, "multi-label targets of 0 and 1")
         return labels, kept
 
     def _count_nan(self, rows: Rows) -> None:
@@ -169,3 +169,65 @@ class LabelEvaluator(Evaluator):
         if rows.multilabel and rows.kept is not None:
             nan &= rows.kept
         self.add(nan_rows=(nan.any(1) & (rows.weights() > 0)).sum())
+
+
+class TallyEvaluator(LabelEvaluator):
+    """Also sums weights by key, for keys that are too many to give each a slot in a tensor.
+
+    On the CPU, equal keys are combined whenever the number of stored keys doubles.
+    """
+
+    def __init__(self, prefix: str, ignore_index: int | None) -> None:
+        super().__init__(prefix, ignore_index)
+        self._chunks: list[tuple[Tensor, Tensor]] = []
+        self._rows_until_compaction = COMPACT_ROWS
+
+    def _tally(self, keys: Tensor, weights: Tensor) -> None:
+        """Keep (M,) or (M, 2) keys with their (M, ...) weights, which must not change later."""
+        self._chunks.append((keys, weights))
+        self._rows_until_compaction -= keys.shape[0]
+        if self._rows_until_compaction < 0 and on_host(
+            keys
+        ):  # unique() would wait for an accelerator.
+            self._compact()
+
+    def _compact(self) -> list[tuple[Tensor, Tensor]]:
+        """At most one chunk, on the CPU: the distinct keys in rising order, and their weights."""
+        if self._chunks:
+            keys, slots = _distinct(torch.cat([k.cpu() for k, _ in self._chunks]))
+            weights = torch.cat([w.cpu() for _, w in self._chunks])
+            # Each key's weights add up in order of arrival, so compacting early changes no bit.
+            totals = weights.new_zeros(len(keys), *weights.shape[1:]).index_add_(0, slots, weights)
+            self._chunks, self._rows_until_compaction = (
+                [(keys, totals)],
+                max(COMPACT_ROWS, len(keys)),
+            )
+        return self._chunks
+
+    def reset(self) -> None:
+        super().reset()
+        self._chunks, self._rows_until_compaction = [], COMPACT_ROWS
+
+    def _get_state(self) -> StateDict:
+        return {**super()._get_state(), "tally": self._compact()}
+
+    def _set_state(self, state: StateDict) -> None:
+        self._chunks, self._rows_until_compaction = state.pop("tally"), COMPACT_ROWS
+        super()._set_state(state)
+
+    def _merge_state(self, other: Self) -> None:
+        super()._merge_state(other)
+        for keys, weights in list(other._chunks):
+            self._tally(keys, weights)
+
+
+def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct keys in rising order, and each key's place among them."""
+    if keys.ndim == 1:
+        distinct, slots = keys.unique(return_inverse=True)
+        return distinct, slots
+    # A pair is a column's number and a value. unique(dim=0) would be many times slower.
+    values, ranks = _distinct(keys[:, 1])
+    pairs, slots = _distinct(keys[:, 0].long() * len(values) + ranks)
+    columns = (pairs // len(values)).to(keys.dtype)
+    return torch.stack((columns, values[pairs % len(values)]), 1), slots

@@ -1,21 +1,23 @@
-"""The weights of negative and positive rows at each score, from which curves follow."""
+"""Evaluators of how scores rank the rows: ROC AUC and average precision, exact or in bins."""
 
 import torch
 from torch import Tensor
 
-from runner.evaluators.labels import Rows
-from runner.evaluators.tally import TallyEvaluator
+from runner.common.types import Batch, ModelOutput
+from runner.evaluators.labels import Rows, TallyEvaluator
+from runner.evaluators.tensors import ratio
 
 
 class RankingEvaluator(TallyEvaluator):
-    """Ranks the rows by one column of scores, or by each of several.
+    """Sums the weights of negative and of positive rows at each score, for one or more columns.
 
     Args:
         bins: Bounds the memory: scores from 0 to 1 that share a bin count as tied. None is exact.
         prefix, ignore_index: As in `LabelEvaluator`.
     """
 
-    value: str  # its name
+    value: str
+    """The name of the one value that a subclass gives."""
     sums = ("histogram", "nan_rows")
     histogram: Tensor | float  # (columns·bins, 2): the weights of negative and of positive rows
 
@@ -58,3 +60,64 @@ class RankingEvaluator(TallyEvaluator):
                 return (weights,)
             return weights.split(keys[:, 0].long().bincount().tolist())
         return ()
+
+
+class LastColumnAUC(RankingEvaluator):
+    """The chance that a positive row outscores a negative one (label 0). A tie earns half.
+
+    Args:
+        bins: Bounds the memory: scores from 0 to 1 that share a bin count as tied. None is exact.
+        prefix, ignore_index: As in `LabelEvaluator`.
+    """
+
+    type = "last_column_auc"
+    value = "auc"
+
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
+        if (rows := self._read(output, target, weight)) is not None:
+            self._rank(rows, rows.labels[:, -1:] if rows.multilabel else rows.labels[:, None] != 0)
+
+    def compute(self) -> dict[str, float]:
+        if not (rankings := self._rankings()):
+            return self._undefined()
+        negative, positive = rankings[0].unbind(1)
+        beaten = negative.cumsum(0) - negative / 2
+        return {"auc": ratio((positive * beaten).sum(), positive.sum() * negative.sum())}
+
+
+class AveragePrecision(RankingEvaluator):
+    """The mean over the positive rows of the precision among the rows that score at least as high.
+
+    With two classes, 1 is positive. With more classes, or labels, the value is their mean.
+
+    Args:
+        bins: Bounds the memory: scores from 0 to 1 that share a bin count as tied. None is exact.
+        prefix, ignore_index: As in `LabelEvaluator`.
+    """
+
+    type = "average_precision"
+    value = "average_precision"
+
+    def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
+        if (rows := self._read(output, target, weight)) is None:
+            return
+        self._require_layout(rows.layout)
+        positive = rows.labels
+        if not rows.multilabel:
+            classes = torch.arange(int(rows.classes == 2), rows.classes, device=positive.device)
+            positive = positive[:, None] == classes
+        self._rank(rows, positive)
+
+    def compute(self) -> dict[str, float]:
+        values = torch.tensor(list(map(_average_precision, self._rankings())), dtype=torch.float64)
+        if values.isnan().all():
+            return self._undefined()
+        if "multi-label" in str(self._layout):  # In scikit-learn, an absent label scores 0.
+            values = values.nan_to_num(0)
+        return {"average_precision": values.nanmean().item()}
+
+
+def _average_precision(ranking: Tensor) -> float:
+    negative, positive = ranking.flip(0).unbind(1)
+    precision = positive.cumsum(0) / (negative + positive).cumsum(0)
+    return ((positive * precision.nan_to_num(0)).sum() / positive.sum()).item()

@@ -48,7 +48,7 @@ class Regression(Evaluator):
         weight = repeat_for_tokens(self._weights(weight, output), leading)
         if output.numel() == 0:
             return
-        self._require_layout(f"{columns} target{'s' * (columns > 1)} a row")
+        self._require_layout(f"{columns} targets a row" if columns > 1 else "1 target a row")
         target = target.reshape(-1, columns).double()
         error = output.reshape(-1, columns) - target
         self.add(

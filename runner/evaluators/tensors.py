@@ -1,4 +1,4 @@
-"""Turn whatever `update` was given into tensors, on a device that can hold float64 sums."""
+"""Tensor helpers for evaluators: converting inputs, float64 sums, and copies of state."""
 
 import copy
 
@@ -113,7 +113,7 @@ def host_copy(state: StateDict) -> StateDict:
 
 def _copied(value: object) -> object:
     if isinstance(value, Tensor):
-        with torch.inference_mode(False):  # an inference tensor could not be updated in place
+        with torch.inference_mode(False):  # An inference tensor can't be updated in place.
             return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray):
         return _copied(as_tensor(value, "state"))

@@ -1,9 +1,9 @@
-"""Watch one pass: which modules run, and which operators run inside each."""
+"""Watching one forward pass: which modules run, and which operators run inside each."""
 
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 
@@ -13,10 +13,15 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from runner.common.graph_record import Shapes
-from runner.common.tensors.torch_compat import Args, Kwargs, stepwise_attention, uncompiled
-from runner.graph.costs import Call, count_macs
-from runner.graph.operators import is_hidden, operator_name, shapes_in, tensors_in
-from runner.graph.scripted import watch_scripts
+from runner.common.tensors.torch_compat import (
+    Args,
+    Kwargs,
+    Report,
+    operator_watcher,
+    stepwise_attention,
+    uncompiled,
+)
+from runner.graph.operators import Call, count_macs, is_hidden, operator_name, shapes_in, tensors_in
 from runner.graph.snapshot import Snapshot
 
 Function = Callable[..., object]
@@ -56,24 +61,25 @@ class Recorder(TorchFunctionMode):
         self.borrowed: set[int] = set()  # Tensors read by a module that doesn't itself hold them.
         self._inputs = inputs
         self._stack: list[Scope] = []
-        self._events = 0  # Operators and calls so far.
+        self._events = 0  # The number of operators and module calls so far.
         self._paused = True
         self._in_attention = False
         self._base_frame: FrameType | None = None
         self._method_frame: FrameType | None = None
         self._modules = {id(m): m for m in model.modules() if uncompiled(m) is m}
+        methods_of = {kind: _methods_of(kind) for kind in set(map(type, self._modules.values()))}
         for module in self._modules.values():
-            self._watch(module)
+            self._watch(module, methods_of[type(module)])
 
     def run(self, forward: Callable[[], object]) -> None:
         self._base_frame, self._paused = sys._getframe(), False
         try:
-            with watch_scripts(self._record), self:
+            with _watch_scripts(self._record), self:
                 forward()
         finally:
             self._base_frame, self._method_frame, self._paused = None, None, True
 
-    def _watch(self, module: nn.Module) -> None:
+    def _watch(self, module: nn.Module, methods: set[str]) -> None:
         # A copy of the module that is made during the pass has these hooks too.
         def before(called: nn.Module, args: object, kwargs: object) -> None:
             if called is module and not self._paused:
@@ -83,14 +89,14 @@ class Recorder(TorchFunctionMode):
             if called is module and not self._paused:
                 self._leave(output, is_call=True)
 
-        # Through the base class, because a scripted module's own methods refuse hooks.
+        # Register through the base class, because a scripted module's own methods refuse hooks.
         nn.Module.register_forward_pre_hook(module, before, prepend=True, with_kwargs=True)
         nn.Module.register_forward_hook(module, after, always_call=True)
         if not isinstance(module, torch.jit.ScriptModule):
-            for name in {"forward", *_methods_of(type(module))}:
+            for name in {"forward", *methods}:
                 if callable(method := getattr(module, name, None)):
                     vars(module)[name] = self._watched(module, name, method)
-        if isinstance(module, LazyModuleMixin):  # Drawing its first weights is no operator.
+        if isinstance(module, LazyModuleMixin):  # Initialising weights is not an operator.
             vars(module)["initialize_parameters"] = self._pause()(module.initialize_parameters)
 
     def _watched(self, module: nn.Module, name: str, method: Function) -> Function:
@@ -102,7 +108,7 @@ class Recorder(TorchFunctionMode):
             before, output = self._events, None
             try:
                 output = method(*args, **kwargs)
-            finally:  # A getter such as `get_input_embeddings` is no call of the layer.
+            finally:  # A getter such as `get_input_embeddings` is not a call of the layer.
                 self._leave(output, is_call=name == "forward" or self._events > before)
             return output
 
@@ -190,6 +196,32 @@ class Recorder(TorchFunctionMode):
         scope.calls += frame is not self._method_frame
         self._method_frame = frame
         return scope
+
+
+def torchscript() -> None:
+    """The operator, of unknown cost, that stands for a script whose operators can't be seen."""
+
+
+@contextmanager
+def _watch_scripts(report: Report) -> Iterator[None]:
+    """Report each operator that TorchScript runs, since its calls don't pass through Python."""
+    watcher = operator_watcher()
+
+    def watched(call: Callable[..., object]) -> Callable[..., object]:
+        def run(*args: object, **kwargs: object) -> object:
+            if watcher:
+                with watcher(report):
+                    return call(*args, **kwargs)
+            report(torchscript, args, kwargs, output := call(*args, **kwargs))
+            return output
+
+        return run
+
+    with ExitStack() as stack:
+        for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+            stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
+            kind.__call__ = watched(kind.__call__)  # type: ignore[method-assign,assignment]
+        yield
 
 
 def _methods_of(module_class: type) -> set[str]:

@@ -1,4 +1,4 @@
-"""Run a model, then put back everything that the run changed."""
+"""Running a model, then restoring everything that the run changed."""
 
 import dataclasses
 import random
@@ -28,8 +28,8 @@ def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> I
     That covers parameters, gradients, buffers, modes, hooks and plain attributes, the global
     random generators and torch's global flags. Lazy modules are uninitialised again. `others`,
     such as a batch, are put back too. Inside, compiled code runs eagerly; the model's mode and
-    the grad mode are the caller's to choose. It holds one copy of the model's tensors, but for
-    its large frozen parameters if `large_frozen` is false.
+    the grad mode are the caller's to choose. One copy of the model's tensors is held meanwhile.
+    With `large_frozen=False`, large frozen parameters are neither copied nor restored.
     """
     with Snapshot() as snapshot:
         snapshot.enter_context(fork_rng())
@@ -56,7 +56,7 @@ def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> I
 
 
 class Snapshot(ExitStack):
-    """Puts objects back in place on exit, so that references to them stay good."""
+    """Restores objects in place on exit, so that references to them stay valid."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,9 +69,11 @@ class Snapshot(ExitStack):
         self.callback(lambda: read() == value or write(value))
 
     def pass_over(self, value: object) -> None:
+        """Leave `value` out of any later `keep`."""
         self._kept[id(value)] = value
 
     def keep(self, *values: object) -> None:
+        """Record these values, and all that they hold, to be restored on exit."""
         pending = list(values)
         while pending:
             value = pending.pop()
@@ -106,7 +108,7 @@ class Snapshot(ExitStack):
         return []
 
     def _is_restorable(self, value: object) -> bool:
-        """Data holders, and classes of the model's package. A logger or a file would break."""
+        """True for data holders and the model's own classes. A logger or a file would break."""
         return (
             dataclasses.is_dataclass(value)
             or isinstance(value, SimpleNamespace | UserDict)
@@ -118,7 +120,7 @@ class Snapshot(ExitStack):
             self._packages.add(_package(module))
         self.callback(_restore_class, module, type(module))
         held: list[object] = [vars(module)]
-        if isinstance(module, torch.jit.ScriptModule):  # Its state lives in C++.
+        if isinstance(module, torch.jit.ScriptModule):  # A scripted module's state is in C++.
             buffers = [name for name, _ in module.named_buffers(recurse=False)]
             for name in dict.fromkeys([*buffers, *script_attributes(module)]):
                 held.append(getattr(module, name))
@@ -132,7 +134,7 @@ class Snapshot(ExitStack):
             return []
         if tensor.is_meta or tensor.is_nested:
             return []
-        # Only devices in use: asking another for its random state would initialise it.
+        # Fork only devices in use: asking another for its random state would initialise it.
         if not tensor.is_cpu and tensor.device not in self._devices:
             self._devices.add(tensor.device)
             self.enter_context(fork_rng(device=tensor.device))

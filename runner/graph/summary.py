@@ -1,4 +1,4 @@
-"""Record one forward pass, and build the content of graph.json from it."""
+"""Recording one forward pass, and building the content of graph.json from it."""
 
 import warnings
 from collections import Counter
@@ -17,6 +17,7 @@ from runner.graph.recorder import Operator, Recorder, Scope
 from runner.graph.snapshot import Snapshot, untouched
 
 FORMAT = 1
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def summarize(model: nn.Module, forward: Callable[[], object], samples: int) -> Graph:
@@ -58,16 +59,16 @@ def _summarize(
     model: nn.Module, forward: Callable[[], object], samples: int, gradients: bool
 ) -> Graph:
     with untouched(model), Snapshot() as inputs, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Training will give those that apply to it.
+        warnings.simplefilter("ignore")  # Training repeats the warnings that apply to it.
         torch.set_grad_enabled(gradients)
-        torch.backends.mha.set_fastpath_enabled(False)  # It runs a whole layer as one kernel.
+        torch.backends.mha.set_fastpath_enabled(False)  # The fast path hides a layer's steps.
         with suppress(NotImplementedError):  # An exported program has only one mode.
             model.eval()
         recorder = Recorder(model, inputs)
         recorder.run(forward)
         if not recorder.root.calls and not recorder.root.children:
             raise ValueError(f"The batch was processed without running {_class_name(model)}.")
-        # Before `untouched` ends, since that takes the sizes from lazy modules again.
+        # Build the graph before `untouched` makes lazy modules uninitialised again.
         return _GraphBuilder(recorder, samples).graph()
 
 
@@ -160,7 +161,7 @@ class _GraphBuilder:
 
     def _unused(self, parent: nn.Module, seen: set[int]) -> Iterator[UnusedModule]:
         """The outermost modules of which nothing ran and no tensor was read."""
-        if isinstance(parent, torch.jit.ScriptModule):  # What ran inside can't be seen.
+        if isinstance(parent, torch.jit.ScriptModule):  # A script's calls can't be seen.
             return
         for module in map(uncompiled, parent.children()):
             if id(module) in seen or (isinstance(module, _CONTAINERS) and not len(module)):
@@ -174,7 +175,7 @@ class _GraphBuilder:
                 yield {"name": name, "path": path, "parameters": _size(module.parameters())}
 
     def _is_attention_dropout(self, module: nn.Module, parent: nn.Module) -> bool:
-        """The kernel takes only its rate. Of two idle ones, one may really be forgotten."""
+        """The attention kernel takes only a dropout's rate. A second idle dropout is suspect."""
         dropouts = (each for each in parent.children() if isinstance(each, nn.Dropout))
         idle = [each for each in dropouts if id(each) not in self.layers]
         return id(parent) in self.attending and idle == [module]
@@ -183,9 +184,6 @@ class _GraphBuilder:
         return any(id(part) in self.layers for part in module.modules()) or any(
             id(tensor) in self.borrowed for tensor in (*module.parameters(), *module.buffers())
         )
-
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def _scopes(scope: Scope) -> Iterator[Scope]:
@@ -218,6 +216,5 @@ def _size(parameters: Iterable[nn.Parameter]) -> int:
 
 
 def _is_replaced(module: nn.Module, parent: nn.Module) -> bool:
-    """peft trains a copy of a classifier's head, and keeps the original beside it."""
-    is_pefts = type(parent).__module__.startswith("peft.")
-    return is_pefts and module is getattr(parent, "original_module", None)
+    """A wrapper that trains a copy of a module may keep the idle one as `original_module`."""
+    return module is getattr(parent, "original_module", None)

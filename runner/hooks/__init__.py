@@ -1,8 +1,16 @@
-"""The built-in hooks."""
+"""The stock hooks, and those that plug-ins add."""
 
-from runner.engine.hook_set import Evaluate, Log
-from runner.hooks.checkpoint import Checkpoint
-from runner.hooks.early_stop import EarlyStop
-from runner.hooks.summary import Summary
+from typing import TYPE_CHECKING
 
-__all__ = ["Checkpoint", "EarlyStop", "Evaluate", "Log", "Summary"]
+from runner.common.catalogue import lazy_attributes
+from runner.engine.hook_set import Evaluate as Evaluate
+from runner.engine.hook_set import Log as Log
+
+if TYPE_CHECKING:
+    from runner.hooks.checkpoint import Checkpoint as Checkpoint
+    from runner.hooks.early_stop import EarlyStop as EarlyStop
+    from runner.hooks.summary import Summary as Summary
+
+__getattr__, __dir__ = lazy_attributes(
+    __name__, {"Checkpoint": "checkpoint", "EarlyStop": "early_stop", "Summary": "summary"}
+)

@@ -17,8 +17,8 @@ from runner.errors import DataError, warn
 from runner.hooks.checkpoint import Checkpoint
 from runner.hooks.row_sample import Rows, sample_rows
 from runner.loading import Loader
-from runner.store.records import Metrics
-from runner.tasks import Regression, Task
+from runner.store.records import Metrics, Result
+from runner.tasks import Task
 
 MOST_ROWS = 100_000
 _KINDS = (Targets.CLASS, Targets.LABELS, Targets.NUMBERS)
@@ -27,7 +27,7 @@ _KINDS = (Targets.CLASS, Targets.LABELS, Targets.NUMBERS)
 class Baselines(Hook):
     """When training is done, publishes `baselines`: their scores beside the best weights'.
 
-    They are scored by the run's own task and evaluators, so each value means the same for all.
+    The run's own task and evaluators score the baselines, so the values are comparable.
 
     Args:
         names: `linear`, `boosted` or both.
@@ -62,6 +62,10 @@ class Baselines(Hook):
                 for loader in sets.values():
                     loader.close()
 
+    def add_to_result(self, result: Result) -> None:
+        if self.metrics:
+            result.setdefault("baselines", self.metrics)
+
     def _compare(self, trainer: Trainer) -> None:
         from runner.models.baselines import fit_baseline  # scikit-learn is slow to import.
 
@@ -70,15 +74,15 @@ class Baselines(Hook):
             raise DataError("they can't be scored with trainer.strategy=fsdp.")
         if rows is None or task.targets not in _KINDS:
             raise DataError("they need rows of features, with classes, labels or numbers to learn.")
-        fitted_to = _as_the_model_sees(rows, task, trainer.device)
+        training_rows = _as_in_training(rows, task, trainer.device)
         outputs = len(trainer.classes or ()) or int(rows.targets.max()) + 1
         for name in self.names:
-            fitted = fit_baseline(name, task.targets, *fitted_to, outputs, trainer.seed)
+            fitted = fit_baseline(name, task.targets, *training_rows, outputs, trainer.seed)
             self.metrics[name] = self._score(trainer, fitted)
         with self.saver.best_in_place(trainer) as model:
             own = self._score(trainer, model)
         is_part = len(rows.inputs) < (trainer.train_data.rows or 0)
-        note = f" (on {len(rows.inputs):,} rows)" * is_part
+        note = f" (on {len(rows.inputs):,} rows)" if is_part else ""
         columns = {"this run": own} | {name + note: each for name, each in self.metrics.items()}
         trainer.publish("baselines", _table(columns))
 
@@ -89,12 +93,13 @@ class Baselines(Hook):
         return {name: value if math.isfinite(value) else None for name, value in found.items()}
 
 
-def _as_the_model_sees(rows: Rows, task: Task, device: torch.device) -> Rows:
+def _as_in_training(rows: Rows, task: Task, device: torch.device) -> Rows:
+    """With the class weights of the task's loss, or with targets as its `scaled` gives them."""
     by_class = getattr(task.loss, "weight", None)
-    if task.targets is Targets.CLASS and isinstance(by_class, Tensor):
+    if task.targets == Targets.CLASS and isinstance(by_class, Tensor):
         own = by_class.cpu()[rows.targets.long().flatten()]
         return rows._replace(weights=own if rows.weights is None else own * rows.weights)
-    if not isinstance(task, Regression):
+    if task.targets != Targets.NUMBERS or not hasattr(task, "scaled"):
         return rows
     targets = to_device(rows.targets.reshape(len(rows.targets), -1), device)
     return rows._replace(targets=task.scaled(targets).cpu())

@@ -1,4 +1,4 @@
-"""Saving checkpoints, and the last and best weights."""
+"""The hook that saves checkpoints and the last and best weights, and finding a checkpoint."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
 from runner.store.best_weights import Ranking
-from runner.store.records import KeptWeights
+from runner.store.records import KeptWeights, Result
 from runner.store.run_folder import RunFolder
 from runner.store.snapshot import HostState, SharedCopies, Snapshot, is_shard, odd_entries
 from runner.store.spill import is_large, loaded, spill, spiller
@@ -39,25 +39,25 @@ def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | N
     step = ranks.gather(None if found is None else found["counter"]["step"])[0]
     if ranks.is_main:
         return found
-    unshared = StoreError(
+    not_shared = StoreError(
         f"Process {ranks.rank} can't read {folder.path}. "
         "Put run.dir on storage that all the machines share, under the same path."
     )
     if not folder.path.is_dir():
-        raise unshared
+        raise not_shared
     if step is None:
         return None
     try:
         path = checkpoints.path_for(folder.checkpoints, step)
         return state.upgraded(checkpoints.read(path, ranks.empty_shard, check_shards=False).state())
     except checkpoints.DamagedError:
-        raise unshared from None
+        raise not_shared from None
 
 
 class Checkpoint(Hook):
     """Copies the state in the loop, and checks and writes it in the background.
 
-    Whatever the schedule, the weights are saved, and a checkpoint when a signal stops the run.
+    Whatever the schedule, the final weights are saved, and a signal causes a checkpoint.
     A large model has one copy in memory at a time, and its best weights wait on disk.
 
     Args:
@@ -65,7 +65,7 @@ class Checkpoint(Hook):
         schedule: When to save. The default is after every epoch.
         keep: How many checkpoints to keep, or None for all.
         extra: Values to store beside the trainer's state.
-        after_saving: Called at each checkpoint. What it returns is called once that is on disk.
+        after_saving: Called at each checkpoint, to give a function to call once it is on disk.
         best: Above 1, this many of the best weights are kept, as `weights/best-<step>`.
     """
 
@@ -96,7 +96,7 @@ class Checkpoint(Hook):
         self._is_large = False
         self._copy = SharedCopies()
         self._copied_at: int | None = None
-        self._unbounded: set[str] = set()
+        self._non_finite_buffers: set[str] = set()
         self._mapped: list[MappedFile] = []
 
     @property
@@ -107,6 +107,10 @@ class Checkpoint(Hook):
             for value, step in self._ranking.entries
         ]
 
+    def add_to_result(self, result: Result) -> None:
+        if self.kept:
+            result.setdefault("best_weights", self.kept)
+
     def latest(self, ranks: Ranks | None = None) -> state.TrainerState | None:
         """The newest whole checkpoint, for `Trainer.fit(resume=...)`."""
         return latest_checkpoint(self.folder, ranks or Ranks())
@@ -114,12 +118,12 @@ class Checkpoint(Hook):
     def on_train_start(self, trainer: Trainer) -> None:
         self._writer, self._saved_at = BackgroundWriter(), None
         self._ranks, self._is_main = trainer.ranks, trainer.ranks.is_main
-        self._mapped = _mapped_by_own_data(trainer)
+        self._mapped = _mapped_files(trainer)
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
         self._conventions = lambda: trainer.task.conventions
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
         buffers = dict(trainer.model.named_buffers())
-        self._unbounded = {name for name, value in buffers.items() if not is_finite(value)}
+        self._non_finite_buffers = {name for name, value in buffers.items() if not is_finite(value)}
         if not trainer.ranks.sharded:  # What can't be stored should fail now, not after an epoch.
             Snapshot.of({"model": odd_entries(trainer.model.state_dict())})
         self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -128,7 +132,7 @@ class Checkpoint(Hook):
             self.best, self._ranking.entries = None, []
         elif self.best is None:
             self.best = self.copy_weights(trainer)
-        # The file may be from a step after this checkpoint, which a changed setting won't repeat.
+        # Rewrite the best weights: the file may be from a step after the resumed checkpoint.
         if self.best is not None:
             self._keep_best(HostState(loaded(self.best)), trainer.monitor.best_step or 0)
         elif self._is_main:
@@ -160,7 +164,7 @@ class Checkpoint(Hook):
             self._writer.submit("best", partial(spill, weights, self.folder.path))
 
     def _wait_for_copies(self, kind: str, step: int) -> None:
-        """Those of one step share their memory. Earlier ones must be on disk first."""
+        """Wait for earlier writes, to bound memory. The copies of one step share theirs."""
         self._writer.wait(None if self._is_large and self._copied_at != step else kind)
         self._copied_at = step
 
@@ -175,7 +179,7 @@ class Checkpoint(Hook):
         self._check_data()
 
     def _check_data(self) -> None:
-        """Nothing is saved that was learnt from a file which changed on the way."""
+        """Fail before saving weights that were trained on a file which has changed."""
         for file in self._mapped:
             file.check()
 
@@ -190,16 +194,20 @@ class Checkpoint(Hook):
         snapshot = Snapshot.of(captured, self._copy)
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
-        differs = differs or bool(odd_entries(captured["model"]) or _of_task(trainer))
-        last = self._whole(self.copy_weights(trainer)) if differs else _part(snapshot, "model/")
+        differs = differs or bool(odd_entries(captured["model"]) or _task_parameters(trainer))
+        last = (
+            self._unsharded(self.copy_weights(trainer))
+            if differs
+            else _tensors_under(snapshot, "model/")
+        )
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
         conventions = trainer.task.conventions
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
-            self._require_finite(_part(snapshot, "model/").items(), step)
+            self._require_finite(_tensors_under(snapshot, "model/").items(), step)
             for prefix in optimizers:
-                self._require_finite(_part(snapshot, prefix).items(), step)
+                self._require_finite(_tensors_under(snapshot, prefix).items(), step)
             if ranks.sharded:
                 folder = self.folder.checkpoints
                 checkpoints.write_shards(
@@ -241,7 +249,7 @@ class Checkpoint(Hook):
         """A copy of the weights that are evaluated. Under FSDP, it is of this process's shards."""
         model = validation_model(trainer.task, trainer.model)
         with trainer.step.evaluation_weights():
-            return HostState.of({**model.state_dict(), **_of_task(trainer)}, self._copy)
+            return HostState.of({**model.state_dict(), **_task_parameters(trainer)}, self._copy)
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -257,16 +265,16 @@ class Checkpoint(Hook):
             if self._is_main and self._is_large:
                 spill(last, self.folder.path)
             try:
-                _load(model, self.best, trainer)
+                _load_weights(model, self.best, trainer)
                 yield model
             finally:
-                _load(model, last, trainer)
+                _load_weights(model, last, trainer)
 
     def _write_weights(self, which: str, weights: StateDict, step: int) -> None:
         self._check_data()
-        conventions, weights = self._conventions(), self._whole(weights)
+        conventions, weights = self._conventions(), self._unsharded(weights)
 
-        durable = which not in ("best", "last")  # A checkpoint can make those two again.
+        durable = which not in ("best", "last")  # A checkpoint can restore those two.
 
         def write() -> None:
             self._require_finite(weights.items(), step)
@@ -282,14 +290,14 @@ class Checkpoint(Hook):
         else:
             self._writer.rewrite(file, write)
 
-    def _whole(self, weights: StateDict) -> StateDict:
-        """For the first process to write. Shards are joined one at a time, and wait on disk."""
+    def _unsharded(self, weights: StateDict) -> StateDict:
+        """Whole weights for the first process. Shards are joined one by one, and wait on disk."""
         if not self._ranks.sharded:
             return weights
         whole, to_disk = dict(weights), spiller(self.folder.path)
         for name in (name for name, value in weights.items() if is_shard(value)):
             tensor = self._ranks.full_tensor(weights[name])
-            if self._is_main:  # One that isn't finite stays, for the writer to refuse.
+            if self._is_main:  # A non-finite tensor stays in memory, for the writer to refuse.
                 whole[name] = to_disk(tensor) if is_finite(tensor) else tensor.cpu()
         return whole
 
@@ -301,7 +309,7 @@ class Checkpoint(Hook):
 
     def _require_finite(self, tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, tensor in tensors:
-            if name not in self._unbounded and not is_finite(tensor):
+            if name not in self._non_finite_buffers and not is_finite(tensor):
                 raise NonFiniteError(
                     f"By step {step}, '{name}' holds NaN or infinity, so it was not saved.\n"
                     "Try a lower optimizer.lr or trainer.clip_norm=1."
@@ -317,14 +325,14 @@ class Checkpoint(Hook):
         self._ranking.load(state.get("ranking", []))
 
 
-def _mapped_by_own_data(trainer: Trainer) -> list[MappedFile]:
-    """An `ArrayData` checks its files by itself, at each batch."""
+def _mapped_files(trainer: Trainer) -> list[MappedFile]:
+    """The files that the user's data sets have mapped. An `ArrayData` checks its own."""
     loaders = (trainer.train_data, trainer.val_data)
     held = [getattr(loader, name, None) for loader in loaders for name in ("dataset", "source")]
     return files_held_by(each for each in held if not isinstance(each, ArrayData))
 
 
-def _of_task(trainer: Trainer) -> dict[str, Tensor]:
+def _task_parameters(trainer: Trainer) -> dict[str, Tensor]:
     """The task's parameters that are being trained. A held-out loss depends on them."""
     if not (own := trainer.step.of_task):
         return {}
@@ -332,16 +340,16 @@ def _of_task(trainer: Trainer) -> dict[str, Tensor]:
     return {OF_TASK + name: weight.detach() for name, weight in own.items() if weight in trained}
 
 
-def _load(model: nn.Module, weights: StateDict, trainer: Trainer) -> None:
-    """A module may keep the extra state that it is given, and change it, so that is copied."""
+def _load_weights(model: nn.Module, weights: StateDict, trainer: Trainer) -> None:
+    """Load `weights`. Extra state is copied first, since a module may keep it and change it."""
     present, weights = model.state_dict(), loaded(weights)
-    for name, weight in _of_task(trainer).items():
+    for name, weight in _task_parameters(trainer).items():
         weight.copy_(weights.get(name, weight))
     weights = {name: value for name, value in weights.items() if not name.startswith(OF_TASK)}
-    state = present | weights | Snapshot.of(odd_entries(weights)).state()  # Format 1 lacks some.
+    state = present | weights | Snapshot.of(odd_entries(weights)).state()
     model.load_state_dict(versioned(state, present))
 
 
-def _part(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:
+def _tensors_under(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:
     tensors = snapshot.tensors.items()
     return {name.removeprefix(prefix): value for name, value in tensors if name.startswith(prefix)}

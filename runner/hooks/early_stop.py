@@ -1,11 +1,9 @@
 """Early stopping."""
 
-import warnings
-
 from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
-from runner.errors import RunnerWarning
+from runner.errors import warn
 
 
 class EarlyStop(Hook):
@@ -34,8 +32,7 @@ class EarlyStop(Hook):
             and trainer.val_data is None
             and not trainer.validation.monitors_records
         ):
-            message = "EarlyStop acts on evaluations, but there is no validation data."
-            warnings.warn(message, RunnerWarning, stacklevel=1)
+            warn("EarlyStop acts on evaluations, but there is no validation data.")
         if trainer.counter.step == 0:
             self.best, self.waited = None, 0
 

@@ -10,7 +10,7 @@ from runner.loading import Loader
 
 
 class FinalTest(Hook):
-    """Once, when training is done, with the best weights; with the last if there are no best."""
+    """Scores the test split when training is done, with the best weights, or else the last."""
 
     stage = Stage.EVALUATE
 

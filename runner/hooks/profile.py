@@ -1,7 +1,6 @@
-"""Where the time goes."""
+"""Timing the phases of a training step."""
 
 import time
-import warnings
 from pathlib import Path
 from typing import get_args
 
@@ -9,7 +8,7 @@ import torch
 
 from runner.engine.hook import Hook, Phase, Stage
 from runner.engine.trainer import Trainer
-from runner.errors import RunnerWarning
+from runner.errors import warn
 
 _WARM_UP, _TRACED = 5, 5
 
@@ -17,10 +16,10 @@ _WARM_UP, _TRACED = 5, 5
 class Profile(Hook):
     """Publishes the table `profile`, and writes a torch profiler trace of a few steps to `trace`.
 
-    It waits for the device after each phase, so a profiled run on a GPU is somewhat slower.
+    Each phase waits for the device, so a profiled run on a GPU is somewhat slower.
     """
 
-    stage = Stage.EVALUATE  # First, so that other hooks' time is counted as theirs.
+    stage = Stage.EVALUATE  # Run first, so that later hooks count under "hooks".
 
     def __init__(self, trace: str | Path | None = None) -> None:
         self.trace = trace
@@ -70,7 +69,7 @@ class Profile(Hook):
             try:
                 profiler.export_chrome_trace(str(self.trace))
             except (OSError, RuntimeError) as error:
-                warnings.warn(f"The trace was not written: {error}", RunnerWarning, stacklevel=1)
+                warn(f"The trace was not written: {error}")
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._steps:

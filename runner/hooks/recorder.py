@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 from runner.common.artefacts import MEDIA, Artefact
 from runner.common.files.atomic import write_json
@@ -9,12 +10,17 @@ from runner.common.status import Status
 from runner.common.types import StateDict
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
-from runner.hooks.baselines import Baselines
-from runner.hooks.checkpoint import Checkpoint
 from runner.store.media import MediaFiles
 from runner.store.metrics import MetricsFile
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
+
+
+@runtime_checkable
+class AddsToResult(Protocol):
+    """A hook with this method gets to add its keys to the run's result."""
+
+    def add_to_result(self, result: Result) -> None: ...
 
 
 def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
@@ -28,15 +34,13 @@ def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
             "value": monitor.best_value,
         }
     for hook in trainer.hooks.values():
-        if isinstance(hook, Checkpoint) and hook.kept:
-            result.setdefault("best_weights", hook.kept)
-        if isinstance(hook, Baselines) and hook.metrics:
-            result.setdefault("baselines", hook.metrics)
+        if isinstance(hook, AddsToResult):
+            hook.add_to_result(result)
     return result
 
 
 class Recorder(Hook):
-    """Writes metrics.jsonl and the artefacts. A resume cuts them back to its checkpoint."""
+    """Writes metrics.jsonl and the artefacts. A resume truncates them to its checkpoint."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -46,7 +50,7 @@ class Recorder(Hook):
 
     @cached_property
     def _media(self) -> MediaFiles:
-        """Cut back at its first use, as a hook may publish before this one has started."""
+        """Truncated at first use, since another hook may publish before this one has started."""
         media = MediaFiles(self.folder.path)
         media.cut_back(self._media_size)
         return media

@@ -24,11 +24,11 @@ class Samples(Hook):
 
     Args:
         count: How many samples the picture has.
-        seed: That of the noise.
+        seed: The noise's seed.
     """
 
     schedule = Schedule(5, "epoch")
-    stage = Stage.EVALUATE  # So that the monitor can follow its values.
+    stage = Stage.EVALUATE  # The monitor can then follow the recorded values.
     due_at_end = True
     main_process_only = True
 

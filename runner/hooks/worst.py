@@ -1,7 +1,10 @@
 """The validation rows that a model gets most wrong."""
 
-import warnings
+import base64
+import struct
+import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,21 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common.artefacts import Artefact, Cell, thumbnail
+from runner.common.artefacts import Artefact, Cell
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import ModelOutput
+from runner.common.words import error_line
 from runner.data.array_data import ArrayData, Cells
 from runner.data.splits import Origins
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
-from runner.errors import DataError, RunnerWarning, warn
+from runner.errors import DataError, warn
 from runner.hooks.checkpoint import Checkpoint
 from runner.loading.indexed import ArrayLoader
 from runner.tasks import Task, batches
 from runner.tasks.decoders import Decoder
-from runner.tasks.inspection import watch_outputs
+from runner.tasks.inspection import overrides, watch_outputs
 
 Scored = tuple[ModelOutput, Tensor]
 """What the model returned for a batch, and its target."""
@@ -50,7 +54,7 @@ class WorstRows(Hook):
         """The batches of the evaluation in progress, or None if they aren't being kept."""
         self._latest_values = 0
         self._of_best: tuple[int, list[Scored] | None] = (-1, None)
-        """The step of the best evaluation whose batches were kept, and those."""
+        """The step and the batches of the best evaluation whose batches were kept."""
 
     def on_evaluation_start(self, trainer: Trainer) -> None:
         """Keep the outputs for a small validation set, so the model needn't run on it again."""
@@ -89,9 +93,12 @@ class WorstRows(Hook):
         ):
             return
         step, scored = self._of_best
-        precision = autocast(trainer.precision, trainer.device)
+        scored = scored if step == trainer.monitor.best_step else None
+        weights: AbstractContextManager[nn.Module] = self.saver.best_in_place(trainer)
+        if scored and not trainer.step.of_task:  # Decoding the kept outputs needs no weights.
+            weights = nullcontext(trainer.model)
         try:
-            with self.saver.best_in_place(trainer) as model, precision:
+            with weights as model, autocast(trainer.precision, trainer.device):
                 table = worst_rows(
                     model,
                     trainer.task,
@@ -101,11 +108,10 @@ class WorstRows(Hook):
                     origins=self.origins,
                     batch_size=loader.options.batch_size,
                     seed=rng.derive_seed(loader.options.seed, "evaluate"),
-                    scored=scored if step == trainer.monitor.best_step else None,
+                    scored=scored,
                 )
         except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            warnings.warn(f"The worst rows weren't found ({reason}).", RunnerWarning, stacklevel=1)
+            warn(f"The worst rows weren't found ({error_line(error)}).")
             return
         if table is not None:
             trainer.publish("val/worst", table | {"quiet": True, "has_rows": True})
@@ -144,7 +150,7 @@ def worst_rows(
             worst = _search(task.make_decoder(classes), parts, scored or map(score, parts), count)
     except Exception:
         if not _has_usual_steps(task):
-            return None  # Its batches, or its way to call the model, are its own.
+            return None  # The task has its own batches, or its own way to call the model.
         raise
     if worst is None:
         return None
@@ -170,21 +176,20 @@ def worst_rows(
 
 class _Worst(NamedTuple):
     rows: Tensor
-    """Their places in the data, the worst first."""
+    """Row numbers in the data, the worst first."""
     cells: list[list[Cell]]
     heading: str
 
 
 def _has_usual_steps(task: Task) -> bool:
-    """Whether it unpacks a batch and calls the model as `Task` itself does."""
-    steps = ("fit_batch", "evaluate_batch", "process")
-    return all(getattr(type(task), step) is getattr(Task, step) for step in steps)
+    """Whether the task unpacks a batch and calls the model as `Task` itself does."""
+    return not overrides(task, "fit_batch", "evaluate_batch", "process")
 
 
 def _search(
     decoder: Decoder, batch_rows: Sequence[Tensor], scored: Iterable[Scored], count: int
 ) -> _Worst | None:
-    """Whenever many outputs are held, only those of the worst rows so far are kept."""
+    """The worst rows. To bound memory, the others' outputs are dropped along the way."""
     held: list[tuple[np.ndarray, ...]] = []
     held_values, worst = 0, None
     for rows, (output, target) in zip(batch_rows, scored, strict=True):
@@ -232,4 +237,19 @@ def _thumbnails(stored: Tensor) -> list[str] | None:
         images = (images - low) * (255 / (high - low).clamp(min=1e-12))
     if (factor := -(-max(images.shape[2:]) // _THUMBNAIL_SIDE)) > 1:
         images = nn.functional.avg_pool2d(images, factor, ceil_mode=True)
-    return [thumbnail(image, "CHW") for image in images.round().to(torch.uint8)]
+    pixels = images.round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
+    return [base64.b64encode(_png(image)).decode() for image in pixels]
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    """Grey or RGB bytes (H, W, C) as a PNG file, which spares every run the import of Pillow."""
+
+    def chunk(content: bytes) -> bytes:
+        length, checksum = len(content) - 4, zlib.crc32(content)  # The first 4 bytes are its type.
+        return struct.pack(">I", length) + content + struct.pack(">I", checksum)
+
+    height, width, channels = pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, 2 if channels == 3 else 0, 0, 0, 0)
+    lines = b"".join(b"\0" + line.tobytes() for line in pixels)  # 0: the line has no filter.
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))

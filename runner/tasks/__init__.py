@@ -1,6 +1,6 @@
 """Tasks: how one batch becomes a loss, and what the evaluators get to see."""
 
-from runner.common import plugins
+from runner.common.catalogue import lazy_attributes
 from runner.data.targets import Targets
 from runner.tasks.adversarial import Adversarial
 from runner.tasks.base import BatchResult, SplitEvents, Task, as_result
@@ -28,5 +28,4 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    return plugins.from_catalogue(__name__, name)
+__getattr__, __dir__ = lazy_attributes(__name__, {})

@@ -7,7 +7,6 @@ import io
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ import yaml
 from pytest import approx
 
 from runner import evaluators
+from runner.common import plugins
 from runner.errors import ConfigError, DataError
 from runner.evaluators import (
     AveragePrecision,
@@ -311,7 +311,7 @@ def test_extending_a_built_in_under_a_prefix():
 
 def test_each_class_has_an_option_that_lists_its_defaults():
     options = {}
-    for path in (Path(__file__).parents[2] / "conf" / "evaluators").glob("*.yaml"):
+    for path in (p for folder in plugins.conf_folders() for p in folder.glob("evaluators/*.yaml")):
         assert path.read_text().startswith("# ")
         options[path.stem] = yaml.safe_load(path.read_text())[path.stem]
     for name in set(evaluators.__all__) - {"Evaluator"}:
@@ -328,5 +328,5 @@ def test_each_class_has_an_option_that_lists_its_defaults():
 @pytest.mark.slow
 def test_importing_is_light():
     heavy = "{'sklearn', 'torchmetrics', 'rapidfuzz', 'scipy', 'sympy'}"
-    code = f"import sys, runner.evaluators; print({heavy} & set(sys.modules))"
+    code = f"import sys; from runner.evaluators import *; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

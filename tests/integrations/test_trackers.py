@@ -16,7 +16,8 @@ import pytest
 
 import runner
 from runner.errors import ConfigError, RunnerWarning
-from runner.hooks.loggers import CSV, base
+from runner.hooks import loggers
+from runner.hooks.loggers import CSV
 
 ALL = "loggers=[tensorboard,mlflow,wandb,csv]"
 HOOKS = """
@@ -174,8 +175,9 @@ def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
 def test_an_offline_run_that_is_killed_resends_only_its_last_rows(project):
     """W&B's flushes and the bookmark's delay are both made shorter, so that they happen."""
     slow = """
-from runner.hooks.loggers import base, wandb
-base._SECONDS_BETWEEN_ROWS, wandb._SECONDS_UNTIL_WRITTEN = 0.05, 1.0
+from runner.hooks import loggers
+from runner.integrations.trackers import wandb
+loggers._SECONDS_BETWEEN_ROWS, wandb._SECONDS_UNTIL_WRITTEN = 0.05, 1.0
 
 class Slow(Kill):
     def on_step_end(self, trainer):
@@ -220,8 +222,8 @@ def test_a_failure_at_the_start_costs_one_warning_each(project):
 def test_a_failure_mid_run_costs_one_warning(project, monkeypatch, trouble):
     import torch
 
-    monkeypatch.setattr(base, "_SECONDS_BETWEEN_ROWS", 0.001)
-    monkeypatch.setattr(base, "_PATIENCE", 0.3)
+    monkeypatch.setattr(loggers, "_SECONDS_BETWEEN_ROWS", 0.001)
+    monkeypatch.setattr(loggers, "_TIMEOUT_SECONDS", 0.3)
     reached, released = threading.Event(), threading.Event()
 
     class Broken(CSV):
@@ -248,21 +250,21 @@ def test_a_failure_mid_run_costs_one_warning(project, monkeypatch, trouble):
 
 @pytest.mark.slow
 def test_a_longer_run_is_continued_and_no_random_number_is_drawn(project, monkeypatch):
-    monkeypatch.setattr(base, "_SECONDS_BETWEEN_ROWS", 0.001)
+    monkeypatch.setattr(loggers, "_SECONDS_BETWEEN_ROWS", 0.001)
     drawn_elsewhere = []
 
     def watch(frame, event, function):
         if event == "c_call" and getattr(function, "__self__", None) is random.random.__self__:
             drawn_elsewhere.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
-    send = base.Tracker._send_until_the_end
+    send = loggers.Tracker._send_until_the_end
 
     def watched(tracker):
         sys.setprofile(watch)
         send(tracker)
         sys.setprofile(None)
 
-    monkeypatch.setattr(base.Tracker, "_send_until_the_end", watched)
+    monkeypatch.setattr(loggers.Tracker, "_send_until_the_end", watched)
     runner.train([ALL, "run.dir=a", "trainer.steps=10", "hooks.log.every=5"])
     assert drawn_elsewhere == []
     assert_all_agree(project, "a")

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from runner.common.artefacts import Artefact
 from runner.common.types import Batch, ModelOutput
-from runner.evaluators.class_counts import ClassCountEvaluator
+from runner.evaluators.decisions import ClassCountEvaluator
 from runner.evaluators.tensors import as_tensor
 
 MOST_LISTED = 256
@@ -58,7 +58,7 @@ class IoU(ClassCountEvaluator):
         return -1
 
     def _by_class(self) -> dict[int, float]:
-        if (counts := self._table()) is None:
+        if (counts := self._count_table()) is None:
             return {}
         missed, hits, predicted = counts
         scores = (hits / (missed + predicted)).nan_to_num(0).tolist()

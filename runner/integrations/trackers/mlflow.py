@@ -20,7 +20,7 @@ from runner.common.files.atomic import strict
 from runner.common.status import Status
 from runner.common.trees import Tree
 from runner.errors import import_extra
-from runner.hooks.loggers.base import Row, TrackedRun, Tracker, as_table, values_in
+from runner.hooks.loggers import Row, TrackedRun, Tracker, as_table, values_in
 from runner.store.media import safe_path
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class MLflow(Tracker):
     ) -> None:
         super().__init__(rows)
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        # Its own seven retries take four minutes to find that a server is down.
+        # MLflow's default of seven retries takes four minutes to give up on a server.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
         import_extra("mlflow", "mlflow")
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
@@ -148,7 +148,7 @@ class MLflow(Tracker):
         if artefact.get("kind") == "graph":
             content = artefact["graph"]
         elif table := as_table(artefact):
-            content = {"columns": table[0], "data": table[1]}  # As MLflow keeps its tables.
+            content = {"columns": table[0], "data": table[1]}  # MLflow's format for tables.
         path = safe_path(name)
         self._client.log_dict(self._id, strict(content), f"{path}.json")
         if images := artefact.get("images"):
@@ -159,11 +159,11 @@ class MLflow(Tracker):
                 self._client.log_artifacts(self._id, folder, path)
 
     def send_media(self, name: str, artefact: Artefact, step: int) -> None:
-        """Those that MLflow has already, from before a resume, are not sent again."""
+        """Media that MLflow already has from before a resume is not sent again."""
         path, kind = safe_path(name), artefact["kind"]
         self._media[path, kind, step] += 1
         number = self._media[path, kind, step]
-        stem = f"{path}/{step:08d}" + f"-{number}" * (number > 1)
+        stem = f"{path}/{step:08d}" + (f"-{number}" if number > 1 else "")
         texts = {f"{stem}.txt": artefact.get("text"), f"{stem}.caption.txt": artefact["caption"]}
         for file, text in texts.items():
             if text is not None and file not in self._files_at_start(path):
@@ -195,14 +195,14 @@ class MLflow(Tracker):
 
 
 def _key(name: str) -> str:
-    """Within the characters and the length that MLflow takes."""
+    """`name`, within the characters and the length that MLflow allows in a key."""
     parts = (re.sub(r"[^\w.\- ]|^\.+", "_", part) or "_" for part in name.split("/"))
     return "/".join(parts)[:250]
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Creating a database logs a line for each migration."""
+    """Silence the line that a new database logs for each migration."""
     with ExitStack() as stack:
         for logger in map(logging.getLogger, ("mlflow", "alembic")):
             stack.callback(logger.setLevel, logger.level)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from runner.common.artefacts import Artefact
 from runner.common.status import Status
 from runner.errors import import_extra
-from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
+from runner.hooks.loggers import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -113,7 +113,7 @@ def _image(tag: str, png: bytes) -> "Summary":
 
 
 def _text(tag: str, text: str) -> "Summary":
-    """In a fence that nothing in it can close, as TensorBoard reads Markdown."""
+    """TensorBoard reads Markdown, so the text goes in a code fence that it can't close."""
     from tensorboard.plugins.text.summary_v2 import text_pb
 
     fence = "`" + max(["``", *re.findall("`+", text)], key=len)

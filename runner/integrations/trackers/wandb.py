@@ -16,7 +16,7 @@ from runner.common.artefacts import Artefact
 from runner.common.secrets import hide_in_command
 from runner.common.status import Status
 from runner.errors import ArgumentError, RunnerError, import_extra
-from runner.hooks.loggers.base import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
+from runner.hooks.loggers import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
 from runner.store.media import safe_path
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ class WandB(Tracker):
         # A name has one value a step, so further ones of that step get a number.
         self._media_at = [(n, s) for n, s in self._media_at if s == step] + [(name, step)]
         number = self._media_at.count((name, step))
-        self._log({safe_path(name) + f"-{number}" * (number > 1): value}, step)
+        self._log({safe_path(name) + (f"-{number}" if number > 1 else ""): value}, step)
 
     def _image(self, png: bytes, caption: str | None = None) -> object:
         from PIL import Image
@@ -153,11 +153,11 @@ class WandB(Tracker):
                     self._bookmark.write(self._last + 1)
         finally:
             if self._owns_service:
-                self._wandb.teardown()  # Its helper process would outlive a forked trial.
+                self._wandb.teardown()  # W&B's helper process would outlive a forked trial.
 
 
 def _private_settings(remote: str) -> dict[str, object]:
-    """W&B records the command, and the git remote's address with a token in place of a user."""
+    """Settings that keep W&B from recording a secret in the command or the git remote's URL."""
     settings: dict[str, object] = {}
     if hide_in_command(sys.argv) != sys.argv:
         settings["x_disable_meta"] = True

@@ -1,18 +1,24 @@
-"""What all trackers share: a thread, catching up on resume, and a warning in place of errors."""
+"""Loggers: the base class of all trackers, and the CSV logger.
 
+A tracker has its own thread, catches up after a resume, and warns in place of failing the run.
+"""
+
+import csv
 import heapq
+import re
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
-from runner.common.files.atomic import read_json, write_json
+from runner.common.files.atomic import read_json, replacing, write_json
+from runner.common.files.spreadsheet import cell
 from runner.common.secrets import HIDDEN, is_secret
 from runner.common.status import Status
 from runner.common.trees import Tree, assign, copy_tree, flatten, leaves
@@ -27,16 +33,15 @@ Row = tuple[int, Mapping[str, float | None]]
 """A step, and its line of metrics.jsonl."""
 Part = Literal["metrics", "artefacts", "status"]
 """What a call sends. The config counts as an artefact."""
-
 _SECONDS_BETWEEN_ROWS = 1.0
 _SECONDS_BETWEEN_ARTEFACTS = 60.0
 _ROWS_AT_ONCE = 500
-_PATIENCE = 60.0
+_TIMEOUT_SECONDS = 60.0
 """How long a tracker may keep the start or the end of training waiting without progress."""
 
 
 class Published(NamedTuple):
-    """A picture or text. These go among the rows, in order, as W&B can't go back a step."""
+    """A picture or text. It is queued in order with the rows, as W&B can't go back a step."""
 
     step: int
     name: str
@@ -46,11 +51,11 @@ class Published(NamedTuple):
 @dataclass(frozen=True)
 class TrackedRun(RunInfo):
     step: int
-    """Where training starts from."""
+    """The step that training starts from."""
 
     @property
     def sweep(self) -> str | None:
-        """The name and id of the sweep of which it is a trial."""
+        """The sweep's name and id, if the run is a trial."""
         with suppress(StoreError):
             sweep = read_json(self.folder.parent / "sweep.json")
             return f"{sweep.get('name')}-{sweep.get('id')}"
@@ -68,7 +73,7 @@ class TrackedRun(RunInfo):
 class Tracker(Hook):
     """A subclass writes `open`, `send_rows`, `send_artefact`, `send_media` and `close`.
 
-    They all run on the tracker's thread, so a step pays only for putting its row in a queue. If
+    These methods run on the tracker's thread, so a step only puts its row in a queue. If
     `open` fails, nothing is sent. Any other failure costs only what that call was to send.
 
     Args:
@@ -76,19 +81,19 @@ class Tracker(Hook):
     """
 
     title: str
-    stage = Stage.CHECKPOINT  # Last, to get what other hooks publish as training ends.
+    stage = Stage.CHECKPOINT  # Run last, to get what other hooks publish as training ends.
 
     def __init__(self, rows: bool = False) -> None:
-        self._sends_data = rows
+        self._sends_data_rows = rows
         self._rows: deque[Row | Published] = deque()
-        self._sent_media: list[Published] = []  # Those of the last step that has any.
+        self._sent_media: list[Published] = []  # The media of the last step that has any.
         self._artefacts: dict[str, tuple[Artefact, int]] = {}
         self._thread: threading.Thread | None = None
         self._opened, self._ending = threading.Event(), threading.Event()
         self._progress_at = 0.0
         self._status = Status.RUNNING
         self._is_off = False
-        self._warnings: deque[str] = deque()  # For the training thread to give.
+        self._warnings: deque[str] = deque()  # The training thread issues these.
         self._failed: dict[Part, float] = {}  # The seconds spent failing since training ended.
 
     def open(self, run: TrackedRun) -> int:
@@ -108,14 +113,14 @@ class Tracker(Hook):
 
     @contextmanager
     def attempt(self, part: Part, what: str) -> Iterator[None]:
-        """A failure within goes no further. The first in each part gets a warning."""
+        """Catch any failure in the block, and warn of the first in each part."""
         began = time.monotonic()
         try:
             yield
             self._progress_at = time.monotonic()
         except BaseException as error:  # A library may well call sys.exit.
             if part not in self._failed and not self._is_off:
-                problem = f"{self.title} didn't get {what} ({_reason(error)})."
+                problem = f"{self.title} didn't get {what} ({_failure_text(error)})."
                 self._warnings.append(f"{problem} Training and tracking go on.")
             spent = time.monotonic() - began if self._ending.is_set() else 0
             self._failed[part] = self._failed.get(part, 0) + spent
@@ -135,7 +140,7 @@ class Tracker(Hook):
             None, self._work, self.title, (run, history, frames), daemon=True
         )
         self._thread.start()
-        # Libraries import and draw random numbers as they start. Here that can't disturb training.
+        # Wait for `open`, whose imports and random draws would otherwise disturb training.
         while not (self._opened.wait(0.05) or trainer.signal or self._is_stuck()):
             pass
         self._warn()
@@ -146,7 +151,7 @@ class Tracker(Hook):
             self._rows.append((int(row["step"]), dict(row)))
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
-        if artefact.get("has_rows") and not self._sends_data:
+        if artefact.get("has_rows") and not self._sends_data_rows:
             return
         if artefact.get("kind") not in MEDIA:
             self._artefacts[name] = (artefact, trainer.counter.step)  # Only the newest is sent.
@@ -163,12 +168,12 @@ class Tracker(Hook):
         while self._thread.is_alive() and not self._is_stuck():
             self._thread.join(0.05)
         if self._thread.is_alive():
-            self._give_up(f"no answer in {_PATIENCE:.0f} s")
+            self._give_up(f"no answer in {_TIMEOUT_SECONDS:.0f} s")
         self._thread = None
         self._warn()
 
     def _is_stuck(self) -> bool:
-        return time.monotonic() - self._progress_at > _PATIENCE
+        return time.monotonic() - self._progress_at > _TIMEOUT_SECONDS
 
     def _warn(self) -> None:
         while self._warnings:
@@ -191,7 +196,7 @@ class Tracker(Hook):
             self._send(heapq.merge(media, rows, key=lambda each: each[0]))
             self._send_until_the_end()
         except BaseException as error:
-            self._give_up(_reason(error))
+            self._give_up(_failure_text(error))
             self._opened.set()
             self._ending.wait()  # A run that was half opened still gets its true status.
         with self.attempt("status", "the run's final status"):
@@ -219,7 +224,7 @@ class Tracker(Hook):
                         self.send_rows(cast(list[Row], batch))
 
     def _send_once(self, item: Published) -> None:
-        """What is published as training starts is both in the run's folder and in the queue."""
+        """Skip duplicates: media from the start of training is in the folder and in the queue."""
         self._sent_media = [each for each in self._sent_media if each.step == item.step]
         if item not in self._sent_media:
             self._sent_media.append(item)
@@ -233,28 +238,47 @@ class Tracker(Hook):
 
     def _has_time_for(self, part: Part) -> bool:
         """Calls that fail slowly must leave time for the final status."""
-        return self._failed.get(part, 0) < _PATIENCE / 4
+        return self._failed.get(part, 0) < _TIMEOUT_SECONDS / 4
 
 
-def _without_secrets(config: Tree) -> Tree:
-    """A run that allowed a typed secret, or is older than that check, has it in its config."""
-    shown = copy_tree(config)
-    for path, value in leaves(config, in_lists=True):
-        if is_secret(".".join(part for part in path if isinstance(part, str)), value):
-            assign(shown, path, HIDDEN)
-    return shown
+class CSV(Tracker):
+    """Writes the metrics to one file, and the config and the tables into csv/ beside it.
 
+    Args:
+        file: Gets a line for each row of metrics.jsonl. A relative path is in the run's folder.
+    """
 
-def _reason(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0][:300].rstrip(".")
-    kind = "" if isinstance(error, RunnerError) else type(error).__name__
-    return ": ".join(filter(None, (kind, text)))
+    title = "The CSV logger"
 
+    def __init__(self, file: str = "metrics.csv") -> None:
+        super().__init__(rows=True)  # The data's rows stay on this machine.
+        self.file = file
+        self._path = Path(file)
+        self._columns: list[str] = []
 
-def _read_media(folder: Path, frames: list[Frame]) -> Iterator[Published]:
-    for frame in frames:
-        with suppress(StoreError):  # The user may have removed it.
-            yield Published(frame["step"], frame["name"], MediaFiles(folder).read(frame))
+    def open(self, run: TrackedRun) -> int:
+        """The file is written afresh, so it never keeps a row that a resume has taken back."""
+        self._path, self._columns = run.folder / Path(self.file).expanduser(), ["step", "epoch"]
+        _write(self._path, [self._columns])
+        with self.attempt("artefacts", "the config"):
+            self._write_table("config", ["key", "value"], run.settings.items())
+        return 0
+
+    def send_rows(self, rows: list[Row]) -> None:
+        columns = list(dict.fromkeys([*self._columns, *(name for _, row in rows for name in row)]))
+        if added := [""] * (len(columns) - len(self._columns)):
+            _write(self._path, chain([map(cell, columns)], _padded_lines(self._path, added)))
+            self._columns = columns
+        with self._path.open("a", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([cell(row.get(name)) for name in columns] for _, row in rows)
+
+    def send_artefact(self, name: str, artefact: Artefact, step: int) -> None:
+        if table := as_table(artefact):
+            self._write_table(name, *table)
+
+    def _write_table(self, name: str, columns: list[str], rows: Iterable[Iterable[object]]) -> None:
+        path = self._path.parent / "csv" / (re.sub(r"[^\w-]+", "_", name) + ".csv")
+        _write(path, (map(cell, row) for row in (columns, *rows)))
 
 
 @dataclass
@@ -274,7 +298,7 @@ class Bookmark:
 
 
 def values_in(row: Mapping[str, float | None]) -> dict[str, float]:
-    """Without the step, and without what is undefined."""
+    """A row's metrics, without the step and undefined values."""
     return {k: v for k, v in row.items() if k != "step" and v is not None and v == v}
 
 
@@ -292,3 +316,38 @@ def as_table(artefact: Artefact) -> tuple[list[str], Sequence[Sequence[Cell]]] |
         rows += [[name, "layer", count] for name, count in graph["layers"].items()]
         return ["name", "type", "count"], [*rows, ["parameters", "total", graph["parameters"]]]
     return None
+
+
+def _without_secrets(config: Tree) -> Tree:
+    """A copy with secrets hidden. A config holds one if the user allowed that."""
+    shown = copy_tree(config)
+    for path, value in leaves(config, in_lists=True):
+        if is_secret(".".join(part for part in path if isinstance(part, str)), value):
+            assign(shown, path, HIDDEN)
+    return shown
+
+
+def _failure_text(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    kind = "" if isinstance(error, RunnerError) else type(error).__name__
+    return ": ".join(filter(None, (kind, text)))
+
+
+def _read_media(folder: Path, frames: list[Frame]) -> Iterator[Published]:
+    for frame in frames:
+        with suppress(StoreError):  # The user may have removed it.
+            yield Published(frame["step"], frame["name"], MediaFiles(folder).read(frame))
+
+
+def _padded_lines(path: Path, padding: list[str]) -> Iterator[list[str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        yield from (line + padding for line in islice(csv.reader(file), 1, None))
+
+
+def _write(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        replacing(path, durable=False) as partial,
+        partial.open("w", newline="", encoding="utf-8") as file,
+    ):
+        csv.writer(file).writerows(rows)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from torchmetrics import Metric
 
 WEIGHT_ARGUMENTS = ("weight", "weights", "sample_weight", "sample_weights")
-# Where a class is looked for; the last wins. The top level's text metrics are deprecated, and so
-# are its image metrics, but those have defaults that configs may rely on.
+# The subpackages that are searched for a class; the last wins, and "" is the top level. Its text
+# and image metrics are deprecated, but the image metrics have defaults that configs may rely on.
 PACKAGES = (
     *("classification", "regression", "aggregation", "image", "audio", "segmentation"),
     *("", "text", "detection"),
@@ -67,7 +67,7 @@ class TorchMetric(Evaluator):
         with torch.inference_mode(False):
             self.metric = _build(metric, arguments)
             for part in _metrics_in(self.metric):
-                _prepare(part)
+                _make_local_and_float64(part)
         self._options = {
             key: value
             for key, value in vars(self.metric).items()
@@ -116,7 +116,7 @@ class TorchMetric(Evaluator):
                 self.metric.update(*inputs, **keywords)
             except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
                 if not type(self.metric).__module__.startswith("torchmetrics."):
-                    raise  # the user's own code, whose frames they want to see
+                    raise  # Users want the traceback of their own metric.
                 shapes = " and ".join(map(_shape, inputs))
                 raise self._error(
                     f"{type(self.metric).__name__} refused a batch shaped {shapes}: {error}"
@@ -137,8 +137,8 @@ class TorchMetric(Evaluator):
         return [output, target], weight
 
     def _read_items(self, inputs: list[Batch], weight: Batch) -> Inputs | None:
-        """Strings or dicts, one for each row."""
-        inputs = [map_tensors(_listed(each), _own_copy) for each in inputs]
+        """For inputs that are lists of strings or dicts, one for each row."""
+        inputs = [map_tensors(_as_list(each), _own_copy) for each in inputs]
         lengths = [len(each) for each in inputs if isinstance(each, list | Tensor)]
         if len(set(lengths)) > 1:  # The text metrics would drop the rest without a word.
             raise self._error(
@@ -156,7 +156,7 @@ class TorchMetric(Evaluator):
     def _fit_shapes(
         self, output: Tensor, target: Tensor, weight: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Go from this package's layouts to those that torchmetrics expects."""
+        """Reshape from runner's layouts to those that torchmetrics expects."""
         kind = _classifier_kind(self.metric)
         if kind and target.dtype is not torch.int64:
             self._require(target.long() == target, target, "whole numbers as labels")
@@ -201,7 +201,7 @@ class TorchMetric(Evaluator):
             metric = self.metric
             if self._merged:
                 metric = copy.deepcopy(metric).cpu()
-                _write(metric, _reduce(metric, host_copy(self._get_state())["states"]))
+                _load_states(metric, _reduce(metric, host_copy(self._get_state())["states"]))
             return dict(zip(self._names, self._numbers(metric.compute()), strict=True))
 
     def _numbers(self, result: object) -> list[float]:
@@ -234,15 +234,15 @@ class TorchMetric(Evaluator):
             self.metric.cpu()
         self._updated, self._merged = state["updated"], state["states"]
         if self._updated:
-            _write(self.metric, self._merged.pop(0))
+            _load_states(self.metric, self._merged.pop(0))
 
     def _merge_state(self, other: Self) -> None:
-        # Kept apart until compute: some metrics, such as Pearson's, can't update a reduced state.
+        # Reduce only in `compute`: metrics such as Pearson's can't update a reduced state.
         self._merged = self._merged + host_copy(other._get_state())["states"]
 
 
 def _has_items(value: object) -> bool:
-    """Whether it is made of strings or dicts, and so can't become a tensor."""
+    """Whether `value` is made of strings or dicts, and so can't become a tensor."""
     if isinstance(value, list | tuple):
         return len(value) > 0 and _has_items(value[0])
     if isinstance(value, np.ndarray):
@@ -250,7 +250,7 @@ def _has_items(value: object) -> bool:
     return isinstance(value, str | Mapping)
 
 
-def _listed(value: Batch) -> Batch:
+def _as_list(value: Batch) -> Batch:
     if isinstance(value, np.ndarray):
         return value.tolist() if _has_items(value) else as_tensor(value, "output")
     return [value] if isinstance(value, str) else list(value) if type(value) is tuple else value
@@ -312,7 +312,7 @@ def _metrics_in(metric: Metric) -> list[Metric]:
     return [module for module in metric.modules() if isinstance(module, base)]
 
 
-def _prepare(metric: Metric) -> None:
+def _make_local_and_float64(metric: Metric) -> None:
     """Switch off the metric's own distributed sync and its cache, and make its sums float64."""
     metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
     metric.compute_with_cache = False
@@ -337,11 +337,11 @@ def _class_numbers(metric: Metric) -> list[str]:
     return [str(index) for index in range(classes)]
 
 
-def _write(metric: Metric, state: State) -> None:
+def _load_states(metric: Metric, state: State) -> None:
     for part, values in zip(_metrics_in(metric), state, strict=True):
         for key, value in values.items():
             setattr(part, key, value)
-        part._update_count = 1  # or compute warns that there was no update
+        part._update_count = 1  # Otherwise `compute` warns that there was no update.
 
 
 def _reduce(metric: Metric, states: list[State]) -> State:

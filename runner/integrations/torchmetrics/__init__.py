@@ -1,0 +1,1 @@
+"""torchmetrics: any of its metrics as an evaluator."""
