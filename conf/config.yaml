@@ -82,7 +82,7 @@ sweep:
   params: {}
   paired: []
   exclude: []
-facts: # Filled in once the data is read.
+facts: # Filled in once the data is read. Readers and plug-ins may add more.
   task: null
   rare_positive: null
   input_shape: null
@@ -92,6 +92,4 @@ facts: # Filled in once the data is read.
   target_std: null
   target_transform: null
   class_weights: null
-  longest_answer: null
-  tabular: null
   total_steps: null

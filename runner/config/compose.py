@@ -280,6 +280,8 @@ class Composer:
             hook = lookup(tree, ("hooks", name))
             if isinstance(hook, dict) and isinstance(defaults, dict) and "_target_" not in hook:
                 assign(tree, ("hooks", name), defaults | hook)  # A layer may have switched it off.
+        if isinstance(facts := tree.get("facts"), dict):
+            tree["facts"] = dict.fromkeys(schema.declared_facts()) | facts
         ordered = {key: tree[key] for key in _ORDER if key in tree} | tree
         origins = {
             key: file

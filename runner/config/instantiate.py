@@ -49,7 +49,7 @@ class Builder:
         for name, value in node.items() if node.get("_recursive_", True) else ():
             self.check(f"{key}.{name}", value)
 
-    def build(self, key: str, node: object, *given: object, **offered: object) -> object:
+    def build(self, key: str, node: object, /, *given: object, **offered: object) -> object:
         """`given` go first, by position. `offered` fill required parameters that `node` leaves."""
         if isinstance(node, list):
             return [self.build(f"{key}.{number}", item) for number, item in enumerate(node)]

@@ -23,7 +23,7 @@ from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, l
 from runner.config import limits, resolvers
 from runner.config.hydra_values import OUTPUT_DIR, with_time
 from runner.config.imports import import_modules
-from runner.config.schema import GROUPS
+from runner.config.schema import GROUPS, declared_facts
 from runner.config.settings import Settings
 from runner.config.structured import Schemas, Types
 from runner.config.validate import SettingError, check_facts, file_of, validate
@@ -37,6 +37,8 @@ _ONLY_A_REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
 _UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type ([\w.-]+)")
 _ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)")
 _DEFAULT = re.compile(r"oc\.env:\s*\w+\s*,\s*['\"]?([^{}'\"]+)")
+_FACTS_OF_TASK = {"task", "rare_positive"}
+"""The facts that are known before the data is read."""
 _PATH = re.compile(r"(run|sweep)\.dir|init_from|data\.\w*path|loggers\.\w+\.(dir|file)")
 
 
@@ -83,8 +85,23 @@ class Config:
                 assign(tree, tuple(key.split(".")), value)
         return replace(self, tree=tree)
 
-    def with_facts(self, **facts: object) -> Config:
-        return self.changed({f"facts.{name}": value for name, value in facts.items()})
+    @property
+    def facts(self) -> dict[str, object]:
+        """Every fact by name, with those that a reader or a plug-in has added."""
+        return dict(iter(self.settings.facts))
+
+    def with_facts(self, /, **facts: object) -> Config:
+        plain = {name: v.value if isinstance(v, Enum) else v for name, v in facts.items()}
+        return self.changed({"facts": subtree(self.tree, "facts") | trees.escaped(plain)})
+
+    def without_facts(self) -> Config:
+        """A copy that is as it was before any data was read."""
+        return self.changed({"facts": dict.fromkeys(declared_facts())})
+
+    def refuse_unknown_facts(self) -> None:
+        """Raise for a `${facts.NAME}` that is no fact, once the reader has given its own."""
+        for path in self._unknown_facts:
+            self._resolve(path)
 
     def repeating(self, first: Config) -> Config:
         """A copy with the time and the resolvers' values of `first`, as if composed with it."""
@@ -180,7 +197,20 @@ class Config:
     def waiting(self) -> set[KeyPath]:
         """The keys that can't be resolved before the data is read."""
         facts = subtree(self.tree, "facts")
-        return self._dependents([("facts", name) for name in facts if facts[name] is None])
+        pending: list[KeyPath] = [("facts", name) for name in facts if facts[name] is None]
+        if all(facts[name] is None for name in facts.keys() - _FACTS_OF_TASK):
+            pending += self._unknown_facts.values()  # The reader may yet give them.
+        return self._dependents(pending)
+
+    @cached_property
+    def _unknown_facts(self) -> dict[KeyPath, KeyPath]:
+        """The expressions that refer to a fact which the config lacks, each with that fact."""
+        return {
+            path: target[:2]
+            for path, targets in self._targets.items()
+            for target in targets
+            if target[0] == "facts" and lookup(self.tree, target[:2]) is ABSENT
+        }
 
     @cached_property
     def shown(self) -> Tree:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
+from runner.common import plugins
 from runner.common.trees import Tree, flatten, lookup, subtree
-from runner.config.settings import ScheduleSettings, Section, Settings
+from runner.config.settings import Facts, ScheduleSettings, Section, Settings
 from runner.config.value_types import NonNegative, Positive, any_case, union_members
 from runner.errors import closest
 
@@ -30,7 +31,6 @@ BUILT_IN_HOOKS = subtree(_ALL, "hooks")
 TYPES = SETTINGS | {"hooks": BUILT_IN_HOOKS}
 """The type of every key that stands under no `_target_`."""
 SCHEDULE = {name: lookup(TYPES, f"hooks.log.{name}") for name in ScheduleSettings.model_fields}
-FACTS = tuple(subtree(TYPES, "facts"))
 NODE_TYPES: dict[str, Tree] = {
     "optimizer": {"lr": NonNegative | None},
     "optimizers": {"lr": NonNegative | None, "clip_norm": Positive | None},
@@ -64,6 +64,12 @@ _SYNONYMS = {
     "dataset": "data",
     "datamodule": "data",
 }
+
+
+def declared_facts() -> list[str]:
+    """The facts that every config has: runner's own, and those that the plug-ins list."""
+    *own, last = Facts.model_fields
+    return [*own, *plugins.extensions("facts"), last]
 
 
 def suggest_key(key: str, more: tuple[str, ...] = (), cutoff: float = 0.8) -> str | None:

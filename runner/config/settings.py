@@ -107,7 +107,12 @@ class SweepSettings(Section):
 
 
 class Facts(Section):
-    """What runner learns from the data. Each is None until then, or if the data doesn't tell."""
+    """What runner learns from the data. Each is None until then, or if the data doesn't tell.
+
+    Readers and plug-ins add facts of their own to these. `Config.facts` has them all.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
     """Plain text only for `targets` that a user's task has made up."""
@@ -119,8 +124,6 @@ class Facts(Section):
     target_std: SkipValidation[list[float] | None]
     target_transform: SkipValidation[Literal["log", "log1p"] | None]
     class_weights: SkipValidation[list[float] | None]
-    longest_answer: SkipValidation[int | None]
-    tabular: SkipValidation[dict[str, float | bool | None] | None]
     total_steps: SkipValidation[int | None]
 
 

@@ -63,8 +63,6 @@ class Splits(Mapping[str, Data]):
     tables: dict[str, Artefact] = field(default_factory=dict)
     """Shown before training, each under its title."""
     val_origins: Origins | None = None
-    longest_answer: int | None = None
-    """In tokens, where the targets are text. It bounds what is generated."""
     target_transform: str | None = None
     """The scale that `target_mean` and `target_std` are on, if not the target's own."""
     vouched: Collection[str] = ()

@@ -24,7 +24,7 @@ from runner.experiment import damage, diagnosis
 from runner.experiment.assembly.hooks import schedule_of
 from runner.experiment.assembly.optimizers import settings_of
 from runner.experiment.assembly.trained_rows import TrainedRows
-from runner.experiment.assembly.training import Training, as_given, build_training
+from runner.experiment.assembly.training import Training, build_training
 from runner.experiment.diagnosis import blame_model_if_large
 from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
@@ -41,6 +41,7 @@ from runner.experiment.provenance import (
 )
 from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun
+from runner.experiment.source_files import record_source_files
 from runner.hooks.baselines import Baselines
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
@@ -90,7 +91,7 @@ def _execute(
         runtime=likeness.runtime_of(job.origin) if job.origin else None,
     )
     keeper = versions.Keeper(run) if ranks.is_main else None
-    run.config = run.config.with_facts(**dict(training.config.settings.facts))
+    run.config = run.config.without_facts().with_facts(**training.config.facts)
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
     if run.config.settings.run.name:
@@ -186,6 +187,8 @@ def _write_start(
                 "file": str(file),
                 "digest": fingerprint.weights_digest(file, training.ranks.sharded),
             }
+    if preprocessing := training.data.splits.preprocessing:
+        record_source_files(run, preprocessing.source_files())
     if sealed := environment.seal(run.config):
         run.record["environment"] = sealed
     else:
@@ -246,10 +249,11 @@ def _announce(job: Job, state: TrainerState | None, output: Output) -> None:
 
 def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folder: str) -> Result:
     config, loaders = training.config, training.data.loaders
+    named = {name.removeprefix("val/"): loader for name, loader in training.val_sets.items()}
     try:
         trainer.fit(
             loaders["train"],
-            as_given(training.val_sets),
+            training.val_sets.get("val", named or None),
             epochs=config.settings.trainer.epochs,
             steps=config.settings.trainer.steps,
             resume=state,

@@ -19,7 +19,6 @@ from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.common.words import argument
 from runner.config import Composer, Config
-from runner.config.schema import FACTS
 from runner.display.output import Output
 from runner.display.results import show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
@@ -200,7 +199,7 @@ def _refuse_stale_result(run: SavedRun) -> None:
 def _refuse_other_config(run: SavedRun, config: Config) -> None:
     kept = kept_defaults(config.tree, run.config.tree, run.config.edition)
     config = config.repeating(run.config).with_defaults(kept)
-    stored, asked = (c.with_facts(**dict.fromkeys(FACTS)).shown for c in (run.config, config))
+    stored, asked = (c.without_facts().shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
     different = drift.of_environment(run) | different
     same_work = (*_LAUNCH_KEYS, *changes.LABELS)

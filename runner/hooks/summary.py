@@ -28,12 +28,16 @@ class Summary(Hook):
     def on_train_start(self, trainer: Trainer) -> None:
         if trainer.counter.step:
             return
-        if not trainer.ranks.sharded:  # FSDP calls summarise() earlier, before it shards.
-            self.summarise(trainer.model, trainer.task, trainer.train_data)
+        if not trainer.ranks.sharded:
+            self._summarise(trainer.model, trainer.task, trainer.train_data)
         if self._graph is not None:
             trainer.publish("graph", {"kind": "graph", "depth": self.depth, "graph": self._graph})
 
-    def summarise(self, model: nn.Module, task: Task, loader: Loader) -> None:
+    def before_sharding(self, model: nn.Module, task: Task, loader: Loader) -> None:
+        """Under FSDP, the model can be traced only while it is whole."""
+        self._summarise(model, task, loader)
+
+    def _summarise(self, model: nn.Module, task: Task, loader: Loader) -> None:
         self._graph = None
         try:
             self._graph = graph_of(model, task, loader)

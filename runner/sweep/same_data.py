@@ -80,9 +80,8 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
 
     from runner.common.processes.signals import release_signals
     from runner.distributed.ranks import Ranks
-    from runner.domains.tables.model.fitting import with_tabular_fact
     from runner.experiment.assembly.data import make_loaders, read_data
-    from runner.experiment.assembly.facts import with_task_fact
+    from runner.experiment.assembly.facts import with_open_facts, with_task_fact
     from runner.experiment.provenance import fingerprint
 
     release_signals()
@@ -94,7 +93,7 @@ def first_outdated(witnesses: Sequence[Witness], built: Sequence[object], _: obj
             if (threads := scratch.settings.trainer.threads) != "auto":
                 torch.set_num_threads(threads)
             splits, _ = read_data(scratch, built=data)
-            sized = with_tabular_fact(scratch, splits)
+            sized = with_open_facts(scratch, splits)
             loader = make_loaders(splits, sized, torch.device("cpu"), Ranks())["train"]
             same = fingerprint.fingerprint(splits) == recorded["fingerprint"]
             if not (same and fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)):

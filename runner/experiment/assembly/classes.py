@@ -1,4 +1,4 @@
-"""`task.loss.weight=balanced`: weights under which each class counts as much as any other."""
+"""Classes in the config: which of two is the positive one, and `task.loss.weight=balanced`."""
 
 import numpy as np
 
@@ -10,17 +10,18 @@ from runner.data.splits import Splits
 from runner.data.targets import is_wrong_positive
 from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.labels import read_labels
-from runner.tasks import Binary, Task
+from runner.tasks import Task
 
 
 def positive_id(config: Config) -> int:
+    """The positive class of two: 1, unless an evaluator has `positive_label: 0`."""
     chosen = (node.get("positive_label") for node in config.settings.evaluators.values() if node)
     return 0 if 0 in chosen else 1
 
 
 def positive_class(config: Config, task: Task, classes: list[str] | None) -> str | None:
-    """Its name, if the task is binary."""
-    if not isinstance(task, Binary):
+    """The positive class's name, if the task has one."""
+    if not _has_positive_class(task):
         return None
     place = positive_id(config)
     return classes[place] if classes and len(classes) == 2 else str(place)
@@ -29,17 +30,17 @@ def positive_class(config: Config, task: Task, classes: list[str] | None) -> str
 def wants_rare_positive(config: Config, task: type[Task]) -> bool:
     """Whether a reader may give the rare class the id 1. Settings that go by id rule that out."""
     is_by_id = positive_id(config) == 0 or isinstance(lookup(config.tree, "task.loss.weight"), list)
-    return issubclass(task, Binary) and not is_by_id
+    return _has_positive_class(task) and not is_by_id
 
 
 def check_positive_class(config: Config, task: Task, splits: Splits) -> None:
-    """Stop if only the order of their names made it so: the rare class is the one to find."""
+    """Stop if the common class is the positive one only because its name sorts last."""
     classes, data = splits.classes or [], config.settings.data
-    is_chosen = positive_id(config) == 0 or data.get("positive") is not None
-    is_example = str(data.get("_target_")).startswith("runner.data.bundled.")
-    if is_chosen or is_example or not isinstance(task, Binary) or len(classes) != 2:
+    is_set = data.get("positive") is not None or data.get("rare_positive")
+    is_chosen = splits.positive_chosen or is_set or positive_id(config) == 0
+    if is_chosen or not _has_positive_class(task) or len(classes) != 2:
         return
-    if data.get("rare_positive") or (labels := read_labels(splits.train)) is None:
+    if (labels := read_labels(splits.train)) is None:
         return
     if is_wrong_positive(classes, share := float(np.mean(labels == 1))):
         findings.fail(
@@ -53,15 +54,15 @@ def check_positive_class(config: Config, task: Task, splits: Splits) -> None:
 _LOSSES = ("loss", "val_loss")
 
 
-def class_weights(
+def balanced_weights(
     splits: Splits, config: Config, outputs: object, ignored: object
 ) -> list[float] | None:
-    """From the training rows, if a loss asks for them.
+    """Weights under which each class counts equally, if a loss asks for `balanced`.
 
-    For classes it is rows / (classes * rows of the class), and for the `pos_weight` of a single
-    logit or of labels, negative rows / positive rows. What no row has gets 1.
+    A class gets rows / (classes * rows of the class). The `pos_weight` of a single logit or of a
+    label is negative rows / positive rows. A class or label that no training row has gets 1.
     """
-    if not (asked := _asking(config)):
+    if not (asked := _balanced_losses(config)):
         return None
     loss, key = asked[0]
     labels = read_labels(splits.train)
@@ -78,10 +79,10 @@ def class_weights(
     return np.where(counts > 0, each, 1).tolist()
 
 
-def with_weights(config: Config) -> Node:
+def task_with_weights(config: Config) -> Node:
     """The `task` section, with numbers in place of `balanced`."""
     task, weights = dict(config.settings.task), config.settings.facts.class_weights
-    for loss, key in _asking(config):
+    for loss, key in _balanced_losses(config):
         if weights is None:
             raise ConfigError(
                 f"task.{loss}.{key}=balanced is counted when training starts, and this run began "
@@ -93,8 +94,8 @@ def with_weights(config: Config) -> Node:
     return task
 
 
-def _asking(config: Config) -> list[tuple[str, str]]:
-    """Each loss that has `balanced`, and under which argument."""
+def _balanced_losses(config: Config) -> list[tuple[str, str]]:
+    """The key of each loss that asks for `balanced`, and the argument that does."""
     return [
         (loss, key)
         for loss in _LOSSES
@@ -105,5 +106,9 @@ def _asking(config: Config) -> list[tuple[str, str]]:
 
 
 def _is_binary(loss: object) -> bool:
-    """The `weight` of this loss is for rows. Its classes are balanced by `pos_weight`."""
+    """Whether it is the binary loss, whose `weight` is for rows and `pos_weight` for classes."""
     return isinstance(loss, dict) and str(loss.get("_target_")).endswith("BCEWithLogitsLoss")
+
+
+def _has_positive_class(task: Task | type[Task]) -> bool:
+    return getattr(task, "has_positive_class", False)

@@ -1,13 +1,22 @@
-"""What the data tells the config: the `facts` that `${...}` can refer to."""
+"""The facts: what the data tells the config, which refers to them as `${facts.NAME}`.
 
+They become known in three stages:
+
+1. `with_task_fact`, before the data is read, since readers prepare their targets for the task.
+2. `with_open_facts`, before the loaders are made: those that a reader or a plug-in adds.
+3. `with_batch_facts`, from the first batch: the sizes of the inputs and the outputs.
+"""
+
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias, cast
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from runner.common import findings
+from runner.common import findings, plugins
 from runner.common.tensors import rng
 from runner.common.types import Batch, Data
 from runner.config import Config
@@ -17,48 +26,109 @@ from runner.data.splits import Splits
 from runner.data.targets import Targets
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
-from runner.experiment.assembly import classes
-from runner.experiment.assembly.classes import wants_rare_positive
+from runner.experiment.assembly.classes import balanced_weights, wants_rare_positive
 from runner.experiment.assembly.labels import labels_of_batches, read_labels
-from runner.loading import LoadOptions
+from runner.experiment.assembly.warm_start import WarmStart
+from runner.loading import Loader, LoadOptions
+from runner.loading.by_rank import has_own_rows
 from runner.loading.choose import first_batches
 from runner.tasks import Task, batches
 from runner.tasks.inspection import counts_outputs, outputs_for
 
+FactFinder: TypeAlias = Callable[[Splits, Config], object]
+"""An entry of a plug-in's `[facts]` table. It returns plain values, which are stored with the run.
+
+It is called only if the config reads `${facts.NAME}`, and the reader hasn't given that fact.
+"""
+
+_NOT_FROM_DATA = ("task", "rare_positive", "total_steps")
 _MOST_BATCHES_READ = 300
 
 
 def task_class(config: Config) -> type[Task]:
-    """What the data is prepared for. A function that makes a task tells nothing beforehand."""
+    """The class of the task, before it is built. Plain `Task` if `_target_` names a function."""
     target = Builder(config).target("task", config.settings.task)
     return target if isinstance(target, type) and issubclass(target, Task) else Task
 
 
 def with_task_fact(config: Config) -> Config:
-    """`facts.task` is known before the data is read, since readers prepare their targets by it."""
+    """The config with `facts.task` and `facts.rare_positive`."""
     task = task_class(config)
     return config.with_facts(task=task.targets, rare_positive=wants_rare_positive(config, task))
 
 
-def find_facts(
-    splits: Splits, batch: Batch, config: Config, options: LoadOptions
+def with_open_facts(config: Config, splits: Splits) -> Config:
+    """The config with the reader's and the plug-ins' facts. A resumed run keeps those it has."""
+    known = config.facts
+    given = {name: value for name, value in _given_facts(splits).items() if known.get(name) is None}
+    config = config.with_facts(**given) if given else config
+    config.refuse_unknown_facts()
+    for name, entry in plugins.extensions("facts").items():
+        if config.facts.get(name) is None and config.reads(f"facts.{name}"):
+            value = cast(FactFinder, entry.load())(splits, config)
+            config = config.with_facts(**{name: _as_plain(name, value)})
+    return config
+
+
+def with_batch_facts(
+    config: Config, splits: Splits, loaders: Mapping[str, Loader], batch: Batch, ranks: Ranks
+) -> Config:
+    """The config of a new run with the rest of its facts. `batch` is a training batch."""
+    facts = _facts_of_batch(config, splits, batch, loaders["train"].options)
+    if any(map(has_own_rows, loaders.values())):
+        facts = _agreed_facts(facts, splits, ranks)
+    if old := WarmStart.of(config):
+        facts |= old.target_scale(splits)
+    return config.with_facts(**facts)
+
+
+def count_classes(labels: list[np.ndarray], config: Config) -> int:
+    """The highest label plus one, and at least 2. The ignored label is no class."""
+    ignored = _ignored_label(config)
+    return max(2, *(int(each[each != ignored].max(initial=0)) + 1 for each in labels))
+
+
+def _given_facts(splits: Splits) -> dict[str, object]:
+    for name in splits.facts:
+        if not str(name).isidentifier() or name in _NOT_FROM_DATA:
+            raise DataError(
+                f"Splits.facts has {name!r}. A fact's name must be an identifier, and none of: "
+                f"{', '.join(_NOT_FROM_DATA)}."
+            )
+    return {name: _as_plain(name, value) for name, value in splits.facts.items()}
+
+
+def _as_plain(name: str, value: object) -> object:
+    """The value as a resumed run will read it back: a tuple becomes a list, say."""
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"facts.{name} is stored with the run, so it must be made of numbers, text, lists and "
+            f"dicts. {error}."
+        ) from None
+
+
+def _facts_of_batch(
+    config: Config, splits: Splits, batch: Batch, options: LoadOptions
 ) -> dict[str, object]:
-    task, needs_outputs = task_class(config), _needs_outputs(config)
-    given = ("outputs", "target_mean", "target_std", "target_transform", "longest_answer")
-    needs_outputs = needs_outputs and counts_outputs(task)
-    facts = {name: getattr(splits, name) for name in given}
+    task = task_class(config)
+    needs_outputs = _needs_outputs(config) and counts_outputs(task)
+    fields = ("outputs", "target_mean", "target_std", "target_transform")
+    facts = {name: getattr(splits, name) for name in fields} | _given_facts(splits)
     try:
         inputs, target, weight = batches.unpack(batch)
     except DataError:
         inputs, target, weight = batch, None, None
-    # A reader's weights, and those that a dict names, are meant as such.
-    is_read = str(config.settings.data["_target_"]).startswith("runner.")
-    if weight is not None and _reads_weights(task) and not (is_read or isinstance(batch, Mapping)):
+    # A weight is meant as one if a dict names it, or if a reader has prepared the samples.
+    is_explicit = isinstance(batch, Mapping) or splits.preprocessing is not None
+    if weight is not None and not is_explicit and _reads_weights(task):
         _check_weights(inputs, target, weight)
     if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
         raise batches.unfit_target(target)
     if (first := batches.first_tensor(inputs)) is not None:
-        facts |= {"input_shape": list(first.shape[1:]), "features": math.prod(first.shape[1:])}
+        facts.setdefault("input_shape", list(first.shape[1:]))
+        facts.setdefault("features", math.prod(first.shape[1:]))
     if facts["outputs"] is None and isinstance(target, Tensor):
         if implied := outputs_for(task, target):
             facts["outputs"] = implied
@@ -66,11 +136,13 @@ def find_facts(
             facts["outputs"] = len(splits.classes)
         elif needs_outputs:
             facts["outputs"] = _classes_in(splits, target, config, options)
-    weights = classes.class_weights(splits, config, facts["outputs"], _ignored_label(config))
-    return facts | {"class_weights": weights}
+    if facts.get("class_weights") is None:
+        ignored = _ignored_label(config)
+        facts["class_weights"] = balanced_weights(splits, config, facts["outputs"], ignored)
+    return facts
 
 
-def agreed_facts(facts: dict[str, object], splits: Splits, ranks: Ranks) -> dict[str, object]:
+def _agreed_facts(facts: dict[str, object], splits: Splits, ranks: Ranks) -> dict[str, object]:
     """For data that shards itself, where a process may not have seen every class."""
     everyone = ranks.gather(facts | {"classes": splits.classes})
     for name in everyone[0].keys() - {"outputs", "input_shape", "features"}:
@@ -84,24 +156,31 @@ def agreed_facts(facts: dict[str, object], splits: Splits, ranks: Ranks) -> dict
 
 
 def _needs_outputs(config: Config) -> bool:
-    """Counting the classes may take a pass over the data, so it is done only on demand."""
+    """Whether anything uses `facts.outputs`. Counting the classes may take a pass over the data."""
     wanted = parameters_of(Builder(config).target("model", config.settings.model))[0].get("outputs")
     is_required = wanted is not None and wanted.default is wanted.empty
     return (is_required and "outputs" not in config.settings.model) or config.reads("facts.outputs")
 
 
 def _reads_weights(task: type[Task]) -> bool:
-    """A task's own code may take a sample's parts for anything."""
-    methods = (task.fit_batch, task.fit_step, task.process)
-    is_built_in = all(method.__module__.startswith("runner.") for method in methods)
-    return is_built_in and task.targets is not Targets.UNCHANGED
+    """Whether the task takes a sample's third part for its weight in the loss.
+
+    A class that overrides how a batch is read may take that part for anything, unless the same
+    class sets `standard_batches = True`.
+    """
+    for name in ("fit_batch", "fit_step", "process"):
+        owner = next(kind for kind in task.__mro__ if name in vars(kind))
+        if owner is not Task and not vars(owner).get("standard_batches"):
+            return False
+    return task.targets != Targets.UNCHANGED
 
 
 def _check_weights(inputs: Batch, target: Batch, weight: Tensor) -> None:
+    """Stop if the samples' third part is probably something other than a weight."""
     is_wide = isinstance(target, Tensor) and target.shape[1:].numel() > 1
     kinds = [(each.shape, each.dtype) for each in (inputs, target) if isinstance(each, Tensor)]
     are_alike = len(kinds) == 2 and kinds[0] == kinds[1]
-    are_alike = are_alike and not inputs.to_dense().equal(target.to_dense())  # An autoencoder's.
+    are_alike = are_alike and not inputs.to_dense().equal(target.to_dense())  # Autoencoder.
     if _looks_like_row_numbers(weight):
         findings.fail(
             "index_as_weight",
@@ -117,7 +196,7 @@ def _check_weights(inputs: Batch, target: Batch, weight: Tensor) -> None:
 
 
 def _looks_like_row_numbers(weight: Tensor) -> bool:
-    """Whole numbers that never repeat. Counts of copies do, and a split may have any order."""
+    """Whether these are whole numbers that never repeat, as counts of copies would."""
     is_whole = not weight.is_floating_point() or bool((weight == weight.round()).all())
     if len(weight) < 8 or not is_whole or len(weight.unique()) < len(weight):
         return False
@@ -146,19 +225,13 @@ def _labels(data: Data, options: LoadOptions) -> np.ndarray | None:
     return labels_of_batches(first_batches(data, options, _MOST_BATCHES_READ)[0])
 
 
-def count_classes(labels: list[np.ndarray], config: Config) -> int:
-    """The ignored label is no class."""
-    ignored = _ignored_label(config)
-    return max(2, *(int(each[each != ignored].max(initial=0)) + 1 for each in labels))
-
-
 def _ignored_label(config: Config) -> object:
-    """The task isn't built yet, so its settings are read."""
+    """The label that the task will ignore, from its settings, as it isn't built yet."""
     task = config.settings.task
     loss = task.get("loss")
-    said = (
+    candidates = (
         task.get("ignore_index"),
         task_class(config).ignore_index,
         loss.get("ignore_index") if isinstance(loss, dict) else None,
     )
-    return next((label for label in said if label is not None), None)
+    return next((label for label in candidates if label is not None), None)

@@ -29,7 +29,7 @@ from runner.integrations.hf.lora import leave_out_own_bases
 from runner.integrations.lightning.connect import connect
 from runner.store.records import RunRecord, Runtime
 from runner.store.weights import read_weights
-from runner.tasks import Regression, Task
+from runner.tasks import Task
 from runner.tasks.base import held_by
 from runner.tasks.inspection import task_parameters
 
@@ -69,12 +69,12 @@ def build_components(
     """
     builder, seed = Builder(config), config.settings.seed
     with rng.fork_rng(rng.derive_seed(seed, "task")):
-        task = builder.build("task", classes.with_weights(config))
+        task = builder.build("task", classes.task_with_weights(config))
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     task.counter = counter
     if transform := config.settings.facts.target_transform:
-        if not isinstance(task, Regression):
+        if not hasattr(task, "log_scale"):
             raise ConfigError("data.target_transform needs task=regression, or a subclass of it.")
         task.log_scale = transform
     model = ranks.build(partial(_build_model, config, device))
@@ -131,7 +131,7 @@ def _build_model(config: Config, device: torch.device) -> nn.Module:
     """The weights are those after a plain `torch.manual_seed(seed)`."""
     settings = config.settings
     with rng.fork_rng(settings.seed, device):
-        model = Builder(config).build("model", settings.model, **dict(settings.facts))
+        model = Builder(config).build("model", settings.model, **config.facts)
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
         raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")

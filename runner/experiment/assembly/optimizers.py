@@ -214,7 +214,7 @@ def _sized(config: Config, key: str, node: Node) -> Node:
 
 
 def _scheduler(builder: Builder, key: str, node: Node, optimizer: Optimizer) -> Scheduler:
-    node, facts = node | {"_partial_": False}, dict(builder.config.settings.facts)
+    node, facts = node | {"_partial_": False}, builder.config.facts
     if inner := _inner(node):
         node["schedulers"] = [
             _scheduler(builder, f"{key}.schedulers.{n}", each, optimizer)

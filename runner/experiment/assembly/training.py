@@ -1,17 +1,23 @@
-"""Everything that training needs, built in the order in which each part needs the others."""
+"""Assembling a training from its config. Start with `build_training`."""
 
+from __future__ import annotations
+
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
+from torch import nn
+
 from runner.common import findings
 from runner.common.counter import Counter
 from runner.common.graph_record import Graph
+from runner.common.tensors import rng
 from runner.config import Config
 from runner.config.instantiate import Builder, make_importable
-from runner.config.schema import COLLECTIONS, FACTS, SCHEDULE
+from runner.config.schema import COLLECTIONS, SCHEDULE
+from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
-from runner.domains.tables.model.fitting import fit_inputs, widen_inputs, with_tabular_fact
 from runner.engine.checks import epochs_in
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, RunInfo
@@ -23,27 +29,84 @@ from runner.errors import ConfigError, warn
 from runner.evaluators import Evaluator
 from runner.experiment.assembly.classes import check_positive_class
 from runner.experiment.assembly.data import RunData, make_loaders, read_data
-from runner.experiment.assembly.facts import agreed_facts, find_facts, with_task_fact
+from runner.experiment.assembly.facts import with_batch_facts, with_open_facts, with_task_fact
 from runner.experiment.assembly.hooks import build_hooks
 from runner.experiment.assembly.model import Components, build_components, set_up_device
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
-from runner.experiment.assembly.warm_start import Initial, WarmStart, load_initial_weights
+from runner.experiment.assembly.warm_start import Initial, load_initial_weights
 from runner.experiment.diagnosis import explaining
 from runner.experiment.model_files import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.graph import untouched
-from runner.hooks.summary import Summary, graph_of
+from runner.hooks.summary import graph_of
 from runner.loading import Loader
-from runner.loading.by_rank import has_own_rows
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.store.migrations import upgraded_runtime
 from runner.store.records import Runtime
 from runner.tasks import Task
-from runner.tasks.inspection import can_evaluate, has_only_fit_step, validation_model
+from runner.tasks.inspection import can_evaluate, has_only_fit_step, overrides, validation_model
+
+_BUILT_SECTIONS = ("model", "data", "task", "optimizer", "optimizers", "scheduler", *COLLECTIONS)
+
+
+def build_training(
+    config: Config,
+    ranks: Ranks | None = None,
+    *,
+    resumed: SavedRun | None = None,
+    built_data: object = None,
+    with_hooks: bool = True,
+    runtime: Runtime | None = None,
+) -> Training:
+    """Build everything that training needs, each part from those before it.
+
+    Args:
+        resumed: The run that is continued. It has its splits and facts already.
+        built_data: What the `data` section builds, if the caller has that already.
+        runtime: What the `auto` settings of a new run are to come to.
+    """
+    ranks = ranks or Ranks()
+    make_importable()
+    if resumed:
+        config = from_run_folder(config, resumed.folder)
+        runtime = upgraded_runtime(resumed.record)
+    check_arguments(config, _BUILT_SECTIONS)
+    device = set_up_device(config, ranks)
+
+    # The data, and the facts that it gives the rest of the config.
+    if not resumed:
+        config = with_task_fact(config.without_facts())
+    with ranks.main_first():
+        splits, rows = read_data(config, resumed.split_rows() if resumed else None, built_data)
+    config = with_open_facts(config, splits)
+    shards = resumed.record["data"].get("shards", 1) if resumed else None
+    data = RunData(splits, rows, make_loaders(splits, config, device, ranks, shards))
+    counter = _make_counter(config, data.loaders["train"])
+    if not resumed:
+        config = with_batch_facts(config, splits, data.loaders, data.sample, ranks)
+    config = config.with_facts(total_steps=counter.total_steps)
+
+    # The task and the model. A resumed model gets its weights later, from the checkpoint.
+    components = build_components(config, device, counter, ranks, data, runtime)
+    task, model, initial = components.task, components.model, None
+    if not resumed:
+        initial = _initialise(model, config, splits, ranks)
+        check_positive_class(config, task, splits)
+    _check_task(task, config, data)
+
+    # The hooks see the model whole, and the optimizers see its shards.
+    hooks = build_hooks(config, ranks.is_main) if with_hooks else {}
+    if ranks.sharded:
+        _shard(components, data, hooks, ranks, is_new=not resumed)
+    epochs = epochs_in(data.loaders["train"], config.settings.trainer.epochs, counter)
+    optimizers = build_optimizers(config, model, task, epochs)
+    return Training(config, ranks, data, components, optimizers, hooks, initial, is_new=not resumed)
 
 
 @dataclass(frozen=True)
 class Training:
+    """The parts of a training. `trainer` puts them together."""
+
     config: Config
     """With the facts filled in."""
     ranks: Ranks
@@ -52,13 +115,13 @@ class Training:
     optimizers: dict[str, ScheduledOptimizer]
     """Empty if the task makes its own."""
     hooks: dict[str, Hook | None]
-    """Those that the config names, apart from the ones that need a run's folder."""
+    """The hooks that the config names, except those that need a run's folder."""
     initial: Initial | None = None
     is_new: bool = True
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
         settings, components = self.config.settings, self.components
-        # With no hook of the user's, only an evaluation could bring the monitored value.
+        # Without a hook of the user's, only an evaluation can record the monitored metric.
         may_record = settings.hooks.has_own
         trainer = Trainer(
             components.model,
@@ -90,6 +153,7 @@ class Training:
         return self.data.of_split("val") if can_evaluate(self.components.task, "val") else {}
 
     def _check_users_of_monitor(self, trainer: Trainer) -> None:
+        """Early stopping and plateau schedulers need evaluations, and the monitor's direction."""
         hooks, monitor = self.config.settings.hooks, trainer.monitor
         plateaus = [
             section
@@ -113,82 +177,8 @@ class Training:
                 )
 
 
-def as_given(val_sets: dict[str, Loader]) -> Loader | dict[str, Loader] | None:
-    """Validation sets in the form that `Trainer.fit` takes."""
-    named = {name.removeprefix("val/"): loader for name, loader in val_sets.items()}
-    return val_sets.get("val", named or None)
-
-
-def build_training(
-    config: Config,
-    ranks: Ranks | None = None,
-    *,
-    resumed: SavedRun | None = None,
-    built_data: object = None,
-    with_hooks: bool = True,
-    runtime: Runtime | None = None,
-) -> Training:
-    """For a new run, or with the splits, facts and runtime of a `resumed` one.
-
-    `built_data` is what the `data` section builds, if the caller has that already. `runtime`
-    is what the `auto` settings of a new run are to come to.
-    """
-    make_importable()
-    ranks = ranks or Ranks()
-    if resumed:
-        config = from_run_folder(config, resumed.folder)
-    check_arguments(
-        config, ("model", "data", "task", "optimizer", "optimizers", "scheduler", *COLLECTIONS)
-    )
-    device = set_up_device(config, ranks)
-    if not resumed:
-        config = with_task_fact(config.with_facts(**dict.fromkeys(FACTS)))
-    with ranks.main_first():
-        splits, rows = read_data(config, resumed.split_rows() if resumed else None, built_data)
-    config = with_tabular_fact(config, splits)
-    shards = resumed.record["data"].get("shards", 1) if resumed else None
-    data = RunData(splits, rows, make_loaders(splits, config, device, ranks, shards))
-    budget = config.settings.trainer
-    per_epoch = data.loaders["train"].steps_per_epoch(budget.accumulate)
-    counter = Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
-    facts = (
-        {} if resumed else find_facts(splits, data.sample, config, data.loaders["train"].options)
-    )
-    if facts and any(map(has_own_rows, data.loaders.values())):
-        facts = agreed_facts(facts, splits, ranks)
-    if facts and (old := WarmStart.of(config)):
-        facts |= old.facts(splits)
-    config = config.with_facts(total_steps=counter.total_steps, **facts)
-    earlier = upgraded_runtime(resumed.record) if resumed else runtime
-    components = build_components(config, device, counter, ranks, data, earlier)
-    initial = None
-    if not resumed:
-        fit_inputs(components.model, splits)
-        initial = load_initial_weights(components.model, config, splits, lazily=ranks.sharded)
-        if initial:
-            widen_inputs(components.model, splits)
-        check_positive_class(config, components.task, splits)
-    task = components.task
-    is_idle = has_only_fit_step(task)
-    if is_idle and data.of_split("val") and config.settings.split.val:
-        warn(
-            f"{type(components.task).__name__} has no evaluate_batch, so nothing is validated. "
-            "Add one, or set split.val=0 to train on the rows that are held out."
-        )
-    if (
-        not optimizer_sections(config)
-        and type(components.task).own_optimizers is Task.own_optimizers
-    ):
-        raise ConfigError("There is no optimizer. Choose one, as with optimizer=adamw.")
-    hooks = build_hooks(config, ranks.is_main) if with_hooks else {}
-    if ranks.sharded:
-        _shard(components, data, None if resumed else hooks, ranks)
-    epochs = epochs_in(data.loaders["train"], budget.epochs, counter)
-    optimizers = build_optimizers(config, components.model, components.task, epochs)
-    return Training(config, ranks, data, components, optimizers, hooks, initial, not resumed)
-
-
 def summarise_model(config: Config) -> Graph:
+    """The graph of a config's model, for `runner summary`. No run is made."""
     as_built = config.changed(
         {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
     )
@@ -198,29 +188,6 @@ def summarise_model(config: Config) -> Graph:
     task.prepare(model, training.components.device)
     with explaining(training.data):
         return graph_of(model, task, training.data.loaders["train"])
-
-
-def _shard(
-    components: Components, data: RunData, hooks: Mapping[str, Hook | None] | None, ranks: Ranks
-) -> None:
-    """A sharded model can't be copied for EMA, tried or summarised, so those come first.
-
-    `hooks` is None for a resumed run.
-    """
-    task, model = components.task, components.model
-    task.prepare(model, components.device)
-    if hooks is not None:
-        ModelTrial(model, task, data.loaders["train"]).check(bool(data.of_split("val")))
-    for hook in (hooks or {}).values():
-        if isinstance(hook, Summary):
-            hook.summarise(model, task, data.loaders["train"])
-
-    def trial() -> None:
-        batch = data.loaders["train"].sample()[0]
-        with untouched(model, batch), keeping_attributes(task), evaluating(model):
-            try_batch(task, model, batch)
-
-    ranks.shard([*dict.fromkeys([model, validation_model(task, model)])], trial)
 
 
 def check_arguments(config: Config, sections: tuple[str, ...]) -> None:
@@ -238,6 +205,72 @@ def check_arguments(config: Config, sections: tuple[str, ...]) -> None:
 
 
 def build_evaluators(config: Config) -> dict[str, Evaluator]:
-    """`Scores` checks that they are evaluators."""
+    """The config's evaluators by name. `Scores` checks their types."""
     nodes = {name: node for name, node in config.settings.evaluators.items() if node is not None}
     return cast(dict[str, Evaluator], Builder(config).build("evaluators", nodes))
+
+
+def _make_counter(config: Config, loader: Loader) -> Counter:
+    budget = config.settings.trainer
+    per_epoch = loader.steps_per_epoch(budget.accumulate)
+    return Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
+
+
+def _initialise(model: nn.Module, config: Config, splits: Splits, ranks: Ranks) -> Initial | None:
+    """Show a new model its data, and load the weights of `init_from`.
+
+    Any submodule may have `fit_to_data(splits)`, which is called first, and
+    `adapt_to_data(splits)`, which is called after `init_from` has replaced what was fitted.
+    """
+    _show_data(model, "fit_to_data", splits, config.settings.seed)
+    initial = load_initial_weights(model, config, splits, lazily=ranks.sharded)
+    if initial:
+        _show_data(model, "adapt_to_data", splits, config.settings.seed)
+    return initial
+
+
+def _show_data(model: nn.Module, method: str, splits: Splits, seed: int) -> None:
+    """Call `method` on the modules that have it, inner ones first, so that an outer one decides."""
+    # A wrapper may hand out the methods of what it wraps, which must be called only once.
+    found = (getattr(module, method, None) for module in reversed(list(model.modules())))
+    for call in dict.fromkeys(each for each in found if inspect.ismethod(each)):
+        with rng.fork_rng(rng.derive_seed(seed, method)):
+            call(splits)
+
+
+def _check_task(task: Task, config: Config, data: RunData) -> None:
+    """Warn if held-out rows would go unused, and stop if nothing would update the model."""
+    if has_only_fit_step(task) and data.of_split("val") and config.settings.split.val:
+        warn(
+            f"{type(task).__name__} has no evaluate_batch, so nothing is validated. "
+            "Add one, or set split.val=0 to train on the rows that are held out."
+        )
+    if not optimizer_sections(config) and not overrides(task, "own_optimizers"):
+        raise ConfigError("There is no optimizer. Choose one, as with optimizer=adamw.")
+
+
+def _shard(
+    components: Components,
+    data: RunData,
+    hooks: Mapping[str, Hook | None],
+    ranks: Ranks,
+    is_new: bool,
+) -> None:
+    """Shard the model for FSDP, after all that needs it whole: EMA's copy, a trial, the summary.
+
+    A hook that needs the whole model has the method `before_sharding(model, task, loader)`.
+    """
+    task, model, loader = components.task, components.model, data.loaders["train"]
+    task.prepare(model, components.device)
+    if is_new:
+        ModelTrial(model, task, loader).check(bool(data.of_split("val")))
+        for hook in hooks.values():
+            if before_sharding := getattr(hook, "before_sharding", None):
+                before_sharding(model, task, loader)
+
+    def trial() -> None:
+        batch = loader.sample()[0]
+        with untouched(model, batch), keeping_attributes(task), evaluating(model):
+            try_batch(task, model, batch)
+
+    ranks.shard([*dict.fromkeys([model, validation_model(task, model)])], trial)

@@ -144,7 +144,7 @@ class WarmStart:
             f"can't be compared. {fix}, or train without validation: split.val=0.",
         )
 
-    def facts(self, splits: Splits) -> dict[str, object]:
+    def target_scale(self, splits: Splits) -> dict[str, object]:
         """The scale of targets that have no names, if these are the same quantities."""
         mean, std = self.fact("target_mean"), self.fact("target_std")
         if not (splits.target_mean and splits.target_std and isinstance(mean, list)):
@@ -166,10 +166,7 @@ class WarmStart:
         if 0 < len(old) < len(new):
             place_of = {name: place for place, name in enumerate(new)}
             places = torch.tensor([place_of[name] for name in old])
-            if callable(own_way := getattr(model, "with_more_features", None)):
-                weights = own_way(weights, places, len(new))
-            else:
-                weights = _grown(weights, wanted, places, len(new), is_input=True)
+            weights = _with_more_features(weights, model, places, len(new))
             if all(weights[key] is before[key] for key in before):
                 raise ConfigError(
                     f"The data has categories or columns that init_from lacked, so a row has "
@@ -195,6 +192,23 @@ class WarmStart:
         if not self.folder.is_run:
             return {}
         return damage.read_config(self.folder, damage.read_record(self.folder))
+
+
+def _with_more_features(
+    weights: StateDict, model: nn.Module, places: Tensor, features: int
+) -> StateDict:
+    """The weights for inputs of `features` values, of which the old ones are at `places`.
+
+    A module that has the method `with_more_features(weights, places, features)` grows its own.
+    """
+    grown, left = {}, dict(weights)
+    for name, module in model.named_modules():
+        if callable(grow := getattr(module, "with_more_features", None)):
+            prefix = f"{name}." if name else ""
+            keys = [key for key in left if key.startswith(prefix)]
+            if own := {key.removeprefix(prefix): left.pop(key) for key in keys}:
+                grown |= {prefix + key: value for key, value in grow(own, places, features).items()}
+    return grown | _grown(left, model.state_dict(), places, features, is_input=True)
 
 
 def _grown(

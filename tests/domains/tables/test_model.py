@@ -213,3 +213,36 @@ def test_a_run_whose_data_has_no_baselines_still_finishes(project, capsys):
     result = runner.train([*words, "hooks=baselines", "hooks.summary=null"])
     assert "There are no baselines" in "".join(capsys.readouterr())
     assert result.status == "finished"
+
+
+WRAPPER = """
+from torch import nn
+from runner.domains.tables.model import Tabular
+
+class Wrapper(nn.Module):
+    def __init__(self, features, outputs, width=None, **arguments):
+        super().__init__()
+        self.before = nn.Linear(features, width) if width else nn.Identity()
+        self.inner = Tabular(width or features, outputs, **arguments)
+
+    def forward(self, x):
+        return self.inner(self.before(x))
+"""
+
+
+def test_inside_a_wrapper_it_is_fitted_and_grown_all_the_same(project, frame):
+    project.write("mine.py", WRAPPER)
+    words = ["data=table", "data.path=t.csv", "data.target=kind", "trainer.steps=3"]
+
+    def loss(target, run, *more):
+        given = [*words, f"model._target_={target}", "model.numbers=2", f"run.dir={run}", *more]
+        return runner.train(given, quiet=True).metrics["val/loss"]
+
+    plain = "runner.domains.tables.model.Tabular"
+    assert loss("mine.Wrapper", "wrapped") == loss(plain, "plain")
+    encoded = project.run("train", *words, "model._target_=mine.Wrapper", "model.width=2")
+    assert "scaling isn't fitted" in " ".join((encoded.out + encoded.err).split())
+    frame.assign(plan=frame.plan.mask(frame.index % 5 == 0, "new"), a=frame.a * 3).to_csv(
+        "t.csv", index=False
+    )
+    assert loss("mine.Wrapper", "b", "init_from=wrapped") == loss(plain, "a", "init_from=plain")

@@ -177,7 +177,7 @@ def load_prompts(
         preprocessing=reader.with_source_files(chain(*map(table_files, files.values()))),
         fingerprint=digest_of(arrays),
         tables={"Text": found["table"]},
-        longest_answer=reader.longest_answer or None,
+        facts={"longest_answer": reader.longest_answer or None},
         vouched=vouched_splits(files),
     )
 

@@ -16,6 +16,7 @@ from runner.common.artefacts import Artefact, Cell
 from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.data.pretrained import KeptFiles
+from runner.data.splits import Splits
 from runner.errors import DataError, warn
 from runner.integrations.hf.generation import Generator, Written
 from runner.integrations.hf.processors import has_processor
@@ -41,6 +42,10 @@ class _HeldOutResult(BatchResult):
         if needs != "text":
             return BatchResult.for_evaluators(self, task, needs)
         return self.texts() if self.texts else None
+
+
+def unknown_longest_answer(splits: Splits, config: object) -> None:
+    """`facts.longest_answer` for data whose reader doesn't give it. The task then has a default."""
 
 
 @KeptFiles(lambda folder, _: {"tokenizer": str(folder)} if has_processor(folder) else {})

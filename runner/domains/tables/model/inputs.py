@@ -8,12 +8,27 @@ import math
 import torch
 from torch import Tensor, nn
 
+from runner.data.splits import Splits
+from runner.errors import DataError
+from runner.hooks.row_sample import sample_rows
+
+_MOST_ROWS = 50_000
 _LINEAR = 2.0
 """Beyond so many interquartile ranges from the median, a scaled value grows as a logarithm."""
 _FREQUENCIES = (0.1, 1.5)
 """The lowest and highest initial ones, in cycles per interquartile range."""
 _PIECEWISE_RATE = 0.5
 """Their slopes learn more slowly than other weights, as each sees few rows."""
+
+
+def training_features(splits: Splits) -> Tensor | None:
+    """A sample of the training rows, shaped (N, features). None if the inputs aren't one tensor."""
+    sample = sample_rows(splits.train, _MOST_ROWS)
+    if sample is None:
+        return None
+    if not torch.stack(sample.inputs.aminmax()).isfinite().all():
+        raise DataError("The training features have NaN or infinity. Replace or drop those values.")
+    return sample.inputs
 
 
 def distinct_values(rows: Tensor) -> Tensor:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.types import StateDict
+from runner.data.splits import Splits
 from runner.domains.tables.model.inputs import (
     Periodic,
     PiecewiseLinear,
     RobustScaling,
     distinct_values,
+    training_features,
 )
-from runner.errors import ArgumentError
+from runner.errors import ArgumentError, warn
 
 _GAIN_RATE = 5.0
 """Gains learn faster than weights, so that a useless input is soon turned down."""
@@ -77,7 +79,8 @@ class Tabular(nn.Module):
         for name, rate in (rates | {"plain": plain}).items():
             if not 0 <= rate < 1:
                 raise ArgumentError(f"must be at least 0 and below 1, but is {rate}.", name)
-        self.members, self.numbers, self.softmax = members, numbers, softmax and outputs > 1
+        self.features, self.members, self.numbers = features, members, numbers
+        self.softmax = softmax and outputs > 1
         self.dropout, self.number_dropout, self.flag_dropout = rates.values()
         self.register_buffer("used", torch.arange(varying))
         self.register_buffer("embedded", torch.arange(numbers))
@@ -96,8 +99,30 @@ class Tabular(nn.Module):
         )
         self.head = MemberLinear(members, widths[-1], outputs, scale=0.1)
 
+    def fit_to_data(self, splits: Splits) -> None:
+        """Called by a new run, before it trains."""
+        if (rows := self._own_rows(splits)) is not None:
+            self.fit_inputs(rows)
+        else:
+            warn(
+                f"Tabular takes {self.features} features, which the data's samples don't have, so "
+                "its scaling isn't fitted. Call its fit_inputs with rows of what it will get."
+            )
+
+    def adapt_to_data(self, splits: Splits) -> None:
+        """Called after `init_from`: let values through that lie beyond the old data's range."""
+        if (rows := self._own_rows(splits)) is not None:
+            low, high = rows[:, self.used.cpu()].to(self.scaling.low).aminmax(dim=0)
+            self.scaling.low.clamp_(max=low[:, None])
+            self.scaling.high.clamp_(min=high[:, None])
+
+    def _own_rows(self, splits: Splits) -> Tensor | None:
+        """None if the data's features can't be its inputs, as when it follows an encoder."""
+        rows = training_features(splits)
+        return rows if rows is not None and rows.shape[1] == self.features else None
+
     def fit_inputs(self, rows: Tensor) -> None:
-        """Take the scaling and the bins from training rows. A run does this before it trains."""
+        """Take the scaling and the bins from training rows, shaped (N, features)."""
         if len(self.used) < rows.shape[1]:
             rows = rows[:, _choose(self.used, _differing_from_median(rows))]
         counts = distinct_values(rows)
@@ -106,14 +131,10 @@ class Tabular(nn.Module):
         if self.numbers:
             self.piecewise.fit(rows[:, chosen])
 
-    def widen_inputs(self, rows: Tensor) -> None:
-        """Let values through that lie beyond the range of the rows that it was fitted on."""
-        low, high = rows[:, self.used.cpu()].to(self.scaling.low).aminmax(dim=0)
-        self.scaling.low.clamp_(max=low[:, None])
-        self.scaling.high.clamp_(min=high[:, None])
-
     def with_more_features(self, weights: StateDict, places: Tensor, features: int) -> StateDict:
         """Old weights that read new features too, to no effect yet. `places` has the old ones."""
+        if features != self.features:  # It follows an encoder, which gets the new features.
+            return weights
         added = torch.arange(features)[~torch.isin(torch.arange(features), places)]
         count, fresh = len(weights["used"]), RobustScaling(len(added)).state_dict(prefix="scaling.")
         grown = {key: torch.cat([weights[key], values]) for key, values in fresh.items()}

@@ -1,11 +1,19 @@
 """The settings of `model=tabular` that depend on a table's size: the fact `tabular`."""
 
+from collections.abc import Sized
 from typing import TypedDict
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from runner.common.trees import lookup
+from runner.config import Config
+from runner.data.splits import Splits
 from runner.data.targets import Targets
-from runner.domains.tables.model.inputs import distinct_values
+from runner.domains.tables.model.inputs import distinct_values, training_features
+from runner.errors import ConfigError, warn
+from runner.experiment.assembly.facts import task_class
+from runner.experiment.assembly.warm_start import WarmStart
 
 _MOST_NUMBERS = 128
 """More than this are pixels, spectra or the like, where no single value means much."""
@@ -34,6 +42,35 @@ class Recipe(TypedDict):
     warmup: float
     evaluate_every: int
     evaluate_from: int | None
+
+
+def tabular_fact(splits: Splits, config: Config) -> Recipe:
+    """The value of `facts.tabular`."""
+    sample = training_features(splits)
+    if sample is None:
+        raise ConfigError(
+            "model=tabular needs samples of (features, target), with the features in one tensor, "
+            "as data=table gives them. Choose other data, or another model."
+        )
+    if splits.val is None and config.follows("trainer.steps", ["facts.tabular"]):
+        warn(
+            "Without validation data, model=tabular can't keep its best step, and overfits a noisy "
+            "table. Set trainer.steps to the best step of a run that had some."
+        )
+    train = splits.train.dataset if isinstance(splits.train, DataLoader) else splits.train
+    rows = len(train) if isinstance(train, Sized) else len(sample)
+    settings = config.settings  # A setting that waits for this fact is None.
+    chosen = (settings.loader.batch_size, settings.trainer.steps, settings.trainer.epochs)
+    recipe = recipe_for(sample, rows, task_class(config).targets, *chosen)
+    is_in_steps = lookup(config.tree, "hooks.evaluate.unit") == "step"
+    if not (is_in_steps and config.follows("hooks.evaluate.every", ["facts.tabular"])):
+        recipe.update({"evaluate_every": 1, "evaluate_from": None})  # The schedule is the user's.
+    if (old := WarmStart.of(config)) and isinstance(theirs := old.fact("tabular"), dict):
+        added = sample.shape[1] - int(str(old.fact("features")))
+        if added >= 0:  # The network must have the old one's shape, and read any new features.
+            shape = {name: theirs[name] for name in ("numbers", "embedding", "members", "plain")}
+            recipe |= {**shape, "varying": theirs["varying"] + added}  # type: ignore[typeddict-item]
+    return recipe
 
 
 def recipe_for(
