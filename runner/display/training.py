@@ -19,7 +19,7 @@ from runner.display.output import Output
 from runner.display.text import duration, number, printable
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
-from runner.loading.blank import BlankLoader
+from runner.loading.base import BlankLoader
 
 if TYPE_CHECKING:
     from rich.live import Live

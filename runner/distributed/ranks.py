@@ -1,13 +1,16 @@
 """This process's place among those that train one model."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.common.types import StateDict
+from runner.distributed.environment import LOOPBACK_INTERFACE
 
 T = TypeVar("T")
 
@@ -113,3 +116,16 @@ class Ranks:
 
     def load_state_dict(self, state: StateDict | None) -> None:
         """None is for a checkpoint from before there was such a state."""
+
+
+def with_group_if_needed(work: Callable[[], T]) -> T:
+    """If `work` asks torch for its rank, as a DistributedSampler does, it is the first of one."""
+    try:
+        return work()
+    except Exception as error:
+        reasons = f"{error} {error.__cause__} {error.__context__}"
+        if "init_process_group" not in reasons or dist.is_initialized():
+            raise
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return work()

@@ -14,8 +14,7 @@ from runner.common.types import Data
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
 from runner.errors import ConfigError, closest, did_you_mean
-from runner.loading.base import Batching, Loader
-from runner.loading.blank import BlankLoader
+from runner.loading.base import Batching, BlankLoader, Loader
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import Task
 from runner.tasks.inspection import has_fit_step, task_parameters

@@ -52,8 +52,7 @@ from runner.engine.validation import Validation
 from runner.errors import ConfigError
 from runner.evaluators import Evaluator
 from runner.loading import Loader, LoadOptions
-from runner.loading.base import Batching
-from runner.loading.blank import BlankLoader
+from runner.loading.base import Batching, BlankLoader
 from runner.loading.by_rank import loader_for_rank
 from runner.optim.scheduled import ScheduledOptimizer, named_optimizers
 from runner.optim.schedulers import Scheduler

@@ -17,7 +17,7 @@ from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.assembly.data import RunData
 from runner.loading import Loader
-from runner.loading.blank import BlankLoader
+from runner.loading.base import BlankLoader
 from runner.loading.ready_made import BatchLoader
 
 

@@ -7,7 +7,7 @@ from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.training import Training
-from runner.loading.blank import BlankLoader
+from runner.loading.base import BlankLoader
 
 
 def show_header(

@@ -27,14 +27,14 @@ from runner.store.records import Result
 
 if TYPE_CHECKING:
     from runner.distributed.collectives import Group
-    from runner.distributed.launch.join import JoinedGroup
+    from runner.distributed.join import JoinedGroup
 
 
 def join_launcher(held: ExitStack, output: Output, signals: Signals) -> JoinedGroup | None:
     """Under torchrun or srun, join the other processes until `held` closes."""
     if (launcher := find_launcher()) is None:
         return None
-    from runner.distributed.launch.join import JoinedGroup
+    from runner.distributed.join import JoinedGroup
 
     joined = held.enter_context(JoinedGroup(launcher, signals))
     if not joined.is_main:
@@ -97,7 +97,7 @@ def _portable(job: Job) -> Job:
 
 def _spawn_ranks(job: Job, output: Output, signals: Signals) -> Result:
     """This process keeps the folder's lock, and passes signals on."""
-    from runner.distributed.launch.spawn import FirstRankDiedError, run_ranks
+    from runner.distributed.launch import FirstRankDiedError, run_ranks
 
     if os.name != "posix":
         raise ConfigError("trainer.devices above 1 needs Linux or macOS. On Windows, use WSL.")

@@ -1,16 +1,19 @@
-"""What every loader offers."""
+"""The `Loader` contract, and the steps that all loaders share: collating, sharing and moving."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, repeat
 from multiprocessing.context import BaseContext
 from typing import Literal, Self, TypedDict
 
 import torch
+from torch import Tensor
 from torch.utils.data import default_collate
 
+from runner.common.tensors.containers import map_parts, moves_itself, parts_of
+from runner.common.tensors.devices import to_device
 from runner.common.types import Batch, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
@@ -111,6 +114,18 @@ class Loader(ABC):
         """End the worker processes."""
 
 
+class BlankLoader(Loader):
+    """Gives None: without end for training, and once for an evaluation."""
+
+    batches = None
+
+    def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
+        return repeat(self.sample()) if self.options.split == "train" else iter([self.sample()])
+
+    def sample(self) -> MicroBatch:
+        return None, 1
+
+
 def collated(samples: list[Sample], collate: Collate | None) -> Batch:
     if collate is not None:
         return collate(samples)
@@ -121,3 +136,67 @@ def collated(samples: list[Sample], collate: Collate | None) -> Batch:
             f"The samples of a batch can't be stacked: {str(error).splitlines()[0]}\n"
             "Return tensors of one shape, or set loader.collate to a function that pads them."
         ) from None
+
+
+def own_part(batch: Batch, rank: int, size: int, full: int) -> tuple[Batch, int]:
+    """A process's share of a batch's indices or samples. An empty share gets filler, as 0 rows.
+
+    Batch norm fails on a single row, so a short batch goes to fewer processes than a `full` one.
+    """
+    least = 2 if full >= 2 * size else 1
+    sharers = max(1, min(size, len(batch) // least))
+    if rank >= sharers:
+        return batch[:least], 0
+    part = batch[rank::sharers]
+    return part, len(part)
+
+
+def own_micro_batch(batch: Batch, rows: int, number: int, ranks: Ranks) -> MicroBatch:
+    """A share of a ready-made batch. One that can't be cut by rows goes whole to one process."""
+    taken, own = own_part(range(rows), ranks.rank, ranks.size, rows)
+
+    def cut(field: Batch) -> Batch:
+        if isinstance(field, Tensor) and field.layout == torch.strided:
+            if field.shape[:1] == (rows,):
+                return field[taken.start : taken.stop : taken.step].contiguous()
+        elif not moves_itself(field) and parts_of(field):
+            return map_parts(field, cut)
+        raise TypeError
+
+    try:
+        return cut(batch), own
+    except TypeError:
+        return batch, rows if number % ranks.size == ranks.rank else 0
+
+
+def on_device(batches: Iterator[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
+    if device.type == "cpu":
+        return batches
+    if device.type == "cuda":
+        return _overlapped(batches, device)
+    return ((to_device(batch, device), rows) for batch, rows in batches)
+
+
+def fits_on(device: torch.device, nbytes: int) -> bool:
+    """Whether data of this size can live on the device and leave most of it to the model."""
+    if device.type == "cuda":
+        return nbytes < torch.cuda.mem_get_info(device)[0] // 4
+    return nbytes < 2**28
+
+
+def _overlapped(batches: Iterator[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
+    """Copy from pinned memory on a side stream, while the device still works on the last step."""
+    copying = torch.cuda.Stream(device)
+
+    def send(tensor: Tensor) -> Tensor:
+        if tensor.is_cuda or tensor.layout != torch.strided:
+            return tensor.to(device)
+        with torch.cuda.stream(copying):
+            sent = tensor.pin_memory().to(device, non_blocking=True)
+        sent.record_stream(torch.cuda.current_stream(device))
+        return sent
+
+    for batch, rows in batches:
+        sent = to_device(batch, device, send)
+        torch.cuda.current_stream(device).wait_stream(copying)
+        yield sent, rows

@@ -1,25 +1,54 @@
-"""The loader with which each of several processes reads no more than its share."""
+"""Choosing the loader with which each of several processes reads only its own share.
 
+A few rows tell whether the processes have the same data, or each a part of it already.
+"""
+
+import hashlib
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
+from enum import Enum, auto
+from itertools import islice
+from typing import NamedTuple, cast
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from runner.common import findings
 from runner.common.tensors import rng
-from runner.common.types import Data
+from runner.common.tensors.digests import add_to
+from runner.common.types import Data, Sample
 from runner.data.adapters import adapter_for, length_of
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, EmptyDataError
-from runner.loading import sampled
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.choose import is_ordinary, make_loader
-from runner.loading.indexed import IndexedLoader
-from runner.loading.probe import Likeness, compare_indices, compare_rows
-from runner.loading.ready_made import BatchLoader
+from runner.loading.dataset_state import fork_with, held_generators, position_of_dataset
+from runner.loading.indexed import IndexedLoader, fetches_batches
+from runner.loading.ready_made import (
+    BatchLoader,
+    SampledLoader,
+    can_split_indices,
+    index_batches,
+    is_plain_loader,
+    is_sampled,
+    loader_like,
+    without_repeats,
+)
 from runner.loading.sharded import ShardedLoader
+from runner.loading.streamed import StreamLoader
+
+_ROWS, _BATCHES = 32, 4
+
+
+class Likeness(Enum):
+    SAME = auto()
+    DISJOINT = auto()
+    OVERLAPPING = auto()
+    """Mostly the same rows, but not all, or in another order."""
+    UNREPEATABLE = auto()
+    """It differs even from one reading to the next, which hides any other difference."""
 
 
 def loader_for_rank(
@@ -43,7 +72,7 @@ def loader_for_rank(
     alone = replace(options, ranks=Ranks(), device=torch.device("cpu"))
     probed = make(data, alone)
     same_rows = (likeness := compare_rows(data, probed, ranks)) is Likeness.SAME
-    by_index = sampled.is_sampled(data) and not is_ordinary(data)
+    by_index = is_sampled(data) and not is_ordinary(data)
     differs = likeness in (Likeness.DISJOINT, Likeness.OVERLAPPING)
     if by_index and says_so and differs and options.shard != "own":
         raise DataError(
@@ -60,11 +89,24 @@ def loader_for_rank(
             own = replace(own, seed=rng.derive_seed(options.seed, "shard", ranks.rank))
         loader = make(data, own)
         return ShardedLoader({ranks.rank: loader} if loader else {}, ranks.size, options)
-    if by_index and not ranks.all_reduce_max(not sampled.can_split_indices(data, alone))[0]:
-        return sampled.SampledLoader(data, options)
+    if by_index and not ranks.all_reduce_max(not can_split_indices(data, alone))[0]:
+        return SampledLoader(data, options)
     whole = make_loader(data, options, of_samples=of_samples)
     count = shards or (_shard_count(data, options) if same_rows else 1)
     return whole if count == 1 else _cut(data, count, options, whole, make)
+
+
+def has_own_rows(loader: Loader | None) -> bool:
+    """Whether the data came in shards, so that it depends on the number of processes."""
+    return isinstance(loader, ShardedLoader) and loader.whole is None
+
+
+def of_batches(batches: list[Data], rows: int, options: LoadOptions, own: bool) -> Loader:
+    """A loader of batches that are kept. With `own`, each process has others."""
+    if not own:
+        return BatchLoader(batches, options, rows)
+    loader = BatchLoader(batches, replace(options, ranks=Ranks()), rows)
+    return ShardedLoader({options.ranks.rank: loader}, options.ranks.size, options)
 
 
 def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
@@ -114,7 +156,7 @@ def _is_own(likeness: Likeness, options: LoadOptions) -> bool:
 
 def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: bool) -> Data:
     if same_indices:
-        return sampled.without_repeats(data, options, ranks)
+        return without_repeats(data, options, ranks)
     sampler = getattr(data, "sampler", None)
     if hasattr(sampler, "num_replicas") and (length_of(_dataset_of(data)) or 0) % ranks.size:
         findings.fail(
@@ -141,7 +183,7 @@ def _dataset_of(data: Data) -> Data:
 def _shard_count(data: Data, options: LoadOptions) -> int:
     """One for each process if the stream has enough files, or else one for each few."""
     stream, size = _dataset_of(data), options.ranks.size
-    if stream is not data and not sampled.is_plain_loader(data):
+    if stream is not data and not is_plain_loader(data):
         return 1
     most = adapter_for(stream).max_shards(stream, size, same_rows=options.split != "train")
     batch_size = options.batch_size if stream is data else data.batch_size
@@ -162,9 +204,7 @@ def _cut(
         part = adapter.shard(stream, count, number)
         if stream is not data:
             rows = _part(data.batch_size, number, count)
-            part = sampled.loader_like(
-                data, dataset=part, batch_size=rows, drop_last=data.drop_last
-            )
+            part = loader_like(data, dataset=part, batch_size=rows, drop_last=data.drop_last)
         sharers = Ranks()
         if size > count:
             sharers.rank, sharers.size = rank // count, len(range(number, size, count))
@@ -176,14 +216,81 @@ def _cut(
     return ShardedLoader(shards, count, options, whole)
 
 
-def has_own_rows(loader: Loader | None) -> bool:
-    """Whether the data came in shards, so that it depends on the number of processes."""
-    return isinstance(loader, ShardedLoader) and loader.whole is None
+class _Glimpse(NamedTuple):
+    length: int | None
+    digests: list[str]
 
 
-def of_batches(batches: list[Data], rows: int, options: LoadOptions, own: bool) -> Loader:
-    """A loader of batches that are kept. With `own`, each process has others."""
-    if not own:
-        return BatchLoader(batches, options, rows)
-    loader = BatchLoader(batches, replace(options, ranks=Ranks()), rows)
-    return ShardedLoader({options.ranks.rank: loader}, options.ranks.size, options)
+def compare_rows(data: Data, loader: Loader | None, ranks: Ranks) -> Likeness:
+    """`loader` is that of `data` in this process alone, or None if there is nothing in it."""
+    return _compare(lambda: _glimpse(data, loader), ranks)
+
+
+def compare_indices(data: DataLoader[Sample], options: LoadOptions, ranks: Ranks) -> Likeness:
+    def glimpse() -> _Glimpse:
+        batches = index_batches(data, options, _BATCHES)
+        return _Glimpse(length_of(data), _digests([index for each in batches for index in each]))
+
+    return _compare(glimpse, ranks)
+
+
+def _compare(glimpse: Callable[[], _Glimpse], ranks: Ranks) -> Likeness:
+    first, *others = everyone = ranks.gather(glimpse())
+    if all(each == first for each in others):
+        return Likeness.SAME
+    if ranks.all_reduce_max(glimpse() != everyone[ranks.rank])[0]:
+        return Likeness.UNREPEATABLE
+    rows = set(first.digests)
+    overlap = any(2 * len(rows.intersection(each.digests)) > len(rows) for each in others)
+    return Likeness.OVERLAPPING if overlap else Likeness.DISJOINT
+
+
+def _glimpse(data: Data, loader: Loader | None) -> _Glimpse:
+    if loader is None:
+        return _Glimpse(0, [])
+    if isinstance(loader, IndexedLoader):
+        return _of_indexed(loader.dataset)
+    # With its workers, as a stream may ask for its rank only there.
+    if isinstance(loader, StreamLoader):
+        options = replace(loader.options, batch_size=_ROWS, drop_last=False, collate=_digests)
+        digests = _first(StreamLoader(loader.dataset, options), 1)
+        return _Glimpse(loader.rows, [digest for batch in digests for digest in batch])
+    if not is_plain_loader(data):
+        return _Glimpse(loader.batches, _digests(_first(loader, _BATCHES)))
+    source = cast(DataLoader[Sample], cast(BatchLoader, loader).source)
+    length, digests = length_of(source.dataset), []
+    if isinstance(source.dataset, IterableDataset):
+        digesting = loader_like(source, batch_size=_ROWS, collate_fn=_digests)
+    else:
+        digesting = loader_like(source, batch_sampler=[_spaced(length)], collate_fn=_digests)
+    with suppress(Exception):  # Its indices may not be numbers. Training meets any other error.
+        digests = _first(BatchLoader(digesting, loader.options), 1)
+    return _Glimpse(length, [digest for batch in digests for digest in batch])
+
+
+def _of_indexed(dataset: Data) -> _Glimpse:
+    rows = _spaced(len(dataset))
+    with position_of_dataset(dataset).kept(), fork_with(held_generators(dataset), 0):
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(0)
+        if fetches_batches(dataset):
+            return _Glimpse(len(dataset), _digests(dataset.__getitems__(rows)))
+        return _Glimpse(len(dataset), _digests([dataset[row] for row in rows]))
+
+
+def _spaced(length: int | None) -> list[int]:
+    return sorted({row * (length or 0) // _ROWS for row in range(_ROWS)})
+
+
+def _first(loader: Loader, count: int) -> list[Sample]:
+    with suppress(EmptyDataError), loader.keeping_position(), closing(loader):
+        return [batch for batch, _ in islice(loader.micro_batches(0), count)]
+    return []
+
+
+def _digests(samples: list[Sample]) -> list[str]:
+    found = []
+    for sample in samples if type(samples) is list else [samples]:  # It may come collated.
+        add_to(digest := hashlib.sha256(), sample, objects=True)
+        found.append(digest.hexdigest()[:16])
+    return found

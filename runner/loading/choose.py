@@ -27,8 +27,7 @@ from runner.data.array_data import as_arrays
 from runner.data.none import NoData
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError, EmptyDataError
-from runner.loading.base import Loader, LoadOptions
-from runner.loading.blank import BlankLoader
+from runner.loading.base import BlankLoader, Loader, LoadOptions
 from runner.loading.indexed import ArrayLoader, DatasetLoader
 from runner.loading.ready_made import BatchLoader
 from runner.loading.streamed import StreamLoader

@@ -1,5 +1,8 @@
 """Loaders for data that can be indexed. They jump to a position without reading up to it."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -16,17 +19,22 @@ from runner.common.tensors.torch_compat import stop_workers
 from runner.common.types import Data, StateDict
 from runner.data.array_data import as_arrays
 from runner.errors import DataError
-from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
-from runner.loading.permutation import LazyOrder
-from runner.loading.position import position_of_dataset
-from runner.loading.seeding import SampleSeeding, held_generators, reseed
-from runner.loading.sharing import own_part
-from runner.loading.transfer import fits_on, on_device
+from runner.loading.base import (
+    Loader,
+    LoadOptions,
+    MicroBatch,
+    collated,
+    fits_on,
+    on_device,
+    own_part,
+)
+from runner.loading.dataset_state import SampleSeeding, held_generators, position_of_dataset, reseed
 from runner.loading.workers import start_workers, worker_pool
 
 Request = tuple[int, list[int], int]
 """A batch to load: its epoch, its samples' indices, and how many of them count."""
 _GATHER_BYTES = 2**18  # Small enough to stay in the CPU's cache until it is used.
+_ROUNDS, _BLOCK = 8, 2**13
 
 
 class IndexedLoader(Loader):
@@ -155,58 +163,6 @@ class ArrayLoader(IndexedLoader):
         return to_device(self.data.take(indices), self.options.device), len(indices)
 
 
-def _is_dense(field: object) -> bool:
-    return not isinstance(field, Tensor) or field.layout == torch.strided
-
-
-class _Fetcher(Dataset[MicroBatch]):
-    """Loads one batch. A sample's random draws depend on (seed, epoch, index) and nothing else."""
-
-    def __init__(self, dataset: Data, options: LoadOptions) -> None:
-        self.dataset = dataset
-        self.collate = options.collate
-        self.key = (options.seed, "sample", options.split)
-        self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
-        self._fetches_batches = fetches_batches(dataset)
-        # Left to run on, these would give each worker the same draws, and a resume other ones.
-        self._generators = held_generators(dataset)
-        if self._generators:
-            findings.decide("The data set's own random generators are seeded for each batch.")
-
-    def __getitem__(self, request: Request) -> MicroBatch:
-        epoch, indices, rows = request
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-        base = rng.derive_seed(*self.key, epoch)
-        if self._generators:
-            reseed(self._generators, rng.derive_seed(base, indices))
-        if self._fetches_batches:
-            rng.seed_all(rng.derive_seed(base, indices))
-            return collated(self.dataset.__getitems__(indices), self.collate), rows
-        return self._seeding.batch(
-            self.dataset, indices, base, partial(collated, collate=self.collate)
-        ), rows
-
-
-def fetches_batches(dataset: Data) -> bool:
-    """Whether it has a `__getitems__` of its own, which a DataLoader would call."""
-    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-        if type(dataset).__getitem__ is not Subset.__getitem__:
-            return False
-        dataset = dataset.dataset
-    return callable(getattr(dataset, "__getitems__", None))
-
-
-class _Requests:
-    """The sampler of the workers, refilled for each epoch."""
-
-    def __init__(self) -> None:
-        self.pending: Iterator[Request] = iter(())
-
-    def __iter__(self) -> Iterator[Request]:
-        return self.pending
-
-
 class DatasetLoader(IndexedLoader):
     """Any map-style data set, in this process or in workers, with the same result."""
 
@@ -253,3 +209,97 @@ class DatasetLoader(IndexedLoader):
     def close(self) -> None:
         stop_workers(self._loading)
         self._pool = self._loading = None
+
+
+class LazyOrder:
+    """The numbers below `rows`, to be read in slices. With no `seed`, they are in their own order.
+
+    A place is written as two digits, and each round of a Feistel network adds a hash of one to the
+    other. That can be undone, so no number comes twice. Runs depend on this very order to resume.
+    """
+
+    def __init__(self, rows: int, seed: int | None) -> None:
+        self.rows = rows
+        self._base = np.uint64(math.isqrt(rows - 1) + 1)
+        rounds = () if seed is None else range(_ROUNDS)
+        self._keys = [np.uint64(rng.derive_seed(seed, number)) for number in rounds]
+        self._first, self._held = 0, torch.empty(0, dtype=torch.int64)
+
+    def __getitem__(self, places: slice) -> Tensor:
+        start, stop, _ = places.indices(self.rows)
+        if not self._first <= start <= stop <= self._first + len(self._held):
+            ahead = np.arange(start, min(self.rows, max(stop, start + _BLOCK)), dtype=np.uint64)
+            self._first, self._held = start, torch.from_numpy(self._rows_at(ahead))
+        return self._held[start - self._first : stop - self._first]
+
+    def _rows_at(self, places: np.ndarray) -> np.ndarray:
+        rows = self._scrambled(places)
+        # Two digits reach a little beyond `rows`. Going on from there leads back inside.
+        while (outside := rows >= self.rows).any():
+            rows[outside] = self._scrambled(rows[outside])
+        return rows.astype(np.int64)
+
+    def _scrambled(self, places: np.ndarray) -> np.ndarray:
+        high, low = np.divmod(places, self._base)
+        for key in self._keys:
+            high, low = low, (high + _hashed(low + key) % self._base) % self._base
+        return high * self._base + low
+
+
+def fetches_batches(dataset: Data) -> bool:
+    """Whether it has a `__getitems__` of its own, which a DataLoader would call."""
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return False
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _is_dense(field: object) -> bool:
+    return not isinstance(field, Tensor) or field.layout == torch.strided
+
+
+class _Fetcher(Dataset[MicroBatch]):
+    """Loads one batch. A sample's random draws depend on (seed, epoch, index) and nothing else."""
+
+    def __init__(self, dataset: Data, options: LoadOptions) -> None:
+        self.dataset = dataset
+        self.collate = options.collate
+        self.key = (options.seed, "sample", options.split)
+        self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
+        self._fetches_batches = fetches_batches(dataset)
+        # Left to run on, these would give each worker the same draws, and a resume other ones.
+        self._generators = held_generators(dataset)
+        if self._generators:
+            findings.decide("The data set's own random generators are seeded for each batch.")
+
+    def __getitem__(self, request: Request) -> MicroBatch:
+        epoch, indices, rows = request
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        base = rng.derive_seed(*self.key, epoch)
+        if self._generators:
+            reseed(self._generators, rng.derive_seed(base, indices))
+        if self._fetches_batches:
+            rng.seed_all(rng.derive_seed(base, indices))
+            return collated(self.dataset.__getitems__(indices), self.collate), rows
+        return self._seeding.batch(
+            self.dataset, indices, base, partial(collated, collate=self.collate)
+        ), rows
+
+
+class _Requests:
+    """The sampler of the workers, refilled for each epoch."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Request] = iter(())
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.pending
+
+
+def _hashed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)

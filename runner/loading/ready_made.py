@@ -1,46 +1,49 @@
-"""Batches that the user's own loader makes. It resumes by replaying the epoch so far."""
+"""Batches that the user's own loader makes. A resume replays the epoch up to its position.
+
+Where a DataLoader has its own sampler, each process loads only its share of the indices.
+"""
 
 import copy
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from dataclasses import replace
 from functools import partial
-from itertools import count
-from typing import NamedTuple
+from itertools import count, islice, zip_longest
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from runner.common import findings
 from runner.common.tensors import rng
 from runner.common.tensors.attributes import has_state_dict
+from runner.common.tensors.containers import parts_of
 from runner.common.tensors.torch_compat import stop_kept_workers, stop_workers
-from runner.common.types import Batch, Sample, StateDict
+from runner.common.types import Batch, Data, Sample, StateDict
 from runner.data.adapters import length_of
-from runner.loading.base import Collate, LoadOptions, MicroBatch
-from runner.loading.position import Position, unwrapped
-from runner.loading.rows import count_rows, has_rows
-from runner.loading.seeding import fork_with, held_generators
-from runner.loading.sharing import own_micro_batch
+from runner.distributed.ranks import Ranks
+from runner.errors import DataError
+from runner.loading.base import Collate, LoadOptions, MicroBatch, own_micro_batch, own_part
+from runner.loading.dataset_state import Position, fork_with, held_generators, unwrapped
 from runner.loading.streamed import Streamed
 from runner.loading.workers import loaders_with_workers, start_workers, workers_as_ours
+from runner.tasks.batches import first_tensor, target_of
 
-
-class _Counted(NamedTuple):
-    batch: Batch
-    samples: int | None
-
-
-def _collate_and_count(collate: Collate, samples: list[Sample]) -> _Counted:
-    return _Counted(collate(samples), len(samples) if type(samples) is list else None)
-
-
-def counting(source: Iterable[Batch]) -> Iterable[Batch]:
-    """A DataLoader's batches come with the number of samples that were collated."""
-    if type(source) is not DataLoader or source.batch_sampler is None:
-        return source
-    counted = copy.copy(source)
-    counted.collate_fn = partial(_collate_and_count, source.collate_fn)
-    return counted
+_SETTINGS = (
+    *("dataset", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
+    *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
+)
 
 
 class BatchLoader(Streamed):
@@ -178,6 +181,134 @@ class BatchLoader(Streamed):
             self._position.set(state["now"])
 
 
+class SampledLoader(BatchLoader):
+    """Every process runs the same sampler, and loads its share of each batch."""
+
+    def __init__(self, source: DataLoader[Sample], options: LoadOptions) -> None:
+        super().__init__(source, options)
+        ranks, batcher = options.ranks, cast(Iterable[Data], source.batch_sampler)
+        self._own = _OwnIndices(batcher, ranks, not source.num_workers)
+        start_worker = partial(_seed_apart, ranks.rank, source.worker_init_fn)
+        own = loader_like(source, batch_sampler=self._own, worker_init_fn=start_worker)
+        self._counting = counting(own)
+
+    def _share(self, given: Batch, number: int) -> MicroBatch:
+        batch, rows = self._with_rows(given)
+        return batch, 0 if self._own.is_filler.popleft() else rows
+
+    def _skip(self) -> None:
+        self._own.is_filler.popleft()
+
+    def sample(self) -> MicroBatch:
+        with closing(BatchLoader(self.source, replace(self.options, ranks=Ranks()))) as whole:
+            return whole.sample()
+
+    def state_dict(self) -> StateDict:
+        """A data set or a collate function with a state has seen other rows in each process."""
+        own = super().state_dict()
+        return own | {"processes": self.options.ranks.gather(own)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        ranks, processes = self.options.ranks, state.get("processes", ())
+        super().load_state_dict(processes[ranks.rank] if len(processes) == ranks.size else state)
+
+
+def is_plain_loader(data: Data) -> bool:
+    """Whether it is a DataLoader that batches, and that `loader_like` can stand in for."""
+    batches = isinstance(data, DataLoader) and data.batch_sampler is not None
+    return batches and type(data).__iter__ is DataLoader.__iter__
+
+
+def is_sampled(data: Data) -> bool:
+    return is_plain_loader(data) and not isinstance(data.dataset, IterableDataset)
+
+
+def loader_like(loader: DataLoader[Sample], **changes: Data) -> DataLoader[Sample]:
+    """`changes` must say how it batches."""
+    return DataLoader(**{name: getattr(loader, name) for name in _SETTINGS} | changes)
+
+
+def index_batches(loader: DataLoader[Sample], options: LoadOptions, most: int | None) -> list[Data]:
+    """What the batch sampler gives in the first epoch. It is left as it was."""
+    indices = DataLoader(_Indices(), batch_sampler=loader.batch_sampler, collate_fn=lambda x: x)
+    whole = BatchLoader(loader, options)
+    with whole.keeping_position(), closing(whole.batches_of(indices, 0)) as batches:
+        return list(islice(batches, most))
+
+
+def can_split_indices(loader: DataLoader[Sample], options: LoadOptions) -> bool:
+    """Not if a batch's indices belong together, as when the collate function pairs them."""
+    first = next(iter(index_batches(loader, options, 1)), None)
+    if type(first) not in (list, tuple, range, Tensor, np.ndarray):
+        return False
+    with closing(BatchLoader(loader_like(loader, batch_sampler=[first]), options)) as one:
+        return one.sample()[1] == len(cast(Sequence[Sample], first))
+
+
+def without_repeats(
+    loader: DataLoader[Sample], options: LoadOptions, ranks: Ranks
+) -> DataLoader[Sample]:
+    """Held-out data whose sampler is for one process, with each row in just one of them.
+
+    A DistributedSampler repeats rows, or leaves some out, to give all processes as many.
+    """
+    own = [
+        [index.item() if hasattr(index, "item") else index for index in batch]
+        for batch in index_batches(loader, options, None)
+    ]
+    seen: set[str] = set()
+    kept: list[list[Sample]] = []
+    for batches in zip_longest(*ranks.gather(own), fillvalue=[]):
+        for rank, batch in enumerate(batches):
+            new = {key: index for index in batch if (key := repr(index)) not in seen}
+            seen.update(new)
+            if new and rank == ranks.rank:
+                kept.append(list(new.values()))
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if getattr(sampler, "drop_last", False) and ranks.is_main:
+        left_out = [row for row in range(len(loader.dataset)) if repr(row) not in seen]  # type: ignore[arg-type]
+        kept += [left_out] if 0 < len(left_out) < ranks.size else []
+    return loader_like(loader, batch_sampler=kept)
+
+
+def count_rows(batch: Batch, samples: int | None = None) -> tuple[int, bool]:
+    """The rows, and whether they are certain. `samples` is how many were collated, if known."""
+    of_parts = _shared((parts_of(batch) or {}).values()) if type(batch) in (list, tuple) else None
+    possible = of_parts or _possible(batch)
+    # A collate function may drop samples, or make several rows of each.
+    if samples is not None and (_has_axis(batch, samples) or len(possible or ()) != 1):
+        return samples, True
+    if possible is None or len(possible) == 1:
+        return min(possible or {1}), True
+    with suppress(DataError):
+        if len(of_target := _possible(target_of(batch)) or set()) == 1:
+            return of_target.pop(), False
+    return (1 if (first := first_tensor(batch)) is None else len(first)), False
+
+
+def has_rows(value: Batch) -> bool:
+    parts = (parts_of(value) or {}).values()
+    return all(_possible(part) for part in parts) and bool(_shared(parts))
+
+
+class _Counted(NamedTuple):
+    batch: Batch
+    samples: int | None
+
+
+def _collate_and_count(collate: Collate, samples: list[Sample]) -> _Counted:
+    return _Counted(collate(samples), len(samples) if type(samples) is list else None)
+
+
+def counting(source: Iterable[Batch]) -> Iterable[Batch]:
+    """A DataLoader's batches come with the number of samples that were collated."""
+    if type(source) is not DataLoader or source.batch_sampler is None:
+        return source
+    counted = copy.copy(source)
+    counted.collate_fn = partial(_collate_and_count, source.collate_fn)
+    return counted
+
+
 def _same(one: list[StateDict], other: list[StateDict]) -> bool:
     def comparable(value: object) -> object:
         if isinstance(value, dict):
@@ -187,3 +318,68 @@ def _same(one: list[StateDict], other: list[StateDict]) -> bool:
         return value.tolist() if hasattr(value, "tolist") else value
 
     return comparable(one) == comparable(other)
+
+
+def _possible(value: Batch) -> set[int] | None:
+    """What the number of rows could be. None if `value` doesn't tell."""
+    if isinstance(value, PackedSequence):
+        return {int(value.batch_sizes[0])}
+    if isinstance(value, Tensor):
+        return {value.size(0)} if value.dim() else None
+    if isinstance(getattr(type(value), "num_graphs", None), property):  # PyTorch Geometric's batch.
+        return {value.num_graphs}
+    if (parts := parts_of(value)) is None:
+        return {value.shape[0]} if getattr(value, "ndim", 0) else None
+    shared = _shared(parts.values())
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return {len(value)} | (shared or set())  # An item for each row, or several inputs.
+    return shared
+
+
+def _shared(parts: Batch) -> set[int] | None:
+    known = [each for each in map(_possible, parts) if each is not None]
+    return set.intersection(*known) if known else None
+
+
+def _has_axis(batch: Batch, size: int) -> bool:
+    """Sequences may have time as their first axis."""
+    if isinstance(batch, Tensor):
+        return size in (
+            batch.size(axis) for axis in range(1 if batch.is_nested else min(2, batch.dim()))
+        )
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    return isinstance(batch, Mapping | list | tuple) and any(_has_axis(p, size) for p in parts)
+
+
+class _Indices(Dataset[Sample]):
+    """Stands in for a data set, and loads nothing."""
+
+    def __getitems__(self, indices: Sequence[Sample]) -> Sequence[Sample]:
+        return indices
+
+
+class _OwnIndices:
+    """A batch sampler that gives this process's share of each of another's batches."""
+
+    def __init__(self, whole: Iterable[Data], ranks: Ranks, loads_here: bool) -> None:
+        self.whole, self.ranks, self.loads_here = whole, ranks, loads_here
+        self.is_filler = deque[bool]()
+        """For each batch that was handed out and has not arrived yet."""
+
+    def __iter__(self) -> Iterator[Data]:
+        self.is_filler.clear()
+        return map(self._share, self.whole)
+
+    def _share(self, indices: Data) -> Data:
+        own, rows = own_part(indices, self.ranks.rank, self.ranks.size, len(indices))
+        self.is_filler.append(not rows)
+        if self.loads_here:
+            _seed_apart(self.ranks.rank, None, 0)
+        return own
+
+
+def _seed_apart(rank: int, then: Callable[[int], None] | None, worker: int) -> None:
+    """Samplers must draw alike in all processes, but their rows must not get the same noise."""
+    rng.seed_all(rng.derive_seed(torch.initial_seed(), rank))
+    if then is not None:
+        then(worker)

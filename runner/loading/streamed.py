@@ -18,10 +18,8 @@ from runner.common.types import Data, Sample, StateDict
 from runner.data.adapters import length_of
 from runner.distributed.ranks import Ranks
 from runner.errors import EmptyDataError
-from runner.loading.base import Loader, LoadOptions, MicroBatch, collated
-from runner.loading.position import position_of_dataset
-from runner.loading.sharing import own_part
-from runner.loading.transfer import on_device
+from runner.loading.base import Loader, LoadOptions, MicroBatch, collated, on_device, own_part
+from runner.loading.dataset_state import position_of_dataset
 from runner.loading.workers import start_workers, worker_pool
 
 Place = tuple[int, StateDict | None]

@@ -18,7 +18,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.saved import SavedRun
 from runner.hooks import Checkpoint
-from runner.loading.sharing import own_micro_batch, own_part
+from runner.loading.base import own_micro_batch, own_part
 
 FILES = {
     "conf/data/lab.yaml": "_target_: lab.data",

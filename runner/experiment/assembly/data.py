@@ -19,8 +19,7 @@ from runner.data import inherited
 from runner.data.adapters import adapter_for, is_map_style
 from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
-from runner.distributed.alone import with_group_if_needed
-from runner.distributed.ranks import Ranks
+from runner.distributed.ranks import Ranks, with_group_if_needed
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.experiment.assembly.facts import count_classes, task_class
 from runner.experiment.assembly.labels import read_labels

@@ -12,8 +12,8 @@ from runner.common.types import Batch, Data, Sample
 from runner.data.adapters import adapter_for, is_map_style
 from runner.data.array_data import as_arrays
 from runner.errors import DataError
+from runner.loading.dataset_state import position_of_dataset
 from runner.loading.indexed import fetches_batches
-from runner.loading.position import position_of_dataset
 from runner.tasks import batches
 
 _MOST_LABELS_READ = 10_000

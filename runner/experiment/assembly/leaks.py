@@ -17,7 +17,7 @@ from runner.data.array_data import ArrayData, as_arrays
 from runner.data.leaks import MUCH, Input, as_scores, find_copies, find_overlaps, unlikeness
 from runner.data.splits import Splits
 from runner.experiment.assembly.labels import samples_at
-from runner.loading.position import position_of_dataset
+from runner.loading.dataset_state import position_of_dataset
 from runner.tasks.batches import TARGET_KEYS
 
 # Counts and not seconds, so that every process and every repeat comes to the same split.

@@ -19,9 +19,8 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
+from runner.loading.dataset_state import fork_with, held_generators, position_of_dataset
 from runner.loading.indexed import DatasetLoader, fetches_batches
-from runner.loading.position import position_of_dataset
-from runner.loading.seeding import fork_with, held_generators
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import Streamed, StreamLoader
 from runner.store.odd_values import is_plain_tensor

@@ -12,7 +12,7 @@ from runner.common import findings
 from runner.domains.language.tokens import load_tokens
 from runner.errors import ConfigError, DataError
 from runner.loading import LoadOptions, make_loader
-from runner.loading.permutation import LazyOrder
+from runner.loading.indexed import LazyOrder
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("project")]
 IDS = np.arange(300, 400)

@@ -1,4 +1,9 @@
-"""Starting ranks on this machine, and turning their replies into one result."""
+"""Starting a run's processes on this machine, and telling a failure's cause from its effects.
+
+Nothing here imports torch at the top, as the parent of the processes doesn't need it.
+"""
+
+from __future__ import annotations
 
 import atexit
 import math
@@ -6,28 +11,48 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from runner.common.failures import Failure
 from runner.common.processes.children import Child, Reply, describe_exit, spawn
 from runner.common.processes.signals import Interrupted, Signals, release_signals
 from runner.common.processes.watchdog import overdue_message
 from runner.distributed.environment import LOOPBACK_INTERFACE
-from runner.distributed.launch.work import RankFailure, Work, run_together
 from runner.errors import RunnerError, warn
 from runner.store.records import Result
 
+if TYPE_CHECKING:
+    from runner.distributed.collectives import Group
+
+Work: TypeAlias = Callable[["Group", Signals], Result]
 _SECONDS_TO_CLEAN_UP = 5.0
 """How long the other ranks get to end by themselves once one has failed."""
 
 
-class _Report(NamedTuple):
-    result: Result | None
-    failure: RankFailure | None
+class RankFailure(NamedTuple):
+    rank: int
+    failure: Failure
+    is_cause: bool = True
+    """False if it only follows from another process's failure."""
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> RankFailure:
+        return cls(rank, Failure.of(error), is_cause=not _is_consequence(error))
+
+    def error(self) -> BaseException:
+        error = self.failure.error(f"process {self.rank}")
+        if self.is_cause or isinstance(error, RunnerError):
+            return error
+        lost = RunnerError(
+            "Another process of this run has ended, or can't be reached. If the system killed "
+            f"it, it may have run out of memory.\nPyTorch says: {str(error).strip()[:400]}"
+        )
+        lost.__cause__ = error.__cause__
+        return lost
 
 
 class FirstRankDiedError(RunnerError):
@@ -36,6 +61,11 @@ class FirstRankDiedError(RunnerError):
     def __init__(self, reason: BaseException) -> None:
         super().__init__(str(reason))
         self.reason = reason
+
+
+class _Report(NamedTuple):
+    result: Result | None
+    failure: RankFailure | None
 
 
 def run_ranks(works: Sequence[Work], signals: Signals) -> Result:
@@ -64,6 +94,41 @@ def run_ranks(works: Sequence[Work], signals: Signals) -> Result:
         reports = [_read(reply, rank) for rank, reply in enumerate(replies)]
         deaths = [_death(n, code, logs[n]) for n, code in codes.items() if reports[n] is None]
     return _result(reports, deaths)
+
+
+def run_together(
+    work: Work, group: Group, signals: Signals
+) -> tuple[Result | None, BaseException | None]:
+    """The result if `work` gave one, and the error if the processes didn't end it together."""
+    result, outer = None, sys.exception()
+    try:
+        result = work(group, signals)
+        if result.exception is not None and not isinstance(result.exception, Interrupted):
+            raise result.exception
+        group.barrier()  # A hook may yet fail in another process.
+        result.update(group.gather(dict(result))[0])
+    except (Exception, KeyboardInterrupt) as error:
+        signals.ignore()
+        return result, _origin(error, outer)
+    return result, None
+
+
+def _is_consequence(error: BaseException) -> bool:
+    # Not at the top, because the parent of spawned ranks needs no torch.
+    from runner.distributed.collectives import OutOfStepError, is_broken_link
+
+    return is_broken_link(error) or isinstance(error, OutOfStepError)
+
+
+def _origin(error: BaseException, outer: BaseException | None) -> BaseException:
+    """Cleaning up after an error may meet a broken group, which must not hide that error."""
+    from runner.distributed.collectives import is_broken_link
+
+    if error.__cause__ is not None and is_broken_link(error.__cause__):
+        error = error.__cause__  # It was taken for a mistake in the first batch.
+    while _is_consequence(error) and (earlier := error.__context__) and earlier is not outer:
+        error = earlier
+    return error
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:

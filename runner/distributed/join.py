@@ -18,7 +18,7 @@ from runner.common.failures import Failure, exit_code
 from runner.common.processes.signals import Signals
 from runner.distributed.collectives import Channels, Group, start_group
 from runner.distributed.environment import LOOPBACK_INTERFACE, Launcher
-from runner.distributed.launch.work import RankFailure, Work, run_together
+from runner.distributed.launch import RankFailure, Work, run_together
 from runner.errors import ConfigError, RunnerError
 from runner.store.records import Result
 

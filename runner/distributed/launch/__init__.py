@@ -1,1 +1,0 @@
-"""Starting several processes for one piece of work, or joining those that a launcher started."""

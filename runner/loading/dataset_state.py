@@ -1,0 +1,220 @@
+"""The state that decides a user's coming batches: of loaders, samplers and random generators."""
+
+import copy
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from runner.common.tensors import rng
+from runner.common.tensors.attributes import (
+    generator_state,
+    has_state_dict,
+    is_plain,
+    set_generator_state,
+)
+from runner.common.types import Batch, Data, Sample, StateDict
+
+_LARGEST_ATTRIBUTE = 2**20
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_DEEPEST, _WIDEST = 8, 50
+_DRAWS: dict[str, Callable[[], float]] = {"numpy": np.random.random, "python": random.random}
+
+
+class Position:
+    """An object's `state_dict`, or else its generators and the attributes that have changed.
+
+    Args:
+        owners: The objects, in an order that is the same in every run.
+        attributes: Whether to look at the attributes of those that have no `state_dict`.
+    """
+
+    def __init__(self, owners: Iterable[object], attributes: bool = True) -> None:
+        distinct = {id(owner): owner for owner in owners}.values()
+        self.owners = [
+            owner
+            for owner in distinct
+            if has_state_dict(owner) or (attributes and hasattr(owner, "__dict__"))
+        ]
+        self._initial = [_pickled_attributes(owner) for owner in self.owners]
+
+    def get(self) -> list[StateDict]:
+        return list(map(_state_of, self.owners, self._initial))
+
+    def set(self, states: list[StateDict]) -> None:
+        for owner, initial, state in zip(self.owners, self._initial, states, strict=False):
+            if "own" in state:
+                with rng.fork_rng(0):
+                    owner.load_state_dict(copy.deepcopy(state["own"]))  # type: ignore[attr-defined]
+                continue
+            for name, now in _pickled_attributes(owner).items():
+                if initial.get(name, now) != now:
+                    setattr(owner, name, pickle.loads(initial[name]))  # Our own bytes.
+            vars(owner).update(copy.deepcopy(state["attributes"]))
+            for name, saved in state["generators"].items():
+                set_generator_state(getattr(owner, name, None), saved)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Reading inside doesn't move anything."""
+        before = self.get()
+        try:
+            yield
+        finally:
+            self.set(before)
+
+
+class SampleSeeding:
+    """Gives what `rng.seed_all` before each sample would, at a fraction of the cost.
+
+    NumPy's and Python's generators take longer to seed than a simple sample takes to load. So one
+    that the first batch didn't use is left idle. If a later batch turns out to have moved it, that
+    batch is loaded again, and the generator is seeded from then on.
+    """
+
+    def __init__(self, may_repeat: bool) -> None:
+        self._idle: set[str] | None = None if may_repeat else set()
+
+    def batch(
+        self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
+    ) -> Batch:
+        if self._idle is None:
+            return self._watching(dataset, indices, base, collate)
+        seeders = [seed for name, seed in rng.SEEDERS.items() if name not in self._idle]
+        for name in self._idle:
+            rng.SEEDERS[name](base)
+        samples = []
+        for index in indices:
+            for seed in seeders:
+                seed(base ^ index)
+            samples.append(dataset[index])
+        batch = collate(samples)
+        if moved := _moved(self._idle, base):
+            self._idle -= moved
+            return self.batch(dataset, indices, base, collate)
+        return batch
+
+    def _watching(
+        self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
+    ) -> Batch:
+        idle, samples, batch = set(_DRAWS), list[Sample](), None
+        for index in indices:
+            rng.seed_all(base ^ index)
+            samples.append(dataset[index])
+            if len(samples) == len(indices):
+                batch = collate(samples)
+            idle -= _moved(idle, base ^ index)
+        self._idle = idle
+        return batch
+
+
+def position_of_dataset(dataset: Data) -> Position:
+    return Position([unwrapped(dataset)], attributes=False)
+
+
+def unwrapped(dataset: Data) -> Data:
+    """The data set behind any `Subset`s that only pass indices on."""
+    while getattr(type(dataset), "__getitem__", None) is Subset.__getitem__ and not has_state_dict(
+        dataset
+    ):
+        dataset = dataset.dataset
+    return dataset
+
+
+def held_generators(dataset: Data) -> list[object]:
+    """Those of a data set and its transforms. One with a `state_dict` looks after its own."""
+    found: list[object] = []
+    level: list[object] = [] if has_state_dict(unwrapped(dataset)) else [dataset]
+    seen = set[int]()
+    for _ in range(_DEEPEST):
+        level = list({id(each): each for each in level if id(each) not in seen}.values())
+        seen.update(map(id, level))
+        found += [each for each in level if type(each) in _GENERATORS]
+        level = [part for each in level for part in islice(_parts(each), _WIDEST)][: _WIDEST**2]
+    return found
+
+
+def reseed(generators: Sequence[object], seed: int) -> None:
+    for number, generator in enumerate(generators):
+        own = rng.derive_seed(seed, number)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, np.random.RandomState | random.Random):
+            generator.seed(own % 2**32)
+
+
+@contextmanager
+def fork_with(generators: Sequence[object], seed: int) -> Iterator[None]:
+    """`rng.fork_rng`, for these generators besides the global ones."""
+    states = list(map(generator_state, generators))
+    try:
+        with rng.fork_rng(seed):
+            reseed(generators, seed)
+            yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_generator_state(generator, state)
+
+
+def _state_of(owner: object, initial: dict[str, bytes]) -> StateDict:
+    if has_state_dict(owner):
+        with rng.fork_rng(0):  # A loader may start an iterator to have a state.
+            return {"own": copy.deepcopy(owner.state_dict())}  # type: ignore[attr-defined]
+    changed = [n for n, now in _pickled_attributes(owner).items() if initial.get(n) != now]
+    generators = {name: generator_state(value) for name, value in vars(owner).items()}
+    return {
+        "attributes": {name: copy.deepcopy(vars(owner)[name]) for name in changed},
+        "generators": {name: state for name, state in generators.items() if state is not None},
+    }
+
+
+def _pickled_attributes(owner: object) -> dict[str, bytes]:
+    """A sampler may count its epochs, or shuffle a list in place. Data is too large to watch."""
+    if has_state_dict(owner) or isinstance(owner, DataLoader | Dataset):
+        return {}
+    return {
+        name: pickle.dumps(value)
+        for name, value in vars(owner).items()
+        if name not in ("dataset", "data_source") and _size(value) <= _LARGEST_ATTRIBUTE
+        if is_plain(value)
+    }
+
+
+def _size(value: object) -> int:
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return len(parts) * max(1, _size(next(iter(parts), None)))
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes() // 4 if is_plain(value) else 0
+    return value.size if isinstance(value, np.ndarray) else 1
+
+
+def _parts(owner: object) -> Iterable[object]:
+    if type(owner) in (dict, list, tuple) and isinstance(owner, dict | list | tuple):
+        return owner.values() if isinstance(owner, dict) else owner
+    if isinstance(owner, type | ModuleType):
+        return ()
+    return getattr(owner, "__dict__", {}).values()
+
+
+def _moved(names: Iterable[str], seed: int) -> set[str]:
+    """Which of these global generators have drawn since they got `seed`. It disturbs them.
+
+    Comparing a draw with the seed's first one is ten times quicker than comparing states.
+    """
+    moved = set()
+    for name in names:
+        draw = _DRAWS[name]()
+        rng.SEEDERS[name](seed)
+        if draw != _DRAWS[name]():
+            moved.add(name)
+    return moved
