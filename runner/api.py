@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.config import Composer, compose
+from runner.config import Composer
 from runner.config.mappings import Overrides, as_words
 from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
@@ -35,7 +35,11 @@ def train(
         trust: As `--trust`, here and in the other functions: a run from elsewhere may run its code.
     """
     return _run(
-        lambda out: lifecycle.train(compose(overrides, config_dir, config_name), out), quiet, trust
+        lambda out: lifecycle.train(
+            lifecycle.compose_command(overrides, config_dir, config_name), out
+        ),
+        quiet,
+        trust,
     )
 
 

@@ -36,6 +36,7 @@ from runner.config.sources import BASE, PRIMARY, ROOT, Sources, find
 from runner.config.validate import SettingError, file_of
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
+from runner.store.migrations import accepts_old_names, with_targets
 
 TaskChooser = Callable[[object], str | None]
 """An entry of `[task_choosers]`: from what `model._target_` names to an option of `task`."""
@@ -233,6 +234,8 @@ class Composer:
     def _partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """The overrides that choose an option of a group, and the overrides that set a value."""
         refuse_sweeps([o for o in overrides if not is_within(o.key, "sweep.params")])
+        if accepts_old_names():
+            overrides = [replace(each, value=with_targets(each.value)) for each in overrides]
         self.prepare(overrides)
         for experiment in (o for o in overrides if o.key == "experiment"):
             self.sources.file(
@@ -345,7 +348,7 @@ class Composer:
                 repeats.add(file.content, file.shown)
             merged.add(source)
             limits.check_depth(None, tuple((entry.package or "").split(".")))
-            layer = copy_tree(file.content)
+            layer = (with_targets if accepts_old_names() else copy_tree)(file.content)
             for name in reversed(entry.package.split(".") if entry.package else ()):
                 layer = {name: layer}
             _drop_replaced(tree, layer, source, choosing)

@@ -18,7 +18,7 @@ from runner.common.shapes import misfit, misfit_among, required
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.errors import ConfigError, StoreError
-from runner.store.migrations import PREPROCESSING_BY_KIND, current_name, split_names
+from runner.store.migrations import split_names, upgraded_inputs, with_targets
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
 from runner.store.run_folder import RunFolder
 
@@ -64,6 +64,11 @@ def read_record(folder: RunFolder) -> RunRecord:
 
 
 def read_config(folder: RunFolder, record: RunRecord) -> Tree:
+    """config.yaml, with today's names for what has moved."""
+    return with_targets(read_config_as_written(folder, record))
+
+
+def read_config_as_written(folder: RunFolder, record: RunRecord) -> Tree:
     """A file that was cut short may still be YAML, and defaults must not fill its gaps."""
     try:
         tree = read_yaml(folder.config)
@@ -117,11 +122,7 @@ def read_inputs(folder: RunFolder, record: RunRecord | None = None) -> InputsRec
             f"{folder.preprocessing} is damaged or was edited, so the model may get other inputs "
             "than in training. Put it back from a copy.",
         )
-    if inputs["kind"] in PREPROCESSING_BY_KIND:
-        inputs.setdefault("_target_", PREPROCESSING_BY_KIND[inputs["kind"]])
-    if "_target_" in inputs:
-        inputs["_target_"] = current_name(inputs["_target_"])
-    return inputs
+    return upgraded_inputs(inputs)  # type: ignore[return-value,arg-type]
 
 
 def read_graph(folder: RunFolder) -> Graph:

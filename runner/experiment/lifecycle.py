@@ -18,7 +18,9 @@ from runner.common.processes.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.common.words import argument
-from runner.config import Composer, Config
+from runner.config import Composer, Config, compose
+from runner.config.mappings import Overrides
+from runner.config.search_path import ConfigDirs
 from runner.display.output import Output
 from runner.display.results import show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
@@ -27,7 +29,7 @@ from runner.experiment.damage import DamageError
 from runner.experiment.job import Job, Origin
 from runner.experiment.provenance import changes, code, drift, environment, record, versions
 from runner.experiment.saved import SavedRun
-from runner.store.migrations import kept_defaults
+from runner.store.migrations import composed_again, kept_defaults, names_as_in
 from runner.store.places import remember
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder, default_path, new_id
@@ -37,6 +39,15 @@ if TYPE_CHECKING:
 
 # These say where and how a run was launched, not what it computes.
 _LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
+
+
+def compose_command(
+    overrides: Overrides, config_dir: ConfigDirs = None, config_name: str | None = None
+) -> Config:
+    """The config of a `train` command, which may repeat that of an earlier release's run."""
+    return composed_again(
+        lambda: compose(overrides, config_dir, config_name), lambda found: found.settings.run.dir
+    )
 
 
 def train(
@@ -65,7 +76,9 @@ def train_in(
     def plan(held: ExitStack) -> Job | Result:
         held.enter_context(folder)
         if folder.is_run:
-            return _repeat(_vouched(folder, config), config, output)
+            run = _vouched(folder, config)
+            held.enter_context(names_as_in(run.config.edition))
+            return _repeat(run, config, output)
         damage.refuse_remains(folder)
         return _new_job(config, folder, identifier, origin)
 
@@ -123,7 +136,9 @@ def dry_run(config: Config, output: Output) -> Result:
         default = default_path("runs", record.name_of(config), identifier)
         real = RunFolder(config.settings.run.dir or default)
         if real.is_run:
-            _refuse_other_config(_vouched(real, config), config)
+            run = _vouched(real, config)
+            held.enter_context(names_as_in(run.config.edition))
+            _refuse_other_config(run, config)
         else:
             real.check_usable()
         scratch = held.enter_context(TemporaryDirectory(prefix="runner-dry-"))
@@ -152,6 +167,7 @@ def resume(
 
     def plan(held: ExitStack) -> Job | Result:
         run = SavedRun.open(held.enter_context(SavedRun.read(name).folder))
+        held.enter_context(names_as_in(run.config.edition))
         run.check_config()
         revised = (
             (composer or Composer()).revise(run.config, overrides) if overrides else run.config
@@ -264,6 +280,7 @@ def _run(
         job = launch.planned_by_first(lambda: plan(held), asked, ranks)
         if isinstance(job, Result):
             return job
+        held.enter_context(names_as_in(job.run.config.edition))
         job = replace(job, hooks=hooks or {}, data=data)
         if not job.is_dry:
             remember(job.run.folder.path)

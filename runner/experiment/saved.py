@@ -22,7 +22,7 @@ from runner.experiment import damage
 from runner.experiment.provenance import code, trust
 from runner.experiment.provenance.changes import Changes, changes_between
 from runner.results.find import find_folder
-from runner.store.migrations import edition_of, upgraded_config
+from runner.store.migrations import edition_of, upgraded_config, with_targets
 from runner.store.places import is_sweep
 from runner.store.records import Result, RunRecord
 from runner.store.run_folder import RunFolder
@@ -57,7 +57,7 @@ class SavedRun:
                 f"{folder.shown} is not a single run. For a sweep, name one of its trials' folders."
             )
         record = damage.read_record(folder)
-        tree = damage.read_config(folder, record)
+        tree = damage.read_config_as_written(folder, record)
         edits = _edits(folder, record, tree)
         content = trust.run_content(folder, record, tree)
         distrust = trust.doubt(folder.path, folder.shown, record, content)
@@ -102,7 +102,7 @@ class SavedRun:
     def _code_beside_config(self, with_preprocessing: bool) -> list[str]:
         named = []
         target = trust.preprocessing_target(self.folder) if with_preprocessing else None
-        if target and not trust.is_part(target):
+        if target and not trust.is_part(with_targets(target)):
             named.append(f"{target} in preprocessing.json")
         if (here := Path.cwd()).is_relative_to(self.folder.path.resolve()):
             # Imports look in the working folder first.

@@ -39,7 +39,7 @@ def has_moved_on(run: RunEntry, trial: TrialRecord) -> bool:
     """Whether the trial has been trained beyond what its sweep planned."""
     if trial["status"] not in (*COMPLETE, Status.PRUNED) or run.status is Status.DAMAGED:
         return False
-    # Release 0.1.0 took the later figures into the sweep's record, so those may agree.
+    # The steps alone may agree: see `migrations.took_later_figures`.
     with suppress(LookupError, TypeError):
         for resume in run.record["resumes"]:
             if "trainer.epochs" in resume["changed"] or "trainer.steps" in resume["changed"]:

@@ -9,6 +9,7 @@ from runner.common.files.atomic import read_bytes
 from runner.common.files.yaml_files import parse_yaml
 from runner.common.trees import flatten
 from runner.errors import StoreError
+from runner.store.migrations import with_targets
 
 Settings = dict[str, object]
 """Values by dotted key, as in `optimizer.lr`."""
@@ -56,7 +57,7 @@ def _parse(text: bytes) -> Settings:
         raise ValueError("not a mapping")
     if b"*" in text:
         _check_size(tree)
-    return flatten(tree, keep_empty=False)
+    return flatten(with_targets(tree), keep_empty=False)  # A move is no change of a setting.
 
 
 def _check_size(tree: object) -> None:

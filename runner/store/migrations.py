@@ -1,15 +1,32 @@
-"""Opening what earlier releases stored. A run or a sweep keeps the defaults that it began with."""
+"""Opening what earlier releases stored: their names, their defaults and their files.
 
+This is the only place that knows old formats, and the only one in the core that names built-ins.
+"""
+
+import os
 import pkgutil
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, cast
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from runner.common import plugins
+from runner.common.files.atomic import local_path, read_json
 from runner.common.files.yaml_files import read_yaml
 from runner.common.findings import ALL
 from runner.common.trees import ABSENT, Tree, assign, is_within, lookup, subtree
+from runner.errors import ConfigError, RunnerError
 from runner.store.records import RunRecord, Runtime
+from runner.store.sweep_records import TrialRecord
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
+
+T = TypeVar("T")
 
 DEFAULTS = 3
 """The edition of the built-in defaults. run.json and sweep.json record it."""
@@ -71,7 +88,7 @@ MOVED = {
     "runner.models.tabular": "runner.domains.tables.model",
 }
 """The modules and objects that a release's files may name, and where each is now."""
-PREPROCESSING_BY_KIND = {
+_PREPROCESSING_BY_KIND = {
     "arrays": "runner.data.arrays.ArrayPreprocessing",
     "scaled_arrays": "runner.data.bundled.ScaledArrays",
     "images": "runner.domains.vision.images.ImagePreprocessing",
@@ -80,6 +97,19 @@ PREPROCESSING_BY_KIND = {
     "text": "runner.domains.language.text.TextPreprocessing",
 }
 """The first preprocessing.json had a `kind` and no `_target_`."""
+_DOTTED_NAME = re.compile(r"(?<![\w./])runner(\.\w+)+")
+_OLD_NAMES_VARIABLE = "RUNNER_OLD_NAMES"
+"""Set while the names in `MOVED` resolve. Workers and trials inherit it."""
+
+
+class MovedError(ConfigError, ImportError):
+    """A new run's code imports a name that has moved."""
+
+    @classmethod
+    def of(cls, name: str) -> "MovedError":
+        inside = [new for old, new in MOVED.items() if is_within(old, name)]
+        new = current_name(name) if current_name(name) != name else inside[0]
+        return cls(f"Your code imports '{name}', which has moved. Import '{new}'.")
 
 
 def current_name(name: str) -> str:
@@ -93,20 +123,100 @@ def released_name(name: str) -> str:
 
 
 def _renamed(name: str, moves: Mapping[str, str]) -> str:
-    old = max((old for old in moves if is_within(name, old)), key=len, default=None)
-    return name if old is None else moves[old] + name.removeprefix(old)
+    """The longest dotted prefix that has moved decides."""
+    prefix = name
+    while prefix and prefix not in moves:
+        prefix = prefix.rpartition(".")[0]
+    return moves[prefix] + name.removeprefix(prefix) if prefix else name
 
 
-def with_targets(node: object, rename: Callable[[str], str]) -> object:
-    """A copy of a config, or of a part of one, with every `_target_` renamed."""
+def with_targets(node: T, rename: Callable[[str], str] = current_name) -> T:
+    """A copy of a config, or of a part of one, with each `_target_` or other name renamed."""
     if isinstance(node, list):
-        return [with_targets(item, rename) for item in node]
-    if not isinstance(node, dict):
-        return node
-    copy = {key: with_targets(value, rename) for key, value in node.items()}
-    if isinstance(target := copy.get("_target_"), str):
-        copy["_target_"] = rename(target)
-    return copy
+        return cast(T, [with_targets(item, rename) for item in node])
+    if isinstance(node, dict):
+        return cast(T, {key: with_targets(value, rename) for key, value in node.items()})
+    return cast(T, rename(node)) if isinstance(node, str) and node.startswith("runner.") else node
+
+
+def upgraded_override(word: str) -> str:
+    return _DOTTED_NAME.sub(lambda name: current_name(name[0]), word) if "runner." in word else word
+
+
+def accepts_old_names() -> bool:
+    return _OLD_NAMES_VARIABLE in os.environ
+
+
+@contextmanager
+def names_as_in(edition: int) -> Iterator[None]:
+    """While a release's run or sweep is worked on, its code and config files may use old names."""
+    if not predates_checks(edition) or accepts_old_names():
+        yield
+        return
+    os.environ[_OLD_NAMES_VARIABLE] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_OLD_NAMES_VARIABLE, None)
+        for name in [name for name, each in list(sys.modules.items()) if type(each) is _OldModule]:
+            del sys.modules[name]
+
+
+def composed_again(compose: Callable[[], T], folder_of: Callable[[T], str | None]) -> T:
+    """Compose a command. If its folder holds a release's run or sweep, old names are accepted.
+
+    The folder is known only after composing, which may already have imported the user's code.
+    """
+    moved = None
+    try:
+        if not _is_of_release(folder_of(composed := compose())):
+            return composed
+    except MovedError as error:
+        moved = error
+    with names_as_in(1):
+        composed = compose()
+    if moved and not _is_of_release(folder_of(composed)):
+        raise moved
+    return composed
+
+
+def _is_of_release(folder: str | None) -> bool:
+    for name in ("run.json", "sweep.json") if folder else ():
+        with suppress(RunnerError, ValueError):  # Opening the folder reports any damage.
+            return predates_checks(edition_of(read_json(local_path(str(folder)) / name)))
+    return False
+
+
+def find_old_module(name: str) -> ModuleSpec | None:
+    """For an import of a module of runner's that doesn't exist. None if it never did."""
+    if not any(is_within(name, old) or is_within(old, name) for old in MOVED):
+        return None
+    if not accepts_old_names():
+        raise MovedError.of(name)
+    return ModuleSpec(name, cast("Loader", _OldModuleLoader()), is_package=True)
+
+
+class _OldModule(ModuleType):
+    """Looks each attribute up where it is now."""
+
+    def __getattr__(self, attribute: str) -> object:
+        old = f"{self.__name__}.{attribute}"
+        if attribute == "__all__":  # For `import *`.
+            module = pkgutil.resolve_name(current_name(self.__name__))
+            return getattr(module, attribute, [name for name in vars(module) if name[0] != "_"])
+        if attribute.startswith("__") or current_name(old) == old:
+            raise AttributeError(f"module '{self.__name__}' has no attribute '{attribute}'")
+        if not accepts_old_names():
+            raise MovedError.of(old)
+        return pkgutil.resolve_name(current_name(old))
+
+
+class _OldModuleLoader:
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _OldModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """It has no code of its own."""
 
 
 def edition_of(record: Mapping[str, object]) -> int:
@@ -129,9 +239,39 @@ def split_names(stored: Iterable[str]) -> list[str]:
     return [name for name in stored if name != "allow_pickle"]
 
 
+def upgraded_inputs(inputs: Tree) -> Tree:
+    """preprocessing.json, with the class that reads it under today's name."""
+    target = inputs.get("_target_", _PREPROCESSING_BY_KIND.get(str(inputs["kind"])))
+    return inputs if target is None else inputs | {"_target_": with_targets(target)}
+
+
+def unlisted_code(copies: Iterable[Path]) -> dict[str, Path]:
+    """Release 0.1.0 listed no code: a run or trial has only its copy. The first copy prevails."""
+    files: dict[str, Path] = {}
+    for copy in copies:
+        files = {file.relative_to(copy).as_posix(): file for file in copy.rglob("*.py")} | files
+    return files
+
+
+def unrecorded_edits(record: RunRecord, changed: Mapping[str, T]) -> dict[str, T]:
+    """Release 0.1.0 didn't record its config, so an edit shows only against the checkpoint's.
+
+    `changed` has the keys that differ from the checkpoint's config.
+    """
+    if "config" in record:
+        return {}
+    overridden = [key for resume in record["resumes"] for key in resume["changed"]]
+    return {key: change for key, change in changed.items() if not is_within(key, *overridden)}
+
+
+def took_later_figures(trial: TrialRecord, resumed_at: int) -> bool:
+    """Release 0.1.0 put what a trial reached after its own resume into the sweep's record."""
+    return "bases" not in trial and trial["steps"] > resumed_at
+
+
 def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:
     """A run's config with today's keys and names, and the same meaning."""
-    tree = cast(Tree, with_targets(stored, current_name))
+    tree = with_targets(stored)
     for old in _applying(tree, edition_of(record)):
         if lookup(tree, old.key) is ABSENT:
             assign(tree, tuple(old.key.split(".")), old.value)
@@ -164,20 +304,24 @@ def kept_defaults(composed: Tree, stored: Tree, edition: int) -> dict[str, objec
 
 @contextmanager
 def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
-    """A user's function may call a built-in reader, whose own defaults no config records."""
-    with ExitStack() as restore:
+    """A user's function may call a built-in reader, whose own defaults no config records.
 
-        def replace(function: object, attribute: str, value: object) -> None:
-            restore.callback(setattr, function, attribute, getattr(function, attribute))
-            setattr(function, attribute, value)
+    So the readers, and the plan that splits their rows, have their old defaults for a while.
+    """
+    if not predates_checks(edition) or str(data["_target_"]).startswith("runner."):
+        yield
+        return
+    from unittest.mock import patch
 
-        if predates_checks(edition) and not str(data["_target_"]).startswith("runner."):
-            plan = pkgutil.resolve_name("runner.data.splits.SplitPlan").__init__
-            replace(plan, "__defaults__", (*plan.__defaults__[:-1], "apart"))
-            for old in reversed(_OLD_DEFAULTS):
-                if old.target and old.key.startswith("data."):
-                    reader, name = pkgutil.resolve_name(old.target), old.key.removeprefix("data.")
-                    replace(reader, "__kwdefaults__", reader.__kwdefaults__ | {name: old.value})
+    plan = pkgutil.resolve_name("runner.data.splits.SplitPlan").__init__
+    with ExitStack() as old:
+        old.callback(setattr, plan, "__defaults__", plan.__defaults__)
+        plan.__defaults__ = (*plan.__defaults__[:-1], "apart")  # The last field is `copies`.
+        for _, key, value, target in reversed(_OLD_DEFAULTS):  # So that the oldest prevails.
+            if target and key.startswith("data."):
+                with suppress(ImportError):  # The reader's domain may not be installed.
+                    defaults = pkgutil.resolve_name(target).__kwdefaults__
+                    old.enter_context(patch.dict(defaults, {key.removeprefix("data."): value}))
         yield
 
 

@@ -22,6 +22,7 @@ from runner.config.settings import Settings
 from runner.errors import ConfigError, DataError, StoreError
 from runner.experiment.provenance import code, environment
 from runner.experiment.provenance import record as run_record
+from runner.store.migrations import unlisted_code
 from runner.store.owned_folder import remove
 from runner.store.sweep_records import Basis, Request, SealedSetting, SweepRecord
 from runner.sweep.folder import SweepFolder, digest_of
@@ -76,10 +77,8 @@ class BasisKeeper:
     def use_kept_code(self, held: ExitStack) -> None:
         """For a sweep that has begun. Call it before any of the user's modules is imported."""
         make_importable()
-        if not self._bases:  # Release 0.1.0 kept only each trial's copy. The earliest prevails.
-            sources: code.Sources = {}
-            for each in sorted(self.folder.path.glob("[0-9]*/code"), reverse=True):
-                sources |= _sources_in(each)
+        if not self._bases:
+            sources = code.read_sources(unlisted_code(sorted(self.folder.path.glob("[0-9]*/code"))))
             self._bases.append(_new_basis(self._take_snapshot(sources)))
         if "code" in self.accepted:
             before = self.current["code_files"]

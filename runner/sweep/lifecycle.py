@@ -23,7 +23,7 @@ from runner.experiment.provenance import changes, trust
 from runner.experiment.provenance import record as run_record
 from runner.experiment.provenance.environment import keys_from_environment
 from runner.experiment.saved import SavedRun
-from runner.store.migrations import edition_of
+from runner.store.migrations import composed_again, edition_of, names_as_in
 from runner.store.places import remember
 from runner.store.run_folder import RunFolder, default_path, new_id
 from runner.store.sweep_records import Request, SweepRecord
@@ -46,7 +46,7 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
     now = datetime.now().astimezone()
     request, accepted = take_accepted(request)
     with Signals() as signals, ExitStack() as held:
-        plan = Plan(request, now)
+        plan = composed_again(lambda: Plan(request, now), lambda found: found.folder)
         name, identifier = _name(plan), new_id()
         named_after = any(
             plan.config.follows(key, ["run.name"]) for key in ("sweep.dir", "run.dir")
@@ -144,6 +144,7 @@ def _trials_of(record: SweepRecord) -> list[SavedRun]:
 def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:
     """From the sweep's own copies of the config files and the code."""
     folder, record = basis.folder, basis.record
+    held.enter_context(names_as_in(edition_of(record)))
     folder.check_config_files(record.get("config_files", {}))
     basis.use_kept_code(held)
     return _plan_within(record, record["request"], folder.conf)

@@ -16,7 +16,7 @@ from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError, did_you_mean
-from runner.store.migrations import DEFAULTS, old_defaults, predates_checks
+from runner.store.migrations import DEFAULTS, old_defaults, predates_checks, upgraded_override
 from runner.store.sweep_records import Request
 from runner.sweep import limits
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
@@ -161,7 +161,7 @@ class Plan:
                 today = self._new_composer().compose_parsed(parsed, words).tree
             older = differences(today, self._composed(parsed, list(words)).tree)
             words = [*words, *(str(override_of("", key, old)) for key, (_, old) in older.items())]
-        return shlex.join(["runner", "train", *named, *words])
+        return shlex.join(["runner", "train", *named, *map(upgraded_override, words)])
 
     def _common_loss(self) -> Override | None:
         """Where the loss varies, every trial is validated by the one that it is varied from."""

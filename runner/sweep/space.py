@@ -9,6 +9,7 @@ from typing import cast
 from runner.common.words import as_text as as_text
 from runner.config.overrides import Override
 from runner.errors import ConfigError
+from runner.store.migrations import upgraded_override
 from runner.store.sweep_records import Params
 
 Combination = tuple[Override, ...]
@@ -22,7 +23,7 @@ def override_of(sign: str, key: str, value: object) -> Override:
 
 def identity(words: Iterable[Override | str]) -> frozenset[str]:
     """Equal for two combinations that set the same values, in whatever order."""
-    return frozenset(str(word).lstrip("+") for word in words)
+    return frozenset(upgraded_override(str(word)).lstrip("+") for word in words)
 
 
 @dataclass(frozen=True)

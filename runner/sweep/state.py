@@ -12,7 +12,7 @@ from runner.common.status import Direction, Status
 from runner.errors import StoreError, warn
 from runner.experiment.provenance import trust
 from runner.results.ranking import has_rank, ranked
-from runner.store.migrations import DEFAULTS
+from runner.store.migrations import DEFAULTS, took_later_figures
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
@@ -203,8 +203,7 @@ class SweepState:
 
     def _keep_apart(self, trial: TrialRecord, departure: Departure) -> None:
         """What a trial reached with other settings is not its setting's value."""
-        # Release 0.1.0 took over the later figures.
-        if trial["status"].is_done and ("bases" in trial or trial["steps"] <= departure.step):
+        if trial["status"].is_done and not took_later_figures(trial, departure.step):
             trial["caveat"] = (
                 f"went on with {departure.overrides}. The leaderboard has the value from before, "
                 "and the folder has the later weights."

@@ -22,6 +22,7 @@ from runner.display.output import Output
 from runner.experiment import lifecycle
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.code import Snapshot
+from runner.store.migrations import names_as_in
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
 
@@ -111,7 +112,7 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
     loaded, output = set(sys.modules), _TrialOutput(spec.config.environment)
     try:
         release_signals()
-        with Snapshot(spec.code).in_use():
+        with names_as_in(spec.config.edition), Snapshot(spec.code).in_use():
             result = _train(spec, output, data)
     except BaseException as raised:
         result = Result.empty(None, Status.FAILED).ended_by(raised)

@@ -183,6 +183,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name.startswith("runner."):
+            return _find_in_runner(name, path, target)
         if path and not any(map(_is_own, (f"{folder}{os.sep}" for folder in path))):
             return None
         snapshot = self.snapshot
@@ -212,6 +214,18 @@ class _Finder:
 
 
 _FINDER = _Finder()
+
+
+def _find_in_runner(
+    name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> ModuleSpec | None:
+    """One of runner's modules. The user's code may name one that has moved since a release."""
+    spec = PathFinder.find_spec(name, path, target)
+    if spec and spec.origin:  # A folder that holds only __pycache__ has none.
+        return spec
+    from runner.store.migrations import find_old_module
+
+    return find_old_module(name) or spec
 
 
 def _from_copy(snapshot: Snapshot, name: str, origin: Path | None) -> ModuleSpec | None:

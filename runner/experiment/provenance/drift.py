@@ -6,6 +6,7 @@ from runner.errors import warn
 from runner.experiment.provenance import changes, environment
 from runner.experiment.provenance.changes import Changes, Unstored
 from runner.experiment.saved import SavedRun
+from runner.store.migrations import unrecorded_edits
 
 _NO_WORK = ("run.dir", "sweep", "launcher", *changes.LABELS)
 _OF_THE_MACHINE = (
@@ -25,12 +26,9 @@ def with_edits(run: SavedRun, overridden: Changes) -> Changes:
 
 
 def since_checkpoint(run: SavedRun, saved: Tree) -> Changes:
-    """The edits of a run from before its config was recorded. `saved` is the checkpoint's."""
-    if "config" in run.record:
-        return {}
-    known = [key for resume in run.record["resumes"] for key in resume["changed"]]
-    found = changes.changes_between(saved, run.config.shown)
-    return {key: pair for key, pair in found.items() if not is_within(key, *_NO_WORK, *known)}
+    """The edits that only the checkpoint's config, `saved`, reveals."""
+    found = unrecorded_edits(run.record, changes.changes_between(saved, run.config.shown))
+    return {key: pair for key, pair in found.items() if not is_within(key, *_NO_WORK)}
 
 
 def of_environment(run: SavedRun) -> Changes:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -16,16 +16,16 @@ from runner.common.words import first_few
 from runner.errors import ConfigError, UserError
 from runner.experiment.provenance import code, record
 from runner.experiment.saved import SavedRun
+from runner.store.migrations import names_as_in, unlisted_code
 from runner.store.records import CodeVersion
 
 
 def of_run(run: SavedRun) -> list[CodeVersion]:
-    """Oldest first. A run from before versions were recorded has only its copy to tell."""
+    """Oldest first."""
     if "code" in run.record:
         return run.record["code"]
-    folder = run.folder.code
-    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.py")}
-    return [_version(_hashes(code.read_sources(files)), 0, folder.name)] if files else []
+    files = _hashes(code.read_sources(unlisted_code([run.folder.code])))
+    return [_version(files, 0, run.folder.code.name)] if files else []
 
 
 def behind(run: SavedRun, step: int | None = None) -> CodeVersion | None:
@@ -92,8 +92,18 @@ def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
     return code.Snapshot(run.folder.path / version["folder"], home_of(run))
 
 
-def using_stored(run: SavedRun, version: CodeVersion | None) -> AbstractContextManager[None]:
-    return snapshot.in_use() if (snapshot := stored(run, version)) else nullcontext()
+@contextmanager
+def using_stored(run: SavedRun, version: CodeVersion | None) -> Iterator[None]:
+    with _using(run, stored(run, version), None):
+        yield
+
+
+@contextmanager
+def _using(
+    run: SavedRun, snapshot: code.Snapshot | None, modules: dict[str, ModuleType] | None
+) -> Iterator[None]:
+    with names_as_in(run.config.edition), snapshot.in_use(modules) if snapshot else nullcontext():
+        yield
 
 
 def answering(
@@ -104,11 +114,11 @@ def answering(
         which = "today's files" if new_code else "that copy; --new-code takes today's files"
         note(f"{change} Using {which}.")
     if new_code or (snapshot := stored(run, version)) is None:
-        return nullcontext
+        return partial(_using, run, None, None)
     modules: dict[str, ModuleType] = {}
     with snapshot.in_use(modules):
         require_version(run, version)
-    return partial(snapshot.in_use, modules)
+    return partial(_using, run, snapshot, modules)
 
 
 def require_version(run: SavedRun, version: CodeVersion | None) -> None:
