@@ -63,15 +63,20 @@ _OLD_DEFAULTS = (
 
 MOVED = {
     "runner.data.conll": "runner.domains.language.conll",
+    "runner.data.conll.loading.TagPreprocessing": "runner.domains.language.conll.TagPreprocessing",
     "runner.data.images": "runner.domains.vision.images",
+    "runner.data.images.preprocessing.ImagePreprocessing": (
+        "runner.domains.vision.images.ImagePreprocessing"
+    ),
     "runner.data.mnist": "runner.domains.vision.mnist",
     "runner.data.strips": "runner.domains.vision.strips",
     "runner.data.table": "runner.domains.tables.reader",
     "runner.data.table.prompts": "runner.domains.language.from_tables.prompts",
     "runner.data.table.tokens": "runner.domains.language.from_tables.tokens",
     "runner.data.text": "runner.domains.language.text",
-    "runner.data.tokenised_text": "runner.domains.language.tokenised_text",
+    "runner.data.tokenised_text.TokenisedText": "runner.domains.language.text.TokenisedText",
     "runner.data.tokens": "runner.domains.language.tokens",
+    "runner.data.tokens.preprocessing.TokenIds": "runner.domains.language.tokens.TokenIds",
     "runner.engine.muon.MuonWithAdamW": "runner.optim.muon.MuonWithAdamW",
     "runner.engine.muon_fp32.Float32Muon": "runner.optim.muon.Float32Muon",
     "runner.engine.schedulers": "runner.optim.schedulers",

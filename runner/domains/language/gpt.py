@@ -14,7 +14,7 @@ ROTARY_BASE = 10_000
 
 
 class Rotary(nn.Module):
-    """Turns each pair of a head's features by an angle that grows with the position."""
+    """Rotates each pair of a head's features by an angle that grows with the position."""
 
     cos: Tensor
     sin: Tensor
@@ -103,7 +103,7 @@ class GPT(nn.Module):
         vocabulary, context: How many different tokens there are, and the most in a row.
         width, depth, heads: The embedding's size, and the numbers of blocks and attention heads.
         dropout: The rate in the embedding, the attention and the residual branches.
-        positions: `learned` adds an embedding of each position; `rotary` turns queries and keys.
+        positions: `learned` adds an embedding of each position; `rotary` rotates queries and keys.
         qk_norm: Whether each head's queries and keys are scaled to a root mean square of 1.
         activation: `gelu`, or `relu2` for the square of ReLU.
         zero_init: Whether the layers that write to the residual stream, and an untied head,
@@ -144,12 +144,9 @@ class GPT(nn.Module):
                 f"{width // heads}.\nTry model.width={width + heads}."
             )
         activation = arguments.one_of("model.activation", activation, ACTIVATIONS)
-        for name, flag in {
-            "qk_norm": qk_norm,
-            "zero_init": zero_init,
-            "tie_head": tie_head,
-        }.items():
-            arguments.flag(f"model.{name}", flag)
+        arguments.flag("model.qk_norm", qk_norm)
+        arguments.flag("model.zero_init", zero_init)
+        arguments.flag("model.tie_head", tie_head)
         self.context = context
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = None if is_rotary else nn.Embedding(context, width)

@@ -1,8 +1,9 @@
-"""What the readers of characters and of token ids share: splits, windows and prompts."""
+"""What the readers of running text share: splits, windows, prompts and the check for leaks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, pairwise
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,18 +13,27 @@ from runner.common import findings
 from runner.common.types import Data
 from runner.common.words import counted
 from runner.data.array_data import ArrayData, ConvertedData
-from runner.data.preprocessing import Inputs
+from runner.data.preprocessing import Inputs, Preprocessing
 from runner.data.splits import SplitPlan
 from runner.errors import DataError
 
 Span = tuple[int, int]
 Passage = tuple[int, Callable[[int, int], np.ndarray]]
-"""A run of ids: its length, and what reads it from a start to an end."""
-
+"""A run of ids: its length, and a function that reads them from a start to an end."""
 _PROBES, _PROBE_IDS = 32, 200
 _MOST_SEARCHED = 2**22
-_REFRAIN = 8
-"""What occurs this often, as a licence or a generated pattern does, new text will have too."""
+_BOILERPLATE_COUNT = 8
+"""Text that occurs this often, such as a licence, is no leak: new text will have it too."""
+
+
+class TakesEncoding(Preprocessing):
+    """For a dataclass with the field `encoding`, which `data.encoding` may change for a file."""
+
+    def with_options(self, **options: object) -> Self:
+        if options.keys() != {"encoding"}:
+            return super().with_options(**options)
+        encoding = None if options["encoding"] is None else str(options["encoding"])
+        return replace(self, encoding=encoding)  # type: ignore[type-var]
 
 
 def split_spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
@@ -41,18 +51,51 @@ def split_spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
     return spans
 
 
-def window_batches(length: int, context: int, batch_size: int) -> Iterator[Span]:
-    """Batches of consecutive windows. A shorter last window is a batch by itself."""
+def windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:
+    """Views of `ids`, so overlapping rows cost no memory. A row and its targets stay in a span."""
+    starts = np.concatenate([np.arange(start, end - context, stride) for start, end in spans])
+    fields = (sliding_window_view(ids[:-1], context), sliding_window_view(ids[1:], context))
+    return ConvertedData(fields, [np.int64, np.int64]).subset(torch.from_numpy(starts))
+
+
+def windows_by_split(
+    ids: np.ndarray, plan: SplitPlan, context: int, stride: int, size_text: str
+) -> dict[str, Data]:
+    """Each split's windows. `size_text` starts a message, as in `a.txt has 9 tokens`."""
+    data: dict[str, Data] = {}
+    passages: dict[str, list[Passage]] = {}
+    for name, spans in split_spans(len(ids), plan).items():
+        if (longest := max(end - start for start, end in spans)) <= context:
+            lower = f", or set data.context={longest - 1}" if longest > 1 else ""
+            raise DataError(
+                f"{size_text}, which leaves {longest:,} for the {name} split, but one row needs "
+                f"{context + 1:,}. Give more text{lower}."
+            )
+        data[name] = windows(ids, spans, context, stride if name == "train" else context)
+        passages[name] = [passage_of(ids[start:end]) for start, end in spans]
+    check_held_out(passages, "Remove the repeated parts from the file.")
+    return data
+
+
+def window_batches(
+    passage: Passage, context: int, batch_size: int
+) -> Iterator[tuple[torch.Tensor, range]]:
+    """Batches of consecutive windows, with their offsets. A shorter last one is a batch alone."""
+    length, read = passage
     whole, step = length - length % context, batch_size * context
-    yield from ((start, min(start + step, whole)) for start in range(0, whole, step))
-    if whole < length:
-        yield whole, length
+    for start, end in pairwise(dict.fromkeys([*range(0, whole, step), whole, length])):
+        rows = read(start, end).astype(np.int64).reshape(-1, min(context, end - start))
+        yield torch.from_numpy(rows), range(start, end, context)
+
+
+def passage_of(ids: np.ndarray) -> Passage:
+    return len(ids), lambda start, end: ids[start:end]
 
 
 def prompt_batches(
     prompts: Iterable[tuple[np.ndarray, object]], context: int, batch_size: int
 ) -> Iterator[Inputs]:
-    """From each prompt's ids and how it is shown, to what `Preprocessing.prompts` gives."""
+    """Batches for `Preprocessing.prompts`, from each prompt's ids and its value in the output."""
     remaining, cut, kept, lost = iter(prompts), 0, 0, 0
     while batch := list(islice(remaining, batch_size)):
         rows = np.full((len(batch), context), -1, np.int64)
@@ -75,18 +118,22 @@ def prompt_batches(
 def check_held_out(passages: dict[str, list[Passage]], fix: str) -> None:
     """Fails if much of a held-out split is in `train` too, wherever its rows begin.
 
-    Of a long training text, evenly spaced pieces are searched.
+    A long training text is searched only in evenly spaced pieces.
     """
-    held = {n: _spread(each, _PROBES, _PROBE_IDS) for n, each in passages.items() if n != "train"}
+    held = {
+        n: _evenly_spaced(each, _PROBES, _PROBE_IDS) for n, each in passages.items() if n != "train"
+    }
     if not any(held.values()):
         return
     if sum(length for length, _ in passages["train"]) <= _MOST_SEARCHED:
         pieces = [read(0, length) for length, read in passages["train"]]
     else:
-        pieces = _spread(passages["train"], _PROBES, _MOST_SEARCHED // _PROBES)
+        pieces = _evenly_spaced(passages["train"], _PROBES, _MOST_SEARCHED // _PROBES)
     searched = b"".join(map(_as_bytes, pieces))
     for name, probes in held.items():
-        copies = sum(0 < _occurrences(searched, _as_bytes(each)) < _REFRAIN for each in probes)
+        copies = sum(
+            0 < _occurrences(searched, _as_bytes(each)) < _BOILERPLATE_COUNT for each in probes
+        )
         if 4 * copies > len(probes):
             findings.fail(
                 "held_out_copies",
@@ -95,7 +142,7 @@ def check_held_out(passages: dict[str, list[Passage]], fix: str) -> None:
             )
 
 
-def _spread(passages: Sequence[Passage], count: int, size: int) -> list[np.ndarray]:
+def _evenly_spaced(passages: Sequence[Passage], count: int, size: int) -> list[np.ndarray]:
     """Up to `count` evenly spaced pieces of `size` ids."""
     starts = np.cumsum([0, *(max(0, length - size + 1) for length, _ in passages)])
     places = np.unique(np.linspace(0, starts[-1] - 1, count).astype(np.int64))[: starts[-1]]
@@ -105,43 +152,13 @@ def _spread(passages: Sequence[Passage], count: int, size: int) -> list[np.ndarr
 
 
 def _as_bytes(ids: np.ndarray) -> bytes:
-    """A byte for each id. So long a probe doesn't match by chance even so."""
+    """A byte for each id. That loses bits, but a probe is too long to match by chance."""
     return (ids % 251 if ids.itemsize > 1 else ids).astype(np.uint8).tobytes()
 
 
 def _occurrences(text: bytes, probe: bytes) -> int:
-    """Overlapping ones too, up to `_REFRAIN`."""
+    """How often `probe` occurs, overlaps included, up to `_BOILERPLATE_COUNT`."""
     count = place = 0
-    while count < _REFRAIN and (place := text.find(probe, place) + 1):
+    while count < _BOILERPLATE_COUNT and (place := text.find(probe, place) + 1):
         count += 1
     return count
-
-
-def windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:
-    """Views of `ids`, so overlapping rows cost no memory. A row and its targets stay in a span."""
-    starts = np.concatenate([np.arange(start, end - context, stride) for start, end in spans])
-    fields = (sliding_window_view(ids[:-1], context), sliding_window_view(ids[1:], context))
-    return ConvertedData(fields, [np.int64, np.int64]).subset(torch.from_numpy(starts))
-
-
-def windows_by_split(
-    ids: np.ndarray, plan: SplitPlan, context: int, stride: int, held: str
-) -> dict[str, Data]:
-    """`held` says how much the file holds, as in `a.txt has 9 tokens`."""
-    data: dict[str, Data] = {}
-    passages: dict[str, list[Passage]] = {}
-    for name, spans in split_spans(len(ids), plan).items():
-        if (longest := max(end - start for start, end in spans)) <= context:
-            lower = f", or set data.context={longest - 1}" if longest > 1 else ""
-            raise DataError(
-                f"{held}, which leaves {longest:,} for the {name} split, but one row needs "
-                f"{context + 1:,}. Give more text{lower}."
-            )
-        data[name] = windows(ids, spans, context, stride if name == "train" else context)
-        passages[name] = [(end - start, partial(_part, ids[start:end])) for start, end in spans]
-    check_held_out(passages, "Remove the repeated parts from the file.")
-    return data
-
-
-def _part(ids: np.ndarray, start: int, end: int) -> np.ndarray:
-    return ids[start:end]

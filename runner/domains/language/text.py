@@ -1,32 +1,42 @@
-"""`data=text`: the characters of a file, in windows whose targets are the next characters."""
+"""`data=text`: a file's characters, or a tokenizer's tokens, in windows that predict the next."""
 
 import hashlib
+import re
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import TypedDict, TypeVar
 
 import numpy as np
-import torch
 
 from runner.common import arguments
+from runner.common.files.encodings import GUESSED, detect_encoding, first_bad_line
 from runner.data import inherited
 from runner.data.array_data import ArrayData
-from runner.data.cache import Prepared
-from runner.data.preprocessing import Description, Inputs, Preprocessing
+from runner.data.cache import Prepared, cached, digest_files
+from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.domains.language.sequences import (
+    TakesEncoding,
+    passage_of,
     prompt_batches,
     window_batches,
     windows,
     windows_by_split,
 )
-from runner.domains.language.text_files import TABLES, blocks, prepared, table_prompts
-from runner.domains.language.tokenised_text import load_tokenised
+from runner.domains.language.token_rows import Tokenising
 from runner.errors import DataError
 from runner.integrations.hf.processors import keeps_processor
+
+MAX_BYTES = 4 * 2**30
+BLOCK = 2**22
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+_NOT_TEXT = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"%PDF-", b"{\\rtf")
+"""How gzip, zip, xz, Zstandard, PDF and RTF files start."""
+Values = TypeVar("Values")
 
 
 class _Summary(TypedDict):
@@ -59,12 +69,12 @@ def load_text(
     stride = arguments.whole_number("data.stride", context if stride is None else stride)
     path = Path(str(path)).expanduser()
     if pretrained:
-        return load_tokenised(path, pretrained, context, stride, encoding, SplitPlan.of(split))
+        return _load_tokenised(path, pretrained, context, stride, encoding, SplitPlan.of(split))
     ids, values = _characters(path, encoding)
     characters = inherited.labels(values["characters"])
     ids = _renumbered(ids, values["characters"], characters)
-    held = f"{path} has {len(ids):,} characters"
-    data = windows_by_split(ids, SplitPlan.of(split), context, stride, held)
+    size_text = f"{path} has {len(ids):,} characters"
+    data = windows_by_split(ids, SplitPlan.of(split), context, stride, size_text)
     return Splits(
         **data,
         outputs=len(characters),
@@ -76,7 +86,9 @@ def load_text(
 
 
 @dataclass
-class TextPreprocessing(Preprocessing):
+class TextPreprocessing(TakesEncoding):
+    """Text as the ids of the training file's characters."""
+
     kind = "text"
     variable_length = True
 
@@ -94,24 +106,14 @@ class TextPreprocessing(Preprocessing):
             ],
         }
 
-    def with_options(self, **options: object) -> Self:
-        if options.keys() != {"encoding"}:
-            return super().with_options(**options)
-        encoding = options["encoding"]
-        return replace(self, encoding=None if encoding is None else str(encoding))
-
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        """Consecutive windows. A shorter last one is a batch by itself."""
-        ids = self._ids(path)
-        for start, end in window_batches(len(ids), self.context, batch_size):
-            rows = ids[start:end].astype(np.int64).reshape(-1, min(self.context, end - start))
+        for rows, offsets in window_batches(passage_of(self._ids(path)), self.context, batch_size):
             texts = ["".join(self.characters[number] for number in row) for row in rows.tolist()]
-            offsets = list(range(start, end, self.context))
-            yield Inputs(torch.from_numpy(rows), {"offset": offsets, "text": texts})
+            yield Inputs(rows, {"offset": list(offsets), "text": texts})
 
     def prompts(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        """The whole file is one prompt, unless its ending is a table's."""
-        if path.suffix.lower() in TABLES:
+        """The whole file is one prompt, unless it has a table's suffix."""
+        if path.suffix.lower() in _TABLES:
             return prompt_batches(self._table_prompts(path), self.context, batch_size)
         ids = self._ids(path)
         text = "".join(self.characters[number] for number in ids.tolist())
@@ -119,7 +121,7 @@ class TextPreprocessing(Preprocessing):
 
     def _table_prompts(self, path: Path) -> Iterator[tuple[np.ndarray, str]]:
         known = {character: number for number, character in enumerate(self.characters)}
-        for text, place in table_prompts(path, self.encoding):
+        for text, place in _prompts_in_table(path, self.encoding):
             if unseen := "".join(sorted(set(text) - known.keys())):
                 raise DataError(f"{place}: the training text lacks {unseen[:40]!r}.")
             yield np.array([known[character] for character in text]), text
@@ -144,8 +146,139 @@ class TextPreprocessing(Preprocessing):
         return _renumbered(ids, own, self.characters)
 
 
+@dataclass
+class TokenisedText(TakesEncoding, Tokenising):
+    """Text as the ids of a pretrained model's tokenizer."""
+
+    kind = "tokenised_text"
+
+    context: int
+    encoding: str | None = None
+
+    def ids(self, path: Path) -> np.ndarray:
+        def prepare(encoding: str) -> Prepared[None]:
+            texts = _blocks(path, encoding)
+            parts = [np.array(self.encoder.bare([text])[0], np.int32) for text in texts]
+            if not any(map(len, parts)):
+                raise DataError(f"{path} is empty.")
+            return {"ids": np.concatenate([np.array(self.encoder.before, np.int32), *parts])}, None
+
+        cache_key: dict[str, object] = {"version": 1, "tokenizer": self.encoder.digest}
+        return _cached_from_text(path, self.encoding, cache_key, prepare)[0]["ids"]
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        for rows, offsets in window_batches(passage_of(self.ids(path)), self.context, batch_size):
+            yield Inputs(rows, {"offset": offsets})
+
+    def prompts(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        """The whole file is one prompt, unless it has a table's suffix."""
+        encoder = self.encoder
+        if path.suffix.lower() not in _TABLES:
+            ids = self.ids(path)
+            shown = encoder.text(ids[len(encoder.before) :].tolist())
+            return prompt_batches([(ids, shown)], self.context, batch_size)
+        texts = (text for text, _ in _prompts_in_table(path, self.encoding))
+        pairs = ((np.array(encoder.before + encoder.bare([text])[0]), text) for text in texts)
+        return prompt_batches(pairs, self.context, batch_size)
+
+    def labelled(self, path: Path) -> ArrayData:
+        if len(ids := self.ids(path)) < 2:
+            raise DataError(f"{path} has one token, so there is no next one to predict.")
+        context = min(self.context, len(ids) - 1)
+        return windows(ids, [(0, len(ids))], context, context)
+
+
+def _load_tokenised(
+    path: Path, source: str, context: int, stride: int, encoding: str | None, plan: SplitPlan
+) -> Splits:
+    reader = TokenisedText(source, context, encoding)
+    reader.encoder.length(context, context, "data.context")
+    ids = reader.ids(path)
+    data = windows_by_split(ids, plan, context, stride, f"{path} has {len(ids):,} tokens")
+    return Splits(
+        **data,
+        outputs=len(reader.encoder.tokenizer),
+        preprocessing=reader.with_source_files([path]),
+        fingerprint=hashlib.sha256(ids.data).hexdigest(),
+        vouched=list(data),
+    )
+
+
+def _cached_from_text(
+    path: Path,
+    encoding: str | None,
+    cache_key: dict[str, object],
+    prepare: Callable[[str], Prepared[Values]],
+) -> Prepared[Values]:
+    """The result of `prepare(encoding)`, cached by the file's content and `cache_key`."""
+    if not path.is_file():
+        problem = "is a folder. Join its texts into one file" if path.is_dir() else "does not exist"
+        raise DataError(f"{path} {problem}.")
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise DataError(f"{path} is {size / 2**30:.1f} GiB, and the limit is 4 GiB.")
+        found = arguments.codec("data.encoding", encoding or _encoding_of_plain_text(path))
+        key = cache_key | {"content": digest_files([path]), "encoding": encoding}
+        return cached("text", key, lambda: prepare(found))
+    except OSError as error:
+        raise DataError(f"{path} can't be read: {error.strerror}.") from error
+
+
+def _blocks(path: Path, encoding: str) -> Iterator[str]:
+    """The text, with no byte-order mark, every line end as \\n, and accents composed (NFC)."""
+    try:
+        with path.open(encoding=encoding) as file:
+            # A block ends with its line, so that no letter is split from its accent.
+            while block := file.read(BLOCK) + file.readline(BLOCK):
+                yield unicodedata.normalize("NFC", block.replace("\ufeff", ""))
+    except UnicodeError as error:
+        with path.open("rb") as raw:
+            line = first_bad_line(raw, encoding)
+        raise DataError(
+            f"{path} is not valid {encoding.removesuffix('-sig')} at line {line:,}. "
+            "Save it as UTF-8, or name its encoding, as in data.encoding=cp1251."
+        ) from error
+
+
+def _prompts_in_table(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
+    """The cells of the column `prompt`, each with its place in the file for a message."""
+    from runner.data.frames.arrow import as_text
+    from runner.data.frames.dialect import Dialect
+    from runner.data.frames.sources import open_source
+
+    source = open_source(
+        path, Dialect(encoding=encoding, binding=False), ["prompt"], keep_empty=True
+    )
+    for chunk in source.chunks(["prompt"]):
+        if (column := source.match("prompt")) is None:
+            raise DataError(f"{path} has no column 'prompt'. Give the prompts that name.")
+        for line, cell in zip(chunk.lines, as_text(chunk[column]).to_pylist(), strict=True):
+            if not (text := unicodedata.normalize("NFC", re.sub("\r\n?", "\n", cell))):
+                raise source.error(line, "the prompt is empty. It needs a character at least.")
+            yield text, f"{source.path}, {source.unit} {line}"
+
+
+def _encoding_of_plain_text(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.peek()[:4096]
+        encoding = detect_encoding(file)
+    is_packed = head.startswith(_NOT_TEXT)
+    if is_packed or "\0" in head.decode(encoding, "replace"):
+        cause = "it is an archive or a document" if is_packed else "it has NUL bytes"
+        raise DataError(
+            f"{path} is not plain text: {cause}. Unpack it or save it as UTF-8 text, or set "
+            "data.encoding to read it as it is."
+        )
+    if encoding != GUESSED:
+        return encoding
+    from runner.data.frames.dialect import Dialect
+    from runner.data.frames.sources.text import TextFile
+
+    return TextFile(path, Dialect(binding=False)).encoding  # TextFile checks the guess.
+
+
 def _renumbered(ids: np.ndarray, own: str, characters: list[str]) -> np.ndarray:
-    """From places in `own` to places in `characters`."""
+    """Turn ids into the file's `own` characters into ids into `characters`."""
     if list(own) == characters:
         return ids
     known = {character: number for number, character in enumerate(characters)}
@@ -155,14 +288,16 @@ def _renumbered(ids: np.ndarray, own: str, characters: list[str]) -> np.ndarray:
 
 def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, _Summary]:
     """The file as ids into its own sorted characters, in the smallest type that holds them."""
-    arrays, values = prepared(path, encoding, {"version": 1}, partial(_prepare, path))
+    arrays, values = _cached_from_text(
+        path, encoding, {"version": 1}, partial(_encode_characters, path)
+    )
     return arrays["ids"], values
 
 
-def _prepare(path: Path, encoding: str) -> Prepared[_Summary]:
-    # Two passes, so that only the ids are ever held whole.
+def _encode_characters(path: Path, encoding: str) -> Prepared[_Summary]:
+    # Two passes, so that only the ids are ever size_text whole.
     seen, length, digest = np.zeros(sys.maxunicode + 1, bool), 0, hashlib.sha256()
-    for block in blocks(path, encoding):
+    for block in _blocks(path, encoding):
         seen[_code_points(block)] = True
         length += len(block)
         digest.update(block.encode())
@@ -172,7 +307,7 @@ def _prepare(path: Path, encoding: str) -> Prepared[_Summary]:
     table = np.zeros(len(seen), np.min_scalar_type(len(points) - 1))
     table[points] = np.arange(len(points))
     ids, start = np.empty(length, table.dtype), 0
-    for block in blocks(path, encoding):
+    for block in _blocks(path, encoding):
         ids[start : start + len(block)] = table[_code_points(block)]
         start += len(block)
     characters = "".join(map(chr, points))

@@ -62,12 +62,14 @@ class RowWriter:
             stored = self._values.setdefault(name, array("B" if type(values) is bytes else "i"))
             stored.extend(values)
             self._ends.setdefault(name, array("q")).append(len(stored))
-        self._weights += [] if weight is None else [weight]
+        if weight is not None:
+            self._weights.append(weight)
 
     def arrays(self, split: str) -> Arrays:
         found = {name: np.asarray(values) for name, values in self._values.items()}
         found |= {f"{name}.ends": np.asarray(ends) for name, ends in self._ends.items()}
-        found |= {"weight": np.array(self._weights, np.float32)} if self._weights else {}
+        if self._weights:
+            found["weight"] = np.array(self._weights, np.float32)
         return {f"{split}/{name}": values for name, values in found.items()}
 
 
@@ -76,7 +78,7 @@ class TokenRows(Dataset[Sample]):
 
     Args:
         arrays: What `RowWriter` made, for any number of splits.
-        split: Which of them this is.
+        split: The split whose rows this holds.
         pad: The id that fills a batch's shorter rows, on the right.
     """
 
@@ -100,7 +102,7 @@ class TokenRows(Dataset[Sample]):
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
     def row_digests(self) -> np.ndarray:
-        """A number for each row's tokens, by which a later run knows what this one trained on."""
+        """A hash of each row's tokens, which tells a later run what this one trained on."""
         rows = self._field("input_ids", range(len(self)))
         digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
         return np.frombuffer(b"".join(digests), "<u8")
@@ -127,7 +129,7 @@ def data_sets(arrays: Arrays, pad: int) -> dict[str, Data]:
 
 
 def digest_of(arrays: Arrays) -> str:
-    """Of the tokens themselves, so that a changed tokenizer or template counts as changed data."""
+    """A hash of the tokens, so that a changed tokenizer or template counts as changed data."""
     digest = hashlib.sha256()
     for name, values in sorted(arrays.items()):
         digest.update(f"{name} {len(values)}".encode())

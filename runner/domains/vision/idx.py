@@ -48,7 +48,7 @@ def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
 
 
 def _data_set(path: Path) -> tuple[Path, str]:
-    """What tells two sets apart. A packed and an unpacked copy of one file agree in it."""
+    """A key for the file's data set, equal for a packed and an unpacked copy."""
     folder = path.parent.parent if _NAME.fullmatch(path.parent.name) else path.parent
     return folder, re.sub(r"[-_.]|\.gz$", "", path.name.lower().removesuffix(".gz"))
 

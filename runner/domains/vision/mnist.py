@@ -17,85 +17,15 @@ from runner.data import inherited
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.progress import progress_bar
 from runner.data.splits import SplitOptions, SplitPlan, Splits
-from runner.domains.vision.augment import crop_and_flip
 from runner.domains.vision.idx import find_idx, read_pair
-from runner.domains.vision.images.normalise import Normalise, pixel_sums
-from runner.domains.vision.images.pixels import ImageFormat
-from runner.domains.vision.images.preprocessing import ImagePreprocessing
+from runner.domains.vision.images import ImagePreprocessing
+from runner.domains.vision.pixels import ImageFormat
+from runner.domains.vision.transforms import Normalise, crop_and_flip, pixel_sums
 from runner.errors import ConfigError, DataError
 
 TIMEOUT_SECONDS = 20
 MAX_BYTES = 256 * 2**20
-"""Packed or unpacked. Far above any file that is fetched, so that a wrong mirror is cut off."""
-
-
-class _UnusableError(Exception):
-    """One address did not give the file. The next may."""
-
-
-def has_content(path: Path, sha256: str) -> bool:
-    """Whether the file unpacks to this digest. Mirrors gzip the same content differently."""
-    digest = hashlib.sha256()
-    try:
-        with gzip.open(path) as file:
-            while file.tell() <= MAX_BYTES and (block := file.read(2**20)):
-                digest.update(block)
-    except (OSError, EOFError, zlib.error):
-        return False
-    return digest.hexdigest() == sha256
-
-
-def download(urls: Sequence[str], target: Path, sha256: str, advice: str) -> Path:
-    """`target`, fetched from the first address that has it unless it is there already."""
-    if has_content(target, sha256):
-        return target
-    partial = target.with_name(f"{target.name}.partial")
-    failures = []
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{target}.lock"):
-            if has_content(target, sha256):
-                return target  # Another run fetched it while this one waited.
-            for url in urls:
-                try:
-                    _fetch(url, partial, target.name)
-                    if not has_content(partial, sha256):
-                        raise _UnusableError("the checksum is wrong, so the file was discarded")
-                    return partial.replace(target)
-                except _UnusableError as error:
-                    failures.append(f"  {url}: {error}")
-                finally:
-                    partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise DataError(
-            f"{target.name} can't be saved in {target.parent} ({error.strerror}). "
-            "Set RUNNER_CACHE to a writable folder."
-        ) from error
-    raise DataError("\n".join([f"{target.name} could not be downloaded.", *failures, advice]))
-
-
-def _fetch(url: str, partial: Path, title: str) -> None:
-    from http.client import HTTPException
-    from urllib.request import urlopen
-
-    print(f"Downloading {url}", file=sys.stderr, flush=True)
-    with partial.open("wb", buffering=0) as file:
-        try:
-            with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-                total = int(response.headers.get("Content-Length") or 0)
-                with progress_bar(title, total or None, in_bytes=True) as advance:
-                    while block := response.read(2**16):
-                        advance(file.write(block))
-                        if file.tell() > MAX_BYTES:
-                            raise _UnusableError("the file is far larger than the real one")
-        except (OSError, HTTPException, ValueError) as error:
-            status = getattr(error, "code", None)
-            reason = f"HTTP {status}" if status else getattr(error, "reason", error)
-            raise _UnusableError(str(reason)) from error
-        if file.tell() < total:
-            raise _UnusableError(f"the connection closed after {file.tell():,} of {total:,} bytes")
-
-
+"""The limit on a download, packed or unpacked, which cuts off a wrong mirror."""
 FILES = {
     ("train", "images"): "train-images-idx3-ubyte.gz",
     ("train", "labels"): "train-labels-idx1-ubyte.gz",
@@ -109,7 +39,7 @@ class Source:
     classes: tuple[str, ...]
     mirrors: tuple[str, ...]
     sha256: tuple[str, ...]
-    """Of each unpacked file, in the order of `FILES`."""
+    """The digest of each unpacked file, in the order of `FILES`."""
     installed: Path | None = None
 
 
@@ -197,6 +127,73 @@ def load_mnist(
     )
 
 
+def download(urls: Sequence[str], target: Path, sha256: str, advice: str) -> Path:
+    """`target`, fetched from the first address that has it unless it is there already."""
+    if has_content(target, sha256):
+        return target
+    partial = target.with_name(f"{target.name}.partial")
+    failures = []
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock"):
+            if has_content(target, sha256):
+                return target  # Another run fetched it while this one waited.
+            for url in urls:
+                try:
+                    _fetch(url, partial, target.name)
+                    if not has_content(partial, sha256):
+                        raise _UnusableError("the checksum is wrong, so the file was discarded")
+                    return partial.replace(target)
+                except _UnusableError as error:
+                    failures.append(f"  {url}: {error}")
+                finally:
+                    partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"{target.name} can't be saved in {target.parent} ({error.strerror}). "
+            "Set RUNNER_CACHE to a writable folder."
+        ) from error
+    raise DataError("\n".join([f"{target.name} could not be downloaded.", *failures, advice]))
+
+
+def has_content(path: Path, sha256: str) -> bool:
+    """Whether the file unpacks to this digest. Mirrors gzip the same content differently."""
+    digest = hashlib.sha256()
+    try:
+        with gzip.open(path) as file:
+            while file.tell() <= MAX_BYTES and (block := file.read(2**20)):
+                digest.update(block)
+    except (OSError, EOFError, zlib.error):
+        return False
+    return digest.hexdigest() == sha256
+
+
+class _UnusableError(Exception):
+    """One address did not give the file. The next may."""
+
+
+def _fetch(url: str, partial: Path, title: str) -> None:
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    print(f"Downloading {url}", file=sys.stderr, flush=True)
+    with partial.open("wb", buffering=0) as file:
+        try:
+            with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+                total = int(response.headers.get("Content-Length") or 0)
+                with progress_bar(title, total or None, in_bytes=True) as advance:
+                    while block := response.read(2**16):
+                        advance(file.write(block))
+                        if file.tell() > MAX_BYTES:
+                            raise _UnusableError("the file is far larger than the real one")
+        except (OSError, HTTPException, ValueError) as error:
+            status = getattr(error, "code", None)
+            reason = f"HTTP {status}" if status else getattr(error, "reason", error)
+            raise _UnusableError(str(reason)) from error
+        if file.tell() < total:
+            raise _UnusableError(f"the connection closed after {file.tell():,} of {total:,} bytes")
+
+
 def _prepare(files: list[Path], classes: int) -> Prepared[dict[Literal["fingerprint"], str]]:
     x, y = read_pair(files[0], files[1], classes)
     x_test, y_test = read_pair(files[2], files[3], classes)
@@ -205,7 +202,7 @@ def _prepare(files: list[Path], classes: int) -> Prepared[dict[Literal["fingerpr
             f"{files[0]} has images of {x.shape[2:]}, but {files[2]} has {x_test.shape[2:]}."
         )
     arrays = {"x": x, "y": y, "x_test": x_test, "y_test": y_test}
-    # Of the pixels, not the files, so that a run resumes on a copy that is packed another way.
+    # Hash the pixels, not the files, so that a run resumes on a copy that is packed differently.
     digest = hashlib.sha256()
     for array in arrays.values():
         digest.update(array.data)

@@ -17,34 +17,6 @@ _SIDE = 8
 _DIGITS = [str(digit) for digit in range(10)]
 
 
-def draw_sources(
-    split: SplitOptions | None, strips: int, shortest: int, longest: int
-) -> Iterator[tuple[str, np.ndarray]]:
-    """For each split, the source image at each place of each strip; -1 where a strip has ended."""
-    if not 1 <= shortest <= longest or strips < 1:
-        raise ArgumentError("A strip needs at least one digit, and `strips` must be at least 1.")
-    plan = SplitPlan.of(split)
-    labels = digit_images()[1]
-    parts = plan.split(len(labels), labels)
-    for name, rows in parts.items():
-        rng = np.random.default_rng([plan.seed, SPLITS.index(name)])
-        count = max(1, strips * len(rows) // len(parts["train"]))
-        lengths = rng.integers(shortest, longest + 1, (count, 1))
-        yield name, np.where(np.arange(longest) < lengths, rng.choice(rows, (count, longest)), -1)
-
-
-def _join(sources: np.ndarray) -> tuple[Tensor, Tensor]:
-    """The strips (N, 1, 8, 8 * places) with values from 0 to 16, and their digits, -1 for none."""
-    images, labels = digit_images()
-    tiles = images[sources, 0] * (sources >= 0)[:, :, None, None]
-    joined = tiles.transpose(0, 2, 1, 3).reshape(len(sources), 1, _SIDE, -1)
-    return torch.from_numpy(joined), torch.from_numpy(np.where(sources >= 0, labels[sources], -1))
-
-
-def _scaling(width: int | None, task: Targets) -> ScaledArrays:
-    return ScaledArrays([1, _SIDE, width], "float32", task, len(_DIGITS), std=8.0)
-
-
 def digit_sets(split: SplitOptions | None = None, strips: int = 4000, length: int = 4) -> Splits:
     """Which digits appear in a strip of `length` digits. `strips` is the number for training."""
     scaling = _scaling(_SIDE * length, Targets.LABELS)
@@ -71,3 +43,31 @@ def digit_sequences(
         inputs = {"images": scaling.apply(images), "widths": lengths * _SIDE}
         sets[name] = ArrayData(inputs | {"target": digits + 1, "target_lengths": lengths})
     return Splits(**sets, outputs=len(_DIGITS) + 1, classes=["", *_DIGITS], preprocessing=scaling)
+
+
+def draw_sources(
+    split: SplitOptions | None, strips: int, shortest: int, longest: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """For each split, the source image at each place of each strip; -1 where a strip has ended."""
+    if not 1 <= shortest <= longest or strips < 1:
+        raise ArgumentError("A strip needs at least one digit, and `strips` must be at least 1.")
+    plan = SplitPlan.of(split)
+    labels = digit_images()[1]
+    parts = plan.split(len(labels), labels)
+    for name, rows in parts.items():
+        rng = np.random.default_rng([plan.seed, SPLITS.index(name)])
+        count = max(1, strips * len(rows) // len(parts["train"]))
+        lengths = rng.integers(shortest, longest + 1, (count, 1))
+        yield name, np.where(np.arange(longest) < lengths, rng.choice(rows, (count, longest)), -1)
+
+
+def _join(sources: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The strips (N, 1, 8, 8 * places) with values from 0 to 16, and their digits, -1 for none."""
+    images, labels = digit_images()
+    tiles = images[sources, 0] * (sources >= 0)[:, :, None, None]
+    joined = tiles.transpose(0, 2, 1, 3).reshape(len(sources), 1, _SIDE, -1)
+    return torch.from_numpy(joined), torch.from_numpy(np.where(sources >= 0, labels[sources], -1))
+
+
+def _scaling(width: int | None, task: Targets) -> ScaledArrays:
+    return ScaledArrays([1, _SIDE, width], "float32", task, len(_DIGITS), std=8.0)

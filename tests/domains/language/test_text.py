@@ -73,7 +73,7 @@ def test_a_fold_shares_no_text_with_overlapping_training_rows(write, fold):
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(write, content, monkeypatch):
     clean = load_text(write(TEXT, "clean.txt"), context=8)
-    monkeypatch.setattr("runner.domains.language.text_files.BLOCK", 33)
+    monkeypatch.setattr("runner.domains.language.text.BLOCK", 33)
     saved = load_text(write(content), context=8)
     assert saved.fingerprint == clean.fingerprint
     assert TEXT.startswith("".join(rows(saved.train, saved.classes)[0]))

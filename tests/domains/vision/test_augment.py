@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.domains.vision.augment import CropAndFlip, crop_and_flip
+from runner.domains.vision.transforms import CropAndFlip, crop_and_flip
 from runner.errors import ConfigError
 
 

@@ -14,8 +14,9 @@ from PIL import Image
 import runner
 from runner.common import findings
 from runner.common.findings import CheckError
-from runner.domains.vision.images import ImagePreprocessing, files, load_images
-from runner.domains.vision.images.pixels import ImageFormat
+from runner.domains.vision import pixels as decoding
+from runner.domains.vision.images import ImagePreprocessing, load_images
+from runner.domains.vision.pixels import ImageFormat
 from runner.errors import ConfigError, DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -300,7 +301,7 @@ def test_the_cache_follows_content_and_settings(tmp_path, cache):
 
 
 def test_a_large_collection_goes_through_the_disk_or_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(decoding, "IN_MEMORY_BYTES", 0)
     splits = load_images(fill(tmp_path, "a", "b"), mean=0, std=1, split={"val": 0})
     pixels = np.asarray(Image.open(tmp_path / "b/4.png")).transpose(2, 0, 1)
     np.testing.assert_allclose(splits.train[9][0] * 255, pixels, atol=1e-4)

@@ -1,4 +1,4 @@
-"""A plain convolutional network, sized from the data."""
+"""A plain convolutional network, and the image layouts that the residual one accepts too."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from runner.common import arguments
-from runner.domains.vision.models.layout import channels_first, image_layout, per_stage
 from runner.errors import ConfigError
 
 
@@ -14,7 +13,7 @@ class CNN(nn.Module):
     """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then a dense head.
 
     Args:
-        input_shape: Of one image, with the channels first, last or absent.
+        input_shape: The shape of one image, with the channels first, last or absent.
         outputs: How many scores the model gives.
         channels: The width of each stage.
         convolutions: How many a stage has: one number, or one for each stage.
@@ -79,3 +78,37 @@ class CNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(channels_first(images, self.channel_axis)))
+
+
+def image_layout(shape: Sequence[int] | None, model: str) -> tuple[Sequence[int], int | None]:
+    """A sample's (channels, height, width), and the axis of a batch that has the channels."""
+    if not isinstance(shape, Sequence) or len(shape) not in (2, 3):
+        shown = tuple(shape) if isinstance(shape, Sequence) else shape
+        raise ConfigError(
+            f"model={model} takes images of shape (channels, height, width) or (height, "
+            f"width), but a sample has shape {shown}. Use model=mlp, or reshape the data."
+        )
+    if len(shape) == 2:
+        return (1, *shape), None
+    # (32, 32, 3), as most arrays of photos are saved, is not 32 channels of 32x3.
+    if shape[2] in (1, 3) and min(shape[:2]) > 4:
+        return (shape[2], *shape[:2]), 3
+    return shape, 1
+
+
+def channels_first(images: Tensor, channel_axis: int | None) -> Tensor:
+    if channel_axis is None:
+        return images.unsqueeze(1)
+    return images if channel_axis == 1 else images.permute(0, 3, 1, 2)
+
+
+def per_stage(key: str, counts: int | Sequence[int], stages: int) -> list[int]:
+    """A count for each stage, from one number or a list."""
+    if not isinstance(counts, Sequence):
+        return [arguments.whole_number(key, counts)] * stages
+    if len(counts) != stages:
+        raise ConfigError(
+            f"{key} is {counts}, but model.channels has {stages} stages. "
+            f"Give a list of {stages}, one for each stage, or one number for all."
+        )
+    return arguments.sizes(key, counts)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from runner.common import arguments
-from runner.domains.vision.models.layout import channels_first, image_layout, per_stage
+from runner.domains.vision.models.cnn import channels_first, image_layout, per_stage
 from runner.errors import ConfigError
 
 _LARGEST_MAP = 32
@@ -33,7 +33,7 @@ class ResNet(nn.Module):
     """Images in, with the channels first, last or absent; (N, outputs) scores out.
 
     Args:
-        input_shape: Of one image.
+        input_shape: The shape of one image.
         outputs: How many scores the model gives.
         channels: The width of each stage. Each stage after the first halves the image.
         blocks: How many a stage has: one number, or one for each stage.

@@ -1,4 +1,4 @@
-"""Pixels from 0 to 255, as floats with zero mean and unit deviation in each channel."""
+"""Transforms of whole batches of images: normalisation, and random crops and flips."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from runner.common import arguments
 from runner.errors import ConfigError
 
 PerChannel = float | Sequence[float] | None
@@ -44,8 +46,46 @@ class Normalise:
         return cls(per_channel("mean", mean, len(first)) or (first / 255).tolist(), stds)
 
 
+@dataclass
+class CropAndFlip:
+    """Shift each (C, H, W) image by up to `crop` pixels over black, and mirror half of them."""
+
+    crop: int = 0
+    flip: bool = False
+    draws: int = 3
+
+    def __call__(self, inputs: Tensor, noise: Tensor) -> Tensor:
+        count, _, height, width = inputs.shape
+        rows = torch.arange(count, device=inputs.device)
+        if self.crop:
+            # A float32 just below 1 can round up to the number of positions when multiplied.
+            top, left = (noise[:, :2] * (2 * self.crop + 1)).long().clamp(max=2 * self.crop).T
+            padded = functional.pad(inputs, (self.crop,) * 4)
+            windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+            if inputs.is_cpu:  # NumPy copies whole lines of pixels, where torch goes one by one.
+                crops = windows.numpy()[rows.numpy(), :, top.numpy(), left.numpy()]
+                inputs = torch.from_numpy(crops).contiguous()
+            else:
+                inputs = windows[rows, :, top, left]
+        if self.flip:
+            both = torch.cat([inputs, inputs.flip(3)])
+            inputs = both.index_select(0, rows + count * (noise[:, 2] < 0.5))
+        return inputs
+
+
+def crop_and_flip(crop: int, flip: bool, size: tuple[int, int]) -> CropAndFlip | None:
+    """The augmentation that `data.crop` and `data.flip` ask for, if any."""
+    if type(crop) is not int or not 0 <= crop < min(size):
+        raise ConfigError(
+            f"data.crop is how many pixels an image may shift: a whole number from 0 to "
+            f"{min(size) - 1} for these {size[0]}x{size[1]} images, not {crop!r}."
+        )
+    arguments.flag("data.flip", flip)
+    return CropAndFlip(crop, flip) if crop or flip else None
+
+
 def pixel_sums(images: np.ndarray) -> np.ndarray:
-    """(N, 2, C): each image's sum and sum of squares. Any split's statistics follow."""
+    """(N, 2, C): each image's sum and sum of squares, which give any split's statistics."""
     product, total = (np.uint16, np.int64) if images.dtype == np.uint8 else (np.float64, np.float64)
     sums = np.empty((len(images), 2, images.shape[1]), total)
     step = max(1, 2**20 // math.prod(images.shape[1:]))
@@ -57,13 +97,15 @@ def pixel_sums(images: np.ndarray) -> np.ndarray:
 
 
 def per_channel(key: str, given: PerChannel, channels: int) -> list[float] | None:
+    """`data.mean` or `data.std`, checked, with a value for each channel."""
     if given is None:
         return None
     values = list(given) if isinstance(given, Sequence) else [given]
     valid = all(isinstance(v, int | float) and 0 <= v <= 1 and (v or key == "mean") for v in values)
     if not valid or len(values) not in (1, channels):
+        positive = ", and above 0" if key == "std" else ""
         raise ConfigError(
             f"data.{key} must be one number, or one for each channel ({channels} here), on the "
-            f"scale where pixels run from 0 to 1{', and above 0' * (key == 'std')}. It is {given}."
+            f"scale where pixels run from 0 to 1{positive}. It is {given}."
         )
     return [float(value) for value in values] * (channels // len(values))

@@ -1,4 +1,4 @@
-"""Which files of a collection are images, and the split and class of each."""
+"""Finding the images in a folder, with the split and the class of each."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from runner.common import findings
 from runner.common.words import counted, first_few, natural_order, override
 from runner.data import inherited
 from runner.data.misreads import check_label_case
-from runner.domains.vision.images.pixels import read_headers
+from runner.domains.vision.pixels import read_headers
 from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
@@ -40,7 +40,7 @@ _HELD_OUT = re.compile(
 )
 _PART = re.compile(r"(fold|split|part|batch|set|shard)[-_ ]?(\d+|[a-z])", re.IGNORECASE)
 _FEW_CLASSES = 50
-"""Among more, as in a dictionary of signs, a class may well be called `test`."""
+"""With more classes than this, as in a dictionary of signs, one may be called `test`."""
 _LAYOUT = "Put the images in a folder for each class, such as DIR/cat/1.jpg or DIR/train/cat/1.jpg."
 
 
@@ -51,9 +51,9 @@ class Folder:
     path: Path
     images: list[Path] = field(default_factory=list)
     folders: list[Folder] = field(default_factory=list)
-    """Only those with an image somewhere inside."""
+    """The subfolders that have an image somewhere inside."""
     others: list[Path] = field(default_factory=list)
-    """At any depth, files that are not images."""
+    """The files that are not images, at any depth."""
     empty: list[Path] = field(default_factory=list)
 
     @property
@@ -74,6 +74,8 @@ class Folder:
 
 @dataclass
 class Collection:
+    """The image files of all splits, each with its class id."""
+
     classes: list[str]
     files: list[Path] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
@@ -87,7 +89,7 @@ class Collection:
             self.files += images
             self.labels += [label] * len(images)
         self.rows[split] = range(start, len(self.files))
-        # A few, such as a preview of the collection, are no samples.
+        # A few loose images, such as a preview of the collection, are probably not samples.
         is_much = len(folder.images) > max(3, len(self.rows[split]) // 10)
         fix = "Move them into a class's folder, or elsewhere." if is_much else None
         _leave_out("image", "outside any class folder", folder.images, fix)
@@ -112,19 +114,6 @@ def scan(path: Path) -> Folder:
     fix = "Save them as PNG or JPEG, with a name that ends accordingly."
     _leave_out("image", "of a type that is not read", _unread_images(root), fix)
     return root
-
-
-def _unread_images(root: Folder) -> list[Path]:
-    """By their ending or, in a sample, their content. A JPEG's raw twin is not missed."""
-    if not root.others:
-        return []
-    read = {path.with_suffix("") for path in root.all_images()}
-    others = [path for path in root.others if path.with_suffix("") not in read]
-    spread = others[:: len(others) // _MOST_OPENED + 1]
-    opened = [path for path in spread if path.is_file()]
-    failures = read_headers(opened)[1]
-    known = {path for row, path in enumerate(opened) if row not in failures}
-    return [path for path in others if path in known or _UNREAD_SUFFIXES.search(path.name)]
 
 
 def training_collection(path: Path) -> Collection:
@@ -178,6 +167,19 @@ def labelled_collection(path: Path, classes: list[str]) -> Collection:
     return collection
 
 
+def _unread_images(root: Folder) -> list[Path]:
+    """Images of other formats, told by suffix or content. A JPEG's raw twin doesn't count."""
+    if not root.others:
+        return []
+    read = {path.with_suffix("") for path in root.all_images()}
+    others = [path for path in root.others if path.with_suffix("") not in read]
+    spread = others[:: len(others) // _MOST_OPENED + 1]
+    opened = [path for path in spread if path.is_file()]
+    failures = read_headers(opened)[1]
+    known = {path for row, path in enumerate(opened) if row not in failures}
+    return [path for path in others if path in known or _UNREAD_SUFFIXES.search(path.name)]
+
+
 def _scan(path: Path, parents: frozenset[Path]) -> Folder:
     folder, real = Folder(path), path.resolve()
     if real in parents:
@@ -229,7 +231,7 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
         return {}
     train = named["train"][0]
     if len(named) == 1 and len(root.folders) > 1:
-        return {}  # Beside bus and car, train is a class.
+        return {}  # Beside `bus` and `car`, `train` is a class.
     if not train.folders and sum(map(len, named.values())) < len(root.folders) - 1:
         return {}
     for split, folders in named.items():
@@ -273,7 +275,7 @@ def _splits_among_classes(root: Folder) -> str | None:
 
 
 def _class_ids(folders: Iterable[Folder], classes: list[str]) -> list[int]:
-    """By exact name; failing that, by the only class that differs in letter case or separators."""
+    """Each folder's class: by exact name, or else ignoring letter case and separators."""
     exact = {name: number for number, name in enumerate(classes)}
     loose: dict[str, list[int]] = {}
     for name, number in exact.items():
@@ -299,7 +301,7 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 
 
 def _leave_out(noun: str, why: str, paths: Sequence[Path], fix: str | None = None) -> None:
-    """With a `fix`, they were probably meant to be used."""
+    """Report skipped paths. With a `fix` they were probably meant to be used, so a check fails."""
     if not paths:
         return
     found = f"{counted(len(paths), noun)} {why}: {first_few(map(str, paths), 3)}."

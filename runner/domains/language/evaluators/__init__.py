@@ -1,1 +1,0 @@
-"""Evaluators of tags, next tokens and generated text."""

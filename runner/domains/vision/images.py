@@ -1,0 +1,414 @@
+"""`data=images`: class folders as normalised splits, and new images in the same form."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, cast
+
+import numpy as np
+import torch
+from PIL import Image
+
+from runner.common import arguments, findings
+from runner.common.artefacts import Artefact
+from runner.data import inherited
+from runner.data.array_data import ArrayData
+from runner.data.arrays.files import ArrayFiles, blocks
+from runner.data.arrays.targets import class_ids
+from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
+from runner.domains.vision.folders import Collection, labelled_collection, scan, training_collection
+from runner.domains.vision.idx import find_idx, is_idx, read_idx, read_pair
+from runner.domains.vision.pixels import (
+    RESAMPLES,
+    RESIZES,
+    ImageFiles,
+    ImageFormat,
+    name_unreadable,
+)
+from runner.domains.vision.transforms import Normalise, PerChannel, crop_and_flip, per_channel
+from runner.errors import ConfigError, DataError, warn
+from runner.integrations.hf.processors import (
+    ImageSettings,
+    image_settings,
+    keeps_processor,
+    save_image_settings,
+)
+
+LARGEST_KEPT_SIDE = 256
+LARGEST_CHOSEN_SIDE = 128
+_SHOWN_CLASSES = 12
+_DEPTH_SAMPLE = 64
+_ARRAYS = (".npy", ".npz")
+_RESIZE_STEPS = {
+    "crop": "take the largest central box with the shape of `size`, times `crop_fraction` a side, "
+    "and resize it to `size`",
+    "pad": "resize to fit inside `size`, keeping the proportions, and centre on black",
+    "stretch": "resize to `size`",
+}
+
+
+@keeps_processor
+def load_images(
+    path: str | Path,
+    *,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    resize: str | None = None,
+    crop_fraction: float | None = None,
+    resample: str | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    crop: int = 0,
+    flip: bool = False,
+    skip_unreadable: bool = False,
+    pretrained: str | None = None,
+    split: SplitOptions | None = None,
+) -> Splits:
+    """A setting that is None comes from `init_from` or `pretrained`, or fits the training split.
+
+    Args:
+        path: Holds a folder for each class, or `train`, `val` and `test` folders that do.
+        size: One side, or [height, width].
+        channels: 1 for grey, or 3 for RGB.
+        resize: `crop`, `pad` or `stretch`.
+        crop_fraction: The share of each side that `resize=crop` keeps.
+        resample: The name of one of Pillow's filters.
+        mean, std: One number, or one for each channel, for pixels from 0 to 1.
+        crop: By up to how many pixels a training image is shifted.
+        flip: Whether to mirror half of the training images.
+        skip_unreadable: Whether to leave a damaged image out.
+        pretrained: The name or folder of a Hugging Face model.
+        split: The config's `split` section.
+    """
+    defaults = image_settings(pretrained) if pretrained else ImageSettings()
+    old = inherited.preprocessing(ImagePreprocessing)
+    if old:
+        defaults = ImageSettings(
+            size=[old.form.height, old.form.width],
+            channels=old.form.channels,
+            resize=old.form.resize,
+            crop_fraction=old.form.crop_fraction,
+            resample=old.form.resample,
+        )
+    size = defaults.get("size") if size is None else size
+    channels = defaults.get("channels") if channels is None else channels
+    mean = defaults.get("mean") if mean is None else mean
+    std = defaults.get("std") if std is None else std
+    resize = arguments.one_of("data.resize", resize or defaults.get("resize", "crop"), RESIZES)
+    resample = resample or defaults.get("resample", "bilinear")
+    resample = arguments.one_of("data.resample", resample, RESAMPLES)
+    if crop_fraction is None:
+        crop_fraction = defaults.get("crop_fraction", 1.0) if resize == "crop" else 1.0
+    # Make the format before any file is read, so that a wrong setting is refused at once.
+    sides = _height_and_width(1 if size is None else size)
+    form = ImageFormat(*sides, 3 if channels is None else channels, resize, crop_fraction, resample)
+    root = Path(str(path)).expanduser()
+    collection = training_collection(root)
+    files, labels = ImageFiles(collection.files), np.array(collection.labels, dtype=np.int64)
+    headers, failures = files.headers()
+    if not skip_unreadable:
+        _refuse_unreadable(collection, failures)
+    plan = SplitPlan.of(split)
+    with findings.recording():  # This split is provisional: decoding may reveal copies.
+        parts = _split(collection, labels, plan, failures, files.digests)
+
+    if size is None:
+        height, width = _fitting_size(headers[parts["train"], :2])
+        form = replace(form, height=height, width=width)
+    three_given = any(isinstance(given, Sequence) and len(given) == 3 for given in (mean, std))
+    if channels is None and headers[parts["train"], 2].all() and not three_given:
+        form = replace(form, channels=1)
+    form = replace(form, deep=bool(headers[:, 3].any()))
+    mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
+    augment = crop_and_flip(crop, flip, (form.height, form.width))
+
+    images, sums, failures = files.decode(form)
+    if failures:
+        if not skip_unreadable:
+            _refuse_unreadable(collection, failures)
+        findings.decide(f"{name_unreadable(collection.files, failures)} Training goes on without.")
+    parts = _split(collection, labels, plan, failures, _pixel_keys(images, sums))
+    _check_depths(collection, headers[:, 3] > 0, images, failures)
+
+    normalise = Normalise.fit(sums[parts["train"]], form.height * form.width, mean, std)
+    if old and old.form.channels == form.channels:
+        normalise = Normalise(mean or old.normalise.mean, std := std or old.normalise.std)
+    if form.deep and std is not None:
+        _check_range(Normalise.fit(sums[parts["train"]], form.height * form.width), std)
+    preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
+    data = preprocessing.dataset(images, labels).subsets(parts)
+    data["train"].augment = augment
+    content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
+    val_files = [collection.files[row] for row in parts.get("val", ())]
+    kind = "grey" if form.channels == 1 else "RGB"
+    return Splits(
+        **data,
+        outputs=len(collection.classes),
+        classes=collection.classes,
+        preprocessing=preprocessing.with_source_files(collection.files),
+        fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+        tables={
+            f"Images ({form.height}x{form.width}, {kind})": _class_counts_table(
+                collection, labels, parts
+            )
+        },
+        val_origins=Origins("file", file_names(val_files, root)),
+        vouched=[name for name in parts if name not in collection.rows],
+    )
+
+
+@dataclass
+class ImagePreprocessing(Preprocessing):
+    """Resizes and normalises images as in training."""
+
+    kind = "images"
+
+    form: ImageFormat
+    normalise: Normalise
+    classes: list[str]
+    pretrained: str | None = None
+    """The Hugging Face model that the settings were taken from."""
+
+    def describe(self) -> Description:
+        rounding = " without rounding" if self.form.deep else ""
+        return {
+            "size": [self.form.height, self.form.width],
+            "channels": self.form.channels,
+            "resize": self.form.resize,
+            "crop_fraction": self.form.crop_fraction,
+            "resample": self.form.resample,
+            **({"deep": True} if self.form.deep else {}),
+            "mean": self.normalise.mean,
+            "std": self.normalise.std,
+            "classes": self.classes,
+            "steps": [
+                "open with Pillow; draft a JPEG to at least 2 * max(size) / crop_fraction a side",
+                "turn upright by the EXIF orientation",
+                f"scale 16-bit and float pixels to 0..255{rounding}, "
+                "and lay transparent ones over white",
+                f"convert to {'L' if self.form.channels == 1 else 'RGB'}",
+                f"{_RESIZE_STEPS[self.form.resize]} (`size` is [height, width])",
+                "(pixel / 255 - mean) / std, as float32 of shape (batch, channels, height, width)",
+            ],
+        }
+
+    @classmethod
+    def from_description(cls, description: Description) -> Self:
+        height, width = cast("list[int]", description["size"])
+        form = from_fields(ImageFormat, description | {"height": height, "width": width})
+        parts = {"form": form, "normalise": from_fields(Normalise, description)}
+        return from_fields(cls, description | parts)
+
+    def save(self, folder: Path) -> None:
+        if self.pretrained:
+            save_image_settings(self.pretrained, folder)
+
+    def dataset(self, images: np.ndarray, labels: np.ndarray) -> ArrayData:
+        """A data set of (N, C, H, W) pixels. A read-only memory map stays a NumPy array."""
+        inputs = torch.from_numpy(images) if images.flags.writeable else images
+        return ArrayData((inputs, torch.from_numpy(labels)), transform=self.normalise)
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        """An image, a folder of them at any depth, or pixels in a .npy, .npz or IDX file."""
+        if is_idx(path) or path.suffix.lower() in _ARRAYS:
+            array = read_idx(path, 3) if is_idx(path) else ArrayFiles(path).inputs().values
+            start = 0
+            for images in self._from_array(array, path, batch_size):
+                rows = list(range(start, start := start + len(images)))
+                yield Inputs(self.normalise(torch.from_numpy(images)), {"row": rows})
+            return
+        if not path.exists():
+            raise DataError(f"{path} does not exist.")
+        files = scan(path).all_images() if path.is_dir() else [path]
+        for start in range(0, len(files), batch_size):
+            batch = files[start : start + batch_size]
+            images = np.empty((len(batch), *self.form.shape), self.form.dtype)
+            if failures := self.form.read_into(images, batch):
+                raise DataError(name_unreadable(batch, failures))
+            keys = {"file": file_names(batch, path)}
+            yield Inputs(self.normalise(torch.from_numpy(images)), keys)
+
+    def labelled(self, path: Path) -> ArrayData:
+        """Class folders, a .npz file with `x` and `y`, or a folder with IDX test files."""
+        if path.suffix.lower() in _ARRAYS:
+            part = ArrayFiles(path).only_split()
+            images = part["x"].values
+            labels = class_ids(part["y"], self.classes)
+        elif (idx := find_idx(path)).keys() >= {("test", "images"), ("test", "labels")}:
+            images, labels = read_pair(
+                idx["test", "images"], idx["test", "labels"], len(self.classes)
+            )
+        else:
+            collection = labelled_collection(path, self.classes)
+            images, _, failures = ImageFiles(collection.files).decode(self.form)
+            if failures:
+                raise DataError(name_unreadable(collection.files, failures))
+            return self.dataset(images, np.array(collection.labels, dtype=np.int64))
+        return self.dataset(np.concatenate(list(self._from_array(images, path, 1024))), labels)
+
+    def _from_array(self, array: np.ndarray, path: Path, batch_size: int) -> Iterator[np.ndarray]:
+        """Batches of (N, C, H, W) pixels."""
+        if self.form.deep and array.dtype.kind in "iuf" and array.dtype != np.uint8:
+            scale = np.float32(255 if array.dtype.kind == "f" else 255 / 65535)
+            array = self._channels_last(array, path)[..., :3]
+            for start in range(0, len(array), batch_size):
+                batch = (array[start : start + batch_size] * scale).astype(np.float32)
+                yield np.stack([self.form.convert_floats(picture) for picture in batch])
+            return
+        scale = _byte_scale(array, path)
+        array = self._channels_last(array, path)
+        for start in range(0, len(array), batch_size):
+            batch = np.rint(array[start : start + batch_size] * scale).astype(np.uint8)
+            pictures = batch[..., 0] if batch.shape[3] == 1 else batch
+            yield np.ascontiguousarray([self.form.convert(Image.fromarray(p)) for p in pictures])
+
+    def _channels_last(self, array: np.ndarray, path: Path) -> np.ndarray:
+        channels, height, width = self.form.shape
+        if array.shape in ((height, width), (height, width, channels), self.form.shape):
+            array = array[None]
+        if channels == 1 and array.shape[1:] == (height * width,):
+            return array.reshape(-1, height, width, 1)
+        if array.ndim == 3:
+            return array[..., None]
+        if array.ndim == 4 and array.shape[1] in (1, 3):
+            return array.transpose(0, 2, 3, 1)
+        if array.ndim == 4 and array.shape[3] in (1, 3, 4):
+            return array
+        raise DataError(
+            f"{path} has shape {array.shape}, which is not a stack of images. Give (N, height, "
+            "width), (N, channels, height, width) or (N, height, width, channels)."
+        )
+
+
+def file_names(files: list[Path], root: Path) -> list[str]:
+    names = (file.name if file == root else file.relative_to(root).as_posix() for file in files)
+    # A name that is not valid UTF-8 could not be written to the predictions.
+    return [name.encode(errors="surrogateescape").decode(errors="replace") for name in names]
+
+
+def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    if not isinstance(size, Sequence):
+        return size, size
+    if isinstance(size, str) or len(size) != 2:
+        raise ConfigError(f"data.size must be one number or [height,width], not {size!r}.")
+    return size[0], size[1]
+
+
+def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
+    """Small images of one size keep it. Others get a square that a CPU can train on."""
+    if (sizes == sizes[0]).all() and sizes.max() <= LARGEST_KEPT_SIDE:
+        return int(sizes[0, 0]), int(sizes[0, 1])
+    side = min(int(np.median(sizes.min(axis=1))), LARGEST_CHOSEN_SIDE)
+    return side, side
+
+
+def _check_depths(
+    collection: Collection, is_deep: np.ndarray, images: np.ndarray, failures: dict[int, str]
+) -> None:
+    """Deep images among 8-bit ones must use their whole range. A 12-bit camera's don't."""
+    deep = [row for row in np.flatnonzero(is_deep).tolist() if row not in failures]
+    if not 0 < len(deep) < len(images) - len(failures):
+        return
+    found = (
+        f"{len(deep):,} of the {len(images):,} images have more than 8 bits, such as "
+        f"{collection.files[deep[0]]}."
+    )
+    brightest = max(images[row].max() for row in deep[:: len(deep) // _DEPTH_SAMPLE + 1]) / 255
+    if 1 / 4 < brightest < 4:
+        findings.decide(f"{found} 65535 in those, or 1.0, counts as 255 in the others.")
+    else:
+        findings.fail(
+            "mixed_bit_depths",
+            f"{found} Their brightest pixel is {brightest:.3g} times white, so they are on "
+            "another scale than the rest. Save all the images with one depth and range.",
+        )
+
+
+def _check_range(measured: Normalise, std: list[float]) -> None:
+    """Fail if `std` is far from the measured one, as with a 12-bit camera's nearly black files."""
+    if not 1 / 8 < max(measured.std) / max(std) < 8:
+        mean, deviation = (f"{sum(v) / len(v):.3g}" for v in (measured.mean, measured.std))
+        findings.fail(
+            "pixel_range",
+            f"data.std is {max(std):.3g}, but these images have a deviation of {deviation}, where "
+            f"white is 1. To use their range, set data.mean={mean} data.std={deviation}.",
+        )
+
+
+def _pixel_keys(images: np.ndarray, sums: np.ndarray) -> list[bytes]:
+    """A key for each image, equal for equal pixels. Only images with equal sums are hashed."""
+    keys = [each.tobytes() for each in sums]
+    counts = Counter(keys)
+    return [
+        hashlib.sha256(image.tobytes()).digest() if counts[key] > 1 else key
+        for image, key in zip(images, keys, strict=True)
+    ]
+
+
+def _split(
+    collection: Collection,
+    labels: np.ndarray,
+    plan: SplitPlan,
+    failures: dict[int, str],
+    contents: Sequence[bytes],
+) -> dict[str, np.ndarray]:
+    parts = {}
+    for name, rows in collection.rows.items():
+        parts[name] = np.array([row for row in rows if row not in failures], dtype=np.int64)
+        if not len(parts[name]):
+            problem = name_unreadable(collection.files, failures)
+            raise DataError(f"No image of the {name} split is left. {problem}")
+    pool = parts["train"]
+    chosen = plan.split(
+        len(pool),
+        labels[pool],
+        has_val="val" in parts,
+        has_test="test" in parts,
+        inputs=[[contents[row] for row in pool]],
+    )
+    return parts | {name: pool[rows] for name, rows in chosen.items()}
+
+
+def _refuse_unreadable(collection: Collection, failures: dict[int, str]) -> None:
+    if failures:
+        raise DataError(
+            f"{name_unreadable(collection.files, failures)}\n"
+            "Replace or remove such files, or set data.skip_unreadable=true."
+        )
+
+
+def _class_counts_table(
+    collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]
+) -> Artefact:
+    names, classes = [name for name in SPLITS if name in parts], collection.classes
+    counts = np.stack([np.bincount(labels[parts[n]], minlength=len(classes)) for n in names], 1)
+    is_held_out = (counts[:, 0] == 0) & counts.any(1)
+    if untrained := [classes[label] for label in np.flatnonzero(is_held_out)]:
+        warn(
+            f"No training image is left for {len(untrained)} of the classes, such as "
+            f"'{untrained[0]}'. Add images, or lower split.val and split.test."
+        )
+    rows = [[name, *row] for name, row in zip(classes, counts.tolist(), strict=True)]
+    if len(rows) > _SHOWN_CLASSES + 1:
+        rest = counts[_SHOWN_CLASSES:]
+        rows[_SHOWN_CLASSES:] = [[f"({len(rest):,} more)", *rest.sum(0).tolist()]]
+    return {"kind": "table", "columns": ["class", *names], "rows": rows}
+
+
+def _byte_scale(array: np.ndarray, path: Path) -> np.float32:
+    """The factor that turns these pixels into bytes. Floats up to 1 are fractions of white."""
+    low = high = math.nan
+    if array.dtype.kind in "biuf" and array.size:
+        ranges = np.array([(block.min(), block.max()) for _, block in blocks(array)], dtype=float)
+        low, high = ranges.min(), ranges.max()
+    if not 0 <= low <= high <= 255:
+        raise DataError(
+            f"{path} must hold raw pixels, from 0 to 255 or from 0.0 to 1.0, but has {array.dtype} "
+            f"values from {low:g} to {high:g}. Don't normalise them: the run does that itself."
+        )
+    return np.float32(255 if array.dtype.kind in "bf" and high <= 1 else 1)
