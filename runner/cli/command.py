@@ -1,4 +1,12 @@
-"""The arguments and flags that commands share."""
+"""What a command is made of, built-in or a plug-in's: shared arguments, and `reporting`.
+
+A command is a typer function. A plug-in lists it under `[commands]` in its plugin.toml:
+
+    def count(run: Run, as_json: Json = False, debug: Debug = False) -> None:
+        with reporting(as_json, debug) as report:
+            report.output.line("3 files")
+            report.document({"files": 3})
+"""
 
 from __future__ import annotations
 
@@ -11,62 +19,11 @@ from typing import IO, TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from runner.errors import UserError
+
 if TYPE_CHECKING:
     from runner.display.output import Output
     from runner.store.records import Outcome
-
-
-@dataclass
-class Reporter:
-    output: Output
-    """For people. With --json it goes to stderr."""
-    stdout: IO[str]
-    as_json: bool
-    debug: bool
-
-    def document(self, content: object) -> None:
-        from runner.common.files.atomic import to_json
-
-        if self.as_json and not self.output.muted:
-            self.stdout.write(to_json(content) + "\n")
-            self.stdout.flush()
-
-    def finish(self, outcome: Outcome) -> NoReturn:
-        """Report how the work ended, and exit accordingly."""
-        if outcome.exception is not None:
-            self.error(outcome.exception)
-        self.document(outcome)
-        raise typer.Exit(outcome.exit_code)
-
-    def error(self, error: BaseException) -> None:
-        if not isinstance(error, KeyboardInterrupt):
-            self.output.error(error, self.debug)
-
-
-@contextmanager
-def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Reporter]:
-    """Every command's body runs inside this. It turns errors into messages and exit codes."""
-    from runner.common.failures import exit_code
-    from runner.common.findings import allow
-    from runner.display.output import Output
-
-    stdout = sys.stdout
-    if hasattr(stdout, "reconfigure"):
-        stdout.reconfigure(errors="backslashreplace")  # For an ASCII locale.
-    if as_json:
-        # By descriptor, to catch what users' code and its child processes print as well.
-        stdout.flush()
-        stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
-        os.dup2(2, 1)
-    report = Reporter(Output(sys.stderr if as_json else stdout), stdout, as_json, debug)
-    try:
-        with report.output.showing_warnings(), allow(say=report.output.note):
-            yield report
-    except typer.Exit:
-        raise
-    except (Exception, KeyboardInterrupt) as error:
-        report.error(error)
-        raise typer.Exit(exit_code(error)) from None
 
 
 Run = Annotated[
@@ -112,8 +69,68 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on s
 Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]
 
 
+@dataclass
+class Reporter:
+    """A command's two outlets: text for people, and one JSON document for programs."""
+
+    output: Output
+    """Lines, tables and warnings. With --json they go to stderr."""
+    stdout: IO[str]
+    as_json: bool
+    debug: bool
+
+    def document(self, content: object) -> None:
+        """With --json, print the document on stdout. Otherwise do nothing."""
+        from runner.common.files.atomic import to_json
+
+        if self.as_json and not self.output.muted:
+            self.stdout.write(to_json(content) + "\n")
+            self.stdout.flush()
+
+    def finish(self, outcome: Outcome) -> NoReturn:
+        """Report how the work ended, and exit accordingly."""
+        if outcome.exception is not None:
+            self.error(outcome.exception)
+        self.document(outcome)
+        raise typer.Exit(outcome.exit_code)
+
+    def error(self, error: BaseException) -> None:
+        if not isinstance(error, KeyboardInterrupt):
+            self.output.error(error, self.debug)
+
+
+@contextmanager
+def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Reporter]:
+    """Turn the errors of a command's body into messages and exit codes.
+
+    A `RunnerError` is shown by its message alone, and any other with the user's frames. With
+    `as_json`, whatever is printed goes to stderr, so that the document has stdout to itself.
+    """
+    from runner.common.failures import exit_code
+    from runner.common.findings import allow
+    from runner.display.output import Output
+
+    stdout = sys.stdout
+    if hasattr(stdout, "reconfigure"):
+        stdout.reconfigure(errors="backslashreplace")  # An ASCII locale can't print every name.
+    if as_json:
+        # Redirect the descriptor, to catch what users' code and its child processes print too.
+        stdout.flush()
+        stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+        os.dup2(2, 1)
+    report = Reporter(Output(sys.stderr if as_json else stdout), stdout, as_json, debug)
+    try:
+        with report.output.showing_warnings(), allow(say=report.output.note):
+            yield report
+    except typer.Exit:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        report.error(error)
+        raise typer.Exit(exit_code(error)) from None
+
+
 def trusting(trust: bool) -> AbstractContextManager[None]:
-    """For `--trust`. Imported late, so that `--help` stays quick."""
+    """Apply `--trust` inside the block."""
     from runner.experiment.provenance.trust import granted
 
     return granted(trust)
@@ -125,9 +142,7 @@ def with_imports(words: list[str] | None, modules: list[str] | None) -> list[str
 
 
 def take_run(words: list[str], required: bool = False) -> tuple[str, list[str]]:
-    """The run, or "" if none is named, and the overrides. They may come in any order."""
-    from runner.errors import UserError
-
+    """Split words, in any order, into the run ("" if none is named) and the overrides."""
     for number, word in enumerate(words):
         if _may_be_run(word, before=words[number - 1] if number else ""):
             return word, words[:number] + words[number + 1 :]
@@ -141,5 +156,5 @@ def _may_be_run(word: str, before: str) -> bool:
 
     if "=" in word or word.startswith("~/"):
         return is_folder(word)
-    # Not a deletion, a flag, or the tail of a value that the shell split at a space.
+    # Rule out a deletion, a flag, and the tail of a value that the shell split at a space.
     return not word.startswith(("~", "-")) and not before.endswith((",", "="))

@@ -10,46 +10,54 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import typer
-from typer.core import TyperArgument, TyperGroup
+from typer.core import TyperArgument, TyperCommand
+
+from runner.errors import UserError
 
 if TYPE_CHECKING:
     from runner.config import Composer
 
 # Shells evaluate what they are offered, so a name that would need quoting is not offered.
-# That goes for a closing bracket too, which would make a pattern of a list.
+# Nor is a closing bracket, with which the shell would read a list as a pattern.
 _PLAIN = re.compile(r"[\w./=,+~@\[-]+")
 _MOST_RUNS = 200
 
 
 @dataclass
 class _Item:
+    """One offer, with the attributes that typer reads."""
+
     value: str
     help: str | None = None
     type: str = "plain"
 
 
-def complete(app: typer.Typer) -> None:
-    """Answer the shell, and exit."""
+def prepare_environment() -> None:
+    """Call before typer reads the shell's request."""
     atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
-    in_bash = os.environ["_RUNNER_COMPLETE"] == "complete_bash"
-    if in_bash:
+    if _in_bash():
         _rejoin_words()
-    command = cast(TyperGroup, typer.main.get_command(app))
-    for name, subcommand in command.commands.items():
-        arguments = [each for each in subcommand.params if isinstance(each, TyperArgument)]
-        for argument in arguments:
-            completer = _Completer(name, argument, arguments, in_bash)
-            argument.shell_complete = completer  # type: ignore[method-assign, assignment]
-    command.main(prog_name="runner")
+
+
+def add_completers(command: TyperCommand) -> None:
+    """Complete each argument by its metavar, which says whether it takes runs or overrides."""
+    arguments = [each for each in command.params if isinstance(each, TyperArgument)]
+    for argument in arguments:
+        completer = _Completer(str(argument.metavar), arguments)
+        argument.shell_complete = completer  # type: ignore[method-assign, assignment]
+
+
+def _in_bash() -> bool:
+    return os.environ["_RUNNER_COMPLETE"] == "complete_bash"
 
 
 def _rejoin_words() -> None:
-    """Bash splits `model=cnn` into three words."""
+    """Undo bash's splitting of `model=cnn` into three words."""
     pieces = os.environ["COMP_WORDS"].split("\n")[: int(os.environ["COMP_CWORD"]) + 1]
-    if len(pieces) == 1:  # Not from bash's own script, which puts a word on each line.
+    if len(pieces) == 1:  # Only bash's own script puts each word on a line.
         return
     words = pieces[:1]
     for before, piece in pairwise(pieces):
@@ -66,10 +74,8 @@ def _rejoin_words() -> None:
 
 @dataclass
 class _Completer:
-    command: str
-    argument: TyperArgument
+    metavar: str
     arguments: list[TyperArgument]
-    in_bash: bool
 
     def __call__(self, context: typer.Context, typed: str) -> list[_Item]:
         offers: list[str] = []
@@ -77,18 +83,18 @@ class _Completer:
             offers += self._offers(context, typed)
         offers = [o for o in dict.fromkeys(offers) if o.startswith(typed) and _PLAIN.fullmatch(o)]
         # Bash replaces only what follows the last `=`.
-        start = typed.rfind("=") + 1 if self.in_bash else 0
+        start = typed.rfind("=") + 1 if _in_bash() else 0
         return [_Item(offer[start:]) for offer in offers]
 
     def _offers(self, context: typer.Context, typed: str) -> Iterator[str]:
-        takes = str(self.argument.metavar)
         given = [context.params.get(each.name) or () for each in self.arguments]
         words = [word for each in given for word in ([each] if isinstance(each, str) else each)]
         run = next((w for w in words if "=" not in w and w[:1] not in "~-"), None)
-        has_its_run = run and "OVERRIDES" in takes
-        if "=" not in typed and ("RUN" in takes or self.command == "ls") and not has_its_run:
-            yield from _runs(typed, only_sweeps=self.command == "ls")
-        if "OVERRIDES" in takes:
+        takes_overrides, takes_runs = "OVERRIDES" in self.metavar, "RUN" in self.metavar
+        has_its_run = run and takes_overrides
+        if "=" not in typed and (takes_runs or "SWEEP" in self.metavar) and not has_its_run:
+            yield from _runs(typed, only_sweeps=not takes_runs)
+        if takes_overrides:
             yield from _overrides(context, run, [w for w in words if w != run], typed)
 
 
@@ -96,7 +102,7 @@ def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
     from runner.results.entries import Entry
     from runner.store.places import folders_here, folders_under
 
-    if "/" in typed:  # Where this finds none, the shell offers folders.
+    if "/" in typed:  # If no run is found, the shell offers folders.
         parent = typed.rpartition("/")[0]
         yield from (f"{parent}/{f.name}" for f in folders_under(Path(parent or "/"), depth=1))
         return
@@ -106,9 +112,12 @@ def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
     offers = ["last"] if entries and not only_sweeps else []
     for entry in sorted(entries, key=lambda entry: entry.created, reverse=True):
         is_unique = names.count(entry.name) == 1
-        offers += [entry.name] if is_unique else []
-        offers += [entry.id] if typed or not is_unique else []
-        offers += [str(entry.path)] if typed or entry.id not in entry.path.name else []
+        if is_unique:
+            offers.append(entry.name)
+        if typed or not is_unique:
+            offers.append(entry.id)
+        if typed or entry.id not in entry.path.name:
+            offers.append(str(entry.path))
     yield from [offer for offer in offers if offer.startswith(typed)][:_MOST_RUNS]
 
 
@@ -143,7 +152,7 @@ def _overrides(
     if sign == "~":
         levels = {level.removesuffix("=") for level in levels}
     elif len(levels) == 1:
-        # Shells put a space after a lone offer. With its values beside it, they stop at the `=`.
+        # Shells put a space after a lone offer. Offer the values too, to stop at the `=`.
         [name] = names
         values = groups.get(name) or _values(name, settings[name]) or ["null"]
         levels = {f"{name}=", *(f"{name}={each}" for each in values)}
@@ -151,9 +160,8 @@ def _overrides(
 
 
 def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[str, object]:
-    """The keys as they stand after the words so far, which are chosen but never resolved."""
+    """The run's settings, or else the unresolved config of the options typed so far."""
     from runner.common.trees import flatten
-    from runner.errors import UserError
     from runner.results.entries import RunEntry, read_entries
     from runner.results.find import locate
 
@@ -161,7 +169,7 @@ def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[s
     found = entry.settings if isinstance(entry, RunEntry) else {}
     groups = composer.sources.groups()
     choices = [word for word in words if word.lstrip("+").partition("=")[0] in groups]
-    for tried in () if found else (choices, []):
+    for tried in (choices, []):
         with suppress(UserError):
             found = found or flatten(composer.unchecked(tried))
     return {

@@ -24,7 +24,6 @@ def tag(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Tag runs or sweeps. `runner ls tag=TAG` finds them."""
     with reporting(as_json, debug) as report:
         from runner.errors import UserError
         from runner.results.entries import read_entries
@@ -58,7 +57,6 @@ def note(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write a note on a run or sweep."""
     with reporting(as_json, debug) as report:
         from runner.results.entries import read_entries
         from runner.results.find import locate
@@ -97,7 +95,6 @@ def rm(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Remove runs or sweeps, after listing them and asking. A live run is never removed."""
     with reporting(as_json, debug) as report:
         from rich.filesize import decimal
 
@@ -207,7 +204,6 @@ def cache(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Show the size of the prepared data, which runs make again when they need it."""
     with reporting(as_json, debug) as report:
         from rich.filesize import decimal
 

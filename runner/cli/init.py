@@ -19,7 +19,6 @@ def init(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Write a starter project, with its own model and data."""
     with reporting(as_json, debug) as report:
         from runner.common.files.atomic import FORMAT, local_path
 

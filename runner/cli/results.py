@@ -1,14 +1,12 @@
-"""runner ls, show, compare and report"""
+"""runner ls, show and compare"""
 
 import gc
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from runner.cli.command import Debug, Json, Reporter, reporting
-from runner.common.words import argument
 
 if TYPE_CHECKING:
     from runner.results.entries import Entry
@@ -59,10 +57,9 @@ def ls(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """List runs and sweeps, with the settings that differ."""
     gc.disable()  # All that is imported or read is kept, so a collection would only cost time.
     with reporting(as_json, debug) as report:
-        from runner.display.listing import show_listing
+        from runner.display.listing import listed, show_listing
         from runner.results import query
         from runner.results.compare import differing_settings
         from runner.results.entries import read_entries
@@ -76,8 +73,6 @@ def ls(
         entries = query.sort(entries, sort, reverse)[:limit]
         settings = differing_settings(entries, brief=True)
         if as_json:
-            from runner.display.documents import listed
-
             report.document(list(map(listed, entries, settings)))
         elif entries:
             show_listing(report.output, entries, settings, [sort, *map(query.key_of, conditions)])
@@ -103,7 +98,6 @@ def show(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Show a run's results and curves, or a sweep's leaderboard."""
     with reporting(as_json, debug) as report:
         from runner.cli.comparing import compare_named, show_settings
         from runner.common.status import Status
@@ -112,7 +106,7 @@ def show(
         from runner.results.curves import read_curves, watch
         from runner.results.entries import RunEntry, SweepEntry, read_entries
         from runner.results.find import locate
-        from runner.results.metric_names import matching
+        from runner.results.metrics import matching
 
         form = _one_form(markdown=markdown, latex=latex, json=as_json)
         [entry] = read_entries([locate(run)])
@@ -160,7 +154,6 @@ def compare(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Put runs side by side, or test groups of repeats against one another."""
     with reporting(as_json, debug) as report:
         from runner.cli.comparing import compare_named
         from runner.results.entries import read_entries
@@ -170,52 +163,6 @@ def compare(
         named = read_entries(locate_all(runs))
         selection = compare_named(report, named, split_keys(group_by), metric or [], form)
         warn_of_damage(report, [*named, *selection.runs])
-
-
-def report(
-    runs: Runs,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html")
-    ] = None,
-    title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
-    top: Annotated[
-        int, typer.Option(min=1, help="How many of the best runs get curves and details.")
-    ] = 10,
-    group_by: GroupBy = None,
-    rows: Annotated[
-        bool, typer.Option("--rows", help="Include rows, texts and images from your files.")
-    ] = False,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
-    """Write one HTML file, which works offline, about runs or sweeps."""
-    with reporting(as_json, debug) as reporter:
-        from runner.common.files.atomic import as_private_as, refuse_foreign, write_text, writing
-        from runner.common.words import counted
-        from runner.display.report.page import MARK, render_report
-        from runner.display.standings_documents import overview_statistics
-        from runner.results.entries import read_entries
-        from runner.results.find import locate_all
-        from runner.results.overview import Overview
-
-        path = output_file(output or "report.html", "HTML", (".html", ".htm"), bare=True)
-        if not output:
-            refuse_foreign(path, MARK.encode())
-        overview = Overview(read_entries(locate_all(runs)), top, split_keys(group_by))
-        page = render_report(overview, title, rows)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with as_private_as([run.path / "run.json" for run in overview.featured if rows], path):
-            write_text(path, page, durable=False)
-        for warning in overview.provenance.warnings:
-            reporter.output.warn(warning)
-        warn_of_damage(reporter, [*overview.sweeps, *overview.runs])
-        size = f"{path.stat().st_size / 1e6:.1f} MB"
-        reporter.output.note(f"Wrote {path}: {counted(len(overview.runs), 'run')}, {size}.")
-        folders = [str(run.path.absolute()) for run in overview.runs]
-        if as_json:
-            document = {"file": str(path.absolute()), "runs": folders, "notes": overview.notes}
-            reporter.document(document | overview_statistics(overview))
 
 
 def split_keys(words: list[str] | None) -> list[str]:
@@ -229,28 +176,6 @@ def _one_form(**flags: bool) -> str:
     if len(given) > 1:
         raise UserError(f"Give either {' or '.join(given)}.")
     return "".join(given)
-
-
-def output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
-    """A file whose name says what is in it. With `bare`, a new one may have no suffix at all."""
-    from runner.common.files.atomic import local_path
-    from runner.errors import UserError
-
-    path = local_path(output, "-o")
-    if path.is_dir():
-        file = argument(path / f"report{suffixes[0]}")
-        raise UserError(f"{output} is a folder. Name a file: -o {file}")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir():
-        raise UserError(f"Can't write to {path.parent}: {folder} is not a folder.")
-    is_bare = not path.suffix.strip(".0123456789") and not path.exists()
-    if path.suffix.lower() not in suffixes and not (bare and is_bare):
-        raise UserError(
-            f"{output} is no {kind} file by its name. Name one that is: "
-            f"-o {argument(path.with_suffix(suffixes[0]))}\n"
-            "`runner report` writes HTML, `runner plot` figures, and `runner compare` tables."
-        )
-    return path
 
 
 def warn_of_damage(report: Reporter, entries: Iterable["Entry"]) -> None:

@@ -1,11 +1,10 @@
-"""runner train, sweep and resume"""
+"""runner train, sweep, resume and rerun"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from runner.cli import config as config_command
 from runner.cli.command import (
     ConfigDir,
     ConfigName,
@@ -15,6 +14,7 @@ from runner.cli.command import (
     NewCode,
     Overrides,
     Reporter,
+    Run,
     StoredCode,
     Trust,
     reporting,
@@ -46,12 +46,11 @@ def train(
     imports: Imports = None,
     trust: Trust = False,
 ) -> None:
-    """Train a model."""
     overrides = with_imports(overrides, imports)
     if cfg is not None:
-        config_command.config(
-            overrides, False, resolve, cfg, config_dir, config_name, as_json, debug
-        )
+        from runner.cli import previews
+
+        previews.config(overrides, False, resolve, cfg, config_dir, config_name, as_json, debug)
         return
     # With `launcher=slurm`, a single run goes to the cluster too, as a sweep of one trial.
     launchers = {word for word in overrides if word.startswith("launcher=")}
@@ -59,11 +58,9 @@ def train(
         sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug, None, trust)
         return
     with reporting(as_json, debug) as report, trusting(trust):
-        from runner.config import compose
-
-        config = compose(overrides, config_dir, config_name)
         from runner.experiment import lifecycle
 
+        config = lifecycle.compose_command(overrides, config_dir, config_name)
         report.finish((lifecycle.dry_run if dry_run else lifecycle.train)(config, report.output))
 
 
@@ -80,7 +77,6 @@ def sweep(
     imports: Imports = None,
     trust: Trust = False,
 ) -> None:
-    """Train many models: key=a,b tries both. A YAML file may give the search space."""
     with reporting(as_json, debug) as report, trusting(trust):
         from runner.display.sweeps import show_trials
         from runner.sweep import lifecycle as sweeps
@@ -108,7 +104,6 @@ def resume(
     stored_code: StoredCode = False,
     new_code: NewCode = False,
 ) -> None:
-    """Continue a run or a sweep where it stopped."""
     with reporting(as_json, debug) as report, trusting(trust):
         from runner.config import Composer
         from runner.experiment import lifecycle
@@ -126,6 +121,22 @@ def resume(
         report.finish(
             lifecycle.resume(run, words, report.output, composer, None, stored_code, new_code)
         )
+
+
+def rerun(
+    run: Run,
+    overrides: Overrides = None,
+    config_dir: ConfigDir = None,
+    as_json: Json = False,
+    debug: Debug = False,
+    imports: Imports = None,
+    trust: Trust = False,
+) -> None:
+    with reporting(as_json, debug) as report, trusting(trust):
+        from runner.experiment.rerun import rerun
+
+        run, words = take_run([run, *with_imports(overrides, imports)], required=True)
+        report.finish(rerun(run, words, report.output, config_dir))
 
 
 def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:

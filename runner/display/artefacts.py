@@ -1,26 +1,27 @@
-"""The artefacts that data readers, evaluators and hooks hand over."""
+"""Artefacts in the terminal: the tables, matrices, pictures and texts that a run publishes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
 from rich.text import Text
 
 from runner.common.artefacts import MEDIA, Artefact, Cell
 from runner.common.words import counted
-from runner.display.board import new_table
-from runner.display.text import cell_text, literal, one_line, printable
+from runner.display.board import Board, Column
+from runner.display.text import cell_text, literal, one_line, printable, short_path
 from runner.store.media import MediaFiles
+from runner.store.migrations import is_legacy_media
 
 _MAX_ROWS = 60
 _MAX_CHARACTERS = 4000
 
 
 def render_artefact(name: str, artefact: Artefact, run: Path | None = None) -> RenderableType:
-    """`run` is the folder in which it is stored."""
-    # The first release stored these kinds as JSON, with whatever keys they had.
-    if artefact.get("kind") in MEDIA and artefact.keys() & {"png", "text", "history"}:
+    """`run` is the folder in which the artefact is stored."""
+    if artefact.get("kind") in MEDIA and not is_legacy_media(artefact):
         return _media(name, artefact, run)
     if artefact.get("kind") == "matrix":
         rows = artefact["rows"]
@@ -37,10 +38,8 @@ def _media(name: str, artefact: Artefact, run: Path | None) -> RenderableType:
     about = f"a {noun}"
     if run is not None:
         about = counted(len(artefact["history"]), noun) if "history" in artefact else f"{noun}s"
-        folder = MediaFiles(run).folder_of(artefact.get("name", name))
-        here = Path.cwd()
-        shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
-        about += f" in {shown}, the last of step {artefact['step']:,}"
+        folder = short_path(MediaFiles(run).folder_of(artefact.get("name", name)))
+        about += f" in {folder}, the last of step {artefact['step']:,}"
     lines = [Text.assemble((one_line(name), "bold"), one_line(f": {about}"))]
     if caption := str(artefact.get("caption") or ""):
         lines.append(literal(caption[:_MAX_CHARACTERS], "dim"))
@@ -52,21 +51,20 @@ def _media(name: str, artefact: Artefact, run: Path | None) -> RenderableType:
     return Group(*lines)
 
 
-def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> RenderableType:
-    table = new_table(title)
-    for position, column in enumerate(columns):
-        numeric = all(not isinstance(row[position], str) for row in rows)
-        table.add_column(literal(column), justify="right" if numeric else "left", overflow="fold")
-    for row in rows[:_MAX_ROWS]:
-        table.add_row(*(Text(cell_text(value)) for value in row))
-    if len(rows) > _MAX_ROWS:
-        table.caption = f"and {len(rows) - _MAX_ROWS:,} more rows"
-    return table
+def _table(title: str, heads: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Board:
+    columns = [
+        Column(head, "left" if any(isinstance(row[place], str) for row in rows) else "right")
+        for place, head in enumerate(heads)
+    ]
+    board = Board(columns, rows[:_MAX_ROWS], title=title)
+    if (more := len(rows) - _MAX_ROWS) > 0:
+        board.caption = Text(f"and {more:,} more rows", "table.caption", justify="center")
+    return board
 
 
 @dataclass
 class _Matrix:
-    """A row for each true class. If that is too wide, the commonest confusions instead."""
+    """A confusion matrix. If the terminal is too narrow for it, the commonest confusions."""
 
     title: str
     labels: list[str]
@@ -88,17 +86,18 @@ class _Matrix:
         wrong.sort(key=lambda row: row[2], reverse=True)
         yield _table(f"{self.title}: commonest errors", ["true", "predicted", "count"], wrong[:15])
 
-    def _grid(self, heads: list[str]) -> RenderableType:
-        table = new_table(self.title)
-        table.padding = (0, 0, 0, 1)
-        table.add_column("true \\ predicted", style="cyan", no_wrap=True)
-        for head in heads:
-            table.add_column(Text(head), justify="right", no_wrap=True)
-        for true, row in enumerate(self.rows):
-            label = self.labels[true]
+    def _grid(self, heads: list[str]) -> Table:
+        rows = []
+        for true, (label, counts) in enumerate(zip(self.labels, self.rows, strict=False)):
             cells = [
                 Text(cell_text(count), "green" if true == guess else "red" if count else "dim")
-                for guess, count in enumerate(row)
+                for guess, count in enumerate(counts)
             ]
-            table.add_row(Text(label if heads[true] == label else f"{true} {label}"), *cells)
+            rows.append(
+                [Text(label if heads[true] == label else f"{true} {label}", "cyan"), *cells]
+            )
+        columns = [Column("true \\ predicted", "left", overflow="widen")]
+        columns += [Column(head, "right", overflow="widen") for head in heads]
+        table = Board(columns, rows, title=self.title).to_terminal()
+        table.padding = (0, 0, 0, 1)
         return table

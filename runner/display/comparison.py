@@ -4,53 +4,46 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderResult
-from rich.table import Table
 from rich.text import Text
 
-from runner.display.board import Board, Cell, board_table, new_table, number_cell
+from runner.display.board import STATUS_STYLES, Board, Cell, Column, number_cell
 from runner.display.output import Output
 from runner.display.plots import COLOURS, Plots, first_panels, overlaid_panels
-from runner.display.results import STATUS_STYLES
-from runner.display.standings import conclusion, metric_board
 from runner.display.text import literal, number, setting_text
-from runner.results.compare import Comparison, Score
+from runner.results.compare import Comparison, Provenance, Score
 from runner.results.curves import read_curves
-from runner.results.metric_names import matching, mirrors_accuracy, to_plot
-from runner.results.provenance import Provenance
-from runner.results.ranking import COMPLETE
-from runner.results.standings import Standing, Standings
+from runner.results.entries import COMPLETE
+from runner.results.metrics import matching, mirrors_accuracy, to_plot
 
 _MAX_WIDTH = 28
 
 
-def show_standings(output: Output, standings: Standings, metrics: Sequence[Standing]) -> None:
-    for standing in metrics:
-        when = "last value" if standing.is_last else "best weights"
-        output.show(board_table(metric_board(standings, standing), f"{standing.metric}, {when}"))
-        for line in conclusion(standings, standing):
-            output.line(line)
-
-
 def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
-    """For a paper: a row for each run."""
+    """A row for each run, for Markdown and LaTeX."""
     scores = {score.name: score for score in comparison.at_best}
     last = {s.name: s for s in comparison.scores if s.name.removeprefix("best ") not in scores}
     scores |= last
     names = [name for name in scores if name not in last and not mirrors_accuracy(name, scores)]
     names = matching(list(scores), patterns) if patterns else names or list(last)
-    is_complete = all(run.status in COMPLETE for run in comparison.runs)
-    rows = []
-    for place, (run, values) in enumerate(zip(comparison.runs, comparison.settings, strict=True)):
-        row = [Cell(comparison.labels[place]), *[Cell(run.status)] * (not is_complete)]
-        row += [Cell(setting_text(values.get(key, "-"), 6)) for key in comparison.keys]
-        rows.append(
-            row + [number_cell(scores[n].values[place], place in scores[n].best) for n in names]
+    has_status = any(run.status not in COMPLETE for run in comparison.runs)
+    rows = [
+        [
+            comparison.labels[place],
+            *([run.status] if has_status else []),
+            *(setting_text(values.get(key, "-"), 6) for key in comparison.keys),
+            *(number_cell(scores[n].values[place], place in scores[n].best) for n in names),
+        ]
+        for place, (run, values) in enumerate(
+            zip(comparison.runs, comparison.settings, strict=True)
         )
-    caption = "Single runs at their best weights." + " Bold: the best value." * (len(rows) > 1)
+    ]
+    caption = "Single runs at their best weights."
+    if len(rows) > 1:
+        caption += " Bold: the best value."
     if shown := [name for name in names if name in last]:
         caption += f" Last values: {', '.join(shown)}."
-    heads = ["run", *["status"] * (not is_complete), *comparison.keys, *names]
-    return Board(heads, rows, caption=caption)
+    heads = ["run", "status"] if has_status else ["run"]
+    return Board([*heads, *comparison.keys, *names], rows, caption=caption)
 
 
 def labels_by_row(comparison: Comparison) -> dict[str, list[str]]:
@@ -98,7 +91,7 @@ class _Tables:
                 used = 0
             batches[-1].append(column)
             used += width
-        yield from (self._table(heads, batch) for batch in batches)
+        yield from (self._board(heads, batch) for batch in batches)
         same = "" if keys or len(columns) < 2 else "The settings are the same. "
         yield Text(f"{same}* marks the best. Metrics are those of the best weights.", "dim")
         if len(columns) > 1:
@@ -118,15 +111,15 @@ class _Tables:
             value = number(score.values[place])
             yield Text(f"* {value}", "bold green") if place in score.best else Text(value)
 
-    def _table(self, heads: list[str], columns: list[list[Text]]) -> Table:
-        table = new_table()
-        table.add_column(style="cyan", overflow="fold")
-        for column in columns:
-            table.add_column(column[0], justify="right", overflow="fold", max_width=_MAX_WIDTH)
-        for row, head in enumerate(heads, 1):
-            cells = [column[row] for column in columns]
+    def _board(self, heads: list[str], runs: list[list[Text]]) -> Board:
+        """Each of `runs` is a column, with its label on top. Rows of only dashes are omitted."""
+        rows: list[list[object]] = []
+        rules, last_about = [], 2 + len(self.about)
+        for place, head in enumerate(heads, 1):
+            cells = [column[place] for column in runs]
             if any(text.plain != "-" for text in cells):
-                table.add_row(literal(head), *cells)
-            if row - len(self.about) in (2, 2 + len(self.comparison.keys)):
-                table.add_section()
-        return table
+                rows.append([Cell(head, style="setting"), *cells])
+            if place in (last_about, last_about + len(self.comparison.keys)):
+                rules.append(len(rows) - 1)
+        columns = [Column(column[0].plain, "right", max_width=_MAX_WIDTH) for column in runs]
+        return Board(["", *columns], rows, rules_after=rules)

@@ -1,28 +1,18 @@
-"""What `ls`, `show` and `compare` print for programs: JSON and CSV."""
-
-from __future__ import annotations
+"""What `show`, `compare` and `report` print for programs: JSON and CSV."""
 
 import csv
 import io
 from collections.abc import Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING
+from itertools import product
 
 from runner.common.files.atomic import FORMAT
 from runner.common.files.spreadsheet import cell
+from runner.display.standings import caveats, conclusion
 from runner.results.compare import Comparison
-from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
-from runner.results.settings import Settings
-
-if TYPE_CHECKING:
-    from runner.results.curves import Curves
-
-
-def listed(entry: RunOrSweep, settings: Settings) -> dict[str, object]:
-    created = datetime.fromtimestamp(entry.created).astimezone().isoformat(timespec="milliseconds")
-    document = {"id": entry.id, "name": entry.name, "kind": entry.kind, **entry.result}
-    document |= {"created": created, "settings": settings, "notes": entry.notes}
-    return document | ({"trials": entry.trial_count} if isinstance(entry, SweepEntry) else {})
+from runner.results.curves import Curves
+from runner.results.entries import RunEntry
+from runner.results.standings import Standing, Standings
+from runner.results.uncertainty import LEVEL
 
 
 def run_document(run: RunEntry, curves: Curves) -> dict[str, object]:
@@ -47,12 +37,6 @@ def comparison_document(comparison: Comparison) -> dict[str, object]:
     }
 
 
-def _compared(run: RunEntry) -> dict[str, object]:
-    document = {"id": run.id, "name": run.name, **run.result, "notes": run.notes}
-    code = [{"digest": each["digest"], "step": each["step"]} for each in run.code_versions]
-    return document | {"tags": run.tags, "note": run.note, "code": code}
-
-
 def comparison_csv(comparison: Comparison) -> str:
     """A row for each run, with every digit."""
     keys, scores = comparison.keys, list(comparison.scores)
@@ -65,10 +49,57 @@ def comparison_csv(comparison: Comparison) -> str:
         rows.append(
             [*row, *(score.values[place] for score in scores), ",".join(run.tags), run.note]
         )
-    return csv_text(rows)
+    return _csv_text(rows)
 
 
-def csv_text(rows: Sequence[Sequence[object]]) -> str:
+def standings_document(standings: Standings, metrics: Sequence[Standing]) -> dict[str, object]:
+    groups = [
+        {
+            "settings": group.settings,
+            "runs": [str(run.path.absolute()) for run in group.runs],
+            "left_out": {str(r.path.absolute()): r.left_out for r in group.runs if r.left_out},
+            "metrics": {each.metric: _figures(each, place) for each in metrics},
+        }
+        for place, group in enumerate(standings.groups)
+    ]
+    return {
+        "group_by": standings.keys,
+        "level": LEVEL,
+        "groups": groups,
+        "leader": {each.metric: each.leader for each in metrics},
+        "conclusions": [line for each in metrics for line in conclusion(standings, each)],
+        "caveats": caveats(standings, [each.metric for each in metrics]),
+    }
+
+
+def standings_csv(standings: Standings, metrics: Sequence[Standing]) -> str:
+    """A row for each group and metric."""
+    heads = ["metric", "n", "mean", "sd", "low", "high", "difference", "difference low"]
+    heads += ["difference high", "paired", "p", "p adjusted", "verdict"]
+    rows: list[list[object]] = [[*standings.keys, *heads]]
+    for standing, (place, group) in product(metrics, enumerate(standings.groups)):
+        row = [*map(group.settings.get, standings.keys), standing.metric]
+        if found := standing.estimates[place]:
+            row += [found.n, found.mean, found.sd, *(found.interval or (None, None))]
+        if tested := standing.differences[place]:
+            row += [tested.mean, *(tested.interval or (None, None)), tested.paired, tested.p]
+            row += [tested.p_adjusted, tested.verdict]
+        rows.append(row + [None] * (len(rows[0]) - len(row)))
+    return _csv_text(rows)
+
+
+def _compared(run: RunEntry) -> dict[str, object]:
+    document = {"id": run.id, "name": run.name, **run.result, "notes": run.notes}
+    code = [{"digest": each["digest"], "step": each["step"]} for each in run.code_versions]
+    return document | {"tags": run.tags, "note": run.note, "code": code}
+
+
+def _figures(standing: Standing, place: int) -> dict[str, object] | None:
+    found, tested = standing.estimates[place], standing.differences[place]
+    return found._asdict() | {"difference": tested and tested._asdict()} if found else None
+
+
+def _csv_text(rows: Sequence[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
     return text.getvalue()

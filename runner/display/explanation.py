@@ -1,123 +1,183 @@
-"""An explanation as tables, for the terminal and the report."""
+"""What `runner explain` found, in the terminal and as a section of the report."""
 
 import math
-from typing import NamedTuple
+import shlex
+from typing import cast
 
+from runner.common.files.atomic import read_json
 from runner.common.words import counted
-from runner.display.board import Board, Cell, board_table, number_cell, settings_table
+from runner.display.board import Board, Cell, Column, number_cell, settings_table
 from runner.display.output import Output
+from runner.display.sections import (
+    Bar,
+    BarChart,
+    Command,
+    LineChart,
+    Notice,
+    Part,
+    ReportedRun,
+    Section,
+)
 from runner.display.text import number, one_line
-from runner.store.explanation import Explanation, Importances, Segment
+from runner.errors import StoreError
+from runner.results.entries import DAMAGE_ERRORS
+from runner.store.explanation import (
+    EXPLANATION_FILE,
+    Explanation,
+    Importances,
+    Segment,
+    has_named_columns,
+)
 
-_COLUMNS_PRINTED, _LONGEST_NAME = 25, 60
-
-
-class Titled(NamedTuple):
-    title: str
-    board: Board
+_COLUMNS_PRINTED, _COLUMNS_REPORTED, _MOST_BARS = 25, 500, 15
+_LONGEST_NAME = 60
 
 
 def show_explanation(output: Output, run: str, found: Explanation) -> None:
-    lines = {"run": run, "weights": weights_text(found), "data": data_text(found)}
+    lines = {"run": run, "weights": _weights_text(found), "data": _data_text(found)}
     if found["label"] is not None:
         lines["target" if found["kind"] == "numbers" else "positive"] = one_line(found["label"])
     lines |= {name: number(value) for name, value in found["scores"].items()}
     output.show(settings_table("Explanation", lines))
-    for title, board in boards(found, _COLUMNS_PRINTED).values():
-        output.show(board_table(board._replace(caption=""), title))
-        if board.caption:
-            output.note(board.caption)
+    beside_charts = [chart.board for chart in _charts(found, _COLUMNS_PRINTED) if chart.board]
+    for board in (*beside_charts, *_segment_boards(found)):
+        caption, board.caption = board.caption, ""
+        output.show(board)
+        if caption:
+            output.note(str(caption))  # Unwrapped, as the table may be narrow.
     for note in found["notes"]:
         output.note(note)
 
 
-def weights_text(found: Explanation) -> str:
-    return f"{found['weights']} (step {found['step']:,})"
+def report_section(run: ReportedRun) -> Section | None:
+    """The stored explanation, or else the command that would make one."""
+    file = run.folder / EXPLANATION_FILE
+    if file.exists() and (found := read_json(file)):
+        try:
+            return _section(run, cast(Explanation, found))
+        except DAMAGE_ERRORS:
+            raise StoreError(f"{file} is damaged, so it is left out.") from None
+    if not (run.result.best and has_named_columns(run.folder)):
+        return None
+    purpose = "To add importance, calibration and errors by segment"
+    command = f"runner explain {shlex.quote(str(run.folder))}"
+    return Section("Explanation", [Command(purpose, command)])
 
 
-def data_text(found: Explanation) -> str:
-    return f"{found['data']}, {counted(found['rows'], 'row')}"
+def _section(run: ReportedRun, found: Explanation) -> Section:
+    notes, best = list(found["notes"]), run.result.best
+    step = best["step"] if found["weights"] == "best" and best else run.result.steps
+    if step != found["step"]:
+        notes.insert(0, "The run has trained on since. Run runner explain again.")
+    parts: list[Part] = [Notice("\n".join(notes))] if notes else []
+    parts += _charts(found, _COLUMNS_REPORTED)
+    segments, withheld = _segment_boards(found), []
+    if run.rows:
+        parts += segments
+    elif segments:  # A segment is named by a value from the data.
+        withheld.append("errors by segment")
+    scores = ", ".join(f"{name} {number(value)}" for name, value in found["scores"].items())
+    subtitle = f"Weights: {_weights_text(found)}. Data: {_data_text(found)}. Scores: {scores}."
+    return Section("Explanation", parts, subtitle, withheld)
 
 
-def boards(found: Explanation, most_columns: int) -> dict[str, Titled]:
-    """Under `importance`, `calibration`, `thresholds`, and `by COLUMN` for each segmentation."""
-    made = {}
+def _charts(found: Explanation, most_columns: int) -> list[BarChart | LineChart]:
+    """Importance, calibration and thresholds, each with its table."""
+    charts: list[BarChart | LineChart] = []
     if importance := found["importance"]:
-        made["importance"] = _importance(importance, most_columns)
+        charts.append(_importance(importance, most_columns))
     if found["calibration"]:
-        made["calibration"] = _calibration(found)
+        charts.append(_calibration(found))
     if found["thresholds"]:
-        made["thresholds"] = _thresholds(found)
-    return made | {f"by {name}": _segments(name, each) for name, each in found["segments"].items()}
+        charts.append(_thresholds(found))
+    return charts
 
 
-def _name(text: str) -> Cell:
-    text = one_line(text)
-    return Cell(text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}...")
-
-
-def _importance(found: Importances, most: int) -> Titled:
-    largest = max(abs(each["high"]) for each in found["columns"])
-    decimals = min(12, max(0, 3 - math.floor(math.log10(largest or 1))))  # Alike, to compare.
-    rows = []
-    for each in found["columns"][:most]:
-        values = (each["increase"], each["low"], each["high"])
-        rows.append([_name(each["column"]), *(Cell(f"{v:z,.{decimals}f}", v) for v in values)])
+def _importance(found: Importances, most: int) -> BarChart:
+    bars = [Bar(c["column"], c["increase"], c["low"], c["high"]) for c in found["columns"]]
+    largest = max(abs(bar.high) for bar in bars)
+    # All rows get the same decimals, so that they can be compared at a glance.
+    decimals = min(12, max(0, 3 - math.floor(math.log10(largest or 1))))
+    rows = [
+        [_shortened(name), *(Cell(f"{value:z,.{decimals}f}", value) for value in values)]
+        for name, *values in bars[:most]
+    ]
     caption = (
         f"How much {found['metric']} grows when a column is shuffled, with a 95% interval "
         f"({counted(found['rows'], 'row')}, {counted(found['repeats'], 'shuffle')})."
     )
-    if more := len(found["columns"]) - len(rows):
+    if more := len(bars) - len(rows):
         caption += f" --json has {counted(more, 'more column')}."
-    heads = ["column", "increase", "low", "high"]
-    return Titled("Importance", Board(heads, rows, {"increase": "max"}, caption))
+    increase = Column("increase", better="max")
+    board = Board(["column", increase, "low", "high"], rows, title="Importance", caption=caption)
+    return BarChart(board.title, f"increase of {found['metric']}", bars[:_MOST_BARS], board)
 
 
-def _subject(found: Explanation) -> str:
-    if found["label"] is not None:
-        name = _name(found["label"]).text
-        return name if name.startswith("'") and name.endswith("'") else f"'{name}'"
-    return "the likeliest class" if found["kind"] == "classes" else "all labels"
-
-
-def _calibration(found: Explanation) -> Titled:
-    is_number = found["kind"] == "numbers"
+def _calibration(found: Explanation) -> LineChart:
+    bins, is_number = found["calibration"], found["kind"] == "numbers"
     spell = number if is_number else "{:.1f}".format
     rows = [
         [
             Cell(f"{spell(each['low'])} to {spell(each['high'])}", each["low"]),
             *map(number_cell, (each["rows"], each["predicted"], each["observed"])),
         ]
-        for each in found["calibration"]
+        for each in bins
     ]
     heads = ["prediction" if is_number else "probability", "rows", "predicted", "observed"]
-    return Titled(f"Calibration of {_subject(found)}", Board(heads, rows))
+    board = Board(heads, rows, title=f"Calibration of {_subject(found)}")
+    points = [(each["predicted"], each["observed"]) for each in bins]
+    return LineChart(board.title, "predicted", {"observed": points}, board, diagonal=True)
 
 
-def _thresholds(found: Explanation) -> Titled:
-    best = found["best_threshold"]
+def _thresholds(found: Explanation) -> LineChart:
+    thresholds, best = found["thresholds"], found["best_threshold"]
     rows = [
         [
             Cell(str(each["threshold"]), each["threshold"]),
             *map(number_cell, (each["flagged"], each["precision"], each["recall"])),
             number_cell(each["f1"], is_best=each["threshold"] == best),
         ]
-        for each in found["thresholds"]
+        for each in thresholds
     ]
     caption = "" if best is None else f"On these rows, F1 is highest at the threshold {best}."
     heads = ["threshold", "flagged", "precision", "recall", "f1"]
-    return Titled(f"Thresholds for {_subject(found)}", Board(heads, rows, caption=caption))
+    board = Board(heads, rows, title=f"Thresholds for {_subject(found)}", caption=caption)
+    lines = {
+        "precision": [(each["threshold"], each["precision"]) for each in thresholds],
+        "recall": [(each["threshold"], each["recall"]) for each in thresholds],
+        "f1": [(each["threshold"], each["f1"]) for each in thresholds],
+    }
+    return LineChart(board.title, "threshold", lines, board)
 
 
-def _segments(column: str, segments: list[Segment]) -> Titled:
-    names = list(segments[0]["scores"])
+def _segment_boards(found: Explanation) -> list[Board]:
+    return [_segment_board(column, segments) for column, segments in found["segments"].items()]
+
+
+def _segment_board(column: str, segments: list[Segment]) -> Board:
+    names, head = list(segments[0]["scores"]), _shortened(column)
     rows = [
-        [
-            _name(each["segment"]),
-            number_cell(each["rows"]),
-            *(number_cell(each["scores"][name]) for name in names),
-        ]
-        for each in segments
+        [_shortened(s["segment"]), s["rows"], *(number_cell(s["scores"][name]) for name in names)]
+        for s in segments
     ]
-    head = _name(column).text
-    return Titled(f"Errors by {head}", Board([head, "rows", *names], rows))
+    return Board([head, "rows", *names], rows, title=f"Errors by {head}")
+
+
+def _subject(found: Explanation) -> str:
+    if found["label"] is not None:
+        name = _shortened(found["label"])
+        return name if name.startswith("'") and name.endswith("'") else f"'{name}'"
+    return "the likeliest class" if found["kind"] == "classes" else "all labels"
+
+
+def _weights_text(found: Explanation) -> str:
+    return f"{found['weights']} (step {found['step']:,})"
+
+
+def _data_text(found: Explanation) -> str:
+    return f"{found['data']}, {counted(found['rows'], 'row')}"
+
+
+def _shortened(name: object) -> str:
+    text = one_line(name)
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."

@@ -1,4 +1,4 @@
-"""A figure for a paper, drawn with matplotlib."""
+"""`runner plot`: a figure for a paper, with a line and a band for each group of repeats."""
 
 from __future__ import annotations
 
@@ -6,15 +6,25 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
+from runner.common.words import first_few
 from runner.display.plots import wants_log
+from runner.display.standings import caveats, group_label
 from runner.display.text import one_line
-from runner.errors import warn
-from runner.results.bands import Band
-from runner.results.curves import Curve
+from runner.errors import UserError, warn
+from runner.results.compare import provenance_of
+from runner.results.curves import Curve, Curves, curves_by
+from runner.results.entries import RunEntry
+from runner.results.groups import Group, repeat_of
+from runner.results.metrics import is_of_optimizer, to_plot
+from runner.results.standings import Standings
+from runner.results.uncertainty import Repeat, averaged, margin_of, mean_of, spread_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,10 +51,124 @@ CREATOR = "runner plot"
 _UNDATED = {"pdf": {"CreationDate": None, "Creator": CREATOR}, "svg": {"Date": None}, "png": {}}
 _PANEL_INCHES = (3.3, 2.3)
 _LETTERS_AN_INCH = 15
+_MOST_POINTS = 2000
+_MOST_PANELS = 12
+_BANDS = {
+    "ci": "their 95% confidence intervals",
+    "sd": "one standard deviation",
+    "range": "the lowest and highest values",
+}
+
+
+class Band(NamedTuple):
+    """The mean of a group's curves, and the lower and upper edge of the band around it."""
+
+    x: np.ndarray
+    mean: np.ndarray
+    edges: tuple[np.ndarray, np.ndarray] | None
+    repeats: int
+    is_cut: bool = False
+    """Whether some repeats go on after its end."""
+
+
+class FigureContent:
+    """What a figure shows: a line for each of the first `top` groups, in a panel for each metric.
+
+    A group whose runs are all from one folder in `names` is labelled with that folder's name.
+    """
+
+    def __init__(
+        self,
+        standings: Standings,
+        patterns: Sequence[str],
+        top: int,
+        x: str,
+        kind: str,
+        names: Mapping[Path, str],
+    ) -> None:
+        every = [group for group in standings.groups if _drawn_runs(group)]
+        self.groups, self.kind = every[:top], kind
+        self.labels = [self._label(group, names) for group in self.groups]
+        drawn = [run for group in self.groups for run in _drawn_runs(group)]
+        curves = {run: curves_by(run, x) for run in drawn}
+        if not any(curves.values()):
+            raise UserError(f"There is no curve to draw: no run has recorded a whole {x} yet.")
+        metrics = to_plot({run.label: curves[run] for run in drawn}, drawn[0].monitored, patterns)
+        if not patterns:
+            validation = [name for name in metrics if name.startswith("val/")]
+            metrics = (validation or [n for n in metrics if not is_of_optimizer(n)] or metrics)[:2]
+        if not (metrics := [name for name in metrics if not _is_final_test(name, curves.values())]):
+            raise UserError("The test is run once, so it has no curve. `runner compare` shows it.")
+        if len(metrics) > _MOST_PANELS:
+            raise UserError(f"That is {len(metrics)} metrics. A figure takes up to {_MOST_PANELS}.")
+        self.warnings = provenance_of(drawn, [run.label for run in drawn]).warnings
+        self.warnings += self._left_out(standings, every)
+        self.panels: dict[str, list[Band | None]] = {}
+        for metric in metrics:
+            bands = []
+            for label, runs in zip(self.labels, map(_drawn_runs, self.groups), strict=True):
+                having = [(repeat_of(r), curves[r][metric]) for r in runs if metric in curves[r]]
+                bands.append(band := _band_of(having, kind) if having else None)
+                if band is None or len(having) < len(runs):
+                    why = "share no step of" if having and not band else "don't all have"
+                    self.warnings.append(f"The runs of {label} {why} {metric}.")
+                elif band.is_cut:
+                    self.warnings.append(f"{label} is drawn to where its shortest repeat ends.")
+            if any(bands):
+                self.panels[metric] = bands
+        if not self.panels:
+            raise UserError(f"There is no curve to draw. {' '.join(self.warnings[-1:])}")
+        self.warnings = list(dict.fromkeys(self.warnings))
+
+    @property
+    def about_bands(self) -> str:
+        """What the bands are, for the figure's caption."""
+        if not any(band and band.edges for bands in self.panels.values() for band in bands):
+            return ""
+        return f"Lines are means over repeats, and bands are {_BANDS[self.kind]}."
+
+    def lines(self, labels: Sequence[str]) -> list[dict[str, object]]:
+        """The numbers that are drawn."""
+        return [
+            {
+                "label": labels[place],
+                "settings": group.settings,
+                "runs": [str(run.path.absolute()) for run in _drawn_runs(group)],
+                "curves": {
+                    metric: _points(band)
+                    for metric, bands in self.panels.items()
+                    if (band := bands[place])
+                },
+            }
+            for place, group in enumerate(self.groups)
+        ]
+
+    def _label(self, group: Group, names: Mapping[Path, str]) -> str:
+        runs = _drawn_runs(group)
+        sources = {names.get(run.path) or names.get(run.path.parent) for run in runs}
+        label = (sources.pop() if len(sources) == 1 else None) or group_label(group)
+        remarks = sorted({run.left_out for run in runs} - {""})
+        if (repeats := len(set(map(repeat_of, runs)))) > 1:
+            remarks.insert(0, f"n={repeats}")
+        return f"{label} ({', '.join(remarks)})" if remarks else label
+
+    def _left_out(self, standings: Standings, every: list[Group]) -> list[str]:
+        complete = [Group(group.settings, group.counted) for group in self.groups]
+        notes = caveats(Standings(standings.keys, complete), [])
+        undrawn = [run for g in standings.groups for run in g.runs if run not in _drawn_runs(g)]
+        if names := [f"{run.label} ({run.left_out})" for run in undrawn]:
+            notes.append(f"Not drawn: {first_few(names)}.")
+        if len(every) > len(self.groups):
+            notes.append(
+                f"Only the first {len(self.groups)} of {len(every):,} are drawn. See --top."
+            )
+        return notes
 
 
 @dataclass
 class CurveFigure:
+    """Draws the panels with matplotlib."""
+
     panels: Mapping[str, Sequence[Band | None]]
     """For each metric, a band for each label."""
     labels: Sequence[str]
@@ -87,11 +211,11 @@ class CurveFigure:
         labels = [textwrap.fill(one_line(self.labels[n]), max(10, letters - 8)) for n in drawn]
         columns = max(1, min(len(labels), letters // (max(map(len, labels)) + 7)))
         lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
-        height = down * _PANEL_INCHES[1] + 0.18 * lines + 0.2 * bool(self.title)
+        height = down * _PANEL_INCHES[1] + 0.18 * lines + (0.2 if self.title else 0)
         figure = Figure(self.inches or (width, height), layout="constrained")
         for place, (metric, bands) in enumerate(self.panels.items(), 1):
             self._panel(figure.add_subplot(down, across, place), metric, bands)
-        # Blank at first: a legend drops a name that starts with an underscore.
+        # Set the labels afterwards, as `legend` drops a name that starts with an underscore.
         handles = [Line2D([], [], color=_colour(n), linestyle=_dash(n)) for n in drawn]
         legend = figure.legend(
             handles,
@@ -110,7 +234,7 @@ class CurveFigure:
         from matplotlib.ticker import MaxNLocator
 
         drawn = [(place, band) for place, band in enumerate(bands) if band]
-        for place, (x, mean, edges, *_) in reversed(drawn):  # The first lies on top.
+        for place, (x, mean, edges, *_) in reversed(drawn):  # Draw the first line on top.
             colour, marker = _colour(place), "o" if len(x) == 1 else ""
             axes.plot(x, mean, color=colour, linestyle=_dash(place), marker=marker, markersize=3)
             if edges and marker:
@@ -136,3 +260,40 @@ def _colour(place: int) -> str:
 
 def _dash(place: int) -> tuple[float, Sequence[float]]:
     return 0, _DASHES[place % len(_DASHES)]
+
+
+def _drawn_runs(group: Group) -> list[RunEntry]:
+    """Runs that were cut short are drawn only if their group has no others."""
+    return group.counted or [run for run in group.runs if not run.trained_further and run.steps]
+
+
+@np.errstate(all="ignore")
+def _band_of(curves: Sequence[tuple[Repeat, Curve]], kind: str) -> Band | None:
+    """The band over the stretch that every repeat covers, so that each mean has the same runs."""
+    if len(curves) == 1:
+        return Band(*curves[0][1].thinned(_MOST_POINTS // 2), None, 1)
+    starts, ends = ([curve.steps[at] for _, curve in curves] for at in (0, -1))
+    x = np.unique(np.concatenate([curve.steps for _, curve in curves]))
+    x = x[(x >= max(starts)) & (x <= min(ends))]
+    if not len(x):
+        return None
+    x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int))]
+    sample = averaged((repeat, np.interp(x, *curve)) for repeat, curve in curves)
+    mean, edges = mean_of(sample), None
+    if len(sample) > 1 and kind == "range":
+        edges = np.min(list(sample.values()), axis=0), np.max(list(sample.values()), axis=0)
+    elif len(sample) > 1 and kind != "none":
+        margin = margin_of(sample) if kind == "ci" else spread_of(sample)
+        edges = mean - margin, mean + margin
+    return Band(x, mean, edges, len(sample), max(ends) > 1.05 * min(ends))
+
+
+def _is_final_test(metric: str, runs: Iterable[Curves]) -> bool:
+    points = (len(curves[metric].steps) for curves in runs if metric in curves)
+    return metric.startswith("test/") and max(points) == 1
+
+
+def _points(band: Band) -> dict[str, object]:
+    low, high = (edge.tolist() for edge in band.edges) if band.edges else (None, None)
+    points = {"x": band.x.tolist(), "mean": band.mean.tolist()}
+    return {"n": band.repeats, **points, "low": low, "high": high}

@@ -1,9 +1,10 @@
-"""The lines of `runner ls`. They are laid out here, as a Rich table of 1,000 rows takes seconds."""
+"""The lines of `runner ls`, laid out without a `Board`: Rich takes seconds for 1,000 rows."""
 
 import textwrap
 import time
 from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime
 
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment, Segments
@@ -11,8 +12,8 @@ from rich.style import Style
 from rich.text import Text
 
 from runner.common.status import Status
+from runner.display.board import STATUS_STYLES
 from runner.display.output import Output
-from runner.display.results import STATUS_STYLES
 from runner.display.text import age, number, one_line, setting_text
 from runner.results.compare import keys_of, label_of
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
@@ -21,7 +22,7 @@ from runner.results.settings import Settings
 _MAX_COLUMNS = 8
 _MAX_WIDTH = 40
 _MAX_NOTE = 60
-Column = tuple[str, list[str]]
+_Column = tuple[str, list[str]]
 
 
 def show_listing(
@@ -30,7 +31,7 @@ def show_listing(
     """Each metric among `keys` gets a column. On a terminal, lines are fitted to its width."""
     now = time.time()
     monitored = {entry.best["metric"] for entry in entries if entry.best}
-    columns: list[Column] = [
+    columns: list[_Column] = [
         ("id", [entry.id or "-" for entry in entries]),
         ("name", list(map(label_of, entries))),
         ("status", [entry.status for entry in entries]),
@@ -61,8 +62,16 @@ def show_listing(
         output.line(Text(f"{which} trained by several versions of code. {advice}", "dim"))
 
 
-def _label_columns(entries: Sequence[RunOrSweep]) -> list[Column]:
-    """Only those that tell something."""
+def listed(entry: RunOrSweep, settings: Settings) -> dict[str, object]:
+    """One item of `runner ls --json`."""
+    created = datetime.fromtimestamp(entry.created).astimezone().isoformat(timespec="milliseconds")
+    document = {"id": entry.id, "name": entry.name, "kind": entry.kind, **entry.result}
+    document |= {"created": created, "settings": settings, "notes": entry.notes}
+    return document | ({"trials": entry.trial_count} if isinstance(entry, SweepEntry) else {})
+
+
+def _label_columns(entries: Sequence[RunOrSweep]) -> list[_Column]:
+    """The code, tags and note. Omit empty columns, and the code if all runs share it."""
     code = list(map(_code, entries))
     is_mixed = any(len(entry.code_versions) > 1 for entry in entries)
     columns = {
@@ -94,7 +103,7 @@ def _best(entry: RunOrSweep, named: bool) -> str:
     return f"{entry.best['metric'] if named else ''} {number(entry.best['value'])}".strip()
 
 
-def _padded(column: Column, align_right: bool, room: int | None) -> list[str]:
+def _padded(column: _Column, align_right: bool, room: int | None) -> list[str]:
     texts = [one_line(text) for text in (column[0], *column[1])]
     if room is not None:
         most = max(12, min(_MAX_WIDTH, room // 4))
@@ -112,20 +121,20 @@ def _cut(text: str, width: int) -> str:
 def _settings_columns(
     entries: Sequence[RunOrSweep], settings: Sequence[Settings], room: int | None
 ) -> tuple[list[list[str]], str]:
-    """A column for each key if they fit. If not, one of unusual values, and the usual ones."""
+    """A column for each key if they fit. Otherwise one of unusual values, and a footer's text."""
     texts = [{key: setting_text(value, 6) for key, value in row.items()} for row in settings]
     keys = keys_of(texts)
     swept = [_swept(entry) if isinstance(entry, SweepEntry) else "" for entry in entries]
     if len(keys) <= _MAX_COLUMNS:
         pairs = [(row, "" if sweep else "-") for row, sweep in zip(texts, swept, strict=True)]
-        columns: list[Column] = [(key, [row.get(key, gap) for row, gap in pairs]) for key in keys]
+        columns: list[_Column] = [(key, [row.get(key, gap) for row, gap in pairs]) for key in keys]
         padded = [_padded(column, False, room and 4 * _MAX_WIDTH) for column in columns]
         if room is None or sum(cell_len(column[0]) + 2 for column in padded) - 2 <= room:
             return [*padded, ["", *map(one_line, swept)]], ""
     usual = {}
     for key in keys:
         value, count = Counter(row[key] for row in texts if key in row).most_common(1)[0]
-        # A key that some runs lack has no usual value, or they would seem to have it.
+        # A key that some runs lack gets no usual value, as those runs would seem to have it.
         if count > 1 and all(key in row for row in texts if row):
             usual[key] = value
     lines = [

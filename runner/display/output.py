@@ -21,7 +21,7 @@ _FILE_WIDTH = 120
 
 
 class _SafeStream(io.TextIOBase):
-    """A closed pipe or terminal must not end a training run."""
+    """Ignores failed writes, as a closed pipe or terminal must not end a training run."""
 
     def __init__(self, stream: IO[str]) -> None:
         self.stream = stream
@@ -35,7 +35,8 @@ class _SafeStream(io.TextIOBase):
             self.stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
             self.stream.flush()
         except (OSError, ValueError):
-            with suppress(OSError, ValueError):  # Or Python's flush at exit would fail too.
+            # Point the stream at /dev/null, so that Python's flush at exit doesn't fail too.
+            with suppress(OSError, ValueError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
         return len(text)
 
@@ -93,7 +94,7 @@ class Output:
         self._emit(self.console, plain, renderable)
 
     def line(self, text: Text | str) -> None:
-        """One line, never wrapped, so that a path or command in it can be copied."""
+        """Print one line, never wrapped, so that a path or command in it can be copied."""
         text = literal(text) if isinstance(text, str) else text
         self._emit(self.console, text.plain, text, soft_wrap=True)
 
@@ -128,7 +129,7 @@ class Output:
 
     @contextmanager
     def spinner(self, title: str) -> Iterator[Callable[[str], None]]:
-        """Shown in a terminal while the block runs. It gives a way to say how far the work is."""
+        """Spin on a terminal while the block runs. Yields a function to report progress."""
         if not self.is_live:
             yield lambda progress: None
             return
@@ -156,7 +157,7 @@ class Output:
 
     @contextmanager
     def showing_warnings(self) -> Iterator[None]:
-        """Inside, runner's warnings are printed as plain lines, each once."""
+        """Inside the block, print each of runner's warnings once, as a plain line."""
         seen: set[str] = set()
         ordinary = warnings.showwarning
 

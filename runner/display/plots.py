@@ -12,7 +12,7 @@ from rich.text import Text
 
 from runner.display.text import one_line
 from runner.results.curves import Curve, Curves
-from runner.results.metric_names import base_name
+from runner.results.metrics import base_name
 
 COLOURS = (39, 208, 41, 170, 203, 178, 99, 245)
 """Terminal colour numbers that are legible on a dark and on a light background."""
@@ -26,7 +26,7 @@ class Series(NamedTuple):
     label: str
     curve: Curve
     style: int
-    """The index of its colour or mark."""
+    """The index of the series' colour or mark."""
 
 
 Panels = dict[str, list[Series]]
@@ -39,7 +39,7 @@ def run_panels(curves: Curves, names: Sequence[str]) -> Panels:
     for name in names:
         panel = panels.setdefault(base_name(name, curves), [])
         style = {"train": 1, "test": 2}.get(name.partition("/")[0], 0)
-        while any(each.style == style for each in panel):  # Another set's, or optimizer's.
+        while any(each.style == style for each in panel):  # Taken by another set or optimizer.
             style = max(2, style + 1)
         panel.append(Series(name, curves[name], style))
     return panels
@@ -131,7 +131,7 @@ def _draw(series: Sequence[Series], width: int, height: int, marked: bool, log: 
     figure.clear()
     figure.theme("colorless")
     figure.plot_size(width, height)
-    # The first series is drawn last, on top. All is scaled to 0..1, so no magnitude can upset it.
+    # Draw the first series last, on top. Scale to 0..1, as extreme magnitudes upset plotext.
     for each, curve in reversed(list(zip(series, curves, strict=True))):
         symbol = _MARKS[each.style % len(_MARKS)] if marked else "braille"
         marker = plotext.marker(symbol, pixel=plotext.pixel(_colour(each)))

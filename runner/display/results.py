@@ -1,28 +1,14 @@
-"""The closing table of a run."""
+"""How a run ended: its closing table, and what to do next."""
 
 from rich.table import Table
 
 from runner.common.status import Status
 from runner.common.words import argument, counted
-from runner.display.board import settings_table
+from runner.display.board import settings_table, status_cell
 from runner.display.output import Output
-from runner.display.text import literal, number
-from runner.results.best_metrics import best_metrics
-from runner.results.late_progress import late_progress
-from runner.results.metric_names import is_rate
+from runner.display.text import number
+from runner.results.metrics import best_metrics, is_rate, late_progress
 from runner.store.records import KeptWeights, Result
-
-STATUS_STYLES = {
-    Status.FINISHED: "green",
-    Status.EARLY_STOPPED: "green",
-    Status.RUNNING: "cyan",
-    Status.PRUNED: "yellow",
-    Status.INTERRUPTED: "yellow",
-    Status.FAILED: "bold red",
-    Status.DAMAGED: "red",
-    Status.PENDING: "dim",
-    Status.SKIPPED: "dim",
-}
 
 
 def kept_text(kept: KeptWeights) -> str:
@@ -31,7 +17,7 @@ def kept_text(kept: KeptWeights) -> str:
 
 def result_table(result: Result, folder: str) -> Table:
     rows: dict[str, object] = {
-        "status": literal(result.status, STATUS_STYLES[result.status]),
+        "status": status_cell(result.status),
         "trained": counted(result.steps, "step")
         + (f", {counted(result.epochs, 'epoch')}" if result.epochs else ""),
     }
@@ -44,9 +30,9 @@ def result_table(result: Result, folder: str) -> Table:
         at_best = {name: number(value) for name, value in best_metrics(result).items()}
         # The best evaluation can be the last one, though training went on after it.
         is_last = all(last.get(name) == value for name, value in at_best.items())
-        said = at_best.keys() if is_last else {name for name in last if name.startswith("test/")}
+        shown = at_best.keys() if is_last else {name for name in last if name.startswith("test/")}
         rows |= at_best
-        last = {f"last {name}": value for name, value in last.items() if name not in said}
+        last = {f"last {name}": value for name, value in last.items() if name not in shown}
     rows |= last
     for place, kept in enumerate(result.best_weights, 1):
         rows[f"weights {place}"] = kept_text(kept)
@@ -54,7 +40,7 @@ def result_table(result: Result, folder: str) -> Table:
 
 
 def show_result(output: Output, result: Result, folder: str, unit: str = "steps") -> None:
-    """`unit` is that of the run's budget: steps or epochs."""
+    """`unit` is what the run's budget counts: steps or epochs."""
     output.show(result_table(result, folder))
     show_how_to_continue(output, result.status, folder)
     if progress := late_progress(result):

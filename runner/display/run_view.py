@@ -1,4 +1,4 @@
-"""One run or sweep in the terminal, as it stands or as it goes on."""
+"""`runner show`: one run or sweep in the terminal, as it stands or followed live."""
 
 import shlex
 import time
@@ -12,22 +12,23 @@ from rich.text import Text
 
 from runner.common.status import Status
 from runner.display.artefacts import render_artefact
+from runner.display.board import STATUS_STYLES
 from runner.display.graph import render_graph
 from runner.display.output import Output
 from runner.display.plots import Plots, first_panels, run_panels
-from runner.display.results import STATUS_STYLES, result_table, show_how_to_continue
-from runner.display.sweeps import closing_lines, leaderboard_tables
+from runner.display.results import result_table, show_how_to_continue
+from runner.display.sweeps import closing_lines, leaderboards
 from runner.display.text import age, literal, number, one_line
 from runner.errors import UserError
 from runner.results.curves import Curves
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
-from runner.results.metric_names import in_order, to_plot
+from runner.results.metrics import in_order, to_plot
 
 
 def show_run(
     output: Output, run: RunEntry, curves: Curves, patterns: Sequence[str], depth: int
 ) -> None:
-    """`patterns` choose the curves, and `depth` is that of the layer tree."""
+    """`patterns` choose the curves, and `depth` limits the layer tree."""
     panels = run_panels(curves, to_plot({run.name: curves}, run.monitored, patterns))
     panels = panels if patterns else first_panels(panels)
     output.line(_heading(run))
@@ -58,7 +59,7 @@ def show_sweep(output: Output, sweep: SweepEntry, top: int | None) -> None:
     _show_labels(output, sweep)
     if record := sweep.current_record():
         with sweep.noting_damage("sweep.json"):
-            for table in leaderboard_tables(record, top):
+            for table in leaderboards(record, top):
                 output.show(table)
             for line in closing_lines(record):
                 output.line(line)
@@ -141,5 +142,5 @@ def _live_view(output: Output, entry: RunOrSweep, curves: Curves, patterns: Sequ
             parts.append(Plots(panels, height=max(6, min(18, room // rows - 1))))
     elif record := entry.current_record():
         with entry.noting_damage("sweep.json"):
-            parts += leaderboard_tables(record, max(3, room - 6))[:1]
+            parts += leaderboards(record, max(3, room - 6))[:1]
     return Group(*parts, Text("Ctrl-C stops watching; the run goes on.", "dim"))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from runner.common.trees import is_within
 from runner.common.words import argument, counted, first_few
-from runner.display.board import Board, Cell
+from runner.display.board import Board, Cell, Column, setting_cells
 from runner.display.text import number, setting_text
-from runner.results.groups import Group, varied_settings
+from runner.results.groups import Group, repeat_of, varied_settings
 from runner.results.standings import Standing, Standings
-from runner.results.uncertainty import LEVEL, Difference, Estimate, Verdict
+from runner.results.uncertainty import LEVEL, Difference, Verdict
 
 INTERVAL = f"{LEVEL:.0%} CI"
 _VERDICTS = {
@@ -75,15 +75,20 @@ def _evidence(found: Difference) -> str:
     test = "paired t test" if found.paired else "Welch's unpaired t test"
     text = f"{INTERVAL} {number(low)} to {number(high)}; {test} over {found.over}"
     text += f", p = {p_cell(found.p).text}"
-    return text + f", adjusted {p_cell(found.p_adjusted).text}" * (found.p_adjusted != found.p)
+    if found.p_adjusted != found.p:
+        text += f", adjusted {p_cell(found.p_adjusted).text}"
+    return text
 
 
 def metric_board(standings: Standings, standing: Standing) -> Board:
-    """All that is known about one metric."""
+    """A row for each group, with its mean, interval and test on one metric."""
     rows, is_adjusted = [], standings.contenders > 2
     for place, group in enumerate(standings.groups):
         found, tested = standing.estimates[place], standing.differences[place]
-        row = [*_key_cells(standings, group), _count_cell(group, found and found.n)]
+        row = [
+            *setting_cells(group.settings, standings.keys),
+            _count_cell(group, found and found.n),
+        ]
         if found is None:
             row += [Cell("-"), Cell("-")]
         else:
@@ -94,8 +99,11 @@ def metric_board(standings: Standings, standing: Standing) -> Board:
         row.append(Cell(number(tested.mean), tested.mean) if tested else Cell(""))
         row.append(p_cell(tested.p_adjusted) if tested else Cell(""))
         rows.append([*row, Cell(verdict_text(standing, place))])
-    heads = ["n", "mean ± sd", INTERVAL, "difference", "adjusted p" if is_adjusted else "p"]
-    return Board([*standings.keys, *heads, "verdict"], rows, {"mean ± sd": standing.mode})
+    mean, p = Column("mean ± sd", better=standing.mode), "adjusted p" if is_adjusted else "p"
+    title = f"{standing.metric}, {'last value' if standing.is_last else 'best weights'}"
+    return Board(
+        [*standings.keys, "n", mean, INTERVAL, "difference", p, "verdict"], rows, title=title
+    )
 
 
 def overview_board(
@@ -111,7 +119,9 @@ def overview_board(
     for place, group in enumerate(standings.groups):
         most = max((found.n for each in metrics if (found := each.estimates[place])), default=0)
         cells = [_estimate_cell(standings, standing, place, most, narrow) for standing in metrics]
-        rows.append([*_key_cells(standings, group), _count_cell(group, most), *cells])
+        rows.append(
+            [*setting_cells(group.settings, standings.keys), _count_cell(group, most), *cells]
+        )
     caption = "Means over n repeats at their best weights, "
     caption += (
         f"{'± half the width of' if narrow else 'with'} their {LEVEL:.0%} confidence intervals."
@@ -121,45 +131,45 @@ def overview_board(
     if len(rows) > 1:
         chosen = f"the best setting on {standings.sweep['metric']}" if standings.sweep else ""
         caption += f" {leader}: {chosen or 'the best mean'}. †: not clearly different from it."
-    heads = [*standings.keys, "n", *(standing.metric for standing in metrics)]
-    return Board(heads, rows, {each.metric: each.mode for each in metrics}, caption)
+    scores = [Column(standing.metric, better=standing.mode) for standing in metrics]
+    return Board([*standings.keys, "n", *scores], rows, caption=caption)
 
 
 def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
     """What was left out, and what was averaged that is not a plain repeat."""
     notes = []
-    members = [member for group in standings.groups for member in group.members]
-    if names := [f"{m.label} ({m.left_out})" for m in members if m.left_out and not m.recorded]:
+    left_out = [run for run in standings.runs if run.left_out]
+    if names := [f"{run.label} ({run.left_out})" for run in left_out if not run.recorded]:
         notes.append(f"Left out, so the means are those of the other runs: {first_few(names)}.")
-    if kept := [member for member in members if member.left_out and member.recorded]:
+    if kept := [run for run in left_out if run.recorded]:
         notes.append(
             f"Only the {first_few(kept[0].recorded)} that the sweep recorded is used for "
-            f"{first_few(f'{member.label} ({member.left_out})' for member in kept)}."
+            f"{first_few(f'{run.label} ({run.left_out})' for run in kept)}."
         )
     for metric in metrics:
-        having = [group for group in standings.groups if group.sample(metric)]
-        if names := [m.label for group in having for m in group.counted if m.value(metric) is None]:
+        runs = (run for group in standings.groups if group.sample(metric) for run in group.counted)
+        if names := [run.label for run in runs if run.counted_metrics.get(metric) is None]:
             notes.append(
                 f"Left out of {metric}, which is undefined or missing: {first_few(names)}."
             )
     if not standings.sweep:
-        notes += _mixtures(standings)
+        notes += _grouping_caveats(standings)
     return notes
 
 
-def _mixtures(standings: Standings) -> list[str]:
+def _grouping_caveats(standings: Standings) -> list[str]:
     notes, doubled = [], []
     mixed: dict[str, None] = {}
     for group in standings.groups:
-        mixed |= dict.fromkeys(varied_settings([member.run for member in group.counted]))
-        if len({member.repeat for member in group.counted}) < len(group.counted):
+        mixed |= dict.fromkeys(varied_settings(group.counted))
+        if len(set(map(repeat_of, group.counted))) < len(group.counted):
             doubled.append(group_label(group))
     if mixed:
         notes.append(
             f"Runs in one group differ in {first_few(mixed)}, so they are no plain repeats. "
             f"To keep them apart: --group-by {argument(','.join([*standings.keys, *mixed]))}"
         )
-    every = varied_settings([member.run for group in standings.groups for member in group.counted])
+    every = varied_settings([run for run in standings.runs if not run.left_out])
     if others := [key for key in every if key not in mixed and not is_within(key, *standings.keys)]:
         notes.append(f"The groups also differ in {first_few(others)}.")
     if doubled:
@@ -175,23 +185,15 @@ def _is_best(standings: Standings, standing: Standing, place: int) -> bool:
     return place == standing.leader and is_ranked and any(standing.differences)
 
 
-def _key_cells(standings: Standings, group: Group) -> list[Cell]:
-    values = group.settings
-    return [
-        Cell(setting_text(values.get(key, "-"), 6), values.get(key), "setting")
-        for key in standings.keys
-    ]
-
-
 def _count_cell(group: Group, count: int | None) -> Cell:
-    every = len({member.repeat for member in group.members})
-    return Cell(f"{count or 0}" + f" of {every}" * (count != every), count or 0)
+    every = len(set(map(repeat_of, group.runs)))
+    return Cell(str(every) if count == every else f"{count or 0} of {every}", count or 0)
 
 
 def _estimate_cell(
     standings: Standings, standing: Standing, place: int, count: int, narrow: bool
 ) -> Cell:
-    found: Estimate | None = standing.estimates[place]
+    found = standing.estimates[place]
     if found is None:
         return Cell("-")
     text, tested = number(found.mean), standing.differences[place]

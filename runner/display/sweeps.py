@@ -1,13 +1,11 @@
-"""A sweep's leaderboard, from the content of sweep.json."""
+"""A sweep in the terminal: its progress, and its leaderboard from the content of sweep.json."""
 
 import json
 import math
-import os
 import shlex
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Self
 
 from rich.console import Group, RenderableType
@@ -18,9 +16,8 @@ from rich.text import Text
 
 from runner.common.status import Status
 from runner.common.words import argument, counted
-from runner.display.board import board_table, new_table
+from runner.display.board import Board, Cell, Column, status_cell
 from runner.display.output import Output
-from runner.display.results import STATUS_STYLES
 from runner.display.standings import (
     INTERVAL,
     caveats,
@@ -29,7 +26,7 @@ from runner.display.standings import (
     overview_board,
     verdict_text,
 )
-from runner.display.text import duration, literal, number
+from runner.display.text import duration, literal, number, short_path
 from runner.results.groups import REPEAT_KEYS, group_by
 from runner.results.ranking import has_rank, is_repeated, ranked, varied_keys
 from runner.results.standings import Standings
@@ -37,13 +34,16 @@ from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 _SECONDS_BETWEEN_LINES = 60
-_LATEST = 8
+_LATEST_TRIALS = 8
+_BAR_WIDTH = 20
+_DETAILED_SETTINGS = 5
+"""How many of the best settings have their other metrics shown."""
 
 
 class SweepProgress:
     """A live table on a terminal, and a line for each trial elsewhere.
 
-    It is drawn when asked to be, as a thread of its own would make forking unsafe.
+    The table is drawn only in `update`, as a thread of its own would make forking unsafe.
     """
 
     def __init__(self, output: Output, sweep: SweepRecord, count: float) -> None:
@@ -132,21 +132,26 @@ class SweepProgress:
             self.sweep["trials"][n] | {"status": Status.RUNNING, "seconds": seconds}
             for n, seconds in list(running.items())[:room]
         ]
-        latest = min(_LATEST, room - len(going))
+        latest = min(_LATEST_TRIALS, room - len(going))
         rows = [*(self._ended[-latest:] if latest else ()), *going]
         keys = varied_keys(rows)
-        table = new_table()
-        table.add_column("trial", justify="right")
-        for key in keys:
-            table.add_column(literal(key), style="cyan", overflow="ellipsis")
-        for heading in (self.sweep["metric"], "epoch", "time"):
-            table.add_column(literal(heading), justify="right", no_wrap=True)
-        table.add_column("status", no_wrap=True)
-        for row in rows:
-            figures = (number(row["value"]), number(row["epochs"]), duration(row["seconds"]))
-            status = status_text(row["status"])
-            table.add_row(str(row["number"]), *param_cells(row, keys), *figures, status)
-        return Group(table, self._bar())
+        figures = (str(self.sweep["metric"]), "epoch", "time")
+        columns = [
+            Column("trial", "right", overflow="cut"),
+            *(Column(key, "left", overflow="cut") for key in keys),
+            *(Column(head, "right", overflow="widen") for head in figures),
+            Column("status", "left", overflow="widen"),
+        ]
+        cells = [
+            [
+                str(row["number"]),
+                *_param_cells(row, keys),
+                *(number(row["value"]), number(row["epochs"]), duration(row["seconds"])),
+                status_cell(row["status"]),
+            ]
+            for row in rows
+        ]
+        return Group(Board(columns, cells), self._bar())
 
     def _bar(self) -> Table:
         done, elapsed = self._done(), time.monotonic() - self._began
@@ -162,7 +167,7 @@ class SweepProgress:
 
 
 def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
-    for table in leaderboard_tables(sweep):
+    for table in leaderboards(sweep):
         output.show(table)
     for line in closing_lines(sweep):
         output.line(line)
@@ -177,32 +182,28 @@ def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
 
 
 def show_trials(output: Output, sweep: SweepRecord) -> None:
-    """For a dry run: a line for each, with its overrides as `runner train` takes them."""
+    """For a dry run: a line for each trial, with its overrides as `runner train` takes them."""
     width = len(str(len(sweep["trials"]) - 1))
     for trial in sweep["trials"]:
         label = Text(f"{trial['number']:>{width}}  ", "dim")
         output.line(label + literal(shlex.join(trial["overrides"])))
-    later = " The search chooses any others from the results." * (sweep["sampler"] == "tpe")
+    later = " The search chooses any others from the results." if sweep["sampler"] == "tpe" else ""
     output.note(f"{counted(len(sweep['trials']), 'trial')}.{later} Nothing was written.")
 
 
-_BAR = 20
-_CLOSER_LOOK = 5
-"""How many of the best settings have their other metrics shown."""
-
-
-def leaderboard_tables(sweep: SweepRecord, top: int | None = 20) -> list[Table]:
+def leaderboards(sweep: SweepRecord, top: int | None = 20) -> list[Board]:
+    """The ranking, the best settings' other metrics, and the importance of each key."""
     standings = Standings.of_sweep(sweep, top) if is_repeated(sweep) else None
-    tables = [_ranking(sweep, top, standings)]
+    boards = [_ranking(sweep, top, standings)]
     if standings:
-        standings.groups = standings.groups[:_CLOSER_LOOK]
+        standings.groups = standings.groups[:_DETAILED_SETTINGS]
         if others := list(map(standings.on, standings.headline_metrics())):
-            # Nothing is bold in a pipe or a log.
-            board = overview_board(standings, others, leader="First row")
-            tables.append(board_table(board, "Other metrics"))
+            # The caption can't say "Bold", as nothing is bold in a pipe or a log.
+            boards.append(overview_board(standings, others, leader="First row"))
+            boards[-1].title = "Other metrics"
     if shares := sweep.get("importance"):
-        tables.append(_importance(shares))
-    return tables
+        boards.append(_importance(shares))
+    return boards
 
 
 def sweep_conclusions(sweep: SweepRecord) -> list[str]:
@@ -211,17 +212,14 @@ def sweep_conclusions(sweep: SweepRecord) -> list[str]:
     if not settings or not metric:
         return []
     standings, folder = Standings.of_sweep(sweep), argument(short_path(sweep["dir"]))
-    keys, notes = (
-        [key for key in standings.keys if key not in REPEAT_KEYS],
-        caveats(standings, [metric]),
-    )
+    keys = [key for key in standings.keys if key not in REPEAT_KEYS]
+    notes = caveats(standings, [metric])
     if len(settings) == 1:
         return notes
     if not keys:
         return ["The settings differ only in their seed or fold, so the best is luck.", *notes]
     if keys != standings.keys:
-        members = [member for group in standings.groups for member in group.members]
-        pooled = Standings(keys, group_by(members, keys))
+        pooled = Standings(keys, group_by(standings.runs, keys))
         command = f"runner compare {folder} --group-by {shlex.quote(','.join(keys))}"
         advice = f"Seeds or folds are ranked as settings here. To average over them: {command}"
         return [advice, *conclusion(pooled, pooled.on(metric)), *notes]
@@ -229,9 +227,9 @@ def sweep_conclusions(sweep: SweepRecord) -> list[str]:
         advice = f"To add some: runner resume {folder} sweep.seeds=5"
         return [f"There are too few repeats to tell a lead from noise. {advice}", *notes]
     lines = conclusion(standings, standings.on(metric))
-    standings.groups = standings.groups[:_CLOSER_LOOK]
-    for tested in [name for name in standings.headline_metrics() if name.startswith("test/")][:1]:
-        lines += conclusion(standings, standings.on(tested))
+    standings.groups = standings.groups[:_DETAILED_SETTINGS]
+    if tested := [name for name in standings.headline_metrics() if name.startswith("test/")]:
+        lines += conclusion(standings, standings.on(tested[0]))
     return lines + notes
 
 
@@ -253,75 +251,8 @@ def status_counts(trials: Sequence[TrialRecord]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
-def status_text(status: Status) -> Text:
-    return literal(status, STATUS_STYLES.get(status, "dim"))
-
-
-def param_cells(row: SettingRecord | TrialRecord, keys: Sequence[str]) -> list[Text]:
-    params = row["params"]
-    return [literal(value_text(params[key]) if key in params else "") for key in keys]
-
-
-def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -> Table:
-    settings, metric = ranked(sweep), str(sweep["metric"])
-    keys, standing = varied_keys(settings), standings and standings.on(metric)
-    table = new_table("Leaderboard", caption_justify="left")
-    table.add_column("#", justify="right", style="dim")
-    table.add_column("trials" if standing else "trial", justify="right")
-    for key in keys:
-        table.add_column(literal(key), overflow="fold", style="cyan")
-    table.add_column(
-        literal(metric + "\nmean ± sd" * bool(standing)), justify="right", no_wrap=True
-    )
-    if standing:
-        table.add_column(INTERVAL, justify="right")
-    table.add_column("against #1" if standing else "status", no_wrap=not standing)
-    for place, setting in enumerate(settings[:top]):
-        numbers, value = setting["trials"], number(setting["mean"])
-        if standing and setting["spread"] is not None:
-            value += f" ± {number(setting['spread'])}"
-        status = setting["status"]
-        if len(numbers) == 1:
-            status = sweep["trials"][numbers[0]]["status"]
-        counts, last = has_rank(setting), [status_text(status)]
-        if standing and counts:
-            found = standing.estimates[place]
-            last = [
-                Text(interval_text(found and found.interval)),
-                Text(verdict_text(standing, place)),
-            ]
-        elif standing:
-            last.insert(0, Text("-"))
-        table.add_row(
-            str(place + 1) if counts else "",
-            _span(numbers),
-            *param_cells(setting, keys),
-            literal(value, "bold" if counts and place == 0 else ""),
-            *last,
-        )
-    if top is not None and len(settings) > top:
-        table.caption = literal(f"{len(settings) - top} more in sweep.json")
-    return table
-
-
-def _span(numbers: Sequence[int]) -> str:
-    if len(numbers) > 1 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
-        return f"{numbers[0]}-{numbers[-1]}"
-    return ",".join(map(str, numbers))
-
-
-def _importance(shares: Mapping[str, float]) -> Table:
-    table = new_table("Importance", show_header=False)
-    table.add_column(style="cyan", overflow="fold")
-    table.add_column(justify="right")
-    table.add_column(min_width=_BAR)
-    for key, share in shares.items():
-        table.add_row(literal(key), f"{share:.0%}", "█" * round(share * _BAR))
-    return table
-
-
 def closing_lines(sweep: SweepRecord) -> list[Text]:
-    """Every failure with its reason, and the answer. Print them unwrapped, to be copied."""
+    """Every failure with its reason, and the best setting. Print the lines unwrapped."""
     trials = sweep["trials"]
     noun = "trial" if len(trials) == 1 else "trials"
     lines = [literal(f"{len(trials)} {noun}: {status_counts(trials) or 'none started'}.")]
@@ -352,6 +283,59 @@ def closing_lines(sweep: SweepRecord) -> list[Text]:
     return lines
 
 
-def short_path(path: str | Path) -> str:
-    """From the working folder, if it lies within it."""
-    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
+def _param_cells(row: SettingRecord | TrialRecord, keys: Sequence[str]) -> list[Cell]:
+    params = row["params"]
+    return [Cell(value_text(params[key]) if key in params else "", style="setting") for key in keys]
+
+
+def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -> Board:
+    """With `standings`, the settings have repeats, and so an interval and a verdict."""
+    settings, metric = ranked(sweep), str(sweep["metric"])
+    keys, standing = varied_keys(settings), standings and standings.on(metric)
+    rows = []
+    for place, setting in enumerate(settings[:top]):
+        numbers, value, is_ranked = setting["trials"], number(setting["mean"]), has_rank(setting)
+        if standing and setting["spread"] is not None:
+            value += f" ± {number(setting['spread'])}"
+        status = sweep["trials"][numbers[0]]["status"] if len(numbers) == 1 else setting["status"]
+        last = [status_cell(status)]
+        if standing and is_ranked:
+            found = standing.estimates[place]
+            last = [
+                Cell(interval_text(found and found.interval)),
+                Cell(verdict_text(standing, place)),
+            ]
+        elif standing:
+            last.insert(0, Cell("-"))
+        rank = Text(str(place + 1) if is_ranked else "", "dim")
+        mean = Cell(value, style="best" if is_ranked and place == 0 else "")
+        rows.append([rank, _span(numbers), *_param_cells(setting, keys), mean, *last])
+    columns = [
+        Column("#", "right", overflow="cut"),
+        Column("trials" if standing else "trial", "right", overflow="cut"),
+        *(Column(key, "left") for key in keys),
+        Column(f"{metric}\nmean ± sd" if standing else metric, "right", overflow="widen"),
+    ]
+    if standing:
+        columns.append(Column(INTERVAL, "right", overflow="cut"))
+        columns.append(Column("against #1", "left", overflow="cut"))
+    else:
+        columns.append(Column("status", "left", overflow="widen"))
+    more = len(settings) - len(rows)
+    caption = Text(f"{more} more in sweep.json" if more else "")
+    return Board(columns, rows, title="Leaderboard", caption=caption)
+
+
+def _span(numbers: Sequence[int]) -> str:
+    if len(numbers) > 1 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]}-{numbers[-1]}"
+    return ",".join(map(str, numbers))
+
+
+def _importance(shares: Mapping[str, float]) -> Board:
+    rows = [
+        [Cell(key, style="setting"), f"{share:.0%}", "█" * round(share * _BAR_WIDTH)]
+        for key, share in shares.items()
+    ]
+    bar = Column(align="left", overflow="cut", min_width=_BAR_WIDTH)
+    return Board([Column(), Column(align="right", overflow="cut"), bar], rows, title="Importance")

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
 import textwrap
+from pathlib import Path
 
 from rich.text import Text
 
@@ -17,12 +19,14 @@ def printable(value: object) -> str:
 
 
 def one_line(value: object) -> str:
+    """As `printable`, with line breaks and tabs escaped too."""
     if isinstance(value, str) and value.isprintable():
         return value
     return printable(value).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def literal(value: object, style: str = "") -> Text:
+    """The value as Rich text in which nothing is interpreted."""
     return Text(printable(value), style=style)
 
 
@@ -49,7 +53,7 @@ def cell_text(value: object) -> str:
 
 
 def setting_text(value: object, digits: int = 15) -> str:
-    """As it would be typed in an override."""
+    """The value as it would be typed in an override."""
     if isinstance(value, str):
         return value or "''"
     if isinstance(value, list):
@@ -69,3 +73,8 @@ def duration(seconds: float) -> str:
     return (
         f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
     )
+
+
+def short_path(path: str | Path) -> str:
+    """The path from the working folder, if it lies within that."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")

@@ -66,22 +66,22 @@ class TrainingDisplay(Hook):
         if artefact.get("kind") == "graph":
             self.output.show(render_graph(artefact["graph"], artefact["depth"]))
         elif not artefact.get("quiet"):
-            # Only the last of each is shown, at the end.
+            # Keep the last artefact of each name, to show at the end.
             self._artefacts[name] = {**artefact, "step": trainer.counter.step}
-            if self._has_ended:  # It comes from a later hook's on_train_end.
+            if self._has_ended:  # A later hook's on_train_end published the artefact.
                 self.on_train_end(trainer)
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._evaluated = True
 
     def after_recorded_monitor(self, trainer: Trainer) -> None:
-        """Without validation, a hook's values of the monitor get the rows, if they aren't many."""
+        """Without validation, print a row now and then when a hook records the monitor."""
         if not trainer.validation.sets:
             is_time = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
             self._evaluated = trainer.counter.epoch_ended or trainer.ending or is_time
 
     def _show_evaluation(self, trainer: Trainer, recorded: dict[str, float]) -> None:
-        """Once the step's row is whole, as a hook may add to the evaluation's values."""
+        """Print a row. This waits for `on_metrics`, as hooks may add to an evaluation's values."""
         counter, monitor = trainer.counter, trainer.monitor
         row = {
             "epoch": counter.epoch,
@@ -92,9 +92,10 @@ class TrainingDisplay(Hook):
             row["train/loss"] = trainer.metrics.get("train/loss", trainer.step.meter.latest)
         if isinstance(trainer.train_data, BlankLoader):
             del row["epoch"]
+        # The first validation set's metrics are also under plain val/, so omit its own names.
         first_set = tuple(f"{name}/" for name in list(trainer.validation.sets)[:1] if name != "val")
         for name, value in recorded.items():
-            if name.startswith("val/") and not name.startswith(first_set):  # Plain val/ has those.
+            if name.startswith("val/") and not name.startswith(first_set):
                 row[name] = value
             elif name == monitor.metric:
                 row.setdefault(name, value)

@@ -1,19 +1,21 @@
-"""What tells runs apart: their labels, the settings that differ, and which value is best."""
+"""What tells runs apart: their labels, settings, scores, code and data."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from itertools import pairwise
 from typing import NamedTuple
 
 from runner.common.trees import is_within
-from runner.results.entries import RunEntry, RunOrSweep
-from runner.results.measures import at_best, by_split
-from runner.results.metric_names import is_rate
+from runner.common.words import first_few
+from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep
+from runner.results.metrics import by_split, is_rate
 from runner.results.settings import Settings
 from runner.store.places import is_sweep
-from runner.store.records import Direction
+from runner.store.records import CodeVersion, Direction
 
-# These say where a run was put and how it was launched, or follow from other settings.
+# These sections say where a run was put and how it was launched, or follow from other settings.
 _INCIDENTAL = ("run", "sweep", "launcher", "facts", "loggers")
+_LIBRARIES = ("runner", "torch")
 
 
 class Score(NamedTuple):
@@ -37,7 +39,7 @@ class Comparison:
         self.keys = keys_of(self.settings)
         self.scores = _scores(runs)
         """The best value of each monitored metric, and then the last value of every metric."""
-        measured = list(map(at_best, runs))
+        measured = [run.metrics_at_best() for run in runs]
         self.at_best = [
             _score(name, name, [values.get(name) for values in measured], runs)
             for name in by_split(name for values in measured for name in values)
@@ -46,7 +48,7 @@ class Comparison:
 
     @property
     def shown_scores(self) -> list[Score]:
-        """Those of the best weights, and then the last values that say something else."""
+        """The scores of the best weights, and then the last values that differ from them."""
         known = {score.name: score.values for score in self.at_best}
         monitored = {run.monitored for run in self.runs}
         last = [s for s in self.scores if not s.name.startswith("best ")]
@@ -86,6 +88,59 @@ def differing_settings(entries: Sequence[RunOrSweep], brief: bool = False) -> li
     keys = _differing_keys([entry for entry in entries if isinstance(entry, RunEntry)], brief)
     merged = (e.settings | e.options if isinstance(e, RunEntry) else {} for e in entries)
     return [{key: values[key] for key in keys if key in values} for values in merged]
+
+
+def keys_of(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Every key of the rows, grouped by section."""
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    return sorted(keys, key=lambda key: sections.index(key.partition(".")[0]))
+
+
+class Provenance(NamedTuple):
+    """`rows` has a text for each run, under what differs: `code`, `data` or a library's name."""
+
+    rows: dict[str, list[str]]
+    warnings: list[str]
+
+
+def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance:
+    """Whether the runs were trained by the same code and libraries, on the same data."""
+    rows, warnings = {}, []
+    for run, label in zip(runs, labels, strict=True):
+        if len(versions := run.code_versions) > 1:
+            changes = (
+                f"{first_few(_changed_files([a, b]))} at step {b['step']:,}"
+                for a, b in pairwise(versions)
+            )
+            warnings.append(
+                f"{label} was trained by {len(versions)} versions of the code. "
+                f"Changed: {'; '.join(changes)}."
+            )
+    code = [run.code for run in runs]
+    latest = [run.code_versions[-1] for run in runs if run.code_versions]
+    # Ignore a file that only some runs have: it comes with a setting, such as another model.
+    if files := _changed_files(latest, ignored={None}):
+        warnings.append(
+            f"The runs were trained by different code, in {first_few(files)}: "
+            f"{_runs_by_value(code, labels)}."
+        )
+    if warnings or len(set(code) - {""}) > 1:
+        rows["code"] = code
+    if data := _different_data(runs):
+        rows["data digest"] = data
+        warnings.append(
+            "The runs were trained on different data, or on data that was prepared differently: "
+            f"{_runs_by_value(data, labels)}."
+        )
+    for library in _LIBRARIES:
+        used = [_stored(run, "versions", library) for run in runs]
+        if len(set(used) - {""}) > 1:
+            rows[f"{library} version"] = used
+            warnings.append(
+                f"The runs used different versions of {library}: {_runs_by_value(used, labels)}."
+            )
+    return Provenance(rows, warnings)
 
 
 def _differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
@@ -131,7 +186,7 @@ def _follows_data(group: str, options: list[Settings]) -> bool:
 
 
 def _disagreements(rows: list[Settings]) -> list[str]:
-    """The keys whose values differ. One that is absent agrees with one that is null."""
+    """The keys whose values differ between the rows. An absent key counts as null."""
     every: Settings = {}
     for row in rows:
         every.update(row)
@@ -141,13 +196,6 @@ def _disagreements(rows: list[Settings]) -> list[str]:
             agreed = {key: value for key, value in agreed.items() if row.get(key) == value}
             values = list(agreed.values())
     return [key for key in every if key not in agreed]
-
-
-def keys_of(rows: Sequence[Mapping[str, object]]) -> list[str]:
-    """Every key, with those of one section together."""
-    keys = list(dict.fromkeys(key for row in rows for key in row))
-    sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
-    return sorted(keys, key=lambda key: sections.index(key.partition(".")[0]))
 
 
 def _scores(runs: Sequence[RunEntry]) -> list[Score]:
@@ -168,3 +216,38 @@ def _score(name: str, metric: str, values: list[float | None], runs: Sequence[Ru
         return Score(name, mode, values, [])
     top = max(defined) if mode == "max" else min(defined)
     return Score(name, mode, values, [at for at, value in enumerate(values) if value == top])
+
+
+def _changed_files(versions: Sequence[CodeVersion], ignored: Set[None] = frozenset()) -> list[str]:
+    """The files that differ in content, or that only some of the versions have."""
+    files: list[Mapping[str, str]] = [version["files"] for version in versions]
+    names = sorted({name for each in files for name in each})
+    return [name for name in names if len({each.get(name) for each in files} - ignored) > 1]
+
+
+def _different_data(runs: Sequence[RunEntry]) -> list[str]:
+    """Each run's digest of its data, if that differs between runs that were split alike."""
+    by_split: dict[str, list[int]] = defaultdict(list)
+    for place, run in enumerate(runs):
+        split = sorted(item for item in run.settings.items() if item[0].startswith("split."))
+        by_split[repr(split)].append(place)
+    digests = [_stored(run, "data", "fingerprint") for run in runs]
+    differing = (p for p in by_split.values() if len({digests[at] for at in p} - {""}) > 1)
+    places = {place for each in differing for place in each}
+    if not places:
+        return []
+    return [digest[:SHORT_DIGEST] if at in places else "" for at, digest in enumerate(digests)]
+
+
+def _stored(run: RunEntry, section: str, key: str) -> str:
+    values = run.record.get(section)
+    return str(values.get(key) or "") if isinstance(values, dict) else ""
+
+
+def _runs_by_value(values: Sequence[str], labels: Sequence[str]) -> str:
+    """Each value with the runs that have it, as in `2.9 (a, b), 2.10 (c)`."""
+    having = defaultdict(list)
+    for value, label in zip(values, labels, strict=True):
+        if value:
+            having[value].append(label)
+    return first_few(f"{value} ({first_few(names)})" for value, names in having.items())

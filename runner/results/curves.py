@@ -1,4 +1,4 @@
-"""metrics.jsonl as one curve a metric."""
+"""A run's metrics.jsonl as a curve for each metric."""
 
 import io
 import time
@@ -35,7 +35,7 @@ class Curve(NamedTuple):
 
 
 Curves = dict[str, Curve]
-"""By the metric's name."""
+"""Each metric's curve, by its name."""
 
 
 class CurveReader(MetricsReader):
@@ -78,8 +78,22 @@ def read_curves(run: RunEntry, buckets: int | None = None, update_run: bool = Fa
     curves = reader.update()
     run.notes += reader.notes
     if update_run:
-        _update(run, curves)
+        _update_live_run(run, curves)
     return {name: curve.thinned(buckets) for name, curve in curves.items()} if buckets else curves
+
+
+def curves_by(run: RunEntry, x: str) -> Curves:
+    """A run's curves over `x`, which is step or epoch."""
+    curves = read_curves(run)
+    epochs = curves.pop("epoch", None)
+    if x == "step" or epochs is None:
+        return curves
+    # A row counts only complete epochs, so the row nearest an epoch's end gives their length.
+    counts = [*zip(*epochs, strict=True), (run.steps, run.epochs)]
+    length = min((steps / done for steps, done in counts if steps and done), default=None)
+    if length is None:
+        return {}
+    return {name: Curve(curve.steps / length, curve.values) for name, curve in curves.items()}
 
 
 def watch(entry: RunOrSweep) -> Iterator[tuple[RunOrSweep, Curves]]:
@@ -87,13 +101,13 @@ def watch(entry: RunOrSweep) -> Iterator[tuple[RunOrSweep, Curves]]:
     reader = CurveReader(entry.path / "metrics.jsonl")
     while entry.status is Status.RUNNING:
         if isinstance(entry, RunEntry):
-            _update(entry, reader.update())
+            _update_live_run(entry, reader.update())
         yield entry, reader.curves
         time.sleep(_POLL_SECONDS)
         [entry] = read_entries([entry.path])
 
 
-def _update(run: RunEntry, curves: Curves) -> None:
+def _update_live_run(run: RunEntry, curves: Curves) -> None:
     """A live run's result.json is only as new as its last checkpoint; its metrics are newer."""
     if run.status is not Status.RUNNING or not curves:
         return
@@ -108,7 +122,7 @@ def _update(run: RunEntry, curves: Curves) -> None:
 
 
 def _parse_with_arrow(block: bytes) -> Curves:
-    """Several times as fast as line by line, but it raises at any flaw."""
+    """Parse several times as fast as line by line, but raise at any flaw."""
     import pyarrow as pa
     import pyarrow.json
 
@@ -120,7 +134,7 @@ def _parse_with_arrow(block: bytes) -> Curves:
         column = pa.concat_arrays(chunks.chunks)
         if column.type not in (pa.int64(), pa.float64()):
             raise TypeError(name)
-        # From the buffers, as `to_numpy` imports pandas where that is installed.
+        # Read the buffers, as `to_numpy` imports pandas where that is installed.
         present, data = column.buffers()
         kind = np.int64 if column.type == pa.int64() else np.float64
         columns[name] = np.frombuffer(data, kind, len(column)).astype(float)

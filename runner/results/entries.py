@@ -18,13 +18,14 @@ from runner.common.files.atomic import read_json
 from runner.common.status import Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
+from runner.results.metrics import is_of_optimizer
 from runner.results.settings import Settings, SettingsReader
 from runner.store.damage import damaged_files, lost_history
-from runner.store.explanation import EXPLANATION_FILE, Explanation
 from runner.store.labels import Labels, read_labels
 from runner.store.lock import FolderLock
 from runner.store.media import MediaFiles
-from runner.store.metrics import finite
+from runner.store.metrics import finite, row_at
+from runner.store.migrations import budget_was_changed
 from runner.store.places import folders_under, is_sweep
 from runner.store.records import (
     Best,
@@ -39,24 +40,35 @@ from runner.store.records import (
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame
     from runner.common.graph_record import Graph
-    from runner.store.sweep_records import SweepRecord
+    from runner.store.sweep_records import SweepRecord, TrialRecord
 
 Kind = Literal["run", "sweep"]
 SHORT_DIGEST = 8
-"""How many characters of a version of code are shown."""
+"""How many characters of a digest are shown."""
+COMPLETE = (Status.FINISHED, Status.EARLY_STOPPED)
+"""The statuses of a run whose numbers count in a mean."""
+DAMAGE_ERRORS = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
+"""What code raises when it reads a JSON file that has the wrong shape."""
 _MOST_CHECKED = 200
-"""Of a longer list only the newest runs have their other files checked, to keep it quick."""
-_WRONG_SHAPE = (LookupError, TypeError, ValueError, AttributeError)
+"""In a longer list, only the newest runs have their other files checked, to keep it quick."""
 _GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "evaluators")
 
 
 class Entry:
-    """What names a run or a sweep, which is enough to find it. Times are Unix times."""
+    """What runs and sweeps share. Alone it reads one file, enough to find one. Times are Unix."""
 
     def __init__(self, path: Path, kind: Kind | None = None) -> None:
         self.path = path
         self.kind: Kind = kind or ("sweep" if is_sweep(path) else "run")
         self.notes: list[str] = []
+        """A line for each damaged file that has been met so far."""
         self._record = record = self._read(f"{self.kind}.json")
         self.id = _text(record.get("id"))
         self.name = _text(record.get("name")) or path.absolute().name
@@ -73,12 +85,12 @@ class Entry:
 
     @property
     def note(self) -> str:
-        """The user's own note, or "". It has nothing to do with `notes`, which tell of damage."""
+        """The user's own note, or "". Not to be confused with `notes`, which report damage."""
         return self._labels.note_given(self.configured_note)
 
     @property
     def allowed(self) -> list[str]:
-        """The checks that its config's `allow` went past."""
+        """The checks that the config's `allow` waives."""
         given = self._configured("allow")
         return list(map(str, given if isinstance(given, list) else [given] if given else []))
 
@@ -89,7 +101,7 @@ class Entry:
 
     @cached_property
     def code_versions(self) -> list[CodeVersion]:
-        """Each state of the user's code that has trained it, oldest first, if that was recorded."""
+        """The recorded versions of the user's code that trained the run, oldest first."""
         return [
             {
                 "digest": _text(version.get("digest")),
@@ -101,8 +113,13 @@ class Entry:
         ]
 
     @property
+    def code(self) -> str:
+        """The versions of code in one text, as in `1a2b3c4d > 5e6f7a8b`."""
+        return " > ".join(version["digest"][:SHORT_DIGEST] for version in self.code_versions)
+
+    @property
     def labels(self) -> dict[str, object]:
-        """Its tags, note, versions of code and allowed checks, for a JSON document."""
+        """The tags, note, versions of code and allowed checks, for a JSON document."""
         code = [{"digest": each["digest"], "step": each["step"]} for each in self.code_versions]
         labels = {"tags": self.tags, "note": self.note, "code": code, "allow": self.allowed}
         return {key: value for key, value in labels.items() if value}
@@ -120,10 +137,10 @@ class Entry:
 
     @contextmanager
     def noting_damage(self, file: str) -> Iterator[None]:
-        """Inside, a file that is JSON but has the wrong shape costs only its own part."""
+        """Skip the rest of the block, with a note, if the file has the wrong shape."""
         try:
             yield
-        except (*_WRONG_SHAPE, ArithmeticError, RecursionError):
+        except DAMAGE_ERRORS:
             self.notes.append(f"{self.path / file} is damaged, so it is left out.")
 
     def _read(self, file: str) -> dict[str, Json]:
@@ -148,11 +165,11 @@ class Entry:
 
 
 class RunEntry(Entry):
-    """A run's record, result and settings."""
+    """A run's record, result and settings, and what it counts for among repeats."""
 
     def __init__(self, path: Path, reader: SettingsReader) -> None:
         super().__init__(path, "run")
-        # Before the result: a run that ends between the two must not read as interrupted.
+        # Check the lock first: a run that ends between the two reads must not seem interrupted.
         is_locked = FolderLock(path).is_held()
         result = self._read("result.json")
         self.status = self._current_status(result.get("status"), is_locked)
@@ -176,10 +193,74 @@ class RunEntry(Entry):
         """The option chosen in each config group."""
         targets = {g: target for g in _GROUPS if (target := self.settings.get(f"{g}._target_"))}
         self.options: Settings = targets | self.chosen
-        """Those, and the `_target_` of each group that was given one in place of an option."""
+        """`chosen`, and the `_target_` of each group that was given one in place of an option."""
+        self.label = self.name
+        """The name that tells the run from the others with which it is shown."""
+        self.left_out = "" if self.status in COMPLETE else str(self.status)
+        """Why the numbers in the run's folder don't count in a mean, if they don't."""
+        self.trial: TrialRecord | None = None
+        self.trained_further = False
+        """Whether the run is a trial that has been trained beyond what its sweep planned."""
+        self.recorded: Metrics = {}
+        """The value that the run's sweep recorded, which counts even if the run is left out."""
+
+    def as_trial(self, trial: TrialRecord, metric: str | None) -> RunEntry:
+        """A copy that knows what its sweep recorded. Use it inside `noting_damage`."""
+        settings = self.group_settings | ({} if self.settings else trial["params"])
+        run, status = copy.copy(self), trial["status"]
+        run.trial, run.group_settings = trial, settings
+        if status in (*COMPLETE, Status.PRUNED) and self.status is not Status.DAMAGED:
+            run.trained_further = (
+                budget_was_changed(self.record)
+                or self.steps != trial["steps"]
+                or not self.status.is_done
+            )
+        if run.trained_further:
+            run.left_out = "trained further"
+            run.group_settings |= self._settings_before_resumes()
+        elif status not in COMPLETE:
+            run.left_out = str(status)
+        elif not self.path.exists():
+            run.left_out = "deleted"
+        if metric and status in COMPLETE:
+            run.recorded = {metric: finite(trial["value"])}
+        return run
+
+    def _settings_before_resumes(self) -> Settings:
+        before: Settings = {}
+        with suppress(*DAMAGE_ERRORS):
+            for resume in reversed(self.record["resumes"]):
+                before |= {key: change["from"] for key, change in resume["changed"].items()}
+        return before
+
+    @cached_property
+    def group_settings(self) -> Settings:
+        """All that `--group-by` can name."""
+        labels: Settings = {"name": self.name, "tag": self.tags or None, "code": self.code or None}
+        return labels | self.settings | self.options
+
+    def metrics_at_best(self) -> Metrics:
+        """The metrics of the best weights, or else the last. One not measured then is None."""
+        values = {name: v for name, v in self.metrics.items() if name.startswith(("val/", "test/"))}
+        if self.best is None:
+            return values
+        if self.best["step"] != self.steps:
+            row = row_at(self.path / "metrics.jsonl", self.best["step"])
+            # The test's metrics stay: it is run last, but on the best weights.
+            values |= {name: finite(row.get(name)) for name in values if name.startswith("val/")}
+        return values | {self.best["metric"]: self.best["value"]}
+
+    @cached_property
+    def counted_metrics(self) -> Metrics:
+        """What goes into means: `metrics_at_best`, and the last values of the other metrics."""
+        if self.left_out:
+            return self.recorded
+        last = {name: v for name, v in self.metrics.items() if not is_of_optimizer(name)}
+        measured = last | self.metrics_at_best()
+        return self.recorded | {k: v for k, v in measured.items() if k not in self.recorded}
 
     def check_other_files(self, closely: bool) -> None:
-        """Weights, checkpoints and the history: by their lengths, or `closely` by checksums."""
+        """Check the weights, checkpoints and history by length, or `closely` by checksum."""
         is_live = self.status is Status.RUNNING
         self.notes += damaged_files(self.path, closely and not is_live)
         if not is_live:
@@ -203,7 +284,7 @@ class RunEntry(Entry):
 
     @property
     def monitored(self) -> str:
-        """The metric that chooses its best step."""
+        """The metric that chooses the best step."""
         return self.best["metric"] if self.best else _text(self.settings.get("monitor.metric"))
 
     def direction(self, metric: str) -> Direction | None:
@@ -225,13 +306,8 @@ class RunEntry(Entry):
         content = self._read("graph.json") if (self.path / "graph.json").exists() else {}
         return cast("Graph", content) or None
 
-    def read_explanation(self) -> Explanation | None:
-        """Unchecked, as the graph is."""
-        content = self._read(EXPLANATION_FILE) if (self.path / EXPLANATION_FILE).exists() else {}
-        return cast("Explanation", content) or None
-
     def read_artefacts(self) -> dict[str, Artefact]:
-        """By name: validation's first, then the test's, and the data's last."""
+        """The artefacts by name: validation's first, then the test's, and the data's last."""
         found = {}
         for file in sorted((self.path / "artefacts").rglob("[!.]*.json")):
             artefact = self._read(str(file.relative_to(self.path)))
@@ -252,7 +328,7 @@ class RunEntry(Entry):
         frames = media.frames()
         self.notes += [note for note in media.notes if note not in self.notes]
         if frames and not (self.path / frames[-1]["file"]).exists():
-            frames.pop()  # It is being written, or was when the run was killed.
+            frames.pop()  # The last file is being written, or was when the run was killed.
         for frame in frames:
             found[frame["name"], str(frame["kind"])].append(frame)
         return found
@@ -267,7 +343,7 @@ class RunEntry(Entry):
 
 
 class SweepEntry(Entry):
-    """What sweep.json says."""
+    """A sweep, as its sweep.json describes it."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "sweep")
@@ -283,7 +359,7 @@ class SweepEntry(Entry):
 
     @property
     def result(self) -> Result:
-        """With the keys of a run's result, so that a list of both has one shape."""
+        """The sweep in the form of a run's result, so that a list of both has one shape."""
         folder, status = str(self.path.absolute()), self.status.value
         result = Result(dir=folder, status=status, steps=0, epochs=0, metrics={}, best=self.best)
         result.update(error=None, **self.labels)
@@ -321,18 +397,18 @@ class SweepEntry(Entry):
                 if Status.RUNNING in [sweep["trials"][n]["status"] for n in setting["trials"]]:
                     setting["status"] = Status.RUNNING
             return sweep
-        except _WRONG_SHAPE:
+        except DAMAGE_ERRORS:
             note = f"{self.path / 'sweep.json'} is damaged: parts of it are missing."
             self.notes = self.notes or [note]
             return None
 
     def read_trials(self) -> list[RunEntry]:
-        """Those that have started, in order. They are found even if sweep.json is damaged."""
+        """The trials that have started, in order, even if sweep.json is damaged."""
         folders = sorted(folders_under(self.path, 1), key=lambda p: (len(p.name), p.name))
         return [entry for entry in read_entries(folders) if isinstance(entry, RunEntry)]
 
     def _trial_folder(self, stored: Json) -> Path | None:
-        """Only the last part counts, so that a sweep can be moved and leads nowhere outside."""
+        """Use only the path's last part, so that a sweep can move and can't point outside."""
         name = PureWindowsPath(_text(stored)).name  # Splits at either slash.
         return self.path / name if name not in ("", "..") and "\0" not in name else None
 
@@ -341,7 +417,7 @@ RunOrSweep = RunEntry | SweepEntry
 
 
 def read_entries(folders: Iterable[Path], check_alone: bool = True) -> list[RunOrSweep]:
-    """A run that is asked for alone has its files checked closely."""
+    """Read each folder. With `check_alone`, a single run's files are checked by their checksums."""
     reader = SettingsReader()
     entries = [SweepEntry(path) if is_sweep(path) else RunEntry(path, reader) for path in folders]
     runs = (entry for entry in entries if isinstance(entry, RunEntry))
@@ -351,7 +427,7 @@ def read_entries(folders: Iterable[Path], check_alone: bool = True) -> list[RunO
 
 
 def _best(content: dict[str, Json]) -> Best | None:
-    """A sweep's best has no step, and its metric stands beside it."""
+    """The `best` of result.json, or of sweep.json, where it has neither step nor metric."""
     best = _dict(content.get("best"))
     if (value := finite(best.get("value"))) is None:
         return None

@@ -15,7 +15,7 @@ _MAX_LISTED = 8
 
 
 def find_folder(name: str) -> Path:
-    """Takes a path, `last`, a name, a folder's name or the start of an id."""
+    """The run or sweep for a path, `last`, a name, a folder's name or the start of an id."""
     path = locate(name)
     if not any((path / marker).is_file() for marker in ("run.json", "sweep.json")):
         raise UserError(f"{path} has no run.json, so it can be shown but not built on.")
@@ -97,12 +97,12 @@ def locate(name: str) -> Path:
         sweeps = [entry.path for entry in entries if entry.kind == "sweep"]
         found = _match(name, [Entry(f) for s in sweeps for f in folders_under(s)])
     if found is None:
-        raise UserError(_unknown(name, path, entries))
+        raise UserError(_not_found_message(name, path, entries))
     return found
 
 
 def last_run(besides: Path | None = None) -> Path:
-    """The latest to be started or resumed. `besides` is a run that asks; its sweep is out too."""
+    """The run or sweep last started or resumed, other than the run `besides` and its sweep."""
     own = besides and besides.resolve()
     others = (f for f in folders_here() if not (own and own.is_relative_to(f.resolve())))
     if not (entries := list(map(Entry, others))):
@@ -120,7 +120,7 @@ def locate_all(names: Sequence[str]) -> list[Path]:
 
 
 def folders_to_list(names: Sequence[str], trials: bool) -> list[Path]:
-    """What is in `names`, or else here. With `trials`, every sweep gives way to its trials."""
+    """What `ls` lists for `names`, or for here. With `trials`, sweeps are replaced by trials."""
     if not names:
         return _with_trials(folders_here()) if trials else folders_here()
     folders: list[Path] = []
@@ -157,7 +157,7 @@ def _match(name: str, entries: list[Entry]) -> Path | None:
     return None
 
 
-def _unknown(name: str, path: Path, entries: list[Entry]) -> str:
+def _not_found_message(name: str, path: Path, entries: list[Entry]) -> str:
     if is_folder(name):
         if next(folders_under(path, depth=2), None):
             return f"'{name}' holds runs, but is not one. `runner ls {argument(name)}` lists them."

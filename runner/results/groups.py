@@ -1,154 +1,192 @@
-"""Runs that repeat one setting with other seeds or folds."""
+"""The runs that named runs and sweeps stand for, and their groups of repeats.
+
+A repeat is a run of the same settings with another seed or fold.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from runner.common.trees import is_within
+from runner.common.words import first_few
 from runner.errors import UserError, did_you_mean
-from runner.results.compare import differing_settings, keys_of
-from runner.results.entries import RunEntry
-from runner.results.measures import at_best
-from runner.results.metric_names import is_of_optimizer
-from runner.results.provenance import code_of
-from runner.results.ranking import COMPLETE, has_moved_on
+from runner.results.compare import differing_settings, keys_of, labels_of
+from runner.results.entries import COMPLETE, DAMAGE_ERRORS, RunEntry, RunOrSweep, SweepEntry
+from runner.results.ranking import is_repeated
 from runner.results.settings import Settings, SettingsReader
 from runner.results.uncertainty import Repeat, Sample, Split, averaged
 from runner.store.metrics import finite
-from runner.store.records import Metrics
-from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
+from runner.store.sweep_records import SettingRecord, SweepRecord
 
 REPEAT_KEYS = ("seed", "split.seed", "split.fold")
-_WRONG_SHAPE = (LookupError, TypeError, AttributeError)
 
 
-class Member:
-    """A run as one of several repeats. With `trial`, it is what its sweep made of it."""
+class Selection:
+    """A sweep alone stands for all its trials, best first; beside others, for its best setting.
+
+    Args:
+        named: What the user asked for.
+        repeats: Whether a setting is all of its trials, and not just the best of them.
+        keys: The keys to group by. A sweep that varies one of them stands for all its trials.
+    """
 
     def __init__(
-        self, run: RunEntry, label: str, trial: TrialRecord | None = None, metric: str | None = None
+        self, named: Sequence[RunOrSweep], repeats: bool = False, keys: Sequence[str] = ()
     ) -> None:
-        self.run, self.label = run, label
-        code = code_of(run)
-        self.settings: Settings = {"name": run.name, "tag": run.tags or None, "code": code or None}
-        self.settings |= run.settings | run.options
-        self.left_out = "" if run.status in COMPLETE else str(run.status)
-        """Why the numbers in the run's folder don't count, if they don't."""
-        self.recorded: Metrics = {}
-        """The value that its sweep recorded, which counts in any case."""
-        self.has_moved_on = trial is not None and has_moved_on(run, trial)
-        if trial is None:
-            return
-        if not run.settings:
-            self.settings |= trial["params"]
-        if self.has_moved_on:
-            self.left_out = "trained further"
-            self.settings |= _before_resumes(run)
-        elif trial["status"] not in COMPLETE:
-            self.left_out = str(trial["status"])
-        elif not run.path.exists():
-            self.left_out = "deleted"
-        if metric and trial["status"] in COMPLETE:
-            self.recorded = {metric: finite(trial["value"])}
+        self.runs: list[RunEntry] = []
+        self.choices: list[str] = []
+        """A line for each sweep that stands for only some of its trials."""
+        self.caveats: list[str] = []
+        """Why a sweep's trials may not compare, and which of them are gone."""
+        self.has_repeated_sweep = False
+        for entry in named:
+            if isinstance(entry, RunEntry):
+                self.runs.append(entry)
+            elif len(named) == 1 or any(key in entry.swept_keys for key in keys):
+                self.runs += self._ranked_trials(entry)
+            else:
+                self.runs += self._best_trials(entry, repeats)
+        # A trial that is named beside its sweep counts once.
+        self.runs = list({run.path.resolve(): run for run in self.runs}.values())
+        for run, label in zip(self.runs, labels_of(self.runs), strict=True):
+            run.label = label
 
-    @cached_property
-    def measured(self) -> Metrics:
-        """Of its best weights; and the last values of the other metrics, such as training's."""
-        last = {name: v for name, v in self.run.metrics.items() if not is_of_optimizer(name)}
-        return {} if self.left_out else last | at_best(self.run)
+    def _ranked_trials(self, sweep: SweepEntry) -> list[RunEntry]:
+        runs = sweep.read_trials()
+        if record := sweep.current_record():
+            with sweep.noting_damage("sweep.json"):
+                self.caveats += [f"{sweep.path}: {line}" for line in record.get("caveats", ())]
+                self.has_repeated_sweep |= is_repeated(record)
+                trials = {Path(trial["dir"]).name: trial for trial in record["trials"]}
+                there = {run.path.name for run in runs}
+                gone = [n for n, t in trials.items() if t["status"] in COMPLETE and n not in there]
+                if gone:
+                    self.caveats.append(
+                        f"{sweep.path} no longer holds the trials {first_few(gone)}."
+                    )
+                runs = [
+                    run.as_trial(trials[run.path.name], record["metric"])
+                    if run.path.name in trials
+                    else run
+                    for run in runs
+                ]
+        return sorted(runs, key=lambda run: _rank(sweep, run))
 
-    def value(self, metric: str) -> float | None:
-        return (self.recorded if metric in self.recorded else self.measured).get(metric)
-
-    @cached_property
-    def repeat(self) -> Repeat:
-        seed, get = str(self.settings.get("seed")), self.settings.get
-        folds, val, test = (finite(get(f"split.{key}")) or 0 for key in ("folds", "val", "test"))
-        if folds > 1:
-            name = f"{get('split.seed')} {get('split.fold')}/{folds}"
-            return Repeat(seed, Split(name, 1 / (folds - 1), "fold"))
-        overlap = max(val, test) / max(1 - val - test, 1e-9)
-        return Repeat(seed, Split(str(get("split.seed")), overlap))
+    def _best_trials(self, sweep: SweepEntry, repeats: bool) -> list[RunEntry]:
+        runs, record = self._ranked_trials(sweep), sweep.current_record()
+        chosen, what = runs[:1], "the best trial that it has, as no setting has finished"
+        if record and (best := record["best"]):
+            with sweep.noting_damage("sweep.json"):
+                own = [run for run in runs if run.trial and run.trial["setting"] == best["setting"]]
+                values = " ".join(f"{key}={value}" for key, value in best["params"].items())
+                what = "its best setting" if sweep.status.is_done else "its best setting so far"
+                what += f" ({values})" if values else ""
+                what = what if own else f"the best trial that is left, as {what} is gone"
+                chosen = (own if repeats else own[:1]) or chosen
+        noun = "trials" if len(chosen) > 1 else "trial"
+        names = first_few(sorted(run.path.name for run in chosen))
+        self.choices.append(
+            f"The sweep {sweep.path} stands for {what}: {noun} {names}."
+            if chosen
+            else f"The sweep {sweep.path} has no trial yet, and is left out."
+        )
+        return chosen
 
 
 class Group(NamedTuple):
     settings: Settings
-    """What tells it from the other groups."""
-    members: list[Member]
+    """The settings that tell this group from the others."""
+    runs: list[RunEntry]
 
     @property
-    def counted(self) -> list[Member]:
-        return [member for member in self.members if not member.left_out]
+    def counted(self) -> list[RunEntry]:
+        return [run for run in self.runs if not run.left_out]
 
-    def without_doubles(self) -> list["Group"]:
+    def without_duplicates(self) -> list["Group"]:
         """A second run with the same seed and fold is no repeat, so it starts another group."""
         seen: Counter[Repeat] = Counter()
-        parts: dict[int, list[Member]] = defaultdict(list)
-        for member in self.members:
-            parts[0 if member.left_out else seen[member.repeat]].append(member)
-            seen[member.repeat] += not member.left_out
-        return [Group(self.settings, members) for members in parts.values()]
+        parts: dict[int, list[RunEntry]] = defaultdict(list)
+        for run in self.runs:
+            if run.left_out:
+                parts[0].append(run)
+            else:
+                parts[seen[repeat_of(run)]].append(run)
+                seen[repeat_of(run)] += 1
+        return [Group(self.settings, runs) for runs in parts.values()]
 
     def sample(self, metric: str) -> Sample:
-        values = ((member.repeat, member.value(metric)) for member in self.members)
-        return averaged((repeat, value) for repeat, value in values if value is not None)
+        values = ((run, run.counted_metrics.get(metric)) for run in self.runs)
+        return averaged((repeat_of(run), value) for run, value in values if value is not None)
+
+
+def repeat_of(run: RunEntry) -> Repeat:
+    get = run.group_settings.get
+    seed = str(get("seed"))
+    folds, val, test = (finite(get(f"split.{key}")) or 0 for key in ("folds", "val", "test"))
+    if folds > 1:
+        name = f"{get('split.seed')} {get('split.fold')}/{folds}"
+        return Repeat(seed, Split(name, 1 / (folds - 1), "fold"))
+    overlap = max(val, test) / max(1 - val - test, 1e-9)
+    return Repeat(seed, Split(str(get("split.seed")), overlap))
+
+
+def marked_label(run: RunEntry, label: str) -> str:
+    """The label for a run's present numbers, which may not be those that its sweep ranked."""
+    return f"{label} (trained further)" if run.trained_further else label
 
 
 def varied_settings(runs: Sequence[RunEntry]) -> list[str]:
-    """The keys on which the runs disagree, but for those that only make a repeat."""
+    """The keys on which the runs disagree, apart from seeds and folds."""
     ignored = set(REPEAT_KEYS)
     for run in runs:
-        with suppress(*_WRONG_SHAPE):
+        with suppress(*DAMAGE_ERRORS):
             references = run.record["references"]
             following = (r for r in references if r["expression"] == "${seed}")
             ignored |= {".".join(map(str, reference["key"])) for reference in following}
     return [key for key in keys_of(differing_settings(runs, brief=True)) if key not in ignored]
 
 
-def group_by(members: Sequence[Member], keys: Sequence[str]) -> list[Group]:
+def group_by(runs: Sequence[RunEntry], keys: Sequence[str]) -> list[Group]:
     """A group for each combination of the keys' values, in the order of their first runs."""
     groups: list[Group] = []
-    for member in members:
-        settings = {key: member.settings.get(key) for key in keys}
+    for run in runs:
+        settings = {key: run.group_settings.get(key) for key in keys}
         group = next((group for group in groups if group.settings == settings), None)
         if group is None:
             groups.append(group := Group(settings, []))
-        group.members.append(member)
+        group.runs.append(run)
     return groups
 
 
-def check_keys(keys: Sequence[str], members: Sequence[Member]) -> None:
-    known = dict.fromkeys(key for member in members for key in member.settings)
-    for key in (key for key in keys if key not in known):
-        inner = [each for each in known if is_within(each, key)]
-        advice = did_you_mean("" if inner else key, inner or known)
-        raise UserError(f"These runs have no setting '{key}' to group by. {advice}")
+def check_keys(keys: Sequence[str], runs: Sequence[RunEntry]) -> None:
+    known = dict.fromkeys(key for run in runs for key in run.group_settings)
+    if unknown := [key for key in keys if key not in known]:
+        inner = [each for each in known if is_within(each, unknown[0])]
+        advice = did_you_mean("" if inner else unknown[0], inner or known)
+        raise UserError(f"These runs have no setting '{unknown[0]}' to group by. {advice}")
 
 
 def setting_groups(sweep: SweepRecord, settings: Sequence[SettingRecord]) -> list[Group]:
+    """A group for each of a sweep's settings, with the trials whose folders are gone too."""
     reader, groups = SettingsReader(), []
     for setting in settings:
         trials = [sweep["trials"][number] for number in setting["trials"]]
-        members = [
-            Member(RunEntry(Path(t["dir"]), reader), f"trial {t['number']}", t, sweep["metric"])
-            for t in trials
-        ]
+        runs = [RunEntry(Path(t["dir"]), reader).as_trial(t, sweep["metric"]) for t in trials]
         # A trial whose folder is gone had the split of the others.
         folds = len({str(trial["params"].get("split.fold")) for trial in trials})
-        known = next((m.run.settings for m in members if m.run.settings), {"split.folds": folds})
-        for member in members:
-            member.settings = known | member.settings
-        groups.append(Group(dict(setting["params"]), members))
+        known = next((run.settings for run in runs if run.settings), {"split.folds": folds})
+        for run, trial in zip(runs, trials, strict=True):
+            run.label, run.group_settings = f"trial {trial['number']}", known | run.group_settings
+        groups.append(Group(dict(setting["params"]), runs))
     return groups
 
 
-def _before_resumes(run: RunEntry) -> Settings:
-    """The values that resumes have replaced."""
-    before: Settings = {}
-    with suppress(*_WRONG_SHAPE):
-        for resume in reversed(run.record["resumes"]):
-            before |= {key: change["from"] for key, change in resume["changed"].items()}
-    return before
+def _rank(sweep: SweepEntry, run: RunEntry) -> tuple[bool, bool, bool, float]:
+    """A sort key: the sweep's best trial, then those that ran to the end, by their value."""
+    value, status = run.best["value"] if run.best else None, run.status
+    if run.trial and run.trained_further:
+        value, status = finite(run.trial["value"]), run.trial["status"]
+    signed = (-1 if sweep.mode == "max" else 1) * (value or 0)
+    return run.path != sweep.best_folder, status not in COMPLETE, value is None, signed

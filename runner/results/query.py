@@ -20,7 +20,7 @@ _Entry = TypeVar("_Entry", bound=RunOrSweep)
 
 
 class _Several(tuple[str, ...]):
-    """Meets a condition if any of its texts does."""
+    """Several values of one key, such as tags. A condition is met if any of them meets it."""
 
 
 def is_condition(word: str) -> bool:
@@ -32,7 +32,7 @@ def key_of(condition: str) -> str:
 
 
 def status_conditions(asked: Sequence[str]) -> list[str]:
-    """What `--status` stands for."""
+    """The condition that `--status` stands for."""
     names = [name for each in asked for name in each.split(",")]
     known = [status for status in Status if status not in (Status.PENDING, Status.SKIPPED)]
     for name in names:
@@ -46,26 +46,19 @@ def _values(entry: RunOrSweep) -> Settings:
     own: Settings = {"id": entry.id, "name": entry.name, "kind": entry.kind, "status": entry.status}
     own |= {"steps": 0, "epochs": 0, "best": entry.best and entry.best["value"]}
     own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
-    # A setting of one of these names comes first.
+    # A user's setting that is called `tag`, `note` or `code` takes precedence over these.
     labels: Settings = {"tag": _Several(entry.tags), "tags": _Several(entry.tags)}
     labels["note"] = entry.note
     labels["code"] = _Several(each["digest"][:SHORT_DIGEST] for each in entry.code_versions)
     if not isinstance(entry, RunEntry):
         return labels | own
     metrics = {name: value for name, value in entry.metrics.items() if name != "lr"}
-    return {
-        **labels,
-        **entry.settings,
-        **metrics,
-        **entry.options,
-        **own,
-        "steps": entry.steps,
-        "epochs": entry.epochs,
-    }
+    own |= {"steps": entry.steps, "epochs": entry.epochs}
+    return {**labels, **entry.settings, **metrics, **entry.options, **own}
 
 
 def select(entries: list[_Entry], conditions: Sequence[str]) -> list[_Entry]:
-    """Those that meet every condition, such as `model=cnn` or `val/accuracy>0.9`."""
+    """The entries that meet every condition, such as `model=cnn` or `val/accuracy>0.9`."""
     if not (entries and conditions):
         return entries
     rows = [_values(entry) for entry in entries]
@@ -121,7 +114,7 @@ def _require_key(key: str, rows: list[Settings]) -> None:
 
 
 def sort(entries: list[_Entry], key: str, reverse: bool = False) -> list[_Entry]:
-    """A metric with the best first, anything else rising. Runs without the key come last."""
+    """Sort by a metric with the best first, or else in rising order. Missing values go last."""
     entries = sorted(entries, key=lambda entry: entry.created, reverse=True)
     if key == "age" or not entries:
         return entries[::-1] if reverse else entries

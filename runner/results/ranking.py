@@ -1,18 +1,9 @@
-"""Comparing the settings of a sweep."""
-
-from __future__ import annotations
+"""The order of a sweep's settings. A running sweep uses this too, so it imports little."""
 
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from runner.common.status import Status
 from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
-
-if TYPE_CHECKING:
-    from runner.results.entries import RunEntry
-
-COMPLETE = (Status.FINISHED, Status.EARLY_STOPPED)
 
 
 def ranked(sweep: SweepRecord) -> list[SettingRecord]:
@@ -33,18 +24,6 @@ def has_rank(setting: SettingRecord) -> bool:
 
 def is_repeated(sweep: SweepRecord) -> bool:
     return any(len(setting["trials"]) > 1 for setting in sweep["settings"])
-
-
-def has_moved_on(run: RunEntry, trial: TrialRecord) -> bool:
-    """Whether the trial has been trained beyond what its sweep planned."""
-    if trial["status"] not in (*COMPLETE, Status.PRUNED) or run.status is Status.DAMAGED:
-        return False
-    # The steps alone may agree: see `migrations.took_later_figures`.
-    with suppress(LookupError, TypeError):
-        for resume in run.record["resumes"]:
-            if "trainer.epochs" in resume["changed"] or "trainer.steps" in resume["changed"]:
-                return True
-    return run.steps != trial["steps"] or not run.status.is_done
 
 
 def varied_keys(rows: Iterable[SettingRecord | TrialRecord]) -> list[str]:

@@ -20,7 +20,7 @@ _MAX_VALUES = 20_000  # YAML's aliases let a small file stand for billions.
 
 
 class SettingsReader:
-    """Runs share most of their config, so each distinct section or line is parsed only once."""
+    """Reads many runs' configs quickly, by parsing each distinct section or line only once."""
 
     def __init__(self) -> None:
         self._sections: dict[bytes, Settings] = {}
@@ -30,7 +30,7 @@ class SettingsReader:
         try:
             try:
                 return self._by_section(text)
-            except (yaml.YAMLError, ValueError):  # Edited by hand, into a form that doesn't split.
+            except (yaml.YAMLError, ValueError):  # A file that was edited by hand may not split.
                 return _parse(text)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise StoreError(f"{path} is damaged: it is not the YAML that runner wrote.") from None

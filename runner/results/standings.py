@@ -5,16 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.results.groups import (
-    Group,
-    Member,
-    check_keys,
-    group_by,
-    setting_groups,
-    varied_settings,
-)
-from runner.results.measures import by_split
-from runner.results.metric_names import matching, mirrors_accuracy
+from runner.results.entries import RunEntry
+from runner.results.groups import Group, check_keys, group_by, setting_groups, varied_settings
+from runner.results.metrics import by_split, matching, mirrors_accuracy
 from runner.results.ranking import has_rank, ranked, varied_keys
 from runner.results.uncertainty import Difference, Estimate, difference, estimate, mean_of
 from runner.store.records import Direction
@@ -22,7 +15,7 @@ from runner.store.sweep_records import SweepRecord
 
 
 class Standing(NamedTuple):
-    """One metric. The lists have an item for each group."""
+    """How the groups stand on one metric. The lists have an item for each group."""
 
     metric: str
     mode: Direction | None
@@ -45,7 +38,7 @@ class Standings:
     keys: list[str]
     groups: list[Group]
     sweep: SweepRecord | None = None
-    """With one, the groups are its best settings, and the first of them leads on every metric."""
+    """If given, the groups are this sweep's best settings, and the first leads on every metric."""
 
     @classmethod
     def of_sweep(cls, sweep: SweepRecord, top: int | None = None) -> "Standings":
@@ -53,39 +46,43 @@ class Standings:
         return cls(varied_keys(settings), setting_groups(sweep, settings[:top]), sweep)
 
     @classmethod
-    def of_runs(cls, members: Sequence[Member], keys: Sequence[str] = ()) -> "Standings":
+    def of_runs(cls, runs: Sequence[RunEntry], keys: Sequence[str] = ()) -> "Standings":
         """Without `keys`, the runs that differ only in their seed or fold make a group."""
-        check_keys(keys, members)
+        check_keys(keys, runs)
         if keys:
-            return cls(list(keys), group_by(members, keys))
-        found = varied_settings([member.run for member in members if not member.has_moved_on])
-        groups = group_by(members, found)
-        if any(len({str(member.settings["code"]) for member in g.counted}) > 1 for g in groups):
-            groups = group_by(members, found := [*found, "code"])
-        apart = [part for group in groups for part in group.without_doubles()]
+            return cls(list(keys), group_by(runs, keys))
+        found = varied_settings([run for run in runs if not run.trained_further])
+        groups = group_by(runs, found)
+        if any(len({str(run.group_settings["code"]) for run in g.counted}) > 1 for g in groups):
+            found.append("code")
+            groups = group_by(runs, found)
+        apart = [part for group in groups for part in group.without_duplicates()]
         if len(apart) == len(groups):
             return cls(found, groups)
-        named = [Group(g.settings | {"from": g.members[0].label}, g.members) for g in apart]
+        named = [Group(g.settings | {"from": g.runs[0].label}, g.runs) for g in apart]
         return cls([*found, "from"], named)
+
+    @property
+    def runs(self) -> list[RunEntry]:
+        return [run for group in self.groups for run in group.runs]
 
     @property
     def contenders(self) -> int:
         """How many groups the leader was picked from."""
         if self.sweep:
             return sum(map(has_rank, self.sweep["settings"]))
-        return sum(any(m.recorded or not m.left_out for m in g.members) for g in self.groups)
+        return sum(any(run.recorded or not run.left_out for run in g.runs) for g in self.groups)
 
     def headline_metrics(self) -> list[str]:
-        """For a sweep: at most three beside its own, with those of the test first."""
+        """At most three metrics besides a sweep's own, with the test's first."""
         names = self.metrics()[1:]
         names.sort(key=lambda name: (name.endswith("/loss"), not name.startswith("test/")))
         return names[:3]
 
     def metrics(self, patterns: Sequence[str] = (), every: bool = False) -> list[str]:
-        """The monitored one first. Unless asked for, none of training, and no mirror of another."""
-        members = [member for group in self.groups for member in group.members]
-        monitored = {name for m in members for name in m.recorded or [m.run.monitored]}
-        names = by_split(name for m in members for name in (*m.recorded, *m.measured))
+        """The metrics to show, the monitored one first. By default, not training's or mirrors."""
+        monitored = {name for run in self.runs for name in run.recorded or [run.monitored]}
+        names = by_split(name for run in self.runs for name in run.counted_metrics)
         names.sort(key=lambda name: name not in monitored)
         if names and (patterns or every):
             return matching(names, patterns) if patterns else names
@@ -111,20 +108,22 @@ class Standings:
             else None
             for place, sample in enumerate(samples)
         ]
-        bests = (member.run.best for group in self.groups for member in group.members)
         is_of_weights = metric.startswith(("val/", "test/")) or any(
-            best and best["metric"] == metric for best in bests
+            run.best and run.best["metric"] == metric for run in self.runs
         )
         return Standing(metric, mode, estimates, leader, differences, not is_of_weights)
 
+    def on_each(self, patterns: Sequence[str] = (), every: bool = False) -> list[Standing]:
+        return [self.on(metric) for metric in self.metrics(patterns, every)]
+
     def sort_best_first(self) -> None:
-        """By the mean of the monitored metric. Groups with runs that were cut short go last."""
+        """Sort by the monitored metric's mean. Groups with runs that were cut short go last."""
         metric = next(iter(self.metrics()), "")
         sign = -1 if self._mode(metric) == "max" else 1
 
         def order(group: Group) -> tuple[bool, float]:
             sample = group.sample(metric)
-            is_short = any(member.value(metric) is None for member in group.members)
+            is_short = any(run.counted_metrics.get(metric) is None for run in group.runs)
             return is_short, sign * float(mean_of(sample)) if sample else math.inf
 
         self.groups.sort(key=order)
@@ -132,5 +131,5 @@ class Standings:
     def _mode(self, metric: str) -> Direction | None:
         if self.sweep and metric == self.sweep["metric"]:
             return self.sweep["mode"]
-        modes = {m.run.direction(metric) for group in self.groups for m in group.members} - {None}
+        modes = {run.direction(metric) for run in self.runs} - {None}
         return modes.pop() if len(modes) == 1 else None

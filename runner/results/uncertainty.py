@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from runner.common.words import counted
+
 LEVEL = 0.95
 _ROUNDING = 1e-7  # Relative. A spread below float32's precision is none.
 
@@ -23,7 +25,7 @@ class Split(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """All that chance decides about a run."""
+    """What chance decides about a run: its seed, and how its data is split."""
 
     seed: str
     split: Split
@@ -80,8 +82,8 @@ def spread_of(sample: Sample) -> np.ndarray:
 
 
 def margin_of(sample: Sample) -> np.ndarray:
-    """Half the width of the mean's interval. It takes two repeats or more."""
-    return _margin(*_error(_terms(sample)))
+    """Half the width of the mean's interval. The sample must have two repeats or more."""
+    return _margin(*_standard_error(_variance_terms(sample)))
 
 
 @np.errstate(all="ignore")
@@ -89,7 +91,7 @@ def estimate(sample: Sample) -> Estimate:
     mean = float(mean_of(sample))
     if len(sample) < 2:
         return Estimate(len(sample), mean, None, None)
-    margin = float(margin_of(sample)) if _varies(_terms(sample), sample) else None
+    margin = float(margin_of(sample)) if _varies(_variance_terms(sample), sample) else None
     interval = None if margin is None else (mean - margin, mean + margin)
     return Estimate(len(sample), mean, float(spread_of(sample)), interval)
 
@@ -97,21 +99,21 @@ def estimate(sample: Sample) -> Estimate:
 @np.errstate(all="ignore")
 def difference(one: Sample, other: Sample, among: int = 2) -> Difference:
     """Tests `one - other`, where one of the two was picked as the best of `among`."""
-    pairs = _pairs(one, other)
+    pairs = _paired_differences(one, other)
     if paired := len(pairs) > 1:
-        mean, terms, over = float(mean_of(pairs)), _terms(pairs), describe(pairs)
+        mean, terms, over = float(mean_of(pairs)), _variance_terms(pairs), describe(pairs)
     else:
         mean, over = float(mean_of(one) - mean_of(other)), f"{describe(one)} and {describe(other)}"
         if min(len(one), len(other)) < 2:
             return Difference(mean, paired, over, Verdict.TOO_FEW)
-        terms = _terms(one) + _terms(other)
+        terms = _variance_terms(one) + _variance_terms(other)
     if not _varies(terms, one, other):
         return Difference(mean, paired, over, Verdict.NO_SPREAD)
     from scipy.special import stdtr  # Quicker to import than scipy.stats, which calls it.
 
-    error, freedom = _error(terms)
+    error, freedom = _standard_error(terms)
     p, margin = float(2 * stdtr(freedom, -abs(mean) / error)), float(_margin(error, freedom))
-    # Any pair could have been the one that is looked at, so all of them count.
+    # Bonferroni's correction over all pairs, as any pair could have come out on top.
     adjusted = min(1.0, p * max(1, among * (among - 1) // 2))
     verdict = Verdict.BORDERLINE if p < 1 - LEVEL else Verdict.NOISE
     verdict = Verdict.CLEAR if adjusted < 1 - LEVEL else verdict
@@ -119,15 +121,15 @@ def difference(one: Sample, other: Sample, among: int = 2) -> Difference:
 
 
 def describe(sample: Sample) -> str:
-    """As in `2 seeds x 5 folds`."""
+    """The repeats in words, as in `2 seeds x 5 folds`."""
     seeds, splits = {each.seed for each in sample}, {each.split for each in sample}
     if len(splits) < 2:
-        return f"{len(seeds)} seed{'s' * (len(seeds) != 1)}"
+        return counted(len(seeds), "seed")
     text = f"{len(splits)} {min(splits).noun}s"
     return f"{len(seeds)} seeds x {text}" if 1 < len(seeds) < len(sample) else text
 
 
-def _pairs(one: Sample, other: Sample) -> Sample:
+def _paired_differences(one: Sample, other: Sample) -> Sample:
     """The differences on shared repeats, or else on folds that were run with other seeds."""
     pairs = {repeat: one[repeat] - other[repeat] for repeat in one if repeat in other}
     if len(pairs) > 1:
@@ -140,7 +142,7 @@ def _means_by(key: Callable[[Repeat], _Key], sample: Sample) -> dict[_Key, np.nd
     return averaged((key(repeat), value) for repeat, value in sample.items())
 
 
-def _terms(sample: Sample) -> _Terms:
+def _variance_terms(sample: Sample) -> _Terms:
     def term(means: Mapping[_Key, np.ndarray], overlap: float) -> tuple[np.ndarray, int]:
         variance = np.var(list(means.values()), axis=0, ddof=1)
         return variance * (1 / len(means) + overlap), len(means) - 1
@@ -162,7 +164,7 @@ def _varies(terms: _Terms, *samples: Sample) -> bool:
 
 
 @np.errstate(all="ignore")
-def _error(terms: _Terms) -> tuple[np.ndarray, np.ndarray]:
+def _standard_error(terms: _Terms) -> tuple[np.ndarray, np.ndarray]:
     """The standard error, and Welch and Satterthwaite's degrees of freedom."""
     total = np.sum([variance for variance, _ in terms], axis=0)
     inverse = np.sum([(variance / total) ** 2 / freedom for variance, freedom in terms], axis=0)

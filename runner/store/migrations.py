@@ -274,6 +274,19 @@ def took_later_figures(trial: TrialRecord, resumed_at: int) -> bool:
     return "bases" not in trial and trial["steps"] > resumed_at
 
 
+def budget_was_changed(record: RunRecord) -> bool:
+    """Whether a resume changed the run's length. After `took_later_figures`, steps can't tell."""
+    with suppress(LookupError, TypeError):
+        changes = (resume["changed"] for resume in record["resumes"])
+        return any("trainer.epochs" in each or "trainer.steps" in each for each in changes)
+    return False
+
+
+def is_legacy_media(artefact: Mapping[str, object]) -> bool:
+    """Release 0.1.0 stored a picture or text as JSON, with whatever keys the user gave it."""
+    return not artefact.keys() & {"png", "text", "history"}
+
+
 def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:
     """A run's config with today's keys and names, and the same meaning."""
     tree = with_targets(stored)

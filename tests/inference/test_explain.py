@@ -9,11 +9,10 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 import runner
-from runner.display.report.page import render_report
+from runner.display.report.page import Overview, render_report
 from runner.errors import ConfigError
 from runner.results.entries import read_entries
 from runner.results.find import locate_all
-from runner.results.overview import Overview
 
 HOSTILE = "<img src=x>[red]"
 

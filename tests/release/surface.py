@@ -180,7 +180,8 @@ def commands():
     """For each command: its arguments by position and its flags, with their defaults."""
     root = typer.main.get_command(runner.cli.main.app)
     found = {}
-    for name, one in {"runner": root, **root.commands}.items():
+    loaded = {name: runner.cli.main.load_command(name) for name in root.commands}
+    for name, one in {"runner": root, **loaded}.items():
         found[name] = {}
         for number, p in enumerate(sorted(one.params, key=lambda p: p.param_type_name)):
             many = "..." if p.nargs == -1 or p.multiple else ""

@@ -5,7 +5,7 @@ import pytest
 
 import runner
 from runner.common.status import Status
-from runner.results.late_progress import late_progress
+from runner.results.metrics import late_progress
 from runner.store.records import Result
 
 

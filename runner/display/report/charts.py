@@ -9,11 +9,11 @@ import numpy as np
 from runner.common.artefacts import Artefact
 from runner.common.words import natural_order
 from runner.display.plots import first_panels, overlaid_panels, run_panels, wants_log
+from runner.display.sections import BarChart, LineChart
 from runner.display.sweeps import value_text
 from runner.display.text import printable
 from runner.results.curves import Curves
-from runner.results.metric_names import to_plot
-from runner.store.explanation import Importance
+from runner.results.metrics import to_plot
 from runner.store.metrics import finite
 from runner.store.sweep_records import Params
 
@@ -95,23 +95,26 @@ class Charts:
         labels = [_escape(label) for label in artefact.get("labels") or range(len(rows))]
         return self._add(title, kind="matrix", labels=labels, rows=rows)
 
-    def add_bars(self, title: str, axis: str, columns: Sequence[Importance]) -> Context:
-        bars = [{**each, "column": _escape(each["column"][:40])} for each in columns]
-        return self._add(title, kind="bars", axis=_escape(axis), bars=bars)
+    def add_bars(self, chart: BarChart) -> Context:
+        bars = [
+            {"label": _escape(str(label)[:40]), "values": [float(v), float(low), float(high)]}
+            for label, v, low, high in chart.bars
+        ]
+        return self._add(chart.title, kind="bars", axis=_escape(chart.axis), bars=bars)
 
-    def add_lines(
-        self,
-        title: str,
-        axis: str,
-        lines: Mapping[str, Sequence[tuple[float, float | None]]],
-        diagonal: bool = False,
-    ) -> Context:
-        """Each line is a list of points. `axis` says what x is."""
-        return self._add(title, kind="lines", axis=axis, lines=lines, diagonal=diagonal)
+    def add_lines(self, chart: LineChart) -> Context:
+        lines = {
+            _escape(name): [[float(x), None if y is None else float(y)] for x, y in points]
+            for name, points in chart.lines.items()
+        }
+        if not lines:
+            raise ValueError(f"The chart '{chart.title}' has no line.")
+        axis, diagonal = _escape(chart.axis), bool(chart.diagonal)
+        return self._add(chart.title, kind="lines", axis=axis, lines=lines, diagonal=diagonal)
 
 
 def _escape(text: object) -> str:
-    """Plotly reads tags, entities and %{...} in its texts."""
+    """Escape the tags, entities and %{...} that Plotly would interpret in a text."""
     return html.escape(printable(text), quote=False).replace("%", "&#37;")
 
 

@@ -64,7 +64,7 @@ function parameter(chart, log) {
 }
 
 function matrix(chart) {
-  // By position, so that two classes with one name, or names that style like dates, stay apart.
+  // By position, so that two classes with one name, or names that look like dates, stay apart.
   const places = chart.labels.map((_, place) => place);
   const shares = chart.rows.map((row) => {
     const total = row.reduce((sum, count) => sum + count, 0);
@@ -89,11 +89,11 @@ function bars(chart) {
   const places = chart.bars.map((_, place) => place);
   const each = (value) => chart.bars.map(value);
   const data = [{
-    type: "bar", orientation: "h", y: places, x: each((bar) => bar.increase), marker: { color: COLOURS[0], opacity: 0.8 },
-    error_x: { array: each((bar) => bar.high - bar.increase), arrayminus: each((bar) => bar.increase - bar.low), color: SOFT, thickness: 1, width: 2 },
-    hovertext: each((bar) => bar.column), hovertemplate: "%{hovertext}: %{x:.4~g}<extra></extra>",
+    type: "bar", orientation: "h", y: places, x: each(({ values }) => values[0]), marker: { color: COLOURS[0], opacity: 0.8 },
+    error_x: { array: each(({ values: [value, , high] }) => high - value), arrayminus: each(({ values: [value, low] }) => value - low), color: SOFT, thickness: 1, width: 2 },
+    hovertext: each((bar) => bar.label), hovertemplate: "%{hovertext}: %{x:.4~g}<extra></extra>",
   }];
-  const ticks = { tickvals: places, ticktext: each((bar) => bar.column), ticklabelstandoff: 4, showgrid: false, autorange: "reversed" };
+  const ticks = { tickvals: places, ticktext: each((bar) => bar.label), ticklabelstandoff: 4, showgrid: false, autorange: "reversed" };
   return [data, { xaxis: axis(chart.axis, { zeroline: true, exponentformat: "SI", minexponent: 4 }), yaxis: axis("", ticks) }];
 }
 

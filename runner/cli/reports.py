@@ -1,13 +1,16 @@
-"""runner plot"""
+"""runner report and plot: the commands that write a file about runs."""
 
 import re
+from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from runner.cli.command import Debug, Json, reporting
-from runner.cli.results import GroupBy, Runs, output_file, split_keys, warn_of_damage
+from runner.cli.results import GroupBy, Runs, split_keys, warn_of_damage
+from runner.common.words import argument
 
 _INCHES = (1, 20)
 
@@ -22,6 +25,49 @@ class BandKind(StrEnum):
 class Axis(StrEnum):
     STEP = "step"
     EPOCH = "epoch"
+
+
+def report(
+    runs: Runs,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html")
+    ] = None,
+    title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
+    top: Annotated[
+        int, typer.Option(min=1, help="How many of the best runs get curves and details.")
+    ] = 10,
+    group_by: GroupBy = None,
+    rows: Annotated[
+        bool, typer.Option("--rows", help="Include rows, texts and images from your files.")
+    ] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    with reporting(as_json, debug) as reporter:
+        from runner.common.files.atomic import as_private_as, refuse_foreign, write_text, writing
+        from runner.common.words import counted
+        from runner.display.report.page import MARK, Overview, render_report
+        from runner.results.entries import read_entries
+        from runner.results.find import locate_all
+
+        path = _output_file(output or "report.html", "HTML", (".html", ".htm"), bare=True)
+        if not output:
+            refuse_foreign(path, MARK.encode())
+        overview = Overview(read_entries(locate_all(runs)), top, split_keys(group_by))
+        page = render_report(overview, title, rows)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with as_private_as([run.path / "run.json" for run in overview.featured if rows], path):
+            write_text(path, page, durable=False)
+        for warning in overview.provenance.warnings:
+            reporter.output.warn(warning)
+        warn_of_damage(reporter, [*overview.sweeps, *overview.runs])
+        size = f"{path.stat().st_size / 1e6:.1f} MB"
+        reporter.output.note(f"Wrote {path}: {counted(len(overview.runs), 'run')}, {size}.")
+        folders = [str(run.path.absolute()) for run in overview.runs]
+        if as_json:
+            document = {"file": str(path.absolute()), "runs": folders, "notes": overview.notes}
+            reporter.document(document | overview.statistics())
 
 
 def plot(
@@ -52,27 +98,25 @@ def plot(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Draw curves, with bands over repeats, as a figure for a paper."""
     with reporting(as_json, debug) as report:
         from runner.common.files.atomic import refuse_foreign, replacing, writing
         from runner.common.words import counted
-        from runner.display.figure import CREATOR, CurveFigure
-        from runner.display.figure_content import FigureContent
+        from runner.display.figure import CREATOR, CurveFigure, FigureContent
         from runner.errors import UserError, import_extra
         from runner.results.compare import labels_of
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
-        from runner.results.selection import Selection
+        from runner.results.groups import Selection
         from runner.results.standings import Standings
 
-        path = output_file(output or "figure.pdf", "PDF, PNG or SVG", (".pdf", ".png", ".svg"))
+        path = _output_file(output or "figure.pdf", "PDF, PNG or SVG", (".pdf", ".png", ".svg"))
         if not output:
             refuse_foreign(path, f"/Creator ({CREATOR})".encode())
         inches = _inches(size)
         import_extra("matplotlib", "plot")
         named, keys = read_entries(locate_all(runs)), split_keys(group_by)
         selection = Selection(named, repeats=True, keys=keys)
-        standings = Standings.of_runs(selection.members(), keys)
+        standings = Standings.of_runs(selection.runs, keys)
         if is_one_sweep := len(named) == 1 and named[0].kind == "sweep":
             standings.sort_best_first()
         sources = zip((entry.path for entry in named), labels_of(named), strict=True)
@@ -99,6 +143,28 @@ def plot(
         about = {"choices": selection.choices, "warnings": warnings}
         file = {"file": str(path.absolute()), "x": x, "band": band}
         report.document(file | {"lines": content.lines(labels)} | about)
+
+
+def _output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
+    """A file whose name says what is in it. With `bare`, a new one may have no suffix at all."""
+    from runner.common.files.atomic import local_path
+    from runner.errors import UserError
+
+    path = local_path(output, "-o")
+    if path.is_dir():
+        file = argument(path / f"report{suffixes[0]}")
+        raise UserError(f"{output} is a folder. Name a file: -o {file}")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir():
+        raise UserError(f"Can't write to {path.parent}: {folder} is not a folder.")
+    is_bare = not path.suffix.strip(".0123456789") and not path.exists()
+    if path.suffix.lower() not in suffixes and not (bare and is_bare):
+        raise UserError(
+            f"{output} is no {kind} file by its name. Name one that is: "
+            f"-o {argument(path.with_suffix(suffixes[0]))}\n"
+            "`runner report` writes HTML, `runner plot` figures, and `runner compare` tables."
+        )
+    return path
 
 
 def _inches(size: str | None) -> tuple[float, float] | None:

@@ -1,5 +1,7 @@
-"""runner summary"""
+"""runner config and summary: what a run would be made of, without training it."""
 
+import atexit
+import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import StrEnum
@@ -14,6 +16,8 @@ from runner.cli.command import (
     Imports,
     Json,
     NewCode,
+    Overrides,
+    Reporter,
     Trust,
     reporting,
     take_run,
@@ -23,11 +27,53 @@ from runner.cli.command import (
 
 if TYPE_CHECKING:
     from runner.common.graph_record import Graph
+    from runner.config import Composer
 
 
 class Format(StrEnum):
     table = "table"
     mermaid = "mermaid"
+
+
+def config(
+    overrides: Overrides = None,
+    options: Annotated[
+        bool, typer.Option("--options", help="List every group and its options.")
+    ] = False,
+    resolve: Annotated[
+        bool, typer.Option("--resolve", help="Fill in ${...}, but for facts and the environment.")
+    ] = False,
+    cfg: Annotated[str, typer.Option("--cfg", hidden=True)] = "job",
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    as_json: Json = False,
+    debug: Debug = False,
+    imports: Imports = None,
+) -> None:
+    atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
+    with reporting(as_json, debug) as report:
+        from runner.common.files.yaml_files import to_yaml
+        from runner.common.trees import assign
+        from runner.config import Composer
+        from runner.config.overrides import parse_overrides
+        from runner.errors import ConfigError
+
+        if cfg not in ("job", "all"):
+            raise ConfigError(f"There is no config '{cfg}' to print. Use --cfg job.")
+        composer = Composer(config_dir, config_name)
+        words = with_imports(overrides, imports)
+        if options:
+            composer.prepare(parse_overrides(words))
+            _list_options(composer, report)
+            return
+        composed = composer.compose(words)
+        shown = composed.shown
+        if not resolve:
+            for path, expression in composed.expressions.items():
+                assign(shown, path, expression)
+        report.document(shown)
+        if not as_json:
+            report.stdout.write(to_yaml(shown))
 
 
 def summary(
@@ -42,11 +88,10 @@ def summary(
     new_code: NewCode = False,
     trust: Trust = False,
 ) -> None:
-    """Count a model's operators, layers, parameters and cost."""
     with reporting(as_json, debug) as report, trusting(trust):
         from runner.display.graph import render_graph, to_mermaid
 
-        # A diagram is piped into a file, which a note must stay out of.
+        # A diagram is piped into a file, so notes must go to stderr.
         note = report.output.warn if form is Format.mermaid else report.output.note
         graph, usual_depth = _graph(
             with_imports(words, imports), config_dir, config_name, note, new_code
@@ -60,6 +105,28 @@ def summary(
             report.output.show(render_graph(graph, depth))
 
 
+def _list_options(composer: "Composer", report: Reporter) -> None:
+    from rich.text import Text
+
+    from runner.config.sources import describe
+    from runner.display.text import printable
+
+    sources = composer.sources
+    listed = {
+        group: {name: describe(path) for name, path in sources.options(group).items()}
+        for group in sources.groups()
+    }
+    if report.as_json:
+        report.document(listed)
+        return
+    lines = {f"{g}={name}": about for g, names in listed.items() for name, about in names.items()}
+    width = max(map(len, lines))
+    for choice, about in lines.items():
+        report.output.line(
+            Text.assemble((printable(choice).ljust(width + 2), "cyan"), printable(about))
+        )
+
+
 def _graph(
     words: list[str],
     config_dir: list[str] | None,
@@ -67,6 +134,7 @@ def _graph(
     note: Callable[[str], None],
     new_code: bool,
 ) -> tuple["Graph", int]:
+    """A run's stored graph or a new trace, and the depth that the config asks for."""
     from runner.config import Composer
     from runner.experiment import damage
     from runner.experiment.provenance import versions
