@@ -98,11 +98,13 @@ def _continuations(held: np.ndarray, trained: np.ndarray, fewest: int) -> list[t
     """Each held-out row that begins as some training row ends, with the nearest such row."""
     length, pairs = held.shape[1], []
     shifts = length - max(fewest, length // 4)
+    starts = np.ascontiguousarray(trained[:, 1 : 1 + shifts].T)
     for place, steps in enumerate(held):
         if (steps[: length - shifts] == steps[0]).all():
-            continue  # Padding or silence.
-        begins = [trained[:, 1 + n : 1 + n + shifts] == steps[n] for n in range(3)]
-        for shift, row in np.argwhere(np.logical_and.reduce(begins).T)[:20].tolist():
+            continue  # The window is padding or silence.
+        at, rows = np.divmod(np.flatnonzero(starts == steps[0]), len(trained))
+        begins = (trained[rows, at + 2] == steps[1]) & (trained[rows, at + 3] == steps[2])
+        for shift, row in zip(at[begins][:20].tolist(), rows[begins][:20].tolist(), strict=True):
             if (trained[row, shift + 1 :] == steps[: length - shift - 1]).all():
                 pairs.append((place, row))
                 break

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict, TypeVar, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from runner.errors import DataError
 if TYPE_CHECKING:
     from runner.data.preprocessing import Preprocessing
 
+T = TypeVar("T")
 SPLITS = ("train", "val", "test")
 
 
@@ -74,6 +75,20 @@ class Splits(Mapping[str, Data]):
     """Whether the reader has made the positive class the second of two on purpose."""
     made_by: object = None
     """The data module, or the like, that made these sets. It may change them between epochs."""
+
+    _known: dict[tuple[str, int], tuple[Data, object]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    def once(self, what: str, data: Data, compute: Callable[[Data], T]) -> T:
+        """`compute(data)`, remembered under `what`, as several steps of a run's start need it."""
+        if (key := (what, id(data))) not in self._known:
+            self._known[key] = data, compute(data)  # Holding `data` keeps its id its own.
+        return cast(T, self._known[key][1])
+
+    def forget(self) -> None:
+        """Drop what `once` knows, as the data may have changed since an earlier run."""
+        self._known.clear()
 
     def __getitem__(self, name: str) -> Data:
         if name not in SPLITS or getattr(self, name) is None:

@@ -9,7 +9,7 @@ from runner.config.settings import Node
 from runner.data.splits import Splits
 from runner.data.targets import is_wrong_positive
 from runner.errors import ConfigError, DataError
-from runner.experiment.assembly.labels import read_labels
+from runner.loading.samples import read_labels
 from runner.tasks import Task
 
 
@@ -40,7 +40,7 @@ def check_positive_class(config: Config, task: Task, splits: Splits) -> None:
     is_chosen = splits.positive_chosen or is_set or positive_id(config) == 0
     if is_chosen or not _has_positive_class(task) or len(classes) != 2:
         return
-    if (labels := read_labels(splits.train)) is None:
+    if (labels := read_labels(splits.train, splits)) is None:
         return
     if is_wrong_positive(classes, share := float(np.mean(labels == 1))):
         findings.fail(
@@ -65,7 +65,7 @@ def balanced_weights(
     if not (asked := _balanced_losses(config)):
         return None
     loss, key = asked[0]
-    labels = read_labels(splits.train)
+    labels = read_labels(splits.train, splits)
     if labels is None or config.settings.facts.task == "regression":
         raise DataError(f"task.{loss}.{key}=balanced needs classes or labels as the targets.")
     if key == "pos_weight" or _is_binary(config.settings.task[loss]):

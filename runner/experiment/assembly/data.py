@@ -22,13 +22,13 @@ from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.ranks import Ranks, with_group_if_needed
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.experiment.assembly.facts import count_classes, task_class
-from runner.experiment.assembly.labels import read_labels
-from runner.experiment.assembly.leaks import check_held_out, inputs_if_copied
 from runner.experiment.assembly.warm_start import WarmStart
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
+from runner.loading.leak_checks import check_held_out, inputs_if_copied
+from runner.loading.samples import read_labels, remember_labels
 from runner.store.migrations import readers_as_in
 from runner.tasks.inspection import stratifies
 
@@ -93,6 +93,7 @@ def read_data(
     with rng.fork_rng(config.settings.split.seed):
         if isinstance(returned, Splits):
             splits, cut = returned, SplitRows()
+            splits.forget()
         elif own := with_group_if_needed(partial(_own_splits, returned, config)):
             splits, cut = own, {}
         else:
@@ -113,11 +114,14 @@ def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits
         splits.train = adapter_for(splits.train).as_tensors(splits.train)
     whole = splits.train
     splits.classes = adapter_for(whole).class_names(whole)
+    has_read_labels = rows is None and stratifies(task_class(config))
     rows = _choose_rows(splits, config) if rows is None else rows
     for name, chosen in rows.items():
         if len(chosen) and chosen[-1] >= len(whole):
             raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
-        setattr(splits, name, _Part(whole, chosen.tolist()))
+        setattr(splits, name, part := _Part(whole, chosen.tolist()))
+        if has_read_labels:
+            remember_labels(part, splits)
     splits.vouched = list(rows)
     return splits, rows
 
@@ -217,7 +221,7 @@ def _choose_rows(splits: Splits, config: Config) -> SplitRows:
     rows = len(splits.train)
     if not rows:
         raise DataError("The train data is empty.")
-    labels = read_labels(splits.train) if stratifies(task_class(config)) else None
+    labels = read_labels(splits.train, splits) if stratifies(task_class(config)) else None
     is_final = config.settings.loader.collate is None
     if labels is not None and is_final and not any(has.values()):  # Others may have more classes.
         splits.outputs = count_classes([labels], config)

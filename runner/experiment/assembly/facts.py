@@ -27,11 +27,11 @@ from runner.data.targets import Targets
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.assembly.classes import balanced_weights, wants_rare_positive
-from runner.experiment.assembly.labels import labels_of_batches, read_labels
 from runner.experiment.assembly.warm_start import WarmStart
 from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows
 from runner.loading.choose import first_batches
+from runner.loading.samples import labels_of_batches, read_labels
 from runner.tasks import Task, batches
 from runner.tasks.inspection import counts_outputs, outputs_for
 
@@ -207,7 +207,7 @@ def _classes_in(splits: Splits, target: Tensor, config: Config, options: LoadOpt
     if target.dim() == 2 and target.shape[1] > 1 and target.is_floating_point():
         return target.shape[1]
     with rng.fork_rng(0):
-        found = [_labels(data, options) for data in splits.sets().values()]
+        found = [_labels(data, splits, options) for data in splits.sets().values()]
     if any(labels is None for labels in found):
         raise DataError(
             "The targets aren't class ids, so the number of classes is unknown. To predict "
@@ -217,10 +217,10 @@ def _classes_in(splits: Splits, target: Tensor, config: Config, options: LoadOpt
     return count_classes([*known, target.cpu().to_dense().long().numpy()], config)
 
 
-def _labels(data: Data, options: LoadOptions) -> np.ndarray | None:
+def _labels(data: Data, splits: Splits, options: LoadOptions) -> np.ndarray | None:
     dataset = data.dataset if isinstance(data, DataLoader) else data
     is_indexed_by_batch = isinstance(data, DataLoader) and data.batch_sampler is None
-    if not is_indexed_by_batch and (labels := read_labels(dataset)) is not None:
+    if not is_indexed_by_batch and (labels := read_labels(dataset, splits)) is not None:
         return labels
     return labels_of_batches(first_batches(data, options, _MOST_BATCHES_READ)[0])
 

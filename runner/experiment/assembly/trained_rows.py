@@ -19,13 +19,12 @@ from runner.common.words import counted
 from runner.data.adapters import is_map_style
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.splits import Splits
-from runner.experiment.damage import damaged
 
 _MOST_BYTES = 2**30
 _MOST_ROWS = 10**7
 _BLOCK_BYTES = 2**22
 _MOST_PIXELS = 128
-"""So many of an image's or a signal's values tell it from any other."""
+"""How many values of an image or a signal are enough to tell it from any other."""
 
 
 class TrainedRows(NamedTuple):
@@ -35,24 +34,25 @@ class TrainedRows(NamedTuple):
 
     @classmethod
     def of(cls, splits: Splits, earlier: Self | None) -> Self | None:
-        """With those of the `earlier` run. None if the rows can't be told apart cheaply."""
-        if (own := digests_of(splits.train, splits)) is None:
+        """The training rows, with the `earlier` run's. None if rows can't be told apart cheaply."""
+        if (own := _digests_of(splits.train, splits)) is None:
             return None
-        held = digests_of(splits.val, splits) if "val" in splits.vouched else None
-        chance = (
-            0.0 if held is None or np.array_equal(held, own) else float(np.isin(held, own).mean())
-        )
+        held = _digests_of(splits.val, splits) if "val" in splits.vouched else None
+        chance = 0.0
+        if held is not None and not np.array_equal(held, own):
+            chance = float(np.isin(held, own).mean())
         return cls(own if earlier is None else np.union1d(own, earlier.digests), chance)
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
+        """None if there is no such file. Raises ValueError if it is damaged."""
         if not path.is_file():
             return None
         try:
             with np.load(path) as stored:
                 return cls(stored["digests"], float(stored["chance"]))
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            raise damaged(path, "it is not the archive that runner wrote") from None
+        except (OSError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{path} can't be read.") from error
 
     def write(self, path: Path) -> None:
         with replacing(path, durable=False) as partial, partial.open("wb") as file:
@@ -60,19 +60,31 @@ class TrainedRows(NamedTuple):
 
     def leave_out_of(self, splits: Splits) -> bool:
         """Drop these rows from the held-out sets. False if a set's rows can't be told apart."""
-        own = digests_of(splits.train, splits)
+        own = _digests_of(splits.train, splits)
         for name, data in list(splits.sets().items())[1:]:
-            if own is None or (digests := digests_of(data, splits)) is None:
+            if own is None or (digests := _digests_of(data, splits)) is None:
                 return False
-            if np.array_equal(digests, own):  # Whoever names the training set means it.
+            if np.array_equal(digests, own):  # The user means to score the training set.
                 continue
             seen, by_chance = np.isin(digests, self.digests), self.chance * len(digests)
             if seen.sum() > by_chance + 4 * math.sqrt(by_chance * (1 - self.chance)):
-                _keep(splits, name, np.flatnonzero(~seen))
+                _keep_unseen(splits, name, np.flatnonzero(~seen))
         return True
 
 
-def _keep(splits: Splits, name: str, rows: np.ndarray) -> None:
+def is_known_by_content(data: Data) -> bool:
+    """Whether the rows can be recognised by their values, wherever they turn up."""
+    if (arrays := as_arrays(data)) is None:
+        return hasattr(data, "row_digests")
+    inputs, targets = arrays.fields[0], arrays.fields[-1]
+    # Windows of a text, each with its next tokens, would match only if they were cut alike.
+    are_windows = inputs.ndim == 2 and inputs.shape == targets.shape and "int" in str(inputs.dtype)
+    if are_windows and not arrays.names:
+        return False
+    return 0 < arrays.row_bytes * len(arrays) <= _MOST_BYTES
+
+
+def _keep_unseen(splits: Splits, name: str, rows: np.ndarray) -> None:
     data = splits.sets()[name]
     found = f"The run of init_from trained on {len(data) - len(rows):,} of the {len(data):,}"
     if len(rows) < min(10, len(data) / 2):
@@ -91,40 +103,30 @@ def _keep(splits: Splits, name: str, rows: np.ndarray) -> None:
         splits.val_origins = origins._replace(values=[origins.values[row] for row in rows])
 
 
-def is_known_by_content(data: Data) -> bool:
-    if (arrays := as_arrays(data)) is None:
-        return hasattr(data, "row_digests")
-    inputs, targets = arrays.fields[0], arrays.fields[-1]
-    # Windows of a text, each with its next tokens, would match only if they were cut alike.
-    if (
-        inputs.ndim == 2
-        and inputs.shape == targets.shape
-        and "int" in str(inputs.dtype)
-        and not arrays.names
-    ):
-        return False
-    return 0 < arrays.row_bytes * len(arrays) <= _MOST_BYTES
+def _digests_of(data: Data, splits: Splits) -> np.ndarray | None:
+    return splits.once("row digests", data, lambda _: _compute_digests(data, splits))
 
 
-def digests_of(data: Data, splits: Splits) -> np.ndarray | None:
-    """By content where that is at hand, and else by the row's place in a user's data set."""
+def _compute_digests(data: Data, splits: Splits) -> np.ndarray | None:
+    """Of each row's content where that is at hand, and else of its index in the user's data set."""
     if is_known_by_content(data):
         names = splits.preprocessing.feature_names if splits.preprocessing else None
-        return data.row_digests() if (arrays := as_arrays(data)) is None else _of(arrays, names)
-    whole, rows = _within_whole(data)
-    if not splits.digest_as_built or rows is None or whole is not _within_whole(splits.train)[0]:
+        arrays = as_arrays(data)
+        return data.row_digests() if arrays is None else _digest_arrays(arrays, names)
+    whole, rows = _rows_in_whole(data)
+    if not splits.digest_as_built or rows is None or whole is not _rows_in_whole(splits.train)[0]:
         return None
     return rows.astype(np.uint64) + _factors([splits.digest_as_built])
 
 
-def _within_whole(data: Data) -> tuple[Data, np.ndarray | None]:
+def _rows_in_whole(data: Data) -> tuple[Data, np.ndarray | None]:
     rows = np.arange(len(data)) if is_map_style(data) and len(data) <= _MOST_ROWS else None
     while rows is not None and isinstance(data, Subset):
         rows, data = np.asarray(data.indices)[rows], data.dataset
     return data, rows
 
 
-def _of(arrays: ArrayData, feature_names: Sequence[str] | None) -> np.ndarray:
+def _digest_arrays(arrays: ArrayData, feature_names: Sequence[str] | None) -> np.ndarray:
     """A weighted sum of a row's bits. Zeros add nothing, so more features or padding keep it."""
     fields = [n for n, name in enumerate(arrays.names or ["x", "y"]) if name != "weight"]
     digests, size = np.zeros(len(arrays), np.uint64), 1 + int(_BLOCK_BYTES / arrays.row_bytes)
@@ -148,8 +150,7 @@ def _bits(values: Tensor) -> np.ndarray:
 
 
 def _factors(names: Sequence[str]) -> np.ndarray:
-    """An odd number for each name, but 0 for a feature that depends on other rows."""
+    """An odd number for each name, but 0 for a `~` feature, which depends on other rows."""
     joined = b"".join(hashlib.sha256(name.encode(errors="replace")).digest()[:8] for name in names)
-    return (np.frombuffer(joined, "<u8") | np.uint64(1)) * np.array(
-        [name[0] != "~" for name in names]
-    )
+    counts = np.array([name[0] != "~" for name in names])
+    return (np.frombuffer(joined, "<u8") | np.uint64(1)) * counts

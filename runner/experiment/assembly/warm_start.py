@@ -25,6 +25,7 @@ from runner.data.splits import Splits
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
 from runner.experiment.assembly.trained_rows import TrainedRows, is_known_by_content
+from runner.experiment.damage import damaged
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
 from runner.store.migrations import old_defaults, predates_checks
@@ -72,7 +73,10 @@ class WarmStart:
 
     @cached_property
     def rows(self) -> TrainedRows | None:
-        return TrainedRows.read(self.folder.trained_rows)
+        try:
+            return TrainedRows.read(path := self.folder.trained_rows)
+        except ValueError:
+            raise damaged(path, "it is not the archive that runner wrote") from None
 
     def fact(self, name: str) -> object:
         return lookup(self._config, f"facts.{name}", None)

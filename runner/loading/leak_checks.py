@@ -1,8 +1,9 @@
-"""Reads samples of any data set, to see whether its held-out splits give an honest score."""
+"""Checks that a held-out score is honest: no random augmentation, no copies of training rows."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +17,53 @@ from runner.data.adapters import is_map_style
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.leaks import MUCH, Input, as_scores, find_copies, find_overlaps, unlikeness
 from runner.data.splits import Splits
-from runner.experiment.assembly.labels import samples_at
 from runner.loading.dataset_state import position_of_dataset
+from runner.loading.samples import as_array, samples_at
 from runner.tasks.batches import TARGET_KEYS
 
-# Counts and not seconds, so that every process and every repeat comes to the same split.
+# Limits are counts, not seconds, so that every process and every repeat makes the same split.
 _MOST_BYTES, _MOST_LOADED, _PROBES = 2**25, 1000, 48
-_NO_INPUT = re.compile("|".join([*TARGET_KEYS, r"weight|(.*_)?(id|idx|index|uid)"]))
+_NOT_AN_INPUT = re.compile("|".join([*TARGET_KEYS, r"weight|(.*_)?(id|idx|index|uid)"]))
+
+
+def inputs_if_copied(dataset: Data) -> list[Input]:
+    """The inputs of all rows, if a sample of the rows has copies. Otherwise none."""
+    with _unless_unreadable(), position_of_dataset(dataset).kept():
+        reader = _Reader(dataset)
+        rows = reader.affordable_rows()
+        inputs = reader.read(rows).inputs
+        if len(rows) == len(dataset):
+            return inputs
+        if find_copies(inputs) is not None:
+            blocks = np.array_split(np.arange(len(dataset)), len(dataset) // len(rows))
+            return _joined([list(map(_hashes, reader.read(block).inputs)) for block in blocks])
+    return []
+
+
+def check_held_out(splits: Splits) -> None:
+    """Fail a check for each held-out set whose score would mislead."""
+    train = _Reader(_served_rows(splits.train))
+    for name, data in splits.sets().items():
+        if name == "train" or (held := _served_rows(data)) is None:
+            continue
+        checks = {"augmented_held_out": _augmentation}
+        # A user who gives the training set itself as held-out data means to score that.
+        if train.dataset is not None and held is not train.dataset:
+            checks["overlapping_windows"] = _overlap
+            if name.partition("/")[0] not in splits.vouched:
+                checks["held_out_copies"] = _copies
+        pair = _Pair(name, _Reader(held), train, is_users=splits.preprocessing is None)
+        for check, find_problem in checks.items():
+            problem = None
+            if not findings.is_allowed(check):
+                with (
+                    _unless_unreadable(),
+                    position_of_dataset(held).kept(),
+                    position_of_dataset(train.dataset).kept(),
+                ):
+                    problem = find_problem(pair)
+            if problem:
+                findings.fail(check, problem)
 
 
 class _Rows(NamedTuple):
@@ -30,55 +71,80 @@ class _Rows(NamedTuple):
     targets: list[Input]
 
 
-def inputs_if_copied(dataset: Data) -> list[Input]:
-    """The inputs of all rows, if a sample of them has copies."""
-    with _trying(), position_of_dataset(dataset).kept():
-        rows = _affordable(dataset)
-        inputs = _read(dataset, rows).inputs
-        if len(rows) == len(dataset):
-            return inputs
-        if find_copies(inputs) is not None:
-            blocks = np.array_split(np.arange(len(dataset)), len(dataset) // len(rows))
-            return _joined([[_hashes(e) for e in _read(dataset, b).inputs] for b in blocks])
-    return []
+class _Reader:
+    """Reads rows of one data set as arrays, and keeps what several checks need."""
 
+    def __init__(self, dataset: Data) -> None:
+        self.dataset = dataset
 
-def check_held_out(splits: Splits) -> None:
-    train = _dataset(splits.train)
-    for name, data in splits.sets().items():
-        if name == "train" or (held := _dataset(data)) is None:
-            continue
-        is_cut = name.partition("/")[0] in splits.vouched
-        checks = {"augmented_held_out": _augmentation}
-        if train is not None and held is not train:  # Whoever names the training set means it.
-            checks["overlapping_windows"] = _overlap
-            if not is_cut:
-                checks["held_out_copies"] = _copies
-        for check, problem_of in checks.items():
-            problem = None
-            if not findings.is_allowed(check):
-                with _trying(), position_of_dataset(held).kept(), position_of_dataset(train).kept():
-                    problem = problem_of(_Pair(name, held, train, splits.preprocessing is None))
-            if problem:
-                findings.fail(check, problem)
+    @cached_property
+    def arrays(self) -> ArrayData | None:
+        return as_arrays(self.dataset)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        inputs = self.read(np.zeros(1, int)).inputs
+        return sum(each.nbytes if isinstance(each, np.ndarray) else 8 for each in inputs)
+
+    @cached_property
+    def rows_in_whole(self) -> np.ndarray | None:
+        """Where the rows are in the data set that they were cut from, if they were."""
+        if isinstance(self.dataset, ArrayData) and self.dataset.rows is not None:
+            return self.dataset.rows.cpu().numpy()
+        return np.asarray(self.dataset.indices) if isinstance(self.dataset, Subset) else None
+
+    @cached_property
+    def sample(self) -> tuple[int, _Rows]:
+        """How many rows can be read cheaply, and those rows."""
+        rows = self.affordable_rows()
+        return len(rows), self.read(rows)
+
+    def affordable_rows(self, most: int | None = None) -> np.ndarray:
+        """All rows, or as many random ones as are cheap to read."""
+        rows = len(self.dataset)
+        most = most or (_MOST_LOADED if self.arrays is None else rows)
+        count = min(rows, most, max(8, _MOST_BYTES // max(1, self.row_bytes)))
+        return np.sort(np.random.default_rng([rows]).choice(rows, count, False))
+
+    def read(self, rows: np.ndarray) -> _Rows:
+        if (arrays := self.arrays) is not None:
+            indices = torch.from_numpy(rows)
+            batch = arrays.pack(arrays.column(n, indices) for n in range(len(arrays.fields)))
+            given, wanted = map(_leaves, _sides(batch))
+            return _Rows([*map(np.asarray, given)], [*map(np.asarray, wanted)])
+        samples = [
+            [list(_leaves(side)) for side in _sides(sample)]
+            for sample in samples_at(self.dataset, rows)
+        ]
+        inputs, targets = (
+            [_stacked(values) for values in zip(*side, strict=True)]
+            for side in zip(*samples, strict=True)
+        )
+        # Beside an image or a row of features, text is only a name or a path.
+        pairs = list(zip(inputs, samples[0][0], strict=True))
+        if any(isinstance(leaf, np.ndarray) and leaf.ndim for _, leaf in pairs):
+            inputs = [each for each, leaf in pairs if isinstance(leaf, np.ndarray)]
+        return _Rows(inputs, targets)
 
 
 class _Pair(NamedTuple):
+    """A held-out set, with the training set to compare it with."""
+
     name: str
-    held: Data
-    train: Data
+    held: _Reader
+    train: _Reader
     is_users: bool
     """Whether the user's code made the sets, and not a reader of files."""
 
 
 def _augmentation(pair: _Pair) -> str | None:
-    if as_arrays(pair.held) is not None:
+    if pair.held.arrays is not None:
         return None
-    rows = _affordable(pair.held, _PROBES // 2)
-    first, second = _read(pair.held, rows), _read(pair.held, rows)
+    rows = pair.held.affordable_rows(_PROBES // 2)
+    first, second = pair.held.read(rows), pair.held.read(rows)
     if _are_equal(first.inputs, second.inputs):
         return None
-    # Samples that are made up afresh, target and all, come from the true distribution.
+    # Samples that are generated afresh, target and all, come from the true distribution.
     if not _are_equal(first.targets, second.targets) and not _are_related(first, second):
         return None
     return (
@@ -97,47 +163,47 @@ def _are_related(first: _Rows, second: _Rows) -> bool:
 
 
 def _copies(pair: _Pair) -> str | None:
-    trained, held = _affordable(pair.train), _affordable(pair.held)
-    read, count = [_read(pair.train, trained), _read(pair.held, held)], len(trained)
-    if (originals := find_copies(_joined([each.inputs for each in read]))) is None:
+    (count, trained), (held_count, held) = pair.train.sample, pair.held.sample
+    if (originals := find_copies(_joined([trained.inputs, held.inputs]))) is None:
         return None
     shared = count + np.flatnonzero(originals[count:] < count)
-    share, much = len(shared) / len(held), MUCH
+    share, allowed = len(shared) / held_count, MUCH
     if share < 4 * np.mean(originals[:count] != np.arange(count)):
-        much *= 3  # Training rows repeat as often, so new data may well do so.
-    else:  # A sample finds only its own part of the copies.
-        share = min(1.0, share * len(pair.train) / count)
-    if len(shared) < min(3, len(held)) or share <= much:
+        allowed *= 3  # Training rows repeat about as often, so new data may well do so too.
+    else:  # A sample of the training rows finds only its own part of the copies.
+        share = min(1.0, share * len(pair.train.dataset) / count)
+    if len(shared) < min(3, held_count) or share <= allowed:
         return None
     # Inputs that recur with other targets, as short phrases do, give nothing away.
-    for targets in map(np.asarray, _joined([each.targets for each in read])):
+    for targets in map(np.asarray, _joined([trained.targets, held.targets])):
         same = (targets[shared] == targets[originals[shared]]).reshape(len(shared), -1)
         if same.all(1).mean() < 0.85:
             return None
+    about = "About " if count < len(pair.train.dataset) else ""
     return (
-        f"{'About ' * (len(trained) < len(pair.train))}{share:.0%} of the {pair.name} rows are "
+        f"{about}{share:.0%} of the {pair.name} rows are "
         "copies of training rows, which flatters their score. Remove them from one side, or give "
         f"no separate {pair.name} data, so that it is cut from the training data without copies."
     )
 
 
 def _overlap(pair: _Pair) -> str | None:
-    probes = _affordable(pair.held, _PROBES)
-    ours, theirs = _places(pair.held), _places(pair.train)
-    if not pair.is_users and ours is None:
+    probes = pair.held.affordable_rows(_PROBES)
+    held_at, train_at = pair.held.rows_in_whole, pair.train.rows_in_whole
+    if not pair.is_users and held_at is None:
         return None
-    rows = _affordable(pair.train, 4 * _PROBES if as_arrays(pair.train) is None else 4096)
-    if ours is not None and theirs is not None:  # A window overlaps the one before it.
-        order = np.argsort(theirs)
-        rows = np.union1d(rows, order[np.searchsorted(theirs[order], ours[probes]) - 1])
-    held, trained = _read(pair.held, probes), _read(pair.train, rows)
+    rows = pair.train.affordable_rows(4 * _PROBES if pair.train.arrays is None else 4096)
+    if held_at is not None and train_at is not None:  # A window overlaps the one before it.
+        order = np.argsort(train_at)
+        rows = np.union1d(rows, order[np.searchsorted(train_at[order], held_at[probes]) - 1])
+    held, trained = pair.held.read(probes), pair.train.read(rows)
     for windows, others in zip(held.inputs, trained.inputs, strict=True):
         if not (isinstance(windows, np.ndarray) and isinstance(others, np.ndarray)):
             continue
-        if not pair.is_users and windows.dtype.kind != "f":  # Readers of text cut it in time.
-            continue
+        if not pair.is_users and windows.dtype.kind != "f":
+            continue  # A reader of text splits it before making windows.
         pairs = find_overlaps(windows, others)
-        if pairs is not None and _tell_targets(held.targets, trained.targets, pairs):
+        if pairs is not None and _gives_targets_away(held.targets, trained.targets, pairs):
             fix = "return {'train': ..., 'val': ...}" if pair.is_users else "save x_val and y_val"
             return (
                 f"The {pair.name} samples are windows that overlap those of training, which give "
@@ -146,24 +212,24 @@ def _overlap(pair: _Pair) -> str | None:
     return None
 
 
-def _tell_targets(held: list[Input], trained: list[Input], pairs: np.ndarray) -> bool:
-    """Targets that are sequences overlap as their windows do. Single ones must be alike."""
+def _gives_targets_away(held: list[Input], trained: list[Input], pairs: np.ndarray) -> bool:
+    """Sequences of targets overlap as their windows do. Single targets must be alike."""
     targets = _joined([held, trained])[0] if held else None
     if not isinstance(targets, np.ndarray) or targets.size > len(targets):
         return True
     ours, theirs = pairs[0], pairs[1] + len(held[0])
-    strangers = np.random.default_rng(0).integers(len(targets), size=len(ours))
-    near, far = np.stack([ours, theirs]), np.stack([ours, strangers])
+    random_rows = np.random.default_rng(0).integers(len(targets), size=len(ours))
+    near, far = np.stack([ours, theirs]), np.stack([ours, random_rows])
     return bool(np.median(unlikeness(as_scores(targets.reshape(-1)), near, far)) < 1)
 
 
-def _trying() -> suppress:
+def _unless_unreadable() -> suppress:
     """Samples that can't be read or compared prove nothing. Training reports a reading error."""
     return suppress(Exception)
 
 
-def _dataset(data: Data) -> Data:
-    """The rows that a set serves, or None if they can't be told."""
+def _served_rows(data: Data) -> Data:
+    """The rows that a set or its DataLoader serves, or None if they aren't known."""
     if isinstance(data, DataLoader):
         sampler = getattr(data.batch_sampler, "sampler", None)
         if (indices := getattr(sampler, "indices", None)) is not None:
@@ -172,44 +238,10 @@ def _dataset(data: Data) -> Data:
     return data if is_map_style(data) else None
 
 
-def _places(data: Data) -> np.ndarray | None:
-    """Where a part's rows are in the whole that it was cut from."""
-    if isinstance(data, ArrayData) and data.rows is not None:
-        return data.rows.cpu().numpy()
-    return np.asarray(data.indices) if isinstance(data, Subset) else None
-
-
-def _affordable(dataset: Data, most: int | None = None) -> np.ndarray:
-    """All rows, or as many random ones as are cheap to read."""
-    first = _read(dataset, np.zeros(1, int))
-    size = sum(each.nbytes if isinstance(each, np.ndarray) else 8 for each in first.inputs)
-    most = most or (_MOST_LOADED if as_arrays(dataset) is None else len(dataset))
-    count = min(len(dataset), most, max(8, _MOST_BYTES // max(1, size)))
-    return np.sort(np.random.default_rng([len(dataset)]).choice(len(dataset), count, False))
-
-
-def _read(dataset: Data, rows: np.ndarray) -> _Rows:
-    if (arrays := as_arrays(dataset)) is not None:
-        places = torch.from_numpy(rows)
-        batch = arrays.pack(arrays.column(n, places) for n in range(len(arrays.fields)))
-        given, wanted = _sides(batch)
-        return _Rows([*map(np.asarray, _leaves(given))], [*map(np.asarray, _leaves(wanted))])
-    samples = [[list(_leaves(part)) for part in _sides(s)] for s in samples_at(dataset, rows)]
-    inputs, targets = (
-        [_stacked(values) for values in zip(*side, strict=True)]
-        for side in zip(*samples, strict=True)
-    )
-    # Beside an image or a row of features, text is a name or a path.
-    pairs = list(zip(inputs, samples[0][0], strict=True))
-    if any(isinstance(leaf, np.ndarray) and leaf.ndim for _, leaf in pairs):
-        inputs = [each for each, leaf in pairs if isinstance(leaf, np.ndarray)]
-    return _Rows(inputs, targets)
-
-
 def _sides(sample: Sample) -> tuple[object, object]:
     """The inputs and the target."""
     if isinstance(sample, Mapping):
-        inputs = [sample[key] for key in sorted(sample) if not _NO_INPUT.fullmatch(key)]
+        inputs = [sample[key] for key in sorted(sample) if not _NOT_AN_INPUT.fullmatch(key)]
         return inputs, [sample[key] for key in TARGET_KEYS if key in sample]
     if isinstance(sample, tuple | list) and len(sample) > 1 and not np.isscalar(sample[0]):
         return tuple(sample[:-1]), sample[1 if len(sample) == 3 else -1]
@@ -218,8 +250,7 @@ def _sides(sample: Sample) -> tuple[object, object]:
 
 def _leaves(value: object) -> Iterator[np.ndarray | str | bytes]:
     if isinstance(value, Tensor):
-        value = value.detach().cpu().to_dense()
-        yield (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+        yield as_array(value)
     elif isinstance(value, str | bytes):
         yield value
     elif isinstance(value, Mapping | tuple) or (
@@ -239,7 +270,7 @@ def _stacked(values: Sequence[np.ndarray | str | bytes]) -> Input:
 
 
 def _hashes(values: Input | Sequence[np.ndarray | str | bytes]) -> Input:
-    """Narrow arrays stay as they are, as their rows may be equal by chance."""
+    """A hash for each row. Narrow arrays are kept, as their rows may be equal by chance."""
     if isinstance(values, np.ndarray) and values[0].size <= 64:
         return values
     return [hash(v.tobytes() if isinstance(v, np.ndarray) else v) for v in values]

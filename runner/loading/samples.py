@@ -1,0 +1,100 @@
+"""Reading a data set's samples and labels outside training, to count classes or cut a split."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from runner.common.types import Batch, Data, Sample
+from runner.data.adapters import adapter_for, is_map_style, length_of
+from runner.data.array_data import as_arrays
+from runner.data.splits import Splits
+from runner.errors import DataError
+from runner.loading.dataset_state import position_of_dataset
+from runner.loading.indexed import fetches_batches
+from runner.tasks import batches
+
+_MOST_LABELS_READ = 10_000
+
+
+def read_labels(dataset: Data, splits: Splits) -> np.ndarray | None:
+    """The labels of one of the splits' sets, or None if they aren't whole numbers.
+
+    Of a large data set that doesn't declare its labels, only some rows are read.
+    """
+    return splits.once("labels", dataset, _read_labels)
+
+
+def remember_labels(part: Subset[Sample], splits: Splits) -> None:
+    """Take the labels of a part from those of the whole, which have been read already."""
+    whole = read_labels(part.dataset, splits)
+    if whole is not None and whole.shape == (length_of(part.dataset),):
+        splits.once("labels", part, lambda _: whole[part.indices])
+
+
+def labels_of_batches(loaded: list[Batch]) -> np.ndarray | None:
+    """For samples whose labels only take shape as they are collated."""
+    try:
+        return _if_whole(_joined_targets(loaded))
+    except DataError:
+        return None
+
+
+def samples_at(dataset: Data, rows: np.ndarray) -> Iterator[Sample]:
+    if not fetches_batches(dataset):
+        return (dataset[row] for row in rows.tolist())
+    samples = dataset.__getitems__(rows.tolist())
+    if type(samples) is not list or len(samples) != len(rows):
+        raise DataError("The data set collates its own batches.")
+    return iter(samples)
+
+
+def as_array(value: object) -> np.ndarray:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().to_dense()
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise DataError("The targets are of uneven lengths.") from None
+
+
+def _read_labels(dataset: Data) -> np.ndarray | None:
+    labels: np.ndarray | None
+    try:
+        if (arrays := as_arrays(dataset)) is not None:
+            field = batches.target_of(arrays.pack(range(len(arrays.fields))))
+            labels = as_array(arrays.column(field, torch.arange(len(arrays))))
+        elif (labels := _declared_labels(dataset)) is None:
+            with position_of_dataset(dataset).kept():
+                labels = _joined_targets(_some_samples(dataset))
+    except DataError:
+        return None  # Only the user's own task can read these samples.
+    return _if_whole(labels)
+
+
+def _joined_targets(samples: Iterable[Sample]) -> np.ndarray:
+    return np.concatenate([as_array(batches.target_of(each)).reshape(-1) for each in samples])
+
+
+def _if_whole(labels: np.ndarray) -> np.ndarray | None:
+    if labels.dtype.kind not in "biuf" or not labels.size or (labels % 1 != 0).any():
+        return None
+    return labels.reshape(-1) if labels.size == len(labels) else labels
+
+
+def _some_samples(dataset: Data) -> Iterator[Sample]:
+    if not is_map_style(dataset):
+        return islice(dataset, _MOST_LABELS_READ)
+    rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_LABELS_READ))
+    return samples_at(dataset, rows.round().astype(int))
+
+
+def _declared_labels(dataset: Data) -> np.ndarray | None:
+    if isinstance(dataset, Subset):
+        whole = _declared_labels(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices)]
+    return adapter_for(dataset).labels(dataset)
