@@ -1,49 +1,77 @@
-"""The gradient of the mean loss over a step's batches, in all processes."""
+"""From a loss to an update: backward, loss scaling, averaging, clipping and stepping."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
+from runner.common import findings
 from runner.common.tensors import torch_compat
-from runner.common.tensors.devices import autocast, map_tensors
+from runner.common.tensors.devices import PRECISIONS, autocast, map_tensors
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Phase
 from runner.engine.meter import Number
+from runner.errors import ConfigError
 from runner.loading.base import MicroBatch
+from runner.optim.scheduled import Closure, ScheduledOptimizer, checked_clip_norm
 from runner.tasks import BatchResult, Task, as_result
 from runner.tasks.base import LossOf
-from runner.tasks.inspection import task_parameters
+from runner.tasks.inspection import has_fit_step, task_parameters
 
 Observer = Callable[[BatchResult, int], None]
 """Gets each batch's result and its rows."""
-_NOMINAL_ROWS = 32
 FIRST_SCALE = 2.0**16
+_HOPELESS_SCALE = 2.0**-24
+_NOMINAL_ROWS = 32
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """The trainer's arguments of the same names, and its calls to the hooks that listen."""
+
+    clip_norm: float | None
+    precision: str
+    compile: bool | Literal["step"]
+    device: torch.device
+    ranks: Ranks
+    before_update: Callable[[str], None] | None
+    """Called with an optimizer's name, when its gradients are ready to be clipped."""
+    after_phase: Callable[[Phase], None] | None
+    """Called after each part of the step, for a profiler."""
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise ConfigError(f"precision must be fp32, bf16 or fp16, not '{self.precision}'.")
+        checked_clip_norm(self.clip_norm)
 
 
 class Gradients:
-    """Runs forward and backward passes under autocast and the loss scaler.
+    """The operations that every kind of step is made of. It owns the loss scaler.
 
-    With `overlap`, DDP or FSDP averages the gradients during the backward pass. That needs one
-    backward pass through all the parameters, so without it they are averaged afterwards.
+    An update is `compute`, `prepare`, `step` and `update_scale`. A step that runs the forward pass
+    itself calls `clear`, `backward` and `average` in place of `compute`.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        task: Task,
-        precision: str,
-        device: torch.device,
-        ranks: Ranks,
-        overlap: bool,
-        after_phase: Callable[[Phase], None] | None,
-    ) -> None:
-        self.model, self.task, self.precision, self.device = model, task, precision, device
-        self.ranks, self.overlap, self._after_phase = ranks, overlap, after_phase
-        self.scaler = GradScaler(device.type, FIRST_SCALE) if precision == "fp16" else None
+    def __init__(self, model: nn.Module, task: Task, settings: StepSettings) -> None:
+        self.model, self.task, self.ranks = model, task, settings.ranks
+        self.precision, self.device = settings.precision, settings.device
+        self.clip_norm = settings.clip_norm
+        self._before_update, self._after_phase = settings.before_update, settings.after_phase
+        self._overlaps = not has_fit_step(task)
+        """Whether DDP or FSDP averages the gradients during the backward pass. That needs a single
+        backward pass through all the parameters."""
+        self.scaler = None
+        if self.precision == "fp16":
+            self.scaler = GradScaler(self.device.type, FIRST_SCALE)
+        self.stepped: set[Optimizer] = set()
+        """The optimizers that the scaler has stepped since its scale was updated."""
+        self._in_before_update = False
         self._of_task = set(task_parameters(task, model).values())
 
     def compute(
@@ -54,12 +82,12 @@ class Gradients:
         observe: Observer | None,
         exclusive: bool = False,
     ) -> tuple[Tensor, Number, bool]:
-        """Replace the gradients of `params`. With `exclusive`, no other parameter gets one.
+        """Give `params` the gradient of the mean loss over the batches of all processes.
 
-        Returns the mean over the items, their number, and whether the gradient is of their sum.
+        With `exclusive`, no other parameter gets a gradient. Returns the mean over the items, their
+        number, and whether the gradient is of their sum.
         """
-        for param in params:  # Not `optimizer.zero_grad()`, which costs ten times as much.
-            param.grad = None
+        self.clear(params)
         inputs = [param for param in params if param.requires_grad] if exclusive else None
         if len(batches) > 1 or self.ranks.size > 1:
             return self._accumulate(loss_of, batches, params, observe, inputs)
@@ -67,12 +95,79 @@ class Gradients:
         self.backward(result.loss * result.count if result.summed else result.loss, inputs)
         return result.loss.detach(), result.count, result.summed
 
-    def backward(self, loss: Tensor, inputs: list[Tensor] | None = None) -> None:
+    def clear(self, params: Iterable[Tensor]) -> None:
+        for param in params:  # Not `optimizer.zero_grad()`, which costs ten times as much.
+            param.grad = None
+
+    def backward(
+        self,
+        loss: Tensor,
+        inputs: list[Tensor] | None = None,
+        run: Callable[[Tensor], object] | None = None,
+    ) -> None:
+        """Add the scaled loss's gradients. `run`, if given, does the backward pass itself."""
         if self._after_phase:
             self._after_phase("forward")
-        torch_compat.backward(loss if self.scaler is None else self.scaler.scale(loss), inputs)
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        if run is None:
+            torch_compat.backward(scaled, inputs)
+        else:
+            run(scaled)
         if self._after_phase:
             self._after_phase("backward")
+
+    def average(self, params: Iterable[Tensor]) -> None:
+        """Average these gradients over the processes."""
+        if self.ranks.size > 1:
+            self.ranks.average_gradients(list(params))
+
+    def prepare(self, chosen: Mapping[str, ScheduledOptimizer]) -> None:
+        """Unscale these optimizers' gradients, show them to the hooks, and clip them."""
+        scaler, together = self.scaler, []
+        for name, each in chosen.items():
+            are_read = self._before_update or each.closures or each.clip_norm or self.clip_norm
+            if scaler is not None and are_read:
+                scaler.unscale_(each.optimizer)
+            if self._before_update:
+                self._in_before_update = True
+                self._before_update(name)
+                self._in_before_update = False
+            if each.clip_norm is not None:
+                nn.utils.clip_grad_norm_(each.parameters(), each.clip_norm)
+            elif self.clip_norm is not None:
+                together += each.parameters()
+        if together and self.clip_norm is not None:
+            nn.utils.clip_grad_norm_(together, self.clip_norm)
+
+    def clip(self, params: list[Tensor], limit: float, by_value: bool = False) -> None:
+        """Clip before `prepare` or in its hooks. `limit` is for the unscaled gradients."""
+        if self.scaler is not None and not self._in_before_update:
+            limit *= self.scaler.get_scale()
+        if by_value:
+            nn.utils.clip_grad_value_(params, limit)
+        else:
+            nn.utils.clip_grad_norm_(params, limit)
+
+    def step(self, optimizer: Optimizer, *closure: Closure, **options: object) -> object:
+        """Under fp16, an update whose gradients overflowed is skipped."""
+        if self.scaler is None:
+            return optimizer.step(*closure, **options)  # type: ignore[call-overload]
+        self.stepped.add(optimizer)
+        return self.scaler.step(optimizer, *closure, **options)
+
+    def update_scale(self) -> None:
+        """Call this after a step, and before an optimizer's second update within a step."""
+        if self.scaler is not None and self.stepped:
+            self.scaler.update()
+            self.stepped.clear()
+
+    def check_scale(self, steps: int | None) -> None:
+        """Under fp16, each skipped update halves the scale. `steps` is given when training ends."""
+        if self.scaler is None or not self.scaler.is_enabled():
+            return
+        scale = self.scaler.get_scale()
+        if scale < _HOPELESS_SCALE or (steps and scale == FIRST_SCALE * 0.5**steps):
+            refuse_overflow()
 
     def _forward(
         self, loss_of: LossOf, batch: Batch, rows: int, observe: Observer | None
@@ -91,7 +186,7 @@ class Gradients:
     def _wrapped_forward(
         self, loss_of: LossOf, batch: Batch, rows: int, observe: Observer | None
     ) -> BatchResult:
-        """Inside DDP's or FSDP's wrapper, which need see only the loss."""
+        """`_forward` inside DDP's or FSDP's wrapper, which has to see only the loss."""
         results = []
 
         def compute_loss() -> Tensor:
@@ -114,11 +209,11 @@ class Gradients:
         # batch is weighted against an estimate, and the gradients are corrected at the end.
         ranks, own_rows, last = self.ranks, sum(rows for _, rows in batches), len(batches)
         estimate: Number = own_rows if ranks.size == 1 else _NOMINAL_ROWS * last
-        forward = self._wrapped_forward if self.overlap else self._forward
+        forward = self._wrapped_forward if self._overlaps else self._forward
         sums: list[Tensor] = []
         total: Number = 0
         for number, (batch, rows) in enumerate(batches, start=1):
-            with ranks.micro_batch(self.model, number, last) if self.overlap else nullcontext():
+            with ranks.micro_batch(self.model, number, last) if self._overlaps else nullcontext():
                 result = forward(loss_of, batch, rows, observe)
                 count = result.count if rows else 0
                 if number == 1 and self.scaler is not None and ranks.size > 1:
@@ -135,11 +230,11 @@ class Gradients:
             total = total + count
         loss_sum = sum(sums[1:], sums[0])
         if ranks.size > 1:
-            if not self.overlap:
-                ranks.average_gradients(params)
+            if not self._overlaps:
+                self.average(params)
             elif self._of_task and not self._of_task.isdisjoint(params):
                 # DDP's wrapper knows only the model.
-                ranks.average_gradients([param for param in params if param in self._of_task])
+                self.average(param for param in params if param in self._of_task)
             total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
             loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
         divisor = total + (total == 0)
@@ -149,3 +244,11 @@ class Gradients:
                 if param.grad is not None:
                     ranks.local_shard(param.grad).mul_(correction)
         return loss_sum / divisor, total, result.summed
+
+
+def refuse_overflow() -> None:
+    findings.fail(
+        "fp16_overflow",
+        "Under fp16 the gradients overflow, so every step is skipped and nothing is learnt. Set "
+        "trainer.precision=bf16, or scale the inputs and targets down.",
+    )

@@ -39,13 +39,13 @@ from runner.data.splits import named_sets
 from runner.distributed.ranks import Ranks
 from runner.engine import checks, state
 from runner.engine.evaluation import Evaluation, Scores, evaluate
-from runner.engine.gradients import FIRST_SCALE
+from runner.engine.gradients import FIRST_SCALE, StepSettings, refuse_overflow
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.modes import ChangedFlags, check_switched, start_training
 from runner.engine.monitor import Monitor
-from runner.engine.step import TrainStep, refuse_overflow
+from runner.engine.step import StepParts, make_step
 from runner.engine.stopping import Stopping
 from runner.engine.task_state import HeldByTask
 from runner.engine.validation import Validation
@@ -128,18 +128,13 @@ class Trainer:
             schedule.follow_monitor(self.monitor.direction)
         self.hooks = HookSet(hooks, self.task.own_hooks())
         self._phase_ended = self.hooks.emitter("after_phase", self)
-        self.step = TrainStep(
-            model,
-            self.task,
-            optimizers,
-            Scores(copy.deepcopy(self.scores.evaluators) if self.task.evaluate_training else {}),
-            clip_norm=clip_norm,
-            precision=precision,
-            compile=compile,
-            device=self.device,
-            ranks=self.ranks,
-            before_update=self.hooks.emitter("on_before_update", self),
-            after_phase=self._phase_ended,
+        before_update = self.hooks.emitter("on_before_update", self)
+        settings = StepSettings(
+            clip_norm, precision, compile, self.device, self.ranks, before_update, self._phase_ended
+        )
+        on_training = copy.deepcopy(self.scores.evaluators) if self.task.evaluate_training else {}
+        self.step = make_step(
+            StepParts(model, self.task, optimizers, Scores(on_training), settings)
         )
         self.stopping = Stopping(self.ranks)
         self.held_by_task = HeldByTask(self.task, self.device)
@@ -228,7 +223,7 @@ class Trainer:
             self._loop(planned)
             self.step.meter.read()
             if self.counter.finished or (self.stopping.status and self.counter.step > 1):
-                self.step.check_scale(self.counter.step)
+                self.step.gradients.check_scale(self.counter.step)
             self.between_steps = True
             done = Status.FINISHED if self.counter.finished else Status.INTERRUPTED
             self.status = self.stopping.status or done
@@ -341,7 +336,7 @@ class Trainer:
         self.metrics.update(self._row)
         self._row = {}
         self.history.append(row)
-        self.step.check_scale(None)
+        self.step.gradients.check_scale(None)
         self.report("on_metrics", row)
 
     def publish(self, name: str, artefact: Mapping[str, object]) -> None:

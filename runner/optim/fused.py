@@ -127,7 +127,7 @@ class Adam(Lean, torch.optim.Adam):
     ) -> None:
         if not fused and any(grad.is_sparse for grad in grads):
             raise RuntimeError("Adam doesn't take sparse gradients. Use SparseAdam, or SGD.")
-        states = self.started(params, self.moments[: 2 + group["amsgrad"]])
+        states = self.ensure_states(params, self.moments[: 2 + group["amsgrad"]])
         moments = (
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
@@ -148,7 +148,7 @@ class Adam(Lean, torch.optim.Adam):
             settings |= {"fused": fused, "foreach": False, "decoupled_weight_decay": decoupled}
             adam(params, grads, *moments, steps, **settings)
 
-    def started(self, params: list[Tensor], moments: tuple[str, ...]) -> list[StateDict]:
+    def ensure_states(self, params: list[Tensor], moments: tuple[str, ...]) -> list[StateDict]:
         """Their states, with zeros for those that have had no step yet."""
         states = [self.state[param] for param in params]
         for param, state in () if all(states) else zip(params, states, strict=True):

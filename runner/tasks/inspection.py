@@ -34,13 +34,14 @@ def overrides(task: Task, *methods: str, base: type = Task) -> bool:
 
 
 def has_fit_step(task: Task) -> bool:
-    return overrides(task, "fit_step")
+    """Whether the task makes the updates itself, in `fit_step` or in a step of its own."""
+    return overrides(task, "fit_step") or hasattr(task, "make_step")
 
 
 def has_only_fit_step(task: Task) -> bool:
     """Such a task doesn't say what its loss on held-out data would be."""
     scores_batches = overrides(task, "fit_batch", "evaluate_batch", "process", "compare")
-    return has_fit_step(task) and not scores_batches
+    return overrides(task, "fit_step") and not scores_batches
 
 
 def can_evaluate(task: Task, split: str | None = None) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import runner
-from runner.engine.compiled import graph
+from runner.engine import compiled_graph
 from runner.errors import DataError, RunnerWarning
 from runner.optim.fused import fastest
 
@@ -31,7 +31,7 @@ def graph_calls(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(graph, "compiled_graph", as_it_is)
+    monkeypatch.setattr(compiled_graph, "compiled_graph", as_it_is)
     return calls
 
 

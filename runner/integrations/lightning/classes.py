@@ -25,6 +25,10 @@ def is_metric(value: object) -> bool:
     return any(k.__module__ == "torchmetrics.metric" for k in _classes(value))
 
 
+def is_module_or_metric(value: object) -> bool:
+    return is_metric(value) or is_module(value)
+
+
 def own_classes(value: object) -> list[type]:
     """Those of its classes that are neither Lightning's nor torch's."""
     return [

@@ -13,11 +13,17 @@ import torch
 from runner.common.signatures import signature
 from runner.common.types import Batch, ModelOutput
 from runner.distributed.ranks import Ranks
-from runner.integrations.lightning.classes import BATCH_HOOKS, is_metric, is_module, own_methods
+from runner.integrations.lightning.classes import (
+    BATCH_HOOKS,
+    is_module,
+    is_module_or_metric,
+    own_methods,
+)
 from runner.integrations.lightning.logbook import Logbook
 from runner.integrations.lightning.module_state import keeping
+from runner.integrations.lightning.optimizers import ModuleOptimizers
 from runner.integrations.lightning.stand_in import TrainerSettings, TrainerStandIn
-from runner.integrations.lightning.updates import Updates
+from runner.integrations.lightning.step import LightningStep
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -31,15 +37,17 @@ class Driver:
         self,
         task: Task,
         module: LightningModule,
-        around: TrainerSettings,
+        settings: TrainerSettings,
         device: torch.device,
         ranks: Ranks,
     ) -> None:
-        self.task, self.module, self.around = task, module, around
+        self.task, self.module, self.settings = task, module, settings
         self.device, self.ranks = device, ranks
         self.own = own_methods(module)
         self.trainer: Trainer | None = None
-        """It is known once training starts."""
+        """None until training starts."""
+        self.step: LightningStep | None = None
+        """None outside training, as in a trial. Backward passes and updates are then left out."""
         self.stage: str | None = None
         """`train`, `val` or `test`. At other times, what is logged is dropped."""
         self.is_trial = self.is_last_batch = False
@@ -47,7 +55,7 @@ class Driver:
         """In this epoch."""
         self.closing_epoch = True
         """Whether a step is behind us, and so may have completed the epoch that we are still in."""
-        self.logbook, self.updates = Logbook(self), Updates(self)
+        self.logbook, self.optimizers = Logbook(self), ModuleOptimizers(self)
         self.stand_in = TrainerStandIn(self)
         self._arities: dict[str, int] = {}
 
@@ -77,7 +85,7 @@ class Driver:
     def global_step(self) -> int:
         if self.trainer is None and self.task.counter is not None:
             return self.task.counter.step
-        return self.updates.count
+        return self.optimizers.updates
 
     def call(self, hook: str, *args: object, **named: object) -> ModelOutput:
         return getattr(self.module, hook)(*args, **named) if hook in self.own else None
@@ -95,7 +103,7 @@ class Driver:
     @cached_property
     def _batch_hooks(self) -> list[tuple[object, str]]:
         """As in Lightning, the data module's hook goes before the module's of the same name."""
-        datamodule = self.around.datamodule() if self.around.changes_batches else None
+        datamodule = self.settings.datamodule() if self.settings.changes_batches else None
         theirs = set() if datamodule is None else own_methods(datamodule)
         if datamodule is not None:
             datamodule.trainer = self.stand_in  # type: ignore[attr-defined]
@@ -111,20 +119,22 @@ class Driver:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """What the module does inside leaves no trace in its metrics, its logs or its schedules."""
-        before = self.logbook, self.updates, self.stage, self.is_trial
-        self.logbook, self.is_trial = Logbook(self), True
+        before = self.logbook, self.optimizers, self.step, self.stage, self.is_trial
+        self.logbook, self.step, self.is_trial = Logbook(self), None, True
         try:
-            with keeping(self.module, lambda each: is_metric(each) or is_module(each)):
+            with keeping(self.module, is_module_or_metric):
                 yield
         finally:
-            self.logbook, self.updates, self.stage, self.is_trial = before
+            self.logbook, self.optimizers, self.step, self.stage, self.is_trial = before
 
     def try_batch(self, batch: Batch) -> None:
         """Run a training batch, without a backward pass or an update."""
         with self.trial(), torch.enable_grad():
-            if not (self.updates.optimizers and self.updates.is_automatic):
-                self.updates = Updates(self)  # The module may step the schedulers that it finds.
-                self.updates.configure()
+            if not (self.optimizers.plain and self.optimizers.is_automatic):
+                self.optimizers = ModuleOptimizers(
+                    self
+                )  # The module may step the schedulers that it finds.
+                self.optimizers.configure()
             self.stage, self.logbook.rows = "train", 1
             self.call_step("training_step", self.transferred(batch, 0), 0)
 
@@ -146,5 +156,5 @@ def _log(module: LightningModule, /, *args: ModelOutput, **options: ModelOutput)
 def _optimizers(module: LightningModule, use_pl_optimizer: bool = True) -> object:
     if (driver := _driver_of(module)) is None:
         return type(module).optimizers(module, use_pl_optimizer)
-    found = driver.updates.stepped if use_pl_optimizer else driver.updates.optimizers
+    found = driver.optimizers.wrapped if use_pl_optimizer else driver.optimizers.plain
     return found[0] if len(found) == 1 else found

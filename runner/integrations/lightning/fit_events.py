@@ -34,13 +34,13 @@ class FitEvents(Hook):
         for each in self._evaluating:  # Lightning leaves the modes as the module has set them.
             each.training = False
         restored, self._restored = self._restored, None
-        driver.updates.count = restored["updates"] if restored else 0
+        driver.optimizers.updates = restored["updates"] if restored else 0
         earlier = {each: attributes_of(each) for each in module.modules()}
         names = set(module.state_dict())
         with Snapshot() as snapshot:
             if restored and driver.own & {"on_fit_start", "on_train_start"}:
                 # What they do to the weights and rates is in the checkpoint already.
-                groups = [each.param_groups for each in driver.updates.optimizers]
+                groups = [each.param_groups for each in driver.optimizers.plain]
                 snapshot.keep(*module.parameters(), *module.buffers(), *groups)
             driver.call("on_fit_start")
             driver.call("on_train_start")
@@ -57,21 +57,21 @@ class FitEvents(Hook):
         driver, counter = self._driver, trainer.counter
         driver.trainer, driver.stage, driver.closing_epoch = trainer, "train", False
         driver.ranks = trainer.ranks
-        if not (driver.around.epochs or driver.around.steps):  # There is no config.
-            driver.around = replace(
-                driver.around,
+        if not (driver.settings.epochs or driver.settings.steps):  # There is no config.
+            driver.settings = replace(
+                driver.settings,
                 epochs=counter.total_epochs,
                 accumulate=trainer.accumulate,
-                clip_norm=trainer.step.clip_norm,
+                clip_norm=trainer.step.settings.clip_norm,
                 precision=trainer.precision,
                 batches={"train": trainer.train_data.batches},
             )
-        if trainer.accumulate > 1 and not driver.updates.is_automatic:
+        if trainer.accumulate > 1 and not driver.optimizers.is_automatic:
             raise ConfigError(
                 "trainer.accumulate can't be used with manual optimization, where training_step "
                 "decides when to update. Leave it at 1."
             )
-        if trainer.step.clip_norm and "configure_gradient_clipping" in driver.own:
+        if trainer.step.settings.clip_norm and "configure_gradient_clipping" in driver.own:
             raise ConfigError(
                 "trainer.clip_norm can't be used with configure_gradient_clipping. Leave it out, "
                 "and give the limit to self.clip_gradients."
@@ -82,7 +82,10 @@ class FitEvents(Hook):
         self._driver.call("on_train_epoch_start")
 
     def on_before_update(self, trainer: Trainer, name: str) -> None:
-        self._driver.updates.before_update(name)
+        driver, optimizer = self._driver, self._driver.optimizers.named[name]
+        driver.call("on_before_optimizer_step", optimizer)
+        if driver.optimizers.is_automatic:
+            driver.call("configure_gradient_clipping", optimizer, None, None)
 
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         monitor, latest = trainer.monitor, self._driver.logbook.latest
@@ -102,8 +105,8 @@ class FitEvents(Hook):
 
     def on_step_end(self, trainer: Trainer) -> None:
         driver, counter = self._driver, trainer.counter
-        if driver.updates.schedules:
-            driver.updates.step_schedulers("step", driver.batches_done, plateau=True)
+        if driver.optimizers.schedules:
+            driver.optimizers.step_schedulers("step", driver.batches_done, plateau=True)
         is_due = any(log.schedule and log.schedule.is_due(counter) for log in self._logs)
         if is_due or (trainer.ending and self._logs):
             self._record(trainer, driver.logbook.take_steps(), "step")
@@ -122,7 +125,7 @@ class FitEvents(Hook):
             trainer.record({name: values[name, None]})
         self._record_notes(trainer)
         if trainer.counter.epoch_ended:
-            driver.updates.step_schedulers("epoch", trainer.counter.epoch, plateau=True)
+            driver.optimizers.step_schedulers("epoch", trainer.counter.epoch, plateau=True)
             logbook.reset("train")
 
     def _record(self, trainer: Trainer, values: Mapping[str, float], unit: str) -> None:
@@ -143,7 +146,7 @@ class FitEvents(Hook):
 
     def on_train_end(self, trainer: Trainer) -> None:
         driver = self._driver
-        driver.stage, driver.closing_epoch, driver.updates.step = None, False, None
+        driver.stage, driver.closing_epoch, driver.step = None, False, None
         if trainer.status.is_done:
             driver.call("on_train_end")
             driver.call("on_fit_end")
@@ -165,10 +168,10 @@ class FitEvents(Hook):
         own = {"module": self._state.state_dict(), "logbook": driver.logbook.state_dict()}
         datamodule = driver.stand_in.datamodule
         # Under manual optimization, a module may add up gradients over several steps.
-        weights = () if driver.updates.is_automatic else driver.module.named_parameters()
+        weights = () if driver.optimizers.is_automatic else driver.module.named_parameters()
         return {
-            "updates": driver.updates.count,
-            "schedulers": [each.scheduler.state_dict() for each in driver.updates.schedules],
+            "updates": driver.optimizers.updates,
+            "schedulers": [each.scheduler.state_dict() for each in driver.optimizers.schedules],
             "gradients": {name: weight.grad for name, weight in weights if weight.grad is not None},
             "added": added,
             "datamodule": datamodule.state_dict() if is_datamodule(datamodule) else {},
@@ -180,7 +183,7 @@ class FitEvents(Hook):
 
     def _restore(self, state: StateDict) -> None:
         driver, processes = self._driver, state["processes"]
-        for schedule, saved in zip(driver.updates.schedules, state["schedulers"], strict=True):
+        for schedule, saved in zip(driver.optimizers.schedules, state["schedulers"], strict=True):
             schedule.scheduler.load_state_dict(saved)
         for name, saved in state["gradients"].items():
             weight: Tensor = driver.module.get_parameter(name)

@@ -12,7 +12,7 @@ from runner.common.tensors import rng
 from runner.common.types import Batch
 from runner.engine.evaluation import evaluating
 from runner.errors import ConfigError, did_you_mean, warn
-from runner.integrations.lightning.classes import is_metric, is_module
+from runner.integrations.lightning.classes import is_module_or_metric
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.logbook import Key, short_name
 from runner.integrations.lightning.module_state import keeping
@@ -83,11 +83,7 @@ class HeldOutPass:
         driver.logbook.rows, driver.logbook.loader = rows, self._loader if several else None
         position = (self._index, self._loader) if several else (self._index,)
         self._index += 1
-        with (
-            nullcontext()
-            if rows
-            else keeping(driver.module, lambda each: is_metric(each) or is_module(each))
-        ):
+        with nullcontext() if rows else keeping(driver.module, is_module_or_metric):
             batch = driver.transferred(batch, self._loader)
             self._batch_hook("start", batch, *position)
             returned = driver.call_step(self._step, batch, *position)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, SupportsFloat
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from runner.common.types import Data
 from runner.errors import ConfigError, warn
@@ -56,10 +57,10 @@ class DataTrainerStandIn:
     It sees one process, since its loaders' batches are the whole ones, which runner shares out.
     """
 
-    __slots__ = ("_around",)  # Without a __dict__, a snapshot of the model doesn't lead in here.
+    __slots__ = ("_settings",)  # Without a __dict__, a snapshot of the model doesn't lead in here.
 
-    def __init__(self, around: TrainerSettings) -> None:
-        self._around = around
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings = settings
 
     world_size = num_devices = num_nodes = _always(1)
     global_rank = local_rank = node_rank = current_epoch = global_step = _always(0)
@@ -70,11 +71,11 @@ class DataTrainerStandIn:
     ckpt_path = min_epochs = min_steps = gradient_clip_algorithm = _always(None)
     callbacks = _always(())
     limit_train_batches = limit_val_batches = limit_test_batches = _always(1.0)
-    max_epochs = property(lambda self: self._around.epochs or -1)
-    max_steps = property(lambda self: self._around.steps or -1)
-    accumulate_grad_batches = _from("_around.accumulate")
-    gradient_clip_val = _from("_around.clip_norm")
-    precision = property(lambda self: _PRECISIONS[self._around.precision])
+    max_epochs = property(lambda self: self._settings.epochs or -1)
+    max_steps = property(lambda self: self._settings.steps or -1)
+    accumulate_grad_batches = _from("_settings.accumulate")
+    gradient_clip_val = _from("_settings.clip_norm")
+    precision = property(lambda self: _PRECISIONS[self._settings.precision])
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(f"Under runner, self.trainer has no '{name}' here.")
@@ -86,9 +87,9 @@ class TrainerStandIn(DataTrainerStandIn):
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
 
-    _around = _from("_driver.around")
+    _around = _from("_driver.settings")
     model = lightning_module = _from("_driver.module")
-    datamodule = property(lambda self: self._around.datamodule())
+    datamodule = property(lambda self: self._settings.datamodule())
     world_size = _from("_driver.ranks.size")
     num_devices = _from("_driver.ranks.local_size")
     num_nodes = property(lambda self: self.world_size // self.num_devices)
@@ -102,34 +103,33 @@ class TrainerStandIn(DataTrainerStandIn):
     evaluating = property(lambda self: self.validating or self.testing)
     sanity_checking = _from("_driver.is_trial")
     is_last_batch = _from("_driver.is_last_batch")
-    optimizers = _from("_driver.updates.optimizers")
-    lr_scheduler_configs = _from("_driver.updates.schedules")
-    precision_plugin = _from("_driver.updates")
+    optimizers = _from("_driver.optimizers.plain")
+    lr_scheduler_configs = _from("_driver.optimizers.schedules")
     callback_metrics = logged_metrics = progress_bar_metrics = _from("_driver.logbook.latest")
-    strategy = property(lambda self: _Strategy(self._driver))
+    strategy = precision_plugin = property(lambda self: _Strategy(self._driver))
     logger = property(lambda self: _Logger(self._driver))
     loggers = property(lambda self: [self.logger])
     log_dir = default_root_dir = _from("logger.log_dir")
-    train_dataloader = property(lambda self: self._around.sets.get("train"))
+    train_dataloader = property(lambda self: self._settings.sets.get("train"))
     val_dataloaders = property(lambda self: self._loaders("val"))
     test_dataloaders = property(lambda self: self._loaders("test"))
-    num_training_batches = property(lambda self: self._around.batches.get("train") or math.inf)
-    num_val_batches = property(lambda self: _of_split(self._around.batches, "val"))
-    num_test_batches = property(lambda self: _of_split(self._around.batches, "test"))
+    num_training_batches = property(lambda self: self._settings.batches.get("train") or math.inf)
+    num_val_batches = property(lambda self: _of_split(self._settings.batches, "val"))
+    num_test_batches = property(lambda self: _of_split(self._settings.batches, "test"))
 
     def _loaders(self, split: str) -> Data:
-        found = _of_split(self._around.sets, split)
+        found = _of_split(self._settings.sets, split)
         return found[0] if len(found) == 1 else found or None
 
     @property
     def max_epochs(self) -> int:
         self._require_budget("max_epochs")
-        return self._around.epochs or -1
+        return self._settings.epochs or -1
 
     @property
     def max_steps(self) -> int:
         self._require_budget("max_steps")
-        return self._around.steps or -1
+        return self._settings.steps or -1
 
     @property
     def estimated_stepping_batches(self) -> int:
@@ -143,7 +143,7 @@ class TrainerStandIn(DataTrainerStandIn):
         return counter.total_steps
 
     def _require_budget(self, name: str) -> None:
-        if not (self._around.epochs or self._around.steps):
+        if not (self._settings.epochs or self._settings.steps):
             raise ConfigError(
                 f"self.trainer.{name} is unknown before Trainer.fit. Train this module with "
                 "runner.train or the command, which know the budget from the start."
@@ -165,13 +165,19 @@ def _of_split(by_set: Mapping[str, Data], split: str) -> list[Data]:
 
 
 class _Strategy:
-    """What `manual_backward` and `all_gather` call."""
+    """What the module's `manual_backward`, `clip_gradients` and `all_gather` call."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self.root_device = driver, driver.device
 
     def backward(self, loss: Tensor, _: None, *args: object, **options: object) -> None:
-        self._driver.updates.manual_backward(loss, *args, **options)
+        if (step := self._driver.step) is not None:
+            step.manual_backward(loss, *args, **options)
+
+    def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> None:
+        if (step := self._driver.step) is not None and limit > 0:
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            step.gradients.clip(params, limit, by_value=algorithm == "value")
 
     def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         ranks = self._driver.ranks

@@ -10,13 +10,14 @@ from runner.common import findings
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
-from runner.engine.step import TrainStep
+from runner.engine.step import StepParts
 from runner.errors import ConfigError
 from runner.integrations.lightning.checks import check_module
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEvents
 from runner.integrations.lightning.held_out import HeldOutPass
 from runner.integrations.lightning.stand_in import TrainerSettings
+from runner.integrations.lightning.step import LightningStep
 from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
 from runner.tasks.base import Step
 
@@ -41,11 +42,11 @@ class LightningTask(Task, SplitEvents):
         self.loss_name, self.ignore = loss_name, ignore
 
     def attach(
-        self, model: nn.Module, around: TrainerSettings, device: torch.device, ranks: Ranks
+        self, model: nn.Module, settings: TrainerSettings, device: torch.device, ranks: Ranks
     ) -> None:
         """Check the module, give it its `trainer`, and call its `setup`."""
         check_module(model, self.ignore)
-        self._driver = Driver(self, model, around, device, ranks)
+        self._driver = Driver(self, model, settings, device, ranks)
         self._driver.set_up()
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
@@ -53,11 +54,11 @@ class LightningTask(Task, SplitEvents):
             self.attach(model, TrainerSettings(), device, Ranks())
 
     def own_optimizers(self, model: nn.Module) -> Mapping[str, Optimizer]:
-        self._driver.updates.configure()
-        return self._driver.updates.named
+        self._driver.optimizers.configure()
+        return self._driver.optimizers.named
 
     def own_hooks(self) -> Sequence[Hook]:
-        if not self._driver.updates.optimizers:
+        if not self._driver.optimizers.plain:
             raise ConfigError("A LightningModule makes its own optimizers, so give no other.")
         return [FitEvents(self._driver)]
 
@@ -72,17 +73,14 @@ class LightningTask(Task, SplitEvents):
             driver.call("on_load_checkpoint", saved["added"] | weights)
         return has_state
 
-    def fit_step(self, model: nn.Module, step: Step) -> None:
-        driver, counter = self._driver, self.counter
-        if not isinstance(step, TrainStep):
-            driver.try_batch(step.batches[0])
-            return
-        if model is not driver.module:
+    def make_step(self, parts: StepParts) -> LightningStep:
+        if parts.settings.compile not in (False, "step"):
             raise ConfigError(NO_COMPILE)
-        assert counter is not None
-        first, driver.closing_epoch = counter.step_in_epoch * driver.around.accumulate, False
-        driver.updates.run(step, first, counter.step_in_epoch + 1 == counter.steps_per_epoch)
-        driver.batches_done, driver.closing_epoch = first + len(step.micro_batches), True
+        return LightningStep(parts, self._driver)
+
+    def fit_step(self, model: nn.Module, step: Step) -> None:
+        """Only a trial calls this. Real steps go through `LightningStep`."""
+        self._driver.try_batch(step.batches[0])
 
     def can_evaluate(self, split: str | None = None) -> bool:
         steps = {"val": "validation_step", "test": "test_step"}
@@ -92,7 +90,7 @@ class LightningTask(Task, SplitEvents):
 
     def start_split(self, sets: Sequence[str]) -> None:
         driver = self._driver
-        is_before_training = bool(driver.updates.optimizers) and driver.trainer is None
+        is_before_training = bool(driver.optimizers.plain) and driver.trainer is None
         self._pass = HeldOutPass(driver, sets, is_trial=is_before_training)
 
     def start_evaluation(self, name: str) -> None:

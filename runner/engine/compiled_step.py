@@ -1,4 +1,4 @@
-"""Which steps run as compiled code.
+"""`trainer.compile=step`: the forward pass, the backward pass and the update as one graph.
 
 Dynamo captures the task's forward pass, and guards all that it reads from Python, so a changed
 attribute or mode is noticed. The choice between compiled and eager depends only on saved state,
@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import is_
 from types import FunctionType
-from typing import TypedDict, cast
+from typing import TYPE_CHECKING, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,16 +20,25 @@ from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.tensors.torch_compat import has_tensor_hooks
 from runner.common.types import Batch
-from runner.engine.compiled import compiler
-from runner.engine.compiled.graph import Descent, objective, with_objective_last
-from runner.engine.compiled.updates import structure_of
+from runner.engine.compiled_graph import TrainingGraph, structure_of
+from runner.engine.gradients import StepSettings
 from runner.errors import warn
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import BatchResult, Task, as_result
-from runner.tasks.inspection import deferred_checks
+from runner.tasks.inspection import deferred_checks, has_fit_step
 
+if TYPE_CHECKING:
+    from torch._dynamo.types import GuardFilterEntry
+
+_DYNAMO_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # A hook that is added later must be noticed.
+    "use_numpy_random_stream": True,
+    "record_runtime_overhead": False,
+    "recompile_limit": 256,
+}
+"""These apply only while the step runs, so other compiled code keeps its own."""
 _MOST_GRAPHS = 6
-_ODD_STEPS_IN_A_ROW = 20
+_UNUSUAL_STEPS_IN_A_ROW = 20
 _CHANGES = (
     "the model or the task reads a Python value that keeps changing, such as the step's number. "
     "Keep that value in a tensor or a buffer"
@@ -38,7 +47,7 @@ _CHANGES = (
 
 class CompiledState(TypedDict):
     shapes: list[torch.Size] | None
-    """Of the run's first batch. Only batches like it are compiled."""
+    """The shapes in the run's first batch. Only batches like it are compiled."""
     graphs: list[str]
     """A digest of each forward graph so far."""
     is_off: bool
@@ -47,10 +56,7 @@ class CompiledState(TypedDict):
 class CompiledStep:
     """One batch's step, in one process.
 
-    Args:
-        model, task, optimizers, clip_norm, precision: As in `TrainStep`.
-        may_update: Whether nothing has to see the gradients before the update.
-        keeps_outputs: Whether evaluators want the outputs of training batches.
+    `keeps_outputs` is whether evaluators want the outputs of training batches.
     """
 
     def __init__(
@@ -58,30 +64,30 @@ class CompiledStep:
         model: nn.Module,
         task: Task,
         optimizers: Mapping[str, ScheduledOptimizer],
-        clip_norm: float | None,
-        precision: str,
-        device: torch.device,
-        may_update: bool,
+        settings: StepSettings,
         keeps_outputs: bool,
     ) -> None:
+        precision, device = settings.precision, settings.device
         self.task, self.optimizers, self.device = task, list(optimizers.values()), device
-        self._only = self.optimizers[0] if may_update and len(optimizers) == 1 else None
-        self._clip_norm = clip_norm
+        may_update = settings.before_update is None and len(optimizers) == 1
+        self._only = self.optimizers[0] if may_update else None
+        """The optimizer whose update may go into the graph, as no hook reads its gradients."""
+        self._clip_norm = settings.clip_norm
         self.state: CompiledState = {"shapes": None, "graphs": [], "is_off": False}
         self.has_updated = False
         """Whether the last step's graph had the update in it."""
-        self._descents: dict[str, Descent] = {}
+        self._graphs: dict[str, TrainingGraph] = {}
         self._params: list[Tensor] = []
         self._structure: object = None
         self._made_for: list[Tensor] = []
-        """The weights that `_descents` train."""
-        self._captures = self._captures_in_a_row = self._odd_steps = 0
+        """The weights that `_graphs` train."""
+        self._captures = self._captures_in_a_row = self._unusual_steps = 0
         self._has_begun = False
 
         def forward(batch: Batch, rows: int) -> tuple[object, ...]:
             with autocast(precision, device):
                 result = as_result(task.fit_batch(model, batch), rows)
-            objective(result.loss * result.count if result.summed else result.loss)
+            _objective(result.loss * result.count if result.summed else result.loss)
             scored = (result.output, result.target, result.weight, result.extras)
             return (
                 result.loss,
@@ -91,7 +97,7 @@ class CompiledStep:
                 result.summed,
             )
 
-        self._forward = compiler.Captured(cast(FunctionType, forward), self._backend, [objective])
+        self._forward = _capturing(cast(FunctionType, forward), self._backend)
 
     def run(self, batch: Batch, rows: int) -> BatchResult | None:
         """None if the step is still to be taken, eagerly."""
@@ -105,13 +111,14 @@ class CompiledStep:
             param.grad = None
         self._has_begun, before = False, self._captures
         checks = deferred_checks(self.task)
-        earlier = checks.take()  # Or each state of these would be a graph.
+        earlier = checks.take()  # Dynamo would make a graph for each state of the checks.
         try:
-            result = BatchResult(*cast(Batch, self._forward(batch=batch, rows=rows)))
+            with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+                result = BatchResult(*self._forward(batch, rows))
         except Exception as error:
             if self._has_begun:
                 raise
-            self.give_up(compiler.reason(error))
+            self.give_up(_reason(error))
             return None
         finally:
             checks.add(earlier)
@@ -124,12 +131,12 @@ class CompiledStep:
         """The first step is eager too: it starts the optimizer, and explains mistakes better."""
         shapes = _shapes(batch)
         if shapes == self.state["shapes"]:
-            self._odd_steps = 0
+            self._unusual_steps = 0
             return True
         if self.state["shapes"] is None:
             self.state["shapes"] = shapes
-        self._odd_steps += 1
-        if self._odd_steps == _ODD_STEPS_IN_A_ROW:
+        self._unusual_steps += 1
+        if self._unusual_steps == _UNUSUAL_STEPS_IN_A_ROW:
             warn(
                 "trainer.compile=step compiles only batches shaped like the first, and most are "
                 "not. Pad them to one length, or use trainer.compile=true."
@@ -139,11 +146,11 @@ class CompiledStep:
     def give_up(self, reason: str) -> None:
         if not self.state["is_off"]:
             self.state["is_off"] = True
-            warn_of_eager(reason)
+            _warn_of_eager(reason)
 
     def _backend(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., object]:
         self._captures += 1
-        forward = with_objective_last(graph)
+        forward = _with_objective_last(graph)
         code = [each.code for each in forward.modules() if isinstance(each, GraphModule)]
         kinds = [(each.shape, each.stride(), each.dtype, each.requires_grad) for each in inputs]
         return partial(
@@ -156,19 +163,89 @@ class CompiledStep:
         clip_norm = (only and only.clip_norm) or self._clip_norm
         structure = (update, clip_norm, len(self._params))
         if structure != self._structure or not all(map(is_, self._params, self._made_for)):
-            self._structure, self._made_for, self._descents = structure, self._params, {}
-        descent = self._descents.get(digest)
-        if descent is None or not descent.is_for(inputs):
+            self._structure, self._made_for, self._graphs = structure, self._params, {}
+        training = self._graphs.get(digest)
+        if training is None or not training.is_for(inputs):
             if digest not in (graphs := self.state["graphs"]):
                 if len(graphs) == _MOST_GRAPHS:
                     raise RuntimeError(_CHANGES)
                 graphs.append(digest)
             optimizer = only.optimizer if only and update else None
             with rng.fork_rng(device=self.device):
-                descent = Descent(forward, inputs, set(self._params), optimizer, clip_norm)
-            self._descents[digest] = descent
+                training = TrainingGraph(forward, inputs, set(self._params), optimizer, clip_norm)
+            self._graphs[digest] = training
         self._has_begun, self.has_updated = True, bool(update)
-        return descent(*inputs)
+        return training(*inputs)
+
+
+def compiled_step(
+    model: nn.Module,
+    task: Task,
+    optimizers: Mapping[str, ScheduledOptimizer],
+    settings: StepSettings,
+    keeps_outputs: bool,
+) -> CompiledStep | None:
+    """None, with a warning, for a run whose step can't be compiled."""
+    if has_fit_step(task):
+        obstacle = "the task has a fit_step"
+    elif settings.ranks.size > 1:
+        obstacle = "it is for one process"
+    elif settings.precision == "fp16":
+        obstacle = "fp16 needs a loss scaler; use bf16"
+    elif settings.device.type not in ("cpu", "cuda"):
+        obstacle = "it is for a CPU or CUDA"
+    elif any(each.needs_closure for each in optimizers.values()):
+        obstacle = "the optimizer needs a closure"
+    else:
+        return CompiledStep(model, task, optimizers, settings, keeps_outputs)
+    _warn_of_eager(obstacle)
+    return None
+
+
+def _capturing(
+    function: FunctionType, backend: Callable[[GraphModule, Sequence[Tensor]], object]
+) -> Callable[..., Batch]:
+    """`function`, with its tensor operations going to `backend` as one graph, or raising."""
+    torch.compiler.allow_in_graph(_objective)
+    # Dynamo keeps its graphs on the code object, which every trainer would otherwise share.
+    code = function.__code__.replace()
+    return torch.compile(
+        FunctionType(code, function.__globals__, closure=function.__closure__),
+        backend=lambda graph, inputs, **_: backend(graph, inputs),
+        fullgraph=True,
+        dynamic=False,
+        options={"guard_filter_fn": _needed_guards},
+    )
+
+
+def _needed_guards(guards: Sequence["GuardFilterEntry"]) -> list[bool]:
+    """The names in runner's modules don't change, and checking them is half of the guards' time."""
+    return [not guard.name.startswith("G['__import_runner_dot_") for guard in guards]
+
+
+def _objective(loss: Tensor) -> Tensor:
+    """Marks, in the forward graph, what is to be minimised."""
+    return loss
+
+
+def _with_objective_last(forward: GraphModule) -> GraphModule:
+    [marker] = [node for node in forward.graph.nodes if node.target is _objective]
+    *_, output = forward.graph.nodes
+    output.args = ((*output.args[0], marker.args[0]),)
+    marker.replace_all_uses_with(marker.args[0])
+    forward.graph.erase_node(marker)
+    forward.recompile()
+    return forward
+
+
+def _reason(error: BaseException) -> str:
+    """Why compiling failed, in a line."""
+    text = str(getattr(error, "inner_exception", None) or error).strip()
+    if "C++ compiler" in text:
+        return "there is no working C++ compiler. Install g++, or name one in CXX"
+    line = text.partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+    frames = getattr(error, "real_stack", None)
+    return f"{line} (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else line
 
 
 def _shapes(batch: Batch) -> list[torch.Size]:
@@ -181,5 +258,5 @@ def _shapes(batch: Batch) -> list[torch.Size]:
     return [torch.Size() if each.is_nested else each.shape for each in tensors]
 
 
-def warn_of_eager(reason: str) -> None:
+def _warn_of_eager(reason: str) -> None:
     warn(f"The step runs eagerly, despite trainer.compile=step: {reason}.")

@@ -1,1 +1,0 @@
-"""`trainer.compile=step`: the forward pass, the backward pass and the update as one graph."""

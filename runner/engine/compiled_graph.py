@@ -1,0 +1,313 @@
+"""For `trainer.compile=step`: from a forward pass's graph to compiled code that also trains."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from operator import is_, is_not
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.optim import Optimizer
+
+from runner.common.tensors.torch_compat import fused_kernels
+from runner.common.types import StateDict
+from runner.optim import fused
+
+Compiled = Callable[..., Sequence[Tensor]]
+_NODES_FOR_CPP = 1000
+"""A small graph's kernels are called from C++, as Python would take longer than they do."""
+_SWITCHES = ("amsgrad", "maximize", "nesterov", "momentum", "decoupled_weight_decay")
+
+
+class TrainingGraph:
+    """Replaces a forward graph. It also gives the weights their gradients, and may update them.
+
+    Args:
+        forward: A graph whose last output is the objective.
+        inputs: Example inputs of that graph, which include the weights.
+        params: The weights that train.
+        optimizer: The optimizer whose update is a part of the graph, if any.
+        clip_norm: The largest norm of the gradients in that update.
+    """
+
+    def __init__(
+        self,
+        forward: GraphModule,
+        inputs: Sequence[Tensor],
+        params: set[Tensor],
+        optimizer: Optimizer | None,
+        clip_norm: float | None,
+    ) -> None:
+        self._places = [n for n, each in enumerate(inputs) if each in params and each.requires_grad]
+        self._forward, self._clip_norm, self._inputs = forward, clip_norm, len(inputs)
+        self._both_passes = traced(self._find_gradients, inputs)
+        self._weights = [inputs[place] for place in self._places]
+        """The weights that get a gradient."""
+        used = set(self._weights)
+        self._updates: list[Update] = [] if optimizer is None else updates_of(optimizer, used)
+        own = [each.inputs() for each in self._updates]
+        self._sizes = list(map(len, own))
+        examples = [*inputs, *(tensor for part in own for tensor in part)]
+        with torch.no_grad():
+            graph = traced(self._whole, examples)
+            self._run: Compiled = compiled_graph(graph, examples)
+        if all(each.is_cuda for each in examples):
+            self._run = CudaGraph(self._run)
+
+    def _find_gradients(self, *inputs: Tensor) -> list[Tensor]:
+        """Returns the gradients, and then the graph's own outputs."""
+        with torch.enable_grad():
+            *outputs, loss = self._forward(*inputs)
+            found = torch.autograd.grad(loss, [inputs[n] for n in self._places], allow_unused=True)
+        grads = {n: grad for n, grad in zip(self._places, found, strict=True) if grad is not None}
+        self._places = list(grads)
+        with torch.no_grad():  # Like `backward`, give each its own memory, laid out as its weight.
+            own = [torch.empty_like(inputs[n]).copy_(grad) for n, grad in grads.items()]
+        return [*own, *(each.detach() for each in outputs)]
+
+    def _whole(self, *tensors: Tensor) -> list[Tensor]:
+        inputs, state = tensors[: self._inputs], iter(tensors[self._inputs :])
+        found, count = self._both_passes(*inputs), len(self._weights)
+        grads, outputs = found[:count], found[count:]
+        if self._updates and self._clip_norm is not None:
+            norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
+            grads = [grad * (self._clip_norm / (norm + 1e-6)).clamp(max=1) for grad in grads]
+        parts = zip(self._weights, self._places, grads, strict=True)
+        by_weight = {weight: (inputs[place], grad) for weight, place, grad in parts}
+        factors = [
+            update.apply(
+                [by_weight[weight][0] for weight in update.params],
+                [by_weight[weight][1] for weight in update.params],
+                list(islice(state, size)),
+            )
+            for update, size in zip(self._updates, self._sizes, strict=True)
+        ]
+        return [*grads, *factors, *outputs]
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        given = inputs
+        for update in self._updates:
+            given = (*given, *update.inputs())
+        found = self._run(*given)
+        for weight, grad in zip(self._weights, found, strict=False):
+            weight.grad = grad
+        return found[len(self._weights) + len(self._updates) :]
+
+    def is_for(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether these inputs have the weights that the graph was made for."""
+        return all(map(is_, map(inputs.__getitem__, self._places), self._weights))
+
+
+def traced(function: Callable[..., object], inputs: Sequence[Tensor]) -> GraphModule:
+    """The operators that `function` runs, backward passes included. The inputs don't change."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda *given: function(*given), tracing_mode="fake")(*inputs)
+
+
+def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
+    from torch._inductor import compile
+
+    # With torch's own random kernels, dropout draws what it does eagerly.
+    options = {"fallback_random": True, "compile_threads": 1}
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        # Skips Inductor's test builds for AVX, which take seconds. Any compiler for torch has it.
+        options["cpp.vec_isa_ok"] = True
+    if all(each.is_cpu for each in inputs) and len(graph.graph.nodes) <= _NODES_FOR_CPP:
+        with suppress(Exception):  # The C++ wrapper knows fewer operators than the Python one.
+            # Precompiling the headers takes longer than it saves, as there is only one file.
+            in_cpp = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}
+            made = compile(copy.deepcopy(graph), list(inputs), options | in_cpp)
+            return cast(Compiled, made)
+    return cast(Compiled, compile(graph, list(inputs), options))
+
+
+class CudaGraph:
+    """Compiled code as a CUDA graph, which launches all its kernels in one call.
+
+    The first call warms the kernels up, and the second is recorded. An input that was the same in
+    both, such as a weight, is used in place. The others are copied into the graph's own memory,
+    and back again.
+    """
+
+    def __init__(self, run: Compiled) -> None:
+        self._run = run
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: Sequence[Tensor] = ()
+        self._outputs: Sequence[Tensor] = ()
+        self._addresses: dict[int, int] = {}
+        """The address of each input that is used in place."""
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if not self._inputs:
+            self._inputs = inputs
+            return self._run(*inputs)
+        if self._graph is None:
+            self._record(inputs, {n for n, each in enumerate(inputs) if each is self._inputs[n]})
+        elif moved := {n for n, at in self._addresses.items() if inputs[n].data_ptr() != at}:
+            self._record(inputs, self._addresses.keys() - moved)
+        assert self._graph is not None
+        copied = [
+            (self._inputs[n], each) for n, each in enumerate(inputs) if n not in self._addresses
+        ]
+        with torch.no_grad():
+            for own, given in copied:
+                own.copy_(given)
+            self._graph.replay()
+            for own, given in copied:
+                given.copy_(own)
+            return [each.clone() for each in self._outputs]  # The next replay overwrites these.
+
+    def _record(self, inputs: Sequence[Tensor], staying: set[int]) -> None:
+        self._addresses = {n: inputs[n].data_ptr() for n in staying}
+        self._inputs = [
+            each if n in staying else each.detach().clone() for n, each in enumerate(inputs)
+        ]
+        self._graph = torch.cuda.CUDAGraph()
+        # Other threads, which load batches or save weights, may use the device meanwhile.
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._outputs = self._run(*self._inputs)
+
+
+def structure_of(optimizer: Optimizer) -> list[list[int]] | None:
+    """What a compiled update is specific to. None for an optimizer that must take its own step."""
+    kernels, groups = fused_kernels(), optimizer.param_groups
+    if type(optimizer) not in _UPDATES or not kernels or kernels.has_step_hooks(optimizer):
+        return None
+    structure = []
+    for group in groups:
+        if not group["fused"] or group.get("dampening"):
+            return None
+        structure.append([len(group["params"]), *map(bool, map(group.get, _SWITCHES))])
+    return structure
+
+
+class Update(ABC):
+    """The update of one parameter group as tensor arithmetic, with its settings as inputs."""
+
+    settings: ClassVar[int]
+    """How many numbers `_setting_values` gives."""
+
+    def __init__(self, optimizer: Optimizer, group: int, params: list[Tensor]) -> None:
+        self.optimizer, self.params, self._number = optimizer, params, group
+        self._values: tuple[float, ...] = ()
+        self._settings = torch.zeros(self.settings, dtype=torch.float64, device=params[0].device)
+        self._on_host = self._settings.numpy() if self._settings.is_cpu else None
+        self._inputs: list[Tensor] = []
+        self._held: list[object] = []
+
+    @property
+    def group(self) -> StateDict:
+        return self.optimizer.param_groups[self._number]
+
+    def inputs(self) -> list[Tensor]:
+        """The settings and the state, as they are now."""
+        if (values := self._setting_values()) != self._values:
+            self._values = values = tuple(map(float, values))
+            if self._on_host is None:
+                self._settings.copy_(torch.tensor(values, dtype=torch.float64), non_blocking=True)
+            else:
+                self._on_host[:] = values
+        held = self._all_state()  # Quicker than looking each weight's state up.
+        if not self._inputs or len(held) != len(self._held) or any(map(is_not, held, self._held)):
+            self._inputs = [self._settings, *self._state()]
+            self._held = self._all_state()
+        return self._inputs
+
+    def _all_state(self) -> list[object]:
+        state = self.optimizer.state
+        return [*state, *chain.from_iterable(map(dict.values, state.values()))]
+
+    @abstractmethod
+    def _setting_values(self) -> tuple[float, ...]: ...
+
+    @abstractmethod
+    def _state(self) -> list[Tensor]:
+        """The optimizer's own state tensors, which are created if they are missing."""
+
+    @abstractmethod
+    def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Returns the step's scalar factors: as outputs of the graph, they are computed once."""
+
+
+class AdamUpdate(Update):
+    optimizer: fused.Adam
+    settings = 8
+
+    def _setting_values(self) -> tuple[float, ...]:
+        group = self.group
+        lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+        return lr, beta1, beta2, 1 - beta1, 1 - beta2, 1 - lr * decay, decay, group["eps"]
+
+    def _state(self) -> list[Tensor]:
+        names = self.optimizer.moments[: 2 + self.group["amsgrad"]]
+        states = self.optimizer.ensure_states(self.params, names)
+        counts, _ = self.optimizer.step_counts(self.params[0], states)
+        return [counts, *(state[name] for state in states for name in names)]
+
+    def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        settings, counts, *moments = inputs
+        lr, beta1, beta2 = settings[:3].unbind()
+        steps, each = counts.add_(1).double(), len(moments) // len(params)
+        factors = torch.stack([lr / (1 - beta1**steps), (1 - beta2**steps).rsqrt()])
+        sizes, corrections = factors.to(params[0].dtype)
+        beta2, new1, new2, kept, decay, eps = settings[2:].to(params[0].dtype).unbind()
+        for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            mean, square, *most = moments[number * each : (number + 1) * each]
+            grad = -grad if self.group["maximize"] else grad
+            is_decoupled = self.group["decoupled_weight_decay"]
+            grad = grad if is_decoupled else grad + decay * param
+            mean.add_(new1 * (grad - mean))
+            square.mul_(beta2).add_(new2 * grad * grad)
+            size = most[0].copy_(torch.maximum(most[0], square)) if most else square
+            change = sizes[number] * mean / (size.sqrt() * corrections[number] + eps)
+            param.copy_((param * kept if is_decoupled else param) - change)
+        return factors
+
+
+class SGDUpdate(Update):
+    settings = 3
+
+    def _setting_values(self) -> tuple[float, ...]:
+        group = self.group
+        return group["lr"], group["weight_decay"], group["momentum"]
+
+    def _state(self) -> list[Tensor]:
+        if not self.group["momentum"]:
+            return []
+        states = [self.optimizer.state[param] for param in self.params]
+        for param, state in zip(self.params, states, strict=True):
+            if state.get("momentum_buffer") is None:  # One step on zeros gives the gradient.
+                state["momentum_buffer"] = torch.zeros_like(param)
+        return [state["momentum_buffer"] for state in states]
+
+    def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        factors, buffers = inputs[0].to(params[0].dtype, copy=True), inputs[1:]
+        lr, decay, momentum = factors.unbind()
+        for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            grad = (-grad if self.group["maximize"] else grad) + decay * param
+            if buffers:
+                velocity = buffers[number].mul_(momentum).add_(grad)
+                grad = grad + momentum * velocity if self.group["nesterov"] else velocity
+            param.sub_(lr * grad)
+        return factors
+
+
+_UPDATES: dict[type, type[Update]] = {
+    fused.Adam: AdamUpdate,
+    fused.AdamW: AdamUpdate,
+    fused.SGD: SGDUpdate,
+}
+
+
+def updates_of(optimizer: Optimizer, used: set[Tensor]) -> list[Update]:
+    """One update for each group that has a parameter in `used`."""
+    return [
+        _UPDATES[type(optimizer)](optimizer, number, params)
+        for number, group in enumerate(optimizer.param_groups)
+        if (params := [param for param in group["params"] if param in used])
+    ]
