@@ -19,12 +19,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.common.files.claims import Claim
+from runner.common.files.locks import Claim
 from runner.common.tensors.torch_compat import broadcast_all
 from runner.common.types import Json
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, StoreError
-from runner.store import odd_values
+from runner.store import snapshot
 from runner.store.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class _Message(Snapshot):
         if isinstance(value, range):
             return {"range": [value.start, value.stop, value.step]}
         kind: type = type(value)
-        if not _is_plain_class(kind) or odd_values.take_apart(value):
+        if not _is_plain_class(kind) or snapshot.serialize_record(value):
             return super()._encode(value, path, is_copy)
         # A tokenizer's output has its offsets in objects of Rust's, which no model reads.
         own = {name: part for name, part in vars(value).items() if name != "_encodings"}
@@ -144,7 +144,7 @@ class _Message(Snapshot):
             case {"range": [int(start), int(stop), int(step)]}:
                 return range(start, stop, step)
             case {"object": [str(module), str(name)], "content": list(content)}:
-                kind = odd_values.imported(module, name)
+                kind = snapshot.imported_class(module, name)
                 if kind is None or not _is_plain_class(kind):
                     raise ConfigError(f"Another process sent a {name}, which is not imported here.")
                 attributes, items = cast("list[dict[str, object] | None]", self._items(content))
@@ -166,7 +166,7 @@ def _is_plain_class(kind: type) -> bool:
         and not issubclass(kind, OrderedDict | defaultdict | Counter)
         and kind.__dictoffset__ != 0
         and not {"__del__", "__call__"}.intersection(dir(kind))
-        and odd_values.imported(kind.__module__, kind.__qualname__) is kind
+        and snapshot.imported_class(kind.__module__, kind.__qualname__) is kind
     )
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
 from runner.common.files.atomic import write_json
-from runner.common.files.claims import FolderLostError
+from runner.common.files.locks import FolderLostError
 from runner.common.processes.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup

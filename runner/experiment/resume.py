@@ -13,7 +13,8 @@ from runner.engine.state import OptimizerSettings, TrainerState
 from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.training import Training
 from runner.experiment.job import Job
-from runner.experiment.provenance import changes, fingerprint
+from runner.experiment.provenance import changes
+from runner.experiment.provenance.sameness import matches_record
 from runner.experiment.saved import SavedRun
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
@@ -66,9 +67,7 @@ def _check_data(job: Job, training: Training, state: TrainerState) -> None:
     recorded, ranks = run.record["data"], training.ranks
     if any(map(has_own_rows, training.data.loaders.values())):
         recorded = records_by_process(run, ranks.size)[ranks.rank]
-    if fingerprint.fingerprint(splits) != recorded["fingerprint"] or not fingerprint.probes_agree(
-        recorded["probes"], splits, loader, counter["epoch"], batches_done
-    ):
+    if not matches_record(recorded, splits, loader, counter["epoch"], batches_done):
         raise DataError(
             f"The data has changed since {run.folder.shown} began, so it can't go on exactly. Put "
             "the data back, or start a new run from these weights: "

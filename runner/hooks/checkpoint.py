@@ -20,12 +20,20 @@ from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
-from runner.store.best_weights import Ranking
 from runner.store.records import KeptWeights, Result
 from runner.store.run_folder import RunFolder
-from runner.store.snapshot import HostState, SharedCopies, Snapshot, is_shard, odd_entries
-from runner.store.spill import is_large, loaded, spill, spiller
-from runner.store.weights import OF_TASK, is_finite, write_weights
+from runner.store.snapshot import (
+    HostState,
+    SharedCopies,
+    Snapshot,
+    is_large,
+    is_shard,
+    loaded,
+    odd_entries,
+    spill,
+    spiller,
+)
+from runner.store.weights import OF_TASK, Ranking, is_finite, write_weights
 from runner.tasks.inspection import validation_model
 
 

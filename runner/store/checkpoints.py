@@ -1,21 +1,39 @@
-"""Checkpoints: a safetensors file whose header has the state's JSON, a checksum and a version."""
+"""Checkpoints: a safetensors file whose header has the state's JSON, a checksum and a version.
 
+Sharded tensors lie in a folder beside it, with one file from each process. Those files have the
+layout of torch.distributed.checkpoint, whose own writer would hold two more copies in memory.
+The folder counts only once the checkpoint's own file, with its index, exists.
+"""
+
+from __future__ import annotations
+
+import hashlib
 import json
 import re
 import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, cast
 
-from safetensors import SafetensorError
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from runner.common.files.atomic import NewerFormatError, check_format
+from runner.common.files.atomic import PARTIAL, NewerFormatError, check_format, sync, writing
 from runner.common.types import StateDict
 from runner.errors import RunnerWarning, StoreError, UserError
-from runner.store import shards
-from runner.store.owned_folder import remove
-from runner.store.shards import EmptyShard, Gather
+from runner.store.damage import utf8_name
+from runner.store.run_folder import remove
 from runner.store.snapshot import Snapshot
 from runner.store.weights import checksum, read_header, read_tensors, write_tensors
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+Gather = Callable[[tuple[str, str]], list[tuple[str, str]]]
+EmptyShard = Callable[[list[int], torch.dtype, int | None], Tensor]
+_PLACES = "DCP_SHARDING_INFO"
 FORMAT = 2
 """Format 1 had one optimizer, without a name. `engine.state.upgraded` reads that too."""
 _NAME = re.compile(r"step-(\d+)\.safetensors")
@@ -23,6 +41,13 @@ _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 class DamagedError(Exception):
     pass
+
+
+class ShardIndex(TypedDict):
+    files: dict[str, str]
+    """Each file's checksum."""
+    tensors: dict[str, tuple[list[int], str, int | None]]
+    """Each tensor's shape, its type, and the dimension along which it is cut."""
 
 
 def path_for(folder: Path, step: int) -> Path:
@@ -37,7 +62,7 @@ def saved_steps(folder: Path) -> list[int]:
 def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Gather) -> None:
     """Move the sharded tensors to disk. All processes call this, and then the first `write`."""
     cut = {name: tensor for name, tensor in snapshot.tensors.items() if hasattr(tensor, "to_local")}
-    index = shards.write(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
+    index = _write_shard_files(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
     snapshot.shard_index = json.dumps(index)
     snapshot.tensors = {name: t for name, t in snapshot.tensors.items() if name not in cut}
 
@@ -72,9 +97,9 @@ def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool =
             raise DamagedError("its checksum doesn't match")
         if "shards" in header:
             folder, index = path.with_suffix(".shards"), json.loads(header["shards"])
-            if check_shards and not shards.are_whole(folder, index):
+            if check_shards and not _shards_are_whole(folder, index):
                 raise DamagedError(f"a file in {folder.name} is missing or changed")
-            tensors |= shards.read(folder, index, empty_shard)
+            tensors |= _read_shard_files(folder, index, empty_shard)
         return Snapshot(json.loads(header["state"]), tensors)
     except NewerFormatError:
         raise
@@ -99,3 +124,95 @@ def read_latest(folder: Path, empty_shard: EmptyShard | None = None) -> StateDic
             "or delete that folder to start the run over."
         )
     return None
+
+
+def _write_shard_files(
+    folder: Path, tensors: dict[str, Tensor], rank: int, gather: Gather
+) -> ShardIndex:
+    """Every process calls this. When it returns in the first, the folder is whole and in place."""
+    partial = folder.with_name(f".{folder.name}{PARTIAL}")
+    own = partial / f"rank-{rank:05d}.safetensors"
+    parts = {name: _own_part(tensor) for name, tensor in tensors.items()}
+    places = {name: {"saved_offsets": offsets} for name, (_, offsets) in parts.items()}
+    header = {"format": "pt", "DCP_VERSION": "1.0", _PLACES: json.dumps(places)}
+    try:
+        with writing(folder):
+            partial.mkdir(parents=True, exist_ok=True)
+            write_tensors(
+                own, {name: part.contiguous() for name, (part, _) in parts.items()}, header
+            )
+            digest = _digest(own)
+        files = dict(gather((own.name, digest)))
+    except BaseException:
+        remove(own)  # Only its own: the others' writes must not fail in turn, and hide why.
+        with suppress(OSError):
+            partial.rmdir()
+        raise
+    if rank == 0:
+        with writing(folder):
+            sync(partial)
+            remove(folder)  # From a damaged checkpoint of this step, if there at all.
+            partial.replace(folder)
+            sync(folder.parent)
+    described = {
+        name: (list(t.shape), str(t.dtype).removeprefix("torch."), _cut_along(t))
+        for name, t in tensors.items()
+    }
+    return {"files": files, "tensors": described}
+
+
+def _shards_are_whole(folder: Path, index: ShardIndex) -> bool:
+    return {path.name: _digest(path) for path in folder.glob("*.safetensors")} == index["files"]
+
+
+def _read_shard_files(
+    folder: Path, index: ShardIndex, empty_shard: EmptyShard | None
+) -> dict[str, Tensor]:
+    """Whole tensors, or the shards that `empty_shard` makes, however many processes wrote them."""
+    tensors = {}
+    for name, (shape, kind, dim) in index["tensors"].items():
+        dtype = getattr(torch, kind)
+        tensors[name] = (
+            empty_shard(shape, dtype, dim) if empty_shard else torch.empty(shape, dtype=dtype)
+        )
+    for file in index["files"]:
+        path = folder / Path(file).name
+        with utf8_name(path) as known_as, safe_open(known_as, "pt", backend="pread") as stored:
+            for name, place in json.loads(stored.metadata()[_PLACES]).items():
+                own, own_offsets = _own_part(tensors[name])
+                offsets, shape = place["saved_offsets"], stored.get_slice(name).get_shape()
+                there = _overlap(offsets, shape, own_offsets, own.shape)
+                if (here := own[_overlap(own_offsets, own.shape, offsets, shape)]).numel():
+                    here.copy_(stored.get_tensor(name)[there])
+    return tensors
+
+
+def _overlap(
+    offsets: Sequence[int], shape: Sequence[int], others: Sequence[int], other_shape: Sequence[int]
+) -> tuple[slice, ...]:
+    """The indices of one part of a tensor that another part has too."""
+    return tuple(
+        slice(max(0, other - start), max(0, min(size, other + other_size - start)))
+        for start, size, other, other_size in zip(offsets, shape, others, other_shape, strict=True)
+    )
+
+
+def _own_part(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """What this process holds of it, and where that begins. Shards are cut as by `torch.chunk`."""
+    offsets = [0] * tensor.dim()
+    if not hasattr(tensor, "to_local"):
+        return tensor, offsets
+    shard = cast("DTensor", tensor)
+    if (dim := _cut_along(shard)) is not None:
+        mesh, length = shard.device_mesh, shard.shape[dim]
+        offsets[dim] = min(length, mesh.get_local_rank() * -(-length // mesh.size()))
+    return shard.to_local(), offsets
+
+
+def _cut_along(tensor: Tensor) -> int | None:
+    return getattr(cast("DTensor", tensor).placements[0], "dim", None)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

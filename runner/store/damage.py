@@ -1,16 +1,32 @@
-"""Which of a run's larger files are damaged. Nothing here imports torch."""
+"""Finding damage in a run's larger files, such as safetensors. Nothing here imports torch."""
 
+from __future__ import annotations
+
+import hashlib
+import json
 import os
+import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runner.common.files.atomic import read_json
 from runner.errors import RunnerError
-from runner.store.history import copy_name
-from runner.store.tensor_files import damage_in, is_cut_off
+from runner.store.metrics import copy_name
 
+_LAST_OFFSET = re.compile(rb'"data_offsets":\[\d+,(\d+)\]\}\} *$')
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_BLOCK_BYTES = 2**22
+WEIGHTS_CHECKSUM = "runner_sha256"
+_TORCH_TYPES = {
+    **{
+        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+        for kind in ("float", "int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"},
+}
 _LARGEST_CHECKED = 2**28
 """Of a larger file only the length is checked, until it is loaded."""
 
@@ -36,6 +52,72 @@ def lost_history(run: Path, expected: bool) -> Iterator[str]:
         yield f"{path} is missing, so {then}."
     elif size < (written or 0):
         yield f"{path} is damaged or was edited: it is shorter than what the run wrote."
+
+
+def damage_in(path: Path, largest_read: int) -> str | None:
+    """What is wrong with a checkpoint or weights. Of a larger file only the header is read."""
+    try:
+        with path.open("rb") as file:
+            size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+            tensors = json.loads(file.read(min(length, size, _LARGEST_HEADER)))
+            header = tensors.pop("__metadata__", {})
+            if (
+                8 + length + max((t["data_offsets"][1] for t in tensors.values()), default=0)
+                != size
+            ):
+                return "it is cut off or unreadable"
+            if "shards" in header:
+                names = json.loads(header["shards"])["files"]
+                shards = (path.with_suffix(".shards") / Path(name).name for name in names)
+                if bad := next((s for s in shards if not s.exists() or is_cut_off(s)), None):
+                    return f"{bad} is missing or cut off"
+            expected = size <= largest_read and (
+                header.get("sha256") or header.get(WEIGHTS_CHECKSUM)
+            )
+            if not (expected and all(t["dtype"] in _TORCH_TYPES for t in tensors.values())):
+                return None
+            digest = hashlib.sha256(described_by(header).encode())
+            for name, tensor in sorted(tensors.items()):
+                kind, (start, end) = _TORCH_TYPES[tensor["dtype"]], tensor["data_offsets"]
+                digest.update(f"{name} torch.{kind} {tuple(tensor['shape'])}".encode())
+                file.seek(8 + length + start)
+                for place in range(start, end, _BLOCK_BYTES):
+                    digest.update(file.read(min(_BLOCK_BYTES, end - place)))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return "it is cut off or unreadable"
+    return None if digest.hexdigest() == expected else "its checksum doesn't match"
+
+
+def is_cut_off(path: str | Path) -> bool:
+    """Whether the file ends elsewhere than its header says. This reads only a few bytes."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+        if not 2 <= length <= min(size - 8, _LARGEST_HEADER):
+            return True
+        file.seek(8 + max(0, length - 80))
+        last = _LAST_OFFSET.search(file.read(min(length, 80)))
+    return last is not None and 8 + length + int(last[1]) > size
+
+
+@contextmanager
+def utf8_name(path: Path) -> Iterator[str]:
+    """A name for the file or folder that safetensors accepts, whatever bytes its own has."""
+    descriptor = os.open(path, os.O_RDONLY) if _is_odd(path) else None
+    try:
+        yield str(path) if descriptor is None else f"/proc/self/fd/{descriptor}"
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def described_by(header: dict[str, str]) -> str:
+    """The part of a header that the checksum covers, beside the tensors."""
+    keys = ("state", "shards") if "state" in header else ("step", "runner_task", "runner_state")
+    return "".join(header.get(key, "") for key in keys)
+
+
+def _is_odd(path: Path) -> bool:
+    return os.fsencode(path) != str(path).encode(errors="replace")
 
 
 def _size(path: str) -> int | None:

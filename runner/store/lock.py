@@ -7,7 +7,7 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common.files.claims import LOCK_FILE as LOCK_FILE
+from runner.common.files.locks import LOCK_FILE as LOCK_FILE
 from runner.common.files.locks import try_lock
 
 

@@ -9,8 +9,7 @@ from typing import cast
 from runner.common.artefacts import MEDIA, Artefact, Frame
 from runner.common.files.atomic import PARTIAL, read_bytes, replacing, to_json, writing
 from runner.errors import StoreError
-from runner.store.history import copy_of, rows_up_to
-from runner.store.metrics import MetricsReader
+from runner.store.metrics import MetricsReader, copy_of, rows_up_to
 
 _FILE = re.compile(r"artefacts(/[\w-]+)+\.(png|txt)")
 _LONGEST_PART = 60  # Characters of up to four bytes, in a file name of up to 255.

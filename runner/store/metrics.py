@@ -1,21 +1,25 @@
-"""metrics.jsonl: one JSON object a line."""
+"""metrics.jsonl, one JSON object a line: writing, reading, and recovering it after an edit."""
+
+from __future__ import annotations
 
 import io
 import json
 import math
 import os
+import re
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 
 from runner.common.files.atomic import replacing, to_json, writing
-from runner.common.files.claims import claims_on
+from runner.common.files.locks import claims_on
 from runner.errors import warn
-from runner.store.history import copy_of, rows_up_to
 from runner.store.records import Metrics
 
+_ROW = re.compile(r'\{(?:[^{}"]|"(?:[^"\\\n]|\\.)*+")*+\}')
 _BLOCK_BYTES = 2**22
 _TAIL_BYTES = 256
 _SECONDS_TO_SETTLE = 1.0
@@ -90,16 +94,6 @@ class MetricsFile:
     def close(self) -> None:
         for file in self._files:
             file.close()
-
-
-def _opened(path: Path, content: bytes) -> io.FileIO:
-    """The file with this content, ready to append to."""
-    if content and not (path.exists() and path.read_bytes().startswith(content)):
-        with replacing(path) as partial:
-            partial.write_bytes(content)
-    file = io.FileIO(path, "a")
-    file.truncate(len(content))
-    return file
 
 
 class MetricsReader:
@@ -183,3 +177,73 @@ def finite(value: object) -> float | None:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if type(value) is int and abs(value) < 1e300 else None
+
+
+def copy_name(name: str) -> str:
+    return f".{name}.copy"
+
+
+def copy_of(path: Path) -> Path:
+    return path.with_name(copy_name(path.name))
+
+
+def rows_up_to(path: Path, size: int) -> bytes:
+    """The first `size` bytes as runner wrote them. If they are lost, the rows that are left."""
+    if not size:
+        return b""
+    found, copy = _content(path), _content(copy_of(path))[:size]
+    if len(copy) == size and copy.endswith(b"\n") and found.startswith(copy):
+        return copy
+    rows = as_written(found)
+    if len(copy) == size and as_written(copy) == copy:
+        if not rows.startswith(copy):
+            problem = "was changed" if path.exists() else "is missing"
+            kept = _set_aside(path) if not copy.startswith(rows) else ""
+            warn(f"{path} {problem}, so it is restored from the run's own copy.{kept}")
+        return copy
+    if rows[size - 1 : size] == b"\n":
+        return rows[:size]
+    problem = "has lost rows, or was edited" if path.exists() else "is missing"
+    kept = _set_aside(path) if rows != found or len(rows) > size else ""
+    warn(
+        f"{path} {problem}, and there is no whole copy, so the run's history has a gap. "
+        f"Training is not affected.{kept}"
+    )
+    left = max(rows, as_written(copy), key=len)
+    return left[: left.rfind(b"\n", 0, size) + 1]
+
+
+def as_written(content: bytes) -> bytes:
+    """Undoes what an editor does: other line ends, encodings, spaces and indentation."""
+    text = content.decode(json.detect_encoding(content), "replace")
+    return "".join(to_json(row, indent=None) + "\n" for row in _rows(text)).encode()
+
+
+def _rows(text: str) -> Iterator[object]:
+    """Rows hold no objects, so the braces outside strings are where they start and end."""
+    for found in _ROW.finditer(text):
+        with suppress(ValueError, RecursionError):
+            yield json.loads(found[0])
+
+
+def _content(path: Path) -> bytes:
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
+    return b""
+
+
+def _set_aside(path: Path) -> str:
+    names = (path.with_name(f"{path.name}.found{f'-{n}' * (n > 1)}") for n in count(1))
+    kept = next(name for name in names if not name.exists())
+    shutil.copyfile(path, kept)
+    return f" What it held is kept as {kept.name}."
+
+
+def _opened(path: Path, content: bytes) -> io.FileIO:
+    """The file with this content, ready to append to."""
+    if content and not (path.exists() and path.read_bytes().startswith(content)):
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+    file = io.FileIO(path, "a")
+    file.truncate(len(content))
+    return file

@@ -1,24 +1,111 @@
-"""The files of one run. Nothing here imports torch."""
+"""A run's folder, and what it shares with a sweep's. Nothing here imports torch."""
 
+from __future__ import annotations
+
+import errno
+import os
 import re
 import secrets
+import shutil
+import sys
+from abc import ABC, abstractmethod
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import ClassVar, Literal, Self
 
 from runner.common.artefacts import Artefact, plain
 from runner.common.files.atomic import PARTIAL, read_json, write_json, writing
+from runner.common.files.locks import Claim, FolderLostError, check_claims
+from runner.errors import UserError
+from runner.store.lock import LOCK_FILE, FolderLock
 from runner.store.media import safe_path
-from runner.store.owned_folder import OwnedFolder, remove
 from runner.store.records import Result, RunRecord
 
-
-def new_id() -> str:
-    return secrets.token_hex(4)
+_RECORDS = {"run": "run.json", "sweep": "sweep.json"}
 
 
-def default_path(parent: str, name: str, identifier: str) -> Path:
-    slug = re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
-    return Path(parent) / f"{datetime.now():%Y%m%d-%H%M%S}-{slug}-{identifier}"
+class OwnedFolder(ABC):
+    """`with folder:` creates the folder, locks it and claims it."""
+
+    kind: ClassVar[Literal["run", "sweep"]]
+
+    def __init__(self, path: str | Path) -> None:
+        self.shown = str(path)
+        """The path as the user knows it."""
+        self.path = Path(path).expanduser().absolute()
+        self.record = self.path / _RECORDS[self.kind]
+        self.lock = FolderLock(self.path)
+        self._made: list[Path] = []
+        self._claim: Claim | None = None
+
+    @abstractmethod
+    def _has_begun(self) -> bool:
+        """Whether the folder holds a run or sweep already."""
+
+    def check_usable(self) -> None:
+        key = f"{self.kind}.dir"
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.shown} is a file. Choose another {key}.")
+        names = sorted(path.name for path in self.path.iterdir()) if self.path.exists() else []
+        of_other_kind = set(_RECORDS.values()).intersection(names) - {self.record.name}
+        # A lock file without a record was left by a runner that was killed as it started.
+        if names and not self._has_begun() and (LOCK_FILE not in names or of_other_kind):
+            raise UserError(
+                f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a "
+                f"{self.kind}. Choose a new or empty folder for {key}."
+            )
+        above = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (above.is_dir() and os.access(above, os.W_OK)):
+            reason = os.strerror(errno.EACCES if above.is_dir() else errno.ENOTDIR)
+            raise UserError(f"Can't write to {self.shown}: {reason}. Choose another {key}.")
+
+    def __enter__(self) -> Self:
+        """Become the folder's one writer. A folder that is refused is left untouched."""
+        key = f"{self.kind}.dir"
+        self.check_usable()
+        self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        claim = Claim(os.path.normpath(self.path), self.kind)
+        try:
+            for _ in range(3):  # Another run that failed to start may be removing the parent.
+                with suppress(FileNotFoundError):
+                    self.path.mkdir(parents=True, exist_ok=True)
+            if acquired := self.lock.acquire():
+                claim.settle(self.lock.token())
+        except OSError as error:
+            claim.release()
+            self.lock.release()
+            if isinstance(error, FolderLostError):  # That of the sweep around it.
+                raise
+            raise UserError(
+                f"Can't write to {self.shown}: {error.strerror}. Choose another {key}."
+            ) from None
+        if not acquired:
+            claim.release()
+            raise UserError(
+                f"{self.shown} is in use by another process. Wait for it or stop it first, "
+                f"or choose another {key}."
+            )
+        self._claim = claim
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._claim is not None:
+            self._claim.release()
+            self._claim = None
+        self.lock.release()
+
+    def _remove_new(self, *paths: Path) -> None:
+        """Remove these, and then the folders that were made for them."""
+        if self._claim is not None and not self._claim.holds():
+            return
+        for path in sorted(paths, key=self.lock.path.__eq__):
+            if path == self.lock.path and sys.platform == "win32":
+                self.lock.release()  # Windows doesn't remove a file that is open.
+            remove(path)
+        with suppress(OSError):
+            for folder in self._made:
+                folder.rmdir()
 
 
 class RunFolder(OwnedFolder):
@@ -80,3 +167,20 @@ class RunFolder(OwnedFolder):
     def discard(self) -> None:
         """Remove a new run that an error stopped before its first step."""
         self._remove_new(*self.path.glob("*"))
+
+
+def remove(path: Path) -> None:
+    check_claims(path)
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)
+
+
+def default_path(parent: str, name: str, identifier: str) -> Path:
+    slug = re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
+    return Path(parent) / f"{datetime.now():%Y%m%d-%H%M%S}-{slug}-{identifier}"

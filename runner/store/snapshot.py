@@ -1,25 +1,48 @@
-"""Nested state as JSON plus a flat set of tensors, so that loading it never runs code."""
+"""Copies of nested state, as JSON plus a flat set of tensors, so that loading one never runs code.
 
+Large tensors can be spilled to a nameless file, so that a model's best weights take no memory.
+"""
+
+from __future__ import annotations
+
+import argparse
 import base64
 import collections
-from collections.abc import Callable
+import dataclasses
+import enum
+import io
+import pickle
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Self, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from runner.common.tensors.memory_layout import as_integers
+from runner.common.tensors.memory_layout import as_integers, raw_bytes
 from runner.common.tensors.torch_compat import STATE_DICT_VERSIONS
 from runner.common.types import Json, StateDict
 from runner.errors import StoreError
-from runner.store import odd_values
-from runner.store.spill import Spilled
 
+LARGE = 2**26
+"""Bytes of weights from which a second copy in memory is worth avoiding."""
+_CHUNK = 2**23
+_SAFETENSORS_DTYPES = {
+    *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.complex64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _DECODERS: dict[str, Callable[..., object]] = {
     **_COLLECTIONS,
@@ -34,54 +57,11 @@ _PLAIN = (type(None), bool, int, float, str)
 _WORTH_SHARING = 2**20
 
 
-class HostState(StateDict):
-    """A state dict on the host that nothing will change, so a snapshot needn't copy its tensors."""
-
-    @classmethod
-    def of(cls, state: StateDict, copy: Callable[[Tensor], Tensor]) -> "HostState":
-        odd = Snapshot.of(odd_entries(state)).state()
-        return cls({key: odd[key] if key in odd else copy(state[key]) for key in state})
-
-
-def odd_entries(state: StateDict) -> StateDict:
-    """Those that aren't plain tensors, such as extra state, and sparse or quantized tensors."""
-    return {
-        key: value
-        for key, value in state.items()
-        if not (odd_values.is_plain_tensor(value) or is_shard(value) or isinstance(value, Spilled))
-    }
-
-
-def is_shard(value: object) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "to_local")
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "to_local", lambda: tensor)()
-
-
 def host_copy(tensor: Tensor) -> Tensor:
     if is_shard(tensor):  # It stays one; `store.shards` writes it.
         return tensor.detach().to("cpu", copy=True)
     tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor.detach()
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-class SharedCopies:
-    """Copies to the host. A tensor that hasn't changed since its last copy gets that one again."""
-
-    def __init__(self) -> None:
-        self._copies = WeakValueDictionary[tuple[object, ...], Tensor]()
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_cpu or tensor.nbytes < _WORTH_SHARING or not tensor.is_floating_point():
-            return host_copy(tensor)
-        own = _local(tensor)
-        place = (own.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        copy = self._copies.get(place)
-        if copy is None or not torch.equal(as_integers(_local(copy)), as_integers(own)):
-            copy = self._copies[place] = host_copy(tensor)
-        return copy
 
 
 @dataclass
@@ -115,11 +95,11 @@ class Snapshot:
         if isinstance(value, _PLAIN) and type(value) in _PLAIN:  # A NumPy float is a float too.
             return value
         if isinstance(value, Tensor):
-            if odd_values.is_plain_tensor(value) or is_shard(value):
+            if is_plain_tensor(value) or is_shard(value):
                 return {"tensor": self._keep(value if is_copy else self.copy(value), path)}
         elif isinstance(value, Spilled):  # It is read only as it is written.
             return {"tensor": self._keep(cast(Tensor, value), path)}
-        elif type(value) not in (dict, list, tuple) and (parts := odd_values.take_apart(value)):
+        elif type(value) not in (dict, list, tuple) and (parts := serialize_record(value)):
             return {"record": parts[0], "content": self._encode(parts[1], path, False)}
         if isinstance(value, dict):
             is_copy = isinstance(value, HostState)
@@ -167,7 +147,7 @@ class Snapshot:
             return {type(value).__name__: str(value).removeprefix("torch.")}
         if isinstance(value, _PLAIN):
             return value
-        if (saved := odd_values.to_bytes(value)) is not None:
+        if (saved := _save_safely(value)) is not None:
             return {"saved": self._keep(saved, path)}
         raise StoreError(
             f"A checkpoint can't hold the {type(value).__name__} at {path[1:]}. A state_dict may "
@@ -182,9 +162,9 @@ class Snapshot:
             case {"tensor": str(name)}:
                 return self.tensors[name]
             case {"saved": str(name)}:
-                return odd_values.from_bytes(self.tensors[name])
+                return _load_safely(self.tensors[name])
             case {"record": str(name), "content": content}:
-                return odd_values.put_together(name, self._decode(content))
+                return _deserialize_record(name, self._decode(content))
             case {"sparse": str(name)}:  # Format 1 stored these densely.
                 return self.tensors[name].to_sparse()
             case {"dict": list(pairs), "versions": versions}:
@@ -215,3 +195,215 @@ class Snapshot:
 
     def _mapping(self, pairs: list[Json]) -> dict[object, object]:
         return dict(cast(list[tuple[object, object]], self._items(pairs)))
+
+
+class HostState(StateDict):
+    """A state dict on the host that nothing will change, so a snapshot needn't copy its tensors."""
+
+    @classmethod
+    def of(cls, state: StateDict, copy: Callable[[Tensor], Tensor]) -> HostState:
+        odd = Snapshot.of(odd_entries(state)).state()
+        return cls({key: odd[key] if key in odd else copy(state[key]) for key in state})
+
+
+class SharedCopies:
+    """Copies to the host. A tensor that hasn't changed since its last copy gets that one again."""
+
+    def __init__(self) -> None:
+        self._copies = WeakValueDictionary[tuple[object, ...], Tensor]()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.nbytes < _WORTH_SHARING or not tensor.is_floating_point():
+            return host_copy(tensor)
+        own = _local(tensor)
+        place = (own.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        copy = self._copies.get(place)
+        if copy is None or not torch.equal(as_integers(_local(copy)), as_integers(own)):
+            copy = self._copies[place] = host_copy(tensor)
+        return copy
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Whether its shape, dtype and bytes are all there is to it, so that safetensors holds it."""
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in _SAFETENSORS_DTYPES
+        and value.layout == torch.strided
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not (value.is_nested or value.is_meta or nn.parameter.is_lazy(value))
+    )
+
+
+def is_shard(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "to_local")
+
+
+def odd_entries(state: StateDict) -> StateDict:
+    """Those that aren't plain tensors, such as extra state, and sparse or quantized tensors."""
+    return {
+        key: value
+        for key, value in state.items()
+        if not (is_plain_tensor(value) or is_shard(value) or isinstance(value, Spilled))
+    }
+
+
+def serialize_record(record: object) -> tuple[str, object] | None:
+    """The class's name and the content of a dataclass, a named tuple, an enum or a namespace."""
+    kind = type(record)
+    if not _is_record(kind) or imported_class(kind.__module__, kind.__qualname__) is not kind:
+        return None
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    if isinstance(record, enum.Enum):
+        return name, record.value
+    if isinstance(record, tuple):
+        return name, list(record)
+    fields = (
+        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
+    return name, {key: getattr(record, key) for key in getattr(record, "__dict__", fields)}
+
+
+def imported_class(module: str, name: str) -> type | None:
+    """A stored name never causes an import."""
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+class _SpillFile:
+    """Goes when the last tensor in it does, also if the process is killed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file, self._lock = tempfile.TemporaryFile(dir=folder), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, _close, self._file.close)
+
+    def add(self, tensor: Tensor) -> Spilled:
+        on_host = tensor.detach().cpu().contiguous()
+        with self._lock:
+            offset = self._file.seek(0, 2)
+            self._file.write(raw_bytes(on_host).data)
+            self._file.flush()
+        return Spilled(self, offset, tensor.nbytes, tensor.dtype, tensor.shape)
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+
+@dataclass(frozen=True)
+class Spilled:
+    file: _SpillFile
+    offset: int
+    nbytes: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+    def chunks(self) -> Iterator[bytes]:
+        for start in range(0, self.nbytes, _CHUNK):
+            yield self.file.read(self.offset + start, min(_CHUNK, self.nbytes - start))
+
+    def load(self) -> Tensor:
+        tensor = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        for number, chunk in enumerate(self.chunks()):
+            tensor.numpy().data[number * _CHUNK : number * _CHUNK + len(chunk)] = chunk
+        return tensor.view(self.dtype).view(self.shape)
+
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.load()
+
+
+def is_large(state: StateDict) -> bool:
+    tensors = (
+        each for each in state.values() if is_plain_tensor(each) or hasattr(each, "to_local")
+    )
+    return sum(each.nbytes for each in tensors) >= LARGE
+
+
+def spill(state: StateDict, folder: Path) -> None:
+    """Move a flat state's tensors to a file, in place. With no room for them, they stay."""
+    with suppress(OSError):
+        file = _SpillFile(folder)
+        for key, value in state.items():
+            if is_plain_tensor(value) and value.numel():
+                state[key] = file.add(value)
+
+
+def spiller(folder: Path) -> Callable[[Tensor], Tensor | Spilled]:
+    """For tensors that come one at a time. With no room for one, it stays on the host."""
+    files: list[_SpillFile] = []
+
+    def add(tensor: Tensor) -> Tensor | Spilled:
+        with suppress(OSError):
+            files[:] = files or [_SpillFile(folder)]
+            return files[0].add(tensor) if tensor.numel() else tensor.cpu()
+        return tensor.cpu()
+
+    return add
+
+
+def loaded(state: StateDict) -> StateDict:
+    return {key: each.load() if isinstance(each, Spilled) else each for key, each in state.items()}
+
+
+def _close(close: Callable[[], None]) -> None:
+    with suppress(OSError):  # On a full disk, it tries again to write what it couldn't.
+        close()
+
+
+def _save_safely(value: object) -> Tensor | None:
+    """As `torch.save` writes it, or None if reading that back could run code."""
+    with suppress(pickle.PicklingError, TypeError, AttributeError, pickle.UnpicklingError):
+        torch.save(value, file := io.BytesIO())
+        if None not in _tensor_classes(file):
+            return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+    return None
+
+
+def _load_safely(stored: Tensor) -> object:
+    file = io.BytesIO(stored.numpy().tobytes())
+    with torch.serialization.safe_globals(list(filter(None, _tensor_classes(file)))):
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise StoreError(f"A stored value can't be read safely. {error}") from None
+
+
+def _tensor_classes(file: io.BytesIO) -> list[type | None]:
+    """For each name in the file that torch doesn't trust: its subclass of Tensor, or else None."""
+    file.seek(0)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    file.seek(0)
+    found = (imported_class(*name.rsplit(".", 1)) for name in names)
+    return [kind if kind and issubclass(kind, Tensor) else None for kind in found]
+
+
+def _is_record(kind: type) -> bool:
+    return (
+        dataclasses.is_dataclass(kind)
+        or issubclass(kind, enum.Enum | SimpleNamespace | argparse.Namespace)
+        or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+    )
+
+
+def _deserialize_record(name: str, content: object) -> object:
+    """The inverse of `serialize_record`. It calls no constructor but an enum's."""
+    kind = imported_class(*name.split(":"))
+    if kind is None or not _is_record(kind):
+        raise StoreError(
+            f"The stored state holds a {name.replace(':', '.')}, and no such class has been "
+            "imported. Put the class back, or name its module in `imports`."
+        )
+    if issubclass(kind, enum.Enum):
+        return kind(content)
+    if issubclass(kind, tuple) and isinstance(content, list):
+        return tuple.__new__(kind, content)
+    record: object = kind.__new__(kind)
+    for key, value in content.items() if isinstance(content, dict) else ():
+        object.__setattr__(record, key, value)  # It may be frozen.
+    return record
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "to_local", lambda: tensor)()

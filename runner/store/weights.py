@@ -1,15 +1,20 @@
-"""Tensors in safetensors files."""
+"""Weights: writing and reading safetensors files, reading other tools' files, keeping the best."""
+
+from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import cast
 
 import numpy as np
@@ -18,16 +23,15 @@ from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
 from runner.common.files.atomic import check_format, replacing
+from runner.common.status import Direction
 from runner.common.tensors.deferred import from_reader, value_of
 from runner.common.tensors.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.errors import UserError
-from runner.store.lightning_checkpoint import read_lightning_weights
-from runner.store.odd_values import is_plain_tensor
-from runner.store.snapshot import Snapshot, odd_entries
-from runner.store.spill import Spilled
-from runner.store.tensor_files import WEIGHTS_CHECKSUM, described_by, utf8_name
+from runner.store.damage import WEIGHTS_CHECKSUM, described_by, utf8_name
+from runner.store.snapshot import Snapshot, Spilled, is_plain_tensor, odd_entries
 
+_MAKE_TENSORS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 FORMAT = 2
 """Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
 _ODD = "runner_state"
@@ -37,8 +41,84 @@ _CHECKED_AT_ONCE = 2**22
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
-def _chunks(tensor: Tensor | Spilled) -> Iterable[bytes | memoryview]:
-    return tensor.chunks() if isinstance(tensor, Spilled) else [raw_bytes(value_of(tensor)).data]
+def write_weights(
+    path: Path,
+    weights: StateDict,
+    step: int,
+    durable: bool = False,
+    conventions: Mapping[str, int] | None = None,
+) -> None:
+    """Plain tensors go under their own names, where any library finds them."""
+    # Other libraries read "format" as the framework's name, so the version has its own key.
+    metadata = {"format": "pt", "runner_format": "1", "step": str(step)}
+    if conventions:
+        metadata["runner_task"] = json.dumps(dict(conventions))
+    if odd := odd_entries(weights):
+        rest = Snapshot.of({_ODD: odd})
+        weights = {key: value for key, value in weights.items() if key not in odd} | rest.tensors
+        metadata |= {"runner_format": str(FORMAT), _ODD: json.dumps(rest.tree)}
+    metadata[WEIGHTS_CHECKSUM] = checksum(described_by(metadata), weights)
+    write_tensors(path, weights, metadata, durable)
+
+
+def read_weights(path: Path, lazily: bool = False) -> StateDict:
+    """A state dict from a safetensors file, or from a torch file that holds only data.
+
+    With `lazily`, its large tensors are deferred.
+    """
+    if lazily and path.suffix != ".safetensors" and zipfile.is_zipfile(path):
+        return _deferred(_read(path, True), lambda key: _read(path, True)[key])
+    return _read(path, lazily and path.suffix == ".safetensors")
+
+
+def weights_step(path: Path) -> int:
+    """The step at which runner saved these weights."""
+    with _naming_damage(path):
+        return int(read_header(path).get("step", 0))
+
+
+def weights_conventions(path: Path) -> dict[str, int]:
+    """What the task had settled by then, such as the axis of the classes."""
+    with _naming_damage(path):
+        return dict(json.loads(read_header(path).get("runner_task", "{}")))
+
+
+def weights_of_task(path: Path) -> dict[str, Tensor]:
+    with _naming_damage(path), utf8_name(path) as name, safe_open(name, "pt") as file:
+        keys = [key for key in file.keys() if key.startswith(OF_TASK)]  # noqa: SIM118
+        return {key.removeprefix(OF_TASK): file.get_tensor(key).clone() for key in keys}
+
+
+class Ranking:
+    """The `count` best values with their steps. With 1, best.safetensors is all that is needed."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self._folder, self._count = folder, count if count > 1 else 0
+        self.entries: list[tuple[float, int]] = []
+        self._in_checkpoint: list[tuple[float, int]] = []
+
+    def add(self, value: float, step: int, direction: Direction) -> bool:
+        """Returns whether it is among the best. Of equal values, the earlier wins."""
+        if math.isfinite(value):
+            sign = -1 if direction == "max" else 1
+            ranked = sorted({*self.entries, (value, step)}, key=lambda e: (sign * e[0], e[1]))
+            self.entries = ranked[: self._count]
+        return (value, step) in self.entries
+
+    def load(self, entries: list[tuple[float, int]]) -> None:
+        self.entries = entries[: self._count]
+
+    def checkpointed(self) -> None:
+        self._in_checkpoint = self.entries
+
+    def needed(self) -> set[int]:
+        """The steps that are ranked now, or would be after a resume from the last checkpoint."""
+        return {step for _, step in (*self.entries, *self._in_checkpoint)}
+
+    def remove_others(self, steps: set[int]) -> None:
+        for path in self._folder.glob("best-*.safetensors") if self._count else ():
+            if (step := path.stem.removeprefix("best-")).isdigit() and int(step) not in steps:
+                path.unlink(missing_ok=True)
 
 
 def checksum(tree: str, tensors: Mapping[str, Tensor | Spilled]) -> str:
@@ -96,6 +176,26 @@ def write_tensors(
         unfinished.chmod(path.parent.stat().st_mode & 0o666)
 
 
+def read_tensors(path: Path, lazily: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if lazily:
+        with utf8_name(path) as name, safe_open(name, "pt") as file:
+            mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            return _deferred(mapped, partial(_read_tensor, path)), file.metadata() or {}
+    with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
+        # A mapped file would count as a second copy. Cloned, to be aligned as torch's own are.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        return tensors, file.metadata() or {}
+
+
+def read_header(path: Path) -> dict[str, str]:
+    with utf8_name(path) as name, safe_open(name, "pt") as file:
+        return file.metadata() or {}
+
+
+def _chunks(tensor: Tensor | Spilled) -> Iterable[bytes | memoryview]:
+    return tensor.chunks() if isinstance(tensor, Spilled) else [raw_bytes(value_of(tensor)).data]
+
+
 def _stream(
     path: Path,
     tensors: Mapping[str, Tensor | Spilled],
@@ -120,17 +220,6 @@ def _stream(
             file.writelines(_chunks(tensors[name]))
 
 
-def read_tensors(path: Path, lazily: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if lazily:
-        with utf8_name(path) as name, safe_open(name, "pt") as file:
-            mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            return _deferred(mapped, partial(_read_tensor, path)), file.metadata() or {}
-    with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
-        # A mapped file would count as a second copy. Cloned, to be aligned as torch's own are.
-        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        return tensors, file.metadata() or {}
-
-
 def _read_tensor(path: Path, key: str) -> Tensor:
     with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
         return cast(Tensor, file.get_tensor(key))
@@ -147,31 +236,6 @@ def _deferred(mapped: StateDict, read: Callable[[str], Tensor]) -> StateDict:
     return mapped
 
 
-def read_header(path: Path) -> dict[str, str]:
-    with utf8_name(path) as name, safe_open(name, "pt") as file:
-        return file.metadata() or {}
-
-
-def write_weights(
-    path: Path,
-    weights: StateDict,
-    step: int,
-    durable: bool = False,
-    conventions: Mapping[str, int] | None = None,
-) -> None:
-    """Plain tensors go under their own names, where any library finds them."""
-    # Other libraries read "format" as the framework's name, so the version has its own key.
-    metadata = {"format": "pt", "runner_format": "1", "step": str(step)}
-    if conventions:
-        metadata["runner_task"] = json.dumps(dict(conventions))
-    if odd := odd_entries(weights):
-        rest = Snapshot.of({_ODD: odd})
-        weights = {key: value for key, value in weights.items() if key not in odd} | rest.tensors
-        metadata |= {"runner_format": str(FORMAT), _ODD: json.dumps(rest.tree)}
-    metadata[WEIGHTS_CHECKSUM] = checksum(described_by(metadata), weights)
-    write_tensors(path, weights, metadata, durable)
-
-
 def _read_safetensors(path: Path, lazily: bool) -> StateDict:
     tensors, metadata = read_tensors(path, lazily)
     check_format(metadata.get("runner_format", "1"), path, FORMAT)
@@ -186,16 +250,6 @@ def _read_safetensors(path: Path, lazily: bool) -> StateDict:
     parts = {name: value_of(tensor) for name, tensor in tensors.items() if name not in plain}
     odd: StateDict = Snapshot(json.loads(metadata[_ODD]), parts).state()[_ODD]
     return plain | odd
-
-
-def read_weights(path: Path, lazily: bool = False) -> StateDict:
-    """A state dict from a safetensors file, or from a torch file that holds only data.
-
-    With `lazily`, its large tensors are deferred.
-    """
-    if lazily and path.suffix != ".safetensors" and zipfile.is_zipfile(path):
-        return _deferred(_read(path, True), lambda key: _read(path, True)[key])
-    return _read(path, lazily and path.suffix == ".safetensors")
 
 
 def _read(path: Path, lazily: bool) -> StateDict:
@@ -221,24 +275,6 @@ def _read(path: Path, lazily: bool) -> StateDict:
     return content if isinstance(content, dict) else dict(content)
 
 
-def weights_step(path: Path) -> int:
-    """The step at which runner saved these weights."""
-    with _naming_damage(path):
-        return int(read_header(path).get("step", 0))
-
-
-def weights_conventions(path: Path) -> dict[str, int]:
-    """What the task had settled by then, such as the axis of the classes."""
-    with _naming_damage(path):
-        return dict(json.loads(read_header(path).get("runner_task", "{}")))
-
-
-def weights_of_task(path: Path) -> dict[str, Tensor]:
-    with _naming_damage(path), utf8_name(path) as name, safe_open(name, "pt") as file:
-        keys = [key for key in file.keys() if key.startswith(OF_TASK)]  # noqa: SIM118
-        return {key.removeprefix(OF_TASK): file.get_tensor(key).clone() for key in keys}
-
-
 @contextmanager
 def _naming_damage(path: Path) -> Iterator[None]:
     try:
@@ -247,3 +283,36 @@ def _naming_damage(path: Path) -> Iterator[None]:
         raise
     except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} can't be read as weights: {str(error)[:200]}") from None
+
+
+class _Placeholder:
+    """Takes whatever a pickle does to an object, and keeps none of it."""
+
+    def _ignore(self, *_: object, **__: object) -> None: ...
+
+    __init__ = __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module == "torch._utils" and name in _MAKE_TENSORS:
+            return partial(super().find_class(module, name))  # A pickle can alter what it gets.
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        return type("Placeholder", (_Placeholder,), {})
+
+
+def read_lightning_weights(path: Path) -> dict[str, Tensor] | None:
+    """None if the file is no Lightning checkpoint, or can't be read in this way."""
+    if not zipfile.is_zipfile(path):  # torch's older format would not go through our class.
+        return None
+    reader = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
+    try:
+        content = torch.load(path, "cpu", pickle_module=reader, weights_only=False)
+        if "pytorch-lightning_version" not in content:
+            return None
+        return {k: v for k, v in content["state_dict"].items() if isinstance(v, Tensor)}
+    except Exception:  # A damaged pickle can fail in any way.
+        return None

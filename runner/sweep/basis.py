@@ -23,7 +23,7 @@ from runner.errors import ConfigError, DataError, StoreError
 from runner.experiment.provenance import code, environment
 from runner.experiment.provenance import record as run_record
 from runner.store.migrations import unlisted_code
-from runner.store.owned_folder import remove
+from runner.store.run_folder import remove
 from runner.store.sweep_records import Basis, Request, SealedSetting, SweepRecord
 from runner.sweep.folder import SweepFolder, digest_of
 from runner.sweep.plan import Plan

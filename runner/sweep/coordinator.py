@@ -17,11 +17,10 @@ from runner.display.sweeps import SweepProgress
 from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
-from runner.sweep.caveats import departure_of
 from runner.sweep.guard import Guard
 from runner.sweep.launchers.base import Launcher, TrialExit
-from runner.sweep.limits import MAX_TRIALS
-from runner.sweep.state import SweepState, has_ended
+from runner.sweep.space import MAX_TRIALS
+from runner.sweep.state import SweepState, departure_of, has_ended
 from runner.sweep.trial import TrialSpec
 
 if TYPE_CHECKING:
@@ -166,7 +165,9 @@ class Coordinator:
             self.progress.update(since, self._stopping)
 
     def _on_exit(self, trial: TrialRecord, exit: TrialExit) -> None:
-        self.guard.witnesses.hear(self.state.trials[number] for number in self._running)
+        self.guard.readings.record_fingerprints(
+            self.state.trials[number] for number in self._running
+        )
         spec, began = self._running.pop(trial["number"])
         trial["seconds"] = round(trial["seconds"] + time.monotonic() - began, 2)
         report = spec.read_report()

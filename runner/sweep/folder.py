@@ -1,21 +1,24 @@
 """A sweep's folder. Nothing here imports torch or Optuna."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import os
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 
 from runner.common import plugins
 from runner.common.files.atomic import read_json, writing
 from runner.common.secrets import is_secret
+from runner.common.shapes import misfit
 from runner.common.status import Status
 from runner.config.sources import PRIMARY, Sources
 from runner.errors import ConfigError, StoreError
-from runner.store.owned_folder import OwnedFolder
+from runner.store.run_folder import OwnedFolder
 from runner.store.sweep_records import ConfigFile, SweepRecord, Workdir
-from runner.sweep.shape import first_misfit
 
 _ASSIGNMENT = re.compile(r"([\w.-]+)['\"]?: +(?=(\S+?)[ \t]*(?:$|[,}]| #))", re.MULTILINE)
 
@@ -145,6 +148,24 @@ class SweepFolder(OwnedFolder):
         super().__exit__()
 
 
+def first_misfit(sweep: SweepRecord) -> str | None:
+    """The key of the first value that is missing, of a wrong type, or a number of nothing."""
+    if (key := misfit(sweep, SweepRecord)) is not None:
+        return key
+    trials, settings, best = sweep["trials"], sweep["settings"], sweep["best"]
+    owners = {number: setting["number"] for setting in settings for number in setting["trials"]}
+    holds = {
+        "request": "request" in sweep,
+        "workdir": "workdir" in sweep,
+        "created": _is_time(sweep["created"]),
+        "settings": all(each["number"] == n and each["trials"] for n, each in enumerate(settings)),
+        "trials": all(each["number"] == n for n, each in enumerate(trials))
+        and owners == {trial["number"]: trial["setting"] for trial in trials},
+        "best": best is None or owners.get(best["trial"]) == best["setting"],
+    }
+    return next((key for key in holds if not holds[key]), None)
+
+
 def secrets_in(sources: Sources) -> dict[str, str]:
     """The keys with a secret, each with its file. A copy has comments and overridden values too."""
     found = {}
@@ -162,3 +183,10 @@ def digest_of(path: Path) -> str | None:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError:
         return None
+
+
+def _is_time(text: str) -> bool:
+    try:
+        return bool(datetime.fromisoformat(text))
+    except ValueError:
+        return False

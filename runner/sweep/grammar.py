@@ -9,14 +9,16 @@ from runner.common.trees import Tree, flatten
 from runner.config.overrides import Override, parse_overrides
 from runner.config.sources import Sources
 from runner.errors import ConfigError, did_you_mean
-from runner.sweep.limits import MAX_KEYS, MAX_WHOLE, check_values
 from runner.sweep.space import (
+    MAX_KEYS,
+    MAX_WHOLE,
     Choices,
     Combination,
     Dimension,
     Interval,
     Space,
     as_text,
+    check_values,
     identity,
     matches,
     override_of,

@@ -1,8 +1,13 @@
-"""What a command asks a sweep to do."""
+"""What a command asks a sweep to do, and the `train` commands that repeat its settings."""
 
+from __future__ import annotations
+
+import math
 import re
 import shlex
+import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -15,47 +20,19 @@ from runner.config import Composer, Config
 from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
-from runner.errors import ConfigError, did_you_mean
+from runner.errors import ConfigError, StoreError, did_you_mean
 from runner.store.migrations import DEFAULTS, old_defaults, predates_checks, upgraded_override
-from runner.store.sweep_records import Request
-from runner.sweep import limits
+from runner.store.run_folder import RunFolder
+from runner.store.sweep_records import Request, SettingRecord, TrialRecord
+from runner.sweep import space as limits
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
 from runner.sweep.space import Combination, Interval, Space, as_text, identity, override_of, product
 
+_MOST_READ = 25
 LAUNCH_KEYS = ("sweep", "launcher", "run.dir")
 """These say how the sweep runs, and are no part of a trial's overrides."""
 _SPACE_KEYS = ("params", "paired", "exclude")
 _SPACE_FILE = re.compile(r"[^=]+\.ya?ml", re.IGNORECASE)
-
-
-def read_request(
-    words: Sequence[str], config_dir: ConfigDirs = None, config_name: str | None = None
-) -> Request:
-    """`words` are overrides, and at most one YAML file with a search space."""
-    parse_overrides(words if isinstance(words, str) else [])  # Refuses one long string.
-    files = [word for word in words if _SPACE_FILE.fullmatch(word)]
-    if len(files) > 1:
-        raise ConfigError(f"A sweep takes one search space, not {' and '.join(files)}.")
-    overrides = list(map(str, parse_sweeps([word for word in words if word not in files])))
-    space = _read_space(Path(files[0]).expanduser()) if files else None
-    folders = listed(config_dir)
-    named = folders[0] if len(folders) == 1 else folders or None
-    return Request(overrides=overrides, config_dir=named, config_name=config_name, space=space)
-
-
-def _read_space(path: Path) -> Tree:
-    whole = read_yaml(path)
-    content = whole["sweep"] if list(whole) == ["sweep"] else whole
-    if not isinstance(content, dict) or not content.keys() & {"params", "paired"}:
-        raise ConfigError(
-            f"{path} has no `params`. A search space looks like this:\n"
-            "  params:\n    optimizer.lr: [0.01, 0.001]\n"
-            f"To use the file as the config, write: --config-name {shlex.quote(str(path))}"
-        )
-    for key in content.keys() - SweepSettings.model_fields.keys():
-        advice = did_you_mean(str(key), SweepSettings.model_fields)
-        raise ConfigError(f"{path} has the key '{key}', which a sweep doesn't have. {advice}")
-    return content
 
 
 class Plan:
@@ -225,6 +202,46 @@ class Plan:
             )
 
 
+def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialRecord]) -> str:
+    """With nothing to validate on, it can't keep its best weights, so it stops where folds did."""
+    settings = plan.compose(plan.parse(setting["overrides"])).settings
+    changes: dict[str, object] = {"split.val": 0}
+    if settings.split.folds > 1:
+        changes |= {"split.folds": 1, "split.fold": 0}
+    if settings.hooks.early_stop and settings.hooks.early_stop.patience is not None:
+        changes["hooks.early_stop.patience"] = "null"
+    if str((settings.scheduler or {}).get("_target_")).endswith("ReduceLROnPlateau"):
+        changes["scheduler"] = "none"
+    steps, epochs = _bests(trials[:_MOST_READ])
+    if settings.trainer.epochs and epochs:
+        changes["trainer.epochs"] = math.ceil(statistics.median(epochs))
+    elif settings.trainer.steps and steps:
+        more_rows = plan.options.folds / (plan.options.folds - 1)
+        changes["trainer.steps"] = math.ceil(statistics.median(steps) * more_rows)
+
+    def is_replaced(word: str) -> bool:
+        key = word.lstrip("+").partition("=")[0]
+        return key in changes or key.partition(".")[0] in changes
+
+    kept = [word for word in plan.train_overrides(setting["overrides"]) if not is_replaced(word)]
+    return plan.train_command([*kept, *(f"{key}={value}" for key, value in changes.items())])
+
+
+def read_request(
+    words: Sequence[str], config_dir: ConfigDirs = None, config_name: str | None = None
+) -> Request:
+    """`words` are overrides, and at most one YAML file with a search space."""
+    parse_overrides(words if isinstance(words, str) else [])  # Refuses one long string.
+    files = [word for word in words if _SPACE_FILE.fullmatch(word)]
+    if len(files) > 1:
+        raise ConfigError(f"A sweep takes one search space, not {' and '.join(files)}.")
+    overrides = list(map(str, parse_sweeps([word for word in words if word not in files])))
+    space = _read_space(Path(files[0]).expanduser()) if files else None
+    folders = listed(config_dir)
+    named = folders[0] if len(folders) == 1 else folders or None
+    return Request(overrides=overrides, config_dir=named, config_name=config_name, space=space)
+
+
 def extended(old: Request, new: Request, varied: Sequence[str]) -> Request:
     """A sweep's request, with what a resume adds. `varied` are the keys that the sweep varies."""
     kept = old["overrides"]
@@ -245,6 +262,38 @@ def as_choices(words: Sequence[str], varied: Sequence[str], earlier: Sequence[st
             each = Override(each.sign or signs.get(each.key, "").strip("~"), each.key, text)
         found.append(str(each))
     return found
+
+
+def in_setting(error: Exception, combination: Sequence[Override]) -> str:
+    """The error's message, with the setting in which it arose."""
+    where = f"\nIn the setting: {shlex.join(map(str, combination))}" if combination else ""
+    return f"{error}{where}"
+
+
+def _bests(trials: Sequence[TrialRecord]) -> tuple[list[int], list[float]]:
+    """The step and the epoch at which each trial was best."""
+    steps, epochs = [], []
+    for trial in trials:
+        with suppress(StoreError, LookupError, TypeError, AttributeError, ZeroDivisionError):
+            if (best := RunFolder(trial["dir"]).read_result().best) and best["step"] > 0:
+                steps.append(best["step"])
+                epochs += [best["step"] * trial["epochs"] / trial["steps"]] * bool(trial["epochs"])
+    return steps, epochs
+
+
+def _read_space(path: Path) -> Tree:
+    whole = read_yaml(path)
+    content = whole["sweep"] if list(whole) == ["sweep"] else whole
+    if not isinstance(content, dict) or not content.keys() & {"params", "paired"}:
+        raise ConfigError(
+            f"{path} has no `params`. A search space looks like this:\n"
+            "  params:\n    optimizer.lr: [0.01, 0.001]\n"
+            f"To use the file as the config, write: --config-name {shlex.quote(str(path))}"
+        )
+    for key in content.keys() - SweepSettings.model_fields.keys():
+        advice = did_you_mean(str(key), SweepSettings.model_fields)
+        raise ConfigError(f"{path} has the key '{key}', which a sweep doesn't have. {advice}")
+    return content
 
 
 def _fixed_and_varied(
@@ -284,9 +333,3 @@ def _last_of_each(overrides: Sequence[Override]) -> list[Override]:
         if o is last[o.key]
         or (last[o.key].sign == "+" and o.key in ("evaluators", "loggers", "imports"))
     ]
-
-
-def in_setting(error: Exception, combination: Sequence[Override]) -> str:
-    """The error's message, with the setting in which it arose."""
-    where = f"\nIn the setting: {shlex.join(map(str, combination))}" if combination else ""
-    return f"{error}{where}"

@@ -1,7 +1,14 @@
-"""Choosing the next setting with Optuna, and telling it how settings ended."""
+"""Choosing settings and pruning trials with Optuna.
 
+The study lies in a journal file, which trials on any machine can share.
+"""
+
+from __future__ import annotations
+
+import json
 import random
 import warnings
+from functools import cached_property
 from pathlib import Path
 
 import optuna
@@ -11,15 +18,23 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.pruners import MedianPruner, SuccessiveHalvingPruner
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import TrialState
 
+from runner.common.files.atomic import writing
 from runner.common.status import Direction, Status
+from runner.common.types import StateDict
 from runner.config.settings import SweepSettings
+from runner.engine.hook import Hook, Stage
+from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning
 from runner.store.sweep_records import SettingRecord
 from runner.sweep.space import Combination, Dimension, Interval, Space, identity
-from runner.sweep.study import NAME, storage_at
 
+STUDY_NAME = "sweep"
+_SECONDS_TO_BREAK_LOCK = 5
 _MAX_DRAWS = 200
 _MAX_LISTED = 100_000
 _STARTUP_TRIALS = 8
@@ -52,7 +67,7 @@ class Search:
             for path in (journal, journal.with_name(f"{journal.name}.lock")):
                 path.unlink(missing_ok=True)
         self.study = optuna.create_study(
-            study_name=NAME,
+            study_name=STUDY_NAME,
             storage=storage_at(journal) if journal else None,
             sampler=optuna.samplers.RandomSampler(0),
             direction="maximize" if mode == "max" else "minimize",
@@ -126,6 +141,80 @@ class Search:
         return sum((_row(d, params[name]) for name, d in self.dimensions.items()), ())
 
 
+class Prune(Hook):
+    """Reports each monitored value to the study, and stops training if the pruner says so.
+
+    Args:
+        journal: The study's file.
+        number: The trial's number in the study.
+        pruner: `asha` or `median`. Its steps are evaluations, which compare across batch sizes.
+        grace: How many evaluations come before a trial can be pruned.
+    """
+
+    stage = Stage.DECIDE
+
+    def __init__(self, journal: Path, number: int, pruner: str, grace: int) -> None:
+        self.journal, self.number, self.evaluations = journal, number, 0
+        self.pruner = (
+            SuccessiveHalvingPruner(min_resource=grace, reduction_factor=3)
+            if pruner == "asha"
+            else MedianPruner(n_startup_trials=3, n_warmup_steps=grace)
+        )
+
+    @cached_property
+    def _trial(self) -> optuna.Trial:
+        """Opened at first use, as the hook may first be sent to another process."""
+        storage, sampler = storage_at(self.journal), optuna.samplers.RandomSampler(0)
+        study = optuna.load_study(
+            study_name=STUDY_NAME, storage=storage, sampler=sampler, pruner=self.pruner
+        )
+        study_id = storage.get_study_id_from_name(STUDY_NAME)
+        trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, self.number)
+        return optuna.Trial(study, trial_id)
+
+    def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if trainer.monitor.step == trainer.counter.step:
+            self.after_recorded_monitor(trainer)
+
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
+        self.evaluations += 1
+        with warnings.catch_warnings():  # A resume repeats the evaluations since its checkpoint.
+            warnings.filterwarnings("ignore", "The reported value is ignored")
+            self._trial.report(trainer.monitor.value, self.evaluations)
+        if not trainer.ending and self._trial.should_prune():
+            trainer.stop(Status.PRUNED)
+
+    def state_dict(self) -> StateDict:
+        return {"evaluations": self.evaluations}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.evaluations = state["evaluations"]
+
+
+class _Journal(JournalFileBackend):
+    """Without a disk flush for each line, as a lost line is made up for from sweep.json."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock = JournalFileOpenLock(str(path), _SECONDS_TO_BREAK_LOCK)
+        super().__init__(str(path), self.lock)
+
+    def append_logs(self, logs: list[dict[str, object]]) -> None:
+        lines = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs)
+        with writing(self.path):
+            self.lock.acquire()
+            try:
+                with self.path.open("ab") as file:
+                    file.write(lines.encode())
+            finally:
+                self.lock.release()
+
+
+def storage_at(path: Path) -> JournalStorage:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    return JournalStorage(_Journal(path))
+
+
 def _state(setting: SettingRecord) -> TrialState:
     unscored = setting["mean"] is None
     return TrialState.FAIL if unscored else _STATES.get(setting["status"], TrialState.FAIL)
@@ -170,7 +259,7 @@ def _param(dimension: Dimension, setting: SettingRecord) -> str | float | None:
 def _pruner_history(journal: Path) -> dict[int, dict[str, object]]:
     """What the pruner knew of each setting before this resume, as `create_trial` takes it."""
     try:
-        trials = optuna.load_study(study_name=NAME, storage=storage_at(journal)).trials
+        trials = optuna.load_study(study_name=STUDY_NAME, storage=storage_at(journal)).trials
     except Exception:
         message = f"{journal} is damaged, so the pruner forgets the earlier trials."
         warnings.warn(message, RunnerWarning, stacklevel=1)

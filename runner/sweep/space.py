@@ -1,4 +1,6 @@
-"""The settings that a sweep can try."""
+"""The settings that a sweep can try, and the limits on how many there may be."""
+
+from __future__ import annotations
 
 import itertools
 import math
@@ -8,22 +10,21 @@ from typing import cast
 
 from runner.common.words import as_text as as_text
 from runner.config.overrides import Override
+from runner.config.settings import SweepSettings
 from runner.errors import ConfigError
 from runner.store.migrations import upgraded_override
 from runner.store.sweep_records import Params
 
+MAX_TRIALS = 100_000
+MAX_VALUES = 10_000
+"""Listed values, of all keys together. Each is composed and checked before the first trial."""
+MAX_KEYS = 100
+MAX_WHOLE = 2**63
+"""Optuna draws whole numbers of 64 bits."""
+_MOST = {"seeds": 10_000, "folds": 10_000, "jobs": 10_000, "trials": MAX_TRIALS}
 Combination = tuple[Override, ...]
 """One value for each key that is varied: a point of the search space."""
 _MAX_MISSES = 200_000
-
-
-def override_of(sign: str, key: str, value: object) -> Override:
-    return Override(sign, key, as_text(value), value)
-
-
-def identity(words: Iterable[Override | str]) -> frozenset[str]:
-    """Equal for two combinations that set the same values, in whatever order."""
-    return frozenset(upgraded_override(str(word)).lstrip("+") for word in words)
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,35 @@ class Space:
                         )
 
 
-def _from(index: int, rows: Sequence[Combination], all_of_them: bool) -> list[Combination]:
-    """The row at `index`, counted around the list, and maybe the others after it."""
-    index %= len(rows)
-    return [*rows[index:], *rows[:index]] if all_of_them else [rows[index]]
+def check_options(options: SweepSettings) -> None:
+    for name, most in _MOST.items():
+        if isinstance(value := getattr(options, name), int) and value > most:
+            raise ConfigError(f"sweep.{name} is {value:,}, but can be at most {most:,}.")
+
+
+def check_trials(settings: int, options: SweepSettings) -> None:
+    if (count := settings * options.seeds * options.folds) > MAX_TRIALS:
+        raise ConfigError(
+            f"That makes {count:,} trials (settings x sweep.seeds x sweep.folds is {settings:,} x "
+            f"{options.seeds:,} x {options.folds:,}), but a sweep can have at most {MAX_TRIALS:,}."
+        )
+
+
+def check_values(count: float, source: str) -> None:
+    if count > MAX_VALUES:
+        raise ConfigError(
+            f"{source} gives more than {MAX_VALUES:,} values, which is the most that a sweep can "
+            "list. Give fewer, or sample interval(low,high) with sweep.sampler=tpe sweep.trials=20."
+        )
+
+
+def override_of(sign: str, key: str, value: object) -> Override:
+    return Override(sign, key, as_text(value), value)
+
+
+def identity(words: Iterable[Override | str]) -> frozenset[str]:
+    """Equal for two combinations that set the same values, in whatever order."""
+    return frozenset(upgraded_override(str(word)).lstrip("+") for word in words)
 
 
 def product(columns: Sequence[Sequence[Combination]]) -> Iterator[Combination]:
@@ -154,3 +180,9 @@ def params_of(combination: Combination) -> Params:
 def matches(value: object, unwanted: object) -> bool:
     """An exclusion gives a key one value, or a list of values."""
     return value == unwanted or (isinstance(unwanted, list) and value in unwanted)
+
+
+def _from(index: int, rows: Sequence[Combination], all_of_them: bool) -> list[Combination]:
+    """The row at `index`, counted around the list, and maybe the others after it."""
+    index %= len(rows)
+    return [*rows[index:], *rows[:index]] if all_of_them else [rows[index]]

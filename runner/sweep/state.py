@@ -1,14 +1,18 @@
-"""sweep.json: the settings, their trials, and the status of each."""
+"""sweep.json: the settings, their trials, the status of each, and the leaderboard's caveats."""
+
+from __future__ import annotations
 
 import math
 import statistics
+from collections import defaultdict
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 from runner.common.files.atomic import FORMAT, write_json
 from runner.common.status import Direction, Status
+from runner.common.words import first_few
 from runner.errors import StoreError, warn
 from runner.experiment.provenance import trust
 from runner.results.ranking import has_rank, ranked
@@ -16,66 +20,12 @@ from runner.store.migrations import DEFAULTS, took_later_figures
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
-from runner.sweep import limits
-from runner.sweep.caveats import Departure, caveats, departure_of, foreign_code
+from runner.sweep import space
+from runner.sweep.basis import affects_result
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
-from runner.sweep.plan import Plan
-from runner.sweep.refit import refit_command
+from runner.sweep.plan import Plan, refit_command
 from runner.sweep.space import Combination, identity, params_of
-
-
-class SweepResult(Outcome):
-    """The content of sweep.json. `result.best` is the same as `result["best"]`."""
-
-    dir: str
-    metric: str | None
-    mode: Direction | None
-    best: BestSetting | None
-    trials: list[TrialRecord]
-    settings: list[SettingRecord]
-
-    @classmethod
-    def of(cls, record: SweepRecord) -> Self:
-        """With statuses as plain strings, which any serialiser takes."""
-        trials, settings = (
-            [{**row, "status": str(row["status"])} for row in rows]
-            for rows in (record["trials"], record["settings"])
-        )
-        return cls(record, status=str(record["status"]), trials=trials, settings=settings)
-
-    @property
-    def record(self) -> SweepRecord:
-        return cast(SweepRecord, self)
-
-    @property
-    def exit_code(self) -> int:
-        return super().exit_code or int(self.status == Status.FAILED)
-
-
-def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) -> SweepRecord:
-    return SweepRecord(
-        format=FORMAT,
-        dir=str(folder.path),
-        id=id,
-        name=name,
-        created=now.isoformat(timespec="milliseconds"),
-        status=Status.INTERRUPTED,
-        metric=None,
-        mode=None,
-        sampler=None,
-        seconds=0,
-        best=None,
-        importance=None,
-        trials=[],
-        settings=[],
-        defaults=DEFAULTS,
-    )
-
-
-def has_ended(trial: TrialRecord) -> bool:
-    """Whether this command has no more to do for it. A resume retries one that failed."""
-    return trial["status"].is_done or trial["status"] in (Status.SKIPPED, Status.FAILED)
 
 
 class SweepState:
@@ -90,7 +40,7 @@ class SweepState:
         """Add the repeats and the grid's settings that the plan has and the record lacks."""
         plan = self.plan
         new = [each for each in plan.grid() if identity(each) not in self.known]
-        limits.check_trials(len(self.settings) + len(new), plan.options)
+        space.check_trials(len(self.settings) + len(new), plan.options)
         if plan.options.seeds * plan.options.folds > 1:
             for setting in self.settings:
                 self._add_repeats(setting, plan.parse(setting["overrides"]))
@@ -265,3 +215,121 @@ class SweepState:
         if has_folds:
             best["refit"] = refit_command(self.plan, setting, scored)
         return best
+
+
+class SweepResult(Outcome):
+    """The content of sweep.json. `result.best` is the same as `result["best"]`."""
+
+    dir: str
+    metric: str | None
+    mode: Direction | None
+    best: BestSetting | None
+    trials: list[TrialRecord]
+    settings: list[SettingRecord]
+
+    @classmethod
+    def of(cls, record: SweepRecord) -> Self:
+        """With statuses as plain strings, which any serialiser takes."""
+        trials, settings = (
+            [{**row, "status": str(row["status"])} for row in rows]
+            for rows in (record["trials"], record["settings"])
+        )
+        return cls(record, status=str(record["status"]), trials=trials, settings=settings)
+
+    @property
+    def record(self) -> SweepRecord:
+        return cast(SweepRecord, self)
+
+    @property
+    def exit_code(self) -> int:
+        return super().exit_code or int(self.status == Status.FAILED)
+
+
+def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) -> SweepRecord:
+    return SweepRecord(
+        format=FORMAT,
+        dir=str(folder.path),
+        id=id,
+        name=name,
+        created=now.isoformat(timespec="milliseconds"),
+        status=Status.INTERRUPTED,
+        metric=None,
+        mode=None,
+        sampler=None,
+        seconds=0,
+        best=None,
+        importance=None,
+        trials=[],
+        settings=[],
+        defaults=DEFAULTS,
+    )
+
+
+def has_ended(trial: TrialRecord) -> bool:
+    """Whether this command has no more to do for it. A resume retries one that failed."""
+    return trial["status"].is_done or trial["status"] in (Status.SKIPPED, Status.FAILED)
+
+
+class Departure(NamedTuple):
+    """How a trial was resumed with other settings: by itself, or from an edited config.yaml."""
+
+    step: int
+    overrides: str
+
+    @property
+    def reason(self) -> str:
+        return (
+            f"It went on with {self.overrides} before it had finished, so it isn't ranked. "
+            "To have the sweep run it again, move its folder away."
+        )
+
+
+def departure_of(trial: TrialRecord) -> Departure | None:
+    folder = RunFolder(trial["dir"])
+    try:
+        changes = [
+            (int(resume["step"]), key, change["to"])
+            for resume in folder.read_record()["resumes"]
+            for key, change in resume["changed"].items()
+            if affects_result(key)
+        ]
+    except (StoreError, LookupError, TypeError, ValueError, AttributeError):
+        if folder.record.exists():
+            warn(f"{folder.record} is damaged, so the sweep can't check that trial.")
+        return None
+    last = {key: "null" if value is None else value for _, key, value in changes}
+    overrides = " ".join(f"{key}={value}" for key, value in last.items())
+    return Departure(changes[0][0], overrides) if changes else None
+
+
+def foreign_code(trial: TrialRecord, sweep: SweepRecord) -> list[str]:
+    """The files that it ran, when resumed by itself, in a version that the sweep never had."""
+    kept = [item for basis in sweep.get("bases", ()) for item in basis["code_files"].items()]
+    names, digests = {name for name, _ in kept}, {digest for _, digest in kept}
+    with suppress(StoreError, LookupError, TypeError, AttributeError):
+        versions = RunFolder(trial["dir"]).read_record()["code"]
+        ran = (item for version in versions for item in version["files"].items())
+        return sorted({name for name, digest in ran if name in names and digest not in digests})
+    return []
+
+
+def caveats(sweep: SweepRecord) -> list[str]:
+    """Each as a sentence or two."""
+    done = [trial for trial in sweep["trials"] if trial["status"].is_done]
+    found = []
+    for number, basis in list(enumerate(sweep.get("bases", ())))[1:]:
+        before = [trial["number"] for trial in done if min(trial.get("bases", [0])) < number]
+        after = [trial["number"] for trial in done if max(trial.get("bases", [0])) >= number]
+        if before and after:
+            found.append(
+                f"The trials may not compare. {_named(before)} ran before a change of "
+                f"{' and '.join(basis['changed'])}, and {_named(after).lower()} after it."
+            )
+    by_caveat = defaultdict(list)
+    for trial in (trial for trial in done if "caveat" in trial):
+        by_caveat[trial["caveat"]].append(trial["number"])
+    return found + [f"{_named(numbers)} {caveat}" for caveat, numbers in by_caveat.items()]
+
+
+def _named(numbers: list[int]) -> str:
+    return f"Trial{'s' * (len(numbers) > 1)} {first_few(map(str, numbers), 10)}"

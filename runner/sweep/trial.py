@@ -131,7 +131,7 @@ def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     hooks = {}
     if spec.pruning is not None:
-        from runner.sweep.pruning import Prune
+        from runner.sweep.search import Prune
 
         hooks["_prune"] = Prune(*spec.pruning)
     folder = RunFolder(spec.folder)

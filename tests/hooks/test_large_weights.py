@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 import runner
 from runner.hooks import Checkpoint
-from runner.store import spill
+from runner.store import snapshot
 from runner.store.snapshot import SharedCopies
 from runner.store.weights import write_tensors
 
@@ -22,8 +22,8 @@ def test_a_resumed_run_stores_what_one_with_all_in_memory_does(project, monkeypa
     words = ["optimizer.lr=0.3", "split.test=0.2", "monitor.mode=max", *more]
     whole = runner.train([*words, "trainer.epochs=5", "run.dir=whole"], quiet=True)
     assert whole.best["step"] < whole.steps * 3 / 5
-    monkeypatch.setattr(spill, "LARGE", 0)
-    monkeypatch.setattr(spill, "_CHUNK", 1000)
+    monkeypatch.setattr(snapshot, "LARGE", 0)
+    monkeypatch.setattr(snapshot, "_CHUNK", 1000)
     runner.train([*words, "trainer.epochs=3", "run.dir=parts"], quiet=True)
     parts = runner.resume("parts", ["trainer.epochs=5"], quiet=True)
     assert parts.metrics == whole.metrics
@@ -32,12 +32,12 @@ def test_a_resumed_run_stores_what_one_with_all_in_memory_does(project, monkeypa
 
 
 def test_a_trainers_state_holds_real_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(spill, "LARGE", 0)
+    monkeypatch.setattr(snapshot, "LARGE", 0)
     data = TensorDataset(torch.randn(8, 3), torch.arange(8) % 2)
     saver, monitor = Checkpoint(tmp_path), runner.Monitor("val/loss", "max")
     trainer = runner.Trainer(nn.Linear(3, 2), hooks={"saver": saver}, monitor=monitor, device="cpu")
     trainer.fit(data, data, epochs=3)
-    assert isinstance(saver.best["weight"], spill.Spilled)
+    assert isinstance(saver.best["weight"], snapshot.Spilled)
     best = trainer.state_dict()["hooks"]["saver"]["best"]
     assert torch.equal(best["weight"], load_file(tmp_path / "weights/best.safetensors")["weight"])
 
@@ -50,7 +50,7 @@ def test_the_library_reads_a_streamed_file(tmp_path):
         "none": torch.ones(0, 2),
     }
     state = dict(tensors)
-    spill.spill(state, tmp_path)
+    snapshot.spill(state, tmp_path)
     write_tensors(tmp_path / "file", state | {"kept": torch.arange(3)}, {"a": "é"})
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors | {"kept": torch.arange(3)})
     torch.testing.assert_close(copy.deepcopy(state), tensors)

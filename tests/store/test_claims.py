@@ -11,11 +11,10 @@ import pytest
 
 import runner
 from runner.common.files.atomic import replacing, write_json
-from runner.common.files.claims import FolderLostError
+from runner.common.files.locks import FolderLostError
 from runner.errors import RunnerWarning
 from runner.store.metrics import MetricsFile
-from runner.store.owned_folder import remove
-from runner.store.run_folder import RunFolder
+from runner.store.run_folder import RunFolder, remove
 
 SWAP = """
 import subprocess, runner

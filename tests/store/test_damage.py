@@ -7,7 +7,7 @@ import torch
 import runner
 from runner.errors import UserError
 from runner.results.entries import read_entries
-from runner.store.tensor_files import damage_in
+from runner.store.damage import damage_in
 from runner.store.weights import read_weights, write_weights
 
 

@@ -4,9 +4,8 @@ import warnings
 import pytest
 
 from runner.errors import RunnerWarning
-from runner.store.history import copy_of
 from runner.store.media import MediaFiles
-from runner.store.metrics import MetricsFile, read_rows
+from runner.store.metrics import MetricsFile, copy_of, read_rows
 
 ROWS = [{"step": step, "val/{a}": 1 / step, "lr": 1e-5} for step in range(1, 9)]
 RESAVED = {

@@ -13,14 +13,14 @@ import pytest
 
 import runner
 from runner.errors import ConfigError
-from runner.sweep.launchers import shipping
-from runner.sweep.study import NAME, storage_at
+from runner.sweep.launchers import ray
+from runner.sweep.search import STUDY_NAME, storage_at
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 NODES = """
 import sys, threading
-from runner.sweep.launchers.ray_cluster import private_nodes
+from runner.sweep.launchers.ray import private_nodes
 
 with private_nodes():
     from ray.cluster_utils import Cluster
@@ -86,7 +86,9 @@ def test_ray_survives_the_loss_of_a_worker(toy, ray_home):
     assert toy.statuses(stored) == ["finished", "finished", "failed"]
     assert "SIGSEGV" in stored["trials"][2]["error"]
     assert toy.notes.steps(lost) == [0, 4]
-    study = optuna.load_study(study_name=NAME, storage=storage_at(toy.path / "s/optuna.journal"))
+    study = optuna.load_study(
+        study_name=STUDY_NAME, storage=storage_at(toy.path / "s/optuna.journal")
+    )
     assert [list(trial.intermediate_values) for trial in study.trials[:2]] == [[1, 2, 3, 4]] * 2
     assert "working_dir_files" in toy.notes.starts(lost)[1][-1]
     shutil.move("parts.kept", "parts.py")
@@ -118,13 +120,13 @@ def test_shipping_takes_code_and_leaves_results_and_environments(project):
     for name in ("env/d.py", "runs/one/run.json", "runs/one/code/a.py"):
         project.write(f"home/{name}", "")
     home, there = project.path / "home", project.path / "there"
-    names = shipping.gather(home, ["data"], there)
+    names = ray.stage_files(home, ["data"], there)
     assert sorted(names) == ["a.py", "data/x.csv", "pkg/b.py"]
-    assert shipping.has_the_same(home, there, names)
+    assert ray._has_same_files(home, there, names)
     project.write("home/a.py", "stale")
-    assert not shipping.has_the_same(home, there, names)
+    assert not ray._has_same_files(home, there, names)
     with pytest.raises(ConfigError, match="not in the working folder"):
-        shipping.gather(home, ["../there"], there)
+        ray.stage_files(home, ["../there"], there)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 
 import runner
 from runner.errors import ConfigError
-from runner.sweep.study import NAME, storage_at
+from runner.sweep.search import STUDY_NAME, storage_at
 
 CODE = """
 import torch
@@ -88,7 +88,9 @@ def test_the_pruner_follows_a_recorded_value(toy):
     words = "+hooks.knn._target_=own.Knn monitor.metric=val/knn monitor.mode=max"
     result = sweep(f"{words} +hooks.knn.score=10,0 sweep.pruner=asha sweep.grace=2")
     assert toy.statuses(result) == ["finished", "pruned"]
-    study = optuna.load_study(study_name=NAME, storage=storage_at(toy.path / "s/optuna.journal"))
+    study = optuna.load_study(
+        study_name=STUDY_NAME, storage=storage_at(toy.path / "s/optuna.journal")
+    )
     curves = [trial.intermediate_values for trial in study.trials]
     assert curves == [{1: 11, 2: 12, 3: 13, 4: 14}, {1: 1, 2: 2}]
     assert result.best["value"] == 14

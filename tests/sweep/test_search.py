@@ -10,9 +10,8 @@ import pytest
 import runner
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan, read_request
-from runner.sweep.search import Search
+from runner.sweep.search import STUDY_NAME, Search, storage_at
 from runner.sweep.space import identity, params_of
-from runner.sweep.study import NAME, storage_at
 
 
 def searched(words, score, count, reopen_at=None):
@@ -86,7 +85,9 @@ def test_pruning_spares_the_repeats_of_bad_settings(toy, pruner, metric):
     assert toy.statuses(sweep)[6:] == ["pruned", "skipped"]
     assert toy.read_json("s/006/result.json")["epochs"] == 2
     assert sweep.exit_code == 0
-    study = optuna.load_study(study_name=NAME, storage=storage_at(toy.path / "s/optuna.journal"))
+    study = optuna.load_study(
+        study_name=STUDY_NAME, storage=storage_at(toy.path / "s/optuna.journal")
+    )
     curve = [row[metric] for row in toy.rows("s/000") if metric in row]
     assert study.trials[0].intermediate_values == dict(enumerate(curve, 1))
     assert study.trials[0].value == sweep.settings[0]["mean"]

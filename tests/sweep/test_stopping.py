@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 
 import runner
 from runner.common.secrets import Secrets
-from runner.sweep.launchers import forking, watched
-from runner.sweep.launchers.watched import FilteredLog
+from runner.sweep.launchers import base, local
+from runner.sweep.launchers.base import FilteredLog
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 
 @pytest.mark.slow
 def test_a_slow_or_hung_trial_fails_alone_and_goes_on_at_a_resume(toy, monkeypatch):
-    monkeypatch.setattr(watched, "_LEAST_SECONDS_TO_SAVE", 0)
+    monkeypatch.setattr(base, "_LEAST_SECONDS_TO_SAVE", 0)
     # The limit passes when the trials are where they should be, however slow the machine is.
     is_late = lambda: toy.notes.is_held(2) and (toy.notes.path / "hung").exists()  # noqa: E731
-    monkeypatch.setattr(watched.WatchedTrial, "seconds", property(lambda _: 99 * is_late()))
+    monkeypatch.setattr(base.WatchedTrial, "seconds", property(lambda _: 99 * is_late()))
     toy.notes.touch("hang")
     words = ["seed=0,1,2", "model.fault=none,hang,none", "sweep.paired=[seed,model.fault]"]
     words += ["hooks.gate.seeds=[2]", "sweep.jobs=2", "sweep.dir=s", "sweep.trial_minutes=0.03"]
@@ -57,16 +57,16 @@ def test_a_hung_trial_does_not_block_a_stop(toy):
 
 def test_no_trial_is_forked_beside_a_thread():
     tqdm = pytest.importorskip("tqdm")
-    if forking.has_other_threads():
+    if local.has_other_threads():
         pytest.skip("an earlier test left a thread")
     tqdm.tqdm(disable=False, file=None).close()
     assert threading.active_count() == 2
-    assert not forking.has_other_threads()
+    assert not local.has_other_threads()
     assert threading.active_count() == 1
     done = threading.Event()
     (thread := threading.Thread(target=done.wait)).start()
     try:
-        assert forking.has_other_threads()
+        assert local.has_other_threads()
     finally:
         done.set()
         thread.join()

@@ -18,7 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar, overload
 
-from runner.common.files.claims import FolderLostError, check_claims, claims_on
+from runner.common.files.locks import FolderLostError, check_claims, claims_on
 from runner.common.files.patterns import matches
 from runner.common.types import Json
 from runner.errors import StoreError, UserError, warn

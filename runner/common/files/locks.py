@@ -1,12 +1,110 @@
-"""Locks on open files. The system frees them however their holder dies."""
+"""One writer for a folder: its lock, and the claim that notices when the folder is replaced.
+
+The system frees a lock however its holder dies. filelock can't stand in: readers need a shared
+lock, and must probe one without creating or truncating its file.
+"""
+
+from __future__ import annotations
 
 import errno
+import json
 import os
 import sys
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+
+from runner.errors import StoreError
+
+LOCK_FILE = ".runner.lock"
+_VARIABLE = "RUNNER_CLAIMS"  # Passes the claims on to child processes.
+_CHANGES = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"))
+
+
+class FolderLostError(StoreError, OSError):
+    """The claimed folder is no longer at its path. To a library it is a failed write."""
+
+
+class Claim:
+    """Counts until it is released or dropped. A pickled copy counts in the process that loads it.
+
+    Args:
+        folder: An absolute path.
+        kind: What the folder holds, for the message.
+        token: The content of the lock file. Until there is one, any write is allowed.
+    """
+
+    def __init__(self, folder: str, kind: str, token: str = "") -> None:
+        self.folder, self.kind, self.token = folder, kind, token
+        self._names = (os.path.join(folder, ""), os.path.join(os.path.realpath(folder), ""))  # noqa: PTH118
+        self._lock_file = Path(folder, LOCK_FILE)
+        self._pinned: tuple[int, os.stat_result] | None = None
+        _watch_writes()
+        _claims[:] = [*(ref for ref in _claims if ref()), weakref.ref(self)]
+
+    def __reduce__(self) -> tuple[type[Claim], tuple[str, str, str]]:
+        return Claim, (self.folder, self.kind, self.token)
+
+    def settle(self, token: str) -> None:
+        """The lock has been taken, and its file holds `token`."""
+        self.token = token
+        self.check()
+        _pass_on()
+
+    def release(self) -> None:
+        _claims[:] = [ref for ref in _claims if ref() not in (None, self)]
+        _pass_on()
+
+    def holds(self) -> bool:
+        if not self.token:
+            return True
+        try:
+            descriptor, known = self._pinned or self._pin()
+            now = self._lock_file.stat()
+            # Some network file systems renumber their files.
+            return os.path.samestat(now, known) or os.path.samestat(now, os.fstat(descriptor))
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+    def _pin(self) -> tuple[int, os.stat_result]:
+        """While the file is open, no other can get its number."""
+        descriptor = os.open(self._lock_file, os.O_RDONLY)
+        if os.read(descriptor, 64).hex() != self.token:
+            os.close(descriptor)
+            raise FileNotFoundError(errno.ENOENT, "another folder")
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._pinned = descriptor, os.fstat(descriptor)
+        return self._pinned
+
+    def check(self) -> None:
+        if self.holds():
+            return
+        raise FolderLostError(
+            f"{self.folder} was removed, moved or replaced while this {self.kind} was using it, "
+            f"so the {self.kind} stops, and writes nothing more there.\n"
+            "If it was moved, go on with: runner resume NEW_FOLDER"
+        )
+
+
+def check_claims(path: str | Path) -> None:
+    """Raise if `path` is in a claimed folder that is lost."""
+    for claim in claims_on(path):
+        claim.check()
+
+
+def claims_on(path: str | Path) -> list[Claim]:
+    try:
+        name = os.path.abspath(path) + os.sep  # noqa: PTH100
+    except FileNotFoundError:  # The working folder is gone.
+        return []
+    return [claim for claim in _newest() if name.startswith(claim._names)]
+
+
+_claims: list[weakref.ref[Claim]] = []
 
 
 def try_lock(descriptor: int, shared: bool) -> bool:
@@ -48,3 +146,37 @@ def is_in_use(path: Path) -> bool:
     with suppress(OSError), path.open("r+b") as file:
         return not try_lock(file.fileno(), shared=False)
     return False
+
+
+def _newest() -> list[Claim]:
+    """A later claim to a folder hides an earlier one."""
+    return list({claim.folder: claim for ref in _claims if (claim := ref())}.values())
+
+
+def _pass_on() -> None:
+    if settled := [[each.folder, each.kind, each.token] for each in _newest() if each.token]:
+        os.environ[_VARIABLE] = json.dumps(settled)
+    else:
+        os.environ.pop(_VARIABLE, None)
+
+
+@cache
+def _watch_writes() -> None:
+    def audit(event: str, arguments: tuple[object, ...]) -> None:
+        if event not in _CHANGES or not _claims:
+            return
+        if event == "open" and not int(str(arguments[2])) & (os.O_WRONLY | os.O_RDWR):
+            return
+        for path in arguments[: 2 if event == "os.rename" else 1]:
+            if isinstance(path, str | bytes | os.PathLike):
+                check_claims(os.fsdecode(path))
+
+    def report(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_type is not FolderLostError:  # The main thread tells of that.
+            ordinary(failure)
+
+    sys.addaudithook(audit)
+    ordinary, threading.excepthook = threading.excepthook, report
+
+
+_inherited = [Claim(*each) for each in json.loads(os.environ.get(_VARIABLE) or "[]")]

@@ -1,12 +1,16 @@
 """Changes to a stored run's config that no override made. They are checked as overrides are."""
 
+from typing import NamedTuple
+
 from runner.common.secrets import is_credential
 from runner.common.trees import Tree, is_within, lookup
+from runner.config import Config
 from runner.errors import warn
 from runner.experiment.provenance import changes, environment
 from runner.experiment.provenance.changes import Changes, Unstored
 from runner.experiment.saved import SavedRun
 from runner.store.migrations import unrecorded_edits
+from runner.store.records import DataRecord
 
 _NO_WORK = ("run.dir", "sweep", "launcher", *changes.LABELS)
 _OF_THE_MACHINE = (
@@ -38,3 +42,16 @@ def of_environment(run: SavedRun) -> Changes:
         for key in environment.changed_keys(run.config, run.record.get("environment"))
         if not (key in _OF_THE_MACHINE or changes.is_location(key) or is_credential(key))
     }
+
+
+class DataReading(NamedTuple):
+    """The first trial of a sweep that read some data, and what its run recorded of it."""
+
+    number: int
+    config: Config
+    data: DataRecord
+
+    def agrees_with(self, other: DataRecord) -> bool:
+        ours, theirs = self.data["probes"], other["probes"]
+        same_rows = all(ours[row] == theirs[row] for row in ours.keys() & theirs.keys())
+        return same_rows and self.data["fingerprint"] == other["fingerprint"]

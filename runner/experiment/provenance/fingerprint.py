@@ -23,8 +23,8 @@ from runner.loading.dataset_state import fork_with, held_generators, position_of
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import Streamed, StreamLoader
-from runner.store.odd_values import is_plain_tensor
 from runner.store.records import DataRecord
+from runner.store.snapshot import is_plain_tensor
 from runner.store.weights import read_weights
 
 _PROBES = 8

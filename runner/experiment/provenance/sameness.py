@@ -1,20 +1,37 @@
 """Whether a stored run's data and initial weights, read again, are what it was trained on."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from runner.common import findings
+from runner.common.processes.signals import release_signals
 from runner.config import Config
+from runner.config.imports import make_importable
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import RunnerWarning
 from runner.experiment.assembly.data import make_loaders, read_data
+from runner.experiment.assembly.facts import with_open_facts, with_task_fact
 from runner.experiment.assembly.training import check_arguments
 from runner.experiment.model_files import from_run_folder
 from runner.experiment.provenance import environment, fingerprint
+from runner.experiment.provenance.drift import DataReading
 from runner.experiment.saved import SavedRun
+from runner.loading import Loader
+from runner.store.records import DataRecord
+
+
+def matches_record(
+    recorded: DataRecord, splits: Splits, loader: Loader, epoch: int = 0, batches_done: int = 0
+) -> bool:
+    """Whether the data is what a run recorded. Only rows that are still to come are probed."""
+    is_same = fingerprint.fingerprint(splits) == recorded["fingerprint"]
+    return is_same and fingerprint.probes_agree(
+        recorded["probes"], splits, loader, epoch, batches_done
+    )
 
 
 def read_again(run: SavedRun, config: Config) -> Splits:
@@ -36,7 +53,7 @@ def is_same_data(run: SavedRun, config: Config, splits: Splits) -> bool:
 
 
 def changed_input(run: SavedRun) -> str | None:
-    """The start of a sentence that names it. One process can't check data that shards itself."""
+    """The input that has changed since training, as the start of a sentence. None if none has."""
     if "init_from" in environment.changed_keys(run.config, run.record.get("environment")):
         return "The environment's value of init_from has"
     initial = run.record.get("initial_weights")
@@ -44,7 +61,7 @@ def changed_input(run: SavedRun) -> str | None:
     if initial and file.is_file() and fingerprint.weights_digest(file) != initial["digest"]:
         return f"The weights of init_from, in {file}, have"
     if "data" not in run.record or "processes" in run.record["data"]:
-        return None
+        return None  # One process can't check data that shards itself.
     config = from_run_folder(run.reachable(run.config), run.folder)
     threads = torch.get_num_threads()
     torch.set_num_threads(run.record.get("threads", threads))  # Computed data may depend on it.
@@ -52,3 +69,26 @@ def changed_input(run: SavedRun) -> str | None:
         return None if is_same_data(run, config, read_again(run, config)) else "The data has"
     finally:
         torch.set_num_threads(threads)
+
+
+def first_changed(
+    readings: Sequence[DataReading], built: Sequence[object], _signals: object
+) -> int | None:
+    """The first trial whose data now reads otherwise. A sweep calls this in a child process.
+
+    `built` has, for each reading, the data if it is built already, or else None.
+    """
+    release_signals()
+    make_importable()
+    for (number, config, recorded), data in zip(readings, built, strict=True):
+        if "processes" in recorded:  # One process can't check data that shards itself.
+            continue
+        with with_task_fact(config).in_scratch_folder() as scratch, findings.recording():
+            if (threads := scratch.settings.trainer.threads) != "auto":
+                torch.set_num_threads(threads)
+            splits, _ = read_data(scratch, built=data)
+            sized = with_open_facts(scratch, splits)
+            loader = make_loaders(splits, sized, torch.device("cpu"), Ranks())["train"]
+            if not matches_record(recorded, splits, loader):
+                return number
+    return None

@@ -1,14 +1,22 @@
-"""Trials on this machine, each in its own process."""
+"""Trials on this machine, each in its own process: a fork where that is safe."""
 
+from __future__ import annotations
+
+import ctypes
+import importlib
 import os
+import re
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from runner.common.failures import Failure
 from runner.common.findings import gathering
@@ -19,14 +27,17 @@ from runner.common.processes.signals import Signals, release_signals
 from runner.common.words import counted
 from runner.config import Config
 from runner.errors import ConfigError
+from runner.experiment.provenance.drift import DataReading
 from runner.sweep import trial
 from runner.sweep.checks import Example, only_user_errors
 from runner.sweep.folder import SweepFolder
-from runner.sweep.launchers import forking
-from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
-from runner.sweep.launchers.watched import WatchedTrial
-from runner.sweep.same_data import Witness, first_outdated
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit, WatchedTrial
 
+_OMP_PAUSE_SOFT = 1
+_THREADS_THAT_FORK_BREAKS = ("cuda", "pt_autograd", "gloo", "pt_gloo", "pt_nccl", "pt_tcpstore")
+# Importing these starts no thread and opens no device.
+_SAFE_TO_IMPORT = {"runner", "torch", "numpy", "safetensors", "sympy", "rich", "PIL", "optuna"}
+_SAFE_TO_IMPORT |= {"torchmetrics", "scipy", *sys.stdlib_module_names}
 T = TypeVar("T")
 _SECONDS_TO_BUILD, _SECONDS_TO_READ = 10, 60
 """Before the first trial. What takes longer is left for the trials to show."""
@@ -42,7 +53,7 @@ class Local(Launcher):
 
     def __init__(self, fork: bool = True, share_data: bool = True) -> None:
         self.fork, self.share_data = fork, share_data
-        self._data = forking.SharedData()
+        self._data = SharedData()
         self._gpus: list[str] = []
         self._environments: list[dict[str, str]] = []
         """For each slot in which a trial can run."""
@@ -55,7 +66,7 @@ class Local(Launcher):
         from threadpoolctl import threadpool_limits
 
         self._make_slots(needs)
-        self.fork = self.fork and forking.ready_to_fork()
+        self.fork = self.fork and ready_to_fork()
         if not self.fork:
             return
         # Forks inherit these, where a fresh process would read them from the environment.
@@ -64,8 +75,8 @@ class Local(Launcher):
         self._cleanup.enter_context(threadpool_limits(threads, "blas"))
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         if self.share_data and self._builds_in_time(needs):
-            self._data = forking.SharedData.of(needs.examples)
-        self.fork = forking.ready_to_fork()
+            self._data = SharedData.of(needs.examples)
+        self.fork = ready_to_fork()
         if self.fork:
             self._build_in_a_fork(needs.examples)
 
@@ -74,7 +85,7 @@ class Local(Launcher):
 
         def build(_: object) -> bool:
             release_signals()
-            return forking.SharedData.of(needs.examples).data is not None
+            return SharedData.of(needs.examples).data is not None
 
         minutes = needs.options.trial_minutes
         return minutes is None or bool(self._ask_child(build, minutes * 60))
@@ -114,11 +125,13 @@ class Local(Launcher):
 
         self.preload(self._ask_child(build, _SECONDS_TO_BUILD) or ())
 
-    def first_outdated(self, witnesses: Sequence[Witness]) -> int | None:
-        if not witnesses:
+    def first_with_changed_data(self, readings: Sequence[DataReading]) -> int | None:
+        from runner.experiment.provenance.sameness import first_changed
+
+        if not readings:
             return None
-        built = [self._data.for_config(each.config) if self.fork else None for each in witnesses]
-        return self._ask_child(partial(first_outdated, witnesses, built), _SECONDS_TO_READ)
+        built = [self._data.for_config(each.config) if self.fork else None for each in readings]
+        return self._ask_child(partial(first_changed, readings, built), _SECONDS_TO_READ)
 
     def has_data_for(self, config: Config) -> bool:
         return self.fork and self._data.for_config(config) is not None
@@ -148,7 +161,7 @@ class Local(Launcher):
     def start(self, order: trial.TrialSpec) -> None:
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
         environment = self._environments[slot]
-        if self.fork and not forking.has_other_threads():
+        if self.fork and not has_other_threads():
             start = partial(trial.fork, order, environment, self._data.for_config(order.config))
         else:
             start = partial(trial.spawn, order, environment, Path.cwd())
@@ -163,8 +176,8 @@ class Local(Launcher):
         return exits
 
     def preload(self, modules: Sequence[str]) -> None:
-        if self.fork and forking.import_ahead(modules):
-            self.fork = forking.ready_to_fork()
+        if self.fork and import_ahead(modules):
+            self.fork = ready_to_fork()
 
     def stop(self) -> None:
         for _, watched in self._running.values():
@@ -177,6 +190,98 @@ class Local(Launcher):
     def close(self) -> None:
         self.kill()
         self._cleanup.close()
+
+
+@dataclass(frozen=True)
+class SharedData:
+    """Data that is built once, and that forked trials then read from the same pages."""
+
+    source: str = ""
+    data: object = None
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> Self:
+        """Empty unless every trial has the same data, and forks can't disturb each other's."""
+        import torch
+
+        from runner.experiment.assembly.data import build_data
+        from runner.experiment.assembly.facts import with_task_fact
+
+        config = examples[0][1]
+        trainer = config.settings.trainer
+        if len({_source(each) for _, each in examples}) > 1 or trainer.devices > 1:
+            return cls()
+        shared, before = cls(), _open_files()
+        with only_user_errors((), config):
+            if trainer.threads != "auto":
+                torch.set_num_threads(trainer.threads)
+            shared = cls(_source(config), build_data(with_task_fact(config)))
+        return shared if _open_files() <= before else cls()
+
+    def for_config(self, config: Config) -> object:
+        return self.data if _source(config) == self.source else None
+
+
+def ready_to_fork() -> bool:
+    """Whether a fork of this process would work. It first ends OpenMP's idle threads."""
+    if sys.platform != "linux" or sys.modules["torch"].cuda.is_initialized():
+        return False
+    if has_other_threads():
+        return False
+    try:
+        threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        mapped = Path("/proc/self/maps").read_text(errors="replace") if len(threads) > 1 else ""
+        # In a fork, GNU OpenMP would wait forever for threads that only the parent has.
+        libraries = set(re.findall(r"(?m) (/.*/libgomp[^/\n]*)$", mapped))
+        paused = [ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_SOFT) for path in libraries]
+    except (OSError, AttributeError):
+        return False
+    return not any(paused) and not any(t.startswith(_THREADS_THAT_FORK_BREAKS) for t in threads)
+
+
+def has_other_threads() -> bool:
+    """A fork would inherit their locks. tqdm's monitor is ended; its next bar starts another."""
+    for thread in threading.enumerate():
+        if type(thread).__name__ == "TMonitor" and hasattr(thread, "exit"):
+            thread.exit()
+    return threading.active_count() > 1
+
+
+def import_ahead(names: Iterable[str]) -> bool:
+    """Import what a trial had to, so that later ones needn't. Returns whether there was any."""
+    wanted = [n for n in names if n.partition(".")[0] in _SAFE_TO_IMPORT and n not in sys.modules]
+    for name in wanted:
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            importlib.import_module(name)
+    return bool(wanted)
+
+
+def _source(config: Config) -> str:
+    """All that the data may depend on."""
+    settings, trainer = config.settings, config.settings.trainer
+    task = settings.task["_target_"]
+    return repr(
+        [
+            settings.data,
+            settings.split.seed,
+            settings.init_from,
+            task,
+            trainer.threads,
+            trainer.devices,
+        ]
+    )
+
+
+def _open_files() -> set[tuple[str, str]]:
+    """Those whose position a fork would share. A memory map has none."""
+    found = set()
+    mapped = Path("/proc/self/maps").read_text(errors="replace")
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if f" {(target := link.readlink())}\n" not in mapped:
+                found.add((link.name, str(target)))
+    return found
 
 
 def _visible_gpus() -> list[str]:

@@ -1,10 +1,13 @@
-"""Trials as tasks on a Ray cluster."""
+"""Trials as tasks on a Ray cluster. One that runner starts is reachable only from this machine."""
 
 from __future__ import annotations
 
+import filecmp
 import logging
 import os
+import shutil
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,18 +19,17 @@ from typing import TYPE_CHECKING
 from unittest import mock
 
 from runner.common.processes.watchdog import GRACE_VARIABLE
-from runner.errors import ConfigError
+from runner.errors import ConfigError, import_extra
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
-from runner.sweep.launchers import shipping
-from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
-from runner.sweep.launchers.ray_cluster import import_ray, private_nodes
-from runner.sweep.launchers.watched import WatchedTrial
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit, WatchedTrial
 
 if TYPE_CHECKING:
     from ray import ObjectRef
     from ray.remote_function import RemoteFunction
 
+_NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
+"""A folder that holds one of these is an environment or a result."""
 _SECONDS_BETWEEN_COUNTS = 2
 
 
@@ -84,7 +86,7 @@ class Ray(Launcher):
     def open(self, folder: SweepFolder, needs: Requirements) -> str:
         ray, self._needs = self._ray, needs
         staged = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
-        self._shipped = shipping.gather(Path.cwd(), self.ship, Path(staged))
+        self._shipped = stage_files(Path.cwd(), self.ship, Path(staged))
         self._connect(self.runtime_env | ({"working_dir": staged} if self._shipped else {}))
         self.cpus = self.cpus or needs.cores
         if self.gpus is None:
@@ -174,6 +176,61 @@ class Ray(Launcher):
         self._cleanup.close()
 
 
+def stage_files(home: Path, more: Sequence[str], destination: Path) -> list[str]:
+    """Copy the Python files under `home`, and the paths in `more`. Returns their relative names."""
+    files = [path for path in _walk(home) if path.suffix == ".py"]
+    for name in more:
+        path = Path(os.path.normpath(home / name))
+        if not (path.exists() and path.is_relative_to(home)):
+            raise ConfigError(f"launcher.ship names '{name}', which is not in the working folder.")
+        files += _walk(path) if path.is_dir() else [path]
+    names = [path.relative_to(home).as_posix() for path in dict.fromkeys(files)]
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(home / name, destination / name)
+    return names
+
+
+def import_ray(private: bool) -> ModuleType:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if private and "ray" not in sys.modules:
+        # Despite its name, this is how Ray is told to use loopback, on Linux as well.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    return import_extra("ray", "ray")
+
+
+@contextmanager
+def private_nodes() -> Iterator[None]:
+    """Nodes that are started inside use loopback, and have no dashboard process.
+
+    Ray starts that process even with the dashboard and usage statistics off, and it then asks the
+    cloud providers' metadata addresses where it is running. There is no setting against that.
+    """
+    from unittest import mock
+
+    import_ray(private=True)
+    with (
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    for folder, folders, files in os.walk(top):
+        if Path(folder) != top and _NOT_CODE & {*folders, *files}:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        yield from (path for name in files if (path := Path(folder, name)).is_file())
+
+
+def _has_same_files(home: Path, shipped: Path, names: Sequence[str]) -> bool:
+    """Whether this machine has the working folder too, just as it was sent."""
+    return home.is_dir() and len(filecmp.cmpfiles(home, shipped, names, False)[0]) == len(names)
+
+
 @contextmanager
 def _shipping_everything() -> Iterator[None]:
     """Ray would leave out, without a word, what a .gitignore or its own list of names excludes."""
@@ -192,7 +249,7 @@ def _run(
             f"This Ray node doesn't have {spec.folder.parent}. Put sweep.dir on storage that "
             "every node has at the same path."
         )
-    workdir = home if shipping.has_the_same(home, Path.cwd(), shipped) else Path.cwd()
+    workdir = home if _has_same_files(home, Path.cwd(), shipped) else Path.cwd()
     watched = WatchedTrial(spec, partial(trial.spawn, spec, environment, workdir), environment)
     cancelled = False
     while True:

@@ -11,6 +11,8 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
@@ -18,16 +20,22 @@ from unittest import mock
 from runner.common.processes.settings import usable_cores
 from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
+from runner.common.status import Status
 from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
-from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
-from runner.sweep.launchers.slurm_job import Attempt
-from runner.sweep.launchers.watched import kill_descendants
+from runner.sweep.launchers.base import (
+    Launcher,
+    Requirements,
+    TrialExit,
+    WatchedTrial,
+    kill_descendants,
+)
 
 if TYPE_CHECKING:
     import submitit
 
+_SECONDS_FOR_SECOND_SIGNAL = 3
 _SECONDS_BETWEEN_QUERIES = (2, 30)
 """While jobs are coming and going, and at the most."""
 _SECONDS_TO_REQUEUE = 30
@@ -205,6 +213,51 @@ class Slurm(Launcher):
     def close(self) -> None:
         if self._jobs:
             self.stop()
+
+
+@dataclass
+class Attempt:
+    """A trial's time in one job. submitit pickles it, and calls it on the node."""
+
+    spec: trial.TrialSpec
+    environment: dict[str, str]
+    workdir: Path
+    spent: float = 0
+    """The seconds that it ran before it was requeued."""
+    watched: WatchedTrial | None = None
+
+    def __call__(self) -> TrialExit:
+        from submitit import JobEnvironment
+
+        # Slurm's warning goes to every process of the job, and must not kill the trial. Ignoring
+        # is inherited, where a handler is not.
+        warning = JobEnvironment._usr_sig()
+        requeue = signal.signal(warning, signal.SIG_IGN)
+        start = partial(trial.spawn, self.spec, self.environment, self.workdir)
+        self.watched = watched = WatchedTrial(self.spec, start, self.environment, self.spent)
+        signal.signal(signal.SIGTERM, lambda *_: watched.stop())
+        signal.signal(warning, requeue)
+        exit, report = _wait(watched), self.spec.read_report()
+        if report and report.status == Status.INTERRUPTED and not exit.timed_out:
+            time.sleep(_SECONDS_FOR_SECOND_SIGNAL)  # A preemption's warning follows SIGTERM.
+        return exit
+
+    def checkpoint(self) -> object:
+        """submitit calls this from the warning's handler, and requeues what it returns."""
+        from submitit.helpers import DelayedSubmission
+
+        if self.watched is None:
+            return DelayedSubmission(self)
+        self.watched.stop()
+        _wait(self.watched)
+        return DelayedSubmission(replace(self, spent=self.watched.seconds, watched=None))
+
+
+def _wait(watched: WatchedTrial) -> TrialExit:
+    """By polling, as a blocking wait holds a lock that `checkpoint` would need."""
+    while (exit := watched.poll()) is None:
+        time.sleep(0.05)
+    return exit
 
 
 @contextmanager
