@@ -3,6 +3,7 @@
 from torch import nn
 
 from runner.common.graph_record import Graph
+from runner.common.words import error_line
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
 from runner.engine.trial import keeping_attributes, try_batch
@@ -44,5 +45,4 @@ class Summary(Hook):
         except UserError:
             return  # The first step meets the same mistake, and reports it.
         except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            warn(f"The graph summary failed ({reason}).")
+            warn(f"The graph summary failed ({error_line(error)}).")

@@ -23,10 +23,8 @@ from runner.evaluators import (
     ConfusionMatrix,
     CTCEditDistance,
     Evaluator,
-    IoU,
     LastColumnAUC,
     LastColumnSum,
-    Perplexity,
     PrecisionRecall,
     Regression,
     Sum,
@@ -62,17 +60,19 @@ CASES = {
     "auc_bins": (LastColumnAUC, {"bins": 16}, (), (), (0, 2)),
     "ap_classes": (AveragePrecision, {}, (4,), (), (0, 4)),
     "ap_multilabel_bins": (AveragePrecision, {"bins": 16}, (3,), (3,), (0, 2)),
-    "iou": (IoU, {"ignore_index": 1}, (4, 2, 3), (2, 3), (0, 4)),
     "matrix": (ConfusionMatrix, {}, (5,), (), (0, 5)),
     "matrix_large": (ConfusionMatrix, {}, (300,), (), (0, 5)),
     "matrix_multilabel": (ConfusionMatrix, {}, (5,), (5,), (0, 2)),
-    "perplexity": (Perplexity, {}, (3, 5), (3,), (0, 5)),
     "regression": (Regression, {}, (3,), (3,), (0, 9)),
     "sum": (Sum, {}, (3,), (), (0, 9)),
     "last_column": (LastColumnSum, {}, (3,), (), (0, 9)),
     "own": (MeanGap, {}, (3,), (3,), (0, 9)),
     "ctc": (CTCEditDistance, {}, (8, 4), (4,), (1, 4)),
 }
+if "vision" in plugins.installed():
+    CASES["iou"] = (evaluators.IoU, {"ignore_index": 1}, (4, 2, 3), (2, 3), (0, 4))
+if "language" in plugins.installed():
+    CASES["perplexity"] = (evaluators.Perplexity, {}, (3, 5), (3,), (0, 5))
 every_case = pytest.mark.parametrize("case", CASES)
 
 

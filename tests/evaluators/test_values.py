@@ -10,14 +10,13 @@ from pytest import approx
 from scipy import sparse
 from sklearn import metrics
 
+from runner import evaluators
 from runner.evaluators import (
     AveragePrecision,
     ClassificationError,
     ConfusionMatrix,
-    IoU,
     LastColumnAUC,
     LastColumnSum,
-    Perplexity,
     PrecisionRecall,
     Regression,
     Sum,
@@ -25,8 +24,8 @@ from runner.evaluators import (
 
 NAN = math.nan
 OF_CLASS_IDS = [
-    *(ClassificationError, PrecisionRecall, ConfusionMatrix, Perplexity),
-    *(LastColumnAUC, AveragePrecision, IoU),
+    *(ClassificationError, PrecisionRecall, ConfusionMatrix, LastColumnAUC, AveragePrecision),
+    *(getattr(evaluators, name) for name in ("Perplexity", "IoU") if hasattr(evaluators, name)),
 ]
 
 
@@ -79,9 +78,17 @@ def test_class_ids_match_sklearn(rng, weight, classes):
     assert np.array(table(ConfusionMatrix(), *batch)["rows"]) == approx(matrix)
     recalls = [row[i] / row.sum() for i, row in enumerate(matrix) if row.sum()]
     assert value(ConfusionMatrix(), *batch)["balanced_accuracy"] == approx(np.mean(recalls))
+
+
+@pytest.mark.needs("language")
+@pytest.mark.parametrize("classes", [5, 40])
+def test_perplexity_matches_sklearn(rng, weight, classes):
+    scores, labels = rng.normal(size=(60, classes)), rng.integers(classes - 1, size=60)
     chances = torch.tensor(scores).softmax(1).numpy()
-    loss = metrics.log_loss(labels, chances, labels=every, **shared)
-    assert value(Perplexity(), *batch)["perplexity"] == approx(math.exp(loss))
+    loss = metrics.log_loss(labels, chances, labels=np.arange(classes), sample_weight=weight)
+    assert value(evaluators.Perplexity(), scores, labels, weight)["perplexity"] == approx(
+        math.exp(loss)
+    )
 
 
 def assert_precision_recall(labels, predicted, batch):
@@ -94,15 +101,18 @@ def assert_precision_recall(labels, predicted, batch):
     assert list(value(PrecisionRecall(-1), *batch).values()) == approx(averages)
     one = expected(labels=[1], average="macro")
     assert list(value(PrecisionRecall(1), *batch).values()) == approx(one)
+    if not hasattr(evaluators, "IoU"):
+        return
     shared = {"sample_weight": batch[2], "average": "macro", "zero_division": 0}
-    assert value(IoU(), *batch) == approx(
+    assert value(evaluators.IoU(), *batch) == approx(
         {"mean_iou": metrics.jaccard_score(labels, predicted, **shared)}
     )
-    assert value(IoU(1), *batch) == approx(
+    assert value(evaluators.IoU(1), *batch) == approx(
         {"iou": metrics.jaccard_score(labels, predicted, labels=[1], **shared)}
     )
 
 
+@pytest.mark.needs("vision")
 def test_iou_counts_the_pixels_of_the_whole_set(rng, weight):
     scores, masks = rng.normal(size=(60, 3, 4, 5)), rng.choice([0, 1, 2, 255], size=(60, 4, 5))
     kept = masks != 255
@@ -111,20 +121,21 @@ def test_iou_counts_the_pixels_of_the_whole_set(rng, weight):
         masks[kept], scores.argmax(1)[kept], average=None, sample_weight=pixels
     )
     for batch in (scores, masks), (scores, masks[:, None]), (np.moveaxis(scores, 1, -1), masks):
-        evaluator = IoU(ignore_index=255)
+        evaluator = evaluators.IoU(ignore_index=255)
         assert value(evaluator, *batch, weight) == approx({"mean_iou": each.mean()})
         assert dict(evaluator.artefacts()["iou"]["rows"]) == approx(dict(enumerate(each)))
 
 
+@pytest.mark.needs("vision")
 def test_iou_asks_where_the_labels_of_overlapping_masks_are(rng):
     scores, masks = rng.random((6, 3, 4, 5)), rng.integers(2, size=(6, 3, 4, 5))
     with pytest.raises(ValueError, match="Set class_axis"):
-        IoU().update(scores, masks)
+        evaluators.IoU().update(scores, masks)
     each = [
         metrics.jaccard_score(masks[:, c].ravel(), scores[:, c].ravel() >= 0.5) for c in range(3)
     ]
-    assert value(IoU(class_axis=1), scores, masks) == approx({"mean_iou": np.mean(each)})
-    assert value(IoU(1), scores[:, :1], masks[:, :1]) == approx({"iou": each[0]})
+    assert value(evaluators.IoU(class_axis=1), scores, masks) == approx({"mean_iou": np.mean(each)})
+    assert value(evaluators.IoU(1), scores[:, :1], masks[:, :1]) == approx({"iou": each[0]})
 
 
 @pytest.mark.filterwarnings("ignore:No positive class")
@@ -266,8 +277,9 @@ def test_regression_is_stable_with_a_huge_mean(rng):
     assert math.isnan(value(Regression(), [1, 2, 3], [0.1] * 3, [0.3, 0.7, 0.1])["r2"])
 
 
+@pytest.mark.needs("language")
 def test_perplexity_overflows_to_infinity():
-    assert value(Perplexity(), [[0, 1e4]], [0]) == {"perplexity": math.inf}
+    assert value(evaluators.Perplexity(), [[0, 1e4]], [0]) == {"perplexity": math.inf}
 
 
 def test_many_classes_give_the_heaviest_confusions():
@@ -300,7 +312,12 @@ def test_many_classes_give_the_heaviest_confusions():
         (lambda: PrecisionRecall(3), (np.eye(3), [0, 1, 2]), "positive_label from 0 to 2"),
         (lambda: LastColumnAUC(10), ([0.5, 1.5], [0, 1]), "from 0 to 1.*got 1.5"),
         (LastColumnAUC, ([0.5, 1.5], [0, 2]), "labels 0 or 1"),
-        (Perplexity, (np.eye(3), np.eye(3)), "class ids"),
+        pytest.param(
+            lambda: evaluators.Perplexity(),
+            (np.eye(3), np.eye(3)),
+            "class ids",
+            marks=pytest.mark.needs("language"),
+        ),
         (Regression, (np.eye(3), [0, 1, 2]), r"\(3, 3\), but got \(3,\)"),
         (Sum, (1.0, None), "single number"),
     ],
@@ -317,7 +334,7 @@ def test_a_bad_batch_says_what_was_expected_and_changes_nothing(make, batch, mes
     [
         (lambda: ClassificationError(top_k=0), "top_k"),
         (lambda: ClassificationError(threshold="high"), "threshold"),
-        (lambda: Perplexity(ignore_index="pad"), "ignore_index"),
+        (lambda: ClassificationError(ignore_index="pad"), "ignore_index"),
         (lambda: PrecisionRecall(convention="keras"), "convention"),
         (lambda: PrecisionRecall(positive_label="cat"), "positive_label"),
         (lambda: LastColumnAUC(bins=2.5), "bins"),

@@ -142,6 +142,7 @@ def test_unused_modules_are_listed_apart():
         experts=nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]),
         table=nn.Embedding(1, 2),
         spare=nn.Sequential(nn.Linear(2, 1)),
+        original_module=nn.Linear(2, 2),  # Kept on purpose, so it isn't listed.
     )
     graph = summarize_call(model, torch.ones(1, 2))
     assert graph["layers"] == {"Net": 1, "Linear": 1}

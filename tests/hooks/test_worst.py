@@ -62,6 +62,7 @@ def test_rows_and_thumbnails_are_those_of_the_best_weights(project, capsys):
     )
 
 
+@pytest.mark.needs("tables")
 def test_a_tables_rows_are_named_by_line(project):
     lines = [f"{np.sin(n):.3f},{np.cos(n) * 10:.3f}" for n in range(100)]
     project.write("t.csv", "\n".join(["x,y", "", *lines]))
@@ -83,6 +84,7 @@ def test_a_failure_only_warns(project, monkeypatch):
 
 
 @pytest.mark.parametrize("own_file", [False, True])
+@pytest.mark.needs("tables")
 def test_a_tables_rows_show_the_cells_that_the_model_was_given(project, own_file):
     lines = [f'secret{n},0{n % 9}.50,"<b>\n{n % 3}",{n % 2}' for n in range(60)]
     project.write("t.csv", "\n".join(["name,size,kind,y", "units,cm,,", *lines]))
@@ -97,6 +99,7 @@ def test_a_tables_rows_show_the_cells_that_the_model_was_given(project, own_file
         assert values == {"size": f"0{n % 9}.50", "kind": f"<b>\n{n % 3}"}
 
 
+@pytest.mark.needs("tables")
 def test_no_values_come_from_a_file_that_was_edited(project):
     from runner.domains.tables.reader import load_table
 
@@ -139,3 +142,13 @@ def test_the_outputs_of_the_best_evaluation_give_what_another_pass_does(project,
     kept, again = (project.read_json(f"{n}/artefacts/val/worst.json") for n in ("run", "resumed"))
     assert [row[0] for row in kept["rows"]] == [row[0] for row in again["rows"]]
     assert [row[3] for row in kept["rows"]] == pytest.approx([row[3] for row in again["rows"]])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_thumbnail_holds_the_rows_pixels(channels):
+    images = torch.arange(channels * 35, dtype=torch.uint8).view(1, channels, 5, 7)
+    data = ArrayData((images, torch.tensor([0])), transform=torch.Tensor.float)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(channels * 35, 2))
+    [png] = worst_rows(model, Classification(), data)["images"]
+    picture = np.atleast_3d(Image.open(io.BytesIO(base64.b64decode(png))))
+    assert np.array_equal(picture, images[0].permute(1, 2, 0))

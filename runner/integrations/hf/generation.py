@@ -29,27 +29,29 @@ _SET_BY_RUNNER = {
 _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
-class Written(NamedTuple):
+class GeneratedText(NamedTuple):
     text: str
     has_ended: bool
-    """False if it was stopped by the limit on its length."""
+    """False if the limit on new tokens cut the text off."""
 
 
 class Generator:
-    """Greedy unless `options` ask for sampling, whatever the model's own settings say.
+    """Generates greedily unless `options` ask for sampling, whatever the model's settings say.
 
     Args:
-        source: Whose tokenizer to use. By default, that of the place which the model came from.
+        source: The tokenizer's name or folder. By default, the model's.
         options: Settings of the model's `generate`, with `max_new_tokens`.
     """
 
     def __init__(self, source: str | None, options: Mapping[str, object]) -> None:
         self.source, self.options = source, dict(options)
-        for name in _SET_BY_RUNNER.keys() & options.keys():
+        if reserved := _SET_BY_RUNNER.keys() & options.keys():
+            name = min(reserved)
             raise ConfigError(f"task.generate.{name} can't be set. {_SET_BY_RUNNER[name]}")
         self.options.setdefault("do_sample", bool(options.keys() & set(_ONLY_IN_SAMPLING)))
         known = vars(import_extra("transformers", "hf").GenerationConfig())
-        for name in options.keys() - known.keys():
+        if unknown := options.keys() - known.keys():
+            name = min(unknown)
             raise ConfigError(
                 f"task.generate.{name} is no setting of generate. {did_you_mean(name, known)}"
             )
@@ -73,8 +75,8 @@ class Generator:
         backend = self.tokenizer.backend_tokenizer
         return list(backend.decode_batch([list(row) for row in rows], skip_special_tokens=True))
 
-    def __call__(self, model: nn.Module, prompts: Sequence[Sequence[int]]) -> list[Written]:
-        inner = _able(unwrapped(uncompiled(model)))
+    def __call__(self, model: nn.Module, prompts: Sequence[Sequence[int]]) -> list[GeneratedText]:
+        inner = _require_generate(unwrapped(uncompiled(model)))
         settings = self._settings(inner)
         positions = getattr(inner.config, "max_position_embeddings", None) or 2**30
         # A prompt near the model's last position must not shorten the others' answers.
@@ -82,35 +84,35 @@ class Generator:
         for row, prompt in enumerate(prompts):
             used = 1 if inner.config.is_encoder_decoder else len(prompt)
             by_room[max(1, min(settings.max_new_tokens, positions - used))].append(row)
-        written: dict[int, Written] = {}
+        texts: dict[int, GeneratedText] = {}
         for room, rows in by_room.items():
             settings.max_new_tokens = room
             found = self._generate(inner, [prompts[row] for row in rows], settings)
-            written |= zip(rows, found, strict=True)
-        return [written[row] for row in range(len(prompts))]
+            texts |= zip(rows, found, strict=True)
+        return [texts[row] for row in range(len(prompts))]
 
     def arguments(self, model: nn.Module) -> dict[str, object]:
         """What the model's own `generate` must be given to write the same text."""
         own = unwrapped(model).generation_config.eos_token_id
-        ends = self._ends(own)
+        ends = self._end_tokens(own)
         return self.options if ends in (own, [own]) else {"eos_token_id": ends} | self.options
 
-    def _ends(self, own: int | list[int] | None) -> list[int] | None:
-        """An answer is learnt with the tokenizer's end token, which the model may not know."""
+    def _end_tokens(self, own: int | list[int] | None) -> list[int] | None:
+        """The model's `own` end tokens, and the tokenizer's, with which answers were trained."""
         ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
         return [end for end in dict.fromkeys(ends) if end is not None] or None
 
     def _settings(self, model: PreTrainedModel) -> GenerationConfig:
         settings = copy.deepcopy(model.generation_config)
-        usual: dict[str, object] = {"use_cache": True, "max_length": None}
-        usual |= {"eos_token_id": self._ends(settings.eos_token_id)}
-        usual |= {"pad_token_id": self.tokenizer.pad_token_id or 0}
-        vars(settings).update(usual | self.options)
+        defaults: dict[str, object] = {"use_cache": True, "max_length": None}
+        defaults |= {"eos_token_id": self._end_tokens(settings.eos_token_id)}
+        defaults |= {"pad_token_id": self.tokenizer.pad_token_id or 0}
+        vars(settings).update(defaults | self.options)
         return settings
 
     def _generate(
         self, model: PreTrainedModel, prompts: list[Sequence[int]], settings: GenerationConfig
-    ) -> list[Written]:
+    ) -> list[GeneratedText]:
         has_encoder, rows = model.config.is_encoder_decoder, list(map(torch.tensor, prompts))
         side, pad = "right" if has_encoder else "left", nn.utils.rnn.pad_sequence
         ids = pad(rows, True, settings.pad_token_id, side).to(model.device)
@@ -123,14 +125,14 @@ class Generator:
         ends = set(given if isinstance(given, list) else [given])
         kept = [list(takewhile(lambda token: token not in ends, row)) for row in new]
         return [
-            Written(
+            GeneratedText(
                 text, len(tokens) < settings.max_new_tokens or tokens[-1] == settings.pad_token_id
             )
             for text, tokens in zip(self.decode_exactly(kept), kept, strict=True)
         ]
 
 
-def _able(model: PreTrainedModel) -> PreTrainedModel:
+def _require_generate(model: PreTrainedModel) -> PreTrainedModel:
     without = "To validate without generating, set 'evaluators=[perplexity]'."
     if not getattr(model, "can_generate", bool)():
         raise ConfigError(

@@ -31,7 +31,7 @@ _Size = int | list[int] | dict[str, int]
 
 
 class ImageSettings(TypedDict, total=False):
-    """As `data=images` names them."""
+    """A model's image settings, under the argument names of `data=images`."""
 
     size: list[int]
     channels: int
@@ -43,7 +43,7 @@ class ImageSettings(TypedDict, total=False):
 
 
 class _Settings(TypedDict, total=False):
-    """What is read of config.json and preprocessor_config.json."""
+    """The keys that are read from config.json and preprocessor_config.json."""
 
     max_position_embeddings: int
     n_positions: int
@@ -97,7 +97,7 @@ def token_limits(source: str, changes: Mapping[str, object]) -> tuple[int | None
 
 
 def image_settings(source: str) -> ImageSettings:
-    """Read from the file, since the processors need torchvision."""
+    """Read from the model's files, since transformers' image processors need torchvision."""
     with loading_from(source, f"image settings ({_IMAGE_SETTINGS})"):
         stored = _settings(source, _IMAGE_SETTINGS)
         channels = _settings(source, "config.json").get("num_channels", 3)
@@ -107,7 +107,7 @@ def image_settings(source: str) -> ImageSettings:
         whole, size = shorter if isinstance(shorter, int) else _sides(size)[0], stored["crop_size"]
         resize, fraction = "crop", min(1.0, _sides(size)[0] / whole)
     elif stored.get("crop_pct") and isinstance(shorter, int):
-        if shorter < 384:  # Larger ones were trained on whole, stretched images.
+        if shorter < 384:  # Models for larger images were trained on stretched ones.
             resize, fraction = "crop", stored["crop_pct"]
     elif isinstance(size, dict) and shorter:
         resize = "crop"

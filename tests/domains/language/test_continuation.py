@@ -7,7 +7,7 @@ import torch
 import runner
 from runner.domains.language.gpt import GPT
 from runner.domains.language.sequences import prompt_batches
-from runner.domains.language.tasks.continuation import Generation
+from runner.domains.language.tasks import Generation
 from runner.errors import ConfigError, DataError
 from runner.tasks import Language
 

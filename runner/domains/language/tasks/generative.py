@@ -18,7 +18,7 @@ from runner.common.types import Batch, ModelOutput
 from runner.data.pretrained import KeptFiles
 from runner.data.splits import Splits
 from runner.errors import DataError, warn
-from runner.integrations.hf.generation import Generator, Written
+from runner.integrations.hf.generation import GeneratedText, Generator
 from runner.integrations.hf.processors import has_processor
 from runner.integrations.hf.targets import TextTargets
 from runner.tasks import batches
@@ -26,17 +26,17 @@ from runner.tasks.base import BatchResult, Compared, SplitEvents, Task, Validati
 from runner.tasks.decoders import Columns, Decoder
 from runner.tasks.losses import Loss, ignored_label, mean_loss, plain_cross_entropy
 
-_USUAL_NEW_TOKENS = 128
+_DEFAULT_NEW_TOKENS = 128
 _SAMPLES = 8
 Rows = list[list[int]]
 
 
 @dataclass(slots=True)
 class _HeldOutResult(BatchResult):
-    """Its output is the logits of the labelled tokens alone, shaped (tokens, vocabulary)."""
+    """`output` holds only the logits of the labelled tokens, shaped (tokens, vocabulary)."""
 
     texts: Callable[[], Compared | None] | None = None
-    """Generating is slow, so it is done only if an evaluator asks."""
+    """Generates the texts. That is slow, so it is called only if an evaluator asks."""
 
     def for_evaluators(self, task: Task, needs: str) -> Compared | None:
         if needs != "text":
@@ -59,7 +59,7 @@ class Generative(Task, SplitEvents, ABC):
         loss, val_loss, ema, val_model: As in `Task`.
         tokenizer: A name or folder, to decode generated text with. By default, the model's.
         generate: Settings of the model's `generate`.
-        longest_answer: In tokens. Without `generate.max_new_tokens`, texts end a little beyond it.
+        longest_answer: In tokens. `generate.max_new_tokens` is by default a little more.
     """
 
     counts_outputs = False
@@ -77,8 +77,10 @@ class Generative(Task, SplitEvents, ABC):
     ) -> None:
         super().__init__(loss, val_loss, ema=ema, val_model=val_model)
         options = {name: value for name, value in (generate or {}).items() if value is not None}
-        usual = longest_answer + longest_answer // 4 + 4 if longest_answer else _USUAL_NEW_TOKENS
-        most = options.setdefault("max_new_tokens", usual)
+        default = (
+            longest_answer + longest_answer // 4 + 4 if longest_answer else _DEFAULT_NEW_TOKENS
+        )
+        most = options.setdefault("max_new_tokens", default)
         self.most_new_tokens = arguments.whole_number("task.generate.max_new_tokens", most)
         self.generator, self.longest_answer = Generator(tokenizer, options), longest_answer
         self._samples: list[list[Cell]] = []
@@ -88,11 +90,13 @@ class Generative(Task, SplitEvents, ABC):
         self.generator.find_tokenizer(model)
 
     @abstractmethod
-    def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
+    def _inputs_and_labels(
+        self, model: nn.Module, inputs: Batch, labels: Tensor
+    ) -> tuple[Batch, Tensor]:
         """The model's inputs, and the label for each position of its output."""
 
     @abstractmethod
-    def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+    def _prompts_and_answers(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
         """Each row's prompt and answer, from its tokens and labels. A row may have no prompt."""
 
     def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
@@ -104,11 +108,11 @@ class Generative(Task, SplitEvents, ABC):
             )
         given, targets = inputs, labels.long()
         if isinstance(inputs, Mapping):
-            given, targets = self._arranged(model, inputs, targets)
+            given, targets = self._inputs_and_labels(model, inputs, targets)
             if hasattr(getattr(model, "config", None), "use_cache"):
                 given = {"use_cache": False, **given}
         rows, places = (targets != ignored_label(self)).nonzero(as_tuple=True)
-        output = _called_for(model, given, rows, places)
+        output = _call_for_positions(model, given, rows, places)
         logits, wanted = batches.main_output(output), targets[rows, places]
         logits = (logits[rows, places] if logits.shape[:2] == targets.shape else logits[0]).float()
         by_token = None if weight is None else weight[rows]
@@ -132,7 +136,7 @@ class Generative(Task, SplitEvents, ABC):
         weight: Tensor | None,
         precision: torch.dtype | None,
     ) -> Compared | None:
-        prompts, answers = self._parted(*self._unpadded(batch, labels))
+        prompts, answers = self._prompts_and_answers(*self._unpadded(batch, labels))
         if not (rows := [row for row, prompt in enumerate(prompts) if prompt and answers[row]]):
             return None
         prompts, answers = ([each[row] for row in rows] for each in (prompts, answers))
@@ -157,15 +161,19 @@ class Generative(Task, SplitEvents, ABC):
 
     def take_artefacts(self) -> dict[str, Artefact]:
         rows, self._samples = self._samples, []
-        for row, prompt in zip(rows, _without_preamble([str(row[0]) for row in rows]), strict=True):
+        for row, prompt in zip(
+            rows, _without_shared_lines([str(row[0]) for row in rows]), strict=True
+        ):
             row[0] = prompt
         table: Artefact = {"kind": "table", "columns": ["prompt", "answer", "generated"]}
         return {"samples": table | {"rows": rows, "has_rows": True}} if rows else {}
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         """Plain text has no prompts, so nothing is generated, and there is nothing to report."""
-        of_text = ("exact_match", "chrf", "bleu")
-        return {k: v for k, v in metrics.items() if not (k.endswith(of_text) and math.isnan(v))}
+        text_metrics = ("exact_match", "chrf", "bleu")
+        return {
+            k: v for k, v in metrics.items() if not (k.endswith(text_metrics) and math.isnan(v))
+        }
 
     def predict(self, output: ModelOutput) -> Tensor:
         return batches.main_output(output).float().softmax(-1)
@@ -184,13 +192,15 @@ class CausalLM(Generative):
 
     targets = TextTargets.CONTINUATION
 
-    def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
+    def _inputs_and_labels(
+        self, model: nn.Module, inputs: Batch, labels: Tensor
+    ) -> tuple[Batch, Tensor]:
         return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=ignored_label(self))
 
     def _unpadded(self, batch: Mapping[str, Batch], labels: Tensor) -> tuple[Rows, Rows]:
         return real_tokens(batch, batch["input_ids"]), real_tokens(batch, labels)
 
-    def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+    def _prompts_and_answers(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
         """The answer is the last stretch of labels: in a chat, the last reply."""
         spans = []
         for row in labels:
@@ -214,8 +224,10 @@ class Seq2Seq(Generative):
         decoder.export_problem = "An encoder and a decoder are not one graph. Use --format hf."
         return decoder
 
-    def _arranged(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
-        # With a mask, the decoder's padding can be skipped. It changes no earlier position.
+    def _inputs_and_labels(
+        self, model: nn.Module, inputs: Batch, labels: Tensor
+    ) -> tuple[Batch, Tensor]:
+        # A mask lets the decoder skip its padding, which changes no earlier position.
         is_real = (labels != ignored_label(self)).flip(1).cummax(1).values.flip(1)
         is_real[:, 0] = True
         given = {"decoder_attention_mask": is_real.long(), **inputs}
@@ -225,16 +237,17 @@ class Seq2Seq(Generative):
             return given | {"decoder_input_ids": shift(labels)}, labels
         return given | {"labels": labels}, labels
 
-    def _parted(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+    def _prompts_and_answers(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
         return prompts, [[each for each in row if each != ignored_label(self)] for row in labels]
 
 
-def _without_preamble(prompts: list[str]) -> list[str]:
-    """The lines that all start with, such as a chat's system message, would fill the screen."""
+def _without_shared_lines(prompts: list[str]) -> list[str]:
+    """Drop the lines that all prompts start with, such as a chat's system message."""
     lines = [prompt.split("\n") for prompt in prompts]
     differ = (len(set(each)) > 1 for each in zip(*lines, strict=False))
     shared = next((number for number, differs in enumerate(differ) if differs), 0)
-    return ["... " * bool(shared) + "\n".join(each[shared:]) for each in lines]
+    ellipsis = "... " if shared else ""
+    return [ellipsis + "\n".join(each[shared:]) for each in lines]
 
 
 def real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
@@ -243,8 +256,10 @@ def real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
     return [row[real].tolist() for row, real in zip(values.cpu(), mask, strict=True)]
 
 
-def _called_for(model: nn.Module, inputs: Batch, rows: Tensor, places: Tensor) -> ModelOutput:
-    """The output, whose logits may be those of the given positions alone, as a single row.
+def _call_for_positions(
+    model: nn.Module, inputs: Batch, rows: Tensor, places: Tensor
+) -> ModelOutput:
+    """Call the model, if possible with logits only for the given positions, as a single row.
 
     With a large vocabulary, logits are most of a small model's time and memory.
     """
@@ -265,15 +280,15 @@ class TextDecoder(Decoder):
     continues_prompts = True
     _unfinished = 0
 
-    def run_model(self, model: nn.Module, inputs: Batch) -> list[Written]:
+    def run_model(self, model: nn.Module, inputs: Batch) -> list[GeneratedText]:
         if not isinstance(inputs, Mapping):
             inputs = {"input_ids": inputs, "attention_mask": inputs >= 0}
         return self.task.generator(model, real_tokens(inputs, inputs["input_ids"]))
 
-    def values(self, output: list[Written]) -> np.ndarray:
+    def values(self, output: list[GeneratedText]) -> np.ndarray:
         return np.array([each.has_ended for each in output])
 
-    def columns(self, values: np.ndarray, output: list[Written]) -> Columns:
+    def columns(self, values: np.ndarray, output: list[GeneratedText]) -> Columns:
         self._unfinished += int((~values).sum())
         # The continuation of a plain text may well begin with a space.
         trims = self.task.longest_answer is not None

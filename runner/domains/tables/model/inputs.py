@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.data.splits import Splits
 from runner.errors import DataError
-from runner.hooks.row_sample import sample_rows
+from runner.loading.row_sample import sample_rows
 
 _MOST_ROWS = 50_000
 _LINEAR = 2.0
