@@ -35,6 +35,10 @@ class Extension:
     """One line for lists, such as that of the commands."""
     when_imported: tuple[str, ...] = ()
     """The libraries whose objects it handles. Until one is imported, there can be none."""
+    options: tuple[str, ...] = ()
+    """The config keys that it adds to what it extends, such as `data=table`."""
+    tasks: tuple[str, ...] = ()
+    """The values of `facts.task` that it is for."""
 
     def load(self) -> object:
         return pkgutil.resolve_name(self.target)

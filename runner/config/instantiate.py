@@ -107,7 +107,9 @@ class Builder:
         try:
             return target(*positional, **keywords)
         except ArgumentError as error:
-            raise self._error(key, f"{key}{'.' if error.argument else ': '}{error}") from error
+            if error.argument:
+                raise self._error(f"{key}.{error.argument}", f"{key}.{error}") from error
+            raise self._error(key, f"{key}: {error}") from error
         except (TypeError, ValueError, AssertionError) as error:
             if isinstance(error, RunnerError) or user_frames(error):
                 raise

@@ -179,7 +179,7 @@ def test_refuses_wrong_options_by_name(load, options):
 )
 def test_warns_also_on_a_cache_hit(load, monkeypatch, columns, options, warning):
     first = load(table(x=NOISE, **columns), **options)
-    monkeypatch.delattr("runner.domains.tables.reader.loading.prepare")
+    monkeypatch.delattr("runner.domains.tables.reader.prepare._prepare")
     second = load(table(x=NOISE, **columns), **options)
     assert all(re.search(warning, each.warnings + each.decisions) for each in (first, second))
     assert torch.equal(first.train.fields[0], second.train.fields[0])
@@ -260,16 +260,11 @@ def test_the_config_has_every_option_at_its_default():
     config = yaml.safe_load(
         (Path(__file__).parents[3] / "runner/domains/tables/conf/data/table.yaml").read_text()
     )
-    parameters = inspect.signature(load_table).parameters
-    assert set(config) == {"_target_", *parameters}
-    for name in set(parameters) - {
-        "path",
-        "target",
-        "split",
-        "task",
-        "rare_positive",
-        "pretrained",
-    }:
+    parameters = dict(inspect.signature(load_table).parameters)
+    del parameters["extra"]
+    of_language = {"pretrained", "max_length", "prompt", "messages", "template", "chat"}
+    assert set(config) == {"_target_", *parameters, *of_language}
+    for name in set(parameters) - {"path", "target", "split", "task", "rare_positive"}:
         assert (config[name] or None) == parameters[name].default, name
 
 

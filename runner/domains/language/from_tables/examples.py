@@ -21,7 +21,7 @@ from runner.domains.language.token_rows import NO_LABEL
 from runner.domains.tables.reader.options import Names, Options
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.prompts import Chat, Encoder, Labelled
-from runner.integrations.hf.targets import GENERATED, TextTargets
+from runner.integrations.hf.targets import TextTargets
 
 Example = Mapping[str, Sequence[int]]
 _Item = TypeVar("_Item")
@@ -115,21 +115,17 @@ def wording_of(
     options: Options,
     prompt: Names,
     messages: Names,
-    text: Names,
     template: str | None,
     chat: bool | None,
-) -> Wording | None:
-    """From the `data` section. None for a task that doesn't write text."""
+) -> Wording:
+    """Checks that the `data.*` options describe one form of text to learn from."""
     task, prompts = options.task, as_names("prompt", prompt)
-    if task not in GENERATED:
-        given = {"prompt": prompt, "messages": messages, "template": template, "chat": chat}
-        for key in (key for key, value in given.items() if value is not None):
-            raise ConfigError(f"data.{key} needs task=causal_lm or task=seq2seq.")
-        return None
-    unused = {"features": options.features, "positive": options.positive}
-    for key in (key for key, value in unused.items() if value):
-        raise ConfigError(f"data.{key} has no effect with task={task}, which reads data.prompt.")
-    learnt = [*options.target, *as_names("messages", messages), *as_names("text", text)]
+    for key, value in {"features": options.features, "positive": options.positive}.items():
+        if value:
+            raise ConfigError(
+                f"data.{key} has no effect with task={task}, which reads data.prompt."
+            )
+    learnt = [*options.target, *as_names("messages", messages), *options.types["text"]]
     is_plain = not prompts and task == TextTargets.CONTINUATION
     if len(learnt) != 1 or not (is_plain or (prompts and options.target)):
         others = "; or data.messages=COLUMN for chats; or data.text=COLUMN for plain text"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Self, TypedDict
 
@@ -19,11 +18,11 @@ from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Frame
 from runner.data.frames.names import override, show, show_all
 from runner.data.frames.sources import open_source
-from runner.data.frames.sources.files import digest_table, names_of_parts, table_files
+from runner.data.frames.sources.files import names_of_parts, table_files
 from runner.data.frames.sources.lines import open_texts
 from runner.data.preprocessing import Description, Inputs
-from runner.data.splits import SplitPlan, Splits
-from runner.domains.language.from_tables.examples import Examples, Wording
+from runner.data.splits import Splits
+from runner.domains.language.from_tables.examples import Examples, Wording, wording_of
 from runner.domains.language.token_rows import (
     RowWriter,
     Tokenising,
@@ -32,12 +31,13 @@ from runner.domains.language.token_rows import (
     digest_of,
     padded,
 )
-from runner.domains.tables.reader.options import POLICIES, Options, Policy
+from runner.domains.tables.reader.options import POLICIES, Names, Policy, Table
 from runner.domains.tables.reader.preprocessing import dropped_note
 from runner.domains.tables.reader.roles import Roles, match_columns, name_by_position
-from runner.domains.tables.reader.splitting import check_shared_groups, split_rows, vouched_splits
+from runner.domains.tables.reader.splitting import check_shared_groups, split_rows
 from runner.domains.tables.reader.targets import read_weights
 from runner.errors import ConfigError, DataError
+from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
 
 VERSION = 3
@@ -148,15 +148,29 @@ class PromptPreprocessing(Tokenising):
         return arrays, examples
 
 
-def load_prompts(
-    files: dict[str, Path],
-    options: Options,
-    plan: SplitPlan,
-    wording: Wording,
-    pretrained: str | None,
-    max_length: int | None,
+@keeps_processor
+def read_prompts(
+    table: Table,
+    *,
+    pretrained: str | None = None,
+    max_length: int | None = None,
+    prompt: Names = None,
+    messages: Names = None,
+    template: str | None = None,
+    chat: bool | None = None,
 ) -> Splits:
-    """`files` has the file of `train`, and of `val` and `test` where they have their own."""
+    """The table reader for a model that writes text. docs/language-models.md says more.
+
+    Args:
+        pretrained: The Hugging Face tokenizer's name or folder.
+        max_length: How many tokens of a row are kept.
+        prompt: The column or columns that `data.target` answers.
+        messages: A column of chats, in place of both.
+        template: The prompt's wording, with `{prompt}` or columns' names in braces.
+        chat: Whether prompts go through the model's chat template. By default, if it has one.
+    """
+    options = table.options
+    wording = wording_of(options, prompt, messages, template, chat)
     if not pretrained:
         raise ConfigError(
             f"task={options.task} needs a tokenizer. Use model=hf with model.name, or for a model "
@@ -164,27 +178,23 @@ def load_prompts(
         )
     encoder = Encoder(pretrained)
     wording = wording.settled(encoder, max_length)
-    content = {name: digest_table(file) for name, file in files.items()}
-    key = {"content": content, "options": asdict(options), "split": plan.as_key()}
+    key = {"content": table.digests(), "options": asdict(options), "split": table.plan.as_key()}
     made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
-    made_by["parts"] = names_of_parts(files.values())
-    arrays, found = cached(
-        "prompts", key | made_by, lambda: _prepare(files, options, plan, wording, encoder)
-    )
+    made_by["parts"] = names_of_parts(table.files.values())
+    arrays, found = cached("prompts", key | made_by, lambda: _prepare(table, wording, encoder))
     reader = PromptPreprocessing.from_description(found["description"] | {"source": pretrained})
     return Splits(
         **data_sets(arrays, encoder.pad),
-        preprocessing=reader.with_source_files(chain(*map(table_files, files.values()))),
+        preprocessing=reader.with_source_files(table.source_files()),
         fingerprint=digest_of(arrays),
         tables={"Text": found["table"]},
         facts={"longest_answer": reader.longest_answer or None},
-        vouched=vouched_splits(files),
+        vouched=table.vouched_splits(),
     )
 
 
-def _prepare(
-    files: dict[str, Path], options: Options, plan: SplitPlan, wording: Wording, encoder: Encoder
-) -> Prepared[_Findings]:
+def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Findings]:
+    files, options, plan = table.files, table.options, table.plan
     source = open_source(files["train"], options.dialect, wording.columns)
     source.refuse_doubtful_header()
     wording = wording.found_in(source)
@@ -212,11 +222,11 @@ def _prepare(
     inputs = {name: frame.columns[name] for name in wording.inputs}
     parts = split_rows(frame, roles, plan, None, set(files), inputs, wording.inputs)
     arrays, examples = reader.encode(frame, parts)
-    reader.longest_answer, table = examples.longest, examples.table()
+    reader.longest_answer, overview = examples.longest, examples.table()
     for split in list(files)[1:]:
-        if roles.group and split not in vouched_splits(files):
+        if roles.group and split not in table.vouched_splits():
             trained = frame.strings(roles.group)[parts["train"]].compact().values
             check_shared_groups(files[split], reader.dialect, roles.group, trained)
         other = reader.read(files[split], labelled=True)
         arrays |= reader.encode(other, {split: np.arange(len(other))})[0]
-    return arrays, _Findings(description=reader.describe(), table=table)
+    return arrays, _Findings(description=reader.describe(), table=overview)

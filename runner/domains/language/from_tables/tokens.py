@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -20,11 +20,17 @@ from runner.data.frames.frame import Column, Frame
 from runner.data.frames.names import override, show_all
 from runner.data.frames.sources.base import Source
 from runner.data.preprocessing import Description, from_fields
-from runner.domains.tables.reader.options import ColumnType
+from runner.data.splits import Splits
+from runner.domains.tables.reader.column_types import column_types
+from runner.domains.tables.reader.encoders import Encoder, TextEncoder
+from runner.domains.tables.reader.options import ColumnType, Options, Table
+from runner.domains.tables.reader.prepare import Featurizer, read_features
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
+from runner.domains.tables.reader.roles import Roles
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import (
     copy_tokenizer,
+    keeps_processor,
     load_tokenizer,
     longest_input,
     save_tokenizer,
@@ -37,6 +43,27 @@ if TYPE_CHECKING:
 # A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
 _SEGMENT_SHIFT, _PADDING = 24, -1
 _ROWS_AT_A_TIME, _SAMPLE, _ENOUGH_ROWS = 2048, 500, 10
+
+
+@keeps_processor
+def read_tokens(
+    table: Table, *, pretrained: str | None = None, max_length: int | None = None
+) -> Splits:
+    """The table reader for a text model that predicts classes or numbers.
+
+    Args:
+        pretrained: The Hugging Face tokenizer's name or folder.
+        max_length: How many tokens of a row are kept.
+    """
+    if not pretrained:
+        if max_length is not None:
+            raise ConfigError("data.max_length counts tokens, so it applies only with model=hf.")
+        return read_features(table, Featurizer())
+    options = table.options
+    # Every column that data.features chooses is read as text.
+    texts = list(dict.fromkeys([*options.types["text"], *(options.features or [])]))
+    table = replace(table, options=replace(options, types=options.types | {"text": texts}))
+    return read_features(table, _TokenFeaturizer(Tokens.of(pretrained, max_length)))
 
 
 @dataclass
@@ -224,7 +251,32 @@ class TokenPreprocessing(TablePreprocessing):
         return TokenData(arrays, self.tokens)
 
 
-def keep_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
+@dataclass
+class _TokenFeaturizer(Featurizer):
+    inherits_encoding = False
+
+    tokens: Tokens
+
+    def cache_key(self) -> object:
+        return [self.tokens.digest, self.tokens.may_cut]
+
+    def column_types(self, frame: Frame, roles: Roles, options: Options) -> dict[str, ColumnType]:
+        kinds = column_types(frame, roles, options.max_categories, takes_names=False)
+        _keep_only_text(frame, kinds)
+        return kinds
+
+    def fit_encoder(self, name: str, kind: ColumnType, column: Column, options: Options) -> Encoder:
+        return TextEncoder(name)
+
+    def adapt(self, fitted: TablePreprocessing) -> TablePreprocessing:
+        return TokenPreprocessing(**vars(fitted), tokens=self.tokens)
+
+    def restore(self, description: Description) -> TablePreprocessing:
+        self.tokens.may_cut = bool(description["may_cut"])
+        return TokenPreprocessing.from_description(description | {"tokens": self.tokens})
+
+
+def _keep_only_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
     """A text model reads nothing else, so the other columns' kind becomes "unused"."""
     source = frame.source
     ids = [n for n, kind in kinds.items() if kind == "id" and type(frame.columns[n]) is Strings]

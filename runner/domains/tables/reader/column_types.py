@@ -12,6 +12,7 @@ from runner.data.frames.names import show, show_all
 from runner.data.frames.numbers import MISSING, looks_numeric
 from runner.domains.tables.reader.encoders import split_words
 from runner.domains.tables.reader.options import ColumnType
+from runner.domains.tables.reader.roles import Roles
 from runner.errors import DataError
 
 _ID_NAME = re.compile(
@@ -21,7 +22,18 @@ _ID_NAME = re.compile(
 _FEW_WORDS = 5
 
 
-def infer_type(frame: Frame, name: str, max_categories: int, takes_names: bool) -> ColumnType:
+def column_types(
+    frame: Frame, roles: Roles, max_categories: int, takes_names: bool
+) -> dict[str, ColumnType]:
+    """The declared or inferred type of each column that has no other role."""
+    return {
+        name: roles.types.get(name) or _infer_type(frame, name, max_categories, takes_names)
+        for name in frame.source.names
+        if roles.of(name) is None
+    }
+
+
+def _infer_type(frame: Frame, name: str, max_categories: int, takes_names: bool) -> ColumnType:
     """The type of an encoder, or "id" or "empty" for a column that makes no features.
 
     With `takes_names`, short texts that recur, as the names of places do, are categories.

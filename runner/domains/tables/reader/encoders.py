@@ -20,7 +20,7 @@ from runner.data.frames.arrow import Strings, from_strings, to_numpy
 from runner.data.frames.dates import DAY, format_date
 from runner.data.frames.frame import Column, Frame
 from runner.domains.tables.reader.flags import FLAGS, flag_aliases
-from runner.domains.tables.reader.options import ColumnType, Options
+from runner.domains.tables.reader.options import ColumnType, Options, Rules
 
 MARGIN = 0.1
 """How far a number may lie outside the training range, as a share of that range."""
@@ -224,8 +224,8 @@ class CategoricalEncoder(Encoder):
         ranked = sorted(zip((-column.counts()).tolist(), column.values.to_pylist(), strict=True))
         kept = sorted(value for _, value in ranked[: options.max_categories])
         seen = [value for _, value in ranked]
-        rare = sorted(seen[options.max_categories :]) if options.corrects else []
-        found = _respellings(kept + rare, seen, options) if options.revision > 1 else {}
+        rare = sorted(seen[options.max_categories :]) if options.rules.keeps_rare_categories else []
+        found = _respellings(kept + rare, seen, options.rules)
         return cls(name, kept, len(kept) < len(ranked), found, rare)
 
     def extended(self, fitted: Self) -> Self:
@@ -377,13 +377,15 @@ ENCODERS: dict[ColumnType, type[Encoder]] = {
 }
 
 
-def _respellings(kept: list[str], seen: list[str], options: Options) -> dict[str, str]:
+def _respellings(kept: list[str], seen: list[str], rules: Rules) -> dict[str, str]:
     """`20` for `020`, `1.5` for `1.50` and a blank for `NA`, unless that could be two values."""
+    if not rules.accepts_respellings:
+        return {}
 
     def respelled(value: str) -> str:
         if value in _READ_AS_BLANK:
             return ""
-        if options.corrects and re.fullmatch(r"-?\d+\.\d+", value):
+        if rules.accepts_shortened_decimals and re.fullmatch(r"-?\d+\.\d+", value):
             return value.rstrip("0")
         return (value.lstrip("0") or "0") if value.isdecimal() else value
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from runner.data.frames.dialect import Dialect
+from runner.data.frames.sources.files import digest_table, table_files
+from runner.data.splits import SPLITS, SplitPlan
 from runner.data.targets import TransformName
 
 Names = str | float | Sequence[str | float] | None
@@ -17,8 +20,50 @@ Policy: TypeAlias = Literal["error", "drop"]
 POLICIES: tuple[Policy, ...] = ("error", "drop")
 
 
+@dataclass(frozen=True)
+class Rules:
+    """The rules by which a file is interpreted. All apply today."""
+
+    refuses_data_as_header: bool = True
+    sorts_labels_unquoted: bool = True
+    """The label `'-1'` comes before `'1'`."""
+    accepts_respellings: bool = True
+    """In another file, `20` stands for the category `020`, and a blank for `NA`."""
+    accepts_shortened_decimals: bool = True
+    """In another file, `1.5` stands for the category `1.50`."""
+    detects_disguised_numbers: bool = True
+    """A column of numbers may turn out to hold dates, row numbers or codes for no value."""
+    reads_names_as_categories: bool = True
+    """Short texts that recur, such as the names of places, are categories and not text."""
+    keeps_rare_categories: bool = True
+    """Values beyond `max_categories` are encoded by their mean target."""
+    merges_labels: bool = True
+    """Labels that differ only in letter case or form are one class."""
+    allows_rare_positive: bool = True
+
+
+_REVISION_2 = Rules(
+    accepts_shortened_decimals=False,
+    detects_disguised_numbers=False,
+    reads_names_as_categories=False,
+    keeps_rare_categories=False,
+    merges_labels=False,
+    allows_rare_positive=False,
+)
+_REVISION_1 = replace(
+    _REVISION_2,
+    refuses_data_as_header=False,
+    sorts_labels_unquoted=False,
+    accepts_respellings=False,
+)
+_OLD_RULES = {1: _REVISION_1, 2: _REVISION_2}
+"""By `data.revision`. A stored run keeps the rules that it began with."""
+
+
 @dataclass
 class Options:
+    """The options that `load_table` documents, checked and normalised."""
+
     task: str
     target: list[str]
     weight: str | None
@@ -38,16 +83,35 @@ class Options:
     rare_positive: bool = False
     target_transform: TransformName | None = None
     revision: int = 1
-    """Which rules settle a guess. From 2, labels are ordered without their quotation marks, and
-    a header that looks like data is refused. For 3, see `corrects`."""
 
     @property
-    def corrects(self) -> bool:
-        """Whether numbers may be read as dates, ids or codes, labels be merged and reordered, and
-        recurring names and rare values be kept as categories."""
-        return self.revision >= 3
+    def rules(self) -> Rules:
+        return _OLD_RULES.get(self.revision, Rules())
 
     def as_key(self) -> dict[str, object]:
-        """For the fingerprint. It lacks unused defaults, as did those that stored runs have."""
+        """For the fingerprint. Fields at their default are omitted, as older runs lack them."""
         unused = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
         return {name: value for name, value in asdict(self).items() if name not in unused}
+
+
+@dataclass(frozen=True)
+class Table:
+    """What the user asks of `data=table`. A plug-in's reader gets this too."""
+
+    files: dict[str, Path]
+    """The file of `train`, and those of `val` and `test` if they have their own."""
+    options: Options
+    plan: SplitPlan
+
+    def source_files(self) -> list[Path]:
+        """Every file that is read. A table may be a folder of parts."""
+        return [file for path in self.files.values() for file in table_files(path)]
+
+    def digests(self) -> dict[str, str]:
+        """A hash of the content of each split's file."""
+        return {split: digest_table(path) for split, path in self.files.items()}
+
+    def vouched_splits(self) -> list[str]:
+        """The held-out splits that come from the training file, whose rows are checked here."""
+        train = self.files["train"].resolve()
+        return [name for name in SPLITS[1:] if self.files.get(name, train).resolve() == train]

@@ -1,28 +1,30 @@
 """From the training file to arrays: assign roles, read, split, infer, fit and encode."""
 
+import hashlib
+import json
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 
 from runner.common.artefacts import Artefact
+from runner.common.types import Data
 from runner.data import inherited
-from runner.data.cache import Prepared
+from runner.data.cache import Prepared, cached
 from runner.data.frames.arrow import Strings
 from runner.data.frames.collect import read_frame
 from runner.data.frames.frame import AmbiguousDates, Column, Frame
 from runner.data.frames.names import show, show_all
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
+from runner.data.frames.sources.files import names_of_parts
 from runner.data.frames.sources.sheet import Sheet
 from runner.data.preprocessing import Description
-from runner.data.splits import Origins, SplitPlan
+from runner.data.splits import SPLITS, Origins, Splits
 from runner.data.targets import Targets
-from runner.domains.language.from_tables.tokens import TokenPreprocessing, Tokens, keep_text
-from runner.domains.tables.reader.column_types import infer_type
+from runner.domains.tables.reader.column_types import column_types
 from runner.domains.tables.reader.disguises import unmask
 from runner.domains.tables.reader.drift import Profile
 from runner.domains.tables.reader.encoders import (
@@ -30,22 +32,22 @@ from runner.domains.tables.reader.encoders import (
     CategoricalEncoder,
     Encoder,
     NumericEncoder,
-    TextEncoder,
 )
 from runner.domains.tables.reader.na_words import count_na_words
-from runner.domains.tables.reader.options import ColumnType, Options
-from runner.domains.tables.reader.preprocessing import TablePreprocessing, dropped_note
+from runner.domains.tables.reader.options import ColumnType, Options, Table
+from runner.domains.tables.reader.preprocessing import TablePreprocessing, dropped_note, warn_of
 from runner.domains.tables.reader.report import columns_table, leak_notes
 from runner.domains.tables.reader.roles import Roles
 from runner.domains.tables.reader.splitting import (
     check_shared_groups,
     may_show_leak,
     split_rows,
-    vouched_splits,
 )
 from runner.domains.tables.reader.targets import FORMS, Target, form_of_values, read_weights
 from runner.errors import ConfigError, DataError
 
+VERSION = 12
+"""Raise this whenever the same file and settings would be prepared differently."""
 FIELDS = ("features", "targets", "weights")
 MAX_KEYS = 5
 
@@ -61,28 +63,98 @@ class Findings(TypedDict):
     """What the validation rows' numbers count: `line`, `row` or `item`."""
 
 
-def prepare(
-    files: dict[str, Path], options: Options, plan: SplitPlan, tokens: Tokens | None = None
-) -> Prepared[Findings]:
-    """`files` has the file of `train`, and of `val` and `test` where they have their own."""
+class Featurizer:
+    """Decides how columns become model inputs. A plug-in's reader may pass a subclass."""
+
+    inherits_encoding = True
+    """Whether the columns are encoded as in the run of `init_from`, if there is one."""
+
+    def cache_key(self) -> object:
+        """What the inputs depend on besides the table, such as a tokenizer's digest."""
+        return None
+
+    def column_types(self, frame: Frame, roles: Roles, options: Options) -> dict[str, ColumnType]:
+        """The type of each column that has no other role."""
+        return column_types(
+            frame, roles, options.max_categories, options.rules.reads_names_as_categories
+        )
+
+    def fit_encoder(self, name: str, kind: ColumnType, column: Column, options: Options) -> Encoder:
+        """`column` has the training rows only."""
+        return ENCODERS[kind].fit(name, column, options)
+
+    def adapt(self, fitted: TablePreprocessing) -> TablePreprocessing:
+        """The preprocessing to use, given the plain one that was just fitted."""
+        return fitted
+
+    def restore(self, description: Description) -> TablePreprocessing:
+        """The preprocessing that `adapt` gave, from its cached description."""
+        return TablePreprocessing.from_description(description)
+
+
+def read_features(table: Table, featurizer: Featurizer) -> Splits:
+    """The table as splits of `(features, targets[, weights])`, prepared once and then cached."""
+    files = table.files
+    key = {
+        "content": table.digests(),
+        "options": table.options.as_key(),
+        "split": table.plan.as_key(),
+    }
+    made_by = {
+        "version": VERSION,
+        "tokenizer": featurizer.cache_key(),  # Existing cache entries have it under this name.
+        "parts": names_of_parts(files.values()),
+        "inherited": inherited.cache_key(),
+    }
+    arrays, values = cached("table", key | made_by, lambda: _prepare(table, featurizer))
+    for split, notes in values["notes"].items():
+        warn_of(files[split], notes)
+    preprocessing = featurizer.restore(values["preprocessing"])
+    data: dict[str, Data] = {}
+    for split in SPLITS:
+        if fields := [arrays[f"{split}/{f}"] for f in FIELDS if f"{split}/{f}" in arrays]:
+            data[split] = preprocessing.dataset(fields)
+            if (lines := arrays.get(f"{split}/lines")) is not None:
+                dialect = preprocessing.dialect if split in files else table.options.dialect
+                path = files.get(split, files["train"])
+                data[split].cells = preprocessing.cells(path, lines, dialect)
+    return Splits(
+        **data,
+        outputs=preprocessing.target.outputs,
+        classes=preprocessing.target.classes,
+        target_mean=preprocessing.target.mean,
+        target_std=preprocessing.target.std,
+        target_transform=preprocessing.target.transform,
+        preprocessing=preprocessing.with_source_files(table.source_files()),
+        fingerprint=hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest(),
+        tables={"Columns": values["columns"]},
+        val_origins=Origins(values["unit"], arrays["val/lines"]),
+        vouched=table.vouched_splits(),
+    )
+
+
+def _prepare(table: Table, featurizer: Featurizer) -> Prepared[Findings]:
+    files, options, plan = table.files, table.options, table.plan
     source = open_source(files["train"], options.dialect, options.target)
     source.listed.update(options.types.items(), drop=options.drop)
     roles = Roles.find(source, options)
-    if options.revision > 1:
+    if options.rules.refuses_data_as_header:
         source.refuse_doubtful_header()
-    old = None if tokens else _inherited(source, roles)
+    old = _inherited(source, roles) if featurizer.inherits_encoding else None
     kept = {encoder.name: encoder for encoder in old.encoders} if old else {}
     frame, target = _read(source, roles, options)
     targets = target.encode(frame, roles.targets)
-    kinds = _column_types(frame, roles, options, tokens is not None)
+    kinds = featurizer.column_types(frame, roles, options)
     inferred = [n for n in kinds if kinds[n] == "numeric" and n not in (*roles.types, roles.time)]
-    codes = unmask(frame, kinds, inferred, targets) if options.corrects else {}
+    codes = (
+        unmask(frame, kinds, inferred, targets) if options.rules.detects_disguised_numbers else {}
+    )
     kinds = {name: encoder.type for name, encoder in kept.items()} | {
         n: kinds[n] for n in kinds if n not in kept
     }
     spelled = {n: frame.strings(n).values for n in kinds if kinds[n] == "categorical"}
-    na_words = _na_words(frame, kinds) if options.revision > 1 else {}
-    columns = _read_features(frame, kinds)
+    na_words = _na_words(frame, kinds) if options.rules.accepts_respellings else {}
+    columns = _feature_columns(frame, kinds)
     columns |= {n: e.values_of(frame, n) for n, e in kept.items() if e.type == "numeric"}
     texts = [name for name in columns if kinds[name] == "text"]
     parts = split_rows(frame, roles, plan, targets, set(files), columns, texts)
@@ -98,7 +170,7 @@ def prepare(
     encoders, profiles, means = [], {}, {}
     for name in columns:
         seen = columns[name][train]
-        encoder = TextEncoder(name) if tokens else ENCODERS[kinds[name]].fit(name, seen, options)
+        encoder = featurizer.fit_encoder(name, kinds[name], seen, options)
         if isinstance(encoder, NumericEncoder):
             encoder.codes = codes.get(name, [])
         encoder = kept[name].extended(encoder) if name in kept else encoder
@@ -111,14 +183,13 @@ def prepare(
         profiles[encoder.name] = Profile.of(encoder, targets[train, place])
     ids = [name for name, kind in kinds.items() if kind == "id"]
     preprocessing = replace(_preprocessing(frame, roles, ids, encoders, target), profiles=profiles)
-    if tokens:
-        preprocessing = TokenPreprocessing(**vars(preprocessing), tokens=tokens)
-        preprocessing.check_cuts(source, list(columns.values()))
+    preprocessing = featurizer.adapt(preprocessing)
+    preprocessing.check_cuts(source, list(columns.values()))
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
         source, {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
     )
-    table = columns_table(frame, roles, kinds, columns, preprocessing)
+    overview = columns_table(frame, roles, kinds, columns, preprocessing)
     weights = read_weights(frame, roles.weight) if roles.weight else None
     groups = frame.strings(roles.group)[train].compact().values if roles.group else None
     frame.columns.clear()
@@ -137,7 +208,7 @@ def prepare(
     origins = {n: Origins(source.unit, frame.lines[parts.get(n, [])]) for n in ("val", "test")}
     for split in list(files)[1:]:
         splits[split], origins[split], notes[split] = preprocessing.read_labelled(files[split])
-        if roles.group and split not in vouched_splits(files):
+        if roles.group and split not in table.vouched_splits():
             check_shared_groups(files[split], preprocessing.dialect, roles.group, groups)
     for split, fields in splits.items():
         if weights is not None and not fields[2].any():
@@ -152,7 +223,7 @@ def prepare(
     }
     unit = origins["val"].column
     described = preprocessing.describe()
-    findings = Findings(preprocessing=described, notes=notes, columns=table, unit=unit)
+    findings = Findings(preprocessing=described, notes=notes, columns=overview, unit=unit)
     return arrays | {f"{n}/lines": np.asarray(o.values) for n, o in origins.items()}, findings
 
 
@@ -212,21 +283,6 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
     return frame, target
 
 
-def _column_types(
-    frame: Frame, roles: Roles, options: Options, only_text: bool
-) -> dict[str, ColumnType]:
-    """The type of each column without another role."""
-    takes_names = options.corrects and not only_text
-    kinds = {
-        name: roles.types.get(name) or infer_type(frame, name, options.max_categories, takes_names)
-        for name in frame.source.names
-        if roles.of(name) is None
-    }
-    if only_text:
-        keep_text(frame, kinds)
-    return kinds
-
-
 def _na_words(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, dict[str, int] | None]:
     if not (frame.source.delimiter or isinstance(frame.source, Sheet)):
         return {}  # Parquet and JSON have a null of their own, so pandas leaves their words alone.
@@ -234,7 +290,7 @@ def _na_words(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, dict[str,
     return {name: count_na_words(frame.strings(name)) for name in worded}
 
 
-def _read_features(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Column]:
+def _feature_columns(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Column]:
     """The values of the columns that make features."""
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
     columns: dict[str, Column] = {}

@@ -364,12 +364,6 @@ def warn_of(path: Path, notes: Sequence[str]) -> None:
         warn(f"{path.name}: {note}")
 
 
-def warn_of_files(files: Mapping[str, Path], notes: Mapping[str, Sequence[str]]) -> None:
-    """Both are by split."""
-    for name, own in notes.items():
-        warn_of(files[name], own)
-
-
 def _memory() -> float:
     try:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

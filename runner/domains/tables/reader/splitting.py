@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -119,12 +119,6 @@ def _leave_out_copies(parts: Parts, values: list[Input]) -> None:
         elif is_copy.any():
             findings.decide(f"{found}, and are left out.")
             parts[name] = rows[~is_copy]
-
-
-def vouched_splits(files: Mapping[str, Path]) -> list[str]:
-    """Those that are cut from the training file, or for which the user has named that very file."""
-    train = files["train"].resolve()
-    return [name for name in SPLITS[1:] if files.get(name, train).resolve() == train]
 
 
 def may_show_leak(name: str) -> bool:

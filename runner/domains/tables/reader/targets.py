@@ -128,14 +128,14 @@ class ClassTarget(Target):
                 "classes must recur). Check data.target, or merge the rare labels."
             )
         sizes = dict(zip(labels, counts.tolist(), strict=True))
-        if options.corrects and not declared:
+        if options.rules.merges_labels and not declared:
             sizes = _merged(source, name, sizes)
         if len(labels := list(sizes)) < 2:
             raise DataError(
                 f"{where} is {show(labels[0])} in every row, so there is nothing to learn."
             )
         self.classes, self.dtype = sorted(labels, key=natural), "int64"
-        if options.revision > 1:
+        if options.rules.sorts_labels_unquoted:
             self.classes.sort(key=lambda label: natural(_unquoted(label)))
         if not declared:
             _check_labels(source, name, {label: sizes[label] for label in self.classes})

@@ -24,6 +24,8 @@ text: []
 clip: true              # numbers and dates are held near their training range
 max_categories: 100     # one-hot values of a column; rarer ones are told apart by their mean target
 text_features: null     # hash buckets for a text column; null fits them to the data
+
+# Read by the language plug-in. A plug-in's options needn't be listed here to be set.
 pretrained: ${oc.select:model.hf_processor,null}  # with model=hf, its tokenizer reads the text
 max_length: null        # tokens kept of a row; null is the model's limit, up to 512
 prompt: null            # with task=causal_lm or seq2seq: the column, or columns, that target answers
