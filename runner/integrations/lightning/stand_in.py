@@ -87,7 +87,7 @@ class TrainerStandIn(DataTrainerStandIn):
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
 
-    _around = _from("_driver.settings")
+    _settings = _from("_driver.settings")
     model = lightning_module = _from("_driver.module")
     datamodule = property(lambda self: self._settings.datamodule())
     world_size = _from("_driver.ranks.size")
