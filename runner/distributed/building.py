@@ -6,14 +6,13 @@ from torch import Tensor, nn
 
 from runner.common.tensors import deferred
 from runner.errors import warn
-from runner.integrations.hf.hub import reading_lazily
 
 _NEEDS_ROOM = "Each process needs the memory for that until the model is sharded."
 
 
 def build_deferred(build: Callable[[], nn.Module]) -> nn.Module:
     try:
-        with deferred.deferring(), reading_lazily():
+        with deferred.deferring():
             return build()
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -25,6 +25,7 @@ from runner.experiment.assembly.hooks import schedule_of
 from runner.experiment.assembly.optimizers import settings_of
 from runner.experiment.assembly.trained_rows import TrainedRows
 from runner.experiment.assembly.training import Training, build_training
+from runner.experiment.assembly.transforms import EarlierRun
 from runner.experiment.diagnosis import blame_model_if_large
 from runner.experiment.dry_run import for_one_step
 from runner.experiment.header import show_header
@@ -49,7 +50,7 @@ from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
 from runner.results.find import last_run
-from runner.store.migrations import upgraded_config
+from runner.store.migrations import upgraded_config, upgraded_runtime
 from runner.store.records import Result, Resume
 from runner.tasks.inspection import can_evaluate
 
@@ -88,7 +89,9 @@ def _execute(
         ranks,
         resumed=run if state else None,
         built_data=job.data,
-        runtime=likeness.runtime_of(job.origin) if job.origin else None,
+        earlier=EarlierRun(upgraded_runtime(job.origin.record), job.origin.changed)
+        if job.origin
+        else None,
     )
     keeper = versions.Keeper(run) if ranks.is_main else None
     run.config = run.config.without_facts().with_facts(**training.config.facts)

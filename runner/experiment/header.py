@@ -29,8 +29,7 @@ def show_header(
     device = [runtime["device"], counted(runtime["threads"], "thread"), shown("trainer.precision")]
     if runtime["processes"] > 1:
         device.append(f"{runtime['processes']} processes ({shown('trainer.strategy')})")
-    if runtime.get("packing"):
-        device.append("padding skipped")
+    device += training.components.transform_notes
     weights = list(training.components.model.parameters())
     parameters = sum(weight.numel() for weight in weights)
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)

@@ -85,14 +85,14 @@ class Result(Outcome):
 
 
 class Runtime(TypedDict, total=False):
-    """What the `auto` settings came to. These affect the last bits of a result."""
+    """What the `auto` settings came to. These affect the last bits of a result.
+
+    Each model transform adds its state under a key of its own, such as `channels_last`.
+    """
 
     device: str
     threads: int
     processes: int
-    channels_last: bool
-    packing: dict[str, Literal["rows", "groups"]]
-    """The way in which each transformer in the model skips padding, by its name."""
 
 
 class Resume(Runtime):

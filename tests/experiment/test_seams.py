@@ -1,5 +1,10 @@
 """What a user's own reader, module or plug-in can add to the assembly of a run."""
 
+import re
+import subprocess
+import sys
+import textwrap
+
 import pytest
 import torch
 import yaml
@@ -92,3 +97,71 @@ def test_a_submodule_is_fitted_to_the_data_of_a_new_run_only(project, train):
     second = load_file("b/weights/last.safetensors")
     assert second["0.0.calls"].tolist() == [1, 1]
     assert second["0.0.mean"].equal(first["0.0.mean"])
+
+
+PLUGIN = """
+import os
+from torch import nn
+from runner.experiment.assembly.transforms import ModelTransform
+
+def hidden(splits, config):
+    print("hidden was asked for")
+    return len(splits.train) // 8
+
+class Gain(ModelTransform):
+    key, depends_on = "gain", ("model.width",)
+
+    def apply(self, context, stored):
+        gain = stored or float(os.environ["GAIN"])
+        print("gain is", gain)
+        context.model.register_forward_hook(lambda module, inputs, output: gain * output)
+        return gain
+
+    def describe(self, state):
+        return f"times {state}"
+"""
+
+
+@pytest.mark.slow
+def test_a_plug_ins_fact_and_transform(project, train):
+    project.write("site/extra/__init__.py", PLUGIN)
+    manifest = '[facts]\nhidden = "extra:hidden"\n[model_transforms]\ngain = "extra:Gain"'
+    project.write("site/extra/plugin.toml", manifest)
+    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra")
+    script = """
+        import os, sys, runner
+        sys.path.append("site")
+        from runner.cli.main import main
+        for gain, line in enumerate(sys.argv[1:], 2):
+            os.environ["GAIN"] = str(gain)
+            print("next command")
+            sys.argv[1:] = line.split()
+            try:
+                main()
+            except SystemExit as end:
+                assert not end.code
+    """
+    own = " ".join(OWN)
+    commands = {
+        f"train {own} run.dir=a model.width=${{facts.hidden}}": 2,
+        "resume a trainer.steps=3": 2,
+        "eval a": 2,
+        "rerun a run.dir=b": 2,
+        "rerun a run.dir=c model.width=5": 6,
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), *commands], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    said = done.stdout.split("next command")[1:]
+    assert [float(re.search(r"gain is (\S+)", each)[1]) for each in said] == [*commands.values()]
+    assert ["hidden was asked for" in each for each in said] == [True, False, False, True, False]
+    assert "times 2.0" in done.stdout + done.stderr
+    record = project.read_json("a/run.json")
+    assert (record["gain"], record["config"]["model"]["width"]) == (2, 6)
+
+
+def test_packing_is_refused_for_a_model_that_no_transform_packs(train):
+    with pytest.raises(ConfigError, match="no way to skip padding"):
+        train("a", "loader.pack=true")

@@ -1,4 +1,4 @@
-"""Whether convolutions get their weights in the channels-last layout, which is faster."""
+"""`trainer.channels_last`: convolutions' weights in the layout that is faster."""
 
 import copy
 
@@ -11,17 +11,37 @@ from runner.common.types import Batch
 from runner.config import Config
 from runner.engine.evaluation import evaluating
 from runner.engine.trial import keeping_attributes, try_batch
+from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.graph import untouched
 from runner.tasks import Task, as_result
 from runner.tasks.batches import first_rows
+from runner.tasks.inspection import overrides
 
 _TRIAL_ROWS = 8
 _COMPARED = 2**17
+"""About how many values of a gradient are compared."""
 _ROUNDING = 0.01
 """Gradients that differ by more than this share of their norm come from another computation."""
 
 
-def convert(model: nn.Module) -> bool:
+class ChannelsLast(ModelTransform[bool]):
+    """Its state is whether the weights were converted."""
+
+    key = "channels_last"
+
+    def apply(self, context: ModelContext, stored: bool | None) -> bool:
+        config, model = context.config, context.model
+        if context.ranks.sharded:
+            return False
+        setting = config.settings.trainer.channels_last
+        if setting == "auto" and stored is None and context.data is not None:
+            batch = context.data.sample
+            return _convert_if_harmless(model, context.task, batch, config, context.device)
+        is_wanted = stored if setting == "auto" else setting
+        return bool(is_wanted) and _convert(model)
+
+
+def _convert(model: nn.Module) -> bool:
     """Returns whether there was anything to convert."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return False
@@ -30,10 +50,10 @@ def convert(model: nn.Module) -> bool:
     return True
 
 
-def convert_if_harmless(
+def _convert_if_harmless(
     model: nn.Module, task: Task, batch: Batch, config: Config, device: torch.device
 ) -> bool:
-    """Only if a trial batch gets the same gradients: `view` may fail, or dropout draw otherwise."""
+    """Convert if a trial batch gets the same gradients. `view` may fail, or dropout may differ."""
     tensors = [*model.parameters(), *model.buffers()]
     if (
         not any(isinstance(module, nn.Conv2d) for module in model.modules())
@@ -42,7 +62,7 @@ def convert_if_harmless(
         or not all(map(is_dense, _filters(model)))
     ):
         return False
-    # Of a large filter only the layout is kept, so that there is no second copy of the model.
+    # Keep only the layout of a large filter, so that there is no second copy of the model.
     before = [
         (w, w.data.to("meta" if w.numel() > _COMPARED else w.device)) for w in _filters(model)
     ]
@@ -52,17 +72,19 @@ def convert_if_harmless(
         trial.prepare(model, device)
         batch = first_rows(batch, _TRIAL_ROWS)
         plain = _gradients(model, trial, batch, device)
-        convert(model)
+        _convert(model)
         pairs = zip(plain, _gradients(model, trial, batch, device), strict=True)
         same = bool(_norm([a - b for a, b in pairs]) <= _ROUNDING * _norm(plain))
     except Exception:  # If the plain layout fails too, the first step will say why.
         same = False
-    for weight, data in () if same else before:
+    if same:
+        return True
+    for weight, data in before:
         if data.is_meta:
             weight.data = torch.empty_like(data, device=weight.device).copy_(weight.data)
         else:
             weight.data = data
-    return same
+    return False
 
 
 def _filters(model: nn.Module) -> list[nn.Parameter]:
@@ -70,14 +92,13 @@ def _filters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _other_code_sees_weights(task: Task, config: Config) -> bool:
-    """No trial can run that code, and it may flatten a weight with `view`, as LBFGS does."""
+    """Whether code that no trial can run might flatten a weight with `view`, as LBFGS does."""
     settings = config.settings
     nodes = (settings.optimizer, *settings.optimizers.values())
     targets = {str(node["_target_"]) for node in nodes if node} or {""}
-    methods = ("fit_step", "prepare", "after_step")
     return (
         any(not target.startswith("torch.optim.") or "LBFGS" in target for target in targets)
-        or any(getattr(type(task), name) is not getattr(Task, name) for name in methods)
+        or overrides(task, "fit_step", "prepare", "after_step")
         or settings.hooks.has_own
         or bool(settings.task.get("val_model"))
         or torch_compat.has_global_step_hooks()
@@ -95,7 +116,7 @@ def _gradients(model: nn.Module, task: Task, batch: Batch, device: torch.device)
 
 
 def _sample(gradient: Tensor) -> Tensor:
-    """Of a large gradient, evenly spaced rows."""
+    """Evenly spaced rows of a large gradient, or all of a small one."""
     every = gradient.numel() // _COMPARED
     return gradient[::every].clone() if every > 1 and not gradient.is_sparse else gradient
 

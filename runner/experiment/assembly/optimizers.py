@@ -17,7 +17,7 @@ from runner.config.settings import Node
 from runner.config.value_types import as_list
 from runner.engine.state import OptimizerSettings
 from runner.errors import ConfigError, StoreError, did_you_mean
-from runner.experiment.assembly.model import matching, named_of_task
+from runner.experiment.assembly.model import matching, matching_task_parameters
 from runner.optim.fused import Factory, fastest
 from runner.optim.scheduled import DEFAULT, Places, ScheduledOptimizer
 from runner.optim.schedulers import Scheduler
@@ -62,7 +62,7 @@ def build_optimizers(
     """`epochs` is the budget, as `LRSchedule.choose_unit` takes it."""
     builder, sections, built = Builder(config), optimizer_sections(config), {}
     patterns = [pattern for section in sections.values() for pattern in _patterns(section)]
-    every = named_of_task(patterns, task, model)
+    every = matching_task_parameters(patterns, task, model)
     every = dict(model.named_parameters(remove_duplicate=False)) | every
     for name, weights in _share_out(every, sections).items():
         section = sections[name]

@@ -1,6 +1,5 @@
-"""`trainer.recompute`: finding the modules that it names."""
+"""`trainer.recompute`: modules that run again in the backward pass, to hold less memory."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from fnmatch import fnmatchcase
@@ -13,37 +12,67 @@ from torch.utils.checkpoint import checkpoint
 from runner.common.tensors import rng
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.errors import ConfigError, did_you_mean
-from runner.integrations.hf.lora import PREFIX
+from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 
 Buffers = dict[tuple[nn.Module, str], Tensor]
 
 
+class Recompute(ModelTransform[None]):
+    """A pattern matches a module's name or its class. Only the outermost matches are wrapped."""
+
+    def apply(self, context: ModelContext, stored: None) -> None:
+        if context.data is None:  # Nothing is trained.
+            return
+        model, prefix = context.model, context.wrapper_prefix
+        patterns = context.config.settings.trainer.recompute
+        for pattern in patterns:
+            if next(_outermost(model, [pattern], prefix), None) is None:
+                lists = [n for n, each in model.named_modules() if isinstance(each, nn.ModuleList)]
+                known = [f"{name.removeprefix(prefix)}.*" for name in lists]
+                known += [name for name, _ in model.named_children()]
+                known += [type(module).__name__ for module in list(model.modules())[1:]]
+                raise ConfigError(
+                    f"trainer.recompute has '{pattern}', which matches no module. "
+                    + did_you_mean(pattern, dict.fromkeys(known))
+                )
+        for module in dict.fromkeys(_outermost(model, patterns, prefix)):
+            vars(module)["forward"] = Recomputed(module, context.device, context.cache_types)
+
+
 class Recomputed:
-    """Stands for a module's `forward`, so that the names of its parameters stay as they are.
+    """Replaces a module's `forward`, so that the names of its parameters stay as they are.
 
     The second run gets the random draws and the buffers that the first had, and leaves no trace:
     batch norm counts the batch once.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module, self.device = module, device
+    def __init__(
+        self, module: nn.Module, device: torch.device, cache_types: tuple[type, ...]
+    ) -> None:
+        self.module, self.device, self.cache_types = module, device, cache_types
         self.__wrapped__: Callable[..., ModelOutput] = module.forward
-
-    def install(self) -> None:
-        vars(self.module)["forward"] = self
 
     def __call__(self, *args: Batch, **kwargs: Batch) -> ModelOutput:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        forward = partial(self.__wrapped__, **{k: _unless_cache(v) for k, v in kwargs.items()})
-        given = map(_unless_cache, args)
+        forward = partial(self.__wrapped__, **{k: self._unless_cache(v) for k, v in kwargs.items()})
+        given = map(self._unless_cache, args)
         if torch.compiler.is_compiling():
             return checkpoint(forward, *given, use_reentrant=False)
         return checkpoint(
-            forward, *given, use_reentrant=False, preserve_rng_state=False, context_fn=self._runs
+            forward,
+            *given,
+            use_reentrant=False,
+            preserve_rng_state=False,
+            context_fn=self._contexts,
         )
 
-    def _runs(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    def _unless_cache(self, value: Batch) -> Batch:
+        """A second run would add its keys and values to an attention cache again."""
+        return None if isinstance(value, self.cache_types) else value
+
+    def _contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """The contexts of the first run and of the second."""
         buffers = {key: buffer.clone() for key, buffer in self._buffers().items()}
         return nullcontext(), _Reusable(
             partial(self._as_before, rng.get_state(self.device), buffers)
@@ -86,37 +115,15 @@ def _assign(buffers: Buffers) -> None:
         setattr(owner, name, buffer)
 
 
-def _unless_cache(value: Batch) -> Batch:
-    """A second run would add its keys and values to transformers' cache again."""
-    caches = sys.modules.get("transformers.cache_utils")
-    return None if caches and isinstance(value, caches.Cache) else value
-
-
-def recompute(model: nn.Module, patterns: list[str], device: torch.device) -> None:
-    """A pattern fits a module's name or its class. One inside another that fits is left alone."""
-    for pattern in patterns:
-        if not any(_outermost(model, "", [pattern])):
-            lists = [n for n, each in model.named_modules() if isinstance(each, nn.ModuleList)]
-            known = [f"{name.removeprefix(PREFIX)}.*" for name in lists]
-            known += [name for name, _ in model.named_children()]
-            known += [type(module).__name__ for module in list(model.modules())[1:]]
-            raise ConfigError(
-                f"trainer.recompute has '{pattern}', which matches no module. "
-                + did_you_mean(pattern, dict.fromkeys(known))
-            )
-    for module in dict.fromkeys(module for _, module in _outermost(model, "", patterns)):
-        Recomputed(module, device).install()
-
-
 def _outermost(
-    module: nn.Module, path: str, patterns: list[str]
-) -> Iterator[tuple[str, nn.Module]]:
+    module: nn.Module, patterns: list[str], prefix: str, path: str = ""
+) -> Iterator[nn.Module]:
     for own, child in module.named_children():
         name = f"{path}{own}"
-        names = (name, name.removeprefix(PREFIX), type(child).__name__)
+        names = (name, name.removeprefix(prefix), type(child).__name__)
         if not any(fnmatchcase(each, pattern) for each in names for pattern in patterns):
-            yield from _outermost(child, f"{name}.", patterns)
+            yield from _outermost(child, patterns, prefix, f"{name}.")
         elif type(child).forward is nn.Module.forward:  # A list of layers is never called itself.
-            yield from _outermost(child, f"{name}.", ["*"])
+            yield from _outermost(child, ["*"], prefix, f"{name}.")
         else:
-            yield name, child
+            yield child

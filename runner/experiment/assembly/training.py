@@ -33,6 +33,7 @@ from runner.experiment.assembly.facts import with_batch_facts, with_open_facts, 
 from runner.experiment.assembly.hooks import build_hooks
 from runner.experiment.assembly.model import Components, build_components, set_up_device
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
+from runner.experiment.assembly.transforms import EarlierRun
 from runner.experiment.assembly.warm_start import Initial, load_initial_weights
 from runner.experiment.diagnosis import explaining
 from runner.experiment.model_files import from_run_folder
@@ -42,7 +43,6 @@ from runner.hooks.summary import graph_of
 from runner.loading import Loader
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.store.migrations import upgraded_runtime
-from runner.store.records import Runtime
 from runner.tasks import Task
 from runner.tasks.inspection import can_evaluate, has_only_fit_step, overrides, validation_model
 
@@ -56,20 +56,20 @@ def build_training(
     resumed: SavedRun | None = None,
     built_data: object = None,
     with_hooks: bool = True,
-    runtime: Runtime | None = None,
+    earlier: EarlierRun | None = None,
 ) -> Training:
     """Build everything that training needs, each part from those before it.
 
     Args:
         resumed: The run that is continued. It has its splits and facts already.
         built_data: What the `data` section builds, if the caller has that already.
-        runtime: What the `auto` settings of a new run are to come to.
+        earlier: The run whose automatic choices a rerun repeats.
     """
     ranks = ranks or Ranks()
     make_importable()
     if resumed:
         config = from_run_folder(config, resumed.folder)
-        runtime = upgraded_runtime(resumed.record)
+        earlier = EarlierRun(upgraded_runtime(resumed.record))
     check_arguments(config, _BUILT_SECTIONS)
     device = set_up_device(config, ranks)
 
@@ -87,7 +87,7 @@ def build_training(
     config = config.with_facts(total_steps=counter.total_steps)
 
     # The task and the model. A resumed model gets its weights later, from the checkpoint.
-    components = build_components(config, device, counter, ranks, data, runtime)
+    components = build_components(config, device, counter, ranks, data, earlier)
     task, model, initial = components.task, components.model, None
     if not resumed:
         initial = _initialise(model, config, splits, ranks)

@@ -205,7 +205,8 @@ def _with_more_features(
 
     A module that has the method `with_more_features(weights, places, features)` grows its own.
     """
-    grown, left = {}, dict(weights)
+    grown: StateDict = {}
+    left = dict(weights)
     for name, module in model.named_modules():
         if callable(grow := getattr(module, "with_more_features", None)):
             prefix = f"{name}." if name else ""

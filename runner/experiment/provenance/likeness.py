@@ -4,19 +4,7 @@ from runner.common.trees import is_within
 from runner.experiment.assembly.training import Training
 from runner.experiment.job import Origin
 from runner.experiment.provenance import changes, fingerprint
-from runner.store.records import RunRecord, Runtime
-
-
-def runtime_of(origin: Origin) -> Runtime:
-    """What the `auto` settings came to. Another model may not take the same memory layout."""
-    old, runtime = origin.record, Runtime()
-    if "threads" in old:
-        runtime.update({"threads": old["threads"], "processes": old.get("processes", 1)})
-    if "channels_last" in old and not any(is_within(key, "model") for key in origin.changed):
-        runtime["channels_last"] = old["channels_last"]
-    if not any(is_within(key, "model", "task", "loader.pack") for key in origin.changed):
-        runtime["packing"] = old.get("packing", {})
-    return runtime
+from runner.store.records import RunRecord
 
 
 def doubts(origin: Origin, new: RunRecord, training: Training) -> list[str]:

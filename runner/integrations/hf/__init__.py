@@ -1,1 +1,1 @@
-"""Hugging Face: names on the hub, tokenizers and image settings."""
+"""Hugging Face: its models, adapters, tokenizers and data sets."""

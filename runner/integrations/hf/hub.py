@@ -1,9 +1,9 @@
-"""Names on the Hugging Face hub, which both the data readers and the models resolve."""
+"""Loading from the Hugging Face hub or a folder: names, messages, and lazy reading for FSDP."""
 
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -13,58 +13,20 @@ from torch import Tensor
 from runner.common.tensors import deferred
 from runner.common.types import Batch
 from runner.errors import ConfigError, RunnerError, import_extra
+from runner.experiment.assembly.transforms import ModelContext, ModelTransform
+
+_NO_BAR = {"disable": True}
 
 
-@contextmanager
-def reading_lazily() -> Iterator[None]:
-    if not (deferred.is_deferring() and "transformers" in sys.modules):
-        yield
-        return
-    with deferred.ordinary():
-        names = vars(importlib.import_module("transformers.modeling_utils"))
-    usual, names["safe_open"] = names.get("safe_open"), _File
-    try:
-        yield
-    finally:
-        names["safe_open"] = usual
+class TransformersSupport(ModelTransform[None]):
+    """What FSDP and `trainer.recompute` need for any model that is built with transformers."""
 
+    def while_building(self) -> AbstractContextManager[None]:
+        return reading_lazily()
 
-class _File:
-    """Stands in for `safe_open`."""
-
-    def __init__(self, path: str, *args: Batch, **options: Batch) -> None:
-        self._path, self._file = path, safe_open(path, *args, **options)
-
-    def __enter__(self) -> "_File":
-        return self
-
-    def __exit__(self, *error: Batch) -> None:
-        self._file.__exit__(*error)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._file, name)
-
-    def get_slice(self, name: str) -> "_Slice":
-        with deferred.ordinary():
-            mapped = self._file.get_tensor(name)
-        tensor = deferred.from_reader(partial(_read, self._path, name), mapped)
-        return _Slice(self._file.get_slice(name), tensor)
-
-
-class _Slice:
-    def __init__(self, real: object, tensor: Tensor) -> None:
-        self._real, self._tensor = real, tensor
-
-    def __getitem__(self, index: Batch) -> Tensor:
-        return self._tensor[index]
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._real, name)
-
-
-def _read(path: str, name: str) -> Tensor:
-    with safe_open(path, "pt", backend="pread") as file:
-        return file.get_tensor(name).clone()
+    def set_up(self, context: ModelContext) -> None:
+        if caches := sys.modules.get("transformers.cache_utils"):
+            context.cache_types += (caches.Cache,)
 
 
 def resolve_source(source: str) -> tuple[str, dict[str, str]]:
@@ -103,7 +65,7 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def loading_from(source: str, what: str) -> Iterator[None]:
-    """Quietly, and with a failure turned into a short message."""
+    """Load `what` quietly, and turn a failure into a short message."""
     try:
         with quietly():
             yield
@@ -120,4 +82,56 @@ def loading_from(source: str, what: str) -> Iterator[None]:
         raise ConfigError(f"The {what} of {source} can't be loaded: {reason}\n{advice}") from error
 
 
-_NO_BAR = {"disable": True}
+@contextmanager
+def reading_lazily() -> Iterator[None]:
+    """While FSDP defers tensors, have `from_pretrained` read each one only when it is used."""
+    if not (deferred.is_deferring() and "transformers" in sys.modules):
+        yield
+        return
+    with deferred.ordinary():
+        names = vars(importlib.import_module("transformers.modeling_utils"))
+    usual, names["safe_open"] = names.get("safe_open"), _File
+    try:
+        yield
+    finally:
+        names["safe_open"] = usual
+
+
+class _File:
+    """Stands in for safetensors' `safe_open`."""
+
+    def __init__(self, path: str, *args: Batch, **options: Batch) -> None:
+        self._path, self._file = path, safe_open(path, *args, **options)
+
+    def __enter__(self) -> "_File":
+        return self
+
+    def __exit__(self, *error: Batch) -> None:
+        self._file.__exit__(*error)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._file, name)
+
+    def get_slice(self, name: str) -> "_Slice":
+        with deferred.ordinary():
+            mapped = self._file.get_tensor(name)
+        tensor = deferred.from_reader(partial(_read, self._path, name), mapped)
+        return _Slice(self._file.get_slice(name), tensor)
+
+
+class _Slice:
+    """Stands in for a slice of a safetensors file, and gives parts of a deferred tensor."""
+
+    def __init__(self, real: object, tensor: Tensor) -> None:
+        self._real, self._tensor = real, tensor
+
+    def __getitem__(self, index: Batch) -> Tensor:
+        return self._tensor[index]
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._real, name)
+
+
+def _read(path: str, name: str) -> Tensor:
+    with safe_open(path, "pt", backend="pread") as file:
+        return file.get_tensor(name).clone()

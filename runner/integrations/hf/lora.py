@@ -1,4 +1,4 @@
-"""LoRA adapters, through peft."""
+"""LoRA adapters through peft, and keeping the frozen weights under them out of a run's files."""
 
 from __future__ import annotations
 
@@ -17,80 +17,11 @@ from runner.common.tensors.deferred import Deferred
 from runner.common.tensors.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError, did_you_mean, import_extra
+from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 
 if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel
-
-KEY = "frozen_base"
-
-
-class FrozenBase:
-    """A weight is left out for as long as it is frozen and has the values that it came with.
-
-    Args:
-        name: Where the weights came from.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.name, self.digest = name, ""
-        self._sums: dict[str, int] = {}
-
-    @staticmethod
-    def of(model: nn.Module) -> FrozenBase | None:
-        return vars(model).get(KEY)
-
-    def attach(self, model: nn.Module, names: list[str]) -> None:
-        weights = dict(model.named_parameters(remove_duplicate=False))
-        distinct = dict.fromkeys(weights[name] for name in names)
-        digest = hashlib.sha256()
-        for weight in distinct:
-            with deferred.ordinary():
-                values = deferred.value_of(weight).detach().cpu().contiguous()
-                digest.update(values.view(-1).view(torch.uint8).numpy().data)
-        sums = {weight: _bit_sum(weight) for weight in distinct}
-        self.digest, self._sums = digest.hexdigest(), {name: sums[weights[name]] for name in names}
-        vars(model)[KEY] = self
-        model.register_state_dict_post_hook(_leave_out)
-        model.register_load_state_dict_pre_hook(_fill_in)
-
-    def unchanged(self, model: nn.Module) -> dict[str, Tensor]:
-        return {
-            name: weight
-            for name, weight in model.named_parameters(remove_duplicate=False)
-            if name in self._sums and not weight.requires_grad
-            # The sum of a shard says nothing of the whole.
-            if hasattr(weight, "to_local") or _bit_sum(weight) == self._sums[name]
-        }
-
-
-def _bit_sum(weight: Tensor) -> int:
-    """Notices a change at the speed of memory, on the weight's own device."""
-    bits = as_integers(weight)
-    return int(bits.sum(dtype=bits.dtype))
-
-
-def _leave_out(model: nn.Module, state: StateDict, prefix: str, metadata: object) -> None:
-    base: FrozenBase = vars(model)[KEY]
-    for name in base.unchanged(model):
-        state.pop(prefix + name, None)
-    state[prefix + KEY] = {"name": base.name, "sha256": base.digest}
-
-
-def _fill_in(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
-    base: FrozenBase = vars(model)[KEY]
-    if (wanted := state.pop(prefix + KEY, None)) is None:
-        return
-    if wanted["sha256"] != base.digest:
-        now = "that has" if wanted["name"] == base.name else f"{base.name} has"
-        raise ConfigError(
-            f"The adapter was trained on the base {wanted['name']}, and {now} other weights now "
-            f"(SHA-256 {base.digest[:12]}, not {wanted['sha256'][:12]}). Put the base back; with "
-            "model=hf, model.base can name a copy of it, and model.dtype must be as in training."
-        )
-    for name, weight in base.unchanged(model).items():
-        state.setdefault(prefix + name, weight)
-
 
 PREFIX = "base_model.model."
 """What peft puts before the model's own names."""
@@ -101,6 +32,8 @@ _TASK_TYPES = {
     "TokenClassification": "TOKEN_CLS",
 }
 _ALL = "all-linear"
+KEY = "frozen_base"
+"""The state dict's entry that names the base, in place of its weights."""
 
 
 @dataclass
@@ -109,8 +42,8 @@ class Lora:
 
     Args:
         r: The adapter's rank.
-        alpha: Its output is scaled by alpha / r. By default it is peft's, 8.
-        dropout: Of its input.
+        alpha: The adapter's output is scaled by alpha / r. The default is peft's.
+        dropout: The rate on the adapter's input.
         targets: The last parts of the names of the layers to adapt, or `all-linear`. By default,
             peft's choice for the architecture, or else all.
     """
@@ -160,8 +93,76 @@ def add_adapter(
     return cast("PeftModel", adapted)
 
 
+def has_adapter(model: nn.Module) -> TypeGuard[PeftModel]:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def unwrapped(model: nn.Module) -> PreTrainedModel:
+    """The transformers model, without peft's wrapper if it has one."""
+    return cast("PreTrainedModel", model.get_base_model() if has_adapter(model) else model)
+
+
+class PeftSupport(ModelTransform[None]):
+    """Gives peft models that the user's code has built what `model.lora` gets."""
+
+    def set_up(self, context: ModelContext) -> None:
+        context.wrapper_prefix = PREFIX
+        for adapted in filter(has_adapter, context.model.modules()):
+            # Other ways to start an adapter, such as PiSSA, rewrite the base.
+            configs = adapted.peft_config.values()
+            starts = [getattr(each, "init_lora_weights", True) for each in configs]
+            name = getattr(unwrapped(adapted), "name_or_path", "")
+            is_plain = all(start in (True, False, "gaussian") for start in starts)
+            if name and is_plain and not FrozenBase.of(adapted):
+                # A pooler that the files lack starts at random.
+                weights = [each for each in _base_weights(adapted, []) if ".pooler." not in each]
+                FrozenBase(name).attach(adapted, weights)
+
+
+class FrozenBase:
+    """Keeps the weights under an adapter out of the state dict, and names their source there.
+
+    A weight is left out for as long as it is frozen and has the values that it came with.
+
+    Args:
+        name: Where the weights came from.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name, self.digest = name, ""
+        self._sums: dict[str, int] = {}
+
+    @staticmethod
+    def of(model: nn.Module) -> FrozenBase | None:
+        return vars(model).get(KEY)
+
+    def attach(self, model: nn.Module, names: list[str]) -> None:
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        distinct = dict.fromkeys(weights[name] for name in names)
+        digest = hashlib.sha256()
+        for weight in distinct:
+            with deferred.ordinary():
+                values = deferred.value_of(weight).detach().cpu().contiguous()
+                digest.update(values.view(-1).view(torch.uint8).numpy().data)
+        sums = {weight: _bit_sum(weight) for weight in distinct}
+        self.digest, self._sums = digest.hexdigest(), {name: sums[weights[name]] for name in names}
+        vars(model)[KEY] = self
+        model.register_state_dict_post_hook(_leave_out)
+        model.register_load_state_dict_pre_hook(_fill_in)
+
+    def unchanged(self, model: nn.Module) -> dict[str, Tensor]:
+        """The weights to leave out, by name."""
+        return {
+            name: weight
+            for name, weight in model.named_parameters(remove_duplicate=False)
+            if name in self._sums and not weight.requires_grad
+            # The sum of a shard says nothing of the whole.
+            if hasattr(weight, "to_local") or _bit_sum(weight) == self._sums[name]
+        }
+
+
 def _outermost(names: set[str]) -> list[str]:
-    """peft takes a head as a whole, under one of these names."""
+    """The modules to train whole. peft takes a head only by its outermost name."""
     heads = {name.partition(".")[0] for name in names} & {"classifier", "score"}
     return sorted(heads | {name for name in names if name.partition(".")[0] not in heads})
 
@@ -204,22 +205,29 @@ def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
     ]
 
 
-def has_adapter(model: nn.Module) -> TypeGuard[PeftModel]:
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+def _bit_sum(weight: Tensor) -> int:
+    """A checksum that is computed at the speed of memory, on the weight's own device."""
+    bits = as_integers(weight)
+    return int(bits.sum(dtype=bits.dtype))
 
 
-def unwrapped(model: nn.Module) -> PreTrainedModel:
-    return cast("PreTrainedModel", model.get_base_model() if has_adapter(model) else model)
+def _leave_out(model: nn.Module, state: StateDict, prefix: str, metadata: object) -> None:
+    base: FrozenBase = vars(model)[KEY]
+    for name in base.unchanged(model):
+        state.pop(prefix + name, None)
+    state[prefix + KEY] = {"name": base.name, "sha256": base.digest}
 
 
-def leave_out_own_bases(model: nn.Module) -> None:
-    """Keep the frozen weights of peft models that a user's code has built out of its state."""
-    for adapted in filter(has_adapter, model.modules()):
-        # Other ways to start an adapter, such as PiSSA, rewrite the base.
-        starts = [getattr(each, "init_lora_weights", True) for each in adapted.peft_config.values()]
-        name = getattr(unwrapped(adapted), "name_or_path", "")
-        is_plain = all(start in (True, False, "gaussian") for start in starts)
-        if name and is_plain and not FrozenBase.of(adapted):
-            # A pooler that the files lack starts at random.
-            weights = [each for each in _base_weights(adapted, []) if ".pooler." not in each]
-            FrozenBase(name).attach(adapted, weights)
+def _fill_in(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
+    base: FrozenBase = vars(model)[KEY]
+    if (wanted := state.pop(prefix + KEY, None)) is None:
+        return
+    if wanted["sha256"] != base.digest:
+        now = "that has" if wanted["name"] == base.name else f"{base.name} has"
+        raise ConfigError(
+            f"The adapter was trained on the base {wanted['name']}, and {now} other weights now "
+            f"(SHA-256 {base.digest[:12]}, not {wanted['sha256'][:12]}). Put the base back; with "
+            "model=hf, model.base can name a copy of it, and model.dtype must be as in training."
+        )
+    for name, weight in base.unchanged(model).items():
+        state.setdefault(prefix + name, weight)

@@ -1,4 +1,4 @@
-"""Runs a transformer on a padded batch without computing on its padding.
+"""`loader.pack`: running a transformer on a padded batch without computing on its padding.
 
 There are two ways, and the result has the padded shape again after both. `rows` lays several texts
 end to end in a row, with a mask that keeps them apart and positions that start again. `groups`
@@ -7,9 +7,12 @@ cuts the batch into a few of similar lengths, which suits any model that ignores
 
 from __future__ import annotations
 
+import copy
 import heapq
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast
 
@@ -18,8 +21,16 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.signatures import signature
+from runner.common.tensors import rng
 from runner.common.tensors.devices import to_device
 from runner.common.types import Batch
+from runner.engine.evaluation import evaluating
+from runner.engine.trial import keeping_attributes
+from runner.errors import ConfigError
+from runner.experiment.assembly.transforms import CANNOT_PACK, ModelContext, ModelTransform
+from runner.integrations.hf.targets import GENERATED, TextTargets
+from runner.tasks import as_result
+from runner.tasks.batches import first_rows
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,10 +45,46 @@ _DEPEND_ON_THE_ROW = (
     *("sliding_window", "window_size", "attention_window", "attention_chunk_size"),
     *("local_attention", "local_radius", "block_size", "expert_capacity"),
 )
-"""Settings whose effect a check on short texts wouldn't show."""
+"""Settings that tie a token to its place in the row. A check on short texts would miss that."""
+_TRIAL_ROWS = 6
 _USUAL_WIDTH = 64
 _COST_OF_A_CALL = 64
 """In tokens: a group is cut in two only if that saves more padding than this."""
+
+
+class Packing(ModelTransform[dict[str, Way]]):
+    """Its state is the way in which each body of the model is packed, by the body's name."""
+
+    key = "packing"
+    depends_on = ("model", "task", "loader.pack")
+
+    def apply(self, context: ModelContext, stored: dict[str, Way] | None) -> dict[str, Way] | None:
+        if not is_wanted(context):
+            return None
+        if stored is None and context.data is not None:
+            return _choose_ways(context, context.data.sample)
+        found, sharded = bodies(context.model), context.ranks.sharded
+        kept = {n: way for n, way in (stored or {}).items() if n in found and _suits(way, sharded)}
+        for name, way in kept.items():
+            Packed(found[name], way).install()
+        return kept
+
+    def describe(self, state: dict[str, Way]) -> str | None:
+        return "padding skipped" if state else None
+
+
+def is_wanted(context: ModelContext) -> bool:
+    """Dropout draws other masks for a packed batch, so the user's own model has to ask.
+
+    A model asks with `loader.pack=true`, or by having a module with `packs_by_default = True`.
+    """
+    settings = context.config.settings
+    if settings.loader.pack != "auto":
+        return settings.loader.pack
+    asks = any(getattr(each, "packs_by_default", False) for each in context.model.modules())
+    asks = asks or str(settings.model["_target_"]).startswith("runner.integrations.hf.model.")
+    is_language = context.task.targets in (*GENERATED, TextTargets.TAGS)
+    return (asks or is_language) and not settings.trainer.compile
 
 
 def bodies(model: nn.Module) -> dict[str, PreTrainedModel]:
@@ -55,14 +102,8 @@ def bodies(model: nn.Module) -> dict[str, PreTrainedModel]:
     }
 
 
-def ways_for(body: PreTrainedModel) -> list[Way]:
-    """Those worth checking, the faster first."""
-    needs_own_row = any(getattr(body.config, name, None) for name in _DEPEND_ON_THE_ROW)
-    return ["groups"] if needs_own_row else ["rows", "groups"]
-
-
 class Packed:
-    """Stands for a body's `forward`. A call with anything but padded tokens goes on as it is."""
+    """Replaces a body's `forward`. A call with anything but padded tokens is passed on as it is."""
 
     def __init__(self, body: PreTrainedModel, way: Way) -> None:
         self.body, self.way = body, way
@@ -89,7 +130,7 @@ class Packed:
         return self.run(given, lengths)
 
     def lengths(self, kwargs: Keywords) -> list[int] | None:
-        """Of the rows, if the call is one that can be packed."""
+        """The rows' lengths without padding, or None if the call can't be packed."""
         ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
         known = (*_BY_TOKEN, *_OF_ENCODER) if self.way == "groups" else _BY_TOKEN
         others = [value for key, value in kwargs.items() if key not in (*known, "return_dict")]
@@ -141,7 +182,9 @@ class Packed:
         hidden = real.new_zeros(ids.numel(), real.shape[1]).index_copy_(0, before, real)
         output["last_hidden_state"] = hidden.unflatten(0, ids.shape)
         if "pooler_output" in output:
-            output["pooler_output"] = cast("nn.Module", self.body.pooler)(output[_UNPACKED[0]])
+            output["pooler_output"] = cast("nn.Module", self.body.pooler)(
+                output["last_hidden_state"]
+            )
         return output
 
     def _mask(self, allowed: Tensor) -> Tensor:
@@ -164,7 +207,9 @@ class Packed:
             outputs.append(_checked(self.__wrapped__(**kwargs | part)))
         for each in outputs:
             missing = ids.shape[1] - each["last_hidden_state"].shape[1]
-            each["last_hidden_state"] = nn.functional.pad(each[_UNPACKED[0]], (0, 0, 0, missing))
+            each["last_hidden_state"] = nn.functional.pad(
+                each["last_hidden_state"], (0, 0, 0, missing)
+            )
         back = indices.argsort()
         joined = {key: torch.cat([each[key] for each in outputs])[back] for key in outputs[0]}
         return type(outputs[0])(**joined)
@@ -201,7 +246,75 @@ def _cuts(ordered: np.ndarray, start: int, end: int, cost: int) -> Iterator[int]
         yield from (*_cuts(ordered, start, cut, cost), cut, *_cuts(ordered, cut, end, cost))
 
 
-def agrees(packed: Packed, kwargs: Keywords) -> bool:
+def _ways_for(body: PreTrainedModel) -> list[Way]:
+    """The ways that are worth checking, the faster first."""
+    needs_own_row = any(getattr(body.config, name, None) for name in _DEPEND_ON_THE_ROW)
+    return ["groups"] if needs_own_row else ["rows", "groups"]
+
+
+def _suits(way: Way, sharded: bool) -> bool:
+    """Under FSDP, every process must call each block equally often."""
+    return way == "rows" or not sharded
+
+
+def _choose_ways(context: ModelContext, sample: Batch) -> dict[str, Way]:
+    """Pack each body in the fastest way that gives a real batch the same states and loss."""
+    model, device, sharded = context.model, context.device, context.ranks.sharded
+    trial, ways = copy.copy(context.task), dict[str, Way]()
+    trial.val_model = None
+    if found := bodies(model):
+        batch = first_rows(sample, _TRIAL_ROWS)
+
+        def loss() -> Tensor:
+            with keeping_attributes(trial), rng.fork_rng(0, device):
+                return as_result(trial.evaluate_batch(model, batch), 1).loss
+
+        # If the padded batch fails too, the first step will say why.
+        with suppress(Exception), evaluating(model):
+            trial.prepare(model, device)
+            plain, calls = _loss_and_calls(found, loss)
+            for name, body in found.items():
+                for way in (way for way in _ways_for(body) if _suits(way, sharded)):
+                    if name in calls and _try_installing(
+                        Packed(body, way), calls[name], plain, loss
+                    ):
+                        ways[name] = way
+                        break
+    if not ways and context.config.settings.loader.pack is True:
+        raise ConfigError(CANNOT_PACK)
+    return ways
+
+
+def _loss_and_calls(
+    found: Mapping[str, nn.Module], loss: Callable[[], Tensor]
+) -> tuple[Tensor, dict[str, Keywords]]:
+    """The loss, and what each body was called with for it."""
+    calls: dict[str, Keywords] = {}
+
+    def note(name: str, _: nn.Module, args: tuple[Batch, ...], kwargs: Keywords) -> None:
+        if len(args) < 2:
+            calls[name] = kwargs | dict(zip(["input_ids"], args, strict=False))
+
+    with ExitStack() as hooks:
+        for name, body in found.items():
+            hook = body.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+            hooks.callback(hook.remove)
+        return loss(), calls
+
+
+def _try_installing(
+    packed: Packed, call: Keywords, plain: Tensor, loss: Callable[[], Tensor]
+) -> bool:
+    """Install `packed` if it gives the padded call's states, and the `plain` loss."""
+    packed.install()
+    with suppress(Exception):
+        if _agrees(packed, call) and _is_close(plain, loss(), packed.body.dtype):
+            return True
+    packed.remove()
+    return False
+
+
+def _agrees(packed: Packed, kwargs: Keywords) -> bool:
     """Whether a call's first rows, cut to uneven lengths, get the same states packed and padded."""
     if (lengths := packed.lengths(kwargs)) is None:
         return False
@@ -217,12 +330,12 @@ def agrees(packed: Packed, kwargs: Keywords) -> bool:
     given = kwargs | short | {"attention_mask": real.to(mask.dtype)}
     plain = packed.__wrapped__(**given)
     ours = packed.run(given, lengths, call_cost=0)
-    pairs = [(plain[_UNPACKED[0]][real], ours[_UNPACKED[0]][real])]
-    pairs += [(plain[key], ours[key]) for key in plain if key != _UNPACKED[0]]
-    return all(is_close(one, other) for one, other in pairs)
+    pairs = [(plain["last_hidden_state"][real], ours["last_hidden_state"][real])]
+    pairs += [(plain[key], ours[key]) for key in plain if key != "last_hidden_state"]
+    return all(_is_close(one, other) for one, other in pairs)
 
 
-def is_close(plain: Tensor, packed: Tensor, dtype: torch.dtype | None = None) -> bool:
-    """Within the rounding of `dtype`, which is by default their own."""
+def _is_close(plain: Tensor, packed: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether they agree within the rounding of `dtype`, by default that of `plain`."""
     rounding = 1e-4 if (dtype or plain.dtype).itemsize >= 4 else 3e-2
     return bool((plain.float() - packed.float()).norm() <= rounding * plain.float().norm())

@@ -3,41 +3,42 @@
 from dataclasses import replace
 from functools import cache
 
-import torch
 from torch import nn
 
-from runner.common import findings
+from runner.common import findings, plugins
 from runner.common.trees import is_within
 from runner.config import Config
 from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, warn
-from runner.experiment.assembly.data import RunData, read_data
+from runner.experiment.assembly.data import read_data
+from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods, trains_itself
 from runner.integrations.lightning.datamodule import datamodule_of, surroundings
 from runner.integrations.lightning.task import NO_COMPILE, LightningTask
-from runner.tasks import Task
 
 
-def connect(
-    task: Task,
-    model: nn.Module,
-    config: Config,
-    data: RunData | None,
-    device: torch.device,
-    ranks: Ranks,
-) -> None:
-    """Set the module up for `task=lightning`; under another task, say what that leaves unused."""
+class Connect(ModelTransform[None]):
+    """Sets the module up for `task=lightning`. Under another task, says what goes unused."""
+
+    def set_up(self, context: ModelContext) -> None:
+        _connect(context)
+
+
+def _connect(context: ModelContext) -> None:
+    config, task, model, data = context.config, context.task, context.model, context.data
     datamodule = data and datamodule_of(data.splits)
     if not isinstance(task, LightningTask):
         _check_other_task(model, datamodule, config, is_training=data is not None)
         return
-    _refuse_settings(config, ranks)
+    _refuse_settings(config, context.ranks)
     around = surroundings(config.settings.trainer)
     if data is None:
         target = Builder(config).target("data", config.settings.data)
         has_hooks = isinstance(target, type) and not own_methods(target).isdisjoint(BATCH_HOOKS)
-        is_unknown = not isinstance(target, type) and not target.__module__.startswith("runner.")
+        # The user's own function may return a data module. An installed reader doesn't.
+        is_reader = config.settings.data["_target_"] in plugins.option_targets()
+        is_unknown = not isinstance(target, type) and not is_reader
         read = cache(lambda: datamodule_of(read_data(config, {})[0]))
         around = replace(around, datamodule=read, changes_batches=has_hooks or is_unknown)
     else:
@@ -45,7 +46,7 @@ def connect(
         around = replace(around, sets=data.splits.sets(), batches=batches, changes_batches=True)
         around = replace(around, datamodule=lambda: datamodule)
     task.gives_outputs = any(config.settings.evaluators.values())
-    task.attach(model, around, device, ranks)
+    task.attach(model, around, context.device, context.ranks)
     name, own = type(model).__name__, own_methods(model)
     if data is None:
         return
