@@ -45,13 +45,13 @@ class ArrayData(Dataset[Sample]):
 
     Args:
         fields: `(inputs, targets[, weights])`, or a mapping by name. Tensors may be moved to the
-            device whole. Of a NumPy array, such as a memory map, only a batch's rows are read.
+            device whole. From a NumPy array, such as a memory map, only a batch's rows are read.
         transform: Applied to each batch of the first field, as to make bytes normalised floats.
         augment: Applied to that batch before `transform`, in training only.
     """
 
     cells: Cells | None = None
-    """A reader may set it, for the worst rows to show their values."""
+    """A reader may set this, so that the worst rows are shown with their original values."""
     is_scaled = False
     """Whether a reader has standardised the inputs, so that no ids are left among them."""
 
@@ -73,7 +73,7 @@ class ArrayData(Dataset[Sample]):
             raise DataError(f"The arrays must have the same number of rows, but have {lengths}.")
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_files": None}  # A copy finds the files that it maps by itself.
+        return vars(self) | {"_files": None}  # A copy looks up its own mapped files.
 
     def __len__(self) -> int:
         return len(self.fields[0] if self.rows is None else self.rows)
@@ -123,11 +123,9 @@ class ArrayData(Dataset[Sample]):
         return {name: self.subset(torch.from_numpy(part)) for name, part in rows.items()}
 
     def to(self, device: torch.device) -> ArrayData:
-        """Of a subset, only its own rows are copied. The fields must be tensors."""
-        moved, fields = (
-            copy.copy(self),
-            {id(field): torch.as_tensor(field) for field in self.fields},
-        )
+        """A copy on the device, with only a subset's own rows. The fields must be tensors."""
+        moved = copy.copy(self)
+        fields = {id(field): torch.as_tensor(field) for field in self.fields}
         for key, field in fields.items():
             if self.rows is not None:
                 field = field.index_select(0, self.rows.to(field.device))
@@ -138,7 +136,7 @@ class ArrayData(Dataset[Sample]):
 
     @property
     def row_bytes(self) -> float:
-        """What one row takes, if it is dense."""
+        """The size of one row, counted as dense."""
         sizes = (math.prod(field.shape) * field.dtype.itemsize for field in self.fields)
         return sum(sizes) / max(1, len(self.fields[0]))
 

@@ -1,6 +1,6 @@
 """The small data sets that come with scikit-learn.
 
-They are read from its files, as importing scikit-learn would take longer than training on them.
+The files are read directly, as importing scikit-learn takes longer than training on them.
 """
 
 import gzip

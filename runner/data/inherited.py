@@ -22,7 +22,7 @@ class Encoding:
     stored: StoredPreprocessing
     classes: list[str] | None
     was_asked_for: bool = False
-    """Whether the reader knows of it."""
+    """Whether the reader has asked for the old encoding."""
 
     def as_instance_of(self, kind: type[_Kind]) -> _Kind | None:
         """Only a class that the new run uses anyway is built, so no foreign code runs."""
@@ -36,6 +36,7 @@ _OLD: ContextVar[Encoding | None] = ContextVar("inherited encoding", default=Non
 
 @contextmanager
 def offering(encoding: Encoding | None) -> Iterator[None]:
+    """Readers that are called in the block inherit this encoding."""
     token = _OLD.set(encoding)
     try:
         yield
@@ -44,13 +45,13 @@ def offering(encoding: Encoding | None) -> Iterator[None]:
 
 
 def preprocessing(kind: type[_Kind]) -> _Kind | None:
-    """The old run's, if it is of this class. Keep its scaling and its ids, and append new ones."""
-    old = _asked()
+    """The old run's preprocessing, if of this class. Keep its scaling and ids; append new ones."""
+    old = _request_encoding()
     return old.as_instance_of(kind) if old else None
 
 
 def labels(found: Sequence[str]) -> list[str]:
-    """The old run's labels and then any new ones. Mostly other labels are another task's."""
+    """The old run's labels, then any new ones. If few are shared, only those that were found."""
     if not are_related(old := old_labels(), found):
         return list(found)
     known = set(old)
@@ -60,7 +61,7 @@ def labels(found: Sequence[str]) -> list[str]:
 
 
 def old_labels() -> list[str]:
-    return (old.classes if (old := _asked()) else None) or []
+    return (old.classes if (old := _request_encoding()) else None) or []
 
 
 def are_related(old: Sequence[str], new: Sequence[str]) -> bool:
@@ -69,12 +70,12 @@ def are_related(old: Sequence[str], new: Sequence[str]) -> bool:
 
 def cache_key() -> str | None:
     """For a reader that caches what it has made with the old encoding."""
-    if (old := _asked()) is None:
+    if (old := _request_encoding()) is None:
         return None
     return hashlib.sha256(json.dumps([old.stored, old.classes]).encode()).hexdigest()
 
 
-def _asked() -> Encoding | None:
+def _request_encoding() -> Encoding | None:
     if old := _OLD.get():
         old.was_asked_for = True
     return old

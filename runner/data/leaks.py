@@ -18,7 +18,7 @@ _NARROW = 64
 _WIDEST, _MOST_CELLS = 512, 2**25
 """Beyond these, wide rows are not taken apart to see whether they are equal by chance."""
 _COMMON = 20
-"""What more than one row in this many has, such as a blank, new data will have too."""
+"""Content that over one row in this many has, such as a blank, will be in new data too."""
 
 
 def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
@@ -37,7 +37,7 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
     arrays = [each for each in inputs if isinstance(each, np.ndarray) and _is_small(each)]
     if len(arrays) == len(inputs):
         columns = _without_one_hot(c for each in arrays for c in each.reshape(rows, -1).T)
-        chance = _expected(columns, others) / others.clip(1)
+        chance = _expected_by_chance(columns, others) / others.clip(1)
     rare = (chance < 0.1) & (others < max(2, rows // _COMMON))
     copied, expected = rare & (others > 0), chance[rare].sum()
     if copied.sum() <= 4 * expected + 8 * math.sqrt(expected):
@@ -46,12 +46,12 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
 
 
 def find_overlaps(held: np.ndarray, trained: np.ndarray) -> np.ndarray | None:
-    """Pairs of a held-out and a training window, if most of the former go on from a latter."""
+    """(held-out, training) pairs of windows, if most held-out ones continue a training one."""
     fewest = 3 if held.dtype.kind == "f" else 12  # Short runs of tokens recur in any text.
     for axis in range(1, held.ndim):
         if held.shape[axis] <= fewest or held.shape[1:] != trained.shape[1:]:
             continue
-        ours, theirs = _steps(held, axis), _steps(trained, axis)
+        ours, theirs = _step_hashes(held, axis), _step_hashes(trained, axis)
         pairs = _continuations(ours, theirs, fewest)
         # Backwards, rows overlap only by chance, as those of a few symbols often do.
         is_most = 2 * len(pairs) > len(held) >= 8
@@ -81,13 +81,13 @@ def find_near_copies(columns: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndar
     return near[:, is_twin], far[:, is_twin]
 
 
-def _steps(windows: np.ndarray, axis: int) -> np.ndarray:
-    """A number for each step along the axis."""
+def _step_hashes(windows: np.ndarray, axis: int) -> np.ndarray:
+    """A hash of each step along the axis."""
     steps = np.moveaxis(windows, axis, 1)[..., None]
-    return _keys(list(np.moveaxis(_spread(steps, 2, 6), 2, 0)))
+    return _keys(list(np.moveaxis(_spaced_values(steps, 2, 6), 2, 0)))
 
 
-def _spread(array: np.ndarray, axis: int, count: int) -> np.ndarray:
+def _spaced_values(array: np.ndarray, axis: int, count: int) -> np.ndarray:
     """Some evenly spaced values from `axis` onwards, in one last axis."""
     shape = array.shape[axis:]
     places = np.unique(np.linspace(0, math.prod(shape) - 1, count).astype(int))
@@ -114,7 +114,7 @@ def _continuations(held: np.ndarray, trained: np.ndarray, fewest: int) -> list[t
 def unlikeness(values: np.ndarray, near: np.ndarray, far: np.ndarray) -> np.ndarray:
     """For each column, how much pairs of `near` rows differ, as a share of what `far` ones do.
 
-    It errs upwards by two standard errors, so that a few pairs prove nothing. A constant gives 1.
+    Two standard errors are added, so that a few pairs prove nothing. A constant gives 1.
     """
     close, apart = (np.square(values[a] - values[b]) for a, b in (near, far))
     error = np.sqrt((close.var(0) + apart.var(0)) / len(close))
@@ -132,7 +132,7 @@ def as_scores(targets: np.ndarray) -> np.ndarray:
 
 
 def standardised(values: np.ndarray) -> np.ndarray:
-    """Without gaps, and with outliers held in."""
+    """Standard scores, with missing values filled by the mean and outliers clipped."""
     known = np.isfinite(values)
     values = np.where(known, values, 0).astype(np.float64)
     values = np.where(known, values, values.sum(0) / known.sum(0).clip(1))
@@ -141,6 +141,7 @@ def standardised(values: np.ndarray) -> np.ndarray:
 
 
 def _identifying(each: Input) -> list[np.ndarray]:
+    """One number for each row, equal for equal rows. Nothing for an input without values."""
     if not isinstance(each, np.ndarray):
         return [np.fromiter(map(hash, each), np.int64, len(each))]
     width = math.prod(each.shape[1:])
@@ -150,7 +151,7 @@ def _identifying(each: Input) -> list[np.ndarray]:
 
 
 def _keys_of_rows(rows: np.ndarray) -> np.ndarray:
-    """In blocks, so that a mapped file is read once."""
+    """A hash of each row, made in blocks so that a mapped file is read once."""
     return np.concatenate([_keys(list(rows[n : n + 2**14].T)) for n in range(0, len(rows), 2**14)])
 
 
@@ -174,7 +175,7 @@ def _without_one_hot(columns: Iterable[np.ndarray]) -> list[np.ndarray]:
     return joined
 
 
-def _expected(columns: list[np.ndarray], others: np.ndarray) -> np.ndarray:
+def _expected_by_chance(columns: list[np.ndarray], others: np.ndarray) -> np.ndarray:
     """How many other rows would equal each row by chance."""
     rows = len(others)
     expected, keys, commonness = np.full(rows, rows - 1.0), np.zeros(rows, np.uint64), []
@@ -183,7 +184,7 @@ def _expected(columns: list[np.ndarray], others: np.ndarray) -> np.ndarray:
         shares = _shares(hashed)
         expected *= shares
         commonness.append(shares.mean())
-    # Columns depend on each other, so rows that differ in one column alone are a second witness.
+    # Columns depend on each other, so rows that differ in one column alone give a second estimate.
     for place in np.argsort(commonness, kind="stable")[:6].tolist():
         hashed = _hashed(columns[place], place)
         _, which, sizes = np.unique(keys - hashed, return_inverse=True, return_counts=True)
@@ -218,7 +219,7 @@ def _hashed(column: np.ndarray, place: int) -> np.ndarray:
 
 def _digests(array: np.ndarray) -> np.ndarray:
     """A number for each wide row. Only rows that agree in a few places are read whole."""
-    keys = _keys_of_rows(_spread(array, 1, _NARROW // 2))
+    keys = _keys_of_rows(_spaced_values(array, 1, _NARROW // 2))
     _, which, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     alike = np.flatnonzero(sizes[which] > 1)
     keys[alike] = np.array([hash(array[row].tobytes()) for row in alike], np.int64).view(np.uint64)

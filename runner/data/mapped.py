@@ -1,4 +1,4 @@
-"""Noticing that a memory-mapped file changes, which changes the array under the run's feet."""
+"""Noticing that a memory-mapped file changes, which would change the array during the run."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from torch import Tensor
 from runner.errors import DataError
 
 _BLOCK_BYTES = 2**17
-_DEEPEST, _WIDEST = 6, 100
+_SEARCH_DEPTH, _SEARCH_WIDTH = 6, 100
 _watched: dict[range, MappedFile] = {}
-"""By the addresses that each is mapped to."""
+"""The watched files, by the addresses that each is mapped to."""
 
 
 class MappedFile:
     """Holds the file open, so one that is deleted or replaced by a rename goes on being used.
 
-    With `read_whole`, it has a checksum, which tells a file that was only touched.
+    With `read_whole`, a checksum tells a file that was only touched from one that changed.
     """
 
     def __init__(self, path: Path, read_whole: bool = True) -> None:
@@ -92,16 +92,18 @@ def files_behind(arrays: Iterable[object]) -> list[MappedFile]:
         else:
             continue
         known = [file for addresses, file in list(_watched.items()) if address in addresses]
-        found |= dict.fromkeys(known or _watch_own(array))
+        found |= dict.fromkeys(known or _watch_users_map(array))
     return list(found)
 
 
 def files_held_by(owners: Iterable[object]) -> list[MappedFile]:
     """As `files_behind`, for the arrays that are attributes of data sets, a few levels deep."""
     level, arrays = list(owners), list[object]()
-    for _ in range(_DEEPEST):
+    for _ in range(_SEARCH_DEPTH):
         arrays += [each for each in level if isinstance(each, np.ndarray)]
-        level = [part for each in level for part in islice(_parts(each), _WIDEST)][: _WIDEST**2]
+        level = [part for each in level for part in islice(_parts(each), _SEARCH_WIDTH)][
+            : _SEARCH_WIDTH**2
+        ]
     return files_behind(arrays)
 
 
@@ -114,7 +116,7 @@ def _parts(owner: object) -> Iterable[object]:
     return getattr(owner, "__dict__", {}).values() if is_data else ()
 
 
-def _watch_own(array: object) -> list[MappedFile]:
+def _watch_users_map(array: object) -> list[MappedFile]:
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
         array = array.base
     if isinstance(array, np.memmap) and array.filename and array.mode in ("r", "c"):

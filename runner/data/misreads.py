@@ -25,7 +25,9 @@ def find_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
     ends = sorted({*range(len(distinct))[:3], *range(len(distinct))[-3:]})
     usual = [place for place in ends if _CODE.fullmatch(f"{distinct[place]:.15g}")]
     found, rest = [], np.delete(distinct, usual)
-    for place in usual if len(rest) > 1 else ():
+    for place in usual:
+        if len(rest) < 2:
+            break
         value, width = distinct[place], rest[-1] - rest[0]
         gap = max(rest[0] - value, value - rest[-1])
         if (gap >= width / 2 and recurs[place] and len(rest) >= 5) or (
@@ -44,7 +46,7 @@ def find_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
 
 
 def check_label_case(labels: Sequence[str], where: object, fix: str) -> None:
-    """Case does tell single letters apart, and labels that differ in nothing else."""
+    """Fail if two labels differ only in case, unless they are single letters or the only two."""
     first = {label.casefold().strip(): label for label in reversed(labels)}
     for label in labels:
         other = first[label.casefold().strip()]

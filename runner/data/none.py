@@ -4,9 +4,9 @@ from runner.data.splits import Splits
 
 
 class NoData:
-    """Stands for a data set whose every batch is None. It has no epochs."""
+    """Stands for a data set whose every batch is None, and which has no epochs."""
 
 
 def no_data() -> Splits:
-    """Evaluation is on one such batch."""
+    """Training never runs out of batches, and an evaluation gets one."""
     return Splits(NoData(), NoData(), fingerprint="none")

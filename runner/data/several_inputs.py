@@ -10,12 +10,35 @@ from runner.common.types import Batch, Data, Sample
 from runner.errors import DataError
 
 
+def regrouped(data: Data, inputs: int) -> Data:
+    """`data` is what the `data` section returned: a data set or loader, or a mapping of them."""
+    if inputs == 1:
+        return data
+    if isinstance(data, dict):
+        return {name: regrouped(each, inputs) for name, each in data.items()}
+    if isinstance(data, DataLoader):
+        loader = copy.copy(data)
+        loader.collate_fn = partial(_collate, data.collate_fn, inputs)
+        return loader
+    if isinstance(data, IterableDataset):
+        return _Stream(data, inputs)
+    if hasattr(data, "__getitem__"):
+        return (_Fetched if hasattr(data, "__getitems__") else _Indexed)(data, inputs)
+    if hasattr(data, "__iter__"):
+        return _Iterated(data, inputs)
+    if data is not None:
+        raise DataError(
+            f"loader.inputs regroups your own samples, but `data` gave a {type(data).__name__}."
+        )
+    return None
+
+
 class _Regrouping:
     def __init__(self, dataset: Data, inputs: int) -> None:
         self.dataset, self.inputs = dataset, inputs
 
     def __getattr__(self, name: str) -> object:
-        """Such as `classes`, `set_epoch` and `state_dict`."""
+        """Pass on the data set's attributes, such as `classes`, `set_epoch` and `state_dict`."""
         if name.startswith("_") or name == "dataset":
             raise AttributeError(name)
         return getattr(self.dataset, name)
@@ -53,26 +76,3 @@ class _Stream(_Iterated, IterableDataset[Sample]):
 
 def _collate(collate: Callable[[Sample], Batch], inputs: int, samples: Sample) -> Batch:
     return _Regrouping(None, inputs).regroup(collate(samples))
-
-
-def regrouped(data: Data, inputs: int) -> Data:
-    """`data` is what the `data` section returned: a data set or loader, or a mapping of them."""
-    if inputs == 1:
-        return data
-    if isinstance(data, dict):
-        return {name: regrouped(each, inputs) for name, each in data.items()}
-    if isinstance(data, DataLoader):
-        loader = copy.copy(data)
-        loader.collate_fn = partial(_collate, data.collate_fn, inputs)
-        return loader
-    if isinstance(data, IterableDataset):
-        return _Stream(data, inputs)
-    if hasattr(data, "__getitem__"):
-        return (_Fetched if hasattr(data, "__getitems__") else _Indexed)(data, inputs)
-    if hasattr(data, "__iter__"):
-        return _Iterated(data, inputs)
-    if data is not None:
-        raise DataError(
-            f"loader.inputs regroups your own samples, but `data` gave a {type(data).__name__}."
-        )
-    return None

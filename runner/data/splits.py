@@ -55,12 +55,12 @@ class Splits(Mapping[str, Data]):
     """The original label of each class id, or the name of each multi-label column."""
     target_mean: list[float] | None = None
     target_std: list[float] | None = None
-    """With these, the regression task trains on standardised targets. The data keeps its units."""
+    """With both, regression trains on standardised targets. The data keeps its units."""
     preprocessing: Preprocessing | None = None
     fingerprint: str | None = None
     """A digest of the content. Without one, a digest is made from the rows."""
     digest_as_built: str | None = None
-    """Of a user's data sets before any sample was read, since reading may fill a cache in them."""
+    """A digest of a user's data sets, taken before reading a sample could fill a cache in them."""
     tables: dict[str, Artefact] = field(default_factory=dict)
     """Shown before training, each under its title."""
     val_origins: Origins | None = None

@@ -41,7 +41,7 @@ class OutOfStepError(ConfigError):
 
 
 def is_broken_link(error: BaseException) -> bool:
-    """Whether this only says that another process is gone."""
+    """Whether the error only says that another process is gone."""
     return isinstance(error, dist.DistError) or (
         type(error) is RuntimeError and bool(_BROKEN_LINK.search(str(error)))
     )
@@ -65,7 +65,8 @@ class Channels:
         self.local_rank = local_rank
         self._groups: list[dist.ProcessGroup] = []
         self.control = self.open()
-        self.patient = self.open(timedelta(days=1))
+        self.long_wait = self.open(timedelta(days=1))
+        """For barriers, at which one process may be downloading or writing for hours."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         places = all_gather((socket.gethostname(), cores), self.control)
         self.local_size = places.count(places[dist.get_rank()])
@@ -80,7 +81,7 @@ class Channels:
 
     @property
     def store(self) -> dist.Store:
-        """It can still be reached when a process has broken the groups by leaving."""
+        """The store, which still works when a process has broken the groups by leaving."""
         return self.control.get_group_store()
 
 
@@ -97,7 +98,7 @@ def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
 class _Message(Snapshot):
     """A value on its way to another process, in a checkpoint's form: receiving it runs no code.
 
-    It also takes plain objects, such as a batch of the user's own class, as their attributes.
+    Plain objects, such as a batch of the user's own class, travel as their attributes.
     """
 
     @classmethod
@@ -122,7 +123,7 @@ class _Message(Snapshot):
         kind: type = type(value)
         if not _is_plain_class(kind) or snapshot.serialize_record(value):
             return super()._encode(value, path, is_copy)
-        # A tokenizer's output has its offsets in objects of Rust's, which no model reads.
+        # A tokenizer's output keeps its offsets in Rust objects, which no model reads.
         own = {name: part for name, part in vars(value).items() if name != "_encodings"}
         items = dict(value) if isinstance(value, dict) else None
         content = self._encode([None if vars(value) is value else own, items], path, False)
@@ -158,7 +159,7 @@ class _Message(Snapshot):
 
 @cache
 def _is_plain_class(kind: type) -> bool:
-    """Whether its attributes are all there is to an object, and it does nothing by itself."""
+    """Whether an instance is fully described by its attributes, and runs no code of its own."""
     is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     return (
         (kind is UserDict or not is_standard)
@@ -204,9 +205,8 @@ class Group(Ranks):
     def broadcast(self, value: T, source: int) -> T:
         self.checked_barrier("broadcast")
         packed = _Message.pack(value if self.rank == source else None)
-        dist.broadcast(
-            size := torch.tensor(len(packed), device="cpu"), source, self.channels.control
-        )
+        size = torch.tensor(len(packed), device="cpu")
+        dist.broadcast(size, source, self.channels.control)
         packed = packed if self.rank == source else packed.new_empty(int(size))
         dist.broadcast(packed, source, self.channels.control)
         return cast(T, _Message.unpack(packed))
@@ -216,7 +216,7 @@ class Group(Ranks):
         return values
 
     def barrier(self) -> None:
-        dist.all_reduce(torch.zeros(1, device="cpu"), group=self.channels.patient)
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=self.channels.long_wait)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ class _Wrapper:
 
     If it doesn't search for unused parameters, DDP regroups its buckets after the first backward
     pass, by the order in which the gradients came, and that changes the order of its sums. So
-    the first pass is a made-up one. It also waits for a gradient of every weight, so `finish`
+    the first pass is a dummy one. DDP also waits for a gradient of every weight, so `finish`
     gives it zeros for those that a step left out.
 
     Args:
@@ -43,14 +43,16 @@ class _Wrapper:
         if not searches:
             self._all_used = self._trained[0].new_ones(len(self._trained))
             root.used = self._used = nn.Parameter(self._all_used.clone())
-            """Its gradient tells the other processes which weights this one has used."""
+            """A dummy weight, whose gradient tells the others which weights this process used."""
             for number, weight in enumerate(self._trained):
-                self._hooks.append(weight.register_hook(partial(_note, self._reached, number)))
+                self._hooks.append(
+                    weight.register_hook(partial(_note_gradient, self._reached, number))
+                )
         self.ddp = DistributedDataParallel(root, find_unused_parameters=searches)
         if not searches:
-            self._settle_buckets()
+            self._fix_bucket_order()
 
-    def _settle_buckets(self) -> None:
+    def _fix_bucket_order(self) -> None:
         self.ddp(lambda: None)
         weights = [*reversed(self._trained), self._used]
         before = [weight.grad for weight in weights]
@@ -75,9 +77,8 @@ class _Wrapper:
         used = self._all_used.new_tensor([weight.grad is not None for weight in self._trained])
         torch.autograd.backward([*missed, self._used], [*map(torch.zeros_like, missed), used])
         # A weight that no process used has no gradient, not one of 0: it must not decay.
-        for weight, share in zip(
-            self._trained, cast(Tensor, self._used.grad).tolist(), strict=True
-        ):
+        shares = cast(Tensor, self._used.grad).tolist()
+        for weight, share in zip(self._trained, shares, strict=True):
             if not share:
                 weight.grad = None
         return True
@@ -87,7 +88,7 @@ class _Wrapper:
             hook.remove()
 
 
-def _note(reached: dict[int, None], number: int, _gradient: Tensor) -> None:
+def _note_gradient(reached: dict[int, None], number: int, _gradient: Tensor) -> None:
     reached[number] = None
 
 
@@ -102,7 +103,7 @@ class Replicated(Group):
         super().__init__(channels)
         self._wrapper: _Wrapper | None = None
         self._searches: bool | None = None
-        """Whether the first step left out a weight. Its bucket would hold up all that follow."""
+        """Whether the first step left out a weight, whose bucket would hold up all later ones."""
 
     def _wrapped(self, model: nn.Module) -> _Wrapper:
         if self._wrapper is None:
@@ -132,7 +133,7 @@ class Replicated(Group):
                 self._searches = bool(self.all_reduce_max(left_out)[0])
 
     def _is_outdated(self) -> bool:
-        """Also when a hook has frozen or thawed a layer."""
+        """Whether DDP must now search, or a hook has frozen or unfrozen a layer."""
         if (wrapper := self._wrapper) is None:
             return False
         trainable = [weight.requires_grad for weight in wrapper.weights]
@@ -167,15 +168,12 @@ class Replicated(Group):
 
 
 def _needs_search(module: nn.Module) -> bool:
-    """Sparse gradients can't be made up, and a late bucket would get between a norm's messages."""
+    """Sparse gradients have no dummy, and a late bucket would mix with a norm's messages."""
     return getattr(module, "sparse", False) is True or isinstance(module, nn.SyncBatchNorm)
 
 
 def _silence_unused_parameters_warning() -> None:
-    """DDP's C++ code advises, once in a process, against a search that found nothing.
-
-    So it is made to say that here, with stderr closed.
-    """
+    """Trigger DDP's once-only C++ warning about a needless search, with stderr closed."""
     layer = nn.PReLU(device="cpu")
     sys.stderr.flush()
     errors = os.dup(2)

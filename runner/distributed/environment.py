@@ -14,6 +14,8 @@ LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 @dataclass(frozen=True)
 class Launcher:
+    """The program that started this process, and this process's place among the others."""
+
     name: str
     rank: int
     size: int
@@ -77,7 +79,7 @@ def _srun() -> Launcher:
         if _number("SLURM_STEP_NUM_NODES", 0) == 1
         else first_host(_text("SLURM_STEP_NODELIST"))
     )
-    # Steps that share a node must not share a port. These lie below the ones that Linux hands out.
+    # Steps that share a node must not share a port. Linux hands out only higher ones.
     port = 20000 + (_number("SLURM_JOB_ID", 0) * 101 + _number("SLURM_STEP_ID", 0)) % 12000
     per_node = re.match(r"\d+", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     return Launcher(

@@ -59,7 +59,7 @@ class Sharded(Group):
         narrow: set[str] = set()
         if self._precision != "fp32":
             with autocast(self._precision, self._device):
-                own = layers_cast(models[0], trial, self._device)
+                own = _autocast_layers(models[0], trial, self._device)
             narrow = set.intersection(*self.gather(own))
         warn_if_held_whole(models[0])
         for model in models:
@@ -76,10 +76,10 @@ class Sharded(Group):
                 )
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         root = self._roots[model] = TaskWrapper(model)
-        root.wide = left_to_root = nn.ModuleList()  # FSDP doesn't look for them inside a block.
+        root.wide = left_to_root = nn.ModuleList()  # FSDP wouldn't find them inside a block.
         for name, block in list(_blocks(model, "", owners)):
             make_real(block.modules())
-            wide = wide_layers(block, name, narrow, _SMALLEST_BLOCK) if narrow else None
+            wide = _full_precision_layers(block, name, narrow, _SMALLEST_BLOCK) if narrow else None
             policy = MixedPrecisionPolicy()
             if wide is not None:
                 dtype = PRECISIONS[self._precision]
@@ -189,7 +189,7 @@ def _shard_while_loading(model: nn.Module, state: StateDict, prefix: str, *_: ob
             state[name] = _shard_like(state[name], weight)
 
 
-def layers_cast(model: nn.Module, trial: Callable[[], None], device: torch.device) -> set[str]:
+def _autocast_layers(model: nn.Module, trial: Callable[[], None], device: torch.device) -> set[str]:
     """The names of the layers whose weights autocast narrows in `trial`, a call of the model.
 
     A model may switch autocast off around a layer, or use its weight without calling it.
@@ -202,13 +202,13 @@ def layers_cast(model: nn.Module, trial: Callable[[], None], device: torch.devic
 
     with ExitStack() as hooks, suppress(Exception):  # The first step will say what is wrong.
         for name, layer in model.named_modules():
-            if _is_product(layer):
+            if _is_matrix_product(layer):
                 hooks.callback(layer.register_forward_pre_hook(partial(note, name)).remove)
         trial()
     return seen[True] - seen[False]
 
 
-def _is_product(layer: nn.Module) -> bool:
+def _is_matrix_product(layer: nn.Module) -> bool:
     kind = type(layer)
     is_gpt2_linear = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
     usual = is_gpt2_linear or any(kind.forward is each.forward for each in _CAST_BY_AUTOCAST)
@@ -218,12 +218,12 @@ def _is_product(layer: nn.Module) -> bool:
     return usual and not (is_computed or is_double)
 
 
-def wide_layers(
+def _full_precision_layers(
     block: nn.Module, path: str, cast: Collection[str], most: int
 ) -> list[nn.Module] | None:
-    """The block's other layers, such as norms, whose weights must stay as they are.
+    """The block's layers that autocast leaves alone, such as norms, which keep their precision.
 
-    None if they can't be gathered apart from it: they have `most` values or more, or aren't leaves.
+    None if they can't be gathered separately: they have `most` values or more, or aren't leaves.
     """
     layers = [
         layer

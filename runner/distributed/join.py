@@ -99,13 +99,13 @@ class JoinedGroup:
         return result.ended_by(error)
 
     def _root_cause(self, error: BaseException) -> BaseException:
-        """Post our error for the others before we break the group, or find what broke it."""
+        """Post this process's error before the group breaks, or find the error that broke it."""
         own = RankFailure.of(error, self.group.rank)
         if own.is_cause:
             with suppress(RuntimeError):
                 posting = f"{own.rank} {own.failure.to_json()}"
                 self.group.channels.store.compare_set(_FAILURE_KEY, "", posting)
-            if not isinstance(error, KeyboardInterrupt):  # That may be the launcher clearing up.
+            if not isinstance(error, KeyboardInterrupt):  # The launcher may be clearing up.
                 return error
         deadline = time.monotonic() + 1
         while (posted := self._posted_failure()) is None and time.monotonic() < deadline:
@@ -113,7 +113,7 @@ class JoinedGroup:
         return (posted or own).error()
 
     def _posted_failure(self) -> RankFailure | None:
-        # The store may have gone with the process that kept it, and anyone can write to it.
+        # The store may have ended with the process that served it, and anyone can write to it.
         with suppress(RuntimeError, ValueError, TypeError, KeyError):
             if (store := self.group.channels.store).check([_FAILURE_KEY]):
                 rank, _, failure = store.get(_FAILURE_KEY).decode().partition(" ")
@@ -153,7 +153,7 @@ class JoinedGroup:
 
 
 def _rendezvous(launcher: Launcher) -> dist.Store:
-    """torchrun keeps a store for its workers. Otherwise the first process does."""
+    """The store at which the processes meet. torchrun serves it, or else the first process."""
     serves = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     place = launcher.address, launcher.port
     try:

@@ -37,7 +37,7 @@ class RankFailure(NamedTuple):
     rank: int
     failure: Failure
     is_cause: bool = True
-    """False if it only follows from another process's failure."""
+    """False if this failure only follows from another process's."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> RankFailure:
@@ -92,7 +92,7 @@ def run_ranks(works: Sequence[Work], signals: Signals) -> Result:
                 stack.callback(children[-1].kill)
             codes = _wait(children, replies, received, signals)
         reports = [_read(reply, rank) for rank, reply in enumerate(replies)]
-        deaths = [_death(n, code, logs[n]) for n, code in codes.items() if reports[n] is None]
+        deaths = [_exit_error(n, code, logs[n]) for n, code in codes.items() if reports[n] is None]
     return _result(reports, deaths)
 
 
@@ -114,7 +114,6 @@ def run_together(
 
 
 def _is_consequence(error: BaseException) -> bool:
-    # Not at the top, because the parent of spawned ranks needs no torch.
     from runner.distributed.collectives import OutOfStepError, is_broken_link
 
     return is_broken_link(error) or isinstance(error, OutOfStepError)
@@ -125,7 +124,7 @@ def _origin(error: BaseException, outer: BaseException | None) -> BaseException:
     from runner.distributed.collectives import is_broken_link
 
     if error.__cause__ is not None and is_broken_link(error.__cause__):
-        error = error.__cause__  # It was taken for a mistake in the first batch.
+        error = error.__cause__  # A broken link was wrapped as a mistake in the first batch.
     while _is_consequence(error) and (earlier := error.__context__) and earlier is not outer:
         error = earlier
     return error
@@ -145,15 +144,15 @@ def _rank_main(work: Work, store: Path, argv: list[str], parent: int, signals: S
 
     from runner.distributed.collectives import Channels, Group, start_group
 
-    if os.getppid() != parent:  # It died before this process could ask to end with it.
+    if os.getppid() != parent:  # The parent died before this process could ask to end with it.
         sys.exit()
     rank, size, sys.argv = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), argv
     start_group(dist.FileStore(str(store), size), rank, size)
     group = Group(Channels(rank))
-    release_signals()  # Only now, or the others would wait for a rank that never joins.
+    release_signals()  # Any earlier, the others might wait for a rank that never joins.
     result, error = run_together(work, group, signals)
     if result is not None and not isinstance(result.exception, Interrupted):
-        result.exception = None  # It travels as the failure.
+        result.exception = None  # The report's failure carries it.
     if error is not None:
         return _Report(result, RankFailure.of(error, rank))
     atexit.register(dist.destroy_process_group)
@@ -170,7 +169,7 @@ def _wait(
 ) -> dict[int, int]:
     """The exit codes of the ranks that ended by themselves, the earliest first."""
     codes: dict[int, int] = {}
-    heard: set[int] = set()
+    reported: set[int] = set()
     deadline = math.inf
     while len(codes) < len(children) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -184,14 +183,14 @@ def _wait(
         for rank, child in enumerate(children):
             if (code := child.poll()) is not None:
                 codes.setdefault(rank, code)
-            if rank not in heard and ((report := _read(replies[rank], rank)) or rank in codes):
-                heard.add(rank)
+            if rank not in reported and ((report := _read(replies[rank], rank)) or rank in codes):
+                reported.add(rank)
                 if report is None or report.failure is not None:
                     deadline = min(deadline, time.monotonic() + _SECONDS_TO_CLEAN_UP)
     return codes
 
 
-def _death(rank: int, code: int, log: Path | None) -> RunnerError:
+def _exit_error(rank: int, code: int, log: Path | None) -> RunnerError:
     last_lines = log.read_text(errors="replace").splitlines()[-12:] if log else []
     return RunnerError("\n".join([f"Process {rank} {describe_exit(code)}", *last_lines]))
 

@@ -92,7 +92,7 @@ class Ranks:
     def with_weights(self, model: nn.Module, work: Callable[[], T], *, casts: bool = False) -> T:
         """Call `work`, inside which a sharded model can be called as a plain one.
 
-        `casts` says that it calls the model only under the run's autocast.
+        `casts` says that `work` calls the model only under the run's autocast.
         """
         return work()
 
@@ -111,7 +111,7 @@ class Ranks:
         return torch.empty(shape, dtype=dtype)
 
     def state_dict(self) -> StateDict:
-        """What the strategy has learnt that decides the order of its sums."""
+        """What a resume needs for the strategy to sum gradients in the same order."""
         return {}
 
     def load_state_dict(self, state: StateDict | None) -> None:
@@ -119,7 +119,7 @@ class Ranks:
 
 
 def with_group_if_needed(work: Callable[[], T]) -> T:
-    """If `work` asks torch for its rank, as a DistributedSampler does, it is the first of one."""
+    """If `work` needs a process group, as a DistributedSampler does, start a group of 1."""
     try:
         return work()
     except Exception as error:

@@ -20,7 +20,7 @@ from runner.errors import ConfigError, DataError
 
 Collate = Callable[[list[Sample]], Batch]
 MicroBatch = tuple[Batch, int]
-"""This process's part of a batch, and its rows. With 0 rows, it is filler that must not count."""
+"""This process's part of a batch, and its rows. A part with 0 rows is filler: it must not count."""
 
 
 class Batching(TypedDict, total=False):
@@ -34,7 +34,7 @@ class Batching(TypedDict, total=False):
 
 
 class PoolOptions(TypedDict, total=False):
-    """What a user's DataLoader says of its workers."""
+    """The worker settings of a user's DataLoader."""
 
     persistent_workers: bool
     timeout: float
@@ -72,6 +72,8 @@ class LoadOptions:
 
 
 class Loader(ABC):
+    """Gives this process's batches of one set, from any position of any epoch."""
+
     batches: int | None
     """Batches in an epoch. For a stream this is an estimate, or None."""
     rows: int | None = None
@@ -85,14 +87,14 @@ class Loader(ABC):
 
     @abstractmethod
     def sample(self) -> MicroBatch:
-        """A real batch on the device. It moves no position and no random stream."""
+        """A real batch on the device. Loading it moves no position and no random stream."""
 
     def steps(
         self, epoch: int, start: int, accumulate: int
     ) -> Iterator[tuple[list[MicroBatch], bool | None]]:
         """The `accumulate` batches of each step, from step number `start` of the epoch.
 
-        With them comes whether the step ends the epoch, or None if the length is known anyway.
+        Each comes with whether the step ends the epoch, or None if the length tells that.
         """
         remaining = self.micro_batches(epoch, start * accumulate)
         while batches := list(islice(remaining, accumulate)):
@@ -102,7 +104,7 @@ class Loader(ABC):
         return None if self.batches is None else -(-self.batches // accumulate)
 
     def keeping_position(self) -> AbstractContextManager[None]:
-        """Reading inside doesn't move data that keeps its own position."""
+        """Restores the position of stateful data on leaving the block."""
         return nullcontext()
 
     def state_dict(self) -> StateDict:
@@ -115,7 +117,7 @@ class Loader(ABC):
 
 
 class BlankLoader(Loader):
-    """Gives None: without end for training, and once for an evaluation."""
+    """For a run without data. Gives None: without end in training, and once in an evaluation."""
 
     batches = None
 
@@ -170,10 +172,11 @@ def own_micro_batch(batch: Batch, rows: int, number: int, ranks: Ranks) -> Micro
 
 
 def on_device(batches: Iterator[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
+    """The batches, each moved to the device as it is asked for."""
     if device.type == "cpu":
         return batches
     if device.type == "cuda":
-        return _overlapped(batches, device)
+        return _copied_in_background(batches, device)
     return ((to_device(batch, device), rows) for batch, rows in batches)
 
 
@@ -184,7 +187,9 @@ def fits_on(device: torch.device, nbytes: int) -> bool:
     return nbytes < 2**28
 
 
-def _overlapped(batches: Iterator[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
+def _copied_in_background(
+    batches: Iterator[MicroBatch], device: torch.device
+) -> Iterator[MicroBatch]:
     """Copy from pinned memory on a side stream, while the device still works on the last step."""
     copying = torch.cuda.Stream(device)
 

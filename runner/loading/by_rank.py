@@ -3,11 +3,14 @@
 A few rows tell whether the processes have the same data, or each a part of it already.
 """
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, cast
 
@@ -39,27 +42,19 @@ from runner.loading.ready_made import (
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import StreamLoader
 
-_ROWS, _BATCHES = 32, 4
-
-
-class Likeness(Enum):
-    SAME = auto()
-    DISJOINT = auto()
-    OVERLAPPING = auto()
-    """Mostly the same rows, but not all, or in another order."""
-    UNREPEATABLE = auto()
-    """It differs even from one reading to the next, which hides any other difference."""
+_PROBED_ROWS, _PROBED_BATCHES = 32, 4
 
 
 def loader_for_rank(
     data: Data, options: LoadOptions, *, of_samples: bool = False, shards: int | None = None
 ) -> Loader:
-    """`make_loader`, after a look at what the other processes have. All must call this.
+    """`make_loader`, after comparing the data with the other processes'. All must call this.
 
     `shards` is how many a stream was cut into when its run began.
     """
     ranks = options.ranks
-    says_so, is_alone = _says_it_is_a_shard(data, options), ranks.size == (shards or 1) == 1
+    is_declared = _is_declared_shard(data, options)
+    is_alone = ranks.size == (shards or 1) == 1
     if isinstance(data, Loader | NoData) or is_alone or options.shard == "never":
         return make_loader(data, options, of_samples=of_samples)
 
@@ -71,19 +66,20 @@ def loader_for_rank(
 
     alone = replace(options, ranks=Ranks(), device=torch.device("cpu"))
     probed = make(data, alone)
-    same_rows = (likeness := compare_rows(data, probed, ranks)) is Likeness.SAME
+    agreement = _compare(partial(_probe_rows, data, probed), ranks)
+    same_rows = agreement is _Agreement.SAME
     by_index = is_sampled(data) and not is_ordinary(data)
-    differs = likeness in (Likeness.DISJOINT, Likeness.OVERLAPPING)
-    if by_index and says_so and differs and options.shard != "own":
+    differs = agreement in (_Agreement.DISJOINT, _Agreement.OVERLAPPING)
+    if by_index and is_declared and differs and options.shard != "own":
         raise DataError(
             f"The {options.split} data differs between the processes, and its sampler shards it "
             "again, so rows would be left out. Give each the same data set, or drop the sampler."
         )
     if by_index and same_rows:
-        likeness = compare_indices(data, alone, ranks)
-    if says_so or _is_own(likeness, options):
+        agreement = _compare(partial(_probe_indices, data, alone), ranks)
+    if is_declared or _shards_itself(agreement, options):
         if options.split != "train":
-            data = _counted_once(data, alone, ranks, by_index and (same_rows or says_so))
+            data = _counted_once(data, alone, ranks, by_index and (same_rows or is_declared))
         own = _shard_options(options, ranks.rank, ranks.size)
         if isinstance(probed, IndexedLoader):  # A stream may shuffle first, and shard after.
             own = replace(own, seed=rng.derive_seed(options.seed, "shard", ranks.rank))
@@ -93,7 +89,7 @@ def loader_for_rank(
         return SampledLoader(data, options)
     whole = make_loader(data, options, of_samples=of_samples)
     count = shards or (_shard_count(data, options) if same_rows else 1)
-    return whole if count == 1 else _cut(data, count, options, whole, make)
+    return whole if count == 1 else _sharded_loader(data, count, options, whole, make)
 
 
 def has_own_rows(loader: Loader | None) -> bool:
@@ -102,15 +98,33 @@ def has_own_rows(loader: Loader | None) -> bool:
 
 
 def of_batches(batches: list[Data], rows: int, options: LoadOptions, own: bool) -> Loader:
-    """A loader of batches that are kept. With `own`, each process has others."""
+    """A loader of a list of batches. With `own`, each process has its own list."""
     if not own:
         return BatchLoader(batches, options, rows)
     loader = BatchLoader(batches, replace(options, ranks=Ranks()), rows)
     return ShardedLoader({options.ranks.rank: loader}, options.ranks.size, options)
 
 
-def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
-    """Whether it has a DistributedSampler or the like, or came from `split_dataset_by_node`."""
+class _Agreement(Enum):
+    """How the processes' data compares."""
+
+    SAME = auto()
+    DISJOINT = auto()
+    OVERLAPPING = auto()
+    """Mostly the same rows, but not all, or in another order."""
+    UNREPEATABLE = auto()
+    """The data differs even from one reading to the next, which hides any other difference."""
+
+
+class _Probe(NamedTuple):
+    """A data set's length, and the digests of a few of its rows."""
+
+    length: int | None
+    digests: list[str]
+
+
+def _is_declared_shard(data: Data, options: LoadOptions) -> bool:
+    """Whether the data has a DistributedSampler or the like, or its adapter calls it a shard."""
     ranks, batcher = options.ranks, getattr(data, "batch_sampler", None)
     samplers = (getattr(data, "sampler", None), batcher, getattr(batcher, "sampler", None))
     sampler = next((each for each in samplers if getattr(each, "num_replicas", 1) > 1), None)
@@ -136,25 +150,26 @@ def _says_it_is_a_shard(data: Data, options: LoadOptions) -> bool:
     return True
 
 
-def _is_own(likeness: Likeness, options: LoadOptions) -> bool:
+def _shards_itself(agreement: _Agreement, options: LoadOptions) -> bool:
     """Whether each process has other rows. Only the user knows why they differ."""
-    if likeness is Likeness.SAME or options.shard == "own":
-        return likeness is not Likeness.SAME
+    if agreement is _Agreement.SAME or options.shard == "own":
+        return agreement is not _Agreement.SAME
     reason = {
-        Likeness.DISJOINT: "differs between the processes",
-        Likeness.OVERLAPPING: "differs between the processes, but has many rows in common",
-        Likeness.UNREPEATABLE: "gives other values each time, so the processes can't compare it",
+        _Agreement.DISJOINT: "differs between the processes",
+        _Agreement.OVERLAPPING: "differs between the processes, but has many rows in common",
+        _Agreement.UNREPEATABLE: "gives other values each time, so the processes can't compare it",
     }
     findings.fail(
         "data_differs_by_process",
-        f"The {options.split} data {reason[likeness]}. If it shards itself by rank, set "
+        f"The {options.split} data {reason[agreement]}. If it shards itself by rank, set "
         "loader.shard=own. If not, give each machine the same files, and seed any generator that "
         "makes or shuffles the data.",
     )
-    return likeness is Likeness.DISJOINT
+    return agreement is _Agreement.DISJOINT
 
 
 def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: bool) -> Data:
+    """Held-out data in which each row is scored by exactly one process."""
     if same_indices:
         return without_repeats(data, options, ranks)
     sampler = getattr(data, "sampler", None)
@@ -169,10 +184,12 @@ def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: 
 
 
 def _shard_options(options: LoadOptions, number: int, count: int) -> LoadOptions:
-    return replace(options, batch_size=_part(options.batch_size, number, count), ranks=Ranks())
+    return replace(
+        options, batch_size=_shard_batch_size(options.batch_size, number, count), ranks=Ranks()
+    )
 
 
-def _part(batch_size: int, number: int, count: int) -> int:
+def _shard_batch_size(batch_size: int, number: int, count: int) -> int:
     return max(1, len(range(number, batch_size, count)))
 
 
@@ -181,7 +198,7 @@ def _dataset_of(data: Data) -> Data:
 
 
 def _shard_count(data: Data, options: LoadOptions) -> int:
-    """One for each process if the stream has enough files, or else one for each few."""
+    """The most shards that the stream allows, such that the processes divide evenly among them."""
     stream, size = _dataset_of(data), options.ranks.size
     if stream is not data and not is_plain_loader(data):
         return 1
@@ -190,20 +207,20 @@ def _shard_count(data: Data, options: LoadOptions) -> int:
     return max(count for count in range(1, min(most, batch_size) + 1) if not size % count)
 
 
-def _cut(
+def _sharded_loader(
     data: Data,
     count: int,
     options: LoadOptions,
     whole: Loader,
     make: Callable[[Data, LoadOptions], Loader | None],
 ) -> Loader:
-    """Fewer processes than shards read several each. More than shards share each one's rows."""
+    """With fewer processes than shards, each reads several. With more, they share a shard."""
     rank, size, stream = options.ranks.rank, options.ranks.size, _dataset_of(data)
     adapter, shards = adapter_for(stream), {}
     for number in range(rank, count, size) if size <= count else [rank % count]:
         part = adapter.shard(stream, count, number)
         if stream is not data:
-            rows = _part(data.batch_size, number, count)
+            rows = _shard_batch_size(data.batch_size, number, count)
             part = loader_like(data, dataset=part, batch_size=rows, drop_last=data.drop_last)
         sharers = Ranks()
         if size > count:
@@ -216,73 +233,63 @@ def _cut(
     return ShardedLoader(shards, count, options, whole)
 
 
-class _Glimpse(NamedTuple):
-    length: int | None
-    digests: list[str]
+def _probe_indices(data: DataLoader[Sample], options: LoadOptions) -> _Probe:
+    batches = index_batches(data, options, _PROBED_BATCHES)
+    return _Probe(length_of(data), _digests([index for each in batches for index in each]))
 
 
-def compare_rows(data: Data, loader: Loader | None, ranks: Ranks) -> Likeness:
-    """`loader` is that of `data` in this process alone, or None if there is nothing in it."""
-    return _compare(lambda: _glimpse(data, loader), ranks)
-
-
-def compare_indices(data: DataLoader[Sample], options: LoadOptions, ranks: Ranks) -> Likeness:
-    def glimpse() -> _Glimpse:
-        batches = index_batches(data, options, _BATCHES)
-        return _Glimpse(length_of(data), _digests([index for each in batches for index in each]))
-
-    return _compare(glimpse, ranks)
-
-
-def _compare(glimpse: Callable[[], _Glimpse], ranks: Ranks) -> Likeness:
-    first, *others = everyone = ranks.gather(glimpse())
+def _compare(probe: Callable[[], _Probe], ranks: Ranks) -> _Agreement:
+    first, *others = everyone = ranks.gather(probe())
     if all(each == first for each in others):
-        return Likeness.SAME
-    if ranks.all_reduce_max(glimpse() != everyone[ranks.rank])[0]:
-        return Likeness.UNREPEATABLE
+        return _Agreement.SAME
+    if ranks.all_reduce_max(probe() != everyone[ranks.rank])[0]:
+        return _Agreement.UNREPEATABLE
     rows = set(first.digests)
     overlap = any(2 * len(rows.intersection(each.digests)) > len(rows) for each in others)
-    return Likeness.OVERLAPPING if overlap else Likeness.DISJOINT
+    return _Agreement.OVERLAPPING if overlap else _Agreement.DISJOINT
 
 
-def _glimpse(data: Data, loader: Loader | None) -> _Glimpse:
+def _probe_rows(data: Data, loader: Loader | None) -> _Probe:
+    """`loader` reads `data` in this process alone, and is None if the data is empty."""
     if loader is None:
-        return _Glimpse(0, [])
+        return _Probe(0, [])
     if isinstance(loader, IndexedLoader):
-        return _of_indexed(loader.dataset)
-    # With its workers, as a stream may ask for its rank only there.
+        return _probe_indexed(loader.dataset)
+    # Read in the workers, as a stream may ask for its rank only there.
     if isinstance(loader, StreamLoader):
-        options = replace(loader.options, batch_size=_ROWS, drop_last=False, collate=_digests)
-        digests = _first(StreamLoader(loader.dataset, options), 1)
-        return _Glimpse(loader.rows, [digest for batch in digests for digest in batch])
+        options = replace(
+            loader.options, batch_size=_PROBED_ROWS, drop_last=False, collate=_digests
+        )
+        digests = _first_batches(StreamLoader(loader.dataset, options), 1)
+        return _Probe(loader.rows, [digest for batch in digests for digest in batch])
     if not is_plain_loader(data):
-        return _Glimpse(loader.batches, _digests(_first(loader, _BATCHES)))
+        return _Probe(loader.batches, _digests(_first_batches(loader, _PROBED_BATCHES)))
     source = cast(DataLoader[Sample], cast(BatchLoader, loader).source)
     length, digests = length_of(source.dataset), []
     if isinstance(source.dataset, IterableDataset):
-        digesting = loader_like(source, batch_size=_ROWS, collate_fn=_digests)
+        digesting = loader_like(source, batch_size=_PROBED_ROWS, collate_fn=_digests)
     else:
-        digesting = loader_like(source, batch_sampler=[_spaced(length)], collate_fn=_digests)
-    with suppress(Exception):  # Its indices may not be numbers. Training meets any other error.
-        digests = _first(BatchLoader(digesting, loader.options), 1)
-    return _Glimpse(length, [digest for batch in digests for digest in batch])
+        digesting = loader_like(source, batch_sampler=[_spaced_rows(length)], collate_fn=_digests)
+    with suppress(Exception):  # The indices may not be numbers. Training reports other errors.
+        digests = _first_batches(BatchLoader(digesting, loader.options), 1)
+    return _Probe(length, [digest for batch in digests for digest in batch])
 
 
-def _of_indexed(dataset: Data) -> _Glimpse:
-    rows = _spaced(len(dataset))
+def _probe_indexed(dataset: Data) -> _Probe:
+    rows = _spaced_rows(len(dataset))
     with position_of_dataset(dataset).kept(), fork_with(held_generators(dataset), 0):
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(0)
         if fetches_batches(dataset):
-            return _Glimpse(len(dataset), _digests(dataset.__getitems__(rows)))
-        return _Glimpse(len(dataset), _digests([dataset[row] for row in rows]))
+            return _Probe(len(dataset), _digests(dataset.__getitems__(rows)))
+        return _Probe(len(dataset), _digests([dataset[row] for row in rows]))
 
 
-def _spaced(length: int | None) -> list[int]:
-    return sorted({row * (length or 0) // _ROWS for row in range(_ROWS)})
+def _spaced_rows(length: int | None) -> list[int]:
+    return sorted({row * (length or 0) // _PROBED_ROWS for row in range(_PROBED_ROWS)})
 
 
-def _first(loader: Loader, count: int) -> list[Sample]:
+def _first_batches(loader: Loader, count: int) -> list[Sample]:
     with suppress(EmptyDataError), loader.keeping_position(), closing(loader):
         return [batch for batch, _ in islice(loader.micro_batches(0), count)]
     return []
@@ -290,7 +297,7 @@ def _first(loader: Loader, count: int) -> list[Sample]:
 
 def _digests(samples: list[Sample]) -> list[str]:
     found = []
-    for sample in samples if type(samples) is list else [samples]:  # It may come collated.
+    for sample in samples if type(samples) is list else [samples]:  # A batch may be collated.
         add_to(digest := hashlib.sha256(), sample, objects=True)
         found.append(digest.hexdigest()[:16])
     return found

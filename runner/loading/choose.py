@@ -45,7 +45,7 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
     data = _adapted(data, options)
     if isinstance(data, DataLoader):
         if not is_ordinary(data):
-            return _probed(BatchLoader(data, options))
+            return _unless_empty(BatchLoader(data, options))
         options = replace(
             options,
             batch_size=data.batch_size or 1,
@@ -62,11 +62,11 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
         )
         data, of_samples = data.dataset, True
     if isinstance(data, IterableDataset):
-        return _probed(StreamLoader(data, options))
+        return _unless_empty(StreamLoader(data, options))
     if of_samples and not hasattr(data, "__getitem__"):
-        return _probed(_for_other_iterable(data, options))
+        return _unless_empty(_for_other_iterable(data, options))
     if not hasattr(data, "__getitem__") or (isinstance(data, list | tuple) and not of_samples):
-        return _probed(BatchLoader(data, options))
+        return _unless_empty(BatchLoader(data, options))
     if not hasattr(data, "__len__"):
         raise DataError(f"The {options.split} data set, {type(data).__name__}, needs a __len__.")
     if not len(data):
@@ -83,6 +83,25 @@ def first_batches(data: Data, options: LoadOptions, count: int) -> tuple[list[Ba
     return [batch for batch, _ in kept], sum(rows for _, rows in kept)
 
 
+def is_ordinary(loader: DataLoader[Sample]) -> bool:
+    """Whether a DataLoader only batches and shuffles, so that runner's loaders can replace it."""
+    sampler = loader.sampler
+    shuffles_plainly = (
+        type(sampler) is RandomSampler
+        and sampler.generator is None
+        and not sampler.replacement
+        and sampler.num_samples == len(sampler.data_source)
+    )
+    return (
+        type(loader) is DataLoader
+        and type(loader.batch_sampler) is BatchSampler
+        and loader.batch_size is not None
+        and loader.worker_init_fn is None
+        and (shuffles_plainly or type(sampler) is SequentialSampler)
+        and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+    )
+
+
 def _adapted(data: Data, options: LoadOptions) -> Data:
     """`data` in the form that its adapter wants it loaded in."""
     if type(data) is DataLoader:
@@ -97,7 +116,7 @@ def _adapted(data: Data, options: LoadOptions) -> Data:
 
 
 def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
-    """Neither a Dataset nor a DataLoader: it may give samples, or be a loader written by hand."""
+    """An iterable that is neither a Dataset nor a DataLoader may give samples or batches."""
     batches = BatchLoader(data, options)
     if not batches.gives_rows():
         return StreamLoader(data, options)
@@ -120,28 +139,9 @@ def _declares_batches(data: Data) -> bool:
     return any(_NAMED_LIKE_LOADER.search(type(each).__name__) for each in (data, *held))
 
 
-def is_ordinary(loader: DataLoader[Sample]) -> bool:
-    """Whether a DataLoader only batches and shuffles, so that ours can do its work."""
-    sampler = loader.sampler
-    shuffles_plainly = (
-        type(sampler) is RandomSampler
-        and sampler.generator is None
-        and not sampler.replacement
-        and sampler.num_samples == len(sampler.data_source)
-    )
-    return (
-        type(loader) is DataLoader
-        and type(loader.batch_sampler) is BatchSampler
-        and loader.batch_size is not None
-        and loader.worker_init_fn is None
-        and (shuffles_plainly or type(sampler) is SequentialSampler)
-        and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
-    )
-
-
-def _probed(loader: Loader) -> Loader:
+def _unless_empty(loader: Loader) -> Loader:
     if loader.batches is None:
-        loader.sample()  # Raises if there is nothing in it.
+        loader.sample()  # Raises if the data is empty.
     return loader
 
 

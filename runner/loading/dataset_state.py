@@ -24,7 +24,7 @@ from runner.common.types import Batch, Data, Sample, StateDict
 
 _LARGEST_ATTRIBUTE = 2**20
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_DEEPEST, _WIDEST = 8, 50
+_SEARCH_DEPTH, _SEARCH_WIDTH = 8, 50
 _DRAWS: dict[str, Callable[[], float]] = {"numpy": np.random.random, "python": random.random}
 
 
@@ -33,7 +33,7 @@ class Position:
 
     Args:
         owners: The objects, in an order that is the same in every run.
-        attributes: Whether to look at the attributes of those that have no `state_dict`.
+        attributes: Whether to watch the attributes of owners that have no `state_dict`.
     """
 
     def __init__(self, owners: Iterable[object], attributes: bool = True) -> None:
@@ -56,14 +56,14 @@ class Position:
                 continue
             for name, now in _pickled_attributes(owner).items():
                 if initial.get(name, now) != now:
-                    setattr(owner, name, pickle.loads(initial[name]))  # Our own bytes.
+                    setattr(owner, name, pickle.loads(initial[name]))  # Pickled in __init__.
             vars(owner).update(copy.deepcopy(state["attributes"]))
             for name, saved in state["generators"].items():
                 set_generator_state(getattr(owner, name, None), saved)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Reading inside doesn't move anything."""
+        """Restores the position on leaving the block."""
         before = self.get()
         try:
             yield
@@ -74,21 +74,21 @@ class Position:
 class SampleSeeding:
     """Gives what `rng.seed_all` before each sample would, at a fraction of the cost.
 
-    NumPy's and Python's generators take longer to seed than a simple sample takes to load. So one
-    that the first batch didn't use is left idle. If a later batch turns out to have moved it, that
-    batch is loaded again, and the generator is seeded from then on.
+    NumPy's and Python's generators take longer to seed than a simple sample takes to load. So a
+    generator that the first batch didn't use is seeded only once a batch. If a later batch draws
+    from it, that batch is loaded again, and from then on each sample seeds it.
     """
 
     def __init__(self, may_repeat: bool) -> None:
-        self._idle: set[str] | None = None if may_repeat else set()
+        self._unused: set[str] | None = None if may_repeat else set()
 
     def batch(
         self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
     ) -> Batch:
-        if self._idle is None:
-            return self._watching(dataset, indices, base, collate)
-        seeders = [seed for name, seed in rng.SEEDERS.items() if name not in self._idle]
-        for name in self._idle:
+        if self._unused is None:
+            return self._first_batch(dataset, indices, base, collate)
+        seeders = [seed for name, seed in rng.SEEDERS.items() if name not in self._unused]
+        for name in self._unused:
             rng.SEEDERS[name](base)
         samples = []
         for index in indices:
@@ -96,22 +96,22 @@ class SampleSeeding:
                 seed(base ^ index)
             samples.append(dataset[index])
         batch = collate(samples)
-        if moved := _moved(self._idle, base):
-            self._idle -= moved
+        if moved := _moved(self._unused, base):
+            self._unused -= moved
             return self.batch(dataset, indices, base, collate)
         return batch
 
-    def _watching(
+    def _first_batch(
         self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
     ) -> Batch:
-        idle, samples, batch = set(_DRAWS), list[Sample](), None
+        unused, samples, batch = set(_DRAWS), list[Sample](), None
         for index in indices:
             rng.seed_all(base ^ index)
             samples.append(dataset[index])
             if len(samples) == len(indices):
                 batch = collate(samples)
-            idle -= _moved(idle, base ^ index)
-        self._idle = idle
+            unused -= _moved(unused, base ^ index)
+        self._unused = unused
         return batch
 
 
@@ -121,27 +121,30 @@ def position_of_dataset(dataset: Data) -> Position:
 
 def unwrapped(dataset: Data) -> Data:
     """The data set behind any `Subset`s that only pass indices on."""
-    while getattr(type(dataset), "__getitem__", None) is Subset.__getitem__ and not has_state_dict(
-        dataset
-    ):
+    while getattr(type(dataset), "__getitem__", None) is Subset.__getitem__:
+        if has_state_dict(dataset):
+            break
         dataset = dataset.dataset
     return dataset
 
 
 def held_generators(dataset: Data) -> list[object]:
-    """Those of a data set and its transforms. One with a `state_dict` looks after its own."""
+    """The generators that a data set and its transforms hold, unless it has a `state_dict`."""
     found: list[object] = []
     level: list[object] = [] if has_state_dict(unwrapped(dataset)) else [dataset]
     seen = set[int]()
-    for _ in range(_DEEPEST):
+    for _ in range(_SEARCH_DEPTH):
         level = list({id(each): each for each in level if id(each) not in seen}.values())
         seen.update(map(id, level))
         found += [each for each in level if type(each) in _GENERATORS]
-        level = [part for each in level for part in islice(_parts(each), _WIDEST)][: _WIDEST**2]
+        level = [part for each in level for part in islice(_parts(each), _SEARCH_WIDTH)][
+            : _SEARCH_WIDTH**2
+        ]
     return found
 
 
 def reseed(generators: Sequence[object], seed: int) -> None:
+    """Give each generator a seed of its own, derived from `seed`."""
     for number, generator in enumerate(generators):
         own = rng.derive_seed(seed, number)
         if isinstance(generator, torch.Generator):
@@ -207,7 +210,7 @@ def _parts(owner: object) -> Iterable[object]:
 
 
 def _moved(names: Iterable[str], seed: int) -> set[str]:
-    """Which of these global generators have drawn since they got `seed`. It disturbs them.
+    """Which of these global generators have drawn since they got `seed`. Draws from them.
 
     Comparing a draw with the seed's first one is ten times quicker than comparing states.
     """

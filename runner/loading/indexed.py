@@ -1,4 +1,4 @@
-"""Loaders for data that can be indexed. They jump to a position without reading up to it."""
+"""Loaders for data that can be indexed. They seek a position without reading up to it."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _ROUNDS, _BLOCK = 8, 2**13
 
 
 class IndexedLoader(Loader):
+    """The order and the length of an epoch, for data that can be indexed."""
+
     batches: int
     rows: int
 
@@ -45,7 +47,7 @@ class IndexedLoader(Loader):
         super().__init__(options)
         self.dataset = dataset
         self._position = position_of_dataset(dataset)
-        self._has_varied = False
+        self._length_varies = False
         self._saved_rows: int | None = None
         self._measure()
 
@@ -58,13 +60,13 @@ class IndexedLoader(Loader):
                 "loader.drop_last drops them all. Lower loader.batch_size or keep the last batch."
             )
 
-    def _start(self, epoch: int, start: int) -> None:
-        """A curriculum, say, changes the data set's length from one epoch to the next."""
+    def _start_epoch(self, epoch: int, start: int) -> None:
+        """Begin an epoch. The length is read again, as a curriculum may have changed it."""
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         before, saved, self._saved_rows = self.rows, self._saved_rows, None
         self._measure()
-        self._has_varied |= self.rows != before
+        self._length_varies |= self.rows != before
         if start and saved not in (None, self.rows):
             raise DataError(
                 f"The training data had {saved} rows in this epoch, and has {self.rows} now. A "
@@ -75,17 +77,20 @@ class IndexedLoader(Loader):
         self, epoch: int, start: int, accumulate: int
     ) -> Iterator[tuple[list[MicroBatch], bool | None]]:
         for number, (batches, _) in enumerate(super().steps(epoch, start, accumulate), start + 1):
-            yield batches, number == self.steps_per_epoch(accumulate) if self._has_varied else None
+            yield (
+                batches,
+                number == self.steps_per_epoch(accumulate) if self._length_varies else None,
+            )
 
     def keeping_position(self) -> AbstractContextManager[None]:
         return self._position.kept()
 
     def state_dict(self) -> StateDict:
-        state: StateDict = {"rows": self.rows} if self._has_varied else {}
+        state: StateDict = {"rows": self.rows} if self._length_varies else {}
         return state | ({"position": self._position.get()} if self._position.owners else {})
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._saved_rows, self._has_varied = state.get("rows"), "rows" in state
+        self._saved_rows, self._length_varies = state.get("rows"), "rows" in state
         self._position.set(state.get("position", []))
 
     def order(self, epoch: int) -> Tensor:
@@ -108,9 +113,9 @@ class ArrayLoader(IndexedLoader):
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(dataset, options)
-        self._place()
+        self._place_arrays()
 
-    def _place(self) -> None:
+    def _place_arrays(self) -> None:
         if (data := as_arrays(self.dataset)) is None:
             raise DataError(f"The {self.options.split} data no longer holds plain tensors.")
         device, self.data, self._served = self.options.device, data, data
@@ -122,9 +127,9 @@ class ArrayLoader(IndexedLoader):
             self._served = data.to(device)
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
-        self._start(epoch, start)
+        self._start_epoch(epoch, start)
         if self.options.may_change and self.data is not self.dataset:
-            self._place()
+            self._place_arrays()
         batches = self._gather(epoch, start)
         return batches if self._resident else on_device(batches, self.options.device)
 
@@ -174,7 +179,7 @@ class DatasetLoader(IndexedLoader):
         self._loading: Iterator[MicroBatch] | None = None
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
-        self._start(epoch, start)
+        self._start_epoch(epoch, start)
         order = self._lazy_order(epoch) or self.order(epoch).numpy()  # NumPy slices faster.
         requests = (
             (epoch, indices.tolist(), rows) for indices, rows in self.own_indices(order, start)
@@ -212,10 +217,10 @@ class DatasetLoader(IndexedLoader):
 
 
 class LazyOrder:
-    """The numbers below `rows`, to be read in slices. With no `seed`, they are in their own order.
+    """The numbers below `rows`, shuffled by `seed` if there is one, and computed slice by slice.
 
     A place is written as two digits, and each round of a Feistel network adds a hash of one to the
-    other. That can be undone, so no number comes twice. Runs depend on this very order to resume.
+    other. That can be undone, so no number comes twice. Stored runs need this order to resume.
     """
 
     def __init__(self, rows: int, seed: int | None) -> None:
@@ -234,7 +239,7 @@ class LazyOrder:
 
     def _rows_at(self, places: np.ndarray) -> np.ndarray:
         rows = self._scrambled(places)
-        # Two digits reach a little beyond `rows`. Going on from there leads back inside.
+        # Two digits reach a little beyond `rows`. Scrambling again leads back into the range.
         while (outside := rows >= self.rows).any():
             rows[outside] = self._scrambled(rows[outside])
         return rows.astype(np.int64)
@@ -247,7 +252,7 @@ class LazyOrder:
 
 
 def fetches_batches(dataset: Data) -> bool:
-    """Whether it has a `__getitems__` of its own, which a DataLoader would call."""
+    """Whether the data set has its own `__getitems__`, which a DataLoader would call."""
     while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
         if type(dataset).__getitem__ is not Subset.__getitem__:
             return False
@@ -268,7 +273,7 @@ class _Fetcher(Dataset[MicroBatch]):
         self.key = (options.seed, "sample", options.split)
         self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
         self._fetches_batches = fetches_batches(dataset)
-        # Left to run on, these would give each worker the same draws, and a resume other ones.
+        # Unless reseeded, these generators would repeat in each worker, and differ on a resume.
         self._generators = held_generators(dataset)
         if self._generators:
             findings.decide("The data set's own random generators are seeded for each batch.")
@@ -283,9 +288,8 @@ class _Fetcher(Dataset[MicroBatch]):
         if self._fetches_batches:
             rng.seed_all(rng.derive_seed(base, indices))
             return collated(self.dataset.__getitems__(indices), self.collate), rows
-        return self._seeding.batch(
-            self.dataset, indices, base, partial(collated, collate=self.collate)
-        ), rows
+        collate = partial(collated, collate=self.collate)
+        return self._seeding.batch(self.dataset, indices, base, collate), rows
 
 
 class _Requests:

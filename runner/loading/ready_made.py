@@ -37,7 +37,7 @@ from runner.errors import DataError
 from runner.loading.base import Collate, LoadOptions, MicroBatch, own_micro_batch, own_part
 from runner.loading.dataset_state import Position, fork_with, held_generators, unwrapped
 from runner.loading.streamed import Streamed
-from runner.loading.workers import loaders_with_workers, start_workers, workers_as_ours
+from runner.loading.workers import loaders_with_workers, managed_workers, start_workers
 from runner.tasks.batches import first_tensor, target_of
 
 _SETTINGS = (
@@ -62,17 +62,18 @@ class BatchLoader(Streamed):
         held = (getattr(owner, "generator", None) for owner in owners)
         self._generators = list(dict.fromkeys(g for g in held if isinstance(g, torch.Generator)))
         dataset = unwrapped(getattr(source, "dataset", None))
-        self._of_dataset = held_generators(dataset)
+        self._dataset_generators = held_generators(dataset)
         others = [getattr(source, "collate_fn", None)]
-        others += [dataset] if has_state_dict(dataset) else []
+        if has_state_dict(dataset):
+            others.append(dataset)
         self._position = Position([source] if has_state_dict(source) else [*owners, *others])
-        self._counting = counting(source)
+        self._counting = _with_sample_counts(source)
         self._began: list[StateDict] = []
         """The position at the start of this epoch."""
         self._asked = 0
         """How often this epoch's iterator has been asked for a batch."""
         self._resumed: StateDict = {}
-        self._has_said = False
+        self._has_reported_rows = False
 
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
         is_training = self.options.split == "train"
@@ -84,7 +85,9 @@ class BatchLoader(Streamed):
         def note_progress(asked: int) -> None:
             self._asked = asked
             # A hook may have changed a sampler in mid-epoch, which no replay repeats.
-            if resumed.get("asked") == asked and not _same(self._position.get(), resumed["now"]):
+            if resumed.get("asked") == asked and not _are_equal(
+                self._position.get(), resumed["now"]
+            ):
                 self._position.set(resumed["now"])
 
         same_each_time = nullcontext() if is_training else self._position.kept()
@@ -103,28 +106,32 @@ class BatchLoader(Streamed):
         return whole if ranks.size == 1 else own_micro_batch(*whole, number, ranks)
 
     def _skip(self) -> None:
-        """A batch was read only to get to the place of a resume."""
+        """Called for a batch that was read only to reach the position of a resume."""
 
     def _whole_batches(self, epoch: int) -> Generator[Batch]:
         return self.batches_of(self._counting, epoch)
 
     def batches_of(self, source: Iterable[Batch], epoch: int) -> Generator[Batch]:
-        """Read `source`, which has the samplers of ours, with the seeds of this epoch."""
-        tell_dataset = getattr(getattr(self.source, "dataset", None), "set_epoch", None)
-        for set_epoch in filter(None, (tell_dataset, *self._epoch_setters)):
+        """Read `source`, which shares this loader's samplers, with the seeds of this epoch."""
+        set_dataset_epoch = getattr(getattr(self.source, "dataset", None), "set_epoch", None)
+        for set_epoch in filter(None, (set_dataset_epoch, *self._epoch_setters)):
             set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
-        fork = self._fork_generators if self._generators or self._of_dataset else rng.fork_rng
+        fork = (
+            self._fork_generators if self._generators or self._dataset_generators else rng.fork_rng
+        )
         with ExitStack() as stack:
             for loader in loaders_with_workers(source):
-                stack.enter_context(workers_as_ours(loader))
+                stack.enter_context(managed_workers(loader))
             with fork(rng.derive_seed(*key)):
                 batches = start_workers(source)
             if type(source) is DataLoader and not source.persistent_workers:
                 stack.callback(stop_workers, batches)
             for number in count():
-                if tell_dataset:  # Again, as the validation loader may share the data set.
-                    tell_dataset(epoch)
+                if (
+                    set_dataset_epoch
+                ):  # A validation loader may share the data set, and have set it.
+                    set_dataset_epoch(epoch)
                 with fork(rng.derive_seed(*key, number)):
                     batch = next(batches, None)
                 if batch is None:
@@ -133,9 +140,9 @@ class BatchLoader(Streamed):
 
     def _with_rows(self, given: Batch) -> MicroBatch:
         batch, samples = given if type(given) is _Counted else (given, None)
-        rows, is_certain = count_rows(batch, samples)
-        if not (is_certain or self._has_said):
-            self._has_said = True
+        rows, is_certain = _count_rows(batch, samples)
+        if not (is_certain or self._has_reported_rows):
+            self._has_reported_rows = True
             findings.decide(
                 f"The parts of a {self.options.split} batch differ in length, so it is taken for "
                 f"{rows} rows when losses are averaged, unless the task's result has a `count`."
@@ -144,12 +151,12 @@ class BatchLoader(Streamed):
 
     @contextmanager
     def _fork_generators(self, seed: int) -> Iterator[None]:
-        """Left to run on, a sampler's own generator would repeat the first epoch after a resume."""
+        """Unless reseeded, a sampler's generator would repeat the first epoch after a resume."""
         states = [generator.get_state() for generator in self._generators]
         try:
             for generator in self._generators:
                 generator.manual_seed(rng.derive_seed(seed, generator.initial_seed()))
-            with fork_with(self._of_dataset, seed):
+            with fork_with(self._dataset_generators, seed):
                 yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
@@ -162,7 +169,7 @@ class BatchLoader(Streamed):
     def gives_rows(self) -> bool:
         """Whether the first item could be a batch, as all its parts have one length."""
         with self.keeping_position(), closing(self._whole_batches(0)) as batches:
-            return has_rows(next(batches, None))
+            return _has_rows(next(batches, None))
 
     def keeping_position(self) -> AbstractContextManager[None]:
         return self._position.kept()
@@ -188,9 +195,9 @@ class SampledLoader(BatchLoader):
         super().__init__(source, options)
         ranks, batcher = options.ranks, cast(Iterable[Data], source.batch_sampler)
         self._own = _OwnIndices(batcher, ranks, not source.num_workers)
-        start_worker = partial(_seed_apart, ranks.rank, source.worker_init_fn)
+        start_worker = partial(_seed_by_rank, ranks.rank, source.worker_init_fn)
         own = loader_like(source, batch_sampler=self._own, worker_init_fn=start_worker)
-        self._counting = counting(own)
+        self._counting = _with_sample_counts(own)
 
     def _share(self, given: Batch, number: int) -> MicroBatch:
         batch, rows = self._with_rows(given)
@@ -214,22 +221,23 @@ class SampledLoader(BatchLoader):
 
 
 def is_plain_loader(data: Data) -> bool:
-    """Whether it is a DataLoader that batches, and that `loader_like` can stand in for."""
+    """Whether `data` is a DataLoader that batches, and that `loader_like` can stand in for."""
     batches = isinstance(data, DataLoader) and data.batch_sampler is not None
     return batches and type(data).__iter__ is DataLoader.__iter__
 
 
 def is_sampled(data: Data) -> bool:
+    """Whether `data` is a plain DataLoader that draws indices from a sampler."""
     return is_plain_loader(data) and not isinstance(data.dataset, IterableDataset)
 
 
 def loader_like(loader: DataLoader[Sample], **changes: Data) -> DataLoader[Sample]:
-    """`changes` must say how it batches."""
+    """A DataLoader with the settings of `loader`. `changes` must say how it batches."""
     return DataLoader(**{name: getattr(loader, name) for name in _SETTINGS} | changes)
 
 
 def index_batches(loader: DataLoader[Sample], options: LoadOptions, most: int | None) -> list[Data]:
-    """What the batch sampler gives in the first epoch. It is left as it was."""
+    """What the batch sampler gives in the first epoch. The sampler's state is restored."""
     indices = DataLoader(_Indices(), batch_sampler=loader.batch_sampler, collate_fn=lambda x: x)
     whole = BatchLoader(loader, options)
     with whole.keeping_position(), closing(whole.batches_of(indices, 0)) as batches:
@@ -237,7 +245,7 @@ def index_batches(loader: DataLoader[Sample], options: LoadOptions, most: int | 
 
 
 def can_split_indices(loader: DataLoader[Sample], options: LoadOptions) -> bool:
-    """Not if a batch's indices belong together, as when the collate function pairs them."""
+    """Whether processes can share a batch's indices. A collate function may pair them up."""
     first = next(iter(index_batches(loader, options, 1)), None)
     if type(first) not in (list, tuple, range, Tensor, np.ndarray):
         return False
@@ -267,28 +275,32 @@ def without_repeats(
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if getattr(sampler, "drop_last", False) and ranks.is_main:
         left_out = [row for row in range(len(loader.dataset)) if repr(row) not in seen]  # type: ignore[arg-type]
-        kept += [left_out] if 0 < len(left_out) < ranks.size else []
+        if 0 < len(left_out) < ranks.size:
+            kept.append(left_out)
     return loader_like(loader, batch_sampler=kept)
 
 
-def count_rows(batch: Batch, samples: int | None = None) -> tuple[int, bool]:
-    """The rows, and whether they are certain. `samples` is how many were collated, if known."""
-    of_parts = _shared((parts_of(batch) or {}).values()) if type(batch) in (list, tuple) else None
-    possible = of_parts or _possible(batch)
+def _count_rows(batch: Batch, samples: int | None = None) -> tuple[int, bool]:
+    """A batch's rows, and whether that is certain. `samples` is how many were collated."""
+    of_parts = (
+        _shared_rows((parts_of(batch) or {}).values()) if type(batch) in (list, tuple) else None
+    )
+    possible = of_parts or _possible_rows(batch)
     # A collate function may drop samples, or make several rows of each.
     if samples is not None and (_has_axis(batch, samples) or len(possible or ()) != 1):
         return samples, True
     if possible is None or len(possible) == 1:
         return min(possible or {1}), True
     with suppress(DataError):
-        if len(of_target := _possible(target_of(batch)) or set()) == 1:
+        if len(of_target := _possible_rows(target_of(batch)) or set()) == 1:
             return of_target.pop(), False
     return (1 if (first := first_tensor(batch)) is None else len(first)), False
 
 
-def has_rows(value: Batch) -> bool:
+def _has_rows(value: Batch) -> bool:
+    """Whether all parts of `value` have one length, as those of a batch do."""
     parts = (parts_of(value) or {}).values()
-    return all(_possible(part) for part in parts) and bool(_shared(parts))
+    return all(_possible_rows(part) for part in parts) and bool(_shared_rows(parts))
 
 
 class _Counted(NamedTuple):
@@ -300,8 +312,8 @@ def _collate_and_count(collate: Collate, samples: list[Sample]) -> _Counted:
     return _Counted(collate(samples), len(samples) if type(samples) is list else None)
 
 
-def counting(source: Iterable[Batch]) -> Iterable[Batch]:
-    """A DataLoader's batches come with the number of samples that were collated."""
+def _with_sample_counts(source: Iterable[Batch]) -> Iterable[Batch]:
+    """A copy of a DataLoader whose batches come with the number of samples in them."""
     if type(source) is not DataLoader or source.batch_sampler is None:
         return source
     counted = copy.copy(source)
@@ -309,7 +321,7 @@ def counting(source: Iterable[Batch]) -> Iterable[Batch]:
     return counted
 
 
-def _same(one: list[StateDict], other: list[StateDict]) -> bool:
+def _are_equal(one: list[StateDict], other: list[StateDict]) -> bool:
     def comparable(value: object) -> object:
         if isinstance(value, dict):
             return {key: comparable(item) for key, item in value.items()}
@@ -320,8 +332,8 @@ def _same(one: list[StateDict], other: list[StateDict]) -> bool:
     return comparable(one) == comparable(other)
 
 
-def _possible(value: Batch) -> set[int] | None:
-    """What the number of rows could be. None if `value` doesn't tell."""
+def _possible_rows(value: Batch) -> set[int] | None:
+    """The possible numbers of rows, or None if `value` doesn't tell."""
     if isinstance(value, PackedSequence):
         return {int(value.batch_sizes[0])}
     if isinstance(value, Tensor):
@@ -330,14 +342,14 @@ def _possible(value: Batch) -> set[int] | None:
         return {value.num_graphs}
     if (parts := parts_of(value)) is None:
         return {value.shape[0]} if getattr(value, "ndim", 0) else None
-    shared = _shared(parts.values())
+    shared = _shared_rows(parts.values())
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return {len(value)} | (shared or set())  # An item for each row, or several inputs.
     return shared
 
 
-def _shared(parts: Batch) -> set[int] | None:
-    known = [each for each in map(_possible, parts) if each is not None]
+def _shared_rows(parts: Batch) -> set[int] | None:
+    known = [each for each in map(_possible_rows, parts) if each is not None]
     return set.intersection(*known) if known else None
 
 
@@ -374,11 +386,11 @@ class _OwnIndices:
         own, rows = own_part(indices, self.ranks.rank, self.ranks.size, len(indices))
         self.is_filler.append(not rows)
         if self.loads_here:
-            _seed_apart(self.ranks.rank, None, 0)
+            _seed_by_rank(self.ranks.rank, None, 0)
         return own
 
 
-def _seed_apart(rank: int, then: Callable[[int], None] | None, worker: int) -> None:
+def _seed_by_rank(rank: int, then: Callable[[int], None] | None, worker: int) -> None:
     """Samplers must draw alike in all processes, but their rows must not get the same noise."""
     rng.seed_all(rng.derive_seed(torch.initial_seed(), rank))
     if then is not None:

@@ -21,7 +21,7 @@ class ShardedLoader(Loader):
     All processes must make as many forward passes, so one that has run out gets filler.
 
     Args:
-        shards: Those that this process reads, by number. An empty one is left out.
+        shards: The shards that this process reads, by number. An empty one is left out.
         count: How many there are in all processes.
         whole: The data before runner cut it. None if it came in shards, one for each process.
     """
@@ -44,14 +44,14 @@ class ShardedLoader(Loader):
         batches, rows = zip(*sizes.values(), strict=True)
         self.batches = None if None in batches else max(batches)
         self.rows = None if None in rows else sum(rows)
-        self._lent_sample: MicroBatch | None = None
+        self._borrowed_sample: MicroBatch | None = None
         if whole is None and not all(everyone):
-            lender = next(rank for rank, each in enumerate(everyone) if each)
-            self._lent_sample = self._lent(self.sample() if shards else None, lender)
+            sender = next(rank for rank, each in enumerate(everyone) if each)
+            self._borrowed_sample = self._broadcast(self.sample() if shards else None, sender)
 
     @property
     def source(self) -> list[Data]:
-        """What its shards read."""
+        """The data that the shards read."""
         shards = self.shards.values()
         return [getattr(each, "dataset", getattr(each, "source", None)) for each in shards]
 
@@ -65,8 +65,8 @@ class ShardedLoader(Loader):
             for number, shard in self.shards.items()
             if number not in self._ended
         }
-        goes_on = True
-        while goes_on:
+        has_more = True
+        while has_more:
             own: list[MicroBatch] = []
             for number, reader in list(readers.items()):
                 batches, is_last = next(reader, ([], True))
@@ -76,34 +76,34 @@ class ShardedLoader(Loader):
                 if is_last:
                     self._ended.add(number)
                     del readers[number]
-            if not (filled := self._filled(own)):
+            if not (filled := self._with_filler(own)):
                 raise EmptyDataError(f"No process has a training batch in epoch {epoch + 1}.")
-            goes_on, start = bool(ranks.all_reduce_max(bool(readers))[0]), start + 1
-            yield filled, not goes_on
+            has_more, start = bool(ranks.all_reduce_max(bool(readers))[0]), start + 1
+            yield filled, not has_more
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         own = chain.from_iterable(each.micro_batches(epoch, start) for each in self.shards.values())
-        while filled := self._filled([] if (batch := next(own, None)) is None else [batch]):
+        while filled := self._with_filler([] if (batch := next(own, None)) is None else [batch]):
             yield filled[0]
 
-    def _filled(self, own: list[MicroBatch]) -> list[MicroBatch]:
-        """Filler is another process's batch: an old one, over and over, would skew batch norm."""
+    def _with_filler(self, own: list[MicroBatch]) -> list[MicroBatch]:
+        """Pad with another process's batch: repeating an old one would skew batch norm."""
         ranks = self.options.ranks
-        most, fewest, lender = ranks.all_reduce_max(len(own), -len(own), ranks.rank if own else 0)
+        most, fewest, sender = ranks.all_reduce_max(len(own), -len(own), ranks.rank if own else 0)
         if most == -fewest:
             return own
-        batch, _ = self._lent(own[0] if own else None, int(lender))
+        batch, _ = self._broadcast(own[0] if own else None, int(sender))
         return own + [(map_tensors(batch, Tensor.clone), 0) for _ in range(int(most) - len(own))]
 
-    def _lent(self, own: MicroBatch | None, lender: int) -> MicroBatch:
+    def _broadcast(self, own: MicroBatch | None, sender: int) -> MicroBatch:
         ranks = self.options.ranks
         # A view would be sent with all of the array behind it.
-        sent = map_tensors(own, Tensor.clone) if ranks.rank == lender else None
-        batch, rows = cast(MicroBatch, ranks.broadcast(sent, lender))
+        sent = map_tensors(own, Tensor.clone) if ranks.rank == sender else None
+        batch, rows = cast(MicroBatch, ranks.broadcast(sent, sender))
         return to_device(batch, self.options.device), rows
 
     def sample(self) -> MicroBatch:
-        return self._lent_sample or (self.whole or next(iter(self.shards.values()))).sample()
+        return self._borrowed_sample or (self.whole or next(iter(self.shards.values()))).sample()
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
@@ -113,7 +113,7 @@ class ShardedLoader(Loader):
             yield
 
     def state_dict(self) -> StateDict:
-        """That of every shard, so all processes must call this."""
+        """The state of every shard, so all processes must call this."""
         own = {n: (n in self._ended, shard.state_dict()) for n, shard in self.shards.items()}
         everyone = self.options.ranks.gather(own)
         return {"shards": {n: state for each in everyone for n, state in each.items()}}

@@ -30,6 +30,8 @@ _ENDED = -1
 
 
 class Streamed(Loader):
+    """The base of loaders that learn where an epoch ends only by reading on."""
+
     def __init__(self, options: LoadOptions) -> None:
         super().__init__(options)
         self._reading: Generator[MicroBatch] | None = None
@@ -92,7 +94,7 @@ class _Reader(IterableDataset[Delivery]):
         worker = info.id if (info := get_worker_info()) else 0
         done, state = self.places.get(worker, (0, None))
         state = state if has_state_dict(self.dataset) else None
-        if done == _ENDED:  # Its state may have wrapped round to the start already.
+        if done == _ENDED:  # The data set's state may have wrapped round to the start already.
             yield worker, None, (done, state)
             return
         if hasattr(self.dataset, "set_epoch"):
@@ -101,14 +103,14 @@ class _Reader(IterableDataset[Delivery]):
             self.dataset.load_state_dict(copy.deepcopy(state))
         first = 0 if state is None else done
         with rng.fork_rng(rng.derive_seed(*self.key, worker)):
-            samples = _plain(iter(self.dataset))
+            samples = _without_restarts(iter(self.dataset))
         for number in count(first):
             with rng.fork_rng(rng.derive_seed(*self.key, worker, number)):
                 batch = list(islice(samples, self.size))
                 if not batch and number == 0 and state is not None:
-                    # Restored to the very end of the last epoch, it first had to run out.
+                    # The restored state was at the very end of the last epoch, so start again.
                     rng.seed_all(rng.derive_seed(*self.key, worker, number))
-                    samples = _plain(iter(self.dataset))
+                    samples = _without_restarts(iter(self.dataset))
                     batch = list(islice(samples, self.size))
                 if len(batch) < (self.size if self.drop_last else 1):
                     break
@@ -121,8 +123,8 @@ class _Reader(IterableDataset[Delivery]):
         yield worker, None, (_ENDED, _state_of(self.dataset))
 
 
-def _plain(samples: Iterator[Sample]) -> Iterator[Sample]:
-    """A data set that is its own iterator would start again each time that islice asked for one."""
+def _without_restarts(samples: Iterator[Sample]) -> Iterator[Sample]:
+    """Hides `__iter__`: a data set that is its own iterator would restart at each islice."""
     while True:
         try:
             yield next(samples)
@@ -160,7 +162,7 @@ class StreamLoader(Streamed):
             stop_workers(source)
 
     def _round_robin(self, source: Iterator[Delivery], skip: int) -> Iterator[MicroBatch]:
-        """The workers' batches in rotation, taken up where it was left."""
+        """The workers' batches in rotation, going on from the saved places."""
         workers = range(max(1, self.options.workers))
         waiting = {worker: deque[tuple[MicroBatch | None, Place]]() for worker in workers}
         while waiting:

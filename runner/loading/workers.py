@@ -27,7 +27,7 @@ from runner.loading.base import LoadOptions
 
 T = TypeVar("T")
 _MOST_PARTS = 50
-"""How many items of a list are looked at for loaders, as a longer one holds data."""
+"""How many items of a list are searched for loaders. A longer list holds data."""
 
 
 def worker_pool(
@@ -50,21 +50,22 @@ def worker_pool(
         num_workers=options.workers,
         pin_memory=options.device.type == "cuda",
         worker_init_fn=partial(start_loader_worker, os.getpid(), None),
-        generator=torch.Generator(),  # Without its own, it draws from the training stream.
+        generator=torch.Generator(),  # By default the loader draws from the training stream.
     )
 
 
-def _usual_context() -> BaseContext | None:
-    """On Linux workers are forked, also from Python 3.14 on, unless the user chose another way."""
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    # Python's own default reads as chosen once any library has made a lock.
-    if sys.platform == "linux" and chosen in (None, multiprocessing.get_all_start_methods()[0]):
-        return multiprocessing.get_context("fork")
-    return None
+def start_workers(loader: Iterable[T]) -> Iterator[T]:
+    """`iter(loader)`, made safe for a loader that starts workers."""
+    if not (isinstance(loader, DataLoader) and loader.num_workers):
+        return iter(loader)
+    if _start_method(loader) == "forkserver":  # Spare each worker the import of torch.
+        multiprocessing.set_forkserver_preload(["__main__", __name__])
+    with safe_forks(), signals_held(), _script_hidden(loader):
+        return iter(loader)
 
 
 def loaders_with_workers(source: object, depth: int = 3) -> list[DataLoader[Sample]]:
-    """`source` if it is one, or else those that it holds."""
+    """The DataLoaders with workers among `source` and what it holds."""
     if isinstance(source, DataLoader):
         return [source] if source.num_workers else []
     if not depth or isinstance(source, type | ModuleType):
@@ -75,8 +76,8 @@ def loaders_with_workers(source: object, depth: int = 3) -> list[DataLoader[Samp
 
 
 @contextmanager
-def workers_as_ours(loader: DataLoader[Sample]) -> Iterator[None]:
-    """Workers that a user's loader starts inside outlast a stop signal, and end with the run."""
+def managed_workers(loader: DataLoader[Sample]) -> Iterator[None]:
+    """Workers started in the block outlast a stop signal, and end with the run."""
     own, context = loader.worker_init_fn, loader.multiprocessing_context
     if sys.platform != "linux" or getattr(own, "func", None) is start_loader_worker:
         yield
@@ -89,14 +90,13 @@ def workers_as_ours(loader: DataLoader[Sample]) -> Iterator[None]:
         loader.worker_init_fn, loader.multiprocessing_context = own, context
 
 
-def start_workers(loader: Iterable[T]) -> Iterator[T]:
-    """`iter(loader)`, for one that may start workers."""
-    if not (isinstance(loader, DataLoader) and loader.num_workers):
-        return iter(loader)
-    if _start_method(loader) == "forkserver":  # Or each worker would import torch for itself.
-        multiprocessing.set_forkserver_preload(["__main__", __name__])
-    with safe_forks(), signals_held(), _script_hidden(loader):
-        return iter(loader)
+def _usual_context() -> BaseContext | None:
+    """On Linux workers are forked, also from Python 3.14 on, unless the user chose another way."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    # Python's own default reads as chosen once any library has made a lock.
+    if sys.platform == "linux" and chosen in (None, multiprocessing.get_all_start_methods()[0]):
+        return multiprocessing.get_context("fork")
+    return None
 
 
 def _start_method(loader: DataLoader[Sample]) -> str:
@@ -128,15 +128,16 @@ def _script_hidden(loader: DataLoader[Sample]) -> Iterator[None]:
 
 
 def _defined_in_script(value: object) -> str | None:
+    """The name of a class or function of the main script that pickling `value` would need."""
     found = []
 
     class Finder(pickle.Pickler):
         def persistent_id(self, part: object) -> int | None:
             if isinstance(part, type | FunctionType) and part.__module__ == "__main__":
                 found.append(part.__qualname__)
-            return 0 if isinstance(part, Tensor | np.ndarray) else None  # Their bytes don't matter.
+            return 0 if isinstance(part, Tensor | np.ndarray) else None  # Skip arrays' bytes.
 
-    with suppress(Exception), Path(os.devnull).open("wb") as nowhere:  # The loader will say why.
+    with suppress(Exception), Path(os.devnull).open("wb") as nowhere:  # The loader reports errors.
         Finder(nowhere).dump(value)
     return next(iter(found), None)
 

@@ -12,7 +12,7 @@ from runner.common.types import Batch
 
 
 def moves_itself(value: object) -> bool:
-    """Whether it has a `to`, as a PackedSequence or a graph has. Only it knows what must move."""
+    """Whether `value` has its own `to` method, as a PackedSequence or a graph has."""
     return callable(getattr(type(value), "to", None))  # An attribute dict would raise KeyError.
 
 
@@ -42,10 +42,10 @@ def map_parts(batch: Batch, change: Callable[[Batch], object]) -> Batch:
 
 
 def _rebuilt(batch: Batch, parts: dict[object, Batch]) -> Batch:
-    """Where it can, this avoids the constructor, to which a subclass may give any arguments."""
+    """`batch` with other parts. Avoids the constructor, whose arguments a subclass may change."""
     kind = type(batch)
     if isinstance(batch, tuple):
-        if hasattr(kind, "n_fields") or kind.__module__ == "torch":  # Written in C.
+        if hasattr(kind, "n_fields") or kind.__module__ == "torch":  # A tuple type written in C.
             return kind(list(parts.values()))
         made = tuple.__new__(kind, parts.values())
         getattr(made, "__dict__", {}).update(getattr(batch, "__dict__", {}))
@@ -61,7 +61,7 @@ def _rebuilt(batch: Batch, parts: dict[object, Batch]) -> Batch:
         if is_indexed:
             made[key] = value
         else:
-            object.__setattr__(made, str(key), value)  # It may be frozen.
+            object.__setattr__(made, str(key), value)  # A dataclass may be frozen.
     if isinstance(batch, dict) and getattr(batch, "__dict__", None) is batch:
         made.__dict__ = made
     return made

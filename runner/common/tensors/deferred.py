@@ -40,11 +40,13 @@ _OVERWRITING = ("copy_", "fill_", "normal_", "uniform_", "zero_")
 
 
 class Deferred(Tensor):
+    """A tensor that keeps its recipe in place of its values."""
+
     memory: Memory
 
     @classmethod
     def over(cls, memory: Memory, like: Tensor, device: torch.device) -> Self:
-        made = _private().without_storage(cls, like, device)
+        made = _torch_api().without_storage(cls, like, device)
         made.memory = memory
         return made
 
@@ -55,7 +57,7 @@ class Deferred(Tensor):
         return _run(func, args, kwargs or {})
 
     def _kept(self) -> Tensor:
-        """Code outside torch may hold on to its memory, or write to it, so that must be real."""
+        """A view of real storage, for code outside torch that may keep or change the memory."""
         with ordinary():
             return Layout.of(self).over(self.memory.keep())
 
@@ -108,7 +110,7 @@ def deferring() -> Iterator[None]:
     """Large tensors that are made inside are deferred."""
     before, _State.is_deferring = _State.is_deferring, True
     try:
-        with _private().intercepting(_run), _RealData():
+        with _torch_api().intercepting(_run), _RealDataOnAssignment():
             yield
     finally:
         _State.is_deferring = before
@@ -119,19 +121,19 @@ def is_deferring() -> bool:
 
 
 def stop_deferring() -> None:
-    """Any that are left, as in a closure of the model's, are computed just once more."""
-    forget()
+    """Deferred tensors that remain, as in a model's closure, keep their values once computed."""
+    _cache.clear()
     for memory in _State.memories:
         memory.is_kept_once_read = True
 
 
 def is_deferred(value: object) -> TypeGuard[Deferred]:
-    """Whether it is a tensor that takes no memory now."""
+    """Whether `value` is a tensor that takes no memory now."""
     return isinstance(value, Deferred) and isinstance(value.memory.content, Recipe)
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with its values, to be read. A deferred one stays deferred."""
+    """The values as an ordinary tensor, to be read. A deferred `tensor` stays deferred."""
     if not isinstance(tensor, Deferred):
         return tensor
     with ordinary():
@@ -149,7 +151,7 @@ def from_reader(read: Callable[[], Tensor], like: Tensor) -> Tensor:
 
 @contextmanager
 def ordinary() -> Iterator[None]:
-    """Inside, operators are simply run."""
+    """In the block, operators run as usual and nothing is deferred."""
     with _State.lock, torch.no_grad():
         before, _State.is_computing = _State.is_computing, True
         try:
@@ -177,14 +179,14 @@ class Memory:
         if not isinstance(self.content, Recipe):
             return self.content
         with ordinary():
-            return compute(self.content, to_keep)
+            return _compute(self.content, to_keep)
 
     def keep(self) -> UntypedStorage:
         self.content = self.read(to_keep=True)
         return self.content
 
 
-class _RealData(TorchFunctionMode):
+class _RealDataOnAssignment(TorchFunctionMode):
     """`ordinary.data = deferred` is no operator, and would leave a tensor without storage."""
 
     def __torch_function__(
@@ -196,7 +198,7 @@ class _RealData(TorchFunctionMode):
 
 
 def _run(func: Batch, args: Args, kwargs: Kwargs) -> Batch:
-    name, first = _private().name_of(func), next(iter(args), None)
+    name, first = _torch_api().name_of(func), next(iter(args), None)
     if name == "_has_compatible_shallow_copy_type" and Deferred in map(type, args):
         return all(isinstance(each, Deferred) for each in args)  # Asked before `a.data = b`.
     with _State.lock:
@@ -210,12 +212,14 @@ def _run(func: Batch, args: Args, kwargs: Kwargs) -> Batch:
 
 
 class _Call:
-    """Runs an operator on real values, so that generators move as ever, and notes how."""
+    """Runs an operator on real values, so that generators advance, and records its recipe."""
 
     def __init__(self, func: Batch, name: str, args: Batch, kwargs: Batch) -> None:
         self.func, self.given = func, (args, kwargs)
-        self.tensors = [each for each in leaves(self.given) if isinstance(each, Tensor)]
-        self.written = [t for t in leaves(_private().written(func, args, kwargs)) if t is not None]
+        self.tensors = [each for each in _leaves(self.given) if isinstance(each, Tensor)]
+        self.written = [
+            t for t in _leaves(_torch_api().written(func, args, kwargs)) if t is not None
+        ]
         deferred = [each for each in self.tensors if isinstance(each, Deferred)]
         if deferred and name == "set_":
             raise NotImplementedError("Tensor.set_ shares a deferred tensor's storage")
@@ -225,8 +229,8 @@ class _Call:
             if is_long or each.memory.is_kept_once_read:
                 each.memory.keep()
         self.can_repeat = len(self.written) < 2 and all(map(_can_be_input, self.tensors))
-        for each in () if self.can_repeat else self.written:
-            if isinstance(each, Deferred):
+        for each in self.written:
+            if not self.can_repeat and isinstance(each, Deferred):
                 each.memory.keep()
         self.target = next((each for each in self.written if is_deferred(each)), None)
         if (target := self.target) is not None and name in _OVERWRITING:
@@ -234,7 +238,7 @@ class _Call:
             is_all = is_dense(target) and target.nbytes == memory.nbytes
             if is_all and sum(each.memory is memory for each in deferred) == 1:
                 blank = partial(torch.empty, memory.nbytes, dtype=torch.uint8, device=target.device)
-                memory.content = Recipe(blank)  # What it held before needn't be computed.
+                memory.content = Recipe(blank)  # The old values needn't be computed.
         self.storages = {
             memory: memory.read(to_keep=target is not None and memory is target.memory)
             for memory in dict.fromkeys(each.memory for each in deferred)
@@ -248,18 +252,18 @@ class _Call:
             for each in self.tensors
             if isinstance(each, Deferred)
         }
-        args, kwargs = mapped(self.given, lambda each: real.get(id(each), each))
+        args, kwargs = _mapped(self.given, lambda each: real.get(id(each), each))
         result = self.func(*args, **kwargs)
         if self.target is not None:
             memory, storage = self.target.memory, self.storages[self.target.memory]
             memory.content, memory.nbytes = self._recipe(0, draws), storage.nbytes()
-            remember(memory.content, storage)
+            _remember(memory.content, storage)
         for each in self.written:  # As `t_` or `resize_` does.
             if isinstance(each, Deferred) and Layout.of(each) != Layout.of(real[id(each)]):
                 each.data = Deferred.over(each.memory, real[id(each)], each.device)
         changed = {id(real[id(each)]): each for each in self.written if id(each) in real}
-        numbers = iter(range(len(leaves(result))))
-        return mapped(
+        numbers = iter(range(len(_leaves(result))))
+        return _mapped(
             result, lambda each: self._output(each, next(numbers), changed, is_new, draws)
         )
 
@@ -274,13 +278,13 @@ class _Call:
             if any(t.untyped_storage() is storage for t in self.tensors if _is_plain(t)):
                 return value  # A view of a small tensor, such as `expand` gives.
             memory = Memory(recipe := self._recipe(number, draws), storage.nbytes())
-            remember(recipe, storage)
+            _remember(recipe, storage)
         return value if memory is None else Deferred.over(memory, value, value.device)
 
     def _draws(self) -> Draws | None:
-        if not _private().draws(self.func):
+        if not _torch_api().draws(self.func):
             return None
-        generators = [each for each in leaves(self.given) if isinstance(each, torch.Generator)]
+        generators = [each for each in _leaves(self.given) if isinstance(each, torch.Generator)]
         device = self.given[1].get("device") or next((t.device for t in self.tensors), "cpu")
         return Draws(generators, torch.device(device))
 
@@ -291,7 +295,7 @@ class _Call:
                 return Input(recipe, Layout.of(value), is_written)
             return value.detach().clone() if isinstance(value, Tensor) else value
 
-        args, kwargs = mapped(self.given, noted)
+        args, kwargs = _mapped(self.given, noted)
         return Recipe(self.func, args, kwargs, output, draws)
 
 
@@ -335,7 +339,7 @@ class Draws:
             self._module.set_rng_state(self._of_device, self.device)
 
     @contextmanager
-    def again(self) -> Iterator[None]:
+    def replayed(self) -> Iterator[None]:
         now = Draws(self.generators, self.device)
         self._restore()
         try:
@@ -356,7 +360,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self.serial, self.default_dtype = next(_serials), torch.get_default_dtype()
-        self.inputs = [each for each in leaves((self.args, self.kwargs)) if type(each) is Input]
+        self.inputs = [each for each in _leaves((self.args, self.kwargs)) if type(each) is Input]
         self.depth: int = 1 + max((each.recipe.depth for each in self.inputs), default=0)
 
     def _call(self, read: dict[Recipe, UntypedStorage], written: UntypedStorage | None) -> Batch:
@@ -366,23 +370,26 @@ class Recipe:
             use_written = value.is_written and written is not None
             return value.layout.over(written if use_written else read[value.recipe])  # type: ignore[arg-type]
 
-        args, kwargs = mapped((self.args, self.kwargs), real)
+        args, kwargs = _mapped((self.args, self.kwargs), real)
         with ExitStack() as stack:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype)
             if self.draws:
-                stack.enter_context(self.draws.again())
+                stack.enter_context(self.draws.replayed())
             return self.function(*args, **kwargs)
 
 
-def compute(wanted: Recipe, to_keep: bool) -> UntypedStorage:
-    """With `to_keep`, it is the caller's to change. Otherwise it may only be read."""
+def _compute(wanted: Recipe, to_keep: bool) -> UntypedStorage:
+    """The recipe's storage. The caller may change it only with `to_keep`."""
     found, uses, pending = {wanted}, Counter[Recipe](), [wanted]
     while pending:
-        for each in () if (recipe := pending.pop()) in _cache else recipe.inputs:
+        if (recipe := pending.pop()) in _cache:
+            continue
+        for each in recipe.inputs:
             uses[each.recipe] += 1
-            pending += [] if each.recipe in found else [each.recipe]
-            found.add(each.recipe)
+            if each.recipe not in found:
+                found.add(each.recipe)
+                pending.append(each.recipe)
     values = {recipe: _cache.pop(recipe) for recipe in found if recipe in _cache}
     for recipe in sorted(found - values.keys(), key=lambda each: each.serial):
         target = next((each.recipe for each in recipe.inputs if each.is_written), None)
@@ -390,43 +397,39 @@ def compute(wanted: Recipe, to_keep: bool) -> UntypedStorage:
         if target is not None:
             is_last_use = uses[target] == 1
             written = values[target] if is_last_use else values[target].clone()
-        outputs = leaves(recipe._call(values, written))
+        outputs = _leaves(recipe._call(values, written))
         values[recipe] = outputs[recipe.output].untyped_storage() if written is None else written
         for each in recipe.inputs:
             uses[each.recipe] -= 1
             if not uses[each.recipe]:
                 del values[each.recipe]
     if not to_keep:
-        remember(wanted, values[wanted])
+        _remember(wanted, values[wanted])
     return values[wanted]
 
 
-def remember(recipe: Recipe, storage: UntypedStorage) -> None:
+def _remember(recipe: Recipe, storage: UntypedStorage) -> None:
     _cache[recipe] = storage
     while len(_cache) > 1 and sum(each.nbytes() for each in _cache.values()) > _CACHED_BYTES:
         del _cache[next(iter(_cache))]
 
 
-def forget() -> None:
-    _cache.clear()
-
-
-def leaves(value: Batch) -> list[Batch]:
+def _leaves(value: Batch) -> list[Batch]:
     found: list[Batch] = []
-    mapped(value, found.append)
+    _mapped(value, found.append)
     return found
 
 
-def mapped(value: Batch, change: Callable[[Batch], object]) -> Batch:
-    """An operator's arguments and outputs nest only in these."""
+def _mapped(value: Batch, change: Callable[[Batch], object]) -> Batch:
+    """Map over lists, tuples and dicts, the only containers in an operator's arguments."""
     if type(value) in (list, tuple):
-        return type(value)(mapped(each, change) for each in value)
+        return type(value)(_mapped(each, change) for each in value)
     if type(value) is dict:
-        return {key: mapped(each, change) for key, each in value.items()}
+        return {key: _mapped(each, change) for key, each in value.items()}
     return change(value)
 
 
-def _private() -> Dispatching:
+def _torch_api() -> Dispatching:
     if (found := dispatching()) is None:
         raise NotImplementedError("this PyTorch can't defer tensors")
     return found
@@ -440,6 +443,6 @@ def _is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def _can_be_input(tensor: Tensor) -> bool:
-    """A recipe holds a copy of any tensor that has none of its own."""
+    """A recipe copies any input that has no recipe, so such an input must be small."""
     is_small = _is_plain(tensor) and tensor.numel() < SMALLEST
     return is_small or tensor.is_meta or is_deferred(tensor)

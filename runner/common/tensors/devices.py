@@ -76,7 +76,7 @@ def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
 
 @cache
 def has_float64(device: torch.device) -> bool:
-    """Apple's GPUs don't."""
+    """False for Apple's GPUs."""
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
@@ -117,7 +117,7 @@ def to_device(
 
 @cache
 def _takes_non_blocking(to: Callable[..., object]) -> bool:
-    with suppress(ValueError):  # It is written in C.
+    with suppress(ValueError):  # A method written in C has no signature.
         return to is nn.utils.rnn.PackedSequence.to or "non_blocking" in signature(to).parameters
     return False
 

@@ -13,7 +13,7 @@ MOST_BYTES = 2**28
 
 
 def add_to(digest: "hashlib._Hash", value: object, objects: bool = False) -> None:
-    """With `objects`, text, pictures and what other objects hold count too."""
+    """Add the arrays and numbers in `value`. With `objects`, also text, images and attributes."""
     if isinstance(value, Tensor):
         if value.is_nested:
             add_to(digest, value.unbind())
@@ -22,10 +22,9 @@ def add_to(digest: "hashlib._Hash", value: object, objects: bool = False) -> Non
         if value.layout != torch.strided and value.numel() > MOST_BYTES // 8:
             value = value.to_sparse().coalesce().values()
         value = value.dequantize() if value.is_quantized else value.to_dense()
-        is_narrow = value.is_floating_point() and value.element_size() < 4
-        value = (value.float() if is_narrow and value.dtype != torch.half else value).numpy(
-            force=True
-        )
+        if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.half:
+            value = value.float()  # NumPy has no such type.
+        value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         digest.update(f"{value.dtype} {value.shape}".encode())
         rows = value[:: -(-value.nbytes // MOST_BYTES)] if value.ndim and value.size else value

@@ -12,7 +12,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill one block of memory, in any order, without gaps or repeats."""
+    """Whether the elements fill one memory block, in any order, without gaps or repeats."""
     return tensor.layout == torch.strided and (
         tensor.is_contiguous() or (_span(tensor) == tensor.numel() and 0 not in tensor.stride())
     )
@@ -55,5 +55,5 @@ def raw_bytes(tensor: Tensor) -> np.ndarray:
 
 
 def as_integers(tensor: Tensor) -> Tensor:
-    """A view of its bits, in which NaN equals itself and -0.0 differs from 0.0."""
+    """A view of the bits, in which NaN equals itself and -0.0 differs from 0.0."""
     return tensor.detach().view(_INTEGERS[tensor.element_size()])

@@ -24,7 +24,7 @@ _NAMES = (
     re.compile(rf"(?:{_ROLE})(?:[-_ ]?(?:{_SPLIT}))?", re.IGNORECASE),
     re.compile(rf"(?:{_SPLIT})[-_ ]?(?:{_ROLE})", re.IGNORECASE),
 )
-_HOW = "Save them with np.savez('data.npz', x=inputs, y=targets), or as x.npy and y.npy."
+_HOW_TO_SAVE = "Save them with np.savez('data.npz', x=inputs, y=targets), or as x.npy and y.npy."
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Array:
     values: np.ndarray
     where: str
     dtype: DTypeLike = np.float32
-    """What its batches are converted to."""
+    """The type that batches are converted to."""
 
     def checked(self, dtype: DTypeLike) -> Array:
         """The same values, known to be finite numbers that survive the change of type."""
@@ -119,7 +119,9 @@ class ArrayFiles:
         """`x`, `y` and perhaps `weights`, with the same number of rows."""
         roles, suffix = self.roles.get(split, {}), "" if split == "train" else f"_{split}"
         if missing := [f"'{role}{suffix}'" for role in ("x", "y") if role not in roles]:
-            raise DataError(f"{self.path} lacks {' and '.join(missing)}; {self._has()}. {_HOW}")
+            raise DataError(
+                f"{self.path} lacks {' and '.join(missing)}; {self._listing()}. {_HOW_TO_SAVE}"
+            )
         part = {role: self.read(name) for role, name in sorted(roles.items())}
         x = part["x"]
         for array in part.values():
@@ -135,7 +137,7 @@ class ArrayFiles:
         roles = self.roles.get("train", {})
         if len(self.roles) > 1 and roles.get("x", "").lower() != "x":
             raise DataError(
-                f"{self.path} holds several splits; {self._has()}. Save one of them as x and y."
+                f"{self.path} holds several splits; {self._listing()}. Save one of them as x and y."
             )
         return self.split("train" if roles else next(iter(self.roles), "train"))
 
@@ -144,10 +146,10 @@ class ArrayFiles:
         names = [roles["x"] for roles in self.roles.values() if "x" in roles] or self.names
         names = [name for name in names if name.lower() == "x"] or names
         if len(names) != 1:
-            raise DataError(f"{self.path} has no array named 'x' to predict; {self._has()}.")
+            raise DataError(f"{self.path} has no array named 'x' to predict; {self._listing()}.")
         return self.read(names[0])
 
-    def _has(self) -> str:
+    def _listing(self) -> str:
         names = ", ".join(self.names[:10]) + (", ..." if len(self.names) > 10 else "")
         return f"it has {names or 'no arrays'}"
 
@@ -155,7 +157,7 @@ class ArrayFiles:
 def blocks(array: np.ndarray, itemsize: int = 0) -> Iterator[tuple[int, np.ndarray]]:
     """The rows, a few megabytes at a time, each block with the number of its first row.
 
-    `itemsize` is that of a wider type which the caller converts them to.
+    `itemsize` is the size of a wider type, if the caller converts the rows to one.
     """
     row = math.prod(array.shape[1:])
     step = max(1, BLOCK_BYTES // max(1, row * (itemsize or array.itemsize)))

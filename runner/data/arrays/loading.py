@@ -82,8 +82,8 @@ def load_arrays(
             preprocessing.scaling, preprocessing.measured = old.scaling, old.measured
         # A task of one's own may generate inputs, or use their units in its loss.
         elif scale != "auto" or task != Targets.UNCHANGED:
-            preprocessing.scaling, preprocessing.measured = _fitted("inputs", x, train, scale)
-    of_targets = _fitted("targets", y, train, scale)[0] if task == Targets.NUMBERS else None
+            preprocessing.scaling, preprocessing.measured = _fit_scaling("inputs", x, train, scale)
+    of_targets = _fit_scaling("targets", y, train, scale)[0] if task == Targets.NUMBERS else None
     if of_targets:
         offsets = np.abs(of_targets.mean) / of_targets.std
         preprocessing.wide_targets = bool(offsets.max() > _EXACT_OFFSET)
@@ -119,10 +119,10 @@ def _check_row_numbers(x: Array, y: Array) -> None:
         )
 
 
-def _fitted(
+def _fit_scaling(
     role: str, array: Array, rows: np.ndarray, scale: str
 ) -> tuple[Scaling | None, Scaling | None]:
-    """The scaling that data.scale wants for the `inputs` or `targets`, and one that is needless."""
+    """The scaling to apply to the `inputs` or `targets`, or else one that proved needless."""
     if scale not in ("auto", "true", role):
         return None, None
     scaling = Scaling.fit(array.values, rows, channels=role == "inputs")
@@ -139,7 +139,7 @@ def _fitted(
 
 
 def _fingerprint(parts: dict[str, dict[str, Array]]) -> str:
-    """Of the values, so that compression and the choice of .npz or .npy play no part."""
+    """A digest of the values, so that compression and the file format play no part."""
     digest = hashlib.sha256()
     for name, part in parts.items():
         for role, array in part.items():

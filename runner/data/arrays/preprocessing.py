@@ -28,15 +28,15 @@ class ArrayPreprocessing(Preprocessing):
     kind = "arrays"
 
     input_shape: Sequence[int | None]
-    """Of one sample. None stands for an axis of any length."""
+    """The shape of one sample. None stands for an axis of any length."""
     dtype: str = "float32"
     task: Targets | str = Targets.UNCHANGED
     outputs: int | None = None
     classes: list[str] | None = None
     scaling: Scaling | None = None
-    """Of the inputs."""
+    """Applied to the inputs."""
     measured: Scaling | None = None
-    """Of inputs that needed no scaling, to compare new ones with."""
+    """The statistics of inputs that needed no scaling, to compare new inputs with."""
     wide_targets: bool = False
     """Whether the targets stay float64, as float32 would round their differences away."""
 
@@ -94,7 +94,8 @@ class ArrayPreprocessing(Preprocessing):
 
     def encode(self, part: dict[str, Array]) -> list[Array]:
         """The inputs, the targets and any weights, checked, and not yet scaled."""
-        task = Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task  # It has padding.
+        # Sequences are padded with a value that is no id, so they can't be checked as ids.
+        task = Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task
         form = form_of(task)
         x, y = self._encode_inputs(part["x"]), form.encode(part["y"], self.outputs, self.classes)
         return [x, y, *([encode_weights(part["weights"])] if "weights" in part else [])]

@@ -18,9 +18,9 @@ def read_rows(path: Path, shape: Sequence[int | None]) -> Iterator[np.ndarray]:
     source = _open(path)
     names, fixed = source.names, math.prod(size or 1 for size in shape)
     if len(names) % fixed if None in shape else len(names) != fixed:
+        size = f"a multiple of {fixed:,}" if None in shape else f"{fixed:,}"
         raise DataError(
-            f"{path} has {len(names):,} columns, but a sample is "
-            f"{'a multiple of ' * (None in shape)}{fixed:,} numbers. "
+            f"{path} has {len(names):,} columns, but a sample is {size} numbers. "
             "Give only the inputs, in their order, without an id or a target."
         )
     if list(shape).count(None) > 1:

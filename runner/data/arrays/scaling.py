@@ -21,11 +21,11 @@ class Scaling:
     mean: list[float]
     std: list[float]
     axis: int = -1
-    """Counted from the last."""
+    """The axis that `mean` and `std` run along, counted from the last."""
 
     @classmethod
     def fit(cls, values: np.ndarray, rows: np.ndarray, channels: bool = True) -> Self:
-        """On these rows, which are sorted. Without `channels`, only flat rows go by column."""
+        """Measure these sorted rows. Without `channels`, only flat rows are scaled by column."""
         values = values[:, None] if values.ndim == 1 else values
         mean, variance, zeros = _moments(values, rows)
         axis = _channel_axis(mean, variance) if channels or mean.ndim == 1 else None
@@ -55,7 +55,9 @@ class Scaling:
         is_varied = np.count_nonzero(np.diff(np.sort(sizes, 0), axis=0), 0) >= 5
         if not len(odd := np.flatnonzero(((now > 8 * usual) | is_smaller) & is_varied)):
             return None
-        which = f" in column or channel {odd[0]} (counting from 0)" * (len(odd) < len(usual))
+        which = ""
+        if len(odd) < len(usual):
+            which = f" in column or channel {odd[0]} (counting from 0)"
         return (
             f"a typical size of {now[odd[0]]:.4g}{which}, against {usual[odd[0]]:.4g} in training"
         )
@@ -108,7 +110,7 @@ def _moments(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
 def _pooled(
     mean: np.ndarray, variance: np.ndarray, axis: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Over all places that share an entry of `axis`."""
+    """The mean and the variance over all places that share an entry of `axis`."""
     others = tuple(each for each in range(-mean.ndim, 0) if each != axis)
     return mean.mean(others).reshape(-1), (variance.mean(others) + mean.var(others)).reshape(-1)
 

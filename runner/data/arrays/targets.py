@@ -184,9 +184,11 @@ def _distinct_ids(y: Array) -> np.ndarray:
 
 
 def _check_codes(y: Array) -> None:
-    """Targets with more axes, as of depth or sequences, often have a code that the loss masks."""
+    """Fail if a target looks like a code for a missing value, such as -999."""
     rows = np.asarray(y.values[:: 1 + y.values.size // SAMPLE], np.float64)
-    for column in rows.reshape(len(rows), -1).T[:64] if rows.ndim <= 2 else ():
+    if rows.ndim > 2:  # Depth maps and sequences often have a code that the loss masks.
+        return
+    for column in rows.reshape(len(rows), -1).T[:64]:
         if codes := find_codes(*distinct_values(column)):
             findings.fail(
                 "missing_code",

@@ -48,7 +48,7 @@ class RunData:
 
     @cached_property
     def sample(self) -> Batch:
-        """A training batch. It is loaded only on demand, as a resume must load no sample twice."""
+        """A training batch, loaded only on demand, as a resume must load no sample twice."""
         return self.loaders["train"].sample()[0]
 
 
@@ -60,6 +60,7 @@ class BuiltData(NamedTuple):
 
 
 def build_data(config: Config) -> BuiltData:
+    """Call the `data` section's `_target_`."""
     old = WarmStart.of(config)
     with (
         findings.recording() as found,
@@ -72,20 +73,12 @@ def build_data(config: Config) -> BuiltData:
         return BuiltData(built, found)
 
 
-def _build_data(config: Config) -> object:
-    # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
-    with rng.fork_rng(config.settings.split.seed):
-        built = Builder(config).build("data", config.settings.data)
-        adapter_for(built).prepare(built, config.settings.trainer)
-        return built
-
-
 def read_data(
     config: Config, rows: SplitRows | None = None, built: object = None
 ) -> tuple[Splits, SplitRows]:
     """The splits, and the rows that were cut to make them.
 
-    Given `rows`, it cuts those again. Otherwise the run is new, and its splits are checked.
+    Stored `rows` are cut again. Otherwise the run is new, and its splits are checked.
     """
     returned, found = built if isinstance(built, BuiltData) else build_data(config)
     findings.replay(found)
@@ -105,129 +98,6 @@ def read_data(
         if old := WarmStart.of(config):
             splits = old.adapt(splits, config, is_new=rows is None)
     return splits, cut
-
-
-def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits, SplitRows]:
-    splits.digest_as_built = fingerprint(splits)
-    if config.settings.loader.collate is None and is_map_style(splits.train):
-        # Convert first: the adapter would not recognise the parts that are cut from the data.
-        splits.train = adapter_for(splits.train).as_tensors(splits.train)
-    whole = splits.train
-    splits.classes = adapter_for(whole).class_names(whole)
-    has_read_labels = rows is None and stratifies(task_class(config))
-    rows = _choose_rows(splits, config) if rows is None else rows
-    for name, chosen in rows.items():
-        if len(chosen) and chosen[-1] >= len(whole):
-            raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
-        setattr(splits, name, part := _Part(whole, chosen.tolist()))
-        if has_read_labels:
-            remember_labels(part, splits)
-    splits.vouched = list(rows)
-    return splits, rows
-
-
-def _check_settings(splits: Splits, config: Config) -> None:
-    """Settings that would have no effect."""
-    split, settings = config.settings.split, config.settings.loader
-    if split.folds > 1 and not split.val:
-        findings.fail(
-            "unused_setting",
-            f"split.val=0 has no effect with split.folds={split.folds}: a fold is held out. To "
-            "train on all the rows, set split.folds=1 split.fold=0 too.",
-        )
-    elif split.folds > 1 and _has_own_share(config):
-        findings.decide(f"Fold {split.fold} is held out in place of split.val={split.val:g}.")
-    if splits.made_by is not None and isinstance(splits.train, DataLoader):
-        usual = LoadOptions()
-        for name in ("batch_size", "shuffle", "drop_last", "workers", "collate"):
-            known = (getattr(usual, name), getattr(splits.train, name, None))
-            if getattr(settings, name) not in known:
-                findings.fail(
-                    "unused_setting",
-                    f"loader.{name} has no effect, as the data module makes its own loaders. Set "
-                    "its arguments in its place, such as data.batch_size.",
-                )
-
-
-def _has_own_share(config: Config) -> bool:
-    is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
-    return is_typed or config.settings.split.val != SplitPlan.val
-
-
-def _own_splits(built: object, config: Config) -> Splits | None:
-    """The splits of an object that makes its own, such as a data module. None for any other."""
-    split = config.settings.split
-    splits = adapter_for(built).split(built, config.settings.trainer, split.seed)
-    if splits is None:
-        return None
-    splits.made_by = built
-    if split.folds > 1 or (split.test and splits.test is None):
-        key = "split.folds" if split.folds > 1 else "split.test"
-        raise ConfigError(f"{key} can't cut {type(built).__name__}, which makes its own splits.")
-    sets = {name: getattr(each, "dataset", each) for name, each in splits.sets().items()}
-    held_out = {name.replace("/", " "): each for name, each in sets.items() if name != "train"}
-    splits.digest_as_built = fingerprint(Splits(sets["train"], held_out or None))
-    splits.classes = splits.classes or adapter_for(sets["train"]).class_names(sets["train"])
-    return splits
-
-
-class _Part(Subset[Sample]):
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-
-
-def _as_splits(returned: Data) -> Splits:
-    if isinstance(returned, Mapping):
-        named = {"val" if key == "validation" else key: data for key, data in returned.items()}
-        for key in named.keys() - set(SPLITS):
-            raise DataError(f"`data` returned a split '{key}'. {did_you_mean(str(key), SPLITS)}")
-        if named.get("train") is None:
-            raise DataError("`data` returned a mapping without 'train'.")
-        for name, data in named.items():
-            if isinstance(data, tuple) and data and isinstance(data[0], Tensor | np.ndarray):
-                raise DataError(f"`data` returned '{name}' as a tuple. Use TensorDataset(x, y).")
-        return Splits(**named)
-    if isinstance(returned, list) and returned and isinstance(returned[0], Dataset | DataLoader):
-        raise DataError("`data` returned a list of data sets. Name them: {'train': a, 'val': b}.")
-    if hasattr(returned, "train_dataloader"):
-        raise DataError(
-            f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
-            "it up and returns its data sets: {'train': ..., 'val': ...}."
-        )
-    if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or is_map_style(returned)):
-        raise DataError(
-            f"`data` must return a Dataset, or a mapping with train, val and test, but returned "
-            f"{type(returned).__name__}. For two tensors, return TensorDataset(x, y)."
-        )
-    return Splits(returned)
-
-
-def _choose_rows(splits: Splits, config: Config) -> SplitRows:
-    plan = SplitPlan(**dict(config.settings.split))
-    has = {"has_val": splits.val is not None, "has_test": splits.test is not None}
-    if not (
-        plan.folds > 1 or (plan.val and splits.val is None) or (plan.test and splits.test is None)
-    ):
-        return {}
-    if not is_map_style(splits.train):
-        cause = "This data can't be indexed, so no split can be cut from it."
-        fix = "Return a mapping with train and val, or set split.val=0 split.test=0 split.folds=1."
-        if plan.folds > 1 or (plan.test and splits.test is None) or _has_own_share(config):
-            findings.fail("uncut_stream", f"{cause} {fix}")
-        else:
-            findings.decide(f"{cause} To validate, return a mapping with train and val.")
-        return {}
-    rows = len(splits.train)
-    if not rows:
-        raise DataError("The train data is empty.")
-    labels = read_labels(splits.train, splits) if stratifies(task_class(config)) else None
-    is_final = config.settings.loader.collate is None
-    if labels is not None and is_final and not any(has.values()):  # Others may have more classes.
-        splits.outputs = count_classes([labels], config)
-    stratified = labels is not None and labels.shape == (rows,)
-    inputs = inputs_if_copied(splits.train) if plan.copies == "together" else []
-    return plan.split(rows, labels if stratified else None, **has, inputs=inputs)
 
 
 def make_loaders(
@@ -272,3 +142,138 @@ def make_loaders(
         for split in ("train", "val"):
             loaders[split] = of_batches(kept, rows, training.for_split(split), own)
     return loaders
+
+
+def _build_data(config: Config) -> object:
+    # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
+    with rng.fork_rng(config.settings.split.seed):
+        built = Builder(config).build("data", config.settings.data)
+        adapter_for(built).prepare(built, config.settings.trainer)
+        return built
+
+
+def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits, SplitRows]:
+    """Cut the splits that a user's data lacks from its training set."""
+    splits.digest_as_built = fingerprint(splits)
+    if config.settings.loader.collate is None and is_map_style(splits.train):
+        # Convert first: the adapter would not recognise the parts that are cut from the data.
+        splits.train = adapter_for(splits.train).as_tensors(splits.train)
+    whole = splits.train
+    splits.classes = adapter_for(whole).class_names(whole)
+    has_read_labels = rows is None and stratifies(task_class(config))
+    rows = _choose_rows(splits, config) if rows is None else rows
+    for name, chosen in rows.items():
+        if len(chosen) and chosen[-1] >= len(whole):
+            raise DataError(f"The data has changed: it now has only {len(whole)} rows.")
+        setattr(splits, name, part := _Part(whole, chosen.tolist()))
+        if has_read_labels:
+            remember_labels(part, splits)
+    splits.vouched = list(rows)
+    return splits, rows
+
+
+def _check_settings(splits: Splits, config: Config) -> None:
+    """Report settings that would have no effect."""
+    split, settings = config.settings.split, config.settings.loader
+    if split.folds > 1 and not split.val:
+        findings.fail(
+            "unused_setting",
+            f"split.val=0 has no effect with split.folds={split.folds}: a fold is held out. To "
+            "train on all the rows, set split.folds=1 split.fold=0 too.",
+        )
+    elif split.folds > 1 and _is_val_set(config):
+        findings.decide(f"Fold {split.fold} is held out in place of split.val={split.val:g}.")
+    if splits.made_by is not None and isinstance(splits.train, DataLoader):
+        usual = LoadOptions()
+        for name in ("batch_size", "shuffle", "drop_last", "workers", "collate"):
+            known = (getattr(usual, name), getattr(splits.train, name, None))
+            if getattr(settings, name) not in known:
+                findings.fail(
+                    "unused_setting",
+                    f"loader.{name} has no effect, as the data module makes its own loaders. Set "
+                    "its arguments in its place, such as data.batch_size.",
+                )
+
+
+def _is_val_set(config: Config) -> bool:
+    """Whether the user has set `split.val`."""
+    is_typed = any(word.lstrip("+").startswith("split.val=") for word in config.overrides)
+    return is_typed or config.settings.split.val != SplitPlan.val
+
+
+def _own_splits(built: object, config: Config) -> Splits | None:
+    """The splits of an object that makes its own, such as a data module. None for any other."""
+    split = config.settings.split
+    splits = adapter_for(built).split(built, config.settings.trainer, split.seed)
+    if splits is None:
+        return None
+    splits.made_by = built
+    if split.folds > 1 or (split.test and splits.test is None):
+        key = "split.folds" if split.folds > 1 else "split.test"
+        raise ConfigError(f"{key} can't cut {type(built).__name__}, which makes its own splits.")
+    sets = {name: getattr(each, "dataset", each) for name, each in splits.sets().items()}
+    held_out = {name.replace("/", " "): each for name, each in sets.items() if name != "train"}
+    splits.digest_as_built = fingerprint(Splits(sets["train"], held_out or None))
+    splits.classes = splits.classes or adapter_for(sets["train"]).class_names(sets["train"])
+    return splits
+
+
+class _Part(Subset[Sample]):
+    """The rows that runner has cut from a user's data set for one split."""
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+
+def _as_splits(returned: Data) -> Splits:
+    if isinstance(returned, Mapping):
+        named = {"val" if key == "validation" else key: data for key, data in returned.items()}
+        if unknown := [str(key) for key in named if key not in SPLITS]:
+            hint = did_you_mean(unknown[0], SPLITS)
+            raise DataError(f"`data` returned a split '{unknown[0]}'. {hint}")
+        if named.get("train") is None:
+            raise DataError("`data` returned a mapping without 'train'.")
+        for name, data in named.items():
+            if isinstance(data, tuple) and data and isinstance(data[0], Tensor | np.ndarray):
+                raise DataError(f"`data` returned '{name}' as a tuple. Use TensorDataset(x, y).")
+        return Splits(**named)
+    if isinstance(returned, list) and returned and isinstance(returned[0], Dataset | DataLoader):
+        raise DataError("`data` returned a list of data sets. Name them: {'train': a, 'val': b}.")
+    if hasattr(returned, "train_dataloader"):
+        raise DataError(
+            f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
+            "it up and returns its data sets: {'train': ..., 'val': ...}."
+        )
+    if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or is_map_style(returned)):
+        raise DataError(
+            f"`data` must return a Dataset, or a mapping with train, val and test, but returned "
+            f"{type(returned).__name__}. For two tensors, return TensorDataset(x, y)."
+        )
+    return Splits(returned)
+
+
+def _choose_rows(splits: Splits, config: Config) -> SplitRows:
+    plan = SplitPlan(**dict(config.settings.split))
+    has = {"has_val": splits.val is not None, "has_test": splits.test is not None}
+    needs_cut = plan.folds > 1 or (plan.test and splits.test is None)
+    if not (needs_cut or (plan.val and splits.val is None)):
+        return {}
+    if not is_map_style(splits.train):
+        cause = "This data can't be indexed, so no split can be cut from it."
+        fix = "Return a mapping with train and val, or set split.val=0 split.test=0 split.folds=1."
+        if needs_cut or _is_val_set(config):
+            findings.fail("uncut_stream", f"{cause} {fix}")
+        else:
+            findings.decide(f"{cause} To validate, return a mapping with train and val.")
+        return {}
+    rows = len(splits.train)
+    if not rows:
+        raise DataError("The train data is empty.")
+    labels = read_labels(splits.train, splits) if stratifies(task_class(config)) else None
+    # A collate function may change the labels, and another set may have more classes.
+    if labels is not None and config.settings.loader.collate is None and not any(has.values()):
+        splits.outputs = count_classes([labels], config)
+    stratified = labels is not None and labels.shape == (rows,)
+    inputs = inputs_if_copied(splits.train) if plan.copies == "together" else []
+    return plan.split(rows, labels if stratified else None, **has, inputs=inputs)

@@ -199,6 +199,7 @@ def _stages(last: object) -> Iterator[object]:
 
 
 def _holds_nothing(stage: object) -> bool:
+    """Whether the stage keeps no rows between calls, so that the stream's state is complete."""
     function = getattr(stage, "mask_function", getattr(stage, "function", None))
     reads_ahead = (
         getattr(stage, "batched", False)
