@@ -142,8 +142,8 @@ class Replicated(Group):
     def state_dict(self) -> StateDict:
         return {"searches": self._searches}
 
-    def load_state_dict(self, state: StateDict | None) -> None:
-        self._searches = True if state is None else state.get("searches")
+    def load_state_dict(self, state: StateDict) -> None:
+        self._searches = state.get("searches")
 
     def broadcast_parameters(self, model: nn.Module) -> None:
         broadcast_all([weight.detach() for weight in model.parameters()])

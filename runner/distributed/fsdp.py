@@ -1,7 +1,7 @@
 """Several processes that each hold a part of the weights, gradients and optimizer state."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TypeVar, cast
@@ -14,13 +14,12 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
 from runner.common.processes.settings import return_freed_memory
-from runner.common.tensors.deferred import stop_deferring
+from runner.common.tensors import deferred
 from runner.common.tensors.devices import PRECISIONS, autocast
 from runner.common.tensors.torch_compat import broadcast_all
 from runner.common.types import StateDict
-from runner.distributed.building import build_deferred, make_real, warn_if_held_whole
 from runner.distributed.collectives import Channels, Group, TaskWrapper, all_gather
-from runner.errors import ConfigError
+from runner.errors import ConfigError, warn
 
 T = TypeVar("T")
 _SMALLEST_BLOCK = 250_000
@@ -64,7 +63,7 @@ class Sharded(Group):
         warn_if_held_whole(models[0])
         for model in models:
             self._shard(model, narrow if type(model) is type(models[0]) else set())
-        stop_deferring()
+        deferred.stop_deferring()
 
     def _shard(self, model: nn.Module, narrow: set[str]) -> None:
         """`narrow` names the layers whose weights may be gathered in 16 bits."""
@@ -159,6 +158,50 @@ class Sharded(Group):
     def empty_shard(self, shape: list[int], dtype: torch.dtype, dim: int | None) -> Tensor:
         placement = Replicate() if dim is None else Shard(dim)
         return empty(shape, dtype=dtype, device_mesh=self._mesh, placements=[placement])
+
+
+def build_deferred(build: Callable[[], nn.Module]) -> nn.Module:
+    """Build a model whose weights take no memory, so that no process holds more than a block."""
+    try:
+        with deferred.deferring():
+            return build()
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    model = build()  # A mistake of the model's own is raised here.
+    warn(f"The model can't be built without its weights ({reason}), so it is built whole.")
+    return model
+
+
+def warn_if_held_whole(model: nn.Module) -> None:
+    weights = dict(model.named_parameters())
+    large = {name: each for name, each in weights.items() if each.numel() >= deferred.SMALLEST}
+    whole = {name: each.numel() for name, each in large.items() if not deferred.is_deferred(each)}
+    if 4 * sum(whole.values()) > sum(each.numel() for each in weights.values()):
+        warn(
+            f"{sum(whole.values()):,} of the model's parameters, such as {next(iter(whole))}, are "
+            "built whole. Each process needs the memory for that until the model is sharded. Lazy "
+            "modules do that, and weights from NumPy or torch.load; init_from reads a file one "
+            "tensor at a time."
+        )
+
+
+def make_real(modules: Iterable[nn.Module]) -> None:
+    """Give these modules ordinary tensors in place of their deferred ones. Tied ones stay tied."""
+    made: dict[Tensor, Tensor] = {}
+    for module in modules:
+        held = (
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+            *vars(module).items(),
+        )
+        for name, old in held:
+            if not isinstance(old, deferred.Deferred):
+                continue
+            if old not in made:
+                made[old] = deferred.value_of(old)
+                if isinstance(old, nn.Parameter):
+                    made[old] = nn.Parameter(made[old], old.requires_grad)
+            setattr(module, name, made[old])
 
 
 def _blocks(module: nn.Module, path: str, owners: Counter[int]) -> Iterator[tuple[str, nn.Module]]:

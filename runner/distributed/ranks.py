@@ -114,8 +114,7 @@ class Ranks:
         """What a resume needs for the strategy to sum gradients in the same order."""
         return {}
 
-    def load_state_dict(self, state: StateDict | None) -> None:
-        """None is for a checkpoint from before there was such a state."""
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 def with_group_if_needed(work: Callable[[], T]) -> T:

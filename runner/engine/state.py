@@ -14,6 +14,7 @@ from runner.common.tensors.devices import map_tensors
 from runner.common.types import StateDict
 from runner.errors import ConfigError
 from runner.optim.scheduled import DEFAULT
+from runner.store.migrations import strategy_state
 
 if TYPE_CHECKING:
     from runner.common.counter import CounterState
@@ -142,7 +143,7 @@ def restore(trainer: Trainer, state: TrainerState) -> None:
     state, ranks, step = upgraded(state), trainer.ranks, trainer.step
     processes = state["processes"]
     apart = processes[ranks.rank].get("parts", {}) if len(processes) == ranks.size else {}
-    ranks.load_state_dict(processes[0].get("strategy"))
+    ranks.load_state_dict(strategy_state(processes[0]))
     trainer.counter.load_state_dict(state["counter"])
     trainer.model.load_state_dict(state["model"])
     if held := processes[ranks.rank % len(processes)].get("held_by_task"):

@@ -244,6 +244,11 @@ def split_names(stored: Iterable[str]) -> list[str]:
     return [name for name in stored if name != "allow_pickle"]
 
 
+def strategy_state(process: Mapping[str, object]) -> dict[str, object]:
+    """From a checkpoint. Before it had this entry, DDP always searched for unused weights."""
+    return cast(dict[str, object], process.get("strategy", {"searches": True}))
+
+
 def upgraded_inputs(inputs: Tree) -> Tree:
     """preprocessing.json, with the class that reads it under today's name."""
     target = inputs.get("_target_", _PREPROCESSING_BY_KIND.get(str(inputs["kind"])))

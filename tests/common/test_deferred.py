@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.common.tensors import deferred
-from runner.distributed.building import build_deferred, make_real, warn_if_held_whole
+from runner.distributed.fsdp import build_deferred, make_real, warn_if_held_whole
 from runner.errors import RunnerWarning
 from runner.graph import summarize_call
 from runner.store.weights import read_weights, write_weights

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner.common.tensors import deferred
-from runner.distributed.building import build_deferred, make_real
+from runner.distributed.fsdp import build_deferred, make_real
 from runner.integrations.hf.lora import Lora
 from runner.integrations.hf.model import load_model
 
