@@ -60,6 +60,13 @@ def installed() -> dict[str, Path]:
     return found
 
 
+def packages() -> list[str]:
+    """The package of each plug-in, as it is imported."""
+    own = (folder for folder in installed().values() if folder.parent.parent == _PACKAGE)
+    points = importlib.metadata.entry_points(group=_ENTRY_POINTS)
+    return [f"runner.{f.parent.name}.{f.name}" for f in own] + [point.module for point in points]
+
+
 @cache
 def extensions(table: str) -> dict[str, Extension]:
     """The entries that all manifests have in this table, by name."""

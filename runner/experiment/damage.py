@@ -1,4 +1,4 @@
-"""Reading a run's files for work that builds on them. A damaged one is named."""
+"""Reading a run's files for work that builds on them. Each error names the damaged file."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from runner.common import findings
 from runner.common.files.atomic import read_json, to_json
 from runner.common.files.yaml_files import read_yaml
 from runner.common.graph_record import Graph
-from runner.common.shapes import misfit, misfit_among, required
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.errors import ConfigError, StoreError
 from runner.store.migrations import split_names, upgraded_inputs, with_targets
-from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord
+from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord, first_misfit
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -27,11 +28,24 @@ if TYPE_CHECKING:
     from runner.experiment.model_files import InputsRecord
 
 _SECTIONS = ("run", "model", "data", "split", "loader", "task", "trainer", "monitor", "hooks")
-_RESULT = {"status": Literal[*Status], "steps": int, "epochs": int, "metrics": Metrics}
-_RESULT |= {"best": Best | None, "error": str | None}
-_REFERENCE: dict[str, object] = {"key": list, "expression": str, "value": object}
-_INPUTS = {"task": str, "classes": list | None, "inputs": list | dict | str | None}
-_INPUTS |= {"kind": str | None, "settings": dict | None}
+
+
+class _StoredResult(TypedDict):
+    status: Status
+    steps: int
+    epochs: int
+    metrics: Metrics
+    best: Best | None
+    error: str | None
+    best_weights: NotRequired[list[KeptWeights]]
+
+
+class _StoredInputs(TypedDict):
+    task: str
+    classes: list[object] | None
+    inputs: list[object] | dict[str, object] | str | None
+    kind: str | None
+    settings: dict[str, object] | None
 
 
 class DamageError(StoreError):
@@ -44,17 +58,12 @@ def damaged(path: Path, problem: str) -> DamageError:
 
 def read_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
-    # A reference's path may have any key that YAML allows.
-    if key := misfit({**record, "references": []}, RunRecord):
-        raise damaged(folder.record, f"'{key}' is missing, or not what runner wrote")
+    _require_shape(folder.record, record, RunRecord)
     for version in record.get("code", ()):
         for path in map(PurePosixPath, (version["folder"], *version["files"])):
             if path.is_absolute() or ".." in path.parts:
                 raise damaged(folder.record, "'code' names a file outside the run")
-    references = record.get("references", [])
-    if misfit(references, list[dict[str, object]]) is not None or any(
-        misfit_among(dict(each), _REFERENCE) or not each["key"] for each in references
-    ):
+    if not all(each["key"] for each in record.get("references", ())):
         raise damaged(folder.record, "'references' is not what runner wrote")
     if "data" in record and "train" not in record["data"]["rows"]:
         raise damaged(folder.record, "'data' is not what runner wrote")
@@ -78,7 +87,8 @@ def read_config_as_written(folder: RunFolder, record: RunRecord) -> Tree:
     found = as_json(tree)
     missing = [key for key in written if key not in found]
     missing += [key for key in _SECTIONS if not isinstance(found.get(key), dict)]
-    missing += ["facts.total_steps"] * (lookup(found, "facts.total_steps") is ABSENT)
+    if lookup(found, "facts.total_steps") is ABSENT:
+        missing.append("facts.total_steps")
     last = next(reversed(written), "")
     if isinstance(section := written.get(last), dict):
         missing += [f"{last}.{key}" for key in section if lookup(found, (last, key)) is ABSENT]
@@ -88,7 +98,7 @@ def read_config_as_written(folder: RunFolder, record: RunRecord) -> Tree:
 
 
 def as_json(tree: Mapping[str, object]) -> Tree:
-    """As it would be read back from a JSON file."""
+    """The tree as it would be read back from a JSON file."""
     return dict(json.loads(to_json(tree, indent=None)))
 
 
@@ -98,7 +108,7 @@ def digest_of(content: Mapping[str, object]) -> str:
 
 
 def refuse_remains(folder: RunFolder) -> None:
-    """A run that has lost one of these files must not be taken for a place to start a new one."""
+    """A run that has lost its record or config must not be taken for a place to start a new one."""
     for file in (folder.record, folder.config):
         if not file.exists() and folder.weights("last").exists():
             raise DamageError(f"{file} is missing. Put it back, or choose another run.dir.")
@@ -106,28 +116,25 @@ def refuse_remains(folder: RunFolder) -> None:
 
 def read_result(folder: RunFolder) -> Result:
     result = folder.read_result()
-    kept = misfit(result.get("best_weights", []), list[KeptWeights]) is not None
-    if key := misfit_among(result, _RESULT) or "best_weights" * kept:
-        raise damaged(folder.result, f"'{key}' is missing, or not what runner wrote")
+    _require_shape(folder.result, result, _StoredResult)
     return result
 
 
 def read_inputs(folder: RunFolder, record: RunRecord | None = None) -> InputsRecord:
-    inputs: InputsRecord = read_json(folder.preprocessing)  # type: ignore[assignment]
-    if key := misfit_among(dict(inputs), _INPUTS):
-        raise damaged(folder.preprocessing, f"'{key}' is missing, or not what runner wrote")
+    inputs = read_json(folder.preprocessing)
+    _require_shape(folder.preprocessing, inputs, _StoredInputs)
     if record and record.get("inputs_digest") not in (None, digest_of(inputs)):
         findings.fail(
             "edited_preprocessing",
             f"{folder.preprocessing} is damaged or was edited, so the model may get other inputs "
             "than in training. Put it back from a copy.",
         )
-    return upgraded_inputs(inputs)  # type: ignore[return-value,arg-type]
+    return cast("InputsRecord", upgraded_inputs(dict(inputs)))
 
 
 def read_graph(folder: RunFolder) -> Graph:
     graph = read_json(folder.graph, Graph)
-    if key := next((key for key in required(Graph) if key not in graph), None):
+    if key := next((key for key in Graph.__annotations__ if key not in graph), None):
         raise damaged(folder.graph, f"'{key}' is missing")
     return graph
 
@@ -157,3 +164,8 @@ def split_digest(rows: SplitRows) -> str:
     for name in sorted(rows):
         digest.update(name.encode() + rows[name].astype("<i8").tobytes())
     return digest.hexdigest()[:16]
+
+
+def _require_shape(path: Path, content: Mapping[str, object], record: type) -> None:
+    if (key := first_misfit(content, record)) is not None:
+        raise damaged(path, f"'{key}' is missing, or not what runner wrote")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
-from runner.common.files.atomic import write_json
+from runner.common.files.atomic import write_json, writing
 from runner.common.files.locks import FolderLostError
 from runner.common.processes.signals import Signals
 from runner.common.status import Status
@@ -311,7 +311,8 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
         output.close_log()
         folder.discard()
         raise error
-    output.keep_log(folder.log)
+    with suppress(FolderLostError), writing(folder.log):  # Writing the result reports that.
+        output.keep_log(folder.log)
     failed = error is not None and not isinstance(error, KeyboardInterrupt)
     result.error = output.hide(summarise(error)) if error is not None and failed else None
     try:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from runner.common import findings
 from runner.common.files.atomic import write_json, write_text
 from runner.common.files.patterns import matches
 from runner.common.files.yaml_files import read_yaml, to_yaml
-from runner.common.trees import Tree, assign, differences, escaped, leaves, lookup
+from runner.common.trees import KeyPath, Tree, assign, differences, escaped, leaves, lookup
 from runner.config import Config
 from runner.config.instantiate import make_importable
 from runner.config.validate import SettingError
@@ -63,8 +63,9 @@ class SavedRun:
         distrust = trust.doubt(folder.path, folder.shown, record, content)
         for reference in record.get("references", ()):
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
-            if lookup(tree, tuple(reference["key"])) == reference["value"]:
-                assign(tree, tuple(reference["key"]), reference["expression"])
+            path = cast(KeyPath, tuple(reference["key"]))
+            if lookup(tree, path) == reference["value"]:
+                assign(tree, path, reference["expression"])
         config = Config(upgraded_config(tree, record), record["choices"], record["overrides"])
         saved = cls(folder, config, record, edits, distrust)
         saved.config = replace(

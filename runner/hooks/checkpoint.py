@@ -21,7 +21,7 @@ from runner.errors import NonFiniteError, StoreError
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
 from runner.store.records import KeptWeights, Result
-from runner.store.run_folder import RunFolder
+from runner.store.run_folder import RunFolder, remove
 from runner.store.snapshot import (
     HostState,
     SharedCopies,
@@ -144,7 +144,7 @@ class Checkpoint(Hook):
         if self.best is not None:
             self._keep_best(HostState(loaded(self.best)), trainer.monitor.best_step or 0)
         elif self._is_main:
-            self.folder.weights("best").unlink(missing_ok=True)
+            remove(self.folder.weights("best"))
         self._ranking.checkpointed()
         self._remove_unranked()
 

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple, cast
 
 from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
 from runner.common.files.atomic import read_json, replacing, write_json
+from runner.common.files.locks import check_claims
 from runner.common.files.spreadsheet import cell
 from runner.common.secrets import HIDDEN, is_secret
 from runner.common.status import Status
@@ -269,6 +270,7 @@ class CSV(Tracker):
         if added := [""] * (len(columns) - len(self._columns)):
             _write(self._path, chain([map(cell, columns)], _padded_lines(self._path, added)))
             self._columns = columns
+        check_claims(self._path)
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([cell(row.get(name)) for name in columns] for _, row in rows)
 
@@ -345,6 +347,7 @@ def _padded_lines(path: Path, padding: list[str]) -> Iterator[list[str]]:
 
 
 def _write(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    check_claims(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         replacing(path, durable=False) as partial,

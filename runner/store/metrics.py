@@ -15,6 +15,7 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from runner.common.files.atomic import replacing, to_json, writing
+from runner.common.files.encodings import detect_encoding
 from runner.common.files.locks import claims_on
 from runner.errors import warn
 from runner.store.records import Metrics
@@ -215,7 +216,7 @@ def rows_up_to(path: Path, size: int) -> bytes:
 
 def as_written(content: bytes) -> bytes:
     """Undoes what an editor does: other line ends, encodings, spaces and indentation."""
-    text = content.decode(json.detect_encoding(content), "replace")
+    text = content.decode(detect_encoding(io.BytesIO(content)), "replace")
     return "".join(to_json(row, indent=None) + "\n" for row in _rows(text)).encode()
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NotRequired, Self, TypedDict, cast
+from functools import cache
+from typing import TYPE_CHECKING, Literal, NotRequired, Self, cast
+
+from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
 
 from runner.common.failures import exit_code
 from runner.common.files.atomic import FORMAT
 from runner.common.status import Direction as Direction
 from runner.common.status import Status
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 Metrics = dict[str, float | None]
 """Values by name, as in `val/loss`. An undefined one is None."""
@@ -119,7 +125,8 @@ class DataRecord(TypedDict):
 class Reference(TypedDict):
     """A `${...}` of the config, which config.yaml holds only as its value."""
 
-    key: list[str | int]
+    key: list[object]
+    """Its path. YAML allows other keys than text."""
     expression: str
     value: object
 
@@ -203,3 +210,38 @@ class RunRecord(Runtime):
     """Of the rows in splits.npz."""
     initial_weights: NotRequired[InitialWeights]
     rerun: NotRequired[Rerun]
+
+
+def first_misfit(content: object, record: type) -> str | None:
+    """The dotted key of the first value read from JSON that is missing or of a wrong type."""
+    from pydantic import ValidationError
+
+    try:
+        _adapter(record).validate_python(content, strict=True)
+    except ValidationError as invalid:
+        for error in invalid.errors():
+            is_status = error["type"] == "is_instance_of" and error["input"] in list(Status)
+            if not is_status:  # JSON holds a status as text.
+                return _key_of(error["loc"], content, error["type"] == "missing")
+    return None
+
+
+@cache
+def _adapter(record: type) -> TypeAdapter[object]:
+    """Built at first use, as that takes milliseconds which a new run needn't pay."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(record)
+
+
+def _key_of(location: tuple[int | str, ...], content: object, is_missing: bool) -> str:
+    """pydantic's location also names the members of a union, which are no keys."""
+    parts = []
+    for part in location:
+        items = dict(enumerate(content)) if isinstance(content, list) else content
+        if isinstance(items, dict) and part in items:
+            content = items[part]
+        elif not is_missing:
+            break
+        parts.append(str(part))
+    return ".".join(parts)

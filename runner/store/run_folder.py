@@ -71,11 +71,11 @@ class OwnedFolder(ABC):
                 with suppress(FileNotFoundError):
                     self.path.mkdir(parents=True, exist_ok=True)
             if acquired := self.lock.acquire():
-                claim.settle(self.lock.token())
+                claim.confirm(self.lock.token())
         except OSError as error:
             claim.release()
             self.lock.release()
-            if isinstance(error, FolderLostError):  # That of the sweep around it.
+            if isinstance(error, FolderLostError):  # The enclosing sweep's folder is lost.
                 raise
             raise UserError(
                 f"Can't write to {self.shown}: {error.strerror}. Choose another {key}."
@@ -96,7 +96,7 @@ class OwnedFolder(ABC):
         self.lock.release()
 
     def _remove_new(self, *paths: Path) -> None:
-        """Remove these, and then the folders that were made for them."""
+        """Remove these paths, and then the folders that were made for them."""
         if self._claim is not None and not self._claim.holds():
             return
         for path in sorted(paths, key=self.lock.path.__eq__):

@@ -1,12 +1,13 @@
 """What sweep.json holds. docs/sweeps.md describes it for users."""
 
-from typing import NotRequired, TypedDict
+from typing import NotRequired
+
+from typing_extensions import TypedDict
 
 from runner.common.status import Status
-from runner.common.types import Json
 from runner.store.records import Direction, Environment
 
-Params = dict[str, Json]
+Params = dict[str, object]
 """The swept keys and their values."""
 
 

@@ -29,6 +29,7 @@ from runner.common.tensors.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.errors import UserError
 from runner.store.damage import WEIGHTS_CHECKSUM, described_by, utf8_name
+from runner.store.run_folder import remove
 from runner.store.snapshot import Snapshot, Spilled, is_plain_tensor, odd_entries
 
 _MAKE_TENSORS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
@@ -118,7 +119,7 @@ class Ranking:
     def remove_others(self, steps: set[int]) -> None:
         for path in self._folder.glob("best-*.safetensors") if self._count else ():
             if (step := path.stem.removeprefix("best-")).isdigit() and int(step) not in steps:
-                path.unlink(missing_ok=True)
+                remove(path)
 
 
 def checksum(tree: str, tensors: Mapping[str, Tensor | Spilled]) -> str:

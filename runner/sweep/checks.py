@@ -18,7 +18,8 @@ from runner.sweep.space import Combination
 
 Example = tuple[Combination, Config]
 _SECTIONS = ("model", "data", "task", "optimizer", "scheduler")
-_LOSS_SCALE = ("data.target_transform", "data.weight")
+_LOSS_ARGUMENTS = ("target_transform", "weight")
+"""Any reader's arguments that change the loss. A reader may list others in `loss_arguments`."""
 
 
 @contextmanager
@@ -88,7 +89,11 @@ def _definition_of_loss(config: Config, metric: str) -> Tree:
     from runner.tasks import Task
 
     task, is_training = subtree(config.shown, "task"), metric.startswith("train/")
-    scale = {key: lookup(config.shown, key, None) for key in _LOSS_SCALE}
+    reader = None
+    with only_user_errors((), config):
+        reader = Builder(config).target("data", config.settings.data)
+    names = getattr(reader, "loss_arguments", _LOSS_ARGUMENTS)
+    scale = {f"data.{name}": lookup(config.shown, ("data", name), None) for name in names}
     if task.get("val_loss") and not is_training:
         return scale | {"task.loss": task["val_loss"]}
     kind = None

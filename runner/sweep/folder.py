@@ -13,10 +13,10 @@ from pathlib import Path
 from runner.common import plugins
 from runner.common.files.atomic import read_json, writing
 from runner.common.secrets import is_secret
-from runner.common.shapes import misfit
 from runner.common.status import Status
 from runner.config.sources import PRIMARY, Sources
 from runner.errors import ConfigError, StoreError
+from runner.store.records import first_misfit
 from runner.store.run_folder import OwnedFolder
 from runner.store.sweep_records import ConfigFile, SweepRecord, Workdir
 
@@ -43,7 +43,7 @@ class SweepFolder(OwnedFolder):
     def read(self) -> SweepRecord:
         """sweep.json, with every `dir` where the folder is now."""
         sweep = read_json(self.record, SweepRecord)
-        if (key := first_misfit(sweep)) is not None:
+        if (key := _first_damaged_key(sweep)) is not None:
             raise StoreError(
                 f"{self.record} is damaged: its `{key}` is not as runner wrote it. The trials are "
                 "ordinary runs, and can still be used by their folders."
@@ -148,9 +148,9 @@ class SweepFolder(OwnedFolder):
         super().__exit__()
 
 
-def first_misfit(sweep: SweepRecord) -> str | None:
-    """The key of the first value that is missing, of a wrong type, or a number of nothing."""
-    if (key := misfit(sweep, SweepRecord)) is not None:
+def _first_damaged_key(sweep: SweepRecord) -> str | None:
+    """The key of the first value that is missing, of a wrong type, or refers to nothing."""
+    if (key := first_misfit(sweep, SweepRecord)) is not None:
         return key
     trials, settings, best = sweep["trials"], sweep["settings"], sweep["best"]
     owners = {number: setting["number"] for setting in settings for number in setting["trials"]}

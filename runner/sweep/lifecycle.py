@@ -25,7 +25,7 @@ from runner.experiment.provenance.environment import keys_from_environment
 from runner.experiment.saved import SavedRun
 from runner.store.migrations import composed_again, edition_of, names_as_in
 from runner.store.places import remember
-from runner.store.run_folder import RunFolder, default_path, new_id
+from runner.store.run_folder import RunFolder, default_path, new_id, remove
 from runner.store.sweep_records import Request, SweepRecord
 from runner.sweep.basis import BasisKeeper, take_accepted
 from runner.sweep.checks import check_configs
@@ -80,7 +80,7 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
             return _run(SweepState(plan, folder, record), basis, output, signals, debug, is_old)
         except ConfigError:
             if not is_old and all(t["status"] == Status.PENDING for t in record["trials"]):
-                folder.record.unlink(missing_ok=True)  # The launcher refused the first trial.
+                remove(folder.record)  # The launcher refused the first trial.
             raise
 
 

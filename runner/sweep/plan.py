@@ -17,6 +17,7 @@ from runner.common import findings
 from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import Tree, differences, dotted, escaped, is_within, subtree
 from runner.config import Composer, Config
+from runner.config.imports import locate
 from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
@@ -210,7 +211,7 @@ def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialReco
         changes |= {"split.folds": 1, "split.fold": 0}
     if settings.hooks.early_stop and settings.hooks.early_stop.patience is not None:
         changes["hooks.early_stop.patience"] = "null"
-    if str((settings.scheduler or {}).get("_target_")).endswith("ReduceLROnPlateau"):
+    if settings.scheduler and _follows_evaluations(settings.scheduler):
         changes["scheduler"] = "none"
     steps, epochs = _bests(trials[:_MOST_READ])
     if settings.trainer.epochs and epochs:
@@ -333,3 +334,13 @@ def _last_of_each(overrides: Sequence[Override]) -> list[Override]:
         if o is last[o.key]
         or (last[o.key].sign == "+" and o.key in ("evaluators", "loggers", "imports"))
     ]
+
+
+def _follows_evaluations(scheduler: Tree) -> bool:
+    """Whether the scheduler needs a validation set."""
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+    kind = None
+    with suppress(Exception):  # Each trial has reported that.
+        kind = locate(scheduler["_target_"], "scheduler._target_")
+    return isinstance(kind, type) and issubclass(kind, ReduceLROnPlateau)

@@ -30,6 +30,7 @@ from runner.config.settings import SweepSettings
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerWarning
+from runner.store.run_folder import remove
 from runner.store.sweep_records import SettingRecord
 from runner.sweep.space import Combination, Dimension, Interval, Space, identity
 
@@ -65,7 +66,7 @@ class Search:
         self._earlier = _pruner_history(journal) if journal and journal.exists() else {}
         if journal is not None:
             for path in (journal, journal.with_name(f"{journal.name}.lock")):
-                path.unlink(missing_ok=True)
+                remove(path)
         self.study = optuna.create_study(
             study_name=STUDY_NAME,
             storage=storage_at(journal) if journal else None,

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 from runner.common.words import as_text as as_text
 from runner.config.overrides import Override
@@ -174,7 +173,7 @@ def product(columns: Sequence[Sequence[Combination]]) -> Iterator[Combination]:
 
 
 def params_of(combination: Combination) -> Params:
-    return cast(Params, {override.key: override.value for override in combination})
+    return {override.key: override.value for override in combination}
 
 
 def matches(value: object, unwanted: object) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -189,3 +190,20 @@ def test_a_sweep_of_built_in_options_needs_no_trust(project, monkeypatch):
         runner.sweep.resume("a")
     project.write("a/sweep.json", json.dumps(record))
     assert runner.sweep.resume("a", ["seed=2"], quiet=True).trials[2]["status"] == "finished"
+
+
+def test_an_installed_plug_in_needs_no_more_trust_than_a_built_in_one(project):
+    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra")
+    project.write("site/extra/plugin.toml", "")
+    project.write("site/extra/conf/data/own.yaml", "_target_: extra.read")
+    project.write("site/extra/conf/model/saved.yaml", "_target_: torch.load")
+    project.write("site/extra/conf/loggers/own.yaml", "_target_: extra.log")
+    source = "from os import system\nfrom runner import Task\nclass Own(Task): ...\n"
+    project.write("site/extra/__init__.py", source + "def read(): ...\ndef log(): ...")
+    names = ["extra.read", "extra.Own", "extra.log", "extra.system", "torch.load"]
+    script = "from runner.experiment.provenance.trust import is_part\n"
+    script += f"print(*filter(is_part, {names}))"
+    environment = project.env | {"PYTHONPATH": "site"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.split() == ["extra.read", "extra.Own"]

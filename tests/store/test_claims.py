@@ -13,8 +13,10 @@ import runner
 from runner.common.files.atomic import replacing, write_json
 from runner.common.files.locks import FolderLostError
 from runner.errors import RunnerWarning
+from runner.store.media import MediaFiles
 from runner.store.metrics import MetricsFile
 from runner.store.run_folder import RunFolder, remove
+from runner.store.weights import write_tensors
 
 SWAP = """
 import subprocess, runner
@@ -53,10 +55,10 @@ def test_no_kind_of_write_reaches_what_took_the_folders_place(project, command):
             lambda: metrics.append({"step": 1}),
             lambda: folder.write_artefact("val/table", {"kind": "table"}),
             lambda: remove(folder.log),
-            lambda: Path("exp/train.log").open("a"),  # noqa: SIM115
-            lambda: folder.checkpoints.mkdir(parents=True),
-            lambda: folder.log.rename("elsewhere"),
-            folder.log.unlink,
+            lambda: write_tensors(folder.weights("last"), {}, {}),
+            lambda: MediaFiles(folder.path).add(
+                "a", {"kind": "text", "text": "", "caption": ""}, 1
+            ),
         ):
             with pytest.raises(FolderLostError, match="removed, moved or replaced"):
                 write()
@@ -82,7 +84,7 @@ def test_another_process_is_held_to_the_same_folder(project, passed):
     script = (
         "import sys, pickle, runner.common.files.atomic; kept = pickle.load(sys.stdin.buffer)\n"
     )
-    script += "open('exp/out', 'w')"
+    script += "import pathlib; runner.common.files.atomic.write_text(pathlib.Path('exp/out'), '')"
     with RunFolder("exp") as folder:
         sent = pickle.dumps(folder if passed == "pickled" else None)
         env = project.env if passed == "pickled" else dict(os.environ)
@@ -105,7 +107,11 @@ def test_a_run_stops_when_another_takes_its_place_and_resumes_where_it_went(proj
     runner.train([*own, "run.dir=new", "seed=1", "trainer.epochs=2"], quiet=True)
     before = contents(project.path / "new")
     command = "'test -e moved || (mv exp moved; cp -r new exp)'"
-    words = ["hooks.swap._target_=swap.Swap", f"hooks.swap.command={command}", "loggers=csv"]
+    words = [
+        "hooks.swap._target_=swap.Swap",
+        f"hooks.swap.command={command}",
+        "loggers=[csv,tensorboard]",
+    ]
     done = project.run("train", *own, *words, "run.dir=exp", code=1)
     assert "exp was removed, moved or replaced" in done.err and "Traceback" not in done.err
     assert contents(project.path / "exp") == before

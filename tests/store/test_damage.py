@@ -8,6 +8,8 @@ import runner
 from runner.errors import UserError
 from runner.results.entries import read_entries
 from runner.store.damage import damage_in
+from runner.store.records import first_misfit
+from runner.store.sweep_records import TrialRecord
 from runner.store.weights import read_weights, write_weights
 
 
@@ -59,3 +61,21 @@ def test_a_run_goes_on_under_a_folder_whose_name_is_not_utf8(project, own):
     assert runner.evaluate(run, quiet=True) and read_entries([run])[0].notes == []
     run.rename("half")
     assert project.weights("half") == project.weights("whole")
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ({}, None),
+        ({"added_later": 1, "dir": "caf\udce9", "params": {"\udce9": [None]}}, None),
+        ({"status": "done"}, "status"),
+        ({"steps": True}, "steps"),
+        ({"value": "0.5"}, "value"),
+        ({"overrides": ["seed=1", 2]}, "overrides.1"),
+    ],
+)
+def test_a_record_is_checked_strictly_and_the_wrong_key_is_named(change, key):
+    trial = dict.fromkeys(("number", "setting", "steps", "epochs", "seconds", "value"), 1)
+    trial |= {"dir": "", "overrides": [], "params": {}, "status": "failed", "error": None}
+    assert first_misfit(trial, TrialRecord) == "details"
+    assert first_misfit(trial | {"details": None} | change, TrialRecord) == key

@@ -15,6 +15,7 @@ RESAVED = {
     "utf16": lambda text: text.encode("utf-16"),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: text.replace("\n", " \n\n").encode(),
+    "zeros after a power cut": lambda text: text.encode() + bytes(4096),
     "compact": lambda text: text.replace(" ", "").encode(),
     "indented": lambda text: text.replace(', "', ',\n  "').encode(),
 }

@@ -2,6 +2,8 @@
 
 The system frees a lock however its holder dies. filelock can't stand in: readers need a shared
 lock, and must probe one without creating or truncating its file.
+
+A folder is known by its lock file. `atomic.writing` checks the claims before each write.
 """
 
 from __future__ import annotations
@@ -10,27 +12,24 @@ import errno
 import json
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from runner.errors import StoreError
 
 LOCK_FILE = ".runner.lock"
 _VARIABLE = "RUNNER_CLAIMS"  # Passes the claims on to child processes.
-_CHANGES = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"))
 
 
 class FolderLostError(StoreError, OSError):
-    """The claimed folder is no longer at its path. To a library it is a failed write."""
+    """The claimed folder is no longer at its path."""
 
 
 class Claim:
-    """Counts until it is released or dropped. A pickled copy counts in the process that loads it.
+    """A process's hold on one folder, until it is released or dropped. A pickled copy holds too.
 
     Args:
         folder: An absolute path.
@@ -43,21 +42,20 @@ class Claim:
         self._names = (os.path.join(folder, ""), os.path.join(os.path.realpath(folder), ""))  # noqa: PTH118
         self._lock_file = Path(folder, LOCK_FILE)
         self._pinned: tuple[int, os.stat_result] | None = None
-        _watch_writes()
         _claims[:] = [*(ref for ref in _claims if ref()), weakref.ref(self)]
 
     def __reduce__(self) -> tuple[type[Claim], tuple[str, str, str]]:
         return Claim, (self.folder, self.kind, self.token)
 
-    def settle(self, token: str) -> None:
-        """The lock has been taken, and its file holds `token`."""
+    def confirm(self, token: str) -> None:
+        """Call this once the lock is taken, and its file holds `token`."""
         self.token = token
         self.check()
-        _pass_on()
+        _export_claims()
 
     def release(self) -> None:
         _claims[:] = [ref for ref in _claims if ref() not in (None, self)]
-        _pass_on()
+        _export_claims()
 
     def holds(self) -> bool:
         if not self.token:
@@ -71,7 +69,7 @@ class Claim:
             return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _pin(self) -> tuple[int, os.stat_result]:
-        """While the file is open, no other can get its number."""
+        """Keep the lock file open, so that no other file can get its inode number."""
         descriptor = os.open(self._lock_file, os.O_RDONLY)
         if os.read(descriptor, 64).hex() != self.token:
             os.close(descriptor)
@@ -101,7 +99,7 @@ def claims_on(path: str | Path) -> list[Claim]:
         name = os.path.abspath(path) + os.sep  # noqa: PTH100
     except FileNotFoundError:  # The working folder is gone.
         return []
-    return [claim for claim in _newest() if name.startswith(claim._names)]
+    return [claim for claim in _current_claims() if name.startswith(claim._names)]
 
 
 _claims: list[weakref.ref[Claim]] = []
@@ -125,7 +123,7 @@ def try_lock(descriptor: int, shared: bool) -> bool:
 
 @contextmanager
 def taking_turns(folder: Path, wait: float = 10.0) -> Iterator[None]:
-    """For a moment's work in any folder. Where a folder can't be locked, the work goes ahead."""
+    """Lock any folder for a moment's work. Where it can't be locked, the work goes ahead."""
     with ExitStack() as held:
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
@@ -137,7 +135,7 @@ def taking_turns(folder: Path, wait: float = 10.0) -> Iterator[None]:
 
 
 def mark_in_use(descriptor: int) -> None:
-    """Until the file is closed. Windows needs no mark: it doesn't remove an open file."""
+    """The mark lasts until the file is closed. Windows needs none: it keeps an open file."""
     if sys.platform != "win32":
         try_lock(descriptor, shared=True)
 
@@ -148,35 +146,18 @@ def is_in_use(path: Path) -> bool:
     return False
 
 
-def _newest() -> list[Claim]:
+def _current_claims() -> list[Claim]:
     """A later claim to a folder hides an earlier one."""
     return list({claim.folder: claim for ref in _claims if (claim := ref())}.values())
 
 
-def _pass_on() -> None:
-    if settled := [[each.folder, each.kind, each.token] for each in _newest() if each.token]:
+def _export_claims() -> None:
+    if settled := [
+        [each.folder, each.kind, each.token] for each in _current_claims() if each.token
+    ]:
         os.environ[_VARIABLE] = json.dumps(settled)
     else:
         os.environ.pop(_VARIABLE, None)
-
-
-@cache
-def _watch_writes() -> None:
-    def audit(event: str, arguments: tuple[object, ...]) -> None:
-        if event not in _CHANGES or not _claims:
-            return
-        if event == "open" and not int(str(arguments[2])) & (os.O_WRONLY | os.O_RDWR):
-            return
-        for path in arguments[: 2 if event == "os.rename" else 1]:
-            if isinstance(path, str | bytes | os.PathLike):
-                check_claims(os.fsdecode(path))
-
-    def report(failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_type is not FolderLostError:  # The main thread tells of that.
-            ordinary(failure)
-
-    sys.addaudithook(audit)
-    ordinary, threading.excepthook = threading.excepthook, report
 
 
 _inherited = [Claim(*each) for each in json.loads(os.environ.get(_VARIABLE) or "[]")]

@@ -1,4 +1,4 @@
-"""Whether a stored run may run code. One from elsewhere may only build runner's and torch's parts.
+"""Whether a stored run may run code. One from elsewhere may only build installed parts.
 
 The user's cache lists digests of what they wrote or trusted: each text of a run's config and each
 of its Python files. So trust follows a run that is moved, and ends where its content changes.
@@ -15,10 +15,11 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 from runner.common import plugins
 from runner.common.files.atomic import cache_folder, read_json
-from runner.common.trees import KeyPath, Tree, dotted, leaves, lookup
+from runner.common.trees import KeyPath, Tree, dotted, is_within, leaves, lookup
 from runner.common.words import first_few
 from runner.config.arguments import parameters_of, wants_callable
 from runner.errors import StoreError, UserError
@@ -39,10 +40,12 @@ _CALLS_NOTHING = re.compile(
     rf"|\$\{{\.*\w[\w.\[\]-]*\}}|\$\{{oc\.select:\w[\w.-]*(, ?{_WORD})?\}}"
 )
 """An escape, a reference or a variable. Any other `${...}` could call a resolver."""
-_PACKAGES = re.compile(
-    r"torch\.(nn|optim)(\.[a-zA-Z]\w*)+|runner\.Task"
-    r"|runner\.(data|domains|evaluators|integrations|models|optim|tasks)(\.[a-zA-Z]\w*)+"
+_PUBLIC_NAME = re.compile(r"\w+(\.[a-zA-Z]\w*)+")
+_CORE_PACKAGES = (
+    *("torch.nn", "torch.optim", "runner.Task", "runner.data", "runner.evaluators"),
+    *("runner.models", "runner.optim", "runner.tasks"),
 )
+"""Where parts may be imported from, besides the plug-ins' packages."""
 _NAMING = re.compile(r"_target_|_args_|\$\{|imports|collate|trust_remote|launcher|loggers|hydra")
 _PARTS = ("Module", "Optimizer", "LRScheduler", "Task", "Evaluator", "Preprocessing")
 _FUNCTIONAL = ("torch.nn.functional", "torch._C._nn", "torch")
@@ -88,7 +91,10 @@ def run_content(folder: RunFolder, record: RunRecord, config: Tree) -> Content:
     content = content_of(folder.config, texts)
     recorded = [
         *((key, record.get(key)) for key in ("workdir", "workdir_from_run")),
-        *((dotted(tuple(r["key"])), r["expression"]) for r in record.get("references", ())),
+        *(
+            (dotted(cast(KeyPath, tuple(r["key"]))), r["expression"])
+            for r in record.get("references", ())
+        ),
         *record.get("calls", {}).items(),
         *(version["folder"] for version in record.get("code", ())),
     ]
@@ -219,15 +225,15 @@ def _is_harmless(config: Tree, key: KeyPath, value: object) -> bool:
 
 
 def is_part(name: object) -> bool:
-    """Whether it is runner's or torch's, and makes a model, a loss, an optimizer or the like."""
-    if not isinstance(name, str):
+    """Whether it names a model, a loss, an optimizer or the like, of runner, torch or a plug-in."""
+    if not (isinstance(name, str) and _PUBLIC_NAME.fullmatch(name)):
         return False
-    if name in _built_in() or name == "torch.utils.data.default_collate":
+    if name in _option_targets() or name == "torch.utils.data.default_collate":
         return True
-    found = _imported(name) if _PACKAGES.fullmatch(name) else None
+    found = _imported(name) if is_within(name, *_part_packages()) else None
     if inspect.isclass(found):
-        ours = found.__module__.startswith(("runner.", "torch.nn.", "torch.optim."))
-        return ours and any(base.__name__ in _PARTS for base in found.__mro__)
+        is_defined_there = is_within(found.__module__, "runner", *_part_packages())
+        return is_defined_there and any(base.__name__ in _PARTS for base in found.__mro__)
     is_functional = name.rpartition(".")[0] == _FUNCTIONAL[0] and inspect.isroutine(found)
     return is_functional and getattr(found, "__module__", None) in _FUNCTIONAL
 
@@ -241,9 +247,20 @@ def _imported(name: str) -> object:
 
 
 @cache
-def _built_in() -> set[str]:
-    """The targets of the built-in options. Not loggers, which write wherever they are told to."""
-    every = (file for folder in plugins.conf_folders() for file in folder.rglob("*.yaml"))
-    files = (f for f in every if f.parent.name not in ("launcher", "loggers"))
-    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    return set(re.findall(r"_target_: ((?:runner|torch)\.[\w.]+)", text))
+def _part_packages() -> tuple[str, ...]:
+    return (*_CORE_PACKAGES, *plugins.packages())
+
+
+@cache
+def _option_targets() -> set[str]:
+    """What installed options name of their own code. Loggers write wherever they are told to.
+
+    An option may also name a library's function, such as torch.load, which other arguments make
+    dangerous.
+    """
+    own = ("runner", *plugins.packages())
+    return {
+        target
+        for target, group in plugins.option_targets().items()
+        if group not in ("launcher", "loggers") and is_within(target, *own)
+    }

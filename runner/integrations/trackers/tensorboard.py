@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.artefacts import Artefact
+from runner.common.files.locks import check_claims
 from runner.common.status import Status
 from runner.errors import import_extra
 from runner.hooks.loggers import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
@@ -93,6 +94,7 @@ class TensorBoard(Tracker):
         from tensorboard.compat.proto.event_pb2 import Event
 
         assert self._writer
+        check_claims(self._bookmark.folder)  # The writer opens its file by name for each flush.
         for step, summary in summaries:
             self._writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
         self._writer.flush()
