@@ -43,10 +43,8 @@ from runner.experiment.provenance import (
 from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun
 from runner.experiment.source_files import record_source_files
-from runner.hooks.baselines import Baselines
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.hooks.final_test import FinalTest
-from runner.hooks.profile import Profile
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
 from runner.results.find import last_run
@@ -161,6 +159,8 @@ def _all_hooks(
     if is_main:
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
     if is_main and config.settings.trainer.profile:
+        from runner.hooks.profile import Profile
+
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if (test_sets := data.of_split("test")) and can_evaluate(training.components.task, "test"):
         own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
@@ -169,6 +169,8 @@ def _all_hooks(
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
     if (wanted := config.settings.hooks.baselines) and (wanted.linear or wanted.boosted):
+        from runner.hooks.baselines import Baselines
+
         names = [name for name, is_wanted in wanted if is_wanted]
         held_out = [sets for sets in (training.val_sets, test_sets) if sets]
         own["baselines"] = Baselines(names, data.splits.train, held_out, saver)

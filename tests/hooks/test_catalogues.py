@@ -73,7 +73,7 @@ def test_a_plug_in_adds_to_each_catalogue_and_only_what_is_used_is_imported(proj
     result = project.read_json("run/result.json")
     assert result["metrics"]["val/positive"] == 0
     assert "runner.evaluators.decisions" in result["imported"]
-    unused = ("runner.evaluators.ctc", "runner.hooks.early_stop", "runner.domains", "PIL")
+    unused = ("runner.evaluators.ctc", "runner.hooks.baselines", "runner.domains", "PIL")
     assert not set(unused) & set(result["imported"])
 
 

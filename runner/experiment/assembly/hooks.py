@@ -17,7 +17,7 @@ from runner.config.settings import (
 )
 from runner.engine.hook import Hook, Schedule
 from runner.errors import ConfigError
-from runner.hooks import Evaluate, Log, Summary
+from runner.hooks import EarlyStop, Evaluate, Log, Summary
 
 
 def schedule_of(section: ScheduleSettings) -> Schedule:
@@ -36,8 +36,6 @@ def build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
             case LogSettings():
                 hooks[name] = Log(schedule_of(section), section.grad_norm)
             case EarlyStopSettings():
-                from runner.hooks.early_stop import EarlyStop
-
                 hooks[name] = EarlyStop(section.patience, section.min_delta, section.baseline)
             case SummarySettings():  # In every process, as a user's task may exchange tensors.
                 hooks[name] = Summary(section.depth)
