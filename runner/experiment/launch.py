@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
 from runner.common.files.atomic import write_json
+from runner.common.files.locks import FolderLock
 from runner.common.processes.signals import Signals
 from runner.common.trees import dotted, leaves
 from runner.config.instantiate import make_importable
@@ -22,7 +23,6 @@ from runner.display.output import Output
 from runner.distributed.environment import find_launcher
 from runner.errors import ConfigError, RunnerError, RunnerWarning, StoreError
 from runner.experiment.job import Job
-from runner.store.lock import FolderLock
 from runner.store.records import Result
 
 if TYPE_CHECKING:

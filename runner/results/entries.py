@@ -15,6 +15,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
 from runner.common.files.atomic import read_json
+from runner.common.files.locks import FolderLock
 from runner.common.status import Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
@@ -22,7 +23,6 @@ from runner.results.metrics import is_of_optimizer
 from runner.results.settings import Settings, SettingsReader
 from runner.store.damage import damaged_files, lost_history
 from runner.store.labels import Labels, read_labels
-from runner.store.lock import FolderLock
 from runner.store.media import MediaFiles
 from runner.store.metrics import finite, row_at
 from runner.store.migrations import budget_was_changed

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.common.files.atomic import cache_folder
-from runner.store.lock import LOCK_FILE
+from runner.common.files.locks import LOCK_FILE
 
 RUNS = Path("runs")
 _MAX_DEPTH = 4

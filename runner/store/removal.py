@@ -12,9 +12,9 @@ from datetime import datetime
 from pathlib import Path
 
 from runner.common.files.atomic import read_json, size_of
+from runner.common.files.locks import LOCK_FILE, FolderLock
 from runner.common.status import Status
 from runner.errors import RunnerError, StoreError, UserError
-from runner.store.lock import LOCK_FILE, FolderLock
 from runner.store.places import folders_under, is_run_or_sweep, is_sweep
 from runner.store.records import RunRecord
 

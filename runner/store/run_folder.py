@@ -16,9 +16,8 @@ from typing import ClassVar, Literal, Self
 
 from runner.common.artefacts import Artefact, plain
 from runner.common.files.atomic import PARTIAL, read_json, write_json, writing
-from runner.common.files.locks import Claim, FolderLostError, check_claims
+from runner.common.files.locks import LOCK_FILE, Claim, FolderLock, FolderLostError, check_claims
 from runner.errors import UserError
-from runner.store.lock import LOCK_FILE, FolderLock
 from runner.store.media import safe_path
 from runner.store.records import Result, RunRecord
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from runner import version
 from runner.common import findings
 from runner.common.files.atomic import as_private_as, local_path, restrict
+from runner.common.files.locks import LOCK_FILE
 from runner.common.files.patterns import matches
 from runner.common.secrets import hide_in_command
 from runner.common.trees import KeyPath, leaves
@@ -19,7 +20,6 @@ from runner.config import Config
 from runner.errors import UserError
 from runner.experiment.provenance.environment import keys_from_environment
 from runner.results.find import locate
-from runner.store.lock import LOCK_FILE
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from runner.cli.main import app
+from runner.common.files.locks import FolderLock
 from runner.errors import UserError
-from runner.store.lock import FolderLock
 from runner.store.removal import Removal
 
 pytestmark = pytest.mark.slow

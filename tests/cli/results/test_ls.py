@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from runner.common.files.locks import FolderLock
 from runner.errors import UserError
 from runner.results.find import find_folder
-from runner.store.lock import FolderLock
 from runner.store.places import remember
 
 pytestmark = pytest.mark.slow  # The runs that these read take a while to train.

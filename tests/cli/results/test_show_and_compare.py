@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from runner.store.lock import FolderLock
+from runner.common.files.locks import FolderLock
 
 pytestmark = pytest.mark.slow  # The runs that these read take a while to train.
 
