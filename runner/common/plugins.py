@@ -97,13 +97,6 @@ def may_apply(table: str) -> bool:
     )
 
 
-def from_catalogue(module: str, name: str) -> object:
-    """For a module's `__getattr__`: `runner.tasks.X` is the entry X of the table `[tasks]`."""
-    if (found := extensions(module.rpartition(".")[2]).get(name)) is None:
-        raise AttributeError(f"module '{module}' has no attribute '{name}'")
-    return found.load()
-
-
 @cache
 def conf_folders() -> list[Path]:
     """The folders of the installed config options, in the order of search."""

@@ -1,0 +1,2 @@
+# 129 frequencies, and short frames
+window: 256

@@ -1,0 +1,2 @@
+# 513 frequencies, and long frames
+window: 1024
