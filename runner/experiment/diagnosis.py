@@ -1,4 +1,4 @@
-"""Mistakes that only a real batch shows, reported before an epoch is spent on them."""
+"""Explaining why a step fails: mistakes that only a real batch shows, and a lack of memory."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -21,8 +21,50 @@ from runner.loading.base import BlankLoader
 from runner.loading.ready_made import BatchLoader
 
 
+def try_evaluation(trainer: Trainer, sets: dict[str, Loader], data: RunData) -> None:
+    """Score one batch of each set, so that an evaluator fails now and not after an epoch."""
+    if trainer.scores.evaluators and sets:
+        with explaining(data), keeping_attributes(trainer.task):
+            trainer.score(_one_batch_each(sets))
+
+
+@contextmanager
+def explaining(data: RunData) -> Iterator[None]:
+    """Pass an error of the block through `explained`."""
+    try:
+        yield
+    except Exception as error:
+        if (mistake := explained(error, data)) is error:
+            raise
+        raise mistake from error
+
+
+def explained(error: BaseException, data: RunData) -> BaseException:
+    """The error of a first batch, with that batch's shapes and advice.
+
+    If none of the failing code is the user's, the settings are to blame, and it is a `ConfigError`.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    in_task = any(frame.name in ("fit_batch", "fit_step", "evaluate_batch") for frame in frames)
+    ordinary = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
+    if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
+        return error
+    note = f"The batch was: {_outline(data.sample)}"
+    advice = _advice(str(error), note, data.sample)
+    if user_frames(error):
+        error.add_note(f"{note}\n{advice}".strip())
+        return error
+    usual = "Check the arguments of `model` and `task` against that; `runner config` shows them."
+    reason = str(error).partition("\n")[0]
+    mistake = ConfigError(
+        f"The model and task can't process the first batch: {reason}\n{note}\n{advice or usual}"
+    )
+    mistake.__cause__ = error
+    return mistake
+
+
 def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
-    """Adds a note, if what no batch size changes is over half of the memory that was reached."""
+    """Add a note if weights, gradients and optimizer state take over half of the peak memory."""
     weights, moments = list(trainer.model.parameters()), list[Tensor]()
     for each in trainer.step.optimizers.values():
         map_tensors(list(each.optimizer.state.values()), moments.append)
@@ -44,51 +86,13 @@ def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
         )
 
 
-def try_evaluation(trainer: Trainer, sets: dict[str, Loader], data: RunData) -> None:
-    """Score one batch of each set, to see that the evaluators stand it."""
-    if trainer.scores.evaluators and sets:
-        with explaining(data), keeping_attributes(trainer.task):
-            trainer.score(one_batch_each(sets))
-
-
-def one_batch_each(sets: dict[str, Loader]) -> dict[str, Loader]:
+def _one_batch_each(sets: dict[str, Loader]) -> dict[str, Loader]:
     return {
         name: each
         if isinstance(each, BlankLoader)
         else BatchLoader([each.sample()[0]], each.options)
         for name, each in sets.items()
     }
-
-
-@contextmanager
-def explaining(data: RunData) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if (mistake := explained(error, data)) is error:
-            raise
-        raise mistake from error
-
-
-def explained(error: BaseException, data: RunData) -> BaseException:
-    """If a first batch fails and none of the code is the user's, the settings are to blame."""
-    frames = traceback.extract_tb(error.__traceback__)
-    in_task = any(frame.name in ("fit_batch", "fit_step", "evaluate_batch") for frame in frames)
-    ordinary = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
-    if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
-        return error
-    note = f"The batch was: {_outline(data.sample)}"
-    advice = _advice(str(error), note, data.sample)
-    if user_frames(error):
-        error.add_note(f"{note}\n{advice}".strip())
-        return error
-    usual = "Check the arguments of `model` and `task` against that; `runner config` shows them."
-    reason = str(error).partition("\n")[0]
-    mistake = ConfigError(
-        f"The model and task can't process the first batch: {reason}\n{note}\n{advice or usual}"
-    )
-    mistake.__cause__ = error
-    return mistake
 
 
 def _advice(message: str, note: str, batch: Batch) -> str:

@@ -1,4 +1,8 @@
-"""preprocessing.json: what the model takes, and what its outputs stand for."""
+"""What a run keeps so that its model can be used without the training data or the network.
+
+preprocessing.json says what the model takes and what its outputs stand for. `pretrained/` has the
+files that the model and the data would otherwise download again.
+"""
 
 from typing import NotRequired, TypedDict
 
@@ -18,6 +22,30 @@ from runner.data.splits import Splits
 from runner.errors import DataError
 from runner.store.run_folder import RunFolder
 from runner.tasks import batches
+
+
+class TensorSpec(TypedDict):
+    shape: list[int]
+    """The shape of one row."""
+    dtype: str
+    range: NotRequired[list[float]]
+
+
+class InputsRecord(StoredPreprocessing):
+    task: str
+    classes: list[str] | None
+    inputs: TensorSpec | list[TensorSpec] | dict[str, TensorSpec] | None
+    """Nested like the model's arguments. None if only the user's own task can read a batch."""
+
+
+def describe_inputs(config: Config, splits: Splits, batch: Batch) -> InputsRecord:
+    """The content of preprocessing.json. `batch` is the first training batch."""
+    try:
+        inputs = outline(batches.unpack(batch)[0], _tensor_spec)
+    except DataError:
+        inputs = None
+    task, stored = str(config.settings.facts.task), store_preprocessing(splits.preprocessing)
+    return {"task": task, "classes": splits.classes, "inputs": inputs, **stored}
 
 
 def keep_pretrained(config: Config, splits: Splits, model: nn.Module, folder: RunFolder) -> None:
@@ -53,30 +81,6 @@ def _kept_files(node: Node) -> KeptFiles | None:
     except Exception:  # Building it reports the error, and predict never builds the data.
         return None
     return getattr(target, "kept_files", None)
-
-
-class TensorSpec(TypedDict):
-    shape: list[int]
-    """Of one row."""
-    dtype: str
-    range: NotRequired[list[float]]
-
-
-class InputsRecord(StoredPreprocessing):
-    task: str
-    classes: list[str] | None
-    inputs: TensorSpec | list[TensorSpec] | dict[str, TensorSpec] | None
-    """Nested as the model is called. None if only the user's own task can read a batch."""
-
-
-def describe_inputs(config: Config, splits: Splits, batch: Batch) -> InputsRecord:
-    """The content of preprocessing.json. `batch` is the first training batch."""
-    try:
-        inputs = outline(batches.unpack(batch)[0], _tensor_spec)
-    except DataError:
-        inputs = None
-    task, stored = str(config.settings.facts.task), store_preprocessing(splits.preprocessing)
-    return {"task": task, "classes": splits.classes, "inputs": inputs, **stored}
 
 
 def _tensor_spec(tensor: Tensor) -> TensorSpec:

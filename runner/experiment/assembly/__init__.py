@@ -1,1 +1,1 @@
-"""From a config to a run's objects. Every command builds them here."""
+"""From a config to a run's objects. Start with `training.build_training`."""
