@@ -21,7 +21,7 @@ from runner.config.value_types import (
 from runner.data.targets import Targets
 
 Node = dict[str, object]
-"""A section with a `_target_`. Its other keys are up to that constructor."""
+"""A section with a `_target_`, whose other keys are that constructor's arguments."""
 
 Unit = Literal["epoch", "step", "minute", "never"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -115,7 +115,7 @@ class Facts(Section):
     model_config = ConfigDict(extra="allow")
 
     task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
-    """Plain text only for `targets` that a user's task has made up."""
+    """Plain text for the `targets` of a plug-in's task or the user's."""
     rare_positive: SkipValidation[bool | None]
     input_shape: SkipValidation[list[int] | None]
     features: SkipValidation[int | None]

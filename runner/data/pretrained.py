@@ -19,8 +19,8 @@ class KeptFiles:
     """Decorates a `_target_`, so that resume, eval, predict and export need no network.
 
     Args:
-        arguments: Takes the folder and the target's arguments. Returns those that must change
-            for it to read from the folder. The run's own weights are loaded afterwards.
+        arguments: Takes the folder and the target's arguments. Returns the arguments that make
+            the target read from the folder. The run's own weights are loaded afterwards.
         save_model: Writes a model's files as a run starts. Takes the folder, the model, its
             arguments, the class names and `facts.task`. Data is saved by `Preprocessing.save`.
     """

@@ -52,7 +52,7 @@ def fit_baseline(
         present, counts = np.unique(y.astype(int), return_counts=True)
         if name == "linear":
             model = LogisticRegression(max_iter=300)
-        else:  # Its early stopping splits by class, which takes two rows of each.
+        else:  # Early stopping splits by class, which takes two rows of each.
             stops = "auto" if counts.min() > 1 else False
             model = HistGradientBoostingClassifier(early_stopping=stops, random_state=seed)
         if len(present) > 1:

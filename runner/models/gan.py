@@ -10,9 +10,9 @@ class GAN(nn.Module):
     """A `generator` of samples from noise, and a `discriminator` that scores them as real.
 
     Args:
-        shape: That of one sample.
+        shape: The shape of one sample.
         latent: How many random numbers a sample is made from.
-        width: That of the two hidden layers in each part.
+        width: The width of the two hidden layers in each part.
     """
 
     def __init__(self, shape: Sequence[int], latent: int = 16, width: int = 128) -> None:

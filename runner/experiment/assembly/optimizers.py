@@ -27,7 +27,7 @@ from runner.tasks import Task
 
 
 class OptimizerSection(NamedTuple):
-    """What the config says of one optimizer."""
+    """One optimizer's part of the config. `key` and `scheduler_key` are for messages."""
 
     key: str
     optimizer: Node
@@ -62,16 +62,18 @@ def build_optimizers(
     """`epochs` is the budget, as `LRSchedule.choose_unit` takes it."""
     builder, sections, built = Builder(config), optimizer_sections(config), {}
     patterns = [pattern for section in sections.values() for pattern in _patterns(section)]
-    every = matching_task_parameters(patterns, task, model)
-    every = dict(model.named_parameters(remove_duplicate=False)) | every
-    for name, weights in _share_out(every, sections).items():
+    named = matching_task_parameters(patterns, task, model)
+    named = dict(model.named_parameters(remove_duplicate=False)) | named
+    for name, weights in _parameters_by_optimizer(named, sections).items():
         section = sections[name]
-        optimizer, places = _optimizer(builder, section.key, section.optimizer, model, weights)
+        optimizer, places = _build_optimizer(
+            builder, section.key, section.optimizer, model, weights
+        )
         scheduler, unit = None, None
         if section.scheduler is not None:
-            node = _sized(config, section.scheduler_key, section.scheduler)
+            node = _with_budget(config, section.scheduler_key, section.scheduler)
             unit = cast(str | None, node.pop("unit", None))
-            scheduler = _scheduler(builder, section.scheduler_key, node, optimizer)
+            scheduler = _build_scheduler(builder, section.scheduler_key, node, optimizer)
         built[name] = ScheduledOptimizer(optimizer, scheduler, unit, section.clip_norm)
         built[name].share, built[name].places = set(weights.values()), places
         if schedule := built[name].schedule:
@@ -82,25 +84,52 @@ def build_optimizers(
     return built
 
 
+def settings_of(
+    config: Config, built: Mapping[str, ScheduledOptimizer]
+) -> dict[str, OptimizerSettings]:
+    """What a checkpoint keeps to tell later whether an optimizer or its schedule was changed."""
+
+    def digest(node: Node | None) -> str:
+        return hashlib.sha256(repr(with_targets(node, released_name)).encode()).hexdigest()
+
+    def scheduler(section: OptimizerSection, optimizer: ScheduledOptimizer) -> Node | None:
+        """The node with the unit that is in effect, whether or not the user has spelt it out."""
+        if not (section.scheduler and optimizer.schedule):
+            return None
+        node = _with_budget(config, section.scheduler_key, section.scheduler) | {"unit": "epoch"}
+        if optimizer.schedule.unit == "step":
+            del node["unit"]
+        return node
+
+    return {
+        name: {
+            "optimizer": digest(each.optimizer),
+            "scheduler": digest(scheduler(each, built[name])),
+            "lrs": [float(group.get("lr") or 0) for group in built[name].optimizer.param_groups],
+        }
+        for name, each in optimizer_sections(config).items()
+    }
+
+
 def _patterns(section: OptimizerSection) -> list[str]:
-    """Its own, and those of its groups."""
+    """The optimizer's `match` patterns, and those of its groups."""
     groups = section.optimizer.get("groups")
     named = groups if isinstance(groups, dict) else dict(enumerate(as_list(groups or [])))
     matches = [each.get("match", key) for key, each in named.items() if isinstance(each, dict)]
     return [str(pattern) for match in (section.match, *matches) for pattern in as_list(match)]
 
 
-def _share_out(
-    every: dict[str, nn.Parameter], sections: Mapping[str, OptimizerSection]
+def _parameters_by_optimizer(
+    named: dict[str, nn.Parameter], sections: Mapping[str, OptimizerSection]
 ) -> dict[str, dict[str, nn.Parameter]]:
-    """Each optimizer's parameters by their names, with the frozen ones, which may be thawed."""
-    names = {weight: name for name, weight in reversed(every.items())}
-    distinct = {name: weight for name, weight in every.items() if names[weight] == name}
+    """Each optimizer's parameters by name. Frozen ones are included, as a hook may thaw them."""
+    names = {weight: name for name, weight in reversed(named.items())}
+    distinct = {name: weight for name, weight in named.items() if names[weight] == name}
     owners: dict[nn.Parameter, str] = {}
     shares = {}
     for name, section in sections.items():
         matched = {
-            every[each] for each in _matched(section.match, [*every], f"{section.key}.match")
+            named[each] for each in _matched(section.match, [*named], f"{section.key}.match")
         }
         shares[name] = {key: weight for key, weight in distinct.items() if weight in matched}
         if not any(weight.requires_grad for weight in matched):
@@ -127,10 +156,10 @@ def _require_storable(key: str, optimizer: ScheduledOptimizer) -> None:
         raise ConfigError(f"{key} could not be resumed. {error}") from None
 
 
-def _optimizer(
+def _build_optimizer(
     builder: Builder, key: str, node: Node, model: nn.Module, weights: dict[str, nn.Parameter]
 ) -> tuple[Optimizer, Places]:
-    """With the group that each frozen parameter would join, if the config has groups."""
+    """The optimizer, and the group that each frozen parameter would join once it is thawed."""
     node = dict(node)
     groups, target = node.pop("groups", None), builder.target(key, node)
     parameters: Sequence[object] = [each for each in weights.values() if each.requires_grad]
@@ -138,7 +167,7 @@ def _optimizer(
     if groups:
         parameters, places = _groups(builder, key, groups, target, weights)
     factory, settings = fastest(cast(Factory, target), model, builder.keywords(key, node, target))
-    for name, value in settings.items():  # As for SAM's base_optimizer, which has no annotation.
+    for name, value in settings.items():  # A class named in text, like SAM's base_optimizer.
         if isinstance(value, str) and value.startswith("torch.optim."):
             settings[name] = locate(value, f"{key}.{name}")
     if (wanted := parameters_of(target)[0].get("model")) and wanted.default is wanted.empty:
@@ -146,7 +175,7 @@ def _optimizer(
     optimizer = builder.call(key, factory, parameters, **settings)
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"{key}._target_ must give a torch optimizer, not {optimizer!r}.")
-    if len(optimizer.param_groups) != len(parameters):  # It has regrouped them, as Muon does.
+    if len(optimizer.param_groups) != len(parameters):  # The optimizer has regrouped, like Muon.
         places = {None: None} if places else {}
     return optimizer, places
 
@@ -158,7 +187,7 @@ def _groups(
     target: Callable[..., object],
     weights: dict[str, nn.Parameter],
 ) -> tuple[list[dict[str, object]], Places]:
-    """Unmatched parameters come first, as theirs is the logged `lr`. The first match wins."""
+    """The parameter groups. Unmatched parameters come first, since that group's `lr` is logged."""
     if not isinstance(groups, dict | list):
         raise ConfigError(f"{owner}.groups maps names to groups, as in head: {{match: 'head.*'}}.")
     left, known = dict(weights), [*parameters_of(target)[0], "match"]
@@ -167,7 +196,8 @@ def _groups(
         key = f"{owner}.groups.{name}"
         if not isinstance(group, dict):
             raise ConfigError(f"{key} must be a mapping, as in {{match: 'head.*', lr: 0.01}}.")
-        for setting in group.keys() - set(known):
+        if unknown := [setting for setting in group if setting not in known]:
+            setting = unknown[0]
             raise ConfigError(f"There is no key '{key}.{setting}'. {did_you_mean(setting, known)}")
         settings = dict(group)
         matched = _matched(settings.pop("match", name), list(weights), f"{key}.match")
@@ -191,33 +221,33 @@ def _matched(match: object, names: list[str], key: str) -> set[str]:
     return matching(map(str, patterns), names, key)
 
 
-def _inner(node: Node) -> list[Node]:
+def _inner_schedulers(node: Node) -> list[Node]:
     """The schedulers inside a SequentialLR, a ChainedScheduler or the like."""
     listed = node.get("schedulers")
     listed = listed if isinstance(listed, list) else []
     return listed if all(isinstance(each, dict) and "_target_" in each for each in listed) else []
 
 
-def _sized(config: Config, key: str, node: Node) -> Node:
-    """With the budget written in where it is needed, so that a new budget is a new schedule."""
+def _with_budget(config: Config, key: str, node: Node) -> Node:
+    """A scheduler's node with `total_steps` filled in, so that a new budget is a new schedule."""
     node, target = dict(node), Builder(config).target(key, node)
     wanted, total = parameters_of(target)[0].get("total_steps"), config.settings.facts.total_steps
     if wanted is not None and total is not None:
         is_one_cycle = target is OneCycleLR and "epochs" not in node and node.get("unit") != "epoch"
         if wanted.default is wanted.empty or is_one_cycle:
             node.setdefault("total_steps", total)
-    if inner := _inner(node):
+    if inner := _inner_schedulers(node):
         node["schedulers"] = [
-            _sized(config, f"{key}.schedulers.{n}", each) for n, each in enumerate(inner)
+            _with_budget(config, f"{key}.schedulers.{n}", each) for n, each in enumerate(inner)
         ]
     return node
 
 
-def _scheduler(builder: Builder, key: str, node: Node, optimizer: Optimizer) -> Scheduler:
+def _build_scheduler(builder: Builder, key: str, node: Node, optimizer: Optimizer) -> Scheduler:
     node, facts = node | {"_partial_": False}, builder.config.facts
-    if inner := _inner(node):
+    if inner := _inner_schedulers(node):
         node["schedulers"] = [
-            _scheduler(builder, f"{key}.schedulers.{n}", each, optimizer)
+            _build_scheduler(builder, f"{key}.schedulers.{n}", each, optimizer)
             for n, each in enumerate(inner)
         ]
     if "optimizer" in list(parameters_of(builder.target(key, node))[0])[1:]:
@@ -230,30 +260,3 @@ def _scheduler(builder: Builder, key: str, node: Node, optimizer: Optimizer) -> 
             f"not {type(built).__name__}. Subclass torch.optim.lr_scheduler.LRScheduler."
         )
     return built
-
-
-def settings_of(
-    config: Config, built: Mapping[str, ScheduledOptimizer]
-) -> dict[str, OptimizerSettings]:
-    """What a checkpoint keeps to tell later whether an optimizer or its schedule was changed."""
-
-    def digest(node: Node | None) -> str:
-        return hashlib.sha256(repr(with_targets(node, released_name)).encode()).hexdigest()
-
-    def scheduler(section: OptimizerSection, optimizer: ScheduledOptimizer) -> Node | None:
-        """With the unit in effect, whether or not the user has spelt it out."""
-        if not (section.scheduler and optimizer.schedule):
-            return None
-        node = _sized(config, section.scheduler_key, section.scheduler) | {"unit": "epoch"}
-        if optimizer.schedule.unit == "step":
-            del node["unit"]
-        return node
-
-    return {
-        name: {
-            "optimizer": digest(each.optimizer),
-            "scheduler": digest(scheduler(each, built[name])),
-            "lrs": [float(group.get("lr") or 0) for group in built[name].optimizer.param_groups],
-        }
-        for name, each in optimizer_sections(config).items()
-    }

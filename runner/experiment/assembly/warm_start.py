@@ -1,4 +1,8 @@
-"""`init_from` a run: its weights come with an encoding, labels, and rows that they have seen."""
+"""`init_from`: loading saved weights into a model.
+
+The weights of a run come with an encoding of the inputs, an order of the labels, and the rows that
+they were trained on. `WarmStart` makes the new run's data agree with those.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Sized
@@ -25,7 +29,6 @@ from runner.data.splits import Splits
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
 from runner.experiment.assembly.trained_rows import TrainedRows, is_known_by_content
-from runner.experiment.damage import damaged
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
 from runner.store.migrations import old_defaults, predates_checks
@@ -33,35 +36,22 @@ from runner.store.run_folder import RunFolder
 from runner.store.weights import read_weights
 
 
-def weights_file(source: str, note: Callable[[str], None] = lambda _: None) -> Path:
-    """A weights file, or a run's best weights, or else its last."""
-    if Path(source).expanduser().is_file():
-        return Path(source).expanduser()
-    try:
-        run = RunFolder(find_run(source, note))
-    except UserError as error:
-        raise ConfigError(f"init_from must be a run or a weights file. {error}") from None
-    for which in ("best", "last"):
-        if run.weights(which).is_file():
-            return run.weights(which)
-    raise ConfigError(f"init_from is the run {source}, which has saved no weights.")
-
-
 @dataclass
 class WarmStart:
     """The run of `init_from`. None of its code or config is run."""
 
     folder: RunFolder
-    """That run, or the part of it that the new run has copied."""
+    """The old run's folder, or the new run's copy of the files that matter."""
 
     @classmethod
     def of(cls, config: Config) -> Self | None:
+        """None unless the config starts from a run's weights."""
         if config.settings.init_from is None or predates_checks(config.edition):
             return None
         if config.folder and RunFolder(config.folder).preprocessing.exists():
             folder = RunFolder(RunFolder(config.folder).init_from)
         else:
-            folder = RunFolder(weights_file(config.settings.init_from).absolute().parent.parent)
+            folder = RunFolder(_weights_file(config.settings.init_from).absolute().parent.parent)
             if not folder.is_run:
                 return None
         return cls(folder) if folder.preprocessing.is_file() else None
@@ -76,13 +66,13 @@ class WarmStart:
         try:
             return TrainedRows.read(path := self.folder.trained_rows)
         except ValueError:
-            raise damaged(path, "it is not the archive that runner wrote") from None
+            raise damage.damaged(path, "it is not the archive that runner wrote") from None
 
     def fact(self, name: str) -> object:
         return lookup(self._config, f"facts.{name}", None)
 
     def copy_into(self, run: RunFolder) -> None:
-        """A resume or eval must read the data in the same way, also when the old run has gone."""
+        """Keep what a resume or eval needs to read the data, in case the old run is deleted."""
         kept = RunFolder(run.init_from)
         kept.path.mkdir(exist_ok=True)
         write_json(kept.preprocessing, self.encoding.stored)
@@ -90,7 +80,7 @@ class WarmStart:
             self.rows.write(kept.trained_rows)
 
     def check_reader(self, built: object) -> None:
-        """A user's reader may have fitted another encoding, which the weights would misread."""
+        """Stop if the user's reader has fitted another encoding than the weights expect."""
         own = built.preprocessing if isinstance(built, Splits) else None
         if own is None or own.kind != Preprocessing.kind or self.encoding.was_asked_for:
             return
@@ -122,7 +112,7 @@ class WarmStart:
             )
 
     def _check_split(self, splits: Splits, config: Config, were_compared: bool) -> None:
-        """Where rows can't be compared, only a split that is made as the old one was is safe."""
+        """Where rows can't be compared, stop unless the data is split as in the old run."""
         recorded = self.folder.read_record().get("data") if self.folder.is_run else None
         if recorded is None or len(splits) == 1:
             return
@@ -133,11 +123,12 @@ class WarmStart:
         changed = {key: changed[key] for key in changed.keys() - old_defaults(config.tree, 1)}
         moved = [f"{key}={old}" for key, (old, _) in changed.items() if is_within(key, "split")]
         names_other_data = any(is_within(k, "data") and "split" not in k for k in changed)
+        own = splits.preprocessing
         if is_unchanged or not names_other_data:
             rows = len(splits.train) if isinstance(splits.train, Sized) else None
             if not moved and (is_unchanged or rows == recorded["rows"]["train"]):
                 return
-        elif not (self._old(splits) and splits.preprocessing and splits.preprocessing.target_names):
+        elif not (own and self._old_preprocessing(splits) and own.target_names):
             return  # Nothing suggests that the old run saw this data.
         fix = "If they are new to it, go on anyway"
         if moved:
@@ -149,11 +140,11 @@ class WarmStart:
         )
 
     def target_scale(self, splits: Splits) -> dict[str, object]:
-        """The scale of targets that have no names, if these are the same quantities."""
+        """The old run's `target_mean` and `target_std`, if unnamed targets have a like scale."""
         mean, std = self.fact("target_mean"), self.fact("target_std")
         if not (splits.target_mean and splits.target_std and isinstance(mean, list)):
             return {}
-        if len(mean) != len(splits.target_mean) or self._old(splits) is None:
+        if len(mean) != len(splits.target_mean) or self._old_preprocessing(splits) is None:
             return {}
         spread = np.array(splits.target_std) / std
         offset = np.abs(np.array(splits.target_mean) - mean) / std
@@ -163,7 +154,7 @@ class WarmStart:
 
     def grown(self, weights: StateDict, model: nn.Module, splits: Splits) -> StateDict:
         """The weights, with room for new features and labels. Old rows get the same outputs."""
-        wanted, before, earlier = model.state_dict(), weights, self._old(splits)
+        wanted, before, earlier = model.state_dict(), weights, self._old_preprocessing(splits)
         old, new = (
             (each.feature_names if each else None) or [] for each in (earlier, splits.preprocessing)
         )
@@ -184,7 +175,7 @@ class WarmStart:
             weights = _grown(weights, wanted, torch.arange(len(old)), len(new), is_input=False)
         return weights
 
-    def _old(self, splits: Splits) -> Preprocessing | None:
+    def _old_preprocessing(self, splits: Splits) -> Preprocessing | None:
         """The old preprocessing, if it is of the same class and has all its features here."""
         own = splits.preprocessing
         old = self.encoding.as_instance_of(type(own)) if own and own.flat_rows else None
@@ -196,6 +187,78 @@ class WarmStart:
         if not self.folder.is_run:
             return {}
         return damage.read_config(self.folder, damage.read_record(self.folder))
+
+
+class Initial(NamedTuple):
+    """The file that `init_from` resolved to, and its run if it belongs to one."""
+
+    file: Path
+    run: WarmStart | None
+
+
+def load_initial_weights(
+    model: nn.Module, config: Config, splits: Splits, lazily: bool = False
+) -> Initial | None:
+    """Load `init_from`, if it is set. `lazily` is for a model whose weights are deferred."""
+    if (source := config.settings.init_from) is None:
+        return None
+    file, run = _weights_file(source, findings.decide), WarmStart.of(config)
+    grow = partial(run.grown, model=model, splits=splits) if run else None
+    advice = "Choose the same model, or take what fits with init_strict=false."
+    if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily, grow):
+        left_out = counted(len(misfits), "tensor")
+        findings.decide(f"init_from left out {left_out}: {first_few(misfits, 4, '; ')}.")
+    return Initial(file, run)
+
+
+def load_weights(
+    model: nn.Module,
+    path: Path,
+    strict: bool = True,
+    advice: str = "",
+    lazily: bool = False,
+    grow: Callable[[StateDict], StateDict] | None = None,
+) -> list[str]:
+    """Load a weights file, and return what didn't fit. With `strict`, any of that is an error."""
+    weights = stored = read_weights(path, lazily)
+    wanted = model.state_dict()
+    if wanted.keys().isdisjoint(weights):
+        weights = _inner_weights(weights, wanted)
+    versions = (stored, wanted) if weights is stored else (wanted,)
+    weights = grow(weights) if grow else weights
+    try:  # Try before comparing: while a model loads, it may rename, resize or add tensors.
+        model.load_state_dict(versioned(weights, *versions))
+        return []
+    except (RuntimeError, KeyError):
+        wanted = model.state_dict()
+        if not (misfits := _misfits(weights, wanted)):
+            raise
+    fitting = {key: value for key, value in weights.items() if key not in misfits}
+    problems = [f"{key} {problem}" for key, problem in misfits.items()]
+    # A file of tensors only can't hold a module's extra state, so that may be missing.
+    lost = [key for key in misfits if key not in weights and not isinstance(wanted[key], Tensor)]
+    if (strict and len(lost) < len(problems)) or not fitting:
+        raise ConfigError(
+            f"The weights in {path} don't fit the model: {first_few(problems, 3, '; ')}.\n{advice}"
+        )
+    model.load_state_dict(versioned(wanted | fitting, *versions))
+    if strict:
+        findings.decide(f"{path} has no {lost[0]}, so that stays as the model was built.")
+    return [] if strict else problems
+
+
+def _weights_file(source: str, note: Callable[[str], None] = lambda _: None) -> Path:
+    """A weights file, or a run's best weights, or else its last."""
+    if Path(source).expanduser().is_file():
+        return Path(source).expanduser()
+    try:
+        run = RunFolder(find_run(source, note))
+    except UserError as error:
+        raise ConfigError(f"init_from must be a run or a weights file. {error}") from None
+    for which in ("best", "last"):
+        if run.weights(which).is_file():
+            return run.weights(which)
+    raise ConfigError(f"init_from is the run {source}, which has saved no weights.")
 
 
 def _with_more_features(
@@ -219,7 +282,7 @@ def _with_more_features(
 def _grown(
     weights: StateDict, wanted: StateDict, places: Tensor, size: int, is_input: bool
 ) -> StateDict:
-    """New inputs start with no effect. New outputs start as the model has initialised them."""
+    """Widen tensors to `size`. New inputs start at zero, and new outputs as initialised."""
     grown = dict(weights)
     for key in weights.keys() & wanted.keys():
         old, new = weights[key], wanted[key]
@@ -233,64 +296,6 @@ def _grown(
                 start.copy_(value_of(new))
             grown[key] = start.index_copy(axis, places, old)
     return grown
-
-
-class Initial(NamedTuple):
-    """What `init_from` stood for."""
-
-    file: Path
-    run: WarmStart | None
-
-
-def load_initial_weights(
-    model: nn.Module, config: Config, splits: Splits, lazily: bool = False
-) -> Initial | None:
-    """`lazily` is for a model whose weights are deferred."""
-    if (source := config.settings.init_from) is None:
-        return None
-    file, run = weights_file(source, findings.decide), WarmStart.of(config)
-    grow = partial(run.grown, model=model, splits=splits) if run else None
-    advice = "Choose the same model, or take what fits with init_strict=false."
-    if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily, grow):
-        left_out = counted(len(misfits), "tensor")
-        findings.decide(f"init_from left out {left_out}: {first_few(misfits, 4, '; ')}.")
-    return Initial(file, run)
-
-
-def load_weights(
-    model: nn.Module,
-    path: Path,
-    strict: bool = True,
-    advice: str = "",
-    lazily: bool = False,
-    grow: Callable[[StateDict], StateDict] | None = None,
-) -> list[str]:
-    """Returns what didn't fit. With `strict`, anything that doesn't is an error."""
-    weights = stored = read_weights(path, lazily)
-    wanted = model.state_dict()
-    if wanted.keys().isdisjoint(weights):
-        weights = _inner_weights(weights, wanted)
-    versions = (stored, wanted) if weights is stored else (wanted,)
-    weights = grow(weights) if grow else weights
-    try:  # The model is the judge: while it loads, it may rename, resize or add tensors.
-        model.load_state_dict(versioned(weights, *versions))
-        return []
-    except (RuntimeError, KeyError):
-        wanted = model.state_dict()
-        if not (misfits := _misfits(weights, wanted)):
-            raise
-    fitting = {key: value for key, value in weights.items() if key not in misfits}
-    problems = [f"{key} {problem}" for key, problem in misfits.items()]
-    # Format 1 left out whatever isn't a tensor.
-    lost = [key for key in misfits if key not in weights and not isinstance(wanted[key], Tensor)]
-    if (strict and len(lost) < len(problems)) or not fitting:
-        raise ConfigError(
-            f"The weights in {path} don't fit the model: {first_few(problems, 3, '; ')}.\n{advice}"
-        )
-    model.load_state_dict(versioned(wanted | fitting, *versions))
-    if strict:
-        findings.decide(f"{path} has no {lost[0]}, so that stays as the model was built.")
-    return [] if strict else problems
 
 
 def _misfits(weights: StateDict, wanted: StateDict) -> dict[str, str]:
@@ -310,7 +315,7 @@ def _has_shape(value: object) -> bool:
 
 
 def _inner_weights(weights: StateDict, wanted: Collection[str]) -> StateDict:
-    """Those of the one module in the file that is like the model, such as a wrapper's `net`."""
+    """The weights of the file's one submodule that fits the model, such as a wrapper's `net`."""
     first = next(iter(wanted), "")
     prefixes = [key.removesuffix(first) for key in weights if str(key).endswith(f".{first}")]
     fitting = [prefix for prefix in prefixes if all(prefix + key in weights for key in wanted)]

@@ -14,7 +14,7 @@ from runner.config.compose import compose
 from runner.data.splits import SplitPlan
 from runner.data.targets import Targets
 from runner.domains.tables.model import Tabular
-from runner.domains.tables.model.recipe import recipe_for
+from runner.domains.tables.recipe import recipe_for
 from runner.errors import ArgumentError
 
 TABLE = ["model=tabular", "data=table", "data.path=t.csv"]

@@ -10,19 +10,20 @@ from runner.common.trees import lookup
 from runner.config import Config
 from runner.data.splits import Splits
 from runner.data.targets import Targets
-from runner.domains.tables.model.inputs import distinct_values, training_features
+from runner.domains.tables.model import distinct_values, training_features
 from runner.errors import ConfigError, warn
 from runner.experiment.assembly.facts import task_class
 from runner.experiment.assembly.warm_start import WarmStart
 
 _MOST_NUMBERS = 128
-"""More than this are pixels, spectra or the like, where no single value means much."""
+"""More numbers than this are pixels, spectra or the like, and get no embeddings."""
 _SMALL = 5_000
+"""The rows below which a table counts as small."""
 _WIDTH = 96
 _WORK = 1.3e11
 """Multiply-accumulates in all the forward passes. Training then takes a CPU about half a minute."""
 _UPDATE_IN_ROWS = 100
-"""The optimizer's work on a member, as the rows that cost as much."""
+"""The cost of an optimizer step for one member, in forward passes of a row."""
 
 
 class Recipe(TypedDict):
@@ -65,11 +66,13 @@ def tabular_fact(splits: Splits, config: Config) -> Recipe:
     is_in_steps = lookup(config.tree, "hooks.evaluate.unit") == "step"
     if not (is_in_steps and config.follows("hooks.evaluate.every", ["facts.tabular"])):
         recipe.update({"evaluate_every": 1, "evaluate_from": None})  # The schedule is the user's.
-    if (old := WarmStart.of(config)) and isinstance(theirs := old.fact("tabular"), dict):
+    if (old := WarmStart.of(config)) and isinstance(old_recipe := old.fact("tabular"), dict):
         added = sample.shape[1] - int(str(old.fact("features")))
         if added >= 0:  # The network must have the old one's shape, and read any new features.
-            shape = {name: theirs[name] for name in ("numbers", "embedding", "members", "plain")}
-            recipe |= {**shape, "varying": theirs["varying"] + added}  # type: ignore[typeddict-item]
+            shape = {
+                name: old_recipe[name] for name in ("numbers", "embedding", "members", "plain")
+            }
+            recipe |= {**shape, "varying": old_recipe["varying"] + added}  # type: ignore[typeddict-item]
     return recipe
 
 
@@ -81,9 +84,9 @@ def recipe_for(
     steps: int | None = None,
     epochs: int | None = None,
 ) -> Recipe:
-    """For `rows` training rows, of which `sample` has some, shaped (N, features).
+    """The settings for `rows` training rows, of which `sample` has some, shaped (N, features).
 
-    The rest fits itself to any `batch_size`, `steps` or `epochs` that the user has chosen.
+    The other settings adapt to any `batch_size`, `steps` or `epochs` that the user has chosen.
     """
     is_regression = targets == Targets.NUMBERS
     varying = max(1, int((sample != sample[0]).any(0).sum()))
@@ -96,26 +99,26 @@ def recipe_for(
         batches = -(-rows // (members * share))
         if epochs:  # A few epochs of batches that large would be too few steps.
             batches = max(batches, min(-(-600 // epochs), rows // 32))
-        batch_size = -(-rows // batches)  # Equal ones, as a last batch of a few rows is a bad step.
+        batch_size = -(-rows // batches)  # Equal batches: a short last one is a noisy step.
     batches = -(-rows // batch_size)
-    work_a_row = _WIDTH * (varying + numbers * embedding) + 1500 * numbers + 22_000
-    affordable = _WORK / (work_a_row * members * (share + _UPDATE_IN_ROWS))
+    work_per_row = _WIDTH * (varying + numbers * embedding) + 1500 * numbers + 22_000
+    affordable = _WORK / (work_per_row * members * (share + _UPDATE_IN_ROWS))
     own_steps = _steps(rows, batches, is_regression, affordable)
     steps = steps or (epochs or 0) * batches or own_steps
     gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
     every = max(1, steps // 50)
-    # A class says less than a number does, so it takes more to keep from memorising it.
-    is_prone = not is_regression
+    # A class carries less information than a number, so a classifier overfits sooner.
+    overfits = not is_regression
     is_wide = varying > 100
     return Recipe(
         varying=varying,
         numbers=numbers,
         embedding=embedding,
         members=members,
-        dropout=0.15 if is_prone else 0.1 if is_wide else 0.03,
+        dropout=0.15 if overfits else 0.1 if is_wide else 0.03,
         # Among few numbers, none can stand in for one that is dropped.
-        number_dropout=0.1 if is_prone or numbers > 24 else 0.0,
-        flag_dropout=0.2 if is_wide else 0.1 if is_prone else 0.0,
+        number_dropout=0.1 if overfits or numbers > 24 else 0.0,
+        flag_dropout=0.2 if is_wide else 0.1 if overfits else 0.0,
         plain=0.0 if is_regression else 0.25,
         softmax=targets == Targets.CLASS,
         l2=float(f"{(0.05 if is_regression else 0.5) / (rows * members):.2g}"),

@@ -1,4 +1,8 @@
-"""An ensemble of perceptrons for tables, computed as one batched network."""
+"""`model=tabular`: an ensemble of perceptrons for tables, computed as one batched network.
+
+The first layers learn their ranges from training rows. Inside the network, tensors are shaped
+(members, features, rows), so that no layer transposes them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +13,16 @@ from torch import Tensor, nn
 
 from runner.common.types import StateDict
 from runner.data.splits import Splits
-from runner.domains.tables.model.inputs import (
-    Periodic,
-    PiecewiseLinear,
-    RobustScaling,
-    distinct_values,
-    training_features,
-)
-from runner.errors import ArgumentError, warn
+from runner.errors import ArgumentError, DataError, warn
+from runner.loading.row_sample import sample_rows
 
+_MOST_ROWS = 50_000
+_LINEAR = 2.0
+"""Beyond so many interquartile ranges from the median, a scaled value grows as a logarithm."""
+_FREQUENCIES = (0.1, 1.5)
+"""The lowest and highest initial frequencies, in cycles per interquartile range."""
+_PIECEWISE_RATE = 0.5
+"""The linear pieces learn more slowly than other weights, as each sees few rows."""
 _GAIN_RATE = 5.0
 """Gains learn faster than weights, so that a useless input is soon turned down."""
 
@@ -33,12 +38,12 @@ class Tabular(nn.Module):
         varying: How many features it reads: those that most often differ from their median.
         numbers: How many of them get an embedding: those with the most distinct values.
         members: How many perceptrons there are.
-        hidden: The width of each one's hidden layers.
+        hidden: The widths of each member's hidden layers.
         embedding: The width of a number's embedding.
         bins, frequencies: The linear pieces and the cosines that an embedding is a sum of.
         dropout: The rate after each hidden layer.
-        number_dropout, flag_dropout: Those of the embedded numbers, and of the other features.
-        plain: The share of members without embeddings. They temper the others where rows are few.
+        number_dropout, flag_dropout: The rates for the embedded numbers, and the other features.
+        plain: The share of members without embeddings, which reduce overfitting on few rows.
         softmax: Whether the outputs are classes' logits, so that probabilities are averaged.
     """
 
@@ -117,7 +122,7 @@ class Tabular(nn.Module):
             self.scaling.high.clamp_(min=high[:, None])
 
     def _own_rows(self, splits: Splits) -> Tensor | None:
-        """None if the data's features can't be its inputs, as when it follows an encoder."""
+        """Training features, or None if they can't be this module's inputs, as after an encoder."""
         rows = training_features(splits)
         return rows if rows is not None and rows.shape[1] == self.features else None
 
@@ -132,8 +137,8 @@ class Tabular(nn.Module):
             self.piecewise.fit(rows[:, chosen])
 
     def with_more_features(self, weights: StateDict, places: Tensor, features: int) -> StateDict:
-        """Old weights that read new features too, to no effect yet. `places` has the old ones."""
-        if features != self.features:  # It follows an encoder, which gets the new features.
+        """`init_from`'s weights, widened to `features`. The old features are now at `places`."""
+        if features != self.features:  # An encoder before this module gets the new features.
             return weights
         added = torch.arange(features)[~torch.isin(torch.arange(features), places)]
         count, fresh = len(weights["used"]), RobustScaling(len(added)).state_dict(prefix="scaling.")
@@ -179,24 +184,87 @@ class Tabular(nn.Module):
         return self.head(h)
 
 
-def _dropped(h: Tensor, rate: float | Tensor) -> Tensor:
-    """Drawing is slow on a CPU. The members have different rows, so they share one mask."""
-    return h * torch.rand(h.shape[1:], device=h.device).ge_(rate).div_(1 - rate).to(h.dtype)
+class RobustScaling(nn.Module):
+    """Centres on the median, divides by the interquartile range, and squashes the tails.
+
+    A value outside the training range counts as that range's end.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    factor: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.full((features, 1), -1e6))
+        self.register_buffer("high", torch.full((features, 1), 1e6))
+        self.register_buffer("centre", torch.zeros(features, 1))
+        self.register_buffer("factor", torch.ones(features, 1))
+
+    def fit(self, rows: Tensor, is_number: Tensor) -> None:
+        places = torch.linspace(0, len(rows) - 1, 5).round().long()
+        low, high = rows.aminmax(dim=0)
+        centre, spread = rows.mean(0), high - low
+        _, first, median, third, _ = rows[:, is_number].sort(0).values[places]
+        spread[is_number] = torch.where(third > first, third - first, spread[is_number] / 2)
+        centre[is_number] = median
+        self.centre[:, 0] = centre
+        self.low[:, 0], self.high[:, 0] = low, high
+        self.factor[:, 0] = torch.where(spread > 1e-30, 1 / spread, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = (x.clamp(self.low, self.high) - self.centre) * (self.factor / _LINEAR)
+        size = z.abs().clamp(max=1e6)  # Keeps the square from overflowing.
+        return (size + (size.square() + 1).sqrt()).log() * z.sign() * _LINEAR  # asinh, but faster.
 
 
-def _differing_from_median(rows: Tensor) -> Tensor:
-    """How many rows do, for each feature. Where most are 0, the slow median isn't needed."""
-    counts = torch.from_numpy(np.count_nonzero(rows.numpy(), axis=0))
-    dense = rows[:, (is_dense := 2 * counts >= len(rows))]
-    counts[is_dense] = (dense != dense.median(0).values).sum(0)
-    return counts
+class PiecewiseLinear(nn.Module):
+    """Learnt functions of each number that bend at its quantiles, and are flat beyond its range."""
+
+    starts: Tensor
+    slopes: Tensor
+    means: Tensor
+
+    def __init__(self, members: int, numbers: int, width: int, bins: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(members, numbers, width, bins))
+        for name in ("starts", "slopes", "means"):
+            self.register_buffer(name, torch.zeros(numbers, bins, 1))
+
+    def fit(self, rows: Tensor) -> None:
+        self.slopes.zero_()
+        for number, values in enumerate(rows.T):
+            edges = _edges(values, self.starts.shape[1])
+            starts, slopes = edges[:-1, None], 1 / edges.diff()[:, None].clamp(min=1e-30)
+            self.starts[number, : len(starts)] = starts
+            self.slopes[number, : len(starts)] = slopes
+            means = ((values - starts) * slopes).clamp(0, 1).mean(1, keepdim=True)
+            self.means[number] = 0
+            self.means[number, : len(starts)] = means
+
+    def forward(self, x: Tensor) -> Tensor:
+        filled = (x.unsqueeze(2) - self.starts).mul_(self.slopes).clamp_(0, 1)
+        weight = self.weight * _PIECEWISE_RATE
+        return weight @ filled - weight @ self.means
 
 
-def _choose(places: Tensor, scores: Tensor) -> Tensor:
-    """Fill `places` with those of the highest scores."""
-    chosen = scores.argsort(descending=True, stable=True)[: len(places)].sort().values
-    places.copy_(chosen)
-    return chosen
+class Periodic(nn.Module):
+    """Learnt sums of cosines of each number, whose frequencies are learnt too."""
+
+    def __init__(self, members: int, numbers: int, width: int, frequencies: int) -> None:
+        super().__init__()
+        shape = (members, numbers, frequencies, 1)
+        spread = torch.empty(shape).uniform_(*map(math.log, _FREQUENCIES))
+        self.frequency = nn.Parameter(spread.exp())
+        self.phase = nn.Parameter(torch.rand(shape) - 0.5)
+        bound = 0.5 / math.sqrt(frequencies)
+        weight = torch.empty(members, numbers, width, frequencies).uniform_(-bound, bound)
+        self.weight = nn.Parameter(weight)
+
+    def forward(self, z: Tensor) -> Tensor:
+        angles = torch.addcmul(self.phase * math.tau, self.frequency * math.tau, z.unsqueeze(2))
+        return self.weight @ angles.cos()
 
 
 class MemberLinear(nn.Module):
@@ -210,3 +278,56 @@ class MemberLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, self.weight, x)
+
+
+def training_features(splits: Splits) -> Tensor | None:
+    """A sample of the training rows, shaped (N, features). None if the inputs aren't one tensor."""
+    sample = sample_rows(splits.train, _MOST_ROWS)
+    if sample is None:
+        return None
+    if not torch.stack(sample.inputs.aminmax()).isfinite().all():
+        raise DataError("The training features have NaN or infinity. Replace or drop those values.")
+    return sample.inputs
+
+
+def distinct_values(rows: Tensor) -> Tensor:
+    """The number of distinct values of each feature: 0 for flags, one-hots and bags of words."""
+    low, high = rows.aminmax(dim=0)
+    places = ((rows > low) & (rows < high)).any(0).nonzero()[:, 0]  # Sorting flags would be slow.
+    ordered = rows[:, places].sort(0).values
+    counts = (ordered.diff(dim=0) > 0).sum(0) + 1
+    is_sparse = (ordered[0] == 0) & (ordered[len(rows) // 2] == 0) & (ordered[-1] <= 1)
+    return counts.new_zeros(rows.shape[1]).index_put((places,), counts * ~is_sparse)
+
+
+def _edges(values: Tensor, bins: int) -> Tensor:
+    """Bin edges at quantiles. A very common value, such as 0, takes up only one bin."""
+    distinct, counts = values.unique(return_counts=True)
+    if len(distinct) <= bins + 1:
+        return distinct
+    shares = counts.double()
+    for _ in range(16):
+        shares = shares.clamp(max=float(shares.sum()) / bins)
+    below = shares.cumsum(0)
+    places = torch.searchsorted(below, torch.linspace(0, float(below[-1]), bins + 1))
+    return distinct[places.clamp(max=len(distinct) - 1)].unique()
+
+
+def _dropped(h: Tensor, rate: float | Tensor) -> Tensor:
+    """Dropout with one mask for all members: they have different rows, and drawing is slow."""
+    return h * torch.rand(h.shape[1:], device=h.device).ge_(rate).div_(1 - rate).to(h.dtype)
+
+
+def _differing_from_median(rows: Tensor) -> Tensor:
+    """How many rows differ from each feature's median. A mostly zero feature needs no sorting."""
+    counts = torch.from_numpy(np.count_nonzero(rows.numpy(), axis=0))
+    dense = rows[:, (is_dense := 2 * counts >= len(rows))]
+    counts[is_dense] = (dense != dense.median(0).values).sum(0)
+    return counts
+
+
+def _choose(places: Tensor, scores: Tensor) -> Tensor:
+    """Fill `places` with the indices of the highest scores, and return them."""
+    chosen = scores.argsort(descending=True, stable=True)[: len(places)].sort().values
+    places.copy_(chosen)
+    return chosen
