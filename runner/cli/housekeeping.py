@@ -3,15 +3,25 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from runner.cli.command import Debug, Json, Reporter, Run, reporting
-
-if TYPE_CHECKING:
-    from runner.results.entries import RunOrSweep
-    from runner.store.removal import Removal
+from runner.common.files.atomic import cache_folder, local_path, size_of
+from runner.common.words import counted, first_few
+from runner.display.output import Output
+from runner.display.text import one_line
+from runner.errors import RunnerError, UserError
+from runner.results import query
+from runner.results.entries import Entry, RunOrSweep, SweepEntry, read_entries
+from runner.results.find import locate, locate_all
+from runner.store import places
+from runner.store.cache_entries import cache_entries
+from runner.store.labels import changing_labels, check_note, check_tag
+from runner.store.places import RUNS, folders_under, is_run_or_sweep
+from runner.store.removal import Removal
 
 _SHORTEST_ID = 4
 
@@ -25,12 +35,6 @@ def tag(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from runner.errors import UserError
-        from runner.results.entries import read_entries
-        from runner.results.find import locate_all
-        from runner.store.labels import changing_labels, check_tag
-        from runner.store.places import is_run_or_sweep
-
         *names, word = words
         if not names or ("/" in word and is_run_or_sweep(word)):
             raise UserError("Give the runs and then a tag, as in: runner tag last baseline")
@@ -46,7 +50,7 @@ def tag(
         entries = read_entries(folders, check_alone=False)
         for entry in entries:
             report.output.line(f"{entry.path}: {', '.join(entry.tags) or 'no tags'}")
-        report.document([_labelled(entry) for entry in entries])
+        report.document([_labels_document(entry) for entry in entries])
 
 
 def note(
@@ -58,10 +62,6 @@ def note(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from runner.results.entries import read_entries
-        from runner.results.find import locate
-        from runner.store.labels import changing_labels, check_note
-
         [entry] = read_entries([locate(run)], check_alone=False)
         if text is not None:
             check_note(text)
@@ -71,10 +71,10 @@ def note(
                 labels.note, labels.instead_of = text, entry.configured_note
             [entry] = read_entries([entry.path], check_alone=False)
         report.output.line(f"{entry.path}: {entry.note or 'no note'}")
-        report.document(_labelled(entry))
+        report.document(_labels_document(entry))
 
 
-def _labelled(entry: "RunOrSweep") -> dict[str, object]:
+def _labels_document(entry: RunOrSweep) -> dict[str, object]:
     folder = str(entry.path.absolute())
     return {"id": entry.id, "dir": folder, "tags": entry.tags, "note": entry.note}
 
@@ -96,22 +96,17 @@ def rm(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from rich.filesize import decimal
-
-        from runner.display.housekeeping import show_removals
-        from runner.errors import RunnerError
-
         planned = _plan_removals(report, runs or [], status or [], checkpoints)
         if planned:
-            show_removals(report.output, planned)
-        is_agreed = bool(planned) and (yes or _agrees())
+            _show_removals(report.output, planned)
         removed = []
-        for _, removal in planned if is_agreed else ():
-            try:
-                removal.carry_out()
-                removed.append(removal)
-            except RunnerError as error:
-                report.error(error)
+        if planned and (yes or _confirmed()):
+            for _, removal in planned:
+                try:
+                    removal.carry_out()
+                    removed.append(removal)
+                except RunnerError as error:
+                    report.error(error)
         freed = sum(removal.size for removal in removed)
         nothing = "Nothing was removed." if planned else "There is nothing to remove."
         report.output.line(f"Removed {decimal(freed)}." if removed else nothing)
@@ -124,18 +119,12 @@ def rm(
 
 def _plan_removals(
     report: Reporter, names: list[str], status: list[str], checkpoints: bool
-) -> list[tuple["RunOrSweep", "Removal"]]:
-    """One that must stay stops the command if it was named, and is skipped if it was matched."""
-    from runner.errors import UserError
-    from runner.results import query
-    from runner.results.entries import read_entries
-    from runner.store import places
-    from runner.store.removal import Removal
-
+) -> list[tuple[RunOrSweep, Removal]]:
+    """A run that can't be removed is an error if it was named, and skipped under `--status`."""
     if not (names or status):
         raise UserError("Name the runs to remove, or give a status: runner rm --status failed")
     conditions = query.status_conditions(status)
-    folders = [each for name in names for each in _named(name, may_hold_runs=bool(status))]
+    folders = [each for name in names for each in _folders_named(name, may_hold_runs=bool(status))]
     if status:
         folders = list(map(_unlinked, folders if names else places.folders_here()))
     folders = places.distinct(folders)
@@ -144,7 +133,7 @@ def _plan_removals(
     planned = []
     for entry in entries:
         if entry.path.resolve().parent in chosen and places.is_sweep(entry.path.resolve().parent):
-            continue  # It goes with its sweep.
+            continue  # This trial is removed with its sweep.
         try:
             removal = Removal.plan(entry.path, checkpoints)
         except UserError as error:
@@ -152,12 +141,31 @@ def _plan_removals(
                 raise UserError(f"{error}\nNothing was removed.") from None
             report.output.warn(f"Left out: {error}")
         else:
-            planned += [(entry, removal)] if removal.checkpoints != [] else []
+            if removal.checkpoints != []:  # None stands for the whole folder.
+                planned.append((entry, removal))
     return planned
 
 
+def _show_removals(output: Output, planned: list[tuple[RunOrSweep, Removal]]) -> None:
+    """Print a line for each. No line is cut, as the user decides by them."""
+    for entry, removal in planned:
+        about = [str(entry.status)]
+        if isinstance(entry, SweepEntry):
+            about.append(f"a sweep of {counted(entry.trial_count, 'trial')}")
+        if entry.tags:
+            about.append(f"tagged {', '.join(entry.tags)}")
+        if removal.checkpoints and not entry.status.is_done:
+            about.append("a resume would start over")
+        what = "" if removal.checkpoints is None else "the checkpoints of "
+        line = f"{decimal(removal.size):>10}  {what}{entry.path}  ({'; '.join(about)})"
+        output.line(one_line(line))
+        if kept := [str(path.relative_to(removal.folder)) for path in removal.kept]:
+            output.line(one_line(f"{'':12}but not what was added: {first_few(kept, 10)}"))
+    output.line(f"{decimal(sum(removal.size for _, removal in planned)):>10}  in all")
+
+
 def _unlinked(folder: Path) -> Path:
-    """A link such as runs/latest may have been listed in place of the run beside it."""
+    """The run itself, for a link such as runs/latest that points to a run beside it."""
     real = folder.resolve()
     return (
         folder.with_name(real.name)
@@ -166,14 +174,8 @@ def _unlinked(folder: Path) -> Path:
     )
 
 
-def _named(name: str, may_hold_runs: bool) -> list[Path]:
-    """Stricter than other commands, where a wrong guess costs nothing."""
-    from runner.common.files.atomic import local_path
-    from runner.errors import UserError
-    from runner.results.entries import Entry
-    from runner.results.find import locate
-    from runner.store.places import RUNS, folders_under, is_run_or_sweep
-
+def _folders_named(name: str, may_hold_runs: bool) -> list[Path]:
+    """The folders that a name stands for. Stricter than `locate`, as a wrong guess loses a run."""
     path = local_path(name, "The run")
     if name not in ("", "last") and os.path.lexists(path) and not is_run_or_sweep(path):
         inside = list(folders_under(path))
@@ -188,9 +190,7 @@ def _named(name: str, may_hold_runs: bool) -> list[Path]:
     return [found]
 
 
-def _agrees() -> bool:
-    from runner.errors import UserError
-
+def _confirmed() -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         raise UserError("There is no terminal to ask on, so nothing was removed. Add --yes.")
     typer.echo("Remove for good? [y/N] ", nl=False, err=True)
@@ -205,12 +205,6 @@ def cache(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from rich.filesize import decimal
-
-        from runner.common.files.atomic import cache_folder, size_of
-        from runner.display.text import one_line
-        from runner.store.cache_entries import cache_entries
-
         listed, kept, freed = [], 0, 0
         for entry in cache_entries():
             removed = prune and entry.remove_unless_used()
@@ -220,7 +214,10 @@ def cache(
             report.output.line(one_line(line.rstrip()))
             about = {"dir": str(entry.path), "kind": entry.kind, "bytes": entry.size}
             listed.append(about | {"in_use": in_use, "removed": removed})
-            kept, freed = (kept, freed + entry.size) if removed else (kept + entry.size, freed)
+            if removed:
+                freed += entry.size
+            else:
+                kept += entry.size
         folder, downloads = cache_folder(), size_of(cache_folder() / "downloads")
         if prune:
             report.output.line(f"Removed {decimal(freed)}.")

@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from runner.cli.command import Debug, Json, reporting
+from runner.common.files.atomic import FORMAT, local_path, writing
+from runner.errors import UserError
 
 _TEMPLATES = Path(__file__).with_name("starter")
 _OPTIONAL = ("README.md", ".gitignore")
@@ -20,8 +22,6 @@ def init(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from runner.common.files.atomic import FORMAT, local_path
-
         path = local_path(folder, "The folder")
         written, kept = _write_project(path)
         for name in sorted([*written, *kept]):
@@ -34,10 +34,7 @@ def init(
 
 
 def _write_project(folder: Path) -> tuple[list[str], list[str]]:
-    """Gives the files that were written, and those that were there already and were kept."""
-    from runner.common.files.atomic import writing
-    from runner.errors import UserError
-
+    """Returns the files that were written, and the existing ones that were kept."""
     templates = {
         path.relative_to(_TEMPLATES).as_posix().replace("gitignore", ".gitignore"): path
         for path in sorted(_TEMPLATES.rglob("*"))

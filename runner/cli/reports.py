@@ -11,6 +11,7 @@ import typer
 from runner.cli.command import Debug, Json, reporting
 from runner.cli.results import GroupBy, Runs, split_keys, warn_of_damage
 from runner.common.words import argument
+from runner.errors import UserError, import_extra
 
 _INCHES = (1, 20)
 
@@ -102,7 +103,6 @@ def plot(
         from runner.common.files.atomic import refuse_foreign, replacing, writing
         from runner.common.words import counted
         from runner.display.figure import CREATOR, CurveFigure, FigureContent
-        from runner.errors import UserError, import_extra
         from runner.results.compare import labels_of
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
@@ -146,9 +146,8 @@ def plot(
 
 
 def _output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
-    """A file whose name says what is in it. With `bare`, a new one may have no suffix at all."""
+    """Check that `-o` has one of `suffixes`. With `bare`, a new file may have no suffix."""
     from runner.common.files.atomic import local_path
-    from runner.errors import UserError
 
     path = local_path(output, "-o")
     if path.is_dir():
@@ -168,8 +167,6 @@ def _output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = F
 
 
 def _inches(size: str | None) -> tuple[float, float] | None:
-    from runner.errors import UserError
-
     if size is None:
         return None
     found = re.fullmatch(r"(\d+\.?\d*)[x,](\d+\.?\d*)", size.lower())

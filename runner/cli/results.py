@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runner.cli.command import Debug, Json, Reporter, reporting
+from runner.errors import UserError
 
 if TYPE_CHECKING:
     from runner.results.entries import Entry
@@ -57,7 +58,7 @@ def ls(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    gc.disable()  # All that is imported or read is kept, so a collection would only cost time.
+    gc.disable()  # All that is imported or read stays alive, so collecting only costs time.
     with reporting(as_json, debug) as report:
         from runner.display.listing import listed, show_listing
         from runner.results import query
@@ -102,7 +103,6 @@ def show(
         from runner.cli.comparing import compare_named, show_settings
         from runner.common.status import Status
         from runner.display import documents, run_view
-        from runner.errors import UserError
         from runner.results.curves import read_curves, watch
         from runner.results.entries import RunEntry, SweepEntry, read_entries
         from runner.results.find import locate
@@ -170,8 +170,7 @@ def split_keys(words: list[str] | None) -> list[str]:
 
 
 def _one_form(**flags: bool) -> str:
-    from runner.errors import UserError
-
+    """The format's flag, such as `--csv`, or "" for the terminal."""
     given = [f"--{name}" for name, is_given in flags.items() if is_given]
     if len(given) > 1:
         raise UserError(f"Give either {' or '.join(given)}.")

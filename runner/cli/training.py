@@ -115,7 +115,8 @@ def resume(
         if is_sweep(folder := find_folder(run)):
             from runner.sweep import lifecycle as sweeps
 
-            words += ["sweep.accept=code"] if new_code else []
+            if new_code:
+                words.append("sweep.accept=code")
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
         composer = Composer(config_dir) if words else None
         report.finish(

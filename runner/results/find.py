@@ -1,15 +1,23 @@
-"""From what a user typed to the folder of a run or sweep."""
+"""From what a user typed to the folder of a run or sweep.
+
+Every training run imports this module and few call it, so `entries` is imported only when needed.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runner.common import findings
 from runner.common.files.atomic import local_path
 from runner.common.words import argument
 from runner.errors import UserError, closest, warn
-from runner.results.entries import Entry, SweepEntry
 from runner.store import places
 from runner.store.places import RUNS, folders_here, folders_under, is_folder, is_run_or_sweep
+
+if TYPE_CHECKING:
+    from runner.results.entries import Entry
 
 _MAX_LISTED = 8
 
@@ -30,6 +38,8 @@ def find_run(name: str, note: Callable[[str], None] = warn) -> Path:
 
 def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
     """The trial that stands for a sweep's best setting. `note` is told which that is."""
+    from runner.results.entries import SweepEntry
+
     sweep = SweepEntry(path)
     if sweep.notes:
         raise UserError(
@@ -59,6 +69,8 @@ def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
 
 def find_folds(name: str) -> list[Path]:
     """The trials of a cross-validated sweep's best setting. Empty for anything else."""
+    from runner.results.entries import SweepEntry
+
     path = locate(name)
     record = SweepEntry(path).current_record() if places.is_sweep(path) else None
     if not (record and (best := record["best"])):
@@ -82,6 +94,8 @@ def find_folds(name: str) -> list[Path]:
 
 def locate(name: str) -> Path:
     """As `find_folder`, but a damaged run will do."""
+    from runner.results.entries import Entry
+
     if not name:
         raise UserError("The run's name is empty. `runner ls` lists the runs here.")
     path = local_path(name, "The run")
@@ -103,6 +117,8 @@ def locate(name: str) -> Path:
 
 def last_run(besides: Path | None = None) -> Path:
     """The run or sweep last started or resumed, other than the run `besides` and its sweep."""
+    from runner.results.entries import Entry
+
     own = besides and besides.resolve()
     others = (f for f in folders_here() if not (own and own.is_relative_to(f.resolve())))
     if not (entries := list(map(Entry, others))):

@@ -30,7 +30,7 @@ _BUILT_IN_SECTIONS = {"explanation": Extension("runner.display.explanation:repor
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
 _MAX_ROWS = 500
 _SUMMARY = re.compile(r"baselines|profile|data/.*|(val|test)/.*(confusion_matrix|iou)")
-"""The names of the tables that hold no row of the data."""
+"""The names of tables that hold no row of the data. Any other can say so, by `has_rows`."""
 _SPLITS = {"val": "validation", "test": "test"}
 _MOST_NAMES = 48
 _MOST_FRAMES = 65
@@ -50,13 +50,12 @@ def details_of(
     for name, artefact in run.read_artefacts().items():
         if artefact.get("kind") == "matrix" and artefact["rows"]:
             matrices.append(charts.add_matrix(_title(name), artefact))
-        elif artefact.get("kind") in ("table", *MEDIA) and not rows:
-            if artefact["kind"] == "table" and _SUMMARY.fullmatch(name):
-                tables.append(_table(name, _without_examples(artefact)))
-            else:
-                withheld.append(name)
-        elif artefact.get("kind") == "table":
+        elif artefact.get("kind") == "table" and (rows or artefact.get("has_rows") is False):
             tables.append(_table(name, artefact))
+        elif artefact.get("kind") == "table" and _SUMMARY.fullmatch(name):
+            tables.append(_table(name, _without_examples(artefact)))
+        elif artefact.get("kind") in ("table", *MEDIA) and not rows:
+            withheld.append(name)
         elif artefact.get("kind") in MEDIA and "history" in artefact:
             media[name] = artefact
     shown = _histories(run, media, room)

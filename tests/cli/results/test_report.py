@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -110,3 +111,12 @@ def test_another_file_is_not_overwritten(project, runs):
     before = metrics.read_bytes()
     assert "no HTML file" in project.run("report", "slow", "-o", metrics, code=2).err
     assert metrics.read_bytes() == before
+
+
+def test_a_table_that_says_it_has_no_rows_needs_no_flag(project, runs):
+    for name, flag in (("open", {"has_rows": False}), ("closed", {})):
+        table = {"format": 1, "kind": "table", "columns": ["a"], "rows": [[f"{name} cell"]]}
+        (runs["slow"] / f"artefacts/{name}.json").write_text(json.dumps(table | flag))
+    project.run("report", "slow")
+    page = (project.path / "report.html").read_text()
+    assert "open cell" in page and "closed cell" not in page
