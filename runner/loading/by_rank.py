@@ -27,7 +27,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError, EmptyDataError
 from runner.loading.base import Loader, LoadOptions
 from runner.loading.choose import is_ordinary, make_loader
-from runner.loading.dataset_state import fork_with, held_generators, position_of_dataset
+from runner.loading.dataset_state import reading_repeatably
 from runner.loading.indexed import IndexedLoader, fetches_batches
 from runner.loading.ready_made import (
     BatchLoader,
@@ -277,9 +277,7 @@ def _probe_rows(data: Data, loader: Loader | None) -> _Probe:
 
 def _probe_indexed(dataset: Data) -> _Probe:
     rows = _spaced_rows(len(dataset))
-    with position_of_dataset(dataset).kept(), fork_with(held_generators(dataset), 0):
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(0)
+    with reading_repeatably(dataset, seed=0):
         if fetches_batches(dataset):
             return _Probe(len(dataset), _digests(dataset.__getitems__(rows)))
         return _Probe(len(dataset), _digests([dataset[row] for row in rows]))

@@ -168,6 +168,15 @@ def fork_with(generators: Sequence[object], seed: int) -> Iterator[None]:
             set_generator_state(generator, state)
 
 
+@contextmanager
+def reading_repeatably(dataset: Data, seed: int) -> Iterator[None]:
+    """Samples read in the block depend only on `seed`, and move no generator or position."""
+    with fork_with(held_generators(dataset), seed), position_of_dataset(dataset).kept():
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(0)
+        yield
+
+
 def _state_of(owner: object, initial: dict[str, bytes]) -> StateDict:
     if has_state_dict(owner):
         with rng.fork_rng(0):  # A loader may start an iterator to have a state.

@@ -15,6 +15,7 @@ from runner.config.compose import compose
 from runner.data.splits import SplitPlan, Splits
 from runner.domains.tables.reader import load_table
 from runner.experiment.assembly.data import BuiltData, read_data
+from runner.loading.samples import read_labels
 
 pytestmark = pytest.mark.filterwarnings("ignore::runner.errors.RunnerWarning")
 
@@ -324,3 +325,28 @@ def test_copies_under_another_group_or_time_are_not_scored(random, role):
     assert not failed and len(splits.val) > 30
     assert trained.isdisjoint(tuple(splits.val[n][0].tolist()) for n in range(len(splits.val)))
     assert "split.copies=apart" in read(500)[1]["held_out_copies"]
+
+
+class Counting(Dataset):
+    def __init__(self, rows):
+        self.x, self.reads = torch.randn(rows, 8), 0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        self.reads += 1
+        return self.x[row], row % 3
+
+
+def test_the_training_rows_are_read_once_for_all_held_out_sets(random):
+    train = Counting(1000)
+    judged({"train": train, "val": Counting(50), "test": Counting(50)})
+    assert 1000 < train.reads < 1500  # All for copies, and a few for each set's overlaps.
+
+
+def test_the_parts_of_a_cut_get_their_labels_without_reading(random):
+    splits, _ = judged(whole := Counting(100))
+    before = whole.reads
+    assert read_labels(splits.val, splits).tolist() == [row % 3 for row in splits.val.indices]
+    assert whole.reads == before

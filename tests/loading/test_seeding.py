@@ -89,6 +89,19 @@ def test_an_iterable_that_may_give_samples_or_batches_stops():
         make_loader(Pairs(), LoadOptions(), of_samples=True)
 
 
+@pytest.mark.parametrize("declared", ["batch_size", "source"])
+def test_an_iterable_that_declares_batches_is_not_collated(declared):
+    class Source(torch.utils.data.DataLoader): ...
+
+    class Pairs:
+        def __iter__(self):
+            yield torch.ones(4), torch.ones(4)
+
+    setattr(data := Pairs(), declared, {"batch_size": 4, "source": Source([0])}[declared])
+    (x, _), rows = make_loader(data, LoadOptions(), of_samples=True).sample()
+    assert (x.shape, rows) == ((4,), 4)
+
+
 def test_a_sampler_for_other_processes_stops():
     sampler = torch.utils.data.DistributedSampler(Noisy(), num_replicas=4, rank=0)
     with pytest.raises(CheckError, match="sampler_drops_rows"):

@@ -19,7 +19,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
-from runner.loading.dataset_state import fork_with, held_generators, position_of_dataset
+from runner.loading.dataset_state import reading_repeatably
 from runner.loading.indexed import DatasetLoader, fetches_batches
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import Streamed, StreamLoader
@@ -51,11 +51,41 @@ def fingerprint(splits: Splits) -> str:
     return digest.hexdigest()
 
 
+def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> DataRecord:
+    """What a run records of its data. All processes must call this; rank 0 gets it whole."""
+    train, is_own = loaders["train"], any(map(has_own_rows, loaders.values()))
+    rows = {name: loader.rows for name, loader in loaders.items()}
+    record: DataRecord = {"fingerprint": "", "probes": {}, "rows": rows}
+    if ranks.is_main or is_own:
+        record["fingerprint"] = fingerprint(splits)
+        record["probes"] = _probe_training_rows(splits, train) | _content_digests(splits)
+    if is_own:
+        record["processes"] = ranks.gather(record.copy())
+    if isinstance(train, ShardedLoader) and not has_own_rows(train):
+        record["shards"] = train.count
+    return record
+
+
+def probes_agree(
+    probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int, batches_done: int
+) -> bool:
+    """Whether the recorded probes still match. Rows that this epoch has used aren't loaded."""
+    of_sets = {name: digest for name, digest in probes.items() if not name.isdigit()}
+    if of_sets and of_sets != _content_digests(splits):
+        return False
+    probes = {row: digest for row, digest in probes.items() if row not in of_sets}
+    if not probes or not isinstance(loader, DatasetLoader):
+        return True
+    consumed = loader.order(epoch)[: batches_done * loader.options.batch_size]
+    ahead = (row for row in probes if not (consumed == int(row)).any())
+    return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
+
+
 def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> None:
-    """Unless a set shards itself, each process takes a share of it, so each must have all of it."""
+    """Each process takes a share of a set, so all need the same data, unless it shards itself."""
     sets, train = splits.sets(), loaders["train"]
     shared = {name: each for name, each in sets.items() if not has_own_rows(loaders.get(name))}
-    digests = [digest for name, digest in _contents(splits).items() if name in shared]
+    digests = [digest for name, digest in _content_digests(splits).items() if name in shared]
     if len(shared) == len(sets) or splits.fingerprint:
         digests.append(fingerprint(splits))
     else:
@@ -76,73 +106,14 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
         )
 
 
-def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> DataRecord:
-    """What a run records of its data. All processes must call this; the first one's is whole."""
-    train, is_own = loaders["train"], any(map(has_own_rows, loaders.values()))
-    record: DataRecord = {
-        "fingerprint": fingerprint(splits) if ranks.is_main or is_own else "",
-        "probes": probe_rows(splits, train) if ranks.is_main or is_own else {},
-        "rows": {name: loader.rows for name, loader in loaders.items()},
-    }
-    if is_own:
-        record["processes"] = ranks.gather(record.copy())
-    if isinstance(train, ShardedLoader) and not has_own_rows(train):
-        record["shards"] = train.count
-    return record
-
-
-def probe_rows(splits: Splits, loader: Loader) -> dict[str, str]:
-    """Digests of a few samples, for a data set that may read them from files."""
-    return _probe_training_rows(splits, loader) | _contents(splits)
-
-
-def _contents(splits: Splits) -> dict[str, str]:
-    """The digest of each set whose adapter knows its content, by the set's name."""
-    found, known = {}, dict[int, str | None]()
-    for name, data in splits.sets().items():
-        while isinstance(data, Subset | DataLoader):
-            data = data.dataset
-        if id(data) not in known:
-            known[id(data)] = adapter_for(data).fingerprint(data)
-        if digest := known[id(data)]:
-            found[name] = digest
-    return found
-
-
-def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
-    if splits.fingerprint is not None or not isinstance(loader, DatasetLoader):
-        return {}
-    # The first epoch's last rows: a resume may look only at rows that are still to come.
-    rows = loader.order(0)[-_PROBES:].tolist()
-    probes = {str(row): _sample_digest(splits.train, row) for row in rows}
-    if all(probes[str(row)] == _sample_digest(splits.train, row) for row in rows[:2]):
-        return probes
-    findings.fail("unrepeatable_data", _NOT_REPEATABLE)
-    return {}
-
-
 def warn_unless_repeatable(loader: Loader, sample: Batch) -> None:
-    """For data that is iterated. `sample` is its first batch, as loaded before."""
+    """Load the first batch of iterated data again, and compare it with `sample`."""
     if isinstance(loader, Streamed) and _digest(sample) != _digest(loader.sample()[0]):
         findings.fail("unrepeatable_data", _NOT_REPEATABLE)
 
 
-def probes_agree(
-    probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int, batches_done: int
-) -> bool:
-    of_sets = {name: digest for name, digest in probes.items() if not name.isdigit()}
-    if of_sets and of_sets != _contents(splits):
-        return False
-    probes = {row: digest for row, digest in probes.items() if row not in of_sets}
-    if not probes or not isinstance(loader, DatasetLoader):
-        return True
-    consumed = loader.order(epoch)[: batches_done * loader.options.batch_size]
-    ahead = (row for row in probes if not (consumed == int(row)).any())
-    return all(_sample_digest(splits.train, int(row)) == probes[row] for row in ahead)
-
-
 def weights_digest(path: Path, lazily: bool = False) -> str:
-    """Of the tensors in a file, whatever else it holds and in whatever order."""
+    """A digest of the tensors in a file, whatever else it holds and in whatever order."""
     weights = read_weights(path, lazily)
     digest = hashlib.sha256()
     for name in sorted(weights, key=str):
@@ -154,11 +125,33 @@ def weights_digest(path: Path, lazily: bool = False) -> str:
     return digest.hexdigest()
 
 
+def _content_digests(splits: Splits) -> dict[str, str]:
+    """The digest of each set whose adapter knows its content, by the set's name."""
+    found = {}
+    for name, data in splits.sets().items():
+        while isinstance(data, Subset | DataLoader):
+            data = data.dataset
+        if digest := splits.once("fingerprint", data, adapter_for(data).fingerprint):
+            found[name] = digest
+    return found
+
+
+def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
+    """Digests of a few samples, for a data set that may read them from files."""
+    if splits.fingerprint is not None or not isinstance(loader, DatasetLoader):
+        return {}
+    # The first epoch's last rows: a resume may look only at rows that are still to come.
+    rows = loader.order(0)[-_PROBES:].tolist()
+    probes = {str(row): _sample_digest(splits.train, row) for row in rows}
+    if all(probes[str(row)] == _sample_digest(splits.train, row) for row in rows[:2]):
+        return probes
+    findings.fail("unrepeatable_data", _NOT_REPEATABLE)
+    return {}
+
+
 def _sample_digest(dataset: Data, row: int) -> str:
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-    with fork_with(held_generators(dataset), row), position_of_dataset(dataset).kept():
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(0)
+    with reading_repeatably(dataset, seed=row):
         return _digest(dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row])
 
 
