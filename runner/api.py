@@ -11,7 +11,7 @@ from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment import lifecycle
 from runner.experiment.provenance.trust import granted
-from runner.inference.reopen import Request, using_runs
+from runner.inference.reopen import using_run
 from runner.store.records import Result
 
 if TYPE_CHECKING:
@@ -97,9 +97,9 @@ def load(
     """
     from runner.inference.loaded import LoadedRun
 
-    request = Request("predict", run, as_words(overrides), weights, new_code or not stored_code)
+    out, new_code = Output(quiet=quiet), new_code or not stored_code
     with granted(trust):
-        return LoadedRun(request, Output(quiet=quiet), threshold)
+        return LoadedRun(run, as_words(overrides), out, weights, new_code, threshold)
 
 
 def evaluate(
@@ -118,10 +118,9 @@ def evaluate(
     """As `runner eval`."""
     from runner.inference.evaluate import evaluate
 
-    out, new_code = Output(quiet=quiet), new_code or not stored_code
-    request = Request("eval", run, as_words(overrides), weights, new_code, config_dir)
-    with granted(trust), using_runs(request, out) as (opened,):
-        return evaluate(opened, out, split, weights, threshold)
+    out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
+    with using_run("eval", run, words, out, weights, new_code, trust, config_dir) as opened:
+        return evaluate(opened, out, split, threshold)
 
 
 def explain(
@@ -139,13 +138,12 @@ def explain(
     trust: bool = False,
 ) -> dict[str, object]:
     """As `runner explain`. Gives what `--json` prints."""
-    from runner.inference.explain.command import Question, explain
+    from runner.inference.explain import explain
 
-    out, columns = Output(quiet=quiet), [by] if isinstance(by, str) else by
-    asked = Question(split, weights, columns, None if label is None else str(label), repeats)
-    request = Request("explain", run, as_words(overrides), weights, new_code or not stored_code)
-    with granted(trust), using_runs(request, out) as (opened,):
-        return explain(opened, out, asked)
+    out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
+    columns, name = [by] if isinstance(by, str) else by, None if label is None else str(label)
+    with using_run("explain", run, words, out, weights, new_code, trust) as opened:
+        return explain(opened, out, split, columns, name, repeats)
 
 
 def predict(
@@ -164,10 +162,9 @@ def predict(
     """As `runner predict`. Gives what `--json` prints."""
     from runner.inference.predict import predict
 
-    out, new_code = Output(quiet=quiet), new_code or not stored_code
-    request = Request("predict", run, as_words(overrides), weights, new_code, with_folds=True)
-    with granted(trust), using_runs(request, out) as (opened, *folds):
-        return predict(opened, out, source, output, weights, threshold, folds)
+    out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
+    with using_run("predict", run, words, out, weights, new_code, trust, with_folds=True) as opened:
+        return predict(opened, out, source, output, threshold)
 
 
 def export(
@@ -187,17 +184,15 @@ def export(
     threshold: float | None = None,
 ) -> dict[str, object]:
     """As `runner export`. Gives what `--json` prints."""
-    from runner.domains.tables.raw_export.command import export_raw
-    from runner.inference.export import export
+    from runner.inference.exporters import ExportOptions, choose_exporter
 
-    if threshold is not None and not raw:
+    exporter = choose_exporter(ExportOptions(output, format, predictions, raw, adapter, threshold))
+    if threshold is not None and not exporter.takes_threshold:
         raise ConfigError("threshold needs raw=True: no other export gives labels.")
-    out, new_code = Output(quiet=quiet), new_code or not stored_code
-    request = Request("export", run, as_words(overrides), weights, new_code, with_folds=raw)
-    with granted(trust), using_runs(request, out) as runs:
-        if raw:
-            return export_raw(runs, out, output, format, weights, adapter, threshold)
-        return export(runs[0], out, output, format, weights, predictions, adapter=adapter)
+    out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
+    folds = exporter.averages_folds
+    with using_run("export", run, words, out, weights, new_code, trust, with_folds=folds) as opened:
+        return exporter.export(opened, out)
 
 
 def _run(work: Callable[[Output], Result], quiet: bool, trust: bool) -> Result:

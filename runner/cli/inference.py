@@ -1,8 +1,8 @@
-"""runner eval, explain, predict and export. Each opens the run before it imports torch."""
+"""runner eval, explain, predict and export. torch is imported only once it is needed."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,18 +17,18 @@ from runner.cli.command import (
     Trust,
     reporting,
     take_run,
-    trusting,
 )
 from runner.common.files.patterns import matches
+from runner.errors import ConfigError, UserError
+from runner.inference.exporters import ExportOptions, choose_exporter, formats
+
+if TYPE_CHECKING:
+    Format = StrEnum
+else:
+    Format = StrEnum("Format", {name: name for name in formats()})
 
 
-class Format(StrEnum):
-    pt2 = "pt2"
-    onnx = "onnx"
-    hf = "hf"
-
-
-class Split(StrEnum):
+class SplitName(StrEnum):
     val = "val"
     test = "test"
 
@@ -38,6 +38,7 @@ class WeightsName(StrEnum):
     last = "last"
 
 
+Split = Annotated[SplitName | None, typer.Option(help="Default: val, or else test.")]
 Weights = Annotated[
     WeightsName | None, typer.Option("--weights", help="Default: the best, or else the last.")
 ]
@@ -45,34 +46,35 @@ Threshold = Annotated[
     float | None,
     typer.Option(metavar="P", help="The probability from which a class or label is positive."),
 ]
-AsByDefault = Annotated[bool, typer.Option("--stored-code", hidden=True)]
+IgnoredStoredCode = Annotated[bool, typer.Option("--stored-code", hidden=True)]
+"""The stored code is the default, so this flag changes nothing."""
 
 
 def evaluate(
     run: Run,
     overrides: Overrides = None,
-    split: Annotated[Split | None, typer.Option(help="Default: val, or else test.")] = None,
+    split: Split = None,
     weights: Weights = None,
     config_dir: ConfigDir = None,
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
     new_code: NewCode = False,
-    stored_code: AsByDefault = False,
+    stored_code: IgnoredStoredCode = False,
     trust: Trust = False,
     threshold: Threshold = None,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
-    with reporting(as_json, debug) as report, trusting(trust):
-        from runner.inference.reopen import Request, using_runs
+    with reporting(as_json, debug) as report:
+        from runner.inference.reopen import using_run
 
         run, words = take_run([run, *(overrides or [])], required=True)
-        which = weights and weights.value
-        request = Request("eval", run, words, which, new_code, config_dir, imports)
-        with using_runs(request, report.output) as (opened,):
+        with using_run(
+            "eval", run, words, report.output, weights, new_code, trust, config_dir, imports
+        ) as opened:
             from runner.inference.evaluate import evaluate
 
-            report.finish(evaluate(opened, report.output, split and split.value, which, threshold))
+            report.finish(evaluate(opened, report.output, split and split.value, threshold))
 
 
 def explain(
@@ -88,28 +90,28 @@ def explain(
     repeats: Annotated[
         int | None, typer.Option(min=1, help="Shuffles of each column. Default: 1 to 20.")
     ] = None,
-    split: Annotated[Split | None, typer.Option(help="Default: val, or else test.")] = None,
+    split: Split = None,
     weights: Weights = None,
     config_dir: ConfigDir = None,
     as_json: Json = False,
     debug: Debug = False,
     imports: Imports = None,
     new_code: NewCode = False,
-    stored_code: AsByDefault = False,
+    stored_code: IgnoredStoredCode = False,
     trust: Trust = False,
 ) -> None:
     """Show each column's importance, calibration, thresholds and errors by segment."""
-    with reporting(as_json, debug) as report, trusting(trust):
-        from runner.inference.reopen import Request, using_runs
+    with reporting(as_json, debug) as report:
+        from runner.inference.reopen import using_run
 
         run, words = take_run([run, *(overrides or [])], required=True)
-        which = weights and weights.value
-        request = Request("explain", run, words, which, new_code, config_dir, imports)
-        with using_runs(request, report.output) as (opened,):
-            from runner.inference.explain.command import Question, explain
+        with using_run(
+            "explain", run, words, report.output, weights, new_code, trust, config_dir, imports
+        ) as opened:
+            from runner.inference.explain import explain
 
-            asked = Question(split and split.value, which, by or (), label, repeats)
-            report.document(explain(opened, report.output, asked))
+            name = split and split.value
+            report.document(explain(opened, report.output, name, by or (), label, repeats))
 
 
 def predict(
@@ -128,34 +130,31 @@ def predict(
     debug: Debug = False,
     imports: Imports = None,
     new_code: NewCode = False,
-    stored_code: AsByDefault = False,
+    stored_code: IgnoredStoredCode = False,
     trust: Trust = False,
     threshold: Threshold = None,
 ) -> None:
     """Write a run's predictions for new rows, images or arrays."""
-    with reporting(as_json, debug) as report, trusting(trust):
-        from runner.errors import UserError
-        from runner.inference.reopen import Request, using_runs
+    with reporting(as_json, debug) as report:
+        from runner.inference.reopen import using_run
 
         run, words = take_run([run, source, *(overrides or [])], required=True)
-        paths = [word for word in words if _is_path(word)]
-        if len(paths) != 1:
-            given = f"{len(paths)} are given" if paths else "none is given"
-            hint = " For a table's parts, quote the pattern: 'parts/*.csv'." * bool(paths)
-            raise UserError(f"Name one file or folder to predict, after the run; {given}.{hint}")
-        words.remove(paths[0])
-        which = weights and weights.value
-        request = Request("predict", run, words, which, new_code, config_dir, imports, True)
-        with using_runs(request, report.output) as (opened, *folds):
+        source = _take_input(words)
+        with using_run(
+            "predict",
+            run,
+            words,
+            report.output,
+            weights,
+            new_code,
+            trust,
+            config_dir,
+            imports,
+            with_folds=True,
+        ) as opened:
             from runner.inference.predict import predict
 
-            report.document(predict(opened, report.output, paths[0], file, which, threshold, folds))
-
-
-def _is_path(word: str) -> bool:
-    if "=" in word:
-        return len(word) < 255 and any(matches(Path(word)))
-    return word.startswith("~/") or not word.startswith(("~", "-"))
+            report.document(predict(opened, report.output, source, file, threshold))
 
 
 def export(
@@ -183,28 +182,46 @@ def export(
     debug: Debug = False,
     imports: Imports = None,
     new_code: NewCode = False,
-    stored_code: AsByDefault = False,
+    stored_code: IgnoredStoredCode = False,
     trust: Trust = False,
     threshold: Threshold = None,
 ) -> None:
     """Write a run's model as a file that loads without runner."""
-    with reporting(as_json, debug) as report, trusting(trust):
-        from runner.errors import ConfigError
-        from runner.inference.reopen import Request, using_runs
+    with reporting(as_json, debug) as report:
+        from runner.inference.reopen import using_run
 
         run, words = take_run([run, *(overrides or [])], required=True)
-        which = weights and weights.value
-        named = form and form.value
-        if threshold is not None and not raw:
+        options = ExportOptions(file, form and form.value, predictions, raw, adapter, threshold)
+        exporter = choose_exporter(options)
+        if threshold is not None and not exporter.takes_threshold:
             raise ConfigError("--threshold needs --raw: no other export gives labels.")
-        request = Request("export", run, words, which, new_code, config_dir, imports, raw)
-        with using_runs(request, report.output) as runs:
-            if raw:
-                from runner.domains.tables.raw_export.command import export_raw
+        with using_run(
+            "export",
+            run,
+            words,
+            report.output,
+            weights,
+            new_code,
+            trust,
+            config_dir,
+            imports,
+            exporter.averages_folds,
+        ) as opened:
+            report.document(exporter.export(opened, report.output))
 
-                made = export_raw(runs, report.output, file, named, which, adapter, threshold)
-            else:
-                from runner.inference.export import export
 
-                made = export(runs[0], report.output, file, named, which, predictions, adapter)
-            report.document(made)
+def _take_input(words: list[str]) -> str:
+    """Remove the file to predict from among the overrides, and return it."""
+    paths = [word for word in words if _is_path(word)]
+    if len(paths) != 1:
+        given = f"{len(paths)} are given" if paths else "none is given"
+        hint = " For a table's parts, quote the pattern: 'parts/*.csv'." if paths else ""
+        raise UserError(f"Name one file or folder to predict, after the run; {given}.{hint}")
+    words.remove(paths[0])
+    return paths[0]
+
+
+def _is_path(word: str) -> bool:
+    if "=" in word:
+        return len(word) < 255 and any(matches(Path(word)))
+    return word.startswith("~/") or not word.startswith(("~", "-"))

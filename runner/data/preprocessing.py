@@ -111,7 +111,7 @@ class Preprocessing(ABC):
                     raise DataError(str(error).replace(str(file), "The input")) from None
 
     def write_rows(self, rows: object, folder: Path) -> Path | None:
-        """That file, or None for no rows: Parquet if the rows have named columns, or else .npy."""
+        """Write that temporary file: Parquet for named columns, or else .npy. None for no rows."""
         from runner.data.in_memory import write_rows
 
         return write_rows(rows, folder)
@@ -124,7 +124,7 @@ class Preprocessing(ABC):
         return vars(self).get("_source_files", ())
 
     def with_source_files(self, files: Iterable[Path]) -> Self:
-        """Keep them for `source_files`. They are no part of the description."""
+        """Set what `source_files` returns. The paths stay out of the description."""
         vars(self)["_source_files"] = [file.absolute() for file in files]
         return self
 
@@ -146,7 +146,7 @@ class Preprocessing(ABC):
     def feature_names(self) -> list[str] | None:
         """A name for each number of a flat row, by which `init_from` makes room for new ones.
 
-        One that starts with `~` is of a feature that depends on other rows.
+        A name starts with `~` if its feature depends on other rows.
         """
         return None
 
@@ -166,7 +166,7 @@ class Preprocessing(ABC):
 
     @classmethod
     def load(cls, description: Description, folder: Path) -> Self:
-        """From what `describe` returned and `save` wrote."""
+        """Rebuild it from what `describe` returned and `save` wrote."""
         return cls.from_description(description)
 
     def first_layer(self) -> InputLayer | None:
@@ -176,6 +176,10 @@ class Preprocessing(ABC):
     def export(self, model_file: Path) -> Description:
         """Write any companion files beside an exported model, and return the description."""
         return self.describe()
+
+    def usage(self) -> Description:
+        """What a user of the bare weights, as of `--format hf`, must do to the model's input."""
+        return {}
 
 
 def _adapter(cls: type[_Subclass]) -> TypeAdapter[_Subclass]:
@@ -194,7 +198,7 @@ def from_fields(cls: type[_Record], description: Mapping[str, object]) -> _Recor
 
 
 class StoredPreprocessing(TypedDict):
-    """Its entries in preprocessing.json. `kind` and `settings` are None if the data has none."""
+    """A preprocessing's entries in preprocessing.json. For a run without one, they are None."""
 
     kind: str | None
     settings: Description | None

@@ -1,13 +1,23 @@
 """runner eval: a run's weights, scored on one of its splits or on other data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+import torch
+from torch.utils.data import Dataset
+
+from runner.common import findings
 from runner.common.artefacts import with_labels
 from runner.common.files.atomic import strict
 from runner.common.status import Status
-from runner.common.types import Batch
+from runner.common.types import Batch, Data, Sample
+from runner.common.words import argument, first_few
+from runner.config.instantiate import locate
+from runner.data.adapters import adapter_for, is_map_style
 from runner.data.splits import Splits
+from runner.data.targets import Targets
 from runner.display.artefacts import render_artefact
 from runner.display.board import settings_table
 from runner.display.output import Output
@@ -15,39 +25,46 @@ from runner.display.text import number
 from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.evaluation import Scores
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, UserError, warn
 from runner.experiment.assembly.classes import positive_class
-from runner.experiment.assembly.data import make_loaders
+from runner.experiment.assembly.data import make_loaders, read_data
 from runner.experiment.assembly.training import build_evaluators, check_arguments
-from runner.inference.eval_data import EvalData, choose_data
-from runner.inference.load import Trained, load
+from runner.experiment.provenance import sameness
+from runner.inference.load import Trained, checked_threshold, load
 from runner.inference.reopen import Reopened
-from runner.inference.thresholds import threshold_changes
 from runner.store.metrics import read_rows
 from runner.store.records import Best, Metrics, Result
 from runner.tasks import batches
-from runner.tasks.inspection import can_evaluate
+from runner.tasks.batches import TARGET_KEYS, target_of
+from runner.tasks.inspection import can_evaluate, has_class_ids
 from runner.tasks.losses import ignored_label
 
+_FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
+_SAME_SETTINGS = ("target", "weight")
+"""Giving these keys their stored values again, as `data=table` requires, is no change."""
 _SAME_VALUES = ("evaluators", "data", "loader.workers")
 """Overrides that leave the run's own metrics as they were logged."""
 
 
+@dataclass
+class EvalData:
+    split: str
+    data: Data
+    title: str
+    is_own: bool = False
+    """Whether the run was scored on these very rows."""
+
+
 def evaluate(
-    opened: Reopened,
-    output: Output,
-    split: str | None,
-    weights: str | None,
-    threshold: float | None = None,
+    opened: Reopened, output: Output, split: str | None, threshold: float | None = None
 ) -> Result:
-    if split not in (None, "val", "test"):
-        raise ConfigError(f"split must be val or test, not {split!r}.")
+    check_split(split)
     if threshold is not None:
-        changes = threshold_changes(opened.config, threshold)
-        opened = Reopened(
-            opened.run, opened.config.changed(changes), [*opened.overridden, *changes]
-        )
-    trained = load(opened.run, opened.config, weights, scoring=True)
+        if not (keys := list(opened.evaluator_thresholds)):
+            raise ConfigError("--threshold would have no effect: none of the evaluators takes one.")
+        config = opened.config.changed(dict.fromkeys(keys, checked_threshold(threshold)))
+        opened = replace(opened, config=config, overridden=[*opened.overridden, *keys])
+    trained = load(opened, scoring=True)
     if not can_evaluate(trained.task):
         raise ConfigError(
             f"{type(trained.task).__name__} has a fit_step but no evaluate_batch, so there is "
@@ -58,7 +75,7 @@ def evaluate(
     scores = Scores(
         build_evaluators(config), ignored_label(trained.task), trained.inputs["classes"]
     )
-    scored = choose_data(opened, trained, split)
+    scored = choose_data(trained, split)
     held_out = Splits(None, **{scored.split: scored.data})
     loaders = make_loaders(held_out, config, trained.device, Ranks())
     loader, precision = next(iter(loaders.values())), config.settings.trainer.precision
@@ -72,8 +89,7 @@ def evaluate(
             each.close()
     metrics: Metrics = strict({**found.metrics})
     logged = list(read_rows(opened.run.folder.metrics))
-    for note in trained.notes:
-        output.note(note)
+    trained.show_notes(output)
     for name, artefact in found.artefacts.items():
         labelled = with_labels(artefact, trained.inputs["classes"])
         output.show(render_artefact(name, labelled))
@@ -103,6 +119,204 @@ def evaluate(
     return result
 
 
+def check_split(split: str | None) -> None:
+    if split not in (None, "val", "test"):
+        raise ConfigError(f"split must be val or test, not {split!r}.")
+
+
+def choose_data(trained: Trained, split: str | None) -> EvalData:
+    """One of the run's own splits, or all of the other data that the overrides name."""
+    opened = trained.opened
+    data, options = trained.config.settings.data, opened.data_options
+    if not (options or {"data", "data._target_"}.intersection(opened.overridden)):
+        return _own_split(trained, split)
+    same_reader = data["_target_"] == opened.run.config.settings.data["_target_"]
+    may_be_own = same_reader and not options.keys() & {"val_path", "test_path"}
+    if split and may_be_own and (moved := _moved_split(trained, split)):
+        return moved
+    files = [key for key in _FILE_KEYS if options.get(key)]
+    if not files and not same_reader and data.get("path"):
+        files = ["path"]
+    has_preprocessing = same_reader and trained.inputs["kind"] is not None
+    if files and (has_preprocessing if same_reader else _returns_splits(str(data["_target_"]))):
+        return _other_file(trained, split, files)
+    if has_preprocessing and "path" in data and options:
+        raise ConfigError(
+            f"data.{next(iter(options))} was fixed in training, so it would have no effect on the "
+            "run's own splits. To score another file, give data.path=FILE."
+        )
+    return _other_data_set(trained, split)
+
+
+def _returns_splits(reader: str) -> bool:
+    """Such a reader would fit a new encoding to a file, and not use the run's."""
+    returned = getattr(locate(reader, "data._target_"), "__annotations__", {}).get("return")
+    return returned in (Splits, Splits.__name__)
+
+
+def _own_split(trained: Trained, split: str | None) -> EvalData:
+    shown = trained.run.folder.shown
+    recorded = {name.partition("/")[0] for name in trained.run.record["data"]["rows"]}
+    has = [name for name in ("val", "test") if name in recorded]
+    example = "data.path=FILE" if trained.inputs["kind"] else "data.KEY=VALUE"
+    other = f"runner {trained.opened.command} {argument(shown)} {example}"
+    if not has or split not in (None, *has):
+        use = f"Use --split {has[0]}, or score" if has else "Score"
+        raise ConfigError(
+            f"{shown} has no {split or 'val or test'} split. {use} other data with: {other}"
+        )
+    split = split or has[0]
+    try:
+        splits = sameness.read_again(trained.run, trained.config)
+    except DataError as error:
+        raise DataError(
+            f"{error}\nThe run's {split} split is made from its data. If that has moved, say "
+            f"where it is: {other} --split {split}"
+        ) from None
+    if not _is_unchanged(trained, splits):
+        raise DataError(
+            f"The data has changed since {shown} was trained, so its {split} split can't be made "
+            f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
+        )
+    if split not in splits:  # With trainer.overfit_batches, it validated on training rows.
+        raise ConfigError(f"{shown} has no {split} split. Score other data with: {other}")
+    return EvalData(split, splits[split], f"the {split} split", is_own=True)
+
+
+def _is_unchanged(trained: Trained, splits: Splits) -> bool:
+    if "processes" in trained.run.record["data"]:
+        warn("The run's data sharded itself, so one process can't check that it is unchanged.")
+        return True
+    return sameness.is_same_data(trained.run, trained.config, splits)
+
+
+def _moved_split(trained: Trained, split: str) -> EvalData | None:
+    """The run's own split, if what the overrides name is the run's own data in another place."""
+    if "processes" in trained.run.record["data"]:
+        return None
+    try:
+        splits = sameness.read_again(trained.run, trained.config)
+    except UserError:
+        return None
+    if not (split in splits and _is_unchanged(trained, splits) and _same_encoding(trained, splits)):
+        return None
+    return EvalData(split, splits[split], f"the {split} split", is_own=True)
+
+
+def _same_encoding(trained: Trained, splits: Splits) -> bool:
+    if not splits.preprocessing:
+        return True
+    return _includes(splits.preprocessing.describe(), trained.inputs["settings"])
+
+
+def _includes(described: object, stored: object) -> bool:
+    """Whether the description has all that was stored. This version of runner may add keys."""
+    if isinstance(described, dict) and isinstance(stored, dict):
+        return all(
+            _includes(described.get(k), v)
+            for k, v in stored.items()
+            if k not in ("format", "classes")
+        )
+    if isinstance(described, list) and isinstance(stored, list):
+        return len(described) == len(stored) and all(map(_includes, described, stored))
+    return described == stored
+
+
+def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalData:
+    opened = trained.opened
+    named = [key for key in keys if _FILE_KEYS[key] in (split or "val", split or "test")]
+    key = (named or keys)[0]
+    if split and _FILE_KEYS[key] not in (None, split):
+        raise ConfigError(f"data.{key} would have no effect with --split {split}.")
+    # After `data=...`, data.path must be given whether it is wanted or not.
+    if unused := [other for other in keys if other != key and "data" not in opened.overridden]:
+        raise ConfigError(f"data.{unused[0]} would have no effect: one file is scored at a time.")
+    stored = opened.run.config.settings.data
+    options = {
+        name: value
+        for name, value in opened.data_options.items()
+        if name not in _FILE_KEYS and not (name in _SAME_SETTINGS and value == stored.get(name))
+    }
+    path = Path(str(opened.config.settings.data[key])).expanduser()
+    data = trained.file_reader("Scoring a file").with_options(**options).labelled(path)
+    return EvalData(split or _FILE_KEYS[key] or "val", data, f"all of {path}")
+
+
+def _other_data_set(trained: Trained, split: str | None) -> EvalData:
+    config = trained.config
+    check_arguments(config, ("data",))
+    splits, label = read_data(config, {})[0], config.label("data")
+    has = [name for name in ("val", "test") if name in splits]
+    if has and split not in (None, *has):
+        raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")
+    split = split or (has[0] if has else "val")
+    with findings.gathering():
+        data = _with_run_classes(splits[split] if has else splits.train, splits.classes, trained)
+        if not _same_encoding(trained, splits):
+            findings.fail(
+                "other_preprocessing",
+                f"{label} is scaled or encoded in its own way, not as the run's training data was. "
+                "Score a file with data.path=FILE, which is read as in training.",
+            )
+    return EvalData(split, data, f"the {split} split of {label}" if has else f"all of {label}")
+
+
+def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) -> Data:
+    """The data with its classes numbered as the run's, by name."""
+    ours = trained.inputs["classes"]
+    is_by_column = trained.inputs["task"] == Targets.LABELS
+    if not (theirs and ours) or theirs == (ours if is_by_column else ours[: len(theirs)]):
+        return data
+    if isinstance(data, Mapping):
+        return {name: _with_run_classes(each, theirs, trained) for name, each in data.items()}
+    odd = [name for name in theirs if ours.count(name) != 1]
+    odd += [name for name in ours if is_by_column and theirs.count(name) != 1]
+    if odd:
+        problem = f"can't be matched with the run's by name: {first_few(odd)}"
+    elif not (is_by_column or has_class_ids(trained.task)) or not is_map_style(data):
+        problem = "are in another order than the run's, and can't be renumbered here"
+    else:
+        findings.decide("The data numbers its classes otherwise, so they are matched by name.")
+        if trained.config.settings.loader.collate is None:
+            data = adapter_for(data).as_tensors(data)
+        order = [theirs.index(n) for n in ours] if is_by_column else [ours.index(n) for n in theirs]
+        return _Renumbered(data, torch.tensor(order), is_by_column)
+    findings.fail(
+        "other_classes",
+        f"The data's classes {problem}. Give it the run's classes, in this order: "
+        f"{first_few(ours, 20)}.",
+    )
+    return data
+
+
+@dataclass(eq=False)
+class _Renumbered(Dataset[Sample]):
+    data: Data
+    order: torch.Tensor
+    """The run's id for each of the data's, or the data's column for each of the run's labels."""
+    is_by_column: bool
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.data[index]
+        old = target_of(sample)
+        target = torch.as_tensor(old)
+        if self.is_by_column:
+            new = target[..., self.order]
+        elif target.is_floating_point() and target.shape == self.order.shape:
+            raise DataError("The data's classes are in another order, and its targets are no ids.")
+        else:  # An id outside the classes marks what is ignored.
+            known = (target >= 0) & (target < len(self.order))
+            new = torch.where(known, self.order[target.long() * known].to(target.dtype), target)
+        # Keep the target's type, which a collate function may rely on.
+        like = new.tolist() if isinstance(old, int | float | list) else new
+        if isinstance(sample, Mapping):
+            return {**sample, next(key for key in TARGET_KEYS if key in sample): like}
+        return (sample[0], like, *sample[2:])
+
+
 def _refuse_other_shape(batch: Batch, trained: Trained) -> None:
     """Called only after a failure, since many models take several shapes."""
     first, known = batches.first_tensor(batch), trained.config.settings.facts.input_shape
@@ -114,7 +328,7 @@ def _refuse_other_shape(batch: Batch, trained: Trained) -> None:
 
 
 def _logged_for(trained: Trained, scored: EvalData, rows: Sequence[Metrics]) -> Metrics:
-    """What was logged for these very weights. Test values come last, but are of the best."""
+    """What was logged for these very weights. Test values are logged last, for the best."""
     if scored.split == "val":
         rows = [row for row in rows if row["step"] == trained.step]
     elif trained.weights == "last" and trained.run.folder.weights("best").exists():
@@ -123,6 +337,7 @@ def _logged_for(trained: Trained, scored: EvalData, rows: Sequence[Metrics]) -> 
 
 
 def _compare(metrics: Metrics, logged: Metrics, trained: Trained) -> str | None:
+    """A note on whether the metrics are those that the run logged."""
     shared = [name for name in metrics if name in logged]
     different = [name for name in shared if metrics[name] != logged[name]]
     what = f"{shared[0]} is" if len(shared) == 1 else "These are"

@@ -1,55 +1,319 @@
-"""runner export: a model file that loads without runner, checked against the model."""
+"""runner export as pt2 or ONNX: the model's graph in a file that loads without runner."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import io
+import logging
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
 
-from runner.common.files.atomic import FORMAT, refuse_foreign, to_json
-from runner.common.files.locks import taking_turns
+from runner.common import plugins
+from runner.common.failures import user_frames
+from runner.common.files.atomic import (
+    FORMAT,
+    refuse_foreign,
+    to_json,
+)
 from runner.common.tensors import rng
-from runner.data.preprocessing import InputLayer
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
 from runner.experiment.model_files import TensorSpec
 from runner.experiment.saved import SavedRun
-from runner.inference import export_formats as formats
-from runner.inference.export_formats import ExportError, Signature, TensorInfo
-from runner.inference.inputs import ModelInputs, model_inputs, stored_preprocessing
+from runner.inference.exporters import Exporter, format_by_suffix
 from runner.inference.load import Trained, load
-from runner.inference.output_files import checked_output
+from runner.inference.output_files import DESCRIPTION_MARK, checked_output, staging
 from runner.inference.reopen import Reopened
-from runner.integrations.hf.export import export_hf
 from runner.tasks import Decoder, batches
 from runner.version import __version__
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+    from onnxruntime import InferenceSession
+    from onnxscript.ir import SymbolicDim
+
+Runnable = Callable[..., Sequence[Tensor] | Tensor]
+DESCRIPTION = "runner.json"
+"""The description's name inside the file."""
 CHECKED_BATCHES = (1, 2, 7)
 TOLERANCE = 1e-4
-"""Of the largest output, or absolute where all are below 1."""
+"""Relative to the largest output, or absolute if all outputs are below 1."""
+PLAIN_CPU = {"trainer.channels_last": False, "loader.pack": False, "trainer.device": "cpu"}
+"""The settings that a model is built with for its graph to be captured."""
 _NO_PREPROCESSING = {"steps": ["give the tensors as the run's own Dataset does"]}
-_OF_A_DESCRIPTION = b'"model_format"'
 Axes = dict[str, list[int]]
 """Some axes of each input, by its name."""
+
+
+class TensorInfo(TypedDict):
+    name: str
+    shape: list[int | str]
+    """An axis of any size has a name, such as `batch`."""
+    dtype: str
+
+
+class Signature(TypedDict):
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+
+class ExportError(RunnerError):
+    def __init__(self, reason: str, advice: str = "") -> None:
+        ending = f"{advice} Nothing was written.".lstrip()
+        super().__init__(f"The model can't be exported: {reason.rstrip('.')}.\n{ending}")
+
+
+class GraphExporter(Exporter):
+    """A file made from the model's graph. It is kept only if it gives the model's outputs."""
+
+    writes_file = True
+
+    @abstractmethod
+    def write(
+        self, program: ExportedProgram, signature: Signature, about: str, path: Path
+    ) -> Runnable:
+        """Write the file, and return the model as it loads from there, to be checked.
+
+        `about` is the description as JSON. Keep it in the file, under the name `DESCRIPTION`.
+        """
+
+    @classmethod
+    def require_libraries(cls) -> None:
+        """Raise, before any work is done, if one that `write` needs is not installed."""
+
+    def load_hint(self, path: Path) -> str | None:
+        """A line of code that opens the file, for the summary."""
+        return None
+
+    def export(self, opened: Reopened, output: Output) -> dict[str, object]:
+        options, path = self.options, self._checked_path(opened.run)
+        self.require_libraries()
+        trained = load(opened, PLAIN_CPU)
+        decoder = trained.make_decoder()
+        if decoder.export_problem:
+            raise ConfigError(decoder.export_problem)
+        may_mean_folder = options.format is None and options.file and not options.suffix
+        if may_mean_folder and hasattr(trained.model, "save_pretrained"):
+            output.note(
+                f"{options.file} will be a pt2 file. "
+                "For a folder for transformers, add --format hf."
+            )
+        model = _Exportable(trained, decoder, options.predictions).eval().requires_grad_(False)
+        with rng.fork_rng(0):
+            example = model.example(3)
+            outputs = model.outputs(*example)
+            program, free = capture(model, example, _varying_axes(trained, model.specs))
+            signature = _signature(model.specs, free, outputs)
+            description = describe(trained, self.name, signature, decoder, options.predictions)
+            with staging(path, opened.run) as made:
+                reader = trained.preprocessing
+                steps = reader.export(made) if reader else _NO_PREPROCESSING
+                description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
+                loaded = self.write(program, signature, to_json(description), made)
+                difference = _largest_difference(model, loaded, free)
+                description["checked"] = {
+                    "batch_sizes": list(CHECKED_BATCHES),
+                    "largest_difference": difference,
+                }
+                Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
+        trained.show_notes(output)
+        summary = {
+            "weights": trained.title,
+            "takes": listed(signature["inputs"]),
+            "gives": f"{listed(signature['outputs'])}\n{description['output_is']}",
+            "checked": f"batches of {', '.join(map(str, CHECKED_BATCHES))}: "
+            + (f"within {difference:.1e} of the model" if difference else "equal to the model"),
+            "file": f"{path} ({path.stat().st_size / 1e6:,.2f} MB)",
+            "description": f"{path}.json",
+        }
+        if hint := self.load_hint(path):
+            summary["load with"] = hint
+        output.show(settings_table("Export", summary))
+        return description | {"dir": str(opened.run.folder.path), "output": str(path.absolute())}
+
+    def _checked_path(self, run: SavedRun) -> Path:
+        file, mark = self.options.file, DESCRIPTION.encode()
+        if (suffix := format_by_suffix(self.options)) not in (None, self.name):
+            raise UserError(
+                f"--format is {self.name}, but {file} ends in .{suffix}. Make them agree."
+            )
+        path = checked_output(file or f"model.{self.name}", run, mark)
+        refuse_foreign(checked_output(f"{path}.json", run, DESCRIPTION_MARK), DESCRIPTION_MARK)
+        if not file:
+            refuse_foreign(path, mark)
+        return path
+
+
+class Pt2Exporter(GraphExporter):
+    def write(
+        self, program: ExportedProgram, signature: Signature, about: str, path: Path
+    ) -> Runnable:
+        with silenced():
+            with _ErrorKeepingFile(path, "wb") as written:
+                torch.export.save(program, written, extra_files={DESCRIPTION: about})
+            if written.error:
+                raise written.error
+            with path.open("rb") as file:
+                return torch.export.load(file).module()
+
+    def load_hint(self, path: Path) -> str:
+        """A file named model.pt would be taken for one that torch.load opens."""
+        return f"torch.export.load({str(path)!r}).module()"
+
+
+class OnnxExporter(GraphExporter):
+    @classmethod
+    def require_libraries(cls) -> None:
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(module, "onnx")
+
+    def write(
+        self, program: ExportedProgram, signature: Signature, about: str, path: Path
+    ) -> Runnable:
+        names = [info["name"] for info in signature["inputs"]]
+        outputs = [info["name"] for info in signature["outputs"]]
+        try:
+            with silenced():
+                made = torch.onnx.export(
+                    program, input_names=names, output_names=outputs, verbose=False
+                )
+                assert made is not None
+                axes: dict[str | SymbolicDim, str] = {
+                    str(size): name
+                    for value, info in zip(
+                        made.model.graph.inputs, signature["inputs"], strict=True
+                    )
+                    for size, name in zip(value.shape or (), info["shape"], strict=True)
+                    if isinstance(name, str) and not isinstance(size, int)
+                }
+                made.rename_axes(axes)
+                made.model.metadata_props[DESCRIPTION] = about
+                made.save(path)  # Weights beyond ONNX's 2 GB go into a second file.
+                session = onnx_session(str(path))
+        except OSError:
+            raise
+        except Exception as error:
+            raise ExportError(first_line(error), "Try --format pt2.") from error
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+            return [torch.from_numpy(array) for array in session.run(outputs, feed)]
+
+        return run
+
+
+def capture(
+    model: nn.Module, example: tuple[Tensor, ...], varying: dict[str, list[int]]
+) -> tuple[ExportedProgram, dict[str, list[int]]]:
+    """The graph for any batch size, and which of the `varying` axes it leaves free."""
+    shapes = tuple({0: Dim.AUTO} | dict.fromkeys(axes, Dim.AUTO) for axes in varying.values())
+
+    def attempt(strict: bool) -> tuple[ExportedProgram, list[list[bool]]]:
+        with silenced():
+            program = torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
+        names = program.graph_signature.user_inputs
+        inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+        return program, [list(map(_is_free, tensor.shape)) for tensor in inputs]
+
+    try:
+        program, free = attempt(strict=False)
+    except Exception as error:
+        raise _capture_error(error) from error
+    if not all(axes[0] for axes in free):
+        with suppress(Exception):  # Tracing the bytecode keeps len(x) from becoming a constant.
+            program, free = attempt(strict=True)
+    if not all(axes[0] for axes in free):
+        raise ExportError(
+            "its code fixes the batch size",
+            "Take sizes from x.shape, and use no Python loop over a batch's rows.",
+        )
+    pairs = zip(varying.items(), free, strict=True)
+    return program, {name: [a for a in axes if is_free[a]] for (name, axes), is_free in pairs}
+
+
+def describe(
+    trained: Trained, form: str, signature: Signature, decoder: Decoder, predictions: bool
+) -> dict[str, object]:
+    output_is = trained.task.output_meaning or decoder.output_is
+    return {
+        "format": FORMAT,
+        "model_format": form,
+        "versions": {"runner": __version__, "torch": torch.__version__},
+        "run": trained.run.record["id"],
+        "weights": trained.weights,
+        "step": trained.step,
+        "task": str(trained.task.targets),
+        **signature,
+        "output_is": decoder.prediction_is if predictions else output_is,
+        "classes": decoder.classes,
+        "targets": decoder.target_names,
+        **decoder.constants(predictions),
+    }
+
+
+def listed(tensors: list[TensorInfo]) -> str:
+    return "\n".join(
+        f"{t['name']}: {t['dtype']} ({', '.join(map(str, t['shape']))})" for t in tensors
+    )
+
+
+def check_tolerance(apart: float, largest_output: float, rows: int) -> None:
+    if not apart <= TOLERANCE * max(1.0, largest_output):
+        raise ExportError(
+            f"for a batch of {rows}, the file's outputs are up to {apart:.3g} off the model's. "
+            "The model may be random, or keep state, in evaluation mode"
+        )
+
+
+def onnx_session(model: str | bytes) -> "InferenceSession":
+    """`model` is a file's name, or its content."""
+    runtime = import_extra("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    try:
+        return runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise ExportError(first_line(error)) from error
+
+
+def first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """The exporters print whole graphs when they fail, and notes for their developers otherwise."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),
+            redirect_stdout(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)
 
 
 class _Exportable(nn.Module):
     """Tensors in by position, tensors out, so that loading needs none of the model's classes."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        inputs: ModelInputs,
-        decoder: Decoder,
-        predictions: bool,
-        scale: InputLayer | None,
-    ) -> None:
+    def __init__(self, trained: Trained, decoder: Decoder, predictions: bool) -> None:
         super().__init__()
-        self.model, self.decoder, self.predictions = model, decoder, predictions
-        self.keywords = list(inputs.specs) if inputs.by_keyword else None
-        self.specs, self.scale = inputs.specs, scale
+        self.model, self.decoder, self.predictions = trained.model, decoder, predictions
+        self.specs, by_keyword = trained.model_inputs("runner export")
+        self.keywords = list(self.specs) if by_keyword else None
+        self.scale = trained.preprocessing.first_layer() if trained.preprocessing else None
 
     def example(self, rows: int, shorter: Axes | None = None) -> tuple[Tensor, ...]:
         inputs = _example(self.specs, rows, shorter)
@@ -65,105 +329,42 @@ class _Exportable(nn.Module):
         return outputs if len(outputs) > 1 else outputs[0]
 
 
-def export(
-    opened: Reopened,
-    output: Output,
-    file: str | Path | None,
-    form: str | None,
-    weights: str | None,
-    predictions: bool,
-    adapter: bool = False,
-) -> dict[str, object]:
-    if adapter and (form or Path(file or "").suffix.lower().lstrip(".")) in formats.WRITERS:
-        raise ConfigError("--adapter needs --format hf, which writes a folder.")
-    if form == "hf" or (adapter and form is None):
-        if predictions:
-            raise ConfigError("--predictions needs --format pt2 or onnx.")
-        return export_hf(opened, output, file, weights, adapter)
-    may_mean_folder = bool(form is None and file and not Path(file).suffix)
-    form = _format(form, file)
-    path = checked_output(file or f"model.{form}", opened.run, formats.DESCRIPTION.encode())
-    refuse_foreign(checked_output(f"{path}.json", opened.run, _OF_A_DESCRIPTION), _OF_A_DESCRIPTION)
-    if not file:
-        refuse_foreign(path, formats.DESCRIPTION.encode())
-    for module in formats.REQUIRED_MODULES.get(form, ()):
-        import_extra(module, form)
-    config = opened.config.changed(
-        {"trainer.channels_last": False, "loader.pack": False, "trainer.device": "cpu"}
+def _is_free(size: object) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _capture_error(error: Exception) -> ExportError:
+    where = "".join(
+        f"\nAt {f.filename}, line {f.lineno}: {f.line}" for f in user_frames(error)[-1:]
     )
-    trained = load(opened.run, config, weights)
-    if problem := trained.task.make_decoder().export_problem:
-        raise ConfigError(problem)
-    if may_mean_folder and hasattr(trained.model, "save_pretrained"):
-        output.note(f"{file} will be a pt2 file. For a folder for transformers, add --format hf.")
-    inputs, preprocessing = model_inputs(trained, "runner export"), stored_preprocessing(trained)
-    target_names = preprocessing.target_names if preprocessing else None
-    decoder = trained.task.make_decoder(trained.inputs["classes"], target_names)
-    scale = preprocessing.first_layer() if preprocessing else None
-    model = _Exportable(trained.model, inputs, decoder, predictions, scale)
-    model.eval().requires_grad_(False)
-    # Besides the batch, the length of text may vary, and that of whatever a collate function pads.
-    varies = (preprocessing and preprocessing.variable_length) or config.settings.loader.collate
-    axes = {
-        name: [1] if varies and spec["shape"][:1] > [1] else []
-        for name, spec in inputs.specs.items()
-    }
-    with rng.fork_rng(0):
-        example = model.example(3)
-        outputs = model.outputs(*example)
-        program, free = formats.capture(model, example, axes)
-        signature = _signature(inputs.specs, free, outputs)
-        description = describe(trained, form, signature, decoder, predictions)
-        with staging(path, opened.run) as made:
-            steps = preprocessing.export(made) if preprocessing else _NO_PREPROCESSING
-            description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
-            loaded = formats.WRITERS[form](program, signature, to_json(description), made)
-            difference = _largest_difference(model, loaded, free)
-            description["checked"] = {
-                "batch_sizes": list(CHECKED_BATCHES),
-                "largest_difference": difference,
-            }
-            Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
-    for note in trained.notes:
-        output.note(note)
-    summary = {
-        "weights": trained.title,
-        "takes": listed(signature["inputs"]),
-        "gives": f"{listed(signature['outputs'])}\n{description['output_is']}",
-        "checked": f"batches of {', '.join(map(str, CHECKED_BATCHES))}: "
-        + (f"within {difference:.1e} of the model" if difference else "equal to the model"),
-        "file": f"{path} ({path.stat().st_size / 1e6:,.2f} MB)",
-        "description": f"{path}.json",
-    }
-    if form == "pt2":  # Named model.pt, it would be taken for a file of torch.load's.
-        summary["load with"] = f"torch.export.load({str(path)!r}).module()"
-    output.show(settings_table("Export", summary))
-    return description | {"dir": str(opened.run.folder.path), "output": str(path.absolute())}
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+        return ExportError(
+            f"what it does depends on its input's values, which a fixed graph can't follow.{where}",
+            "Write the choice with torch.where or torch.cond, or use runner predict.",
+        )
+    return ExportError(f"{first_line(error)}{where}", "--debug shows where this arose.")
 
 
-@contextmanager
-def staging(path: Path, run: SavedRun) -> Iterator[Path]:
-    """Where to write the file. It takes its place, with any beside it, if nothing has failed."""
-    with formats.scratch_folder(path, run) as scratch:
-        yield (made := scratch / path.name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with taking_turns(path.parent):  # Or one's model could get another's description.
-            files = sorted(scratch.iterdir(), key=made.__eq__)  # The model is last.
-            for each in files[:-1] if not Path(f"{path}.json").exists() else ():
-                refuse_foreign(path.with_name(each.name), _OF_A_DESCRIPTION)
-            for each in files:
-                each.replace(path.with_name(each.name))
+class _ErrorKeepingFile(io.FileIO):
+    """Keeps a failed write's error for later, as torch's writer would abort the process."""
+
+    error: OSError | None = None
+
+    def write(self, content: "ReadableBuffer", /) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
 
 
-def _format(form: str | None, file: str | Path | None) -> str:
-    suffix = Path(file or "").suffix.lower().lstrip(".")
-    if form is None:
-        return suffix if suffix in formats.WRITERS else "pt2"
-    if form not in formats.WRITERS:
-        raise ConfigError(f"The format must be pt2, onnx or hf, not {form!r}.")
-    if suffix in formats.WRITERS and suffix != form:
-        raise UserError(f"--format is {form}, but {file} ends in .{suffix}. Make them agree.")
-    return form
+def _varying_axes(trained: Trained, specs: dict[str, TensorSpec]) -> Axes:
+    """Besides the batch size, the length of text may vary, and so may what `collate` pads."""
+    reader = trained.preprocessing
+    varies = (reader and reader.variable_length) or trained.config.settings.loader.collate
+    return {name: [1] if varies and spec["shape"][:1] > [1] else [] for name, spec in specs.items()}
 
 
 def _example(
@@ -176,9 +377,8 @@ def _example(
         for axis in (shorter or {}).get(name, ()):
             shape[axis] = max(2, shape[axis] // 2)
         low, high = spec.get("range", (0, 1))
-        if name == "attention_mask" and len(shape) == 2:
-            lengths = torch.linspace(shape[1], 1, rows).unsqueeze(1)
-            values = torch.arange(shape[1]) < lengths
+        if (own := _own_example(name, shape)) is not None:
+            values = own
         elif dtype.is_floating_point or dtype.is_complex:
             values = low + (high - low) * torch.rand(shape)
         else:
@@ -187,20 +387,18 @@ def _example(
     return tuple(tensors)
 
 
+def _own_example(name: str, shape: list[int]) -> Tensor | None:
+    """For an input that random values don't suit, a plug-in's function under `[example_inputs]`."""
+    entry = plugins.extensions("example_inputs").get(name)
+    return cast("Callable[[list[int]], Tensor | None]", entry.load())(shape) if entry else None
+
+
 def _as_tuple(output: Sequence[Tensor] | Tensor) -> tuple[Tensor, ...]:
     return (output,) if isinstance(output, Tensor) else tuple(output)
 
 
-def check_tolerance(apart: float, largest_output: float, rows: int) -> None:
-    if not apart <= TOLERANCE * max(1.0, largest_output):
-        raise ExportError(
-            f"for a batch of {rows}, the file's outputs are up to {apart:.3g} off the model's. "
-            "The model may be random, or keep state, in evaluation mode"
-        )
-
-
-def _largest_difference(model: _Exportable, exported: formats.Runnable, free: Axes) -> float:
-    """Between the model and its file, on random batches. Above the tolerance, it is an error."""
+def _largest_difference(model: _Exportable, exported: Runnable, free: Axes) -> float:
+    """Compare the file with the model on random batches, and raise above the tolerance."""
     largest = 0.0
     for rows in CHECKED_BATCHES:
         inputs = model.example(rows, free if rows == 2 else None)
@@ -208,7 +406,7 @@ def _largest_difference(model: _Exportable, exported: formats.Runnable, free: Ax
         try:
             found = _as_tuple(exported(*inputs))
         except Exception as error:
-            reason = formats.first_line(error)
+            reason = first_line(error)
             raise ExportError(f"it fails on a batch of {rows}: {reason}") from error
         for ours, theirs in zip(wanted, found, strict=True):
             if ours.shape != theirs.shape:
@@ -238,29 +436,3 @@ def _signature(specs: dict[str, TensorSpec], free: Axes, outputs: dict[str, Tens
             for name, t in outputs.items()
         ],
     }
-
-
-def describe(
-    trained: Trained, form: str, signature: Signature, decoder: Decoder, predictions: bool
-) -> dict[str, object]:
-    output_is = trained.task.output_meaning or decoder.output_is
-    return {
-        "format": FORMAT,
-        "model_format": form,
-        "versions": {"runner": __version__, "torch": torch.__version__},
-        "run": trained.run.record["id"],
-        "weights": trained.weights,
-        "step": trained.step,
-        "task": str(trained.task.targets),
-        **signature,
-        "output_is": decoder.prediction_is if predictions else output_is,
-        "classes": decoder.classes,
-        "targets": decoder.target_names,
-        **decoder.constants(predictions),
-    }
-
-
-def listed(tensors: list[TensorInfo]) -> str:
-    return "\n".join(
-        f"{t['name']}: {t['dtype']} ({', '.join(map(str, t['shape']))})" for t in tensors
-    )

@@ -1,37 +1,59 @@
 """A run's task and model with its saved weights, built without its training data."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from numbers import Real
 from pathlib import Path
+from typing import NamedTuple, TypeGuard
 
 import torch
+from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import nn
 
 from runner.common import findings
 from runner.common.counter import Counter
+from runner.common.failures import user_frames
 from runner.common.types import StateDict
 from runner.common.words import argument
 from runner.config import Config
-from runner.errors import ConfigError, UserError
+from runner.data.arrays.preprocessing import ArrayPreprocessing, SeveralArrays
+from runner.data.preprocessing import Preprocessing, load_preprocessing
+from runner.display.output import Output
+from runner.errors import ConfigError, DataError, UserError
 from runner.experiment import damage
+from runner.experiment.assembly.classes import positive_id
 from runner.experiment.assembly.model import components_for_weights
 from runner.experiment.assembly.warm_start import load_weights
-from runner.experiment.model_files import InputsRecord, from_run_folder
+from runner.experiment.model_files import InputsRecord, TensorSpec, from_run_folder
 from runner.experiment.saved import SavedRun
+from runner.inference.reopen import Reopened
 from runner.store import checkpoints
 from runner.store.migrations import predates_checks
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
-from runner.tasks import Task
+from runner.tasks import Decoder, Task
 from runner.tasks.base import RestoresModel, stateful_parts
-from runner.tasks.inspection import task_parameters, validation_model
+from runner.tasks.inspection import predicts_without_state, task_parameters, validation_model
+
+_TORCH_LOSSES = {
+    kind for kind in vars(nn).values() if isinstance(kind, type) and kind.__name__.endswith("Loss")
+}
+
+
+class ModelInputs(NamedTuple):
+    specs: dict[str, TensorSpec]
+    """Each tensor, in order. A lone one is `x`; a tuple's are x0, x1 and so on."""
+    by_keyword: bool
 
 
 @dataclass
 class Trained:
-    run: SavedRun
+    """A reopened run whose model is built, and has its weights."""
+
+    opened: Reopened
     config: Config
+    """As the model was built from it: with paths that work here, and the run's kept files."""
     task: Task
     model: nn.Module
     """The one that was evaluated: with EMA, the average."""
@@ -44,49 +66,122 @@ class Trained:
     """What the user should know of these weights."""
 
     @property
+    def run(self) -> SavedRun:
+        return self.opened.run
+
+    @property
     def title(self) -> str:
         return f"{self.weights} (step {self.step:,})"
 
+    @cached_property
+    def preprocessing(self) -> Preprocessing | None:
+        """None for a run on a plain Dataset."""
+        folder = self.run.folder
+        try:
+            return load_preprocessing(self.inputs, folder.pretrained)
+        except (LookupError, TypeError, AttributeError, ValidationError) as error:
+            if user_frames(error):
+                raise
+            problem = "'settings' is not what runner wrote"
+            raise damage.damaged(folder.preprocessing, problem) from None
 
-def load(run: SavedRun, config: Config, weights: str | None, scoring: bool = False) -> Trained:
-    """`weights` is best or last. None takes the best, or the last if the run has no best."""
-    which, notes = _choose_weights(run, weights)
+    def file_reader(self, purpose: str) -> Preprocessing:
+        """The run's preprocessing. Without one, files hold arrays as its Dataset gave them."""
+        if self.preprocessing:
+            return self.preprocessing
+        settings, inputs = self.config.settings, self.model_inputs(purpose)
+        parts = {
+            name: ArrayPreprocessing(
+                # With a collate function, other batches may have other lengths than the first.
+                spec["shape"] if settings.loader.collate is None else [None] * len(spec["shape"]),
+                spec["dtype"],
+                self.inputs["task"],
+                settings.facts.outputs,
+                self.inputs["classes"],
+            )
+            for name, spec in inputs.specs.items()
+        }
+        is_lone = _is_spec(self.inputs["inputs"])
+        return parts["x"] if is_lone else SeveralArrays(parts, inputs.by_keyword)
+
+    def model_inputs(self, purpose: str) -> ModelInputs:
+        """`purpose` names the command, for the error if the model takes anything but tensors."""
+        stored: object = self.inputs["inputs"]
+        if isinstance(stored, list):
+            named = {f"x{number}": spec for number, spec in enumerate(stored)}
+        else:
+            named = stored if isinstance(stored, dict) and not _is_spec(stored) else {"x": stored}
+        if not named or not all(map(_is_spec, named.values())):
+            raise DataError(
+                f"{purpose} needs a model that takes a tensor, or a tuple or dict of tensors, and "
+                "batches of (inputs, target). This run's are of another kind. Load its weights "
+                f"into the model yourself: {self.run.folder.weights(self.weights)}"
+            )
+        return ModelInputs(named, by_keyword=named is stored)
+
+    def make_decoder(self, threshold: float | None = None) -> Decoder:
+        names = self.preprocessing.target_names if self.preprocessing else None
+        decoder = self.task.make_decoder(self.inputs["classes"], names)
+        if threshold is not None:
+            if decoder.kind not in ("classes", "labels"):
+                raise ConfigError("--threshold is for two classes, or for task=multilabel.")
+            decoder.threshold = checked_threshold(threshold)
+            decoder.positive = positive_id(self.config)
+        return decoder
+
+    def show_notes(self, output: Output, threshold_unused: bool = False) -> None:
+        """With `threshold_unused`, also say if an evaluator had a threshold of its own."""
+        for note in self.notes:
+            output.note(note)
+        thresholds = self.opened.evaluator_thresholds if threshold_unused else {}
+        if key := next((key for key, value in thresholds.items() if value != 0.5), None):
+            advice = f"For that, add --threshold {thresholds[key]}."
+            output.note(f"{key} doesn't apply to predictions. {advice}")
+
+
+def load(
+    opened: Reopened, changes: Mapping[str, object] | None = None, scoring: bool = False
+) -> Trained:
+    """Build the run's model and task, and give them their saved state.
+
+    Args:
+        changes: Settings to build with, by dotted key, besides the user's overrides.
+        scoring: Whether the task will compute its loss, which may depend on any of its state.
+    """
+    run, config = opened.run, opened.config.changed(changes) if changes else opened.config
+    which, notes = _choose_weights(run, opened.weights)
     inputs = damage.read_inputs(run.folder, run.record)
     config = from_run_folder(run.reachable(config), run.folder)
     path = run.folder.weights(which)
     counter = _counter_at(run, _step_of(path))
-    with findings.recording():  # Training has judged this model.
+    with findings.recording():  # Training has run the model's checks already.
         built = components_for_weights(config, counter, path, run.record)
     device = built.device
     built.task.prepare(built.model, device)
     model = validation_model(built.task, built.model).eval()
-    step = _load(model, path)
+    step = _load_weights(model, path)
     built.task.conventions = {**built.task.conventions, **weights_conventions(path)}
-    trained = weights_of_task(path)
-    latest = cache(lambda: checkpoints.read_latest(run.folder.checkpoints))
-    holder: object = None
-    if _restore_task(built.task, latest, trained.keys()) and (
-        scoring or _predicts_itself(built.task)
-    ):
-        holder = built.task
-    is_old = predates_checks(config.edition)  # Such a run answers as it did.
-    if (
-        not is_old
-        and isinstance(built.task, RestoresModel)
-        and built.task.restore_model(lambda: (latest() or {}).get("hooks", {}))
-    ):
-        holder = model
-    if holder is not None and (latest() or {}).get("counter", {}).get("step") != step:
-        with findings.allow(*[findings.ALL] if is_old else []):
-            findings.fail(
-                "task_state",
-                f"{type(holder).__name__} has state of its own, and the run keeps none from "
-                f"the step of its {which} weights. Use --weights last. To keep a value with any "
-                "weights, make it a buffer of the model.",
-            )
+    trained = Trained(opened, config, built.task, model, device, which, step, inputs, notes)
+    task_weights = weights_of_task(path)
+    _restore_checkpoint_state(trained, task_weights.keys(), scoring)
     for name, weight in task_parameters(built.task, built.model).items():
-        weight.detach().copy_(trained.get(name, weight))
-    return Trained(run, config, built.task, model, device, which, step, inputs, notes)
+        weight.detach().copy_(task_weights.get(name, weight))
+    return trained
+
+
+def checked_threshold(threshold: object) -> float:
+    if (
+        isinstance(threshold, Real)
+        and not isinstance(threshold, bool)
+        and 0 <= float(threshold) <= 1
+    ):
+        return float(threshold)
+    raise ConfigError(f"--threshold is a probability, from 0 to 1, but is {threshold!r}.")
+
+
+def _is_spec(value: object) -> TypeGuard[TensorSpec]:
+    spec = value if isinstance(value, dict) else {}
+    return isinstance(spec.get("dtype"), str) and isinstance(spec.get("shape"), list)
 
 
 def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
@@ -122,7 +217,7 @@ def _step_of(path: Path) -> int:
         raise damage.damaged(path, "it is not the weights that runner wrote") from None
 
 
-def _load(model: nn.Module, path: Path) -> int:
+def _load_weights(model: nn.Module, path: Path) -> int:
     """Gives the weights' step. A run that is still training may replace the file meanwhile."""
     advice = "The model's code or settings must be those that the run was trained with."
     while True:
@@ -149,12 +244,34 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
     return counter
 
 
-def _restore_task(task: Task, latest: Callable[[], StateDict | None], in_weights: Set[str]) -> bool:
-    """Whether the task has state of its own, which only the latest checkpoint holds."""
+def _restore_checkpoint_state(trained: Trained, in_weights: Set[str], scoring: bool) -> None:
+    """Restore what only the latest checkpoint holds. Stop if it matters, and is out of step."""
+    task, folder = trained.task, trained.run.folder
+    latest = cache(lambda: checkpoints.read_latest(folder.checkpoints) or {})
+    holder: object = None
+    if _restore_task(task, latest, in_weights) and (scoring or not predicts_without_state(task)):
+        holder = task
+    is_old = predates_checks(trained.config.edition)  # Such a run answers as it always did.
+    if (
+        not is_old
+        and isinstance(task, RestoresModel)
+        and task.restore_model(lambda: latest().get("hooks", {}))
+    ):
+        holder = trained.model
+    if holder is not None and latest().get("counter", {}).get("step") != trained.step:
+        with findings.allow(*[findings.ALL] if is_old else []):
+            findings.fail(
+                "task_state",
+                f"{type(holder).__name__} has state of its own, and the run keeps none from the "
+                f"step of its {trained.weights} weights. Use --weights last. To keep a value with "
+                "any weights, make it a buffer of the model.",
+            )
+
+
+def _restore_task(task: Task, latest: Callable[[], StateDict], in_weights: Set[str]) -> bool:
+    """Returns whether training has changed any state of the task that the weights lack."""
     # The weights file holds the averaged model, and torch's losses keep only their arguments.
-    fixed = {
-        name for name, part in vars(task).items() if type(part).__module__ == nn.L1Loss.__module__
-    }
+    fixed = {name for name, part in vars(task).items() if type(part) in _TORCH_LOSSES}
     fixed |= {
         name
         for name, state in task.state_dict().items()
@@ -162,7 +279,7 @@ def _restore_task(task: Task, latest: Callable[[], StateDict | None], in_weights
     }
     if not (own := task.state_dict().keys() - fixed - {"val_model"}):
         return False
-    if (state := latest()) is None:
+    if not (state := latest()):
         return True
     saved, parts = state["task"], stateful_parts(task)
     changed = [name for name in own if not _is_unchanged(parts.get(name), saved.get(name))]
@@ -171,16 +288,10 @@ def _restore_task(task: Task, latest: Callable[[], StateDict | None], in_weights
 
 
 def _is_unchanged(part: object, saved: object) -> bool:
-    """Whether training has left a module as it is built, as it does a teacher."""
+    """Whether a module, such as a frozen teacher, was saved just as it is built."""
     if not (isinstance(part, nn.Module) and isinstance(saved, dict)):
         return False
     return all(
         isinstance(value, torch.Tensor) and key in saved and value.cpu().equal(saved[key].cpu())
         for key, value in part.state_dict().items()
     )
-
-
-def _predicts_itself(task: Task) -> bool:
-    """Whether the user's code, which may read that state, makes the predictions."""
-    methods = (getattr(type(task), name) for name in ("predict", "scores", "make_decoder"))
-    return not all(method.__module__.startswith("runner.") for method in methods)

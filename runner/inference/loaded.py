@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from runner.errors import DataError
 from runner.experiment.provenance import versions
 from runner.inference.load import load
 from runner.inference.predict import Predictor
-from runner.inference.reopen import Request, allowed_by, code_of_weights, open_run, reopen
+from runner.inference.reopen import allowed_by, code_of_weights, open_run, reopen, require_same_code
 from runner.results.find import find_folds, find_run
 from runner.tasks.decoders import Column
 
@@ -35,30 +35,36 @@ class LoadedRun:
         model: With its weights, in evaluation mode. It takes preprocessed tensors.
         config: The run's settings, as in config.yaml: `config["seed"]` or `config.seed`.
         dir: The run's folder. For a sweep, that of its best trial.
-        weights: Which they are, best or last.
-        step: When they were saved.
+        weights: Which weights the model has, best or last.
+        step: The step at which those weights were saved.
     """
 
-    def __init__(self, asked: Request, output: Output, threshold: float | None = None) -> None:
-        self._asked, self._threshold, self._threads = asked, threshold, torch.get_num_threads()
-        self._allowed = allowed_by(asked.overrides)
-        run = open_run(find_run(str(asked.name), output.note))
+    def __init__(
+        self,
+        name: str | Path,
+        overrides: Sequence[str],
+        output: Output,
+        weights: str | None,
+        new_code: bool,
+        threshold: float | None,
+    ) -> None:
+        self._overrides, self._new_code, self._threshold = overrides, new_code, threshold
+        self._allowed, self._threads = allowed_by(overrides), torch.get_num_threads()
+        run = open_run(find_run(str(name), output.note))
         with findings.allow(*self._allowed):
-            folds = [f for f in find_folds(str(asked.name)) if not f.samefile(run.folder.path)]
+            folds = [fold for fold in find_folds(str(name)) if not fold.samefile(run.folder.path)]
         self._folds = list(map(open_run, folds))
         if folds:
             output.note(f"That is `.model`. `.predict` averages {len(folds) + 1} folds.")
-        version = code_of_weights(run, asked.weights)
-        self._in_its_code = versions.answering(run, version, asked.new_code, output.note)
+        version = code_of_weights(run, weights)
+        self._in_its_code = versions.answering(run, version, new_code, output.note)
         with self._as_in_training():
-            opened = reopen(run, asked.overrides, "predict")
-            trained = load(opened.run, opened.config, asked.weights)
+            self._trained = trained = load(reopen(run, overrides, "predict", weights))
             self._threads = torch.get_num_threads()
-        for note in trained.notes:
-            output.note(note)
-        self._opened, self._trained, self._silence = opened, trained, Output(quiet=True)
+        trained.show_notes(output)
+        self._silence = Output(quiet=True)
         self.model: nn.Module = trained.model
-        self.config = _Section.of(opened.config.shown)
+        self.config = _Section.of(trained.opened.config.shown)
         self.dir, self.weights, self.step = run.folder.path, trained.weights, trained.step
 
     def predict(self, rows: Data) -> Data:
@@ -73,13 +79,10 @@ class LoadedRun:
         columns: dict[str, list[object]] = {}
         with self._as_in_training():
             predictor = self._predictor
-            if predictor.takes_prompts and isinstance(rows, str) and _is_sentence(rows):
+            if predictor.decoder.continues_prompts and isinstance(rows, str) and _is_sentence(rows):
                 raise DataError("A string is taken for a path. For a prompt, give predict([text]).")
-            if isinstance(rows, str | os.PathLike):
-                blocks = predictor.blocks(Path(rows).expanduser(), self._silence)
-            else:
-                blocks = predictor.blocks_from_rows(rows, self._silence)
-            for block in blocks:
+            source = Path(rows).expanduser() if isinstance(rows, str | os.PathLike) else rows
+            for block in predictor.blocks(source, self._silence):
                 for name, cells in block.items():
                     columns.setdefault(name, []).extend(_plain(cells))
         if is_pandas(rows):
@@ -94,16 +97,17 @@ class LoadedRun:
     @cached_property
     def _predictor(self) -> Predictor:
         """Made at its first use, since `.model` works for runs that can't predict."""
-        predictor = Predictor(self._opened, self._trained, self._threshold)
-        for fold in () if self._asked.new_code else self._folds:
-            versions.require_version(fold, code_of_weights(fold, self._asked.weights))
-        folds = [reopen(fold, self._asked.overrides, "predict") for fold in self._folds]
-        predictor.average_with(folds, self._asked.weights)
+        predictor = Predictor(self._trained, self._threshold)
+        weights = self._trained.opened.weights
+        if not self._new_code:
+            require_same_code(self._folds, weights)
+        folds = [reopen(fold, self._overrides, "predict", weights) for fold in self._folds]
+        predictor.average_with(folds)
         return predictor
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:
-        """With the run's code and threads. The caller gets its own back."""
+        """Use the run's code and thread count inside, and restore the caller's afterwards."""
         threads = torch.get_num_threads()
         torch.set_num_threads(self._threads)
         try:
@@ -114,6 +118,8 @@ class LoadedRun:
 
 
 class _Section(dict[str, object]):
+    """A part of the config, whose keys are attributes too."""
+
     @classmethod
     def of(cls, tree: dict[str, object]) -> _Section:
         return cls({k: cls.of(v) if isinstance(v, dict) else v for k, v in tree.items()})
@@ -137,6 +143,6 @@ def _is_sentence(text: str) -> bool:
 def _plain(cells: Column) -> list[object]:
     if not isinstance(cells, np.ndarray):
         return cells
-    # By way of text, as in a file of predictions: the float32 0.1 is not 0.10000000149011612.
+    # Convert through text, as a file does, so that the float32 0.1 isn't 0.10000000149011612.
     values = cells.astype(str).astype(float).tolist() if cells.dtype.kind == "f" else cells.tolist()
     return [value if np.isfinite(value) else None for value in values]

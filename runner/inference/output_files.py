@@ -1,12 +1,21 @@
-"""Where `-o` may write: not over the input, the run's data or the run's own files."""
+"""Writing `-o` safely: whole, and never over the input, the run's data or its own files."""
 
+import errno
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runner.common import findings
-from runner.common.files.atomic import local_path, refuse_foreign
+from runner.common.files.atomic import (
+    as_private_as,
+    local_path,
+    partial_for,
+    refuse_foreign,
+    writing,
+)
+from runner.common.files.locks import taking_turns
 from runner.common.files.patterns import is_pattern, matches
 from runner.data.preprocessing import load_preprocessing
 from runner.errors import RunnerError, UserError
@@ -14,6 +23,11 @@ from runner.experiment import damage
 from runner.experiment.provenance.record import input_paths
 from runner.experiment.saved import SavedRun
 from runner.experiment.source_files import is_source_file
+
+DESCRIPTION_MARK = b'"model_format"'
+"""Every FILE.json that describes an export has this key."""
+_NO_SPACE = re.compile(rf"(?:os error|Errno) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
+"""safetensors, tokenizers and copytree report a failed write only in their message."""
 
 
 def checked_output(
@@ -36,6 +50,36 @@ def checked_output(
     elif role := _role_of(path, run, mark, source):
         raise UserError(f"{path} is {role}, and would be lost. Give -o another file.")
     return path
+
+
+@contextmanager
+def scratch_folder(path: Path, run: SavedRun) -> Iterator[Path]:
+    """A folder to prepare `path` in. It is as private as the run, whose labels an export holds."""
+    place = next(
+        each for each in (path.absolute(), *path.absolute().parents) if each.parent.exists()
+    )
+    with as_private_as([run.folder.record], path), writing(path), partial_for(place) as scratch:
+        scratch.mkdir()
+        try:
+            yield scratch
+        except Exception as error:
+            if not (found := _NO_SPACE.search(str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+
+
+@contextmanager
+def staging(path: Path, run: SavedRun) -> Iterator[Path]:
+    """A temporary path to write to. On success, that file and any beside it move into place."""
+    with scratch_folder(path, run) as scratch:
+        yield (made := scratch / path.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with taking_turns(path.parent):  # Two exports at once must not mix their files.
+            files = sorted(scratch.iterdir(), key=made.__eq__)  # The model is last.
+            for each in files[:-1] if not Path(f"{path}.json").exists() else ():
+                refuse_foreign(path.with_name(each.name), DESCRIPTION_MARK)
+            for each in files:
+                each.replace(path.with_name(each.name))
 
 
 def _role_of(file: Path, run: SavedRun, mark: bytes, source: Path | None) -> str | None:

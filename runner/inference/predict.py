@@ -1,105 +1,41 @@
 """runner predict: new samples through a run's preprocessing and model, into a file."""
 
+import json
+import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from runner.common import findings
-from runner.common.files.atomic import FORMAT, as_private_as, local_path, replacing
+from runner.common.files.atomic import FORMAT, as_private_as, local_path, replacing, strict
+from runner.common.files.spreadsheet import escape_formula
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, to_device
-from runner.common.types import ModelOutput
+from runner.common.types import Data, ModelOutput
 from runner.common.words import first_few
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.frames.arrow import blank_to_null, from_numpy, from_strings
+from runner.data.preprocessing import Inputs
 from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, UserError
 from runner.experiment.assembly.classes import positive_class
-from runner.inference.inputs import as_arrays, stored_preprocessing
 from runner.inference.load import Trained, load
 from runner.inference.output_files import checked_output
-from runner.inference.prediction_files import writer_for
 from runner.inference.reopen import Reopened
-from runner.inference.thresholds import set_threshold, unused_threshold_note
 from runner.tasks.decoders import Column, Columns, Decoder
 
+Writer = Callable[[BinaryIO, Iterator[Columns]], None]
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
 _MARK = b"prediction"
 """Every file of predictions has this column."""
 _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
-Reader = Callable[[Preprocessing, int], Iterator[Inputs]]
-"""Gives the input's samples, for a preprocessing and a batch size."""
-
-
-class _Answer(NamedTuple):
-    batch: Inputs
-    output: ModelOutput
-    values: np.ndarray
-
-
-class Predictor:
-    """A run's preprocessing, model and decoder."""
-
-    def __init__(self, opened: Reopened, trained: Trained, threshold: float | None = None) -> None:
-        _refuse_unread_options(opened)
-        stored = stored_preprocessing(trained)
-        reader = stored or as_arrays(trained, "runner predict")
-        self.preprocessing = reader.with_options(**opened.data_options)
-        self._trained, names = trained, self.preprocessing.target_names
-        self._decoder = trained.task.make_decoder(trained.inputs["classes"], names)
-        is_flat = stored is not None and stored.flat_rows and not self._decoder.gives_sequences
-        self._batch_size = _batch_size(opened, trained, is_flat)
-        self.others: list[Predictor] = []
-        """The other folds, whose probabilities or values are averaged with this one's."""
-        set_threshold(self._decoder, trained.config, threshold)
-
-    def average_with(self, folds: Sequence[Reopened], weights: str | None) -> None:
-        if folds and (not self._decoder.can_average or self._decoder.gives_sequences):
-            shown = self._trained.run.folder.shown
-            findings.decide(f"This task's folds can't be averaged. Using {shown}.")
-            return
-        self.others = [Predictor(fold, load(fold.run, fold.config, weights)) for fold in folds]
-
-    @property
-    def takes_prompts(self) -> bool:
-        return self._decoder.continues_prompts
-
-    def blocks(self, source: Path, output: Output) -> Iterator[Columns]:
-        def read(reader: Preprocessing, batch_size: int) -> Iterator[Inputs]:
-            samples = reader.prompts if self.takes_prompts else reader.inputs
-            return samples(source, batch_size)
-
-        return self._blocks_of(read, output)
-
-    def blocks_from_rows(self, rows: object, output: Output) -> Iterator[Columns]:
-        def read(reader: Preprocessing, batch_size: int) -> Iterator[Inputs]:
-            return reader.inputs_from_rows(rows, batch_size, are_prompts=self.takes_prompts)
-
-        return self._blocks_of(read, output)
-
-    def _blocks_of(self, read: Reader, output: Output) -> Iterator[Columns]:
-        # Each fold has its own scaling. Only the first reaches the file's end, and checks it.
-        streams = (
-            map(each._run, read(each.preprocessing, self._batch_size))
-            for each in (self, *self.others)
-        )
-        return _blocks(self._trained, self._decoder, map(_averaged, *streams), output)
-
-    def _run(self, batch: Inputs) -> _Answer:
-        trained = self._trained
-        with autocast(trained.config.settings.trainer.precision, trained.device):
-            result = self._decoder.run_model(trained.model, to_device(batch.values, trained.device))
-        return _Answer(batch, result, self._decoder.values(result))
-
-
-def _averaged(first: _Answer, *others: _Answer) -> _Answer:
-    if not others:
-        return first
-    return first._replace(values=np.mean([each.values for each in (first, *others)], axis=0))
 
 
 def predict(
@@ -107,20 +43,17 @@ def predict(
     output: Output,
     source: str | Path,
     file: str | Path,
-    weights: str | None,
     threshold: float | None = None,
-    folds: Sequence[Reopened] = (),
 ) -> dict[str, object]:
-    """`folds` are other runs of the same setting, to average with."""
     source = local_path(source, "The input")
     path = checked_output(file, opened.run, _MARK, source)
-    for fold in folds:
+    for fold in opened.folds:
         checked_output(file, fold.run, _MARK)
-    write = writer_for(path)
+    write = _writer_for(path)
     _refuse_unread_options(opened)
-    trained = load(opened.run, opened.config, weights)
-    predictor = Predictor(opened, trained, threshold)
-    predictor.average_with(folds, weights)
+    trained = load(opened)
+    predictor = Predictor(trained, threshold)
+    predictor.average_with(opened.folds)
     blocks = predictor.blocks(source, output)
     rows, names = 0, list[str]()
 
@@ -130,17 +63,16 @@ def predict(
             rows, names = rows + len(columns["prediction"]), list(columns)
             yield columns
 
-    with as_private_as([source, opened.run.folder.record], path), replacing(path) as partial:
+    with as_private_as([source, opened.run.folder.record], path), replacing(path) as temporary:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as opened_file:
+        with temporary.open("wb") as opened_file:
             write(opened_file, counted())
         if not rows:
             raise DataError(f"{source} holds nothing to predict.")
-    for note in trained.notes:
-        output.note(note)
-    if threshold is None and (advice := unused_threshold_note(trained.config)):
-        output.note(advice)
-    averaged = [each.run.folder.path for each in (opened, *folds)] if predictor.others else []
+    trained.show_notes(output, threshold_unused=threshold is None)
+    averaged = (
+        [each.run.folder.path for each in (opened, *opened.folds)] if predictor.others else []
+    )
     shown = first_few(names, 8)
     lines: dict[str, object] = {"weights": trained.title}
     if averaged:
@@ -165,20 +97,72 @@ def predict(
     }
 
 
+class _Answer(NamedTuple):
+    batch: Inputs
+    output: ModelOutput
+    values: np.ndarray
+
+
+class Predictor:
+    """A run's preprocessing, model and decoder."""
+
+    def __init__(self, trained: Trained, threshold: float | None = None) -> None:
+        _refuse_unread_options(trained.opened)
+        reader = trained.file_reader("runner predict")
+        self.preprocessing = reader.with_options(**trained.opened.data_options)
+        self._trained, self.decoder = trained, trained.make_decoder(threshold)
+        self.others: list[Predictor] = []
+        """The other folds, whose probabilities or values are averaged with this one's."""
+
+    def average_with(self, folds: Sequence[Reopened]) -> None:
+        if folds and (not self.decoder.can_average or self.decoder.gives_sequences):
+            shown = self._trained.run.folder.shown
+            findings.decide(f"This task's folds can't be averaged. Using {shown}.")
+            return
+        self.others = [Predictor(load(fold)) for fold in folds]
+
+    def blocks(self, source: Path | Data, output: Output) -> Iterator[Columns]:
+        """The predictions for a file, or for rows in memory, a block of rows at a time."""
+        size = self._batch_size
+        # Each fold has its own scaling. Only the first reaches the file's end, and checks it.
+        streams = (map(each._run, each._read(source, size)) for each in (self, *self.others))
+        return _blocks(self._trained, self.decoder, map(_averaged, *streams), output)
+
+    def _read(self, source: Path | Data, batch_size: int) -> Iterator[Inputs]:
+        reader, are_prompts = self.preprocessing, self.decoder.continues_prompts
+        if not isinstance(source, Path):
+            return reader.inputs_from_rows(source, batch_size, are_prompts=are_prompts)
+        return (reader.prompts if are_prompts else reader.inputs)(source, batch_size)
+
+    @cached_property
+    def _batch_size(self) -> int:
+        """The run's own, which is known to fit in memory. A small model on flat rows takes more."""
+        trained, stored = self._trained, self._trained.preprocessing
+        loader = trained.config.settings.loader
+        size = loader.eval_batch_size or loader.batch_size
+        is_flat = stored is not None and stored.flat_rows and not self.decoder.gives_sequences
+        is_chosen = any(key.startswith("loader.") for key in trained.opened.overridden)
+        is_small = sum(weight.numel() for weight in trained.model.parameters()) < _SMALL_MODEL
+        return max(size, _LARGE_BATCH) if is_flat and is_small and not is_chosen else size
+
+    def _run(self, batch: Inputs) -> _Answer:
+        trained = self._trained
+        with autocast(trained.config.settings.trainer.precision, trained.device):
+            result = self.decoder.run_model(trained.model, to_device(batch.values, trained.device))
+        return _Answer(batch, result, self.decoder.values(result))
+
+
+def _averaged(first: _Answer, *others: _Answer) -> _Answer:
+    if not others:
+        return first
+    return first._replace(values=np.mean([each.values for each in (first, *others)], axis=0))
+
+
 def _refuse_unread_options(opened: Reopened) -> None:
     for key in {"data", "data._target_", "data.path"}.intersection(opened.overridden):
         raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
     if unused := sorted(opened.data_options.keys() & {"missing_target", "unseen_label"}):
         raise ConfigError(f"data.{unused[0]} would have no effect: runner predict reads no target.")
-
-
-def _batch_size(opened: Reopened, trained: Trained, is_flat: bool) -> int:
-    """The run's own, which is known to fit in memory. A small model on flat rows takes more."""
-    loader = trained.config.settings.loader
-    size = loader.eval_batch_size or loader.batch_size
-    is_small = sum(weight.numel() for weight in trained.model.parameters()) < _SMALL_MODEL
-    is_chosen = any(key.startswith("loader.") for key in opened.overridden)
-    return max(size, _LARGE_BATCH) if is_flat and is_small and not is_chosen else size
 
 
 def _blocks(
@@ -242,3 +226,90 @@ def _joined(parts: list[Columns]) -> Columns:
         else [cell for part in parts for cell in part[name]]
         for name, first in parts[0].items()
     }
+
+
+def _writer_for(path: Path) -> Writer:
+    match path.suffix.lower():
+        case ".csv":
+            return _write_csv
+        case ".tsv":
+            return partial(_write_csv, delimiter="\t")
+        case ".jsonl" | ".ndjson":
+            return _write_json_lines
+        case ".parquet" | ".pq":
+            return _write_parquet
+    raise UserError(
+        f"The format can't be told from the name {path.name}. "
+        "End it in .csv, .tsv, .jsonl or .parquet."
+    )
+
+
+def _write_csv(file: BinaryIO, blocks: Iterator[Columns], delimiter: str = ",") -> None:
+    from pyarrow import csv
+
+    for columns in blocks:
+        arrays = list(map(_csv_array, columns.values()))
+        table = pa.Table.from_arrays(arrays, names=[escape_formula(name) for name in columns])
+        options = csv.WriteOptions(include_header=not file.tell(), delimiter=delimiter)
+        csv.write_csv(table, file, options)
+
+
+def _write_json_lines(file: BinaryIO, blocks: Iterator[Columns]) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    for columns in blocks:
+        plain = [_json_values(cells) for cells in columns.values()]
+        rows = (encode(dict(zip(columns, row, strict=True))) for row in zip(*plain, strict=True))
+        text = "\n".join(rows) + "\n"
+        # These characters are valid in JSON, but some readers take them for the end of a line.
+        text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
+        file.write(text.encode(errors="replace"))
+
+
+def _write_parquet(file: BinaryIO, blocks: Iterator[Columns]) -> None:
+    from pyarrow import parquet
+
+    tables = (
+        pa.Table.from_arrays(list(map(_parquet_array, b.values())), names=list(b)) for b in blocks
+    )
+    if (first := next(tables, None)) is not None:
+        with parquet.ParquetWriter(file, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table.cast(first.schema))
+
+
+def _floats(cells: np.ndarray) -> pa.Array:
+    undefined = from_numpy((~np.isfinite(cells)).view(np.uint8)).cast(pa.bool_())
+    return blank_to_null(from_numpy(cells), undefined)
+
+
+def _csv_array(cells: Column) -> pa.Array:
+    if isinstance(cells, np.ndarray):
+        return _floats(cells)
+    if set(map(type, cells)) == {int}:
+        return from_numpy(np.array(cells, np.int64))
+    return from_strings([escape_formula(c if type(c) is str else _text(c)) for c in cells])
+
+
+def _text(cell: object) -> str:
+    return "" if cell is None else json.dumps(strict(cell), ensure_ascii=False, default=str)
+
+
+def _json_values(cells: Column) -> list[object]:
+    if isinstance(cells, np.ndarray):
+        # Convert through text, so that the float32 0.1 isn't written as 0.10000000149011612.
+        return _floats(cells).cast(pa.string()).cast(pa.float64()).to_pylist()
+    return list(map(strict, cells)) if isinstance(cells[0], list) else cells
+
+
+def _parquet_array(cells: Column) -> pa.Array:
+    if isinstance(cells, np.ndarray):
+        return _floats(cells)
+    kinds = set(map(type, cells))
+    if kinds == {int}:
+        return from_numpy(np.array(cells, np.int64))
+    if kinds == {str}:
+        return from_strings(list(map(str, cells)))
+    array = pa.array(cells)
+    # The first block settles the file's types, also if it has no label to tell them from.
+    unknown = {pa.null(): pa.string(), pa.list_(pa.null()): pa.list_(pa.string())}
+    return array.cast(unknown.get(array.type, array.type))

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from runner.common import findings
@@ -21,42 +21,50 @@ from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment.provenance import environment, versions
 from runner.experiment.provenance.changes import is_location
+from runner.experiment.provenance.trust import granted
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_folds, find_run
 from runner.store.records import CodeVersion
 
-_HOW_TO_COMPUTE = (
+_COMPUTE_SETTINGS = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
     *("trainer.channels_last", "loader.pack", "loader.batch_size", "loader.eval_batch_size"),
 )
 _EFFECTIVE = {
     "eval": (
         *("data", "evaluators", "task", "model", "seed", "loader.workers", "loader.collate"),
-        *_HOW_TO_COMPUTE,
+        *_COMPUTE_SETTINGS,
     ),
-    "explain": ("data", "model", "seed", "loader.workers", "loader.collate", *_HOW_TO_COMPUTE),
-    "predict": ("data", "model", "task.generate", *_HOW_TO_COMPUTE),
+    "explain": ("data", "model", "seed", "loader.workers", "loader.collate", *_COMPUTE_SETTINGS),
+    "predict": ("data", "model", "task.generate", *_COMPUTE_SETTINGS),
     "export": ("model",),
 }
+"""The keys that an override can change, by command."""
 _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.split")
 _READ_DATA = ("eval", "explain")
 _UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
 """The sections that none of the commands reads."""
 _UNBUILT = ("hooks", "loggers", "optimizer", "optimizers", "scheduler")
-_NO_BEARING = (
+_NO_EFFECT_ON_ANSWERS = (
     *(*_UNBUILT, "allow", "monitor", "sweep", "loader.workers", "trainer.epochs", "trainer.steps"),
     *("trainer.device", "trainer.devices", "trainer.threads", "loader.eval_batch_size"),
 )
-"""Settings that leave a trained model's answers as they are."""
 
 
 @dataclass
 class Reopened:
+    """A stored run, as one command has asked for it."""
+
     run: SavedRun
     config: Config
+    """With the overrides applied."""
     overridden: list[str]
     """The keys that the overrides name."""
-    command: str = "eval"
+    command: str
+    weights: str | None
+    """best or last. None takes the best, or the last if the run has no best."""
+    folds: list["Reopened"] = field(default_factory=list)
+    """The other trials of a cross-validated setting, if the command averages them."""
 
     @property
     def data_options(self) -> dict[str, object]:
@@ -67,36 +75,44 @@ class Reopened:
             names += [name for name in data if data[name] != stored.get(name)]
         return {name: data.get(name) for name in names if name not in ("_target_", "pretrained")}
 
-
-@dataclass(frozen=True)
-class Request:
-    """How a command opens its run."""
-
-    command: str
-    name: str | Path
-    overrides: Sequence[str] = ()
-    weights: str | None = None
-    new_code: bool = False
-    config_dir: ConfigDirs = None
-    imports: Sequence[str] | None = None
-    with_folds: bool = False
-    """Whether a cross-validated sweep gives every trial of its best setting."""
+    @property
+    def evaluator_thresholds(self) -> dict[str, object]:
+        """The `threshold` of each evaluator that takes one, by its key in the config."""
+        return {
+            f"evaluators.{name}.threshold": node["threshold"]
+            for name, node in self.config.settings.evaluators.items()
+            if node and "threshold" in node
+        }
 
 
 @contextmanager
-def using_runs(asked: Request, output: Output) -> Iterator[list[Reopened]]:
-    """The run, or a sweep's best trial. Inside, the code is the one that was asked for."""
-    with findings.allow(*allowed_by(asked.overrides), say=output.note):
-        folds = find_folds(str(asked.name)) if asked.with_folds else []
-        runs = [open_run(each) for each in folds or [find_run(str(asked.name), output.note)]]
-        output.hide_environment(runs[0].config.environment)
-        version = code_of_weights(runs[0], asked.weights)
-        in_its_code = versions.answering(runs[0], version, asked.new_code, output.note)
+def using_run(
+    command: str,
+    name: str | Path,
+    overrides: Sequence[str],
+    output: Output,
+    weights: str | None,
+    new_code: bool,
+    trust: bool,
+    config_dir: ConfigDirs = None,
+    imports: Sequence[str] | None = None,
+    with_folds: bool = False,
+) -> Iterator[Reopened]:
+    """The run, or a sweep's best trial. Inside, imports find the code that trained its weights."""
+    weights = weights and str(weights)  # The command line gives an enum.
+    with granted(trust), findings.allow(*allowed_by(overrides), say=output.note):
+        folds = find_folds(str(name)) if with_folds else []
+        run, *others = map(open_run, folds or [find_run(str(name), output.note)])
+        output.hide_environment(run.config.environment)
+        in_its_code = versions.answering(run, code_of_weights(run, weights), new_code, output.note)
         with in_its_code():
-            for fold in () if asked.new_code else runs[1:]:
-                versions.require_version(fold, code_of_weights(fold, asked.weights))
-            import_modules(asked.imports)
-            yield [reopen(run, asked.overrides, asked.command, asked.config_dir) for run in runs]
+            if not new_code:
+                require_same_code(others, weights)
+            import_modules(imports)
+            opened, *folds_opened = (
+                reopen(each, overrides, command, weights, config_dir) for each in (run, *others)
+            )
+            yield replace(opened, folds=folds_opened)
 
 
 def open_run(path: Path) -> SavedRun:
@@ -112,16 +128,26 @@ def allowed_by(overrides: Sequence[str]) -> list[str]:
 
 
 def code_of_weights(run: SavedRun, weights: str | None) -> CodeVersion | None:
-    """The version that trained them."""
+    """The version of the user's code that trained these weights."""
     result = run.result() if weights != "last" else None
     return versions.behind(run, result.best["step"] if result and result.best else None)
 
 
+def require_same_code(folds: Sequence[SavedRun], weights: str | None) -> None:
+    """Folds are built with the first one's code, so that must be the code that trained them."""
+    for fold in folds:
+        versions.require_version(fold, code_of_weights(fold, weights))
+
+
 def reopen(
-    run: SavedRun, overrides: Sequence[str], command: str, config_dir: ConfigDirs = None
+    run: SavedRun,
+    overrides: Sequence[str],
+    command: str,
+    weights: str | None,
+    config_dir: ConfigDirs = None,
 ) -> Reopened:
     overridden = [override.key for override in parse_overrides(overrides)]
-    unread = (*_UNREAD, *["data"] * (command not in _READ_DATA))
+    unread = _UNREAD if command in _READ_DATA else (*_UNREAD, "data")
     config = _without_unset_variables(run.config, unread)
     run.config = _without_unset_variables(run.config, (*unread, "data"))
     run.check_config()
@@ -130,7 +156,7 @@ def reopen(
     _refuse_ineffective(overridden, config, command)
     if "loader.batch_size" in overridden and "loader.eval_batch_size" not in overridden:
         config = config.changed({"loader.eval_batch_size": None})
-    return Reopened(run, config, overridden, command)
+    return Reopened(run, config, overridden, command, weights)
 
 
 def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
@@ -139,11 +165,12 @@ def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
     def matters(key: str) -> bool:
         if command != "eval" and is_within(key, "evaluators"):
             return False
-        is_access = is_location(key) or is_credential(key)
-        return not (is_access or is_within(key, *_UNREAD, *_NO_BEARING, *overridden))
+        is_only_access = is_location(key) or is_credential(key)
+        return not (is_only_access or is_within(key, *_UNREAD, *_NO_EFFECT_ON_ANSWERS, *overridden))
 
-    # eval reads the rows itself, and stops if they are damaged.
-    run.warn_of_damage("result.json", *["splits.npz"] * (command not in _READ_DATA))
+    run.warn_of_damage("result.json")
+    if command not in _READ_DATA:  # The others read the rows, and stop if they are damaged.
+        run.warn_of_damage("splits.npz")
     with findings.gathering():
         if edits := {key: old for key, (old, _) in run.edits.items() if matters(key)}:
             findings.fail(
@@ -171,7 +198,7 @@ def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> 
         if is_within(key, "task.loss") and config.settings.task.get("val_loss") is not None:
             return True
         if key == "seed" and command == "predict" and config.settings.task.get("generate"):
-            return False  # Sampling draws from it.
+            return False  # The seed decides what is sampled.
         return is_within(key, *_TRAINING_ONLY) or not is_within(key, *_EFFECTIVE[command])
 
     if refused := [key for key in overridden if has_no_effect(key)]:

@@ -15,10 +15,10 @@ Scores = dict[str, float | None]
 class Importance(TypedDict):
     column: str
     increase: float
-    """Of the loss, when the column is shuffled."""
+    """How much the loss grows when the column is shuffled."""
     low: float
     high: float
-    """Its 95% interval, over the choice of rows."""
+    """The increase's 95% interval, over the choice of rows."""
 
 
 class Importances(TypedDict):
@@ -65,7 +65,7 @@ class Explanation(TypedDict):
     calibration: list[Bin]
     thresholds: list[Threshold]
     best_threshold: float | None
-    """That of the highest F1."""
+    """The threshold with the highest F1."""
     segments: dict[str, list[Segment]]
     notes: list[str]
 

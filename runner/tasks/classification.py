@@ -44,6 +44,7 @@ class Classification(Task):
     """
 
     targets: ClassVar[str] = Targets.CLASS
+    predicts_without_state = True
     assumes_classes_last: ClassVar[bool] = False
     """Whether an output that could have its classes on two axes passes without `class_axis`."""
     takes_logits = True

@@ -26,6 +26,7 @@ class CTC(Task):
     """
 
     targets = Targets.SEQUENCE
+    predicts_without_state = True
     standard_batches = takes_logits = True
 
     def default_loss(self) -> Loss:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class RowErrors(NamedTuple):
 
 
 class Decoder:
-    """Takes what `task.predict` returns as it is. Subclasses know what the values stand for.
+    """Passes on what `task.predict` returns. Subclasses know what the values stand for.
 
     Args:
         task: The task whose outputs are decoded.
@@ -43,12 +43,15 @@ class Decoder:
         target_names: The names of the data's target columns, if it has any.
     """
 
+    kind: ClassVar[Literal["classes", "labels", "numbers"] | None] = None
+    """What `values` holds for a row: the probabilities of exclusive classes or of independent
+    labels, or numbers. `runner explain` needs one of these, and `--threshold` probabilities."""
     output_is, prediction_is = "the model's output", "what the task predicts"
     """How an export describes its output, without and with `--predictions`."""
     gives_sequences = False
-    """If so, outputs are large: no worst rows are sought, and `predict` keeps the batch size."""
+    """Whether outputs are long. Then no worst rows are sought, and predict keeps the batch size."""
     continues_prompts = False
-    """If so, `predict` reads its input with `Preprocessing.prompts`."""
+    """Whether `runner predict` reads its input with `Preprocessing.prompts`."""
     can_average = False
     """Whether the mean of several models' `values` is a prediction too."""
     export_problem: str | None = None
@@ -110,7 +113,11 @@ class Decoder:
         return {"output": self.task.predict(output).float() if predictions else main_output(output)}
 
     def constants(self, predictions: bool) -> dict[str, Json]:
-        """The values that it takes to decode those tensors, for the export's description."""
+        """The values needed to decode the `exported` tensors, for the export's description."""
+        return {}
+
+    def usage(self, model: nn.Module) -> dict[str, object]:
+        """What a user of the bare weights, as of `--format hf`, needs to get these predictions."""
         return {}
 
     def labels(self, count: int) -> np.ndarray:
@@ -128,6 +135,7 @@ class Decoder:
 
 
 class NumberDecoder(Decoder):
+    kind = "numbers"
     output_is = "a value for each target. output * std + mean is in the target's own units"
     prediction_is = "a value for each target, in the target's own units"
     can_average = True
@@ -161,8 +169,12 @@ class NumberDecoder(Decoder):
             scale["transform"] = transform
         return {} if predictions else dict(scale)
 
+    def usage(self, model: nn.Module) -> dict[str, object]:
+        return {"output_is": self.output_is, "constants": self.constants(predictions=False)}
+
 
 class ClassDecoder(Decoder):
+    kind = "classes"
     output_is = (
         "logits. Softmax over the classes gives probabilities, and the place of the largest is "
         "the label's place in `classes`. A single logit is that of the second class"
@@ -206,6 +218,7 @@ class ClassDecoder(Decoder):
 
 
 class LabelDecoder(Decoder):
+    kind = "labels"
     output_is = "logits. Sigmoid gives the probability of each label in `classes`"
     prediction_is = "the probability of each label in `classes`"
     can_average = True
@@ -237,3 +250,4 @@ DECODERS: dict[str, type[Decoder]] = {
     Targets.CLASS: ClassDecoder,
     Targets.LABELS: LabelDecoder,
 }
+"""The defaults for the core's kinds of target. A task declares any other by `make_decoder`."""

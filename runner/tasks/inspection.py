@@ -1,13 +1,16 @@
 """What the rest of runner finds out about a task: which methods it overrides, and what it holds.
 
 A task class may also declare these attributes. The first two let the trial of a new model check
-more, and hold for a subclass until it overrides a method that they describe.
+more. The first three hold for a subclass until it overrides a method that they describe.
 
 standard_batches = True
     The class's own `process`, `fit_batch`, `evaluate_batch` or `fit_step` keeps no state that a
     trial couldn't restore, and (`fit_step` aside) scores each row's output on that row's target.
 takes_logits = True
     The class's loss and metrics read the model's output as logits.
+predicts_without_state = True
+    The class's `predict`, `scores` and decoder read nothing that training changes in the task, so
+    they suit the weights of any step.
 counts_outputs = False
     The labels don't tell `facts.outputs`, as the model has a vocabulary of its own.
 has_class_ids = True
@@ -65,6 +68,11 @@ def has_own_batch_code(task: Task) -> bool:
 
 def takes_logits(task: Task) -> bool:
     return _declares(task, "takes_logits", *_BATCH_METHODS, "compare", "scores")
+
+
+def predicts_without_state(task: Task) -> bool:
+    methods = ("predict", "scores", "make_decoder")
+    return not overrides(task, *methods) or _declares(task, "predicts_without_state", *methods)
 
 
 def _declares(task: Task, attribute: str, *methods: str) -> bool:

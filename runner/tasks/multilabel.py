@@ -15,6 +15,7 @@ class MultiLabel(Task):
     """Logits and 0/1 targets, both (N, C). It takes `Task`'s arguments; the loss is BCE."""
 
     targets = Targets.LABELS
+    predicts_without_state = True
     takes_logits = True
 
     def default_loss(self) -> Loss:

@@ -32,6 +32,7 @@ class Regression(Task):
     """
 
     targets = Targets.NUMBERS
+    predicts_without_state = True
     log_scale: TransformName | None = None
     """From data.target_transform. The model, the loss, `mean` and `std` are on that scale."""
 

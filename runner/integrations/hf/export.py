@@ -1,109 +1,159 @@
-"""runner export --format hf: a folder that transformers' `from_pretrained` opens."""
+"""runner export --format hf and --adapter: a folder that transformers' `from_pretrained` opens."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
 
 from runner.common.files.atomic import FORMAT, local_path, size_of, to_json
-from runner.common.types import Json
 from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.domains.language.from_tables.prompts import PromptPreprocessing
-from runner.domains.language.tasks.generative import Generative
-from runner.errors import ConfigError, UserError
-from runner.inference.export_formats import scratch_folder
-from runner.inference.inputs import stored_preprocessing
-from runner.inference.load import Trained, load
+from runner.errors import ConfigError, UserError, import_extra
+from runner.inference.exporters import Exporter, format_by_suffix
+from runner.inference.load import load
+from runner.inference.output_files import scratch_folder
 from runner.inference.reopen import Reopened
-from runner.integrations.hf.saving import save_pretrained
-from runner.tasks.decoders import NumberDecoder
+from runner.integrations.hf.hub import quietly
+from runner.integrations.hf.lora import FrozenBase, has_adapter, unwrapped
+from runner.integrations.hf.model import BASE_FILE
+
+_CONFIG = "config.json"
+_LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 
 
-class Usage(TypedDict, total=False):
-    """The weights say none of this, and without it they give other results with no error."""
+class FolderExporter(Exporter):
+    """The whole model, with any adapter merged in."""
 
-    prompt: str
-    """With a column's name in braces where its cell goes."""
-    chat: bool
-    """Whether the chat template is applied."""
-    generate: dict[str, object]
-    output_is: str
-    constants: dict[str, Json]
-    """The values that `output_is` names."""
+    keeps_adapter = False
+
+    def export(self, opened: Reopened, output: Output) -> dict[str, object]:
+        if self.options.predictions:
+            raise ConfigError("--predictions needs --format pt2 or onnx.")
+        path = local_path(self.options.file or "model", "-o")
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} exists already. Give -o a new or empty folder.")
+        trained = load(opened, {"loader.pack": False, "trainer.device": "cpu"})
+        # Without these settings, the weights give other results, and no error.
+        usage = trained.preprocessing.usage() if trained.preprocessing else {}
+        usage |= trained.make_decoder().usage(trained.model)
+        with scratch_folder(path, opened.run) as scratch:
+            made = scratch / "model"
+            saved = _save_pretrained(
+                trained.model, made, opened.run.folder.pretrained, self.keeps_adapter
+            )
+            if usage:
+                (made / "runner.json").write_text(
+                    to_json({"format": FORMAT, **usage}) + "\n", "utf-8"
+                )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():  # Keep the folder itself: someone may be working in it.
+                for file in made.iterdir():
+                    file.replace(path / file.name)
+            else:
+                made.replace(path)
+        trained.show_notes(output)
+        opener = saved.opener.format(folder=repr(str(path)))
+        lines = {
+            "weights": trained.title,
+            "holds": f"an adapter for {saved.base}" if saved.base else "the whole model",
+            "open with": opener,
+            **_usage_lines(usage),
+            "folder": f"{path} ({size_of(path) / 1e6:,.2f} MB)",
+        }
+        output.show(settings_table("Export", lines))
+        return {
+            "format": FORMAT,
+            "model_format": "hf",
+            "run": trained.run.record["id"],
+            "dir": str(opened.run.folder.path),
+            "weights": trained.weights,
+            "step": trained.step,
+            "base": saved.base,
+            "open_with": opener,
+            **usage,
+            "output": str(path.absolute()),
+        }
 
 
-def usage_of(trained: Trained) -> Usage:
-    usage, task = Usage(), trained.task
-    if isinstance(task, Generative):
-        if isinstance(reader := stored_preprocessing(trained), PromptPreprocessing):
-            usage["chat"] = bool(reader.wording.chat)
-            if reader.wording.prompt:
-                usage["prompt"] = reader.wording.pattern
-        if getattr(trained.model, "generation_config", None):
-            with suppress(ConfigError):  # A model of one's own may come without a tokenizer.
-                usage["generate"] = task.generator.arguments(trained.model)
-    elif isinstance(decoder := task.make_decoder(trained.inputs["classes"]), NumberDecoder):
-        usage["output_is"], usage["constants"] = decoder.output_is, decoder.constants(False)
-    return usage
+class AdapterExporter(FolderExporter):
+    """The LoRA adapter alone, with the name of its base."""
+
+    keeps_adapter = True
+
+    def export(self, opened: Reopened, output: Output) -> dict[str, object]:
+        if (self.options.format or format_by_suffix(self.options)) not in (None, "hf", self.name):
+            raise ConfigError("--adapter needs --format hf, which writes a folder.")
+        return super().export(opened, output)
 
 
-def usage_lines(usage: Usage) -> dict[str, str]:
-    lines = {}
-    if "prompt" in usage:
-        lines["prompt"] = repr(usage["prompt"]) + ", as the user's message" * usage["chat"]
-    if usage.get("chat"):
+def example_mask(shape: list[int]) -> Tensor | None:
+    """An `attention_mask` to check an export on: each row has tokens first, and then padding."""
+    if len(shape) != 2:
+        return None
+    rows, length = shape
+    return torch.arange(length) < torch.linspace(length, 1, rows).unsqueeze(1)
+
+
+class _Saved(NamedTuple):
+    opener: str
+    """The Python expression that opens the model, with `{folder}` for its path."""
+    base: str | None
+    """The pretrained model that an adapter is for."""
+
+
+def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) -> _Saved:
+    """`kept` is the run's `pretrained/`, with its labels, and its tokenizer or image settings."""
+    transformers, inner = import_extra("transformers", "hf"), unwrapped(model)
+    if not isinstance(inner, transformers.PreTrainedModel):
+        raise ConfigError(
+            f"--format hf takes a model of transformers, and {type(model).__name__} is none. "
+            "Use --format pt2 or onnx."
+        )
+    base = FrozenBase.of(model)
+    if adapter and not (has_adapter(model) and base):
+        raise ConfigError("--adapter needs a run that trained one, on a pretrained model.")
+    if kept.is_dir():
+        shutil.copytree(kept, folder, ignore=shutil.ignore_patterns(BASE_FILE, _CONFIG))
+    with quietly():
+        if (kept / _CONFIG).exists() and not inner.can_generate():
+            labelled = type(inner.config).from_pretrained(kept)
+            if labelled.num_labels == inner.config.num_labels:
+                inner.config.update({name: getattr(labelled, name) for name in _LABEL_SETTINGS})
+        opener = f"transformers.{type(inner).__name__}.from_pretrained({{folder}}"
+        if not (has_adapter(model) and base and adapter):
+            (model.merge_and_unload() if has_adapter(model) else inner).save_pretrained(folder)
+            return _Saved(f"{opener})", None)
+        name, _, revision = (
+            (base.name, "", "") if Path(base.name).is_dir() else base.name.partition("@")
+        )
+        for settings in model.peft_config.values():
+            settings.base_model_name_or_path, settings.revision = name, revision or None
+        state = dict(model.named_parameters(remove_duplicate=False))
+        model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty template.
+        # Beside the adapter, a config would make transformers look for the whole model there.
+        inner.config.save_pretrained(folder / "config")
+    if not inner.can_generate():  # A classifier's labels are in the config.
+        opener += ", config=transformers.AutoConfig.from_pretrained({folder}, subfolder='config')"
+    return _Saved(f"{opener})", base.name)
+
+
+def _usage_lines(usage: Mapping[str, object]) -> dict[str, object]:
+    """The summary's lines. Entries that it has no words for are shown as they are."""
+    rest, lines = dict(usage), dict[str, object]()
+    is_chat = rest.pop("chat", False)
+    if "prompt" in rest:
+        lines["prompt"] = repr(rest.pop("prompt")) + (", as the user's message" if is_chat else "")
+    if is_chat:
         lines["tokenize with"] = "apply_chat_template(messages, add_generation_prompt=True)"
-    if "generate" in usage:
-        lines["generate with"] = ", ".join(f"{k}={v!r}" for k, v in usage["generate"].items())
-    if "output_is" in usage:
-        values = (f"{name}: {value}" for name, value in usage["constants"].items())
-        lines["gives"] = "\n".join([usage["output_is"], *values])
-    return lines
-
-
-def export_hf(
-    opened: Reopened, output: Output, folder: str | Path | None, weights: str | None, adapter: bool
-) -> dict[str, object]:
-    path = local_path(folder or "model", "-o")
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} exists already. Give -o a new or empty folder.")
-    config = opened.config.changed({"loader.pack": False, "trainer.device": "cpu"})
-    trained = load(opened.run, config, weights)
-    usage = usage_of(trained)
-    with scratch_folder(path, opened.run) as scratch:
-        made = scratch / "model"
-        kept = opened.run.folder.pretrained
-        saved = save_pretrained(trained.model, made, kept, adapter)
-        if usage:
-            (made / "runner.json").write_text(to_json({"format": FORMAT, **usage}) + "\n", "utf-8")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir():  # It may be someone's working folder, so it stays.
-            for file in made.iterdir():
-                file.replace(path / file.name)
-        else:
-            made.replace(path)
-    for note in trained.notes:
-        output.note(note)
-    opener = saved.opener.format(folder=repr(str(path)))
-    lines = {
-        "weights": trained.title,
-        "holds": f"an adapter for {saved.base}" if saved.base else "the whole model",
-        "open with": opener,
-        **usage_lines(usage),
-        "folder": f"{path} ({size_of(path) / 1e6:,.2f} MB)",
-    }
-    output.show(settings_table("Export", lines))
-    return {
-        "format": FORMAT,
-        "model_format": "hf",
-        "run": trained.run.record["id"],
-        "dir": str(opened.run.folder.path),
-        "weights": trained.weights,
-        "step": trained.step,
-        "base": saved.base,
-        "open_with": opener,
-        **usage,
-        "output": str(path.absolute()),
-    }
+    if isinstance(generate := rest.pop("generate", None), dict):
+        lines["generate with"] = ", ".join(f"{key}={value!r}" for key, value in generate.items())
+    if "output_is" in rest and isinstance(constants := rest.pop("constants", {}), dict):
+        values = (f"{name}: {value}" for name, value in constants.items())
+        lines["gives"] = "\n".join([str(rest.pop("output_is")), *values])
+    return lines | rest

@@ -23,7 +23,6 @@ from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, reading_lazily, resolve_source
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
-from runner.integrations.hf.saving import BASE_FILE
 from runner.integrations.hf.targets import GENERATED, TextTargets
 
 if TYPE_CHECKING:
@@ -31,6 +30,8 @@ if TYPE_CHECKING:
 
 Args = tuple[Batch, ...]
 Keywords = dict[str, Batch]
+BASE_FILE = "base.json"
+"""In a run's `pretrained/`: the exact base of its adapter."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _PROBLEM_TYPES: dict[str, str] = {
     Targets.CLASS: "single_label_classification",

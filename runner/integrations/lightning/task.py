@@ -33,6 +33,7 @@ class LightningTask(Task, SplitEvents):
     """
 
     _driver: Driver
+    predicts_without_state = True
     _pass: HeldOutPass | None = None
     gives_outputs = False
     """Whether there are evaluators, for which `forward` is called on each held-out batch too."""

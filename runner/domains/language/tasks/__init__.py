@@ -97,6 +97,7 @@ class Language(Classification):
     """
 
     targets = TextTargets.NEXT_TOKENS
+    predicts_without_state = True
     assumes_classes_last = True
     generation: Generation | None = None
 
@@ -201,6 +202,7 @@ class Tagging(Classification):
     """
 
     targets = TextTargets.TAGS
+    predicts_without_state = True
     class_axis = -1
     shift_labels = False
     has_class_ids = True

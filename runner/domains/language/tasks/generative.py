@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,7 @@ from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.data.pretrained import KeptFiles
 from runner.data.splits import Splits
-from runner.errors import DataError, warn
+from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf.generation import GeneratedText, Generator
 from runner.integrations.hf.processors import has_processor
 from runner.integrations.hf.targets import TextTargets
@@ -63,6 +63,7 @@ class Generative(Task, SplitEvents, ABC):
     """
 
     counts_outputs = False
+    predicts_without_state = True
     standard_batches = True
 
     def __init__(
@@ -216,6 +217,7 @@ class Seq2Seq(Generative):
     """An encoder reads the prompt, and a decoder writes the answer."""
 
     targets = TextTargets.TEXT
+    predicts_without_state = True
 
     def make_decoder(
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
@@ -293,6 +295,12 @@ class TextDecoder(Decoder):
         # The continuation of a plain text may well begin with a space.
         trims = self.task.longest_answer is not None
         return {"prediction": [each.text.strip() if trims else each.text for each in output]}
+
+    def usage(self, model: nn.Module) -> dict[str, object]:
+        if getattr(model, "generation_config", None):
+            with suppress(ConfigError):  # A model of one's own may come without a tokenizer.
+                return {"generate": self.task.generator.arguments(model)}
+        return {}
 
     def finish(self) -> None:
         count, self._unfinished = self._unfinished, 0

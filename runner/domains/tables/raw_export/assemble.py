@@ -10,11 +10,11 @@ from onnx import helper
 from runner.domains.tables.raw_export.columns import INPUT_TYPES, features_of
 from runner.domains.tables.raw_export.graph import DOUBLE, ML_OPSET, OPSET, Graph, Value
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
-from runner.inference.export_formats import TensorInfo
-from runner.tasks.decoders import ClassDecoder, Decoder, LabelDecoder
+from runner.inference.export import TensorInfo
+from runner.tasks.decoders import Decoder
 
 _IR_VERSION = 10
-"""The newest that onnxruntime 1.20 reads."""
+"""The newest version that onnxruntime 1.20 reads."""
 
 
 def input_ports(table: TablePreprocessing) -> list[TensorInfo]:
@@ -25,7 +25,7 @@ def input_ports(table: TablePreprocessing) -> list[TensorInfo]:
 
 
 def encoders_alone(table: TablePreprocessing) -> onnx.ModelProto:
-    """From the columns to `features`."""
+    """A model from the columns to their features."""
     graph = Graph(_prefix(table))
     port: TensorInfo = {
         "name": _features(graph, table).name,
@@ -48,7 +48,7 @@ def whole_model(
     decoder: Decoder,
     example: np.ndarray,
 ) -> tuple[onnx.ModelProto, list[TensorInfo]]:
-    """Also gives its outputs. Each network goes from its features to values such as `example`."""
+    """The model and its outputs. Each network maps its features to values such as `example`."""
     table, model = members[0]
     graph, answers = Graph(_prefix(table)), []
     for number, (own, network) in enumerate(members):
@@ -83,7 +83,7 @@ def whole_model(
 
 
 def _prefix(table: TablePreprocessing) -> str:
-    """For inner names, such that no column's can clash."""
+    """A prefix for the graph's inner names that no column's name starts with."""
     prefix = "_/"
     while any(encoder.name.startswith(prefix) for encoder in table.encoders):
         prefix = f"_{prefix}"
@@ -103,21 +103,21 @@ def _predictions(
     def port(name: str, dtype: object, shape: list[int | str] = shape) -> TensorInfo:
         return {"name": name, "shape": shape, "dtype": str(dtype)}
 
-    if example.ndim == 2 and isinstance(decoder, ClassDecoder):
+    if example.ndim == 2 and decoder.kind == "classes":
         labels = np.array(decoder.labels(example.shape[1]).tolist())
         is_text = labels.dtype.kind == "U"
         places = values.apply("ArgMax", axis=1, keepdims=0)
         if decoder.threshold is not None:
             positive = np.array(decoder.positive)
-            reached = _reach(values.apply("Gather", positive, axis=1), decoder.threshold, example)
+            reached = _reaches(values.apply("Gather", positive, axis=1), decoder.threshold, example)
             places = reached.choose(positive, np.array(1 - decoder.positive))
         chosen = values.graph.add("Gather", labels.astype(object if is_text else np.int64), places)
         decided = port("prediction", "string" if is_text else "int64", ["batch"]), chosen
         return [decided, (port("probabilities", example.dtype), values)]
-    if example.ndim == 2 and isinstance(decoder, LabelDecoder):
+    if example.ndim == 2 and decoder.kind == "labels":
         threshold = decoder.threshold
         chosen = (
-            values.cast(DOUBLE) > 0.5 if threshold is None else _reach(values, threshold, example)
+            values.cast(DOUBLE) > 0.5 if threshold is None else _reaches(values, threshold, example)
         )
         decided = port("prediction", "bool"), chosen
         return [decided, (port("probabilities", example.dtype), values)]
@@ -126,7 +126,7 @@ def _predictions(
     return [(port("prediction", example.dtype, shape), values)]
 
 
-def _reach(values: Value, threshold: float, example: np.ndarray) -> Value:
+def _reaches(values: Value, threshold: float, example: np.ndarray) -> Value:
     return values.apply("GreaterOrEqual", np.array(threshold, example.dtype))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 OPSET = 20
-"""The first that has RegexFullMatch."""
+"""The first opset that has RegexFullMatch."""
 ML_OPSET = helper.make_opsetid("ai.onnx.ml", 2)
 DOUBLE, FLOAT, INT64 = TensorProto.DOUBLE, TensorProto.FLOAT, TensorProto.INT64
 
@@ -60,11 +60,11 @@ class Value:
         return self.apply("Not")
 
     def __floordiv__(self, divisor: float) -> Value:
-        """Towards zero."""
+        """Rounds towards zero."""
         return (self / divisor).cast(INT64).cast(DOUBLE)
 
     def __mod__(self, divisor: float) -> Value:
-        """With the sign of this value."""
+        """The remainder has the sign of this value."""
         return self.apply("Mod", divisor, fmod=1)
 
     def apply(self, operator: str, *others: Operand, **attributes: object) -> Value:

@@ -1,26 +1,66 @@
-"""Writes the file, once it is known to give what `runner predict` does."""
+"""Writing the raw export, and checking it against `runner predict` on made-up and real rows."""
 
-from collections.abc import Sequence
+import re
+import shlex
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
+
+import numpy as np
+import onnx
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
 
 from runner.common import findings
 from runner.common.files.atomic import read_json, to_json
 from runner.common.tensors import rng
+from runner.common.types import ModelOutput
 from runner.common.words import counted
-from runner.data.frames.names import show_all
+from runner.data.frames.collect import stream_frames
+from runner.data.frames.dialect import Dialect, as_names
+from runner.data.frames.names import override, show, show_all
+from runner.data.frames.sources.memory import InMemory
 from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.domains.tables.raw_export import check
-from runner.domains.tables.raw_export.assemble import input_ports, whole_model
-from runner.domains.tables.raw_export.member import Member
-from runner.domains.tables.raw_export.samples import made_up_rows, training_rows
+from runner.domains.tables.raw_export.assemble import encoders_alone, input_ports, whole_model
+from runner.domains.tables.raw_export.columns import INPUT_TYPES
+from runner.domains.tables.raw_export.graph import OPSET
+from runner.domains.tables.reader.encoders import (
+    CategoricalEncoder,
+    DateEncoder,
+    Encoder,
+    NumericEncoder,
+)
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
-from runner.errors import RunnerError
-from runner.inference import export_formats as formats
-from runner.inference.export import CHECKED_BATCHES, describe, listed, staging
+from runner.domains.tables.reader.roles import match_columns
+from runner.errors import RunnerError, RunnerWarning, UserError
+from runner.inference.export import (
+    CHECKED_BATCHES,
+    DESCRIPTION,
+    PLAIN_CPU,
+    TOLERANCE,
+    ExportError,
+    Signature,
+    capture,
+    check_tolerance,
+    describe,
+    first_line,
+    listed,
+    onnx_session,
+    silenced,
+)
+from runner.inference.load import Trained, load
+from runner.inference.output_files import staging
 from runner.inference.reopen import Reopened
-from runner.inference.thresholds import set_threshold, unused_threshold_note
+from runner.tasks import Decoder
 
+Rows = dict[str, np.ndarray]
+"""Each column as the file takes it: doubles, or strings."""
+_LEAST_ROWS, _MOST_ROWS, _MOST_FEATURES = 64, 1000, 2**24
+_LATEST = 2.5e11
+"""In seconds, near the year 9999."""
 _INPUT_IS = {
     "numeric": "a number, or NaN for none",
     "categorical": "the cell's text, or '' for none",
@@ -29,47 +69,39 @@ _INPUT_IS = {
 
 
 def write_raw(
-    runs: Sequence[Reopened],
-    output: Output,
-    path: Path,
-    weights: str | None,
-    threshold: float | None,
+    runs: Sequence[Reopened], output: Output, path: Path, threshold: float | None
 ) -> dict[str, object]:
-    """The file averages `runs`."""
-    members = [Member(each, weights) for each in runs]
+    """Write a file that averages `runs`, if it gives what `runner predict` does."""
+    members = [_Member(each, threshold) for each in runs]
     trained, table, decoder = members[0].trained, members[0].table, members[0].decoder
     if not decoder.can_average and len(members) > 1:
         findings.decide(f"This task's folds can't be averaged. Using {trained.run.folder.shown}.")
         del members[1:]
-    set_threshold(decoder, trained.config, threshold)
-    own_rows = training_rows(table, trained.config.settings.data)
-    samples = [made_up_rows(table), *filter(None, [own_rows])]
+    own_rows = _training_rows(table, trained.config.settings.data)
+    samples = [_made_up_rows(table), *filter(None, [own_rows])]
     for member in members:
-        check.check_encoders(member, samples)
+        _check_encoders(member, samples)
     with rng.fork_rng(0), staging(path, runs[0].run) as made:
         example = decoder.values(result := members[0].output(samples[0]))
-        decoder.columns(example, result)  # It refuses a threshold for more than two classes.
+        decoder.columns(example, result)  # This refuses a threshold for more than two classes.
         networks = [(member.table, member.network(samples[0])) for member in members]
         model, outputs = whole_model(networks, decoder, example)
-        signature: formats.Signature = {"inputs": input_ports(table), "outputs": outputs}
+        signature: Signature = {"inputs": input_ports(table), "outputs": outputs}
         description = describe(trained, "onnx", signature, decoder, predictions=True)
         description |= {"raw": True, "input_is": _input_is(table), "threshold": threshold}
         description["averaged"] = [m.trained.run.record["id"] for m in members if len(members) > 1]
-        model.metadata_props.add(key=formats.DESCRIPTION, value=to_json(description))
-        if _has_description(path):  # An earlier export's would now be wrong.
+        model.metadata_props.add(key=DESCRIPTION, value=to_json(description))
+        if _has_description(path):  # An earlier export's FILE.json would now be wrong.
             Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
         made.write_bytes(model.SerializeToString())
-        difference = check.largest_difference(str(made), members, samples)
+        difference = _largest_difference(str(made), members, samples)
     counts = [len(next(iter(rows.values()))) for rows in samples]
     description["checked"] = {
         "batch_sizes": [*CHECKED_BATCHES, *counts],
         "training_rows": sum(counts[1:]),
         "largest_difference": difference,
     }
-    for note in trained.notes:
-        output.note(note)
-    if threshold is None and (advice := unused_threshold_note(trained.config)):
-        output.note(advice)
+    trained.show_notes(output, threshold_unused=threshold is None)
     if percents := [e.name for e in table.encoders if table.units.get(e.name) == "%"]:
         output.note(f"Give {show_all(percents)} as a share: 0.15 for 15%.")
     if own_rows is None:
@@ -79,13 +111,82 @@ def write_raw(
         "weights": f"{trained.weights}; the mean of {len(members)} folds"
         if members[1:]
         else trained.title,
-        "takes": listed(signature["inputs"][:30]) + "\n..." * (len(table.encoders) > 30),
+        "takes": listed(signature["inputs"][:30]) + ("\n..." if len(table.encoders) > 30 else ""),
         "gives": listed(outputs) + ("" if threshold is None else f"\nthreshold: {threshold:g}"),
         "checked": f"{checked}: within {difference:.1e} of runner predict",
         "file": f"{path} ({path.stat().st_size / 1e6:,.2f} MB)",
     }
     output.show(settings_table("Export", summary))
     return description | {"dir": str(trained.run.folder.path), "output": str(path.absolute())}
+
+
+class _Member:
+    """One run's part in the file. A cross-validated sweep has a member for each fold."""
+
+    def __init__(self, opened: Reopened, threshold: float | None) -> None:
+        self.trained = load(opened, PLAIN_CPU)
+        self.table = _table_of(self.trained)
+        self.decoder = self.trained.make_decoder(threshold)
+
+    def features(self, rows: Rows) -> Tensor:
+        """The rows, encoded as `runner predict` does it."""
+        source = InMemory(pa.table(rows), self.table.dialect)
+        with warnings.catch_warnings(action="ignore", category=RunnerWarning), findings.recording():
+            return torch.cat([b.values for b in self.table.inputs(source, len(source.table))])
+
+    def output(self, rows: Rows) -> ModelOutput:
+        with torch.no_grad():
+            return self.decoder.run_model(self.trained.model, self.features(rows))
+
+    def network(self, example: Rows) -> onnx.ModelProto:
+        """The graph from features to probabilities, or to values in the target's units."""
+        module = _Predicting(self.trained.model, self.decoder).eval().requires_grad_(False)
+        program, _ = capture(module, (self.features(example)[:3].clone(),), {"x": []})
+        try:
+            with silenced():
+                made = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+                assert made is not None
+                return made.model_proto
+        except Exception as error:
+            raise ExportError(first_line(error)) from error
+
+
+class _Predicting(nn.Module):
+    def __init__(self, model: nn.Module, decoder: Decoder) -> None:
+        super().__init__()
+        self.model, self.decoder = model, decoder
+
+    def forward(self, *features: Tensor) -> Tensor:
+        return self.decoder.task.predict(self.decoder.run_model(self.model, features[0]))
+
+
+def _table_of(trained: Trained) -> TablePreprocessing:
+    table, run = trained.preprocessing, trained.run.folder.shown
+    plain = f"runner export {shlex.quote(run)} -o model.onnx"
+    if not isinstance(table, TablePreprocessing):
+        raise UserError(
+            f"--raw is for a run on data=table. This one's model takes tensors: {plain}"
+        )
+    refused = [encoder for encoder in table.encoders if type(encoder) not in INPUT_TYPES]
+    if refused and table.flat_rows:
+        names, settings = [encoder.name for encoder in refused], trained.config.settings.data
+        undone = " 'data.text=[]'" if settings.get("text") else ""  # A column has only one type.
+        fixes = [
+            override(key, *as_names(key, settings.get(key)), *names) + undone
+            for key in ("categorical", "drop")
+        ]
+        raise UserError(
+            f"--raw can't express a column of {refused[0].type}: {show_all(names, 20)}. ONNX can't "
+            f"hash words.\nTrain again with {fixes[0]} if its values recur, or with {fixes[1]}. Or "
+            f"export the model alone: {plain}"
+        )
+    if type(table) is not TablePreprocessing:
+        names = [encoder.name for encoder in table.encoders]
+        raise UserError(
+            f"--raw can't express a column of text: {show_all(names, 20)}. ONNX has no tokenizer. "
+            f"This writes the tokenizer beside the model: {plain}"
+        )
+    return table
 
 
 def _has_description(path: Path) -> bool:
@@ -103,3 +204,103 @@ def _input_is(table: TablePreprocessing) -> dict[str, str]:
         encoder.name: "; ".join(filter(None, [_INPUT_IS[encoder.type], units.get(encoder.name)]))
         for encoder in table.encoders
     }
+
+
+def _made_up_rows(table: TablePreprocessing) -> Rows:
+    """Rows with each category, and with values that are unknown, missing, or far out of range."""
+    random = np.random.default_rng(0)
+    columns = {encoder.name: _made_up(encoder, random) for encoder in table.encoders}
+    count = min(max(_LEAST_ROWS, *map(len, columns.values())), _MOST_FEATURES // table.width)
+    rows = {name: np.resize(random.permutation(cells), count) for name, cells in columns.items()}
+    for cells in rows.values():  # A last row with the category Total would pass for totals.
+        cells[-1] = "" if cells.dtype == object else np.nan
+    return rows
+
+
+def _made_up(encoder: Encoder, random: np.random.Generator) -> np.ndarray:
+    if isinstance(encoder, CategoricalEncoder):
+        known = [*encoder.values, *encoder.aliases, *encoder.rare[:: 1 + len(encoder.rare) // 500]]
+        return np.array([*known, *(f" {v.upper()}" for v in known[:9]), "", "never seen"], object)
+    assert isinstance(encoder, NumericEncoder)
+    values = encoder.mean + encoder.std * np.append(random.normal(size=40), [-8, 8])
+    if not isinstance(encoder, DateEncoder):
+        return np.append(values.clip(-3e38, 3e38), [*encoder.codes, np.nan])
+    moments = values.clip(-_LATEST / 5, _LATEST).astype(np.int64).astype("datetime64[s]")
+    return np.array([*map(str, moments), ""], object)
+
+
+def _training_rows(table: TablePreprocessing, settings: Mapping[str, object]) -> Rows | None:
+    """Rows from the start of the file that the `data` settings name. None if it is unreadable."""
+    try:
+        given = {
+            each.name: settings[each.name] for each in fields(Dialect) if each.name in settings
+        }
+        path = Path(str(settings.get("path"))).expanduser()
+        source = table.cells(path, np.empty(0), Dialect.checked(**given)).open()
+        names = match_columns(source, [encoder.name for encoder in table.encoders], table.header)
+        frame = next(stream_frames(source, names, names, table.units))
+        count = min(len(frame), _MOST_ROWS, _MOST_FEATURES // table.width)
+        frame = frame.where(np.linspace(0, len(frame) - 1, count).astype(int))
+        return {
+            encoder.name: frame.numbers(name)
+            if encoder.type == "numeric"
+            else np.array(frame.strings(name).to_arrow().to_pylist(), object)
+            for encoder, name in zip(table.encoders, names, strict=True)
+        }
+    except UserError:
+        return None
+
+
+def _check_encoders(member: _Member, samples: Sequence[Rows]) -> None:
+    """Check the encoders without the model, so that a difference can be traced to its column."""
+    table = member.table
+    session = onnx_session(encoders_alone(table).SerializeToString())
+    advice = "Write dates as 2024-01-31 or 2024-01-31 18:30:00, or leave the column out."
+    for rows in samples:
+        try:
+            [found] = session.run(None, rows)
+        except Exception as error:
+            problem = re.search(r": A (cell of .*)' Status", str(error))
+            reason = f"in its training data, a {problem[1]}" if problem else first_line(error)
+            raise ExportError(reason, advice if "no date" in reason else "") from error
+        differs = ~np.isclose(found, member.features(rows).numpy(), TOLERANCE, TOLERANCE)
+        if differs.any():
+            row, feature = np.argwhere(differs)[0]
+            ends = np.cumsum([encoder.width for encoder in table.encoders])
+            encoder = table.encoders[np.searchsorted(ends, feature, side="right")]
+            raise ExportError(
+                f"ONNX would not read {show(str(rows[encoder.name][row]))} in the column "
+                f"{show(encoder.name)} as runner does",
+                advice if encoder.type == "date" else "",
+            )
+
+
+def _largest_difference(file: str, members: Sequence[_Member], samples: Sequence[Rows]) -> float:
+    """Compare the file's values with the members' mean, and raise above the tolerance."""
+    session, decoder, largest = onnx_session(file), members[0].decoder, 0.0
+    for rows in samples:
+        outputs = [member.output(rows) for member in members]
+        values = np.mean([m.decoder.values(o) for m, o in zip(members, outputs, strict=True)], 0)
+        if not np.isfinite(values).all():
+            raise RunnerError("The model gives NaN or infinity, so no export can be checked.")
+        for count in (*CHECKED_BATCHES, len(values)):
+            try:
+                found = session.run(None, {name: cells[:count] for name, cells in rows.items()})
+                apart = abs(found[-1].reshape(values[:count].shape) - values[:count]).max()
+            except Exception as error:
+                reason = f"it fails on a batch of {count}: {first_line(error)}"
+                raise ExportError(reason) from error
+            check_tolerance(apart, abs(values).max(), count)
+            largest = max(largest, float(apart))
+        if not _decides_alike(found, decoder, outputs[0]):
+            raise ExportError(f"{type(decoder).__name__} makes its predictions in its own way")
+    return largest
+
+
+def _decides_alike(found: list[np.ndarray], decoder: Decoder, output: ModelOutput) -> bool:
+    """Whether `prediction` is what the decoder makes of the file's own values."""
+    values = found[-1].reshape(len(found[-1]), -1) if found[-1].ndim == 1 else found[-1]
+    given = found[0].tolist()
+    if len(found) > 1 and found[0].dtype == bool:
+        given = [decoder.labels(len(row))[row].tolist() for row in found[0]]
+    return list(decoder.columns(values, output)["prediction"]) == given

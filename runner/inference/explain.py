@@ -1,0 +1,453 @@
+"""runner explain: which columns a model relies on, and where it goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import nn
+
+from runner.common.files.atomic import FORMAT, as_private_as, strict, write_json
+from runner.common.tensors import rng
+from runner.common.tensors.devices import autocast, to_device
+from runner.common.types import Batch
+from runner.data.array_data import ArrayData, as_arrays
+from runner.data.preprocessing import Preprocessing
+from runner.data.splits import Splits, named_sets
+from runner.display.explanation import show_explanation
+from runner.display.output import Output
+from runner.distributed.ranks import Ranks
+from runner.errors import ConfigError, DataError, RunnerError, did_you_mean, warn
+from runner.experiment.assembly.classes import positive_id
+from runner.experiment.assembly.data import make_loaders
+from runner.experiment.provenance.record import input_paths
+from runner.inference.evaluate import check_split, choose_data
+from runner.inference.load import Trained, load
+from runner.inference.reopen import Reopened
+from runner.store.explanation import (
+    EXPLANATION_FILE,
+    Bin,
+    Explanation,
+    Importance,
+    Importances,
+    Kind,
+    Scores,
+    Segment,
+    Threshold,
+)
+from runner.tasks import batches
+from runner.tasks.losses import ignored_label
+
+_LEAST_PROBABILITY = 1e-15
+_BINS = 10
+_THRESHOLDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_MOST_ROWS, _MOST_REPEATS, _MOST_UNNAMED = 10_000, 20, 200
+_BATCH_ROWS, _Z_95 = 512, 1.96
+_DEFAULT_SEGMENTS = 2
+Groups = dict[str, np.ndarray]
+"""Each segment's rows, under its name."""
+
+
+@runtime_checkable
+class Segmented(Protocol):
+    """What `--by` needs of a data set's `cells`."""
+
+    def segments(self, wanted: Sequence[str], types: Mapping[str, str]) -> dict[str, Groups]:
+        """The rows, grouped by each wanted column. `types` has the `input_columns`' types."""
+
+
+def explain(
+    opened: Reopened,
+    output: Output,
+    split: str | None,
+    by: Sequence[str],
+    label: str | None,
+    repeats: int | None,
+) -> dict[str, object]:
+    """Find the explanation, show it, and store it for the report."""
+    check_split(split)
+    if repeats is not None and repeats < 1:
+        raise ConfigError(f"repeats must be at least 1, not {repeats}.")
+    trained = load(opened)
+    preprocessing, scorer = trained.preprocessing, _RowScorer(trained, label)
+    scored = choose_data(trained, split)
+    name, data = next(iter(named_sets(scored.split, scored.data).items()))
+    arrays = as_arrays(data)
+    groups = _segments(arrays, preprocessing, by)  # First, as a name may be misspelt.
+    notes, importance = list(trained.notes), None
+    with rng.fork_rng(rng.derive_seed(trained.config.settings.seed, "evaluate"), trained.device):
+        found = _all_outcomes(scorer, Splits(None, val=data))
+        if arrays is not None and (features := _feature_groups(arrays, preprocessing)):
+            with output.spinner("Shuffling columns") as show:
+                importance = _importances(
+                    scorer, arrays, features, repeats, lambda share: show(f"{share:.0%}")
+                )
+        else:
+            notes.append("Importance is left out: it needs a table's columns, or a short vector.")
+    if scorer.class_weights is not None:
+        notes.append(
+            "It was trained with class weights, so its probabilities overstate the heavier "
+            "classes. Importance uses those weights; the other values don't."
+        )
+    if importance and not by and isinstance(getattr(arrays, "cells", None), Segmented):
+        groups = _segments(
+            arrays, preprocessing, _default_segment_columns(importance, preprocessing)
+        )
+    explanation: Explanation = {
+        "format": FORMAT,
+        "weights": trained.weights,
+        "step": trained.step,
+        "data": scored.title + (f" ({name})" if name != scored.split else ""),
+        "rows": len(found),
+        "kind": scorer.kind,
+        "label": scorer.label,
+        "scores": scorer.scores(found),
+        "importance": importance,
+        "calibration": [],
+        "thresholds": [],
+        "best_threshold": None,
+        "segments": {column: _scored(scorer, found, each) for column, each in groups.items()},
+        "notes": notes,
+    }
+    _add_curves(explanation, found)
+    show_explanation(output, opened.run.folder.shown, explanation)
+    file = opened.run.folder.path / EXPLANATION_FILE
+    try:
+        with as_private_as(input_paths(opened.config), file):  # Segments show the data.
+            write_json(file, {**explanation}, durable=False)
+    except RunnerError as error:
+        warn(f"The explanation isn't stored, so runner report won't show it. {error}")
+    return strict({**explanation, "dir": str(opened.run.folder.path)})
+
+
+@dataclass
+class _Outcomes:
+    """How each row was predicted, in a few numbers a row however many classes there are.
+
+    Each field is (rows, K), where K is 1 unless several labels or targets are pooled.
+    """
+
+    weight: np.ndarray
+    """0 for an ignored label."""
+    loss: np.ndarray
+    """The log loss, or the squared error."""
+    error: np.ndarray
+    """1 for a wrong decision, or the absolute error."""
+    predicted: np.ndarray
+    true: np.ndarray
+    """A probability and whether its event happened, or a prediction and the target."""
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    def __getitem__(self, rows: np.ndarray) -> _Outcomes:
+        return _Outcomes(*(values[rows] for values in vars(self).values()))
+
+    @classmethod
+    def joined(cls, parts: Sequence[_Outcomes]) -> _Outcomes:
+        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+
+    def mean(self, values: np.ndarray) -> float | None:
+        return _ratio((values * self.weight).sum(), self.weight.sum())
+
+
+class _RowScorer:
+    """Runs the model on labelled batches. `label` is the one class, label or target to look at."""
+
+    def __init__(self, trained: Trained, label: str | None) -> None:
+        self.trained, self.label = trained, label
+        self.decoder = decoder = trained.make_decoder()
+        if decoder.kind is None or decoder.gives_sequences:
+            raise _unsupported()
+        self.kind: Kind = decoder.kind
+        self._names = decoder.target_names if self.kind == "numbers" else decoder.classes
+        self._place: int | None = None
+        self._is_pooled = False
+
+    @property
+    def metric(self) -> str:
+        return "rmse" if self.kind == "numbers" else "log_loss"
+
+    @cached_property
+    def class_weights(self) -> np.ndarray | None:
+        """The loss's weight for each class, or for the positive rows of each label."""
+        loss = self.trained.task.loss
+        name = "weight" if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else "pos_weight"
+        found = getattr(loss, name, None)
+        if not isinstance(found, torch.Tensor) or self.kind == "numbers":
+            return None
+        return found.cpu().double().reshape(-1).numpy()
+
+    def in_metric(self, mean_loss: float) -> float:
+        return max(mean_loss, 0) ** 0.5 if self.kind == "numbers" else mean_loss
+
+    def outcomes(self, batch: Batch, as_trained: bool = False) -> _Outcomes:
+        """With `as_trained`, classes count by the weights that the training loss gave them."""
+        class_weights = self.class_weights if as_trained else None
+        device, decoder = self.trained.device, self.decoder
+        inputs, target, weight = batches.unpack(to_device(batch, device))
+        with torch.no_grad(), autocast(self.trained.config.settings.trainer.precision, device):
+            output = decoder.run_model(self.trained.model, inputs)
+        values = decoder.values(output)
+        if values.ndim != 2 or not isinstance(target, torch.Tensor):
+            raise _unsupported()
+        if not np.isfinite(values).all():
+            raise RunnerError("The model gives NaN or infinity, so there is nothing to explain.")
+        if self._place is None and not self._is_pooled:
+            self._choose_label(values.shape[1])
+        true = target.to_dense().reshape(len(values), -1).cpu().double().numpy()
+        weights = np.ones(len(values)) if weight is None else weight.cpu().double().numpy()
+        if self.kind == "classes":
+            return self._of_classes(values, true, weights, class_weights)
+        chosen = slice(None) if self._place is None else [self._place]
+        predicted, true = values[:, chosen].astype(float), true[:, chosen]
+        weights = np.broadcast_to(weights[:, None], true.shape)
+        if self.kind == "numbers":
+            return _Outcomes(
+                weights, (predicted - true) ** 2, abs(predicted - true), predicted, true
+            )
+        of_true = (
+            true
+            if class_weights is None
+            else true * np.resize(class_weights, values.shape[1])[chosen]
+        )
+        loss = -of_true * _log(predicted) - (1 - true) * _log(1 - predicted)
+        counted = true != self.trained.task.ignore_index
+        wrong = (predicted > 0.5) != (true > 0.5)
+        return _Outcomes(weights * counted, loss, wrong, predicted, true)
+
+    def _choose_label(self, outputs: int) -> None:
+        names = [*(self._names or ())]
+        names += map(str, range(len(names), outputs))
+        if self.label is not None:
+            if self.label not in names:
+                raise ConfigError(
+                    f"--label is '{self.label}', which the model doesn't predict. "
+                    + did_you_mean(self.label, names)
+                )
+            self._place = names.index(self.label)
+        elif outputs == (2 if self.kind == "classes" else 1):
+            self._place = positive_id(self.trained.config) if self.kind == "classes" else 0
+            self.label = names[self._place]
+        self._is_pooled = self._place is None
+
+    def _of_classes(
+        self,
+        values: np.ndarray,
+        true: np.ndarray,
+        weights: np.ndarray,
+        class_weights: np.ndarray | None,
+    ) -> _Outcomes:
+        ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
+        counted = (ids >= 0) & (ids < values.shape[1]) & (ids != ignored_label(self.trained.task))
+        if class_weights is not None:  # A binary loss has only the weight of the second class.
+            by_class = np.append(1, class_weights) if len(class_weights) == 1 else class_weights
+            weights = weights * by_class[ids * counted]
+        rows, chosen = np.arange(len(ids)), values.argmax(1)
+        event = chosen if self._place is None else self._place
+        loss = -_log(values[rows, ids * counted].astype(float))
+        fields = (weights * counted, loss, chosen != ids, values[rows, event], ids == event)
+        return _Outcomes(*(each.astype(float)[:, None] for each in fields))
+
+    def scores(self, found: _Outcomes) -> Scores:
+        loss, error = found.mean(found.loss), found.mean(found.error)
+        scores: Scores = {self.metric: loss and self.in_metric(loss)}
+        if self.kind == "numbers":
+            scores["mae"] = error
+        else:
+            scores["accuracy"] = None if error is None else 1 - error
+        if self.label is None:
+            return scores
+        return scores | {
+            "predicted": found.mean(found.predicted),
+            "observed": found.mean(found.true),
+        }
+
+
+def _all_outcomes(scorer: _RowScorer, held_out: Splits) -> _Outcomes:
+    trained = scorer.trained
+    with closing(make_loaders(held_out, trained.config, trained.device, Ranks())["val"]) as loader:
+        parts = [scorer.outcomes(batch) for batch, rows in loader.micro_batches(0) if rows]
+    if not any(part.weight.any() for part in parts):
+        raise DataError("No row counts: each has the weight 0, or a label that is ignored.")
+    return _Outcomes.joined(parts)
+
+
+def _feature_groups(data: ArrayData, preprocessing: Preprocessing | None) -> dict[str, slice]:
+    """Each column's features. Empty unless a row is one vector."""
+    inputs = batches.unpack(data.take(torch.arange(1)))[0]
+    if not (isinstance(inputs, torch.Tensor) and inputs.dim() == 2) or inputs.is_sparse:
+        return {}
+    if preprocessing and (columns := preprocessing.input_columns):
+        return {column.name: column.features for column in columns}
+    count = inputs.shape[1] if inputs.shape[1] <= _MOST_UNNAMED else 0
+    return {f"x[{place}]": slice(place, place + 1) for place in range(count)}
+
+
+def _importances(
+    scorer: _RowScorer,
+    data: ArrayData,
+    groups: Mapping[str, slice],
+    repeats: int | None,
+    show: Callable[[float], None],
+) -> Importances | None:
+    """How much the loss grows when each column is shuffled among the rows. None if no row counts.
+
+    `show` is told the share of the work that is done.
+    """
+    shuffler = rng.generator(scorer.trained.config.settings.seed, "explain")
+    rows = torch.randperm(len(data), generator=shuffler)[:_MOST_ROWS].sort().values
+    repeats = repeats or min(_MOST_REPEATS, -(-_MOST_ROWS // len(rows)))
+    orders = [rows[torch.randperm(len(rows), generator=shuffler)] for _ in range(repeats)]
+    parts = []
+    for first in range(0, len(rows), _BATCH_ROWS):
+        some = slice(first, first + _BATCH_ROWS)
+        inputs, target, weight = batches.unpack(data.take(rows[some]))
+        labels = (target,) if weight is None else (target, weight)
+        plain = scorer.outcomes((inputs.clone(), *labels), as_trained=True)
+        growth = np.zeros((len(plain), len(groups)))
+        for repeat, order in enumerate(orders):
+            others = batches.unpack(data.take(order[some]))[0]
+            for place, features in enumerate(groups.values()):
+                mixed = inputs.clone()
+                mixed[:, features] = others[:, features]
+                loss = scorer.outcomes((mixed, *labels), as_trained=True).loss
+                growth[:, place] += ((loss - plain.loss) * plain.weight).sum(1) / repeats
+            show((first + len(plain) * (repeat + 1) / repeats) / len(rows))
+        parts.append((plain.weight.sum(1), (plain.loss * plain.weight).sum(1), growth))
+    weights, losses, growth = map(np.concatenate, zip(*parts, strict=True))
+    if not (total := weights.sum()):
+        return None
+    base, means = losses.sum() / total, growth.sum(0) / total
+    margins = _Z_95 * np.linalg.norm(growth - np.outer(weights, means), axis=0) / total
+
+    def increase(grown: float) -> float:
+        return float(scorer.in_metric(base + grown) - scorer.in_metric(base))
+
+    columns = [
+        Importance(
+            column=name,
+            increase=increase(mean),
+            low=increase(mean - margin),
+            high=increase(mean + margin),
+        )
+        for name, mean, margin in zip(groups, means, margins, strict=True)
+    ]
+    columns.sort(key=lambda column: -column["increase"])
+    return {"metric": scorer.metric, "rows": len(rows), "repeats": repeats, "columns": columns}
+
+
+def _add_curves(explanation: Explanation, found: _Outcomes) -> None:
+    kind, is_pooled = explanation["kind"], explanation["label"] is None
+    if kind == "numbers" and is_pooled:
+        explanation["notes"].append(
+            "The targets are pooled, whatever their units. Explain one with --label COLUMN."
+        )
+        return
+    explanation["calibration"], scores = _calibration(found, kind != "numbers")
+    explanation["scores"] |= scores
+    if kind != "numbers":
+        rows, best = _thresholds(found, is_top_class=is_pooled and kind == "classes")
+        explanation["thresholds"], explanation["best_threshold"] = rows, best
+
+
+def _calibration(found: _Outcomes, are_probabilities: bool) -> tuple[list[Bin], Scores]:
+    """Probabilities fall in bins of equal width, and numbers in bins of equal count."""
+    counted = found[found.weight > 0]
+    edges = np.arange(_BINS + 1) / _BINS
+    edges = edges if are_probabilities else np.quantile(counted.predicted, edges)
+    places = np.searchsorted(edges[1:-1], counted.predicted)
+    bins, gap = [], 0.0
+    for place in np.unique(places):
+        part = counted[places == place]
+        predicted, observed = part.mean(part.predicted) or 0.0, part.mean(part.true) or 0.0
+        low, high = edges[place : place + 2].tolist()
+        bins.append(Bin(low=low, high=high, rows=len(part), predicted=predicted, observed=observed))
+        gap += part.weight.sum() * abs(predicted - observed)
+    return bins, {"calibration_error": _ratio(gap, counted.weight.sum())}
+
+
+def _thresholds(found: _Outcomes, is_top_class: bool) -> tuple[list[Threshold], float | None]:
+    """Precision and recall at the usual thresholds and at the best for F1, and that best one.
+
+    With `is_top_class`, every row has one true class, and only the likeliest is predicted.
+    """
+    counted = found[found.weight > 0]
+    order = np.argsort(-counted.predicted, kind="stable")
+    falling, weights = counted.predicted[order], counted.weight[order]
+    flagged = np.append(0, weights.cumsum())
+    hits = np.append(0, (weights * counted.true[order]).cumsum())
+    wanted = flagged[-1] if is_top_class else hits[-1]
+
+    def at(threshold: float) -> Threshold:
+        count = np.searchsorted(-falling, -threshold, side="right")
+        return {
+            "threshold": threshold,
+            "precision": _ratio(hits[count], flagged[count]),
+            "recall": _ratio(hits[count], wanted),
+            "f1": _ratio(2 * hits[count], flagged[count] + wanted),
+            "flagged": float(flagged[count] / flagged[-1]),
+        }
+
+    best = None
+    if wanted and not is_top_class:
+        counts = np.flatnonzero(np.diff(falling, append=-1)) + 1  # Ties stay together.
+        count = counts[np.argmax(hits[counts] / (flagged[counts] + wanted))]
+        best = _roundest(falling[count] if count < len(falling) else 0.0, falling[count - 1])
+    return [at(each) for each in sorted({*_THRESHOLDS, *filter(None, [best])})], best
+
+
+def _roundest(low: float, high: float) -> float:
+    """A short number between the two, so that the threshold works the same when typed in."""
+    middle = float(low + high) / 2
+    shortened = (float(f"{middle:.{digits}g}") for digits in range(1, 17))
+    return next((each for each in shortened if low < each < high), middle)
+
+
+def _segments(
+    data: ArrayData | None, preprocessing: Preprocessing | None, columns: Sequence[str]
+) -> dict[str, Groups]:
+    if not columns:
+        return {}
+    if data is None or not isinstance(data.cells, Segmented):
+        raise ConfigError("--by names a column of a table, and this run's data is no table.")
+    return data.cells.segments(columns, _column_types(preprocessing))
+
+
+def _column_types(preprocessing: Preprocessing | None) -> dict[str, str]:
+    columns = preprocessing.input_columns if preprocessing else None
+    return {column.name: column.type for column in columns or ()}
+
+
+def _default_segment_columns(
+    importance: Importances, preprocessing: Preprocessing | None
+) -> list[str]:
+    types, names = _column_types(preprocessing), (each["column"] for each in importance["columns"])
+    return [name for name in names if types.get(name, "text") != "text"][:_DEFAULT_SEGMENTS]
+
+
+def _scored(scorer: _RowScorer, found: _Outcomes, groups: dict[str, np.ndarray]) -> list[Segment]:
+    return [
+        {"segment": name, "rows": len(rows), "scores": scorer.scores(found[rows])}
+        for name, rows in groups.items()
+    ]
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def _log(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
+
+
+def _unsupported() -> ConfigError:
+    return ConfigError(
+        "runner explain is for a run that predicts a class, labels or numbers for each row. "
+        "For this one, use runner eval."
+    )

@@ -1,1 +1,0 @@
-"""runner explain: what a model leans on, and where it goes wrong."""
