@@ -35,8 +35,7 @@ from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun
 from runner.experiment.start import show_start, write_start
 from runner.hooks import Evaluate
-from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
-from runner.hooks.final_test import FinalTest
+from runner.hooks.checkpoint import Checkpoint, FinalTest, latest_checkpoint
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
 from runner.results.find import last_run

@@ -1,7 +1,7 @@
-"""The hook that saves checkpoints and the last and best weights, and finding a checkpoint."""
+"""Saving checkpoints and the last and best weights, and scoring the test split with the best."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from runner.engine import state
 from runner.engine.hook import Hook, Schedule, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
+from runner.loading import Loader
 from runner.store import checkpoints
 from runner.store.background import BackgroundWriter
 from runner.store.records import KeptWeights, Result
@@ -35,31 +36,6 @@ from runner.store.snapshot import (
 )
 from runner.store.weights import OF_TASK, Ranking, is_finite, write_weights
 from runner.tasks.inspection import validation_model
-
-
-def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | None:
-    """The newest checkpoint that is whole. The first process chooses it for all."""
-    stored = (
-        checkpoints.read_latest(folder.checkpoints, ranks.empty_shard) if ranks.is_main else None
-    )
-    found = None if stored is None else state.upgraded(stored)
-    ranks.barrier()
-    step = ranks.gather(None if found is None else found["counter"]["step"])[0]
-    if ranks.is_main:
-        return found
-    not_shared = StoreError(
-        f"Process {ranks.rank} can't read {folder.path}. "
-        "Put run.dir on storage that all the machines share, under the same path."
-    )
-    if not folder.path.is_dir():
-        raise not_shared
-    if step is None:
-        return None
-    try:
-        path = checkpoints.path_for(folder.checkpoints, step)
-        return state.upgraded(checkpoints.read(path, ranks.empty_shard, check_shards=False).state())
-    except checkpoints.DamagedError:
-        raise not_shared from None
 
 
 class Checkpoint(Hook):
@@ -331,6 +307,54 @@ class Checkpoint(Hook):
     def load_state_dict(self, state: StateDict) -> None:
         self.best = None if state["best"] is None else HostState(state["best"])
         self._ranking.load(state.get("ranking", []))
+
+
+class FinalTest(Hook):
+    """Scores the test split when training is done, with the best weights, or else the last."""
+
+    stage = Stage.EVALUATE
+
+    def __init__(
+        self, loaders: Mapping[str, Loader], saver: Checkpoint, batches: int | None = None
+    ) -> None:
+        self.loaders, self.saver, self.batches = loaders, saver, batches
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if not trainer.status.is_done:
+            return
+        with ExitStack() as stack, self.saver.best_in_place(trainer):
+            for loader in self.loaders.values():
+                stack.callback(loader.close)
+            found = trainer.score(self.loaders, self.batches)
+        trainer.record(found.metrics)
+        for name, artefact in found.artefacts.items():
+            trainer.publish(name, artefact)
+        trainer.flush()
+
+
+def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | None:
+    """The newest checkpoint that is whole. The first process chooses it for all."""
+    stored = (
+        checkpoints.read_latest(folder.checkpoints, ranks.empty_shard) if ranks.is_main else None
+    )
+    found = None if stored is None else state.upgraded(stored)
+    ranks.barrier()
+    step = ranks.gather(None if found is None else found["counter"]["step"])[0]
+    if ranks.is_main:
+        return found
+    not_shared = StoreError(
+        f"Process {ranks.rank} can't read {folder.path}. "
+        "Put run.dir on storage that all the machines share, under the same path."
+    )
+    if not folder.path.is_dir():
+        raise not_shared
+    if step is None:
+        return None
+    try:
+        path = checkpoints.path_for(folder.checkpoints, step)
+        return state.upgraded(checkpoints.read(path, ranks.empty_shard, check_shards=False).state())
+    except checkpoints.DamagedError:
+        raise not_shared from None
 
 
 def _mapped_files(trainer: Trainer) -> list[MappedFile]:
