@@ -8,13 +8,13 @@ from runner.common.files.atomic import replacing, write_json
 from runner.common.status import Status
 from runner.common.trees import lookup
 from runner.common.words import counted
+from runner.data.trained_rows import TrainedRows
 from runner.display.artefacts import render_artefact
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.engine.state import TrainerState
 from runner.experiment import damage
 from runner.experiment.assembly.classes import positive_class
-from runner.experiment.assembly.trained_rows import TrainedRows
 from runner.experiment.assembly.training import Training
 from runner.experiment.job import Job
 from runner.experiment.model_files import describe_inputs, keep_pretrained

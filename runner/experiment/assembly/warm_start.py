@@ -26,9 +26,9 @@ from runner.config import Config
 from runner.data import inherited
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits
+from runner.data.trained_rows import TrainedRows, is_known_by_content
 from runner.errors import ConfigError, UserError
 from runner.experiment import damage
-from runner.experiment.assembly.trained_rows import TrainedRows, is_known_by_content
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
 from runner.store.migrations import old_defaults, predates_checks
