@@ -23,7 +23,7 @@ class Origin:
     shown: str
     changed: list[str]
     """The keys that the rerun's overrides change."""
-    doubts: list[str]
+    warnings: list[str]
     """The reasons for which the bits may differ, as far as they are known before building."""
     code: Sources
 

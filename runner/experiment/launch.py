@@ -88,7 +88,7 @@ def _importing_torch() -> Iterator[None]:
 
 
 def _portable(job: Job) -> Job:
-    """Without the folder's lock, the caller's hooks and data, or any value from the environment."""
+    """A copy for another process: no lock, no caller's hooks or data, no environment values."""
     folder = copy.copy(job.run.folder)
     folder.lock = FolderLock(folder.path)
     run = replace(job.run, folder=folder, config=replace(job.run.config))
@@ -117,7 +117,7 @@ def _spawn_ranks(job: Job, output: Output, signals: Signals) -> Result:
     finally:
         if output.is_live:
             output.console.show_cursor()  # The first rank may have died under its progress bar.
-    with suppress(StoreError):  # It may have trained, and result.json tells how far.
+    with suppress(StoreError):  # The first rank may have trained, and result.json tells how far.
         if not (stored := job.run.folder.read_result()).status.is_done:
             return stored.ended_by(error)
     raise error

@@ -37,9 +37,6 @@ from runner.store.run_folder import RunFolder, default_path, new_id
 if TYPE_CHECKING:
     from runner.engine.hook import Hook
 
-# These say where and how a run was launched, not what it computes.
-_LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
-
 
 def compose_command(
     overrides: Overrides, config_dir: ConfigDirs = None, config_name: str | None = None
@@ -59,9 +56,7 @@ def train(
     result, whose `exception` the caller reports. `hooks` and `data` are those of a `Job`.
     """
     identifier = new_id()
-    default = default_path("runs", record.name_of(config), identifier)
-    folder = RunFolder(config.settings.run.dir or default)
-    return train_in(folder, identifier, config, output, None, hooks, data)
+    return train_in(_folder_for(config, identifier), identifier, config, output, None, hooks, data)
 
 
 def train_in(
@@ -76,56 +71,20 @@ def train_in(
     def plan(held: ExitStack) -> Job | Result:
         held.enter_context(folder)
         if folder.is_run:
-            run = _vouched(folder, config)
+            run = _open_for_command(folder, config)
             held.enter_context(names_as_in(run.config.edition))
             return _repeat(run, config, output)
         damage.refuse_remains(folder)
         return _new_job(config, folder, identifier, origin)
 
     with ExitStack() as stack:
-        if is_requeued() and folder.is_run and not _has_failed(run := _vouched(folder, config)):
+        if (
+            is_requeued()
+            and folder.is_run
+            and not _has_failed(run := _open_for_command(folder, config))
+        ):
             stack.enter_context(_using_own_code(run, output))
         return _run(plan, None if origin else config.as_written, output, hooks, data)
-
-
-def is_requeued() -> bool:
-    """Whether Slurm is repeating the command. The job then goes on with the code it began with."""
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def _vouched(folder: RunFolder, config: Config) -> SavedRun:
-    """A command that names the run's code itself needs no trust: a node may have another cache."""
-    run = SavedRun.read(folder)
-    run.require_trust(vouched=config)
-    return run
-
-
-def _has_failed(run: SavedRun) -> bool:
-    return (result := run.result()) is not None and result.status == Status.FAILED
-
-
-def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[None]:
-    version = versions.behind(run)
-    if not run.distrust and (change := versions.describe_change(run, version)):
-        output.note(f"{change} The run goes on with that copy.")
-    return versions.using_stored(run, version)
-
-
-def _new_job(
-    config: Config, folder: RunFolder, identifier: str, origin: Origin | None = None
-) -> Job:
-    placed = replace(config, folder=folder.path) if config.in_folder else config
-    run = SavedRun(folder, placed, record.new_record(config, identifier))
-    if "run.name" in environment.keys_from_environment(config) and config.follows(
-        "run.dir", ["run.name"]
-    ):
-        warn("run.dir puts run.name, which is from the environment, into the folder's name.")
-    write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
-    if origin:  # At once, as the working folder can't give it again if the run fails to start.
-        code.write_sources(folder.code, origin.code)
-        run.record["rerun"] = {"of": origin.record["id"], "doubts": list(origin.doubts)}
-    run.write()
-    return Job(run, is_new=True, origin=origin)
 
 
 def dry_run(config: Config, output: Output) -> Result:
@@ -133,10 +92,9 @@ def dry_run(config: Config, output: Output) -> Result:
 
     def plan(held: ExitStack) -> Job:
         identifier = new_id()
-        default = default_path("runs", record.name_of(config), identifier)
-        real = RunFolder(config.settings.run.dir or default)
+        real = _folder_for(config, identifier)
         if real.is_run:
-            run = _vouched(real, config)
+            run = _open_for_command(real, config)
             held.enter_context(names_as_in(run.config.edition))
             _refuse_other_config(run, config)
         else:
@@ -173,7 +131,7 @@ def resume(
             (composer or Composer()).revise(run.config, overrides) if overrides else run.config
         )
         changed = changes.changes_between(run.config.shown, revised.shown)
-        if launch_keys := [key for key in changed if is_within(key, *_LAUNCH_KEYS)]:
+        if launch_keys := [key for key in changed if is_within(key, *changes.LAUNCH_KEYS)]:
             raise ConfigError(f"{', '.join(launch_keys)} can't change when a run is resumed.")
         run.config = revised
         return _continue(run, drift.with_edits(run, changed), output, new_code, overrides)
@@ -184,9 +142,54 @@ def resume(
         return _run(plan, [str(name), *overrides], output, hooks)
 
 
+def is_requeued() -> bool:
+    """Whether Slurm is repeating the command. The job then goes on with the code it began with."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 def refuse_both_codes(stored_code: bool, new_code: bool) -> None:
     if stored_code and new_code:
         raise ConfigError("Give only one of --stored-code and --new-code.")
+
+
+def _open_for_command(folder: RunFolder, config: Config) -> SavedRun:
+    """A command that names the run's code itself needs no trust: a node may have another cache."""
+    run = SavedRun.read(folder)
+    run.require_trust(own_config=config)
+    return run
+
+
+def _folder_for(config: Config, identifier: str) -> RunFolder:
+    default = default_path("runs", record.name_of(config), identifier)
+    return RunFolder(config.settings.run.dir or default)
+
+
+def _has_failed(run: SavedRun) -> bool:
+    return (result := run.result()) is not None and result.status == Status.FAILED
+
+
+def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[None]:
+    version = versions.behind(run)
+    if not run.distrust and (change := versions.describe_change(run, version)):
+        output.note(f"{change} The run goes on with that copy.")
+    return versions.using_stored(run, version)
+
+
+def _new_job(
+    config: Config, folder: RunFolder, identifier: str, origin: Origin | None = None
+) -> Job:
+    placed = replace(config, folder=folder.path) if config.in_folder else config
+    run = SavedRun(folder, placed, record.new_record(config, identifier))
+    if "run.name" in environment.keys_from_environment(config) and config.follows(
+        "run.dir", ["run.name"]
+    ):
+        warn("run.dir puts run.name, which is from the environment, into the folder's name.")
+    write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
+    if origin:  # Store the code now: the working folder can't give it again after a failed start.
+        code.write_sources(folder.code, origin.code)
+        run.record["rerun"] = {"of": origin.record["id"], "doubts": list(origin.warnings)}
+    run.write()
+    return Job(run, is_new=True, origin=origin)
 
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
@@ -206,7 +209,7 @@ def _refuse_stale_result(run: SavedRun) -> None:
     from runner.experiment.provenance import sameness
 
     advice = "Its result is from before. To train anew, choose another run.dir."
-    if change := versions.describe_change(run, versions.behind(run)):
+    if change := versions.describe_change(run):
         raise ConfigError(f"{change} {advice}")
     if changed := sameness.changed_input(run):
         raise DataError(f"{changed} changed since {run.folder.shown} was trained. {advice}")
@@ -217,9 +220,7 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
     config = config.repeating(run.config).with_defaults(kept)
     stored, asked = (c.without_facts().shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
-    different = drift.of_environment(run) | different
-    same_work = (*_LAUNCH_KEYS, *changes.LABELS)
-    if different := {k: v for k, v in different.items() if not is_within(k, *same_work)}:
+    if different := changes.without(drift.of_environment(run) | different, *changes.NO_WORK):
         raise ConfigError(
             f"{run.folder.shown} holds a run with another config:\n{changes.describe(different)}\n"
             "Choose another run.dir for a command that differs, or change that run with: "
@@ -235,27 +236,27 @@ def _continue(
     overrides: Sequence[str] = (),
 ) -> Job | Result:
     run.warn_of_damage("result.json", "preprocessing.json")
-    result = run.result()  # Without it, the checkpoint tells where the run stands.
+    result = run.result()  # Without a result, the checkpoint tells where the run stands.
     was_done = result is not None and result.status.is_done
     changed = drift.of_environment(run) | changed
-    if result is not None and was_done and all(is_within(k, *changes.LABELS) for k in changed):
+    if result is not None and was_done and not changes.without(changed, *changes.LABELS):
         if changed:
             run.write()
             output.note(f"Changed:\n{changes.describe(changed)}")
-        if change := versions.describe_change(run, versions.behind(run)):
+        if change := versions.describe_change(run):
             output.note(f"{change} The result is that of the copy.")
         run.warn_of_damage("splits.npz")
         output.note(f"{run.folder.shown} is already {result.status}; there is nothing to do.")
         _show(output, result, run)
         return result
-    if change := versions.describe_change(run, versions.behind(run)):
+    if change := versions.describe_change(run):
         if not (new_code or _has_failed(run)) and any(run.folder.checkpoints.glob("[!.]*")):
-            raise _which_code(run, change, overrides)
+            raise _choose_code_error(run, change, overrides)
         output.note(f"{change} The run goes on with the new code, and keeps both versions.")
     return Job(run, is_new=False, changed=changed, was_done=was_done)
 
 
-def _which_code(run: SavedRun, change: str, overrides: Sequence[str]) -> ConfigError:
+def _choose_code_error(run: SavedRun, change: str, overrides: Sequence[str]) -> ConfigError:
     resume = " ".join(["runner resume", argument(run.folder.shown), *map(shlex.quote, overrides)])
     stored = f"{resume} --stored-code{' --trust' if run.distrust else ''}"
     if "__main__.py" in versions.differing(run, versions.behind(run)):

@@ -5,8 +5,6 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from runner.common.secrets import is_credential
-from runner.common.status import Status
 from runner.common.trees import assign, dotted, escaped, is_within, leaves
 from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
@@ -15,14 +13,12 @@ from runner.display.output import Output
 from runner.errors import ConfigError, StoreError, UserError
 from runner.experiment import lifecycle
 from runner.experiment.job import Origin
-from runner.experiment.provenance import changes, environment, record, versions
+from runner.experiment.provenance import changes, drift, record, versions
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_run
 from runner.store.places import remember
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder, default_path, new_id
-
-_NO_BEARING = ("run", "loggers")
 
 
 def rerun(
@@ -39,8 +35,8 @@ def rerun(
         old.warn_of_damage("result.json", "preprocessing.json", "splits.npz")
         config, folder = _revised(old, overrides, config_dir, identifier)
         changed = changes.changes_between(old.config.shown, config.shown)
-        changed = {key: pair for key, pair in changed.items() if not is_within(key, *_NO_BEARING)}
-        doubts = _doubts_of_history(old) + _doubts_of_today(old, config, changed)
+        changed = changes.without(changed, *changes.REPORTING_KEYS)
+        warnings = drift.rerun_warnings(old, config, changed)
         output.note(f"Rerunning {old.folder.shown}{' with its stored code' if version else ''}.")
         if changed:
             output.note(f"Changed:\n{changes.describe(changed)}")
@@ -48,18 +44,18 @@ def rerun(
         if not home.samefile(Path.cwd()):
             config = _with_absolute_paths(config, list(changed))
         sources = versions.sources_of(old, version) if version else {}
-        origin = Origin(old.record, old.folder.shown, list(changed), doubts, sources)
+        origin = Origin(old.record, old.folder.shown, list(changed), warnings, sources)
         with chdir(home):  # The user's code may open files by relative paths.
             result = lifecycle.train_in(folder, identifier, old.reachable(config), output, origin)
     remember(folder.path)
-    with suppress(StoreError, KeyError):  # With those that were found when it was built.
-        doubts = folder.read_record()["rerun"]["doubts"]
+    with suppress(StoreError, KeyError):  # Building the run may have added warnings.
+        warnings = folder.read_record()["rerun"]["doubts"]
     if (same := _same_weights(old.folder, folder) if result.status.is_done else None) is False:
-        say = output.note if changed or doubts else output.warn
+        say = output.note if changed or warnings else output.warn
         say(f"The last weights differ from those of {old.folder.shown}.")
     elif same:
         output.note(f"The last weights are the same, bit for bit, as those of {old.folder.shown}.")
-    result["rerun"] = {"of": str(old.folder.path), "same_weights": same, "doubts": doubts}
+    result["rerun"] = {"of": str(old.folder.path), "same_weights": same, "doubts": warnings}
     return result
 
 
@@ -84,40 +80,6 @@ def _revised(
     return replace(config, overrides=[*kept, *overrides]), folder
 
 
-def _doubts_of_history(old: SavedRun) -> list[str]:
-    """What happened to the run on its way, which a run from the start doesn't repeat."""
-    doubts, shown = [], old.folder.shown
-    for resume in (each for each in old.record["resumes"] if each["step"]):
-        keys = sorted(key for key in resume["changed"] if not is_within(key, *_NO_BEARING))
-        keys += [key for key in ("device", "threads", "processes") if key in resume]
-        if keys:
-            doubts.append(
-                f"{shown} was resumed at step {resume['step']:,} with changes to "
-                f"{', '.join(keys)}. The rerun has its last settings from the start."
-            )
-    if len(ran := versions.of_run(old)) > 1 and ran[-1]["step"]:
-        doubts.append(
-            f"{shown} was trained by {len(ran)} versions of the code. The rerun has the "
-            f"last, in {ran[-1]['folder']}, from the start."
-        )
-    if (result := old.result()) and (result.status == Status.PRUNED or not result.status.is_done):
-        doubts.append(f"{shown} did not use its budget ({result.status}), but the rerun will.")
-    return doubts
-
-
-def _doubts_of_today(old: SavedRun, config: Config, changed: changes.Changes) -> list[str]:
-    doubts = []
-    if edits := [key for key in old.edits if not is_within(key, *_NO_BEARING)]:
-        doubts.append(f"{old.folder.config} was edited after training: {', '.join(edits)}.")
-    keys = environment.changed_keys(config, old.record.get("environment"))
-    if keys := [key for key in keys if key not in changed and not is_credential(key)]:
-        doubts.append(f"The environment gives other values than in training: {', '.join(keys)}.")
-    # Such as the script that is running, which can't be replaced.
-    if not old.distrust and (change := versions.describe_change(old, versions.behind(old))):
-        doubts.append(change)
-    return doubts
-
-
 def _with_old_weights(config: Config, old: SavedRun) -> Config:
     """`init_from=last`, or a sweep, may stand for another run by now."""
     initial = old.record.get("initial_weights")
@@ -138,7 +100,7 @@ def _with_absolute_paths(config: Config, changed: list[str]) -> Config:
 
 
 def _same_weights(old: RunFolder, new: RunFolder) -> bool | None:
-    """None if either has none to compare."""
+    """None if either run has no weights to compare."""
     from runner.experiment.provenance.fingerprint import weights_digest
 
     with suppress(UserError):

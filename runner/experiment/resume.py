@@ -6,7 +6,6 @@ import warnings
 from torch.optim import Optimizer, RMSprop
 
 from runner.common.counter import CounterState
-from runner.common.trees import is_within
 from runner.common.types import StateDict
 from runner.config.arguments import parameters_of
 from runner.engine.state import OptimizerSettings, TrainerState
@@ -29,7 +28,7 @@ def prepare_resume(
     _check_data(job, training, state)
     _check_work_is_left(job, state["counter"])
     changed = changes.changes_between(state["config"], job.run.config.shown) | job.changed
-    if not all(is_within(key, *changes.LABELS) for key in changed):
+    if changes.without(changed, *changes.LABELS):
         state["stop_status"] = None  # Asking for a change is asking to go on.
     for name, optimizer in training.optimizers.items():
         saved, old = state["step"]["optimizers"][name], state["settings"][name]
@@ -49,7 +48,7 @@ def prepare_resume(
 
 
 def records_by_process(run: SavedRun, size: int) -> list[DataRecord]:
-    """For data that shards itself: with another number of processes, each has other rows."""
+    """Each process's record of data that shards itself. The number of processes can't change."""
     records = run.record["data"].get("processes", [run.record["data"]])
     if len(records) != size:
         raise DataError(
@@ -91,7 +90,7 @@ def _check_work_is_left(job: Job, counter: CounterState) -> None:
         begun = done + (counter["step"] > counter["epoch_began_at"])
     if budget < begun:
         raise ConfigError(f"{key}={budget} is less than the run has done ({done}). Give more.")
-    changed = [each for each in job.changed if not is_within(each, *changes.LABELS)]
+    changed = changes.without(job.changed, *changes.LABELS)
     if changed and budget == done and (job.was_done or key not in changed):
         raise ConfigError(
             f"{job.run.folder.shown} has used its budget, so {', '.join(changed)} would have "

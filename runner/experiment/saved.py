@@ -39,7 +39,7 @@ class SavedRun:
     edits: Changes = field(default_factory=dict)
     """How config.yaml differs from what runner wrote."""
     distrust: str | None = None
-    """Why it isn't trusted. Nothing is then imported from its folders."""
+    """Why the run isn't trusted. Nothing is then imported from its folders."""
 
     @classmethod
     def open(cls, run: str | Path | RunFolder) -> SavedRun:
@@ -60,7 +60,7 @@ class SavedRun:
         tree = damage.read_config_as_written(folder, record)
         edits = _edits(folder, record, tree)
         content = trust.run_content(folder, record, tree)
-        distrust = trust.doubt(folder.path, folder.shown, record, content)
+        distrust = trust.distrust_reason(folder.path, folder.shown, record, content)
         for reference in record.get("references", ()):
             # config.yaml has plain values. With the `${...}` put back, they follow an override.
             path = cast(KeyPath, tuple(reference["key"]))
@@ -76,23 +76,25 @@ class SavedRun:
             edition=edition_of(record),
             import_paths=saved.import_paths,
         )
-        code.keep_unwritten(folder.path)
+        code.forbid_bytecode(folder.path)
         return saved
 
-    def require_trust(self, unbuilt: Collection[str] = (), vouched: Config | None = None) -> None:
-        """Raise if it isn't trusted, and names code beyond runner's and torch's own parts.
+    def require_trust(
+        self, unbuilt: Collection[str] = (), own_config: Config | None = None
+    ) -> None:
+        """Raise if the run isn't trusted, and names code beyond the installed parts.
 
         Args:
             unbuilt: The sections that the command doesn't build.
-            vouched: The user's own config. The code that it names would run anyway.
+            own_config: The user's own config. The code that it names would run anyway.
         """
         if self.distrust is None:
             return
         # Any section may be reached by a reference, and its resolvers are called regardless.
         skipped = [name for name in (*unbuilt, "launcher") if not self.config.reads(name)]
-        own = trust.code_named(vouched.tree) if vouched else []
+        own = trust.code_named(own_config.tree) if own_config else []
         named = [each for each in trust.code_named(self.config.tree, skipped) if each not in own]
-        if named := named + self._code_beside_config(with_preprocessing=not vouched):
+        if named := named + self._code_beside_config(with_preprocessing=not own_config):
             raise trust.refusal(self.distrust, named)
 
     def require_trusted_preprocessing(self) -> None:
@@ -138,7 +140,7 @@ class SavedRun:
 
     @property
     def workdirs(self) -> list[Path]:
-        """Where its files may be: moved along with the run, or still where they were."""
+        """Where the user's files may be: moved along with the run, or still where they were."""
         moved = self.folder.path / self.record.get("workdir_from_run", ".")
         return [Path(os.path.normpath(moved)), Path(self.record["workdir"])]
 
@@ -158,12 +160,12 @@ class SavedRun:
     def check_config(self) -> None:
         """Name config.yaml in the error, if what it holds is no config."""
         try:
-            self.config.settings  # noqa: B018  # Reading it checks it.
+            self.config.settings  # noqa: B018  # Reading the settings checks them.
         except SettingError as error:
             raise ConfigError(f"In {self.folder.config}: {error}") from None
 
     def warn_of_damage(self, *names: str) -> None:
-        """For files that the command can do without."""
+        """Warn of damage in files that the command can do without."""
         readers: dict[str, Callable[[], object]] = {
             "result.json": lambda: damage.read_result(self.folder),
             "preprocessing.json": lambda: damage.read_inputs(self.folder, self.record),

@@ -29,14 +29,15 @@ class BackgroundWriter:
             if self._failure is None:
                 job()
         except BaseException as error:
-            with suppress(Exception):  # What waits is from before the failure, and still good.
+            with suppress(Exception):  # The postponed writes precede the failure, so are good.
                 self.catch_up()
             self._failure = error
 
     def rewrite(self, file: str, write: Job) -> None:
-        """For a job to call. A file that was just written waits, and a newer write may replace it.
+        """Called by a job: write a file, or postpone that if it was written just now.
 
-        Each write takes the GIL from training many times, which shows if epochs take milliseconds.
+        A newer write replaces a postponed one. Each write takes the GIL from training many times,
+        which shows if epochs take milliseconds.
         """
         self._postponed[file] = write
         if (delay := self._not_before.get(file, 0) - time.monotonic()) <= 0:
@@ -46,14 +47,14 @@ class BackgroundWriter:
             self._timer.start()
 
     def catch_up(self) -> None:
-        """For a job to call: do the writes that are waiting."""
+        """Called by a job: do the postponed writes."""
         self._stop_timer()
         for file in list(self._postponed):
             self._not_before[file] = time.monotonic() + _SECONDS_BETWEEN_REWRITES
             self._postponed.pop(file)()
 
     def _ask_to_catch_up(self) -> None:
-        with suppress(RuntimeError):  # It has been closed, and has caught up then.
+        with suppress(RuntimeError):  # The writer is closed, and caught up as it closed.
             self._thread.submit(self._run, self.catch_up)
 
     def _stop_timer(self) -> None:

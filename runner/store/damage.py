@@ -28,11 +28,11 @@ _TORCH_TYPES = {
     **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"},
 }
 _LARGEST_CHECKED = 2**28
-"""Of a larger file only the length is checked, until it is loaded."""
+"""A larger file's checksum is checked only when the file is loaded."""
 
 
 def damaged_files(run: Path, closely: bool) -> Iterator[str]:
-    """A sentence for each. Unless it looks `closely`, it goes by the files' lengths."""
+    """A sentence for each damaged file. Without `closely`, only lengths are checked."""
     for folder in (f"{run}/weights", f"{run}/checkpoints"):
         for name in _names_in(folder):
             if name.endswith(".safetensors") and name[0] != ".":
@@ -42,7 +42,7 @@ def damaged_files(run: Path, closely: bool) -> Iterator[str]:
 
 
 def lost_history(run: Path, expected: bool) -> Iterator[str]:
-    """For a run that is not writing. Rows are `expected` of one that has trained."""
+    """Notes on an idle run's metrics.jsonl. Rows are `expected` of a run that has trained."""
     path = f"{run}/metrics.jsonl"
     written = _size(f"{run}/{copy_name('metrics.jsonl')}")
     if not (written or expected):
@@ -102,7 +102,7 @@ def is_cut_off(path: str | Path) -> bool:
 @contextmanager
 def utf8_name(path: Path) -> Iterator[str]:
     """A name for the file or folder that safetensors accepts, whatever bytes its own has."""
-    descriptor = os.open(path, os.O_RDONLY) if _is_odd(path) else None
+    descriptor = os.open(path, os.O_RDONLY) if _is_not_utf8(path) else None
     try:
         yield str(path) if descriptor is None else f"/proc/self/fd/{descriptor}"
     finally:
@@ -116,7 +116,7 @@ def described_by(header: dict[str, str]) -> str:
     return "".join(header.get(key, "") for key in keys)
 
 
-def _is_odd(path: Path) -> bool:
+def _is_not_utf8(path: Path) -> bool:
     return os.fsencode(path) != str(path).encode(errors="replace")
 
 
@@ -141,7 +141,7 @@ def _tensor_file(path: str, closely: bool) -> Iterator[str]:
         elif closely and (problem := damage_in(Path(path), _LARGEST_CHECKED)):
             yield f"{path} is damaged: {problem}."
     except FileNotFoundError:
-        pass  # The run has pruned it.
+        pass  # The run has pruned the file meanwhile.
     except OSError as error:
         yield f"Can't read {path}: {error.strerror}."
 
@@ -153,7 +153,7 @@ def _data_files(run: Path) -> Iterator[str]:
     except RunnerError as error:
         yield " ".join(str(error).splitlines())
     if (path := run / "splits.npz").exists():
-        with suppress(Exception), zipfile.ZipFile(path) as archive:  # It can fail in any way.
+        with suppress(Exception), zipfile.ZipFile(path) as archive:  # Damage raises anything.
             if archive.testzip() is None:
                 return
         yield f"{path} is damaged: it is cut off or unreadable."

@@ -22,7 +22,7 @@ class Labels:
     removed: list[str] = field(default_factory=list)
     note: str | None = None
     instead_of: str = ""
-    """The config's note at that time. One that a resume sets later wins."""
+    """The config's note that `note` replaced. A note that a later resume sets wins."""
 
     def tags_given(self, configured: Iterable[str]) -> list[str]:
         return [tag for tag in dict.fromkeys([*configured, *self.added]) if tag not in self.removed]

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 from typing import cast
 
 from runner.common.artefacts import MEDIA, Artefact, Frame
 from runner.common.files.atomic import PARTIAL, read_bytes, replacing, to_json, writing
 from runner.errors import StoreError
-from runner.store.metrics import MetricsReader, copy_of, rows_up_to
+from runner.store.metrics import MetricsReader, copy_of, numbered_suffixes, rows_up_to
 
 _FILE = re.compile(r"artefacts(/[\w-]+)+\.(png|txt)")
 _LONGEST_PART = 60  # Characters of up to four bytes, in a file name of up to 255.
@@ -27,14 +26,14 @@ class MediaFiles:
         self.run, self.index = run, run / "artefacts" / "media.jsonl"
         self.size = 0
         self.notes: list[str] = []
-        self._latest: list[Frame] = []  # Those of the last step that has any.
+        self._latest: list[Frame] = []  # The frames of the last step that has any.
 
     def folder_of(self, name: str) -> Path:
         parts = (part[:_LONGEST_PART] for part in safe_path(name).split("/"))
         return self.index.parent.joinpath(*parts)
 
     def frames(self, size: float = float("inf")) -> list[Frame]:
-        """In the order in which they were published, from the index's first `size` bytes."""
+        """The frames in the order of publishing, from the index's first `size` bytes."""
         reader = MetricsReader(self.index)
         return self._frames_in(reader.new_blocks(size), reader)
 
@@ -80,7 +79,7 @@ class MediaFiles:
         self._latest = [frame for frame in kept if frame["step"] == kept[-1]["step"]]
 
     def add(self, name: str, artefact: Artefact, step: int) -> None:
-        """Several of one name and step are numbered, but the very same one is kept once."""
+        """Artefacts of one name and step are numbered. An identical one is kept once."""
         is_text, caption = artefact["kind"] == "text", artefact["caption"]
         content = artefact["text"].encode() if is_text else artefact["png"]
         self._latest = [frame for frame in self._latest if frame["step"] == step]
@@ -94,7 +93,7 @@ class MediaFiles:
             if any(path.exists() and path.read_bytes() == content for path in alike):
                 return
             folder.mkdir(parents=True, exist_ok=True)
-        paths = (folder / f"{step:08d}{f'-{n}' * (n > 1)}.{suffix}" for n in count(1))
+        paths = (folder / f"{step:08d}{number}.{suffix}" for number in numbered_suffixes())
         path = next(path for path in paths if not path.exists())
         file = path.relative_to(self.run).as_posix()
         frame = Frame(
@@ -104,7 +103,7 @@ class MediaFiles:
         line = (to_json(frame, indent=None) + "\n").encode()
         with writing(self.index):
             if self.size and not (self.index.exists() and self.index.stat().st_size == self.size):
-                self.cut_back(self.size)  # It was deleted or edited.
+                self.cut_back(self.size)  # The index was deleted or edited.
             for index in (self.index, copy_of(self.index)):
                 with index.open("ab") as opened:
                     opened.write(line)

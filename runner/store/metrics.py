@@ -11,7 +11,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 from pathlib import Path
 
 from runner.common.files.atomic import replacing, to_json, writing
@@ -24,7 +24,7 @@ _ROW = re.compile(r'\{(?:[^{}"]|"(?:[^"\\\n]|\\.)*+")*+\}')
 _BLOCK_BYTES = 2**22
 _TAIL_BYTES = 256
 _SECONDS_TO_SETTLE = 1.0
-"""For an editor to finish saving, or for `rm -r` to get through the whole folder."""
+"""The time for an editor to finish saving, or for `rm -r` to get through the whole folder."""
 
 
 class MetricsFile:
@@ -46,7 +46,7 @@ class MetricsFile:
         line = (to_json(row, indent=None) + "\n").encode()
         for claim in self._claims:
             claim.check()
-        if not self._is_as_left():
+        if not self._is_untouched():
             time.sleep(_SECONDS_TO_SETTLE)
             with writing(self.path):
                 self._reopen(rows_up_to(self.path, self.size))
@@ -62,7 +62,7 @@ class MetricsFile:
                 raise
         self.size += len(line)
 
-    def _is_as_left(self) -> bool:
+    def _is_untouched(self) -> bool:
         try:
             now = self.path.stat()
         except OSError:
@@ -130,7 +130,7 @@ class MetricsReader:
                     if len(lines) < len(block):  # The last line is still being written.
                         return
         except FileNotFoundError:
-            if (copy := copy_of(self.path)).exists():  # If not, the run has not made a step.
+            if (copy := copy_of(self.path)).exists():  # Without one, no step was taken yet.
                 problem = f"{self.path} is missing, so the run's own copy of it is read."
                 self.path = copy
                 yield from self.new_blocks(size)
@@ -180,6 +180,11 @@ def finite(value: object) -> float | None:
     return value if type(value) is int and abs(value) < 1e300 else None
 
 
+def numbered_suffixes() -> Iterator[str]:
+    """For finding a free file name: nothing, then -2, -3 and so on."""
+    return chain([""], (f"-{number}" for number in count(2)))
+
+
 def copy_name(name: str) -> str:
     return f".{name}.copy"
 
@@ -195,8 +200,8 @@ def rows_up_to(path: Path, size: int) -> bytes:
     found, copy = _content(path), _content(copy_of(path))[:size]
     if len(copy) == size and copy.endswith(b"\n") and found.startswith(copy):
         return copy
-    rows = as_written(found)
-    if len(copy) == size and as_written(copy) == copy:
+    rows = _normalised(found)
+    if len(copy) == size and _normalised(copy) == copy:
         if not rows.startswith(copy):
             problem = "was changed" if path.exists() else "is missing"
             kept = _set_aside(path) if not copy.startswith(rows) else ""
@@ -210,11 +215,11 @@ def rows_up_to(path: Path, size: int) -> bytes:
         f"{path} {problem}, and there is no whole copy, so the run's history has a gap. "
         f"Training is not affected.{kept}"
     )
-    left = max(rows, as_written(copy), key=len)
+    left = max(rows, _normalised(copy), key=len)
     return left[: left.rfind(b"\n", 0, size) + 1]
 
 
-def as_written(content: bytes) -> bytes:
+def _normalised(content: bytes) -> bytes:
     """Undoes what an editor does: other line ends, encodings, spaces and indentation."""
     text = content.decode(detect_encoding(io.BytesIO(content)), "replace")
     return "".join(to_json(row, indent=None) + "\n" for row in _rows(text)).encode()
@@ -234,7 +239,7 @@ def _content(path: Path) -> bytes:
 
 
 def _set_aside(path: Path) -> str:
-    names = (path.with_name(f"{path.name}.found{f'-{n}' * (n > 1)}") for n in count(1))
+    names = (path.with_name(f"{path.name}.found{suffix}") for suffix in numbered_suffixes())
     kept = next(name for name in names if not name.exists())
     shutil.copyfile(path, kept)
     return f" What it held is kept as {kept.name}."

@@ -26,6 +26,8 @@ from runner.store.sweep_records import TrialRecord
 if TYPE_CHECKING:
     from importlib.abc import Loader
 
+    from torch import Tensor
+
 T = TypeVar("T")
 
 DEFAULTS = 3
@@ -34,7 +36,7 @@ DEFAULTS = 3
 
 class OldDefault(NamedTuple):
     until: int
-    """The last edition that had it."""
+    """The last edition that had this default."""
     key: str
     value: object
     target: str | None = None
@@ -230,7 +232,7 @@ def edition_of(record: Mapping[str, object]) -> int:
 
 
 def predates_checks(edition: int) -> bool:
-    """Whether it is of release 0.1.0, which checked, inherited and remembered nothing."""
+    """Whether the edition is of release 0.1.0, which checked, inherited and remembered nothing."""
     return edition <= 2
 
 
@@ -240,13 +242,18 @@ def upgraded_runtime(record: RunRecord) -> Runtime:
 
 
 def split_names(stored: Iterable[str]) -> list[str]:
-    """In splits.npz. With NumPy before 2.2, an argument of `savez` was stored as an array too."""
+    """The splits in splits.npz. NumPy before 2.2 stored an argument of `savez` there too."""
     return [name for name in stored if name != "allow_pickle"]
 
 
 def strategy_state(process: Mapping[str, object]) -> dict[str, object]:
     """From a checkpoint. Before it had this entry, DDP always searched for unused weights."""
     return cast(dict[str, object], process.get("strategy", {"searches": True}))
+
+
+def upgraded_tensor(node: Mapping[str, object], tensors: Mapping[str, "Tensor"]) -> "Tensor | None":
+    """For a node of a snapshot. Format 1 stored a sparse tensor densely."""
+    return tensors[str(node["sparse"])].to_sparse() if "sparse" in node else None
 
 
 def upgraded_inputs(inputs: Tree) -> Tree:

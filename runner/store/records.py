@@ -35,7 +35,7 @@ class Outcome(dict[str, object]):
     """How a run or a sweep ended: a dict of plain values, whose keys are attributes too."""
 
     exception: BaseException | None = None
-    """What ended it early, if anything did. This is no key."""
+    """The exception that ended it early, if any. It is not among the keys."""
 
     @property
     def status(self) -> Status:
@@ -76,7 +76,7 @@ class Result(Outcome):
 
     @property
     def best_weights(self) -> list[KeptWeights]:
-        """Best first. The key is there only with `hooks.checkpoint.best` above 1."""
+        """The kept weights, best first. Empty unless `hooks.checkpoint.best` is above 1."""
         return cast(list[KeptWeights], self.get("best_weights", []))
 
     @classmethod
@@ -119,7 +119,7 @@ class DataRecord(TypedDict):
     processes: NotRequired[list[DataRecord]]
     """Each process's own record, if the data shards itself."""
     shards: NotRequired[int]
-    """How many the training stream was cut into."""
+    """How many shards the training stream was cut into."""
 
 
 class Reference(TypedDict):
@@ -136,9 +136,9 @@ class CodeVersion(TypedDict):
 
     digest: str
     step: int
-    """The step from which it ran."""
+    """The step from which this version ran."""
     folder: str
-    """Its copy, relative to the run's folder."""
+    """The folder of its copy, relative to the run's folder."""
     files: dict[str, str]
     """Each file's SHA-256, by its path within that folder."""
 
@@ -161,7 +161,7 @@ class InitialWeights(TypedDict):
 
 class Rerun(TypedDict):
     of: str
-    """The id of the run that it repeats."""
+    """The id of the run that is repeated."""
     doubts: list[str]
     """Why the same bits could not be promised."""
 
@@ -182,7 +182,7 @@ class RunRecord(Runtime):
     choices: dict[str, str | list[str] | None]
     """The option that was chosen in each config group."""
     defaults: NotRequired[int]
-    """The edition of the built-in defaults that it began with."""
+    """The edition of the built-in defaults that the run began with."""
     workdir: str
     workdir_from_run: NotRequired[str]
     local_paths: list[str]
@@ -198,16 +198,16 @@ class RunRecord(Runtime):
     versions: NotRequired[dict[str, str]]
     data: NotRequired[DataRecord]
     code: NotRequired[list[CodeVersion]]
-    """Oldest first."""
+    """The versions of the user's code, oldest first."""
     config: NotRequired[dict[str, object]]
     """config.yaml as runner wrote it, so that an edit is noticed."""
     environment: NotRequired[Environment]
     inputs_digest: NotRequired[str]
-    """Of preprocessing.json."""
+    """The digest of preprocessing.json."""
     source_files: NotRequired[list[str]]
     """Digests of the paths of the files that the data was read from."""
     split_digest: NotRequired[str]
-    """Of the rows in splits.npz."""
+    """The digest of the rows in splits.npz."""
     initial_weights: NotRequired[InitialWeights]
     rerun: NotRequired[Rerun]
 

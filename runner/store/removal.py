@@ -52,14 +52,14 @@ class Removal:
 
     @classmethod
     def plan(cls, folder: Path, only_checkpoints: bool) -> "Removal":
-        """Raises a `UserError` if it must stay."""
-        if _leads_through_itself(folder):  # As a/weights/.. does, which is gone with weights.
+        """Raises a `UserError` if the folder must stay."""
+        if _leads_through_itself(folder):  # a/weights/.. would vanish along with weights.
             folder = folder.resolve()
         if FolderLock(folder).is_held():
             raise UserError(f"{folder} is running. Stop it first.")
-        _refuse_unfit(folder, only_checkpoints)
+        _check_removable(folder, only_checkpoints)
         checkpoints = _checkpoints(folder) if only_checkpoints else None
-        kept = [] if only_checkpoints else list(_added(folder))
+        kept = [] if only_checkpoints else list(_added_by_user(folder))
         size = sum(map(size_of, [folder] if checkpoints is None else checkpoints))
         return cls(folder, checkpoints, size - sum(map(size_of, kept)), _stamp(folder), kept)
 
@@ -69,12 +69,12 @@ class Removal:
         try:
             if _stamp(self.folder) != self.stamp or not lock.acquire():
                 raise UserError(f"{self.folder} has changed since it was listed, so it stays.")
-            _refuse_unfit(self.folder, self.checkpoints is not None)
+            _check_removable(self.folder, self.checkpoints is not None)
             if self.checkpoints is not None:
                 for path in self.checkpoints:
                     _delete(path)
                 return
-            kept = {*self.kept, *_added(self.folder)}
+            kept = {*self.kept, *_added_by_user(self.folder)}
             around = {folder for path in kept for folder in path.parents}
             # What marks it as a run goes last, so that a removal which fails can be repeated.
             for path in sorted(self.folder.iterdir(), key=lambda path: path.name in _RECORDS):
@@ -83,7 +83,7 @@ class Removal:
             if os.name != "posix":
                 lock.release()  # Windows doesn't remove a file that is open.
             lock.path.unlink()
-            lock.release()  # Nor does NFS remove its folder.
+            lock.release()  # NFS doesn't remove a folder with an open file.
             if not kept:
                 self.folder.rmdir()
         except OSError as error:
@@ -97,7 +97,7 @@ def _leads_through_itself(folder: Path) -> bool:
     return any(each.resolve().is_relative_to(real) for each in folder.parents)
 
 
-def _added(folder: Path) -> Iterator[Path]:
+def _added_by_user(folder: Path) -> Iterator[Path]:
     """The files and folders that have no name of runner's, and that training didn't write.
 
     What hooks and libraries wrote is known by its time: within the run's last start and its end.
@@ -121,7 +121,7 @@ def _added(folder: Path) -> Iterator[Path]:
         if path.is_symlink():
             continue
         if is_folder and is_of_sweep and _TRIAL.fullmatch(name):
-            yield from _added(path)
+            yield from _added_by_user(path)
         elif is_folder and (is_from_training or _OWN_FOLDER.fullmatch(name)):
             queue += sorted(path.iterdir())
         elif is_folder or is_late or not (is_from_training or _is_own_file(path, name)):
@@ -135,7 +135,7 @@ def _is_own_file(path: Path, name: str) -> bool:
     return bool(_OWN_FILE.fullmatch(name))
 
 
-def _refuse_unfit(folder: Path, only_checkpoints: bool) -> None:
+def _check_removable(folder: Path, only_checkpoints: bool) -> None:
     real = folder.resolve()
     if not _is_ours(folder):
         raise UserError(f"{folder} is not a run or sweep that runner made.")
@@ -180,7 +180,7 @@ def _checkpoints(folder: Path) -> list[Path]:
 
 
 def _stamp(folder: Path) -> list[tuple[int, int]]:
-    """Changes when the run is resumed, or another takes its place."""
+    """A value that changes when the run is resumed, or another takes its place."""
     found = []
     for name in (*_RECORDS, "result.json"):
         with suppress(OSError):

@@ -33,6 +33,7 @@ from runner.common.tensors.memory_layout import as_integers, raw_bytes
 from runner.common.tensors.torch_compat import STATE_DICT_VERSIONS
 from runner.common.types import Json, StateDict
 from runner.errors import StoreError
+from runner.store.migrations import upgraded_tensor
 
 LARGE = 2**26
 """Bytes of weights from which a second copy in memory is worth avoiding."""
@@ -58,7 +59,7 @@ _WORTH_SHARING = 2**20
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    if is_shard(tensor):  # It stays one; `store.shards` writes it.
+    if is_shard(tensor):  # A shard stays one, for `checkpoints.write_shards`.
         return tensor.detach().to("cpu", copy=True)
     tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor.detach()
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -70,7 +71,7 @@ class Snapshot:
 
     tree: Json
     tensors: dict[str, Tensor]
-    """By their path in the state, such as `model/head.weight`."""
+    """The tensors by their path in the state, such as `model/head.weight`."""
     shard_index: str = ""
     """The JSON that describes the tensors which have been taken out, and written as shards."""
     copy: Callable[[Tensor], Tensor] = field(default=host_copy, compare=False)
@@ -97,7 +98,7 @@ class Snapshot:
         if isinstance(value, Tensor):
             if is_plain_tensor(value) or is_shard(value):
                 return {"tensor": self._keep(value if is_copy else self.copy(value), path)}
-        elif isinstance(value, Spilled):  # It is read only as it is written.
+        elif isinstance(value, Spilled):  # A spilled tensor is read only as it is written.
             return {"tensor": self._keep(cast(Tensor, value), path)}
         elif type(value) not in (dict, list, tuple) and (parts := serialize_record(value)):
             return {"record": parts[0], "content": self._encode(parts[1], path, False)}
@@ -165,8 +166,6 @@ class Snapshot:
                 return _load_safely(self.tensors[name])
             case {"record": str(name), "content": content}:
                 return _deserialize_record(name, self._decode(content))
-            case {"sparse": str(name)}:  # Format 1 stored these densely.
-                return self.tensors[name].to_sparse()
             case {"dict": list(pairs), "versions": versions}:
                 state = collections.OrderedDict(self._mapping(pairs))
                 setattr(state, STATE_DICT_VERSIONS, self._decode(versions))
@@ -185,6 +184,8 @@ class Snapshot:
                 raw = b"" if name is None else self.tensors[name].numpy().tobytes()
                 array = np.frombuffer(raw, dtype).copy()
                 return array[0] if shape is None else array.reshape(cast(list[int], shape))
+            case dict() if (old := upgraded_tensor(node, self.tensors)) is not None:
+                return old
             case dict():
                 [(kind, content)] = node.items()
                 return _DECODERS[kind](self._decode(content))
@@ -239,7 +240,7 @@ def is_shard(value: object) -> bool:
 
 
 def odd_entries(state: StateDict) -> StateDict:
-    """Those that aren't plain tensors, such as extra state, and sparse or quantized tensors."""
+    """The entries that aren't plain tensors: extra state, and sparse or quantized tensors."""
     return {
         key: value
         for key, value in state.items()
@@ -264,7 +265,7 @@ def serialize_record(record: object) -> tuple[str, object] | None:
 
 
 def imported_class(module: str, name: str) -> type | None:
-    """A stored name never causes an import."""
+    """The class, if its module is imported: a stored name never causes an import."""
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -272,7 +273,7 @@ def imported_class(module: str, name: str) -> type | None:
 
 
 class _SpillFile:
-    """Goes when the last tensor in it does, also if the process is killed."""
+    """A nameless file. It goes with its last tensor, also if the process is killed."""
 
     def __init__(self, folder: Path) -> None:
         self._file, self._lock = tempfile.TemporaryFile(dir=folder), threading.Lock()  # noqa: SIM115
@@ -294,6 +295,8 @@ class _SpillFile:
 
 @dataclass(frozen=True)
 class Spilled:
+    """Stands in for a tensor whose bytes are in a spill file."""
+
     file: _SpillFile
     offset: int
     nbytes: int
@@ -315,9 +318,7 @@ class Spilled:
 
 
 def is_large(state: StateDict) -> bool:
-    tensors = (
-        each for each in state.values() if is_plain_tensor(each) or hasattr(each, "to_local")
-    )
+    tensors = (each for each in state.values() if is_plain_tensor(each) or is_shard(each))
     return sum(each.nbytes for each in tensors) >= LARGE
 
 
@@ -331,7 +332,7 @@ def spill(state: StateDict, folder: Path) -> None:
 
 
 def spiller(folder: Path) -> Callable[[Tensor], Tensor | Spilled]:
-    """For tensors that come one at a time. With no room for one, it stays on the host."""
+    """Spills tensors that come one at a time. One that finds no room stays on the host."""
     files: list[_SpillFile] = []
 
     def add(tensor: Tensor) -> Tensor | Spilled:
@@ -348,12 +349,12 @@ def loaded(state: StateDict) -> StateDict:
 
 
 def _close(close: Callable[[], None]) -> None:
-    with suppress(OSError):  # On a full disk, it tries again to write what it couldn't.
+    with suppress(OSError):  # On a full disk, closing tries the failed write again.
         close()
 
 
 def _save_safely(value: object) -> Tensor | None:
-    """As `torch.save` writes it, or None if reading that back could run code."""
+    """The bytes that `torch.save` writes, or None if reading that back could run code."""
     with suppress(pickle.PicklingError, TypeError, AttributeError, pickle.UnpicklingError):
         torch.save(value, file := io.BytesIO())
         if None not in _tensor_classes(file):
@@ -401,7 +402,7 @@ def _deserialize_record(name: str, content: object) -> object:
         return tuple.__new__(kind, content)
     record: object = kind.__new__(kind)
     for key, value in content.items() if isinstance(content, dict) else ():
-        object.__setattr__(record, key, value)  # It may be frozen.
+        object.__setattr__(record, key, value)  # The class may be frozen.
     return record
 
 

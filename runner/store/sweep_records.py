@@ -26,9 +26,9 @@ class TrialRecord(TypedDict):
     seconds: float
     threads: NotRequired[int]
     bases: NotRequired[list[int]]
-    """The indices in the sweep's `bases` on which it ran."""
+    """The indices in the sweep's `bases` on which the trial ran."""
     caveat: NotRequired[str]
-    """Why it may not compare with the others, as the end of a sentence about it."""
+    """Why the trial may not compare with the others, as the end of a sentence."""
 
 
 class SettingRecord(TypedDict):
@@ -81,17 +81,18 @@ class SealedSetting(TypedDict):
 
 
 class Basis(TypedDict):
-    """One state of what trials rest on. `sweep.accept` adds another."""
+    """One state of the trials' code, data and environment. `sweep.accept` adds another."""
 
     changed: list[str]
-    """What differs from the one before."""
+    """What differs from the basis before."""
     restarts: bool
     """Whether that keeps a trial from going on from an earlier checkpoint."""
     code: str
     """The copy's folder within `.code`."""
     code_files: dict[str, str]
-    """Digests by name, as are the next."""
+    """The digest of each Python file, by name."""
     data_files: dict[str, str]
+    """The digest of each input file, by name."""
     environment: list[SealedSetting]
     any_data: bool
     """Whether trials may read other data than one another."""
@@ -101,9 +102,9 @@ class ConfigFile(TypedDict):
     """A file that the configs are composed from."""
 
     source: str
-    """Where it was read first."""
+    """Where the file was first read."""
     copy: str | None
-    """Its path within `.conf`. None for a built-in file."""
+    """The copy's path within `.conf`. None for an installed file."""
     digest: str | None
 
 
@@ -123,7 +124,7 @@ class SweepRecord(TypedDict):
     trials: list[TrialRecord]
     settings: list[SettingRecord]
     defaults: NotRequired[int]
-    """Which built-in defaults its trials take."""
+    """The edition of the built-in defaults that the trials take."""
     request: NotRequired[Request]
     workdir: NotRequired[Workdir]
     bases: NotRequired[list[Basis]]

@@ -79,7 +79,7 @@ def weights_step(path: Path) -> int:
 
 
 def weights_conventions(path: Path) -> dict[str, int]:
-    """What the task had settled by then, such as the axis of the classes."""
+    """What the task had inferred by then, such as the axis of the classes."""
     with _naming_damage(path):
         return dict(json.loads(read_header(path).get("runner_task", "{}")))
 
@@ -99,7 +99,7 @@ class Ranking:
         self._in_checkpoint: list[tuple[float, int]] = []
 
     def add(self, value: float, step: int, direction: Direction) -> bool:
-        """Returns whether it is among the best. Of equal values, the earlier wins."""
+        """Returns whether the value is among the best. Of equal values, the earlier wins."""
         if math.isfinite(value):
             sign = -1 if direction == "max" else 1
             ranked = sorted({*self.entries, (value, step)}, key=lambda e: (sign * e[0], e[1]))
@@ -203,10 +203,10 @@ def _stream(
     specs: dict[str, TensorSpec],
     metadata: dict[str, str],
 ) -> None:
-    """The library writes only what is in memory all at once."""
+    """Write the file piece by piece: safetensors writes only what is in memory all at once."""
     header: dict[str, object] = {"__metadata__": metadata}
     widest_first, end = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
-    for name in widest_first:  # So that each is aligned.
+    for name in widest_first:  # That order keeps each tensor aligned.
         span = [end, end := end + tensors[name].nbytes]
         header[name] = {
             "dtype": specs[name].dtype,
@@ -227,7 +227,7 @@ def _read_tensor(path: Path, key: str) -> Tensor:
 
 
 def _deferred(mapped: StateDict, read: Callable[[str], Tensor]) -> StateDict:
-    """Each is read from the file for each use, as pages that stay mapped count as memory."""
+    """Tensors that are read from the file at each use, as mapped pages count as memory."""
 
     def copied(key: str) -> Tensor:
         return read(key).detach().clone(memory_format=torch.contiguous_format)
@@ -306,7 +306,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_lightning_weights(path: Path) -> dict[str, Tensor] | None:
-    """None if the file is no Lightning checkpoint, or can't be read in this way."""
+    """The weights in a Lightning checkpoint, or None. No code that its pickle names is run.
+
+    `torch.load(weights_only=True)` refuses the whole file for one partial or config among the
+    hyperparameters. Here each such object is read as an empty placeholder, and nothing is imported.
+    """
     if not zipfile.is_zipfile(path):  # torch's older format would not go through our class.
         return None
     reader = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)

@@ -20,14 +20,14 @@ from runner.store.sweep_records import TrialRecord
 from runner.sweep.guard import Guard
 from runner.sweep.launchers.base import Launcher, TrialExit
 from runner.sweep.space import MAX_TRIALS
-from runner.sweep.state import SweepState, departure_of, has_ended
+from runner.sweep.state import SweepState, changed_settings, has_ended
 from runner.sweep.trial import TrialSpec
 
 if TYPE_CHECKING:
     from runner.sweep.search import Search
 
 _MAX_ATTEMPTS = 4
-"""For a trial whose machine keeps being lost."""
+"""How often a trial is started if its machine keeps being lost."""
 _MAX_FAILURES = 10
 """A search that only time limits ends if it has nothing but this many failures."""
 _SECONDS_BETWEEN_SAVES = 1.0
@@ -53,8 +53,8 @@ class Coordinator:
         waiting = (trial for trial in state.trials if not has_ended(trial))
         self._waiting = deque(sorted(waiting, key=lambda trial: trial["status"] == Status.PENDING))
         self._running: dict[int, tuple[TrialSpec, float]] = {}
-        """By number, each with the time of its start."""
-        self._losses: Counter[int] = Counter()
+        """The running trials by number, each with the time of its start."""
+        self._machines_lost: Counter[int] = Counter()
         self._began = time.monotonic() - state.record["seconds"]
         self._save_at = self._stop_at = 0.0
 
@@ -117,7 +117,7 @@ class Coordinator:
             self._may_draw = False
             return None
         first, *others = state.trials_of(state.add_setting(combination))
-        self._save()  # Before it starts, as a resume can't guess what was drawn.
+        self._save()  # Save before the trial starts, as a resume can't guess what was drawn.
         self._waiting.extend(others)
         return first
 
@@ -129,7 +129,7 @@ class Coordinator:
             pruning = self.state.folder.journal, in_study, self.options.pruner, self.options.grace
         try:
             config = self.state.plan.compose_trial(trial["overrides"], trial["dir"])
-            self.guard.before(trial, config.changed({}), self.launcher)
+            self.guard.before_trial(trial, config.changed({}), self.launcher)
         except UserError as error:  # A drawn value may be wrong where its interval's ends aren't.
             self._data_has_changed |= isinstance(error, DataError)
             self._record(trial, Status.FAILED, str(error))
@@ -146,7 +146,7 @@ class Coordinator:
         )
         spec.reply.clear()
         self.launcher.start(spec)
-        trial["status"] = Status.INTERRUPTED  # Which stays true if we are killed.
+        trial["status"] = Status.INTERRUPTED  # That stays true if this process is killed.
         self.state.update_setting(setting)
         self._running[number] = spec, time.monotonic()
 
@@ -176,15 +176,15 @@ class Coordinator:
         for warning in report.warnings if report else ():
             self.progress.warn(warning)
         result, log = self.state.read_result(trial), _move_log(spec)
-        if (changed := self.guard.after(trial)) is not None:
+        if (changed := self.guard.after_trial(trial)) is not None:
             self._data_has_changed = True
             self._record(trial, Status.FAILED, str(changed))
             return
         if result is not None and result.status.is_done:
-            if (departure := departure_of(trial)) is None:
+            if (resumed := changed_settings(trial)) is None:
                 self._record(trial, result.status)
             else:
-                self._record(trial, Status.FAILED, departure.reason)
+                self._record(trial, Status.FAILED, resumed.reason)
             return
         if report and report.status == Status.FAILED and not exit.timed_out:
             error, details = report.error, report.details
@@ -203,8 +203,8 @@ class Coordinator:
 
     def _requeue(self, trial: TrialRecord, exit: TrialExit) -> bool:
         """Queue a trial again if its machine was lost, and it has attempts left."""
-        self._losses[trial["number"]] += exit.lost
-        if again := exit.lost and self._losses[trial["number"]] < _MAX_ATTEMPTS:
+        self._machines_lost[trial["number"]] += exit.lost
+        if again := exit.lost and self._machines_lost[trial["number"]] < _MAX_ATTEMPTS:
             self.progress.warn(f"Trial {trial['number']} will be resumed. {exit.reason}")
             self._waiting.appendleft(trial)
         return again

@@ -59,7 +59,7 @@ class SweepFolder(OwnedFolder):
         return sweep
 
     def refuse_orphans(self) -> None:
-        """A new sweep would take them for its own trials, whatever their settings."""
+        """A new sweep would take leftover trials for its own, whatever their settings."""
         if any(self.path.glob("[0-9]*/run.json")):
             raise StoreError(
                 f"{self.record} is missing, so the trials beside it can't be continued as a sweep. "
@@ -96,7 +96,7 @@ class SweepFolder(OwnedFolder):
     def copy_config_files(self, sources: Sources, files: dict[str, ConfigFile]) -> None:
         """Keep the user's files that have been read, as a folder that composes the same configs.
 
-        They are added to `files`.
+        Each file is recorded in `files`.
         """
         primary = sources.file(PRIMARY)
         contents = {} if primary and primary.entry else {self.conf / "config.yaml": b""}
@@ -143,7 +143,7 @@ class SweepFolder(OwnedFolder):
         return self.is_sweep
 
     def __exit__(self, *_: object) -> None:
-        if not self.is_sweep:  # A mistake stopped it before its first trial.
+        if not self.is_sweep:  # A mistake stopped the sweep before its first trial.
             self._remove_new(self.conf, self.code, self.journal, self.jobs, self.lock.path)
         super().__exit__()
 
@@ -178,7 +178,7 @@ def secrets_in(sources: Sources) -> dict[str, str]:
 
 
 def digest_of(path: Path) -> str | None:
-    """None if it can't be read."""
+    """The file's SHA-256, or None if it can't be read."""
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError:

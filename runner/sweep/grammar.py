@@ -162,7 +162,7 @@ def _checked(interval: Interval, override: Override) -> Interval:
 
 
 def _plain(value: object) -> object:
-    """Without Hydra's wrappers for quoted text."""
+    """The value without Hydra's wrappers for quoted text."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -26,7 +26,9 @@ class Guard:
         self.state, self.basis, self.secrets = state, basis, secrets
         self.readings = DataReadings(state.plan)
         bases = enumerate(state.record["bases"])
-        self._since = max((number for number, each in bases if each["restarts"]), default=0)
+        self._first_valid_basis = max(
+            (number for number, each in bases if each["restarts"]), default=0
+        )
         """The first basis with the present data and environment."""
         begun = [trial for trial in state.trials if not self._is_outdated(trial)]
         self.readings.record_fingerprints(begun)
@@ -38,26 +40,26 @@ class Guard:
         if (number := launcher.first_with_changed_data(self.readings.latest())) is not None:
             raise self.basis.changed_data(f"it is not what trial {number} read")
 
-    def before(self, trial: TrialRecord, config: Config, launcher: Launcher) -> None:
+    def before_trial(self, trial: TrialRecord, config: Config, launcher: Launcher) -> None:
         """Raises if the trial would read files that have changed."""
         self.basis.check_files(config, with_data=not launcher.has_data_for(config))
         is_run = RunFolder(trial["dir"]).is_run
         if is_run and self._is_outdated(trial):
             self.state.start_over(trial)
         elif is_run:
-            if why := _distrust(trial):
+            if why := _distrust_reason(trial):
                 raise trust.refusal(why, ["whatever the trial's folder names"])
             trial.setdefault("bases", [0])
-        # One that failed before its first checkpoint keeps nothing of that attempt.
+        # A trial that failed before its first checkpoint keeps nothing of that attempt.
         earlier = (
             trial.get("bases", []) if any(RunFolder(trial["dir"]).checkpoints.glob("[!.]*")) else []
         )
         trial["bases"] = sorted({*earlier, self.basis.number})
 
-    def after(self, trial: TrialRecord) -> DataError | None:
-        """The error, if it read other data than the others. It then starts over at a resume."""
-        with trust.granted():  # It may have run on a machine with another cache.
-            _distrust(trial)
+    def after_trial(self, trial: TrialRecord) -> DataError | None:
+        """The error, if the trial read other data than the others. A resume then starts it over."""
+        with trust.granted():  # The trial may have run on a machine with another cache.
+            _distrust_reason(trial)
         other = self.readings.conflicting_trial(trial)
         if other is None or self.basis.current["any_data"]:
             self._note_other_data(trial)
@@ -68,7 +70,7 @@ class Guard:
         )
 
     def _is_outdated(self, trial: TrialRecord) -> bool:
-        return max(trial.get("bases", [0])) < self._since
+        return max(trial.get("bases", [0])) < self._first_valid_basis
 
     def _note_other_data(self, trial: TrialRecord) -> None:
         if (other := self.readings.conflicting_trial(trial)) is not None:
@@ -111,7 +113,7 @@ class DataReadings:
         return self._conflicts.get(trial["number"])
 
 
-def _distrust(trial: TrialRecord) -> str | None:
+def _distrust_reason(trial: TrialRecord) -> str | None:
     with suppress(RunnerError):  # The trial reports a damaged folder itself.
         return SavedRun.read(RunFolder(trial["dir"])).distrust
     return None

@@ -34,11 +34,11 @@ from runner.sweep.folder import SweepFolder, digest_of, secrets_in
 from runner.sweep.guard import Guard
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
-from runner.sweep.plan import LAUNCH_KEYS, Plan, as_choices, extended, read_request
+from runner.sweep.plan import Plan, as_choices, extended, read_request
 from runner.sweep.state import SweepResult, SweepState, new_record
 
 _MAX_CHECKED = 500
-"""Of a grid's combinations. Beyond these, only each value is checked."""
+"""The most combinations of a grid that are checked. Beyond that, each value is checked once."""
 
 
 def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
@@ -64,7 +64,7 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
             basis = BasisKeeper(folder, record, accepted)
             earlier = _stored_plan(basis, held)
             words = as_choices(request["overrides"], earlier.space.keys, ())
-            plan = _plan_within(record, request | {"overrides": words}, None)
+            plan = _plan_as_begun(record, request | {"overrides": words}, None)
             _refuse_changes(earlier, plan, folder)
             if not is_requeued() and (edited := basis.edited_code()):
                 keep = f"runner resume {argument(folder.shown)} --stored-code"
@@ -94,7 +94,7 @@ def resume(
         plan = _stored_plan(basis, held)
         if more["overrides"] or more["space"]:
             request = extended(plan.request, more, plan.space.keys)
-            plan, earlier = _plan_within(record, request, folder.conf), plan
+            plan, earlier = _plan_as_begun(record, request, folder.conf), plan
             _refuse_changes(earlier, plan, folder)
         for file in record.get("config_files", {}).values():
             if file["copy"] and digest_of(Path(file["source"])) not in (file["digest"], None):
@@ -103,7 +103,7 @@ def resume(
 
 
 def _trusted_record(folder: SweepFolder) -> SweepRecord:
-    """Raises for a sweep from elsewhere, unless it has only built-in options."""
+    """Raises for a sweep from elsewhere, unless it has only installed options."""
     record = folder.read()
     content = trust.sweep_content(folder.record, record)
     listed = {folder.conf / str(file["copy"]) for file in record.get("config_files", {}).values()}
@@ -114,23 +114,23 @@ def _trusted_record(folder: SweepFolder) -> SweepRecord:
         found += trust.python_files(folder.path, folder.code / basis["code"])
     for file in set(found) - listed:
         content |= trust.content_of(file, [(file.name, digest_of(file))])
-    if why := trust.doubt(folder.path, folder.shown, record, content):
-        if has_configs or not _is_built_in(folder, record):
+    if why := trust.distrust_reason(folder.path, folder.shown, record, content):
+        if has_configs or not _names_no_code(folder, record):
             raise trust.refusal(why, ["whatever its files, configs and launcher name"])
         with trust.granted():  # There is nothing to distrust, so it is the user's from now on.
-            _trials_of(record)
+            _trials_of(record)  # Reading them remembers their content.
     return record
 
 
-def _is_built_in(folder: SweepFolder, record: SweepRecord) -> bool:
-    """Whether it names no code, and would import from no folder but this working one."""
+def _names_no_code(folder: SweepFolder, record: SweepRecord) -> bool:
+    """Whether the sweep names no code, and would import only from this working folder."""
     request, places = record["request"], [folder.find_workdir(record["workdir"])]
     for run in _trials_of(record):
         run.require_trust()
         places += run.workdirs
     return not (
         any(request[key] for key in ("config_dir", "config_name", "space"))
-        or any(map(trust.may_name_code, trust.words_of(record)))
+        or any(map(trust.may_name_code, trust.overrides_of(record)))
         or any(trust.python_files(folder.path, folder.path))
         or any(place.is_dir() and not place.samefile(".") for place in places)
     )
@@ -142,16 +142,16 @@ def _trials_of(record: SweepRecord) -> list[SavedRun]:
 
 
 def _stored_plan(basis: BasisKeeper, held: ExitStack) -> Plan:
-    """From the sweep's own copies of the config files and the code."""
+    """The plan, from the sweep's own copies of the config files and the code."""
     folder, record = basis.folder, basis.record
     held.enter_context(names_as_in(edition_of(record)))
     folder.check_config_files(record.get("config_files", {}))
     basis.use_kept_code(held)
-    return _plan_within(record, record["request"], folder.conf)
+    return _plan_as_begun(record, record["request"], folder.conf)
 
 
-def _plan_within(record: SweepRecord, request: Request, files: Path | None) -> Plan:
-    """With the time and the defaults that the sweep began with."""
+def _plan_as_begun(record: SweepRecord, request: Request, files: Path | None) -> Plan:
+    """A plan with the time and the defaults that the sweep began with."""
     return Plan(request, datetime.fromisoformat(record["created"]), files, edition_of(record))
 
 
@@ -200,7 +200,7 @@ def _run(
         held.enter_context(run_record.as_private_as_inputs(examples, folder.path))
         refuse_secrets(secrets_in(plan.composer.sources), plan.config.settings.allow)
         folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
-        basis.settle(plan, examples, held)
+        basis.record_or_check(plan, examples, held)
         guard = Guard(state, basis, Secrets(needs.environment))
         launcher.check(needs)
         guard.check_data(launcher)
@@ -256,10 +256,14 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
     for each in old.space.examples():
         first = old.compose(each)
         found |= changes.changes_between(first.shown, new.compose(each).repeating(first).shown)
-    found = {k: v for k, v in found.items() if k == "sweep.folds" or not is_within(k, *LAUNCH_KEYS)}
+    found = {
+        k: v
+        for k, v in found.items()
+        if k == "sweep.folds" or not is_within(k, *changes.LAUNCH_KEYS)
+    }
     if found:
         listed = changes.describe(found)
-        if all(is_within(key, *changes.LABELS) for key in found):
+        if not changes.without(found, *changes.LABELS):
             advice = "To change a sweep's tags or note, use `runner tag` or `runner note`."
         raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
 
@@ -275,7 +279,7 @@ def _check(state: SweepState, held: ExitStack) -> Requirements:
     examples = [
         (each, held.enter_context(plan.compose(each).in_scratch_folder())) for each in trials
     ]
-    grid = [(each, plan.compose(each)) for each in plan.grid()[:_MAX_CHECKED]]
+    grid = [(each, plan.compose(each)) for each in plan.grid[:_MAX_CHECKED]]
     record["metric"], record["mode"] = check_configs(examples + grid)
     record["sampler"] = options.sampler
     return Requirements(record["id"], options, examples, len(state.trials) or math.inf)

@@ -7,7 +7,7 @@ import re
 import shlex
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -22,6 +22,7 @@ from runner.config.overrides import Override, parse_overrides
 from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError, StoreError, did_you_mean
+from runner.experiment.provenance.changes import LAUNCH_KEYS
 from runner.store.migrations import DEFAULTS, old_defaults, predates_checks, upgraded_override
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import Request, SettingRecord, TrialRecord
@@ -29,9 +30,7 @@ from runner.sweep import space as limits
 from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
 from runner.sweep.space import Combination, Interval, Space, as_text, identity, override_of, product
 
-_MOST_READ = 25
-LAUNCH_KEYS = ("sweep", "launcher", "run.dir")
-"""These say how the sweep runs, and are no part of a trial's overrides."""
+_MOST_FOLDS_READ = 25
 _SPACE_KEYS = ("params", "paired", "exclude")
 _SPACE_FILE = re.compile(r"[^=]+\.ya?ml", re.IGNORECASE)
 
@@ -59,13 +58,13 @@ class Plan:
         self.composer = self._new_composer(keeps_arguments=not predates_checks(edition))
         self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
         self.config = self.compose(next(self.space.iter_examples()))
-        """That of one setting. What holds for the whole sweep is read from it."""
+        """One setting's config. What holds for the whole sweep is read from it."""
         if not predates_checks(edition) and (common := self._common_loss()):
             self.fixed.append(common)
             self.config = self.compose(next(self.space.iter_examples()))
         self.options = self.config.settings.sweep
         self._check_options()
-        settings = len(self.grid()) or int(min(self.options.trials or 1, self.space.size))
+        settings = len(self.grid) or int(min(self.options.trials or 1, self.space.size))
         limits.check_trials(settings, self.options)
 
     def train_overrides(self, combination: Sequence[Override | str]) -> list[str]:
@@ -88,7 +87,7 @@ class Plan:
         return self._composed(self.parse(words), words).changed({"run.dir": literal})
 
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
-        with findings.allow(*[findings.ALL] if predates_checks(self.edition) else []):
+        with findings.allow(findings.ALL) if predates_checks(self.edition) else nullcontext():
             config = self.composer.compose_parsed(overrides, words)
         older = old_defaults(config.tree, self.edition)
         return replace(config.with_defaults(older), edition=self.edition) if older else config
@@ -100,12 +99,9 @@ class Plan:
                 self._parsed[word] = parse_overrides([word])[0]
         return tuple(self._parsed[word] for word in words)
 
-    def grid(self) -> list[Combination]:
-        """Empty for a search."""
-        return self._grid
-
     @cached_property
-    def _grid(self) -> list[Combination]:
+    def grid(self) -> list[Combination]:
+        """All the settings to run. The list is empty for a search."""
         combinations = self.space.grid() if self.options.sampler == "grid" else ()
         return list({identity(each): each for each in combinations}.values())[: self.options.trials]
 
@@ -172,7 +168,7 @@ class Plan:
         limits.check_options(options)
         repeated = {"seed": "seeds"} if options.seeds > 1 else {}
         repeated |= {"split.fold": "folds", "split.folds": "folds"} if options.folds > 1 else {}
-        for key in (key for key in repeated if key in keys):
+        if key := next((key for key in repeated if key in keys), None):
             raise ConfigError(
                 f"sweep.{repeated[key]} varies {key} already. Leave one of the two out."
             )
@@ -204,7 +200,10 @@ class Plan:
 
 
 def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialRecord]) -> str:
-    """With nothing to validate on, it can't keep its best weights, so it stops where folds did."""
+    """The command that trains a cross-validated setting on the rows of all its folds.
+
+    With nothing to validate on, that run can't keep its best weights, so it stops where folds did.
+    """
     settings = plan.compose(plan.parse(setting["overrides"])).settings
     changes: dict[str, object] = {"split.val": 0}
     if settings.split.folds > 1:
@@ -213,7 +212,7 @@ def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialReco
         changes["hooks.early_stop.patience"] = "null"
     if settings.scheduler and _follows_evaluations(settings.scheduler):
         changes["scheduler"] = "none"
-    steps, epochs = _bests(trials[:_MOST_READ])
+    steps, epochs = _best_steps_and_epochs(trials[:_MOST_FOLDS_READ])
     if settings.trainer.epochs and epochs:
         changes["trainer.epochs"] = math.ceil(statistics.median(epochs))
     elif settings.trainer.steps and steps:
@@ -271,14 +270,15 @@ def in_setting(error: Exception, combination: Sequence[Override]) -> str:
     return f"{error}{where}"
 
 
-def _bests(trials: Sequence[TrialRecord]) -> tuple[list[int], list[float]]:
+def _best_steps_and_epochs(trials: Sequence[TrialRecord]) -> tuple[list[int], list[float]]:
     """The step and the epoch at which each trial was best."""
     steps, epochs = [], []
     for trial in trials:
         with suppress(StoreError, LookupError, TypeError, AttributeError, ZeroDivisionError):
             if (best := RunFolder(trial["dir"]).read_result().best) and best["step"] > 0:
                 steps.append(best["step"])
-                epochs += [best["step"] * trial["epochs"] / trial["steps"]] * bool(trial["epochs"])
+                if trial["epochs"]:
+                    epochs.append(best["step"] * trial["epochs"] / trial["steps"])
     return steps, epochs
 
 
@@ -291,7 +291,8 @@ def _read_space(path: Path) -> Tree:
             "  params:\n    optimizer.lr: [0.01, 0.001]\n"
             f"To use the file as the config, write: --config-name {shlex.quote(str(path))}"
         )
-    for key in content.keys() - SweepSettings.model_fields.keys():
+    if unknown := content.keys() - SweepSettings.model_fields.keys():
+        key = min(unknown, key=str)
         advice = did_you_mean(str(key), SweepSettings.model_fields)
         raise ConfigError(f"{path} has the key '{key}', which a sweep doesn't have. {advice}")
     return content
@@ -315,9 +316,8 @@ def _fixed_and_varied(
         params += [override for override in overrides_in(layer) if override.key not in typed]
     params = _last_of_each(params)
     swept = [override for override in params if override.sweep] + swept
-    for key in (
-        o.key for o in swept if is_within(o.key, *LAUNCH_KEYS, "monitor", "imports", "hydra")
-    ):
+    shared = (*LAUNCH_KEYS, "monitor", "imports", "hydra")
+    if key := next((each.key for each in swept if is_within(each.key, *shared)), None):
         raise ConfigError(f"{key} holds for the whole sweep, so it can have only one value.")
     section |= {key: value for key, value in in_file.items() if f"sweep.{key}" not in typed}
     paired, exclude, pinned = section.get("paired"), section.get("exclude"), {o.key for o in fixed}

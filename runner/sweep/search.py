@@ -122,7 +122,7 @@ class Search:
                 warnings.simplefilter("ignore")  # Older versions call these options experimental.
                 self.study.sampler = optuna.samplers.TPESampler(
                     n_startup_trials=_STARTUP_TRIALS,
-                    constant_liar=True,  # Or trials that run side by side would be alike.
+                    constant_liar=True,  # Keeps trials that run side by side from being alike.
                     seed=draws.getrandbits(32),
                 )
                 trial = self.study.ask(self.distributions)
@@ -148,7 +148,7 @@ class Prune(Hook):
     Args:
         journal: The study's file.
         number: The trial's number in the study.
-        pruner: `asha` or `median`. Its steps are evaluations, which compare across batch sizes.
+        pruner: `asha` or `median`. It counts evaluations, which compare across batch sizes.
         grace: How many evaluations come before a trial can be pruned.
     """
 
@@ -164,7 +164,7 @@ class Prune(Hook):
 
     @cached_property
     def _trial(self) -> optuna.Trial:
-        """Opened at first use, as the hook may first be sent to another process."""
+        """Opened only at first use, as the hook may be sent to another process before that."""
         storage, sampler = storage_at(self.journal), optuna.samplers.RandomSampler(0)
         study = optuna.load_study(
             study_name=STUDY_NAME, storage=storage, sampler=sampler, pruner=self.pruner
@@ -193,7 +193,7 @@ class Prune(Hook):
 
 
 class _Journal(JournalFileBackend):
-    """Without a disk flush for each line, as a lost line is made up for from sweep.json."""
+    """A journal that doesn't flush each line to disk: sweep.json makes up for a lost one."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

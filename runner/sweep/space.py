@@ -16,7 +16,7 @@ from runner.store.sweep_records import Params
 
 MAX_TRIALS = 100_000
 MAX_VALUES = 10_000
-"""Listed values, of all keys together. Each is composed and checked before the first trial."""
+"""The most listed values, of all keys together. Each is checked before the first trial."""
 MAX_KEYS = 100
 MAX_WHOLE = 2**63
 """Optuna draws whole numbers of 64 bits."""
@@ -89,7 +89,7 @@ class Space:
 
     @property
     def size(self) -> float:
-        """Before exclusions."""
+        """The number of combinations, before exclusions."""
         return math.prod(float(dimension.size) for dimension in self.dimensions)
 
     def excludes(self, combination: Combination) -> bool:
@@ -100,7 +100,7 @@ class Space:
         )
 
     def grid(self) -> Iterator[Combination]:
-        """In Hydra's order: the last key changes fastest."""
+        """Every combination, in Hydra's order: the last key changes fastest."""
         return itertools.filterfalse(self.excludes, product([d.rows for d in self.dimensions]))
 
     def examples(self) -> list[Combination]:
@@ -124,7 +124,7 @@ class Space:
                 if identity(rows[index % len(rows)]) <= covered:
                     continue
                 free = ruled - {pinned}
-                choices = [_from(index, each, n in free) for n, each in enumerate(columns)]
+                choices = [_rows_from(index, each, n in free) for n, each in enumerate(columns)]
                 for combination in product(choices):
                     if not self.excludes(combination):
                         covered |= identity(combination)
@@ -181,7 +181,7 @@ def matches(value: object, unwanted: object) -> bool:
     return value == unwanted or (isinstance(unwanted, list) and value in unwanted)
 
 
-def _from(index: int, rows: Sequence[Combination], all_of_them: bool) -> list[Combination]:
+def _rows_from(index: int, rows: Sequence[Combination], all_of_them: bool) -> list[Combination]:
     """The row at `index`, counted around the list, and maybe the others after it."""
     index %= len(rows)
     return [*rows[index:], *rows[:index]] if all_of_them else [rows[index]]

@@ -15,13 +15,13 @@ from runner.common.status import Direction, Status
 from runner.common.words import first_few
 from runner.errors import StoreError, warn
 from runner.experiment.provenance import trust
+from runner.experiment.provenance.changes import affects_result
 from runner.results.ranking import has_rank, ranked
 from runner.store.migrations import DEFAULTS, took_later_figures
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
 from runner.sweep import space
-from runner.sweep.basis import affects_result
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan, refit_command
@@ -39,7 +39,7 @@ class SweepState:
     def add_planned(self) -> None:
         """Add the repeats and the grid's settings that the plan has and the record lacks."""
         plan = self.plan
-        new = [each for each in plan.grid() if identity(each) not in self.known]
+        new = [each for each in plan.grid if identity(each) not in self.known]
         space.check_trials(len(self.settings) + len(new), plan.options)
         if plan.options.seeds * plan.options.folds > 1:
             for setting in self.settings:
@@ -93,14 +93,14 @@ class SweepState:
         return Status.FAILED if failed else Status.FINISHED
 
     def start_over(self, trial: TrialRecord) -> Path:
-        """Returns where its folder has gone."""
+        """Set the trial's folder aside, and return where it has gone."""
         trial.update({"value": None, "steps": 0, "epochs": 0})
         trial.pop("bases", None)
         trial.pop("threads", None)
         return self.folder.set_aside(trial["number"])
 
     def trials_left(self) -> float:
-        """Infinite for a search that only time limits."""
+        """The count is infinite for a search that only time limits."""
         options = self.plan.options
         waiting = [self.settings[t["setting"]] for t in self.trials if not has_ended(t)]
         if options.minutes and self.record["seconds"] >= options.minutes * 60:
@@ -137,10 +137,10 @@ class SweepState:
         """Give every trial that isn't done another turn, failed ones included."""
         for trial in self.trials:
             trial["error"] = trial["details"] = None
-            if (departure := departure_of(trial)) is not None:
-                self._keep_apart(trial, departure)
+            if (changed := changed_settings(trial)) is not None:
+                self._mark_changed(trial, changed)
             elif trial["status"].is_done and "bases" in trial:
-                self.read_result(trial.copy())  # Only to tell of damage: its figures are final.
+                self.read_result(trial.copy())  # Only to warn of damage: the figures are final.
             elif (result := self.read_result(trial)) is not None:
                 trial["status"] = result.status if result.status.is_done else Status.INTERRUPTED
                 if names := foreign_code(trial, self.record):
@@ -151,19 +151,19 @@ class SweepState:
         for setting in self.settings:
             self.update_setting(setting)
 
-    def _keep_apart(self, trial: TrialRecord, departure: Departure) -> None:
+    def _mark_changed(self, trial: TrialRecord, changed: ChangedSettings) -> None:
         """What a trial reached with other settings is not its setting's value."""
-        if trial["status"].is_done and not took_later_figures(trial, departure.step):
+        if trial["status"].is_done and not took_later_figures(trial, changed.step):
             trial["caveat"] = (
-                f"went on with {departure.overrides}. The leaderboard has the value from before, "
+                f"went on with {changed.overrides}. The leaderboard has the value from before, "
                 "and the folder has the later weights."
             )
             return
         trial["status"], trial["value"] = Status.FAILED, None
-        trial["error"] = trial["details"] = departure.reason
+        trial["error"] = trial["details"] = changed.reason
 
     def update_setting(self, setting: SettingRecord) -> None:
-        """Derive its status and value from its trials. If one was pruned, skip the pending ones."""
+        """Derive the setting's status and value. If a trial was pruned, skip the pending ones."""
         trials = self.trials_of(setting)
         if any(trial["status"] == Status.PRUNED for trial in trials):
             for trial in (trial for trial in trials if trial["status"] == Status.PENDING):
@@ -229,7 +229,7 @@ class SweepResult(Outcome):
 
     @classmethod
     def of(cls, record: SweepRecord) -> Self:
-        """With statuses as plain strings, which any serialiser takes."""
+        """The record with statuses as plain strings, which any serialiser takes."""
         trials, settings = (
             [{**row, "status": str(row["status"])} for row in rows]
             for rows in (record["trials"], record["settings"])
@@ -266,11 +266,11 @@ def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) ->
 
 
 def has_ended(trial: TrialRecord) -> bool:
-    """Whether this command has no more to do for it. A resume retries one that failed."""
+    """Whether this command has no more to do for the trial. A resume retries one that failed."""
     return trial["status"].is_done or trial["status"] in (Status.SKIPPED, Status.FAILED)
 
 
-class Departure(NamedTuple):
+class ChangedSettings(NamedTuple):
     """How a trial was resumed with other settings: by itself, or from an edited config.yaml."""
 
     step: int
@@ -284,7 +284,7 @@ class Departure(NamedTuple):
         )
 
 
-def departure_of(trial: TrialRecord) -> Departure | None:
+def changed_settings(trial: TrialRecord) -> ChangedSettings | None:
     folder = RunFolder(trial["dir"])
     try:
         changes = [
@@ -299,11 +299,11 @@ def departure_of(trial: TrialRecord) -> Departure | None:
         return None
     last = {key: "null" if value is None else value for _, key, value in changes}
     overrides = " ".join(f"{key}={value}" for key, value in last.items())
-    return Departure(changes[0][0], overrides) if changes else None
+    return ChangedSettings(changes[0][0], overrides) if changes else None
 
 
 def foreign_code(trial: TrialRecord, sweep: SweepRecord) -> list[str]:
-    """The files that it ran, when resumed by itself, in a version that the sweep never had."""
+    """The files that a trial ran, when resumed by itself, in a version that the sweep never had."""
     kept = [item for basis in sweep.get("bases", ()) for item in basis["code_files"].items()]
     names, digests = {name for name, _ in kept}, {digest for _, digest in kept}
     with suppress(StoreError, LookupError, TypeError, AttributeError):
@@ -314,7 +314,7 @@ def foreign_code(trial: TrialRecord, sweep: SweepRecord) -> list[str]:
 
 
 def caveats(sweep: SweepRecord) -> list[str]:
-    """Each as a sentence or two."""
+    """What a reader of the leaderboard must know: which trials are not as the sweep planned."""
     done = [trial for trial in sweep["trials"] if trial["status"].is_done]
     found = []
     for number, basis in list(enumerate(sweep.get("bases", ())))[1:]:
@@ -332,4 +332,5 @@ def caveats(sweep: SweepRecord) -> list[str]:
 
 
 def _named(numbers: list[int]) -> str:
-    return f"Trial{'s' * (len(numbers) > 1)} {first_few(map(str, numbers), 10)}"
+    noun = "Trials" if len(numbers) > 1 else "Trial"
+    return f"{noun} {first_few(map(str, numbers), 10)}"

@@ -27,7 +27,7 @@ from runner.store.records import Result
 from runner.store.run_folder import RunFolder
 
 SHOW_STACK: int | None = getattr(signal, "SIGURG", None)
-"""Has a trial print where it is. Until it is ready for that, the signal is ignored."""
+"""The signal that makes a trial print its stack. A trial that isn't ready yet ignores it."""
 _SECONDS_FOR_EARLIER_ATTEMPT_TO_END = 60
 
 
@@ -55,12 +55,12 @@ class TrialSpec:
     """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
     minutes: float | None = None
-    """How long it may take."""
+    """How long the trial may take."""
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
     @property
     def log(self) -> Path:
-        """What the process prints. It lies beside the run, whose folder must start out empty."""
+        """The file for the process's output: beside the run, whose folder must start out empty."""
         return self.folder.with_suffix(".log")
 
     @property
@@ -68,7 +68,7 @@ class TrialSpec:
         return Reply(self.folder.with_name(f".{self.folder.name}.reply"))
 
     def read_report(self) -> TrialReport | None:
-        if isinstance(answer := self.reply.read(), Failure):  # It couldn't even begin.
+        if isinstance(answer := self.reply.read(), Failure):  # The trial couldn't even begin.
             error = answer.error()
             return TrialReport(Status.FAILED, summarise(error), explain(error, self.debug), [], [])
         return answer
@@ -78,7 +78,7 @@ def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path, log: Path
     """Start the trial in a fresh interpreter."""
     paths = filter(None, [str(workdir), os.environ.get("PYTHONPATH")])
     environment = environment | {"PYTHONPATH": os.pathsep.join(paths)}
-    spec.reply.clear()  # A requeued job finds that of its earlier attempt.
+    spec.reply.clear()  # A requeued job finds the reply of its earlier attempt.
     return children.spawn(partial(_main, spec, log), spec.reply, environment, log, cwd=workdir)
 
 
@@ -101,12 +101,12 @@ class _TrialOutput(Output):
 
 
 def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> TrialReport:
-    if log != spec.log:  # It is unfiltered, so it must not be left behind by a kill.
+    if log != spec.log:  # A log that still has secrets in it must not survive a kill.
         with suppress(OSError):
             log.unlink()
     faulthandler.enable(2, all_threads=False)
     if SHOW_STACK:
-        faulthandler.register(SHOW_STACK, 2)  # Of all threads, as any of them may get the signal.
+        faulthandler.register(SHOW_STACK, 2)  # Shows all threads, as any may get the signal.
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     sys.argv = ["runner", "train", *spec.config.overrides]
     loaded, output = set(sys.modules), _TrialOutput(spec.config.environment)

@@ -14,10 +14,12 @@ from runner.config import compose
 from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, UserError
 from runner.experiment import lifecycle
+from runner.experiment.provenance import changes
 
 QUICK = ["data=breast_cancer", "trainer.steps=3", "hooks.summary=null"]
 DOUBTER = """
 import runner
+from runner.experiment.provenance import changes
 from runner.common import findings
 
 class Doubter(runner.Hook):
@@ -224,3 +226,10 @@ def test_a_damaged_file_is_named(project, own, name, capsys, recwarn):
             except RunnerError as error:
                 said = str(error)
             assert f"a/{name}" in said, content
+
+
+def test_a_resume_and_a_sweep_agree_on_what_is_a_location():
+    for key in ("data.path", "data.val_path", "data.files", "data.paths[0]"):
+        assert changes.is_location(key) and not changes.affects_result(key), key
+    for key in ("data.max_files", "data.profile", "model.path"):
+        assert not changes.is_location(key) and changes.affects_result(key), key

@@ -58,3 +58,11 @@ def test_a_setting_that_leaves_the_loss_alone_is_no_obstacle(project):
     project.write("mine.py", TASK)
     words = ["task._target_=mine.Weighted", "task.beta=1", "task.ema=0.5,0.9", "--dry-run"]
     project.run("sweep", *QUICK, *words)
+
+
+def test_a_reader_names_its_arguments_that_change_the_loss(project):
+    source = "from runner.data.bundled import diabetes\ndef load(scale=1): return diabetes()\n"
+    project.write("scaled.py", source + "load.loss_arguments = ['scale']")
+    project.write("conf/data/scaled.yaml", "_target_: scaled.load\nscale: 1")
+    with pytest.raises(UserError, match=r"differ in data\.scale"):
+        runner.sweep.run(["data=scaled", "task=regression", "data.scale=1,2"], quiet=True)

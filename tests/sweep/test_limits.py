@@ -49,6 +49,6 @@ def test_one_value_extends_a_key_despite_its_sign_and_exclusions(project):
     request = extended(first.request, read_request(["model.layers=[3,4]"]), first.space.keys)
     project.write("kept/config.yaml", "")
     more = Plan(request, datetime.now(), project.path / "kept")
-    assert [params_of(each) for each in more.grid()] == [
+    assert [params_of(each) for each in more.grid] == [
         {"model.layers": [3, 4], "seed": seed} for seed in (0, 1)
     ]

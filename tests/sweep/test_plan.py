@@ -17,7 +17,7 @@ def planned(command):
 
 
 def values(command):
-    return [tuple(params_of(point).values()) for point in planned(command).grid()]
+    return [tuple(params_of(point).values()) for point in planned(command).grid]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_space_in_a_file(project, encoding):
     assert values("space.yaml") == expected
     plan = planned("space.yaml seed=5")
     assert plan.config.settings.trainer.epochs == 3
-    assert [params_of(repeat) for repeat in plan.repeats(plan.grid()[0])] == [
+    assert [params_of(repeat) for repeat in plan.repeats(plan.grid[0])] == [
         {"seed": 5},
         {"seed": 6},
     ]

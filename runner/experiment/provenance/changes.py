@@ -1,20 +1,30 @@
-"""Which settings may change when a run is continued."""
+"""Which settings matter, for a resume, a rerun and a sweep, and which may change on the way."""
 
 import re
 
+from runner.common.secrets import is_credential
 from runner.common.trees import Tree, differences, is_within, lookup
 from runner.common.words import override
+from runner.config.settings import Settings
 from runner.errors import ConfigError
 
 Changes = dict[str, tuple[object, object]]
 LABELS = ("run.tags", "run.note", "allow")
-"""They describe a run, and are no part of its work."""
+"""These keys describe a run, and are no part of its work."""
+LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
+"""These keys say where and how a run was launched, not what it computes."""
+NO_WORK = (*LAUNCH_KEYS, *LABELS)
+REPORTING_KEYS = ("run", "loggers")
+MACHINE_KEYS = ("trainer.device", "trainer.devices", "trainer.threads", "loader.workers")
+"""A requeued job or a later trial may be given other values for these keys, and must go on."""
 _MAY_CHANGE = (
     *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),
     *("loader.workers", "loader.eval_batch_size", "run.name", "imports", *LABELS),
 )
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
-_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)|model\.base")
+_DATA_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)s?(\W\d+\W?)?")
+_COUNT = re.compile(r".*[._](max|min|num|n)_\w+s")
+"""Such as data.max_files, which only looks like a location."""
 _FIXED = re.compile(
     r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)|trainer.overfit_batches"
 )
@@ -25,22 +35,38 @@ class Unstored(str):
 
 
 def changes_between(old: Tree, new: Tree) -> Changes:
-    found = differences(old, new)
-    derived = ("facts", "data.split")
-    return {key: change for key, change in found.items() if not is_within(key, *derived)}
+    """Omits the values that are derived from others."""
+    return without(differences(old, new), "facts", "data.split")
 
 
 def describe(changes: Changes) -> str:
-    def said(value: object) -> str:
+    def shown(value: object) -> str:
         return "null" if value is None else str(value)
 
-    lines = [f"  {key}: {said(old)} -> {said(new)}" for key, (old, new) in changes.items()]
+    lines = [f"  {key}: {shown(old)} -> {shown(new)}" for key, (old, new) in changes.items()]
     return "\n".join(lines[:12] + ([f"  and {len(lines) - 12} more"] if len(lines) > 12 else []))
 
 
+def is_data_location(key: str) -> bool:
+    return bool(_DATA_LOCATION.fullmatch(key)) and not _COUNT.fullmatch(key)
+
+
 def is_location(key: str) -> bool:
-    """Whether it says where the data or an adapter's base is. Their content is checked."""
-    return bool(_LOCATION.fullmatch(key))
+    """Whether the key says where the data or an adapter's base is. Their content is checked."""
+    return is_data_location(key) or key == "model.base"
+
+
+def affects_result(key: str) -> bool:
+    """Whether trials that differ in this key no longer compare. The data's content is checked."""
+    neutral = (*LAUNCH_KEYS, *REPORTING_KEYS, *MACHINE_KEYS, "hooks.log", "hooks.checkpoint")
+    is_setting = key.partition(".")[0] in Settings.model_fields
+    is_access = is_data_location(key) or is_credential(key)
+    return is_setting and not (is_within(key, *neutral) or is_access)
+
+
+def without(changes: Changes, *keys: str) -> Changes:
+    """The changes outside these keys and sections."""
+    return {key: change for key, change in changes.items() if not is_within(key, *keys)}
 
 
 def warm_start(run: str) -> str:
@@ -53,14 +79,14 @@ def refuse_unfit(
 ) -> None:
     """Raise for the changes that a checkpoint can't be carried across.
 
-    `also` may have some that the trees don't show, as they come from the environment.
+    `also` may have changes that the trees don't show, as they come from the environment.
     """
     found = changes_between(old, new)
     unseen = {key: pair for key, pair in (also or {}).items() if isinstance(pair[1], Unstored)}
     # The same rows make up each step, however they are cut into batches.
     same_steps = (
         not (streamed or lookup(new, "loader.drop_last") or unseen.keys() & set(_BATCHING))
-        and len({_rows_a_step(tree) for tree in (old, new)}) == 1
+        and len({_rows_per_step(tree) for tree in (old, new)}) == 1
     )
 
     def fits(key: str) -> bool:
@@ -81,6 +107,6 @@ def refuse_unfit(
         )
 
 
-def _rows_a_step(tree: Tree) -> object:
+def _rows_per_step(tree: Tree) -> object:
     size, batches = (lookup(tree, key) for key in _BATCHING)
     return size * batches if isinstance(size, int) and isinstance(batches, int) else (size, batches)

@@ -5,6 +5,7 @@ A file is named by its module, as in `models/net.py`, so a folder of copies can 
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import sys
@@ -28,7 +29,7 @@ _VARIABLE = "RUNNER_SNAPSHOT"
 _LARGEST_SOURCE = 2**24
 _MOST_ENTRIES = 20_000
 """A snapshot looks no further, as the working folder may hold a whole data set."""
-_NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
+NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
 """A folder that holds one of these is an environment or a result."""
 _INSTALLED = tuple(f"{folder}{os.sep}" for folder in (_RUNNER, sysconfig.get_path("stdlib")))
 
@@ -48,7 +49,7 @@ class Snapshot:
 
     @contextmanager
     def in_use(self, modules: dict[str, ModuleType] | None = None) -> Iterator[None]:
-        """Inside, this process and those that it starts import the copies. Runs store those.
+        """Inside, this process and its children import the copies, and runs store the copies.
 
         Modules that were imported from other code are set aside meanwhile. `modules` holds the
         copies' modules from one use to the next.
@@ -74,7 +75,7 @@ class Snapshot:
             if modules is not None:
                 modules.update(ours)
             sys.modules.update(aside)
-            if ours:  # They would clash with those of the working folder's modules.
+            if ours:  # The copies' resolvers would clash with those of the working folder.
                 _resolvers().clear()
                 _resolvers().update(resolvers)
 
@@ -83,7 +84,7 @@ class Snapshot:
         return next(filter(Path.is_file, (base / "__init__.py", base.with_suffix(".py"))), None)
 
     def _stale_modules(self) -> set[str]:
-        """Those that differ from their copies, and those that hold on to them."""
+        """The loaded modules that differ from their copies, and the modules that refer to those."""
         loaded = {name: _source_of(module) or b"" for name, module, _ in _own_modules()}
         copies = {name: copy for name in loaded if (copy := self.copy_of(name))}
         stale = {name for name, copy in copies.items() if copy.read_bytes() != loaded[name]}
@@ -100,7 +101,9 @@ class Snapshot:
     def _foreign_modules(self, known: set[str], aside: Collection[str]) -> list[str]:
         """The new modules, unless the working folder would have given just the same."""
         new = {name: module for name, module in list(sys.modules.items()) if name not in known}
-        copied = {n: m for n, m in new.items() if isinstance(_vars(m).get("__loader__"), _Copy)}
+        copied = {
+            n: m for n, m in new.items() if isinstance(_vars(m).get("__loader__"), _CopyLoader)
+        }
         if not aside and all(_read(m.__file__) == _source_of(m) for m in copied.values()):
             return []
         tops = {name.partition(".")[0] for name in (*copied, *aside)}
@@ -112,12 +115,12 @@ def imported(
 ) -> Sources:
     """The user's modules that are loaded, as they were when they were imported.
 
-    They are those in `homes`, those that lie beside any of `packages` that is not installed, and
-    the `known` ones wherever they are.
+    A module counts if it lies in `homes`, or beside one of `packages` that is not installed, or
+    if it is `known`.
     """
     found = []
     for name, module, file in _own_modules():
-        parts = (*name.split("."), *["__init__"] * (file.stem == "__init__"))
+        parts = tuple((f"{name}.__init__" if file.stem == "__init__" else name).split("."))
         is_named = parts[0] in packages
         if is_named or (name != "__main__" and file.with_suffix("").parts[-len(parts) :] == parts):
             root = file.parents[min(len(parts), len(file.parents)) - 1]
@@ -129,20 +132,36 @@ def imported(
         if root in roots
         or name in known
         or any(map(root.is_relative_to, homes))
-        or isinstance(_vars(module).get("__loader__"), _Copy)
+        or isinstance(_vars(module).get("__loader__"), _CopyLoader)
     }
     return {name: source for name, source in sources.items() if source is not None}
 
 
-def importable(names: Collection[str]) -> Sources:
-    """What an import of these files would read now. One that is nowhere is left out."""
-    places = {name: [Path(root, name) for root in sys.path] for name in names}
+def importable(names: Collection[str], roots: Sequence[str] | None = None) -> Sources:
+    """What importing these files from `roots` or `sys.path` would read now, where they exist."""
+    places = {name: [Path(root, name) for root in roots or sys.path] for name in names}
     found = {name: next(filter(Path.is_file, files), None) for name, files in places.items()}
     return read_sources({name: file for name, file in found.items() if file})
 
 
 def read_sources(files: Mapping[str, Path]) -> Sources:
     return {name: source for name, file in files.items() if (source := _read(file)) is not None}
+
+
+def digests(sources: Sources) -> dict[str, str]:
+    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
+
+
+def edited(recorded: Mapping[str, str], sources: Sources) -> list[str]:
+    """The recorded files whose digests differ. One that `sources` lacks is no edit."""
+    now = digests(sources)
+    return [name for name, digest in recorded.items() if now.get(name, digest) != digest]
+
+
+def first_damaged(copy: Path, recorded: Mapping[str, str]) -> str | None:
+    """The first recorded file that is missing from the folder of copies, or differs there."""
+    found = digests(read_sources({name: copy / name for name in recorded}))
+    return next((name for name, digest in recorded.items() if found.get(name) != digest), None)
 
 
 def write_sources(folder: Path, sources: Sources) -> None:
@@ -169,12 +188,14 @@ def watch_imports() -> None:
         sys.path[:0] = {folder}.difference(sys.path)
 
 
-def keep_unwritten(folder: Path) -> None:
+def forbid_bytecode(folder: Path) -> None:
     """An import from this folder leaves no __pycache__ there."""
     _FINDER.read_only.add(folder)
 
 
 class _Finder:
+    """Notes the source of each of the user's modules, and serves a snapshot's copies."""
+
     def __init__(self) -> None:
         self.snapshot: Snapshot | None = None
         self.started_in = Path()
@@ -200,11 +221,11 @@ class _Finder:
         elif spec and origin and origin.suffix == ".py":
             spec.loader_state = _read(origin)
             if any(map(origin.is_relative_to, self.read_only)):
-                spec.loader = _Copy(name, str(origin))
+                spec.loader = _CopyLoader(name, str(origin))
         return spec
 
     def _search_path(self, snapshot: Snapshot, name: str) -> list[str]:
-        """The original of a copy is neither another copy, nor a namesake where the user is."""
+        """Where a copy's original may be: not among other copies, nor in the user's own folder."""
         folders = [folder for folder in sys.path if folder != str(snapshot.folder)]
         if not (snapshot.copy_of(name) or (snapshot.folder / name).is_dir()):
             return folders
@@ -237,7 +258,7 @@ def _from_copy(snapshot: Snapshot, name: str, origin: Path | None) -> ModuleSpec
         return None
     if origin is None or origin.name != copy.name:
         origin = snapshot.home / copy.relative_to(snapshot.folder)
-    spec = spec_from_file_location(name, origin, loader=_Copy(name, str(copy)))
+    spec = spec_from_file_location(name, origin, loader=_CopyLoader(name, str(copy)))
     if spec:
         spec.loader_state = source
         if copy.stem == "__init__":
@@ -245,14 +266,14 @@ def _from_copy(snapshot: Snapshot, name: str, origin: Path | None) -> ModuleSpec
     return spec
 
 
-class _Copy(SourceFileLoader):
+class _CopyLoader(SourceFileLoader):
     """Leaves no __pycache__ among the copies."""
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It may register resolvers that another version of it has, which OmegaConf refuses."""
+        """OmegaConf refuses a resolver that another version of the module has registered."""
         registry = _resolvers()
         words = set(re.findall(r"[\w.-]+", self.get_source(self.name) or ""))
         named = words & registry.keys() if "register_new_resolver" in " ".join(words) else ()
@@ -270,7 +291,7 @@ def _resolvers() -> dict[str, Callable[..., object]]:
 
 
 def _vars(module: object) -> Mapping[str, object]:
-    """Without waking a lazy module, as getattr would."""
+    """The module's attributes, without waking a lazy module as getattr would."""
     with suppress(AttributeError):
         found: Mapping[str, object] = object.__getattribute__(module, "__dict__")
         return found
@@ -304,12 +325,12 @@ def _read(file: str | Path | None) -> bytes | None:
 
 
 def _python_files(home: Path, skipped: Path) -> Iterator[Path]:
-    """The nearest first. A folder whose name is no module's is left out."""
+    """The files under `home`, nearest first. A folder whose name is no module's is left out."""
     folders, seen = [home], 0
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as found:
             entries = {entry.name: entry for entry in found}
-            if folder != home and (folder == skipped or _NOT_CODE & entries.keys()):
+            if folder != home and (folder == skipped or NOT_CODE & entries.keys()):
                 continue
             yield from (folder / name for name in entries if name.endswith(".py"))
             inner = (name for name in sorted(entries) if name.isidentifier())

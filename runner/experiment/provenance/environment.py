@@ -20,11 +20,11 @@ from runner.errors import warn
 from runner.store.records import Environment
 
 _UNCHECKED = ("run", "loggers", "launcher", "sweep")
-"""They have no bearing on the results."""
+"""The sections that have no bearing on the results."""
 
 
 def keys_from_environment(config: Config) -> set[str]:
-    """Directly, or through other keys."""
+    """The keys whose values come from the environment, directly or through other keys."""
     direct = {dotted(path) for path, text in config.expressions.items() if "oc.env" in text}
     others = map(dotted, config.expressions) if direct else ()
     return direct | {key for key in others if config.follows(key, direct)}
@@ -41,7 +41,7 @@ def seal(config: Config) -> Environment | None:
 def changed_keys(
     config: Config, sealed: Environment | None, sections: Iterable[str] | None = None
 ) -> list[str]:
-    """Those whose values are not the ones that were sealed. Warns if that can't be told."""
+    """The keys whose values are not the ones that were sealed. Warns if that can't be told."""
     if sealed is None:
         return []
     values = {
@@ -76,7 +76,7 @@ def _digest(secret: bytes, *parts: object) -> str:
 
 
 def user_secret() -> bytes | None:
-    """None if the cache can't be written to."""
+    """The user's key for digests, or None if the cache can't be written to."""
     path = cache_folder() / "environment.key"
     with suppress(OSError):
         if not path.exists():

@@ -31,7 +31,7 @@ def now() -> str:
 
 
 def name_of(config: Config) -> str:
-    """Never from the environment, which may hold a secret."""
+    """The run's name. It never comes from the environment, which may hold a secret."""
     name = config.settings.run.name
     if name is not None and "run.name" not in keys_from_environment(config):
         return name

@@ -49,7 +49,7 @@ _CORE_PACKAGES = (
 _NAMING = re.compile(r"_target_|_args_|\$\{|imports|collate|trust_remote|launcher|loggers|hydra")
 _PARTS = ("Module", "Optimizer", "LRScheduler", "Task", "Evaluator", "Preprocessing")
 _FUNCTIONAL = ("torch.nn.functional", "torch._C._nn", "torch")
-"""Where the functions of torch.nn.functional are defined. It imports others too."""
+"""The modules that define torch.nn.functional's own functions, as against its imports."""
 _SECONDS_TO_START = 600
 
 _is_granted = False
@@ -109,13 +109,15 @@ def run_content(folder: RunFolder, record: RunRecord, config: Tree) -> Content:
 
 
 def sweep_content(file: Path, record: SweepRecord) -> Content:
-    """The sweep itself holds its copies of code and configs to the digests that are among this."""
+    """This includes the digests against which the sweep checks its copies of code and configs."""
     copies = [[basis["code"], basis["code_files"]] for basis in record.get("bases", ())]
     parts = (record.get("request"), record.get("workdir"), record.get("config_files"), *copies)
-    return content_of(file, [*words_of(record), *(json.dumps(each, default=str) for each in parts)])
+    return content_of(
+        file, [*overrides_of(record), *(json.dumps(each, default=str) for each in parts)]
+    )
 
 
-def words_of(record: SweepRecord) -> set[str]:
+def overrides_of(record: SweepRecord) -> set[str]:
     """All the overrides that a sweep composes configs from."""
     sealed = [each for basis in record.get("bases", ()) for each in basis["environment"]]
     plans = (*record["trials"], *record["settings"], *sealed)
@@ -124,7 +126,7 @@ def words_of(record: SweepRecord) -> set[str]:
 
 
 def may_name_code(word: str) -> bool:
-    """For an override, which can't be composed without running what it names."""
+    """Judges an override by its text, as composing it would run what it names."""
     key, _, value = word.partition("=")
     is_dotted = not is_location(key) and re.search(r"\w\.[^\W\d]", value)
     return bool(is_dotted or _NAMING.search(word))
@@ -145,10 +147,12 @@ def remember(record: Mapping[str, object], content: Content) -> None:
                 file.write("\n" + "\n".join(new))
 
 
-def doubt(folder: Path, shown: str, record: Mapping[str, object], content: Content) -> str | None:
+def distrust_reason(
+    folder: Path, shown: str, record: Mapping[str, object], content: Content
+) -> str | None:
     """Why the run or sweep isn't trusted, as a sentence, or None if it is."""
     known = _remembered(record)
-    if _is_granted or (not known and _lies_where_made(folder, record)):
+    if _is_granted or (not known and _was_made_here(folder, record)):
         remember(record, content)
         return None
     if not known:
@@ -179,8 +183,8 @@ def _remembered(record: Mapping[str, object]) -> set[str]:
     return set()
 
 
-def _lies_where_made(folder: Path, record: Mapping[str, object]) -> bool:
-    """For the releases that remembered nothing. A copy's files can't be given an earlier ctime."""
+def _was_made_here(folder: Path, record: Mapping[str, object]) -> bool:
+    """Whether an old release's run was made here. A copy can't be given an earlier ctime."""
     with suppress(OSError, StoreError, ValueError, KeyError):
         first = record["dir"] if "dir" in record else read_json(folder / "result.json")["dir"]
         oldest = min((each.lstat() for each in folder.iterdir()), key=lambda each: each.st_ctime)
@@ -212,7 +216,7 @@ def _is_harmless(config: Tree, key: KeyPath, value: object) -> bool:
     targets = ((n, lookup(config, (*key[:n], "_target_"))) for n in reversed(range(len(key))))
     depth, target = next((pair for pair in targets if isinstance(pair[1], str)), (0, None))
     if not is_part(target):
-        return True  # There is none, or it is reported itself.
+        return True  # The key has no `_target_` above it, or that is reported itself.
     if key[depth] == "_args_":  # By position, a flag such as trust_remote_code can't be seen.
         return str(target).startswith("torch.")
     if not (isinstance(value, str) and ("." in value or "${" in value)):
@@ -239,7 +243,7 @@ def is_part(name: object) -> bool:
 
 
 def _imported(name: str) -> object:
-    """Only a module's own attribute: a longer chain of them reaches all that it has imported."""
+    """Resolves only a module's own attribute, as a longer chain reaches all its imports."""
     module, _, attribute = name.rpartition(".")
     with suppress(ImportError, UserError):
         return getattr(importlib.import_module(module), attribute, None)

@@ -24,7 +24,7 @@ def of_run(run: SavedRun) -> list[CodeVersion]:
     """Oldest first."""
     if "code" in run.record:
         return run.record["code"]
-    files = _hashes(code.read_sources(unlisted_code([run.folder.code])))
+    files = code.digests(code.read_sources(unlisted_code([run.folder.code])))
     return [_version(files, 0, run.folder.code.name)] if files else []
 
 
@@ -40,12 +40,12 @@ def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
     if version is None:
         return []
     run.make_importable()
-    now = _hashes(_current(run, version))
-    return sorted(name for name, old in version["files"].items() if now.get(name, old) != old)
+    return sorted(code.edited(version["files"], _current(run, version)))
 
 
-def describe_change(run: SavedRun, version: CodeVersion | None) -> str | None:
-    """The start of a message, if the code at hand is not that version."""
+def describe_change(run: SavedRun, version: CodeVersion | None = None) -> str | None:
+    """A sentence, if the code at hand is not that version, by default the newest."""
+    version = version or behind(run)
     if not (version and (names := differing(run, version))):
         return None
     return (
@@ -62,13 +62,13 @@ def sources_of(run: SavedRun, version: CodeVersion) -> code.Sources:
 
 def home_of(run: SavedRun) -> Path:
     """The working folder that has most of the run's files. With none to tell by, the likeliest."""
-    if run.distrust:  # Its working folder would be imported from.
+    if run.distrust:  # Nothing may be imported from an untrusted run's working folder.
         return Path.cwd()
     version = behind(run)
     files = version["files"] if version else {}
 
     def files_in(folder: Path) -> int:
-        there = _hashes(code.read_sources({name: folder / name for name in files}))
+        there = code.digests(code.read_sources({name: folder / name for name in files}))
         paths = sum((folder / name).exists() for name in run.record["local_paths"])
         return paths + len(there.items() & files.items())
 
@@ -81,14 +81,13 @@ def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
     """The version's copy, once it is known to be whole. None if the run isn't trusted."""
     if version is None or run.distrust:
         return None
-    found = _hashes(sources_of(run, version))
-    for name, digest in version["files"].items():
-        if found.get(name) != digest:
-            problem = "is damaged or was edited" if name in found else "is missing"
-            raise UserError(
-                f"{Path(run.folder.shown, version['folder'], name)} {problem}, so the run's "
-                "stored code can't be used. Put the file back as it was."
-            )
+    copy = run.folder.path / version["folder"]
+    if name := code.first_damaged(copy, version["files"]):
+        problem = "is damaged or was edited" if (copy / name).is_file() else "is missing"
+        raise UserError(
+            f"{Path(run.folder.shown, version['folder'], name)} {problem}, so the run's "
+            "stored code can't be used. Put the file back as it was."
+        )
     return code.Snapshot(run.folder.path / version["folder"], home_of(run))
 
 
@@ -138,13 +137,13 @@ class Keeper:
         self._modules = 0
 
     def keep(self, step: int) -> bool:
-        """Add to the newest version, or begin one at `step`. Gives whether the record changed."""
+        """Add to the newest version, or begin one at `step`. Returns whether the record changed."""
         self._modules = len(sys.modules)
         versions = list(of_run(self.run))
         last = versions[-1] if versions else None
         sources = _current(self.run, last)
-        files = _hashes(sources)
-        if last and all(files.get(name, old) == old for name, old in last["files"].items()):
+        files = code.digests(sources)
+        if last and not code.edited(last["files"], sources):
             versions[-1] = _version(last["files"] | files, last["step"], last["folder"])
             folder = self.run.folder.path / last["folder"]
             sources = {name: text for name, text in sources.items() if not (folder / name).exists()}
@@ -164,15 +163,11 @@ class Keeper:
 
 
 def _current(run: SavedRun, version: CodeVersion | None) -> code.Sources:
-    """With the version's files that are not imported yet, as they may be later."""
+    """The user's loaded modules, and the version's files that may yet be imported."""
     homes = [Path.cwd(), *run.workdirs, run.folder.path]
     known = version["files"].keys() - {"__main__.py"} if version else set()
     packages = record.packages_in(run.config)
     return code.importable(known) | code.imported(homes, packages, known)
-
-
-def _hashes(sources: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
 
 
 def _version(files: Mapping[str, str], step: int, folder: str) -> CodeVersion:

@@ -58,7 +58,7 @@ class Launcher(ABC):
         """Get ready, and end any trial that an earlier command left. Says where trials will run."""
 
     @abstractmethod
-    def start(self, order: TrialSpec) -> None: ...
+    def start(self, spec: TrialSpec) -> None: ...
 
     @abstractmethod
     def ended(self) -> dict[int, TrialExit]:
@@ -69,7 +69,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def stop(self) -> None:
-        """Ask every trial to save and leave. It is called again until they all have."""
+        """Ask every trial to save and leave. The sweep repeats this until they all have."""
 
     def kill(self) -> None:
         """The time to stop has run out. End the trials that can be ended at once."""
@@ -80,7 +80,7 @@ class Launcher(ABC):
 
 @dataclass(frozen=True)
 class Requirements:
-    """What the trials need. Where they differ, it is the most that any of them does."""
+    """What the trials need. Where they differ, the largest need counts."""
 
     sweep_id: str | None
     options: SweepSettings
@@ -91,7 +91,7 @@ class Requirements:
 
     @property
     def environment(self) -> set[str]:
-        """The names of the variables that their configs read."""
+        """The names of the variables that the trials' configs read."""
         return {name for _, config in self.examples for name in config.environment}
 
     @property
@@ -141,7 +141,7 @@ class TrialExit:
     explains_signal: bool = False
     """Whether the reason also explains a trial that saved and left on a signal."""
     timed_out: bool = False
-    """Whether it was stopped at `sweep.trial_minutes`."""
+    """Whether the trial was stopped at `sweep.trial_minutes`."""
 
     @classmethod
     def of(cls, code: int) -> TrialExit:
@@ -149,7 +149,9 @@ class TrialExit:
 
 
 class WatchedTrial:
-    """Every launcher runs one of these beside each trial, and calls `poll` until it has ended.
+    """A trial's process, watched from outside, so that a limit holds even if the trial hangs.
+
+    Every launcher has one for each trial, and calls `poll` until the trial has ended.
 
     Args:
         start: Starts the process, given the file that it is to print to.
@@ -178,7 +180,7 @@ class WatchedTrial:
         return time.monotonic() - self._began
 
     def stop(self, seconds: float = math.inf) -> None:
-        """Ask it to save and leave. It is killed after the grace time, or `seconds` if less."""
+        """Ask the trial to save and leave. It has the grace time, or `seconds` if that is less."""
         if not self._stopping:
             self._stopping, self._kill_at = True, time.monotonic() + min(seconds, self._grace)
             self._child.send_signal()
@@ -190,7 +192,7 @@ class WatchedTrial:
         self._close_log()
 
     def poll(self) -> TrialExit | None:
-        """None while it runs."""
+        """How the trial ended, or None while it runs."""
         if self._log:
             self._log.copy()
         if (code := self._child.poll()) is not None:
@@ -224,7 +226,7 @@ class WatchedTrial:
 class FilteredLog:
     """A private file for a process to print to, from which `copy` fills the log.
 
-    It takes no thread, and unlike a pipe it never holds the process up.
+    This needs no thread, and unlike a pipe it never holds the process up.
     """
 
     def __init__(self, log: Path, secrets: Secrets) -> None:
@@ -255,7 +257,7 @@ class FilteredLog:
 
 
 def kill_descendants(pid: int) -> None:
-    """On Linux. Ranks and loader workers end with their parent, but a user's programs don't."""
+    """Ranks and loader workers end with their parent, but a user's programs don't. Linux only."""
     found = [pid]
     for parent in found:
         with suppress(OSError):

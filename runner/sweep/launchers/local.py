@@ -40,7 +40,7 @@ _SAFE_TO_IMPORT = {"runner", "torch", "numpy", "safetensors", "sympy", "rich", "
 _SAFE_TO_IMPORT |= {"torchmetrics", "scipy", *sys.stdlib_module_names}
 T = TypeVar("T")
 _SECONDS_TO_BUILD, _SECONDS_TO_READ = 10, 60
-"""Before the first trial. What takes longer is left for the trials to show."""
+"""The limits of the checks before the first trial. A slower check is left to the trials."""
 
 
 class Local(Launcher):
@@ -56,7 +56,7 @@ class Local(Launcher):
         self._data = SharedData()
         self._gpus: list[str] = []
         self._environments: list[dict[str, str]] = []
-        """For each slot in which a trial can run."""
+        """The variables of each slot in which a trial can run."""
         self._running: dict[int, tuple[int, WatchedTrial]] = {}
         """Each trial's slot and process."""
         self._cleanup = ExitStack()
@@ -69,7 +69,7 @@ class Local(Launcher):
         self.fork = self.fork and ready_to_fork()
         if not self.fork:
             return
-        # Forks inherit these, where a fresh process would read them from the environment.
+        # Forks inherit these limits, where a fresh process would read them from the environment.
         threads = int(self._environments[0]["OPENBLAS_NUM_THREADS"])
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._cleanup.enter_context(threadpool_limits(threads, "blas"))
@@ -137,7 +137,7 @@ class Local(Launcher):
         return self.fork and self._data.for_config(config) is not None
 
     def _ask_child(self, function: Callable[[Signals], T], seconds: float) -> T | None:
-        """None if it takes too long, or fails with anything but a mistake in a config."""
+        """Call `function` in a child. A timeout, or any error but a ConfigError, gives None."""
         with tempfile.TemporaryDirectory(prefix="runner-") as folder, ExitStack() as stack:
             reply = Reply[T](Path(folder, "reply"))
             start = children.fork if self.fork else children.spawn
@@ -158,14 +158,14 @@ class Local(Launcher):
         place = f"on {counted(len(self._gpus), 'GPU')}" if self._gpus else f"with {cores} each"
         return place if self.fork else f"{place}, spawned"
 
-    def start(self, order: trial.TrialSpec) -> None:
+    def start(self, spec: trial.TrialSpec) -> None:
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
         environment = self._environments[slot]
         if self.fork and not has_other_threads():
-            start = partial(trial.fork, order, environment, self._data.for_config(order.config))
+            start = partial(trial.fork, spec, environment, self._data.for_config(spec.config))
         else:
-            start = partial(trial.spawn, order, environment, Path.cwd())
-        self._running[order.number] = slot, WatchedTrial(order, start, environment)
+            start = partial(trial.spawn, spec, environment, Path.cwd())
+        self._running[spec.number] = slot, WatchedTrial(spec, start, environment)
 
     def ended(self) -> dict[int, TrialExit]:
         exits = {}
@@ -274,7 +274,7 @@ def _source(config: Config) -> str:
 
 
 def _open_files() -> set[tuple[str, str]]:
-    """Those whose position a fork would share. A memory map has none."""
+    """The open files whose position a fork would share. A memory map has none."""
     found = set()
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     for link in Path("/proc/self/fd").iterdir():
@@ -285,7 +285,7 @@ def _open_files() -> set[tuple[str, str]]:
 
 
 def _visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Counting them doesn't start CUDA."""
+    """The GPUs, as CUDA_VISIBLE_DEVICES names them. Counting them doesn't start CUDA."""
     import torch
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")

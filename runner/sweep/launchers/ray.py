@@ -16,10 +16,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
-from unittest import mock
 
 from runner.common.processes.watchdog import GRACE_VARIABLE
 from runner.errors import ConfigError, import_extra
+from runner.experiment.provenance.code import NOT_CODE
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit, WatchedTrial
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from ray import ObjectRef
     from ray.remote_function import RemoteFunction
 
-_NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
-"""A folder that holds one of these is an environment or a result."""
 _SECONDS_BETWEEN_COUNTS = 2
 
 
@@ -93,19 +91,19 @@ class Ray(Launcher):
             takes_gpu = "auto" in needs.device_names and ray.cluster_resources().get("GPU")
             self.gpus = needs.devices if needs.names_gpu or takes_gpu else 0
         self._limits = needs.thread_limits(int(self.cpus))
-        # Or Ray sets it to all the task's CPUs, for each of a trial's processes.
+        # Ray would otherwise give each of a trial's processes all the task's CPUs.
         self._limits.setdefault("OMP_NUM_THREADS", self._limits["OPENBLAS_NUM_THREADS"])
         if not self.gpus:  # Ray leaves every GPU visible to a task that asks for none.
             self._limits["CUDA_VISIBLE_DEVICES"] = ""
-        said = ", ".join(f"{amount:g} {name}" for name, amount in self._demand.items())
+        demand = ", ".join(f"{amount:g} {name}" for name, amount in self._demand.items())
         if self._count_jobs():
-            return f"on Ray with {said} each"
+            return f"on Ray with {demand} each"
         if self.address == "local":
             raise ConfigError(
-                f"A trial needs {said}, which this machine doesn't have. Lower launcher.cpus "
+                f"A trial needs {demand}, which this machine doesn't have. Lower launcher.cpus "
                 "or launcher.gpus, or name a cluster with launcher.address."
             )
-        return f"on Ray with {said} each, once a node that has as much joins"
+        return f"on Ray with {demand} each, once a node that has as much joins"
 
     def _connect(self, runtime_env: dict[str, object]) -> None:
         ray, private = self._ray, self.address == "local"
@@ -125,7 +123,7 @@ class Ray(Launcher):
                 f"Ray can't be used at '{self.address}': {str(error).strip().splitlines()[0]}\n"
                 "Check launcher.address, or set it to `local` to start Ray on this machine."
             ) from None
-        if signal.getsignal(signal.SIGTERM) is not ours:  # Ray's exits, and lets no trial save.
+        if signal.getsignal(signal.SIGTERM) is not ours:  # Ray's handler lets no trial save.
             signal.signal(signal.SIGTERM, ours)
 
     def _count_jobs(self) -> int:
@@ -139,11 +137,11 @@ class Ray(Launcher):
         self._counted_at = time.monotonic()
         return room
 
-    def start(self, order: trial.TrialSpec) -> None:
-        names = (*order.config.environment, GRACE_VARIABLE)
+    def start(self, spec: trial.TrialSpec) -> None:
+        names = (*spec.config.environment, GRACE_VARIABLE)
         read = {name: os.environ[name] for name in names if name in os.environ}
-        task = self._task.remote(order, read | self._limits, Path.cwd(), self._shipped)
-        self._tasks[task] = order.number
+        task = self._task.remote(spec, read | self._limits, Path.cwd(), self._shipped)
+        self._tasks[task] = spec.number
 
     def ended(self) -> dict[int, TrialExit]:
         if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
@@ -219,7 +217,7 @@ def private_nodes() -> Iterator[None]:
 
 def _walk(top: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(top):
-        if Path(folder) != top and _NOT_CODE & {*folders, *files}:
+        if Path(folder) != top and NOT_CODE & {*folders, *files}:
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
@@ -236,6 +234,8 @@ def _shipping_everything() -> Iterator[None]:
     """Ray would leave out, without a word, what a .gitignore or its own list of names excludes."""
     settings = {"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}
     settings["RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES"] = ""
+    from unittest import mock  # Slow to import, and a local sweep loads this file too.
+
     with mock.patch.dict(os.environ, settings):
         yield
 
@@ -243,7 +243,7 @@ def _shipping_everything() -> Iterator[None]:
 def _run(
     spec: trial.TrialSpec, environment: dict[str, str], home: Path, shipped: list[str]
 ) -> TrialExit:
-    """On a worker. The trial gets a process of its own, as Ray's workers outlive their tasks."""
+    """Run a trial on a worker, in a process of its own, as Ray's workers outlive their tasks."""
     if not SweepFolder(spec.folder.parent).is_sweep:
         return TrialExit(
             f"This Ray node doesn't have {spec.folder.parent}. Put sweep.dir on storage that "

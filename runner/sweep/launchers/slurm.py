@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-from unittest import mock
 
 from runner.common.processes.settings import usable_cores
 from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
 
 _SECONDS_FOR_SECOND_SIGNAL = 3
 _SECONDS_BETWEEN_QUERIES = (2, 30)
-"""While jobs are coming and going, and at the most."""
+"""The shortest wait, while jobs are coming and going, and the longest."""
 _SECONDS_TO_REQUEUE = 30
 _JOBS, _ADAPTIVE_JOBS = 64, 8
 """TPE and pruners learn from earlier trials, so they get fewer jobs at once."""
@@ -119,7 +118,9 @@ class Slurm(Launcher):
                 "or try it out on this machine with launcher.cluster=local."
             )
         cpus = self.cpus or needs.cores
-        gpus = needs.devices * needs.names_gpu if self.gpus is None else self.gpus
+        gpus = self.gpus
+        if gpus is None:
+            gpus = needs.devices if needs.names_gpu else 0
         room = _ADAPTIVE_JOBS if needs.options.sampler == "tpe" or needs.options.pruner else _JOBS
         self.jobs = needs.jobs(room if self.is_slurm else usable_cores() // cpus)
         self._limits, self._job_name = needs.thread_limits(cpus), f"runner-{needs.sweep_id}"
@@ -143,27 +144,27 @@ class Slurm(Launcher):
             self._cancel([job for job, state in states.items() if state not in _ENDED])
             time.sleep(_SECONDS_BETWEEN_QUERIES[0])
 
-    def start(self, order: trial.TrialSpec) -> None:
+    def start(self, spec: trial.TrialSpec) -> None:
         from submitit.core.utils import FailedJobError
 
         assert self._executor is not None
         try:
             with _outside_allocation():
-                job = self._executor.submit(Attempt(order, self._limits, Path.cwd()))
+                job = self._executor.submit(Attempt(spec, self._limits, Path.cwd()))
         except FailedJobError as error:
             reason = f"Slurm refused the job: {str(error).strip()}"
             if not self._accepted_any:
                 raise ConfigError(f"{reason}\nCheck the keys under `launcher`.") from None
             # A limit on jobs, or a busy controller. Neither is a reason to end those that run.
-            self._refused[order.number] = TrialExit(reason, lost=True)
+            self._refused[spec.number] = TrialExit(reason, lost=True)
             self.jobs = max(1, len(self._jobs))
         else:
-            self._jobs[order.number], self._accepted_any = job, True
+            self._jobs[spec.number], self._accepted_any = job, True
             self._secrets.hide_in(job.paths.submission_file)  # Slurm runs a copy of its own.
         self._changed_at = time.monotonic()
 
     def _states(self) -> dict[str, str] | None:
-        """From squeue, which needs no accounting database as submitit's sacct does."""
+        """Each job's state from squeue, which, unlike submitit's sacct, needs no database."""
         command = ["squeue", "--all", "--noheader", "--states=all", "--format=%i %T"]
         self._queried_at = time.monotonic()
         answer = _call([*command, f"--name={self._job_name}", f"--user={getpass.getuser()}"])
@@ -185,7 +186,7 @@ class Slurm(Launcher):
         ended = [n for n, job in self._jobs.items() if states.get(job.job_id, "FAILED") in _ENDED]
         if ended:
             self._changed_at = time.monotonic()
-        for number in ended:  # The lines of `setup` may have printed one.
+        for number in ended:  # The lines of `setup` may have printed a secret.
             self._secrets.hide_in(self._jobs[number].paths.stdout)
         refused, self._refused = self._refused, {}
         return refused | {number: _exit_of(self._jobs.pop(number), states) for number in ended}
@@ -196,7 +197,7 @@ class Slurm(Launcher):
             self._cancel([job.job_id for job in self._jobs.values()])
         else:
             for job in self._jobs.values():
-                # Its public cancel() sends SIGINT, but a job saves on SIGTERM.
+                # submitit's public cancel() sends SIGINT, but a job saves on SIGTERM.
                 job._process.send_signal(signal.SIGTERM)  # type: ignore[attr-defined]
 
     def _cancel(self, jobs: list[str]) -> None:
@@ -223,7 +224,7 @@ class Attempt:
     environment: dict[str, str]
     workdir: Path
     spent: float = 0
-    """The seconds that it ran before it was requeued."""
+    """The seconds that the trial ran before it was requeued."""
     watched: WatchedTrial | None = None
 
     def __call__(self) -> TrialExit:
@@ -254,7 +255,7 @@ class Attempt:
 
 
 def _wait(watched: WatchedTrial) -> TrialExit:
-    """By polling, as a blocking wait holds a lock that `checkpoint` would need."""
+    """Wait by polling, as a blocking wait holds a lock that `checkpoint` would need."""
     while (exit := watched.poll()) is None:
         time.sleep(0.05)
     return exit
@@ -264,6 +265,8 @@ def _wait(watched: WatchedTrial) -> TrialExit:
 def _outside_allocation() -> Iterator[None]:
     """A job inherits the environment, and with it the binding and size of the job that submits."""
     inside = "SLURM_JOB_ID" in os.environ
+    from unittest import mock  # Slow to import, and a local sweep loads this file too.
+
     with mock.patch.dict(os.environ):
         for name in [*os.environ] if inside else ():
             if name.startswith(("SLURM_", "SLURMD_", "SRUN_")) and name not in _CLUSTER_VARIABLES:
@@ -272,7 +275,7 @@ def _outside_allocation() -> Iterator[None]:
 
 
 def _call(command: list[str]) -> subprocess.CompletedProcess[str]:
-    # In a session of its own, or Ctrl-C would end it.
+    # A session of its own keeps Ctrl-C from ending the command.
     return subprocess.run(command, capture_output=True, text=True, start_new_session=True)
 
 
