@@ -18,10 +18,9 @@ from runner.results import query
 from runner.results.entries import Entry, RunOrSweep, SweepEntry, read_entries
 from runner.results.find import locate, locate_all
 from runner.store import places
-from runner.store.cache_entries import cache_entries
 from runner.store.labels import changing_labels, check_note, check_tag
 from runner.store.places import RUNS, folders_under, is_run_or_sweep
-from runner.store.removal import Removal
+from runner.store.removal import Removal, cache_entries
 
 _SHORTEST_ID = 4
 

@@ -1,4 +1,6 @@
-"""Removing runs and sweeps, or only their checkpoints. Links are never followed."""
+"""Removing runs, sweeps, their checkpoints and cached data. Links are never followed."""
+
+from __future__ import annotations
 
 import os
 import re
@@ -11,13 +13,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from runner.common.files.atomic import read_json, size_of
-from runner.common.files.locks import LOCK_FILE, FolderLock
+from filelock import FileLock, Timeout
+
+from runner.common.files.atomic import cache_folder, read_json, size_of
+from runner.common.files.locks import LOCK_FILE, FolderLock, is_in_use
 from runner.common.status import Status
 from runner.errors import RunnerError, StoreError, UserError
 from runner.store.places import folders_under, is_run_or_sweep, is_sweep
 from runner.store.records import RunRecord
 
+_NAME = re.compile(r"((.+)-[0-9a-f]{32})(\.partial)?")
 _RECORDS = ("run.json", "sweep.json")
 _TRIAL = re.compile(r"\d{3,}|\.replaced/\d+-\d+")
 _CHECKPOINT = re.compile(r"step-\d+\.(safetensors|shards)|\.step-.*")
@@ -51,7 +56,7 @@ class Removal:
     """What the user has added."""
 
     @classmethod
-    def plan(cls, folder: Path, only_checkpoints: bool) -> "Removal":
+    def plan(cls, folder: Path, only_checkpoints: bool) -> Removal:
         """Raises a `UserError` if the folder must stay."""
         if _leads_through_itself(folder):  # a/weights/.. would vanish along with weights.
             folder = folder.resolve()
@@ -90,6 +95,45 @@ class Removal:
             raise StoreError(f"Can't remove all of {self.folder}: {error.strerror}.") from None
         finally:
             lock.release()
+
+
+@dataclass
+class CacheEntry:
+    path: Path
+    kind: str
+    size: int
+    lock: FileLock
+    """Held by the process that prepares it."""
+
+    def in_use(self) -> bool:
+        if self.path.suffix == ".partial":
+            return is_in_use(Path(self.lock.lock_file))
+        return any(map(is_in_use, self.path.glob("*.npy")))
+
+    def remove_unless_used(self) -> bool:
+        try:
+            with self.lock.acquire(timeout=0):
+                if any(map(is_in_use, self.path.glob("*.npy"))):
+                    return False
+                (self.path / "index.json").unlink(missing_ok=True)  # No run takes it up now.
+                shutil.rmtree(self.path)
+        except Timeout:
+            return False
+        except FileNotFoundError:
+            pass  # Another prune was quicker.
+        except OSError as error:
+            raise StoreError(f"Can't remove {self.path}: {error.strerror}.") from None
+        return True
+
+
+def cache_entries() -> list[CacheEntry]:
+    """Largest first. Anything else that lies in the folder is not ours."""
+    found = [
+        CacheEntry(path, name[2], size_of(path), FileLock(path.with_name(f"{name[1]}.lock")))
+        for path in (cache_folder() / "prepared").glob("*")
+        if (name := _NAME.fullmatch(path.name)) and path.is_dir() and not path.is_symlink()
+    ]
+    return sorted(found, key=lambda entry: -entry.size)
 
 
 def _leads_through_itself(folder: Path) -> bool:

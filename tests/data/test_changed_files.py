@@ -13,7 +13,7 @@ from runner.data.array_data import ArrayData
 from runner.data.arrays.loading import load_arrays
 from runner.data.cache import cached
 from runner.errors import DataError
-from runner.store.cache_entries import cache_entries
+from runner.store.removal import cache_entries
 
 X = np.arange(400, dtype=np.float32).reshape(100, 4)
 ROWS = torch.arange(5)
