@@ -40,6 +40,9 @@ class Evaluate(Hook):
     def on_due(self, trainer: Trainer) -> None:
         trainer.validate(self.batches)
 
+    def before_dry_run(self) -> None:
+        self.batches = 1
+
 
 class Log(Hook):
     """Records the mean training loss since its last record, and the learning rates.

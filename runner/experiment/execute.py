@@ -34,7 +34,6 @@ from runner.experiment.provenance import (
 from runner.experiment.resume import prepare_resume, records_by_process
 from runner.experiment.saved import SavedRun
 from runner.experiment.start import show_start, write_start
-from runner.hooks import Evaluate
 from runner.hooks.checkpoint import Checkpoint, FinalTest, latest_checkpoint
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
@@ -214,8 +213,8 @@ def _for_dry_run(hooks: Mapping[str, Hook | None]) -> dict[str, Hook | None]:
     """A dry run takes one step. Its loggers were built, to check their settings, but never run."""
     kept = {name: hook for name, hook in hooks.items() if not name.startswith("loggers.")}
     for hook in kept.values():
-        if isinstance(hook, Evaluate):
-            hook.batches = 1
+        if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
+            shorten()
     return kept | {"_stop": _StopAtOnce()}
 
 

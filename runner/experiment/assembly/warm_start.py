@@ -82,6 +82,7 @@ class WarmStart:
     def check_reader(self, built: object) -> None:
         """Stop if the user's reader has fitted another encoding than the weights expect."""
         own = built.preprocessing if isinstance(built, Splits) else None
+        # A preprocessing that names its own `kind` answers for following the old encoding.
         if own is None or own.kind != Preprocessing.kind or self.encoding.was_asked_for:
             return
         old = self.encoding.as_instance_of(type(own))

@@ -49,7 +49,7 @@ _HEADS: dict[str, str] = {
 def _save(
     folder: Path, model: nn.Module, arguments: Arguments, classes: list[str], task: str
 ) -> None:
-    """With the labels, for those who load the run's weights with transformers."""
+    """Write the model's config, with the labels, so that transformers can load its weights."""
     inner = unwrapped(model)
     settings = copy.deepcopy(inner.config)
     settings.architectures = [type(inner).__name__]
@@ -80,6 +80,7 @@ def _needs_base(arguments: Arguments) -> bool:
 
 
 def _from_folder(folder: Path, arguments: Arguments) -> Arguments:
+    """The arguments that build the model from what `_save` wrote."""
     # A model's own code stays where it came from.
     place = {} if arguments.get("trust_remote_code") else {"name": str(folder)}
     if not (_needs_base(arguments) and (folder / BASE_FILE).exists()):
@@ -109,13 +110,13 @@ def load_model(
         name: A name on the hub, `name@revision`, or a folder made by `save_pretrained`.
         task: The form of the targets, which chooses the head.
         outputs: The size of a head that classifies or regresses.
-        input_shape: Of one sample, which is checked against an image model.
+        input_shape: The shape of one sample, which is checked against an image model.
         pretrained: False takes the architecture with random weights.
         hf_processor: Whose tokenizer or image settings to use. Only the data and the task read it.
         config: Changes to the model's config.json.
         trust_remote_code: Whether to run Python code that comes with the model.
         lora: Trains an adapter, and leaves the model's own weights as they are.
-        dtype: That of those frozen weights: fp32 or bf16.
+        dtype: The type of the frozen weights under an adapter: fp32 or bf16.
         base: Where the weights are, if not under `name`.
     """
     precision = _DTYPES[one_of("model.dtype", dtype or "fp32", _DTYPES)]
@@ -159,8 +160,9 @@ def load_model(
             model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
     if lora is not None:
         model = add_adapter(model, lora, head, fresh, pinned(base or name) if pretrained else None)
-    if task not in (*GENERATED, TextTargets.TAGS):  # These have a label for each padded position.
+    if task not in (*GENERATED, TextTargets.TAGS):  # Their labels are padded too.
         model.register_forward_pre_hook(hook, with_kwargs=True)
+    model.packs_by_default = True  # For `loader.pack=auto`.
     return model.train()
 
 
@@ -211,7 +213,7 @@ def _read(
 
 
 def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
-    """transformers would build half of the model, or one that sees the token it is to predict."""
+    """Refuse a model that transformers would build half of, or that sees the token to predict."""
     has_encoder = bool(getattr(settings, "is_encoder_decoder", False))
     masked = import_extra("transformers", "hf").MODEL_FOR_MASKED_LM_MAPPING
     if not has_encoder and type(settings) in masked and not getattr(settings, "is_decoder", False):

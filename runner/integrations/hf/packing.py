@@ -82,7 +82,6 @@ def is_wanted(context: ModelContext) -> bool:
     if settings.loader.pack != "auto":
         return settings.loader.pack
     asks = any(getattr(each, "packs_by_default", False) for each in context.model.modules())
-    asks = asks or str(settings.model["_target_"]).startswith("runner.integrations.hf.model.")
     is_language = context.task.targets in (*GENERATED, TextTargets.TAGS)
     return (asks or is_language) and not settings.trainer.compile
 

@@ -68,6 +68,10 @@ def test_little_padding_is_computed_on(tiny, way):
 
 OWN = """
 import torch, transformers
+from runner.integrations.hf.model import load_model
+
+def wrapped(task, outputs):
+    return load_model("bert", task, outputs)
 
 class Mean(torch.nn.Module):
     def __init__(self, outputs, masked):
@@ -79,6 +83,14 @@ class Mean(torch.nn.Module):
         states = self.body(input_ids, attention_mask=attention_mask).last_hidden_state
         return self.head((states * attention_mask[..., None] if self.masked else states).mean(1))
 """
+
+
+def test_a_wrapper_around_the_built_in_model_is_packed_like_it(project, tiny, pairs, train):
+    tiny("bert")
+    project.write("own.py", OWN)
+    words = (*QA, "data.text=question", "data.pretrained=bert", "trainer.steps=1")
+    train("model._target_=own.wrapped", *words)
+    assert project.read_json("run/run.json")["packing"] == {"bert": "rows"}
 
 
 def test_own_models_ask_for_it_and_are_checked_too(project, tiny, pairs, train):
@@ -100,7 +112,7 @@ def test_a_run_that_began_padded_goes_on_so(project, tiny, pairs, train):
     train(*words, "loader.pack=false", "trainer.steps=4", run="padded")
     train(*words, "loader.pack=true", "trainer.steps=4", run="packed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("runner.integrations.hf.packing_choice.is_wanted", lambda *_: False)
+        patch.setattr("runner.integrations.hf.packing.is_wanted", lambda *_: False)
         train(*words, "trainer.steps=2")
     assert "packing" not in json.loads((project.path / "run/run.json").read_text())
     runner.resume("run", ["trainer.steps=4"], quiet=True)
