@@ -5,6 +5,8 @@ from __future__ import annotations
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,6 +36,7 @@ _Record = TypeVar("_Record", bound="DataclassInstance")
 _Subclass = TypeVar("_Subclass", bound="Preprocessing")
 Description: TypeAlias = dict[str, object]
 """Plain JSON values, under keys that each kind of preprocessing chooses."""
+_COLLECTED: ContextVar[list[Path] | None] = ContextVar("source files", default=None)
 
 
 @dataclass
@@ -125,7 +128,9 @@ class Preprocessing(ABC):
 
     def with_source_files(self, files: Iterable[Path]) -> Self:
         """Set what `source_files` returns. The paths stay out of the description."""
-        vars(self)["_source_files"] = [file.absolute() for file in files]
+        vars(self)["_source_files"] = paths = [file.absolute() for file in files]
+        if (collected := _COLLECTED.get()) is not None:
+            collected += paths
         return self
 
     def files_at(self, path: Path) -> Iterable[Path]:
@@ -180,6 +185,20 @@ class Preprocessing(ABC):
     def usage(self) -> Description:
         """What a user of the bare weights, as of `--format hf`, must do to the model's input."""
         return {}
+
+
+@contextmanager
+def collecting_source_files() -> Iterator[list[Path]]:
+    """All that readers pass to `with_source_files` inside.
+
+    A user's function may call several readers, or return only their data sets.
+    """
+    files: list[Path] = []
+    token = _COLLECTED.set(files)
+    try:
+        yield files
+    finally:
+        _COLLECTED.reset(token)
 
 
 def _adapter(cls: type[_Subclass]) -> TypeAdapter[_Subclass]:

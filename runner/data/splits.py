@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict, TypeVar, cast
 
 import numpy as np
@@ -75,6 +76,8 @@ class Splits(Mapping[str, Data]):
     """Whether the reader has made the positive class the second of two on purpose."""
     made_by: object = None
     """The data module, or the like, that made these sets. It may change them between epochs."""
+    source_files: Collection[Path] = field(default=(), init=False, repr=False)
+    """What the preprocessing and the readers have named as their files. runner sets it."""
 
     _known: dict[tuple[str, int], tuple[Data, object]] = field(
         default_factory=dict, init=False, repr=False

@@ -47,7 +47,7 @@ def _with_siblings(file: Path) -> Path:
 
 def _digests(run: SavedRun, files: Iterable[Path], workdir: Path, secret: bytes | None) -> set[str]:
     key, start, digests = run.record["id"].encode() + (secret or b""), workdir.resolve(), set()
-    for file in map(Path.resolve, files):
+    for file in (Path(each).resolve() for each in files):
         name = os.path.relpath(file, start) if file.drive == start.drive else str(file)
         # Letter case plays no part on macOS and Windows.
         digests.add(hmac.digest(key, os.fsencode(name.casefold()), "sha256").hex()[:16])

@@ -42,8 +42,7 @@ def write_start(
         run.record["versions"] = record.versions()
         _write_data_description(run, training)
         _record_initial_weights(run, training)
-    if preprocessing := training.data.splits.preprocessing:
-        record_source_files(run, preprocessing.source_files())
+    record_source_files(run, training.data.splits.source_files)
     if sealed := environment.seal(run.config):
         run.record["environment"] = sealed
     else:

@@ -49,6 +49,7 @@ def facts():
     return yaml.safe_load(Path("run/config.yaml").read_text())["facts"]
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.parametrize(
     "choice", ["data.positive=broken", "evaluators.precision_recall.positive_label=0"]
 )
@@ -69,6 +70,7 @@ def test_a_threshold_is_on_the_positive_class(frame, capsys, choice):
     assert loaded.prediction.tolist() == lowered.prediction.tolist()
 
 
+@pytest.mark.needs("tables")
 def test_the_command_takes_a_threshold_and_the_rare_class_is_positive(frame, project, capsys):
     train(*BINARY, quiet=False)
     assert "is the rarer 'broken'" in " ".join("".join(capsys.readouterr()).split())
@@ -95,6 +97,7 @@ def test_a_threshold_on_two_columns_is_that_on_the_second(kind):
         kind(threshold=0.8).update(torch.eye(3), torch.arange(3))
 
 
+@pytest.mark.needs("tables")
 def test_balanced_weights_are_those_of_the_training_rows(frame, project):
     words = ["data.features=[a,b]", "data.target=grade", "split.val=0"]
     weights = compute_class_weight("balanced", classes=np.arange(3), y=frame.grade).tolist()
@@ -107,6 +110,7 @@ def test_balanced_weights_are_those_of_the_training_rows(frame, project):
         predict(threshold=0.3)
 
 
+@pytest.mark.needs("tables")
 def test_labels_are_balanced_and_thresholded_one_by_one(frame):
     words = ["task=multilabel", "data.features=[a,b]", "data.target=[p,q]", "split.val=0"]
     train(*words, "task.loss.weight=balanced")
@@ -119,6 +123,7 @@ def test_labels_are_balanced_and_thresholded_one_by_one(frame):
     assert ["q" in labels for labels in written.prediction] == (chances[:, 1] >= 0.8).tolist()
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.parametrize("name", ["log", "log1p"])
 def test_a_transformed_target_is_predicted_in_its_own_units(frame, name):
     frame["logged"] = getattr(np, name)(frame.price)
@@ -134,6 +139,7 @@ def test_a_transformed_target_is_predicted_in_its_own_units(frame, name):
         predict(threshold=0.3)
 
 
+@pytest.mark.needs("tables")
 def test_folds_say_that_they_replace_the_validation_share(frame, capsys):
     words = ["data.features=[a,b]", "data.target=p", "split.folds=3"]
     with pytest.raises(UserError, match=r"split\.val=0 has no effect with split\.folds=3"):
@@ -142,6 +148,7 @@ def test_folds_say_that_they_replace_the_validation_share(frame, capsys):
     assert "Fold 0 is held out in place of split.val=0.1" in "".join(capsys.readouterr())
 
 
+@pytest.mark.needs("tables")
 def test_a_cross_validated_sweep_is_averaged_or_refitted(frame, project):
     words = [*TABLE, *BINARY, "data.positive=broken", "trainer.epochs=4", "hooks.summary=null"]
     words += ["scheduler=plateau", "scheduler.patience=1", "hooks.early_stop.patience=3"]
@@ -160,6 +167,7 @@ def test_a_cross_validated_sweep_is_averaged_or_refitted(frame, project):
     assert refitted.epochs == np.median(steps) / 5
 
 
+@pytest.mark.needs("tables")
 def test_a_run_on_parts_opens_from_elsewhere_and_keeps_them(frame, monkeypatch):
     Path("parts").mkdir()
     for number in range(2):

@@ -1,6 +1,7 @@
 import shutil
 import sys
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +65,7 @@ def write_table(project, name, rows, seed=0, scale=1.0):
 TABLE = ("data=table", "data.path=t.csv", "data.target=label")
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
@@ -109,6 +111,7 @@ def test_own_dataset_with_other_arguments_is_scored_whole(project, capsys):
         runner.evaluate("run", quiet=True, new_code=True)
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_other_file_is_scored_with_the_runs_encoding_and_no_training_file(project):
     table = write_table(project, "t.csv", 100)
@@ -133,6 +136,7 @@ def test_other_file_is_scored_with_the_runs_encoding_and_no_training_file(projec
         evaluate("data.path=other.csv", "data.max_categories=3")
 
 
+@pytest.mark.needs("tables")
 def test_changed_data_is_noticed_and_moved_data_is_recognised(project):
     table = write_table(project, "t.csv", 100)
     result = train(*TABLE)
@@ -236,3 +240,9 @@ class Annealed(runner.tasks.Classification):
     last = runner.evaluate("a", weights="last", quiet=True).metrics["val/loss"]
     assert last == pytest.approx(result.metrics["val/loss"])
     assert runner.load("a", quiet=True).weights == "best"
+    code = Path("mine.py").read_text()
+    project.write("mine.py", code + "    def predict(self, output):\n        return output\n")
+    with pytest.raises(ValueError, match="state of its own"):
+        runner.load("a", new_code=True, quiet=True)
+    project.write("mine.py", Path("mine.py").read_text() + "    predicts_without_state = True\n")
+    assert runner.load("a", new_code=True, quiet=True).weights == "best"

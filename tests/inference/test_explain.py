@@ -58,6 +58,7 @@ def report():
     return render_report(overview, rows=True).partition('<script type="application/json"')[0]
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_two_classes_with_weights_against_scikit_learn(project):
     new = train("sold", "task=binary", "data.weight=w")
@@ -88,6 +89,7 @@ def test_two_classes_with_weights_against_scikit_learn(project):
         assert (each["rows"], each["scores"]["accuracy"]) == (rows.sum(), pytest.approx(accuracy))
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_importance_counts_classes_as_a_balanced_loss_did(project):
     new = train("grade", "task.loss.weight=balanced")
@@ -107,6 +109,7 @@ def test_importance_counts_classes_as_a_balanced_loss_did(project):
     assert "class weights" in found["notes"][-1]
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_importance_is_that_of_shuffling_the_files_own_column(project):
     new = train("amount", "task=regression")
@@ -129,6 +132,7 @@ def test_importance_is_that_of_shuffling_the_files_own_column(project):
     assert explain() == found
 
 
+@pytest.mark.needs("tables")
 def test_several_classes_together_and_one_alone(project):
     new = train("grade")
     p = np.stack([predicted(new, f"probability_{name}") for name in ("low", "mid", "top")], 1)
@@ -146,6 +150,7 @@ def test_several_classes_together_and_one_alone(project):
         explain(by="knid")
 
 
+@pytest.mark.needs("tables")
 def test_several_labels(project):
     new = train("[sold,big]", "task=multilabel")
     p = np.stack([predicted(new, f"probability_{name}") for name in ("sold", "big")], 1)
@@ -154,6 +159,7 @@ def test_several_labels(project):
     assert row["f1"] == pytest.approx(metrics.f1_score(true, p >= 0.5, average="micro"))
 
 
+@pytest.mark.needs("tables")
 def test_several_targets(project):
     new = train("[amount,twice]", "task=regression")
     assert "--label" in explain(repeats=1)["notes"][0]
@@ -161,6 +167,7 @@ def test_several_targets(project):
     assert explain(repeats=1, label="twice")["scores"]["mae"] == pytest.approx(mae)
 
 
+@pytest.mark.needs("tables")
 def test_a_splits_segments_line_up_with_its_rows(project):
     train("big", "split.test=0.3")
     found = runner.explain("a", split="test", by="big", repeats=1, quiet=True)
@@ -177,6 +184,7 @@ def test_data_that_is_no_table(project, own):
         runner.explain("a", by="x", quiet=True)
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_the_command_and_the_report(project):
     train("sold")

@@ -48,6 +48,7 @@ def predictions(source):
     return list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 def test_files_load_without_runner_and_agree_with_predict(project):
     from runner.data.bundled import digit_images
@@ -64,6 +65,7 @@ def test_files_load_without_runner_and_agree_with_predict(project):
             assert found == pytest.approx(wanted[:rows], abs=1e-5)
 
 
+@pytest.mark.needs("language", "vision")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "shapes"),
@@ -125,3 +127,46 @@ def test_a_model_that_cannot_be_exported_leaves_nothing(project, returned, messa
         runner.export("run", "out/m.pt2", quiet=True)
     assert len(str(caught.value).splitlines()) <= 3
     assert set(project.path.iterdir()) == before
+
+
+OWN_FORMAT = """
+from runner.inference.exporters import Exporter
+from runner.inference.load import load
+from runner.inference.output_files import checked_output
+
+class Shapes(Exporter):
+    writes_file = True
+
+    def export(self, opened, output):
+        path = checked_output(self.options.file, opened.run, b"shapes")
+        path.write_text(f"shapes: {[tuple(w.shape) for w in load(opened).model.parameters()]}")
+        return {"output": str(path)}
+"""
+
+
+def test_a_package_adds_a_format(project):
+    project.write("site/extra/__init__.py", OWN_FORMAT)
+    project.write("site/extra/plugin.toml", '[exporters]\nshapes = "extra:Shapes"\nlost = "gone:X"')
+    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra")
+    env = project.env | {"PYTHONPATH": str(project.path / "site")}
+    assert "shapes|lost" in project.run("export", "--help", env=env).out  # `gone` isn't imported.
+    train()
+    done = project.run("export", "run", "-o", "m.shapes", "--json", env=env)
+    assert Path(done.json["output"]).read_text().endswith("(10,)]")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "zip"}, "must be pt2, onnx.* not 'zip'"),
+        ({"format": "pt2"}, "--format is pt2, but m.onnx ends in .onnx"),
+        ({"threshold": 0.5}, "needs raw=True"),
+        ({"adapter": True}, "needs --format hf"),
+        ({"format": "hf", "predictions": True}, "needs --format pt2 or onnx"),
+    ],
+)
+def test_options_that_dont_fit_the_format(project, options, message):
+    train()
+    with pytest.raises(UserError, match=message):
+        runner.export("run", "m.onnx", **options)

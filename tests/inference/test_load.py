@@ -34,6 +34,7 @@ def table(project):
     return runner.load("a")
 
 
+@pytest.mark.needs("tables")
 def test_every_kind_of_rows_gives_what_predict_writes(table):
     cells = [[1.5, "red", 3], [None, "blue", 1], [30.25, None, None]]
     arrow = pa.table(list(zip(*cells, strict=True)), names=["size", "colour", "count"])
@@ -44,6 +45,7 @@ def test_every_kind_of_rows_gives_what_predict_writes(table):
     assert table.predict([]) == []
 
 
+@pytest.mark.needs("tables")
 def test_a_data_frame_comes_back_with_its_index(table):
     pandas = pytest.importorskip("pandas")
     found = table.predict(pandas.DataFrame(ROWS, index=[7, 3, 5]))
@@ -54,6 +56,7 @@ def test_a_data_frame_comes_back_with_its_index(table):
             table.predict(series)
 
 
+@pytest.mark.needs("tables")
 def test_bad_rows_are_explained(table):
     mistakes = {
         "colour": [{"size": 1, "count": 2}],
@@ -81,6 +84,7 @@ def test_the_model_and_config_and_arrays(project):
     assert loaded.predict(x) == loaded.predict(torch.from_numpy(x)) == written("x.npy")
 
 
+@pytest.mark.needs("tables")
 def test_rows_of_a_table_need_no_file_and_no_thread(table, monkeypatch):
     expected = written("new.csv")
     monkeypatch.setattr("tempfile.mkdtemp", None)
@@ -90,6 +94,7 @@ def test_rows_of_a_table_need_no_file_and_no_thread(table, monkeypatch):
         assert found == pytest.approx(wanted | {"row": 1})
 
 
+@pytest.mark.needs("tables")
 def test_pandas_own_types_are_read_as_in_a_parquet_file(project):
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame(
@@ -106,6 +111,7 @@ def test_pandas_own_types_are_read_as_in_a_parquet_file(project):
     assert runner.load("a").predict(frame).to_dict("records") == written("t.parquet")
 
 
+@pytest.mark.needs("tables")
 def test_words_that_pandas_reads_as_blanks_are_given_back(project):
     pandas = pytest.importorskip("pandas")
     columns = {
@@ -133,6 +139,7 @@ def test_words_that_pandas_reads_as_blanks_are_given_back(project):
         run.predict("again.csv")
 
 
+@pytest.mark.needs("tables")
 def test_codes_that_pandas_reads_as_numbers_are_the_same_categories(project):
     pandas = pytest.importorskip("pandas")
     project.write("t.csv", "size,card,y\n" + "1.50,923456789012345,a\n2.00,,b\n0.25,17,a\n" * 4)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from runner.data.array_data import ArrayData
-from runner.data.preprocessing import Inputs, Preprocessing
+from runner.data.preprocessing import InputColumn, Inputs, Preprocessing
 from runner.data.splits import Splits
 
 
@@ -33,6 +33,10 @@ class Numbers(Preprocessing):
         for file in sorted(path.glob("p*.csv")) if path.is_dir() else [path]:
             x = self.labelled(file).fields[0]
             yield Inputs(x, {"row": range(len(x))})
+
+    @property
+    def input_columns(self):
+        return [InputColumn(name, "numeric", slice(n, n + 1)) for n, name in enumerate("ab")]
 
     def source_files(self):
         return [Path("parts/p1.csv"), Path("held_out.csv")]
@@ -101,12 +105,12 @@ def test_a_wrapped_table_reader_keeps_its_files_from_any_folder(project, tables,
     assert_kept("p2.csv", "../../parts/p2.csv", run="../run")
 
 
-def test_a_wrapped_reader_of_arrays(project):
+def test_a_wrapper_that_returns_only_the_data_sets(project):
     Path("arrays").mkdir()
     x = np.random.default_rng(0).normal(size=(40, 2))
     np.save("arrays/x.npy", x)
     np.save("arrays/y.npy", (x[:, 0] > 0).astype(int))
-    train(project, wrap("arrays", "'arrays'"))
+    train(project, wrap("arrays", "'arrays'", returned="dict(splits)"))
     assert_kept("arrays/x.npy", "arrays/y.npy")
 
 
@@ -136,7 +140,7 @@ def test_a_wrapped_reader_of_text(project, option):
     assert_kept(file)
 
 
-def test_a_readers_own_preprocessing_names_its_files_and_takes_rows(project, tables):
+def test_a_readers_own_preprocessing_names_its_files_and_columns_and_takes_rows(project, tables):
     train(project, OWN_READER + "\nNumbers.write_rows = lambda self, rows, folder: Path(rows[0])")
     assert_kept("parts/p1.csv", "held_out.csv")
     with pytest.raises(UserError, match="is a part of parts"):
@@ -144,6 +148,8 @@ def test_a_readers_own_preprocessing_names_its_files_and_takes_rows(project, tab
     for _ in range(2):
         runner.predict("run", "parts", "parts/answers.csv", quiet=True)
     assert len(runner.load("run").predict(["new.csv"])) == 40
+    ranked = runner.explain("run", quiet=True)["importance"]["columns"]
+    assert {each["column"] for each in ranked} == {"a", "b"}
 
 
 def test_no_guess_at_a_path_from_the_environment_can_be_tested(project, tables, monkeypatch):

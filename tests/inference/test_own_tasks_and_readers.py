@@ -126,6 +126,7 @@ def train(project, x):
     return lambda task, *more: runner.train([*words, f"task._target_=own_tasks.{task}", *more])
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_a_new_task(project, x):
     project.write("counts.py", COUNTS)

@@ -33,6 +33,7 @@ def write_csv(name, columns):
         csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_table_from_a_moved_run_alone(project, monkeypatch):
     x = np.random.default_rng(0).normal(size=300).round(3)
@@ -60,6 +61,7 @@ def test_table_from_a_moved_run_alone(project, monkeypatch):
         assert sum(float(row[f"probability_{label}"]) for label in HOSTILE) == pytest.approx(1)
 
 
+@pytest.mark.needs("tables")
 def test_formats_agree_over_many_blocks(project, monkeypatch):
     monkeypatch.setattr("runner.inference.predict._BLOCK_VALUES", 100)
     x = np.random.default_rng(0).normal(size=(200, 2))
@@ -77,6 +79,7 @@ def test_formats_agree_over_many_blocks(project, monkeypatch):
         assert line == {name: json.loads(cell) for name, cell in text.items()}
 
 
+@pytest.mark.needs("tables")
 def test_several_targets_in_their_units(project):
     x = np.random.default_rng(0).normal(size=(400, 2))
     write_csv(
@@ -89,6 +92,7 @@ def test_several_targets_in_their_units(project):
     assert row["prediction"] == pytest.approx([1050, -8], rel=0.02)
 
 
+@pytest.mark.needs("tables")
 def test_multilabel(project):
     x = np.random.default_rng(0).normal(size=(300, 2))
     write_csv("t.csv", {"a": x[:, 0], "b": x[:, 1], "p": x.sum(1) > 0, "q": x[:, 0] > x[:, 1]})
@@ -99,6 +103,7 @@ def test_multilabel(project):
         assert [row["prediction"] for row in rows] == [[], ["p", "q"], ["p"]]
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 def test_ctc_gives_the_strings_that_the_evaluator_scored(project):
     from runner.domains.vision.strips import _join, draw_sources
@@ -115,6 +120,7 @@ def test_ctc_gives_the_strings_that_the_evaluator_scored(project):
     assert wrong == pytest.approx(scored["val/sequence_error"])
 
 
+@pytest.mark.needs("language")
 def test_language_gives_the_next_character(project):
     project.write("t.txt", "abc=" * 300)
     train("data=text", "data.path=t.txt", "data.context=5", "optimizer.lr=0.01", "model.depth=1")
@@ -123,6 +129,7 @@ def test_language_gives_the_next_character(project):
     assert [(row["text"], row["prediction"]) for row in rows] == [("abc=a", "b"), ("bc", "=")]
 
 
+@pytest.mark.needs("vision")
 def test_images(project):
     for name, shade in (("dark", 30), ("light", 220)):
         Path("pics", name).mkdir(parents=True)
@@ -179,6 +186,7 @@ class Net(torch.nn.Module):
         predict("new.npz")
 
 
+@pytest.mark.needs("tables")
 def test_nothing_is_lost_or_left_half_written(project):
     write_csv("t.csv", {"a": np.sin(np.arange(50)), "y": ["p", "q"] * 25})
     train(*TABLE, "data.target=y", "data.clip=false")
@@ -202,6 +210,7 @@ def test_nothing_is_lost_or_left_half_written(project):
     assert predict("doubt.csv", "data.decimal=comma") != predict("doubt.csv", "data.decimal=point")
 
 
+@pytest.mark.needs("tables")
 def test_outputs_that_are_nan_fail_and_nothing_is_written(project):
     x = np.random.default_rng(0).normal(size=(3, 40)).round(3) / 100
     write_csv("t.csv", {"a": x[0], "b": x[1], "y": x[2]})

@@ -1,8 +1,9 @@
 """From the `data` section to splits and their loaders."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from runner.config import Config
 from runner.config.instantiate import Builder, locate
 from runner.data import inherited
 from runner.data.adapters import adapter_for, is_map_style
+from runner.data.preprocessing import collecting_source_files
 from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.ranks import Ranks, with_group_if_needed
@@ -57,6 +59,7 @@ class BuiltData(NamedTuple):
 
     data: object
     found: list[findings.Finding]
+    source_files: Sequence[Path] = ()
 
 
 def build_data(config: Config) -> BuiltData:
@@ -64,13 +67,14 @@ def build_data(config: Config) -> BuiltData:
     old = WarmStart.of(config)
     with (
         findings.recording() as found,
+        collecting_source_files() as files,
         inherited.offering(old.encoding if old else None),
         readers_as_in(config.edition, config.settings.data),
     ):
         built = with_group_if_needed(partial(_build_data, config))
         if old:
             old.check_reader(built)
-        return BuiltData(built, found)
+        return BuiltData(built, found, files)
 
 
 def read_data(
@@ -80,7 +84,7 @@ def read_data(
 
     Stored `rows` are cut again. Otherwise the run is new, and its splits are checked.
     """
-    returned, found = built if isinstance(built, BuiltData) else build_data(config)
+    returned, found, files = built if isinstance(built, BuiltData) else build_data(config)
     findings.replay(found)
     returned = regrouped(returned, config.settings.loader.inputs)
     with rng.fork_rng(config.settings.split.seed):
@@ -97,6 +101,8 @@ def read_data(
                 check_held_out(splits)
         if old := WarmStart.of(config):
             splits = old.adapt(splits, config, is_new=rows is None)
+    own_files = splits.preprocessing.source_files() if splits.preprocessing else ()
+    splits.source_files = {*files, *own_files}
     return splits, cut
 
 
