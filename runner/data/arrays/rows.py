@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.data.frames.collect import stream_frames
 from runner.data.frames.dialect import Dialect
+from runner.data.frames.frame import stream_frames
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source, is_number
 from runner.errors import DataError

@@ -7,17 +7,29 @@ number, and as distinct values with an index otherwise.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from runner.data.frames import dates, numbers
-from runner.data.frames.arrow import Strings
+from runner.data.frames import parsing
+from runner.data.frames.arrow import Strings, as_text, from_strings, is_text, to_numpy
 from runner.data.frames.names import show
-from runner.data.frames.sources.base import Source
+from runner.data.frames.parsing import SPELLINGS, file_decimal, plain_numbers
+from runner.data.frames.sources.base import Chunk, NumbersHint, Source
 from runner.errors import DataError
 
+PADDING = " \t\n\r\x0b\x0c\0\xa0\u2009\u200b\u202f\u3000\ufeff"
+
+
 Column = np.ndarray | Strings
+
+
+class AmbiguousDates(DataError):
+    """Another column may yet show the order of day and month."""
 
 
 @dataclass
@@ -85,20 +97,20 @@ class Frame:
             return column, np.zeros(len(column), bool)
         column = column.compact()
         missing = self.source.dialect.missing
-        values = numbers.plain_numbers(column.values, self.marks, missing)
+        values = parsing.plain_numbers(column.values, self.marks, missing)
         if values is not None:
             self.check_percents(name, values)
             return values[column.codes], np.zeros(len(column), bool)
         texts = column.values.to_pylist()
         decimal = self._decimal(name, column, texts)
-        read = [numbers.read_number(text, decimal) for text in texts]
+        read = [parsing.read_number(text, decimal) for text in texts]
         values = np.array([value for value, _ in read])
         units = Counter(unit for _, unit in read if unit)
         if units:
             usual = self.conventions.units.setdefault(name, units.most_common(1)[0][0])
             values[[unit not in ("", usual) for _, unit in read]] = np.nan
         bad = np.isnan(values) & ~_absent(texts)
-        values[np.isin(values, numbers.missing_codes(missing))] = np.nan
+        values[np.isin(values, parsing.missing_codes(missing))] = np.nan
         if "%" in units:
             shares, marked = self.conventions.shares, [unit == "%" for _, unit in read]
             shares[name] = np.fmax.reduce(np.abs(values[marked]), initial=shares.get(name, 0))
@@ -119,7 +131,7 @@ class Frame:
         dialect = self.source.dialect
         if dialect.decimal and dialect.binding:
             return dialect.decimal
-        votes, doubtful = numbers.decimal_votes(texts)
+        votes, doubtful = parsing.decimal_votes(texts)
         if any(votes.values()):
             return "," if votes[","] > votes["."] else "."
         if doubtful is None or ("," not in doubtful and self.marks[:1] == "."):
@@ -136,16 +148,16 @@ class Frame:
     def dates(self, name: str, fix: str = "") -> np.ndarray:
         """The column in seconds since 1970, with NaN for no value."""
         column = self.strings(name).compact()
-        values = dates.iso_dates(column.values)
+        values = parsing.iso_dates(column.values)
         if values is not None:
             return values[column.codes]
         texts = column.values.to_pylist()
         order = self._date_order(name, column, texts)
         values = np.empty(len(texts))
         for place, text in enumerate(texts):
-            reading = dates.read_date(text)
+            reading = parsing.read_date(text)
             seconds = reading.get("", reading.get(order))
-            values[place] = dates.numbered_date(text) if seconds is None else seconds
+            values[place] = parsing.numbered_date(text) if seconds is None else seconds
         if (bad := np.isnan(values) & ~_absent(texts)).any():
             wanted = f"a date in the order {order}" if order else "a date"
             raise self.bad_cell(name, bad[column.codes], wanted, fix)
@@ -160,7 +172,7 @@ class Frame:
         # The clock plays no part, and a long column has far fewer days than moments.
         days = {text.partition(" ")[0] if ":" in text else text: text for text in texts}
         readings = {
-            text: r for text in days.values() if (r := dates.read_date(text)) and "" not in r
+            text: r for text in days.values() if (r := parsing.read_date(text)) and "" not in r
         }
         votes = Counter(order for reading in readings.values() for order in reading)
         orders = [order for order in votes if votes[order] == max(votes.values())]
@@ -173,7 +185,7 @@ class Frame:
             self.conventions.date_order = self.conventions.date_orders[name] = orders[0]
         for text, reading in readings.items():
             meanings = {
-                order: dates.format_date(reading[order]) for order in orders if order in reading
+                order: parsing.format_date(reading[order]) for order in orders if order in reading
             }
             if len(set(meanings.values())) > 1:
                 choices = " or ".join(f"{day} (data.date_order={o})" for o, day in meanings.items())
@@ -198,9 +210,98 @@ class Frame:
         )
 
 
-class AmbiguousDates(DataError):
-    """Another column may yet show the order of day and month."""
+def read_frame(source: Source, verbatim: Collection[str], ignore: Collection[str]) -> Frame:
+    """All rows. The `verbatim` columns stay strings even if they hold numbers."""
+    chunks = source.chunks(verbatim)
+    first = next(chunks)
+    conventions = _conventions(source, first)
+    names = [name for name in source.names if name not in ignore]
+    codes = {name for name in names if _has_codes(first[name])}
+    frame = _collect(source, conventions, chain([first], chunks), names, {*verbatim, *codes})
+    # Columns that stopped being plain numbers part way, and keys that JSON rows brought late.
+    if again := [n for n in source.names if n not in ignore and n not in frame.columns]:
+        frame.columns |= _collect(source, conventions, source.chunks(again), again, again).columns
+    return frame
+
+
+def stream_frames(
+    source: Source, names: Collection[str], verbatim: Collection[str], units: Mapping[str, str]
+) -> Iterator[Frame]:
+    conventions = None
+    for chunk in source.chunks(verbatim):
+        conventions = conventions or _conventions(source, chunk)
+        conventions.units.update(units)
+        yield _collect(source, conventions, [chunk], names, verbatim)
+
+
+def _conventions(source: Source, first: Chunk) -> Conventions:
+    given = source.dialect.decimal if source.dialect.binding else None
+    return Conventions(given or file_decimal(first.columns.values()))
+
+
+def _has_codes(cells: pa.Array) -> bool:
+    """Whether cells have leading zeros, as postcodes do, which reading as numbers would lose."""
+    return is_text(cells) and pc.match_substring_regex(cells[:2000], r"^\s*0\d+\s*$").true_count > 0
+
+
+def _collect(
+    source: Source,
+    conventions: Conventions,
+    chunks: Iterable[Chunk],
+    names: Collection[str],
+    verbatim: Collection[str],
+) -> Frame:
+    frame = Frame(source, conventions, {}, np.empty(0))
+    missing = source.dialect.missing
+    # A bytearray grows in place, where joining chunks would need the memory twice.
+    floats = {name: bytearray() for name in names if name not in verbatim}
+    texts = {name: _Texts() for name in names if name in verbatim}
+    lines = bytearray()
+    for chunk in chunks:
+        for name in list(floats):
+            if (values := plain_numbers(chunk[name], frame.marks, missing)) is not None:
+                floats[name] += values.data
+                continue
+            del floats[name]
+            if not lines:
+                texts[name] = _Texts()
+        for name, column in texts.items():
+            column.add(chunk[name])
+        if floats and frame.marks:
+            source.numbers_hint = NumbersHint(list(floats), frame.marks[0], [*SPELLINGS, *missing])
+        lines += chunk.lines.astype(np.int64).data
+    columns: dict[str, Column] = {name: np.frombuffer(data) for name, data in floats.items()}
+    while texts:
+        name, column = texts.popitem()
+        columns[name] = column.finish(missing)
+    frame.columns, frame.lines = columns, np.frombuffer(lines, np.int64)
+    return frame
+
+
+class _Texts:
+    """Gathers a column's chunks as `Strings`."""
+
+    def __init__(self) -> None:
+        self.values: list[pa.Array] = []
+        self.codes = bytearray()
+        self.count = 0
+
+    def add(self, cells: pa.Array) -> None:
+        encoded = as_text(cells).dictionary_encode()
+        self.codes += (to_numpy(encoded.indices) + np.int32(self.count)).data
+        self.values.append(encoded.dictionary.cast(pa.large_string()))
+        self.count += len(encoded.dictionary)
+
+    def finish(self, missing: list[str]) -> Strings:
+        values = pc.utf8_trim(pa.concat_arrays(self.values), PADDING)
+        self.values.clear()
+        if pc.string_is_ascii(values).false_count:
+            values = pc.utf8_normalize(values, "NFC")
+        if missing:
+            absent = pc.is_in(values, value_set=from_strings(missing))
+            values = pc.if_else(absent, from_strings([""]).cast(values.type)[0], values)
+        return Strings(values, np.frombuffer(self.codes, np.int32)).mapped(values)
 
 
 def _absent(texts: list[str]) -> np.ndarray:
-    return np.array([text.lower() in numbers.MISSING for text in texts], bool)
+    return np.array([text.lower() in parsing.MISSING for text in texts], bool)

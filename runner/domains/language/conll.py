@@ -17,8 +17,8 @@ from runner.common import findings
 from runner.common.artefacts import Artefact
 from runner.common.words import counted
 from runner.data import inherited
-from runner.data.frames.collect import read_frame
 from runner.data.frames.dialect import Dialect
+from runner.data.frames.frame import read_frame
 from runner.data.frames.names import show, show_all
 from runner.data.frames.sources import existing_file, open_source
 from runner.data.frames.sources.text import TextFile

@@ -2,20 +2,35 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from runner.common import findings
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.sources.base import NoRows, Source
 from runner.data.frames.sources.delimited import Delimited
-from runner.data.frames.sources.files import FORMATS, existing_file, existing_table, has_parts
+from runner.data.frames.sources.files import (
+    FORMATS,
+    Parts,
+    existing_file,
+    existing_table,
+    has_parts,
+)
 from runner.data.frames.sources.json_lines import JsonLines
 from runner.data.frames.sources.parquet import Parquet
-from runner.data.frames.sources.parts import Parts
 from runner.data.frames.sources.sheet import Sheet
-from runner.data.frames.sources.text import TextFile
+from runner.data.frames.sources.text import Lines, TextFile
 from runner.errors import DataError
 
-__all__ = ["existing_file", "existing_table", "open_source"]
+__all__ = [
+    "Chunk",
+    "existing_file",
+    "existing_table",
+    "filled_rows",
+    "open_source",
+    "open_texts",
+    "show",
+]
 
 # A comment or a code fence may come first. The JSON reader then names that line.
 _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
@@ -32,6 +47,23 @@ def open_source(
         return source
 
     return Parts(path, dialect, open_file) if has_parts(existing_table(path)) else open_file(path)
+
+
+def open_texts(
+    path: Path, dialect: Dialect, names: Sequence[str], keep_empty: bool = False
+) -> Source:
+    """A table with these columns of text. For one column, a .txt file needs no header."""
+    if len(names) > 1 or path.suffix.lower() != ".txt" or not path.is_file():
+        return open_source(path, dialect, names, keep_empty)
+    with suppress(DataError):  # Sentences seldom pass for a table.
+        with findings.recording() as found:
+            source = open_source(path, dialect, names, keep_empty)
+        if source.headerless or source.match(names[0]):
+            findings.replay(found)
+            return source
+    lines = Lines(path, dialect, names[0])
+    lines.keeps_empty = keep_empty
+    return lines
 
 
 def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:

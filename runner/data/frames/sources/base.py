@@ -1,9 +1,10 @@
-"""What all readers share: chunks of cells, finding a column, and naming a row."""
+"""What all file formats share: chunks of cells, finding the header and columns, naming a row."""
 
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,8 +20,11 @@ from runner.common.words import counted
 from runner.data.frames.arrow import as_text, from_numpy, from_strings, is_text, to_numpy
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.names import clean, fold, override, shorten, show, show_all
-from runner.data.frames.sources.header import looks_like_data
-from runner.errors import DataError, did_you_mean
+from runner.data.frames.parsing import MISSING, looks_numeric, read_date, read_number
+from runner.errors import DataError, closest, did_you_mean
+
+_MOST_COLUMNS, _MOST_ROWS = 50, 100
+
 
 MAX_COLUMNS = 20_000
 HEADER_SEARCH = 100
@@ -262,12 +266,30 @@ class Source(ABC):
         )
 
 
-def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    with ThreadPoolExecutor(1) as pool:
-        ahead = pool.submit(next, chunks, None)
-        while (chunk := ahead.result()) is not None:
-            ahead = pool.submit(next, chunks, None)
-            yield chunk
+def looks_like_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Whether half of the cells are like the others of their column, and none is like a name."""
+    top = [cell.strip() for cell in cells[:_MOST_COLUMNS]]
+    rows = [
+        row for row in others[:_MOST_ROWS] if len(row) == len(cells) and _bare(row) != _bare(cells)
+    ]
+    alike, numbers, dated = 0, [], 0
+    for place, cell in enumerate(top):
+        below = [text for row in rows if (text := row[place].strip()).lower() not in MISSING]
+        if cell.lower() in MISSING or not below:
+            continue
+        if _mostly([looks_numeric(text) for text in below[:20]]):
+            if not looks_numeric(cell):
+                return False
+            numbers.append(_value(cell))
+            alike += _is_near(numbers[-1], np.array([_value(text) for text in below]))
+        elif _mostly([bool(read_date(text)) for text in below[:20]]):
+            if not read_date(cell):
+                return False
+            dated += 1
+        else:
+            alike += cell in below
+    filled = sum(cell.lower() not in MISSING for cell in top)
+    return 2 * (alike + dated) >= max(filled, 2) and not _is_series(numbers)
 
 
 def is_number(cell: str) -> bool:
@@ -313,3 +335,74 @@ def find_header(
             if found == len(wanted):
                 break
     return best
+
+
+def match_columns(source: Source, wanted: list[str], header: list[str]) -> list[str]:
+    """The file's own name for each wanted column. `header` is all of the training file's."""
+    own = {fold(name): name for name in source.names} | {name: name for name in source.names}
+    taken = set(header) - set(wanted)
+    found = {name: own.get(name) or own.get(fold(name)) for name in wanted}
+    shared = Counter(found.values())
+    absent = [
+        name
+        for name, match in found.items()
+        # `a` does not stand in for `A` if the training file had both.
+        if match is None or (match != name and (match in taken or shared[match] > 1))
+    ]
+    if absent and (not source.sparse or len(absent) == len(wanted)):
+        near = closest(absent[0], sorted(set(source.names) - set(shared) - taken))
+        hint = f"Is {show(near)} meant? Rename it." if near else f"It has {show_all(source.names)}."
+        if not near and len(absent) == len(wanted) and source.names_look_like_data:
+            hint += " If it has no header, add data.header=false."
+        raise DataError(
+            f"{source.path} lacks {show_all(absent)}, which the model was trained on. {hint}"
+        )
+    for own_name in found.values():
+        source.check_unique(own_name, header)
+    return [match or name for name, match in (found | dict.fromkeys(absent)).items()]
+
+
+def name_by_position(source: Source, header: list[str], targets: list[str]) -> None:
+    """Without a header, a file has the training file's columns, or those but the targets."""
+    for names in (header, [name for name in header if name not in targets]):
+        if len(names) == len(source.names):
+            source.names = list(names)
+            return
+    raise DataError(
+        f"{source.path} has no header and {counted(len(source.names), 'column')}, but the "
+        f"training file had {len(header)}."
+    )
+
+
+def _bare(cells: Sequence[str]) -> list[str]:
+    """A header that is repeated may bring its own byte-order mark."""
+    return [cell.strip(' \ufeff"') for cell in cells[:_MOST_COLUMNS]]
+
+
+def _mostly(flags: list[bool]) -> bool:
+    return sum(flags) >= 0.8 * len(flags)
+
+
+def _value(text: str) -> float:
+    return float(np.fmax(read_number(text, ".")[0], read_number(text, ",")[0]))
+
+
+def _is_near(value: float, values: np.ndarray) -> bool:
+    least, most = np.fmin.reduce(values), np.fmax.reduce(values)
+    return bool(2 * least - most - 1 <= value <= 2 * most - least + 1)
+
+
+def _is_series(numbers: list[float]) -> bool:
+    """Columns may be named 0, 1, 2, or by years or wavelengths."""
+    steps = np.diff(numbers)
+    if len(steps) >= 7:
+        return bool((steps > 0).all() or (steps < 0).all())
+    return len(steps) > 0 and bool((steps == 1).all())
+
+
+def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(next, chunks, None)
+        while (chunk := ahead.result()) is not None:
+            ahead = pool.submit(next, chunks, None)
+            yield chunk

@@ -1,4 +1,4 @@
-"""Parquet files. Structs give columns such as `user.age`."""
+"""Parquet files, and Arrow tables in memory. Structs give columns such as `user.age`."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -20,7 +20,7 @@ class Parquet(Source):
     def __init__(self, path: Path, dialect: Dialect) -> None:
         super().__init__(path, dialect)
         with self._open() as file:
-            table = flat(pa.Table.from_batches([], file.schema_arrow))
+            table = _flattened(pa.Table.from_batches([], file.schema_arrow))
         self.name_columns(table.column_names)
         types = zip(self.names, table.schema.types, strict=True)
         self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
@@ -40,20 +40,41 @@ class Parquet(Source):
         rows = max(1000, 1_000_000 // max(1, len(self.names)))
         with self._open() as file:
             for batch in file.iter_batches(rows, use_threads=False):
-                columns = flat(pa.Table.from_batches([batch])).columns
-                cells = [plain(column.combine_chunks()) for column in columns]
+                columns = _flattened(pa.Table.from_batches([batch])).columns
+                cells = [_numbers_or_text(column.combine_chunks()) for column in columns]
                 lines = np.arange(row, row + len(batch))
                 yield Chunk(dict(zip(self.names, cells, strict=True)), lines)
                 row += len(batch)
 
 
-def flat(table: pa.Table) -> pa.Table:
+class InMemory(Source):
+    unit = "row"
+    reads_ahead = False
+
+    def __init__(self, table: pa.Table, dialect: Dialect, with_nan: Collection[str] = ()) -> None:
+        super().__init__(Path("The input"), dialect)
+        self.table = _flattened(table)
+        self.name_columns(self.table.column_names)
+        types = zip(self.names, self.table.schema.types, strict=True)
+        self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
+        names = zip(self.names, self.table.column_names, strict=True)
+        self.with_nan = {name for name, given in names if given in with_nan}
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        row = 1
+        for batch in self.table.to_batches(max(1000, 1_000_000 // len(self.names))):
+            cells = dict(zip(self.names, map(_numbers_or_text, batch.columns), strict=True))
+            yield Chunk(cells, np.arange(row, row + len(batch)))
+            row += len(batch)
+
+
+def _flattened(table: pa.Table) -> pa.Table:
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table
 
 
-def plain(cells: pa.Array) -> pa.Array:
+def _numbers_or_text(cells: pa.Array) -> pa.Array:
     """Numbers as they are, and everything else as text."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()

@@ -1,10 +1,10 @@
-"""The text of a table's file, gzipped or not."""
+"""A file of text, gzipped or not, and a .txt file as a table with a row for each line."""
 
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -16,18 +16,16 @@ from runner.common import findings
 from runner.common.files.encodings import GUESSED, MARKED, detect_encoding, first_bad_line
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.names import show
+from runner.data.frames.sources.base import Chunk, NoRows, Source, filled_rows
 from runner.errors import DataError
+
+_LINES_AT_A_TIME = 10_000
+
 
 BLOCK = 1 << 22
 _SIGNS = "\xa0€£¥¢§©®°±µ·«»¡¿¼½¾²³ªº´×–—‘’“”„…•™"
 _FOREIGN = re.compile(rf"[À-ÿ]{{3,}}|(?<=[a-z])[³¿±¥](?=[a-z])|[^\0-\x7fÀ-ÿŒœŠšŽž{_SIGNS}]")
 """What other encodings give when read as Windows-1252: runs of accents, and rare signs."""
-
-
-def filled_lines(data: bytes, first: int) -> np.ndarray:
-    """The numbers of a block's lines, less the empty ones, which Arrow passes over."""
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-    return first + np.flatnonzero(np.diff(ends, prepend=-1, append=len(data)) > 1)
 
 
 class TextFile:
@@ -92,3 +90,29 @@ class TextFile:
             f"{self.path}, line {line}: the text is not valid {self.encoding.removesuffix('-sig')}."
             f" Save the file as UTF-8, or name its encoding, as in data.encoding={example}."
         )
+
+
+class Lines(Source):
+    """Commas and quotation marks are part of the text."""
+
+    def __init__(self, path: Path, dialect: Dialect, name: str) -> None:
+        super().__init__(path, dialect)
+        self._text, self.names = TextFile(path, dialect), [name]
+        if not self._text.head().strip():
+            raise NoRows(f"{path} is empty.")
+        self.decide(f"There is no column {show(name)}, so each line is read as one text.")
+
+    def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
+        with self._text.open() as file:
+            rows = filled_rows(((n, [line]) for n, line in enumerate(file, 1)), self.keeps_empty)
+            while some := list(islice(rows, _LINES_AT_A_TIME)):
+                yield Chunk.from_rows(self.names, some)
+
+    def _refuse_totals(self, chunk: Chunk) -> None:
+        """`Total` is a text like any other."""
+
+
+def filled_lines(data: bytes, first: int) -> np.ndarray:
+    """The numbers of a block's lines, less the empty ones, which Arrow passes over."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    return first + np.flatnonzero(np.diff(ends, prepend=-1, append=len(data)) > 1)

@@ -1,10 +1,12 @@
-"""From a row's cells to its tokens and labels, within the length that a model takes."""
+"""From a row's prompt, answer or chat to tokens and labels, within a model's length."""
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeVar
 
@@ -16,12 +18,16 @@ from runner.data.frames.dialect import as_names
 from runner.data.frames.frame import Frame
 from runner.data.frames.names import override, shorten, show
 from runner.data.frames.sources.base import Source
-from runner.domains.language.from_tables.chats import read_chat
 from runner.domains.language.token_rows import NO_LABEL
 from runner.domains.tables.reader.options import Names, Options
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.prompts import Chat, Encoder, Labelled
 from runner.integrations.hf.targets import TextTargets
+
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_KNOWN = ("system", "developer", "user", "assistant", "tool")
+_EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+
 
 Example = Mapping[str, Sequence[int]]
 _Item = TypeVar("_Item")
@@ -296,9 +302,39 @@ class Examples:
         return {"kind": "table", "columns": ["tokens", "median", "most", "first row"], "rows": rows}
 
 
+def read_chat(cell: str) -> Chat:
+    """With `role` and `content`, also from ShareGPT's `from` and `value`."""
+    messages = _parsed(cell)
+    if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):
+        raise DataError(f"{show(cell)} is not a chat, which is a list such as {_EXAMPLE}.")
+    return list(map(_message, messages))
+
+
 def windows(ids: list[int], most: int) -> Iterator[list[int]]:
     """They overlap by one, so that each token but the first is predicted once."""
     return (ids[start : start + most] for start in range(0, max(1, len(ids) - 1), most - 1))
+
+
+def _parsed(cell: str) -> object:
+    # pandas writes a list into a CSV file as Python would print it.
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    return None
+
+
+def _message(given: dict[str, object]) -> dict[str, object]:
+    names = {"from": "role", "value": "content"}
+    # Parquet gives every message the keys of all the others.
+    message = {names.get(key, key): value for key, value in given.items() if value is not None}
+    role, content = str(message.get("role", "")).strip().lower(), message.get("content")
+    if (role := _ROLES.get(role, role)) not in _KNOWN:
+        raise DataError(f"a message has the role {show(role)}. Use one of: {', '.join(_KNOWN)}.")
+    if isinstance(content, list) and all(type(part) is dict and "text" in part for part in content):
+        content = "".join(str(part["text"]) for part in content)
+    if not isinstance(content, str) and not (content is None and "tool_calls" in message):
+        raise DataError(f"a message of the {role} has no text as its `content`.")
+    return message | {"role": role, "content": content or ""}
 
 
 def _without_middle(items: list[_Item], most: int) -> list[_Item]:

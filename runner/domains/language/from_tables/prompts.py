@@ -13,13 +13,12 @@ from runner.common.arguments import one_of
 from runner.common.artefacts import Artefact
 from runner.common.words import counted
 from runner.data.cache import Prepared, cached
-from runner.data.frames.collect import read_frame
 from runner.data.frames.dialect import Dialect
-from runner.data.frames.frame import Frame
+from runner.data.frames.frame import Frame, read_frame
 from runner.data.frames.names import override, show, show_all
-from runner.data.frames.sources import open_source
+from runner.data.frames.sources import open_source, open_texts
+from runner.data.frames.sources.base import match_columns, name_by_position
 from runner.data.frames.sources.files import names_of_parts, table_files
-from runner.data.frames.sources.lines import open_texts
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import Splits
 from runner.domains.language.from_tables.examples import Examples, Wording, wording_of
@@ -31,10 +30,10 @@ from runner.domains.language.token_rows import (
     digest_of,
     padded,
 )
-from runner.domains.tables.reader.options import POLICIES, Names, Policy, Table
+from runner.domains.tables.reader.leaks import check_shared_groups
+from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
 from runner.domains.tables.reader.preprocessing import dropped_note
-from runner.domains.tables.reader.roles import Roles, match_columns, name_by_position
-from runner.domains.tables.reader.splitting import check_shared_groups, split_rows
+from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import read_weights
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import keeps_processor

@@ -23,10 +23,9 @@ from runner.data.preprocessing import Description, from_fields
 from runner.data.splits import Splits
 from runner.domains.tables.reader.column_types import column_types
 from runner.domains.tables.reader.encoders import Encoder, TextEncoder
-from runner.domains.tables.reader.options import ColumnType, Options, Table
+from runner.domains.tables.reader.options import ColumnType, Options, Roles, Table
 from runner.domains.tables.reader.prepare import Featurizer, read_features
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
-from runner.domains.tables.reader.roles import Roles
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import (
     copy_tokenizer,

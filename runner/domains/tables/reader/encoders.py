@@ -8,6 +8,7 @@ import unicodedata
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
@@ -17,10 +18,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.frames.arrow import Strings, from_strings, to_numpy
-from runner.data.frames.dates import DAY, format_date
 from runner.data.frames.frame import Column, Frame
-from runner.domains.tables.reader.flags import FLAGS, flag_aliases
+from runner.data.frames.parsing import DAY, MISSING, format_date
 from runner.domains.tables.reader.options import ColumnType, Options, Rules
+
+PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
+FLAGS = {word: value for pair in PAIRS for value, word in enumerate(pair)}
+
 
 MARGIN = 0.1
 """How far a number may lie outside the training range, as a share of that range."""
@@ -377,6 +381,48 @@ ENCODERS: dict[ColumnType, type[Encoder]] = {
 }
 
 
+def flag_aliases(values: Collection[str]) -> dict[str, str]:
+    """If these folded values are a yes and a no, the one that each other spelling stands for."""
+    known = set(values) - MISSING
+    if known <= {"n", "y", "f", "t"} and len(known) == 1:  # A lone letter may mean anything.
+        return {}
+    pair = next((pair for pair in PAIRS if known <= set(pair)), None)
+    if pair is None:
+        return {}
+    return {word: pair[v] for word, v in FLAGS.items() if word not in pair and pair[v] in known}
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation, which is 1 where there is nothing to scale."""
+    if not len(values) or values.min() == values.max():
+        return (float(values[0]) if len(values) else 0.0), 1.0
+    return float(values.mean()), float(values.std()) or 1.0
+
+
+def fold_value(value: str) -> str:
+    """One spelling for `True` and `TRUE`, for `3` and `3.0`, and for `tea` and `tea.`."""
+    if not value.isascii():
+        value = unicodedata.normalize("NFKC", value)
+    whole = "." in value and re.fullmatch(r"(-?\d+)\.0+", value)
+    return whole[1] if whole else value.casefold().rstrip(".") or value
+
+
+def split_words(texts: pa.Array) -> tuple[Strings, np.ndarray]:
+    """Every word of the texts, and the row that each is from."""
+    texts = pc.utf8_lower(texts)
+    between = r"[^a-z0-9 ]+"  # Unicode's classes take milliseconds to compile, at each call.
+    if pc.string_is_ascii(texts).false_count:
+        between = r"[^\pL\pM\pN\p{So} ]+"
+        texts = pc.replace_substring_regex(
+            texts, r"[\p{Han}\p{Hiragana}\p{Katakana}\p{So}]", r" \0 "
+        )
+    lists = pc.ascii_split_whitespace(pc.replace_substring_regex(texts, between, " "))
+    encoded = lists.flatten().dictionary_encode()
+    words = Strings(encoded.dictionary, to_numpy(encoded.indices))
+    real = ~words.blank()
+    return words[real], to_numpy(pc.list_parent_indices(lists)).astype(np.int64)[real]
+
+
 def _respellings(kept: list[str], seen: list[str], rules: Rules) -> dict[str, str]:
     """`20` for `020`, `1.5` for `1.50` and a blank for `NA`, unless that could be two values."""
     if not rules.accepts_respellings:
@@ -421,34 +467,3 @@ def _prior_rows(scores: np.ndarray, sizes: np.ndarray, totals: np.ndarray) -> fl
         return float(rows)
     within = (scores @ scores - (totals**2 / sizes.clip(1)).sum()) / (rows - values)
     return float(np.clip(within / max(1 - within, 1e-3), 0.01, None))
-
-
-def moments(values: np.ndarray) -> tuple[float, float]:
-    """The mean and standard deviation, which is 1 where there is nothing to scale."""
-    if not len(values) or values.min() == values.max():
-        return (float(values[0]) if len(values) else 0.0), 1.0
-    return float(values.mean()), float(values.std()) or 1.0
-
-
-def fold_value(value: str) -> str:
-    """One spelling for `True` and `TRUE`, for `3` and `3.0`, and for `tea` and `tea.`."""
-    if not value.isascii():
-        value = unicodedata.normalize("NFKC", value)
-    whole = "." in value and re.fullmatch(r"(-?\d+)\.0+", value)
-    return whole[1] if whole else value.casefold().rstrip(".") or value
-
-
-def split_words(texts: pa.Array) -> tuple[Strings, np.ndarray]:
-    """Every word of the texts, and the row that each is from."""
-    texts = pc.utf8_lower(texts)
-    between = r"[^a-z0-9 ]+"  # Unicode's classes take milliseconds to compile, at each call.
-    if pc.string_is_ascii(texts).false_count:
-        between = r"[^\pL\pM\pN\p{So} ]+"
-        texts = pc.replace_substring_regex(
-            texts, r"[\p{Han}\p{Hiragana}\p{Katakana}\p{So}]", r" \0 "
-        )
-    lists = pc.ascii_split_whitespace(pc.replace_substring_regex(texts, between, " "))
-    encoded = lists.flatten().dictionary_encode()
-    words = Strings(encoded.dictionary, to_numpy(encoded.indices))
-    real = ~words.blank()
-    return words[real], to_numpy(pc.list_parent_indices(lists)).astype(np.int64)[real]

@@ -1,4 +1,4 @@
-"""The settings of `data=table`, checked and in one spelling."""
+"""The options of `data=table`: checked, and matched to a file's columns."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from runner.data.frames.dialect import Dialect
+from runner.data.frames.names import show
+from runner.data.frames.sources.base import Source
 from runner.data.frames.sources.files import digest_table, table_files
 from runner.data.splits import SPLITS, SplitPlan
 from runner.data.targets import TransformName
+from runner.errors import ConfigError
 
 Names = str | float | Sequence[str | float] | None
 """One name or several. YAML turns a name such as 2024 into a number."""
@@ -50,12 +53,14 @@ _REVISION_2 = Rules(
     merges_labels=False,
     allows_rare_positive=False,
 )
+
 _REVISION_1 = replace(
     _REVISION_2,
     refuses_data_as_header=False,
     sorts_labels_unquoted=False,
     accepts_respellings=False,
 )
+
 _OLD_RULES = {1: _REVISION_1, 2: _REVISION_2}
 """By `data.revision`. A stored run keeps the rules that it began with."""
 
@@ -115,3 +120,51 @@ class Table:
         """The held-out splits that come from the training file, whose rows are checked here."""
         train = self.files["train"].resolve()
         return [name for name in SPLITS[1:] if self.files.get(name, train).resolve() == train]
+
+
+@dataclass
+class Roles:
+    """The options' columns, as the file spells them."""
+
+    targets: list[str]
+    weight: str | None
+    group: str | None
+    time: str | None
+    dropped: list[str]
+    types: dict[str, ColumnType]
+    chosen: set[str] | None
+
+    @classmethod
+    def find(cls, source: Source, options: Options) -> Roles:
+        targets = list(dict.fromkeys(source.find(name, "target") for name in options.target))
+        weight, group, time = (
+            None if (name := getattr(options, key)) is None else source.find(name, key)
+            for key in ("weight", "group", "time")
+        )
+        dropped = [source.find(name, "drop") for name in options.drop]
+        for name in targets:
+            source.check_unique(name, dropped)
+        chosen = options.features and {source.find(name, "features") for name in options.features}
+        for key, names in (("drop", dropped), ("weight", [weight]), ("features", chosen or [])):
+            if both := [name for name in targets if name in names]:
+                raise ConfigError(
+                    f"{show(both[0])} is in data.target, so it can't be in data.{key}."
+                )
+        types: dict[str, ColumnType] = {}
+        for kind, declared in options.types.items():
+            for name in (source.find(name, kind) for name in declared):
+                if types.setdefault(name, kind) != kind:
+                    raise ConfigError(
+                        f"{show(name)} is in both data.{types[name]} and data.{kind}."
+                    )
+        return cls(targets, weight, group, time, dropped, types, chosen or None)
+
+    def of(self, name: str) -> Literal["target", "weight", "group", "dropped"] | None:
+        """Why a column makes no features, if it makes none."""
+        if name in self.targets:
+            return "target"
+        if name in (self.weight, self.group):
+            return "weight" if name == self.weight else "group"
+        if name in self.dropped or (self.chosen is not None and name not in self.chosen):
+            return "dropped"
+        return None

@@ -1,22 +1,23 @@
-"""From the training file to arrays: assign roles, read, split, infer, fit and encode."""
+"""From a table to cached arrays: assign roles, read, infer types, split, fit and encode."""
 
 import hashlib
 import json
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
-from runner.common.artefacts import Artefact
+from runner.common.artefacts import Artefact, Cell
 from runner.common.types import Data
+from runner.common.words import counted
 from runner.data import inherited
 from runner.data.cache import Prepared, cached
 from runner.data.frames.arrow import Strings
-from runner.data.frames.collect import read_frame
-from runner.data.frames.frame import AmbiguousDates, Column, Frame
-from runner.data.frames.names import show, show_all
+from runner.data.frames.frame import AmbiguousDates, Column, Frame, read_frame
+from runner.data.frames.names import shorten, show, show_all
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
 from runner.data.frames.sources.files import names_of_parts
@@ -24,27 +25,23 @@ from runner.data.frames.sources.sheet import Sheet
 from runner.data.preprocessing import Description
 from runner.data.splits import SPLITS, Origins, Splits
 from runner.data.targets import Targets
-from runner.domains.tables.reader.column_types import column_types
-from runner.domains.tables.reader.disguises import unmask
-from runner.domains.tables.reader.drift import Profile
+from runner.domains.tables.reader.column_types import column_types, unmask
+from runner.domains.tables.reader.drift import Profile, count_na_words
 from runner.domains.tables.reader.encoders import (
     ENCODERS,
     CategoricalEncoder,
     Encoder,
     NumericEncoder,
 )
-from runner.domains.tables.reader.na_words import count_na_words
-from runner.domains.tables.reader.options import ColumnType, Options, Table
+from runner.domains.tables.reader.leaks import check_shared_groups, leak_notes, may_show_leak
+from runner.domains.tables.reader.options import ColumnType, Options, Roles, Table
 from runner.domains.tables.reader.preprocessing import TablePreprocessing, dropped_note, warn_of
-from runner.domains.tables.reader.report import columns_table, leak_notes
-from runner.domains.tables.reader.roles import Roles
-from runner.domains.tables.reader.splitting import (
-    check_shared_groups,
-    may_show_leak,
-    split_rows,
-)
+from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import FORMS, Target, form_of_values, read_weights
 from runner.errors import ConfigError, DataError
+
+MAX_ROWS = 30
+
 
 VERSION = 12
 """Raise this whenever the same file and settings would be prepared differently."""
@@ -131,6 +128,66 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
         val_origins=Origins(values["unit"], arrays["val/lines"]),
         vouched=table.vouched_splits(),
     )
+
+
+class Line(NamedTuple):
+    name: str
+    type: str
+    missing: int = 0
+    features: int = 0
+    detail: str = ""
+
+
+def columns_table(
+    frame: Frame,
+    roles: Roles,
+    kinds: dict[str, ColumnType],
+    columns: dict[str, Column],
+    preprocessing: TablePreprocessing,
+) -> Artefact:
+    encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
+    target, lines = preprocessing.target, []
+    for name in frame.source.names:
+        if encoder := encoders.get(name):
+            column = columns[name]
+            absent = column.blank() if isinstance(column, Strings) else np.isnan(column)
+            unit = preprocessing.units.get(name)
+            detail = f"in {unit}, " * bool(unit) + encoder.summary()
+            lines.append(Line(name, encoder.type, int(absent.sum()), encoder.width, detail))
+        elif name in target.names:
+            lines.append(Line(name, "target", detail=target.summary(name)))
+        elif name == roles.group:
+            groups = len(frame.strings(name).values)
+            lines.append(Line(name, "group", detail=counted(groups, "group")))
+        elif kinds.get(name) == "empty":
+            if not name.startswith("column "):  # A delimiter at the end of each line is no column.
+                lines.append(Line(name, "empty", len(frame), detail="left out"))
+        else:
+            detail = "" if name == roles.weight else "left out"
+            lines.append(Line(name, roles.of(name) or kinds[name], detail=detail))
+    return _abridged(lines)
+
+
+def _abridged(lines: list[Line]) -> Artefact:
+    """At most about MAX_ROWS rows of 80 characters. The commonest types are summed up first."""
+    allowed = Counter(line.type for line in lines)
+    while allowed.total() > MAX_ROWS:
+        allowed[allowed.most_common(1)[0][0]] -= 1
+    shown: list[Line] = []
+    rest: dict[str, list[Line]] = {}
+    for line in lines:
+        allowed[line.type] -= 1
+        (shown if allowed[line.type] >= 0 else rest.setdefault(line.type, [])).append(line)
+    for kind, more in rest.items():
+        missing, features = sum(m.missing for m in more), sum(m.features for m in more)
+        summed = Line(f"... {len(more):,} more", kind, missing, features, f"up to {more[-1].name}")
+        shown.append(summed if len(more) > 1 else more[0])
+    rows: list[list[Cell]] = [
+        [shorten(line.name, 18), line.type, line.missing, line.features, shorten(line.detail, 24)]
+        for line in shown
+    ]
+    headings = ["Column", "Type", "Missing", "Inputs", "Detail"]
+    return {"kind": "table", "columns": headings, "rows": rows}
 
 
 def _prepare(table: Table, featurizer: Featurizer) -> Prepared[Findings]:

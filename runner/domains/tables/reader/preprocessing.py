@@ -16,23 +16,19 @@ from runner.common.arguments import one_of
 from runner.common.types import Batch
 from runner.common.words import counted
 from runner.data.array_data import ArrayData
-from runner.data.frames.collect import stream_frames
 from runner.data.frames.dialect import Dialect
-from runner.data.frames.frame import Column, Frame
+from runner.data.frames.frame import Column, Frame, stream_frames
 from runner.data.frames.names import show
-from runner.data.frames.sources import open_source
-from runner.data.frames.sources.base import Source
+from runner.data.frames.sources import open_source, open_texts
+from runner.data.frames.sources.base import Source, match_columns, name_by_position
 from runner.data.frames.sources.files import table_files
-from runner.data.frames.sources.lines import open_texts
 from runner.data.preprocessing import Description, InputColumn, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
 from runner.data.targets import Targets
 from runner.domains.tables.reader.cells import TableCells
-from runner.domains.tables.reader.drift import Drift, Profile, report_drift
+from runner.domains.tables.reader.drift import Drift, NaWords, Profile, report_drift
 from runner.domains.tables.reader.encoders import ENCODERS, Encoder
-from runner.domains.tables.reader.na_words import NaWords
 from runner.domains.tables.reader.options import POLICIES, ColumnType
-from runner.domains.tables.reader.roles import match_columns, name_by_position
 from runner.domains.tables.reader.targets import FORMS, Target, read_weights
 from runner.errors import DataError, warn
 
@@ -170,7 +166,7 @@ class TablePreprocessing(Preprocessing):
     ) -> Iterator[Inputs]:
         """No file is written, so one row takes only milliseconds."""
         from runner.data import in_memory
-        from runner.data.frames.sources.memory import InMemory
+        from runner.data.frames.sources.parquet import InMemory
 
         if (columns := in_memory.named_columns(rows)) is None:
             columns = self._named_by_position(in_memory.as_array(rows, object))

@@ -14,12 +14,17 @@ from runner.common.words import counted
 from runner.data import inherited
 from runner.data.frames.frame import Frame
 from runner.data.frames.names import natural, override, show, show_all
-from runner.data.frames.numbers import MISSING, looks_numeric
+from runner.data.frames.parsing import MISSING, looks_numeric
 from runner.data.frames.sources.base import Source
+from runner.data.misreads import distinct_values, find_codes
 from runner.data.targets import TRANSFORMS, Targets, TransformName, is_wrong_positive
-from runner.domains.tables.reader.disguises import check_target
-from runner.domains.tables.reader.encoders import NumericEncoder, fold_value, moments
-from runner.domains.tables.reader.flags import FLAGS, flag_aliases
+from runner.domains.tables.reader.encoders import (
+    FLAGS,
+    NumericEncoder,
+    flag_aliases,
+    fold_value,
+    moments,
+)
 from runner.domains.tables.reader.options import ColumnType, Options, Policy
 from runner.errors import ConfigError, DataError
 
@@ -197,7 +202,7 @@ class NumberTarget(Target):
     def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
         for name in self.names:
             if name not in declared:
-                check_target(frame.source, name, frame.numbers(name))
+                _check_missing_codes(frame.source, name, frame.numbers(name))
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
         scale = self.scaled
@@ -374,3 +379,16 @@ def _check_labels(source: Source, name: str, sizes: dict[str, int]) -> None:
         source.fail("numbers_as_classes", message)
     else:
         source.notes.append(message)
+
+
+def _check_missing_codes(source: Source, name: str, values: np.ndarray) -> None:
+    """A feature's code is flagged, which loses nothing. A target's may be a real value."""
+    if codes := find_codes(*distinct_values(values)):
+        texts = [f"{code:.15g}" for code in codes]
+        source.fail(
+            "missing_code",
+            f"The target {show(name)} is {' or '.join(texts)} in "
+            f"{np.isin(values, codes).sum():,} of {len(values):,} rows, apart from its other "
+            f"values. If that means no value, set {source.adding('missing', *texts)} "
+            f"data.missing_target=drop. If it is real, set {source.adding('numeric', name)}.",
+        )
