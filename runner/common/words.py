@@ -26,9 +26,12 @@ def error_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {first}"
 
 
-def natural_order(text: str) -> tuple[list[str | int], str]:
-    """A sort key under which `a2` comes before `a10`."""
-    parts = re.split(r"([0-9]{1,300})", text)  # Python refuses to read very long numbers.
+def natural_order(text: str, number: str = r"[0-9]{1,300}") -> tuple[list[str | int], str]:
+    """A sort key under which `a2` comes before `a10`.
+
+    `number` is the pattern of a number. It has a limit, as Python refuses very long ones.
+    """
+    parts = re.split(f"({number})", text)
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], text
 
 

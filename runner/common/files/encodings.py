@@ -24,10 +24,10 @@ def detect_encoding(file: io.BufferedIOBase) -> str:
     found = chardet.detect(
         file.read(_EXAMINED_BYTES),
         max_bytes=_EXAMINED_BYTES,
-        include_encodings=_ENCODINGS,
+        include_encodings=("ascii", *_ENCODINGS),  # Otherwise ASCII may be called Windows-1252.
         compat_names=False,
     )
-    return found["encoding"] or "utf-8"
+    return found["encoding"] if found["encoding"] in _ENCODINGS else "utf-8"
 
 
 def first_bad_line(file: io.BufferedReader | GzipFile, encoding: str) -> int:

@@ -1,4 +1,4 @@
-"""Between Arrow and NumPy through buffers.
+"""Conversions between Arrow and NumPy that go through buffers, and `Strings`, a column of text.
 
 `pa.array`, `pa.scalar` and `to_numpy` import pandas wherever it is installed, which costs a second
 and 60 MB. So does passing a Python value to a compute function.
@@ -53,7 +53,7 @@ def blank_to_null(array: pa.Array, blank: pa.Array) -> pa.Array:
 
 
 def may_contain(text: pa.Array, character: str) -> bool:
-    """Whether a character may occur in the strings. It may be true of a slice that lacks it."""
+    """A quick test of the whole buffer, so it can be true for a slice without the character."""
     data = text.buffers()[2]
     return data is not None and character.encode() in data.to_pybytes()
 
@@ -90,7 +90,7 @@ class Strings:
         return Strings(self.values.take(from_numpy(np.flatnonzero(used))), renumber[self.codes])
 
     def mapped(self, values: pa.Array) -> Strings:
-        """With each distinct value replaced. Those that have become equal are merged."""
+        """The column with new `values`, one for each old one. Equal values are merged."""
         if len(values) == 1:
             return Strings(values, self.codes)
         merged = values.dictionary_encode()

@@ -16,7 +16,7 @@ _DATE_ORDERS = ("dmy", "mdy", "ymd")
 
 @dataclass
 class Dialect:
-    """How a file is written. What is None is detected."""
+    """How a file is written. A setting that is None is detected from the file."""
 
     sheet: str | None = None
     header: int | None = None
@@ -29,7 +29,7 @@ class Dialect:
     skip: list[int] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     binding: bool = True
-    """False for other files than the training file: the settings then only settle doubts."""
+    """True for the training file. For other files, the settings only resolve ambiguities."""
 
     @classmethod
     def checked(
@@ -44,7 +44,7 @@ class Dialect:
         skip: object = None,
         missing: object = None,
     ) -> Dialect:
-        """From the values as a user gives them."""
+        """Checks and normalises the values as a user gives them."""
         is_detected = header is None or header is True
         return cls(
             as_name("sheet", sheet),
@@ -59,7 +59,7 @@ class Dialect:
         )
 
     def changed(self, options: Mapping[str, object]) -> Dialect:
-        """For another file, with the `data.*` settings that were given for it."""
+        """The dialect of another file, for which these `data.*` settings were given."""
         known = {f.name for f in fields(Dialect)} - {"binding"}
         if unknown := sorted(set(options) - known):
             raise ConfigError(
@@ -74,6 +74,7 @@ class Dialect:
 
 
 def as_names(key: str, value: object) -> list[str]:
+    """The option `data.<key>` as a list of names, without duplicates."""
     items = _as_list(value)
     if any(item is None or isinstance(item, Mapping | list | tuple) for item in items):
         raise ConfigError(f"data.{key} takes a name or a list such as [a,b], but is {value!r}.")

@@ -29,24 +29,26 @@ Column = np.ndarray | Strings
 
 
 class AmbiguousDates(DataError):
-    """Another column may yet show the order of day and month."""
+    """The order of day and month is unknown. Reading another column first may settle it."""
 
 
 @dataclass
 class Conventions:
-    """What a file has shown of how it writes numbers and dates."""
+    """How a file writes numbers and dates, as far as the cells read so far show."""
 
     decimal: str | None = None
     date_order: str | None = None
     date_orders: dict[str, str] = field(default_factory=dict)
     """The order that each column has been read in, which later chunks must keep to."""
     units: dict[str, str] = field(default_factory=dict)
-    shares: dict[str, float] = field(default_factory=dict)
+    largest_percents: dict[str, float] = field(default_factory=dict)
     """The largest value that each column in percent is known to have."""
 
 
 @dataclass
 class Frame:
+    """Rows of a source, by column. `lines` has each row's number in the file."""
+
     source: Source
     conventions: Conventions
     columns: dict[str, Column]
@@ -64,7 +66,7 @@ class Frame:
         return ".," if decimal == "." else "" if delimiter == ";" else "."
 
     def where(self, keep: np.ndarray) -> Frame:
-        """Some rows. The columns are replaced one by one, so that no second copy builds up."""
+        """Selects rows. To save memory, this frame's columns are replaced: don't use it again."""
         for name, column in self.columns.items():
             self.columns[name] = column[keep]
         return replace(self, lines=self.lines[keep])
@@ -82,7 +84,7 @@ class Frame:
         return column
 
     def numbers(self, name: str, fix: str = "") -> np.ndarray:
-        """The column as float64, with NaN for no value. `fix` is the caller's own way out."""
+        """The column as float64, with NaN for no value. `fix` is advice for any error."""
         values, bad = self.try_numbers(name)
         if bad.any():
             unit = self.conventions.units.get(name)
@@ -109,17 +111,17 @@ class Frame:
         if units:
             usual = self.conventions.units.setdefault(name, units.most_common(1)[0][0])
             values[[unit not in ("", usual) for _, unit in read]] = np.nan
-        bad = np.isnan(values) & ~_absent(texts)
+        bad = np.isnan(values) & ~_are_missing(texts)
         values[np.isin(values, parsing.missing_codes(missing))] = np.nan
         if "%" in units:
-            shares, marked = self.conventions.shares, [unit == "%" for _, unit in read]
-            shares[name] = np.fmax.reduce(np.abs(values[marked]), initial=shares.get(name, 0))
+            largest, marked = self.conventions.largest_percents, [unit == "%" for _, unit in read]
+            largest[name] = np.fmax.reduce(np.abs(values[marked]), initial=largest.get(name, 0))
         self.check_percents(name, values[[not unit for _, unit in read]])
         return values[column.codes], bad[column.codes]
 
     def check_percents(self, name: str, bare: np.ndarray) -> None:
-        """Among percentages, a `bare` 0.15 is what a spreadsheet stores, but 15 lost its sign."""
-        most = max(1, 2 * self.conventions.shares.get(name, 0))
+        """`bare` are the cells without a % sign. 0.15 may well mean 15%, but 15 lost its sign."""
+        most = max(1, 2 * self.conventions.largest_percents.get(name, 0))
         if self.conventions.units.get(name) == "%" and (np.abs(bare) > most).any():
             self.source.fail(
                 "percent_sign",
@@ -131,17 +133,17 @@ class Frame:
         dialect = self.source.dialect
         if dialect.decimal and dialect.binding:
             return dialect.decimal
-        votes, doubtful = parsing.decimal_votes(texts)
+        votes, ambiguous = parsing.decimal_votes(texts)
         if any(votes.values()):
             return "," if votes[","] > votes["."] else "."
-        if doubtful is None or ("," not in doubtful and self.marks[:1] == "."):
+        if ambiguous is None or ("," not in ambiguous and self.marks[:1] == "."):
             return "."
         if known := self.conventions.decimal or dialect.decimal:
             return known
-        whole = doubtful.replace(",", "").replace(".", "")
+        whole = ambiguous.replace(",", "").replace(".", "")
         raise self.error(
-            int(np.argmax(column.codes == texts.index(doubtful))),
-            f"{show(doubtful)} in column {show(name)} could be {whole} or a number with "
+            int(np.argmax(column.codes == texts.index(ambiguous))),
+            f"{show(ambiguous)} in column {show(name)} could be {whole} or a number with "
             "three decimals. Name the decimal mark: data.decimal=point or data.decimal=comma.",
         )
 
@@ -158,7 +160,7 @@ class Frame:
             reading = parsing.read_date(text)
             seconds = reading.get("", reading.get(order))
             values[place] = parsing.numbered_date(text) if seconds is None else seconds
-        if (bad := np.isnan(values) & ~_absent(texts)).any():
+        if (bad := np.isnan(values) & ~_are_missing(texts)).any():
             wanted = f"a date in the order {order}" if order else "a date"
             raise self.bad_cell(name, bad[column.codes], wanted, fix)
         return values[column.codes]
@@ -169,7 +171,7 @@ class Frame:
             return dialect.date_order
         if name in self.conventions.date_orders:
             return self.conventions.date_orders[name]
-        # The clock plays no part, and a long column has far fewer days than moments.
+        # Parse each day once: the time of day says nothing about the order.
         days = {text.partition(" ")[0] if ":" in text else text: text for text in texts}
         readings = {
             text: r for text in days.values() if (r := parsing.read_date(text)) and "" not in r
@@ -216,17 +218,23 @@ def read_frame(source: Source, verbatim: Collection[str], ignore: Collection[str
     first = next(chunks)
     conventions = _conventions(source, first)
     names = [name for name in source.names if name not in ignore]
-    codes = {name for name in names if _has_codes(first[name])}
+    codes = {name for name in names if _has_leading_zeros(first[name])}
     frame = _collect(source, conventions, chain([first], chunks), names, {*verbatim, *codes})
-    # Columns that stopped being plain numbers part way, and keys that JSON rows brought late.
+    # Read again the columns that stopped being plain numbers, and JSON keys that appeared late.
     if again := [n for n in source.names if n not in ignore and n not in frame.columns]:
         frame.columns |= _collect(source, conventions, source.chunks(again), again, again).columns
     return frame
 
 
+def read_strings(source: Source, names: Collection[str]) -> Frame:
+    """All rows of just these columns, as strings."""
+    return read_frame(source, names, set(source.names) - set(names))
+
+
 def stream_frames(
     source: Source, names: Collection[str], verbatim: Collection[str], units: Mapping[str, str]
 ) -> Iterator[Frame]:
+    """A frame for each chunk, with the columns in `names`. `units` are known from training."""
     conventions = None
     for chunk in source.chunks(verbatim):
         conventions = conventions or _conventions(source, chunk)
@@ -239,7 +247,7 @@ def _conventions(source: Source, first: Chunk) -> Conventions:
     return Conventions(given or file_decimal(first.columns.values()))
 
 
-def _has_codes(cells: pa.Array) -> bool:
+def _has_leading_zeros(cells: pa.Array) -> bool:
     """Whether cells have leading zeros, as postcodes do, which reading as numbers would lose."""
     return is_text(cells) and pc.match_substring_regex(cells[:2000], r"^\s*0\d+\s*$").true_count > 0
 
@@ -255,7 +263,7 @@ def _collect(
     missing = source.dialect.missing
     # A bytearray grows in place, where joining chunks would need the memory twice.
     floats = {name: bytearray() for name in names if name not in verbatim}
-    texts = {name: _Texts() for name in names if name in verbatim}
+    texts = {name: _StringsBuilder() for name in names if name in verbatim}
     lines = bytearray()
     for chunk in chunks:
         for name in list(floats):
@@ -264,7 +272,7 @@ def _collect(
                 continue
             del floats[name]
             if not lines:
-                texts[name] = _Texts()
+                texts[name] = _StringsBuilder()
         for name, column in texts.items():
             column.add(chunk[name])
         if floats and frame.marks:
@@ -278,7 +286,7 @@ def _collect(
     return frame
 
 
-class _Texts:
+class _StringsBuilder:
     """Gathers a column's chunks as `Strings`."""
 
     def __init__(self) -> None:
@@ -303,5 +311,5 @@ class _Texts:
         return Strings(values, np.frombuffer(self.codes, np.int32)).mapped(values)
 
 
-def _absent(texts: list[str]) -> np.ndarray:
+def _are_missing(texts: list[str]) -> np.ndarray:
     return np.array([text.lower() in parsing.MISSING for text in texts], bool)

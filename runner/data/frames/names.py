@@ -8,11 +8,12 @@ from runner.common import words
 
 
 def clean(name: str) -> str:
+    """The name in Unicode NFC, with single spaces and no byte-order mark."""
     return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
 
 
 def fold(name: str) -> str:
-    """What is left of a name without its letter case and the spacing between its words."""
+    """A key for matching names that differ only in letter case or in word separators."""
     return re.sub(
         r"(?<=\w)-(?=\w)|[\s_]", "", unicodedata.normalize("NFKC", clean(name)).casefold()
     )
@@ -22,8 +23,8 @@ def natural(text: str) -> tuple[object, ...]:
     """A sort key under which -1 < 2 < 10, `a2` < `a10` and `no` < `Yes`."""
     if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
         return (0, float(text), text)
-    parts = re.split(r"(\d{1,30})", text.casefold())
-    return (1, [int(part) if place % 2 else part for place, part in enumerate(parts)], text)
+    # Class ids depend on this order, in which the digits of every script count.
+    return (1, words.natural_order(text.casefold(), number=r"\d{1,30}")[0], text)
 
 
 def shorten(text: str, width: int) -> str:
@@ -33,6 +34,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def show(text: str) -> str:
+    """The text quoted and shortened, for a message."""
     return f"'{shorten(text, 60)}'"
 
 
@@ -41,7 +43,7 @@ def show_all(texts: Sequence[str], most: int = 5) -> str:
 
 
 def override(key: str, *values: str) -> str:
-    """An override that can be pasted into a shell."""
+    """The override `data.<key>=<values>`, quoted so that it can be pasted into a shell."""
     plain = [
         int(v) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", v) else shorten(v, 200) for v in values
     ]

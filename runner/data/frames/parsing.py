@@ -31,7 +31,7 @@ _CLOCK = re.compile(
     r"(?:t|,? +(?:at )?)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s?([ap]m)?"
     r" ?(?:z|utc|gmt)? ?(?:([-+])(\d\d):?(\d\d)?)?$"
 )
-_IN_DIGITS = re.compile(r"(\d{1,4})([-/.年]) ?(\d\d?)(?:\2|月) ?(\d{4}|\d\d?)日?")
+_NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.年]) ?(\d\d?)(?:\2|月) ?(\d{4}|\d\d?)日?")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +")
 
 
@@ -43,19 +43,19 @@ MISSING = frozenset(
 """What stands for "no value" among numbers and dates, in lower case."""
 
 SPELLINGS = sorted({case(text) for text in MISSING for case in (str, str.upper, str.title)})
-"""The same in the usual letter cases, for exact matching."""
+"""`MISSING` in the usual letter cases, for exact matching."""
 
 _COMMON_MISSING = arrow.from_strings(SPELLINGS)
-_LARGEST = float(np.finfo(np.float32).max)
-_OTHER = {".": ",", ",": "."}
-_DIGITS = {
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_OTHER_MARK = {".": ",", ",": "."}
+_NUMBER_BY_MARK = {
     mark: rf"(?:(?:\d+|[1-9]\d{{0,2}}(?:(?:[{other} ']\d\d)*[{other} ']\d{{3}})+)(?:[{mark}]\d*)?"
     rf"|[{mark}]\d+)(?:[eE][-+]?\d+)?"
-    for mark, other in _OTHER.items()
+    for mark, other in _OTHER_MARK.items()
 }
-_IS_DIGITS = {mark: re.compile(pattern).fullmatch for mark, pattern in _DIGITS.items()}
+_IS_NUMBER = {mark: re.compile(pattern).fullmatch for mark, pattern in _NUMBER_BY_MARK.items()}
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY)"
-_PARTS = re.compile(
+_NUMBER_PARTS = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<before>{_CURRENCY}?) ?(?P<inner>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?[.,]?(?:[eE][-+]?\d+)?)(?P<trailing>-?)"
     rf"(?P<after> ?(?:{_CURRENCY}|%|°[CF]?)"
@@ -69,7 +69,7 @@ def split_number(text: str) -> tuple[int, str, str] | None:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
     bracketed = text[:1] == "(" and text[-1:] == ")"
-    if len(text) > 400 or not (m := _PARTS.fullmatch(text[1:-1] if bracketed else text)):
+    if len(text) > 400 or not (m := _NUMBER_PARTS.fullmatch(text[1:-1] if bracketed else text)):
         return None
     negative = bracketed or "-" in m["sign"] + m["inner"] + m["trailing"]
     return -1 if negative else 1, m["digits"], m["before"] + (m["after"] or "").strip()
@@ -78,33 +78,33 @@ def split_number(text: str) -> tuple[int, str, str] | None:
 def read_number(text: str, decimal: str) -> tuple[float, str]:
     """The value, which is NaN if this is no number that float32 can hold, and the unit."""
     parts = split_number(text)
-    if parts is None or not _IS_DIGITS[decimal](parts[1]):
+    if parts is None or not _IS_NUMBER[decimal](parts[1]):
         return math.nan, ""
     sign, digits, unit = parts
-    for mark in (_OTHER[decimal], " ", "'"):
+    for mark in (_OTHER_MARK[decimal], " ", "'"):
         digits = digits.replace(mark, "")
     value = sign * float(digits.replace(",", "."))
     if unit == "%":
         value /= 100
-    return (value if abs(value) <= _LARGEST else math.nan), unit
+    return (value if abs(value) <= _LARGEST_FLOAT32 else math.nan), unit
 
 
 def looks_numeric(text: str) -> bool:
     parts = split_number(text)
-    return parts is not None and any(fits(parts[1]) for fits in _IS_DIGITS.values())
+    return parts is not None and any(fits(parts[1]) for fits in _IS_NUMBER.values())
 
 
 def decimal_votes(texts: Iterable[str]) -> tuple[dict[str, int], str | None]:
     """How many values fit one decimal mark alone, and a value that fits both, like 1,234."""
-    votes, doubtful = {".": 0, ",": 0}, None
+    votes, ambiguous = {".": 0, ",": 0}, None
     for text in texts:
         if ("." in text or "," in text) and (parts := split_number(text)):
-            marks = [mark for mark, fits in _IS_DIGITS.items() if fits(parts[1])]
+            marks = [mark for mark, fits in _IS_NUMBER.items() if fits(parts[1])]
             if len(marks) == 1:
                 votes[marks[0]] += 1
-            elif marks and re.search("[.,]", parts[1]) and "," not in (doubtful or ""):
-                doubtful = text
-    return votes, doubtful
+            elif marks and re.search("[.,]", parts[1]) and "," not in (ambiguous or ""):
+                ambiguous = text
+    return votes, ambiguous
 
 
 def file_decimal(columns: Iterable[pa.Array]) -> str | None:
@@ -122,19 +122,19 @@ def file_decimal(columns: Iterable[pa.Array]) -> str | None:
 
 
 def plain_numbers(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | None:
-    """The fast path: all cells as float64, or None if any needs a closer look.
+    """The fast path: all cells as float64, or None if any cell needs `read_number`.
 
-    `marks` holds the decimal mark, if there may be one, and then the thousands mark, likewise.
+    `marks` is the decimal mark followed by the thousands mark. A mark that is unknown is left out.
     """
     if not arrow.is_text(cells) and not pa.types.is_boolean(cells.type):
         values = arrow.to_numpy(cells.cast(pa.float64(), safe=False))
-    elif (parsed := _cast(arrow.as_text(cells), marks, missing)) is not None:
+    elif (parsed := _cast_to_floats(arrow.as_text(cells), marks, missing)) is not None:
         values = parsed
     else:
         return None
     if codes := missing_codes(missing):
         values = np.where(np.isin(values, codes), np.nan, values)
-    return None if (np.abs(values) > _LARGEST).any() else values
+    return None if (np.abs(values) > _LARGEST_FLOAT32).any() else values
 
 
 def missing_codes(missing: Sequence[str]) -> list[float]:
@@ -156,9 +156,9 @@ def iso_dates(texts: pa.Array) -> np.ndarray | None:
 
 
 def read_date(text: str) -> dict[str, float]:
-    """What the text means under each order of day and month that makes it a date.
+    """The date in seconds, for each order of day and month (such as `dmy`) that fits the text.
 
-    The key is "" where there is no order to choose, and nothing is there if it is no date.
+    The key is "" if the text is unambiguous. The result is empty if the text is no date.
     """
     text, seconds = text.lower(), 0.0
     if len(text) > 60:
@@ -178,7 +178,7 @@ def numbered_date(text: str) -> float:
     """A date given as a number: a year, 20240131, a spreadsheet's serial, or Unix time."""
     if not re.fullmatch(r"\d{4,19}([.,]\d+)?|\d(\.\d+)?e\+1\d", text):
         return math.nan
-    text = text.removesuffix(".0")  # As pandas writes whole numbers in a column with blanks.
+    text = text.removesuffix(".0")  # pandas adds this in a column with blanks.
     if re.fullmatch(r"(1[89]|2[01])\d\d(\d{4})?", text):
         day = _day_number(text[:4], text[4:6] or 1, text[6:] or "1")
         return math.nan if day is None else float(day * DAY)
@@ -197,7 +197,7 @@ def format_date(seconds: float) -> str:
 @lru_cache(maxsize=1 << 15)
 def _read_day(text: str) -> tuple[tuple[str, int], ...]:
     readings: dict[str, tuple[str, str | int, str]] = {}
-    if match := _IN_DIGITS.fullmatch(text):
+    if match := _NUMERIC_DATE.fullmatch(text):
         first, mark, second, third = match.groups()
         if len(first) == 4:
             readings[""] = (first, second, third)
@@ -228,7 +228,7 @@ def _day_number(year: str, month: str | int, day: str) -> int | None:
         return None
 
 
-def _cast(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | None:
+def _cast_to_floats(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | None:
     # A cast that fails costs far more than one that works, so the cells are tidied first.
     if arrow.may_contain(cells, " "):
         cells = pc.ascii_trim_whitespace(cells)
@@ -242,7 +242,7 @@ def _cast(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | N
         if mark != marks[:1] and arrow.may_contain(cells, mark):
             if mark not in marks:
                 return None
-            if pc.match_substring_regex(cells, rf"^[-+]?{_DIGITS[marks[0]]}$").false_count:
+            if pc.match_substring_regex(cells, rf"^[-+]?{_NUMBER_BY_MARK[marks[0]]}$").false_count:
                 return None
             cells = pc.replace_substring(cells, mark, "")
     if marks[:1] == ",":

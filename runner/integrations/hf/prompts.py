@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 Chat: TypeAlias = list[dict[str, object]]
 Span: TypeAlias = tuple[int, int]
 _FIXED_DAY = date(2024, 7, 26)
-"""For templates that write today's date, which would change the data overnight."""
+"""The date for chat templates that insert today's, which would change the data overnight."""
+
+
+def check_length(key: str, asked: int | None, least: int, most: int | None, source: str) -> None:
+    """Refuse a number of tokens, set by `key`, that the model at `source` can't take."""
+    if asked is not None and not least <= asked <= (most or asked):
+        span = f"from {least} to {most}" if most else f"at least {least}"
+        raise ConfigError(f"{key} must be {span} for {source}, not {asked}.")
 
 
 class Labelled(NamedTuple):
@@ -45,7 +52,7 @@ class Encoder:
         own = [place for place, text in enumerate(marked.sequence_ids) if text is not None]
         self.before: list[int] = marked.ids[: own[0]] if own else []
         self.after: list[int] = marked.ids[own[-1] + 1 :] if own else marked.ids
-        """The special tokens that go around a text."""
+        """`before` and `after` are the special tokens that go around a text."""
 
     @cached_property
     def digest(self) -> str:
@@ -54,17 +61,13 @@ class Encoder:
 
     def length(self, asked: int | None, usual: int, key: str = "data.max_length") -> int:
         """How many tokens a row may have: what the setting `key` asks, or else up to `usual`."""
-        most, least = (
-            longest_input(self.source, self.tokenizer)[1],
-            len(self.before + self.after) + 4,
-        )
-        if asked is not None and not least <= asked <= (most or asked):
-            span = f"from {least} to {most}" if most else f"at least {least}"
-            raise ConfigError(f"{key} must be {span} for {self.source}, not {asked}.")
+        _, most = longest_input(self.source, self.tokenizer)
+        check_length(key, asked, len(self.before + self.after) + 4, most, self.source)
         return asked or min(usual, most or usual)
 
     @property
     def end(self) -> int:
+        """The id of the token that ends a text."""
         if self.tokenizer.eos_token_id is None:
             raise ConfigError(
                 f"{self.source} has no token that ends a text, so it is no model that writes. "
@@ -73,19 +76,19 @@ class Encoder:
         return int(self.tokenizer.eos_token_id)
 
     def bare(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens."""
+        """Each text's ids, without special tokens."""
         return [each.ids for each in self._backend.encode_batch_fast(texts, False, False)]
 
     def text(self, ids: Sequence[int]) -> str:
-        """With its special tokens."""
+        """The decoded text, with its special tokens."""
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
     def answers(self, texts: Sequence[str]) -> list[list[int]]:
-        """As a decoder is to write them. For translation, they have marks of their own."""
+        """The ids that a decoder is to write. Translation models mark targets differently."""
         return list(self.tokenizer(text_target=list(texts), verbose=False)["input_ids"])
 
     def words(self, words: Sequence[str]) -> list[list[int]]:
-        """Each as it is inside a sentence. One that has no tokens becomes the unknown token."""
+        """Each word's ids as inside a sentence. A word without any gets the unknown token."""
         together, first, second = self.bare(["a b", "a", "b"])
         space = "" if together == first + second else " "
         unknown = self.tokenizer.unk_token_id
@@ -105,13 +108,14 @@ class Encoder:
         return cast(str, text)
 
     def chat(self, chat: Chat) -> Labelled:
-        """With the loss on the assistant's replies, and on the marks that end them."""
+        """The chat's ids, with the loss on the assistant's replies and their end tokens."""
         text = self.render(chat)
         spans, encoded = self._replies(chat, text), self._backend.encode(text, None, False, False)
         learnt = [any(a < end and start < b for a, b in spans) for start, end in encoded.offsets]
         return Labelled(encoded.ids, learnt)
 
     def _replies(self, chat: Chat, text: str) -> list[Span]:
+        """Where the assistant's replies are in `text`, the rendered chat."""
         spans, place = [], 0
         for number, message in enumerate(chat):
             content = str(message.get("content") or "").strip()

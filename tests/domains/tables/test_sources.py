@@ -65,7 +65,7 @@ VARIANTS = {
     "cr": CLEAN.replace("\n", "\r"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "cp1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
@@ -216,6 +216,14 @@ def test_what_comes_late_in_a_file_counts(load, small_blocks):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("content", [CLEAN, "1,y\n" + "1.5,0\n2.5,1\n" * 20])
+def test_utf_16_without_a_mark_may_need_its_encoding_named(load, content):
+    wanted, raw = load(content, header=1).train.fields[0], content.encode("utf-16-be")
+    assert load(raw, header=1, encoding="utf-16-be").train.fields[0].tolist() == wanted.tolist()
+    with pytest.raises(DataError, match="data.encoding=utf-16"):
+        load(raw, header=1)
+
+
 def test_imports_neither_pandas_nor_scikit_learn(save):
     names = ("accounting", "offsets", "json lines", "parquet", "xlsx")
     text = "t,y\nthe first of two texts,a\nand here is another one,b\n"
@@ -257,7 +265,7 @@ def test_titles_and_empty_lines_keep_the_fast_parser_and_the_line_numbers(
     save, monkeypatch, city, block
 ):
     monkeypatch.setattr("runner.data.frames.sources.delimited.BLOCK", block)
-    monkeypatch.delattr("runner.data.frames.sources.delimited.Delimited._irregular")
+    monkeypatch.delattr("runner.data.frames.sources.delimited.Delimited._read_with_csv")
     text = f"Sales\n\ncity,y\n\n{city},1\n\n\n{city},2\n,\n{city},3\n\n\n"
     chunks = list(open_source(save(text), Dialect(), ["y"]).chunks())
     assert [line for chunk in chunks for line in chunk.lines] == [5, 8, 10]

@@ -22,17 +22,9 @@ from runner.data.frames.sources.sheet import Sheet
 from runner.data.frames.sources.text import Lines, TextFile
 from runner.errors import DataError
 
-__all__ = [
-    "Chunk",
-    "existing_file",
-    "existing_table",
-    "filled_rows",
-    "open_source",
-    "open_texts",
-    "show",
-]
+__all__ = ["existing_file", "existing_table", "open_source", "open_texts"]
 
-# A comment or a code fence may come first. The JSON reader then names that line.
+# A comment or a code fence may come first, so that the JSON reader reports that line.
 _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
 
 
@@ -55,7 +47,7 @@ def open_texts(
     """A table with these columns of text. For one column, a .txt file needs no header."""
     if len(names) > 1 or path.suffix.lower() != ".txt" or not path.is_file():
         return open_source(path, dialect, names, keep_empty)
-    with suppress(DataError):  # Sentences seldom pass for a table.
+    with suppress(DataError):  # Plain sentences often fail to parse as a table.
         with findings.recording() as found:
             source = open_source(path, dialect, names, keep_empty)
         if source.headerless or source.match(names[0]):
@@ -79,6 +71,8 @@ def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
         raise NoRows(f"{path} is empty.")
     is_binary = len(re.findall(r"[\x00-\x08\x0e-\x19]", head)) > max(4, len(head) / 20)
     if is_binary or re.match(r"\s*<(!doctype|html|\?xml)|%PDF", head, re.I):
-        raise DataError(f"{path} is not a table that can be read. Save it as {FORMATS}.")
+        hint = " If it is text, name its encoding, as in data.encoding=utf-16-le."
+        problem = f"{path} is not a table that can be read. Save it as {FORMATS}."
+        raise DataError(problem + hint if "\0" in head else problem)
     is_json = _JSON.match(head)
     return JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)

@@ -23,7 +23,7 @@ from runner.data.frames.names import clean, fold, override, shorten, show, show_
 from runner.data.frames.parsing import MISSING, looks_numeric, read_date, read_number
 from runner.errors import DataError, closest, did_you_mean
 
-_MOST_COLUMNS, _MOST_ROWS = 50, 100
+_SAMPLED_COLUMNS, _SAMPLED_ROWS = 50, 100
 
 
 MAX_COLUMNS = 20_000
@@ -39,12 +39,12 @@ _TOTAL = re.compile(
 
 
 class NoRows(DataError):
-    """Among several parts, an empty one is no mistake."""
+    """A file has no data. A table of several parts skips such a file."""
 
 
 @dataclass
 class Chunk:
-    """Some rows. A column holds strings, or numbers where the format has them."""
+    """A block of rows. A column holds strings, or numbers where the format has them."""
 
     columns: dict[str, pa.Array]
     lines: np.ndarray
@@ -74,11 +74,14 @@ class NumbersHint(NamedTuple):
 
 
 class Source(ABC):
+    """An open table, with its column names. There is a subclass for each file format."""
+
     unit = "line"
+    """What messages call a row's position: `line`, `row` or `item`."""
     delimiter: str | None = None
     headerless = False
-    header_doubt: str | None = None
-    """If the row that was taken for the header looks like data, what the user can do."""
+    header_problem: str | None = None
+    """The error message, if the row that was taken for the header looks like data."""
     names_look_like_data = False
     is_part = False
     keeps_empty = False
@@ -97,7 +100,7 @@ class Source(ABC):
         self.with_nan: set[str] = set()
         """Columns whose missing cells are pandas' NaN, and may have been words such as `None`."""
         self.notes: list[str] = []
-        """Advice. It is cached with what is prepared from the file."""
+        """Warnings about the file, which are cached with the prepared arrays."""
         self.numbers_hint: NumbersHint | None = None
         self.listed: dict[str, list[str]] = {"missing": dialect.missing}
         """The current values of the options that take a list, for the advice in messages."""
@@ -109,8 +112,10 @@ class Source(ABC):
         """All rows. Numbers in the `verbatim` columns keep their spelling."""
 
     def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
-        """The data rows."""
-        parts = (chunk for chunk in map(self._kept, self.read(verbatim)) if len(chunk.lines))
+        """The rows of data, less those to skip. Stops at a repeated header or a row of totals."""
+        parts = (
+            chunk for chunk in map(self._without_skipped, self.read(verbatim)) if len(chunk.lines)
+        )
         last = self.numbers_hint = None
         for chunk in _read_ahead(parts) if self.reads_ahead else parts:
             self._refuse_second_header(chunk)
@@ -119,16 +124,16 @@ class Source(ABC):
             raise NoRows(f"{self.path} has column names but no rows of data.")
         self._refuse_totals(last)
 
-    def _kept(self, chunk: Chunk) -> Chunk:
+    def _without_skipped(self, chunk: Chunk) -> Chunk:
         return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
 
     def _refuse_second_header(self, chunk: Chunk) -> None:
-        """Files joined end to end have one, and its cells would pass for labels and categories."""
+        """Concatenated files repeat the header, whose cells would be read as data."""
         same = np.full(len(chunk.lines), len(self.names) > 1 and not self.headerless)
         for name, cells in chunk.columns.items():
             if not is_text(cells) or not same.any():
                 return
-            # A second file brings its own byte-order mark, and the header's padding.
+            # A repeated header may have a byte-order mark and padding.
             bare = pc.utf8_trim(cells, ' \t\xa0\ufeff"')
             same &= to_numpy(pc.is_in(bare, value_set=from_strings([name.strip('"')])))
         if same.any():
@@ -148,13 +153,15 @@ class Source(ABC):
                 return
 
     def decide(self, message: str) -> None:
-        findings.decide(self.about(message))
+        """Tell the user of a choice that was made about this file."""
+        findings.decide(self.with_file_name(message))
 
     def fail(self, check: str, message: str) -> None:
-        findings.fail(check, self.about(message))
+        """Report a failed check, which the user can allow by its name."""
+        findings.fail(check, self.with_file_name(message))
 
-    def about(self, message: str) -> str:
-        """A finding names its file, unless that is the training file."""
+    def with_file_name(self, message: str) -> str:
+        """The message with the file's name before it, unless this is the training file."""
         return message if self.dialect.binding else f"{self.path.name}: {message}"
 
     def place(self, line: int) -> str:
@@ -171,7 +178,7 @@ class Source(ABC):
         return f"If the {self.unit} is not data, leave it out with {setting}."
 
     def adding(self, key: str, *values: str) -> str:
-        """An override to paste. It replaces the option's list, so it repeats what that holds."""
+        """The override that adds these values to the list `data.<key>`, for a message."""
         return override(key, *self.listed.get(key, ()), *values)
 
     def match(self, name: str) -> str | None:
@@ -183,12 +190,13 @@ class Source(ABC):
         return matches[0] if len(matches) == 1 else None
 
     def find(self, name: str, key: str) -> str:
+        """As `match`, for a column that the option `data.<key>` names, so it must exist."""
         if (found := self.match(name)) is not None:
             return found
         hint = did_you_mean(name, [shorten(own, 60) for own in self.names])
         if self.headerless:
             hint = f"Without a header, the columns are named 1 to {len(self.names)}."
-        elif self.header_doubt or sum(map(is_number, self.names)) * 2 > len(self.names):
+        elif self.header_problem or sum(map(is_number, self.names)) * 2 > len(self.names):
             hint += " If the file has no header, set data.header=false and count columns from 1."
         elif len(self.names) == 1 and self.delimiter:
             hint += " Only one column was found, so data.delimiter may need setting."
@@ -211,7 +219,7 @@ class Source(ABC):
             self.decide(f"Columns share a name. The later ones are {show_all(later)}.")
 
     def check_unique(self, name: str | None, known: Collection[str]) -> None:
-        """Stop if a wanted column has a namesake, unless that is among the `known` columns."""
+        """Fail if a later column has the same name, unless that column is in `known`."""
         if name in self.repeated and (later := self.repeated[name]) not in known:
             fix = f"If the first is meant, set {self.adding('drop', later)}."
             self.fail(
@@ -221,7 +229,7 @@ class Source(ABC):
             )
 
     def take_header(self, rows: Sequence[Row], expected: Sequence[str]) -> int:
-        """Name the columns from the file's first non-empty rows. Gives how many are not data."""
+        """Name the columns from the first non-empty rows. Returns how many rows aren't data."""
         place, _ = find_header(rows, expected, self.dialect.header)
         if self.dialect.header == 0 and rows:
             self.name_columns([str(number + 1) for number in range(len(rows[0][1]))])
@@ -233,9 +241,9 @@ class Source(ABC):
             )
         self.name_columns(rows[place][1])
         if self.dialect.header is None:
-            doubt = self._doubt(rows, place)
-            self.names_look_like_data = doubt is not None or len(rows) == 1
-            self.header_doubt = doubt if self.dialect.binding else None
+            problem = self._header_problem(rows, place)
+            self.names_look_like_data = problem is not None or len(rows) == 1
+            self.header_problem = problem if self.dialect.binding else None
         if place and self.dialect.header is None:
             self.decide(
                 f"The header is on {self.unit} {rows[place][0]}, below "
@@ -243,11 +251,11 @@ class Source(ABC):
             )
         return place + 1
 
-    def refuse_doubtful_header(self) -> None:
-        if self.header_doubt:
-            raise DataError(f"{self.path}: {self.header_doubt}")
+    def refuse_data_as_header(self) -> None:
+        if self.header_problem:
+            raise DataError(f"{self.path}: {self.header_problem}")
 
-    def _doubt(self, rows: Sequence[Row], place: int) -> str | None:
+    def _header_problem(self, rows: Sequence[Row], place: int) -> str | None:
         line, cells = rows[place]
         below = [row for _, row in rows[place + 1 :]]
         above = [row for _, row in rows[:place] if len(row) == len(cells)]
@@ -268,9 +276,11 @@ class Source(ABC):
 
 def looks_like_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     """Whether half of the cells are like the others of their column, and none is like a name."""
-    top = [cell.strip() for cell in cells[:_MOST_COLUMNS]]
+    top = [cell.strip() for cell in cells[:_SAMPLED_COLUMNS]]
     rows = [
-        row for row in others[:_MOST_ROWS] if len(row) == len(cells) and _bare(row) != _bare(cells)
+        row
+        for row in others[:_SAMPLED_ROWS]
+        if len(row) == len(cells) and _stripped(row) != _stripped(cells)
     ]
     alike, numbers, dated = 0, [], 0
     for place, cell in enumerate(top):
@@ -280,8 +290,8 @@ def looks_like_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bo
         if _mostly([looks_numeric(text) for text in below[:20]]):
             if not looks_numeric(cell):
                 return False
-            numbers.append(_value(cell))
-            alike += _is_near(numbers[-1], np.array([_value(text) for text in below]))
+            numbers.append(_as_number(cell))
+            alike += _is_near(numbers[-1], np.array([_as_number(text) for text in below]))
         elif _mostly([bool(read_date(text)) for text in below[:20]]):
             if not read_date(cell):
                 return False
@@ -301,7 +311,7 @@ def is_empty(cells: Sequence[str]) -> bool:
 
 
 def filled_rows(rows: Iterable[Row], keep_gaps: bool) -> Iterator[Row]:
-    """With `keep_gaps`, also the empty rows that come before a filled one."""
+    """The rows that aren't empty. With `keep_gaps`, only trailing empty rows are dropped."""
     gap: list[Row] = []
     for row in rows:
         if not is_empty(row[1]):
@@ -363,7 +373,7 @@ def match_columns(source: Source, wanted: list[str], header: list[str]) -> list[
 
 
 def name_by_position(source: Source, header: list[str], targets: list[str]) -> None:
-    """Without a header, a file has the training file's columns, or those but the targets."""
+    """Name a headerless file's columns after the training file's, with or without the targets."""
     for names in (header, [name for name in header if name not in targets]):
         if len(names) == len(source.names):
             source.names = list(names)
@@ -374,16 +384,16 @@ def name_by_position(source: Source, header: list[str], targets: list[str]) -> N
     )
 
 
-def _bare(cells: Sequence[str]) -> list[str]:
-    """A header that is repeated may bring its own byte-order mark."""
-    return [cell.strip(' \ufeff"') for cell in cells[:_MOST_COLUMNS]]
+def _stripped(cells: Sequence[str]) -> list[str]:
+    """The cells without padding, quotation marks, or a repeated header's byte-order mark."""
+    return [cell.strip(' \ufeff"') for cell in cells[:_SAMPLED_COLUMNS]]
 
 
 def _mostly(flags: list[bool]) -> bool:
     return sum(flags) >= 0.8 * len(flags)
 
 
-def _value(text: str) -> float:
+def _as_number(text: str) -> float:
     return float(np.fmax(read_number(text, ".")[0], read_number(text, ",")[0]))
 
 
@@ -393,7 +403,7 @@ def _is_near(value: float, values: np.ndarray) -> bool:
 
 
 def _is_series(numbers: list[float]) -> bool:
-    """Columns may be named 0, 1, 2, or by years or wavelengths."""
+    """Whether the numbers could be column names, such as 0, 1, 2, or years or wavelengths."""
     steps = np.diff(numbers)
     if len(steps) >= 7:
         return bool((steps > 0).all() or (steps < 0).all())

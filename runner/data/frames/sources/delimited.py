@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from _csv import Reader
 
 MAX_CELL = 1 << 24
-_TELLING = 1 << 20
-"""So many characters of a line are enough to tell its delimiter."""
+_SNIFFED_LENGTH = 1 << 20
+"""How many characters of a line are used to detect the delimiter."""
 
 
 class Delimited(Source):
@@ -49,7 +49,7 @@ class Delimited(Source):
         super().__init__(text.path, dialect)
         self.text = text
         self.misses = 0
-        """For how many blocks in a row `numbers_hint` has been wrong."""
+        """The number of consecutive blocks for which `numbers_hint` was wrong."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
         with text.open() as file:
             head = list(islice(file, HEADER_SEARCH + (dialect.header or 0)))
@@ -60,9 +60,11 @@ class Delimited(Source):
             self.delimiter = dialect.delimiter
         else:
             candidates = declared[1] if declared else (dialect.delimiter or "") + ",;\t|"
-            starts = [line[:_TELLING] for line in head]
-            self.delimiter = max(candidates, key=lambda c: self._fit(starts, c, expected))
-        rows = self._top(head, self.delimiter)
+            starts = [line[:_SNIFFED_LENGTH] for line in head]
+            self.delimiter = max(
+                candidates, key=lambda c: self._delimiter_score(starts, c, expected)
+            )
+        rows = self._top_rows(head, self.delimiter)
         above = self.take_header(rows, expected)
         self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
         self.after_header = 1
@@ -76,7 +78,7 @@ class Delimited(Source):
             lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
         )
 
-    def _top(self, head: list[str], delimiter: str) -> list[Row]:
+    def _top_rows(self, head: list[str], delimiter: str) -> list[Row]:
         reader, rows, line = self._reader(head, delimiter), [], 1
         with suppress(csv.Error):
             for cells in reader:
@@ -85,9 +87,11 @@ class Delimited(Source):
                 line = reader.line_num + 1
         return rows
 
-    def _fit(self, head: list[str], delimiter: str, expected: Sequence[str]) -> tuple[float, ...]:
+    def _delimiter_score(
+        self, head: list[str], delimiter: str, expected: Sequence[str]
+    ) -> tuple[float, ...]:
         """How well a delimiter explains the top of the file."""
-        rows = self._top(head, delimiter)
+        rows = self._top_rows(head, delimiter)
         place, found = find_header(rows, expected, self.dialect.header)
         if place is None:
             return (-1,)
@@ -123,14 +127,14 @@ class Delimited(Source):
             while block := file.read(size) + file.readline():
                 has_gaps = self._keeps_blank_lines and re.search(r"^[ \t]*\n", block, re.M)
                 if has_gaps:
-                    block += file.read()  # Only the rest tells a blank cell from the file's end.
+                    block += file.read()  # Blank lines are cells only if data follows them.
                 if not block.lstrip("\n"):
                     line += len(block)
-                elif not has_gaps and (chunk := self._regular(block, line)):
+                elif not has_gaps and (chunk := self._read_with_arrow(block, line)):
                     line = int(chunk.lines[-1]) + len(block) - len(block.rstrip("\n"))
                     yield chunk
                 else:
-                    rows, line = self._irregular(block, line, file)
+                    rows, line = self._read_with_csv(block, line, file)
                     yield Chunk.from_rows(self.names, rows)
 
     @property
@@ -138,7 +142,7 @@ class Delimited(Source):
         """In a table of one column, a blank line is a blank cell."""
         return self.keeps_empty and len(self.names) == 1
 
-    def _regular(self, block: str, line: int) -> Chunk | None:
+    def _read_with_arrow(self, block: str, line: int) -> Chunk | None:
         if self.delimiter == " ":
             return None
         quotes = self.dialect.quoted and '"' in block
@@ -150,7 +154,7 @@ class Delimited(Source):
         lines = filled_lines(data, line)
         if (hint := self.numbers_hint) and self.misses < 3:
             chunk = self._parse(data, lines, quotes, hint)
-            # Only as strings can a row of NA be told from an empty one.
+            # As numbers, a row of NA would look like an empty row.
             if chunk and not _empty_rows(chunk).any():
                 self.misses = 0
                 return chunk
@@ -182,7 +186,7 @@ class Delimited(Source):
         columns = dict(zip(self.names, (c.combine_chunks() for c in table.columns), strict=True))
         return Chunk(columns, lines) if len(table) == len(lines) else None
 
-    def _irregular(self, block: str, first: int, file: IO[str]) -> tuple[list[Row], int]:
+    def _read_with_csv(self, block: str, first: int, file: IO[str]) -> tuple[list[Row], int]:
         """The block's rows and the next line's number. A quoted cell may run on into the file."""
         lines = re.findall(r"[^\n]*\n|[^\n]+", block)
         end, filled = len(lines), block.rstrip().count("\n")
@@ -201,11 +205,11 @@ class Delimited(Source):
             try:
                 cells = next(reader)
             except csv.Error:
-                raise self._open_quote(line) from None
+                raise self._open_quote_error(line) from None
             if reader.line_num > start + 1 and not self._well_quoted(
                 lines[start : reader.line_num]
             ):
-                raise self._open_quote(line)
+                raise self._open_quote_error(line)
             if line in self.dialect.skip:
                 continue
             if is_empty(cells):
@@ -213,17 +217,17 @@ class Delimited(Source):
                 if self.keeps_empty and (is_row or (self._keeps_blank_lines and start < filled)):
                     rows.append((line, [""] * width))
                 continue
-            if len(cells) > width and is_empty(cells[width:]) and self._all_trail(lines):
+            if len(cells) > width and is_empty(cells[width:]) and self._all_have_extra_cells(lines):
                 del cells[width:]
             elif len(cells) < width and self._unnamed_from(len(cells)):
                 cells += [""] * (width - len(cells))
             if len(cells) != width:
-                raise self._ragged(line, len(cells), lines[start])
+                raise self._ragged_error(line, len(cells), lines[start])
             rows.append((line, cells))
         return rows, first + reader.line_num
 
-    def _all_trail(self, lines: list[str]) -> bool:
-        """Whether the first rows all end in extra cells. In one row alone, cells have shifted."""
+    def _all_have_extra_cells(self, lines: list[str]) -> bool:
+        """Whether the first rows all have extra cells. In just one row, they'd be a mistake."""
         sample = self._reader(lines[:3], self.delimiter)
         return all(len(cells) > len(self.names) for cells in sample if not is_empty(cells))
 
@@ -237,14 +241,14 @@ class Delimited(Source):
             return False
         return True
 
-    def _open_quote(self, line: int) -> DataError:
+    def _open_quote_error(self, line: int) -> DataError:
         return self.error(
             line,
             "a quotation mark opens a cell and is not properly closed. Close it, or set "
             "data.quoted=false if quotation marks are ordinary characters in this file.",
         )
 
-    def _ragged(self, line: int, cells: int, text: str) -> DataError:
+    def _ragged_error(self, line: int, cells: int, text: str) -> DataError:
         fix = "Put quotation marks around a cell that holds the delimiter, or add to the header"
         if cells < len(self.names):
             fix = "Add the cells that it lacks"

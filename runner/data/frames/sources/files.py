@@ -56,7 +56,7 @@ def has_parts(path: Path) -> bool:
 
 
 def table_files(path: Path) -> list[Path]:
-    """In natural order, without hidden files and the likes of `_SUCCESS`."""
+    """A table's files in natural order, without hidden files and markers such as `_SUCCESS`."""
     if not has_parts(path):
         return [path]
     root = fixed_folder(path)
@@ -76,7 +76,7 @@ def partition_of(file: Path, table: Path) -> dict[str, str]:
 
 
 def digest_table(path: Path) -> str:
-    """Of the content. Names play no part, unless they are a partition's values."""
+    """A hash of the table's content, and of the values in its partition folders' names."""
     files = table_files(path)
     digest = digest_files(files)
     if not has_parts(path):
@@ -86,12 +86,15 @@ def digest_table(path: Path) -> str:
 
 
 def names_of_parts(tables: Iterable[Path]) -> list[list[Path]]:
-    """For a cache's key, since the findings that it keeps depend on these names."""
+    """The file names for a cache key, because cached messages mention them."""
     return [[table, *table_files(table)] for table in tables if has_parts(table)]
 
 
 class Parts(Source):
-    """Rows are counted through all the parts. An error names the part, and the line in it."""
+    """Several files as one table, as Spark, Dask and Arrow write them.
+
+    Rows are numbered through all the parts. An error names the part, and the line in it.
+    """
 
     unit = "row"
 
@@ -99,20 +102,20 @@ class Parts(Source):
         super().__init__(path, dialect)
         self._open_file, self._files = open_file, table_files(path)
         self._starts: list[int] = []
-        """The rows from which lines are consecutive."""
+        """The first row of each run of consecutive lines."""
         self._places: list[tuple[Path, str, int]] = []
-        """The file, unit and line of each of those."""
+        """The file, unit and line of each of `_starts`."""
         self._report_names()
         if (first := next(self._parts(), None)) is None:
             raise NoRows(f"{path} has no rows of data.")
         self._first, self._keys = first, list(partition_of(first.path, path))
         self.names = [*first.names, *(key for key in self._keys if key not in first.names)]
         self.delimiter, self.sparse, self.lists = first.delimiter, first.sparse, set(first.lists)
-        self.headerless, self.header_doubt = first.headerless, first.header_doubt
+        self.headerless, self.header_problem = first.headerless, first.header_problem
         self.names_look_like_data = first.names_look_like_data
 
     def _report_names(self) -> None:
-        """A folder may as well hold tables that only happen to have the same columns."""
+        """List files with unlike names, which may be unrelated tables with the same columns."""
         names = [file.name for file in self._files]
         stems = {re.sub(r"[\da-f-]{16,}|\d+|\.gz$", "", name) for name in names}
         if len(stems) > 1 and self.path.is_dir():
@@ -141,7 +144,7 @@ class Parts(Source):
                     columns = {renamed.get(n, n): c for n, c in (given | chunk.columns).items()}
                     self.names += [name for name in columns if name not in self.names]
                     self.lists |= part.lists
-                    self._remember(part, chunk.lines, done + 1)
+                    self._record_places(part, chunk.lines, done + 1)
                     yield Chunk(columns, np.arange(done + 1, done + 1 + rows))
                     done += rows
                     part.numbers_hint = None if own else self.numbers_hint
@@ -167,11 +170,11 @@ class Parts(Source):
             problem = f"has {show_all(extra)}, which {first.path} lacks"
         else:
             return
-        if part.header_doubt:
+        if part.header_problem:
             fix = "Every part needs the header, or none does, with data.header=false."
         raise DataError(f"{part.path} {problem}. {fix}")
 
-    def _remember(self, part: Source, lines: np.ndarray, first_row: int) -> None:
+    def _record_places(self, part: Source, lines: np.ndarray, first_row: int) -> None:
         for start in np.flatnonzero(np.diff(lines, prepend=-1) != 1).tolist():
             if not self._starts or first_row + start > self._starts[-1]:  # Not on a second pass.
                 self._starts.append(first_row + start)

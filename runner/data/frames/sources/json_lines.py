@@ -26,7 +26,7 @@ class JsonLines(Source):
         super().__init__(text.path, dialect)
         self.text = text
         self._columns: dict[str, str] = {}
-        """The column of each key that has been met."""
+        """The column name for each key seen so far."""
         self._folded: dict[str, str] = {}
         if text.head().lstrip().startswith("["):
             self.unit = "item"
@@ -44,15 +44,15 @@ class JsonLines(Source):
                 return
             line = 1
             while block := file.read(BLOCK) + file.readline():
-                yield self._regular(block, line, verbatim) or self._chunk(
+                yield self._read_with_arrow(block, line, verbatim) or self._chunk(
                     (number, self._decode(text, number))
                     for number, text in enumerate(block.split("\n"), line)
                     if text.strip() and number not in self.dialect.skip
                 )
                 line += block.count("\n")
 
-    def _regular(self, block: str, line: int, verbatim: Collection[str]) -> Chunk | None:
-        """The block as Arrow reads it, if that changes nothing and it has no new key."""
+    def _read_with_arrow(self, block: str, line: int, verbatim: Collection[str]) -> Chunk | None:
+        """The fast path. None if the block has a new key, or Arrow would alter a value."""
         if not self.names:
             return None
         data = block.encode()

@@ -21,9 +21,7 @@ class Parquet(Source):
         super().__init__(path, dialect)
         with self._open() as file:
             table = _flattened(pa.Table.from_batches([], file.schema_arrow))
-        self.name_columns(table.column_names)
-        types = zip(self.names, table.schema.types, strict=True)
-        self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
+        _take_schema(self, table.schema)
 
     @contextmanager
     def _open(self) -> Iterator["pa.parquet.ParquetFile"]:
@@ -48,15 +46,15 @@ class Parquet(Source):
 
 
 class InMemory(Source):
+    """An Arrow table, read as a Parquet file of it would be."""
+
     unit = "row"
     reads_ahead = False
 
     def __init__(self, table: pa.Table, dialect: Dialect, with_nan: Collection[str] = ()) -> None:
         super().__init__(Path("The input"), dialect)
         self.table = _flattened(table)
-        self.name_columns(self.table.column_names)
-        types = zip(self.names, self.table.schema.types, strict=True)
-        self.lists = {name for name, kind in types if pa.types.is_nested(kind)}
+        _take_schema(self, self.table.schema)
         names = zip(self.names, self.table.column_names, strict=True)
         self.with_nan = {name for name, given in names if given in with_nan}
 
@@ -68,6 +66,12 @@ class InMemory(Source):
             row += len(batch)
 
 
+def _take_schema(source: Source, schema: pa.Schema) -> None:
+    source.name_columns(schema.names)
+    types = zip(source.names, schema.types, strict=True)
+    source.lists = {name for name, kind in types if pa.types.is_nested(kind)}
+
+
 def _flattened(table: pa.Table) -> pa.Table:
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
@@ -75,7 +79,6 @@ def _flattened(table: pa.Table) -> pa.Table:
 
 
 def _numbers_or_text(cells: pa.Array) -> pa.Array:
-    """Numbers as they are, and everything else as text."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64()):

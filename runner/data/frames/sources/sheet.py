@@ -50,7 +50,7 @@ class Sheet(Source):
                 f"{path} can't be read as a spreadsheet ({error}). If it is a zip archive, unpack "
                 "it. If it has a password, save a copy without one."
             ) from None
-        above = self.take_header(top := self._top(self.sheet), expected)
+        above = self.take_header(top := self._top_rows(self.sheet), expected)
         self.header_row = top[above - 1][0] if above else top[0][0] - 1
 
     def _choose(self, book: CalamineWorkbook, expected: Sequence[str]) -> CalamineSheet:
@@ -69,13 +69,13 @@ class Sheet(Source):
         for name in names:
             _refuse_far_cell(self.path, name)
             sheet = book.get_sheet_by_name(name)
-            if top := self._top(sheet):
+            if top := self._top_rows(sheet):
                 place, count = find_header(top, expected, self.dialect.header)
                 found.append((max(0, count), set(map(fold, top[place or 0][1])) - {""}, sheet))
         if not found:
             raise DataError(f"{self.path} has no cells in {show_all(names)}.")
         most, header, best = max(found, key=lambda each: each[0])
-        # A list of the columns, or a summary, may name the target too.
+        # A small sheet that names the target may be just a summary or a list of the columns.
         rivals = [
             sheet.name
             for count, own, sheet in found
@@ -98,12 +98,9 @@ class Sheet(Source):
             self.decide(f"The sheet {show(best.name)} is read (data.sheet chooses).")
         return best
 
-    def _top(self, sheet: CalamineSheet) -> list[Row]:
-        return list(
-            islice(
-                filled_rows(self._rows(sheet), False), HEADER_SEARCH + (self.dialect.header or 0)
-            )
-        )
+    def _top_rows(self, sheet: CalamineSheet) -> list[Row]:
+        rows = filled_rows(self._rows(sheet), keep_gaps=False)
+        return list(islice(rows, HEADER_SEARCH + (self.dialect.header or 0)))
 
     def _rows(self, sheet: CalamineSheet) -> Iterator[Row]:
         if sheet.start is None:
@@ -122,7 +119,7 @@ class Sheet(Source):
 def _refuse_far_cell(path: Path, name: str) -> None:
     """A sheet is loaded as one rectangle, so a stray cell of an xlsx file can fill the memory."""
     cells = right = lowest = 0
-    # What is no xlsx file, or a damaged one, is for the reader to judge.
+    # Other formats and damaged files are left to calamine.
     with (
         suppress(zipfile.BadZipFile, zlib.error, KeyError, ElementTree.ParseError),
         zipfile.ZipFile(path) as book,
@@ -134,13 +131,13 @@ def _refuse_far_cell(path: Path, name: str) -> None:
         part = book.getinfo(target[1:] if target.startswith("/") else f"xl/{target}")
         with book.open(part) as file:
             span = _SPAN.search(block := file.read(1 << 22))
-            if span and _column(span[1]) * int(span[2]) <= max(
+            if span and _column_number(span[1]) * int(span[2]) <= max(
                 _MOST_EMPTY_CELLS, part.file_size / 10
             ):
                 return
             while block:
                 for letters, row in _FILLED_CELL.findall(block):
-                    right, lowest = max(right, _column(letters)), max(lowest, int(row))
+                    right, lowest = max(right, _column_number(letters)), max(lowest, int(row))
                     cells += 1
                 block = file.read(1 << 22)
     if right * lowest > max(_MOST_EMPTY_CELLS, 50 * cells):
@@ -152,7 +149,7 @@ def _refuse_far_cell(path: Path, name: str) -> None:
 
 
 @cache
-def _column(letters: bytes) -> int:
+def _column_number(letters: bytes) -> int:
     return reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters, 0)
 
 

@@ -23,12 +23,16 @@ _LINES_AT_A_TIME = 10_000
 
 
 BLOCK = 1 << 22
+_SWAPPED_NEWLINE = "\u0a00"
+"""A line feed of UTF-16 that is read in the wrong byte order. No real text has it."""
 _SIGNS = "\xa0€£¥¢§©®°±µ·«»¡¿¼½¾²³ªº´×–—‘’“”„…•™"
 _FOREIGN = re.compile(rf"[À-ÿ]{{3,}}|(?<=[a-z])[³¿±¥](?=[a-z])|[^\0-\x7fÀ-ÿŒœŠšŽž{_SIGNS}]")
 """What other encodings give when read as Windows-1252: runs of accents, and rare signs."""
 
 
 class TextFile:
+    """Opens a file as text, in the encoding that is named or else detected."""
+
     def __init__(self, path: Path, dialect: Dialect) -> None:
         self.path = path
         with self._bytes() as file:
@@ -36,16 +40,29 @@ class TextFile:
         named = dialect.encoding
         if named and found not in MARKED and dialect.binding:
             found = named
-        elif named and found == GUESSED and not named.startswith("utf"):
-            found = named  # The training file's encoding settles the doubt about another file.
         elif found == GUESSED:
-            self._check_guess(dialect)
+            sample = self._non_ascii_lines()
+            if named and not named.startswith("utf"):
+                found = named  # Another file is likely to have the training file's encoding.
+            else:
+                self._check_guess(sample, dialect)
         self.encoding = found
+        if found != named and found.endswith(("-le", "-be")) and _SWAPPED_NEWLINE in self.head():
+            raise DataError(
+                f"{path} has no byte-order mark, and is not {found}. Save the file as UTF-8, or "
+                "name its encoding, as in data.encoding=utf-16-be or data.encoding=utf-16-le."
+            )
 
-    def _check_guess(self, dialect: Dialect) -> None:
-        """Windows-1252 is right if it gives words of a Western language."""
+    def _non_ascii_lines(self) -> bytes:
+        """A sample of a file that isn't valid UTF-8. Stops if it is UTF-8 with stray bytes."""
         with self._bytes() as file:
-            sample = b"".join(islice((line[:2000] for line in file if not line.isascii()), 200))
+            lines = list(islice((line[:2000] for line in file if not line.isascii()), 200))
+        if any("\ufffd" not in line.decode("utf-8", "replace") for line in lines):
+            raise self._undecodable("utf-8")
+        return b"".join(lines)
+
+    def _check_guess(self, sample: bytes, dialect: Dialect) -> None:
+        """Windows-1252 is right if it gives words of a Western language."""
         text = sample.decode(GUESSED, "replace")
         name = "The file" if dialect.binding else self.path.name
         if 4 * len("".join(_FOREIGN.findall(text))) <= sum(not c.isascii() for c in text):
@@ -68,7 +85,7 @@ class TextFile:
             with self._bytes() as file:
                 yield io.TextIOWrapper(file, self.encoding, errors)
         except UnicodeError:
-            raise self._undecodable() from None
+            raise self._undecodable(self.encoding) from None
 
     def head(self) -> str:
         with self.open("replace") as file:
@@ -82,18 +99,18 @@ class TextFile:
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise DataError(f"{self.path} is a damaged gzip file: {error}.") from None
 
-    def _undecodable(self) -> DataError:
+    def _undecodable(self, encoding: str) -> DataError:
         with self._bytes() as file:
-            line = first_bad_line(file, self.encoding)
-        example = "shift_jis" if self.encoding == GUESSED else "cp1252"
+            line = first_bad_line(file, encoding)
+        example = "shift_jis" if encoding == GUESSED else "cp1252"
         return DataError(
-            f"{self.path}, line {line}: the text is not valid {self.encoding.removesuffix('-sig')}."
+            f"{self.path}, line {line}: the text is not valid {encoding.removesuffix('-sig')}."
             f" Save the file as UTF-8, or name its encoding, as in data.encoding={example}."
         )
 
 
 class Lines(Source):
-    """Commas and quotation marks are part of the text."""
+    """One column with a text on each line. Commas and quotation marks are part of the text."""
 
     def __init__(self, path: Path, dialect: Dialect, name: str) -> None:
         super().__init__(path, dialect)
@@ -109,10 +126,10 @@ class Lines(Source):
                 yield Chunk.from_rows(self.names, some)
 
     def _refuse_totals(self, chunk: Chunk) -> None:
-        """`Total` is a text like any other."""
+        """A last line that says `Total` is an ordinary text here."""
 
 
 def filled_lines(data: bytes, first: int) -> np.ndarray:
-    """The numbers of a block's lines, less the empty ones, which Arrow passes over."""
+    """The numbers of a block's lines, less the empty ones, which Arrow skips."""
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
     return first + np.flatnonzero(np.diff(ends, prepend=-1, append=len(data)) > 1)

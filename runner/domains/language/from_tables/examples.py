@@ -24,9 +24,9 @@ from runner.errors import ConfigError, DataError
 from runner.integrations.hf.prompts import Chat, Encoder, Labelled
 from runner.integrations.hf.targets import TextTargets
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_KNOWN = ("system", "developer", "user", "assistant", "tool")
-_EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_EXAMPLE_CHAT = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 
 Example = Mapping[str, Sequence[int]]
@@ -49,9 +49,10 @@ class Wording:
     """Whether the model's chat template is used. None until the tokenizer is known."""
     max_length: int = 0
     may_cut: bool = True
-    """Whether the user knows that most prompts are cut: they chose the length, or allowed it."""
+    """Whether most prompts may be cut, because the user chose the length or allowed it."""
 
-    def settled(self, encoder: Encoder, max_length: int | None) -> Self:
+    def for_tokenizer(self, encoder: Encoder, max_length: int | None) -> Self:
+        """A copy with `chat` and `max_length` resolved for this tokenizer."""
         is_possible = encoder.has_chat_template and self.task == TextTargets.CONTINUATION
         if self.chat and not is_possible:
             raise ConfigError(
@@ -62,8 +63,8 @@ class Wording:
         length = encoder.length(max_length, _USUAL_LENGTH)
         return replace(self, chat=chat, max_length=length, may_cut=max_length is not None)
 
-    def found_in(self, source: Source) -> Self:
-        """With the columns as the file spells them."""
+    def matched_to(self, source: Source) -> Self:
+        """A copy with the columns as the file spells them."""
         own = {name: source.find(name, "prompt") for name in self.prompt}
         key = {"pairs": "target", "chats": "messages", "text": "text"}[self.form]
         answer = source.find(self.answer, key)
@@ -75,7 +76,7 @@ class Wording:
         return replace(self, prompt=list(own.values()), answer=answer, template=template)
 
     def check_template(self, source: Source) -> None:
-        """Stop for what would be learnt letter for letter, though it seems to stand for more."""
+        """Fail for placeholders and escapes that would stay in the prompt as they are typed."""
         template = self.template or ""
         for name in _PLACEHOLDER.findall(template):
             if name in ("prompt", *self.prompt) or not re.fullmatch(r"\w[\w .-]*", name):
@@ -104,17 +105,19 @@ class Wording:
         """The columns that a prediction starts from."""
         return self.prompt or [self.answer]
 
-    def worded(self, cells: Sequence[str]) -> str:
+    def format_prompt(self, cells: Sequence[str]) -> str:
         whole = "\n\n".join(filter(None, cells))
-        if self.template is None:  # Without a mark, the model couldn't tell where a prompt ends.
-            return whole + "\n" * (self.task == TextTargets.CONTINUATION and not self.chat)
+        if self.template is None:
+            # Without a chat template, only a line break shows the model where a prompt ends.
+            needs_break = self.task == TextTargets.CONTINUATION and not self.chat
+            return f"{whole}\n" if needs_break else whole
         values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
 
     @property
     def pattern(self) -> str:
         """A prompt with each column's name in braces, in place of its cell."""
-        return self.worded([f"{{{name}}}" for name in self.prompt])
+        return self.format_prompt([f"{{{name}}}" for name in self.prompt])
 
 
 def wording_of(
@@ -137,7 +140,7 @@ def wording_of(
         others = "; or data.messages=COLUMN for chats; or data.text=COLUMN for plain text"
         raise ConfigError(
             f"task={task} needs data.prompt=COLUMN and one data.target=COLUMN"
-            f"{others * (task == TextTargets.CONTINUATION)}."
+            f"{others if task == TextTargets.CONTINUATION else ''}."
         )
     named = set(_PLACEHOLDER.findall(template or ""))
     if template is not None and not (prompts and ("prompt" in named or named >= set(prompts))):
@@ -160,7 +163,7 @@ class Examples:
     def __init__(self, wording: Wording, encoder: Encoder, frame: Frame) -> None:
         self.wording, self.encoder, self.frame = wording, encoder, frame
         self.longest = 0
-        """Of the answers so far, in tokens."""
+        """The length of the longest answer so far, in tokens."""
         self._lengths: list[tuple[int, int]] = []
         self._cut: dict[str, list[int]] = {"prompt": [], "answer": []}
         self._first: Example | None = None
@@ -187,26 +190,30 @@ class Examples:
         elif self.wording.task == TextTargets.TEXT:
             pairs = zip(self.prompts(rows), encoder.answers(answers), answers, strict=True)
             for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
-                self._cut["answer"] += [row] * (len(ids) > most)
+                if len(ids) > most:
+                    self._cut["answer"].append(row)
                 self.longest = max(self.longest, len(ids[:most]))
                 yield row, {"input_ids": prompt, "labels": ids[:most], "answer": answer.encode()}
         elif self.wording.chat:
             for row, chat in zip(rows, self._chats(rows, answers), strict=True):
-                with self._naming(row):
+                with self._errors_at(row):
                     while chat and chat[-1]["role"] != "assistant":
                         chat.pop()
                     if len(chat) < 2:
                         raise DataError("the chat has no reply of the assistant to learn from.")
                     tokens = encoder.chat(chat)
-                yield row, self._joined(row, tokens, str(chat[-1]["content"]))
+                yield row, self._cut_to_fit(row, tokens, str(chat[-1]["content"]))
         else:
             pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
             for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
                 learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
-                yield row, self._joined(row, Labelled([*prompt, *ids, encoder.end], learnt), answer)
+                yield (
+                    row,
+                    self._cut_to_fit(row, Labelled([*prompt, *ids, encoder.end], learnt), answer),
+                )
 
-    def _joined(self, row: int, tokens: Labelled, answer: str) -> Example:
-        """A long prompt gives way to the last answer, until that has half of the row."""
+    def _cut_to_fit(self, row: int, tokens: Labelled, answer: str) -> Example:
+        """Cuts a long row. The last answer may take half of the row from the prompt."""
         ids, most = tokens.ids, self.wording.max_length
         labels = [each if learnt else NO_LABEL for each, learnt in zip(*tokens, strict=True)]
         edges = np.flatnonzero(np.diff(tokens.learnt, prepend=False, append=False))
@@ -214,8 +221,10 @@ class Examples:
             raise self.frame.error(row, "the answer has no tokens.")
         start, end = map(int, edges[-2:])
         kept = min(end - start, max(most - start, most // 2))
-        self._cut["answer"] += [row] * (kept < end - start)
-        self._cut["prompt"] += [row] * (start > most - kept)
+        if kept < end - start:
+            self._cut["answer"].append(row)
+        if start > most - kept:
+            self._cut["prompt"].append(row)
         self.longest = max(self.longest, kept)
         ids, labels = (
             _without_middle(each[:start], most - kept) + each[start : start + kept]
@@ -235,33 +244,37 @@ class Examples:
     def _whole_prompts(self, rows: np.ndarray) -> list[list[int]]:
         encoder, wording = self.encoder, self.wording
         if not wording.chat:
-            texts = self._worded(rows) if wording.prompt else self.cells(wording.answer, rows)
+            texts = (
+                self._formatted_prompts(rows)
+                if wording.prompt
+                else self.cells(wording.answer, rows)
+            )
             after = encoder.after if wording.task == TextTargets.TEXT else []
             return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
         texts = []
         for row, chat in zip(rows, self._chats(rows, None), strict=True):
-            with self._naming(row):
+            with self._errors_at(row):
                 is_answered = chat[-1]["role"] == "assistant"
                 texts.append(encoder.render(chat[:-1] if is_answered else chat, for_reply=True))
         return encoder.bare(texts)
 
-    def _worded(self, rows: np.ndarray) -> list[str]:
+    def _formatted_prompts(self, rows: np.ndarray) -> list[str]:
         columns = [self.cells(name, rows) for name in self.wording.prompt]
-        return list(map(self.wording.worded, zip(*columns, strict=True)))
+        return list(map(self.wording.format_prompt, zip(*columns, strict=True)))
 
     def _chats(self, rows: np.ndarray, answers: list[str] | None) -> Iterator[Chat]:
         if self.wording.form == "chats":
             for row, cell in zip(rows, self.cells(self.wording.answer, rows), strict=True):
-                with self._naming(row):
-                    chat = read_chat(cell)
+                with self._errors_at(row):
+                    chat = _read_chat(cell)
                 yield chat
             return
-        for number, prompt in enumerate(self._worded(rows)):
+        for number, prompt in enumerate(self._formatted_prompts(rows)):
             reply: Chat = [{"role": "assistant", "content": answers[number]}] if answers else []
             yield [{"role": "user", "content": prompt}, *reply]
 
     @contextmanager
-    def _naming(self, row: int) -> Iterator[None]:
+    def _errors_at(self, row: int) -> Iterator[None]:
         try:
             yield
         except DataError as error:
@@ -269,7 +282,7 @@ class Examples:
             raise self.frame.error(row, f"{error} {advice}") from None
 
     def check_cuts(self) -> None:
-        """An answer without its end teaches the model not to stop, whoever chose the length."""
+        """Report the cuts. Cutting most answers always fails: the model wouldn't learn to stop."""
         source, wording, total = self.frame.source, self.wording, len(self.frame)
         for part, lost in (("prompt", "middle"), ("answer", "end")):
             if not (rows := self._cut[part]):
@@ -287,7 +300,7 @@ class Examples:
                 "cut_texts", f"{problem} Shorten them, or train with a larger data.max_length."
             )
             if part == "prompt" and source.dialect.binding:
-                wording.may_cut = True  # For other files, if the user goes on.
+                wording.may_cut = True  # If the user allows this, so may other files.
 
     def table(self) -> Artefact:
         """The lengths, and the first row as the model gets it."""
@@ -302,16 +315,16 @@ class Examples:
         return {"kind": "table", "columns": ["tokens", "median", "most", "first row"], "rows": rows}
 
 
-def read_chat(cell: str) -> Chat:
-    """With `role` and `content`, also from ShareGPT's `from` and `value`."""
+def _read_chat(cell: str) -> Chat:
+    """A cell's messages, with `role` and `content`. ShareGPT's `from` and `value` work too."""
     messages = _parsed(cell)
     if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):
-        raise DataError(f"{show(cell)} is not a chat, which is a list such as {_EXAMPLE}.")
+        raise DataError(f"{show(cell)} is not a chat, which is a list such as {_EXAMPLE_CHAT}.")
     return list(map(_message, messages))
 
 
 def windows(ids: list[int], most: int) -> Iterator[list[int]]:
-    """They overlap by one, so that each token but the first is predicted once."""
+    """Windows that overlap by one token, so that each token but the first is predicted once."""
     return (ids[start : start + most] for start in range(0, max(1, len(ids) - 1), most - 1))
 
 
@@ -328,8 +341,8 @@ def _message(given: dict[str, object]) -> dict[str, object]:
     # Parquet gives every message the keys of all the others.
     message = {names.get(key, key): value for key, value in given.items() if value is not None}
     role, content = str(message.get("role", "")).strip().lower(), message.get("content")
-    if (role := _ROLES.get(role, role)) not in _KNOWN:
-        raise DataError(f"a message has the role {show(role)}. Use one of: {', '.join(_KNOWN)}.")
+    if (role := _ROLE_ALIASES.get(role, role)) not in _ROLES:
+        raise DataError(f"a message has the role {show(role)}. Use one of: {', '.join(_ROLES)}.")
     if isinstance(content, list) and all(type(part) is dict and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str) and not (content is None and "tool_calls" in message):

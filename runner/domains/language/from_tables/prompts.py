@@ -14,7 +14,7 @@ from runner.common.artefacts import Artefact
 from runner.common.words import counted
 from runner.data.cache import Prepared, cached
 from runner.data.frames.dialect import Dialect
-from runner.data.frames.frame import Frame, read_frame
+from runner.data.frames.frame import Frame, read_strings
 from runner.data.frames.names import override, show, show_all
 from runner.data.frames.sources import open_source, open_texts
 from runner.data.frames.sources.base import match_columns, name_by_position
@@ -40,17 +40,17 @@ from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
 
 VERSION = 3
-"""Raised whenever the same file and settings would be prepared differently."""
+"""Raise this whenever the same file and settings would be prepared differently."""
 
 
-class _Findings(TypedDict):
+class _Metadata(TypedDict):
     description: Description
     table: Artefact
 
 
 @dataclass
 class PromptPreprocessing(Tokenising):
-    """Words and tokenises the rows of any table as those of the training file were."""
+    """Formats and tokenises the rows of any table as those of the training file were."""
 
     kind = "prompts"
 
@@ -111,12 +111,12 @@ class PromptPreprocessing(Tokenising):
         names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
         if labelled and self.weight and (found := source.match(self.weight)):
             names[self.weight] = found
-        frame = read_frame(source, names.values(), set(source.names) - set(names.values()))
+        frame = read_strings(source, names.values())
         frame.columns = {name: frame.columns[own] for name, own in names.items()}
-        return self.answered(frame) if labelled else frame
+        return self.rows_with_answer(frame) if labelled else frame
 
-    def answered(self, frame: Frame) -> Frame:
-        """The rows that have something to learn."""
+    def rows_with_answer(self, frame: Frame) -> Frame:
+        """The rows that have an answer. Other rows are refused, or dropped if the user says so."""
         name, source = self.wording.answer, frame.source
         if not (blank := frame.strings(name).blank()).any():
             return frame
@@ -139,7 +139,7 @@ class PromptPreprocessing(Tokenising):
         for split, rows in parts.items():
             writer = RowWriter()
             for row, example in examples.labelled(rows):
-                # Only generated text is compared with an answer's own.
+                # The answer's text is only needed to score generated text, so training omits it.
                 kept = {k: v for k, v in example.items() if k != "answer" or split != "train"}
                 writer.add(kept, None if weights is None else weights[row])
             arrays |= writer.arrays(split)
@@ -176,7 +176,7 @@ def read_prompts(
             "of your own, set data.pretrained to the tokenizer's name or folder."
         )
     encoder = Encoder(pretrained)
-    wording = wording.settled(encoder, max_length)
+    wording = wording.for_tokenizer(encoder, max_length)
     key = {"content": table.digests(), "options": asdict(options), "split": table.plan.as_key()}
     made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
     made_by["parts"] = names_of_parts(table.files.values())
@@ -192,11 +192,11 @@ def read_prompts(
     )
 
 
-def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Findings]:
+def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Metadata]:
     files, options, plan = table.files, table.options, table.plan
     source = open_source(files["train"], options.dialect, wording.columns)
-    source.refuse_doubtful_header()
-    wording = wording.found_in(source)
+    source.refuse_data_as_header()
+    wording = wording.matched_to(source)
     wording.check_template(source)
     roles = Roles.find(source, replace(options, target=[wording.answer]))
     used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
@@ -217,7 +217,7 @@ def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Find
         source.dialect.for_other_files(),
     )
     vars(reader)["encoder"] = encoder
-    frame = reader.answered(read_frame(source, used, others))
+    frame = reader.rows_with_answer(read_strings(source, used))
     inputs = {name: frame.columns[name] for name in wording.inputs}
     parts = split_rows(frame, roles, plan, None, set(files), inputs, wording.inputs)
     arrays, examples = reader.encode(frame, parts)
@@ -228,4 +228,4 @@ def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Find
             check_shared_groups(files[split], reader.dialect, roles.group, trained)
         other = reader.read(files[split], labelled=True)
         arrays |= reader.encode(other, {split: np.arange(len(other))})[0]
-    return arrays, _Findings(description=reader.describe(), table=overview)
+    return arrays, _Metadata(description=reader.describe(), table=overview)

@@ -34,6 +34,7 @@ from runner.integrations.hf.processors import (
     longest_input,
     save_tokenizer,
 )
+from runner.integrations.hf.prompts import check_length
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
@@ -72,16 +73,14 @@ class Tokens:
     source: str
     max_length: int
     may_cut: bool = True
-    """Whether the user knows that most rows are cut: they chose the length, or allowed it."""
+    """Whether most rows may be cut, because the user chose the length or allowed it."""
 
     @classmethod
     def of(cls, source: str, max_length: int | None) -> Self:
         made = cls(source, 0, max_length is not None)
         usual, most = longest_input(source, made.tokenizer)
         least = made.tokenizer.num_special_tokens_to_add(pair=True) + 2
-        if max_length is not None and not least <= max_length <= (most or max_length):
-            span = f"from {least} to {most}" if most else f"at least {least}"
-            raise ConfigError(f"data.max_length must be {span} for {source}, not {max_length}.")
+        check_length("data.max_length", max_length, least, most, source)
         made.max_length = max_length or usual
         return made
 
@@ -102,8 +101,10 @@ class Tokens:
 
     @property
     def names(self) -> list[str]:
-        has_segments = "token_type_ids" in self.tokenizer.model_input_names
-        return ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
+        """The keyword arguments that the model takes."""
+        if "token_type_ids" in self.tokenizer.model_input_names:
+            return ["input_ids", "attention_mask", "token_type_ids"]
+        return ["input_ids", "attention_mask"]
 
     @property
     def pad(self) -> int:
@@ -125,7 +126,7 @@ class Tokens:
             self.backend.enable_truncation(self.max_length)
 
     def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
-        """As wide as the longest row."""
+        """The packed tokens, padded to the longest row."""
         encoded = self._encodings(columns)
         packed = np.full((len(encoded), max(1, *map(len, encoded))), _PADDING, np.int32)
         for row, each in zip(packed, encoded, strict=True):
@@ -231,7 +232,7 @@ class TokenPreprocessing(TablePreprocessing):
         if 2 * cut > rows >= _ENOUGH_ROWS and not self.tokens.may_cut:
             fix = "Shorten or divide them."
             if source.dialect.binding:
-                self.tokens.may_cut = True  # For other files, if the user goes on.
+                self.tokens.may_cut = True  # If the user allows this, so may other files.
                 fix = (
                     "Raise data.max_length if the model takes more, or else shorten or divide "
                     f"them. If their start is enough, set data.max_length={most}."
@@ -241,7 +242,7 @@ class TokenPreprocessing(TablePreprocessing):
             source.decide(f"{problem} (data.max_length).")
 
     def check_size(self, rows: int) -> None:
-        """Rows are only as wide as the longest text, which is not known beforehand."""
+        """There is nothing to check: the width is that of the longest text, not yet known."""
 
     def as_inputs(self, encoded: Tensor) -> Batch:
         return {name: _unpacked(name, encoded, self.tokens.pad) for name in self.tokens.names}
@@ -260,7 +261,7 @@ class _TokenFeaturizer(Featurizer):
         return [self.tokens.digest, self.tokens.may_cut]
 
     def column_types(self, frame: Frame, roles: Roles, options: Options) -> dict[str, ColumnType]:
-        kinds = column_types(frame, roles, options.max_categories, takes_names=False)
+        kinds = column_types(frame, roles, options.max_categories, names_are_categories=False)
         _keep_only_text(frame, kinds)
         return kinds
 

@@ -9,11 +9,10 @@ from functools import cache, reduce
 
 import numpy as np
 
-from runner.data.frames.collect import PADDING
-from runner.data.frames.dates import DAY, MONTHS
 from runner.data.frames.dialect import Dialect
+from runner.data.frames.frame import PADDING
 from runner.data.frames.names import show
-from runner.data.frames.numbers import MISSING, missing_codes
+from runner.data.frames.parsing import DAY, MISSING, MONTHS, missing_codes
 from runner.domains.tables.raw_export.graph import DOUBLE, FLOAT, ML_OPSET, Value, any_of
 from runner.domains.tables.reader.encoders import (
     CategoricalEncoder,

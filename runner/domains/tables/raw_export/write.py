@@ -18,10 +18,11 @@ from runner.common.files.atomic import read_json, to_json
 from runner.common.tensors import rng
 from runner.common.types import ModelOutput
 from runner.common.words import counted
-from runner.data.frames.collect import stream_frames
 from runner.data.frames.dialect import Dialect, as_names
+from runner.data.frames.frame import stream_frames
 from runner.data.frames.names import override, show, show_all
-from runner.data.frames.sources.memory import InMemory
+from runner.data.frames.sources.base import match_columns
+from runner.data.frames.sources.parquet import InMemory
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.domains.tables.raw_export.assemble import encoders_alone, input_ports, whole_model
@@ -34,7 +35,6 @@ from runner.domains.tables.reader.encoders import (
     NumericEncoder,
 )
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
-from runner.domains.tables.reader.roles import match_columns
 from runner.errors import RunnerError, RunnerWarning, UserError
 from runner.inference.export import (
     CHECKED_BATCHES,

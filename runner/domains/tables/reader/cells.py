@@ -10,7 +10,7 @@ import numpy as np
 
 from runner.data.frames.arrow import Strings, as_text, from_strings
 from runner.data.frames.dialect import Dialect
-from runner.data.frames.frame import Frame, read_frame
+from runner.data.frames.frame import Frame, read_strings
 from runner.data.frames.names import natural, shorten, show
 from runner.data.frames.parsing import DAY
 from runner.data.frames.sources import open_source
@@ -27,7 +27,7 @@ _BLANK = "(blank)"
 
 @dataclass
 class TableCells:
-    """`lines` has each row's number in the file. The other fields say how to read that."""
+    """Where a split's rows are. `lines` has each row's number in the file at `path`."""
 
     path: Path
     lines: np.ndarray
@@ -75,23 +75,19 @@ class TableCells:
                 hint = did_you_mean(name, [shorten(each, 60) for each in source.names])
                 raise ConfigError(f"{source.path} has no column {show(name)} (--by). {hint}")
             names[own] = known.get(own)
-        frame = self.frame(source, list(names))
-        return {name: group_rows(frame, name, kind) for name, kind in names.items()}
-
-    def frame(self, source: Source, names: Sequence[str]) -> Frame:
-        """Some columns of every row, as strings. `source` is from `open`."""
-        frame = read_frame(source, names, set(source.names) - set(names))
-        return frame.where(np.searchsorted(frame.lines, self.lines))
+        frame = read_strings(source, names)
+        frame = frame.where(np.searchsorted(frame.lines, self.lines))
+        return {name: _group_rows(frame, name, kind) for name, kind in names.items()}
 
 
-def group_rows(frame: Frame, name: str, kind: str | None) -> Groups:
-    """`kind` is the column's type. With None it is inferred."""
+def _group_rows(frame: Frame, name: str, kind: str | None) -> Groups:
+    """Groups the rows by a column, whose type is `kind`. With None, the type is inferred."""
     if kind in (None, "numeric"):
         with suppress(DataError):
-            return _by_range(frame.numbers(name), _number)
+            return _by_range(frame.numbers(name), _format_number)
     if kind in (None, "date"):
         with suppress(DataError):
-            return _by_range(frame.dates(name), _moment)
+            return _by_range(frame.dates(name), _format_time)
     return _by_value(frame.strings(name).compact())
 
 
@@ -111,7 +107,7 @@ def _by_range(values: np.ndarray, spell: Callable[[float], str]) -> Groups:
 
 
 def _by_value(column: Strings) -> Groups:
-    """Spellings that the model takes for one category go together, under that of the first row."""
+    """A group for each common category, named as its first row spells it."""
     folded = column.mapped(from_strings([fold_value(v) for v in column.values.to_pylist()]))
     commonest = np.argsort(-folded.counts(), kind="stable")
     groups = {}
@@ -119,29 +115,31 @@ def _by_value(column: Strings) -> Groups:
         rows = np.flatnonzero(folded.codes == code)
         groups[column.at(rows[0])] = rows
     groups = {name: groups[name] for name in sorted(groups, key=lambda n: (not n, natural(n)))}
-    named = {name or _unused(_BLANK, groups): rows for name, rows in groups.items()}
+    named = {name or _unique_name(_BLANK, groups): rows for name, rows in groups.items()}
     if len(rest := commonest[_MOST_VALUES:]):
-        named[_unused(f"({len(rest):,} more)", named)] = np.flatnonzero(np.isin(folded.codes, rest))
+        named[_unique_name(f"({len(rest):,} more)", named)] = np.flatnonzero(
+            np.isin(folded.codes, rest)
+        )
     return named
 
 
-def _unused(name: str, groups: Groups) -> str:
-    return _unused(f"({name})", groups) if name in groups else name
+def _unique_name(name: str, groups: Groups) -> str:
+    return _unique_name(f"({name})", groups) if name in groups else name
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     short = f"{value:.15g}"
     return short if float(short) == value else repr(float(value))
 
 
-def _moment(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     unit = "D" if seconds % DAY == 0 else "s" if seconds % 1 == 0 else "us"
     moment = np.datetime64(round(seconds * 1e6), "us").astype(f"datetime64[{unit}]")
     return str(moment).replace("T", " ")
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    """Tells of an edit, after which a line's number may be that of another row."""
+    """The size and time of change. After an edit, line numbers may point to other rows."""
     try:
         files = [file.stat() for file in table_files(path)]
     except (OSError, DataError):

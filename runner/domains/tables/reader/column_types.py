@@ -31,7 +31,7 @@ _COUNTER_NAME = re.compile(
     re.I,
 )
 _NUMBERED_DATES = (
-    # A name, the span under such a name, the span under any, and the units in a day.
+    # The column names, the range for such a name, the range for any name, and units per day.
     (_DAY_NAME, (10_000, 55_000), (32_874, 49_310), 1),
     (_TIME_NAME, (6e8, 2.5e9), (1e9, 2.1e9), DAY),
     (_TIME_NAME, (6e11, 2.5e12), (1e12, 2.1e12), 1000 * DAY),
@@ -46,10 +46,10 @@ _ID_NAME = re.compile(
 _FEW_WORDS = 5
 
 
-def unmask(
+def detect_disguised_numbers(
     frame: Frame, kinds: dict[str, ColumnType], names: list[str], targets: np.ndarray
 ) -> dict[str, list[float]]:
-    """Correct the `kinds` of these numeric columns. Gives the codes that were made missing."""
+    """Correct the `kinds` of these numeric columns. Returns each column's codes for no value."""
     source, coded = frame.source, {}
     for name in names:
         values = frame.numbers(name)
@@ -61,7 +61,7 @@ def unmask(
             source.decide(
                 f"{show(name)} is read as {form} ({source.adding('numeric', name)} undoes it)."
             )
-        elif len(kinds) > 1 and _numbers_the_rows(values, distinct):
+        elif len(kinds) > 1 and _are_row_numbers(values, distinct):
             kinds[name] = "id"
             _check_not_a_quantity(source, name, values, targets)
         elif codes := find_codes(distinct, counts):
@@ -77,11 +77,12 @@ def unmask(
 
 
 def column_types(
-    frame: Frame, roles: Roles, max_categories: int, takes_names: bool
+    frame: Frame, roles: Roles, max_categories: int, names_are_categories: bool
 ) -> dict[str, ColumnType]:
     """The declared or inferred type of each column that has no other role."""
     return {
-        name: roles.types.get(name) or _infer_type(frame, name, max_categories, takes_names)
+        name: roles.types.get(name)
+        or _infer_type(frame, name, max_categories, names_are_categories)
         for name in frame.source.names
         if roles.of(name) is None
     }
@@ -90,6 +91,7 @@ def column_types(
 def _date_form(
     source: Source, name: str, values: np.ndarray, distinct: np.ndarray, targets: np.ndarray
 ) -> str | None:
+    """If the numbers are dates, how they are written, in words for a message."""
     least, most = distinct[0], distinct[-1]
     is_varied = len(distinct) >= 10 and np.mean(distinct % 10 == 0) <= 0.5  # Salaries are round.
     if least >= 1900_01_01 and most < 2100_00_00 and (is_varied or _TIME_NAME.search(name)):
@@ -101,9 +103,9 @@ def _date_form(
         if pattern.search(name) and wide[0] <= least and most <= wide[1]:
             return form
         if narrow[0] <= least and most <= narrow[1] and (is_varied or per_day > 1):
-            if _follows_the_calendar(values / per_day, targets):
+            if _has_weekly_or_daily_cycle(values / per_day, targets):
                 return form
-            if is_varied and not _numbers_the_rows(values, distinct):
+            if is_varied and not _are_row_numbers(values, distinct):
                 source.notes.append(
                     f"If column {show(name)} holds {form}, set {source.adding('date', name)}. "
                     f"Or confirm with {source.adding('numeric', name)}."
@@ -111,7 +113,7 @@ def _date_form(
     return None
 
 
-def _follows_the_calendar(days: np.ndarray, targets: np.ndarray) -> bool:
+def _has_weekly_or_daily_cycle(days: np.ndarray, targets: np.ndarray) -> bool:
     """Whether the target depends on the day of the week or the time of day, by an F-test."""
     rows = np.flatnonzero(~np.isnan(days))[:: 1 + len(days) // SAMPLE]
     target = targets[rows].reshape(len(rows), -1)[:, 0].astype(float)
@@ -126,8 +128,8 @@ def _follows_the_calendar(days: np.ndarray, targets: np.ndarray) -> bool:
     return False
 
 
-def _numbers_the_rows(values: np.ndarray, distinct: np.ndarray) -> bool:
-    """Also after rows were shuffled or removed, or files joined that each count from 1."""
+def _are_row_numbers(values: np.ndarray, distinct: np.ndarray) -> bool:
+    """Whether these are row numbers, even if rows were shuffled, removed or concatenated."""
     sampled = len(values[:: 1 + len(values) // SAMPLE])
     are_years = distinct[0] >= 1600 and distinct[-1] <= 2100 and len(distinct) < 400
     if sampled < 20 or are_years or (distinct % 1).any():
@@ -142,7 +144,7 @@ def _numbers_the_rows(values: np.ndarray, distinct: np.ndarray) -> bool:
 def _check_not_a_quantity(
     source: Source, name: str, values: np.ndarray, targets: np.ndarray
 ) -> None:
-    """Shuffled numbers that tell the target may be an earlier order of the rows, or a setting."""
+    """Fail if shuffled row numbers predict the target, since they may be a real quantity."""
     rows = np.flatnonzero(~np.isnan(values))[:SAMPLE]
     if _COUNTER_NAME.search(name) or not 0.25 < np.mean(np.diff(values[rows]) > 0) < 0.75:
         return
@@ -157,10 +159,12 @@ def _check_not_a_quantity(
         )
 
 
-def _infer_type(frame: Frame, name: str, max_categories: int, takes_names: bool) -> ColumnType:
+def _infer_type(
+    frame: Frame, name: str, max_categories: int, names_are_categories: bool
+) -> ColumnType:
     """The type of an encoder, or "id" or "empty" for a column that makes no features.
 
-    With `takes_names`, short texts that recur, as the names of places do, are categories.
+    With `names_are_categories`, short texts that recur, as the names of places do, are categories.
     """
     adding = frame.source.adding
     if name in frame.source.lists:
@@ -184,7 +188,7 @@ def _infer_type(frame: Frame, name: str, max_categories: int, takes_names: bool)
     dated = sum(bool(read_date(text)) for text in texts)
     if 2 * dated > len(texts) and len(texts) - dated <= max(2, len(texts) / 10):
         return "date"
-    kind = _type_of_words(name, column, filled, sample, max_categories, takes_names)
+    kind = _type_of_words(name, column, filled, sample, max_categories, names_are_categories)
     if not is_code:
         _check_stray_words(frame, name, set(texts), looks_numeric, "numbers")
         if dated:
@@ -195,14 +199,13 @@ def _infer_type(frame: Frame, name: str, max_categories: int, takes_names: bool)
 def _check_stray_words(
     frame: Frame, name: str, texts: set[str], fits: Callable[[str], object], what: str
 ) -> None:
-    """Many different numbers or dates beside a few words are no categories. Codes may be."""
+    """Fail for a column of many different numbers or dates that also has a few words."""
     words = sorted(text for text in texts if not fits(text))
     others = texts.difference(words)
     if not words or len(others) <= 10 or len(others) <= len(words):
         return
-    are_amounts = what == "dates" or 2 * sum(bool(re.search(r"\d[.,]\d", t)) for t in others) > len(
-        others
-    )
+    with_decimals = sum(bool(re.search(r"\d[.,]\d", text)) for text in others)
+    are_amounts = what == "dates" or 2 * with_decimals > len(others)
     if len(words) > _FEW_WORDS and not are_amounts:
         return
     source, cells = frame.source, frame.strings(name)
@@ -248,9 +251,9 @@ def _type_of_words(
     filled: Strings,
     sample: Strings,
     max_categories: int,
-    takes_names: bool,
+    names_are_categories: bool,
 ) -> ColumnType:
-    """`filled` has the column's cells that have a value, and `sample` some of those."""
+    """`filled` has the column's cells that have a value, and `sample` is a subset."""
     distinct = len(filled.values)
     share = distinct / len(filled)
     if share >= 0.95 and distinct > 2 and _ID_NAME.fullmatch(name):
@@ -260,7 +263,7 @@ def _type_of_words(
     texts = cells.to_pylist()
     spaced = 2 * sum(" " in t or max(t) > "\u2e7f" for t in texts) >= len(texts)
     words = len(split_words(cells)[0]) / len(sample) if spaced else 1
-    if takes_names and words < 5 and share <= 0.2:
+    if names_are_categories and words < 5 and share <= 0.2:
         return "categorical"
     if words >= 2.5 and (distinct > max_categories or (share > 0.5 and distinct >= 10)):
         return "text"

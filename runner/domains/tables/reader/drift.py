@@ -22,24 +22,24 @@ from runner.domains.tables.reader.encoders import (
 )
 from runner.errors import DataError
 
-_WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
-"""Letter case matters to pandas: it keeps `none`."""
+_NA_WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
+"""The values that pandas reads as blanks. Letter case matters: it keeps `none`."""
 _UNLIKELY, _ENOUGH_BLANKS = 0.01, 10
 
 
 _SAMPLE = 5000
 _ENOUGH_ROWS = 10
-"""Fewer say nothing about a share or a median."""
+"""Fewer rows say nothing about a share or a median."""
 _OTHER_UNIT = 8
 """A median this many times larger or smaller suggests another unit."""
 _OTHER_SCALE = 1.5
-"""So does a median and a spread that both change this much, and leave the training range."""
+"""Values outside the training range suggest another unit if median and spread change this much."""
 _MOST_NOTES = 3
 
 
 @dataclass
 class Profile:
-    """What a column was like in the training rows. What is not known is None."""
+    """Statistics of a column's training rows. Unknown ones are None."""
 
     blank: float | None = None
     """The share of rows without a value."""
@@ -56,7 +56,7 @@ class Profile:
         profile = cls(float(_blank(encoder, column).mean()))
         if isinstance(column, np.ndarray) and profile.blank != 1:
             profile.span = [float(np.nanmin(column)), float(np.nanmax(column))]
-            if encoder.type == "numeric" and len(sizes := _sizes(column)) >= _ENOUGH_ROWS:
+            if encoder.type == "numeric" and len(sizes := _magnitudes(column)) >= _ENOUGH_ROWS:
                 profile.sizes = np.percentile(sizes, [5, 50, 95]).tolist()
         elif isinstance(encoder, CategoricalEncoder) and isinstance(column, Strings):
             # Good and Turing: a new value is as likely as one that occurred just once.
@@ -66,7 +66,7 @@ class Profile:
 
     @classmethod
     def implied_by(cls, encoder: Encoder) -> Self:
-        """For a run that stored none."""
+        """An estimate, for an older run that stored no profile."""
         if isinstance(encoder, NumericEncoder):
             reach = (2 if encoder.type == "date" else 5) * encoder.std
             span = [encoder.mean - reach, encoder.mean + reach]
@@ -90,9 +90,9 @@ class Drift:
     """A few of the unseen values."""
     outside: int = 0
     far: int = 0
-    """Outside the training range by more than its own width."""
+    """The rows that are outside the training range by more than its width."""
     furthest: tuple[float, float] = (0.0, 0.0)
-    """A distance from that range, and the value that has it."""
+    """The largest distance from the training range, and the value that has it."""
     sizes: list[np.ndarray] = field(default_factory=list)
 
     def add(self, column: Column, cells: Column | None = None) -> None:
@@ -113,7 +113,7 @@ class Drift:
             self.far += int(np.count_nonzero(distance > most - least))
             self.furthest = max(self.furthest, (distance.max(), column[distance.argmax()]))
         if self.profile.sizes and sum(map(len, self.sizes)) < 20 * _SAMPLE:
-            self.sizes.append(_sizes(column))
+            self.sizes.append(_magnitudes(column))
 
     def is_newly_blank(self) -> bool:
         before = self.profile.blank
@@ -123,7 +123,7 @@ class Drift:
         return self._has_risen(self.blank, before) or (is_emptied and before**self.rows < 1e-4)
 
     def _has_risen(self, rows: int, before: float) -> bool:
-        """By much, and by more than chance."""
+        """Whether the share of these rows is well above `before`, and not by chance."""
         noise = 4 * np.sqrt(before * (1 - before) / self.rows)
         return self.rows >= _ENOUGH_ROWS and bool(rows / self.rows > before + 0.15 + noise)
 
@@ -137,7 +137,7 @@ class Drift:
                 "in, or train without it."
             )
         enough = _ENOUGH_ROWS // min(2, len(self.examples) or 1)
-        if self.unseen >= max(enough, 0.95 * filled) and self._unseen_before() < 0.25:
+        if self.unseen >= max(enough, 0.95 * filled) and self._expected_unseen() < 0.25:
             assert isinstance(self.encoder, CategoricalEncoder)
             return "unseen_column", (
                 f"Column {name} has values that training never saw in {self.unseen:,} of "
@@ -149,9 +149,9 @@ class Drift:
             return "other_unit", f"{self._change_of_size()} Convert it to the unit of training."
         return None
 
-    def _unseen_before(self) -> float:
-        is_lumped = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other
-        return float(is_lumped) if self.profile.other is None else self.profile.other
+    def _expected_unseen(self) -> float:
+        has_other = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other
+        return float(has_other) if self.profile.other is None else self.profile.other
 
     def _has_other_unit(self) -> bool:
         """Drift moves a column's values. Another unit scales them, and their spread too."""
@@ -167,8 +167,8 @@ class Drift:
             return True
         if ratio <= 1 / _OTHER_UNIT and np.percentile(sizes, 90) < low:
             return True
-        is_held = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
-        if not is_held or outside < 0.5 or len(sizes) < 3 * _ENOUGH_ROWS or high == low:
+        is_clipped = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
+        if not is_clipped or outside < 0.5 or len(sizes) < 3 * _ENOUGH_ROWS or high == low:
             return False
         spread, (least, most) = (last - first) / (high - low), self.profile.span
         goes_on = abs(sizes.min() - most) <= MARGIN * (most - least)  # As a running total does.
@@ -178,7 +178,7 @@ class Drift:
 
     def advice(self) -> str | None:
         has_many = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other
-        if self.unseen and (not has_many or self._has_risen(self.unseen, self._unseen_before())):
+        if self.unseen and (not has_many or self._has_risen(self.unseen, self._expected_unseen())):
             return (
                 f"Column {show(self.name)} has values that were not seen in training, such as "
                 f"{show(min(self.examples))}, in {self.unseen:,} of {counted(self.rows, 'row')}. "
@@ -206,12 +206,16 @@ class Drift:
             return None
         shown = format_date if is_date else "{:.6g}".format
         least, most = map(shown, self.profile.span)
-        is_held = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
+        is_clipped = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
         return (
             f"Column {show(self.name)} is far outside its training range, {least} to {most}, in "
             f"{self.outside:,} of {counted(self.rows, 'row')}, "
             f"as far as {shown(self.furthest[1])}. "
-            + ("They count as the edge of that range." if is_held else "The model may be far off.")
+            + (
+                "They count as the edge of that range."
+                if is_clipped
+                else "The model may be far off."
+            )
         )
 
 
@@ -222,12 +226,12 @@ def report_drift(
     failed = {each.name: found for each in columns if (found := each.failure())}
     failures = [*others, *failed.values()]
     source.notes += _advice([each for each in columns if each.name not in failed])
-    findings.replay((check, source.about(message)) for check, message in failures)
+    findings.replay((check, source.with_file_name(message)) for check, message in failures)
 
 
 def count_na_words(column: Strings) -> dict[str, int] | None:
-    """The rows that have each such word, and under "" the blank ones. None without any word."""
-    is_lost = to_numpy(pc.is_in(column.values, value_set=from_strings([*_WORDS, ""])))
+    """How many rows have each of `_NA_WORDS`, and under "" are blank. None if no word occurs."""
+    is_lost = to_numpy(pc.is_in(column.values, value_set=from_strings([*_NA_WORDS, ""])))
     lost = column[is_lost[column.codes]].compact()
     counts = dict(zip(lost.values.to_pylist(), lost.counts().tolist(), strict=True))
     return counts if any(counts) else None
@@ -235,12 +239,12 @@ def count_na_words(column: Strings) -> dict[str, int] | None:
 
 @dataclass
 class NaWords:
-    """Follows a column that had such words in training through another table, a chunk at a time.
+    """Restores values such as `NA` that a column had in training, if pandas has blanked them.
 
     Args:
         name: The column.
         counts: What `count_na_words` found in the training file.
-        has_nan: Whether its blanks are pandas' NaN, which may be any of `counts`. A file's are not.
+        has_nan: Whether the blanks are pandas' NaN, which may stand for any key of `counts`.
     """
 
     name: str
@@ -248,14 +252,15 @@ class NaWords:
     has_nan: bool
     blanks: int = 0
     is_intact: bool = False
-    """Whether one of the words has occurred, which shows that pandas has not taken them."""
+    """Whether one of the words has occurred, which shows that pandas left them alone."""
 
     @property
     def word(self) -> str:
+        """The commonest of the words in training."""
         return max(filter(None, self.counts), key=self.counts.__getitem__)
 
     @property
-    def reading(self) -> str:
+    def likely_value(self) -> str:
         """What a blank most likely was."""
         is_word = self.has_nan and self.counts[self.word] > self.counts.get("", 0)
         return self.word if is_word else ""
@@ -263,25 +268,27 @@ class NaWords:
     def restored(self, column: Strings) -> Strings:
         self.is_intact = self.is_intact or count_na_words(column) is not None
         self.blanks += (blanks := int(np.count_nonzero(column.blank())))
-        if self.is_intact or not (blanks and self.reading):
+        if self.is_intact or not (blanks and self.likely_value):
             return column
-        return column.mapped(from_strings([v or self.reading for v in column.values.to_pylist()]))
+        return column.mapped(
+            from_strings([v or self.likely_value for v in column.values.to_pylist()])
+        )
 
-    def doubt(self) -> tuple[str, str] | None:
-        """The failed check, if some blanks may have been read otherwise than the file's cells."""
-        share = self.counts.get(self.reading, 0) / sum(self.counts.values())
+    def failure(self) -> tuple[str, str] | None:
+        """The failed check, if blanks may have been restored to the wrong value."""
+        share = self.counts.get(self.likely_value, 0) / sum(self.counts.values())
         if self.has_nan:
-            is_doubtful = share**self.blanks < 0.95
+            is_uncertain = share**self.blanks < 0.95
         else:
-            is_doubtful = self.blanks >= _ENOUGH_BLANKS and share**self.blanks < _UNLIKELY
-        if self.is_intact or not is_doubtful:
+            is_uncertain = self.blanks >= _ENOUGH_BLANKS and share**self.blanks < _UNLIKELY
+        if self.is_intact or not is_uncertain:
             return None
         problem = (
             f"Column {show(self.name)} has {counted(self.blanks, 'blank')} and no "
             f"{show(self.word)}, which was a value in training, and which pandas reads as a blank. "
             "Give pandas keep_default_na=False"
         )
-        if self.has_nan:  # Any guess would be wrong for some rows, and the caller can tell.
+        if self.has_nan:  # A guess would be wrong for some rows, and the caller knows.
             raise DataError(f"{problem}, or use fillna with the value that is meant.")
         return "pandas_blanks", f"{problem} when the file is made."
 
@@ -309,6 +316,6 @@ def _blank(encoder: Encoder, column: Column) -> np.ndarray:
     return encoder.is_blank(column) if isinstance(encoder, CategoricalEncoder) else column.blank()
 
 
-def _sizes(column: np.ndarray) -> np.ndarray:
+def _magnitudes(column: np.ndarray) -> np.ndarray:
     sizes = np.abs(column[:: 1 + len(column) // _SAMPLE])
     return sizes[sizes > 0]

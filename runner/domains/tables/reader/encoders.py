@@ -22,8 +22,9 @@ from runner.data.frames.frame import Column, Frame
 from runner.data.frames.parsing import DAY, MISSING, format_date
 from runner.domains.tables.reader.options import ColumnType, Options, Rules
 
-PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
-FLAGS = {word: value for pair in PAIRS for value, word in enumerate(pair)}
+_FLAG_PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
+FLAGS = {word: value for pair in _FLAG_PAIRS for value, word in enumerate(pair)}
+"""The spellings of no and yes, as 0 and 1."""
 
 
 MARGIN = 0.1
@@ -36,7 +37,7 @@ _FOLDS, _MOST_MEANS = 10, 16
 class Encoder(ABC):
     type: ClassVar[ColumnType]
     method: ClassVar[str]
-    """How the features are made, for those who repeat it from the stored description."""
+    """How the features are made, in words for preprocessing.json."""
 
     name: str
 
@@ -61,7 +62,7 @@ class Encoder(ABC):
         return frame.strings(name)
 
     def values_of(self, frame: Frame, name: str) -> Column:
-        """As `read`, for another file, with what training has shown of the column."""
+        """As `read`, for another file: applies the aliases and codes found in training."""
         return self.read(frame, name)
 
     @property
@@ -74,7 +75,7 @@ class Encoder(ABC):
         return [f"{self.name} #{number}" for number in range(self.width)]
 
     def extended(self, fitted: Self) -> Self:
-        """With room for what `fitted` has seen in new rows. Old rows keep their features."""
+        """For `init_from`: adds what `fitted` found in new rows, and keeps the old features."""
         return self
 
 
@@ -88,7 +89,7 @@ class NumericEncoder(Encoder):
     std: float
     flag_missing: bool
     limits: list[float] | None = None
-    """The least and greatest value that is encoded. Any beyond them counts as the nearer one."""
+    """The least and greatest value that is encoded. Other values are clipped to these."""
     codes: list[float] = field(default_factory=list, kw_only=True)
     """Numbers that stand for no value in this column."""
 
@@ -111,7 +112,7 @@ class NumericEncoder(Encoder):
 
     @property
     def aliases(self) -> dict[str, str]:
-        # Columns of 0 and 1 have this variance, which tells them in runs without limits too.
+        # The variance identifies a column of 0 and 1, even in a run that stored no limits.
         is_flag = np.isclose(self.std**2, self.mean * (1 - self.mean), rtol=1e-9, atol=0)
         return flag_aliases(["0", "1"]) if is_flag else {}
 
@@ -129,8 +130,8 @@ class NumericEncoder(Encoder):
         return replace(self, limits=[min(both), max(both)] if both else None, codes=codes)
 
     def scaled(self, column: np.ndarray) -> np.ndarray:
-        held = column if self.limits is None else column.clip(self.limits[0], self.limits[1])
-        return (held - self.mean) / self.std
+        clipped = column if self.limits is None else column.clip(self.limits[0], self.limits[1])
+        return (clipped - self.mean) / self.std
 
     @property
     def width(self) -> int:
@@ -141,7 +142,7 @@ class NumericEncoder(Encoder):
         absent = np.isnan(column)
         scaled = self.scaled(column)
         scaled[absent] = 0
-        with np.errstate(over="ignore"):  # The NaN that comes of it is reported.
+        with np.errstate(over="ignore"):  # The resulting NaN is reported later.
             out[:, 0] = scaled
         if self.flag_missing:
             out[:, 1] = absent
@@ -171,7 +172,7 @@ class DateEncoder(NumericEncoder):
         encoder = super().fit(name, column, options)
         has_clock = bool((column % DAY > 0).any())
         encoder.periods = (365.2425 * DAY, 7 * DAY, DAY)[: 2 + has_clock]
-        if encoder.limits:  # The rest of a cycle that training saw only part of would be unknown.
+        if encoder.limits:  # Keep only the cycles that the training rows nearly cover.
             span = encoder.limits[1] - encoder.limits[0]
             encoder.periods = tuple(period for period in encoder.periods if span >= 0.8 * period)
         return encoder
@@ -208,7 +209,7 @@ class CategoricalEncoder(Encoder):
     values: list[str]
     has_other: bool
     respellings: dict[str, str] = field(default_factory=dict)
-    """What pandas or a spreadsheet makes of a value, and that value."""
+    """Maps a value as pandas or a spreadsheet would rewrite it to the original."""
     rare: list[str] = field(default_factory=list, repr=False)
     """The training rows' other values. A feature for each would make a table too wide."""
     means: list[list[float]] = field(default_factory=list, repr=False)
@@ -247,17 +248,17 @@ class CategoricalEncoder(Encoder):
         return [*(f"{self.name}={value}" for value in self.values), *other, *means]
 
     def fit_means(self, column: Strings, targets: np.ndarray) -> np.ndarray:
-        """Set `means` from the training rows, and give those rows' own features for them.
+        """Set `means` from the training rows, and return those rows' mean-target features.
 
         A row's features come from the other folds, or they would give its target away.
         """
         places, count = self._places(column) - len(self.values) - 1, len(self.rare)
         rows = np.flatnonzero(places >= 0)
-        places, scores = places[rows], _scores(targets, rows)
+        places, scores = places[rows], _target_scores(targets, rows)
         cells = places * _FOLDS + np.random.default_rng(0).permutation(len(rows)) % _FOLDS
         sizes = np.bincount(cells, minlength=count * _FOLDS).reshape(count, _FOLDS)
         features = np.zeros((len(column), scores.shape[1]), np.float32)
-        # A value that only the run of `init_from` had rows of keeps its means.
+        # A value that occurred only in the run of `init_from` keeps its means.
         means = np.zeros((scores.shape[1], count))
         for row, old in zip(means, self.means, strict=False):
             row[: len(old)] = old
@@ -275,8 +276,8 @@ class CategoricalEncoder(Encoder):
         return len(self.values) + self.has_other + len(self.means)
 
     def _places(self, column: Strings) -> np.ndarray:
-        """Each row's place among `values`, then one for any unseen value, then `rare`."""
-        # Each call to Arrow costs as much as many look-ups, and hashes all that is known.
+        """Each row's index into the list `[*values, <unseen>, *rare]`."""
+        # For a few values a dict is faster, since Arrow hashes all known values at each call.
         if len(column.values) <= max(16, len(self.rare) // 4):
             places = [self._place_of.get(v, len(self.values)) for v in column.values.to_pylist()]
             return np.array(places, int)[column.codes]
@@ -296,7 +297,7 @@ class CategoricalEncoder(Encoder):
 
     @cached_property
     def _place_of_known(self) -> np.ndarray:
-        """The place of each of `_known`, and last that of any other value."""
+        """The index of each value in `_known`, followed by the index for unseen values."""
         return np.array([*self._place_of.values(), len(self.values)])
 
     @cached_property
@@ -345,7 +346,7 @@ class TextEncoder(Encoder):
     )
 
     buckets: int = 0
-    """None are needed for a column that a tokenizer encodes."""
+    """0 for a column that a plug-in's reader encodes itself."""
 
     @classmethod
     def fit(cls, name: str, column: Column, options: Options) -> Self:
@@ -382,11 +383,11 @@ ENCODERS: dict[ColumnType, type[Encoder]] = {
 
 
 def flag_aliases(values: Collection[str]) -> dict[str, str]:
-    """If these folded values are a yes and a no, the one that each other spelling stands for."""
+    """If the folded values are a yes and a no, maps the other spellings of those to them."""
     known = set(values) - MISSING
     if known <= {"n", "y", "f", "t"} and len(known) == 1:  # A lone letter may mean anything.
         return {}
-    pair = next((pair for pair in PAIRS if known <= set(pair)), None)
+    pair = next((pair for pair in _FLAG_PAIRS if known <= set(pair)), None)
     if pair is None:
         return {}
     return {word: pair[v] for word, v in FLAGS.items() if word not in pair and pair[v] in known}
@@ -440,7 +441,7 @@ def _respellings(kept: list[str], seen: list[str], rules: Rules) -> dict[str, st
     return {new: value for new, value in changed.items() if uses[new] == 1}
 
 
-def _scores(targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _target_scores(targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """These rows' targets, as at most `_MOST_MEANS` standardised columns."""
     mixing = np.random.default_rng(0)  # Many classes or labels are projected on random axes.
     if targets.ndim == 1:
@@ -454,13 +455,14 @@ def _scores(targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
         scores = targets[rows] @ mixing.normal(size=(count, _MOST_MEANS))
     else:
         scores = targets[rows]
-    return np.stack([(each - mean) / std for each in scores.T for mean, std in [moments(each)]], 1)
+    scales = zip(scores.T, map(moments, scores.T), strict=True)
+    return np.stack([(column - mean) / std for column, (mean, std) in scales], 1)
 
 
 def _prior_rows(scores: np.ndarray, sizes: np.ndarray, totals: np.ndarray) -> float:
-    """How many average rows to add to each value's: the variance within values over that between.
+    """The smoothing of the means, in rows: the variance within categories over that between them.
 
-    So a column that says nothing of the target gives means near 0.
+    A column that says nothing about the target therefore gives means near 0.
     """
     rows, values = len(scores), np.count_nonzero(sizes)
     if rows == values:

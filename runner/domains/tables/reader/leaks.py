@@ -17,7 +17,7 @@ from runner.common.files.patterns import fixed_folder
 from runner.common.words import override
 from runner.data.frames.arrow import Strings, to_numpy
 from runner.data.frames.dialect import Dialect
-from runner.data.frames.frame import Column, Frame, read_frame
+from runner.data.frames.frame import Column, Frame, read_strings
 from runner.data.frames.names import show, show_all
 from runner.data.frames.parsing import read_date
 from runner.data.frames.sources import open_source
@@ -34,7 +34,7 @@ from runner.data.splits import SPLITS
 from runner.domains.tables.reader.options import Roles
 from runner.errors import DataError
 
-# Names only choose which columns are examined, and how closely. The rows decide.
+# A column's name only chooses whether it is examined, and how strictly. Its values decide.
 _ID = re.compile(r".*\b(id|uuid|guid)\b.*")
 _INDIVIDUAL = re.compile(
     r"(subj|subject|patient|participant|person|individual|respondent|user|customer|client|speaker"
@@ -42,7 +42,7 @@ _INDIVIDUAL = re.compile(
     r"|donor|firm|company) ?(id|name|code|no|nr|nbr|num|number|key)?"
     r"|[psu]?id|nr|((full|last|sur) ?)?name"
 )
-_MOMENT = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
+_TIME = re.compile(r".*\b(date|datetime|timestamp)\b.*|time|t|ts|step|period|week")
 _CALENDAR = ("year|yr", "quarter", "month|mnth", "day", "hour|hr|time", "minute")
 _SPLIT_NAMES = {
     "train": "train(ing|set)?",
@@ -57,7 +57,7 @@ def check_part_names(table: Path) -> None:
     root, found, is_plain = fixed_folder(table), dict[str | None, Path](), False
     for file in table_files(table) if has_parts(table) else ():
         name = file.relative_to(root)
-        words = re.findall("[a-z]+", _words(str(name.parent / name.name.partition(".")[0])))
+        words = re.findall("[a-z]+", _name_words(str(name.parent / name.name.partition(".")[0])))
         named = [s for w in words for s, form in _SPLIT_NAMES.items() if re.fullmatch(form, w)]
         found.setdefault(named[-1] if named else None, file)
         is_plain |= bool(named) and len(words) == 1
@@ -75,11 +75,11 @@ def check_part_names(table: Path) -> None:
 
 
 def check_shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Array) -> None:
-    """`path` is a split's own file, and `trained` has the groups that are trained on."""
+    """Fail if the held-out file at `path` has many rows of the groups in `trained`."""
     source = open_source(path, dialect, [name])
     if source.headerless or (own := source.match(name)) is None:
         return
-    column = read_frame(source, [own], set(source.names) - {own}).strings(own).compact()
+    column = read_strings(source, [own]).strings(own).compact()
     is_shared = pc.is_in(column.values, value_set=trained)
     if (rows := int(column.counts()[to_numpy(is_shared)].sum())) > MUCH * len(column):
         findings.fail(
@@ -114,10 +114,11 @@ def leak_notes(
 
 def may_show_leak(name: str) -> bool:
     """Whether the name is that of an entity or of time."""
-    return any(each.fullmatch(_words(name)) for each in (_ID, _INDIVIDUAL, _MOMENT))
+    return any(each.fullmatch(_name_words(name)) for each in (_ID, _INDIVIDUAL, _TIME))
 
 
 def read_times(frame: Frame, name: str, columns: dict[str, Column]) -> np.ndarray:
+    """A column of numbers or dates, as numbers. `columns` are those that are parsed already."""
     times = columns.get(name, frame.columns[name])
     if isinstance(times, np.ndarray):
         return times
@@ -127,7 +128,7 @@ def read_times(frame: Frame, name: str, columns: dict[str, Column]) -> np.ndarra
 
 @dataclass
 class NeighbourCheck:
-    """Asks whether rows of one entity, or rows next in time, tell each other's target."""
+    """Fails a random split if rows of one entity, or rows close in time, share their target."""
 
     frame: Frame
     roles: Roles
@@ -145,15 +146,17 @@ class NeighbourCheck:
 
     def check(self) -> None:
         path = self.frame.source.path.name
-        if entity := next((n for n, codes in self._keys(10) if self._is_entity(n, codes)), None):
+        if entity := next(
+            (n for n, codes in self._grouping_columns(10) if self._is_entity(n, codes)), None
+        ):
             findings.fail(
                 "split_entities",
                 f"{path}: rows with the same {show(entity)} give each other's target away, and a "
                 "random split parts them. To score on new ones, set "
                 f"{override('data.group', entity)}.",
             )
-        for name, moments in self._clocks():
-            if (key := self._series(name, moments)) is not None:
+        for name, moments in self._time_columns():
+            if (key := self._series_key(name, moments)) is not None:
                 or_group = key and f", or for a new {show(key)}, {override('data.group', key)}"
                 findings.fail(
                     "split_in_time",
@@ -171,22 +174,22 @@ class NeighbourCheck:
                 f"{path}: rows that follow each other are nearly the same, as in a series, and a "
                 f"random split parts them. To score on later rows, set {fix}.",
             )
-        elif not entity and (remedy := self._near_copies()):
+        elif not entity and (remedy := self._near_copies_advice()):
             findings.fail(
                 "split_entities",
                 f"{path}: many rows are nearly copies of another, target and all, and a random "
                 f"split parts them. {remedy}",
             )
 
-    def _near_copies(self) -> str | None:
-        """The fix, if rows have twins that no id was found for."""
+    def _near_copies_advice(self) -> str | None:
+        """The advice to give, if many rows are near copies of another."""
         numbers = (c for c in self.columns.values() if isinstance(c, np.ndarray))
         if (pairs := find_near_copies(numbers)) is None:
             return None
         near, far = (each[:, ~self._are_copies(*pairs[0])] for each in pairs)
         if (
             near.shape[1] < 25
-            or self._compare("", near, far, np.arange(len(self.frame)) % 4)[0] > 0.5
+            or self._unlikeness("", near, far, np.arange(len(self.frame)) % 4)[0] > 0.5
         ):
             return None
         same = {name: _are_equal(column, *near).mean() for name, column in self.named.items()}
@@ -197,20 +200,20 @@ class NeighbourCheck:
         fix = override("data.group", key) if (key := next(keys, None)) else "data.group to their id"
         return f"To keep them together, set {fix}."
 
-    def _keys(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
-        """Columns whose values recur, with a number for each value and -1 for none."""
-        worded = (
+    def _grouping_columns(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
+        """The columns with at least `fewest` recurring values, as codes with -1 for no value."""
+        candidates = (
             name
             for name, column in self.named.items()
             if isinstance(column, Strings)
             or name not in self.columns
             or may_show_leak(name)
-            or _may_be_numbering(column)
+            or _may_be_ids(column)
         )
         found = 0
-        for name in sorted(worded, key=lambda name: not may_show_leak(name)):
+        for name in sorted(candidates, key=lambda name: not may_show_leak(name)):
             column = self.named[name]
-            is_time = self._is_dated(name) or re.fullmatch("|".join(_CALENDAR), _words(name))
+            is_time = self._is_time(name) or re.fullmatch("|".join(_CALENDAR), _name_words(name))
             if is_time or found == _MOST_COLUMNS:
                 continue
             if isinstance(column, Strings):
@@ -221,55 +224,55 @@ class NeighbourCheck:
                 found += 1
                 yield name, codes
 
-    def _is_dated(self, name: str) -> bool:
+    def _is_time(self, name: str) -> bool:
         read, written = self.named[name], self.frame.columns[name]
         is_date = isinstance(read, np.ndarray) and isinstance(written, Strings)
         if isinstance(read, Strings) and name not in self.columns:
             is_date = any(map(read_date, read.values[:3].to_pylist()))
-        return is_date or bool(_MOMENT.fullmatch(_words(name)))
+        return is_date or bool(_TIME.fullmatch(_name_words(name)))
 
     def _is_entity(self, name: str, codes: np.ndarray) -> bool:
-        stride = 1 + min(len(codes) // 50_000, codes.max() // 200)  # Some of many groups will do.
+        stride = 1 + min(len(codes) // 50_000, codes.max() // 200)  # Sample the groups.
         order = self.random.permutation(np.flatnonzero((codes >= 0) & (codes % stride == 0)))
         order = order[np.argsort(codes[order], kind="stable")]
         near = np.stack([order[:-1], order[1:]])[:, np.diff(codes[order]) == 0]
         share = near.shape[1] * stride / len(codes)
         near = near[:, self.random.permutation(near.shape[1])[:_PAIRS]]
-        differ = ~self._are_copies(*near)  # Copies stay together.
+        differ = ~self._are_copies(*near)  # Exact copies are kept in one split anyway.
         if differ.sum() < 10 or share * differ.mean() < 0.25:
             return False
         near = near[:, differ]
         far = np.stack([near[0], self.random.choice(order, near.shape[1])])
-        target, features = self._compare(name, near, far, codes // stride % 4)
-        words = _words(name)
+        target, features = self._unlikeness(name, near, far, codes // stride % 4)
+        words = _name_words(name)
         is_seen = name in self.columns or bool(self.texts) or (features < 0.5).sum() >= 2
         if _INDIVIDUAL.fullmatch(words):
             return target < 0.75 and is_seen
         if _ID.fullmatch(words):
             return (target < 0.05 and is_seen) or (target < 0.5 and (features < 0.5).mean() > 0.5)
-        # A city tells of the target too, but its rows are not all but the same.
+        # A city predicts the target too, but unlike an entity's, its rows' features vary.
         alike = (features < 0.25).mean() if len(features) > 3 else 0
         return (target < 0.25 and alike > 0.75) or (target < 0.1 and alike > 0.5)
 
     def _is_in_sequence(self) -> bool:
-        """Whether the file's order is a clock, along which the features wander with the target."""
+        """Whether the rows are in time order, with the features and target as random walks."""
         wandering = 0
         for column in self.columns.values():
             head = column[:_PAIRS]
             if isinstance(head, np.ndarray) and len(head := head[~np.isnan(head)]) >= 50:
-                # A sorted column only rises, and one of a grid mostly stands still. In a table that
-                # is sorted by kind, ten steps lead no further than one.
+                # A random walk goes up and down, unlike a sorted column or a grid's. Ten of its
+                # steps also lead further than one, unlike in a table that is sorted by class.
                 steps, strides = np.diff(head), head[10:] - head[:-10]
                 is_rough = min(np.mean(steps > 0), np.mean(steps < 0)) > 0.2
                 wandering += bool(is_rough and steps.var() < strides.var() / 3)
         is_most = wandering >= max(3, len(self.columns) / 2)
-        return is_most and self._series("", np.arange(len(self.frame))) is not None
+        return is_most and self._series_key("", np.arange(len(self.frame))) is not None
 
-    def _clocks(self) -> Iterator[tuple[str, np.ndarray]]:
+    def _time_columns(self) -> Iterator[tuple[str, np.ndarray]]:
         """Columns that may be the time, each with the rank of each row's moment, or -1."""
-        words = {name: _words(name) for name in self.named}
+        words = {name: _name_words(name) for name in self.named}
         calendar = [n for part in _CALENDAR for n in words if re.fullmatch(part, words[n])]
-        dated = filter(self._is_dated, self.named)
+        dated = filter(self._is_time, self.named)
         # Reading a column must not settle how the file's dates and numbers are written.
         frame = replace(self.frame, conventions=copy.deepcopy(self.frame.conventions))
         for name in list(dict.fromkeys([*dated, *calendar[:1]]))[:3]:
@@ -284,11 +287,11 @@ class NeighbourCheck:
                 if ranks.max() >= 9 and len(np.unique(times)) > 1:
                     yield name, np.where(np.isnan(times), -1, ranks)
 
-    def _series(self, name: str, moments: np.ndarray) -> str | None:
-        """None if the rows are no series. Else the column that tells many series apart, if any."""
+    def _series_key(self, name: str, moments: np.ndarray) -> str | None:
+        """The column that tells many time series apart, "" for one series, or None for none."""
         in_time = self.random.permutation(np.flatnonzero(moments >= 0))
         in_time = in_time[np.argsort(moments[in_time], kind="stable")]
-        for key, codes in chain([("", np.zeros(len(moments), int))], self._keys(2)):
+        for key, codes in chain([("", np.zeros(len(moments), int))], self._grouping_columns(2)):
             order = in_time[np.argsort(codes[in_time], kind="stable")]
             places = self.random.permutation(len(order))[:_PAIRS]
             # Far rows are only as far as held-out ones would be, so a mere trend doesn't count.
@@ -299,27 +302,27 @@ class NeighbourCheck:
             usable = (codes[first] == codes[third]) & ~self._are_copies(first, second)
             if usable.sum() >= max(20, len(places) / 4):
                 near, far = (np.stack([first, other])[:, usable] for other in (second, third))
-                if self._compare(name, near, far, 4 * moments // (moments.max() + 1))[0] < 0.55:
+                if self._unlikeness(name, near, far, 4 * moments // (moments.max() + 1))[0] < 0.55:
                     return key if len(np.unique(codes[first])) >= 10 else ""
         return None
 
     def _are_copies(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.logical_and.reduce([_are_equal(c, first, second) for c in self.columns.values()])
 
-    def _compare(
+    def _unlikeness(
         self, name: str, near: np.ndarray, far: np.ndarray, folds: np.ndarray
     ) -> tuple[float, np.ndarray]:
         """The unlikeness of near rows' targets, and of each of their other features.
 
         Targets that are alike only because the features predict them are no leak. So the target's
-        is 1 unless the errors of a linear fit to the other `folds` are alike too.
+        unlikeness is 1 unless the errors of a linear fit to the other `folds` are alike too.
         """
         rows, pairs = np.unique(np.stack([near, far]), return_inverse=True)
         near, far = pairs.reshape(2, 2, -1)
         scores, folds = as_scores(self.targets[rows]), folds[rows]
         target = float(np.median(unlikeness(scores, near, far)))
         others = [c[rows] for n, c in self.columns.items() if n != name and n not in self.texts]
-        is_individual = _INDIVIDUAL.fullmatch(_words(name))
+        is_individual = _INDIVIDUAL.fullmatch(_name_words(name))
         if (target > 0.75 and not is_individual) or not others:
             return target, np.ones(1)
         blocks = [
@@ -334,7 +337,7 @@ class NeighbourCheck:
             errors[held] -= x[held] @ np.linalg.solve(seen.T @ seen + ridge, seen.T @ scores[~held])
         if (of_errors := float(np.median(unlikeness(errors, near, far)))) >= 0.75:
             return 1.0, features
-        # A trend within each subject hides in the targets how alike their errors are.
+        # A trend within each subject makes its targets differ, though their errors are alike.
         is_hidden = (
             is_individual and (1 - of_errors) * errors.var(0).sum() > scores.var(0).sum() / 10
         )
@@ -342,13 +345,13 @@ class NeighbourCheck:
 
 
 def _pattern_override(key: str, file: Path, table: Path) -> str:
-    """The override for one part, and for those that differ from it only in their numbers."""
+    """The override that names a part, and all parts whose names differ only in their numbers."""
     root = fixed_folder(table)
     pattern = root / re.sub(r"[\da-f-]{16,}|\d+", "*", str(file.relative_to(root)))
     return override(f"data.{key}", pattern)
 
 
-def _words(name: str) -> str:
+def _name_words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
@@ -357,8 +360,8 @@ def _are_equal(column: Column, first: np.ndarray, second: np.ndarray) -> np.ndar
     return np.isclose(values[first], values[second], 0, 0, equal_nan=True)
 
 
-def _may_be_numbering(numbers: np.ndarray) -> bool:
-    """Of firms, say: values that come in runs, or many whole ones of equal frequency."""
+def _may_be_ids(numbers: np.ndarray) -> bool:
+    """Whether numbers may be ids of entities: whole, and in runs or of about equal frequency."""
     head = numbers[:5000]
     sizes = np.unique(head, return_counts=True)[1]
     in_runs = np.count_nonzero(np.diff(head)) + 1 == len(sizes) <= len(head) / 2

@@ -13,7 +13,7 @@ from runner.data.targets import TRANSFORMS, Targets
 from runner.domains.tables.reader import plugin_readers
 from runner.domains.tables.reader.options import POLICIES, ColumnType, Names, Options, Table
 from runner.domains.tables.reader.prepare import Featurizer, read_features
-from runner.domains.tables.reader.targets import FORMS
+from runner.domains.tables.reader.targets import TARGET_TYPES
 from runner.errors import ConfigError
 
 
@@ -96,7 +96,9 @@ def load_table(
     if target_transform is not None:
         transform = one_of("data.target_transform", target_transform, TRANSFORMS)
     options = Options(
-        task=one_of("data.task", task, (*FORMS, *plugin_readers.plugin_tasks(), Targets.UNCHANGED)),
+        task=one_of(
+            "data.task", task, (*TARGET_TYPES, *plugin_readers.plugin_tasks(), Targets.UNCHANGED)
+        ),
         target=as_names("target", target),
         weight=as_name("weight", weight),
         group=as_name("group", group),

@@ -18,7 +18,7 @@ from runner.errors import ConfigError
 Names = str | float | Sequence[str | float] | None
 """One name or several. YAML turns a name such as 2024 into a number."""
 ColumnType: TypeAlias = Literal["numeric", "categorical", "date", "text", "id", "empty", "unused"]
-"""The last three make no features."""
+"""Columns of the types `id`, `empty` and `unused` make no features."""
 Policy: TypeAlias = Literal["error", "drop"]
 POLICIES: tuple[Policy, ...] = ("error", "drop")
 
@@ -124,7 +124,7 @@ class Table:
 
 @dataclass
 class Roles:
-    """The options' columns, as the file spells them."""
+    """The columns that the options name, as the file spells them."""
 
     targets: list[str]
     weight: str | None
@@ -133,6 +133,7 @@ class Roles:
     dropped: list[str]
     types: dict[str, ColumnType]
     chosen: set[str] | None
+    """The columns of `data.features`, if that is set."""
 
     @classmethod
     def find(cls, source: Source, options: Options) -> Roles:
@@ -160,7 +161,7 @@ class Roles:
         return cls(targets, weight, group, time, dropped, types, chosen or None)
 
     def of(self, name: str) -> Literal["target", "weight", "group", "dropped"] | None:
-        """Why a column makes no features, if it makes none."""
+        """The role that keeps a column from being a feature, if it has one."""
         if name in self.targets:
             return "target"
         if name in (self.weight, self.group):

@@ -25,7 +25,7 @@ from runner.data.frames.sources.sheet import Sheet
 from runner.data.preprocessing import Description
 from runner.data.splits import SPLITS, Origins, Splits
 from runner.data.targets import Targets
-from runner.domains.tables.reader.column_types import column_types, unmask
+from runner.domains.tables.reader.column_types import column_types, detect_disguised_numbers
 from runner.domains.tables.reader.drift import Profile, count_na_words
 from runner.domains.tables.reader.encoders import (
     ENCODERS,
@@ -35,12 +35,16 @@ from runner.domains.tables.reader.encoders import (
 )
 from runner.domains.tables.reader.leaks import check_shared_groups, leak_notes, may_show_leak
 from runner.domains.tables.reader.options import ColumnType, Options, Roles, Table
-from runner.domains.tables.reader.preprocessing import TablePreprocessing, dropped_note, warn_of
+from runner.domains.tables.reader.preprocessing import (
+    TablePreprocessing,
+    dropped_note,
+    warn_about_file,
+)
 from runner.domains.tables.reader.splitting import split_rows
-from runner.domains.tables.reader.targets import FORMS, Target, form_of_values, read_weights
+from runner.domains.tables.reader.targets import TARGET_TYPES, Target, infer_task, read_weights
 from runner.errors import ConfigError, DataError
 
-MAX_ROWS = 30
+_MOST_SHOWN = 30
 
 
 VERSION = 12
@@ -49,12 +53,12 @@ FIELDS = ("features", "targets", "weights")
 MAX_KEYS = 5
 
 
-class Findings(TypedDict):
+class _Metadata(TypedDict):
     """What is cached beside the arrays."""
 
     preprocessing: Description
     notes: dict[str, list[str]]
-    """The advice about each split's file."""
+    """The warnings about each split's file."""
     columns: Artefact
     unit: str
     """What the validation rows' numbers count: `line`, `row` or `item`."""
@@ -105,7 +109,7 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
     }
     arrays, values = cached("table", key | made_by, lambda: _prepare(table, featurizer))
     for split, notes in values["notes"].items():
-        warn_of(files[split], notes)
+        warn_about_file(files[split], notes)
     preprocessing = featurizer.restore(values["preprocessing"])
     data: dict[str, Data] = {}
     for split in SPLITS:
@@ -130,7 +134,7 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
     )
 
 
-class Line(NamedTuple):
+class _ColumnSummary(NamedTuple):
     name: str
     type: str
     missing: int = 0
@@ -138,13 +142,14 @@ class Line(NamedTuple):
     detail: str = ""
 
 
-def columns_table(
+def _columns_table(
     frame: Frame,
     roles: Roles,
     kinds: dict[str, ColumnType],
     columns: dict[str, Column],
     preprocessing: TablePreprocessing,
 ) -> Artefact:
+    """What each column was taken to be, as the run's header shows it."""
     encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
     target, lines = preprocessing.target, []
     for name in frame.source.names:
@@ -152,35 +157,39 @@ def columns_table(
             column = columns[name]
             absent = column.blank() if isinstance(column, Strings) else np.isnan(column)
             unit = preprocessing.units.get(name)
-            detail = f"in {unit}, " * bool(unit) + encoder.summary()
-            lines.append(Line(name, encoder.type, int(absent.sum()), encoder.width, detail))
+            detail = f"in {unit}, {encoder.summary()}" if unit else encoder.summary()
+            lines.append(
+                _ColumnSummary(name, encoder.type, int(absent.sum()), encoder.width, detail)
+            )
         elif name in target.names:
-            lines.append(Line(name, "target", detail=target.summary(name)))
+            lines.append(_ColumnSummary(name, "target", detail=target.summary(name)))
         elif name == roles.group:
             groups = len(frame.strings(name).values)
-            lines.append(Line(name, "group", detail=counted(groups, "group")))
+            lines.append(_ColumnSummary(name, "group", detail=counted(groups, "group")))
         elif kinds.get(name) == "empty":
             if not name.startswith("column "):  # A delimiter at the end of each line is no column.
-                lines.append(Line(name, "empty", len(frame), detail="left out"))
+                lines.append(_ColumnSummary(name, "empty", len(frame), detail="left out"))
         else:
             detail = "" if name == roles.weight else "left out"
-            lines.append(Line(name, roles.of(name) or kinds[name], detail=detail))
+            lines.append(_ColumnSummary(name, roles.of(name) or kinds[name], detail=detail))
     return _abridged(lines)
 
 
-def _abridged(lines: list[Line]) -> Artefact:
-    """At most about MAX_ROWS rows of 80 characters. The commonest types are summed up first."""
+def _abridged(lines: list[_ColumnSummary]) -> Artefact:
+    """At most about _MOST_SHOWN rows of 80 characters. The commonest types are summed up first."""
     allowed = Counter(line.type for line in lines)
-    while allowed.total() > MAX_ROWS:
+    while allowed.total() > _MOST_SHOWN:
         allowed[allowed.most_common(1)[0][0]] -= 1
-    shown: list[Line] = []
-    rest: dict[str, list[Line]] = {}
+    shown: list[_ColumnSummary] = []
+    rest: dict[str, list[_ColumnSummary]] = {}
     for line in lines:
         allowed[line.type] -= 1
         (shown if allowed[line.type] >= 0 else rest.setdefault(line.type, [])).append(line)
     for kind, more in rest.items():
         missing, features = sum(m.missing for m in more), sum(m.features for m in more)
-        summed = Line(f"... {len(more):,} more", kind, missing, features, f"up to {more[-1].name}")
+        summed = _ColumnSummary(
+            f"... {len(more):,} more", kind, missing, features, f"up to {more[-1].name}"
+        )
         shown.append(summed if len(more) > 1 else more[0])
     rows: list[list[Cell]] = [
         [shorten(line.name, 18), line.type, line.missing, line.features, shorten(line.detail, 24)]
@@ -190,39 +199,40 @@ def _abridged(lines: list[Line]) -> Artefact:
     return {"kind": "table", "columns": headings, "rows": rows}
 
 
-def _prepare(table: Table, featurizer: Featurizer) -> Prepared[Findings]:
-    files, options, plan = table.files, table.options, table.plan
-    source = open_source(files["train"], options.dialect, options.target)
+def _prepare(table: Table, featurizer: Featurizer) -> Prepared[_Metadata]:
+    options, rules = table.options, table.options.rules
+
+    # Read the training file.
+    source = open_source(table.files["train"], options.dialect, options.target)
     source.listed.update(options.types.items(), drop=options.drop)
     roles = Roles.find(source, options)
-    if options.rules.refuses_data_as_header:
-        source.refuse_doubtful_header()
-    old = _inherited(source, roles) if featurizer.inherits_encoding else None
+    if rules.refuses_data_as_header:
+        source.refuse_data_as_header()
+    old = _inherited_encoding(source, roles) if featurizer.inherits_encoding else None
     kept = {encoder.name: encoder for encoder in old.encoders} if old else {}
-    frame, target = _read(source, roles, options)
+    frame, target = _read_rows(source, roles, options)
     targets = target.encode(frame, roles.targets)
-    kinds = featurizer.column_types(frame, roles, options)
-    inferred = [n for n in kinds if kinds[n] == "numeric" and n not in (*roles.types, roles.time)]
-    codes = (
-        unmask(frame, kinds, inferred, targets) if options.rules.detects_disguised_numbers else {}
-    )
-    kinds = {name: encoder.type for name, encoder in kept.items()} | {
-        n: kinds[n] for n in kinds if n not in kept
-    }
+
+    # Give each column a type, and parse it. Inherited columns keep their type and their order.
+    kinds, codes = featurizer.column_types(frame, roles, options), {}
+    if rules.detects_disguised_numbers:
+        declared = (*roles.types, roles.time)
+        inferred = [name for name in kinds if kinds[name] == "numeric" and name not in declared]
+        codes = detect_disguised_numbers(frame, kinds, inferred, targets)
+    old_kinds = {name: encoder.type for name, encoder in kept.items()}
+    kinds = old_kinds | {name: kind for name, kind in kinds.items() if name not in kept}
     spelled = {n: frame.strings(n).values for n in kinds if kinds[n] == "categorical"}
-    na_words = _na_words(frame, kinds) if options.rules.accepts_respellings else {}
+    na_words = _na_words(frame, kinds) if rules.accepts_respellings else {}
     columns = _feature_columns(frame, kinds)
     columns |= {n: e.values_of(frame, n) for n, e in kept.items() if e.type == "numeric"}
+
+    # Split the rows, and fit the encoders to the training rows.
     texts = [name for name in columns if kinds[name] == "text"]
-    parts = split_rows(frame, roles, plan, targets, set(files), columns, texts)
+    parts = split_rows(frame, roles, table.plan, targets, set(table.files), columns, texts)
     train = parts["train"]
-    target.fit_training_rows(frame.source, targets[train])
-    if (
-        old
-        and (old.target.names, old.target.transform) == (target.names, target.transform)
-        and old.target.mean
-        and target.mean
-    ):
+    target.fit_training_rows(source, targets[train])
+    is_same = old and (old.target.names, old.target.transform) == (target.names, target.transform)
+    if old and is_same and old.target.mean and target.mean:
         target.mean, target.std = old.target.mean, old.target.std
     encoders, profiles, means = [], {}, {}
     for name in columns:
@@ -239,53 +249,51 @@ def _prepare(table: Table, featurizer: Featurizer) -> Prepared[Findings]:
     for place, encoder in enumerate(target.as_columns()):
         profiles[encoder.name] = Profile.of(encoder, targets[train, place])
     ids = [name for name, kind in kinds.items() if kind == "id"]
-    preprocessing = replace(_preprocessing(frame, roles, ids, encoders, target), profiles=profiles)
-    preprocessing = featurizer.adapt(preprocessing)
+    fitted = _make_preprocessing(frame, roles, ids, encoders, target)
+    preprocessing = featurizer.adapt(replace(fitted, profiles=profiles))
+
+    # Take all that needs the cells, and then free them.
     preprocessing.check_cuts(source, list(columns.values()))
     preprocessing.check_size(len(frame))
     source.notes += leak_notes(
-        source, {n: c for n, c in columns.items() if kinds[n] != "text"}, targets, train
+        source, {n: c for n, c in columns.items() if n not in texts}, targets, train
     )
-    overview = columns_table(frame, roles, kinds, columns, preprocessing)
+    overview = _columns_table(frame, roles, kinds, columns, preprocessing)
     weights = read_weights(frame, roles.weight) if roles.weight else None
     groups = frame.strings(roles.group)[train].compact().values if roles.group else None
     frame.columns.clear()
     scaled = replace(preprocessing, encoders=_scale_in_place(encoders, columns))
     pa.default_memory_pool().release_unused()
 
+    # Encode the splits of the training file, and then those that have their own file.
     splits, notes = {}, {"train": source.notes}
     for split, rows in parts.items():
         features = scaled.encode(list(columns.values()), rows)
         if split == "train":
-            scaled.put_means(features, means)
+            scaled.write_training_means(features, means)
         splits[split] = [features, targets[rows].astype(target.dtype)]
         if weights is not None:
             splits[split].append(weights[rows])
     del columns
     origins = {n: Origins(source.unit, frame.lines[parts.get(n, [])]) for n in ("val", "test")}
-    for split in list(files)[1:]:
-        splits[split], origins[split], notes[split] = preprocessing.read_labelled(files[split])
+    for split, path in list(table.files.items())[1:]:
+        splits[split], origins[split], notes[split] = preprocessing.read_labelled(path)
         if roles.group and split not in table.vouched_splits():
-            check_shared_groups(files[split], preprocessing.dialect, roles.group, groups)
-    for split, fields in splits.items():
-        if weights is not None and not fields[2].any():
-            raise DataError(
-                f"Every weight in {show(roles.weight or '')} is 0 in the {split} split."
-            )
+            check_shared_groups(path, preprocessing.dialect, roles.group, groups)
     pa.default_memory_pool().release_unused()
-    arrays = {
-        f"{split}/{field}": array
-        for split, fields in splits.items()
-        for field, array in zip(FIELDS, fields, strict=False)
-    }
-    unit = origins["val"].column
-    described = preprocessing.describe()
-    findings = Findings(preprocessing=described, notes=notes, columns=overview, unit=unit)
-    return arrays | {f"{n}/lines": np.asarray(o.values) for n, o in origins.items()}, findings
+
+    arrays: dict[str, np.ndarray] = {}
+    for split, fields in splits.items():
+        if roles.weight and not fields[2].any():
+            raise DataError(f"Every weight in {show(roles.weight)} is 0 in the {split} split.")
+        arrays |= {f"{split}/{name}": array for name, array in zip(FIELDS, fields, strict=False)}
+    arrays |= {f"{split}/lines": np.asarray(each.values) for split, each in origins.items()}
+    described, unit = preprocessing.describe(), origins["val"].column
+    return arrays, _Metadata(preprocessing=described, notes=notes, columns=overview, unit=unit)
 
 
-def _inherited(source: Source, roles: Roles) -> TablePreprocessing | None:
-    """The encoding of `init_from`, unless that is of another table. Its types go into `roles`."""
+def _inherited_encoding(source: Source, roles: Roles) -> TablePreprocessing | None:
+    """The encoding of `init_from`, unless it is for another table. Adds its types to `roles`."""
     old = inherited.preprocessing(TablePreprocessing)
     types = {encoder.name: encoder.type for encoder in old.encoders} if old else {}
     features = {name for name in source.names if roles.of(name) is None}
@@ -303,20 +311,20 @@ def _inherited(source: Source, roles: Roles) -> TablePreprocessing | None:
     return old
 
 
-def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:
-    """The rows that have a target."""
+def _read_rows(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target]:
+    """Reads the rows that have a target, and fits the target to them."""
     task, names = Targets(options.task), roles.targets
     verbatim = {name for name, kind in roles.types.items() if kind != "numeric"}
-    is_numeric = task in FORMS and FORMS[task].is_numeric
+    is_numeric = task in TARGET_TYPES and TARGET_TYPES[task].is_numeric
     verbatim.update(filter(None, [roles.group]), [] if is_numeric else names)
     ignore = {name for name in source.names if roles.of(name) == "dropped" and name != roles.time}
-    # People drop an id to be safe, but its rows give each other away all the same.
+    # Dropped ids are still read, to check the split for leaks.
     ignore -= {*filter(may_show_leak, ignore), *roles.dropped[:MAX_KEYS]} - source.lists
     frame = read_frame(source, verbatim, ignore)
     declared = roles.types.get(names[0])
     if task == Targets.UNCHANGED:
-        task = form_of_values(frame, names, declared)
-    target = FORMS[task](
+        task = infer_task(frame, names, declared)
+    target = TARGET_TYPES[task](
         names,
         task,
         weight=roles.weight,
@@ -343,8 +351,8 @@ def _read(source: Source, roles: Roles, options: Options) -> tuple[Frame, Target
 def _na_words(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, dict[str, int] | None]:
     if not (frame.source.delimiter or isinstance(frame.source, Sheet)):
         return {}  # Parquet and JSON have a null of their own, so pandas leaves their words alone.
-    worded = (name for name, kind in kinds.items() if kind in ("categorical", "text"))
-    return {name: count_na_words(frame.strings(name)) for name in worded}
+    with_words = (name for name, kind in kinds.items() if kind in ("categorical", "text"))
+    return {name: count_na_words(frame.strings(name)) for name in with_words}
 
 
 def _feature_columns(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Column]:
@@ -356,8 +364,12 @@ def _feature_columns(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Co
         with suppress(AmbiguousDates):  # Tried again below: other columns may show the order.
             columns[name] = ENCODERS[kinds[name]].read(frame, name)
             before, after = frame.columns[name], columns[name]
-            if isinstance(before, Strings) and isinstance(after, Strings):
-                merged += [name] * (len(after.values) < len(before.values))
+            if (
+                isinstance(before, Strings)
+                and isinstance(after, Strings)
+                and len(after.values) < len(before.values)
+            ):
+                merged.append(name)
             if kinds[name] != "date":
                 frame.columns[name] = columns[name]
     columns = {n: columns[n] if n in columns else frame.dates(n) for n in names}
@@ -391,7 +403,7 @@ def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list
     return rest
 
 
-def _preprocessing(
+def _make_preprocessing(
     frame: Frame, roles: Roles, ids: list[str], encoders: list[Encoder], target: Target
 ) -> TablePreprocessing:
     source, seen = frame.source, frame.conventions

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Self, cast
 
@@ -22,6 +21,7 @@ from runner.data.frames.names import show
 from runner.data.frames.sources import open_source, open_texts
 from runner.data.frames.sources.base import Source, match_columns, name_by_position
 from runner.data.frames.sources.files import table_files
+from runner.data.frames.sources.parquet import InMemory
 from runner.data.preprocessing import Description, InputColumn, Inputs, Preprocessing, from_fields
 from runner.data.splits import Origins
 from runner.data.targets import Targets
@@ -29,11 +29,11 @@ from runner.domains.tables.reader.cells import TableCells
 from runner.domains.tables.reader.drift import Drift, NaWords, Profile, report_drift
 from runner.domains.tables.reader.encoders import ENCODERS, Encoder
 from runner.domains.tables.reader.options import POLICIES, ColumnType
-from runner.domains.tables.reader.targets import FORMS, Target, read_weights
+from runner.domains.tables.reader.targets import TARGET_TYPES, Target, read_weights
 from runner.errors import DataError, warn
 
 FORMAT = 3
-"""An older reader would pass over `limits` and `transform` (from 2), and `codes` and `rare`."""
+"""The version of the description. 2 added `limits` and `transform`, and 3 `codes` and `rare`."""
 MAX_FEATURES = 50_000
 _BLOCK = 1 << 20
 """How many features are encoded at a time."""
@@ -79,18 +79,13 @@ class TablePreprocessing(Preprocessing):
 
     @property
     def input_columns(self) -> list[InputColumn]:
-        ends = accumulate(encoder.width for encoder in self.encoders)
-        return [
-            InputColumn(encoder.name, encoder.type, slice(end - encoder.width, end))
-            for encoder, end in zip(self.encoders, ends, strict=True)
-        ]
+        return [InputColumn(each.name, each.type, place) for each, place in self._layout()]
 
     def describe(self) -> Description:
-        columns, start = [], 0
-        for encoder in self.encoders:
-            place = {"type": encoder.type, "start": start, "width": encoder.width}
+        columns = []
+        for encoder, features in self._layout():
+            place = {"type": encoder.type, "start": features.start, "width": encoder.width}
             columns.append(place | asdict(encoder) | {"aliases": encoder.aliases})
-            start += encoder.width
         target = asdict(self.target)
         description = {
             "format": FORMAT,
@@ -117,7 +112,7 @@ class TablePreprocessing(Preprocessing):
             )
         columns = cast("list[Description]", description["columns"])
         encoding = cast("Description", description["target_encoding"])
-        form = FORMS[Targets(str(encoding["task"]))]
+        form = TARGET_TYPES[Targets(str(encoding["task"]))]
         profiles = cast("dict[str, Description]", description.get("profiles", {}))
         parts = {
             "profiles": {name: from_fields(Profile, each) for name, each in profiles.items()},
@@ -159,14 +154,13 @@ class TablePreprocessing(Preprocessing):
                     batch = slice(start, start + batch_size)
                     keyed = {key: cells[batch] for key, cells in labels.items()}
                     yield Inputs(self.as_inputs(values[batch]), keyed)
-        warn_of(source.path, source.notes)
+        warn_about_file(source.path, source.notes)
 
     def inputs_from_rows(
         self, rows: object, batch_size: int, *, are_prompts: bool = False
     ) -> Iterator[Inputs]:
         """No file is written, so one row takes only milliseconds."""
         from runner.data import in_memory
-        from runner.data.frames.sources.parquet import InMemory
 
         if (columns := in_memory.named_columns(rows)) is None:
             columns = self._named_by_position(in_memory.as_array(rows, object))
@@ -184,7 +178,7 @@ class TablePreprocessing(Preprocessing):
 
     def labelled(self, path: Path) -> ArrayData:
         arrays, origins, notes = self.read_labelled(Path(path))
-        warn_of(Path(path), notes)
+        warn_about_file(Path(path), notes)
         data = self.dataset(arrays)
         data.cells = self.cells(Path(path), np.asarray(origins.values), self.dialect)
         return data
@@ -244,11 +238,9 @@ class TablePreprocessing(Preprocessing):
         step = max(2048, _BLOCK // self.width)
 
         def fill(first: int) -> None:
-            some, start = rows[first : first + step], 0
-            for encoder, column in zip(self.encoders, columns, strict=True):
-                out = features[first : first + step, start : start + encoder.width]
-                encoder.encode(column[some], out)
-                start += encoder.width
+            some = rows[first : first + step]
+            for (encoder, place), column in zip(self._layout(), columns, strict=True):
+                encoder.encode(column[some], features[first : first + step, place])
 
         if len(rows) <= step:  # Starting a thread takes longer than encoding a row.
             fill(0)
@@ -257,19 +249,18 @@ class TablePreprocessing(Preprocessing):
             list(pool.map(fill, range(0, len(rows), step)))
         return features
 
-    def put_means(self, features: np.ndarray, means: Mapping[str, np.ndarray]) -> None:
-        """Give the training rows their own features from each column's `fit_means`."""
-        ends = accumulate(encoder.width for encoder in self.encoders)
-        for encoder, end in zip(self.encoders, ends, strict=True):
+    def write_training_means(self, features: np.ndarray, means: Mapping[str, np.ndarray]) -> None:
+        """Overwrite the training rows' mean-target features with those from `fit_means`."""
+        for encoder, place in self._layout():
             if (own := means.get(encoder.name)) is not None:
-                features[:, end - own.shape[1] : end] = own
+                features[:, place.stop - own.shape[1] : place.stop] = own
 
     def check_cuts(self, source: Source, columns: Sequence[Column]) -> None:
-        """Report rows that are too long for the model. Hashed words never are."""
+        """Report rows that are too long for the model. Only a subclass has such a limit."""
 
     def check_size(self, rows: int) -> None:
         width = self.width
-        size, memory = 4 * rows * width, _memory()
+        size, memory = 4 * rows * width, _physical_memory()
         if width <= MAX_FEATURES and size <= 0.75 * memory:
             return
         problem = f"{rows:,} rows of them need {size / 1e9:.1f} of {memory / 1e9:.1f} GB of memory"
@@ -282,13 +273,19 @@ class TablePreprocessing(Preprocessing):
             "data.max_categories or data.text_features, or leave columns out with data.drop."
         )
 
+    def _layout(self) -> Iterator[tuple[Encoder, slice]]:
+        """Each encoder, with the positions of its features in a row."""
+        start = 0
+        for encoder in self.encoders:
+            yield encoder, slice(start, start := start + encoder.width)
+
     def _open(self, path: Path | Source, labelled: bool) -> tuple[Source, list[str]]:
         """The file, and its own name for each encoder's column."""
         wanted = [encoder.name for encoder in self.encoders]
         if isinstance(path, Source):
             return path, match_columns(path, wanted, self.header)
         is_text = not labelled and all(encoder.type == "text" for encoder in self.encoders)
-        expected = wanted + self.target.names * labelled
+        expected = wanted + self.target.names if labelled else wanted
         opener = open_texts if is_text else open_source
         source = opener(Path(path), self.dialect, expected, keep_empty=not labelled)
         if source.headerless:
@@ -328,17 +325,19 @@ class TablePreprocessing(Preprocessing):
         verbatim = {name for encoder, name in pairs if encoder.type != "numeric"} | set(others)
         units = {found: unit for name, unit in self.units.items() if (found := source.match(name))}
         drifts = list(map(self._drift, self.encoders, names))
-        worded = [
+        na_words = [
             NaWords(each.name, each.profile.na_words, each.name in source.with_nan)
             for each in drifts
             if each.profile.na_words and "" not in each.encoder.aliases
         ]
         for chunk, frame in enumerate(stream_frames(source, {*names, *others}, verbatim, units)):
-            for each in worded:
+            for each in na_words:
                 frame.columns[each.name] = each.restored(frame.strings(each.name))
             for drift in drifts:
                 if units.get(drift.name) == "%" and drift.profile.span:
-                    frame.conventions.shares[drift.name] = max(map(abs, drift.profile.span))
+                    frame.conventions.largest_percents[drift.name] = max(
+                        map(abs, drift.profile.span)
+                    )
                     if isinstance(bare := frame.columns[drift.name], np.ndarray):
                         frame.check_percents(drift.name, bare)
             columns = [encoder.values_of(frame, name) for encoder, name in pairs]
@@ -347,20 +346,20 @@ class TablePreprocessing(Preprocessing):
             if not chunk:
                 self.check_cuts(source, columns)
             yield frame, columns
-        report_drift(source, drifts, [doubt for each in worded if (doubt := each.doubt())][:1])
+        report_drift(source, drifts, [fail for each in na_words if (fail := each.failure())][:1])
 
 
 def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
-    listed = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
+    listed = ", ".join(map(str, lines[:5])) + (" and more" if len(lines) > 5 else "")
     return f"Left out {counted(len(lines), 'row')} with {reason}: {source.unit} {listed}."
 
 
-def warn_of(path: Path, notes: Sequence[str]) -> None:
+def warn_about_file(path: Path, notes: Sequence[str]) -> None:
     for note in dict.fromkeys(notes):
         warn(f"{path.name}: {note}")
 
 
-def _memory() -> float:
+def _physical_memory() -> float:
     try:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):  # Windows has no sysconf.

@@ -1,4 +1,4 @@
-"""Splits a table's rows at random, by group or by time, and stops a random split that leaks."""
+"""Splits a table's rows at random, by group or by time."""
 
 from collections.abc import Collection
 
@@ -58,48 +58,20 @@ def _by_roles(
     columns: dict[str, Column],
 ) -> Parts:
     if roles.time is None:
-        return by_group(frame, str(roles.group), plan, labels, given)
+        return _by_group(frame, str(roles.group), plan, labels, given)
     times = read_times(frame, roles.time, columns)
-    parts = by_time(frame, roles.time, times, plan, given)
-    return _new_groups(frame, roles.group, times, parts, plan, given) if roles.group else parts
+    parts = _by_time(frame, roles.time, times, plan, given)
+    return (
+        _by_time_and_group(frame, roles.group, times, parts, plan, given) if roles.group else parts
+    )
 
 
-def _leave_out_copies(parts: Parts, values: list[Input]) -> None:
-    """A copy under another group or time can't move to training, so it isn't scored."""
-    if (originals := find_copies(values)) is None:
-        return
-    for name in sorted(parts.keys() - {"train"}):
-        rows = parts[name]
-        is_copy = np.isin(originals[rows], originals[parts["train"]])
-        found = (
-            f"{int(is_copy.sum()):,} of the {len(rows):,} {name} rows are copies of training rows"
-        )
-        if is_copy.mean() > 0.5:
-            findings.fail(
-                "held_out_copies",
-                f"{found}, in another group or at another time. Remove them, or if new rows will "
-                "repeat old ones too, set split.copies=apart.",
-            )
-        elif is_copy.any():
-            findings.decide(f"{found}, and are left out.")
-            parts[name] = rows[~is_copy]
-
-
-def _as_input(column: Column, is_text: bool, is_all: bool) -> Input:
-    if isinstance(column, np.ndarray):
-        return column
-    some = column.values[:100].to_pylist()
-    is_text = is_text or sum(each.count(" ") for each in some) >= 4 * len(some)
-    is_content = is_text and (is_all or 10 * len(column.values) > len(column))  # Not place names.
-    return column.codes.tolist() if is_content else column.codes
-
-
-def by_group(
+def _by_group(
     frame: Frame, name: str, plan: SplitPlan, labels: np.ndarray | None, given: set[str]
 ) -> Parts:
     """A group stays in one split. Groups are stratified by their commonest class."""
     column = frame.strings(name).compact()
-    _refuse_gaps(frame, name, "group", column.blank())
+    _refuse_missing(frame, name, "group", column.blank())
     groups = len(column.values)
     cuts_val, cuts_test = plan.val > 0 and "val" not in given, plan.test > 0 and "test" not in given
     needed = max(plan.folds, 1 + cuts_val) + cuts_test
@@ -119,7 +91,7 @@ def by_group(
     return {split: np.flatnonzero(np.isin(column.codes, part)) for split, part in parts.items()}
 
 
-def by_time(
+def _by_time(
     frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: set[str], key: str = "time"
 ) -> Parts:
     """Train, then val, then test in time. Rows of one moment stay together.
@@ -127,14 +99,14 @@ def by_time(
     With folds, time is cut into folds + 1 spans, and each fold is scored on the span that follows
     the ones it trains on.
     """
-    _refuse_gaps(frame, name, "time", np.isnan(times))
+    _refuse_missing(frame, name, "time", np.isnan(times))
     if "val" in given and plan.folds > 1:
-        plan.split(len(times), has_val=True)  # Refuses, in the same words as for any data.
+        plan.split(len(times), has_val=True)  # Raises the usual error for this conflict.
     order = np.argsort(times, kind="stable")
     starts = np.flatnonzero(np.diff(times[order]) > 0) + 1
 
     def cut(near: float, before: int) -> int:
-        """The start of a moment that is nearest to a row."""
+        """The position nearest to `near` at which the time changes."""
         possible = starts[starts < before]
         if not len(possible):
             raise DataError(
@@ -162,16 +134,16 @@ def by_time(
     return {split: np.sort(part) for split, part in parts.items()}
 
 
-def _new_groups(
+def _by_time_and_group(
     frame: Frame, name: str, times: np.ndarray, timed: Parts, plan: SplitPlan, given: set[str]
 ) -> Parts:
     """Held-out rows are both later than the training rows and of other groups."""
     column = frame.strings(name).compact()
-    _refuse_gaps(frame, name, "group", column.blank())
+    _refuse_missing(frame, name, "group", column.blank())
     middles = np.bincount(column.codes, times - times.min()) / column.counts()
     ties = np.random.default_rng(plan.seed).permutation(len(middles))
     ranks = np.argsort(np.lexsort((ties, middles)))[column.codes].astype(float)
-    grouped = by_time(frame, name, ranks, plan, given, "group")
+    grouped = _by_time(frame, name, ranks, plan, given, "group")
     parts = {split: np.intersect1d(rows, grouped[split], True) for split, rows in timed.items()}
     if empty := [split for split, rows in parts.items() if not len(rows)]:
         raise DataError(
@@ -186,7 +158,40 @@ def _new_groups(
     return parts
 
 
-def _refuse_gaps(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
+def _leave_out_copies(parts: Parts, values: list[Input]) -> None:
+    """Drop held-out copies of training rows. Their group or time keeps them out of training."""
+    if (originals := find_copies(values)) is None:
+        return
+    for name in sorted(parts.keys() - {"train"}):
+        rows = parts[name]
+        is_copy = np.isin(originals[rows], originals[parts["train"]])
+        found = (
+            f"{int(is_copy.sum()):,} of the {len(rows):,} {name} rows are copies of training rows"
+        )
+        if is_copy.mean() > 0.5:
+            findings.fail(
+                "held_out_copies",
+                f"{found}, in another group or at another time. Remove them, or if new rows will "
+                "repeat old ones too, set split.copies=apart.",
+            )
+        elif is_copy.any():
+            findings.decide(f"{found}, and are left out.")
+            parts[name] = rows[~is_copy]
+
+
+def _as_input(column: Column, is_text: bool, all_are_text: bool) -> Input:
+    """The column for `find_copies`, which takes a list as content, such as free text."""
+    if isinstance(column, np.ndarray):
+        return column
+    some = column.values[:100].to_pylist()
+    is_text = is_text or sum(each.count(" ") for each in some) >= 4 * len(some)
+    is_content = is_text and (
+        all_are_text or 10 * len(column.values) > len(column)
+    )  # Not place names.
+    return column.codes.tolist() if is_content else column.codes
+
+
+def _refuse_missing(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:
     if absent.any():
         raise frame.error(
             int(np.argmax(absent)),

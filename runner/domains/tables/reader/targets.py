@@ -37,7 +37,7 @@ class Target(ABC):
     """The target columns. There is a subclass for each of `Targets` that a table can give."""
 
     is_numeric: ClassVar[bool] = False
-    """Whether its cells are read as numbers, and not as they are spelled."""
+    """Whether the cells are read as numbers, and not as they are spelled."""
 
     names: list[str]
     task: Targets
@@ -49,7 +49,7 @@ class Target(ABC):
     missing_target: Policy = "error"
     unseen_label: Policy = "error"
     transform: TransformName | None = None
-    """With one, `mean` and `std` are those of the transformed values."""
+    """If set, `mean` and `std` describe the transformed values."""
 
     @property
     def outputs(self) -> int:
@@ -174,7 +174,7 @@ class ClassTarget(Target):
         for label in labels[:MAX_CLASSES]:
             if label not in ids and (found := _class_of(label, spellings)) is not None:
                 ids[label] = found
-                if not frame.source.dialect.binding:  # Merged labels were reported.
+                if not frame.source.dialect.binding:  # Training reports its merges itself.
                     frame.source.decide(
                         f"The label {show(label)} is read as {show(classes[found])}."
                     )
@@ -262,7 +262,7 @@ class LabelTarget(Target):
         return values
 
 
-FORMS: dict[Targets, type[Target]] = {
+TARGET_TYPES: dict[Targets, type[Target]] = {
     Targets.CLASS: ClassTarget,
     Targets.NUMBERS: NumberTarget,
     Targets.LABELS: LabelTarget,
@@ -278,7 +278,7 @@ def read_weights(frame: Frame, name: str) -> np.ndarray:
     return weights.astype(np.float32)
 
 
-def form_of_values(frame: Frame, names: list[str], declared: ColumnType | None) -> Targets:
+def infer_task(frame: Frame, names: list[str], declared: ColumnType | None) -> Targets:
     """How to encode the targets of a task that doesn't say: as classes, unless they can't be."""
     if declared in ("numeric", "categorical"):
         return Targets.NUMBERS if declared == "numeric" else Targets.CLASS
@@ -317,7 +317,7 @@ def _class_of(label: str, spellings: dict[str, int]) -> int | None:
 
 
 def _as_spelled_before(labels: list[str]) -> list[str]:
-    """`Yes` for `yes`, if the run of `init_from` has that and this file doesn't."""
+    """The labels as the run of `init_from` spells them, such as `Yes` for `yes`."""
     old = [label for label in inherited.old_labels() if label not in labels]
     spellings = _spellings(old)
     places = ((label, _class_of(label, spellings)) for label in labels)
@@ -337,7 +337,7 @@ def _positive_last(classes: list[str], positive: str, where: str) -> list[str]:
 
 
 def _merged(source: Source, name: str, sizes: dict[str, int]) -> dict[str, int]:
-    """Each class's rows, under its commonest spelling."""
+    """Merges the spellings of a label. Returns each class's size under its commonest one."""
     spellings: dict[str, list[str]] = {}
     for label in sorted(sizes, key=lambda label: (-sizes[label], label)):
         spellings.setdefault(fold_value(label), []).append(label)
@@ -353,7 +353,7 @@ def _merged(source: Source, name: str, sizes: dict[str, int]) -> dict[str, int]:
 
 
 def _check_labels(source: Source, name: str, sizes: dict[str, int]) -> None:
-    """`sizes` has each class's rows, in natural order."""
+    """Fail for labels that seem to be missing values or quantities. `sizes` is in class order."""
     labels, confirm = list(sizes), source.adding("categorical", name)
     blanks = MISSING - {"none", "-", ".", "nil"}
     if absent := [each for each in labels if each.lower() in blanks or _CODE.fullmatch(each)]:
@@ -372,7 +372,7 @@ def _check_labels(source: Source, name: str, sizes: dict[str, int]) -> None:
         f"{labels[-1]}, each a class. For a count or an amount, add task=regression. If they are "
         f"classes, set {confirm}."
     )
-    # Classes are numbered from 0 or 1, and the size of one says nothing of the next one's.
+    # Real classes are numbered from 0 or 1, and neighbouring ones have unrelated sizes.
     least, most, logs = float(labels[0]), float(labels[-1]), np.log(counts)
     is_range = least not in (-1, 0, 1) and most - least < 1.2 * len(labels)
     if is_range or np.diff(logs).var() < 0.5 * logs.var():
@@ -382,7 +382,7 @@ def _check_labels(source: Source, name: str, sizes: dict[str, int]) -> None:
 
 
 def _check_missing_codes(source: Source, name: str, values: np.ndarray) -> None:
-    """A feature's code is flagged, which loses nothing. A target's may be a real value."""
+    """Fail if the target has a value such as -999, which may be real or mean no value."""
     if codes := find_codes(*distinct_values(values)):
         texts = [f"{code:.15g}" for code in codes]
         source.fail(
