@@ -92,6 +92,11 @@ class PromptPreprocessing(Tokenising):
             raise DataError(f"rows must be a list of texts, or of dicts with {show_all(names)}.")
         return super().write_rows({names[0]: cells}, folder)
 
+    def usage(self) -> Description:
+        """`prompt` has a column's name in braces where its cell goes."""
+        usage: Description = {"chat": bool(self.wording.chat)}
+        return usage | {"prompt": self.wording.pattern} if self.wording.prompt else usage
+
     def files_at(self, path: Path) -> list[Path]:
         return table_files(path)
 
