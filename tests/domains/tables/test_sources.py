@@ -65,7 +65,6 @@ VARIANTS = {
     "cr": CLEAN.replace("\n", "\r"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "cp1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
@@ -217,9 +216,10 @@ def test_what_comes_late_in_a_file_counts(load, small_blocks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("content", [CLEAN, "1,y\n" + "1.5,0\n2.5,1\n" * 20])
-def test_utf_16_without_a_mark_may_need_its_encoding_named(load, content):
-    wanted, raw = load(content, header=1).train.fields[0], content.encode("utf-16-be")
-    assert load(raw, header=1, encoding="utf-16-be").train.fields[0].tolist() == wanted.tolist()
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_may_need_its_encoding_named(load, content, encoding):
+    wanted, raw = load(content, header=1).train.fields[0], content.encode(encoding)
+    assert load(raw, header=1, encoding=encoding).train.fields[0].tolist() == wanted.tolist()
     with pytest.raises(DataError, match="data.encoding=utf-16"):
         load(raw, header=1)
 
