@@ -220,8 +220,10 @@ def test_what_comes_late_in_a_file_counts(load, small_blocks):
 def test_utf_16_without_a_mark_may_need_its_encoding_named(load, content, encoding):
     wanted, raw = load(content, header=1).train.fields[0], content.encode(encoding)
     assert load(raw, header=1, encoding=encoding).train.fields[0].tolist() == wanted.tolist()
-    with pytest.raises(DataError, match="data.encoding=utf-16"):
-        load(raw, header=1)
+    try:  # chardet can tell the byte order of some such files, but none may be misread.
+        assert load(raw, header=1).train.fields[0].tolist() == wanted.tolist()
+    except DataError as error:
+        assert "data.encoding=utf-16" in str(error)
 
 
 def test_imports_neither_pandas_nor_scikit_learn(save):
