@@ -1,7 +1,6 @@
 import shutil
 import sys
 from contextlib import chdir
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -231,6 +230,13 @@ class Annealed(runner.tasks.Classification):
         return {"seen": self.seen}
     def load_state_dict(self, state):
         self.seen = state["seen"]
+
+class OwnPredict(Annealed):
+    def predict(self, output):
+        return output
+
+class Declared(OwnPredict):
+    predicts_without_state = True
 """,
     )
     words = ["task._target_=mine.Annealed", "optimizer.lr=0", "trainer.epochs=2", "run.dir=a"]
@@ -240,9 +246,8 @@ class Annealed(runner.tasks.Classification):
     last = runner.evaluate("a", weights="last", quiet=True).metrics["val/loss"]
     assert last == pytest.approx(result.metrics["val/loss"])
     assert runner.load("a", quiet=True).weights == "best"
-    code = Path("mine.py").read_text()
-    project.write("mine.py", code + "    def predict(self, output):\n        return output\n")
-    with pytest.raises(ValueError, match="state of its own"):
-        runner.load("a", new_code=True, quiet=True)
-    project.write("mine.py", Path("mine.py").read_text() + "    predicts_without_state = True\n")
-    assert runner.load("a", new_code=True, quiet=True).weights == "best"
+    for name in ("OwnPredict", "Declared"):
+        runner.train([f"task._target_=mine.{name}", *words[1:3], f"run.dir={name}"], quiet=True)
+    with pytest.raises(ValueError, match="OwnPredict has state of its own"):
+        runner.load("OwnPredict", quiet=True)
+    assert runner.load("Declared", quiet=True).weights == "best"
