@@ -1,4 +1,4 @@
-"""Arguments of a Trainer that would fail obscurely, or train nothing without a word."""
+"""Refusing a Trainer's arguments that would fail obscurely, or silently train nothing."""
 
 import inspect
 from collections.abc import Collection, Iterable, Mapping
@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from runner import tasks
 from runner.common import findings
 from runner.common.counter import Counter
 from runner.common.types import Data
@@ -17,7 +18,7 @@ from runner.errors import ConfigError, closest, did_you_mean
 from runner.loading.base import Batching, BlankLoader, Loader
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import Task
-from runner.tasks.inspection import has_fit_step, task_parameters
+from runner.tasks.inspection import has_fit_step, overrides, task_parameters
 
 _SCHEDULE_SLACK = 0.2
 _OTHER_NAMES = dict.fromkeys(("training_step", "train_step", "train_batch"), "fit_batch")
@@ -26,7 +27,7 @@ _OTHER_NAMES |= dict.fromkeys(("validation_step", "eval_step", "eval_batch"), "e
 _CALLED = (
     *("fit_batch", "fit_step", "evaluate_batch", "start_evaluation", "finish_evaluation"),
     *("own_optimizers", "own_hooks", "default_loss", "make_decoder", "after_step", "prepare"),
-    *("process", "compare", "predict", "start_split", "finish_split", "validation_model"),
+    *("process", "compare", "predict", "start_split", "finish_split"),
 )
 
 
@@ -47,10 +48,8 @@ def check_arguments(model: object, task: object, optimizer: object, accumulate: 
                 f"{name} must be an instance of {kind.__name__}, such as {example}, not {given!r}."
             )
     for theirs, ours in _OTHER_NAMES.items():
-        if hasattr(task, theirs) and all(
-            getattr(type(task), method) is getattr(Task, method)
-            for method in ("fit_batch", "fit_step", ours)
-        ):
+        methods = ("fit_batch", "fit_step", ours)
+        if isinstance(task, Task) and hasattr(task, theirs) and not overrides(task, *methods):
             raise ConfigError(
                 f"{type(task).__name__}.{theirs} would never be called. "
                 f"Name it {ours}(self, model, batch)."
@@ -58,9 +57,13 @@ def check_arguments(model: object, task: object, optimizer: object, accumulate: 
 
 
 def check_spelling(task: Task) -> None:
-    """A method that nothing calls, and that is named almost like one that it would override."""
+    """Report a method that nothing calls, and whose name is close to one of `Task`'s.
+
+    The classes that `runner.tasks` offers, built in or installed, are not searched.
+    """
     kind = type(task)
-    own = [each for each in kind.__mro__[:-1] if not each.__module__.startswith("runner.")]
+    catalogued = [each for each in kind.__mro__ if getattr(tasks, each.__name__, None) is each]
+    own = [each for each in kind.__mro__ if not any(each in known.__mro__ for known in catalogued)]
     members = {name: member for each in own for name, member in vars(each).items()}
     methods = {name: inspect.unwrap(m) for name, m in members.items() if inspect.isfunction(m)}
     used = {name for method in methods.values() for name in _names_in(method.__code__)}
@@ -93,15 +96,17 @@ def check_coverage(model: nn.Module, task: Task, optimizers: Iterable[ScheduledO
 def check_closure(
     optimizer: ScheduledOptimizer, precision: str, ranks: Ranks, shares_loss: bool
 ) -> None:
-    """For an optimizer that evaluates the loss again in the middle of an update."""
-    for applies, problem in (
-        (precision == "fp16", "with trainer.precision=fp16, which scales it. Use bf16"),
-        (ranks.sharded, "with trainer.strategy=fsdp. Use ddp"),
-        (shares_loss, "on a loss that other optimizers share. Give the task a fit_step"),
-    ):
-        if applies:
-            name = type(optimizer.optimizer).__name__
-            raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
+    """Refuse what an optimizer can't have if it evaluates the loss again during an update."""
+    if precision == "fp16":
+        problem = "with trainer.precision=fp16, which scales it. Use bf16"
+    elif ranks.sharded:
+        problem = "with trainer.strategy=fsdp. Use ddp"
+    elif shares_loss:
+        problem = "on a loss that other optimizers share. Give the task a fit_step"
+    else:
+        return
+    name = type(optimizer.optimizer).__name__
+    raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
 
 
 def epochs_in(train: Loader, epochs: int | None, budget: Counter) -> float | None:
@@ -134,7 +139,7 @@ def check_epochs_exist(
 def check_planned_length(
     optimizers: Iterable[ScheduledOptimizer], planned: int, counter: Counter
 ) -> None:
-    """For a loader whose length changes from one epoch to the next."""
+    """Report a schedule that no longer fits, as the loader's length has changed."""
     is_far_off = abs((counter.total_steps or planned) - planned) > _SCHEDULE_SLACK * planned
     if is_far_off and any(each.schedule and each.schedule.lasts(planned) for each in optimizers):
         findings.fail(

@@ -1,4 +1,6 @@
-"""Scoring held-out data."""
+"""Scoring held-out data, with the task's loss and a set of evaluators."""
+
+from __future__ import annotations
 
 import copy
 from collections import defaultdict
@@ -28,7 +30,60 @@ from runner.tasks.inspection import deferred_checks
 from runner.tasks.losses import USUALLY_IGNORED
 
 
+@dataclass
+class Evaluation:
+    """Values and artefacts under their full names, such as `val/loss` or `val/noisy/loss`."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    artefacts: dict[str, Artefact] = field(default_factory=dict)
+
+
+@contextmanager
+def evaluating(model: nn.Module, gradients: bool = False) -> Iterator[None]:
+    """Put the model into evaluation mode, and afterwards each module back into its own mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.set_grad_enabled(gradients):
+            yield
+    finally:
+        model.train(modes[0][1])  # A module's own `train` may do more, such as unmerge an adapter.
+        for module, training in modes:
+            module.training = training
+
+
+def evaluate(
+    model: nn.Module,
+    task: Task,
+    loaders: Mapping[str, Loader],
+    scores: Scores,
+    precision: str,
+    batches: int | None = None,
+) -> Evaluation:
+    """Score one split's sets, or only the first `batches` of each.
+
+    `loaders` has `val`, say, or else `val/clean` and `val/noisy`, of which the first counts as
+    plain `val` too.
+    """
+    found = Evaluation()
+    events = task if isinstance(task, SplitEvents) else SplitEvents()
+    events.start_split(list(loaders))
+    for number, (prefix, loader) in enumerate(loaders.items()):
+        task.start_evaluation(prefix)
+        values = _score(model, task, loader, scores, precision, batches)
+        split = prefix.partition("/")[0]
+        for each in (split, prefix) if number == 0 else (prefix,):
+            found.metrics |= {f"{each}/{name}": value for name, value in values.items()}
+        shown = split if number == 0 else prefix
+        artefacts = scores.artefacts() | events.take_artefacts()
+        found.artefacts |= {f"{shown}/{name}": each for name, each in artefacts.items()}
+    found.metrics = _as_numbers(events.finish_split(found.metrics))
+    return found
+
+
 class Scores:
+    """A set of evaluators, fed by a task and merged over processes."""
+
     def __init__(
         self,
         evaluators: Iterable[Evaluator] | Mapping[str, Evaluator],
@@ -104,7 +159,9 @@ class Scores:
         first, *others = parts
         self.load_state_dict(first)
         for key, evaluator in self.evaluators.items():
-            for states in others if key in first else ():
+            if key not in first:
+                continue
+            for states in others:
                 other = copy.deepcopy(evaluator)
                 other.load_state_dict(states[key])
                 evaluator.merge(other)
@@ -114,15 +171,15 @@ class Scores:
         return {name: float(value) for values in computed for name, value in values.items()}
 
     def take(self, ranks: Ranks) -> dict[str, float]:
-        """The values so far; the count then starts again."""
+        """The values so far. The evaluators are then reset."""
         self.merge_across(ranks)
         values = self.compute()
         self.reset()
         return values
 
     def artefacts(self) -> dict[str, Artefact]:
-        handed = (evaluator.artefacts() for evaluator in self.evaluators.values())
-        return {name: artefact for artefacts in handed for name, artefact in artefacts.items()}
+        found = (evaluator.artefacts() for evaluator in self.evaluators.values())
+        return {name: artefact for artefacts in found for name, artefact in artefacts.items()}
 
     def state_dict(self) -> StateDict:
         return {key: evaluator.state_dict() for key, evaluator in self.evaluators.items()}
@@ -130,57 +187,6 @@ class Scores:
     def load_state_dict(self, state: StateDict) -> None:
         for key in self.evaluators.keys() & state.keys():
             self.evaluators[key].load_state_dict(state[key])
-
-
-@dataclass
-class Evaluation:
-    """Values and artefacts under their full names, such as `val/loss` or `val/noisy/loss`."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    artefacts: dict[str, Artefact] = field(default_factory=dict)
-
-
-@contextmanager
-def evaluating(model: nn.Module, gradients: bool = False) -> Iterator[None]:
-    """Evaluation mode; afterwards each module is in its own former mode, frozen ones included."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.set_grad_enabled(gradients):
-            yield
-    finally:
-        model.train(modes[0][1])  # A module's own `train` may do more, such as unmerge an adapter.
-        for module, training in modes:
-            module.training = training
-
-
-def evaluate(
-    model: nn.Module,
-    task: Task,
-    loaders: Mapping[str, Loader],
-    scores: Scores,
-    precision: str,
-    batches: int | None = None,
-) -> Evaluation:
-    """Score one split's sets, or only the first `batches` of each.
-
-    `loaders` has `val`, say, or else `val/clean` and `val/noisy`, of which the first counts as
-    plain `val` too.
-    """
-    found = Evaluation()
-    events = task if isinstance(task, SplitEvents) else SplitEvents()
-    events.start_split(list(loaders))
-    for number, (prefix, loader) in enumerate(loaders.items()):
-        task.start_evaluation(prefix)
-        values = _score(model, task, loader, scores, precision, batches)
-        split = prefix.partition("/")[0]
-        for each in (split, prefix) if number == 0 else (prefix,):
-            found.metrics |= {f"{each}/{name}": value for name, value in values.items()}
-        shown = split if number == 0 else prefix
-        artefacts = scores.artefacts() | events.take_artefacts()
-        found.artefacts |= {f"{shown}/{name}": each for name, each in artefacts.items()}
-    found.metrics = _as_numbers(events.finish_split(found.metrics))
-    return found
 
 
 def _score(
@@ -195,9 +201,9 @@ def _score(
     options = loader.options
     series: dict[str, Series] = defaultdict(Series, loss=Series())
     scores.reset()
-    # The same draws each time: the same weights get the same score, and training isn't disturbed.
+    # Fixed draws give the same weights the same score, and leave training's random numbers alone.
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device)
-    with stream, evaluating(model), _carrying_nothing(task):
+    with stream, evaluating(model), _without_carried(task):
         for batch, rows in islice(loader.micro_batches(0), batches):
             if isinstance(task, SplitEvents):
                 task.held_out_rows = rows
@@ -234,7 +240,7 @@ def _as_numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
 
 
 @contextmanager
-def _carrying_nothing(task: Task) -> Iterator[None]:
+def _without_carried(task: Task) -> Iterator[None]:
     from_training, task.carried = task.carried, None
     try:
         yield

@@ -1,4 +1,4 @@
-"""Code that runs at the events of training."""
+"""Hooks: code that runs at the events of training, or on a schedule."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Schedule:
     Args:
         every: How many units lie between two due times.
         unit: `epoch`, `step`, `minute` of training, or `never`.
-        start: The count at which it is first due. By default, that is `every`.
+        start: The count at which the hook is first due. By default, that is `every`.
     """
 
     every: float = 1
@@ -50,21 +50,21 @@ class Schedule:
             raise ConfigError(f"start can't be negative, but is {self.start}.")
 
     def is_due(self, counter: Counter) -> bool:
-        """Whether the step that `counter` has just completed makes it due."""
+        """Whether the step that `counter` has just completed makes the hook due."""
         if self.unit == "step":
             return self._is_due_at(counter.step)
         if self.unit == "epoch":
             return counter.epoch_ended and self._is_due_at(counter.epoch)
         if self.unit == "minute":
-            return self._marks(counter.minutes) > self._marks(counter.minutes_before_step)
+            return self._times_due(counter.minutes) > self._times_due(counter.minutes_before_step)
         return False
 
     def _is_due_at(self, count: int) -> bool:
         since_start = count - (self.start or 0)
         return since_start >= 0 and since_start % self.every == 0
 
-    def _marks(self, minutes: float) -> int:
-        """How many due times lie behind. A step seldom ends on one, so passing it counts."""
+    def _times_due(self, minutes: float) -> int:
+        """How many due times have passed. A step seldom ends exactly on one."""
         first = self.start or self.every
         return max(0, math.floor((minutes - first) / self.every) + 1)
 
@@ -109,7 +109,7 @@ class Stage(IntEnum):
 
 
 class Hook:
-    """Override the events that you need. Those that you leave out cost nothing.
+    """Override the events that you need. Events that you leave out cost nothing.
 
     Args:
         schedule: When `on_due` is called, in place of the class's own schedule.
@@ -121,17 +121,17 @@ class Hook:
     due_at_end: bool = False
     """Whether `on_due` is also called after the last step, if that wasn't on the schedule."""
     main_process_only: bool = False
-    """Of several processes, whether only the first has it, as suits a hook that writes files."""
+    """Whether only the first of several processes runs the hook, as for one that writes files."""
 
     def __init__(self, schedule: Schedule | None = None) -> None:
         if schedule is not None:
             self.schedule = schedule
 
     def on_train_start(self, trainer: Trainer) -> None:
-        """Also on resume, after the state is restored."""
+        """Called on a resume too, after the state is restored."""
 
     def on_train_end(self, trainer: Trainer) -> None:
-        """However training ended; `trainer.status` tells."""
+        """Called however training ended. `trainer.status` tells how."""
 
     def on_epoch_start(self, trainer: Trainer) -> None: ...
 

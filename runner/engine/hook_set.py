@@ -1,4 +1,4 @@
-"""A trainer's hooks: by name for their state, by stage for their order."""
+"""A trainer's hooks, in the order of their stages, and the two that it has by default."""
 
 from __future__ import annotations
 
@@ -18,6 +18,87 @@ from runner.optim.scheduled import DEFAULT
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
+
+
+EVENTS: tuple[Event, ...] = get_args(Event)
+
+
+class HookSet(dict[str, Hook]):
+    """The hooks given, with `evaluate` and `log` added unless those names are taken or None."""
+
+    def __init__(
+        self, hooks: Iterable[Hook] | Mapping[str, Hook | None], of_task: Iterable[object] = ()
+    ) -> None:
+        hooks = [hooks] if isinstance(hooks, Hook) else hooks
+        named: dict[str, object]
+        named = {**hooks} if isinstance(hooks, Mapping) else _by_class_name(hooks)
+        named |= {f"task.{name}": hook for name, hook in _by_class_name(of_task).items()}
+        for name, default in (("evaluate", Evaluate), ("log", Log)):
+            if not any(isinstance(hook, default) for hook in named.values()):
+                named.setdefault(name, default())
+        present = [(name, _checked(name, hook)) for name, hook in named.items() if hook is not None]
+        super().__init__(sorted(present, key=lambda item: item[1].stage))
+        self.listeners: dict[Event, list[Callable[..., None]]] = {
+            event: [getattr(hook, event) for hook in self.values() if hook.handles(event)]
+            for event in EVENTS
+        }
+        self._after_step: dict[bool, list[tuple[Hook, bool, bool]]] = {False: [], True: []}
+        for hook in self.values():
+            wants = hook.handles("on_step_end"), hook.handles("on_epoch_end")
+            if any(wants) or hook.handles("on_due"):
+                self._after_step[hook.stage == Stage.CHECKPOINT].append((hook, *wants))
+        self._last_due: dict[int, int] = {}
+
+    def emit(self, event: Event, *arguments: object) -> None:
+        for listener in self.listeners[event]:
+            listener(*arguments)
+
+    def emitter(self, event: Event, trainer: Trainer) -> Callable[..., None] | None:
+        """A function that emits the event, or None if no hook listens."""
+        return partial(self.emit, event, trainer) if self.listeners[event] else None
+
+    def after_step(self, trainer: Trainer, checkpoint_stage: bool) -> None:
+        """Run the hooks before the checkpoint stage, or those in it."""
+        counter = trainer.counter
+        finished = counter.finished
+        for hook, wants_step, wants_epoch in self._after_step[checkpoint_stage]:
+            if wants_step:
+                hook.on_step_end(trainer)
+            # A budget that ends mid-epoch closes the epoch, though it doesn't complete it.
+            if wants_epoch and (finished or counter.epoch_ended):
+                hook.on_epoch_end(trainer)
+            if hook.schedule is not None and hook.schedule.is_due(counter):
+                self._last_due[id(hook)] = counter.step
+                hook.on_due(trainer)
+            elif (finished or trainer.stopping.status) and hook.due_at_end:
+                self._run_at_end(hook, trainer)
+
+    def catch_up(self, trainer: Trainer) -> None:
+        """After a hook has stopped training, run the earlier hooks that are `due_at_end`."""
+        for hook in self.values():
+            if hook.due_at_end and hook.stage is not Stage.CHECKPOINT:
+                self._run_at_end(hook, trainer)
+
+    def _run_at_end(self, hook: Hook, trainer: Trainer) -> None:
+        switched_off = hook.schedule is not None and hook.schedule.unit == "never"
+        if not switched_off and self._last_due.get(id(hook)) != trainer.counter.step:
+            self._last_due[id(hook)] = trainer.counter.step
+            hook.on_due(trainer)
+
+    def start(self, trainer: Trainer) -> None:
+        self._last_due.clear()
+        self.emit("on_train_start", trainer)
+
+    @property
+    def use_minutes(self) -> bool:
+        return any(hook.schedule and hook.schedule.unit == "minute" for hook in self.values())
+
+    def state_dict(self) -> StateDict:
+        return {name: state for name, hook in self.items() if (state := hook.state_dict())}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name in self.keys() & state.keys():
+            self[name].load_state_dict(state[name])
 
 
 class Evaluate(Hook):
@@ -85,87 +166,6 @@ class Log(Hook):
             self._norms = dict(state)
 
 
-EVENTS: tuple[Event, ...] = get_args(Event)
-
-
-class HookSet(dict[str, Hook]):
-    """The hooks given, with `evaluate` and `log` added unless those names are taken or None."""
-
-    def __init__(
-        self, hooks: Iterable[Hook] | Mapping[str, Hook | None], of_task: Iterable[object] = ()
-    ) -> None:
-        hooks = [hooks] if isinstance(hooks, Hook) else hooks
-        named: dict[str, object]
-        named = {**hooks} if isinstance(hooks, Mapping) else _by_class_name(hooks)
-        named |= {f"task.{name}": hook for name, hook in _by_class_name(of_task).items()}
-        for name, default in (("evaluate", Evaluate), ("log", Log)):
-            if not any(isinstance(hook, default) for hook in named.values()):
-                named.setdefault(name, default())
-        present = [(name, _checked(name, hook)) for name, hook in named.items() if hook is not None]
-        super().__init__(sorted(present, key=lambda item: item[1].stage))
-        self.listeners: dict[Event, list[Callable[..., None]]] = {
-            event: [getattr(hook, event) for hook in self.values() if hook.handles(event)]
-            for event in EVENTS
-        }
-        self._after_step: dict[bool, list[tuple[Hook, bool, bool]]] = {False: [], True: []}
-        for hook in self.values():
-            wants = hook.handles("on_step_end"), hook.handles("on_epoch_end")
-            if any(wants) or hook.handles("on_due"):
-                self._after_step[hook.stage == Stage.CHECKPOINT].append((hook, *wants))
-        self._last_due: dict[int, int] = {}
-
-    def emit(self, event: Event, *arguments: object) -> None:
-        for listener in self.listeners[event]:
-            listener(*arguments)
-
-    def emitter(self, event: Event, trainer: Trainer) -> Callable[..., None] | None:
-        """None if no hook listens, so that the caller can skip the call."""
-        return partial(self.emit, event, trainer) if self.listeners[event] else None
-
-    def after_step(self, trainer: Trainer, checkpoint_stage: bool) -> None:
-        """Run the hooks before the checkpoint stage, or those in it."""
-        counter = trainer.counter
-        finished = counter.finished
-        for hook, wants_step, wants_epoch in self._after_step[checkpoint_stage]:
-            if wants_step:
-                hook.on_step_end(trainer)
-            # A budget that ends mid-epoch closes the epoch, though it doesn't complete it.
-            if wants_epoch and (finished or counter.epoch_ended):
-                hook.on_epoch_end(trainer)
-            if hook.schedule is not None and hook.schedule.is_due(counter):
-                self._last_due[id(hook)] = counter.step
-                hook.on_due(trainer)
-            elif (finished or trainer.stopping.status) and hook.due_at_end:
-                self._run_at_end(hook, trainer)
-
-    def catch_up(self, trainer: Trainer) -> None:
-        """A hook has stopped training: those before it that are `due_at_end` get their turn."""
-        for hook in self.values():
-            if hook.due_at_end and hook.stage is not Stage.CHECKPOINT:
-                self._run_at_end(hook, trainer)
-
-    def _run_at_end(self, hook: Hook, trainer: Trainer) -> None:
-        switched_off = hook.schedule is not None and hook.schedule.unit == "never"
-        if not switched_off and self._last_due.get(id(hook)) != trainer.counter.step:
-            self._last_due[id(hook)] = trainer.counter.step
-            hook.on_due(trainer)
-
-    def start(self, trainer: Trainer) -> None:
-        self._last_due.clear()
-        self.emit("on_train_start", trainer)
-
-    @property
-    def use_minutes(self) -> bool:
-        return any(hook.schedule and hook.schedule.unit == "minute" for hook in self.values())
-
-    def state_dict(self) -> StateDict:
-        return {name: state for name, hook in self.items() if (state := hook.state_dict())}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        for name in self.keys() & state.keys():
-            self[name].load_state_dict(state[name])
-
-
 def _by_class_name(hooks: Iterable[object]) -> dict[str, object]:
     named: dict[str, object] = {}
     for hook in hooks:
@@ -209,6 +209,6 @@ def _accepts(method: Callable[..., object], count: int) -> bool:
         signature(method).bind(*range(count))
     except TypeError:
         return False
-    except ValueError:  # It is written in C.
+    except ValueError:  # A function written in C has no signature.
         pass
     return True

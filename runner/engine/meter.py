@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, NonFiniteError
-from runner.tasks.deferred import DeferredChecks
+from runner.tasks.batches import DeferredChecks
 
 Number = Tensor | float
 Window = Literal["log", "evaluation"]
@@ -88,7 +88,7 @@ def mean(total: list[float]) -> float:
 
 
 def pooled(windows: list[Totals], shared: str | None = None) -> Totals:
-    """The processes' totals as one. The value `shared` covers all their rows in each already."""
+    """The sum of the processes' totals. The value `shared` is over all processes already."""
     totals = dict(windows[0])
     for window in windows[1:]:
         for name, (weighted, count) in window.items():
@@ -109,12 +109,12 @@ class Meter:
         self.loss = Series()
         self._others: dict[str, Series] = defaultdict(Series)
         self.latest = math.nan
-        """The mean loss of the steps last read. Looking at it doesn't touch the device."""
+        """The mean loss of the steps last read. Reading this doesn't touch the device."""
         self._steps_read = 0
         self._windows: dict[Window, Totals] = {name: {} for name in get_args(Window)}
 
     def add_values(self, values: Mapping[str, Number], count: Number) -> None:
-        """A batch's means other than the loss."""
+        """Add a batch's means other than the loss."""
         for name, value in values.items():
             self._others[name].add(value.detach() if isinstance(value, Tensor) else value, count)
 
@@ -154,7 +154,8 @@ class Meter:
         self._windows = state["windows"]
 
     def load_merged(self, states: list[MeterState]) -> None:
-        """Take over from another number of processes. The first goes on with all their sums."""
+        """Resume from another number of processes. The first process gets all their sums."""
         self._steps_read = states[0]["steps_read"]
-        for name in self._windows if self._ranks.is_main else ():
-            self._windows[name] = pooled([state["windows"][name] for state in states], "loss")
+        if self._ranks.is_main:
+            for name in self._windows:
+                self._windows[name] = pooled([state["windows"][name] for state in states], "loss")

@@ -1,36 +1,42 @@
-"""Mistakes in a model that give wrong numbers and no error, as a few trial rows show them."""
+"""Finding the mistakes in a model that give wrong numbers and no error, on a few trial rows."""
 
 import shlex
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
-from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.common import findings
-from runner.common.tensors.deferred import is_deferred
 from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.tensors.rng import fork_rng
 from runner.common.tensors.torch_compat import Args, Kwargs, uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.engine.evaluation import evaluating
-from runner.engine.task_state import summarise_state
-from runner.engine.trial import keeping_attributes, try_batch
-from runner.errors import DataError
+from runner.engine.trial import (
+    PassWatcher,
+    Scan,
+    are_probabilities,
+    has_values,
+    is_view_of,
+    keeping_attributes,
+    summarise_state,
+    sums_to_one,
+    try_batch,
+)
 from runner.graph import untouched
-from runner.graph.operators import operator_name, tensors_in
+from runner.graph.operators import tensors_in
 from runner.loading import Loader
 from runner.loading.indexed import ArrayLoader
 from runner.loading.ready_made import BatchLoader
-from runner.tasks import Regression, Task, as_result
+from runner.tasks import Task, as_result
 from runner.tasks.base import held_by
-from runner.tasks.batches import first_rows, main_output, unpack
+from runner.tasks.batches import first_rows, unpack
 from runner.tasks.inspection import (
     deferred_checks,
     evaluates_by_fit_batch,
@@ -42,128 +48,18 @@ from runner.tasks.inspection import (
 
 _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
+_NOT_SEARCHED = frozenset(vars(nn.Module())) | {"_flat_weights"}
+"""What every module has, and an RNN's list, which goes out of date under a parametrization."""
 _MANY_BATCHES = 10**6 + 3
-_SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
-_SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
-_CASTS, _ID_TYPES = ("long", "int", "to", "type"), (torch.int64, torch.int32)
-_LOGIT_LOSSES = ("cross_entropy", "binary_cross_entropy_with_logits")
-_LOGS = ("log", "log_softmax", "logsigmoid", "logsumexp")
 
 
-class _Scan(NamedTuple):
-    """A call of a recurrence, an attention or a softmax."""
+@runtime_checkable
+class ScalesTargets(Protocol):
+    """A task whose model is to give `scaled(target)`, as with `Regression`."""
 
-    layer: str
-    kind: str
-    length: int
-    """Of the axis that it runs along."""
+    mean: Tensor | None
 
-
-class _Pass(TorchFunctionMode):
-    """What the operators of one trial batch showed."""
-
-    def __init__(self, model: nn.Module, task: Task, scaled: Tensor | None) -> None:
-        super().__init__()
-        self._scaled = scaled
-        """The inputs, if a reader has standardised them."""
-        self.output: Tensor | None = None
-        self.ends_in: str | None = None
-        self.is_bounded = False
-        """Whether the output is a sigmoid's own result, not stretched to another range."""
-        self._sigmoid: Tensor | None = None
-        self.squashed_for_loss: str | None = None
-        """The sigmoid or softmax whose result went into a loss that takes logits."""
-        self.lacks_logs = False
-        """Whether the negative log-likelihood was taken of what can't be log-probabilities."""
-        self._has_log = False
-        self.scans: list[_Scan] = []
-        self.strays: dict[Tensor, str | None] = {}
-        """Parameters that take part in the loss and aren't the model's, with the calling layer."""
-        self._known = {*model.parameters(), *task_parameters(task, model).values()}
-        self._squashed = WeakIdKeyDictionary()
-        """Tensors that come from a sigmoid or a softmax alone, with no weight applied since."""
-        self._layers: list[str] = []
-
-    def watch(self, model: nn.Module) -> None:
-        """Call this inside `untouched`, which takes the hooks off again."""
-        paths = {layer: path for path, layer in model.named_modules(prefix="model")}
-
-        def enter(layer: nn.Module, _: Args) -> None:
-            if layer in paths:  # A copy that is made during the pass has these hooks too.
-                self._layers.append(paths[layer])
-
-        def leave(layer: nn.Module, _: Args, output: ModelOutput) -> None:
-            if layer in paths:
-                self._layers.pop()
-            if layer is model:
-                with suppress(DataError):
-                    self.output = main_output(output)
-                    self.ends_in = self._squashed.get(self.output)
-                    self.is_bounded = bool(self.ends_in) and _is_view_of(self.output, self._sigmoid)
-
-        for layer in paths:  # Through the base class, as a scripted module refuses hooks.
-            nn.Module.register_forward_pre_hook(layer, enter, prepend=True)
-            nn.Module.register_forward_hook(layer, leave)
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Args = (),
-        kwargs: Kwargs | None = None,
-    ) -> object:
-        result = function(*args, **(kwargs := kwargs or {}))
-        made = next(tensors_in(result), None)
-        if made is None or made.is_nested or not (name := operator_name(function)):
-            return result
-        given = list(tensors_in([args, kwargs]))
-        layer = self._layers[-1] if self._layers else None
-        if name in _CASTS and made.dtype in _ID_TYPES and _is_view_of(given[0], self._scaled):
-            # At once, as such ids are likely to end the pass with an error.
-            findings.fail(
-                "scaled_ids",
-                f"{layer or 'The task'} turns its inputs into integers, but they are scaled. If "
-                "all are ids, set data.dtype=int64. If some are, set data.scale=targets.",
-            )
-        for each in given if made.requires_grad and torch.is_grad_enabled() else ():
-            if each.is_leaf and each.requires_grad and each not in self._known:
-                # A forward may well differentiate by a plain tensor of its own.
-                self.strays.setdefault(each, layer if isinstance(each, nn.Parameter) else None)
-        if name == "sigmoid":
-            self._sigmoid = made
-        self._has_log |= name in _LOGS
-        if name in _LOGIT_LOSSES and (last := self._squashed.get(given[0])):
-            self.squashed_for_loss = last if _are_probabilities(given[0]) else None
-        if name == "nll_loss" and _has_values(given[0]):
-            is_plausible = self._has_log and not (given[0] > 1e-3).any()
-            self.lacks_logs |= not (is_plausible or _sums_to_one(given[0].float().exp()))
-        if layer and (scan := _scanned(name, given, args, kwargs)):
-            self.scans.append(_Scan(layer, *scan))
-        kinds = [
-            self._squashed.get(each) for each in given if each.is_floating_point() and each.dim()
-        ]
-        is_kept = bool(kinds) and all(kinds)
-        self._squashed[made] = _SQUASHING.get(name) or (kinds[0] if is_kept else None)
-        return result
-
-
-def _is_view_of(tensor: Tensor, other: Tensor | None) -> bool:
-    if other is None or not tensor.layout == other.layout == torch.strided:
-        return False
-    return tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
-
-
-def _scanned(name: str, given: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[str, int] | None:
-    if name in ("lstm", "gru", "rnn") and given[0].dim() == 3:
-        return "recurrence", given[0].shape[1 if kwargs.get("batch_first", args[-1]) else 0]
-    if name == "multi_head_attention_forward":
-        return "attention", given[1].shape[0]
-    if name == "scaled_dot_product_attention":
-        return "attention", given[1].shape[-2]
-    if name in ("softmax", "log_softmax") and given[0].dim():
-        axis = args[1] if args[1:] else kwargs.get("dim")
-        return ("softmax", given[0].shape[axis]) if isinstance(axis, int) else None
-    return None
+    def scaled(self, target: Tensor) -> Tensor: ...
 
 
 class ModelTrial:
@@ -177,8 +73,14 @@ class ModelTrial:
         self._whole, rows = loader.sample()
         self._has_rows = _has_rows_first(self._whole, rows, loader)
         self._batch = first_rows(self._whole, _TRIAL_ROWS) if self._has_rows else self._whole
-        self._is_lean = True
+        self._drops_activations = True
+        self._known: set[Tensor] = {*model.parameters(), *task_parameters(task, model).values()}
+        self._paths = {
+            layer: path for path, layer in uncompiled(model).named_modules(prefix="model")
+        }
         self._is_scaled = isinstance(loader, ArrayLoader) and loader.data.is_scaled
+        self._inputs_read: dict[nn.Module, list[Tensor]] = {}
+        """The inputs that the model, and each network of the task, got in the training pass."""
         self.conventions = task.conventions
         """What the task has learnt from the batch."""
 
@@ -186,7 +88,7 @@ class ModelTrial:
         """`evaluates` is whether training will be interrupted to score held-out data."""
         seen = self._run(self._batch)
         if seen is None:  # The model may need a whole batch, or differentiate in its forward.
-            self._batch, self._is_lean = self._whole, False
+            self._batch, self._drops_activations = self._whole, False
             seen = self._run(self._batch)
         if seen is None:
             return  # The first step meets the same error, and reports it.
@@ -217,39 +119,48 @@ class ModelTrial:
         with (
             untouched(self._model, batch, large_frozen=False),
             keeping_attributes(self._task),
-            warnings.catch_warnings(action="ignore"),  # Training gives those that apply to it.
+            warnings.catch_warnings(action="ignore"),  # Training will give the warnings that apply.
         ):
             try:
                 yield
             finally:
                 deferred_checks(self._task).take()
 
-    def _run(self, batch: Batch, training: bool = False) -> _Pass | None:
-        model, task = self._model, self._task
-        seen = _Pass(model, task, batch[0] if self._is_scaled else None)
+    def _run(
+        self, batch: Batch, training: bool = False, only_output: bool = False
+    ) -> PassWatcher | None:
+        """One pass, or None if the model fails. With `only_output`, no operator is watched."""
+        model, task, inner = self._model, self._task, uncompiled(self._model)
+        seen = PassWatcher(self._known, batch[0] if self._is_scaled else None)
         with self._leaving_no_trace(batch), ExitStack() as stack:
-            if self._is_lean:  # No backward pass follows, so the activations needn't be kept.
+            if self._drops_activations:  # No backward pass follows.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
             torch.backends.mha.set_fastpath_enabled(False)
-            seen.watch(uncompiled(model))
+            seen.watch(inner, {inner: "model"} if only_output else self._paths)
             try:
                 if not training:
                     stack.enter_context(evaluating(model, gradients=True))
-                with autocast(self._precision, self._device), seen:
-                    task.fit_batch(model, batch) if training else try_batch(task, model, batch)
+                with (
+                    autocast(self._precision, self._device),
+                    nullcontext() if only_output else seen,
+                ):
+                    if training:
+                        task.fit_batch(model, batch)
+                    else:
+                        try_batch(task, model, batch)
                 deferred_checks(task).raise_failed()
             except Exception:
                 if seen.output is None:  # Past the model's call, the pass has shown enough.
                     return None
             self.conventions = task.conventions
             if seen.output is not None:
-                seen.output = seen.output.detach().clone() if _has_values(seen.output) else None
+                seen.output = seen.output.detach().clone() if has_values(seen.output) else None
         return seen
 
-    def _check_logits(self, seen: _Pass) -> None:
+    def _check_logits(self, seen: PassWatcher) -> None:
         last, output = seen.squashed_for_loss, seen.output
-        if output is not None and takes_logits(self._task) and _are_probabilities(output):
-            last = seen.ends_in or ("softmax" if _sums_to_one(output) else last)
+        if output is not None and takes_logits(self._task) and are_probabilities(output):
+            last = seen.ends_in or ("softmax" if sums_to_one(output) else last)
         if last:
             findings.fail(
                 "not_logits",
@@ -264,9 +175,9 @@ class ModelTrial:
                 "log_softmax, or use torch.nn.CrossEntropyLoss.",
             )
 
-    def _check_range(self, seen: _Pass) -> None:
+    def _check_range(self, seen: PassWatcher) -> None:
         task = self._task
-        if not (seen.is_bounded and isinstance(task, Regression)) or has_own_batch_code(task):
+        if not (seen.is_bounded and isinstance(task, ScalesTargets)) or has_own_batch_code(task):
             return
         target = unpack(self._whole)[1]
         # Noisy targets may stray a little from the range that the model is meant to have.
@@ -278,11 +189,11 @@ class ModelTrial:
                 "go far outside 0 to 1. Take the last sigmoid out of the model.",
             )
 
-    def _check_registered(self, seen: _Pass) -> None:
-        hidden, strays = dict(_hidden_parameters(uncompiled(self._model))), seen.strays
-        if hidden and hidden.keys().isdisjoint(strays) and not has_fit_step(self._task):
-            strays = (self._run(self._batch, training=True) or seen).strays | strays
-        if path := next((hidden[each] for each in strays if each in hidden), None):
+    def _check_registered(self, seen: PassWatcher) -> None:
+        hidden, used = dict(_hidden_parameters(uncompiled(self._model))), seen.unregistered
+        if hidden and hidden.keys().isdisjoint(used) and not has_fit_step(self._task):
+            used = (self._training_pass or seen).unregistered | used
+        if path := next((hidden[each] for each in used if each in hidden), None):
             findings.fail(
                 "unregistered_layer",
                 f"{path} is {'in a plain container' if path.endswith(']') else 'a plain tensor'}, "
@@ -291,7 +202,7 @@ class ModelTrial:
                 "requires_grad_(False) on it.",
             )
         # A parameter of zeros, such as a recurrence's first state, is just a constant.
-        elif layer := next((layer for each, layer in strays.items() if layer and each.any()), None):
+        elif layer := next((layer for each, layer in used.items() if layer and each.any()), None):
             findings.fail(
                 "unregistered_layer",
                 f"The forward of {layer} uses a layer or a parameter that the model didn't have "
@@ -300,33 +211,41 @@ class ModelTrial:
                 "requires_grad_(False) on it.",
             )
 
-    def _check_teacher(self) -> None:
-        """A task's network that reads the model's inputs may be a teacher, or a second tower."""
-        model, task = uncompiled(self._model), self._task
-        trained = {each for each in task_parameters(task, model).values() if each.requires_grad}
-        parts = {
+    @cached_property
+    def _task_networks(self) -> dict[nn.Module, str]:
+        """The task's modules that would be trained, and their names."""
+        own = task_parameters(self._task, uncompiled(self._model)).values()
+        trained = {each for each in own if each.requires_grad}
+        return {
             part: name
-            for name, part in held_by(task).items()
+            for name, part in held_by(self._task).items()
             if isinstance(part, nn.Module) and not trained.isdisjoint(part.parameters())
         }
-        if not parts:
-            return
-        read: dict[nn.Module, list[Tensor]] = {}
+
+    @cached_property
+    def _training_pass(self) -> PassWatcher | None:
+        """The one pass in training mode. It also fills `_inputs_read`."""
+        model = uncompiled(self._model)
 
         def note(part: nn.Module, args: Args, kwargs: Kwargs, output: ModelOutput) -> None:
             given = list(tensors_in([args, kwargs]))
             learns = any(each.requires_grad for each in tensors_in(output))
             if part is model or (learns and not any(each.requires_grad for each in given)):
-                read.setdefault(part, []).extend(given)
+                self._inputs_read.setdefault(part, []).extend(given)
 
         with ExitStack() as stack:
-            for part in (model, *parts):
+            for part in (model, *self._task_networks):
                 stack.enter_context(nn.Module.register_forward_hook(part, note, with_kwargs=True))
-            self._run(self._batch, training=True)
-        inputs = read.pop(model, [])
-        for part, given in read.items():
-            if any(_is_view_of(one, other) for one in given for other in inputs):
-                name = f"task.{parts[part]}"
+            return self._run(self._batch, training=True)
+
+    def _check_teacher(self) -> None:
+        """A task's network that reads the model's inputs may be a teacher, or a second tower."""
+        if not self._task_networks or self._training_pass is None:
+            return
+        inputs = self._inputs_read.pop(uncompiled(self._model), [])
+        for part, given in self._inputs_read.items():
+            if any(is_view_of(one, other) for one in given for other in inputs):
+                name = f"task.{self._task_networks[part]}"
                 findings.fail(
                     "trained_teacher",
                     f"{name} reads the model's inputs, as a teacher does, but would be trained "
@@ -339,15 +258,18 @@ class ModelTrial:
         model, task, batch = self._model, self._task, self._batch
         changed: list[str] = []
 
-        def loss_after(held_out_batches: int) -> Tensor:
+        def loss_after(held_out_batches: int) -> Tensor | None:
+            """None if a held-out batch changes nothing, which settles the check."""
             with self._leaving_no_trace(batch), autocast(self._precision, self._device):
-                state = summarise_state(task)
                 numbers = {name: getattr(task, name, 0) for name in changed}
                 if held_out_batches:
+                    state = summarise_state(task)
                     with fork_rng(device=self._device), evaluating(model):
                         try_batch(task, model, batch)
                     after = summarise_state(task).items()
                     changed[:] = [name for name, value in after if value != state.get(name)]
+                    if not changed:
+                        return None
                 for name in changed if held_out_batches > 1 else ():
                     # A count may matter only once it has passed a threshold.
                     first, last = numbers.get(name), getattr(task, name, None)
@@ -357,9 +279,12 @@ class ModelTrial:
 
         differs = False
         with suppress(Exception):  # The first step meets the same error, and reports it.
-            after_one = loss_after(1)
-            if changed and torch.allclose(plain := loss_after(0), loss_after(0)):
-                differs = not all(map(plain.allclose, (after_one, loss_after(_MANY_BATCHES))))
+            if (after_one := loss_after(1)) is not None and _close(
+                plain := loss_after(0), loss_after(0)
+            ):
+                differs = not (
+                    _close(plain, after_one) and _close(plain, loss_after(_MANY_BATCHES))
+                )
         if differs:
             findings.fail(
                 "evaluation_changes_task",
@@ -369,7 +294,7 @@ class ModelTrial:
                 "evaluate_batch.",
             )
 
-    def _rows_mixed(self, seen: _Pass) -> str | None:
+    def _rows_mixed(self, seen: PassWatcher) -> str | None:
         rows = len(next(tensors_in(self._batch)))
         # With a task's own loss, a softmax over the batch may be its in-batch negatives.
         is_by_row = not (has_own_batch_code(self._task) or has_fit_step(self._task))
@@ -392,7 +317,8 @@ class ModelTrial:
         rounding = 0.1 if is_narrow else 2e-3  # Enough for TF32.
 
         def changes(taken: Tensor, compared: slice) -> bool:
-            again = self._run(map_tensors(self._batch, lambda part: part[taken.to(part.device)]))
+            batch = map_tensors(self._batch, lambda part: part[taken.to(part.device)])
+            again = self._run(batch, only_output=True)
             if again is None or again.output is None or again.output.shape != output.shape:
                 return False
             difference = again.output[compared] - output[taken.to(output.device)][compared]
@@ -404,7 +330,7 @@ class ModelTrial:
         if suspects and fewer is None:
             return _along_the_batch(suspects[0][1])
         if not changes(order.roll(1), slice(None)):
-            return None  # Statistics of the batch, which are no slip, ignore the rows' order.
+            return None  # Statistics of the batch are no mistake, and ignore the rows' order.
         return (
             "A row's output depends on the rows beside it in the batch. Look for a loop over the "
             "first axis, a recurrence without batch_first=True, or a view or reshape that should "
@@ -412,7 +338,7 @@ class ModelTrial:
         )
 
 
-def _along_the_batch(scan: _Scan) -> str:
+def _along_the_batch(scan: Scan) -> str:
     fix = "Build it with batch_first=True, and give it (rows, steps, features)."
     return (
         f"The {scan.kind} in {scan.layer} runs along the batch, so the rows are mixed with one "
@@ -420,26 +346,12 @@ def _along_the_batch(scan: _Scan) -> str:
     )
 
 
+def _close(loss: Tensor | None, other: Tensor | None) -> bool:
+    return loss is None or other is None or torch.allclose(loss, other)
+
+
 def _drop(_: object) -> Tensor:
     return None  # type: ignore[return-value]
-
-
-def _has_values(tensor: Tensor) -> bool:
-    is_real = not (tensor.is_meta or tensor.is_nested or is_deferred(tensor))
-    return is_real and tensor.is_floating_point() and tensor.numel() > 0
-
-
-def _are_probabilities(values: Tensor) -> bool:
-    return _has_values(values) and bool(((values >= 0) & (values <= 1)).all())
-
-
-def _sums_to_one(values: Tensor) -> bool:
-    rounding = 0.05 if values.element_size() < 4 else 0.01
-    return any(
-        size > 1 and bool(((values.sum(axis, dtype=torch.float32) - 1).abs() < rounding).all())
-        for axis, size in enumerate(values.shape)
-        if axis
-    )
 
 
 def _has_rows_first(batch: Batch, rows: int, loader: Loader) -> bool:
@@ -447,9 +359,9 @@ def _has_rows_first(batch: Batch, rows: int, loader: Loader) -> bool:
     parts = list(tensors_in(batch))
     if not parts or any(part.is_nested or part.shape[:1] != (rows,) for part in parts):
         return False
-    if any(part.layout != torch.strided for part in parts):  # Their rows can't be indexed.
+    if any(part.layout != torch.strided for part in parts):  # Sparse rows can't be indexed.
         return False
-    if isinstance(loader, BatchLoader):  # It takes the first axis for the rows, whatever that is.
+    if isinstance(loader, BatchLoader):  # This loader counts the first axis, whatever that is.
         if getattr(loader.source, "collate_fn", None) is default_collate:
             return True
         if all(part.dim() > 1 for part in parts):
@@ -474,6 +386,5 @@ def _hidden_parameters(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
 
     for path, module in model.named_modules(prefix="model"):
         for name, held in vars(module).items():
-            # An RNN's own list goes out of date when its weights are parametrized.
-            if name not in ("_modules", "_parameters", "_buffers", "_flat_weights"):
+            if name not in _NOT_SEARCHED:
                 yield from search(held, f"{path}.{name}", 3)

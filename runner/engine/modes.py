@@ -1,7 +1,6 @@
-"""Which modules are in evaluation mode, and which parameters train."""
+"""Putting a model into training mode, except for the modules that must stay out of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypedDict
 
 from torch import nn
 
@@ -9,7 +8,7 @@ from runner.common import findings
 
 
 def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> dict[str, nn.Module]:
-    """`model.train()`, but for `frozen`, and for the frozen modules that are in evaluation mode.
+    """`model.train()`, except for `frozen` and for frozen modules that are in evaluation mode.
 
     Returns the normalisation layers that were singled out for evaluation mode, and have left it.
     """
@@ -19,7 +18,7 @@ def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> dict[s
         for name, child in module.named_children()
         if module.training and not child.training and getattr(child, "track_running_stats", False)
     }
-    staying = list(_left_in_evaluation(model, is_part=False))
+    staying = list(_left_in_evaluation(model, parent_trains=False))
     modes = [(each, each.training) for module in staying for each in module.modules()]
     model.train()
     for module in staying:
@@ -32,7 +31,7 @@ def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> dict[s
 
 
 def check_switched(layers: Mapping[str, nn.Module], frozen: Sequence[nn.Module] = ()) -> None:
-    """`layers` are those that `start_training` returned."""
+    """Report a layer that `start_training` returned, unless it is `frozen`."""
     if path := next((path for path, layer in layers.items() if layer not in frozen), None):
         findings.fail(
             "evaluation_mode",
@@ -42,47 +41,17 @@ def check_switched(layers: Mapping[str, nn.Module], frozen: Sequence[nn.Module] 
         )
 
 
-def _left_in_evaluation(module: nn.Module, is_part: bool) -> Iterator[nn.Module]:
-    """`is_part` says that its parent trains. A pretrained model comes in evaluation mode as a
-    whole, which says nothing of the frozen layers inside it, such as those around an adapter."""
+def _left_in_evaluation(module: nn.Module, parent_trains: bool) -> Iterator[nn.Module]:
+    """The frozen modules that were put in evaluation mode on purpose.
+
+    A pretrained model comes in evaluation mode as a whole, which says nothing about the frozen
+    layers inside it, such as those around an adapter.
+    """
     has_statistics = getattr(module, "track_running_stats", False)
-    if not module.training and (is_part or has_statistics):
+    if not module.training and (parent_trains or has_statistics):
         weights = list(module.parameters())
-        if (is_part or weights) and not any(weight.requires_grad for weight in weights):
+        if (parent_trains or weights) and not any(weight.requires_grad for weight in weights):
             yield module
             return
     for child in module.children():
         yield from _left_in_evaluation(child, module.training)
-
-
-class Flags(TypedDict):
-    training: dict[str, bool]
-    requires_grad: dict[str, bool]
-
-
-class ChangedFlags:
-    """What hooks have frozen or thawed since training began. No state dict holds that."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._initial = self._present()
-
-    def _present(self) -> Flags:
-        weights = self._model.named_parameters()
-        return {
-            "training": {name: module.training for name, module in self._model.named_modules()},
-            "requires_grad": {name: weight.requires_grad for name, weight in weights},
-        }
-
-    def state_dict(self) -> Flags:
-        now, then = self._present(), self._initial
-        # After training, the whole model may have been put into evaluation mode.
-        modes = now["training"].items() - then["training"].items() if self._model.training else ()
-        thawed = now["requires_grad"].items() - then["requires_grad"].items()
-        return {"training": dict(sorted(modes)), "requires_grad": dict(sorted(thawed))}
-
-    def load_state_dict(self, state: Flags) -> None:
-        for name, module in self._model.named_modules():
-            module.training = state["training"].get(name, module.training)
-        for name, weight in self._model.named_parameters():
-            weight.requires_grad = state["requires_grad"].get(name, weight.requires_grad)

@@ -1,11 +1,14 @@
-"""The metric that decides which weights are best."""
+"""The metric that decides which weights are best, and requests to end training early."""
 
 import math
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
-from runner.common.status import Direction
+from runner.common.status import Direction, Status
+from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, closest, did_you_mean, warn
+
+_STOPS = (None, Status.EARLY_STOPPED, Status.PRUNED)
 
 
 class MonitorState(TypedDict):
@@ -19,9 +22,9 @@ class Monitor:
     """Follows one metric, from evaluations or from `trainer.record`, and knows its best value.
 
     Args:
-        metric: Its name, as in metrics.jsonl.
-        mode: Whether `min` or `max` is better. `auto` takes what its evaluator declares.
-        strict: Whether it is an error, not a warning, if the first evaluation doesn't bring it.
+        metric: The metric's name, as in metrics.jsonl.
+        mode: Whether `min` or `max` is better. `auto` takes what the evaluator declares.
+        strict: Whether it is an error, not a warning, if the first evaluation lacks the metric.
     """
 
     def __init__(self, metric: str = "val/loss", mode: str = "auto", strict: bool = False) -> None:
@@ -59,7 +62,7 @@ class Monitor:
         return "max" if self.mode == "max" else "min"
 
     def report_missing(self, names: Collection[str], as_error: bool) -> None:
-        """The metric has not come when it was expected to."""
+        """Report that the metric is not among the values where it was expected."""
         if as_error:
             raise ConfigError(self._unknown(names))
         warn(self._unknown(names))
@@ -100,3 +103,41 @@ class Monitor:
 
     def load_state_dict(self, state: MonitorState) -> None:
         vars(self).update(state)
+
+
+class Stopping:
+    """Requests to end training, which all of a run's processes must act on at the same step."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.signal = 0
+        """The number of the signal that has asked for a checkpoint and an exit, if any has."""
+        self.reset()
+
+    def reset(self) -> None:
+        self.status: Status | None = None
+        """How the run ends, once a hook has asked and the processes have agreed."""
+        self._asked: Status | None = None
+
+    def on_signal(self, number: int) -> None:
+        """Safe in a signal handler."""
+        self.signal = number
+
+    def ask(self, status: str, too_late: bool) -> None:
+        if status not in _STOPS[1:]:
+            raise ConfigError(f"A run can stop as early_stopped or pruned, not as '{status}'.")
+        if not too_late:
+            self._asked = Status(status)
+            if self._ranks.size == 1:
+                self.status = self._asked
+
+    def agree(self, flag: bool = False) -> tuple[int, bool]:
+        """Stop if any process asked to. Returns any process's signal, and any one's `flag`."""
+        if self._ranks.size == 1:
+            return self.signal, False
+        asked = _STOPS.index(self._asked or self.status)
+        signal, stop, anywhere = self._ranks.all_reduce_max(self.signal, asked, flag)
+        self.status = _STOPS[int(stop)]
+        if signal:
+            self.signal = int(signal)
+        return int(signal), bool(anywhere)

@@ -15,6 +15,7 @@ on_train_end, however training ended
 """
 
 import copy
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -43,13 +44,10 @@ from runner.engine.gradients import FIRST_SCALE, StepSettings, refuse_overflow
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import HookSet
 from runner.engine.model_mistakes import ModelTrial
-from runner.engine.modes import ChangedFlags, check_switched, start_training
-from runner.engine.monitor import Monitor
+from runner.engine.modes import check_switched, start_training
+from runner.engine.monitor import Monitor, Stopping
 from runner.engine.step import StepParts, make_step
-from runner.engine.stopping import Stopping
-from runner.engine.task_state import HeldByTask
-from runner.engine.validation import Validation
-from runner.errors import ConfigError
+from runner.errors import ConfigError, NonFiniteError
 from runner.evaluators import Evaluator
 from runner.loading import Loader, LoadOptions
 from runner.loading.base import Batching, BlankLoader
@@ -137,15 +135,15 @@ class Trainer:
             StepParts(model, self.task, optimizers, Scores(on_training), settings)
         )
         self.stopping = Stopping(self.ranks)
-        self.held_by_task = HeldByTask(self.task, self.device)
-        self.changed_flags = ChangedFlags(model)
+        self.held_by_task = state.HeldState(self.task, self.device)
+        self.changed_flags = state.ChangedFlags(model)
         self._is_checked = run is not None  # The command checks a run before it makes its folder.
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
         """The latest rows of metrics."""
         self._begin(BlankLoader(LoadOptions()), {}, Counter(None, epochs=1))
 
     def _begin(self, train: Loader, val: dict[str, Loader], counter: Counter) -> None:
-        """What each `fit` starts afresh."""
+        """Reset all that each `fit` starts afresh."""
         self.train_data, self.counter, self.validation = train, counter, Validation(self, val)
         self.val_data = next(iter(val.values()), None)
         """The first validation set."""
@@ -192,32 +190,31 @@ class Trainer:
             checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
             if resume is None and not self._is_checked:
                 # A task's own code may have state that no trial can put back, such as an iterator.
-                self.check(
-                    train_data,
-                    planned,
-                    bool(val_sets),
-                    tries_model=not has_own_batch_code(self.task),
-                )
+                tries_model = not has_own_batch_code(self.task)
+                self.check(train_data, planned, bool(val_sets), tries_model)
         self._is_checked = True
         with ExitStack() as cleanup:
             stream = rng.derive_seed(self.seed, "train", self.ranks.rank)
             cleanup.enter_context(rng.fork_rng(stream, self.device))
             for loader in (train_data, *val_sets.values()):
                 cleanup.callback(loader.close)
-            if resume is not None:
-                state.restore(self, resume)
-            elif has_fit_step(self.task):  # Otherwise, DDP's wrapper does it.
+            restored = None if resume is None else state.upgraded(resume)
+            if restored is not None:
+                state.restore(self, restored)
+            elif has_fit_step(self.task):  # For other tasks, DDP's wrapper does this.
                 self.ranks.broadcast_parameters(self.model)
             self.step.set_training(True)
             cleanup.callback(self.step.set_training, False)
             start_training(self.model, self.frozen)
             for listener in (*reversed(self.hooks.listeners["on_train_end"]), None):
                 cleanup.push(partial(self._end, listener))
-            with rng.fork_rng(device=self.device):  # Or a resume would repeat these draws.
+            # Start hooks run again on a resume, so they must not consume training's random numbers.
+            with rng.fork_rng(device=self.device):
                 self.hooks.start(self)
-            self.changed_flags = ChangedFlags(self.model)
-            if resume is not None and "flags" in resume:
-                self.changed_flags.load_state_dict(resume["flags"])
+            self.changed_flags = state.ChangedFlags(self.model)
+            if restored is not None:
+                self.changed_flags.load_state_dict(restored["flags"])
+                restored = None
             if isinstance(resume, state.ReadOnce):
                 resume.clear()
             self._loop(planned)
@@ -262,7 +259,7 @@ class Trainer:
         error: BaseException | None,
         __: object,
     ) -> None:
-        """Every hook gets to clean up, also after another has failed to."""
+        """Call one `on_train_end`. Every hook gets to clean up, even if another has raised."""
         if error is not None:
             self.status = Status.after(error)
         if listener is not None:
@@ -381,3 +378,57 @@ class Trainer:
     def state_dict(self) -> state.TrainerState:
         """A copy of all that `fit(resume=...)` needs. Take it in the checkpoint stage."""
         return copy.deepcopy(state.capture(self))
+
+
+class Validation:
+    """Validates during one `fit`, and gives the monitor its values. `sets` may be empty."""
+
+    def __init__(self, trainer: Trainer, sets: dict[str, Loader]) -> None:
+        self._trainer, self.sets = trainer, sets
+        self.recent_loss = math.nan
+        """The mean training loss between the last two evaluations."""
+        evaluated = trainer.scores.val_directions.keys() | ({"train/loss"} if sets else set())
+        self.monitors_records = trainer.monitor.metric not in evaluated
+        """Whether the monitored value may come from `trainer.record` instead."""
+        self._count = 0
+
+    def run(self, batches: int | None) -> None:
+        trainer = self._trainer
+        self.recent_loss = trainer.step.meter.take("evaluation").get("loss", math.nan)
+        with trainer.step.evaluation_weights():
+            trainer.report("on_evaluation_start")
+            found = trainer.score(self.sets, batches)
+            if not math.isfinite(loss := found.metrics.get("val/loss", 0.0)):
+                raise NonFiniteError(
+                    f"The validation loss is {loss} at step {trainer.counter.step}.\n"
+                    "Try a lower optimizer.lr, and check the validation data for NaN."
+                )
+            trainer.record(found.metrics)
+            self._count += 1
+            values = found.metrics | {"train/loss": self.recent_loss}
+            if trainer.monitor.metric in values:
+                self._update_monitor(values[trainer.monitor.metric])
+            for name, artefact in found.artefacts.items():
+                trainer.publish(name, artefact)
+            trainer.report("on_evaluation_end", found.metrics)
+
+    def read_recorded(self, row: dict[str, float]) -> None:
+        """The monitored value may come from any hook, at any step, and in one process only."""
+        trainer, monitor = self._trainer, self._trainer.monitor
+        if not self.monitors_records or monitor.step == trainer.counter.step:
+            return
+        own = row.get(monitor.metric)
+        if trainer.ranks.all_reduce_max(own is not None)[0]:
+            self._update_monitor(next(v for v in trainer.ranks.gather(own) if v is not None))
+            trainer.report("after_recorded_monitor")
+        elif monitor.step is None:
+            is_expected = (
+                self._count == 1 and "val/loss" in row and monitor.metric.startswith("val/")
+            )
+            if is_expected or trainer.counter.finished:
+                monitor.report_missing([*(trainer.metrics | row)], is_expected and monitor.strict)
+
+    def _update_monitor(self, value: float) -> None:
+        counter = self._trainer.counter
+        self._trainer.monitor.update(value, counter.step)
+        self._trainer.step.step_schedulers("evaluation", counter.epoch, value)

@@ -5,6 +5,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from types import ModuleType
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from runner.common.tensors import rng
 from runner.common.tensors.attributes import (
+    ChangedAttributes,
     generator_state,
     has_state_dict,
     is_plain,
@@ -43,23 +45,26 @@ class Position:
             for owner in distinct
             if has_state_dict(owner) or (attributes and hasattr(owner, "__dict__"))
         ]
-        self._initial = [_pickled_attributes(owner) for owner in self.owners]
+        self._keepers = [
+            None if has_state_dict(owner) else ChangedAttributes(owner, partial(_is_watched, owner))
+            for owner in self.owners
+        ]
+        self._initial = [pickle.dumps(each.watched() if each else {}) for each in self._keepers]
 
     def get(self) -> list[StateDict]:
-        return list(map(_state_of, self.owners, self._initial))
+        return list(map(_state_of, self.owners, self._keepers))
 
     def set(self, states: list[StateDict]) -> None:
-        for owner, initial, state in zip(self.owners, self._initial, states, strict=False):
+        parts = zip(self.owners, self._keepers, self._initial, copy.deepcopy(states), strict=False)
+        for owner, keeper, pickled, state in parts:
             if "own" in state:
                 with rng.fork_rng(0):
-                    owner.load_state_dict(copy.deepcopy(state["own"]))  # type: ignore[attr-defined]
-                continue
-            for name, now in _pickled_attributes(owner).items():
-                if initial.get(name, now) != now:
-                    setattr(owner, name, pickle.loads(initial[name]))  # Pickled in __init__.
-            vars(owner).update(copy.deepcopy(state["attributes"]))
-            for name, saved in state["generators"].items():
-                set_generator_state(getattr(owner, name, None), saved)
+                    owner.load_state_dict(state["own"])  # type: ignore[attr-defined]
+            elif keeper is not None:
+                if changed := keeper.changed():
+                    initial = pickle.loads(pickled)  # Our own bytes.
+                    vars(owner).update({name: initial[name] for name in changed if name in initial})
+                keeper.load_state_dict(state)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -177,28 +182,17 @@ def reading_repeatably(dataset: Data, seed: int) -> Iterator[None]:
         yield
 
 
-def _state_of(owner: object, initial: dict[str, bytes]) -> StateDict:
-    if has_state_dict(owner):
-        with rng.fork_rng(0):  # A loader may start an iterator to have a state.
-            return {"own": copy.deepcopy(owner.state_dict())}  # type: ignore[attr-defined]
-    changed = [n for n, now in _pickled_attributes(owner).items() if initial.get(n) != now]
-    generators = {name: generator_state(value) for name, value in vars(owner).items()}
-    return {
-        "attributes": {name: copy.deepcopy(vars(owner)[name]) for name in changed},
-        "generators": {name: state for name, state in generators.items() if state is not None},
-    }
+def _state_of(owner: Data, keeper: ChangedAttributes | None) -> StateDict:
+    if keeper is not None:
+        return copy.deepcopy(keeper.state_dict())
+    with rng.fork_rng(0):  # A loader may start an iterator to have a state.
+        return {"own": copy.deepcopy(owner.state_dict())}
 
 
-def _pickled_attributes(owner: object) -> dict[str, bytes]:
+def _is_watched(owner: object, name: str, value: object) -> bool:
     """A sampler may count its epochs, or shuffle a list in place. Data is too large to watch."""
-    if has_state_dict(owner) or isinstance(owner, DataLoader | Dataset):
-        return {}
-    return {
-        name: pickle.dumps(value)
-        for name, value in vars(owner).items()
-        if name not in ("dataset", "data_source") and _size(value) <= _LARGEST_ATTRIBUTE
-        if is_plain(value)
-    }
+    is_data = isinstance(owner, DataLoader | Dataset) or name in ("dataset", "data_source")
+    return not is_data and _size(value) <= _LARGEST_ATTRIBUTE
 
 
 def _size(value: object) -> int:

@@ -1,7 +1,8 @@
 """Adam, AdamW and SGD on torch's fused kernels, without the layers that serve `torch.compile`.
 
 Those layers cost a small model a third of its step, and two seconds of imports at the start.
-The arithmetic and the state dicts are torch's own.
+The arithmetic and the state dicts are torch's own. The one way in is `fastest`, which swaps one of
+torch's classes for its lean twin where that is safe.
 
 A fused kernel walks a parameter, its gradient and its moments as flat memory, and gives a wrong
 result if their layouts differ. So each step checks that they don't.
@@ -36,7 +37,7 @@ class Scaling(TypedDict, total=False):
 
 
 class Unwrapped(Optimizer):
-    """Without the wrappers that import torch._dynamo, which takes over a second."""
+    """An optimizer without the wrappers that import torch._dynamo, which takes over a second."""
 
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)
@@ -44,12 +45,17 @@ class Unwrapped(Optimizer):
 
 
 class Lean(Unwrapped):
+    """Steps each group with a fused kernel, or with torch's functional form where none fits."""
+
     moments: ClassVar[tuple[str, ...]]
+    """The names of the state tensors that are shaped like their parameter."""
+    skips_closure = True
+    """Tells the trainer that a closure would only repeat the passes that it has made."""
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         kernels = torch_compat.fused_kernels()
         if (not kernels or kernels.has_step_hooks(self)) and type(self).step is Lean.step:
-            return Optimizer.profile_hook_step(Lean._step)(self, closure)  # It calls the hooks.
+            return Optimizer.profile_hook_step(Lean._step)(self, closure)  # With its hooks.
         return self._step(closure)
 
     torch_compat.skip_step_wrapper(step)
@@ -72,27 +78,30 @@ class Lean(Unwrapped):
     def _step_group(self, group: StateDict, params: list[Tensor], scaling: Scaling) -> None:
         grads: list[Tensor] = [param.grad for param in params]  # type: ignore[misc]
         strides = list(map(Tensor.stride, params + grads))
-        fitted = vars(self).setdefault("_fitted", {})
-        if group["fused"] and fitted.get(id(params[0])) == strides:
-            pass
-        elif group["fused"] and _can_fuse(params, grads):
+        fitted = vars(self).setdefault("_fitted", {})  # The strides at each group's last check.
+        if not (group["fused"] and fitted.get(id(params[0])) == strides):
+            if not (group["fused"] and _can_fuse(params, grads)):
+                fitted.clear()
+                self._update_unfused(group, params, grads, scaling)
+                return
             for param in params:
                 state = self.state.get(param, {})
                 for name in (name for name in self.moments if state.get(name) is not None):
                     state[name] = laid_out_like(state[name], param)
             grads = list(map(laid_out_like, grads, params))
             fitted[id(params[0])] = strides[: len(params)] * 2
-        else:
-            fitted.clear()
-            if scaling and scaling["found_inf"].item():
-                return
-            if (scale := scaling.get("grad_scale")) is not None:
-                for grad in grads:
-                    grad.div_(scale)
-            self._update(group, params, grads, {}, fused=False)
-            return
         self._update(group, params, grads, scaling, fused=True)
-        torch.autograd.graph.increment_version(params)  # Or autograd wouldn't notice the change.
+        torch.autograd.graph.increment_version(params)  # The kernels don't tell autograd.
+
+    def _update_unfused(
+        self, group: StateDict, params: list[Tensor], grads: list[Tensor], scaling: Scaling
+    ) -> None:
+        if scaling and scaling["found_inf"].item():
+            return
+        if (scale := scaling.get("grad_scale")) is not None:
+            for grad in grads:
+                grad.div_(scale)
+        self._update(group, params, grads, {}, fused=False)
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
@@ -149,16 +158,18 @@ class Adam(Lean, torch.optim.Adam):
             adam(params, grads, *moments, steps, **settings)
 
     def ensure_states(self, params: list[Tensor], moments: tuple[str, ...]) -> list[StateDict]:
-        """Their states, with zeros for those that have had no step yet."""
+        """The parameters' states, with zeros for those that have had no step yet."""
         states = [self.state[param] for param in params]
-        for param, state in () if all(states) else zip(params, states, strict=True):
+        if all(states):
+            return states
+        for param, state in zip(params, states, strict=True):
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
                 state.update({name: torch.zeros_like(param) for name in moments})
         return states
 
     def step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, list[Tensor]]:
-        """As views of one tensor, all the counts go up in a single operation."""
+        """One tensor of all the step counts, to raise them at once, and each one's view of it."""
         steps = [state["step"] for state in states]
         counts, views = vars(self).setdefault("_counts", {}).get(id(first), (None, ()))
         if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
@@ -209,8 +220,11 @@ class SGD(Lean, torch.optim.SGD):
                     self.state[param]["momentum_buffer"] = momentum
 
 
-_LEAN: dict[object, Factory] = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}
-_LEAN[torch.optim.SGD] = SGD
+_LEAN: dict[object, Factory] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.SGD: SGD,
+}
 
 
 def fastest(

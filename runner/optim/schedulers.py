@@ -1,4 +1,4 @@
-"""Learning-rate schedules that are sized from the run's budget."""
+"""Learning-rate schedules that are sized from the run's budget, and when to step any scheduler."""
 
 import inspect
 import math
@@ -40,129 +40,6 @@ class Scheduler(Protocol):
     def step(self) -> Callable[..., object]: ...
     def state_dict(self) -> StateDict: ...
     def load_state_dict(self, state: StateDict, /) -> None: ...
-
-
-def required_arguments(method: Callable[..., object]) -> list[str]:
-    parameters = signature(method).parameters.values()
-    optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    return [
-        each.name for each in parameters if each.default is each.empty and each.kind not in optional
-    ]
-
-
-class LRSchedule:
-    """Knows when to call a scheduler, and with what.
-
-    Args:
-        scheduler: torch's kind, timm's kind with `step_update`, or one whose `step` takes a count
-            or a metric.
-        unit: Whether `step` is called after each `step` or each `epoch`, if its signature doesn't
-            tell. With None, `choose_unit` decides.
-    """
-
-    def __init__(self, scheduler: Scheduler, unit: str | None) -> None:
-        if unit not in (None, "step", "epoch"):
-            raise ConfigError(f"A scheduler's unit must be step or epoch, not '{unit}'.")
-        self.scheduler, self._is_settled = scheduler, unit is not None
-        self.unit: Unit = "epoch" if unit == "epoch" else "step"
-        parts = (scheduler, *getattr(scheduler, "__dict__", {}).values())
-        self._plateau = next((part for part in parts if isinstance(part, ReduceLROnPlateau)), None)
-        self.calls = self._plan(self.unit)
-        """What to call after each unit, with the count of those done and the monitored value."""
-
-    def choose_unit(self, epochs: float | None, steps: int | None, setting: str) -> None:
-        """Step torch's epoch schedulers by epoch, unless their arguments don't fit this budget.
-
-        Args:
-            epochs: The budget. It is 0 without data, and None if the data's length is unknown.
-            setting: What the user calls the unit.
-        """
-        parts = _parts(self.scheduler)
-        by_step = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
-        is_open = not self._is_settled and epochs != 0 and [*self.calls] == ["step"]
-        self._is_settled = True
-        if not is_open or any(isinstance(part, by_step) for part in parts):
-            return
-        lengths = {key: value for part in parts for key, value in _lengths(part).items()}
-        name, longest = type(self.scheduler).__name__, max(lengths.values(), default=0)
-        counts = [count for part in parts for count in _counts(part)]
-        if not (counts or any(isinstance(part, tuple(_LENGTH_IN_EPOCHS)) for part in parts)):
-            return
-        if steps != epochs and steps in (longest, sum(lengths.values())):
-            findings.decide(f"{name} is stepped after each step, as it is sized for all of them.")
-            return
-        # So slow a decay is made for thousands of steps.
-        is_slow = not lengths and any(getattr(part, "gamma", 0) > 0.998 for part in parts)
-        is_unnamed = not lengths and any("epoch" not in count for count in counts)
-        if epochs is None or epochs < 1 or longest > epochs or is_slow or is_unnamed:
-            given = "".join(f" ({key}={n})" for key, n in lengths.items() if n == longest)
-            findings.fail(
-                "scheduler_unit",
-                f"{name}{given} could count epochs or steps. Say which with {setting}=epoch or "
-                f"{setting}=step.",
-            )
-        findings.decide(f"{name} is stepped after each epoch. Otherwise, set {setting}=step.")
-        self.unit, self.calls = "epoch", self._plan("epoch")
-
-    def lasts(self, steps: int) -> bool:
-        """Whether it was given this number of steps, as its length."""
-        held = [getattr(part, "__dict__", {}) for part in _parts(self.scheduler)]
-        functions = getattr(self.scheduler, "lr_lambdas", ())
-        held += [getattr(function, "keywords", {}) for function in functions]
-        given = (value for each in held for key, value in each.items() if key != "last_epoch")
-        return "step" in self.calls and any(type(n) is int and n == steps for n in given)
-
-    def _plan(self, unit: Unit) -> dict[Unit, Callable[[int, float], object]]:
-        step, wanted = self.scheduler.step, required_arguments(self.scheduler.step)
-        if step_update := getattr(self.scheduler, "step_update", None):
-            # timm's loop makes both calls, and the scheduler heeds the one for its own unit.
-            if self._plateau:
-                return {"evaluation": step}
-            return {"step": lambda n, _: step_update(n), "epoch": lambda n, _: step(n)}
-        if not wanted:
-            return {unit: lambda *_: step()}
-        if len(wanted) == 1 and wanted[0] in _METRIC_NAMES:
-            return {"evaluation": lambda _, metric: step(metric)}
-        if len(wanted) == 1 and wanted[0] in _COUNT_NAMES:
-            return {_COUNT_NAMES[wanted[0]] or unit: lambda n, _: step(n)}
-        raise ConfigError(
-            f"{type(self.scheduler).__name__}.step needs {', '.join(wanted)}, which runner can't "
-            "supply. It can pass one of `epoch`, `step` or `metric`."
-        )
-
-    def follow_monitor(self, mode: Direction) -> None:
-        """Have a plateau scheduler agree with the monitor on which way is better."""
-        if self._plateau and self._plateau.mode != mode:
-            self._plateau.mode = mode
-            self._plateau.best = self._plateau.mode_worse = -self._plateau.mode_worse
-
-
-def _parts(scheduler: object) -> list[object]:
-    """Itself, and those inside a SequentialLR or the like."""
-    inner = getattr(scheduler, "_schedulers", ())
-    return [scheduler, *(part for each in inner for part in _parts(each))]
-
-
-def _lengths(scheduler: object) -> dict[str, float]:
-    names = [name for kind, name in _LENGTH_IN_EPOCHS.items() if isinstance(scheduler, kind)]
-    values = {name: getattr(scheduler, name) for name in names if name}
-    return {k: max(v, default=0) if isinstance(v, Iterable) else v for k, v in values.items()}
-
-
-def _counts(scheduler: object) -> list[str]:
-    """What a LambdaLR's functions call their argument, unless that names steps or is unused."""
-    functions = scheduler.lr_lambdas if isinstance(scheduler, _BY_FUNCTION) else ()
-    counts = [next(iter(signature(each).parameters), "") for each in functions]
-    return [count for count in counts if not re.search("step|iter|batch|update|^(it|_)$", count)]
-
-
-def _check_budget(total_steps: int | None) -> int:
-    if total_steps is None:
-        raise ConfigError(
-            "This schedule needs the number of steps, and the data doesn't tell its length. "
-            "Give the budget as trainer.steps."
-        )
-    return total_steps
 
 
 class Cosine(LRScheduler):
@@ -215,6 +92,7 @@ class OneCycle(OneCycleLR):
         # torch divides by zero if the rise or the fall has no length.
         share = min(max(share, 1.5 / total), (total - 0.5) / total)
         has_momentum = "betas" in optimizer.defaults or bool(optimizer.defaults.get("momentum"))
+        has_momentum = has_momentum and getattr(optimizer, "cycles_momentum", True)
         super().__init__(
             optimizer,
             max_lr=[group["lr"] for group in optimizer.param_groups],
@@ -228,3 +106,127 @@ class OneCycle(OneCycleLR):
     def step(self, epoch: int | None = None) -> None:
         if self.last_epoch < self.total_steps - 1:  # A stream may outlast its estimated length.
             super().step()
+
+
+class LRSchedule:
+    """Knows when to call a scheduler, and with what.
+
+    Args:
+        scheduler: torch's kind, timm's kind with `step_update`, or one whose `step` takes a count
+            or a metric.
+        unit: Whether `step` is called after each `step` or each `epoch`, if its signature doesn't
+            tell. With None, `choose_unit` decides.
+    """
+
+    def __init__(self, scheduler: Scheduler, unit: str | None) -> None:
+        if unit not in (None, "step", "epoch"):
+            raise ConfigError(f"A scheduler's unit must be step or epoch, not '{unit}'.")
+        self.scheduler, self._has_unit = scheduler, unit is not None
+        self.unit: Unit = "epoch" if unit == "epoch" else "step"
+        parts = (scheduler, *getattr(scheduler, "__dict__", {}).values())
+        self._plateau = next((part for part in parts if isinstance(part, ReduceLROnPlateau)), None)
+        self.calls = self._plan(self.unit)
+        """What to call after each unit, with the count of those done and the monitored value."""
+
+    def choose_unit(self, epochs: float | None, steps: int | None, setting: str) -> None:
+        """Step torch's epoch schedulers by epoch, unless their arguments don't fit this budget.
+
+        Args:
+            epochs: The budget in epochs: 0 without data, and None if the data's length is unknown.
+            setting: The name of the unit's setting, for messages.
+        """
+        parts = _parts(self.scheduler)
+        by_step = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+        is_undecided = not self._has_unit and epochs != 0 and [*self.calls] == ["step"]
+        self._has_unit = True
+        if not is_undecided or any(isinstance(part, by_step) for part in parts):
+            return
+        lengths = {key: value for part in parts for key, value in _lengths(part).items()}
+        name, longest = type(self.scheduler).__name__, max(lengths.values(), default=0)
+        counts = [count for part in parts for count in _argument_names(part)]
+        if not (counts or any(isinstance(part, tuple(_LENGTH_IN_EPOCHS)) for part in parts)):
+            return
+        if steps != epochs and steps in (longest, sum(lengths.values())):
+            findings.decide(f"{name} is stepped after each step, as it is sized for all of them.")
+            return
+        # A decay this slow is meant for thousands of steps.
+        is_slow = not lengths and any(getattr(part, "gamma", 0) > 0.998 for part in parts)
+        is_unnamed = not lengths and any("epoch" not in count for count in counts)
+        if epochs is None or epochs < 1 or longest > epochs or is_slow or is_unnamed:
+            given = "".join(f" ({key}={n})" for key, n in lengths.items() if n == longest)
+            findings.fail(
+                "scheduler_unit",
+                f"{name}{given} could count epochs or steps. Say which with {setting}=epoch or "
+                f"{setting}=step.",
+            )
+        findings.decide(f"{name} is stepped after each epoch. Otherwise, set {setting}=step.")
+        self.unit, self.calls = "epoch", self._plan("epoch")
+
+    def lasts(self, steps: int) -> bool:
+        """Whether the scheduler was given this number of steps as its length."""
+        held = [getattr(part, "__dict__", {}) for part in _parts(self.scheduler)]
+        functions = getattr(self.scheduler, "lr_lambdas", ())
+        held += [getattr(function, "keywords", {}) for function in functions]
+        given = (value for each in held for key, value in each.items() if key != "last_epoch")
+        return "step" in self.calls and any(type(n) is int and n == steps for n in given)
+
+    def _plan(self, unit: Unit) -> dict[Unit, Callable[[int, float], object]]:
+        step, wanted = self.scheduler.step, required_arguments(self.scheduler.step)
+        if step_update := getattr(self.scheduler, "step_update", None):
+            # timm's loop makes both calls, and the scheduler heeds the one for its own unit.
+            if self._plateau:
+                return {"evaluation": step}
+            return {"step": lambda n, _: step_update(n), "epoch": lambda n, _: step(n)}
+        if not wanted:
+            return {unit: lambda *_: step()}
+        if len(wanted) == 1 and wanted[0] in _METRIC_NAMES:
+            return {"evaluation": lambda _, metric: step(metric)}
+        if len(wanted) == 1 and wanted[0] in _COUNT_NAMES:
+            return {_COUNT_NAMES[wanted[0]] or unit: lambda n, _: step(n)}
+        raise ConfigError(
+            f"{type(self.scheduler).__name__}.step needs {', '.join(wanted)}, which runner can't "
+            "supply. It can pass one of `epoch`, `step` or `metric`."
+        )
+
+    def follow_monitor(self, mode: Direction) -> None:
+        """Have a plateau scheduler agree with the monitor on which way is better."""
+        if self._plateau and self._plateau.mode != mode:
+            self._plateau.mode = mode
+            self._plateau.best = self._plateau.mode_worse = -self._plateau.mode_worse
+
+
+def _parts(scheduler: object) -> list[object]:
+    """The scheduler, and those inside it if it is a SequentialLR or the like."""
+    inner = getattr(scheduler, "_schedulers", ())
+    return [scheduler, *(part for each in inner for part in _parts(each))]
+
+
+def _lengths(scheduler: object) -> dict[str, float]:
+    """The arguments that torch documents as numbers of epochs."""
+    names = [name for kind, name in _LENGTH_IN_EPOCHS.items() if isinstance(scheduler, kind)]
+    values = {name: getattr(scheduler, name) for name in names if name}
+    return {k: max(v, default=0) if isinstance(v, Iterable) else v for k, v in values.items()}
+
+
+def _argument_names(scheduler: object) -> list[str]:
+    """What a LambdaLR's functions call their argument, unless that names steps or is unused."""
+    functions = scheduler.lr_lambdas if isinstance(scheduler, _BY_FUNCTION) else ()
+    counts = [next(iter(signature(each).parameters), "") for each in functions]
+    return [count for count in counts if not re.search("step|iter|batch|update|^(it|_)$", count)]
+
+
+def _check_budget(total_steps: int | None) -> int:
+    if total_steps is None:
+        raise ConfigError(
+            "This schedule needs the number of steps, and the data doesn't tell its length. "
+            "Give the budget as trainer.steps."
+        )
+    return total_steps
+
+
+def required_arguments(method: Callable[..., object]) -> list[str]:
+    parameters = signature(method).parameters.values()
+    optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [
+        each.name for each in parameters if each.default is each.empty and each.kind not in optional
+    ]

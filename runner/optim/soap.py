@@ -110,7 +110,7 @@ class SOAP(Unwrapped):
         self._swap(averaged=False)
 
     def eval(self) -> None:
-        """Put their average into the model."""
+        """Put the weights' average into the model."""
         self._swap(averaged=True)
 
     def _swap(self, averaged: bool) -> None:

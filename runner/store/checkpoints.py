@@ -35,7 +35,7 @@ Gather = Callable[[tuple[str, str]], list[tuple[str, str]]]
 EmptyShard = Callable[[list[int], torch.dtype, int | None], Tensor]
 _PLACES = "DCP_SHARDING_INFO"
 FORMAT = 2
-"""Format 1 had one optimizer, without a name. `engine.state.upgraded` reads that too."""
+"""Format 1 had one optimizer, without a name. `migrations.upgraded_checkpoint` reads that too."""
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 

@@ -19,6 +19,7 @@ from runner.common.files.atomic import local_path, read_json
 from runner.common.files.yaml_files import read_yaml
 from runner.common.findings import ALL
 from runner.common.trees import ABSENT, Tree, assign, is_within, lookup, subtree
+from runner.common.types import StateDict
 from runner.errors import ConfigError, RunnerError
 from runner.store.records import RunRecord, Runtime
 from runner.store.sweep_records import TrialRecord
@@ -239,6 +240,19 @@ def predates_checks(edition: int) -> bool:
 def upgraded_runtime(record: RunRecord) -> Runtime:
     """A run from before there was packing goes on without it."""
     return cast(Runtime, {"packing": {}, **record})
+
+
+def upgraded_checkpoint(stored: StateDict) -> StateDict:
+    """A trainer's state of any released format, in the present one."""
+    state: StateDict = {"flags": {"training": {}, "requires_grad": {}}} | stored
+    if only := dict(state.pop("updater", {})):  # Format 1 had one optimizer, without a name.
+        scaler = {"scaler": only.pop("scaler")} if "scaler" in only else {}
+        state["step"] = {"optimizers": {"default": only}} | scaler
+        if "settings" in state:
+            state["settings"] = {"default": state["settings"]}
+    nothing: StateDict = {"parts": {}, "attributes": {}, "generators": {}, "on_device": []}
+    state["processes"] = [{"held_by_task": nothing} | each for each in state["processes"]]
+    return state
 
 
 def split_names(stored: Iterable[str]) -> list[str]:

@@ -4,11 +4,10 @@ from runner.common.catalogue import lazy_attributes
 from runner.data.targets import Targets
 from runner.tasks.adversarial import Adversarial
 from runner.tasks.base import BatchResult, SplitEvents, Task, as_result
-from runner.tasks.classification import Binary, Classification
+from runner.tasks.classification import Binary, Classification, MultiLabel
 from runner.tasks.ctc import CTC
 from runner.tasks.decoders import Decoder
 from runner.tasks.ema import EMA
-from runner.tasks.multilabel import MultiLabel
 from runner.tasks.regression import Regression
 
 __all__ = [

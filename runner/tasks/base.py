@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 
 from runner.common.artefacts import Artefact
 from runner.common.counter import Counter
+from runner.common.tensors.attributes import has_state_dict
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.data.targets import Targets
 from runner.errors import ArgumentError, ConfigError
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import batches
+from runner.tasks.batches import DeferredChecks
 from runner.tasks.decoders import DECODERS, Decoder
-from runner.tasks.deferred import DeferredChecks
 from runner.tasks.ema import EMA
 from runner.tasks.losses import Count, Loss, check_loss, ignoring, mean_loss
 
@@ -233,7 +234,7 @@ class Task:
         return output
 
     def finish_evaluation(self) -> dict[str, float]:
-        """After a set's last batch. Returns values of the whole set; the first process's count."""
+        """After a set's last batch. Returns values of the whole set, as process 0 has them."""
         return {}
 
     # Predicting
@@ -259,7 +260,7 @@ class Task:
             if name in state:
                 part.load_state_dict(state[name])
 
-    # For the built-in tasks
+    # For subclasses in this package
 
     def _check_loss(self) -> None:
         """Refuse a loss that can't be right for this task."""
@@ -322,23 +323,23 @@ def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
     return result
 
 
-def held_by(task: object) -> dict[str, object]:
+def held_by(owner: object, ignored: Container[str] = ()) -> dict[str, object]:
     """A task's attributes, and the members of those that are lists or dicts."""
-    held = dict(vars(task))
-    for name, value in vars(task).items():
+    attributes = {name: value for name, value in vars(owner).items() if name not in ignored}
+    held = dict(attributes)
+    for name, value in attributes.items():
         if isinstance(value, dict | list | tuple):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             held |= {f"{name}.{key}": item for key, item in items}
     return held
 
 
-def stateful_parts(task: object) -> dict[str, Stateful]:
+def stateful_parts(owner: object, ignored: Container[str] = ()) -> dict[str, Stateful]:
     """The objects that a task holds and that have a state dict."""
     return {
         name: cast(Stateful, part)
-        for name, part in held_by(task).items()
-        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-        if not isinstance(part, type)
+        for name, part in held_by(owner, ignored).items()
+        if has_state_dict(part) and not isinstance(part, type)
         # The counter, and a trainer, are saved in their own right.
-        if name != "counter" and getattr(part, "task", None) is not task
+        if name != "counter" and getattr(part, "task", None) is not owner
     }

@@ -1,4 +1,4 @@
-"""The parts of a batch, and the model's call on them."""
+"""The parts of a batch, the model's call on them, and checks that don't wait for the device."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.signatures import signature
 from runner.common.tensors.containers import moves_itself
 from runner.common.tensors.torch_compat import uncompiled
@@ -16,6 +17,9 @@ TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _NOT_INPUTS = {*TARGET_KEYS, "weight", "target_lengths"}
 # Hugging Face models take these by name even when they come alone.
 _NAMED_INPUTS = {"input_ids", "pixel_values"}
+Flags = dict[tuple[str, str], list[Tensor]]
+"""Whether each check failed, by its name and its message."""
+_JOIN_EVERY = 256
 
 
 def unpack(batch: Batch) -> tuple[Batch, Batch, Tensor | None]:
@@ -155,3 +159,41 @@ def main_output(output: ModelOutput) -> Tensor:
         "The model must return a tensor, a tuple that starts with one, or a dict with `logits` "
         f"or `output`, but returned {found}."
     )
+
+
+class DeferredChecks:
+    """Keeps a flag on the device for each check, until the losses are fetched anyway."""
+
+    def __init__(self) -> None:
+        self._failed: Flags = {}
+
+    def refuse(self, wrong: Tensor, message: str, check: str = "") -> None:
+        """If any of `wrong` is true, `raise_failed` reports it. A named `check` can be allowed."""
+        self.add({(check, message): [wrong.any()]})
+
+    def add(self, flags: Flags) -> None:
+        """Add the flags that `take` gave. The lists are reused."""
+        for key, failed in flags.items():
+            failed += self._failed.get(key, [])
+            self._failed[key] = [_any(failed)] if len(failed) >= _JOIN_EVERY else failed
+
+    def take(self) -> Flags:
+        pending, self._failed = self._failed, {}
+        return pending
+
+    def raise_failed(self) -> None:
+        for (check, message), failed in self.take().items():
+            if not _any(failed):
+                continue
+            if not check:
+                raise DataError(message)
+            findings.fail(check, message)
+
+
+def _any(flags: list[Tensor]) -> Tensor:
+    return torch.stack(flags).any()
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the tensor's values can be looked at now, at no cost."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()

@@ -1,10 +1,10 @@
-"""One class a row, or a position. The model gives logits."""
+"""Classifying rows or positions, with one class or several labels each. The model gives logits."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from runner.common import findings
 from runner.common.tensors.devices import has_float64
@@ -13,9 +13,7 @@ from runner.common.types import Batch, ModelOutput
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError
 from runner.tasks.base import BatchResult, Task, ValidationModel
-from runner.tasks.batches import main_output
-from runner.tasks.class_axis import NO_AXIS, checked_axis, fits, usual_axis
-from runner.tasks.deferred import can_read
+from runner.tasks.batches import can_read, main_output
 from runner.tasks.losses import (
     USUALLY_IGNORED,
     Count,
@@ -24,9 +22,13 @@ from runner.tasks.losses import (
     ignored_label,
     mean_loss,
     plain_cross_entropy,
+    unreduced,
+    weighted_mean,
 )
 
-_CHECK_IDS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_NO_AXIS = 0
+"""Stands for an output with one logit at each position, and no axis for the classes."""
+_LOSSES_OF_IDS = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
 class Classification(Task):
@@ -74,7 +76,7 @@ class Classification(Task):
             self.conventions = {**self.conventions, name: value}
 
     def _check_loss(self) -> None:
-        require_logits(self)
+        _require_logits(self)
 
     def _align(
         self, model: nn.Module, batch: Batch, output: Tensor, target: Tensor
@@ -111,14 +113,16 @@ class Classification(Task):
             target = target.to_dense()
             axis = self._axis_against(output, target, loss)
             logits, labels = self._standard_form(output, target, axis)
-        if not (can_read(labels) or labels.is_floating_point()) and isinstance(loss, _CHECK_IDS):
+        if not (can_read(labels) or labels.is_floating_point()) and isinstance(
+            loss, _LOSSES_OF_IDS
+        ):
             labels = self._checked_on_device(labels, logits.shape[-1], ignored_by(loss))
         try:
             fast = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
             is_own_layout = axis != -1 or (output.dim() > 2 and output.shape[-1] == 1)
             if fast:
                 value, count = fast
-            elif is_own_layout and not (_is_known(loss) or self._must_leave_out(loss)):
+            elif is_own_layout and not (_ignores_layout(loss) or self._must_leave_out(loss)):
                 value, count = mean_loss(loss, output, target, weight)  # As a plain loop would.
             else:
                 value, count = self._class_mean(loss, logits, labels, weight)
@@ -130,30 +134,30 @@ class Classification(Task):
         return BatchResult(value, count, logits, labels, weight)
 
     def _axis_against(self, output: Tensor, target: Tensor, loss: Loss) -> int:
-        """A batch whose shapes would allow two axes gets the one that others have shown."""
-        shape, is_like = output.shape, output.shape == target.shape
+        """The axis of the classes. If two would fit the targets, that of earlier batches."""
+        shape, same_shape = output.shape, output.shape == target.shape
         if output.dim() < 2 or shape[1:] == (1,):
             return -1
         if self.class_axis is not None:
-            return checked_axis(self.class_axis, output)
-        fitting = [axis for axis in (-1, 1) if fits(shape, target.shape, axis)]
+            return _checked_axis(self.class_axis, output)
+        fitting = [axis for axis in (-1, 1) if _fits(shape, target.shape, axis)]
         if output.dim() == 2:
-            is_each = is_like and self._is_binary and shape[1] != 2
-            fitting = [NO_AXIS] if is_each else []
-        elif is_like and not fitting:
+            is_one_logit_each = same_shape and self._is_binary and shape[1] != 2
+            fitting = [_NO_AXIS] if is_one_logit_each else []
+        elif same_shape and not fitting:
             is_binary = self._is_binary or _is_binary(loss)
             if target.is_floating_point() and not is_binary:
                 raise DataError(
                     f"The targets are floats shaped like the output, {tuple(shape)}. For one logit "
                     "at each position, use task=binary; for soft labels, set task.class_axis."
                 )
-            fitting = [NO_AXIS]
+            fitting = [_NO_AXIS]
         if not fitting:
             return -1
         if len(fitting) == 1:
             self._record_inferred("class_axis", fitting[0])
         elif "class_axis" not in self.conventions:
-            self._record_inferred("class_axis", usual_axis(output))
+            self._record_inferred("class_axis", _usual_axis(output))
             if not self.assumes_classes_last and shape[1:].numel() > 1:
                 findings.fail(
                     "class_axis",
@@ -163,12 +167,12 @@ class Classification(Task):
                 )
         return self.conventions["class_axis"]
 
-    def axis_of(self, output: Tensor) -> int:
+    def _axis_of(self, output: Tensor) -> int:
         """Where the classes are, with no targets to go by."""
         if self.class_axis is not None and output.dim() > 1:
-            return checked_axis(self.class_axis, output)
+            return _checked_axis(self.class_axis, output)
         if "class_axis" not in self.conventions and output.dim() > 2:
-            self._record_inferred("class_axis", usual_axis(output))
+            self._record_inferred("class_axis", _usual_axis(output))
             if output.dim() == 3 and not self.assumes_classes_last:
                 findings.fail(
                     "class_axis",
@@ -176,12 +180,12 @@ class Classification(Task):
                     "task.class_axis=1 for (N, classes, T), or task.class_axis=-1.",
                 )
         axis = self.conventions.get("class_axis", -1)
-        return axis if output.dim() > 2 or (output.dim() == 2 and axis == NO_AXIS) else -1
+        return axis if output.dim() > 2 or (output.dim() == 2 and axis == _NO_AXIS) else -1
 
     def _standard_form(self, output: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """Logits with the classes last, and int64 labels, or soft labels shaped like those."""
         logits = _classes_last(output, axis)
-        has_classes = output.dim() > 1 and axis != NO_AXIS and output.shape[axis] > 1
+        has_classes = output.dim() > 1 and axis != _NO_AXIS and output.shape[axis] > 1
         if has_classes and target.shape == output.shape:
             if not target.is_floating_point():
                 raise DataError(
@@ -189,7 +193,7 @@ class Classification(Task):
                     "Use task=multilabel, or give one class id a row."
                 )
             return logits, target.movedim(axis, -1)
-        if target.dim() == logits.dim() and axis != NO_AXIS:
+        if target.dim() == logits.dim() and axis != _NO_AXIS:
             target = target.squeeze(axis)
         if target.shape != logits.shape[:-1]:
             raise DataError(
@@ -198,10 +202,8 @@ class Classification(Task):
                 "For numbers to predict use task=regression; for several labels, task=multilabel."
             )
         if target.is_floating_point():
-            fractional, advice = (
-                target != target.round(),
-                "To predict numbers, use task=regression.",
-            )
+            fractional = target != target.round()
+            advice = "To predict numbers, use task=regression."
             if not can_read(target):
                 self._deferred_checks.refuse(fractional, f"The targets aren't class ids. {advice}")
             elif fractional.any():
@@ -210,7 +212,7 @@ class Classification(Task):
         return logits, target.long()
 
     def _checked_on_device(self, labels: Tensor, classes: int, ignored: int) -> Tensor:
-        """There, a label out of range gives a wrong loss, or an error that ends the process."""
+        """On a GPU, a label out of range gives a wrong loss, or an error that ends the process."""
         outside = (labels.clamp(0, classes - 1) != labels) & (labels != ignored)
         self._deferred_checks.refuse(
             outside, f"A label is out of range, as {_range_advice(classes)}"
@@ -218,6 +220,7 @@ class Classification(Task):
         return labels.masked_fill(outside, 0)
 
     def _must_leave_out(self, loss: Loss) -> bool:
+        """Whether the task must drop the ignored labels, as the loss would not."""
         return self.ignore_index not in (None, ignored_by(loss)) or (
             self.ignore_index == USUALLY_IGNORED and not hasattr(loss, "ignore_index")
         )
@@ -231,7 +234,7 @@ class Classification(Task):
             kept = labels != ignored_label(self)
             each = kept if weight is None else kept * weight.reshape(-1, *[1] * (kept.dim() - 1))
             logits, labels, kept = logits.flatten(0, -2), labels.flatten(), kept.flatten()
-            if not is_binary:  # Such a loss may not go row by row, so it mustn't see them at all.
+            if not is_binary:  # This loss may mix rows, so it must not see the ignored ones.
                 own = None if weight is None else each.flatten()[kept]
                 nothing = (logits.sum() * 0, 0)
                 return mean_loss(loss, logits[kept], labels[kept], own) if kept.any() else nothing
@@ -255,26 +258,14 @@ class Classification(Task):
     def predict(self, output: ModelOutput) -> Tensor:
         """Probabilities, with the classes where the model has them, or else last."""
         logits = main_output(output).float()
-        axis = self.axis_of(logits)
-        if axis == NO_AXIS or logits.dim() == 1 or logits.shape[axis] == 1:
+        axis = self._axis_of(logits)
+        if axis == _NO_AXIS or logits.dim() == 1 or logits.shape[axis] == 1:
             return _classes_last(logits, axis).softmax(-1).movedim(-1, axis or -1)
         return logits.softmax(axis)
 
     def predicted_class_axis(self, output: ModelOutput) -> int:
         """Where the classes are in what `predict` makes of this output. Decoders ask this."""
-        return self.axis_of(main_output(output)) or -1
-
-
-def require_logits(task: Task) -> None:
-    """Read as logits, probabilities are all above the threshold, and every metric is wrong."""
-    plain = getattr(task.loss, "func", task.loss)
-    if type(task).fit_batch is Task.fit_batch and (
-        isinstance(plain, nn.BCELoss) or plain is nn.functional.binary_cross_entropy
-    ):
-        raise ConfigError(
-            "This loss takes probabilities, but the evaluators and predictions need logits. Take "
-            "the last sigmoid out of the model, and use torch.nn.BCEWithLogitsLoss."
-        )
+        return self._axis_of(main_output(output)) or -1
 
 
 class Binary(Classification):
@@ -295,6 +286,88 @@ class Binary(Classification):
         return result
 
 
+class MultiLabel(Task):
+    """Logits and 0/1 targets, both (N, C). The arguments are `Task`'s; the loss is BCE."""
+
+    targets = Targets.LABELS
+    predicts_without_state = True
+    takes_logits = True
+
+    def default_loss(self) -> Loss:
+        return nn.BCEWithLogitsLoss()
+
+    def _check_loss(self) -> None:
+        _require_logits(self)
+
+    def compare(
+        self, output: Tensor, target: Tensor, weight: Tensor | None, loss: Loss
+    ) -> BatchResult:
+        output = output.reshape(len(output), -1)
+        target = target.to_dense().reshape(len(target), -1)
+        if output.shape != target.shape:
+            raise DataError(
+                f"The model's output has shape {tuple(output.shape)}, so task=multilabel needs "
+                f"0/1 targets of that shape, but they are {tuple(target.shape)}.\n"
+                "For one class id a row, use task=classification."
+            )
+        if self.ignore_index is None:
+            value, count = mean_loss(loss, output, target.to(output.dtype), weight)
+        else:
+            kept = target != self.ignore_index
+            each = unreduced(loss)(output, (target * kept).to(output.dtype))
+            if each.shape != kept.shape:
+                raise ConfigError("task.ignore_index needs a loss that takes reduction='none'.")
+            is_sum = getattr(loss, "reduction", None) == "sum"
+            value, count = weighted_mean((each * kept).sum(1), weight, 1 if is_sum else kept.sum(1))
+        return BatchResult(value, count, output, target, weight)
+
+    def scores(self, output: Tensor, needs: str) -> Tensor:
+        return output.float().sigmoid() if needs in ("decisions", "probabilities") else output
+
+    def predict(self, output: ModelOutput) -> Tensor:
+        logits = main_output(output)
+        return logits.float().reshape(logits.shape[0], -1).sigmoid()
+
+
+def _require_logits(task: Task) -> None:
+    """Read as logits, probabilities are all above the threshold, and every metric is wrong."""
+    plain = getattr(task.loss, "func", task.loss)
+    if type(task).fit_batch is Task.fit_batch and (
+        isinstance(plain, nn.BCELoss) or plain is nn.functional.binary_cross_entropy
+    ):
+        raise ConfigError(
+            "This loss takes probabilities, but the evaluators and predictions need logits. Take "
+            "the last sigmoid out of the model, and use torch.nn.BCEWithLogitsLoss."
+        )
+
+
+def _checked_axis(axis: int, output: Tensor) -> int:
+    """`task.class_axis` for this output. The last axis is -1, whatever it was called."""
+    if not -output.dim() < axis < output.dim() or axis == 0:
+        raise ConfigError(
+            f"task.class_axis is {axis}, but the model's output has shape {tuple(output.shape)}. "
+            "Use 1 for (N, classes, ...), or -1 for (N, ..., classes)."
+        )
+    return -1 if axis % output.dim() == output.dim() - 1 else axis % output.dim()
+
+
+def _without_axis(shape: Size, axis: int) -> Size:
+    axis %= len(shape)
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _fits(output: Size, target: Size, axis: int) -> bool:
+    """Whether the targets have a class id for each position, perhaps in an axis of one."""
+    if len(target) == len(output) and target[axis] == 1:
+        target = _without_axis(target, axis)
+    return target == _without_axis(output, axis)
+
+
+def _usual_axis(output: Tensor) -> int:
+    """Sequence models put the classes last, and convolutions on images second."""
+    return 1 if output.dim() > 3 else -1
+
+
 def _is_binary(loss: Loss) -> bool:
     plain = getattr(loss, "func", loss)
     return (
@@ -303,14 +376,14 @@ def _is_binary(loss: Loss) -> bool:
     )
 
 
-def _is_known(loss: Loss) -> bool:
-    """Whether it treats each position by itself, so that the layout makes no difference."""
-    return type(loss) in _CHECK_IDS or _is_binary(loss)
+def _ignores_layout(loss: Loss) -> bool:
+    """Whether the loss treats each position by itself, so that the layout makes no difference."""
+    return type(loss) in _LOSSES_OF_IDS or _is_binary(loss)
 
 
 def _classes_last(output: Tensor, axis: int) -> Tensor:
     """A single logit becomes two, of which the first is 0."""
-    has_axis = output.dim() > 1 and axis != NO_AXIS
+    has_axis = output.dim() > 1 and axis != _NO_AXIS
     logits = output.movedim(axis, -1) if has_axis else output.unsqueeze(-1)
     return torch.cat([torch.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits
 
@@ -343,7 +416,7 @@ def _raise_if_data_is_at_fault(logits: Tensor, labels: Tensor, loss: Loss) -> No
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """log(p / (1 - p)) of each class. It orders rows as p does, also where p rounds to 0 or 1."""
+    """log(p / (1 - p)) of each class. This orders rows as p does, also where p rounds to 0 or 1."""
     logits = logits.double() if has_float64(logits.device) else logits.float()
     if logits.shape[-1] == 2:
         return logits - logits.flip(-1)

@@ -59,7 +59,7 @@ class CTC(Task):
             )
         elif target.numel() and target.max() >= classes:
             raise DataError(f"A target token is {int(target.max())}, but {advice}")
-        self._check_room(target, target_lengths, output_lengths)
+        self._check_enough_frames(target, target_lengths, output_lengths)
         log_probabilities = logits.float().log_softmax(-1).transpose(0, 1)
         given = (log_probabilities, target.clamp(0, classes - 1), output_lengths, target_lengths)
         try:
@@ -70,7 +70,7 @@ class CTC(Task):
         extras = {"output_lengths": output_lengths, "target_lengths": target_lengths}
         return BatchResult(value, count, logits, target, weight, extras)
 
-    def _check_room(self, target: Tensor, target_lengths: Tensor, frames: Tensor) -> None:
+    def _check_enough_frames(self, target: Tensor, target_lengths: Tensor, frames: Tensor) -> None:
         """With zero_infinity, a row that can't be aligned has a loss of 0, as if it were right."""
         lengths, frames = (
             torch.as_tensor(each, device=target.device) for each in (target_lengths, frames)
@@ -128,7 +128,8 @@ class CTCDecoder(Decoder):
         if not self.classes:
             return {"prediction": list(tokens)}
         are_words = any(len(label) > 1 for token, label in enumerate(labels) if token != blank)
-        return {"prediction": [(" " * are_words).join(row) for row in tokens]}
+        separator = " " if are_words else ""
+        return {"prediction": [separator.join(row) for row in tokens]}
 
     def exported(self, output: ModelOutput, predictions: bool) -> dict[str, Tensor]:
         return super().exported(output, predictions) | {"lengths": self.task.frames(output)[1]}

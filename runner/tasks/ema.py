@@ -10,7 +10,7 @@ from runner.common.types import StateDict
 from runner.errors import ArgumentError
 
 _TOO_NARROW = (torch.float16, torch.bfloat16)
-"""In these, a small share of a weight is lost in rounding, and the average stalls."""
+"""In these dtypes, a small share of a weight is lost in rounding, and the average stalls."""
 
 
 class EMA:
@@ -30,14 +30,14 @@ class EMA:
         self._wide: dict[str, Tensor] = {}
         """The averages of 16-bit weights, in float32."""
         self._started = False
-        self._ahead: nn.Module | None = None
-        """The trained model, if it has taken a step since its other state was copied."""
+        self._source: nn.Module | None = None
+        """The trained model, if it has taken a step since its buffers were copied."""
 
     @property
     def module(self) -> nn.Module:
         """The averaged model."""
-        if (model := self._ahead) is not None:
-            self._ahead = None
+        if (model := self._source) is not None:
+            self._source = None
             with torch.no_grad():
                 _copy_other_state(model, self._module)
                 for name, wide in self._wide.items():
@@ -52,12 +52,12 @@ class EMA:
         # deepcopy refuses computed tensors, such as the weight that `weight_norm` leaves behind.
         held = (value for module in model.modules() for value in vars(module).values())
         computed = {id(t): t.detach() for t in held if isinstance(t, Tensor) and t.grad_fn}
-        # It also refuses a lazy module's buffers. `start` runs again once they have a shape.
+        # deepcopy also refuses a lazy module's buffers. `start` runs again once they have a shape.
         lazy = filter(nn.parameter.is_lazy, model.buffers())
         computed |= {id(buffer): nn.parameter.UninitializedBuffer() for buffer in lazy}
-        odd = (t for t in (*model.buffers(), *model.parameters()) if t.layout != torch.strided)
-        computed |= {id(t): _clone(t) for t in odd}  # And most sparse layouts.
-        self._module, self._wide, self._ahead = copy.deepcopy(model, computed), {}, None
+        sparse = (t for t in (*model.buffers(), *model.parameters()) if t.layout != torch.strided)
+        computed |= {id(t): _clone(t) for t in sparse}  # deepcopy refuses most of these.
+        self._module, self._wide, self._source = copy.deepcopy(model, computed), {}, None
         for weight in self._module.parameters():
             weight.requires_grad = False
 
@@ -84,7 +84,7 @@ class EMA:
                 average.copy_(blend.coalesce() if blend.is_sparse else blend)
         if starts:
             lerp_all(starts, ends, 1 - self.decay)
-        self._started, self._ahead = True, model
+        self._started, self._source = True, model
 
     def _follow_new_shapes(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """A weight that is new, or has grown, starts its average afresh."""
@@ -93,7 +93,8 @@ class EMA:
         new = dict(self._module.named_parameters())
         for name in (name for name in new if name in old and old[name].shape == new[name].shape):
             new[name].copy_(old[name])
-            self._wide |= {name: wide[name]} if name in wide else {}
+            if name in wide:
+                self._wide[name] = wide[name]
         return new
 
     def state_dict(self) -> StateDict:
@@ -101,7 +102,7 @@ class EMA:
 
     @torch.no_grad()
     def load_state_dict(self, state: StateDict) -> None:
-        self._started, self._ahead = state["started"], None
+        self._started, self._source = state["started"], None
         self._module.load_state_dict(state["module"])
         self._wide = {
             name: self._module.get_parameter(name).float().copy_(saved)
@@ -115,7 +116,7 @@ def _clone(tensor: Tensor) -> Tensor:
 
 
 def _copy_other_state(source: nn.Module, target: nn.Module) -> None:
-    """All but the parameters."""
+    """Copy the buffers and extra state: all but the parameters."""
     buffers = dict(source.named_buffers(remove_duplicate=False))
     copies = dict(target.named_buffers(remove_duplicate=False))
     state = source.state_dict()
@@ -129,7 +130,7 @@ def _copy_other_state(source: nn.Module, target: nn.Module) -> None:
             target.get_submodule(owner).register_buffer(own_name, _clone(buffer), name in state)
     weights = dict(source.named_parameters(remove_duplicate=False))
     rest = {key: value for key, value in state.items() if key not in weights and key not in buffers}
-    if not weights.keys() <= state.keys():  # Its other tensors may be weights by another name.
+    if not weights.keys() <= state.keys():  # The other tensors may be renamed weights.
         rest = {k: v for k, v in rest.items() if "_extra_state" in k or not isinstance(v, Tensor)}
     if rest:
         target.load_state_dict(versioned(target.state_dict() | copy.deepcopy(rest), state))

@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 from runner.common.types import ModelOutput
 from runner.data.targets import Targets
 from runner.tasks.base import SplitEvents, Task, held_by
-from runner.tasks.deferred import DeferredChecks
+from runner.tasks.batches import DeferredChecks
 
 _BATCH_METHODS = ("fit_batch", "fit_step", "evaluate_batch", "process")
 

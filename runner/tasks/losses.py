@@ -119,7 +119,7 @@ def _class_loss(
 ) -> tuple[Tensor, Count]:
     """torch's mean here is over the class weights of the labels that aren't ignored."""
     if weight is None and loss.weight is None and loss.reduction == "mean":
-        # With every label ignored this is NaN, but its count and its gradient are 0.
+        # With every label ignored the loss is NaN, but its count and its gradient are 0.
         return loss(output, target), (target != loss.ignore_index).sum()
     values = unreduced(loss)(output, target).reshape(len(target), -1)
     if loss.reduction == "sum":

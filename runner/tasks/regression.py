@@ -75,7 +75,7 @@ class Regression(Task):
         return BatchResult(value, count, output, target, weight)
 
     def scaled(self, target: Tensor) -> Tensor:
-        """Targets as the model is to give them."""
+        """The targets on the scale of the model's output."""
         values = target if self.log_scale is None else getattr(torch, self.log_scale)(target)
         return values if self.mean is None else (values - self.mean) / self.std
 

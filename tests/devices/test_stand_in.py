@@ -11,12 +11,13 @@ HERE = Path(__file__).parent
 # torch's CTC loss reads the lengths on the host, and MPS computes all of it there. A text batch is
 # cut to its longest row, which transformers also looks for in the mask.
 MAY_WAIT = {
-    "ctc": ("sequences.py:process", "devices.py:map_tensors", "backward", ":engine"),
+    "ctc": ("ctc.py:process", "devices.py:map_tensors", "backward", ":engine"),
     "hf": ("model.py:_cut_padding", "packing.py:lengths", "masking_utils.py"),
 }
 
 
 @pytest.mark.slow
+@pytest.mark.needs("tables", "language", "vision")
 @pytest.mark.parametrize("rules", ["cuda", "mps"])
 def test_a_device_gives_what_the_cpu_does_and_a_step_waits_for_nothing(project, rules):
     for name in ("table", "images", "text", "ctc", "hf"):

@@ -96,6 +96,15 @@ def test_updates_are_the_optimizers_own(graph_calls, factory, settings, options)
     assert len(set(graph_calls)) == 1
 
 
+def test_other_compiled_code_keeps_dynamos_settings(graph_calls):
+    config = torch._dynamo.config
+    before = config.skip_nnmodule_hook_guards, config.use_numpy_random_stream
+    train("step")
+    assert graph_calls
+    assert (config.skip_nnmodule_hook_guards, config.use_numpy_random_stream) == before
+    assert not config.use_numpy_random_stream
+
+
 def test_what_a_hook_changes_takes_effect(graph_calls):
     class Meddle(runner.Hook):
         def on_step_start(self, trainer):

@@ -12,6 +12,7 @@ import runner
 from runner.common import findings
 from runner.common.findings import CheckError
 from runner.tasks import CTC, Binary, Classification, MultiLabel, Regression
+from runner.tasks.inspection import has_own_batch_code
 
 X, Y = torch.randn(8, 6, 3, generator=torch.Generator().manual_seed(0)), torch.arange(8) % 2
 
@@ -260,3 +261,27 @@ def test_a_plain_tensor_that_requires_a_gradient():
 
     assert "model.scale is a plain tensor" in stop(scaled(torch.ones(3, requires_grad=True)))
     assert not stop(scaled(torch.ones(3)))
+
+
+def test_a_task_declares_that_its_batch_code_can_be_tried():
+    class Own(Classification):
+        def process(self, model, batch, loss):
+            return super().process(model, batch, loss)
+
+    class Declared(Own):
+        standard_batches = takes_logits = True
+
+    class ChangedAgain(Declared):
+        def fit_batch(self, model, batch):
+            return super().fit_batch(model, batch)
+
+    assert "ends in a softmax" in stop(ending(nn.Softmax(1)), Declared())
+    assert not stop(ending(nn.Softmax(1)), Own())
+    assert not stop(ending(nn.Softmax(1)), ChangedAgain())
+
+
+@pytest.mark.needs("language")
+@pytest.mark.parametrize("name", ["CausalLM", "Seq2Seq", "Language", "Tagging"])
+def test_a_plugins_tasks_get_the_trial_too(name):
+    kind = getattr(runner.tasks, name)
+    assert not has_own_batch_code(kind.__new__(kind))

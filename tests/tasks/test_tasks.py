@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from runner import BatchResult, Task, Trainer, evaluators
 from runner.data.array_data import ArrayData
 from runner.errors import UserError
-from runner.tasks import CTC, Classification, Language, MultiLabel, Regression, Targets
+from runner.tasks import CTC, Classification, MultiLabel, Regression, Targets
 from runner.tasks.inspection import outputs_for, stratifies
 
 torch.manual_seed(0)
@@ -59,7 +59,7 @@ CASES = {
         lambda out: F.cross_entropy(out, VALUES.softmax(1)),
     ),
     "tokens": (
-        Language(),
+        Classification(),
         (SEQUENCES, TOKENS),
         lambda out: F.cross_entropy(out.transpose(1, 2), TOKENS),
     ),

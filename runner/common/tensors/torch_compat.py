@@ -1,9 +1,11 @@
-"""Every private API of torch that runner uses, but the compiler's, which `torch_compiler` has.
+"""Every private API of torch that runner uses, except those of `trainer.compile=step`.
 
 Each is tried out when it is first wanted. If it is gone, or gives another answer than the public
 way, the public way is used: a new torch may cost speed, or detail in the graph summary, but
 not a result. With the environment variable RUNNER_PUBLIC_TORCH=1, none is used.
 """
+
+from __future__ import annotations
 
 import os
 import sys
@@ -13,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache
 from importlib.util import find_spec
 from types import FunctionType
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,13 +24,13 @@ from torch.optim import Optimizer
 from torch.overrides import has_torch_function_unary
 from torch.utils.data import DataLoader
 
-from runner.common.types import Batch
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 T = TypeVar("T")
+SubTensor = TypeVar("SubTensor", bound=Tensor)
 Args = Sequence[object]
 Kwargs = Mapping[str, object]
-Operator = Batch
-"""One of `torch.ops.aten`, whose class is private."""
 Report = Callable[[object, Args, Kwargs, object], None]
 """Takes an operator, its positional and keyword arguments, and its output."""
 _BUCKET_BYTES = 2**25
@@ -49,7 +51,7 @@ def public_only() -> bool:
 
 
 def _private(check: Callable[[], T | None]) -> Callable[[], T | None]:
-    """Run `check` once, on the CPU. It gives the API; None or an exception means unusable."""
+    """Run `check` once, on the CPU, to get the API. None or an exception means it is unusable."""
 
     @cache
     def checked() -> T | None:
@@ -75,7 +77,7 @@ class FusedKernels(NamedTuple):
 
 @_private
 def fused_kernels() -> FusedKernels | None:
-    """What `torch.optim`'s `fused=True` calls in the end. Without them, use that."""
+    """The kernels behind `torch.optim`'s `fused=True`, which is the fallback without them."""
     module = sys.modules[Optimizer.__module__]
     before, after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
 
@@ -86,7 +88,7 @@ def fused_kernels() -> FusedKernels | None:
     kernels = FusedKernels(
         torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, has_step_hooks
     )
-    # Not by the constructor, which would import torch._dynamo.
+    # The constructor would import torch._dynamo.
     bare: Optimizer = object.__new__(type("Bare", (Optimizer,), {}))
     bare.__setstate__({"defaults": {}})
     has_step_hooks(bare)
@@ -110,7 +112,7 @@ def has_global_step_hooks() -> bool:
 
 
 def has_tensor_hooks(tensors: Sequence[Tensor]) -> bool:
-    """Whether any is known to have a hook on its gradient. No public API lists them."""
+    """Whether any tensor is known to have a hook on its gradient. No public API lists them."""
     return any(
         getattr(each, "_backward_hooks", None) or getattr(each, "_post_accumulate_grad_hooks", None)
         for each in tensors
@@ -215,7 +217,7 @@ def stop_workers(iterator: Iterator[object] | None) -> None:
 
 
 def stop_kept_workers(loader: object) -> None:
-    """End a loader's persistent workers. It starts others when it is next read."""
+    """End a loader's persistent workers. The loader starts others when it is next read."""
     if _shutdown_workers() and isinstance(loader, DataLoader) and loader.persistent_workers:
         stop_workers(getattr(loader, "_iterator", None))
         loader._iterator = None
@@ -247,7 +249,7 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
         class Mode(TorchDispatchMode):
             @classmethod
             def _should_skip_dynamo(cls) -> bool:
-                return False  # Skipping it imports it, which takes seconds.
+                return False  # Skipping Dynamo imports it, which takes seconds.
 
             def __torch_dispatch__(
                 self,
@@ -270,18 +272,22 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
     return watching if (product.item(), seen) == (4, ["aten.linear.default"]) else None
 
 
+class WithoutStorage(Protocol):
+    def __call__(self, kind: type[SubTensor], like: Tensor, device: torch.device) -> SubTensor: ...
+
+
 class Dispatching(NamedTuple):
     intercepting: Callable[
-        [Callable[[Operator, Args, Kwargs], object]], AbstractContextManager[None]
+        [Callable[[OpOverload, Args, Kwargs], object]], AbstractContextManager[None]
     ]
     """Makes a context in which a function is called in place of each operator."""
-    without_storage: Callable[[type[Tensor], Tensor, torch.device], Batch]
+    without_storage: WithoutStorage
     """An instance of a subclass, laid out like a tensor, that claims to be on a device."""
-    written: Callable[[Operator, Args, Kwargs], list[object]]
+    written: Callable[[OpOverload, Args, Kwargs], list[object]]
     """The arguments that an operator changes."""
-    name_of: Callable[[Operator], str]
-    draws: Callable[[Operator], bool]
-    """Whether it draws random numbers."""
+    name_of: Callable[[OpOverload], str]
+    draws: Callable[[OpOverload], bool]
+    """Whether an operator draws random numbers."""
 
 
 @_private
@@ -290,20 +296,20 @@ def dispatching() -> Dispatching | None:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
-        def __init__(self, run: Callable[[Operator, Args, Kwargs], object]) -> None:
+        def __init__(self, run: Callable[[OpOverload, Args, Kwargs], object]) -> None:
             super().__init__()
             self.run = run
 
         def __torch_dispatch__(
-            self, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+            self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
         ) -> object:
             return self.run(func, args, kwargs or {})
 
-    def without_storage(kind: type[Tensor], like: Tensor, device: torch.device) -> Tensor:
+    def without_storage(kind: type[SubTensor], like: Tensor, device: torch.device) -> SubTensor:
         place = like.shape, like.stride(), like.storage_offset()
         return Tensor._make_wrapper_subclass(kind, *place, dtype=like.dtype, device=device)
 
-    def written(func: Operator, args: Args, kwargs: Kwargs) -> list[object]:
+    def written(func: OpOverload, args: Args, kwargs: Kwargs) -> list[object]:
         return [
             args[place] if place < len(args) else kwargs.get(each.name)
             for place, each in enumerate(func._schema.arguments)
@@ -319,7 +325,7 @@ def dispatching() -> Dispatching | None:
     )
     seen: list[object] = []
 
-    def note(func: Operator, args: Args, kwargs: Kwargs) -> object:
+    def note(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         seen.append((found.name_of(func), found.draws(func), len(written(func, args, kwargs))))
         return args[0]
 

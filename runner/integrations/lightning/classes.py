@@ -30,7 +30,7 @@ def is_module_or_metric(value: object) -> bool:
 
 
 def own_classes(value: object) -> list[type]:
-    """Those of its classes that are neither Lightning's nor torch's."""
+    """The value's classes that are neither Lightning's nor torch's."""
     return [
         kind
         for kind in _classes(value)
@@ -40,7 +40,7 @@ def own_classes(value: object) -> list[type]:
 
 
 def own_methods(value: object) -> set[str]:
-    """What it overrides or adds. As in Lightning, `test_step = None` takes a method away."""
+    """The names that the user has defined. As in Lightning, `test_step = None` removes one."""
     holders = own_classes(value) if isinstance(value, type) else [*own_classes(value), value]
     named = {name: each for holder in reversed(holders) for name, each in vars(holder).items()}
     return {name for name in named if named[name] is not None}

@@ -14,7 +14,7 @@ from runner.errors import ConfigError, warn
 from runner.experiment.assembly.data import read_data
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods, trains_itself
-from runner.integrations.lightning.datamodule import datamodule_of, surroundings
+from runner.integrations.lightning.datamodule import datamodule_of, trainer_settings
 from runner.integrations.lightning.task import NO_COMPILE, LightningTask
 
 
@@ -32,7 +32,7 @@ def _connect(context: ModelContext) -> None:
         _check_other_task(model, datamodule, config, is_training=data is not None)
         return
     _refuse_settings(config, context.ranks)
-    around = surroundings(config.settings.trainer)
+    settings = trainer_settings(config.settings.trainer)
     if data is None:
         target = Builder(config).target("data", config.settings.data)
         has_hooks = isinstance(target, type) and not own_methods(target).isdisjoint(BATCH_HOOKS)
@@ -40,13 +40,13 @@ def _connect(context: ModelContext) -> None:
         is_reader = config.settings.data["_target_"] in plugins.option_targets()
         is_unknown = not isinstance(target, type) and not is_reader
         read = cache(lambda: datamodule_of(read_data(config, {})[0]))
-        around = replace(around, datamodule=read, changes_batches=has_hooks or is_unknown)
+        settings = replace(settings, datamodule=read, changes_batches=has_hooks or is_unknown)
     else:
         batches = {name: loader.batches for name, loader in data.loaders.items()}
-        around = replace(around, sets=data.splits.sets(), batches=batches, changes_batches=True)
-        around = replace(around, datamodule=lambda: datamodule)
+        settings = replace(settings, sets=data.splits.sets(), batches=batches, changes_batches=True)
+        settings = replace(settings, datamodule=lambda: datamodule)
     task.gives_outputs = any(config.settings.evaluators.values())
-    task.attach(model, around, context.device, context.ranks)
+    task.attach(model, settings, context.device, context.ranks)
     name, own = type(model).__name__, own_methods(model)
     if data is None:
         return

@@ -12,9 +12,12 @@ from runner.common.types import Data
 from runner.data.adapters import DataAdapter, TrainerOptions
 from runner.data.splits import Splits
 from runner.errors import DataError
-from runner.integrations.lightning.checks import warn_of_trainer_attributes
 from runner.integrations.lightning.classes import is_datamodule, is_module, own_methods
-from runner.integrations.lightning.stand_in import DataTrainerStandIn, TrainerSettings
+from runner.integrations.lightning.stand_in import (
+    DataTrainerStandIn,
+    TrainerSettings,
+    warn_of_trainer_attributes,
+)
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -29,11 +32,11 @@ class DataModuleAdapter(DataAdapter):
         if "train_dataloader" not in own_methods(data):
             raise DataError(f"`data` returned {type(data).__name__}, with no train_dataloader.")
         warn_of_trainer_attributes(data)
-        data.trainer = DataTrainerStandIn(surroundings(trainer))
+        data.trainer = DataTrainerStandIn(trainer_settings(trainer))
         data.prepare_data()
 
     def split(self, data: LightningDataModule, trainer: TrainerOptions, seed: int) -> Splits:
-        data.trainer = DataTrainerStandIn(surroundings(trainer))
+        data.trainer = DataTrainerStandIn(trainer_settings(trainer))
         own = own_methods(data)
         found: dict[str, Data] = {}
         for stage, splits in (("fit", ("train", "val")), ("test", ("test",))):
@@ -47,7 +50,7 @@ class DataModuleAdapter(DataAdapter):
         return Splits(found["train"], found.get("val"), found.get("test"))
 
 
-def surroundings(trainer: TrainerOptions) -> TrainerSettings:
+def trainer_settings(trainer: TrainerOptions) -> TrainerSettings:
     """The settings that Lightning's objects read from `self.trainer`."""
     return TrainerSettings(
         trainer.epochs, trainer.steps, trainer.accumulate, trainer.clip_norm, trainer.precision

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from runner.common.signatures import signature
-from runner.common.types import Batch, ModelOutput
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.distributed.ranks import Ranks
+from runner.graph.snapshot import Snapshot
 from runner.integrations.lightning.classes import (
     BATCH_HOOKS,
     is_module,
@@ -20,7 +22,6 @@ from runner.integrations.lightning.classes import (
     own_methods,
 )
 from runner.integrations.lightning.logbook import Logbook
-from runner.integrations.lightning.module_state import keeping
 from runner.integrations.lightning.optimizers import ModuleOptimizers
 from runner.integrations.lightning.stand_in import TrainerSettings, TrainerStandIn
 from runner.integrations.lightning.step import LightningStep
@@ -31,8 +32,12 @@ if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
     from runner.tasks import Task
 
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 class Driver:
+    """Shared by the task, its step and its hook, and read by the module's `self.trainer`."""
+
     def __init__(
         self,
         task: Task,
@@ -44,6 +49,7 @@ class Driver:
         self.task, self.module, self.settings = task, module, settings
         self.device, self.ranks = device, ranks
         self.own = own_methods(module)
+        """The names of the methods that the user has written."""
         self.trainer: Trainer | None = None
         """None until training starts."""
         self.step: LightningStep | None = None
@@ -52,24 +58,24 @@ class Driver:
         """`train`, `val` or `test`. At other times, what is logged is dropped."""
         self.is_trial = self.is_last_batch = False
         self.batches_done = 0
-        """In this epoch."""
-        self.closing_epoch = True
-        """Whether a step is behind us, and so may have completed the epoch that we are still in."""
+        """The training batches that are done in this epoch."""
+        self.is_after_step = True
+        """After an epoch's last step, runner's count of epochs is one ahead of Lightning's."""
         self.logbook, self.optimizers = Logbook(self), ModuleOptimizers(self)
         self.stand_in = TrainerStandIn(self)
         self._arities: dict[str, int] = {}
 
     def set_up(self) -> None:
         """Let the module finish building itself."""
-        self._take_over()
+        self._attach_stand_ins()
         with self.ranks.main_first():
             self.call("prepare_data")
         self.call("setup", stage="fit")
         self.call("configure_model")
         self.module.to(self.device)
-        self._take_over()
+        self._attach_stand_ins()
 
-    def _take_over(self) -> None:
+    def _attach_stand_ins(self) -> None:
         for module in filter(is_module, self.module.modules()):
             module.trainer = self.stand_in
             # Not bound methods, so that a copy of the module, which has no trainer, can be made.
@@ -79,7 +85,9 @@ class Driver:
     def epoch(self) -> int:
         if (counter := self.task.counter) is None:
             return 0
-        return counter.epoch - (self.closing_epoch and counter.epoch_ended and self.stage != "test")
+        if self.is_after_step and counter.epoch_ended and self.stage != "test":
+            return counter.epoch - 1
+        return counter.epoch
 
     @property
     def global_step(self) -> int:
@@ -91,7 +99,7 @@ class Driver:
         return getattr(self.module, hook)(*args, **named) if hook in self.own else None
 
     def call_step(self, name: str, *args: object) -> ModelOutput:
-        """With as many of the arguments as the method takes."""
+        """Call one of the module's steps with as many of the arguments as it takes."""
         method = getattr(self.module, name)
         if name not in self._arities:
             kinds = [each.kind for each in signature(method).parameters.values()]
@@ -117,12 +125,24 @@ class Driver:
         return batch
 
     @contextmanager
+    def keeping(self, chosen: Callable[[nn.Module], bool]) -> Iterator[None]:
+        """Put back the chosen submodules' attributes. No weights are copied."""
+        before = [(each, attributes_of(each)) for each in self.module.modules() if chosen(each)]
+        with Snapshot() as snapshot:
+            snapshot.keep(*(held for _, held in before))
+            yield
+        for module, held in before:
+            for name in attributes_of(module).keys() - held.keys():
+                del vars(module)[name]
+            vars(module).update(held)
+
+    @contextmanager
     def trial(self) -> Iterator[None]:
         """What the module does inside leaves no trace in its metrics, its logs or its schedules."""
         before = self.logbook, self.optimizers, self.step, self.stage, self.is_trial
         self.logbook, self.step, self.is_trial = Logbook(self), None, True
         try:
-            with keeping(self.module, is_module_or_metric):
+            with self.keeping(is_module_or_metric):
                 yield
         finally:
             self.logbook, self.optimizers, self.step, self.stage, self.is_trial = before
@@ -139,10 +159,14 @@ class Driver:
             self.call_step("training_step", self.transferred(batch, 0), 0)
 
 
+def attributes_of(module: nn.Module) -> StateDict:
+    return {name: value for name, value in vars(module).items() if name not in TORCH_ATTRIBUTES}
+
+
 def _driver_of(module: LightningModule) -> Driver | None:
     try:
         return getattr(module.trainer, "_driver", None)
-    except RuntimeError:  # It has no trainer.
+    except RuntimeError:  # The module has no trainer.
         return None
 
 

@@ -4,18 +4,19 @@ import copy
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
 from runner.engine.hook_set import Log
+from runner.engine.state import HeldState
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, warn
 from runner.graph.snapshot import Snapshot
-from runner.integrations.lightning.classes import is_datamodule
-from runner.integrations.lightning.driver import Driver
+from runner.integrations.lightning.classes import is_datamodule, own_classes
+from runner.integrations.lightning.driver import TORCH_ATTRIBUTES, Driver, attributes_of
 from runner.integrations.lightning.logbook import short_name
-from runner.integrations.lightning.module_state import ModuleState, attributes_of
 
 
 class FitEvents(Hook):
@@ -29,7 +30,7 @@ class FitEvents(Hook):
 
     def on_train_start(self, trainer: Trainer) -> None:
         driver, module = self._driver, self._driver.module
-        self._adopt(trainer)
+        self._attach_trainer(trainer)
         self._logs = [hook for hook in trainer.hooks.values() if isinstance(hook, Log)]
         for each in self._evaluating:  # Lightning leaves the modes as the module has set them.
             each.training = False
@@ -39,7 +40,7 @@ class FitEvents(Hook):
         names = set(module.state_dict())
         with Snapshot() as snapshot:
             if restored and driver.own & {"on_fit_start", "on_train_start"}:
-                # What they do to the weights and rates is in the checkpoint already.
+                # What these hooks do to the weights and rates is in the checkpoint already.
                 groups = [each.param_groups for each in driver.optimizers.plain]
                 snapshot.keep(*module.parameters(), *module.buffers(), *groups)
             driver.call("on_fit_start")
@@ -53,11 +54,13 @@ class FitEvents(Hook):
         if restored:
             self._restore(restored)
 
-    def _adopt(self, trainer: Trainer) -> None:
+    def _attach_trainer(self, trainer: Trainer) -> None:
         driver, counter = self._driver, trainer.counter
-        driver.trainer, driver.stage, driver.closing_epoch = trainer, "train", False
+        driver.trainer, driver.stage, driver.is_after_step = trainer, "train", False
         driver.ranks = trainer.ranks
-        if not (driver.settings.epochs or driver.settings.steps):  # There is no config.
+        if not (
+            driver.settings.epochs or driver.settings.steps
+        ):  # `Trainer` is used without a config.
             driver.settings = replace(
                 driver.settings,
                 epochs=counter.total_epochs,
@@ -78,7 +81,7 @@ class FitEvents(Hook):
             )
 
     def on_epoch_start(self, trainer: Trainer) -> None:
-        self._driver.closing_epoch = False
+        self._driver.is_after_step = False
         self._driver.call("on_train_epoch_start")
 
     def on_before_update(self, trainer: Trainer, name: str) -> None:
@@ -110,7 +113,7 @@ class FitEvents(Hook):
         is_due = any(log.schedule and log.schedule.is_due(counter) for log in self._logs)
         if is_due or (trainer.ending and self._logs):
             self._record(trainer, driver.logbook.take_steps(), "step")
-        self._record_notes(trainer)
+        self._record_logger_values(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         driver, logbook = self._driver, self._driver.logbook
@@ -123,7 +126,7 @@ class FitEvents(Hook):
         self._record(trainer, named, "epoch")
         if (name := trainer.monitor.metric) in forked and (name, None) in values:
             trainer.record({name: values[name, None]})
-        self._record_notes(trainer)
+        self._record_logger_values(trainer)
         if trainer.counter.epoch_ended:
             driver.optimizers.step_schedulers("epoch", trainer.counter.epoch, plateau=True)
             logbook.reset("train")
@@ -138,15 +141,15 @@ class FitEvents(Hook):
             if name == trainer.monitor.metric != "train/loss":
                 trainer.record({name: value})
 
-    def _record_notes(self, trainer: Trainer) -> None:
-        if notes := self._driver.logbook.notes:
+    def _record_logger_values(self, trainer: Trainer) -> None:
+        if values := self._driver.logbook.from_logger:
             taken = ("step", "epoch", "lr", "train/loss", "val/loss")
-            trainer.record({f"logger/{n}" if n in taken else n: v for n, v in notes.items()})
-            notes.clear()
+            trainer.record({f"logger/{n}" if n in taken else n: v for n, v in values.items()})
+            values.clear()
 
     def on_train_end(self, trainer: Trainer) -> None:
         driver = self._driver
-        driver.stage, driver.closing_epoch, driver.step = None, False, None
+        driver.stage, driver.is_after_step, driver.step = None, False, None
         if trainer.status.is_done:
             driver.call("on_train_end")
             driver.call("on_fit_end")
@@ -196,3 +199,48 @@ class FitEvents(Hook):
         driver.logbook.load_state_dict(own["logbook"])
         if len(processes) != driver.ranks.size and own["logbook"]["entries"]:
             warn("With another number of processes, this epoch's logged means are approximate.")
+
+
+class ModuleState:
+    """What a module holds besides its state dict: metrics' sums, attributes, modes and flags.
+
+    Make this after the hooks that start training, which run again on a resume.
+
+    `earlier` has each module's attributes from before those hooks. An attribute that a hook
+    replaced is always saved, and the others only once they have changed.
+    """
+
+    def __init__(
+        self, model: nn.Module, earlier: Mapping[nn.Module, StateDict], device: torch.device
+    ) -> None:
+        self._model, self._device = model, device
+        self._parts: dict[str, HeldState] = {}
+        for path, module in model.named_modules():
+            if own_classes(module):
+                before, now = earlier.get(module, {}), attributes_of(module)
+                replaced = {
+                    name for name in now if name not in before or before[name] is not now[name]
+                }
+                self._parts[path] = HeldState(module, device, TORCH_ATTRIBUTES, replaced)
+
+    def state_dict(self) -> StateDict:
+        model, parts = self._model, self._parts.items()
+        stored = model.state_dict().keys()
+        return {
+            "attributes": {n: s for n, part in parts if any((s := part.state_dict()).values())},
+            "buffers": {name: each for name, each in model.named_buffers() if name not in stored},
+            "evaluating": [name for name, module in model.named_modules() if not module.training],
+            "frozen": [name for name, each in model.named_parameters() if not each.requires_grad],
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name, saved in state["attributes"].items():
+            self._parts[name].load_state_dict(saved)
+        for name, saved in state["buffers"].items():
+            owner, _, key = name.rpartition(".")
+            setattr(self._model.get_submodule(owner), key, saved.to(self._device, copy=True))
+        evaluating, frozen = set(state["evaluating"]), set(state["frozen"])
+        for name, module in self._model.named_modules():
+            module.training = name not in evaluating
+        for name, weight in self._model.named_parameters():
+            weight.requires_grad_(name not in frozen)

@@ -40,7 +40,7 @@ class Entry:
 
     reduction: str
     is_forked: bool
-    """Whether it is logged for each step as well."""
+    """Whether the name is logged for each step as well."""
     metric: str | None = None
     """The name of the torchmetrics object in the module, if that keeps the values."""
     total: list[float] = field(default_factory=lambda: [0.0, 0.0])
@@ -58,7 +58,7 @@ class Entry:
             self.total = [max(both) if self.reduction == "max" else min(both), 1.0]
         return self.total
 
-    def over(self, totals: list[list[float]]) -> float:
+    def combined(self, totals: list[list[float]]) -> float:
         """The value, from each process's total."""
         values = [value for value, count in totals if count]
         if not values:
@@ -75,17 +75,19 @@ Key = tuple[str, int | None]
 
 
 class Logbook:
+    """Takes the place of Lightning's result collection."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.latest: dict[str, Tensor] = {}
         """Lightning's `callback_metrics`, under the module's own names."""
         self.of_steps: dict[str, Tensor] = {}
-        """The last value of each that is logged for steps, until it is recorded."""
-        self.notes: dict[str, float] = {}
-        """What went straight to the logger."""
+        """The last value of each name that is logged for steps, until it is recorded."""
+        self.from_logger: dict[str, float] = {}
+        """The values that the module gave straight to `self.logger`."""
         self.entries: dict[str, dict[Key, Entry]] = {"train": {}, "val": {}, "test": {}}
         self.rows: int | None = None
-        """Of the batch in progress. 0 for filler, and None between batches."""
+        """The rows of the batch in progress: 0 for filler, and None between batches."""
         self.loader: int | None = None
 
     def log(
@@ -132,9 +134,9 @@ class Logbook:
         if metric is None and number is not None and rows != 0:
             entry.pending.add(number, batch_size or rows or 1)
 
-    def note(self, name: str, value: SupportsFloat) -> None:
+    def add_from_logger(self, name: str, value: SupportsFloat) -> None:
         if self._driver.stage is not None and not self._driver.is_trial:
-            self.notes[name] = float(value.detach() if isinstance(value, Tensor) else value)
+            self.from_logger[name] = float(value.detach() if isinstance(value, Tensor) else value)
 
     def _path_of(self, name: str, metric: Metric) -> str:
         for path, module in self._driver.module.named_modules():
@@ -165,7 +167,7 @@ class Logbook:
             if entry.reduction == "none":
                 continue
             if entry.metric is None:
-                values[key] = entry.over([each["total"] for each in theirs])
+                values[key] = entry.combined([each["total"] for each in theirs])
             elif key in known:
                 values[key] = known[key]
             else:

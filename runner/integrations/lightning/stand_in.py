@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, SupportsFloat
@@ -14,6 +17,7 @@ from torch.optim import Optimizer
 
 from runner.common.types import Data
 from runner.errors import ConfigError, warn
+from runner.integrations.lightning.classes import own_classes
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver
@@ -31,15 +35,15 @@ class TrainerSettings:
     clip_norm: float | None = None
     precision: str = "fp32"
     datamodule: Callable[[], object] = lambda: None
-    """Outside training, this reads the data, so it is called only on demand."""
+    """Gives the data module. Outside training that reads the data, so call it only on demand."""
     changes_batches: bool = False
     """Whether the data module may have hooks for batches."""
     sets: Mapping[str, Data] = field(default_factory=dict)
     batches: Mapping[str, int | None] = field(default_factory=dict)
-    """How many each set has."""
+    """The number of batches in each set."""
 
 
-def _from(path: str) -> property:
+def _reads(path: str) -> property:
     return property(attrgetter(path))
 
 
@@ -52,9 +56,9 @@ def _in_stage(stage: str) -> property:
 
 
 class DataTrainerStandIn:
-    """A data module's view while it sets up.
+    """A data module's `self.trainer` while it sets up.
 
-    It sees one process, since its loaders' batches are the whole ones, which runner shares out.
+    The data module sees one process, as its loaders give whole batches, which runner shares out.
     """
 
     __slots__ = ("_settings",)  # Without a __dict__, a snapshot of the model doesn't lead in here.
@@ -73,8 +77,8 @@ class DataTrainerStandIn:
     limit_train_batches = limit_val_batches = limit_test_batches = _always(1.0)
     max_epochs = property(lambda self: self._settings.epochs or -1)
     max_steps = property(lambda self: self._settings.steps or -1)
-    accumulate_grad_batches = _from("_settings.accumulate")
-    gradient_clip_val = _from("_settings.clip_norm")
+    accumulate_grad_batches = _reads("_settings.accumulate")
+    gradient_clip_val = _reads("_settings.clip_norm")
     precision = property(lambda self: _PRECISIONS[self._settings.precision])
 
     def __getattr__(self, name: str) -> object:
@@ -82,34 +86,36 @@ class DataTrainerStandIn:
 
 
 class TrainerStandIn(DataTrainerStandIn):
+    """A LightningModule's `self.trainer`."""
+
     __slots__ = ("_driver",)
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
 
-    _settings = _from("_driver.settings")
-    model = lightning_module = _from("_driver.module")
+    _settings = _reads("_driver.settings")
+    model = lightning_module = _reads("_driver.module")
     datamodule = property(lambda self: self._settings.datamodule())
-    world_size = _from("_driver.ranks.size")
-    num_devices = _from("_driver.ranks.local_size")
+    world_size = _reads("_driver.ranks.size")
+    num_devices = _reads("_driver.ranks.local_size")
     num_nodes = property(lambda self: self.world_size // self.num_devices)
-    global_rank = _from("_driver.ranks.rank")
-    local_rank = _from("_driver.ranks.local_rank")
+    global_rank = _reads("_driver.ranks.rank")
+    local_rank = _reads("_driver.ranks.local_rank")
     node_rank = property(lambda self: self.global_rank // self.num_devices)
-    is_global_zero = _from("_driver.ranks.is_main")
-    current_epoch = _from("_driver.epoch")
-    global_step = _from("_driver.global_step")
+    is_global_zero = _reads("_driver.ranks.is_main")
+    current_epoch = _reads("_driver.epoch")
+    global_step = _reads("_driver.global_step")
     training, validating, testing = _in_stage("train"), _in_stage("val"), _in_stage("test")
     evaluating = property(lambda self: self.validating or self.testing)
-    sanity_checking = _from("_driver.is_trial")
-    is_last_batch = _from("_driver.is_last_batch")
-    optimizers = _from("_driver.optimizers.plain")
-    lr_scheduler_configs = _from("_driver.optimizers.schedules")
-    callback_metrics = logged_metrics = progress_bar_metrics = _from("_driver.logbook.latest")
+    sanity_checking = _reads("_driver.is_trial")
+    is_last_batch = _reads("_driver.is_last_batch")
+    optimizers = _reads("_driver.optimizers.plain")
+    lr_scheduler_configs = _reads("_driver.optimizers.schedules")
+    callback_metrics = logged_metrics = progress_bar_metrics = _reads("_driver.logbook.latest")
     strategy = precision_plugin = property(lambda self: _Strategy(self._driver))
     logger = property(lambda self: _Logger(self._driver))
     loggers = property(lambda self: [self.logger])
-    log_dir = default_root_dir = _from("logger.log_dir")
+    log_dir = default_root_dir = _reads("logger.log_dir")
     train_dataloader = property(lambda self: self._settings.sets.get("train"))
     val_dataloaders = property(lambda self: self._loaders("val"))
     test_dataloaders = property(lambda self: self._loaders("test"))
@@ -201,7 +207,7 @@ class _Strategy:
 
 
 class _Logger:
-    """It is its own `experiment`, with the commonest methods of TensorBoard's writer."""
+    """`self.logger` and its `experiment`, with the commonest methods of TensorBoard's writer."""
 
     name, version = "runner", 0
 
@@ -209,7 +215,7 @@ class _Logger:
         self._driver = driver
 
     experiment = property(lambda self: self)
-    save_dir = _from("log_dir")
+    save_dir = _reads("log_dir")
 
     @property
     def log_dir(self) -> str:
@@ -221,13 +227,28 @@ class _Logger:
             self.add_scalar(name, value)
 
     def add_scalar(self, tag: str, scalar_value: SupportsFloat, *_: object, **__: object) -> None:
-        self._driver.logbook.note(tag, scalar_value)
+        self._driver.logbook.add_from_logger(tag, scalar_value)
 
     def log_hyperparams(self, *_: object, **__: object) -> None:
-        """The run's config has them."""
+        """Does nothing, as the run's config has the hyperparameters."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not name.startswith(("add_", "log", "watch")):
             raise AttributeError(f"Under runner, self.logger has no '{name}'.")
 
         return lambda *_, **__: warn(f"What the module gives to its logger's {name} is not stored.")
+
+
+def warn_of_trainer_attributes(holder: object) -> None:
+    """Warn if the holder's code reads an attribute that is missing. That line may never run."""
+    read: set[str] = set()
+    for kind in own_classes(holder):
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            with suppress(OSError):
+                found = re.findall(r"self\.trainer\.(\w+)", inspect.getsource(method))
+                read |= set(found) & set(inspect.unwrap(method).__code__.co_names)
+    if lacking := sorted(name for name in read if not hasattr(TrainerStandIn, name)):
+        warn(
+            f"{type(holder).__name__} uses self.trainer.{', .'.join(lacking)}, which runner lacks. "
+            "The run will fail if it gets there."
+        )

@@ -15,7 +15,6 @@ from runner.common.types import Batch, ModelOutput
 from runner.engine.step import StepParts, TrainStep
 from runner.errors import ConfigError
 from runner.integrations.lightning.classes import is_metric
-from runner.integrations.lightning.module_state import keeping
 from runner.integrations.lightning.optimizers import Closure
 from runner.optim.scheduled import DEFAULT
 
@@ -45,7 +44,7 @@ class LightningStep(TrainStep):
     def make_updates(self) -> None:
         driver, counter, ranks = self._driver, self.task.counter, self.ranks
         assert counter is not None
-        driver.step, driver.closing_epoch = self, False
+        driver.step, driver.is_after_step = self, False
         first = counter.step_in_epoch * driver.settings.accumulate
         ends_epoch = counter.step_in_epoch + 1 == counter.steps_per_epoch
         losses = []
@@ -56,14 +55,14 @@ class LightningStep(TrainStep):
                 own = torch.tensor(float(rows), device=driver.device)
                 self._share = own * ranks.size / ranks.all_reduce_sum(own.clone())
             # A batch without rows is filler, which the module's metrics must not count.
-            with nullcontext() if rows else keeping(self._module, is_metric):
+            with nullcontext() if rows else driver.keeping(is_metric):
                 batch = driver.transferred(batch, 0)
                 loss = self._run_batch(batch, first + offset, offset == 0, is_last)
             if isinstance(loss, Tensor):
                 losses.append((loss.detach().reshape(()), rows))
         driver.logbook.rows = None
         self.loss = self._mean(losses)
-        driver.batches_done, driver.closing_epoch = first + len(self.micro_batches), True
+        driver.batches_done, driver.is_after_step = first + len(self.micro_batches), True
 
     def _run_batch(self, batch: Batch, index: int, is_first: bool, is_last: bool) -> object:
         """Returns the batch's loss, if it has one."""

@@ -1,25 +1,63 @@
 """The task that leaves the steps and the optimizers to a LightningModule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.common import findings
+from runner.common.signatures import signature
+from runner.common.tensors import rng
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
+from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook
 from runner.engine.step import StepParts
-from runner.errors import ConfigError
-from runner.integrations.lightning.checks import check_module
+from runner.errors import ConfigError, did_you_mean, warn
+from runner.integrations.lightning.classes import (
+    is_module,
+    is_module_or_metric,
+    own_methods,
+)
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEvents
-from runner.integrations.lightning.held_out import HeldOutPass
-from runner.integrations.lightning.stand_in import TrainerSettings
+from runner.integrations.lightning.logbook import Key, short_name
+from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
 from runner.integrations.lightning.step import LightningStep
 from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
 from runner.tasks.base import Step
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
+NO_COMPILE = (
+    "trainer.compile can't be used with task=lightning. Have the module call self.net.compile() "
+    "on its layers."
+)
+_MODES = "runner switches the modes itself"
+_NOT_CALLED = {
+    "configure_callbacks": "write a callback as a runner.Hook",
+    "configure_sharded_model": "use configure_model",
+    "log": "runner has its own",
+    "optimizers": "runner has its own",
+    "on_validation_model_eval": _MODES,
+    "on_validation_model_train": _MODES,
+    "on_test_model_eval": _MODES,
+    "on_test_model_train": _MODES,
+    "training_epoch_end": "since Lightning 2, use on_train_epoch_end",
+    "validation_epoch_end": "since Lightning 2, use on_validation_epoch_end",
+    "test_epoch_end": "since Lightning 2, use on_test_epoch_end",
+    **dict.fromkeys(
+        ("training_step_end", "validation_step_end", "test_step_end", "tbptt_split_batch"),
+        "nor does Lightning 2",
+    ),
+    **dict.fromkeys(("on_epoch_start", "on_epoch_end"), "nor does Lightning 2"),
+}
 
 
 class LightningTask(Task, SplitEvents):
@@ -46,7 +84,7 @@ class LightningTask(Task, SplitEvents):
         self, model: nn.Module, settings: TrainerSettings, device: torch.device, ranks: Ranks
     ) -> None:
         """Check the module, give it its `trainer`, and call its `setup`."""
-        check_module(model, self.ignore)
+        _check_module(model, self.ignore)
         self._driver = Driver(self, model, settings, device, ranks)
         self._driver.set_up()
 
@@ -122,16 +160,174 @@ class LightningTask(Task, SplitEvents):
             raise ConfigError(f"{name} has no forward, which predict and export call. Add one.")
         unused = (*self.ignore, "predict_dataloader")
         hooks = ("predict_", "on_predict_", "on_before_batch_", "on_after_batch_")
-        if idle := sorted(each for each in own if each.startswith(hooks) and each not in unused):
+        if uncalled := sorted(
+            each for each in own if each.startswith(hooks) and each not in unused
+        ):
             findings.fail(
                 "predict_step",
-                f"predict and export call {name}.forward, and not {', '.join(idle)}. Do that work "
-                f"in forward, or else add 'task.ignore=[{','.join([*self.ignore, *idle])}]'.",
+                f"predict and export call {name}.forward, and not {', '.join(uncalled)}. Do that "
+                "work in forward, or else add "
+                f"'task.ignore=[{','.join([*self.ignore, *uncalled])}]'.",
             )
         return super().make_decoder(classes, target_names)
 
 
-NO_COMPILE = (
-    "trainer.compile can't be used with task=lightning. Have the module call self.net.compile() "
-    "on its layers."
-)
+class HeldOutPass:
+    """One pass of `validation_step` or `test_step` over a split's sets.
+
+    `sets` are their names: `val` alone, say, or `val/0` and `val/1`.
+    """
+
+    def __init__(self, driver: Driver, sets: Sequence[str], is_trial: bool) -> None:
+        self._driver, self._sets = driver, list(sets)
+        self._split = self._sets[0].partition("/")[0]
+        self._prefix = "test" if self._split == "test" else "validation"
+        self._stage = "test" if self._split == "test" else "val"
+        self._step, self._returned_loss = f"{self._prefix}_step", False
+        self._loader = self._index = 0
+        self._check_step()
+        self._cleanup = ExitStack()
+        if is_trial:
+            self._cleanup.enter_context(driver.trial())
+        self._cleanup.callback(setattr, driver, "stage", driver.stage)
+        driver.stage, driver.logbook.entries[self._stage] = self._stage, {}
+        with self._between_batches():
+            if self._stage == "test":
+                self._set_up_test()
+            else:
+                getattr(driver.module, "on_validation_model_zero_grad", lambda: None)()
+            driver.call(f"on_{self._prefix}_start")
+            driver.call(f"on_{self._prefix}_epoch_start")
+
+    def _check_step(self) -> None:
+        module = self._driver.module
+        if self._step not in self._driver.own:
+            raise ConfigError(f"{type(module).__name__} has no {self._step}.")
+        try:
+            if len(self._sets) > 1:
+                signature(getattr(module, self._step)).bind(None, 0, 0)
+        except TypeError:
+            raise ConfigError(
+                f"There are several {self._split} sets, so {self._step} must take dataloader_idx."
+            ) from None
+
+    @contextmanager
+    def _between_batches(self) -> Iterator[None]:
+        """A hook that draws samples must not change training's draws."""
+        seed = rng.derive_seed(self._driver.global_step, "hooks")
+        with rng.fork_rng(seed, self._driver.device), evaluating(self._driver.module):
+            yield
+
+    def _set_up_test(self) -> None:
+        """A `setup` that builds layers, whatever the stage, must not undo their training."""
+        module = self._driver.module
+        if "setup" in self._driver.own:
+            held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
+            weights = {
+                k: v.clone() for k, v in module.state_dict().items() if isinstance(v, Tensor)
+            }
+            module.setup(stage="test")
+            for name, part in held.items():
+                setattr(module, name, part)
+            module.to(self._driver.device).load_state_dict(weights, strict=False)
+
+    def start_set(self, name: str) -> None:
+        self._loader, self._index = self._sets.index(name), 0
+
+    def run_batch(self, batch: Batch, rows: int) -> tuple[Batch, Tensor | None]:
+        """Returns the batch as the module's step got it, and that step's loss."""
+        driver, several = self._driver, len(self._sets) > 1
+        driver.logbook.rows, driver.logbook.loader = rows, self._loader if several else None
+        position = (self._index, self._loader) if several else (self._index,)
+        self._index += 1
+        with nullcontext() if rows else driver.keeping(is_module_or_metric):
+            batch = driver.transferred(batch, self._loader)
+            self._batch_hook("start", batch, *position)
+            returned = driver.call_step(self._step, batch, *position)
+            self._batch_hook("end", returned, batch, *position)
+        driver.logbook.rows = driver.logbook.loader = None
+        if isinstance(returned, Mapping):
+            named = (v for k, v in returned.items() if short_name(str(k), self._stage) == "loss")
+            returned = next(named, None)
+        is_loss = isinstance(returned, Tensor) and returned.dim() == 0
+        self._returned_loss |= is_loss
+        return batch, returned if is_loss else None
+
+    def _batch_hook(self, when: str, *args: object) -> None:
+        self._driver.call(f"on_{self._prefix}_batch_{when}", *args)
+
+    def finish(self, measured: dict[str, float], loss_name: str | None) -> dict[str, float]:
+        """Add the logged values to what runner `measured`, and decide which is the loss."""
+        driver, logbook = self._driver, self._driver.logbook
+        with self._cleanup, self._between_batches():
+            logged = logbook.reduce(self._stage, {})
+            if f"on_{self._prefix}_epoch_end" in driver.own:
+                driver.call(f"on_{self._prefix}_epoch_end")
+                logged = logbook.reduce(self._stage, logged)
+            driver.call(f"on_{self._prefix}_end")
+            logbook.reset(self._stage)
+            if self._stage == "test":
+                driver.call("teardown", stage="test")
+        returned = any(driver.ranks.gather(self._returned_loss))
+        values = {k: v for k, v in measured.items() if returned or not k.endswith("/loss")}
+        names = self._names(logged)
+        if (loss := self._loss_among(names, loss_name, returned)) is not None:
+            values = {k: v for k, v in values.items() if not k.endswith("/loss")}
+        own: dict[str, float] = {}
+        for (name, loader), value in logged.items():
+            prefixes = [self._split] if not loader else []
+            prefixes += [] if loader is None else [self._sets[loader]]
+            for each in {names[name]} | ({"loss"} if name == loss else set()):
+                if each != "loss" or name == loss:
+                    own |= {f"{prefix}/{each}": value for prefix in prefixes}
+        for name in own.keys() & values.keys():
+            warn(f"Both the module and an evaluator give {name}. The module's is kept.")
+        return values | dict(sorted(own.items(), key=lambda item: not item[0].endswith("/loss")))
+
+    def _names(self, logged: Mapping[Key, float]) -> dict[str, str]:
+        """What each logged name is called after `val/`. No two get the same name."""
+        short = {name: short_name(name, self._stage) for name, _ in logged}
+        taken = list(short.values())
+        return {name: new if taken.count(new) == 1 else name for name, new in short.items()}
+
+    def _loss_among(
+        self, names: Mapping[str, str], asked: str | None, returned: bool
+    ) -> str | None:
+        short = {name: short_name(name, self._stage) for name in names}
+        wanted = short_name(asked, "val") if asked else "loss"
+        if found := [name for name in names if short[name] == wanted]:
+            return found[0]
+        if asked and self._stage == "val":
+            raise ConfigError(
+                f"task.loss_name is '{asked}', which {self._step} doesn't log. "
+                f"{did_you_mean(asked, names)}"
+            )
+        alike = [name for name in names if "loss" in name.lower()]
+        return alike[0] if len(alike) == 1 and not returned else None
+
+
+def _check_module(module: LightningModule, ignore: Collection[str]) -> None:
+    """Before training, name what the module has that runner would not honour."""
+    name, own = type(module).__name__, own_methods(module)
+    if not is_module(module):
+        raise ConfigError(
+            f"task=lightning needs a LightningModule, but the model is {name}. "
+            "Name yours with model._target_, or choose another task."
+        )
+    if missing := [each for each in ("training_step", "configure_optimizers") if each not in own]:
+        raise ConfigError(f"{name} has no {' and no '.join(missing)}.")
+    in_class = own_methods(type(module))
+    if uncalled := [hook for hook in _NOT_CALLED if hook in in_class and hook not in ignore]:
+        listed = "".join(f"\n  {hook}: {_NOT_CALLED[hook]}" for hook in uncalled)
+        raise ConfigError(
+            f"{name} has methods that runner doesn't call:{listed}\n"
+            f"To train without them: 'task.ignore=[{','.join([*ignore, *uncalled])}]'"
+        )
+    for step in own & {"training_step", "validation_step", "test_step"}:
+        arguments = signature(getattr(module, step)).parameters
+        if unknown := arguments.keys() & {"dataloader_iter", "optimizer_idx", "hiddens"}:
+            raise ConfigError(
+                f"{name}.{step} takes {min(unknown)}, but runner gives it only a batch and its "
+                "index."
+            )
+    warn_of_trainer_attributes(module)
