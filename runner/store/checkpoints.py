@@ -25,7 +25,7 @@ from runner.common.types import StateDict
 from runner.errors import RunnerWarning, StoreError, UserError
 from runner.store.damage import utf8_name
 from runner.store.run_folder import remove
-from runner.store.snapshot import Snapshot
+from runner.store.snapshot import Snapshot, is_shard
 from runner.store.weights import checksum, read_header, read_tensors, write_tensors
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint can't be used. The message says why, as the end of a sentence."""
 
 
 class ShardIndex(TypedDict):
@@ -60,8 +60,8 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Gather) -> None:
-    """Move the sharded tensors to disk. All processes call this, and then the first `write`."""
-    cut = {name: tensor for name, tensor in snapshot.tensors.items() if hasattr(tensor, "to_local")}
+    """Move the sharded tensors to disk. All processes call this; then the first calls `write`."""
+    cut = {name: tensor for name, tensor in snapshot.tensors.items() if is_shard(tensor)}
     index = _write_shard_files(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
     snapshot.shard_index = json.dumps(index)
     snapshot.tensors = {name: t for name, t in snapshot.tensors.items() if name not in cut}
@@ -73,11 +73,11 @@ def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) 
     header = {"format": str(FORMAT), "state": tree} | ({"shards": index} if index else {})
     header["sha256"] = checksum(tree + index, snapshot.tensors)
     write_tensors(path_for(folder, step), snapshot.tensors, header)
-    # Only now that the new one is safe. Any later ones were found damaged, and don't count.
+    # Prune only now that the new checkpoint is safe. Later ones are damaged, and don't count.
     older = [saved for saved in saved_steps(folder) if saved <= step]
     for old in older[:-keep] if keep else ():
         remove(path_for(folder, old))
-    for cut in folder.glob("step-*.shards"):  # Also those of a save that was cut short.
+    for cut in folder.glob("step-*.shards"):  # A save that was cut short leaves shards too.
         if not cut.with_suffix(".safetensors").exists():
             remove(cut)
 
@@ -144,14 +144,14 @@ def _write_shard_files(
             digest = _digest(own)
         files = dict(gather((own.name, digest)))
     except BaseException:
-        remove(own)  # Only its own: the others' writes must not fail in turn, and hide why.
+        remove(own)  # Not the folder: the others' writes would fail too, and hide the cause.
         with suppress(OSError):
             partial.rmdir()
         raise
     if rank == 0:
         with writing(folder):
             sync(partial)
-            remove(folder)  # From a damaged checkpoint of this step, if there at all.
+            remove(folder)  # A damaged checkpoint of this step may have left one.
             partial.replace(folder)
             sync(folder.parent)
     described = {
@@ -198,9 +198,9 @@ def _overlap(
 
 
 def _own_part(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """What this process holds of it, and where that begins. Shards are cut as by `torch.chunk`."""
+    """This process's part of a tensor, and its offsets. Shards are cut as by `torch.chunk`."""
     offsets = [0] * tensor.dim()
-    if not hasattr(tensor, "to_local"):
+    if not is_shard(tensor):
         return tensor, offsets
     shard = cast("DTensor", tensor)
     if (dim := _cut_along(shard)) is not None:

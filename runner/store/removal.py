@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from runner.common.files.atomic import cache_folder, read_json, size_of
 from runner.common.files.locks import LOCK_FILE, FolderLock, is_in_use
 from runner.common.status import Status
@@ -99,23 +97,27 @@ class Removal:
 
 @dataclass
 class CacheEntry:
+    """A folder of arrays that `data.cache` has prepared."""
+
     path: Path
     kind: str
     size: int
-    lock: FileLock
-    """Held by the process that prepares it."""
+    lock_file: Path
+    """Locked by the process that prepares the entry."""
 
     def in_use(self) -> bool:
         if self.path.suffix == ".partial":
-            return is_in_use(Path(self.lock.lock_file))
+            return is_in_use(self.lock_file)
         return any(map(is_in_use, self.path.glob("*.npy")))
 
     def remove_unless_used(self) -> bool:
+        from filelock import FileLock, Timeout  # Slow to import, and `rm` needs none of it.
+
         try:
-            with self.lock.acquire(timeout=0):
+            with FileLock(self.lock_file, timeout=0):
                 if any(map(is_in_use, self.path.glob("*.npy"))):
                     return False
-                (self.path / "index.json").unlink(missing_ok=True)  # No run takes it up now.
+                (self.path / "index.json").unlink(missing_ok=True)  # So no run starts using it.
                 shutil.rmtree(self.path)
         except Timeout:
             return False
@@ -127,9 +129,9 @@ class CacheEntry:
 
 
 def cache_entries() -> list[CacheEntry]:
-    """Largest first. Anything else that lies in the folder is not ours."""
+    """The entries, largest first. Anything else that lies in the folder is not ours."""
     found = [
-        CacheEntry(path, name[2], size_of(path), FileLock(path.with_name(f"{name[1]}.lock")))
+        CacheEntry(path, name[2], size_of(path), path.with_name(f"{name[1]}.lock"))
         for path in (cache_folder() / "prepared").glob("*")
         if (name := _NAME.fullmatch(path.name)) and path.is_dir() and not path.is_symlink()
     ]
