@@ -148,7 +148,7 @@ def _graph(
             if run.folder.graph.exists() and not (overrides or new_code):
                 return damage.read_graph(run.folder), _depth_in(run.config.tree)
             run.require_trust()
-            held.enter_context(versions.answering(run, versions.behind(run), new_code, note)())
+            held.enter_context(versions.code_context(run, versions.at_step(run), new_code, note)())
             config = run.reachable(Composer(config_dir).revise(run.config, overrides))
         else:
             config = Composer(config_dir, config_name).compose(overrides)

@@ -89,7 +89,7 @@ def _read_checkpoint(job: Job, ranks: Ranks) -> TrainerState | None:
         if job.was_done:
             raise ConfigError(
                 f"{folder.shown} has no checkpoint to go on from. To start from its weights: "
-                + changes.warm_start(folder.shown)
+                + changes.warm_start_command(folder.shown)
             )
         return None
     state = cast(TrainerState, ReadOnce(found))

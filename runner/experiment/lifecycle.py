@@ -169,7 +169,7 @@ def _has_failed(run: SavedRun) -> bool:
 
 
 def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[None]:
-    version = versions.behind(run)
+    version = versions.at_step(run)
     if not run.distrust and (change := versions.describe_change(run, version)):
         output.note(f"{change} The run goes on with that copy.")
     return versions.using_stored(run, version)
@@ -206,12 +206,12 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
 
 def _refuse_stale_result(run: SavedRun) -> None:
     """The same command on other code, data or initial weights would give another result."""
-    from runner.experiment.provenance import sameness
+    from runner.experiment.provenance import same_data
 
     advice = "Its result is from before. To train anew, choose another run.dir."
     if change := versions.describe_change(run):
         raise ConfigError(f"{change} {advice}")
-    if changed := sameness.changed_input(run):
+    if changed := same_data.changed_input(run):
         raise DataError(f"{changed} changed since {run.folder.shown} was trained. {advice}")
 
 
@@ -259,7 +259,7 @@ def _continue(
 def _choose_code_error(run: SavedRun, change: str, overrides: Sequence[str]) -> ConfigError:
     resume = " ".join(["runner resume", argument(run.folder.shown), *map(shlex.quote, overrides)])
     stored = f"{resume} --stored-code{' --trust' if run.distrust else ''}"
-    if "__main__.py" in versions.differing(run, versions.behind(run)):
+    if "__main__.py" in versions.differing(run, versions.at_step(run)):
         stored = "run the script as it was, since --stored-code can't replace a running script"
     return ConfigError(
         f"{change} Choose which code goes on.\n"

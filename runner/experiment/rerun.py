@@ -27,7 +27,7 @@ def rerun(
     """The result has one more key, `rerun`, which says how it compares with the old run."""
     old = SavedRun.open(find_run(str(name), output.note))
     home, identifier = versions.home_of(old), new_id()
-    version = None if old.distrust else versions.behind(old)
+    version = None if old.distrust else versions.at_step(old)
     with output.showing_warnings(), versions.using_stored(old, version):
         old.make_importable()
         old.check_config()

@@ -13,7 +13,7 @@ from runner.errors import ConfigError, DataError
 from runner.experiment.assembly.training import Training
 from runner.experiment.job import Job
 from runner.experiment.provenance import changes
-from runner.experiment.provenance.sameness import matches_record
+from runner.experiment.provenance.same_data import matches_record
 from runner.experiment.saved import SavedRun
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
@@ -54,7 +54,7 @@ def records_by_process(run: SavedRun, size: int) -> list[DataRecord]:
         raise DataError(
             f"The data of {run.folder.shown} shards itself, so the run can go on only with "
             f"trainer.devices={len(records)}, as it began. To start a new run from its weights: "
-            + changes.warm_start(run.folder.shown)
+            + changes.warm_start_command(run.folder.shown)
         )
     return records
 
@@ -70,7 +70,7 @@ def _check_data(job: Job, training: Training, state: TrainerState) -> None:
         raise DataError(
             f"The data has changed since {run.folder.shown} began, so it can't go on exactly. Put "
             "the data back, or start a new run from these weights: "
-            + changes.warm_start(run.folder.shown)
+            + changes.warm_start_command(run.folder.shown)
         )
     if not isinstance(loader, IndexedLoader) or "rows" in state["data"]:
         changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, True, job.changed)

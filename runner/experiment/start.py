@@ -22,12 +22,12 @@ from runner.experiment.provenance import (
     changes,
     environment,
     fingerprint,
-    likeness,
     record,
+    same_data,
     versions,
 )
+from runner.experiment.provenance.source_files import record_source_files
 from runner.experiment.saved import SavedRun
-from runner.experiment.source_files import record_source_files
 from runner.loading.base import BlankLoader
 from runner.store.records import Result, Resume, Runtime
 
@@ -52,7 +52,9 @@ def write_start(
         _record_resume(job, state, runtime)
     run.record = {**run.record, **runtime}
     if job.origin:
-        run.record["rerun"]["doubts"] += likeness.doubts(job.origin, run.record, training)
+        run.record["rerun"]["doubts"] += same_data.reproducibility_warnings(
+            job.origin, run.record, training
+        )
     run.write()
 
 

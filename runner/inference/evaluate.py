@@ -29,7 +29,7 @@ from runner.errors import ConfigError, DataError, UserError, warn
 from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.data import make_loaders, read_data
 from runner.experiment.assembly.training import build_evaluators, check_arguments
-from runner.experiment.provenance import sameness
+from runner.experiment.provenance import same_data
 from runner.inference.load import Trained, checked_threshold, load
 from runner.inference.reopen import Reopened
 from runner.store.metrics import read_rows
@@ -167,7 +167,7 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
         )
     split = split or has[0]
     try:
-        splits = sameness.read_again(trained.run, trained.config)
+        splits = same_data.read_again(trained.run, trained.config)
     except DataError as error:
         raise DataError(
             f"{error}\nThe run's {split} split is made from its data. If that has moved, say "
@@ -187,7 +187,7 @@ def _is_unchanged(trained: Trained, splits: Splits) -> bool:
     if "processes" in trained.run.record["data"]:
         warn("The run's data sharded itself, so one process can't check that it is unchanged.")
         return True
-    return sameness.is_same_data(trained.run, trained.config, splits)
+    return same_data.is_same_data(trained.run, trained.config, splits)
 
 
 def _moved_split(trained: Trained, split: str) -> EvalData | None:
@@ -195,7 +195,7 @@ def _moved_split(trained: Trained, split: str) -> EvalData | None:
     if "processes" in trained.run.record["data"]:
         return None
     try:
-        splits = sameness.read_again(trained.run, trained.config)
+        splits = same_data.read_again(trained.run, trained.config)
     except UserError:
         return None
     if not (split in splits and _is_unchanged(trained, splits) and _same_encoding(trained, splits)):

@@ -57,7 +57,7 @@ class LoadedRun:
         if folds:
             output.note(f"That is `.model`. `.predict` averages {len(folds) + 1} folds.")
         version = code_of_weights(run, weights)
-        self._in_its_code = versions.answering(run, version, new_code, output.note)
+        self._in_its_code = versions.code_context(run, version, new_code, output.note)
         with self._as_in_training():
             self._trained = trained = load(reopen(run, overrides, "predict", weights))
             self._threads = torch.get_num_threads()

@@ -21,8 +21,8 @@ from runner.data.preprocessing import load_preprocessing
 from runner.errors import RunnerError, UserError
 from runner.experiment import damage
 from runner.experiment.provenance.record import input_paths
+from runner.experiment.provenance.source_files import is_source_file
 from runner.experiment.saved import SavedRun
-from runner.experiment.source_files import is_source_file
 
 DESCRIPTION_MARK = b'"model_format"'
 """Every FILE.json that describes an export has this key."""

@@ -104,7 +104,9 @@ def using_run(
         folds = find_folds(str(name)) if with_folds else []
         run, *others = map(open_run, folds or [find_run(str(name), output.note)])
         output.hide_environment(run.config.environment)
-        in_its_code = versions.answering(run, code_of_weights(run, weights), new_code, output.note)
+        in_its_code = versions.code_context(
+            run, code_of_weights(run, weights), new_code, output.note
+        )
         with in_its_code():
             if not new_code:
                 require_same_code(others, weights)
@@ -130,7 +132,7 @@ def allowed_by(overrides: Sequence[str]) -> list[str]:
 def code_of_weights(run: SavedRun, weights: str | None) -> CodeVersion | None:
     """The version of the user's code that trained these weights."""
     result = run.result() if weights != "last" else None
-    return versions.behind(run, result.best["step"] if result and result.best else None)
+    return versions.at_step(run, result.best["step"] if result and result.best else None)
 
 
 def require_same_code(folds: Sequence[SavedRun], weights: str | None) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import runner
 from runner.errors import UserError
-from runner.experiment import source_files
+from runner.experiment.provenance import source_files
 
 OWN_READER = """
 from dataclasses import dataclass

@@ -69,7 +69,7 @@ def without(changes: Changes, *keys: str) -> Changes:
     return {key: change for key, change in changes.items() if not is_within(key, *keys)}
 
 
-def warm_start(run: str) -> str:
+def warm_start_command(run: str) -> str:
     """The command that starts a new run from this one's weights."""
     return f"runner train {override('init_from', run)} ..."
 
@@ -97,7 +97,7 @@ def refuse_unfit(
         return is_within(key, *_MAY_CHANGE) or is_location(key)
 
     if unfit := {key: change for key, change in (found | unseen).items() if not fits(key)}:
-        advice = f"To start a new run from its weights: {warm_start(run)}"
+        advice = f"To start a new run from its weights: {warm_start_command(run)}"
         if unfit.keys() & unseen.keys():
             advice = f"Set the environment as it was when the run began. {advice}"
         if unfit.keys() & set(_BATCHING) and not streamed:

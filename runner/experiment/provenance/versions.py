@@ -28,7 +28,7 @@ def of_run(run: SavedRun) -> list[CodeVersion]:
     return [_version(files, 0, run.folder.code.name)] if files else []
 
 
-def behind(run: SavedRun, step: int | None = None) -> CodeVersion | None:
+def at_step(run: SavedRun, step: int | None = None) -> CodeVersion | None:
     """The version that took `step`, or else the newest."""
     versions = of_run(run)
     earlier = [each for each in versions if step is None or each["step"] < step]
@@ -45,7 +45,7 @@ def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
 
 def describe_change(run: SavedRun, version: CodeVersion | None = None) -> str | None:
     """A sentence, if the code at hand is not that version, by default the newest."""
-    version = version or behind(run)
+    version = version or at_step(run)
     if not (version and (names := differing(run, version))):
         return None
     return (
@@ -64,7 +64,7 @@ def home_of(run: SavedRun) -> Path:
     """The working folder that has most of the run's files. With none to tell by, the likeliest."""
     if run.distrust:  # Nothing may be imported from an untrusted run's working folder.
         return Path.cwd()
-    version = behind(run)
+    version = at_step(run)
     files = version["files"] if version else {}
 
     def files_in(folder: Path) -> int:
@@ -105,7 +105,7 @@ def _using(
         yield
 
 
-def answering(
+def code_context(
     run: SavedRun, version: CodeVersion | None, new_code: bool, note: Callable[[str], None]
 ) -> Callable[[], AbstractContextManager[None]]:
     """Gives a context in which models are built with that version, or else from today's files."""

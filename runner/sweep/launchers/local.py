@@ -126,7 +126,7 @@ class Local(Launcher):
         self.preload(self._ask_child(build, _SECONDS_TO_BUILD) or ())
 
     def first_with_changed_data(self, readings: Sequence[DataReading]) -> int | None:
-        from runner.experiment.provenance.sameness import first_changed
+        from runner.experiment.provenance.same_data import first_changed
 
         if not readings:
             return None

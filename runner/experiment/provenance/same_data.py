@@ -1,4 +1,9 @@
-"""Whether a stored run's data and initial weights, read again, are what it was trained on."""
+"""Whether data and initial weights, read again, are what a run was trained on.
+
+A resume, a rerun, a repeated command, `eval` and a sweep all ask `matches_record`.
+"""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
@@ -8,6 +13,7 @@ import torch
 
 from runner.common import findings
 from runner.common.processes.signals import release_signals
+from runner.common.trees import is_within
 from runner.config import Config
 from runner.config.imports import make_importable
 from runner.data.splits import Splits
@@ -15,13 +21,34 @@ from runner.distributed.ranks import Ranks
 from runner.errors import RunnerWarning
 from runner.experiment.assembly.data import make_loaders, read_data
 from runner.experiment.assembly.facts import with_open_facts, with_task_fact
-from runner.experiment.assembly.training import check_arguments
+from runner.experiment.assembly.training import Training, check_arguments
+from runner.experiment.job import Origin
 from runner.experiment.model_files import from_run_folder
-from runner.experiment.provenance import environment, fingerprint
+from runner.experiment.provenance import changes, environment, fingerprint
 from runner.experiment.provenance.drift import DataReading
 from runner.experiment.saved import SavedRun
 from runner.loading import Loader
-from runner.store.records import DataRecord
+from runner.store.records import DataRecord, RunRecord
+
+
+def reproducibility_warnings(origin: Origin, new: RunRecord, training: Training) -> list[str]:
+    """The differences that no override has asked for."""
+    old, found = origin.record, []
+    asked = [key for key in origin.changed if not changes.is_location(key)]
+    if not any(is_within(key, "data", "split", "task", "loader.inputs") for key in asked):
+        if _has_other_data(old, new, training):
+            found.append(f"The data has changed since {origin.shown} was trained.")
+        elif old.get("split_digest") not in (None, new.get("split_digest")):
+            found.append("The data is split into other rows than before.")
+    before, now = old.get("initial_weights"), new.get("initial_weights")
+    if before and now and before["digest"] != now["digest"] and "init_from" not in asked:
+        found.append(f"The weights of init_from, in {now['file']}, have changed.")
+    pairs = {key: (old.get(key), new.get(key)) for key in ("device", "processes")}
+    pairs = {} if any(key.startswith("trainer.device") for key in asked) else pairs
+    pairs |= {key: (old.get("versions", {}).get(key), now) for key, now in new["versions"].items()}
+    if other := [f"{key} is {b}, not {a}" for key, (a, b) in pairs.items() if a not in (None, b)]:
+        found.append(f"The setup differs: {'; '.join(other)}.")
+    return found
 
 
 def matches_record(
@@ -92,3 +119,12 @@ def first_changed(
             if not matches_record(recorded, splits, loader):
                 return number
     return None
+
+
+def _has_other_data(old: RunRecord, new: RunRecord, training: Training) -> bool:
+    if "data" not in old:
+        return False
+    splits, loader = training.data.splits, training.data.loaders["train"]
+    return old["data"]["fingerprint"] != new["data"]["fingerprint"] or not fingerprint.probes_agree(
+        old["data"]["probes"], splits, loader, 0, 0
+    )
