@@ -338,6 +338,7 @@ def _foreign():
     ],
 )
 def test_a_slip_in_python_is_named(building, fitting, message):
+    torch.manual_seed(0)  # All rows are equal, so outputs that happen to sum to 1 look like shares.
     with pytest.raises(UserError, match=message):
         runner.Trainer(nn.Linear(4, 2), **building).fit(**{"train": ROWS, "epochs": 1} | fitting)
 
