@@ -11,8 +11,6 @@ from runner.data import inherited
 from runner.data.arrays import load_arrays
 from runner.data.bundled import diabetes
 from runner.data.preprocessing import store_preprocessing
-from runner.domains.language.text import load_text
-from runner.domains.vision.images import load_images
 
 pytestmark = pytest.mark.usefixtures("project")
 WHOLE = {"val": 0}
@@ -39,7 +37,10 @@ def test_bundled_data_keeps_its_scaling():
         assert diabetes({"seed": 1}).preprocessing.mean == old.preprocessing.mean
 
 
+@pytest.mark.needs("vision")
 def test_images_keep_their_size_statistics_and_classes():
+    from runner.domains.vision.images import load_images
+
     shades = {"old/cat": 10, "old/dog": 30, "new/ant": 40, "new/dog": 60}
     for folder, shade in shades.items():
         Path(folder).mkdir(parents=True)
@@ -51,7 +52,10 @@ def test_images_keep_their_size_statistics_and_classes():
     assert x[:, 0, 0, 0].tolist() == pytest.approx([4, 2])
 
 
+@pytest.mark.needs("language")
 def test_text_keeps_the_ids_of_its_characters():
+    from runner.domains.language.text import load_text
+
     Path("old.txt").write_text("bcdbcd")
     Path("new.txt").write_text("dacd")
     with after(load_text("old.txt", context=3, split=WHOLE)):

@@ -7,7 +7,6 @@ import pytest
 
 from runner.data.arrays import ArrayPreprocessing, load_arrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing, store_preprocessing
-from runner.domains.language.text import TextPreprocessing
 from runner.errors import ConfigError, DataError
 
 
@@ -46,7 +45,10 @@ def test_a_users_class_is_loaded_by_its_path_with_its_files(tmp_path, monkeypatc
         words.with_options(sheet=2)
 
 
+@pytest.mark.needs("language")
 def test_a_built_in_class_is_loaded_by_its_path(tmp_path):
+    from runner.domains.language.text import TextPreprocessing
+
     text = TextPreprocessing(["a", "b"], 8, "cp1251")
     stored = through_json(text)
     assert load_preprocessing(stored | {"kind": "renamed"}, tmp_path) == text
