@@ -10,7 +10,7 @@ Input = np.ndarray | Sequence[Hashable]
 """One of the model's inputs, for every row: an array of numbers, or a list of whole contents,
 such as texts or the digests of files. Equal contents are never put down to chance."""
 
-MUCH = 0.05
+MOST_SHARED = 0.05
 """The share of a held-out set that may also be in training. Public benchmarks have a little."""
 
 _NARROW = 64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict, TypeVar, cast
 
@@ -132,10 +132,6 @@ class SplitPlan:
     @classmethod
     def of(cls, options: SplitOptions | None) -> Self:
         return cls(**options) if options else cls()
-
-    def as_key(self) -> dict[str, object]:
-        """For a fingerprint. Those of runs that are older than `copies` must stay the same."""
-        return {name: value for name, value in asdict(self).items() if value != "apart"}
 
     def split(
         self,

@@ -15,7 +15,7 @@ from runner.common import findings
 from runner.common.types import Data, Sample
 from runner.data.adapters import is_map_style
 from runner.data.array_data import ArrayData, as_arrays
-from runner.data.leaks import MUCH, Input, as_scores, find_copies, find_overlaps, unlikeness
+from runner.data.leaks import MOST_SHARED, Input, as_scores, find_copies, find_overlaps, unlikeness
 from runner.data.splits import Splits
 from runner.loading.dataset_state import position_of_dataset
 from runner.loading.samples import as_array, samples_at
@@ -167,7 +167,7 @@ def _copies(pair: _Pair) -> str | None:
     if (originals := find_copies(_joined([trained.inputs, held.inputs]))) is None:
         return None
     shared = count + np.flatnonzero(originals[count:] < count)
-    share, allowed = len(shared) / held_count, MUCH
+    share, allowed = len(shared) / held_count, MOST_SHARED
     if share < 4 * np.mean(originals[:count] != np.arange(count)):
         allowed *= 3  # Training rows repeat about as often, so new data may well do so too.
     else:  # A sample of the training rows finds only its own part of the copies.

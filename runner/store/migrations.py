@@ -260,6 +260,11 @@ def split_names(stored: Iterable[str]) -> list[str]:
     return [name for name in stored if name != "allow_pickle"]
 
 
+def split_key(plan: Mapping[str, object]) -> dict[str, object]:
+    """The `split` settings for a fingerprint. Runs from before `copies` must keep theirs."""
+    return {name: value for name, value in plan.items() if value != "apart"}
+
+
 def strategy_state(process: Mapping[str, object]) -> dict[str, object]:
     """From a checkpoint. Before it had this entry, DDP always searched for unused weights."""
     return cast(dict[str, object], process.get("strategy", {"searches": True}))

@@ -11,6 +11,7 @@ from runner.data.arrays import ArrayPreprocessing, files, load_arrays
 from runner.errors import DataError, RunnerWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
+NEEDS_LANGUAGE = pytest.mark.needs("language")
 X, Y = np.arange(150.0).reshape(50, 3) * 7, np.arange(50) % 2
 WHOLE = {"val": 0}
 
@@ -87,7 +88,7 @@ def test_text_labels_become_ids_and_keep_their_names(save, kind):
         ("regression", X[:, 0] + 0.5, 1, torch.float32),
         ("regression", X.astype(int), 3, torch.float32),
         ("multilabel", X % 2 == 0, 3, torch.float32),
-        ("language", X.astype("i2") % 5, 5, torch.int64),
+        pytest.param("language", X.astype("i2") % 5, 5, torch.int64, marks=NEEDS_LANGUAGE),
         ("other", X.astype("i2"), None, torch.int64),
     ],
 )
@@ -98,6 +99,7 @@ def test_each_task_gets_its_targets_unchanged(save, task, y, outputs, dtype):
     assert np.array_equal(targets, y.reshape(50, -1))
 
 
+@NEEDS_LANGUAGE
 def test_a_vocabulary_covers_ids_that_are_only_inputs(save):
     path = save(x=[[7, 1]] * 5, y=[[1, 2]] * 5)
     assert load_arrays(path, task="language").outputs == 8

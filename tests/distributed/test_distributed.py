@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import runner
+from runner.common import plugins
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.saved import SavedRun
@@ -55,7 +56,6 @@ SAME = {
         "optimizer=sgd",
     ],
     "parts": [*PARTS, "+model.width=512", "optimizer=sgd"],
-    "tokens": ["+data.kind=tokens", "task=language", "model=gpt", "model.vocabulary=5"],
     "ctc": ["+data.kind=ctc", "task=ctc", "model=frames"],
     "numbers": ["+data.kind=numbers", "task=regression", "+model.outputs=1"],
     "stream": ["+data.kind=stream", "loader.batch_size=8", "trainer.accumulate=2"],
@@ -66,7 +66,9 @@ SAME = {
     "fp16": ["trainer.precision=fp16", "optimizer=sgd", "evaluators=[]", "trainer.clip_norm=1"],
 }
 SAME["parts"] += ["+hooks.whole._target_=lab.NoWholeCopy", "hooks.checkpoint.best=2"]
-SAME["tokens"] += ["model.width=8", "optimizer=sgd"]
+if "language" in plugins.installed():
+    SAME["tokens"] = ["+data.kind=tokens", "task=language", "model=gpt", "model.vocabulary=5"]
+    SAME["tokens"] += ["model.width=8", "optimizer=sgd"]
 NAMED = [*(word for word in BASE if "optimizer" not in word), "+model.width=512", "init_from=parts"]
 NAMED += [
     "trainer.epochs=1",

@@ -38,6 +38,7 @@ from runner.domains.tables.reader.targets import read_weights
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
+from runner.store.migrations import split_key
 
 VERSION = 3
 """Raise this whenever the same file and settings would be prepared differently."""
@@ -182,7 +183,11 @@ def read_prompts(
         )
     encoder = Encoder(pretrained)
     wording = wording.for_tokenizer(encoder, max_length)
-    key = {"content": table.digests(), "options": asdict(options), "split": table.plan.as_key()}
+    key = {
+        "content": table.digests(),
+        "options": asdict(options),
+        "split": split_key(asdict(table.plan)),
+    }
     made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
     made_by["parts"] = names_of_parts(table.files.values())
     arrays, found = cached("prompts", key | made_by, lambda: _prepare(table, wording, encoder))

@@ -24,7 +24,7 @@ from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
 from runner.data.frames.sources.files import has_parts, table_files
 from runner.data.leaks import (
-    MUCH,
+    MOST_SHARED,
     as_scores,
     find_near_copies,
     standardised,
@@ -81,7 +81,7 @@ def check_shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Arr
         return
     column = read_strings(source, [own]).strings(own).compact()
     is_shared = pc.is_in(column.values, value_set=trained)
-    if (rows := int(column.counts()[to_numpy(is_shared)].sum())) > MUCH * len(column):
+    if (rows := int(column.counts()[to_numpy(is_shared)].sum())) > MOST_SHARED * len(column):
         findings.fail(
             "shared_groups",
             f"{rows:,} of the {len(column):,} rows of {path.name} are of groups that are trained "

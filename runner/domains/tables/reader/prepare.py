@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -43,6 +43,7 @@ from runner.domains.tables.reader.preprocessing import (
 from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import TARGET_TYPES, Target, infer_task, read_weights
 from runner.errors import ConfigError, DataError
+from runner.store.migrations import split_key
 
 _MOST_SHOWN = 30
 
@@ -99,7 +100,7 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
     key = {
         "content": table.digests(),
         "options": table.options.as_key(),
-        "split": table.plan.as_key(),
+        "split": split_key(asdict(table.plan)),
     }
     made_by = {
         "version": VERSION,
