@@ -19,7 +19,6 @@ from runner.config.instantiate import Builder, locate
 from runner.data import inherited
 from runner.data.adapters import adapter_for, is_map_style
 from runner.data.preprocessing import collecting_source_files
-from runner.data.several_inputs import regrouped
 from runner.data.splits import SPLITS, SplitPlan, Splits
 from runner.distributed.ranks import Ranks, with_group_if_needed
 from runner.errors import ConfigError, DataError, did_you_mean
@@ -30,7 +29,7 @@ from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
 from runner.loading.leak_checks import check_held_out, inputs_if_copied
-from runner.loading.samples import read_labels, remember_labels
+from runner.loading.samples import read_labels, regrouped, remember_labels
 from runner.store.migrations import readers_as_in
 from runner.tasks.inspection import stratifies
 
