@@ -98,7 +98,7 @@ class SavedRun:
             raise trust.refusal(self.distrust, named)
 
     def require_trusted_preprocessing(self) -> None:
-        """For a caller that loads the run's preprocessing, and doesn't resolve its config."""
+        """As `require_trust`, for a caller that loads only the run's preprocessing."""
         if self.distrust and (named := self._code_beside_config(with_preprocessing=True)):
             raise trust.refusal(self.distrust, named)
 

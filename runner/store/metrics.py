@@ -181,7 +181,7 @@ def finite(value: object) -> float | None:
 
 
 def numbered_suffixes() -> Iterator[str]:
-    """For finding a free file name: nothing, then -2, -3 and so on."""
+    """The suffixes to try for a free file name: nothing, then -2, -3 and so on."""
     return chain([""], (f"-{number}" for number in count(2)))
 
 

@@ -196,7 +196,7 @@ def _is_of_release(folder: str | None) -> bool:
 
 
 def find_old_module(name: str) -> ModuleSpec | None:
-    """For an import of a module of runner's that doesn't exist. None if it never did."""
+    """A stand-in for a module of runner's that has moved. None if there never was one."""
     if not any(is_within(name, old) or is_within(old, name) for old in MOVED):
         return None
     if not accepts_old_names():
@@ -224,7 +224,7 @@ class _OldModuleLoader:
         return _OldModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It has no code of its own."""
+        """A stand-in has no code of its own."""
 
 
 def edition_of(record: Mapping[str, object]) -> int:
@@ -271,7 +271,7 @@ def strategy_state(process: Mapping[str, object]) -> dict[str, object]:
 
 
 def upgraded_tensor(node: Mapping[str, object], tensors: Mapping[str, "Tensor"]) -> "Tensor | None":
-    """For a node of a snapshot. Format 1 stored a sparse tensor densely."""
+    """A snapshot node's sparse tensor, which format 1 stored densely. None for other nodes."""
     return tensors[str(node["sparse"])].to_sparse() if "sparse" in node else None
 
 

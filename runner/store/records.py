@@ -126,7 +126,7 @@ class Reference(TypedDict):
     """A `${...}` of the config, which config.yaml holds only as its value."""
 
     key: list[object]
-    """Its path. YAML allows other keys than text."""
+    """The key's path. YAML allows other keys than text."""
     expression: str
     value: object
 
