@@ -307,3 +307,10 @@ def test_groups_that_a_held_out_file_shares_with_training_stop(load, save):
     files = {"val_path": save("x,y,Shop\n1,a,p\n2,b,r\n"), "test_path": save("shop,x,y\ns,1,a\n")}
     with pytest.raises(CheckError, match="^1 of the 2 rows .* 'p' in column 'Shop'"):
         load("shop,x,y\np,1,a\nq,2,b\n", group="shop", **files)
+
+
+def test_splits_say_whether_the_positive_class_was_chosen(load):
+    content = "x,y\n1,a\n2,b\n3,b\n"
+    assert not load(content).positive_chosen
+    assert load(content, positive="b").positive_chosen
+    assert load(content, rare_positive=True).positive_chosen

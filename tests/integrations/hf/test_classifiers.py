@@ -10,13 +10,20 @@ from PIL import Image
 
 import runner
 from runner.common import findings
-from runner.domains.tables.reader import load_table
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.model import load_model
 from runner.integrations.hf.processors import image_settings
 
+pytestmark = pytest.mark.needs("tables", "language")
+
 WORDS = ["good", "bad", "the", "film", "was", "very"]
 TEXT = ("model=hf", "model.name=tiny", "data=table", "data.path=t.csv")
+
+
+def load_table(*arguments, **options):
+    from runner.domains.tables import reader
+
+    return reader.load_table(*arguments, **options)
 
 
 @pytest.fixture

@@ -8,12 +8,19 @@ import transformers
 
 import runner
 from runner.common import findings
-from runner.domains.tables.reader import load_table
 from runner.errors import ConfigError, DataError, RunnerWarning
+
+pytestmark = pytest.mark.needs("tables", "language")
 
 QA = ("data=table", "data.path=qa.jsonl", "data.prompt=question", "data.target=answer")
 ALL = {"split": {"val": 0}, "task": "causal_lm"}
 AUTO = {"t5": transformers.AutoModelForSeq2SeqLM}
+
+
+def load_table(*arguments, **options):
+    from runner.domains.tables import reader
+
+    return reader.load_table(*arguments, **options)
 
 
 def task_of(kind):

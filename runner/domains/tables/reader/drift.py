@@ -171,7 +171,7 @@ class Drift:
         if not is_clipped or outside < 0.5 or len(sizes) < 3 * _ENOUGH_ROWS or high == low:
             return False
         spread, (least, most) = (last - first) / (high - low), self.profile.span
-        goes_on = abs(sizes.min() - most) <= MARGIN * (most - least)  # As a running total does.
+        goes_on = abs(sizes.min() - most) <= MARGIN * (most - least)  # Running totals do this.
         if 0.8 < spread / ratio < 1.25:
             return bool(max(ratio, 1 / ratio) >= _OTHER_SCALE)
         return bool(min(ratio, spread) >= _OTHER_SCALE and not goes_on)

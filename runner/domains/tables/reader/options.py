@@ -94,7 +94,7 @@ class Options:
         return _OLD_RULES.get(self.revision, Rules())
 
     def as_key(self) -> dict[str, object]:
-        """For the fingerprint. Fields at their default are omitted, as older runs lack them."""
+        """The options to fingerprint. Defaults are omitted, since older runs lack them."""
         unused = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
         return {name: value for name, value in asdict(self).items() if name not in unused}
 

@@ -132,6 +132,7 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
         tables={"Columns": values["columns"]},
         val_origins=Origins(values["unit"], arrays["val/lines"]),
         vouched=table.vouched_splits(),
+        positive_chosen=table.options.positive is not None or table.options.rare_positive,
     )
 
 
