@@ -36,7 +36,7 @@ _DYNAMO_SETTINGS = {
     "record_runtime_overhead": False,
     "recompile_limit": 256,
 }
-"""These apply only while the step runs, so other compiled code keeps its own."""
+"""These apply only while the step is captured, so other compiled code keeps its own."""
 _MOST_GRAPHS = 6
 _UNUSUAL_STEPS_IN_A_ROW = 20
 _CHANGES = (
@@ -113,8 +113,7 @@ class CompiledStep:
         checks = deferred_checks(self.task)
         earlier = checks.take()  # Dynamo would make a graph for each state of the checks.
         try:
-            with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
-                result = BatchResult(*self._forward(batch, rows))
+            result = BatchResult(*self._call_forward(batch, rows))
         except Exception as error:
             if self._has_begun:
                 raise
@@ -126,6 +125,17 @@ class CompiledStep:
         if self._captures_in_a_row == 2:
             self.give_up(_CHANGES)
         return result
+
+    def _call_forward(self, batch: Batch, rows: int) -> Batch:
+        """Patching Dynamo's config takes as long as a small step, so only a capture does it."""
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                return self._forward(batch, rows)
+        except RuntimeError:
+            if self._has_begun:
+                raise
+        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+            return self._forward(batch, rows)
 
     def _is_usual(self, batch: Batch) -> bool:
         """The first step is eager too: it starts the optimizer, and explains mistakes better."""

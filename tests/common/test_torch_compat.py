@@ -178,7 +178,7 @@ def test_the_search_finds_private_uses(source, members):
 @pytest.mark.slow
 def test_no_other_module_uses_a_private_api_of_torch(members):
     package = Path(runner.__file__).parent
-    allowed = ("torch_compat.py", "torch_compiler.py")
+    allowed = ("torch_compat.py", "compiled_step.py", "compiled_graph.py")
     files = [path for path in package.rglob("*.py") if path.name not in allowed]
     found = {
         f"{path.relative_to(package)}: {name}"
