@@ -103,7 +103,7 @@ class Builder:
         return self.call(key, kind, **self.keywords(key, node, kind))
 
     def call(self, key: str, target: Target, /, *positional: object, **keywords: object) -> object:
-        """A library's complaint about its arguments is a config error. The user's own stands."""
+        """Call `target`. A library's refusal of its arguments becomes a config error."""
         try:
             return target(*positional, **keywords)
         except ArgumentError as error:

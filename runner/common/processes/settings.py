@@ -1,4 +1,4 @@
-"""Settings of a whole process."""
+"""Settings of a whole process: its allocator, and its ties to its parent."""
 
 import ctypes
 import math
@@ -47,7 +47,7 @@ def _set_allocator(mapped_from: int, kept: int) -> None:
 
 
 def peak_memory() -> int:
-    """This process's, in bytes, or 0 where that isn't known."""
+    """This process's peak memory in bytes, or 0 where that isn't known."""
     if sys.platform == "win32":
         return 0
     import resource
@@ -76,23 +76,25 @@ def end_with_parent(parent: int) -> None:
 
 
 def start_loader_worker(parent: int, then: Callable[[int], None] | None, worker: int) -> None:
-    """`then` is the user's own `worker_init_fn`."""
+    """A DataLoader's `worker_init_fn`. `then` is the user's own, which is called last."""
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent still needs its
     # workers to finish the step, and shuts them down afterwards.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     release_signals()
     if sys.platform == "linux":
-        heard = (signal.SIGTERM, signal.SIGHUP)
-        signal.pthread_sigmask(signal.SIG_BLOCK, heard)
-        threading.Thread(target=_obey_only, args=(parent, heard), daemon=True).start()
+        blocked = (signal.SIGTERM, signal.SIGHUP)
+        signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        threading.Thread(
+            target=_exit_on_parents_signal, args=(parent, blocked), daemon=True
+        ).start()
     end_with_parent(parent)
     if then is not None:
         then(worker)
 
 
-def _obey_only(parent: int, numbers: tuple[int, ...]) -> None:
-    """At its exit, Python sends SIGTERM to the workers that are left, and waits for them."""
+def _exit_on_parents_signal(parent: int, numbers: tuple[int, ...]) -> None:
+    """Exit on the parent's SIGTERM alone, which Python sends to remaining workers as it exits."""
     while (sent := signal.sigwaitinfo(numbers)).si_pid != parent or sent.si_signo != signal.SIGTERM:
         drop_lost_output()
     os._exit(0)
