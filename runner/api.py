@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config import Composer
-from runner.config.mappings import Overrides, as_words
-from runner.config.search_path import ConfigDirs
+from runner.config.overrides import Overrides, as_words
+from runner.config.sources import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment import lifecycle

@@ -81,7 +81,7 @@ class Reporter:
 
     def document(self, content: object) -> None:
         """With --json, print the document on stdout. Otherwise do nothing."""
-        from runner.common.files.atomic import to_json
+        from runner.common.files.json_files import to_json
 
         if self.as_json and not self.output.muted:
             self.stdout.write(to_json(content) + "\n")

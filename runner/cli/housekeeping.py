@@ -9,7 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from runner.cli.command import Debug, Json, Reporter, Run, reporting
-from runner.common.files.atomic import cache_folder, local_path, size_of
+from runner.common.files.paths import cache_folder, local_path, size_of
 from runner.common.words import counted, first_few
 from runner.display.output import Output
 from runner.display.text import one_line

@@ -18,7 +18,7 @@ from runner.cli.command import (
     reporting,
     take_run,
 )
-from runner.common.files.patterns import matches
+from runner.common.files.paths import matches
 from runner.errors import ConfigError, UserError
 from runner.inference.exporters import ExportOptions, choose_exporter, formats
 

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from runner.cli.command import Debug, Json, reporting
-from runner.common.files.atomic import FORMAT, local_path, writing
+from runner.common.files.atomic import writing
+from runner.common.files.json_files import FORMAT
+from runner.common.files.paths import local_path
 from runner.errors import UserError
 
 _TEMPLATES = Path(__file__).with_name("starter")

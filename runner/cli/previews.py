@@ -26,7 +26,7 @@ from runner.cli.command import (
 )
 
 if TYPE_CHECKING:
-    from runner.common.graph_record import Graph
+    from runner.common.artefacts import Graph
     from runner.config import Composer
 
 

@@ -45,7 +45,8 @@ def report(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as reporter:
-        from runner.common.files.atomic import as_private_as, refuse_foreign, write_text, writing
+        from runner.common.files.atomic import write_text, writing
+        from runner.common.files.paths import as_private_as, refuse_foreign
         from runner.common.words import counted
         from runner.display.report.page import MARK, Overview, render_report
         from runner.results.entries import read_entries
@@ -100,7 +101,8 @@ def plot(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from runner.common.files.atomic import refuse_foreign, replacing, writing
+        from runner.common.files.atomic import replacing, writing
+        from runner.common.files.paths import refuse_foreign
         from runner.common.words import counted
         from runner.display.figure import CREATOR, CurveFigure, FigureContent
         from runner.results.compare import labels_of
@@ -147,7 +149,7 @@ def plot(
 
 def _output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
     """Check that `-o` has one of `suffixes`. With `bare`, a new file may have no suffix."""
-    from runner.common.files.atomic import local_path
+    from runner.common.files.paths import local_path
 
     path = local_path(output, "-o")
     if path.is_dir():

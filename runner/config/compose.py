@@ -25,14 +25,21 @@ from runner.common.trees import (
     subtree,
 )
 from runner.common.words import override as as_pasted
-from runner.config import foreign, hydra_values, layers, limits, schema, structured
+from runner.config import foreign, hydra_compat, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
 from runner.config.imports import import_modules, locate, make_importable
-from runner.config.mappings import Overrides, as_words
-from runner.config.overrides import Override, parse_overrides, refuse_sweeps
+from runner.config.overrides import Override, Overrides, as_words, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
-from runner.config.search_path import ConfigDirs, listed, own_folders
-from runner.config.sources import BASE, PRIMARY, ROOT, Sources, find
+from runner.config.sources import (
+    BASE,
+    PRIMARY,
+    ROOT,
+    ConfigDirs,
+    Sources,
+    find,
+    listed,
+    own_folders,
+)
 from runner.config.validate import SettingError, file_of
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
@@ -267,7 +274,7 @@ class Composer:
             types.refuse_unknown([*config.origins, *typed])
             types.convert()
         labels = {g: config.label(g) for g in schema.OBJECTS if config.tree.get(g)}
-        timed = hydra_values.fill(config.tree, {**known, **config.choices, **labels}, self._now)
+        timed = hydra_compat.fill(config.tree, {**known, **config.choices, **labels}, self._now)
         time = {"now": self._now.isoformat()} if timed else {}
         checked = replace(config, timed=timed, calls=time | config.calls)
         checked.settings  # noqa: B018  # Reading the settings validates them.

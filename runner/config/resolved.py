@@ -17,11 +17,11 @@ from pathlib import Path
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.common import findings, plugins, trees
-from runner.common.files.atomic import local_path
+from runner.common.files.paths import local_path
 from runner.common.secrets import hide, is_secret
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
 from runner.config import limits, resolvers
-from runner.config.hydra_values import OUTPUT_DIR, with_time
+from runner.config.hydra_compat import OUTPUT_DIR, with_time
 from runner.config.imports import import_modules
 from runner.config.schema import GROUPS, declared_facts
 from runner.config.settings import Settings

@@ -13,8 +13,8 @@ import numpy as np
 from filelock import FileLock
 
 from runner.common import findings
-from runner.common.files.atomic import cache_folder, restrict
 from runner.common.files.locks import mark_in_use
+from runner.common.files.paths import cache_folder, restrict
 from runner.data.mapped import MappedFile, watch
 from runner.errors import warn
 

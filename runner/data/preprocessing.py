@@ -24,7 +24,7 @@ from typing import (
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from runner.common.files.patterns import matches
+from runner.common.files.paths import matches
 from runner.common.types import Batch, Data
 from runner.errors import ConfigError, DataError
 

@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from itertools import product
 
-from runner.common.files.atomic import FORMAT
+from runner.common.files.json_files import FORMAT
 from runner.common.files.spreadsheet import cell
 from runner.display.standings import caveats, conclusion
 from runner.results.compare import Comparison

@@ -4,7 +4,7 @@ import math
 import shlex
 from typing import cast
 
-from runner.common.files.atomic import read_json
+from runner.common.files.json_files import read_json
 from runner.common.words import counted
 from runner.display.board import Board, Cell, Column, number_cell, settings_table
 from runner.display.output import Output

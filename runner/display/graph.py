@@ -11,7 +11,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from runner.common.graph_record import Graph, LayerNode, OperatorNode
+from runner.common.artefacts import Graph, LayerNode, OperatorNode
 from runner.display.board import Board, Column
 from runner.display.text import one_line
 

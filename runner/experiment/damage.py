@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, NotRequired, cast
 from typing_extensions import TypedDict
 
 from runner.common import findings
-from runner.common.files.atomic import read_json, to_json
+from runner.common.artefacts import Graph
+from runner.common.files.json_files import read_json, to_json
 from runner.common.files.yaml_files import read_yaml
-from runner.common.graph_record import Graph
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.errors import ConfigError, StoreError

@@ -7,7 +7,7 @@ from typing import cast
 
 from runner.common import findings
 from runner.common.failures import is_out_of_memory
-from runner.common.files.atomic import write_json
+from runner.common.files.json_files import write_json
 from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import escaped

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
-from runner.common.files.atomic import write_json
+from runner.common.files.json_files import write_json
 from runner.common.files.locks import FolderLock
 from runner.common.processes.signals import Signals
 from runner.common.trees import dotted, leaves

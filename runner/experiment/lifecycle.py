@@ -12,15 +12,16 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from runner.common.failures import summarise
-from runner.common.files.atomic import write_json, writing
+from runner.common.files.atomic import writing
+from runner.common.files.json_files import write_json
 from runner.common.files.locks import FolderLostError
 from runner.common.processes.signals import Signals
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.common.words import argument
 from runner.config import Composer, Config, compose
-from runner.config.mappings import Overrides
-from runner.config.search_path import ConfigDirs
+from runner.config.overrides import Overrides
+from runner.config.sources import ConfigDirs
 from runner.display.output import Output
 from runner.display.results import show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn

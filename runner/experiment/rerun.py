@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.common.trees import assign, dotted, escaped, is_within, leaves
 from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
-from runner.config.search_path import ConfigDirs
+from runner.config.sources import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError, StoreError, UserError
 from runner.experiment import lifecycle

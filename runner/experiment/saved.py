@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from runner.common import findings
-from runner.common.files.atomic import write_json, write_text
-from runner.common.files.patterns import matches
+from runner.common.files.atomic import write_text
+from runner.common.files.json_files import write_json
+from runner.common.files.paths import matches
 from runner.common.files.yaml_files import read_yaml, to_yaml
 from runner.common.trees import KeyPath, Tree, assign, differences, escaped, leaves, lookup
 from runner.config import Config

@@ -4,7 +4,8 @@ from typing import cast
 
 import numpy as np
 
-from runner.common.files.atomic import replacing, write_json
+from runner.common.files.atomic import replacing
+from runner.common.files.json_files import write_json
 from runner.common.status import Status
 from runner.common.trees import lookup
 from runner.common.words import counted

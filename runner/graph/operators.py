@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from runner.common.graph_record import Shapes
+from runner.common.artefacts import Shapes
 from runner.common.tensors.torch_compat import Args, Kwargs, is_pointwise
 
 _FREE = """

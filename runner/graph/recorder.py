@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
-from runner.common.graph_record import Shapes
+from runner.common.artefacts import Shapes
 from runner.common.tensors.torch_compat import (
     Args,
     Kwargs,

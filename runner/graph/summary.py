@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
-from runner.common.graph_record import Graph, LayerNode, Node, OperatorNode, UnusedModule
+from runner.common.artefacts import Graph, LayerNode, Node, OperatorNode, UnusedModule
 from runner.common.tensors.torch_compat import uncompiled
 from runner.graph.operators import tensors_in
 from runner.graph.recorder import Operator, Recorder, Scope

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 from runner.common.artefacts import MEDIA, Artefact, Cell, Frame
-from runner.common.files.atomic import read_json, replacing, write_json
+from runner.common.files.atomic import replacing
+from runner.common.files.json_files import read_json, write_json
 from runner.common.files.locks import check_claims
 from runner.common.files.spreadsheet import cell
 from runner.common.secrets import HIDDEN, is_secret

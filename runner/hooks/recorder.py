@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 from runner.common.artefacts import MEDIA, Artefact
-from runner.common.files.atomic import write_json
+from runner.common.files.json_files import write_json
 from runner.common.status import Status
 from runner.common.types import StateDict
 from runner.engine.hook import Hook

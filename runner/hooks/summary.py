@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from runner.common.graph_record import Graph
+from runner.common.artefacts import Graph
 from runner.common.words import error_line
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer

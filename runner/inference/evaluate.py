@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from runner.common import findings
 from runner.common.artefacts import with_labels
-from runner.common.files.atomic import strict
+from runner.common.files.json_files import strict
 from runner.common.status import Status
 from runner.common.types import Batch, Data, Sample
 from runner.common.words import argument, first_few

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.common.files.atomic import FORMAT, as_private_as, strict, write_json
+from runner.common.files.json_files import FORMAT, strict, write_json
+from runner.common.files.paths import as_private_as
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import Batch

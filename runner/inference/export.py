@@ -15,11 +15,8 @@ from torch.export import Dim, ExportedProgram
 
 from runner.common import plugins
 from runner.common.failures import user_frames
-from runner.common.files.atomic import (
-    FORMAT,
-    refuse_foreign,
-    to_json,
-)
+from runner.common.files.json_files import FORMAT, to_json
+from runner.common.files.paths import refuse_foreign
 from runner.common.tensors import rng
 from runner.display.board import settings_table
 from runner.display.output import Output

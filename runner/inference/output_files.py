@@ -8,15 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runner.common import findings
-from runner.common.files.atomic import (
-    as_private_as,
-    local_path,
-    partial_for,
-    refuse_foreign,
-    writing,
-)
+from runner.common.files.atomic import partial_for, writing
 from runner.common.files.locks import taking_turns
-from runner.common.files.patterns import is_pattern, matches
+from runner.common.files.paths import as_private_as, is_pattern, local_path, matches, refuse_foreign
 from runner.data.preprocessing import load_preprocessing
 from runner.errors import RunnerError, UserError
 from runner.experiment import damage

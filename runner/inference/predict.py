@@ -13,7 +13,9 @@ import pyarrow as pa
 import torch
 
 from runner.common import findings
-from runner.common.files.atomic import FORMAT, as_private_as, local_path, replacing, strict
+from runner.common.files.atomic import replacing
+from runner.common.files.json_files import FORMAT, strict
+from runner.common.files.paths import as_private_as, local_path
 from runner.common.files.spreadsheet import escape_formula
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, to_device

@@ -15,7 +15,7 @@ from runner.config import Composer, Config
 from runner.config.imports import import_modules
 from runner.config.overrides import parse_overrides
 from runner.config.schema import GROUPS, SETTINGS
-from runner.config.search_path import ConfigDirs
+from runner.config.sources import ConfigDirs
 from runner.config.value_types import as_list
 from runner.display.output import Output
 from runner.errors import ConfigError

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
-from runner.common.files.atomic import read_json
+from runner.common.files.json_files import read_json
 from runner.common.files.locks import FolderLock
 from runner.common.status import Status
 from runner.common.types import Json
@@ -38,8 +38,7 @@ from runner.store.records import (
 )
 
 if TYPE_CHECKING:
-    from runner.common.artefacts import Artefact, Frame
-    from runner.common.graph_record import Graph
+    from runner.common.artefacts import Artefact, Frame, Graph
     from runner.store.sweep_records import SweepRecord, TrialRecord
 
 Kind = Literal["run", "sweep"]

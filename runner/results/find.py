@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common import findings
-from runner.common.files.atomic import local_path
+from runner.common.files.paths import local_path
 from runner.common.words import argument
 from runner.errors import UserError, closest, warn
 from runner.store import places

@@ -20,7 +20,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from runner.common.files.atomic import PARTIAL, NewerFormatError, check_format, sync, writing
+from runner.common.files.atomic import PARTIAL, sync, writing
+from runner.common.files.json_files import NewerFormatError, check_format
 from runner.common.types import StateDict
 from runner.errors import RunnerWarning, StoreError, UserError
 from runner.store.damage import utf8_name

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runner.common.files.atomic import read_json
+from runner.common.files.json_files import read_json
 from runner.errors import RunnerError
 from runner.store.metrics import copy_name
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from runner.common.files.atomic import read_json
+from runner.common.files.json_files import read_json
 from runner.errors import RunnerError
 from runner.store.run_folder import RunFolder
 

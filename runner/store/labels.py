@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runner.common.files.atomic import read_json, write_json
+from runner.common.files.json_files import read_json, write_json
 from runner.common.files.locks import taking_turns
 from runner.errors import StoreError, UserError
 

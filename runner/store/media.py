@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import cast
 
 from runner.common.artefacts import MEDIA, Artefact, Frame
-from runner.common.files.atomic import PARTIAL, read_bytes, replacing, to_json, writing
+from runner.common.files.atomic import PARTIAL, read_bytes, replacing, writing
+from runner.common.files.json_files import to_json
 from runner.errors import StoreError
 from runner.store.metrics import MetricsReader, copy_of, numbered_suffixes, rows_up_to
 

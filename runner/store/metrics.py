@@ -14,8 +14,9 @@ from contextlib import suppress
 from itertools import chain, count, takewhile
 from pathlib import Path
 
-from runner.common.files.atomic import replacing, to_json, writing
+from runner.common.files.atomic import replacing, writing
 from runner.common.files.encodings import detect_encoding
+from runner.common.files.json_files import to_json
 from runner.common.files.locks import claims_on
 from runner.errors import warn
 from runner.store.records import Metrics

@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from runner.common import plugins
-from runner.common.files.atomic import local_path, read_json
+from runner.common.files.json_files import read_json
+from runner.common.files.paths import local_path
 from runner.common.files.yaml_files import read_yaml
 from runner.common.findings import ALL
 from runner.common.trees import ABSENT, Tree, assign, is_within, lookup, subtree

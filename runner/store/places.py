@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common.files.atomic import cache_folder
 from runner.common.files.locks import LOCK_FILE
+from runner.common.files.paths import cache_folder
 
 RUNS = Path("runs")
 _MAX_DEPTH = 4

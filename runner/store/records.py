@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NotRequired, Self, cast
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
 
 from runner.common.failures import exit_code
-from runner.common.files.atomic import FORMAT
+from runner.common.files.json_files import FORMAT
 from runner.common.status import Direction as Direction
 from runner.common.status import Status
 

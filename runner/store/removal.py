@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from runner.common.files.atomic import cache_folder, read_json, size_of
+from runner.common.files.json_files import read_json
 from runner.common.files.locks import LOCK_FILE, FolderLock, is_in_use
+from runner.common.files.paths import cache_folder, size_of
 from runner.common.status import Status
 from runner.errors import RunnerError, StoreError, UserError
 from runner.store.places import folders_under, is_run_or_sweep, is_sweep

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from runner.common.artefacts import Artefact, plain
-from runner.common.files.atomic import PARTIAL, read_json, write_json, writing
+from runner.common.files.atomic import PARTIAL, writing
+from runner.common.files.json_files import read_json, write_json
 from runner.common.files.locks import LOCK_FILE, Claim, FolderLock, FolderLostError, check_claims
 from runner.errors import UserError
 from runner.store.media import safe_path

@@ -22,7 +22,8 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
-from runner.common.files.atomic import check_format, replacing
+from runner.common.files.atomic import replacing
+from runner.common.files.json_files import check_format
 from runner.common.status import Direction
 from runner.common.tensors.deferred import from_reader, value_of
 from runner.common.tensors.memory_layout import raw_bytes

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from runner.config.search_path import ConfigDirs
+    from runner.config.sources import ConfigDirs
     from runner.display.output import Output
     from runner.sweep.state import SweepResult
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files.atomic import write_json, writing
+from runner.common.files.atomic import writing
+from runner.common.files.json_files import write_json
 from runner.common.processes.signals import Signals
 from runner.common.processes.watchdog import overdue_message
 from runner.common.status import Status

@@ -11,7 +11,8 @@ from datetime import datetime
 from pathlib import Path
 
 from runner.common import plugins
-from runner.common.files.atomic import read_json, writing
+from runner.common.files.atomic import writing
+from runner.common.files.json_files import read_json
 from runner.common.secrets import is_secret
 from runner.common.status import Status
 from runner.config.sources import PRIMARY, Sources

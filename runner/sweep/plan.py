@@ -19,8 +19,8 @@ from runner.common.trees import Tree, differences, dotted, escaped, is_within, s
 from runner.config import Composer, Config
 from runner.config.imports import locate
 from runner.config.overrides import Override, parse_overrides
-from runner.config.search_path import ConfigDirs, listed
 from runner.config.settings import SweepSettings
+from runner.config.sources import ConfigDirs, listed
 from runner.errors import ConfigError, StoreError, did_you_mean
 from runner.experiment.provenance.changes import LAUNCH_KEYS
 from runner.store.migrations import DEFAULTS, old_defaults, predates_checks, upgraded_override

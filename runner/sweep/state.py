@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 
-from runner.common.files.atomic import FORMAT, write_json
+from runner.common.files.json_files import FORMAT, write_json
 from runner.common.status import Direction, Status
 from runner.common.words import first_few
 from runner.errors import StoreError, warn

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.common.files.atomic import replacing, write_json
+from runner.common.files.atomic import replacing
+from runner.common.files.json_files import write_json
 from runner.common.files.locks import FolderLostError
 from runner.errors import RunnerWarning
 from runner.store.media import MediaFiles

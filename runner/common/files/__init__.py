@@ -1,1 +1,1 @@
-"""Reading and writing files: atomic writes, locks, encodings and YAML."""
+"""Reading and writing files: paths, atomic writes, locks, encodings, JSON and YAML."""

@@ -1,130 +1,23 @@
-"""Files that are either whole or absent, and strict JSON with a format version."""
+"""Files that are either whole or absent."""
 
 import errno
 import glob
-import json
-import math
-import mmap
 import os
-import re
 import shutil
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from itertools import islice
 from pathlib import Path
-from typing import TypeVar, overload
 
 from runner.common.files.locks import FolderLostError, check_claims, claims_on
-from runner.common.files.patterns import matches
-from runner.common.types import Json
-from runner.errors import StoreError, UserError, warn
+from runner.errors import StoreError, warn
 
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
-    return local_path(os.environ.get("RUNNER_CACHE") or usual, "RUNNER_CACHE")
-
-
-FORMAT = 1
 PARTIAL = ".partial"
 _ABANDONED_SECONDS = 86400
-_ADDRESS = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")  # A Path keeps only one slash of two.
-_MOST_INSPECTED = 200
 _FATAL = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1) if os.name == "posix" else ()
-
-_Record = TypeVar("_Record")
-
-
-class NewerFormatError(UserError):
-    """A file was written by a later version of runner."""
-
-
-def check_format(found: int | str, path: str | Path, newest: int = FORMAT) -> None:
-    if int(found) > newest:
-        raise NewerFormatError(
-            f"{path} has format {found}, from a newer runner; this one reads up to {newest}.\n"
-            "Upgrade with: pip install --upgrade runner-ml"
-        )
-
-
-def local_path(given: str | Path, what: str = "") -> Path:
-    """A path as the user gave it, which must be no address. `what` is its key or option."""
-    if _ADDRESS.match(str(given)):
-        raise UserError(
-            f"{what or 'The path'} is {given}, which is an address. runner reads and writes only "
-            "local files: give a local path, and copy the files or mount the storage."
-        )
-    return Path(os.path.expanduser(given))  # noqa: PTH111  Path's own refuses an unknown ~user.
-
-
-def refuse_foreign(path: Path, mark: bytes) -> None:
-    """A default output name may replace only runner's own output, which has `mark` in it."""
-    if not os.path.lexists(path):
-        return
-    with (
-        suppress(OSError, ValueError),
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-    ):
-        if content.find(mark) >= 0:
-            return
-    raise UserError(
-        f"{path} exists, and is no output of runner's, so it would be lost. "
-        "Move it, or name the output with -o."
-    )
-
-
-def withheld_permissions(source: Path, copy: Path) -> int:
-    """The mode bits that `copy` must lack, to be as private as a file, a folder or a pattern.
-
-    A closed folder around the source counts too, unless the copy is in it as well.
-    """
-    mask = 0
-    with suppress(OSError, ValueError):
-        copy = copy.resolve()
-        place = next(each for each in (copy, *copy.parents) if each.exists()).stat()
-        group = place.st_gid if place.st_mode & 0o2000 else os.getegid()
-        found = list(islice(matches(source), _MOST_INSPECTED))
-        inside = (file for each in found if each.is_dir() for file in each.rglob("[!.]*"))
-        paths = {path.resolve() for path in (*found, *islice(inside, _MOST_INSPECTED))}
-        around = {folder for path in paths for folder in path.parents} - {copy, *copy.parents}
-        for path in filter(Path.exists, paths | around):
-            about, needed = path.stat(), 0o1 if path.is_dir() else 0o4
-            if not about.st_mode & needed:
-                mask |= 0o007 if about.st_mode & needed << 3 and about.st_gid == group else 0o077
-    return mask
-
-
-@contextmanager
-def as_private_as(sources: Iterable[Path], copy: Path) -> Iterator[int]:
-    """Files that are made inside get no wider permissions than `sources`. Yields the bits denied.
-
-    It works through the umask, so that it also covers libraries, hooks and child processes.
-    """
-    mask = 0
-    for source in sources if os.name == "posix" else ():
-        mask |= withheld_permissions(source, copy)
-    if not mask:
-        yield 0
-        return
-    usual = os.umask(0o077)
-    os.umask(usual | mask)
-    try:
-        yield mask
-    finally:
-        os.umask(usual)
-
-
-def restrict(folder: Path, mask: int) -> None:
-    """Take these mode bits from a folder and from all that is in it."""
-    for path in (folder, *folder.rglob("*")) if mask else ():
-        with suppress(OSError):
-            if not path.is_symlink() or path == folder:
-                path.chmod(path.stat().st_mode & 0o7777 & ~mask)
 
 
 @contextmanager
@@ -236,46 +129,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def size_of(path: Path) -> int:
-    """The bytes in a file, or in a folder's files. A link counts as itself."""
-    paths = [str(path)]
-    if path.is_dir() and not path.is_symlink():
-        paths = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
-    total = 0
-    for each in paths:
-        with suppress(OSError):
-            total += os.lstat(each).st_size
-    return total
-
-
 def write_text(path: Path, text: str, durable: bool = True) -> None:
     with replacing(path, durable) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
-@overload
-def strict(value: Mapping[str, float | None]) -> dict[str, float | None]: ...
-@overload
-def strict(value: Mapping[str, object]) -> dict[str, object]: ...
-@overload
-def strict(value: object) -> object: ...
-def strict(value: object) -> object:
-    """The same values with null for NaN and infinity, which JSON doesn't have."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    return value
-
-
-def to_json(value: object, indent: int | None = 2) -> str:
-    return json.dumps(strict(value), indent=indent, default=str)
-
-
-def write_json(path: Path, content: Mapping[str, object], durable: bool = True) -> None:
-    write_text(path, to_json({"format": FORMAT, **content}) + "\n", durable)
 
 
 def read_bytes(path: str | Path) -> bytes:
@@ -285,19 +141,3 @@ def read_bytes(path: str | Path) -> bytes:
             return file.read()
     except OSError as error:
         raise StoreError(f"Can't read {path}: {error.strerror}.") from None
-
-
-@overload
-def read_json(path: str | Path) -> dict[str, Json]: ...
-@overload
-def read_json(path: str | Path, record: type[_Record]) -> _Record: ...
-def read_json(path: str | Path, record: object = None) -> object:
-    """Read a file of `write_json`. `record` names its TypedDict; only the format is checked."""
-    try:
-        content = json.loads(read_bytes(path))
-        check_format(content["format"], path)
-    except NewerFormatError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        raise StoreError(f"{path} is damaged: it is not the JSON that runner wrote.") from None
-    return content

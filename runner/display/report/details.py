@@ -11,9 +11,8 @@ from types import MappingProxyType
 from typing import cast
 
 from runner.common import plugins
-from runner.common.artefacts import MEDIA, Artefact, Frame
+from runner.common.artefacts import MEDIA, Artefact, Frame, Graph
 from runner.common.failures import summarise
-from runner.common.graph_record import Graph
 from runner.common.plugins import Extension
 from runner.common.words import counted, first_few
 from runner.display import sections

@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from runner.common.files.atomic import strict
+from runner.common.files.json_files import strict
 from runner.common.secrets import Secrets, is_secret
 from runner.common.status import Status
 from runner.display.board import Board, Cell, Column, number_cell, setting_cells, status_cell

@@ -12,7 +12,7 @@ from typing import Literal
 from filelock import FileLock
 
 from runner.common import arguments
-from runner.common.files.atomic import cache_folder
+from runner.common.files.paths import cache_folder
 from runner.data import inherited
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.progress import progress_bar

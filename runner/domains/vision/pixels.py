@@ -16,7 +16,7 @@ import numpy as np
 import PIL
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from runner.common.files.atomic import cache_folder
+from runner.common.files.paths import cache_folder
 from runner.common.processes.settings import usable_cores
 from runner.common.words import counted
 from runner.data.cache import Prepared, cached

@@ -10,8 +10,8 @@ from typing import cast
 from torch import nn
 
 from runner.common import findings
+from runner.common.artefacts import Graph
 from runner.common.counter import Counter
-from runner.common.graph_record import Graph
 from runner.common.tensors import rng
 from runner.config import Config
 from runner.config.instantiate import Builder, make_importable

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings
-from runner.common.files.atomic import write_json
+from runner.common.files.json_files import write_json
 from runner.common.tensors.deferred import value_of
 from runner.common.tensors.torch_compat import versioned
 from runner.common.trees import Tree, differences, is_within, lookup

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from tempfile import NamedTemporaryFile
 
-from runner.common.files.atomic import cache_folder
+from runner.common.files.paths import cache_folder
 from runner.common.trees import dotted, is_within, lookup
 from runner.config import Config
 from runner.config.schema import GROUPS, SETTINGS

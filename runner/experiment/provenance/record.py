@@ -11,9 +11,8 @@ from pathlib import Path
 
 from runner import version
 from runner.common import findings
-from runner.common.files.atomic import as_private_as, local_path, restrict
 from runner.common.files.locks import LOCK_FILE
-from runner.common.files.patterns import matches
+from runner.common.files.paths import as_private_as, local_path, matches, restrict
 from runner.common.secrets import hide_in_command
 from runner.common.trees import KeyPath, leaves
 from runner.config import Config

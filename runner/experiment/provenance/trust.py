@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import cast
 
 from runner.common import plugins
-from runner.common.files.atomic import cache_folder, read_json
+from runner.common.files.json_files import read_json
+from runner.common.files.paths import cache_folder
 from runner.common.trees import KeyPath, Tree, dotted, is_within, leaves, lookup
 from runner.common.words import first_few
 from runner.config.arguments import parameters_of, wants_callable

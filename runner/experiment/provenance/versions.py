@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from runner.common.files.atomic import write_json
+from runner.common.files.json_files import write_json
 from runner.common.words import first_few
 from runner.errors import ConfigError, UserError
 from runner.experiment.provenance import code, record

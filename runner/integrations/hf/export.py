@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.common.files.atomic import FORMAT, local_path, size_of, to_json
+from runner.common.files.json_files import FORMAT, to_json
+from runner.common.files.paths import local_path, size_of
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, UserError, import_extra

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from runner.common import findings
 from runner.common.arguments import one_of
-from runner.common.files.atomic import FORMAT, read_json, write_json
+from runner.common.files.json_files import FORMAT, read_json, write_json
 from runner.common.types import Batch
 from runner.common.words import counted
 from runner.data.pretrained import Arguments, KeptFiles

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.artefacts import Artefact, plain
-from runner.common.files.atomic import strict
+from runner.common.files.json_files import strict
 from runner.common.status import Status
 from runner.common.trees import Tree
 from runner.errors import import_extra

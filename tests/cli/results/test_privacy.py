@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.common.files.atomic import withheld_permissions
+from runner.common.files.paths import withheld_permissions
 from runner.common.secrets import hide, hide_in_command
 from runner.config import compose
 from runner.errors import UserError

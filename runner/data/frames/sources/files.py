@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from runner.common import findings
-from runner.common.files.patterns import fixed_folder, is_pattern, matches
+from runner.common.files.paths import fixed_folder, is_pattern, matches
 from runner.data.cache import digest_files
 from runner.data.frames.arrow import from_numpy, from_strings
 from runner.data.frames.dialect import Dialect

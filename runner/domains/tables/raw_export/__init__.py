@@ -1,6 +1,6 @@
 """runner export --raw: one ONNX file from a table's own columns to its predictions."""
 
-from runner.common.files.atomic import refuse_foreign
+from runner.common.files.paths import refuse_foreign
 from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.inference.export import DESCRIPTION, OnnxExporter

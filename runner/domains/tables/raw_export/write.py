@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings
-from runner.common.files.atomic import read_json, to_json
+from runner.common.files.json_files import read_json, to_json
 from runner.common.tensors import rng
 from runner.common.types import ModelOutput
 from runner.common.words import counted

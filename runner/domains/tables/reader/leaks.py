@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.common import findings
-from runner.common.files.patterns import fixed_folder
+from runner.common.files.paths import fixed_folder
 from runner.common.words import override
 from runner.data.frames.arrow import Strings, to_numpy
 from runner.data.frames.dialect import Dialect
