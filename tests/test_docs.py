@@ -168,3 +168,10 @@ def test_the_manual_lists_every_check():
     names = set(re.findall(r'fail\(\s*"(\w+)"', source))
     assert len(names) > 50
     assert names <= set(re.findall(r"`(\w+)`", (ROOT / "docs/checks.md").read_text()))
+
+
+def test_the_map_names_files_that_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    named = [name for name in named if not name.startswith(("domains/", "scripts/", "tests/"))]
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / "runner" / name).exists()] == []
