@@ -15,7 +15,7 @@ from runner.common.types import Data
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
 from runner.errors import ConfigError, closest, did_you_mean
-from runner.loading.base import Batching, BlankLoader, Loader
+from runner.loading.base import Batching, Loader
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import Task
 from runner.tasks.inspection import has_fit_step, overrides, task_parameters
@@ -111,7 +111,7 @@ def check_closure(
 
 def epochs_in(train: Loader, epochs: int | None, budget: Counter) -> float | None:
     """The budget in epochs: 0 without data, and None if the data doesn't tell."""
-    if isinstance(train, BlankLoader):
+    if train.is_blank:
         return 0
     if epochs is None and budget.total_steps and budget.steps_per_epoch:
         return budget.total_steps / budget.steps_per_epoch
@@ -124,7 +124,7 @@ def check_epochs_exist(
     optimizers: Iterable[ScheduledOptimizer],
     hooks: Mapping[str, Hook],
 ) -> None:
-    if not isinstance(train, BlankLoader):
+    if not train.is_blank:
         return
     problem = "Without data there are no epochs"
     if epochs is not None:

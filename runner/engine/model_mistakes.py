@@ -32,8 +32,6 @@ from runner.engine.trial import (
 from runner.graph import untouched
 from runner.graph.operators import tensors_in
 from runner.loading import Loader
-from runner.loading.indexed import ArrayLoader
-from runner.loading.ready_made import BatchLoader
 from runner.tasks import Task, as_result
 from runner.tasks.base import held_by
 from runner.tasks.batches import first_rows, unpack
@@ -78,7 +76,7 @@ class ModelTrial:
         self._paths = {
             layer: path for path, layer in uncompiled(model).named_modules(prefix="model")
         }
-        self._is_scaled = isinstance(loader, ArrayLoader) and loader.data.is_scaled
+        self._is_scaled = loader.is_scaled
         self._inputs_read: dict[nn.Module, list[Tensor]] = {}
         """The inputs that the model, and each network of the task, got in the training pass."""
         self.conventions = task.conventions
@@ -361,7 +359,7 @@ def _has_rows_first(batch: Batch, rows: int, loader: Loader) -> bool:
         return False
     if any(part.layout != torch.strided for part in parts):  # Sparse rows can't be indexed.
         return False
-    if isinstance(loader, BatchLoader):  # This loader counts the first axis, whatever that is.
+    if loader.source is not None:  # A ready-made batch's rows are its first axis, whatever that is.
         if getattr(loader.source, "collate_fn", None) is default_collate:
             return True
         if all(part.dim() > 1 for part in parts):

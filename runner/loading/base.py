@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from runner.common.tensors.containers import map_parts, moves_itself, parts_of
 from runner.common.tensors.devices import to_device
-from runner.common.types import Batch, Sample, StateDict
+from runner.common.types import Batch, Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
 
@@ -77,6 +77,12 @@ class Loader(ABC):
     batches: int | None
     """Batches in an epoch. For a stream this is an estimate, or None."""
     rows: int | None = None
+    is_blank = False
+    """Whether the run has no data, so that every batch is None and there are no epochs."""
+    is_scaled = False
+    """Whether a reader has standardised the inputs."""
+    source: Data = None
+    """The user's own iterable, if the batches come ready-made from one."""
 
     def __init__(self, options: LoadOptions) -> None:
         self.options = options
@@ -119,7 +125,7 @@ class Loader(ABC):
 class BlankLoader(Loader):
     """For a run without data. Gives None: without end in training, and once in an evaluation."""
 
-    batches = None
+    batches, is_blank = None, True
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         return repeat(self.sample()) if self.options.split == "train" else iter([self.sample()])

@@ -119,6 +119,7 @@ class ArrayLoader(IndexedLoader):
         if (data := as_arrays(self.dataset)) is None:
             raise DataError(f"The {self.options.split} data no longer holds plain tensors.")
         device, self.data, self._served = self.options.device, data, data
+        self.is_scaled = data.is_scaled
         self._resident = device.type == "cpu" or (
             all(isinstance(field, Tensor) and _is_dense(field) for field in data.fields)
             and fits_on(device, round(data.row_bytes * len(data)))
