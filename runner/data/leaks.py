@@ -210,7 +210,11 @@ def _hashed(column: np.ndarray, place: int) -> np.ndarray:
     """SplitMix64 of each value, different for each place in the row."""
     if column.dtype.kind in "fc":
         column = (column.real.astype(np.float64) + 0.0).view(np.uint64)  # Adding turns -0 into 0.
-    bits = column.astype(np.uint64) + np.uint64((place + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    return split_mix(column.astype(np.uint64) + np.uint64((place + 1) * 0x9E3779B97F4A7C15 % 2**64))
+
+
+def split_mix(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser. It overwrites `bits`. Stored runs' lazy orders depend on it."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)

@@ -1,24 +1,21 @@
 """Noticing that a memory-mapped file changes, which would change the array during the run."""
 
-from __future__ import annotations
-
 import os
 import weakref
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from runner.common.tensors.containers import held_objects
+from runner.common.tensors.memory_layout import is_strided
 from runner.errors import DataError
 
 _BLOCK_BYTES = 2**17
-_SEARCH_DEPTH, _SEARCH_WIDTH = 6, 100
-_watched: dict[range, MappedFile] = {}
+_watched: dict[range, "MappedFile"] = {}
 """The watched files, by the addresses that each is mapped to."""
 
 
@@ -82,12 +79,7 @@ def files_behind(arrays: Iterable[object]) -> list[MappedFile]:
     for array in arrays:
         if isinstance(array, np.ndarray):
             address = array.ctypes.data
-        elif (
-            type(array) is Tensor
-            and array.is_cpu
-            and array.layout is torch.strided
-            and not array.is_nested
-        ):
+        elif type(array) is Tensor and array.is_cpu and is_strided(array):
             address = array.data_ptr()
         else:
             continue
@@ -98,13 +90,8 @@ def files_behind(arrays: Iterable[object]) -> list[MappedFile]:
 
 def files_held_by(owners: Iterable[object]) -> list[MappedFile]:
     """As `files_behind`, for the arrays that are attributes of data sets, a few levels deep."""
-    level, arrays = list(owners), list[object]()
-    for _ in range(_SEARCH_DEPTH):
-        arrays += [each for each in level if isinstance(each, np.ndarray)]
-        level = [part for each in level for part in islice(_parts(each), _SEARCH_WIDTH)][
-            : _SEARCH_WIDTH**2
-        ]
-    return files_behind(arrays)
+    held = held_objects(owners, _parts, depth=6, width=100)
+    return files_behind(each for each in held if isinstance(each, np.ndarray))
 
 
 def _parts(owner: object) -> Iterable[object]:

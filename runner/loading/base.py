@@ -2,25 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
-from multiprocessing.context import BaseContext
 from typing import Literal, Self, TypedDict
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from runner.common.tensors.containers import map_parts, moves_itself, parts_of
 from runner.common.tensors.devices import to_device
 from runner.common.types import Batch, Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
+from runner.loading.dataset_state import Position
 
 Collate = Callable[[list[Sample]], Batch]
 MicroBatch = tuple[Batch, int]
 """This process's part of a batch, and its rows. A part with 0 rows is filler: it must not count."""
+Steps = Iterator[tuple[list[MicroBatch], bool | None]]
+"""Each step's batches, and whether it ends the epoch, or None if the length tells that."""
 
 
 class Batching(TypedDict, total=False):
@@ -31,15 +33,6 @@ class Batching(TypedDict, total=False):
     drop_last: bool
     workers: int
     collate: Collate | None
-
-
-class PoolOptions(TypedDict, total=False):
-    """The worker settings of a user's DataLoader."""
-
-    persistent_workers: bool
-    timeout: float
-    prefetch_factor: int | None
-    multiprocessing_context: BaseContext | None
 
 
 @dataclass(frozen=True)
@@ -57,12 +50,17 @@ class LoadOptions:
     ranks: Ranks = field(default_factory=Ranks)
     may_change: bool = True
     """Whether other code, such as a hook, may change the data set between epochs."""
-    pool: PoolOptions = field(default_factory=PoolOptions)
+    replaces: DataLoader[Sample] | None = None
+    """The user's DataLoader that the loader stands in for. Its worker settings are kept."""
     shard: Literal["auto", "own", "never"] = "never"
 
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:
             raise ConfigError(f"batch_size must be at least 1, not {self.batch_size!r}.")
+
+    @property
+    def collate_fn(self) -> Collate:
+        return _stacked if self.collate is None else self.collate
 
     def for_split(self, split: str) -> Self:
         """Held-out data is read whole, and in its own order."""
@@ -84,8 +82,8 @@ class Loader(ABC):
     source: Data = None
     """The user's own iterable, if the batches come ready-made from one."""
 
-    def __init__(self, options: LoadOptions) -> None:
-        self.options = options
+    def __init__(self, options: LoadOptions, position: Position | None = None) -> None:
+        self.options, self._position = options, position or Position([])
 
     @abstractmethod
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
@@ -95,13 +93,8 @@ class Loader(ABC):
     def sample(self) -> MicroBatch:
         """A real batch on the device. Loading it moves no position and no random stream."""
 
-    def steps(
-        self, epoch: int, start: int, accumulate: int
-    ) -> Iterator[tuple[list[MicroBatch], bool | None]]:
-        """The `accumulate` batches of each step, from step number `start` of the epoch.
-
-        Each comes with whether the step ends the epoch, or None if the length tells that.
-        """
+    def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
+        """The `accumulate` batches of each step, from step number `start` of the epoch."""
         remaining = self.micro_batches(epoch, start * accumulate)
         while batches := list(islice(remaining, accumulate)):
             yield batches, None
@@ -111,7 +104,7 @@ class Loader(ABC):
 
     def keeping_position(self) -> AbstractContextManager[None]:
         """Restores the position of stateful data on leaving the block."""
-        return nullcontext()
+        return self._position.kept()
 
     def state_dict(self) -> StateDict:
         return {}
@@ -134,9 +127,7 @@ class BlankLoader(Loader):
         return None, 1
 
 
-def collated(samples: list[Sample], collate: Collate | None) -> Batch:
-    if collate is not None:
-        return collate(samples)
+def _stacked(samples: list[Sample]) -> Batch:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
@@ -184,13 +175,6 @@ def on_device(batches: Iterator[MicroBatch], device: torch.device) -> Iterator[M
     if device.type == "cuda":
         return _copied_in_background(batches, device)
     return ((to_device(batch, device), rows) for batch, rows in batches)
-
-
-def fits_on(device: torch.device, nbytes: int) -> bool:
-    """Whether data of this size can live on the device and leave most of it to the model."""
-    if device.type == "cuda":
-        return nbytes < torch.cuda.mem_get_info(device)[0] // 4
-    return nbytes < 2**28
 
 
 def _copied_in_background(

@@ -3,19 +3,19 @@
 A few rows tell whether the processes have the same data, or each a part of it already.
 """
 
-from __future__ import annotations
-
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from enum import Enum, auto
+from enum import Enum
 from functools import partial
-from itertools import islice
-from typing import NamedTuple, cast
+from itertools import islice, zip_longest
+from typing import cast
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from runner.common import findings
 from runner.common.tensors import rng
@@ -29,20 +29,22 @@ from runner.loading.base import Loader, LoadOptions
 from runner.loading.choose import is_ordinary, make_loader
 from runner.loading.dataset_state import reading_repeatably
 from runner.loading.indexed import IndexedLoader, fetches_batches
-from runner.loading.ready_made import (
-    BatchLoader,
-    SampledLoader,
-    can_split_indices,
-    index_batches,
-    is_plain_loader,
-    is_sampled,
-    loader_like,
-    without_repeats,
-)
+from runner.loading.ready_made import BatchLoader, SampledLoader, loader_like
 from runner.loading.sharded import ShardedLoader
 from runner.loading.streamed import StreamLoader
 
 _PROBED_ROWS, _PROBED_BATCHES = 32, 4
+_Probe = tuple[int | None, list[str]]
+"""A data set's length, and the digests of a few of its rows."""
+
+
+class _Agreement(Enum):
+    """How the processes' data compares. The values are for a message."""
+
+    SAME = "is the same in every process"
+    DISJOINT = "differs between the processes"
+    OVERLAPPING = "differs between the processes, but has many rows in common"
+    UNREPEATABLE = "gives other values each time, so the processes can't compare it"
 
 
 def loader_for_rank(
@@ -68,7 +70,8 @@ def loader_for_rank(
     probed = make(data, alone)
     agreement = _compare(partial(_probe_rows, data, probed), ranks)
     same_rows = agreement is _Agreement.SAME
-    by_index = is_sampled(data) and not is_ordinary(data)
+    is_sampled = _is_plain_loader(data) and not isinstance(data.dataset, IterableDataset)
+    by_index = is_sampled and not is_ordinary(data)
     differs = agreement in (_Agreement.DISJOINT, _Agreement.OVERLAPPING)
     if by_index and is_declared and differs and options.shard != "own":
         raise DataError(
@@ -83,13 +86,15 @@ def loader_for_rank(
         own = _shard_options(options, ranks.rank, ranks.size)
         if isinstance(probed, IndexedLoader):  # A stream may shuffle first, and shard after.
             own = replace(own, seed=rng.derive_seed(options.seed, "shard", ranks.rank))
-        loader = make(data, own)
-        return ShardedLoader({ranks.rank: loader} if loader else {}, ranks.size, options)
-    if by_index and not ranks.all_reduce_max(not can_split_indices(data, alone))[0]:
+        return ShardedLoader({ranks.rank: make(data, own)}, ranks.size, options, whole=None)
+    if by_index and not ranks.all_reduce_max(not _can_split_indices(data, alone))[0]:
         return SampledLoader(data, options)
     whole = make_loader(data, options, of_samples=of_samples)
     count = shards or (_shard_count(data, options) if same_rows else 1)
-    return whole if count == 1 else _sharded_loader(data, count, options, whole, make)
+    if count == 1:
+        return whole
+    made = {number: make(part, own) for number, part, own in _own_shards(data, count, options)}
+    return ShardedLoader(made, count, options, whole)
 
 
 def has_own_rows(loader: Loader | None) -> bool:
@@ -102,25 +107,7 @@ def of_batches(batches: list[Data], rows: int, options: LoadOptions, own: bool) 
     if not own:
         return BatchLoader(batches, options, rows)
     loader = BatchLoader(batches, replace(options, ranks=Ranks()), rows)
-    return ShardedLoader({options.ranks.rank: loader}, options.ranks.size, options)
-
-
-class _Agreement(Enum):
-    """How the processes' data compares."""
-
-    SAME = auto()
-    DISJOINT = auto()
-    OVERLAPPING = auto()
-    """Mostly the same rows, but not all, or in another order."""
-    UNREPEATABLE = auto()
-    """The data differs even from one reading to the next, which hides any other difference."""
-
-
-class _Probe(NamedTuple):
-    """A data set's length, and the digests of a few of its rows."""
-
-    length: int | None
-    digests: list[str]
+    return ShardedLoader({options.ranks.rank: loader}, options.ranks.size, options, whole=None)
 
 
 def _is_declared_shard(data: Data, options: LoadOptions) -> bool:
@@ -154,14 +141,9 @@ def _shards_itself(agreement: _Agreement, options: LoadOptions) -> bool:
     """Whether each process has other rows. Only the user knows why they differ."""
     if agreement is _Agreement.SAME or options.shard == "own":
         return agreement is not _Agreement.SAME
-    reason = {
-        _Agreement.DISJOINT: "differs between the processes",
-        _Agreement.OVERLAPPING: "differs between the processes, but has many rows in common",
-        _Agreement.UNREPEATABLE: "gives other values each time, so the processes can't compare it",
-    }
     findings.fail(
         "data_differs_by_process",
-        f"The {options.split} data {reason[agreement]}. If it shards itself by rank, set "
+        f"The {options.split} data {agreement.value}. If it shards itself by rank, set "
         "loader.shard=own. If not, give each machine the same files, and seed any generator that "
         "makes or shuffles the data.",
     )
@@ -171,7 +153,7 @@ def _shards_itself(agreement: _Agreement, options: LoadOptions) -> bool:
 def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: bool) -> Data:
     """Held-out data in which each row is scored by exactly one process."""
     if same_indices:
-        return without_repeats(data, options, ranks)
+        return _without_repeats(data, options, ranks)
     sampler = getattr(data, "sampler", None)
     if hasattr(sampler, "num_replicas") and (length_of(_dataset_of(data)) or 0) % ranks.size:
         findings.fail(
@@ -184,9 +166,8 @@ def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: 
 
 
 def _shard_options(options: LoadOptions, number: int, count: int) -> LoadOptions:
-    return replace(
-        options, batch_size=_shard_batch_size(options.batch_size, number, count), ranks=Ranks()
-    )
+    rows = _shard_batch_size(options.batch_size, number, count)
+    return replace(options, batch_size=rows, ranks=Ranks())
 
 
 def _shard_batch_size(batch_size: int, number: int, count: int) -> int:
@@ -200,23 +181,19 @@ def _dataset_of(data: Data) -> Data:
 def _shard_count(data: Data, options: LoadOptions) -> int:
     """The most shards that the stream allows, such that the processes divide evenly among them."""
     stream, size = _dataset_of(data), options.ranks.size
-    if stream is not data and not is_plain_loader(data):
+    if stream is not data and not _is_plain_loader(data):
         return 1
     most = adapter_for(stream).max_shards(stream, size, same_rows=options.split != "train")
     batch_size = options.batch_size if stream is data else data.batch_size
     return max(count for count in range(1, min(most, batch_size) + 1) if not size % count)
 
 
-def _sharded_loader(
-    data: Data,
-    count: int,
-    options: LoadOptions,
-    whole: Loader,
-    make: Callable[[Data, LoadOptions], Loader | None],
-) -> Loader:
+def _own_shards(
+    data: Data, count: int, options: LoadOptions
+) -> Iterator[tuple[int, Data, LoadOptions]]:
     """With fewer processes than shards, each reads several. With more, they share a shard."""
     rank, size, stream = options.ranks.rank, options.ranks.size, _dataset_of(data)
-    adapter, shards = adapter_for(stream), {}
+    adapter = adapter_for(stream)
     for number in range(rank, count, size) if size <= count else [rank % count]:
         part = adapter.shard(stream, count, number)
         if stream is not data:
@@ -228,59 +205,106 @@ def _sharded_loader(
         own = replace(_shard_options(options, number, count), ranks=sharers)
         if adapter.shards_before_shuffling:
             own = replace(own, seed=rng.derive_seed(options.seed, "shard", number))
-        if loader := make(part, own):
-            shards[number] = loader
-    return ShardedLoader(shards, count, options, whole)
+        yield number, part, own
+
+
+def _is_plain_loader(data: Data) -> bool:
+    """Whether `data` is a DataLoader that batches, and that `loader_like` can stand in for."""
+    batches = isinstance(data, DataLoader) and data.batch_sampler is not None
+    return batches and type(data).__iter__ is DataLoader.__iter__
+
+
+class _Indices(Dataset[Sample]):
+    """Stands in for a data set, and loads nothing."""
+
+    def __getitems__(self, indices: Sequence[Sample]) -> Sequence[Sample]:
+        return indices
+
+
+def _index_batches(loader: DataLoader[Sample], how: LoadOptions, most: int | None) -> list[Data]:
+    """What the batch sampler gives in the first epoch. The sampler's state is restored."""
+    indices = DataLoader(_Indices(), batch_sampler=loader.batch_sampler, collate_fn=lambda x: x)
+    whole = BatchLoader(loader, how)
+    with whole.keeping_position(), closing(whole.batches_of(indices, 0)) as batches:
+        return list(islice(batches, most))
+
+
+def _can_split_indices(loader: DataLoader[Sample], options: LoadOptions) -> bool:
+    """Whether processes can share a batch's indices. A collate function may pair them up."""
+    first = next(iter(_index_batches(loader, options, 1)), None)
+    if type(first) not in (list, tuple, range, Tensor, np.ndarray):
+        return False
+    with closing(BatchLoader(loader_like(loader, batch_sampler=[first]), options)) as one:
+        return one.sample()[1] == len(cast(Sequence[Sample], first))
+
+
+def _without_repeats(loader: DataLoader[Sample], options: LoadOptions, ranks: Ranks) -> Data:
+    """Held-out data whose sampler is for one process, with each row in just one of them.
+
+    A DistributedSampler repeats rows, or leaves some out, to give all processes as many.
+    """
+    own = [
+        [index.item() if hasattr(index, "item") else index for index in batch]
+        for batch in _index_batches(loader, options, None)
+    ]
+    seen: set[str] = set()
+    kept: list[list[Sample]] = []
+    for batches in zip_longest(*ranks.gather(own), fillvalue=[]):
+        for rank, batch in enumerate(batches):
+            new = {key: index for index in batch if (key := repr(index)) not in seen}
+            seen.update(new)
+            if new and rank == ranks.rank:
+                kept.append(list(new.values()))
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if getattr(sampler, "drop_last", False) and ranks.is_main:
+        left_out = [row for row in range(len(loader.dataset)) if repr(row) not in seen]  # type: ignore[arg-type]
+        if 0 < len(left_out) < ranks.size:
+            kept.append(left_out)
+    return loader_like(loader, batch_sampler=kept)
 
 
 def _probe_indices(data: DataLoader[Sample], options: LoadOptions) -> _Probe:
-    batches = index_batches(data, options, _PROBED_BATCHES)
-    return _Probe(length_of(data), _digests([index for each in batches for index in each]))
+    batches = _index_batches(data, options, _PROBED_BATCHES)
+    return length_of(data), _digests([index for each in batches for index in each])
 
 
 def _compare(probe: Callable[[], _Probe], ranks: Ranks) -> _Agreement:
-    first, *others = everyone = ranks.gather(probe())
-    if all(each == first for each in others):
+    everyone = ranks.gather(probe())
+    if all(each == everyone[0] for each in everyone):
         return _Agreement.SAME
     if ranks.all_reduce_max(probe() != everyone[ranks.rank])[0]:
         return _Agreement.UNREPEATABLE
-    rows = set(first.digests)
-    overlap = any(2 * len(rows.intersection(each.digests)) > len(rows) for each in others)
+    rows, *of_others = (set(digests) for _, digests in everyone)
+    overlap = any(2 * len(rows & each) > len(rows) for each in of_others)
     return _Agreement.OVERLAPPING if overlap else _Agreement.DISJOINT
 
 
 def _probe_rows(data: Data, loader: Loader | None) -> _Probe:
     """`loader` reads `data` in this process alone, and is None if the data is empty."""
     if loader is None:
-        return _Probe(0, [])
+        return 0, []
     if isinstance(loader, IndexedLoader):
-        return _probe_indexed(loader.dataset)
+        dataset, rows = loader.dataset, _spaced_rows(len(loader.dataset))
+        with reading_repeatably(dataset, seed=0):
+            if fetches_batches(dataset):
+                return len(dataset), _digests(dataset.__getitems__(rows))
+            return len(dataset), _digests([dataset[row] for row in rows])
     # Read in the workers, as a stream may ask for its rank only there.
     if isinstance(loader, StreamLoader):
-        options = replace(
-            loader.options, batch_size=_PROBED_ROWS, drop_last=False, collate=_digests
-        )
-        digests = _first_batches(StreamLoader(loader.dataset, options), 1)
-        return _Probe(loader.rows, [digest for batch in digests for digest in batch])
-    if not is_plain_loader(data):
-        return _Probe(loader.batches, _digests(_first_batches(loader, _PROBED_BATCHES)))
-    source = cast(DataLoader[Sample], cast(BatchLoader, loader).source)
-    length, digests = length_of(source.dataset), []
+        how = replace(loader.options, batch_size=_PROBED_ROWS, drop_last=False, collate=_digests)
+        batches = _first_batches(StreamLoader(loader.dataset, how), 1)
+        return loader.rows, [digest for batch in batches for digest in batch]
+    if not _is_plain_loader(data):
+        return loader.batches, _digests(_first_batches(loader, _PROBED_BATCHES))
+    source, length = loader.source, length_of(loader.source.dataset)
     if isinstance(source.dataset, IterableDataset):
         digesting = loader_like(source, batch_size=_PROBED_ROWS, collate_fn=_digests)
     else:
         digesting = loader_like(source, batch_sampler=[_spaced_rows(length)], collate_fn=_digests)
     with suppress(Exception):  # The indices may not be numbers. Training reports other errors.
-        digests = _first_batches(BatchLoader(digesting, loader.options), 1)
-    return _Probe(length, [digest for batch in digests for digest in batch])
-
-
-def _probe_indexed(dataset: Data) -> _Probe:
-    rows = _spaced_rows(len(dataset))
-    with reading_repeatably(dataset, seed=0):
-        if fetches_batches(dataset):
-            return _Probe(len(dataset), _digests(dataset.__getitems__(rows)))
-        return _Probe(len(dataset), _digests([dataset[row] for row in rows]))
+        batches = _first_batches(BatchLoader(digesting, loader.options), 1)
+        return length, [digest for batch in batches for digest in batch]
+    return length, []
 
 
 def _spaced_rows(length: int | None) -> list[int]:

@@ -10,15 +10,8 @@ from itertools import islice
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    default_collate,
-)
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data.sampler import RandomSampler, SequentialSampler
 
 from runner.common import findings
 from runner.common.types import Batch, Data, Sample
@@ -53,12 +46,7 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
             drop_last=data.drop_last,
             workers=data.num_workers,
             collate=None if data.collate_fn is default_collate else data.collate_fn,
-            pool={
-                "persistent_workers": data.persistent_workers,
-                "timeout": data.timeout,
-                "prefetch_factor": data.prefetch_factor,
-                "multiprocessing_context": data.multiprocessing_context,
-            },
+            replaces=data,
         )
         data, of_samples = data.dataset, True
     if isinstance(data, IterableDataset):
@@ -71,8 +59,8 @@ def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -
         raise DataError(f"The {options.split} data set, {type(data).__name__}, needs a __len__.")
     if not len(data):
         raise EmptyDataError(f"The {options.split} data is empty.")
-    arrays = as_arrays(data) if options.collate is None else None
-    return DatasetLoader(data, options) if arrays is None else ArrayLoader(data, options)
+    is_arrays = options.collate is None and as_arrays(data) is not None
+    return ArrayLoader(data, options) if is_arrays else DatasetLoader(data, options)
 
 
 def first_batches(data: Data, options: LoadOptions, count: int) -> tuple[list[Batch], int]:

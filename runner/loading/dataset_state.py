@@ -6,7 +6,6 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from types import ModuleType
 
 import numpy as np
@@ -15,36 +14,24 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from runner.common.tensors import rng
-from runner.common.tensors.attributes import (
-    ChangedAttributes,
-    generator_state,
-    has_state_dict,
-    is_plain,
-    set_generator_state,
-)
+from runner.common.tensors.attributes import ChangedAttributes, has_state_dict, is_plain
+from runner.common.tensors.containers import held_objects
 from runner.common.types import Batch, Data, Sample, StateDict
 
 _LARGEST_ATTRIBUTE = 2**20
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_SEARCH_DEPTH, _SEARCH_WIDTH = 8, 50
 _DRAWS: dict[str, Callable[[], float]] = {"numpy": np.random.random, "python": random.random}
 
 
 class Position:
-    """An object's `state_dict`, or else its generators and the attributes that have changed.
+    """Each owner's `state_dict`, or else its generators and the attributes that have changed.
 
-    Args:
-        owners: The objects, in an order that is the same in every run.
-        attributes: Whether to watch the attributes of owners that have no `state_dict`.
+    `owners` must come in the same order in every run.
     """
 
-    def __init__(self, owners: Iterable[object], attributes: bool = True) -> None:
+    def __init__(self, owners: Iterable[Data]) -> None:
         distinct = {id(owner): owner for owner in owners}.values()
-        self.owners = [
-            owner
-            for owner in distinct
-            if has_state_dict(owner) or (attributes and hasattr(owner, "__dict__"))
-        ]
+        self.owners = [one for one in distinct if has_state_dict(one) or hasattr(one, "__dict__")]
         self._keepers = [
             None if has_state_dict(owner) else ChangedAttributes(owner, partial(_is_watched, owner))
             for owner in self.owners
@@ -59,7 +46,7 @@ class Position:
         for owner, keeper, pickled, state in parts:
             if "own" in state:
                 with rng.fork_rng(0):
-                    owner.load_state_dict(state["own"])  # type: ignore[attr-defined]
+                    owner.load_state_dict(state["own"])
             elif keeper is not None:
                 if changed := keeper.changed():
                     initial = pickle.loads(pickled)  # Our own bytes.
@@ -84,14 +71,14 @@ class SampleSeeding:
     from it, that batch is loaded again, and from then on each sample seeds it.
     """
 
-    def __init__(self, may_repeat: bool) -> None:
-        self._unused: set[str] | None = None if may_repeat else set()
+    def __init__(self, dataset: Data, collate: Callable[[list[Sample]], Batch]) -> None:
+        self.dataset, self.collate = dataset, collate
+        # A data set with a state can't load a batch again.
+        self._unused: set[str] | None = set() if position_of_dataset(dataset).owners else None
 
-    def batch(
-        self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
-    ) -> Batch:
+    def batch(self, indices: list[int], base: int) -> Batch:
         if self._unused is None:
-            return self._first_batch(dataset, indices, base, collate)
+            return self._first_batch(indices, base)
         seeders = [seed for name, seed in rng.SEEDERS.items() if name not in self._unused]
         for name in self._unused:
             rng.SEEDERS[name](base)
@@ -99,29 +86,28 @@ class SampleSeeding:
         for index in indices:
             for seed in seeders:
                 seed(base ^ index)
-            samples.append(dataset[index])
-        batch = collate(samples)
+            samples.append(self.dataset[index])
+        batch = self.collate(samples)
         if moved := _moved(self._unused, base):
             self._unused -= moved
-            return self.batch(dataset, indices, base, collate)
+            return self.batch(indices, base)
         return batch
 
-    def _first_batch(
-        self, dataset: Data, indices: list[int], base: int, collate: Callable[[list[Sample]], Batch]
-    ) -> Batch:
+    def _first_batch(self, indices: list[int], base: int) -> Batch:
         unused, samples, batch = set(_DRAWS), list[Sample](), None
         for index in indices:
             rng.seed_all(base ^ index)
-            samples.append(dataset[index])
+            samples.append(self.dataset[index])
             if len(samples) == len(indices):
-                batch = collate(samples)
+                batch = self.collate(samples)
             unused -= _moved(unused, base ^ index)
         self._unused = unused
         return batch
 
 
-def position_of_dataset(dataset: Data) -> Position:
-    return Position([unwrapped(dataset)], attributes=False)
+def position_of_dataset(*datasets: Data) -> Position:
+    """Only a data set with a `state_dict` has a position."""
+    return Position(filter(has_state_dict, map(unwrapped, datasets)))
 
 
 def unwrapped(dataset: Data) -> Data:
@@ -135,17 +121,10 @@ def unwrapped(dataset: Data) -> Data:
 
 def held_generators(dataset: Data) -> list[object]:
     """The generators that a data set and its transforms hold, unless it has a `state_dict`."""
-    found: list[object] = []
-    level: list[object] = [] if has_state_dict(unwrapped(dataset)) else [dataset]
-    seen = set[int]()
-    for _ in range(_SEARCH_DEPTH):
-        level = list({id(each): each for each in level if id(each) not in seen}.values())
-        seen.update(map(id, level))
-        found += [each for each in level if type(each) in _GENERATORS]
-        level = [part for each in level for part in islice(_parts(each), _SEARCH_WIDTH)][
-            : _SEARCH_WIDTH**2
-        ]
-    return found
+    if has_state_dict(unwrapped(dataset)):
+        return []
+    held = held_objects([dataset], _parts, depth=8, width=50)
+    return [each for each in held if type(each) in _GENERATORS]
 
 
 def reseed(generators: Sequence[object], seed: int) -> None:
@@ -161,16 +140,20 @@ def reseed(generators: Sequence[object], seed: int) -> None:
 
 
 @contextmanager
-def fork_with(generators: Sequence[object], seed: int) -> Iterator[None]:
-    """`rng.fork_rng`, for these generators besides the global ones."""
-    states = list(map(generator_state, generators))
+def fork_with(
+    generators: Sequence[object], seed: int, of_samplers: Sequence[torch.Generator] = ()
+) -> Iterator[None]:
+    """`rng.fork_rng`, for a data set's generators and its samplers' besides the global ones."""
+    saved = [(each, rng.generator_state(each)) for each in (*generators, *of_samplers)]
     try:
+        for each in of_samplers:  # Unless reseeded, it would repeat the first epoch after a resume.
+            each.manual_seed(rng.derive_seed(seed, each.initial_seed()))
         with rng.fork_rng(seed):
             reseed(generators, seed)
             yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
-            set_generator_state(generator, state)
+        for each, state in saved:
+            rng.set_generator_state(each, state)
 
 
 @contextmanager

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from functools import partial
 
 import numpy as np
 import torch
@@ -18,16 +16,9 @@ from runner.common.tensors.devices import to_device
 from runner.common.tensors.torch_compat import stop_workers
 from runner.common.types import Data, StateDict
 from runner.data.array_data import as_arrays
+from runner.data.leaks import split_mix
 from runner.errors import DataError
-from runner.loading.base import (
-    Loader,
-    LoadOptions,
-    MicroBatch,
-    collated,
-    fits_on,
-    on_device,
-    own_part,
-)
+from runner.loading.base import Loader, LoadOptions, MicroBatch, Steps, on_device, own_part
 from runner.loading.dataset_state import SampleSeeding, held_generators, position_of_dataset, reseed
 from runner.loading.workers import start_workers, worker_pool
 
@@ -44,9 +35,8 @@ class IndexedLoader(Loader):
     rows: int
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
-        super().__init__(options)
+        super().__init__(options, position_of_dataset(dataset))
         self.dataset = dataset
-        self._position = position_of_dataset(dataset)
         self._length_varies = False
         self._saved_rows: int | None = None
         self._measure()
@@ -73,17 +63,12 @@ class IndexedLoader(Loader):
                 "hook that changes it must do so again in on_train_start."
             )
 
-    def steps(
-        self, epoch: int, start: int, accumulate: int
-    ) -> Iterator[tuple[list[MicroBatch], bool | None]]:
+    def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
         for number, (batches, _) in enumerate(super().steps(epoch, start, accumulate), start + 1):
-            yield (
-                batches,
-                number == self.steps_per_epoch(accumulate) if self._length_varies else None,
-            )
-
-    def keeping_position(self) -> AbstractContextManager[None]:
-        return self._position.kept()
+            if self._length_varies:
+                yield batches, number == self.steps_per_epoch(accumulate)
+            else:
+                yield batches, None
 
     def state_dict(self) -> StateDict:
         state: StateDict = {"rows": self.rows} if self._length_varies else {}
@@ -122,7 +107,7 @@ class ArrayLoader(IndexedLoader):
         self.is_scaled = data.is_scaled
         self._resident = device.type == "cpu" or (
             all(isinstance(field, Tensor) and _is_dense(field) for field in data.fields)
-            and fits_on(device, round(data.row_bytes * len(data)))
+            and _fits_on(device, round(data.row_bytes * len(data)))
         )
         if self._resident and device.type != "cpu":
             self._served = data.to(device)
@@ -182,9 +167,7 @@ class DatasetLoader(IndexedLoader):
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         self._start_epoch(epoch, start)
         order = self._lazy_order(epoch) or self.order(epoch).numpy()  # NumPy slices faster.
-        requests = (
-            (epoch, indices.tolist(), rows) for indices, rows in self.own_indices(order, start)
-        )
+        requests = ((epoch, own.tolist(), rows) for own, rows in self.own_indices(order, start))
         if not self.options.workers:
             return on_device(map(self._fetch_here, requests), self.options.device)
         self._requests.pending = requests
@@ -248,7 +231,7 @@ class LazyOrder:
     def _scrambled(self, places: np.ndarray) -> np.ndarray:
         high, low = np.divmod(places, self._base)
         for key in self._keys:
-            high, low = low, (high + _hashed(low + key) % self._base) % self._base
+            high, low = low, (high + split_mix(low + key) % self._base) % self._base
         return high * self._base + low
 
 
@@ -261,6 +244,13 @@ def fetches_batches(dataset: Data) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
 
 
+def _fits_on(device: torch.device, nbytes: int) -> bool:
+    """Whether data of this size can live on the device and leave most of it to the model."""
+    if device.type == "cuda":
+        return nbytes < torch.cuda.mem_get_info(device)[0] // 4
+    return nbytes < 2**28
+
+
 def _is_dense(field: object) -> bool:
     return not isinstance(field, Tensor) or field.layout == torch.strided
 
@@ -269,10 +259,9 @@ class _Fetcher(Dataset[MicroBatch]):
     """Loads one batch. A sample's random draws depend on (seed, epoch, index) and nothing else."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
-        self.dataset = dataset
-        self.collate = options.collate
+        self.dataset, self.collate = dataset, options.collate_fn
         self.key = (options.seed, "sample", options.split)
-        self._seeding = SampleSeeding(may_repeat=not position_of_dataset(dataset).owners)
+        self._seeding = SampleSeeding(dataset, self.collate)
         self._fetches_batches = fetches_batches(dataset)
         # Unless reseeded, these generators would repeat in each worker, and differ on a resume.
         self._generators = held_generators(dataset)
@@ -288,23 +277,14 @@ class _Fetcher(Dataset[MicroBatch]):
             reseed(self._generators, rng.derive_seed(base, indices))
         if self._fetches_batches:
             rng.seed_all(rng.derive_seed(base, indices))
-            return collated(self.dataset.__getitems__(indices), self.collate), rows
-        collate = partial(collated, collate=self.collate)
-        return self._seeding.batch(self.dataset, indices, base, collate), rows
+            return self.collate(self.dataset.__getitems__(indices)), rows
+        return self._seeding.batch(indices, base), rows
 
 
 class _Requests:
     """The sampler of the workers, refilled for each epoch."""
 
-    def __init__(self) -> None:
-        self.pending: Iterator[Request] = iter(())
+    pending: Iterator[Request]
 
     def __iter__(self) -> Iterator[Request]:
         return self.pending
-
-
-def _hashed(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)

@@ -1,9 +1,12 @@
-"""Checks that a held-out score is honest: no random augmentation, no copies of training rows."""
+"""Checks that a held-out score is honest: no random augmentation, no copies of training rows.
+
+Samples that can't be read or compared prove nothing, so errors are ignored. Training reports them.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +31,7 @@ _NOT_AN_INPUT = re.compile("|".join([*TARGET_KEYS, r"weight|(.*_)?(id|idx|index|
 
 def inputs_if_copied(dataset: Data) -> list[Input]:
     """The inputs of all rows, if a sample of the rows has copies. Otherwise none."""
-    with _unless_unreadable(), position_of_dataset(dataset).kept():
+    with suppress(Exception), position_of_dataset(dataset).kept():
         reader = _Reader(dataset)
         rows = reader.affordable_rows()
         inputs = reader.read(rows).inputs
@@ -46,22 +49,18 @@ def check_held_out(splits: Splits) -> None:
     for name, data in splits.sets().items():
         if name == "train" or (held := _served_rows(data)) is None:
             continue
-        checks = {"augmented_held_out": _augmentation}
+        reader, is_users = _Reader(held), splits.preprocessing is None
+        checks = {"augmented_held_out": partial(_augmentation, name, reader)}
         # A user who gives the training set itself as held-out data means to score that.
         if train.dataset is not None and held is not train.dataset:
-            checks["overlapping_windows"] = _overlap
+            checks["overlapping_windows"] = partial(_overlap, name, reader, train, is_users)
             if name.partition("/")[0] not in splits.vouched:
-                checks["held_out_copies"] = _copies
-        pair = _Pair(name, _Reader(held), train, is_users=splits.preprocessing is None)
+                checks["held_out_copies"] = partial(_copies, name, reader, train)
         for check, find_problem in checks.items():
             problem = None
             if not findings.is_allowed(check):
-                with (
-                    _unless_unreadable(),
-                    position_of_dataset(held).kept(),
-                    position_of_dataset(train.dataset).kept(),
-                ):
-                    problem = find_problem(pair)
+                with suppress(Exception), position_of_dataset(held, train.dataset).kept():
+                    problem = find_problem()
             if problem:
                 findings.fail(check, problem)
 
@@ -112,10 +111,8 @@ class _Reader:
             batch = arrays.pack(arrays.column(n, indices) for n in range(len(arrays.fields)))
             given, wanted = map(_leaves, _sides(batch))
             return _Rows([*map(np.asarray, given)], [*map(np.asarray, wanted)])
-        samples = [
-            [list(_leaves(side)) for side in _sides(sample)]
-            for sample in samples_at(self.dataset, rows)
-        ]
+        sides = map(_sides, samples_at(self.dataset, rows))
+        samples = [(list(_leaves(given)), list(_leaves(wanted))) for given, wanted in sides]
         inputs, targets = (
             [_stacked(values) for values in zip(*side, strict=True)]
             for side in zip(*samples, strict=True)
@@ -127,28 +124,18 @@ class _Reader:
         return _Rows(inputs, targets)
 
 
-class _Pair(NamedTuple):
-    """A held-out set, with the training set to compare it with."""
-
-    name: str
-    held: _Reader
-    train: _Reader
-    is_users: bool
-    """Whether the user's code made the sets, and not a reader of files."""
-
-
-def _augmentation(pair: _Pair) -> str | None:
-    if pair.held.arrays is not None:
+def _augmentation(name: str, held: _Reader) -> str | None:
+    if held.arrays is not None:
         return None
-    rows = pair.held.affordable_rows(_PROBES // 2)
-    first, second = pair.held.read(rows), pair.held.read(rows)
+    rows = held.affordable_rows(_PROBES // 2)
+    first, second = held.read(rows), held.read(rows)
     if _are_equal(first.inputs, second.inputs):
         return None
     # Samples that are generated afresh, target and all, come from the true distribution.
     if not _are_equal(first.targets, second.targets) and not _are_related(first, second):
         return None
     return (
-        f"The {pair.name} samples differ each time they are read, as with random augmentation, so "
+        f"The {name} samples differ each time they are read, as with random augmentation, so "
         "their score is not that of real inputs. Return {'train': ..., 'val': ...} from `data`, "
         "and augment only train."
     )
@@ -162,8 +149,8 @@ def _are_related(first: _Rows, second: _Rows) -> bool:
     return bool(np.square(one - other).sum() < np.square(one - np.roll(other, 1, 0)).sum() / 4)
 
 
-def _copies(pair: _Pair) -> str | None:
-    (count, trained), (held_count, held) = pair.train.sample, pair.held.sample
+def _copies(name: str, held_out: _Reader, train: _Reader) -> str | None:
+    (count, trained), (held_count, held) = train.sample, held_out.sample
     if (originals := find_copies(_joined([trained.inputs, held.inputs]))) is None:
         return None
     shared = count + np.flatnonzero(originals[count:] < count)
@@ -171,7 +158,7 @@ def _copies(pair: _Pair) -> str | None:
     if share < 4 * np.mean(originals[:count] != np.arange(count)):
         allowed *= 3  # Training rows repeat about as often, so new data may well do so too.
     else:  # A sample of the training rows finds only its own part of the copies.
-        share = min(1.0, share * len(pair.train.dataset) / count)
+        share = min(1.0, share * len(train.dataset) / count)
     if len(shared) < min(3, held_count) or share <= allowed:
         return None
     # Inputs that recur with other targets, as short phrases do, give nothing away.
@@ -179,34 +166,35 @@ def _copies(pair: _Pair) -> str | None:
         same = (targets[shared] == targets[originals[shared]]).reshape(len(shared), -1)
         if same.all(1).mean() < 0.85:
             return None
-    about = "About " if count < len(pair.train.dataset) else ""
+    about = "About " if count < len(train.dataset) else ""
     return (
-        f"{about}{share:.0%} of the {pair.name} rows are "
-        "copies of training rows, which flatters their score. Remove them from one side, or give "
-        f"no separate {pair.name} data, so that it is cut from the training data without copies."
+        f"{about}{share:.0%} of the {name} rows are copies of training rows, which flatters their "
+        f"score. Remove them from one side, or give no separate {name} data, so that it is cut "
+        "from the training data without copies."
     )
 
 
-def _overlap(pair: _Pair) -> str | None:
-    probes = pair.held.affordable_rows(_PROBES)
-    held_at, train_at = pair.held.rows_in_whole, pair.train.rows_in_whole
-    if not pair.is_users and held_at is None:
+def _overlap(name: str, held_out: _Reader, train: _Reader, is_users: bool) -> str | None:
+    """`is_users` is whether the user's code made the sets, and not a reader of files."""
+    probes = held_out.affordable_rows(_PROBES)
+    held_at, train_at = held_out.rows_in_whole, train.rows_in_whole
+    if not is_users and held_at is None:
         return None
-    rows = pair.train.affordable_rows(4 * _PROBES if pair.train.arrays is None else 4096)
+    rows = train.affordable_rows(4 * _PROBES if train.arrays is None else 4096)
     if held_at is not None and train_at is not None:  # A window overlaps the one before it.
         order = np.argsort(train_at)
         rows = np.union1d(rows, order[np.searchsorted(train_at[order], held_at[probes]) - 1])
-    held, trained = pair.held.read(probes), pair.train.read(rows)
+    held, trained = held_out.read(probes), train.read(rows)
     for windows, others in zip(held.inputs, trained.inputs, strict=True):
         if not (isinstance(windows, np.ndarray) and isinstance(others, np.ndarray)):
             continue
-        if not pair.is_users and windows.dtype.kind != "f":
+        if not is_users and windows.dtype.kind != "f":
             continue  # A reader of text splits it before making windows.
         pairs = find_overlaps(windows, others)
         if pairs is not None and _gives_targets_away(held.targets, trained.targets, pairs):
-            fix = "return {'train': ..., 'val': ...}" if pair.is_users else "save x_val and y_val"
+            fix = "return {'train': ..., 'val': ...}" if is_users else "save x_val and y_val"
             return (
-                f"The {pair.name} samples are windows that overlap those of training, which give "
+                f"The {name} samples are windows that overlap those of training, which give "
                 f"their targets away. Cut the series in time before making windows, and {fix}."
             )
     return None
@@ -221,11 +209,6 @@ def _gives_targets_away(held: list[Input], trained: list[Input], pairs: np.ndarr
     random_rows = np.random.default_rng(0).integers(len(targets), size=len(ours))
     near, far = np.stack([ours, theirs]), np.stack([ours, random_rows])
     return bool(np.median(unlikeness(as_scores(targets.reshape(-1)), near, far)) < 1)
-
-
-def _unless_unreadable() -> suppress:
-    """Samples that can't be read or compared prove nothing. Training reports a reading error."""
-    return suppress(Exception)
 
 
 def _served_rows(data: Data) -> Data:

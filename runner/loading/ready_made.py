@@ -5,25 +5,17 @@ Where a DataLoader has its own sampler, each process loads only its share of the
 
 import copy
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice, zip_longest
+from itertools import count
 from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader
 
 from runner.common import findings
 from runner.common.tensors import rng
@@ -52,9 +44,6 @@ class BatchLoader(Streamed):
     def __init__(
         self, source: Iterable[Batch], options: LoadOptions, rows: int | None = None
     ) -> None:
-        super().__init__(options)
-        self.source, self.rows = source, rows
-        self.batches = length_of(source) or None
         sampler = getattr(source, "sampler", None)
         batcher = getattr(source, "batch_sampler", None)
         owners = (source, sampler, batcher, getattr(batcher, "sampler", None))
@@ -66,7 +55,9 @@ class BatchLoader(Streamed):
         others = [getattr(source, "collate_fn", None)]
         if has_state_dict(dataset):
             others.append(dataset)
-        self._position = Position([source] if has_state_dict(source) else [*owners, *others])
+        position = Position([source] if has_state_dict(source) else [*owners, *others])
+        super().__init__(options, position)
+        self.source, self.rows, self.batches = source, rows, length_of(source) or None
         self._counting = _with_sample_counts(source)
         self._began: list[StateDict] = []
         """The position at the start of this epoch."""
@@ -76,21 +67,19 @@ class BatchLoader(Streamed):
         self._has_reported_rows = False
 
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
-        is_training = self.options.split == "train"
+        is_training, position = self.options.split == "train", self._position
         resumed, self._resumed = self._resumed if start else {}, {}
         if resumed:
-            self._position.set(resumed["began"])
-        self._began = self._position.get() if is_training else []
+            position.set(resumed["began"])
+        self._began = position.get() if is_training else []
 
         def note_progress(asked: int) -> None:
             self._asked = asked
             # A hook may have changed a sampler in mid-epoch, which no replay repeats.
-            if resumed.get("asked") == asked and not _are_equal(
-                self._position.get(), resumed["now"]
-            ):
-                self._position.set(resumed["now"])
+            if resumed.get("asked") == asked and _plain(position.get()) != _plain(resumed["now"]):
+                position.set(resumed["now"])
 
-        same_each_time = nullcontext() if is_training else self._position.kept()
+        same_each_time = nullcontext() if is_training else position.kept()
         with same_each_time, closing(self._whole_batches(epoch)) as batches:
             number = -1
             for number, batch in enumerate(batches):
@@ -117,9 +106,7 @@ class BatchLoader(Streamed):
         for set_epoch in filter(None, (set_dataset_epoch, *self._epoch_setters)):
             set_epoch(epoch)
         key = (self.options.seed, "batch", self.options.split, epoch)
-        fork = (
-            self._fork_generators if self._generators or self._dataset_generators else rng.fork_rng
-        )
+        fork = partial(fork_with, self._dataset_generators, of_samplers=self._generators)
         with ExitStack() as stack:
             for loader in loaders_with_workers(source):
                 stack.enter_context(managed_workers(loader))
@@ -128,9 +115,7 @@ class BatchLoader(Streamed):
             if type(source) is DataLoader and not source.persistent_workers:
                 stack.callback(stop_workers, batches)
             for number in count():
-                if (
-                    set_dataset_epoch
-                ):  # A validation loader may share the data set, and have set it.
+                if set_dataset_epoch:  # A validation loader may share the data set and set it too.
                     set_dataset_epoch(epoch)
                 with fork(rng.derive_seed(*key, number)):
                     batch = next(batches, None)
@@ -149,19 +134,6 @@ class BatchLoader(Streamed):
             )
         return batch, rows
 
-    @contextmanager
-    def _fork_generators(self, seed: int) -> Iterator[None]:
-        """Unless reseeded, a sampler's generator would repeat the first epoch after a resume."""
-        states = [generator.get_state() for generator in self._generators]
-        try:
-            for generator in self._generators:
-                generator.manual_seed(rng.derive_seed(seed, generator.initial_seed()))
-            with fork_with(self._dataset_generators, seed):
-                yield
-        finally:
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(state)
-
     def sample(self) -> MicroBatch:
         with self.keeping_position(), closing(self._whole_batches(0)) as batches:
             return self._first_of(self._with_rows(batch) for batch in batches)
@@ -169,10 +141,8 @@ class BatchLoader(Streamed):
     def gives_rows(self) -> bool:
         """Whether the first item could be a batch, as all its parts have one length."""
         with self.keeping_position(), closing(self._whole_batches(0)) as batches:
-            return _has_rows(next(batches, None))
-
-    def keeping_position(self) -> AbstractContextManager[None]:
-        return self._position.kept()
+            parts = (parts_of(next(batches, None)) or {}).values()
+            return all(map(_possible_rows, parts)) and bool(_shared_rows(parts))
 
     def close(self) -> None:
         super().close()
@@ -220,71 +190,14 @@ class SampledLoader(BatchLoader):
         super().load_state_dict(processes[ranks.rank] if len(processes) == ranks.size else state)
 
 
-def is_plain_loader(data: Data) -> bool:
-    """Whether `data` is a DataLoader that batches, and that `loader_like` can stand in for."""
-    batches = isinstance(data, DataLoader) and data.batch_sampler is not None
-    return batches and type(data).__iter__ is DataLoader.__iter__
-
-
-def is_sampled(data: Data) -> bool:
-    """Whether `data` is a plain DataLoader that draws indices from a sampler."""
-    return is_plain_loader(data) and not isinstance(data.dataset, IterableDataset)
-
-
 def loader_like(loader: DataLoader[Sample], **changes: Data) -> DataLoader[Sample]:
     """A DataLoader with the settings of `loader`. `changes` must say how it batches."""
     return DataLoader(**{name: getattr(loader, name) for name in _SETTINGS} | changes)
 
 
-def index_batches(loader: DataLoader[Sample], options: LoadOptions, most: int | None) -> list[Data]:
-    """What the batch sampler gives in the first epoch. The sampler's state is restored."""
-    indices = DataLoader(_Indices(), batch_sampler=loader.batch_sampler, collate_fn=lambda x: x)
-    whole = BatchLoader(loader, options)
-    with whole.keeping_position(), closing(whole.batches_of(indices, 0)) as batches:
-        return list(islice(batches, most))
-
-
-def can_split_indices(loader: DataLoader[Sample], options: LoadOptions) -> bool:
-    """Whether processes can share a batch's indices. A collate function may pair them up."""
-    first = next(iter(index_batches(loader, options, 1)), None)
-    if type(first) not in (list, tuple, range, Tensor, np.ndarray):
-        return False
-    with closing(BatchLoader(loader_like(loader, batch_sampler=[first]), options)) as one:
-        return one.sample()[1] == len(cast(Sequence[Sample], first))
-
-
-def without_repeats(
-    loader: DataLoader[Sample], options: LoadOptions, ranks: Ranks
-) -> DataLoader[Sample]:
-    """Held-out data whose sampler is for one process, with each row in just one of them.
-
-    A DistributedSampler repeats rows, or leaves some out, to give all processes as many.
-    """
-    own = [
-        [index.item() if hasattr(index, "item") else index for index in batch]
-        for batch in index_batches(loader, options, None)
-    ]
-    seen: set[str] = set()
-    kept: list[list[Sample]] = []
-    for batches in zip_longest(*ranks.gather(own), fillvalue=[]):
-        for rank, batch in enumerate(batches):
-            new = {key: index for index in batch if (key := repr(index)) not in seen}
-            seen.update(new)
-            if new and rank == ranks.rank:
-                kept.append(list(new.values()))
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    if getattr(sampler, "drop_last", False) and ranks.is_main:
-        left_out = [row for row in range(len(loader.dataset)) if repr(row) not in seen]  # type: ignore[arg-type]
-        if 0 < len(left_out) < ranks.size:
-            kept.append(left_out)
-    return loader_like(loader, batch_sampler=kept)
-
-
-def _count_rows(batch: Batch, samples: int | None = None) -> tuple[int, bool]:
+def _count_rows(batch: Batch, samples: int | None) -> tuple[int, bool]:
     """A batch's rows, and whether that is certain. `samples` is how many were collated."""
-    of_parts = (
-        _shared_rows((parts_of(batch) or {}).values()) if type(batch) in (list, tuple) else None
-    )
+    of_parts = _shared_rows(batch) if type(batch) in (list, tuple) else None
     possible = of_parts or _possible_rows(batch)
     # A collate function may drop samples, or make several rows of each.
     if samples is not None and (_has_axis(batch, samples) or len(possible or ()) != 1):
@@ -295,12 +208,6 @@ def _count_rows(batch: Batch, samples: int | None = None) -> tuple[int, bool]:
         if len(of_target := _possible_rows(target_of(batch)) or set()) == 1:
             return of_target.pop(), False
     return (1 if (first := first_tensor(batch)) is None else len(first)), False
-
-
-def _has_rows(value: Batch) -> bool:
-    """Whether all parts of `value` have one length, as those of a batch do."""
-    parts = (parts_of(value) or {}).values()
-    return all(_possible_rows(part) for part in parts) and bool(_shared_rows(parts))
 
 
 class _Counted(NamedTuple):
@@ -321,15 +228,13 @@ def _with_sample_counts(source: Iterable[Batch]) -> Iterable[Batch]:
     return counted
 
 
-def _are_equal(one: list[StateDict], other: list[StateDict]) -> bool:
-    def comparable(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: comparable(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(comparable, value))
-        return value.tolist() if hasattr(value, "tolist") else value
-
-    return comparable(one) == comparable(other)
+def _plain(state: object) -> object:
+    """`state` with lists in place of its arrays, so that `==` can compare it."""
+    if isinstance(state, dict):
+        return {key: _plain(item) for key, item in state.items()}
+    if isinstance(state, list | tuple):
+        return list(map(_plain, state))
+    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def _possible_rows(value: Batch) -> set[int] | None:
@@ -356,18 +261,9 @@ def _shared_rows(parts: Batch) -> set[int] | None:
 def _has_axis(batch: Batch, size: int) -> bool:
     """Sequences may have time as their first axis."""
     if isinstance(batch, Tensor):
-        return size in (
-            batch.size(axis) for axis in range(1 if batch.is_nested else min(2, batch.dim()))
-        )
+        return size == batch.size(0) if batch.is_nested else size in batch.shape[:2]
     parts = batch.values() if isinstance(batch, Mapping) else batch
     return isinstance(batch, Mapping | list | tuple) and any(_has_axis(p, size) for p in parts)
-
-
-class _Indices(Dataset[Sample]):
-    """Stands in for a data set, and loads nothing."""
-
-    def __getitems__(self, indices: Sequence[Sample]) -> Sequence[Sample]:
-        return indices
 
 
 class _OwnIndices:

@@ -69,7 +69,7 @@ def regrouped(data: Data, inputs: int) -> Data:
 
     `data` is a data set or a loader, or a mapping of them.
     """
-    if inputs == 1:
+    if inputs == 1 or data is None:
         return data
     if isinstance(data, dict):
         return {name: regrouped(each, inputs) for name, each in data.items()}
@@ -83,11 +83,9 @@ def regrouped(data: Data, inputs: int) -> Data:
         return (_Fetched if hasattr(data, "__getitems__") else _Indexed)(data, inputs)
     if hasattr(data, "__iter__"):
         return _Iterated(data, inputs)
-    if data is not None:
-        raise DataError(
-            f"loader.inputs regroups your own samples, but `data` gave a {type(data).__name__}."
-        )
-    return None
+    raise DataError(
+        f"loader.inputs regroups your own samples, but `data` gave a {type(data).__name__}."
+    )
 
 
 def _read_labels(dataset: Data) -> np.ndarray | None:
@@ -141,28 +139,20 @@ class _Regrouping:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def regroup(self, sample: Sample) -> Sample:
-        if not isinstance(sample, list | tuple) or len(sample) <= self.inputs:
-            raise DataError(
-                f"loader.inputs is {self.inputs}, so a sample must be a tuple of that many inputs "
-                "and then the target."
-            )
-        return tuple(sample[: self.inputs]), *sample[self.inputs :]
-
 
 class _Indexed(_Regrouping, Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
-        return self.regroup(self.dataset[index])
+        return _regroup(self.dataset[index], self.inputs)
 
 
 class _Fetched(_Indexed):
     def __getitems__(self, indices: list[int]) -> list[Sample]:
-        return list(map(self.regroup, self.dataset.__getitems__(indices)))
+        return [_regroup(sample, self.inputs) for sample in self.dataset.__getitems__(indices)]
 
 
 class _Iterated(_Regrouping):
     def __iter__(self) -> Iterator[Sample]:
-        return map(self.regroup, self.dataset)
+        return map(partial(_regroup, inputs=self.inputs), self.dataset)
 
 
 class _Stream(_Iterated, IterableDataset[Sample]):
@@ -170,4 +160,13 @@ class _Stream(_Iterated, IterableDataset[Sample]):
 
 
 def _collate(collate: Callable[[Sample], Batch], inputs: int, samples: Sample) -> Batch:
-    return _Regrouping(None, inputs).regroup(collate(samples))
+    return _regroup(collate(samples), inputs)
+
+
+def _regroup(sample: Sample, inputs: int) -> Sample:
+    if not isinstance(sample, list | tuple) or len(sample) <= inputs:
+        raise DataError(
+            f"loader.inputs is {inputs}, so a sample must be a tuple of that many inputs "
+            "and then the target."
+        )
+    return tuple(sample[:inputs]), *sample[inputs:]

@@ -1,6 +1,6 @@
 """Data in shards, which different processes read side by side."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import cast
@@ -8,11 +8,9 @@ from typing import cast
 from torch import Tensor
 
 from runner.common.tensors.devices import map_tensors, to_device
-from runner.common.types import Data, StateDict
+from runner.common.types import StateDict
 from runner.errors import EmptyDataError
-from runner.loading.base import Loader, LoadOptions, MicroBatch
-
-Steps = Iterator[tuple[list[MicroBatch], bool | None]]
+from runner.loading.base import Loader, LoadOptions, MicroBatch, Steps
 
 
 class ShardedLoader(Loader):
@@ -21,20 +19,18 @@ class ShardedLoader(Loader):
     All processes must make as many forward passes, so one that has run out gets filler.
 
     Args:
-        shards: The shards that this process reads, by number. An empty one is left out.
+        made: The loaders of this process's shards, by number. None for an empty shard.
         count: How many there are in all processes.
         whole: The data before runner cut it. None if it came in shards, one for each process.
     """
 
     def __init__(
-        self,
-        shards: Mapping[int, Loader],
-        count: int,
-        options: LoadOptions,
-        whole: Loader | None = None,
+        self, made: dict[int, Loader | None], count: int, options: LoadOptions, whole: Loader | None
     ) -> None:
         super().__init__(options)
-        self.shards, self.count, self.whole = dict(shards), count, whole
+        shards = {number: loader for number, loader in made.items() if loader}
+        self.shards, self.count, self.whole = shards, count, whole
+        self.source = [getattr(each, "dataset", each.source) for each in shards.values()]
         self._ended: set[int] = set()
         own = {number: (each.batches, each.rows) for number, each in shards.items()}
         everyone = options.ranks.gather(own)
@@ -49,15 +45,7 @@ class ShardedLoader(Loader):
             sender = next(rank for rank, each in enumerate(everyone) if each)
             self._borrowed_sample = self._broadcast(self.sample() if shards else None, sender)
 
-    @property
-    def source(self) -> list[Data]:
-        """The data that the shards read."""
-        shards = self.shards.values()
-        return [getattr(each, "dataset", getattr(each, "source", None)) for each in shards]
-
-    def steps(
-        self, epoch: int, start: int, accumulate: int
-    ) -> Iterator[tuple[list[MicroBatch], bool]]:
+    def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
         ranks = self.options.ranks
         self._ended = self._ended if start else set()
         readers = {

@@ -4,7 +4,7 @@ import copy
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice
 
@@ -18,8 +18,8 @@ from runner.common.types import Data, Sample, StateDict
 from runner.data.adapters import length_of
 from runner.distributed.ranks import Ranks
 from runner.errors import EmptyDataError
-from runner.loading.base import Loader, LoadOptions, MicroBatch, collated, on_device, own_part
-from runner.loading.dataset_state import position_of_dataset
+from runner.loading.base import Loader, LoadOptions, MicroBatch, Steps, on_device, own_part
+from runner.loading.dataset_state import Position, position_of_dataset
 from runner.loading.workers import start_workers, worker_pool
 
 Place = tuple[int, StateDict | None]
@@ -32,8 +32,8 @@ _ENDED = -1
 class Streamed(Loader):
     """The base of loaders that learn where an epoch ends only by reading on."""
 
-    def __init__(self, options: LoadOptions) -> None:
-        super().__init__(options)
+    def __init__(self, options: LoadOptions, position: Position) -> None:
+        super().__init__(options, position)
         self._reading: Generator[MicroBatch] | None = None
         self._places: dict[int, Place] = {}
         self._trained_places: dict[int, Place] = {}
@@ -46,9 +46,7 @@ class Streamed(Loader):
         self._reading = self._read(epoch, start)
         return on_device(self._reading, self.options.device)
 
-    def steps(
-        self, epoch: int, start: int, accumulate: int
-    ) -> Iterator[tuple[list[MicroBatch], bool]]:
+    def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
         """Reads one step ahead, as only that shows which step ends the epoch."""
         remaining = self.micro_batches(epoch, start * accumulate)
         batches = list(islice(remaining, accumulate))
@@ -87,7 +85,7 @@ class _Reader(IterableDataset[Delivery]):
         self.dataset, self.epoch, self.places = dataset, epoch, places
         self.key = (options.seed, "stream", options.split, epoch)
         self.size, self.drop_last = options.batch_size, options.drop_last
-        self.collate = options.collate
+        self.collate = options.collate_fn
         self.share = (options.ranks.rank, options.ranks.size)
 
     def __iter__(self) -> Iterator[Delivery]:
@@ -117,7 +115,7 @@ class _Reader(IterableDataset[Delivery]):
                 if number < done:
                     continue
                 own, rows = own_part(batch, *self.share, self.size)
-                micro_batch = collated(own, self.collate), rows
+                micro_batch = self.collate(own), rows
             ran_out = len(batch) < self.size
             yield worker, micro_batch, (_ENDED if ran_out else number + 1, _state_of(self.dataset))
         yield worker, None, (_ENDED, _state_of(self.dataset))
@@ -136,7 +134,7 @@ class StreamLoader(Streamed):
     """An IterableDataset. As in PyTorch, it must share out its samples among the workers itself."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
-        super().__init__(options)
+        super().__init__(options, position_of_dataset(dataset))
         self.dataset = dataset
         self.rows = length_of(dataset) or None
         self.batches = -(-self.rows // options.batch_size) if self.rows else None
@@ -144,18 +142,15 @@ class StreamLoader(Streamed):
         self._initial_state = _state_of(dataset)
 
     def _read(self, epoch: int, start: int) -> Generator[MicroBatch]:
+        options = self.options
         places, self._restored = self._restored, {}
-        if self.options.split != "train":
+        if options.split != "train":
             places = {0: (0, self._initial_state)}  # Every evaluation sees the same rows.
         if start == 0:  # Workers begin each epoch on a fresh copy of the data set.
-            places = {} if self.options.workers else {w: (0, s) for w, (_, s) in places.items()}
+            places = {} if options.workers else {w: (0, s) for w, (_, s) in places.items()}
         self._places = dict(places)
-        reader = _Reader(self.dataset, self.options, epoch, places)
-        source = (
-            start_workers(worker_pool(reader, self.options))
-            if self.options.workers
-            else iter(reader)
-        )
+        reader = _Reader(self.dataset, options, epoch, places)
+        source = start_workers(worker_pool(reader, options) if options.workers else reader)
         try:
             yield from self._round_robin(source, 0 if places else start)
         finally:
@@ -180,9 +175,6 @@ class StreamLoader(Streamed):
         here = replace(self.options, workers=0, ranks=Ranks())
         with self.keeping_position():
             return self._first_of(StreamLoader(self.dataset, here)._read(0, 0))
-
-    def keeping_position(self) -> AbstractContextManager[None]:
-        return position_of_dataset(self.dataset).kept()
 
     def state_dict(self) -> StateDict:
         return {"places": self._trained_places}

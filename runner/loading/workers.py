@@ -34,18 +34,17 @@ def worker_pool(
     batches: Dataset[T], options: LoadOptions, requests: Iterable[object] | None = None
 ) -> DataLoader[T]:
     """Workers for a data set whose items are whole batches. `requests` are its indices."""
+    users = options.replaces
     # Workers that stay alive have a copy of the data set as it was when they started.
-    persistent = requests is not None and options.pool.get(
-        "persistent_workers", not options.may_change
-    )
+    may_stay = getattr(users, "persistent_workers", not options.may_change)
     return DataLoader(
         batches,
         batch_size=None,
         sampler=requests,
-        persistent_workers=persistent,
-        timeout=options.pool.get("timeout", 0),
-        prefetch_factor=options.pool.get("prefetch_factor"),
-        multiprocessing_context=options.pool.get("multiprocessing_context") or _usual_context(),
+        persistent_workers=requests is not None and may_stay,
+        timeout=getattr(users, "timeout", 0),
+        prefetch_factor=getattr(users, "prefetch_factor", None),
+        multiprocessing_context=getattr(users, "multiprocessing_context", None) or _usual_context(),
         collate_fn=_unchanged,
         num_workers=options.workers,
         pin_memory=options.device.type == "cuda",
@@ -108,11 +107,8 @@ def _start_method(loader: DataLoader[Sample]) -> str:
 def _script_hidden(loader: DataLoader[Sample]) -> Iterator[None]:
     """A worker that isn't forked runs the user's script again, unless that is hidden from it."""
     main = sys.modules["__main__"]
-    if not (
-        _start_method(loader) != "fork"
-        and (script := Path(getattr(main, "__file__", ""))).is_file()
-        and b"__main__" not in script.read_bytes()
-    ):
+    script, is_forked = Path(getattr(main, "__file__", None) or ""), _start_method(loader) == "fork"
+    if is_forked or not script.is_file() or b"__main__" in script.read_bytes():
         yield
         return
     if name := _defined_in_script((loader.dataset, loader.collate_fn, loader.worker_init_fn)):

@@ -1,12 +1,13 @@
 """State that users' objects keep in ordinary attributes, without a `state_dict`."""
 
-import random
 from collections.abc import Callable, Container
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner.common.tensors.memory_layout import is_strided
+from runner.common.tensors.rng import generator_state, set_generator_state
 from runner.common.types import StateDict
 
 _SCALARS = frozenset((type(None), bool, int, float, str))
@@ -33,10 +34,8 @@ class ChangedAttributes:
         self._initial = {name: summary(value) for name, value in watched if name not in replaced}
 
     def watched(self) -> StateDict:
-        own = vars(self.owner).items()
-        return {
-            name: value for name, value in own if self._is_watched(name, value) and is_plain(value)
-        }
+        own, is_watched = vars(self.owner).items(), self._is_watched
+        return {name: value for name, value in own if is_watched(name, value) and is_plain(value)}
 
     def changed(self) -> StateDict:
         watched = self.watched().items()
@@ -79,9 +78,8 @@ def is_plain(value: object) -> bool:
     if type(value) is dict:
         return all(map(is_plain, (*value.keys(), *value.values())))
     if isinstance(value, Tensor):
-        is_special = value.is_nested or value.is_quantized or value.is_meta or value.is_complex()
-        is_dense = type(value) is Tensor and value.layout == torch.strided and not is_special
-        return is_dense and not (value.is_leaf and value.requires_grad)
+        is_real = type(value) is Tensor and not (value.is_quantized or value.is_complex())
+        return is_real and is_strided(value) and not (value.is_leaf and value.requires_grad)
     is_array = isinstance(value, np.ndarray | np.number) and not value.dtype.hasobject
     return is_array or type(value) in _SCALARS
 
@@ -89,21 +87,3 @@ def is_plain(value: object) -> bool:
 def generator_states(owner: object) -> StateDict:
     states = {name: generator_state(value) for name, value in vars(owner).items()}
     return {name: state for name, state in states.items() if state is not None}
-
-
-def generator_state(value: object) -> object:
-    """None for anything but a random generator."""
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    return value.getstate() if type(value) is random.Random else None
-
-
-def set_generator_state(value: object, state: object) -> None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        value.set_state(state)  # type: ignore[arg-type]
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = state  # type: ignore[assignment]
-    elif type(value) is random.Random:
-        value.setstate(state)  # type: ignore[arg-type]

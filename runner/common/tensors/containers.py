@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from types import SimpleNamespace
 
 from torch import Tensor
@@ -77,3 +78,15 @@ def outline(batch: Batch, describe: Callable[[Tensor], object]) -> Batch:
         parts = [outline(value, describe) for value in batch]
         return tuple(parts) if isinstance(batch, tuple) else parts
     return batch if isinstance(batch, str | int | float | None) else type(batch).__name__
+
+
+def held_objects(
+    roots: Iterable[object], parts: Callable[[object], Iterable[object]], depth: int, width: int
+) -> Iterator[object]:
+    """`roots` and what they hold, each once, nearest first. Only an object's first parts count."""
+    level, seen = list(roots), set[int]()
+    for _ in range(depth):
+        new = {id(each): each for each in level if id(each) not in seen}
+        seen.update(new)
+        yield from new.values()
+        level = [part for each in new.values() for part in islice(parts(each), width)][: width**2]

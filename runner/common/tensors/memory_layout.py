@@ -11,6 +11,11 @@ from torch import Tensor
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether the values lie in memory as an array's do: not sparse, nested or only claimed."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one memory block, in any order, without gaps or repeats."""
     return tensor.layout == torch.strided and (

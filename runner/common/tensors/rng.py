@@ -74,3 +74,21 @@ def fork_rng(seed: int | None = None, device: torch.device | None = None) -> Ite
         yield
     finally:
         set_state(outside, device)
+
+
+def generator_state(value: object) -> object:
+    """None for anything but a random generator."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    return value.getstate() if type(value) is random.Random else None
+
+
+def set_generator_state(value: object, state: object) -> None:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        value.set_state(state)  # type: ignore[arg-type]
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = state  # type: ignore[assignment]
+    elif type(value) is random.Random:
+        value.setstate(state)  # type: ignore[arg-type]
