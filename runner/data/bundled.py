@@ -62,8 +62,7 @@ def digit_images() -> tuple[np.ndarray, np.ndarray]:
 
 def digits(split: SplitOptions | None = None) -> Splits:
     """1,797 handwritten digits of 8x8 pixels. `split` is the config's section, here and below."""
-    images, labels = digit_images()
-    return _scaled(images, labels, split, [str(digit) for digit in range(10)])
+    return _scaled(*digit_images(), split, [str(digit) for digit in range(10)])
 
 
 def breast_cancer(split: SplitOptions | None = None) -> Splits:

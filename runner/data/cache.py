@@ -6,6 +6,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,21 +51,16 @@ def cached(
             arrays, values = prepare()
         return arrays, (values, found)
 
-    arrays, (values, found) = _cached(kind, key, recorded)
-    findings.replay(found)
-    return arrays, values
-
-
-def _cached(
-    kind: str, key: Mapping[str, object], prepare: Callable[[], Prepared[Values]]
-) -> Prepared[Values]:
     # An entry is a copy of data that may be private, so each user of a shared cache has their own.
     owned = [key, os.getuid() if os.name == "posix" else None]
     name = hashlib.sha256(json.dumps(owned, sort_keys=True, default=str).encode()).hexdigest()[:32]
     entry = cache_folder() / "prepared" / f"{kind}-{name}"
-    found: Prepared[Values] | None
-    if found := _read(entry):
-        return found
+    arrays, (values, found) = _read(entry) or _prepare_once(entry, recorded)
+    findings.replay(found)
+    return arrays, values
+
+
+def _prepare_once(entry: Path, prepare: Callable[[], Prepared[Values]]) -> Prepared[Values]:
     lock = FileLock(f"{entry}.lock")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +69,8 @@ def _cached(
         _warn_unwritable(error)
         return prepare()
     try:
-        if found := _read(entry):
+        found: Prepared[Values] | None = _read(entry)
+        if found:  # Another run prepared it while this one waited.
             return found
         prepared = prepare()
         _write(entry, prepared)
@@ -84,7 +81,7 @@ def _cached(
 
 def _read(entry: Path) -> Prepared[Values] | None:
     """None if the entry is absent or damaged: either way it is prepared again."""
-    try:
+    with suppress(Exception):  # A damaged header can fail in any way.
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
         if index.get("format") != FORMAT:
             return None
@@ -97,8 +94,6 @@ def _read(entry: Path) -> Prepared[Values] | None:
             checksums.append(file.checksum)
         if index["checksum"] == _checksum(index["arrays"], index["values"], checksums):
             return arrays, index["values"]
-    except Exception:  # A damaged header can fail in any way.
-        pass
     return None
 
 

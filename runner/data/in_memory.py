@@ -58,7 +58,9 @@ def named_columns(rows: object) -> dict[str, object] | None:
         pairs = list(rows.items())
     elif is_pandas(rows) and hasattr(rows, "items"):  # Arrow is slow to unwrap a Series.
         pairs = [(n, c.to_numpy() if isinstance(c.dtype, np.dtype) else c) for n, c in rows.items()]
-    elif hasattr(rows, "__arrow_c_stream__") and _has_columns(rows):
+    elif hasattr(rows, "dtype") or isinstance(rows, pa.ChunkedArray):
+        return None  # One column, which offers itself to Arrow as a table does.
+    elif hasattr(rows, "__arrow_c_stream__"):
         table = pa.table(rows)
         pairs = list(zip(table.column_names, table.columns, strict=True))
     else:
@@ -81,11 +83,6 @@ def as_array(rows: object, dtype: type | None = None) -> np.ndarray:
     if not array.ndim or (dtype is None and array.dtype.kind not in "biufc"):
         raise DataError("This model was trained on arrays, so rows must hold rows of numbers.")
     return array
-
-
-def _has_columns(rows: object) -> bool:
-    """A Series offers itself to Arrow as a table does."""
-    return not hasattr(rows, "dtype") and not isinstance(rows, pa.ChunkedArray)
 
 
 def _column(name: str, cells: object) -> pa.Array | pa.ChunkedArray:

@@ -10,19 +10,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import (
-    TYPE_CHECKING,
-    ClassVar,
-    NamedTuple,
-    NotRequired,
-    Protocol,
-    Self,
-    TypeAlias,
-    TypedDict,
-    TypeVar,
-)
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, NotRequired, Protocol, Self, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter
+from typing_extensions import TypedDict
 
 from runner.common.files.paths import matches
 from runner.common.types import Batch, Data
@@ -34,7 +25,7 @@ if TYPE_CHECKING:
 
 _Record = TypeVar("_Record", bound="DataclassInstance")
 _Subclass = TypeVar("_Subclass", bound="Preprocessing")
-Description: TypeAlias = dict[str, object]
+Description = dict[str, object]
 """Plain JSON values, under keys that each kind of preprocessing chooses."""
 _COLLECTED: ContextVar[list[Path] | None] = ContextVar("source files", default=None)
 
@@ -237,10 +228,9 @@ def store_preprocessing(preprocessing: Preprocessing | None) -> StoredPreprocess
 
 def load_preprocessing(stored: StoredPreprocessing, folder: Path) -> Preprocessing | None:
     """The inverse of `store_preprocessing`. `folder` is the one that `save` was given."""
-    kind, settings = stored["kind"], stored["settings"]
+    kind, target = stored["kind"], stored.get("_target_")
     if kind is None:
         return None
-    target = stored.get("_target_")
     if target is None:
         raise DataError(f"This runner can't read '{kind}' inputs. Upgrade it.")
     try:
@@ -250,4 +240,4 @@ def load_preprocessing(stored: StoredPreprocessing, folder: Path) -> Preprocessi
             f"preprocessing.json's _target_ is '{target}', but that can't be imported: {error}. "
             "Its module must be installed or in the working folder."
         ) from None
-    return found.load(settings or {}, folder)
+    return found.load(stored["settings"] or {}, folder)

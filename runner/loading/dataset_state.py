@@ -152,8 +152,8 @@ def fork_with(
             reseed(generators, seed)
             yield
     finally:
-        for each, state in saved:
-            rng.set_generator_state(each, state)
+        for generator, state in saved:
+            rng.set_generator_state(generator, state)
 
 
 @contextmanager
@@ -187,8 +187,8 @@ def _size(value: object) -> int:
     return value.size if isinstance(value, np.ndarray) else 1
 
 
-def _parts(owner: object) -> Iterable[object]:
-    if type(owner) in (dict, list, tuple) and isinstance(owner, dict | list | tuple):
+def _parts(owner: Data) -> Iterable[object]:
+    if type(owner) in (dict, list, tuple):
         return owner.values() if isinstance(owner, dict) else owner
     if isinstance(owner, type | ModuleType):
         return ()

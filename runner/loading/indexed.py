@@ -65,10 +65,8 @@ class IndexedLoader(Loader):
 
     def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
         for number, (batches, _) in enumerate(super().steps(epoch, start, accumulate), start + 1):
-            if self._length_varies:
-                yield batches, number == self.steps_per_epoch(accumulate)
-            else:
-                yield batches, None
+            is_last = number == self.steps_per_epoch(accumulate) if self._length_varies else None
+            yield batches, is_last
 
     def state_dict(self) -> StateDict:
         state: StateDict = {"rows": self.rows} if self._length_varies else {}

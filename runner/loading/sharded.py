@@ -30,7 +30,8 @@ class ShardedLoader(Loader):
         super().__init__(options)
         shards = {number: loader for number, loader in made.items() if loader}
         self.shards, self.count, self.whole = shards, count, whole
-        self.source = [getattr(each, "dataset", each.source) for each in shards.values()]
+        self.dataset = [getattr(each, "dataset", each.source) for each in shards.values()]
+        """The data that the shards read, whose mapped files are watched."""
         self._ended: set[int] = set()
         own = {number: (each.batches, each.rows) for number, each in shards.items()}
         everyone = options.ranks.gather(own)

@@ -24,8 +24,10 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from runner.common.tensors.memory_layout import is_dense
-from runner.common.tensors.torch_compat import Args, Dispatching, Kwargs, dispatching
+from runner.common.tensors import torch_compat
+from runner.common.tensors.containers import map_parts
+from runner.common.tensors.memory_layout import is_dense, is_strided
+from runner.common.tensors.torch_compat import Args, Kwargs, operator_replacer
 from runner.common.types import Batch
 
 _CACHED_BYTES = 2**24
@@ -46,7 +48,7 @@ class Deferred(Tensor):
 
     @classmethod
     def over(cls, memory: Memory, like: Tensor, device: torch.device) -> Self:
-        made = _torch_api().without_storage(cls, like, device)
+        made = torch_compat.without_storage(cls, like, device)
         made.memory = memory
         return made
 
@@ -108,9 +110,11 @@ class Deferred(Tensor):
 @contextmanager
 def deferring() -> Iterator[None]:
     """Large tensors that are made inside are deferred."""
+    if (replacing := operator_replacer()) is None:
+        raise NotImplementedError("this PyTorch can't defer tensors")
     before, _State.is_deferring = _State.is_deferring, True
     try:
-        with _torch_api().intercepting(_run), _RealDataOnAssignment():
+        with replacing(_run), _RealDataOnAssignment():
             yield
     finally:
         _State.is_deferring = before
@@ -143,7 +147,7 @@ def value_of(tensor: Tensor) -> Tensor:
 def from_reader(read: Callable[[], Tensor], like: Tensor) -> Tensor:
     """`read` gives a contiguous tensor of its own on the CPU, with the shape and type of `like`."""
     with ordinary():
-        if like.numel() < SMALLEST or not _is_plain(like) or dispatching() is None:
+        if like.numel() < SMALLEST or not _is_plain(like) or operator_replacer() is None:
             return read()
         dense = torch.empty(like.shape, dtype=like.dtype, device="meta")
     return Deferred.over(Memory(Recipe(read), like.nbytes), dense, torch.device("cpu"))
@@ -198,7 +202,7 @@ class _RealDataOnAssignment(TorchFunctionMode):
 
 
 def _run(func: Batch, args: Args, kwargs: Kwargs) -> Batch:
-    name, first = _torch_api().name_of(func), next(iter(args), None)
+    name, first = func.overloadpacket.__name__, next(iter(args), None)
     if name == "_has_compatible_shallow_copy_type" and Deferred in map(type, args):
         return all(isinstance(each, Deferred) for each in args)  # Asked before `a.data = b`.
     with _State.lock:
@@ -217,9 +221,8 @@ class _Call:
     def __init__(self, func: Batch, name: str, args: Batch, kwargs: Batch) -> None:
         self.func, self.given = func, (args, kwargs)
         self.tensors = [each for each in _leaves(self.given) if isinstance(each, Tensor)]
-        self.written = [
-            t for t in _leaves(_torch_api().written(func, args, kwargs)) if t is not None
-        ]
+        written = _leaves(torch_compat.written(func, args, kwargs))
+        self.written = [each for each in written if each is not None]
         deferred = [each for each in self.tensors if isinstance(each, Deferred)]
         if deferred and name == "set_":
             raise NotImplementedError("Tensor.set_ shares a deferred tensor's storage")
@@ -228,9 +231,9 @@ class _Call:
             is_long = isinstance(recipe, Recipe) and recipe.depth >= _LONGEST_RECIPE
             if is_long or each.memory.is_kept_once_read:
                 each.memory.keep()
-        self.can_repeat = len(self.written) < 2 and all(map(_can_be_input, self.tensors))
+        can_repeat = len(self.written) < 2 and all(map(_can_be_input, self.tensors))
         for each in self.written:
-            if not self.can_repeat and isinstance(each, Deferred):
+            if not can_repeat and isinstance(each, Deferred):
                 each.memory.keep()
         self.target = next((each for each in self.written if is_deferred(each)), None)
         if (target := self.target) is not None and name in _OVERWRITING:
@@ -243,10 +246,10 @@ class _Call:
             memory: memory.read(to_keep=target is not None and memory is target.memory)
             for memory in dict.fromkeys(each.memory for each in deferred)
         }
+        self.is_new = _State.is_deferring and can_repeat and not self.written
+        self.draws = self._draws() if self.is_new or target is not None else None
 
     def run(self) -> Batch:
-        is_new = _State.is_deferring and self.can_repeat and not self.written
-        draws = self._draws() if is_new or self.target is not None else None
         real = {
             id(each): Layout.of(each).over(self.storages[each.memory])
             for each in self.tensors
@@ -256,39 +259,35 @@ class _Call:
         result = self.func(*args, **kwargs)
         if self.target is not None:
             memory, storage = self.target.memory, self.storages[self.target.memory]
-            memory.content, memory.nbytes = self._recipe(0, draws), storage.nbytes()
+            memory.content, memory.nbytes = self._recipe(0), storage.nbytes()
             _remember(memory.content, storage)
         for each in self.written:  # As `t_` or `resize_` does.
             if isinstance(each, Deferred) and Layout.of(each) != Layout.of(real[id(each)]):
                 each.data = Deferred.over(each.memory, real[id(each)], each.device)
         changed = {id(real[id(each)]): each for each in self.written if id(each) in real}
-        numbers = iter(range(len(_leaves(result))))
-        return _mapped(
-            result, lambda each: self._output(each, next(numbers), changed, is_new, draws)
-        )
+        numbers = count()
+        return _mapped(result, lambda each: self._output(each, next(numbers), changed))
 
-    def _output(
-        self, value: Batch, number: int, changed: Batch, is_new: bool, draws: Draws | None
-    ) -> Batch:
+    def _output(self, value: Batch, number: int, changed: Batch) -> Batch:
         if id(value) in changed or not _is_plain(value):
             return changed.get(id(value), value)
         storage = value.untyped_storage()
         memory = next((each for each, held in self.storages.items() if held is storage), None)
-        if memory is None and is_new and value.numel() >= SMALLEST:
+        if memory is None and self.is_new and value.numel() >= SMALLEST:
             if any(t.untyped_storage() is storage for t in self.tensors if _is_plain(t)):
                 return value  # A view of a small tensor, such as `expand` gives.
-            memory = Memory(recipe := self._recipe(number, draws), storage.nbytes())
+            memory = Memory(recipe := self._recipe(number), storage.nbytes())
             _remember(recipe, storage)
         return value if memory is None else Deferred.over(memory, value, value.device)
 
     def _draws(self) -> Draws | None:
-        if not _torch_api().draws(self.func):
+        if not torch_compat.draws(self.func):
             return None
         generators = [each for each in _leaves(self.given) if isinstance(each, torch.Generator)]
         device = self.given[1].get("device") or next((t.device for t in self.tensors), "cpu")
         return Draws(generators, torch.device(device))
 
-    def _recipe(self, output: int, draws: Draws | None) -> Recipe:
+    def _recipe(self, output: int) -> Recipe:
         def noted(value: object) -> object:
             if is_deferred(value) and isinstance(recipe := value.memory.content, Recipe):
                 is_written = self.target is not None and value.memory is self.target.memory
@@ -296,7 +295,7 @@ class _Call:
             return value.detach().clone() if isinstance(value, Tensor) else value
 
         args, kwargs = _mapped(self.given, noted)
-        return Recipe(self.func, args, kwargs, output, draws)
+        return Recipe(self.func, args, kwargs, output, self.draws)
 
 
 class Layout(NamedTuple):
@@ -332,20 +331,11 @@ class Draws:
         self._module = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
         self._of_device = self._module.get_rng_state(device) if self._module else None
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         for each, state in zip((torch.default_generator, *self.generators), self._own, strict=True):
             each.set_state(state)
         if self._module:
             self._module.set_rng_state(self._of_device, self.device)
-
-    @contextmanager
-    def replayed(self) -> Iterator[None]:
-        now = Draws(self.generators, self.device)
-        self._restore()
-        try:
-            yield
-        finally:
-            now._restore()
 
 
 @dataclass(eq=False)
@@ -375,7 +365,8 @@ class Recipe:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype)
             if self.draws:
-                stack.enter_context(self.draws.replayed())
+                stack.callback(Draws(self.draws.generators, self.draws.device).restore)
+                self.draws.restore()
             return self.function(*args, **kwargs)
 
 
@@ -422,24 +413,15 @@ def _leaves(value: Batch) -> list[Batch]:
 
 def _mapped(value: Batch, change: Callable[[Batch], object]) -> Batch:
     """Map over lists, tuples and dicts, the only containers in an operator's arguments."""
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(each, change) for each in value)
-    if type(value) is dict:
-        return {key: _mapped(each, change) for key, each in value.items()}
+    if type(value) in (list, tuple, dict):
+        return map_parts(value, lambda each: _mapped(each, change))
     return change(value)
-
-
-def _torch_api() -> Dispatching:
-    if (found := dispatching()) is None:
-        raise NotImplementedError("this PyTorch can't defer tensors")
-    return found
 
 
 def _is_plain(value: object) -> TypeGuard[Tensor]:
     if type(value) not in (Tensor, nn.Parameter) or not isinstance(value, Tensor):
         return False
-    is_odd = value.is_meta or value.is_quantized or value.is_nested or value.is_complex()
-    return value.layout == torch.strided and not is_odd
+    return is_strided(value) and not (value.is_quantized or value.is_complex())
 
 
 def _can_be_input(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache
 from importlib.util import find_spec
 from types import FunctionType
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,7 @@ Args = Sequence[object]
 Kwargs = Mapping[str, object]
 Report = Callable[[object, Args, Kwargs, object], None]
 """Takes an operator, its positional and keyword arguments, and its output."""
+Replacement = Callable[["OpOverload", Args, Kwargs], object]
 _BUCKET_BYTES = 2**25
 STATE_DICT_VERSIONS = "_metadata"
 """The attribute of a module's state dict that tells each submodule which layout it is loading."""
@@ -252,12 +253,8 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
                 return False  # Skipping Dynamo imports it, which takes seconds.
 
             def __torch_dispatch__(
-                self,
-                func: Callable[..., T],
-                types: object,
-                args: Args = (),
-                kwargs: Kwargs | None = None,
-            ) -> T:
+                self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+            ) -> object:
                 report(func, args, kwargs or {}, output := func(*args, **(kwargs or {})))
                 return output
 
@@ -272,31 +269,16 @@ def operator_watcher() -> Callable[[Report], AbstractContextManager[None]] | Non
     return watching if (product.item(), seen) == (4, ["aten.linear.default"]) else None
 
 
-class WithoutStorage(Protocol):
-    def __call__(self, kind: type[SubTensor], like: Tensor, device: torch.device) -> SubTensor: ...
-
-
-class Dispatching(NamedTuple):
-    intercepting: Callable[
-        [Callable[[OpOverload, Args, Kwargs], object]], AbstractContextManager[None]
-    ]
-    """Makes a context in which a function is called in place of each operator."""
-    without_storage: WithoutStorage
-    """An instance of a subclass, laid out like a tensor, that claims to be on a device."""
-    written: Callable[[OpOverload, Args, Kwargs], list[object]]
-    """The arguments that an operator changes."""
-    name_of: Callable[[OpOverload], str]
-    draws: Callable[[OpOverload], bool]
-    """Whether an operator draws random numbers."""
-
-
 @_private
-def dispatching() -> Dispatching | None:
-    """What a tensor without storage needs. Without it, FSDP builds a model whole."""
+def operator_replacer() -> Callable[[Replacement], AbstractContextManager[None]] | None:
+    """Makes a context in which a function is called in place of each operator.
+
+    Use the three functions below only if this works. Without it, FSDP builds a model whole.
+    """
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
-        def __init__(self, run: Callable[[OpOverload, Args, Kwargs], object]) -> None:
+        def __init__(self, run: Replacement) -> None:
             super().__init__()
             self.run = run
 
@@ -305,34 +287,36 @@ def dispatching() -> Dispatching | None:
         ) -> object:
             return self.run(func, args, kwargs or {})
 
-    def without_storage(kind: type[SubTensor], like: Tensor, device: torch.device) -> SubTensor:
-        place = like.shape, like.stride(), like.storage_offset()
-        return Tensor._make_wrapper_subclass(kind, *place, dtype=like.dtype, device=device)
-
-    def written(func: OpOverload, args: Args, kwargs: Kwargs) -> list[object]:
-        return [
-            args[place] if place < len(args) else kwargs.get(each.name)
-            for place, each in enumerate(func._schema.arguments)
-            if each.alias_info is not None and each.alias_info.is_write
-        ]
-
-    found = Dispatching(
-        Mode,
-        without_storage,
-        written,
-        lambda func: func.overloadpacket.__name__,
-        lambda func: torch.Tag.nondeterministic_seeded in func.tags,
-    )
     seen: list[object] = []
 
     def note(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        seen.append((found.name_of(func), found.draws(func), len(written(func, args, kwargs))))
+        seen.append((func.overloadpacket.__name__, draws(func), len(written(func, args, kwargs))))
         return args[0]
 
     one = _floats(1)
     with Mode(note):
         one.normal_().neg()
-    return found if seen == [("normal_", True, 1), ("neg", False, 0)] else None
+    return Mode if seen == [("normal_", True, 1), ("neg", False, 0)] else None
+
+
+def without_storage(kind: type[SubTensor], like: Tensor, device: torch.device) -> SubTensor:
+    """An instance of a subclass, laid out like a tensor, that claims to be on a device."""
+    place = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *place, dtype=like.dtype, device=device)
+
+
+def written(func: OpOverload, args: Args, kwargs: Kwargs) -> list[object]:
+    """The arguments that an operator changes."""
+    return [
+        args[place] if place < len(args) else kwargs.get(each.name)
+        for place, each in enumerate(func._schema.arguments)
+        if each.alias_info is not None and each.alias_info.is_write
+    ]
+
+
+def draws(func: OpOverload) -> bool:
+    """Whether an operator draws random numbers."""
+    return torch.Tag.nondeterministic_seeded in func.tags
 
 
 @_private

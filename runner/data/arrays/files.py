@@ -1,12 +1,10 @@
-"""The arrays in a .npz file, a .npy file or a folder of them, by split and role."""
-
-from __future__ import annotations
+"""The arrays in a .npz file, a .npy file or a folder of them, by split and role; or in a table."""
 
 import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +34,7 @@ class Array:
     dtype: DTypeLike = np.float32
     """The type that batches are converted to."""
 
-    def checked(self, dtype: DTypeLike) -> Array:
+    def checked(self, dtype: DTypeLike) -> "Array":
         """The same values, known to be finite numbers that survive the change of type."""
         source, target = self.values.dtype, np.dtype(dtype)
         if source.kind not in "biuf":
@@ -152,6 +150,39 @@ class ArrayFiles:
     def _listing(self) -> str:
         names = ", ".join(self.names[:10]) + (", ..." if len(self.names) > 10 else "")
         return f"it has {names or 'no arrays'}"
+
+
+def read_rows(path: Path, shape: Sequence[int | None]) -> Iterator[np.ndarray]:
+    """A table of numbers as blocks of float64, shaped (rows, *shape). Column names don't count."""
+    from runner.data.frames.dialect import Dialect  # These import pyarrow.
+    from runner.data.frames.frame import stream_frames
+    from runner.data.frames.sources import open_source
+    from runner.data.frames.sources.base import is_number
+
+    source = open_source(path, Dialect(header=0, binding=False), ())
+    if source.headerless:
+        chunk = next(iter(source.read(source.names)))
+        cells = [str(chunk[name][0].as_py() or "").strip() for name in source.names]
+        # pandas names unnamed columns 0, 1, 2 and so on.
+        numbered = len(cells) > 2 and cells == [str(number) for number in range(len(cells))]
+        header = None if numbered or not any(map(is_number, cells)) else 0
+        source = open_source(path, Dialect(header=header, binding=False), (), keep_empty=True)
+    names, fixed = source.names, math.prod(size or 1 for size in shape)
+    if len(names) % fixed if None in shape else len(names) != fixed:
+        size = f"a multiple of {fixed:,}" if None in shape else f"{fixed:,}"
+        raise DataError(
+            f"{path} has {len(names):,} columns, but a sample is {size} numbers. "
+            "Give only the inputs, in their order, without an id or a target."
+        )
+    if list(shape).count(None) > 1:
+        raise DataError(f"The shape of a sample can't be told from {path}. Give a .npy file.")
+    for frame in stream_frames(source, names, (), {}):
+        values = np.stack([frame.numbers(name) for name in names], axis=1)
+        if np.isnan(values).any():
+            row, column = np.argwhere(np.isnan(values))[0]
+            problem = f"column {column + 1} has no value, and the model needs it."
+            raise frame.error(int(row), problem)
+        yield values.reshape(len(values), *(size or -1 for size in shape))
 
 
 def blocks(array: np.ndarray, itemsize: int = 0) -> Iterator[tuple[int, np.ndarray]]:

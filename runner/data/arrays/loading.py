@@ -33,16 +33,11 @@ def load_arrays(
 ) -> Splits:
     """No id is renumbered. Text labels become ids, in sorted order.
 
-    Args:
-        path: Holds `x`, `y` and perhaps `weights`, and the same with `_val` and `_test`.
-        task: The form of target that the task asks for.
-        dtype: The type that the model gets. `auto` is int64 for tokens, and else float32.
-        scale: What is standardised: `inputs`, regression `targets`, both or neither. `auto`
-            leaves a task of one's own alone, and images or sequences that are scaled already.
-        split: The config's `split` section.
+    `path` holds `x`, `y` and perhaps `weights`, and the same with `_val` and `_test`. `scale=auto`
+    leaves a task of one's own alone, and images or sequences that are scaled already.
     """
     dtype = arguments.one_of("data.dtype", dtype, DTYPES)
-    scale = arguments.one_of("data.scale", str(scale).lower(), SCALES)
+    scale = arguments.one_of("data.scale", scale, SCALES)
     task = arguments.one_of("data.task", task, known_kinds())
     form = form_of(task)
     files = ArrayFiles(Path(str(path)).expanduser())

@@ -10,7 +10,7 @@ import torch
 
 from runner.common import findings
 from runner.data.array_data import ArrayData, ConvertedData
-from runner.data.arrays.files import Array, ArrayFiles, blocks
+from runner.data.arrays.files import Array, ArrayFiles, blocks, read_rows
 from runner.data.arrays.scaling import Scale, Scaling
 from runner.data.arrays.targets import encode_weights, form_of
 from runner.data.preprocessing import Description, Inputs, Preprocessing
@@ -67,8 +67,6 @@ class ArrayPreprocessing(Preprocessing):
                 )
             yield from self.batches(ArrayFiles(path).inputs(), batch_size)
             return
-        from runner.data.arrays.rows import read_rows
-
         first = 1
         for block in read_rows(path, self.input_shape):
             yield from self.batches(Array(block, str(path)), batch_size, first)
@@ -85,18 +83,14 @@ class ArrayPreprocessing(Preprocessing):
             yield Inputs(values, {"row": list(rows)})
 
     def labelled(self, path: Path) -> ArrayData:
-        return self.dataset(ArrayFiles(path).only_split())
-
-    def dataset(self, part: dict[str, Array]) -> ArrayData:
-        arrays = self.encode(part)
+        arrays = self.encode(ArrayFiles(path).only_split())
         self._check_unit(arrays[0])
         return self.from_encoded(arrays)
 
     def encode(self, part: dict[str, Array]) -> list[Array]:
         """The inputs, the targets and any weights, checked, and not yet scaled."""
         # Sequences are padded with a value that is no id, so they can't be checked as ids.
-        task = Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task
-        form = form_of(task)
+        form = form_of(Targets.UNCHANGED if self.task == Targets.SEQUENCE else self.task)
         x, y = self._encode_inputs(part["x"]), form.encode(part["y"], self.outputs, self.classes)
         return [x, y, *([encode_weights(part["weights"])] if "weights" in part else [])]
 
@@ -113,9 +107,8 @@ class ArrayPreprocessing(Preprocessing):
                 fields[0] = np.empty(x.values.shape, x.dtype)
                 for start, block in blocks(x.values, itemsize=8):
                     fields[0][start : start + len(block)] = self.scaling(block)
-            converted = (
-                np.require(*pair, ["C", "W", "E"]) for pair in zip(fields, dtypes, strict=True)
-            )
+            pairs = zip(fields, dtypes, strict=True)
+            converted = (np.require(field, dtype, ["C", "W", "E"]) for field, dtype in pairs)
             data = ArrayData(tuple(map(torch.from_numpy, converted)))
         data.is_scaled = self.scaling is not None
         return data
@@ -127,9 +120,8 @@ class ArrayPreprocessing(Preprocessing):
     def _encode_inputs(self, x: Array) -> Array:
         x = x.checked("float32" if self.dtype == "bfloat16" else self.dtype)
         shape, wanted = x.values.shape[1:], self.input_shape
-        if len(shape) == len(wanted) and all(
-            size in (None, found) for size, found in zip(wanted, shape, strict=True)
-        ):
+        sizes = zip(wanted, shape, strict=True)
+        if len(shape) == len(wanted) and all(size in (None, found) for size, found in sizes):
             return x
         if wanted[:1] == [1] and list(shape) == wanted[1:]:  # One feature, or one channel.
             return Array(x.values[:, None], x.where, x.dtype)

@@ -55,12 +55,9 @@ class Scaling:
         is_varied = np.count_nonzero(np.diff(np.sort(sizes, 0), axis=0), 0) >= 5
         if not len(odd := np.flatnonzero(((now > 8 * usual) | is_smaller) & is_varied)):
             return None
-        which = ""
-        if len(odd) < len(usual):
-            which = f" in column or channel {odd[0]} (counting from 0)"
-        return (
-            f"a typical size of {now[odd[0]]:.4g}{which}, against {usual[odd[0]]:.4g} in training"
-        )
+        first = odd[0]
+        which = f" in column or channel {first} (counting from 0)" if len(odd) < len(usual) else ""
+        return f"a typical size of {now[first]:.4g}{which}, against {usual[first]:.4g} in training"
 
     def shaped(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation, to broadcast over a batch."""
@@ -107,9 +104,7 @@ def _moments(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
     return origin + shift, variance, zeros / len(rows)
 
 
-def _pooled(
-    mean: np.ndarray, variance: np.ndarray, axis: int | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _pooled(mean: np.ndarray, variance: np.ndarray, axis: int | None) -> tuple[np.ndarray, ...]:
     """The mean and the variance over all places that share an entry of `axis`."""
     others = tuple(each for each in range(-mean.ndim, 0) if each != axis)
     return mean.mean(others).reshape(-1), (variance.mean(others) + mean.var(others)).reshape(-1)

@@ -208,13 +208,15 @@ def _refuse_indicators(y: Array) -> None:
     values = y.values
     if values.ndim != 2 or values.shape[1] == 1:
         return
-    fix = "If each row has one class, save y.argmax(axis=1). If it can have several, add "
     if _distinct_ids(y)[-1] > 1:
         raise DataError(
             f"{y.where} has shape {values.shape}, but classification needs one class id a row. "
             "Add task=regression for several quantities, or task=language for token sequences."
         )
-    raise DataError(f"{y.where} has {values.shape[1]} columns of 0 and 1. {fix}task=multilabel.")
+    raise DataError(
+        f"{y.where} has {values.shape[1]} columns of 0 and 1. If each row has one class, save "
+        "y.argmax(axis=1). If it can have several, add task=multilabel."
+    )
 
 
 def _limit(y: Array, classes: int) -> None:

@@ -91,7 +91,7 @@ class StreamAdapter(_DatasetsAdapter):
             )
         if not in_loader and all(map(_holds_nothing, stages)):
             seeking = SeekingStream(data)
-            if seeking.source is not data:
+            if seeking.source is not data:  # Only a copy of the stream can be moved about.
                 return seeking
         return ReplayedStream(data)
 

@@ -1,11 +1,8 @@
 """runner export --format hf and --adapter: a folder that transformers' `from_pretrained` opens."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +40,11 @@ class FolderExporter(Exporter):
         usage = trained.preprocessing.usage() if trained.preprocessing else {}
         usage |= trained.make_decoder().usage(trained.model)
         with scratch_folder(path, opened.run) as scratch:
-            made = scratch / "model"
-            saved = _save_pretrained(
-                trained.model, made, opened.run.folder.pretrained, self.keeps_adapter
-            )
+            made, kept = scratch / "model", opened.run.folder.pretrained
+            base = _save_pretrained(trained.model, made, kept, self.keeps_adapter)
             if usage:
-                (made / "runner.json").write_text(
-                    to_json({"format": FORMAT, **usage}) + "\n", "utf-8"
-                )
+                text = to_json({"format": FORMAT, **usage}) + "\n"
+                (made / "runner.json").write_text(text, "utf-8")
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():  # Keep the folder itself: someone may be working in it.
                 for file in made.iterdir():
@@ -58,10 +52,14 @@ class FolderExporter(Exporter):
             else:
                 made.replace(path)
         trained.show_notes(output)
-        opener = saved.opener.format(folder=repr(str(path)))
+        inner, arguments = unwrapped(trained.model), repr(str(path))
+        if base and not inner.can_generate():  # A classifier's labels are in the config.
+            settings = f"transformers.AutoConfig.from_pretrained({arguments}, subfolder='config')"
+            arguments += f", config={settings}"
+        opener = f"transformers.{type(inner).__name__}.from_pretrained({arguments})"
         lines = {
             "weights": trained.title,
-            "holds": f"an adapter for {saved.base}" if saved.base else "the whole model",
+            "holds": f"an adapter for {base}" if base else "the whole model",
             "open with": opener,
             **_usage_lines(usage),
             "folder": f"{path} ({size_of(path) / 1e6:,.2f} MB)",
@@ -74,7 +72,7 @@ class FolderExporter(Exporter):
             "dir": str(opened.run.folder.path),
             "weights": trained.weights,
             "step": trained.step,
-            "base": saved.base,
+            "base": base,
             "open_with": opener,
             **usage,
             "output": str(path.absolute()),
@@ -100,15 +98,8 @@ def example_mask(shape: list[int]) -> Tensor | None:
     return torch.arange(length) < torch.linspace(length, 1, rows).unsqueeze(1)
 
 
-class _Saved(NamedTuple):
-    opener: str
-    """The Python expression that opens the model, with `{folder}` for its path."""
-    base: str | None
-    """The pretrained model that an adapter is for."""
-
-
-def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) -> _Saved:
-    """`kept` is the run's `pretrained/`, with its labels, and its tokenizer or image settings."""
+def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) -> str | None:
+    """Returns an adapter's base. `kept` is the run's `pretrained/`, with labels and processor."""
     transformers, inner = import_extra("transformers", "hf"), unwrapped(model)
     if not isinstance(inner, transformers.PreTrainedModel):
         raise ConfigError(
@@ -125,13 +116,11 @@ def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) 
             labelled = type(inner.config).from_pretrained(kept)
             if labelled.num_labels == inner.config.num_labels:
                 inner.config.update({name: getattr(labelled, name) for name in _LABEL_SETTINGS})
-        opener = f"transformers.{type(inner).__name__}.from_pretrained({{folder}}"
         if not (has_adapter(model) and base and adapter):
             (model.merge_and_unload() if has_adapter(model) else inner).save_pretrained(folder)
-            return _Saved(f"{opener})", None)
-        name, _, revision = (
-            (base.name, "", "") if Path(base.name).is_dir() else base.name.partition("@")
-        )
+            return None
+        is_folder = Path(base.name).is_dir()
+        name, _, revision = (base.name, "", "") if is_folder else base.name.partition("@")
         for settings in model.peft_config.values():
             settings.base_model_name_or_path, settings.revision = name, revision or None
         state = dict(model.named_parameters(remove_duplicate=False))
@@ -139,9 +128,7 @@ def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) 
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty template.
         # Beside the adapter, a config would make transformers look for the whole model there.
         inner.config.save_pretrained(folder / "config")
-    if not inner.can_generate():  # A classifier's labels are in the config.
-        opener += ", config=transformers.AutoConfig.from_pretrained({folder}, subfolder='config')"
-    return _Saved(f"{opener})", base.name)
+    return base.name
 
 
 def _usage_lines(usage: Mapping[str, object]) -> dict[str, object]:

@@ -38,9 +38,7 @@ class GeneratedText(NamedTuple):
 class Generator:
     """Generates greedily unless `options` ask for sampling, whatever the model's settings say.
 
-    Args:
-        source: The tokenizer's name or folder. By default, the model's.
-        options: Settings of the model's `generate`, with `max_new_tokens`.
+    `options` are for its `generate`. `source` has the tokenizer, and is by default the model's own.
     """
 
     def __init__(self, source: str | None, options: Mapping[str, object]) -> None:
@@ -69,9 +67,9 @@ class Generator:
         self.source = self.source or getattr(model, "name_or_path", None)
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        return [text.strip() for text in self.decode_exactly(rows)]
+        return [text.strip() for text in self._decode_exactly(rows)]
 
-    def decode_exactly(self, rows: Sequence[Sequence[int]]) -> list[str]:
+    def _decode_exactly(self, rows: Sequence[Sequence[int]]) -> list[str]:
         backend = self.tokenizer.backend_tokenizer
         return list(backend.decode_batch([list(row) for row in rows], skip_special_tokens=True))
 
@@ -104,10 +102,9 @@ class Generator:
 
     def _settings(self, model: PreTrainedModel) -> GenerationConfig:
         settings = copy.deepcopy(model.generation_config)
-        defaults: dict[str, object] = {"use_cache": True, "max_length": None}
-        defaults |= {"eos_token_id": self._end_tokens(settings.eos_token_id)}
-        defaults |= {"pad_token_id": self.tokenizer.pad_token_id or 0}
-        vars(settings).update(defaults | self.options)
+        ends, pad = self._end_tokens(settings.eos_token_id), self.tokenizer.pad_token_id or 0
+        vars(settings).update(use_cache=True, max_length=None, eos_token_id=ends, pad_token_id=pad)
+        vars(settings).update(self.options)
         return settings
 
     def _generate(
@@ -124,12 +121,9 @@ class Generator:
         given = settings.eos_token_id or []
         ends = set(given if isinstance(given, list) else [given])
         kept = [list(takewhile(lambda token: token not in ends, row)) for row in new]
-        return [
-            GeneratedText(
-                text, len(tokens) < settings.max_new_tokens or tokens[-1] == settings.pad_token_id
-            )
-            for text, tokens in zip(self.decode_exactly(kept), kept, strict=True)
-        ]
+        most, padding = settings.max_new_tokens, settings.pad_token_id
+        have_ended = [len(tokens) < most or tokens[-1] == padding for tokens in kept]
+        return list(map(GeneratedText, self._decode_exactly(kept), have_ended))
 
 
 def _require_generate(model: PreTrainedModel) -> PreTrainedModel:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from runner.common import arguments
 from runner.common.tensors import deferred
-from runner.common.tensors.deferred import Deferred
 from runner.common.tensors.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError, did_you_mean, import_extra
@@ -38,20 +37,13 @@ KEY = "frozen_base"
 
 @dataclass
 class Lora:
-    """`model.lora`.
-
-    Args:
-        r: The adapter's rank.
-        alpha: The adapter's output is scaled by alpha / r. The default is peft's.
-        dropout: The rate on the adapter's input.
-        targets: The last parts of the names of the layers to adapt, or `all-linear`. By default,
-            peft's choice for the architecture, or else all.
-    """
+    """`model.lora`: as in peft, whose choice of `targets` for the architecture is the default."""
 
     r: int = 8
     alpha: float = 8
     dropout: float = 0.0
     targets: str | list[str] | None = None
+    """The last parts of the names of the layers to adapt, or `all-linear`."""
 
     def __post_init__(self) -> None:
         arguments.whole_number("model.lora.r", self.r)
@@ -123,9 +115,6 @@ class FrozenBase:
     """Keeps the weights under an adapter out of the state dict, and names their source there.
 
     A weight is left out for as long as it is frozen and has the values that it came with.
-
-    Args:
-        name: Where the weights came from.
     """
 
     def __init__(self, name: str) -> None:
@@ -198,7 +187,7 @@ def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
     return [
         name
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if type(weight) in (nn.Parameter, Deferred)
+        if type(weight) in (nn.Parameter, deferred.Deferred)
         if not weight.requires_grad and weight.is_floating_point()
         if ".original_module." not in name
         if name.removeprefix(PREFIX).replace(".base_layer", "") not in fresh

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Args = tuple[Batch, ...]
 Keywords = dict[str, Batch]
+Call = tuple[Args, Keywords]
 BASE_FILE = "base.json"
 """In a run's `pretrained/`: the exact base of its adapter."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -106,18 +107,8 @@ def load_model(
 ) -> nn.Module:
     """The library's own module, so that parameters keep their names.
 
-    Args:
-        name: A name on the hub, `name@revision`, or a folder made by `save_pretrained`.
-        task: The form of the targets, which chooses the head.
-        outputs: The size of a head that classifies or regresses.
-        input_shape: The shape of one sample, which is checked against an image model.
-        pretrained: False takes the architecture with random weights.
-        hf_processor: Whose tokenizer or image settings to use. Only the data and the task read it.
-        config: Changes to the model's config.json.
-        trust_remote_code: Whether to run Python code that comes with the model.
-        lora: Trains an adapter, and leaves the model's own weights as they are.
-        dtype: The type of the frozen weights under an adapter: fp32 or bf16.
-        base: Where the weights are, if not under `name`.
+    conf/model/hf.yaml describes the arguments. `task` chooses the head, `input_shape` is only
+    checked, and only the data and the task read `hf_processor`.
     """
     precision = _DTYPES[one_of("model.dtype", dtype or "fp32", _DTYPES)]
     if precision is not torch.float32 and lora is None:
@@ -129,14 +120,13 @@ def load_model(
     settings = _settings(name, config or {}, trust_remote_code)
     head = _HEADS.get(task, "SequenceClassification")
     writes = task in (*GENERATED, TextTargets.NEXT_TOKENS)
-    if not writes:
-        if outputs is None:
-            raise ConfigError("model.outputs can't be told from this data. Set it.")
-        if settings.num_labels != outputs:
-            settings.num_labels = outputs
+    if not writes and outputs is None:
+        raise ConfigError("model.outputs can't be told from this data. Set it.")
+    if not writes and settings.num_labels != outputs:
+        settings.num_labels = outputs
     # A model of both, such as CLIP, classifies images if it is given images.
     has_both = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
-    hook: Callable[[nn.Module, Args, Keywords], tuple[Args, Keywords]] = _cut_padding
+    hook: Callable[[nn.Module, Args, Keywords], Call] = _cut_padding
     if channels := getattr(settings.vision_config if has_both else settings, "num_channels", None):
         head, hook = "ImageClassification", partial(_fit_channels, channels)
         _check_images(name, channels, input_shape)
@@ -148,13 +138,13 @@ def load_model(
             settings.pad_token_id = end[0] if isinstance(end, list) else end
         settings.use_cache = False
     auto, fresh = getattr(transformers, f"AutoModelFor{head}"), list[str]()
-    options = {"dtype": precision, "trust_remote_code": trust_remote_code}
+    options = {"config": settings, "dtype": precision, "trust_remote_code": trust_remote_code}
     if pretrained:
-        model, fresh = _read(auto, base or name, settings, options, is_base=base is not None)
+        model, fresh = _read(auto, base or name, options, is_base=base is not None)
         _check_random_weights(name, fresh, "" if writes else f"{model.base_model_prefix}.")
     else:
         with loading_from(name, "model"):
-            model = auto.from_config(settings, **options)
+            model = auto.from_config(**options)
     if writes and (kept := Path(name, "generation_config.json")).is_file():
         with loading_from(name, "config"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
@@ -169,9 +159,8 @@ def load_model(
 def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) -> PreTrainedConfig:
     source, options = resolve_source(name)
     with loading_from(name, "config"):
-        settings = import_extra("transformers", "hf").AutoConfig.from_pretrained(
-            source, trust_remote_code=trust_remote_code, **options
-        )
+        auto = import_extra("transformers", "hf").AutoConfig
+        settings = auto.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
     for key, value in changes.items():
         if not hasattr(settings, key):
             raise ConfigError(f"model.config.{key} is no setting of {name}. See its config.json.")
@@ -180,11 +169,7 @@ def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) ->
 
 
 def _read(
-    auto: type[PreTrainedModel],
-    name: str,
-    settings: PreTrainedConfig,
-    options: dict[str, object],
-    is_base: bool,
+    auto: type[PreTrainedModel], name: str, options: Keywords, is_base: bool
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the tensors for which the files have nothing that fits."""
     try:
@@ -192,7 +177,6 @@ def _read(
         with loading_from(name, "model"), reading_lazily():
             model, report = auto.from_pretrained(
                 source,
-                config=settings,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 # Kernels are code from the hub.
@@ -221,11 +205,10 @@ def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
             f"{name} is an encoder: it reads text and can't write it. Choose a model that "
             "generates, or task=classification or task=tagging."
         )
-    if has_encoder != (task == TextTargets.TEXT):
-        kind, fitting = (
-            ("an", TextTargets.TEXT) if has_encoder else ("no", TextTargets.CONTINUATION)
-        )
-        raise ConfigError(f"{name} has {kind} encoder, so it needs task={fitting}.")
+    if has_encoder and task != TextTargets.TEXT:
+        raise ConfigError(f"{name} has an encoder, so it needs task={TextTargets.TEXT}.")
+    if not has_encoder and task == TextTargets.TEXT:
+        raise ConfigError(f"{name} has no encoder, so it needs task={TextTargets.CONTINUATION}.")
 
 
 def _check_random_weights(name: str, fresh: list[str], body: str) -> None:
@@ -247,16 +230,14 @@ def _check_images(name: str, channels: int, shape: Sequence[int] | None) -> None
         )
 
 
-def _fit_channels(
-    channels: int, model: nn.Module, args: Args, kwargs: Keywords
-) -> tuple[Args, Keywords]:
+def _fit_channels(channels: int, model: nn.Module, args: Args, kwargs: Keywords) -> Call:
     """Grey images, such as MNIST's, are repeated in each channel."""
     if args and args[0].shape[1] == 1:
         args = (args[0].expand(-1, channels, -1, -1), *args[1:])
     return args, kwargs
 
 
-def _cut_padding(model: nn.Module, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
+def _cut_padding(model: nn.Module, args: Args, kwargs: Keywords) -> Call:
     """Rows are stored at one length, but a batch costs only as much as its longest text."""
     if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
         raise DataError(
@@ -267,9 +248,5 @@ def _cut_padding(model: nn.Module, args: Args, kwargs: Keywords) -> tuple[Args, 
     if args or mask is None or mask.dim() != 2 or torch.compiler.is_compiling():
         return args, kwargs
     length = int((mask.any(0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).max())
-    return args, {
-        key: value[:, : max(1, length)].contiguous()
-        if isinstance(value, Tensor) and value.shape == mask.shape
-        else value
-        for key, value in kwargs.items()
-    }
+    padded = [k for k, v in kwargs.items() if isinstance(v, Tensor) and v.shape == mask.shape]
+    return args, kwargs | {key: kwargs[key][:, : max(1, length)].contiguous() for key in padded}

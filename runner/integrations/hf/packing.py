@@ -66,7 +66,7 @@ class Packing(ModelTransform[dict[str, Way]]):
         found, sharded = bodies(context.model), context.ranks.sharded
         kept = {n: way for n, way in (stored or {}).items() if n in found and _suits(way, sharded)}
         for name, way in kept.items():
-            Packed(found[name], way).install()
+            vars(found[name])["forward"] = Packed(found[name], way)
         return kept
 
     def describe(self, state: dict[str, Way]) -> str | None:
@@ -115,18 +115,12 @@ class Packed:
         self.first_position = 0 if padding is None else padding + 1
         self.widest = (getattr(body.config, "max_position_embeddings", None) or 2**30) - 2
 
-    def install(self) -> None:
-        vars(self.body)["forward"] = self
-
-    def remove(self) -> None:
-        del vars(self.body)["forward"]
-
     def __call__(self, *args: Batch, **kwargs: Batch) -> ModelOutput:
         given = kwargs | {"input_ids": args[0]} if len(args) == 1 else kwargs
         lengths = None if len(args) > 1 else self.lengths(given)
         if lengths is None or sum(lengths) > 0.9 * given["input_ids"].numel():
             return self.__wrapped__(*args, **kwargs)
-        return self.run(given, lengths)
+        return self.run(given, lengths, _COST_OF_A_CALL)
 
     def lengths(self, kwargs: Keywords) -> list[int] | None:
         """The rows' lengths without padding, or None if the call can't be packed."""
@@ -146,9 +140,7 @@ class Packed:
         is_padded_right = real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all()
         return real.sum(1).tolist() if is_padded_right else None
 
-    def run(
-        self, kwargs: Keywords, lengths: list[int], call_cost: int = _COST_OF_A_CALL
-    ) -> ModelOutput:
+    def run(self, kwargs: Keywords, lengths: list[int], call_cost: int) -> ModelOutput:
         if self.way == "groups":
             return self._in_groups(kwargs, lengths, call_cost)
         return self._in_rows(kwargs, lengths)
@@ -179,11 +171,9 @@ class Packed:
         output = _checked(self.__wrapped__(**kwargs | changed))
         real = output["last_hidden_state"].flatten(0, 1).index_select(0, after)
         hidden = real.new_zeros(ids.numel(), real.shape[1]).index_copy_(0, before, real)
-        output["last_hidden_state"] = hidden.unflatten(0, ids.shape)
+        output["last_hidden_state"] = hidden = hidden.unflatten(0, ids.shape)
         if "pooler_output" in output:
-            output["pooler_output"] = cast("nn.Module", self.body.pooler)(
-                output["last_hidden_state"]
-            )
+            output["pooler_output"] = cast("nn.Module", self.body.pooler)(hidden)
         return output
 
     def _mask(self, allowed: Tensor) -> Tensor:
@@ -197,21 +187,24 @@ class Packed:
         ordered, indices = np.sort(lengths), to_device(torch.from_numpy(order), ids.device)
         outputs = []
         for start, end in pairwise([0, *_cuts(ordered, 0, len(ordered), call_cost), len(ordered)]):
-            rows, longest = indices[start:end], int(ordered[end - 1])
-            part = {
-                key: value[rows, :longest] if key in _BY_TOKEN else value[rows]
-                for key, value in kwargs.items()
-                if isinstance(value, Tensor)
-            }
-            outputs.append(_checked(self.__wrapped__(**kwargs | part)))
+            part = _part(kwargs, indices[start:end], int(ordered[end - 1]))
+            outputs.append(_checked(self.__wrapped__(**part)))
         for each in outputs:
-            missing = ids.shape[1] - each["last_hidden_state"].shape[1]
-            each["last_hidden_state"] = nn.functional.pad(
-                each["last_hidden_state"], (0, 0, 0, missing)
-            )
+            hidden = each["last_hidden_state"]
+            missing = ids.shape[1] - hidden.shape[1]
+            each["last_hidden_state"] = nn.functional.pad(hidden, (0, 0, 0, missing))
         back = indices.argsort()
         joined = {key: torch.cat([each[key] for each in outputs])[back] for key in outputs[0]}
         return type(outputs[0])(**joined)
+
+
+def _part(kwargs: Keywords, rows: Tensor | slice, length: int) -> Keywords:
+    """A call's arguments for some of its rows, cut to `length` tokens."""
+    return kwargs | {
+        key: value[rows, :length] if key in _BY_TOKEN else value[rows]
+        for key, value in kwargs.items()
+        if isinstance(value, Tensor)
+    }
 
 
 def _checked(output: ModelOutput) -> ModelOutput:
@@ -245,10 +238,11 @@ def _cuts(ordered: np.ndarray, start: int, end: int, cost: int) -> Iterator[int]
         yield from (*_cuts(ordered, start, cut, cost), cut, *_cuts(ordered, cut, end, cost))
 
 
-def _ways_for(body: PreTrainedModel) -> list[Way]:
+def _ways_for(body: PreTrainedModel, sharded: bool) -> list[Way]:
     """The ways that are worth checking, the faster first."""
     needs_own_row = any(getattr(body.config, name, None) for name in _DEPEND_ON_THE_ROW)
-    return ["groups"] if needs_own_row else ["rows", "groups"]
+    ways: list[Way] = ["groups"] if needs_own_row else ["rows", "groups"]
+    return [way for way in ways if _suits(way, sharded)]
 
 
 def _suits(way: Way, sharded: bool) -> bool:
@@ -273,10 +267,8 @@ def _choose_ways(context: ModelContext, sample: Batch) -> dict[str, Way]:
             trial.prepare(model, device)
             plain, calls = _loss_and_calls(found, loss)
             for name, body in found.items():
-                for way in (way for way in _ways_for(body) if _suits(way, sharded)):
-                    if name in calls and _try_installing(
-                        Packed(body, way), calls[name], plain, loss
-                    ):
+                for way in _ways_for(body, sharded) if name in calls else ():
+                    if _try_installing(Packed(body, way), calls[name], plain, loss):
                         ways[name] = way
                         break
     if not ways and context.config.settings.loader.pack is True:
@@ -305,11 +297,11 @@ def _try_installing(
     packed: Packed, call: Keywords, plain: Tensor, loss: Callable[[], Tensor]
 ) -> bool:
     """Install `packed` if it gives the padded call's states, and the `plain` loss."""
-    packed.install()
+    vars(packed.body)["forward"] = packed
     with suppress(Exception):
         if _agrees(packed, call) and _is_close(plain, loss(), packed.body.dtype):
             return True
-    packed.remove()
+    del vars(packed.body)["forward"]
     return False
 
 
@@ -319,14 +311,10 @@ def _agrees(packed: Packed, kwargs: Keywords) -> bool:
         return False
     most = max(1, min(_USUAL_WIDTH, packed.widest) // 3)
     lengths = [max(1, min(n, most) // (1 + row % 2)) for row, n in enumerate(lengths[:4])]
-    short = {
-        key: value[:4, : max(lengths)] if key in _BY_TOKEN else value[:4]
-        for key, value in kwargs.items()
-        if isinstance(value, Tensor)
-    }
+    short = _part(kwargs, slice(4), max(lengths))
     mask = short["attention_mask"]
     real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(mask.device)
-    given = kwargs | short | {"attention_mask": real.to(mask.dtype)}
+    given = short | {"attention_mask": real.to(mask.dtype)}
     plain = packed.__wrapped__(**given)
     ours = packed.run(given, lengths, call_cost=0)
     pairs = [(plain["last_hidden_state"][real], ours["last_hidden_state"][real])]

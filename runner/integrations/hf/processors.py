@@ -62,10 +62,8 @@ class _Settings(TypedDict, total=False):
 def load_tokenizer(source: str) -> PreTrainedTokenizerFast:
     transformers = import_extra("transformers", "hf")
     with loading_from(source, "tokenizer"):
-        name, options = resolve_source(source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, **options
-        )
+        name, pin = resolve_source(source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **pin)
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
     if is_empty or not hasattr(tokenizer, "backend_tokenizer"):
@@ -89,10 +87,8 @@ def token_limits(source: str, changes: Mapping[str, object]) -> tuple[int | None
     with loading_from(source, "config"):
         stored = {**_settings(source, "config.json"), **changes}
     keys = sorted(("max_position_embeddings", "n_positions"), key=lambda key: key not in changes)
-    positions = next(filter(None, map(stored.get, keys)), None)
-    ids, most = (
-        n if isinstance(n, int) and n > 0 else None for n in (stored.get("vocab_size"), positions)
-    )
+    found = stored.get("vocab_size"), next(filter(None, map(stored.get, keys)), None)
+    ids, most = (n if isinstance(n, int) and n > 0 else None for n in found)
     return ids, most
 
 

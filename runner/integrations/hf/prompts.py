@@ -35,11 +35,7 @@ class Labelled(NamedTuple):
 
 
 class Encoder:
-    """A tokenizer, which neither cuts nor pads.
-
-    Args:
-        source: A name on the hub, or a folder.
-    """
+    """The tokenizer of `source`, a name on the hub or a folder. It neither cuts nor pads."""
 
     def __init__(self, source: str) -> None:
         self.source, self.tokenizer = source, load_tokenizer(source)
