@@ -202,9 +202,8 @@ class Evaluator:
     def _require(self, valid: Tensor, values: Tensor, expected: str) -> None:
         """Raise unless all are `valid`: at once on the CPU, and in `compute` on other devices."""
         if not on_host(valid):
-            self._defer_error(
-                f"expected {expected}, but a batch held something else.", ~valid.all()
-            )
+            message = f"expected {expected}, but a batch held something else."
+            self._defer_error(message, ~valid.all())
         elif not valid.all():
             raise self._error(f"expected {expected}, but got {values[~valid][0].item():g}.")
 
@@ -213,7 +212,9 @@ class Evaluator:
             failed = failed | to_device_of(self._deferred_errors[message], failed)
         self._deferred_errors = {**self._deferred_errors, message: failed}
 
-    def _raise_deferred_errors(self) -> None:
+    def _finish_batches(self) -> None:
+        """Count what is queued, and raise the deferred errors, before results are read."""
+        self._flush()
         for message, failed in self._deferred_errors.items():
             if failed:
                 raise self._error(message)
@@ -265,8 +266,7 @@ def _checked(compute: Callable[[Evaluator], Values]) -> Callable[[Evaluator], Va
 
     @functools.wraps(compute)
     def checked(self: Evaluator) -> Values:
-        self._flush()
-        self._raise_deferred_errors()
+        self._finish_batches()
         values = compute(self)
         if type(self).compute is not checked:  # A subclass called it through super().
             return values

@@ -21,9 +21,7 @@ class CTCEditDistance(Evaluator):
     """Decodes (N, T, C) scores by argmax, merging repeats and dropping blanks, then counts edits.
 
     Where several alignments are equally short, the edits are split as jiwer splits them.
-
-    Args:
-        blank: The blank's class; -1 is the last.
+    `blank=-1` is the last class.
     """
 
     type = "ctc_edit_distance"

@@ -17,7 +17,7 @@ from runner.evaluators.tensors import on_host, ratio, total_weight, weighted_sum
 
 # With more classes than this, a slot for every pair costs more than a tally of those that occur.
 DENSE_CLASSES = 256
-_PRECISION_RECALL_F1 = ("precision", "recall", "f1")
+_SCORES = ("precision", "recall", "f1")
 # A batch of 32 rows costs almost as much to count as one of 1,000, since each tensor operation has
 # a fixed price. So plain, small batches are checked at once, and counted many at a time.
 QUEUE_SCORES = 1 << 15
@@ -29,6 +29,7 @@ class DecisionEvaluator(LabelEvaluator):
 
     needs: Needs = "decisions"
     threshold = 0.5
+    """The score from which a label, or the positive one of two classes, is chosen."""
     positive = 1
     """With two classes, the one whose probability is compared with the threshold."""
 
@@ -72,9 +73,8 @@ class DecisionEvaluator(LabelEvaluator):
             self._check_threshold(rows)
             self._count(rows, weighted=weight is not None)
             self._count_nan(rows)
-            self._last_format = (
-                None if rows.multilabel else (rows.scores.shape[1], rows.scores.dtype)
-            )
+            scores = rows.scores
+            self._last_format = None if rows.multilabel else (scores.shape[1], scores.dtype)
 
     def _enqueue(self, output: object, target: object) -> bool:
         """Queue a batch that is like the last one counted, and that can't be refused later."""
@@ -125,13 +125,7 @@ class DecisionEvaluator(LabelEvaluator):
 
 
 class ClassificationError(DecisionEvaluator):
-    """The weighted share of rows whose label isn't among the highest scores.
-
-    Args:
-        top_k: How many of the highest scores count.
-        threshold: The score from which a label, or the positive one of two classes, is chosen.
-        prefix, ignore_index: As in `LabelEvaluator`.
-    """
+    """The weighted share of rows whose label isn't among the `top_k` highest scores."""
 
     type = "classification_error"
     sums = ("wrong", "weight", "nan_rows")
@@ -153,9 +147,8 @@ class ClassificationError(DecisionEvaluator):
 
     def _count(self, rows: Rows, weighted: bool) -> None:
         wrong = self._wrong_share(rows) if rows.multilabel else self._missed(rows)
-        self.add(
-            wrong=weighted_sum(wrong, rows.weight), weight=total_weight(rows.weight, wrong.shape[0])
-        )
+        total = total_weight(rows.weight, wrong.shape[0])
+        self.add(wrong=weighted_sum(wrong, rows.weight), weight=total)
 
     def _missed(self, rows: Rows) -> Tensor:
         if self.top_k == 1:
@@ -187,10 +180,8 @@ class ClassificationError(DecisionEvaluator):
         if self.nan_rows:
             return self._undefined()
         wrong, weight = float(self.wrong), float(self.weight)
-        return {
-            f"{self._top}error": ratio(wrong, weight),
-            f"{self._top}accuracy": ratio(weight - wrong, weight),
-        }
+        error, accuracy = ratio(wrong, weight), ratio(weight - wrong, weight)
+        return {f"{self._top}error": error, f"{self._top}accuracy": accuracy}
 
 
 class ClassCountEvaluator(DecisionEvaluator):
@@ -261,9 +252,7 @@ class PrecisionRecall(ClassCountEvaluator):
 
     Args:
         positive_label: Gives this class's values in place of the averages.
-        threshold: The score from which a label, or the positive one of two classes, is chosen.
         convention: Whose rules to follow for 0/0 and the macro F1; see docs/evaluators.md.
-        prefix, ignore_index: As in `LabelEvaluator`.
     """
 
     type = "precision_recall"
@@ -276,11 +265,9 @@ class PrecisionRecall(ClassCountEvaluator):
         prefix: str = "",
         ignore_index: int | None = -100,
     ) -> None:
-        self.names = {
-            f"{kind}_{name}": "max" for kind in ("macro", "micro") for name in _PRECISION_RECALL_F1
-        }
+        self.names = {f"{kind}_{name}": "max" for kind in ("macro", "micro") for name in _SCORES}
         if positive_label not in (None, -1):
-            self.names = dict.fromkeys(_PRECISION_RECALL_F1, "max")
+            self.names = dict.fromkeys(_SCORES, "max")
         self.convention = self._choice("convention", convention, ("sklearn", "paddle"))
         super().__init__(positive_label, threshold, prefix, ignore_index)
 
@@ -288,40 +275,31 @@ class PrecisionRecall(ClassCountEvaluator):
         if (counts := self._count_table()) is None:
             return self._undefined()
         if self.positive_label is not None:
-            return dict(
-                zip(_PRECISION_RECALL_F1, self._scores(counts[:, self.positive_label]), strict=True)
-            )
+            return self._scores(counts[:, self.positive_label])
         if self.convention == "sklearn":
             macro = self._scores(counts[:, self._occurring(counts)])
         else:
-            precision, recall, _ = self._scores(counts)
-            harmonic = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
-            macro = [precision, recall, harmonic]
+            macro = self._scores(counts)
+            total = macro["precision"] + macro["recall"]
+            macro["f1"] = 2 * macro["precision"] * macro["recall"] / total if total else 0.0
         both = {"macro": macro, "micro": self._scores(counts.sum(1))}
-        return {
-            f"{kind}_{name}": both[kind][i]
-            for kind in both
-            for i, name in enumerate(_PRECISION_RECALL_F1)
-        }
+        return {f"{kind}_{name}": both[kind][name] for kind in both for name in _SCORES}
 
-    def _scores(self, counts: Tensor) -> list[float]:
+    def _scores(self, counts: Tensor) -> dict[str, float]:
         """Precision, recall and F1, each as a mean over the columns of `counts`."""
         missed, hits, predicted = counts
         actual = hits + missed
         empty = 0.0 if self.convention == "sklearn" else 1.0
         shares = (hits / predicted, hits / actual, 2 * hits / (predicted + actual))
-        return [share.nan_to_num(empty).mean().item() for share in shares]
+        means = [share.nan_to_num(empty).mean().item() for share in shares]
+        return dict(zip(_SCORES, means, strict=True))
 
 
 class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
     """A matrix with a row for each true class, and the balanced accuracy that follows from it.
 
-    For multi-label targets, the artefact has a row of four counts for each label.
-
-    Args:
-        threshold: The score from which a label, or the positive one of two classes, is chosen.
-        max_classes: With more classes, the artefact lists this many of the heaviest confusions.
-        prefix, ignore_index: As in `LabelEvaluator`.
+    For multi-label targets, the artefact has a row of four counts for each label. With more than
+    `max_classes` classes, it lists that many of the heaviest confusions.
     """
 
     type = "confusion_matrix"
@@ -376,14 +354,11 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
         return {"balanced_accuracy": (hits / actual).nanmean().item()}
 
     def artefacts(self) -> dict[str, Artefact]:
-        self._flush()
-        self._raise_deferred_errors()
+        self._finish_batches()
         if self.nan_rows or self._layout is None:
             return {}
-        multilabel = isinstance(self.outcomes, Tensor)
-        return {
-            f"{self.prefix}confusion_matrix": self._by_label() if multilabel else self._matrix()
-        }
+        artefact = self._by_label() if isinstance(self.outcomes, Tensor) else self._matrix()
+        return {f"{self.prefix}confusion_matrix": artefact}
 
     def _matrix(self) -> Artefact:
         classes, true, predicted, weight = self._cells()
@@ -391,12 +366,8 @@ class ConfusionMatrix(DecisionEvaluator, TallyEvaluator):
             matrix = weight.new_zeros(classes, classes).index_put_((true, predicted), weight)
             return {"kind": "matrix", "rows": _whole_as_ints(matrix)}
         confused = torch.stack((true, predicted, weight), 1)[(true != predicted) & (weight > 0)]
-        rows = confused[self._heaviest(confused[:, 2])]
-        return {
-            "kind": "table",
-            "columns": ["true", "predicted", "count"],
-            "rows": _whole_as_ints(rows),
-        }
+        rows = _whole_as_ints(confused[self._heaviest(confused[:, 2])])
+        return {"kind": "table", "columns": ["true", "predicted", "count"], "rows": rows}
 
     def _by_label(self) -> Artefact:
         rejected, false, missed, hits = torch.as_tensor(self.outcomes).cpu()

@@ -71,7 +71,7 @@ class LabelEvaluator(Evaluator):
 
     nan_rows: Tensor | float
 
-    def __init__(self, prefix: str, ignore_index: int | None) -> None:
+    def __init__(self, prefix: str = "", ignore_index: int | None = -100) -> None:
         super().__init__(prefix)
         if ignore_index is not None and type(ignore_index) is not int:
             raise ArgumentError(
@@ -142,9 +142,9 @@ class LabelEvaluator(Evaluator):
         if fractional:
             valid &= labels == target
         expected = f"class ids from 0 to {classes - 1}, for {columns} columns of scores"
-        self._require(
-            valid, target, expected if columns > 1 else "labels 0 or 1, for one score a row"
-        )
+        if columns == 1:
+            expected = "labels 0 or 1, for one score a row"
+        self._require(valid, target, expected)
         return labels.clamp(0, classes - 1), kept
 
     def _indicators(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -186,9 +186,7 @@ class TallyEvaluator(LabelEvaluator):
         """Keep (M,) or (M, 2) keys with their (M, ...) weights, which must not change later."""
         self._chunks.append((keys, weights))
         self._rows_until_compaction -= keys.shape[0]
-        if self._rows_until_compaction < 0 and on_host(
-            keys
-        ):  # unique() would wait for an accelerator.
+        if self._rows_until_compaction < 0 and on_host(keys):  # unique() would wait for a GPU.
             self._compact()
 
     def _compact(self) -> list[tuple[Tensor, Tensor]]:
@@ -198,10 +196,8 @@ class TallyEvaluator(LabelEvaluator):
             weights = torch.cat([w.cpu() for _, w in self._chunks])
             # Each key's weights add up in order of arrival, so compacting early changes no bit.
             totals = weights.new_zeros(len(keys), *weights.shape[1:]).index_add_(0, slots, weights)
-            self._chunks, self._rows_until_compaction = (
-                [(keys, totals)],
-                max(COMPACT_ROWS, len(keys)),
-            )
+            self._chunks = [(keys, totals)]
+            self._rows_until_compaction = max(COMPACT_ROWS, len(keys))
         return self._chunks
 
     def reset(self) -> None:
@@ -224,8 +220,7 @@ class TallyEvaluator(LabelEvaluator):
 def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct keys in rising order, and each key's place among them."""
     if keys.ndim == 1:
-        distinct, slots = keys.unique(return_inverse=True)
-        return distinct, slots
+        return keys.unique(return_inverse=True)
     # A pair is a column's number and a value. unique(dim=0) would be many times slower.
     values, ranks = _distinct(keys[:, 1])
     pairs, slots = _distinct(keys[:, 0].long() * len(values) + ranks)

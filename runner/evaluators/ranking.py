@@ -13,11 +13,8 @@ class RankingEvaluator(TallyEvaluator):
 
     Args:
         bins: Bounds the memory: scores from 0 to 1 that share a bin count as tied. None is exact.
-        prefix, ignore_index: As in `LabelEvaluator`.
     """
 
-    value: str
-    """The name of the one value that a subclass gives."""
     sums = ("histogram", "nan_rows")
     histogram: Tensor | float  # (columns·bins, 2): the weights of negative and of positive rows
 
@@ -26,7 +23,6 @@ class RankingEvaluator(TallyEvaluator):
     ) -> None:
         self.bins = None if bins is None else self._whole_number("bins", bins, 1)
         self.needs = "ranks" if bins is None else "probabilities"
-        self.names = {self.value: "max"}
         super().__init__(prefix, ignore_index)
 
     def _rank(self, rows: Rows, positive: Tensor) -> None:
@@ -63,15 +59,10 @@ class RankingEvaluator(TallyEvaluator):
 
 
 class LastColumnAUC(RankingEvaluator):
-    """The chance that a positive row outscores a negative one (label 0). A tie earns half.
-
-    Args:
-        bins: Bounds the memory: scores from 0 to 1 that share a bin count as tied. None is exact.
-        prefix, ignore_index: As in `LabelEvaluator`.
-    """
+    """The chance that a positive row outscores a negative one (label 0). A tie earns half."""
 
     type = "last_column_auc"
-    value = "auc"
+    names = {"auc": "max"}
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         if (rows := self._read(output, target, weight)) is not None:
@@ -89,14 +80,10 @@ class AveragePrecision(RankingEvaluator):
     """The mean over the positive rows of the precision among the rows that score at least as high.
 
     With two classes, 1 is positive. With more classes, or labels, the value is their mean.
-
-    Args:
-        bins: Bounds the memory: scores from 0 to 1 that share a bin count as tied. None is exact.
-        prefix, ignore_index: As in `LabelEvaluator`.
     """
 
     type = "average_precision"
-    value = "average_precision"
+    names = {"average_precision": "max"}
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         if (rows := self._read(output, target, weight)) is None:

@@ -7,20 +7,16 @@ import torch
 from torch import Tensor
 
 from runner.common.types import Batch, ModelOutput, StateDict
+from runner.evaluators import tensors
 from runner.evaluators.base import Evaluator
-from runner.evaluators.tensors import (
-    as_scores,
-    as_tensor,
-    repeat_for_tokens,
-    to_device_of,
-    weighted_sum,
-)
+from runner.evaluators.tensors import as_scores, as_tensor, weighted_sum
 
 
 class Regression(Evaluator):
     """The last axis holds the targets; any axes between it and the first count as more rows."""
 
     type = "regression"
+    names = {"mae": "min", "rmse": "min", "r2": "max"}
     sums = ("absolute", "squared")
     absolute: Tensor | float
     squared: Tensor | float
@@ -28,10 +24,6 @@ class Regression(Evaluator):
     # (4, targets): total weight, origin, mean less origin, and Σ w·(y - mean)². The origin is one
     # of the targets, so a huge mean costs no digits and a constant has a spread of exactly 0.
     _moments: Tensor | None = None
-
-    def __init__(self, prefix: str = "") -> None:
-        self.names = {"mae": "min", "rmse": "min", "r2": "max"}
-        super().__init__(prefix)
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         output = as_scores(output)
@@ -45,22 +37,19 @@ class Regression(Evaluator):
                 f"but got {tuple(target.shape)}."
             )
         leading, columns = (shape, 1) if len(shape) == 1 else (shape[:-1], shape[-1])
-        weight = repeat_for_tokens(self._weights(weight, output), leading)
+        weight = tensors.repeat_for_tokens(self._weights(weight, output), leading)
         if output.numel() == 0:
             return
         self._require_layout(f"{columns} targets a row" if columns > 1 else "1 target a row")
         target = target.reshape(-1, columns).double()
         error = output.reshape(-1, columns) - target
-        self.add(
-            absolute=weighted_sum(error.abs(), weight), squared=weighted_sum(error.square(), weight)
-        )
+        absolute, squared = weighted_sum(error.abs(), weight), weighted_sum(error.square(), weight)
+        self.add(absolute=absolute, squared=squared)
         self._add_moments(_moments(target, weight))
 
-    def _add_moments(self, new: Tensor | None) -> None:
-        if new is not None:
-            self._moments = (
-                new if self._moments is None else _pool(to_device_of(self._moments, new), new)
-            )
+    def _add_moments(self, new: Tensor) -> None:
+        old = self._moments
+        self._moments = new if old is None else _pool(tensors.to_device_of(old, new), new)
 
     def compute(self) -> dict[str, float]:
         if self._moments is None:
@@ -68,9 +57,8 @@ class Regression(Evaluator):
         weight, _, _, spread = self._moments.cpu()
         absolute, squared = (torch.as_tensor(x).cpu() for x in (self.absolute, self.squared))
         # Beside targets that vary, a constant one scores as in scikit-learn: 1 if met, else 0.
-        r2 = 1 - torch.where(
-            spread == 0, squared / squared.where(squared != 0, 1), squared / spread
-        )
+        of_constant = squared / squared.where(squared != 0, 1)
+        r2 = 1 - torch.where(spread == 0, of_constant, squared / spread)
         return {
             "mae": (absolute / weight).mean().item(),
             "rmse": (squared / weight).sqrt().mean().item(),
@@ -86,7 +74,8 @@ class Regression(Evaluator):
 
     def _merge_state(self, other: Self) -> None:
         super()._merge_state(other)
-        self._add_moments(other._moments)
+        if other._moments is not None:
+            self._add_moments(other._moments)
 
 
 def _moments(target: Tensor, weight: Tensor | None) -> Tensor:

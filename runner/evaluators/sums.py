@@ -28,18 +28,12 @@ class RowSum(Evaluator):
 
     def compute(self) -> dict[str, float]:
         total, mean = (name.removeprefix(self.prefix) for name in self.names)
-        return {
-            total: float(self.total) if self.rows else math.nan,
-            mean: ratio(self.total, self.weight),
-        }
+        value = float(self.total) if self.rows else math.nan
+        return {total: value, mean: ratio(self.total, self.weight)}
 
 
 class Sum(RowSum):
-    """The weighted sum of all rows, and their weighted mean.
-
-    Args:
-        of: Whether to add up the model's output or the label.
-    """
+    """The weighted sum and mean `of` the model's output or the label."""
 
     type = "sum"
 
@@ -59,10 +53,7 @@ class LastColumnSum(RowSum):
     """The sum of the output's last column."""
 
     type = "last_column_sum"
-
-    def __init__(self, prefix: str = "") -> None:
-        self.names = {"last_column_sum": None, "last_column_mean": None}
-        super().__init__(prefix)
+    names = {"last_column_sum": None, "last_column_mean": None}
 
     def update(self, output: ModelOutput, target: Batch = None, weight: Batch = None) -> None:
         values = as_scores(output)

@@ -55,28 +55,20 @@ _FREE_FAMILIES = re.compile(r".*pool\dd|.*dropout(\dd)?|.*_like|new_.*|.*_loss|f
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _PLAIN_FORMS = {f"__{form}{name}__": name for name in _ARITHMETIC.split() for form in "ri"}
 _SPELLINGS = {
-    "truediv": "div",
-    "true_divide": "div",
-    "divide": "div",
+    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("subtract", "rsub"), "sub"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("rnn_tanh", "rnn_relu"), "rnn"),
+    **dict.fromkeys(("rnn_tanh_cell", "rnn_relu_cell"), "rnn_cell"),
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     "multiply": "mul",
-    "subtract": "sub",
-    "rsub": "sub",
     "floordiv": "floor_divide",
     "mod": "remainder",
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
     "invert": "bitwise_not",
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
-    "concat": "cat",
-    "concatenate": "cat",
     "log_sigmoid": "logsigmoid",
     "linalg_matmul": "matmul",
-    "rnn_tanh": "rnn",
-    "rnn_relu": "rnn",
-    "rnn_tanh_cell": "rnn_cell",
-    "rnn_relu_cell": "rnn_cell",
 }
 # Other properties, such as `.data` and `.grad`, only hand over a tensor that exists.
 _PROPERTIES = dict.fromkeys(("T", "mT", "H", "mH"), "transpose") | {"real": "real", "imag": "imag"}
@@ -202,10 +194,6 @@ def _add_matmul(call: Call) -> int | None:
     return _product(left, right, call.output)
 
 
-def _addbmm(call: Call) -> int:
-    return call.tensor(1, "batch1").numel() * call.output.shape[-1]
-
-
 def _linear(call: Call) -> int | None:
     return _product(call.tensor(0, "input"), call.tensor(1, "weight").t(), call.output)
 
@@ -227,9 +215,8 @@ def _vecdot(call: Call) -> int:
 
 def _tensordot(call: Call) -> int:
     # The operands hold M·K and K·N numbers, and the output M·N.
-    return math.isqrt(
-        call.tensor(0, "a").numel() * call.tensor(1, "b").numel() * call.output.numel()
-    )
+    left, right = call.tensor(0, "a"), call.tensor(1, "b")
+    return math.isqrt(left.numel() * right.numel() * call.output.numel())
 
 
 def _convolution(call: Call, transposed: bool = False) -> int:
@@ -291,7 +278,7 @@ _RULES: dict[str, Callable[[Call], int | None]] = {
     **dict.fromkeys(("rnn", "lstm", "gru"), _recurrence),
     **dict.fromkeys(("rnn_cell", "lstm_cell", "gru_cell"), _cell),
     "convolution": lambda call: _convolution(call, bool(call.argument(6, "transposed"))),
-    "addbmm": _addbmm,
+    "addbmm": lambda call: call.tensor(1, "batch1").numel() * call.output.shape[-1],
     "linear": _linear,
     "bilinear": _bilinear,
     "inner": _inner,

@@ -13,14 +13,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from runner.common.artefacts import Shapes
-from runner.common.tensors.torch_compat import (
-    Args,
-    Kwargs,
-    Report,
-    operator_watcher,
-    stepwise_attention,
-    uncompiled,
-)
+from runner.common.tensors import torch_compat
+from runner.common.tensors.torch_compat import Args, Kwargs, Report, uncompiled
 from runner.graph.operators import Call, count_macs, is_hidden, operator_name, shapes_in, tensors_in
 from runner.graph.snapshot import Snapshot
 
@@ -146,7 +140,8 @@ class Recorder(TorchFunctionMode):
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if func is nn.functional.multi_head_attention_forward and (steps := stepwise_attention()):
+        is_attention = func is nn.functional.multi_head_attention_forward
+        if is_attention and (steps := torch_compat.stepwise_attention()):
             self._in_attention = True
             try:
                 with self:
@@ -205,9 +200,9 @@ def torchscript() -> None:
 @contextmanager
 def _watch_scripts(report: Report) -> Iterator[None]:
     """Report each operator that TorchScript runs, since its calls don't pass through Python."""
-    watcher = operator_watcher()
+    watcher = torch_compat.operator_watcher()
 
-    def watched(call: Callable[..., object]) -> Callable[..., object]:
+    def watched(call: Function) -> Function:
         def run(*args: object, **kwargs: object) -> object:
             if watcher:
                 with watcher(report):

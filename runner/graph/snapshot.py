@@ -1,10 +1,9 @@
 """Running a model, then restoring everything that the run changed."""
 
-import dataclasses
-import random
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common.tensors.attributes import generator_state, set_generator_state
 from runner.common.tensors.deferred import is_deferred
 from runner.common.tensors.rng import fork_rng
 from runner.common.tensors.torch_compat import may_have_compiled, script_attributes
@@ -31,7 +31,8 @@ def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> I
     the grad mode are the caller's to choose. One copy of the model's tensors is held meanwhile.
     With `large_frozen=False`, large frozen parameters are neither copied nor restored.
     """
-    with Snapshot() as snapshot:
+    frozen = [] if large_frozen else [p for p in model.parameters() if not p.requires_grad]
+    with Snapshot(left_out=[p for p in frozen if p.numel() > _LARGE]) as snapshot:
         snapshot.enter_context(fork_rng())
         keep_flag, mha, cuda = snapshot.keep_flag, torch.backends.mha, torch.backends.cuda
         keep_flag(torch.is_grad_enabled, torch.set_grad_enabled)
@@ -41,9 +42,6 @@ def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> I
         keep_flag(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
         keep_flag(cuda.flash_sdp_enabled, cuda.enable_flash_sdp)
         keep_flag(cuda.math_sdp_enabled, cuda.enable_math_sdp)
-        for weight in () if large_frozen else model.parameters():
-            if not weight.requires_grad and weight.numel() > _LARGE:
-                snapshot.pass_over(weight)
         snapshot.keep(model, *others)
         # Casts cached without a gradient would otherwise serve the next training step.
         torch.clear_autocast_cache()
@@ -58,9 +56,10 @@ def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> I
 class Snapshot(ExitStack):
     """Restores objects in place on exit, so that references to them stay valid."""
 
-    def __init__(self) -> None:
+    def __init__(self, left_out: Iterable[object] = ()) -> None:
         super().__init__()
-        self._kept: dict[int, object] = {}  # Holding each object keeps its id from being reused.
+        # Holding each object keeps its id from being reused.
+        self._seen = {id(value): value for value in left_out}
         self._devices: set[torch.device] = set()
         self._packages: set[str] = set()
 
@@ -68,17 +67,13 @@ class Snapshot(ExitStack):
         value = read()
         self.callback(lambda: read() == value or write(value))
 
-    def pass_over(self, value: object) -> None:
-        """Leave `value` out of any later `keep`."""
-        self._kept[id(value)] = value
-
     def keep(self, *values: object) -> None:
         """Record these values, and all that they hold, to be restored on exit."""
         pending = list(values)
         while pending:
             value = pending.pop()
-            if not isinstance(value, _IMMUTABLE) and id(value) not in self._kept:
-                self._kept[id(value)] = value
+            if not isinstance(value, _IMMUTABLE) and id(value) not in self._seen:
+                self._seen[id(value)] = value
                 pending.extend(self._keep_one(value))
 
     def _keep_one(self, value: object) -> Iterable[object]:
@@ -97,23 +92,16 @@ class Snapshot(ExitStack):
         if isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self.callback(np.copyto, value, value.copy())
-        elif isinstance(value, torch.Generator | np.random.RandomState):
-            self.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
-        elif isinstance(value, np.random.Generator):
-            self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-        elif type(value) is random.Random:
-            self.callback(value.setstate, value.getstate())
+        elif (state := generator_state(value)) is not None:
+            self.callback(set_generator_state, value, state)
         elif self._is_restorable(value) and hasattr(value, "__dict__"):
             return [vars(value)]
         return []
 
     def _is_restorable(self, value: object) -> bool:
         """True for data holders and the model's own classes. A logger or a file would break."""
-        return (
-            dataclasses.is_dataclass(value)
-            or isinstance(value, SimpleNamespace | UserDict)
-            or _package(value) in self._packages
-        )
+        holds_data = is_dataclass(value) or isinstance(value, SimpleNamespace | UserDict)
+        return holds_data or _package(value) in self._packages
 
     def _keep_module(self, module: nn.Module) -> Iterable[object]:
         if _package(module) != "torch":
@@ -176,9 +164,7 @@ def _restore_items(mapping: dict[object, object], items: list[tuple[object, obje
             mapping[key] = value
 
 
-def _restore_members(
-    group: list[object] | deque[object] | set[object], members: list[object]
-) -> None:
+def _restore_members(group: list[T] | deque[T] | set[T], members: list[T]) -> None:
     if list(map(id, group)) != list(map(id, members)):
         group.clear()
         (group.update if isinstance(group, set) else group.extend)(members)

@@ -23,9 +23,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 def summarize(model: nn.Module, forward: Callable[[], object], samples: int) -> Graph:
     """Describe what `forward()` runs inside `model`, in eval mode, and leave no trace.
 
-    Args:
-        forward: Runs the model on one batch.
-        samples: The rows in that batch, by which the multiply-accumulates are divided.
+    `forward` runs one batch of `samples` rows, by which the multiply-accumulates are divided.
     """
     if samples < 1:
         raise ValueError(f"A graph summary needs a batch of at least one sample, got {samples}.")
@@ -169,13 +167,16 @@ class _GraphBuilder:
             seen.add(id(module))
             if id(module) in self.layers or self._took_part(module):
                 yield from self._unused(module, seen)
-            elif not (self._is_attention_dropout(module, parent) or _is_replaced(module, parent)):
+            elif not self._is_idle_by_design(module, parent):
                 path = self.paths[id(module)]
                 name = f"{_class_name(module)}[{path}]"
                 yield {"name": name, "path": path, "parameters": _size(module.parameters())}
 
-    def _is_attention_dropout(self, module: nn.Module, parent: nn.Module) -> bool:
-        """The attention kernel takes only a dropout's rate. A second idle dropout is suspect."""
+    def _is_idle_by_design(self, module: nn.Module, parent: nn.Module) -> bool:
+        # A wrapper that trains a copy of a module may keep the idle one as `original_module`.
+        if module is getattr(parent, "original_module", None):
+            return True
+        # The attention kernel takes only a dropout's rate. A second idle dropout is suspect.
         dropouts = (each for each in parent.children() if isinstance(each, nn.Dropout))
         idle = [each for each in dropouts if id(each) not in self.layers]
         return id(parent) in self.attending and idle == [module]
@@ -213,8 +214,3 @@ def _class_name(module: nn.Module) -> str:
 
 def _size(parameters: Iterable[nn.Parameter]) -> int:
     return sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))
-
-
-def _is_replaced(module: nn.Module, parent: nn.Module) -> bool:
-    """A wrapper that trains a copy of a module may keep the idle one as `original_module`."""
-    return module is getattr(parent, "original_module", None)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from runner.common.artefacts import Artefact, Cell
 from runner.common.tensors.devices import to_device
 from runner.common.types import Data
 from runner.data.targets import Targets
@@ -24,30 +24,22 @@ MOST_ROWS = 100_000
 _KINDS = (Targets.CLASS, Targets.LABELS, Targets.NUMBERS)
 
 
+@dataclass(eq=False)
 class Baselines(Hook):
     """When training is done, publishes `baselines`: their scores beside the best weights'.
 
-    The run's own task and evaluators score the baselines, so the values are comparable.
-
-    Args:
-        names: `linear`, `boosted` or both.
-        train: The data to fit them on.
-        held_out: The sets of each split to score them on.
-        saver: The hook that holds the best weights.
+    `names` has `linear`, `boosted` or both. They are fitted on `train`, and scored on `held_out`
+    by the run's own task and evaluators, so the values are comparable.
     """
 
     stage = Stage.EVALUATE
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        train: Data,
-        held_out: Sequence[Mapping[str, Loader]],
-        saver: Checkpoint,
-    ) -> None:
-        self.names, self.train, self.held_out, self.saver = names, train, held_out, saver
-        self.metrics: dict[str, Metrics] = {}
-        """Each baseline's values, by its name."""
+    names: Sequence[str]
+    train: Data
+    held_out: Sequence[Mapping[str, Loader]]
+    saver: Checkpoint
+    metrics: dict[str, Metrics] = field(default_factory=dict)
+    """Each baseline's values, by its name."""
 
     def on_train_end(self, trainer: Trainer) -> None:
         if not (trainer.status.is_done and self.held_out):
@@ -84,7 +76,9 @@ class Baselines(Hook):
         is_part = len(rows.inputs) < (trainer.train_data.rows or 0)
         note = f" (on {len(rows.inputs):,} rows)" if is_part else ""
         columns = {"this run": own} | {name + note: each for name, each in self.metrics.items()}
-        trainer.publish("baselines", _table(columns))
+        table = [[name, *(each.get(name) for each in columns.values())] for name in own]
+        headings = ["metric", *columns]
+        trainer.publish("baselines", {"kind": "table", "columns": headings, "rows": table})
 
     def _score(self, trainer: Trainer, model: nn.Module) -> Metrics:
         found: dict[str, float] = {}
@@ -103,9 +97,3 @@ def _as_in_training(rows: Rows, task: Task, device: torch.device) -> Rows:
         return rows
     targets = to_device(rows.targets.reshape(len(rows.targets), -1), device)
     return rows._replace(targets=task.scaled(targets).cpu())
-
-
-def _table(columns: Mapping[str, Metrics]) -> Artefact:
-    names = next(iter(columns.values()))
-    rows: list[list[Cell]] = [[n, *(each.get(n) for each in columns.values())] for n in names]
-    return {"kind": "table", "columns": ["metric", *columns], "rows": rows}

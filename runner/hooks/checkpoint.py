@@ -1,6 +1,6 @@
 """Saving checkpoints and the last and best weights, and scoring the test split with the best."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -73,7 +73,6 @@ class Checkpoint(Hook):
         """The weights of the best evaluation so far."""
         self._ranking = Ranking(self.folder.weights("best").parent, best)
         self._best_is_current: Callable[[], bool] = lambda: False
-        self._conventions: Callable[[], Mapping[str, int]] = dict
         self._writer = BackgroundWriter()
         self._saved_at: int | None = None
         self._ranks, self._is_main = Ranks(), True
@@ -83,17 +82,13 @@ class Checkpoint(Hook):
         self._non_finite_buffers: set[str] = set()
         self._mapped: list[MappedFile] = []
 
-    @property
-    def kept(self) -> list[KeptWeights]:
-        """The best few weights, best first."""
-        return [
+    def add_to_result(self, result: Result) -> None:
+        kept: list[KeptWeights] = [
             {"step": step, "value": value, "file": f"weights/best-{step:08d}.safetensors"}
             for value, step in self._ranking.entries
         ]
-
-    def add_to_result(self, result: Result) -> None:
-        if self.kept:
-            result.setdefault("best_weights", self.kept)
+        if kept:
+            result.setdefault("best_weights", kept)
 
     def latest(self, ranks: Ranks | None = None) -> state.TrainerState | None:
         """The newest whole checkpoint, for `Trainer.fit(resume=...)`."""
@@ -104,7 +99,6 @@ class Checkpoint(Hook):
         self._ranks, self._is_main = trainer.ranks, trainer.ranks.is_main
         self._mapped = _mapped_files(trainer)
         self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
-        self._conventions = lambda: trainer.task.conventions
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
         buffers = dict(trainer.model.named_buffers())
         self._non_finite_buffers = {name for name, value in buffers.items() if not is_finite(value)}
@@ -118,7 +112,7 @@ class Checkpoint(Hook):
             self.best = self.copy_weights(trainer)
         # Rewrite the best weights: the file may be from a step after the resumed checkpoint.
         if self.best is not None:
-            self._keep_best(HostState(loaded(self.best)), trainer.monitor.best_step or 0)
+            self._keep_best(trainer, HostState(loaded(self.best)), trainer.monitor.best_step or 0)
         elif self._is_main:
             remove(self.folder.weights("best"))
         self._ranking.checkpointed()
@@ -136,14 +130,14 @@ class Checkpoint(Hook):
         self._wait_for_copies("best", step)
         weights = self.copy_weights(trainer)
         if is_ranked:
-            self._write_weights(f"best-{step:08d}", weights, step)
+            self._write_weights(trainer, f"best-{step:08d}", weights, step)
             self._remove_unranked()
         if monitor.improved:
-            self._keep_best(weights, step)
+            self._keep_best(trainer, weights, step)
 
-    def _keep_best(self, weights: HostState, step: int) -> None:
+    def _keep_best(self, trainer: Trainer, weights: HostState, step: int) -> None:
         self.best = weights
-        self._write_weights("best", weights, step)
+        self._write_weights(trainer, "best", weights, step)
         if self._is_main and self._is_large:
             self._writer.submit("best", partial(spill, weights, self.folder.path))
 
@@ -154,9 +148,8 @@ class Checkpoint(Hook):
 
     def _remove_unranked(self) -> None:
         if self._is_main:
-            self._writer.submit(
-                "best", partial(self._ranking.remove_others, self._ranking.needed())
-            )
+            needed = self._ranking.needed()
+            self._writer.submit("best", partial(self._ranking.remove_others, needed))
 
     def on_step_end(self, trainer: Trainer) -> None:
         self._writer.check()
@@ -179,29 +172,24 @@ class Checkpoint(Hook):
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
         differs = differs or bool(odd_entries(captured["model"]) or _task_parameters(trainer))
-        last = (
-            self._unsharded(self.copy_weights(trainer))
-            if differs
-            else _tensors_under(snapshot, "model/")
-        )
+        of_model = _tensors_under(snapshot, "model/")
+        last = self._unsharded(self.copy_weights(trainer)) if differs else of_model
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
         conventions = trainer.task.conventions
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
-            self._require_finite(_tensors_under(snapshot, "model/").items(), step)
+            self._require_finite(of_model, step)
             for prefix in optimizers:
-                self._require_finite(_tensors_under(snapshot, prefix).items(), step)
+                self._require_finite(_tensors_under(snapshot, prefix), step)
+            folder, gather = self.folder.checkpoints, ranks.gather_in_background
             if ranks.sharded:
-                folder = self.folder.checkpoints
-                checkpoints.write_shards(
-                    folder, step, snapshot, ranks.rank, ranks.gather_in_background
-                )
+                checkpoints.write_shards(folder, step, snapshot, ranks.rank, gather)
             if not self._is_main:
                 return
             if self.folder.metrics.exists():
                 sync(self.folder.metrics)  # The checkpoint counts on the rows before it.
-            checkpoints.write(self.folder.checkpoints, step, snapshot, self.keep)
+            checkpoints.write(folder, step, snapshot, self.keep)
             path = self.folder.weights("last")
             self._rewrite("last", partial(write_weights, path, last, step, False, conventions))
             if afterwards is not None:
@@ -220,7 +208,7 @@ class Checkpoint(Hook):
                     self.on_due(trainer)
                 elif self._saved_at != step:
                     self._wait_for_copies("last", step)
-                    self._write_weights("last", self.copy_weights(trainer), step)
+                    self._write_weights(trainer, "last", self.copy_weights(trainer), step)
                 if trainer.status.is_done:
                     self._ranking.checkpointed()
                     self._remove_unranked()
@@ -254,14 +242,13 @@ class Checkpoint(Hook):
             finally:
                 _load_weights(model, last, trainer)
 
-    def _write_weights(self, which: str, weights: StateDict, step: int) -> None:
+    def _write_weights(self, trainer: Trainer, which: str, weights: StateDict, step: int) -> None:
         self._check_data()
-        conventions, weights = self._conventions(), self._unsharded(weights)
-
+        conventions, weights = trainer.task.conventions, self._unsharded(weights)
         durable = which not in ("best", "last")  # A checkpoint can restore those two.
 
         def write() -> None:
-            self._require_finite(weights.items(), step)
+            self._require_finite(weights, step)
             write_weights(self.folder.weights(which), weights, step, durable, conventions)
 
         if self._is_main:
@@ -291,8 +278,8 @@ class Checkpoint(Hook):
             with writing(path):
                 sync(path)
 
-    def _require_finite(self, tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
-        for name, tensor in tensors:
+    def _require_finite(self, tensors: StateDict, step: int) -> None:
+        for name, tensor in tensors.items():
             if name not in self._non_finite_buffers and not is_finite(tensor):
                 raise NonFiniteError(
                     f"By step {step}, '{name}' holds NaN or infinity, so it was not saved.\n"
@@ -334,10 +321,10 @@ class FinalTest(Hook):
 
 def latest_checkpoint(folder: RunFolder, ranks: Ranks) -> state.TrainerState | None:
     """The newest checkpoint that is whole. The first process chooses it for all."""
-    stored = (
-        checkpoints.read_latest(folder.checkpoints, ranks.empty_shard) if ranks.is_main else None
-    )
-    found = None if stored is None else state.upgraded(stored)
+    found = None
+    if ranks.is_main:
+        stored = checkpoints.read_latest(folder.checkpoints, ranks.empty_shard)
+        found = None if stored is None else state.upgraded(stored)
     ranks.barrier()
     step = ranks.gather(None if found is None else found["counter"]["step"])[0]
     if ranks.is_main:

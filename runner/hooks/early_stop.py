@@ -20,18 +20,13 @@ class EarlyStop(Hook):
     def __init__(
         self, patience: int | None = None, min_delta: float = 0.0, baseline: float | None = None
     ) -> None:
-        self.patience = patience
-        self.min_delta = min_delta
-        self.baseline = baseline
+        self.patience, self.min_delta, self.baseline = patience, min_delta, baseline
         self.best: float | None = None
         self.waited = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
-        if (
-            self.patience is not None
-            and trainer.val_data is None
-            and not trainer.validation.monitors_records
-        ):
+        is_monitored = trainer.val_data is not None or trainer.validation.monitors_records
+        if self.patience is not None and not is_monitored:
             warn("EarlyStop acts on evaluations, but there is no validation data.")
         if trainer.counter.step == 0:
             self.best, self.waited = None, 0
@@ -41,10 +36,8 @@ class EarlyStop(Hook):
             self.after_recorded_monitor(trainer)
 
     def after_recorded_monitor(self, trainer: Trainer) -> None:
-        monitor = trainer.monitor
-        if all(
-            monitor.beats(monitor.value, bar, self.min_delta) for bar in (self.best, self.baseline)
-        ):
+        monitor, bars = trainer.monitor, (self.best, self.baseline)
+        if all(monitor.beats(monitor.value, bar, self.min_delta) for bar in bars):
             self.best, self.waited = monitor.value, 0
             return
         self.waited += 1

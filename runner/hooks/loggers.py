@@ -138,9 +138,8 @@ class Tracker(Hook):
         frames = MediaFiles(run.folder).frames()
         self._failed, self._is_off, self._progress_at = {}, False, time.monotonic()
         self._opened, self._ending = threading.Event(), threading.Event()
-        self._thread = threading.Thread(
-            None, self._work, self.title, (run, history, frames), daemon=True
-        )
+        arguments = (run, history, frames)
+        self._thread = threading.Thread(None, self._work, self.title, arguments, daemon=True)
         self._thread.start()
         # Wait for `open`, whose imports and random draws would otherwise disturb training.
         while not (self._opened.wait(0.05) or trainer.signal or self._is_stuck()):
@@ -246,16 +245,14 @@ class Tracker(Hook):
 class CSV(Tracker):
     """Writes the metrics to one file, and the config and the tables into csv/ beside it.
 
-    Args:
-        file: Gets a line for each row of metrics.jsonl. A relative path is in the run's folder.
+    `file` gets a line for each row of metrics.jsonl. A relative path is in the run's folder.
     """
 
     title = "The CSV logger"
 
     def __init__(self, file: str = "metrics.csv") -> None:
         super().__init__(rows=True)  # The data's rows stay on this machine.
-        self.file = file
-        self._path = Path(file)
+        self.file, self._path = file, Path(file)
         self._columns: list[str] = []
 
     def open(self, run: TrackedRun) -> int:
@@ -350,8 +347,5 @@ def _padded_lines(path: Path, padding: list[str]) -> Iterator[list[str]]:
 def _write(path: Path, rows: Iterable[Iterable[object]]) -> None:
     check_claims(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        replacing(path, durable=False) as partial,
-        partial.open("w", newline="", encoding="utf-8") as file,
-    ):
+    with replacing(path, durable=False) as new, new.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)

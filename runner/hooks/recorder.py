@@ -27,12 +27,8 @@ def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
     result, monitor = Result.empty(folder, status), trainer.monitor
     result.steps, result.epochs = trainer.counter.step, trainer.counter.epoch
     result.metrics = {name: v if math.isfinite(v) else None for name, v in trainer.metrics.items()}
-    if monitor.best_step is not None:
-        result.best = {
-            "step": monitor.best_step,
-            "metric": monitor.metric,
-            "value": monitor.best_value,
-        }
+    if (step := monitor.best_step) is not None:
+        result.best = {"step": step, "metric": monitor.metric, "value": monitor.best_value}
     for hook in trainer.hooks.values():
         if isinstance(hook, AddsToResult):
             hook.add_to_result(result)
@@ -44,9 +40,8 @@ class Recorder(Hook):
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._size = 0
+        self._size = self._media_size = 0
         self._file: MetricsFile | None = None
-        self._media_size = 0
 
     @cached_property
     def _media(self) -> MediaFiles:

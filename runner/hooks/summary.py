@@ -34,10 +34,6 @@ class Summary(Hook):
         if self._graph is not None:
             trainer.publish("graph", {"kind": "graph", "depth": self.depth, "graph": self._graph})
 
-    def before_sharding(self, model: nn.Module, task: Task, loader: Loader) -> None:
-        """Under FSDP, the model can be traced only while it is whole."""
-        self._summarise(model, task, loader)
-
     def _summarise(self, model: nn.Module, task: Task, loader: Loader) -> None:
         self._graph = None
         try:
@@ -46,3 +42,5 @@ class Summary(Hook):
             return  # The first step meets the same mistake, and reports it.
         except Exception as error:
             warn(f"The graph summary failed ({error_line(error)}).")
+
+    before_sharding = _summarise  # Under FSDP, the model can be traced only while it is whole.

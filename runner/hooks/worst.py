@@ -38,12 +38,9 @@ _THUMBNAIL_SIDE = 64
 
 
 class WorstRows(Hook):
-    """Publishes `val/worst` when training is done, from the best weights.
+    """When training is done, publishes `val/worst`: the `rows` worst with `saver`'s weights.
 
-    Args:
-        saver: The hook that holds the best weights.
-        rows: How many rows to keep.
-        origins: Where the user finds each validation row. By default, rows are numbered.
+    `origins` tells where the user finds each validation row. By default, rows are numbered.
     """
 
     stage = Stage.EVALUATE
@@ -83,14 +80,10 @@ class WorstRows(Hook):
 
     def on_train_end(self, trainer: Trainer) -> None:
         watch_outputs(trainer.task, None)  # An evaluation may have raised.
-        loader, best = trainer.val_data, self.saver.best
-        if not (
-            trainer.status.is_done
-            and best is not None
-            and trainer.ranks.size == 1
-            and isinstance(loader, ArrayLoader)
-            and not trainer.task.make_decoder().gives_sequences
-        ):
+        loader = trainer.val_data
+        if not trainer.status.is_done or self.saver.best is None or trainer.ranks.size > 1:
+            return
+        if not isinstance(loader, ArrayLoader) or trainer.task.make_decoder().gives_sequences:
             return
         step, scored = self._of_best
         scored = scored if step == trainer.monitor.best_step else None
@@ -126,19 +119,17 @@ def worst_rows(
     classes: Sequence[str] | None = None,
     origins: Origins | None = None,
     batch_size: int = 32,
-    most: int = MOST_ROWS_SEARCHED,
     seed: int = 0,
     scored: Sequence[Scored] | None = None,
 ) -> Artefact | None:
     """A table of the `count` worst rows, or None if the task's outputs give no error for a row.
 
-    `classes` names the labels, and `origins` the rows. Of longer data, `most` evenly spaced rows
-    are searched. `seed` is for the model's random draws. If the caller has `scored` every batch
+    `classes` names the labels, and `origins` the rows. Of long data, evenly spaced rows are
+    searched. `seed` is for the model's random draws. If the caller has `scored` every batch
     already, the model isn't run.
     """
-    rows = (
-        torch.linspace(0, len(data) - 1, min(len(data), most), dtype=torch.float64).round().long()
-    )
+    searched = min(len(data), MOST_ROWS_SEARCHED)
+    rows = torch.linspace(0, len(data) - 1, searched, dtype=torch.float64).round().long()
     parts, device = rows.split(batch_size), next(model.parameters()).device
 
     def score(part: Tensor) -> Scored:
@@ -165,7 +156,7 @@ def worst_rows(
             [int(name) if isinstance(name, int | np.integer) else str(name), *cells]
             for name, cells in zip(names, worst.cells, strict=True)
         ],
-        "searched": len(rows),
+        "searched": searched,
     }
     if len(picked) and (images := _thumbnails(data.column(0, picked).cpu())):
         table["images"] = images
@@ -218,10 +209,7 @@ def _values(cells: Cells) -> list[dict[str, str]]:
     except DataError as error:
         warn(f"The worst rows are stored without their values: {error}")
         return []
-    return [
-        {name: _shortened(text) for name, text in islice(row.items(), _MOST_COLUMNS)}
-        for row in rows
-    ]
+    return [{k: _shortened(v) for k, v in islice(row.items(), _MOST_COLUMNS)} for row in rows]
 
 
 def _shortened(text: str) -> str:

@@ -1,11 +1,9 @@
 """`data=conll`: files with a word and its tag on each line, as a model's tokens and labels."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.common import findings
-from runner.common.artefacts import Artefact
 from runner.common.words import counted
 from runner.data import inherited
 from runner.data.frames.dialect import Dialect
@@ -24,17 +21,9 @@ from runner.data.frames.sources import existing_file, open_source
 from runner.data.frames.sources.text import TextFile
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
+from runner.domains.language import token_rows
 from runner.domains.language.sequences import TakesEncoding
-from runner.domains.language.token_rows import (
-    NO_LABEL,
-    Arrays,
-    RowWriter,
-    Tokenising,
-    TokenRows,
-    data_sets,
-    digest_of,
-    padded,
-)
+from runner.domains.language.token_rows import NO_LABEL, Arrays, Tokenising, TokenRows, padded
 from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
@@ -59,7 +48,6 @@ class Sentence(NamedTuple):
     line: int
     words: list[str]
     tags: list[str]
-    """Empty in a file that is to be tagged."""
 
 
 @dataclass
@@ -101,18 +89,12 @@ def load_conll(
 ) -> Splits:
     """Batches are what a model of transformers takes, with a label on each word's first token.
 
-    Args:
-        path, val_path, test_path: The files. A split without its own comes out of `path`.
-        pretrained: A Hugging Face tokenizer's name or folder.
-        split: The config's `split` section.
-        max_length: How many tokens a row may have. A longer sentence makes several.
-        word_column, tag_column: Counted from 1. By default they are detected.
-        encoding: The name of a Python codec. By default it is detected.
+    A split without its own file comes out of `path`. conf/data/conll.yaml describes the options.
     """
     given = zip(SPLITS, (path, val_path, test_path), strict=True)
     files = {name: ConllFile(each, encoding) for name, each in given if each is not None}
     layout = files["train"].layout(word_column, tag_column)
-    parts = {name: file.sentences(file.as_trained(layout)) for name, file in files.items()}
+    parts = {name: file.sentences(layout) for name, file in files.items()}
     if not pretrained:
         raise ConfigError(
             "data=conll needs a tokenizer. Use model=hf with model.name, or for a model of your "
@@ -131,27 +113,23 @@ def load_conll(
     encoder, whole = Encoder(pretrained), parts["train"]
     length = encoder.length(max_length, _USUAL_LENGTH)
     reader = TagPreprocessing(pretrained, tags, layout, length, encoding)
-    vars(reader)["encoder"] = encoder
-    rows = SplitPlan.of(split).split(
-        len(whole),
-        has_val="val" in files,
-        has_test="test" in files,
-        inputs=[[tuple(each.words) for each in whole]],
-    )
-    same_as_train = [
-        name for name, file in files.items() if file.path.samefile(files["train"].path)
-    ]
+    reader.encoder = encoder  # Loading a tokenizer is slow.
+    plan, words = SplitPlan.of(split), [tuple(each.words) for each in whole]
+    rows = plan.split(len(whole), has_val="val" in files, has_test="test" in files, inputs=[words])
+    same_as_train = [name for name in files if files[name].path.samefile(files["train"].path)]
     parts |= {name: [whole[row] for row in chosen] for name, chosen in rows.items()}
     arrays: Arrays = {}
     for name, sentences in parts.items():
         arrays |= reader.encode(sentences, name)
+    columns = [f"tag (column {layout.tag})", "words"]
+    commonest = counts["train"].most_common(_TAGS_SHOWN)
     return Splits(
-        **data_sets(arrays, encoder.pad),
+        **token_rows.data_sets(arrays, encoder.pad),
         outputs=len(tags),
         classes=tags,
         preprocessing=reader.with_source_files(file.path for file in files.values()),
-        fingerprint=digest_of(arrays),
-        tables={"Tags": _tags_table(counts["train"], layout)},
+        fingerprint=token_rows.digest_of(arrays),
+        tables={"Tags": {"kind": "table", "columns": columns, "rows": commonest}},
         vouched=[*rows, *same_as_train],
     )
 
@@ -172,7 +150,7 @@ class TagPreprocessing(TakesEncoding, Tokenising):
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """A prediction for each word. The key `sentence` counts from 1."""
-        sentences = _sentences_to_tag(Path(path), self.layout, self.tags, self.encoding)
+        sentences = self._sentences_to_tag(Path(path))
         windows = self._windows(sentences)
         while batch := list(islice(windows, batch_size)):
             starts = [window.at_starts([1] * len(window.words), 0) for window in batch]
@@ -184,9 +162,23 @@ class TagPreprocessing(TakesEncoding, Tokenising):
             }
             yield Inputs(values | {"word_starts": padded(starts, 0)["input_ids"]}, keys)
 
+    def _sentences_to_tag(self, path: Path) -> list[list[str]]:
+        """From a CoNLL file with or without tags, a table, or a text with a sentence a line."""
+        if {suffix.lower() for suffix in path.suffixes[-2:]} & set(_TABLES):
+            return _from_table(path, self.encoding)
+        file, tag = ConllFile(path, self.encoding), self.layout.tag - 1
+        rows = [fields for block in file.blocks for _, fields in block]
+        if file.columns == self.layout.columns:
+            known = sum(fields[tag] in (*self.tags, "_") for fields in rows if fields[tag:])
+            if file.has_tabs or known * 2 > len(rows):
+                return [each.words for each in file.sentences(self.layout)]
+        if file.has_tabs or all(len(fields) == 1 for fields in rows):
+            own = Layout(file.columns, 1 + file.is_numbered, file.columns)
+            return [each.words for each in file.sentences(own)]
+        return [line.split() for line in file.lines if line.strip()]
+
     def labelled(self, path: Path) -> TokenRows:
-        file = ConllFile(path, self.encoding)
-        sentences = file.sentences(file.as_trained(self.layout))
+        sentences = ConllFile(path, self.encoding).sentences(self.layout)
         for line, _, tags in sentences:
             if unseen := [tag for tag in tags if tag not in self.tags]:
                 raise DataError(
@@ -196,7 +188,7 @@ class TagPreprocessing(TakesEncoding, Tokenising):
         return TokenRows(self.encode(sentences, "val"), "val", self.encoder.pad)
 
     def encode(self, sentences: Sequence[Sentence], split: str) -> Arrays:
-        writer, ids = RowWriter(), {tag: number for number, tag in enumerate(self.tags)}
+        writer, ids = token_rows.RowWriter(), {tag: number for number, tag in enumerate(self.tags)}
         for window in self._windows([each.words for each in sentences], split):
             tags = [ids[sentences[window.sentence].tags[word]] for word in window.words]
             writer.add({"input_ids": window.ids, "labels": window.at_starts(tags, NO_LABEL)})
@@ -247,9 +239,8 @@ class ConllFile:
             raise DataError(f"{self.path} is not text. Unpack it, or save it as UTF-8.")
         filled = [Line(n, _fields(line)) for n, line in enumerate(self.lines, 1) if line.strip()]
         uncommented = [line for line in filled if not line.fields[0].startswith("#")]
-        self.has_tabs = sum("\t" in self.lines[n - 1].strip() for n, _ in uncommented) * 2 > len(
-            uncommented
-        )
+        with_tabs = sum("\t" in self.lines[line.number - 1].strip() for line in uncommented)
+        self.has_tabs = 2 * with_tabs > len(uncommented)
         counts = Counter(len(fields) for _, fields in uncommented)
         self.columns = counts.most_common(1)[0][0] if counts else 0
         self.blocks = list(self._blocks(filled))
@@ -288,9 +279,8 @@ class ConllFile:
                 )
         is_universal = self.is_numbered and self.columns == _UNIVERSAL_COLUMNS
         usual_word = (self.columns if tag == 1 else 1) + self.is_numbered
-        layout = Layout(
-            self.columns, word or usual_word, tag or (4 if is_universal else self.columns)
-        )
+        usual_tag = 4 if is_universal else self.columns
+        layout = Layout(self.columns, word or usual_word, tag or usual_tag)
         if layout.word == layout.tag:
             raise ConfigError(
                 "The words and the tags are one column. Set data.word_column and data.tag_column."
@@ -310,19 +300,21 @@ class ConllFile:
                 "one, counted from 1, as in data.tag_column=1."
             )
         # Nested entities come after the outer ones, and are nearly all `O`.
-        before = values[layout.tag - 2]
-        if (
-            not is_universal
-            and layout.tag - 1 > layout.word
-            and len(before.keys() & tags.keys()) > 1
-        ):
+        shared = values[layout.tag - 2].keys() & tags.keys()
+        if not is_universal and layout.tag - 1 > layout.word and len(shared) > 1:
             findings.fail(
                 "guessed_tag_column",
                 f"Columns {layout.tag - 1} and {layout.tag} of {self.path} hold tags of one kind. "
                 f"Choose one: data.tag_column={layout.tag - 1} or data.tag_column={layout.tag}.",
             )
 
-    def sentences(self, layout: Layout, tagged: bool = True) -> list[Sentence]:
+    def sentences(self, layout: Layout) -> list[Sentence]:
+        if self.columns != layout.columns:
+            raise DataError(
+                f"{self.path} has {counted(self.columns, 'column')}, but the training file had "
+                f"{layout.columns}, with the words in column {layout.word} and the tags in "
+                f"{layout.tag}."
+            )
         found = []
         for block in self.blocks:
             # CoNLL-U's 1-2 spans two words that follow, and its 1.1 is a word that isn't there.
@@ -335,45 +327,12 @@ class ConllFile:
                         "word needs its tag; if a word has spaces, part the columns by tabs."
                     )
             words = [fields[layout.word - 1] for _, fields in lines]
-            tags = [fields[layout.tag - 1] for _, fields in lines] if tagged else []
+            tags = [fields[layout.tag - 1] for _, fields in lines]
             if lines:
                 found.append(Sentence(lines[0].number, words, tags))
         if not found:
             raise DataError(f"{self.path} has no sentences.")
         return found
-
-    def as_trained(self, layout: Layout) -> Layout:
-        """The training file's `layout`, after checking that this file has as many columns."""
-        if self.columns != layout.columns:
-            raise DataError(
-                f"{self.path} has {counted(self.columns, 'column')}, but the training file had "
-                f"{layout.columns}, with the words in column {layout.word} and the tags in "
-                f"{layout.tag}."
-            )
-        return layout
-
-
-def _sentences_to_tag(
-    path: Path, layout: Layout, tags: Collection[str], encoding: str | None
-) -> list[list[str]]:
-    """From a CoNLL file with or without tags, a table, or a text with a sentence on each line."""
-    if {suffix.lower() for suffix in path.suffixes[-2:]} & set(_TABLES):
-        return _from_table(path, encoding)
-    file = ConllFile(path, encoding)
-    rows = [fields for block in file.blocks for _, fields in block]
-    if file.columns == layout.columns:
-        known = sum(each[layout.tag - 1] in (*tags, "_") for each in rows if each[layout.tag - 1 :])
-        if file.has_tabs or known * 2 > len(rows):
-            return [each.words for each in file.sentences(layout, tagged=False)]
-    if file.has_tabs or all(len(fields) == 1 for fields in rows):
-        own = Layout(file.columns, 1 + file.is_numbered, 0)
-        return [each.words for each in file.sentences(own, tagged=False)]
-    return [line.split() for line in file.lines if line.strip()]
-
-
-def _tags_table(counts: Counter[str], layout: Layout) -> Artefact:
-    columns = [f"tag (column {layout.tag})", "words"]
-    return {"kind": "table", "columns": columns, "rows": counts.most_common(_TAGS_SHOWN)}
 
 
 def _fields(line: str) -> list[str]:

@@ -19,20 +19,13 @@ _OPENING, _CLOSING, _INSIDE = ("B", "S", "U"), ("E", "S", "L", "U"), ("I", "M")
 
 
 class Perplexity(LabelEvaluator):
-    """e to the weighted mean of the tokens' negative log-likelihood, from logits.
-
-    Args:
-        prefix, ignore_index: As in `LabelEvaluator`.
-    """
+    """e to the weighted mean of the tokens' negative log-likelihood, from logits."""
 
     type = "perplexity"
+    names = {"perplexity": "min"}
     sums = ("surprise", "weight")  # A NaN logit shows in the sum itself.
     surprise: Tensor | float
     weight: Tensor | float
-
-    def __init__(self, prefix: str = "", ignore_index: int | None = -100) -> None:
-        self.names = {"perplexity": "min"}
-        super().__init__(prefix, ignore_index)
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         if (rows := self._read(output, target, weight)) is None:
@@ -43,10 +36,8 @@ class Perplexity(LabelEvaluator):
                 "shaped (N,) or (N, T), but got one score for each target."
             )
         surprise = torch.nn.functional.cross_entropy(rows.scores, rows.labels, reduction="none")
-        self.add(
-            surprise=weighted_sum(surprise, rows.weight),
-            weight=total_weight(rows.weight, len(surprise)),
-        )
+        total = total_weight(rows.weight, len(surprise))
+        self.add(surprise=weighted_sum(surprise, rows.weight), weight=total)
 
     def compute(self) -> dict[str, float]:
         mean = torch.tensor(ratio(self.surprise, self.weight), dtype=torch.float64)
@@ -58,7 +49,6 @@ class Chunk(LabelEvaluator):
 
     Args:
         labels: The tag of each id, as in [O, B-PER, I-PER]. None takes the data's classes.
-        prefix, ignore_index: As in `LabelEvaluator`.
     """
 
     type = "chunk"
@@ -100,8 +90,7 @@ class Chunk(LabelEvaluator):
         row, position = np.nonzero(np.ones(target.shape) if kept is None else kept.numpy())
         weights = self._weights(weight, target)
         weights_of = np.ones(len(row)) if weights is None else weights.numpy()[row]
-        output = as_tensor(output, "output")
-        predicted, is_nan = self._decisions(output, target, row, position)
+        predicted, is_nan = self._decisions(as_tensor(output, "output"), target, row, position)
         found, true = self._spans(predicted, row), self._spans(wanted.numpy()[row, position], row)
         self.add(
             hits=float(weights_of[(found >= 0) & (found == true)].sum()),
@@ -202,16 +191,15 @@ class TextMatch(Evaluator):
         sums = {name: weights @ ones.new_tensor(values) for name, values in rows.items()}
         self.add(weight=weights.sum(), **sums)
 
-    def _strings(self, given: object, expected: str) -> list[str]:
+    def _strings(self, given: Batch, expected: str) -> list[str]:
         is_list = isinstance(given, list | tuple)
-        items = list(given) if isinstance(given, list | tuple) else [given]
-        wrong = [item for item in items if not (is_list and isinstance(item, str))]
+        wrong = [item for item in given if not isinstance(item, str)] if is_list else [given]
         if wrong:
             raise self._error(
                 f"expected a list with {expected}, but got {type(wrong[0]).__name__}. "
                 "It suits a task that generates text."
             )
-        return list(map(str, items))
+        return list(map(str, given))
 
     def compute(self) -> dict[str, float]:
         if not self.weight:

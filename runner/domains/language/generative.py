@@ -65,6 +65,7 @@ class Generative(Task, SplitEvents, ABC):
     counts_outputs = False
     predicts_without_state = True
     standard_batches = True
+    _export_problem: str | None = None
 
     def __init__(
         self,
@@ -78,9 +79,7 @@ class Generative(Task, SplitEvents, ABC):
     ) -> None:
         super().__init__(loss, val_loss, ema=ema, val_model=val_model)
         options = {name: value for name, value in (generate or {}).items() if value is not None}
-        default = (
-            longest_answer + longest_answer // 4 + 4 if longest_answer else _DEFAULT_NEW_TOKENS
-        )
+        default = longest_answer * 5 // 4 + 4 if longest_answer else _DEFAULT_NEW_TOKENS
         most = options.setdefault("max_new_tokens", default)
         self.most_new_tokens = arguments.whole_number("task.generate.max_new_tokens", most)
         self.generator, self.longest_answer = Generator(tokenizer, options), longest_answer
@@ -91,14 +90,12 @@ class Generative(Task, SplitEvents, ABC):
         self.generator.find_tokenizer(model)
 
     @abstractmethod
-    def _inputs_and_labels(
-        self, model: nn.Module, inputs: Batch, labels: Tensor
-    ) -> tuple[Batch, Tensor]:
+    def _aligned(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         """The model's inputs, and the label for each position of its output."""
 
     @abstractmethod
-    def _prompts_and_answers(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
-        """Each row's prompt and answer, from its tokens and labels. A row may have no prompt."""
+    def _prompts_and_answers(self, batch: Batch, labels: Tensor) -> tuple[Rows, Rows]:
+        """The tokens of each row's prompt and answer. A row may have no prompt."""
 
     def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
         inputs, labels, weight = batches.unpack(batch)
@@ -109,11 +106,11 @@ class Generative(Task, SplitEvents, ABC):
             )
         given, targets = inputs, labels.long()
         if isinstance(inputs, Mapping):
-            given, targets = self._inputs_and_labels(model, inputs, targets)
+            given, targets = self._aligned(model, inputs, targets)
             if hasattr(getattr(model, "config", None), "use_cache"):
                 given = {"use_cache": False, **given}
         rows, places = (targets != ignored_label(self)).nonzero(as_tuple=True)
-        output = _call_for_positions(model, given, rows, places)
+        output = _call_at(model, given, rows, places)
         logits, wanted = batches.main_output(output), targets[rows, places]
         logits = (logits[rows, places] if logits.shape[:2] == targets.shape else logits[0]).float()
         by_token = None if weight is None else weight[rows]
@@ -137,7 +134,7 @@ class Generative(Task, SplitEvents, ABC):
         weight: Tensor | None,
         precision: torch.dtype | None,
     ) -> Compared | None:
-        prompts, answers = self._prompts_and_answers(*self._unpadded(batch, labels))
+        prompts, answers = self._prompts_and_answers(batch, labels)
         if not (rows := [row for row, prompt in enumerate(prompts) if prompt and answers[row]]):
             return None
         prompts, answers = ([each[row] for row in rows] for each in (prompts, answers))
@@ -157,24 +154,17 @@ class Generative(Task, SplitEvents, ABC):
         self._samples = [*self._samples, *map(list, zip(shown, wanted, texts, strict=False))]
         return texts, wanted, None if weight is None else weight[rows]
 
-    def _unpadded(self, batch: Mapping[str, Batch], labels: Tensor) -> tuple[Rows, Rows]:
-        return real_tokens(batch, batch["input_ids"]), labels.tolist()
-
     def take_artefacts(self) -> dict[str, Artefact]:
-        rows, self._samples = self._samples, []
-        for row, prompt in zip(
-            rows, _without_shared_lines([str(row[0]) for row in rows]), strict=True
-        ):
-            row[0] = prompt
+        samples, self._samples = self._samples, []
+        prompts = _without_shared_lines([str(each[0]) for each in samples])
+        rows = [[prompt, *each[1:]] for prompt, each in zip(prompts, samples, strict=True)]
         table: Artefact = {"kind": "table", "columns": ["prompt", "answer", "generated"]}
         return {"samples": table | {"rows": rows, "has_rows": True}} if rows else {}
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         """Plain text has no prompts, so nothing is generated, and there is nothing to report."""
-        text_metrics = ("exact_match", "chrf", "bleu")
-        return {
-            k: v for k, v in metrics.items() if not (k.endswith(text_metrics) and math.isnan(v))
-        }
+        of_text = ("exact_match", "chrf", "bleu")
+        return {k: v for k, v in metrics.items() if not (k.endswith(of_text) and math.isnan(v))}
 
     def predict(self, output: ModelOutput) -> Tensor:
         return batches.main_output(output).float().softmax(-1)
@@ -182,7 +172,9 @@ class Generative(Task, SplitEvents, ABC):
     def make_decoder(
         self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
     ) -> Decoder:
-        return TextDecoder(self, classes, target_names)
+        decoder = TextDecoder(self, classes, target_names)
+        decoder.export_problem = self._export_problem
+        return decoder
 
 
 class CausalLM(Generative):
@@ -193,42 +185,30 @@ class CausalLM(Generative):
 
     targets = TextTargets.CONTINUATION
 
-    def _inputs_and_labels(
-        self, model: nn.Module, inputs: Batch, labels: Tensor
-    ) -> tuple[Batch, Tensor]:
+    def _aligned(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=ignored_label(self))
 
-    def _unpadded(self, batch: Mapping[str, Batch], labels: Tensor) -> tuple[Rows, Rows]:
-        return real_tokens(batch, batch["input_ids"]), real_tokens(batch, labels)
-
-    def _prompts_and_answers(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
+    def _prompts_and_answers(self, batch: Batch, labels: Tensor) -> tuple[Rows, Rows]:
         """The answer is the last stretch of labels: in a chat, the last reply."""
-        spans = []
-        for row in labels:
+        prompts, answers = [], []
+        tokens = _real_tokens(batch, batch["input_ids"])
+        for ids, row in zip(tokens, _real_tokens(batch, labels), strict=True):
             counted = np.array(row) != ignored_label(self)
             edges = np.flatnonzero(np.diff(counted, prepend=False, append=False)).tolist()
             # Plain text may leave its first token, which nothing predicts, without a label.
-            spans.append(edges[-2:] if edges and edges[-2] > 1 else (0, 0))
-        pairs = list(zip(prompts, spans, strict=True))
-        return [row[:a] for row, (a, _) in pairs], [row[a:b] for row, (a, b) in pairs]
+            start, end = edges[-2:] if edges and edges[-2] > 1 else (0, 0)
+            prompts.append(ids[:start])
+            answers.append(ids[start:end])
+        return prompts, answers
 
 
 class Seq2Seq(Generative):
     """An encoder reads the prompt, and a decoder writes the answer."""
 
     targets = TextTargets.TEXT
-    predicts_without_state = True
+    _export_problem = "An encoder and a decoder are not one graph. Use --format hf."
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
-        decoder = super().make_decoder(classes, target_names)
-        decoder.export_problem = "An encoder and a decoder are not one graph. Use --format hf."
-        return decoder
-
-    def _inputs_and_labels(
-        self, model: nn.Module, inputs: Batch, labels: Tensor
-    ) -> tuple[Batch, Tensor]:
+    def _aligned(self, model: nn.Module, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         # A mask lets the decoder skip its padding, which changes no earlier position.
         is_real = (labels != ignored_label(self)).flip(1).cummax(1).values.flip(1)
         is_real[:, 0] = True
@@ -239,8 +219,9 @@ class Seq2Seq(Generative):
             return given | {"decoder_input_ids": shift(labels)}, labels
         return given | {"labels": labels}, labels
 
-    def _prompts_and_answers(self, prompts: Rows, labels: Rows) -> tuple[Rows, Rows]:
-        return prompts, [[each for each in row if each != ignored_label(self)] for row in labels]
+    def _prompts_and_answers(self, batch: Batch, labels: Tensor) -> tuple[Rows, Rows]:
+        answers = [[each for each in row if each != ignored_label(self)] for row in labels.tolist()]
+        return _real_tokens(batch, batch["input_ids"]), answers
 
 
 def _without_shared_lines(prompts: list[str]) -> list[str]:
@@ -252,15 +233,13 @@ def _without_shared_lines(prompts: list[str]) -> list[str]:
     return [ellipsis + "\n".join(each[shared:]) for each in lines]
 
 
-def real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
+def _real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
     """Each row's `values` at the positions that aren't padding."""
     mask = inputs.get("attention_mask", torch.ones_like(values)).cpu().bool()
     return [row[real].tolist() for row, real in zip(values.cpu(), mask, strict=True)]
 
 
-def _call_for_positions(
-    model: nn.Module, inputs: Batch, rows: Tensor, places: Tensor
-) -> ModelOutput:
+def _call_at(model: nn.Module, inputs: Batch, rows: Tensor, places: Tensor) -> ModelOutput:
     """Call the model, if possible with logits only for the given positions, as a single row.
 
     With a large vocabulary, logits are most of a small model's time and memory.
@@ -285,7 +264,7 @@ class TextDecoder(Decoder):
     def run_model(self, model: nn.Module, inputs: Batch) -> list[GeneratedText]:
         if not isinstance(inputs, Mapping):
             inputs = {"input_ids": inputs, "attention_mask": inputs >= 0}
-        return self.task.generator(model, real_tokens(inputs, inputs["input_ids"]))
+        return self.task.generator(model, _real_tokens(inputs, inputs["input_ids"]))
 
     def values(self, output: list[GeneratedText]) -> np.ndarray:
         return np.array([each.has_ended for each in output])

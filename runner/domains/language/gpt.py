@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -34,12 +35,7 @@ class Rotary(nn.Module):
 
 class CausalAttention(nn.Module):
     def __init__(
-        self,
-        width: int,
-        heads: int,
-        dropout: float,
-        rotary: Rotary | None = None,
-        qk_norm: bool = False,
+        self, width: int, heads: int, dropout: float, rotary: Rotary | None, qk_norm: bool
     ) -> None:
         super().__init__()
         self.heads, self.dropout, self.qk_norm = heads, dropout, qk_norm
@@ -72,23 +68,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _
 
 
 class Block(nn.Module):
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        dropout: float,
-        rotary: Rotary | None = None,
-        qk_norm: bool = False,
-        activation: str = "gelu",
-    ) -> None:
+    def __init__(self, attention: CausalAttention, width: int, activation: str) -> None:
         super().__init__()
         self.activation = activation
         self.norm1 = nn.LayerNorm(width)
-        self.attention = CausalAttention(width, heads, dropout, rotary, qk_norm)
+        self.attention = attention
         self.norm2 = nn.LayerNorm(width)
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout(attention.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.norm1(x)))
@@ -99,16 +87,8 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """(N, T) token ids in, with T up to `context`; (N, T, vocabulary) next-token logits out.
 
-    Args:
-        vocabulary, context: How many different tokens there are, and the most in a row.
-        width, depth, heads: The embedding's size, and the numbers of blocks and attention heads.
-        dropout: The rate in the embedding, the attention and the residual branches.
-        positions: `learned` adds an embedding of each position; `rotary` rotates queries and keys.
-        qk_norm: Whether each head's queries and keys are scaled to a root mean square of 1.
-        activation: `gelu`, or `relu2` for the square of ReLU.
-        zero_init: Whether the layers that write to the residual stream, and an untied head,
-            start at zero.
-        tie_head: Whether the output layer shares the token embedding's weights.
+    `dropout` applies to the embedding, the attention and the residual branches.
+    conf/model/gpt.yaml describes the other options.
     """
 
     def __init__(
@@ -135,9 +115,8 @@ class GPT(nn.Module):
                 f"Try model.width={math.ceil(width / heads) * heads}."
             )
         arguments.share("model.dropout", dropout)
-        is_rotary = (
-            arguments.one_of("model.positions", positions, ("learned", "rotary")) == "rotary"
-        )
+        positions = arguments.one_of("model.positions", positions, ("learned", "rotary"))
+        is_rotary = positions == "rotary"
         if is_rotary and width % (2 * heads):
             raise ConfigError(
                 f"Rotary positions need an even number of features in each head, not "
@@ -152,7 +131,8 @@ class GPT(nn.Module):
         self.positions = None if is_rotary else nn.Embedding(context, width)
         self.dropout = nn.Dropout(dropout)
         rotary = Rotary(context, width // heads) if is_rotary else None
-        blocks = [Block(width, heads, dropout, rotary, qk_norm, activation) for _ in range(depth)]
+        attention = partial(CausalAttention, width, heads, dropout, rotary, qk_norm)
+        blocks = [Block(attention(), width, activation) for _ in range(depth)]
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)

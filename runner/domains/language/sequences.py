@@ -120,9 +120,7 @@ def check_held_out(passages: dict[str, list[Passage]], fix: str) -> None:
 
     A long training text is searched only in evenly spaced pieces.
     """
-    held = {
-        n: _evenly_spaced(each, _PROBES, _PROBE_IDS) for n, each in passages.items() if n != "train"
-    }
+    held = {n: _evenly_spaced(passages[n], _PROBES, _PROBE_IDS) for n in passages if n != "train"}
     if not any(held.values()):
         return
     if sum(length for length, _ in passages["train"]) <= _MOST_SEARCHED:
@@ -131,9 +129,7 @@ def check_held_out(passages: dict[str, list[Passage]], fix: str) -> None:
         pieces = _evenly_spaced(passages["train"], _PROBES, _MOST_SEARCHED // _PROBES)
     searched = b"".join(map(_as_bytes, pieces))
     for name, probes in held.items():
-        copies = sum(
-            0 < _occurrences(searched, _as_bytes(each)) < _BOILERPLATE_COUNT for each in probes
-        )
+        copies = sum(_is_copied(_as_bytes(each), searched) for each in probes)
         if 4 * copies > len(probes):
             findings.fail(
                 "held_out_copies",
@@ -156,9 +152,9 @@ def _as_bytes(ids: np.ndarray) -> bytes:
     return (ids % 251 if ids.itemsize > 1 else ids).astype(np.uint8).tobytes()
 
 
-def _occurrences(text: bytes, probe: bytes) -> int:
-    """How often `probe` occurs, overlaps included, up to `_BOILERPLATE_COUNT`."""
+def _is_copied(probe: bytes, text: bytes) -> bool:
+    """Whether `probe` occurs in `text`, but not as often as boilerplate. Overlaps count."""
     count = place = 0
     while count < _BOILERPLATE_COUNT and (place := text.find(probe, place) + 1):
         count += 1
-    return count
+    return 0 < count < _BOILERPLATE_COUNT

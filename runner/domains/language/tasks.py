@@ -14,7 +14,6 @@ from runner.common.types import Batch, ModelOutput
 from runner.data.arrays.targets import TargetForm
 from runner.errors import ConfigError, did_you_mean
 from runner.integrations.hf.targets import TextTargets
-from runner.tasks import batches
 from runner.tasks.base import Task, ValidationModel
 from runner.tasks.batches import call, main_output
 from runner.tasks.classification import Classification
@@ -26,13 +25,8 @@ from runner.tasks.losses import Loss
 class Generation:
     """`task.generate`, under the names that transformers uses.
 
-    Args:
-        max_new_tokens: How many tokens are added to each prompt.
-        do_sample: Whether to sample each token, or take the likeliest. By default, tokens are
-            sampled if any of the following is set.
-        temperature: Divides the logits. Below 1, likely tokens get likelier.
-        top_k: Sample from this many of the likeliest tokens.
-        top_p: Sample from the fewest likeliest tokens whose probabilities add up to this.
+    Unless `do_sample` says otherwise, tokens are sampled if a later field is set, and else the
+    likeliest is taken.
     """
 
     max_new_tokens: int = 200
@@ -48,9 +42,8 @@ class Generation:
             raise ConfigError("task.generate holds options, as in task.generate.top_k=10.")
         if unknown := options.keys() - set(names):
             name = min(unknown)
-            raise ConfigError(
-                f"There is no key 'task.generate.{name}'. {did_you_mean(name, names)}"
-            )
+            advice = did_you_mean(name, names)
+            raise ConfigError(f"There is no key 'task.generate.{name}'. {advice}")
         given = {name: value for name, value in options.items() if value is not None}
         return cls(**given)  # type: ignore[arg-type]
 
@@ -90,10 +83,8 @@ class Generation:
 class Language(Classification):
     """Logits (N, T, vocabulary) against the next ids (N, T). The loss is a mean over tokens.
 
-    Args:
-        generate: The options of `Generation`. With any, `runner predict` continues prompts.
-        loss, val_loss, evaluate_training, ema, val_model, ignore_index, class_axis, shift_labels:
-            As in `Classification`.
+    With `generate`, which holds the fields of `Generation`, `runner predict` continues prompts.
+    The other arguments are those of `Classification`.
     """
 
     targets = TextTargets.NEXT_TOKENS
@@ -227,7 +218,7 @@ class TagDecoder(ClassDecoder):
         if not (isinstance(inputs, Mapping) and "word_starts" in inputs):
             return super().run_model(model, inputs)
         given = {key: value for key, value in inputs.items() if key != "word_starts"}
-        return batches.main_output(batches.call(model, given))[inputs["word_starts"].bool()]
+        return main_output(call(model, given))[inputs["word_starts"].bool()]
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
         tags = self.labels(values.shape[-1])[values.argmax(-1)].tolist()

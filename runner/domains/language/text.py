@@ -6,9 +6,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TypedDict, TypeVar
 
 import numpy as np
 
@@ -19,14 +17,8 @@ from runner.data.array_data import ArrayData
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SplitOptions, SplitPlan, Splits
-from runner.domains.language.sequences import (
-    TakesEncoding,
-    passage_of,
-    prompt_batches,
-    window_batches,
-    windows,
-    windows_by_split,
-)
+from runner.domains.language import sequences
+from runner.domains.language.sequences import TakesEncoding, prompt_batches, window_batches
 from runner.domains.language.token_rows import Tokenising
 from runner.errors import DataError
 from runner.integrations.hf.processors import keeps_processor
@@ -36,13 +28,7 @@ BLOCK = 2**22
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _NOT_TEXT = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"%PDF-", b"{\\rtf")
 """How gzip, zip, xz, Zstandard, PDF and RTF files start."""
-Values = TypeVar("Values")
-
-
-class _Summary(TypedDict):
-    characters: str
-    encoding: str
-    fingerprint: str
+_Text = Prepared[dict[str, str]]
 
 
 @keeps_processor
@@ -57,30 +43,30 @@ def load_text(
 ) -> Splits:
     """Training, validation and test text follow one another in the file, and never overlap.
 
-    Args:
-        path: A plain text file.
-        context: How many characters a row has.
-        stride: How far apart training rows start. By default `context`, so that none overlap.
-        encoding: The name of a Python codec. By default it is detected.
-        split: The config's `split` section.
-        pretrained: A Hugging Face tokenizer, whose tokens take the place of characters.
+    conf/data/text.yaml describes the options.
     """
     arguments.whole_number("data.context", context)
     stride = arguments.whole_number("data.stride", context if stride is None else stride)
     path = Path(str(path)).expanduser()
+    reader: TokenisedText | TextPreprocessing
     if pretrained:
-        return _load_tokenised(path, pretrained, context, stride, encoding, SplitPlan.of(split))
-    ids, values = _characters(path, encoding)
-    characters = inherited.labels(values["characters"])
-    ids = _renumbered(ids, values["characters"], characters)
-    size_text = f"{path} has {len(ids):,} characters"
-    data = windows_by_split(ids, SplitPlan.of(split), context, stride, size_text)
+        reader, classes = TokenisedText(pretrained, context, encoding), None
+        reader.encoder.length(context, context, "data.context")
+        ids, outputs = reader.ids(path), len(reader.encoder.tokenizer)
+        fingerprint = hashlib.sha256(ids.data).hexdigest()
+    else:
+        ids, own, fingerprint = _characters(path, encoding)
+        classes = inherited.labels(own)
+        reader = TextPreprocessing(classes, context, encoding)
+        ids, outputs = _renumbered(ids, own, classes), len(classes)
+    size_text = f"{path} has {len(ids):,} {reader.unit}s"
+    data = sequences.windows_by_split(ids, SplitPlan.of(split), context, stride, size_text)
     return Splits(
         **data,
-        outputs=len(characters),
-        classes=characters,
-        preprocessing=TextPreprocessing(characters, context, encoding).with_source_files([path]),
-        fingerprint=values["fingerprint"],
+        outputs=outputs,
+        classes=classes,
+        preprocessing=reader.with_source_files([path]),
+        fingerprint=fingerprint,
         vouched=list(data),
     )
 
@@ -89,7 +75,7 @@ def load_text(
 class TextPreprocessing(TakesEncoding):
     """Text as the ids of the training file's characters."""
 
-    kind = "text"
+    kind, unit = "text", "character"
     variable_length = True
 
     characters: list[str]
@@ -107,7 +93,8 @@ class TextPreprocessing(TakesEncoding):
         }
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        for rows, offsets in window_batches(passage_of(self._ids(path)), self.context, batch_size):
+        passage = sequences.passage_of(self._ids(path))
+        for rows, offsets in window_batches(passage, self.context, batch_size):
             texts = ["".join(self.characters[number] for number in row) for row in rows.tolist()]
             yield Inputs(rows, {"offset": list(offsets), "text": texts})
 
@@ -127,15 +114,11 @@ class TextPreprocessing(TakesEncoding):
             yield np.array([known[character] for character in text]), text
 
     def labelled(self, path: Path) -> ArrayData:
-        ids = self._ids(path)
-        if len(ids) < 2:
-            raise DataError(f"{path} has one character, so there is no next one to predict.")
-        context = min(self.context, len(ids) - 1)
-        return windows(ids, [(0, len(ids))], context, context)
+        return _all_windows(self._ids(path), self.context, path, self.unit)
 
     def _ids(self, path: Path) -> np.ndarray:
-        ids, values = _characters(path, self.encoding)
-        own, known = values["characters"], set(self.characters)
+        ids, own, _ = _characters(path, self.encoding)
+        known = set(self.characters)
         if unseen := [character for character in own if character not in known]:
             place = int(np.array([character not in known for character in own])[ids].argmax())
             line = 1 + np.count_nonzero(ids[:place] == own.index("\n")) if "\n" in own else 1
@@ -150,24 +133,24 @@ class TextPreprocessing(TakesEncoding):
 class TokenisedText(TakesEncoding, Tokenising):
     """Text as the ids of a pretrained model's tokenizer."""
 
-    kind = "tokenised_text"
+    kind, unit = "tokenised_text", "token"
 
     context: int
     encoding: str | None = None
 
     def ids(self, path: Path) -> np.ndarray:
-        def prepare(encoding: str) -> Prepared[None]:
+        def prepare(encoding: str) -> _Text:
             texts = _blocks(path, encoding)
             parts = [np.array(self.encoder.bare([text])[0], np.int32) for text in texts]
             if not any(map(len, parts)):
                 raise DataError(f"{path} is empty.")
-            return {"ids": np.concatenate([np.array(self.encoder.before, np.int32), *parts])}, None
+            return {"ids": np.concatenate([np.array(self.encoder.before, np.int32), *parts])}, {}
 
-        cache_key: dict[str, object] = {"version": 1, "tokenizer": self.encoder.digest}
-        return _cached_from_text(path, self.encoding, cache_key, prepare)[0]["ids"]
+        return _cached(path, self.encoding, prepare, tokenizer=self.encoder.digest)[0]["ids"]
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        for rows, offsets in window_batches(passage_of(self.ids(path)), self.context, batch_size):
+        passage = sequences.passage_of(self.ids(path))
+        for rows, offsets in window_batches(passage, self.context, batch_size):
             yield Inputs(rows, {"offset": offsets})
 
     def prompts(self, path: Path, batch_size: int) -> Iterator[Inputs]:
@@ -182,35 +165,18 @@ class TokenisedText(TakesEncoding, Tokenising):
         return prompt_batches(pairs, self.context, batch_size)
 
     def labelled(self, path: Path) -> ArrayData:
-        if len(ids := self.ids(path)) < 2:
-            raise DataError(f"{path} has one token, so there is no next one to predict.")
-        context = min(self.context, len(ids) - 1)
-        return windows(ids, [(0, len(ids))], context, context)
+        return _all_windows(self.ids(path), self.context, path, self.unit)
 
 
-def _load_tokenised(
-    path: Path, source: str, context: int, stride: int, encoding: str | None, plan: SplitPlan
-) -> Splits:
-    reader = TokenisedText(source, context, encoding)
-    reader.encoder.length(context, context, "data.context")
-    ids = reader.ids(path)
-    data = windows_by_split(ids, plan, context, stride, f"{path} has {len(ids):,} tokens")
-    return Splits(
-        **data,
-        outputs=len(reader.encoder.tokenizer),
-        preprocessing=reader.with_source_files([path]),
-        fingerprint=hashlib.sha256(ids.data).hexdigest(),
-        vouched=list(data),
-    )
+def _all_windows(ids: np.ndarray, context: int, path: Path, unit: str) -> ArrayData:
+    if len(ids) < 2:
+        raise DataError(f"{path} has one {unit}, so there is no next one to predict.")
+    context = min(context, len(ids) - 1)
+    return sequences.windows(ids, [(0, len(ids))], context, context)
 
 
-def _cached_from_text(
-    path: Path,
-    encoding: str | None,
-    cache_key: dict[str, object],
-    prepare: Callable[[str], Prepared[Values]],
-) -> Prepared[Values]:
-    """The result of `prepare(encoding)`, cached by the file's content and `cache_key`."""
+def _cached(path: Path, encoding: str | None, prepare: Callable[[str], _Text], **key: str) -> _Text:
+    """The result of `prepare(encoding)`, cached by the file's content and `key`."""
     if not path.is_file():
         problem = "is a folder. Join its texts into one file" if path.is_dir() else "does not exist"
         raise DataError(f"{path} {problem}.")
@@ -218,8 +184,8 @@ def _cached_from_text(
         if (size := path.stat().st_size) > MAX_BYTES:
             raise DataError(f"{path} is {size / 2**30:.1f} GiB, and the limit is 4 GiB.")
         found = arguments.codec("data.encoding", encoding or _encoding_of_plain_text(path))
-        key = cache_key | {"content": digest_files([path]), "encoding": encoding}
-        return cached("text", key, lambda: prepare(found))
+        of_file = {"version": 1, "content": digest_files([path]), "encoding": encoding}
+        return cached("text", of_file | key, lambda: prepare(found))
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}.") from error
 
@@ -246,9 +212,8 @@ def _prompts_in_table(path: Path, encoding: str | None) -> Iterator[tuple[str, s
     from runner.data.frames.dialect import Dialect
     from runner.data.frames.sources import open_source
 
-    source = open_source(
-        path, Dialect(encoding=encoding, binding=False), ["prompt"], keep_empty=True
-    )
+    dialect = Dialect(encoding=encoding, binding=False)
+    source = open_source(path, dialect, ["prompt"], keep_empty=True)
     for chunk in source.chunks(["prompt"]):
         if (column := source.match("prompt")) is None:
             raise DataError(f"{path} has no column 'prompt'. Give the prompts that name.")
@@ -274,7 +239,7 @@ def _encoding_of_plain_text(path: Path) -> str:
     from runner.data.frames.dialect import Dialect
     from runner.data.frames.sources.text import TextFile
 
-    return TextFile(path, Dialect(binding=False)).encoding  # TextFile checks the guess.
+    return TextFile(path, Dialect(binding=False)).encoding  # It checks the guess.
 
 
 def _renumbered(ids: np.ndarray, own: str, characters: list[str]) -> np.ndarray:
@@ -286,16 +251,14 @@ def _renumbered(ids: np.ndarray, own: str, characters: list[str]) -> np.ndarray:
     return np.asarray(table[ids])
 
 
-def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, _Summary]:
-    """The file as ids into its own sorted characters, in the smallest type that holds them."""
-    arrays, values = _cached_from_text(
-        path, encoding, {"version": 1}, partial(_encode_characters, path)
-    )
-    return arrays["ids"], values
+def _characters(path: Path, encoding: str | None) -> tuple[np.ndarray, str, str]:
+    """The file as ids into its own sorted characters, then those, and a digest of the text."""
+    arrays, values = _cached(path, encoding, lambda found: _encode_characters(path, found))
+    return arrays["ids"], values["characters"], values["fingerprint"]
 
 
-def _encode_characters(path: Path, encoding: str) -> Prepared[_Summary]:
-    # Two passes, so that only the ids are ever size_text whole.
+def _encode_characters(path: Path, encoding: str) -> _Text:
+    # Two passes, so that only the ids are ever held whole, in the smallest type that fits them.
     seen, length, digest = np.zeros(sys.maxunicode + 1, bool), 0, hashlib.sha256()
     for block in _blocks(path, encoding):
         seen[_code_points(block)] = True
@@ -311,8 +274,7 @@ def _encode_characters(path: Path, encoding: str) -> Prepared[_Summary]:
         ids[start : start + len(block)] = table[_code_points(block)]
         start += len(block)
     characters = "".join(map(chr, points))
-    summary = _Summary(characters=characters, encoding=encoding, fingerprint=digest.hexdigest())
-    return {"ids": ids}, summary
+    return {"ids": ids}, {"characters": characters, "fingerprint": digest.hexdigest()}
 
 
 def _code_points(text: str) -> np.ndarray:

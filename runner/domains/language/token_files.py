@@ -8,7 +8,7 @@ import re
 import struct
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -30,6 +30,7 @@ _LARGEST_VOCABULARY = 2**20
 Paths = str | Path | Sequence[str | Path]
 DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _SUFFIXES = (".bin", ".npy")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 _TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl")
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
 """llm.c's files start with one of these numbers, a version and the number of tokens."""
@@ -233,19 +234,14 @@ def _find_files(key: str, name: str) -> list[Path]:
     found = sorted(filter(Path.is_file, found), key=lambda file: natural_order(str(file)))
     if not found:
         raise DataError(f"{key} is {name}, which {problem}.")
-    if len(kinds := {kind for each in found for kind in _splits_in_name(each)}) > 1:
+    kinds = {kind for each in found for kind in _SPLIT_WORD.findall(each.stem.lower())[-1:]}
+    if len(kinds) > 1:
         example = path / "*train*" if path.is_dir() else path.with_name("*train*")
         raise DataError(
             f"{key} is {name}, which has {' and '.join(sorted(kinds))} files. Give each split its "
             f"own, as in {override('data.path', f'{example}{found[0].suffix}')}, or list the files."
         )
     return found
-
-
-def _splits_in_name(path: Path) -> Iterator[str]:
-    """The last of `train`, `val` and `test` in the file's name, if any."""
-    words = re.findall(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])", path.stem.lower())
-    yield from words[-1:]
 
 
 def _npy_layout(path: Path) -> tuple[np.dtype[np.integer], int, tuple[int, ...]]:
@@ -265,7 +261,9 @@ def _raw_dtype(path: Path, head: bytes, dtype: str | None) -> np.dtype[np.intege
         raise DataError(
             f"{path} is an archive or a table. Save its ids with numpy's save or tofile."
         )
-    if dtype != "uint8" and _is_text(path, head):
+    # Wide ids are full of control characters. Short or UTF-16 text shows only in the suffix.
+    is_printable = len(head) >= 64 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
+    if dtype != "uint8" and (is_printable or path.suffix.lower() in _TEXT_SUFFIXES):
         raise DataError(
             f"{path} is text, not token ids. Tokenise it first, or train on its characters with "
             "data=text, or on its bytes with data.dtype=uint8."
@@ -284,10 +282,3 @@ def _raw_dtype(path: Path, head: bytes, dtype: str | None) -> np.dtype[np.intege
             f"Try data.dtype={ {1: 'uint16', 2: 'uint32'}.get(kind.itemsize, 'int64') }."
         )
     return kind
-
-
-def _is_text(path: Path, head: bytes) -> bool:
-    """Wide ids are full of control characters. Short or UTF-16 text shows only in the suffix."""
-    if path.suffix.lower() in _TEXT_SUFFIXES:
-        return True
-    return len(head) >= 64 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)

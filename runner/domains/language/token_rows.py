@@ -76,10 +76,7 @@ class RowWriter:
 class TokenRows(Dataset[Sample]):
     """Batches are what a model of transformers takes, with `labels`.
 
-    Args:
-        arrays: What `RowWriter` made, for any number of splits.
-        split: The split whose rows this holds.
-        pad: The id that fills a batch's shorter rows, on the right.
+    `arrays` is what `RowWriter` made, for any number of splits. `pad` fills rows on the right.
     """
 
     def __init__(self, arrays: Arrays, split: str, pad: int) -> None:

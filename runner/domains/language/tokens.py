@@ -14,13 +14,8 @@ from runner.common import arguments, findings
 from runner.common.types import Data
 from runner.data.preprocessing import Description, Inputs, Preprocessing
 from runner.data.splits import SplitOptions, SplitPlan, Splits
-from runner.domains.language.sequences import (
-    Passage,
-    check_held_out,
-    prompt_batches,
-    split_spans,
-    window_batches,
-)
+from runner.domains.language import sequences
+from runner.domains.language.sequences import prompt_batches, window_batches
 from runner.domains.language.token_files import (
     DTYPES,
     Paths,
@@ -56,17 +51,7 @@ def load_tokens(
 ) -> Splits:
     """Open token files as splits. Time and memory don't depend on the files' size.
 
-    Args:
-        path: A file, a folder, a pattern, or a list of those. Each file is raw ids, .npy, or
-            in llm.c's format.
-        val_path, test_path: The same. Without one, that split is cut from the end of `path`.
-        dtype: The type of the ids in raw files.
-        vocabulary: How many ids there are. By default it is read, or estimated from a sample.
-        context: How many tokens a row has.
-        stride: How far apart training rows start. By default `context`, so that none overlap.
-        split: The config's `split` section.
-        pretrained: A Hugging Face model, whose vocabulary and positions the data must fit.
-        pretrained_config: Changes to that model's config.json.
+    A file is raw ids, .npy, or in llm.c's format. conf/data/tokens.yaml describes the options.
     """
     arguments.whole_number("data.context", context)
     stride = arguments.whole_number("data.stride", context if stride is None else stride)
@@ -86,7 +71,7 @@ def load_tokens(
     surveys = [survey(each, vocabulary) for each in files.values()]
     vocabulary = vocabulary or _estimated_vocabulary(surveys)
     data: dict[str, Data] = {}
-    passages: dict[str, list[Passage]] = {}
+    passages: dict[str, list[sequences.Passage]] = {}
     for name, parts in _segments_by_split(files, SplitPlan.of(split)).items():
         if (longest := max((end - start for _, start, end in parts), default=0)) <= context:
             lower = f", or set data.context={longest - 1}" if longest > 1 else ""
@@ -96,19 +81,18 @@ def load_tokens(
             )
         if short := [f for f in files.get(name, ()) if f.length <= context]:
             warn(f"{len(short):,} {name} files are too short for a row, such as {short[0].path}.")
-        data[name] = TokenWindows(
-            parts, context, stride if name == "train" else context, vocabulary
-        )
+        step = stride if name == "train" else context
+        data[name] = TokenWindows(parts, context, step, vocabulary)
         if name not in same_as_train:
             passages[name] = [(part.end - part.start, part.read) for part in parts]
-    check_held_out(passages, "Remove the repeated documents, or hold out others: data.val_path.")
+    fix = "Remove the repeated documents, or hold out others: data.val_path."
+    sequences.check_held_out(passages, fix)
     digests = [(name, each.digest) for name, each in zip(files, surveys, strict=True)]
+    reader = TokenIds(vocabulary, context, dtype)
     return Splits(
         **data,
         outputs=vocabulary,
-        preprocessing=TokenIds(vocabulary, context, dtype).with_source_files(
-            chain(*paths.values())
-        ),
+        preprocessing=reader.with_source_files(chain(*paths.values())),
         fingerprint=hashlib.sha256(repr(digests).encode()).hexdigest(),
         vouched=list(data),
     )
@@ -216,6 +200,6 @@ def _segments_by_split(
     plan = replace(
         plan, val=0 if "val" in files else plan.val, test=0 if "test" in files else plan.test
     )
-    spans = split_spans(sum(file.length for file in files["train"]), plan)
+    spans = sequences.split_spans(sum(file.length for file in files["train"]), plan)
     whole = {name: [Segment(f, 0, f.length) for f in each] for name, each in files.items()}
     return whole | {name: segments(files["train"], each) for name, each in spans.items()}

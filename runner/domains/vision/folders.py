@@ -17,11 +17,8 @@ from runner.domains.vision.pixels import read_headers
 from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffixes in ("jpg jpeg jpe jfif jp2 png bmp gif tif tiff", "webp avif ppm pgm pbm pnm tga")
-    for suffix in suffixes.split()
-)
+_EXTENSIONS = "jpg jpeg jpe jfif jp2 png bmp gif tif tiff webp avif ppm pgm pbm pnm tga"
+SUFFIXES = frozenset(f".{each}" for each in _EXTENSIONS.split())
 _UNREAD_SUFFIXES = re.compile(
     r"\.(hei[cf]|jxl|dcm|dicom|nii(\.gz)?|exr|psd|svg|fits|dng|cr[23]|nef|arw|raf|orf)$", re.I
 )
@@ -98,12 +95,10 @@ class Collection:
 
 def scan(path: Path) -> Folder:
     """Everything under `path` in natural order (2 before 10), following links."""
-    if not path.is_dir():
-        if path.exists():
-            raise DataError(
-                f"{path} is a file, not a folder. If it is an archive, unpack it first."
-            )
+    if not path.exists():
         raise DataError(f"The folder {path} does not exist.")
+    if not path.is_dir():
+        raise DataError(f"{path} is a file, not a folder. If it is an archive, unpack it first.")
     root = _scan(path, frozenset())
     if not root.images and not root.folders:
         found = f"It has other files, such as {root.others[0]}. " if root.others else ""
@@ -126,10 +121,8 @@ def training_collection(path: Path) -> Collection:
     train = _unwrapped(splits.pop("train", root))
     classes = sorted({folder.name for folder in train.folders}, key=_natural)
     if len(classes) < 2:
-        found = (
-            f"only the class folder '{classes[0]}'" if classes else "images but no class folders"
-        )
-        raise DataError(f"{train.path} has {found}, and two or more are needed. {_LAYOUT}")
+        has = f"only the class folder '{classes[0]}'" if classes else "images but no class folders"
+        raise DataError(f"{train.path} has {has}, and two or more are needed. {_LAYOUT}")
     if len(classes) > MAX_CLASSES:
         raise DataError(f"{train.path} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
     check_label_case(classes, train.path, "Merge their folders.")

@@ -23,27 +23,17 @@ from runner.data.preprocessing import Description, Inputs, Preprocessing, from_f
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
 from runner.domains.vision.folders import Collection, labelled_collection, scan, training_collection
 from runner.domains.vision.idx import find_idx, is_idx, read_idx, read_pair
-from runner.domains.vision.pixels import (
-    RESAMPLES,
-    RESIZES,
-    ImageFiles,
-    ImageFormat,
-    name_unreadable,
-)
+from runner.domains.vision.pixels import ImageFiles, ImageFormat, name_unreadable
 from runner.domains.vision.transforms import Normalise, PerChannel, crop_and_flip, per_channel
 from runner.errors import ConfigError, DataError, warn
-from runner.integrations.hf.processors import (
-    ImageSettings,
-    image_settings,
-    keeps_processor,
-    save_image_settings,
-)
+from runner.integrations.hf import processors
 
 LARGEST_KEPT_SIDE = 256
 LARGEST_CHOSEN_SIDE = 128
 _SHOWN_CLASSES = 12
 _DEPTH_SAMPLE = 64
 _ARRAYS = (".npy", ".npz")
+_RESAMPLES = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _RESIZE_STEPS = {
     "crop": "take the largest central box with the shape of `size`, times `crop_fraction` a side, "
     "and resize it to `size`",
@@ -52,7 +42,7 @@ _RESIZE_STEPS = {
 }
 
 
-@keeps_processor
+@processors.keeps_processor
 def load_images(
     path: str | Path,
     *,
@@ -71,37 +61,20 @@ def load_images(
 ) -> Splits:
     """A setting that is None comes from `init_from` or `pretrained`, or fits the training split.
 
-    Args:
-        path: Holds a folder for each class, or `train`, `val` and `test` folders that do.
-        size: One side, or [height, width].
-        channels: 1 for grey, or 3 for RGB.
-        resize: `crop`, `pad` or `stretch`.
-        crop_fraction: The share of each side that `resize=crop` keeps.
-        resample: The name of one of Pillow's filters.
-        mean, std: One number, or one for each channel, for pixels from 0 to 1.
-        crop: By up to how many pixels a training image is shifted.
-        flip: Whether to mirror half of the training images.
-        skip_unreadable: Whether to leave a damaged image out.
-        pretrained: The name or folder of a Hugging Face model.
-        split: The config's `split` section.
+    conf/data/images.yaml describes the options.
     """
-    defaults = image_settings(pretrained) if pretrained else ImageSettings()
-    old = inherited.preprocessing(ImagePreprocessing)
-    if old:
-        defaults = ImageSettings(
-            size=[old.form.height, old.form.width],
-            channels=old.form.channels,
-            resize=old.form.resize,
-            crop_fraction=old.form.crop_fraction,
-            resample=old.form.resample,
-        )
+    defaults: processors.ImageSettings = processors.image_settings(pretrained) if pretrained else {}
+    if old := inherited.preprocessing(ImagePreprocessing):
+        # The old mean and std are taken below, if the number of channels stays the same.
+        defaults = cast(processors.ImageSettings, old.describe() | {"mean": None, "std": None})
     size = defaults.get("size") if size is None else size
     channels = defaults.get("channels") if channels is None else channels
     mean = defaults.get("mean") if mean is None else mean
     std = defaults.get("std") if std is None else std
-    resize = arguments.one_of("data.resize", resize or defaults.get("resize", "crop"), RESIZES)
+    resize = resize or defaults.get("resize", "crop")
+    resize = arguments.one_of("data.resize", resize, _RESIZE_STEPS)
     resample = resample or defaults.get("resample", "bilinear")
-    resample = arguments.one_of("data.resample", resample, RESAMPLES)
+    resample = arguments.one_of("data.resample", resample, _RESAMPLES)
     if crop_fraction is None:
         crop_fraction = defaults.get("crop_fraction", 1.0) if resize == "crop" else 1.0
     # Make the format before any file is read, so that a wrong setting is refused at once.
@@ -115,7 +88,7 @@ def load_images(
         _refuse_unreadable(collection, failures)
     plan = SplitPlan.of(split)
     with findings.recording():  # This split is provisional: decoding may reveal copies.
-        parts = _split(collection, labels, plan, failures, files.digests)
+        parts = _split(collection, plan, failures, files.digests)
 
     if size is None:
         height, width = _fitting_size(headers[parts["train"], :2])
@@ -128,36 +101,32 @@ def load_images(
     augment = crop_and_flip(crop, flip, (form.height, form.width))
 
     images, sums, failures = files.decode(form)
-    if failures:
-        if not skip_unreadable:
-            _refuse_unreadable(collection, failures)
+    if not skip_unreadable:
+        _refuse_unreadable(collection, failures)
+    elif failures:
         findings.decide(f"{name_unreadable(collection.files, failures)} Training goes on without.")
-    parts = _split(collection, labels, plan, failures, _pixel_keys(images, sums))
+    parts = _split(collection, plan, failures, _pixel_keys(images, sums))
     _check_depths(collection, headers[:, 3] > 0, images, failures)
 
-    normalise = Normalise.fit(sums[parts["train"]], form.height * form.width, mean, std)
-    if old and old.form.channels == form.channels:
-        normalise = Normalise(mean or old.normalise.mean, std := std or old.normalise.std)
-    if form.deep and std is not None:
-        _check_range(Normalise.fit(sums[parts["train"]], form.height * form.width), std)
+    measured = Normalise.fit(sums[parts["train"]], form.height * form.width)
+    usual = old.normalise if old and old.form.channels == form.channels else measured
+    normalise = Normalise(mean or usual.mean, std or usual.std)
+    if form.deep:
+        _check_range(measured, normalise.std)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
     data = preprocessing.dataset(images, labels).subsets(parts)
     data["train"].augment = augment
     content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
     val_files = [collection.files[row] for row in parts.get("val", ())]
-    kind = "grey" if form.channels == 1 else "RGB"
+    title = f"Images ({form.height}x{form.width}, {'grey' if form.channels == 1 else 'RGB'})"
     return Splits(
         **data,
         outputs=len(collection.classes),
         classes=collection.classes,
         preprocessing=preprocessing.with_source_files(collection.files),
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
-        tables={
-            f"Images ({form.height}x{form.width}, {kind})": _class_counts_table(
-                collection, labels, parts
-            )
-        },
-        val_origins=Origins("file", file_names(val_files, root)),
+        tables={title: _class_counts(collection.classes, labels, parts)},
+        val_origins=Origins("file", _file_names(val_files, root)),
         vouched=[name for name in parts if name not in collection.rows],
     )
 
@@ -206,7 +175,7 @@ class ImagePreprocessing(Preprocessing):
 
     def save(self, folder: Path) -> None:
         if self.pretrained:
-            save_image_settings(self.pretrained, folder)
+            processors.save_image_settings(self.pretrained, folder)
 
     def dataset(self, images: np.ndarray, labels: np.ndarray) -> ArrayData:
         """A data set of (N, C, H, W) pixels. A read-only memory map stays a NumPy array."""
@@ -230,19 +199,17 @@ class ImagePreprocessing(Preprocessing):
             images = np.empty((len(batch), *self.form.shape), self.form.dtype)
             if failures := self.form.read_into(images, batch):
                 raise DataError(name_unreadable(batch, failures))
-            keys = {"file": file_names(batch, path)}
+            keys = {"file": _file_names(batch, path)}
             yield Inputs(self.normalise(torch.from_numpy(images)), keys)
 
     def labelled(self, path: Path) -> ArrayData:
         """Class folders, a .npz file with `x` and `y`, or a folder with IDX test files."""
         if path.suffix.lower() in _ARRAYS:
             part = ArrayFiles(path).only_split()
-            images = part["x"].values
-            labels = class_ids(part["y"], self.classes)
+            images, labels = part["x"].values, class_ids(part["y"], self.classes)
         elif (idx := find_idx(path)).keys() >= {("test", "images"), ("test", "labels")}:
-            images, labels = read_pair(
-                idx["test", "images"], idx["test", "labels"], len(self.classes)
-            )
+            pair = idx["test", "images"], idx["test", "labels"]
+            images, labels = read_pair(*pair, len(self.classes))
         else:
             collection = labelled_collection(path, self.classes)
             images, _, failures = ImageFiles(collection.files).decode(self.form)
@@ -285,7 +252,7 @@ class ImagePreprocessing(Preprocessing):
         )
 
 
-def file_names(files: list[Path], root: Path) -> list[str]:
+def _file_names(files: list[Path], root: Path) -> list[str]:
     names = (file.name if file == root else file.relative_to(root).as_posix() for file in files)
     # A name that is not valid UTF-8 could not be written to the predictions.
     return [name.encode(errors="surrogateescape").decode(errors="replace") for name in names]
@@ -351,11 +318,7 @@ def _pixel_keys(images: np.ndarray, sums: np.ndarray) -> list[bytes]:
 
 
 def _split(
-    collection: Collection,
-    labels: np.ndarray,
-    plan: SplitPlan,
-    failures: dict[int, str],
-    contents: Sequence[bytes],
+    collection: Collection, plan: SplitPlan, failures: dict[int, str], contents: Sequence[bytes]
 ) -> dict[str, np.ndarray]:
     parts = {}
     for name, rows in collection.rows.items():
@@ -364,13 +327,9 @@ def _split(
             problem = name_unreadable(collection.files, failures)
             raise DataError(f"No image of the {name} split is left. {problem}")
     pool = parts["train"]
-    chosen = plan.split(
-        len(pool),
-        labels[pool],
-        has_val="val" in parts,
-        has_test="test" in parts,
-        inputs=[[contents[row] for row in pool]],
-    )
+    labels, inputs = np.array(collection.labels)[pool], [[contents[row] for row in pool]]
+    has_val, has_test = "val" in parts, "test" in parts
+    chosen = plan.split(len(pool), labels, has_val=has_val, has_test=has_test, inputs=inputs)
     return parts | {name: pool[rows] for name, rows in chosen.items()}
 
 
@@ -382,10 +341,8 @@ def _refuse_unreadable(collection: Collection, failures: dict[int, str]) -> None
         )
 
 
-def _class_counts_table(
-    collection: Collection, labels: np.ndarray, parts: dict[str, np.ndarray]
-) -> Artefact:
-    names, classes = [name for name in SPLITS if name in parts], collection.classes
+def _class_counts(classes: list[str], labels: np.ndarray, parts: dict[str, np.ndarray]) -> Artefact:
+    names = [name for name in SPLITS if name in parts]
     counts = np.stack([np.bincount(labels[parts[n]], minlength=len(classes)) for n in names], 1)
     is_held_out = (counts[:, 0] == 0) & counts.any(1)
     if untrained := [classes[label] for label in np.flatnonzero(is_held_out)]:

@@ -15,9 +15,7 @@ class IoU(ClassCountEvaluator):
 
     Args:
         positive_label: Gives this class's `iou` in place of the mean.
-        threshold: The score from which a label, or the positive one of two classes, is chosen.
         class_axis: 1 or -1, for outputs of more than two axes. None goes by the target's shape.
-        prefix, ignore_index: As in `LabelEvaluator`.
     """
 
     type = "iou"
@@ -72,12 +70,8 @@ class IoU(ClassCountEvaluator):
         return {"mean_iou": sum(scores.values()) / len(scores)}
 
     def artefacts(self) -> dict[str, Artefact]:
-        self._flush()
-        self._raise_deferred_errors()
+        self._finish_batches()
         worst = sorted(self._by_class().items(), key=lambda item: item[1])[:MOST_LISTED]
-        table: Artefact = {
-            "kind": "table",
-            "columns": ["label", "iou"],
-            "rows": [list(row) for row in worst],
-        }
+        rows = [list(row) for row in worst]
+        table: Artefact = {"kind": "table", "columns": ["label", "iou"], "rows": rows}
         return {f"{self.prefix}iou": table} if worst else {}

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from filelock import FileLock
 
@@ -89,14 +88,7 @@ def load_mnist(
 ) -> Splits:
     """The official test set is the test split. Validation rows come out of the training set.
 
-    Args:
-        name: `mnist` or `fashion_mnist`.
-        path: A folder with the four IDX files. By default they are downloaded into the cache.
-        url: A mirror to download them from.
-        classes: The labels' names, for another data set in this format.
-        crop: By up to how many pixels a training image is shifted.
-        flip: Whether to mirror half of the training images.
-        split: The config's `split` section.
+    conf/data/mnist.yaml describes the options.
     """
     name = arguments.one_of("data.name", name, SOURCES)
     labels = [str(label) for label in classes or SOURCES[name].classes]
@@ -194,13 +186,12 @@ def _fetch(url: str, partial: Path, title: str) -> None:
             raise _UnusableError(f"the connection closed after {file.tell():,} of {total:,} bytes")
 
 
-def _prepare(files: list[Path], classes: int) -> Prepared[dict[Literal["fingerprint"], str]]:
+def _prepare(files: list[Path], classes: int) -> Prepared[dict[str, str]]:
     x, y = read_pair(files[0], files[1], classes)
     x_test, y_test = read_pair(files[2], files[3], classes)
     if x.shape[1:] != x_test.shape[1:]:
-        raise DataError(
-            f"{files[0]} has images of {x.shape[2:]}, but {files[2]} has {x_test.shape[2:]}."
-        )
+        size, test_size = x.shape[2:], x_test.shape[2:]
+        raise DataError(f"{files[0]} has images of {size}, but {files[2]} has {test_size}.")
     arrays = {"x": x, "y": y, "x_test": x_test, "y_test": y_test}
     # Hash the pixels, not the files, so that a run resumes on a copy that is packed differently.
     digest = hashlib.sha256()

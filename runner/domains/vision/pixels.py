@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import PIL
@@ -27,14 +26,12 @@ from runner.errors import ConfigError, DataError
 _CACHE_VERSION = 2
 IN_MEMORY_BYTES = 512 * 2**20
 _BLOCK = 256
-_Failures = dict[Literal["failures"], list[tuple[int, str]]]
-"""The row and the reason of each file that can't be read."""
-_GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)  # As in Pillow's `convert("L")`.
+_Failures = dict[str, list[tuple[int, str]]]
+"""Under "failures", the row and the reason of each file that can't be read."""
+_TO_GREY = np.array([0.299, 0.587, 0.114], np.float32)  # As in Pillow's `convert("L")`.
 MAX_PIXELS = 120_000_000
 MAX_SIDE = 2048
 MAX_THREADS = 8
-RESIZES = ("crop", "pad", "stretch")
-RESAMPLES = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 # Only these decoders may open a file, since Pillow hands some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
@@ -97,7 +94,9 @@ class ImageFormat:
 
     def convert_floats(self, values: np.ndarray) -> np.ndarray:
         """(C, H, W) floats, from (H, W, 1) or (H, W, 3) of any size."""
-        planes = _with_channels(values, self.channels).transpose(2, 0, 1)
+        if values.shape[2] != self.channels:
+            values = values.repeat(3, 2) if self.channels == 3 else (values @ _TO_GREY)[..., None]
+        planes = values.transpose(2, 0, 1)
         return np.stack([np.asarray(self._resized(Image.fromarray(plane))) for plane in planes])
 
     def _resized(self, image: Image.Image) -> Image.Image:
@@ -180,12 +179,12 @@ def read_headers(paths: Sequence[Path]) -> tuple[np.ndarray, dict[int, str]]:
         for row, path in enumerate(paths):
             try:
                 with _opened(path) as image:
-                    is_grey = image.mode in _GREY_MODES or _is_grey_with_alpha(image)
-                    is_deep = _is_deep(image)
+                    # Pillow calls a grey file with alpha RGBA if it has 16 bits.
+                    is_grey = image.mode in _GREY_MODES or _raw_mode(image) == "LA;16B"
                     # Asking a PNG for EXIF data that it hasn't announced would decode it.
                     turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
                     width, height = image.size[::-1] if turned else image.size
-                    headers[row] = height, width, is_grey, is_deep
+                    headers[row] = height, width, is_grey, _is_deep(image)
             except DataError as error:
                 failures[row] = str(error)
     return headers, failures
@@ -205,11 +204,6 @@ def _is_deep(image: Image.Image) -> bool:
 
 def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
-
-
-def _is_grey_with_alpha(image: Image.Image) -> bool:
-    """Pillow calls such a file RGBA if it has 16 bits."""
-    return _raw_mode(image) == "LA;16B"
 
 
 def _read_deep_colour(image: Image.Image, again: Image.Image) -> np.ndarray:
@@ -234,12 +228,6 @@ def _read_deep_grey(image: Image.Image) -> np.ndarray:
     if not np.isfinite(values).all():
         raise DataError("it has pixels that are NaN or infinite")
     return (values * (255 if image.mode == "F" else 255 / 65535)).astype(np.float32)
-
-
-def _with_channels(values: np.ndarray, channels: int) -> np.ndarray:
-    if values.shape[2] == channels:
-        return values
-    return values.repeat(3, axis=2) if channels == 3 else (values @ _GREY_WEIGHTS)[..., None]
 
 
 def _file_digest(path: Path) -> bytes:

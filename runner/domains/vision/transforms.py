@@ -1,10 +1,9 @@
 """Transforms of whole batches of images: normalisation, and random crops and flips."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -34,16 +33,13 @@ class Normalise:
         return images.to(torch.float32, copy=True).sub_(self._shift).div_(self._scale)
 
     @classmethod
-    def fit(
-        cls, sums: np.ndarray, pixels: int, mean: PerChannel = None, std: PerChannel = None
-    ) -> Normalise:
-        """From the `pixel_sums` of images with `pixels` each. A given mean or std is kept."""
+    def fit(cls, sums: np.ndarray, pixels: int) -> Self:
+        """From the `pixel_sums` of images with `pixels` each."""
         first, second = sums.sum(0) / (len(sums) * pixels)
         deviation = np.sqrt(np.maximum(second - first**2, 0))
         least = 0.01 if sums.dtype.kind == "i" else 1e-6 * np.abs(first)
         deviation[deviation <= least] = 255  # A constant channel is shifted and not scaled.
-        stds = per_channel("std", std, len(first)) or (deviation / 255).tolist()
-        return cls(per_channel("mean", mean, len(first)) or (first / 255).tolist(), stds)
+        return cls((first / 255).tolist(), (deviation / 255).tolist())
 
 
 @dataclass

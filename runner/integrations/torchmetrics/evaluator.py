@@ -38,13 +38,8 @@ Inputs = tuple[list[Batch], Tensor | None]  # the arguments of `update`, and the
 class TorchMetric(Evaluator):
     """Any metric of torchmetrics.
 
-    Args:
-        metric: A `Metric`, which is copied, or the name of a class to build from `arguments`.
-        name: The value's name. By default, the class's name in snake case.
-        needs: The form in which the metric gets the model's output.
-        direction: Which way is better. "auto" follows the metric's `higher_is_better`.
-        values: The keys to take from a dict result, or a name for each item of a vector.
-            Per-class results (`average="none"`) are numbered without it.
+    `metric` is a `Metric`, which is copied, or the name of a class to build from `arguments`.
+    docs/evaluators.md describes the other options.
     """
 
     type = "torchmetrics"
@@ -146,7 +141,8 @@ class TorchMetric(Evaluator):
             )
         if 0 in lengths:
             return None
-        if len(inputs) == 2 and _takes_references(self.metric):
+        # BLEU takes several references a row, and would read a lone string as one for each letter.
+        if len(inputs) == 2 and any(kind.__name__ == "BLEUScore" for kind in _classes(self.metric)):
             inputs[1] = [[each] if isinstance(each, str) else each for each in inputs[1]]
         if weight is not None:
             weight = as_tensor(weight, "weight")
@@ -174,11 +170,8 @@ class TorchMetric(Evaluator):
                     output = torch.cat((other, output), -1)
                 if getattr(self.metric, "multidim_average", "global") != "global":
                     return output.movedim(-1, 1), target, weight
-                return (
-                    output.flatten(0, -2),
-                    target.flatten(),
-                    repeat_for_tokens(weight, target.shape),
-                )
+                weight = repeat_for_tokens(weight, target.shape)
+                return output.flatten(0, -2), target.flatten(), weight
             if columns == 1 or (kind == "Binary" and columns == 2):
                 output = output[..., -1]
         elif kind == "Multilabel" and output.ndim > 2:
@@ -268,12 +261,6 @@ def _shape(value: Batch) -> str:
     return str(tuple(value.shape)) if isinstance(value, Tensor) else type(value).__name__
 
 
-def _takes_references(metric: Metric) -> bool:
-    """BLEU takes several references a row, and would read a lone string as one for each letter."""
-    kinds = {base.__name__ for part in _metrics_in(metric) for base in type(part).__mro__}
-    return "BLEUScore" in kinds
-
-
 def _build(metric: Metric | str, arguments: dict[str, object]) -> Metric:
     library = import_extra("torchmetrics", "torchmetrics")
     if isinstance(metric, str):
@@ -321,12 +308,16 @@ def _make_local_and_float64(metric: Metric) -> None:
             metric._defaults[key] = default.cpu().double()
 
 
+def _classes(metric: Metric) -> list[type]:
+    """The classes of the metric and of those inside it, with their bases."""
+    return [base for part in _metrics_in(metric) for base in type(part).__mro__]
+
+
 def _classifier_kind(metric: Metric) -> Literal["Binary", "Multiclass", "Multilabel"] | None:
-    for part in _metrics_in(metric):
-        for base in type(part).__mro__:
-            for kind in ("Binary", "Multiclass", "Multilabel"):
-                if base.__module__.startswith("torchmetrics.") and base.__name__.startswith(kind):
-                    return kind
+    for base in _classes(metric):
+        for kind in ("Binary", "Multiclass", "Multilabel"):
+            if base.__module__.startswith("torchmetrics.") and base.__name__.startswith(kind):
+                return kind
     return None
 
 

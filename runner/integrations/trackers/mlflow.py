@@ -11,9 +11,11 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from filelock import FileLock
+from PIL import Image
 
 from runner.common.artefacts import Artefact, plain
 from runner.common.files.json_files import strict
@@ -24,7 +26,6 @@ from runner.hooks.loggers import Row, TrackedRun, Tracker, as_table, values_in
 from runner.store.media import safe_path
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
     from mlflow.entities import Run
 
 _STATUSES = {Status.FAILED: "FAILED", Status.INTERRUPTED: "KILLED"}
@@ -35,11 +36,7 @@ _LONGEST_VALUE = 6000
 class MLflow(Tracker):
     """Sends the config, the metrics and the artefacts to MLflow.
 
-    Args:
-        tracking_uri: By default MLFLOW_TRACKING_URI, or else ./mlflow.db.
-        experiment: By default MLFLOW_EXPERIMENT_NAME, or else "runner".
-        tags: Set on the run when it is created.
-        rows: Whether to send the worst rows and sample texts too.
+    `tags` are set when the run is created. conf/loggers/mlflow.yaml has the others' defaults.
     """
 
     title = "MLflow"
@@ -55,7 +52,7 @@ class MLflow(Tracker):
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         # MLflow's default of seven retries takes four minutes to give up on a server.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
-        import_extra("mlflow", "mlflow")
+        self._mlflow = import_extra("mlflow", "mlflow")
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
         if self.uri.startswith(_SQLITE):
             import_extra("sqlalchemy", "mlflow")
@@ -69,19 +66,12 @@ class MLflow(Tracker):
         self._media: Counter[tuple[str, str, int]] = Counter()
         self._listings: dict[str, list[str]] = {}
 
-    @cached_property
-    def _client(self) -> "MlflowClient":
-        from mlflow import MlflowClient
-
-        return MlflowClient(self.uri)
-
     def open(self, run: TrackedRun) -> int:
-        from filelock import FileLock
-
         # Trials that start together would each try to create the database's tables.
         database = self.uri.removeprefix(_SQLITE).partition("?")[0]
         lock = FileLock(f"{database}.lock") if self.uri.startswith(_SQLITE) else nullcontext()
         with _quiet(), lock:
+            self._client = self._mlflow.MlflowClient(self.uri)
             found = self._find_or_create(run, self._experiment_id())
         self._id, self._config = found.info.run_id, run.config
         self._media, self._listings, self._sent = Counter(), {}, {}
@@ -98,12 +88,10 @@ class MLflow(Tracker):
         return 0
 
     def _experiment_id(self) -> str:
-        from mlflow.exceptions import MlflowException
-
         if not (found := self._client.get_experiment_by_name(self.experiment)):
             try:
                 return str(self._client.create_experiment(self.experiment))
-            except MlflowException:  # Another trial may have been quicker.
+            except self._mlflow.MlflowException:  # Another trial may have been quicker.
                 if not (found := self._client.get_experiment_by_name(self.experiment)):
                     raise
         return str(found.experiment_id)
@@ -130,14 +118,12 @@ class MLflow(Tracker):
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
 
     def send_rows(self, rows: list[Row]) -> None:
-        from mlflow.entities import Metric
-
         now, metrics = int(time.time() * 1000), {}
         for step, row in rows:
             for name, value in values_in(row).items():
                 place = (_key(name), step)
                 if self._sent.get(place) != value:
-                    metrics[place] = Metric(place[0], value, now, step)
+                    metrics[place] = self._mlflow.entities.Metric(place[0], value, now, step)
         if metrics:
             self._client.log_batch(self._id, metrics=list(metrics.values()), synchronous=True)
         # The test split's row has the step and epoch of the row before it.
@@ -169,8 +155,6 @@ class MLflow(Tracker):
             if text is not None and file not in self._files_at_start(path):
                 self._client.log_text(self._id, text, file)
         if kind == "image":
-            from PIL import Image
-
             # MLflow takes only ASCII in a key. The separators differ between its versions.
             key = path.encode("ascii", "backslashreplace").decode().replace("\\", "_")
             start = rf"images/{key.replace('/', '[~#]')}[+%]step[+%]{step}[+%].*\.webp"

@@ -16,19 +16,15 @@ from runner.errors import import_extra
 from runner.hooks.loggers import Bookmark, Row, TrackedRun, Tracker, as_table, values_in
 
 if TYPE_CHECKING:
-    from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+_Summary = object
+"""A protobuf `Summary`, or a dict of its fields, which an `Event` takes too."""
 _MOST_IMAGES = 16
 
 
 class TensorBoard(Tracker):
-    """Writes event files to tensorboard/ in the run's folder.
-
-    Args:
-        dir: A folder that runs share instead, in which each gets a subfolder.
-        rows: Whether to send the worst rows and sample texts too.
-    """
+    """Writes event files to tensorboard/ in the run's folder, or to a subfolder of `dir`."""
 
     title = "TensorBoard"
 
@@ -90,7 +86,7 @@ class TensorBoard(Tracker):
             self._writer.close()
             self._bookmark.write(self._last + 1)
 
-    def _write(self, summaries: Iterable[tuple[int, "Summary"]]) -> None:
+    def _write(self, summaries: Iterable[tuple[int, _Summary]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
         assert self._writer
@@ -100,21 +96,17 @@ class TensorBoard(Tracker):
         self._writer.flush()
 
 
-def _scalars(values: dict[str, float]) -> "Summary":
-    from tensorboard.compat.proto.summary_pb2 import Summary
-
-    return Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()])
+def _scalars(values: dict[str, float]) -> _Summary:
+    return {"value": [{"tag": name, "simple_value": value} for name, value in values.items()]}
 
 
-def _image(tag: str, png: bytes) -> "Summary":
-    from tensorboard.compat.proto.summary_pb2 import Summary
-
+def _image(tag: str, png: bytes) -> _Summary:
     width, height = struct.unpack(">II", png[16:24])
-    image = Summary.Image(width=width, height=height, encoded_image_string=png)
-    return Summary(value=[Summary.Value(tag=tag, image=image)])
+    image = {"width": width, "height": height, "encoded_image_string": png}
+    return {"value": [{"tag": tag, "image": image}]}
 
 
-def _text(tag: str, text: str) -> "Summary":
+def _text(tag: str, text: str) -> _Summary:
     """TensorBoard reads Markdown, so the text goes in a code fence that it can't close."""
     from tensorboard.plugins.text.summary_v2 import text_pb
 
@@ -122,7 +114,7 @@ def _text(tag: str, text: str) -> "Summary":
     return text_pb(tag, f"{fence}\n{text}\n{fence}")
 
 
-def _table(tag: str, columns: list[str], rows: Iterable[Iterable[object]]) -> "Summary":
+def _table(tag: str, columns: list[str], rows: Iterable[Iterable[object]]) -> _Summary:
     from tensorboard.plugins.text.summary_v2 import text_pb
 
     lines = [[_escape_markdown(value) for value in row] for row in (columns, *rows)]

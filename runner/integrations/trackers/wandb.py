@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
+from PIL import Image
+
 from runner.common.artefacts import Artefact
 from runner.common.secrets import hide_in_command
 from runner.common.status import Status
@@ -27,12 +29,9 @@ _SECONDS_UNTIL_WRITTEN = 30.0
 
 
 class WandB(Tracker):
-    """An argument that is None is left to W&B's own variables and settings.
+    """The arguments are those of `wandb.init`, and `rows`. A None is left to W&B's settings.
 
-    Args:
-        project, entity, tags, mode: As for `wandb.init`.
-        group: Likewise, but a sweep's trials share one by default.
-        rows: Whether to send the worst rows and sample texts too.
+    By default, a sweep's trials share a group.
     """
 
     title = "W&B"
@@ -138,8 +137,6 @@ class WandB(Tracker):
         self._log({safe_path(name) + (f"-{number}" if number > 1 else ""): value}, step)
 
     def _image(self, png: bytes, caption: str | None = None) -> object:
-        from PIL import Image
-
         return self._wandb.Image(Image.open(io.BytesIO(png)), caption=caption)
 
     def close(self, status: Status) -> None:

@@ -12,15 +12,7 @@ from runner.errors import ConfigError
 class CNN(nn.Module):
     """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then a dense head.
 
-    Args:
-        input_shape: The shape of one image, with the channels first, last or absent.
-        outputs: How many scores the model gives.
-        channels: The width of each stage.
-        convolutions: How many a stage has: one number, or one for each stage.
-        batch_norm: Whether batch normalisation follows each convolution.
-        hidden: The widths of the head's hidden layers.
-        dropout: The rate before each layer of the head.
-        grid: Larger feature maps are averaged down to this side, so that the head stays small.
+    An image has its channels first, last or absent. conf/model/cnn.yaml describes the options.
     """
 
     def __init__(

@@ -33,8 +33,6 @@ class ResNet(nn.Module):
     """Images in, with the channels first, last or absent; (N, outputs) scores out.
 
     Args:
-        input_shape: The shape of one image.
-        outputs: How many scores the model gives.
         channels: The width of each stage. Each stage after the first halves the image.
         blocks: How many a stage has: one number, or one for each stage.
         dropout: The rate before the head.
