@@ -91,7 +91,7 @@ class MLflow(Tracker):
         if not (found := self._client.get_experiment_by_name(self.experiment)):
             try:
                 return str(self._client.create_experiment(self.experiment))
-            except self._mlflow.MlflowException:  # Another trial may have been quicker.
+            except self._mlflow.exceptions.MlflowException:  # Another trial may have been quicker.
                 if not (found := self._client.get_experiment_by_name(self.experiment)):
                     raise
         return str(found.experiment_id)
