@@ -55,11 +55,7 @@ def start_group(store: dist.Store, rank: int, size: int) -> None:
 
 
 class Channels:
-    """Process groups on the CPU, so that decisions and Python values never wait for a device.
-
-    Args:
-        local_rank: Which of the machine's devices is this process's.
-    """
+    """Process groups on the CPU, so that decisions and Python values never wait for a device."""
 
     def __init__(self, local_rank: int) -> None:
         self.local_rank = local_rank

@@ -29,15 +29,14 @@ class _Wrapper:
     the first pass is a dummy one. DDP also waits for a gradient of every weight, so `finish`
     gives it zeros for those that a step left out.
 
-    Args:
-        searches: Whether DDP walks each step's graph for the weights that it doesn't use.
+    With `searches`, DDP walks each step's graph for the weights that it doesn't use.
     """
 
     def __init__(self, model: nn.Module, searches: bool) -> None:
         self.searches, root = searches, TaskWrapper(model)
-        self.weights = list(model.parameters())
-        self.were_trainable = [weight.requires_grad for weight in self.weights]
-        self._trained = [weight for weight in self.weights if weight.requires_grad]
+        self._weights = list(model.parameters())
+        self._were_trainable = [weight.requires_grad for weight in self._weights]
+        self._trained = [weight for weight in self._weights if weight.requires_grad]
         self._reached: dict[int, None] = {}
         self._hooks = []
         if not searches:
@@ -45,9 +44,8 @@ class _Wrapper:
             root.used = self._used = nn.Parameter(self._all_used.clone())
             """A dummy weight, whose gradient tells the others which weights this process used."""
             for number, weight in enumerate(self._trained):
-                self._hooks.append(
-                    weight.register_hook(partial(_note_gradient, self._reached, number))
-                )
+                note = partial(_note_gradient, self._reached, number)
+                self._hooks.append(weight.register_hook(note))
         self.ddp = DistributedDataParallel(root, find_unused_parameters=searches)
         if not searches:
             self._fix_bucket_order()
@@ -83,6 +81,11 @@ class _Wrapper:
                 weight.grad = None
         return True
 
+    def is_outdated(self, must_search: bool) -> bool:
+        """Whether DDP must now search, or a hook has frozen or unfrozen a layer."""
+        trainable = [weight.requires_grad for weight in self._weights]
+        return trainable != self._were_trainable or (must_search and not self.searches)
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -112,18 +115,14 @@ class Replicated(Group):
             self._wrapper = _Wrapper(model, searches)
         return self._wrapper
 
-    def _unwrap(self) -> None:
-        if self._wrapper is not None:
-            self._wrapper.close()
-        self._wrapper = None
-
     def forward(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> Tensor:
         return self._wrapped(model)(compute_loss)
 
     @contextmanager
     def micro_batch(self, model: nn.Module, number: int, of: int) -> Iterator[None]:
-        if number == 1 and self._is_outdated():
-            self._unwrap()
+        if number == 1 and self._wrapper and self._wrapper.is_outdated(bool(self._searches)):
+            self._wrapper.close()
+            self._wrapper = None
         wrapper = self._wrapped(model)
         with wrapper.ddp.no_sync() if number < of else nullcontext():
             yield
@@ -131,13 +130,6 @@ class Replicated(Group):
             left_out = wrapper.finish()
             if self._searches is None:
                 self._searches = bool(self.all_reduce_max(left_out)[0])
-
-    def _is_outdated(self) -> bool:
-        """Whether DDP must now search, or a hook has frozen or unfrozen a layer."""
-        if (wrapper := self._wrapper) is None:
-            return False
-        trainable = [weight.requires_grad for weight in wrapper.weights]
-        return trainable != wrapper.were_trainable or bool(self._searches) > wrapper.searches
 
     def state_dict(self) -> StateDict:
         return {"searches": self._searches}

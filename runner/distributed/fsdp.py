@@ -1,7 +1,7 @@
 """Several processes that each hold a part of the weights, gradients and optimizer state."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TypeVar, cast
@@ -78,7 +78,7 @@ class Sharded(Group):
         root.wide = left_to_root = nn.ModuleList()  # FSDP wouldn't find them inside a block.
         for name, block in list(_blocks(model, "", owners)):
             make_real(block.modules())
-            wide = _full_precision_layers(block, name, narrow, _SMALLEST_BLOCK) if narrow else None
+            wide = _full_precision_layers(block, name, narrow) if narrow else None
             policy = MixedPrecisionPolicy()
             if wide is not None:
                 dtype = PRECISIONS[self._precision]
@@ -149,8 +149,12 @@ class Sharded(Group):
         # A copy that was taken for a checkpoint is on the host.
         return cast(DTensor, tensor.to(self._device)).full_tensor()
 
-    def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        return _shard_like(tensor, weight)
+    @staticmethod
+    def shard_like(tensor: Tensor, weight: Tensor) -> Tensor:
+        if not isinstance(weight, DTensor) or type(tensor) is not Tensor:
+            return tensor
+        place = weight.device_mesh, weight.placements
+        return distribute_tensor(tensor.contiguous(), *place, src_data_rank=None)
 
     def local_shard(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -218,18 +222,11 @@ def _blocks(module: nn.Module, path: str, owners: Counter[int]) -> Iterator[tupl
             yield name, child
 
 
-def _shard_like(tensor: Tensor, weight: Tensor) -> Tensor:
-    if not isinstance(weight, DTensor) or type(tensor) is not Tensor:
-        return tensor
-    place = weight.device_mesh, weight.placements
-    return distribute_tensor(tensor.contiguous(), *place, src_data_rank=None)
-
-
 def _shard_while_loading(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
     """Lets a sharded model load a plain state dict."""
     for name, weight in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
         if name in state:
-            state[name] = _shard_like(state[name], weight)
+            state[name] = Sharded.shard_like(state[name], weight)
 
 
 def _autocast_layers(model: nn.Module, trial: Callable[[], None], device: torch.device) -> set[str]:
@@ -261,18 +258,16 @@ def _is_matrix_product(layer: nn.Module) -> bool:
     return usual and not (is_computed or is_double)
 
 
-def _full_precision_layers(
-    block: nn.Module, path: str, cast: Collection[str], most: int
-) -> list[nn.Module] | None:
+def _full_precision_layers(block: nn.Module, path: str, narrow: set[str]) -> list[nn.Module] | None:
     """The block's layers that autocast leaves alone, such as norms, which keep their precision.
 
-    None if they can't be gathered separately: they have `most` values or more, or aren't leaves.
+    None if they can't be gathered separately: they are as large as a block, or aren't leaves.
     """
     layers = [
         layer
         for name, layer in block.named_modules(prefix=path)
-        if list(layer.parameters(recurse=False)) and name not in cast
+        if list(layer.parameters(recurse=False)) and name not in narrow
     ]
     are_leaves = all(layer is not block and not list(layer.children()) for layer in layers)
     size = sum(weight.numel() for layer in layers for weight in layer.parameters())
-    return layers if are_leaves and size < most else None
+    return layers if are_leaves and size < _SMALLEST_BLOCK else None

@@ -1,25 +1,23 @@
 """Refusing a Trainer's arguments that would fail obscurely, or silently train nothing."""
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import CodeType
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from runner import tasks
 from runner.common import findings
 from runner.common.counter import Counter
-from runner.common.types import Data
-from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook
-from runner.errors import ConfigError, closest, did_you_mean
-from runner.loading.base import Batching, Loader
+from runner.errors import ConfigError, closest
+from runner.loading.base import Loader
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import Task
 from runner.tasks.inspection import has_fit_step, overrides, task_parameters
 
+Optimizers = Iterable[ScheduledOptimizer]
 _SCHEDULE_SLACK = 0.2
 _OTHER_NAMES = dict.fromkeys(("training_step", "train_step", "train_batch"), "fit_batch")
 _OTHER_NAMES |= dict.fromkeys(("validation_step", "eval_step", "eval_batch"), "evaluate_batch")
@@ -82,7 +80,7 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def check_coverage(model: nn.Module, task: Task, optimizers: Iterable[ScheduledOptimizer]) -> None:
+def check_coverage(model: nn.Module, task: Task, optimizers: Optimizers) -> None:
     held = [weight for each in optimizers for weight in set(each.parameters())]
     if len(held) > len(set(held)) and not has_fit_step(task):
         raise ConfigError("Two optimizers hold the same parameter, and would both update it.")
@@ -91,22 +89,6 @@ def check_coverage(model: nn.Module, task: Task, optimizers: Iterable[ScheduledO
             "The optimizer holds none of this model's parameters, so it would train nothing. "
             "Build it from model.parameters()."
         )
-
-
-def check_closure(
-    optimizer: ScheduledOptimizer, precision: str, ranks: Ranks, shares_loss: bool
-) -> None:
-    """Refuse what an optimizer can't have if it evaluates the loss again during an update."""
-    if precision == "fp16":
-        problem = "with trainer.precision=fp16, which scales it. Use bf16"
-    elif ranks.sharded:
-        problem = "with trainer.strategy=fsdp. Use ddp"
-    elif shares_loss:
-        problem = "on a loss that other optimizers share. Give the task a fit_step"
-    else:
-        return
-    name = type(optimizer.optimizer).__name__
-    raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
 
 
 def epochs_in(train: Loader, epochs: int | None, budget: Counter) -> float | None:
@@ -118,14 +100,7 @@ def epochs_in(train: Loader, epochs: int | None, budget: Counter) -> float | Non
     return epochs
 
 
-def check_epochs_exist(
-    train: Loader,
-    epochs: int | None,
-    optimizers: Iterable[ScheduledOptimizer],
-    hooks: Mapping[str, Hook],
-) -> None:
-    if not train.is_blank:
-        return
+def check_no_epochs(epochs: int | None, optimizers: Optimizers, hooks: dict[str, Hook]) -> None:
     problem = "Without data there are no epochs"
     if epochs is not None:
         raise ConfigError(f"{problem}. Give the budget as trainer.steps.")
@@ -136,9 +111,7 @@ def check_epochs_exist(
             raise ConfigError(f"{problem}, so the hook '{name}' is never due. Set its unit=step.")
 
 
-def check_planned_length(
-    optimizers: Iterable[ScheduledOptimizer], planned: int, counter: Counter
-) -> None:
+def check_planned_length(optimizers: Optimizers, planned: int, counter: Counter) -> None:
     """Report a schedule that no longer fits, as the loader's length has changed."""
     is_far_off = abs((counter.total_steps or planned) - planned) > _SCHEDULE_SLACK * planned
     if is_far_off and any(each.schedule and each.schedule.lasts(planned) for each in optimizers):
@@ -147,19 +120,4 @@ def check_planned_length(
             f"Epoch {counter.epoch} had {counter.steps_per_epoch} steps, so the run won't take the "
             f"{planned} that were planned, and a schedule sized for those ends early or late. "
             "Give the budget as trainer.steps, or set scheduler.unit=epoch.",
-        )
-
-
-def check_loading(names: Collection[str]) -> None:
-    for name in names:
-        if name not in Batching.__annotations__:
-            advice = did_you_mean(name, (*Batching.__annotations__, "epochs", "steps"))
-            raise ConfigError(f"There is no argument '{name}'. {advice}")
-
-
-def check_loading_applies(names: Collection[str], train: Data, val: Data) -> None:
-    if names and isinstance(train, DataLoader) and isinstance(val, DataLoader | None):
-        raise ConfigError(
-            f"{', '.join(names)} would have no effect on a DataLoader. "
-            "Set it there, or pass the Dataset."
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from operator import is_, is_not
-from typing import ClassVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from runner.common.tensors.torch_compat import fused_kernels
 from runner.common.types import StateDict
 from runner.optim import fused
 
-Compiled = Callable[..., Sequence[Tensor]]
+Tensors = Sequence[Tensor]
+Compiled = Callable[..., Tensors]
 _NODES_FOR_CPP = 1000
 """A small graph's kernels are called from C++, as Python would take longer than they do."""
 _SWITCHES = ("amsgrad", "maximize", "nesterov", "momentum", "decoupled_weight_decay")
@@ -37,7 +38,7 @@ class TrainingGraph:
     def __init__(
         self,
         forward: GraphModule,
-        inputs: Sequence[Tensor],
+        inputs: Tensors,
         params: set[Tensor],
         optimizer: Optimizer | None,
         clip_norm: float | None,
@@ -47,14 +48,17 @@ class TrainingGraph:
         self._both_passes = traced(self._find_gradients, inputs)
         self._weights = [inputs[place] for place in self._places]
         """The weights that get a gradient."""
-        used = set(self._weights)
-        self._updates: list[Update] = [] if optimizer is None else updates_of(optimizer, used)
+        self._updates: list[Update] = []
+        if optimizer is not None:
+            used = set(self._weights)
+            for number, group in enumerate(optimizer.param_groups):
+                if weights := [param for param in group["params"] if param in used]:
+                    self._updates.append(_UPDATES[type(optimizer)](optimizer, number, weights))
         own = [each.inputs() for each in self._updates]
         self._sizes = list(map(len, own))
         examples = [*inputs, *(tensor for part in own for tensor in part)]
         with torch.no_grad():
-            graph = traced(self._whole, examples)
-            self._run: Compiled = compiled_graph(graph, examples)
+            self._run: Compiled = compiled_graph(traced(self._whole, examples), examples)
         if all(each.is_cuda for each in examples):
             self._run = CudaGraph(self._run)
 
@@ -78,17 +82,13 @@ class TrainingGraph:
             grads = [grad * (self._clip_norm / (norm + 1e-6)).clamp(max=1) for grad in grads]
         parts = zip(self._weights, self._places, grads, strict=True)
         by_weight = {weight: (inputs[place], grad) for weight, place, grad in parts}
-        factors = [
-            update.apply(
-                [by_weight[weight][0] for weight in update.params],
-                [by_weight[weight][1] for weight in update.params],
-                list(islice(state, size)),
-            )
-            for update, size in zip(self._updates, self._sizes, strict=True)
-        ]
+        factors = []
+        for update, size in zip(self._updates, self._sizes, strict=True):
+            weights, own = zip(*(by_weight[weight] for weight in update.params), strict=True)
+            factors.append(update.apply(weights, own, list(islice(state, size))))
         return [*grads, *factors, *outputs]
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Tensors:
         given = inputs
         for update in self._updates:
             given = (*given, *update.inputs())
@@ -97,19 +97,19 @@ class TrainingGraph:
             weight.grad = grad
         return found[len(self._weights) + len(self._updates) :]
 
-    def is_for(self, inputs: Sequence[Tensor]) -> bool:
+    def is_for(self, inputs: Tensors) -> bool:
         """Whether these inputs have the weights that the graph was made for."""
         return all(map(is_, map(inputs.__getitem__, self._places), self._weights))
 
 
-def traced(function: Callable[..., object], inputs: Sequence[Tensor]) -> GraphModule:
+def traced(function: Callable[..., object], inputs: Tensors) -> GraphModule:
     """The operators that `function` runs, backward passes included. The inputs don't change."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(lambda *given: function(*given), tracing_mode="fake")(*inputs)
 
 
-def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
+def compiled_graph(graph: GraphModule, inputs: Tensors) -> Compiled:
     from torch._inductor import compile
 
     # With torch's own random kernels, dropout draws what it does eagerly.
@@ -121,8 +121,7 @@ def compiled_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
         with suppress(Exception):  # The C++ wrapper knows fewer operators than the Python one.
             # Precompiling the headers takes longer than it saves, as there is only one file.
             in_cpp = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}
-            made = compile(copy.deepcopy(graph), list(inputs), options | in_cpp)
-            return cast(Compiled, made)
+            return cast(Compiled, compile(copy.deepcopy(graph), list(inputs), options | in_cpp))
     return cast(Compiled, compile(graph, list(inputs), options))
 
 
@@ -137,12 +136,12 @@ class CudaGraph:
     def __init__(self, run: Compiled) -> None:
         self._run = run
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: Sequence[Tensor] = ()
-        self._outputs: Sequence[Tensor] = ()
+        self._inputs: Tensors = ()
+        self._outputs: Tensors = ()
         self._addresses: dict[int, int] = {}
         """The address of each input that is used in place."""
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Tensors:
         if not self._inputs:
             self._inputs = inputs
             return self._run(*inputs)
@@ -162,7 +161,7 @@ class CudaGraph:
                 given.copy_(own)
             return [each.clone() for each in self._outputs]  # The next replay overwrites these.
 
-    def _record(self, inputs: Sequence[Tensor], staying: set[int]) -> None:
+    def _record(self, inputs: Tensors, staying: set[int]) -> None:
         self._addresses = {n: inputs[n].data_ptr() for n in staying}
         self._inputs = [
             each if n in staying else each.detach().clone() for n, each in enumerate(inputs)
@@ -189,13 +188,10 @@ def structure_of(optimizer: Optimizer) -> list[list[int]] | None:
 class Update(ABC):
     """The update of one parameter group as tensor arithmetic, with its settings as inputs."""
 
-    settings: ClassVar[int]
-    """How many numbers `_setting_values` gives."""
-
     def __init__(self, optimizer: Optimizer, group: int, params: list[Tensor]) -> None:
         self.optimizer, self.params, self._number = optimizer, params, group
         self._values: tuple[float, ...] = ()
-        self._settings = torch.zeros(self.settings, dtype=torch.float64, device=params[0].device)
+        self._settings = params[0].new_zeros(len(self._setting_values()), dtype=torch.float64)
         self._on_host = self._settings.numpy() if self._settings.is_cpu else None
         self._inputs: list[Tensor] = []
         self._held: list[object] = []
@@ -230,13 +226,12 @@ class Update(ABC):
         """The optimizer's own state tensors, which are created if they are missing."""
 
     @abstractmethod
-    def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def apply(self, params: Tensors, grads: Tensors, inputs: Tensors) -> Tensor:
         """Returns the step's scalar factors: as outputs of the graph, they are computed once."""
 
 
 class AdamUpdate(Update):
     optimizer: fused.Adam
-    settings = 8
 
     def _setting_values(self) -> tuple[float, ...]:
         group = self.group
@@ -249,7 +244,7 @@ class AdamUpdate(Update):
         counts, _ = self.optimizer.step_counts(self.params[0], states)
         return [counts, *(state[name] for state in states for name in names)]
 
-    def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def apply(self, params: Tensors, grads: Tensors, inputs: Tensors) -> Tensor:
         settings, counts, *moments = inputs
         lr, beta1, beta2 = settings[:3].unbind()
         steps, each = counts.add_(1).double(), len(moments) // len(params)
@@ -270,8 +265,6 @@ class AdamUpdate(Update):
 
 
 class SGDUpdate(Update):
-    settings = 3
-
     def _setting_values(self) -> tuple[float, ...]:
         group = self.group
         return group["lr"], group["weight_decay"], group["momentum"]
@@ -285,7 +278,7 @@ class SGDUpdate(Update):
                 state["momentum_buffer"] = torch.zeros_like(param)
         return [state["momentum_buffer"] for state in states]
 
-    def apply(self, params: list[Tensor], grads: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def apply(self, params: Tensors, grads: Tensors, inputs: Tensors) -> Tensor:
         factors, buffers = inputs[0].to(params[0].dtype, copy=True), inputs[1:]
         lr, decay, momentum = factors.unbind()
         for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
@@ -302,12 +295,3 @@ _UPDATES: dict[type, type[Update]] = {
     fused.AdamW: AdamUpdate,
     fused.SGD: SGDUpdate,
 }
-
-
-def updates_of(optimizer: Optimizer, used: set[Tensor]) -> list[Update]:
-    """One update for each group that has a parameter in `used`."""
-    return [
-        _UPDATES[type(optimizer)](optimizer, number, params)
-        for number, group in enumerate(optimizer.param_groups)
-        if (params := [param for param in group["params"] if param in used])
-    ]

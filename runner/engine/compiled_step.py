@@ -6,14 +6,14 @@ as the two round differently and a resumed run must choose alike.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import is_
 from types import FunctionType
 from typing import TYPE_CHECKING, TypedDict, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule
 
 from runner.common.tensors import rng
@@ -21,10 +21,9 @@ from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.tensors.torch_compat import has_tensor_hooks
 from runner.common.types import Batch
 from runner.engine.compiled_graph import TrainingGraph, structure_of
-from runner.engine.gradients import StepSettings
+from runner.engine.gradients import StepParts
 from runner.errors import warn
-from runner.optim.scheduled import ScheduledOptimizer
-from runner.tasks import BatchResult, Task, as_result
+from runner.tasks import BatchResult, as_result
 from runner.tasks.inspection import deferred_checks, has_fit_step
 
 if TYPE_CHECKING:
@@ -54,25 +53,16 @@ class CompiledState(TypedDict):
 
 
 class CompiledStep:
-    """One batch's step, in one process.
+    """One batch's step, in one process."""
 
-    `keeps_outputs` is whether evaluators want the outputs of training batches.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        task: Task,
-        optimizers: Mapping[str, ScheduledOptimizer],
-        settings: StepSettings,
-        keeps_outputs: bool,
-    ) -> None:
-        precision, device = settings.precision, settings.device
-        self.task, self.optimizers, self.device = task, list(optimizers.values()), device
-        may_update = settings.before_update is None and len(optimizers) == 1
+    def __init__(self, parts: StepParts) -> None:
+        model, task, precision, device = parts.model, parts.task, parts.precision, parts.device
+        self.task, self.optimizers, self.device = task, list(parts.optimizers.values()), device
+        keeps_outputs = bool(parts.scores.evaluators)
+        may_update = parts.before_update is None and len(self.optimizers) == 1
         self._only = self.optimizers[0] if may_update else None
         """The optimizer whose update may go into the graph, as no hook reads its gradients."""
-        self._clip_norm = settings.clip_norm
+        self._clip_norm = parts.clip_norm
         self.state: CompiledState = {"shapes": None, "graphs": [], "is_off": False}
         self.has_updated = False
         """Whether the last step's graph had the update in it."""
@@ -89,13 +79,8 @@ class CompiledStep:
                 result = as_result(task.fit_batch(model, batch), rows)
             _objective(result.loss * result.count if result.summed else result.loss)
             scored = (result.output, result.target, result.weight, result.extras)
-            return (
-                result.loss,
-                result.count,
-                *(scored if keeps_outputs else [None] * 4),
-                result.values,
-                result.summed,
-            )
+            kept = scored if keeps_outputs else (None,) * 4
+            return result.loss, result.count, *kept, result.values, result.summed
 
         self._forward = _capturing(cast(FunctionType, forward), self._backend)
 
@@ -163,9 +148,8 @@ class CompiledStep:
         forward = _with_objective_last(graph)
         code = [each.code for each in forward.modules() if isinstance(each, GraphModule)]
         kinds = [(each.shape, each.stride(), each.dtype, each.requires_grad) for each in inputs]
-        return partial(
-            self._descend, forward, hashlib.sha256(f"{code}{kinds}".encode()).hexdigest()
-        )
+        digest = hashlib.sha256(f"{code}{kinds}".encode()).hexdigest()
+        return partial(self._descend, forward, digest)
 
     def _descend(self, forward: GraphModule, digest: str, *inputs: Tensor) -> Sequence[Tensor]:
         only = self._only
@@ -188,33 +172,25 @@ class CompiledStep:
         return training(*inputs)
 
 
-def compiled_step(
-    model: nn.Module,
-    task: Task,
-    optimizers: Mapping[str, ScheduledOptimizer],
-    settings: StepSettings,
-    keeps_outputs: bool,
-) -> CompiledStep | None:
+def compiled_step(parts: StepParts) -> CompiledStep | None:
     """None, with a warning, for a run whose step can't be compiled."""
-    if has_fit_step(task):
+    if has_fit_step(parts.task):
         obstacle = "the task has a fit_step"
-    elif settings.ranks.size > 1:
+    elif parts.ranks.size > 1:
         obstacle = "it is for one process"
-    elif settings.precision == "fp16":
+    elif parts.precision == "fp16":
         obstacle = "fp16 needs a loss scaler; use bf16"
-    elif settings.device.type not in ("cpu", "cuda"):
+    elif parts.device.type not in ("cpu", "cuda"):
         obstacle = "it is for a CPU or CUDA"
-    elif any(each.needs_closure for each in optimizers.values()):
+    elif any(each.needs_closure for each in parts.optimizers.values()):
         obstacle = "the optimizer needs a closure"
     else:
-        return CompiledStep(model, task, optimizers, settings, keeps_outputs)
+        return CompiledStep(parts)
     _warn_of_eager(obstacle)
     return None
 
 
-def _capturing(
-    function: FunctionType, backend: Callable[[GraphModule, Sequence[Tensor]], object]
-) -> Callable[..., Batch]:
+def _capturing(function: FunctionType, backend: Callable[..., object]) -> Callable[..., Batch]:
     """`function`, with its tensor operations going to `backend` as one graph, or raising."""
     torch.compiler.allow_in_graph(_objective)
     # Dynamo keeps its graphs on the code object, which every trainer would otherwise share.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import SupportsFloat
@@ -150,32 +150,22 @@ class Scores:
                     "Check that `task` and `evaluators` suit the data and the model's output."
                 ) from None
 
-    def merge_across(self, ranks: Ranks) -> None:
-        """Leave every process with the evaluators of all the rows, merged in the same order."""
-        if ranks.size > 1 and self.evaluators:
-            self.load_merged(ranks.gather(self.state_dict()))
-
     def load_merged(self, parts: list[StateDict]) -> None:
         first, *others = parts
         self.load_state_dict(first)
         for key, evaluator in self.evaluators.items():
-            if key not in first:
-                continue
-            for states in others:
-                other = copy.deepcopy(evaluator)
-                other.load_state_dict(states[key])
-                evaluator.merge(other)
+            if key in first:
+                for states in others:
+                    other = copy.deepcopy(evaluator)
+                    other.load_state_dict(states[key])
+                    evaluator.merge(other)
 
-    def compute(self) -> dict[str, float]:
+    def compute(self, ranks: Ranks) -> dict[str, float]:
+        """The values over all rows. Every process is left with the same merged evaluators."""
+        if ranks.size > 1 and self.evaluators:
+            self.load_merged(ranks.gather(self.state_dict()))
         computed = (evaluator.compute() for evaluator in self.evaluators.values())
         return {name: float(value) for values in computed for name, value in values.items()}
-
-    def take(self, ranks: Ranks) -> dict[str, float]:
-        """The values so far. The evaluators are then reset."""
-        self.merge_across(ranks)
-        values = self.compute()
-        self.reset()
-        return values
 
     def artefacts(self) -> dict[str, Artefact]:
         found = (evaluator.artefacts() for evaluator in self.evaluators.values())
@@ -190,12 +180,7 @@ class Scores:
 
 
 def _score(
-    model: nn.Module,
-    task: Task,
-    loader: Loader,
-    scores: Scores,
-    precision: str,
-    batches: int | None,
+    model: nn.Module, task: Task, loader: Loader, scores: Scores, precision: str, limit: int | None
 ) -> dict[str, float]:
     """The loss, the task's other values and the evaluators' values."""
     options = loader.options
@@ -203,8 +188,10 @@ def _score(
     scores.reset()
     # Fixed draws give the same weights the same score, and leave training's random numbers alone.
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device)
-    with stream, evaluating(model), _without_carried(task):
-        for batch, rows in islice(loader.micro_batches(0), batches):
+    with stream, evaluating(model), ExitStack() as afterwards:
+        afterwards.callback(setattr, task, "carried", task.carried)
+        task.carried = None
+        for batch, rows in islice(loader.micro_batches(0), limit):
             if isinstance(task, SplitEvents):
                 task.held_out_rows = rows
             gradients = torch.set_grad_enabled(batch is None or task.evaluate_with_gradients)
@@ -223,8 +210,8 @@ def _score(
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}
     parts = options.ranks.gather((own, whole))
     totals, whole = pooled([sums for sums, _ in parts]), parts[0][1]
-    scores.merge_across(options.ranks)
-    return {name: mean(total) for name, total in totals.items()} | scores.compute() | whole
+    means = {name: mean(total) for name, total in totals.items()}
+    return means | scores.compute(options.ranks) | whole
 
 
 def _as_numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
@@ -237,12 +224,3 @@ def _as_numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
             kind = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
             raise ConfigError(f"The task's '{name}' must be one number, not {kind}.") from None
     return numbers
-
-
-@contextmanager
-def _without_carried(task: Task) -> Iterator[None]:
-    from_training, task.carried = task.carried, None
-    try:
-        yield
-    finally:
-        task.carried = from_training

@@ -15,6 +15,7 @@ from runner.common.tensors import torch_compat
 from runner.common.tensors.devices import PRECISIONS, autocast, map_tensors
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
+from runner.engine.evaluation import Scores
 from runner.engine.hook import Phase
 from runner.engine.meter import Number
 from runner.errors import ConfigError
@@ -26,15 +27,21 @@ from runner.tasks.inspection import has_fit_step, task_parameters
 
 Observer = Callable[[BatchResult, int], None]
 """Gets each batch's result and its rows."""
+Backward = Callable[[Tensor], object]
 FIRST_SCALE = 2.0**16
 _HOPELESS_SCALE = 2.0**-24
 _NOMINAL_ROWS = 32
 
 
 @dataclass(frozen=True)
-class StepSettings:
-    """The trainer's arguments of the same names, and its calls to the hooks that listen."""
+class StepParts:
+    """What the trainer builds a step from. Most are its arguments of the same names."""
 
+    model: nn.Module
+    task: Task
+    optimizers: Mapping[str, ScheduledOptimizer]
+    scores: Scores
+    """The evaluators to run on the training batches."""
     clip_norm: float | None
     precision: str
     compile: bool | Literal["step"]
@@ -58,21 +65,19 @@ class Gradients:
     itself calls `clear`, `backward` and `average` in place of `compute`.
     """
 
-    def __init__(self, model: nn.Module, task: Task, settings: StepSettings) -> None:
-        self.model, self.task, self.ranks = model, task, settings.ranks
-        self.precision, self.device = settings.precision, settings.device
-        self.clip_norm = settings.clip_norm
-        self._before_update, self._after_phase = settings.before_update, settings.after_phase
-        self._overlaps = not has_fit_step(task)
+    def __init__(self, parts: StepParts) -> None:
+        self.model, self.task, self.ranks = parts.model, parts.task, parts.ranks
+        self.precision, self.device, self.clip_norm = parts.precision, parts.device, parts.clip_norm
+        self._before_update, self._after_phase = parts.before_update, parts.after_phase
+        self._overlaps = not has_fit_step(self.task)
         """Whether DDP or FSDP averages the gradients during the backward pass. That needs a single
         backward pass through all the parameters."""
-        self.scaler = None
-        if self.precision == "fp16":
-            self.scaler = GradScaler(self.device.type, FIRST_SCALE)
+        is_scaled = self.precision == "fp16"
+        self.scaler = GradScaler(self.device.type, FIRST_SCALE) if is_scaled else None
         self.stepped: set[Optimizer] = set()
         """The optimizers that the scaler has stepped since its scale was updated."""
         self._in_before_update = False
-        self._of_task = set(task_parameters(task, model).values())
+        self._of_task = set(task_parameters(self.task, self.model).values())
 
     def compute(
         self,
@@ -89,21 +94,56 @@ class Gradients:
         """
         self.clear(params)
         inputs = [param for param in params if param.requires_grad] if exclusive else None
-        if len(batches) > 1 or self.ranks.size > 1:
-            return self._accumulate(loss_of, batches, params, observe, inputs)
-        result = self._forward(loss_of, *batches[0], observe)
-        self.backward(result.loss * result.count if result.summed else result.loss, inputs)
-        return result.loss.detach(), result.count, result.summed
+        if len(batches) == 1 and self.ranks.size == 1:
+            result = self._forward(loss_of, *batches[0], observe)
+            self.backward(result.loss * result.count if result.summed else result.loss, inputs)
+            return result.loss.detach(), result.count, result.summed
+        # How many items there are (tokens, say, or class weights) is known only afterwards. So each
+        # batch is weighted against an estimate, and the gradients are corrected at the end.
+        ranks, own_rows, last = self.ranks, sum(rows for _, rows in batches), len(batches)
+        estimate: Number = own_rows if ranks.size == 1 else _NOMINAL_ROWS * last
+        forward = self._wrapped_forward if self._overlaps else self._forward
+        sums: list[Tensor] = []
+        total: Number = 0
+        for number, (batch, rows) in enumerate(batches, start=1):
+            with ranks.micro_batch(self.model, number, last) if self._overlaps else nullcontext():
+                result = forward(loss_of, batch, rows, observe)
+                count = result.count if rows else 0
+                if number == 1 and self.scaler is not None and ranks.size > 1:
+                    # Scale as one process would, so that fp16 overflows just when it would there.
+                    own = result.loss.new_zeros((), dtype=torch.float32)
+                    everyone = ranks.all_reduce_sum(own + (own_rows if last > 1 else count))
+                    estimate = everyone + (everyone == 0)
+                self.backward(result.loss * (count / (1 if result.summed else estimate)), inputs)
+            weighted = result.loss.detach().float() * count
+            if isinstance(count, Tensor) or not count:  # A mean over nothing may be NaN.
+                is_empty = torch.as_tensor(count == 0, device=weighted.device)
+                weighted = weighted.masked_fill(is_empty, 0)
+            sums.append(weighted)
+            total = total + count
+        loss_sum = sum(sums[1:], sums[0])
+        if ranks.size > 1:
+            if not self._overlaps:
+                self.average(params)
+            elif self._of_task and not self._of_task.isdisjoint(params):
+                # DDP's wrapper knows only the model.
+                self.average(param for param in params if param in self._of_task)
+            total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
+            loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
+        divisor = total + (total == 0)
+        correction = ranks.size if result.summed else estimate * ranks.size / divisor
+        if isinstance(correction, Tensor) or correction != 1:
+            for param in params:
+                if param.grad is not None:
+                    ranks.local_shard(param.grad).mul_(correction)
+        return loss_sum / divisor, total, result.summed
 
     def clear(self, params: Iterable[Tensor]) -> None:
         for param in params:  # Not `optimizer.zero_grad()`, which costs ten times as much.
             param.grad = None
 
     def backward(
-        self,
-        loss: Tensor,
-        inputs: list[Tensor] | None = None,
-        run: Callable[[Tensor], object] | None = None,
+        self, loss: Tensor, inputs: list[Tensor] | None = None, run: Backward | None = None
     ) -> None:
         """Add the scaled loss's gradients. `run`, if given, does the backward pass itself."""
         if self._after_phase:
@@ -193,57 +233,8 @@ class Gradients:
             results.append(self._forward(loss_of, batch, rows, observe))
             return results[0].loss
 
-        loss = self.ranks.forward(self.model, compute_loss)
-        results[0].loss = loss
+        results[0].loss = self.ranks.forward(self.model, compute_loss)
         return results[0]
-
-    def _accumulate(
-        self,
-        loss_of: LossOf,
-        batches: list[MicroBatch],
-        params: list[Tensor],
-        observe: Observer | None,
-        inputs: list[Tensor] | None,
-    ) -> tuple[Tensor, Number, bool]:
-        # How many items there are (tokens, say, or class weights) is known only afterwards. So each
-        # batch is weighted against an estimate, and the gradients are corrected at the end.
-        ranks, own_rows, last = self.ranks, sum(rows for _, rows in batches), len(batches)
-        estimate: Number = own_rows if ranks.size == 1 else _NOMINAL_ROWS * last
-        forward = self._wrapped_forward if self._overlaps else self._forward
-        sums: list[Tensor] = []
-        total: Number = 0
-        for number, (batch, rows) in enumerate(batches, start=1):
-            with ranks.micro_batch(self.model, number, last) if self._overlaps else nullcontext():
-                result = forward(loss_of, batch, rows, observe)
-                count = result.count if rows else 0
-                if number == 1 and self.scaler is not None and ranks.size > 1:
-                    # Scale as one process would, so that fp16 overflows just when it would there.
-                    own = result.loss.new_zeros((), dtype=torch.float32)
-                    everyone = ranks.all_reduce_sum(own + (own_rows if last > 1 else count))
-                    estimate = everyone + (everyone == 0)
-                self.backward(result.loss * (count / (1 if result.summed else estimate)), inputs)
-            weighted = result.loss.detach().float() * count
-            if isinstance(count, Tensor) or not count:  # A mean over nothing may be NaN.
-                is_empty = torch.as_tensor(count == 0, device=weighted.device)
-                weighted = weighted.masked_fill(is_empty, 0)
-            sums.append(weighted)
-            total = total + count
-        loss_sum = sum(sums[1:], sums[0])
-        if ranks.size > 1:
-            if not self._overlaps:
-                self.average(params)
-            elif self._of_task and not self._of_task.isdisjoint(params):
-                # DDP's wrapper knows only the model.
-                self.average(param for param in params if param in self._of_task)
-            total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
-            loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
-        divisor = total + (total == 0)
-        correction = ranks.size if result.summed else estimate * ranks.size / divisor
-        if isinstance(correction, Tensor) or correction != 1:
-            for param in params:
-                if param.grad is not None:
-                    ranks.local_shard(param.grad).mul_(correction)
-        return loss_sum / divisor, total, result.summed
 
 
 def refuse_overflow() -> None:

@@ -19,7 +19,7 @@ from runner.optim.scheduled import DEFAULT
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
 
-
+Listener = Callable[..., None]
 EVENTS: tuple[Event, ...] = get_args(Event)
 
 
@@ -38,7 +38,7 @@ class HookSet(dict[str, Hook]):
                 named.setdefault(name, default())
         present = [(name, _checked(name, hook)) for name, hook in named.items() if hook is not None]
         super().__init__(sorted(present, key=lambda item: item[1].stage))
-        self.listeners: dict[Event, list[Callable[..., None]]] = {
+        self.listeners: dict[Event, list[Listener]] = {
             event: [getattr(hook, event) for hook in self.values() if hook.handles(event)]
             for event in EVENTS
         }
@@ -53,7 +53,7 @@ class HookSet(dict[str, Hook]):
         for listener in self.listeners[event]:
             listener(*arguments)
 
-    def emitter(self, event: Event, trainer: Trainer) -> Callable[..., None] | None:
+    def emitter(self, event: Event, trainer: Trainer) -> Listener | None:
         """A function that emits the event, or None if no hook listens."""
         return partial(self.emit, event, trainer) if self.listeners[event] else None
 
@@ -88,10 +88,6 @@ class HookSet(dict[str, Hook]):
     def start(self, trainer: Trainer) -> None:
         self._last_due.clear()
         self.emit("on_train_start", trainer)
-
-    @property
-    def use_minutes(self) -> bool:
-        return any(hook.schedule and hook.schedule.unit == "minute" for hook in self.values())
 
     def state_dict(self) -> StateDict:
         return {name: state for name, hook in self.items() if (state := hook.state_dict())}

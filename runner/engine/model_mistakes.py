@@ -2,62 +2,184 @@
 
 import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import islice
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
+from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.common import findings
+from runner.common.tensors.attributes import generator_states, is_plain, summary
+from runner.common.tensors.deferred import is_deferred
 from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.tensors.rng import fork_rng
 from runner.common.tensors.torch_compat import Args, Kwargs, uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.engine.evaluation import evaluating
-from runner.engine.trial import (
-    PassWatcher,
-    Scan,
-    are_probabilities,
-    has_values,
-    is_view_of,
-    keeping_attributes,
-    summarise_state,
-    sums_to_one,
-    try_batch,
-)
+from runner.engine.trial import keeping_attributes, try_batch
+from runner.errors import DataError
 from runner.graph import untouched
-from runner.graph.operators import tensors_in
+from runner.graph.operators import operator_name, tensors_in
 from runner.loading import Loader
-from runner.tasks import Task, as_result
-from runner.tasks.base import held_by
-from runner.tasks.batches import first_rows, unpack
-from runner.tasks.inspection import (
-    deferred_checks,
-    evaluates_by_fit_batch,
-    has_fit_step,
-    has_own_batch_code,
-    takes_logits,
-    task_parameters,
-)
+from runner.tasks import Task, as_result, inspection
+from runner.tasks.base import held_by, stateful_parts
+from runner.tasks.batches import first_rows, main_output, unpack
+from runner.tasks.inspection import deferred_checks, has_fit_step, has_own_batch_code
 
 _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
 _NOT_SEARCHED = frozenset(vars(nn.Module())) | {"_flat_weights"}
 """What every module has, and an RNN's list, which goes out of date under a parametrization."""
 _MANY_BATCHES = 10**6 + 3
+_SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
+_SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
+_CASTS, _ID_TYPES = ("long", "int", "to", "type"), (torch.int64, torch.int32)
+_LOGIT_LOSSES = ("cross_entropy", "binary_cross_entropy_with_logits")
+_LOGS = ("log", "log_softmax", "logsigmoid", "logsumexp")
 
 
-@runtime_checkable
-class ScalesTargets(Protocol):
-    """A task whose model is to give `scaled(target)`, as with `Regression`."""
+class Scan(NamedTuple):
+    """A call of a recurrence, an attention or a softmax."""
 
-    mean: Tensor | None
+    layer: str
+    kind: str
+    length: int
+    """The length of the axis that the call runs along."""
 
-    def scaled(self, target: Tensor) -> Tensor: ...
+
+class PassWatcher(TorchFunctionMode):
+    """Notes what the operators of one trial batch show, while it is entered as a context.
+
+    Args:
+        known: The parameters of the model and the task.
+        scaled: The batch's inputs, if a reader has standardised them.
+    """
+
+    def __init__(self, known: set[Tensor], scaled: Tensor | None) -> None:
+        super().__init__()
+        self._known, self._scaled = known, scaled
+        self.output: Tensor | None = None
+        self.ends_in: str | None = None
+        """The sigmoid or softmax that the output comes from, if any."""
+        self.is_bounded = False
+        """Whether the output is a sigmoid's own result, not stretched to another range."""
+        self._sigmoid: Tensor | None = None
+        self.squashed_for_loss: str | None = None
+        """The sigmoid or softmax whose result went into a loss that takes logits."""
+        self.lacks_logs = False
+        """Whether the negative log-likelihood was taken of what can't be log-probabilities."""
+        self._has_log = False
+        self.scans: list[Scan] = []
+        self.unregistered: dict[Tensor, str | None] = {}
+        """Parameters that take part in the loss and aren't the model's, with the calling layer."""
+        self._squashed = WeakIdKeyDictionary()
+        """Tensors that come from a sigmoid or a softmax alone, with no weight applied since."""
+        self._layers: list[str] = []
+
+    def watch(self, model: nn.Module, paths: Mapping[nn.Module, str]) -> None:
+        """Hook the layers in `paths`. Call this inside `untouched`, which takes the hooks off."""
+
+        def enter(layer: nn.Module, _: Args) -> None:
+            if layer in paths:  # A copy that is made during the pass has these hooks too.
+                self._layers.append(paths[layer])
+
+        def leave(layer: nn.Module, _: Args, output: ModelOutput) -> None:
+            if layer in paths:
+                self._layers.pop()
+            if layer is model:
+                with suppress(DataError):
+                    self.output = main_output(output)
+                    self.ends_in = self._squashed.get(self.output)
+                    self.is_bounded = bool(self.ends_in) and is_view_of(self.output, self._sigmoid)
+
+        for layer in paths:  # Through the base class, as a scripted module refuses hooks.
+            nn.Module.register_forward_pre_hook(layer, enter, prepend=True)
+            nn.Module.register_forward_hook(layer, leave)
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        result = function(*args, **(kwargs := kwargs or {}))
+        made = next(tensors_in(result), None)
+        if made is None or made.is_nested or not (name := operator_name(function)):
+            return result
+        given = list(tensors_in([args, kwargs]))
+        layer = self._layers[-1] if self._layers else None
+        if name in _CASTS and made.dtype in _ID_TYPES and is_view_of(given[0], self._scaled):
+            # Report now, as such ids are likely to end the pass with an error.
+            findings.fail(
+                "scaled_ids",
+                f"{layer or 'The task'} turns its inputs into integers, but they are scaled. If "
+                "all are ids, set data.dtype=int64. If some are, set data.scale=targets.",
+            )
+        if made.requires_grad and torch.is_grad_enabled():
+            for each in given:
+                if each.is_leaf and each.requires_grad and each not in self._known:
+                    # A forward may well differentiate by a plain tensor of its own.
+                    caller = layer if isinstance(each, nn.Parameter) else None
+                    self.unregistered.setdefault(each, caller)
+        if name == "sigmoid":
+            self._sigmoid = made
+        self._has_log |= name in _LOGS
+        if name in _LOGIT_LOSSES and (last := self._squashed.get(given[0])):
+            self.squashed_for_loss = last if are_probabilities(given[0]) else None
+        if name == "nll_loss" and has_values(given[0]):
+            is_plausible = self._has_log and not (given[0] > 1e-3).any()
+            self.lacks_logs |= not (is_plausible or sums_to_one(given[0].float().exp()))
+        if layer and (scan := _scanned(name, given, args, kwargs)):
+            self.scans.append(Scan(layer, *scan))
+        floats = [each for each in given if each.is_floating_point() and each.dim()]
+        kinds = [self._squashed.get(each) for each in floats]
+        is_kept = bool(kinds) and all(kinds)
+        self._squashed[made] = _SQUASHING.get(name) or (kinds[0] if is_kept else None)
+        return result
+
+
+def is_view_of(tensor: Tensor, other: Tensor | None) -> bool:
+    if other is None or not tensor.layout == other.layout == torch.strided:
+        return False
+    return tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+def _scanned(name: str, given: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[str, int] | None:
+    if name in ("lstm", "gru", "rnn") and given[0].dim() == 3:
+        return "recurrence", given[0].shape[1 if kwargs.get("batch_first", args[-1]) else 0]
+    if name == "multi_head_attention_forward":
+        return "attention", given[1].shape[0]
+    if name == "scaled_dot_product_attention":
+        return "attention", given[1].shape[-2]
+    if name in ("softmax", "log_softmax") and given[0].dim():
+        axis = args[1] if args[1:] else kwargs.get("dim")
+        return ("softmax", given[0].shape[axis]) if isinstance(axis, int) else None
+    return None
+
+
+def has_values(tensor: Tensor) -> bool:
+    is_real = not (tensor.is_meta or tensor.is_nested or is_deferred(tensor))
+    return is_real and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def are_probabilities(values: Tensor) -> bool:
+    return has_values(values) and bool(((values >= 0) & (values <= 1)).all())
+
+
+def sums_to_one(values: Tensor) -> bool:
+    rounding = 0.05 if values.element_size() < 4 else 0.01
+    return any(
+        size > 1 and bool(((values.sum(axis, dtype=torch.float32) - 1).abs() < rounding).all())
+        for axis, size in enumerate(values.shape)
+        if axis
+    )
 
 
 class ModelTrial:
@@ -72,10 +194,10 @@ class ModelTrial:
         self._has_rows = _has_rows_first(self._whole, rows, loader)
         self._batch = first_rows(self._whole, _TRIAL_ROWS) if self._has_rows else self._whole
         self._drops_activations = True
-        self._known: set[Tensor] = {*model.parameters(), *task_parameters(task, model).values()}
-        self._paths = {
-            layer: path for path, layer in uncompiled(model).named_modules(prefix="model")
-        }
+        self._of_task = inspection.task_parameters(task, model).values()
+        self._known: set[Tensor] = {*model.parameters(), *self._of_task}
+        self._inner = uncompiled(model)
+        self._paths = {layer: path for path, layer in self._inner.named_modules(prefix="model")}
         self._is_scaled = loader.is_scaled
         self._inputs_read: dict[nn.Module, list[Tensor]] = {}
         """The inputs that the model, and each network of the task, got in the training pass."""
@@ -91,11 +213,12 @@ class ModelTrial:
         if seen is None:
             return  # The first step meets the same error, and reports it.
         self._check_logits(seen)
-        self._check_range(seen)
+        if seen.is_bounded:
+            self._check_range()
         self._check_registered(seen)
         if has_own_batch_code(self._task) and not has_fit_step(self._task):
             self._check_teacher()
-        if evaluates and evaluates_by_fit_batch(self._task):
+        if evaluates and inspection.evaluates_by_fit_batch(self._task):
             self._check_evaluation()
         if self._has_rows and (problem := self._rows_mixed(seen)):
             findings.fail("mixed_rows", problem)
@@ -128,7 +251,7 @@ class ModelTrial:
         self, batch: Batch, training: bool = False, only_output: bool = False
     ) -> PassWatcher | None:
         """One pass, or None if the model fails. With `only_output`, no operator is watched."""
-        model, task, inner = self._model, self._task, uncompiled(self._model)
+        model, task, inner = self._model, self._task, self._inner
         seen = PassWatcher(self._known, batch[0] if self._is_scaled else None)
         with self._leaving_no_trace(batch), ExitStack() as stack:
             if self._drops_activations:  # No backward pass follows.
@@ -138,10 +261,8 @@ class ModelTrial:
             try:
                 if not training:
                     stack.enter_context(evaluating(model, gradients=True))
-                with (
-                    autocast(self._precision, self._device),
-                    nullcontext() if only_output else seen,
-                ):
+                watching = nullcontext() if only_output else seen
+                with autocast(self._precision, self._device), watching:
                     if training:
                         task.fit_batch(model, batch)
                     else:
@@ -157,7 +278,7 @@ class ModelTrial:
 
     def _check_logits(self, seen: PassWatcher) -> None:
         last, output = seen.squashed_for_loss, seen.output
-        if output is not None and takes_logits(self._task) and are_probabilities(output):
+        if output is not None and inspection.takes_logits(self._task) and are_probabilities(output):
             last = seen.ends_in or ("softmax" if sums_to_one(output) else last)
         if last:
             findings.fail(
@@ -173,9 +294,9 @@ class ModelTrial:
                 "log_softmax, or use torch.nn.CrossEntropyLoss.",
             )
 
-    def _check_range(self, seen: PassWatcher) -> None:
+    def _check_range(self) -> None:
         task = self._task
-        if not (seen.is_bounded and isinstance(task, ScalesTargets)) or has_own_batch_code(task):
+        if not (hasattr(task, "scaled") and hasattr(task, "mean")) or has_own_batch_code(task):
             return
         target = unpack(self._whole)[1]
         # Noisy targets may stray a little from the range that the model is meant to have.
@@ -188,7 +309,7 @@ class ModelTrial:
             )
 
     def _check_registered(self, seen: PassWatcher) -> None:
-        hidden, used = dict(_hidden_parameters(uncompiled(self._model))), seen.unregistered
+        hidden, used = dict(_hidden_parameters(self._inner)), seen.unregistered
         if hidden and hidden.keys().isdisjoint(used) and not has_fit_step(self._task):
             used = (self._training_pass or seen).unregistered | used
         if path := next((hidden[each] for each in used if each in hidden), None):
@@ -212,8 +333,7 @@ class ModelTrial:
     @cached_property
     def _task_networks(self) -> dict[nn.Module, str]:
         """The task's modules that would be trained, and their names."""
-        own = task_parameters(self._task, uncompiled(self._model)).values()
-        trained = {each for each in own if each.requires_grad}
+        trained = {each for each in self._of_task if each.requires_grad}
         return {
             part: name
             for name, part in held_by(self._task).items()
@@ -223,16 +343,15 @@ class ModelTrial:
     @cached_property
     def _training_pass(self) -> PassWatcher | None:
         """The one pass in training mode. It also fills `_inputs_read`."""
-        model = uncompiled(self._model)
 
         def note(part: nn.Module, args: Args, kwargs: Kwargs, output: ModelOutput) -> None:
             given = list(tensors_in([args, kwargs]))
             learns = any(each.requires_grad for each in tensors_in(output))
-            if part is model or (learns and not any(each.requires_grad for each in given)):
+            if part is self._inner or (learns and not any(each.requires_grad for each in given)):
                 self._inputs_read.setdefault(part, []).extend(given)
 
         with ExitStack() as stack:
-            for part in (model, *self._task_networks):
+            for part in (self._inner, *self._task_networks):
                 stack.enter_context(nn.Module.register_forward_hook(part, note, with_kwargs=True))
             return self._run(self._batch, training=True)
 
@@ -240,7 +359,7 @@ class ModelTrial:
         """A task's network that reads the model's inputs may be a teacher, or a second tower."""
         if not self._task_networks or self._training_pass is None:
             return
-        inputs = self._inputs_read.pop(uncompiled(self._model), [])
+        inputs = self._inputs_read.pop(self._inner, [])
         for part, given in self._inputs_read.items():
             if any(is_view_of(one, other) for one in given for other in inputs):
                 name = f"task.{self._task_networks[part]}"
@@ -277,11 +396,12 @@ class ModelTrial:
 
         differs = False
         with suppress(Exception):  # The first step meets the same error, and reports it.
-            if (after_one := loss_after(1)) is not None and _close(
-                plain := loss_after(0), loss_after(0)
-            ):
-                differs = not (
-                    _close(plain, after_one) and _close(plain, loss_after(_MANY_BATCHES))
+            if (after_one := loss_after(1)) is None:
+                return
+            plain = loss_after(0)
+            if _close(plain, loss_after(0)):  # A loss that is random by itself tells nothing.
+                differs = not _close(plain, after_one) or not _close(
+                    plain, loss_after(_MANY_BATCHES)
                 )
         if differs:
             findings.fail(
@@ -334,6 +454,17 @@ class ModelTrial:
             "first axis, a recurrence without batch_first=True, or a view or reshape that should "
             "be a transpose."
         )
+
+
+def summarise_state(task: Task) -> dict[str, object]:
+    """A comparable summary of each attribute that a batch could change."""
+    found = {name: value for name, value in vars(task).items() if is_plain(value)}
+    found |= generator_states(task)
+    for name, part in stateful_parts(task).items():
+        state = part.named_buffers() if isinstance(part, nn.Module) else part.state_dict().items()
+        found[name] = dict(state)
+    set_by_runner = {"carried", "held_out_rows", "conventions", "val_model"}
+    return {name: summary(found[name], tuple) for name in found if name not in set_by_runner}
 
 
 def _along_the_batch(scan: Scan) -> str:

@@ -86,11 +86,10 @@ class Monitor:
         return self.step is not None and self.step == self.best_step
 
     def _unknown(self, names: Collection[str]) -> str:
-        advice = " For a value that your own code records, set monitor.mode too."
-        if self.mode != "auto":
-            problem, advice = "nothing has recorded so far", ""
-        else:
+        problem, advice = "nothing has recorded so far", ""
+        if self.mode == "auto":
             problem = "no evaluator gives"
+            advice = " For a value that your own code records, set monitor.mode too."
         return (
             f"monitor.metric is '{self.metric}', which {problem}. "
             f"{did_you_mean(self.metric, names)}\nThis run has: {', '.join(names)}.{advice}"

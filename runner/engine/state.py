@@ -56,14 +56,10 @@ class OptimizerSettings(TypedDict):
     lrs: list[float]
 
 
-class RunState(TypedDict, total=False):
-    """What a run of the command adds, to tell later whether its settings were changed."""
-
-    config: Tree
-    settings: dict[str, OptimizerSettings]
-
-
-class TrainerState(RunState):
+class TrainerState(TypedDict):
+    config: NotRequired[Tree]
+    settings: NotRequired[dict[str, OptimizerSettings]]
+    """A run of the command adds these two, to tell later whether its settings were changed."""
     counter: CounterState
     model: StateDict
     flags: Flags

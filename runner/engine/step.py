@@ -6,22 +6,20 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, NotRequired, Protocol, TypedDict, runtime_checkable
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from runner.common import findings
 from runner.common.types import Batch, StateDict
-from runner.engine import checks
-from runner.engine.evaluation import Scores
-from runner.engine.gradients import Gradients, StepSettings
+from runner.engine.gradients import Gradients, StepParts
 from runner.engine.meter import Meter, Number
 from runner.errors import ConfigError, did_you_mean
 from runner.loading.base import MicroBatch
 from runner.optim.scheduled import DEFAULT, LateParameters, OptimizerState, ScheduledOptimizer
 from runner.optim.schedulers import Unit
-from runner.tasks import BatchResult, Task
+from runner.tasks import BatchResult
 from runner.tasks.base import LossOf
 from runner.tasks.inspection import deferred_checks, has_fit_step, task_parameters
 
@@ -29,33 +27,13 @@ if TYPE_CHECKING:
     from runner.engine.compiled_step import CompiledState, CompiledStep
 
 
+Optimizers = Mapping[str, ScheduledOptimizer]
+
+
 class StepState(TypedDict):
     optimizers: dict[str, OptimizerState]
     scaler: NotRequired[StateDict]
     compiled: NotRequired[CompiledState]
-
-
-class StepParts(NamedTuple):
-    """What the trainer builds a step from."""
-
-    model: nn.Module
-    task: Task
-    optimizers: Mapping[str, ScheduledOptimizer]
-    scores: Scores
-    """The evaluators to run on the training batches."""
-    settings: StepSettings
-
-
-@runtime_checkable
-class MakesStep(Protocol):
-    """A task that needs more control than `fit_step` gives, such as another order of calls."""
-
-    def make_step(self, parts: StepParts) -> TrainStep:
-        """Return a subclass of `TrainStep` that overrides `make_updates`."""
-
-
-def make_step(parts: StepParts) -> TrainStep:
-    return parts.task.make_step(parts) if isinstance(parts.task, MakesStep) else TrainStep(parts)
 
 
 class TrainStep:
@@ -66,9 +44,9 @@ class TrainStep:
     """
 
     def __init__(self, parts: StepParts) -> None:
-        model, task, optimizers, self.scores, settings = parts
+        model, task, optimizers = parts.model, parts.task, parts.optimizers
         self.model, self.task, self.optimizers = model, task, dict(optimizers)
-        self.settings, self.ranks = settings, settings.ranks
+        self.parts, self.scores, self.ranks = parts, parts.scores, parts.ranks
         self._has_fit_step = has_fit_step(task)
         if self._has_fit_step and self.ranks.sharded:
             raise ConfigError(
@@ -81,7 +59,7 @@ class TrainStep:
         """The task's own parameters."""
         trainable = {} if self.ranks.sharded else self.of_task
         self.late = LateParameters(model, trainable, optimizers.values())
-        self.gradients = Gradients(model, task, settings)
+        self.gradients = Gradients(parts)
         self.meter = Meter(self.ranks, deferred_checks(task))
         self.micro_batches: list[MicroBatch] = []
         """The step in progress: this process's share of each batch, and its rows."""
@@ -91,12 +69,11 @@ class TrainStep:
         self._evaluating = False
         self._model_for_task = model
         self._compiled: CompiledStep | None = None
-        if settings.compile == "step":
+        if parts.compile == "step":
             from runner.engine.compiled_step import compiled_step
 
-            keeps_outputs = bool(self.scores.evaluators)
-            self._compiled = compiled_step(model, task, optimizers, settings, keeps_outputs)
-        elif settings.compile:
+            self._compiled = compiled_step(parts)
+        elif parts.compile:
             self._model_for_task = torch.compile(model)  # type: ignore[assignment]
 
     @property
@@ -116,8 +93,8 @@ class TrainStep:
         if self.gradients.stepped:
             self.gradients.update_scale()
         self.task.after_step(self.model)
-        if self.settings.after_phase:
-            self.settings.after_phase("optimizer")
+        if self.parts.after_phase:
+            self.parts.after_phase("optimizer")
 
     def make_updates(self) -> None:
         """Train on `self.micro_batches` through `self.gradients`, and set `self.loss`."""
@@ -161,9 +138,7 @@ class TrainStep:
         if result.values:
             self.meter.add_values(result.values, result.count if rows else 0)
 
-    def _update(
-        self, chosen: Mapping[str, ScheduledOptimizer], loss_of: LossOf, exclusive: bool
-    ) -> Tensor:
+    def _update(self, chosen: Optimizers, loss_of: LossOf, exclusive: bool) -> Tensor:
         params = _parameters(chosen)
         stepped = self.gradients.stepped
         if stepped and any(each.optimizer in stepped for each in chosen.values()):
@@ -189,12 +164,7 @@ class TrainStep:
         self._unchecked.discard(name)
 
     def _descend(
-        self,
-        chosen: Mapping[str, ScheduledOptimizer],
-        loss: Tensor,
-        loss_of: LossOf,
-        carried: Batch,
-        exclusive: bool,
+        self, chosen: Optimizers, loss: Tensor, loss_of: LossOf, carried: Batch, exclusive: bool
     ) -> None:
         """Step on the gradients of `loss`. The other arguments let a closure recompute them."""
         gradients = self.gradients
@@ -217,8 +187,17 @@ class TrainStep:
             gradients.step(each.optimizer, closure)
 
     def _check_closure(self, optimizer: ScheduledOptimizer) -> None:
-        shares_loss = len(self.optimizers) > 1 and not self._has_fit_step
-        checks.check_closure(optimizer, self.settings.precision, self.ranks, shares_loss)
+        """Refuse what an optimizer can't have if it evaluates the loss again during an update."""
+        if self.parts.precision == "fp16":
+            problem = "with trainer.precision=fp16, which scales it. Use bf16"
+        elif self.ranks.sharded:
+            problem = "with trainer.strategy=fsdp. Use ddp"
+        elif len(self.optimizers) > 1 and not self._has_fit_step:
+            problem = "on a loss that other optimizers share. Give the task a fit_step"
+        else:
+            return
+        name = type(optimizer.optimizer).__name__
+        raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
 
     def step_schedulers(self, unit: Unit, done: int, metric: float = math.nan) -> None:
         """`done` is how many of this unit have passed. `metric` is the monitor's new value."""
@@ -235,9 +214,7 @@ class TrainStep:
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
         """Put the weights to evaluate and save into the model, and restore the others exactly."""
-        params = [
-            p for each in self.optimizers.values() if each.has_modes for p in each.parameters()
-        ]
+        params = _parameters({n: each for n, each in self.optimizers.items() if each.has_modes})
         if self._evaluating or not params:
             yield
             return
@@ -253,28 +230,28 @@ class TrainStep:
 
     def take_metrics(self) -> dict[str, float]:
         """The means since this was last called, and the learning rates."""
-        values = self.meter.take("log") | self.scores.take(self.ranks)
-        rates = {
-            "lr" if name == DEFAULT else f"lr/{name}": each.lr
-            for name, each in self.optimizers.items()
-        }
-        known = {name: rate for name, rate in rates.items() if rate is not None}
-        return {f"train/{name}": value for name, value in values.items()} | known
+        values = self.meter.take("log") | self.scores.compute(self.ranks)
+        self.scores.reset()
+        metrics = {f"train/{name}": value for name, value in values.items()}
+        for name, each in self.optimizers.items():
+            if each.lr is not None:
+                metrics["lr" if name == DEFAULT else f"lr/{name}"] = each.lr
+        return metrics
 
     def _named_parameters(self) -> dict[str, nn.Parameter]:
         return self.of_task | dict(self.model.named_parameters())
 
     def state_dict(self) -> StepState:
-        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        state: StepState = {"optimizers": {}}
         for name, each in self.optimizers.items():
+            saved = state["optimizers"][name] = each.state_dict()
             if self.late.is_on:
-                optimizers[name]["joined"] = copy.deepcopy(each.joined)
+                saved["joined"] = copy.deepcopy(each.joined)
             if added := each.optimizer.param_groups[each.initial_groups :]:
                 names = {param: key for key, param in self._named_parameters().items()}
-                optimizers[name]["added_groups"] = [
+                saved["added_groups"] = [
                     [names[param] for param in group["params"] if param in names] for group in added
                 ]
-        state: StepState = {"optimizers": optimizers}
         if self.gradients.scaler is not None:
             state["scaler"] = self.gradients.scaler.state_dict()
         if self._compiled is not None:
@@ -301,5 +278,5 @@ class TrainStep:
             self._compiled.state = copy.deepcopy(state["compiled"])
 
 
-def _parameters(chosen: Mapping[str, ScheduledOptimizer]) -> list[Tensor]:
+def _parameters(chosen: Optimizers) -> list[Tensor]:
     return [param for each in chosen.values() for param in each.parameters()]

@@ -18,7 +18,7 @@ import copy
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,7 @@ from typing import Literal, SupportsFloat, Unpack
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from runner.common import findings
 from runner.common.artefacts import prepared
@@ -40,14 +41,14 @@ from runner.data.splits import named_sets
 from runner.distributed.ranks import Ranks
 from runner.engine import checks, state
 from runner.engine.evaluation import Evaluation, Scores, evaluate
-from runner.engine.gradients import FIRST_SCALE, StepSettings, refuse_overflow
+from runner.engine.gradients import FIRST_SCALE, StepParts, refuse_overflow
 from runner.engine.hook import Event, Hook, RunInfo
-from runner.engine.hook_set import HookSet
+from runner.engine.hook_set import HookSet, Listener
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.modes import check_switched, start_training
 from runner.engine.monitor import Monitor, Stopping
-from runner.engine.step import StepParts, make_step
-from runner.errors import ConfigError, NonFiniteError
+from runner.engine.step import TrainStep
+from runner.errors import ConfigError, NonFiniteError, did_you_mean
 from runner.evaluators import Evaluator
 from runner.loading import Loader, LoadOptions
 from runner.loading.base import Batching, BlankLoader
@@ -125,15 +126,14 @@ class Trainer:
         for schedule in filter(None, (each.schedule for each in optimizers.values())):
             schedule.follow_monitor(self.monitor.direction)
         self.hooks = HookSet(hooks, self.task.own_hooks())
-        self._phase_ended = self.hooks.emitter("after_phase", self)
-        before_update = self.hooks.emitter("on_before_update", self)
-        settings = StepSettings(
-            clip_norm, precision, compile, self.device, self.ranks, before_update, self._phase_ended
-        )
         on_training = copy.deepcopy(self.scores.evaluators) if self.task.evaluate_training else {}
-        self.step = make_step(
-            StepParts(model, self.task, optimizers, Scores(on_training), settings)
+        before_update = self.hooks.emitter("on_before_update", self)
+        after_phase = self.hooks.emitter("after_phase", self)
+        settings = clip_norm, precision, compile, self.device, self.ranks
+        parts = StepParts(
+            model, self.task, optimizers, Scores(on_training), *settings, before_update, after_phase
         )
+        self.step: TrainStep = getattr(self.task, "make_step", TrainStep)(parts)
         self.stopping = Stopping(self.ranks)
         self.held_by_task = state.HeldState(self.task, self.device)
         self.changed_flags = state.ChangedFlags(model)
@@ -178,7 +178,11 @@ class Trainer:
         `shuffle`, `drop_last`, `workers` and `collate`. `resume` takes a `state_dict()`.
         """
         train_data = self._loaders(NoData() if train is None else train, "train", loading)["train"]
-        checks.check_loading_applies(loading, train, val)
+        if loading and isinstance(train, DataLoader) and isinstance(val, DataLoader | None):
+            raise ConfigError(
+                f"{', '.join(loading)} would have no effect on a DataLoader. "
+                "Set it there, or pass the Dataset."
+            )
         val_sets = {} if val is None else self._loaders(val, "val", loading)
         per_epoch = train_data.steps_per_epoch(self.accumulate)
         self._begin(train_data, val_sets, Counter(per_epoch, epochs=epochs, steps=steps))
@@ -187,7 +191,8 @@ class Trainer:
             in_epochs = checks.epochs_in(train_data, epochs, self.counter)
             for schedule in filter(None, (each.schedule for each in self.step.optimizers.values())):
                 schedule.choose_unit(in_epochs, planned, "scheduler_unit")
-            checks.check_epochs_exist(train_data, epochs, self.step.optimizers.values(), self.hooks)
+            if train_data.is_blank:
+                checks.check_no_epochs(epochs, self.step.optimizers.values(), self.hooks)
             if resume is None and not self._is_checked:
                 # A task's own code may have state that no trial can put back, such as an iterator.
                 tries_model = not has_own_batch_code(self.task)
@@ -253,11 +258,7 @@ class Trainer:
             refuse_overflow()
 
     def _end(
-        self,
-        listener: Callable[..., None] | None,
-        _: object,
-        error: BaseException | None,
-        __: object,
+        self, listener: Listener | None, _: object, error: BaseException | None, __: object
     ) -> None:
         """Call one `on_train_end`. Every hook gets to clean up, even if another has raised."""
         if error is not None:
@@ -269,7 +270,8 @@ class Trainer:
         """`planned` is the number of steps that a schedule would have been sized for."""
         counter, hooks, step = self.counter, self.hooks, self.step
         began = time.monotonic() - counter.minutes * 60
-        same_clock = self.ranks.all_reduce_max(hooks.use_minutes)[0]
+        by_minute = any(hook.schedule and hook.schedule.unit == "minute" for hook in hooks.values())
+        same_clock = self.ranks.all_reduce_max(by_minute)[0]
         while not self.ending:
             if counter.is_first_step_of_epoch:
                 self.task.carried = None
@@ -303,8 +305,8 @@ class Trainer:
         if any_row:
             self.stopping.agree()  # A hook may have said stop on seeing the row.
         self.hooks.after_step(self, checkpoint_stage=True)
-        if self._phase_ended:
-            self._phase_ended("hooks")
+        if after_phase := self.step.parts.after_phase:
+            after_phase("hooks")
         return ending or bool(signal)
 
     @property
@@ -369,7 +371,10 @@ class Trainer:
             return self.ranks.with_weights(model, scoring, casts=True)
 
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:
-        checks.check_loading(loading)
+        for name in loading:
+            if name not in Batching.__annotations__:
+                advice = did_you_mean(name, (*Batching.__annotations__, "epochs", "steps"))
+                raise ConfigError(f"There is no argument '{name}'. {advice}")
         options = LoadOptions(seed=self.seed, device=self.device, ranks=self.ranks, **loading)
         options = replace(options, shard=self.train_data.options.shard)
         sets = named_sets(split, data).items()
@@ -422,9 +427,8 @@ class Validation:
             self._update_monitor(next(v for v in trainer.ranks.gather(own) if v is not None))
             trainer.report("after_recorded_monitor")
         elif monitor.step is None:
-            is_expected = (
-                self._count == 1 and "val/loss" in row and monitor.metric.startswith("val/")
-            )
+            has_first_evaluation = self._count == 1 and "val/loss" in row
+            is_expected = has_first_evaluation and monitor.metric.startswith("val/")
             if is_expected or trainer.counter.finished:
                 monitor.report_missing([*(trainer.metrics | row)], is_expected and monitor.strict)
 

@@ -33,7 +33,7 @@ from runner.store import checkpoints
 from runner.store.migrations import predates_checks
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Decoder, Task
-from runner.tasks.base import RestoresModel, stateful_parts
+from runner.tasks.base import stateful_parts
 from runner.tasks.inspection import predicts_without_state, task_parameters, validation_model
 
 _TORCH_LOSSES = {
@@ -252,11 +252,8 @@ def _restore_checkpoint_state(trained: Trained, in_weights: Set[str], scoring: b
     if _restore_task(task, latest, in_weights) and (scoring or not predicts_without_state(task)):
         holder = task
     is_old = predates_checks(trained.config.edition)  # Such a run answers as it always did.
-    if (
-        not is_old
-        and isinstance(task, RestoresModel)
-        and task.restore_model(lambda: latest().get("hooks", {}))
-    ):
+    restore_model = None if is_old else getattr(task, "restore_model", None)
+    if restore_model and restore_model(lambda: latest().get("hooks", {})):
         holder = trained.model
     if holder is not None and latest().get("counter", {}).get("step") != trained.step:
         with findings.allow(*[findings.ALL] if is_old else []):

@@ -24,6 +24,7 @@ from runner.common.tensors.memory_layout import is_dense, laid_out_like, overlap
 from runner.common.types import StateDict
 
 Factory = Callable[..., Optimizer]
+Tensors = list[Tensor]
 _SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
 _ADAM_SETTINGS = ("lr", "weight_decay", "eps", "amsgrad", "maximize")
 _FUSED_DTYPES = (torch.float32, torch.float64)
@@ -75,8 +76,8 @@ class Lean(Unwrapped):
             torch.set_grad_enabled(was_enabled)
         return loss
 
-    def _step_group(self, group: StateDict, params: list[Tensor], scaling: Scaling) -> None:
-        grads: list[Tensor] = [param.grad for param in params]  # type: ignore[misc]
+    def _step_group(self, group: StateDict, params: Tensors, scaling: Scaling) -> None:
+        grads: Tensors = [param.grad for param in params]  # type: ignore[misc]
         strides = list(map(Tensor.stride, params + grads))
         fitted = vars(self).setdefault("_fitted", {})  # The strides at each group's last check.
         if not (group["fused"] and fitted.get(id(params[0])) == strides):
@@ -94,7 +95,7 @@ class Lean(Unwrapped):
         torch.autograd.graph.increment_version(params)  # The kernels don't tell autograd.
 
     def _update_unfused(
-        self, group: StateDict, params: list[Tensor], grads: list[Tensor], scaling: Scaling
+        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling
     ) -> None:
         if scaling and scaling["found_inf"].item():
             return
@@ -108,17 +109,12 @@ class Lean(Unwrapped):
         vars(self).pop("_fitted", None)  # Loaded moments may have any layout.
 
     def _update(
-        self,
-        group: StateDict,
-        params: list[Tensor],
-        grads: list[Tensor],
-        scaling: Scaling,
-        fused: bool,
+        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling, fused: bool
     ) -> None:
         raise NotImplementedError
 
 
-def _can_fuse(params: list[Tensor], grads: list[Tensor]) -> bool:
+def _can_fuse(params: Tensors, grads: Tensors) -> bool:
     kinds = {(tensor.device, tensor.dtype, tensor.layout) for tensor in params + grads}
     return len(kinds) == 1 and params[0].dtype in _FUSED_DTYPES and all(map(is_dense, params))
 
@@ -127,12 +123,7 @@ class Adam(Lean, torch.optim.Adam):
     moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
     def _update(
-        self,
-        group: StateDict,
-        params: list[Tensor],
-        grads: list[Tensor],
-        scaling: Scaling,
-        fused: bool,
+        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling, fused: bool
     ) -> None:
         if not fused and any(grad.is_sparse for grad in grads):
             raise RuntimeError("Adam doesn't take sparse gradients. Use SparseAdam, or SGD.")
@@ -148,16 +139,15 @@ class Adam(Lean, torch.optim.Adam):
         decoupled = group["decoupled_weight_decay"]
         if fused and (kernels := torch_compat.fused_kernels()):
             counts.add_(1)
-            (kernels.adamw if decoupled else kernels.adam)(
-                params, grads, *moments, steps, **settings
-            )
+            kernel = kernels.adamw if decoupled else kernels.adam
+            kernel(params, grads, *moments, steps, **settings)
             if scaling:
                 counts.sub_(scaling["found_inf"])
         else:
             settings |= {"fused": fused, "foreach": False, "decoupled_weight_decay": decoupled}
             adam(params, grads, *moments, steps, **settings)
 
-    def ensure_states(self, params: list[Tensor], moments: tuple[str, ...]) -> list[StateDict]:
+    def ensure_states(self, params: Tensors, moments: tuple[str, ...]) -> list[StateDict]:
         """The parameters' states, with zeros for those that have had no step yet."""
         states = [self.state[param] for param in params]
         if all(states):
@@ -168,7 +158,7 @@ class Adam(Lean, torch.optim.Adam):
                 state.update({name: torch.zeros_like(param) for name in moments})
         return states
 
-    def step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, list[Tensor]]:
+    def step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, Tensors]:
         """One tensor of all the step counts, to raise them at once, and each one's view of it."""
         steps = [state["step"] for state in states]
         counts, views = vars(self).setdefault("_counts", {}).get(id(first), (None, ()))
@@ -189,12 +179,7 @@ class SGD(Lean, torch.optim.SGD):
     moments = ("momentum_buffer",)
 
     def _update(
-        self,
-        group: StateDict,
-        params: list[Tensor],
-        grads: list[Tensor],
-        scaling: Scaling,
-        fused: bool,
+        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling, fused: bool
     ) -> None:
         settings: StateDict = {name: group[name] for name in _SGD_SETTINGS} | dict(scaling)
         kernels = torch_compat.fused_kernels() if fused else None

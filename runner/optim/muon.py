@@ -10,8 +10,9 @@ from torch.optim.adamw import adamw
 
 from runner.common import arguments
 from runner.common.types import StateDict
-from runner.optim.fused import AdamW, Scaling, fastest
+from runner.optim.fused import AdamW, Scaling, Tensors, fastest
 
+Params = Iterable[Tensor] | Iterable[StateDict]
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 """The Newton-Schulz iteration's constants, as in `torch.optim.Muon`."""
 
@@ -34,7 +35,7 @@ class Muon(AdamW):
 
     def __init__(
         self,
-        params: Iterable[Tensor] | Iterable[StateDict],
+        params: Params,
         model: nn.Module,
         lr: float = 1e-3,
         weight_decay: float = 0.01,
@@ -53,7 +54,7 @@ class Muon(AdamW):
             each.setdefault("step", torch.zeros(()))  # AdamW's loading expects one in every state.
         super().__setstate__(state)
 
-    def _step_group(self, group: StateDict, params: list[Tensor], scaling: Scaling) -> None:
+    def _step_group(self, group: StateDict, params: Tensors, scaling: Scaling) -> None:
         if not group.get("muon"):
             super()._step_group(group, params, scaling)
             return
@@ -83,7 +84,7 @@ class MuonWithAdamW(Muon):
     """Tells `OneCycle` to schedule only the learning rate."""
 
     def _update_unfused(
-        self, group: StateDict, params: list[Tensor], grads: list[Tensor], scaling: Scaling
+        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling
     ) -> None:
         """As in torch, the counts are on the CPU, and a GPU gets the foreach kernels."""
         kept = self.moments[: 2 + group["amsgrad"]]
@@ -112,9 +113,7 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return wide.T if is_tall else wide
 
 
-def _split_groups(
-    params: Iterable[Tensor] | Iterable[StateDict], model: nn.Module
-) -> list[StateDict]:
+def _split_groups(params: Params, model: nn.Module) -> list[StateDict]:
     """Each group's hidden matrices, for Muon, and then each one's other parameters, for AdamW."""
     listed, hidden = list(params), _hidden_matrices(model)
     given = cast(list[StateDict], listed if isinstance(listed[0], dict) else [{"params": listed}])
@@ -129,12 +128,7 @@ def _split_groups(
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     modules = list(model.modules())
     linear = [module.weight for module in modules if isinstance(module, nn.Linear)]
-    attention = [
-        weight
-        for module in modules
-        if isinstance(module, nn.MultiheadAttention)
-        for weight in module.parameters(recurse=False)
-        if weight.dim() == 2
-    ]
+    attention = [module for module in modules if isinstance(module, nn.MultiheadAttention)]
+    projections = [w for each in attention for w in each.parameters(recurse=False) if w.dim() == 2]
     embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-    return {*linear, *attention} - embeddings - set(linear[-1:])
+    return {*linear, *projections} - embeddings - set(linear[-1:])

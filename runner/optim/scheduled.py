@@ -25,8 +25,7 @@ _MOST_TRIES = 32
 """fp16 may skip the first few updates. After these, an optimizer is taken to ignore closures."""
 Closure = Callable[[], Tensor]
 """Clears the gradients, computes them again at the present weights, and returns the loss."""
-
-
+Weights = Mapping[str, Tensor]
 DEFAULT = "default"
 """The name of a run's optimizer if it has only one."""
 Places = dict[Tensor | None, int | None]
@@ -67,8 +66,8 @@ class ScheduledOptimizer:
         unit: str | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        owner = getattr(scheduler, "optimizer", optimizer)
-        if owner not in (optimizer, *_inner_optimizers(optimizer).values()):
+        inner = _inner_optimizers(optimizer).values()
+        if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *inner):
             raise ConfigError(
                 "The scheduler belongs to another optimizer. Pass that one as optimizer."
             )
@@ -76,17 +75,14 @@ class ScheduledOptimizer:
         self.clip_norm = checked_clip_norm(clip_norm)
         self.schedule = None if scheduler is None else LRSchedule(scheduler, unit)
         self.needs_closure = _needs_closure(optimizer)
-        self.closures = ClosureFeeder() if _may_use_closure(optimizer) else None
+        self.closures = ClosureFeeder() if self.needs_closure or _uses_closure(optimizer) else None
         self.initial_groups = len(optimizer.param_groups)
         self.share: set[Tensor] = set()
         """The parameters that the config matches to this optimizer, frozen ones too."""
         self.places: Places = {}
         self.joined: list[list[str]] = [[] for _ in optimizer.param_groups]
         groups = [id(group) for group in optimizer.param_groups]
-        inner = [
-            group for each in _inner_optimizers(optimizer).values() for group in each.param_groups
-        ]
-        self._has_own_groups = all(id(group) in groups for group in inner)
+        self._has_own_groups = all(id(g) in groups for each in inner for g in each.param_groups)
         self.lr: float | None = optimizer.param_groups[0].get("lr")
         """The learning rate of the latest step. None if the optimizer chooses its own."""
         mark_stepped(optimizer)  # The loss scaler may skip the first update; the schedule goes on.
@@ -100,7 +96,7 @@ class ScheduledOptimizer:
         can_add_group = self.scheduler is None and not _inner_optimizers(self.optimizer)
         return not is_fixed and (can_add_group or self._place(weight) is not None)
 
-    def take(self, weights: Mapping[str, Tensor]) -> None:
+    def take(self, weights: Weights) -> None:
         """Add these parameters to the optimizer."""
         places = {name: self._place(weight) for name, weight in weights.items()}
         for name, number in places.items():
@@ -175,15 +171,11 @@ class ScheduledOptimizer:
 class LateParameters:
     """Gives the optimizers what they weren't built with: the task's parameters, and thawed ones.
 
-    Args:
-        of_task: The task's parameters that can be trained.
+    `of_task` has the task's parameters that can be trained.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        of_task: Mapping[str, Tensor],
-        optimizers: Iterable[ScheduledOptimizer],
+        self, model: nn.Module, of_task: Weights, optimizers: Iterable[ScheduledOptimizer]
     ) -> None:
         self._optimizers, self._of_task = list(optimizers), of_task
         frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
@@ -349,13 +341,13 @@ def _needs_closure(optimizer: Optimizer) -> bool:
     return bool(wanted)
 
 
-def _may_use_closure(optimizer: Optimizer) -> bool:
+def _uses_closure(optimizer: Optimizer) -> bool:
     """Apart from LBFGS, torch's optimizers call a closure just once, first, so they need none."""
     steppers = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
     is_torch = all(kind.__module__.startswith("torch.") for kind in steppers)
     takes_one = "closure" in signature(_step_of(optimizer)).parameters
     skips = is_torch or getattr(optimizer, "skips_closure", False)
-    return _needs_closure(optimizer) or (takes_one and not skips)
+    return takes_one and not skips
 
 
 def _same(grad: Tensor | None, earlier: Tensor | None) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import ClassVar, Protocol, cast, runtime_checkable
+from typing import ClassVar, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from runner.errors import ArgumentError, ConfigError
 from runner.optim.scheduled import ScheduledOptimizer
 from runner.tasks import batches
 from runner.tasks.batches import DeferredChecks
-from runner.tasks.decoders import DECODERS, Decoder
+from runner.tasks.decoders import DECODERS, Decoder, Names
 from runner.tasks.ema import EMA
 from runner.tasks.losses import Count, Loss, check_loss, ignoring, mean_loss
 
@@ -64,15 +64,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: StateDict, /) -> object: ...
 
 
-class ValidationModel(Protocol):
+class ValidationModel(Stateful, Protocol):
     """A second model that follows the trained one, and is evaluated and saved in its place."""
 
     module: nn.Module
 
     def start(self, model: nn.Module) -> None: ...
     def update(self, model: nn.Module) -> None: ...
-    def state_dict(self) -> StateDict: ...
-    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 class Step(Protocol):
@@ -243,9 +241,7 @@ class Task:
         """The model's own output as users want it: probabilities, or the target's units."""
         return batches.main_output(output)
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
+    def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
         """What turns outputs into predicted columns, worst rows and an export's outputs."""
         return DECODERS.get(self.targets, Decoder)(self, classes, target_names)
 
@@ -296,17 +292,6 @@ class SplitEvents:
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         """After the last set. The task may change the values, which have their full names."""
         return metrics
-
-
-@runtime_checkable
-class RestoresModel(Protocol):
-    """A task whose `own_hooks` save state of the model that isn't among its weights."""
-
-    def restore_model(self, hooks_state: Callable[[], StateDict]) -> bool:
-        """Outside training, give the model that state, and return whether there is any.
-
-        `hooks_state` reads the hooks' state from the latest checkpoint.
-        """
 
 
 def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:

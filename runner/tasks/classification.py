@@ -12,19 +12,10 @@ from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError
+from runner.tasks import losses
 from runner.tasks.base import BatchResult, Task, ValidationModel
 from runner.tasks.batches import can_read, main_output
-from runner.tasks.losses import (
-    USUALLY_IGNORED,
-    Count,
-    Loss,
-    ignored_by,
-    ignored_label,
-    mean_loss,
-    plain_cross_entropy,
-    unreduced,
-    weighted_mean,
-)
+from runner.tasks.losses import USUALLY_IGNORED, Count, Loss, ignored_by, ignored_label, mean_loss
 
 _NO_AXIS = 0
 """Stands for an output with one logit at each position, and no axis for the classes."""
@@ -113,12 +104,12 @@ class Classification(Task):
             target = target.to_dense()
             axis = self._axis_against(output, target, loss)
             logits, labels = self._standard_form(output, target, axis)
-        if not (can_read(labels) or labels.is_floating_point()) and isinstance(
-            loss, _LOSSES_OF_IDS
-        ):
+        are_unread_ids = not (can_read(labels) or labels.is_floating_point())
+        if are_unread_ids and isinstance(loss, _LOSSES_OF_IDS):
             labels = self._checked_on_device(labels, logits.shape[-1], ignored_by(loss))
         try:
-            fast = plain_cross_entropy(loss, logits, labels) if usual and weight is None else None
+            is_plain = usual and weight is None
+            fast = losses.plain_cross_entropy(loss, logits, labels) if is_plain else None
             is_own_layout = axis != -1 or (output.dim() > 2 and output.shape[-1] == 1)
             if fast:
                 value, count = fast
@@ -145,7 +136,7 @@ class Classification(Task):
             is_one_logit_each = same_shape and self._is_binary and shape[1] != 2
             fitting = [_NO_AXIS] if is_one_logit_each else []
         elif same_shape and not fitting:
-            is_binary = self._is_binary or _is_binary(loss)
+            is_binary = self._is_binary or _is_binary_loss(loss)
             if target.is_floating_point() and not is_binary:
                 raise DataError(
                     f"The targets are floats shaped like the output, {tuple(shape)}. For one logit "
@@ -214,9 +205,8 @@ class Classification(Task):
     def _checked_on_device(self, labels: Tensor, classes: int, ignored: int) -> Tensor:
         """On a GPU, a label out of range gives a wrong loss, or an error that ends the process."""
         outside = (labels.clamp(0, classes - 1) != labels) & (labels != ignored)
-        self._deferred_checks.refuse(
-            outside, f"A label is out of range, as {_range_advice(classes)}"
-        )
+        message = f"A label is out of range, as {_range_advice(classes)}"
+        self._deferred_checks.refuse(outside, message)
         return labels.masked_fill(outside, 0)
 
     def _must_leave_out(self, loss: Loss) -> bool:
@@ -229,7 +219,7 @@ class Classification(Task):
         self, loss: Loss, logits: Tensor, labels: Tensor, weight: Tensor | None
     ) -> tuple[Tensor, Count]:
         is_soft = labels.is_floating_point()
-        is_binary = _is_binary(loss) and logits.shape[-1] == 2
+        is_binary = _is_binary_loss(loss) and logits.shape[-1] == 2
         if not is_soft and (self._must_leave_out(loss) or (is_binary and labels.dim() > 1)):
             kept = labels != ignored_label(self)
             each = kept if weight is None else kept * weight.reshape(-1, *[1] * (kept.dim() - 1))
@@ -272,7 +262,6 @@ class Binary(Classification):
     """Classification that refuses more than two classes, as its evaluators assume two."""
 
     has_positive_class = True
-    """Readers may then give the rare class the id 1, and results name the positive class."""
     takes_logits = _is_binary = True
 
     def compare(
@@ -314,11 +303,12 @@ class MultiLabel(Task):
             value, count = mean_loss(loss, output, target.to(output.dtype), weight)
         else:
             kept = target != self.ignore_index
-            each = unreduced(loss)(output, (target * kept).to(output.dtype))
+            each = losses.unreduced(loss)(output, (target * kept).to(output.dtype))
             if each.shape != kept.shape:
                 raise ConfigError("task.ignore_index needs a loss that takes reduction='none'.")
             is_sum = getattr(loss, "reduction", None) == "sum"
-            value, count = weighted_mean((each * kept).sum(1), weight, 1 if is_sum else kept.sum(1))
+            items = 1 if is_sum else kept.sum(1)
+            value, count = losses.weighted_mean((each * kept).sum(1), weight, items)
         return BatchResult(value, count, output, target, weight)
 
     def scores(self, output: Tensor, needs: str) -> Tensor:
@@ -331,10 +321,8 @@ class MultiLabel(Task):
 
 def _require_logits(task: Task) -> None:
     """Read as logits, probabilities are all above the threshold, and every metric is wrong."""
-    plain = getattr(task.loss, "func", task.loss)
-    if type(task).fit_batch is Task.fit_batch and (
-        isinstance(plain, nn.BCELoss) or plain is nn.functional.binary_cross_entropy
-    ):
+    takes_probabilities = _is_either(task.loss, nn.BCELoss, nn.functional.binary_cross_entropy)
+    if takes_probabilities and type(task).fit_batch is Task.fit_batch:
         raise ConfigError(
             "This loss takes probabilities, but the evaluators and predictions need logits. Take "
             "the last sigmoid out of the model, and use torch.nn.BCEWithLogitsLoss."
@@ -368,17 +356,19 @@ def _usual_axis(output: Tensor) -> int:
     return 1 if output.dim() > 3 else -1
 
 
-def _is_binary(loss: Loss) -> bool:
+def _is_either(loss: Loss, module: type, function: Loss) -> bool:
+    """Whether the loss is such a module, or that function, perhaps inside a `partial`."""
     plain = getattr(loss, "func", loss)
-    return (
-        isinstance(plain, nn.BCEWithLogitsLoss)
-        or plain is nn.functional.binary_cross_entropy_with_logits
-    )
+    return isinstance(plain, module) or plain is function
+
+
+def _is_binary_loss(loss: Loss) -> bool:
+    return _is_either(loss, nn.BCEWithLogitsLoss, nn.functional.binary_cross_entropy_with_logits)
 
 
 def _ignores_layout(loss: Loss) -> bool:
     """Whether the loss treats each position by itself, so that the layout makes no difference."""
-    return type(loss) in _LOSSES_OF_IDS or _is_binary(loss)
+    return type(loss) in _LOSSES_OF_IDS or _is_binary_loss(loss)
 
 
 def _classes_last(output: Tensor, axis: int) -> Tensor:

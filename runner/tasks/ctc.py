@@ -1,6 +1,6 @@
 """`task=ctc`: sequences of labels that are not aligned with the input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import groupby
 
 import numpy as np
@@ -13,7 +13,7 @@ from runner.data.targets import Targets
 from runner.errors import DataError
 from runner.tasks import batches
 from runner.tasks.base import BatchResult, Task
-from runner.tasks.decoders import Columns, Decoder
+from runner.tasks.decoders import Columns, Decoder, Names
 from runner.tasks.losses import Loss, unreduced, weighted_mean
 
 
@@ -53,11 +53,10 @@ class CTC(Task):
         advice = (
             f"the model has {classes} outputs. It needs one for each token, and one for the blank."
         )
+        too_large = target >= classes
         if not target.is_cpu:
-            self._deferred_checks.refuse(
-                target >= classes, f"A target token is too large: {advice}"
-            )
-        elif target.numel() and target.max() >= classes:
+            self._deferred_checks.refuse(too_large, f"A target token is too large: {advice}")
+        elif too_large.any():
             raise DataError(f"A target token is {int(target.max())}, but {advice}")
         self._check_enough_frames(target, target_lengths, output_lengths)
         log_probabilities = logits.float().log_softmax(-1).transpose(0, 1)
@@ -72,9 +71,8 @@ class CTC(Task):
 
     def _check_enough_frames(self, target: Tensor, target_lengths: Tensor, frames: Tensor) -> None:
         """With zero_infinity, a row that can't be aligned has a loss of 0, as if it were right."""
-        lengths, frames = (
-            torch.as_tensor(each, device=target.device) for each in (target_lengths, frames)
-        )
+        lengths = torch.as_tensor(target_lengths, device=target.device)
+        frames = torch.as_tensor(frames, device=target.device)
         is_real = torch.arange(target.shape[1], device=target.device)[1:] < lengths[:, None]
         repeats = ((target[:, 1:] == target[:, :-1]) & is_real).sum(1)
         self._deferred_checks.refuse(
@@ -101,9 +99,7 @@ class CTC(Task):
     def predict(self, output: ModelOutput) -> Tensor:
         return batches.main_output(output).float().softmax(-1)
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
+    def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
         return CTCDecoder(self, classes, target_names)
 
 

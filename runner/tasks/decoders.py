@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Column = np.ndarray | list[object]
 """A one-dimensional array of floats, or a list of plain values."""
 Columns = dict[str, Column]
+Names = Sequence[str] | None
 MOST_COLUMNS = 1000
 
 
@@ -60,12 +61,7 @@ class Decoder:
     """The probability from which a label, or the class `positive` of two, is predicted."""
     positive = 1
 
-    def __init__(
-        self,
-        task: Task,
-        classes: Sequence[str] | None = None,
-        target_names: Sequence[str] | None = None,
-    ) -> None:
+    def __init__(self, task: Task, classes: Names = None, target_names: Names = None) -> None:
         self.task, self.classes, self.target_names = task, classes, target_names
         self._labels: dict[int, np.ndarray] = {}
 
@@ -140,12 +136,7 @@ class NumberDecoder(Decoder):
     prediction_is = "a value for each target, in the target's own units"
     can_average = True
 
-    def __init__(
-        self,
-        task: Task,
-        classes: Sequence[str] | None = None,
-        target_names: Sequence[str] | None = None,
-    ) -> None:
+    def __init__(self, task: Task, classes: Names = None, target_names: Names = None) -> None:
         super().__init__(task, classes, target_names)
         if transform := getattr(task, "log_scale", None):
             formula = "output * std + mean"

@@ -1,7 +1,8 @@
 """What the rest of runner finds out about a task: which methods it overrides, and what it holds.
 
-A task class may also declare these attributes. The first two let the trial of a new model check
-more. The first three hold for a subclass until it overrides a method that they describe.
+Besides `Task`'s members and those of the mixin `SplitEvents`, runner looks for these optional ones,
+and no others. The first two let the trial of a new model check more. The first three hold for a
+subclass until it overrides a method that they describe.
 
 standard_batches = True
     The class's own `process`, `fit_batch`, `evaluate_batch` or `fit_step` keeps no state that a
@@ -15,6 +16,19 @@ counts_outputs = False
     The labels don't tell `facts.outputs`, as the model has a vocabulary of its own.
 has_class_ids = True
     Targets index the data's `classes`, and inputs don't. By default, only for `Targets.CLASS`.
+has_positive_class = True
+    There are two classes. Readers may give the rare one the id 1, and results name it.
+class_axis, predicted_class_axis(output)
+    The axis of the classes: in the model's output, for exports, and in what `predict` returns.
+log_scale
+    runner sets it to `data.target_transform`, which a task without this attribute can't have.
+mean, std, scaled(target)
+    The model is to give `scaled(target)`. An export's user undoes that by `output * std + mean`.
+make_step(parts)
+    Returns a `TrainStep` with its own `make_updates`, for more control than `fit_step` gives.
+restore_model(hooks_state)
+    Outside training, gives the model what `own_hooks` saved of it besides the weights, and returns
+    whether there is any. `hooks_state()` reads the hooks' state from the latest checkpoint.
 """
 
 import math

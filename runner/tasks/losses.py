@@ -56,12 +56,7 @@ def ignoring(loss: Loss, label: int) -> Loss:
         raise ConfigError(
             f"task.ignore_index is {label}, but the loss ignores {ignored_by(loss)}. Set only one."
         )
-    if hasattr(loss, "ignore_index"):
-        loss = copy.copy(loss)
-        loss.ignore_index = label
-    elif not isinstance(loss, nn.Module) and "ignore_index" in signature(loss).parameters:
-        return partial(loss, ignore_index=label)
-    return loss
+    return _with_setting(loss, "ignore_index", label)
 
 
 def mean_loss(
@@ -130,11 +125,14 @@ def _class_loss(
 
 
 def unreduced(loss: Loss) -> Loss:
-    """The same loss with reduction="none", if it has such a setting."""
-    if hasattr(loss, "reduction"):
-        each = copy.copy(loss)
-        each.reduction = "none"
-        return each
-    if not isinstance(loss, nn.Module) and "reduction" in signature(loss).parameters:
-        return partial(loss, reduction="none")
+    return _with_setting(loss, "reduction", "none")
+
+
+def _with_setting(loss: Loss, name: str, value: object) -> Loss:
+    """The same loss with another value for an attribute or a keyword, if it has such a setting."""
+    if hasattr(loss, name):
+        loss = copy.copy(loss)
+        setattr(loss, name, value)
+    elif not isinstance(loss, nn.Module) and name in signature(loss).parameters:
+        return partial(loss, **{name: value})
     return loss

@@ -15,12 +15,7 @@ from runner.common.signatures import signature
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.distributed.ranks import Ranks
 from runner.graph.snapshot import Snapshot
-from runner.integrations.lightning.classes import (
-    BATCH_HOOKS,
-    is_module,
-    is_module_or_metric,
-    own_methods,
-)
+from runner.integrations.lightning import classes
 from runner.integrations.lightning.logbook import Logbook
 from runner.integrations.lightning.optimizers import ModuleOptimizers
 from runner.integrations.lightning.stand_in import TrainerSettings, TrainerStandIn
@@ -48,7 +43,7 @@ class Driver:
     ) -> None:
         self.task, self.module, self.settings = task, module, settings
         self.device, self.ranks = device, ranks
-        self.own = own_methods(module)
+        self.own = classes.own_methods(module)
         """The names of the methods that the user has written."""
         self.trainer: Trainer | None = None
         """None until training starts."""
@@ -76,7 +71,7 @@ class Driver:
         self._attach_stand_ins()
 
     def _attach_stand_ins(self) -> None:
-        for module in filter(is_module, self.module.modules()):
+        for module in filter(classes.is_module, self.module.modules()):
             module.trainer = self.stand_in
             # Not bound methods, so that a copy of the module, which has no trainer, can be made.
             module.log, module.optimizers = partial(_log, module), partial(_optimizers, module)
@@ -112,11 +107,11 @@ class Driver:
     def _batch_hooks(self) -> list[tuple[object, str]]:
         """As in Lightning, the data module's hook goes before the module's of the same name."""
         datamodule = self.settings.datamodule() if self.settings.changes_batches else None
-        theirs = set() if datamodule is None else own_methods(datamodule)
+        theirs = set() if datamodule is None else classes.own_methods(datamodule)
         if datamodule is not None:
             datamodule.trainer = self.stand_in  # type: ignore[attr-defined]
-        owners = ((datamodule if hook in theirs else self.module, hook) for hook in BATCH_HOOKS)
-        return [(owner, hook) for owner, hook in owners if hook in theirs | self.own]
+        hooks = [hook for hook in classes.BATCH_HOOKS if hook in theirs | self.own]
+        return [(datamodule if hook in theirs else self.module, hook) for hook in hooks]
 
     def transferred(self, batch: Batch, loader: int) -> Batch:
         for owner, hook in self._batch_hooks:
@@ -142,7 +137,7 @@ class Driver:
         before = self.logbook, self.optimizers, self.step, self.stage, self.is_trial
         self.logbook, self.step, self.is_trial = Logbook(self), None, True
         try:
-            with self.keeping(is_module_or_metric):
+            with self.keeping(classes.is_module_or_metric):
                 yield
         finally:
             self.logbook, self.optimizers, self.step, self.stage, self.is_trial = before
@@ -151,9 +146,7 @@ class Driver:
         """Run a training batch, without a backward pass or an update."""
         with self.trial(), torch.enable_grad():
             if not (self.optimizers.plain and self.optimizers.is_automatic):
-                self.optimizers = ModuleOptimizers(
-                    self
-                )  # The module may step the schedulers that it finds.
+                self.optimizers = ModuleOptimizers(self)  # The module may step its schedulers.
                 self.optimizers.configure()
             self.stage, self.logbook.rows = "train", 1
             self.call_step("training_step", self.transferred(batch, 0), 0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from runner.common.trees import ABSENT
 from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
 from runner.engine.hook_set import Log
@@ -16,7 +17,7 @@ from runner.errors import ConfigError, warn
 from runner.graph.snapshot import Snapshot
 from runner.integrations.lightning.classes import is_datamodule, own_classes
 from runner.integrations.lightning.driver import TORCH_ATTRIBUTES, Driver, attributes_of
-from runner.integrations.lightning.logbook import short_name
+from runner.integrations.lightning.logbook import short_name, short_names
 
 
 class FitEvents(Hook):
@@ -58,14 +59,12 @@ class FitEvents(Hook):
         driver, counter = self._driver, trainer.counter
         driver.trainer, driver.stage, driver.is_after_step = trainer, "train", False
         driver.ranks = trainer.ranks
-        if not (
-            driver.settings.epochs or driver.settings.steps
-        ):  # `Trainer` is used without a config.
+        if not (driver.settings.epochs or driver.settings.steps):  # Only a config gives these.
             driver.settings = replace(
                 driver.settings,
                 epochs=counter.total_epochs,
                 accumulate=trainer.accumulate,
-                clip_norm=trainer.step.settings.clip_norm,
+                clip_norm=trainer.step.parts.clip_norm,
                 precision=trainer.precision,
                 batches={"train": trainer.train_data.batches},
             )
@@ -74,7 +73,7 @@ class FitEvents(Hook):
                 "trainer.accumulate can't be used with manual optimization, where training_step "
                 "decides when to update. Leave it at 1."
             )
-        if trainer.step.settings.clip_norm and "configure_gradient_clipping" in driver.own:
+        if trainer.step.parts.clip_norm and "configure_gradient_clipping" in driver.own:
             raise ConfigError(
                 "trainer.clip_norm can't be used with configure_gradient_clipping. Leave it out, "
                 "and give the limit to self.clip_gradients."
@@ -132,14 +131,12 @@ class FitEvents(Hook):
             logbook.reset("train")
 
     def _record(self, trainer: Trainer, values: Mapping[str, float], unit: str) -> None:
-        short = {name: short_name(name, "train") for name in values}
-        for name, value in values.items():
-            new = short[name] if list(short.values()).count(short[name]) == 1 else name
+        for name, new in short_names(values, "train").items():
             new = f"loss_{unit}" if new == "loss" else new  # train/loss is runner's own mean.
             is_held_out = name.startswith(("val/", "test/"))
-            trainer.record({name if is_held_out else f"train/{new}": value})
+            trainer.record({name if is_held_out else f"train/{new}": values[name]})
             if name == trainer.monitor.metric != "train/loss":
-                trainer.record({name: value})
+                trainer.record({name: values[name]})
 
     def _record_logger_values(self, trainer: Trainer) -> None:
         if values := self._driver.logbook.from_logger:
@@ -218,9 +215,7 @@ class ModuleState:
         for path, module in model.named_modules():
             if own_classes(module):
                 before, now = earlier.get(module, {}), attributes_of(module)
-                replaced = {
-                    name for name in now if name not in before or before[name] is not now[name]
-                }
+                replaced = {name for name in now if before.get(name, ABSENT) is not now[name]}
                 self._parts[path] = HeldState(module, device, TORCH_ATTRIBUTES, replaced)
 
     def state_dict(self) -> StateDict:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, SupportsFloat, cast
@@ -34,6 +34,13 @@ def short_name(name: str, split: str) -> str:
     return _PREFIXES[split].sub("", name, count=1) or name
 
 
+def short_names(names: Iterable[str], split: str) -> dict[str, str]:
+    """Each name's `short_name`, unless two would get the same."""
+    short = {name: short_name(name, split) for name in names}
+    taken = list(short.values())
+    return {name: new if taken.count(new) == 1 else name for name, new in short.items()}
+
+
 @dataclass
 class Entry:
     """One name's values over an epoch, or over a held-out set."""
@@ -47,16 +54,15 @@ class Entry:
     """The reduced value so far, and the count."""
     pending: Series = field(default_factory=Series)
 
-    def read(self) -> list[float]:
-        pairs = self.pending.drain()
-        if self.reduction in ("mean", "sum"):
-            return add_up(
-                pairs if self.reduction == "mean" else [(v, 1) for v, _ in pairs], self.total
-            )
-        for value, _ in pairs:
-            both = (value, self.total[0]) if self.total[1] else (value,)
-            self.total = [max(both) if self.reduction == "max" else min(both), 1.0]
-        return self.total
+    def saved(self) -> StateDict:
+        """The fields, once the pending values are in `total`."""
+        for value, count in self.pending.drain():
+            if self.reduction in ("mean", "sum"):
+                add_up([(value, count if self.reduction == "mean" else 1)], self.total)
+            else:
+                both = (value, self.total[0]) if self.total[1] else (value,)
+                self.total = [max(both) if self.reduction == "max" else min(both), 1.0]
+        return {name: value for name, value in vars(self).items() if name != "pending"}
 
     def combined(self, totals: list[list[float]]) -> float:
         """The value, from each process's total."""
@@ -114,9 +120,8 @@ class Logbook:
         in_batch = stage == "train" and rows is not None
         on_step = in_batch if on_step is None else on_step and rows is not None
         on_epoch = not in_batch or bool(on_epoch)
-        metric = (
-            None if isinstance(value, Tensor) or not is_metric(value) else cast("Metric", value)
-        )
+        is_plain = isinstance(value, Tensor) or not is_metric(value)
+        metric = None if is_plain else cast("Metric", value)
         number = None if metric is not None else _as_number(name, value)
         if on_step and in_batch:
             if metric is not None:
@@ -159,7 +164,7 @@ class Logbook:
     def reduce(self, stage: str, known: dict[Key, float]) -> dict[Key, float]:
         """The epoch's values. Metrics in `known` aren't computed again: a hook may reset them."""
         entries, values = self.entries[stage], {}
-        own = {key: _saved(entry) for key, entry in entries.items()}
+        own = {key: entry.saved() for key, entry in entries.items()}
         everyone = self._driver.ranks.gather(own)
         for key in dict.fromkeys(key for each in everyone for key in each):
             theirs = [each[key] for each in everyone if key in each]
@@ -185,7 +190,7 @@ class Logbook:
         self.entries[stage] = {}
 
     def state_dict(self) -> StateDict:
-        entries = {name: _saved(entry) for (name, _), entry in self.entries["train"].items()}
+        entries = {name: entry.saved() for (name, _), entry in self.entries["train"].items()}
         return {"latest": self.latest, "of_steps": self.of_steps, "entries": entries}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -194,11 +199,6 @@ class Logbook:
             (name, None): Entry(**saved | {"total": list(saved["total"])})
             for name, saved in state["entries"].items()
         }
-
-
-def _saved(entry: Entry) -> StateDict:
-    entry.read()
-    return {name: value for name, value in vars(entry).items() if name != "pending"}
 
 
 def _as_number(name: str, value: object) -> Tensor:

@@ -122,24 +122,16 @@ class TrainerStandIn(DataTrainerStandIn):
     num_training_batches = property(lambda self: self._settings.batches.get("train") or math.inf)
     num_val_batches = property(lambda self: _of_split(self._settings.batches, "val"))
     num_test_batches = property(lambda self: _of_split(self._settings.batches, "test"))
+    max_epochs = property(lambda self: self._with_budget("max_epochs").epochs or -1)
+    max_steps = property(lambda self: self._with_budget("max_steps").steps or -1)
 
     def _loaders(self, split: str) -> Data:
         found = _of_split(self._settings.sets, split)
         return found[0] if len(found) == 1 else found or None
 
     @property
-    def max_epochs(self) -> int:
-        self._require_budget("max_epochs")
-        return self._settings.epochs or -1
-
-    @property
-    def max_steps(self) -> int:
-        self._require_budget("max_steps")
-        return self._settings.steps or -1
-
-    @property
     def estimated_stepping_batches(self) -> int:
-        self._require_budget("estimated_stepping_batches")
+        self._with_budget("estimated_stepping_batches")
         counter = self._driver.task.counter
         if counter is None or counter.total_steps is None:
             raise ConfigError(
@@ -148,12 +140,13 @@ class TrainerStandIn(DataTrainerStandIn):
             )
         return counter.total_steps
 
-    def _require_budget(self, name: str) -> None:
+    def _with_budget(self, name: str) -> TrainerSettings:
         if not (self._settings.epochs or self._settings.steps):
             raise ConfigError(
                 f"self.trainer.{name} is unknown before Trainer.fit. Train this module with "
                 "runner.train or the command, which know the budget from the start."
             )
+        return self._settings
 
     @property
     def should_stop(self) -> bool:
@@ -235,7 +228,6 @@ class _Logger:
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not name.startswith(("add_", "log", "watch")):
             raise AttributeError(f"Under runner, self.logger has no '{name}'.")
-
         return lambda *_, **__: warn(f"What the module gives to its logger's {name} is not stored.")
 
 

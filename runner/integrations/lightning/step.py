@@ -12,7 +12,8 @@ from torch import Tensor
 
 from runner.common.tensors.devices import autocast
 from runner.common.types import Batch, ModelOutput
-from runner.engine.step import StepParts, TrainStep
+from runner.engine.gradients import StepParts
+from runner.engine.step import TrainStep
 from runner.errors import ConfigError
 from runner.integrations.lightning.classes import is_metric
 from runner.integrations.lightning.optimizers import Closure
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class LightningStep(TrainStep):
-    """Makes these calls for each batch. Manual optimization leaves the indented to the module.
+    """The calls for each batch. Under manual optimization, the module makes the indented ones.
 
     on_train_batch_start
     training_step
@@ -103,7 +104,7 @@ class LightningStep(TrainStep):
         return outputs[0].get("loss", self._manual_loss)
 
     def _training_step(self, batch: Batch, index: int) -> dict[str, ModelOutput]:
-        with autocast(self.settings.precision, self.settings.device):
+        with autocast(self.parts.precision, self.parts.device):
             returned = self._driver.call_step("training_step", batch, index)
         if isinstance(returned, Tensor):
             return {"loss": returned}

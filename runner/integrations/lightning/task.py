@@ -16,21 +16,18 @@ from runner.common.tensors import rng
 from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import evaluating
+from runner.engine.gradients import StepParts
 from runner.engine.hook import Hook
-from runner.engine.step import StepParts
 from runner.errors import ConfigError, did_you_mean, warn
-from runner.integrations.lightning.classes import (
-    is_module,
-    is_module_or_metric,
-    own_methods,
-)
+from runner.integrations.lightning.classes import is_module, is_module_or_metric, own_methods
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEvents
-from runner.integrations.lightning.logbook import Key, short_name
+from runner.integrations.lightning.logbook import short_name, short_names
 from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
 from runner.integrations.lightning.step import LightningStep
 from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
 from runner.tasks.base import Step
+from runner.tasks.decoders import Names
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -39,24 +36,19 @@ NO_COMPILE = (
     "trainer.compile can't be used with task=lightning. Have the module call self.net.compile() "
     "on its layers."
 )
-_MODES = "runner switches the modes itself"
+_MODES, _REMOVED = "runner switches the modes itself", "nor does Lightning 2"
 _NOT_CALLED = {
     "configure_callbacks": "write a callback as a runner.Hook",
     "configure_sharded_model": "use configure_model",
     "log": "runner has its own",
     "optimizers": "runner has its own",
-    "on_validation_model_eval": _MODES,
-    "on_validation_model_train": _MODES,
-    "on_test_model_eval": _MODES,
-    "on_test_model_train": _MODES,
+    **dict.fromkeys(("on_validation_model_eval", "on_validation_model_train"), _MODES),
+    **dict.fromkeys(("on_test_model_eval", "on_test_model_train"), _MODES),
     "training_epoch_end": "since Lightning 2, use on_train_epoch_end",
     "validation_epoch_end": "since Lightning 2, use on_validation_epoch_end",
     "test_epoch_end": "since Lightning 2, use on_test_epoch_end",
-    **dict.fromkeys(
-        ("training_step_end", "validation_step_end", "test_step_end", "tbptt_split_batch"),
-        "nor does Lightning 2",
-    ),
-    **dict.fromkeys(("on_epoch_start", "on_epoch_end"), "nor does Lightning 2"),
+    **dict.fromkeys(("training_step_end", "validation_step_end", "test_step_end"), _REMOVED),
+    **dict.fromkeys(("tbptt_split_batch", "on_epoch_start", "on_epoch_end"), _REMOVED),
 }
 
 
@@ -113,7 +105,7 @@ class LightningTask(Task, SplitEvents):
         return has_state
 
     def make_step(self, parts: StepParts) -> LightningStep:
-        if parts.settings.compile not in (False, "step"):
+        if parts.compile not in (False, "step"):
             raise ConfigError(NO_COMPILE)
         return LightningStep(parts, self._driver)
 
@@ -123,9 +115,8 @@ class LightningTask(Task, SplitEvents):
 
     def can_evaluate(self, split: str | None = None) -> bool:
         steps = {"val": "validation_step", "test": "test_step"}
-        return any(
-            step in self._driver.own for name, step in steps.items() if split in (None, name)
-        )
+        own = self._driver.own
+        return any(step in own for name, step in steps.items() if split in (None, name))
 
     def start_split(self, sets: Sequence[str]) -> None:
         driver = self._driver
@@ -152,17 +143,13 @@ class LightningTask(Task, SplitEvents):
         finished, self._pass = self._pass, None
         return metrics if finished is None else finished.finish(metrics, self.loss_name)
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
+    def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
         name, own = type(self._driver.module).__name__, self._driver.own
         if "forward" not in own:
             raise ConfigError(f"{name} has no forward, which predict and export call. Add one.")
         unused = (*self.ignore, "predict_dataloader")
         hooks = ("predict_", "on_predict_", "on_before_batch_", "on_after_batch_")
-        if uncalled := sorted(
-            each for each in own if each.startswith(hooks) and each not in unused
-        ):
+        if uncalled := sorted(each for each in own.difference(unused) if each.startswith(hooks)):
             findings.fail(
                 "predict_step",
                 f"predict and export call {name}.forward, and not {', '.join(uncalled)}. Do that "
@@ -223,9 +210,8 @@ class HeldOutPass:
         module = self._driver.module
         if "setup" in self._driver.own:
             held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
-            weights = {
-                k: v.clone() for k, v in module.state_dict().items() if isinstance(v, Tensor)
-            }
+            state = module.state_dict().items()
+            weights = {name: value.clone() for name, value in state if isinstance(value, Tensor)}
             module.setup(stage="test")
             for name, part in held.items():
                 setattr(module, name, part)
@@ -242,9 +228,9 @@ class HeldOutPass:
         self._index += 1
         with nullcontext() if rows else driver.keeping(is_module_or_metric):
             batch = driver.transferred(batch, self._loader)
-            self._batch_hook("start", batch, *position)
+            driver.call(f"on_{self._prefix}_batch_start", batch, *position)
             returned = driver.call_step(self._step, batch, *position)
-            self._batch_hook("end", returned, batch, *position)
+            driver.call(f"on_{self._prefix}_batch_end", returned, batch, *position)
         driver.logbook.rows = driver.logbook.loader = None
         if isinstance(returned, Mapping):
             named = (v for k, v in returned.items() if short_name(str(k), self._stage) == "loss")
@@ -252,9 +238,6 @@ class HeldOutPass:
         is_loss = isinstance(returned, Tensor) and returned.dim() == 0
         self._returned_loss |= is_loss
         return batch, returned if is_loss else None
-
-    def _batch_hook(self, when: str, *args: object) -> None:
-        self._driver.call(f"on_{self._prefix}_batch_{when}", *args)
 
     def finish(self, measured: dict[str, float], loss_name: str | None) -> dict[str, float]:
         """Add the logged values to what runner `measured`, and decide which is the loss."""
@@ -269,10 +252,10 @@ class HeldOutPass:
             if self._stage == "test":
                 driver.call("teardown", stage="test")
         returned = any(driver.ranks.gather(self._returned_loss))
-        values = {k: v for k, v in measured.items() if returned or not k.endswith("/loss")}
-        names = self._names(logged)
-        if (loss := self._loss_among(names, loss_name, returned)) is not None:
-            values = {k: v for k, v in values.items() if not k.endswith("/loss")}
+        names = short_names((name for name, _ in logged), self._stage)
+        loss = self._loss_among(list(names), loss_name, returned)
+        keeps_loss = returned and loss is None
+        values = {k: v for k, v in measured.items() if keeps_loss or not k.endswith("/loss")}
         own: dict[str, float] = {}
         for (name, loader), value in logged.items():
             prefixes = [self._split] if not loader else []
@@ -284,18 +267,9 @@ class HeldOutPass:
             warn(f"Both the module and an evaluator give {name}. The module's is kept.")
         return values | dict(sorted(own.items(), key=lambda item: not item[0].endswith("/loss")))
 
-    def _names(self, logged: Mapping[Key, float]) -> dict[str, str]:
-        """What each logged name is called after `val/`. No two get the same name."""
-        short = {name: short_name(name, self._stage) for name, _ in logged}
-        taken = list(short.values())
-        return {name: new if taken.count(new) == 1 else name for name, new in short.items()}
-
-    def _loss_among(
-        self, names: Mapping[str, str], asked: str | None, returned: bool
-    ) -> str | None:
-        short = {name: short_name(name, self._stage) for name in names}
+    def _loss_among(self, names: list[str], asked: str | None, returned: bool) -> str | None:
         wanted = short_name(asked, "val") if asked else "loss"
-        if found := [name for name in names if short[name] == wanted]:
+        if found := [name for name in names if short_name(name, self._stage) == wanted]:
             return found[0]
         if asked and self._stage == "val":
             raise ConfigError(
