@@ -17,7 +17,8 @@ from runner.data import inherited
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import read_frame
 from runner.data.frames.names import show, show_all
-from runner.data.frames.sources import existing_file, open_source
+from runner.data.frames.sources import open_source
+from runner.data.frames.sources.files import existing_file
 from runner.data.frames.sources.text import TextFile
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
