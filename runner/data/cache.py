@@ -1,12 +1,13 @@
-"""Prepared arrays, kept on disk under a digest of the source's content and the settings."""
+"""Slow preparation: its progress bar, and its arrays, kept under a digest of what made them."""
 
 import hashlib
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -60,6 +61,30 @@ def cached(
     return arrays, values
 
 
+@contextmanager
+def progress_bar(
+    title: str, total: int | None, *, in_bytes: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances the bar. Nothing is drawn unless stderr is a terminal."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda amount: None
+        return
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        yield partial(bar.advance, bar.add_task(title, total=total))
+
+
 def _prepare_once(entry: Path, prepare: Callable[[], Prepared[Values]]) -> Prepared[Values]:
     lock = FileLock(f"{entry}.lock")
     try:
@@ -110,22 +135,22 @@ def _map(path: Path) -> np.memmap:
 
 def _write(entry: Path, prepared: Prepared[object]) -> None:
     arrays, values = prepared
-    partial = entry.with_name(f"{entry.name}.partial")
+    draft = entry.with_name(f"{entry.name}.partial")
     try:
-        for leftover in (partial, entry):
+        for leftover in (draft, entry):
             shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir(0o700)
+        draft.mkdir(0o700)
         checksums = []
         for number, array in enumerate(arrays.values()):
-            np.save(partial / f"{number}.npy", array, allow_pickle=False)
-            checksums.append(MappedFile(partial / f"{number}.npy").checksum)
+            np.save(draft / f"{number}.npy", array, allow_pickle=False)
+            checksums.append(MappedFile(draft / f"{number}.npy").checksum)
         index = {"format": FORMAT, "arrays": list(arrays), "values": values}
         index["checksum"] = _checksum(list(arrays), json.loads(json.dumps(values)), checksums)
-        (partial / "index.json").write_text(json.dumps(index), encoding="utf-8")
-        restrict(partial, 0o077)
-        partial.rename(entry)
+        (draft / "index.json").write_text(json.dumps(index), encoding="utf-8")
+        restrict(draft, 0o077)
+        draft.rename(entry)
     except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
         _warn_unwritable(error)
 
 

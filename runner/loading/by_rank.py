@@ -83,9 +83,8 @@ def loader_for_rank(
     if is_declared or _shards_itself(agreement, options):
         if options.split != "train":
             data = _counted_once(data, alone, ranks, by_index and (same_rows or is_declared))
-        own = _shard_options(options, ranks.rank, ranks.size)
-        if isinstance(probed, IndexedLoader):  # A stream may shuffle first, and shard after.
-            own = replace(own, seed=rng.derive_seed(options.seed, "shard", ranks.rank))
+        own_seed = isinstance(probed, IndexedLoader)  # A stream may shuffle first, and shard after.
+        own = _shard_options(options, ranks.rank, ranks.size, own_seed)
         return ShardedLoader({ranks.rank: make(data, own)}, ranks.size, options, whole=None)
     if by_index and not ranks.all_reduce_max(not _can_split_indices(data, alone))[0]:
         return SampledLoader(data, options)
@@ -165,9 +164,10 @@ def _counted_once(data: Data, options: LoadOptions, ranks: Ranks, same_indices: 
     return data
 
 
-def _shard_options(options: LoadOptions, number: int, count: int) -> LoadOptions:
+def _shard_options(options: LoadOptions, number: int, count: int, own_seed: bool) -> LoadOptions:
+    seed = rng.derive_seed(options.seed, "shard", number) if own_seed else options.seed
     rows = _shard_batch_size(options.batch_size, number, count)
-    return replace(options, batch_size=rows, ranks=Ranks())
+    return replace(options, batch_size=rows, seed=seed, ranks=Ranks())
 
 
 def _shard_batch_size(batch_size: int, number: int, count: int) -> int:
@@ -199,12 +199,9 @@ def _own_shards(
         if stream is not data:
             rows = _shard_batch_size(data.batch_size, number, count)
             part = loader_like(data, dataset=part, batch_size=rows, drop_last=data.drop_last)
-        sharers = Ranks()
+        own = _shard_options(options, number, count, adapter.shards_before_shuffling)
         if size > count:
-            sharers.rank, sharers.size = rank // count, len(range(number, size, count))
-        own = replace(_shard_options(options, number, count), ranks=sharers)
-        if adapter.shards_before_shuffling:
-            own = replace(own, seed=rng.derive_seed(options.seed, "shard", number))
+            own.ranks.rank, own.ranks.size = rank // count, len(range(number, size, count))
         yield number, part, own
 
 

@@ -13,8 +13,7 @@ from filelock import FileLock
 from runner.common import arguments
 from runner.common.files.paths import cache_folder
 from runner.data import inherited
-from runner.data.cache import Prepared, cached, digest_files
-from runner.data.progress import progress_bar
+from runner.data.cache import Prepared, cached, digest_files, progress_bar
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.domains.vision.idx import find_idx, read_pair
 from runner.domains.vision.images import ImagePreprocessing

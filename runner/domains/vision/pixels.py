@@ -18,8 +18,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from runner.common.files.paths import cache_folder
 from runner.common.processes.settings import usable_cores
 from runner.common.words import counted
-from runner.data.cache import Prepared, cached
-from runner.data.progress import progress_bar
+from runner.data.cache import Prepared, cached, progress_bar
 from runner.domains.vision.transforms import pixel_sums
 from runner.errors import ConfigError, DataError
 
