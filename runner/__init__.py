@@ -5,61 +5,42 @@ from typing import TYPE_CHECKING
 
 from runner.version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from runner.api import evaluate, explain, export, load, predict, rerun, resume, train
-    from runner.common.counter import Counter
-    from runner.common.findings import allow
-    from runner.engine.hook import Hook, Schedule, Stage
-    from runner.engine.monitor import Monitor
-    from runner.engine.trainer import Trainer
-    from runner.optim.scheduled import ScheduledOptimizer
-    from runner.store.records import Result
-    from runner.tasks import BatchResult, Task
-
-__all__ = [
-    "BatchResult",
-    "Counter",
-    "Hook",
-    "Monitor",
-    "Result",
-    "Schedule",
-    "ScheduledOptimizer",
-    "Stage",
-    "Task",
-    "Trainer",
-    "allow",
-    "evaluate",
-    "explain",
-    "export",
-    "load",
-    "predict",
-    "rerun",
-    "resume",
-    "train",
-]
-
-# Loaded on first use, so that the command starts without torch.
-_HOMES = {
-    "BatchResult": "tasks",
-    "Counter": "common.counter",
-    "Hook": "engine.hook",
-    "Monitor": "engine.monitor",
-    "Result": "store.records",
-    "Schedule": "engine.hook",
-    "ScheduledOptimizer": "optim.scheduled",
-    "Stage": "engine.hook",
-    "Task": "tasks",
-    "Trainer": "engine.trainer",
-    "allow": "common.findings",
-    "evaluate": "api",
-    "explain": "api",
-    "export": "api",
-    "load": "api",
-    "predict": "api",
-    "rerun": "api",
-    "resume": "api",
-    "train": "api",
+# The names are loaded on first use, so that the command starts without torch.
+_NAMES = {
+    "api": ("evaluate", "explain", "export", "load", "predict", "rerun", "resume", "train"),
+    "common.counter": ("Counter",),
+    "common.findings": ("allow",),
+    "engine.hook": ("Hook", "Schedule", "Stage"),
+    "engine.monitor": ("Monitor",),
+    "engine.trainer": ("Trainer",),
+    "optim.scheduled": ("ScheduledOptimizer",),
+    "store.records": ("Result",),
+    "tasks": ("BatchResult", "Task"),
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+if TYPE_CHECKING:
+    from runner.api import evaluate as evaluate
+    from runner.api import explain as explain
+    from runner.api import export as export
+    from runner.api import load as load
+    from runner.api import predict as predict
+    from runner.api import rerun as rerun
+    from runner.api import resume as resume
+    from runner.api import train as train
+    from runner.common.counter import Counter as Counter
+    from runner.common.findings import allow as allow
+    from runner.engine.hook import Hook as Hook
+    from runner.engine.hook import Schedule as Schedule
+    from runner.engine.hook import Stage as Stage
+    from runner.engine.monitor import Monitor as Monitor
+    from runner.engine.trainer import Trainer as Trainer
+    from runner.optim.scheduled import ScheduledOptimizer as ScheduledOptimizer
+    from runner.store.records import Result as Result
+    from runner.tasks import BatchResult as BatchResult
+    from runner.tasks import Task as Task
+else:
+    __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:
@@ -71,7 +52,7 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+    return [*globals(), *_HOMES]
 
 
 # A notebook may import a user's module, and edit its file, long before a run stores it.

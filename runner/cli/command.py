@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Annotated, NoReturn
 
 import typer
+from typer import Argument, Option
 
 from runner.errors import UserError
 
@@ -28,17 +29,17 @@ if TYPE_CHECKING:
 
 Run = Annotated[
     str,
-    typer.Argument(
+    Argument(
         metavar="RUN", help="A folder, name or id prefix, or `last`. Of a sweep, the best trial."
     ),
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[OVERRIDES]...", help="key=value, group=option, +new=1 or ~key."),
+    Argument(metavar="[OVERRIDES]...", help="key=value, group=option, +new=1 or ~key."),
 ]
 ConfigDir = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         "--config-dir",
         "-cd",
         "--config-path",
@@ -47,26 +48,24 @@ ConfigDir = Annotated[
 ]
 Imports = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         "--import",
         metavar="MODULE",
         help="Import it first, for its resolvers and ConfigStore entries.",
     ),
 ]
 ConfigName = Annotated[
-    str | None, typer.Option("--config-name", "-cn", help="The primary config, if not config.yaml.")
+    str | None, Option("--config-name", "-cn", help="The primary config, if not config.yaml.")
 ]
 StoredCode = Annotated[
-    bool, typer.Option("--stored-code", help="Use the run's copy of your code, not today's files.")
+    bool, Option("--stored-code", help="Use the run's copy of your code, not today's files.")
 ]
 NewCode = Annotated[
-    bool, typer.Option("--new-code", help="Use today's files, not the run's copy of your code.")
+    bool, Option("--new-code", help="Use today's files, not the run's copy of your code.")
 ]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Run the code of a run that was made elsewhere.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")]
+Trust = Annotated[bool, Option("--trust", help="Run the code of a run that was made elsewhere.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
+Debug = Annotated[bool, Option("--debug", help="Show whole tracebacks.")]
 
 
 @dataclass
@@ -89,13 +88,12 @@ class Reporter:
 
     def finish(self, outcome: Outcome) -> NoReturn:
         """Report how the work ended, and exit accordingly."""
-        if outcome.exception is not None:
-            self.error(outcome.exception)
+        self.error(outcome.exception)
         self.document(outcome)
         raise typer.Exit(outcome.exit_code)
 
-    def error(self, error: BaseException) -> None:
-        if not isinstance(error, KeyboardInterrupt):
+    def error(self, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, KeyboardInterrupt):
             self.output.error(error, self.debug)
 
 

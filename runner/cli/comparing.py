@@ -18,11 +18,7 @@ from runner.results.standings import Standings
 
 
 def compare_named(
-    report: Reporter,
-    named: Sequence[RunOrSweep],
-    keys: Sequence[str],
-    patterns: Sequence[str],
-    form: str,
+    report: Reporter, named: list[RunOrSweep], keys: list[str], patterns: list[str], form: str
 ) -> Selection:
     """`form` is a flag such as `--csv`, or empty for the terminal."""
     selection = Selection(named, repeats=bool(keys), keys=keys)
@@ -49,13 +45,12 @@ def compare_named(
         elif form in ("--markdown", "--latex"):
             _print_markup(report, comparison_board(comparison, patterns), [], form)
         elif not form:
-            show_comparison(report.output, comparison, provenance, list(patterns))
+            show_comparison(report.output, comparison, provenance, patterns)
     allowing = [f"{run.label} ({', '.join(run.allowed)})" for run in used if run.allowed]
     # The terminal's table of single runs and the JSON document list allowed checks themselves.
     if allowing and (keys or form) and form != "--json":
         notes.note(f"Allowed checks: {first_few(allowing, 10)}.")
-    for warning in warnings:
-        report.output.warn(warning)
+    report.output.warn_each(warnings)
     report.document(document | {"choices": selection.choices, "warnings": warnings})
     return selection
 
@@ -64,16 +59,15 @@ def show_settings(
     report: Reporter, sweep: SweepEntry, patterns: Sequence[str], top: int | None, form: str
 ) -> dict[str, object] | None:
     """Test a sweep's finished settings against its best. Returns None if none has finished."""
-    if record := sweep.current_record():
-        with sweep.noting_damage("sweep.json"):
-            standings = Standings.of_sweep(record, top)
-        if not sweep.notes and standings.groups:
-            problems = caveats(standings, standings.metrics(patterns))
-            if form != "--json":  # The document has them.
-                for problem in problems:
-                    report.output.warn(problem)
-            return _print_standings(report, standings, patterns, form)
-    return None
+    if not (record := sweep.current_record()):
+        return None
+    with sweep.noting_damage("sweep.json"):
+        standings = Standings.of_sweep(record, top)
+    if sweep.notes or not standings.groups:
+        return None
+    if form != "--json":  # The document has the caveats.
+        report.output.warn_each(caveats(standings, standings.metrics(patterns)))
+    return _print_standings(report, standings, patterns, form)
 
 
 def _print_standings(

@@ -5,9 +5,9 @@ import gc
 import os
 import re
 import shlex
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import typer
 from typer.core import TyperArgument, TyperCommand
 
+from runner.common.trees import flatten, lookup
 from runner.errors import UserError
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def add_completers(command: TyperCommand) -> None:
     """Complete each argument by its metavar, which says whether it takes runs or overrides."""
     arguments = [each for each in command.params if isinstance(each, TyperArgument)]
     for argument in arguments:
-        completer = _Completer(str(argument.metavar), arguments)
+        completer = partial(_complete, str(argument.metavar), arguments)
         argument.shell_complete = completer  # type: ignore[method-assign, assignment]
 
 
@@ -72,40 +73,32 @@ def _rejoin_words() -> None:
     os.environ["COMP_CWORD"] = str(len(words) - 1)
 
 
-@dataclass
-class _Completer:
-    metavar: str
-    arguments: list[TyperArgument]
-
-    def __call__(self, context: typer.Context, typed: str) -> list[_Item]:
-        offers: list[str] = []
-        with suppress(Exception):  # A broken config must not spill over the command line.
-            offers += self._offers(context, typed)
-        offers = [o for o in dict.fromkeys(offers) if o.startswith(typed) and _PLAIN.fullmatch(o)]
-        # Bash replaces only what follows the last `=`.
-        start = typed.rfind("=") + 1 if _in_bash() else 0
-        return [_Item(offer[start:]) for offer in offers]
-
-    def _offers(self, context: typer.Context, typed: str) -> Iterator[str]:
-        given = [context.params.get(each.name) or () for each in self.arguments]
-        words = [word for each in given for word in ([each] if isinstance(each, str) else each)]
-        run = next((w for w in words if "=" not in w and w[:1] not in "~-"), None)
-        takes_overrides, takes_runs = "OVERRIDES" in self.metavar, "RUN" in self.metavar
-        has_its_run = run and takes_overrides
-        if "=" not in typed and (takes_runs or "SWEEP" in self.metavar) and not has_its_run:
-            yield from _runs(typed, only_sweeps=not takes_runs)
+def _complete(
+    metavar: str, arguments: list[TyperArgument], context: typer.Context, typed: str
+) -> list[_Item]:
+    given = [context.params.get(each.name) or () for each in arguments]
+    words = [word for each in given for word in ([each] if isinstance(each, str) else each)]
+    run = next((w for w in words if "=" not in w and w[:1] not in "~-"), None)
+    takes_overrides, takes_runs = "OVERRIDES" in metavar, "RUN" in metavar
+    has_its_run = run and takes_overrides
+    offers: list[str] = []
+    with suppress(Exception):  # A broken config must not spill over the command line.
+        if "=" not in typed and (takes_runs or "SWEEP" in metavar) and not has_its_run:
+            offers += _runs(typed, only_sweeps=not takes_runs)
         if takes_overrides:
-            yield from _overrides(context, run, [w for w in words if w != run], typed)
+            offers += _overrides(context, run, [w for w in words if w != run], typed)
+    offers = [o for o in dict.fromkeys(offers) if o.startswith(typed) and _PLAIN.fullmatch(o)]
+    start = typed.rfind("=") + 1 if _in_bash() else 0  # Bash replaces only what follows an `=`.
+    return [_Item(offer[start:]) for offer in offers]
 
 
-def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
+def _runs(typed: str, only_sweeps: bool) -> list[str]:
     from runner.results.entries import Entry
     from runner.store.places import folders_here, folders_under
 
     if "/" in typed:  # If no run is found, the shell offers folders.
         parent = typed.rpartition("/")[0]
-        yield from (f"{parent}/{f.name}" for f in folders_under(Path(parent or "/"), depth=1))
-        return
+        return [f"{parent}/{f.name}" for f in folders_under(Path(parent or "/"), depth=1)]
     entries = [Entry(folder) for folder in folders_here()]
     entries = [entry for entry in entries if entry.kind == "sweep" or not only_sweeps]
     names = [entry.name for entry in entries]
@@ -118,32 +111,27 @@ def _runs(typed: str, only_sweeps: bool) -> Iterator[str]:
             offers.append(entry.id)
         if typed or entry.id not in entry.path.name:
             offers.append(str(entry.path))
-    yield from [offer for offer in offers if offer.startswith(typed)][:_MOST_RUNS]
+    return [offer for offer in offers if offer.startswith(typed)][:_MOST_RUNS]
 
 
-def _overrides(
-    context: typer.Context, run: str | None, words: list[str], typed: str
-) -> Iterator[str]:
+def _overrides(context: typer.Context, run: str | None, words: list[str], typed: str) -> list[str]:
     from runner.config import Composer
 
     # Pressing Tab runs none of the project's code.
     given = context.params
     composer = Composer(given.get("config_dir"), given.get("config_name"), imports=False)
-    sources = composer.sources
     sign = typed[: len(typed) - len(typed.lstrip("+~"))]
     key, equals, value = typed.removeprefix(sign).partition("=")
-    groups = {group: list(sources.options(group)) for group in sources.groups()}
+    groups = {group: list(composer.sources.options(group)) for group in composer.sources.groups()}
     if equals and key in groups:
         before = re.sub(r"[^\[,]*$", "", value)
         # In a list, a second offer keeps the shell from adding a space.
         ends = ("", ",") if before.startswith("[") else ("",)
         rest = [option for option in groups[key] if option not in re.split(r"[\[,]", before)]
-        yield from (f"{sign}{key}={before}{option}{end}" for option in rest for end in ends)
-        return
+        return [f"{sign}{key}={before}{option}{end}" for option in rest for end in ends]
     settings = _settings(composer, run, words)
     if equals:
-        yield from (f"{sign}{key}={each}" for each in _values(key, settings.get(key)))
-        return
+        return [f"{sign}{key}={each}" for each in _values(key, settings.get(key))]
     names = [name for name in (*filter(groups.get, groups), *settings) if name.startswith(key)]
     # One level at a time: `trainer.` first, and then its keys.
     levels = {name[: name.find(".", len(key)) + 1] or f"{name}=" for name in names}
@@ -156,12 +144,11 @@ def _overrides(
         [name] = names
         values = groups.get(name) or _values(name, settings[name]) or ["null"]
         levels = {f"{name}=", *(f"{name}={each}" for each in values)}
-    yield from (sign + level for level in sorted(levels))
+    return [sign + level for level in sorted(levels)]
 
 
 def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[str, object]:
     """The run's settings, or else the unresolved config of the options typed so far."""
-    from runner.common.trees import flatten
     from runner.results.entries import RunEntry, read_entries
     from runner.results.find import locate
 
@@ -181,7 +168,6 @@ def _settings(composer: "Composer", run: str | None, words: list[str]) -> dict[s
 
 def _values(key: str, current: object) -> list[str]:
     """A setting's choices, or else the value that it has."""
-    from runner.common.trees import lookup
     from runner.config.schema import TYPES
     from runner.config.value_types import choices
     from runner.display.text import setting_text

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 from rich.filesize import decimal
+from typer import Argument, Option
 
 from runner.cli.command import Debug, Json, Reporter, Run, reporting
 from runner.common.files.paths import cache_folder, local_path, size_of
@@ -27,9 +28,9 @@ _SHORTEST_ID = 4
 
 def tag(
     words: Annotated[
-        list[str], typer.Argument(metavar="RUN... TAG", help="Runs or sweeps, and then one tag.")
+        list[str], Argument(metavar="RUN... TAG", help="Runs or sweeps, and then one tag.")
     ],
-    remove: Annotated[bool, typer.Option("--remove", help="Take the tag off.")] = False,
+    remove: Annotated[bool, Option("--remove", help="Take the tag off.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -55,7 +56,7 @@ def tag(
 def note(
     run: Run,
     text: Annotated[
-        str | None, typer.Argument(help="It replaces the note; '' removes it. Without: print it.")
+        str | None, Argument(help="It replaces the note; '' removes it. Without: print it.")
     ] = None,
     as_json: Json = False,
     debug: Debug = False,
@@ -81,16 +82,16 @@ def _labels_document(entry: RunOrSweep) -> dict[str, object]:
 def rm(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN_OR_SWEEP]...", help="Folders, names or ids, or `last`."),
+        Argument(metavar="[RUN_OR_SWEEP]...", help="Folders, names or ids, or `last`."),
     ] = None,
     status: Annotated[
         list[str] | None,
-        typer.Option(help="Those with this status, of the runs named or else of all here."),
+        Option(help="Those with this status, of the runs named or else of all here."),
     ] = None,
     checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Remove only checkpoints; keep the weights.")
+        bool, Option("--checkpoints", help="Remove only checkpoints; keep the weights.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Don't ask.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -166,11 +167,8 @@ def _show_removals(output: Output, planned: list[tuple[RunOrSweep, Removal]]) ->
 def _unlinked(folder: Path) -> Path:
     """The run itself, for a link such as runs/latest that points to a run beside it."""
     real = folder.resolve()
-    return (
-        folder.with_name(real.name)
-        if folder.is_symlink() and real.parent == folder.parent.resolve()
-        else folder
-    )
+    is_beside = folder.is_symlink() and real.parent == folder.parent.resolve()
+    return folder.with_name(real.name) if is_beside else folder
 
 
 def _folders_named(name: str, may_hold_runs: bool) -> list[Path]:
@@ -198,7 +196,7 @@ def _confirmed() -> bool:
 
 def cache(
     prune: Annotated[
-        bool, typer.Option("--prune", help="Remove the prepared data that no live run uses.")
+        bool, Option("--prune", help="Remove the prepared data that no live run uses.")
     ] = False,
     as_json: Json = False,
     debug: Debug = False,

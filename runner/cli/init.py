@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from runner.cli.command import Debug, Json, reporting
 from runner.common.files.atomic import writing
@@ -19,7 +19,7 @@ _OPTIONAL = ("README.md", ".gitignore")
 
 
 def init(
-    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="It need not exist.")] = ".",
+    folder: Annotated[str, Argument(metavar="[DIR]", help="It need not exist.")] = ".",
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -30,9 +30,8 @@ def init(
             report.output.line(f"{'kept ' if name in kept else 'wrote'} {path / name}")
         enter = "" if path.samefile(".") else f"cd {shlex.quote(str(path))} && "
         report.output.line(f"Next: {enter}runner train")
-        report.document(
-            {"format": FORMAT, "dir": str(path.absolute()), "files": written, "kept": kept}
-        )
+        files = {"files": written, "kept": kept}
+        report.document({"format": FORMAT, "dir": str(path.absolute()), **files})
 
 
 def _write_project(folder: Path) -> tuple[list[str], list[str]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, cast
 
 import typer
+from typer import Option
 from typer.core import TyperCommand, TyperGroup
 
 from runner.common import plugins
@@ -136,13 +137,9 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+
+
 @app.callback()
-def _runner(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
+def _runner(version: Annotated[bool, _VERSION] = False) -> None:
     """An exact, fast experiment runner for PyTorch. Start with `runner train`."""

@@ -7,23 +7,11 @@ from contextlib import ExitStack
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
-from runner.cli.command import (
-    ConfigDir,
-    ConfigName,
-    Debug,
-    Imports,
-    Json,
-    NewCode,
-    Overrides,
-    Reporter,
-    Trust,
-    reporting,
-    take_run,
-    trusting,
-    with_imports,
-)
+from runner.cli import command
+from runner.common.trees import assign, lookup
+from runner.errors import ConfigError
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Graph
@@ -36,32 +24,28 @@ class Format(StrEnum):
 
 
 def config(
-    overrides: Overrides = None,
-    options: Annotated[
-        bool, typer.Option("--options", help="List every group and its options.")
-    ] = False,
+    overrides: command.Overrides = None,
+    options: Annotated[bool, Option("--options", help="List every group and its options.")] = False,
     resolve: Annotated[
-        bool, typer.Option("--resolve", help="Fill in ${...}, but for facts and the environment.")
+        bool, Option("--resolve", help="Fill in ${...}, but for facts and the environment.")
     ] = False,
-    cfg: Annotated[str, typer.Option("--cfg", hidden=True)] = "job",
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    as_json: Json = False,
-    debug: Debug = False,
-    imports: Imports = None,
+    cfg: Annotated[str, Option("--cfg", hidden=True)] = "job",
+    config_dir: command.ConfigDir = None,
+    config_name: command.ConfigName = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
 ) -> None:
     atexit.register(gc.freeze)  # Collecting garbage at exit would take a tenth of the time.
-    with reporting(as_json, debug) as report:
+    with command.reporting(as_json, debug) as report:
         from runner.common.files.yaml_files import to_yaml
-        from runner.common.trees import assign
         from runner.config import Composer
         from runner.config.overrides import parse_overrides
-        from runner.errors import ConfigError
 
         if cfg not in ("job", "all"):
             raise ConfigError(f"There is no config '{cfg}' to print. Use --cfg job.")
         composer = Composer(config_dir, config_name)
-        words = with_imports(overrides, imports)
+        words = command.with_imports(overrides, imports)
         if options:
             composer.prepare(parse_overrides(words))
             _list_options(composer, report)
@@ -77,25 +61,24 @@ def config(
 
 
 def summary(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[RUN] [OVERRIDES]...")] = None,
-    depth: Annotated[int | None, typer.Option(min=0, help="How deep the layer tree goes.")] = None,
-    form: Annotated[Format, typer.Option("--format")] = Format.table,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    as_json: Json = False,
-    debug: Debug = False,
-    imports: Imports = None,
-    new_code: NewCode = False,
-    trust: Trust = False,
+    words: Annotated[list[str] | None, Argument(metavar="[RUN] [OVERRIDES]...")] = None,
+    depth: Annotated[int | None, Option(min=0, help="How deep the layer tree goes.")] = None,
+    form: Annotated[Format, Option("--format")] = Format.table,
+    config_dir: command.ConfigDir = None,
+    config_name: command.ConfigName = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
+    new_code: command.NewCode = False,
+    trust: command.Trust = False,
 ) -> None:
-    with reporting(as_json, debug) as report, trusting(trust):
+    with command.reporting(as_json, debug) as report, command.trusting(trust):
         from runner.display.graph import render_graph, to_mermaid
 
         # A diagram is piped into a file, so notes must go to stderr.
         note = report.output.warn if form is Format.mermaid else report.output.note
-        graph, usual_depth = _graph(
-            with_imports(words, imports), config_dir, config_name, note, new_code
-        )
+        words = command.with_imports(words, imports)
+        graph, usual_depth = _graph(words, config_dir, config_name, note, new_code)
         depth = usual_depth if depth is None else depth
         if as_json:
             report.document(graph)
@@ -105,7 +88,7 @@ def summary(
             report.output.show(render_graph(graph, depth))
 
 
-def _list_options(composer: "Composer", report: Reporter) -> None:
+def _list_options(composer: "Composer", report: command.Reporter) -> None:
     from rich.text import Text
 
     from runner.config.sources import describe
@@ -122,9 +105,8 @@ def _list_options(composer: "Composer", report: Reporter) -> None:
     lines = {f"{g}={name}": about for g, names in listed.items() for name, about in names.items()}
     width = max(map(len, lines))
     for choice, about in lines.items():
-        report.output.line(
-            Text.assemble((printable(choice).ljust(width + 2), "cyan"), printable(about))
-        )
+        label = (printable(choice).ljust(width + 2), "cyan")
+        report.output.line(Text.assemble(label, printable(about)))
 
 
 def _graph(
@@ -141,7 +123,7 @@ def _graph(
     from runner.experiment.saved import SavedRun
     from runner.results.find import find_run
 
-    name, overrides = take_run(words)
+    name, overrides = command.take_run(words)
     with ExitStack() as held:
         if name:
             run = SavedRun.read(find_run(name, note))
@@ -159,6 +141,4 @@ def _graph(
 
 
 def _depth_in(config: object) -> int:
-    from runner.common.trees import lookup
-
     return depth if isinstance(depth := lookup(config, "hooks.summary.depth"), int) else 3

@@ -6,12 +6,16 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from runner.cli.command import Debug, Json, reporting
 from runner.cli.results import GroupBy, Runs, split_keys, warn_of_damage
-from runner.common.words import argument
+from runner.common.files.atomic import replacing, write_text, writing
+from runner.common.files.paths import as_private_as, local_path, refuse_foreign
+from runner.common.words import argument, counted
 from runner.errors import UserError, import_extra
+from runner.results.entries import read_entries
+from runner.results.find import locate_all
 
 _INCHES = (1, 20)
 
@@ -31,26 +35,21 @@ class Axis(StrEnum):
 def report(
     runs: Runs,
     output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html")
+        str | None, Option("--output", "-o", metavar="FILE", help="Default: report.html")
     ] = None,
-    title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
+    title: Annotated[str | None, Option(help="The page's heading.")] = None,
     top: Annotated[
-        int, typer.Option(min=1, help="How many of the best runs get curves and details.")
+        int, Option(min=1, help="How many of the best runs get curves and details.")
     ] = 10,
     group_by: GroupBy = None,
     rows: Annotated[
-        bool, typer.Option("--rows", help="Include rows, texts and images from your files.")
+        bool, Option("--rows", help="Include rows, texts and images from your files.")
     ] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as reporter:
-        from runner.common.files.atomic import write_text, writing
-        from runner.common.files.paths import as_private_as, refuse_foreign
-        from runner.common.words import counted
         from runner.display.report.page import MARK, Overview, render_report
-        from runner.results.entries import read_entries
-        from runner.results.find import locate_all
 
         path = _output_file(output or "report.html", "HTML", (".html", ".htm"), bare=True)
         if not output:
@@ -61,8 +60,7 @@ def report(
             path.parent.mkdir(parents=True, exist_ok=True)
         with as_private_as([run.path / "run.json" for run in overview.featured if rows], path):
             write_text(path, page, durable=False)
-        for warning in overview.provenance.warnings:
-            reporter.output.warn(warning)
+        reporter.output.warn_each(overview.provenance.warnings)
         warn_of_damage(reporter, [*overview.sweeps, *overview.runs])
         size = f"{path.stat().st_size / 1e6:.1f} MB"
         reporter.output.note(f"Wrote {path}: {counted(len(overview.runs), 'run')}, {size}.")
@@ -76,38 +74,32 @@ def plot(
     runs: Runs,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="PDF, PNG or SVG. Default: figure.pdf"),
+        Option("--output", "-o", metavar="FILE", help="PDF, PNG or SVG. Default: figure.pdf"),
     ] = None,
     metric: Annotated[
         list[str] | None,
-        typer.Option("--metric", "-m", help="A panel for each: val/loss, loss or 'val/*'."),
+        Option("--metric", "-m", help="A panel for each: val/loss, loss or 'val/*'."),
     ] = None,
     group_by: GroupBy = None,
     band: Annotated[
-        BandKind,
-        typer.Option(help="Around the mean: its 95% interval, one sd, or lowest to highest."),
+        BandKind, Option(help="Around the mean: its 95% interval, one sd, or lowest to highest.")
     ] = BandKind.CI,
-    x: Annotated[Axis, typer.Option("--x", help="The x axis.")] = Axis.STEP,
+    x: Annotated[Axis, Option("--x", help="The x axis.")] = Axis.STEP,
     log: Annotated[
-        bool | None, typer.Option("--log/--linear", help="The y axis. By default, as fits.")
+        bool | None, Option("--log/--linear", help="The y axis. By default, as fits.")
     ] = None,
     label: Annotated[
-        list[str] | None, typer.Option(help="A line's name in the legend; give one for each.")
+        list[str] | None, Option(help="A line's name in the legend; give one for each.")
     ] = None,
-    title: Annotated[str | None, typer.Option(help="The figure's heading.")] = None,
-    size: Annotated[str | None, typer.Option(metavar="WxH", help="In inches: 3.3x2.5.")] = None,
-    top: Annotated[int, typer.Option(min=1, max=40, help="The most lines to draw.")] = 8,
+    title: Annotated[str | None, Option(help="The figure's heading.")] = None,
+    size: Annotated[str | None, Option(metavar="WxH", help="In inches: 3.3x2.5.")] = None,
+    top: Annotated[int, Option(min=1, max=40, help="The most lines to draw.")] = 8,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from runner.common.files.atomic import replacing, writing
-        from runner.common.files.paths import refuse_foreign
-        from runner.common.words import counted
-        from runner.display.figure import CREATOR, CurveFigure, FigureContent
+        from runner.display.figure import CREATOR, FigureContent, render_figure
         from runner.results.compare import labels_of
-        from runner.results.entries import read_entries
-        from runner.results.find import locate_all
         from runner.results.groups import Selection
         from runner.results.standings import Standings
 
@@ -127,9 +119,8 @@ def plot(
         if label and len(label) != len(content.labels):
             lines = "".join(f"\n  {each}" for each in content.labels)
             raise UserError(f"Give --label once for each line, in this order:{lines}")
-        labels = label or content.labels
-        picture = CurveFigure(content.panels, labels, x, title, log, inches)
-        drawing = picture.render(path.suffix[1:].lower())
+        content.labels = label or content.labels
+        drawing = render_figure(content, path.suffix[1:].lower(), title, log, inches)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, durable=False) as partial:
@@ -137,20 +128,17 @@ def plot(
         for choice in selection.choices:
             report.output.note(choice)
         warnings = content.warnings + selection.caveats
-        for warning in warnings:
-            report.output.warn(warning)
+        report.output.warn_each(warnings)
         warn_of_damage(report, [*named, *selection.runs])
-        wrote = f"Wrote {path}: {counted(len(labels), 'line')} of {', '.join(content.panels)}."
-        report.output.note(" ".join([wrote, content.about_bands]).strip())
+        wrote = f"{counted(len(content.groups), 'line')} of {', '.join(content.panels)}"
+        report.output.note(f"Wrote {path}: {wrote}. {content.about_bands}".strip())
         about = {"choices": selection.choices, "warnings": warnings}
         file = {"file": str(path.absolute()), "x": x, "band": band}
-        report.document(file | {"lines": content.lines(labels)} | about)
+        report.document(file | {"lines": content.lines()} | about)
 
 
 def _output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:
     """Check that `-o` has one of `suffixes`. With `bare`, a new file may have no suffix."""
-    from runner.common.files.paths import local_path
-
     path = local_path(output, "-o")
     if path.is_dir():
         file = argument(path / f"report{suffixes[0]}")

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 from runner.cli.command import Debug, Json, Reporter, reporting
 from runner.errors import UserError
@@ -13,47 +13,44 @@ if TYPE_CHECKING:
     from runner.results.entries import Entry
 
 Runs = Annotated[
-    list[str],
-    typer.Argument(metavar="RUN_OR_SWEEP...", help="Folders, names or id prefixes, or `last`."),
+    list[str], Argument(metavar="RUN_OR_SWEEP...", help="Folders, names or id prefixes, or `last`.")
 ]
 Metrics = Annotated[
     list[str] | None,
-    typer.Option("--metric", "-m", help="The metrics to show: val/loss, loss, 'val/*' or '*'."),
+    Option("--metric", "-m", help="The metrics to show: val/loss, loss, 'val/*' or '*'."),
 ]
 GroupBy = Annotated[
     list[str] | None,
-    typer.Option(
-        "--group-by", "-g", metavar="KEY", help="Average the runs that agree in this setting."
-    ),
+    Option("--group-by", "-g", metavar="KEY", help="Average the runs that agree in this setting."),
 ]
-Markdown = Annotated[bool, typer.Option("--markdown", help="Print a Markdown table.")]
-Latex = Annotated[bool, typer.Option("--latex", help="Print a LaTeX table.")]
+Markdown = Annotated[bool, Option("--markdown", help="Print a Markdown table.")]
+Latex = Annotated[bool, Option("--latex", help="Print a LaTeX table.")]
 _MAX_NOTES = 20
 
 
 def ls(
     words: Annotated[
         list[str] | None,
-        typer.Argument(
+        Argument(
             metavar="[FOLDER|SWEEP]... [CONDITION]...",
             help="Where to look, and what to keep: model=cnn, 'val/accuracy>0.9', 'name=res*'.",
         ),
     ] = None,
     status: Annotated[
-        list[str] | None, typer.Option(help="Only runs with this status; several with commas.")
+        list[str] | None, Option(help="Only runs with this status; several with commas.")
     ] = None,
     where: Annotated[
-        list[str] | None, typer.Option("--where", "--filter", "-w", help="Another condition.")
+        list[str] | None, Option("--where", "--filter", "-w", help="Another condition.")
     ] = None,
     sort: Annotated[
-        str, typer.Option("--sort", "-s", help="age, best, name, steps, a metric or a setting.")
+        str, Option("--sort", "-s", help="age, best, name, steps, a metric or a setting.")
     ] = "age",
-    reverse: Annotated[bool, typer.Option("--reverse", "-r", help="The opposite order.")] = False,
+    reverse: Annotated[bool, Option("--reverse", "-r", help="The opposite order.")] = False,
     limit: Annotated[
-        int | None, typer.Option("--limit", "-n", min=1, help="Only the first so many.")
+        int | None, Option("--limit", "-n", min=1, help="Only the first so many.")
     ] = None,
     trials: Annotated[
-        bool, typer.Option("--trials", help="List each sweep's trials in its place.")
+        bool, Option("--trials", help="List each sweep's trials in its place.")
     ] = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -86,14 +83,12 @@ def ls(
 
 def show(
     run: Annotated[
-        str, typer.Argument(metavar="[RUN_OR_SWEEP]", help="A folder, name, id prefix or `last`.")
+        str, Argument(metavar="[RUN_OR_SWEEP]", help="A folder, name, id prefix or `last`.")
     ] = "last",
     metric: Metrics = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Watch it until it stops.")
-    ] = False,
-    depth: Annotated[int, typer.Option(min=0, help="How deep the layer tree goes.")] = 3,
-    top: Annotated[int, typer.Option(min=1, help="The rows of a sweep's leaderboard.")] = 20,
+    follow: Annotated[bool, Option("--follow", "-f", help="Watch it until it stops.")] = False,
+    depth: Annotated[int, Option(min=0, help="How deep the layer tree goes.")] = 3,
+    top: Annotated[int, Option(min=1, help="The rows of a sweep's leaderboard.")] = 20,
     markdown: Markdown = False,
     latex: Latex = False,
     as_json: Json = False,
@@ -118,11 +113,8 @@ def show(
         elif isinstance(entry, RunEntry):
             curves = read_curves(entry, 1000 if as_json else None, update_run=True)
             if as_json:
-                names = (
-                    matching(list(curves), metric)
-                    if metric
-                    else [n for n in curves if n != "epoch"]
-                )
+                every = [name for name in curves if name != "epoch"]
+                names = matching(list(curves), metric) if metric else every
                 report.document(documents.run_document(entry, {n: curves[n] for n in names}))
             else:
                 run_view.show_run(report.output, entry, curves, metric or [], depth)
@@ -139,8 +131,7 @@ def show(
                 show_settings(report, entry, metric, top, form)
         if isinstance(entry, SweepEntry) and (stored := entry.current_record()):
             with entry.noting_damage("sweep.json"):
-                for caveat in stored.get("caveats", ()):
-                    report.output.warn(caveat)
+                report.output.warn_each(stored.get("caveats", ()))
         warn_of_damage(report, [entry])
 
 
@@ -150,7 +141,7 @@ def compare(
     group_by: GroupBy = None,
     markdown: Markdown = False,
     latex: Latex = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every digit.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV, with every digit.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -179,7 +170,6 @@ def _one_form(**flags: bool) -> str:
 
 def warn_of_damage(report: Reporter, entries: Iterable["Entry"]) -> None:
     notes = list(dict.fromkeys(note for entry in entries for note in entry.notes))
-    for note in notes[:_MAX_NOTES]:
-        report.output.warn(note)
+    report.output.warn_each(notes[:_MAX_NOTES])
     if len(notes) > _MAX_NOTES:
         report.output.warn(f"{len(notes) - _MAX_NOTES:,} more files can't be read.")

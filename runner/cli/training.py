@@ -4,49 +4,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
+from typer import Argument, Option
 
-from runner.cli.command import (
-    ConfigDir,
-    ConfigName,
-    Debug,
-    Imports,
-    Json,
-    NewCode,
-    Overrides,
-    Reporter,
-    Run,
-    StoredCode,
-    Trust,
-    reporting,
-    take_run,
-    trusting,
-    with_imports,
-)
+from runner.cli import command
 
 if TYPE_CHECKING:
     from runner.sweep.state import SweepResult
 
 
 def train(
-    overrides: Overrides = None,
+    overrides: command.Overrides = None,
     multirun: Annotated[
-        bool, typer.Option("--multirun", "-m", help="A sweep, as `runner sweep`.")
+        bool, Option("--multirun", "-m", help="A sweep, as `runner sweep`.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the config, data and one step; write no run.")
+        bool, Option("--dry-run", help="Check the config, data and one step; write no run.")
     ] = False,
     cfg: Annotated[
-        str | None, typer.Option("--cfg", "-c", metavar="job", help="Only print the config.")
+        str | None, Option("--cfg", "-c", metavar="job", help="Only print the config.")
     ] = None,
-    resolve: Annotated[bool, typer.Option("--resolve", hidden=True)] = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    as_json: Json = False,
-    debug: Debug = False,
-    imports: Imports = None,
-    trust: Trust = False,
+    resolve: Annotated[bool, Option("--resolve", hidden=True)] = False,
+    config_dir: command.ConfigDir = None,
+    config_name: command.ConfigName = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
+    trust: command.Trust = False,
 ) -> None:
-    overrides = with_imports(overrides, imports)
+    overrides = command.with_imports(overrides, imports)
     if cfg is not None:
         from runner.cli import previews
 
@@ -57,7 +42,7 @@ def train(
     if multirun or launchers - {"launcher=local"}:
         sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug, None, trust)
         return
-    with reporting(as_json, debug) as report, trusting(trust):
+    with command.reporting(as_json, debug) as report, command.trusting(trust):
         from runner.experiment import lifecycle
 
         config = lifecycle.compose_command(overrides, config_dir, config_name)
@@ -65,24 +50,24 @@ def train(
 
 
 def sweep(
-    overrides: Overrides = None,
+    overrides: command.Overrides = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and list the trials; run none.")
+        bool, Option("--dry-run", help="Check and list the trials; run none.")
     ] = False,
-    multirun: Annotated[bool, typer.Option("--multirun", "-m", hidden=True)] = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    as_json: Json = False,
-    debug: Debug = False,
-    imports: Imports = None,
-    trust: Trust = False,
+    multirun: Annotated[bool, Option("--multirun", "-m", hidden=True)] = False,
+    config_dir: command.ConfigDir = None,
+    config_name: command.ConfigName = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
+    trust: command.Trust = False,
 ) -> None:
-    with reporting(as_json, debug) as report, trusting(trust):
+    with command.reporting(as_json, debug) as report, command.trusting(trust):
         from runner.display.sweeps import show_trials
         from runner.sweep import lifecycle as sweeps
         from runner.sweep.plan import read_request
 
-        request = read_request(with_imports(overrides, imports), config_dir, config_name)
+        request = read_request(command.with_imports(overrides, imports), config_dir, config_name)
         if dry_run:
             listed = sweeps.preview(request)
             show_trials(report.output, listed.record)
@@ -92,25 +77,24 @@ def sweep(
 
 
 def resume(
-    run: Annotated[
-        str, typer.Argument(metavar="RUN_OR_SWEEP", help="A folder, name, id or `last`.")
-    ],
-    overrides: Overrides = None,
-    config_dir: ConfigDir = None,
-    as_json: Json = False,
-    debug: Debug = False,
-    imports: Imports = None,
-    trust: Trust = False,
-    stored_code: StoredCode = False,
-    new_code: NewCode = False,
+    run: Annotated[str, Argument(metavar="RUN_OR_SWEEP", help="A folder, name, id or `last`.")],
+    overrides: command.Overrides = None,
+    config_dir: command.ConfigDir = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
+    trust: command.Trust = False,
+    stored_code: command.StoredCode = False,
+    new_code: command.NewCode = False,
 ) -> None:
-    with reporting(as_json, debug) as report, trusting(trust):
+    with command.reporting(as_json, debug) as report, command.trusting(trust):
         from runner.config import Composer
         from runner.experiment import lifecycle
         from runner.results.find import find_folder
         from runner.store.places import is_sweep
 
-        run, words = take_run([run, *with_imports(overrides, imports)], required=True)
+        words = [run, *command.with_imports(overrides, imports)]
+        run, words = command.take_run(words, required=True)
         lifecycle.refuse_both_codes(stored_code, new_code)
         if is_sweep(folder := find_folder(run)):
             from runner.sweep import lifecycle as sweeps
@@ -119,28 +103,28 @@ def resume(
                 words.append("sweep.accept=code")
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
         composer = Composer(config_dir) if words else None
-        report.finish(
-            lifecycle.resume(run, words, report.output, composer, None, stored_code, new_code)
-        )
+        result = lifecycle.resume(run, words, report.output, composer, None, stored_code, new_code)
+        report.finish(result)
 
 
 def rerun(
-    run: Run,
-    overrides: Overrides = None,
-    config_dir: ConfigDir = None,
-    as_json: Json = False,
-    debug: Debug = False,
-    imports: Imports = None,
-    trust: Trust = False,
+    run: command.Run,
+    overrides: command.Overrides = None,
+    config_dir: command.ConfigDir = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
+    trust: command.Trust = False,
 ) -> None:
-    with reporting(as_json, debug) as report, trusting(trust):
+    with command.reporting(as_json, debug) as report, command.trusting(trust):
         from runner.experiment.rerun import rerun
 
-        run, words = take_run([run, *with_imports(overrides, imports)], required=True)
+        words = [run, *command.with_imports(overrides, imports)]
+        run, words = command.take_run(words, required=True)
         report.finish(rerun(run, words, report.output, config_dir))
 
 
-def _finish_sweep(result: "SweepResult", report: Reporter) -> NoReturn:
+def _finish_sweep(result: "SweepResult", report: command.Reporter) -> NoReturn:
     from runner.display.sweeps import show_leaderboard
 
     show_leaderboard(report.output, result.record)

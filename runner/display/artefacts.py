@@ -93,9 +93,8 @@ class _Matrix:
                 Text(cell_text(count), "green" if true == guess else "red" if count else "dim")
                 for guess, count in enumerate(counts)
             ]
-            rows.append(
-                [Text(label if heads[true] == label else f"{true} {label}", "cyan"), *cells]
-            )
+            name = label if heads[true] == label else f"{true} {label}"
+            rows.append([Text(name, "cyan"), *cells])
         columns = [Column("true \\ predicted", "left", overflow="widen")]
         columns += [Column(head, "right", overflow="widen") for head in heads]
         table = Board(columns, rows, title=self.title).to_terminal()

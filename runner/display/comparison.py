@@ -26,17 +26,12 @@ def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
     names = [name for name in scores if name not in last and not mirrors_accuracy(name, scores)]
     names = matching(list(scores), patterns) if patterns else names or list(last)
     has_status = any(run.status not in COMPLETE for run in comparison.runs)
-    rows = [
-        [
-            comparison.labels[place],
-            *([run.status] if has_status else []),
-            *(setting_text(values.get(key, "-"), 6) for key in comparison.keys),
-            *(number_cell(scores[n].values[place], place in scores[n].best) for n in names),
-        ]
-        for place, (run, values) in enumerate(
-            zip(comparison.runs, comparison.settings, strict=True)
-        )
-    ]
+    rows = []
+    for place, run in enumerate(comparison.runs):
+        about = [comparison.labels[place], run.status] if has_status else [comparison.labels[place]]
+        values = [setting_text(comparison.settings[place].get(k, "-"), 6) for k in comparison.keys]
+        cells = [number_cell(scores[n].values[place], place in scores[n].best) for n in names]
+        rows.append([*about, *values, *cells])
     caption = "Single runs at their best weights."
     if len(rows) > 1:
         caption += " Bold: the best value."

@@ -46,9 +46,8 @@ def comparison_csv(comparison: Comparison) -> str:
     for place, run in enumerate(comparison.runs):
         row: list[object] = [run.id, run.name, str(run.path), run.status, run.steps, run.epochs]
         row += map(comparison.settings[place].get, keys)
-        rows.append(
-            [*row, *(score.values[place] for score in scores), ",".join(run.tags), run.note]
-        )
+        row += [score.values[place] for score in scores]
+        rows.append([*row, ",".join(run.tags), run.note])
     return _csv_text(rows)
 
 

@@ -6,28 +6,14 @@ from typing import cast
 
 from runner.common.files.json_files import read_json
 from runner.common.words import counted
+from runner.display import sections
 from runner.display.board import Board, Cell, Column, number_cell, settings_table
 from runner.display.output import Output
-from runner.display.sections import (
-    Bar,
-    BarChart,
-    Command,
-    LineChart,
-    Notice,
-    Part,
-    ReportedRun,
-    Section,
-)
+from runner.display.sections import Bar, BarChart, LineChart, Section
 from runner.display.text import number, one_line
 from runner.errors import StoreError
 from runner.results.entries import DAMAGE_ERRORS
-from runner.store.explanation import (
-    EXPLANATION_FILE,
-    Explanation,
-    Importances,
-    Segment,
-    has_named_columns,
-)
+from runner.store.explanation import EXPLANATION_FILE, Explanation, Importances, has_named_columns
 
 _COLUMNS_PRINTED, _COLUMNS_REPORTED, _MOST_BARS = 25, 500, 15
 _LONGEST_NAME = 60
@@ -49,7 +35,7 @@ def show_explanation(output: Output, run: str, found: Explanation) -> None:
         output.note(note)
 
 
-def report_section(run: ReportedRun) -> Section | None:
+def report_section(run: sections.ReportedRun) -> Section | None:
     """The stored explanation, or else the command that would make one."""
     file = run.folder / EXPLANATION_FILE
     if file.exists() and (found := read_json(file)):
@@ -61,15 +47,15 @@ def report_section(run: ReportedRun) -> Section | None:
         return None
     purpose = "To add importance, calibration and errors by segment"
     command = f"runner explain {shlex.quote(str(run.folder))}"
-    return Section("Explanation", [Command(purpose, command)])
+    return Section("Explanation", [sections.Command(purpose, command)])
 
 
-def _section(run: ReportedRun, found: Explanation) -> Section:
+def _section(run: sections.ReportedRun, found: Explanation) -> Section:
     notes, best = list(found["notes"]), run.result.best
     step = best["step"] if found["weights"] == "best" and best else run.result.steps
     if step != found["step"]:
         notes.insert(0, "The run has trained on since. Run runner explain again.")
-    parts: list[Part] = [Notice("\n".join(notes))] if notes else []
+    parts: list[sections.Part] = [sections.Notice("\n".join(notes))] if notes else []
     parts += _charts(found, _COLUMNS_REPORTED)
     segments, withheld = _segment_boards(found), []
     if run.rows:
@@ -151,16 +137,15 @@ def _thresholds(found: Explanation) -> LineChart:
 
 
 def _segment_boards(found: Explanation) -> list[Board]:
-    return [_segment_board(column, segments) for column, segments in found["segments"].items()]
-
-
-def _segment_board(column: str, segments: list[Segment]) -> Board:
-    names, head = list(segments[0]["scores"]), _shortened(column)
-    rows = [
-        [_shortened(s["segment"]), s["rows"], *(number_cell(s["scores"][name]) for name in names)]
-        for s in segments
-    ]
-    return Board([head, "rows", *names], rows, title=f"Errors by {head}")
+    boards = []
+    for column, segments in found["segments"].items():
+        names, head = list(segments[0]["scores"]), _shortened(column)
+        rows = [
+            [_shortened(s["segment"]), s["rows"], *(number_cell(s["scores"][n]) for n in names)]
+            for s in segments
+        ]
+        boards.append(Board([head, "rows", *names], rows, title=f"Errors by {head}"))
+    return boards
 
 
 def _subject(found: Explanation) -> str:

@@ -7,7 +7,6 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,6 +57,7 @@ _BANDS = {
     "sd": "one standard deviation",
     "range": "the lowest and highest values",
 }
+Inches = tuple[float, float]
 
 
 class Band(NamedTuple):
@@ -87,7 +87,7 @@ class FigureContent:
         names: Mapping[Path, str],
     ) -> None:
         every = [group for group in standings.groups if _drawn_runs(group)]
-        self.groups, self.kind = every[:top], kind
+        self.groups, self.x, self.kind = every[:top], x, kind
         self.labels = [self._label(group, names) for group in self.groups]
         drawn = [run for group in self.groups for run in _drawn_runs(group)]
         curves = {run: curves_by(run, x) for run in drawn}
@@ -127,11 +127,11 @@ class FigureContent:
             return ""
         return f"Lines are means over repeats, and bands are {_BANDS[self.kind]}."
 
-    def lines(self, labels: Sequence[str]) -> list[dict[str, object]]:
+    def lines(self) -> list[dict[str, object]]:
         """The numbers that are drawn."""
         return [
             {
-                "label": labels[place],
+                "label": self.labels[place],
                 "settings": group.settings,
                 "runs": [str(run.path.absolute()) for run in _drawn_runs(group)],
                 "curves": {
@@ -159,99 +159,88 @@ class FigureContent:
         if names := [f"{run.label} ({run.left_out})" for run in undrawn]:
             notes.append(f"Not drawn: {first_few(names)}.")
         if len(every) > len(self.groups):
-            notes.append(
-                f"Only the first {len(self.groups)} of {len(every):,} are drawn. See --top."
-            )
+            some = f"{len(self.groups)} of {len(every):,}"
+            notes.append(f"Only the first {some} are drawn. See --top.")
         return notes
 
 
-@dataclass
-class CurveFigure:
-    """Draws the panels with matplotlib."""
+def render_figure(
+    content: FigureContent, kind: str, title: str | None, log: bool | None, inches: Inches | None
+) -> bytes:
+    """The file's content, which is the same each time. `kind` is pdf, png or svg."""
+    import matplotlib.style
 
-    panels: Mapping[str, Sequence[Band | None]]
-    """For each metric, a band for each label."""
-    labels: Sequence[str]
-    x: str
-    title: str | None = None
-    log: bool | None = None
-    inches: tuple[float, float] | None = None
+    file = io.BytesIO()
+    with (
+        matplotlib.style.context(["default", _STYLE]),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always", UserWarning)
+        figure = _draw(content, title, log, inches)
+        figure.savefig(file, format=kind, dpi=300, metadata=_UNDATED[kind])
+    messages = [str(each.message) for each in caught]
+    if kind != "svg" and any("missing from" in message for message in messages):
+        warn("The font lacks some letters of the names. Give others with --label, or write .svg.")
+    if any("constrained_layout" in message for message in messages):
+        warn("The figure is too small for its text. Give a larger --size, or a shorter --label.")
+    return file.getvalue()
 
-    def render(self, kind: str) -> bytes:
-        """The file's content, which is the same each time. `kind` is pdf, png or svg."""
-        import matplotlib.style
 
-        content = io.BytesIO()
-        with (
-            matplotlib.style.context(["default", _STYLE]),
-            warnings.catch_warnings(record=True) as caught,
-        ):
-            warnings.simplefilter("always", UserWarning)
-            self._draw().savefig(content, format=kind, dpi=300, metadata=_UNDATED[kind])
-        messages = [str(each.message) for each in caught]
-        if kind != "svg" and any("missing from" in message for message in messages):
-            warn(
-                "The font lacks some letters of the names. Give others with --label, or write .svg."
-            )
-        if any("constrained_layout" in message for message in messages):
-            warn(
-                "The figure is too small for its text. Give a larger --size, or a shorter --label."
-            )
-        return content.getvalue()
+def _draw(
+    content: FigureContent, title: str | None, log: bool | None, inches: Inches | None
+) -> Figure:
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
-    def _draw(self) -> Figure:
-        from matplotlib.figure import Figure
-        from matplotlib.lines import Line2D
+    panels = content.panels
+    across = min(2, len(panels))
+    down = math.ceil(len(panels) / across)
+    width = inches[0] if inches else across * _PANEL_INCHES[0]
+    letters = int(width * _LETTERS_AN_INCH)
+    drawn = [n for n in range(len(content.labels)) if any(b[n] for b in panels.values())]
+    labels = [textwrap.fill(one_line(content.labels[n]), max(10, letters - 8)) for n in drawn]
+    columns = max(1, min(len(labels), letters // (max(map(len, labels)) + 7)))
+    lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    height = down * _PANEL_INCHES[1] + 0.18 * lines + (0.2 if title else 0)
+    figure = Figure(inches or (width, height), layout="constrained")
+    for place, (metric, bands) in enumerate(panels.items(), 1):
+        _draw_panel(figure.add_subplot(down, across, place), content.x, metric, bands, log)
+    # Set the labels afterwards, as `legend` drops a name that starts with an underscore.
+    handles = [Line2D([], [], color=_colour(n), linestyle=_dash(n)) for n in drawn]
+    legend = figure.legend(
+        handles, [" "] * len(labels), loc="outside lower center", ncols=columns, handlelength=2.6
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+    if title:
+        figure.suptitle(textwrap.fill(one_line(title), letters - 8), parse_math=False)
+    return figure
 
-        across = min(2, len(self.panels))
-        down = math.ceil(len(self.panels) / across)
-        width = self.inches[0] if self.inches else across * _PANEL_INCHES[0]
-        letters = int(width * _LETTERS_AN_INCH)
-        drawn = [n for n in range(len(self.labels)) if any(b[n] for b in self.panels.values())]
-        labels = [textwrap.fill(one_line(self.labels[n]), max(10, letters - 8)) for n in drawn]
-        columns = max(1, min(len(labels), letters // (max(map(len, labels)) + 7)))
-        lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
-        height = down * _PANEL_INCHES[1] + 0.18 * lines + (0.2 if self.title else 0)
-        figure = Figure(self.inches or (width, height), layout="constrained")
-        for place, (metric, bands) in enumerate(self.panels.items(), 1):
-            self._panel(figure.add_subplot(down, across, place), metric, bands)
-        # Set the labels afterwards, as `legend` drops a name that starts with an underscore.
-        handles = [Line2D([], [], color=_colour(n), linestyle=_dash(n)) for n in drawn]
-        legend = figure.legend(
-            handles,
-            [" "] * len(labels),
-            loc="outside lower center",
-            ncols=columns,
-            handlelength=2.6,
-        )
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set(text=label, parse_math=False)
-        if self.title:
-            figure.suptitle(textwrap.fill(one_line(self.title), letters - 8), parse_math=False)
-        return figure
 
-    def _panel(self, axes: Axes, metric: str, bands: Sequence[Band | None]) -> None:
-        from matplotlib.ticker import MaxNLocator
+def _draw_panel(
+    axes: Axes, unit: str, metric: str, bands: list[Band | None], log: bool | None
+) -> None:
+    from matplotlib.ticker import MaxNLocator
 
-        drawn = [(place, band) for place, band in enumerate(bands) if band]
-        for place, (x, mean, edges, *_) in reversed(drawn):  # Draw the first line on top.
-            colour, marker = _colour(place), "o" if len(x) == 1 else ""
-            axes.plot(x, mean, color=colour, linestyle=_dash(place), marker=marker, markersize=3)
-            if edges and marker:
-                axes.vlines(x, *edges, color=colour, alpha=0.5)
-            elif edges:
-                axes.fill_between(x, *edges, color=colour, alpha=0.18, linewidth=0)
-        means = [Curve(band.x, band.mean) for _, band in drawn]
-        lowest = min(curve.values.min() for curve in means)
-        if self.log and lowest <= 0:
-            warn(f"{metric} is not always above zero, so its axis is linear.")
-        elif wants_log(means) if self.log is None else self.log:
-            axes.set_yscale("log")
-            # A band that reaches zero would stretch the axis without end.
-            axes.set_ylim(bottom=max(axes.get_ylim()[0], lowest / 3))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-        axes.set_xlabel(self.x)
-        axes.set_ylabel(textwrap.fill(one_line(metric), 32), parse_math=False)
+    drawn = [(place, band) for place, band in enumerate(bands) if band]
+    for place, (x, mean, edges, *_) in reversed(drawn):  # Draw the first line on top.
+        colour, marker = _colour(place), "o" if len(x) == 1 else ""
+        axes.plot(x, mean, color=colour, linestyle=_dash(place), marker=marker, markersize=3)
+        if edges and marker:
+            axes.vlines(x, *edges, color=colour, alpha=0.5)
+        elif edges:
+            axes.fill_between(x, *edges, color=colour, alpha=0.18, linewidth=0)
+    means = [Curve(band.x, band.mean) for _, band in drawn]
+    lowest = min(curve.values.min() for curve in means)
+    if log and lowest <= 0:
+        warn(f"{metric} is not always above zero, so its axis is linear.")
+    elif wants_log(means) if log is None else log:
+        axes.set_yscale("log")
+        # A band that reaches zero would stretch the axis without end.
+        axes.set_ylim(bottom=max(axes.get_ylim()[0], lowest / 3))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.set_xlabel(unit)
+    axes.set_ylabel(textwrap.fill(one_line(metric), 32), parse_math=False)
 
 
 def _colour(place: int) -> str:

@@ -61,6 +61,10 @@ class Row:
             return f"{self.macs:,}"
         return f"≥ {self.macs:,}" if self.macs else "not counted"
 
+    @property
+    def figures(self) -> tuple[str, ...]:
+        return self.output, self.calls, self.parameters_text, self.macs_text
+
     def walk(self) -> Iterator["Row"]:
         yield self
         for child in self.children:
@@ -156,7 +160,7 @@ def _tree(root: Row, ascii_only: bool, width: int) -> RenderableType:
     headers = ["Layer", "Output", "Calls", "Parameters", "MACs/sample"]
     rows = list(_with_guides(root))
     lines = [
-        [_text(cell, ascii_only) for cell in (guide + row.label, *_numbers(row))]
+        [_text(cell, ascii_only) for cell in (guide + row.label, *row.figures)]
         for guide, _, row in rows
     ]
     widths = [
@@ -176,10 +180,6 @@ def _tree(root: Row, ascii_only: bool, width: int) -> RenderableType:
         table.box, table.padding = box.SIMPLE_HEAD, (0, gap - 1, 0, 0)
         table.show_edge = table.pad_edge = False
     return table
-
-
-def _numbers(row: Row) -> tuple[str, ...]:
-    return row.output, row.calls, row.parameters_text, row.macs_text
 
 
 def _name(row: Row, guide: str, indent: str, room: int, ascii_only: bool) -> Text:
@@ -207,10 +207,8 @@ def _with_guides(row: Row, guide: str = "", indent: str = "") -> Iterator[tuple[
 
 
 def _notes(graph: Graph, root: Row) -> Iterator[str]:
-    yield (
-        f"{graph['parameters']:,} parameters ({graph['trainable']:,} trainable), "
-        f"MACs a sample: {root.macs_text}"
-    )
+    parameters = f"{graph['parameters']:,} parameters ({graph['trainable']:,} trainable)"
+    yield f"{parameters}, MACs a sample: {root.macs_text}"
     if any(row.repeats > 1 for row in root.walk()):
         yield "Parameters and MACs at and under a × add up all the copies."
     if graph["not_counted"]:

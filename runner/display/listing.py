@@ -31,16 +31,14 @@ def show_listing(
     """Each metric among `keys` gets a column. On a terminal, lines are fitted to its width."""
     now = time.time()
     monitored = {entry.best["metric"] for entry in entries if entry.best}
+    best = f"best {min(monitored)}" if len(monitored) == 1 else "best"
     columns: list[_Column] = [
         ("id", [entry.id or "-" for entry in entries]),
         ("name", list(map(label_of, entries))),
         ("status", [entry.status for entry in entries]),
         ("age", [age(now - entry.created) for entry in entries]),
         ("steps", list(map(_progress, entries))),
-        (
-            f"best {min(monitored)}" if len(monitored) == 1 else "best",
-            [_best(entry, named=len(monitored) > 1) for entry in entries],
-        ),
+        (best, [_best(entry, named=len(monitored) > 1) for entry in entries]),
     ]
     metrics = [entry.metrics if isinstance(entry, RunEntry) else {} for entry in entries]
     for key in dict.fromkeys(keys):
@@ -79,9 +77,7 @@ def _label_columns(entries: Sequence[RunOrSweep]) -> list[_Column]:
         "tags": [",".join(entry.tags) for entry in entries],
         "note": [_cut(one_line(entry.note), _MAX_NOTE) for entry in entries],
     }
-    return [
-        (name, [text or "-" for text in texts]) for name, texts in columns.items() if any(texts)
-    ]
+    return [(head, [text or "-" for text in col]) for head, col in columns.items() if any(col)]
 
 
 def _code(entry: RunOrSweep) -> str:

@@ -104,6 +104,10 @@ class Output:
     def warn(self, message: str) -> None:
         self._labelled("Warning: ", "yellow", message)
 
+    def warn_each(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.warn(message)
+
     def error(self, error: BaseException, debug: bool = False) -> None:
         """Explain an exception. With `debug`, show its whole traceback."""
         # With the user's frames, the line reads "Error in your code".

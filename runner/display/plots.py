@@ -123,9 +123,7 @@ def _draw(series: Sequence[Series], width: int, height: int, marked: bool, log: 
 
     curves = [each.curve.thinned(2 * width) for each in series]
     curves = [Curve(c.steps, np.log10(c.values) if log else c.values) for c in curves]
-    (left, right), (low, high) = (
-        _limits(np.concatenate(axis)) for axis in zip(*curves, strict=True)
-    )
+    (left, right), (low, high) = map(_limits, zip(*curves, strict=True))
     figure = plotext.figure
     plotext.terminal.limit(False, False)
     figure.clear()
@@ -150,7 +148,8 @@ def _draw(series: Sequence[Series], width: int, height: int, marked: bool, log: 
     return str(figure.build().string()).rstrip("\n")
 
 
-def _limits(values: np.ndarray) -> tuple[float, float]:
+def _limits(parts: Sequence[np.ndarray]) -> tuple[float, float]:
+    values = np.concatenate(parts)
     low, high = (float(np.clip(end, -1e300, 1e300)) for end in (values.min(), values.max()))
     margin = 0.0 if high - low > max(1e-7 * abs(high), 1e-300) else abs(high) / 10 + 1e-12
     return low - margin, high + margin

@@ -16,11 +16,9 @@ def kept_text(kept: KeptWeights) -> str:
 
 
 def result_table(result: Result, folder: str) -> Table:
-    rows: dict[str, object] = {
-        "status": status_cell(result.status),
-        "trained": counted(result.steps, "step")
-        + (f", {counted(result.epochs, 'epoch')}" if result.epochs else ""),
-    }
+    epochs = f", {counted(result.epochs, 'epoch')}" if result.epochs else ""
+    trained = counted(result.steps, "step") + epochs
+    rows: dict[str, object] = {"status": status_cell(result.status), "trained": trained}
     last = {name: number(value) for name, value in result.metrics.items() if not is_rate(name)}
     best = result.best
     if best:

@@ -17,7 +17,7 @@ from runner.display.graph import render_graph
 from runner.display.output import Output
 from runner.display.plots import Plots, first_panels, run_panels
 from runner.display.results import result_table, show_how_to_continue
-from runner.display.sweeps import closing_lines, leaderboards
+from runner.display.sweeps import leaderboards, show_outcome
 from runner.display.text import age, literal, number, one_line
 from runner.errors import UserError
 from runner.results.curves import Curves
@@ -31,8 +31,7 @@ def show_run(
     """`patterns` choose the curves, and `depth` limits the layer tree."""
     panels = run_panels(curves, to_plot({run.name: curves}, run.monitored, patterns))
     panels = panels if patterns else first_panels(panels)
-    output.line(_heading(run))
-    _show_labels(output, run)
+    _show_heading(output, run)
     if run.overrides:
         output.line(one_line(f"Overrides: {shlex.join(run.overrides)}"))
     output.show(result_table(run.result, str(run.path)))
@@ -45,9 +44,8 @@ def show_run(
             output.line(Text(one_line(f"Also, with --metric: {', '.join(rest[:20])}"), "dim"))
     for name, artefact in run.read_artefacts().items():
         with run.noting_damage(f"artefacts/{name}.json"):
-            output.show(
-                render_artefact(name, artefact, run.path if "history" in artefact else None)
-            )
+            folder = run.path if "history" in artefact else None
+            output.show(render_artefact(name, artefact, folder))
     if graph := run.read_graph():
         with run.noting_damage("graph.json"):
             output.show(render_graph(graph, depth))
@@ -55,14 +53,10 @@ def show_run(
 
 
 def show_sweep(output: Output, sweep: SweepEntry, top: int | None) -> None:
-    output.line(_heading(sweep))
-    _show_labels(output, sweep)
+    _show_heading(output, sweep)
     if record := sweep.current_record():
         with sweep.noting_damage("sweep.json"):
-            for table in leaderboards(record, top):
-                output.show(table)
-            for line in closing_lines(record):
-                output.line(line)
+            show_outcome(output, record, top)
     if sweep.notes:
         output.note(f"To list its trials: runner ls {shlex.quote(str(sweep.path))}")
     _show_next_step(output, sweep)
@@ -77,7 +71,8 @@ def _heading(entry: RunOrSweep) -> Text:
     return Text.assemble((one_line(entry.name), "bold"), status, (one_line(about), "dim"))
 
 
-def _show_labels(output: Output, entry: RunOrSweep) -> None:
+def _show_heading(output: Output, entry: RunOrSweep) -> None:
+    output.line(_heading(entry))
     if entry.tags:
         output.line(one_line(f"Tags: {', '.join(entry.tags)}"))
     if entry.note:

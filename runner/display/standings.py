@@ -8,7 +8,7 @@ from runner.display.board import Board, Cell, Column, setting_cells
 from runner.display.text import number, setting_text
 from runner.results.groups import Group, repeat_of, varied_settings
 from runner.results.standings import Standing, Standings
-from runner.results.uncertainty import LEVEL, Difference, Verdict
+from runner.results.uncertainty import LEVEL, Difference, Estimate, Verdict
 
 INTERVAL = f"{LEVEL:.0%} CI"
 _VERDICTS = {
@@ -27,13 +27,16 @@ _CONCLUSIONS = {
 }
 
 
-def group_label(group: Group, digits: int = 6) -> str:
-    pairs = (f"{key}={setting_text(value, digits)}" for key, value in group.settings.items())
+def group_label(group: Group) -> str:
+    pairs = (f"{key}={setting_text(value, 6)}" for key, value in group.settings.items())
     return " ".join(pairs) or "all runs"
 
 
-def interval_text(interval: tuple[float, float] | None) -> str:
-    return f"[{number(interval[0])}, {number(interval[1])}]" if interval else "-"
+def interval_cell(found: Estimate | None) -> Cell:
+    if found is None or found.interval is None:
+        return Cell("-")
+    low, high = found.interval
+    return Cell(f"[{number(low)}, {number(high)}]", low)
 
 
 def verdict_text(standing: Standing, place: int) -> str:
@@ -85,25 +88,21 @@ def metric_board(standings: Standings, standing: Standing) -> Board:
     rows, is_adjusted = [], standings.contenders > 2
     for place, group in enumerate(standings.groups):
         found, tested = standing.estimates[place], standing.differences[place]
-        row = [
-            *setting_cells(group.settings, standings.keys),
-            _count_cell(group, found and found.n),
-        ]
+        row = _group_cells(group, standings.keys, found.n if found else 0)
         if found is None:
             row += [Cell("-"), Cell("-")]
         else:
             spread = "" if found.sd is None else f" ± {number(found.sd)}"
             is_best = _is_best(standings, standing, place)
             row.append(Cell(number(found.mean) + spread, found.mean, "best" if is_best else ""))
-            row.append(Cell(interval_text(found.interval), found.interval and found.interval[0]))
+            row.append(interval_cell(found))
         row.append(Cell(number(tested.mean), tested.mean) if tested else Cell(""))
         row.append(p_cell(tested.p_adjusted) if tested else Cell(""))
         rows.append([*row, Cell(verdict_text(standing, place))])
     mean, p = Column("mean ± sd", better=standing.mode), "adjusted p" if is_adjusted else "p"
     title = f"{standing.metric}, {'last value' if standing.is_last else 'best weights'}"
-    return Board(
-        [*standings.keys, "n", mean, INTERVAL, "difference", p, "verdict"], rows, title=title
-    )
+    heads: list[str | Column] = [*standings.keys, "n", mean, INTERVAL, "difference", p, "verdict"]
+    return Board(heads, rows, title=title)
 
 
 def overview_board(
@@ -119,13 +118,10 @@ def overview_board(
     for place, group in enumerate(standings.groups):
         most = max((found.n for each in metrics if (found := each.estimates[place])), default=0)
         cells = [_estimate_cell(standings, standing, place, most, narrow) for standing in metrics]
-        rows.append(
-            [*setting_cells(group.settings, standings.keys), _count_cell(group, most), *cells]
-        )
+        rows.append([*_group_cells(group, standings.keys, most), *cells])
+    how = "± half the width of" if narrow else "with"
     caption = "Means over n repeats at their best weights, "
-    caption += (
-        f"{'± half the width of' if narrow else 'with'} their {LEVEL:.0%} confidence intervals."
-    )
+    caption += f"{how} their {LEVEL:.0%} confidence intervals."
     if last := [standing.metric for standing in metrics if standing.is_last]:
         caption += f" Last values: {', '.join(last)}."
     if len(rows) > 1:
@@ -148,10 +144,8 @@ def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
         )
     for metric in metrics:
         runs = (run for group in standings.groups if group.sample(metric) for run in group.counted)
-        if names := [run.label for run in runs if run.counted_metrics.get(metric) is None]:
-            notes.append(
-                f"Left out of {metric}, which is undefined or missing: {first_few(names)}."
-            )
+        if few := first_few(run.label for run in runs if run.counted_metrics.get(metric) is None):
+            notes.append(f"Left out of {metric}, which is undefined or missing: {few}.")
     if not standings.sweep:
         notes += _grouping_caveats(standings)
     return notes
@@ -172,11 +166,8 @@ def _grouping_caveats(standings: Standings) -> list[str]:
     every = varied_settings([run for run in standings.runs if not run.left_out])
     if others := [key for key in every if key not in mixed and not is_within(key, *standings.keys)]:
         notes.append(f"The groups also differ in {first_few(others)}.")
-    if doubled:
-        notes.append(
-            f"Runs with the same seed and fold are averaged, and count once: "
-            f"in {first_few(doubled)}."
-        )
+    if few := first_few(doubled):
+        notes.append(f"Runs with the same seed and fold are averaged, and count once: in {few}.")
     return notes
 
 
@@ -185,9 +176,11 @@ def _is_best(standings: Standings, standing: Standing, place: int) -> bool:
     return place == standing.leader and is_ranked and any(standing.differences)
 
 
-def _count_cell(group: Group, count: int | None) -> Cell:
+def _group_cells(group: Group, keys: Sequence[str], count: int) -> list[Cell]:
+    """The group's settings, and how many of its repeats have a value."""
     every = len(set(map(repeat_of, group.runs)))
-    return Cell(str(every) if count == every else f"{count or 0} of {every}", count or 0)
+    text = str(every) if count == every else f"{count} of {every}"
+    return [*setting_cells(group.settings, keys), Cell(text, count)]
 
 
 def _estimate_cell(
@@ -199,7 +192,7 @@ def _estimate_cell(
     text, tested = number(found.mean), standing.differences[place]
     if found.interval:
         margin = number(found.interval[1] - found.mean)
-        text += f" ± {margin}" if narrow else f" {interval_text(found.interval)}"
+        text += f" ± {margin}" if narrow else f" {interval_cell(found).text}"
     text += f" (n={found.n})" if found.n != count else ""
     text += " †" if tested and tested.verdict is not Verdict.CLEAR else ""
     return Cell(text, found.mean, "best" if _is_best(standings, standing, place) else "")

@@ -22,7 +22,7 @@ from runner.display.standings import (
     INTERVAL,
     caveats,
     conclusion,
-    interval_text,
+    interval_cell,
     overview_board,
     verdict_text,
 )
@@ -71,16 +71,12 @@ class SweepProgress:
             self._live.stop()
 
     def begin(self, folder: str, jobs: int, place: str) -> None:
-        done = sum(
-            trial["status"] not in (Status.PENDING, Status.INTERRUPTED)
-            for trial in self.sweep["trials"]
-        )
+        to_run = (Status.PENDING, Status.INTERRUPTED)
+        done = sum(trial["status"] not in to_run for trial in self.sweep["trials"])
         count = "trials" if math.isinf(self.count) else counted(int(self.count), "trial")
         self.output.line(Text.assemble(("Sweep ", "bold"), literal(folder)))
-        self.output.note(
-            (f"{counted(done, 'trial')} done already. " if done else "")
-            + f"Running {count}, {jobs} at a time, {place}."
-        )
+        before = f"{counted(done, 'trial')} done already. " if done else ""
+        self.output.note(f"{before}Running {count}, {jobs} at a time, {place}.")
 
     @property
     def is_due(self) -> bool:
@@ -142,15 +138,11 @@ class SweepProgress:
             *(Column(head, "right", overflow="widen") for head in figures),
             Column("status", "left", overflow="widen"),
         ]
-        cells = [
-            [
-                str(row["number"]),
-                *_param_cells(row, keys),
-                *(number(row["value"]), number(row["epochs"]), duration(row["seconds"])),
-                status_cell(row["status"]),
-            ]
-            for row in rows
-        ]
+        cells = []
+        for row in rows:
+            numbers = number(row["value"]), number(row["epochs"]), duration(row["seconds"])
+            params, status = _param_cells(row, keys), status_cell(row["status"])
+            cells.append([str(row["number"]), *params, *numbers, status])
         return Group(Board(columns, cells), self._bar())
 
     def _bar(self) -> Table:
@@ -167,12 +159,8 @@ class SweepProgress:
 
 
 def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
-    for table in leaderboards(sweep):
-        output.show(table)
-    for line in closing_lines(sweep):
-        output.line(line)
-    for caveat in sweep.get("caveats", ()):
-        output.warn(caveat)
+    show_outcome(output, sweep, top=20)
+    output.warn_each(sweep.get("caveats", ()))
     command = f"runner resume {argument(short_path(sweep['dir']))}"
     if sweep["status"] != Status.FINISHED:
         retry = ", and retry failures" if sweep["status"] == Status.FAILED else ""
@@ -191,7 +179,7 @@ def show_trials(output: Output, sweep: SweepRecord) -> None:
     output.note(f"{counted(len(sweep['trials']), 'trial')}.{later} Nothing was written.")
 
 
-def leaderboards(sweep: SweepRecord, top: int | None = 20) -> list[Board]:
+def leaderboards(sweep: SweepRecord, top: int | None) -> list[Board]:
     """The ranking, the best settings' other metrics, and the importance of each key."""
     standings = Standings.of_sweep(sweep, top) if is_repeated(sweep) else None
     boards = [_ranking(sweep, top, standings)]
@@ -251,11 +239,13 @@ def status_counts(trials: Sequence[TrialRecord]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
-def closing_lines(sweep: SweepRecord) -> list[Text]:
-    """Every failure with its reason, and the best setting. Print the lines unwrapped."""
+def show_outcome(output: Output, sweep: SweepRecord, top: int | None) -> None:
+    """The leaderboards, every failure with its reason, and the best setting."""
+    for table in leaderboards(sweep, top):
+        output.show(table)
     trials = sweep["trials"]
     noun = "trial" if len(trials) == 1 else "trials"
-    lines = [literal(f"{len(trials)} {noun}: {status_counts(trials) or 'none started'}.")]
+    lines: list[Text | str] = [f"{len(trials)} {noun}: {status_counts(trials) or 'none started'}."]
     by_reason: dict[str, list[TrialRecord]] = {}
     for trial in trials:
         if trial["status"] == Status.FAILED:
@@ -266,21 +256,22 @@ def closing_lines(sweep: SweepRecord) -> list[Text]:
             params = params_text(trial)
             label = (f"Trial {trial['number']} failed", "bold red")
             lines.append(Text.assemble(label, literal(f": {params}" if params else "")))
-        lines.append(literal("\n".join(f"  {line}" for line in reason.splitlines())))
+        lines.append("\n".join(f"  {line}" for line in reason.splitlines()))
     if best := sweep["best"]:
         repeats = len(sweep["settings"][best["setting"]]["trials"])
         value = f"{sweep['metric']} {number(best['value'])}"
         value += f", the mean of {repeats} repeats" if repeats > 1 else ""
         lines.append(Text.assemble(("Best: ", "bold green"), literal(value)))
-        lines += map(literal, sweep_conclusions(sweep))
+        lines += sweep_conclusions(sweep)
         is_fold = ", one fold of that setting" if "refit" in best else ""
-        lines.append(literal(f"Folder{is_fold}: {short_path(best['dir'])}"))
-        lines.append(literal(f"Reproduce: {best['command']}"))
+        lines.append(f"Folder{is_fold}: {short_path(best['dir'])}")
+        lines.append(f"Reproduce: {best['command']}")
         if "refit" in best:
             folder = argument(short_path(sweep["dir"]))
-            lines.append(literal(f"Refit on all folds: {best['refit']}"))
-            lines.append(literal(f"Or average the folds: runner predict {folder} INPUT -o FILE"))
-    return lines
+            lines.append(f"Refit on all folds: {best['refit']}")
+            lines.append(f"Or average the folds: runner predict {folder} INPUT -o FILE")
+    for line in lines:
+        output.line(line)
 
 
 def _param_cells(row: SettingRecord | TrialRecord, keys: Sequence[str]) -> list[Cell]:
@@ -300,11 +291,7 @@ def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -
         status = sweep["trials"][numbers[0]]["status"] if len(numbers) == 1 else setting["status"]
         last = [status_cell(status)]
         if standing and is_ranked:
-            found = standing.estimates[place]
-            last = [
-                Cell(interval_text(found and found.interval)),
-                Cell(verdict_text(standing, place)),
-            ]
+            last = [interval_cell(standing.estimates[place]), Cell(verdict_text(standing, place))]
         elif standing:
             last.insert(0, Cell("-"))
         rank = Text(str(place + 1) if is_ranked else "", "dim")

@@ -46,9 +46,8 @@ def number(value: object) -> str:
 def cell_text(value: object) -> str:
     """As `number`, but a whole float, such as a weighted count, has no decimals."""
     if isinstance(value, list):  # A tensor in a cell may be long.
-        return printable(
-            textwrap.shorten(setting_text(value, 4).replace(",", ", "), 80, placeholder=" ...")
-        )
+        items = setting_text(value, 4).replace(",", ", ")
+        return printable(textwrap.shorten(items, 80, placeholder=" ..."))
     return number(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -70,9 +69,8 @@ def age(seconds: float) -> str:
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-    )
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
 def short_path(path: str | Path) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from runner.common.artefacts import Artefact
@@ -83,13 +84,10 @@ class TrainingDisplay(Hook):
     def _show_evaluation(self, trainer: Trainer, recorded: dict[str, float]) -> None:
         """Print a row. This waits for `on_metrics`, as hooks may add to an evaluation's values."""
         counter, monitor = trainer.counter, trainer.monitor
-        row = {
-            "epoch": counter.epoch,
-            "step": counter.step,
-            "train/loss": trainer.validation.recent_loss,
-        }
+        loss = trainer.validation.recent_loss
         if not trainer.validation.sets:
-            row["train/loss"] = trainer.metrics.get("train/loss", trainer.step.meter.latest)
+            loss = trainer.metrics.get("train/loss", trainer.step.meter.latest)
+        row = {"epoch": counter.epoch, "step": counter.step, "train/loss": loss}
         if isinstance(trainer.train_data, BlankLoader):
             del row["epoch"]
         # The first validation set's metrics are also under plain val/, so omit its own names.
@@ -134,24 +132,22 @@ class TrainingDisplay(Hook):
             self.output.line(f"{self._position(trainer)}, {', '.join(self._figures(trainer))}")
 
     def _position(self, trainer: Trainer) -> str:
-        counter = trainer.counter
-        total = counter.total_steps
-        return f"step {counter.step:,}" + (f"/{total:,}" if total else "")
+        total = trainer.counter.total_steps
+        return f"step {trainer.counter.step:,}" + (f"/{total:,}" if total else "")
 
     def _figures(self, trainer: Trainer) -> list[str]:
         counter = trainer.counter
         rate = (counter.step - self._first_step) / max(1e-9, time.monotonic() - self._began)
         figures = [f"loss {number(trainer.step.meter.latest)}"]
-        figures.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2f} steps/s")
         if trainer.signal:
-            return [*figures[:1], "stopping; Ctrl-C again leaves at once"]
+            return [*figures, "stopping; Ctrl-C again leaves at once"]
+        figures.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2f} steps/s")
         if counter.total_steps and rate:
             figures.append(f"{duration(max(0, counter.total_steps - counter.step) / rate)} left")
         return figures
 
     def _bar(self, trainer: Trainer) -> RenderableType:
         from rich.progress_bar import ProgressBar
-        from rich.table import Table
 
         counter = trainer.counter
         left, right = self._position(trainer), "  ".join(self._figures(trainer))

@@ -47,9 +47,8 @@ class Charts:
     ) -> list[Context]:
         """For one run, training and validation share a chart. For several, the runs do."""
         names, alone = to_plot(runs, monitored), len(runs) == 1
-        panels = (
-            run_panels(next(iter(runs.values())), names) if alone else overlaid_panels(runs, names)
-        )
+        first = next(iter(runs.values()))
+        panels = run_panels(first, names) if alone else overlaid_panels(runs, names)
         figures = []
         for title, lines in first_panels(panels, _MAX_CURVE_CHARTS).items():
             series = [

@@ -5,7 +5,7 @@ import copy
 import io
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from types import MappingProxyType
 from typing import cast
@@ -57,7 +57,8 @@ def details_of(
             withheld.append(name)
         elif artefact.get("kind") in MEDIA and "history" in artefact:
             media[name] = artefact
-    shown = _histories(run, media, room)
+    names = list(media)[:_MOST_NAMES]
+    shown = [_history(run, name, media[name]["history"], room // len(names)) for name in names]
     added = list(_sections(run, rows, charts, withheld))
     model, tiles = None, _tiles(run)
     if graph := run.read_graph():
@@ -88,10 +89,8 @@ def details_of(
 
 def _sections(run: RunEntry, rows: bool, charts: Charts, withheld: list[str]) -> Iterator[Context]:
     """The built-in sections and the plug-ins'. What they leave out is added to `withheld`."""
-    for name, entry in (
-        *_BUILT_IN_SECTIONS.items(),
-        *plugins.extensions("report_sections").items(),
-    ):
+    added = plugins.extensions("report_sections")
+    for name, entry in (*_BUILT_IN_SECTIONS.items(), *added.items()):
         settings, result = copy.deepcopy((run.settings, run.result))
         view = sections.ReportedRun(run.path, MappingProxyType(settings), result, rows)
         try:
@@ -104,11 +103,8 @@ def _sections(run: RunEntry, rows: bool, charts: Charts, withheld: list[str]) ->
         except Exception as error:
             problem = f"The report section '{name}' failed on {run.path}: {summarise(error)}"
             warn(problem)
-            yield {
-                "title": name,
-                "subtitle": "",
-                "parts": [_part(sections.Notice(problem), charts)],
-            }
+            notice = _part(sections.Notice(problem), charts)
+            yield {"title": name, "subtitle": "", "parts": [notice]}
 
 
 def _part(part: sections.Part, charts: Charts) -> Context:
@@ -131,9 +127,8 @@ def _part(part: sections.Part, charts: Charts) -> Context:
             return {"kind": "chart", "chart": charts.add_bars(part), "board": part.board}
         case sections.LineChart(board=Board() | None):
             return {"kind": "chart", "chart": charts.add_lines(part), "board": part.board}
-    raise TypeError(
-        f"A section can't show this {type(part).__name__}. See runner.display.sections."
-    )
+    kind = type(part).__name__
+    raise TypeError(f"A section can't show this {kind}. See runner.display.sections.")
 
 
 def _title(name: str) -> str:
@@ -239,7 +234,7 @@ def _model(graph: Graph) -> Context:
         return {
             "label": row.label,
             "operators": ", ".join(row.operators),
-            "cells": [row.output, row.calls, row.parameters_text, row.macs_text],
+            "cells": row.figures,
             "share": round(100 * row.parameters / max(1, root.parameters)),
             "children": [branch(child) for child in row.children],
         }
@@ -257,13 +252,8 @@ def _model(graph: Graph) -> Context:
     }
 
 
-def _histories(run: RunEntry, media: Mapping[str, Artefact], room: int) -> list[Context]:
-    """For each name, the steps that its slider offers. All together take about `room` bytes."""
-    shown = list(media.items())[:_MOST_NAMES]
-    return [_history(run, name, each["history"], room // len(shown)) for name, each in shown]
-
-
 def _history(run: RunEntry, name: str, frames: list[Frame], room: int) -> Context:
+    """The steps that a slider offers. Together they take about `room` bytes."""
     chosen: dict[int, Context] = {}
     most = min(_FRAME_BYTES, room // min(len(frames), 3))
     for place in _spread_out(len(frames)):

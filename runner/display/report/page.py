@@ -23,7 +23,7 @@ from runner.display.standings import (
     INTERVAL,
     caveats,
     conclusion,
-    interval_text,
+    interval_cell,
     metric_board,
     overview_board,
     p_cell,
@@ -31,14 +31,8 @@ from runner.display.standings import (
 )
 from runner.display.sweeps import status_counts, sweep_conclusions, value_text
 from runner.display.text import duration, number, printable
-from runner.results.compare import (
-    Comparison,
-    Score,
-    differing_settings,
-    keys_of,
-    labels_of,
-    provenance_of,
-)
+from runner.results import compare
+from runner.results.compare import Comparison, Score
 from runner.results.curves import Curves, read_curves
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
 from runner.results.groups import Selection, marked_label
@@ -71,10 +65,8 @@ class Overview:
         selections = [Selection([sweep]) for sweep in self.sweeps]
         by_sweep = [selection.runs for selection in selections]
         self.runs = [*single, *(trial for trials in by_sweep for trial in trials)]
-        self.labels = {
-            run: marked_label(run, label)
-            for run, label in zip(self.runs, labels_of(self.runs), strict=True)
-        }
+        labelled = zip(self.runs, compare.labels_of(self.runs), strict=True)
+        self.labels = {run: marked_label(run, label) for run, label in labelled}
         self.title = f"{len(self.runs):,} runs compared"
         if len(named) == 1:
             self.title = self.labels[single[0]] if single else named[0].name
@@ -88,8 +80,8 @@ class Overview:
         leaders = [*single, *(trials[0] for trials in by_sweep if trials)]
         self.leaders = Comparison(sort(leaders, "best"), brief=True) if len(leaders) > 1 else None
         """The runs that were named, and the best trial of each sweep."""
-        self.differing_keys = set(keys_of(differing_settings(self.runs)))
-        self.provenance = provenance_of(self.runs, list(self.labels.values()))
+        self.differing_keys = set(compare.keys_of(compare.differing_settings(self.runs)))
+        self.provenance = compare.provenance_of(self.runs, list(self.labels.values()))
         self.provenance.warnings.extend(line for each in selections for line in each.caveats)
         selection = Selection(named, repeats=True, keys=keys)
         self.choices = selection.choices
@@ -169,7 +161,8 @@ def _runs_board(comparison: Comparison, labels: Mapping[RunEntry, str]) -> Board
     keys, scores = comparison.keys, comparison.shown_scores
     names = [score.name for score in scores]
     scores = [score for score in scores if not mirrors_accuracy(score.name, names)]
-    about = labels_by_row(comparison) | provenance_of(comparison.runs, comparison.labels).rows
+    provenance = compare.provenance_of(comparison.runs, comparison.labels)
+    about = labels_by_row(comparison) | provenance.rows
     # The main scores come before the settings, which may take up the rest of the width.
     main = [score for score in scores if any(score.name == r.monitored for r in comparison.runs)]
     for split in ("val/", "test/"):
@@ -221,9 +214,8 @@ def _sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Con
             row += _test_cells(standing, place - 1) if is_ranked else [Cell("-")] * 3
         row.append(status_cell(own[0]["status"] if len(own) == 1 else setting["status"]))
         row.append(number_cell(max(trial.get("steps") or 0 for trial in own)))
-        rows.append(
-            [*row, Cell(duration(seconds) if seconds >= 60 else f"{seconds:.1f} s", seconds)]
-        )
+        row.append(Cell(duration(seconds) if seconds >= 60 else f"{seconds:.1f} s", seconds))
+        rows.append(row)
         if mean is not None:
             about = ", ".join(f"{key}={value_text(value)}" for key, value in params.items())
             point = Point(params, mean, f"trial {numbers}: {about}", "unranked")
@@ -240,6 +232,7 @@ def _sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Con
         if having := [point for point in points if key in point.params]:
             note = f"importance {shares[key]:.0%}" if key in shares else ""
             figures.append(charts.add_parameter(key, str(metric), having) | {"note": note})
+    failed = [trial for trial in trials if trial["status"] == Status.FAILED]
     tiles = [("trials", f"{len(trials):,}", status_counts(trials))]
     if best:
         tiles.insert(0, (f"best {metric}", number(best["value"]), f"trial {best['trial']}"))
@@ -255,20 +248,14 @@ def _sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Con
         "standings": _standings_section(standings) if repeated and standings.groups else None,
         "charts": figures,
         "any_unranked": any(point.role == "unranked" for point in points),
-        "failures": [
-            (t["number"], t["error"] or "") for t in trials if t["status"] == Status.FAILED
-        ],
+        "failures": [(trial["number"], trial["error"] or "") for trial in failed],
     }
 
 
 def _test_cells(standing: Standing, place: int) -> list[Cell]:
     found, tested = standing.estimates[place], standing.differences[place]
-    interval = found.interval if found else None
-    return [
-        Cell(interval_text(interval), interval and interval[0]),
-        p_cell(tested.p_adjusted if tested else None),
-        Cell(verdict_text(standing, place)),
-    ]
+    p = p_cell(tested.p_adjusted if tested else None)
+    return [interval_cell(found), p, Cell(verdict_text(standing, place))]
 
 
 def _asset(name: str) -> str:
