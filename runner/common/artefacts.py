@@ -1,7 +1,5 @@
 """Results that aren't single numbers: pictures, texts, tables, matrices and the graph summary."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -205,7 +203,8 @@ def _content(
         warn(f"The artefact '{name}' has unused keys: {', '.join(unused)}. It takes {taken}.")
     caption = plain(given.get(caption_key))
     caption = ", ".join(map(str, caption)) if isinstance(caption, list) else caption
-    caption = None if caption is None else _encodable(str(caption))
+    if caption is not None:  # A decoder that was cut off may leave half a character.
+        caption = str(caption).encode(errors="backslashreplace").decode()
     return rest[found[0]], cast(Artefact, {**given, "caption": caption})
 
 
@@ -215,23 +214,17 @@ def _table(given: Mapping[str, object]) -> Artefact:
         raise DataError(f"a {given['kind']} needs `{missing[0]}`.")
     table = {key: plain(value) for key, value in given.items() if key != "images"}
     if (images := given.get("images")) is not None:
-        table["images"] = [
-            each if each is None or isinstance(each, str) else thumbnail(each)
-            for each in cast(Sequence[object], images)
-        ]
+        table["images"] = list(map(_thumbnail, cast(Sequence[object], images)))
     return cast(Artefact, table)
 
 
-def thumbnail(image: object, layout: str | None = None) -> str:
+def _thumbnail(image: object) -> str | None:
     """A picture as an item of a table's `images`."""
+    if image is None or isinstance(image, str):
+        return image
     from runner.common.pictures import to_png
 
-    return base64.b64encode(to_png(image, layout=layout)).decode()
-
-
-def _encodable(text: str) -> str:
-    """A decoder that was cut off in a character may leave half of one, which UTF-8 refuses."""
-    return text.encode(errors="backslashreplace").decode()
+    return base64.b64encode(to_png(image)).decode()
 
 
 def _described(value: object) -> str:

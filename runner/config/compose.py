@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -13,17 +13,8 @@ from hydra._internal.defaults_list import DefaultsList
 from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
-from runner.common import plugins
-from runner.common.trees import (
-    Tree,
-    assign,
-    copy_tree,
-    differences,
-    flatten,
-    is_within,
-    lookup,
-    subtree,
-)
+from runner.common import plugins, trees
+from runner.common.trees import Tree, copy_tree, is_within, lookup, subtree
 from runner.common.words import override as as_pasted
 from runner.config import foreign, hydra_compat, layers, limits, schema, structured
 from runner.config.hydra_compat import SEARCHPATH
@@ -67,9 +58,7 @@ class _Merged(NamedTuple):
 
 
 def compose(
-    overrides: Overrides = (),
-    config_dir: ConfigDirs = None,
-    config_name: str | None = None,
+    overrides: Overrides = (), config_dir: ConfigDirs = None, config_name: str | None = None
 ) -> Config:
     return Composer(config_dir, config_name).compose(as_words(overrides))
 
@@ -143,7 +132,7 @@ class Composer:
             first = merged.refused[0].text
         except SettingError as error:
             first = str(error)
-        raise self._all_problems(choosing, setting) or ConfigError(first)
+        raise self._all_problems(self._from_files(choosing), setting) or ConfigError(first)
 
     def _task_of_model(self, choosing: list[Override], setting: list[Override]) -> str | None:
         """The task option that a plug-in chooses for the user's own model, if the user chose none.
@@ -170,20 +159,15 @@ class Composer:
         choosers = cast(Iterator[TaskChooser], plugins.active("task_choosers"))
         return next(filter(None, (choose(model) for choose in choosers)), None)
 
-    def _all_problems(
-        self, choosing: list[Override], setting: list[Override]
-    ) -> ConfigError | None:
+    def _all_problems(self, merged: _Merged, setting: list[Override]) -> ConfigError | None:
         """One error for all the problems of the user's files, or None if there is only one."""
-        merged = self._from_files(choosing)
         if not (merged.config.origins or merged.refused):
             return None
         config, problems = merged.config, merged.refused
         with suppress(ConfigError):
             config = self._with_overrides(config, setting)
-        base = self.sources.file(BASE)
-        problems = problems + foreign.survey(
-            config, lambda each: self._checked(each, merged.known), base.content if base else {}
-        )
+        check = partial(self._checked, known=merged.known)
+        problems = problems + foreign.survey(config, check, self.sources.base.content)
         if sum(problem.file is not None for problem in problems) < 2:
             return None
         flags = [word for name in listed(self._config_dir) for word in ("--config-dir", name)]
@@ -225,14 +209,8 @@ class Composer:
             schemas += [each for each in fresh.schemas if is_within(each[0], group)]
         if retargeted := [o for o in setting if o.key.endswith("_target_")]:
             layers.apply_overrides(tree, retargeted, self._changed_keys(config))
-        revised = replace(
-            config,
-            tree=tree,
-            choices=choices,
-            origins={},
-            schemas=schemas,
-            calls=dict(config.calls),
-        )
+        revised = replace(config, tree=tree, choices=choices, schemas=schemas)
+        revised = replace(revised, origins={}, calls=dict(config.calls))
         try:
             return self._finish(revised, setting, config.overrides, choices)
         except SettingError as error:
@@ -245,15 +223,9 @@ class Composer:
             overrides = [replace(each, value=with_targets(each.value)) for each in overrides]
         self.prepare(overrides)
         for experiment in (o for o in overrides if o.key == "experiment"):
-            self.sources.file(
-                f"experiment/{experiment.value}"
-            )  # The file's imports may add groups.
-        choosing = [
-            override
-            for override in overrides
-            if self.sources.group_exists(override.key.partition("@")[0])
-            and not isinstance(override.value, dict)
-        ]
+            self.sources.file(f"experiment/{experiment.value}")  # Its imports may add groups.
+        of_groups = [o for o in overrides if self.sources.group_exists(o.key.partition("@")[0])]
+        choosing = [o for o in of_groups if not isinstance(o.value, dict)]
         return choosing, [o for o in overrides if o not in choosing and o.key != SEARCHPATH]
 
     def _finish(
@@ -285,22 +257,18 @@ class Composer:
         for group in (*schema.OBJECTS, *schema.COLLECTIONS):
             tree.setdefault(group, None if group in schema.OBJECTS else {})
         layers.apply_overrides(tree, setting, self._chosen(config.origins))
-        base = self.sources.file(BASE)
-        for name, defaults in subtree(base and base.content, "hooks").items():
+        for name, defaults in subtree(self.sources.base.content, "hooks").items():
             hook = lookup(tree, ("hooks", name))
             if isinstance(hook, dict) and isinstance(defaults, dict) and "_target_" not in hook:
-                assign(tree, ("hooks", name), defaults | hook)  # A layer may have switched it off.
+                trees.assign(
+                    tree, ("hooks", name), defaults | hook
+                )  # A layer may have switched it off.
         if isinstance(facts := tree.get("facts"), dict):
             tree["facts"] = dict.fromkeys(schema.declared_facts()) | facts
         ordered = {key: tree[key] for key in _ORDER if key in tree} | tree
-        origins = {
-            key: file
-            for key, file in config.origins.items()
-            if not is_within(key, *(override.key for override in setting))
-        }
-        retargeted = {
-            o.key.removesuffix("._target_") for o in setting if o.key.endswith("_target_")
-        }
+        typed = [override.key for override in setting]
+        origins = {key: file for key, file in config.origins.items() if not is_within(key, *typed)}
+        retargeted = {key.removesuffix("._target_") for key in typed if key.endswith("_target_")}
         choices = {group: name for group, name in config.choices.items() if group not in retargeted}
         return replace(config, tree=ordered, choices=choices, origins=origins)
 
@@ -309,15 +277,13 @@ class Composer:
 
     def _changed_keys(self, stored: Config) -> list[str]:
         """The keys of a stored config that don't hold what its built-in options give."""
-        words = [f"{group}={name}" for group, name in stored.choices.items() if name]
-        words = [
-            word for word in words if word.partition("=")[0] in (*schema.OBJECTS, "experiment")
-        ]
+        groups = (*schema.OBJECTS, "experiment")
+        words = [f"{g}={name}" for g, name in stored.choices.items() if name and g in groups]
         try:
             fresh = self._from_files(parse_overrides(words)).config
         except ConfigError:  # The user's own options may be gone.
             fresh = self._from_files([]).config
-        return [*differences(fresh.tree, stored.tree), *fresh.origins]
+        return [*trees.differences(fresh.tree, stored.tree), *fresh.origins]
 
     def _from_files(self, choosing: list[Override]) -> _Merged:
         key = tuple(map(str, choosing))
@@ -329,8 +295,7 @@ class Composer:
     def _merge_files(self, choosing: list[Override]) -> _Merged:
         defaults = self._defaults_list(choosing)
         entries = list(defaults.defaults)
-        primary = self.sources.file(PRIMARY)
-        if primary and primary.before_groups:
+        if self.sources.primary.before_groups:
             entries.sort(key=lambda entry: entry.config_path not in (BASE, PRIMARY))
         tree: Tree = {}
         origins: dict[str, str] = {}
@@ -367,7 +332,7 @@ class Composer:
             for text in layers.merge_file(tree, layer, self._chosen(origins), f"in {file.shown}"):
                 refused.append(foreign.Problem("hydra", text, file.shown))
             if is_own:
-                origins |= dict.fromkeys(flatten(layer), file.shown)
+                origins |= dict.fromkeys(trees.flatten(layer), file.shown)
             if file.entry:
                 schemas.append((entry.package or "", file.entry))
         for group in _LISTS:
@@ -397,9 +362,9 @@ class Composer:
             return self.sources.defaults_list(plain)
         except MissingConfigException as error:
             raise self._no_option(error.missing_cfg_file or "") from None
+        except ConfigError:
+            raise
         except (HydraException, ValueError) as error:
-            if isinstance(error, ConfigError):
-                raise
             message = str(error).replace(PRIMARY, "config").replace(ROOT, "config")
             raise ConfigError(message) from None
 

@@ -107,7 +107,7 @@ def _described(key: str, text: str, config: Config) -> Iterator[Problem]:
         yield Problem(key, text.replace("\n", " "), file)
 
 
-def report(problems: list[Problem], config: Config | None, command: str) -> ConfigError:
+def report(problems: list[Problem], config: Config, command: str) -> ConfigError:
     """One error that lists the problems by file. `command` reads the same config folders."""
     by_file: dict[str, list[str]] = {}
     for problem in dict.fromkeys(problems):
@@ -115,7 +115,7 @@ def report(problems: list[Problem], config: Config | None, command: str) -> Conf
     lines = [f"The config has {sum(map(len, by_file.values()))} problems."]
     for file, texts in by_file.items():
         lines += [f"{file}:", *(f"  {text}" for text in texts)]
-    if config is not None and "lightning" in str(lookup(config.tree, "trainer._target_")):
+    if "lightning" in str(lookup(config.tree, "trainer._target_")):
         lines += _advice_for_lightning_project(config, command)
     return ConfigError("\n".join(lines))
 

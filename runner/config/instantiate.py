@@ -113,9 +113,8 @@ class Builder:
         except (TypeError, ValueError, AssertionError) as error:
             if isinstance(error, RunnerError) or user_frames(error):
                 raise
-            raise self._error(
-                key, f"{key}: {_name(target)} refuses its arguments: {error}"
-            ) from error
+            message = f"{key}: {_name(target)} refuses its arguments: {error}"
+            raise self._error(key, message) from error
 
     def _error(self, key: str, message: str) -> ConfigError:
         return ConfigError(message + source_of(key, self.config.origins))
@@ -125,9 +124,8 @@ class Builder:
         match = closest(name, names, 0.7)
         meant = f"{key}.{match}" if match else suggest_key(name)
         advice = f"Did you mean '{meant}'?" if meant else f"It takes: {', '.join(names) or 'none'}."
-        return self._error(
-            f"{key}.{name}", f"{key}.{name} is no argument of {_name(target)}. {advice}"
-        )
+        inner = f"{key}.{name}"
+        return self._error(inner, f"{inner} is no argument of {_name(target)}. {advice}")
 
     def _lacking(self, key: str, name: str, target: Target) -> ConfigError:
         advice = f"Add {key}.{name}=..."

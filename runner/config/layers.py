@@ -5,19 +5,8 @@ import re
 from collections.abc import Collection
 from inspect import Parameter
 
-from runner.common import plugins
-from runner.common.trees import (
-    ABSENT,
-    KeyPath,
-    Tree,
-    assign,
-    dotted,
-    flatten,
-    is_within,
-    leaves,
-    lookup,
-    subtree,
-)
+from runner.common import plugins, trees
+from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, lookup, subtree
 from runner.config import hydra_compat, schema
 from runner.config.arguments import parameters_of
 from runner.config.imports import locate, make_importable
@@ -49,7 +38,7 @@ def _retarget(node: Tree, layer: Tree, chosen: Chosen, path: KeyPath) -> None:
     """Keep the user's arguments that the new `_target_` takes, and drop the built-in ones."""
     portable, own = _PORTABLE.get(dotted(path[:1]), ()), set[str]()
     if chosen is not None:
-        own = {key for key in node if any(is_within(c, dotted((*path, key))) for c in chosen)}
+        own = {key for key in node if any(trees.is_within(c, dotted((*path, key))) for c in chosen)}
         own -= {"_target_", "_args_", *portable}
     lr = dotted((*path, "lr"))
     inherits_rate = "lr" in portable and "lr" in node and "lr" not in layer
@@ -83,14 +72,12 @@ def merge_file(tree: Tree, layer: Tree, chosen: Chosen, where: str) -> list[str]
     """
     refused: dict[str, str] = {}
     layer = copy.deepcopy(layer)
-    for path, value in list(leaves({"hydra": layer.pop("hydra", None) or {}})):
+    for path, value in list(trees.leaves({"hydra": layer.pop("hydra", None) or {}})):
         is_param = path[:3] == ("hydra", "sweeper", "params") and len(path) > 3
         try:
             key = hydra_compat.equivalent(dotted(path), value) if len(path) > 1 else None
         except ConfigError as error:
-            refused.setdefault(
-                str(error).partition(" ")[2], str(error)
-            )  # One message for each kind of advice.
+            refused.setdefault(str(error).partition(" ")[2], str(error))  # Each advice only once.
             continue
         if key == hydra_compat.SEARCHPATH:
             refused[key] = f"{key} works only in the main config file, or on the command line."
@@ -166,7 +153,7 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
     depth = next(n for n in range(len(path)) if lookup(tree, path[: n + 1]) is ABSENT)
     parent = subtree(tree, path[:depth])
     if path[0] not in tree:
-        match = schema.suggest_key(key, tuple(flatten(tree)), cutoff=0.7)
+        match = schema.suggest_key(key, tuple(trees.flatten(tree)), cutoff=0.7)
         if path[0] in ("loss", "loss_fn", "criterion"):
             match = f"task.loss.{dotted(path[1:]) or '_target_'}"
         advice = f"Did you mean '{match}'?" if match else f"To add it, write +{key}=..."
@@ -194,7 +181,7 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
 def _delete(tree: Tree, path: KeyPath, override: Override) -> None:
     current = lookup(tree, path)
     if current is ABSENT:
-        match = closest(override.key, [*flatten(tree), *tree])
+        match = closest(override.key, [*trees.flatten(tree), *tree])
         advice = f" Did you mean '~{match}'?" if match else ""
         raise ConfigError(f"There is no key '{override.key}' to delete.{advice}")
     if override.text is not None and override.value != current:

@@ -39,11 +39,7 @@ def check_depth(value: object, path: tuple[object, ...] = ()) -> None:
 
 
 class Copies:
-    """Counts what references or repeated files add to one config.
-
-    Args:
-        what: What makes the copies, as the subject of a sentence.
-    """
+    """Counts what references or repeated files add to a config. `what` names them in errors."""
 
     def __init__(self, what: str) -> None:
         self._what = what

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,54 +23,10 @@ from runner.config.imports import import_modules, make_importable
 from runner.config.resolvers import Interpolator
 from runner.config.schema import GROUPS
 from runner.config.value_types import as_list
-from runner.errors import ConfigError, RunnerWarning
+from runner.errors import ConfigError, warn
 
 ConfigDirs = str | Path | Sequence[str | Path] | None
 """One folder or several, of which the last that has a file wins."""
-
-
-def listed(config_dir: ConfigDirs) -> list[str]:
-    given = [config_dir] if isinstance(config_dir, str | Path) else config_dir or []
-    return [str(folder) for folder in given]
-
-
-def own_folders(config_dir: ConfigDirs) -> list[Path]:
-    """The user's folders in the order of search: the named ones from the last, then ./conf."""
-    folders = []
-    for name in reversed(listed(config_dir)):
-        if (folder := _folder(name)) is None:
-            raise ConfigError(f"--config-dir {name} is not a folder.")
-        folders.append(folder)
-    folders += [Path("conf")] if Path("conf").is_dir() else []
-    return [folder for folder in folders if not folder.samefile(plugins.CORE_CONF)]
-
-
-def searchpath_folders(searchpath: object, primary: Tree) -> list[Path]:
-    """The folders of `hydra.searchpath`, which may refer to the main file's keys."""
-    names = as_list(searchpath or [])
-    if "${" in str(names):
-        try:
-            names = as_list(Interpolator(primary | {"hydra": names}).resolve(("hydra",)))
-        except (OmegaConfBaseException, RecursionError) as error:
-            reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
-            raise ConfigError(f"hydra.searchpath can't be resolved: {reason}.") from None
-    found = {str(name): _folder(str(name)) for name in names}
-    for name in (name for name in found if found[name] is None):
-        message = f"hydra.searchpath has {name}, which is no file://FOLDER or pkg://PACKAGE here."
-        warnings.warn(message, RunnerWarning, stacklevel=1)
-    return [folder for folder in found.values() if folder is not None]
-
-
-def _folder(name: str) -> Path | None:
-    places = [Path(name.removeprefix("file://")).expanduser()]
-    if name.startswith("pkg://"):
-        make_importable()
-        top, *inner = name.removeprefix("pkg://").replace("/", ".").split(".")
-        spec = importlib.util.find_spec(top) if top.isidentifier() else None  # Runs no code.
-        places = [Path(root, *inner) for root in (spec and spec.submodule_search_locations) or ()]
-    return next(filter(Path.is_dir, places), None)
-
-
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
 _LOADS_FOR_EACH = 2
 """Hydra loads a file once for its package, and once for its defaults list."""
@@ -129,23 +84,18 @@ class Sources(ConfigRepository):
         self.sources = []
         self._imports, self._has_imports = imports, has_imports
         self._stored = structured.entries()
-        base = _read(plugins.CORE_CONF / "config.yaml", "")
-        own = self._open(primary, "") if primary else ConfigFile(None, {}, [])
+        self.base = base = _read(plugins.CORE_CONF / "config.yaml", "")
+        self.primary = own = self._open(primary, "") if primary else ConfigFile(None, {}, [])
         in_file = subtree(own.content, "hydra").pop("searchpath", None)
-        more = searchpath_folders(in_file if searchpath is None else searchpath, own.content)
+        more = _searchpath_folders(in_file if searchpath is None else searchpath, own.content)
         self.folders = [*folders, *more, *plugins.conf_folders()]
         chosen: Tree = {"optimizer": None}  # Above the task, so that a task can choose it.
         chosen |= {"evaluators": ["classification_error"], "task": "classification"}
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
         experiment = {"experiment": chosen.pop("experiment")}
         # Hydra reads this from the end, and the first choice for a group that it meets stands.
-        entries = [
-            BASE,
-            *({group: option} for group, option in chosen.items()),
-            PRIMARY,
-            experiment,
-        ]
-        root = ConfigFile(None, {}, [*entries, "_self_"])
+        groups = [{group: option} for group, option in chosen.items()]
+        root = ConfigFile(None, {}, [BASE, *groups, PRIMARY, experiment, "_self_"])
         self._files: dict[str, ConfigFile | None] = {ROOT: root, BASE: base, PRIMARY: own}
         self._results: dict[str, ConfigResult] = {}
         self._loads = Counter[str]()
@@ -262,6 +212,47 @@ class Sources(ConfigRepository):
         own = {path.name for folder in self.folders for path in folder.iterdir() if path.is_dir()}
         own |= {name.partition("/")[0] for name in self._stored if "/" in name}
         return [*GROUPS, *sorted(name for name in own - set(GROUPS) if self.options(name))]
+
+
+def listed(config_dir: ConfigDirs) -> list[str]:
+    given = [config_dir] if isinstance(config_dir, str | Path) else config_dir or []
+    return [str(folder) for folder in given]
+
+
+def own_folders(config_dir: ConfigDirs) -> list[Path]:
+    """The user's folders in the order of search: the named ones from the last, then ./conf."""
+    folders = []
+    for name in reversed(listed(config_dir)):
+        if (folder := _folder(name)) is None:
+            raise ConfigError(f"--config-dir {name} is not a folder.")
+        folders.append(folder)
+    folders += [Path("conf")] if Path("conf").is_dir() else []
+    return [folder for folder in folders if not folder.samefile(plugins.CORE_CONF)]
+
+
+def _searchpath_folders(searchpath: object, primary: Tree) -> list[Path]:
+    """The folders of `hydra.searchpath`, which may refer to the main file's keys."""
+    names = as_list(searchpath or [])
+    if "${" in str(names):
+        try:
+            names = as_list(Interpolator(primary | {"hydra": names}).resolve(("hydra",)))
+        except (OmegaConfBaseException, RecursionError) as error:
+            reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
+            raise ConfigError(f"hydra.searchpath can't be resolved: {reason}.") from None
+    found = {str(name): _folder(str(name)) for name in names}
+    for name in (name for name in found if found[name] is None):
+        warn(f"hydra.searchpath has {name}, which is no file://FOLDER or pkg://PACKAGE here.")
+    return [folder for folder in found.values() if folder is not None]
+
+
+def _folder(name: str) -> Path | None:
+    places = [Path(name.removeprefix("file://")).expanduser()]
+    if name.startswith("pkg://"):
+        make_importable()
+        top, *inner = name.removeprefix("pkg://").replace("/", ".").split(".")
+        spec = importlib.util.find_spec(top) if top.isidentifier() else None  # Runs no code.
+        places = [Path(root, *inner) for root in (spec and spec.submodule_search_locations) or ()]
+    return next(filter(Path.is_dir, places), None)
 
 
 def find(folders: Sequence[Path], name: str) -> Path | None:

@@ -53,7 +53,7 @@ class Types:
     def __init__(self, schemas: Schemas, tree: Tree, origins: dict[str, str]) -> None:
         self.tree, self.origins = tree, origins
         self.sections: dict[KeyPath, list[DictConfig]] = {}
-        stored = entries() if schemas else {}
+        stored = entries()
         for package, name in (each for each in schemas if each[1] in stored):
             start = tuple(package.split(".")) if package else ()
             for path, section in self._sections(stored[name].node, start):

@@ -22,6 +22,7 @@ from runner.errors import StoreError
 
 LOCK_FILE = ".runner.lock"
 _VARIABLE = "RUNNER_CLAIMS"  # Passes the claims on to child processes.
+_claims: list[weakref.ref[Claim]] = []
 
 
 class FolderLock:
@@ -29,15 +30,12 @@ class FolderLock:
         self.path = folder / LOCK_FILE
         self._descriptor: int | None = None
 
-    def acquire(self, wait: float = 1.0) -> bool:
-        """Tries for `wait` seconds, as `is_held` or an exiting process may hold it briefly."""
+    def acquire(self) -> bool:
+        """Tries for a second, as `is_held` or an exiting process may hold it briefly."""
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + wait
-        while not try_lock(descriptor, shared=False):
-            if time.monotonic() > deadline:
-                os.close(descriptor)
-                return False
-            time.sleep(0.02)
+        if not _wait_for_lock(descriptor, seconds=1):
+            os.close(descriptor)
+            return False
         self._descriptor = descriptor
         if hasattr(os, "register_at_fork"):
             # A forked child shares the lock, and would make a dead run look alive.
@@ -124,13 +122,12 @@ class Claim:
         return self._pinned
 
     def check(self) -> None:
-        if self.holds():
-            return
-        raise FolderLostError(
-            f"{self.folder} was removed, moved or replaced while this {self.kind} was using it, "
-            f"so the {self.kind} stops, and writes nothing more there.\n"
-            "If it was moved, go on with: runner resume NEW_FOLDER"
-        )
+        if not self.holds():
+            raise FolderLostError(
+                f"{self.folder} was removed, moved or replaced while this {self.kind} was using "
+                f"it, so the {self.kind} stops, and writes nothing more there.\n"
+                "If it was moved, go on with: runner resume NEW_FOLDER"
+            )
 
 
 def check_claims(path: str | Path) -> None:
@@ -145,9 +142,6 @@ def claims_on(path: str | Path) -> list[Claim]:
     except FileNotFoundError:  # The working folder is gone.
         return []
     return [claim for claim in _current_claims() if name.startswith(claim._names)]
-
-
-_claims: list[weakref.ref[Claim]] = []
 
 
 def try_lock(descriptor: int, shared: bool) -> bool:
@@ -167,16 +161,21 @@ def try_lock(descriptor: int, shared: bool) -> bool:
 
 
 @contextmanager
-def taking_turns(folder: Path, wait: float = 10.0) -> Iterator[None]:
+def taking_turns(folder: Path) -> Iterator[None]:
     """Lock any folder for a moment's work. Where it can't be locked, the work goes ahead."""
     with ExitStack() as held:
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
-            deadline = time.monotonic() + wait
-            while not try_lock(descriptor, shared=False) and time.monotonic() < deadline:
-                time.sleep(0.01)
+            _wait_for_lock(descriptor, seconds=10)
         yield
+
+
+def _wait_for_lock(descriptor: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (locked := try_lock(descriptor, shared=False)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return locked
 
 
 def mark_in_use(descriptor: int) -> None:
@@ -197,9 +196,8 @@ def _current_claims() -> list[Claim]:
 
 
 def _export_claims() -> None:
-    if settled := [
-        [each.folder, each.kind, each.token] for each in _current_claims() if each.token
-    ]:
+    settled = [[each.folder, each.kind, each.token] for each in _current_claims() if each.token]
+    if settled:
         os.environ[_VARIABLE] = json.dumps(settled)
     else:
         os.environ.pop(_VARIABLE, None)

@@ -163,8 +163,7 @@ def _answer(function: Callable[[Signals], T], reply: Reply[T]) -> None:
 def describe_exit(code: int, memory_advice: str = "") -> str:
     """The end of a sentence about a child that left no reply, such as "was killed by ...".
 
-    Args:
-        memory_advice: How to use less memory, said if that may be why it was killed.
+    `memory_advice` is how to use less memory, said if that may be why it was killed.
     """
     if code >= 0:
         return f"ended early, with exit code {code}."

@@ -85,15 +85,13 @@ def start_loader_worker(parent: int, then: Callable[[int], None] | None, worker:
     if sys.platform == "linux":
         blocked = (signal.SIGTERM, signal.SIGHUP)
         signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-        threading.Thread(
-            target=_exit_on_parents_signal, args=(parent, blocked), daemon=True
-        ).start()
+        threading.Thread(target=_exit_when_told, args=(parent, blocked), daemon=True).start()
     end_with_parent(parent)
     if then is not None:
         then(worker)
 
 
-def _exit_on_parents_signal(parent: int, numbers: tuple[int, ...]) -> None:
+def _exit_when_told(parent: int, numbers: tuple[int, ...]) -> None:
     """Exit on the parent's SIGTERM alone, which Python sends to remaining workers as it exits."""
     while (sent := signal.sigwaitinfo(numbers)).si_pid != parent or sent.si_signo != signal.SIGTERM:
         drop_lost_output()

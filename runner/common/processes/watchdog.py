@@ -20,6 +20,7 @@ _SAME_REQUEST_SECONDS = 0.5
 _SECONDS_AFTER_SECOND = 5
 _SECONDS_TO_TIDY_UP = 2
 _SHOW_CURSOR = "\x1b[?25h\n"
+_listening: list["Watchdog"] = []
 
 
 class Watchdog:
@@ -110,9 +111,6 @@ def leave(number: int, message: str = "") -> NoReturn:
             os.write(2, text.encode())
     finally:
         os._exit(128 + number)
-
-
-_listening: list[Watchdog] = []
 
 
 def _stop_listening() -> None:
