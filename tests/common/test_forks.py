@@ -25,7 +25,7 @@ def printed(project, code):
 
 def test_a_child_that_hangs_as_it_starts_is_replaced(project):
     code = """
-from runner.common import forks
+from runner.common.processes import forks
 forks._SECONDS_TO_START = (0.1, 30)
 lock = threading.Lock()
 lock.acquire()

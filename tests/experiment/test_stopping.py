@@ -121,7 +121,7 @@ def test_other_signals_save_unless_they_are_ignored(project, own, monkeypatch, n
 
 STUCK = """
 import os, signal, sys, threading, time
-from runner.common import watchdog
+from runner.common.processes import watchdog
 from runner.common.processes.signals import Signals
 
 watchdog._SECONDS_AFTER_SECOND = watchdog._SECONDS_TO_TIDY_UP = 0
