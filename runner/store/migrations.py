@@ -301,6 +301,11 @@ def unrecorded_edits(record: RunRecord, changed: Mapping[str, T]) -> dict[str, T
     return {key: change for key, change in changed.items() if not is_within(key, *overridden)}
 
 
+def bases_of(trial: TrialRecord) -> list[int]:
+    """The bases on which a trial ran. Release 0.1.0 recorded none, so it has only the first."""
+    return trial.get("bases", [0])
+
+
 def took_later_figures(trial: TrialRecord, resumed_at: int) -> bool:
     """Release 0.1.0 put what a trial reached after its own resume into the sweep's record."""
     return "bases" not in trial and trial["steps"] > resumed_at

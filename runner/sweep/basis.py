@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -18,19 +18,24 @@ from runner.common.trees import dotted, leaves, lookup
 from runner.common.words import argument, first_few
 from runner.config import Config
 from runner.config.imports import make_importable
-from runner.errors import ConfigError, DataError, StoreError
-from runner.experiment.provenance import code, environment
+from runner.errors import ConfigError, DataError, RunnerError, StoreError
+from runner.experiment.provenance import code, environment, trust
 from runner.experiment.provenance import record as run_record
 from runner.experiment.provenance.changes import affects_result, is_data_location
-from runner.store.migrations import unlisted_code
-from runner.store.run_folder import remove
-from runner.store.sweep_records import Basis, Request, SealedSetting, SweepRecord
+from runner.experiment.provenance.drift import DataReading
+from runner.experiment.saved import SavedRun
+from runner.store.migrations import bases_of, unlisted_code
+from runner.store.run_folder import RunFolder, remove
+from runner.store.sweep_records import Basis, Request, SealedSetting, SweepRecord, TrialRecord
 from runner.sweep.folder import SweepFolder
+from runner.sweep.launchers.base import Launcher
 from runner.sweep.plan import Plan
+from runner.sweep.state import SweepState
 
 _ACCEPT = "sweep.accept"
 _KINDS = ("code", "data", "env")
 _HASHED_WHOLE, _PIECES = 2**28, 256
+_MOST_REBUILT = 8
 
 
 def take_accepted(request: Request) -> tuple[Request, set[str]]:
@@ -49,7 +54,6 @@ class BasisKeeper:
         self.folder, self.record, self.accepted = folder, record, accepted
         self._bases = record.setdefault("bases", [])
         self._packages: set[str] = set()
-        self._snapshot: code.Snapshot | None = None
 
     @property
     def number(self) -> int:
@@ -59,6 +63,10 @@ class BasisKeeper:
     def current(self) -> Basis:
         return self._bases[-1]
 
+    @property
+    def kept_code(self) -> Path:
+        return self.folder.code / self.current["code"]
+
     def resume_command(self, kind: str) -> str:
         return f"runner resume {argument(self.folder.shown)} {_ACCEPT}={kind}"
 
@@ -67,30 +75,28 @@ class BasisKeeper:
         make_importable()
         if not self._bases:
             sources = code.read_sources(unlisted_code(sorted(self.folder.path.glob("[0-9]*/code"))))
-            self._bases.append(_new_basis(self._take_snapshot(sources)))
+            self._bases.append(self._new_basis(sources))
         if "code" in self.accepted:
             before = self.current["code_files"]
-            basis = _new_basis(self._take_snapshot(code.importable(before)))
+            basis = self._new_basis(code.importable(before))
             now = basis["code_files"]
             if names := [name for name in before | now if now.get(name) != before.get(name)]:
                 self._record_change(f"code ({first_few(self._used(names) or names, 10)})")
             # Even without an edit, the new copy replaces the old one, which may be damaged.
             self.current.update({"code": basis["code"], "code_files": now})
-        kept = self.folder.code / self.current["code"]
-        if name := code.first_damaged(kept, self.current["code_files"]):
+        if name := code.first_damaged(self.kept_code, self.current["code_files"]):
             raise StoreError(
-                f"{kept / name} is damaged: it is not the copy that the sweep made. Put it "
-                f"back, or go on with the working folder's code: {self.resume_command('code')}"
+                f"{self.kept_code / name} is damaged: it is not the copy that the sweep made. Put "
+                f"it back, or go on with the working folder's code: {self.resume_command('code')}"
             )
-        self._use(kept, held)
+        held.enter_context(code.Snapshot(self.kept_code).in_use())
 
     def record_or_check(self, plan: Plan, configs: Sequence[Config], held: ExitStack) -> None:
         """Record what the trials rest on. Raises if that has changed, and isn't accepted."""
-        if self._snapshot is None:
+        if not self._bases:
             self._packages = {name for each in configs for name in run_record.packages_in(each)}
-            kept = self._take_snapshot({})
-            self._bases.append(_new_basis(kept))
-            self._use(kept, held)
+            self._bases.append(self._new_basis({}))
+            held.enter_context(code.Snapshot(self.kept_code).in_use())
         self._check_environment(plan, configs)
         if "data" in self.accepted:
             self._record_change("data", restarts=True)
@@ -101,7 +107,7 @@ class BasisKeeper:
     def _check_environment(self, plan: Plan, configs: Sequence[Config]) -> None:
         changed: dict[str, None] = {}
         for each in self.current["environment"]:
-            config = plan.compose(plan.parse(each["overrides"]))
+            config = plan.config_of(each["overrides"])
             keys = filter(affects_result, environment.changed_keys(config, each["sealed"]))
             changed |= dict.fromkeys(f"{key}={lookup(config.shown, key)}" for key in keys)
         if changed and "env" not in self.accepted:
@@ -115,7 +121,7 @@ class BasisKeeper:
             self._record_change(f"environment ({first_few(changed, 10)})", restarts=True)
             self.current["environment"] = []
         sealed = self.current["environment"]
-        known = [plan.compose(plan.parse(each["overrides"])) for each in sealed]
+        known = [plan.config_of(each["overrides"]) for each in sealed]
         covered = {use for config in known for use in _uses_of_environment(config)}
         for config in configs:
             uses = _uses_of_environment(config)
@@ -167,15 +173,14 @@ class BasisKeeper:
 
     def _record_change(self, what: str, restarts: bool = False) -> None:
         """Later trials get a basis of their own, unless none has used the present one."""
-        if any(
-            self.number in trial.get("bases", [0] if trial["steps"] else [])
-            for trial in self.record["trials"]
-        ):
+        started = (trial for trial in self.record["trials"] if trial["steps"] or "bases" in trial)
+        if any(self.number in bases_of(trial) for trial in started):
             self._bases.append(copy.deepcopy(self.current) | {"changed": [], "restarts": False})
         self.current["changed"] = list(dict.fromkeys([*self.current["changed"], what]))
         self.current["restarts"] |= restarts
 
-    def _take_snapshot(self, overlay: code.Sources) -> Path:
+    def _new_basis(self, overlay: code.Sources) -> Basis:
+        """A basis with a new copy of the code, in which `overlay` replaces the working folder's."""
         taken = {basis["code"] for basis in self._bases}
         kept = self.folder.code / next(str(n) for n in itertools.count() if str(n) not in taken)
         remove(kept)  # A command that was refused may have left it.
@@ -183,24 +188,100 @@ class BasisKeeper:
             kept.mkdir(parents=True)
         code.Snapshot(kept).take(self._packages)
         code.write_sources(kept, overlay)
-        return kept
+        paths = {file.relative_to(kept).as_posix(): file for file in sorted(kept.rglob("*.py"))}
+        return Basis(
+            changed=[],
+            restarts=False,
+            code=kept.name,
+            code_files=code.digests(code.read_sources(paths)),
+            environment=[],
+            data_files={},
+            any_data=False,
+        )
 
-    def _use(self, kept: Path, held: ExitStack) -> None:
-        self._snapshot = code.Snapshot(kept)
-        held.enter_context(self._snapshot.in_use())
+
+class Guard:
+    """Keeps each trial comparable with the others, as it starts and ends."""
+
+    def __init__(self, state: SweepState, basis: BasisKeeper) -> None:
+        self.state, self.basis = state, basis
+        self._readings: dict[str, DataReading] = {}
+        """For each way to name the data, what the first trial read."""
+        self._weights: dict[str, tuple[int, str]] = {}
+        """For each value of `init_from`, the first trial and the digest of what it read."""
+        self._conflicts: dict[int, int | None] = {}
+        """For each trial, an earlier one that read other data or weights under the same config."""
+        begun = [trial for trial in state.trials if not self._is_outdated(trial)]
+        self.record_fingerprints(begun)
+        for trial in begun:
+            if (other := self._conflicts.get(trial["number"])) is not None:
+                trial["caveat"] = f"read other data than trial {other}."
+
+    def check_data(self, launcher: Launcher) -> None:
+        """Raises if the data that earlier trials read now reads otherwise."""
+        latest = list(self._readings.values())[-_MOST_REBUILT:]
+        if (number := launcher.first_with_changed_data(latest)) is not None:
+            raise self.basis.changed_data(f"it is not what trial {number} read")
+
+    def before_trial(self, trial: TrialRecord, config: Config, launcher: Launcher) -> None:
+        """Raises if the trial would read files that have changed."""
+        self.basis.check_files(config, with_data=not launcher.has_data_for(config))
+        folder = RunFolder(trial["dir"])
+        if folder.is_run and self._is_outdated(trial):
+            self.state.start_over(trial)
+        elif folder.is_run and (why := _distrust_reason(trial)):
+            raise trust.refusal(why, ["whatever the trial's folder names"])
+        # A trial that failed before its first checkpoint keeps nothing of that attempt.
+        earlier = bases_of(trial) if any(folder.checkpoints.glob("[!.]*")) else []
+        trial["bases"] = sorted({*earlier, self.basis.number})
+
+    def after_trial(self, trial: TrialRecord) -> DataError | None:
+        """The error, if the trial read other data than the others. A resume then starts it over."""
+        with trust.granted():  # The trial may have run on a machine with another cache.
+            _distrust_reason(trial)
+        if (other := self._conflicts.get(trial["number"])) is None:
+            return None
+        evidence = f"read other data than trial {other}"
+        if self.basis.current["any_data"]:
+            trial["caveat"] = f"{evidence}."
+            return None
+        kept = self.state.start_over(trial).relative_to(self.state.folder.path)
+        return self.basis.changed_data(f"this trial, now in {kept}, {evidence}")
+
+    def record_fingerprints(self, trials: Iterable[TrialRecord]) -> None:
+        """Note what these trials have read, if they have got that far. Give the earliest first."""
+        for trial in (trial for trial in trials if trial["number"] not in self._conflicts):
+            with suppress(StoreError, KeyError, TypeError, AttributeError):
+                number, record = trial["number"], RunFolder(trial["dir"]).read_record()
+                data, config = record["data"], self.state.plan.config_of(trial["overrides"])
+                source = _data_source(config)
+                first = self._readings.get(source) or DataReading(number, config.changed({}), data)
+                other = None if first.agrees_with(data) else first.number
+                self._readings[source] = first
+                if weights := record.get("initial_weights"):
+                    named = str(config.settings.init_from)
+                    earlier, digest = self._weights.setdefault(named, (number, weights["digest"]))
+                    other = other if digest == weights["digest"] else earlier
+                self._conflicts[number] = other
+
+    def _is_outdated(self, trial: TrialRecord) -> bool:
+        """Whether the data or the environment has changed since the trial last ran."""
+        later = self.state.record["bases"][max(bases_of(trial)) + 1 :]
+        return any(basis["restarts"] for basis in later)
 
 
-def _new_basis(kept: Path) -> Basis:
-    paths = {file.relative_to(kept).as_posix(): file for file in sorted(kept.rglob("*.py"))}
-    return Basis(
-        changed=[],
-        restarts=False,
-        code=kept.name,
-        code_files=code.digests(code.read_sources(paths)),
-        environment=[],
-        data_files={},
-        any_data=False,
-    )
+def _distrust_reason(trial: TrialRecord) -> str | None:
+    with suppress(RunnerError):  # The trial reports a damaged folder itself.
+        return SavedRun.read(RunFolder(trial["dir"])).distrust
+    return None
+
+
+def _data_source(config: Config) -> str:
+    """All of the config that a fingerprint may depend on."""
+    named = (config.shown if config.in_folder else config.values)["data"]
+    loader, trainer = config.settings.loader, config.settings.trainer
+    split, task = config.values["split"], config.shown["task"]
+    return repr([named, split, task, loader.inputs, trainer.threads, trainer.devices])
 
 
 def _uses_of_environment(config: Config) -> set[str]:

@@ -28,8 +28,7 @@ def only_user_errors(combination: Combination, config: Config) -> Iterator[None]
     try:
         yield
     except UserError as error:
-        message = hide(in_setting(error, combination), config.environment)
-        raise ConfigError(message) from None
+        raise ConfigError(hide(in_setting(error, combination), config.environment)) from None
     except (Exception, SystemExit):
         return
 

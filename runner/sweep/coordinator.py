@@ -13,15 +13,16 @@ from runner.common.files.atomic import writing
 from runner.common.files.json_files import write_json
 from runner.common.processes.signals import Signals
 from runner.common.processes.watchdog import overdue_message
+from runner.common.secrets import Secrets
 from runner.common.status import Status
 from runner.display.sweeps import SweepProgress
 from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
-from runner.sweep.guard import Guard
-from runner.sweep.launchers.base import Launcher, TrialExit
+from runner.sweep.basis import Guard
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.space import MAX_TRIALS
-from runner.sweep.state import SweepState, changed_settings, has_ended
+from runner.sweep.state import changed_settings, has_ended
 from runner.sweep.trial import TrialSpec
 
 if TYPE_CHECKING:
@@ -37,26 +38,26 @@ _SECONDS_BETWEEN_SAVES = 1.0
 class Coordinator:
     def __init__(
         self,
-        state: SweepState,
+        guard: Guard,
         launcher: Launcher,
         search: Search | None,
+        needs: Requirements,
         progress: SweepProgress,
-        guard: Guard,
         debug: bool,
     ) -> None:
-        self.state, self.launcher, self.search = state, launcher, search
-        self.options, self.progress, self.debug = state.plan.options, progress, debug
-        self.guard, self._secrets = guard, guard.secrets
+        self.guard, self.state, self.options = guard, guard.state, needs.options
+        self.launcher, self.search, self.progress, self.debug = launcher, search, progress, debug
+        self._secrets = Secrets(needs.environment)
         self.signal = 0
         self._stopping = False
         self._data_has_changed = False
         self._may_draw = self.options.sampler != "grid"
-        waiting = (trial for trial in state.trials if not has_ended(trial))
+        waiting = (trial for trial in self.state.trials if not has_ended(trial))
         self._waiting = deque(sorted(waiting, key=lambda trial: trial["status"] == Status.PENDING))
         self._running: dict[int, tuple[TrialSpec, float]] = {}
         """The running trials by number, each with the time of its start."""
         self._machines_lost: Counter[int] = Counter()
-        self._began = time.monotonic() - state.record["seconds"]
+        self._began = time.monotonic() - self.state.record["seconds"]
         self._save_at = self._stop_at = 0.0
 
     def _interrupt(self, signal: int) -> None:
@@ -133,18 +134,10 @@ class Coordinator:
             self.guard.before_trial(trial, config.changed({}), self.launcher)
         except UserError as error:  # A drawn value may be wrong where its interval's ends aren't.
             self._data_has_changed |= isinstance(error, DataError)
-            self._record(trial, Status.FAILED, str(error))
+            self._fail(trial, str(error))
             return
-        code = self.state.folder.code / self.guard.basis.current["code"]
-        spec = TrialSpec(
-            number,
-            Path(trial["dir"]),
-            config,
-            code,
-            pruning,
-            self.debug,
-            self.options.trial_minutes,
-        )
+        code, minutes = self.guard.basis.kept_code, self.options.trial_minutes
+        spec = TrialSpec(number, Path(trial["dir"]), config, code, pruning, self.debug, minutes)
         spec.reply.clear()
         self.launcher.start(spec)
         trial["status"] = Status.INTERRUPTED  # That stays true if this process is killed.
@@ -166,26 +159,25 @@ class Coordinator:
             self.progress.update(since, self._stopping)
 
     def _on_exit(self, trial: TrialRecord, exit: TrialExit) -> None:
-        self.guard.readings.record_fingerprints(
-            self.state.trials[number] for number in self._running
-        )
+        self.guard.record_fingerprints(self.state.trials[number] for number in self._running)
         spec, began = self._running.pop(trial["number"])
         trial["seconds"] = round(trial["seconds"] + time.monotonic() - began, 2)
         report = spec.read_report()
         spec.reply.clear()
-        self.launcher.preload(report.imported if report else ())
-        for warning in report.warnings if report else ():
-            self.progress.warn(warning)
+        if report:
+            self.launcher.preload(report.imported)
+            for warning in report.warnings:
+                self.progress.warn(warning)
         result, log = self.state.read_result(trial), _move_log(spec)
         if (changed := self.guard.after_trial(trial)) is not None:
             self._data_has_changed = True
-            self._record(trial, Status.FAILED, str(changed))
+            self._fail(trial, str(changed))
             return
         if result is not None and result.status.is_done:
             if (resumed := changed_settings(trial)) is None:
                 self._record(trial, result.status)
             else:
-                self._record(trial, Status.FAILED, resumed.reason)
+                self._fail(trial, resumed.reason)
             return
         if report and report.status == Status.FAILED and not exit.timed_out:
             error, details = report.error, report.details
@@ -200,7 +192,7 @@ class Coordinator:
             result.status, result.error = Status.FAILED, error
             with suppress(StoreError):
                 write_json(RunFolder(spec.folder).result, result)
-        self._record(trial, Status.FAILED, error, details)
+        self._fail(trial, error, details)
 
     def _requeue(self, trial: TrialRecord, exit: TrialExit) -> bool:
         """Queue a trial again if its machine was lost, and it has attempts left."""
@@ -210,19 +202,14 @@ class Coordinator:
             self._waiting.appendleft(trial)
         return again
 
-    def _record(
-        self,
-        trial: TrialRecord,
-        status: Status,
-        error: str | None = None,
-        details: str | None = None,
-    ) -> None:
-        trial["status"] = status
+    def _fail(self, trial: TrialRecord, error: str | None, details: str | None = None) -> None:
         trial["error"], trial["details"] = (t and self._secrets.hide(t) for t in (error, details))
-        if status == Status.FAILED:
-            trial["value"] = None
-            if self.options.fail_fast:
-                self._stopping = True
+        trial["value"] = None
+        self._stopping |= self.options.fail_fast
+        self._record(trial, Status.FAILED)
+
+    def _record(self, trial: TrialRecord, status: Status) -> None:
+        trial["status"] = status
         setting = self.state.settings[trial["setting"]]
         self.state.update_setting(setting)
         if self.search and all(map(has_ended, self.state.trials_of(setting))):

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from runner.common.files.atomic import writing
 from runner.common.files.json_files import read_json
 from runner.common.secrets import is_secret
 from runner.common.status import Status
+from runner.config import Config
 from runner.config.sources import PRIMARY, Sources
 from runner.errors import ConfigError, StoreError
 from runner.store.records import first_misfit
@@ -95,10 +96,7 @@ class SweepFolder(OwnedFolder):
                 )
 
     def copy_config_files(self, sources: Sources, files: dict[str, ConfigFile]) -> None:
-        """Keep the user's files that have been read, as a folder that composes the same configs.
-
-        Each file is recorded in `files`.
-        """
+        """Copy the user's config files that have been read, and record every one in `files`."""
         primary = sources.file(PRIMARY)
         contents = {} if primary and primary.entry else {self.conf / "config.yaml": b""}
         for name, path in sources.files_read().items():
@@ -106,9 +104,8 @@ class SweepFolder(OwnedFolder):
                 source = path.relative_to(installed).as_posix()
                 files[name] = ConfigFile(source=source, copy=None, digest=None)
                 continue
-            copy = (
-                "config.yaml" if name == PRIMARY else name.removesuffix(path.suffix) + path.suffix
-            )
+            with_suffix = name.removesuffix(path.suffix) + path.suffix
+            copy = "config.yaml" if name == PRIMARY else with_suffix
             contents[self.conf / copy] = content = path.read_bytes()
             if name not in files or not path.is_relative_to(self.conf):
                 digest = hashlib.sha256(content).hexdigest()
@@ -121,11 +118,13 @@ class SweepFolder(OwnedFolder):
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(content)
 
-    def describe_workdir(self, config_text: str) -> Workdir:
-        """The working folder, with the files in it that the config seems to name."""
+    def describe_workdir(self, configs: Sequence[Config]) -> Workdir:
+        """The working folder, with the files in it that the configs seem to name."""
+        sections = ("model", "data", "task", "init_from")
+        text = repr([[config.shown[key] for key in sections] for config in configs])
         here = Path.cwd()
         same_drive = here.drive == self.path.drive
-        names = (path.name for path in here.iterdir() if f"'{path.stem}" in config_text)
+        names = (path.name for path in here.iterdir() if f"'{path.stem}" in text)
         return {
             "path": str(here),
             "from_sweep": os.path.relpath(here, self.path) if same_drive else str(here),
@@ -139,9 +138,6 @@ class SweepFolder(OwnedFolder):
             filter(Path.is_dir, places),
             key=lambda place: sum((place / name).exists() for name in described["holds"]),
         )
-
-    def _has_begun(self) -> bool:
-        return self.is_sweep
 
     def __exit__(self, *_: object) -> None:
         if not self.is_sweep:  # A mistake stopped the sweep before its first trial.

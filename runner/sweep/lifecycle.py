@@ -4,12 +4,10 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, chdir, closing
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from runner.common.processes.signals import Interrupted, Signals
-from runner.common.secrets import Secrets
 from runner.common.status import Status
 from runner.common.trees import is_within
 from runner.common.words import argument
@@ -27,11 +25,10 @@ from runner.store.migrations import composed_again, edition_of, names_as_in
 from runner.store.places import remember
 from runner.store.run_folder import RunFolder, default_path, new_id, remove
 from runner.store.sweep_records import Request, SweepRecord
-from runner.sweep.basis import BasisKeeper, take_accepted
+from runner.sweep.basis import BasisKeeper, Guard, take_accepted
 from runner.sweep.checks import check_configs
 from runner.sweep.coordinator import Coordinator
 from runner.sweep.folder import SweepFolder, digest_of, secrets_in
-from runner.sweep.guard import Guard
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
 from runner.sweep.plan import Plan, as_choices, extended, read_request
@@ -48,16 +45,13 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
     with Signals() as signals, ExitStack() as held:
         plan = composed_again(lambda: Plan(request, now), lambda found: found.folder)
         name, identifier = _name(plan), new_id()
-        named_after = any(
-            plan.config.follows(key, ["run.name"]) for key in ("sweep.dir", "run.dir")
-        )
-        if plan.folder and named_after and "run.name" in keys_from_environment(plan.config):
+        has_name = any(plan.config.follows(key, ["run.name"]) for key in ("sweep.dir", "run.dir"))
+        if plan.folder and has_name and "run.name" in keys_from_environment(plan.config):
             output.warn(
                 "The sweep's folder is named after run.name, which is from the environment."
             )
-        folder = held.enter_context(
-            SweepFolder(plan.folder or default_path("runs", name, identifier))
-        )
+        path = plan.folder or default_path("runs", name, identifier)
+        folder = held.enter_context(SweepFolder(path))
         remember(folder.path)
         if is_old := folder.is_sweep:
             record = _trusted_record(folder)
@@ -163,11 +157,11 @@ def preview(request: Request) -> SweepResult:
     state = SweepState(plan, folder, new_record(folder, None, _name(plan), now))
     state.add_planned()
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
-        launcher.check(_check(state, held))
+        launcher.check(_check(state, len(state.trials) or math.inf, held))
     if plan.options.sampler != "grid":
         from runner.sweep.search import Search
 
-        search = Search(plan.space, plan.options, "min", [], None)
+        search = Search(plan, "min", [], None)
         for number in range(search.known_in_advance):
             if (combination := search.ask(number, state.known)) is not None:
                 state.add_setting(combination)
@@ -194,30 +188,32 @@ def _run(
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
         if not ((count := state.trials_left()) or is_repeated):
             return _nothing_left(state, output)
-        needs = replace(_check(state, held), count=count)
+        needs = _check(state, count, held)
         output.hide_environment(needs.environment)
         examples = [config for _, config in needs.examples]
         held.enter_context(run_record.as_private_as_inputs(examples, folder.path))
         refuse_secrets(secrets_in(plan.composer.sources), plan.config.settings.allow)
         folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
         basis.record_or_check(plan, examples, held)
-        guard = Guard(state, basis, Secrets(needs.environment))
+        guard = Guard(state, basis)
         launcher.check(needs)
         guard.check_data(launcher)
         if not count:
             return _nothing_left(state, output)
         place = launcher.open(folder, needs)
         state.reset_unfinished()  # Trials that outlived an earlier command may have ended by now.
-        _save_for_resume(state, needs)
+        folder.copy_config_files(plan.composer.sources, record["config_files"])
+        record["status"], record["request"] = Status.INTERRUPTED, plan.request
+        record["workdir"] = folder.describe_workdir(examples)
+        state.save(durable=True)
         search = None
         if plan.options.sampler != "grid" or plan.options.pruner:
             from runner.sweep.search import Search
 
-            mode = record["mode"] or "min"
-            search = Search(plan.space, plan.options, mode, state.settings, folder.journal)
+            search = Search(plan, record["mode"] or "min", state.settings, folder.journal)
         with SweepProgress(output, record, count) as progress:
             progress.begin(folder.shown, launcher.jobs, place)
-            coordinator = Coordinator(state, launcher, search, progress, guard, debug)
+            coordinator = Coordinator(guard, launcher, search, needs, progress, debug)
             coordinator.run(signals)
         if not edited and (edited := basis.edited_code()):
             output.warn(edited)
@@ -256,33 +252,27 @@ def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
     for each in old.space.examples():
         first = old.compose(each)
         found |= changes.changes_between(first.shown, new.compose(each).repeating(first).shown)
-    found = {
-        k: v
-        for k, v in found.items()
-        if k == "sweep.folds" or not is_within(k, *changes.LAUNCH_KEYS)
-    }
-    if found:
+    launch = {key for key in found if is_within(key, *changes.LAUNCH_KEYS)} - {"sweep.folds"}
+    if found := {key: change for key, change in found.items() if key not in launch}:
         listed = changes.describe(found)
         if not changes.without(found, *changes.LABELS):
             advice = "To change a sweep's tags or note, use `runner tag` or `runner note`."
         raise ConfigError(f"{folder.shown} holds a sweep with another config:\n{listed}\n{advice}")
 
 
-def _check(state: SweepState, held: ExitStack) -> Requirements:
+def _check(state: SweepState, count: float, held: ExitStack) -> Requirements:
     """Check the trials' configs, and record what they monitor. `held` keeps scratch folders."""
-    plan, record, options = state.plan, state.record, state.plan.options
+    plan, record = state.plan, state.record
     # torch then counts GPUs without starting CUDA, which a forked trial could not use.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    settings = plan.space.examples()
+    settings = list(plan.space.examples())
     trials = [(*each, *plan.repeats(each)[0]) for each in settings]
     trials += [(*settings[0], *last) for last in plan.repeats(settings[0])[1:][-1:]]
-    examples = [
-        (each, held.enter_context(plan.compose(each).in_scratch_folder())) for each in trials
-    ]
+    examples = [(t, held.enter_context(plan.compose(t).in_scratch_folder())) for t in trials]
     grid = [(each, plan.compose(each)) for each in plan.grid[:_MAX_CHECKED]]
     record["metric"], record["mode"] = check_configs(examples + grid)
-    record["sampler"] = options.sampler
-    return Requirements(record["id"], options, examples, len(state.trials) or math.inf)
+    record["sampler"] = plan.options.sampler
+    return Requirements(record["id"], plan.options, examples, count)
 
 
 def _launcher(plan: Plan) -> Launcher:
@@ -293,12 +283,3 @@ def _launcher(plan: Plan) -> Launcher:
     if not isinstance(launcher, Launcher):
         raise ConfigError("launcher must be local, ray or slurm, as in launcher=ray.")
     return launcher
-
-
-def _save_for_resume(state: SweepState, needs: Requirements) -> None:
-    state.folder.copy_config_files(state.plan.composer.sources, state.record["config_files"])
-    sections = ("model", "data", "task", "init_from")
-    named = repr([[config.shown[key] for key in sections] for _, config in needs.examples])
-    state.record["status"], state.record["request"] = Status.INTERRUPTED, state.plan.request
-    state.record["workdir"] = state.folder.describe_workdir(named)
-    state.save(durable=True)

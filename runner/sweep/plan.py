@@ -16,6 +16,7 @@ from pathlib import Path
 from runner.common import findings
 from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import Tree, differences, dotted, escaped, is_within, subtree
+from runner.common.words import as_text
 from runner.config import Composer, Config
 from runner.config.imports import locate
 from runner.config.overrides import Override, parse_overrides
@@ -26,11 +27,12 @@ from runner.experiment.provenance.changes import LAUNCH_KEYS
 from runner.store.migrations import DEFAULTS, old_defaults, predates_checks, upgraded_override
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import Request, SettingRecord, TrialRecord
-from runner.sweep import space as limits
-from runner.sweep.grammar import build_space, overrides_in, parse_sweeps
-from runner.sweep.space import Combination, Interval, Space, as_text, identity, override_of, product
+from runner.sweep import space
+from runner.sweep.space import Combination, Interval, Space, override_of, parse_sweeps
 
+_MOST = {"seeds": 10_000, "folds": 10_000, "jobs": 10_000, "trials": space.MAX_TRIALS}
 _MOST_FOLDS_READ = 25
+_LISTS = ("evaluators", "loggers", "imports")
 _SPACE_KEYS = ("params", "paired", "exclude")
 _SPACE_FILE = re.compile(r"[^=]+\.ya?ml", re.IGNORECASE)
 
@@ -45,11 +47,7 @@ class Plan:
     """
 
     def __init__(
-        self,
-        request: Request,
-        now: datetime,
-        files: Path | None = None,
-        edition: int = DEFAULTS,
+        self, request: Request, now: datetime, files: Path | None = None, edition: int = DEFAULTS
     ) -> None:
         self.request, self.edition = request, edition
         self._parsed: dict[str, Override] = {}
@@ -57,15 +55,15 @@ class Plan:
         self._new_composer = partial(Composer, files or request["config_dir"], name, now)
         self.composer = self._new_composer(keeps_arguments=not predates_checks(edition))
         self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
-        self.config = self.compose(next(self.space.iter_examples()))
+        self.config = self.compose(next(self.space.examples()))
         """One setting's config. What holds for the whole sweep is read from it."""
         if not predates_checks(edition) and (common := self._common_loss()):
             self.fixed.append(common)
-            self.config = self.compose(next(self.space.iter_examples()))
+            self.config = self.compose(next(self.space.examples()))
         self.options = self.config.settings.sweep
         self._check_options()
         settings = len(self.grid) or int(min(self.options.trials or 1, self.space.size))
-        limits.check_trials(settings, self.options)
+        space.check_trials(settings, self.options)
 
     def train_overrides(self, combination: Sequence[Override | str]) -> list[str]:
         """The overrides that give `runner train` the same config."""
@@ -82,9 +80,12 @@ class Plan:
         except ConfigError as error:
             raise ConfigError(in_setting(error, combination)) from None
 
+    def config_of(self, words: Sequence[str]) -> Config:
+        """The config of a stored setting or trial."""
+        return self.compose(self.parse(words))
+
     def compose_trial(self, words: list[str], folder: str) -> Config:
-        literal = escaped(folder)
-        return self._composed(self.parse(words), words).changed({"run.dir": literal})
+        return self._composed(self.parse(words), words).changed({"run.dir": escaped(folder)})
 
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
         with findings.allow(findings.ALL) if predates_checks(self.edition) else nullcontext():
@@ -103,7 +104,8 @@ class Plan:
     def grid(self) -> list[Combination]:
         """All the settings to run. The list is empty for a search."""
         combinations = self.space.grid() if self.options.sampler == "grid" else ()
-        return list({identity(each): each for each in combinations}.values())[: self.options.trials]
+        distinct = {space.identity(each): each for each in combinations}
+        return list(distinct.values())[: self.options.trials]
 
     def repeats(self, combination: Combination) -> list[Combination]:
         """What each repeat of a setting adds to it. The first seed is the config's own."""
@@ -115,7 +117,7 @@ class Plan:
         if folds > 1:
             columns.append([(override_of("", "split.folds", folds),)])
             columns.append([(override_of("", "split.fold", n),) for n in range(folds)])
-        return list(product(columns))
+        return list(space.product(columns))
 
     @property
     def folder(self) -> str | None:
@@ -123,11 +125,8 @@ class Plan:
         return self.options.dir or (self.config.settings.run.dir if typed else None)
 
     def train_command(self, words: Sequence[str]) -> str:
-        request = self.request
-        flags: list[tuple[str, str | None]] = [
-            ("--config-dir", d) for d in listed(request["config_dir"])
-        ]
-        flags.append(("--config-name", request["config_name"]))
+        flags = [("--config-dir", folder) for folder in listed(self.request["config_dir"])]
+        flags.append(("--config-name", self.request["config_name"] or ""))
         named = [part for flag, value in flags if value for part in (flag, value)]
         if self.edition < DEFAULTS:
             parsed = self.parse(words)
@@ -150,12 +149,10 @@ class Plan:
         if not re.fullmatch(r"val/(.*/)?loss", config.settings.monitor.metric):
             return None
         # The other keys may be needed to compose at all, as with data.path=a,b.
-        example = next(self.space.iter_examples())
+        example = next(self.space.examples())
         others = [each for each in example if not is_within(each.key, "task.loss")]
-        loss = subtree(self.compose(others).shown, "task.loss") or subtree(
-            config.shown, "task.loss"
-        )
-        if not loss:
+        unvaried = subtree(self.compose(others).shown, "task.loss")
+        if not (loss := unvaried or subtree(config.shown, "task.loss")):
             return None
         findings.decide(
             f"The loss varies, so every trial's val/loss is that of {as_text(loss)}. "
@@ -165,13 +162,12 @@ class Plan:
 
     def _check_options(self) -> None:
         options, keys = self.options, self.space.keys
-        limits.check_options(options)
-        repeated = {"seed": "seeds"} if options.seeds > 1 else {}
-        repeated |= {"split.fold": "folds", "split.folds": "folds"} if options.folds > 1 else {}
-        if key := next((key for key in repeated if key in keys), None):
-            raise ConfigError(
-                f"sweep.{repeated[key]} varies {key} already. Leave one of the two out."
-            )
+        for name, most in _MOST.items():
+            if isinstance(value := getattr(options, name), int) and value > most:
+                raise ConfigError(f"sweep.{name} is {value:,}, but can be at most {most:,}.")
+        for key, option in (("seed", "seeds"), ("split.fold", "folds"), ("split.folds", "folds")):
+            if key in keys and getattr(options, option) > 1:
+                raise ConfigError(f"sweep.{option} varies {key} already. Leave one of the two out.")
         if options.sampler != "grid":
             if not keys:
                 raise ConfigError(
@@ -191,10 +187,10 @@ class Plan:
                     f"{each.key} is an interval from {as_text(each.low)} to {as_text(each.high)}, "
                     f"which a grid can't list. Add {search}, or use range(start,stop,step)."
                 )
-        if (size := self.space.size) > limits.MAX_TRIALS:
+        if (size := self.space.size) > space.MAX_TRIALS:
             points = f"{size:,.0f}" if size < 1e15 else "over 10^15"
             raise ConfigError(
-                f"The grid has {points} points, but can have at most {limits.MAX_TRIALS:,}. "
+                f"The grid has {points} points, but can have at most {space.MAX_TRIALS:,}. "
                 f"Sample it: {search}"
             )
 
@@ -204,7 +200,7 @@ def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialReco
 
     With nothing to validate on, that run can't keep its best weights, so it stops where folds did.
     """
-    settings = plan.compose(plan.parse(setting["overrides"])).settings
+    settings = plan.config_of(setting["overrides"]).settings
     changes: dict[str, object] = {"split.val": 0}
     if settings.split.folds > 1:
         changes |= {"split.folds": 1, "split.fold": 0}
@@ -218,12 +214,8 @@ def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialReco
     elif settings.trainer.steps and steps:
         more_rows = plan.options.folds / (plan.options.folds - 1)
         changes["trainer.steps"] = math.ceil(statistics.median(steps) * more_rows)
-
-    def is_replaced(word: str) -> bool:
-        key = word.lstrip("+").partition("=")[0]
-        return key in changes or key.partition(".")[0] in changes
-
-    kept = [word for word in plan.train_overrides(setting["overrides"]) if not is_replaced(word)]
+    words = plan.train_overrides(setting["overrides"])
+    kept = [word for word in words if not is_within(word.lstrip("+").partition("=")[0], *changes)]
     return plan.train_command([*kept, *(f"{key}={value}" for key, value in changes.items())])
 
 
@@ -313,27 +305,23 @@ def _fixed_and_varied(
     for layer in (section.get("params") or {}, in_file.get("params") or {}):
         if not isinstance(layer, dict):
             raise ConfigError("sweep.params maps keys to values, as in optimizer.lr: [0.1, 0.01]")
-        params += [override for override in overrides_in(layer) if override.key not in typed]
+        params += [each for each in space.overrides_in(layer) if each.key not in typed]
     params = _last_of_each(params)
     swept = [override for override in params if override.sweep] + swept
     shared = (*LAUNCH_KEYS, "monitor", "imports", "hydra")
     if key := next((each.key for each in swept if is_within(each.key, *shared)), None):
         raise ConfigError(f"{key} holds for the whole sweep, so it can have only one value.")
     section |= {key: value for key, value in in_file.items() if f"sweep.{key}" not in typed}
-    paired, exclude, pinned = section.get("paired"), section.get("exclude"), {o.key for o in fixed}
-    space = build_space(swept, paired, exclude, composer.sources, pinned, is_extension)
-    return [override for override in params if not override.sweep] + fixed, space
+    pinned = {override.key for override in fixed}
+    varied = space.build_space(swept, section, composer.sources, pinned, is_extension)
+    return [override for override in params if not override.sweep] + fixed, varied
 
 
 def _last_of_each(overrides: Sequence[Override]) -> list[Override]:
     """A later value for a key replaces an earlier one. `+` may add to a list more than once."""
     last = {override.key: override for override in overrides}
-    return [
-        o
-        for o in overrides
-        if o is last[o.key]
-        or (last[o.key].sign == "+" and o.key in ("evaluators", "loggers", "imports"))
-    ]
+    added_to = {key for key in _LISTS if key in last and last[key].sign == "+"}
+    return [each for each in overrides if each is last[each.key] or each.key in added_to]
 
 
 def _follows_evaluations(scheduler: Tree) -> bool:
@@ -341,6 +329,6 @@ def _follows_evaluations(scheduler: Tree) -> bool:
     from torch.optim.lr_scheduler import ReduceLROnPlateau
 
     kind = None
-    with suppress(Exception):  # Each trial has reported that.
+    with suppress(Exception):  # Each trial has reported a wrong `_target_`.
         kind = locate(scheduler["_target_"], "scheduler._target_")
     return isinstance(kind, type) and issubclass(kind, ReduceLROnPlateau)

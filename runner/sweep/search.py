@@ -12,12 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna import distributions
 from optuna.pruners import MedianPruner, SuccessiveHalvingPruner
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
@@ -26,13 +21,13 @@ from optuna.trial import TrialState
 from runner.common.files.atomic import writing
 from runner.common.status import Direction, Status
 from runner.common.types import StateDict
-from runner.config.settings import SweepSettings
 from runner.engine.hook import Hook, Stage
 from runner.engine.trainer import Trainer
-from runner.errors import RunnerWarning
+from runner.errors import warn
 from runner.store.run_folder import remove
 from runner.store.sweep_records import SettingRecord
-from runner.sweep.space import Combination, Dimension, Interval, Space, identity
+from runner.sweep.plan import Plan
+from runner.sweep.space import Combination, Dimension, Interval, identity
 
 STUDY_NAME = "sweep"
 _SECONDS_TO_BREAK_LOCK = 5
@@ -50,23 +45,18 @@ class Search:
     """
 
     def __init__(
-        self,
-        space: Space,
-        options: SweepSettings,
-        mode: Direction,
-        settings: list[SettingRecord],
-        journal: Path | None,
+        self, plan: Plan, mode: Direction, settings: list[SettingRecord], journal: Path | None
     ) -> None:
-        self.space, self.options = space, options
-        self.dimensions = {" + ".join(d.keys): d for d in space.dimensions}
+        self.space, self.options = plan.space, plan.options
+        self.dimensions = {" + ".join(d.keys): d for d in plan.space.dimensions}
         self.distributions = {name: _distribution(d) for name, d in self.dimensions.items()}
         self.numbers: dict[int, int] = {}
         """Each open setting's trial in the study."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._earlier = _pruner_history(journal) if journal and journal.exists() else {}
         if journal is not None:
-            for path in (journal, journal.with_name(f"{journal.name}.lock")):
-                remove(path)
+            remove(journal)
+            remove(journal.with_name(f"{journal.name}.lock"))
         self.study = optuna.create_study(
             study_name=STUDY_NAME,
             storage=storage_at(journal) if journal else None,
@@ -105,9 +95,8 @@ class Search:
     def tell(self, setting: SettingRecord) -> None:
         if (number := self.numbers.pop(setting["number"], None)) is not None:
             state = _state(setting)
-            self.study.tell(
-                number, setting["mean"] if state == TrialState.COMPLETE else None, state
-            )
+            value = setting["mean"] if state == TrialState.COMPLETE else None
+            self.study.tell(number, value, state)
 
     def ask(self, number: int, known: set[frozenset[str]]) -> Combination | None:
         """A combination that is neither known nor excluded, or None if there is none left."""
@@ -145,11 +134,8 @@ class Search:
 class Prune(Hook):
     """Reports each monitored value to the study, and stops training if the pruner says so.
 
-    Args:
-        journal: The study's file.
-        number: The trial's number in the study.
-        pruner: `asha` or `median`. It counts evaluations, which compare across batch sizes.
-        grace: How many evaluations come before a trial can be pruned.
+    `number` is the trial's in the study. The pruner counts evaluations, which compare across batch
+    sizes, and lets `grace` of them pass.
     """
 
     stage = Stage.DECIDE
@@ -225,14 +211,14 @@ def _labels(dimension: Dimension) -> list[str]:
     return [" ".join(str(override.text) for override in row) for row in dimension.rows]
 
 
-def _distribution(dimension: Dimension) -> BaseDistribution:
-    if not isinstance(dimension, Interval):
-        if dimension.ordered or len(set(_labels(dimension))) < dimension.size:
-            return IntDistribution(0, len(dimension.rows) - 1)
-        return CategoricalDistribution(_labels(dimension))
-    if dimension.step is None:
-        return FloatDistribution(dimension.low, dimension.high, dimension.log)
-    return IntDistribution(dimension.low, dimension.high, dimension.log, dimension.step)
+def _distribution(each: Dimension) -> distributions.BaseDistribution:
+    if isinstance(each, Interval):
+        if each.step is None:
+            return distributions.FloatDistribution(each.low, each.high, each.log)
+        return distributions.IntDistribution(each.low, each.high, each.log, each.step)
+    if each.ordered or len(set(_labels(each))) < each.size:
+        return distributions.IntDistribution(0, len(each.rows) - 1)
+    return distributions.CategoricalDistribution(_labels(each))
 
 
 def _row(dimension: Dimension, param: str | float) -> Combination:
@@ -253,8 +239,8 @@ def _param(dimension: Dimension, setting: SettingRecord) -> str | float | None:
     words = identity(setting["overrides"])
     own = {word for word in words if word.partition("=")[0] in dimension.keys}
     index = next((n for n, row in enumerate(dimension.rows) if identity(row) == own), None)
-    by_label = index is not None and isinstance(_distribution(dimension), CategoricalDistribution)
-    return _labels(dimension)[index or 0] if by_label else index
+    by_label = isinstance(_distribution(dimension), distributions.CategoricalDistribution)
+    return _labels(dimension)[index] if by_label and index is not None else index
 
 
 def _pruner_history(journal: Path) -> dict[int, dict[str, object]]:
@@ -262,8 +248,7 @@ def _pruner_history(journal: Path) -> dict[int, dict[str, object]]:
     try:
         trials = optuna.load_study(study_name=STUDY_NAME, storage=storage_at(journal)).trials
     except Exception:
-        message = f"{journal} is damaged, so the pruner forgets the earlier trials."
-        warnings.warn(message, RunnerWarning, stacklevel=1)
+        warn(f"{journal} is damaged, so the pruner forgets the earlier trials.")
         return {}
     return {
         trial.user_attrs["setting"]: {

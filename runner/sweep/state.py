@@ -17,7 +17,7 @@ from runner.errors import StoreError, warn
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.changes import affects_result
 from runner.results.ranking import has_rank, ranked
-from runner.store.migrations import DEFAULTS, took_later_figures
+from runner.store.migrations import DEFAULTS, bases_of, took_later_figures
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
@@ -114,11 +114,8 @@ class SweepState:
         folder = RunFolder(trial["dir"])
         try:
             result = folder.read_result()
-            value = (
-                result.best["value"]
-                if result.best
-                else result.metrics.get(self.record["metric"] or "")
-            )
+            last = result.metrics.get(self.record["metric"] or "")
+            value = result.best["value"] if result.best else last
             steps, epochs, _ = int(result.steps), int(result.epochs), result.status
             trial["value"] = None if value is None else float(value)
         except (StoreError, LookupError, TypeError, ValueError, AttributeError):
@@ -183,20 +180,19 @@ class SweepState:
     def save(self, durable: bool = False) -> None:
         finished = list(filter(has_rank, ranked(self.record)))
         self.record["best"] = self._best(finished[0]) if finished else None
-        self.record["importance"] = importance(
-            [each["params"] for each in finished], [each["mean"] or 0 for each in finished]
-        )
+        means = [each["mean"] or 0 for each in finished]
+        self.record["importance"] = importance([each["params"] for each in finished], means)
         self.record["caveats"] = caveats(self.record)
         trust.remember(self.record, trust.sweep_content(self.folder.record, self.record))
         write_json(self.folder.record, self.record, durable)
 
     def _best(self, setting: SettingRecord) -> BestSetting:
-        choose = max if self.record["mode"] == "max" else min
         scored = [trial for trial in self.trials_of(setting) if trial["value"] is not None]
         if has_folds := self.plan.options.folds > 1:
             # The best fold merely has the easiest rows. Split by time, the last trains on most.
             trial = max(scored, key=lambda trial: cast(int, trial["params"].get("split.fold", 0)))
         else:
+            choose = max if self.record["mode"] == "max" else min
             trial = choose(scored, key=lambda trial: trial["value"] or 0)
         words = list(trial["overrides"])
         if not any(word.startswith("trainer.threads=") and "auto" not in word for word in words):
@@ -318,8 +314,8 @@ def caveats(sweep: SweepRecord) -> list[str]:
     done = [trial for trial in sweep["trials"] if trial["status"].is_done]
     found = []
     for number, basis in list(enumerate(sweep.get("bases", ())))[1:]:
-        before = [trial["number"] for trial in done if min(trial.get("bases", [0])) < number]
-        after = [trial["number"] for trial in done if max(trial.get("bases", [0])) >= number]
+        before = [trial["number"] for trial in done if min(bases_of(trial)) < number]
+        after = [trial["number"] for trial in done if max(bases_of(trial)) >= number]
         if before and after:
             found.append(
                 f"The trials may not compare. {_named(before)} ran before a change of "

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.common.words import as_text
 from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError
 from runner.sweep.plan import Plan, read_request
-from runner.sweep.space import as_text, params_of
+from runner.sweep.space import params_of
 
 
 def planned(command):

@@ -19,7 +19,7 @@ def searched(words, score, count, reopen_at=None):
     search, settings, known = None, [], set()
     for number in range(count):
         if number in (0, reopen_at):
-            search = Search(plan.space, plan.options, "min", settings, None)
+            search = Search(plan, "min", settings, None)
         if (point := search.ask(number, known)) is None:
             break
         known.add(identity(point))

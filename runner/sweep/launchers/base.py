@@ -28,9 +28,12 @@ if TYPE_CHECKING:
     from runner.experiment.provenance.drift import DataReading
     from runner.sweep.checks import Example
     from runner.sweep.folder import SweepFolder
-    from runner.sweep.trial import TrialSpec
 
 _LEAST_SECONDS_TO_SAVE = 5
+_OVERTIME = (
+    "It took longer than sweep.trial_minutes={:g}, and was stopped. "
+    "A resume continues it from its last checkpoint."
+)
 _CHUNK = 2**20
 _THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 
@@ -143,15 +146,9 @@ class TrialExit:
     timed_out: bool = False
     """Whether the trial was stopped at `sweep.trial_minutes`."""
 
-    @classmethod
-    def of(cls, code: int) -> TrialExit:
-        return cls(f"The process {describe_exit(code, 'Lower sweep.jobs or loader.batch_size.')}")
-
 
 class WatchedTrial:
     """A trial's process, watched from outside, so that a limit holds even if the trial hangs.
-
-    Every launcher has one for each trial, and calls `poll` until the trial has ended.
 
     Args:
         start: Starts the process, given the file that it is to print to.
@@ -197,7 +194,10 @@ class WatchedTrial:
             self._log.copy()
         if (code := self._child.poll()) is not None:
             self._close_log()
-            return self._overtime() if self._timed_out else TrialExit.of(code)
+            if self._timed_out:
+                return TrialExit(_OVERTIME.format(self._minutes), timed_out=True)
+            advice = "Lower sweep.jobs or loader.batch_size."
+            return TrialExit(f"The process {describe_exit(code, advice)}")
         limit = self._minutes * 60
         if self.seconds > limit and not self._stopping:
             self._timed_out = True
@@ -208,12 +208,11 @@ class WatchedTrial:
             self.kill()
         return None
 
-    def _overtime(self) -> TrialExit:
-        reason = (
-            f"It took longer than sweep.trial_minutes={self._minutes:g}, and was stopped. "
-            "A resume continues it from its last checkpoint."
-        )
-        return TrialExit(reason, timed_out=True)
+    def wait(self) -> TrialExit:
+        """This polls, as a blocking wait holds a lock that a signal's handler may need."""
+        while (exit := self.poll()) is None:
+            time.sleep(0.05)
+        return exit
 
     def _close_log(self) -> None:
         log, self._log = self._log, None

@@ -11,12 +11,11 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from runner.common.failures import Failure
 from runner.common.findings import gathering
@@ -44,16 +43,12 @@ _SECONDS_TO_BUILD, _SECONDS_TO_READ = 10, 60
 
 
 class Local(Launcher):
-    """Shares out this machine's cores and GPUs.
-
-    Args:
-        fork: Start trials as copies of a process that has done the imports, where that is safe.
-        share_data: If all forked trials have the same `data`, build it once.
-    """
+    """Shares out this machine's cores and GPUs. conf/launcher/local.yaml explains the arguments."""
 
     def __init__(self, fork: bool = True, share_data: bool = True) -> None:
         self.fork, self.share_data = fork, share_data
-        self._data = SharedData()
+        self._shared: dict[str, object] = {}
+        """Data that is built once and read by all forked trials, under its `_source`."""
         self._gpus: list[str] = []
         self._environments: list[dict[str, str]] = []
         """The variables of each slot in which a trial can run."""
@@ -75,7 +70,7 @@ class Local(Launcher):
         self._cleanup.enter_context(threadpool_limits(threads, "blas"))
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         if self.share_data and self._builds_in_time(needs):
-            self._data = SharedData.of(needs.examples)
+            self._shared = _build_shared(needs.examples)
         self.fork = ready_to_fork()
         if self.fork:
             self._build_in_a_fork(needs.examples)
@@ -85,7 +80,7 @@ class Local(Launcher):
 
         def build(_: object) -> bool:
             release_signals()
-            return SharedData.of(needs.examples).data is not None
+            return bool(_build_shared(needs.examples))
 
         minutes = needs.options.trial_minutes
         return minutes is None or bool(self._ask_child(build, minutes * 60))
@@ -94,7 +89,9 @@ class Local(Launcher):
         import torch
 
         cores, names, devices = usable_cores(), needs.device_names, needs.devices
-        gpus = _visible_gpus() if names & {"auto", "cuda"} else []
+        count = torch.cuda.device_count() if names & {"auto", "cuda"} else 0  # Starts no CUDA.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = [str(n) for n in range(count)] if visible is None else visible.split(",")[:count]
         if gpus:
             room = len(gpus) // devices
         elif names - {"auto", "cpu"} or ("auto" in names and torch.backends.mps.is_available()):
@@ -119,7 +116,7 @@ class Local(Launcher):
             for combination, config in examples:
                 allowed = config.settings.allow
                 with only_user_errors(combination, config), gathering(allowed, lambda _: None):
-                    data = self._data.for_config(config)
+                    data = self._data_for(config)
                     build_training(config, built_data=data, with_hooks=False).trainer({})
             return [name for name in list(sys.modules) if name not in loaded]
 
@@ -130,11 +127,14 @@ class Local(Launcher):
 
         if not readings:
             return None
-        built = [self._data.for_config(each.config) if self.fork else None for each in readings]
+        built = [self._data_for(each.config) for each in readings]
         return self._ask_child(partial(first_changed, readings, built), _SECONDS_TO_READ)
 
     def has_data_for(self, config: Config) -> bool:
-        return self.fork and self._data.for_config(config) is not None
+        return self._data_for(config) is not None
+
+    def _data_for(self, config: Config) -> object:
+        return self._shared.get(_source(config)) if self.fork else None
 
     def _ask_child(self, function: Callable[[Signals], T], seconds: float) -> T | None:
         """Call `function` in a child. A timeout, or any error but a ConfigError, gives None."""
@@ -162,7 +162,7 @@ class Local(Launcher):
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
         environment = self._environments[slot]
         if self.fork and not has_other_threads():
-            start = partial(trial.fork, spec, environment, self._data.for_config(spec.config))
+            start = partial(trial.fork, spec, environment, self._data_for(spec.config))
         else:
             start = partial(trial.spawn, spec, environment, Path.cwd())
         self._running[spec.number] = slot, WatchedTrial(spec, start, environment)
@@ -176,7 +176,11 @@ class Local(Launcher):
         return exits
 
     def preload(self, modules: Sequence[str]) -> None:
-        if self.fork and import_ahead(modules):
+        safe = (name for name in modules if name.partition(".")[0] in _SAFE_TO_IMPORT)
+        if self.fork and (new := [name for name in safe if name not in sys.modules]):
+            for name in new:
+                with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                    importlib.import_module(name)
             self.fork = ready_to_fork()
 
     def stop(self) -> None:
@@ -192,41 +196,28 @@ class Local(Launcher):
         self._cleanup.close()
 
 
-@dataclass(frozen=True)
-class SharedData:
-    """Data that is built once, and that forked trials then read from the same pages."""
+def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
+    """Empty unless every trial has the same data, and forks can't disturb each other's."""
+    import torch
 
-    source: str = ""
-    data: object = None
+    from runner.experiment.assembly.data import build_data
+    from runner.experiment.assembly.facts import with_task_fact
 
-    @classmethod
-    def of(cls, examples: Sequence[Example]) -> Self:
-        """Empty unless every trial has the same data, and forks can't disturb each other's."""
-        import torch
-
-        from runner.experiment.assembly.data import build_data
-        from runner.experiment.assembly.facts import with_task_fact
-
-        config = examples[0][1]
-        trainer = config.settings.trainer
-        if len({_source(each) for _, each in examples}) > 1 or trainer.devices > 1:
-            return cls()
-        shared, before = cls(), _open_files()
-        with only_user_errors((), config):
-            if trainer.threads != "auto":
-                torch.set_num_threads(trainer.threads)
-            shared = cls(_source(config), build_data(with_task_fact(config)))
-        return shared if _open_files() <= before else cls()
-
-    def for_config(self, config: Config) -> object:
-        return self.data if _source(config) == self.source else None
+    config = examples[0][1]
+    trainer = config.settings.trainer
+    if len({_source(each) for _, each in examples}) > 1 or trainer.devices > 1:
+        return {}
+    shared, before = {}, _open_files()
+    with only_user_errors((), config):
+        if trainer.threads != "auto":
+            torch.set_num_threads(trainer.threads)
+        shared[_source(config)] = build_data(with_task_fact(config))
+    return shared if _open_files() <= before else {}
 
 
 def ready_to_fork() -> bool:
     """Whether a fork of this process would work. It first ends OpenMP's idle threads."""
-    if sys.platform != "linux" or sys.modules["torch"].cuda.is_initialized():
-        return False
-    if has_other_threads():
+    if sys.platform != "linux" or sys.modules["torch"].cuda.is_initialized() or has_other_threads():
         return False
     try:
         threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
@@ -247,30 +238,11 @@ def has_other_threads() -> bool:
     return threading.active_count() > 1
 
 
-def import_ahead(names: Iterable[str]) -> bool:
-    """Import what a trial had to, so that later ones needn't. Returns whether there was any."""
-    wanted = [n for n in names if n.partition(".")[0] in _SAFE_TO_IMPORT and n not in sys.modules]
-    for name in wanted:
-        with suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            importlib.import_module(name)
-    return bool(wanted)
-
-
 def _source(config: Config) -> str:
     """All that the data may depend on."""
     settings, trainer = config.settings, config.settings.trainer
-    task = settings.task["_target_"]
-    return repr(
-        [
-            settings.data,
-            settings.split.seed,
-            settings.init_from,
-            task,
-            trainer.threads,
-            trainer.devices,
-        ]
-    )
+    named = [settings.data, settings.split.seed, settings.init_from, settings.task["_target_"]]
+    return repr([*named, trainer.threads, trainer.devices])
 
 
 def _open_files() -> set[tuple[str, str]]:
@@ -282,11 +254,3 @@ def _open_files() -> set[tuple[str, str]]:
             if f" {(target := link.readlink())}\n" not in mapped:
                 found.add((link.name, str(target)))
     return found
-
-
-def _visible_gpus() -> list[str]:
-    """The GPUs, as CUDA_VISIBLE_DEVICES names them. Counting them doesn't start CUDA."""
-    import torch
-
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [str(n) for n in range(count)] if named is None else named.split(",")[:count]

@@ -29,19 +29,15 @@ if TYPE_CHECKING:
     from ray.remote_function import RemoteFunction
 
 _SECONDS_BETWEEN_COUNTS = 2
+_SHIP_ALL = {
+    "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1",
+    "RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES": "",
+}
+"""Ray would leave out, without a word, what a .gitignore or its own list of names excludes."""
 
 
 class Ray(Launcher):
-    """Runs each trial as a Ray task.
-
-    Args:
-        address: HOST:PORT, `auto`, or `local` to start a cluster. By default RAY_ADDRESS or local.
-        cpus: For each trial. By default one for each of its threads and loader workers.
-        gpus: For each trial. By default trainer.devices, if the cluster has GPUs.
-        resources: Custom resources for each trial.
-        ship: Files and folders of the working folder to send besides its .py files.
-        runtime_env: More of Ray's runtime environment.
-    """
+    """Runs each trial as a Ray task. conf/launcher/ray.yaml explains the arguments."""
 
     poll_seconds = 0.05
 
@@ -62,10 +58,6 @@ class Ray(Launcher):
         self._tasks: dict[ObjectRef, int] = {}
         self._cancelled: set[ObjectRef] = set()
         self._cleanup = ExitStack()
-        self._needs: Requirements | None = None
-        self._shipped: list[str] = []
-        self._limits: dict[str, str] = {}
-        self._counted_at = 0.0
 
     @cached_property
     def _ray(self) -> ModuleType:
@@ -106,6 +98,8 @@ class Ray(Launcher):
         return f"on Ray with {demand} each, once a node that has as much joins"
 
     def _connect(self, runtime_env: dict[str, object]) -> None:
+        from unittest import mock  # Slow to import, and a local sweep loads this file too.
+
         ray, private = self._ray, self.address == "local"
         if ray.is_initialized():
             raise ConfigError(
@@ -116,7 +110,10 @@ class Ray(Launcher):
         self._cleanup.callback(ray.shutdown)
         ours = signal.getsignal(signal.SIGTERM)
         try:
-            with private_nodes() if private else nullcontext(), _shipping_everything():
+            with (
+                private_nodes() if private else nullcontext(),
+                mock.patch.dict(os.environ, _SHIP_ALL),
+            ):
                 ray.init(self.address, runtime_env=runtime_env, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise ConfigError(
@@ -133,8 +130,8 @@ class Ray(Launcher):
             for node in self._ray.nodes()
             if node["Alive"]
         )
-        self.jobs = self._needs.jobs(room) if self._needs else 1
-        self._counted_at = time.monotonic()
+        self.jobs = self._needs.jobs(room)
+        self._counted_at: float = time.monotonic()
         return room
 
     def start(self, spec: trial.TrialSpec) -> None:
@@ -229,17 +226,6 @@ def _has_same_files(home: Path, shipped: Path, names: Sequence[str]) -> bool:
     return home.is_dir() and len(filecmp.cmpfiles(home, shipped, names, False)[0]) == len(names)
 
 
-@contextmanager
-def _shipping_everything() -> Iterator[None]:
-    """Ray would leave out, without a word, what a .gitignore or its own list of names excludes."""
-    settings = {"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}
-    settings["RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES"] = ""
-    from unittest import mock  # Slow to import, and a local sweep loads this file too.
-
-    with mock.patch.dict(os.environ, settings):
-        yield
-
-
 def _run(
     spec: trial.TrialSpec, environment: dict[str, str], home: Path, shipped: list[str]
 ) -> TrialExit:
@@ -256,8 +242,6 @@ def _run(
         try:
             if cancelled:
                 watched.stop()
-            if (exit := watched.poll()) is not None:
-                return exit
-            time.sleep(0.05)
+            return watched.wait()
         except KeyboardInterrupt:  # This is how Ray cancels a task.
             cancelled = True

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from runner.common.processes.settings import usable_cores
 from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
 from runner.common.status import Status
-from runner.errors import ConfigError, RunnerError, RunnerWarning, import_extra
+from runner.errors import ConfigError, RunnerError, import_extra, warn
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers.base import (
@@ -52,19 +51,7 @@ _ENDED = {*_LOST, *_REASONS, "COMPLETED", "FAILED", "DEADLINE"}
 
 
 class Slurm(Launcher):
-    """Submits each trial as a job.
-
-    Args:
-        partition, account, memory_gb: For sbatch. None leaves the choice to Slurm.
-        minutes: A job's time limit.
-        cpus: For each trial. By default one for each of its threads and loader workers.
-        gpus: For each trial. By default trainer.devices, if trainer.device is cuda.
-        requeues: How often a trial may reach the time limit and go on.
-        warning_seconds: How long before the limit a trial saves.
-        setup: Shell lines to run first.
-        sbatch: Any other flags.
-        cluster: `slurm`, or `local` for submitit's local executor.
-    """
+    """Submits each trial as a job. conf/launcher/slurm.yaml explains the arguments."""
 
     poll_seconds = 0.1
 
@@ -100,10 +87,6 @@ class Slurm(Launcher):
         else:
             self._parameters["timeout_min"] = minutes
         self._grace = max(grace_seconds(), warning_seconds - _SECONDS_TO_REQUEUE)
-        self._secrets = Secrets(())
-        self._executor: submitit.Executor | None = None
-        self._job_name = ""
-        self._limits: dict[str, str] = {}
         self._jobs: dict[int, submitit.Job[TrialExit]] = {}
         self._refused: dict[int, TrialExit] = {}
         self._accepted_any = False
@@ -117,15 +100,13 @@ class Slurm(Launcher):
                 "launcher=slurm needs sbatch, which isn't on the PATH. Run this on a login node, "
                 "or try it out on this machine with launcher.cluster=local."
             )
-        cpus = self.cpus or needs.cores
-        gpus = self.gpus
+        cpus, gpus = self.cpus or needs.cores, self.gpus
         if gpus is None:
             gpus = needs.devices if needs.names_gpu else 0
         room = _ADAPTIVE_JOBS if needs.options.sampler == "tpe" or needs.options.pruner else _JOBS
         self.jobs = needs.jobs(room if self.is_slurm else usable_cores() // cpus)
-        self._limits, self._job_name = needs.thread_limits(cpus), f"runner-{needs.sweep_id}"
-        self._limits[GRACE_VARIABLE] = str(self._grace)
-        self._secrets = Secrets(needs.environment)
+        self._limits = needs.thread_limits(cpus) | {GRACE_VARIABLE: str(self._grace)}
+        self._secrets, self._job_name = Secrets(needs.environment), f"runner-{needs.sweep_id}"
         kind = submitit.SlurmExecutor if self.is_slurm else submitit.LocalExecutor
         self._executor = kind(folder.jobs, max_num_timeout=self.requeues)
         own = {"cpus_per_task": cpus, "gpus_per_node": gpus or None, "job_name": self._job_name}
@@ -147,7 +128,6 @@ class Slurm(Launcher):
     def start(self, spec: trial.TrialSpec) -> None:
         from submitit.core.utils import FailedJobError
 
-        assert self._executor is not None
         try:
             with _outside_allocation():
                 job = self._executor.submit(Attempt(spec, self._limits, Path.cwd()))
@@ -178,18 +158,17 @@ class Slurm(Launcher):
             if time.monotonic() - self._queried_at < wait:
                 return {}
             if (states := self._states()) is None:
-                message = "squeue failed. The jobs go on, and it will be asked again."
-                warnings.warn(message, RunnerWarning, stacklevel=1)
+                warn("squeue failed. The jobs go on, and it will be asked again.")
                 return {}
         else:
             states = {job.job_id: "RUNNING" for job in self._jobs.values() if not job.done()}
         ended = [n for n, job in self._jobs.items() if states.get(job.job_id, "FAILED") in _ENDED]
-        if ended:
-            self._changed_at = time.monotonic()
-        for number in ended:  # The lines of `setup` may have printed a secret.
-            self._secrets.hide_in(self._jobs[number].paths.stdout)
-        refused, self._refused = self._refused, {}
-        return refused | {number: _exit_of(self._jobs.pop(number), states) for number in ended}
+        exits, self._refused = self._refused, {}
+        for number in ended:
+            job, self._changed_at = self._jobs.pop(number), time.monotonic()
+            self._secrets.hide_in(job.paths.stdout)  # A line of `setup` may have printed a secret.
+            exits[number] = _exit_of(job, states)
+        return exits
 
     def stop(self) -> None:
         self._changed_at = time.monotonic()
@@ -238,7 +217,7 @@ class Attempt:
         self.watched = watched = WatchedTrial(self.spec, start, self.environment, self.spent)
         signal.signal(signal.SIGTERM, lambda *_: watched.stop())
         signal.signal(warning, requeue)
-        exit, report = _wait(watched), self.spec.read_report()
+        exit, report = watched.wait(), self.spec.read_report()
         if report and report.status == Status.INTERRUPTED and not exit.timed_out:
             time.sleep(_SECONDS_FOR_SECOND_SIGNAL)  # A preemption's warning follows SIGTERM.
         return exit
@@ -250,25 +229,17 @@ class Attempt:
         if self.watched is None:
             return DelayedSubmission(self)
         self.watched.stop()
-        _wait(self.watched)
+        self.watched.wait()
         return DelayedSubmission(replace(self, spent=self.watched.seconds, watched=None))
-
-
-def _wait(watched: WatchedTrial) -> TrialExit:
-    """Wait by polling, as a blocking wait holds a lock that `checkpoint` would need."""
-    while (exit := watched.poll()) is None:
-        time.sleep(0.05)
-    return exit
 
 
 @contextmanager
 def _outside_allocation() -> Iterator[None]:
     """A job inherits the environment, and with it the binding and size of the job that submits."""
-    inside = "SLURM_JOB_ID" in os.environ
     from unittest import mock  # Slow to import, and a local sweep loads this file too.
 
     with mock.patch.dict(os.environ):
-        for name in [*os.environ] if inside else ():
+        for name in [*os.environ] if "SLURM_JOB_ID" in os.environ else ():
             if name.startswith(("SLURM_", "SLURMD_", "SRUN_")) and name not in _CLUSTER_VARIABLES:
                 del os.environ[name]
         yield
