@@ -11,7 +11,7 @@ from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep
 from runner.results.metrics import by_split, is_rate
 from runner.results.settings import Settings
 from runner.store.places import is_sweep
-from runner.store.records import CodeVersion, Direction
+from runner.store.records import CodeVersion, Direction, Metrics
 
 # These sections say where a run was put and how it was launched, or follow from other settings.
 _INCIDENTAL = ("run", "sweep", "launcher", "facts", "loggers")
@@ -37,14 +37,24 @@ class Comparison:
         self.labels = list(labels) or labels_of(runs)
         self.settings = differing_settings(runs, brief)
         self.keys = keys_of(self.settings)
-        self.scores = _scores(runs)
+        bests = [{run.best["metric"]: run.best["value"]} if run.best else {} for run in runs]
+        monitored = dict.fromkeys(metric for best in bests for metric in best)
+        last = [{k: v for k, v in run.metrics.items() if not is_rate(k)} for run in runs]
+        self.scores = [self._score(name, bests, "best ") for name in monitored] + self._each(last)
         """The best value of each monitored metric, and then the last value of every metric."""
-        measured = [run.metrics_at_best() for run in runs]
-        self.at_best = [
-            _score(name, name, [values.get(name) for values in measured], runs)
-            for name in by_split(name for values in measured for name in values)
-        ]
+        self.at_best = self._each([run.metrics_at_best() for run in runs])
         """The metrics of the best weights."""
+
+    def _each(self, rows: Sequence[Metrics]) -> list[Score]:
+        return [self._score(name, rows) for name in by_split(n for row in rows for n in row)]
+
+    def _score(self, metric: str, rows: Sequence[Metrics], prefix: str = "") -> Score:
+        values, mode = [row.get(metric) for row in rows], shared_direction(self.runs, metric)
+        defined = [value for value in values if value is not None]
+        if not mode or len(defined) < 2:
+            return Score(prefix + metric, mode, values, [])
+        top = max(defined) if mode == "max" else min(defined)
+        return Score(prefix + metric, mode, values, [n for n, v in enumerate(values) if v == top])
 
     @property
     def shown_scores(self) -> list[Score]:
@@ -56,6 +66,11 @@ class Comparison:
             *sorted(self.at_best, key=lambda score: score.name not in monitored),
             *(s._replace(name=f"last {s.name}") for s in last if s.values != known.get(s.name)),
         ]
+
+
+def shared_direction(runs: Sequence[RunEntry], metric: str) -> Direction | None:
+    modes = {run.direction(metric) for run in runs} - {None}
+    return modes.pop() if len(modes) == 1 else None
 
 
 def labels_of(entries: Sequence[RunOrSweep]) -> list[str]:
@@ -137,9 +152,8 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
         used = [_stored(run, "versions", library) for run in runs]
         if len(set(used) - {""}) > 1:
             rows[f"{library} version"] = used
-            warnings.append(
-                f"The runs used different versions of {library}: {_runs_by_value(used, labels)}."
-            )
+            which = _runs_by_value(used, labels)
+            warnings.append(f"The runs used different versions of {library}: {which}.")
     return Provenance(rows, warnings)
 
 
@@ -198,26 +212,6 @@ def _disagreements(rows: list[Settings]) -> list[str]:
     return [key for key in every if key not in agreed]
 
 
-def _scores(runs: Sequence[RunEntry]) -> list[Score]:
-    scores = []
-    bests = [{run.best["metric"]: run.best["value"]} if run.best else {} for run in runs]
-    for metric in dict.fromkeys(metric for best in bests for metric in best):
-        scores.append(_score(f"best {metric}", metric, [best.get(metric) for best in bests], runs))
-    for name in by_split(name for run in runs for name in run.metrics if not is_rate(name)):
-        scores.append(_score(name, name, [run.metrics.get(name) for run in runs], runs))
-    return scores
-
-
-def _score(name: str, metric: str, values: list[float | None], runs: Sequence[RunEntry]) -> Score:
-    directions = {run.direction(metric) for run in runs} - {None}
-    mode = directions.pop() if len(directions) == 1 else None
-    defined = [value for value in values if value is not None]
-    if not mode or len(defined) < 2:
-        return Score(name, mode, values, [])
-    top = max(defined) if mode == "max" else min(defined)
-    return Score(name, mode, values, [at for at, value in enumerate(values) if value == top])
-
-
 def _changed_files(versions: Sequence[CodeVersion], ignored: Set[None] = frozenset()) -> list[str]:
     """The files that differ in content, or that only some of the versions have."""
     files: list[Mapping[str, str]] = [version["files"] for version in versions]
@@ -227,16 +221,13 @@ def _changed_files(versions: Sequence[CodeVersion], ignored: Set[None] = frozens
 
 def _different_data(runs: Sequence[RunEntry]) -> list[str]:
     """Each run's digest of its data, if that differs between runs that were split alike."""
-    by_split: dict[str, list[int]] = defaultdict(list)
-    for place, run in enumerate(runs):
+    pairs = []
+    for run in runs:
         split = sorted(item for item in run.settings.items() if item[0].startswith("split."))
-        by_split[repr(split)].append(place)
-    digests = [_stored(run, "data", "fingerprint") for run in runs]
-    differing = (p for p in by_split.values() if len({digests[at] for at in p} - {""}) > 1)
-    places = {place for each in differing for place in each}
-    if not places:
-        return []
-    return [digest[:SHORT_DIGEST] if at in places else "" for at, digest in enumerate(digests)]
+        pairs.append((repr(split), _stored(run, "data", "fingerprint")))
+    kinds = Counter(split for split, digest in set(pairs) if digest)
+    shown = [digest[:SHORT_DIGEST] if kinds[split] > 1 else "" for split, digest in pairs]
+    return shown if any(shown) else []
 
 
 def _stored(run: RunEntry, section: str, key: str) -> str:

@@ -4,7 +4,6 @@ import io
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -35,19 +34,14 @@ class Curve(NamedTuple):
 
 
 Curves = dict[str, Curve]
-"""Each metric's curve, by its name."""
 
 
 class CurveReader(MetricsReader):
     """Follows a metrics file, and keeps its rows as curves."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.curves: Curves = {}
-
     def restart(self) -> None:
         super().restart()
-        self.curves = {}
+        self.curves: Curves = {}
 
     def update(self) -> Curves:
         """Every curve so far, `epoch` among them."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from runner.common.files.json_files import read_json
 from runner.common.files.locks import FolderLock
-from runner.common.status import Status
+from runner.common.status import Direction, Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
 from runner.results.metrics import is_of_optimizer
@@ -27,15 +27,7 @@ from runner.store.media import MediaFiles
 from runner.store.metrics import finite, row_at
 from runner.store.migrations import budget_was_changed
 from runner.store.places import folders_under, is_sweep
-from runner.store.records import (
-    Best,
-    CodeVersion,
-    Direction,
-    KeptWeights,
-    Metrics,
-    Result,
-    RunRecord,
-)
+from runner.store.records import Best, CodeVersion, KeptWeights, Metrics, Result, RunRecord
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame, Graph
@@ -46,14 +38,7 @@ SHORT_DIGEST = 8
 """How many characters of a digest are shown."""
 COMPLETE = (Status.FINISHED, Status.EARLY_STOPPED)
 """The statuses of a run whose numbers count in a mean."""
-DAMAGE_ERRORS = (
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-    ArithmeticError,
-    RecursionError,
-)
+DAMAGE_ERRORS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError
 """What code raises when it reads a JSON file that has the wrong shape."""
 _MOST_CHECKED = 200
 """In a longer list, only the newest runs have their other files checked, to keep it quick."""
@@ -71,7 +56,10 @@ class Entry:
         self._record = record = self._read(f"{self.kind}.json")
         self.id = _text(record.get("id"))
         self.name = _text(record.get("name")) or path.absolute().name
-        self.created = _time(record.get("created")) or _modified(path)
+        self.created = _time(record.get("created"))
+        if not self.created:
+            with suppress(OSError):
+                self.created = path.stat().st_mtime
         self.resumed = [_time(_dict(each).get("time")) for each in _list(record.get("resumes"))]
         self.settings: Settings = {}
 
@@ -203,20 +191,21 @@ class RunEntry(Entry):
         self.recorded: Metrics = {}
         """The value that the run's sweep recorded, which counts even if the run is left out."""
 
-    def as_trial(self, trial: TrialRecord, metric: str | None) -> RunEntry:
-        """A copy that knows what its sweep recorded. Use it inside `noting_damage`."""
+    def as_trial(self, trial: TrialRecord | None, metric: str | None) -> RunEntry:
+        """A copy that knows what its sweep recorded, if anything. Use it inside `noting_damage`."""
+        if trial is None:
+            return self
         settings = self.group_settings | ({} if self.settings else trial["params"])
         run, status = copy.copy(self), trial["status"]
         run.trial, run.group_settings = trial, settings
         if status in (*COMPLETE, Status.PRUNED) and self.status is not Status.DAMAGED:
-            run.trained_further = (
-                budget_was_changed(self.record)
-                or self.steps != trial["steps"]
-                or not self.status.is_done
-            )
+            has_moved_on = self.steps != trial["steps"] or not self.status.is_done
+            run.trained_further = has_moved_on or budget_was_changed(self.record)
         if run.trained_further:
             run.left_out = "trained further"
-            run.group_settings |= self._settings_before_resumes()
+            with suppress(*DAMAGE_ERRORS):  # It is grouped by its settings before any resume.
+                for resume in reversed(self.record["resumes"]):
+                    run.group_settings |= {k: v["from"] for k, v in resume["changed"].items()}
         elif status not in COMPLETE:
             run.left_out = str(status)
         elif not self.path.exists():
@@ -224,13 +213,6 @@ class RunEntry(Entry):
         if metric and status in COMPLETE:
             run.recorded = {metric: finite(trial["value"])}
         return run
-
-    def _settings_before_resumes(self) -> Settings:
-        before: Settings = {}
-        with suppress(*DAMAGE_ERRORS):
-            for resume in reversed(self.record["resumes"]):
-                before |= {key: change["from"] for key, change in resume["changed"].items()}
-        return before
 
     @cached_property
     def group_settings(self) -> Settings:
@@ -274,11 +256,8 @@ class RunEntry(Entry):
     def result(self) -> Result:
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
-        result.update(self.labels)
-        if self.best_metrics:
-            result["best_metrics"] = self.best_metrics
-        if self.best_weights:
-            result["best_weights"] = self.best_weights
+        optional = {"best_metrics": self.best_metrics, "best_weights": self.best_weights}
+        result.update(self.labels | {key: value for key, value in optional.items() if value})
         return result
 
     @property
@@ -314,23 +293,20 @@ class RunEntry(Entry):
                 self.notes.append(f"{file} is damaged: its rows don't fit its columns.")
             elif artefact:
                 found[_text(artefact.get("name")) or file.stem] = cast("Artefact", artefact)
-        for (name, kind), frames in self._read_histories().items():
+        media, histories = MediaFiles(self.path), defaultdict(list)
+        published = media.frames()
+        self.notes += [note for note in media.notes if note not in self.notes]
+        if published and not (self.path / published[-1]["file"]).exists():
+            published.pop()  # The last file is being written, or was when the run was killed.
+        for frame in published:
+            histories[frame["name"], frame["kind"]].append(frame)
+        for (name, kind), frames in histories.items():
             last = cast("Artefact", {**frames[-1], "history": frames})
             if kind == "text":
                 last["text"] = (self.read_frame(frames[-1]) or last).get("text", "")
             found[f"{name} ({kind})" if name in found else name] = last
         order = {"val": 0, "test": 1, "data": 3}
         return dict(sorted(found.items(), key=lambda item: order.get(item[0].split("/")[0], 2)))
-
-    def _read_histories(self) -> dict[tuple[str, str], list[Frame]]:
-        media, found = MediaFiles(self.path), defaultdict(list)
-        frames = media.frames()
-        self.notes += [note for note in media.notes if note not in self.notes]
-        if frames and not (self.path / frames[-1]["file"]).exists():
-            frames.pop()  # The last file is being written, or was when the run was killed.
-        for frame in frames:
-            found[frame["name"], str(frame["kind"])].append(frame)
-        return found
 
     def read_frame(self, frame: Frame) -> Artefact | None:
         """One step's picture or text, from an artefact's `history`."""
@@ -359,10 +335,8 @@ class SweepEntry(Entry):
     @property
     def result(self) -> Result:
         """The sweep in the form of a run's result, so that a list of both has one shape."""
-        folder, status = str(self.path.absolute()), self.status.value
-        result = Result(dir=folder, status=status, steps=0, epochs=0, metrics={}, best=self.best)
-        result.update(error=None, **self.labels)
-        return result
+        result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=0, epochs=0)
+        return Result(result, metrics={}, best=self.best, error=None, **self.labels)
 
     def _configured(self, key: str) -> object:
         return None if key in self.swept_keys else self._first_trials_settings.get(key)
@@ -473,10 +447,4 @@ def _direction(value: Json) -> Direction | None:
 def _time(value: Json) -> float:
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(_text(value)).timestamp()
-    return 0.0
-
-
-def _modified(path: Path) -> float:
-    with suppress(OSError):
-        return path.stat().st_mtime
     return 0.0

@@ -41,30 +41,25 @@ def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
     from runner.results.entries import SweepEntry
 
     sweep = SweepEntry(path)
+    ls = f"`runner ls {argument(path)}`"
     if sweep.notes:
-        raise UserError(
-            f"{sweep.notes[0]} Name one of the sweep's trials: `runner ls {argument(path)}`."
-        )
-    if sweep.best_folder is None:
+        raise UserError(f"{sweep.notes[0]} Name one of the sweep's trials: {ls}.")
+    if (best_folder := sweep.best_folder) is None:
         raise UserError(
             f"{path} is a sweep with no best setting, as none has finished with a value. "
-            f"Name one of its trials: `runner ls {argument(path)}` lists them."
+            f"Name one of its trials: {ls} lists them."
         )
-    if not is_run_or_sweep(sweep.best_folder):
+    if not is_run_or_sweep(best_folder):
         raise UserError(
-            f"{sweep.best_folder}, the sweep's best trial, is gone. "
-            f"Name another: `runner ls {argument(path)}` lists them."
+            f"{best_folder}, the sweep's best trial, is gone. Name another: {ls} lists them."
         )
     best = (record := sweep.current_record()) and record["best"]
     params = best.get("params") if best else None
     values = [f"{key}={value}" for key, value in params.items()] if isinstance(params, dict) else []
-    note(
-        f"{path} is a sweep. Using trial {sweep.best_folder.name}, of its best setting"
-        + ("" if sweep.status.is_done else " so far")
-        + (f" ({', '.join(values)})" if values else "")
-        + f": {sweep.best_folder}"
-    )
-    return sweep.best_folder
+    setting = "its best setting" if sweep.status.is_done else "its best setting so far"
+    setting += f" ({', '.join(values)})" if values else ""
+    note(f"{path} is a sweep. Using trial {best_folder.name}, of {setting}: {best_folder}")
+    return best_folder
 
 
 def find_folds(name: str) -> list[Path]:
@@ -75,11 +70,8 @@ def find_folds(name: str) -> list[Path]:
     record = SweepEntry(path).current_record() if places.is_sweep(path) else None
     if not (record and (best := record["best"])):
         return []
-    trials = [
-        trial
-        for trial in record["trials"]
-        if trial["setting"] == best["setting"] and trial["value"] is not None
-    ]
+    own = (trial for trial in record["trials"] if trial["setting"] == best["setting"])
+    trials = [trial for trial in own if trial["value"] is not None]
     if len({str(trial["params"].get("split.fold")) for trial in trials}) < 2:
         return []
     folders = [Path(trial["dir"]) for trial in trials]
@@ -101,18 +93,15 @@ def locate(name: str) -> Path:
     path = local_path(name, "The run")
     if is_run_or_sweep(path):
         return path
-    if name != "last" and is_run_or_sweep(RUNS / path):
-        return RUNS / path
     if name == "last":
         return last_run()
+    if is_run_or_sweep(RUNS / path):
+        return RUNS / path
     entries = [Entry(folder) for folder in folders_here()]
-    found = _match(name, entries)
-    if found is None:
-        sweeps = [entry.path for entry in entries if entry.kind == "sweep"]
-        found = _match(name, [Entry(f) for s in sweeps for f in folders_under(s)])
-    if found is None:
-        raise UserError(_not_found_message(name, path, entries))
-    return found
+    trials = (Entry(f) for e in entries if e.kind == "sweep" for f in folders_under(e.path))
+    if found := _match(name, entries) or _match(name, list(trials)):
+        return found
+    raise UserError(_not_found_message(name, path, entries))
 
 
 def last_run(besides: Path | None = None) -> Path:
@@ -183,6 +172,5 @@ def _not_found_message(name: str, path: Path, entries: list[Entry]) -> str:
     known = {text for entry in entries for text in (entry.name, entry.id, str(entry.path))}
     match = closest(name, [*known, "last"], cutoff=0.7)
     guess = f" Did you mean '{match}'?" if match else ""
-    return (
-        f"There is no run at '{name}', nor one of that name or id.{guess} `runner ls` lists them."
-    )
+    problem = f"There is no run at '{name}', nor one of that name or id."
+    return f"{problem}{guess} `runner ls` lists them."

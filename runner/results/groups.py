@@ -62,16 +62,9 @@ class Selection:
                 trials = {Path(trial["dir"]).name: trial for trial in record["trials"]}
                 there = {run.path.name for run in runs}
                 gone = [n for n, t in trials.items() if t["status"] in COMPLETE and n not in there]
-                if gone:
-                    self.caveats.append(
-                        f"{sweep.path} no longer holds the trials {first_few(gone)}."
-                    )
-                runs = [
-                    run.as_trial(trials[run.path.name], record["metric"])
-                    if run.path.name in trials
-                    else run
-                    for run in runs
-                ]
+                if names := first_few(gone):
+                    self.caveats.append(f"{sweep.path} no longer holds the trials {names}.")
+                runs = [run.as_trial(trials.get(run.path.name), record["metric"]) for run in runs]
         return sorted(runs, key=lambda run: _rank(sweep, run))
 
     def _best_trials(self, sweep: SweepEntry, repeats: bool) -> list[RunEntry]:
@@ -142,8 +135,7 @@ def varied_settings(runs: Sequence[RunEntry]) -> list[str]:
     ignored = set(REPEAT_KEYS)
     for run in runs:
         with suppress(*DAMAGE_ERRORS):
-            references = run.record["references"]
-            following = (r for r in references if r["expression"] == "${seed}")
+            following = (r for r in run.record["references"] if r["expression"] == "${seed}")
             ignored |= {".".join(map(str, reference["key"])) for reference in following}
     return [key for key in keys_of(differing_settings(runs, brief=True)) if key not in ignored]
 

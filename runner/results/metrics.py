@@ -61,26 +61,18 @@ def in_order(names: Iterable[str], monitored: str = "") -> list[str]:
         base = base_name(name, names)
         later = base not in ("loss", base_name(monitored, names))
         has_split = name.startswith(("val/", "train/"))
-        return (
-            later,
-            later and mirrors_accuracy(name, names),
-            later and is_of_optimizer(name),
-            not has_split,
-            base != "loss",
-        )
+        is_mirror, is_optimizers = mirrors_accuracy(name, names), is_of_optimizer(name)
+        return later, later and is_mirror, later and is_optimizers, not has_split, base != "loss"
 
     return sorted(names, key=rank)
 
 
 def matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """The metrics that `--metric` names: in full, without the split, or by a pattern."""
+    known_as = {name: (name, base_name(name), base_name(name, names)) for name in names}
     chosen = []
     for pattern in (p for each in patterns for p in ([each] if each in names else each.split(","))):
-        found = [
-            n
-            for n in names
-            if pattern in (n, base_name(n), base_name(n, names)) or fnmatchcase(n, pattern)
-        ]
+        found = [name for name in names if pattern in known_as[name] or fnmatchcase(name, pattern)]
         if not found:
             raise UserError(f"There is no metric '{pattern}'. {did_you_mean(pattern, names)}")
         chosen += found
@@ -99,9 +91,7 @@ def to_plot(runs: Mapping[str, Curves], monitored: str, patterns: Sequence[str] 
             return any(c[name].values.min() < c[name].values.max() for c in having)
         return not (mirrors_accuracy(name, names) or all(_is_copy(name, c) for c in having))
 
-    return [
-        name for name in in_order(names, monitored) if name == monitored or is_informative(name)
-    ]
+    return [n for n in in_order(names, monitored) if n == monitored or is_informative(n)]
 
 
 def best_metrics(result: Result) -> Metrics:

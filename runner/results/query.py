@@ -47,8 +47,8 @@ def _values(entry: RunOrSweep) -> Settings:
     own |= {"steps": 0, "epochs": 0, "best": entry.best and entry.best["value"]}
     own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
     # A user's setting that is called `tag`, `note` or `code` takes precedence over these.
-    labels: Settings = {"tag": _Several(entry.tags), "tags": _Several(entry.tags)}
-    labels["note"] = entry.note
+    tags = _Several(entry.tags)
+    labels: Settings = {"tag": tags, "tags": tags, "note": entry.note}
     labels["code"] = _Several(each["digest"][:SHORT_DIGEST] for each in entry.code_versions)
     if not isinstance(entry, RunEntry):
         return labels | own

@@ -55,15 +55,10 @@ def _parse(text: bytes) -> Settings:
     tree = parse_yaml(text)
     if not isinstance(tree, dict):
         raise ValueError("not a mapping")
-    if b"*" in text:
-        _check_size(tree)
-    return flatten(with_targets(tree), keep_empty=False)  # A move is no change of a setting.
-
-
-def _check_size(tree: object) -> None:
-    queue = [tree]
-    for node in queue:
+    nodes: list[object] = [tree] if b"*" in text else []  # Only aliases make a tree too large.
+    for node in nodes:
         if isinstance(node, dict | list):
-            queue.extend(node.values() if isinstance(node, dict) else node)
-        if len(queue) > _MAX_VALUES:
+            nodes.extend(node.values() if isinstance(node, dict) else node)
+        if len(nodes) > _MAX_VALUES:
             raise ValueError("too large")
+    return flatten(with_targets(tree), keep_empty=False)  # A move is no change of a setting.

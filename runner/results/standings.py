@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from runner.results.compare import shared_direction
 from runner.results.entries import RunEntry
 from runner.results.groups import Group, check_keys, group_by, setting_groups, varied_settings
 from runner.results.metrics import by_split, matching, mirrors_accuracy
@@ -87,11 +88,8 @@ class Standings:
         if names and (patterns or every):
             return matching(names, patterns) if patterns else names
         of_weights = [name for name in names if not name.startswith("train/")] or names
-        return [
-            name
-            for name in names
-            if name in monitored or (name in of_weights and not mirrors_accuracy(name, names))
-        ]
+        usual = monitored | {name for name in of_weights if not mirrors_accuracy(name, names)}
+        return [name for name in names if name in usual]
 
     def on(self, metric: str) -> Standing:
         samples, mode = [group.sample(metric) for group in self.groups], self._mode(metric)
@@ -108,9 +106,8 @@ class Standings:
             else None
             for place, sample in enumerate(samples)
         ]
-        is_of_weights = metric.startswith(("val/", "test/")) or any(
-            run.best and run.best["metric"] == metric for run in self.runs
-        )
+        is_monitored = any(run.best and run.best["metric"] == metric for run in self.runs)
+        is_of_weights = is_monitored or metric.startswith(("val/", "test/"))
         return Standing(metric, mode, estimates, leader, differences, not is_of_weights)
 
     def on_each(self, patterns: Sequence[str] = (), every: bool = False) -> list[Standing]:
@@ -131,5 +128,4 @@ class Standings:
     def _mode(self, metric: str) -> Direction | None:
         if self.sweep and metric == self.sweep["metric"]:
             return self.sweep["mode"]
-        modes = {run.direction(metric) for run in self.runs} - {None}
-        return modes.pop() if len(modes) == 1 else None
+        return shared_direction(self.runs, metric)

@@ -10,24 +10,22 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from runner.common.files.atomic import PARTIAL, sync, writing
 from runner.common.files.json_files import NewerFormatError, check_format
 from runner.common.types import StateDict
-from runner.errors import RunnerWarning, StoreError, UserError
-from runner.store.damage import utf8_name
+from runner.errors import StoreError, UserError, warn
 from runner.store.run_folder import remove
 from runner.store.snapshot import Snapshot, is_shard
-from runner.store.weights import checksum, read_header, read_tensors, write_tensors
+from runner.store.weights import checksum, opened, read_header, read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -63,8 +61,34 @@ def saved_steps(folder: Path) -> list[int]:
 def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather: Gather) -> None:
     """Move the sharded tensors to disk. All processes call this; then the first calls `write`."""
     cut = {name: tensor for name, tensor in snapshot.tensors.items() if is_shard(tensor)}
-    index = _write_shard_files(path_for(folder, step).with_suffix(".shards"), cut, rank, gather)
-    snapshot.shard_index = json.dumps(index)
+    shards = path_for(folder, step).with_suffix(".shards")
+    partial = shards.with_name(f".{shards.name}{PARTIAL}")
+    own = partial / f"rank-{rank:05d}.safetensors"
+    parts = {name: _own_part(tensor) for name, tensor in cut.items()}
+    places = {name: {"saved_offsets": offsets} for name, (_, offsets) in parts.items()}
+    header = {"format": "pt", "DCP_VERSION": "1.0", _PLACES: json.dumps(places)}
+    try:
+        with writing(shards):
+            partial.mkdir(parents=True, exist_ok=True)
+            write_tensors(own, {name: t.contiguous() for name, (t, _) in parts.items()}, header)
+            digest = _digest(own)
+        files = dict(gather((own.name, digest)))
+    except BaseException:
+        remove(own)  # Not the folder: the others' writes would fail too, and hide the cause.
+        with suppress(OSError):
+            partial.rmdir()
+        raise
+    if rank == 0:
+        with writing(shards):
+            sync(partial)
+            remove(shards)  # A damaged checkpoint of this step may have left one.
+            partial.replace(shards)
+            sync(folder)
+    described = {
+        name: (list(t.shape), str(t.dtype).removeprefix("torch."), _cut_along(t))
+        for name, t in cut.items()
+    }
+    snapshot.shard_index = json.dumps(ShardIndex(files=files, tensors=described))
     snapshot.tensors = {name: t for name, t in snapshot.tensors.items() if name not in cut}
 
 
@@ -98,7 +122,8 @@ def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool =
             raise DamagedError("its checksum doesn't match")
         if "shards" in header:
             folder, index = path.with_suffix(".shards"), json.loads(header["shards"])
-            if check_shards and not _shards_are_whole(folder, index):
+            files = folder.glob("*.safetensors")
+            if check_shards and {file.name: _digest(file) for file in files} != index["files"]:
                 raise DamagedError(f"a file in {folder.name} is missing or changed")
             tensors |= _read_shard_files(folder, index, empty_shard)
         return Snapshot(json.loads(header["state"]), tensors)
@@ -117,53 +142,13 @@ def read_latest(folder: Path, empty_shard: EmptyShard | None = None) -> StateDic
             return read(path, empty_shard).state()
         except DamagedError as error:
             then = " Going back to the one before it." if step != steps[0] else ""
-            message = f"The checkpoint {path.name} is damaged: {error}.{then}"
-            warnings.warn(message, RunnerWarning, stacklevel=1)
+            warn(f"The checkpoint {path.name} is damaged: {error}.{then}")
     if steps:
         raise UserError(
             f"Every checkpoint in {folder} is damaged. Restore one from a backup, "
             "or delete that folder to start the run over."
         )
     return None
-
-
-def _write_shard_files(
-    folder: Path, tensors: dict[str, Tensor], rank: int, gather: Gather
-) -> ShardIndex:
-    """Every process calls this. When it returns in the first, the folder is whole and in place."""
-    partial = folder.with_name(f".{folder.name}{PARTIAL}")
-    own = partial / f"rank-{rank:05d}.safetensors"
-    parts = {name: _own_part(tensor) for name, tensor in tensors.items()}
-    places = {name: {"saved_offsets": offsets} for name, (_, offsets) in parts.items()}
-    header = {"format": "pt", "DCP_VERSION": "1.0", _PLACES: json.dumps(places)}
-    try:
-        with writing(folder):
-            partial.mkdir(parents=True, exist_ok=True)
-            write_tensors(
-                own, {name: part.contiguous() for name, (part, _) in parts.items()}, header
-            )
-            digest = _digest(own)
-        files = dict(gather((own.name, digest)))
-    except BaseException:
-        remove(own)  # Not the folder: the others' writes would fail too, and hide the cause.
-        with suppress(OSError):
-            partial.rmdir()
-        raise
-    if rank == 0:
-        with writing(folder):
-            sync(partial)
-            remove(folder)  # A damaged checkpoint of this step may have left one.
-            partial.replace(folder)
-            sync(folder.parent)
-    described = {
-        name: (list(t.shape), str(t.dtype).removeprefix("torch."), _cut_along(t))
-        for name, t in tensors.items()
-    }
-    return {"files": files, "tensors": described}
-
-
-def _shards_are_whole(folder: Path, index: ShardIndex) -> bool:
-    return {path.name: _digest(path) for path in folder.glob("*.safetensors")} == index["files"]
 
 
 def _read_shard_files(
@@ -177,8 +162,7 @@ def _read_shard_files(
             empty_shard(shape, dtype, dim) if empty_shard else torch.empty(shape, dtype=dtype)
         )
     for file in index["files"]:
-        path = folder / Path(file).name
-        with utf8_name(path) as known_as, safe_open(known_as, "pt", backend="pread") as stored:
+        with opened(folder / Path(file).name, "pread") as stored:
             for name, place in json.loads(stored.metadata()[_PLACES]).items():
                 own, own_offsets = _own_part(tensors[name])
                 offsets, shape = place["saved_offsets"], stored.get_slice(name).get_shape()

@@ -1,14 +1,12 @@
 """Finding damage in a run's larger files, such as safetensors. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from runner.common.files.json_files import read_json
@@ -19,13 +17,10 @@ _LAST_OFFSET = re.compile(rb'"data_offsets":\[\d+,(\d+)\]\}\} *$')
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 _BLOCK_BYTES = 2**22
 WEIGHTS_CHECKSUM = "runner_sha256"
-_TORCH_TYPES = {
-    **{
-        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-        for kind in ("float", "int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
-    **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"},
+_TORCH_TYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
 }
 _LARGEST_CHECKED = 2**28
 """A larger file's checksum is checked only when the file is loaded."""
@@ -34,9 +29,10 @@ _LARGEST_CHECKED = 2**28
 def damaged_files(run: Path, closely: bool) -> Iterator[str]:
     """A sentence for each damaged file. Without `closely`, only lengths are checked."""
     for folder in (f"{run}/weights", f"{run}/checkpoints"):
-        for name in _names_in(folder):
-            if name.endswith(".safetensors") and name[0] != ".":
-                yield from _tensor_file(f"{folder}/{name}", closely)
+        with suppress(OSError):
+            for name in sorted(os.listdir(folder)):  # noqa: PTH208
+                if name.endswith(".safetensors") and name[0] != ".":
+                    yield from _tensor_file(f"{folder}/{name}", closely)
     if closely:
         yield from _data_files(run)
 
@@ -61,20 +57,17 @@ def damage_in(path: Path, largest_read: int) -> str | None:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
             tensors = json.loads(file.read(min(length, size, _LARGEST_HEADER)))
             header = tensors.pop("__metadata__", {})
-            if (
-                8 + length + max((t["data_offsets"][1] for t in tensors.values()), default=0)
-                != size
-            ):
+            ends = (tensor["data_offsets"][1] for tensor in tensors.values())
+            if 8 + length + max(ends, default=0) != size:
                 return "it is cut off or unreadable"
             if "shards" in header:
                 names = json.loads(header["shards"])["files"]
                 shards = (path.with_suffix(".shards") / Path(name).name for name in names)
-                if bad := next((s for s in shards if not s.exists() or is_cut_off(s)), None):
+                if bad := next((s for s in shards if not s.exists() or _is_cut_off(s)), None):
                     return f"{bad} is missing or cut off"
-            expected = size <= largest_read and (
-                header.get("sha256") or header.get(WEIGHTS_CHECKSUM)
-            )
-            if not (expected and all(t["dtype"] in _TORCH_TYPES for t in tensors.values())):
+            expected = header.get("sha256") or header.get(WEIGHTS_CHECKSUM)
+            are_known = all(tensor["dtype"] in _TORCH_TYPES for tensor in tensors.values())
+            if not (expected and are_known and size <= largest_read):
                 return None
             digest = hashlib.sha256(described_by(header).encode())
             for name, tensor in sorted(tensors.items()):
@@ -88,7 +81,7 @@ def damage_in(path: Path, largest_read: int) -> str | None:
     return None if digest.hexdigest() == expected else "its checksum doesn't match"
 
 
-def is_cut_off(path: str | Path) -> bool:
+def _is_cut_off(path: str | Path) -> bool:
     """Whether the file ends elsewhere than its header says. This reads only a few bytes."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
@@ -99,25 +92,10 @@ def is_cut_off(path: str | Path) -> bool:
     return last is not None and 8 + length + int(last[1]) > size
 
 
-@contextmanager
-def utf8_name(path: Path) -> Iterator[str]:
-    """A name for the file or folder that safetensors accepts, whatever bytes its own has."""
-    descriptor = os.open(path, os.O_RDONLY) if _is_not_utf8(path) else None
-    try:
-        yield str(path) if descriptor is None else f"/proc/self/fd/{descriptor}"
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
 def described_by(header: dict[str, str]) -> str:
     """The part of a header that the checksum covers, beside the tensors."""
     keys = ("state", "shards") if "state" in header else ("step", "runner_task", "runner_state")
     return "".join(header.get(key, "") for key in keys)
-
-
-def _is_not_utf8(path: Path) -> bool:
-    return os.fsencode(path) != str(path).encode(errors="replace")
 
 
 def _size(path: str) -> int | None:
@@ -127,16 +105,9 @@ def _size(path: str) -> int | None:
         return None
 
 
-def _names_in(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))  # noqa: PTH208
-    except OSError:
-        return []
-
-
 def _tensor_file(path: str, closely: bool) -> Iterator[str]:
     try:
-        if is_cut_off(path):
+        if _is_cut_off(path):
             yield f"{path} is damaged: it is cut off or unreadable."
         elif closely and (problem := damage_in(Path(path), _LARGEST_CHECKED)):
             yield f"{path} is damaged: {problem}."

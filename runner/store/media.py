@@ -1,7 +1,6 @@
 """Each step's pictures and texts: a file for each in artefacts/, and a line in media.jsonl."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
@@ -33,12 +32,10 @@ class MediaFiles:
         parts = (part[:_LONGEST_PART] for part in safe_path(name).split("/"))
         return self.index.parent.joinpath(*parts)
 
-    def frames(self, size: float = float("inf")) -> list[Frame]:
-        """The frames in the order of publishing, from the index's first `size` bytes."""
+    def frames(self, history: bytes | None = None) -> list[Frame]:
+        """The frames in the order of publishing, from the index or from `history`, a part of it."""
         reader = MetricsReader(self.index)
-        return self._frames_in(reader.new_blocks(size), reader)
-
-    def _frames_in(self, blocks: Iterable[bytes], reader: MetricsReader) -> list[Frame]:
+        blocks = reader.new_blocks() if history is None else [history]
         rows = [row for block in blocks for _, row in reader.rows_in(block)]
         frames = [frame for frame in cast(list[Frame], rows) if _is_whole(frame)]
         self.notes = reader.notes
@@ -65,7 +62,7 @@ class MediaFiles:
         with writing(self.index):
             self.index.parent.mkdir(exist_ok=True)
             history = rows_up_to(self.index, size)
-        kept = self._frames_in([history], MetricsReader(self.index))
+        kept = self.frames(history)
         files = {frame["file"] for frame in kept}
         for frame in [frame for frame in self.frames() if frame["file"] not in files]:
             path = self.run / frame["file"]
@@ -84,14 +81,11 @@ class MediaFiles:
         is_text, caption = artefact["kind"] == "text", artefact["caption"]
         content = artefact["text"].encode() if is_text else artefact["png"]
         self._latest = [frame for frame in self._latest if frame["step"] == step]
-        alike = (
-            self.run / f["file"]
-            for f in self._latest
-            if (f["name"], f["caption"]) == (name, caption)
-        )
+        alike = (f for f in self._latest if (f["name"], f["caption"]) == (name, caption))
+        earlier = (self.run / frame["file"] for frame in alike)
         folder, suffix = self.folder_of(name), "txt" if is_text else "png"
         with writing(folder):
-            if any(path.exists() and path.read_bytes() == content for path in alike):
+            if any(path.exists() and path.read_bytes() == content for path in earlier):
                 return
             folder.mkdir(parents=True, exist_ok=True)
         paths = (folder / f"{step:08d}{number}.{suffix}" for number in numbered_suffixes())

@@ -1,7 +1,5 @@
 """metrics.jsonl, one JSON object a line: writing, reading, and recovering it after an edit."""
 
-from __future__ import annotations
-
 import io
 import json
 import math
@@ -35,12 +33,10 @@ class MetricsFile:
     """
 
     def __init__(self, path: Path, size: int = 0) -> None:
-        self.path, self._copy = path, copy_of(path)
-        self._claims = claims_on(path)
+        self.path, self._claims = path, claims_on(path)
+        self._files: list[io.FileIO] = []
         with writing(path):
-            history = rows_up_to(path, size)
-            self._files = [_opened(each, history) for each in (path, self._copy)]
-        self.size = len(history)
+            self._reopen(history := rows_up_to(path, size))
         self._last_line = history[history.rfind(b"\n", 0, -1) + 1 :]
 
     def append(self, row: Mapping[str, float | None]) -> None:
@@ -72,7 +68,7 @@ class MetricsFile:
 
     def _reopen(self, history: bytes) -> None:
         self.close()
-        self._files = [_opened(each, history) for each in (self.path, self._copy)]
+        self._files = [_opened(each, history) for each in (self.path, copy_of(self.path))]
         self.size = len(history)
 
     def _drop_repeated(self, first: Mapping[str, float | None]) -> None:
@@ -103,10 +99,11 @@ class MetricsReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._bad_lines = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self._bad_lines, self._offset, self._tail = 0, 0, b""
         self._problem: str | None = None
-        self._offset = 0
-        self._tail = b""
 
     @property
     def notes(self) -> list[str]:
@@ -138,9 +135,6 @@ class MetricsReader:
                 self._problem = problem
         except OSError as error:
             self._problem = f"Can't read {self.path}: {error.strerror}."
-
-    def restart(self) -> None:
-        self._bad_lines, self._problem, self._offset, self._tail = 0, None, 0, b""
 
     def rows_in(self, block: bytes) -> Iterator[tuple[int, Metrics]]:
         """Each line's step, and its row, which holds the step too."""
@@ -223,14 +217,11 @@ def rows_up_to(path: Path, size: int) -> bytes:
 def _normalised(content: bytes) -> bytes:
     """Undoes what an editor does: other line ends, encodings, spaces and indentation."""
     text = content.decode(detect_encoding(io.BytesIO(content)), "replace")
-    return "".join(to_json(row, indent=None) + "\n" for row in _rows(text)).encode()
-
-
-def _rows(text: str) -> Iterator[object]:
-    """Rows hold no objects, so the braces outside strings are where they start and end."""
-    for found in _ROW.finditer(text):
+    lines = []
+    for found in _ROW.finditer(text):  # Rows hold no objects, so braces outside strings bound them.
         with suppress(ValueError, RecursionError):
-            yield json.loads(found[0])
+            lines.append(to_json(json.loads(found[0]), indent=None) + "\n")
+    return "".join(lines).encode()
 
 
 def _content(path: Path) -> bytes:

@@ -1,10 +1,7 @@
 """Removing runs, sweeps, their checkpoints and cached data. Links are never followed."""
 
-from __future__ import annotations
-
 import os
 import re
-import shlex
 import shutil
 import stat
 from collections.abc import Iterator, Set
@@ -12,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Self
 
 from runner.common.files.json_files import read_json
 from runner.common.files.locks import LOCK_FILE, FolderLock, is_in_use
 from runner.common.files.paths import cache_folder, size_of
 from runner.common.status import Status
+from runner.common.words import argument
 from runner.errors import RunnerError, StoreError, UserError
 from runner.store.places import folders_under, is_run_or_sweep, is_sweep
 from runner.store.records import RunRecord
@@ -55,10 +54,10 @@ class Removal:
     """What the user has added."""
 
     @classmethod
-    def plan(cls, folder: Path, only_checkpoints: bool) -> Removal:
+    def plan(cls, folder: Path, only_checkpoints: bool) -> Self:
         """Raises a `UserError` if the folder must stay."""
-        if _leads_through_itself(folder):  # a/weights/.. would vanish along with weights.
-            folder = folder.resolve()
+        if any(each.resolve().is_relative_to(folder.resolve()) for each in folder.parents):
+            folder = folder.resolve()  # The path a/weights/.. would vanish along with weights.
         if FolderLock(folder).is_held():
             raise UserError(f"{folder} is running. Stop it first.")
         _check_removable(folder, only_checkpoints)
@@ -139,11 +138,6 @@ def cache_entries() -> list[CacheEntry]:
     return sorted(found, key=lambda entry: -entry.size)
 
 
-def _leads_through_itself(folder: Path) -> bool:
-    real = folder.resolve()
-    return any(each.resolve().is_relative_to(real) for each in folder.parents)
-
-
 def _added_by_user(folder: Path) -> Iterator[Path]:
     """The files and folders that have no name of runner's, and that training didn't write.
 
@@ -187,13 +181,13 @@ def _check_removable(folder: Path, only_checkpoints: bool) -> None:
     if not _is_ours(folder):
         raise UserError(f"{folder} is not a run or sweep that runner made.")
     if folder.is_symlink() and not only_checkpoints:
-        raise UserError(f"{folder} is a link. To remove the run: runner rm {_quoted(real)}")
+        raise UserError(f"{folder} is a link. To remove the run: runner rm {argument(real)}")
     if is_sweep(real.parent) and FolderLock(real.parent).is_held():
         raise UserError(f"{folder} is a trial of a sweep that is running. Stop that first.")
     if is_sweep(real.parent) and real.name.isdecimal() and not only_checkpoints:
         raise UserError(
             f"{folder} is a trial, which its sweep's leaderboard counts on. Remove only its "
-            f"checkpoints with --checkpoints, or the whole sweep: runner rm {_quoted(real.parent)}"
+            f"checkpoints with --checkpoints, or the whole sweep: runner rm {argument(real.parent)}"
         )
     if Path.cwd().is_relative_to(real) and not only_checkpoints:
         raise UserError(f"The working folder is in {real}. Leave it first.")
@@ -247,7 +241,3 @@ def _delete(path: Path, kept: Set[Path] = frozenset(), around: Set[Path] = froze
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-def _quoted(path: Path) -> str:
-    return shlex.quote(str(path))

@@ -1,14 +1,11 @@
 """A run's folder, and what it shares with a sweep's. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re
 import secrets
 import shutil
 import sys
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -22,10 +19,11 @@ from runner.errors import UserError
 from runner.store.media import safe_path
 from runner.store.records import Result, RunRecord
 
-_RECORDS = {"run": "run.json", "sweep": "sweep.json"}
+_MARKS = {"run": ("run.json", "config.yaml"), "sweep": ("sweep.json",)}
+"""The files that a folder of each kind has from its start."""
 
 
-class OwnedFolder(ABC):
+class OwnedFolder:
     """`with folder:` creates the folder, locks it and claims it."""
 
     kind: ClassVar[Literal["run", "sweep"]]
@@ -34,23 +32,20 @@ class OwnedFolder(ABC):
         self.shown = str(path)
         """The path as the user knows it."""
         self.path = Path(path).expanduser().absolute()
-        self.record = self.path / _RECORDS[self.kind]
+        self.record = self.path / f"{self.kind}.json"
         self.lock = FolderLock(self.path)
         self._made: list[Path] = []
         self._claim: Claim | None = None
-
-    @abstractmethod
-    def _has_begun(self) -> bool:
-        """Whether the folder holds a run or sweep already."""
 
     def check_usable(self) -> None:
         key = f"{self.kind}.dir"
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.shown} is a file. Choose another {key}.")
         names = sorted(path.name for path in self.path.iterdir()) if self.path.exists() else []
-        of_other_kind = set(_RECORDS.values()).intersection(names) - {self.record.name}
+        of_other_kind = {"run.json", "sweep.json"}.intersection(names) - {self.record.name}
+        has_begun = all((self.path / name).is_file() for name in _MARKS[self.kind])
         # A lock file without a record was left by a runner that was killed as it started.
-        if names and not self._has_begun() and (LOCK_FILE not in names or of_other_kind):
+        if names and not has_begun and (LOCK_FILE not in names or of_other_kind):
             raise UserError(
                 f"{self.shown} holds other files ({', '.join(names[:3])}), and is not a "
                 f"{self.kind}. Choose a new or empty folder for {key}."
@@ -77,9 +72,8 @@ class OwnedFolder(ABC):
             self.lock.release()
             if isinstance(error, FolderLostError):  # The enclosing sweep's folder is lost.
                 raise
-            raise UserError(
-                f"Can't write to {self.shown}: {error.strerror}. Choose another {key}."
-            ) from None
+            message = f"Can't write to {self.shown}: {error.strerror}. Choose another {key}."
+            raise UserError(message) from None
         if not acquired:
             claim.release()
             raise UserError(
@@ -152,9 +146,6 @@ class RunFolder(OwnedFolder):
             path.parent.mkdir(parents=True, exist_ok=True)
         content = {key: plain(value) for key, value in artefact.items()}
         write_json(path, {"name": name, **content}, durable=False)
-
-    def _has_begun(self) -> bool:
-        return self.is_run
 
     def remove_partial_files(self) -> None:
         """Remove what a killed process left half-written."""

@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Self, cast
@@ -112,9 +112,8 @@ class Snapshot:
                 ]
                 for key, item in value.items()
             ]
-            encoded: dict[str, Json] = {
-                "counter" if isinstance(value, collections.Counter) else "dict": pairs
-            }
+            is_counter = isinstance(value, collections.Counter)
+            encoded: dict[str, Json] = {"counter" if is_counter else "dict": pairs}
             if isinstance(value, collections.defaultdict):
                 if (factory := value.default_factory) in _FACTORIES.values():
                     encoded["factory"] = getattr(factory, "__name__", None)
@@ -159,7 +158,7 @@ class Snapshot:
     def _decode(self, node: Json) -> object:
         match node:
             case list():
-                return self._items(node)
+                return [self._decode(item) for item in node]
             case {"tensor": str(name)}:
                 return self.tensors[name]
             case {"saved": str(name)}:
@@ -179,7 +178,7 @@ class Snapshot:
             case {"counter": list(pairs)}:
                 return collections.Counter(self._mapping(pairs))
             case {"deque": list(items), "maxlen": int() | None as maxlen}:
-                return collections.deque(self._items(items), maxlen)
+                return collections.deque(map(self._decode, items), maxlen)
             case {"numpy": str() | None as name, "dtype": str(dtype), "shape": shape}:
                 raw = b"" if name is None else self.tensors[name].numpy().tobytes()
                 array = np.frombuffer(raw, dtype).copy()
@@ -191,11 +190,8 @@ class Snapshot:
                 return _DECODERS[kind](self._decode(content))
         return node
 
-    def _items(self, nodes: list[Json]) -> list[object]:
-        return [self._decode(node) for node in nodes]
-
     def _mapping(self, pairs: list[Json]) -> dict[object, object]:
-        return dict(cast(list[tuple[object, object]], self._items(pairs)))
+        return dict(cast(list[tuple[object, object]], self._decode(pairs)))
 
 
 class HostState(StateDict):
@@ -216,10 +212,10 @@ class SharedCopies:
     def __call__(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.nbytes < _WORTH_SHARING or not tensor.is_floating_point():
             return host_copy(tensor)
-        own = _local(tensor)
+        own = local_part(tensor)
         place = (own.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         copy = self._copies.get(place)
-        if copy is None or not torch.equal(as_integers(_local(copy)), as_integers(own)):
+        if copy is None or not torch.equal(as_integers(local_part(copy)), as_integers(own)):
             copy = self._copies[place] = host_copy(tensor)
         return copy
 
@@ -258,10 +254,9 @@ def serialize_record(record: object) -> tuple[str, object] | None:
         return name, record.value
     if isinstance(record, tuple):
         return name, list(record)
-    fields = (
-        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    )
-    return name, {key: getattr(record, key) for key in getattr(record, "__dict__", fields)}
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    keys = getattr(record, "__dict__", [field.name for field in fields])
+    return name, {key: getattr(record, key) for key in keys}
 
 
 def imported_class(module: str, name: str) -> type | None:
@@ -272,20 +267,28 @@ def imported_class(module: str, name: str) -> type | None:
     return found if isinstance(found, type) else None
 
 
-class _SpillFile:
+class SpillFile:
     """A nameless file. It goes with its last tensor, also if the process is killed."""
 
     def __init__(self, folder: Path) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(dir=folder), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, _close, self._file.close)
+        self._folder, self._lock = folder, threading.Lock()
 
-    def add(self, tensor: Tensor) -> Spilled:
-        on_host = tensor.detach().cpu().contiguous()
-        with self._lock:
-            offset = self._file.seek(0, 2)
-            self._file.write(raw_bytes(on_host).data)
-            self._file.flush()
-        return Spilled(self, offset, tensor.nbytes, tensor.dtype, tensor.shape)
+    @cached_property
+    def _file(self) -> io.BufferedRandom:
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, _close, file.close)
+        return file
+
+    def add(self, tensor: Tensor) -> Tensor | Spilled:
+        """A tensor that is empty, or finds no room, stays on the host."""
+        on_host = tensor.detach().cpu()
+        with suppress(OSError), self._lock:
+            if tensor.numel():
+                offset = self._file.seek(0, io.SEEK_END)
+                self._file.write(raw_bytes(on_host.contiguous()).data)
+                self._file.flush()
+                return Spilled(self, offset, tensor.nbytes, tensor.dtype, tensor.shape)
+        return on_host
 
     def read(self, offset: int, size: int) -> bytes:
         with self._lock:
@@ -297,7 +300,7 @@ class _SpillFile:
 class Spilled:
     """Stands in for a tensor whose bytes are in a spill file."""
 
-    file: _SpillFile
+    file: SpillFile
     offset: int
     nbytes: int
     dtype: torch.dtype
@@ -324,24 +327,14 @@ def is_large(state: StateDict) -> bool:
 
 def spill(state: StateDict, folder: Path) -> None:
     """Move a flat state's tensors to a file, in place. With no room for them, they stay."""
-    with suppress(OSError):
-        file = _SpillFile(folder)
-        for key, value in state.items():
-            if is_plain_tensor(value) and value.numel():
-                state[key] = file.add(value)
+    file = SpillFile(folder)
+    for key, value in state.items():
+        if is_plain_tensor(value):
+            state[key] = file.add(value)
 
 
 def spiller(folder: Path) -> Callable[[Tensor], Tensor | Spilled]:
-    """Spills tensors that come one at a time. One that finds no room stays on the host."""
-    files: list[_SpillFile] = []
-
-    def add(tensor: Tensor) -> Tensor | Spilled:
-        with suppress(OSError):
-            files[:] = files or [_SpillFile(folder)]
-            return files[0].add(tensor) if tensor.numel() else tensor.cpu()
-        return tensor.cpu()
-
-    return add
+    return SpillFile(folder).add
 
 
 def loaded(state: StateDict) -> StateDict:
@@ -406,5 +399,6 @@ def _deserialize_record(name: str, content: object) -> object:
     return record
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
+    """This process's part of a sharded tensor, and all of any other."""
     return getattr(tensor, "to_local", lambda: tensor)()

@@ -1,7 +1,5 @@
 """Weights: writing and reading safetensors files, reading other tools' files, keeping the best."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -11,7 +9,7 @@ import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,16 +27,18 @@ from runner.common.tensors.deferred import from_reader, value_of
 from runner.common.tensors.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.errors import UserError
-from runner.store.damage import WEIGHTS_CHECKSUM, described_by, utf8_name
+from runner.store.damage import WEIGHTS_CHECKSUM, described_by
 from runner.store.run_folder import remove
-from runner.store.snapshot import Snapshot, Spilled, is_plain_tensor, odd_entries
+from runner.store.snapshot import Snapshot, Spilled, is_plain_tensor, local_part, odd_entries
 
+Tensors = Mapping[str, Tensor | Spilled]
 _MAKE_TENSORS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 FORMAT = 2
 """Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
 _ODD = "runner_state"
 OF_TASK = "runner_task/"
 """Begins the names of a task's trained parameters, which are kept beside the model's."""
+_UNREADABLE = SafetensorError, OSError, EOFError, RuntimeError, ValueError, LookupError, TypeError
 _CHECKED_AT_ONCE = 2**22
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
@@ -68,9 +68,12 @@ def read_weights(path: Path, lazily: bool = False) -> StateDict:
 
     With `lazily`, its large tensors are deferred.
     """
-    if lazily and path.suffix != ".safetensors" and zipfile.is_zipfile(path):
-        return _deferred(_read(path, True), lambda key: _read(path, True)[key])
-    return _read(path, lazily and path.suffix == ".safetensors")
+    if path.suffix == ".safetensors":
+        with _naming_damage(path):
+            return _read_safetensors(path, lazily)
+    if lazily and zipfile.is_zipfile(path):
+        return _deferred(_read_pickle(path, mmap=True), lambda key: _read_pickle(path, True)[key])
+    return _read_pickle(path, mmap=False)
 
 
 def weights_step(path: Path) -> int:
@@ -86,7 +89,7 @@ def weights_conventions(path: Path) -> dict[str, int]:
 
 
 def weights_of_task(path: Path) -> dict[str, Tensor]:
-    with _naming_damage(path), utf8_name(path) as name, safe_open(name, "pt") as file:
+    with _naming_damage(path), opened(path) as file:
         keys = [key for key in file.keys() if key.startswith(OF_TASK)]  # noqa: SIM118
         return {key.removeprefix(OF_TASK): file.get_tensor(key).clone() for key in keys}
 
@@ -123,7 +126,7 @@ class Ranking:
                 remove(path)
 
 
-def checksum(tree: str, tensors: Mapping[str, Tensor | Spilled]) -> str:
+def checksum(tree: str, tensors: Tensors) -> str:
     digest = hashlib.sha256(tree.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
@@ -134,8 +137,7 @@ def checksum(tree: str, tensors: Mapping[str, Tensor | Spilled]) -> str:
 
 def is_finite(tensor: Tensor) -> bool:
     """True also for what isn't a plain tensor of floats."""
-    if hasattr(tensor, "to_local"):  # Each process checks its own shard.
-        tensor = tensor.to_local()
+    tensor = local_part(tensor)  # Each process checks its own shard.
     if not (is_plain_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
         return True
     kind = _NUMPY_FLOATS.get(tensor.dtype)
@@ -149,10 +151,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def write_tensors(
-    path: Path,
-    tensors: Mapping[str, Tensor | Spilled],
-    metadata: dict[str, str],
-    durable: bool = True,
+    path: Path, tensors: Tensors, metadata: dict[str, str], durable: bool = True
 ) -> None:
     specs = {
         name: TensorSpec(
@@ -179,18 +178,26 @@ def write_tensors(
 
 
 def read_tensors(path: Path, lazily: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if lazily:
-        with utf8_name(path) as name, safe_open(name, "pt") as file:
-            mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            return _deferred(mapped, partial(_read_tensor, path)), file.metadata() or {}
-    with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
+    with opened(path, "mmap" if lazily else "pread") as file:
+        keys, header = file.keys(), file.metadata() or {}
+        if lazily:
+            mapped = {key: file.get_tensor(key) for key in keys}
+            return _deferred(mapped, partial(_read_tensor, path)), header
         # A mapped file would count as a second copy. Cloned, to be aligned as torch's own are.
-        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        return tensors, file.metadata() or {}
+        return {key: file.get_tensor(key).clone() for key in keys}, header
+
+
+@contextmanager
+def opened(path: Path, backend: str = "mmap") -> Iterator[safe_open]:
+    """As `safe_open`, which by itself accepts only a name in UTF-8."""
+    with ExitStack() as stack:
+        if os.fsencode(path) != str(path).encode(errors="replace"):
+            path = Path(f"/proc/self/fd/{stack.enter_context(path.open('rb')).fileno()}")
+        yield stack.enter_context(safe_open(path, "pt", backend=backend))
 
 
 def read_header(path: Path) -> dict[str, str]:
-    with utf8_name(path) as name, safe_open(name, "pt") as file:
+    with opened(path) as file:
         return file.metadata() or {}
 
 
@@ -199,21 +206,14 @@ def _chunks(tensor: Tensor | Spilled) -> Iterable[bytes | memoryview]:
 
 
 def _stream(
-    path: Path,
-    tensors: Mapping[str, Tensor | Spilled],
-    specs: dict[str, TensorSpec],
-    metadata: dict[str, str],
+    path: Path, tensors: Tensors, specs: dict[str, TensorSpec], metadata: dict[str, str]
 ) -> None:
     """Write the file piece by piece: safetensors writes only what is in memory all at once."""
     header: dict[str, object] = {"__metadata__": metadata}
     widest_first, end = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
     for name in widest_first:  # That order keeps each tensor aligned.
-        span = [end, end := end + tensors[name].nbytes]
-        header[name] = {
-            "dtype": specs[name].dtype,
-            "shape": specs[name].shape,
-            "data_offsets": span,
-        }
+        start, end, spec = end, end + tensors[name].nbytes, specs[name]
+        header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -223,7 +223,7 @@ def _stream(
 
 
 def _read_tensor(path: Path, key: str) -> Tensor:
-    with utf8_name(path) as name, safe_open(name, "pt", backend="pread") as file:
+    with opened(path, "pread") as file:
         return cast(Tensor, file.get_tensor(key))
 
 
@@ -241,9 +241,8 @@ def _deferred(mapped: StateDict, read: Callable[[str], Tensor]) -> StateDict:
 def _read_safetensors(path: Path, lazily: bool) -> StateDict:
     tensors, metadata = read_tensors(path, lazily)
     check_format(metadata.get("runner_format", "1"), path, FORMAT)
-    if WEIGHTS_CHECKSUM in metadata and (
-        metadata[WEIGHTS_CHECKSUM] != checksum(described_by(metadata), tensors)
-    ):
+    expected = metadata.get(WEIGHTS_CHECKSUM)
+    if expected is not None and expected != checksum(described_by(metadata), tensors):
         raise UserError(f"{path} is damaged: its checksum doesn't match.")
     tensors = {name: each for name, each in tensors.items() if not name.startswith(OF_TASK)}
     if _ODD not in metadata:
@@ -254,21 +253,16 @@ def _read_safetensors(path: Path, lazily: bool) -> StateDict:
     return plain | odd
 
 
-def _read(path: Path, lazily: bool) -> StateDict:
-    content: object
+def _read_pickle(path: Path, mmap: bool) -> StateDict:
     try:
-        if path.suffix == ".safetensors":
-            with _naming_damage(path):
-                return _read_safetensors(path, lazily)
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+        with _naming_damage(path):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
-        if (content := read_lightning_weights(path)) is None:
+        if (content := _read_lightning(path)) is None:
             raise UserError(
                 f"{path} holds more than tensors, and loading it could run code. "
                 "Save model.state_dict() to a file of its own."
             ) from None
-    except (SafetensorError, OSError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        raise UserError(f"{path} can't be read as weights: {str(error)[:200]}") from None
     for key in ("state_dict", "model", "model_state_dict"):
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
@@ -283,7 +277,7 @@ def _naming_damage(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+    except _UNREADABLE as error:
         raise UserError(f"{path} can't be read as weights: {str(error)[:200]}") from None
 
 
@@ -306,7 +300,7 @@ class _Unpickler(pickle.Unpickler):
         return type("Placeholder", (_Placeholder,), {})
 
 
-def read_lightning_weights(path: Path) -> dict[str, Tensor] | None:
+def _read_lightning(path: Path) -> dict[str, Tensor] | None:
     """The weights in a Lightning checkpoint, or None. No code that its pickle names is run.
 
     `torch.load(weights_only=True)` refuses the whole file for one partial or config among the

@@ -1,7 +1,5 @@
 """A sweep's folder. Nothing here imports torch or Optuna."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os

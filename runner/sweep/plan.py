@@ -1,7 +1,5 @@
 """What a command asks a sweep to do, and the `train` commands that repeat its settings."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex

@@ -3,8 +3,6 @@
 The study lies in a journal file, which trials on any machine can share.
 """
 
-from __future__ import annotations
-
 import json
 import random
 import warnings

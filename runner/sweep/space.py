@@ -1,7 +1,5 @@
 """The settings that a sweep can try, read from Hydra's sweep grammar or its YAML counterpart."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence

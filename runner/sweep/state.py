@@ -1,7 +1,5 @@
 """sweep.json: the settings, their trials, the status of each, and the leaderboard's caveats."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict
@@ -135,7 +133,7 @@ class SweepState:
         for trial in self.trials:
             trial["error"] = trial["details"] = None
             if (changed := changed_settings(trial)) is not None:
-                self._mark_changed(trial, changed)
+                changed.mark(trial)
             elif trial["status"].is_done and "bases" in trial:
                 self.read_result(trial.copy())  # Only to warn of damage: the figures are final.
             elif (result := self.read_result(trial)) is not None:
@@ -147,17 +145,6 @@ class SweepState:
                 trial.pop("bases", None)
         for setting in self.settings:
             self.update_setting(setting)
-
-    def _mark_changed(self, trial: TrialRecord, changed: ChangedSettings) -> None:
-        """What a trial reached with other settings is not its setting's value."""
-        if trial["status"].is_done and not took_later_figures(trial, changed.step):
-            trial["caveat"] = (
-                f"went on with {changed.overrides}. The leaderboard has the value from before, "
-                "and the folder has the later weights."
-            )
-            return
-        trial["status"], trial["value"] = Status.FAILED, None
-        trial["error"] = trial["details"] = changed.reason
 
     def update_setting(self, setting: SettingRecord) -> None:
         """Derive the setting's status and value. If a trial was pruned, skip the pending ones."""
@@ -278,6 +265,17 @@ class ChangedSettings(NamedTuple):
             f"It went on with {self.overrides} before it had finished, so it isn't ranked. "
             "To have the sweep run it again, move its folder away."
         )
+
+    def mark(self, trial: TrialRecord) -> None:
+        """What a trial reached with other settings is not its setting's value."""
+        if trial["status"].is_done and not took_later_figures(trial, self.step):
+            trial["caveat"] = (
+                f"went on with {self.overrides}. The leaderboard has the value from before, "
+                "and the folder has the later weights."
+            )
+        else:
+            trial["status"], trial["value"] = Status.FAILED, None
+            trial["error"] = trial["details"] = self.reason
 
 
 def changed_settings(trial: TrialRecord) -> ChangedSettings | None:

@@ -54,8 +54,7 @@ class TrialSpec:
     pruning: tuple[Path, int, str, int] | None = None
     """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
-    minutes: float | None = None
-    """How long the trial may take."""
+    minutes: float | None = None  # From `sweep.trial_minutes`.
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
     @property
@@ -85,6 +84,18 @@ def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path, log: Path
 def fork(spec: TrialSpec, environment: dict[str, str], data: object, log: Path) -> Child:
     """Start the trial in a copy of this process, with its `data` if that is built already."""
     return children.fork(partial(_main, spec, log, data=data), spec.reply, environment, log)
+
+
+def kill_descendants(pid: int) -> None:
+    """Ranks and loader workers end with their parent, but a user's programs don't. Linux only."""
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            for listing in Path(f"/proc/{parent}/task").glob("*/children"):
+                found += map(int, listing.read_text().split())
+    for each in found if found[1:] else ():  # Parents first, or they would report the deaths.
+        with suppress(OSError):
+            os.kill(each, signal.SIGKILL)
 
 
 class _TrialOutput(Output):

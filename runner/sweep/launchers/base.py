@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import signal
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -20,7 +19,7 @@ from runner.common.processes.settings import CORES_VARIABLE
 from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
 from runner.errors import StoreError
-from runner.sweep.trial import SHOW_STACK, TrialSpec
+from runner.sweep.trial import SHOW_STACK, TrialSpec, kill_descendants
 
 if TYPE_CHECKING:
     from runner.config import Config
@@ -253,15 +252,3 @@ class FilteredLog:
         # A run reports a full disk itself.
         with suppress(OSError, StoreError), writing(self._log), self._log.open("ab") as file:
             file.write(self._secrets.hide_bytes(content))
-
-
-def kill_descendants(pid: int) -> None:
-    """Ranks and loader workers end with their parent, but a user's programs don't. Linux only."""
-    found = [pid]
-    for parent in found:
-        with suppress(OSError):
-            for listing in Path(f"/proc/{parent}/task").glob("*/children"):
-                found += map(int, listing.read_text().split())
-    for each in found if found[1:] else ():  # Parents first, or they would report the deaths.
-        with suppress(OSError):
-            os.kill(each, signal.SIGKILL)

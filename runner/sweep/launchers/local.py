@@ -1,7 +1,5 @@
 """Trials on this machine, each in its own process: a fork where that is safe."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
 import os
@@ -207,7 +205,7 @@ def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
     trainer = config.settings.trainer
     if len({_source(each) for _, each in examples}) > 1 or trainer.devices > 1:
         return {}
-    shared, before = {}, _open_files()
+    shared, before = dict[str, object](), _open_files()
     with only_user_errors((), config):
         if trainer.threads != "auto":
             torch.set_num_threads(trainer.threads)

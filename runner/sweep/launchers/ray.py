@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -26,7 +26,6 @@ from runner.sweep.launchers.base import Launcher, Requirements, TrialExit, Watch
 
 if TYPE_CHECKING:
     from ray import ObjectRef
-    from ray.remote_function import RemoteFunction
 
 _SECONDS_BETWEEN_COUNTS = 2
 _SHIP_ALL = {
@@ -59,33 +58,24 @@ class Ray(Launcher):
         self._cancelled: set[ObjectRef] = set()
         self._cleanup = ExitStack()
 
-    @cached_property
-    def _ray(self) -> ModuleType:
-        return import_ray(private=self.address == "local")
-
-    @cached_property
-    def _task(self) -> RemoteFunction:
-        amounts = {"num_cpus": self.cpus, "num_gpus": self.gpus, "resources": self.resources}
-        return self._ray.remote(**amounts, max_retries=0)(_run)
-
-    @property
-    def _demand(self) -> dict[str, float]:
-        amounts = {"CPU": self.cpus, "GPU": self.gpus, **self.resources}
-        return {name: amount for name, amount in amounts.items() if amount}
-
     def open(self, folder: SweepFolder, needs: Requirements) -> str:
-        ray, self._needs = self._ray, needs
+        self._ray = ray = import_ray(private=self.address == "local")
+        self._needs = needs
         staged = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
         self._shipped = stage_files(Path.cwd(), self.ship, Path(staged))
         self._connect(self.runtime_env | ({"working_dir": staged} if self._shipped else {}))
-        self.cpus = self.cpus or needs.cores
-        if self.gpus is None:
+        cpus, gpus = self.cpus or needs.cores, self.gpus
+        if gpus is None:
             takes_gpu = "auto" in needs.device_names and ray.cluster_resources().get("GPU")
-            self.gpus = needs.devices if needs.names_gpu or takes_gpu else 0
-        self._limits = needs.thread_limits(int(self.cpus))
+            gpus = needs.devices if needs.names_gpu or takes_gpu else 0
+        options = {"num_cpus": cpus, "num_gpus": gpus, "resources": self.resources}
+        self._task = ray.remote(**options, max_retries=0)(_run)
+        amounts = {"CPU": cpus, "GPU": gpus, **self.resources}
+        self._demand = {name: amount for name, amount in amounts.items() if amount}
+        self._limits = needs.thread_limits(int(cpus))
         # Ray would otherwise give each of a trial's processes all the task's CPUs.
         self._limits.setdefault("OMP_NUM_THREADS", self._limits["OPENBLAS_NUM_THREADS"])
-        if not self.gpus:  # Ray leaves every GPU visible to a task that asks for none.
+        if not gpus:  # Ray leaves every GPU visible to a task that asks for none.
             self._limits["CUDA_VISIBLE_DEVICES"] = ""
         demand = ", ".join(f"{amount:g} {name}" for name, amount in self._demand.items())
         if self._count_jobs():
@@ -108,12 +98,10 @@ class Ray(Launcher):
         options = {"log_to_driver": False, "logging_level": logging.ERROR}
         options |= {"include_dashboard": False} if private else {}
         self._cleanup.callback(ray.shutdown)
+        nodes = private_nodes() if private else nullcontext()
         ours = signal.getsignal(signal.SIGTERM)
         try:
-            with (
-                private_nodes() if private else nullcontext(),
-                mock.patch.dict(os.environ, _SHIP_ALL),
-            ):
+            with nodes, mock.patch.dict(os.environ, _SHIP_ALL):
                 ray.init(self.address, runtime_env=runtime_env, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise ConfigError(
@@ -154,9 +142,8 @@ class Ray(Launcher):
             return TrialExit("Its Ray worker or node was lost.", lost=True)
         except errors.RayError as error:
             cause = getattr(error, "cause", error)
-            return TrialExit(
-                f"Ray could not run it. {type(cause).__name__}: {str(cause).strip()[-600:]}"
-            )
+            said = f"{type(cause).__name__}: {str(cause).strip()[-600:]}"
+            return TrialExit(f"Ray could not run it. {said}")
 
     def stop(self) -> None:
         for task in self._tasks.keys() - self._cancelled:

@@ -22,13 +22,7 @@ from runner.common.status import Status
 from runner.errors import ConfigError, RunnerError, import_extra, warn
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
-from runner.sweep.launchers.base import (
-    Launcher,
-    Requirements,
-    TrialExit,
-    WatchedTrial,
-    kill_descendants,
-)
+from runner.sweep.launchers.base import Launcher, Requirements, TrialExit, WatchedTrial
 
 if TYPE_CHECKING:
     import submitit
@@ -188,7 +182,7 @@ class Slurm(Launcher):
     def kill(self) -> None:
         """Slurm itself kills a cancelled job, after its KillWait."""
         for job in () if self.is_slurm else self._jobs.values():
-            kill_descendants(job._process.pid)  # type: ignore[attr-defined]
+            trial.kill_descendants(job._process.pid)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         if self._jobs:
