@@ -27,12 +27,12 @@ from runner.store.snapshot import (
     HostState,
     SharedCopies,
     Snapshot,
+    SpillFile,
     is_large,
     is_shard,
     loaded,
     odd_entries,
     spill,
-    spiller,
 )
 from runner.store.weights import OF_TASK, Ranking, is_finite, write_weights
 from runner.tasks.inspection import validation_model
@@ -265,11 +265,11 @@ class Checkpoint(Hook):
         """Whole weights for the first process. Shards are joined one by one, and wait on disk."""
         if not self._ranks.sharded:
             return weights
-        whole, to_disk = dict(weights), spiller(self.folder.path)
+        whole, file = dict(weights), SpillFile(self.folder.path)
         for name in (name for name, value in weights.items() if is_shard(value)):
             tensor = self._ranks.full_tensor(weights[name])
             if self._is_main:  # A non-finite tensor stays in memory, for the writer to refuse.
-                whole[name] = to_disk(tensor) if is_finite(tensor) else tensor.cpu()
+                whole[name] = file.add(tensor) if is_finite(tensor) else tensor.cpu()
         return whole
 
     def _sync_weights(self) -> None:

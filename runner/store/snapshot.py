@@ -333,10 +333,6 @@ def spill(state: StateDict, folder: Path) -> None:
             state[key] = file.add(value)
 
 
-def spiller(folder: Path) -> Callable[[Tensor], Tensor | Spilled]:
-    return SpillFile(folder).add
-
-
 def loaded(state: StateDict) -> StateDict:
     return {key: each.load() if isinstance(each, Spilled) else each for key, each in state.items()}
 
