@@ -21,16 +21,7 @@ from runner.config.hydra_compat import SEARCHPATH
 from runner.config.imports import import_modules, locate, make_importable
 from runner.config.overrides import Override, Overrides, as_words, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
-from runner.config.sources import (
-    BASE,
-    PRIMARY,
-    ROOT,
-    ConfigDirs,
-    Sources,
-    find,
-    listed,
-    own_folders,
-)
+from runner.config.sources import BASE, PRIMARY, ROOT, ConfigDirs, Sources, listed, own_folders
 from runner.config.validate import SettingError, file_of
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
@@ -92,19 +83,9 @@ class Composer:
 
     @cached_property
     def sources(self) -> Sources:
-        name = self._config_name
-        primary: Path | str | None = find(self._folders, name or "config")
-        if primary is None and name in structured.entries():
-            primary = name
-        elif primary is None and name not in (None, "config", "config.yaml"):
-            primary = find([Path()], name)
-            if primary is None:
-                names = [path.stem for folder in self._folders for path in folder.glob("*.y*ml")]
-                searched = ", ".join(map(str, self._folders)) or "conf"
-                raise ConfigError(
-                    f"There is no config '{name}' in {searched}. {did_you_mean(name, names)}"
-                )
-        return Sources(self._folders, primary, self._searchpath, self._imports, self._has_imports)
+        return Sources(
+            self._folders, self._config_name, self._searchpath, self._imports, self._has_imports
+        )
 
     def prepare(self, overrides: Sequence[Override]) -> None:
         """Follow the overrides that say where configs come from, before `sources` is first read."""

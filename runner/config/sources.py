@@ -23,7 +23,7 @@ from runner.config.imports import import_modules, make_importable
 from runner.config.resolvers import Interpolator
 from runner.config.schema import GROUPS
 from runner.config.value_types import as_list
-from runner.errors import ConfigError, warn
+from runner.errors import ConfigError, did_you_mean, warn
 
 ConfigDirs = str | Path | Sequence[str | Path] | None
 """One folder or several, of which the last that has a file wins."""
@@ -67,7 +67,7 @@ class Sources(ConfigRepository):
     that is read as an override, and Hydra's order of precedence does the rest.
 
     Args:
-        primary: The main file, or its name in the ConfigStore.
+        config_name: The main file, or its name in the ConfigStore, in place of config.yaml.
         searchpath: In place of the main file's `hydra.searchpath`.
         imports: Whether the modules that files name are imported.
         has_imports: Whether any have been imported already.
@@ -76,14 +76,15 @@ class Sources(ConfigRepository):
     def __init__(
         self,
         folders: Sequence[Path],
-        primary: Path | str | None,
-        searchpath: object = None,
-        imports: bool = True,
-        has_imports: bool = False,
+        config_name: str | None,
+        searchpath: object,
+        imports: bool,
+        has_imports: bool,
     ) -> None:
         self.sources = []
         self._imports, self._has_imports = imports, has_imports
         self._stored = structured.entries()
+        primary = _find_primary(folders, config_name)
         self.base = base = _read(plugins.CORE_CONF / "config.yaml", "")
         self.primary = own = self._open(primary, "") if primary else ConfigFile(None, {}, [])
         in_file = subtree(own.content, "hydra").pop("searchpath", None)
@@ -108,7 +109,7 @@ class Sources(ConfigRepository):
         return self._files[name]
 
     def _find(self, name: str) -> Path | str | None:
-        path, entry = find(self.folders, name), name.removesuffix(".yaml")
+        path, entry = _find_file(self.folders, name), name.removesuffix(".yaml")
         if entry not in self._stored or (path and not plugins.conf_folder_of(path)):
             return path
         if path is None or self._has_imports:
@@ -255,7 +256,20 @@ def _folder(name: str) -> Path | None:
     return next(filter(Path.is_dir, places), None)
 
 
-def find(folders: Sequence[Path], name: str) -> Path | None:
+def _find_primary(folders: Sequence[Path], name: str | None) -> Path | str | None:
+    found = _find_file(folders, name or "config")
+    if found is None and name in structured.entries():
+        return name
+    if found or name is None or name in ("config", "config.yaml"):
+        return found
+    if found := _find_file([Path()], name):
+        return found
+    names = [path.stem for folder in folders for path in folder.glob("*.y*ml")]
+    searched = ", ".join(map(str, folders)) or "conf"
+    raise ConfigError(f"There is no config '{name}' in {searched}. {did_you_mean(name, names)}")
+
+
+def _find_file(folders: Sequence[Path], name: str) -> Path | None:
     suffixes = (*_SUFFIXES, *map(str.upper, _SUFFIXES))
     names = [name] if name.lower().endswith(_SUFFIXES) else [name + end for end in suffixes]
     paths = (folder / each for folder in folders for each in names)

@@ -102,13 +102,10 @@ def _importance(found: Importances, most: int) -> BarChart:
 def _calibration(found: Explanation) -> LineChart:
     bins, is_number = found["calibration"], found["kind"] == "numbers"
     spell = number if is_number else "{:.1f}".format
-    rows = [
-        [
-            Cell(f"{spell(each['low'])} to {spell(each['high'])}", each["low"]),
-            *map(number_cell, (each["rows"], each["predicted"], each["observed"])),
-        ]
-        for each in bins
-    ]
+    rows = []
+    for each in bins:
+        span = Cell(f"{spell(each['low'])} to {spell(each['high'])}", each["low"])
+        rows.append([span, *map(number_cell, (each["rows"], each["predicted"], each["observed"]))])
     heads = ["prediction" if is_number else "probability", "rows", "predicted", "observed"]
     board = Board(heads, rows, title=f"Calibration of {_subject(found)}")
     points = [(each["predicted"], each["observed"]) for each in bins]
@@ -117,14 +114,12 @@ def _calibration(found: Explanation) -> LineChart:
 
 def _thresholds(found: Explanation) -> LineChart:
     thresholds, best = found["thresholds"], found["best_threshold"]
-    rows = [
-        [
-            Cell(str(each["threshold"]), each["threshold"]),
-            *map(number_cell, (each["flagged"], each["precision"], each["recall"])),
-            number_cell(each["f1"], is_best=each["threshold"] == best),
-        ]
-        for each in thresholds
-    ]
+    rows = []
+    for each in thresholds:
+        threshold = each["threshold"]
+        cells = map(number_cell, (each["flagged"], each["precision"], each["recall"]))
+        f1 = number_cell(each["f1"], is_best=threshold == best)
+        rows.append([Cell(str(threshold), threshold), *cells, f1])
     caption = "" if best is None else f"On these rows, F1 is highest at the threshold {best}."
     heads = ["threshold", "flagged", "precision", "recall", "f1"]
     board = Board(heads, rows, title=f"Thresholds for {_subject(found)}", caption=caption)

@@ -129,19 +129,14 @@ class FigureContent:
 
     def lines(self) -> list[dict[str, object]]:
         """The numbers that are drawn."""
-        return [
-            {
-                "label": self.labels[place],
-                "settings": group.settings,
-                "runs": [str(run.path.absolute()) for run in _drawn_runs(group)],
-                "curves": {
-                    metric: _points(band)
-                    for metric, bands in self.panels.items()
-                    if (band := bands[place])
-                },
-            }
-            for place, group in enumerate(self.groups)
-        ]
+        lines: list[dict[str, object]] = []
+        for place, (label, group) in enumerate(zip(self.labels, self.groups, strict=True)):
+            runs = [str(run.path.absolute()) for run in _drawn_runs(group)]
+            bands = {metric: panel[place] for metric, panel in self.panels.items()}
+            curves = {metric: _points(band) for metric, band in bands.items() if band}
+            about = {"label": label, "settings": group.settings}
+            lines.append({**about, "runs": runs, "curves": curves})
+        return lines
 
     def _label(self, group: Group, names: Mapping[Path, str]) -> str:
         runs = _drawn_runs(group)

@@ -105,13 +105,11 @@ class Plots:
 
 
 def _legend(series: Sequence[Series], marked: bool) -> Text:
-    return Text("  ").join(
-        Text.assemble(
-            (_MARKS[each.style % len(_MARKS)] if marked else "━━", f"color({_colour(each)})"),
-            f" {one_line(each.label)}",
-        )
-        for each in series
-    )
+    entries = []
+    for each in series:
+        mark = _MARKS[each.style % len(_MARKS)] if marked else "━━"
+        entries.append(Text.assemble((mark, f"color({_colour(each)})"), f" {one_line(each.label)}"))
+    return Text("  ").join(entries)
 
 
 def _colour(series: Series) -> int:
