@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from runner.common.failures import Failure
 from runner.common.processes.children import Child, Reply, describe_exit, spawn
-from runner.common.processes.signals import Interrupted, Signals, release_signals
-from runner.common.processes.watchdog import overdue_message
+from runner.common.processes.signals import Interrupted, Signals, overdue_message, release_signals
 from runner.distributed.environment import LOOPBACK_INTERFACE
 from runner.errors import RunnerError, warn
 from runner.store.records import Result

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 
 from runner.common.files.atomic import writing
 from runner.common.files.json_files import write_json
-from runner.common.processes.signals import Signals
-from runner.common.processes.watchdog import overdue_message
+from runner.common.processes.signals import Signals, overdue_message
 from runner.common.secrets import Secrets
 from runner.common.status import Status
 from runner.display.sweeps import SweepProgress

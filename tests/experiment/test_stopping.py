@@ -121,12 +121,11 @@ def test_other_signals_save_unless_they_are_ignored(project, own, monkeypatch, n
 
 STUCK = """
 import os, signal, sys, threading, time
-from runner.common.processes import watchdog
-from runner.common.processes.signals import Signals
+from runner.common.processes import signals
 
-watchdog._SECONDS_AFTER_SECOND = watchdog._SECONDS_TO_TIDY_UP = 0
-with Signals() as signals:
-    signals.ignore()
+signals._SECONDS_AFTER_SECOND = signals._SECONDS_TO_TIDY_UP = 0
+with signals.Signals() as handlers:
+    handlers.ignore()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # As if it were in native code.
     for _ in range(3):
         signal.raise_signal(signal.SIGTERM)

@@ -1,21 +1,33 @@
-"""SIGINT, SIGTERM, SIGHUP and SIGUSR1: finish the step, save, and leave."""
+"""SIGINT, SIGTERM, SIGHUP and SIGUSR1: finish the step, save, and leave, or else be ended."""
 
+import _thread
+import math
 import os
 import select
 import signal
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Self
+from typing import NoReturn, Self
 
 from runner.common.processes.forks import safe_forks
-from runner.common.processes.watchdog import Watchdog, leave
+from runner.errors import ConfigError
 
 _IF_UNCLAIMED = (signal.SIGHUP, signal.SIGUSR1) if os.name == "posix" else ()
 """Signals that are left alone if they are ignored, as by nohup, or have the caller's handler."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_IF_UNCLAIMED)
+GRACE_VARIABLE = "RUNNER_STOP_SECONDS"
+_GRACE_SECONDS = 60
+_SAME_REQUEST_SECONDS = 0.5
+"""Schedulers and launchers repeat SIGTERM at once, as a matter of course."""
+_SECONDS_AFTER_SECOND = 5
+_SECONDS_TO_TIDY_UP = 2
+_SHOW_CURSOR = "\x1b[?25h\n"
+_listening: list["Watchdog"] = []
 
 
 class Interrupted(KeyboardInterrupt):
@@ -124,3 +136,104 @@ def signals_held() -> Iterator[None]:
 def release_signals() -> None:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+class Watchdog:
+    """Receives signals on a thread, as Python runs no handler while the main one is in native code.
+
+    Args:
+        is_ours: Whether a signal is a request to stop. Users' code may have taken it over.
+        leave_on_second: Whether a repeated signal is the user's, rather than passed on by a parent.
+    """
+
+    def __init__(self, is_ours: Callable[[int], bool], leave_on_second: bool) -> None:
+        self._is_ours, self._leave_on_second = is_ours, leave_on_second
+        # A parent's time is up first, so that it is the one to report.
+        self._grace = grace_seconds() + (0 if leave_on_second else _SECONDS_TO_TIDY_UP)
+        self._first_received: dict[int, float] = {}
+        self._deadline = math.inf
+        self.number = 0
+        """The last signal that was received."""
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watch for signals during the block. Only the main thread may call this."""
+        source, sink = socket.socketpair()
+        sink.setblocking(False)
+        former, owner = signal.set_wakeup_fd(sink.fileno(), warn_on_full_buffer=False), os.getpid()
+        _listening.append(self)
+        # This thread holds no lock, so it is hidden from the check for threads before a fork.
+        _thread.start_new_thread(self._watch, (source,))
+        try:
+            yield
+        finally:
+            if os.getpid() == owner:
+                _listening.remove(self)
+                signal.set_wakeup_fd(former)
+                sink.shutdown(socket.SHUT_WR)  # Closing isn't enough: forks have copies.
+            sink.close()
+
+    def _watch(self, source: socket.socket) -> None:
+        with source:
+            while (left := self._deadline + _SECONDS_TO_TIDY_UP - time.monotonic()) > 0:
+                source.settimeout(min(left, 3600))
+                with suppress(TimeoutError):
+                    if not (received := source.recv(1)):
+                        return
+                    if self._is_ours(received[0]):
+                        self._on_signal(received[0])
+        leave(self.number, overdue_message())
+
+    def _on_signal(self, number: int) -> None:
+        self.number, now = number, time.monotonic()
+        is_second = number in self._first_received and self._leave_on_second
+        since_first = now - self._first_received.setdefault(number, now)
+        if number == signal.SIGINT:  # Whoever pressed Ctrl-C decides how long to wait.
+            if is_second:
+                leave(number)
+            return
+        self._deadline = min(self._deadline, now + self._grace)
+        if number == signal.SIGTERM and is_second and since_first > _SAME_REQUEST_SECONDS:
+            self._deadline = min(self._deadline, now + _SECONDS_AFTER_SECOND)
+
+
+def grace_seconds() -> float:
+    """How long a run has to save, after a stop signal other than Ctrl-C."""
+    text = os.environ.get(GRACE_VARIABLE) or _GRACE_SECONDS
+    with suppress(ValueError):
+        if (seconds := float(text)) > 0:
+            return seconds
+    raise ConfigError(f"{GRACE_VARIABLE} must be seconds above 0, or inf, not '{text}'.")
+
+
+def overdue_message() -> str:
+    return (
+        "Stopped without waiting any longer for the step to end. The last checkpoint is whole. "
+        f"A stop may take {grace_seconds():g} s ({GRACE_VARIABLE}), or {_SECONDS_AFTER_SECOND} s "
+        "from a second SIGTERM."
+    )
+
+
+def leave(number: int, message: str = "") -> NoReturn:
+    """Exit at once. That is safe: files are whole or absent, and children end with us."""
+    try:
+        text = (_SHOW_CURSOR if os.isatty(2) else "") + (message and f"{message}\n")
+        if os.name != "posix" or select.select([], [2], [], 0)[1]:  # A full pipe would block.
+            os.write(2, text.encode())
+    finally:
+        os._exit(128 + number)
+
+
+def _stop_listening() -> None:
+    """A forked child's signals must not reach its parent's watchdog."""
+    if _listening:
+        _listening.clear()
+        signal.set_wakeup_fd(-1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_listening)

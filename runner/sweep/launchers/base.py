@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from runner.common.files.atomic import writing
 from runner.common.processes.children import Child, describe_exit
 from runner.common.processes.settings import CORES_VARIABLE
-from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
+from runner.common.processes.signals import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
 from runner.errors import StoreError
 from runner.sweep.trial import SHOW_STACK, TrialSpec, kill_descendants

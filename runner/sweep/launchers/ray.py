@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from runner.common.processes.watchdog import GRACE_VARIABLE
+from runner.common.processes.signals import GRACE_VARIABLE
 from runner.errors import ConfigError, import_extra
 from runner.experiment.provenance.code import NOT_CODE
 from runner.sweep import trial

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common.processes.settings import usable_cores
-from runner.common.processes.watchdog import GRACE_VARIABLE, grace_seconds
+from runner.common.processes.signals import GRACE_VARIABLE, grace_seconds
 from runner.common.secrets import Secrets
 from runner.common.status import Status
 from runner.errors import ConfigError, RunnerError, import_extra, warn
