@@ -1,6 +1,7 @@
 """The commands as Python functions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from runner.inference.reopen import using_run
 from runner.store.records import Result
 
 if TYPE_CHECKING:
-    from runner.inference.loaded import LoadedRun
+    from runner.inference.predict import LoadedRun
 
 
 def train(
@@ -34,13 +35,8 @@ def train(
         config_dir: A folder, or several, to search before ./conf.
         trust: As `--trust`, here and in the other functions: a run from elsewhere may run its code.
     """
-    return _run(
-        lambda out: lifecycle.train(
-            lifecycle.compose_command(overrides, config_dir, config_name), out
-        ),
-        quiet,
-        trust,
-    )
+    compose = partial(lifecycle.compose_command, overrides, config_dir, config_name)
+    return _run(lambda out: lifecycle.train(compose(), out), quiet, trust)
 
 
 def resume(
@@ -55,11 +51,8 @@ def resume(
 ) -> Result:
     """As `runner resume`, for one run."""
     words, composer = as_words(overrides), Composer(config_dir)
-    return _run(
-        lambda out: lifecycle.resume(run, words, out, composer, None, stored_code, new_code),
-        quiet,
-        trust,
-    )
+    work = partial(lifecycle.resume, composer=composer, stored_code=stored_code, new_code=new_code)
+    return _run(partial(work, run, words), quiet, trust)
 
 
 def rerun(
@@ -95,7 +88,7 @@ def load(
         stored_code: False means the same as `new_code=True`.
         threshold: As `runner predict --threshold`.
     """
-    from runner.inference.loaded import LoadedRun
+    from runner.inference.predict import LoadedRun
 
     out, new_code = Output(quiet=quiet), new_code or not stored_code
     with granted(trust):

@@ -6,18 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.cli.command import (
-    ConfigDir,
-    Debug,
-    Imports,
-    Json,
-    NewCode,
-    Overrides,
-    Run,
-    Trust,
-    reporting,
-    take_run,
-)
+from runner.cli import command
+from runner.cli.command import ConfigDir, Debug, Imports, Json, NewCode, Overrides, Run, Trust
 from runner.common.files.paths import matches
 from runner.errors import ConfigError, UserError
 from runner.inference.exporters import ExportOptions, choose_exporter, formats
@@ -65,13 +55,12 @@ def evaluate(
     threshold: Threshold = None,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
-    with reporting(as_json, debug) as report:
+    with command.reporting(as_json, debug) as report:
         from runner.inference.reopen import using_run
 
-        run, words = take_run([run, *(overrides or [])], required=True)
-        with using_run(
-            "eval", run, words, report.output, weights, new_code, trust, config_dir, imports
-        ) as opened:
+        run, words = command.take_run([run, *(overrides or [])], required=True)
+        flags = (weights, new_code, trust, config_dir, imports)
+        with using_run("eval", run, words, report.output, *flags) as opened:
             from runner.inference.evaluate import evaluate
 
             report.finish(evaluate(opened, report.output, split and split.value, threshold))
@@ -101,13 +90,12 @@ def explain(
     trust: Trust = False,
 ) -> None:
     """Show each column's importance, calibration, thresholds and errors by segment."""
-    with reporting(as_json, debug) as report:
+    with command.reporting(as_json, debug) as report:
         from runner.inference.reopen import using_run
 
-        run, words = take_run([run, *(overrides or [])], required=True)
-        with using_run(
-            "explain", run, words, report.output, weights, new_code, trust, config_dir, imports
-        ) as opened:
+        run, words = command.take_run([run, *(overrides or [])], required=True)
+        flags = (weights, new_code, trust, config_dir, imports)
+        with using_run("explain", run, words, report.output, *flags) as opened:
             from runner.inference.explain import explain
 
             name = split and split.value
@@ -135,23 +123,13 @@ def predict(
     threshold: Threshold = None,
 ) -> None:
     """Write a run's predictions for new rows, images or arrays."""
-    with reporting(as_json, debug) as report:
+    with command.reporting(as_json, debug) as report:
         from runner.inference.reopen import using_run
 
-        run, words = take_run([run, source, *(overrides or [])], required=True)
+        run, words = command.take_run([run, source, *(overrides or [])], required=True)
         source = _take_input(words)
-        with using_run(
-            "predict",
-            run,
-            words,
-            report.output,
-            weights,
-            new_code,
-            trust,
-            config_dir,
-            imports,
-            with_folds=True,
-        ) as opened:
+        flags = (weights, new_code, trust, config_dir, imports)
+        with using_run("predict", run, words, report.output, *flags, with_folds=True) as opened:
             from runner.inference.predict import predict
 
             report.document(predict(opened, report.output, source, file, threshold))
@@ -187,26 +165,18 @@ def export(
     threshold: Threshold = None,
 ) -> None:
     """Write a run's model as a file that loads without runner."""
-    with reporting(as_json, debug) as report:
+    with command.reporting(as_json, debug) as report:
         from runner.inference.reopen import using_run
+        from runner.results.find import locate
 
-        run, words = take_run([run, *(overrides or [])], required=True)
+        run, words = command.take_run([run, *(overrides or [])], required=True)
+        locate(run)  # Report a mistyped run at once: loading an exporter imports torch.
         options = ExportOptions(file, form and form.value, predictions, raw, adapter, threshold)
         exporter = choose_exporter(options)
         if threshold is not None and not exporter.takes_threshold:
             raise ConfigError("--threshold needs --raw: no other export gives labels.")
-        with using_run(
-            "export",
-            run,
-            words,
-            report.output,
-            weights,
-            new_code,
-            trust,
-            config_dir,
-            imports,
-            exporter.averages_folds,
-        ) as opened:
+        flags = (weights, new_code, trust, config_dir, imports, exporter.averages_folds)
+        with using_run("export", run, words, report.output, *flags) as opened:
             report.document(exporter.export(opened, report.output))
 
 

@@ -19,7 +19,7 @@ from runner.common.files.yaml_files import read_yaml
 from runner.common.status import Status
 from runner.common.trees import ABSENT, Tree, lookup
 from runner.errors import ConfigError, StoreError
-from runner.store.migrations import split_names, upgraded_inputs, with_targets
+from runner.store.migrations import split_names, upgraded_inputs
 from runner.store.records import Best, KeptWeights, Metrics, Result, RunRecord, first_misfit
 from runner.store.run_folder import RunFolder
 
@@ -73,11 +73,6 @@ def read_record(folder: RunFolder) -> RunRecord:
 
 
 def read_config(folder: RunFolder, record: RunRecord) -> Tree:
-    """config.yaml, with today's names for what has moved."""
-    return with_targets(read_config_as_written(folder, record))
-
-
-def read_config_as_written(folder: RunFolder, record: RunRecord) -> Tree:
     """A file that was cut short may still be YAML, and defaults must not fill its gaps."""
     try:
         tree = read_yaml(folder.config)

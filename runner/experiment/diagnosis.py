@@ -17,7 +17,6 @@ from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError, RunnerError
 from runner.experiment.assembly.data import RunData
 from runner.loading import Loader
-from runner.loading.base import BlankLoader
 from runner.loading.ready_made import BatchLoader
 
 
@@ -25,7 +24,9 @@ def try_evaluation(trainer: Trainer, sets: dict[str, Loader], data: RunData) -> 
     """Score one batch of each set, so that an evaluator fails now and not after an epoch."""
     if trainer.scores.evaluators and sets:
         with explaining(data), keeping_attributes(trainer.task):
-            trainer.score(_one_batch_each(sets))
+            real = {name: each for name, each in sets.items() if not each.is_blank}
+            first = {n: BatchLoader([each.sample()[0]], each.options) for n, each in real.items()}
+            trainer.score(sets | first)
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def explained(error: BaseException, data: RunData) -> BaseException:
     ordinary = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
     if not (in_task and ordinary) or isinstance(error, RunnerError) or is_out_of_memory(error):
         return error
-    note = f"The batch was: {_outline(data.sample)}"
+    note = "The batch was: " + str(outline(data.sample, _dtype_and_shape)).replace("'", "")[:300]
     advice = _advice(str(error), note, data.sample)
     if user_frames(error):
         error.add_note(f"{note}\n{advice}".strip())
@@ -86,15 +87,6 @@ def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
         )
 
 
-def _one_batch_each(sets: dict[str, Loader]) -> dict[str, Loader]:
-    return {
-        name: each
-        if isinstance(each, BlankLoader)
-        else BatchLoader([each.sample()[0]], each.options)
-        for name, each in sets.items()
-    }
-
-
 def _advice(message: str, note: str, batch: Batch) -> str:
     """The fix for the commonest slips in what a data set returns."""
     if "float64" in note and "double" in message.lower():
@@ -113,8 +105,5 @@ def _advice(message: str, note: str, batch: Batch) -> str:
     return ""
 
 
-def _outline(batch: Batch) -> str:
-    shown = outline(
-        batch, lambda t: f"{str(t.dtype)[6:]} {'nested' if t.is_nested else (*t.shape,)}"
-    )
-    return str(shown).replace("'", "")[:300]
+def _dtype_and_shape(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype)[6:]} {'nested' if tensor.is_nested else (*tensor.shape,)}"

@@ -1,45 +1,47 @@
-"""One process's work on a job: build, restore, train."""
+"""One process's work on a job: build, fit a checkpoint to it if there is one, and train."""
 
-from collections.abc import Callable, Mapping
+import math
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
+from torch.optim import Optimizer, RMSprop
+
 from runner.common import findings
+from runner.common.counter import CounterState
 from runner.common.failures import is_out_of_memory
 from runner.common.files.json_files import write_json
 from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import escaped
+from runner.common.types import StateDict
+from runner.config.arguments import parameters_of
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.distributed.ranks import Ranks
 from runner.engine.hook import Hook, RunInfo, Schedule, Stage
 from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, ReadOnce, TrainerState
 from runner.engine.trainer import Trainer
-from runner.errors import ConfigError, StoreError
+from runner.errors import ConfigError, DataError, StoreError
 from runner.experiment import diagnosis
-from runner.experiment.assembly.hooks import schedule_of
 from runner.experiment.assembly.optimizers import settings_of
-from runner.experiment.assembly.training import Training, build_training
+from runner.experiment.assembly.training import Training, build_training, schedule_of
 from runner.experiment.assembly.transforms import EarlierRun
-from runner.experiment.job import Job
-from runner.experiment.provenance import (
-    changes,
-    drift,
-    fingerprint,
-    record,
-    versions,
-)
-from runner.experiment.resume import prepare_resume, records_by_process
-from runner.experiment.saved import SavedRun
+from runner.experiment.provenance import changes, fingerprint, record, versions
+from runner.experiment.provenance.same_data import matches_record
+from runner.experiment.saved import Job, SavedRun
 from runner.experiment.start import show_start, write_start
 from runner.hooks.checkpoint import Checkpoint, FinalTest, latest_checkpoint
 from runner.hooks.recorder import Recorder, result_of
 from runner.hooks.worst import WorstRows
+from runner.loading.by_rank import has_own_rows
+from runner.loading.indexed import IndexedLoader
+from runner.optim.scheduled import OptimizerState, ScheduledOptimizer
 from runner.results.find import last_run
-from runner.store.migrations import upgraded_config, upgraded_runtime
-from runner.store.records import Result
+from runner.store.migrations import unrecorded_edits, upgraded_config, upgraded_runtime
+from runner.store.records import DataRecord, Result
 from runner.tasks.inspection import can_evaluate
 
 
@@ -53,18 +55,24 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         # Build. A checkpoint comes first, since a resumed run keeps its splits and facts.
         state = _read_checkpoint(job, ranks)
         if state is not None:
-            job = replace(job, changed=drift.since_checkpoint(run, state["config"]) | job.changed)
+            job = replace(job, changed=_edits_since(run, state) | job.changed)
         training = _build(job, ranks, is_resumed=state is not None)
         keeper = versions.Keeper(run) if ranks.is_main else None
         optimizer_settings = settings_of(training.config, training.optimizers)
         saver = _checkpoint_hook(run, optimizer_settings, keeper)
-        trainer = _make_trainer(job, training, saver, output)
+        info = RunInfo(run.record["id"], run.record["name"], run.folder.path, run.config.shown)
+        trainer = training.trainer(_all_hooks(job, training, saver, output), info)
+        monitored = {trainer.monitor.metric: trainer.monitor.direction}
+        run.record["directions"] = trainer.scores.val_directions | monitored
 
-        # Restore, or check a new run's first batch.
+        # Restore, or check a new run's first batch and record its data for a later resume.
         if state is not None:
-            prepare_resume(job, training, state, optimizer_settings)
+            _prepare_resume(job, training, state, optimizer_settings)
         else:
-            _check_new_run(run, training, trainer)
+            data = training.data
+            diagnosis.try_evaluation(trainer, training.val_sets, data)
+            fingerprint.check_repeatable(data.loaders["train"], data.sample)
+            run.record["data"] = fingerprint.describe(data.splits, data.loaders, ranks)
         decisions = checks.conclude()
         ranks.barrier()  # Every process must have read the folder before the main one writes.
         if keeper:
@@ -81,38 +89,15 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         return result
 
 
-def _read_checkpoint(job: Job, ranks: Ranks) -> TrainerState | None:
-    """The latest checkpoint, if there is one. Raises if the job can't continue from it."""
-    run, folder = job.run, job.run.folder
-    found = latest_checkpoint(folder, ranks)
-    if found is None:
-        if job.was_done:
-            raise ConfigError(
-                f"{folder.shown} has no checkpoint to go on from. To start from its weights: "
-                + changes.warm_start_command(folder.shown)
-            )
-        return None
-    state = cast(TrainerState, ReadOnce(found))
-    state["config"] = upgraded_config(state["config"], run.record)
-    changes.refuse_unfit(state["config"], run.config.shown, folder.shown, also=job.changed)
-    if "processes" in run.record["data"]:
-        records_by_process(run, ranks.size)  # Raises for another number of processes.
-    return state
-
-
 def _build(job: Job, ranks: Ranks, is_resumed: bool) -> Training:
     """Assemble the training, and give the run the facts that were found."""
     run, origin = job.run, job.origin
     config = run.reachable(run.config)
     if not is_resumed and config.settings.init_from == "last":
         config = config.changed({"init_from": escaped(str(last_run(besides=run.folder.path)))})
-    training = build_training(
-        config,
-        ranks,
-        resumed=run if is_resumed else None,
-        built_data=job.data,
-        earlier=EarlierRun(upgraded_runtime(origin.record), origin.changed) if origin else None,
-    )
+    earlier = EarlierRun(upgraded_runtime(origin.record), origin.changed) if origin else None
+    resumed = run if is_resumed else None
+    training = build_training(config, ranks, resumed=resumed, built_data=job.data, earlier=earlier)
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
     run.config = run.config.without_facts().with_facts(**training.config.facts)
@@ -121,35 +106,13 @@ def _build(job: Job, ranks: Ranks, is_resumed: bool) -> Training:
     return training
 
 
-def _make_trainer(job: Job, training: Training, saver: Checkpoint, output: Output) -> Trainer:
-    run = job.run
-    info = RunInfo(run.record["id"], run.record["name"], run.folder.path, run.config.shown)
-    trainer = training.trainer(_all_hooks(job, training, saver, output), info)
-    monitor = trainer.monitor
-    run.record["directions"] = trainer.scores.val_directions | {monitor.metric: monitor.direction}
-    return trainer
-
-
-def _check_new_run(run: SavedRun, training: Training, trainer: Trainer) -> None:
-    """Try an evaluation, and record the data's fingerprint for a later resume."""
-    data = training.data
-    diagnosis.try_evaluation(trainer, training.val_sets, data)
-    fingerprint.warn_unless_repeatable(data.loaders["train"], data.sample)
-    run.record["data"] = fingerprint.describe(data.splits, data.loaders, training.ranks)
-
-
 def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folder: str) -> Result:
     """Run the loop. A failure or an interruption is returned as the result's outcome."""
-    config, loaders = training.config, training.data.loaders
+    budget = training.config.settings.trainer
     named = {name.removeprefix("val/"): loader for name, loader in training.val_sets.items()}
+    train, val = training.data.loaders["train"], training.val_sets.get("val", named or None)
     try:
-        trainer.fit(
-            loaders["train"],
-            training.val_sets.get("val", named or None),
-            epochs=config.settings.trainer.epochs,
-            steps=config.settings.trainer.steps,
-            resume=state,
-        )
+        trainer.fit(train, val, epochs=budget.epochs, steps=budget.steps, resume=state)
     except (Exception, KeyboardInterrupt) as error:
         if is_out_of_memory(error):
             diagnosis.blame_model_if_large(error, trainer)
@@ -196,8 +159,12 @@ def _all_hooks(
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if (test_sets := data.of_split("test")) and can_evaluate(training.components.task, "test"):
         own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
-    if job.is_dry:
-        return own | _for_dry_run(training.hooks)
+    if job.is_dry:  # Its loggers were built, to check their settings, but never run.
+        kept = {key: hook for key, hook in training.hooks.items() if not key.startswith("loggers.")}
+        for hook in kept.values():
+            if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
+                shorten()
+        return own | kept | {"_stop": _StopAtOnce()}
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
     if (wanted := config.settings.hooks.baselines) and (wanted.linear or wanted.boosted):
@@ -209,17 +176,150 @@ def _all_hooks(
     return own | training.hooks | dict(job.hooks if is_main else {})
 
 
-def _for_dry_run(hooks: Mapping[str, Hook | None]) -> dict[str, Hook | None]:
-    """A dry run takes one step. Its loggers were built, to check their settings, but never run."""
-    kept = {name: hook for name, hook in hooks.items() if not name.startswith("loggers.")}
-    for hook in kept.values():
-        if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
-            shorten()
-    return kept | {"_stop": _StopAtOnce()}
-
-
 class _StopAtOnce(Hook):
     stage = Stage.DECIDE
 
     def on_step_end(self, trainer: Trainer) -> None:
         trainer.stop()
+
+
+def _read_checkpoint(job: Job, ranks: Ranks) -> TrainerState | None:
+    """The latest checkpoint, if there is one. Raises if the job can't continue from it."""
+    run, folder = job.run, job.run.folder
+    found = latest_checkpoint(folder, ranks)
+    if found is None:
+        if job.was_done:
+            raise ConfigError(
+                f"{folder.shown} has no checkpoint to go on from. To start from its weights: "
+                + changes.warm_start_command(folder.shown)
+            )
+        return None
+    state = cast(TrainerState, ReadOnce(found))
+    state["config"] = upgraded_config(state["config"], run.record)
+    changes.refuse_unfit(state["config"], run.config.shown, folder.shown, job.changed)
+    if "processes" in run.record["data"]:
+        _records_by_process(run, ranks.size)  # Raises for another number of processes.
+    return state
+
+
+def _edits_since(run: SavedRun, state: TrainerState) -> changes.Changes:
+    """The edits to config.yaml that only the checkpoint's config reveals."""
+    found = unrecorded_edits(run.record, changes.changes_between(state["config"], run.config.shown))
+    return changes.without(found, *changes.NO_WORK)
+
+
+def _prepare_resume(
+    job: Job, training: Training, state: TrainerState, settings: dict[str, OptimizerSettings]
+) -> None:
+    """Raise if the run can't go on exactly. Otherwise, bring `state` in line with its config."""
+    _check_data(job, training, state)
+    _check_work_is_left(job, state["counter"])
+    changed = changes.changes_between(state["config"], job.run.config.shown) | job.changed
+    if changes.without(changed, *changes.LABELS):
+        state["stop_status"] = None  # Asking for a change is asking to go on.
+    for name, optimizer in training.optimizers.items():
+        saved, old = state["step"]["optimizers"][name], state["settings"][name]
+        sizes = [len(group["params"]) for group in optimizer.optimizer.param_groups]
+        for number, names in enumerate(saved.get("joined", [])[: len(sizes)]):
+            sizes[number] += len(names)
+        added = [len(names) for names in saved.get("added_groups", [])]
+        if sizes + added != [len(group["params"]) for group in saved["optimizer"]["param_groups"]]:
+            raise ConfigError("The model's trainable parameters are not those of the checkpoint.")
+        if old != settings[name] and added:
+            raise ConfigError(
+                "The optimizer has gained parameter groups in training, so its settings and its "
+                "schedule's length can't change now. Start a new run with init_from."
+            )
+        if old != settings[name]:
+            _apply_new_settings(optimizer, saved, old["lrs"], state["counter"])
+
+
+def _records_by_process(run: SavedRun, size: int) -> list[DataRecord]:
+    """Each process's record of data that shards itself. The number of processes can't change."""
+    records = run.record["data"].get("processes", [run.record["data"]])
+    if len(records) != size:
+        raise DataError(
+            f"The data of {run.folder.shown} shards itself, so the run can go on only with "
+            f"trainer.devices={len(records)}, as it began. To start a new run from its weights: "
+            + changes.warm_start_command(run.folder.shown)
+        )
+    return records
+
+
+def _check_data(job: Job, training: Training, state: TrainerState) -> None:
+    run, splits, loader = job.run, training.data.splits, training.data.loaders["train"]
+    counter, accumulate = state["counter"], training.config.settings.trainer.accumulate
+    batches_done = (counter["step"] - counter["epoch_began_at"]) * accumulate
+    recorded, ranks = run.record["data"], training.ranks
+    if any(map(has_own_rows, training.data.loaders.values())):
+        recorded = _records_by_process(run, ranks.size)[ranks.rank]
+    if not matches_record(recorded, splits, loader, counter["epoch"], batches_done):
+        raise DataError(
+            f"The data has changed since {run.folder.shown} began, so it can't go on exactly. Put "
+            "the data back, or start a new run from these weights: "
+            + changes.warm_start_command(run.folder.shown)
+        )
+    if not isinstance(loader, IndexedLoader) or "rows" in state["data"]:
+        changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, job.changed, True)
+    elif loader.steps_per_epoch(accumulate) != counter["steps_per_epoch"]:
+        raise ConfigError(
+            "loader.batch_size or trainer.accumulate has changed with the environment."
+        )
+
+
+def _check_work_is_left(job: Job, counter: CounterState) -> None:
+    """An override must take effect, so there must be steps left for it to act on."""
+    config = job.run.config
+    if budget := config.settings.trainer.steps:
+        key, done, begun = "trainer.steps", counter["step"], counter["step"]
+    else:
+        budget, key, done = config.settings.trainer.epochs or 0, "trainer.epochs", counter["epoch"]
+        begun = done + (counter["step"] > counter["epoch_began_at"])
+    if budget < begun:
+        raise ConfigError(f"{key}={budget} is less than the run has done ({done}). Give more.")
+    changed = changes.without(job.changed, *changes.LABELS)
+    if changed and budget == done and (job.was_done or key not in changed):
+        raise ConfigError(
+            f"{job.run.folder.shown} has used its budget, so {', '.join(changed)} would have "
+            f"no effect. Add a longer one, such as {key}={2 * budget}."
+        )
+
+
+def _apply_new_settings(
+    new: ScheduledOptimizer, saved: OptimizerState, old_lrs: list[float], counter: CounterState
+) -> None:
+    """Rewrite a checkpoint's state, which would otherwise put the old settings back.
+
+    The moments stay. The schedule is replayed, as if it had been the new one from the start.
+    """
+    groups, saved_groups = new.optimizer.param_groups, saved["optimizer"]["param_groups"]
+    _refuse_new_moments(new.optimizer, saved_groups)
+    earlier = saved.pop("scheduler", None) or {}
+    if new.follows_evaluations and "num_bad_epochs" in earlier:
+        counts = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+        saved["scheduler"] = {name: earlier[name] for name in counts}
+        for group, saved_group, old_lr in zip(groups, saved_groups, old_lrs, strict=True):
+            group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep its reductions.
+    elif new.schedule is not None:
+        with warnings.catch_warnings(action="ignore"):
+            for unit, call in new.schedule.calls.items():
+                for done in range(0 if unit == "evaluation" else counter[unit]):
+                    call(done + 1, math.nan)
+    # Schedule-free optimizers, among others, keep progress in the groups, beside their arguments.
+    arguments, takes_any = parameters_of(type(new.optimizer))
+    progress = () if takes_any else new.optimizer.defaults.keys() - arguments.keys()
+    saved["optimizer"]["param_groups"] = [
+        fresh | {key: old[key] for key in ("params", *progress) if key in old}
+        for old, fresh in zip(saved_groups, new.optimizer.state_dict()["param_groups"], strict=True)
+    ]
+
+
+def _refuse_new_moments(optimizer: Optimizer, saved_groups: list[StateDict]) -> None:
+    """torch makes these settings' running averages at the first step, or never."""
+    names = ["amsgrad", *(["centered", "momentum"] if isinstance(optimizer, RMSprop) else [])]
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        for name in (name for name in names if group.get(name) and not saved.get(name)):
+            raise ConfigError(
+                f"optimizer.{name} can't be switched on in the middle of a run, as the checkpoint "
+                "has no state for it. Start a new run from these weights with init_from."
+            )

@@ -6,7 +6,6 @@ import copy
 import gc
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -21,8 +20,8 @@ from runner.common.trees import dotted, leaves
 from runner.config.instantiate import make_importable
 from runner.display.output import Output
 from runner.distributed.environment import find_launcher
-from runner.errors import ConfigError, RunnerError, RunnerWarning, StoreError
-from runner.experiment.job import Job
+from runner.errors import ConfigError, RunnerError, StoreError, warn
+from runner.experiment.saved import Job
 from runner.store.records import Result
 
 if TYPE_CHECKING:
@@ -137,19 +136,17 @@ def _execute_in_group(job: Job, output: Output, group: Group, signals: Signals) 
 
     settings = job.run.config.settings
     if (rows := settings.loader.batch_size) and rows < group.size:
-        message = (
+        warn(
             f"loader.batch_size counts the rows of all processes together. With {rows}, only that "
             f"many of the {group.size} have work. Raise it to at least {group.size}."
         )
-        warnings.warn(message, RunnerWarning, stacklevel=1)
     if settings.trainer.strategy == "ddp":
         return execute(job, Replicated(group.channels), output, signals)
     from runner.distributed.fsdp import Sharded
 
     device = choose_device(settings.trainer.device, group.local_rank)
-    return execute(
-        job, Sharded(group.channels, device, settings.trainer.precision), output, signals
-    )
+    ranks = Sharded(group.channels, device, settings.trainer.precision)
+    return execute(job, ranks, output, signals)
 
 
 def _record_abort(job: Job, error: BaseException, output: Output, is_main: bool) -> None:

@@ -16,6 +16,7 @@ from runner.common.files.atomic import writing
 from runner.common.files.json_files import write_json
 from runner.common.files.locks import FolderLostError
 from runner.common.processes.signals import Signals
+from runner.common.secrets import is_credential
 from runner.common.status import Status
 from runner.common.trees import is_within, lookup
 from runner.common.words import argument
@@ -27,9 +28,9 @@ from runner.display.results import show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
 from runner.experiment import damage, launch
 from runner.experiment.damage import DamageError
-from runner.experiment.job import Job, Origin
-from runner.experiment.provenance import changes, code, drift, environment, record, versions
-from runner.experiment.saved import SavedRun
+from runner.experiment.provenance import changes, code, environment, record, versions
+from runner.experiment.provenance.changes import Changes, Unstored
+from runner.experiment.saved import Job, Origin, SavedRun
 from runner.store.migrations import composed_again, kept_defaults, names_as_in
 from runner.store.places import remember
 from runner.store.records import Result
@@ -49,26 +50,21 @@ def compose_command(
 
 
 def train(
-    config: Config, output: Output, hooks: Mapping[str, Hook] | None = None, data: object = None
+    config: Config,
+    output: Output,
+    hooks: Mapping[str, Hook] | None = None,
+    data: object = None,
+    origin: Origin | None = None,
+    place: tuple[str, RunFolder] | None = None,
 ) -> Result:
     """Start a run, or continue the one in `run.dir` if its config is the same.
 
     A mistake before the first step raises, and leaves no run behind. Anything later is in the
-    result, whose `exception` the caller reports. `hooks` and `data` are those of a `Job`.
+    result, whose `exception` the caller reports. `hooks`, `data` and `origin` are those of a `Job`.
+    `place` is the id and the folder, if the caller has chosen them.
     """
-    identifier = new_id()
-    return train_in(_folder_for(config, identifier), identifier, config, output, None, hooks, data)
+    identifier, folder = place or _new_place(config)
 
-
-def train_in(
-    folder: RunFolder,
-    identifier: str,
-    config: Config,
-    output: Output,
-    origin: Origin | None,
-    hooks: Mapping[str, Hook] | None = None,
-    data: object = None,
-) -> Result:
     def plan(held: ExitStack) -> Job | Result:
         held.enter_context(folder)
         if folder.is_run:
@@ -78,13 +74,10 @@ def train_in(
         damage.refuse_remains(folder)
         return _new_job(config, folder, identifier, origin)
 
+    requeued = _open_for_command(folder, config) if is_requeued() and folder.is_run else None
     with ExitStack() as stack:
-        if (
-            is_requeued()
-            and folder.is_run
-            and not _has_failed(run := _open_for_command(folder, config))
-        ):
-            stack.enter_context(_using_own_code(run, output))
+        if requeued and not _has_failed(requeued):
+            stack.enter_context(_using_own_code(requeued, output))
         return _run(plan, None if origin else config.as_written, output, hooks, data)
 
 
@@ -92,8 +85,7 @@ def dry_run(config: Config, output: Output) -> Result:
     """All that `train` does, but for one step, without trackers, and in a scratch folder."""
 
     def plan(held: ExitStack) -> Job:
-        identifier = new_id()
-        real = _folder_for(config, identifier)
+        identifier, real = _new_place(config)
         if real.is_run:
             run = _open_for_command(real, config)
             held.enter_context(names_as_in(run.config.edition))
@@ -103,9 +95,9 @@ def dry_run(config: Config, output: Output) -> Result:
         scratch = held.enter_context(TemporaryDirectory(prefix="runner-dry-"))
         folder = held.enter_context(RunFolder(Path(scratch, "run")))
         folder.shown = "Dry run"
-        return replace(_new_job(config, folder, identifier), is_dry=True)
+        return replace(_new_job(config, folder, identifier, None), is_dry=True)
 
-    result = _run(plan, config.as_written, output, None)
+    result = _run(plan, config.as_written, output)
     if result.exception is not None:
         raise result.exception
     output.note("The config, the data and one step work. No run was kept.")
@@ -128,14 +120,12 @@ def resume(
         run = SavedRun.open(held.enter_context(SavedRun.read(name).folder))
         held.enter_context(names_as_in(run.config.edition))
         run.check_config()
-        revised = (
-            (composer or Composer()).revise(run.config, overrides) if overrides else run.config
-        )
-        changed = changes.changes_between(run.config.shown, revised.shown)
+        stored = run.config
+        run.config = (composer or Composer()).revise(stored, overrides) if overrides else stored
+        changed = changes.changes_between(stored.shown, run.config.shown)
         if launch_keys := [key for key in changed if is_within(key, *changes.LAUNCH_KEYS)]:
             raise ConfigError(f"{', '.join(launch_keys)} can't change when a run is resumed.")
-        run.config = revised
-        return _continue(run, drift.with_edits(run, changed), output, new_code, overrides)
+        return _continue(run, changed, output, new_code, overrides)
 
     with ExitStack() as stack:
         if stored_code or (is_requeued() and not new_code and not _has_failed(SavedRun.open(name))):
@@ -160,9 +150,11 @@ def _open_for_command(folder: RunFolder, config: Config) -> SavedRun:
     return run
 
 
-def _folder_for(config: Config, identifier: str) -> RunFolder:
+def _new_place(config: Config) -> tuple[str, RunFolder]:
+    """A new id, and the folder in which a run with that id would be."""
+    identifier = new_id()
     default = default_path("runs", record.name_of(config), identifier)
-    return RunFolder(config.settings.run.dir or default)
+    return identifier, RunFolder(config.settings.run.dir or default)
 
 
 def _has_failed(run: SavedRun) -> bool:
@@ -170,24 +162,20 @@ def _has_failed(run: SavedRun) -> bool:
 
 
 def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[None]:
-    version = versions.at_step(run)
-    if not run.distrust and (change := versions.describe_change(run, version)):
+    if not run.distrust and (change := versions.describe_change(run)):
         output.note(f"{change} The run goes on with that copy.")
-    return versions.using_stored(run, version)
+    return versions.using(run, versions.stored(run, versions.at_step(run)))
 
 
-def _new_job(
-    config: Config, folder: RunFolder, identifier: str, origin: Origin | None = None
-) -> Job:
+def _new_job(config: Config, folder: RunFolder, identifier: str, origin: Origin | None) -> Job:
     placed = replace(config, folder=folder.path) if config.in_folder else config
     run = SavedRun(folder, placed, record.new_record(config, identifier))
-    if "run.name" in environment.keys_from_environment(config) and config.follows(
-        "run.dir", ["run.name"]
-    ):
+    is_private = "run.name" in environment.keys_from_environment(config)
+    if is_private and config.follows("run.dir", ["run.name"]):
         warn("run.dir puts run.name, which is from the environment, into the folder's name.")
     write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
     if origin:  # Store the code now: the working folder can't give it again after a failed start.
-        code.write_sources(folder.code, origin.code)
+        code.write_sources(folder.code, origin.sources)
         run.record["rerun"] = {"of": origin.record["id"], "doubts": list(origin.warnings)}
     run.write()
     return Job(run, is_new=True, origin=origin)
@@ -202,7 +190,7 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
         _refuse_stale_result(run)
     stored, run.config = run.config, run.config.changed(given)
     changed = changes.changes_between(stored.shown, run.config.shown)
-    return _continue(run, drift.with_edits(run, changed), output)
+    return _continue(run, changed, output, new_code=False, overrides=())
 
 
 def _refuse_stale_result(run: SavedRun) -> None:
@@ -221,7 +209,7 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
     config = config.repeating(run.config).with_defaults(kept)
     stored, asked = (c.without_facts().shown for c in (run.config, config))
     different = changes.changes_between(stored, asked)
-    if different := changes.without(drift.of_environment(run) | different, *changes.NO_WORK):
+    if different := changes.without(_environment_changes(run) | different, *changes.NO_WORK):
         raise ConfigError(
             f"{run.folder.shown} holds a run with another config:\n{changes.describe(different)}\n"
             "Choose another run.dir for a command that differs, or change that run with: "
@@ -230,16 +218,13 @@ def _refuse_other_config(run: SavedRun, config: Config) -> None:
 
 
 def _continue(
-    run: SavedRun,
-    changed: changes.Changes,
-    output: Output,
-    new_code: bool = False,
-    overrides: Sequence[str] = (),
+    run: SavedRun, changed: Changes, output: Output, new_code: bool, overrides: Sequence[str]
 ) -> Job | Result:
+    changed = _with_edits(run, changed)
     run.warn_of_damage("result.json", "preprocessing.json")
     result = run.result()  # Without a result, the checkpoint tells where the run stands.
     was_done = result is not None and result.status.is_done
-    changed = drift.of_environment(run) | changed
+    changed = _environment_changes(run) | changed
     if result is not None and was_done and not changes.without(changed, *changes.LABELS):
         if changed:
             run.write()
@@ -255,6 +240,25 @@ def _continue(
             raise _choose_code_error(run, change, overrides)
         output.note(f"{change} The run goes on with the new code, and keeps both versions.")
     return Job(run, is_new=False, changed=changed, was_done=was_done)
+
+
+def _with_edits(run: SavedRun, overridden: Changes) -> Changes:
+    """Add the edits made to config.yaml by hand. An override may take one back."""
+    if edits := changes.without(run.edits, *changes.NO_WORK):
+        warn(f"{run.folder.config} was edited: {', '.join(edits)}. That counts as an override.")
+    both = {key: (edits.get(key, pair)[0], pair[1]) for key, pair in (edits | overridden).items()}
+    return {key: (old, new) for key, (old, new) in both.items() if old != new}
+
+
+def _environment_changes(run: SavedRun) -> Changes:
+    """The values that the environment has changed, but for machines, locations and credentials."""
+    keys = environment.changed_keys(run.config, run.record.get("environment"))
+    free = (*changes.MACHINE_KEYS, "loader.eval_batch_size", "init_from")
+    return {
+        key: (lookup(run.config.shown, key), Unstored("another value from the environment"))
+        for key in keys
+        if not (key in free or changes.is_location(key) or is_credential(key))
+    }
 
 
 def _choose_code_error(run: SavedRun, change: str, overrides: Sequence[str]) -> ConfigError:
@@ -273,7 +277,7 @@ def _run(
     plan: Callable[[ExitStack], Job | Result],
     asked: object,
     output: Output,
-    hooks: Mapping[str, Hook] | None,
+    hooks: Mapping[str, Hook] | None = None,
     data: object = None,
 ) -> Result:
     with ExitStack() as held, output.showing_warnings():
@@ -290,21 +294,17 @@ def _run(
         try:
             result = launch.execute(job, ranks, output, signals)
         except (Exception, KeyboardInterrupt) as error:
-            result = _stopped_in_setup(job, error)
+            is_refusal = isinstance(error, UserError | DamageError | KeyboardInterrupt)
+            if not job.is_new and (job.was_done or is_refusal):
+                raise  # Nothing has been changed.
+            so_far = job.run.result() or Result.empty(str(job.run.folder.path), Status.FAILED)
+            result = so_far.ended_by(error)
         signals.ignore()  # Only the result is left to write.
         if job.is_dry:
             output.close_log()
         elif ranks is None or ranks.is_main:
             _conclude(job, result, output)
         return result
-
-
-def _stopped_in_setup(job: Job, error: BaseException) -> Result:
-    is_refusal = isinstance(error, UserError | DamageError | KeyboardInterrupt)
-    if not job.is_new and (job.was_done or is_refusal):
-        raise error  # Nothing has been changed.
-    result = job.run.result() or Result.empty(str(job.run.folder.path), Status.FAILED)
-    return result.ended_by(error)
 
 
 def _conclude(job: Job, result: Result, output: Output) -> None:

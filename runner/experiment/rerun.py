@@ -5,6 +5,8 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from runner.common.secrets import is_credential
+from runner.common.status import Status
 from runner.common.trees import assign, dotted, escaped, is_within, leaves
 from runner.config import Composer, Config
 from runner.config.overrides import parse_overrides
@@ -12,9 +14,9 @@ from runner.config.sources import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError, StoreError, UserError
 from runner.experiment import lifecycle
-from runner.experiment.job import Origin
-from runner.experiment.provenance import changes, drift, record, versions
-from runner.experiment.saved import SavedRun
+from runner.experiment.provenance import changes, code, environment, record, versions
+from runner.experiment.provenance.changes import REPORTING_KEYS, Changes
+from runner.experiment.saved import Origin, SavedRun
 from runner.results.find import find_run
 from runner.store.places import remember
 from runner.store.records import Result
@@ -27,30 +29,36 @@ def rerun(
     """The result has one more key, `rerun`, which says how it compares with the old run."""
     old = SavedRun.open(find_run(str(name), output.note))
     home, identifier = versions.home_of(old), new_id()
-    version = None if old.distrust else versions.at_step(old)
-    with output.showing_warnings(), versions.using_stored(old, version):
+    version = versions.at_step(old)
+    copy = versions.stored(old, version)
+    with output.showing_warnings(), versions.using(old, copy):
         old.make_importable()
         old.check_config()
         output.hide_environment(old.config.environment)
         old.warn_of_damage("result.json", "preprocessing.json", "splits.npz")
         config, folder = _revised(old, overrides, config_dir, identifier)
         changed = changes.changes_between(old.config.shown, config.shown)
-        changed = changes.without(changed, *changes.REPORTING_KEYS)
-        warnings = drift.rerun_warnings(old, config, changed)
-        output.note(f"Rerunning {old.folder.shown}{' with its stored code' if version else ''}.")
+        changed = changes.without(changed, *REPORTING_KEYS)
+        warnings = _warnings(old, config, changed)
+        output.note(f"Rerunning {old.folder.shown}{' with its stored code' if copy else ''}.")
         if changed:
             output.note(f"Changed:\n{changes.describe(changed)}")
-        config = _with_old_weights(config, old) if "init_from" not in changed else config
+        initial = old.record.get("initial_weights")
+        if initial and "init_from" not in changed and Path(initial["file"]).is_file():
+            # `init_from=last`, or a sweep, may stand for another run by now.
+            config = config.changed({"init_from": escaped(initial["file"])})
         if not home.samefile(Path.cwd()):
             config = _with_absolute_paths(config, list(changed))
-        sources = versions.sources_of(old, version) if version else {}
+        sources = code.importable(version["files"], [copy.folder]) if version and copy else {}
         origin = Origin(old.record, old.folder.shown, list(changed), warnings, sources)
+        place = identifier, folder
         with chdir(home):  # The user's code may open files by relative paths.
-            result = lifecycle.train_in(folder, identifier, old.reachable(config), output, origin)
+            result = lifecycle.train(old.reachable(config), output, origin=origin, place=place)
     remember(folder.path)
     with suppress(StoreError, KeyError):  # Building the run may have added warnings.
         warnings = folder.read_record()["rerun"]["doubts"]
-    if (same := _same_weights(old.folder, folder) if result.status.is_done else None) is False:
+    same = _same_weights(old.folder, folder) if result.status.is_done else None
+    if same is False:
         say = output.note if changed or warnings else output.warn
         say(f"The last weights differ from those of {old.folder.shown}.")
     elif same:
@@ -80,12 +88,33 @@ def _revised(
     return replace(config, overrides=[*kept, *overrides]), folder
 
 
-def _with_old_weights(config: Config, old: SavedRun) -> Config:
-    """`init_from=last`, or a sweep, may stand for another run by now."""
-    initial = old.record.get("initial_weights")
-    if initial and Path(initial["file"]).is_file():
-        return config.changed({"init_from": escaped(initial["file"])})
-    return config
+def _warnings(old: SavedRun, config: Config, changed: Changes) -> list[str]:
+    """Why a rerun may not give the same bits, as far as is known before it is built."""
+    # A run from the start doesn't repeat what happened to the old one on its way.
+    found, shown = [], old.folder.shown
+    for resume in (each for each in old.record["resumes"] if each["step"]):
+        keys = sorted(key for key in resume["changed"] if not is_within(key, *REPORTING_KEYS))
+        keys += [key for key in ("device", "threads", "processes") if key in resume]
+        if keys:
+            found.append(
+                f"{shown} was resumed at step {resume['step']:,} with changes to "
+                f"{', '.join(keys)}. The rerun has its last settings from the start."
+            )
+    if len(ran := versions.of_run(old)) > 1 and ran[-1]["step"]:
+        found.append(
+            f"{shown} was trained by {len(ran)} versions of the code. The rerun has the "
+            f"last, in {ran[-1]['folder']}, from the start."
+        )
+    if (result := old.result()) and (result.status == Status.PRUNED or not result.status.is_done):
+        found.append(f"{shown} did not use its budget ({result.status}), but the rerun will.")
+    if edits := changes.without(old.edits, *REPORTING_KEYS):
+        found.append(f"{old.folder.config} was edited after training: {', '.join(edits)}.")
+    keys = environment.changed_keys(config, old.record.get("environment"))
+    if keys := [key for key in keys if key not in changed and not is_credential(key)]:
+        found.append(f"The environment gives other values than in training: {', '.join(keys)}.")
+    if not old.distrust and (change := versions.describe_change(old)):  # Such as a running script.
+        found.append(change)
+    return found
 
 
 def _with_absolute_paths(config: Config, changed: list[str]) -> Config:

@@ -1,9 +1,9 @@
-"""A run on disk, opened for work that builds on it."""
+"""A run on disk, opened for work that builds on it, and the job of training it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from runner.store.records import Result, RunRecord
 from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
+    from runner.engine.hook import Hook
     from runner.experiment.assembly.data import SplitRows
 
 
@@ -58,7 +59,7 @@ class SavedRun:
                 f"{folder.shown} is not a single run. For a sweep, name one of its trials' folders."
             )
         record = damage.read_record(folder)
-        tree = damage.read_config_as_written(folder, record)
+        tree = damage.read_config(folder, record)
         edits = _edits(folder, record, tree)
         content = trust.run_content(folder, record, tree)
         distrust = trust.distrust_reason(folder.path, folder.shown, record, content)
@@ -85,9 +86,7 @@ class SavedRun:
     ) -> None:
         """Raise if the run isn't trusted, and names code beyond the installed parts.
 
-        Args:
-            unbuilt: The sections that the command doesn't build.
-            own_config: The user's own config. The code that it names would run anyway.
+        The command doesn't build the `unbuilt` sections, and would run `own_config`'s code anyway.
         """
         if self.distrust is None:
             return
@@ -95,23 +94,14 @@ class SavedRun:
         skipped = [name for name in (*unbuilt, "launcher") if not self.config.reads(name)]
         own = trust.code_named(own_config.tree) if own_config else []
         named = [each for each in trust.code_named(self.config.tree, skipped) if each not in own]
-        if named := named + self._code_beside_config(with_preprocessing=not own_config):
-            raise trust.refusal(self.distrust, named)
-
-    def require_trusted_preprocessing(self) -> None:
-        """As `require_trust`, for a caller that loads only the run's preprocessing."""
-        if self.distrust and (named := self._code_beside_config(with_preprocessing=True)):
-            raise trust.refusal(self.distrust, named)
-
-    def _code_beside_config(self, with_preprocessing: bool) -> list[str]:
-        named = []
-        target = trust.preprocessing_target(self.folder) if with_preprocessing else None
+        target = None if own_config else trust.preprocessing_target(self.folder)
         if target and not trust.is_part(with_targets(target)):
             named.append(f"{target} in preprocessing.json")
         if (here := Path.cwd()).is_relative_to(self.folder.path.resolve()):
             # Imports look in the working folder first.
             named += [str(file.relative_to(here)) for file in trust.python_files(here, here)]
-        return named
+        if named:
+            raise trust.refusal(self.distrust, named)
 
     def remember(self) -> None:
         """What this user's runner writes into a trusted run is trusted too."""
@@ -131,9 +121,12 @@ class SavedRun:
         if self.config.schemas or "schemas" in self.record:
             self.record["schemas"] = [list(each) for each in self.config.schemas]
         self.record["choices"] = self.config.choices
-        self.record["workdir_from_run"] = _relative(self.record["workdir"], self.folder.path)
+        workdir = self.record["workdir"]
+        with suppress(ValueError):  # On another drive, the path stays absolute.
+            workdir = os.path.relpath(workdir, self.folder.path)
+        self.record["workdir_from_run"] = workdir
         self.remember()
-        # A kill between these two writes would pair new values with old expressions. So `open`
+        # A kill between these two writes would pair new values with old expressions. So `read`
         # restores an expression only where its recorded value is still the one in config.yaml.
         write_text(self.folder.config, to_yaml(shown))
         self.record["config"] = damage.as_json(read_yaml(self.folder.config))
@@ -146,14 +139,10 @@ class SavedRun:
         return [Path(os.path.normpath(moved)), Path(self.record["workdir"])]
 
     @property
-    def code_folder(self) -> Path:
-        """The newest copy of its code."""
-        versions = self.record.get("code")
-        return self.folder.path / versions[-1]["folder"] if versions else self.folder.code
-
-    @property
     def import_paths(self) -> tuple[Path, ...]:
-        return () if self.distrust else (*self.workdirs, self.code_folder)
+        versions = self.record.get("code")
+        newest_copy = self.folder.path / versions[-1]["folder"] if versions else self.folder.code
+        return () if self.distrust else (*self.workdirs, newest_copy)
 
     def make_importable(self) -> None:
         make_importable(*self.import_paths)
@@ -202,6 +191,38 @@ class SavedRun:
         return damage.read_split_rows(self.folder, self.record)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The run that a rerun repeats."""
+
+    record: RunRecord
+    shown: str
+    changed: list[str]
+    """The keys that the rerun's overrides change."""
+    warnings: list[str]
+    """The reasons for which the bits may differ, as far as they are known before building."""
+    sources: code.Sources
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has steps left to take, and whose folder this process has locked."""
+
+    run: SavedRun
+    is_new: bool
+    changed: Changes = field(default_factory=dict)
+    """What differs from the config that ran: by an override, an edit or the environment."""
+    was_done: bool = False
+    """Whether the run had ended, and goes on only because of those changes."""
+    hooks: Mapping[str, Hook] = field(default_factory=dict)
+    """Hooks from the caller, besides those in the config."""
+    is_dry: bool = False
+    """Whether to stop after one step, in a folder that is thrown away."""
+    data: object = None
+    """What the `data` section builds, if a sweep has built it once for all its trials."""
+    origin: Origin | None = None
+
+
 def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:
     """A kill between writing the two files may leave the new config, and its total_steps."""
     if "config" not in record or "data" not in record:
@@ -212,10 +233,3 @@ def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:
         if folder.weights("last").exists():
             raise damage.damaged(folder.config, f"{key} is not what the run found in its data")
     return edits
-
-
-def _relative(path: str, start: Path) -> str:
-    try:
-        return os.path.relpath(path, start)
-    except ValueError:  # On another drive.
-        return path

@@ -17,19 +17,12 @@ from runner.engine.state import TrainerState
 from runner.experiment import damage
 from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.training import Training
-from runner.experiment.job import Job
+from runner.experiment.assembly.warm_start import WarmStart
 from runner.experiment.model_files import describe_inputs, keep_pretrained
-from runner.experiment.provenance import (
-    changes,
-    environment,
-    fingerprint,
-    record,
-    same_data,
-    versions,
-)
-from runner.experiment.provenance.source_files import record_source_files
-from runner.experiment.saved import SavedRun
-from runner.loading.base import BlankLoader
+from runner.experiment.provenance import changes, environment, record, versions
+from runner.experiment.provenance.fingerprint import weights_digest
+from runner.experiment.provenance.same_data import reproducibility_warnings
+from runner.experiment.saved import Job, SavedRun
 from runner.store.records import Result, Resume, Runtime
 
 
@@ -42,8 +35,12 @@ def write_start(
     if state is None:
         run.record["versions"] = record.versions()
         _write_data_description(run, training)
-        _record_initial_weights(run, training)
-    record_source_files(run, training.data.splits.source_files)
+        # The file's name would give away a value from the environment.
+        if training.initial and "init_from" not in environment.keys_from_environment(run.config):
+            file = training.initial.absolute()
+            digest = weights_digest(file, training.ranks.sharded)
+            run.record["initial_weights"] = {"file": str(file), "digest": digest}
+    record.add_source_files(run, training.data.splits.source_files)
     if sealed := environment.seal(run.config):
         run.record["environment"] = sealed
     else:
@@ -53,9 +50,8 @@ def write_start(
         _record_resume(job, state, runtime)
     run.record = {**run.record, **runtime}
     if job.origin:
-        run.record["rerun"]["doubts"] += same_data.reproducibility_warnings(
-            job.origin, run.record, training
-        )
+        doubts = reproducibility_warnings(job.origin, run.record, training.data)
+        run.record["rerun"]["doubts"] += doubts
     run.write()
 
 
@@ -82,16 +78,6 @@ def show_start(
             output.show(render_artefact(name, table))
 
 
-def _record_initial_weights(run: SavedRun, training: Training) -> None:
-    # The file's name would give away a value from the environment.
-    if training.initial and "init_from" not in environment.keys_from_environment(run.config):
-        file = training.initial.file.absolute()
-        run.record["initial_weights"] = {
-            "file": str(file),
-            "digest": fingerprint.weights_digest(file, training.ranks.sharded),
-        }
-
-
 def _record_resume(job: Job, state: TrainerState | None, runtime: Runtime) -> None:
     run, folder = job.run, job.run.folder
     so_far = Result.empty(str(folder.path), Status.INTERRUPTED)
@@ -113,8 +99,7 @@ def _record_resume(job: Job, state: TrainerState | None, runtime: Runtime) -> No
 def _write_data_description(run: SavedRun, training: Training) -> None:
     """Write what resume, eval, predict and `init_from` need to know of a new run's data."""
     data, folder = training.data, run.folder
-    old = training.initial.run if training.initial else None
-    if old:
+    if old := WarmStart.of(training.config):
         old.copy_into(folder)
     if rows := TrainedRows.of(data.splits, old.rows if old else None):
         rows.write(folder.trained_rows)
@@ -151,7 +136,7 @@ def _header(training: Training) -> dict[str, list[str]]:
 
     units = {"epoch": trainer.epochs, "step": settings.facts.total_steps}
     budget = [counted(count, unit) for unit, count in units.items() if count]
-    if not isinstance(data.loaders["train"], BlankLoader):
+    if not data.loaders["train"].is_blank:
         times = f" x {shown('trainer.accumulate')}" if trainer.accumulate != 1 else ""
         budget.append(f"batches of {data.loaders['train'].options.batch_size}{times}")
 

@@ -26,7 +26,6 @@ from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.evaluation import Scores
 from runner.errors import ConfigError, DataError, UserError, warn
-from runner.experiment.assembly.classes import positive_class
 from runner.experiment.assembly.data import make_loaders, read_data
 from runner.experiment.assembly.training import build_evaluators, check_arguments
 from runner.experiment.provenance import same_data
@@ -72,9 +71,7 @@ def evaluate(
         )
     config = trained.config
     check_arguments(config, ("evaluators",))
-    scores = Scores(
-        build_evaluators(config), ignored_label(trained.task), trained.inputs["classes"]
-    )
+    scores = Scores(build_evaluators(config), ignored_label(trained.task), trained.classes)
     scored = choose_data(trained, split)
     held_out = Splits(None, **{scored.split: scored.data})
     loaders = make_loaders(held_out, config, trained.device, Ranks())
@@ -91,15 +88,11 @@ def evaluate(
     logged = list(read_rows(opened.run.folder.metrics))
     trained.show_notes(output)
     for name, artefact in found.artefacts.items():
-        labelled = with_labels(artefact, trained.inputs["classes"])
-        output.show(render_artefact(name, labelled))
+        output.show(render_artefact(name, with_labels(artefact, trained.classes)))
     rows = {"run": opened.run.folder.shown, "weights": trained.title}
     count = sum(each.rows or 0 for each in loaders.values())
     rows["data"] = scored.title + (f", {count:,} rows" if count else "")
-    if positive := positive_class(config, trained.task, trained.inputs["classes"]):
-        rows["positive"] = positive
-    if threshold is not None:
-        rows["threshold"] = f"{threshold:g}"
+    rows |= trained.decision_rows(threshold)
     rows |= {name: number(value) for name, value in metrics.items()}
     output.show(settings_table("Evaluation", rows))
     stored = opened.run.config.settings
@@ -173,7 +166,9 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
             f"{error}\nThe run's {split} split is made from its data. If that has moved, say "
             f"where it is: {other} --split {split}"
         ) from None
-    if not _is_unchanged(trained, splits):
+    if "processes" in trained.run.record["data"]:
+        warn("The run's data sharded itself, so one process can't check that it is unchanged.")
+    elif not same_data.is_same_data(trained.run, trained.config, splits):
         raise DataError(
             f"The data has changed since {shown} was trained, so its {split} split can't be made "
             f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
@@ -183,47 +178,38 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
-def _is_unchanged(trained: Trained, splits: Splits) -> bool:
-    if "processes" in trained.run.record["data"]:
-        warn("The run's data sharded itself, so one process can't check that it is unchanged.")
-        return True
-    return same_data.is_same_data(trained.run, trained.config, splits)
-
-
 def _moved_split(trained: Trained, split: str) -> EvalData | None:
     """The run's own split, if what the overrides name is the run's own data in another place."""
-    if "processes" in trained.run.record["data"]:
+    run, config = trained.run, trained.config
+    if "processes" in run.record["data"]:
         return None
     try:
-        splits = same_data.read_again(trained.run, trained.config)
+        splits = same_data.read_again(run, config)
     except UserError:
         return None
-    if not (split in splits and _is_unchanged(trained, splits) and _same_encoding(trained, splits)):
+    is_same = split in splits and same_data.is_same_data(run, config, splits)
+    if not (is_same and _same_encoding(trained, splits)):
         return None
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
 def _same_encoding(trained: Trained, splits: Splits) -> bool:
-    if not splits.preprocessing:
-        return True
-    return _includes(splits.preprocessing.describe(), trained.inputs["settings"])
+    own = splits.preprocessing
+    return not own or _includes(own.describe(), trained.inputs["settings"])
 
 
 def _includes(described: object, stored: object) -> bool:
     """Whether the description has all that was stored. This version of runner may add keys."""
     if isinstance(described, dict) and isinstance(stored, dict):
-        return all(
-            _includes(described.get(k), v)
-            for k, v in stored.items()
-            if k not in ("format", "classes")
-        )
+        keys = stored.keys() - {"format", "classes"}
+        return all(_includes(described.get(key), stored[key]) for key in keys)
     if isinstance(described, list) and isinstance(stored, list):
         return len(described) == len(stored) and all(map(_includes, described, stored))
     return described == stored
 
 
 def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalData:
-    opened = trained.opened
+    opened, stored = trained.opened, trained.run.config.settings.data
     named = [key for key in keys if _FILE_KEYS[key] in (split or "val", split or "test")]
     key = (named or keys)[0]
     if split and _FILE_KEYS[key] not in (None, split):
@@ -231,7 +217,6 @@ def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalDat
     # After `data=...`, data.path must be given whether it is wanted or not.
     if unused := [other for other in keys if other != key and "data" not in opened.overridden]:
         raise ConfigError(f"data.{unused[0]} would have no effect: one file is scored at a time.")
-    stored = opened.run.config.settings.data
     options = {
         name: value
         for name, value in opened.data_options.items()
@@ -263,7 +248,7 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
 
 def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) -> Data:
     """The data with its classes numbered as the run's, by name."""
-    ours = trained.inputs["classes"]
+    ours = trained.classes
     is_by_column = trained.inputs["task"] == Targets.LABELS
     if not (theirs and ours) or theirs == (ours if is_by_column else ours[: len(theirs)]):
         return data

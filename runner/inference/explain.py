@@ -1,7 +1,5 @@
 """runner explain: which columns a model relies on, and where it goes wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,9 +14,9 @@ from runner.common.files.json_files import FORMAT, strict, write_json
 from runner.common.files.paths import as_private_as
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, to_device
-from runner.common.types import Batch
+from runner.common.types import Batch, Data
 from runner.data.array_data import ArrayData, as_arrays
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import InputColumn
 from runner.data.splits import Splits, named_sets
 from runner.display.explanation import show_explanation
 from runner.display.output import Output
@@ -30,17 +28,8 @@ from runner.experiment.provenance.record import input_paths
 from runner.inference.evaluate import check_split, choose_data
 from runner.inference.load import Trained, load
 from runner.inference.reopen import Reopened
-from runner.store.explanation import (
-    EXPLANATION_FILE,
-    Bin,
-    Explanation,
-    Importance,
-    Importances,
-    Kind,
-    Scores,
-    Segment,
-    Threshold,
-)
+from runner.store import explanation as stored
+from runner.store.explanation import Bin, Explanation, Importances, Scores, Segment, Threshold
 from runner.tasks import batches
 from runner.tasks.losses import ignored_label
 
@@ -50,16 +39,22 @@ _THRESHOLDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.
 _MOST_ROWS, _MOST_REPEATS, _MOST_UNNAMED = 10_000, 20, 200
 _BATCH_ROWS, _Z_95 = 512, 1.96
 _DEFAULT_SEGMENTS = 2
+_UNSUPPORTED = (
+    "runner explain is for a run that predicts a class, labels or numbers for each row. "
+    "For this one, use runner eval."
+)
 Groups = dict[str, np.ndarray]
 """Each segment's rows, under its name."""
+Types = Mapping[str, str]
+"""The type of each of the preprocessing's `input_columns`, under its name."""
 
 
 @runtime_checkable
 class Segmented(Protocol):
     """What `--by` needs of a data set's `cells`."""
 
-    def segments(self, wanted: Sequence[str], types: Mapping[str, str]) -> dict[str, Groups]:
-        """The rows, grouped by each wanted column. `types` has the `input_columns`' types."""
+    def segments(self, wanted: Sequence[str], types: Types) -> dict[str, Groups]:
+        """The rows, grouped by each wanted column."""
 
 
 def explain(
@@ -79,15 +74,15 @@ def explain(
     scored = choose_data(trained, split)
     name, data = next(iter(named_sets(scored.split, scored.data).items()))
     arrays = as_arrays(data)
-    groups = _segments(arrays, preprocessing, by)  # First, as a name may be misspelt.
+    columns = (preprocessing.input_columns if preprocessing else None) or []
+    types = {column.name: column.type for column in columns}
+    groups = _segments(arrays, by, types)  # First, as a name may be misspelt.
     notes, importance = list(trained.notes), None
     with rng.fork_rng(rng.derive_seed(trained.config.settings.seed, "evaluate"), trained.device):
-        found = _all_outcomes(scorer, Splits(None, val=data))
-        if arrays is not None and (features := _feature_groups(arrays, preprocessing)):
+        found = scorer.all_outcomes(data)
+        if arrays is not None and (features := _feature_groups(arrays, columns)):
             with output.spinner("Shuffling columns") as show:
-                importance = _importances(
-                    scorer, arrays, features, repeats, lambda share: show(f"{share:.0%}")
-                )
+                importance = _importances(scorer, arrays, features, repeats, show)
         else:
             notes.append("Importance is left out: it needs a table's columns, or a short vector.")
     if scorer.class_weights is not None:
@@ -96,9 +91,9 @@ def explain(
             "classes. Importance uses those weights; the other values don't."
         )
     if importance and not by and isinstance(getattr(arrays, "cells", None), Segmented):
-        groups = _segments(
-            arrays, preprocessing, _default_segment_columns(importance, preprocessing)
-        )
+        ranked = (each["column"] for each in importance["columns"])
+        usable = [column for column in ranked if types.get(column, "text") != "text"]
+        groups = _segments(arrays, usable[:_DEFAULT_SEGMENTS], types)
     explanation: Explanation = {
         "format": FORMAT,
         "weights": trained.weights,
@@ -117,7 +112,7 @@ def explain(
     }
     _add_curves(explanation, found)
     show_explanation(output, opened.run.folder.shown, explanation)
-    file = opened.run.folder.path / EXPLANATION_FILE
+    file = opened.run.folder.path / stored.EXPLANATION_FILE
     try:
         with as_private_as(input_paths(opened.config), file):  # Segments show the data.
             write_json(file, {**explanation}, durable=False)
@@ -146,12 +141,8 @@ class _Outcomes:
     def __len__(self) -> int:
         return len(self.weight)
 
-    def __getitem__(self, rows: np.ndarray) -> _Outcomes:
+    def __getitem__(self, rows: np.ndarray) -> "_Outcomes":
         return _Outcomes(*(values[rows] for values in vars(self).values()))
-
-    @classmethod
-    def joined(cls, parts: Sequence[_Outcomes]) -> _Outcomes:
-        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
 
     def mean(self, values: np.ndarray) -> float | None:
         return _ratio((values * self.weight).sum(), self.weight.sum())
@@ -164,15 +155,12 @@ class _RowScorer:
         self.trained, self.label = trained, label
         self.decoder = decoder = trained.make_decoder()
         if decoder.kind is None or decoder.gives_sequences:
-            raise _unsupported()
-        self.kind: Kind = decoder.kind
+            raise ConfigError(_UNSUPPORTED)
+        self.kind: stored.Kind = decoder.kind
         self._names = decoder.target_names if self.kind == "numbers" else decoder.classes
         self._place: int | None = None
         self._is_pooled = False
-
-    @property
-    def metric(self) -> str:
-        return "rmse" if self.kind == "numbers" else "log_loss"
+        self.metric = "rmse" if self.kind == "numbers" else "log_loss"
 
     @cached_property
     def class_weights(self) -> np.ndarray | None:
@@ -187,16 +175,24 @@ class _RowScorer:
     def in_metric(self, mean_loss: float) -> float:
         return max(mean_loss, 0) ** 0.5 if self.kind == "numbers" else mean_loss
 
+    def all_outcomes(self, data: Data) -> _Outcomes:
+        trained = self.trained
+        loaders = make_loaders(Splits(None, val=data), trained.config, trained.device, Ranks())
+        with closing(loaders["val"]) as loader:
+            parts = [self.outcomes(batch) for batch, rows in loader.micro_batches(0) if rows]
+        if not any(part.weight.any() for part in parts):
+            raise DataError("No row counts: each has the weight 0, or a label that is ignored.")
+        return _Outcomes(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+
     def outcomes(self, batch: Batch, as_trained: bool = False) -> _Outcomes:
         """With `as_trained`, classes count by the weights that the training loss gave them."""
-        class_weights = self.class_weights if as_trained else None
         device, decoder = self.trained.device, self.decoder
         inputs, target, weight = batches.unpack(to_device(batch, device))
         with torch.no_grad(), autocast(self.trained.config.settings.trainer.precision, device):
             output = decoder.run_model(self.trained.model, inputs)
         values = decoder.values(output)
         if values.ndim != 2 or not isinstance(target, torch.Tensor):
-            raise _unsupported()
+            raise ConfigError(_UNSUPPORTED)
         if not np.isfinite(values).all():
             raise RunnerError("The model gives NaN or infinity, so there is nothing to explain.")
         if self._place is None and not self._is_pooled:
@@ -204,19 +200,16 @@ class _RowScorer:
         true = target.to_dense().reshape(len(values), -1).cpu().double().numpy()
         weights = np.ones(len(values)) if weight is None else weight.cpu().double().numpy()
         if self.kind == "classes":
-            return self._of_classes(values, true, weights, class_weights)
+            return self._of_classes(values, true, weights, as_trained)
         chosen = slice(None) if self._place is None else [self._place]
         predicted, true = values[:, chosen].astype(float), true[:, chosen]
         weights = np.broadcast_to(weights[:, None], true.shape)
         if self.kind == "numbers":
-            return _Outcomes(
-                weights, (predicted - true) ** 2, abs(predicted - true), predicted, true
-            )
-        of_true = (
-            true
-            if class_weights is None
-            else true * np.resize(class_weights, values.shape[1])[chosen]
-        )
+            error = abs(predicted - true)
+            return _Outcomes(weights, error**2, error, predicted, true)
+        of_true = true
+        if as_trained and self.class_weights is not None:
+            of_true = true * np.resize(self.class_weights, values.shape[1])[chosen]
         loss = -of_true * _log(predicted) - (1 - true) * _log(1 - predicted)
         counted = true != self.trained.task.ignore_index
         wrong = (predicted > 0.5) != (true > 0.5)
@@ -238,16 +231,13 @@ class _RowScorer:
         self._is_pooled = self._place is None
 
     def _of_classes(
-        self,
-        values: np.ndarray,
-        true: np.ndarray,
-        weights: np.ndarray,
-        class_weights: np.ndarray | None,
+        self, values: np.ndarray, true: np.ndarray, weights: np.ndarray, as_trained: bool
     ) -> _Outcomes:
         ids = true.argmax(1) if true.shape[1] > 1 else true[:, 0].astype(int)
         counted = (ids >= 0) & (ids < values.shape[1]) & (ids != ignored_label(self.trained.task))
-        if class_weights is not None:  # A binary loss has only the weight of the second class.
-            by_class = np.append(1, class_weights) if len(class_weights) == 1 else class_weights
+        if as_trained and (by_class := self.class_weights) is not None:
+            if len(by_class) == 1:  # A binary loss has only the weight of the second class.
+                by_class = np.append(1, by_class)
             weights = weights * by_class[ids * counted]
         rows, chosen = np.arange(len(ids)), values.argmax(1)
         event = chosen if self._place is None else self._place
@@ -262,29 +252,17 @@ class _RowScorer:
             scores["mae"] = error
         else:
             scores["accuracy"] = None if error is None else 1 - error
-        if self.label is None:
-            return scores
-        return scores | {
-            "predicted": found.mean(found.predicted),
-            "observed": found.mean(found.true),
-        }
+        if self.label is not None:
+            scores |= {"predicted": found.mean(found.predicted), "observed": found.mean(found.true)}
+        return scores
 
 
-def _all_outcomes(scorer: _RowScorer, held_out: Splits) -> _Outcomes:
-    trained = scorer.trained
-    with closing(make_loaders(held_out, trained.config, trained.device, Ranks())["val"]) as loader:
-        parts = [scorer.outcomes(batch) for batch, rows in loader.micro_batches(0) if rows]
-    if not any(part.weight.any() for part in parts):
-        raise DataError("No row counts: each has the weight 0, or a label that is ignored.")
-    return _Outcomes.joined(parts)
-
-
-def _feature_groups(data: ArrayData, preprocessing: Preprocessing | None) -> dict[str, slice]:
+def _feature_groups(data: ArrayData, columns: Sequence[InputColumn]) -> dict[str, slice]:
     """Each column's features. Empty unless a row is one vector."""
     inputs = batches.unpack(data.take(torch.arange(1)))[0]
     if not (isinstance(inputs, torch.Tensor) and inputs.dim() == 2) or inputs.is_sparse:
         return {}
-    if preprocessing and (columns := preprocessing.input_columns):
+    if columns:
         return {column.name: column.features for column in columns}
     count = inputs.shape[1] if inputs.shape[1] <= _MOST_UNNAMED else 0
     return {f"x[{place}]": slice(place, place + 1) for place in range(count)}
@@ -295,12 +273,9 @@ def _importances(
     data: ArrayData,
     groups: Mapping[str, slice],
     repeats: int | None,
-    show: Callable[[float], None],
+    show: Callable[[str], None],
 ) -> Importances | None:
-    """How much the loss grows when each column is shuffled among the rows. None if no row counts.
-
-    `show` is told the share of the work that is done.
-    """
+    """How much the loss grows as each column is shuffled among the rows. None if no row counts."""
     shuffler = rng.generator(scorer.trained.config.settings.seed, "explain")
     rows = torch.randperm(len(data), generator=shuffler)[:_MOST_ROWS].sort().values
     repeats = repeats or min(_MOST_REPEATS, -(-_MOST_ROWS // len(rows)))
@@ -319,25 +294,21 @@ def _importances(
                 mixed[:, features] = others[:, features]
                 loss = scorer.outcomes((mixed, *labels), as_trained=True).loss
                 growth[:, place] += ((loss - plain.loss) * plain.weight).sum(1) / repeats
-            show((first + len(plain) * (repeat + 1) / repeats) / len(rows))
+            show(f"{(first + len(plain) * (repeat + 1) / repeats) / len(rows):.0%}")
         parts.append((plain.weight.sum(1), (plain.loss * plain.weight).sum(1), growth))
     weights, losses, growth = map(np.concatenate, zip(*parts, strict=True))
     if not (total := weights.sum()):
         return None
     base, means = losses.sum() / total, growth.sum(0) / total
     margins = _Z_95 * np.linalg.norm(growth - np.outer(weights, means), axis=0) / total
+    lows, highs = means - margins, means + margins
 
     def increase(grown: float) -> float:
         return float(scorer.in_metric(base + grown) - scorer.in_metric(base))
 
-    columns = [
-        Importance(
-            column=name,
-            increase=increase(mean),
-            low=increase(mean - margin),
-            high=increase(mean + margin),
-        )
-        for name, mean, margin in zip(groups, means, margins, strict=True)
+    columns: list[stored.Importance] = [
+        {"column": name, "increase": increase(mean), "low": increase(low), "high": increase(high)}
+        for name, mean, low, high in zip(groups, means, lows, highs, strict=True)
     ]
     columns.sort(key=lambda column: -column["increase"])
     return {"metric": scorer.metric, "rows": len(rows), "repeats": repeats, "columns": columns}
@@ -350,16 +321,16 @@ def _add_curves(explanation: Explanation, found: _Outcomes) -> None:
             "The targets are pooled, whatever their units. Explain one with --label COLUMN."
         )
         return
-    explanation["calibration"], scores = _calibration(found, kind != "numbers")
+    counted = found[found.weight > 0]
+    explanation["calibration"], scores = _calibration(counted, kind != "numbers")
     explanation["scores"] |= scores
     if kind != "numbers":
-        rows, best = _thresholds(found, is_top_class=is_pooled and kind == "classes")
+        rows, best = _thresholds(counted, is_top_class=is_pooled and kind == "classes")
         explanation["thresholds"], explanation["best_threshold"] = rows, best
 
 
-def _calibration(found: _Outcomes, are_probabilities: bool) -> tuple[list[Bin], Scores]:
+def _calibration(counted: _Outcomes, are_probabilities: bool) -> tuple[list[Bin], Scores]:
     """Probabilities fall in bins of equal width, and numbers in bins of equal count."""
-    counted = found[found.weight > 0]
     edges = np.arange(_BINS + 1) / _BINS
     edges = edges if are_probabilities else np.quantile(counted.predicted, edges)
     places = np.searchsorted(edges[1:-1], counted.predicted)
@@ -373,12 +344,11 @@ def _calibration(found: _Outcomes, are_probabilities: bool) -> tuple[list[Bin], 
     return bins, {"calibration_error": _ratio(gap, counted.weight.sum())}
 
 
-def _thresholds(found: _Outcomes, is_top_class: bool) -> tuple[list[Threshold], float | None]:
+def _thresholds(counted: _Outcomes, is_top_class: bool) -> tuple[list[Threshold], float | None]:
     """Precision and recall at the usual thresholds and at the best for F1, and that best one.
 
     With `is_top_class`, every row has one true class, and only the likeliest is predicted.
     """
-    counted = found[found.weight > 0]
     order = np.argsort(-counted.predicted, kind="stable")
     falling, weights = counted.predicted[order], counted.weight[order]
     flagged = np.append(0, weights.cumsum())
@@ -410,29 +380,15 @@ def _roundest(low: float, high: float) -> float:
     return next((each for each in shortened if low < each < high), middle)
 
 
-def _segments(
-    data: ArrayData | None, preprocessing: Preprocessing | None, columns: Sequence[str]
-) -> dict[str, Groups]:
-    if not columns:
+def _segments(data: ArrayData | None, by: Sequence[str], types: Types) -> dict[str, Groups]:
+    if not by:
         return {}
     if data is None or not isinstance(data.cells, Segmented):
         raise ConfigError("--by names a column of a table, and this run's data is no table.")
-    return data.cells.segments(columns, _column_types(preprocessing))
+    return data.cells.segments(by, types)
 
 
-def _column_types(preprocessing: Preprocessing | None) -> dict[str, str]:
-    columns = preprocessing.input_columns if preprocessing else None
-    return {column.name: column.type for column in columns or ()}
-
-
-def _default_segment_columns(
-    importance: Importances, preprocessing: Preprocessing | None
-) -> list[str]:
-    types, names = _column_types(preprocessing), (each["column"] for each in importance["columns"])
-    return [name for name in names if types.get(name, "text") != "text"][:_DEFAULT_SEGMENTS]
-
-
-def _scored(scorer: _RowScorer, found: _Outcomes, groups: dict[str, np.ndarray]) -> list[Segment]:
+def _scored(scorer: _RowScorer, found: _Outcomes, groups: Groups) -> list[Segment]:
     return [
         {"segment": name, "rows": len(rows), "scores": scorer.scores(found[rows])}
         for name, rows in groups.items()
@@ -445,10 +401,3 @@ def _ratio(part: float, whole: float) -> float | None:
 
 def _log(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
-
-
-def _unsupported() -> ConfigError:
-    return ConfigError(
-        "runner explain is for a run that predicts a class, labels or numbers for each row. "
-        "For this one, use runner eval."
-    )

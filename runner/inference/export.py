@@ -97,15 +97,13 @@ class GraphExporter(Exporter):
             raise ConfigError(decoder.export_problem)
         may_mean_folder = options.format is None and options.file and not options.suffix
         if may_mean_folder and hasattr(trained.model, "save_pretrained"):
-            output.note(
-                f"{options.file} will be a pt2 file. "
-                "For a folder for transformers, add --format hf."
-            )
+            advice = "For a folder for transformers, add --format hf."
+            output.note(f"{options.file} will be a pt2 file. {advice}")
         model = _Exportable(trained, decoder, options.predictions).eval().requires_grad_(False)
         with rng.fork_rng(0):
-            example = model.example(3)
+            example = model.example(3, {})
             outputs = model.outputs(*example)
-            program, free = capture(model, example, _varying_axes(trained, model.specs))
+            program, free = capture(model, example, model.varying)
             signature = _signature(model.specs, free, outputs)
             description = describe(trained, self.name, signature, decoder, options.predictions)
             with staging(path, opened.run) as made:
@@ -114,10 +112,8 @@ class GraphExporter(Exporter):
                 description["preprocessing"] = {"kind": trained.inputs["kind"], **steps}
                 loaded = self.write(program, signature, to_json(description), made)
                 difference = _largest_difference(model, loaded, free)
-                description["checked"] = {
-                    "batch_sizes": list(CHECKED_BATCHES),
-                    "largest_difference": difference,
-                }
+                sizes = list(CHECKED_BATCHES)
+                description["checked"] = {"batch_sizes": sizes, "largest_difference": difference}
                 Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
         trained.show_notes(output)
         summary = {
@@ -181,11 +177,10 @@ class OnnxExporter(GraphExporter):
                     program, input_names=names, output_names=outputs, verbose=False
                 )
                 assert made is not None
+                pairs = zip(made.model.graph.inputs, signature["inputs"], strict=True)
                 axes: dict[str | SymbolicDim, str] = {
                     str(size): name
-                    for value, info in zip(
-                        made.model.graph.inputs, signature["inputs"], strict=True
-                    )
+                    for value, info in pairs
                     for size, name in zip(value.shape or (), info["shape"], strict=True)
                     if isinstance(name, str) and not isinstance(size, int)
                 }
@@ -206,8 +201,8 @@ class OnnxExporter(GraphExporter):
 
 
 def capture(
-    model: nn.Module, example: tuple[Tensor, ...], varying: dict[str, list[int]]
-) -> tuple[ExportedProgram, dict[str, list[int]]]:
+    model: nn.Module, example: tuple[Tensor, ...], varying: Axes
+) -> tuple[ExportedProgram, Axes]:
     """The graph for any batch size, and which of the `varying` axes it leaves free."""
     shapes = tuple({0: Dim.AUTO} | dict.fromkeys(axes, Dim.AUTO) for axes in varying.values())
 
@@ -289,14 +284,10 @@ def first_line(error: BaseException) -> str:
 @contextmanager
 def silenced() -> Iterator[None]:
     """The exporters print whole graphs when they fail, and notes for their developers otherwise."""
-    level = logging.root.manager.disable
+    level, sink = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(io.StringIO()),
-            redirect_stdout(io.StringIO()),
-        ):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(sink), redirect_stdout(sink):
             yield
     finally:
         logging.disable(level)
@@ -310,11 +301,19 @@ class _Exportable(nn.Module):
         self.model, self.decoder, self.predictions = trained.model, decoder, predictions
         self.specs, by_keyword = trained.model_inputs("runner export")
         self.keywords = list(self.specs) if by_keyword else None
-        self.scale = trained.preprocessing.first_layer() if trained.preprocessing else None
+        reader = trained.preprocessing
+        self.scale = reader.first_layer() if reader else None
+        # Besides the batch size, the length of text may vary, and so may what `collate` pads.
+        varies = (reader and reader.variable_length) or trained.config.settings.loader.collate
+        self.varying = {
+            name: [1] if varies and spec["shape"][:1] > [1] else []
+            for name, spec in self.specs.items()
+        }
 
-    def example(self, rows: int, shorter: Axes | None = None) -> tuple[Tensor, ...]:
-        inputs = _example(self.specs, rows, shorter)
-        return tuple(map(self.scale.inverse, inputs)) if self.scale else inputs
+    def example(self, rows: int, shorter: Axes) -> tuple[Tensor, ...]:
+        """Random inputs. `shorter` has the axes to cut by half."""
+        inputs = [_random_input(name, spec, rows, shorter) for name, spec in self.specs.items()]
+        return tuple(map(self.scale.inverse, inputs) if self.scale else inputs)
 
     def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
         inputs = tuple(map(self.scale, inputs)) if self.scale else inputs
@@ -331,9 +330,8 @@ def _is_free(size: object) -> bool:
 
 
 def _capture_error(error: Exception) -> ExportError:
-    where = "".join(
-        f"\nAt {f.filename}, line {f.lineno}: {f.line}" for f in user_frames(error)[-1:]
-    )
+    last = user_frames(error)[-1:]
+    where = "".join(f"\nAt {frame.filename}, line {frame.lineno}: {frame.line}" for frame in last)
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         return ExportError(
             f"what it does depends on its input's values, which a fixed graph can't follow.{where}",
@@ -357,54 +355,31 @@ class _ErrorKeepingFile(io.FileIO):
         return len(whole)
 
 
-def _varying_axes(trained: Trained, specs: dict[str, TensorSpec]) -> Axes:
-    """Besides the batch size, the length of text may vary, and so may what `collate` pads."""
-    reader = trained.preprocessing
-    varies = (reader and reader.variable_length) or trained.config.settings.loader.collate
-    return {name: [1] if varies and spec["shape"][:1] > [1] else [] for name, spec in specs.items()}
-
-
-def _example(
-    specs: dict[str, TensorSpec], rows: int, shorter: Axes | None = None
-) -> tuple[Tensor, ...]:
-    """Random values in the range of the training data. `shorter` has the axes to cut by half."""
-    tensors = []
-    for name, spec in specs.items():
-        shape, dtype = [rows, *spec["shape"]], getattr(torch, spec["dtype"])
-        for axis in (shorter or {}).get(name, ()):
-            shape[axis] = max(2, shape[axis] // 2)
-        low, high = spec.get("range", (0, 1))
-        if (own := _own_example(name, shape)) is not None:
-            values = own
-        elif dtype.is_floating_point or dtype.is_complex:
-            values = low + (high - low) * torch.rand(shape)
-        else:
-            values = torch.randint(int(low), int(high) + 1, shape)
-        tensors.append(values.to(dtype))
-    return tuple(tensors)
-
-
-def _own_example(name: str, shape: list[int]) -> Tensor | None:
-    """For an input that random values don't suit, a plug-in's function under `[example_inputs]`."""
+def _random_input(name: str, spec: TensorSpec, rows: int, shorter: Axes) -> Tensor:
+    """Values in the training data's range, unless a plug-in's `[example_inputs]` has others."""
+    shape, dtype = [rows, *spec["shape"]], getattr(torch, spec["dtype"])
+    for axis in shorter.get(name, ()):
+        shape[axis] = max(2, shape[axis] // 2)
     entry = plugins.extensions("example_inputs").get(name)
-    return cast("Callable[[list[int]], Tensor | None]", entry.load())(shape) if entry else None
-
-
-def _as_tuple(output: Sequence[Tensor] | Tensor) -> tuple[Tensor, ...]:
-    return (output,) if isinstance(output, Tensor) else tuple(output)
+    if entry and (own := cast("Callable[..., Tensor | None]", entry.load())(shape)) is not None:
+        return own.to(dtype)
+    low, high = spec.get("range", (0, 1))
+    if dtype.is_floating_point or dtype.is_complex:
+        return (low + (high - low) * torch.rand(shape)).to(dtype)
+    return torch.randint(int(low), int(high) + 1, shape).to(dtype)
 
 
 def _largest_difference(model: _Exportable, exported: Runnable, free: Axes) -> float:
     """Compare the file with the model on random batches, and raise above the tolerance."""
     largest = 0.0
     for rows in CHECKED_BATCHES:
-        inputs = model.example(rows, free if rows == 2 else None)
-        wanted = _as_tuple(model(*(tensor.clone() for tensor in inputs)))
+        inputs = model.example(rows, free if rows == 2 else {})
+        wanted = model.outputs(*(tensor.clone() for tensor in inputs)).values()
         try:
-            found = _as_tuple(exported(*inputs))
+            found = exported(*inputs)
         except Exception as error:
-            reason = first_line(error)
-            raise ExportError(f"it fails on a batch of {rows}: {reason}") from error
+            raise ExportError(f"it fails on a batch of {rows}: {first_line(error)}") from error
+        found = [found] if isinstance(found, Tensor) else found
         for ours, theirs in zip(wanted, found, strict=True):
             if ours.shape != theirs.shape:
                 shapes = f"{tuple(theirs.shape)}, not {tuple(ours.shape)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from numbers import Real
 from pathlib import Path
-from typing import NamedTuple, TypeGuard
+from typing import TypeGuard
 
 import torch
 from pydantic import ValidationError
@@ -21,16 +21,18 @@ from runner.config import Config
 from runner.data.arrays.preprocessing import ArrayPreprocessing, SeveralArrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing
 from runner.display.output import Output
+from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, UserError
 from runner.experiment import damage
-from runner.experiment.assembly.classes import positive_id
-from runner.experiment.assembly.model import components_for_weights
+from runner.experiment.assembly.classes import positive_class, positive_id
+from runner.experiment.assembly.model import build_components, set_up_device
+from runner.experiment.assembly.transforms import EarlierRun
 from runner.experiment.assembly.warm_start import load_weights
 from runner.experiment.model_files import InputsRecord, TensorSpec, from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.inference.reopen import Reopened
 from runner.store import checkpoints
-from runner.store.migrations import predates_checks
+from runner.store.migrations import predates_checks, upgraded_runtime
 from runner.store.weights import weights_conventions, weights_of_task, weights_step
 from runner.tasks import Decoder, Task
 from runner.tasks.base import stateful_parts
@@ -39,12 +41,6 @@ from runner.tasks.inspection import predicts_without_state, task_parameters, val
 _TORCH_LOSSES = {
     kind for kind in vars(nn).values() if isinstance(kind, type) and kind.__name__.endswith("Loss")
 }
-
-
-class ModelInputs(NamedTuple):
-    specs: dict[str, TensorSpec]
-    """Each tensor, in order. A lone one is `x`; a tuple's are x0, x1 and so on."""
-    by_keyword: bool
 
 
 @dataclass
@@ -70,42 +66,42 @@ class Trained:
         return self.opened.run
 
     @property
+    def classes(self) -> list[str] | None:
+        return self.inputs["classes"]
+
+    @property
     def title(self) -> str:
         return f"{self.weights} (step {self.step:,})"
 
     @cached_property
     def preprocessing(self) -> Preprocessing | None:
         """None for a run on a plain Dataset."""
-        folder = self.run.folder
         try:
-            return load_preprocessing(self.inputs, folder.pretrained)
+            return load_preprocessing(self.inputs, self.run.folder.pretrained)
         except (LookupError, TypeError, AttributeError, ValidationError) as error:
             if user_frames(error):
                 raise
             problem = "'settings' is not what runner wrote"
-            raise damage.damaged(folder.preprocessing, problem) from None
+            raise damage.damaged(self.run.folder.preprocessing, problem) from None
 
     def file_reader(self, purpose: str) -> Preprocessing:
         """The run's preprocessing. Without one, files hold arrays as its Dataset gave them."""
         if self.preprocessing:
             return self.preprocessing
-        settings, inputs = self.config.settings, self.model_inputs(purpose)
-        parts = {
-            name: ArrayPreprocessing(
-                # With a collate function, other batches may have other lengths than the first.
-                spec["shape"] if settings.loader.collate is None else [None] * len(spec["shape"]),
-                spec["dtype"],
-                self.inputs["task"],
-                settings.facts.outputs,
-                self.inputs["classes"],
-            )
-            for name, spec in inputs.specs.items()
-        }
-        is_lone = _is_spec(self.inputs["inputs"])
-        return parts["x"] if is_lone else SeveralArrays(parts, inputs.by_keyword)
+        specs, by_keyword = self.model_inputs(purpose)
+        task, outputs = self.inputs["task"], self.config.settings.facts.outputs
+        collate, parts = self.config.settings.loader.collate, {}
+        for name, spec in specs.items():
+            # With a collate function, other batches may have other lengths than the first.
+            shape = spec["shape"] if collate is None else [None] * len(spec["shape"])
+            parts[name] = ArrayPreprocessing(shape, spec["dtype"], task, outputs, self.classes)
+        return parts["x"] if _is_spec(self.inputs["inputs"]) else SeveralArrays(parts, by_keyword)
 
-    def model_inputs(self, purpose: str) -> ModelInputs:
-        """`purpose` names the command, for the error if the model takes anything but tensors."""
+    def model_inputs(self, purpose: str) -> tuple[dict[str, TensorSpec], bool]:
+        """The tensors by name (a lone one is x, a tuple's x0, x1...), and if they go by keyword.
+
+        `purpose` names the command, for the error if the model takes anything but tensors.
+        """
         stored: object = self.inputs["inputs"]
         if isinstance(stored, list):
             named = {f"x{number}": spec for number, spec in enumerate(stored)}
@@ -117,17 +113,23 @@ class Trained:
                 "batches of (inputs, target). This run's are of another kind. Load its weights "
                 f"into the model yourself: {self.run.folder.weights(self.weights)}"
             )
-        return ModelInputs(named, by_keyword=named is stored)
+        return named, named is stored
 
     def make_decoder(self, threshold: float | None = None) -> Decoder:
         names = self.preprocessing.target_names if self.preprocessing else None
-        decoder = self.task.make_decoder(self.inputs["classes"], names)
+        decoder = self.task.make_decoder(self.classes, names)
         if threshold is not None:
             if decoder.kind not in ("classes", "labels"):
                 raise ConfigError("--threshold is for two classes, or for task=multilabel.")
             decoder.threshold = checked_threshold(threshold)
             decoder.positive = positive_id(self.config)
         return decoder
+
+    def decision_rows(self, threshold: float | None) -> dict[str, str]:
+        """The rows of a summary that name the positive class and the threshold, if any."""
+        positive = positive_class(self.config, self.task, self.classes)
+        rows = {"positive": positive} if positive else {}
+        return rows if threshold is None else rows | {"threshold": f"{threshold:g}"}
 
     def show_notes(self, output: Output, threshold_unused: bool = False) -> None:
         """With `threshold_unused`, also say if an evaluator had a threshold of its own."""
@@ -144,39 +146,40 @@ def load(
 ) -> Trained:
     """Build the run's model and task, and give them their saved state.
 
-    Args:
-        changes: Settings to build with, by dotted key, besides the user's overrides.
-        scoring: Whether the task will compute its loss, which may depend on any of its state.
+    `changes` are settings by dotted key, besides the user's overrides. With `scoring`, the task
+    will compute its loss, which may depend on any of its state.
     """
     run, config = opened.run, opened.config.changed(changes) if changes else opened.config
     which, notes = _choose_weights(run, opened.weights)
     inputs = damage.read_inputs(run.folder, run.record)
     config = from_run_folder(run.reachable(config), run.folder)
     path = run.folder.weights(which)
-    counter = _counter_at(run, _step_of(path))
+    try:
+        step = weights_step(path)
+    except (SafetensorError, ValueError):
+        raise damage.damaged(path, "it is not the weights that runner wrote") from None
+    # Also after training in several processes, one process's threads give the nearest values.
+    earlier = EarlierRun({"threads": 1, **upgraded_runtime(run.record), "processes": 1})
     with findings.recording():  # Training has run the model's checks already.
-        built = components_for_weights(config, counter, path, run.record)
-    device = built.device
-    built.task.prepare(built.model, device)
-    model = validation_model(built.task, built.model).eval()
+        device = set_up_device(config, Ranks())
+        built = build_components(config, device, _counter_at(run, step), Ranks(), path, earlier)
+    task = built.task
+    task.prepare(built.model, device)
+    model = validation_model(task, built.model).eval()
     step = _load_weights(model, path)
-    built.task.conventions = {**built.task.conventions, **weights_conventions(path)}
-    trained = Trained(opened, config, built.task, model, device, which, step, inputs, notes)
+    task.conventions = {**task.conventions, **weights_conventions(path)}
+    trained = Trained(opened, config, task, model, device, which, step, inputs, notes)
     task_weights = weights_of_task(path)
     _restore_checkpoint_state(trained, task_weights.keys(), scoring)
-    for name, weight in task_parameters(built.task, built.model).items():
+    for name, weight in task_parameters(task, built.model).items():
         weight.detach().copy_(task_weights.get(name, weight))
     return trained
 
 
-def checked_threshold(threshold: object) -> float:
-    if (
-        isinstance(threshold, Real)
-        and not isinstance(threshold, bool)
-        and 0 <= float(threshold) <= 1
-    ):
-        return float(threshold)
-    raise ConfigError(f"--threshold is a probability, from 0 to 1, but is {threshold!r}.")
+def checked_threshold(value: object) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= 1:
+        return float(value)
+    raise ConfigError(f"--threshold is a probability, from 0 to 1, but is {value!r}.")
 
 
 def _is_spec(value: object) -> TypeGuard[TensorSpec]:
@@ -191,10 +194,8 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
     saved = [which for which in ("best", "last") if folder.weights(which).is_file()]
     if not saved:
         advice = f"To train it: runner resume {argument(folder.shown)}"
-        raise UserError(
-            f"{folder.shown} has saved no weights. "
-            + ("It is still training, so try again soon." if running else advice)
-        )
+        advice = "It is still training, so try again soon." if running else advice
+        raise UserError(f"{folder.shown} has saved no weights. {advice}")
     if asked is not None and asked not in saved:
         why = "was never evaluated" if asked == "best" else "has reached no checkpoint"
         raise UserError(
@@ -208,13 +209,6 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
     elif (result := run.result()) and not (status := result.status).is_done:
         notes.append(f"The run did not finish ({status}). These are the weights that it saved.")
     return asked or saved[0], notes
-
-
-def _step_of(path: Path) -> int:
-    try:
-        return weights_step(path)
-    except (SafetensorError, ValueError):
-        raise damage.damaged(path, "it is not the weights that runner wrote") from None
 
 
 def _load_weights(model: nn.Module, path: Path) -> int:
@@ -251,18 +245,18 @@ def _restore_checkpoint_state(trained: Trained, in_weights: Set[str], scoring: b
     holder: object = None
     if _restore_task(task, latest, in_weights) and (scoring or not predicts_without_state(task)):
         holder = task
-    is_old = predates_checks(trained.config.edition)  # Such a run answers as it always did.
-    restore_model = None if is_old else getattr(task, "restore_model", None)
+    if predates_checks(trained.config.edition):  # Such a run answers as it always did.
+        return
+    restore_model = getattr(task, "restore_model", None)
     if restore_model and restore_model(lambda: latest().get("hooks", {})):
         holder = trained.model
     if holder is not None and latest().get("counter", {}).get("step") != trained.step:
-        with findings.allow(*[findings.ALL] if is_old else []):
-            findings.fail(
-                "task_state",
-                f"{type(holder).__name__} has state of its own, and the run keeps none from the "
-                f"step of its {trained.weights} weights. Use --weights last. To keep a value with "
-                "any weights, make it a buffer of the model.",
-            )
+        findings.fail(
+            "task_state",
+            f"{type(holder).__name__} has state of its own, and the run keeps none from the "
+            f"step of its {trained.weights} weights. Use --weights last. To keep a value with "
+            "any weights, make it a buffer of the model.",
+        )
 
 
 def _restore_task(task: Task, latest: Callable[[], StateDict], in_weights: Set[str]) -> bool:
@@ -279,9 +273,9 @@ def _restore_task(task: Task, latest: Callable[[], StateDict], in_weights: Set[s
     if not (state := latest()):
         return True
     saved, parts = state["task"], stateful_parts(task)
-    changed = [name for name in own if not _is_unchanged(parts.get(name), saved.get(name))]
+    has_changed = not all(_is_unchanged(parts.get(name), saved.get(name)) for name in own)
     task.load_state_dict({k: v for k, v in saved.items() if k != "val_model"})
-    return bool(changed)
+    return has_changed
 
 
 def _is_unchanged(part: object, saved: object) -> bool:

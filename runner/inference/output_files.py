@@ -7,15 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runner.common import findings
 from runner.common.files.atomic import partial_for, writing
 from runner.common.files.locks import taking_turns
 from runner.common.files.paths import as_private_as, is_pattern, local_path, matches, refuse_foreign
 from runner.data.preprocessing import load_preprocessing
 from runner.errors import RunnerError, UserError
 from runner.experiment import damage
-from runner.experiment.provenance.record import input_paths
-from runner.experiment.provenance.source_files import is_source_file
+from runner.experiment.provenance.record import input_paths, is_source_file
 from runner.experiment.saved import SavedRun
 
 DESCRIPTION_MARK = b'"model_format"'
@@ -49,9 +47,8 @@ def checked_output(
 @contextmanager
 def scratch_folder(path: Path, run: SavedRun) -> Iterator[Path]:
     """A folder to prepare `path` in. It is as private as the run, whose labels an export holds."""
-    place = next(
-        each for each in (path.absolute(), *path.absolute().parents) if each.parent.exists()
-    )
+    whole = path.absolute()
+    place = next(each for each in (whole, *whole.parents) if each.parent.exists())
     with as_private_as([run.folder.record], path), writing(path), partial_for(place) as scratch:
         scratch.mkdir()
         try:
@@ -109,8 +106,7 @@ def _has_parts(path: Path) -> bool:
 def _files_at(place: Path, run: SavedRun) -> Iterable[Path]:
     # Loading the run reports any damage, so this stays silent.
     with suppress(RunnerError, LookupError, TypeError, AttributeError, ValueError):
-        with findings.recording():
-            stored = damage.read_inputs(run.folder)
+        stored = damage.read_inputs(run.folder)
         if preprocessing := load_preprocessing(stored, run.folder.pretrained):
             return list(preprocessing.files_at(place))
     return matches(place)

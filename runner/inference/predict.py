@@ -1,8 +1,11 @@
-"""runner predict: new samples through a run's preprocessing and model, into a file."""
+"""runner predict and `runner.load`: new samples through a run's preprocessing and model."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -26,13 +29,20 @@ from runner.data.preprocessing import Inputs
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError, UserError
-from runner.experiment.assembly.classes import positive_class
+from runner.experiment.provenance import versions
 from runner.inference.load import Trained, load
 from runner.inference.output_files import checked_output
-from runner.inference.reopen import Reopened
+from runner.inference.reopen import (
+    Reopened,
+    allowed_by,
+    code_of_weights,
+    open_run,
+    reopen,
+    require_same_code,
+)
+from runner.results.find import find_folds, find_run
 from runner.tasks.decoders import Column, Columns, Decoder
 
-Writer = Callable[[BinaryIO, Iterator[Columns]], None]
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
 _MARK = b"prediction"
@@ -41,17 +51,17 @@ _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 
 
 def predict(
-    opened: Reopened,
-    output: Output,
-    source: str | Path,
-    file: str | Path,
-    threshold: float | None = None,
+    opened: Reopened, output: Output, source: str | Path, file: str | Path, threshold: float | None
 ) -> dict[str, object]:
     source = local_path(source, "The input")
     path = checked_output(file, opened.run, _MARK, source)
     for fold in opened.folds:
         checked_output(file, fold.run, _MARK)
-    write = _writer_for(path)
+    if (write := _WRITERS.get(path.suffix.lower())) is None:
+        raise UserError(
+            f"The format can't be told from the name {path.name}. "
+            "End it in .csv, .tsv, .jsonl or .parquet."
+        )
     _refuse_unread_options(opened)
     trained = load(opened)
     predictor = Predictor(trained, threshold)
@@ -72,19 +82,13 @@ def predict(
         if not rows:
             raise DataError(f"{source} holds nothing to predict.")
     trained.show_notes(output, threshold_unused=threshold is None)
-    averaged = (
-        [each.run.folder.path for each in (opened, *opened.folds)] if predictor.others else []
-    )
-    shown = first_few(names, 8)
-    lines: dict[str, object] = {"weights": trained.title}
+    averaged = [each.run.folder.path for each in (opened, *opened.folds) if predictor.others]
+    weights = trained.title
     if averaged:
         trials = ", ".join(folder.name for folder in averaged)
-        lines["weights"] = f"{trained.weights}; the mean of the folds in trials {trials}"
-    if positive := positive_class(trained.config, trained.task, trained.inputs["classes"]):
-        lines["positive"] = positive
-    if threshold is not None:
-        lines["threshold"] = f"{threshold:g}"
-    lines |= {"rows": f"{rows:,}", "columns": shown, "file": path}
+        weights = f"{trained.weights}; the mean of the folds in trials {trials}"
+    lines: dict[str, object] = {"weights": weights, **trained.decision_rows(threshold)}
+    lines |= {"rows": f"{rows:,}", "columns": first_few(names, 8), "file": path}
     output.show(settings_table("Predictions", lines))
     return {
         "format": FORMAT,
@@ -128,7 +132,7 @@ class Predictor:
         size = self._batch_size
         # Each fold has its own scaling. Only the first reaches the file's end, and checks it.
         streams = (map(each._run, each._read(source, size)) for each in (self, *self.others))
-        return _blocks(self._trained, self.decoder, map(_averaged, *streams), output)
+        return _blocks(self._trained, self.decoder, zip(*streams, strict=False), output)
 
     def _read(self, source: Path | Data, batch_size: int) -> Iterator[Inputs]:
         reader, are_prompts = self.preprocessing, self.decoder.continues_prompts
@@ -154,10 +158,121 @@ class Predictor:
         return _Answer(batch, result, self.decoder.values(result))
 
 
-def _averaged(first: _Answer, *others: _Answer) -> _Answer:
-    if not others:
-        return first
-    return first._replace(values=np.mean([each.values for each in (first, *others)], axis=0))
+class LoadedRun:
+    """What `runner.load` gives.
+
+    Attributes:
+        model: With its weights, in evaluation mode. It takes preprocessed tensors.
+        config: The run's settings, as in config.yaml: `config["seed"]` or `config.seed`.
+        dir: The run's folder. For a sweep, that of its best trial.
+        weights: Which weights the model has, best or last.
+        step: The step at which those weights were saved.
+    """
+
+    def __init__(
+        self,
+        name: str | Path,
+        overrides: Sequence[str],
+        output: Output,
+        weights: str | None,
+        new_code: bool,
+        threshold: float | None,
+    ) -> None:
+        self._overrides, self._new_code, self._threshold = overrides, new_code, threshold
+        self._allowed, self._threads = allowed_by(overrides), torch.get_num_threads()
+        run = open_run(find_run(str(name), output.note))
+        with findings.allow(*self._allowed):
+            folds = [fold for fold in find_folds(str(name)) if not fold.samefile(run.folder.path)]
+        self._folds = list(map(open_run, folds))
+        if folds:
+            output.note(f"That is `.model`. `.predict` averages {len(folds) + 1} folds.")
+        version = code_of_weights(run, weights)
+        self._in_its_code = versions.code_context(run, version, new_code, output.note)
+        with self._as_in_training():
+            self._trained = trained = load(reopen(run, overrides, "predict", weights))
+            self._threads = torch.get_num_threads()
+        trained.show_notes(output)
+        self._silence = Output(quiet=True)
+        self.model = trained.model
+        self.config = _Section.of(trained.opened.config.shown)
+        self.dir, self.weights, self.step = run.folder.path, trained.weights, trained.step
+
+    def predict(self, rows: Data) -> Data:
+        """What `runner predict` would write, as a list of dicts, or a DataFrame for a DataFrame.
+
+        Args:
+            rows: A DataFrame, an Arrow table, a list of dicts, an array, or the path of a file.
+                For a language model that was trained on a table, also a list of prompts or chats.
+        """
+        from runner.data.in_memory import is_pandas
+
+        columns: dict[str, list[object]] = {}
+        with self._as_in_training():
+            predictor = self._predictor
+            if predictor.decoder.continues_prompts and isinstance(rows, str) and _is_sentence(rows):
+                raise DataError("A string is taken for a path. For a prompt, give predict([text]).")
+            source = Path(rows).expanduser() if isinstance(rows, str | os.PathLike) else rows
+            for block in predictor.blocks(source, self._silence):
+                for name, cells in block.items():
+                    columns.setdefault(name, []).extend(_plain(cells))
+        if is_pandas(rows):
+            return sys.modules["pandas"].DataFrame(columns, index=rows.index)
+        if type(rows).__module__.startswith("polars."):
+            return sys.modules["polars"].DataFrame(columns)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def __repr__(self) -> str:
+        return f"<LoadedRun {self.dir}, {self._trained.title}>"
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        """Made at its first use, since `.model` works for runs that can't predict."""
+        predictor = Predictor(self._trained, self._threshold)
+        weights = self._trained.opened.weights
+        if not self._new_code:
+            require_same_code(self._folds, weights)
+        folds = [reopen(fold, self._overrides, "predict", weights) for fold in self._folds]
+        predictor.average_with(folds)
+        return predictor
+
+    @contextmanager
+    def _as_in_training(self) -> Iterator[None]:
+        """Use the run's code and thread count inside, and restore the caller's afterwards."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            with self._in_its_code(), findings.allow(*self._allowed):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+class _Section(dict[str, object]):
+    """A part of the config, whose keys are attributes too."""
+
+    @classmethod
+    def of(cls, tree: dict[str, object]) -> "_Section":
+        return cls({k: cls.of(v) if isinstance(v, dict) else v for k, v in tree.items()})
+
+    def __getattr__(self, name: str) -> object:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def _is_sentence(text: str) -> bool:
+    # Unlike Path.exists, this doesn't raise for a text that is too long for a file's name.
+    is_file = os.path.exists(text)  # noqa: PTH110
+    return " " in text and not (is_file or "/" in text or "*" in text)
+
+
+def _plain(cells: Column) -> list[object]:
+    if not isinstance(cells, np.ndarray):
+        return cells
+    # Convert through text, as a file does, so that the float32 0.1 isn't 0.10000000149011612.
+    values = cells.astype(str).astype(float).tolist() if cells.dtype.kind == "f" else cells.tolist()
+    return [value if np.isfinite(value) else None for value in values]
 
 
 def _refuse_unread_options(opened: Reopened) -> None:
@@ -168,18 +283,16 @@ def _refuse_unread_options(opened: Reopened) -> None:
 
 
 def _blocks(
-    trained: Trained, decoder: Decoder, answers: Iterator[_Answer], output: Output
+    trained: Trained, decoder: Decoder, answers: Iterator[tuple[_Answer, ...]], output: Output
 ) -> Iterator[Columns]:
-    settings, device = trained.config.settings, trained.device
+    seed = rng.derive_seed(trained.config.settings.seed, "evaluate")
     held: list[Columns] = []
     held_values = rows = 0
     undefined: list[int] = []
-    with (
-        rng.fork_rng(rng.derive_seed(settings.seed, "evaluate"), device),
-        torch.no_grad(),
-        output.spinner("Predicting") as show,
-    ):
-        for batch, result, values in answers:
+    with rng.fork_rng(seed, trained.device), torch.no_grad(), output.spinner("Predicting") as show:
+        for (batch, result, values), *other_folds in answers:
+            if other_folds:
+                values = np.mean([values, *(each.values for each in other_folds)], axis=0)
             columns = decoder.columns(values, result)
             undefined += (rows + 1 + _blank_undefined(columns["prediction"], values)).tolist()
             count = len(columns["prediction"])
@@ -212,11 +325,10 @@ def _blocks(
 def _blank_undefined(predictions: Column, values: np.ndarray) -> np.ndarray:
     """Empty the prediction of each row whose output has NaN, and give those rows."""
     flat = values.reshape(len(values), -1)
-    # A class's score may be infinite, but a predicted number may not.
-    rows = np.flatnonzero(
-        (np.isnan(flat) if isinstance(predictions, list) else ~np.isfinite(flat)).any(1)
-    )
-    for row in rows if isinstance(predictions, list) else ():
+    if not isinstance(predictions, list):  # Unlike a class's score, a number may not be infinite.
+        return np.flatnonzero(~np.isfinite(flat).all(1))
+    rows = np.flatnonzero(np.isnan(flat).any(1))
+    for row in rows:
         predictions[row] = None
     return rows
 
@@ -228,22 +340,6 @@ def _joined(parts: list[Columns]) -> Columns:
         else [cell for part in parts for cell in part[name]]
         for name, first in parts[0].items()
     }
-
-
-def _writer_for(path: Path) -> Writer:
-    match path.suffix.lower():
-        case ".csv":
-            return _write_csv
-        case ".tsv":
-            return partial(_write_csv, delimiter="\t")
-        case ".jsonl" | ".ndjson":
-            return _write_json_lines
-        case ".parquet" | ".pq":
-            return _write_parquet
-    raise UserError(
-        f"The format can't be told from the name {path.name}. "
-        "End it in .csv, .tsv, .jsonl or .parquet."
-    )
 
 
 def _write_csv(file: BinaryIO, blocks: Iterator[Columns], delimiter: str = ",") -> None:
@@ -271,12 +367,20 @@ def _write_parquet(file: BinaryIO, blocks: Iterator[Columns]) -> None:
     from pyarrow import parquet
 
     tables = (
-        pa.Table.from_arrays(list(map(_parquet_array, b.values())), names=list(b)) for b in blocks
+        pa.Table.from_arrays(list(map(_typed_array, b.values())), names=list(b)) for b in blocks
     )
     if (first := next(tables, None)) is not None:
         with parquet.ParquetWriter(file, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table.cast(first.schema))
+
+
+_WRITERS: dict[str, Callable[[BinaryIO, Iterator[Columns]], None]] = {
+    ".csv": _write_csv,
+    ".tsv": partial(_write_csv, delimiter="\t"),
+    **dict.fromkeys((".jsonl", ".ndjson"), _write_json_lines),
+    **dict.fromkeys((".parquet", ".pq"), _write_parquet),
+}
 
 
 def _floats(cells: np.ndarray) -> pa.Array:
@@ -285,10 +389,8 @@ def _floats(cells: np.ndarray) -> pa.Array:
 
 
 def _csv_array(cells: Column) -> pa.Array:
-    if isinstance(cells, np.ndarray):
-        return _floats(cells)
-    if set(map(type, cells)) == {int}:
-        return from_numpy(np.array(cells, np.int64))
+    if isinstance(cells, np.ndarray) or set(map(type, cells)) == {int}:
+        return _typed_array(cells)
     return from_strings([escape_formula(c if type(c) is str else _text(c)) for c in cells])
 
 
@@ -303,7 +405,7 @@ def _json_values(cells: Column) -> list[object]:
     return list(map(strict, cells)) if isinstance(cells[0], list) else cells
 
 
-def _parquet_array(cells: Column) -> pa.Array:
+def _typed_array(cells: Column) -> pa.Array:
     if isinstance(cells, np.ndarray):
         return _floats(cells)
     kinds = set(map(type, cells))

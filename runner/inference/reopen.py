@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.common import findings
@@ -20,7 +20,7 @@ from runner.config.value_types import as_list
 from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment.provenance import environment, versions
-from runner.experiment.provenance.changes import is_location
+from runner.experiment.provenance.changes import MACHINE_KEYS, is_location
 from runner.experiment.provenance.trust import granted
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_folds, find_run
@@ -30,12 +30,10 @@ _COMPUTE_SETTINGS = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
     *("trainer.channels_last", "loader.pack", "loader.batch_size", "loader.eval_batch_size"),
 )
+_SCORING_SETTINGS = ("model", "seed", "loader.workers", "loader.collate", *_COMPUTE_SETTINGS)
 _EFFECTIVE = {
-    "eval": (
-        *("data", "evaluators", "task", "model", "seed", "loader.workers", "loader.collate"),
-        *_COMPUTE_SETTINGS,
-    ),
-    "explain": ("data", "model", "seed", "loader.workers", "loader.collate", *_COMPUTE_SETTINGS),
+    "eval": ("data", "evaluators", "task", *_SCORING_SETTINGS),
+    "explain": ("data", *_SCORING_SETTINGS),
     "predict": ("data", "model", "task.generate", *_COMPUTE_SETTINGS),
     "export": ("model",),
 }
@@ -46,8 +44,8 @@ _UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
 """The sections that none of the commands reads."""
 _UNBUILT = ("hooks", "loggers", "optimizer", "optimizers", "scheduler")
 _NO_EFFECT_ON_ANSWERS = (
-    *(*_UNBUILT, "allow", "monitor", "sweep", "loader.workers", "trainer.epochs", "trainer.steps"),
-    *("trainer.device", "trainer.devices", "trainer.threads", "loader.eval_batch_size"),
+    *(*_UNREAD, *_UNBUILT, *MACHINE_KEYS, "allow", "monitor", "sweep"),
+    *("trainer.epochs", "trainer.steps", "loader.eval_batch_size"),
 )
 
 
@@ -102,19 +100,17 @@ def using_run(
     weights = weights and str(weights)  # The command line gives an enum.
     with granted(trust), findings.allow(*allowed_by(overrides), say=output.note):
         folds = find_folds(str(name)) if with_folds else []
-        run, *others = map(open_run, folds or [find_run(str(name), output.note)])
+        run, *rest = map(open_run, folds or [find_run(str(name), output.note)])
         output.hide_environment(run.config.environment)
-        in_its_code = versions.code_context(
-            run, code_of_weights(run, weights), new_code, output.note
-        )
+        version = code_of_weights(run, weights)
+        in_its_code = versions.code_context(run, version, new_code, output.note)
         with in_its_code():
             if not new_code:
-                require_same_code(others, weights)
+                require_same_code(rest, weights)
             import_modules(imports)
-            opened, *folds_opened = (
-                reopen(each, overrides, command, weights, config_dir) for each in (run, *others)
-            )
-            yield replace(opened, folds=folds_opened)
+            opened = reopen(run, overrides, command, weights, config_dir)
+            opened.folds = [reopen(fold, overrides, command, weights, config_dir) for fold in rest]
+            yield opened
 
 
 def open_run(path: Path) -> SavedRun:
@@ -168,10 +164,10 @@ def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
         if command != "eval" and is_within(key, "evaluators"):
             return False
         is_only_access = is_location(key) or is_credential(key)
-        return not (is_only_access or is_within(key, *_UNREAD, *_NO_EFFECT_ON_ANSWERS, *overridden))
+        return not (is_only_access or is_within(key, *_NO_EFFECT_ON_ANSWERS, *overridden))
 
     run.warn_of_damage("result.json")
-    if command not in _READ_DATA:  # The others read the rows, and stop if they are damaged.
+    if command not in _READ_DATA:  # eval and explain stop if this file is damaged.
         run.warn_of_damage("splits.npz")
     with findings.gathering():
         if edits := {key: old for key, (old, _) in run.edits.items() if matters(key)}:
@@ -209,9 +205,8 @@ def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> 
             advice = "The splits were fixed in training. Choose one of them with --split."
         elif is_within(refused[0], "task.loss") and command == "eval":
             advice = "This run is scored by task.val_loss, so change that."
-        raise ConfigError(
-            f"{', '.join(refused)} would have no effect on runner {command}. {advice}"
-        )
+        keys = ", ".join(refused)
+        raise ConfigError(f"{keys} would have no effect on runner {command}. {advice}")
 
 
 def _without_unset_variables(config: Config, sections: Sequence[str]) -> Config:

@@ -9,7 +9,8 @@ import pytest
 
 import runner
 from runner.errors import UserError
-from runner.experiment.provenance import source_files
+from runner.experiment.provenance import record as run_record
+from runner.experiment.saved import SavedRun
 
 OWN_READER = """
 from dataclasses import dataclass
@@ -118,7 +119,7 @@ def test_a_wrapper_that_returns_only_the_data_sets(project):
 def test_many_images_are_recorded_by_folder(project, monkeypatch):
     from PIL import Image
 
-    monkeypatch.setattr(source_files, "_MOST_LISTED", 10)
+    monkeypatch.setattr(run_record, "_MOST_LISTED", 10)
     for number, pixels in enumerate(np.random.default_rng(0).integers(255, size=(20, 8, 8))):
         Path(f"pets/{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(f"pets/{number % 2}/{number}.png")
@@ -157,9 +158,9 @@ def test_no_guess_at_a_path_from_the_environment_can_be_tested(project, tables, 
     train(project, OWN_READER, "+data.token=${oc.env:WHERE}")
     monkeypatch.delenv("WHERE")
     assert_kept("held_out.csv")
-    run = source_files.SavedRun.read("run")
+    run = SavedRun.read("run")
     monkeypatch.setenv("RUNNER_CACHE", str(project.path / "another_user"))
-    assert not source_files.is_source_file(run, Path("held_out.csv"))
+    assert not run_record.is_source_file(run, Path("held_out.csv"))
 
 
 @pytest.mark.needs("tables")

@@ -1,6 +1,7 @@
 """`trainer.channels_last`: convolutions' weights in the layout that is faster."""
 
 import copy
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -30,55 +31,41 @@ class ChannelsLast(ModelTransform[bool]):
     key = "channels_last"
 
     def apply(self, context: ModelContext, stored: bool | None) -> bool:
-        config, model = context.config, context.model
-        if context.ranks.sharded:
+        model, setting = context.model, context.config.settings.trainer.channels_last
+        if context.ranks.sharded or not any(isinstance(m, nn.Conv2d) for m in model.modules()):
             return False
-        setting = config.settings.trainer.channels_last
         if setting == "auto" and stored is None and context.data is not None:
-            batch = context.data.sample
-            return _convert_if_harmless(model, context.task, batch, config, context.device)
-        is_wanted = stored if setting == "auto" else setting
-        return bool(is_wanted) and _convert(model)
+            return _convert_if_harmless(context, context.data.sample)
+        if is_wanted := bool(stored if setting == "auto" else setting):
+            _convert(model)
+        return is_wanted
 
 
-def _convert(model: nn.Module) -> bool:
-    """Returns whether there was anything to convert."""
-    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        return False
+def _convert(model: nn.Module) -> None:
     for weight in _filters(model):
         weight.data = weight.data.to(memory_format=torch.channels_last)
-    return True
 
 
-def _convert_if_harmless(
-    model: nn.Module, task: Task, batch: Batch, config: Config, device: torch.device
-) -> bool:
+def _convert_if_harmless(context: ModelContext, batch: Batch) -> bool:
     """Convert if a trial batch gets the same gradients. `view` may fail, or dropout may differ."""
-    tensors = [*model.parameters(), *model.buffers()]
-    if (
-        not any(isinstance(module, nn.Conv2d) for module in model.modules())
-        or _other_code_sees_weights(task, config)
-        or overlap(tensors)
-        or not all(map(is_dense, _filters(model)))
-    ):
+    model, task, device = context.model, context.task, context.device
+    if _other_code_sees_weights(task, context.config):
+        return False
+    filters = _filters(model)
+    if overlap([*model.parameters(), *model.buffers()]) or not all(map(is_dense, filters)):
         return False
     # Keep only the layout of a large filter, so that there is no second copy of the model.
-    before = [
-        (w, w.data.to("meta" if w.numel() > _COMPARED else w.device)) for w in _filters(model)
-    ]
+    before = [(w, w.data.to("meta" if w.numel() > _COMPARED else w.device)) for w in filters]
     trial = copy.copy(task)
     trial.val_model = None
-    try:
+    with suppress(Exception):  # If the plain layout fails too, the first step will say why.
         trial.prepare(model, device)
         batch = first_rows(batch, _TRIAL_ROWS)
         plain = _gradients(model, trial, batch, device)
         _convert(model)
         pairs = zip(plain, _gradients(model, trial, batch, device), strict=True)
-        same = bool(_norm([a - b for a, b in pairs]) <= _ROUNDING * _norm(plain))
-    except Exception:  # If the plain layout fails too, the first step will say why.
-        same = False
-    if same:
-        return True
+        if _norm([a - b for a, b in pairs]) <= _ROUNDING * _norm(plain):
+            return True
     for weight, data in before:
         if data.is_meta:
             weight.data = torch.empty_like(data, device=weight.device).copy_(weight.data)

@@ -51,9 +51,6 @@ def check_positive_class(config: Config, task: Task, splits: Splits) -> None:
         )
 
 
-_LOSSES = ("loss", "val_loss")
-
-
 def balanced_weights(
     splits: Splits, config: Config, outputs: object, ignored: object
 ) -> list[float] | None:
@@ -64,11 +61,11 @@ def balanced_weights(
     """
     if not (asked := _balanced_losses(config)):
         return None
-    loss, key = asked[0]
+    loss, node, key = asked[0]
     labels = read_labels(splits.train, splits)
     if labels is None or config.settings.facts.task == "regression":
         raise DataError(f"task.{loss}.{key}=balanced needs classes or labels as the targets.")
-    if key == "pos_weight" or _is_binary(config.settings.task[loss]):
+    if key == "pos_weight" or _is_binary(node):
         labels = labels.reshape(len(labels), -1)
         positive, negative = (labels == 1).sum(0), (labels == 0).sum(0)
         return np.where(positive * negative > 0, negative / positive.clip(1), 1).tolist()
@@ -82,32 +79,30 @@ def balanced_weights(
 def task_with_weights(config: Config) -> Node:
     """The `task` section, with numbers in place of `balanced`."""
     task, weights = dict(config.settings.task), config.settings.facts.class_weights
-    for loss, key in _balanced_losses(config):
+    for loss, node, key in _balanced_losses(config):
         if weights is None:
             raise ConfigError(
                 f"task.{loss}.{key}=balanced is counted when training starts, and this run began "
                 "without it. Give a list of numbers."
             )
-        node = task[loss]
-        assert isinstance(node, dict)
         task[loss] = node | {key: None} | {"pos_weight" if _is_binary(node) else key: weights}
     return task
 
 
-def _balanced_losses(config: Config) -> list[tuple[str, str]]:
-    """The key of each loss that asks for `balanced`, and the argument that does."""
+def _balanced_losses(config: Config) -> list[tuple[str, Node, str]]:
+    """The key and node of each loss that asks for `balanced`, and the argument that does."""
     return [
-        (loss, key)
-        for loss in _LOSSES
+        (loss, node, key)
+        for loss in ("loss", "val_loss")
         if isinstance(node := config.settings.task.get(loss), dict)
         for key in ("weight", "pos_weight")
         if str(node.get(key)).lower() == "balanced"
     ]
 
 
-def _is_binary(loss: object) -> bool:
+def _is_binary(loss: Node) -> bool:
     """Whether it is the binary loss, whose `weight` is for rows and `pos_weight` for classes."""
-    return isinstance(loss, dict) and str(loss.get("_target_")).endswith("BCEWithLogitsLoss")
+    return str(loss.get("_target_")).endswith("BCEWithLogitsLoss")
 
 
 def _has_positive_class(task: Task | type[Task]) -> bool:

@@ -208,12 +208,12 @@ def _classes_in(splits: Splits, target: Tensor, config: Config, options: LoadOpt
         return target.shape[1]
     with rng.fork_rng(0):
         found = [_labels(data, splits, options) for data in splits.sets().values()]
-    if any(labels is None for labels in found):
+    known = [labels for labels in found if labels is not None]
+    if len(known) < len(found):
         raise DataError(
             "The targets aren't class ids, so the number of classes is unknown. To predict "
             "numbers, use task=regression. If a sample has several inputs, set loader.inputs."
         )
-    known = [labels for labels in found if labels is not None]
     return count_classes([*known, target.cpu().to_dense().long().numpy()], config)
 
 

@@ -33,14 +33,11 @@ from runner.experiment.assembly.transforms import (
     ModelContext,
     ModelTransform,
 )
-from runner.store.migrations import upgraded_runtime
 from runner.store.records import RunRecord, Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Task
 from runner.tasks.base import held_by
 from runner.tasks.inspection import task_parameters
-
-_RECORD_KEYS = RunRecord.__annotations__.keys()
 
 
 @dataclass(frozen=True)
@@ -81,23 +78,13 @@ def build_components(
     frozen = _freeze(model, task, config.settings.freeze)
     check_switched(switched, frozen)
 
-    threads = _choose_threads(config, model, ranks, earlier)
+    threads = _choose_threads(context, earlier)
     torch.set_num_threads(threads)
     if not ranks.sharded:
         reuse_freed_memory()
     runtime = Runtime(device=str(device), threads=threads, processes=ranks.size)
     states, notes = _apply(transforms, context, earlier)
     return Components(task, model, frozen, device, cast(Runtime, {**runtime, **states}), notes)
-
-
-def components_for_weights(
-    config: Config, counter: Counter, weights: Path, record: RunRecord
-) -> Components:
-    """A stored run's task and model, for eval, predict and export. The caller loads `weights`."""
-    # Also after training in several processes, one process's threads give the nearest values.
-    in_one_process = {"threads": 1, **upgraded_runtime(record), "processes": 1}
-    device = set_up_device(config, Ranks())
-    return build_components(config, device, counter, Ranks(), weights, EarlierRun(in_one_process))
 
 
 def set_up_device(config: Config, ranks: Ranks) -> torch.device:
@@ -174,16 +161,15 @@ def _size_lazy_modules(context: ModelContext, source: RunData | Path) -> None:
         try_batch(task, model, source.sample)
 
 
-def _choose_threads(
-    config: Config, model: nn.Module, ranks: Ranks, earlier: EarlierRun | None
-) -> int:
-    if (threads := config.settings.trainer.threads) != "auto":
+def _choose_threads(context: ModelContext, earlier: EarlierRun | None) -> int:
+    settings, ranks = context.config.settings, context.ranks
+    if (threads := settings.trainer.threads) != "auto":
         return threads
     record = earlier.record if earlier else {}
     if record.get("processes", 1) == ranks.size and isinstance(kept := record.get("threads"), int):
         return kept
-    rows = -(-config.settings.loader.batch_size // ranks.size)
-    threads = choose_threads(model, rows, config.settings.facts.features or 1, ranks.local_size)
+    rows = -(-settings.loader.batch_size // ranks.size)
+    threads = choose_threads(context.model, rows, settings.facts.features or 1, ranks.local_size)
     return -int(ranks.all_reduce_max(-threads)[0])  # The lowest, as the run records one number.
 
 
@@ -207,7 +193,7 @@ def _apply(
             state = transform.apply(context, earlier.state_of(transform) if earlier else None)
         if state is None:
             continue
-        if transform.key is None or transform.key in {*states, *_RECORD_KEYS}:
+        if transform.key is None or transform.key in {*states, *RunRecord.__annotations__}:
             raise ConfigError(
                 f"{type(transform).__name__}.apply returns state, so its class needs a `key` that "
                 f"run.json doesn't have yet, not {transform.key!r}."

@@ -1,7 +1,7 @@
 """The optimizers, with their parameter groups and their schedulers."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 from torch import nn
@@ -25,6 +25,8 @@ from runner.store.migrations import released_name, with_targets
 from runner.store.snapshot import Snapshot
 from runner.tasks import Task
 
+_Weights = dict[str, nn.Parameter]
+
 
 class OptimizerSection(NamedTuple):
     """One optimizer's part of the config. `key` and `scheduler_key` are for messages."""
@@ -41,11 +43,8 @@ def optimizer_sections(config: Config) -> dict[str, OptimizerSection]:
     """A named optimizer without a scheduler of its own gets one like the config's `scheduler`."""
     settings = config.settings
     if settings.optimizer is not None:
-        return {
-            DEFAULT: OptimizerSection(
-                "optimizer", settings.optimizer, "scheduler", settings.scheduler
-            )
-        }
+        only = OptimizerSection("optimizer", settings.optimizer, "scheduler", settings.scheduler)
+        return {DEFAULT: only}
     sections = {}
     for name, given in settings.optimizers.items():
         key, node = f"optimizers.{name}", dict(given)
@@ -66,9 +65,7 @@ def build_optimizers(
     named = dict(model.named_parameters(remove_duplicate=False)) | named
     for name, weights in _parameters_by_optimizer(named, sections).items():
         section = sections[name]
-        optimizer, places = _build_optimizer(
-            builder, section.key, section.optimizer, model, weights
-        )
+        optimizer, places = _build_optimizer(builder, section, model, weights)
         scheduler, unit = None, None
         if section.scheduler is not None:
             node = _with_budget(config, section.scheduler_key, section.scheduler)
@@ -80,7 +77,10 @@ def build_optimizers(
             steps = config.settings.facts.total_steps
             schedule.choose_unit(epochs, steps, f"{section.scheduler_key}.unit")
         if (saving := config.settings.hooks.checkpoint) and saving.unit != "never":
-            _require_storable(section.key, built[name])
+            try:
+                Snapshot.of(built[name].state_dict())
+            except StoreError as error:
+                raise ConfigError(f"{section.key} could not be resumed. {error}") from None
     return built
 
 
@@ -120,17 +120,15 @@ def _patterns(section: OptimizerSection) -> list[str]:
 
 
 def _parameters_by_optimizer(
-    named: dict[str, nn.Parameter], sections: Mapping[str, OptimizerSection]
-) -> dict[str, dict[str, nn.Parameter]]:
+    named: _Weights, sections: Mapping[str, OptimizerSection]
+) -> dict[str, _Weights]:
     """Each optimizer's parameters by name. Frozen ones are included, as a hook may thaw them."""
     names = {weight: name for name, weight in reversed(named.items())}
     distinct = {name: weight for name, weight in named.items() if names[weight] == name}
     owners: dict[nn.Parameter, str] = {}
     shares = {}
     for name, section in sections.items():
-        matched = {
-            named[each] for each in _matched(section.match, [*named], f"{section.key}.match")
-        }
+        matched = {named[each] for each in _matched(section.match, [*named], section.key)}
         shares[name] = {key: weight for key, weight in distinct.items() if weight in matched}
         if not any(weight.requires_grad for weight in matched):
             raise ConfigError(f"{section.key} has nothing to train: all that it matches is frozen.")
@@ -149,24 +147,17 @@ def _parameters_by_optimizer(
     return shares
 
 
-def _require_storable(key: str, optimizer: ScheduledOptimizer) -> None:
-    try:
-        Snapshot.of(optimizer.state_dict())
-    except StoreError as error:
-        raise ConfigError(f"{key} could not be resumed. {error}") from None
-
-
 def _build_optimizer(
-    builder: Builder, key: str, node: Node, model: nn.Module, weights: dict[str, nn.Parameter]
+    builder: Builder, section: OptimizerSection, model: nn.Module, weights: _Weights
 ) -> tuple[Optimizer, Places]:
     """The optimizer, and the group that each frozen parameter would join once it is thawed."""
-    node = dict(node)
-    groups, target = node.pop("groups", None), builder.target(key, node)
+    key, node = section.key, dict(section.optimizer)
+    groups, target = node.pop("groups", None), cast(Factory, builder.target(key, node))
     parameters: Sequence[object] = [each for each in weights.values() if each.requires_grad]
     places: Places = {}
     if groups:
         parameters, places = _groups(builder, key, groups, target, weights)
-    factory, settings = fastest(cast(Factory, target), model, builder.keywords(key, node, target))
+    factory, settings = fastest(target, model, builder.keywords(key, node, target))
     for name, value in settings.items():  # A class named in text, like SAM's base_optimizer.
         if isinstance(value, str) and value.startswith("torch.optim."):
             settings[name] = locate(value, f"{key}.{name}")
@@ -181,11 +172,7 @@ def _build_optimizer(
 
 
 def _groups(
-    builder: Builder,
-    owner: str,
-    groups: object,
-    target: Callable[..., object],
-    weights: dict[str, nn.Parameter],
+    builder: Builder, owner: str, groups: object, target: Factory, weights: _Weights
 ) -> tuple[list[dict[str, object]], Places]:
     """The parameter groups. Unmatched parameters come first, since that group's `lr` is logged."""
     if not isinstance(groups, dict | list):
@@ -200,7 +187,7 @@ def _groups(
             setting = unknown[0]
             raise ConfigError(f"There is no key '{key}.{setting}'. {did_you_mean(setting, known)}")
         settings = dict(group)
-        matched = _matched(settings.pop("match", name), list(weights), f"{key}.match")
+        matched = _matched(settings.pop("match", name), list(weights), key)
         taken = [left.pop(each) for each in weights if each in matched and each in left]
         if not taken:
             raise ConfigError(f"{key} is empty: earlier groups took all that it matches.")
@@ -214,18 +201,18 @@ def _groups(
     return trained, places
 
 
-def _matched(match: object, names: list[str], key: str) -> set[str]:
-    patterns = match if isinstance(match, list) else [match]
-    if not all(isinstance(each, str | int | float) and each != "" for each in patterns):
-        raise ConfigError(f"{key} must be a pattern, or a list of them.")
-    return matching(map(str, patterns), names, key)
+def _matched(match: object, names: list[str], owner: str) -> set[str]:
+    if not all(isinstance(each, str | int | float) and each != "" for each in as_list(match)):
+        raise ConfigError(f"{owner}.match must be a pattern, or a list of them.")
+    return matching(map(str, as_list(match)), names, f"{owner}.match")
 
 
-def _inner_schedulers(node: Node) -> list[Node]:
-    """The schedulers inside a SequentialLR, a ChainedScheduler or the like."""
+def _inner_schedulers(key: str, node: Node) -> list[tuple[str, Node]]:
+    """The key and node of each scheduler inside a SequentialLR, a ChainedScheduler or the like."""
     listed = node.get("schedulers")
     listed = listed if isinstance(listed, list) else []
-    return listed if all(isinstance(each, dict) and "_target_" in each for each in listed) else []
+    are_nodes = all(isinstance(each, dict) and "_target_" in each for each in listed)
+    return [(f"{key}.schedulers.{n}", each) for n, each in enumerate(listed)] if are_nodes else []
 
 
 def _with_budget(config: Config, key: str, node: Node) -> Node:
@@ -236,20 +223,15 @@ def _with_budget(config: Config, key: str, node: Node) -> Node:
         is_one_cycle = target is OneCycleLR and "epochs" not in node and node.get("unit") != "epoch"
         if wanted.default is wanted.empty or is_one_cycle:
             node.setdefault("total_steps", total)
-    if inner := _inner_schedulers(node):
-        node["schedulers"] = [
-            _with_budget(config, f"{key}.schedulers.{n}", each) for n, each in enumerate(inner)
-        ]
+    if inner := _inner_schedulers(key, node):
+        node["schedulers"] = [_with_budget(config, *each) for each in inner]
     return node
 
 
 def _build_scheduler(builder: Builder, key: str, node: Node, optimizer: Optimizer) -> Scheduler:
     node, facts = node | {"_partial_": False}, builder.config.facts
-    if inner := _inner_schedulers(node):
-        node["schedulers"] = [
-            _build_scheduler(builder, f"{key}.schedulers.{n}", each, optimizer)
-            for n, each in enumerate(inner)
-        ]
+    if inner := _inner_schedulers(key, node):
+        node["schedulers"] = [_build_scheduler(builder, *each, optimizer) for each in inner]
     if "optimizer" in list(parameters_of(builder.target(key, node))[0])[1:]:
         built = builder.build(key, node | {"optimizer": optimizer}, **facts)
     else:

@@ -36,7 +36,7 @@ class Recompute(ModelTransform[None]):
                     + did_you_mean(pattern, dict.fromkeys(known))
                 )
         for module in dict.fromkeys(_outermost(model, patterns, prefix)):
-            vars(module)["forward"] = Recomputed(module, context.device, context.cache_types)
+            vars(module)["forward"] = Recomputed(module, context)
 
 
 class Recomputed:
@@ -46,10 +46,8 @@ class Recomputed:
     batch norm counts the batch once.
     """
 
-    def __init__(
-        self, module: nn.Module, device: torch.device, cache_types: tuple[type, ...]
-    ) -> None:
-        self.module, self.device, self.cache_types = module, device, cache_types
+    def __init__(self, module: nn.Module, context: ModelContext) -> None:
+        self.module, self.device, self.cache_types = module, context.device, context.cache_types
         self.__wrapped__: Callable[..., ModelOutput] = module.forward
 
     def __call__(self, *args: Batch, **kwargs: Batch) -> ModelOutput:
@@ -60,23 +58,18 @@ class Recomputed:
         if torch.compiler.is_compiling():
             return checkpoint(forward, *given, use_reentrant=False)
         return checkpoint(
-            forward,
-            *given,
-            use_reentrant=False,
-            preserve_rng_state=False,
-            context_fn=self._contexts,
+            forward, *given, use_reentrant=False, preserve_rng_state=False, context_fn=self._runs
         )
 
     def _unless_cache(self, value: Batch) -> Batch:
         """A second run would add its keys and values to an attention cache again."""
         return None if isinstance(value, self.cache_types) else value
 
-    def _contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    def _runs(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """The contexts of the first run and of the second."""
         buffers = {key: buffer.clone() for key, buffer in self._buffers().items()}
-        return nullcontext(), _Reusable(
-            partial(self._as_before, rng.get_state(self.device), buffers)
-        )
+        as_before = partial(self._as_before, rng.get_state(self.device), buffers)
+        return nullcontext(), _Reusable(as_before)
 
     @contextmanager
     def _as_before(self, random: StateDict, buffers: Buffers) -> Iterator[None]:

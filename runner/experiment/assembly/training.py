@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import cast
 
 from torch import nn
@@ -14,13 +15,16 @@ from runner.common.artefacts import Graph
 from runner.common.counter import Counter
 from runner.common.tensors import rng
 from runner.config import Config
+from runner.config import settings as sections
+from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder, make_importable
 from runner.config.schema import COLLECTIONS, SCHEDULE
+from runner.config.settings import Node
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.engine.checks import epochs_in
 from runner.engine.evaluation import evaluating
-from runner.engine.hook import Hook, RunInfo
+from runner.engine.hook import Hook, RunInfo, Schedule
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.monitor import Monitor
 from runner.engine.trainer import Trainer
@@ -30,15 +34,15 @@ from runner.evaluators import Evaluator
 from runner.experiment.assembly.classes import check_positive_class
 from runner.experiment.assembly.data import RunData, make_loaders, read_data
 from runner.experiment.assembly.facts import with_batch_facts, with_open_facts, with_task_fact
-from runner.experiment.assembly.hooks import build_hooks
 from runner.experiment.assembly.model import Components, build_components, set_up_device
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.assembly.transforms import EarlierRun
-from runner.experiment.assembly.warm_start import Initial, load_initial_weights
+from runner.experiment.assembly.warm_start import load_initial_weights
 from runner.experiment.diagnosis import explaining
 from runner.experiment.model_files import from_run_folder
 from runner.experiment.saved import SavedRun
 from runner.graph import untouched
+from runner.hooks import EarlyStop, Evaluate, Log, Summary
 from runner.hooks.summary import graph_of
 from runner.loading import Loader
 from runner.optim.scheduled import ScheduledOptimizer
@@ -60,10 +64,8 @@ def build_training(
 ) -> Training:
     """Build everything that training needs, each part from those before it.
 
-    Args:
-        resumed: The run that is continued. It has its splits and facts already.
-        built_data: What the `data` section builds, if the caller has that already.
-        earlier: The run whose automatic choices a rerun repeats.
+    A `resumed` run has its splits and facts already, and a rerun repeats `earlier`'s choices.
+    `built_data` is what the `data` section builds, if the caller has that already.
     """
     ranks = ranks or Ranks()
     make_importable()
@@ -81,7 +83,9 @@ def build_training(
     config = with_open_facts(config, splits)
     shards = resumed.record["data"].get("shards", 1) if resumed else None
     data = RunData(splits, rows, make_loaders(splits, config, device, ranks, shards))
-    counter = _make_counter(config, data.loaders["train"])
+    budget, loader = config.settings.trainer, data.loaders["train"]
+    per_epoch = loader.steps_per_epoch(budget.accumulate)
+    counter = Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
     if not resumed:
         config = with_batch_facts(config, splits, data.loaders, data.sample, ranks)
     config = config.with_facts(total_steps=counter.total_steps)
@@ -95,11 +99,10 @@ def build_training(
     _check_task(task, config, data)
 
     # The hooks see the model whole, and the optimizers see its shards.
-    hooks = build_hooks(config, ranks.is_main) if with_hooks else {}
+    hooks = _build_hooks(config, ranks.is_main) if with_hooks else {}
     if ranks.sharded:
-        _shard(components, data, hooks, ranks, is_new=not resumed)
-    epochs = epochs_in(data.loaders["train"], config.settings.trainer.epochs, counter)
-    optimizers = build_optimizers(config, model, task, epochs)
+        _shard(components, data, hooks.values(), ranks, is_new=not resumed)
+    optimizers = build_optimizers(config, model, task, epochs_in(loader, budget.epochs, counter))
     return Training(config, ranks, data, components, optimizers, hooks, initial, is_new=not resumed)
 
 
@@ -116,8 +119,9 @@ class Training:
     """Empty if the task makes its own."""
     hooks: dict[str, Hook | None]
     """The hooks that the config names, except those that need a run's folder."""
-    initial: Initial | None = None
-    is_new: bool = True
+    initial: Path | None
+    """The weights file that `init_from` stood for."""
+    is_new: bool
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
         settings, components = self.config.settings, self.components
@@ -143,9 +147,8 @@ class Training:
         )
         self._check_users_of_monitor(trainer)
         if self.is_new:
-            trainer.check(
-                self.data.loaders["train"], settings.facts.total_steps, bool(self.val_sets)
-            )
+            loader = self.data.loaders["train"]
+            trainer.check(loader, settings.facts.total_steps, bool(self.val_sets))
         return trainer
 
     @property
@@ -179,25 +182,23 @@ class Training:
 
 def summarise_model(config: Config) -> Graph:
     """The graph of a config's model, for `runner summary`. No run is made."""
-    as_built = config.changed(
-        {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
-    )
+    as_built = {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
     with findings.recording():  # A summary has no score to get wrong.
-        training = build_training(as_built, with_hooks=False)
+        training = build_training(config.changed(as_built), with_hooks=False)
     task, model = training.components.task, training.components.model
     task.prepare(model, training.components.device)
     with explaining(training.data):
         return graph_of(model, task, training.data.loaders["train"])
 
 
-def check_arguments(config: Config, sections: tuple[str, ...]) -> None:
+def check_arguments(config: Config, names: tuple[str, ...]) -> None:
     """Catch a misspelt class or argument before any slow work."""
     builder = Builder(config)
     read_by_runner = {"optimizer": ["groups"], "scheduler": ["unit"], "hooks": list(SCHEDULE)}
-    for each in optimizer_sections(config).values() if "optimizers" in sections else ():
+    for each in optimizer_sections(config).values() if "optimizers" in names else ():
         builder.check(each.key, each.optimizer, read_by_runner["optimizer"])
         builder.check(each.scheduler_key, each.scheduler, read_by_runner["scheduler"])
-    for section in (section for section in sections if section != "optimizers"):
+    for section in (name for name in names if name != "optimizers"):
         value = config.values[section]
         nodes = value if section in COLLECTIONS and isinstance(value, dict) else {"": value}
         for name, node in nodes.items():
@@ -210,23 +211,18 @@ def build_evaluators(config: Config) -> dict[str, Evaluator]:
     return cast(dict[str, Evaluator], Builder(config).build("evaluators", nodes))
 
 
-def _make_counter(config: Config, loader: Loader) -> Counter:
-    budget = config.settings.trainer
-    per_epoch = loader.steps_per_epoch(budget.accumulate)
-    return Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)
-
-
-def _initialise(model: nn.Module, config: Config, splits: Splits, ranks: Ranks) -> Initial | None:
+def _initialise(model: nn.Module, config: Config, splits: Splits, ranks: Ranks) -> Path | None:
     """Show a new model its data, and load the weights of `init_from`.
 
     Any submodule may have `fit_to_data(splits)`, which is called first, and
     `adapt_to_data(splits)`, which is called after `init_from` has replaced what was fitted.
     """
     _show_data(model, "fit_to_data", splits, config.settings.seed)
-    initial = load_initial_weights(model, config, splits, lazily=ranks.sharded)
-    if initial:
-        _show_data(model, "adapt_to_data", splits, config.settings.seed)
-    return initial
+    if (source := config.settings.init_from) is None:
+        return None
+    file = load_initial_weights(model, source, config, splits, lazily=ranks.sharded)
+    _show_data(model, "adapt_to_data", splits, config.settings.seed)
+    return file
 
 
 def _show_data(model: nn.Module, method: str, splits: Splits, seed: int) -> None:
@@ -250,11 +246,7 @@ def _check_task(task: Task, config: Config, data: RunData) -> None:
 
 
 def _shard(
-    components: Components,
-    data: RunData,
-    hooks: Mapping[str, Hook | None],
-    ranks: Ranks,
-    is_new: bool,
+    components: Components, data: RunData, hooks: Iterable[Hook | None], ranks: Ranks, is_new: bool
 ) -> None:
     """Shard the model for FSDP, after all that needs it whole: EMA's copy, a trial, the summary.
 
@@ -264,7 +256,7 @@ def _shard(
     task.prepare(model, components.device)
     if is_new:
         ModelTrial(model, task, loader).check(bool(data.of_split("val")))
-        for hook in hooks.values():
+        for hook in hooks:
             if before_sharding := getattr(hook, "before_sharding", None):
                 before_sharding(model, task, loader)
 
@@ -274,3 +266,58 @@ def _shard(
             try_batch(task, model, batch)
 
     ranks.shard([*dict.fromkeys([model, validation_model(task, model)])], trial)
+
+
+def schedule_of(section: sections.ScheduleSettings) -> Schedule:
+    return Schedule(section.every, section.unit, section.start)
+
+
+def _build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
+    """All but `checkpoint` and `worst`, which need a run's folder. None switches a default off."""
+    builder = Builder(config)
+    hooks: dict[str, Hook | None] = {"evaluate": None, "log": None}
+    for name, section in config.settings.hooks.ordered.items():
+        key = f"hooks.{name}"
+        match section:
+            case sections.EvaluateSettings():
+                hooks[name] = Evaluate(schedule_of(section), section.batches)
+            case sections.LogSettings():
+                hooks[name] = Log(schedule_of(section), section.grad_norm)
+            case sections.EarlyStopSettings():
+                hooks[name] = EarlyStop(section.patience, section.min_delta, section.baseline)
+            case sections.SummarySettings():  # In every process: a task may exchange tensors.
+                hooks[name] = Summary(section.depth)
+            case dict() if is_main or not _is_main_only(builder.target(key, section)):
+                hook = _own_hook(builder, key, section)
+                hooks[name] = hook if is_main or not _is_main_only(hook) else None
+    for name, node in config.settings.loggers.items():
+        if node is not None and is_main:
+            key = f"loggers.{name}"
+            hooks[key] = _require_hook(key, builder.build(key, node))
+    return hooks
+
+
+def _is_main_only(hook_or_class: object) -> bool:
+    return getattr(hook_or_class, "main_process_only", False)
+
+
+def _own_hook(builder: Builder, key: str, node: Node) -> Hook:
+    """`every`, `unit` and `start` make its schedule, unless its constructor wants them itself."""
+    parameters = parameters_of(builder.target(key, node))[0]
+    timing = {name: node[name] for name in SCHEDULE if name in node and name not in parameters}
+    arguments = {name: value for name, value in node.items() if name not in timing}
+
+    def timed(base: Schedule | None) -> Schedule:
+        return replace(base or Schedule(), **timing)  # type: ignore[arg-type]
+
+    with rng.fork_rng(rng.derive_seed(builder.config.settings.seed, key)):
+        hook = _require_hook(key, builder.build(key, arguments, schedule=timed(None)))
+    if timing:
+        hook.schedule = timed(hook.schedule)
+    return hook
+
+
+def _require_hook(key: str, hook: object) -> Hook:
+    if not isinstance(hook, Hook):
+        raise ConfigError(f"{key} must be a subclass of runner.Hook, not {type(hook).__name__}.")
+    return hook

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from runner.errors import ConfigError, UserError
 from runner.experiment import damage
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
-from runner.store.migrations import old_defaults, predates_checks
+from runner.store.migrations import old_defaults, predates_checks, with_targets
 from runner.store.run_folder import RunFolder
 from runner.store.weights import read_weights
 
@@ -49,12 +49,10 @@ class WarmStart:
         if config.settings.init_from is None or predates_checks(config.edition):
             return None
         if config.folder and RunFolder(config.folder).preprocessing.exists():
-            folder = RunFolder(RunFolder(config.folder).init_from)
-        else:
-            folder = RunFolder(_weights_file(config.settings.init_from).absolute().parent.parent)
-            if not folder.is_run:
-                return None
-        return cls(folder) if folder.preprocessing.is_file() else None
+            kept = RunFolder(RunFolder(config.folder).init_from)
+            return cls(kept) if kept.preprocessing.is_file() else None
+        old = RunFolder(_weights_file(config.settings.init_from).absolute().parent.parent)
+        return cls(old) if old.is_run and old.preprocessing.is_file() else None
 
     @cached_property
     def encoding(self) -> inherited.Encoding:
@@ -156,9 +154,7 @@ class WarmStart:
     def grown(self, weights: StateDict, model: nn.Module, splits: Splits) -> StateDict:
         """The weights, with room for new features and labels. Old rows get the same outputs."""
         wanted, before, earlier = model.state_dict(), weights, self._old_preprocessing(splits)
-        old, new = (
-            (each.feature_names if each else None) or [] for each in (earlier, splits.preprocessing)
-        )
+        old, new = _feature_names(earlier), _feature_names(splits.preprocessing)
         if 0 < len(old) < len(new):
             place_of = {name: place for place, name in enumerate(new)}
             places = torch.tensor([place_of[name] for name in old])
@@ -180,36 +176,26 @@ class WarmStart:
         """The old preprocessing, if it is of the same class and has all its features here."""
         own = splits.preprocessing
         old = self.encoding.as_instance_of(type(own)) if own and own.flat_rows else None
-        is_part = own and old and set(old.feature_names or ()) <= set(own.feature_names or ())
-        return old if is_part else None
+        return old if set(_feature_names(old)) <= set(_feature_names(own)) else None
 
     @cached_property
     def _config(self) -> Tree:
         if not self.folder.is_run:
             return {}
-        return damage.read_config(self.folder, damage.read_record(self.folder))
-
-
-class Initial(NamedTuple):
-    """The file that `init_from` resolved to, and its run if it belongs to one."""
-
-    file: Path
-    run: WarmStart | None
+        return with_targets(damage.read_config(self.folder, damage.read_record(self.folder)))
 
 
 def load_initial_weights(
-    model: nn.Module, config: Config, splits: Splits, lazily: bool = False
-) -> Initial | None:
-    """Load `init_from`, if it is set. `lazily` is for a model whose weights are deferred."""
-    if (source := config.settings.init_from) is None:
-        return None
+    model: nn.Module, source: str, config: Config, splits: Splits, lazily: bool
+) -> Path:
+    """Load `init_from`, and return its file. `lazily` is for a model whose weights are deferred."""
     file, run = _weights_file(source, findings.decide), WarmStart.of(config)
     grow = partial(run.grown, model=model, splits=splits) if run else None
     advice = "Choose the same model, or take what fits with init_strict=false."
     if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily, grow):
         left_out = counted(len(misfits), "tensor")
         findings.decide(f"init_from left out {left_out}: {first_few(misfits, 4, '; ')}.")
-    return Initial(file, run)
+    return file
 
 
 def load_weights(
@@ -246,6 +232,10 @@ def load_weights(
     if strict:
         findings.decide(f"{path} has no {lost[0]}, so that stays as the model was built.")
     return [] if strict else problems
+
+
+def _feature_names(preprocessing: Preprocessing | None) -> list[str]:
+    return (preprocessing.feature_names if preprocessing else None) or []
 
 
 def _weights_file(source: str, note: Callable[[str], None] = lambda _: None) -> Path:
@@ -287,7 +277,7 @@ def _grown(
     grown = dict(weights)
     for key in weights.keys() & wanted.keys():
         old, new = weights[key], wanted[key]
-        if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or nn.parameter.is_lazy(new):
+        if not (isinstance(old, Tensor) and _has_shape(new)):
             continue
         sizes = zip(old.shape, new.shape, strict=False)
         if axes := [axis for axis, pair in enumerate(sizes) if pair == (len(places), size)]:

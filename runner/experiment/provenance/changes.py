@@ -74,20 +74,17 @@ def warm_start_command(run: str) -> str:
     return f"runner train {override('init_from', run)} ..."
 
 
-def refuse_unfit(
-    old: Tree, new: Tree, run: str, streamed: bool = False, also: Changes | None = None
-) -> None:
+def refuse_unfit(old: Tree, new: Tree, run: str, also: Changes, streamed: bool = False) -> None:
     """Raise for the changes that a checkpoint can't be carried across.
 
     `also` may have changes that the trees don't show, as they come from the environment.
     """
     found = changes_between(old, new)
-    unseen = {key: pair for key, pair in (also or {}).items() if isinstance(pair[1], Unstored)}
+    unseen = {key: pair for key, pair in also.items() if isinstance(pair[1], Unstored)}
     # The same rows make up each step, however they are cut into batches.
-    same_steps = (
-        not (streamed or lookup(new, "loader.drop_last") or unseen.keys() & set(_BATCHING))
-        and len({_rows_per_step(tree) for tree in (old, new)}) == 1
-    )
+    same_steps = not (
+        streamed or lookup(new, "loader.drop_last") or unseen.keys() & set(_BATCHING)
+    ) and _rows_per_step(old) == _rows_per_step(new)
 
     def fits(key: str) -> bool:
         if key in _BATCHING:

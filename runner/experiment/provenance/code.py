@@ -3,8 +3,6 @@
 A file is named by its module, as in `models/net.py`, so a folder of copies can be imported from.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re
@@ -101,9 +99,7 @@ class Snapshot:
     def _foreign_modules(self, known: set[str], aside: Collection[str]) -> list[str]:
         """The new modules, unless the working folder would have given just the same."""
         new = {name: module for name, module in list(sys.modules.items()) if name not in known}
-        copied = {
-            n: m for n, m in new.items() if isinstance(_vars(m).get("__loader__"), _CopyLoader)
-        }
+        copied = {name: module for name, module in new.items() if _is_copy(module)}
         if not aside and all(_read(m.__file__) == _source_of(m) for m in copied.values()):
             return []
         tops = {name.partition(".")[0] for name in (*copied, *aside)}
@@ -127,17 +123,14 @@ def imported(
             found.append(("/".join(parts) + ".py", module, root, is_named))
     roots = {root for _, _, root, is_named in found if is_named}
     sources = {
-        name: _source_of(module)
-        for name, module, root, _ in found
-        if root in roots
-        or name in known
-        or any(map(root.is_relative_to, homes))
-        or isinstance(_vars(module).get("__loader__"), _CopyLoader)
+        name: _source_of(each)
+        for name, each, root, _ in found
+        if root in roots or name in known or any(map(root.is_relative_to, homes)) or _is_copy(each)
     }
     return {name: source for name, source in sources.items() if source is not None}
 
 
-def importable(names: Collection[str], roots: Sequence[str] | None = None) -> Sources:
+def importable(names: Collection[str], roots: Sequence[str | Path] | None = None) -> Sources:
     """What importing these files from `roots` or `sys.path` would read now, where they exist."""
     places = {name: [Path(root, name) for root in roots or sys.path] for name in names}
     found = {name: next(filter(Path.is_file, files), None) for name, files in places.items()}
@@ -160,7 +153,7 @@ def edited(recorded: Mapping[str, str], sources: Sources) -> list[str]:
 
 def first_damaged(copy: Path, recorded: Mapping[str, str]) -> str | None:
     """The first recorded file that is missing from the folder of copies, or differs there."""
-    found = digests(read_sources({name: copy / name for name in recorded}))
+    found = digests(importable(recorded, [copy]))
     return next((name for name, digest in recorded.items() if found.get(name) != digest), None)
 
 
@@ -205,7 +198,7 @@ class _Finder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name.startswith("runner."):
-            return _find_in_runner(name, path, target)
+            return _find_in_runner(name, path)
         if path and not any(map(_is_own, (f"{folder}{os.sep}" for folder in path))):
             return None
         snapshot = self.snapshot
@@ -237,11 +230,9 @@ class _Finder:
 _FINDER = _Finder()
 
 
-def _find_in_runner(
-    name: str, path: Sequence[str] | None, target: ModuleType | None
-) -> ModuleSpec | None:
+def _find_in_runner(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     """One of runner's modules. The user's code may name one that has moved since a release."""
-    spec = PathFinder.find_spec(name, path, target)
+    spec = PathFinder.find_spec(name, path)
     if spec and spec.origin:  # A folder that holds only __pycache__ has none.
         return spec
     from runner.store.migrations import find_old_module
@@ -293,8 +284,7 @@ def _resolvers() -> dict[str, Callable[..., object]]:
 def _vars(module: object) -> Mapping[str, object]:
     """The module's attributes, without waking a lazy module as getattr would."""
     with suppress(AttributeError):
-        found: Mapping[str, object] = object.__getattribute__(module, "__dict__")
-        return found
+        return object.__getattribute__(module, "__dict__")
     return {}
 
 
@@ -306,6 +296,10 @@ def _own_modules() -> Iterator[tuple[str, ModuleType, Path]]:
             package = _vars(sys.modules.get(name.partition(".")[0], module)).get("__file__")
             if not isinstance(package, str) or _is_own(package):
                 yield name, module, Path(file).absolute()
+
+
+def _is_copy(module: ModuleType) -> bool:
+    return isinstance(_vars(module).get("__loader__"), _CopyLoader)
 
 
 def _is_own(path: str) -> bool:

@@ -67,7 +67,7 @@ def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> Dat
 
 
 def probes_agree(
-    probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int, batches_done: int
+    probes: Mapping[str, str], splits: Splits, loader: Loader, epoch: int = 0, batches_done: int = 0
 ) -> bool:
     """Whether the recorded probes still match. Rows that this epoch has used aren't loaded."""
     of_sets = {name: digest for name, digest in probes.items() if not name.isdigit()}
@@ -106,7 +106,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
         )
 
 
-def warn_unless_repeatable(loader: Loader, sample: Batch) -> None:
+def check_repeatable(loader: Loader, sample: Batch) -> None:
     """Load the first batch of iterated data again, and compare it with `sample`."""
     if isinstance(loader, Streamed) and _digest(sample) != _digest(loader.sample()[0]):
         findings.fail("unrepeatable_data", _NOT_REPEATABLE)

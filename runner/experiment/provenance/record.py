@@ -1,10 +1,12 @@
-"""run.json: where a run came from."""
+"""run.json: where a run came from, and which files it was trained on."""
 
+import hmac
+import os
 import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,15 +16,18 @@ from runner.common import findings
 from runner.common.files.locks import LOCK_FILE
 from runner.common.files.paths import as_private_as, local_path, matches, restrict
 from runner.common.secrets import hide_in_command
-from runner.common.trees import KeyPath, leaves
+from runner.common.trees import is_within, leaves
 from runner.config import Config
 from runner.errors import UserError
-from runner.experiment.provenance.environment import keys_from_environment
+from runner.experiment.provenance.environment import keys_from_environment, user_secret
+from runner.experiment.saved import SavedRun
 from runner.results.find import locate
 from runner.store.records import Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
 _PLACE = re.compile(r".*(path|root|dir|file|folder)s?")
+_MOST_LISTED = 200
+"""With more source files, as of images, a digest stands for all of one suffix in one folder."""
 
 
 def now() -> str:
@@ -34,9 +39,8 @@ def name_of(config: Config) -> str:
     name = config.settings.run.name
     if name is not None and "run.name" not in keys_from_environment(config):
         return name
-    return str(
-        config.choices.get("experiment") or f"{config.label('model')}-{config.label('data')}"
-    )
+    experiment = config.choices.get("experiment")
+    return str(experiment or f"{config.label('model')}-{config.label('data')}")
 
 
 def new_record(config: Config, identifier: str) -> RunRecord:
@@ -62,10 +66,10 @@ def command_line() -> list[str]:
 
 def versions() -> dict[str, str]:
     found = {"runner": version.__version__, "python": platform.python_version()}
-    loaded = {
-        name: sys.modules[module] for module, name in _LIBRARIES.items() if module in sys.modules
-    }
-    return found | {name: str(module.__version__) for name, module in loaded.items()}
+    for module, name in _LIBRARIES.items():
+        if module in sys.modules:
+            found[name] = str(sys.modules[module].__version__)
+    return found
 
 
 def _git() -> Git | None:
@@ -87,12 +91,10 @@ def _local_paths(config: Config) -> list[str]:
     for key, value in leaves(sections, in_lists=True):
         with suppress(OSError, ValueError):
             if isinstance(value, str) and value and not Path(value).is_absolute():
-                found += [value] if _names_files(key, value) else []
+                is_pattern = str(key[-1]).endswith("path")
+                if any(matches(Path(value))) if is_pattern else Path(value).exists():
+                    found.append(value)
     return found
-
-
-def _names_files(key: KeyPath, value: str) -> bool:
-    return any(matches(Path(value))) if str(key[-1]).endswith("path") else Path(value).exists()
 
 
 @contextmanager
@@ -112,7 +114,8 @@ def input_paths(config: Config) -> Iterator[Path]:
         with suppress(UserError, OSError, ValueError):
             if isinstance(value, str) and value:
                 is_place = any(_PLACE.fullmatch(str(part)) for part in key)
-                yield from [path] if (path := local_path(value)).is_file() or is_place else []
+                if (path := local_path(value)).is_file() or is_place:
+                    yield path
     if source := config.settings.init_from:
         with suppress(UserError, OSError):
             path = local_path(source)
@@ -127,3 +130,43 @@ def packages_in(config: Config) -> set[str]:
         if key[-1] in ("_target_", "collate") or key[0] == "imports"
     )
     return {re.split("[.:]", name)[0] for name in named}
+
+
+def add_source_files(run: SavedRun, files: Collection[Path]) -> None:
+    """Note files that no output may replace, besides those of earlier starts: data may move.
+
+    run.json holds digests and no paths, since a path may contain a secret or a value from the
+    environment. Paths are relative to the run's working folder, so a project can be moved whole.
+    """
+    if not files:
+        return
+    if len(files) > _MOST_LISTED:
+        files = set(map(_with_siblings, files))
+    is_private = any(is_within(key, "data") for key in keys_from_environment(run.config))
+    secret = user_secret() if is_private else None  # So that no guess can be tested.
+    digests = _digests(run, files, Path(run.record["workdir"]), secret)
+    run.record["source_files"] = sorted({*run.record.get("source_files", ()), *digests})
+
+
+def is_source_file(run: SavedRun, file: Path) -> bool:
+    recorded = set(run.record.get("source_files", ()))
+    names = (file, _with_siblings(file), _with_siblings(file.resolve()))
+    secrets = {None, user_secret() if "environment" in run.record else None}
+    return any(
+        recorded & _digests(run, names, workdir, secret)
+        for workdir in run.workdirs
+        for secret in secrets
+    )
+
+
+def _with_siblings(file: Path) -> Path:
+    return file.with_name(f"*{file.suffix}")
+
+
+def _digests(run: SavedRun, files: Iterable[Path], workdir: Path, secret: bytes | None) -> set[str]:
+    key, start, digests = run.record["id"].encode() + (secret or b""), workdir.resolve(), set()
+    for file in (Path(each).resolve() for each in files):
+        name = os.path.relpath(file, start) if file.drive == start.drive else str(file)
+        # Letter case plays no part on macOS and Windows.
+        digests.add(hmac.digest(key, os.fsencode(name.casefold()), "sha256").hex()[:16])
+    return digests

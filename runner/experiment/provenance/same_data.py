@@ -1,9 +1,7 @@
 """Whether data and initial weights, read again, are what a run was trained on.
 
-A resume, a rerun, a repeated command, `eval` and a sweep all ask `matches_record`.
+A resume, a rerun, a repeated command, `eval` and a sweep all ask here.
 """
-
-from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
@@ -19,24 +17,24 @@ from runner.config.imports import make_importable
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import RunnerWarning
-from runner.experiment.assembly.data import make_loaders, read_data
+from runner.experiment.assembly.data import RunData, make_loaders, read_data
 from runner.experiment.assembly.facts import with_open_facts, with_task_fact
-from runner.experiment.assembly.training import Training, check_arguments
-from runner.experiment.job import Origin
+from runner.experiment.assembly.training import check_arguments
 from runner.experiment.model_files import from_run_folder
-from runner.experiment.provenance import changes, environment, fingerprint
+from runner.experiment.provenance import changes, environment
 from runner.experiment.provenance.drift import DataReading
-from runner.experiment.saved import SavedRun
+from runner.experiment.provenance.fingerprint import fingerprint, probes_agree, weights_digest
+from runner.experiment.saved import Origin, SavedRun
 from runner.loading import Loader
 from runner.store.records import DataRecord, RunRecord
 
 
-def reproducibility_warnings(origin: Origin, new: RunRecord, training: Training) -> list[str]:
+def reproducibility_warnings(origin: Origin, new: RunRecord, data: RunData) -> list[str]:
     """The differences that no override has asked for."""
     old, found = origin.record, []
     asked = [key for key in origin.changed if not changes.is_location(key)]
     if not any(is_within(key, "data", "split", "task", "loader.inputs") for key in asked):
-        if _has_other_data(old, new, training):
+        if "data" in old and not matches_record(old["data"], data.splits, data.loaders["train"]):
             found.append(f"The data has changed since {origin.shown} was trained.")
         elif old.get("split_digest") not in (None, new.get("split_digest")):
             found.append("The data is split into other rows than before.")
@@ -55,10 +53,8 @@ def matches_record(
     recorded: DataRecord, splits: Splits, loader: Loader, epoch: int = 0, batches_done: int = 0
 ) -> bool:
     """Whether the data is what a run recorded. Only rows that are still to come are probed."""
-    is_same = fingerprint.fingerprint(splits) == recorded["fingerprint"]
-    return is_same and fingerprint.probes_agree(
-        recorded["probes"], splits, loader, epoch, batches_done
-    )
+    is_same = fingerprint(splits) == recorded["fingerprint"]
+    return is_same and probes_agree(recorded["probes"], splits, loader, epoch, batches_done)
 
 
 def read_again(run: SavedRun, config: Config) -> Splits:
@@ -70,13 +66,13 @@ def read_again(run: SavedRun, config: Config) -> Splits:
 
 def is_same_data(run: SavedRun, config: Config, splits: Splits) -> bool:
     recorded = run.record["data"]
-    if fingerprint.fingerprint(splits) != recorded["fingerprint"]:
+    if fingerprint(splits) != recorded["fingerprint"]:
         return False
     if not recorded["probes"]:
         return True
     config = config.changed({"loader.drop_last": False, "trainer.overfit_batches": None})
     loader = make_loaders(Splits(splits.train), config, torch.device("cpu"), Ranks())["train"]
-    return fingerprint.probes_agree(recorded["probes"], splits, loader, 0, 0)
+    return probes_agree(recorded["probes"], splits, loader)
 
 
 def changed_input(run: SavedRun) -> str | None:
@@ -85,7 +81,7 @@ def changed_input(run: SavedRun) -> str | None:
         return "The environment's value of init_from has"
     initial = run.record.get("initial_weights")
     file = Path(initial["file"] if initial else "")
-    if initial and file.is_file() and fingerprint.weights_digest(file) != initial["digest"]:
+    if initial and file.is_file() and weights_digest(file) != initial["digest"]:
         return f"The weights of init_from, in {file}, have"
     if "data" not in run.record or "processes" in run.record["data"]:
         return None  # One process can't check data that shards itself.
@@ -119,12 +115,3 @@ def first_changed(
             if not matches_record(recorded, splits, loader):
                 return number
     return None
-
-
-def _has_other_data(old: RunRecord, new: RunRecord, training: Training) -> bool:
-    if "data" not in old:
-        return False
-    splits, loader = training.data.splits, training.data.loaders["train"]
-    return old["data"]["fingerprint"] != new["data"]["fingerprint"] or not fingerprint.probes_agree(
-        old["data"]["probes"], splits, loader, 0, 0
-    )

@@ -15,7 +15,6 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import cast
 
 from runner.common import plugins
 from runner.common.files.json_files import read_json
@@ -92,10 +91,7 @@ def run_content(folder: RunFolder, record: RunRecord, config: Tree) -> Content:
     content = content_of(folder.config, texts)
     recorded = [
         *((key, record.get(key)) for key in ("workdir", "workdir_from_run")),
-        *(
-            (dotted(cast(KeyPath, tuple(r["key"]))), r["expression"])
-            for r in record.get("references", ())
-        ),
+        *((".".join(map(str, r["key"])), r["expression"]) for r in record.get("references", ())),
         *record.get("calls", {}).items(),
         *(version["folder"] for version in record.get("code", ())),
     ]
@@ -113,9 +109,8 @@ def sweep_content(file: Path, record: SweepRecord) -> Content:
     """This includes the digests against which the sweep checks its copies of code and configs."""
     copies = [[basis["code"], basis["code_files"]] for basis in record.get("bases", ())]
     parts = (record.get("request"), record.get("workdir"), record.get("config_files"), *copies)
-    return content_of(
-        file, [*overrides_of(record), *(json.dumps(each, default=str) for each in parts)]
-    )
+    texts = (json.dumps(each, default=str) for each in parts)
+    return content_of(file, [*overrides_of(record), *texts])
 
 
 def overrides_of(record: SweepRecord) -> set[str]:

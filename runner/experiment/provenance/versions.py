@@ -1,7 +1,5 @@
 """The versions of the user's code that have trained a run."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import sys
@@ -48,16 +46,9 @@ def describe_change(run: SavedRun, version: CodeVersion | None = None) -> str | 
     version = version or at_step(run)
     if not (version and (names := differing(run, version))):
         return None
-    return (
-        f"The code has changed: {first_few(names, 8)} "
-        f"{'differs' if len(names) == 1 else 'differ'} from the copy in "
-        f"{Path(run.folder.shown, version['folder'])}."
-    )
-
-
-def sources_of(run: SavedRun, version: CodeVersion) -> code.Sources:
-    folder = run.folder.path / version["folder"]
-    return code.read_sources({name: folder / name for name in version["files"]})
+    differ = "differs" if len(names) == 1 else "differ"
+    copy = Path(run.folder.shown, version["folder"])
+    return f"The code has changed: {first_few(names, 8)} {differ} from the copy in {copy}."
 
 
 def home_of(run: SavedRun) -> Path:
@@ -68,7 +59,7 @@ def home_of(run: SavedRun) -> Path:
     files = version["files"] if version else {}
 
     def files_in(folder: Path) -> int:
-        there = code.digests(code.read_sources({name: folder / name for name in files}))
+        there = code.digests(code.importable(files, [folder]))
         paths = sum((folder / name).exists() for name in run.record["local_paths"])
         return paths + len(there.items() & files.items())
 
@@ -88,19 +79,14 @@ def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
             f"{Path(run.folder.shown, version['folder'], name)} {problem}, so the run's "
             "stored code can't be used. Put the file back as it was."
         )
-    return code.Snapshot(run.folder.path / version["folder"], home_of(run))
+    return code.Snapshot(copy, home_of(run))
 
 
 @contextmanager
-def using_stored(run: SavedRun, version: CodeVersion | None) -> Iterator[None]:
-    with _using(run, stored(run, version), None):
-        yield
-
-
-@contextmanager
-def _using(
-    run: SavedRun, snapshot: code.Snapshot | None, modules: dict[str, ModuleType] | None
+def using(
+    run: SavedRun, snapshot: code.Snapshot | None, modules: dict[str, ModuleType] | None = None
 ) -> Iterator[None]:
+    """Inside, imports find runner's names as the run knew them, and the snapshot's copies."""
     with names_as_in(run.config.edition), snapshot.in_use(modules) if snapshot else nullcontext():
         yield
 
@@ -113,11 +99,11 @@ def code_context(
         which = "today's files" if new_code else "that copy; --new-code takes today's files"
         note(f"{change} Using {which}.")
     if new_code or (snapshot := stored(run, version)) is None:
-        return partial(_using, run, None, None)
+        return partial(using, run, None)
     modules: dict[str, ModuleType] = {}
     with snapshot.in_use(modules):
         require_version(run, version)
-    return partial(_using, run, snapshot, modules)
+    return partial(using, run, snapshot, modules)
 
 
 def require_version(run: SavedRun, version: CodeVersion | None) -> None:
