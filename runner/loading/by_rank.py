@@ -3,7 +3,6 @@
 A few rows tell whether the processes have the same data, or each a part of it already.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from runner.common import findings
 from runner.common.tensors import rng
-from runner.common.tensors.digests import add_to
+from runner.common.tensors.digests import short_digest
 from runner.common.types import Data, Sample
 from runner.data.adapters import adapter_for, length_of
 from runner.data.none import NoData
@@ -315,8 +314,5 @@ def _first_batches(loader: Loader, count: int) -> list[Sample]:
 
 
 def _digests(samples: list[Sample]) -> list[str]:
-    found = []
-    for sample in samples if type(samples) is list else [samples]:  # A batch may be collated.
-        add_to(digest := hashlib.sha256(), sample, objects=True)
-        found.append(digest.hexdigest()[:16])
-    return found
+    parts = samples if type(samples) is list else [samples]  # A batch may be collated.
+    return [short_digest(each, objects=True) for each in parts]

@@ -12,6 +12,11 @@ from runner.common.tensors.containers import parts_of
 MOST_BYTES = 2**28
 
 
+def short_digest(value: object, objects: bool = False) -> str:
+    add_to(digest := hashlib.sha256(), value, objects)
+    return digest.hexdigest()[:16]
+
+
 def add_to(digest: "hashlib._Hash", value: object, objects: bool = False) -> None:
     """Add the arrays and numbers in `value`. With `objects`, also text, images and attributes."""
     if isinstance(value, Tensor):

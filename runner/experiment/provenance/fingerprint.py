@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Subset
 
 from runner.common import findings
 from runner.common.tensors.deferred import value_of
-from runner.common.tensors.digests import MOST_BYTES, add_to
+from runner.common.tensors.digests import MOST_BYTES, add_to, short_digest
 from runner.common.types import Batch, Data
 from runner.data.adapters import adapter_for, length_of
 from runner.data.array_data import as_arrays
@@ -91,7 +91,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
     else:
         digests += [fingerprint(Splits(each)) for each in shared.values()]
     is_unprobed = isinstance(train, StreamLoader) and train.options.shard == "never"
-    found = ranks.gather((tuple(digests), _digest(train.sample()[0] if is_unprobed else None)))
+    found = ranks.gather((tuple(digests), short_digest(train.sample()[0] if is_unprobed else None)))
     if len({data for data, _ in found}) > 1:
         raise DataError(
             "The processes have different data. Give each machine the same files, and seed any "
@@ -108,7 +108,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
 
 def check_repeatable(loader: Loader, sample: Batch) -> None:
     """Load the first batch of iterated data again, and compare it with `sample`."""
-    if isinstance(loader, Streamed) and _digest(sample) != _digest(loader.sample()[0]):
+    if isinstance(loader, Streamed) and short_digest(sample) != short_digest(loader.sample()[0]):
         findings.fail("unrepeatable_data", _NOT_REPEATABLE)
 
 
@@ -152,9 +152,6 @@ def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
 def _sample_digest(dataset: Data, row: int) -> str:
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     with reading_repeatably(dataset, seed=row):
-        return _digest(dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row])
-
-
-def _digest(value: object) -> str:
-    add_to(digest := hashlib.sha256(), value)
-    return digest.hexdigest()[:16]
+        return short_digest(
+            dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row]
+        )
