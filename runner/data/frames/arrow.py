@@ -6,7 +6,7 @@ and 60 MB. So does passing a Python value to a compute function.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +77,12 @@ class Strings:
     def to_arrow(self) -> pa.Array:
         return self.values.take(from_numpy(self.codes))
 
+    def sample(self, most: int) -> Strings:
+        return self[:: 1 + len(self) // most]
+
+    def tolist(self) -> list[str]:
+        return self.to_arrow().to_pylist()
+
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.values))
 
@@ -89,9 +95,13 @@ class Strings:
         renumber = (np.cumsum(used) - 1).astype(np.int32)
         return Strings(self.values.take(from_numpy(np.flatnonzero(used))), renumber[self.codes])
 
-    def mapped(self, values: pa.Array) -> Strings:
-        """The column with new `values`, one for each old one. Equal values are merged."""
+    def mapped(self, change: Callable[[str], str]) -> Strings:
+        return Strings.of(from_strings(list(map(change, self.values.to_pylist()))), self.codes)
+
+    @staticmethod
+    def of(values: pa.Array, codes: np.ndarray) -> Strings:
+        """A column from `values` that may repeat."""
         if len(values) == 1:
-            return Strings(values, self.codes)
+            return Strings(values, codes)
         merged = values.dictionary_encode()
-        return Strings(merged.dictionary, to_numpy(merged.indices)[self.codes])
+        return Strings(merged.dictionary, to_numpy(merged.indices)[codes])

@@ -32,30 +32,21 @@ class Dialect:
     """True for the training file. For other files, the settings only resolve ambiguities."""
 
     @classmethod
-    def checked(
-        cls,
-        sheet: object = None,
-        header: object = None,
-        delimiter: object = None,
-        decimal: object = None,
-        encoding: object = None,
-        date_order: object = None,
-        quoted: object = True,
-        skip: object = None,
-        missing: object = None,
-    ) -> Dialect:
-        """Checks and normalises the values as a user gives them."""
+    def checked(cls, /, **given: object) -> Dialect:
+        """From `data.*` settings as a user gives them. Other settings than its own are ignored."""
+        header, delimiter, decimal = map(given.get, ("header", "delimiter", "decimal"))
+        encoding, date_order = given.get("encoding"), given.get("date_order")
         is_detected = header is None or header is True
         return cls(
-            as_name("sheet", sheet),
+            as_name("sheet", given.get("sheet")),
             None if is_detected else whole_number("data.header", header or 0, 0),
             None if delimiter is None else _delimiter(str(delimiter)),
             None if decimal is None else _decimal(decimal),
             None if encoding is None else codec("data.encoding", encoding),
             None if date_order is None else one_of("data.date_order", date_order, _DATE_ORDERS),
-            flag("data.quoted", quoted),
-            [whole_number("data.skip", line) for line in _as_list(skip)],
-            as_names("missing", missing),
+            flag("data.quoted", given.get("quoted", True)),
+            [whole_number("data.skip", line) for line in _as_list(given.get("skip"))],
+            as_names("missing", given.get("missing")),
         )
 
     def changed(self, options: Mapping[str, object]) -> Dialect:

@@ -18,13 +18,11 @@ import pyarrow.compute as pc
 from runner.data.frames import parsing
 from runner.data.frames.arrow import Strings, as_text, from_strings, is_text, to_numpy
 from runner.data.frames.names import show
-from runner.data.frames.parsing import SPELLINGS, file_decimal, plain_numbers
+from runner.data.frames.parsing import SPELLINGS, format_date, plain_numbers, read_date
 from runner.data.frames.sources.base import Chunk, NumbersHint, Source
 from runner.errors import DataError
 
 PADDING = " \t\n\r\x0b\x0c\0\xa0\u2009\u200b\u202f\u3000\ufeff"
-
-
 Column = np.ndarray | Strings
 
 
@@ -99,16 +97,14 @@ class Frame:
             return column, np.zeros(len(column), bool)
         column = column.compact()
         missing = self.source.dialect.missing
-        values = parsing.plain_numbers(column.values, self.marks, missing)
-        if values is not None:
+        if (values := plain_numbers(column.values, self.marks, missing)) is not None:
             self.check_percents(name, values)
             return values[column.codes], np.zeros(len(column), bool)
         texts = column.values.to_pylist()
         decimal = self._decimal(name, column, texts)
         read = [parsing.read_number(text, decimal) for text in texts]
         values = np.array([value for value, _ in read])
-        units = Counter(unit for _, unit in read if unit)
-        if units:
+        if units := Counter(unit for _, unit in read if unit):
             usual = self.conventions.units.setdefault(name, units.most_common(1)[0][0])
             values[[unit not in ("", usual) for _, unit in read]] = np.nan
         bad = np.isnan(values) & ~_are_missing(texts)
@@ -150,14 +146,13 @@ class Frame:
     def dates(self, name: str, fix: str = "") -> np.ndarray:
         """The column in seconds since 1970, with NaN for no value."""
         column = self.strings(name).compact()
-        values = parsing.iso_dates(column.values)
-        if values is not None:
+        if (values := parsing.iso_dates(column.values)) is not None:
             return values[column.codes]
         texts = column.values.to_pylist()
         order = self._date_order(name, column, texts)
         values = np.empty(len(texts))
         for place, text in enumerate(texts):
-            reading = parsing.read_date(text)
+            reading = read_date(text)
             seconds = reading.get("", reading.get(order))
             values[place] = parsing.numbered_date(text) if seconds is None else seconds
         if (bad := np.isnan(values) & ~_are_missing(texts)).any():
@@ -173,9 +168,7 @@ class Frame:
             return self.conventions.date_orders[name]
         # Parse each day once: the time of day says nothing about the order.
         days = {text.partition(" ")[0] if ":" in text else text: text for text in texts}
-        readings = {
-            text: r for text in days.values() if (r := parsing.read_date(text)) and "" not in r
-        }
+        readings = {text: r for text in days.values() if (r := read_date(text)) and "" not in r}
         votes = Counter(order for reading in readings.values() for order in reading)
         orders = [order for order in votes if votes[order] == max(votes.values())]
         known = self.conventions.date_order or dialect.date_order
@@ -186,17 +179,12 @@ class Frame:
         if len(orders) == 1:
             self.conventions.date_order = self.conventions.date_orders[name] = orders[0]
         for text, reading in readings.items():
-            meanings = {
-                order: parsing.format_date(reading[order]) for order in orders if order in reading
-            }
+            meanings = {order: format_date(reading[order]) for order in orders if order in reading}
             if len(set(meanings.values())) > 1:
                 choices = " or ".join(f"{day} (data.date_order={o})" for o, day in meanings.items())
-                raise AmbiguousDates(
-                    self.error(
-                        int(np.argmax(column.codes == texts.index(text))),
-                        f"{show(text)} in column {show(name)} could be {choices}. Set one.",
-                    )
-                )
+                problem = f"{show(text)} in column {show(name)} could be {choices}. Set one."
+                row = int(np.argmax(column.codes == texts.index(text)))
+                raise AmbiguousDates(self.error(row, problem))
         return orders[0] if orders else ""
 
     def bad_cell(self, name: str, bad: np.ndarray, wanted: str, fix: str) -> DataError:
@@ -205,11 +193,8 @@ class Frame:
         others = f" (the first of {bad.sum():,} such cells)" if bad.sum() > 1 else ""
         absent = self.source.adding("missing", text)
         advice = [f"Correct it, or set {absent} if it means no value.", fix, self.skip_advice(row)]
-        return self.error(
-            row,
-            f"{show(text)} in column {show(name)} is not {wanted}{others}.\n"
-            + " ".join(filter(None, advice)),
-        )
+        problem = f"{show(text)} in column {show(name)} is not {wanted}{others}."
+        return self.error(row, f"{problem}\n{' '.join(filter(None, advice))}")
 
 
 def read_frame(source: Source, verbatim: Collection[str], ignore: Collection[str]) -> Frame:
@@ -244,7 +229,7 @@ def stream_frames(
 
 def _conventions(source: Source, first: Chunk) -> Conventions:
     given = source.dialect.decimal if source.dialect.binding else None
-    return Conventions(given or file_decimal(first.columns.values()))
+    return Conventions(given or parsing.file_decimal(first.columns.values()))
 
 
 def _has_leading_zeros(cells: pa.Array) -> bool:
@@ -308,7 +293,7 @@ class _StringsBuilder:
         if missing:
             absent = pc.is_in(values, value_set=from_strings(missing))
             values = pc.if_else(absent, from_strings([""]).cast(values.type)[0], values)
-        return Strings(values, np.frombuffer(self.codes, np.int32)).mapped(values)
+        return Strings.of(values, np.frombuffer(self.codes, np.int32))
 
 
 def _are_missing(texts: list[str]) -> np.ndarray:

@@ -14,9 +14,16 @@ def clean(name: str) -> str:
 
 def fold(name: str) -> str:
     """A key for matching names that differ only in letter case or in word separators."""
-    return re.sub(
-        r"(?<=\w)-(?=\w)|[\s_]", "", unicodedata.normalize("NFKC", clean(name)).casefold()
-    )
+    folded = unicodedata.normalize("NFKC", clean(name)).casefold()
+    return re.sub(r"(?<=\w)-(?=\w)|[\s_]", "", folded)
+
+
+def fold_value(value: str) -> str:
+    """One spelling for `True` and `TRUE`, for `3` and `3.0`, and for `tea` and `tea.`."""
+    if not value.isascii():
+        value = unicodedata.normalize("NFKC", value)
+    whole = "." in value and re.fullmatch(r"(-?\d+)\.0+", value)
+    return whole[1] if whole else value.casefold().rstrip(".") or value
 
 
 def natural(text: str) -> tuple[object, ...]:
@@ -44,7 +51,6 @@ def show_all(texts: Sequence[str], most: int = 5) -> str:
 
 def override(key: str, *values: str) -> str:
     """The override `data.<key>=<values>`, quoted so that it can be pasted into a shell."""
-    plain = [
-        int(v) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", v) else shorten(v, 200) for v in values
-    ]
+    is_whole = re.compile(r"0|-?[1-9][0-9]{0,17}").fullmatch
+    plain = [int(value) if is_whole(value) else shorten(value, 200) for value in values]
     return words.override(f"data.{key}", plain[0] if len(plain) == 1 else plain)

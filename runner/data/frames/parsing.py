@@ -15,25 +15,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.frames import arrow
-from runner.data.frames.arrow import blank_to_null, from_strings, to_numpy
+from runner.data.frames.arrow import blank_to_null, from_strings, may_contain, to_numpy
 
 DAY = 86_400
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
-MONTHS = {
-    name[:length]: number
-    for number, name in enumerate(_MONTH_NAMES.split(), 1)
-    for length in (3, 4, 9)
-}
+MONTHS = {name[:cut]: n for n, name in enumerate(_MONTH_NAMES.split(), 1) for cut in (3, 4, 9)}
 _CLOCK = re.compile(
     r"(?:t|,? +(?:at )?)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s?([ap]m)?"
     r" ?(?:z|utc|gmt)? ?(?:([-+])(\d\d):?(\d\d)?)?$"
 )
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.年]) ?(\d\d?)(?:\2|月) ?(\d{4}|\d\d?)日?")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +")
-
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "missing", "<na>", "\\n"}
@@ -45,7 +40,7 @@ MISSING = frozenset(
 SPELLINGS = sorted({case(text) for text in MISSING for case in (str, str.upper, str.title)})
 """`MISSING` in the usual letter cases, for exact matching."""
 
-_COMMON_MISSING = arrow.from_strings(SPELLINGS)
+_COMMON_MISSING = from_strings(SPELLINGS)
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _OTHER_MARK = {".": ",", ",": "."}
 _NUMBER_BY_MARK = {
@@ -111,9 +106,7 @@ def file_decimal(columns: Iterable[pa.Array]) -> str | None:
     """The decimal mark that the first values of a file's columns of numbers agree on."""
     marks: set[str] = set()
     for cells in filter(arrow.is_text, columns):
-        if not arrow.may_contain(cells, ",") and (
-            "." in marks or not arrow.may_contain(cells, ".")
-        ):
+        if not may_contain(cells, ",") and ("." in marks or not may_contain(cells, ".")):
             continue
         texts = [text.strip() for text in arrow.as_text(cells[:200]).to_pylist()]
         if all(text.lower() in MISSING or looks_numeric(text) for text in texts):
@@ -127,7 +120,7 @@ def plain_numbers(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.nda
     `marks` is the decimal mark followed by the thousands mark. A mark that is unknown is left out.
     """
     if not arrow.is_text(cells) and not pa.types.is_boolean(cells.type):
-        values = arrow.to_numpy(cells.cast(pa.float64(), safe=False))
+        values = to_numpy(cells.cast(pa.float64(), safe=False))
     elif (parsed := _cast_to_floats(arrow.as_text(cells), marks, missing)) is not None:
         values = parsed
     else:
@@ -230,16 +223,12 @@ def _day_number(year: str, month: str | int, day: str) -> int | None:
 
 def _cast_to_floats(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.ndarray | None:
     # A cast that fails costs far more than one that works, so the cells are tidied first.
-    if arrow.may_contain(cells, " "):
+    if may_contain(cells, " "):
         cells = pc.ascii_trim_whitespace(cells)
-    absent = (
-        pa.concat_arrays([_COMMON_MISSING, arrow.from_strings(missing)])
-        if missing
-        else _COMMON_MISSING
-    )
-    cells = arrow.blank_to_null(cells, pc.is_in(cells, value_set=absent))
+    absent = from_strings([*SPELLINGS, *missing]) if missing else _COMMON_MISSING
+    cells = blank_to_null(cells, pc.is_in(cells, value_set=absent))
     for mark in ".,":
-        if mark != marks[:1] and arrow.may_contain(cells, mark):
+        if mark != marks[:1] and may_contain(cells, mark):
             if mark not in marks:
                 return None
             if pc.match_substring_regex(cells, rf"^[-+]?{_NUMBER_BY_MARK[marks[0]]}$").false_count:
@@ -249,6 +238,6 @@ def _cast_to_floats(cells: pa.Array, marks: str, missing: Sequence[str]) -> np.n
         cells = pc.replace_substring(cells, ",", ".")
     try:
         cells[:16].cast(pa.float64())
-        return arrow.to_numpy(cells.cast(pa.float64()))
+        return to_numpy(cells.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None

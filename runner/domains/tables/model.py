@@ -6,6 +6,7 @@ The first layers learn their ranges from training rows. Inside the network, tens
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -47,10 +48,6 @@ class Tabular(nn.Module):
         softmax: Whether the outputs are classes' logits, so that probabilities are averaged.
     """
 
-    used: Tensor
-    embedded: Tensor
-    embeds: Tensor
-
     def __init__(
         self,
         features: int,
@@ -87,21 +84,18 @@ class Tabular(nn.Module):
         self.features, self.members, self.numbers = features, members, numbers
         self.softmax = softmax and outputs > 1
         self.dropout, self.number_dropout, self.flag_dropout = rates.values()
-        self.register_buffer("used", torch.arange(varying))
-        self.register_buffer("embedded", torch.arange(numbers))
+        self.used = nn.Buffer(torch.arange(varying))
+        self.embedded = nn.Buffer(torch.arange(numbers))
         self.scaling = RobustScaling(varying)
         self.gain = nn.Parameter(torch.zeros(members, varying, 1))
         if numbers:
             self.piecewise = PiecewiseLinear(members, numbers, embedding, bins)
             self.periodic = Periodic(members, numbers, embedding, frequencies)
             embeds = torch.arange(members) >= int(plain * members)
-            self.register_buffer("embeds", embeds.float().view(-1, 1, 1, 1))
+            self.embeds = nn.Buffer(embeds.float().view(-1, 1, 1, 1))
             self.embedding_gain = nn.Parameter(torch.zeros(members, numbers, 1, 1))
         widths = [varying + numbers * embedding, *hidden]
-        self.layers = nn.ModuleList(
-            MemberLinear(members, inputs, width)
-            for inputs, width in zip(widths, hidden, strict=False)
-        )
+        self.layers = nn.ModuleList(MemberLinear(members, *pair) for pair in pairwise(widths))
         self.head = MemberLinear(members, widths[-1], outputs, scale=0.1)
 
     def fit_to_data(self, splits: Splits) -> None:
@@ -190,17 +184,12 @@ class RobustScaling(nn.Module):
     A value outside the training range counts as that range's end.
     """
 
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    factor: Tensor
-
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.register_buffer("low", torch.full((features, 1), -1e6))
-        self.register_buffer("high", torch.full((features, 1), 1e6))
-        self.register_buffer("centre", torch.zeros(features, 1))
-        self.register_buffer("factor", torch.ones(features, 1))
+        self.low = nn.Buffer(torch.full((features, 1), -1e6))
+        self.high = nn.Buffer(torch.full((features, 1), 1e6))
+        self.centre = nn.Buffer(torch.zeros(features, 1))
+        self.factor = nn.Buffer(torch.ones(features, 1))
 
     def fit(self, rows: Tensor, is_number: Tensor) -> None:
         places = torch.linspace(0, len(rows) - 1, 5).round().long()
@@ -222,15 +211,12 @@ class RobustScaling(nn.Module):
 class PiecewiseLinear(nn.Module):
     """Learnt functions of each number that bend at its quantiles, and are flat beyond its range."""
 
-    starts: Tensor
-    slopes: Tensor
-    means: Tensor
-
     def __init__(self, members: int, numbers: int, width: int, bins: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(members, numbers, width, bins))
-        for name in ("starts", "slopes", "means"):
-            self.register_buffer(name, torch.zeros(numbers, bins, 1))
+        self.starts = nn.Buffer(torch.zeros(numbers, bins, 1))
+        self.slopes = nn.Buffer(torch.zeros(numbers, bins, 1))
+        self.means = nn.Buffer(torch.zeros(numbers, bins, 1))
 
     def fit(self, rows: Tensor) -> None:
         self.slopes.zero_()
@@ -282,8 +268,7 @@ class MemberLinear(nn.Module):
 
 def training_features(splits: Splits) -> Tensor | None:
     """A sample of the training rows, shaped (N, features). None if the inputs aren't one tensor."""
-    sample = sample_rows(splits.train, _MOST_ROWS)
-    if sample is None:
+    if (sample := sample_rows(splits.train, _MOST_ROWS)) is None:
         return None
     if not torch.stack(sample.inputs.aminmax()).isfinite().all():
         raise DataError("The training features have NaN or infinity. Replace or drop those values.")

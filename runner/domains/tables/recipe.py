@@ -47,8 +47,7 @@ class Recipe(TypedDict):
 
 def tabular_fact(splits: Splits, config: Config) -> Recipe:
     """The value of `facts.tabular`."""
-    sample = training_features(splits)
-    if sample is None:
+    if (sample := training_features(splits)) is None:
         raise ConfigError(
             "model=tabular needs samples of (features, target), with the features in one tensor, "
             "as data=table gives them. Choose other data, or another model."
@@ -69,9 +68,7 @@ def tabular_fact(splits: Splits, config: Config) -> Recipe:
     if (old := WarmStart.of(config)) and isinstance(old_recipe := old.fact("tabular"), dict):
         added = sample.shape[1] - int(str(old.fact("features")))
         if added >= 0:  # The network must have the old one's shape, and read any new features.
-            shape = {
-                name: old_recipe[name] for name in ("numbers", "embedding", "members", "plain")
-            }
+            shape = {key: old_recipe[key] for key in ("numbers", "embedding", "members", "plain")}
             recipe |= {**shape, "varying": old_recipe["varying"] + added}  # type: ignore[typeddict-item]
     return recipe
 
@@ -103,8 +100,7 @@ def recipe_for(
     batches = -(-rows // batch_size)
     work_per_row = _WIDTH * (varying + numbers * embedding) + 1500 * numbers + 22_000
     affordable = _WORK / (work_per_row * members * (share + _UPDATE_IN_ROWS))
-    own_steps = _steps(rows, batches, is_regression, affordable)
-    steps = steps or (epochs or 0) * batches or own_steps
+    steps = steps or (epochs or 0) * batches or _steps(rows, batches, is_regression, affordable)
     gentle_steps = min(steps // 8, 100) if is_regression else min(steps // 3, 160)
     every = max(1, steps // 50)
     # A class carries less information than a number, so a classifier overfits sooner.

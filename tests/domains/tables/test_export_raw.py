@@ -10,8 +10,9 @@ import pytest
 
 import runner
 from runner.data.frames.dialect import Dialect
+from runner.data.frames.names import fold_value
 from runner.data.frames.parsing import numbered_date, read_date
-from runner.domains.tables.reader.encoders import CategoricalEncoder, DateEncoder, fold_value
+from runner.domains.tables.reader.encoders import CategoricalEncoder, DateEncoder
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, RunnerError, UserError
 

@@ -9,20 +9,12 @@ from runner.common import findings
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.sources.base import NoRows, Source
 from runner.data.frames.sources.delimited import Delimited
-from runner.data.frames.sources.files import (
-    FORMATS,
-    Parts,
-    existing_file,
-    existing_table,
-    has_parts,
-)
+from runner.data.frames.sources.files import FORMATS, Parts, existing_table, has_parts
 from runner.data.frames.sources.json_lines import JsonLines
 from runner.data.frames.sources.parquet import Parquet
 from runner.data.frames.sources.sheet import Sheet
 from runner.data.frames.sources.text import Lines, TextFile
 from runner.errors import DataError
-
-__all__ = ["existing_file", "existing_table", "open_source", "open_texts"]
 
 # A comment or a code fence may come first, so that the JSON reader reports that line.
 _JSON = re.compile(r"""\s*((#|//|```).*\s+)*((\[\s*)?\{\s*["'}]|\[\s*\])""")
@@ -53,9 +45,7 @@ def open_texts(
         if source.headerless or source.match(names[0]):
             findings.replay(found)
             return source
-    lines = Lines(path, dialect, names[0])
-    lines.keeps_empty = keep_empty
-    return lines
+    return Lines(path, dialect, names[0], keep_empty)
 
 
 def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
@@ -74,5 +64,4 @@ def _open_file(path: Path, dialect: Dialect, expected: Sequence[str]) -> Source:
         hint = " If it is text, name its encoding, as in data.encoding=utf-16-le."
         problem = f"{path} is not a table that can be read. Save it as {FORMATS}."
         raise DataError(problem + hint if "\0" in head else problem)
-    is_json = _JSON.match(head)
-    return JsonLines(text, dialect) if is_json else Delimited(text, dialect, expected)
+    return JsonLines(text, dialect) if _JSON.match(head) else Delimited(text, dialect, expected)

@@ -24,11 +24,7 @@ from runner.data.frames.parsing import MISSING, looks_numeric, read_date, read_n
 from runner.errors import DataError, closest, did_you_mean
 
 _SAMPLED_COLUMNS, _SAMPLED_ROWS = 50, 100
-
-
 MAX_COLUMNS = 20_000
-HEADER_SEARCH = 100
-"""How many rows at the top of a file are searched for the header."""
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -56,9 +52,8 @@ class Chunk:
         return cls(dict(zip(names, map(from_strings, columns), strict=False)), lines)
 
     def __getitem__(self, name: str) -> pa.Array:
-        return (
-            self.columns[name] if name in self.columns else pa.nulls(len(self.lines), pa.string())
-        )
+        cells = self.columns.get(name)
+        return pa.nulls(len(self.lines), pa.string()) if cells is None else cells
 
     def where(self, keep: np.ndarray) -> Chunk:
         rows = from_numpy(np.flatnonzero(keep))
@@ -83,7 +78,8 @@ class Source(ABC):
     header_problem: str | None = None
     """The error message, if the row that was taken for the header looks like data."""
     names_look_like_data = False
-    is_part = False
+    takes_skip = True
+    """Whether `data.skip` can name a row. In a table of several files, it can't."""
     keeps_empty = False
     """Whether a row without any value is a row, as it must be for predictions to line up."""
     reads_ahead = True
@@ -94,6 +90,8 @@ class Source(ABC):
     def __init__(self, path: Path, dialect: Dialect) -> None:
         self.path = path
         self.dialect = dialect
+        self.header_search = 100 + (dialect.header or 0)
+        """How many rows at the top of the file are searched for the header."""
         self.names: list[str] = []
         self.lists: set[str] = set()
         """Columns whose cells are lists, which are given as JSON text."""
@@ -113,9 +111,10 @@ class Source(ABC):
 
     def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
         """The rows of data, less those to skip. Stops at a repeated header or a row of totals."""
-        parts = (
-            chunk for chunk in map(self._without_skipped, self.read(verbatim)) if len(chunk.lines)
-        )
+        kept = self.read(verbatim)
+        if skip := self.dialect.skip:
+            kept = (chunk.where(~np.isin(chunk.lines, skip)) for chunk in kept)
+        parts = (chunk for chunk in kept if len(chunk.lines))
         last = self.numbers_hint = None
         for chunk in _read_ahead(parts) if self.reads_ahead else parts:
             self._refuse_second_header(chunk)
@@ -123,9 +122,6 @@ class Source(ABC):
         if last is None:
             raise NoRows(f"{self.path} has column names but no rows of data.")
         self._refuse_totals(last)
-
-    def _without_skipped(self, chunk: Chunk) -> Chunk:
-        return chunk.where(~np.isin(chunk.lines, self.dialect.skip)) if self.dialect.skip else chunk
 
     def _refuse_second_header(self, chunk: Chunk) -> None:
         """Concatenated files repeat the header, whose cells would be read as data."""
@@ -141,15 +137,14 @@ class Source(ABC):
             raise self.error(line, f"the header is repeated. {self.skip_advice(line)}")
 
     def _refuse_totals(self, chunk: Chunk) -> None:
+        """The first filled cell of the last row must not be a word such as `Total`."""
+        line = int(chunk.lines[-1])
         for cells in chunk.columns.values():
             if word := as_text(cells[-1:])[0].as_py().strip():
-                if is_text(cells) and _TOTAL.fullmatch(word) and len(cells) > 1:
-                    earlier = {cell.strip() for cell in as_text(cells[:-1]).to_pylist()}
-                    if word not in earlier:
-                        line = int(chunk.lines[-1])
-                        raise self.error(
-                            line, f"{show(word)} starts a row of totals. {self.skip_advice(line)}"
-                        )
+                is_total = is_text(cells) and _TOTAL.fullmatch(word) and len(cells) > 1
+                if is_total and word not in map(str.strip, as_text(cells[:-1]).to_pylist()):
+                    advice = self.skip_advice(line)
+                    raise self.error(line, f"{show(word)} starts a row of totals. {advice}")
                 return
 
     def decide(self, message: str) -> None:
@@ -159,6 +154,10 @@ class Source(ABC):
     def fail(self, check: str, message: str) -> None:
         """Report a failed check, which the user can allow by its name."""
         findings.fail(check, self.with_file_name(message))
+
+    def report_dropped(self, lines: Sequence[int], reason: str) -> None:
+        listed = ", ".join(map(str, lines[:5])) + (" and more" if len(lines) > 5 else "")
+        self.decide(f"Left out {counted(len(lines), 'row')} with {reason}: {self.unit} {listed}.")
 
     def with_file_name(self, message: str) -> str:
         """The message with the file's name before it, unless this is the training file."""
@@ -171,7 +170,7 @@ class Source(ABC):
         return DataError(f"{self.path}, {self.place(line)}: {problem.rstrip()}")
 
     def skip_advice(self, line: int) -> str:
-        if self.is_part or not self.dialect.binding:
+        if not (self.takes_skip and self.dialect.binding):
             return f"Delete the {self.unit} if it is not data."
         lines = ",".join(map(str, [*self.dialect.skip, line]))
         setting = f"'data.skip=[{lines}]'" if self.dialect.skip else f"data.skip={lines}"
@@ -221,30 +220,50 @@ class Source(ABC):
     def check_unique(self, name: str | None, known: Collection[str]) -> None:
         """Fail if a later column has the same name, unless that column is in `known`."""
         if name in self.repeated and (later := self.repeated[name]) not in known:
-            fix = f"If the first is meant, set {self.adding('drop', later)}."
-            self.fail(
-                "repeated_column",
-                f"Several columns are named {show(name)}. "
-                + (fix if self.dialect.binding else "Remove or rename all but one."),
-            )
+            fix = "Remove or rename all but one."
+            if self.dialect.binding:
+                fix = f"If the first is meant, set {self.adding('drop', later)}."
+            self.fail("repeated_column", f"Several columns are named {show(name)}. {fix}")
+
+    def find_header(self, rows: Sequence[Row], expected: Sequence[str]) -> tuple[int | None, int]:
+        """Which row is the header, and how many of the expected names it has.
+
+        Titles and export details above a table fill fewer cells than it does, and lack its names.
+        """
+        wanted, line = set(map(fold, expected)), self.dialect.header
+        filled = [len(cells) - cells.count("") for _, cells in rows]
+        typical = sorted(filled)[len(filled) // 2] if rows else 0
+        best: tuple[int | None, int] = (None, -1)
+        for place, (number, cells) in enumerate(rows):
+            if line and number != line:
+                continue
+            numeric = sum(map(is_number, cells[:50])) * 2 > len(cells[:50])
+            if numeric and best[0] is not None and filled[best[0]] >= filled[place]:
+                break  # The data has begun, and a value in it may equal a name.
+            found = len(wanted.intersection(map(fold, cells)))
+            wide = filled[place] * 2 > typical or (found == len(wanted) and len(cells) == 1)
+            if (line or wide) and found > best[1]:
+                best = (place, found)
+                if found == len(wanted):
+                    break
+        return best
 
     def take_header(self, rows: Sequence[Row], expected: Sequence[str]) -> int:
         """Name the columns from the first non-empty rows. Returns how many rows aren't data."""
-        place, _ = find_header(rows, expected, self.dialect.header)
-        if self.dialect.header == 0 and rows:
+        line = self.dialect.header
+        if line == 0 and rows:
             self.name_columns([str(number + 1) for number in range(len(rows[0][1]))])
             self.headerless = True
             return 0
+        place, _ = self.find_header(rows, expected)
         if place is None:
-            raise DataError(
-                f"{self.path} has no column names on {self.unit} {self.dialect.header or 1}."
-            )
+            raise DataError(f"{self.path} has no column names on {self.unit} {line or 1}.")
         self.name_columns(rows[place][1])
-        if self.dialect.header is None:
+        if line is None:
             problem = self._header_problem(rows, place)
             self.names_look_like_data = problem is not None or len(rows) == 1
             self.header_problem = problem if self.dialect.binding else None
-        if place and self.dialect.header is None:
+        if place and line is None:
             self.decide(
                 f"The header is on {self.unit} {rows[place][0]}, below "
                 f"{counted(place, self.unit)} of other text (data.header chooses)."
@@ -277,22 +296,21 @@ class Source(ABC):
 def looks_like_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     """Whether half of the cells are like the others of their column, and none is like a name."""
     top = [cell.strip() for cell in cells[:_SAMPLED_COLUMNS]]
-    rows = [
-        row
-        for row in others[:_SAMPLED_ROWS]
-        if len(row) == len(cells) and _stripped(row) != _stripped(cells)
-    ]
+    rows = [row for row in others[:_SAMPLED_ROWS] if len(row) == len(cells)]
+    rows = [row for row in rows if _stripped(row) != _stripped(cells)]
     alike, numbers, dated = 0, [], 0
     for place, cell in enumerate(top):
         below = [text for row in rows if (text := row[place].strip()).lower() not in MISSING]
         if cell.lower() in MISSING or not below:
             continue
-        if _mostly([looks_numeric(text) for text in below[:20]]):
+        if np.mean([looks_numeric(text) for text in below[:20]]) >= 0.8:
             if not looks_numeric(cell):
                 return False
-            numbers.append(_as_number(cell))
-            alike += _is_near(numbers[-1], np.array([_as_number(text) for text in below]))
-        elif _mostly([bool(read_date(text)) for text in below[:20]]):
+            own, *rest = map(_as_number, [cell, *below])
+            least, most = np.fmin.reduce(rest), np.fmax.reduce(rest)
+            alike += bool(2 * least - most - 1 <= own <= 2 * most - least + 1)
+            numbers.append(own)
+        elif np.mean([bool(read_date(text)) for text in below[:20]]) >= 0.8:
             if not read_date(cell):
                 return False
             dated += 1
@@ -321,44 +339,15 @@ def filled_rows(rows: Iterable[Row], keep_gaps: bool) -> Iterator[Row]:
             gap.append(row)
 
 
-def find_header(
-    rows: Sequence[Row], expected: Sequence[str], line: int | None
-) -> tuple[int | None, int]:
-    """Which row is the header, and how many of the expected names it has.
-
-    Titles and export details above a table fill fewer cells than it does, and lack its names.
-    """
-    wanted = set(map(fold, expected))
-    filled = [len(cells) - cells.count("") for _, cells in rows]
-    typical = sorted(filled)[len(filled) // 2] if rows else 0
-    best: tuple[int | None, int] = (None, -1)
-    for place, (number, cells) in enumerate(rows):
-        if line and number != line:
-            continue
-        numeric = sum(map(is_number, cells[:50])) * 2 > len(cells[:50])
-        if numeric and best[0] is not None and filled[best[0]] >= filled[place]:
-            break  # The data has begun, and a value in it may equal a name.
-        found = len(wanted.intersection(map(fold, cells)))
-        wide = filled[place] * 2 > typical or (found == len(wanted) and len(cells) == 1)
-        if (line or wide) and found > best[1]:
-            best = (place, found)
-            if found == len(wanted):
-                break
-    return best
-
-
 def match_columns(source: Source, wanted: list[str], header: list[str]) -> list[str]:
     """The file's own name for each wanted column. `header` is all of the training file's."""
     own = {fold(name): name for name in source.names} | {name: name for name in source.names}
     taken = set(header) - set(wanted)
     found = {name: own.get(name) or own.get(fold(name)) for name in wanted}
     shared = Counter(found.values())
-    absent = [
-        name
-        for name, match in found.items()
-        # `a` does not stand in for `A` if the training file had both.
-        if match is None or (match != name and (match in taken or shared[match] > 1))
-    ]
+    # `a` does not stand in for `A` if the training file had both.
+    unclear = taken | {match for match in shared if shared[match] > 1} | {None}
+    absent = [name for name, match in found.items() if match != name and match in unclear]
     if absent and (not source.sparse or len(absent) == len(wanted)):
         near = closest(absent[0], sorted(set(source.names) - set(shared) - taken))
         hint = f"Is {show(near)} meant? Rename it." if near else f"It has {show_all(source.names)}."
@@ -389,17 +378,8 @@ def _stripped(cells: Sequence[str]) -> list[str]:
     return [cell.strip(' \ufeff"') for cell in cells[:_SAMPLED_COLUMNS]]
 
 
-def _mostly(flags: list[bool]) -> bool:
-    return sum(flags) >= 0.8 * len(flags)
-
-
 def _as_number(text: str) -> float:
     return float(np.fmax(read_number(text, ".")[0], read_number(text, ",")[0]))
-
-
-def _is_near(value: float, values: np.ndarray) -> bool:
-    least, most = np.fmin.reduce(values), np.fmax.reduce(values)
-    return bool(2 * least - most - 1 <= value <= 2 * most - least + 1)
 
 
 def _is_series(numbers: list[float]) -> bool:

@@ -21,16 +21,7 @@ from runner.common.words import counted
 from runner.data.frames.arrow import is_text, to_numpy
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.names import show
-from runner.data.frames.sources.base import (
-    HEADER_SEARCH,
-    MAX_COLUMNS,
-    Chunk,
-    NumbersHint,
-    Row,
-    Source,
-    find_header,
-    is_empty,
-)
+from runner.data.frames.sources.base import MAX_COLUMNS, Chunk, NumbersHint, Row, Source, is_empty
 from runner.data.frames.sources.text import BLOCK, TextFile, filled_lines
 from runner.errors import DataError
 
@@ -52,7 +43,7 @@ class Delimited(Source):
         """The number of consecutive blocks for which `numbers_hint` was wrong."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
         with text.open() as file:
-            head = list(islice(file, HEADER_SEARCH + (dialect.header or 0)))
+            head = list(islice(file, self.header_search))
         declared = re.fullmatch(r'"?sep=([ -~\t])"?[,;\t]*\s*', head[0], re.I)
         if declared:
             head[0] = "\n"
@@ -61,16 +52,13 @@ class Delimited(Source):
         else:
             candidates = declared[1] if declared else (dialect.delimiter or "") + ",;\t|"
             starts = [line[:_SNIFFED_LENGTH] for line in head]
-            self.delimiter = max(
-                candidates, key=lambda c: self._delimiter_score(starts, c, expected)
-            )
+            scores = {mark: self._delimiter_score(starts, mark, expected) for mark in candidates}
+            self.delimiter = max(scores, key=scores.__getitem__)
         rows = self._top_rows(head, self.delimiter)
         above = self.take_header(rows, expected)
         self.first_line = rows[above][0] if above < len(rows) else len(head) + 1
-        self.after_header = 1
-        if above:
-            line, cells = rows[above - 1]
-            self.after_header = line + 1 + "".join(cells).count("\n")
+        line, cells = rows[above - 1] if above else (0, [])
+        self.after_header = line + 1 + "".join(cells).count("\n")
 
     def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> "Reader":
         quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
@@ -92,7 +80,7 @@ class Delimited(Source):
     ) -> tuple[float, ...]:
         """How well a delimiter explains the top of the file."""
         rows = self._top_rows(head, delimiter)
-        place, found = find_header(rows, expected, self.dialect.header)
+        place, found = self.find_header(rows, expected)
         if place is None:
             return (-1,)
         width = len(rows[place][1])
@@ -143,12 +131,14 @@ class Delimited(Source):
         return self.keeps_empty and len(self.names) == 1
 
     def _read_with_arrow(self, block: str, line: int) -> Chunk | None:
-        if self.delimiter == " ":
-            return None
         quotes = self.dialect.quoted and '"' in block
+        if self.delimiter == " " or (quotes and f'{self.delimiter} "' in block):
+            return None
         if quotes:
             last = block[block.rstrip("\n").rfind("\n") + 1 :]
-            if f'{self.delimiter} "' in block or not self._well_quoted([last]):
+            try:
+                list(self._reader([last], self.delimiter, strict=True))
+            except csv.Error:  # A quoted cell may run on into the next block.
                 return None
         data = block.encode()
         lines = filled_lines(data, line)
@@ -165,22 +155,13 @@ class Delimited(Source):
         self, data: bytes, lines: np.ndarray, quotes: bool, hint: NumbersHint
     ) -> Chunk | None:
         types = dict.fromkeys(self.names, pa.string()) | dict.fromkeys(hint.names, pa.float64())
+        read = arrow_csv.ReadOptions(block_size=len(data) // 2 + 4096, column_names=self.names)
+        parse = arrow_csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=quotes)
+        parse.quote_char = '"' if quotes else False
+        convert = arrow_csv.ConvertOptions(check_utf8=False, column_types=types)
+        convert.null_values, convert.decimal_point = hint.missing, hint.decimal
         try:
-            table = arrow_csv.read_csv(
-                pa.BufferReader(data),
-                arrow_csv.ReadOptions(block_size=len(data) // 2 + 4096, column_names=self.names),
-                arrow_csv.ParseOptions(
-                    delimiter=self.delimiter,
-                    quote_char='"' if quotes else False,
-                    newlines_in_values=quotes,
-                ),
-                arrow_csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=types,
-                    null_values=hint.missing,
-                    decimal_point=hint.decimal,
-                ),
-            )
+            table = arrow_csv.read_csv(pa.BufferReader(data), read, parse, convert)
         except pa.ArrowInvalid:
             return None
         columns = dict(zip(self.names, (c.combine_chunks() for c in table.columns), strict=True))
@@ -204,12 +185,14 @@ class Delimited(Source):
             line = first + start
             try:
                 cells = next(reader)
+                if reader.line_num > start + 1:  # A row of several lines must be well quoted.
+                    list(self._reader(lines[start : reader.line_num], self.delimiter, strict=True))
             except csv.Error:
-                raise self._open_quote_error(line) from None
-            if reader.line_num > start + 1 and not self._well_quoted(
-                lines[start : reader.line_num]
-            ):
-                raise self._open_quote_error(line)
+                raise self.error(
+                    line,
+                    "a quotation mark opens a cell and is not properly closed. Close it, or set "
+                    "data.quoted=false if quotation marks are ordinary characters in this file.",
+                ) from None
             if line in self.dialect.skip:
                 continue
             if is_empty(cells):
@@ -233,20 +216,6 @@ class Delimited(Source):
 
     def _unnamed_from(self, start: int) -> bool:
         return all(self.names[n] == f"column {n + 1}" for n in range(start, len(self.names)))
-
-    def _well_quoted(self, lines: list[str]) -> bool:
-        try:
-            list(self._reader(lines, self.delimiter, strict=True))
-        except csv.Error:
-            return False
-        return True
-
-    def _open_quote_error(self, line: int) -> DataError:
-        return self.error(
-            line,
-            "a quotation mark opens a cell and is not properly closed. Close it, or set "
-            "data.quoted=false if quotation marks are ordinary characters in this file.",
-        )
 
     def _ragged_error(self, line: int, cells: int, text: str) -> DataError:
         fix = "Put quotation marks around a cell that holds the delimiter, or add to the header"

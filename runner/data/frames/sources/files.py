@@ -5,7 +5,7 @@ import json
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -38,8 +38,7 @@ def existing_file(path: str | Path) -> Path:
     if file.is_dir():
         raise DataError(f"{file} is a folder. Name one file.")
     if not file.exists():
-        beside = [p.name for p in file.parent.glob("*")] if file.parent.is_dir() else []
-        near = closest(file.name, beside, cutoff=0.75)
+        near = closest(file.name, [each.name for each in file.parent.glob("*")], cutoff=0.75)
         hint = f" Did you mean {file.with_name(near)}?" if near else ""
         raise DataError(f"There is no file {file.absolute()}.{hint}")
     if not file.is_file():
@@ -85,11 +84,6 @@ def digest_table(path: Path) -> str:
     return hashlib.sha256((digest + partitions).encode()).hexdigest()
 
 
-def names_of_parts(tables: Iterable[Path]) -> list[list[Path]]:
-    """The file names for a cache key, because cached messages mention them."""
-    return [[table, *table_files(table)] for table in tables if has_parts(table)]
-
-
 class Parts(Source):
     """Several files as one table, as Spark, Dask and Arrow write them.
 
@@ -97,6 +91,7 @@ class Parts(Source):
     """
 
     unit = "row"
+    takes_skip = False
 
     def __init__(self, path: Path, dialect: Dialect, open_file: Callable[[Path], Source]) -> None:
         super().__init__(path, dialect)
@@ -105,7 +100,11 @@ class Parts(Source):
         """The first row of each run of consecutive lines."""
         self._places: list[tuple[Path, str, int]] = []
         """The file, unit and line of each of `_starts`."""
-        self._report_names()
+        # Files with unlike names may be unrelated tables with the same columns.
+        names = [file.name for file in self._files]
+        stems = {re.sub(r"[\da-f-]{16,}|\d+|\.gz$", "", name) for name in names}
+        if len(stems) > 1 and path.is_dir():
+            findings.decide(f"{len(names):,} files are read as one table: {show_all(names)}.")
         if (first := next(self._parts(), None)) is None:
             raise NoRows(f"{path} has no rows of data.")
         self._first, self._keys = first, list(partition_of(first.path, path))
@@ -113,13 +112,6 @@ class Parts(Source):
         self.delimiter, self.sparse, self.lists = first.delimiter, first.sparse, set(first.lists)
         self.headerless, self.header_problem = first.headerless, first.header_problem
         self.names_look_like_data = first.names_look_like_data
-
-    def _report_names(self) -> None:
-        """List files with unlike names, which may be unrelated tables with the same columns."""
-        names = [file.name for file in self._files]
-        stems = {re.sub(r"[\da-f-]{16,}|\d+|\.gz$", "", name) for name in names}
-        if len(stems) > 1 and self.path.is_dir():
-            findings.decide(f"{len(names):,} files are read as one table: {show_all(names)}.")
 
     def _parts(self) -> Iterator[Source]:
         for file in self._files:
@@ -135,7 +127,7 @@ class Parts(Source):
             own = dict(zip(self.names, [*part.names, *partition], strict=False))
             own = own if self.headerless else {}
             renamed = {theirs: ours for ours, theirs in own.items()}
-            part.is_part = True
+            part.takes_skip = False
             with suppress(NoRows):
                 for chunk in part.chunks({own.get(name, name) for name in verbatim}):
                     rows = len(chunk.lines)
@@ -187,9 +179,6 @@ class Parts(Source):
 
     def error(self, line: int, problem: str) -> DataError:
         return DataError(f"{self.place(line)}: {problem.rstrip()}")
-
-    def skip_advice(self, line: int) -> str:
-        return "Delete the row if it is not data."
 
 
 def _files_in(path: Path, root: Path) -> list[Path]:

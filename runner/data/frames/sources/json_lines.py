@@ -59,9 +59,8 @@ class JsonLines(Source):
         options = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
         try:
             table = arrow_json.read_json(pa.BufferReader(data), options)
-            if dates := [
-                (f.name, pa.string()) for f in table.schema if f.type == pa.timestamp("s")
-            ]:
+            dates = [(f.name, pa.string()) for f in table.schema if f.type == pa.timestamp("s")]
+            if dates:
                 as_written = arrow_json.ParseOptions(explicit_schema=pa.schema(dates))
                 table = arrow_json.read_json(pa.BufferReader(data), options, as_written)
         except pa.ArrowException:
@@ -90,18 +89,14 @@ class JsonLines(Source):
             ) from None
 
     def _chunk(self, records: Iterable[tuple[int, Json]]) -> Chunk:
-        rows, lines = [], []
+        rows: dict[int, dict[str, str]] = {}
         for line, record in records:
             if not isinstance(record, dict):
-                raise self.error(
-                    line, f'a row must be an object, like {{"a": 1}}. {self.skip_advice(line)}'
-                )
-            row: dict[str, str] = {}
-            self._flatten(record, "", row)
-            rows.append(row)
-            lines.append(line)
-        columns = {name: from_strings([row.get(name, "") for row in rows]) for name in self.names}
-        return Chunk(columns, np.array(lines, np.int64))
+                advice = self.skip_advice(line)
+                raise self.error(line, f'a row must be an object, like {{"a": 1}}. {advice}')
+            self._flatten(record, "", rows.setdefault(line, {}))
+        cells = {n: from_strings([row.get(n, "") for row in rows.values()]) for n in self.names}
+        return Chunk(cells, np.array(list(rows), np.int64))
 
     def _flatten(self, record: dict[str, Json], prefix: str, row: dict[str, str]) -> None:
         for key, value in record.items():

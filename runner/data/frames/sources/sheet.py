@@ -16,14 +16,7 @@ from xml.etree import ElementTree
 
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.names import fold, override, show, show_all
-from runner.data.frames.sources.base import (
-    HEADER_SEARCH,
-    Chunk,
-    Row,
-    Source,
-    filled_rows,
-    find_header,
-)
+from runner.data.frames.sources.base import Chunk, Row, Source, filled_rows
 from runner.errors import DataError, did_you_mean
 
 if TYPE_CHECKING:
@@ -61,33 +54,25 @@ class Sheet(Source):
             if name := (numbered | {fold(name): name for name in names}).get(fold(asked)):
                 names = [name]
             elif self.dialect.binding:
-                raise DataError(
-                    f"{self.path} has no sheet {show(asked)} (data.sheet). "
-                    f"{did_you_mean(asked, names)}"
-                )
+                hint = did_you_mean(asked, names)
+                raise DataError(f"{self.path} has no sheet {show(asked)} (data.sheet). {hint}")
         found: list[tuple[int, set[str], CalamineSheet]] = []
         for name in names:
             _refuse_far_cell(self.path, name)
             sheet = book.get_sheet_by_name(name)
             if top := self._top_rows(sheet):
-                place, count = find_header(top, expected, self.dialect.header)
+                place, count = self.find_header(top, expected)
                 found.append((max(0, count), set(map(fold, top[place or 0][1])) - {""}, sheet))
         if not found:
             raise DataError(f"{self.path} has no cells in {show_all(names)}.")
         most, header, best = max(found, key=lambda each: each[0])
         # A small sheet that names the target may be just a summary or a list of the columns.
-        rivals = [
-            sheet.name
-            for count, own, sheet in found
-            if sheet is not best
-            and count == most
-            and (count or self.dialect.header == 0)
-            and (
-                2 * len(own & header) > len(header)
-                or sheet.width >= best.width
-                or sheet.height > best.height
-            )
-        ]
+        rivals = []
+        for count, own, sheet in found:
+            is_tied = sheet is not best and count == most and (count or self.dialect.header == 0)
+            is_large = sheet.width >= best.width or sheet.height > best.height
+            if is_tied and (is_large or 2 * len(own & header) > len(header)):
+                rivals.append(sheet.name)
         if rivals:
             self.fail(
                 "other_sheets",
@@ -100,7 +85,7 @@ class Sheet(Source):
 
     def _top_rows(self, sheet: CalamineSheet) -> list[Row]:
         rows = filled_rows(self._rows(sheet), keep_gaps=False)
-        return list(islice(rows, HEADER_SEARCH + (self.dialect.header or 0)))
+        return list(islice(rows, self.header_search))
 
     def _rows(self, sheet: CalamineSheet) -> Iterator[Row]:
         if sheet.start is None:
@@ -131,9 +116,8 @@ def _refuse_far_cell(path: Path, name: str) -> None:
         part = book.getinfo(target[1:] if target.startswith("/") else f"xl/{target}")
         with book.open(part) as file:
             span = _SPAN.search(block := file.read(1 << 22))
-            if span and _column_number(span[1]) * int(span[2]) <= max(
-                _MOST_EMPTY_CELLS, part.file_size / 10
-            ):
+            harmless = max(_MOST_EMPTY_CELLS, part.file_size / 10)
+            if span and _column_number(span[1]) * int(span[2]) <= harmless:
                 return
             while block:
                 for letters, row in _FILLED_CELL.findall(block):

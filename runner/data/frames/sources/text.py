@@ -20,8 +20,6 @@ from runner.data.frames.sources.base import Chunk, NoRows, Source, filled_rows
 from runner.errors import DataError
 
 _LINES_AT_A_TIME = 10_000
-
-
 BLOCK = 1 << 22
 _SWAPPED_NEWLINE = "\u0a00"
 """A line feed of UTF-16 that is read in the wrong byte order. No real text has it."""
@@ -33,33 +31,29 @@ _FOREIGN = re.compile(rf"[À-ÿ]{{3,}}|(?<=[a-z])[³¿±¥](?=[a-z])|[^\0-\x7fÀ
 class TextFile:
     """Opens a file as text, in the encoding that is named or else detected."""
 
-    def __init__(self, path: Path, dialect: Dialect) -> None:
+    def __init__(self, path: Path, dialect: Dialect, detected: str | None = None) -> None:
+        """`detected` is the result of `detect_encoding`, if the caller has it."""
         self.path = path
         with self._bytes() as file:
-            found = detect_encoding(file)
+            found = detected or detect_encoding(file)
         named = dialect.encoding
         if named and found not in MARKED and dialect.binding:
             found = named
         elif found == GUESSED:
-            sample = self._non_ascii_lines()
+            with self._bytes() as file:
+                sample = list(islice((line[:2000] for line in file if not line.isascii()), 200))
+            if any("\ufffd" not in line.decode("utf-8", "replace") for line in sample):
+                raise self._undecodable("utf-8")  # The file is UTF-8 with stray bytes.
             if named and not named.startswith("utf"):
                 found = named  # Another file is likely to have the training file's encoding.
             else:
-                self._check_guess(sample, dialect)
+                self._check_guess(b"".join(sample), dialect)
         self.encoding = found
         if found != named and found.endswith(("-le", "-be")) and _SWAPPED_NEWLINE in self.head():
             raise DataError(
                 f"{path} has no byte-order mark, and is not {found}. Save the file as UTF-8, or "
                 "name its encoding, as in data.encoding=utf-16-be or data.encoding=utf-16-le."
             )
-
-    def _non_ascii_lines(self) -> bytes:
-        """A sample of a file that isn't valid UTF-8. Stops if it is UTF-8 with stray bytes."""
-        with self._bytes() as file:
-            lines = list(islice((line[:2000] for line in file if not line.isascii()), 200))
-        if any("\ufffd" not in line.decode("utf-8", "replace") for line in lines):
-            raise self._undecodable("utf-8")
-        return b"".join(lines)
 
     def _check_guess(self, sample: bytes, dialect: Dialect) -> None:
         """Windows-1252 is right if it gives words of a Western language."""
@@ -112,9 +106,9 @@ class TextFile:
 class Lines(Source):
     """One column with a text on each line. Commas and quotation marks are part of the text."""
 
-    def __init__(self, path: Path, dialect: Dialect, name: str) -> None:
+    def __init__(self, path: Path, dialect: Dialect, name: str, keep_empty: bool) -> None:
         super().__init__(path, dialect)
-        self._text, self.names = TextFile(path, dialect), [name]
+        self._text, self.names, self.keeps_empty = TextFile(path, dialect), [name], keep_empty
         if not self._text.head().strip():
             raise NoRows(f"{path} is empty.")
         self.decide(f"There is no column {show(name)}, so each line is read as one text.")

@@ -1,14 +1,12 @@
 """From a row's prompt, answer or chat to tokens and labels, within a model's length."""
 
-from __future__ import annotations
-
 import ast
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self
 
 import numpy as np
 
@@ -27,10 +25,7 @@ from runner.integrations.hf.targets import TextTargets
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXAMPLE_CHAT = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
-
-
 Example = Mapping[str, Sequence[int]]
-_Item = TypeVar("_Item")
 _ROWS_AT_A_TIME, _USUAL_LENGTH, _ENOUGH_ROWS = 1024, 1024, 10
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
@@ -86,9 +81,8 @@ class Wording:
                 fix = "Leave it out: the answer is put after the template."
             elif source.match(name) not in (None, *self.prompt):
                 fix = f"To fill it in, set {override('prompt', *self.prompt, name)}."
-            source.fail(
-                "template", f"{{{name}}} in data.template is not replaced by anything. {fix}"
-            )
+            problem = f"{{{name}}} in data.template is not replaced by anything."
+            source.fail("template", f"{problem} {fix}")
         if "\\n" in template and "\n" not in template:
             source.fail(
                 "template",
@@ -114,26 +108,15 @@ class Wording:
         values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
 
-    @property
-    def pattern(self) -> str:
-        """A prompt with each column's name in braces, in place of its cell."""
-        return self.format_prompt([f"{{{name}}}" for name in self.prompt])
-
 
 def wording_of(
-    options: Options,
-    prompt: Names,
-    messages: Names,
-    template: str | None,
-    chat: bool | None,
+    options: Options, prompt: Names, messages: Names, template: str | None, chat: bool | None
 ) -> Wording:
     """Checks that the `data.*` options describe one form of text to learn from."""
     task, prompts = options.task, as_names("prompt", prompt)
-    for key, value in {"features": options.features, "positive": options.positive}.items():
-        if value:
-            raise ConfigError(
-                f"data.{key} has no effect with task={task}, which reads data.prompt."
-            )
+    if options.features or options.positive:
+        key = "features" if options.features else "positive"
+        raise ConfigError(f"data.{key} has no effect with task={task}, which reads data.prompt.")
     learnt = [*options.target, *as_names("messages", messages), *options.types["text"]]
     is_plain = not prompts and task == TextTargets.CONTINUATION
     if len(learnt) != 1 or not (is_plain or (prompts and options.target)):
@@ -169,7 +152,7 @@ class Examples:
         self._first: Example | None = None
 
     def cells(self, name: str, rows: np.ndarray) -> list[str]:
-        return list(self.frame.strings(name)[rows].to_arrow().to_pylist())
+        return self.frame.strings(name)[rows].tolist()
 
     def labelled(self, rows: np.ndarray) -> Iterator[tuple[int, Example]]:
         """Each example, with its row. A long plain text makes several."""
@@ -185,8 +168,11 @@ class Examples:
         encoder, most = self.encoder, self.wording.max_length
         if self.wording.form == "text":
             for row, ids in zip(rows, encoder.bare(answers), strict=True):
-                pieces = windows([*encoder.before, *ids, encoder.end], most)
-                yield from ((row, {"input_ids": piece, "labels": piece}) for piece in pieces)
+                ids = [*encoder.before, *ids, encoder.end]
+                # Windows overlap by one token, so that each token but the first is predicted once.
+                for start in range(0, max(1, len(ids) - 1), most - 1):
+                    window = ids[start : start + most]
+                    yield row, {"input_ids": window, "labels": window}
         elif self.wording.task == TextTargets.TEXT:
             pairs = zip(self.prompts(rows), encoder.answers(answers), answers, strict=True)
             for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
@@ -207,10 +193,8 @@ class Examples:
             pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
             for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
                 learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
-                yield (
-                    row,
-                    self._cut_to_fit(row, Labelled([*prompt, *ids, encoder.end], learnt), answer),
-                )
+                tokens = Labelled([*prompt, *ids, encoder.end], learnt)
+                yield row, self._cut_to_fit(row, tokens, answer)
 
     def _cut_to_fit(self, row: int, tokens: Labelled, answer: str) -> Example:
         """Cuts a long row. The last answer may take half of the row from the prompt."""
@@ -226,10 +210,8 @@ class Examples:
         if start > most - kept:
             self._cut["prompt"].append(row)
         self.longest = max(self.longest, kept)
-        ids, labels = (
-            _without_middle(each[:start], most - kept) + each[start : start + kept]
-            for each in (ids, labels)
-        )
+        ids = _without_middle(ids[:start], most - kept) + ids[start : start + kept]
+        labels = _without_middle(labels[:start], most - kept) + labels[start : start + kept]
         return {"input_ids": ids, "labels": labels, "answer": answer.strip().encode()}
 
     def prompts(self, rows: np.ndarray, longest_answer: int = 0) -> list[list[int]]:
@@ -244,11 +226,7 @@ class Examples:
     def _whole_prompts(self, rows: np.ndarray) -> list[list[int]]:
         encoder, wording = self.encoder, self.wording
         if not wording.chat:
-            texts = (
-                self._formatted_prompts(rows)
-                if wording.prompt
-                else self.cells(wording.answer, rows)
-            )
+            texts = self._prompt_texts(rows)
             after = encoder.after if wording.task == TextTargets.TEXT else []
             return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
         texts = []
@@ -258,7 +236,9 @@ class Examples:
                 texts.append(encoder.render(chat[:-1] if is_answered else chat, for_reply=True))
         return encoder.bare(texts)
 
-    def _formatted_prompts(self, rows: np.ndarray) -> list[str]:
+    def _prompt_texts(self, rows: np.ndarray) -> list[str]:
+        if not self.wording.prompt:
+            return self.cells(self.wording.answer, rows)
         columns = [self.cells(name, rows) for name in self.wording.prompt]
         return list(map(self.wording.format_prompt, zip(*columns, strict=True)))
 
@@ -269,7 +249,7 @@ class Examples:
                     chat = _read_chat(cell)
                 yield chat
             return
-        for number, prompt in enumerate(self._formatted_prompts(rows)):
+        for number, prompt in enumerate(self._prompt_texts(rows)):
             reply: Chat = [{"role": "assistant", "content": answers[number]}] if answers else []
             yield [{"role": "user", "content": prompt}, *reply]
 
@@ -296,9 +276,8 @@ class Examples:
             if is_known or not 2 * len(rows) > total >= _ENOUGH_ROWS:
                 source.decide(problem)
                 continue
-            source.fail(
-                "cut_texts", f"{problem} Shorten them, or train with a larger data.max_length."
-            )
+            fix = "Shorten them, or train with a larger data.max_length."
+            source.fail("cut_texts", f"{problem} {fix}")
             if part == "prompt" and source.dialect.binding:
                 wording.may_cut = True  # If the user allows this, so may other files.
 
@@ -317,23 +296,14 @@ class Examples:
 
 def _read_chat(cell: str) -> Chat:
     """A cell's messages, with `role` and `content`. ShareGPT's `from` and `value` work too."""
-    messages = _parsed(cell)
-    if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):
-        raise DataError(f"{show(cell)} is not a chat, which is a list such as {_EXAMPLE_CHAT}.")
-    return list(map(_message, messages))
-
-
-def windows(ids: list[int], most: int) -> Iterator[list[int]]:
-    """Windows that overlap by one token, so that each token but the first is predicted once."""
-    return (ids[start : start + most] for start in range(0, max(1, len(ids) - 1), most - 1))
-
-
-def _parsed(cell: str) -> object:
-    # pandas writes a list into a CSV file as Python would print it.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    return None
+    for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python would print it.
+        try:
+            messages = parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(messages, list) and messages and all(type(m) is dict for m in messages):
+            return list(map(_message, messages))
+    raise DataError(f"{show(cell)} is not a chat, which is a list such as {_EXAMPLE_CHAT}.")
 
 
 def _message(given: dict[str, object]) -> dict[str, object]:
@@ -350,7 +320,7 @@ def _message(given: dict[str, object]) -> dict[str, object]:
     return message | {"role": role, "content": content or ""}
 
 
-def _without_middle(items: list[_Item], most: int) -> list[_Item]:
+def _without_middle(items: list[int], most: int) -> list[int]:
     """The start has the instruction, and the end has the question and the cue to answer it."""
     return items if len(items) <= most else items[: most // 2] + items[most // 2 - most :]
 

@@ -1,7 +1,5 @@
 """A table's prompts and answers, chats or plain texts, for a model that writes text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,27 +16,19 @@ from runner.data.frames.frame import Frame, read_strings
 from runner.data.frames.names import override, show, show_all
 from runner.data.frames.sources import open_source, open_texts
 from runner.data.frames.sources.base import match_columns, name_by_position
-from runner.data.frames.sources.files import names_of_parts, table_files
+from runner.data.frames.sources.files import table_files
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import Splits
+from runner.domains.language import token_rows
 from runner.domains.language.from_tables.examples import Examples, Wording, wording_of
-from runner.domains.language.token_rows import (
-    RowWriter,
-    Tokenising,
-    TokenRows,
-    data_sets,
-    digest_of,
-    padded,
-)
+from runner.domains.language.token_rows import RowWriter, Tokenising, TokenRows, padded
 from runner.domains.tables.reader.leaks import check_shared_groups
 from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
-from runner.domains.tables.reader.preprocessing import dropped_note
 from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import read_weights
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
-from runner.store.migrations import split_key
 
 VERSION = 3
 """Raise this whenever the same file and settings would be prepared differently."""
@@ -96,7 +86,9 @@ class PromptPreprocessing(Tokenising):
     def usage(self) -> Description:
         """`prompt` has a column's name in braces where its cell goes."""
         usage: Description = {"chat": bool(self.wording.chat)}
-        return usage | {"prompt": self.wording.pattern} if self.wording.prompt else usage
+        if names := self.wording.prompt:
+            usage["prompt"] = self.wording.format_prompt([f"{{{name}}}" for name in names])
+        return usage
 
     def files_at(self, path: Path) -> list[Path]:
         return table_files(path)
@@ -134,7 +126,7 @@ class PromptPreprocessing(Tokenising):
                 f"column {show(name)} is empty ({counted(int(blank.sum()), 'row')} in all). Fill "
                 "it in, or leave such rows out with data.missing_target=drop.",
             )
-        source.decide(dropped_note(source, frame.lines[blank].tolist(), "a missing target"))
+        source.report_dropped(frame.lines[blank].tolist(), "a missing target")
         return frame.where(~blank)
 
     def encode(
@@ -164,16 +156,7 @@ def read_prompts(
     template: str | None = None,
     chat: bool | None = None,
 ) -> Splits:
-    """The table reader for a model that writes text. docs/language-models.md says more.
-
-    Args:
-        pretrained: The Hugging Face tokenizer's name or folder.
-        max_length: How many tokens of a row are kept.
-        prompt: The column or columns that `data.target` answers.
-        messages: A column of chats, in place of both.
-        template: The prompt's wording, with `{prompt}` or columns' names in braces.
-        chat: Whether prompts go through the model's chat template. By default, if it has one.
-    """
+    """The table reader for a model that writes text. docs/language-models.md has its options."""
     options = table.options
     wording = wording_of(options, prompt, messages, template, chat)
     if not pretrained:
@@ -183,19 +166,14 @@ def read_prompts(
         )
     encoder = Encoder(pretrained)
     wording = wording.for_tokenizer(encoder, max_length)
-    key = {
-        "content": table.digests(),
-        "options": asdict(options),
-        "split": split_key(asdict(table.plan)),
-    }
-    made_by = {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
-    made_by["parts"] = names_of_parts(table.files.values())
-    arrays, found = cached("prompts", key | made_by, lambda: _prepare(table, wording, encoder))
+    key = table.fingerprint_key() | {"options": asdict(options), "parts": table.names_of_parts()}
+    key |= {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
+    arrays, found = cached("prompts", key, lambda: _prepare(table, wording, encoder))
     reader = PromptPreprocessing.from_description(found["description"] | {"source": pretrained})
     return Splits(
-        **data_sets(arrays, encoder.pad),
+        **token_rows.data_sets(arrays, encoder.pad),
         preprocessing=reader.with_source_files(table.source_files()),
-        fingerprint=digest_of(arrays),
+        fingerprint=token_rows.digest_of(arrays),
         tables={"Text": found["table"]},
         facts={"longest_answer": reader.longest_answer or None},
         vouched=table.vouched_splits(),
@@ -203,7 +181,7 @@ def read_prompts(
 
 
 def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Metadata]:
-    files, options, plan = table.files, table.options, table.plan
+    files, options = table.files, table.options
     source = open_source(files["train"], options.dialect, wording.columns)
     source.refuse_data_as_header()
     wording = wording.matched_to(source)
@@ -218,18 +196,14 @@ def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Meta
             f"{show_all(others)} unused. Name the prompt, as in {override('prompt', others[0])}, "
             f"or set {override('text', wording.answer)} in place of data.target.",
         )
+    dialect = source.dialect.for_other_files()
     reader = PromptPreprocessing(
-        encoder.source,
-        wording,
-        source.names,
-        roles.weight,
-        options.missing_target,
-        source.dialect.for_other_files(),
+        encoder.source, wording, source.names, roles.weight, options.missing_target, dialect
     )
     vars(reader)["encoder"] = encoder
     frame = reader.rows_with_answer(read_strings(source, used))
     inputs = {name: frame.columns[name] for name in wording.inputs}
-    parts = split_rows(frame, roles, plan, None, set(files), inputs, wording.inputs)
+    parts = split_rows(table, frame, roles, inputs, wording.inputs)
     arrays, examples = reader.encode(frame, parts)
     reader.longest_answer, overview = examples.longest, examples.table()
     for split in list(files)[1:]:

@@ -21,19 +21,12 @@ from runner.data.frames.names import override, show_all
 from runner.data.frames.sources.base import Source
 from runner.data.preprocessing import Description, from_fields
 from runner.data.splits import Splits
-from runner.domains.tables.reader.column_types import column_types
-from runner.domains.tables.reader.encoders import Encoder, TextEncoder
-from runner.domains.tables.reader.options import ColumnType, Options, Roles, Table
+from runner.domains.tables.reader.encoders import TextEncoder
+from runner.domains.tables.reader.options import Kinds, Options, Roles, Table
 from runner.domains.tables.reader.prepare import Featurizer, read_features
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.errors import ConfigError, DataError
-from runner.integrations.hf.processors import (
-    copy_tokenizer,
-    keeps_processor,
-    load_tokenizer,
-    longest_input,
-    save_tokenizer,
-)
+from runner.integrations.hf import processors
 from runner.integrations.hf.prompts import check_length
 
 if TYPE_CHECKING:
@@ -45,16 +38,11 @@ _SEGMENT_SHIFT, _PADDING = 24, -1
 _ROWS_AT_A_TIME, _SAMPLE, _ENOUGH_ROWS = 2048, 500, 10
 
 
-@keeps_processor
+@processors.keeps_processor
 def read_tokens(
     table: Table, *, pretrained: str | None = None, max_length: int | None = None
 ) -> Splits:
-    """The table reader for a text model that predicts classes or numbers.
-
-    Args:
-        pretrained: The Hugging Face tokenizer's name or folder.
-        max_length: How many tokens of a row are kept.
-    """
+    """The table reader for a text model that predicts classes or numbers."""
     if not pretrained:
         if max_length is not None:
             raise ConfigError("data.max_length counts tokens, so it applies only with model=hf.")
@@ -71,6 +59,7 @@ class Tokens:
     """A tokenizer and how it is applied."""
 
     source: str
+    """The Hugging Face tokenizer's name or folder."""
     max_length: int
     may_cut: bool = True
     """Whether most rows may be cut, because the user chose the length or allowed it."""
@@ -78,7 +67,7 @@ class Tokens:
     @classmethod
     def of(cls, source: str, max_length: int | None) -> Self:
         made = cls(source, 0, max_length is not None)
-        usual, most = longest_input(source, made.tokenizer)
+        usual, most = processors.longest_input(source, made.tokenizer)
         least = made.tokenizer.num_special_tokens_to_add(pair=True) + 2
         check_length("data.max_length", max_length, least, most, source)
         made.max_length = max_length or usual
@@ -86,7 +75,7 @@ class Tokens:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        return load_tokenizer(self.source)
+        return processors.load_tokenizer(self.source)
 
     @cached_property
     def backend(self) -> Tokenizer:
@@ -94,10 +83,6 @@ class Tokens:
         backend.no_padding()
         backend.enable_truncation(self.max_length)
         return backend
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
 
     @property
     def names(self) -> list[str]:
@@ -110,22 +95,20 @@ class Tokens:
     def pad(self) -> int:
         return self.tokenizer.pad_token_id or 0
 
-    def _encodings(self, columns: Sequence[list[str]]) -> list[Encoding]:
+    def _encodings(self, columns: Sequence[Strings]) -> list[Encoding]:
         """Two columns are a pair; any more join the second."""
-        texts: Sequence[str | tuple[str, str]] = columns[0]
-        if len(columns) > 1:
-            rows = zip(*columns, strict=True)
-            texts = [(first, " ".join(filter(None, rest))) for first, *rest in rows]
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        texts = [(first, " ".join(filter(None, rest))) if rest else first for first, *rest in rows]
         return list(self.backend.encode_batch_fast(texts))
 
-    def count_cut(self, columns: Sequence[list[str]]) -> int:
+    def count_cut(self, columns: Sequence[Strings]) -> int:
         self.backend.no_truncation()
         try:
             return sum(len(each) > self.max_length for each in self._encodings(columns))
         finally:
             self.backend.enable_truncation(self.max_length)
 
-    def encode(self, columns: Sequence[list[str]]) -> np.ndarray:
+    def encode(self, columns: Sequence[Strings]) -> np.ndarray:
         """The packed tokens, padded to the longest row."""
         encoded = self._encodings(columns)
         packed = np.full((len(encoded), max(1, *map(len, encoded))), _PADDING, np.int32)
@@ -165,20 +148,14 @@ class TokenPreprocessing(TablePreprocessing):
 
     kind = "tokens"
     variable_length = True
+    flat_rows = False
+    feature_names = None
 
     tokens: Tokens
 
     @property
     def width(self) -> int:
         return self.tokens.max_length
-
-    @property
-    def feature_names(self) -> None:
-        return None
-
-    @property
-    def flat_rows(self) -> bool:
-        return False
 
     def describe(self) -> Description:
         described = super().describe()
@@ -197,7 +174,7 @@ class TokenPreprocessing(TablePreprocessing):
         }
 
     def save(self, folder: Path) -> None:
-        save_tokenizer(self.tokens.source, folder)
+        processors.save_tokenizer(self.tokens.source, folder)
 
     @classmethod
     def load(cls, description: Description, folder: Path) -> Self:
@@ -205,7 +182,8 @@ class TokenPreprocessing(TablePreprocessing):
         return cls.from_description(description | {"tokens": tokens})
 
     def export(self, model_file: Path) -> Description:
-        return self.describe() | {"tokenizer": copy_tokenizer(self.tokens.source, model_file)}
+        copied = processors.copy_tokenizer(self.tokens.source, model_file)
+        return self.describe() | {"tokenizer": copied}
 
     def encode(self, columns: Sequence[Column], rows: np.ndarray | None = None) -> np.ndarray:
         rows = np.arange(len(columns[0])) if rows is None else rows
@@ -213,7 +191,7 @@ class TokenPreprocessing(TablePreprocessing):
         blocks = [np.zeros((0, 1), np.int32)]
         for start in range(0, len(rows), _ROWS_AT_A_TIME):
             some = rows[start : start + _ROWS_AT_A_TIME]
-            blocks.append(self.tokens.encode([c[some].to_arrow().to_pylist() for c in texts]))
+            blocks.append(self.tokens.encode([column[some] for column in texts]))
         return self.join(blocks)
 
     def join(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
@@ -225,9 +203,8 @@ class TokenPreprocessing(TablePreprocessing):
         return whole
 
     def check_cuts(self, source: Source, columns: Sequence[Column]) -> None:
-        sample = [c[:: 1 + len(c) // _SAMPLE] for c in columns if isinstance(c, Strings)]
-        cut = self.tokens.count_cut([column.to_arrow().to_pylist() for column in sample])
-        rows, most = len(sample[0]), self.tokens.max_length
+        sample = [column.sample(_SAMPLE) for column in columns if isinstance(column, Strings)]
+        cut, rows, most = self.tokens.count_cut(sample), len(sample[0]), self.tokens.max_length
         problem = f"{max(cut / rows, 0.01):.0%} of the texts are cut to {most:,} tokens"
         if 2 * cut > rows >= _ENOUGH_ROWS and not self.tokens.may_cut:
             fix = "Shorten or divide them."
@@ -253,46 +230,40 @@ class TokenPreprocessing(TablePreprocessing):
 
 @dataclass
 class _TokenFeaturizer(Featurizer):
-    inherits_encoding = False
+    inherits_encoding = reads_names_as_categories = False
 
     tokens: Tokens
 
     def cache_key(self) -> object:
-        return [self.tokens.digest, self.tokens.may_cut]
+        digest = hashlib.sha256(self.tokens.backend.to_str().encode()).hexdigest()
+        return [digest, self.tokens.may_cut]
 
-    def column_types(self, frame: Frame, roles: Roles, options: Options) -> dict[str, ColumnType]:
-        kinds = column_types(frame, roles, options.max_categories, names_are_categories=False)
-        _keep_only_text(frame, kinds)
+    def column_types(self, frame: Frame, roles: Roles, options: Options) -> Kinds:
+        """A text model reads nothing else, so the other columns' kind becomes "unused"."""
+        source, kinds = frame.source, super().column_types(frame, roles, options)
+        ids = [n for n, kind in kinds.items() if kind == "id" and type(frame.columns[n]) is Strings]
+        words = [name for name, kind in kinds.items() if kind == "categorical"] or ids
+        if "text" not in kinds.values():
+            if len(words) != 1:
+                example = override("text", (words or list(kinds) or ["COLUMN"])[0])
+                raise DataError(
+                    f"A text model needs a column of text, and none in {source.path} is clearly "
+                    f"one. Name it, as in {example}."
+                )
+            kinds[words[0]] = "text"
+        if unused := [name for name, kind in kinds.items() if kind not in ("text", "id", "empty")]:
+            texts = [name for name, kind in kinds.items() if kind == "text"]
+            source.decide(
+                f"A text model reads only {show_all(texts)}, and not {show_all(unused)} "
+                "(data.features chooses)."
+            )
+            kinds.update(dict.fromkeys(unused, "unused"))
         return kinds
 
-    def fit_encoder(self, name: str, kind: ColumnType, column: Column, options: Options) -> Encoder:
-        return TextEncoder(name)
-
     def adapt(self, fitted: TablePreprocessing) -> TablePreprocessing:
+        fitted.encoders = [TextEncoder(encoder.name) for encoder in fitted.encoders]
         return TokenPreprocessing(**vars(fitted), tokens=self.tokens)
 
     def restore(self, description: Description) -> TablePreprocessing:
         self.tokens.may_cut = bool(description["may_cut"])
         return TokenPreprocessing.from_description(description | {"tokens": self.tokens})
-
-
-def _keep_only_text(frame: Frame, kinds: dict[str, ColumnType]) -> None:
-    """A text model reads nothing else, so the other columns' kind becomes "unused"."""
-    source = frame.source
-    ids = [n for n, kind in kinds.items() if kind == "id" and type(frame.columns[n]) is Strings]
-    words = [name for name, kind in kinds.items() if kind == "categorical"] or ids
-    if "text" not in kinds.values():
-        if len(words) != 1:
-            example = override("text", (words or list(kinds) or ["COLUMN"])[0])
-            raise DataError(
-                f"A text model needs a column of text, and none in {source.path} is clearly one. "
-                f"Name it, as in {example}."
-            )
-        kinds[words[0]] = "text"
-    if unused := [name for name, kind in kinds.items() if kind not in ("text", "id", "empty")]:
-        texts = [name for name, kind in kinds.items() if kind == "text"]
-        source.decide(
-            f"A text model reads only {show_all(texts)}, and not {show_all(unused)} "
-            "(data.features chooses)."
-        )
-        kinds.update(dict.fromkeys(unused, "unused"))

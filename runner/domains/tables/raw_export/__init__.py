@@ -17,9 +17,8 @@ class RawExporter(Exporter):
         options, runs = self.options, [opened, *opened.folds]
         is_onnx = options.format in (None, "onnx", self.name) and options.suffix != "pt2"
         if options.adapter or not is_onnx:
-            raise ConfigError(
-                "--raw writes ONNX, as no other format takes text. Use -o model.onnx."
-            )
+            reason = "--raw writes ONNX, as no other format takes text."
+            raise ConfigError(f"{reason} Use -o model.onnx.")
         for each in runs:
             path = checked_output(options.file or "model.onnx", each.run, DESCRIPTION.encode())
         if options.file is None:

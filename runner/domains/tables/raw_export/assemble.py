@@ -18,27 +18,14 @@ _IR_VERSION = 10
 
 
 def input_ports(table: TablePreprocessing) -> list[TensorInfo]:
-    return [
-        {"name": encoder.name, "shape": ["batch"], "dtype": INPUT_TYPES[type(encoder)]}
-        for encoder in table.encoders
-    ]
+    return [_port(each.name, INPUT_TYPES[each.type]) for each in table.encoders]
 
 
 def encoders_alone(table: TablePreprocessing) -> onnx.ModelProto:
     """A model from the columns to their features."""
     graph = Graph(_prefix(table))
-    port: TensorInfo = {
-        "name": _features(graph, table).name,
-        "shape": ["batch", table.width],
-        "dtype": "float32",
-    }
-    body = helper.make_graph(
-        graph.nodes,
-        "encoders",
-        list(map(_info, input_ports(table))),
-        [_info(port)],
-        graph.constants,
-    )
+    features = _port(_features(graph, table).name, "float32", table.width)
+    body = _finished(graph, "encoders", table, [features])
     opsets = [helper.make_opsetid("", OPSET), ML_OPSET]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
 
@@ -67,19 +54,20 @@ def whole_model(
             port["name"] += " (output)"
         graph.nodes.append(helper.make_node("Identity", [value.name], [port["name"]]))
         ports.append(port)
-    whole = helper.make_graph(
-        graph.nodes,
-        "runner",
-        list(map(_info, input_ports(table))),
-        list(map(_info, ports)),
-        graph.constants,
-    )
+    whole = _finished(graph, "runner", table, ports)
     for node in whole.node:
         node.ClearField("metadata_props")  # The exporter's tracebacks, with the user's paths.
     model.graph.CopyFrom(whole)
     if any(node.domain == ML_OPSET.domain for node in whole.node):
         model.opset_import.append(ML_OPSET)
     return model, ports
+
+
+def _finished(
+    graph: Graph, name: str, table: TablePreprocessing, outputs: list[TensorInfo]
+) -> onnx.GraphProto:
+    takes, gives = list(map(_info, input_ports(table))), list(map(_info, outputs))
+    return helper.make_graph(graph.nodes, name, takes, gives, graph.constants)
 
 
 def _prefix(table: TablePreprocessing) -> str:
@@ -98,36 +86,32 @@ def _features(graph: Graph, table: TablePreprocessing) -> Value:
 def _predictions(
     values: Value, decoder: Decoder, example: np.ndarray
 ) -> list[tuple[TensorInfo, Value]]:
-    shape: list[int | str] = ["batch", *example.shape[1:]]
+    def reaches(values: Value) -> Value:
+        return values.apply("GreaterOrEqual", np.array(decoder.threshold, example.dtype))
 
-    def port(name: str, dtype: object, shape: list[int | str] = shape) -> TensorInfo:
-        return {"name": name, "shape": shape, "dtype": str(dtype)}
-
+    shape = example.shape[1:]
+    probabilities = _port("probabilities", example.dtype, *shape), values
     if example.ndim == 2 and decoder.kind == "classes":
         labels = np.array(decoder.labels(example.shape[1]).tolist())
         is_text = labels.dtype.kind == "U"
         places = values.apply("ArgMax", axis=1, keepdims=0)
         if decoder.threshold is not None:
             positive = np.array(decoder.positive)
-            reached = _reaches(values.apply("Gather", positive, axis=1), decoder.threshold, example)
+            reached = reaches(values.apply("Gather", positive, axis=1))
             places = reached.choose(positive, np.array(1 - decoder.positive))
         chosen = values.graph.add("Gather", labels.astype(object if is_text else np.int64), places)
-        decided = port("prediction", "string" if is_text else "int64", ["batch"]), chosen
-        return [decided, (port("probabilities", example.dtype), values)]
+        return [(_port("prediction", "string" if is_text else "int64"), chosen), probabilities]
     if example.ndim == 2 and decoder.kind == "labels":
-        threshold = decoder.threshold
-        chosen = (
-            values.cast(DOUBLE) > 0.5 if threshold is None else _reaches(values, threshold, example)
-        )
-        decided = port("prediction", "bool"), chosen
-        return [decided, (port("probabilities", example.dtype), values)]
-    if example.shape[1:] == (1,):
-        values, shape = values.apply("Squeeze", np.array([1])), ["batch"]
-    return [(port("prediction", example.dtype, shape), values)]
+        chosen = values.cast(DOUBLE) > 0.5 if decoder.threshold is None else reaches(values)
+        return [(_port("prediction", "bool", *shape), chosen), probabilities]
+    if shape == (1,):
+        values, shape = values.apply("Squeeze", np.array([1])), ()
+    return [(_port("prediction", example.dtype, *shape), values)]
 
 
-def _reaches(values: Value, threshold: float, example: np.ndarray) -> Value:
-    return values.apply("GreaterOrEqual", np.array(threshold, example.dtype))
+def _port(name: str, dtype: object, *shape: int) -> TensorInfo:
+    """An input or output. `shape` is that of one row."""
+    return {"name": name, "shape": ["batch", *shape], "dtype": str(dtype)}
 
 
 def _info(port: TensorInfo) -> onnx.ValueInfoProto:

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import PADDING
-from runner.data.frames.names import show
+from runner.data.frames.names import fold_value, show
 from runner.data.frames.parsing import DAY, MISSING, MONTHS, missing_codes
 from runner.domains.tables.raw_export.graph import DOUBLE, FLOAT, ML_OPSET, Value, any_of
 from runner.domains.tables.reader.encoders import (
@@ -19,7 +19,6 @@ from runner.domains.tables.reader.encoders import (
     DateEncoder,
     Encoder,
     NumericEncoder,
-    fold_value,
 )
 
 _CLOCK = (
@@ -40,14 +39,12 @@ _SERIAL_OF_1970, _DAYS_BEFORE_1970 = 25_569, 719_468
 _UNKNOWN_LETTERS = r"(?s).*[\x{1D400}-\x{1D7FF}\x{1EE00}-\x{1EEFF}\x{1F100}-\x{1F1AD}].*"
 """Mathematical and boxed letters. Listing them would make each pattern three times as large."""
 _LEFT_OUT = (range(0x1D400, 0x1D800), range(0x1EE00, 0x1EF00), range(0x1F100, 0x1F1AE))
+_LATEST = 2.5e11
+"""In seconds, near the year 9999."""
 _WHOLE = r"-?\d+"
 _LONGEST_EXPANSION = 18
-INPUT_TYPES: dict[type[Encoder], str] = {
-    NumericEncoder: "float64",
-    CategoricalEncoder: "string",
-    DateEncoder: "string",
-}
-"""The encoders that can be expressed, with the type of their input."""
+INPUT_TYPES = {"numeric": "float64", "categorical": "string", "date": "string"}
+"""The types of column that can be expressed, each with the type of its input."""
 _LONGEST_PATTERN = 2_000
 """RE2 runs out of memory for a longer one, and then logs a line for each cell."""
 _NO_STRING = ("nan", "None", "<NA>")
@@ -60,12 +57,15 @@ def features_of(encoder: Encoder, cells: Value, dialect: Dialect) -> list[Value]
         cells = _blanked(cells, dialect.missing)
         return [_one_hot(encoder, cells), *([_means(encoder, cells)] if encoder.means else [])]
     assert isinstance(encoder, NumericEncoder)
+    a_cell = f"A cell of {show(encoder.name)}"
     if isinstance(encoder, DateEncoder):
-        problem = f"A cell of {show(encoder.name)} is no date that this file can read"
+        problem = f"{a_cell} is no date that this file can read"
         numbers = _seconds_of(_blanked(cells, dialect.missing), dialect.date_order, problem)
     else:
-        codes = [*missing_codes(dialect.missing), *encoder.codes]
-        numbers = _numbers(cells, codes, f"A cell of {show(encoder.name)} is no finite number")
+        for code in (*missing_codes(dialect.missing), *encoder.codes):
+            cells = cells.apply("Equal", code).choose(math.nan, cells)
+        is_huge = cells.apply("Abs") > float(np.finfo(np.float32).max)
+        numbers = cells.failing_where(is_huge, f"{a_cell} is no finite number")
     absent, scaled = numbers.apply("IsNaN"), numbers
     if encoder.limits is not None:
         scaled = scaled.apply("Clip", encoder.limits[0], encoder.limits[1])
@@ -79,14 +79,21 @@ def features_of(encoder: Encoder, cells: Value, dialect: Dialect) -> list[Value]
     return list(map(_as_column, features))
 
 
+def made_up_cells(encoder: Encoder, random: np.random.Generator) -> np.ndarray:
+    """Cells to check `features_of` with: each category, and unknown, missing and far values."""
+    if isinstance(encoder, CategoricalEncoder):
+        known = [*encoder.values, *encoder.aliases, *encoder.rare[:: 1 + len(encoder.rare) // 500]]
+        return np.array([*known, *(f" {v.upper()}" for v in known[:9]), "", "never seen"], object)
+    assert isinstance(encoder, NumericEncoder)
+    values = encoder.mean + encoder.std * np.append(random.normal(size=40), [-8, 8])
+    if not isinstance(encoder, DateEncoder):
+        return np.append(values.clip(-3e38, 3e38), [*encoder.codes, np.nan])
+    moments = values.clip(-_LATEST / 5, _LATEST).astype(np.int64).astype("datetime64[s]")
+    return np.array([*map(str, moments), ""], object)
+
+
 def _as_column(value: Value) -> Value:
     return value.apply("Unsqueeze", np.array([1]))
-
-
-def _numbers(cells: Value, codes: list[float], problem: str) -> Value:
-    for code in codes:
-        cells = cells.apply("Equal", code).choose(math.nan, cells)
-    return cells.failing_where(cells.apply("Abs") > float(np.finfo(np.float32).max), problem)
 
 
 def _blanked(cells: Value, spellings: list[str]) -> Value:
@@ -128,12 +135,8 @@ def _means(encoder: CategoricalEncoder, cells: Value) -> Value:
     trimmed = lower.apply("StringSplit", maxsplit=0)
     cells.graph.nodes[-1].output.append(f"{trimmed.name}/parts")
     keys = trimmed.apply("Reshape", np.array([-1])).apply("Slice", np.array([0]), np.array([-1]))
-    places = keys.apply(
-        "LabelEncoder",
-        keys_strings=list(spellings),
-        values_int64s=list(spellings.values()),
-        default_int64=0,
-    )
+    entries = {"keys_strings": list(spellings), "values_int64s": list(spellings.values())}
+    places = keys.apply("LabelEncoder", **entries, default_int64=0)
     cells.graph.nodes[-1].domain = ML_OPSET.domain
     table = np.pad(np.array(encoder.means, np.float32).T, ((1, 0), (0, 0)))
     return cells.graph.add("Gather", table, places)

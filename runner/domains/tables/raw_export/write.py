@@ -4,7 +4,6 @@ import re
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -26,31 +25,12 @@ from runner.data.frames.sources.parquet import InMemory
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.domains.tables.raw_export.assemble import encoders_alone, input_ports, whole_model
-from runner.domains.tables.raw_export.columns import INPUT_TYPES
+from runner.domains.tables.raw_export.columns import INPUT_TYPES, made_up_cells
 from runner.domains.tables.raw_export.graph import OPSET
-from runner.domains.tables.reader.encoders import (
-    CategoricalEncoder,
-    DateEncoder,
-    Encoder,
-    NumericEncoder,
-)
 from runner.domains.tables.reader.preprocessing import TablePreprocessing
 from runner.errors import RunnerError, RunnerWarning, UserError
-from runner.inference.export import (
-    CHECKED_BATCHES,
-    DESCRIPTION,
-    PLAIN_CPU,
-    TOLERANCE,
-    ExportError,
-    Signature,
-    capture,
-    check_tolerance,
-    describe,
-    first_line,
-    listed,
-    onnx_session,
-    silenced,
-)
+from runner.inference import export
+from runner.inference.export import ExportError
 from runner.inference.load import Trained, load
 from runner.inference.output_files import staging
 from runner.inference.reopen import Reopened
@@ -59,8 +39,6 @@ from runner.tasks import Decoder
 Rows = dict[str, np.ndarray]
 """Each column as the file takes it: doubles, or strings."""
 _LEAST_ROWS, _MOST_ROWS, _MOST_FEATURES = 64, 1000, 2**24
-_LATEST = 2.5e11
-"""In seconds, near the year 9999."""
 _INPUT_IS = {
     "numeric": "a number, or NaN for none",
     "categorical": "the cell's text, or '' for none",
@@ -86,18 +64,18 @@ def write_raw(
         decoder.columns(example, result)  # This refuses a threshold for more than two classes.
         networks = [(member.table, member.network(samples[0])) for member in members]
         model, outputs = whole_model(networks, decoder, example)
-        signature: Signature = {"inputs": input_ports(table), "outputs": outputs}
-        description = describe(trained, "onnx", signature, decoder, predictions=True)
+        signature: export.Signature = {"inputs": input_ports(table), "outputs": outputs}
+        description = export.describe(trained, "onnx", signature, decoder, predictions=True)
         description |= {"raw": True, "input_is": _input_is(table), "threshold": threshold}
         description["averaged"] = [m.trained.run.record["id"] for m in members if len(members) > 1]
-        model.metadata_props.add(key=DESCRIPTION, value=to_json(description))
+        model.metadata_props.add(key=export.DESCRIPTION, value=to_json(description))
         if _has_description(path):  # An earlier export's FILE.json would now be wrong.
             Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
         made.write_bytes(model.SerializeToString())
         difference = _largest_difference(str(made), members, samples)
     counts = [len(next(iter(rows.values()))) for rows in samples]
     description["checked"] = {
-        "batch_sizes": [*CHECKED_BATCHES, *counts],
+        "batch_sizes": [*export.CHECKED_BATCHES, *counts],
         "training_rows": sum(counts[1:]),
         "largest_difference": difference,
     }
@@ -107,12 +85,12 @@ def write_raw(
     if own_rows is None:
         output.note("The training file can't be read, so its own spellings weren't checked.")
     checked = counted(counts[0], "made-up row") + "".join(f" and {n:,} real" for n in counts[1:])
+    averaged = f"{trained.weights}; the mean of {len(members)} folds"
+    takes, gives = export.listed(signature["inputs"][:30]), export.listed(outputs)
     summary = {
-        "weights": f"{trained.weights}; the mean of {len(members)} folds"
-        if members[1:]
-        else trained.title,
-        "takes": listed(signature["inputs"][:30]) + ("\n..." if len(table.encoders) > 30 else ""),
-        "gives": listed(outputs) + ("" if threshold is None else f"\nthreshold: {threshold:g}"),
+        "weights": averaged if members[1:] else trained.title,
+        "takes": takes + ("\n..." if len(table.encoders) > 30 else ""),
+        "gives": gives + ("" if threshold is None else f"\nthreshold: {threshold:g}"),
         "checked": f"{checked}: within {difference:.1e} of runner predict",
         "file": f"{path} ({path.stat().st_size / 1e6:,.2f} MB)",
     }
@@ -124,7 +102,7 @@ class _Member:
     """One run's part in the file. A cross-validated sweep has a member for each fold."""
 
     def __init__(self, opened: Reopened, threshold: float | None) -> None:
-        self.trained = load(opened, PLAIN_CPU)
+        self.trained = load(opened, export.PLAIN_CPU)
         self.table = _table_of(self.trained)
         self.decoder = self.trained.make_decoder(threshold)
 
@@ -141,14 +119,14 @@ class _Member:
     def network(self, example: Rows) -> onnx.ModelProto:
         """The graph from features to probabilities, or to values in the target's units."""
         module = _Predicting(self.trained.model, self.decoder).eval().requires_grad_(False)
-        program, _ = capture(module, (self.features(example)[:3].clone(),), {"x": []})
+        program, _ = export.capture(module, (self.features(example)[:3].clone(),), {"x": []})
         try:
-            with silenced():
+            with export.silenced():
                 made = torch.onnx.export(program, opset_version=OPSET, verbose=False)
                 assert made is not None
                 return made.model_proto
         except Exception as error:
-            raise ExportError(first_line(error)) from error
+            raise ExportError(export.first_line(error)) from error
 
 
 class _Predicting(nn.Module):
@@ -164,10 +142,9 @@ def _table_of(trained: Trained) -> TablePreprocessing:
     table, run = trained.preprocessing, trained.run.folder.shown
     plain = f"runner export {shlex.quote(run)} -o model.onnx"
     if not isinstance(table, TablePreprocessing):
-        raise UserError(
-            f"--raw is for a run on data=table. This one's model takes tensors: {plain}"
-        )
-    refused = [encoder for encoder in table.encoders if type(encoder) not in INPUT_TYPES]
+        problem = "--raw is for a run on data=table. This one's model takes tensors"
+        raise UserError(f"{problem}: {plain}")
+    refused = [encoder for encoder in table.encoders if encoder.type not in INPUT_TYPES]
     if refused and table.flat_rows:
         names, settings = [encoder.name for encoder in refused], trained.config.settings.data
         undone = " 'data.text=[]'" if settings.get("text") else ""  # A column has only one type.
@@ -197,19 +174,15 @@ def _has_description(path: Path) -> bool:
 
 
 def _input_is(table: TablePreprocessing) -> dict[str, str]:
-    units = {
-        name: "as a share" if unit == "%" else f"in {unit}" for name, unit in table.units.items()
-    }
-    return {
-        encoder.name: "; ".join(filter(None, [_INPUT_IS[encoder.type], units.get(encoder.name)]))
-        for encoder in table.encoders
-    }
+    words = {encoder.name: _INPUT_IS[encoder.type] for encoder in table.encoders}
+    for name in words.keys() & table.units.keys():
+        words[name] += "; as a share" if table.units[name] == "%" else f"; in {table.units[name]}"
+    return words
 
 
 def _made_up_rows(table: TablePreprocessing) -> Rows:
-    """Rows with each category, and with values that are unknown, missing, or far out of range."""
     random = np.random.default_rng(0)
-    columns = {encoder.name: _made_up(encoder, random) for encoder in table.encoders}
+    columns = {encoder.name: made_up_cells(encoder, random) for encoder in table.encoders}
     count = min(max(_LEAST_ROWS, *map(len, columns.values())), _MOST_FEATURES // table.width)
     rows = {name: np.resize(random.permutation(cells), count) for name, cells in columns.items()}
     for cells in rows.values():  # A last row with the category Total would pass for totals.
@@ -217,26 +190,11 @@ def _made_up_rows(table: TablePreprocessing) -> Rows:
     return rows
 
 
-def _made_up(encoder: Encoder, random: np.random.Generator) -> np.ndarray:
-    if isinstance(encoder, CategoricalEncoder):
-        known = [*encoder.values, *encoder.aliases, *encoder.rare[:: 1 + len(encoder.rare) // 500]]
-        return np.array([*known, *(f" {v.upper()}" for v in known[:9]), "", "never seen"], object)
-    assert isinstance(encoder, NumericEncoder)
-    values = encoder.mean + encoder.std * np.append(random.normal(size=40), [-8, 8])
-    if not isinstance(encoder, DateEncoder):
-        return np.append(values.clip(-3e38, 3e38), [*encoder.codes, np.nan])
-    moments = values.clip(-_LATEST / 5, _LATEST).astype(np.int64).astype("datetime64[s]")
-    return np.array([*map(str, moments), ""], object)
-
-
 def _training_rows(table: TablePreprocessing, settings: Mapping[str, object]) -> Rows | None:
     """Rows from the start of the file that the `data` settings name. None if it is unreadable."""
     try:
-        given = {
-            each.name: settings[each.name] for each in fields(Dialect) if each.name in settings
-        }
         path = Path(str(settings.get("path"))).expanduser()
-        source = table.cells(path, np.empty(0), Dialect.checked(**given)).open()
+        source = table.cells(path, np.empty(0), Dialect.checked(**settings)).open()
         names = match_columns(source, [encoder.name for encoder in table.encoders], table.header)
         frame = next(stream_frames(source, names, names, table.units))
         count = min(len(frame), _MOST_ROWS, _MOST_FEATURES // table.width)
@@ -244,7 +202,7 @@ def _training_rows(table: TablePreprocessing, settings: Mapping[str, object]) ->
         return {
             encoder.name: frame.numbers(name)
             if encoder.type == "numeric"
-            else np.array(frame.strings(name).to_arrow().to_pylist(), object)
+            else np.array(frame.strings(name).tolist(), object)
             for encoder, name in zip(table.encoders, names, strict=True)
         }
     except UserError:
@@ -254,43 +212,44 @@ def _training_rows(table: TablePreprocessing, settings: Mapping[str, object]) ->
 def _check_encoders(member: _Member, samples: Sequence[Rows]) -> None:
     """Check the encoders without the model, so that a difference can be traced to its column."""
     table = member.table
-    session = onnx_session(encoders_alone(table).SerializeToString())
+    session = export.onnx_session(encoders_alone(table).SerializeToString())
     advice = "Write dates as 2024-01-31 or 2024-01-31 18:30:00, or leave the column out."
     for rows in samples:
         try:
             [found] = session.run(None, rows)
         except Exception as error:
             problem = re.search(r": A (cell of .*)' Status", str(error))
-            reason = f"in its training data, a {problem[1]}" if problem else first_line(error)
+            reason = (
+                f"in its training data, a {problem[1]}" if problem else export.first_line(error)
+            )
             raise ExportError(reason, advice if "no date" in reason else "") from error
-        differs = ~np.isclose(found, member.features(rows).numpy(), TOLERANCE, TOLERANCE)
+        differs = ~np.isclose(
+            found, member.features(rows).numpy(), export.TOLERANCE, export.TOLERANCE
+        )
         if differs.any():
             row, feature = np.argwhere(differs)[0]
-            ends = np.cumsum([encoder.width for encoder in table.encoders])
-            encoder = table.encoders[np.searchsorted(ends, feature, side="right")]
-            raise ExportError(
-                f"ONNX would not read {show(str(rows[encoder.name][row]))} in the column "
-                f"{show(encoder.name)} as runner does",
-                advice if encoder.type == "date" else "",
-            )
+            name, kind, _ = next(c for c in table.input_columns if feature < c.features.stop)
+            cell = f"{show(str(rows[name][row]))} in the column {show(name)}"
+            reason = f"ONNX would not read {cell} as runner does"
+            raise ExportError(reason, advice if kind == "date" else "")
 
 
 def _largest_difference(file: str, members: Sequence[_Member], samples: Sequence[Rows]) -> float:
     """Compare the file's values with the members' mean, and raise above the tolerance."""
-    session, decoder, largest = onnx_session(file), members[0].decoder, 0.0
+    session, decoder, largest = export.onnx_session(file), members[0].decoder, 0.0
     for rows in samples:
         outputs = [member.output(rows) for member in members]
         values = np.mean([m.decoder.values(o) for m, o in zip(members, outputs, strict=True)], 0)
         if not np.isfinite(values).all():
             raise RunnerError("The model gives NaN or infinity, so no export can be checked.")
-        for count in (*CHECKED_BATCHES, len(values)):
+        for count in (*export.CHECKED_BATCHES, len(values)):
             try:
                 found = session.run(None, {name: cells[:count] for name, cells in rows.items()})
                 apart = abs(found[-1].reshape(values[:count].shape) - values[:count]).max()
             except Exception as error:
-                reason = f"it fails on a batch of {count}: {first_line(error)}"
+                reason = f"it fails on a batch of {count}: {export.first_line(error)}"
                 raise ExportError(reason) from error
-            check_tolerance(apart, abs(values).max(), count)
+            export.check_tolerance(apart, abs(values).max(), count)
             largest = max(largest, float(apart))
         if not _decides_alike(found, decoder, outputs[0]):
             raise ExportError(f"{type(decoder).__name__} makes its predictions in its own way")

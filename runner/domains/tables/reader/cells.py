@@ -8,15 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from runner.data.frames.arrow import Strings, as_text, from_strings
+from runner.data.frames.arrow import Strings, as_text
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Frame, read_strings
-from runner.data.frames.names import natural, shorten, show
+from runner.data.frames.names import fold_value, natural, shorten, show
 from runner.data.frames.parsing import DAY
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source, name_by_position
 from runner.data.frames.sources.files import table_files
-from runner.domains.tables.reader.encoders import fold_value
 from runner.errors import ConfigError, DataError, did_you_mean
 
 Groups = dict[str, np.ndarray]
@@ -108,7 +107,7 @@ def _by_range(values: np.ndarray, spell: Callable[[float], str]) -> Groups:
 
 def _by_value(column: Strings) -> Groups:
     """A group for each common category, named as its first row spells it."""
-    folded = column.mapped(from_strings([fold_value(v) for v in column.values.to_pylist()]))
+    folded = column.mapped(fold_value)
     commonest = np.argsort(-folded.counts(), kind="stable")
     groups = {}
     for code in commonest[:_MOST_VALUES]:
@@ -117,9 +116,8 @@ def _by_value(column: Strings) -> Groups:
     groups = {name: groups[name] for name in sorted(groups, key=lambda n: (not n, natural(n)))}
     named = {name or _unique_name(_BLANK, groups): rows for name, rows in groups.items()}
     if len(rest := commonest[_MOST_VALUES:]):
-        named[_unique_name(f"({len(rest):,} more)", named)] = np.flatnonzero(
-            np.isin(folded.codes, rest)
-        )
+        others = _unique_name(f"({len(rest):,} more)", named)
+        named[others] = np.flatnonzero(np.isin(folded.codes, rest))
     return named
 
 

@@ -16,7 +16,7 @@ from runner.data.frames.sources.base import Source
 from runner.data.leaks import as_scores, unlikeness
 from runner.data.misreads import SAMPLE, distinct_values, find_codes
 from runner.domains.tables.reader.encoders import split_words
-from runner.domains.tables.reader.options import ColumnType, Roles
+from runner.domains.tables.reader.options import ColumnType, Kinds
 from runner.errors import DataError
 
 _DAY_NAME = re.compile(
@@ -37,8 +37,6 @@ _NUMBERED_DATES = (
     (_TIME_NAME, (6e11, 2.5e12), (1e12, 2.1e12), 1000 * DAY),
 )
 """Spreadsheet serials from 1990, and Unix seconds and milliseconds from 2001, up to about 2035."""
-
-
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|key|row|#|column 1|unnamed: 0"
     r"|row[\W_]?(id|number|num|no)|__index_level_0__)|.*[a-z](Id|ID)"
@@ -47,7 +45,7 @@ _FEW_WORDS = 5
 
 
 def detect_disguised_numbers(
-    frame: Frame, kinds: dict[str, ColumnType], names: list[str], targets: np.ndarray
+    frame: Frame, kinds: Kinds, names: list[str], targets: np.ndarray
 ) -> dict[str, list[float]]:
     """Correct the `kinds` of these numeric columns. Returns each column's codes for no value."""
     source, coded = frame.source, {}
@@ -58,9 +56,8 @@ def detect_disguised_numbers(
             numbers, places = np.unique(values, return_inverse=True)
             texts = from_strings([f"{number:.15g}" for number in numbers.tolist()])
             kinds[name], frame.columns[name] = "date", Strings(texts, places.astype(np.int32))
-            source.decide(
-                f"{show(name)} is read as {form} ({source.adding('numeric', name)} undoes it)."
-            )
+            undo = source.adding("numeric", name)
+            source.decide(f"{show(name)} is read as {form} ({undo} undoes it).")
         elif len(kinds) > 1 and _are_row_numbers(values, distinct):
             kinds[name] = "id"
             _check_not_a_quantity(source, name, values, targets)
@@ -74,18 +71,6 @@ def detect_disguised_numbers(
             f"({source.adding('numeric', *list(coded)[:20])} undoes it)."
         )
     return coded
-
-
-def column_types(
-    frame: Frame, roles: Roles, max_categories: int, names_are_categories: bool
-) -> dict[str, ColumnType]:
-    """The declared or inferred type of each column that has no other role."""
-    return {
-        name: roles.types.get(name)
-        or _infer_type(frame, name, max_categories, names_are_categories)
-        for name in frame.source.names
-        if roles.of(name) is None
-    }
 
 
 def _date_form(
@@ -159,7 +144,7 @@ def _check_not_a_quantity(
         )
 
 
-def _infer_type(
+def infer_type(
     frame: Frame, name: str, max_categories: int, names_are_categories: bool
 ) -> ColumnType:
     """The type of an encoder, or "id" or "empty" for a column that makes no features.
@@ -178,8 +163,7 @@ def _infer_type(
     filled = column[~column.blank()].compact()
     if not len(filled):
         return "empty"
-    sample = filled[:: 1 + len(filled) // 1000]
-    texts = [text for text in sample.to_arrow().to_pylist() if text.lower() not in MISSING]
+    texts = [text for text in filled.sample(1000).tolist() if text.lower() not in MISSING]
     is_code = all(map(str.isdecimal, texts)) and any(re.match(r"0\d", text) for text in texts)
     mostly_numbers = not is_code and 2 * sum(map(looks_numeric, texts)) >= len(texts)
     if mostly_numbers and _is_numeric(frame, name, filled):
@@ -188,12 +172,11 @@ def _infer_type(
     dated = sum(bool(read_date(text)) for text in texts)
     if 2 * dated > len(texts) and len(texts) - dated <= max(2, len(texts) / 10):
         return "date"
-    kind = _type_of_words(name, column, filled, sample, max_categories, names_are_categories)
     if not is_code:
         _check_stray_words(frame, name, set(texts), looks_numeric, "numbers")
         if dated:
             _check_stray_words(frame, name, set(texts), read_date, "dates")
-    return kind
+    return _type_of_words(name, column, filled, max_categories, names_are_categories)
 
 
 def _check_stray_words(
@@ -221,13 +204,13 @@ def _check_stray_words(
 
 def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
     """Whether a column with many numbers is numeric. A few cells that aren't are mistakes."""
-    adding = frame.source.adding
     _, bad = frame.try_numbers(name)
     if not bad.any():
         return True
     few_values = len(filled.values) <= min(10, len(filled) / 5)  # Such as 0, 1, 2 and 3+.
     if bad.sum() <= (1 if few_values else max(2, len(filled) / 10)):
-        frame.numbers(name, f"For a column of categories, set {adding('categorical', name)}.")
+        fix = f"For a column of categories, set {frame.source.adding('categorical', name)}."
+        frame.numbers(name, fix)  # Raises the error for the first such cell.
     frame.conventions.units.pop(name, None)
     return False
 
@@ -235,34 +218,28 @@ def _is_numeric(frame: Frame, name: str, filled: Strings) -> bool:
 def _type_of_numbers(name: str, values: np.ndarray) -> ColumnType:
     if np.isnan(values[0]) and np.isnan(values).all():
         return "empty"
+    if not _ID_NAME.fullmatch(name):
+        return "numeric"
     head = values[:100]
-    if _ID_NAME.fullmatch(name) and (head > 2**53).all():
+    if (head > 2**53).all():
         return "id"  # Too long for a float to tell one from the next.
-    differ = (
-        len(values) > 2 and (head == np.round(head)).all() and len(np.unique(head)) == len(head)
-    )
-    is_id = differ and _ID_NAME.fullmatch(name) and len(np.unique(values)) >= 0.95 * len(values)
-    return "id" if is_id else "numeric"
+    differ = len(values) > 2 and (head == head.round()).all() and len(np.unique(head)) == len(head)
+    return "id" if differ and len(np.unique(values)) >= 0.95 * len(values) else "numeric"
 
 
 def _type_of_words(
-    name: str,
-    column: Strings,
-    filled: Strings,
-    sample: Strings,
-    max_categories: int,
-    names_are_categories: bool,
+    name: str, column: Strings, filled: Strings, max_categories: int, names_are_categories: bool
 ) -> ColumnType:
-    """`filled` has the column's cells that have a value, and `sample` is a subset."""
+    """`filled` has the column's cells that have a value."""
     distinct = len(filled.values)
     share = distinct / len(filled)
     if share >= 0.95 and distinct > 2 and _ID_NAME.fullmatch(name):
         return "id"
-    cells = sample.to_arrow()
+    cells = filled.sample(1000).to_arrow()
     # Parts of a code such as AB-12-X are no words, but characters of a script without spaces are.
     texts = cells.to_pylist()
     spaced = 2 * sum(" " in t or max(t) > "\u2e7f" for t in texts) >= len(texts)
-    words = len(split_words(cells)[0]) / len(sample) if spaced else 1
+    words = len(split_words(cells)[0]) / len(cells) if spaced else 1
     if names_are_categories and words < 5 and share <= 0.2:
         return "categorical"
     if words >= 2.5 and (distinct > max_categories or (share > 0.5 and distinct >= 10)):

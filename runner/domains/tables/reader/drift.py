@@ -14,19 +14,11 @@ from runner.data.frames.frame import Column
 from runner.data.frames.names import show, show_all
 from runner.data.frames.parsing import format_date
 from runner.data.frames.sources.base import Source
-from runner.domains.tables.reader.encoders import (
-    MARGIN,
-    CategoricalEncoder,
-    Encoder,
-    NumericEncoder,
-)
+from runner.domains.tables.reader.encoders import CategoricalEncoder, Encoder, NumericEncoder
 from runner.errors import DataError
 
 _NA_WORDS = ("None", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan")
 """The values that pandas reads as blanks. Letter case matters: it keeps `none`."""
-_UNLIKELY, _ENOUGH_BLANKS = 0.01, 10
-
-
 _SAMPLE = 5000
 _ENOUGH_ROWS = 10
 """Fewer rows say nothing about a share or a median."""
@@ -108,7 +100,7 @@ class Drift:
             return
         least, most = self.profile.span
         distance = np.fmax(np.fmax(least - column, column - most), 0)
-        if outside := int(np.count_nonzero(distance > MARGIN * (most - least))):
+        if outside := int(np.count_nonzero(distance > NumericEncoder.margin * (most - least))):
             self.outside += outside
             self.far += int(np.count_nonzero(distance > most - least))
             self.furthest = max(self.furthest, (distance.max(), column[distance.argmax()]))
@@ -171,10 +163,10 @@ class Drift:
         if not is_clipped or outside < 0.5 or len(sizes) < 3 * _ENOUGH_ROWS or high == low:
             return False
         spread, (least, most) = (last - first) / (high - low), self.profile.span
-        goes_on = abs(sizes.min() - most) <= MARGIN * (most - least)  # Running totals do this.
+        is_running_total = abs(sizes.min() - most) <= NumericEncoder.margin * (most - least)
         if 0.8 < spread / ratio < 1.25:
             return bool(max(ratio, 1 / ratio) >= _OTHER_SCALE)
-        return bool(min(ratio, spread) >= _OTHER_SCALE and not goes_on)
+        return bool(min(ratio, spread) >= _OTHER_SCALE and not is_running_total)
 
     def advice(self) -> str | None:
         has_many = isinstance(self.encoder, CategoricalEncoder) and self.encoder.has_other
@@ -192,11 +184,8 @@ class Drift:
 
     def _change_of_size(self) -> str:
         assert self.profile.sizes
-        return (
-            f"Column {show(self.name)} has a typical value of "
-            f"{np.median(np.concatenate(self.sizes)):.4g}, against {self.profile.sizes[1]:.4g} "
-            "in training."
-        )
+        sizes = f"{np.median(np.concatenate(self.sizes)):.4g}, against {self.profile.sizes[1]:.4g}"
+        return f"Column {show(self.name)} has a typical value of {sizes} in training."
 
     def _change_of_range(self) -> str | None:
         filled, is_date = self.rows - self.blank, self.encoder.type == "date"
@@ -206,16 +195,13 @@ class Drift:
             return None
         shown = format_date if is_date else "{:.6g}".format
         least, most = map(shown, self.profile.span)
-        is_clipped = isinstance(self.encoder, NumericEncoder) and self.encoder.limits
+        effect = "The model may be far off."
+        if isinstance(self.encoder, NumericEncoder) and self.encoder.limits:
+            effect = "They count as the edge of that range."
         return (
             f"Column {show(self.name)} is far outside its training range, {least} to {most}, in "
             f"{self.outside:,} of {counted(self.rows, 'row')}, "
-            f"as far as {shown(self.furthest[1])}. "
-            + (
-                "They count as the edge of that range."
-                if is_clipped
-                else "The model may be far off."
-            )
+            f"as far as {shown(self.furthest[1])}. {effect}"
         )
 
 
@@ -239,17 +225,13 @@ def count_na_words(column: Strings) -> dict[str, int] | None:
 
 @dataclass
 class NaWords:
-    """Restores values such as `NA` that a column had in training, if pandas has blanked them.
-
-    Args:
-        name: The column.
-        counts: What `count_na_words` found in the training file.
-        has_nan: Whether the blanks are pandas' NaN, which may stand for any key of `counts`.
-    """
+    """Restores values such as `NA` that a column had in training, if pandas has blanked them."""
 
     name: str
     counts: dict[str, int]
+    """What `count_na_words` found in the training file."""
     has_nan: bool
+    """Whether the blanks are pandas' NaN, which may stand for any key of `counts`."""
     blanks: int = 0
     is_intact: bool = False
     """Whether one of the words has occurred, which shows that pandas left them alone."""
@@ -270,17 +252,13 @@ class NaWords:
         self.blanks += (blanks := int(np.count_nonzero(column.blank())))
         if self.is_intact or not (blanks and self.likely_value):
             return column
-        return column.mapped(
-            from_strings([v or self.likely_value for v in column.values.to_pylist()])
-        )
+        return column.mapped(lambda text: text or self.likely_value)
 
     def failure(self) -> tuple[str, str] | None:
         """The failed check, if blanks may have been restored to the wrong value."""
         share = self.counts.get(self.likely_value, 0) / sum(self.counts.values())
-        if self.has_nan:
-            is_uncertain = share**self.blanks < 0.95
-        else:
-            is_uncertain = self.blanks >= _ENOUGH_BLANKS and share**self.blanks < _UNLIKELY
+        is_unlikely = self.blanks >= _ENOUGH_ROWS and share**self.blanks < 0.01
+        is_uncertain = share**self.blanks < 0.95 if self.has_nan else is_unlikely
         if self.is_intact or not is_uncertain:
             return None
         problem = (
@@ -300,13 +278,11 @@ def _advice(columns: list[Drift]) -> list[str]:
         notes.append(f"Also unlike the training rows: {show_all(more)}.")
     if blank := sorted(filter(Drift.is_newly_blank, columns), key=lambda each: -each.blank):
         worst, more = blank[0], [each.name for each in blank[1:]]
-        before = worst.profile.blank
-        against = "" if before is None else f", against {f'{before:.1%}' if before else 'none'}"
-        notes.append(
-            f"Column {show(worst.name)} is blank in {worst.blank:,} of {counted(worst.rows, 'row')}"
-            + (against and f"{against} in training")
-            + (f". Also newly blank: {show_all(more)}." if more else ".")
-        )
+        rows = f"{worst.blank:,} of {counted(worst.rows, 'row')}"
+        if (before := worst.profile.blank) is not None:
+            rows += f", against {f'{before:.1%}' if before else 'none'} in training"
+        also = f" Also newly blank: {show_all(more)}." if more else ""
+        notes.append(f"Column {show(worst.name)} is blank in {rows}.{also}")
     return notes
 
 

@@ -4,7 +4,6 @@ An encoder's fields are plain JSON values, and are all that is stored of it.
 """
 
 import re
-import unicodedata
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -19,16 +18,13 @@ import pyarrow.compute as pc
 
 from runner.data.frames.arrow import Strings, from_strings, to_numpy
 from runner.data.frames.frame import Column, Frame
+from runner.data.frames.names import fold_value
 from runner.data.frames.parsing import DAY, MISSING, format_date
 from runner.domains.tables.reader.options import ColumnType, Options, Rules
 
 _FLAG_PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
 FLAGS = {word: value for pair in _FLAG_PAIRS for value, word in enumerate(pair)}
 """The spellings of no and yes, as 0 and 1."""
-
-
-MARGIN = 0.1
-"""How far a number may lie outside the training range, as a share of that range."""
 _READ_AS_BLANK = ("na", "n/a", "#n/a", "<na>", "nan", "null")
 _FOLDS, _MOST_MEANS = 10, 16
 
@@ -83,7 +79,8 @@ class Encoder(ABC):
 class NumericEncoder(Encoder):
     type: ClassVar[ColumnType] = "numeric"
     method = "(x - mean) / std, or 0 if missing; then, with flag_missing, 1 if missing"
-    margin: ClassVar[float] = MARGIN
+    margin: ClassVar[float] = 0.1
+    """How far a number may lie outside the training range, as a share of that range."""
 
     mean: float
     std: float
@@ -101,14 +98,10 @@ class NumericEncoder(Encoder):
     def fit(cls, name: str, column: Column, options: Options) -> Self:
         assert isinstance(column, np.ndarray)
         present = column[~np.isnan(column)]
-        limits = cls._limits(present) if options.clip else None
-        return cls(name, *moments(present), len(present) < len(column), limits)
-
-    @classmethod
-    def _limits(cls, present: np.ndarray) -> list[float]:
         least, most = (float(present.min()), float(present.max())) if len(present) else (0.0, 0.0)
         margin = cls.margin * (most - least)
-        return [least - margin, most + margin]
+        limits = [least - margin, most + margin] if options.clip else None
+        return cls(name, *moments(present), len(present) < len(column), limits)
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -119,8 +112,7 @@ class NumericEncoder(Encoder):
     def values_of(self, frame: Frame, name: str) -> Column:
         cells = frame.columns[name]
         if self.type == "numeric" and isinstance(cells, Strings) and self.aliases:
-            digits = [str(FLAGS.get(text.lower(), text)) for text in cells.values.to_pylist()]
-            frame.columns[name] = cells.mapped(from_strings(digits))
+            frame.columns[name] = cells.mapped(lambda text: str(FLAGS.get(text.lower(), text)))
         values = np.asarray(self.read(frame, name))
         return np.where(np.isin(values, self.codes), np.nan, values) if self.codes else values
 
@@ -219,8 +211,7 @@ class CategoricalEncoder(Encoder):
 
     @classmethod
     def read(cls, frame: Frame, name: str) -> Column:
-        column = frame.strings(name)
-        return column.mapped(from_strings([fold_value(v) for v in column.values.to_pylist()]))
+        return frame.strings(name).mapped(fold_value)
 
     @classmethod
     def fit(cls, name: str, column: Column, options: Options) -> Self:
@@ -234,9 +225,8 @@ class CategoricalEncoder(Encoder):
         return cls(name, kept, len(kept) < len(ranked), found, rare)
 
     def extended(self, fitted: Self) -> Self:
-        common, rare = (
-            [v for v in seen if v not in self._place_of] for seen in (fitted.values, fitted.rare)
-        )
+        common = [value for value in fitted.values if value not in self._place_of]
+        rare = [value for value in fitted.rare if value not in self._place_of]
         if self.rare:
             return replace(self, rare=[*self.rare, *common, *rare])
         return replace(self, values=[*self.values, *common], has_other=self.has_other or bool(rare))
@@ -281,10 +271,10 @@ class CategoricalEncoder(Encoder):
         if len(column.values) <= max(16, len(self.rare) // 4):
             places = [self._place_of.get(v, len(self.values)) for v in column.values.to_pylist()]
             return np.array(places, int)[column.codes]
+        known, place_of_known = self._known
         few = len(column.values) < len(column)
-        found = pc.index_in(column.values if few else column.to_arrow(), value_set=self._known)
-        places = np.fmin(to_numpy(found.cast(pa.float64())), len(self._known)).astype(int)
-        places = self._place_of_known[places]
+        found = pc.index_in(column.values if few else column.to_arrow(), value_set=known)
+        places = place_of_known[np.fmin(to_numpy(found.cast(pa.float64())), len(known)).astype(int)]
         return places[column.codes] if few else places
 
     @property
@@ -292,13 +282,10 @@ class CategoricalEncoder(Encoder):
         return ({} if self.has_other else flag_aliases(self.values)) | self.respellings
 
     @cached_property
-    def _known(self) -> pa.Array:
-        return from_strings(list(self._place_of))
-
-    @cached_property
-    def _place_of_known(self) -> np.ndarray:
-        """The index of each value in `_known`, followed by the index for unseen values."""
-        return np.array([*self._place_of.values(), len(self.values)])
+    def _known(self) -> tuple[pa.Array, np.ndarray]:
+        """`_place_of` as keys and places. A last place is for unseen values."""
+        places = np.array([*self._place_of.values(), len(self.values)])
+        return from_strings(list(self._place_of)), places
 
     @cached_property
     def _place_of(self) -> dict[str, int]:
@@ -353,7 +340,7 @@ class TextEncoder(Encoder):
         assert isinstance(column, Strings)
         if options.text_features:
             return cls(name, options.text_features)
-        words, _ = split_words(column[:: 1 + len(column) // 5000].to_arrow())
+        words, _ = split_words(column.sample(5000).to_arrow())
         # Room for the vocabulary, as long as the column's features stay near 256 MB.
         wanted = min(4 * len(words.values), 2**26 // len(column))
         return cls(name, 2 ** int(np.log2(np.clip(wanted, 64, 2048))))
@@ -376,10 +363,8 @@ class TextEncoder(Encoder):
         return "hashed bag of words" if self.buckets else "the model's tokens"
 
 
-ENCODERS: dict[ColumnType, type[Encoder]] = {
-    encoder.type: encoder
-    for encoder in (NumericEncoder, CategoricalEncoder, DateEncoder, TextEncoder)
-}
+_ALL = (NumericEncoder, CategoricalEncoder, DateEncoder, TextEncoder)
+ENCODERS: dict[ColumnType, type[Encoder]] = {encoder.type: encoder for encoder in _ALL}
 
 
 def flag_aliases(values: Collection[str]) -> dict[str, str]:
@@ -400,23 +385,14 @@ def moments(values: np.ndarray) -> tuple[float, float]:
     return float(values.mean()), float(values.std()) or 1.0
 
 
-def fold_value(value: str) -> str:
-    """One spelling for `True` and `TRUE`, for `3` and `3.0`, and for `tea` and `tea.`."""
-    if not value.isascii():
-        value = unicodedata.normalize("NFKC", value)
-    whole = "." in value and re.fullmatch(r"(-?\d+)\.0+", value)
-    return whole[1] if whole else value.casefold().rstrip(".") or value
-
-
 def split_words(texts: pa.Array) -> tuple[Strings, np.ndarray]:
     """Every word of the texts, and the row that each is from."""
     texts = pc.utf8_lower(texts)
     between = r"[^a-z0-9 ]+"  # Unicode's classes take milliseconds to compile, at each call.
     if pc.string_is_ascii(texts).false_count:
         between = r"[^\pL\pM\pN\p{So} ]+"
-        texts = pc.replace_substring_regex(
-            texts, r"[\p{Han}\p{Hiragana}\p{Katakana}\p{So}]", r" \0 "
-        )
+        one_word_each = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{So}]"
+        texts = pc.replace_substring_regex(texts, one_word_each, r" \0 ")
     lists = pc.ascii_split_whitespace(pc.replace_substring_regex(texts, between, " "))
     encoded = lists.flatten().dictionary_encode()
     words = Strings(encoded.dictionary, to_numpy(encoded.indices))

@@ -23,13 +23,7 @@ from runner.data.frames.parsing import read_date
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
 from runner.data.frames.sources.files import has_parts, table_files
-from runner.data.leaks import (
-    MOST_SHARED,
-    as_scores,
-    find_near_copies,
-    standardised,
-    unlikeness,
-)
+from runner.data.leaks import MOST_SHARED, as_scores, find_near_copies, standardised, unlikeness
 from runner.data.splits import SPLITS
 from runner.domains.tables.reader.options import Roles
 from runner.errors import DataError
@@ -65,8 +59,11 @@ def check_part_names(table: Path) -> None:
     # Without a training file beside it, a name like blood_test.csv proves nothing.
     train = found.get("train") or (found.get(None) if is_plain else None)
     if held and train:
-        fixes = [_pattern_override("path", train, table)]
-        fixes += [_pattern_override(f"{split}_path", found[split], table) for split in held]
+        fixes = []
+        for key, file in {"path": train, **{f"{s}_path": found[s] for s in held}}.items():
+            # The pattern covers the parts whose names differ only in their numbers.
+            pattern = re.sub(r"[\da-f-]{16,}|\d+", "*", str(file.relative_to(root)))
+            fixes.append(override(f"data.{key}", root / pattern))
         findings.fail(
             "mixed_splits",
             f"{table} has files of several splits, and {found[held[-1]].relative_to(root)} would "
@@ -90,26 +87,24 @@ def check_shared_groups(path: Path, dialect: Dialect, name: str, trained: pa.Arr
         )
 
 
-def leak_notes(
+def note_leaks(
     source: Source, columns: dict[str, Column], targets: np.ndarray, train: np.ndarray
-) -> list[str]:
-    """A warning of columns that give the target away by themselves, in a sample of `train`."""
+) -> None:
+    """Warn of columns that give the target away by themselves, in a sample of `train`."""
     # Shuffled, so that the order of a file sorted by class can't settle ties.
     rows = np.random.default_rng(0).permutation(train)[:3000]
     sampled = targets[rows].reshape(len(rows), -1).T[:10]
     are_classes = targets.dtype.kind == "i"
-    leaks = [
-        name
-        for name, column in columns.items()
-        if any(_gives_away(column[rows], target, are_classes) for target in sampled)
-    ]
-    if not leaks:
-        return []
-    return [
-        f"{show_all(leaks)} alone {'gives' if len(leaks) == 1 else 'each give'} the target almost "
-        "exactly, which may be a leak. Leave out what is not known at the time of prediction: "
-        f"{source.adding('drop', *leaks[:5])}."
-    ]
+    leaks = []
+    for name, column in columns.items():
+        if any(_gives_away(column[rows], target, are_classes) for target in sampled):
+            leaks.append(name)
+    if leaks:
+        source.notes.append(
+            f"{show_all(leaks)} alone {'gives' if len(leaks) == 1 else 'each give'} the target "
+            "almost exactly, which may be a leak. Leave out what is not known at the time of "
+            f"prediction: {source.adding('drop', *leaks[:5])}."
+        )
 
 
 def may_show_leak(name: str) -> bool:
@@ -145,41 +140,32 @@ class NeighbourCheck:
         }
 
     def check(self) -> None:
-        path = self.frame.source.path.name
-        if entity := next(
-            (n for n, codes in self._grouping_columns(10) if self._is_entity(n, codes)), None
-        ):
-            findings.fail(
-                "split_entities",
-                f"{path}: rows with the same {show(entity)} give each other's target away, and a "
-                "random split parts them. To score on new ones, set "
-                f"{override('data.group', entity)}.",
-            )
+        entities = (n for n, codes in self._grouping_columns(10) if self._is_entity(n, codes))
+        if entity := next(entities, None):
+            found = f"rows with the same {show(entity)} give each other's target away"
+            fix = override("data.group", entity)
+            self._fail("split_entities", found, f"To score on new ones, set {fix}.")
         for name, moments in self._time_columns():
             if (key := self._series_key(name, moments)) is not None:
-                or_group = key and f", or for a new {show(key)}, {override('data.group', key)}"
-                findings.fail(
-                    "split_in_time",
-                    f"{path}: rows that are close in {show(name)} give each other's target away, "
-                    "and a random split parts them. To score on later rows, set "
-                    f"{override('data.time', name)}{or_group}.",
-                )
+                found = f"rows that are close in {show(name)} give each other's target away"
+                fix = override("data.time", name)
+                if key:
+                    fix += f", or for a new {show(key)}, {override('data.group', key)}"
+                self._fail("split_in_time", found, f"To score on later rows, set {fix}.")
                 return
         if not entity and self._is_in_sequence():
             numbers = ((n, c) for n, c in self.named.items() if isinstance(c, np.ndarray))
             counter = next((n for n, c in numbers if (np.diff(c) > 0).all()), None)
+            found = "rows that follow each other are nearly the same, as in a series"
             fix = override("data.time", counter) if counter else "data.time to a column of order"
-            findings.fail(
-                "split_in_time",
-                f"{path}: rows that follow each other are nearly the same, as in a series, and a "
-                f"random split parts them. To score on later rows, set {fix}.",
-            )
-        elif not entity and (remedy := self._near_copies_advice()):
-            findings.fail(
-                "split_entities",
-                f"{path}: many rows are nearly copies of another, target and all, and a random "
-                f"split parts them. {remedy}",
-            )
+            self._fail("split_in_time", found, f"To score on later rows, set {fix}.")
+        elif not entity and (advice := self._near_copies_advice()):
+            found = "many rows are nearly copies of another, target and all"
+            self._fail("split_entities", found, advice)
+
+    def _fail(self, check: str, found: str, advice: str) -> None:
+        file = self.frame.source.path.name
+        findings.fail(check, f"{file}: {found}, and a random split parts them. {advice}")
 
     def _near_copies_advice(self) -> str | None:
         """The advice to give, if many rows are near copies of another."""
@@ -187,10 +173,8 @@ class NeighbourCheck:
         if (pairs := find_near_copies(numbers)) is None:
             return None
         near, far = (each[:, ~self._are_copies(*pairs[0])] for each in pairs)
-        if (
-            near.shape[1] < 25
-            or self._unlikeness("", near, far, np.arange(len(self.frame)) % 4)[0] > 0.5
-        ):
+        folds = np.arange(len(self.frame)) % 4
+        if near.shape[1] < 25 or self._unlikeness("", near, far, folds)[0] > 0.5:
             return None
         same = {name: _are_equal(column, *near).mean() for name, column in self.named.items()}
         if 0 < len(differ := [name for name in self.columns if same[name] < 0.9]) <= 2:
@@ -202,24 +186,18 @@ class NeighbourCheck:
 
     def _grouping_columns(self, fewest: int) -> Iterator[tuple[str, np.ndarray]]:
         """The columns with at least `fewest` recurring values, as codes with -1 for no value."""
-        candidates = (
-            name
-            for name, column in self.named.items()
-            if isinstance(column, Strings)
-            or name not in self.columns
-            or may_show_leak(name)
-            or _may_be_ids(column)
-        )
         found = 0
-        for name in sorted(candidates, key=lambda name: not may_show_leak(name)):
+        for name in sorted(self.named, key=lambda name: not may_show_leak(name)):
             column = self.named[name]
             is_time = self._is_time(name) or re.fullmatch("|".join(_CALENDAR), _name_words(name))
             if is_time or found == _MOST_COLUMNS:
                 continue
             if isinstance(column, Strings):
                 codes = np.where(column.blank(), -1, column.codes)
+            elif name not in self.columns or may_show_leak(name) or _may_be_ids(column):
+                codes = np.where(np.isnan(column), -1, _ranks(column))
             else:
-                codes = np.where(np.isnan(column), -1, np.unique(column, return_inverse=True)[1])
+                continue
             if np.count_nonzero(np.bincount(codes + 1)[1:] > 1) >= fewest:
                 found += 1
                 yield name, codes
@@ -278,12 +256,11 @@ class NeighbourCheck:
         for name in list(dict.fromkeys([*dated, *calendar[:1]]))[:3]:
             with suppress(DataError):
                 times = read_times(frame, name, self.columns)
-                ranks = np.unique(times, return_inverse=True)[1]
+                ranks = _ranks(times)
                 for finer in (self.named[each] for each in calendar if each != name):
                     if isinstance(finer, Strings):
                         finer = np.argsort(to_numpy(pc.sort_indices(finer.values)))[finer.codes]
-                    within = np.unique(finer, return_inverse=True)[1]
-                    ranks = np.unique(ranks * len(ranks) + within, return_inverse=True)[1]
+                    ranks = _ranks(ranks * len(ranks) + _ranks(finer))
                 if ranks.max() >= 9 and len(np.unique(times)) > 1:
                     yield name, np.where(np.isnan(times), -1, ranks)
 
@@ -338,21 +315,17 @@ class NeighbourCheck:
         if (of_errors := float(np.median(unlikeness(errors, near, far)))) >= 0.75:
             return 1.0, features
         # A trend within each subject makes its targets differ, though their errors are alike.
-        is_hidden = (
-            is_individual and (1 - of_errors) * errors.var(0).sum() > scores.var(0).sum() / 10
-        )
+        shared = (1 - of_errors) * errors.var(0).sum()
+        is_hidden = is_individual and shared > scores.var(0).sum() / 10
         return min(target, of_errors) if is_hidden else target, features
-
-
-def _pattern_override(key: str, file: Path, table: Path) -> str:
-    """The override that names a part, and all parts whose names differ only in their numbers."""
-    root = fixed_folder(table)
-    pattern = root / re.sub(r"[\da-f-]{16,}|\d+", "*", str(file.relative_to(root)))
-    return override(f"data.{key}", pattern)
 
 
 def _name_words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]
 
 
 def _are_equal(column: Column, first: np.ndarray, second: np.ndarray) -> np.ndarray:

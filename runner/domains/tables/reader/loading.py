@@ -1,23 +1,44 @@
-"""The `_target_` of `data=table`."""
+"""The `_target_` of `data=table`, which reads the table itself or hands it to a plug-in's reader.
 
-from collections.abc import Sequence
+A reader is an entry of `[table_readers]` in a plugin.toml: see docs/tables.md.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
+from runner.common import plugins
 from runner.common.arguments import flag, one_of, whole_number
+from runner.common.files.yaml_files import read_yaml
+from runner.common.plugins import Extension
 from runner.common.signatures import signature
+from runner.config.arguments import ConversionError, convert, parameters_of
+from runner.config.schema import suggest_key
+from runner.config.value_types import must_be
 from runner.data.frames.dialect import Dialect, as_name, as_names
-from runner.data.frames.sources import existing_table
-from runner.data.pretrained import KeptFiles
+from runner.data.frames.sources.files import existing_table
+from runner.data.pretrained import Arguments, KeptFiles
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.data.targets import TRANSFORMS, Targets
-from runner.domains.tables.reader import plugin_readers
-from runner.domains.tables.reader.options import POLICIES, ColumnType, Names, Options, Table
+from runner.domains.tables.reader.encoders import ENCODERS
+from runner.domains.tables.reader.options import POLICIES, Names, Options, Table
 from runner.domains.tables.reader.prepare import Featurizer, read_features
 from runner.domains.tables.reader.targets import TARGET_TYPES
-from runner.errors import ConfigError
+from runner.errors import ArgumentError, ConfigError, closest
+
+_CONFIG = Path(__file__).parents[1] / "conf" / "data" / "table.yaml"
 
 
-@KeptFiles(plugin_readers.kept_arguments)
+def _kept_arguments(folder: Path, arguments: Arguments) -> Arguments:
+    """A reader may be decorated with `KeptFiles`, as a `_target_` may."""
+    changed: dict[str, object] = {}
+    for reader in _taking([name for name, value in arguments.items() if value is not None]):
+        if kept := getattr(reader.load(), "kept_files", None):
+            changed.update(kept.arguments(folder, arguments))
+    return changed
+
+
+@KeptFiles(_kept_arguments)
 def load_table(
     path: str | Path,
     target: Names = None,
@@ -55,64 +76,34 @@ def load_table(
     revision: int = 3,
     **extra: object,
 ) -> Splits:
-    """A table as splits of `(features, targets[, weights])`. docs/tables.md says more.
+    """A table as splits of `(features, targets[, weights])`.
 
-    Args:
-        path, val_path, test_path: The files. A split without its own comes out of `path`.
-        target: The column or columns to predict.
-        split: The config's `split` section.
-        task: The form of target that the task asks for.
-        weight: The column of each row's weight in the loss.
-        group, time: A column whose groups stay in one split, or whose order the splits follow.
-        features, drop: The only columns to use, and those to leave out.
-        numeric, categorical, date, text: Columns of each type, where it is not to be inferred.
-        max_categories: How many of a column's commonest values get a feature of their own. The
-            others are told apart by their mean target.
-        text_features: How many buckets the words of a text column are hashed into.
-        missing: More spellings of "no value".
-        missing_target, unseen_label: `error` refuses such a row, and `drop` leaves it out.
-        sheet, header, delimiter, decimal, encoding, date_order: How the file is written, where
-            that is not to be detected. `header` is a line's number, or false for none.
-        quoted: Whether quotation marks enclose cells.
-        skip: The numbers of lines that are not data.
-        clip: Whether numbers and dates are held near the range that the training rows have.
-        positive: The positive one of two classes. It gets the id 1.
-        rare_positive: Whether that is the rarer one, where neither `positive` nor their names tell.
-        target_transform: `log` or `log1p`, for a regression to be trained on that scale.
-        revision: Which rules settle a guess. A stored run keeps those that it began with.
-        extra: The options of plug-ins' readers, such as `prompt`: see plugin_readers.py.
+    conf/data/table.yaml has a line on each option, and docs/tables.md says more. `split` is the
+    config's section, `task` is the form of target that the task asks for, and `extra` are the
+    options of plug-ins' readers, such as `prompt`.
     """
-    own = [name for name in signature(load_table).parameters if name != "extra"]
-    plugin_readers.refuse_unknown_options(extra, own)
-    types: dict[ColumnType, Names] = {
-        "numeric": numeric,
-        "categorical": categorical,
-        "date": date,
-        "text": text,
-    }
+    arguments = dict(locals())  # By name, for the column types and the dialect.
+    _refuse_unknown_options(extra)
+    plugin_tasks = dict.fromkeys(each for reader in _installed() for each in reader.tasks)
     if text_features is not None:
         whole_number("data.text_features", text_features)
     transform = None
     if target_transform is not None:
         transform = one_of("data.target_transform", target_transform, TRANSFORMS)
     options = Options(
-        task=one_of(
-            "data.task", task, (*TARGET_TYPES, *plugin_readers.plugin_tasks(), Targets.UNCHANGED)
-        ),
+        task=one_of("data.task", task, (*TARGET_TYPES, *plugin_tasks, Targets.UNCHANGED)),
         target=as_names("target", target),
         weight=as_name("weight", weight),
         group=as_name("group", group),
         time=as_name("time", time),
         features=as_names("features", features) or None,
         drop=as_names("drop", drop),
-        types={kind: as_names(kind, names) for kind, names in types.items()},
+        types={kind: as_names(kind, arguments[kind]) for kind in ENCODERS},
         max_categories=whole_number("data.max_categories", max_categories),
         text_features=text_features,
         missing_target=one_of("data.missing_target", missing_target, POLICIES),
         unseen_label=one_of("data.unseen_label", unseen_label, POLICIES),
-        dialect=Dialect.checked(
-            sheet, header, delimiter, decimal, encoding, date_order, quoted, skip, missing
-        ),
+        dialect=Dialect.checked(**arguments),
         clip=flag("data.clip", clip),
         positive=as_name("positive", positive),
         target_transform=transform,
@@ -120,13 +111,67 @@ def load_table(
     )
     options.rare_positive = bool(rare_positive) and options.rules.allows_rare_positive
     given = {name: value for name, value in extra.items() if value is not None}
-    reader = plugin_readers.choose_reader(options.task, given)
+    reader = _choose_reader(options.task, given)
     # A reader for tasks of its own may name their targets by other options.
     if path is None or not (options.target or (reader and reader.tasks)):
         raise ConfigError("data=table needs data.path=FILE and data.target=COLUMN.")
     paths = zip(SPLITS, (path, val_path, test_path), strict=True)
     files = {name: existing_table(file) for name, file in paths if file is not None}
     table = Table(files, options, SplitPlan.of(split))
-    if reader:
-        return plugin_readers.call_reader(reader, table, given)
-    return read_features(table, Featurizer())
+    return _call_reader(reader, table, given) if reader else read_features(table, Featurizer())
+
+
+def _refuse_unknown_options(extra: Mapping[str, object]) -> None:
+    """Each of the `extra` options must be some reader's."""
+    own = [name for name in signature(load_table).parameters if name != "extra"]
+    known = dict.fromkeys([*own, *(name for reader in _installed() for name in reader.options)])
+    for name, value in extra.items():
+        if name in known:
+            continue
+        if name not in read_yaml(_CONFIG):
+            match = closest(name, known, 0.7)
+            meant = f"data.{match}" if match else suggest_key(name)
+            advice = f"Did you mean '{meant}'?" if meant else f"It takes: {', '.join(known)}."
+            raise ArgumentError(f"is no argument of load_table. {advice}", name)
+        if value is not None:
+            raise ConfigError(
+                f"data.{name} is set, but the plug-in that reads it is not installed. Install "
+                f"runner with all of its domains, or set data.{name}=null."
+            )
+
+
+def _choose_reader(task: str, given: Collection[str]) -> Extension | None:
+    """The reader for this task and these options, or None for a plain table."""
+    applying = [reader for reader in _installed() if task in reader.tasks]
+    applying = applying or [reader for reader in _taking(given) if not reader.tasks]
+    chosen = max(applying, key=lambda r: sum(name in r.options for name in given), default=None)
+    for name in given:
+        if chosen and name in chosen.options:
+            continue
+        takers = _taking([name])
+        tasks = dict.fromkeys(each for reader in takers for each in reader.tasks)
+        if task not in tasks and all(reader.tasks for reader in takers):
+            raise ConfigError(f"data.{name} needs task={' or task='.join(tasks)}.")
+        used = [f"data.{each}" for each in given if chosen and each in chosen.options]
+        raise ConfigError(f"data.{name} can't be used with {', '.join([f'task={task}', *used])}.")
+    return chosen
+
+
+def _call_reader(reader: Extension, table: Table, given: Mapping[str, object]) -> Splits:
+    read = cast("Callable[..., Splits]", reader.load())
+    parameters, keywords = parameters_of(read)[0], dict(given)
+    for name in filter(parameters.__contains__, given):
+        try:
+            keywords[name] = convert(given[name], parameters[name])
+        except ConversionError as error:
+            raise ConfigError(must_be(f"data.{name}", error.wanted, given[name])) from None
+    return read(table, **keywords)
+
+
+def _installed() -> Collection[Extension]:
+    return plugins.extensions("table_readers").values()
+
+
+def _taking(options: Collection[str]) -> list[Extension]:
+    """The readers that take any of these options."""
+    return [reader for reader in _installed() if any(name in reader.options for name in options)]

@@ -1,73 +1,53 @@
 """The options of `data=table`: checked, and matched to a file's columns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.names import show
 from runner.data.frames.sources.base import Source
-from runner.data.frames.sources.files import digest_table, table_files
+from runner.data.frames.sources.files import digest_table, has_parts, table_files
 from runner.data.splits import SPLITS, SplitPlan
 from runner.data.targets import TransformName
 from runner.errors import ConfigError
+from runner.store.migrations import split_key
 
 Names = str | float | Sequence[str | float] | None
 """One name or several. YAML turns a name such as 2024 into a number."""
 ColumnType: TypeAlias = Literal["numeric", "categorical", "date", "text", "id", "empty", "unused"]
 """Columns of the types `id`, `empty` and `unused` make no features."""
+Kinds: TypeAlias = dict[str, ColumnType]
 Policy: TypeAlias = Literal["error", "drop"]
 POLICIES: tuple[Policy, ...] = ("error", "drop")
 
 
-@dataclass(frozen=True)
 class Rules:
-    """The rules by which a file is interpreted. All apply today."""
+    """The rules by which a file is interpreted. A stored run keeps those of its `data.revision`."""
 
-    refuses_data_as_header: bool = True
-    sorts_labels_unquoted: bool = True
-    """The label `'-1'` comes before `'1'`."""
-    accepts_respellings: bool = True
-    """In another file, `20` stands for the category `020`, and a blank for `NA`."""
-    accepts_shortened_decimals: bool = True
-    """In another file, `1.5` stands for the category `1.50`."""
-    detects_disguised_numbers: bool = True
-    """A column of numbers may turn out to hold dates, row numbers or codes for no value."""
-    reads_names_as_categories: bool = True
-    """Short texts that recur, such as the names of places, are categories and not text."""
-    keeps_rare_categories: bool = True
-    """Values beyond `max_categories` are encoded by their mean target."""
-    merges_labels: bool = True
-    """Labels that differ only in letter case or form are one class."""
-    allows_rare_positive: bool = True
-
-
-_REVISION_2 = Rules(
-    accepts_shortened_decimals=False,
-    detects_disguised_numbers=False,
-    reads_names_as_categories=False,
-    keeps_rare_categories=False,
-    merges_labels=False,
-    allows_rare_positive=False,
-)
-
-_REVISION_1 = replace(
-    _REVISION_2,
-    refuses_data_as_header=False,
-    sorts_labels_unquoted=False,
-    accepts_respellings=False,
-)
-
-_OLD_RULES = {1: _REVISION_1, 2: _REVISION_2}
-"""By `data.revision`. A stored run keeps the rules that it began with."""
+    def __init__(self, revision: int) -> None:
+        self.refuses_data_as_header = revision >= 2
+        self.sorts_labels_unquoted = revision >= 2
+        """The label `'-1'` comes before `'1'`."""
+        self.accepts_respellings = revision >= 2
+        """In another file, `20` stands for the category `020`, and a blank for `NA`."""
+        self.accepts_shortened_decimals = revision >= 3
+        """In another file, `1.5` stands for the category `1.50`."""
+        self.detects_disguised_numbers = revision >= 3
+        """A column of numbers may turn out to hold dates, row numbers or codes for no value."""
+        self.reads_names_as_categories = revision >= 3
+        """Short texts that recur, such as the names of places, are categories and not text."""
+        self.keeps_rare_categories = revision >= 3
+        """Values beyond `max_categories` are encoded by their mean target."""
+        self.merges_labels = revision >= 3
+        """Labels that differ only in letter case or form are one class."""
+        self.allows_rare_positive = revision >= 3
 
 
 @dataclass
 class Options:
-    """The options that `load_table` documents, checked and normalised."""
+    """The options that docs/tables.md describes, checked and normalised."""
 
     task: str
     target: list[str]
@@ -86,17 +66,13 @@ class Options:
     clip: bool = False
     positive: str | None = None
     rare_positive: bool = False
+    """Whether the rarer class is positive, where neither `positive` nor the labels tell."""
     target_transform: TransformName | None = None
     revision: int = 1
 
     @property
     def rules(self) -> Rules:
-        return _OLD_RULES.get(self.revision, Rules())
-
-    def as_key(self) -> dict[str, object]:
-        """The options to fingerprint. Defaults are omitted, since older runs lack them."""
-        unused = {f.name for f in fields(self) if getattr(self, f.name) == f.default}
-        return {name: value for name, value in asdict(self).items() if name not in unused}
+        return Rules(self.revision)
 
 
 @dataclass(frozen=True)
@@ -112,9 +88,19 @@ class Table:
         """Every file that is read. A table may be a folder of parts."""
         return [file for path in self.files.values() for file in table_files(path)]
 
-    def digests(self) -> dict[str, str]:
-        """A hash of the content of each split's file."""
-        return {split: digest_table(path) for split, path in self.files.items()}
+    def fingerprint_key(self) -> dict[str, object]:
+        """The files' content and the settings. Defaults are omitted, since older runs lack them."""
+        options = asdict(self.options)
+        changed = [f.name for f in fields(Options) if options[f.name] != f.default]
+        return {
+            "content": {split: digest_table(path) for split, path in self.files.items()},
+            "options": {name: options[name] for name in changed},
+            "split": split_key(asdict(self.plan)),
+        }
+
+    def names_of_parts(self) -> list[list[Path]]:
+        """The file names for a cache key, because cached messages mention them."""
+        return [[path, *table_files(path)] for path in self.files.values() if has_parts(path)]
 
     def vouched_splits(self) -> list[str]:
         """The held-out splits that come from the training file, whose rows are checked here."""
@@ -131,33 +117,28 @@ class Roles:
     group: str | None
     time: str | None
     dropped: list[str]
-    types: dict[str, ColumnType]
+    types: Kinds
     chosen: set[str] | None
     """The columns of `data.features`, if that is set."""
 
     @classmethod
-    def find(cls, source: Source, options: Options) -> Roles:
+    def find(cls, source: Source, options: Options) -> Self:
         targets = list(dict.fromkeys(source.find(name, "target") for name in options.target))
-        weight, group, time = (
-            None if (name := getattr(options, key)) is None else source.find(name, key)
-            for key in ("weight", "group", "time")
-        )
+        named = {"weight": options.weight, "group": options.group, "time": options.time}
+        found = (None if name is None else source.find(name, key) for key, name in named.items())
+        weight, group, time = found
         dropped = [source.find(name, "drop") for name in options.drop]
         for name in targets:
             source.check_unique(name, dropped)
         chosen = options.features and {source.find(name, "features") for name in options.features}
         for key, names in (("drop", dropped), ("weight", [weight]), ("features", chosen or [])):
-            if both := [name for name in targets if name in names]:
-                raise ConfigError(
-                    f"{show(both[0])} is in data.target, so it can't be in data.{key}."
-                )
-        types: dict[str, ColumnType] = {}
+            if both := [show(name) for name in targets if name in names]:
+                raise ConfigError(f"{both[0]} is in data.target, so it can't be in data.{key}.")
+        types: Kinds = {}
         for kind, declared in options.types.items():
             for name in (source.find(name, kind) for name in declared):
-                if types.setdefault(name, kind) != kind:
-                    raise ConfigError(
-                        f"{show(name)} is in both data.{types[name]} and data.{kind}."
-                    )
+                if (first := types.setdefault(name, kind)) != kind:
+                    raise ConfigError(f"{show(name)} is in both data.{first} and data.{kind}.")
         return cls(targets, weight, group, time, dropped, types, chosen or None)
 
     def of(self, name: str) -> Literal["target", "weight", "group", "dropped"] | None:

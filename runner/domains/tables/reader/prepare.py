@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -20,38 +20,24 @@ from runner.data.frames.frame import AmbiguousDates, Column, Frame, read_frame
 from runner.data.frames.names import shorten, show, show_all
 from runner.data.frames.sources import open_source
 from runner.data.frames.sources.base import Source
-from runner.data.frames.sources.files import names_of_parts
 from runner.data.frames.sources.sheet import Sheet
 from runner.data.preprocessing import Description
 from runner.data.splits import SPLITS, Origins, Splits
 from runner.data.targets import Targets
-from runner.domains.tables.reader.column_types import column_types, detect_disguised_numbers
+from runner.domains.tables.reader.column_types import detect_disguised_numbers, infer_type
 from runner.domains.tables.reader.drift import Profile, count_na_words
-from runner.domains.tables.reader.encoders import (
-    ENCODERS,
-    CategoricalEncoder,
-    Encoder,
-    NumericEncoder,
-)
-from runner.domains.tables.reader.leaks import check_shared_groups, leak_notes, may_show_leak
-from runner.domains.tables.reader.options import ColumnType, Options, Roles, Table
-from runner.domains.tables.reader.preprocessing import (
-    TablePreprocessing,
-    dropped_note,
-    warn_about_file,
-)
+from runner.domains.tables.reader.encoders import ENCODERS, CategoricalEncoder, NumericEncoder
+from runner.domains.tables.reader.leaks import check_shared_groups, may_show_leak, note_leaks
+from runner.domains.tables.reader.options import Kinds, Options, Roles, Table
+from runner.domains.tables.reader.preprocessing import TablePreprocessing, warn_about_file
 from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import TARGET_TYPES, Target, infer_task, read_weights
 from runner.errors import ConfigError, DataError
-from runner.store.migrations import split_key
-
-_MOST_SHOWN = 30
-
 
 VERSION = 12
 """Raise this whenever the same file and settings would be prepared differently."""
 FIELDS = ("features", "targets", "weights")
-MAX_KEYS = 5
+MAX_KEYS, _MOST_SHOWN = 5, 30
 
 
 class _Metadata(TypedDict):
@@ -70,20 +56,20 @@ class Featurizer:
 
     inherits_encoding = True
     """Whether the columns are encoded as in the run of `init_from`, if there is one."""
+    reads_names_as_categories = True
 
     def cache_key(self) -> object:
         """What the inputs depend on besides the table, such as a tokenizer's digest."""
         return None
 
-    def column_types(self, frame: Frame, roles: Roles, options: Options) -> dict[str, ColumnType]:
-        """The type of each column that has no other role."""
-        return column_types(
-            frame, roles, options.max_categories, options.rules.reads_names_as_categories
-        )
-
-    def fit_encoder(self, name: str, kind: ColumnType, column: Column, options: Options) -> Encoder:
-        """`column` has the training rows only."""
-        return ENCODERS[kind].fit(name, column, options)
+    def column_types(self, frame: Frame, roles: Roles, options: Options) -> Kinds:
+        """The declared or inferred type of each column that has no other role."""
+        by_name = self.reads_names_as_categories and options.rules.reads_names_as_categories
+        return {
+            name: roles.types.get(name) or infer_type(frame, name, options.max_categories, by_name)
+            for name in frame.source.names
+            if roles.of(name) is None
+        }
 
     def adapt(self, fitted: TablePreprocessing) -> TablePreprocessing:
         """The preprocessing to use, given the plain one that was just fitted."""
@@ -96,16 +82,11 @@ class Featurizer:
 
 def read_features(table: Table, featurizer: Featurizer) -> Splits:
     """The table as splits of `(features, targets[, weights])`, prepared once and then cached."""
-    files = table.files
-    key = {
-        "content": table.digests(),
-        "options": table.options.as_key(),
-        "split": split_key(asdict(table.plan)),
-    }
+    files, key = table.files, table.fingerprint_key()
     made_by = {
         "version": VERSION,
         "tokenizer": featurizer.cache_key(),  # Existing cache entries have it under this name.
-        "parts": names_of_parts(files.values()),
+        "parts": table.names_of_parts(),
         "inherited": inherited.cache_key(),
     }
     arrays, values = cached("table", key | made_by, lambda: _prepare(table, featurizer))
@@ -136,7 +117,7 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
     )
 
 
-class _ColumnSummary(NamedTuple):
+class _Summary(NamedTuple):
     name: str
     type: str
     missing: int = 0
@@ -145,54 +126,46 @@ class _ColumnSummary(NamedTuple):
 
 
 def _columns_table(
-    frame: Frame,
-    roles: Roles,
-    kinds: dict[str, ColumnType],
-    columns: dict[str, Column],
-    preprocessing: TablePreprocessing,
+    frame: Frame, roles: Roles, kinds: Kinds, columns: dict[str, Column], fitted: TablePreprocessing
 ) -> Artefact:
     """What each column was taken to be, as the run's header shows it."""
-    encoders = {encoder.name: encoder for encoder in preprocessing.encoders}
-    target, lines = preprocessing.target, []
+    encoders = {encoder.name: encoder for encoder in fitted.encoders}
+    target, lines = fitted.target, []
     for name in frame.source.names:
         if encoder := encoders.get(name):
             column = columns[name]
             absent = column.blank() if isinstance(column, Strings) else np.isnan(column)
-            unit = preprocessing.units.get(name)
+            unit = fitted.units.get(name)
             detail = f"in {unit}, {encoder.summary()}" if unit else encoder.summary()
-            lines.append(
-                _ColumnSummary(name, encoder.type, int(absent.sum()), encoder.width, detail)
-            )
+            lines.append(_Summary(name, encoder.type, int(absent.sum()), encoder.width, detail))
         elif name in target.names:
-            lines.append(_ColumnSummary(name, "target", detail=target.summary(name)))
+            lines.append(_Summary(name, "target", detail=target.summary(name)))
         elif name == roles.group:
             groups = len(frame.strings(name).values)
-            lines.append(_ColumnSummary(name, "group", detail=counted(groups, "group")))
+            lines.append(_Summary(name, "group", detail=counted(groups, "group")))
         elif kinds.get(name) == "empty":
             if not name.startswith("column "):  # A delimiter at the end of each line is no column.
-                lines.append(_ColumnSummary(name, "empty", len(frame), detail="left out"))
+                lines.append(_Summary(name, "empty", len(frame), detail="left out"))
         else:
             detail = "" if name == roles.weight else "left out"
-            lines.append(_ColumnSummary(name, roles.of(name) or kinds[name], detail=detail))
+            lines.append(_Summary(name, roles.of(name) or kinds[name], detail=detail))
     return _abridged(lines)
 
 
-def _abridged(lines: list[_ColumnSummary]) -> Artefact:
+def _abridged(lines: list[_Summary]) -> Artefact:
     """At most about _MOST_SHOWN rows of 80 characters. The commonest types are summed up first."""
     allowed = Counter(line.type for line in lines)
     while allowed.total() > _MOST_SHOWN:
         allowed[allowed.most_common(1)[0][0]] -= 1
-    shown: list[_ColumnSummary] = []
-    rest: dict[str, list[_ColumnSummary]] = {}
+    shown: list[_Summary] = []
+    rest: dict[str, list[_Summary]] = {}
     for line in lines:
         allowed[line.type] -= 1
         (shown if allowed[line.type] >= 0 else rest.setdefault(line.type, [])).append(line)
     for kind, more in rest.items():
         missing, features = sum(m.missing for m in more), sum(m.features for m in more)
-        summed = _ColumnSummary(
-            f"... {len(more):,} more", kind, missing, features, f"up to {more[-1].name}"
-        )
-        shown.append(summed if len(more) > 1 else more[0])
+        name, detail = f"... {len(more):,} more", f"up to {more[-1].name}"
+        shown.append(_Summary(name, kind, missing, features, detail) if len(more) > 1 else more[0])
     rows: list[list[Cell]] = [
         [shorten(line.name, 18), line.type, line.missing, line.features, shorten(line.detail, 24)]
         for line in shown
@@ -224,13 +197,17 @@ def _prepare(table: Table, featurizer: Featurizer) -> Prepared[_Metadata]:
     old_kinds = {name: encoder.type for name, encoder in kept.items()}
     kinds = old_kinds | {name: kind for name, kind in kinds.items() if name not in kept}
     spelled = {n: frame.strings(n).values for n in kinds if kinds[n] == "categorical"}
-    na_words = _na_words(frame, kinds) if rules.accepts_respellings else {}
+    na_words = {}
+    # Parquet and JSON have a null of their own, so pandas leaves their words alone.
+    if rules.accepts_respellings and (source.delimiter or isinstance(source, Sheet)):
+        with_words = (name for name, kind in kinds.items() if kind in ("categorical", "text"))
+        na_words = {name: count_na_words(frame.strings(name)) for name in with_words}
     columns = _feature_columns(frame, kinds)
     columns |= {n: e.values_of(frame, n) for n, e in kept.items() if e.type == "numeric"}
 
     # Split the rows, and fit the encoders to the training rows.
     texts = [name for name in columns if kinds[name] == "text"]
-    parts = split_rows(frame, roles, table.plan, targets, set(table.files), columns, texts)
+    parts = split_rows(table, frame, roles, columns, texts, targets)
     train = parts["train"]
     target.fit_training_rows(source, targets[train])
     is_same = old and (old.target.names, old.target.transform) == (target.names, target.transform)
@@ -239,7 +216,7 @@ def _prepare(table: Table, featurizer: Featurizer) -> Prepared[_Metadata]:
     encoders, profiles, means = [], {}, {}
     for name in columns:
         seen = columns[name][train]
-        encoder = featurizer.fit_encoder(name, kinds[name], seen, options)
+        encoder = ENCODERS[kinds[name]].fit(name, seen, options)
         if isinstance(encoder, NumericEncoder):
             encoder.codes = codes.get(name, [])
         encoder = kept[name].extended(encoder) if name in kept else encoder
@@ -251,20 +228,23 @@ def _prepare(table: Table, featurizer: Featurizer) -> Prepared[_Metadata]:
     for place, encoder in enumerate(target.as_columns()):
         profiles[encoder.name] = Profile.of(encoder, targets[train, place])
     ids = [name for name, kind in kinds.items() if kind == "id"]
-    fitted = _make_preprocessing(frame, roles, ids, encoders, target)
+    keys = dict.fromkeys([*ids, *filter(None, [roles.group, roles.time]), *roles.dropped])
+    joinable = [key for key in keys if key not in roles.targets][:MAX_KEYS]
+    dialect, found = source.dialect.for_other_files(), frame.conventions
+    dialect.date_order = dialect.date_order or found.date_order
+    dialect.decimal = dialect.decimal or found.decimal
+    fitted = TablePreprocessing(encoders, target, joinable, source.names, found.units, dialect)
     preprocessing = featurizer.adapt(replace(fitted, profiles=profiles))
 
     # Take all that needs the cells, and then free them.
     preprocessing.check_cuts(source, list(columns.values()))
     preprocessing.check_size(len(frame))
-    source.notes += leak_notes(
-        source, {n: c for n, c in columns.items() if n not in texts}, targets, train
-    )
+    note_leaks(source, {n: c for n, c in columns.items() if n not in texts}, targets, train)
     overview = _columns_table(frame, roles, kinds, columns, preprocessing)
     weights = read_weights(frame, roles.weight) if roles.weight else None
     groups = frame.strings(roles.group)[train].compact().values if roles.group else None
     frame.columns.clear()
-    scaled = replace(preprocessing, encoders=_scale_in_place(encoders, columns))
+    scaled = _scale_in_place(preprocessing, columns)
     pa.default_memory_pool().release_unused()
 
     # Encode the splits of the training file, and then those that have their own file.
@@ -323,9 +303,8 @@ def _read_rows(source: Source, roles: Roles, options: Options) -> tuple[Frame, T
     # Dropped ids are still read, to check the split for leaks.
     ignore -= {*filter(may_show_leak, ignore), *roles.dropped[:MAX_KEYS]} - source.lists
     frame = read_frame(source, verbatim, ignore)
-    declared = roles.types.get(names[0])
     if task == Targets.UNCHANGED:
-        task = infer_task(frame, names, declared)
+        task = infer_task(frame, names, roles.types.get(names[0]))
     target = TARGET_TYPES[task](
         names,
         task,
@@ -343,77 +322,47 @@ def _read_rows(source: Source, roles: Roles, options: Options) -> tuple[Frame, T
     if not keep.any():
         raise DataError(f"{source.path} has no row with a value for {show_all(names)}.")
     if not keep.all():
-        source.decide(dropped_note(source, frame.lines[~keep].tolist(), "a missing target"))
+        source.report_dropped(frame.lines[~keep].tolist(), "a missing target")
         frame = frame.where(keep)
     own_type = "numeric" if target.is_numeric else "categorical"
     target.fit_column(frame, [n for n in names if roles.types.get(n) == own_type], options)
     return frame, target
 
 
-def _na_words(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, dict[str, int] | None]:
-    if not (frame.source.delimiter or isinstance(frame.source, Sheet)):
-        return {}  # Parquet and JSON have a null of their own, so pandas leaves their words alone.
-    with_words = (name for name, kind in kinds.items() if kind in ("categorical", "text"))
-    return {name: count_na_words(frame.strings(name)) for name in with_words}
-
-
-def _feature_columns(frame: Frame, kinds: dict[str, ColumnType]) -> dict[str, Column]:
+def _feature_columns(frame: Frame, kinds: Kinds) -> dict[str, Column]:
     """The values of the columns that make features."""
     names = [name for name, kind in kinds.items() if kind in ENCODERS]
+    source, merged = frame.source, []
     columns: dict[str, Column] = {}
-    merged: list[str] = []
     for name in names:
         with suppress(AmbiguousDates):  # Tried again below: other columns may show the order.
-            columns[name] = ENCODERS[kinds[name]].read(frame, name)
-            before, after = frame.columns[name], columns[name]
-            if (
-                isinstance(before, Strings)
-                and isinstance(after, Strings)
-                and len(after.values) < len(before.values)
-            ):
+            columns[name] = column = ENCODERS[kinds[name]].read(frame, name)
+            if isinstance(column, Strings) and len(column.values) < len(frame.strings(name).values):
                 merged.append(name)
             if kinds[name] != "date":
-                frame.columns[name] = columns[name]
+                frame.columns[name] = column
     columns = {n: columns[n] if n in columns else frame.dates(n) for n in names}
     ids = [name for name, kind in kinds.items() if kind == "id"]
     if not columns:
         found = f" {show_all(ids)} seems to be an id; data.numeric or data.text keeps it."
-        problem = f"{frame.source.path} has no column to learn from, besides the target."
+        problem = f"{source.path} has no column to learn from, besides the target."
         raise DataError(problem + (found if ids else ""))
-    source = frame.source
     if merged:
-        source.decide(
-            f"In {show_all(merged)}, values that differ only in letter case or form are one."
-        )
+        listed = show_all(merged)
+        source.decide(f"In {listed}, values that differ only in letter case or form are one.")
     if ids:
         kept = "numeric" if isinstance(frame.columns[ids[0]], np.ndarray) else "categorical"
-        source.decide(
-            f"Left out as an id or a row number: {show_all(ids)} "
-            f"({source.adding(kept, ids[0])} undoes it)."
-        )
+        undo = source.adding(kept, ids[0])
+        source.decide(f"Left out as an id or a row number: {show_all(ids)} ({undo} undoes it).")
     return columns
 
 
-def _scale_in_place(encoders: list[Encoder], columns: dict[str, Column]) -> list[Encoder]:
-    """Standardise numeric columns to float32 early, to save memory. Returns encoders to match."""
-    rest = list(encoders)
-    for place, encoder in enumerate(encoders):
+def _scale_in_place(fitted: TablePreprocessing, columns: dict[str, Column]) -> TablePreprocessing:
+    """Standardise numeric columns to float32 early, to save memory. The result encodes those."""
+    encoders = list(fitted.encoders)
+    for place, encoder in enumerate(fitted.encoders):
         column = columns[encoder.name]
         if type(encoder) is NumericEncoder and isinstance(column, np.ndarray):
             columns[encoder.name] = encoder.scaled(column).astype(np.float32)
-            rest[place] = replace(encoder, mean=0.0, std=1.0, limits=None)
-    return rest
-
-
-def _make_preprocessing(
-    frame: Frame, roles: Roles, ids: list[str], encoders: list[Encoder], target: Target
-) -> TablePreprocessing:
-    source, seen = frame.source, frame.conventions
-    keys = dict.fromkeys([*ids, *filter(None, [roles.group, roles.time]), *roles.dropped])
-    dialect = replace(
-        source.dialect.for_other_files(),
-        date_order=source.dialect.date_order or seen.date_order,
-        decimal=source.dialect.decimal or seen.decimal,
-    )
-    joinable = [key for key in keys if key not in roles.targets][:MAX_KEYS]
-    return TablePreprocessing(encoders, target, joinable, source.names, seen.units, dialect)
+            encoders[place] = replace(encoder, mean=0.0, std=1.0, limits=None)
+    return replace(fitted, encoders=encoders)

@@ -13,7 +13,6 @@ import torch
 
 from runner.common.arguments import one_of
 from runner.common.types import Batch
-from runner.common.words import counted
 from runner.data.array_data import ArrayData
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Column, Frame, stream_frames
@@ -50,6 +49,7 @@ class TablePreprocessing(Preprocessing):
     """Encodes the columns of any table as those of the training file were."""
 
     kind = "table"
+    flat_rows = True
 
     encoders: list[Encoder]
     target: Target
@@ -72,10 +72,6 @@ class TablePreprocessing(Preprocessing):
     @property
     def feature_names(self) -> list[str] | None:
         return [name for encoder in self.encoders for name in encoder.feature_names]
-
-    @property
-    def flat_rows(self) -> bool:
-        return True
 
     @property
     def input_columns(self) -> list[InputColumn]:
@@ -105,10 +101,10 @@ class TablePreprocessing(Preprocessing):
 
     @classmethod
     def from_description(cls, description: Description) -> Self:
-        if description.get("format") not in range(1, FORMAT + 1):
+        if (found := description.get("format")) not in range(1, FORMAT + 1):
             raise DataError(
-                f"This table preprocessing has format {description.get('format')}, but this "
-                f"version reads up to format {FORMAT}. Upgrade runner."
+                f"This table preprocessing has format {found}, but this version reads up to "
+                f"format {FORMAT}. Upgrade runner."
             )
         columns = cast("list[Description]", description["columns"])
         encoding = cast("Description", description["target_encoding"])
@@ -127,11 +123,10 @@ class TablePreprocessing(Preprocessing):
 
         It takes the settings of how a file is written, `missing_target` and `unseen_label`.
         """
-        missing, unseen = (
-            one_of(f"data.{key}", options.pop(key, getattr(self.target, key)), POLICIES)
-            for key in ("missing_target", "unseen_label")
-        )
-        target = replace(self.target, missing_target=missing, unseen_label=unseen)
+        target = replace(self.target)
+        for key in ("missing_target", "unseen_label"):
+            if key in options:
+                setattr(target, key, one_of(f"data.{key}", options.pop(key), POLICIES))
         return replace(self, dialect=self.dialect.changed(options), target=target)
 
     def inputs(self, path: Path | Source, batch_size: int) -> Iterator[Inputs]:
@@ -148,7 +143,7 @@ class TablePreprocessing(Preprocessing):
                 labels["row"] = list(range(done + 1, done + 1 + len(values)))
                 for key, name in keys.items():
                     title = f"{key} (input)" if key in ("row", "prediction") else key
-                    labels[title] = frame.strings(name)[rows].to_arrow().to_pylist()
+                    labels[title] = frame.strings(name)[rows].tolist()
                 done += len(values)
                 for start in range(0, len(values), batch_size):
                     batch = slice(start, start + batch_size)
@@ -165,12 +160,9 @@ class TablePreprocessing(Preprocessing):
         if (columns := in_memory.named_columns(rows)) is None:
             columns = self._named_by_position(in_memory.as_array(rows, object))
         if len(table := in_memory.as_table(columns)):
-            with_nan = [
-                name
-                for name, cells in columns.items()
-                if table[name].null_count
-                and (in_memory.is_pandas(rows) or in_memory.has_nan(cells))
-            ]
+            with_nan = [name for name in columns if table[name].null_count]
+            if not in_memory.is_pandas(rows):
+                with_nan = [name for name in with_nan if in_memory.has_nan(columns[name])]
             yield from self.inputs(InMemory(table, self.dialect, with_nan), batch_size)
 
     def files_at(self, path: Path) -> list[Path]:
@@ -225,7 +217,7 @@ class TablePreprocessing(Preprocessing):
             raise DataError(f"{path} has no row with a target that is known from training.")
         report_drift(source, drifts)
         if dropped:
-            source.decide(dropped_note(source, dropped, "a missing or unseen target"))
+            source.report_dropped(dropped, "a missing or unseen target")
         features, *others = zip(*blocks, strict=True)
         *arrays, lines = map(np.concatenate, others)
         return [self.join(features), *arrays], Origins(source.unit, lines), source.notes
@@ -335,9 +327,8 @@ class TablePreprocessing(Preprocessing):
                 frame.columns[each.name] = each.restored(frame.strings(each.name))
             for drift in drifts:
                 if units.get(drift.name) == "%" and drift.profile.span:
-                    frame.conventions.largest_percents[drift.name] = max(
-                        map(abs, drift.profile.span)
-                    )
+                    largest = max(map(abs, drift.profile.span))
+                    frame.conventions.largest_percents[drift.name] = largest
                     if isinstance(bare := frame.columns[drift.name], np.ndarray):
                         frame.check_percents(drift.name, bare)
             columns = [encoder.values_of(frame, name) for encoder, name in pairs]
@@ -347,11 +338,6 @@ class TablePreprocessing(Preprocessing):
                 self.check_cuts(source, columns)
             yield frame, columns
         report_drift(source, drifts, [fail for each in na_words if (fail := each.failure())][:1])
-
-
-def dropped_note(source: Source, lines: Sequence[int], reason: str) -> str:
-    listed = ", ".join(map(str, lines[:5])) + (" and more" if len(lines) > 5 else "")
-    return f"Left out {counted(len(lines), 'row')} with {reason}: {source.unit} {listed}."
 
 
 def warn_about_file(path: Path, notes: Sequence[str]) -> None:

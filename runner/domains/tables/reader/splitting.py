@@ -8,71 +8,49 @@ from runner.common import findings
 from runner.common.words import counted
 from runner.data.frames.frame import Column, Frame
 from runner.data.frames.names import show
-from runner.data.leaks import (
-    Input,
-    find_copies,
-)
-from runner.data.splits import SplitPlan
+from runner.data.leaks import Input, find_copies
 from runner.domains.tables.reader.leaks import NeighbourCheck, check_part_names, read_times
-from runner.domains.tables.reader.options import Roles
+from runner.domains.tables.reader.options import Roles, Table
 from runner.errors import DataError
 
 Parts = dict[str, np.ndarray]
 
 
 def split_rows(
+    table: Table,
     frame: Frame,
     roles: Roles,
-    plan: SplitPlan,
-    targets: np.ndarray | None,
-    given: set[str],
     columns: dict[str, Column],
-    texts: Collection[str] = (),
+    texts: Collection[str],
+    targets: np.ndarray | None = None,
 ) -> Parts:
-    """The rows of each split.
-
-    `given` are the splits that have their own file. `columns` are what the model gets, and
-    `texts` names those of them that are free text.
-    """
+    """The rows of each split. `columns` are what the model gets, and `texts` the free texts."""
     check_part_names(frame.source.path)
+    plan, has_val, has_test = table.plan, "val" in table.files, "test" in table.files
     labels = targets if targets is not None and targets.ndim == 1 else None  # Class ids.
     inputs = [_as_input(c, n in texts, len(texts) == len(columns)) for n, c in columns.items()]
-    if roles.time or roles.group:
-        parts = _by_roles(frame, roles, plan, labels, given, columns)
-        if plan.copies == "together" and len(parts) > 1 and inputs:
-            _leave_out_copies(parts, inputs if targets is None else [*inputs, targets])
+    if roles.time:
+        times = read_times(frame, roles.time, columns)
+        parts = _by_time(table, frame, roles.time, times)
+        if roles.group:
+            parts = _by_time_and_group(table, frame, roles.group, times, parts)
+    elif roles.group:
+        parts = _by_group(table, frame, roles.group, labels)
+    else:
+        parts = plan.split(len(frame), labels, has_val=has_val, has_test=has_test, inputs=inputs)
+        if targets is not None and len(parts) > 1:
+            NeighbourCheck(frame, roles, columns, texts, targets).check()
         return parts
-    has_val, has_test = "val" in given, "test" in given
-    parts = plan.split(len(frame), labels, has_val=has_val, has_test=has_test, inputs=inputs)
-    if targets is not None and len(parts) > 1:
-        NeighbourCheck(frame, roles, columns, texts, targets).check()
+    if plan.copies == "together" and len(parts) > 1 and inputs:
+        _leave_out_copies(parts, inputs if targets is None else [*inputs, targets])
     return parts
 
 
-def _by_roles(
-    frame: Frame,
-    roles: Roles,
-    plan: SplitPlan,
-    labels: np.ndarray | None,
-    given: set[str],
-    columns: dict[str, Column],
-) -> Parts:
-    if roles.time is None:
-        return _by_group(frame, str(roles.group), plan, labels, given)
-    times = read_times(frame, roles.time, columns)
-    parts = _by_time(frame, roles.time, times, plan, given)
-    return (
-        _by_time_and_group(frame, roles.group, times, parts, plan, given) if roles.group else parts
-    )
-
-
-def _by_group(
-    frame: Frame, name: str, plan: SplitPlan, labels: np.ndarray | None, given: set[str]
-) -> Parts:
+def _by_group(table: Table, frame: Frame, name: str, labels: np.ndarray | None) -> Parts:
     """A group stays in one split. Groups are stratified by their commonest class."""
     column = frame.strings(name).compact()
     _refuse_missing(frame, name, "group", column.blank())
-    groups = len(column.values)
+    plan, given, groups = table.plan, table.files, len(column.values)
     cuts_val, cuts_test = plan.val > 0 and "val" not in given, plan.test > 0 and "test" not in given
     needed = max(plan.folds, 1 + cuts_val) + cuts_test
     if groups < needed:
@@ -91,15 +69,14 @@ def _by_group(
     return {split: np.flatnonzero(np.isin(column.codes, part)) for split, part in parts.items()}
 
 
-def _by_time(
-    frame: Frame, name: str, times: np.ndarray, plan: SplitPlan, given: set[str], key: str = "time"
-) -> Parts:
+def _by_time(table: Table, frame: Frame, name: str, times: np.ndarray, key: str = "time") -> Parts:
     """Train, then val, then test in time. Rows of one moment stay together.
 
     With folds, time is cut into folds + 1 spans, and each fold is scored on the span that follows
     the ones it trains on.
     """
     _refuse_missing(frame, name, "time", np.isnan(times))
+    plan, given = table.plan, table.files
     if "val" in given and plan.folds > 1:
         plan.split(len(times), has_val=True)  # Raises the usual error for this conflict.
     order = np.argsort(times, kind="stable")
@@ -116,8 +93,7 @@ def _by_time(
             )
         return int(possible[np.argmin(np.abs(possible - near))])
 
-    parts, rows = {}, len(times)
-    end = rows
+    parts, rows, end = {}, len(times), len(times)
     if plan.test and "test" not in given:
         end = cut(rows * (1 - plan.test), rows)
         parts["test"] = order[end:]
@@ -135,15 +111,15 @@ def _by_time(
 
 
 def _by_time_and_group(
-    frame: Frame, name: str, times: np.ndarray, timed: Parts, plan: SplitPlan, given: set[str]
+    table: Table, frame: Frame, name: str, times: np.ndarray, timed: Parts
 ) -> Parts:
     """Held-out rows are both later than the training rows and of other groups."""
     column = frame.strings(name).compact()
     _refuse_missing(frame, name, "group", column.blank())
     middles = np.bincount(column.codes, times - times.min()) / column.counts()
-    ties = np.random.default_rng(plan.seed).permutation(len(middles))
+    ties = np.random.default_rng(table.plan.seed).permutation(len(middles))
     ranks = np.argsort(np.lexsort((ties, middles)))[column.codes].astype(float)
-    grouped = _by_time(frame, name, ranks, plan, given, "group")
+    grouped = _by_time(table, frame, name, ranks, "group")
     parts = {split: np.intersect1d(rows, grouped[split], True) for split, rows in timed.items()}
     if empty := [split for split, rows in parts.items() if not len(rows)]:
         raise DataError(
@@ -165,9 +141,7 @@ def _leave_out_copies(parts: Parts, values: list[Input]) -> None:
     for name in sorted(parts.keys() - {"train"}):
         rows = parts[name]
         is_copy = np.isin(originals[rows], originals[parts["train"]])
-        found = (
-            f"{int(is_copy.sum()):,} of the {len(rows):,} {name} rows are copies of training rows"
-        )
+        found = f"{is_copy.sum():,} of the {len(rows):,} {name} rows are copies of training rows"
         if is_copy.mean() > 0.5:
             findings.fail(
                 "held_out_copies",
@@ -185,10 +159,8 @@ def _as_input(column: Column, is_text: bool, all_are_text: bool) -> Input:
         return column
     some = column.values[:100].to_pylist()
     is_text = is_text or sum(each.count(" ") for each in some) >= 4 * len(some)
-    is_content = is_text and (
-        all_are_text or 10 * len(column.values) > len(column)
-    )  # Not place names.
-    return column.codes.tolist() if is_content else column.codes
+    is_varied = all_are_text or 10 * len(column.values) > len(column)  # Place names are not.
+    return column.codes.tolist() if is_text and is_varied else column.codes
 
 
 def _refuse_missing(frame: Frame, name: str, key: str, absent: np.ndarray) -> None:

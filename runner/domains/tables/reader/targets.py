@@ -13,18 +13,12 @@ import numpy as np
 from runner.common.words import counted
 from runner.data import inherited
 from runner.data.frames.frame import Frame
-from runner.data.frames.names import natural, override, show, show_all
+from runner.data.frames.names import fold_value, natural, override, show, show_all
 from runner.data.frames.parsing import MISSING, looks_numeric
 from runner.data.frames.sources.base import Source
 from runner.data.misreads import distinct_values, find_codes
 from runner.data.targets import TRANSFORMS, Targets, TransformName, is_wrong_positive
-from runner.domains.tables.reader.encoders import (
-    FLAGS,
-    NumericEncoder,
-    flag_aliases,
-    fold_value,
-    moments,
-)
+from runner.domains.tables.reader.encoders import FLAGS, NumericEncoder, flag_aliases, moments
 from runner.domains.tables.reader.options import ColumnType, Options, Policy
 from runner.errors import ConfigError, DataError
 
@@ -119,13 +113,13 @@ class ClassTarget(Target):
         column = frame.strings(name).compact()
         counts = column.counts()
         labels = column.values[: MAX_CLASSES + 1].to_pylist()
-        where = f"{frame.source.path}: the target {show(name)}"
+        where = f"{source.path}: the target {show(name)}"
         found = f"{len(counts):,} different values in {len(frame):,} rows"
         if not declared and _is_continuous(labels, counts):
             raise DataError(
                 f"{where} is continuous, with {found} ({show_all(labels[:3])}), but the task is "
-                f"classification.\nAdd task=regression. If they really are classes, set "
-                f"{frame.source.adding('categorical', name)}."
+                "classification.\nAdd task=regression. If they really are classes, set "
+                f"{source.adding('categorical', name)}."
             )
         if len(counts) > MAX_CLASSES or (not declared and 20 < len(counts) > 0.9 * len(frame)):
             raise DataError(
@@ -136,9 +130,8 @@ class ClassTarget(Target):
         if options.rules.merges_labels and not declared:
             sizes = _merged(source, name, sizes)
         if len(labels := list(sizes)) < 2:
-            raise DataError(
-                f"{where} is {show(labels[0])} in every row, so there is nothing to learn."
-            )
+            only = show(labels[0])
+            raise DataError(f"{where} is {only} in every row, so there is nothing to learn.")
         self.classes, self.dtype = sorted(labels, key=natural), "int64"
         if options.rules.sorts_labels_unquoted:
             self.classes.sort(key=lambda label: natural(_unquoted(label)))
@@ -166,7 +159,7 @@ class ClassTarget(Target):
             )
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
-        column = frame.strings(names[0]).compact()
+        source, column = frame.source, frame.strings(names[0]).compact()
         classes = self.classes or []
         ids = {label: number for number, label in enumerate(classes)}
         spellings = _spellings(classes)
@@ -174,10 +167,8 @@ class ClassTarget(Target):
         for label in labels[:MAX_CLASSES]:
             if label not in ids and (found := _class_of(label, spellings)) is not None:
                 ids[label] = found
-                if not frame.source.dialect.binding:  # Training reports its merges itself.
-                    frame.source.decide(
-                        f"The label {show(label)} is read as {show(classes[found])}."
-                    )
+                if not source.dialect.binding:  # Training reports its merges itself.
+                    source.decide(f"The label {show(label)} is read as {show(classes[found])}.")
         encoded = np.array([ids.get(label, -1) for label in labels], np.int64)[column.codes]
         if self.unseen_label == "error" and (encoded < 0).any():
             row = int(np.argmax(encoded < 0))
@@ -200,15 +191,25 @@ class NumberTarget(Target):
     is_numeric = True
 
     def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
-        for name in self.names:
-            if name not in declared:
-                _check_missing_codes(frame.source, name, frame.numbers(name))
+        """Fail if a target has a value such as -999, which may be real or mean no value."""
+        adding = frame.source.adding
+        for name in (name for name in self.names if name not in declared):
+            values = frame.numbers(name)
+            if codes := find_codes(*distinct_values(values)):
+                texts = [f"{code:.15g}" for code in codes]
+                frame.source.fail(
+                    "missing_code",
+                    f"The target {show(name)} is {' or '.join(texts)} in "
+                    f"{np.isin(values, codes).sum():,} of {len(values):,} rows, apart from its "
+                    f"other values. If that means no value, set {adding('missing', *texts)} "
+                    f"data.missing_target=drop. If it is real, set {adding('numeric', name)}.",
+                )
 
     def fit_training_rows(self, source: Source, values: np.ndarray) -> None:
-        scale = self.scaled
-        mean, std = zip(*map(moments, scale(values).T), strict=True)
+        scaled = self.scaled(values)
+        mean, std = zip(*map(moments, scaled.T), strict=True)
         self.mean, self.std = list(mean), list(std)
-        rounding = np.abs(scale(values.astype(np.float32).astype(float)) - scale(values)).max(0)
+        rounding = np.abs(self.scaled(values.astype(np.float32).astype(float)) - scaled).max(0)
         self.dtype = "float64" if (rounding > 1e-4 * np.array(std)).any() else "float32"
 
     def as_columns(self) -> list[NumericEncoder]:
@@ -327,12 +328,11 @@ def _as_spelled_before(labels: list[str]) -> list[str]:
 def _positive_last(classes: list[str], positive: str, where: str) -> list[str]:
     if len(classes) != 2:
         raise DataError(f"{where} has {len(classes):,} classes, but data.positive is for two.")
-    found = _class_of(positive, _spellings(classes))
-    found = classes.index(positive) if positive in classes else found
+    ids = _spellings(classes)
+    found = classes.index(positive) if positive in classes else _class_of(positive, ids)
     if found is None:
-        raise DataError(
-            f"{where} has no label {show(positive)} (data.positive), only {show_all(classes)}."
-        )
+        only = show_all(classes)
+        raise DataError(f"{where} has no label {show(positive)} (data.positive), only {only}.")
     return [classes[1 - found], classes[found]]
 
 
@@ -345,10 +345,8 @@ def _merged(source: Source, name: str, sizes: dict[str, int]) -> dict[str, int]:
     is_alphabet = len(spellings) > 9 and all(len(label) == 1 for label in sizes)
     if not alike or is_alphabet or len(spellings) == 1:
         return sizes
-    source.decide(
-        f"Labels such as {show_all(alike[0])} are one class "
-        f"({source.adding('categorical', name)} keeps them apart)."
-    )
+    undo = source.adding("categorical", name)
+    source.decide(f"Labels such as {show_all(alike[0])} are one class ({undo} keeps them apart).")
     return {labels[0]: sum(map(sizes.__getitem__, labels)) for labels in spellings.values()}
 
 
@@ -379,16 +377,3 @@ def _check_labels(source: Source, name: str, sizes: dict[str, int]) -> None:
         source.fail("numbers_as_classes", message)
     else:
         source.notes.append(message)
-
-
-def _check_missing_codes(source: Source, name: str, values: np.ndarray) -> None:
-    """Fail if the target has a value such as -999, which may be real or mean no value."""
-    if codes := find_codes(*distinct_values(values)):
-        texts = [f"{code:.15g}" for code in codes]
-        source.fail(
-            "missing_code",
-            f"The target {show(name)} is {' or '.join(texts)} in "
-            f"{np.isin(values, codes).sum():,} of {len(values):,} rows, apart from its other "
-            f"values. If that means no value, set {source.adding('missing', *texts)} "
-            f"data.missing_target=drop. If it is real, set {source.adding('numeric', name)}.",
-        )
