@@ -239,7 +239,7 @@ def _encoding_of_plain_text(path: Path) -> str:
     from runner.data.frames.dialect import Dialect
     from runner.data.frames.sources.text import TextFile
 
-    return TextFile(path, Dialect(binding=False)).encoding  # It checks the guess.
+    return TextFile(path, Dialect(binding=False), encoding).encoding  # It checks the guess.
 
 
 def _renumbered(ids: np.ndarray, own: str, characters: list[str]) -> np.ndarray:
