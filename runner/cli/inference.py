@@ -16,17 +16,8 @@ if TYPE_CHECKING:
     Format = StrEnum
 else:
     Format = StrEnum("Format", {name: name for name in formats()})
-
-
-class SplitName(StrEnum):
-    val = "val"
-    test = "test"
-
-
-class WeightsName(StrEnum):
-    best = "best"
-    last = "last"
-
+SplitName = StrEnum("SplitName", ["val", "test"])
+WeightsName = StrEnum("WeightsName", ["best", "last"])
 
 Split = Annotated[SplitName | None, typer.Option(help="Default: val, or else test.")]
 Weights = Annotated[

@@ -24,9 +24,7 @@ def try_evaluation(trainer: Trainer, sets: dict[str, Loader], data: RunData) -> 
     """Score one batch of each set, so that an evaluator fails now and not after an epoch."""
     if trainer.scores.evaluators and sets:
         with explaining(data), keeping_attributes(trainer.task):
-            real = {name: each for name, each in sets.items() if not each.is_blank}
-            first = {n: BatchLoader([each.sample()[0]], each.options) for n, each in real.items()}
-            trainer.score(sets | first)
+            trainer.score({name: _first_batch(loader) for name, loader in sets.items()})
 
 
 @contextmanager
@@ -85,6 +83,10 @@ def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
             "freeze or model.lora; keep less state, with optimizer=sgd optimizer.momentum=0; or "
             "share them out, with trainer.devices=N trainer.strategy=fsdp."
         )
+
+
+def _first_batch(loader: Loader) -> Loader:
+    return loader if loader.is_blank else BatchLoader([loader.sample()[0]], loader.options)
 
 
 def _advice(message: str, note: str, batch: Batch) -> str:

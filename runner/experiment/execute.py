@@ -28,7 +28,6 @@ from runner.errors import ConfigError, DataError, StoreError
 from runner.experiment import diagnosis
 from runner.experiment.assembly.optimizers import settings_of
 from runner.experiment.assembly.training import Training, build_training, schedule_of
-from runner.experiment.assembly.transforms import EarlierRun
 from runner.experiment.provenance import changes, fingerprint, record, versions
 from runner.experiment.provenance.same_data import matches_record
 from runner.experiment.saved import Job, SavedRun
@@ -40,7 +39,7 @@ from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
 from runner.optim.scheduled import OptimizerState, ScheduledOptimizer
 from runner.results.find import last_run
-from runner.store.migrations import unrecorded_edits, upgraded_config, upgraded_runtime
+from runner.store.migrations import unrecorded_edits, upgraded_config
 from runner.store.records import DataRecord, Result
 from runner.tasks.inspection import can_evaluate
 
@@ -54,8 +53,10 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     ):
         # Build. A checkpoint comes first, since a resumed run keeps its splits and facts.
         state = _read_checkpoint(job, ranks)
-        if state is not None:
-            job = replace(job, changed=_edits_since(run, state) | job.changed)
+        if state is not None:  # Its config may reveal edits that run.json doesn't.
+            found = changes.changes_between(state["config"], run.config.shown)
+            edits = changes.without(unrecorded_edits(run.record, found), *changes.NO_WORK)
+            job = replace(job, changed=edits | job.changed)
         training = _build(job, ranks, is_resumed=state is not None)
         keeper = versions.Keeper(run) if ranks.is_main else None
         optimizer_settings = settings_of(training.config, training.optimizers)
@@ -95,9 +96,8 @@ def _build(job: Job, ranks: Ranks, is_resumed: bool) -> Training:
     config = run.reachable(run.config)
     if not is_resumed and config.settings.init_from == "last":
         config = config.changed({"init_from": escaped(str(last_run(besides=run.folder.path)))})
-    earlier = EarlierRun(upgraded_runtime(origin.record), origin.changed) if origin else None
     resumed = run if is_resumed else None
-    training = build_training(config, ranks, resumed=resumed, built_data=job.data, earlier=earlier)
+    training = build_training(config, ranks, resumed=resumed, built_data=job.data, origin=origin)
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
     run.config = run.config.without_facts().with_facts(**training.config.facts)
@@ -202,12 +202,6 @@ def _read_checkpoint(job: Job, ranks: Ranks) -> TrainerState | None:
     return state
 
 
-def _edits_since(run: SavedRun, state: TrainerState) -> changes.Changes:
-    """The edits to config.yaml that only the checkpoint's config reveals."""
-    found = unrecorded_edits(run.record, changes.changes_between(state["config"], run.config.shown))
-    return changes.without(found, *changes.NO_WORK)
-
-
 def _prepare_resume(
     job: Job, training: Training, state: TrainerState, settings: dict[str, OptimizerSettings]
 ) -> None:
@@ -260,7 +254,8 @@ def _check_data(job: Job, training: Training, state: TrainerState) -> None:
             + changes.warm_start_command(run.folder.shown)
         )
     if not isinstance(loader, IndexedLoader) or "rows" in state["data"]:
-        changes.refuse_unfit(state["config"], run.config.shown, run.folder.shown, job.changed, True)
+        old, new = state["config"], run.config.shown
+        changes.refuse_unfit(old, new, run.folder.shown, job.changed, streamed=True)
     elif loader.steps_per_epoch(accumulate) != counter["steps_per_epoch"]:
         raise ConfigError(
             "loader.batch_size or trainer.accumulate has changed with the environment."

@@ -315,12 +315,12 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
         raise error
     with suppress(FolderLostError), writing(folder.log):  # Writing the result reports that.
         output.keep_log(folder.log)
-    failed = error is not None and not isinstance(error, KeyboardInterrupt)
-    result.error = output.hide(summarise(error)) if error is not None and failed else None
+    failure = None if isinstance(error, KeyboardInterrupt) else error
+    result.error = None if failure is None else output.hide(summarise(failure))
     try:
         write_json(folder.result, result)
     except StoreError as unwritten:
-        if not failed:
+        if failure is None:
             result.ended_by(unwritten).error = str(unwritten)
         if isinstance(unwritten, FolderLostError):
             return  # The closing lines would advise resuming whatever is there now.

@@ -28,14 +28,14 @@ def rerun(
 ) -> Result:
     """The result has one more key, `rerun`, which says how it compares with the old run."""
     old = SavedRun.open(find_run(str(name), output.note))
-    home, identifier = versions.home_of(old), new_id()
-    version = versions.at_step(old)
+    home, version = versions.home_of(old), versions.at_step(old)
     copy = versions.stored(old, version)
     with output.showing_warnings(), versions.using(old, copy):
         old.make_importable()
         old.check_config()
         output.hide_environment(old.config.environment)
         old.warn_of_damage("result.json", "preprocessing.json", "splits.npz")
+        identifier = new_id()
         config, folder = _revised(old, overrides, config_dir, identifier)
         changed = changes.changes_between(old.config.shown, config.shown)
         changed = changes.without(changed, *REPORTING_KEYS)

@@ -32,14 +32,7 @@ from runner.errors import ConfigError, DataError, UserError
 from runner.experiment.provenance import versions
 from runner.inference.load import Trained, load
 from runner.inference.output_files import checked_output
-from runner.inference.reopen import (
-    Reopened,
-    allowed_by,
-    code_of_weights,
-    open_run,
-    reopen,
-    require_same_code,
-)
+from runner.inference.reopen import Reopened, allowed_by, open_run, reopen
 from runner.results.find import find_folds, find_run
 from runner.tasks.decoders import Column, Columns, Decoder
 
@@ -186,7 +179,7 @@ class LoadedRun:
         self._folds = list(map(open_run, folds))
         if folds:
             output.note(f"That is `.model`. `.predict` averages {len(folds) + 1} folds.")
-        version = code_of_weights(run, weights)
+        version = versions.of_weights(run, weights)
         self._in_its_code = versions.code_context(run, version, new_code, output.note)
         with self._as_in_training():
             self._trained = trained = load(reopen(run, overrides, "predict", weights))
@@ -230,7 +223,7 @@ class LoadedRun:
         predictor = Predictor(self._trained, self._threshold)
         weights = self._trained.opened.weights
         if not self._new_code:
-            require_same_code(self._folds, weights)
+            versions.require_for_folds(self._folds, weights)
         folds = [reopen(fold, self._overrides, "predict", weights) for fold in self._folds]
         predictor.average_with(folds)
         return predictor

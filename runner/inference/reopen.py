@@ -24,7 +24,6 @@ from runner.experiment.provenance.changes import MACHINE_KEYS, is_location
 from runner.experiment.provenance.trust import granted
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_folds, find_run
-from runner.store.records import CodeVersion
 
 _COMPUTE_SETTINGS = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
@@ -102,11 +101,11 @@ def using_run(
         folds = find_folds(str(name)) if with_folds else []
         run, *rest = map(open_run, folds or [find_run(str(name), output.note)])
         output.hide_environment(run.config.environment)
-        version = code_of_weights(run, weights)
+        version = versions.of_weights(run, weights)
         in_its_code = versions.code_context(run, version, new_code, output.note)
         with in_its_code():
             if not new_code:
-                require_same_code(rest, weights)
+                versions.require_for_folds(rest, weights)
             import_modules(imports)
             opened = reopen(run, overrides, command, weights, config_dir)
             opened.folds = [reopen(fold, overrides, command, weights, config_dir) for fold in rest]
@@ -123,18 +122,6 @@ def allowed_by(overrides: Sequence[str]) -> list[str]:
     """The checks that `allow=[...]` names. What training allowed doesn't count here."""
     given = (each.value for each in parse_overrides(overrides) if each.key == "allow")
     return [str(name) for value in given if value for name in as_list(value)]
-
-
-def code_of_weights(run: SavedRun, weights: str | None) -> CodeVersion | None:
-    """The version of the user's code that trained these weights."""
-    result = run.result() if weights != "last" else None
-    return versions.at_step(run, result.best["step"] if result and result.best else None)
-
-
-def require_same_code(folds: Sequence[SavedRun], weights: str | None) -> None:
-    """Folds are built with the first one's code, so that must be the code that trained them."""
-    for fold in folds:
-        versions.require_version(fold, code_of_weights(fold, weights))
 
 
 def reopen(

@@ -22,7 +22,7 @@ from runner.errors import ConfigError, DataError, RunnerError, StoreError
 from runner.experiment.provenance import code, environment, trust
 from runner.experiment.provenance import record as run_record
 from runner.experiment.provenance.changes import affects_result, is_data_location
-from runner.experiment.provenance.drift import DataReading
+from runner.experiment.provenance.record import DataReading
 from runner.experiment.saved import SavedRun
 from runner.store.migrations import bases_of, unlisted_code
 from runner.store.run_folder import RunFolder, remove

@@ -68,9 +68,8 @@ def _convert_if_harmless(context: ModelContext, batch: Batch) -> bool:
             return True
     for weight, data in before:
         if data.is_meta:
-            weight.data = torch.empty_like(data, device=weight.device).copy_(weight.data)
-        else:
-            weight.data = data
+            data = torch.empty_like(data, device=weight.device).copy_(weight.data)
+        weight.data = data
     return False
 
 

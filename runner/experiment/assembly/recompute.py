@@ -58,15 +58,15 @@ class Recomputed:
         if torch.compiler.is_compiling():
             return checkpoint(forward, *given, use_reentrant=False)
         return checkpoint(
-            forward, *given, use_reentrant=False, preserve_rng_state=False, context_fn=self._runs
+            forward, *given, use_reentrant=False, preserve_rng_state=False, context_fn=self._passes
         )
 
     def _unless_cache(self, value: Batch) -> Batch:
         """A second run would add its keys and values to an attention cache again."""
         return None if isinstance(value, self.cache_types) else value
 
-    def _runs(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """The contexts of the first run and of the second."""
+    def _passes(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """The contexts of the first forward pass and of its repetition."""
         buffers = {key: buffer.clone() for key, buffer in self._buffers().items()}
         as_before = partial(self._as_before, rng.get_state(self.device), buffers)
         return nullcontext(), _Reusable(as_before)

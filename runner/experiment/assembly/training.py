@@ -40,7 +40,7 @@ from runner.experiment.assembly.transforms import EarlierRun
 from runner.experiment.assembly.warm_start import load_initial_weights
 from runner.experiment.diagnosis import explaining
 from runner.experiment.model_files import from_run_folder
-from runner.experiment.saved import SavedRun
+from runner.experiment.saved import Origin, SavedRun
 from runner.graph import untouched
 from runner.hooks import EarlyStop, Evaluate, Log, Summary
 from runner.hooks.summary import graph_of
@@ -60,15 +60,16 @@ def build_training(
     resumed: SavedRun | None = None,
     built_data: object = None,
     with_hooks: bool = True,
-    earlier: EarlierRun | None = None,
+    origin: Origin | None = None,
 ) -> Training:
     """Build everything that training needs, each part from those before it.
 
-    A `resumed` run has its splits and facts already, and a rerun repeats `earlier`'s choices.
+    A `resumed` run has its splits and facts already, and a rerun repeats `origin`'s choices.
     `built_data` is what the `data` section builds, if the caller has that already.
     """
     ranks = ranks or Ranks()
     make_importable()
+    earlier = EarlierRun(upgraded_runtime(origin.record), origin.changed) if origin else None
     if resumed:
         config = from_run_folder(config, resumed.folder)
         earlier = EarlierRun(upgraded_runtime(resumed.record))
@@ -306,14 +307,11 @@ def _own_hook(builder: Builder, key: str, node: Node) -> Hook:
     parameters = parameters_of(builder.target(key, node))[0]
     timing = {name: node[name] for name in SCHEDULE if name in node and name not in parameters}
     arguments = {name: value for name, value in node.items() if name not in timing}
-
-    def timed(base: Schedule | None) -> Schedule:
-        return replace(base or Schedule(), **timing)  # type: ignore[arg-type]
-
+    schedule = replace(Schedule(), **timing)  # type: ignore[arg-type]
     with rng.fork_rng(rng.derive_seed(builder.config.settings.seed, key)):
-        hook = _require_hook(key, builder.build(key, arguments, schedule=timed(None)))
+        hook = _require_hook(key, builder.build(key, arguments, schedule=schedule))
     if timing:
-        hook.schedule = timed(hook.schedule)
+        hook.schedule = replace(hook.schedule or Schedule(), **timing)  # type: ignore[arg-type]
     return hook
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from runner import version
 from runner.common import findings
@@ -22,12 +23,25 @@ from runner.errors import UserError
 from runner.experiment.provenance.environment import keys_from_environment, user_secret
 from runner.experiment.saved import SavedRun
 from runner.results.find import locate
-from runner.store.records import Git, RunRecord
+from runner.store.records import DataRecord, Git, RunRecord
 
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
 _PLACE = re.compile(r".*(path|root|dir|file|folder)s?")
 _MOST_LISTED = 200
 """With more source files, as of images, a digest stands for all of one suffix in one folder."""
+
+
+class DataReading(NamedTuple):
+    """The first trial of a sweep that read some data, and what its run recorded of it."""
+
+    number: int
+    config: Config
+    data: DataRecord
+
+    def agrees_with(self, other: DataRecord) -> bool:
+        ours, theirs = self.data["probes"], other["probes"]
+        same_rows = all(ours[row] == theirs[row] for row in ours.keys() & theirs.keys())
+        return same_rows and self.data["fingerprint"] == other["fingerprint"]
 
 
 def now() -> str:

@@ -22,8 +22,8 @@ from runner.experiment.assembly.facts import with_open_facts, with_task_fact
 from runner.experiment.assembly.training import check_arguments
 from runner.experiment.model_files import from_run_folder
 from runner.experiment.provenance import changes, environment
-from runner.experiment.provenance.drift import DataReading
 from runner.experiment.provenance.fingerprint import fingerprint, probes_agree, weights_digest
+from runner.experiment.provenance.record import DataReading
 from runner.experiment.saved import Origin, SavedRun
 from runner.loading import Loader
 from runner.store.records import DataRecord, RunRecord

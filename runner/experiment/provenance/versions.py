@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,12 @@ def at_step(run: SavedRun, step: int | None = None) -> CodeVersion | None:
     versions = of_run(run)
     earlier = [each for each in versions if step is None or each["step"] < step]
     return (earlier or versions)[-1] if versions else None
+
+
+def of_weights(run: SavedRun, weights: str | None) -> CodeVersion | None:
+    """The version of the user's code that trained these weights."""
+    result = run.result() if weights != "last" else None
+    return at_step(run, result.best["step"] if result and result.best else None)
 
 
 def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
@@ -102,17 +108,23 @@ def code_context(
         return partial(using, run, None)
     modules: dict[str, ModuleType] = {}
     with snapshot.in_use(modules):
-        require_version(run, version)
+        _require_version(run, version)
     return partial(using, run, snapshot, modules)
 
 
-def require_version(run: SavedRun, version: CodeVersion | None) -> None:
+def _require_version(run: SavedRun, version: CodeVersion | None) -> None:
     """A copy can't stand in for the running script, nor can two folds' copies be used at once."""
     if not run.distrust and (change := describe_change(run, version)):
         raise ConfigError(
             f"{change} That copy can't be used here. To use today's code, add --new-code, or "
             "new_code=True in Python."
         )
+
+
+def require_for_folds(folds: Sequence[SavedRun], weights: str | None) -> None:
+    """Folds are built with the first one's code, so that must be the code that trained them."""
+    for fold in folds:
+        _require_version(fold, of_weights(fold, weights))
 
 
 class Keeper:

@@ -24,7 +24,7 @@ from runner.sweep.trial import SHOW_STACK, TrialSpec, kill_descendants
 if TYPE_CHECKING:
     from runner.config import Config
     from runner.config.settings import SweepSettings
-    from runner.experiment.provenance.drift import DataReading
+    from runner.experiment.provenance.record import DataReading
     from runner.sweep.checks import Example
     from runner.sweep.folder import SweepFolder
 

@@ -24,7 +24,7 @@ from runner.common.processes.signals import Signals, release_signals
 from runner.common.words import counted
 from runner.config import Config
 from runner.errors import ConfigError
-from runner.experiment.provenance.drift import DataReading
+from runner.experiment.provenance.record import DataReading
 from runner.sweep import trial
 from runner.sweep.checks import Example, only_user_errors
 from runner.sweep.folder import SweepFolder
