@@ -250,9 +250,8 @@ def describe(
 
 
 def listed(tensors: list[TensorInfo]) -> str:
-    return "\n".join(
-        f"{t['name']}: {t['dtype']} ({', '.join(map(str, t['shape']))})" for t in tensors
-    )
+    lines = (f"{t['name']}: {t['dtype']} ({', '.join(map(str, t['shape']))})" for t in tensors)
+    return "\n".join(lines)
 
 
 def check_tolerance(apart: float, largest_output: float, rows: int) -> None:

@@ -82,9 +82,8 @@ def refuse_unfit(old: Tree, new: Tree, run: str, also: Changes, streamed: bool =
     found = changes_between(old, new)
     unseen = {key: pair for key, pair in also.items() if isinstance(pair[1], Unstored)}
     # The same rows make up each step, however they are cut into batches.
-    same_steps = not (
-        streamed or lookup(new, "loader.drop_last") or unseen.keys() & set(_BATCHING)
-    ) and _rows_per_step(old) == _rows_per_step(new)
+    is_fixed = streamed or lookup(new, "loader.drop_last") or unseen.keys() & set(_BATCHING)
+    same_steps = not is_fixed and _rows_per_step(old) == _rows_per_step(new)
 
     def fits(key: str) -> bool:
         if key in _BATCHING:

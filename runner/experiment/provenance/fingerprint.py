@@ -152,6 +152,5 @@ def _probe_training_rows(splits: Splits, loader: Loader) -> dict[str, str]:
 def _sample_digest(dataset: Data, row: int) -> str:
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     with reading_repeatably(dataset, seed=row):
-        return short_digest(
-            dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row]
-        )
+        sample = dataset.__getitems__([row]) if fetches_batches(dataset) else dataset[row]
+        return short_digest(sample)
