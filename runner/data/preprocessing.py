@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
@@ -21,10 +21,12 @@ from runner.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
-    from torch import Tensor
+    from torch import Tensor, nn
 
+_Factory = TypeVar("_Factory")
 _Record = TypeVar("_Record", bound="DataclassInstance")
 _Subclass = TypeVar("_Subclass", bound="Preprocessing")
+Arguments = Mapping[str, object]
 Description = dict[str, object]
 """Plain JSON values, under keys that each kind of preprocessing chooses."""
 _COLLECTED: ContextVar[list[Path] | None] = ContextVar("source files", default=None)
@@ -176,6 +178,25 @@ class Preprocessing(ABC):
     def usage(self) -> Description:
         """What a user of the bare weights, as of `--format hf`, must do to the model's input."""
         return {}
+
+
+@dataclass(frozen=True)
+class KeptFiles:
+    """Decorates a `_target_`, so that what it downloads is kept in the run's `pretrained/`.
+
+    Args:
+        arguments: Takes the folder and the target's arguments. Returns the arguments that make
+            the target read from the folder. The run's own weights are loaded afterwards.
+        save_model: Writes a model's files as a run starts. Takes the folder, the model, its
+            arguments, the class names and `facts.task`. Data is saved by `Preprocessing.save`.
+    """
+
+    arguments: Callable[[Path, Arguments], Arguments]
+    save_model: Callable[[Path, nn.Module, Arguments, list[str], str], None] | None = None
+
+    def __call__(self, factory: _Factory) -> _Factory:
+        setattr(factory, "kept_files", self)  # noqa: B010
+        return factory
 
 
 @contextmanager

@@ -16,8 +16,7 @@ from runner.common.types import Batch
 from runner.config import Config
 from runner.config.instantiate import locate
 from runner.config.settings import Node
-from runner.data.preprocessing import StoredPreprocessing, store_preprocessing
-from runner.data.pretrained import KeptFiles
+from runner.data.preprocessing import KeptFiles, StoredPreprocessing, store_preprocessing
 from runner.data.splits import Splits
 from runner.errors import DataError
 from runner.store.run_folder import RunFolder

@@ -16,7 +16,7 @@ from runner.engine.trainer import Trainer
 from runner.errors import DataError, warn
 from runner.hooks.checkpoint import Checkpoint
 from runner.loading import Loader
-from runner.loading.row_sample import Rows, sample_rows
+from runner.loading.samples import Rows, sample_rows
 from runner.store.records import Metrics, Result
 from runner.tasks import Task
 

@@ -1,25 +1,67 @@
 """A user's samples: reading them and their labels outside training, and regrouping their parts."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from runner.common.tensors import rng
 from runner.common.types import Batch, Data, Sample
 from runner.data.adapters import adapter_for, is_map_style, length_of
 from runner.data.array_data import as_arrays
 from runner.data.splits import Splits
 from runner.errors import DataError
+from runner.loading.base import LoadOptions
+from runner.loading.choose import first_batches
 from runner.loading.dataset_state import position_of_dataset
 from runner.loading.indexed import fetches_batches
 from runner.tasks import batches
 
 _MOST_LABELS_READ = 10_000
+_MOST_VALUES = 2**25
+_BATCH = 256
+
+
+class Rows(NamedTuple):
+    inputs: Tensor
+    """float32, shaped (N, features)."""
+    targets: Tensor
+    weights: Tensor | None
+
+
+def sample_rows(data: Data, most: int) -> Rows | None:
+    """Evenly spaced rows of arrays, or the first of other data. Wide data gives fewer than `most`.
+
+    None if a sample isn't one tensor of features with a target.
+    """
+    with rng.fork_rng(0):
+        arrays, options = as_arrays(data), LoadOptions(_BATCH)
+        if arrays is not None and len(arrays):
+            count = min(len(arrays), most, math.ceil(4 * _MOST_VALUES / arrays.row_bytes))
+            found = [arrays.take(torch.arange(count) * len(arrays) // count)]
+        else:
+            found = [] if data is None else first_batches(data, options, -(-most // _BATCH))[0]
+    try:
+        parts = [batches.unpack(batch) for batch in found]
+    except DataError:
+        return None
+    if not parts or not all(isinstance(each, Tensor) for part in parts for each in part[:2]):
+        return None
+    inputs, targets, weights = zip(*parts, strict=True)
+    if len({each.shape[1:] for each in inputs}) > 1:
+        return None
+    return Rows(
+        torch.cat([each.to_dense().reshape(len(each), -1).float() for each in inputs]).cpu(),
+        torch.cat(targets).to_dense().cpu(),
+        None if weights[0] is None else torch.cat(weights).cpu(),
+    )
 
 
 def read_labels(dataset: Data, splits: Splits) -> np.ndarray | None:

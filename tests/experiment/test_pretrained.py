@@ -1,7 +1,7 @@
 from torch import nn
 
 from runner.config import compose
-from runner.data.pretrained import KeptFiles
+from runner.data.preprocessing import KeptFiles
 from runner.data.splits import Splits
 from runner.experiment.model_files import from_run_folder, keep_pretrained
 from runner.models import mlp

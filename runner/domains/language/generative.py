@@ -15,7 +15,7 @@ from runner.common import arguments, findings
 from runner.common.artefacts import Artefact, Cell
 from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
-from runner.data.pretrained import KeptFiles
+from runner.data.preprocessing import KeptFiles
 from runner.data.splits import Splits
 from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf.generation import GeneratedText, Generator

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from runner.common.types import StateDict
 from runner.data.splits import Splits
 from runner.errors import ArgumentError, DataError, warn
-from runner.loading.row_sample import sample_rows
+from runner.loading.samples import sample_rows
 
 _MOST_ROWS = 50_000
 _LINEAR = 2.0

@@ -17,7 +17,7 @@ from runner.common.arguments import one_of
 from runner.common.files.json_files import FORMAT, read_json, write_json
 from runner.common.types import Batch
 from runner.common.words import counted
-from runner.data.pretrained import Arguments, KeptFiles
+from runner.data.preprocessing import Arguments, KeptFiles
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, reading_lazily, resolve_source

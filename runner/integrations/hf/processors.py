@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
-from runner.data.pretrained import KeptFiles
+from runner.data.preprocessing import KeptFiles
 from runner.errors import ConfigError, import_extra
 from runner.integrations.hf.hub import loading_from, resolve_source
 

@@ -17,7 +17,7 @@ from runner.config.schema import suggest_key
 from runner.config.value_types import must_be
 from runner.data.frames.dialect import Dialect, as_name, as_names
 from runner.data.frames.sources.files import existing_table
-from runner.data.pretrained import Arguments, KeptFiles
+from runner.data.preprocessing import Arguments, KeptFiles
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.data.targets import TRANSFORMS, Targets
 from runner.domains.tables.reader.encoders import ENCODERS
