@@ -20,6 +20,7 @@ from typing import IO, TYPE_CHECKING, Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
+from runner.common.processes.imports import importing
 from runner.errors import UserError
 
 if TYPE_CHECKING:
@@ -104,9 +105,10 @@ def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Reporter]:
     A `RunnerError` is shown by its message alone, and any other with the user's frames. With
     `as_json`, whatever is printed goes to stderr, so that the document has stdout to itself.
     """
-    from runner.common.failures import exit_code
-    from runner.common.findings import allow
-    from runner.display.output import Output
+    with importing():
+        from runner.common.failures import exit_code
+        from runner.common.findings import allow
+        from runner.display.output import Output
 
     stdout = sys.stdout
     if hasattr(stdout, "reconfigure"):
@@ -129,7 +131,8 @@ def reporting(as_json: bool = False, debug: bool = False) -> Iterator[Reporter]:
 
 def trusting(trust: bool) -> AbstractContextManager[None]:
     """Apply `--trust` inside the block."""
-    from runner.experiment.provenance.trust import granted
+    with importing():
+        from runner.experiment.provenance.trust import granted
 
     return granted(trust)
 

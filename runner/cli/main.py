@@ -11,6 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from runner.common import plugins
 from runner.common.plugins import Extension
+from runner.common.processes.imports import importing
 from runner.errors import ConfigError
 from runner.version import __version__
 
@@ -88,10 +89,11 @@ def commands() -> dict[str, Extension]:
 def load_command(name: str) -> TyperCommand:
     """Import a command's function, and build its arguments and flags from the signature."""
     entry = commands()[name]
-    function = cast(Callable[..., None], entry.load())
-    single = typer.Typer(add_completion=False, rich_markup_mode=None)
-    single.command(name, help=function.__doc__ or entry.help)(function)
-    command = cast(TyperCommand, typer.main.get_command(single))
+    with importing():
+        function = cast(Callable[..., None], entry.load())
+        single = typer.Typer(add_completion=False, rich_markup_mode=None)
+        single.command(name, help=function.__doc__ or entry.help)(function)
+        command = cast(TyperCommand, typer.main.get_command(single))
     if any("OVERRIDES" in str(parameter.metavar) for parameter in command.params):
         # A mistyped flag then reaches the override parser, which knows what was probably meant.
         command.context_settings["ignore_unknown_options"] = True

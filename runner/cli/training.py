@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from runner.cli import command
+from runner.common.processes.imports import importing
 
 if TYPE_CHECKING:
     from runner.sweep.state import SweepResult
@@ -43,7 +44,8 @@ def train(
         sweep(overrides, dry_run, True, config_dir, config_name, as_json, debug, None, trust)
         return
     with command.reporting(as_json, debug) as report, command.trusting(trust):
-        from runner.experiment import lifecycle
+        with importing():
+            from runner.experiment import lifecycle
 
         config = lifecycle.compose_command(overrides, config_dir, config_name)
         report.finish((lifecycle.dry_run if dry_run else lifecycle.train)(config, report.output))

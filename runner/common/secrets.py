@@ -73,23 +73,33 @@ def is_secret(key: str, value: object) -> bool:
     """Whether a setting's value is a credential, or has one in it, as a URL may."""
     if not isinstance(value, str | int) or isinstance(value, bool):
         return False
-    if _IN_TEXT.search(text := str(value).encode(errors="replace")):
+    return _is_secret_text(key, str(value))
+
+
+@lru_cache(4096)  # A run checks its whole config each time that it learns a fact.
+def _is_secret_text(key: str, value: str) -> bool:
+    if _IN_TEXT.search(text := value.encode(errors="replace")):
         return True
-    if _NO_SECRET.fullmatch(str(value)) or b"${" in text:
+    if _NO_SECRET.fullmatch(value) or b"${" in text:
         return False
     if _CERTAIN.fullmatch(words := _words(key)):
         return len(text) >= 4
     # A dict has a key too, and a text has tokens. Only the value tells them from credentials.
     if words.rpartition("_")[2] == "key":
-        return not _OF_A_RECORD.fullmatch(words) and bool(_LONG_AND_RANDOM.fullmatch(str(value)))
+        return not _OF_A_RECORD.fullmatch(words) and bool(_LONG_AND_RANDOM.fullmatch(value))
     if key.rpartition(".")[2].lower() in ("token", "secret"):
-        return len(text) >= 8 and not _NAME.fullmatch(str(value))
-    return is_credential(key) and bool(_RANDOM.search(str(value)))
+        return len(text) >= 8 and not _NAME.fullmatch(value)
+    return is_credential(key) and bool(_RANDOM.search(value))
 
 
 def hide(text: str, variables: Collection[str] = ()) -> str:
     """The text without secrets, and without the values of these environment variables."""
-    return Secrets(variables).hide(text)
+    return _secrets_of(frozenset(variables), tuple(os.environ.items())).hide(text)
+
+
+@lru_cache(4)  # Each printed line passes through `hide`.
+def _secrets_of(names: frozenset[str], environment: tuple[tuple[str, str], ...]) -> "Secrets":
+    return Secrets(names, dict(environment))
 
 
 def hide_in_command(words: Sequence[str]) -> list[str]:

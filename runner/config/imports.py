@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.common.processes.imports import importing
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest
 from runner.store.migrations import current_name
@@ -35,7 +36,8 @@ def locate(name: object, key: str) -> object:
             continue
         module = ".".join(parts[: number + 1])
         try:
-            found = importlib.import_module(module)
+            with importing():  # A user's module is often the first to import torch.
+                found = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if error.name != module:
                 raise  # The module is there, but something that it imports is not.

@@ -8,8 +8,7 @@ from runner.common.failures import user_frames
 from runner.common.trees import Tree, dotted
 from runner.config import arguments
 from runner.config.arguments import Target, parameters_of
-from runner.config.imports import locate as locate
-from runner.config.imports import make_importable as make_importable
+from runner.config.imports import locate
 from runner.config.resolved import Config
 from runner.config.schema import suggest_key
 from runner.config.settings import Node

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, NotRequired, Protocol, Self, TypeVar
@@ -213,6 +214,7 @@ def collecting_source_files() -> Iterator[list[Path]]:
         _COLLECTED.reset(token)
 
 
+@cache
 def _adapter(cls: type[_Subclass]) -> TypeAdapter[_Subclass]:
     try:
         return TypeAdapter(cls)

@@ -40,7 +40,9 @@ class TrainedRows(NamedTuple):
         held = _digests_of(splits.val, splits) if "val" in splits.vouched else None
         chance = 0.0
         if held is not None and not np.array_equal(held, own):
-            chance = float(np.isin(held, own).mean())
+            # np.isin would import numpy.ma, in every run.
+            ordered = np.sort(own)
+            chance = float(np.mean(ordered.take(ordered.searchsorted(held), mode="clip") == held))
         return cls(own if earlier is None else np.union1d(own, earlier.digests), chance)
 
     @classmethod

@@ -20,7 +20,6 @@ from runner.display.output import Output
 from runner.display.text import duration, number, printable
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
-from runner.loading.base import BlankLoader
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -88,7 +87,7 @@ class TrainingDisplay(Hook):
         if not trainer.validation.sets:
             loss = trainer.metrics.get("train/loss", trainer.step.meter.latest)
         row = {"epoch": counter.epoch, "step": counter.step, "train/loss": loss}
-        if isinstance(trainer.train_data, BlankLoader):
+        if trainer.train_data.is_blank:
             del row["epoch"]
         # The first validation set's metrics are also under plain val/, so omit its own names.
         first_set = tuple(f"{name}/" for name in list(trainer.validation.sets)[:1] if name != "val")

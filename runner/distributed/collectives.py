@@ -144,7 +144,7 @@ class _Message(Snapshot):
                 kind = snapshot.imported_class(module, name)
                 if kind is None or not _is_plain_class(kind):
                     raise ConfigError(f"Another process sent a {name}, which is not imported here.")
-                attributes, items = cast("list[dict[str, object] | None]", self._items(content))
+                attributes, items = cast("list[dict[str, object] | None]", self._decode(content))
                 made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
                 if isinstance(made, dict):
                     dict.update(made, items or {})

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import gc
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,9 +13,10 @@ from typing import TYPE_CHECKING
 from runner.common.failures import summarise
 from runner.common.files.json_files import write_json
 from runner.common.files.locks import FolderLock
+from runner.common.processes.imports import importing
 from runner.common.processes.signals import Signals
 from runner.common.trees import dotted, leaves
-from runner.config.instantiate import make_importable
+from runner.config.imports import make_importable
 from runner.display.output import Output
 from runner.distributed.environment import find_launcher
 from runner.errors import ConfigError, RunnerError, StoreError, warn
@@ -65,25 +64,11 @@ def execute(job: Job, joined: JoinedGroup | None, output: Output, signals: Signa
         return joined.run(work, lambda error: _record_abort(job, error, output, joined.is_main))
     if job.run.config.settings.trainer.devices > 1:
         return _spawn_ranks(job, output, signals)
-    with _importing_torch():
+    with importing():
         from runner.distributed.ranks import Ranks
         from runner.experiment.execute import execute
 
     return execute(job, Ranks(), output, signals)
-
-
-@contextmanager
-def _importing_torch() -> Iterator[None]:
-    """torch makes a great many objects that never die. Collecting garbage needn't visit them."""
-    if "torch" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _portable(job: Job) -> Job:

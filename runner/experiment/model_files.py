@@ -14,7 +14,7 @@ from runner.common.tensors.containers import outline
 from runner.common.trees import escaped
 from runner.common.types import Batch
 from runner.config import Config
-from runner.config.instantiate import locate
+from runner.config.imports import locate
 from runner.config.settings import Node
 from runner.data.preprocessing import KeptFiles, StoredPreprocessing, store_preprocessing
 from runner.data.splits import Splits

@@ -16,7 +16,7 @@ from runner.common.files.paths import matches
 from runner.common.files.yaml_files import read_yaml, to_yaml
 from runner.common.trees import KeyPath, Tree, assign, differences, escaped, leaves, lookup
 from runner.config import Config
-from runner.config.instantiate import make_importable
+from runner.config.imports import make_importable
 from runner.config.validate import SettingError
 from runner.errors import ConfigError, StoreError, UserError, warn
 from runner.experiment import damage

@@ -119,16 +119,17 @@ def worst_rows(
     classes: Sequence[str] | None = None,
     origins: Origins | None = None,
     batch_size: int = 32,
+    most: int = MOST_ROWS_SEARCHED,
     seed: int = 0,
     scored: Sequence[Scored] | None = None,
 ) -> Artefact | None:
     """A table of the `count` worst rows, or None if the task's outputs give no error for a row.
 
-    `classes` names the labels, and `origins` the rows. Of long data, evenly spaced rows are
+    `classes` names the labels, and `origins` the rows. Of longer data, `most` spaced rows are
     searched. `seed` is for the model's random draws. If the caller has `scored` every batch
     already, the model isn't run.
     """
-    searched = min(len(data), MOST_ROWS_SEARCHED)
+    searched = min(len(data), most)
     rows = torch.linspace(0, len(data) - 1, searched, dtype=torch.float64).round().long()
     parts, device = rows.split(batch_size), next(model.parameters()).device
 

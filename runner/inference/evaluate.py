@@ -14,7 +14,7 @@ from runner.common.files.json_files import strict
 from runner.common.status import Status
 from runner.common.types import Batch, Data, Sample
 from runner.common.words import argument, first_few
-from runner.config.instantiate import locate
+from runner.config.imports import locate
 from runner.data.adapters import adapter_for, is_map_style
 from runner.data.splits import Splits
 from runner.data.targets import Targets

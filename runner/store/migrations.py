@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ from runner.common.files.json_files import read_json
 from runner.common.files.paths import local_path
 from runner.common.files.yaml_files import read_yaml
 from runner.common.findings import ALL
-from runner.common.trees import ABSENT, Tree, assign, is_within, lookup, subtree
+from runner.common.trees import ABSENT, Tree, assign, copy_tree, is_within, lookup, subtree
 from runner.common.types import StateDict
 from runner.errors import ConfigError, RunnerError
 from runner.store.records import RunRecord, Runtime
@@ -330,14 +331,20 @@ def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:
     for old in _applying(tree, edition_of(record)):
         if lookup(tree, old.key) is ABSENT:
             assign(tree, tuple(old.key.split(".")), old.value)
-    defaults = read_yaml(plugins.CORE_CONF / "config.yaml")
-    del defaults["defaults"]
+    defaults = copy_tree(_todays_defaults())
     tree = defaults | tree
     for section, usual in ((tree, defaults), (subtree(tree, "hooks"), subtree(defaults, "hooks"))):
         for name, value in section.items():
             if name != "hooks" and isinstance(value, dict) and "_target_" not in value:
                 section[name] = subtree(usual, name) | value
     return tree
+
+
+@cache
+def _todays_defaults() -> Tree:
+    defaults = read_yaml(plugins.CORE_CONF / "config.yaml")
+    del defaults["defaults"]
+    return defaults
 
 
 def old_defaults(composed: Tree, edition: int) -> dict[str, object]:

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from runner.common import findings
+from runner.common.processes.imports import importing
 from runner.common.secrets import hide
 from runner.common.status import Direction
 from runner.common.trees import Tree, differences, dotted, is_within, lookup, subtree
 from runner.common.words import first_few
 from runner.config import Config
 from runner.config.arguments import parameters_of
-from runner.config.instantiate import Builder, make_importable
+from runner.config.imports import make_importable
+from runner.config.instantiate import Builder
 from runner.config.schema import COLLECTIONS
 from runner.errors import ConfigError, UserError
 from runner.sweep.plan import in_setting
@@ -35,8 +37,9 @@ def only_user_errors(combination: Combination, config: Config) -> Iterator[None]
 
 def check_configs(examples: Sequence[Example]) -> tuple[str, Direction]:
     """Check classes, arguments and the monitored metric. Returns that metric and its mode."""
-    from runner.experiment.assembly.optimizers import optimizer_sections
-    from runner.experiment.assembly.training import check_arguments
+    with importing():
+        from runner.experiment.assembly.optimizers import optimizer_sections
+        from runner.experiment.assembly.training import check_arguments
 
     make_importable()
     seen: set[str] = set()

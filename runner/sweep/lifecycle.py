@@ -11,7 +11,8 @@ from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import is_within
 from runner.common.words import argument
-from runner.config.instantiate import Builder, make_importable
+from runner.config.imports import make_importable
+from runner.config.instantiate import Builder
 from runner.config.resolved import refuse_secrets
 from runner.display.output import Output
 from runner.display.sweeps import SweepProgress

@@ -2,7 +2,6 @@
 
 from runner.common.catalogue import lazy_attributes
 from runner.data.targets import Targets as Targets
-from runner.tasks.adversarial import Adversarial as Adversarial
 from runner.tasks.base import BatchResult as BatchResult
 from runner.tasks.base import SplitEvents as SplitEvents
 from runner.tasks.base import Task as Task
@@ -10,9 +9,8 @@ from runner.tasks.base import as_result as as_result
 from runner.tasks.classification import Binary as Binary
 from runner.tasks.classification import Classification as Classification
 from runner.tasks.classification import MultiLabel as MultiLabel
-from runner.tasks.ctc import CTC as CTC
 from runner.tasks.decoders import Decoder as Decoder
 from runner.tasks.ema import EMA as EMA
 from runner.tasks.regression import Regression as Regression
 
-__getattr__, __dir__ = lazy_attributes(__name__, {})
+__getattr__, __dir__ = lazy_attributes(__name__, {"Adversarial": "adversarial", "CTC": "ctc"})

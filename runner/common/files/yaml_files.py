@@ -10,7 +10,7 @@ from typing import cast
 import yaml
 
 from runner.common.files.encodings import detect_encoding
-from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, Tree
+from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, Tree, leaves
 from runner.errors import ConfigError
 
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
@@ -52,11 +52,18 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
 
 
-for _class in (_Loader, _Dumper):
+class _AsciiDumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Ten times faster, but libyaml would escape emoji, and refuse an undecodable file name."""
+
+    ignore_aliases = _Dumper.ignore_aliases
+
+
+for _class in (_Loader, _Dumper, _AsciiDumper):
     _class.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789."))
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 _Dumper.add_representer(list, _Dumper.represent_list)
+_AsciiDumper.add_representer(list, _Dumper.represent_list)
 
 
 def read_text(path: Path) -> str:
@@ -189,4 +196,6 @@ def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
 
 
 def to_yaml(tree: Tree) -> str:
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    is_ascii = all(f"{path}{value}".isascii() for path, value in leaves(tree, in_lists=True))
+    dumper = _AsciiDumper if is_ascii else _Dumper
+    return yaml.dump(tree, Dumper=dumper, sort_keys=False, allow_unicode=True, width=1000)

@@ -15,7 +15,8 @@ from runner.common import findings
 from runner.common.tensors import rng
 from runner.common.types import Batch, Data, Sample
 from runner.config import Config
-from runner.config.instantiate import Builder, locate
+from runner.config.imports import locate
+from runner.config.instantiate import Builder
 from runner.data import inherited
 from runner.data.adapters import adapter_for, is_map_style
 from runner.data.preprocessing import collecting_source_files

@@ -12,7 +12,8 @@ from runner.common import findings
 from runner.common.words import first_few
 from runner.config import Config
 from runner.config.arguments import parameters_of
-from runner.config.instantiate import Builder, locate
+from runner.config.imports import locate
+from runner.config.instantiate import Builder
 from runner.config.settings import Node
 from runner.config.value_types import as_list
 from runner.engine.state import OptimizerSettings

@@ -17,7 +17,8 @@ from runner.common.tensors import rng
 from runner.config import Config
 from runner.config import settings as sections
 from runner.config.arguments import parameters_of
-from runner.config.instantiate import Builder, make_importable
+from runner.config.imports import make_importable
+from runner.config.instantiate import Builder
 from runner.config.schema import COLLECTIONS, SCHEDULE
 from runner.config.settings import Node
 from runner.data.splits import Splits

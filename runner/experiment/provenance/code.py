@@ -193,10 +193,13 @@ class _Finder:
         self.snapshot: Snapshot | None = None
         self.started_in = Path()
         self.read_only: set[Path] = set()
+        self.libraries: set[str] = set()
+        """Loaded modules that are not the user's. A run looks at each of thousands only once."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        self.libraries.discard(name)
         if name.startswith("runner."):
             return _find_in_runner(name, path)
         if path and not any(map(_is_own, (f"{folder}{os.sep}" for folder in path))):
@@ -289,9 +292,11 @@ def _vars(module: object) -> Mapping[str, object]:
 
 
 def _own_modules() -> Iterator[tuple[str, ModuleType, Path]]:
-    for name, module in list(sys.modules.items()):
-        file = _vars(module).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and _is_own(file):
+    for name in [name for name in list(sys.modules) if name not in _FINDER.libraries]:
+        file = _vars(module := sys.modules.get(name)).get("__file__")
+        if isinstance(file, str) and not _is_own(file):
+            _FINDER.libraries.add(name)
+        elif module is not None and isinstance(file, str) and file.endswith(".py"):
             # A library may generate modules elsewhere, as torch's compiler does in its cache.
             package = _vars(sys.modules.get(name.partition(".")[0], module)).get("__file__")
             if not isinstance(package, str) or _is_own(package):

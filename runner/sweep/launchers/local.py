@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -110,12 +111,16 @@ class Local(Launcher):
             from runner.experiment.assembly.training import build_training
 
             release_signals()
-            loaded = set(sys.modules)
+            loaded, tried = set(sys.modules), set()
             for combination, config in examples:
                 allowed = config.settings.allow
                 with only_user_errors(combination, config), gathering(allowed, lambda _: None):
                     data = self._data_for(config)
-                    build_training(config, built_data=data, with_hooks=False).trainer({})
+                    training = build_training(config, built_data=data, with_hooks=False)
+                    # A batch's trial doesn't involve the optimizer, which sweeps vary most.
+                    others = repr(config.values | {"optimizer": None})
+                    replace(training, is_new=others not in tried).trainer({})
+                    tried.add(others)
             return [name for name in list(sys.modules) if name not in loaded]
 
         self.preload(self._ask_child(build, _SECONDS_TO_BUILD) or ())
@@ -198,6 +203,7 @@ def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
     """Empty unless every trial has the same data, and forks can't disturb each other's."""
     import torch
 
+    from runner.data.preprocessing import store_preprocessing
     from runner.experiment.assembly.data import build_data
     from runner.experiment.assembly.facts import with_task_fact
 
@@ -209,7 +215,9 @@ def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
     with only_user_errors((), config):
         if trainer.threads != "auto":
             torch.set_num_threads(trainer.threads)
-        shared[_source(config)] = build_data(with_task_fact(config))
+        shared[_source(config)] = built = build_data(with_task_fact(config))
+        # Describing it builds a pydantic schema, which the trials then inherit.
+        store_preprocessing(getattr(built.data, "preprocessing", None))
     return shared if _open_files() <= before else {}
 
 
