@@ -211,6 +211,8 @@ class Guard:
         """For each value of `init_from`, the first trial and the digest of what it read."""
         self._conflicts: dict[int, int | None] = {}
         """For each trial, an earlier one that read other data or weights under the same config."""
+        self._configs: dict[int, Config] = {}
+        """Of the trials that have started and have no fingerprint yet."""
         begun = [trial for trial in state.trials if not self._is_outdated(trial)]
         self.record_fingerprints(begun)
         for trial in begun:
@@ -226,6 +228,7 @@ class Guard:
     def before_trial(self, trial: TrialRecord, config: Config, launcher: Launcher) -> None:
         """Raises if the trial would read files that have changed."""
         self.basis.check_files(config, with_data=not launcher.has_data_for(config))
+        self._configs[trial["number"]] = config
         folder = RunFolder(trial["dir"])
         if folder.is_run and self._is_outdated(trial):
             self.state.start_over(trial)
@@ -235,10 +238,11 @@ class Guard:
         earlier = bases_of(trial) if any(folder.checkpoints.glob("[!.]*")) else []
         trial["bases"] = sorted({*earlier, self.basis.number})
 
-    def after_trial(self, trial: TrialRecord) -> DataError | None:
+    def after_trial(self, trial: TrialRecord, launcher: Launcher) -> DataError | None:
         """The error, if the trial read other data than the others. A resume then starts it over."""
-        with trust.granted():  # The trial may have run on a machine with another cache.
-            _distrust_reason(trial)
+        if not launcher.is_local:  # The trial has noted its trust in another machine's cache.
+            with trust.granted():
+                _distrust_reason(trial)
         if (other := self._conflicts.get(trial["number"])) is None:
             return None
         evidence = f"read other data than trial {other}"
@@ -253,7 +257,8 @@ class Guard:
         for trial in (trial for trial in trials if trial["number"] not in self._conflicts):
             with suppress(StoreError, KeyError, TypeError, AttributeError):
                 number, record = trial["number"], RunFolder(trial["dir"]).read_record()
-                data, config = record["data"], self.state.plan.config_of(trial["overrides"])
+                data, config = record["data"], self._configs.pop(number, None)
+                config = config or self.state.plan.config_of(trial["overrides"])
                 source = _data_source(config)
                 first = self._readings.get(source) or DataReading(number, config.changed({}), data)
                 other = None if first.agrees_with(data) else first.number

@@ -168,7 +168,7 @@ class Coordinator:
             for warning in report.warnings:
                 self.progress.warn(warning)
         result, log = self.state.read_result(trial), _move_log(spec)
-        if (changed := self.guard.after_trial(trial)) is not None:
+        if (changed := self.guard.after_trial(trial, self.launcher)) is not None:
             self._data_has_changed = True
             self._fail(trial, str(changed))
             return

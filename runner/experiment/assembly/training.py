@@ -14,6 +14,7 @@ from runner.common import findings
 from runner.common.artefacts import Graph
 from runner.common.counter import Counter
 from runner.common.tensors import rng
+from runner.common.trees import differences, is_within
 from runner.config import Config
 from runner.config import settings as sections
 from runner.config.arguments import parameters_of
@@ -152,6 +153,21 @@ class Training:
             loader = self.data.loaders["train"]
             trainer.check(loader, settings.facts.total_steps, bool(self.val_sets))
         return trainer
+
+    def differs_only_in_optimizer(self, config: Config) -> bool:
+        """Whether `config` has this training's parts, but for other numbers for its optimizer."""
+        changed = differences(self.config.without_facts().tree, config.without_facts().tree)
+        return all(
+            is_within(key, "optimizer") and isinstance(new, int | float) and not config.reads(key)
+            for key, (_, new) in changed.items()
+        )
+
+    def try_optimizer(self, config: Config) -> None:
+        """Raise if the optimizer or its schedule can't be built with that config's settings."""
+        config, task = config.with_facts(**self.config.facts), self.components.task
+        assert task.counter is not None
+        epochs = epochs_in(self.data.loaders["train"], config.settings.trainer.epochs, task.counter)
+        build_optimizers(config, self.components.model, task, epochs)
 
     @property
     def val_sets(self) -> dict[str, Loader]:

@@ -41,6 +41,8 @@ class Launcher(ABC):
     """Runs trials somewhere. A sweep calls the methods in the order in which they stand here."""
 
     poll_seconds = 0.01
+    is_local = False
+    """Whether trials run on this machine, with this user's cache folder."""
     jobs = 1
     """How many trials may be under way at once."""
 

@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -43,6 +42,8 @@ _SECONDS_TO_BUILD, _SECONDS_TO_READ = 10, 60
 
 class Local(Launcher):
     """Shares out this machine's cores and GPUs. conf/launcher/local.yaml explains the arguments."""
+
+    is_local = True
 
     def __init__(self, fork: bool = True, share_data: bool = True) -> None:
         self.fork, self.share_data = fork, share_data
@@ -111,16 +112,16 @@ class Local(Launcher):
             from runner.experiment.assembly.training import build_training
 
             release_signals()
-            loaded, tried = set(sys.modules), set()
+            loaded, last = set(sys.modules), None
             for combination, config in examples:
                 allowed = config.settings.allow
                 with only_user_errors(combination, config), gathering(allowed, lambda _: None):
-                    data = self._data_for(config)
-                    training = build_training(config, built_data=data, with_hooks=False)
-                    # A batch's trial doesn't involve the optimizer, which sweeps vary most.
-                    others = repr(config.values | {"optimizer": None})
-                    replace(training, is_new=others not in tried).trainer({})
-                    tried.add(others)
+                    if last and last.differs_only_in_optimizer(config):
+                        last.try_optimizer(config)
+                        continue
+                    last, data = None, self._data_for(config)  # Free the last model first.
+                    last = build_training(config, built_data=data, with_hooks=False)
+                    last.trainer({})
             return [name for name in list(sys.modules) if name not in loaded]
 
         self.preload(self._ask_child(build, _SECONDS_TO_BUILD) or ())
