@@ -103,6 +103,7 @@ def write_samples(project):
             )
 
 
+@pytest.mark.needs("language", "tables", "vision")
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if any(steps_of(p))], ids=lambda p: p.name)
 def test_the_commands_work(project, warm_python, page):

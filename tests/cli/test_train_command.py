@@ -106,6 +106,7 @@ def test_runs_started_together_do_not_collide(project):
     assert len(list(Path("runs").glob("*-same-*/result.json"))) == 3
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 def test_a_dry_run_and_a_summary_write_nothing(project):
     assert project.run("train", "--dry-run", "--json", "model=cnn").json["steps"] == 1

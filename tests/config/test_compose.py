@@ -12,6 +12,7 @@ from runner.errors import ConfigError, RunnerWarning
 pytestmark = pytest.mark.usefixtures("project")
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.parametrize(
     ("words", "key", "value"),
     [
@@ -75,6 +76,7 @@ def test_data_brings_its_task_and_a_task_its_evaluators(project, words, task, ev
     assert list(lookup(config.values, "evaluators")) == evaluators
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
@@ -144,6 +146,7 @@ def test_a_projects_files_win(project):
     assert long.choices["data"] == "diabetes"
 
 
+@pytest.mark.needs("vision")
 def test_a_choice_on_the_command_line_replaces_an_object_from_a_file(project):
     project.write("conf/config.yaml", "model: {_target_: my.Net, width: 3}")
     assert lookup(compose().values, "model") == {"_target_": "my.Net", "width": 3}
@@ -205,6 +208,7 @@ def test_values_from_the_environment_are_used_but_not_shown(monkeypatch):
     assert config.shown["seed"] == "${trainer.epochs}"
 
 
+@pytest.mark.needs("language", "tables", "vision")
 @pytest.mark.slow
 def test_every_built_in_option_composes():
     composer = Composer()
@@ -226,6 +230,7 @@ def test_a_composer_keeps_its_time_and_its_configs_apart():
     assert composer.compose().settings.model["hidden"] == [64]
 
 
+@pytest.mark.needs("tables")
 def test_a_section_can_be_read_while_the_rest_is_incomplete():
     overrides = parse_overrides(["data=table", "sweep.trials=3"])
     assert Composer().unchecked_section("sweep", overrides)["trials"] == 3

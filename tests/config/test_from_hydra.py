@@ -157,6 +157,7 @@ def test_the_first_folder_that_has_a_file_wins(project):
         compose(["hydra.searchpath=[pkg://absent]"])
 
 
+@pytest.mark.needs("vision")
 def test_choices_are_available_as_in_hydra(project):
     project.write("conf/config.yaml", "defaults: [{db: null}]")
     name = "run.name=${hydra:runtime.choices.model}-${hydra:runtime.choices.db}"
@@ -183,6 +184,7 @@ root: ${nowhere}
         assert part in message
 
 
+@pytest.mark.needs("vision")
 def test_a_dict_says_what_words_would():
     given = {
         "model": "cnn",

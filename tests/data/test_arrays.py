@@ -82,6 +82,7 @@ def test_text_labels_become_ids_and_keep_their_names(save, kind):
         splits.preprocessing.labelled(save("new", x=X[:2], y=["no", "Yes"]))
 
 
+@pytest.mark.needs("language")
 @pytest.mark.parametrize(
     ("task", "y", "outputs", "dtype"),
     [
@@ -99,6 +100,7 @@ def test_each_task_gets_its_targets_unchanged(save, task, y, outputs, dtype):
     assert np.array_equal(targets, y.reshape(50, -1))
 
 
+@pytest.mark.needs("language")
 @NEEDS_LANGUAGE
 def test_a_vocabulary_covers_ids_that_are_only_inputs(save):
     path = save(x=[[7, 1]] * 5, y=[[1, 2]] * 5)

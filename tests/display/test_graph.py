@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from itertools import pairwise
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -12,8 +13,6 @@ from rich.console import Console
 from torch import nn
 
 from runner.display.graph import fold_layers, render_graph, to_mermaid
-from runner.domains.language.gpt import GPT
-from runner.domains.vision.models.resnet import ResNet
 from runner.graph import summarize_call
 
 HOSTILE = '[/bold]"<b>`#x;\x1b[2J\n_日本_](u)%%'
@@ -71,13 +70,20 @@ def test_the_tree_is_beside_the_table_only_where_there_is_room():
         lambda: mlp([4] + [8] * 50),
         lambda: mlp(list(range(4, 55))),
         deep_encoder,
-        lambda: summarize_call(GPT(5, 4, width=8, depth=100), torch.ones(1, 4).long()),
         lambda: summarize_call(
-            ResNet((1, 8, 8), 2, [2, 4, 6, 8], [3, 4, 40, 3]), torch.ones(1, 1, 8, 8)
+            resolve_name("runner.domains.language.gpt.GPT")(5, 4, width=8, depth=100),
+            torch.ones(1, 4).long(),
+        ),
+        lambda: summarize_call(
+            resolve_name("runner.domains.vision.models.resnet.ResNet")(
+                (1, 8, 8), 2, [2, 4, 6, 8], [3, 4, 40, 3]
+            ),
+            torch.ones(1, 1, 8, 8),
         ),
     ],
     ids=["mlp", "widening", "encoder", "gpt", "resnet"],
 )
+@pytest.mark.needs("language", "vision")
 def test_a_hundred_layers_fit_a_screen_and_still_add_up(build):
     graph = build()
     assert len(shown(graph, 160).splitlines()) <= 40

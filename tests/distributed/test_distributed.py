@@ -206,6 +206,7 @@ def lab(tmp_path_factory):
     return made
 
 
+@pytest.mark.needs("language")
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", SAME)
 def test_two_processes_give_the_weights_and_metrics_of_one(lab, name, strategy):

@@ -309,6 +309,7 @@ def test_extending_a_built_in_under_a_prefix():
     assert evaluator.compute() == {"raw/error": 0, "raw/accuracy": 100}
 
 
+@pytest.mark.needs("language", "vision")
 def test_each_class_has_an_option_that_lists_its_defaults():
     options = {}
     for path in (p for folder in plugins.conf_folders() for p in folder.glob("evaluators/*.yaml")):
@@ -325,6 +326,7 @@ def test_each_class_has_an_option_that_lists_its_defaults():
     assert options == {}
 
 
+@pytest.mark.needs("language", "vision")
 @pytest.mark.slow
 def test_importing_is_light():
     heavy = "{'sklearn', 'torchmetrics', 'rapidfuzz', 'scipy', 'sympy'}"

@@ -61,6 +61,7 @@ def test_reference_values():
         assert value(LastColumnAUC(bins), *batch, [1, 2, 3, 1]) == {"auc": 0.75}
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.parametrize("classes", [5, 20, 40])
 def test_class_ids_match_sklearn(rng, weight, classes):
     scores, labels = rng.normal(size=(60, classes)), rng.integers(classes - 1, size=60)
@@ -158,6 +159,7 @@ def test_average_precision_leaves_out_classes_that_never_occur():
     assert math.isnan(value(AveragePrecision(), [0.1, 0.2], [0, 0])["average_precision"])
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.parametrize(
     "form",
     [
@@ -179,6 +181,7 @@ def test_multilabel_matches_sklearn(rng, weight, form):
     assert np.array(table(ConfusionMatrix(), *batch)["rows"]) == approx(np.array(rows))
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.parametrize("scores_shape", [(60,), (60, 1)])
 @pytest.mark.parametrize("labels_shape", [(60,), (60, 1)])
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float32, bool])

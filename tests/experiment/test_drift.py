@@ -116,6 +116,7 @@ def test_an_edited_file_does_not_change_the_answers(project):
         runner.load("a")
 
 
+@pytest.mark.needs("tables")
 def test_the_same_command_refuses_a_result_from_other_inputs(project):
     table = "x,y\n" + "".join(f"{n * 7 % 40}.5,{'ab'[n % 2]}\n" for n in range(40))
     project.write("t.csv", table)
@@ -154,6 +155,7 @@ def test_tags_and_the_note_are_no_part_of_the_work(project):
     assert Path("a/result.json").read_bytes() == before
 
 
+@pytest.mark.needs("tables")
 def test_a_folder_name_is_not_interpolated(project, monkeypatch):
     rows = "".join(f"{n}.5,{'ab'[n % 2]}\n" for n in range(40))
     monkeypatch.chdir(project.write("w${x}/t.csv", f"x,y\n{rows}").parent)

@@ -106,6 +106,7 @@ def test_a_batch_of_lists_counts_its_samples(train):
     )
 
 
+@pytest.mark.needs("language")
 def test_labels_that_are_the_inputs_are_shifted(train):
     words = "data._target_=.noise_tokens model._target_=.Bigram task=language optimizer.lr=0.3"
     assert train(words).metrics["val/perplexity"] > 7.5

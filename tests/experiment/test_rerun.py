@@ -77,6 +77,7 @@ def test_overrides_give_what_training_with_them_gives(project):
         runner.rerun("a", ["run.dir=a"])
 
 
+@pytest.mark.needs("tables")
 def test_changed_data_is_told_and_a_namesake_is_not_taken(project, capsys, monkeypatch):
     runner.train([*write_table(project), "run.dir=a"], quiet=True)
     write_table(project, "other/t.csv", shift=7)

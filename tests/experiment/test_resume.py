@@ -67,6 +67,7 @@ def test_the_number_of_workers_may_change(project, own, stop):
     assert outcome(project, "broken") == outcome(project, "unbroken")
 
 
+@pytest.mark.needs("vision")
 def test_channels_last_convolutions_resume_exactly(project, own, stop):
     settings = [
         "model._target_=runner.domains.vision.models.cnn.CNN",
@@ -166,6 +167,7 @@ def test_smaller_batches_with_more_accumulation_may_follow(project, stop):
     assert runner.resume("run", ["loader.batch_size=4", "trainer.accumulate=2"]).steps == 20
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -270,6 +272,7 @@ def test_a_newer_run_is_refused(project, stop):
         runner.resume("run")
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.parametrize("stored", sorted(STORED.glob("run-format-*")), ids=lambda path: path.name)
 def test_a_run_stored_by_a_release_opens_and_resumes(project, stored):
     shutil.copytree(stored, ".", dirs_exist_ok=True)

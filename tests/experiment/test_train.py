@@ -12,7 +12,6 @@ from torch import nn
 import runner
 from runner.common.files.yaml_files import read_yaml
 from runner.data.bundled import breast_cancer, diabetes, digit_images, digits
-from runner.domains.vision.strips import draw_sources
 from runner.errors import ConfigError, UserError
 from runner.models.mlp import MLP
 
@@ -23,6 +22,7 @@ def train(*overrides):
     return runner.train(["trainer.device=cpu", *overrides], quiet=True)
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "metric", "bar"),
@@ -39,6 +39,7 @@ def test_each_built_in_task_learns(override, metric, bar):
     assert np.sign(bar) * train(override, *shorter).metrics[metric] >= bar
 
 
+@pytest.mark.needs("language", "vision")
 @pytest.mark.slow
 def test_a_character_model_learns_a_text(project):
     project.write("it.txt", "the quick brown fox jumps over the lazy dog. " * 60)
@@ -60,7 +61,10 @@ def test_the_bundled_data_is_scikit_learns():
         np.testing.assert_array_equal(y.flatten(), bunch.target)
 
 
+@pytest.mark.needs("vision")
 def test_strips_of_different_splits_share_no_image():
+    from runner.domains.vision.strips import draw_sources
+
     used = [set(rows[rows >= 0]) for _, rows in draw_sources({"test": 0.1}, 3000, 2, 6)]
     assert len(used) == 3
     assert len(set.union(*used)) == sum(map(len, used)) > 1700
@@ -160,6 +164,7 @@ def pad(samples):
     assert project.read_json("run/run.json")["channels_last"] is False
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),

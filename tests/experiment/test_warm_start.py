@@ -10,7 +10,7 @@ import pytest
 import runner
 from runner.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.needs("tables")]
 QUICK = ["hooks.summary=null", "hooks.worst=null", "hooks.baselines=null"]
 FROZEN = ["optimizer.lr=0", "trainer.steps=1"]
 TABULAR = ["model=tabular", "model.hidden=[8]"]
@@ -132,6 +132,7 @@ def test_a_users_data_set_is_known_by_its_rows_and_its_labels(project):
     train("c", *words, "init_from=a", "data.classes=[a,b,c]")
 
 
+@pytest.mark.needs("language")
 def test_a_text_may_not_be_scored_where_it_was_trained_on(project):
     project.write("book.txt", "the quick brown fox jumps over the lazy dog. " * 30)
     words = [

@@ -15,7 +15,7 @@ import runner
 from runner.errors import ConfigError, DataError, UserError
 from runner.evaluators import ClassificationError, ConfusionMatrix, PrecisionRecall
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("tables")]
 TABLE = ["data=table", "data.path=t.csv", "trainer.epochs=2", "optimizer.lr=0.03"]
 BINARY = ["task=binary", "data.features=[a,b]", "data.target=state"]
 

@@ -14,6 +14,8 @@ from runner.errors import ConfigError
 from runner.results.entries import read_entries
 from runner.results.find import locate_all
 
+pytestmark = pytest.mark.needs("tables")
+
 HOSTILE = "<img src=x>[red]"
 
 

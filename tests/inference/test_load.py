@@ -11,6 +11,8 @@ import runner
 from runner.common.findings import CheckError
 from runner.errors import DataError
 
+pytestmark = pytest.mark.needs("tables")
+
 ROWS = [
     {"size": 1.5, "colour": "red", "count": 3},
     {"count": np.int64(1), "colour": "blue", "size": float("nan")},

@@ -14,6 +14,8 @@ from runner.common import plugins
 from runner.errors import ConfigError
 from runner.store import migrations
 
+pytestmark = pytest.mark.needs("tables")
+
 STORED = Path(__file__).parents[1] / "stored"
 RELEASED_TARGETS = """
 Task data.arrays.load_arrays data.bundled.breast_cancer data.bundled.diabetes data.bundled.digits
@@ -47,6 +49,7 @@ model: {_target_: runner.models.cnn.CNN}
 """
 
 
+@pytest.mark.needs("language", "vision")
 def test_every_name_that_a_release_stored_resolves():
     released = [f"runner.{name}" for name in (RELEASED_TARGETS + RELEASED_PREPROCESSINGS).split()]
     by_kind = migrations._PREPROCESSING_BY_KIND.values()

@@ -78,6 +78,7 @@ def test_the_comparison_allows_additions_only(now, broken):
     assert broken_calls("(a, b=1, *, c=2)", now) == broken
 
 
+@pytest.mark.needs("language", "vision")
 def test_calls_still_bind(pinned):
     wrong = {}
     for name, then in pinned["names"].items():
@@ -92,6 +93,7 @@ def test_calls_still_bind(pinned):
     assert wrong == {}
 
 
+@pytest.mark.needs("language", "vision")
 def test_classes_keep_their_bases(pinned):
     find = pkgutil.resolve_name
     pairs = [(name, base) for name, bases in pinned["bases"].items() for base in bases.split()]
@@ -119,6 +121,7 @@ def test_config_keys_keep_their_defaults(pinned, project):
     assert changes(pinned["config"], surface.config()) == {}
 
 
+@pytest.mark.needs("language", "tables", "vision")
 @pytest.mark.slow
 def test_options_keep_their_values(pinned, project):
     wrong = {}
@@ -140,6 +143,7 @@ def test_values_keep_their_spellings(pinned, project):
         assert surface.config(f"{theirs}=here")[ours] == "here"
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 def test_runs_keep_their_exit_codes_keys_and_attributes(pinned, project):
     surface.write_project()

@@ -116,6 +116,7 @@ def outcome(sweep):
     return kept | {"trials": trials, "best": without(sweep["best"], "dir", "command", "refit")}
 
 
+@pytest.mark.needs("language", "tables", "vision")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_as_in_its_release(project, name):
@@ -133,6 +134,7 @@ def test_a_run_resumes_as_in_its_release(project, name):
     assert runner.train(record["overrides"], quiet=True).steps == result.steps
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep_resumes_and_prunes_as_in_its_release(project, name):
@@ -151,6 +153,7 @@ def test_a_sweep_resumes_and_prunes_as_in_its_release(project, name):
         assert_ends_as_released(Path("run", trial), expected / trial, tolerance)
 
 
+@pytest.mark.needs("language", "tables", "vision")
 @pytest.mark.filterwarnings("ignore:.*were not seen in training")
 @pytest.mark.parametrize(
     "name", [n for n in RUNS + SWEEPS if read(STORED / n / "expected.json")["use"]]

@@ -86,6 +86,7 @@ def test_space_in_a_file(project, encoding):
     assert {"optimizer=adam", "optimizer.lr=0.2", "model.hidden=[8,8]"} <= shown
 
 
+@pytest.mark.needs("vision")
 def test_hydras_own_keys_work_and_the_command_line_wins(project):
     project.write(
         "conf/config.yaml",

@@ -149,6 +149,7 @@ def test_a_sweep_takes_more_values_and_seeds_but_no_other_change(toy):
     assert sweep.trials[2]["params"]["seed"] == 1
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -42,6 +42,7 @@ def test_groups_options_keys_and_values(project, offers):
     assert offers("runner train loggers=[csv,w") == ["[csv,wandb", "[csv,wandb,"]
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 def test_runs_and_their_keys(project, runs, offers, edit):
     edit(runs["slow"] / "run.json", name="fa$(date)")

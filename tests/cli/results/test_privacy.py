@@ -129,6 +129,7 @@ def test_an_error_and_an_allowed_secret_reach_no_report_or_tracker(project, monk
     assert "typed_secret" in project.run("compare", "a").out
 
 
+@pytest.mark.needs("tables")
 @pytest.mark.parametrize(
     "command",
     [
@@ -146,6 +147,7 @@ def test_an_address_is_no_folder(project, command):
     assert not list(project.path.iterdir())
 
 
+@pytest.mark.needs("tables")
 def test_copies_of_a_private_table_are_private(project, table, monkeypatch):
     monkeypatch.setenv("RUNNER_CACHE", "cache")
     tracked = ["loggers=[tensorboard]", "+evaluators=confusion_matrix"]

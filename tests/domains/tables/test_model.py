@@ -206,6 +206,7 @@ def test_baselines_are_scikit_learns_on_the_same_rows(frame, capsys):
     assert found["boosted"]["val/rmse"] == pytest.approx(error, rel=0.01)
 
 
+@pytest.mark.needs("language")
 @pytest.mark.slow
 def test_a_run_whose_data_has_no_baselines_still_finishes(project, capsys):
     project.write("book.txt", "It was the best of times. " * 60)

@@ -148,6 +148,7 @@ def test_columns_and_padding(project, texts):
         train("model=hf", "model.name=tiny")
 
 
+@pytest.mark.needs("vision")
 @pytest.mark.slow
 def test_image_run_uses_the_models_own_preparation(project):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=5)

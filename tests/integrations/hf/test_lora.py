@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 import runner
 from runner.errors import ConfigError
 
+pytestmark = pytest.mark.needs("language", "tables")
+
 QA = ("data=table", "data.path=qa.jsonl", "data.target=answer")
 CAUSAL = ("task=causal_lm", *QA, "data.prompt=question", "evaluators=[]")
 LORA = ("model.lora.r=2", "optimizer.lr=1e-2")

@@ -8,6 +8,8 @@ import runner
 from runner.errors import ConfigError
 from runner.integrations.hf.packing import Packed, bodies
 
+pytestmark = pytest.mark.needs("language", "tables")
+
 QA = ("data=table", "data.path=qa.jsonl", "data.target=answer")
 CAUSAL = ("task=causal_lm", "data.prompt=question", "evaluators=[]")
 STILL = {

@@ -8,14 +8,21 @@ from seqeval.metrics import f1_score
 
 import runner
 from runner.common import findings
-from runner.domains.language.conll import load_conll
 from runner.errors import DataError
+
+pytestmark = pytest.mark.needs("language")
 
 SENTENCES = [
     [("#", "O"), ("Zürich", "B-LOC"), ("bank", "I-LOC"), ("#fee", "O")],
     [("my", "O"), ("card", "B-OBJ"), ("\u200b", "O")],
     [("help", "O")],
 ]
+
+
+def load_conll(*arguments, **options):
+    from runner.domains.language.conll import load_conll
+
+    return load_conll(*arguments, **options)
 
 
 def written(line, between="\n", before=""):

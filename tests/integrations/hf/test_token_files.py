@@ -21,6 +21,7 @@ def words(tiny):
     return [*DATA, *tiny("gpt2")]
 
 
+@pytest.mark.needs("language")
 def test_the_loss_and_the_continuation_are_the_models_own(words, train, predict):
     result = train(*words, "data.context=16")
     shutil.rmtree("gpt2")
@@ -32,6 +33,7 @@ def test_the_loss_and_the_continuation_are_the_models_own(words, train, predict)
     assert row["prediction"] == ids[0, 2:].tolist()
 
 
+@pytest.mark.needs("language")
 @pytest.mark.parametrize(
     ("more", "message"),
     [
