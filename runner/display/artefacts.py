@@ -20,7 +20,7 @@ _MAX_CHARACTERS = 4000
 
 
 def render_artefact(name: str, artefact: Artefact, run: Path | None = None) -> RenderableType:
-    """`run` is the folder in which the artefact is stored."""
+    """The artefact as a Rich renderable. `run` is the folder in which it is stored."""
     if artefact.get("kind") in MEDIA and not is_legacy_media(artefact):
         return _media(name, artefact, run)
     if artefact.get("kind") == "matrix":
@@ -33,7 +33,7 @@ def render_artefact(name: str, artefact: Artefact, run: Path | None = None) -> R
 
 
 def _media(name: str, artefact: Artefact, run: Path | None) -> RenderableType:
-    """The last text, or where the pictures are."""
+    """A text artefact's latest text, or the folder that holds an image artefact's pictures."""
     noun = "text" if artefact["kind"] == "text" else "picture"
     about = f"a {noun}"
     if run is not None:
@@ -64,7 +64,7 @@ def _table(title: str, heads: Sequence[str], rows: Sequence[Sequence[Cell]]) -> 
 
 @dataclass
 class _Matrix:
-    """A confusion matrix. If the terminal is too narrow for it, the commonest confusions."""
+    """A confusion matrix. A terminal that is too narrow gets the commonest confusions."""
 
     title: str
     labels: list[str]

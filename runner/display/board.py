@@ -72,9 +72,9 @@ class Cell(NamedTuple):
 class Column(NamedTuple):
     head: str = ""
     align: Literal["left", "right"] | None = None
-    """By default, right for a column of numbers."""
+    """By default, a column of numbers is aligned right, and any other left."""
     better: Direction | None = None
-    """The report sorts the best values first."""
+    """Whether min or max is better, so that the report can sort the best values first."""
     overflow: Literal["fold", "cut", "widen"] = "fold"
     """What a narrow terminal does with a long word. `widen` takes the room from other columns."""
     min_width: int | None = None

@@ -53,7 +53,7 @@ def labels_by_row(comparison: Comparison) -> dict[str, list[str]]:
 def show_comparison(
     output: Output, comparison: Comparison, provenance: Provenance, patterns: list[str]
 ) -> None:
-    """The tables, and the curves of as many runs as there are colours."""
+    """Print the tables, and plot the curves of as many runs as there are colours."""
     drawn = zip(comparison.labels, comparison.runs[: len(COLOURS)], strict=False)
     curves = {label: read_curves(run, buckets=1000) for label, run in drawn}
     panels = overlaid_panels(curves, to_plot(curves, comparison.runs[0].monitored, patterns))

@@ -68,7 +68,7 @@ class Band(NamedTuple):
     edges: tuple[np.ndarray, np.ndarray] | None
     repeats: int
     is_cut: bool = False
-    """Whether some repeats go on after its end."""
+    """Whether some repeats go on beyond the end of the band."""
 
 
 class FigureContent:
@@ -128,7 +128,7 @@ class FigureContent:
         return f"Lines are means over repeats, and bands are {_BANDS[self.kind]}."
 
     def lines(self) -> list[dict[str, object]]:
-        """The numbers that are drawn."""
+        """Each line's label, runs and plotted points, as plain values."""
         lines: list[dict[str, object]] = []
         for place, (label, group) in enumerate(zip(self.labels, self.groups, strict=True)):
             runs = [str(run.path.absolute()) for run in _drawn_runs(group)]
@@ -162,7 +162,7 @@ class FigureContent:
 def render_figure(
     content: FigureContent, kind: str, title: str | None, log: bool | None, inches: Inches | None
 ) -> bytes:
-    """The file's content, which is the same each time. `kind` is pdf, png or svg."""
+    """The figure as a file's bytes, with no timestamp in them. `kind` is pdf, png or svg."""
     import matplotlib.style
 
     file = io.BytesIO()

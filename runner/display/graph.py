@@ -72,10 +72,10 @@ class Row:
 
 
 def fold_layers(graph: Graph, depth: int | None = 3) -> Row:
-    """The root's row, with `depth` levels of layers below it; None is for all of them.
+    """The root's row, with `depth` levels of layers below it. None means every level.
 
-    Neighbours fold when they are alike in every number. If that leaves more than a screen, they
-    fold when their classes are alike, and a kind of block is opened only where it first appears.
+    Adjacent layers share a row if all their numbers match. If that leaves more than a screen,
+    matching classes suffice, and a kind of block is expanded only where it first appears.
     """
     nodes, root = graph["nodes"], graph["nodes"][0]
     assert root["type"] == "layer"
@@ -242,7 +242,7 @@ class _RowBuilder:
             else:
                 self.operators[node["parent"]].append(node["name"])
         self.opened: set[int] = set()
-        self.kinds: dict[int, int] = {}  # Node id -> a number that look-alikes have in common.
+        self.kinds: dict[int, int] = {}  # Node id -> a number shared by layers of one signature.
         known: dict[Hashable, int] = {}
         for node in reversed(nodes):  # Children come after their parent.
             if node["type"] == "layer":
@@ -255,7 +255,7 @@ class _RowBuilder:
         return node["class"], children, None if self.by_class else str(details)
 
     def row(self, copies: Sequence[LayerNode], repeats: int, levels: int) -> Row:
-        """One row for `repeats` neighbours. `copies` has them in each copy of their parent."""
+        """One row for `repeats` adjacent layers. `copies` has them for every copy of the parent."""
         first, last = copies[0], copies[repeats - 1]
         row = _total(copies, first["name"], repeats)
         if repeats > 1:
@@ -268,7 +268,7 @@ class _RowBuilder:
         return row
 
     def _rows(self, families: list[list[LayerNode]], levels: int) -> list[Row]:
-        """The rows of a layer's children. `families` has them in each copy of the layer."""
+        """The rows of a layer's children. `families` lists the children of each of its copies."""
         siblings = families[0]
         kinds = [self.kinds[node["id"]] for node in siblings]
         rows, start = [], 0

@@ -117,7 +117,7 @@ def _cut(text: str, width: int) -> str:
 def _settings_columns(
     entries: Sequence[RunOrSweep], settings: Sequence[Settings], room: int | None
 ) -> tuple[list[list[str]], str]:
-    """A column for each key if they fit. Otherwise one of unusual values, and a footer's text."""
+    """A column for each key if all fit; else one of unusual values, and a footer of usual ones."""
     texts = [{key: setting_text(value, 6) for key, value in row.items()} for row in settings]
     keys = keys_of(texts)
     swept = [_swept(entry) if isinstance(entry, SweepEntry) else "" for entry in entries]

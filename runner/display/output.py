@@ -151,7 +151,7 @@ class Output:
         if self._log is not None:
             text = self.hide("".join(f"{line}\n" for line in self._unlogged))
             self._unlogged.clear()
-            with suppress(OSError):  # A full disk is reported by the files that matter.
+            with suppress(OSError):  # Writing the run's other files reports a full disk.
                 self._log.write(text.encode(errors="backslashreplace"))
 
     def close_log(self) -> None:

@@ -59,7 +59,7 @@ def first_panels(panels: Panels, count: int = 4) -> Panels:
 
 
 def wants_log(curves: Iterable[Curve]) -> bool:
-    """Whether a linear axis would flatten most of what there is to see."""
+    """Whether the curves need a log scale, because a linear axis would flatten most of them."""
     values = np.concatenate([curve.values for curve in curves])
     return bool(values.min() > 0 and values.max() / 12 > np.median(values))
 

@@ -38,7 +38,7 @@ def result_table(result: Result, folder: str) -> Table:
 
 
 def show_result(output: Output, result: Result, folder: str, unit: str = "steps") -> None:
-    """`unit` is what the run's budget counts: steps or epochs."""
+    """Print the closing table and next steps. The run's budget is in `unit`: steps or epochs."""
     output.show(result_table(result, folder))
     show_how_to_continue(output, result.status, folder)
     if progress := late_progress(result):

@@ -28,7 +28,7 @@ from runner.results.metrics import in_order, to_plot
 def show_run(
     output: Output, run: RunEntry, curves: Curves, patterns: Sequence[str], depth: int
 ) -> None:
-    """`patterns` choose the curves, and `depth` limits the layer tree."""
+    """Print one run. `patterns` choose the curves, and `depth` limits the layer tree."""
     panels = run_panels(curves, to_plot({run.name: curves}, run.monitored, patterns))
     panels = panels if patterns else first_panels(panels)
     _show_heading(output, run)

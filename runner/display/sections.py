@@ -53,7 +53,7 @@ class Picture(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """`low` and `high` are the ends of its error bar."""
+    """One bar of a `BarChart`. `low` and `high` are the ends of its error bar."""
 
     label: str
     value: float

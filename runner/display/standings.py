@@ -132,7 +132,7 @@ def overview_board(
 
 
 def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
-    """What was left out, and what was averaged that is not a plain repeat."""
+    """Notes on runs that were left out, and on averaged runs that are not plain repeats."""
     notes = []
     left_out = [run for run in standings.runs if run.left_out]
     if names := [f"{run.label} ({run.left_out})" for run in left_out if not run.recorded]:

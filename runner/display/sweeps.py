@@ -83,7 +83,7 @@ class SweepProgress:
         return self._live is not None and time.monotonic() - self._last > _SECONDS_BETWEEN_FRAMES
 
     def update(self, running: Mapping[int, float], stopping: bool) -> None:
-        """`running` has each trial's seconds so far."""
+        """Show progress. `running` maps each running trial's number to its seconds so far."""
         if stopping and not self._stopping:
             self._stopping = True
             self.output.note("Stopping: the trials are saving. Ctrl-C twice leaves at once.")
@@ -113,7 +113,7 @@ class SweepProgress:
             self.output.warn(message)
 
     def _done(self) -> int:
-        """The trials that have ended, with the repeats that were skipped after pruning."""
+        """How many trials have ended, counting the repeats that were skipped after pruning."""
         settings, trials = self.sweep["settings"], self.sweep["trials"]
         pruned = (settings[t["setting"]] for t in self._ended if t["status"] == Status.PRUNED)
         spared = sum(trials[n]["status"] == Status.SKIPPED for s in pruned for n in s["trials"])
@@ -195,7 +195,7 @@ def leaderboards(sweep: SweepRecord, top: int | None) -> list[Board]:
 
 
 def sweep_conclusions(sweep: SweepRecord) -> list[str]:
-    """Whether the best setting's lead is more than noise."""
+    """Sentences that say whether the best setting's lead is more than noise."""
     settings, metric = list(filter(has_rank, sweep["settings"])), sweep["metric"]
     if not settings or not metric:
         return []
@@ -280,7 +280,7 @@ def _param_cells(row: SettingRecord | TrialRecord, keys: Sequence[str]) -> list[
 
 
 def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -> Board:
-    """With `standings`, the settings have repeats, and so an interval and a verdict."""
+    """The leaderboard. Given `standings`, each setting also gets an interval and a verdict."""
     settings, metric = ranked(sweep), str(sweep["metric"])
     keys, standing = varied_keys(settings), standings and standings.on(metric)
     rows = []

@@ -1,4 +1,4 @@
-"""Values as text. What users wrote is never markup, and never a control code."""
+"""Values as text. A user's text is never interpreted as markup or as a control code."""
 
 import json
 import math

@@ -106,7 +106,7 @@ class TrainingDisplay(Hook):
         self._last_line = time.monotonic()
 
     def _start_table(self, names: list[str], monitored: str) -> None:
-        """A terminal gets the columns that fit; the closing table has them all."""
+        """Choose the columns and print the heading. A terminal gets only the columns that fit."""
         room = self.output.console.width - len("  * best") if self.output.is_live else math.inf
         first = ("epoch", "step", monitored, "train/loss", "val/loss")
         widths = {}

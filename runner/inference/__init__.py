@@ -1,1 +1,1 @@
-"""Using a trained run: eval, predict and export."""
+"""Using a trained run: eval, explain, predict and export."""

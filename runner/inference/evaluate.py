@@ -39,10 +39,10 @@ from runner.tasks.inspection import can_evaluate, has_class_ids
 from runner.tasks.losses import ignored_label
 
 _FILE_KEYS = {"path": None, "val_path": "val", "test_path": "test"}
-_SAME_SETTINGS = ("target", "weight")
+_RESTATED_KEYS = ("target", "weight")
 """Giving these keys their stored values again, as `data=table` requires, is no change."""
-_SAME_VALUES = ("evaluators", "data", "loader.workers")
-"""Overrides that leave the run's own metrics as they were logged."""
+_COMPARABLE_KEYS = ("evaluators", "data", "loader.workers")
+"""Overrides of these keys leave the metrics comparable with those that the run logged."""
 
 
 @dataclass
@@ -99,7 +99,7 @@ def evaluate(
     limit = stored.hooks.evaluate and stored.hooks.evaluate.batches
     if scored.is_own and scored.split == "val" and (limit or stored.trainer.overfit_batches):
         output.note("The run validated on only a few batches, so it logged other values.")
-    elif scored.is_own and all(key.startswith(_SAME_VALUES) for key in opened.overridden):
+    elif scored.is_own and all(key.startswith(_COMPARABLE_KEYS) for key in opened.overridden):
         loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.
         compared = {k: v for k, v in metrics.items() if k == loss or not opened.overridden}
         if verdict := _compare(compared, _logged_for(trained, scored, logged), trained):
@@ -142,7 +142,7 @@ def choose_data(trained: Trained, split: str | None) -> EvalData:
 
 
 def _returns_splits(reader: str) -> bool:
-    """Such a reader would fit a new encoding to a file, and not use the run's."""
+    """Whether the reader returns `Splits`, and so would fit a new encoding, not use the run's."""
     returned = getattr(locate(reader, "data._target_"), "__annotations__", {}).get("return")
     return returned in (Splits, Splits.__name__)
 
@@ -173,13 +173,13 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
             f"The data has changed since {shown} was trained, so its {split} split can't be made "
             f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
         )
-    if split not in splits:  # With trainer.overfit_batches, it validated on training rows.
+    if split not in splits:  # With trainer.overfit_batches, a run validates on training rows.
         raise ConfigError(f"{shown} has no {split} split. Score other data with: {other}")
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
 
 
 def _moved_split(trained: Trained, split: str) -> EvalData | None:
-    """The run's own split, if what the overrides name is the run's own data in another place."""
+    """The run's own split, if the overrides only point to its data in a new place. Else None."""
     run, config = trained.run, trained.config
     if "processes" in run.record["data"]:
         return None
@@ -220,7 +220,7 @@ def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalDat
     options = {
         name: value
         for name, value in opened.data_options.items()
-        if name not in _FILE_KEYS and not (name in _SAME_SETTINGS and value == stored.get(name))
+        if name not in _FILE_KEYS and not (name in _RESTATED_KEYS and value == stored.get(name))
     }
     path = Path(str(opened.config.settings.data[key])).expanduser()
     data = trained.file_reader("Scoring a file").with_options(**options).labelled(path)
@@ -278,7 +278,7 @@ def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) ->
 class _Renumbered(Dataset[Sample]):
     data: Data
     order: torch.Tensor
-    """The run's id for each of the data's, or the data's column for each of the run's labels."""
+    """Maps the data's class ids to the run's. By column: the run's labels to the data's columns."""
     is_by_column: bool
 
     def __len__(self) -> int:
@@ -292,7 +292,7 @@ class _Renumbered(Dataset[Sample]):
             new = target[..., self.order]
         elif target.is_floating_point() and target.shape == self.order.shape:
             raise DataError("The data's classes are in another order, and its targets are no ids.")
-        else:  # An id outside the classes marks what is ignored.
+        else:  # An id outside the classes is an ignored label, and stays as it is.
             known = (target >= 0) & (target < len(self.order))
             new = torch.where(known, self.order[target.long() * known].to(target.dtype), target)
         # Keep the target's type, which a collate function may rely on.
@@ -303,7 +303,7 @@ class _Renumbered(Dataset[Sample]):
 
 
 def _refuse_other_shape(batch: Batch, trained: Trained) -> None:
-    """Called only after a failure, since many models take several shapes."""
+    """Blame a failure on an input shape unlike training's. Many models take several shapes."""
     first, known = batches.first_tensor(batch), trained.config.settings.facts.input_shape
     if first is not None and known is not None and list(first.shape[1:]) != known:
         raise DataError(
@@ -313,7 +313,7 @@ def _refuse_other_shape(batch: Batch, trained: Trained) -> None:
 
 
 def _logged_for(trained: Trained, scored: EvalData, rows: Sequence[Metrics]) -> Metrics:
-    """What was logged for these very weights. Test values are logged last, for the best."""
+    """The row logged for the loaded weights. Test values are logged last, for the best weights."""
     if scored.split == "val":
         rows = [row for row in rows if row["step"] == trained.step]
     elif trained.weights == "last" and trained.run.folder.weights("best").exists():

@@ -76,7 +76,7 @@ def explain(
     arrays = as_arrays(data)
     columns = (preprocessing.input_columns if preprocessing else None) or []
     types = {column.name: column.type for column in columns}
-    groups = _segments(arrays, by, types)  # First, as a name may be misspelt.
+    groups = _segments(arrays, by, types)  # Catch a misspelt column before the slow work.
     notes, importance = list(trained.notes), None
     with rng.fork_rng(rng.derive_seed(trained.config.settings.seed, "evaluate"), trained.device):
         found = scorer.all_outcomes(data)
@@ -114,7 +114,7 @@ def explain(
     show_explanation(output, opened.run.folder.shown, explanation)
     file = opened.run.folder.path / stored.EXPLANATION_FILE
     try:
-        with as_private_as(input_paths(opened.config), file):  # Segments show the data.
+        with as_private_as(input_paths(opened.config), file):  # Segment names are data values.
             write_json(file, {**explanation}, durable=False)
     except RunnerError as error:
         warn(f"The explanation isn't stored, so runner report won't show it. {error}")
@@ -129,14 +129,14 @@ class _Outcomes:
     """
 
     weight: np.ndarray
-    """0 for an ignored label."""
+    """The sample weight, which is 0 for an ignored label."""
     loss: np.ndarray
-    """The log loss, or the squared error."""
+    """The log loss for classes and labels; the squared error for numbers."""
     error: np.ndarray
-    """1 for a wrong decision, or the absolute error."""
+    """For classes and labels, 1 if the decision is wrong; for numbers, the absolute error."""
     predicted: np.ndarray
     true: np.ndarray
-    """A probability and whether its event happened, or a prediction and the target."""
+    """`predicted` and `true` are a probability and its outcome, or a prediction and its target."""
 
     def __len__(self) -> int:
         return len(self.weight)

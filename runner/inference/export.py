@@ -37,10 +37,10 @@ if TYPE_CHECKING:
 
 Runnable = Callable[..., Sequence[Tensor] | Tensor]
 DESCRIPTION = "runner.json"
-"""The description's name inside the file."""
+"""The name under which an exported file holds its JSON description."""
 CHECKED_BATCHES = (1, 2, 7)
 TOLERANCE = 1e-4
-"""Relative to the largest output, or absolute if all outputs are below 1."""
+"""The export's allowed error: relative to the largest output, or absolute if that is below 1."""
 PLAIN_CPU = {"trainer.channels_last": False, "loader.pack": False, "trainer.device": "cpu"}
 """The settings that a model is built with for its graph to be captured."""
 _NO_PREPROCESSING = {"steps": ["give the tensors as the run's own Dataset does"]}
@@ -82,7 +82,7 @@ class GraphExporter(Exporter):
 
     @classmethod
     def require_libraries(cls) -> None:
-        """Raise, before any work is done, if one that `write` needs is not installed."""
+        """Raise, before any work is done, if a library that `write` needs is not installed."""
 
     def load_hint(self, path: Path) -> str | None:
         """A line of code that opens the file, for the summary."""
@@ -156,7 +156,7 @@ class Pt2Exporter(GraphExporter):
                 return torch.export.load(file).module()
 
     def load_hint(self, path: Path) -> str:
-        """A file named model.pt would be taken for one that torch.load opens."""
+        """Name the loader, as a user would otherwise try torch.load on a file named model.pt."""
         return f"torch.export.load({str(path)!r}).module()"
 
 
@@ -263,7 +263,7 @@ def check_tolerance(apart: float, largest_output: float, rows: int) -> None:
 
 
 def onnx_session(model: str | bytes) -> "InferenceSession":
-    """`model` is a file's name, or its content."""
+    """A quiet ONNX Runtime session on the CPU. `model` is a file's name, or its content."""
     runtime = import_extra("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
@@ -282,7 +282,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """The exporters print whole graphs when they fail, and notes for their developers otherwise."""
+    """Silence logs, warnings and prints: torch's exporters dump whole graphs and debug notes."""
     level, sink = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
     try:
@@ -293,7 +293,7 @@ def silenced() -> Iterator[None]:
 
 
 class _Exportable(nn.Module):
-    """Tensors in by position, tensors out, so that loading needs none of the model's classes."""
+    """Wraps the model to take and return plain tensors, so loading needs none of its classes."""
 
     def __init__(self, trained: Trained, decoder: Decoder, predictions: bool) -> None:
         super().__init__()

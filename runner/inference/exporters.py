@@ -33,7 +33,7 @@ class ExportOptions:
 
     @property
     def suffix(self) -> str:
-        """Of `-o`, in lower case and without the point."""
+        """The file extension of `-o`, in lower case and without the dot."""
         return Path(self.file or "").suffix.lower().lstrip(".")
 
 
@@ -44,11 +44,11 @@ class Exporter(ABC):
     """
 
     writes_file: ClassVar[bool] = False
-    """Whether it writes one FILE.NAME, so that `-o` with that ending chooses the format."""
+    """Whether the export is one file, so that `-o FILE.NAME` chooses the format NAME."""
     takes_threshold: ClassVar[bool] = False
-    """Whether what it writes gives labels, so that `--threshold` has a meaning."""
+    """Whether the exported model gives labels, so that `--threshold` has a meaning."""
     averages_folds: ClassVar[bool] = False
-    """Whether it wants the other folds of a cross-validated sweep, in `opened.folds`."""
+    """Whether the exporter needs the other folds of a cross-validated sweep, in `opened.folds`."""
 
     def __init__(self, name: str, options: ExportOptions) -> None:
         self.name, self.options = name, options
@@ -62,7 +62,7 @@ class Exporter(ABC):
 
 
 def formats() -> dict[str, plugins.Extension]:
-    """By name. None is imported."""
+    """The built-in and plug-in formats by name, without importing their exporters."""
     added = plugins.extensions("exporters")
     if clashing := sorted(added.keys() & _CORE.keys()):
         raise ConfigError(

@@ -49,17 +49,17 @@ class Trained:
 
     opened: Reopened
     config: Config
-    """As the model was built from it: with paths that work here, and the run's kept files."""
+    """The config that built the model. Its paths work here, and point to the run's kept files."""
     task: Task
     model: nn.Module
-    """The one that was evaluated: with EMA, the average."""
+    """The model that validation used: with EMA, the averaged one."""
     device: torch.device
     weights: str
     step: int
     inputs: InputsRecord
     """The content of preprocessing.json."""
     notes: list[str]
-    """What the user should know of these weights."""
+    """Caveats about these weights, to show to the user."""
 
     @property
     def run(self) -> SavedRun:
@@ -75,7 +75,7 @@ class Trained:
 
     @cached_property
     def preprocessing(self) -> Preprocessing | None:
-        """None for a run on a plain Dataset."""
+        """The run's stored preprocessing, or None for a run on a plain Dataset."""
         try:
             return load_preprocessing(self.inputs, self.run.folder.pretrained)
         except (LookupError, TypeError, AttributeError, ValidationError) as error:
@@ -85,7 +85,7 @@ class Trained:
             raise damage.damaged(self.run.folder.preprocessing, problem) from None
 
     def file_reader(self, purpose: str) -> Preprocessing:
-        """The run's preprocessing. Without one, files hold arrays as its Dataset gave them."""
+        """The run's preprocessing, or else a reader of arrays shaped as its Dataset's samples."""
         if self.preprocessing:
             return self.preprocessing
         specs, by_keyword = self.model_inputs(purpose)
@@ -158,7 +158,7 @@ def load(
         step = weights_step(path)
     except (SafetensorError, ValueError):
         raise damage.damaged(path, "it is not the weights that runner wrote") from None
-    # Also after training in several processes, one process's threads give the nearest values.
+    # Reuse training's threads per process, which comes closest to the logged values.
     earlier = EarlierRun({"threads": 1, **upgraded_runtime(run.record), "processes": 1})
     with findings.recording():  # Training has run the model's checks already.
         device = set_up_device(config, Ranks())
@@ -212,7 +212,7 @@ def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
 
 
 def _load_weights(model: nn.Module, path: Path) -> int:
-    """Gives the weights' step. A run that is still training may replace the file meanwhile."""
+    """Load the weights and return their step. Retry if a live run replaces the file meanwhile."""
     advice = "The model's code or settings must be those that the run was trained with."
     while True:
         file = path.stat().st_ino
@@ -239,13 +239,13 @@ def _counter_at(run: SavedRun, step: int) -> Counter:
 
 
 def _restore_checkpoint_state(trained: Trained, in_weights: Set[str], scoring: bool) -> None:
-    """Restore what only the latest checkpoint holds. Stop if it matters, and is out of step."""
+    """Restore what only the latest checkpoint holds. Fail if needed state is of another step."""
     task, folder = trained.task, trained.run.folder
     latest = cache(lambda: checkpoints.read_latest(folder.checkpoints) or {})
     holder: object = None
     if _restore_task(task, latest, in_weights) and (scoring or not predicts_without_state(task)):
         holder = task
-    if predates_checks(trained.config.edition):  # Such a run answers as it always did.
+    if predates_checks(trained.config.edition):  # An older run must predict as it always did.
         return
     restore_model = getattr(task, "restore_model", None)
     if restore_model and restore_model(lambda: latest().get("hooks", {})):
@@ -260,7 +260,7 @@ def _restore_checkpoint_state(trained: Trained, in_weights: Set[str], scoring: b
 
 
 def _restore_task(task: Task, latest: Callable[[], StateDict], in_weights: Set[str]) -> bool:
-    """Returns whether training has changed any state of the task that the weights lack."""
+    """Load the task's state. Return whether training changed any that the weights file lacks."""
     # The weights file holds the averaged model, and torch's losses keep only their arguments.
     fixed = {name for name, part in vars(task).items() if type(part) in _TORCH_LOSSES}
     fixed |= {

@@ -83,7 +83,7 @@ def _role_of(file: Path, run: SavedRun, mark: bytes, source: Path | None) -> str
     data = list(input_paths(config))
     given = config.settings.data.items()
     paths = [Path(v).expanduser() for k, v in given if k.endswith("path") and isinstance(v, str)]
-    for place in filter(_has_parts, [*sources, *paths]):
+    for place in filter(_is_folder_or_glob, [*sources, *paths]):
         if is_among(_files_at(place, run)):
             return f"a part of {place}"
     if is_among(sources):
@@ -92,14 +92,14 @@ def _role_of(file: Path, run: SavedRun, mark: bytes, source: Path | None) -> str
         return "a file of the run"
     if is_among(data) or is_source_file(run, file):
         return "the run's data"
-    for place in filter(_has_parts, [*sources, *data]):
+    for place in filter(_is_folder_or_glob, [*sources, *data]):
         found = list(matches(place))
         if is_among(found) or (_is_inside(file, found) and not _is_replaceable(file, mark)):
             return f"a part of {place}"
     return None
 
 
-def _has_parts(path: Path) -> bool:
+def _is_folder_or_glob(path: Path) -> bool:
     return path.is_dir() or is_pattern(path)
 
 
@@ -126,7 +126,7 @@ def _is_inside(file: Path, folders: Iterable[Path]) -> bool:
 
 
 def _is_replaceable(file: Path, mark: bytes) -> bool:
-    """Whether it is empty, or an earlier output."""
+    """Whether the file is empty, or an earlier output."""
     try:
         refuse_foreign(file, mark)
     except UserError:

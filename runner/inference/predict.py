@@ -123,7 +123,7 @@ class Predictor:
     def blocks(self, source: Path | Data, output: Output) -> Iterator[Columns]:
         """The predictions for a file, or for rows in memory, a block of rows at a time."""
         size = self._batch_size
-        # Each fold has its own scaling. Only the first reaches the file's end, and checks it.
+        # Each fold reads with its own scaling. Only the first fold runs the end-of-file checks.
         streams = (map(each._run, each._read(source, size)) for each in (self, *self.others))
         return _blocks(self._trained, self.decoder, zip(*streams, strict=False), output)
 
@@ -135,7 +135,7 @@ class Predictor:
 
     @cached_property
     def _batch_size(self) -> int:
-        """The run's own, which is known to fit in memory. A small model on flat rows takes more."""
+        """The run's batch size, which fits in memory. A small model on flat rows takes more."""
         trained, stored = self._trained, self._trained.preprocessing
         loader = trained.config.settings.loader
         size = loader.eval_batch_size or loader.batch_size
@@ -219,7 +219,7 @@ class LoadedRun:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        """Made at its first use, since `.model` works for runs that can't predict."""
+        """The predictor is made at first use, since `.model` works for runs that can't predict."""
         predictor = Predictor(self._trained, self._threshold)
         weights = self._trained.opened.weights
         if not self._new_code:
@@ -407,6 +407,6 @@ def _typed_array(cells: Column) -> pa.Array:
     if kinds == {str}:
         return from_strings(list(map(str, cells)))
     array = pa.array(cells)
-    # The first block settles the file's types, also if it has no label to tell them from.
+    # The first block fixes the file's schema, so type a column of only nulls as text.
     unknown = {pa.null(): pa.string(), pa.list_(pa.null()): pa.list_(pa.string())}
     return array.cast(unknown.get(array.type, array.type))

@@ -38,7 +38,7 @@ _EFFECTIVE = {
 }
 """The keys that an override can change, by command."""
 _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.split")
-_READ_DATA = ("eval", "explain")
+_COMMANDS_READING_DATA = ("eval", "explain")
 _UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
 """The sections that none of the commands reads."""
 _UNBUILT = ("hooks", "loggers", "optimizer", "optimizers", "scheduler")
@@ -50,11 +50,11 @@ _NO_EFFECT_ON_ANSWERS = (
 
 @dataclass
 class Reopened:
-    """A stored run, as one command has asked for it."""
+    """A stored run, with one command's overrides and choice of weights."""
 
     run: SavedRun
     config: Config
-    """With the overrides applied."""
+    """The run's config, with the overrides applied."""
     overridden: list[str]
     """The keys that the overrides name."""
     command: str
@@ -119,7 +119,7 @@ def open_run(path: Path) -> SavedRun:
 
 
 def allowed_by(overrides: Sequence[str]) -> list[str]:
-    """The checks that `allow=[...]` names. What training allowed doesn't count here."""
+    """The checks that `allow=[...]` names. The run's own `allow` doesn't carry over."""
     given = (each.value for each in parse_overrides(overrides) if each.key == "allow")
     return [str(name) for value in given if value for name in as_list(value)]
 
@@ -132,7 +132,7 @@ def reopen(
     config_dir: ConfigDirs = None,
 ) -> Reopened:
     overridden = [override.key for override in parse_overrides(overrides)]
-    unread = _UNREAD if command in _READ_DATA else (*_UNREAD, "data")
+    unread = _UNREAD if command in _COMMANDS_READING_DATA else (*_UNREAD, "data")
     config = _without_unset_variables(run.config, unread)
     run.config = _without_unset_variables(run.config, (*unread, "data"))
     run.check_config()
@@ -145,7 +145,7 @@ def reopen(
 
 
 def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
-    """Stop for what has changed since training, if no override has asked for it."""
+    """Fail if config.yaml or the environment has changed a setting that no override names."""
 
     def matters(key: str) -> bool:
         if command != "eval" and is_within(key, "evaluators"):
@@ -154,7 +154,7 @@ def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
         return not (is_only_access or is_within(key, *_NO_EFFECT_ON_ANSWERS, *overridden))
 
     run.warn_of_damage("result.json")
-    if command not in _READ_DATA:  # eval and explain stop if this file is damaged.
+    if command not in _COMMANDS_READING_DATA:  # eval and explain stop if this file is damaged.
         run.warn_of_damage("splits.npz")
     with findings.gathering():
         if edits := {key: old for key, (old, _) in run.edits.items() if matters(key)}:
@@ -197,7 +197,7 @@ def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> 
 
 
 def _without_unset_variables(config: Config, sections: Sequence[str]) -> Config:
-    """A logger's key, or the place of the training data, need not be in the environment."""
+    """Fill in unset environment variables in `sections`, such as a logger's unneeded API key."""
     cleared = config.changed({})
     for path, text in config.expressions.items():
         names = re.findall(r"oc\.env:\s*(\w+)\s*}", text)

@@ -74,7 +74,7 @@ def shared_direction(runs: Sequence[RunEntry], metric: str) -> Direction | None:
 
 
 def labels_of(entries: Sequence[RunOrSweep]) -> list[str]:
-    """The shortest names that the user would know them by, no two alike."""
+    """A short, distinct label for each run or sweep."""
     labels = list(map(label_of, entries))
     for longer in ("{label} {entry.id}", "{entry.path}"):
         counts = Counter(labels)
@@ -120,7 +120,7 @@ class Provenance(NamedTuple):
 
 
 def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance:
-    """Whether the runs were trained by the same code and libraries, on the same data."""
+    """How the runs differ in their code, libraries and data."""
     rows, warnings = {}, []
     for run, label in zip(runs, labels, strict=True):
         if len(versions := run.code_versions) > 1:
@@ -191,7 +191,7 @@ def _differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
 
 
 def _follows_data(group: str, options: list[Settings]) -> bool:
-    """Whether the choice in this group is only what each run's data brought with it."""
+    """Whether each run's option in this config group follows from its experiment, data or task."""
     if group not in ("task", "evaluators"):
         return False
     leads = ("experiment", "data") if group == "task" else ("experiment", "data", "task")

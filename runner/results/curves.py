@@ -21,7 +21,7 @@ class Curve(NamedTuple):
     values: np.ndarray
 
     def thinned(self, buckets: int) -> "Curve":
-        """The ends, and the lowest and highest point of each stretch, so that spikes survive."""
+        """Downsample to the ends and each bucket's minimum and maximum, so that spikes survive."""
         count = len(self.steps)
         if count <= 2 * buckets + 2:
             return self
@@ -102,7 +102,7 @@ def watch(entry: RunOrSweep) -> Iterator[tuple[RunOrSweep, Curves]]:
 
 
 def _update_live_run(run: RunEntry, curves: Curves) -> None:
-    """A live run's result.json is only as new as its last checkpoint; its metrics are newer."""
+    """Update a live run from its curves, as result.json is only as new as the last checkpoint."""
     if run.status is not Status.RUNNING or not curves:
         return
     run.steps = int(max(curve.steps[-1] for curve in curves.values()))

@@ -46,7 +46,7 @@ _GROUPS = ("experiment", "model", "data", "task", "optimizer", "scheduler", "eva
 
 
 class Entry:
-    """What runs and sweeps share. Alone it reads one file, enough to find one. Times are Unix."""
+    """What runs and sweeps share. It reads only run.json or sweep.json. Times are Unix time."""
 
     def __init__(self, path: Path, kind: Kind | None = None) -> None:
         self.path = path
@@ -152,7 +152,7 @@ class Entry:
 
 
 class RunEntry(Entry):
-    """A run's record, result and settings, and what it counts for among repeats."""
+    """A run's record, result and settings, and whether it counts in a mean over repeats."""
 
     def __init__(self, path: Path, reader: SettingsReader) -> None:
         super().__init__(path, "run")
@@ -203,7 +203,7 @@ class RunEntry(Entry):
             run.trained_further = has_moved_on or budget_was_changed(self.record)
         if run.trained_further:
             run.left_out = "trained further"
-            with suppress(*DAMAGE_ERRORS):  # It is grouped by its settings before any resume.
+            with suppress(*DAMAGE_ERRORS):  # Group the trial by its settings before any resume.
                 for resume in reversed(self.record["resumes"]):
                     run.group_settings |= {k: v["from"] for k, v in resume["changed"].items()}
         elif status not in COMPLETE:
@@ -216,12 +216,12 @@ class RunEntry(Entry):
 
     @cached_property
     def group_settings(self) -> Settings:
-        """All that `--group-by` can name."""
+        """The run's value of every key that `--group-by` can name."""
         labels: Settings = {"name": self.name, "tag": self.tags or None, "code": self.code or None}
         return labels | self.settings | self.options
 
     def metrics_at_best(self) -> Metrics:
-        """The metrics of the best weights, or else the last. One not measured then is None."""
+        """The metrics of the best weights, or else the last. A metric not measured then is None."""
         values = {name: v for name, v in self.metrics.items() if name.startswith(("val/", "test/"))}
         if self.best is None:
             return values

@@ -31,13 +31,13 @@ def find_folder(name: str) -> Path:
 
 
 def find_run(name: str, note: Callable[[str], None] = warn) -> Path:
-    """As `find_folder`, but a sweep stands for its best trial. `note` is told which that is."""
+    """As `find_folder`, but a sweep stands for its best trial. `note` reports the choice."""
     path = locate(name)
     return find_folder(str(best_trial(path, note)) if places.is_sweep(path) else str(path))
 
 
 def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
-    """The trial that stands for a sweep's best setting. `note` is told which that is."""
+    """The trial that stands for a sweep's best setting. `note` reports the choice."""
     from runner.results.entries import SweepEntry
 
     sweep = SweepEntry(path)
@@ -85,7 +85,7 @@ def find_folds(name: str) -> list[Path]:
 
 
 def locate(name: str) -> Path:
-    """As `find_folder`, but a damaged run will do."""
+    """As `find_folder`, but a damaged run is accepted too."""
     from runner.results.entries import Entry
 
     if not name:

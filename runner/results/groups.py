@@ -1,4 +1,4 @@
-"""The runs that named runs and sweeps stand for, and their groups of repeats.
+"""Expanding the runs and sweeps that a user named into runs, and grouping those as repeats.
 
 A repeat is a run of the same settings with another seed or fold.
 """
@@ -24,7 +24,7 @@ REPEAT_KEYS = ("seed", "split.seed", "split.fold")
 
 
 class Selection:
-    """A sweep alone stands for all its trials, best first; beside others, for its best setting.
+    """The runs to compare. A lone sweep gives all its trials; beside others, its best setting.
 
     Args:
         named: What the user asked for.
@@ -98,7 +98,7 @@ class Group(NamedTuple):
         return [run for run in self.runs if not run.left_out]
 
     def without_duplicates(self) -> list["Group"]:
-        """A second run with the same seed and fold is no repeat, so it starts another group."""
+        """Split the group so that no part has two runs with the same seed and fold."""
         seen: Counter[Repeat] = Counter()
         parts: dict[int, list[RunEntry]] = defaultdict(list)
         for run in self.runs:
@@ -126,7 +126,7 @@ def repeat_of(run: RunEntry) -> Repeat:
 
 
 def marked_label(run: RunEntry, label: str) -> str:
-    """The label for a run's present numbers, which may not be those that its sweep ranked."""
+    """The label, marked if the run has trained further since its sweep ranked it."""
     return f"{label} (trained further)" if run.trained_further else label
 
 
@@ -161,7 +161,7 @@ def check_keys(keys: Sequence[str], runs: Sequence[RunEntry]) -> None:
 
 
 def setting_groups(sweep: SweepRecord, settings: Sequence[SettingRecord]) -> list[Group]:
-    """A group for each of a sweep's settings, with the trials whose folders are gone too."""
+    """A group for each of a sweep's settings, including trials whose folders are gone."""
     reader, groups = SettingsReader(), []
     for setting in settings:
         trials = [sweep["trials"][number] for number in setting["trials"]]

@@ -61,4 +61,4 @@ def _parse(text: bytes) -> Settings:
             nodes.extend(node.values() if isinstance(node, dict) else node)
         if len(nodes) > _MAX_VALUES:
             raise ValueError("too large")
-    return flatten(with_targets(tree), keep_empty=False)  # A move is no change of a setting.
+    return flatten(with_targets(tree), keep_empty=False)  # A moved class is the same setting.

@@ -81,7 +81,7 @@ class Standings:
         return names[:3]
 
     def metrics(self, patterns: Sequence[str] = (), every: bool = False) -> list[str]:
-        """The metrics to show, the monitored one first. By default, not training's or mirrors."""
+        """The metrics to show, the monitored one first. By default no train/* or error rates."""
         monitored = {name for run in self.runs for name in run.recorded or [run.monitored]}
         names = by_split(name for run in self.runs for name in run.counted_metrics)
         names.sort(key=lambda name: name not in monitored)

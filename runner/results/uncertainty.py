@@ -10,7 +10,7 @@ import numpy as np
 from runner.common.words import counted
 
 LEVEL = 0.95
-_ROUNDING = 1e-7  # Relative. A spread below float32's precision is none.
+_ROUNDING = 1e-7  # A relative spread below float32's precision counts as zero.
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -20,12 +20,12 @@ class Split(NamedTuple):
 
     name: str = ""
     overlap: float = 0.0
-    """Held-out rows for each training row."""
+    """The ratio of held-out rows to training rows."""
     noun: str = "split"
 
 
 class Repeat(NamedTuple):
-    """What chance decides about a run: its seed, and how its data is split."""
+    """What tells one repeat of a setting from another: its seed and its data split."""
 
     seed: str
     split: Split
@@ -40,7 +40,7 @@ _Terms = list[tuple[np.ndarray, int]]
 class Verdict(StrEnum):
     CLEAR = "clear"
     BORDERLINE = "borderline"
-    """Beyond the noise by itself, but not as one of many comparisons."""
+    """Significant by itself, but not after the correction for multiple comparisons."""
     NOISE = "within_noise"
     TOO_FEW = "too_few_repeats"
     NO_SPREAD = "no_spread"

@@ -1,4 +1,4 @@
-"""Writing while training goes on."""
+"""Writing files on a background thread while training goes on."""
 
 import time
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class BackgroundWriter:
             if self._failure is None:
                 job()
         except BaseException as error:
-            with suppress(Exception):  # The postponed writes precede the failure, so are good.
+            with suppress(Exception):  # Writes postponed before the failure are still valid.
                 self.catch_up()
             self._failure = error
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 Gather = Callable[[tuple[str, str]], list[tuple[str, str]]]
 EmptyShard = Callable[[list[int], torch.dtype, int | None], Tensor]
-_PLACES = "DCP_SHARDING_INFO"
+_OFFSETS_KEY = "DCP_SHARDING_INFO"
 FORMAT = 2
 """Format 1 had one optimizer, without a name. `migrations.upgraded_checkpoint` reads that too."""
 _NAME = re.compile(r"step-(\d+)\.safetensors")
@@ -66,7 +66,7 @@ def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather:
     own = partial / f"rank-{rank:05d}.safetensors"
     parts = {name: _own_part(tensor) for name, tensor in cut.items()}
     places = {name: {"saved_offsets": offsets} for name, (_, offsets) in parts.items()}
-    header = {"format": "pt", "DCP_VERSION": "1.0", _PLACES: json.dumps(places)}
+    header = {"format": "pt", "DCP_VERSION": "1.0", _OFFSETS_KEY: json.dumps(places)}
     try:
         with writing(shards):
             partial.mkdir(parents=True, exist_ok=True)
@@ -74,14 +74,14 @@ def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather:
             digest = _digest(own)
         files = dict(gather((own.name, digest)))
     except BaseException:
-        remove(own)  # Not the folder: the others' writes would fail too, and hide the cause.
+        remove(own)  # Removing the folder would fail the other ranks' writes, hiding the cause.
         with suppress(OSError):
             partial.rmdir()
         raise
     if rank == 0:
         with writing(shards):
             sync(partial)
-            remove(shards)  # A damaged checkpoint of this step may have left one.
+            remove(shards)  # A damaged checkpoint of this step may have left shards.
             partial.replace(shards)
             sync(folder)
     described = {
@@ -98,7 +98,7 @@ def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) 
     header = {"format": str(FORMAT), "state": tree} | ({"shards": index} if index else {})
     header["sha256"] = checksum(tree + index, snapshot.tensors)
     write_tensors(path_for(folder, step), snapshot.tensors, header)
-    # Prune only now that the new checkpoint is safe. Later ones are damaged, and don't count.
+    # Prune only now that the new checkpoint is safe. Those of later steps are damaged: skip them.
     older = [saved for saved in saved_steps(folder) if saved <= step]
     for old in older[:-keep] if keep else ():
         remove(path_for(folder, old))
@@ -108,12 +108,12 @@ def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) 
 
 
 def read(path: Path, empty_shard: EmptyShard | None = None, check_shards: bool = True) -> Snapshot:
-    """Sharded tensors come whole, unless `empty_shard` makes others to read them into."""
+    """Read and verify a checkpoint. Sharded tensors come whole, unless `empty_shard` is given."""
     try:
         path.open("rb").close()
     except FileNotFoundError:
         raise DamagedError("it is missing") from None
-    except OSError as error:  # No reason to go back to an older one, or to delete it.
+    except OSError as error:  # An I/O error is not damage, so don't fall back to an older one.
         raise StoreError(f"Can't read {path}: {error.strerror}.") from None
     try:
         check_format(read_header(path)["format"], path, FORMAT)
@@ -163,7 +163,7 @@ def _read_shard_files(
         )
     for file in index["files"]:
         with opened(folder / Path(file).name, "pread") as stored:
-            for name, place in json.loads(stored.metadata()[_PLACES]).items():
+            for name, place in json.loads(stored.metadata()[_OFFSETS_KEY]).items():
                 own, own_offsets = _own_part(tensors[name])
                 offsets, shape = place["saved_offsets"], stored.get_slice(name).get_shape()
                 there = _overlap(offsets, shape, own_offsets, own.shape)

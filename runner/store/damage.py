@@ -51,7 +51,7 @@ def lost_history(run: Path, expected: bool) -> Iterator[str]:
 
 
 def damage_in(path: Path, largest_read: int) -> str | None:
-    """What is wrong with a checkpoint or weights. Of a larger file only the header is read."""
+    """A safetensors file's damage, if any. Over `largest_read` bytes, the checksum is skipped."""
     try:
         with path.open("rb") as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
@@ -124,7 +124,7 @@ def _data_files(run: Path) -> Iterator[str]:
     except RunnerError as error:
         yield " ".join(str(error).splitlines())
     if (path := run / "splits.npz").exists():
-        with suppress(Exception), zipfile.ZipFile(path) as archive:  # Damage raises anything.
+        with suppress(Exception), zipfile.ZipFile(path) as archive:  # Damage can raise any error.
             if archive.testzip() is None:
                 return
         yield f"{path} is damaged: it is cut off or unreadable."

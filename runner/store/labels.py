@@ -73,7 +73,7 @@ def read_labels(folder: Path) -> Labels:
 
 @contextmanager
 def changing_labels(folder: Path) -> Iterator[Labels]:
-    """Commands take turns, so that none undoes another's change."""
+    """Yield the labels and then save them, under a lock, so that no concurrent change is lost."""
     with taking_turns(folder):
         try:
             labels = read_labels(folder)

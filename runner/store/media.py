@@ -20,7 +20,7 @@ def safe_path(name: str) -> str:
 
 
 class MediaFiles:
-    """A checkpoint keeps `size`, so that a resume can drop what was added after it."""
+    """A run's pictures and texts. Checkpoints keep the index's `size`, for a resume to cut back."""
 
     def __init__(self, run: Path) -> None:
         self.run, self.index = run, run / "artefacts" / "media.jsonl"
@@ -37,7 +37,7 @@ class MediaFiles:
         reader = MetricsReader(self.index)
         blocks = reader.new_blocks() if history is None else [history]
         rows = [row for block in blocks for _, row in reader.rows_in(block)]
-        frames = [frame for frame in cast(list[Frame], rows) if _is_whole(frame)]
+        frames = [frame for frame in cast(list[Frame], rows) if _is_valid(frame)]
         self.notes = reader.notes
         if len(frames) < len(rows):
             self.notes.append(f"{self.index} is damaged, so part of it is left out.")
@@ -77,7 +77,7 @@ class MediaFiles:
         self._latest = [frame for frame in kept if frame["step"] == kept[-1]["step"]]
 
     def add(self, name: str, artefact: Artefact, step: int) -> None:
-        """Artefacts of one name and step are numbered. An identical one is kept once."""
+        """Store a picture or text. Several of one name and step are numbered, without copies."""
         is_text, caption = artefact["kind"] == "text", artefact["caption"]
         content = artefact["text"].encode() if is_text else artefact["png"]
         self._latest = [frame for frame in self._latest if frame["step"] == step]
@@ -108,7 +108,7 @@ class MediaFiles:
         self._latest.append(frame)
 
 
-def _is_whole(frame: Frame) -> bool:
+def _is_valid(frame: Frame) -> bool:
     texts = (frame.get("name"), frame.get("file"), frame.get("caption", 1) or "")
     return (
         all(isinstance(text, str) for text in texts)

@@ -72,7 +72,7 @@ class MetricsFile:
         self.size = len(history)
 
     def _drop_repeated(self, first: Mapping[str, float | None]) -> None:
-        """If rows were lost, a checkpoint's size reaches over later rows, which now come again."""
+        """Drop rows that a resume writes again. If earlier rows were lost, `size` keeps some."""
 
         def comes_again(line: bytes) -> bool:
             with suppress(ValueError, LookupError, TypeError):
@@ -95,7 +95,7 @@ class MetricsFile:
 
 
 class MetricsReader:
-    """Reads what was appended since it last looked. Damage is skipped, and told in `notes`."""
+    """Reads what was appended since it last looked. Damage is skipped, and listed in `notes`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -128,7 +128,7 @@ class MetricsReader:
                     if len(lines) < len(block):  # The last line is still being written.
                         return
         except FileNotFoundError:
-            if (copy := copy_of(self.path)).exists():  # Without one, no step was taken yet.
+            if (copy := copy_of(self.path)).exists():  # Without a copy, no step was taken.
                 problem = f"{self.path} is missing, so the run's own copy of it is read."
                 self.path = copy
                 yield from self.new_blocks(size)

@@ -43,7 +43,7 @@ class OldDefault(NamedTuple):
     key: str
     value: object
     target: str | None = None
-    """The `_target_` whose argument it is."""
+    """The `_target_` that takes `key` as an argument. None if the default always applies."""
 
 
 _TABLE = "runner.domains.tables.reader.load_table"
@@ -64,7 +64,7 @@ _OLD_DEFAULTS = (
     OldDefault(2, "data.rare_positive", False, _TABLE),
     OldDefault(2, "data.scale", False, "runner.data.arrays.load_arrays"),
 )
-"""Oldest first. A key's first value is also what leaving it out meant."""
+"""The defaults that changed, oldest first. A key's first value is also what omitting it meant."""
 
 MOVED = {
     "runner.data.conll": "runner.domains.language.conll",
@@ -128,12 +128,12 @@ def current_name(name: str) -> str:
 
 
 def released_name(name: str) -> str:
-    """The inverse, for digests of settings: those of a checkpoint must survive a move."""
+    """The inverse of `current_name`, so that a checkpoint's digest of settings survives a move."""
     return _renamed(name, {new: old for old, new in MOVED.items()})
 
 
 def _renamed(name: str, moves: Mapping[str, str]) -> str:
-    """The longest dotted prefix that has moved decides."""
+    """The name with its longest dotted prefix in `moves` replaced."""
     prefix = name
     while prefix and prefix not in moves:
         prefix = prefix.rpartition(".")[0]
@@ -179,18 +179,18 @@ def composed_again(compose: Callable[[], T], folder_of: Callable[[T], str | None
     """
     moved = None
     try:
-        if not _is_of_release(folder_of(composed := compose())):
+        if not _holds_old_run(folder_of(composed := compose())):
             return composed
     except MovedError as error:
         moved = error
     with names_as_in(1):
         composed = compose()
-    if moved and not _is_of_release(folder_of(composed)):
+    if moved and not _holds_old_run(folder_of(composed)):
         raise moved
     return composed
 
 
-def _is_of_release(folder: str | None) -> bool:
+def _holds_old_run(folder: str | None) -> bool:
     for name in ("run.json", "sweep.json") if folder else ():
         with suppress(RunnerError, ValueError):  # Opening the folder reports any damage.
             return predates_checks(edition_of(read_json(local_path(str(folder)) / name)))
@@ -230,17 +230,17 @@ class _OldModuleLoader:
 
 
 def edition_of(record: Mapping[str, object]) -> int:
-    """A run that doesn't record it may be of edition 2 as well. Its config tells the rest."""
+    """The recorded edition of the defaults, or 1. A run without one may also be of edition 2."""
     return int(str(record.get("defaults", 1)))
 
 
 def predates_checks(edition: int) -> bool:
-    """Whether the edition is of release 0.1.0, which checked, inherited and remembered nothing."""
+    """Whether the edition is that of release 0.1.0 or earlier, which had no checks to `allow`."""
     return edition <= 2
 
 
 def upgraded_runtime(record: RunRecord) -> Runtime:
-    """A run from before there was packing goes on without it."""
+    """The record's runtime values. A run that predates packing continues without packing."""
     return cast(Runtime, {"packing": {}, **record})
 
 
@@ -268,7 +268,7 @@ def split_key(plan: Mapping[str, object]) -> dict[str, object]:
 
 
 def strategy_state(process: Mapping[str, object]) -> dict[str, object]:
-    """From a checkpoint. Before it had this entry, DDP always searched for unused weights."""
+    """A checkpoint's strategy state. Before that was saved, DDP always sought unused weights."""
     return cast(dict[str, object], process.get("strategy", {"searches": True}))
 
 
@@ -284,7 +284,7 @@ def upgraded_inputs(inputs: Tree) -> Tree:
 
 
 def unlisted_code(copies: Iterable[Path]) -> dict[str, Path]:
-    """Release 0.1.0 listed no code: a run or trial has only its copy. The first copy prevails."""
+    """The Python files in `copies`, by name, as release 0.1.0 listed none. The first copy wins."""
     files: dict[str, Path] = {}
     for copy in copies:
         files = {file.relative_to(copy).as_posix(): file for file in copy.rglob("*.py")} | files
@@ -292,7 +292,7 @@ def unlisted_code(copies: Iterable[Path]) -> dict[str, Path]:
 
 
 def unrecorded_edits(record: RunRecord, changed: Mapping[str, T]) -> dict[str, T]:
-    """Release 0.1.0 didn't record its config, so an edit shows only against the checkpoint's.
+    """Edits to config.yaml in a run of release 0.1.0, whose run.json has no config to compare.
 
     `changed` has the keys that differ from the checkpoint's config.
     """
@@ -308,7 +308,7 @@ def bases_of(trial: TrialRecord) -> list[int]:
 
 
 def took_later_figures(trial: TrialRecord, resumed_at: int) -> bool:
-    """Release 0.1.0 put what a trial reached after its own resume into the sweep's record."""
+    """Whether sweep.json has the trial's figures from after its own resume, as in release 0.1.0."""
     return "bases" not in trial and trial["steps"] > resumed_at
 
 
@@ -321,14 +321,14 @@ def budget_was_changed(record: RunRecord) -> bool:
 
 
 def is_legacy_media(artefact: Mapping[str, object]) -> bool:
-    """Release 0.1.0 stored a picture or text as JSON, with whatever keys the user gave it."""
+    """Whether a picture or text is of release 0.1.0, which stored JSON with the user's own keys."""
     return not artefact.keys() & {"png", "text", "history"}
 
 
 def upgraded_config(stored: Tree, record: Mapping[str, object]) -> Tree:
     """A run's config with today's keys and names, and the same meaning."""
     tree = with_targets(stored)
-    for old in _applying(tree, edition_of(record)):
+    for old in _applicable_defaults(tree, edition_of(record)):
         if lookup(tree, old.key) is ABSENT:
             assign(tree, tuple(old.key.split(".")), old.value)
     defaults = copy_tree(_todays_defaults())
@@ -350,14 +350,14 @@ def _todays_defaults() -> Tree:
 def old_defaults(composed: Tree, edition: int) -> dict[str, object]:
     """The values that a config, as composed today, had in that edition unless the user set them."""
     found: dict[str, object] = {}
-    for old in _applying(composed, 1):
+    for old in _applicable_defaults(composed, 1):
         if old.until >= edition or lookup(composed, old.key) is ABSENT:
             found.setdefault(old.key, old.value)
     return found if edition < DEFAULTS else {}
 
 
 def kept_defaults(composed: Tree, stored: Tree, edition: int) -> dict[str, object]:
-    """As `old_defaults`, for the same command again: the run's own values stand."""
+    """As `old_defaults`, for a command repeated on its run: the stored values win."""
     older = old_defaults(composed, edition)
     if older and lookup(stored, "optimizer.lr") is not ABSENT and subtree(composed, "optimizer"):
         older["optimizer.lr"] = None  # Until edition 2, a user's optimizer got AdamW's rate.
@@ -366,9 +366,9 @@ def kept_defaults(composed: Tree, stored: Tree, edition: int) -> dict[str, objec
 
 @contextmanager
 def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
-    """A user's function may call a built-in reader, whose own defaults no config records.
+    """Inside the block, the built-in readers and `SplitPlan` have their old default arguments.
 
-    So the readers, and the plan that splits their rows, have their old defaults for a while.
+    A user's function may call a built-in reader, whose own defaults no config records.
     """
     if not predates_checks(edition) or str(data["_target_"]).startswith("runner."):
         yield
@@ -387,7 +387,7 @@ def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
         yield
 
 
-def _applying(tree: Tree, edition: int) -> Iterator[OldDefault]:
+def _applicable_defaults(tree: Tree, edition: int) -> Iterator[OldDefault]:
     for old in _OLD_DEFAULTS:
         target = lookup(tree, f"{old.key.partition('.')[0]}._target_")
         if old.until >= edition and old.target in (None, target):

@@ -19,7 +19,7 @@ def is_sweep(path: str | Path) -> bool:
 
 
 def is_run_or_sweep(path: str | Path) -> bool:
-    """True also for a half-written or damaged one."""
+    """Whether the folder holds a run or a sweep, even a half-written or damaged one."""
     if _has(path, "run.json") or is_sweep(path):
         return True
     has_begun = _has(path, LOCK_FILE) or _has(path, "config.yaml")
@@ -84,7 +84,7 @@ def remember(folder: Path) -> None:
 
 
 def _list_file() -> Path:
-    """The list lies in the cache, since a user who sets run.dir wants no runs/ folder."""
+    """The file of remembered folders. It is in the cache, as run.dir must not create runs/."""
     name = hashlib.sha256(bytes(Path.cwd())).hexdigest()[:16]
     return cache_folder() / "places" / f"{name}.jsonl"
 

@@ -35,7 +35,7 @@ class Outcome(dict[str, object]):
     """How a run or a sweep ended: a dict of plain values, whose keys are attributes too."""
 
     exception: BaseException | None = None
-    """The exception that ended it early, if any. It is not among the keys."""
+    """The exception that ended the run or sweep early, if any. It is not among the keys."""
 
     @property
     def status(self) -> Status:
@@ -91,7 +91,7 @@ class Result(Outcome):
 
 
 class Runtime(TypedDict, total=False):
-    """What the `auto` settings came to. These affect the last bits of a result.
+    """The values that the `auto` settings resolved to. These affect the last bits of a result.
 
     Each model transform adds its state under a key of its own, such as `channels_last`.
     """
@@ -148,12 +148,12 @@ class Environment(TypedDict):
 
     salt: str
     check: str
-    """Tells whether the key at hand is the one that made the digests."""
+    """Tells whether this machine's secret key is the one that made the digests."""
     digests: dict[str, str]
 
 
 class InitialWeights(TypedDict):
-    """What `init_from` stood for."""
+    """The weights file that `init_from` resolved to."""
 
     file: str
     digest: str
@@ -163,7 +163,7 @@ class Rerun(TypedDict):
     of: str
     """The id of the run that is repeated."""
     doubts: list[str]
-    """Why the same bits could not be promised."""
+    """The reasons why the rerun may not be bit-identical."""
 
 
 class Git(TypedDict):
@@ -191,7 +191,7 @@ class RunRecord(Runtime):
     resumes: list[Resume]
     references: NotRequired[list[Reference]]
     calls: NotRequired[dict[str, str]]
-    """What the user's resolvers gave, so that they give it again."""
+    """The results of the user's OmegaConf resolvers, which are reused when the run is reopened."""
     schemas: NotRequired[list[list[str]]]
     """The package and name of each ConfigStore entry in the config."""
     directions: NotRequired[dict[str, Direction | None]]
@@ -228,14 +228,14 @@ def first_misfit(content: object, record: type) -> str | None:
 
 @cache
 def _adapter(record: type) -> TypeAdapter[object]:
-    """Built at first use, as that takes milliseconds which a new run needn't pay."""
+    """The record's validator, built at first use to spare a new run the milliseconds."""
     from pydantic import TypeAdapter
 
     return TypeAdapter(record)
 
 
 def _key_of(location: tuple[int | str, ...], content: object, is_missing: bool) -> str:
-    """pydantic's location also names the members of a union, which are no keys."""
+    """The dotted key for a pydantic error's location, without the names of union members."""
     parts = []
     for part in location:
         items = dict(enumerate(content)) if isinstance(content, list) else content

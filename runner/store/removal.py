@@ -43,7 +43,7 @@ _OWN_FILE = re.compile(
 
 @dataclass(frozen=True)
 class Removal:
-    """What would go from one run or sweep."""
+    """A plan of what to remove from one run or sweep."""
 
     folder: Path
     checkpoints: list[Path] | None
@@ -51,11 +51,11 @@ class Removal:
     size: int
     stamp: list[tuple[int, int]]
     kept: list[Path]
-    """What the user has added."""
+    """The files and folders that the user has added, which stay."""
 
     @classmethod
     def plan(cls, folder: Path, only_checkpoints: bool) -> Self:
-        """Raises a `UserError` if the folder must stay."""
+        """Work out what to remove. Raises a `UserError` if the folder must stay."""
         if any(each.resolve().is_relative_to(folder.resolve()) for each in folder.parents):
             folder = folder.resolve()  # The path a/weights/.. would vanish along with weights.
         if FolderLock(folder).is_held():
@@ -67,7 +67,7 @@ class Removal:
         return cls(folder, checkpoints, size - sum(map(size_of, kept)), _stamp(folder), kept)
 
     def carry_out(self) -> None:
-        """The lock is held meanwhile, so that no resume starts in a half-removed folder."""
+        """Remove the files under the folder's lock, so no resume starts in a half-removed run."""
         lock = FolderLock(self.folder)
         try:
             if _stamp(self.folder) != self.stamp or not lock.acquire():
@@ -79,7 +79,7 @@ class Removal:
                 return
             kept = {*self.kept, *_added_by_user(self.folder)}
             around = {folder for path in kept for folder in path.parents}
-            # What marks it as a run goes last, so that a removal which fails can be repeated.
+            # run.json or sweep.json goes last, so that a removal which fails can be repeated.
             for path in sorted(self.folder.iterdir(), key=lambda path: path.name in _RECORDS):
                 if path != lock.path:
                     _delete(path, kept, around)
@@ -103,7 +103,7 @@ class CacheEntry:
     kind: str
     size: int
     lock_file: Path
-    """Locked by the process that prepares the entry."""
+    """The file that a process locks while it prepares the entry."""
 
     def in_use(self) -> bool:
         if self.path.suffix == ".partial":
@@ -141,7 +141,7 @@ def cache_entries() -> list[CacheEntry]:
 def _added_by_user(folder: Path) -> Iterator[Path]:
     """The files and folders that have no name of runner's, and that training didn't write.
 
-    What hooks and libraries wrote is known by its time: within the run's last start and its end.
+    A hook's or library's file is known by its timestamp: between the run's last start and its end.
     """
     began, ended, is_done = 0.0, 0.0, False
     with suppress(RunnerError, OSError, KeyError, TypeError, ValueError):
@@ -203,7 +203,7 @@ def _check_removable(folder: Path, only_checkpoints: bool) -> None:
 
 
 def _is_ours(folder: Path) -> bool:
-    """Other tools write a run.json or a metrics.jsonl too."""
+    """Whether runner made the folder. Other tools write a run.json or a metrics.jsonl too."""
     for name in _RECORDS:
         with suppress(RunnerError):
             if {"id", "name", "created"} <= read_json(folder / name).keys():
@@ -231,7 +231,7 @@ def _stamp(folder: Path) -> list[tuple[int, int]]:
 
 
 def _delete(path: Path, kept: Set[Path] = frozenset(), around: Set[Path] = frozenset()) -> None:
-    """`around` are the folders that hold what is `kept`."""
+    """Delete `path`, except for what is `kept`. `around` are the parents of the kept paths."""
     if path in kept:
         return
     if path in around:

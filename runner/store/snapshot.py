@@ -1,6 +1,6 @@
 """Copies of nested state, as JSON plus a flat set of tensors, so that loading one never runs code.
 
-Large tensors can be spilled to a nameless file, so that a model's best weights take no memory.
+Large tensors can be spilled to a temporary file, so that a model's best weights take no memory.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ _WORTH_SHARING = 2**20
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    if is_shard(tensor):  # A shard stays one, for `checkpoints.write_shards`.
+    if is_shard(tensor):  # A shard stays sharded, for `checkpoints.write_shards`.
         return tensor.detach().to("cpu", copy=True)
     tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor.detach()
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -204,7 +204,7 @@ class HostState(StateDict):
 
 
 class SharedCopies:
-    """Copies to the host. A tensor that hasn't changed since its last copy gets that one again."""
+    """Copies to the host. A tensor that hasn't changed since its last copy reuses that copy."""
 
     def __init__(self) -> None:
         self._copies = WeakValueDictionary[tuple[object, ...], Tensor]()
@@ -221,7 +221,7 @@ class SharedCopies:
 
 
 def is_plain_tensor(value: object) -> bool:
-    """Whether its shape, dtype and bytes are all there is to it, so that safetensors holds it."""
+    """Whether the value is a tensor that safetensors can hold: just a shape, a dtype and bytes."""
     return (
         isinstance(value, Tensor)
         and value.dtype in _SAFETENSORS_DTYPES
@@ -268,7 +268,7 @@ def imported_class(module: str, name: str) -> type | None:
 
 
 class SpillFile:
-    """A nameless file. It goes with its last tensor, also if the process is killed."""
+    """An unnamed temporary file. It vanishes with its last tensor, or if the process is killed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.Lock()
@@ -280,7 +280,7 @@ class SpillFile:
         return file
 
     def add(self, tensor: Tensor) -> Tensor | Spilled:
-        """A tensor that is empty, or finds no room, stays on the host."""
+        """Spill a tensor. One that is empty, or doesn't fit on the disk, stays in host memory."""
         on_host = tensor.detach().cpu()
         with suppress(OSError), self._lock:
             if tensor.numel():

@@ -74,7 +74,7 @@ class Workdir(TypedDict):
 
 
 class SealedSetting(TypedDict):
-    """What the environment gave one setting's config, in a form that tells only of a change."""
+    """Digests of the environment values in one setting's config, to detect a change."""
 
     overrides: list[str]
     sealed: Environment
@@ -86,9 +86,9 @@ class Basis(TypedDict):
     changed: list[str]
     """What differs from the basis before."""
     restarts: bool
-    """Whether that keeps a trial from going on from an earlier checkpoint."""
+    """Whether the change makes trials start over, rather than resume from a checkpoint."""
     code: str
-    """The copy's folder within `.code`."""
+    """The folder within `.code` that holds this basis's copy of the code."""
     code_files: dict[str, str]
     """The digest of each Python file, by name."""
     data_files: dict[str, str]

@@ -35,7 +35,7 @@ Tensors = Mapping[str, Tensor | Spilled]
 _MAKE_TENSORS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 FORMAT = 2
 """Format 1 holds only plain tensors. A model that has nothing else is still written in it."""
-_ODD = "runner_state"
+_EXTRA_STATE = "runner_state"
 OF_TASK = "runner_task/"
 """Begins the names of a task's trained parameters, which are kept beside the model's."""
 _UNREADABLE = SafetensorError, OSError, EOFError, RuntimeError, ValueError, LookupError, TypeError
@@ -50,15 +50,15 @@ def write_weights(
     durable: bool = False,
     conventions: Mapping[str, int] | None = None,
 ) -> None:
-    """Plain tensors go under their own names, where any library finds them."""
+    """Write a safetensors file. Plain tensors keep their names, so any library finds them."""
     # Other libraries read "format" as the framework's name, so the version has its own key.
     metadata = {"format": "pt", "runner_format": "1", "step": str(step)}
     if conventions:
         metadata["runner_task"] = json.dumps(dict(conventions))
     if odd := odd_entries(weights):
-        rest = Snapshot.of({_ODD: odd})
+        rest = Snapshot.of({_EXTRA_STATE: odd})
         weights = {key: value for key, value in weights.items() if key not in odd} | rest.tensors
-        metadata |= {"runner_format": str(FORMAT), _ODD: json.dumps(rest.tree)}
+        metadata |= {"runner_format": str(FORMAT), _EXTRA_STATE: json.dumps(rest.tree)}
     metadata[WEIGHTS_CHECKSUM] = checksum(described_by(metadata), weights)
     write_tensors(path, weights, metadata, durable)
 
@@ -66,7 +66,7 @@ def write_weights(
 def read_weights(path: Path, lazily: bool = False) -> StateDict:
     """A state dict from a safetensors file, or from a torch file that holds only data.
 
-    With `lazily`, its large tensors are deferred.
+    With `lazily`, large tensors are read from the file only when they are used.
     """
     if path.suffix == ".safetensors":
         with _naming_damage(path):
@@ -83,7 +83,7 @@ def weights_step(path: Path) -> int:
 
 
 def weights_conventions(path: Path) -> dict[str, int]:
-    """What the task had inferred by then, such as the axis of the classes."""
+    """What the task had inferred when the weights were saved, such as the axis of the classes."""
     with _naming_damage(path):
         return dict(json.loads(read_header(path).get("runner_task", "{}")))
 
@@ -95,7 +95,7 @@ def weights_of_task(path: Path) -> dict[str, Tensor]:
 
 
 class Ranking:
-    """The `count` best values with their steps. With 1, best.safetensors is all that is needed."""
+    """The `count` best values with their steps. A count of 1 keeps none: see best.safetensors."""
 
     def __init__(self, folder: Path, count: int) -> None:
         self._folder, self._count = folder, count if count > 1 else 0
@@ -136,13 +136,13 @@ def checksum(tree: str, tensors: Tensors) -> str:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """True also for what isn't a plain tensor of floats."""
+    """Whether the tensor has no NaN or infinity. Only plain float tensors are checked."""
     tensor = local_part(tensor)  # Each process checks its own shard.
     if not (is_plain_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
         return True
     kind = _NUMPY_FLOATS.get(tensor.dtype)
     if kind and tensor.is_cpu and tensor.is_contiguous():
-        # NumPy, as torch would start a second pool of threads beside the one that trains.
+        # Use NumPy, as torch would start a second pool of threads beside the one that trains.
         values = raw_bytes(tensor).view(kind)
         starts = range(0, len(values), _CHECKED_AT_ONCE)
         return all(np.isfinite(values[at : at + _CHECKED_AT_ONCE]).all() for at in starts)
@@ -183,7 +183,7 @@ def read_tensors(path: Path, lazily: bool = False) -> tuple[dict[str, Tensor], d
         if lazily:
             mapped = {key: file.get_tensor(key) for key in keys}
             return _deferred(mapped, partial(_read_tensor, path)), header
-        # A mapped file would count as a second copy. Cloned, to be aligned as torch's own are.
+        # A mapped file would count as a second copy. Cloning aligns the tensors as torch does.
         return {key: file.get_tensor(key).clone() for key in keys}, header
 
 
@@ -245,11 +245,13 @@ def _read_safetensors(path: Path, lazily: bool) -> StateDict:
     if expected is not None and expected != checksum(described_by(metadata), tensors):
         raise UserError(f"{path} is damaged: its checksum doesn't match.")
     tensors = {name: each for name, each in tensors.items() if not name.startswith(OF_TASK)}
-    if _ODD not in metadata:
+    if _EXTRA_STATE not in metadata:
         return tensors
-    plain = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_ODD}/")}
+    plain = {
+        name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_EXTRA_STATE}/")
+    }
     parts = {name: value_of(tensor) for name, tensor in tensors.items() if name not in plain}
-    odd: StateDict = Snapshot(json.loads(metadata[_ODD]), parts).state()[_ODD]
+    odd: StateDict = Snapshot(json.loads(metadata[_EXTRA_STATE]), parts).state()[_EXTRA_STATE]
     return plain | odd
 
 

@@ -1,4 +1,4 @@
-"""Many runs. `run` and `resume` are the commands as Python functions."""
+"""Hyperparameter sweeps. `run` and `resume` are the commands as Python functions."""
 
 from __future__ import annotations
 

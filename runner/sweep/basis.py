@@ -39,7 +39,7 @@ _MOST_REBUILT = 8
 
 
 def take_accepted(request: Request) -> tuple[Request, set[str]]:
-    """`sweep.accept` holds for one command, so it is no part of the config, and isn't stored."""
+    """Take `sweep.accept` out of the request, as it holds for one command and isn't stored."""
     words = [word for word in request["overrides"] if word.partition("=")[0] == _ACCEPT]
     kinds = {kind for word in words for kind in re.findall(r"\w+", word.partition("=")[2])}
     if kinds - set(_KINDS):
@@ -48,7 +48,7 @@ def take_accepted(request: Request) -> tuple[Request, set[str]]:
 
 
 class BasisKeeper:
-    """Holds a sweep to the last of its record's `bases`, or adds one for what is accepted."""
+    """Checks a sweep against its latest basis, and adds a new basis for an accepted change."""
 
     def __init__(self, folder: SweepFolder, record: SweepRecord, accepted: set[str]) -> None:
         self.folder, self.record, self.accepted = folder, record, accepted
@@ -92,7 +92,7 @@ class BasisKeeper:
         held.enter_context(code.Snapshot(self.kept_code).in_use())
 
     def record_or_check(self, plan: Plan, configs: Sequence[Config], held: ExitStack) -> None:
-        """Record what the trials rest on. Raises if that has changed, and isn't accepted."""
+        """Record the code, data and environment. Raises for a change that isn't accepted."""
         if not self._bases:
             self._packages = {name for each in configs for name in run_record.packages_in(each)}
             self._bases.append(self._new_basis({}))
@@ -206,13 +206,13 @@ class Guard:
     def __init__(self, state: SweepState, basis: BasisKeeper) -> None:
         self.state, self.basis = state, basis
         self._readings: dict[str, DataReading] = {}
-        """For each way to name the data, what the first trial read."""
+        """What the first trial read from each data source."""
         self._weights: dict[str, tuple[int, str]] = {}
         """For each value of `init_from`, the first trial and the digest of what it read."""
         self._conflicts: dict[int, int | None] = {}
         """For each trial, an earlier one that read other data or weights under the same config."""
         self._configs: dict[int, Config] = {}
-        """Of the trials that have started and have no fingerprint yet."""
+        """The configs of the trials that have started and have no fingerprint yet."""
         begun = [trial for trial in state.trials if not self._is_outdated(trial)]
         self.record_fingerprints(begun)
         for trial in begun:
@@ -239,8 +239,8 @@ class Guard:
         trial["bases"] = sorted({*earlier, self.basis.number})
 
     def after_trial(self, trial: TrialRecord, launcher: Launcher) -> DataError | None:
-        """The error, if the trial read other data than the others. A resume then starts it over."""
-        if not launcher.is_local:  # The trial has noted its trust in another machine's cache.
+        """Return an error if the trial read other data than the rest. A resume starts it over."""
+        if not launcher.is_local:  # Trust the trial here too: it used another machine's cache.
             with trust.granted():
                 _distrust_reason(trial)
         if (other := self._conflicts.get(trial["number"])) is None:
@@ -253,7 +253,7 @@ class Guard:
         return self.basis.changed_data(f"this trial, now in {kept}, {evidence}")
 
     def record_fingerprints(self, trials: Iterable[TrialRecord]) -> None:
-        """Note what these trials have read, if they have got that far. Give the earliest first."""
+        """Note the data and weights that each trial has read, if any. Pass the earliest first."""
         for trial in (trial for trial in trials if trial["number"] not in self._conflicts):
             with suppress(StoreError, KeyError, TypeError, AttributeError):
                 number, record = trial["number"], RunFolder(trial["dir"]).read_record()
@@ -309,7 +309,7 @@ def _input_files(config: Config, with_data: bool) -> Iterator[tuple[str, Path]]:
 
 @lru_cache
 def _digest_of_data(path: Path, size: int, _changed_at: int) -> str:
-    """A file of over 256 MB is sampled."""
+    """The file's SHA-256, sampled if it is over 256 MB. `_changed_at` only keys the cache."""
     digest, piece = hashlib.sha256(str(size).encode()), _HASHED_WHOLE // _PIECES
     with path.open("rb") as file:
         for start in range(0, size, max(piece, size // _PIECES)):

@@ -103,7 +103,7 @@ def _definition_of_loss(config: Config, metric: str) -> Tree:
         kind = Builder(config).target("task", config.settings.task)
     is_own = getattr(kind, "fit_batch", Task.fit_batch) is not Task.fit_batch
     if is_own and (is_training or getattr(kind, "evaluate_batch", None) is Task.evaluate_batch):
-        # The task's own code gives the loss, so any of its own arguments may weigh a term.
+        # The task computes the loss itself, so any of its own arguments may scale a term.
         usual = parameters_of(Task)[0].keys() - {"loss"}
         usual |= _names_in(kind, "own_optimizers", "fit_step") - _names_in(kind, "fit_batch")
         return scale | {"task": {key: task[key] for key in task.keys() - usual}}

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _MAX_ATTEMPTS = 4
 """How often a trial is started if its machine keeps being lost."""
 _MAX_FAILURES = 10
-"""A search that only time limits ends if it has nothing but this many failures."""
+"""A search with only a time budget ends after this many failed settings, if none succeeded."""
 _SECONDS_BETWEEN_SAVES = 1.0
 
 
@@ -60,7 +60,7 @@ class Coordinator:
         self._save_at = self._stop_at = 0.0
 
     def _interrupt(self, signal: int) -> None:
-        """Have the trials save and leave. A signal handler may call this."""
+        """Have the trials save and exit. A signal handler may call this."""
         self.signal, self._stopping = signal, True
 
     def run(self, signals: Signals) -> None:
@@ -139,7 +139,7 @@ class Coordinator:
         spec = TrialSpec(number, Path(trial["dir"]), config, code, pruning, self.debug, minutes)
         spec.reply.clear()
         self.launcher.start(spec)
-        trial["status"] = Status.INTERRUPTED  # That stays true if this process is killed.
+        trial["status"] = Status.INTERRUPTED  # The right status if this process is killed.
         self.state.update_setting(setting)
         self._running[number] = spec, time.monotonic()
 

@@ -59,7 +59,7 @@ class SweepFolder(OwnedFolder):
         return sweep
 
     def refuse_orphans(self) -> None:
-        """A new sweep would take leftover trials for its own, whatever their settings."""
+        """Refuse trials without a sweep.json: a new sweep would adopt them with any config."""
         if any(self.path.glob("[0-9]*/run.json")):
             raise StoreError(
                 f"{self.record} is missing, so the trials beside it can't be continued as a sweep. "
@@ -84,7 +84,7 @@ class SweepFolder(OwnedFolder):
                 )
 
     def refuse_new_files(self, files: Mapping[str, ConfigFile], sources: Sources) -> None:
-        """A file in ./conf wins over the built-in one that earlier trials were composed from."""
+        """Refuse a new file in ./conf that shadows a built-in one which earlier trials used."""
         for name, path in sources.files_read().items():
             was_built_in = name in files and not files[name]["copy"]
             if was_built_in and not (plugins.conf_folder_of(path) or name.startswith("launcher/")):
@@ -130,7 +130,7 @@ class SweepFolder(OwnedFolder):
         }
 
     def find_workdir(self, described: Workdir) -> Path:
-        """The working folder may have moved with the sweep, be where it was, or be this one."""
+        """The sweep's working folder: moved along with it, in its old place, or the current one."""
         places = [self.path / described["from_sweep"], Path(described["path"]), Path.cwd()]
         return max(
             filter(Path.is_dir, places),
@@ -162,7 +162,7 @@ def _first_damaged_key(sweep: SweepRecord) -> str | None:
 
 
 def secrets_in(sources: Sources) -> dict[str, str]:
-    """The keys with a secret, each with its file. A copy has comments and overridden values too."""
+    """Each key with a secret, and its file. The raw text is searched, as it is copied whole."""
     found = {}
     for path in sources.files_read().values():
         if not plugins.conf_folder_of(path):

@@ -1,6 +1,6 @@
 """How much each key matters: its main effect on the settings' ranks.
 
-Ranks, so that one setting that blew up doesn't decide. Optuna's fANOVA would add the import of
+Ranks keep one diverged setting from dominating. Optuna's fANOVA would add the import of
 scikit-learn to every sweep, and its PED-ANOVA sees only the best tenth, which is one setting here.
 """
 
@@ -15,7 +15,7 @@ _ROUNDS = 8
 def importance(
     params: Sequence[Mapping[str, object]], values: Sequence[float]
 ) -> dict[str, float] | None:
-    """Shares that sum to 1, largest first. None if there is too little to tell from."""
+    """Each key's share of 1, largest first. None with too few settings or keys, or no effect."""
     keys = list(dict.fromkeys(key for row in params for key in row))
     if len(values) < FEWEST_SETTINGS or len(keys) < 2:
         return None

@@ -98,7 +98,7 @@ def resume(
 
 
 def _trusted_record(folder: SweepFolder) -> SweepRecord:
-    """Raises for a sweep from elsewhere, unless it has only installed options."""
+    """Read sweep.json. Raises for an untrusted sweep, unless it uses only installed options."""
     record = folder.read()
     content = trust.sweep_content(folder.record, record)
     listed = {folder.conf / str(file["copy"]) for file in record.get("config_files", {}).values()}
@@ -112,8 +112,8 @@ def _trusted_record(folder: SweepFolder) -> SweepRecord:
     if why := trust.distrust_reason(folder.path, folder.shown, record, content):
         if has_configs or not _names_no_code(folder, record):
             raise trust.refusal(why, ["whatever its files, configs and launcher name"])
-        with trust.granted():  # There is nothing to distrust, so it is the user's from now on.
-            _trials_of(record)  # Reading them remembers their content.
+        with trust.granted():  # The sweep names no code, so trust it from now on.
+            _trials_of(record)  # Reading the trials records them as trusted.
     return record
 
 
@@ -177,17 +177,17 @@ def _run(
     output: Output,
     signals: Signals,
     debug: bool,
-    is_repeated: bool = False,
+    same_command: bool = False,
 ) -> SweepResult:
-    """`is_repeated` is for the same command again, whose result must be that of today's inputs."""
+    """Run the trials that are left. With `same_command`, check the inputs even if none is left."""
     folder, record, plan = state.folder, state.record, state.plan
     output.hide_environment(plan.config.environment)
     state.add_planned()
-    if edited := basis.edited_code():  # Before the failures are forgotten.
+    if edited := basis.edited_code():  # Ask before `reset_unfinished` clears the failures.
         output.warn(edited)
     state.reset_unfinished()
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
-        if not ((count := state.trials_left()) or is_repeated):
+        if not ((count := state.trials_left()) or same_command):
             return _nothing_left(state, output)
         needs = _check(state, count, held)
         output.hide_environment(needs.environment)
@@ -240,7 +240,7 @@ def _name(plan: Plan) -> str:
 
 
 def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
-    """More trials may be asked for, but they must compare with those that are there."""
+    """Refuse a new plan whose trials would not be comparable with the existing ones."""
     advice = (
         "A sweep can take more values for the keys that it varies, more sweep.seeds, and other "
         "sweep or launcher settings. If more differs, choose another sweep.dir, or change one "

@@ -54,7 +54,7 @@ class Plan:
         self.composer = self._new_composer(keeps_arguments=not predates_checks(edition))
         self.fixed, self.space = _fixed_and_varied(request, self.composer, files is not None)
         self.config = self.compose(next(self.space.examples()))
-        """One setting's config. What holds for the whole sweep is read from it."""
+        """One setting's config. The sweep-wide settings are read from it."""
         if not predates_checks(edition) and (common := self._common_loss()):
             self.fixed.append(common)
             self.config = self.compose(next(self.space.examples()))
@@ -72,7 +72,7 @@ class Plan:
     def compose(self, combination: Sequence[Override]) -> Config:
         try:
             words = self.train_overrides(combination)
-            # A trial's own words have the fixed ones too, and a key can't be deleted twice.
+            # A trial's stored overrides include the fixed ones, and a key can't be deleted twice.
             fixed = [each for each in self.fixed if each.sign != "~" or each not in combination]
             return self._composed([*fixed, *combination], words)
         except ConfigError as error:
@@ -92,7 +92,7 @@ class Plan:
         return replace(config.with_defaults(older), edition=self.edition) if older else config
 
     def parse(self, words: Sequence[str]) -> Combination:
-        """Hydra's parser takes milliseconds a word, and trials have most of theirs in common."""
+        """Parse overrides with a cache: Hydra takes milliseconds each, and trials share most."""
         for word in words:
             if word not in self._parsed:
                 self._parsed[word] = parse_overrides([word])[0]
@@ -106,7 +106,7 @@ class Plan:
         return list(distinct.values())[: self.options.trials]
 
     def repeats(self, combination: Combination) -> list[Combination]:
-        """What each repeat of a setting adds to it. The first seed is the config's own."""
+        """The seed and fold overrides of each repeat. The first seed is the config's own."""
         seeds, folds = self.options.seeds, self.options.folds
         columns: list[list[Combination]] = []
         if seeds > 1:
@@ -135,7 +135,7 @@ class Plan:
         return shlex.join(["runner", "train", *named, *map(upgraded_override, words)])
 
     def _common_loss(self) -> Override | None:
-        """Where the loss varies, every trial is validated by the one that it is varied from."""
+        """If the sweep varies the loss, an override to validate all trials by the unvaried loss."""
         config, keys = self.config, self.space.keys
         varies = any(is_within(key, "task.loss") for key in keys) or any(
             config.follows(dotted(path), keys)
@@ -243,7 +243,7 @@ def extended(old: Request, new: Request, varied: Sequence[str]) -> Request:
 
 
 def as_choices(words: Sequence[str], varied: Sequence[str], earlier: Sequence[str]) -> list[str]:
-    """A single value for a key that is varied is one more to try. The key keeps its `+`."""
+    """Turn a single value for a varied key into one more choice to try. The key keeps its `+`."""
     signs = {override.key: override.sign for override in parse_sweeps(earlier)}
     found = []
     for each in parse_sweeps(words):
@@ -291,7 +291,7 @@ def _read_space(path: Path) -> Tree:
 def _fixed_and_varied(
     request: Request, composer: Composer, is_extension: bool
 ) -> tuple[list[Override], Space]:
-    """The command line wins over the search space's file, and that over the config."""
+    """The fixed overrides and the space. Precedence: command line, space's file, config."""
     in_file = request["space"] or {}
     given = [override_of("", f"sweep.{k}", v) for k, v in in_file.items() if k not in _SPACE_KEYS]
     given = _last_of_each([*given, *parse_sweeps(request["overrides"])])

@@ -36,7 +36,7 @@ _STATES = {Status.FINISHED: TrialState.COMPLETE, Status.PRUNED: TrialState.PRUNE
 
 
 class Search:
-    """One trial of the study stands for one setting, with all its repeats.
+    """An Optuna study, in which one trial stands for one setting with all its repeats.
 
     The study is written anew from `settings` at each resume. Optuna lets neither a failed trial
     run again nor a list of values grow, and a sweep allows both.
@@ -49,7 +49,7 @@ class Search:
         self.dimensions = {" + ".join(d.keys): d for d in plan.space.dimensions}
         self.distributions = {name: _distribution(d) for name, d in self.dimensions.items()}
         self.numbers: dict[int, int] = {}
-        """Each open setting's trial in the study."""
+        """For each unfinished setting, the number of its trial in the study."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._earlier = _pruner_history(journal) if journal and journal.exists() else {}
         if journal is not None:
@@ -72,7 +72,7 @@ class Search:
         return min(asked, _STARTUP_TRIALS) if self.options.sampler == "tpe" else asked
 
     def add(self, setting: SettingRecord) -> int | None:
-        """Put a setting into the study if it isn't there. Returns its number while it is open."""
+        """Add a setting to the study once. Returns its study number while it is unfinished."""
         if setting["number"] not in self.numbers:
             params = {name: _param(d, setting) for name, d in self.dimensions.items()}
             params = {name: value for name, value in params.items() if value is not None}
@@ -148,7 +148,7 @@ class Prune(Hook):
 
     @cached_property
     def _trial(self) -> optuna.Trial:
-        """Opened only at first use, as the hook may be sent to another process before that."""
+        """The Optuna trial, opened at first use, as the hook may move to another process first."""
         storage, sampler = storage_at(self.journal), optuna.samplers.RandomSampler(0)
         study = optuna.load_study(
             study_name=STUDY_NAME, storage=storage, sampler=sampler, pruner=self.pruner

@@ -179,7 +179,7 @@ def _matches(value: object, unwanted: object) -> bool:
 
 
 def _rows_from(index: int, rows: Sequence[Combination], all_of_them: bool) -> list[Combination]:
-    """The row at `index`, counted around the list, and maybe the others after it."""
+    """The row at `index`, wrapping around. With `all_of_them`, the other rows follow it."""
     index %= len(rows)
     return [*rows[index:], *rows[:index]] if all_of_them else [rows[index]]
 
@@ -220,9 +220,10 @@ def _as_label(override: Override) -> Override:
 def build_space(
     swept: Sequence[Override], section: Tree, sources: Sources, pinned: set[str], is_extension: bool
 ) -> Space:
-    """`section` is the config's `sweep`. No file can vary the `pinned` keys, which have one value.
+    """The search space of the `swept` overrides and of `section`, which is the config's `sweep`.
 
-    In an extension, an exclusion may name a value that only the sweep's earlier settings had.
+    No file can vary the `pinned` keys, which have one value. When a resume extends a sweep, an
+    exclusion may name a value that only the sweep's earlier settings had.
     """
     if len(swept) > MAX_KEYS:
         raise ConfigError(f"A sweep can vary at most {MAX_KEYS} keys, not {len(swept):,}.")

@@ -98,7 +98,7 @@ class SweepState:
         return self.folder.set_aside(trial["number"])
 
     def trials_left(self) -> float:
-        """The count is infinite for a search that only time limits."""
+        """How many trials are still to run. Infinite for a search with only a time budget."""
         options = self.plan.options
         waiting = [self.settings[t["setting"]] for t in self.trials if not has_ended(t)]
         if options.minutes and self.record["seconds"] >= options.minutes * 60:
@@ -183,7 +183,7 @@ class SweepState:
             trial = choose(scored, key=lambda trial: trial["value"] or 0)
         words = list(trial["overrides"])
         if not any(word.startswith("trainer.threads=") and "auto" not in word for word in words):
-            with suppress(StoreError, KeyError):  # The last bits of a result depend on it.
+            with suppress(StoreError, KeyError):  # The thread count affects a result's last bits.
                 threads = trial.get("threads") or RunFolder(trial["dir"]).read_record()["threads"]
                 words.append(f"trainer.threads={threads}")
         best = BestSetting(
@@ -254,7 +254,7 @@ def has_ended(trial: TrialRecord) -> bool:
 
 
 class ChangedSettings(NamedTuple):
-    """How a trial was resumed with other settings: by itself, or from an edited config.yaml."""
+    """The other settings that a trial was resumed with, from overrides or an edited config.yaml."""
 
     step: int
     overrides: str
@@ -267,7 +267,7 @@ class ChangedSettings(NamedTuple):
         )
 
     def mark(self, trial: TrialRecord) -> None:
-        """What a trial reached with other settings is not its setting's value."""
+        """Add a caveat to the trial, or fail it if its value came from the changed settings."""
         if trial["status"].is_done and not took_later_figures(trial, self.step):
             trial["caveat"] = (
                 f"went on with {self.overrides}. The leaderboard has the value from before, "

@@ -45,7 +45,7 @@ class Charts:
     def add_curves(
         self, runs: Mapping[str, Curves], monitored: str, best_step: int | None
     ) -> list[Context]:
-        """For one run, training and validation share a chart. For several, the runs do."""
+        """Add a chart per metric, shared by one run's splits, or by several runs."""
         names, alone = to_plot(runs, monitored), len(runs) == 1
         first = next(iter(runs.values()))
         panels = run_panels(first, names) if alone else overlaid_panels(runs, names)
@@ -64,7 +64,7 @@ class Charts:
         return figures
 
     def add_parameter(self, key: str, metric: str, points: Sequence[Point]) -> Context:
-        """The metric against one swept key."""
+        """Add a scatter plot of the metric against one swept key."""
         values = [point.params[key] for point in points]
         xs = [x for x in map(finite, values) if x is not None]
         if len(xs) == len(values):

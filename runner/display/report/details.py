@@ -29,7 +29,7 @@ _BUILT_IN_SECTIONS = {"explanation": Extension("runner.display.explanation:repor
 _PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")
 _MAX_ROWS = 500
 _SUMMARY = re.compile(r"baselines|profile|data/.*|(val|test)/.*(confusion_matrix|iou)")
-"""The names of tables that hold no row of the data. Any other can say so, by `has_rows`."""
+"""The names of tables that hold no row of the data. Others can set `has_rows` to False."""
 _SPLITS = {"val": "validation", "test": "test"}
 _MOST_NAMES = 48
 _MOST_FRAMES = 65
@@ -41,8 +41,9 @@ _LONGEST_SIDE = 1024
 def details_of(
     run: RunEntry, label: str, differing: Collection[str], charts: Charts, room: int, rows: bool
 ) -> Context:
-    """`differing` are the settings to mark, and `room` is the bytes for pictures and texts.
+    """The template's values for one run.
 
+    `differing` are the settings to highlight, and `room` is the byte budget of pictures and texts.
     Without `rows`, a table is shown only if it is known to hold no row of the data.
     """
     matrices, tables, media, withheld = [], [], {}, []
@@ -108,7 +109,7 @@ def _sections(run: RunEntry, rows: bool, charts: Charts, withheld: list[str]) ->
 
 
 def _part(part: sections.Part, charts: Charts) -> Context:
-    """Do all that could fail here, so that a bad part costs only its section, not the page."""
+    """A part's template values. Converting it here makes an error cost a section, not the page."""
     match part:
         case str():
             return {"kind": "text", "text": part}

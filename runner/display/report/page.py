@@ -46,7 +46,7 @@ from runner.version import __version__
 MARK = '<meta name="generator" content="runner report">'
 """Tells a report from a user's own file, which must not be overwritten unasked."""
 _MEDIA_BYTES = 12_000_000
-"""For all the runs' pictures and texts together."""
+"""The byte budget for the pictures and texts of all runs together."""
 _CURVE_BUCKETS = 600
 
 
@@ -86,7 +86,7 @@ class Overview:
         selection = Selection(named, repeats=True, keys=keys)
         self.choices = selection.choices
         self.standings: Standings | None = Standings.of_runs(selection.runs, keys)
-        """The groups of repeats. A sweep that is alone and repeats its settings has its own."""
+        """The groups of repeats. None without repeats, or if a lone sweep's section shows them."""
         has_repeats = any(len(group.counted) > 1 for group in self.standings.groups)
         has_own = len(named) == 1 and selection.has_repeated_sweep
         if not keys and (has_own or not has_repeats):
@@ -112,7 +112,7 @@ class Overview:
 
 
 def render_report(overview: Overview, title: str | None = None, rows: bool = False) -> str:
-    """The whole page. Only with `rows` does it include what may be from the user's files."""
+    """The whole page. It includes samples of the user's data only with `rows`."""
     runs, featured, labels, charts = overview.runs, overview.featured, overview.labels, Charts()
     best_step = runs[0].best["step"] if len(runs) == 1 and runs[0].best else None
     curves = charts.add_curves(overview.curves, featured[0].monitored, best_step) if runs else []

@@ -69,11 +69,11 @@ class Launcher(ABC):
         """The trials that have ended since the last call, by number."""
 
     def preload(self, modules: Sequence[str]) -> None:
-        """A trial had to import these modules, so later ones will too."""
+        """Import modules that one trial needed, if that makes later trials start sooner."""
 
     @abstractmethod
     def stop(self) -> None:
-        """Ask every trial to save and leave. The sweep repeats this until they all have."""
+        """Ask every trial to save and exit. The sweep repeats this until they all have."""
 
     def kill(self) -> None:
         """The time to stop has run out. End the trials that can be ended at once."""
@@ -143,7 +143,7 @@ class TrialExit:
     lost: bool = False
     """Whether the machine was at fault, so that the trial is to be tried again."""
     explains_signal: bool = False
-    """Whether the reason also explains a trial that saved and left on a signal."""
+    """Whether the reason also explains a trial that saved and exited on a signal."""
     timed_out: bool = False
     """Whether the trial was stopped at `sweep.trial_minutes`."""
 
@@ -178,7 +178,7 @@ class WatchedTrial:
         return time.monotonic() - self._began
 
     def stop(self, seconds: float = math.inf) -> None:
-        """Ask the trial to save and leave. It has the grace time, or `seconds` if that is less."""
+        """Ask the trial to save and exit. It has the grace time, or `seconds` if that is less."""
         if not self._stopping:
             self._stopping, self._kill_at = True, time.monotonic() + min(seconds, self._grace)
             self._child.send_signal()
@@ -210,7 +210,7 @@ class WatchedTrial:
         return None
 
     def wait(self) -> TrialExit:
-        """This polls, as a blocking wait holds a lock that a signal's handler may need."""
+        """Poll until the trial ends. A blocking wait holds a lock that signal handlers may need."""
         while (exit := self.poll()) is None:
             time.sleep(0.05)
         return exit
@@ -235,7 +235,7 @@ class FilteredLog:
         self._log, self._secrets, self._held = log, secrets, b""
 
     def copy(self) -> bool:
-        """Returns whether there was anything new."""
+        """Copy new output to the log, with secrets hidden. Returns whether there was any."""
         if new := self._source.read(_CHUNK):
             content = self._held + new
             end = self._secrets.settled(content)

@@ -37,7 +37,7 @@ _SAFE_TO_IMPORT = {"runner", "torch", "numpy", "safetensors", "sympy", "rich", "
 _SAFE_TO_IMPORT |= {"torchmetrics", "scipy", *sys.stdlib_module_names}
 T = TypeVar("T")
 _SECONDS_TO_BUILD, _SECONDS_TO_READ = 10, 60
-"""The limits of the checks before the first trial. A slower check is left to the trials."""
+"""The time limits of the checks before the first trial. A slower check is left to the trials."""
 
 
 class Local(Launcher):
@@ -48,7 +48,7 @@ class Local(Launcher):
     def __init__(self, fork: bool = True, share_data: bool = True) -> None:
         self.fork, self.share_data = fork, share_data
         self._shared: dict[str, object] = {}
-        """Data that is built once and read by all forked trials, under its `_source`."""
+        """Data that is built once and read by all forked trials, under its `_data_key`."""
         self._gpus: list[str] = []
         self._environments: list[dict[str, str]] = []
         """The variables of each slot in which a trial can run."""
@@ -76,7 +76,7 @@ class Local(Launcher):
             self._build_in_a_fork(needs.examples)
 
     def _builds_in_time(self, needs: Requirements) -> bool:
-        """Data that hangs in this process would hold up the sweep, so a fork tries it first."""
+        """Whether a fork builds the data in time. A hang in this process would stall the sweep."""
 
         def build(_: object) -> bool:
             release_signals()
@@ -106,7 +106,7 @@ class Local(Launcher):
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
 
     def _build_in_a_fork(self, examples: Sequence[Example]) -> None:
-        """Build all that the trials will. A fork may crash or open a GPU without harm."""
+        """Check that the trials can be built, in a fork, which may safely crash or open a GPU."""
 
         def build(_: object) -> list[str]:
             from runner.experiment.assembly.training import build_training
@@ -138,7 +138,7 @@ class Local(Launcher):
         return self._data_for(config) is not None
 
     def _data_for(self, config: Config) -> object:
-        return self._shared.get(_source(config)) if self.fork else None
+        return self._shared.get(_data_key(config)) if self.fork else None
 
     def _ask_child(self, function: Callable[[Signals], T], seconds: float) -> T | None:
         """Call `function` in a child. A timeout, or any error but a ConfigError, gives None."""
@@ -201,7 +201,7 @@ class Local(Launcher):
 
 
 def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
-    """Empty unless every trial has the same data, and forks can't disturb each other's."""
+    """Build the data once for all trials. Empty if their data differs, or forks can't share it."""
     import torch
 
     from runner.data.preprocessing import store_preprocessing
@@ -210,14 +210,14 @@ def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
 
     config = examples[0][1]
     trainer = config.settings.trainer
-    if len({_source(each) for _, each in examples}) > 1 or trainer.devices > 1:
+    if len({_data_key(each) for _, each in examples}) > 1 or trainer.devices > 1:
         return {}
     shared, before = dict[str, object](), _open_files()
     with only_user_errors((), config):
         if trainer.threads != "auto":
             torch.set_num_threads(trainer.threads)
-        shared[_source(config)] = built = build_data(with_task_fact(config))
-        # Describing it builds a pydantic schema, which the trials then inherit.
+        shared[_data_key(config)] = built = build_data(with_task_fact(config))
+        # Storing the preprocessing builds a pydantic schema, which the trials then inherit.
         store_preprocessing(getattr(built.data, "preprocessing", None))
     return shared if _open_files() <= before else {}
 
@@ -238,15 +238,15 @@ def ready_to_fork() -> bool:
 
 
 def has_other_threads() -> bool:
-    """A fork would inherit their locks. tqdm's monitor is ended; its next bar starts another."""
+    """Whether other threads run, whose locks a fork would inherit. It ends tqdm's monitor first."""
     for thread in threading.enumerate():
         if type(thread).__name__ == "TMonitor" and hasattr(thread, "exit"):
             thread.exit()
     return threading.active_count() > 1
 
 
-def _source(config: Config) -> str:
-    """All that the data may depend on."""
+def _data_key(config: Config) -> str:
+    """A key made of all the settings that the data may depend on."""
     settings, trainer = config.settings, config.settings.trainer
     named = [settings.data, settings.split.seed, settings.init_from, settings.task["_target_"]]
     return repr([*named, trainer.threads, trainer.devices])

@@ -1,4 +1,4 @@
-"""Trials as tasks on a Ray cluster. One that runner starts is reachable only from this machine."""
+"""Trials as tasks on a Ray cluster. A cluster that runner starts listens only on loopback."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SHIP_ALL = {
     "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1",
     "RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES": "",
 }
-"""Ray would leave out, without a word, what a .gitignore or its own list of names excludes."""
+"""Without these variables, Ray silently omits what a .gitignore or its own list excludes."""
 
 
 class Ray(Launcher):

@@ -40,7 +40,7 @@ _REASONS = {
     "OUT_OF_MEMORY": "ran out of memory. Raise launcher.memory_gb",
 }
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-"""These say how to reach the cluster, and nothing of a job."""
+"""Variables that say how to reach the cluster, and don't describe a job."""
 _ENDED = {*_LOST, *_REASONS, "COMPLETED", "FAILED", "DEADLINE"}
 
 
@@ -112,7 +112,7 @@ class Slurm(Launcher):
         return f"on {place} with {cpus} CPU{f', {gpus} GPU' if gpus else ''} each"
 
     def _end_leftovers(self) -> None:
-        """Jobs outlive a sweep that is killed outright. They save, and go on as new jobs."""
+        """Cancel jobs that outlived a killed sweep. Their trials save, and resume as new jobs."""
         while (states := self._states()) is None or set(states.values()) - _ENDED:
             if states is None:
                 raise RunnerError("Slurm doesn't answer. Check that `squeue` works here.")
@@ -129,7 +129,7 @@ class Slurm(Launcher):
             reason = f"Slurm refused the job: {str(error).strip()}"
             if not self._accepted_any:
                 raise ConfigError(f"{reason}\nCheck the keys under `launcher`.") from None
-            # A limit on jobs, or a busy controller. Neither is a reason to end those that run.
+            # A job limit or a busy controller refused the job. Leave the running jobs alone.
             self._refused[spec.number] = TrialExit(reason, lost=True)
             self.jobs = max(1, len(self._jobs))
         else:
@@ -203,8 +203,8 @@ class Attempt:
     def __call__(self) -> TrialExit:
         from submitit import JobEnvironment
 
-        # Slurm's warning goes to every process of the job, and must not kill the trial. Ignoring
-        # is inherited, where a handler is not.
+        # Slurm's warning goes to every process of the job, and must not kill the trial. A child
+        # process inherits SIG_IGN, but not a handler.
         warning = JobEnvironment._usr_sig()
         requeue = signal.signal(warning, signal.SIG_IGN)
         start = partial(trial.spawn, self.spec, self.environment, self.workdir)
@@ -229,7 +229,7 @@ class Attempt:
 
 @contextmanager
 def _outside_allocation() -> Iterator[None]:
-    """A job inherits the environment, and with it the binding and size of the job that submits."""
+    """Hide this job's Slurm variables, or a new job would inherit its CPU binding and size."""
     from unittest import mock  # Slow to import, and a local sweep loads this file too.
 
     with mock.patch.dict(os.environ):
