@@ -14,11 +14,11 @@ Shapes = list[list[int | None]]
 
 class Node(TypedDict):
     id: int
-    """Its place in `nodes`, where a parent comes before its children."""
+    """The node's index in `nodes`, where a parent comes before its children."""
     parent: int | None
     name: str
     scope: str
-    """The names from the root down to it, joined by slashes."""
+    """The names from the root down to this node, joined by slashes."""
     calls: int
     output_shapes: Shapes
     not_counted: int
@@ -37,13 +37,13 @@ class LayerNode(Node, _Class):
     type: Literal["layer"]
     macs: int
     attribute: str
-    """Its dotted path from the layer that called it. `path` starts from the model."""
+    """The dotted path from the calling layer. `path` starts from the model."""
     path: str
     total_calls: int
-    """From all scopes together."""
+    """The module's calls in all scopes together."""
     parameters: int
     shared_parameters: int
-    """Those that an earlier node has counted."""
+    """How many of the layer's parameters an earlier node has counted."""
 
 
 class UnusedModule(TypedDict):
@@ -121,7 +121,7 @@ class Artefact(TypedDict, total=False):
 
 
 def prepared(name: str, given: object, classes: Sequence[str] | None = None) -> Artefact:
-    """What a user published, in the form that hooks get. One of an unknown kind stays as it is."""
+    """A published artefact in the form that hooks get. An unknown kind is left unchanged."""
     try:
         if not isinstance(given, Mapping):
             raise DataError(

@@ -149,7 +149,7 @@ class Counter:
         return self.epoch_ended and self.epoch % n == 0
 
     def state_dict(self) -> CounterState:
-        """The position only. The budget comes from the config, so that a resume can extend it."""
+        """Holds only the position. The budget comes from the config, so a resume can extend it."""
         return {
             "step": self.step,
             "epoch": self.epoch,

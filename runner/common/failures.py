@@ -20,8 +20,10 @@ from runner.errors import RunnerError, UserError
 
 _Frame = tuple[str, int, str, str | None]
 """A file, line number, function and line of code."""
-_OURS = str(Path(__file__).resolve().parents[1]) + os.sep
-_MACHINERY = re.compile(r"(site|dist)-packages[/\\](torch|hydra|omegaconf|typer|click|numpy)[/\\]")
+_RUNNER_FOLDER = str(Path(__file__).resolve().parents[1]) + os.sep
+_LIBRARY_FILE = re.compile(
+    r"(site|dist)-packages[/\\](torch|hydra|omegaconf|typer|click|numpy)[/\\]"
+)
 _FROM_WORKER = "Original Traceback (most recent call last):\n"
 _FRAME = re.compile(r'  File "(.+)", line (\d+), in (.+)\n((?:    .*\n)*)')
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
@@ -46,8 +48,8 @@ _FIXES = {
 
 def _is_users(filename: str) -> bool:
     in_stdlib = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
-    ours = filename.startswith((_OURS, "<frozen")) or Path(filename).name == "runner"
-    return not (in_stdlib or ours or _MACHINERY.search(filename))
+    ours = filename.startswith((_RUNNER_FOLDER, "<frozen")) or Path(filename).name == "runner"
+    return not (in_stdlib or ours or _LIBRARY_FILE.search(filename))
 
 
 class RemoteTraceback(Exception):
@@ -64,10 +66,10 @@ def _frames(error: BaseException) -> list[traceback.FrameSummary]:
     return list(traceback.extract_tb(error.__traceback__))
 
 
-def _split(error: BaseException) -> tuple[list[traceback.FrameSummary], str]:
+def _frames_and_message(error: BaseException) -> tuple[list[traceback.FrameSummary], str]:
     """The frames and the message, also where torch has put a worker's frames into the message."""
     frames = _frames(error)
-    inside = [n for n, frame in enumerate(frames) if frame.filename.startswith(_OURS)]
+    inside = [n for n, frame in enumerate(frames) if frame.filename.startswith(_RUNNER_FOLDER)]
     frames = frames[inside[0] :] if inside else frames
     message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     if _FROM_WORKER not in message:
@@ -79,7 +81,7 @@ def _split(error: BaseException) -> tuple[list[traceback.FrameSummary], str]:
 
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    return [frame for frame in _split(error)[0] if _is_users(frame.filename)]
+    return [frame for frame in _frames_and_message(error)[0] if _is_users(frame.filename)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -88,7 +90,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def summarise(error: BaseException) -> str:
     """The message without frames, as result.json has it."""
-    message = _split(error)[1].strip()
+    message = _frames_and_message(error)[1].strip()
     if isinstance(error, RunnerError):
         return message
     message = f"{type(error).__name__}: {message}".removesuffix(": ")
@@ -134,7 +136,7 @@ class Failure:
 
     time: float
     classes: list[tuple[str, str]]
-    """The module and name of its class, and then of each base."""
+    """The module and name of the exception's class, and then of each base."""
     message: str
     notes: list[str]
     exit_code: int
@@ -155,7 +157,7 @@ class Failure:
         return cls(time.time(), classes, str(error), notes, code, frames, whole, pickled)
 
     def to_json(self) -> str:
-        """The form for other machines, without secrets: the rendezvous store is on the network."""
+        """The failure for other machines. Secrets are hidden, as the store is on the network."""
         texts = {"message": hide(self.message), "traceback": hide(self.traceback)}
         return json.dumps(vars(self) | texts | {"pickled": None}, default=str)
 
@@ -165,7 +167,7 @@ class Failure:
         return cls(**fields | {"frames": list(map(tuple, fields["frames"])), "pickled": b""})
 
     def error(self, process: str = "another process") -> BaseException:
-        """The same exception if it can be unpickled here, or else one that reads the same."""
+        """The original exception if it unpickles here, or else an imitation with its message."""
         error = self._unpickled() or self._imitated()
         error.__cause__ = RemoteTraceback(f"in {process}:\n{self.traceback}", self.frames)
         return error
@@ -177,7 +179,7 @@ class Failure:
         return None
 
     def _imitated(self) -> BaseException:
-        """A subclass of the nearest class that is imported here. No constructor is called."""
+        """An instance of a subclass of the nearest imported class. No constructor is called."""
         members = {"__str__": lambda _: self.message, "exit_code": self.exit_code}
         for module, name in (*self.classes, ("builtins", "Exception")):
             base = getattr(sys.modules.get(module), "__dict__", {}).get(name)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from runner.errors import UserError
 
 ALL = "all"
-"""Allows every check. A run that is older than the checks has this."""
+"""The name that allows every check. Runs from before the checks existed get it."""
 
 Finding = tuple[str | None, str]
 """The name of a failed check, or None for a decision, and the message."""
@@ -96,7 +96,7 @@ def is_allowed(check: str) -> bool:
 @contextmanager
 def allow(*checks: str, say: Callable[[str], None] | None = None) -> Iterator[None]:
     """Go on despite these checks, besides those that are allowed already."""
-    with _using(_inner(checks, say, None)):
+    with _using(_nested_checks(checks, say, None)):
         yield
 
 
@@ -105,7 +105,7 @@ def gathering(
     allowed: Iterable[str] = (), say: Callable[[str], None] | None = None
 ) -> Iterator[Checks]:
     """Hold findings until `conclude` or the block's end, so that one message has them all."""
-    with _using(_inner(allowed, say, [])) as checks:
+    with _using(_nested_checks(allowed, say, [])) as checks:
         try:
             yield checks
         except Exception:
@@ -131,7 +131,7 @@ def replay(findings: Iterable[Sequence[str | None]]) -> None:
     _active.add([(check, str(message)) for check, message in findings])
 
 
-def _inner(
+def _nested_checks(
     allowed: Iterable[str], say: Callable[[str], None] | None, held: list[Finding] | None
 ) -> Checks:
     names = (*_active.allowed, *allowed)

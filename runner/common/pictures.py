@@ -29,7 +29,7 @@ def is_picture(value: object) -> bool:
 def to_png(
     value: object, value_range: object = None, layout: object = None, columns: object = None
 ) -> bytes:
-    """A batch or a list becomes a grid, with `columns` pictures in a row or else about square."""
+    """Encode a picture as PNG. A batch or a list becomes a grid, `columns` wide or square."""
     if layout is not None and layout not in _LAYOUTS:
         raise DataError(f"`layout` must be one of {', '.join(_LAYOUTS)}, not {layout!r}.")
     if not (columns is None or (isinstance(columns, int) and columns > 0)):
@@ -120,7 +120,7 @@ def _as_nhwc(array: np.ndarray, layout: str | None) -> np.ndarray:
 
 
 def _evident_layout(shape: tuple[int, ...], fitting: list[str]) -> str:
-    """Channels come before a batch of grey pictures, and a square picture before an oblong one."""
+    """Guess the layout: prefer channels to a batch of grey pictures, and square to oblong."""
 
     def is_square(layout: str) -> bool:
         return shape[layout.index("H")] == shape[layout.index("W")]

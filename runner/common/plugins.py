@@ -34,11 +34,11 @@ class Extension:
     help: str = ""
     """One line for lists, such as that of the commands."""
     when_imported: tuple[str, ...] = ()
-    """The libraries whose objects it handles. Until one is imported, there can be none."""
+    """The libraries whose objects the extension handles. It loads once one is imported."""
     options: tuple[str, ...] = ()
-    """The config keys that it adds to what it extends, such as `data=table`."""
+    """The config keys that the extension adds to what it extends, such as `data=table`."""
     tasks: tuple[str, ...] = ()
-    """The values of `facts.task` that it is for."""
+    """The values of `facts.task` that the extension is for."""
 
     def load(self) -> object:
         return pkgutil.resolve_name(self.target)
@@ -105,7 +105,7 @@ def conf_folders() -> list[Path]:
 
 
 def conf_folder_of(file: Path) -> Path | None:
-    """None for a config file of the user's own."""
+    """The installed `conf/` folder that holds `file`, or None for a user's own file."""
     return next(filter(file.is_relative_to, conf_folders()), None)
 
 

@@ -12,20 +12,22 @@ from urllib.parse import quote, quote_plus, unquote
 HIDDEN = "***"
 
 # These patterns match a key's last words, as `_words` gives them.
-_CERTAIN = re.compile(
+_CERTAIN_NAME = re.compile(
     r"(?:.*(?:passw(?:or)?d|passphrase|apikey|authorization)"
     r"|(?:.*_)?(?:(?:db|user|admin|root|smtp|sql|ftp|proxy|login)_(?:pass|pwd?)"
     r"|(?:api|access|secret|private|auth|account|license|subscription|signing|wandb|openai)_?key"
     r"|(?:api|access|auth|bearer|refresh|hf|hub|github|gitlab|slack|sas)_?token"
     r"|(?:api|app|client|webhook|jwt)_?secret))(?:_\d+)?"
 )
-_POSSIBLE = re.compile(r"(?:.*_)?(?:token|secret|credentials?|auth|key|pwd|pass|pat)(?:_\d+)?")
-_OF_A_VOCABULARY = re.compile(
+_POSSIBLE_NAME = re.compile(r"(?:.*_)?(?:token|secret|credentials?|auth|key|pwd|pass|pat)(?:_\d+)?")
+_SPECIAL_TOKEN_NAME = re.compile(
     r"(?:.*_)?(?:pad|padding|[bes]os|eot|eod|unk|unknown|oov|cls|sep|mask|blank|start|end|stop"
     r"|special|image|placeholder)_token"
 )
-_OF_A_RECORD = re.compile(r"(?:.*_)?(?:cache|hash|object|s3|partition|primary|public|run|row)_key")
-_IN_VARIABLE = re.compile(
+_RECORD_KEY_NAME = re.compile(
+    r"(?:.*_)?(?:cache|hash|object|s3|partition|primary|public|run|row)_key"
+)
+_SECRET_VARIABLE_NAME = re.compile(
     r".*(?:token|secret|passw(?:or)?d|passphrase|apikey|credentials?|_(?:key|pwd?|pass|pat|auth))"
     r"(?:_(?!file|path|dir|name|url|ur[il]|type|sock)\w+)?"
 )
@@ -41,7 +43,7 @@ _NAME = re.compile(r"(?!hf_)[A-Z]?[a-z_ ]{,19}|\[.*\]|\d+")
 _RANDOM = re.compile(r"(?=[A-Za-z\d]*(?:\d|[a-z][A-Z]|[A-Z]{2}[a-z]))(?=\d*[A-Za-z])[A-Za-z\d]{8}")
 _LONG_AND_RANDOM = re.compile(r"[\w-]*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}[\w=-]*")
 _VALUE = r"(?!\$\{|\*\*\*|[<{])"
-_IN_TEXT = re.compile(
+_SECRET_IN_TEXT = re.compile(
     # Each alternative has one group, which is the secret.
     rf"://[^\s/:@]{{,256}}:{_VALUE}(?!\d+[/?])([^\s/'\"]{{1,512}})@"
     r"|https?://((?=[A-Za-z_-]*\d)[\w-]{16,512})(?::[\w-]*)?@"
@@ -64,9 +66,9 @@ def is_credential(key: str) -> bool:
     """Whether a setting's name is that of a credential. `is_secret` looks at its value too."""
     words = _words(key)
     if words.endswith("_key") and not key.endswith(".key"):  # Such as sort_key.
-        return bool(_CERTAIN.fullmatch(words))
-    is_named = _CERTAIN.fullmatch(words) or _POSSIBLE.fullmatch(words)
-    return bool(is_named) and not _OF_A_VOCABULARY.fullmatch(words)
+        return bool(_CERTAIN_NAME.fullmatch(words))
+    is_named = _CERTAIN_NAME.fullmatch(words) or _POSSIBLE_NAME.fullmatch(words)
+    return bool(is_named) and not _SPECIAL_TOKEN_NAME.fullmatch(words)
 
 
 def is_secret(key: str, value: object) -> bool:
@@ -78,15 +80,15 @@ def is_secret(key: str, value: object) -> bool:
 
 @lru_cache(4096)  # A run checks its whole config each time that it learns a fact.
 def _is_secret_text(key: str, value: str) -> bool:
-    if _IN_TEXT.search(text := value.encode(errors="replace")):
+    if _SECRET_IN_TEXT.search(text := value.encode(errors="replace")):
         return True
     if _NO_SECRET.fullmatch(value) or b"${" in text:
         return False
-    if _CERTAIN.fullmatch(words := _words(key)):
+    if _CERTAIN_NAME.fullmatch(words := _words(key)):
         return len(text) >= 4
     # A dict has a key too, and a text has tokens. Only the value tells them from credentials.
     if words.rpartition("_")[2] == "key":
-        return not _OF_A_RECORD.fullmatch(words) and bool(_LONG_AND_RANDOM.fullmatch(value))
+        return not _RECORD_KEY_NAME.fullmatch(words) and bool(_LONG_AND_RANDOM.fullmatch(value))
     if key.rpartition(".")[2].lower() in ("token", "secret"):
         return len(text) >= 8 and not _NAME.fullmatch(value)
     return is_credential(key) and bool(_RANDOM.search(value))
@@ -132,7 +134,7 @@ class Secrets:
             if (name in names or _holds_secret(name, value)) and not _COMMONPLACE.fullmatch(value):
                 expression = os.fsencode(f"${{oc.env:{name}}}")
                 self._shown |= dict.fromkeys(_spellings(value), expression)
-            for found in _IN_TEXT.finditer(os.fsencode(value)) if "://" in value else ():
+            for found in _SECRET_IN_TEXT.finditer(os.fsencode(value)) if "://" in value else ():
                 if len(part := unquote(found[found.lastindex or 0])) >= 8:
                     self._shown = dict.fromkeys(_spellings(part), HIDDEN.encode()) | self._shown
         longest_first = sorted(self._shown, key=len, reverse=True)
@@ -147,7 +149,7 @@ class Secrets:
 
     def hide_bytes(self, content: bytes) -> bytes:
         content = self._pattern.sub(lambda found: self._shown[found[0]], content)
-        return _IN_TEXT.sub(_masked, content)
+        return _SECRET_IN_TEXT.sub(_masked, content)
 
     def hide_in(self, file: Path) -> None:
         """Rewrite a file that another program wrote, without its secrets."""
@@ -171,9 +173,9 @@ def _masked(found: re.Match[bytes]) -> bytes:
 
 
 def _holds_secret(name: str, value: str) -> bool:
-    """Whether a variable is to be hidden. A short word isn't: that would garble other text."""
+    """Whether to hide a variable's value. Hiding a short word would garble other text."""
     words = _words(name)
-    if not _IN_VARIABLE.fullmatch(words) or _OF_A_VOCABULARY.fullmatch(words):
+    if not _SECRET_VARIABLE_NAME.fullmatch(words) or _SPECIAL_TOKEN_NAME.fullmatch(words):
         return False
     is_word = len(value) < 8 and (value.isalpha() or value.isdecimal())
     return not (is_word or (value.startswith("/") and os.path.exists(value)))  # noqa: PTH110

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 def signature(function: Callable[..., object]) -> inspect.Signature:
-    """Python 3.14 evaluates annotations when asked, and fails on `TYPE_CHECKING` imports."""
+    """As `inspect.signature`, which in Python 3.14 fails on `TYPE_CHECKING` annotations."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 

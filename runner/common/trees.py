@@ -82,7 +82,7 @@ def differences(old: Tree, new: Tree) -> dict[str, tuple[object, object]]:
 
 
 def escaped(value: T) -> T:
-    """Text, or a tree with text, in the form in which a config takes its `${` literally."""
+    """Text, or a tree with text, with each `${` escaped so that a config doesn't resolve it."""
     if isinstance(value, dict) and type(value) is dict:
         return cast(T, {key: escaped(item) for key, item in value.items()})
     if isinstance(value, list) and type(value) is list:

@@ -46,7 +46,7 @@ class DataAdapter:
         raise NotImplementedError(f"{type(self).__name__} needs a matches method.")
 
     def prepare(self, data: Data, trainer: TrainerOptions) -> None:
-        """Slow set-up, such as a download, right after `data` is built. Trials share the result."""
+        """Do slow set-up, such as a download, once `data` is built. Trials share the result."""
 
     def split(self, data: Data, trainer: TrainerOptions, seed: int) -> Splits | None:
         """The sets of an object that makes its own splits. With None, runner cuts them."""
@@ -91,7 +91,7 @@ class DataAdapter:
         return False
 
     def max_shards(self, data: Data, processes: int, same_rows: bool) -> int:
-        """How many parts `shard` can cut it into. With `same_rows`, no row may change by that."""
+        """How many parts `shard` can make. With `same_rows`, sharding must change no row."""
         method = getattr(type(data), "shard", None)
         if not (isinstance(data, IterableDataset) and callable(method)):
             return 1

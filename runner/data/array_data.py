@@ -51,7 +51,7 @@ class ArrayData(Dataset[Sample]):
     """
 
     cells: Cells | None = None
-    """A reader may set this, so that the worst rows are shown with their original values."""
+    """The rows' original cells, which a reader may set for the table of the worst rows."""
     is_scaled = False
     """Whether a reader has standardised the inputs, so that no ids are left among them."""
 

@@ -65,7 +65,7 @@ def cached(
 def progress_bar(
     title: str, total: int | None, *, in_bytes: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Gives a function that advances the bar. Nothing is drawn unless stderr is a terminal."""
+    """A progress bar, drawn only on a terminal. Yields a function that advances it."""
     from rich import progress
     from rich.console import Console
 
@@ -105,7 +105,7 @@ def _prepare_once(entry: Path, prepare: Callable[[], Prepared[Values]]) -> Prepa
 
 
 def _read(entry: Path) -> Prepared[Values] | None:
-    """None if the entry is absent or damaged: either way it is prepared again."""
+    """A cache entry, or None if it is absent or damaged and must be prepared again."""
     with suppress(Exception):  # A damaged header can fail in any way.
         index = json.loads((entry / "index.json").read_text(encoding="utf-8"))
         if index.get("format") != FORMAT:

@@ -22,7 +22,7 @@ def is_pandas(rows: object) -> bool:
 
 
 def write_rows(rows: object, folder: Path) -> Path | None:
-    """A Parquet file for named columns, or else a .npy file. None if there are no rows."""
+    """Write a Parquet file for named columns, or else a .npy file. None if there are no rows."""
     if (columns := named_columns(rows)) is None:
         np.save(folder / "rows.npy", array := as_array(rows))
         return folder / "rows.npy" if len(array) else None
@@ -45,7 +45,7 @@ def has_nan(cells: object) -> bool:
 
 
 def named_columns(rows: object) -> dict[str, object] | None:
-    """None for rows that have no column names."""
+    """The columns by name, or None for rows that have no column names."""
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         names = dict.fromkeys(name for row in rows for name in row)
         if rows and not names:

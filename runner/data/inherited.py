@@ -25,7 +25,7 @@ class Encoding:
     """Whether the reader has asked for the old encoding."""
 
     def as_instance_of(self, kind: type[_Kind]) -> _Kind | None:
-        """Only a class that the new run uses anyway is built, so no foreign code runs."""
+        """The old preprocessing, if it is a `kind`. No other class is built: it could run code."""
         if self.stored.get("_target_") != target_of(kind):
             return None
         return kind.from_description(self.stored["settings"] or {})
@@ -45,13 +45,13 @@ def offering(encoding: Encoding | None) -> Iterator[None]:
 
 
 def preprocessing(kind: type[_Kind]) -> _Kind | None:
-    """The old run's preprocessing, if of this class. Keep its scaling and ids; append new ones."""
+    """The old run's preprocessing, if it is a `kind`. A reader keeps its scaling and ids."""
     old = _request_encoding()
     return old.as_instance_of(kind) if old else None
 
 
 def labels(found: Sequence[str]) -> list[str]:
-    """The old run's labels, then any new ones. If few are shared, only those that were found."""
+    """The old run's labels, then any new ones. If few are shared, just `found`."""
     if not are_related(old := old_labels(), found):
         return list(found)
     known = set(old)
@@ -69,7 +69,7 @@ def are_related(old: Sequence[str], new: Sequence[str]) -> bool:
 
 
 def cache_key() -> str | None:
-    """For a reader that caches what it has made with the old encoding."""
+    """A digest of the old encoding, for the key of a reader that caches its results."""
     if (old := _request_encoding()) is None:
         return None
     return hashlib.sha256(json.dumps([old.stored, old.classes]).encode()).hexdigest()

@@ -16,9 +16,9 @@ MOST_SHARED = 0.05
 _NARROW = 64
 """A row of more numbers than this is digested as a whole."""
 _WIDEST, _MOST_CELLS = 512, 2**25
-"""Beyond these, wide rows are not taken apart to see whether they are equal by chance."""
+"""Arrays beyond these sizes are not checked by column for rows that are equal by chance."""
 _COMMON = 20
-"""Content that over one row in this many has, such as a blank, will be in new data too."""
+"""Content in more than 1 of this many rows, such as a blank, will be in new data too."""
 
 
 def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
@@ -26,9 +26,9 @@ def find_copies(inputs: Sequence[Input]) -> np.ndarray | None:
 
     Rows that may be equal by chance, as in a table of a few yes/no columns, are not copies.
     """
-    if not (identifying := [column for each in inputs for column in _identifying(each)]):
+    if not (identifying := [column for each in inputs for column in _row_keys(each)]):
         return None
-    keys = _keys(identifying)
+    keys = _hash_columns(identifying)
     if np.diff(np.sort(keys)).all():
         return None
     _, first, which, sizes = np.unique(keys, True, True, True)
@@ -84,7 +84,7 @@ def find_near_copies(columns: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndar
 def _step_hashes(windows: np.ndarray, axis: int) -> np.ndarray:
     """A hash of each step along the axis."""
     steps = np.moveaxis(windows, axis, 1)[..., None]
-    return _keys(list(np.moveaxis(_spaced_values(steps, 2, 6), 2, 0)))
+    return _hash_columns(list(np.moveaxis(_spaced_values(steps, 2, 6), 2, 0)))
 
 
 def _spaced_values(array: np.ndarray, axis: int, count: int) -> np.ndarray:
@@ -140,19 +140,21 @@ def standardised(values: np.ndarray) -> np.ndarray:
     return (values - values.mean(0)) / values.std(0).clip(1e-12)
 
 
-def _identifying(each: Input) -> list[np.ndarray]:
+def _row_keys(each: Input) -> list[np.ndarray]:
     """One number for each row, equal for equal rows. Nothing for an input without values."""
     if not isinstance(each, np.ndarray):
         return [np.fromiter(map(hash, each), np.int64, len(each))]
     width = math.prod(each.shape[1:])
     if each.ndim == 1 or width > _NARROW:
         return [each if each.ndim == 1 else _digests(each)]
-    return [_keys_of_rows(each.reshape(len(each), width))] if each.size else []
+    return [_hash_rows(each.reshape(len(each), width))] if each.size else []
 
 
-def _keys_of_rows(rows: np.ndarray) -> np.ndarray:
+def _hash_rows(rows: np.ndarray) -> np.ndarray:
     """A hash of each row, made in blocks so that a mapped file is read once."""
-    return np.concatenate([_keys(list(rows[n : n + 2**14].T)) for n in range(0, len(rows), 2**14)])
+    return np.concatenate(
+        [_hash_columns(list(rows[n : n + 2**14].T)) for n in range(0, len(rows), 2**14)]
+    )
 
 
 def _is_small(array: np.ndarray) -> bool:
@@ -199,7 +201,7 @@ def _shares(hashed: np.ndarray) -> np.ndarray:
     return np.bincount(buckets)[buckets] / len(buckets)
 
 
-def _keys(columns: Sequence[np.ndarray]) -> np.ndarray:
+def _hash_columns(columns: Sequence[np.ndarray]) -> np.ndarray:
     keys = np.zeros(columns[0].shape, np.uint64)
     for place, column in enumerate(columns):
         keys += _hashed(column, place)
@@ -223,7 +225,7 @@ def split_mix(bits: np.ndarray) -> np.ndarray:
 
 def _digests(array: np.ndarray) -> np.ndarray:
     """A number for each wide row. Only rows that agree in a few places are read whole."""
-    keys = _keys_of_rows(_spaced_values(array, 1, _NARROW // 2))
+    keys = _hash_rows(_spaced_values(array, 1, _NARROW // 2))
     _, which, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     alike = np.flatnonzero(sizes[which] > 1)
     keys[alike] = np.array([hash(array[row].tobytes()) for row in alike], np.int64).view(np.uint64)

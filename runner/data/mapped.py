@@ -65,7 +65,7 @@ def _read_at(descriptor: int, place: int) -> bytes:
 
 
 def watch(array: np.memmap, read_whole: bool = True) -> MappedFile:
-    """From now on `files_behind` knows this array and every view of it, tensors too."""
+    """Register a memory map, so that `files_behind` knows it and its views, tensors too."""
     file = MappedFile(Path(str(array.filename)), read_whole)
     addresses = range(array.ctypes.data, array.ctypes.data + max(1, array.nbytes))
     _watched[addresses] = file

@@ -48,9 +48,9 @@ class InputColumn(NamedTuple):
 
     name: str
     type: str
-    """Such as numeric, categorical or date. `runner explain` doesn't group rows by a `text`."""
+    """The column's type, such as numeric or date. `runner explain` doesn't group by `text`."""
     features: slice
-    """Where its features are in a flat row. They must depend on no other column."""
+    """Where the column's features are in a flat row. They must depend on no other column."""
 
 
 class InputLayer(Protocol):
@@ -59,11 +59,11 @@ class InputLayer(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
     def inverse(self, x: Tensor, /) -> Tensor:
-        """Back to the data's own units, to make the inputs that an export is checked on."""
+        """Convert back to the data's own units, to make the inputs that check an export."""
 
 
 class Preprocessing(ABC):
-    """A reader returns one in `Splits.preprocessing`, for eval, predict and export to use.
+    """Turns files into model inputs, for eval, predict and export. See `Splits.preprocessing`.
 
     A dataclass of plain values needs only `inputs` and `labelled`. Any other subclass also needs
     `describe` and `from_description`. It is loaded by its import path.
@@ -88,7 +88,7 @@ class Preprocessing(ABC):
         """Stream a file of new samples in its own order. It need not have targets."""
 
     def prompts(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        """For `task.generate`: ids shaped (rows, the model's context), padded at the end by -1."""
+        """Prompts for `task.generate`: ids shaped (rows, context), padded at the end by -1."""
         return self.inputs(path, batch_size)
 
     @abstractmethod
@@ -98,7 +98,7 @@ class Preprocessing(ABC):
     def inputs_from_rows(
         self, rows: object, batch_size: int, *, are_prompts: bool = False
     ) -> Iterator[Inputs]:
-        """For `runner.load(run).predict(rows)`. By default they go through a temporary file."""
+        """Batches for `runner.load(run).predict(rows)`, by default through a temporary file."""
         with TemporaryDirectory(prefix="runner-rows-") as scratch:
             if file := self.write_rows(rows, Path(scratch)):
                 read = self.prompts if are_prompts else self.inputs
@@ -108,13 +108,13 @@ class Preprocessing(ABC):
                     raise DataError(str(error).replace(str(file), "The input")) from None
 
     def write_rows(self, rows: object, folder: Path) -> Path | None:
-        """Write that temporary file: Parquet for named columns, or else .npy. None for no rows."""
+        """Write rows to a file: Parquet for named columns, or else .npy. None for no rows."""
         from runner.data.in_memory import write_rows
 
         return write_rows(rows, folder)
 
     def source_files(self) -> Collection[Path]:
-        """The files of all the splits, which `-o` must not replace. It is asked as a run starts.
+        """The files of all the splits, which `-o` must not replace. Called as a run starts.
 
         Override this, or have the reader call `with_source_files`.
         """
@@ -133,7 +133,7 @@ class Preprocessing(ABC):
 
     @property
     def input_columns(self) -> list[InputColumn] | None:
-        """For `runner explain`. If `describe` lists `columns` too, the report suggests that."""
+        """The columns for `runner explain`. The report suggests it if `describe` has `columns`."""
         return None
 
     @property
@@ -165,7 +165,7 @@ class Preprocessing(ABC):
 
     @classmethod
     def load(cls, description: Description, folder: Path) -> Self:
-        """Rebuild it from what `describe` returned and `save` wrote."""
+        """Rebuild the preprocessing from what `describe` returned and `save` wrote."""
         return cls.from_description(description)
 
     def first_layer(self) -> InputLayer | None:
@@ -202,7 +202,7 @@ class KeptFiles:
 
 @contextmanager
 def collecting_source_files() -> Iterator[list[Path]]:
-    """All that readers pass to `with_source_files` inside.
+    """Collect the files that readers pass to `with_source_files` in the block.
 
     A user's function may call several readers, or return only their data sets.
     """

@@ -63,7 +63,7 @@ class Splits(Mapping[str, Data]):
     digest_as_built: str | None = None
     """A digest of a user's data sets, taken before reading a sample could fill a cache in them."""
     tables: dict[str, Artefact] = field(default_factory=dict)
-    """Shown before training, each under its title."""
+    """Tables to show before training, by title."""
     val_origins: Origins | None = None
     target_transform: str | None = None
     """The scale that `target_mean` and `target_std` are on, if not the target's own."""
@@ -71,27 +71,27 @@ class Splits(Mapping[str, Data]):
     """Held-out splits that are not to be searched for training rows: the reader has cut them
     with their copies, or the user has named the training file itself."""
     facts: dict[str, object] = field(default_factory=dict)
-    """Whatever else the config may read as `${facts.NAME}`."""
+    """Further facts, which the config may read as `${facts.NAME}`."""
     positive_chosen: bool = False
     """Whether the reader has made the positive class the second of two on purpose."""
     made_by: object = None
     """The data module, or the like, that made these sets. It may change them between epochs."""
     source_files: Collection[Path] = field(default=(), init=False, repr=False)
-    """What the preprocessing and the readers have named as their files. runner sets it."""
+    """The files that the readers and the preprocessing have named. runner sets this."""
 
-    _known: dict[tuple[str, int], tuple[Data, object]] = field(
+    _results: dict[tuple[str, int], tuple[Data, object]] = field(
         default_factory=dict, init=False, repr=False
     )
 
     def once(self, what: str, data: Data, compute: Callable[[Data], T]) -> T:
         """`compute(data)`, remembered under `what`, as several steps of a run's start need it."""
-        if (key := (what, id(data))) not in self._known:
-            self._known[key] = data, compute(data)  # Holding `data` keeps its id its own.
-        return cast(T, self._known[key][1])
+        if (key := (what, id(data))) not in self._results:
+            self._results[key] = data, compute(data)  # Holding `data` keeps its id from reuse.
+        return cast(T, self._results[key][1])
 
     def forget(self) -> None:
-        """Drop what `once` knows, as the data may have changed since an earlier run."""
-        self._known.clear()
+        """Drop the results of `once`, as the data may have changed since an earlier run."""
+        self._results.clear()
 
     def __getitem__(self, name: str) -> Data:
         if name not in SPLITS or getattr(self, name) is None:

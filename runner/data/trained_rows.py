@@ -47,7 +47,7 @@ class TrainedRows(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if there is no such file. Raises ValueError if it is damaged."""
+        """The stored rows, or None if there is no file. Raises ValueError if it is damaged."""
         if not path.is_file():
             return None
         try:
@@ -110,7 +110,7 @@ def _digests_of(data: Data, splits: Splits) -> np.ndarray | None:
 
 
 def _compute_digests(data: Data, splits: Splits) -> np.ndarray | None:
-    """Of each row's content where that is at hand, and else of its index in the user's data set."""
+    """A digest of each row's content if that is at hand, or else of its index in the data."""
     if is_known_by_content(data):
         names = splits.preprocessing.feature_names if splits.preprocessing else None
         arrays = as_arrays(data)
@@ -129,7 +129,7 @@ def _rows_in_whole(data: Data) -> tuple[Data, np.ndarray | None]:
 
 
 def _digest_arrays(arrays: ArrayData, feature_names: Sequence[str] | None) -> np.ndarray:
-    """A weighted sum of a row's bits. Zeros add nothing, so more features or padding keep it."""
+    """A weighted sum of each row's bits. New zero features or padding don't change it."""
     fields = [n for n, name in enumerate(arrays.names or ["x", "y"]) if name != "weight"]
     digests, size = np.zeros(len(arrays), np.uint64), 1 + int(_BLOCK_BYTES / arrays.row_bytes)
     factors = {} if feature_names is None else {0: _factors(feature_names)}

@@ -62,7 +62,7 @@ class Channels:
         self._groups: list[dist.ProcessGroup] = []
         self.control = self.open()
         self.long_wait = self.open(timedelta(days=1))
-        """For barriers, at which one process may be downloading or writing for hours."""
+        """The group for barriers, at which one process may download or write for hours."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         places = all_gather((socket.gethostname(), cores), self.control)
         self.local_size = places.count(places[dist.get_rank()])
@@ -178,7 +178,7 @@ class Group(Ranks):
     def checked_barrier(
         self, purpose: str, *values: float, advice: str = _SAME_CALLS
     ) -> tuple[float, ...]:
-        """Raises unless all have come for the same `purpose`. Returns the largest of each value.
+        """A barrier that raises unless all give the same `purpose`. Returns each value's max.
 
         Every such message has one size, so a mismatch is an error instead of a hang.
         """

@@ -66,7 +66,7 @@ class _Wrapper:
         return loss
 
     def finish(self) -> bool:
-        """After a step's last backward pass. Returns whether that left out a weight."""
+        """Call after a step's last backward pass. Returns whether a weight got no gradient."""
         self._used.grad = None
         if len(self._reached) == len(self._trained):
             self._used.backward(self._all_used)
@@ -82,7 +82,7 @@ class _Wrapper:
         return True
 
     def is_outdated(self, must_search: bool) -> bool:
-        """Whether DDP must now search, or a hook has frozen or unfrozen a layer."""
+        """Whether DDP must now look for unused weights, or a layer was frozen or unfrozen."""
         trainable = [weight.requires_grad for weight in self._weights]
         return trainable != self._were_trainable or (must_search and not self.searches)
 
@@ -106,7 +106,7 @@ class Replicated(Group):
         super().__init__(channels)
         self._wrapper: _Wrapper | None = None
         self._searches: bool | None = None
-        """Whether the first step left out a weight, whose bucket would hold up all later ones."""
+        """Whether the first step left a weight unused, so that DDP must look for such weights."""
 
     def _wrapped(self, model: nn.Module) -> _Wrapper:
         if self._wrapper is None:
@@ -160,7 +160,7 @@ class Replicated(Group):
 
 
 def _needs_search(module: nn.Module) -> bool:
-    """Sparse gradients have no dummy, and a late bucket would mix with a norm's messages."""
+    """Whether `finish` won't do: it has no sparse zeros, and would upset SyncBatchNorm."""
     return getattr(module, "sparse", False) is True or isinstance(module, nn.SyncBatchNorm)
 
 

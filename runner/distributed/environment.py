@@ -29,7 +29,7 @@ class Launcher:
         return self.address == "localhost" or self.address.startswith("127.")
 
     def check(self, devices: int) -> None:
-        """The launcher decides how many processes there are; the config may only agree."""
+        """Refuse a `trainer.devices` that disagrees with the launcher's number of processes."""
         if devices not in (1, self.size, self.per_node):
             raise ConfigError(
                 f"trainer.devices is {devices}, but {self.name} started {self.size} processes. "
@@ -38,7 +38,7 @@ class Launcher:
 
 
 def find_launcher() -> Launcher | None:
-    """None unless this is one of several processes that were started together."""
+    """The launcher, or None unless this is one of several processes started together."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _torchrun() if _number("WORLD_SIZE") > 1 else None
     # SLURM_NTASKS won't do: a batch script has it too, and runs only once.
@@ -94,7 +94,7 @@ def _srun() -> Launcher:
 
 
 def first_host(hosts: str) -> str:
-    """`gpu[03-05,09],big1` gives gpu03."""
+    """The first host of a Slurm node list: `gpu[03-05,09],big1` gives gpu03."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 

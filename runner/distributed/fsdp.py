@@ -66,7 +66,7 @@ class Sharded(Group):
         deferred.stop_deferring()
 
     def _shard(self, model: nn.Module, narrow: set[str]) -> None:
-        """`narrow` names the layers whose weights may be gathered in 16 bits."""
+        """Shard one model. `narrow` names the layers whose weights may be gathered in 16 bits."""
         for name, weight in model.named_parameters():
             if not weight.dim():
                 raise ConfigError(
@@ -75,7 +75,7 @@ class Sharded(Group):
                 )
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         root = self._roots[model] = TaskWrapper(model)
-        root.wide = left_to_root = nn.ModuleList()  # FSDP wouldn't find them inside a block.
+        root.wide = left_to_root = nn.ModuleList()  # Layers that the blocks leave to the root.
         for name, block in list(_blocks(model, "", owners)):
             make_real(block.modules())
             wide = _full_precision_layers(block, name, narrow) if narrow else None
@@ -87,7 +87,7 @@ class Sharded(Group):
                 self._gathers_narrow = True
             ignored = {weight for layer in wide or () for weight in layer.parameters()}
             fully_shard(block, mesh=self._mesh, mp_policy=policy, ignored_params=ignored)
-            # Before FSDP's own hook: processes at two blocks of one size would mix their shards.
+            # Check before FSDP's hook: processes at different blocks would mix their shards.
             block.register_forward_pre_hook(partial(self._check_block, name), prepend=True)
             block.register_forward_pre_hook(partial(self._watch, name))
         make_real(model.modules())
@@ -120,7 +120,7 @@ class Sharded(Group):
     def micro_batch(self, model: nn.Module, number: int, of: int) -> Iterator[None]:
         if number == 1:
             self._used.clear()
-            broadcast_all(list(model.buffers()))  # As DDP does.
+            broadcast_all(list(model.buffers()))  # DDP also broadcasts buffers at each step.
         yield
         if number == of:
             # A weight that no process used has no gradient, not one of 0: it must not decay.

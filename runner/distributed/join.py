@@ -49,11 +49,11 @@ class JoinedGroup:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._is_broken or kind is not None:
-            # The launcher stops the rest once one has left, and this one has an error to report.
+            # The launcher sends SIGTERM once a process exits. This one must still report.
             self.signals.ignore_afterwards(signal.SIGTERM)
         else:
             with suppress(RuntimeError):
-                self.group.barrier()  # Until the first has written its files.
+                self.group.barrier()  # Wait until rank 0 has written its files.
                 self.group.channels.close()
 
     def require_same(self, request: object) -> None:
@@ -86,7 +86,7 @@ class JoinedGroup:
         If another process has failed and `work` can't be interrupted, `before_abort` is called
         with that error in another thread, and this process exits.
         """
-        self._is_broken = True  # Until the processes have ended together.
+        self._is_broken = True  # Cleared once the processes have ended together.
         with self._watching(before_abort):
             result, error = run_together(work, self.group, self.signals)
         if error is None:
@@ -122,7 +122,7 @@ class JoinedGroup:
 
     @contextmanager
     def _watching(self, before_abort: Callable[[BaseException], None]) -> Iterator[None]:
-        """A process that is busy, or waits for a GPU, doesn't notice that another has failed."""
+        """Watch for other processes' failures, which a busy process would not notice."""
         done, worker = threading.Event(), threading.current_thread()
 
         def watch() -> None:

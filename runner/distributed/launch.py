@@ -55,7 +55,7 @@ class RankFailure(NamedTuple):
 
 
 class FirstRankDiedError(RunnerError):
-    """The first rank left no reply, so only the files that it wrote tell how far it came."""
+    """The first rank left no reply, so only its files show how far the run got."""
 
     def __init__(self, reason: BaseException) -> None:
         super().__init__(str(reason))
@@ -119,7 +119,7 @@ def _is_consequence(error: BaseException) -> bool:
 
 
 def _origin(error: BaseException, outer: BaseException | None) -> BaseException:
-    """Cleaning up after an error may meet a broken group, which must not hide that error."""
+    """The first error of a chain, not the broken group that cleaning up then met."""
     from runner.distributed.collectives import is_broken_link
 
     if error.__cause__ is not None and is_broken_link(error.__cause__):
@@ -148,7 +148,7 @@ def _rank_main(work: Work, store: Path, argv: list[str], parent: int, signals: S
     rank, size, sys.argv = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), argv
     start_group(dist.FileStore(str(store), size), rank, size)
     group = Group(Channels(rank))
-    release_signals()  # Any earlier, the others might wait for a rank that never joins.
+    release_signals()  # An earlier stop would leave the others waiting for this rank.
     result, error = run_together(work, group, signals)
     if result is not None and not isinstance(result.exception, Interrupted):
         result.exception = None  # The report's failure carries it.

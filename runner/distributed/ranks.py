@@ -58,7 +58,7 @@ class Ranks:
         """Wait, however long, until every process has come here."""
 
     def main_first(self) -> AbstractContextManager[None]:
-        """The others enter when the first process has left, and find its downloads and caches."""
+        """Run the block in rank 0 first, so that the others find its downloads and caches."""
         return nullcontext()
 
     def forward(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> Tensor:
@@ -66,11 +66,11 @@ class Ranks:
         return compute_loss()
 
     def micro_batch(self, model: nn.Module, number: int, of: int) -> AbstractContextManager[None]:
-        """Goes around the forward and backward pass of each of a step's batches, from number 1."""
+        """Wraps the forward and backward pass of a step's batch `number`, counted from 1."""
         return nullcontext()
 
     def average_gradients(self, params: list[Tensor]) -> None:
-        """For a backward pass that didn't go through `forward`."""
+        """Average the gradients of a backward pass that didn't go through `forward`."""
 
     def broadcast_parameters(self, model: nn.Module) -> None:
         """Give every process the first one's parameters."""

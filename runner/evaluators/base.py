@@ -88,17 +88,17 @@ class Evaluator:
         return {}
 
     def ignore_label(self, label: int) -> None:
-        """Called before any batch, if the task leaves out another label than -100."""
+        """Ignore `label` in place of -100, as the task does. Called before any batch."""
 
     def name_classes(self, classes: Sequence[str] | None) -> None:
-        """Called before any batch, with the names that the data gives its class ids."""
+        """Take the names that the data gives its class ids. Called before any batch."""
 
     def reported_class(self) -> int | None:
-        """The class whose values it reports in place of an average, if there is one."""
+        """The class whose values are reported in place of an average, if there is one."""
         return None
 
     def set_positive_class(self, label: int) -> None:
-        """Called before any batch, if a threshold on two classes applies to another than 1."""
+        """Apply a two-class threshold to `label` in place of 1. Called before any batch."""
 
     def reset(self) -> None:
         for name in self.sums:

@@ -13,7 +13,7 @@ from runner.evaluators.tensors import as_scores, as_tensor, weighted_sum
 
 
 class Regression(Evaluator):
-    """The last axis holds the targets; any axes between it and the first count as more rows."""
+    """MAE, RMSE and R². The last axis holds the targets, and all other axes count as rows."""
 
     type = "regression"
     names = {"mae": "min", "rmse": "min", "r2": "max"}
@@ -57,8 +57,8 @@ class Regression(Evaluator):
         weight, _, _, spread = self._moments.cpu()
         absolute, squared = (torch.as_tensor(x).cpu() for x in (self.absolute, self.squared))
         # Beside targets that vary, a constant one scores as in scikit-learn: 1 if met, else 0.
-        of_constant = squared / squared.where(squared != 0, 1)
-        r2 = 1 - torch.where(spread == 0, of_constant, squared / spread)
+        constant_error = squared / squared.where(squared != 0, 1)
+        r2 = 1 - torch.where(spread == 0, constant_error, squared / spread)
         return {
             "mae": (absolute / weight).mean().item(),
             "rmse": (squared / weight).sqrt().mean().item(),

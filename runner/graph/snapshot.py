@@ -99,7 +99,7 @@ class Snapshot(ExitStack):
         return []
 
     def _is_restorable(self, value: object) -> bool:
-        """True for data holders and the model's own classes. A logger or a file would break."""
+        """Whether `value` is a data holder or of the model's own package, unlike a logger."""
         holds_data = is_dataclass(value) or isinstance(value, SimpleNamespace | UserDict)
         return holds_data or _package(value) in self._packages
 

@@ -80,7 +80,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Snapshot) -> None:
         super().__init__()
         self.root = Scope(uncompiled(model))
-        self.borrowed: set[int] = set()  # Tensors read by a module that doesn't itself hold them.
+        self.borrowed: set[int] = set()  # Ids of tensors read outside their own module.
         self._inputs = inputs
         self._stack: list[Scope] = []
         self._events = 0  # The number of operators and module calls so far.

@@ -1,1 +1,1 @@
-"""What knows another library's habits, in one place for each library."""
+"""The plug-ins for other libraries, with one package for each."""

@@ -63,7 +63,7 @@ class LoadOptions:
         return _stacked if self.collate is None else self.collate
 
     def for_split(self, split: str) -> Self:
-        """Held-out data is read whole, and in its own order."""
+        """The options for a split. Held-out data is read whole, and in its own order."""
         if split == "train":
             return self
         return replace(self, split=split, shuffle=False, drop_last=False)
@@ -116,7 +116,7 @@ class Loader(ABC):
 
 
 class BlankLoader(Loader):
-    """For a run without data. Gives None: without end in training, and once in an evaluation."""
+    """The loader of a run without data. Yields None: endlessly in training, and else once."""
 
     batches, is_blank = None, True
 

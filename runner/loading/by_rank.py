@@ -190,7 +190,7 @@ def _shard_count(data: Data, options: LoadOptions) -> int:
 def _own_shards(
     data: Data, count: int, options: LoadOptions
 ) -> Iterator[tuple[int, Data, LoadOptions]]:
-    """With fewer processes than shards, each reads several. With more, they share a shard."""
+    """This process's shards. It reads several, or shares one, if the counts differ."""
     rank, size, stream = options.ranks.rank, options.ranks.size, _dataset_of(data)
     adapter = adapter_for(stream)
     for number in range(rank, count, size) if size <= count else [rank % count]:
@@ -270,13 +270,13 @@ def _compare(probe: Callable[[], _Probe], ranks: Ranks) -> _Agreement:
         return _Agreement.SAME
     if ranks.all_reduce_max(probe() != everyone[ranks.rank])[0]:
         return _Agreement.UNREPEATABLE
-    rows, *of_others = (set(digests) for _, digests in everyone)
-    overlap = any(2 * len(rows & each) > len(rows) for each in of_others)
+    rows, *other_ranks = (set(digests) for _, digests in everyone)
+    overlap = any(2 * len(rows & each) > len(rows) for each in other_ranks)
     return _Agreement.OVERLAPPING if overlap else _Agreement.DISJOINT
 
 
 def _probe_rows(data: Data, loader: Loader | None) -> _Probe:
-    """`loader` reads `data` in this process alone, and is None if the data is empty."""
+    """Probe `data` through `loader`, a single-process one, which is None for empty data."""
     if loader is None:
         return 0, []
     if isinstance(loader, IndexedLoader):

@@ -29,7 +29,7 @@ _NAMED_LIKE_LOADER = re.compile("loader|batch", re.IGNORECASE)
 
 
 def make_loader(data: Data, options: LoadOptions, *, of_samples: bool = False) -> Loader:
-    """A plain list holds batches, unless `of_samples` says that it stands for a data set."""
+    """The loader for `data`. A plain list holds batches, or with `of_samples`, samples."""
     if isinstance(data, Loader):
         return data
     if isinstance(data, NoData):
@@ -104,7 +104,7 @@ def _adapted(data: Data, options: LoadOptions) -> Data:
 
 
 def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
-    """An iterable that is neither a Dataset nor a DataLoader may give samples or batches."""
+    """The loader for an iterable that is no Dataset or DataLoader: of samples or batches."""
     batches = BatchLoader(data, options)
     if not batches.gives_rows():
         return StreamLoader(data, options)
@@ -119,7 +119,7 @@ def _for_other_iterable(data: Data, options: LoadOptions) -> Loader:
 
 
 def _declares_batches(data: Data) -> bool:
-    """The contract of docs/own-code.md: it has a `batch_size`, or holds a DataLoader."""
+    """Whether `data` says that it gives batches: it has a `batch_size`, or a DataLoader."""
     held = list(getattr(data, "__dict__", {}).values())
     if hasattr(data, "batch_size") or any(isinstance(each, DataLoader) for each in held):
         return True

@@ -106,7 +106,7 @@ class SampleSeeding:
 
 
 def position_of_dataset(*datasets: Data) -> Position:
-    """Only a data set with a `state_dict` has a position."""
+    """The position of the data sets that have a `state_dict`. Others have none."""
     return Position(filter(has_state_dict, map(unwrapped, datasets)))
 
 
@@ -146,7 +146,7 @@ def fork_with(
     """`rng.fork_rng`, for a data set's generators and its samplers' besides the global ones."""
     saved = [(each, rng.generator_state(each)) for each in (*generators, *of_samplers)]
     try:
-        for each in of_samplers:  # Unless reseeded, it would repeat the first epoch after a resume.
+        for each in of_samplers:  # Unless reseeded, a sampler repeats epoch 1 after a resume.
             each.manual_seed(rng.derive_seed(seed, each.initial_seed()))
         with rng.fork_rng(seed):
             reseed(generators, seed)
@@ -173,7 +173,7 @@ def _state_of(owner: Data, keeper: ChangedAttributes | None) -> StateDict:
 
 
 def _is_watched(owner: object, name: str, value: object) -> bool:
-    """A sampler may count its epochs, or shuffle a list in place. Data is too large to watch."""
+    """Whether to save an attribute, such as a sampler's epoch count. Data is too large."""
     is_data = isinstance(owner, DataLoader | Dataset) or name in ("dataset", "data_source")
     return not is_data and _size(value) <= _LARGEST_ATTRIBUTE
 

@@ -153,7 +153,7 @@ class ArrayLoader(IndexedLoader):
 
 
 class DatasetLoader(IndexedLoader):
-    """Any map-style data set, in this process or in workers, with the same result."""
+    """Loads any map-style data set, in this process or in workers, with the same result."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(dataset, options)
@@ -177,7 +177,7 @@ class DatasetLoader(IndexedLoader):
         return on_device(self._loading, self.options.device)
 
     def _lazy_order(self, epoch: int) -> LazyOrder | None:
-        """For a data set that may have too many rows to list."""
+        """The epoch's order, if the data set `shuffles_lazily`: it has too many rows to list."""
         if getattr(self.dataset, "shuffles_lazily", False) is not True:
             return None
         seed = rng.derive_seed(self.options.seed, "order", epoch)

@@ -50,12 +50,12 @@ def check_held_out(splits: Splits) -> None:
         if name == "train" or (held := _served_rows(data)) is None:
             continue
         reader, is_users = _Reader(held), splits.preprocessing is None
-        checks = {"augmented_held_out": partial(_augmentation, name, reader)}
+        checks = {"augmented_held_out": partial(_augmentation_problem, name, reader)}
         # A user who gives the training set itself as held-out data means to score that.
         if train.dataset is not None and held is not train.dataset:
-            checks["overlapping_windows"] = partial(_overlap, name, reader, train, is_users)
+            checks["overlapping_windows"] = partial(_overlap_problem, name, reader, train, is_users)
             if name.partition("/")[0] not in splits.vouched:
-                checks["held_out_copies"] = partial(_copies, name, reader, train)
+                checks["held_out_copies"] = partial(_copies_problem, name, reader, train)
         for check, find_problem in checks.items():
             problem = None
             if not findings.is_allowed(check):
@@ -124,7 +124,7 @@ class _Reader:
         return _Rows(inputs, targets)
 
 
-def _augmentation(name: str, held: _Reader) -> str | None:
+def _augmentation_problem(name: str, held: _Reader) -> str | None:
     if held.arrays is not None:
         return None
     rows = held.affordable_rows(_PROBES // 2)
@@ -149,7 +149,7 @@ def _are_related(first: _Rows, second: _Rows) -> bool:
     return bool(np.square(one - other).sum() < np.square(one - np.roll(other, 1, 0)).sum() / 4)
 
 
-def _copies(name: str, held_out: _Reader, train: _Reader) -> str | None:
+def _copies_problem(name: str, held_out: _Reader, train: _Reader) -> str | None:
     (count, trained), (held_count, held) = train.sample, held_out.sample
     if (originals := find_copies(_joined([trained.inputs, held.inputs]))) is None:
         return None
@@ -174,8 +174,8 @@ def _copies(name: str, held_out: _Reader, train: _Reader) -> str | None:
     )
 
 
-def _overlap(name: str, held_out: _Reader, train: _Reader, is_users: bool) -> str | None:
-    """`is_users` is whether the user's code made the sets, and not a reader of files."""
+def _overlap_problem(name: str, held_out: _Reader, train: _Reader, is_users: bool) -> str | None:
+    """The problem, if windows overlap. `is_users` is False if a reader made the sets."""
     probes = held_out.affordable_rows(_PROBES)
     held_at, train_at = held_out.rows_in_whole, train.rows_in_whole
     if not is_users and held_at is None:
@@ -201,7 +201,7 @@ def _overlap(name: str, held_out: _Reader, train: _Reader, is_users: bool) -> st
 
 
 def _gives_targets_away(held: list[Input], trained: list[Input], pairs: np.ndarray) -> bool:
-    """Sequences of targets overlap as their windows do. Single targets must be alike."""
+    """Whether overlapping windows share targets. Sequences do; single ones must be alike."""
     targets = _joined([held, trained])[0] if held else None
     if not isinstance(targets, np.ndarray) or targets.size > len(targets):
         return True
@@ -222,7 +222,7 @@ def _served_rows(data: Data) -> Data:
 
 
 def _sides(sample: Sample) -> tuple[object, object]:
-    """The inputs and the target."""
+    """A sample's inputs and its target."""
     if isinstance(sample, Mapping):
         inputs = [sample[key] for key in sorted(sample) if not _NOT_AN_INPUT.fullmatch(key)]
         return inputs, [sample[key] for key in TARGET_KEYS if key in sample]

@@ -181,7 +181,7 @@ class SampledLoader(BatchLoader):
             return whole.sample()
 
     def state_dict(self) -> StateDict:
-        """A data set or a collate function with a state has seen other rows in each process."""
+        """Every process's state, as a stateful data set or collate saw other rows in each."""
         own = super().state_dict()
         return own | {"processes": self.options.ranks.gather(own)}
 
@@ -197,16 +197,16 @@ def loader_like(loader: DataLoader[Sample], **changes: Data) -> DataLoader[Sampl
 
 def _count_rows(batch: Batch, samples: int | None) -> tuple[int, bool]:
     """A batch's rows, and whether that is certain. `samples` is how many were collated."""
-    of_parts = _shared_rows(batch) if type(batch) in (list, tuple) else None
-    possible = of_parts or _possible_rows(batch)
+    part_rows = _shared_rows(batch) if type(batch) in (list, tuple) else None
+    possible = part_rows or _possible_rows(batch)
     # A collate function may drop samples, or make several rows of each.
     if samples is not None and (_has_axis(batch, samples) or len(possible or ()) != 1):
         return samples, True
     if possible is None or len(possible) == 1:
         return min(possible or {1}), True
     with suppress(DataError):
-        if len(of_target := _possible_rows(target_of(batch)) or set()) == 1:
-            return of_target.pop(), False
+        if len(target_rows := _possible_rows(target_of(batch)) or set()) == 1:
+            return target_rows.pop(), False
     return (1 if (first := first_tensor(batch)) is None else len(first)), False
 
 
@@ -259,7 +259,7 @@ def _shared_rows(parts: Batch) -> set[int] | None:
 
 
 def _has_axis(batch: Batch, size: int) -> bool:
-    """Sequences may have time as their first axis."""
+    """Whether a tensor's first or second axis has `size`. Sequences may put time first."""
     if isinstance(batch, Tensor):
         return size == batch.size(0) if batch.is_nested else size in batch.shape[:2]
     parts = batch.values() if isinstance(batch, Mapping) else batch
@@ -272,7 +272,7 @@ class _OwnIndices:
     def __init__(self, whole: Iterable[Data], ranks: Ranks, loads_here: bool) -> None:
         self.whole, self.ranks, self.loads_here = whole, ranks, loads_here
         self.is_filler = deque[bool]()
-        """For each batch that was handed out and has not arrived yet."""
+        """Whether each batch is filler, for those handed out that have not arrived yet."""
 
     def __iter__(self) -> Iterator[Data]:
         self.is_filler.clear()
@@ -287,7 +287,7 @@ class _OwnIndices:
 
 
 def _seed_by_rank(rank: int, then: Callable[[int], None] | None, worker: int) -> None:
-    """Samplers must draw alike in all processes, but their rows must not get the same noise."""
+    """Reseed by rank. Samplers draw alike in all processes, but augmentation must not."""
     rng.seed_all(rng.derive_seed(torch.initial_seed(), rank))
     if then is not None:
         then(worker)

@@ -80,7 +80,7 @@ def remember_labels(part: Subset[Sample], splits: Splits) -> None:
 
 
 def labels_of_batches(loaded: list[Batch]) -> np.ndarray | None:
-    """For samples whose labels only take shape as they are collated."""
+    """The labels of collated batches, for samples whose labels only take shape there."""
     try:
         return _if_whole(_joined_targets(loaded))
     except DataError:

@@ -47,7 +47,7 @@ class Streamed(Loader):
         return on_device(self._reading, self.options.device)
 
     def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
-        """Reads one step ahead, as only that shows which step ends the epoch."""
+        """Each step's batches. Reads one step ahead, to learn which step ends the epoch."""
         remaining = self.micro_batches(epoch, start * accumulate)
         batches = list(islice(remaining, accumulate))
         if not batches:
@@ -131,7 +131,7 @@ def _without_restarts(samples: Iterator[Sample]) -> Iterator[Sample]:
 
 
 class StreamLoader(Streamed):
-    """An IterableDataset. As in PyTorch, it must share out its samples among the workers itself."""
+    """Loads an IterableDataset, which as in PyTorch must split itself among the workers."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(options, position_of_dataset(dataset))

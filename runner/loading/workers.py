@@ -76,7 +76,7 @@ def loaders_with_workers(source: object, depth: int = 3) -> list[DataLoader[Samp
 
 @contextmanager
 def managed_workers(loader: DataLoader[Sample]) -> Iterator[None]:
-    """Workers started in the block outlast a stop signal, and end with the run."""
+    """Make workers that start in the block ignore stop signals, and end with the run."""
     own, context = loader.worker_init_fn, loader.multiprocessing_context
     if sys.platform != "linux" or getattr(own, "func", None) is start_loader_worker:
         yield
@@ -90,7 +90,7 @@ def managed_workers(loader: DataLoader[Sample]) -> Iterator[None]:
 
 
 def _usual_context() -> BaseContext | None:
-    """On Linux workers are forked, also from Python 3.14 on, unless the user chose another way."""
+    """Fork on Linux, also from Python 3.14 on, unless the user chose another start method."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     # Python's own default reads as chosen once any library has made a lock.
     if sys.platform == "linux" and chosen in (None, multiprocessing.get_all_start_methods()[0]):
@@ -105,7 +105,7 @@ def _start_method(loader: DataLoader[Sample]) -> str:
 
 @contextmanager
 def _script_hidden(loader: DataLoader[Sample]) -> Iterator[None]:
-    """A worker that isn't forked runs the user's script again, unless that is hidden from it."""
+    """Hide the user's script from workers that aren't forked, which would run it again."""
     main = sys.modules["__main__"]
     script, is_forked = Path(getattr(main, "__file__", None) or ""), _start_method(loader) == "fork"
     if is_forked or not script.is_file() or b"__main__" in script.read_bytes():

@@ -39,7 +39,7 @@ def fit_baseline(
     classes: int,
     seed: int,
 ) -> Baseline:
-    """`name` is linear or boosted. `classes` matters only if the targets are class ids."""
+    """Fit the `linear` or `boosted` baseline. `classes` matters only for class ids."""
     x, columns = inputs.double().numpy(), targets.reshape(len(targets), -1).numpy().T
     weight = None if weights is None else (weights / weights.double().mean()).double().numpy()
     seed %= 2**32

@@ -25,8 +25,8 @@ class Muon(AdamW):
     Args:
         params: Parameters, or groups of them.
         model: The module that they belong to, which tells what each one is for.
-        momentum: Muon's.
-        betas, eps: AdamW's.
+        momentum: The momentum of Muon's updates.
+        betas, eps: The settings of AdamW's updates.
     """
 
     dtype: ClassVar[torch.dtype]
@@ -71,7 +71,7 @@ class Muon(AdamW):
 
 
 class Float32Muon(Muon):
-    """For a CPU, where bfloat16 is slow."""
+    """Muon in float32, for a CPU, where bfloat16 is slow."""
 
     dtype, may_fuse = torch.float32, True
 

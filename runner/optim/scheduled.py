@@ -22,7 +22,7 @@ from runner.optim.fused import fastest
 from runner.optim.schedulers import LRSchedule, Scheduler, required_arguments
 
 _MOST_TRIES = 32
-"""fp16 may skip the first few updates. After these, an optimizer is taken to ignore closures."""
+"""After this many updates without a call, an optimizer is taken to ignore closures."""
 Closure = Callable[[], Tensor]
 """Clears the gradients, computes them again at the present weights, and returns the loss."""
 Weights = Mapping[str, Tensor]
@@ -91,7 +91,7 @@ class ScheduledOptimizer:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
     def can_take(self, weight: Tensor) -> bool:
-        """LBFGS's history has a fixed width, and a scheduler a fixed number of groups."""
+        """Whether `weight` can join. LBFGS's history has a fixed size, as do scheduled groups."""
         is_fixed = not self._has_own_groups or (self.needs_closure and bool(self.optimizer.state))
         can_add_group = self.scheduler is None and not _inner_optimizers(self.optimizer)
         return not is_fixed and (can_add_group or self._place(weight) is not None)
@@ -181,7 +181,7 @@ class LateParameters:
         frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
         self._candidates = {**frozen, **of_task}
         self.is_on = True
-        """False for a checkpoint of a run in which nothing could join."""
+        """Whether parameters may join. False when resuming a run in which none could."""
         self.waiting: dict[Tensor, str] = {}
         self.refresh()
 
@@ -312,7 +312,7 @@ def _load(optimizer: Optimizer, state: StateDict, shard_like: ShardLike) -> None
 
 
 def _undo_casts(optimizer: Optimizer, state: StateDict) -> None:
-    """torch loads all state in its parameter's dtype, though a step may keep it in another."""
+    """Restore the saved dtypes, as torch casts all loaded state to its parameter's."""
     params = (param for group in optimizer.param_groups for param in group["params"])
     numbers = (number for group in state["param_groups"] for number in group["params"])
     for param, number in zip(params, numbers, strict=False):
@@ -325,7 +325,7 @@ def _undo_casts(optimizer: Optimizer, state: StateDict) -> None:
 
 
 def _step_of(optimizer: Optimizer) -> Callable[..., object]:
-    """A scheduler replaces the instance's `step` with a wrapper that hides its signature."""
+    """The class's `step`. A scheduler wraps the instance's, which hides its signature."""
     return MethodType(type(optimizer).step, optimizer)
 
 
@@ -342,7 +342,7 @@ def _needs_closure(optimizer: Optimizer) -> bool:
 
 
 def _uses_closure(optimizer: Optimizer) -> bool:
-    """Apart from LBFGS, torch's optimizers call a closure just once, first, so they need none."""
+    """Whether to offer `step` a closure. Apart from LBFGS, torch's optimizers need none."""
     steppers = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
     is_torch = all(kind.__module__.startswith("torch.") for kind in steppers)
     takes_one = "closure" in signature(_step_of(optimizer)).parameters

@@ -11,7 +11,7 @@ from runner.errors import ArgumentError, ConfigError
 from runner.optim.fused import Unwrapped
 
 _WIDEST = 320
-"""A longer axis costs more to rotate than it saves in steps."""
+"""The longest axis to rotate. A longer one costs more time than it saves in steps."""
 _EARLY_REFRESHES = (1, 3, 7, 13)
 _FIRST_DAMPING, _DAMPING_DECAY = 10.0, 1 / 256
 
@@ -126,7 +126,7 @@ def _is_matrix(param: Tensor) -> bool:
 
 
 def _refresh_basis(state: StateDict, mean: Tensor, square: Tensor) -> None:
-    """The moments are kept in the basis, so they are carried over to the new one."""
+    """Compute a new eigenbasis, and carry over the moments, which are kept in that basis."""
     covariance = state["covariance"].cpu().float().nan_to_num(0, 0, 0)  # The loop reports a NaN.
     size = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
     conditioned = covariance / (size + 1e-30) + 1e-4 * torch.eye(covariance.shape[-1])

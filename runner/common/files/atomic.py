@@ -58,7 +58,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def partial_for(path: Path) -> Iterator[Path]:
-    """A name beside `path` for a file or folder, which is gone after the block, even if stopped."""
+    """A temporary path beside `path`, which is removed after the block, even on a signal."""
     # Each writer gets its own name. A name may have 255 bytes, and a character takes up to four.
     prefix = f".{path.name[:50]}."
     partial, process = path.with_name(f"{prefix}{os.urandom(6).hex()}{PARTIAL}"), os.getpid()

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from gzip import GzipFile
 
 GUESSED = "cp1252"
-"""The one result of `detect_encoding` that the bytes can't prove. Readers check its words."""
+"""The one result of `detect_encoding` that is a guess. Readers check the decoded text."""
 MARKED = ("utf-8-sig", "utf-16", "utf-32")
-"""The results for a file that starts with a byte-order mark."""
+"""The encodings detected for a file that starts with a byte-order mark."""
 
 _ENCODINGS = (*MARKED, GUESSED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _EXAMINED_BYTES = 2**26

@@ -31,7 +31,7 @@ class FolderLock:
         self._descriptor: int | None = None
 
     def acquire(self) -> bool:
-        """Tries for a second, as `is_held` or an exiting process may hold it briefly."""
+        """Take the lock. Retries for a second, as `is_held` or an exiting process may hold it."""
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         if not _wait_for_lock(descriptor, seconds=1):
             os.close(descriptor)
@@ -44,7 +44,7 @@ class FolderLock:
         return True
 
     def token(self) -> str:
-        """What tells this folder from a later one at the same path. The holder asks for it."""
+        """An id that tells this folder from a later one at its path. Needs the lock held."""
         if self._descriptor is None or sys.platform == "win32":
             return ""  # Windows neither moves nor removes a folder with an open file.
         if not os.pread(self._descriptor, 1, 0):
@@ -179,7 +179,7 @@ def _wait_for_lock(descriptor: int, seconds: float) -> bool:
 
 
 def mark_in_use(descriptor: int) -> None:
-    """The mark lasts until the file is closed. Windows needs none: it keeps an open file."""
+    """Mark a file as in use until it is closed. Windows already protects an open file."""
     if sys.platform != "win32":
         try_lock(descriptor, shared=True)
 
@@ -191,14 +191,14 @@ def is_in_use(path: Path) -> bool:
 
 
 def _current_claims() -> list[Claim]:
-    """A later claim to a folder hides an earlier one."""
+    """The live claims. A later claim to a folder hides an earlier one."""
     return list({claim.folder: claim for ref in _claims if (claim := ref())}.values())
 
 
 def _export_claims() -> None:
-    settled = [[each.folder, each.kind, each.token] for each in _current_claims() if each.token]
-    if settled:
-        os.environ[_VARIABLE] = json.dumps(settled)
+    confirmed = [[each.folder, each.kind, each.token] for each in _current_claims() if each.token]
+    if confirmed:
+        os.environ[_VARIABLE] = json.dumps(confirmed)
     else:
         os.environ.pop(_VARIABLE, None)
 

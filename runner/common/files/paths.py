@@ -53,7 +53,7 @@ def size_of(path: Path) -> int:
 
 
 def local_path(given: str | Path, what: str = "") -> Path:
-    """A path as the user gave it, which must be no address. `what` is its key or option."""
+    """The user's path with `~` expanded. Refuses a URL. `what` is its key or option."""
     if _ADDRESS.match(str(given)):
         raise UserError(
             f"{what or 'The path'} is {given}, which is an address. runner reads and writes only "
@@ -63,7 +63,7 @@ def local_path(given: str | Path, what: str = "") -> Path:
 
 
 def refuse_foreign(path: Path, mark: bytes) -> None:
-    """A default output name may replace only runner's own output, which has `mark` in it."""
+    """Refuse to replace `path` unless it is runner's own output, which contains `mark`."""
     if not os.path.lexists(path):
         return
     with (
@@ -102,7 +102,7 @@ def withheld_permissions(source: Path, copy: Path) -> int:
 
 @contextmanager
 def as_private_as(sources: Iterable[Path], copy: Path) -> Iterator[int]:
-    """Files that are made inside get no wider permissions than `sources`. Yields the bits denied.
+    """Keep files made in the block as private as `sources`. Yields the denied mode bits.
 
     It works through the umask, so that it also covers libraries, hooks and child processes.
     """

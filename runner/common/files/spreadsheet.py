@@ -16,7 +16,7 @@ def escape_formula(text: str) -> str:
 
 
 def cell(value: object) -> str | float:
-    """Numbers keep every digit. Anything else becomes text, with no formula or control code."""
+    """A safe cell: a number with every digit, or else text with no formula or control code."""
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool):

@@ -53,7 +53,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 class _AsciiDumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
-    """Ten times faster, but libyaml would escape emoji, and refuse an undecodable file name."""
+    """A ten times faster dumper. libyaml would escape emoji, and refuse undecodable names."""
 
     ignore_aliases = _Dumper.ignore_aliases
 
@@ -81,7 +81,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str | bytes) -> object:
-    """Raises `yaml.YAMLError`. Bytes must be UTF-8, as in the files that runner writes."""
+    """Parse YAML, or raise `yaml.YAMLError`. Bytes must be UTF-8, as in runner's own files."""
     check_size(text)
     return yaml.load(text, _Loader)
 

@@ -61,7 +61,7 @@ class Child:
             os.kill(self.process.pid, number)
 
     def kill(self) -> None:
-        """End it at once. If it has its own session, end whatever it left behind too."""
+        """Kill the child. If it has its own session, kill its whole process group too."""
         if self.has_own_session and self.process.pid:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)

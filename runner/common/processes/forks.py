@@ -36,7 +36,7 @@ warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name
 
 @contextmanager
 def safe_forks() -> Iterator[None]:
-    """Inside, `os.fork` is checked, whoever calls it, so that users' loaders and pools are too."""
+    """Check every `os.fork` in the block, including those of users' loaders and pools."""
     plain = getattr(os, "fork", None)
     if plain is None or getattr(plain, "func", None) is _checked_fork:
         yield
@@ -49,10 +49,10 @@ def safe_forks() -> Iterator[None]:
 
 
 def _checked_fork(fork: Callable[[], int]) -> int:
-    patience = time.monotonic() + _SECONDS_FOR_IMPORTS
+    import_deadline = time.monotonic() + _SECONDS_FOR_IMPORTS
     waits = list(_SECONDS_TO_START)
     while waits:
-        while _another_thread_imports() and time.monotonic() < patience:
+        while _another_thread_imports() and time.monotonic() < import_deadline:
             time.sleep(0.005)
         modules = len(sys.modules)
         ours, theirs = socket.socketpair()
@@ -64,7 +64,9 @@ def _checked_fork(fork: Callable[[], int]) -> int:
             try:
                 theirs.close()
                 met_import = _another_thread_imports() or len(sys.modules) != modules
-                if not (met_import and time.monotonic() < patience) and _admit(ours, waits.pop(0)):
+                if not (met_import and time.monotonic() < import_deadline) and _admit(
+                    ours, waits.pop(0)
+                ):
                     return child
             except BaseException:
                 _discard(child)

@@ -32,7 +32,7 @@ def usable_cores() -> int:
 
 def reuse_freed_memory() -> None:
     """Have glibc keep a step's freed activations, or every step pays to fault them in again."""
-    _set_allocator(mapped_from=2**25, kept=2**28)  # The first is the most that it accepts.
+    _set_allocator(mapped_from=2**25, kept=2**28)  # 2**25 is glibc's upper limit.
 
 
 def return_freed_memory() -> None:

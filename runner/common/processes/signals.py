@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM, SIGHUP and SIGUSR1: finish the step, save, and leave, or else be ended."""
+"""Stop signals: a run finishes its step, saves and exits, or a watchdog ends it."""
 
 import _thread
 import math
@@ -23,7 +23,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_IF_UNCLAIMED)
 GRACE_VARIABLE = "RUNNER_STOP_SECONDS"
 _GRACE_SECONDS = 60
 _SAME_REQUEST_SECONDS = 0.5
-"""Schedulers and launchers repeat SIGTERM at once, as a matter of course."""
+"""A SIGTERM repeated this soon is the same request: launchers often send it twice."""
 _SECONDS_AFTER_SECOND = 5
 _SECONDS_TO_TIDY_UP = 2
 _SHOW_CURSOR = "\x1b[?25h\n"
@@ -85,7 +85,7 @@ class Signals:
         self.forward_to(lambda _: None)
 
     def ignore_afterwards(self, *numbers: int) -> None:
-        """Ignore these after the block, in a process that has only its report left to give."""
+        """Ignore these signals after the block, in a process that has only to report."""
         for number in self._former.keys() & numbers:
             self._former[number] = signal.SIG_IGN
 
@@ -108,7 +108,7 @@ def _is_unclaimed(number: int) -> bool:
 
 
 def drop_lost_output() -> None:
-    """If the terminal or a pipe's reader has gone, a `print` must not fail the last step."""
+    """Send output to /dev/null if its reader has gone, so a `print` can't fail a step."""
     if not hasattr(select, "poll"):
         return
     streams = select.poll()
@@ -122,7 +122,7 @@ def drop_lost_output() -> None:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """A process that is started inside gets no stop signal until it calls `release_signals`."""
+    """Block stop signals. A child started in the block calls `release_signals` to get them."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

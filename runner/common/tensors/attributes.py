@@ -42,7 +42,7 @@ class ChangedAttributes:
         return {name: value for name, value in watched if self._initial.get(name) != summary(value)}
 
     def state_dict(self) -> StateDict:
-        """The values are not copied."""
+        """The changed attributes and the generators' states. The values are not copied."""
         return {"attributes": self.changed(), "generators": generator_states(self.owner)}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -52,7 +52,7 @@ class ChangedAttributes:
 
 
 def summary(value: object, too_large: Callable[[], object] = object) -> object:
-    """Equal for equal values. By default a large array's never is, which only costs saving it."""
+    """A key that is equal for equal values. By default, a large array's equals no other."""
     if isinstance(value, Tensor):
         if value.numel() > _LARGEST_SUMMARY or not is_plain(value.detach()):
             return too_large()

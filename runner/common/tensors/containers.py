@@ -83,7 +83,7 @@ def outline(batch: Batch, describe: Callable[[Tensor], object]) -> Batch:
 def held_objects(
     roots: Iterable[object], parts: Callable[[object], Iterable[object]], depth: int, width: int
 ) -> Iterator[object]:
-    """`roots` and what they hold, each once, nearest first. Only an object's first parts count."""
+    """`roots` and what they hold, each once, breadth first, with `width` parts an object."""
     level, seen = list(roots), set[int]()
     for _ in range(depth):
         new = {id(each): each for each in level if id(each) not in seen}

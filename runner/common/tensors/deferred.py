@@ -58,19 +58,19 @@ class Deferred(Tensor):
     ) -> Batch:
         return _run(func, args, kwargs or {})
 
-    def _kept(self) -> Tensor:
+    def _real_view(self) -> Tensor:
         """A view of real storage, for code outside torch that may keep or change the memory."""
         with ordinary():
             return Layout.of(self).over(self.memory.keep())
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        return self._kept().numpy(force=force)
+        return self._real_view().numpy(force=force)
 
     def tolist(self) -> Batch:
         return value_of(self).tolist()
 
     def data_ptr(self) -> int:
-        return self._kept().data_ptr()
+        return self._real_view().data_ptr()
 
     def untyped_storage(self) -> UntypedStorage:
         return self.memory.keep()
@@ -109,7 +109,7 @@ class Deferred(Tensor):
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Large tensors that are made inside are deferred."""
+    """Defer the large tensors that are made in the block."""
     if (replacing := operator_replacer()) is None:
         raise NotImplementedError("this PyTorch can't defer tensors")
     before, _State.is_deferring = _State.is_deferring, True
@@ -145,7 +145,10 @@ def value_of(tensor: Tensor) -> Tensor:
 
 
 def from_reader(read: Callable[[], Tensor], like: Tensor) -> Tensor:
-    """`read` gives a contiguous tensor of its own on the CPU, with the shape and type of `like`."""
+    """A tensor that calls `read` when used. `read` gives a new, contiguous CPU tensor.
+
+    That tensor must have the shape and type of `like`.
+    """
     with ordinary():
         if like.numel() < SMALLEST or not _is_plain(like) or operator_replacer() is None:
             return read()
@@ -191,13 +194,13 @@ class Memory:
 
 
 class _RealDataOnAssignment(TorchFunctionMode):
-    """`ordinary.data = deferred` is no operator, and would leave a tensor without storage."""
+    """Computes `deferred` in `ordinary.data = deferred`, which no operator hook sees."""
 
     def __torch_function__(
         self, func: Batch, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Batch:
         if func == Tensor.data.__set__ and not isinstance(args[0], Deferred):  # type: ignore[attr-defined]
-            args = [each._kept() if isinstance(each, Deferred) else each for each in args]
+            args = [each._real_view() if isinstance(each, Deferred) else each for each in args]
         return func(*args, **(kwargs or {}))
 
 
@@ -261,7 +264,7 @@ class _Call:
             memory, storage = self.target.memory, self.storages[self.target.memory]
             memory.content, memory.nbytes = self._recipe(0), storage.nbytes()
             _remember(memory.content, storage)
-        for each in self.written:  # As `t_` or `resize_` does.
+        for each in self.written:  # An operator such as `t_` or `resize_` changes the layout.
             if isinstance(each, Deferred) and Layout.of(each) != Layout.of(real[id(each)]):
                 each.data = Deferred.over(each.memory, real[id(each)], each.device)
         changed = {id(real[id(each)]): each for each in self.written if id(each) in real}
@@ -329,18 +332,18 @@ class Draws:
         self.generators, self.device = generators, device
         self._own = [each.get_state() for each in (torch.default_generator, *generators)]
         self._module = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
-        self._of_device = self._module.get_rng_state(device) if self._module else None
+        self._device_state = self._module.get_rng_state(device) if self._module else None
 
     def restore(self) -> None:
         for each, state in zip((torch.default_generator, *self.generators), self._own, strict=True):
             each.set_state(state)
         if self._module:
-            self._module.set_rng_state(self._of_device, self.device)
+            self._module.set_rng_state(self._device_state, self.device)
 
 
 @dataclass(eq=False)
 class Recipe:
-    """One call. The result is the storage that it writes to, or else that of an output."""
+    """A call that makes a tensor: the storage that it writes to, or else an output's."""
 
     function: Callable[..., Batch]
     args: Batch = ()

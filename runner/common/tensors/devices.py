@@ -57,7 +57,7 @@ def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> tor
 
 
 def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 1) -> int:
-    """A thread count from the model's size alone. Timing it would make the bits depend on luck."""
+    """A thread count from the model's size. Timing would make results differ between runs."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked) > 0:
         return int(asked)
     work = rows * sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
@@ -76,7 +76,7 @@ def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
 
 @cache
 def has_float64(device: torch.device) -> bool:
-    """False for Apple's GPUs."""
+    """Whether the device supports float64. Apple's GPUs don't."""
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
@@ -98,7 +98,7 @@ def _has_layout(device: torch.device, layout: torch.layout) -> bool:
 def to_device(
     batch: Batch, device: torch.device, send: Callable[[Tensor], Tensor] | None = None
 ) -> Batch:
-    """`send` copies a tensor in place of its `to`. Other objects with a `to` move themselves."""
+    """Move a batch. `send` replaces `Tensor.to`; other objects with a `to` move themselves."""
     if device.type == "cpu":
         return batch
     if isinstance(batch, Tensor):

@@ -12,7 +12,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_strided(tensor: Tensor) -> bool:
-    """Whether the values lie in memory as an array's do: not sparse, nested or only claimed."""
+    """Whether the values lie in memory as an array's do: not sparse, nested or meta."""
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 

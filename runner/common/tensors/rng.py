@@ -66,7 +66,7 @@ def set_state(state: StateDict, device: torch.device | None = None) -> None:
 
 @contextmanager
 def fork_rng(seed: int | None = None, device: torch.device | None = None) -> Iterator[None]:
-    """Draws inside leave the generators outside as they were. They start from `seed`, if given."""
+    """Restore the generators after the block. In it they start from `seed`, if given."""
     outside = get_state(device)
     try:
         if seed is not None:
@@ -77,7 +77,7 @@ def fork_rng(seed: int | None = None, device: torch.device | None = None) -> Ite
 
 
 def generator_state(value: object) -> object:
-    """None for anything but a random generator."""
+    """The state of a random generator, or None for any other value."""
     if isinstance(value, torch.Generator | np.random.RandomState):
         return value.get_state()
     if isinstance(value, np.random.Generator):

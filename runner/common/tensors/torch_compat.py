@@ -193,7 +193,7 @@ def _broadcast_coalesced() -> Callable[..., None]:
 
 
 def broadcast_all(tensors: list[Tensor]) -> None:
-    """Give every process the first one's values."""
+    """Give every process rank 0's values of these tensors."""
     if tensors and (broadcast := _broadcast_coalesced()):
         broadcast(dist.group.WORLD, tensors, _BUCKET_BYTES, 0)
         return

@@ -31,7 +31,7 @@ def load_arrays(
     scale: bool | str = "auto",
     split: SplitOptions | None = None,
 ) -> Splits:
-    """No id is renumbered. Text labels become ids, in sorted order.
+    """Arrays as splits. Class ids are kept, and text labels become ids in sorted order.
 
     `path` holds `x`, `y` and perhaps `weights`, and the same with `_val` and `_test`. `scale=auto`
     leaves a task of one's own alone, and images or sequences that are scaled already.
@@ -78,9 +78,11 @@ def load_arrays(
         # A task of one's own may generate inputs, or use their units in its loss.
         elif scale != "auto" or task != Targets.UNCHANGED:
             preprocessing.scaling, preprocessing.measured = _fit_scaling("inputs", x, train, scale)
-    of_targets = _fit_scaling("targets", y, train, scale)[0] if task == Targets.NUMBERS else None
-    if of_targets:
-        offsets = np.abs(of_targets.mean) / of_targets.std
+    target_scaling = (
+        _fit_scaling("targets", y, train, scale)[0] if task == Targets.NUMBERS else None
+    )
+    if target_scaling:
+        offsets = np.abs(target_scaling.mean) / target_scaling.std
         preprocessing.wide_targets = bool(offsets.max() > _EXACT_OFFSET)
 
     data: dict[str, Data] = {n: preprocessing.from_encoded(each) for n, each in encoded.items()}
@@ -89,8 +91,8 @@ def load_arrays(
         **data,
         outputs=outputs,
         classes=classes,
-        target_mean=of_targets.mean if of_targets else None,
-        target_std=of_targets.std if of_targets else None,
+        target_mean=target_scaling.mean if target_scaling else None,
+        target_std=target_scaling.std if target_scaling else None,
         preprocessing=preprocessing.with_source_files(files.files.values() or [files.path]),
         fingerprint=_fingerprint(parts),
         vouched=list(rows),
@@ -98,7 +100,7 @@ def load_arrays(
 
 
 def _check_row_numbers(x: Array, y: Array) -> None:
-    """In rows that are sorted by their target, a column that counts them gives it away."""
+    """Fail if a column counts the rows, and the rows' order gives the target away."""
     if x.values.ndim != 2 or x.values.shape[1] < 2 or len(x.values) < 100 or y.values.ndim > 2:
         return
     if len(counters := np.flatnonzero((np.diff(x.values[:100], axis=0) == 1).all(0))) != 1:

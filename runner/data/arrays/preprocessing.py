@@ -34,7 +34,7 @@ class ArrayPreprocessing(Preprocessing):
     outputs: int | None = None
     classes: list[str] | None = None
     scaling: Scaling | None = None
-    """Applied to the inputs."""
+    """The scaling of the inputs."""
     measured: Scaling | None = None
     """The statistics of inputs that needed no scaling, to compare new inputs with."""
     wide_targets: bool = False
@@ -58,7 +58,7 @@ class ArrayPreprocessing(Preprocessing):
         return self.describe() | {"steps": steps}
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        """Arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
+        """Read arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
         if not _TABLES.intersection(suffix.lower() for suffix in path.suffixes[-2:]):
             if path.is_file() and path.suffix.lower() not in (".npy", ".npz"):
                 raise DataError(
@@ -140,7 +140,7 @@ class SeveralArrays(Preprocessing):
 
     parts: dict[str, ArrayPreprocessing]
     by_keyword: bool
-    """Whether the model takes them by name, and not by position."""
+    """Whether the model takes the arrays by name, and not by position."""
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         arrays = self._arrays(path)
@@ -151,7 +151,7 @@ class SeveralArrays(Preprocessing):
             yield Inputs(named if self.by_keyword else tuple(values), batch[0].keys)
 
     def write_rows(self, rows: object, folder: Path) -> Path:
-        """From a dict of arrays, or a tuple of them in the inputs' order."""
+        """Write a .npz file from a dict of arrays, or a tuple of them in the inputs' order."""
         from runner.data.in_memory import as_array, named_columns
 
         if isinstance(rows, tuple):

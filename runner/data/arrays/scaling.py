@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from runner.data.arrays.files import blocks
 
 _PADDING = 0.01
-"""The share of zeros from which they may be padding or background."""
+"""If at least this share of values are zeros, they may be padding or background."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Scaling:
         return np.reshape(self.mean, shape), np.reshape(self.std, shape)
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
-        """In float64, so that a large offset, as of a time stamp, costs no digits."""
+        """Scale a batch in float64, so that a large offset, such as a time's, costs no digits."""
         mean, std = self.shaped()
         return (batch - mean) / std
 

@@ -32,7 +32,7 @@ class TargetForm:
 
     def encode(self, y: Array, outputs: int | None, classes: list[str] | None) -> Array:
         """`y`, checked, with the type that its batches take."""
-        _refuse_beyond(y, outputs)
+        _refuse_unknown_ids(y, outputs)
         return Array(y.values, y.where, np.int64)
 
 
@@ -41,12 +41,12 @@ class Classes(TargetForm):
         y = ys[0]
         if y.values.dtype.kind in "US":
             classes = inherited.labels(np.unique(_text(y)).tolist())
-            _limit(y, len(classes))
+            _refuse_too_many_classes(y, len(classes))
             check_label_case(classes, y.where, "Save np.char.lower(np.char.strip(y)).")
         else:
             _refuse_indicators(y)
             used = np.unique(np.concatenate([_distinct_ids(array) for array in ys]))
-            _limit(y, int(used[-1]) + 1)
+            _refuse_too_many_classes(y, int(used[-1]) + 1)
             _check_gaps(y, used)
             classes = [str(label) for label in range(int(used[-1]) + 1)]
             classes = ["False", "True"] if y.values.dtype.kind == "b" else classes
@@ -118,7 +118,7 @@ def known_kinds() -> list[str]:
 
 
 def form_of(kind: str) -> TargetForm:
-    """Targets of a kind that nothing has registered are read as ids."""
+    """The form for a kind of target. A kind that nothing has registered is read as ids."""
     if kind in _FORMS:
         return _FORMS[kind]
     added = plugins.extensions("array_targets").get(kind)
@@ -129,7 +129,7 @@ def class_ids(y: Array, classes: list[str]) -> np.ndarray:
     """One id for each row. Numbers are ids already; text is looked up among the classes."""
     values = _one_a_row(y, "class")
     if y.values.dtype.kind not in "US":
-        _refuse_beyond(y, len(classes))
+        _refuse_unknown_ids(y, len(classes))
         return values.astype(np.int64)
     ids = {name: number for number, name in enumerate(classes)}
     names, rows, inverse = np.unique(_text(y), return_index=True, return_inverse=True)
@@ -198,7 +198,7 @@ def _check_codes(y: Array) -> None:
             return
 
 
-def _refuse_beyond(y: Array, outputs: int | None) -> None:
+def _refuse_unknown_ids(y: Array, outputs: int | None) -> None:
     largest = int(_distinct_ids(y)[-1])
     if outputs is not None and largest >= outputs:
         raise DataError(f"{y.where} has the id {largest}, but the model's are 0 to {outputs - 1}.")
@@ -219,7 +219,7 @@ def _refuse_indicators(y: Array) -> None:
     )
 
 
-def _limit(y: Array, classes: int) -> None:
+def _refuse_too_many_classes(y: Array, classes: int) -> None:
     if classes > MAX_CLASSES:
         raise DataError(
             f"{y.where} implies {classes:,} classes; the limit is {MAX_CLASSES:,}. To predict a "

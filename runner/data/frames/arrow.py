@@ -28,7 +28,7 @@ def from_numpy(values: np.ndarray) -> pa.Array:
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
-    """Numbers or booleans. Nulls become NaN, so only floats may have them."""
+    """Convert numbers or booleans. Nulls become NaN, so only floats may have them."""
     if pa.types.is_boolean(array.type):
         return to_numpy(array.cast(pa.uint8())).view(bool)
     if array.null_count:
@@ -53,7 +53,7 @@ def blank_to_null(array: pa.Array, blank: pa.Array) -> pa.Array:
 
 
 def may_contain(text: pa.Array, character: str) -> bool:
-    """A quick test of the whole buffer, so it can be true for a slice without the character."""
+    """Whether the array's whole buffer has the character. A slice may lack it even so."""
     data = text.buffers()[2]
     return data is not None and character.encode() in data.to_pybytes()
 

@@ -33,7 +33,7 @@ class Dialect:
 
     @classmethod
     def checked(cls, /, **given: object) -> Dialect:
-        """From `data.*` settings as a user gives them. Other settings than its own are ignored."""
+        """A dialect from the user's `data.*` settings. Unrelated settings are ignored."""
         header, delimiter, decimal = map(given.get, ("header", "delimiter", "decimal"))
         encoding, date_order = given.get("encoding"), given.get("date_order")
         is_detected = header is None or header is True

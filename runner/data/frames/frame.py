@@ -116,7 +116,7 @@ class Frame:
         return values[column.codes], bad[column.codes]
 
     def check_percents(self, name: str, bare: np.ndarray) -> None:
-        """`bare` are the cells without a % sign. 0.15 may well mean 15%, but 15 lost its sign."""
+        """Fail if `bare`, the cells without a % sign, look like percents, as 15 for 15% does."""
         most = max(1, 2 * self.conventions.largest_percents.get(name, 0))
         if self.conventions.units.get(name) == "%" and (np.abs(bare) > most).any():
             self.source.fail(

@@ -88,7 +88,7 @@ def load_conll(
     tag_column: int | None = None,
     encoding: str | None = None,
 ) -> Splits:
-    """Batches are what a model of transformers takes, with a label on each word's first token.
+    """CoNLL files as batches for a transformers model, labelled at each word's first token.
 
     A split without its own file comes out of `path`. conf/data/conll.yaml describes the options.
     """
@@ -150,7 +150,7 @@ class TagPreprocessing(TakesEncoding, Tokenising):
         return super().describe() | {"encoding": None}  # Each file has its own encoding.
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        """A prediction for each word. The key `sentence` counts from 1."""
+        """Batches that give a prediction for each word. The key `sentence` counts from 1."""
         sentences = self._sentences_to_tag(Path(path))
         windows = self._windows(sentences)
         while batch := list(islice(windows, batch_size)):
@@ -164,7 +164,7 @@ class TagPreprocessing(TakesEncoding, Tokenising):
             yield Inputs(values | {"word_starts": padded(starts, 0)["input_ids"]}, keys)
 
     def _sentences_to_tag(self, path: Path) -> list[list[str]]:
-        """From a CoNLL file with or without tags, a table, or a text with a sentence a line."""
+        """The sentences of a CoNLL file, tagged or not, a table, or a text with one a line."""
         if {suffix.lower() for suffix in path.suffixes[-2:]} & set(_TABLES):
             return _from_table(path, self.encoding)
         file, tag = ConllFile(path, self.encoding), self.layout.tag - 1
@@ -227,7 +227,7 @@ class TagPreprocessing(TakesEncoding, Tokenising):
 
 
 class ConllFile:
-    """Blank lines separate the sentences. Comments and -DOCSTART- lines are skipped."""
+    """A file of sentences parted by blank lines. Comments and -DOCSTART- lines are skipped."""
 
     def __init__(self, path: str | Path, encoding: str | None) -> None:
         self.path = existing_file(path)
@@ -261,7 +261,7 @@ class ConllFile:
             yield block
 
     def _is_comment(self, line: Line) -> bool:
-        """A word may be `#` or a hashtag, but its line has the columns that the others have."""
+        """Whether a line is a comment. The line of a word such as `#` has the usual columns."""
         text = self.lines[line.number - 1]
         is_prose = "\t" not in text and (self.has_tabs or bool(re.match(r"#\s*[\w.]+\s*= ", text)))
         return text.startswith("#") and (len(line.fields) != self.columns or is_prose)

@@ -45,7 +45,7 @@ class Perplexity(LabelEvaluator):
 
 
 class Chunk(LabelEvaluator):
-    """A predicted span is right if its first position, its last and its type all are.
+    """Precision, recall and F1 of spans. A span is right if its ends and its type all are.
 
     Args:
         labels: The tag of each id, as in [O, B-PER, I-PER]. None takes the data's classes.
@@ -140,7 +140,7 @@ class Chunk(LabelEvaluator):
 
 
 class TextMatch(Evaluator):
-    """Scores of the whole corpus, from sums of each row's n-gram counts.
+    """Exact match, chrF and BLEU of the whole corpus, from sums of each row's n-gram counts.
 
     Args:
         tokenize: sacrebleu's tokenizer for BLEU. "zh" and "char" suit text without spaces.

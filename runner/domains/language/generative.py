@@ -162,9 +162,11 @@ class Generative(Task, SplitEvents, ABC):
         return {"samples": table | {"rows": rows, "has_rows": True}} if rows else {}
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Plain text has no prompts, so nothing is generated, and there is nothing to report."""
-        of_text = ("exact_match", "chrf", "bleu")
-        return {k: v for k, v in metrics.items() if not (k.endswith(of_text) and math.isnan(v))}
+        """Drop the text metrics that are NaN: plain text has no prompts to generate from."""
+        text_metrics = ("exact_match", "chrf", "bleu")
+        return {
+            k: v for k, v in metrics.items() if not (k.endswith(text_metrics) and math.isnan(v))
+        }
 
     def predict(self, output: ModelOutput) -> Tensor:
         return batches.main_output(output).float().softmax(-1)
@@ -189,7 +191,7 @@ class CausalLM(Generative):
         return inputs, nn.functional.pad(labels[:, 1:], (0, 1), value=ignored_label(self))
 
     def _prompts_and_answers(self, batch: Batch, labels: Tensor) -> tuple[Rows, Rows]:
-        """The answer is the last stretch of labels: in a chat, the last reply."""
+        """Each row's prompt and answer. The answer is the last run of labels, or last reply."""
         prompts, answers = [], []
         tokens = _real_tokens(batch, batch["input_ids"])
         for ids, row in zip(tokens, _real_tokens(batch, labels), strict=True):

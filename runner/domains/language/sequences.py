@@ -27,7 +27,7 @@ _BOILERPLATE_COUNT = 8
 
 
 class TakesEncoding(Preprocessing):
-    """For a dataclass with the field `encoding`, which `data.encoding` may change for a file."""
+    """A base for a dataclass with an `encoding`, which `data.encoding` may change for a file."""
 
     def with_options(self, **options: object) -> Self:
         if options.keys() != {"encoding"}:
@@ -37,7 +37,7 @@ class TakesEncoding(Preprocessing):
 
 
 def split_spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
-    """Training, validation and test follow one another. A fold lies within the training part."""
+    """Each split's spans: training, validation, then test. A fold lies within training's."""
     end = length - round(length * plan.test)
     if plan.folds > 1:
         low, high = (end * fold // plan.folds for fold in (plan.fold, plan.fold + 1))
@@ -52,7 +52,7 @@ def split_spans(length: int, plan: SplitPlan) -> dict[str, list[Span]]:
 
 
 def windows(ids: np.ndarray, spans: list[Span], context: int, stride: int) -> ArrayData:
-    """Views of `ids`, so overlapping rows cost no memory. A row and its targets stay in a span."""
+    """Windows as views of `ids`, so overlaps cost no memory. No row leaves its span."""
     starts = np.concatenate([np.arange(start, end - context, stride) for start, end in spans])
     fields = (sliding_window_view(ids[:-1], context), sliding_window_view(ids[1:], context))
     return ConvertedData(fields, [np.int64, np.int64]).subset(torch.from_numpy(starts))

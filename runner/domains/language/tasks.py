@@ -118,7 +118,7 @@ class Language(Classification):
 
 
 class NextTokenArrays(TargetForm):
-    """For `data=arrays`, whose `x` and `y` then hold ids of one vocabulary."""
+    """Next-token targets for `data=arrays`, whose `x` and `y` hold ids of one vocabulary."""
 
     shares_ids_with_inputs = True
 
@@ -153,7 +153,7 @@ class ContinuationDecoder(NextTokenDecoder):
         self.generation = generation
 
     def run_model(self, model: nn.Module, inputs: Batch) -> ModelOutput:
-        """`inputs` are as `Preprocessing.prompts` gives them. A row with NaN logits becomes NaN."""
+        """Continue the prompts of `Preprocessing.prompts`. A row with NaN logits becomes NaN."""
         if not isinstance(inputs, Tensor) or inputs.dim() != 2 or inputs.is_floating_point():
             raise ConfigError("task.generate needs a model that takes one tensor of token ids.")
         (rows, context), new = inputs.shape, self.generation.max_new_tokens

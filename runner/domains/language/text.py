@@ -41,7 +41,7 @@ def load_text(
     split: SplitOptions | None = None,
     pretrained: str | None = None,
 ) -> Splits:
-    """Training, validation and test text follow one another in the file, and never overlap.
+    """A text file as windows. Training, validation and test text follow one another in it.
 
     conf/data/text.yaml describes the options.
     """

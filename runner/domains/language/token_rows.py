@@ -57,7 +57,7 @@ class RowWriter:
         self._weights: list[float] = []
 
     def add(self, row: Mapping[str, Sequence[int]], weight: float | None = None) -> None:
-        """A field of `bytes` is text."""
+        """Append a row. A field of `bytes` is text."""
         for name, values in row.items():
             stored = self._values.setdefault(name, array("B" if type(values) is bytes else "i"))
             stored.extend(values)
@@ -74,7 +74,7 @@ class RowWriter:
 
 
 class TokenRows(Dataset[Sample]):
-    """Batches are what a model of transformers takes, with `labels`.
+    """Rows of tokens, batched as a transformers model takes them, with `labels`.
 
     `arrays` is what `RowWriter` made, for any number of splits. `pad` fills rows on the right.
     """

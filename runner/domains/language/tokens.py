@@ -153,7 +153,7 @@ class Segment(NamedTuple):
     end: int
 
     def read(self, start: int, end: int) -> np.ndarray:
-        """`start` and `end` count from the segment's start."""
+        """The ids from `start` to `end`, which count from the segment's start."""
         return self.file.read([(self.start + start, self.start + end)])[0]
 
 
@@ -235,7 +235,7 @@ def survey(files: Sequence[TokenFile], vocabulary: int | None) -> Survey:
 
 
 def check_ids(file: TokenFile, start: int, ids: np.ndarray, vocabulary: int | None) -> None:
-    """On a GPU, an id out of range would end the process without saying which."""
+    """Refuse an id out of range, which on a GPU would end the process without naming it."""
     limit = vocabulary or _LARGEST_VOCABULARY
     if not len(ids) or 0 <= int(ids.min()) <= int(ids.max()) < limit:
         return
@@ -253,7 +253,7 @@ def check_ids(file: TokenFile, start: int, ids: np.ndarray, vocabulary: int | No
 
 
 def open_files(key: str, paths: Paths, dtype: str | None) -> list[TokenFile]:
-    """`key` is the setting that gave `paths`. A folder's or a pattern's files are sorted."""
+    """Open the files that the setting `key` gave. A folder's or a pattern's are sorted."""
     listed = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
     if not listed:
         raise ConfigError(f"{key} is an empty list. Name a file.")
@@ -261,7 +261,7 @@ def open_files(key: str, paths: Paths, dtype: str | None) -> list[TokenFile]:
 
 
 def open_file(path: Path, dtype: str | None) -> TokenFile:
-    """`dtype` is for a raw file. A header's own takes precedence."""
+    """Open a token file. `dtype` is for a raw file; a header's own takes precedence."""
     if not path.is_file():
         raise DataError(f"{path} {'is no plain file' if path.exists() else 'does not exist'}.")
     try:

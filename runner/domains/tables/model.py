@@ -99,7 +99,7 @@ class Tabular(nn.Module):
         self.head = MemberLinear(members, widths[-1], outputs, scale=0.1)
 
     def fit_to_data(self, splits: Splits) -> None:
-        """Called by a new run, before it trains."""
+        """Fit the scaling and the bins. A new run calls this before it trains."""
         if (rows := self._own_rows(splits)) is not None:
             self.fit_inputs(rows)
         else:

@@ -148,7 +148,7 @@ def training_collection(path: Path) -> Collection:
 
 
 def labelled_collection(path: Path, classes: list[str]) -> Collection:
-    """One split, with classes that are known already."""
+    """The images of one split, whose classes are known already."""
     root = _unwrapped(scan(path), classes)
     if not {folder.name for folder in root.folders} & set(classes) and _split_folders(root):
         names = ", ".join(str(folder.path) for folder in root.folders)

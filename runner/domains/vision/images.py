@@ -59,7 +59,7 @@ def load_images(
     pretrained: str | None = None,
     split: SplitOptions | None = None,
 ) -> Splits:
-    """A setting that is None comes from `init_from` or `pretrained`, or fits the training split.
+    """Images as splits. A None setting comes from `init_from`, `pretrained` or the images.
 
     conf/data/images.yaml describes the options.
     """
@@ -183,7 +183,7 @@ class ImagePreprocessing(Preprocessing):
         return ArrayData((inputs, torch.from_numpy(labels)), transform=self.normalise)
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
-        """An image, a folder of them at any depth, or pixels in a .npy, .npz or IDX file."""
+        """Read an image, a folder of them at any depth, or pixels in a .npy, .npz or IDX file."""
         if is_idx(path) or path.suffix.lower() in _ARRAYS:
             array = read_idx(path, 3) if is_idx(path) else ArrayFiles(path).inputs().values
             start = 0
@@ -203,7 +203,7 @@ class ImagePreprocessing(Preprocessing):
             yield Inputs(self.normalise(torch.from_numpy(images)), keys)
 
     def labelled(self, path: Path) -> ArrayData:
-        """Class folders, a .npz file with `x` and `y`, or a folder with IDX test files."""
+        """Read class folders, a .npz file with `x` and `y`, or a folder with IDX test files."""
         if path.suffix.lower() in _ARRAYS:
             part = ArrayFiles(path).only_split()
             images, labels = part["x"].values, class_ids(part["y"], self.classes)
@@ -267,7 +267,7 @@ def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
-    """Small images of one size keep it. Others get a square that a CPU can train on."""
+    """The size to train at. Small images of one size keep it; others get a small square."""
     if (sizes == sizes[0]).all() and sizes.max() <= LARGEST_KEPT_SIDE:
         return int(sizes[0, 0]), int(sizes[0, 1])
     side = min(int(np.median(sizes.min(axis=1))), LARGEST_CHOSEN_SIDE)
@@ -277,7 +277,7 @@ def _fitting_size(sizes: np.ndarray) -> tuple[int, int]:
 def _check_depths(
     collection: Collection, is_deep: np.ndarray, images: np.ndarray, failures: dict[int, str]
 ) -> None:
-    """Deep images among 8-bit ones must use their whole range. A 12-bit camera's don't."""
+    """Fail if 16-bit or float images among 8-bit ones don't use their whole range."""
     deep = [row for row in np.flatnonzero(is_deep).tolist() if row not in failures]
     if not 0 < len(deep) < len(images) - len(failures):
         return

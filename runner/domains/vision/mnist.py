@@ -85,7 +85,7 @@ def load_mnist(
     flip: bool = False,
     split: SplitOptions | None = None,
 ) -> Splits:
-    """The official test set is the test split. Validation rows come out of the training set.
+    """IDX files as splits. The official test set is kept; validation comes out of training.
 
     conf/data/mnist.yaml describes the options.
     """
@@ -160,7 +160,7 @@ def has_content(path: Path, sha256: str) -> bool:
 
 
 class _UnusableError(Exception):
-    """One address did not give the file. The next may."""
+    """One mirror did not give the file. The next may."""
 
 
 def _fetch(url: str, partial: Path, title: str) -> None:

@@ -84,7 +84,7 @@ class ImageFormat:
             return self.convert(image)
 
     def convert(self, image: Image.Image) -> np.ndarray:
-        """(C, H, W) pixels."""
+        """The image in this format, as (C, H, W) pixels."""
         if self.deep and _is_deep_grey(image):
             return self.convert_floats(_read_deep_grey(image))
         image = self._resized(_opaque(image).convert("L" if self.channels == 1 else "RGB"))
@@ -145,7 +145,7 @@ class ImageFiles:
         self._key = {"version": _CACHE_VERSION, "pillow": PIL.__version__, "content": self.digest}
 
     def headers(self) -> tuple[np.ndarray, dict[int, str]]:
-        """The result of `read_headers`."""
+        """The result of `read_headers` for these files, from the cache if it is there."""
 
         def prepare() -> Prepared[_Failures]:
             headers, failures = read_headers(self.paths)

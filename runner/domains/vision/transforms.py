@@ -34,7 +34,7 @@ class Normalise:
 
     @classmethod
     def fit(cls, sums: np.ndarray, pixels: int) -> Self:
-        """From the `pixel_sums` of images with `pixels` each."""
+        """Fit to the `pixel_sums` of images that have `pixels` pixels each."""
         first, second = sums.sum(0) / (len(sums) * pixels)
         deviation = np.sqrt(np.maximum(second - first**2, 0))
         least = 0.01 if sums.dtype.kind == "i" else 1e-6 * np.abs(first)

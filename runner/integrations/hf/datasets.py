@@ -1,4 +1,4 @@
-"""Data adapters for the `datasets` library. They never import it: the user's code has."""
+"""Data adapters for the `datasets` library. They never import it, as the user's code does."""
 
 import copy
 import hashlib
@@ -55,7 +55,7 @@ class TableAdapter(_DatasetsAdapter):
         return super().labels(data)
 
     def as_tensors(self, data: Data) -> Data:
-        """Left as lists, the rows of a batch would be collated the wrong way round."""
+        """Format the rows as tensors: as lists, they would be collated the wrong way round."""
         if data.format["type"] is not None or not len(data):
             return data
         if all(isinstance(value, int | str) for value in data[0].values()):
@@ -81,7 +81,7 @@ class StreamAdapter(_DatasetsAdapter):
         return data.with_format("torch")
 
     def resumable(self, data: Data, in_loader: bool) -> Data:
-        """A stream's own state leaves out what its stages hold, such as a shuffle's buffer."""
+        """Wrap a stream, whose own state omits what its stages hold, such as a shuffle's buffer."""
         stages = list(_stages(getattr(data, "_ex_iterable", None)))
         if any(map(_is_unseeded, stages)):
             findings.fail(
@@ -104,11 +104,11 @@ class StreamAdapter(_DatasetsAdapter):
             return _digest(list(islice(stream, _FINGERPRINT_ROWS)))
 
     def is_shard(self, data: Data) -> bool:
-        """True after `split_dataset_by_node`."""
+        """Whether the stream has been through `split_dataset_by_node`."""
         return getattr(getattr(data, "_distributed", None), "world_size", 1) > 1
 
     def max_shards(self, data: Data, processes: int, same_rows: bool) -> int:
-        """One for each file, unless a stage such as `take` or `skip` would then choose other rows.
+        """A shard for each file, unless a stage such as `take` would then choose other rows.
 
         Without `same_rows`, the rows may differ at the ends of batched maps and of mixed sources.
         """
@@ -146,7 +146,7 @@ class ReplayedStream(IterableDataset[Sample]):
 
 
 class SeekingStream(ReplayedStream):
-    """Resumes in the shard where it was. A loaded state holds for one pass, not for all to come."""
+    """A stream that resumes in the shard where it was. A loaded state holds for one pass."""
 
     def __init__(self, source: Data) -> None:
         super().__init__(source)
@@ -210,7 +210,7 @@ def _holds_nothing(stage: object) -> bool:
 
 
 def _is_unseeded(stage: object) -> bool:
-    """NumPy takes 128 bits from the system if it gets no seed."""
+    """Whether a stage's generator got no seed, in which case NumPy takes 128 random bits."""
     generator = getattr(stage, "generator", None)
     seeds = generator.bit_generator.seed_seq if isinstance(generator, np.random.Generator) else None
     return isinstance(entropy := getattr(seeds, "entropy", None), int) and entropy >= 2**64

@@ -99,7 +99,7 @@ def example_mask(shape: list[int]) -> Tensor | None:
 
 
 def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) -> str | None:
-    """Returns an adapter's base. `kept` is the run's `pretrained/`, with labels and processor."""
+    """Save the model, and return an adapter's base. `kept` is the run's `pretrained/`."""
     transformers, inner = import_extra("transformers", "hf"), unwrapped(model)
     if not isinstance(inner, transformers.PreTrainedModel):
         raise ConfigError(
@@ -132,7 +132,7 @@ def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) 
 
 
 def _usage_lines(usage: Mapping[str, object]) -> dict[str, object]:
-    """The summary's lines. Entries that it has no words for are shown as they are."""
+    """The lines of the export's summary. Unknown entries are shown as they are."""
     rest, lines = dict(usage), dict[str, object]()
     is_chat = rest.pop("chat", False)
     if "prompt" in rest:

@@ -95,7 +95,7 @@ def unwrapped(model: nn.Module) -> PreTrainedModel:
 
 
 class PeftSupport(ModelTransform[None]):
-    """Gives peft models that the user's code has built what `model.lora` gets."""
+    """Keeps the frozen base out of checkpoints, for peft models that the user's code builds."""
 
     def set_up(self, context: ModelContext) -> None:
         context.wrapper_prefix = PREFIX
@@ -183,7 +183,7 @@ def _targets(model: PreTrainedModel, lora: Lora) -> str | list[str]:
 
 
 def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
-    """The frozen weights that came from the base's files. A head that peft copies may not have."""
+    """The frozen weights from the base's files. A head that peft copies may be new instead."""
     return [
         name
         for name, weight in model.named_parameters(remove_duplicate=False)

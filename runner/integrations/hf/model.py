@@ -105,7 +105,7 @@ def load_model(
     dtype: str | None = None,
     base: str | None = None,
 ) -> nn.Module:
-    """The library's own module, so that parameters keep their names.
+    """Load a transformers model as the library's own module, so parameters keep their names.
 
     conf/model/hf.yaml describes the arguments. `task` chooses the head, `input_shape` is only
     checked, and only the data and the task read `hf_processor`.
@@ -124,10 +124,12 @@ def load_model(
         raise ConfigError("model.outputs can't be told from this data. Set it.")
     if not writes and settings.num_labels != outputs:
         settings.num_labels = outputs
-    # A model of both, such as CLIP, classifies images if it is given images.
-    has_both = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
+    # A model of text and images, such as CLIP, classifies images if it is given images.
+    is_multimodal = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
     hook: Callable[[nn.Module, Args, Keywords], Call] = _cut_padding
-    if channels := getattr(settings.vision_config if has_both else settings, "num_channels", None):
+    if channels := getattr(
+        settings.vision_config if is_multimodal else settings, "num_channels", None
+    ):
         head, hook = "ImageClassification", partial(_fit_channels, channels)
         _check_images(name, channels, input_shape)
     elif writes:
@@ -150,7 +152,7 @@ def load_model(
             model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
     if lora is not None:
         model = add_adapter(model, lora, head, fresh, pinned(base or name) if pretrained else None)
-    if task not in (*GENERATED, TextTargets.TAGS):  # Their labels are padded too.
+    if task not in (*GENERATED, TextTargets.TAGS):  # These tasks' labels keep their padding.
         model.register_forward_pre_hook(hook, with_kwargs=True)
     model.packs_by_default = True  # For `loader.pack=auto`.
     return model.train()
@@ -212,7 +214,7 @@ def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
 
 
 def _check_random_weights(name: str, fresh: list[str], body: str) -> None:
-    """`body` starts the name of each tensor that ought to be pretrained. A new head needn't be."""
+    """Fail if a tensor whose name starts with `body` is not pretrained. A head needn't be."""
     if fresh := sorted(key for key in fresh if key.startswith(body) and "pooler" not in key):
         findings.fail(
             "random_weights",
@@ -231,14 +233,14 @@ def _check_images(name: str, channels: int, shape: Sequence[int] | None) -> None
 
 
 def _fit_channels(channels: int, model: nn.Module, args: Args, kwargs: Keywords) -> Call:
-    """Grey images, such as MNIST's, are repeated in each channel."""
+    """Repeat a grey image, such as MNIST's, in each of the model's channels."""
     if args and args[0].shape[1] == 1:
         args = (args[0].expand(-1, channels, -1, -1), *args[1:])
     return args, kwargs
 
 
 def _cut_padding(model: nn.Module, args: Args, kwargs: Keywords) -> Call:
-    """Rows are stored at one length, but a batch costs only as much as its longest text."""
+    """Cut a batch to its longest text, as all rows are stored at one length."""
     if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
         raise DataError(
             "model.name is a text model, but the data gives numbers, not tokens. "

@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 
 Way: TypeAlias = Literal["rows", "groups"]
 Keywords: TypeAlias = dict[str, Batch]
-_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
-_OF_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
+_TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
+_ENCODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask")
 _UNPACKED = ("last_hidden_state", "pooler_output")
 _DEPEND_ON_THE_ROW = (
     *("sliding_window", "window_size", "attention_window", "attention_chunk_size"),
@@ -49,11 +49,11 @@ _DEPEND_ON_THE_ROW = (
 _TRIAL_ROWS = 6
 _USUAL_WIDTH = 64
 _COST_OF_A_CALL = 64
-"""In tokens: a group is cut in two only if that saves more padding than this."""
+"""A group is cut in two only if that saves more than this many tokens of padding."""
 
 
 class Packing(ModelTransform[dict[str, Way]]):
-    """Its state is the way in which each body of the model is packed, by the body's name."""
+    """Applies `loader.pack`. Its state says how each body of the model is packed, by name."""
 
     key = "packing"
     depends_on = ("model", "task", "loader.pack")
@@ -74,7 +74,7 @@ class Packing(ModelTransform[dict[str, Way]]):
 
 
 def is_wanted(context: ModelContext) -> bool:
-    """Dropout draws other masks for a packed batch, so the user's own model has to ask.
+    """Whether to pack. Packing changes dropout's masks, so a user's own model has to ask.
 
     A model asks with `loader.pack=true`, or by having a module with `packs_by_default = True`.
     """
@@ -125,7 +125,9 @@ class Packed:
     def lengths(self, kwargs: Keywords) -> list[int] | None:
         """The rows' lengths without padding, or None if the call can't be packed."""
         ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
-        known = (*_BY_TOKEN, *_OF_ENCODER) if self.way == "groups" else _BY_TOKEN
+        known = (
+            (*_TOKEN_ARGUMENTS, *_ENCODER_ARGUMENTS) if self.way == "groups" else _TOKEN_ARGUMENTS
+        )
         others = [value for key, value in kwargs.items() if key not in (*known, "return_dict")]
         config, cached = self.body.config, kwargs.get("use_cache")
         if (
@@ -201,7 +203,7 @@ class Packed:
 def _part(kwargs: Keywords, rows: Tensor | slice, length: int) -> Keywords:
     """A call's arguments for some of its rows, cut to `length` tokens."""
     return kwargs | {
-        key: value[rows, :length] if key in _BY_TOKEN else value[rows]
+        key: value[rows, :length] if key in _TOKEN_ARGUMENTS else value[rows]
         for key, value in kwargs.items()
         if isinstance(value, Tensor)
     }
@@ -246,7 +248,7 @@ def _ways_for(body: PreTrainedModel, sharded: bool) -> list[Way]:
 
 
 def _suits(way: Way, sharded: bool) -> bool:
-    """Under FSDP, every process must call each block equally often."""
+    """Whether `way` can be used. Under FSDP, all processes must call a block equally often."""
     return way == "rows" or not sharded
 
 

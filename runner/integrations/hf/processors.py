@@ -93,7 +93,7 @@ def token_limits(source: str, changes: Mapping[str, object]) -> tuple[int | None
 
 
 def image_settings(source: str) -> ImageSettings:
-    """Read from the model's files, since transformers' image processors need torchvision."""
+    """The settings from the model's files, as transformers' processors need torchvision."""
     with loading_from(source, f"image settings ({_IMAGE_SETTINGS})"):
         stored = _settings(source, _IMAGE_SETTINGS)
         channels = _settings(source, "config.json").get("num_channels", 3)

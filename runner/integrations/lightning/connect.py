@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 class DataModuleAdapter(DataAdapter):
     def matches(self, data: object) -> bool:
-        """A LightningModule may have loaders of its own, and then serves as a data module too."""
+        """Match a data module, or a LightningModule, which may have loaders of its own."""
         return classes.is_datamodule(data) or classes.is_module(data)
 
     def prepare(self, data: LightningDataModule, trainer: TrainerOptions) -> None:
@@ -146,7 +146,7 @@ def _refuse_settings(config: Config, ranks: Ranks) -> None:
 
 
 def _is_set(config: Config, group: str) -> bool:
-    """Whether the user has said anything of it, on the command line or in a file."""
+    """Whether the user has set anything in `group`, on the command line or in a file."""
     typed = (word.lstrip("+~").partition("=")[0] for word in config.overrides)
     return any(is_within(key, group) for key in (*typed, *config.origins))
 

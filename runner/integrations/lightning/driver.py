@@ -1,4 +1,4 @@
-"""Calling a LightningModule's methods, and knowing what it may ask about the run."""
+"""Calls a LightningModule's methods, and holds what it may ask about the run."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Driver:
-    """Shared by the task, its step and its hook, and read by the module's `self.trainer`."""
+    """The state shared by the task, its step, its hook and the module's `self.trainer`."""
 
     def __init__(
         self,
@@ -46,9 +46,9 @@ class Driver:
         self.own = classes.own_methods(module)
         """The names of the methods that the user has written."""
         self.trainer: Trainer | None = None
-        """None until training starts."""
+        """runner's trainer, or None until training starts."""
         self.step: LightningStep | None = None
-        """None outside training, as in a trial. Backward passes and updates are then left out."""
+        """The training step. Outside training it is None, and backward and updates are skipped."""
         self.stage: str | None = None
         """`train`, `val` or `test`. At other times, what is logged is dropped."""
         self.is_trial = self.is_last_batch = False
@@ -105,7 +105,7 @@ class Driver:
 
     @cached_property
     def _batch_hooks(self) -> list[tuple[object, str]]:
-        """As in Lightning, the data module's hook goes before the module's of the same name."""
+        """The batch hooks and their owners. As in Lightning, a data module's hook wins."""
         datamodule = self.settings.datamodule() if self.settings.changes_batches else None
         theirs = set() if datamodule is None else classes.own_methods(datamodule)
         if datamodule is not None:
@@ -121,7 +121,7 @@ class Driver:
 
     @contextmanager
     def keeping(self, chosen: Callable[[nn.Module], bool]) -> Iterator[None]:
-        """Put back the chosen submodules' attributes. No weights are copied."""
+        """Restore the chosen submodules' attributes after the block. No weights are copied."""
         before = [(each, attributes_of(each)) for each in self.module.modules() if chosen(each)]
         with Snapshot() as snapshot:
             snapshot.keep(*(held for _, held in before))
@@ -133,7 +133,7 @@ class Driver:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """What the module does inside leaves no trace in its metrics, its logs or its schedules."""
+        """A dry run: the block leaves no trace in the module's metrics, logs or schedules."""
         before = self.logbook, self.optimizers, self.step, self.stage, self.is_trial
         self.logbook, self.step, self.is_trial = Logbook(self), None, True
         try:

@@ -37,7 +37,7 @@ class Schedule:
 
 
 class ModuleOptimizers:
-    """Empty until `configure`, which only training calls."""
+    """The module's optimizers and schedules. Empty until training calls `configure`."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self.module = driver, driver.module
@@ -62,7 +62,7 @@ class ModuleOptimizers:
         return bool(self.module.automatic_optimization)
 
     def step_schedulers(self, interval: str, done: int, plateau: bool) -> None:
-        """As in Lightning, `done` counts epochs, or the batches of this epoch."""
+        """Step the due schedulers. As in Lightning, `done` counts epochs, or an epoch's batches."""
         if not self.is_automatic:
             return
         for each in self.schedules:

@@ -38,7 +38,7 @@ class LightningStep(TrainStep):
         super().__init__(parts)
         self._driver, self._module = driver, driver.module
         self._share: Tensor | None = None
-        """This process's rows of the batch, over an even share. None in a single process."""
+        """This process's rows of the batch, divided by an even share. None in one process."""
         self._manual_loss: Tensor | None = None
         """The loss of the batch's last `manual_backward`."""
 
@@ -66,7 +66,7 @@ class LightningStep(TrainStep):
         driver.batches_done, driver.is_after_step = first + len(self.micro_batches), True
 
     def _run_batch(self, batch: Batch, index: int, is_first: bool, is_last: bool) -> object:
-        """Returns the batch's loss, if it has one."""
+        """Make the module's calls for one batch, and return its loss if it has one."""
         driver, optimizers = self._driver, self._driver.optimizers
         self._manual_loss = None
         if driver.call("on_train_batch_start", batch, index) == -1:

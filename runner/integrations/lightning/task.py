@@ -110,7 +110,7 @@ class LightningTask(Task, SplitEvents):
         return LightningStep(parts, self._driver)
 
     def fit_step(self, model: nn.Module, step: Step) -> None:
-        """Only a trial calls this. Real steps go through `LightningStep`."""
+        """Run a batch as a dry run. Real steps go through `LightningStep`."""
         self._driver.try_batch(step.batches[0])
 
     def can_evaluate(self, split: str | None = None) -> bool:
@@ -200,13 +200,13 @@ class HeldOutPass:
 
     @contextmanager
     def _between_batches(self) -> Iterator[None]:
-        """A hook that draws samples must not change training's draws."""
+        """Fork the generators, so that a hook that draws samples doesn't change training's."""
         seed = rng.derive_seed(self._driver.global_step, "hooks")
         with rng.fork_rng(seed, self._driver.device), evaluating(self._driver.module):
             yield
 
     def _set_up_test(self) -> None:
-        """A `setup` that builds layers, whatever the stage, must not undo their training."""
+        """Call `setup("test")`, and restore the trained layers in case it builds new ones."""
         module = self._driver.module
         if "setup" in self._driver.own:
             held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
@@ -221,7 +221,7 @@ class HeldOutPass:
         self._loader, self._index = self._sets.index(name), 0
 
     def run_batch(self, batch: Batch, rows: int) -> tuple[Batch, Tensor | None]:
-        """Returns the batch as the module's step got it, and that step's loss."""
+        """Run a batch. Returns the batch as the module's step got it, and that step's loss."""
         driver, several = self._driver, len(self._sets) > 1
         driver.logbook.rows, driver.logbook.loader = rows, self._loader if several else None
         position = (self._index, self._loader) if several else (self._index,)

@@ -132,7 +132,7 @@ class TorchMetric(Evaluator):
         return [output, target], weight
 
     def _read_items(self, inputs: list[Batch], weight: Batch) -> Inputs | None:
-        """For inputs that are lists of strings or dicts, one for each row."""
+        """Read inputs that are lists of strings or dicts, one for each row."""
         inputs = [map_tensors(_as_list(each), _own_copy) for each in inputs]
         lengths = [len(each) for each in inputs if isinstance(each, list | Tensor)]
         if len(set(lengths)) > 1:  # The text metrics would drop the rest without a word.

@@ -97,7 +97,7 @@ class MLflow(Tracker):
         return str(found.experiment_id)
 
     def _find_or_create(self, run: TrackedRun, experiment: str) -> "Run":
-        """The run is found by a tag, because a killed run may not have stored MLflow's id."""
+        """Find the run by its tag, as a killed run may not have stored MLflow's id, or make it."""
         if found := self._client.search_runs([experiment], f"tags.`runner.id` = '{run.id}'"):
             return found[0]
         tags = self.tags | {"runner.id": run.id, "runner.dir": str(run.folder)}
@@ -106,7 +106,7 @@ class MLflow(Tracker):
         return self._client.create_run(experiment, tags=tags, run_name=run.title)
 
     def _send_settings(self, run: TrackedRun, held: dict[str, str]) -> None:
-        """A parameter can't change, so what a resume changed becomes the tag resumed.<key>."""
+        """Send the parameters. They can't change, so a resume's changes become resumed.* tags."""
         from mlflow.entities import Param, RunTag
 
         texts = {
@@ -145,7 +145,7 @@ class MLflow(Tracker):
                 self._client.log_artifacts(self._id, folder, path)
 
     def send_media(self, name: str, artefact: Artefact, step: int) -> None:
-        """Media that MLflow already has from before a resume is not sent again."""
+        """Send a picture or a text, unless MLflow has it from before a resume."""
         path, kind = safe_path(name), artefact["kind"]
         self._media[path, kind, step] += 1
         number = self._media[path, kind, step]

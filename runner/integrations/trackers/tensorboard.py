@@ -107,7 +107,7 @@ def _image(tag: str, png: bytes) -> _Summary:
 
 
 def _text(tag: str, text: str) -> _Summary:
-    """TensorBoard reads Markdown, so the text goes in a code fence that it can't close."""
+    """A text summary. TensorBoard reads Markdown, so the text goes in a code fence."""
     from tensorboard.plugins.text.summary_v2 import text_pb
 
     fence = "`" + max(["``", *re.findall("`+", text)], key=len)
@@ -123,7 +123,7 @@ def _table(tag: str, columns: list[str], rows: Iterable[Iterable[object]]) -> _S
 
 
 def _escape_markdown(value: object) -> str:
-    """TensorBoard reads text as Markdown. An underscore within a word is harmless."""
+    """A cell with its Markdown escaped. An underscore within a word is harmless."""
     if isinstance(value, float):
         return f"{value:.6g}"
     syntax = r"[<>&|*`\[\]\\\n]|(?<![^\W_])_|_(?![^\W_])"
@@ -131,6 +131,6 @@ def _escape_markdown(value: object) -> str:
 
 
 def _wait_for_a_later_name(folder: Path) -> None:
-    """Event files are read in the order of their names, which begin with the time in seconds."""
+    """Wait until a new event file would sort last. Names begin with the time in seconds."""
     if any(folder.glob(f"events.out.tfevents.{int(time.time()):010}.*")):
         time.sleep(1 - time.time() % 1)

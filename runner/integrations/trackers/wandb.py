@@ -29,7 +29,7 @@ _SECONDS_UNTIL_WRITTEN = 30.0
 
 
 class WandB(Tracker):
-    """The arguments are those of `wandb.init`, and `rows`. A None is left to W&B's settings.
+    """Logs to W&B. Takes `rows`, and `wandb.init`'s arguments; None leaves W&B's setting.
 
     By default, a sweep's trials share a group.
     """
@@ -123,7 +123,7 @@ class WandB(Tracker):
         self._log({name: data}, step)
 
     def send_media(self, name: str, artefact: Artefact, step: int) -> None:
-        """W&B has no type for text, and a panel of HTML has a slider for the step."""
+        """Send a picture or a text. W&B has no type for text, so that goes as HTML."""
         caption = artefact["caption"]
         if artefact["kind"] == "image":
             value = self._image(artefact["png"], caption)

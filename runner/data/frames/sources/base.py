@@ -103,7 +103,7 @@ class Source(ABC):
         self.listed: dict[str, list[str]] = {"missing": dialect.missing}
         """The current values of the options that take a list, for the advice in messages."""
         self.repeated: dict[str, str] = {}
-        """For a name that several columns have, what the last of them is called."""
+        """For each name that several columns share, the new name of the last such column."""
 
     @abstractmethod
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
@@ -124,7 +124,7 @@ class Source(ABC):
         self._refuse_totals(last)
 
     def _refuse_second_header(self, chunk: Chunk) -> None:
-        """Concatenated files repeat the header, whose cells would be read as data."""
+        """Refuse a repeated header, as concatenated files have, which would be read as data."""
         same = np.full(len(chunk.lines), len(self.names) > 1 and not self.headerless)
         for name, cells in chunk.columns.items():
             if not is_text(cells) or not same.any():
@@ -137,7 +137,7 @@ class Source(ABC):
             raise self.error(line, f"the header is repeated. {self.skip_advice(line)}")
 
     def _refuse_totals(self, chunk: Chunk) -> None:
-        """The first filled cell of the last row must not be a word such as `Total`."""
+        """Refuse a last row whose first filled cell is a word such as `Total`."""
         line = int(chunk.lines[-1])
         for cells in chunk.columns.values():
             if word := as_text(cells[-1:])[0].as_py().strip():

@@ -91,7 +91,7 @@ class Delimited(Source):
         return (found, width > 1, regular, width)
 
     def read(self, verbatim: Collection[str]) -> Iterator[Chunk]:
-        """Spreadsheets leave rows of bare delimiters after the data, and those are never kept."""
+        """All rows, except the trailing rows of bare delimiters that spreadsheets leave."""
         gap: list[Chunk] = []
         for chunk in self._blocks():
             empty = _empty_rows(chunk)

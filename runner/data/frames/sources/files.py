@@ -144,7 +144,7 @@ class Parts(Source):
             raise NoRows(f"{self.path} has column names but no rows of data.")
 
     def chunks(self, verbatim: Collection[str] = ()) -> Iterator[Chunk]:
-        """Each part checks its own rows."""
+        """The rows of data. Each part has checked its own for a second header and totals."""
         self.numbers_hint = None
         return self.read(verbatim)
 

@@ -111,7 +111,7 @@ class JsonLines(Source):
             row[name] = value
 
     def _add_key(self, key: str, row: dict[str, str]) -> str:
-        """`Age` in one row and `age` in another are one column, unless a row has both."""
+        """The column for a new key. `Age` and `age` are one column, unless a row has both."""
         own = clean(key) or f"column {len(self.names) + 1}"
         name = self._folded.setdefault(fold(own), own)
         self._columns[key] = name = own if name in row else name

@@ -102,7 +102,7 @@ class Sheet(Source):
 
 
 def _refuse_far_cell(path: Path, name: str) -> None:
-    """A sheet is loaded as one rectangle, so a stray cell of an xlsx file can fill the memory."""
+    """Refuse a stray, distant cell: a sheet loads as one rectangle, which could fill memory."""
     cells = right = lowest = 0
     # Other formats and damaged files are left to calamine.
     with (

@@ -32,7 +32,7 @@ _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 @dataclass
 class Wording:
-    """Which columns a model reads and writes, and how they are put to it."""
+    """Which columns a model reads and writes, and how its prompt is formatted."""
 
     task: str
     form: Literal["pairs", "chats", "text"]
@@ -215,7 +215,7 @@ class Examples:
         return {"input_ids": ids, "labels": labels, "answer": answer.strip().encode()}
 
     def prompts(self, rows: np.ndarray, longest_answer: int = 0) -> list[list[int]]:
-        """What a model is given to generate from."""
+        """The ids of each row's prompt, cut to leave room for the answer."""
         most = self.wording.max_length
         if self.wording.task == TextTargets.CONTINUATION:
             most -= min(longest_answer or most // 8, most // 2)
@@ -321,7 +321,7 @@ def _message(given: dict[str, object]) -> dict[str, object]:
 
 
 def _without_middle(items: list[int], most: int) -> list[int]:
-    """The start has the instruction, and the end has the question and the cue to answer it."""
+    """Cut the middle: the start has the instruction, and the end has the question."""
     return items if len(items) <= most else items[: most // 2] + items[most // 2 - most :]
 
 

@@ -70,7 +70,7 @@ class PromptPreprocessing(Tokenising):
         examples.check_cuts()
 
     def write_rows(self, rows: object, folder: Path) -> Path | None:
-        """Rows without column names are a list of texts, or of chats."""
+        """Write rows to a file. Rows without column names are a list of texts, or of chats."""
         from runner.data.in_memory import named_columns
 
         if (columns := named_columns(rows)) is not None:
@@ -84,7 +84,7 @@ class PromptPreprocessing(Tokenising):
         return super().write_rows({names[0]: cells}, folder)
 
     def usage(self) -> Description:
-        """`prompt` has a column's name in braces where its cell goes."""
+        """How to prompt the bare model. `prompt` has a column's name in braces for its cell."""
         usage: Description = {"chat": bool(self.wording.chat)}
         if names := self.wording.prompt:
             usage["prompt"] = self.wording.format_prompt([f"{{{name}}}" for name in names])

@@ -96,7 +96,7 @@ class Tokens:
         return self.tokenizer.pad_token_id or 0
 
     def _encodings(self, columns: Sequence[Strings]) -> list[Encoding]:
-        """Two columns are a pair; any more join the second."""
+        """Tokenise each row. Two columns are a pair; any more are joined to the second."""
         rows = zip(*(column.tolist() for column in columns), strict=True)
         texts = [(first, " ".join(filter(None, rest))) if rest else first for first, *rest in rows]
         return list(self.backend.encode_batch_fast(texts))
@@ -239,7 +239,7 @@ class _TokenFeaturizer(Featurizer):
         return [digest, self.tokens.may_cut]
 
     def column_types(self, frame: Frame, roles: Roles, options: Options) -> Kinds:
-        """A text model reads nothing else, so the other columns' kind becomes "unused"."""
+        """The columns' types. A text model reads only text, so the others become `unused`."""
         source, kinds = frame.source, super().column_types(frame, roles, options)
         ids = [n for n, kind in kinds.items() if kind == "id" and type(frame.columns[n]) is Strings]
         words = [name for name, kind in kinds.items() if kind == "categorical"] or ids

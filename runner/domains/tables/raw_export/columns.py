@@ -40,13 +40,13 @@ _UNKNOWN_LETTERS = r"(?s).*[\x{1D400}-\x{1D7FF}\x{1EE00}-\x{1EEFF}\x{1F100}-\x{1
 """Mathematical and boxed letters. Listing them would make each pattern three times as large."""
 _LEFT_OUT = (range(0x1D400, 0x1D800), range(0x1EE00, 0x1EF00), range(0x1F100, 0x1F1AE))
 _LATEST = 2.5e11
-"""In seconds, near the year 9999."""
+"""The latest date to check, in seconds since 1970: near the year 9999."""
 _WHOLE = r"-?\d+"
 _LONGEST_EXPANSION = 18
 INPUT_TYPES = {"numeric": "float64", "categorical": "string", "date": "string"}
 """The types of column that can be expressed, each with the type of its input."""
 _LONGEST_PATTERN = 2_000
-"""RE2 runs out of memory for a longer one, and then logs a line for each cell."""
+"""RE2 runs out of memory for a longer pattern, and then logs a line for each cell."""
 _NO_STRING = ("nan", "None", "<NA>")
 """What onnxruntime makes of a missing value in an array of strings."""
 
@@ -118,7 +118,7 @@ def _one_hot(encoder: CategoricalEncoder, cells: Value) -> Value:
 
 
 def _means(encoder: CategoricalEncoder, cells: Value) -> Value:
-    """Patterns for thousands of values would be slow, so their likely spellings are listed."""
+    """The rare values' mean targets, looked up by spelling: patterns would be too slow."""
     own = {value: number for number, value in enumerate(encoder.rare, 1)}
     own |= {alias: own[value] for alias, value in encoder.aliases.items() if value in own}
     forms = [form for v in own for form in (v, f"{v}.", f"{v}.0", v.upper(), v.title())]
@@ -143,7 +143,7 @@ def _means(encoder: CategoricalEncoder, cells: Value) -> Value:
 
 
 def _in_groups(patterns: list[str]) -> Iterator[tuple[int, dict[int, str]]]:
-    """RE2 limits a pattern's size. Gives how many came before, and a group numbered from 1."""
+    """Groups of patterns small enough for RE2, each numbered from 1, with its offset."""
     first, size = 0, 0
     for end, pattern in enumerate(patterns, 1):
         size += len(pattern)
@@ -205,7 +205,7 @@ def _date_forms(order: str | None) -> list[str]:
 
 
 def _first_of_month(year: Value, month: Value) -> Value:
-    """In days since 1970. Years are counted from March, which puts a leap day last."""
+    """The month's first day, in days since 1970. Years start in March, so leap days are last."""
     year -= (month < 3).cast(DOUBLE)
     leap_days = year // 4 - year // 100 + year // 400
     return year * 365 + leap_days + ((month + 9) % 12 * 153 + 2) // 5 - _DAYS_BEFORE_1970
@@ -258,7 +258,7 @@ def _spellings_of(value: str) -> str:
 
 
 def _unfolded(text: str) -> str:
-    """One character may stand for several, as ß does for ss, so each cut has its exceptions."""
+    """A pattern for the texts that fold to `text`. One character may give several, as ß does."""
     sources = _folding_sources()
     if len(text) <= 1:
         return text and _one_of({text} | sources.get(text, set()))

@@ -32,7 +32,7 @@ class Graph:
         return Value(self, output)
 
     def value(self, given: Operand) -> Value:
-        """A plain number becomes a double."""
+        """The operand as a `Value`, adding a constant if needed. A number becomes a double."""
         if isinstance(given, Value):
             return given
         if not isinstance(given, np.ndarray):
@@ -60,7 +60,7 @@ class Value:
         return self.apply("Not")
 
     def __floordiv__(self, divisor: float) -> Value:
-        """Rounds towards zero."""
+        """Divide, rounding towards zero."""
         return (self / divisor).cast(INT64).cast(DOUBLE)
 
     def __mod__(self, divisor: float) -> Value:
@@ -92,7 +92,7 @@ class Value:
         return reduce(Value.__add__, bits)
 
     def failing_where(self, bad: Value, problem: str) -> Value:
-        """The same doubles. ONNX has no assertion, so an index out of range stops the run."""
+        """This value, but the run stops where `bad`. ONNX has no assert, so an index overflows."""
         zero = self.graph.add("Gather", np.zeros(1), bad.cast(INT64))
         self.graph.nodes[-1].name += f": {problem}"  # The runtime's error names the node.
         return self + zero

@@ -1,6 +1,6 @@
 """Infers each column's type, unless data.numeric, categorical, date or text declares it.
 
-Some numbers are no quantities, but dates, row numbers, or codes for a missing value.
+Some numbers are not quantities but dates, row numbers, or codes for a missing value.
 """
 
 import re

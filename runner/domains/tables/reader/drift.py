@@ -88,7 +88,7 @@ class Drift:
     sizes: list[np.ndarray] = field(default_factory=list)
 
     def add(self, column: Column, cells: Column | None = None) -> None:
-        """`cells` are the same rows as the file spells them."""
+        """Count a chunk of the column. `cells` are the same rows as the file spells them."""
         self.rows += len(column)
         self.blank += int(np.count_nonzero(_blank(self.encoder, column)))
         if isinstance(self.encoder, CategoricalEncoder) and isinstance(column, Strings):
@@ -146,7 +146,7 @@ class Drift:
         return float(has_other) if self.profile.other is None else self.profile.other
 
     def _has_other_unit(self) -> bool:
-        """Drift moves a column's values. Another unit scales them, and their spread too."""
+        """Whether the values seem to be in another unit, which unlike drift scales the spread."""
         if not (self.profile.sizes and self.profile.span and sum(map(len, self.sizes)) >= 3):
             return False
         sizes, (low, usual, high) = np.concatenate(self.sizes), self.profile.sizes
@@ -208,7 +208,7 @@ class Drift:
 def report_drift(
     source: Source, columns: list[Drift], others: Sequence[tuple[str, str]] = ()
 ) -> None:
-    """`others` are the file's further failed checks, so that one message has them all."""
+    """Report the columns' drift, in one message with `others`, the file's other failures."""
     failed = {each.name: found for each in columns if (found := each.failure())}
     failures = [*others, *failed.values()]
     source.notes += _advice([each for each in columns if each.name not in failed])

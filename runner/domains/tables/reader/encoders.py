@@ -71,7 +71,7 @@ class Encoder(ABC):
         return [f"{self.name} #{number}" for number in range(self.width)]
 
     def extended(self, fitted: Self) -> Self:
-        """For `init_from`: adds what `fitted` found in new rows, and keeps the old features."""
+        """For `init_from`: this encoder with its old features, plus what `fitted` found."""
         return self
 
 

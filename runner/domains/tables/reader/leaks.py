@@ -47,7 +47,7 @@ _PAIRS, _MOST_COLUMNS = 2000, 12
 
 
 def check_part_names(table: Path) -> None:
-    """The parts of a table that is trained on must not be named for different splits."""
+    """Fail if the files of a training table are named for different splits."""
     root, found, is_plain = fixed_folder(table), dict[str | None, Path](), False
     for file in table_files(table) if has_parts(table) else ():
         name = file.relative_to(root)
@@ -312,12 +312,12 @@ class NeighbourCheck:
         for held in (folds == fold for fold in range(4)):
             seen = x[~held]
             errors[held] -= x[held] @ np.linalg.solve(seen.T @ seen + ridge, seen.T @ scores[~held])
-        if (of_errors := float(np.median(unlikeness(errors, near, far)))) >= 0.75:
+        if (error_unlikeness := float(np.median(unlikeness(errors, near, far)))) >= 0.75:
             return 1.0, features
         # A trend within each subject makes its targets differ, though their errors are alike.
-        shared = (1 - of_errors) * errors.var(0).sum()
+        shared = (1 - error_unlikeness) * errors.var(0).sum()
         is_hidden = is_individual and shared > scores.var(0).sum() / 10
-        return min(target, of_errors) if is_hidden else target, features
+        return min(target, error_unlikeness) if is_hidden else target, features
 
 
 def _name_words(name: str) -> str:

@@ -30,9 +30,9 @@ _CONFIG = Path(__file__).parents[1] / "conf" / "data" / "table.yaml"
 
 
 def _kept_arguments(folder: Path, arguments: Arguments) -> Arguments:
-    """A reader may be decorated with `KeptFiles`, as a `_target_` may."""
+    """The arguments that readers decorated with `KeptFiles` take from the run's folder."""
     changed: dict[str, object] = {}
-    for reader in _taking([name for name, value in arguments.items() if value is not None]):
+    for reader in _readers_taking([name for name, value in arguments.items() if value is not None]):
         if kept := getattr(reader.load(), "kept_files", None):
             changed.update(kept.arguments(folder, arguments))
     return changed
@@ -84,7 +84,7 @@ def load_table(
     """
     arguments = dict(locals())  # By name, for the column types and the dialect.
     _refuse_unknown_options(extra)
-    plugin_tasks = dict.fromkeys(each for reader in _installed() for each in reader.tasks)
+    plugin_tasks = dict.fromkeys(each for reader in _installed_readers() for each in reader.tasks)
     if text_features is not None:
         whole_number("data.text_features", text_features)
     transform = None
@@ -122,9 +122,11 @@ def load_table(
 
 
 def _refuse_unknown_options(extra: Mapping[str, object]) -> None:
-    """Each of the `extra` options must be some reader's."""
+    """Refuse any of the `extra` options that no installed reader takes."""
     own = [name for name in signature(load_table).parameters if name != "extra"]
-    known = dict.fromkeys([*own, *(name for reader in _installed() for name in reader.options)])
+    known = dict.fromkeys(
+        [*own, *(name for reader in _installed_readers() for name in reader.options)]
+    )
     for name, value in extra.items():
         if name in known:
             continue
@@ -142,13 +144,13 @@ def _refuse_unknown_options(extra: Mapping[str, object]) -> None:
 
 def _choose_reader(task: str, given: Collection[str]) -> Extension | None:
     """The reader for this task and these options, or None for a plain table."""
-    applying = [reader for reader in _installed() if task in reader.tasks]
-    applying = applying or [reader for reader in _taking(given) if not reader.tasks]
+    applying = [reader for reader in _installed_readers() if task in reader.tasks]
+    applying = applying or [reader for reader in _readers_taking(given) if not reader.tasks]
     chosen = max(applying, key=lambda r: sum(name in r.options for name in given), default=None)
     for name in given:
         if chosen and name in chosen.options:
             continue
-        takers = _taking([name])
+        takers = _readers_taking([name])
         tasks = dict.fromkeys(each for reader in takers for each in reader.tasks)
         if task not in tasks and all(reader.tasks for reader in takers):
             raise ConfigError(f"data.{name} needs task={' or task='.join(tasks)}.")
@@ -168,10 +170,12 @@ def _call_reader(reader: Extension, table: Table, given: Mapping[str, object]) -
     return read(table, **keywords)
 
 
-def _installed() -> Collection[Extension]:
+def _installed_readers() -> Collection[Extension]:
     return plugins.extensions("table_readers").values()
 
 
-def _taking(options: Collection[str]) -> list[Extension]:
+def _readers_taking(options: Collection[str]) -> list[Extension]:
     """The readers that take any of these options."""
-    return [reader for reader in _installed() if any(name in reader.options for name in options)]
+    return [
+        reader for reader in _installed_readers() if any(name in reader.options for name in options)
+    ]

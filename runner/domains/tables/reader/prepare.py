@@ -236,7 +236,7 @@ def _prepare(table: Table, featurizer: Featurizer) -> Prepared[_Metadata]:
     fitted = TablePreprocessing(encoders, target, joinable, source.names, found.units, dialect)
     preprocessing = featurizer.adapt(replace(fitted, profiles=profiles))
 
-    # Take all that needs the cells, and then free them.
+    # Finish all that needs the cells, and then free them.
     preprocessing.check_cuts(source, list(columns.values()))
     preprocessing.check_size(len(frame))
     note_leaks(source, {n: c for n, c in columns.items() if n not in texts}, targets, train)

@@ -154,7 +154,7 @@ class TablePreprocessing(Preprocessing):
     def inputs_from_rows(
         self, rows: object, batch_size: int, *, are_prompts: bool = False
     ) -> Iterator[Inputs]:
-        """No file is written, so one row takes only milliseconds."""
+        """Batches from rows in memory. No file is written, so a row takes only milliseconds."""
         from runner.data import in_memory
 
         if (columns := in_memory.named_columns(rows)) is None:
@@ -285,7 +285,7 @@ class TablePreprocessing(Preprocessing):
         return source, match_columns(source, wanted, self.header)
 
     def _named_by_position(self, array: np.ndarray) -> dict[str, object]:
-        """An array's columns are the features, all but the targets, or all of the file's."""
+        """Name an array's columns: as the features, all but the targets, or all of the file's."""
         features = {encoder.name for encoder in self.encoders}
         orders = [
             [name for name in self.header if name in features],

@@ -47,7 +47,7 @@ def split_rows(
 
 
 def _by_group(table: Table, frame: Frame, name: str, labels: np.ndarray | None) -> Parts:
-    """A group stays in one split. Groups are stratified by their commonest class."""
+    """Split so that a group stays together. Groups are stratified by their commonest class."""
     column = frame.strings(name).compact()
     _refuse_missing(frame, name, "group", column.blank())
     plan, given, groups = table.plan, table.files, len(column.values)
@@ -113,7 +113,7 @@ def _by_time(table: Table, frame: Frame, name: str, times: np.ndarray, key: str 
 def _by_time_and_group(
     table: Table, frame: Frame, name: str, times: np.ndarray, timed: Parts
 ) -> Parts:
-    """Held-out rows are both later than the training rows and of other groups."""
+    """Split so that held-out rows are both later than training rows and of other groups."""
     column = frame.strings(name).compact()
     _refuse_missing(frame, name, "group", column.blank())
     middles = np.bincount(column.codes, times - times.min()) / column.counts()

@@ -29,7 +29,7 @@ class Columns(nn.Sequential):
 
 
 class Spotter(nn.Module):
-    """A label's logit is its highest score at any position.
+    """A multi-label model in which a label's logit is its highest score at any position.
 
     Args:
         input_shape, outputs: An image's (channels, height, width), and the number of labels.
