@@ -80,7 +80,7 @@ def load(
     quiet: bool = False,
     threshold: float | None = None,
 ) -> "LoadedRun":
-    """A run's model, config and predictions. It takes the overrides of `runner predict`.
+    """Load a run's model and config for prediction. Overrides are those of `runner predict`.
 
     Args:
         weights: best or last. By default the best, or the last if the run has no best.
@@ -130,7 +130,7 @@ def explain(
     stored_code: bool = True,
     trust: bool = False,
 ) -> dict[str, object]:
-    """As `runner explain`. Gives what `--json` prints."""
+    """As `runner explain`. Returns what `--json` prints."""
     from runner.inference.explain import explain
 
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
@@ -152,7 +152,7 @@ def predict(
     trust: bool = False,
     threshold: float | None = None,
 ) -> dict[str, object]:
-    """As `runner predict`. Gives what `--json` prints."""
+    """As `runner predict`. Returns what `--json` prints."""
     from runner.inference.predict import predict
 
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
@@ -176,7 +176,7 @@ def export(
     trust: bool = False,
     threshold: float | None = None,
 ) -> dict[str, object]:
-    """As `runner export`. Gives what `--json` prints."""
+    """As `runner export`. Returns what `--json` prints."""
     from runner.inference.exporters import ExportOptions, choose_exporter
 
     exporter = choose_exporter(ExportOptions(output, format, predictions, raw, adapter, threshold))

@@ -41,7 +41,7 @@ class DataError(UserError):
 
 
 class EmptyDataError(DataError):
-    """Data without a batch. That is no mistake if it is one process's shard."""
+    """Data without a batch. That is acceptable for a single process's shard."""
 
 
 class StoreError(RunnerError):

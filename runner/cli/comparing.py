@@ -20,7 +20,7 @@ from runner.results.standings import Standings
 def compare_named(
     report: Reporter, named: list[RunOrSweep], keys: list[str], patterns: list[str], form: str
 ) -> Selection:
-    """`form` is a flag such as `--csv`, or empty for the terminal."""
+    """Print a comparison of the named runs. `form` is a flag such as `--csv`, or empty."""
     selection = Selection(named, repeats=bool(keys), keys=keys)
     if not selection.runs:
         raise UserError(f"{named[0].path} has no trial to compare yet.")
@@ -73,7 +73,7 @@ def show_settings(
 def _print_standings(
     report: Reporter, standings: Standings, patterns: Sequence[str], form: str
 ) -> dict[str, object]:
-    """For `--json` nothing is printed, and the document is returned."""
+    """Print the groups' ranking. For `--json`, print nothing and return the document."""
     metrics = standings.on_each(patterns, every=form in ("--json", "--csv"))
     if form == "--json":
         return documents.standings_document(standings, metrics)

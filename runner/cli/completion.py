@@ -29,7 +29,7 @@ _MOST_RUNS = 200
 
 @dataclass
 class _Item:
-    """One offer, with the attributes that typer reads."""
+    """One completion, with the attributes that typer reads."""
 
     value: str
     help: str | None = None

@@ -1,4 +1,4 @@
-"""runner tag, note, rm and cache"""
+"""The commands `tag`, `note`, `rm` and `cache`."""
 
 import os
 import sys
@@ -147,7 +147,7 @@ def _plan_removals(
 
 
 def _show_removals(output: Output, planned: list[tuple[RunOrSweep, Removal]]) -> None:
-    """Print a line for each. No line is cut, as the user decides by them."""
+    """Print a line for each removal, never truncated: the user confirms from these lines."""
     for entry, removal in planned:
         about = [str(entry.status)]
         if isinstance(entry, SweepEntry):

@@ -15,7 +15,7 @@ from runner.errors import UserError
 
 _TEMPLATES = Path(__file__).with_name("starter")
 _OPTIONAL = ("README.md", ".gitignore")
-"""A project works without these, so the user's own may stay."""
+"""A project works without these files, so existing ones are kept and don't block `init`."""
 
 
 def init(

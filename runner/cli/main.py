@@ -75,7 +75,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
 
 def commands() -> dict[str, Extension]:
-    """Every command by its name: runner's own, and then the plug-ins'. None is imported."""
+    """Every command by name, runner's own and then the plug-ins', without importing any."""
     added = plugins.extensions("commands")
     if clashing := sorted(added.keys() & _BUILT_IN.keys()):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""runner ls, show and compare"""
+"""The commands `ls`, `show` and `compare`."""
 
 import gc
 from collections.abc import Iterable

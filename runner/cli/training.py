@@ -1,4 +1,4 @@
-"""runner train, sweep, resume and rerun"""
+"""The commands `train`, `sweep`, `resume` and `rerun`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn

@@ -23,7 +23,7 @@ _NUMBERS = "a list of numbers"
 
 
 def parameters_of(target: Target) -> tuple[dict[str, inspect.Parameter], bool]:
-    """A target's parameters, with those behind a subclass's **kwargs, and whether any name goes."""
+    """A target's parameters, inherited ones included, and whether it accepts any keyword."""
     functions = [target]
     if inspect.isclass(target) and target.__init__ is not object.__init__:
         inits = (vars(base).get("__init__") for base in target.__mro__[:-1])
@@ -127,7 +127,7 @@ def convert(value: object, parameter: inspect.Parameter) -> object:
 
 
 def _convert(value: object, annotation: object) -> object:
-    """The first member of a union that fits wins, unless the value has one's type already."""
+    """Convert to the first member of the union that fits, unless the value's type is a member."""
     kinds = union_members(annotation)
     is_plain = isinstance(value, bool | int | float | str | list | None)
     if not is_plain or type(value) in kinds or (type(value) is int and float in kinds):

@@ -62,7 +62,7 @@ class Composer:
         config_name: The main file, in place of config.yaml.
         now: The time that `${now:...}` gives. By default the present.
         imports: Whether modules that the files name may be imported.
-        keeps_arguments: Whether a changed `_target_` keeps the user's arguments, and its own rate.
+        keeps_arguments: Whether a new `_target_` keeps the user's arguments and gets its own lr.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class Composer:
         )
 
     def prepare(self, overrides: Sequence[Override]) -> None:
-        """Follow the overrides that say where configs come from, before `sources` is first read."""
+        """Apply `hydra.searchpath` and `imports` overrides. Call it before reading `sources`."""
         for override in overrides:
             if override.key == SEARCHPATH:
                 self._searchpath = override.value or []
@@ -135,7 +135,7 @@ class Composer:
         target = typed.get("model._target_", lookup(merged.config.tree, "model._target_"))
         try:
             model = locate(target, "model._target_")
-        except Exception:  # Building the model reports it, with its key and its file.
+        except Exception:  # Building the model reports the error, with its key and its file.
             return None
         choosers = cast(Iterator[TaskChooser], plugins.active("task_choosers"))
         return next(filter(None, (choose(model) for choose in choosers)), None)
@@ -221,7 +221,7 @@ class Composer:
     def _checked(
         self, config: Config, known: Mapping[str, object], typed: Sequence[str] = ()
     ) -> Config:
-        """`known` is each group's option, and `typed` the keys that were set without a `+`."""
+        """Validate `config`. `known` has each group's option; `typed`, keys set without a `+`."""
         if config.schemas:
             types = structured.Types(config.schemas, config.tree, config.origins)
             types.refuse_unknown([*config.origins, *typed])
@@ -241,9 +241,8 @@ class Composer:
         for name, defaults in subtree(self.sources.base.content, "hooks").items():
             hook = lookup(tree, ("hooks", name))
             if isinstance(hook, dict) and isinstance(defaults, dict) and "_target_" not in hook:
-                trees.assign(
-                    tree, ("hooks", name), defaults | hook
-                )  # A layer may have switched it off.
+                # A layer may have switched the hook off, which dropped its defaults.
+                trees.assign(tree, ("hooks", name), defaults | hook)
         if isinstance(facts := tree.get("facts"), dict):
             tree["facts"] = dict.fromkeys(schema.declared_facts()) | facts
         ordered = {key: tree[key] for key in _ORDER if key in tree} | tree
@@ -355,7 +354,7 @@ class Composer:
         kind = hydra_types.OverrideType
         action = {"": kind.CHANGE, "~": kind.DEL}.get(override.sign, kind.ADD)
         if group in schema.GROUPS and not package:
-            action = kind.CHANGE  # These groups are always there, so `+` and `~` have no work.
+            action = kind.CHANGE  # These groups always exist, so `+` and `~` only change them.
             if override.sign == "~" or override.value is None:
                 value = []
             elif group in _LISTS:

@@ -1,4 +1,4 @@
-"""All that is wrong with a conf/ at once, as when it was written for another program."""
+"""Reporting all of a conf/'s problems at once, as when it was written for another program."""
 
 import re
 import warnings
@@ -11,7 +11,7 @@ from runner.config.resolved import Config
 from runner.config.validate import SettingError, file_of
 from runner.errors import ConfigError
 
-_MOST = 100
+_MOST_PROBLEMS = 100
 _EQUIVALENTS = {
     "trainer._target_": "runner has its own loop. Leave it out.",
     "trainer.default_root_dir": "Use run.dir.",
@@ -30,7 +30,7 @@ _EQUIVALENTS = {
     "logger": "Use loggers=[csv,tensorboard,mlflow,wandb].",
     "callbacks": "Use `hooks`.",
 }
-_CLASSES = {
+_CLASS_ADVICE = {
     "ModelCheckpoint": "Use hooks.checkpoint, with monitor.metric and monitor.mode.",
     "EarlyStopping": "Use hooks.early_stop.patience.",
     "ModelSummary": "Use hooks.summary.depth.",
@@ -51,10 +51,10 @@ class Problem:
 
 
 def survey(config: Config, check: Callable[[Config], object], defaults: Tree) -> list[Problem]:
-    """Check the config again and again, each time without what was refused the time before."""
+    """Collect every problem by checking the config repeatedly, removing each refused key."""
     tree, problems = copy_tree(config.tree), list[Problem]()
     removed: list[str] = []
-    while len(removed) < _MOST:
+    while len(removed) < _MOST_PROBLEMS:
         try:
             with warnings.catch_warnings(action="ignore"):
                 check(replace(config, tree=copy_tree(tree)))
@@ -93,7 +93,7 @@ def _described(key: str, text: str, config: Config) -> Iterator[Problem]:
     if key in ("callbacks", "logger") and (nodes := subtree(config.tree, key)):
         for name in nodes:
             target = str(lookup(nodes, (name, "_target_"), name)).casefold().replace("_", "")
-            known = (to for kind, to in _CLASSES.items() if target.endswith(kind.casefold()))
+            known = (to for kind, to in _CLASS_ADVICE.items() if target.endswith(kind.casefold()))
             inner = f"{key}.{name}"
             advice = next(known, _EQUIVALENTS[key])
             yield Problem(inner, f"{inner}: {advice}", file_of(inner, config.origins))

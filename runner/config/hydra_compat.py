@@ -53,7 +53,7 @@ _ADVICE = {
 }
 _LAUNCHERS = {"submitit": "slurm", "ray": "ray"}
 OUTPUT_DIR = "${hydra:runtime.output_dir}"
-"""This one stays in the config, as a run's folder is made later, and may be moved."""
+"""This expression stays unresolved in the config: a run's folder is made later, and may move."""
 _HYDRA = re.compile(r"(?<!\\)\$\{\s*hydra:\s*([^}]*?)\s*\}")
 _PLAIN_PATH = re.compile(r"[\w/.-]*", re.ASCII)
 _NOW = re.compile(r"(?<!\\)\$\{now:([^}]*)\}")
@@ -64,7 +64,7 @@ def is_hydra_key(key: str) -> bool:
 
 
 def equivalent(key: str, value: object) -> str | None:
-    """The key that does the same here, or None if there is nothing to do."""
+    """runner's key for a Hydra key, or None if the setting is a no-op. Raises for any other."""
     for old, new in _RENAMED.items():
         if is_within(key, old):
             return new + key.removeprefix(old)
@@ -83,7 +83,7 @@ def equivalent(key: str, value: object) -> str | None:
 
 
 def fill(tree: Tree, choices: Mapping[str, object], now: datetime) -> dict[KeyPath, str]:
-    """Fill in the tree. Returns the values that have `${now:...}`, as they were written."""
+    """Resolve `${hydra:...}` and `${now:...}` in place. Returns the values that had `now`."""
     timed = {}
     for path, text in list(leaves(tree, in_lists=True)):
         if not (isinstance(text, str) and "${" in text):
@@ -106,7 +106,7 @@ def _text(path: KeyPath, choices: Mapping[str, object], match: re.Match[str]) ->
     value, before = str(_value(path, choices, match)), match.string[: match.start()]
     is_argument = before.count("${") > before.count("}")
     if match[1] == "runtime.cwd" and is_argument and not _PLAIN_PATH.fullmatch(value):
-        # There, as in ${oc.env:DATA,${hydra:runtime.cwd}/data}, such a path needs quotes.
+        # In an argument, as in ${oc.env:DATA,${hydra:runtime.cwd}/data}, the path needs quotes.
         return "${oc.select:_," + QuotedString(value, Quote.single).with_quotes() + "}"
     return value
 

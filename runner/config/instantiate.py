@@ -49,7 +49,7 @@ class Builder:
             self.check(f"{key}.{name}", value)
 
     def build(self, key: str, node: object, /, *given: object, **offered: object) -> object:
-        """`given` go first, by position. `offered` fill required parameters that `node` leaves."""
+        """Build `node`. `given` are positional; `offered` fill required parameters it omits."""
         if isinstance(node, list):
             return [self.build(f"{key}.{number}", item) for number, item in enumerate(node)]
         if not isinstance(node, dict):

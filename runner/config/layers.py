@@ -14,14 +14,14 @@ from runner.config.overrides import Override
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
 
-# When a `_target_` changes, these arguments stay, as they suit any in their section.
+# These arguments survive a change of `_target_`, as they suit any target in their section.
 _PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
 _PORTABLE["optimizers"] = ("lr", "groups", "match", "scheduler", "clip_norm")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from)$")
 _BUILD_KEYS = ("_partial_", "_recursive_", "_convert_")
 
 Chosen = Collection[str] | None
-"""The keys that the user has set so far. With None, no `_target_` is imported, and none is kept."""
+"""The keys that the user has set. With None, a new `_target_` isn't imported and keeps none."""
 
 
 def merge(tree: Tree, layer: Tree, chosen: Chosen, path: KeyPath = ()) -> None:
@@ -56,7 +56,7 @@ def _retarget(node: Tree, layer: Tree, chosen: Chosen, path: KeyPath) -> None:
 
 
 def _parameters(target: object) -> tuple[dict[str, Parameter], bool]:
-    """As `parameters_of`. A wrong name passes: building it reports its key and its file."""
+    """As `parameters_of`, for a dotted name. A wrong name is reported later, when it is built."""
     make_importable()
     try:
         found = locate(target, "_target_")
@@ -95,7 +95,7 @@ def merge_file(tree: Tree, layer: Tree, chosen: Chosen, where: str) -> list[str]
 
 
 def _more_imports(tree: Tree, more: object) -> list[object]:
-    """Each file needs its own modules, so these lists add up."""
+    """Append to the tree's `imports`: each file needs its modules, so none replaces another's."""
     names = [*as_list(tree.get("imports") or []), *as_list(more or [])]
     return [name for number, name in enumerate(names) if name not in names[:number]]
 

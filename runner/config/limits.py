@@ -27,7 +27,7 @@ def check_brackets(key: str, text: str) -> None:
 
 
 def check_depth(value: object, path: tuple[object, ...] = ()) -> None:
-    """Limit the nesting of a value that stands at `path`. This also finds one in itself."""
+    """Limit the nesting of the value at `path`. This also catches a value that contains itself."""
     if len(path) > MOST_LEVELS:
         raise ConfigError(
             f"{dotted(tuple(map(str, path[:4])))}... is nested more than {MOST_LEVELS} levels "

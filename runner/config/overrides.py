@@ -38,8 +38,8 @@ _WINDOWS_PATH = re.compile(r"[^'\"\[{,]*\\[^,]*")
 Overrides = Sequence[str] | Mapping[str, object] | DictConfig
 """Words as on the command line, or values by key. The keys may be nested or dotted."""
 _KEY = re.compile(r"[+~]*[A-Za-z_$][\w./@-]*")
-_OURS = (*schema.SETTINGS, *schema.GROUPS, "optimizers")
-_BUILT = re.compile(
+_RUNNER_KEYS = (*schema.SETTINGS, *schema.GROUPS, "optimizers")
+_OBJECT_KEY = re.compile(
     rf"{'|'.join(schema.OBJECTS)}|({'|'.join(schema.COLLECTIONS)}|optimizers)\.[^.]+|task\.\w*loss"
 )
 
@@ -114,7 +114,7 @@ def _parse(word: str, following: list[str]) -> Override | None:
 
 
 def _parse_value(key: str, text: str) -> tuple[object, HydraOverride | None]:
-    """A single value, or else Hydra's override with several."""
+    """Returns (value, None), or for a sweep over several values, (None, Hydra's override)."""
     if text in ("None", "~"):
         return None, None
     if _WINDOWS_PATH.fullmatch(text) and "${" not in text:
@@ -216,7 +216,7 @@ def _words(key: str, given: object) -> Iterator[str]:
             yield from _words(f"{sign}{name}.{inner.lstrip('+~')}", each)
         return
     # As in a file, a key of the user's own needs no `+`.
-    sign = "++" if key == name and name.partition(".")[0] not in _OURS else ""
+    sign = "++" if key == name and name.partition(".")[0] not in _RUNNER_KEYS else ""
     word = f"{sign}{key}={as_text(value)}"
     if isinstance(value, dict | list) and not _reads_back(value):
         raise ConfigError(f"{name} has keys that an override can't hold. Put it in a YAML file.")
@@ -247,7 +247,7 @@ def _storable(key: str, given: object) -> object:
     name = _importable_name(key, value)
     if key.endswith("_target_") or key == "loader.collate":
         return name
-    if _BUILT.fullmatch(key):
+    if _OBJECT_KEY.fullmatch(key):
         return {"_target_": name}
     return {"_target_": "hydra.utils.get_object", "path": name}
 

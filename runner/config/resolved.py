@@ -54,7 +54,7 @@ class Config:
     origins: dict[str, str] = field(default_factory=dict)
     """The user's file that set a key, for error messages."""
     calls: resolvers.Calls = field(default_factory=dict)
-    """What the user's resolvers gave, and under "now" the time. Changed copies share it."""
+    """The results of the user's resolvers, and the time under "now". Copies share this dict."""
     timed: dict[KeyPath, str] = field(default_factory=dict)
     """The values that had `${now:...}` in them, as they were written."""
     schemas: Schemas = field(default_factory=list)
@@ -63,7 +63,7 @@ class Config:
     import_paths: tuple[Path, ...] = ()
     """Where `imports` may be, besides the working folder."""
     edition: int = DEFAULTS
-    """The edition of the built-in defaults. A stored run or sweep keeps its own."""
+    """The version of the built-in defaults. A stored run or sweep keeps its own."""
 
     def changed(self, values: Mapping[str, object]) -> Config:
         """A copy with other values, by dotted key. Only an argument of a `_target_` may be new."""
@@ -95,7 +95,7 @@ class Config:
         return self.changed({"facts": subtree(self.tree, "facts") | trees.escaped(plain)})
 
     def without_facts(self) -> Config:
-        """A copy that is as it was before any data was read."""
+        """A copy with the facts cleared, as before any data was read."""
         return self.changed({"facts": dict.fromkeys(declared_facts())})
 
     def refuse_unknown_facts(self) -> None:
@@ -112,7 +112,7 @@ class Config:
 
     @contextmanager
     def in_scratch_folder(self) -> Iterator[Config]:
-        """A copy for a trial, whose run folder is temporary."""
+        """A copy whose run folder is temporary, for building parts without making a run."""
         with tempfile.TemporaryDirectory() if self.in_folder else nullcontext() as scratch:
             yield replace(self, folder=Path(scratch)) if scratch else self
 
@@ -132,12 +132,12 @@ class Config:
 
     @property
     def settings(self) -> Settings:
-        """The values, typed. Treat the nodes in it as read-only."""
+        """The values as a pydantic model. Treat the nodes in it as read-only."""
         return self._validated[1]
 
     @property
     def values(self) -> Tree:
-        """Plain values. One that needs a fact is None until that fact is known."""
+        """The resolved values as dicts. One that needs a fact is None until that is known."""
         return self._validated[0]
 
     @cached_property
@@ -169,7 +169,7 @@ class Config:
         return values, settings
 
     def _refuse_secrets(self, values: Tree, settings: Settings) -> None:
-        """Refuse a typed secret: a run stores its config and command, and sends them out."""
+        """Refuse a literal secret: a run stores its config and command, and trackers get them."""
         stored = trees.copy_tree(values) if self._unstored else values
         for path in self._unstored:
             assign(stored, path, None)
@@ -183,7 +183,7 @@ class Config:
         refuse_secrets({key: file_of(key, self.origins) for key in keys}, settings.allow)
 
     def _refuse_addresses(self, values: Tree) -> None:
-        """Installed options take local paths. The user's own reader or logger may take more."""
+        """Refuse a URL where a local path is needed. The user's reader or logger may take one."""
         for path, value in leaves(values, in_lists=True):
             if isinstance(value, str) and ":/" in value and _PATH.fullmatch(key := _key_of(path)):
                 target = lookup(values, (*key.split(".")[:-1], "_target_"), None)
@@ -214,7 +214,7 @@ class Config:
 
     @cached_property
     def shown(self) -> Tree:
-        """The values, fit to store and print.
+        """The values in a form that is safe to store and print.
 
         Values from the environment or the run's folder stay expressions, and so do objects that
         a resolver gave.
@@ -295,7 +295,7 @@ class Config:
             raise self._explain(path, error) from None
 
     def _prepare(self, path: KeyPath) -> None:
-        """Make the calls that needn't wait for the data now, before there are several ranks."""
+        """Call the resolvers that need no facts now, so that every rank gets the same values."""
         if resolvers.own_resolvers(self.expressions[path]):
             try:
                 self._evaluate(path, constants_only=True)
@@ -354,7 +354,7 @@ def refuse_secrets(files: Mapping[str, str | None], allowed: Iterable[str]) -> N
 
 
 def _key_of(path: KeyPath) -> str:
-    """An item of a list goes by the list's key."""
+    """The dotted key of `path`, without list indices."""
     return ".".join(part for part in path if isinstance(part, str))
 
 

@@ -25,7 +25,7 @@ from runner.errors import closest
 Calls = dict[str, str]
 """The value of each call, as a Python literal."""
 Resolver = Callable[..., object]
-"""As OmegaConf calls it: with the root, the parent, the node, the arguments and their texts."""
+"""OmegaConf calls a resolver with the root, the parent, the node, the arguments and their texts."""
 _COUNTED = "runner.counted"
 _LONG_TEXT = 1_000
 _CALL = re.compile(r"(?<!\\)\$\{\s*([\w.-]+)\s*:")
@@ -115,7 +115,7 @@ class Interpolator:
         return value
 
     def _create(self, key: str, create: Resolver, *call: tuple[object, ...]) -> object:
-        """oc.create parses YAML, whose aliases may multiply."""
+        """`oc.create` with a size limit, as the aliases in its YAML may expand exponentially."""
         if call[3] and isinstance(text := call[3][0], str):
             self.lookups.check_yaml(text, key)
         return create(*call)
@@ -123,7 +123,7 @@ class Interpolator:
 
 @contextmanager
 def _registered(resolvers: Mapping[str, Resolver]) -> Iterator[None]:
-    """OmegaConf has one registry for the process, so ours stand in it only for a moment."""
+    """Register `resolvers` only inside the block, as OmegaConf's registry is global."""
     registry = BaseContainer._resolvers
     before = dict(registry)
     registry.update(resolvers)
@@ -183,7 +183,7 @@ class RememberedCalls:
             raise LookupError(f"Unsupported interpolation type {name}")
         value = plain(resolver(root, parent, node, arguments, texts))
         if is_constant or key not in self.unstored:
-            with suppress(ValueError, SyntaxError):  # Such as a class, which is looked up again.
+            with suppress(ValueError, SyntaxError):  # A non-literal value isn't remembered.
                 if not _reads_config(resolver) and ast.literal_eval(repr(value)) == value:
                     self.calls[call] = repr(value)
         return value

@@ -115,7 +115,7 @@ class Facts(Section):
     model_config = ConfigDict(extra="allow")
 
     task: Annotated[Targets | SkipValidation[str | None], Field(union_mode="left_to_right")]
-    """Plain text for the `targets` of a plug-in's task or the user's."""
+    """The task's `targets`: one of `Targets`, or any string from a plug-in's or user's task."""
     rare_positive: SkipValidation[bool | None]
     input_shape: SkipValidation[list[int] | None]
     features: SkipValidation[int | None]

@@ -29,7 +29,7 @@ ConfigDirs = str | Path | Sequence[str | Path] | None
 """One folder or several, of which the last that has a file wins."""
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
 _LOADS_FOR_EACH = 2
-"""Hydra loads a file once for its package, and once for its defaults list."""
+"""Hydra loads each included file twice: for its package, and for its defaults list."""
 _SUFFIXES = (".yaml", ".yml")
 _ENTRY = re.compile(r"((?:(?:override|optional) +)*)(/?)([^@]+)(?:@(.*))?")
 _READS = re.compile(r"(?m)^#\s*@reads\s+(.+)")
@@ -49,19 +49,19 @@ class ConfigFile:
     entry: str | None = None
     """The name in the ConfigStore, if it is no file."""
     refused: list[str] = field(default_factory=list)
-    """Errors for Hydra's own groups in its defaults list, such as hydra/launcher."""
+    """Errors for Hydra's own groups in the file's defaults list, such as hydra/launcher."""
 
     @property
     def shown(self) -> str:
         return f"the ConfigStore's {self.entry}" if self.entry else str(self.path)
 
     def chooses(self, group: str) -> bool:
-        """Whether its defaults list picks an option of one of our groups."""
+        """Whether the file's defaults list picks an option of one of our groups."""
         return any(isinstance(each, dict) and _choice_of(group) in each for each in self.defaults)
 
 
 class Sources(ConfigRepository):
-    """The first folder that has a file wins; then come the ConfigStore and the installed ones.
+    """Finds config files: in the user's folders in order, the ConfigStore, then installed ones.
 
     Every group is always in the root's defaults list. So wherever a file names an option of one,
     that is read as an override, and Hydra's order of precedence does the rest.
@@ -70,7 +70,7 @@ class Sources(ConfigRepository):
         config_name: The main file, or its name in the ConfigStore, in place of config.yaml.
         searchpath: In place of the main file's `hydra.searchpath`.
         imports: Whether the modules that files name are imported.
-        has_imports: Whether any have been imported already.
+        has_imports: Whether any such module has been imported already.
     """
 
     def __init__(

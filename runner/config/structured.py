@@ -89,7 +89,7 @@ class Types:
     def convert(
         self, only: Collection[KeyPath] | None = None, waiting: Collection[KeyPath] = ()
     ) -> None:
-        """Bring fields to their types, in place: all, or those that hold one of `only`.
+        """Convert fields to their types in place: all, or those containing a path in `only`.
 
         A field that holds `${...}`, or one of `waiting`, is left for later.
         """

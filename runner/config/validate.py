@@ -22,7 +22,7 @@ class SettingError(ConfigError):
 
 
 def validate(values: Tree, origins: dict[str, str], waiting: set[str], read: set[str]) -> Settings:
-    """Bring the values to their types in place, or raise for the first mistake.
+    """Convert the values to their types in place, or raise for the first mistake.
 
     Args:
         values: The resolved config.
@@ -40,7 +40,7 @@ def validate(values: Tree, origins: dict[str, str], waiting: set[str], read: set
 
 
 def check_facts(tree: Tree, origins: dict[str, str]) -> None:
-    """This can't wait for `validate`, as resolving the config reads the facts."""
+    """Refuse a `facts` that the user has replaced. This precedes resolving, which reads it."""
     if not isinstance(tree["facts"], dict):
         message = "facts is read from the data, and can't be set. Leave it out."
         raise ConfigError(message + source_of("facts", origins))
@@ -69,7 +69,7 @@ class _Checker:
         return schema.suggest_key(key, tuple(arguments))
 
     def own_key(self, key: str) -> None:
-        """A top-level key that nothing reads is a typo if it is near a real one, else a note."""
+        """Warn of a top-level key that nothing reads, or raise if it looks like a typo."""
         spelt_out = next(iter(flatten({key: self.values[key]})))
         match = self.suggestion(spelt_out) or self.suggestion(str(key))
         if match == key:
@@ -114,7 +114,7 @@ class _Checker:
         """The first of pydantic's errors. An unknown key goes before the others."""
         path = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")["loc"]
         while not isinstance(section := lookup(schema.TYPES, path[:-1]), dict):
-            path = path[:-1]  # Its end is an item of a list, or a member of a union.
+            path = path[:-1]  # The last part names a list's item or a union's member.
         key, kind = dotted(path), section.get(path[-1])
         if path[0] == "trainer" and _has_target(self.values["trainer"]):
             return self.error(

@@ -23,7 +23,7 @@ class Accepts:
     """Annotates a type with its other spellings, and with its name in error messages.
 
     Args:
-        read: Turns a value as given into one for pydantic to check. None gets it refused.
+        read: Turns a value as given into one for pydantic to check. None makes it invalid.
         wanted: What follows "must be" in a message. A Literal needs none, as it lists its options.
     """
 

@@ -58,7 +58,7 @@ class TrainingGraph:
         self._sizes = list(map(len, own))
         examples = [*inputs, *(tensor for part in own for tensor in part)]
         with torch.no_grad():
-            self._run: Compiled = compiled_graph(traced(self._whole, examples), examples)
+            self._run: Compiled = compiled_graph(traced(self._whole_step, examples), examples)
         if all(each.is_cuda for each in examples):
             self._run = CudaGraph(self._run)
 
@@ -73,7 +73,7 @@ class TrainingGraph:
             own = [torch.empty_like(inputs[n]).copy_(grad) for n, grad in grads.items()]
         return [*own, *(each.detach() for each in outputs)]
 
-    def _whole(self, *tensors: Tensor) -> list[Tensor]:
+    def _whole_step(self, *tensors: Tensor) -> list[Tensor]:
         inputs, state = tensors[: self._inputs], iter(tensors[self._inputs :])
         found, count = self._both_passes(*inputs), len(self._weights)
         grads, outputs = found[:count], found[count:]
@@ -115,7 +115,7 @@ def compiled_graph(graph: GraphModule, inputs: Tensors) -> Compiled:
     # With torch's own random kernels, dropout draws what it does eagerly.
     options = {"fallback_random": True, "compile_threads": 1}
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        # Skips Inductor's test builds for AVX, which take seconds. Any compiler for torch has it.
+        # Skip Inductor's test builds for AVX, which take seconds. Any usable compiler has AVX.
         options["cpp.vec_isa_ok"] = True
     if all(each.is_cpu for each in inputs) and len(graph.graph.nodes) <= _NODES_FOR_CPP:
         with suppress(Exception):  # The C++ wrapper knows fewer operators than the Python one.
@@ -173,7 +173,7 @@ class CudaGraph:
 
 
 def structure_of(optimizer: Optimizer) -> list[list[int]] | None:
-    """What a compiled update is specific to. None for an optimizer that must take its own step."""
+    """The group sizes and switches that a compiled update assumes. None if it can't be compiled."""
     kernels, groups = fused_kernels(), optimizer.param_groups
     if type(optimizer) not in _UPDATES or not kernels or kernels.has_step_hooks(optimizer):
         return None
@@ -201,7 +201,7 @@ class Update(ABC):
         return self.optimizer.param_groups[self._number]
 
     def inputs(self) -> list[Tensor]:
-        """The settings and the state, as they are now."""
+        """The update's graph inputs: the group's current settings, then its state tensors."""
         if (values := self._setting_values()) != self._values:
             self._values = values = tuple(map(float, values))
             if self._on_host is None:
@@ -227,7 +227,7 @@ class Update(ABC):
 
     @abstractmethod
     def apply(self, params: Tensors, grads: Tensors, inputs: Tensors) -> Tensor:
-        """Returns the step's scalar factors: as outputs of the graph, they are computed once."""
+        """Update `params`. Returns the scalar factors, which as graph outputs are computed once."""
 
 
 class AdamUpdate(Update):

@@ -35,10 +35,10 @@ _DYNAMO_SETTINGS = {
     "record_runtime_overhead": False,
     "recompile_limit": 256,
 }
-"""These apply only while the step is captured, so other compiled code keeps its own."""
+"""These settings apply only while the step is captured, so other compiled code is unaffected."""
 _MOST_GRAPHS = 6
 _UNUSUAL_STEPS_IN_A_ROW = 20
-_CHANGES = (
+_CHANGING_VALUE = (
     "the model or the task reads a Python value that keeps changing, such as the step's number. "
     "Keep that value in a tensor or a buffer"
 )
@@ -53,14 +53,14 @@ class CompiledState(TypedDict):
 
 
 class CompiledStep:
-    """One batch's step, in one process."""
+    """The compiled training step. It supports one batch a step, in a single process."""
 
     def __init__(self, parts: StepParts) -> None:
         model, task, precision, device = parts.model, parts.task, parts.precision, parts.device
         self.task, self.optimizers, self.device = task, list(parts.optimizers.values()), device
         keeps_outputs = bool(parts.scores.evaluators)
         may_update = parts.before_update is None and len(self.optimizers) == 1
-        self._only = self.optimizers[0] if may_update else None
+        self._graph_optimizer = self.optimizers[0] if may_update else None
         """The optimizer whose update may go into the graph, as no hook reads its gradients."""
         self._clip_norm = parts.clip_norm
         self.state: CompiledState = {"shapes": None, "graphs": [], "is_off": False}
@@ -85,8 +85,8 @@ class CompiledStep:
         self._forward = _capturing(cast(FunctionType, forward), self._backend)
 
     def run(self, batch: Batch, rows: int) -> BatchResult | None:
-        """None if the step is still to be taken, eagerly."""
-        if self.state["is_off"] or not self._is_usual(batch):
+        """Take the compiled step, or return None if the caller must take it eagerly."""
+        if self.state["is_off"] or not self._has_first_shapes(batch):
             return None
         self._params = [param for each in self.optimizers for param in each.parameters()]
         if has_tensor_hooks(self._params):
@@ -108,7 +108,7 @@ class CompiledStep:
             checks.add(earlier)
         self._captures_in_a_row = self._captures_in_a_row + 1 if self._captures > before > 0 else 0
         if self._captures_in_a_row == 2:
-            self.give_up(_CHANGES)
+            self.give_up(_CHANGING_VALUE)
         return result
 
     def _call_forward(self, batch: Batch, rows: int) -> Batch:
@@ -122,8 +122,8 @@ class CompiledStep:
         with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
             return self._forward(batch, rows)
 
-    def _is_usual(self, batch: Batch) -> bool:
-        """The first step is eager too: it starts the optimizer, and explains mistakes better."""
+    def _has_first_shapes(self, batch: Batch) -> bool:
+        """Whether the batch is shaped like the first, which runs eagerly to start the optimizer."""
         shapes = _shapes(batch)
         if shapes == self.state["shapes"]:
             self._unusual_steps = 0
@@ -152,7 +152,7 @@ class CompiledStep:
         return partial(self._descend, forward, digest)
 
     def _descend(self, forward: GraphModule, digest: str, *inputs: Tensor) -> Sequence[Tensor]:
-        only = self._only
+        only = self._graph_optimizer
         update = only and structure_of(only.optimizer)
         clip_norm = (only and only.clip_norm) or self._clip_norm
         structure = (update, clip_norm, len(self._params))
@@ -162,7 +162,7 @@ class CompiledStep:
         if training is None or not training.is_for(inputs):
             if digest not in (graphs := self.state["graphs"]):
                 if len(graphs) == _MOST_GRAPHS:
-                    raise RuntimeError(_CHANGES)
+                    raise RuntimeError(_CHANGING_VALUE)
                 graphs.append(digest)
             optimizer = only.optimizer if only and update else None
             with rng.fork_rng(device=self.device):
@@ -173,7 +173,7 @@ class CompiledStep:
 
 
 def compiled_step(parts: StepParts) -> CompiledStep | None:
-    """None, with a warning, for a run whose step can't be compiled."""
+    """A `CompiledStep`, or None with a warning if this run's step can't be compiled."""
     if has_fit_step(parts.task):
         obstacle = "the task has a fit_step"
     elif parts.ranks.size > 1:
@@ -205,7 +205,7 @@ def _capturing(function: FunctionType, backend: Callable[..., object]) -> Callab
 
 
 def _needed_guards(guards: Sequence["GuardFilterEntry"]) -> list[bool]:
-    """The names in runner's modules don't change, and checking them is half of the guards' time."""
+    """Drop the guards on runner's own globals, which never change and take half of the time."""
     return [not guard.name.startswith("G['__import_runner_dot_") for guard in guards]
 
 

@@ -100,7 +100,7 @@ class Scores:
             }
         self.evaluators = dict(evaluators)
         self.val_directions: dict[str, Direction | None] = {"val/loss": "min"}
-        """Which way each value is better, under its name in validation."""
+        """Whether `min` or `max` is better for each metric, by names such as `val/loss`."""
         owners = {"loss": "the task"}
         for key, evaluator in self.evaluators.items():
             if not isinstance(evaluator, Evaluator):
@@ -215,7 +215,7 @@ def _score(
 
 
 def _as_numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
-    """A task may give tensors or NumPy's numbers, which no record could store."""
+    """Convert to floats: a task may return tensors or NumPy's numbers, which JSON can't hold."""
     numbers = {}
     for name, value in (values or {}).items():
         try:

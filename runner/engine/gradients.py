@@ -26,7 +26,7 @@ from runner.tasks.base import LossOf
 from runner.tasks.inspection import has_fit_step, task_parameters
 
 Observer = Callable[[BatchResult, int], None]
-"""Gets each batch's result and its rows."""
+"""A callback that gets each batch's result and its number of rows."""
 Backward = Callable[[Tensor], object]
 FIRST_SCALE = 2.0**16
 _HOPELESS_SCALE = 2.0**-24
@@ -110,7 +110,7 @@ class Gradients:
                 result = forward(loss_of, batch, rows, observe)
                 count = result.count if rows else 0
                 if number == 1 and self.scaler is not None and ranks.size > 1:
-                    # Scale as one process would, so that fp16 overflows just when it would there.
+                    # Scale as a single process would, so that fp16 overflows at the same steps.
                     own = result.loss.new_zeros((), dtype=torch.float32)
                     everyone = ranks.all_reduce_sum(own + (own_rows if last > 1 else count))
                     estimate = everyone + (everyone == 0)
@@ -189,7 +189,7 @@ class Gradients:
             nn.utils.clip_grad_norm_(params, limit)
 
     def step(self, optimizer: Optimizer, *closure: Closure, **options: object) -> object:
-        """Under fp16, an update whose gradients overflowed is skipped."""
+        """Step the optimizer. Under fp16, an update whose gradients overflowed is skipped."""
         if self.scaler is None:
             return optimizer.step(*closure, **options)  # type: ignore[call-overload]
         self.stepped.add(optimizer)
@@ -202,7 +202,7 @@ class Gradients:
             self.stepped.clear()
 
     def check_scale(self, steps: int | None) -> None:
-        """Under fp16, each skipped update halves the scale. `steps` is given when training ends."""
+        """Fail if fp16 skips every update, each halving the scale. `steps` is given at the end."""
         if self.scaler is None or not self.scaler.is_enabled():
             return
         scale = self.scaler.get_scale()
@@ -212,7 +212,7 @@ class Gradients:
     def _forward(
         self, loss_of: LossOf, batch: Batch, rows: int, observe: Observer | None
     ) -> BatchResult:
-        if self.precision == "fp32":  # Even an empty context shows in a small model's step.
+        if self.precision == "fp32":  # Even an empty context manager slows a small model's step.
             result = as_result(loss_of(batch), rows)
         else:
             with autocast(self.precision, self.device):

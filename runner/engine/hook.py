@@ -90,13 +90,13 @@ Phase = Literal["data", "forward", "backward", "optimizer", "evaluation", "hooks
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What hooks find as `trainer.run`."""
+    """The run that is being trained. Hooks find it as `trainer.run`."""
 
     id: str
     name: str
     folder: Path
     config: Tree
-    """As in config.yaml: values from the environment are not resolved."""
+    """The config as in config.yaml, where values from the environment are not resolved."""
 
 
 class Stage(IntEnum):
@@ -116,7 +116,7 @@ class Hook:
     """
 
     schedule: Schedule | None = None
-    """When `on_due` is called."""
+    """The schedule on which `on_due` is called."""
     stage: Stage = Stage.REPORT
     due_at_end: bool = False
     """Whether `on_due` is also called after the last step, if that wasn't on the schedule."""
@@ -140,7 +140,7 @@ class Hook:
     def on_step_start(self, trainer: Trainer) -> None: ...
 
     def on_before_update(self, trainer: Trainer, name: str) -> None:
-        """The gradients of the optimizer `name` are averaged and unscaled, but not yet clipped."""
+        """Called when optimizer `name`'s gradients are averaged and unscaled, but not clipped."""
 
     def on_step_end(self, trainer: Trainer) -> None: ...
 
@@ -154,13 +154,13 @@ class Hook:
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None: ...
 
     def after_recorded_monitor(self, trainer: Trainer) -> None:
-        """The monitor has a new value that came from `trainer.record`, not from an evaluation."""
+        """Called when the monitor gets a value from `trainer.record`, not from an evaluation."""
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
-        """Once for each step that recorded anything, with the row of metrics.jsonl."""
+        """Called once for each step that recorded anything, with its row of metrics.jsonl."""
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
-        """Something to show that isn't a number, such as `val/confusion_matrix`."""
+        """Called with each result that isn't a number, such as `val/confusion_matrix`."""
 
     def state_dict(self) -> StateDict:
         """What must survive a resume: tensors, arrays and plain Python values."""

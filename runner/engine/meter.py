@@ -36,7 +36,7 @@ class Series:
         self._values.append(value)
         self._counts.append(count)
         if len(self._values) == _PACK_EVERY:
-            self._pack()  # A tensor object costs a hundred times its one number.
+            self._pack()  # A scalar tensor takes a hundred times the memory of its number.
 
     def _pack(self) -> None:
         if self._values:
@@ -88,7 +88,7 @@ def mean(total: list[float]) -> float:
 
 
 def pooled(windows: list[Totals], shared: str | None = None) -> Totals:
-    """The sum of the processes' totals. The value `shared` is over all processes already."""
+    """The sum of the processes' totals. The value named `shared` is already global."""
     totals = dict(windows[0])
     for window in windows[1:]:
         for name, (weighted, count) in window.items():
@@ -109,7 +109,7 @@ class Meter:
         self.loss = Series()
         self._others: dict[str, Series] = defaultdict(Series)
         self.latest = math.nan
-        """The mean loss of the steps last read. Reading this doesn't touch the device."""
+        """The mean loss of the steps last read. Using it doesn't wait for the device."""
         self._steps_read = 0
         self._windows: dict[Window, Totals] = {name: {} for name in get_args(Window)}
 

@@ -35,7 +35,7 @@ from runner.tasks.inspection import deferred_checks, has_fit_step, has_own_batch
 _TRIAL_ROWS = 5
 _MOST_ITEMS_SEARCHED = 200
 _NOT_SEARCHED = frozenset(vars(nn.Module())) | {"_flat_weights"}
-"""What every module has, and an RNN's list, which goes out of date under a parametrization."""
+"""nn.Module's own attributes, and an RNN's weight list, which a parametrization makes stale."""
 _MANY_BATCHES = 10**6 + 3
 _SQUASHING = {"softmax": "softmax", "sigmoid": "sigmoid", "expit": "sigmoid"}
 _SQUASHING |= {"hardsigmoid": "sigmoid", "exp": "sigmoid or softmax"}
@@ -54,7 +54,7 @@ class Scan(NamedTuple):
 
 
 class PassWatcher(TorchFunctionMode):
-    """Notes what the operators of one trial batch show, while it is entered as a context.
+    """A context that watches the operators of one trial batch for signs of mistakes.
 
     Args:
         known: The parameters of the model and the task.
@@ -202,10 +202,10 @@ class ModelTrial:
         self._inputs_read: dict[nn.Module, list[Tensor]] = {}
         """The inputs that the model, and each network of the task, got in the training pass."""
         self.conventions = task.conventions
-        """What the task has learnt from the batch."""
+        """What the task has inferred from the trial batch, such as the class axis."""
 
     def check(self, evaluates: bool) -> None:
-        """`evaluates` is whether training will be interrupted to score held-out data."""
+        """Run every check. `evaluates` is whether training will score held-out data."""
         seen = self._run(self._batch)
         if seen is None:  # The model may need a whole batch, or differentiate in its forward.
             self._batch, self._drops_activations = self._whole, False
@@ -250,7 +250,7 @@ class ModelTrial:
     def _run(
         self, batch: Batch, training: bool = False, only_output: bool = False
     ) -> PassWatcher | None:
-        """One pass, or None if the model fails. With `only_output`, no operator is watched."""
+        """Watch one forward pass; None if it fails. `only_output` watches no operators."""
         model, task, inner = self._model, self._task, self._inner
         seen = PassWatcher(self._known, batch[0] if self._is_scaled else None)
         with self._leaving_no_trace(batch), ExitStack() as stack:
@@ -269,7 +269,7 @@ class ModelTrial:
                         try_batch(task, model, batch)
                 deferred_checks(task).raise_failed()
             except Exception:
-                if seen.output is None:  # Past the model's call, the pass has shown enough.
+                if seen.output is None:  # An error after the model's call spoils no check.
                     return None
             self.conventions = task.conventions
             if seen.output is not None:
@@ -356,7 +356,7 @@ class ModelTrial:
             return self._run(self._batch, training=True)
 
     def _check_teacher(self) -> None:
-        """A task's network that reads the model's inputs may be a teacher, or a second tower."""
+        """Fail if a trainable network of the task reads the model's inputs, as a teacher does."""
         if not self._task_networks or self._training_pass is None:
             return
         inputs = self._inputs_read.pop(self._inner, [])
@@ -371,12 +371,12 @@ class ModelTrial:
                 )
 
     def _check_evaluation(self) -> None:
-        """Whether a held-out batch, which goes through `fit_batch`, changes the next loss."""
+        """Fail if a held-out batch, which goes through `fit_batch`, changes the next loss."""
         model, task, batch = self._model, self._task, self._batch
         changed: list[str] = []
 
         def loss_after(held_out_batches: int) -> Tensor | None:
-            """None if a held-out batch changes nothing, which settles the check."""
+            """The training loss after that many held-out batches. None if they change nothing."""
             with self._leaving_no_trace(batch), autocast(self._precision, self._device):
                 numbers = {name: getattr(task, name, 0) for name in changed}
                 if held_out_batches:

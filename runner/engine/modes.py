@@ -10,7 +10,7 @@ from runner.common import findings
 def start_training(model: nn.Module, frozen: Sequence[nn.Module] = ()) -> dict[str, nn.Module]:
     """`model.train()`, except for `frozen` and for frozen modules that are in evaluation mode.
 
-    Returns the normalisation layers that were singled out for evaluation mode, and have left it.
+    Returns the normalisation layers that the user had put in evaluation mode, and that now train.
     """
     singled_out = {
         f"{path}.{name}": child

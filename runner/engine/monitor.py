@@ -119,7 +119,7 @@ class Stopping:
         self._asked: Status | None = None
 
     def on_signal(self, number: int) -> None:
-        """Safe in a signal handler."""
+        """Ask for a checkpoint and an exit. This is safe to call from a signal handler."""
         self.signal = number
 
     def ask(self, status: str, too_late: bool) -> None:
@@ -131,7 +131,7 @@ class Stopping:
                 self.status = self._asked
 
     def agree(self, flag: bool = False) -> tuple[int, bool]:
-        """Stop if any process asked to. Returns any process's signal, and any one's `flag`."""
+        """Stop if any process asked to. Returns any signal, and if any of several set `flag`."""
         if self._ranks.size == 1:
             return self.signal, False
         asked = _STOPS.index(self._asked or self.status)

@@ -59,7 +59,7 @@ class OptimizerSettings(TypedDict):
 class TrainerState(TypedDict):
     config: NotRequired[Tree]
     settings: NotRequired[dict[str, OptimizerSettings]]
-    """A run of the command adds these two, to tell later whether its settings were changed."""
+    """`runner train` adds `config` and `settings`, so that a resume can detect changes."""
     counter: CounterState
     model: StateDict
     flags: Flags
@@ -240,7 +240,7 @@ class ChangedFlags:
 
 
 def _small_entries(state: StateDict) -> StateDict:
-    """Copies of the model, and the like, are the same in every process, and are stored once."""
+    """The entries to store for each process. Large ones, like model copies, are stored once."""
 
     def is_small(value: object) -> bool:
         tensors = _tensors(value)

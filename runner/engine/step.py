@@ -40,7 +40,7 @@ class TrainStep:
     """Owns all that a step changes besides the weights: optimizers, schedules and the loss scaler.
 
     A task's `fit_step` gets this object, and calls `update`. Without a `fit_step`, all the
-    optimizers descend on the loss of `fit_batch`.
+    optimizers minimise the loss of `fit_batch`.
     """
 
     def __init__(self, parts: StepParts) -> None:
@@ -62,7 +62,7 @@ class TrainStep:
         self.gradients = Gradients(parts)
         self.meter = Meter(self.ranks, deferred_checks(task))
         self.micro_batches: list[MicroBatch] = []
-        """The step in progress: this process's share of each batch, and its rows."""
+        """This process's share of each batch of the current step, with its number of rows."""
         self.loss: tuple[Number, Number] = (math.nan, 0)
         """The step's `train/loss`, and the number of items that it is the mean of."""
         self._unchecked = set(optimizers)
@@ -104,7 +104,7 @@ class TrainStep:
             self._update(self.optimizers, self._fit_batch, exclusive=False)
 
     def _run_compiled(self, compiled: CompiledStep) -> bool:
-        """Returns whether it took the step."""
+        """Try the compiled step. Returns False if the step must run eagerly instead."""
         if len(self.micro_batches) > 1:
             compiled.give_up("it takes one batch a step, without trainer.accumulate")
         (batch, rows), carried = self.micro_batches[0], self.task.carried
@@ -114,7 +114,7 @@ class TrainStep:
         self.loss = result.loss, result.count
         if not compiled.has_updated:
             loss = result.loss * result.count if result.summed else result.loss
-            self._descend(self.optimizers, loss, self._fit_batch, carried, exclusive=False)
+            self._step_optimizers(self.optimizers, loss, self._fit_batch, carried, exclusive=False)
         return True
 
     def update(self, name: str, loss_of: LossOf) -> Tensor:
@@ -150,7 +150,7 @@ class TrainStep:
         self.loss = mean, count
         if exclusive and self._unchecked:
             self._check_first_update(next(iter(chosen)), params)
-        self._descend(chosen, mean * count if summed else mean, loss_of, carried, exclusive)
+        self._step_optimizers(chosen, mean * count if summed else mean, loss_of, carried, exclusive)
         return mean
 
     def _check_first_update(self, name: str, params: list[Tensor]) -> None:
@@ -163,7 +163,7 @@ class TrainStep:
             )
         self._unchecked.discard(name)
 
-    def _descend(
+    def _step_optimizers(
         self, chosen: Optimizers, loss: Tensor, loss_of: LossOf, carried: Batch, exclusive: bool
     ) -> None:
         """Step on the gradients of `loss`. The other arguments let a closure recompute them."""
@@ -187,7 +187,7 @@ class TrainStep:
             gradients.step(each.optimizer, closure)
 
     def _check_closure(self, optimizer: ScheduledOptimizer) -> None:
-        """Refuse what an optimizer can't have if it evaluates the loss again during an update."""
+        """Refuse the setups in which an optimizer can't use a closure to recompute the loss."""
         if self.parts.precision == "fp16":
             problem = "with trainer.precision=fp16, which scales it. Use bf16"
         elif self.ranks.sharded:
@@ -200,20 +200,20 @@ class TrainStep:
         raise ConfigError(f"{name} evaluates the loss itself, which it can't do {problem}.")
 
     def step_schedulers(self, unit: Unit, done: int, metric: float = math.nan) -> None:
-        """`done` is how many of this unit have passed. `metric` is the monitor's new value."""
+        """Step the schedulers of `unit`, of which `done` have passed. `metric` is the monitor's."""
         for each in self.optimizers.values():
             if each.schedule is not None and (call := each.schedule.calls.get(unit)):
                 call(done, metric)
 
     def set_training(self, training: bool) -> None:
-        """Switch the optimizers that have one set of weights to train, and one to evaluate."""
+        """Switch optimizers like schedule-free ones between training and evaluation weights."""
         self._evaluating = not training
         for each in self.optimizers.values():
             each.set_training(training)
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
-        """Put the weights to evaluate and save into the model, and restore the others exactly."""
+        """Swap the evaluation weights into the model, then restore the training ones exactly."""
         params = _parameters({n: each for n, each in self.optimizers.items() if each.has_modes})
         if self._evaluating or not params:
             yield
@@ -223,7 +223,7 @@ class TrainStep:
         try:
             yield
         finally:
-            # Switching back rounds, and how often we evaluate must not change the run.
+            # Switching back has rounding errors, and evaluating must not change the run.
             self.set_training(True)
             for param, values in zip(params, before, strict=True):
                 param.detach().copy_(values)

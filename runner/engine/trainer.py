@@ -82,8 +82,8 @@ class Trainer:
         compile: Whether training batches go through `torch.compile`. With `step`, the backward
             pass and the update are compiled with them.
         frozen: Modules that stay in evaluation mode, such as frozen batch norm.
-        ranks: This process's place, if several train together.
-        run: The run that this trains, under the `runner` command.
+        ranks: This process's rank and its peers, if several train together.
+        run: The run's id, name, folder and config, under the `runner` command.
         classes: The names of the class ids, to label a confusion matrix with.
     """
 
@@ -143,7 +143,7 @@ class Trainer:
         self._begin(BlankLoader(LoadOptions()), {}, Counter(None, epochs=1))
 
     def _begin(self, train: Loader, val: dict[str, Loader], counter: Counter) -> None:
-        """Reset all that each `fit` starts afresh."""
+        """Reset the state that belongs to a single `fit`."""
         self.train_data, self.counter, self.validation = train, counter, Validation(self, val)
         self.val_data = next(iter(val.values()), None)
         """The first validation set."""
@@ -151,7 +151,7 @@ class Trainer:
         self.metrics: dict[str, float] = {}
         """The last value of each metric."""
         self.between_steps = False
-        """Whether the loop has ended without an exception, so that the state is fit to save."""
+        """Whether the loop has ended without an exception, so that the state is safe to save."""
         self._row: dict[str, float] = {}
         for part in (self.monitor, self.stopping, self.step.meter, self.step.scores):
             part.reset()
@@ -194,7 +194,7 @@ class Trainer:
             if train_data.is_blank:
                 checks.check_no_epochs(epochs, self.step.optimizers.values(), self.hooks)
             if resume is None and not self._is_checked:
-                # A task's own code may have state that no trial can put back, such as an iterator.
+                # A trial batch could advance state that can't be restored, such as an iterator.
                 tries_model = not has_own_batch_code(self.task)
                 self.check(train_data, planned, bool(val_sets), tries_model)
         self._is_checked = True
@@ -245,15 +245,15 @@ class Trainer:
                 f"trainer.strategy=fsdp trains only the model, and not {own[0]}. Keep that in the "
                 "model, add it to `freeze`, or use ddp.",
             )
-        if self.ranks.sharded or not tries_model:  # A model has its trial before it is sharded.
+        if self.ranks.sharded or not tries_model:  # FSDP tries the model before sharding it.
             return
         trial = ModelTrial(self.model, self.task, train, self.precision)
         trial.check(evaluates)
         if (axis := trial.conventions.get("class_axis")) is not None:
-            # A later batch's shape may not tell.
+            # Keep the class axis that the trial inferred: a later batch's shape may be ambiguous.
             self.task.conventions = {**self.task.conventions, "class_axis": axis}
         may_skip = self.precision == "fp16" and not has_fit_step(self.task)
-        # The last step's scale if all were skipped, less a margin for other batches.
+        # Try the loss scale that skipping every step would reach, less a margin for other batches.
         if may_skip and steps and trial.overflows(FIRST_SCALE * 0.5 ** (min(steps, 40) + 3)):
             refuse_overflow()
 
@@ -267,7 +267,7 @@ class Trainer:
             listener(self)
 
     def _loop(self, planned: int | None) -> None:
-        """`planned` is the number of steps that a schedule would have been sized for."""
+        """Take steps until training ends. `planned` is the total that schedulers were sized for."""
         counter, hooks, step = self.counter, self.hooks, self.step
         began = time.monotonic() - counter.minutes * 60
         by_minute = any(hook.schedule and hook.schedule.unit == "minute" for hook in hooks.values())
@@ -344,7 +344,7 @@ class Trainer:
 
     def report(self, event: Event, *arguments: object) -> None:
         if self.hooks.listeners[event]:
-            with rng.fork_rng(device=self.device):  # How often we report must not change a draw.
+            with rng.fork_rng(device=self.device):  # Reporting must not affect training's RNG.
                 self.hooks.emit(event, self, *arguments)
 
     def validate(self, batches: int | None = None) -> None:
@@ -386,7 +386,7 @@ class Trainer:
 
 
 class Validation:
-    """Validates during one `fit`, and gives the monitor its values. `sets` may be empty."""
+    """Runs validation during one `fit`, and updates the monitor. `sets` may be empty."""
 
     def __init__(self, trainer: Trainer, sets: dict[str, Loader]) -> None:
         self._trainer, self.sets = trainer, sets
@@ -418,7 +418,7 @@ class Validation:
             trainer.report("on_evaluation_end", found.metrics)
 
     def read_recorded(self, row: dict[str, float]) -> None:
-        """The monitored value may come from any hook, at any step, and in one process only."""
+        """Update the monitor if a hook has recorded its metric this step, in any process."""
         trainer, monitor = self._trainer, self._trainer.monitor
         if not self.monitors_records or monitor.step == trainer.counter.step:
             return

@@ -73,7 +73,7 @@ def read_record(folder: RunFolder) -> RunRecord:
 
 
 def read_config(folder: RunFolder, record: RunRecord) -> Tree:
-    """A file that was cut short may still be YAML, and defaults must not fill its gaps."""
+    """Read config.yaml, refusing a truncated one: it may parse, and defaults would fill it."""
     try:
         tree = read_yaml(folder.config)
     except ConfigError as error:
@@ -103,7 +103,7 @@ def digest_of(content: Mapping[str, object]) -> str:
 
 
 def refuse_remains(folder: RunFolder) -> None:
-    """A run that has lost its record or config must not be taken for a place to start a new one."""
+    """Refuse to start a run in a folder that has weights but has lost its record or config."""
     for file in (folder.record, folder.config):
         if not file.exists() and folder.weights("last").exists():
             raise DamageError(f"{file} is missing. Put it back, or choose another run.dir.")

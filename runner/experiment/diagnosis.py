@@ -90,7 +90,7 @@ def _first_batch(loader: Loader) -> Loader:
 
 
 def _advice(message: str, note: str, batch: Batch) -> str:
-    """The fix for the commonest slips in what a data set returns."""
+    """The fix for the commonest mistakes in what a data set returns."""
     if "float64" in note and "double" in message.lower():
         return "Have the data set return float32, as with x.astype('float32') or x.float()."
     if "forward() takes" in message:

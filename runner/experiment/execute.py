@@ -1,4 +1,4 @@
-"""One process's work on a job: build, fit a checkpoint to it if there is one, and train."""
+"""One process's work on a job: build, restore the checkpoint if there is one, and train."""
 
 import math
 import warnings
@@ -53,7 +53,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     ):
         # Build. A checkpoint comes first, since a resumed run keeps its splits and facts.
         state = _read_checkpoint(job, ranks)
-        if state is not None:  # Its config may reveal edits that run.json doesn't.
+        if state is not None:  # The checkpoint's config may reveal edits that run.json doesn't.
             found = changes.changes_between(state["config"], run.config.shown)
             edits = changes.without(unrecorded_edits(run.record, found), *changes.NO_WORK)
             job = replace(job, changed=edits | job.changed)
@@ -85,7 +85,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         signals.forward_to(trainer.stopping.on_signal)
         result = _fit(trainer, training, state, str(run.folder.path))
         if keeper:
-            with suppress(StoreError):  # Writing the result reports it, and keeps the outcome.
+            with suppress(StoreError):  # A broken folder is reported when the result is written.
                 keeper.keep_late_imports(result.steps)
         return result
 
@@ -126,7 +126,7 @@ def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folde
 def _checkpoint_hook(
     run: SavedRun, settings: dict[str, OptimizerSettings], keeper: versions.Keeper | None
 ) -> Checkpoint:
-    """Even with `hooks.checkpoint` off, this saves the weights, and a checkpoint on a signal."""
+    """The run's saver. With `hooks.checkpoint` off, it still saves weights, and on a signal."""
 
     def note_progress(trainer: Trainer) -> Callable[[], None]:
         if keeper:
@@ -159,7 +159,7 @@ def _all_hooks(
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
     if (test_sets := data.of_split("test")) and can_evaluate(training.components.task, "test"):
         own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
-    if job.is_dry:  # Its loggers were built, to check their settings, but never run.
+    if job.is_dry:  # A dry run builds its loggers to check their settings, but doesn't run them.
         kept = {key: hook for key, hook in training.hooks.items() if not key.startswith("loggers.")}
         for hook in kept.values():
             if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
@@ -210,7 +210,7 @@ def _prepare_resume(
     _check_work_is_left(job, state["counter"])
     changed = changes.changes_between(state["config"], job.run.config.shown) | job.changed
     if changes.without(changed, *changes.LABELS):
-        state["stop_status"] = None  # Asking for a change is asking to go on.
+        state["stop_status"] = None  # A changed setting undoes an early stop.
     for name, optimizer in training.optimizers.items():
         saved, old = state["step"]["optimizers"][name], state["settings"][name]
         sizes = [len(group["params"]) for group in optimizer.optimizer.param_groups]
@@ -263,7 +263,7 @@ def _check_data(job: Job, training: Training, state: TrainerState) -> None:
 
 
 def _check_work_is_left(job: Job, counter: CounterState) -> None:
-    """An override must take effect, so there must be steps left for it to act on."""
+    """Raise if the budget leaves no steps for the changed settings to act on."""
     config = job.run.config
     if budget := config.settings.trainer.steps:
         key, done, begun = "trainer.steps", counter["step"], counter["step"]
@@ -283,7 +283,7 @@ def _check_work_is_left(job: Job, counter: CounterState) -> None:
 def _apply_new_settings(
     new: ScheduledOptimizer, saved: OptimizerState, old_lrs: list[float], counter: CounterState
 ) -> None:
-    """Rewrite a checkpoint's state, which would otherwise put the old settings back.
+    """Write the new settings into a checkpoint's optimizer state, which holds the old ones.
 
     The moments stay. The schedule is replayed, as if it had been the new one from the start.
     """
@@ -294,7 +294,7 @@ def _apply_new_settings(
         counts = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
         saved["scheduler"] = {name: earlier[name] for name in counts}
         for group, saved_group, old_lr in zip(groups, saved_groups, old_lrs, strict=True):
-            group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep its reductions.
+            group["lr"] *= saved_group["lr"] / old_lr if old_lr else 1  # Keep plateau decay.
     elif new.schedule is not None:
         with warnings.catch_warnings(action="ignore"):
             for unit, call in new.schedule.calls.items():
@@ -310,7 +310,7 @@ def _apply_new_settings(
 
 
 def _refuse_new_moments(optimizer: Optimizer, saved_groups: list[StateDict]) -> None:
-    """torch makes these settings' running averages at the first step, or never."""
+    """Refuse switching on a setting whose state torch creates only at the first step."""
     names = ["amsgrad", *(["centered", "momentum"] if isinstance(optimizer, RMSprop) else [])]
     for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
         for name in (name for name in names if group.get(name) and not saved.get(name)):

@@ -43,7 +43,7 @@ def join_launcher(held: ExitStack, output: Output, signals: Signals) -> JoinedGr
 def planned_by_first(
     plan: Callable[[], Job | Result], asked: object, joined: JoinedGroup | None
 ) -> Job | Result:
-    """Only the first process plans, as it owns the folder. `asked` must be equal in all."""
+    """Call `plan` in rank 0, which owns the folder. Every rank must give the same `asked`."""
     if joined is None:
         return plan()
 
@@ -80,7 +80,7 @@ def _portable(job: Job) -> Job:
 
 
 def _spawn_ranks(job: Job, output: Output, signals: Signals) -> Result:
-    """This process keeps the folder's lock, and passes signals on."""
+    """Start a process for each device. This one keeps the folder's lock and forwards signals."""
     from runner.distributed.launch import FirstRankDiedError, run_ranks
 
     if os.name != "posix":

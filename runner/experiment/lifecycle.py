@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 def compose_command(
     overrides: Overrides, config_dir: ConfigDirs = None, config_name: str | None = None
 ) -> Config:
-    """The config of a `train` command, which may repeat that of an earlier release's run."""
+    """Compose a `train` command's config. If `run.dir` holds an old run, old names still work."""
     return composed_again(
         lambda: compose(overrides, config_dir, config_name), lambda found: found.settings.run.dir
     )
@@ -82,7 +82,7 @@ def train(
 
 
 def dry_run(config: Config, output: Output) -> Result:
-    """All that `train` does, but for one step, without trackers, and in a scratch folder."""
+    """Like `train`, but with a single step, no trackers, and a temporary folder."""
 
     def plan(held: ExitStack) -> Job:
         identifier, real = _new_place(config)
@@ -144,7 +144,7 @@ def refuse_both_codes(stored_code: bool, new_code: bool) -> None:
 
 
 def _open_for_command(folder: RunFolder, config: Config) -> SavedRun:
-    """A command that names the run's code itself needs no trust: a node may have another cache."""
+    """Open the run, trusting code that `config` names too: another node may lack the trust list."""
     run = SavedRun.read(folder)
     run.require_trust(own_config=config)
     return run
@@ -174,7 +174,7 @@ def _new_job(config: Config, folder: RunFolder, identifier: str, origin: Origin 
     if is_private and config.follows("run.dir", ["run.name"]):
         warn("run.dir puts run.name, which is from the environment, into the folder's name.")
     write_json(folder.result, Result.empty(str(folder.path), Status.INTERRUPTED), durable=False)
-    if origin:  # Store the code now: the working folder can't give it again after a failed start.
+    if origin:  # Store the rerun's code now: after a failed start, the working folder lacks it.
         code.write_sources(folder.code, origin.sources)
         run.record["rerun"] = {"of": origin.record["id"], "doubts": list(origin.warnings)}
     run.write()
@@ -182,7 +182,7 @@ def _new_job(config: Config, folder: RunFolder, identifier: str, origin: Origin 
 
 
 def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
-    """The same command again, as a requeued cluster job gives it."""
+    """Continue the run that this same command started, as when a cluster job is requeued."""
     run.check_config()
     _refuse_other_config(run, config)
     given = {key: lookup(config.tree, key) for key in changes.LABELS if lookup(config.tree, key)}
@@ -194,7 +194,7 @@ def _repeat(run: SavedRun, config: Config, output: Output) -> Job | Result:
 
 
 def _refuse_stale_result(run: SavedRun) -> None:
-    """The same command on other code, data or initial weights would give another result."""
+    """Raise if the code, data or initial weights have changed since the run finished."""
     from runner.experiment.provenance import same_data
 
     advice = "Its result is from before. To train anew, choose another run.dir."
@@ -251,7 +251,7 @@ def _with_edits(run: SavedRun, overridden: Changes) -> Changes:
 
 
 def _environment_changes(run: SavedRun) -> Changes:
-    """The values that the environment has changed, but for machines, locations and credentials."""
+    """The values changed by the environment, except machine settings, paths and credentials."""
     keys = environment.changed_keys(run.config, run.record.get("environment"))
     free = (*changes.MACHINE_KEYS, "loader.eval_batch_size", "init_from")
     return {
@@ -280,6 +280,7 @@ def _run(
     hooks: Mapping[str, Hook] | None = None,
     data: object = None,
 ) -> Result:
+    """Plan a job, execute it and write its result. All processes must have equal `asked`."""
     with ExitStack() as held, output.showing_warnings():
         signals = held.enter_context(Signals())
         ranks = launch.join_launcher(held, output, signals)
@@ -308,12 +309,13 @@ def _run(
 
 
 def _conclude(job: Job, result: Result, output: Output) -> None:
+    """Write and show the result, or discard a new run that was refused before its first step."""
     folder, error = job.run.folder, result.exception
     if job.is_new and isinstance(error, UserError) and not result.steps:
         output.close_log()
         folder.discard()
         raise error
-    with suppress(FolderLostError), writing(folder.log):  # Writing the result reports that.
+    with suppress(FolderLostError), writing(folder.log):  # The next write reports it.
         output.keep_log(folder.log)
     failure = None if isinstance(error, KeyboardInterrupt) else error
     result.error = None if failure is None else output.hide(summarise(failure))

@@ -34,7 +34,7 @@ class InputsRecord(StoredPreprocessing):
     task: str
     classes: list[str] | None
     inputs: TensorSpec | list[TensorSpec] | dict[str, TensorSpec] | None
-    """Nested like the model's arguments. None if only the user's own task can read a batch."""
+    """The inputs, nested like the model's arguments. None if only the task can unpack a batch."""
 
 
 def describe_inputs(config: Config, splits: Splits, batch: Batch) -> InputsRecord:

@@ -26,7 +26,7 @@ from runner.store.run_folder import RunFolder, default_path, new_id
 def rerun(
     name: str | Path, overrides: Sequence[str], output: Output, config_dir: ConfigDirs = None
 ) -> Result:
-    """The result has one more key, `rerun`, which says how it compares with the old run."""
+    """Train the run again. The result's extra key `rerun` compares it with the old run."""
     old = SavedRun.open(find_run(str(name), output.note))
     home, version = versions.home_of(old), versions.at_step(old)
     copy = versions.stored(old, version)
@@ -90,7 +90,7 @@ def _revised(
 
 def _warnings(old: SavedRun, config: Config, changed: Changes) -> list[str]:
     """Why a rerun may not give the same bits, as far as is known before it is built."""
-    # A run from the start doesn't repeat what happened to the old one on its way.
+    # A rerun doesn't repeat the changes that were made to the old run when it was resumed.
     found, shown = [], old.folder.shown
     for resume in (each for each in old.record["resumes"] if each["step"]):
         keys = sorted(key for key in resume["changed"] if not is_within(key, *REPORTING_KEYS))
@@ -118,7 +118,7 @@ def _warnings(old: SavedRun, config: Config, changed: Changes) -> list[str]:
 
 
 def _with_absolute_paths(config: Config, changed: list[str]) -> Config:
-    """The paths in overrides are meant from where the command was typed."""
+    """Make overridden paths absolute: they are relative to where the command was typed."""
     config = config.changed({})
     for key, value in leaves(config.tree, in_lists=True):
         may_be_path = key[0] in ("data", "model", "init_from") and isinstance(value, str) and value
@@ -129,7 +129,7 @@ def _with_absolute_paths(config: Config, changed: list[str]) -> Config:
 
 
 def _same_weights(old: RunFolder, new: RunFolder) -> bool | None:
-    """None if either run has no weights to compare."""
+    """Whether the runs' last weights are identical. None if either has none."""
     from runner.experiment.provenance.fingerprint import weights_digest
 
     with suppress(UserError):

@@ -45,14 +45,14 @@ class SavedRun:
 
     @classmethod
     def open(cls, run: str | Path | RunFolder) -> SavedRun:
-        """Raises for a run that names code, and isn't trusted."""
+        """Read a run, and raise if it names code and isn't trusted."""
         saved = cls.read(run)
         saved.require_trust()
         return saved
 
     @classmethod
     def read(cls, run: str | Path | RunFolder) -> SavedRun:
-        """Call `require_trust` before the config is resolved, as that imports and calls code."""
+        """Read a run. Call `require_trust` before resolving its config, which runs code."""
         folder = run if isinstance(run, RunFolder) else RunFolder(find_folder(str(run)))
         if is_sweep(folder.path):
             raise UserError(
@@ -104,7 +104,7 @@ class SavedRun:
             raise trust.refusal(self.distrust, named)
 
     def remember(self) -> None:
-        """What this user's runner writes into a trusted run is trusted too."""
+        """Add a trusted run's current content to the user's trust list."""
         if self.distrust is None:
             shown = damage.as_json(self.config.shown)
             trust.remember(self.record, trust.run_content(self.folder, self.record, shown))
@@ -148,7 +148,7 @@ class SavedRun:
         make_importable(*self.import_paths)
 
     def check_config(self) -> None:
-        """Name config.yaml in the error, if what it holds is no config."""
+        """Validate the stored config, naming config.yaml in any error."""
         try:
             self.config.settings  # noqa: B018  # Reading the settings checks them.
         except SettingError as error:
@@ -171,7 +171,7 @@ class SavedRun:
                 warn(str(error))
 
     def reachable(self, config: Config) -> Config:
-        """The config with its relative paths mended and its modules importable, from anywhere."""
+        """The config with its relative paths and modules made to work from any folder."""
         self.make_importable()
         lost = [path for path in self.record["local_paths"] if not any(matches(Path(path)))]
         mended = config.changed({})
@@ -182,7 +182,7 @@ class SavedRun:
         return mended
 
     def result(self) -> Result | None:
-        """None if result.json is missing or damaged."""
+        """The run's result, or None if result.json is missing or damaged."""
         with suppress(StoreError):
             return damage.read_result(self.folder)
         return None
@@ -200,7 +200,7 @@ class Origin:
     changed: list[str]
     """The keys that the rerun's overrides change."""
     warnings: list[str]
-    """The reasons for which the bits may differ, as far as they are known before building."""
+    """Why the rerun may not be bit-identical, as far as is known before it is built."""
     sources: code.Sources
 
 
@@ -224,7 +224,7 @@ class Job:
 
 
 def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:
-    """A kill between writing the two files may leave the new config, and its total_steps."""
+    """The edits made to config.yaml. `total_steps` may differ too, after a kill between writes."""
     if "config" not in record or "data" not in record:
         return {}
     written, found = record["config"], damage.as_json(tree)

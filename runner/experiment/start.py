@@ -58,7 +58,7 @@ def write_start(
 def show_start(
     job: Job, training: Training, state: TrainerState | None, decisions: list[str], output: Output
 ) -> None:
-    """Print how the run begins, the table of its main settings, and what its reader found."""
+    """Print how the run begins, the table of its main settings, and the data reader's tables."""
     shown = job.run.folder.shown
     if job.origin:
         for doubt in job.run.record["rerun"]["doubts"]:

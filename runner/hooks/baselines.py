@@ -88,7 +88,7 @@ class Baselines(Hook):
 
 
 def _as_in_training(rows: Rows, task: Task, device: torch.device) -> Rows:
-    """With the class weights of the task's loss, or with targets as its `scaled` gives them."""
+    """The rows as the task's loss sees them: with its class weights, or with scaled targets."""
     by_class = getattr(task.loss, "weight", None)
     if task.targets == Targets.CLASS and isinstance(by_class, Tensor):
         own = by_class.cpu()[rows.targets.long().flatten()]

@@ -49,7 +49,7 @@ class Checkpoint(Hook):
         schedule: When to save. The default is after every epoch.
         keep: How many checkpoints to keep, or None for all.
         extra: Values to store beside the trainer's state.
-        after_saving: Called at each checkpoint, to give a function to call once it is on disk.
+        after_saving: Called at each checkpoint. What it returns is called once that is on disk.
         best: Above 1, this many of the best weights are kept, as `weights/best-<step>`.
     """
 
@@ -142,7 +142,7 @@ class Checkpoint(Hook):
             self._writer.submit("best", partial(spill, weights, self.folder.path))
 
     def _wait_for_copies(self, kind: str, step: int) -> None:
-        """Wait for earlier writes, to bound memory. The copies of one step share theirs."""
+        """Wait for earlier writes, to bound memory. Copies made at one step share their memory."""
         self._writer.wait(None if self._is_large and self._copied_at != step else kind)
         self._copied_at = step
 
@@ -188,7 +188,7 @@ class Checkpoint(Hook):
             if not self._is_main:
                 return
             if self.folder.metrics.exists():
-                sync(self.folder.metrics)  # The checkpoint counts on the rows before it.
+                sync(self.folder.metrics)  # The checkpoint records this file's length.
             checkpoints.write(folder, step, snapshot, self.keep)
             path = self.folder.weights("last")
             self._rewrite("last", partial(write_weights, path, last, step, False, conventions))

@@ -34,7 +34,7 @@ from runner.store.run_folder import RunFolder, new_id
 Row = tuple[int, Mapping[str, float | None]]
 """A step, and its line of metrics.jsonl."""
 Part = Literal["metrics", "artefacts", "status"]
-"""What a call sends. The config counts as an artefact."""
+"""The kind of thing that a call sends to a tracker. The config counts as an artefact."""
 _SECONDS_BETWEEN_ROWS = 1.0
 _SECONDS_BETWEEN_ARTEFACTS = 60.0
 _ROWS_AT_ONCE = 500
@@ -95,7 +95,7 @@ class Tracker(Hook):
         self._progress_at = 0.0
         self._status = Status.RUNNING
         self._is_off = False
-        self._warnings: deque[str] = deque()  # The training thread issues these.
+        self._warnings: deque[str] = deque()  # Queued for the training thread to show.
         self._failed: dict[Part, float] = {}  # The seconds spent failing since training ended.
 
     def open(self, run: TrackedRun) -> int:
@@ -108,10 +108,10 @@ class Tracker(Hook):
     def send_artefact(self, name: str, artefact: Artefact, step: int) -> None: ...
 
     def send_media(self, name: str, artefact: Artefact, step: int) -> None:
-        """Gets every picture and text, where `send_artefact` gets only the newest tables."""
+        """Send a picture or text. All are sent, while `send_artefact` gets the newest tables."""
 
     def close(self, status: Status) -> None:
-        """When training has ended, also if `open` failed."""
+        """Called when training has ended, even if `open` failed."""
 
     @contextmanager
     def attempt(self, part: Part, what: str) -> Iterator[None]:
@@ -238,7 +238,7 @@ class Tracker(Hook):
                 send(name, artefact, step)
 
     def _has_time_for(self, part: Part) -> bool:
-        """Calls that fail slowly must leave time for the final status."""
+        """Whether to keep sending `part`: slow failures must leave time for the final status."""
         return self._failed.get(part, 0) < _TIMEOUT_SECONDS / 4
 
 
@@ -256,7 +256,7 @@ class CSV(Tracker):
         self._columns: list[str] = []
 
     def open(self, run: TrackedRun) -> int:
-        """The file is written afresh, so it never keeps a row that a resume has taken back."""
+        """The file is written afresh, so it never keeps a row that a resume has discarded."""
         self._path, self._columns = run.folder / Path(self.file).expanduser(), ["step", "epoch"]
         _write(self._path, [self._columns])
         with self.attempt("artefacts", "the config"):

@@ -45,7 +45,7 @@ class Recorder(Hook):
 
     @cached_property
     def _media(self) -> MediaFiles:
-        """Truncated at first use, since another hook may publish before this one has started."""
+        """The media index, truncated at first use: a hook may publish before this one starts."""
         media = MediaFiles(self.folder.path)
         media.cut_back(self._media_size)
         return media

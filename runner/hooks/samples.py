@@ -51,7 +51,7 @@ class Samples(Hook):
 
     def on_due(self, trainer: Trainer) -> None:
         model = validation_model(trainer.task, trainer.model)
-        # A generator of its own, so that watching doesn't change what training draws.
+        # Use a separate RNG, so that sampling doesn't consume training's random numbers.
         source = torch.Generator().manual_seed(self.seed)
         noise = torch.randn(max(self.count, _JUDGED), cast(int, model.latent), generator=source)
         with evaluating(model):

@@ -38,7 +38,7 @@ _THUMBNAIL_SIDE = 64
 
 
 class WorstRows(Hook):
-    """When training is done, publishes `val/worst`: the `rows` worst with `saver`'s weights.
+    """When training is done, publishes `val/worst`: the worst `rows` under the best weights.
 
     `origins` tells where the user finds each validation row. By default, rows are numbered.
     """
@@ -125,7 +125,7 @@ def worst_rows(
 ) -> Artefact | None:
     """A table of the `count` worst rows, or None if the task's outputs give no error for a row.
 
-    `classes` names the labels, and `origins` the rows. Of longer data, `most` spaced rows are
+    `classes` names the labels, and `origins` the rows. At most `most` evenly spaced rows are
     searched. `seed` is for the model's random draws. If the caller has `scored` every batch
     already, the model isn't run.
     """

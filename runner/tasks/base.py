@@ -52,7 +52,7 @@ class BatchResult:
     summed: bool = False
 
     def for_evaluators(self, task: Task, needs: str) -> Compared | None:
-        """What the evaluators with this need get of the batch. With None, they skip it."""
+        """The (output, target, weight) for evaluators with these `needs`. None skips the batch."""
         return task.scores(self.output, needs), self.target, self.weight
 
 
@@ -74,7 +74,7 @@ class ValidationModel(Stateful, Protocol):
 
 
 class Step(Protocol):
-    """What `Task.fit_step` gets."""
+    """The `step` argument of `Task.fit_step`."""
 
     @property
     def batches(self) -> list[Batch]:
@@ -103,7 +103,7 @@ class Task:
         evaluate_training: Whether the evaluators also score the training batches.
         ema: The decay of a moving average of the weights, which is evaluated and saved.
         val_model: Another model to evaluate and save in place of the trained one.
-        ignore_index: A label that counts nowhere: in the loss, the evaluators or the number of
+        ignore_index: A label that is left out of the loss, the evaluators and the number of
             classes. By default, the loss's own `ignore_index`.
     """
 
@@ -219,7 +219,7 @@ class Task:
     # Evaluating
 
     def start_evaluation(self, name: str) -> None:
-        """Before each held-out set: `val` or `test`, or one of several, such as `val/noisy`."""
+        """Called before each held-out set: `val`, `test`, or one of several, like `val/noisy`."""
 
     def evaluate_batch(self, model: nn.Module, batch: Batch) -> BatchResult | Tensor:
         """The loss and outputs of a held-out batch. The model is in evaluation mode."""
@@ -232,7 +232,7 @@ class Task:
         return output
 
     def finish_evaluation(self) -> dict[str, float]:
-        """After a set's last batch. Returns values of the whole set, as process 0 has them."""
+        """Called after a set's last batch. Returns metrics of the whole set; rank 0's are used."""
         return {}
 
     # Predicting
@@ -242,7 +242,7 @@ class Task:
         return batches.main_output(output)
 
     def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
-        """What turns outputs into predicted columns, worst rows and an export's outputs."""
+        """The decoder that turns outputs into predicted columns, worst rows and exports."""
         return DECODERS.get(self.targets, Decoder)(self, classes, target_names)
 
     # Saving
@@ -276,21 +276,21 @@ class SplitEvents:
     """Mix this into a task that must follow the evaluation of a whole split, such as `val`."""
 
     held_out_rows = 0
-    """The rows of the held-out batch in progress. With 0, it is filler that must not count."""
+    """The number of rows in the current held-out batch. 0 marks padding that must not count."""
 
     def can_evaluate(self, split: str | None = None) -> bool:
         """Whether the task can score `val` or `test`, or with None, either of them."""
         return True
 
     def start_split(self, sets: Sequence[str]) -> None:
-        """Before the first of a split's held-out sets, with the names of all."""
+        """Called before the first of a split's held-out sets, with the names of all of them."""
 
     def take_artefacts(self) -> dict[str, Artefact]:
-        """After each set: what to show of it, such as samples of generated text."""
+        """Called after each set. Returns its artefacts, such as samples of generated text."""
         return {}
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
-        """After the last set. The task may change the values, which have their full names."""
+        """Called after the last set. Returns the final metrics, under names like `val/loss`."""
         return metrics
 
 
@@ -325,6 +325,6 @@ def stateful_parts(owner: object, ignored: Container[str] = ()) -> dict[str, Sta
         name: cast(Stateful, part)
         for name, part in held_by(owner, ignored).items()
         if has_state_dict(part) and not isinstance(part, type)
-        # The counter, and a trainer, are saved in their own right.
+        # The counter, and a trainer that the task holds, are saved separately.
         if name != "counter" and getattr(part, "task", None) is not owner
     }

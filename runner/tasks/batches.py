@@ -71,7 +71,7 @@ def first_tensor(values: Batch) -> Tensor | None:
 
 
 def first_rows(batch: Batch, count: int) -> Batch:
-    """Fewer rows make a trial cheap. A batch that isn't plainly made of rows stays whole."""
+    """The first `count` rows, for a cheap trial. A batch not plainly made of rows stays whole."""
     if type(batch) not in (dict, list, tuple):
         return batch
     parts = list(batch.values()) if type(batch) is dict else batch
@@ -112,7 +112,7 @@ def _row_weights(weight: object, target: Batch) -> Tensor:
 def call(model: nn.Module, inputs: Batch) -> ModelOutput:
     if isinstance(inputs, Tensor):
         return model(inputs)
-    if type(inputs) not in (tuple, list, dict) and _goes_whole(model, inputs):
+    if type(inputs) not in (tuple, list, dict) and _is_one_argument(model, inputs):
         return model(inputs)
     if isinstance(inputs, Mapping):
         return model(**inputs)
@@ -121,8 +121,8 @@ def call(model: nn.Module, inputs: Batch) -> ModelOutput:
     return model(inputs)
 
 
-def _goes_whole(model: nn.Module, inputs: Batch) -> bool:
-    """A container of its own class is one argument, unless `forward` takes its parts."""
+def _is_one_argument(model: nn.Module, inputs: Batch) -> bool:
+    """Whether a custom container is passed as one argument, as `forward` can't take its parts."""
     if not isinstance(inputs, Mapping) and (
         moves_itself(inputs) or not isinstance(inputs, tuple | list)
     ):
@@ -172,7 +172,7 @@ class DeferredChecks:
         self.add({(check, message): [wrong.any()]})
 
     def add(self, flags: Flags) -> None:
-        """Add the flags that `take` gave. The lists are reused."""
+        """Add flags, such as those from `take`. Their lists are modified and kept."""
         for key, failed in flags.items():
             failed += self._failed.get(key, [])
             self._failed[key] = [_any(failed)] if len(failed) >= _JOIN_EVERY else failed

@@ -159,7 +159,7 @@ class Classification(Task):
         return self.conventions["class_axis"]
 
     def _axis_of(self, output: Tensor) -> int:
-        """Where the classes are, with no targets to go by."""
+        """The axis of the classes, with no targets to infer it from."""
         if self.class_axis is not None and output.dim() > 1:
             return _checked_axis(self.class_axis, output)
         if "class_axis" not in self.conventions and output.dim() > 2:
@@ -203,7 +203,7 @@ class Classification(Task):
         return logits, target.long()
 
     def _checked_on_device(self, labels: Tensor, classes: int, ignored: int) -> Tensor:
-        """On a GPU, a label out of range gives a wrong loss, or an error that ends the process."""
+        """Flag and zero the labels out of range, which on a GPU give a wrong loss or a crash."""
         outside = (labels.clamp(0, classes - 1) != labels) & (labels != ignored)
         message = f"A label is out of range, as {_range_advice(classes)}"
         self._deferred_checks.refuse(outside, message)
@@ -320,7 +320,7 @@ class MultiLabel(Task):
 
 
 def _require_logits(task: Task) -> None:
-    """Read as logits, probabilities are all above the threshold, and every metric is wrong."""
+    """Refuse a loss that takes probabilities: read as logits, they make every metric wrong."""
     takes_probabilities = _is_either(task.loss, nn.BCELoss, nn.functional.binary_cross_entropy)
     if takes_probabilities and type(task).fit_batch is Task.fit_batch:
         raise ConfigError(
@@ -352,7 +352,7 @@ def _fits(output: Size, target: Size, axis: int) -> bool:
 
 
 def _usual_axis(output: Tensor) -> int:
-    """Sequence models put the classes last, and convolutions on images second."""
+    """The conventional class axis: last for sequence models, and second for images."""
     return 1 if output.dim() > 3 else -1
 
 
@@ -372,7 +372,7 @@ def _ignores_layout(loss: Loss) -> bool:
 
 
 def _classes_last(output: Tensor, axis: int) -> Tensor:
-    """A single logit becomes two, of which the first is 0."""
+    """Move the class axis last. A single logit becomes two, of which the first is 0."""
     has_axis = output.dim() > 1 and axis != _NO_AXIS
     logits = output.movedim(axis, -1) if has_axis else output.unsqueeze(-1)
     return torch.cat([torch.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits

@@ -70,7 +70,7 @@ class CTC(Task):
         return BatchResult(value, count, logits, target, weight, extras)
 
     def _check_enough_frames(self, target: Tensor, target_lengths: Tensor, frames: Tensor) -> None:
-        """With zero_infinity, a row that can't be aligned has a loss of 0, as if it were right."""
+        """Flag the rows too short to align, which zero_infinity silently gives a loss of 0."""
         lengths = torch.as_tensor(target_lengths, device=target.device)
         frames = torch.as_tensor(frames, device=target.device)
         is_real = torch.arange(target.shape[1], device=target.device)[1:] < lengths[:, None]

@@ -76,7 +76,7 @@ class Decoder:
         return -1 if main_output(output).dim() < 4 else 1
 
     def finish(self) -> None:
-        """After the last batch of new samples, to warn of what happened to them."""
+        """Called after `runner predict`'s last batch, so that a decoder can give warnings."""
 
     def values(self, output: ModelOutput) -> np.ndarray:
         """A batch's predictions, as `columns` and `errors` take them."""
@@ -92,7 +92,7 @@ class Decoder:
         return {"prediction": flat if flat.dtype.kind == "f" else flat.tolist()}
 
     def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
-        """For the worst rows. Both arrays are two-dimensional; None if they can't be compared."""
+        """Each row's error, to find the worst, from 2-D arrays. None if they can't be compared."""
         if predicted.shape != true.shape:
             return None
         errors, spread = predicted - true, true.std(0)
@@ -113,7 +113,7 @@ class Decoder:
         return {}
 
     def usage(self, model: nn.Module) -> dict[str, object]:
-        """What a user of the bare weights, as of `--format hf`, needs to get these predictions."""
+        """How to get these predictions from bare weights, such as those of `--format hf`."""
         return {}
 
     def labels(self, count: int) -> np.ndarray:

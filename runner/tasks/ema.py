@@ -10,11 +10,11 @@ from runner.common.types import StateDict
 from runner.errors import ArgumentError
 
 _TOO_NARROW = (torch.float16, torch.bfloat16)
-"""In these dtypes, a small share of a weight is lost in rounding, and the average stalls."""
+"""In these dtypes, a small fraction of a weight is lost in rounding, and the average stalls."""
 
 
 class EMA:
-    """Starts from the weights after the first step. Buffers and extra state are copied.
+    """Averages the weights, from those after the first step. Buffers and extra state are copied.
 
     Args:
         decay: The share of the average that each step keeps: at least 0, and below 1.
@@ -87,7 +87,7 @@ class EMA:
         self._started, self._source = True, model
 
     def _follow_new_shapes(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """A weight that is new, or has grown, starts its average afresh."""
+        """Copy the model again. A weight that is new or resized starts its average afresh."""
         old, wide = dict(self._module.named_parameters()), self._wide
         self.start(model)
         new = dict(self._module.named_parameters())

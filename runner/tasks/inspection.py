@@ -56,7 +56,7 @@ def has_fit_step(task: Task) -> bool:
 
 
 def has_only_fit_step(task: Task) -> bool:
-    """Such a task doesn't say what its loss on held-out data would be."""
+    """Whether the task overrides `fit_step` but defines no loss for held-out data."""
     scores_batches = overrides(task, "fit_batch", "evaluate_batch", "process", "compare")
     return overrides(task, "fit_step") and not scores_batches
 
@@ -75,7 +75,7 @@ def evaluates_by_fit_batch(task: Task) -> bool:
 
 
 def has_own_batch_code(task: Task) -> bool:
-    """Whether the task calls the model in a way of its own, which nothing is known about."""
+    """Whether the task overrides a batch method without declaring `standard_batches`."""
     is_declared = _declares(task, "standard_batches", *_BATCH_METHODS)
     return overrides(task, *_BATCH_METHODS) and not is_declared
 
@@ -97,7 +97,7 @@ def _declares(task: Task, attribute: str, *methods: str) -> bool:
 
 
 def stratifies(kind: type[Task]) -> bool:
-    """Whether targets are class ids, whose shares each split should keep."""
+    """Whether targets are class ids, whose proportions each split should keep."""
     return kind.targets == Targets.CLASS
 
 

@@ -44,7 +44,7 @@ def ignored_by(loss: Loss | None) -> int:
 
 
 def ignored_label(task: HasLoss) -> int:
-    """The label that counts nowhere for this task."""
+    """The label that this task leaves out of the loss and the metrics."""
     return ignored_by(task.loss) if task.ignore_index is None else task.ignore_index
 
 
@@ -112,7 +112,7 @@ def plain_cross_entropy(loss: Loss, logits: Tensor, labels: Tensor) -> tuple[Ten
 def _class_loss(
     loss: nn.CrossEntropyLoss | nn.NLLLoss, output: Tensor, target: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Count]:
-    """torch's mean here is over the class weights of the labels that aren't ignored."""
+    """The mean and count for class ids. As in torch, the count sums the labels' class weights."""
     if weight is None and loss.weight is None and loss.reduction == "mean":
         # With every label ignored the loss is NaN, but its count and its gradient are 0.
         return loss(output, target), (target != loss.ignore_index).sum()

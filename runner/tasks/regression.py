@@ -1,4 +1,4 @@
-"""Numbers to predict."""
+"""`task=regression`: predicting one or more numbers for each row."""
 
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
@@ -27,14 +27,14 @@ class Regression(Task):
 
     Args:
         loss: By default, the mean squared error.
-        mean, std: Of each target. With them, the model and the loss work on standardised targets.
+        mean, std: Each target's statistics. With them, the model learns standardised targets.
         options: The other arguments of `Task`.
     """
 
     targets = Targets.NUMBERS
     predicts_without_state = True
     log_scale: TransformName | None = None
-    """From data.target_transform. The model, the loss, `mean` and `std` are on that scale."""
+    """The value of `data.target_transform`. The model, loss, `mean` and `std` use that scale."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""`trainer.channels_last`: convolutions' weights in the layout that is faster."""
+"""`trainer.channels_last`: storing convolution weights in the faster memory format."""
 
 import copy
 from contextlib import suppress
@@ -19,14 +19,14 @@ from runner.tasks.batches import first_rows
 from runner.tasks.inspection import overrides
 
 _TRIAL_ROWS = 8
-_COMPARED = 2**17
+_VALUES_COMPARED = 2**17
 """About how many values of a gradient are compared."""
 _ROUNDING = 0.01
-"""Gradients that differ by more than this share of their norm come from another computation."""
+"""A difference of more than this fraction of the gradients' norm is not just rounding."""
 
 
 class ChannelsLast(ModelTransform[bool]):
-    """Its state is whether the weights were converted."""
+    """Converts 4-D weights to channels-last. Its stored state is whether it did."""
 
     key = "channels_last"
 
@@ -55,7 +55,7 @@ def _convert_if_harmless(context: ModelContext, batch: Batch) -> bool:
     if overlap([*model.parameters(), *model.buffers()]) or not all(map(is_dense, filters)):
         return False
     # Keep only the layout of a large filter, so that there is no second copy of the model.
-    before = [(w, w.data.to("meta" if w.numel() > _COMPARED else w.device)) for w in filters]
+    before = [(w, w.data.to("meta" if w.numel() > _VALUES_COMPARED else w.device)) for w in filters]
     trial = copy.copy(task)
     trial.val_model = None
     with suppress(Exception):  # If the plain layout fails too, the first step will say why.
@@ -103,7 +103,7 @@ def _gradients(model: nn.Module, task: Task, batch: Batch, device: torch.device)
 
 def _sample(gradient: Tensor) -> Tensor:
     """Evenly spaced rows of a large gradient, or all of a small one."""
-    every = gradient.numel() // _COMPARED
+    every = gradient.numel() // _VALUES_COMPARED
     return gradient[::every].clone() if every > 1 and not gradient.is_sparse else gradient
 
 

@@ -101,7 +101,7 @@ def _balanced_losses(config: Config) -> list[tuple[str, Node, str]]:
 
 
 def _is_binary(loss: Node) -> bool:
-    """Whether it is the binary loss, whose `weight` is for rows and `pos_weight` for classes."""
+    """Whether `loss` is BCE with logits, whose `weight` is by row and `pos_weight` by class."""
     return str(loss.get("_target_")).endswith("BCEWithLogitsLoss")
 
 

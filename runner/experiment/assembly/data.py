@@ -43,7 +43,7 @@ class RunData:
     splits: Splits
     rows: SplitRows
     loaders: dict[str, Loader]
-    """By the name of their set: `train`, `val`, or `val/noisy` for one of several."""
+    """The loaders by their set's name: `train`, `val`, or `val/noisy` for one of several."""
 
     def of_split(self, split: str) -> dict[str, Loader]:
         return {name: each for name, each in self.loaders.items() if name.split("/")[0] == split}
@@ -55,7 +55,7 @@ class RunData:
 
 
 class BuiltData(NamedTuple):
-    """What the `data` section names. A sweep builds it once, and each trial gets its findings."""
+    """The object that the `data` section builds. A sweep's trials share it and its findings."""
 
     data: object
     found: list[findings.Finding]
@@ -109,7 +109,7 @@ def read_data(
 def make_loaders(
     splits: Splits, config: Config, device: torch.device, ranks: Ranks, shards: int | None = None
 ) -> dict[str, Loader]:
-    """`shards` is how many the training stream was cut into, if the run has begun."""
+    """A loader for each set. `shards` is a resumed run's number of training-stream shards."""
     settings = config.settings.loader
     if isinstance(settings.collate, str):
         collate = locate(settings.collate, "loader.collate")

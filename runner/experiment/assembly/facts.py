@@ -143,7 +143,7 @@ def _facts_of_batch(
 
 
 def _agreed_facts(facts: dict[str, object], splits: Splits, ranks: Ranks) -> dict[str, object]:
-    """For data that shards itself, where a process may not have seen every class."""
+    """Merge the processes' facts: with self-sharding data, one may not have seen every class."""
     everyone = ranks.gather(facts | {"classes": splits.classes})
     for name in everyone[0].keys() - {"outputs", "input_shape", "features"}:
         if any(each.get(name) != everyone[0][name] for each in everyone):

@@ -63,7 +63,7 @@ def build_components(
     source: RunData | Path,
     earlier: EarlierRun | None,
 ) -> Components:
-    """Lazy modules take their sizes from `source`: the training data, or a weights file."""
+    """Build the task and model. Lazy modules are sized from `source`: data, or a weights file."""
     task = _build_task(config, counter)
     model = ranks.build(partial(_build_model, config, device))
     data = source if isinstance(source, RunData) else None
@@ -136,7 +136,7 @@ def _build_task(config: Config, counter: Counter) -> Task:
 
 
 def _build_model(config: Config, device: torch.device) -> nn.Module:
-    """The initial weights are those after a plain `torch.manual_seed(seed)`."""
+    """Build the model, with the initial weights that a plain `torch.manual_seed(seed)` gives."""
     with ExitStack() as contexts:
         for transform in _transforms(config):
             contexts.enter_context(transform.while_building())
@@ -174,7 +174,7 @@ def _choose_threads(context: ModelContext, earlier: EarlierRun | None) -> int:
 
 
 def _transforms(config: Config) -> list[ModelTransform[object]]:
-    """The transforms that apply now. More may, once the constructor has imported its libraries."""
+    """The active transforms. More may activate once the model has imported its libraries."""
     kinds = [ChannelsLast, *plugins.active("model_transforms")]
     if config.settings.trainer.recompute:
         from runner.experiment.assembly.recompute import Recompute
@@ -202,7 +202,7 @@ def _apply(
         if note := transform.describe(state):
             notes.append(note)
     if context.config.settings.loader.pack is True and context.data and "packing" not in states:
-        raise ConfigError(CANNOT_PACK)  # No transform has served this setting.
+        raise ConfigError(CANNOT_PACK)  # No transform has packed the batches.
     return states, notes
 
 

@@ -41,7 +41,7 @@ class OptimizerSection(NamedTuple):
 
 
 def optimizer_sections(config: Config) -> dict[str, OptimizerSection]:
-    """A named optimizer without a scheduler of its own gets one like the config's `scheduler`."""
+    """Each optimizer's section by name. One without a scheduler gets the config's `scheduler`."""
     settings = config.settings
     if settings.optimizer is not None:
         only = OptimizerSection("optimizer", settings.optimizer, "scheduler", settings.scheduler)
@@ -59,7 +59,7 @@ def optimizer_sections(config: Config) -> dict[str, OptimizerSection]:
 def build_optimizers(
     config: Config, model: nn.Module, task: Task, epochs: float | None
 ) -> dict[str, ScheduledOptimizer]:
-    """`epochs` is the budget, as `LRSchedule.choose_unit` takes it."""
+    """The optimizers by name. `epochs` is the budget, as `LRSchedule.choose_unit` takes it."""
     builder, sections, built = Builder(config), optimizer_sections(config), {}
     patterns = [pattern for section in sections.values() for pattern in _patterns(section)]
     named = matching_task_parameters(patterns, task, model)

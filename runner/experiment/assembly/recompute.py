@@ -1,4 +1,4 @@
-"""`trainer.recompute`: modules that run again in the backward pass, to hold less memory."""
+"""`trainer.recompute`: activation checkpointing, which reruns modules in the backward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,7 +18,7 @@ Buffers = dict[tuple[nn.Module, str], Tensor]
 
 
 class Recompute(ModelTransform[None]):
-    """A pattern matches a module's name or its class. Only the outermost matches are wrapped."""
+    """Wraps the outermost modules whose name or class matches a `trainer.recompute` pattern."""
 
     def apply(self, context: ModelContext, stored: None) -> None:
         if context.data is None:  # Nothing is trained.
@@ -62,7 +62,7 @@ class Recomputed:
         )
 
     def _unless_cache(self, value: Batch) -> Batch:
-        """A second run would add its keys and values to an attention cache again."""
+        """None in place of an attention cache, which a second run would append to again."""
         return None if isinstance(value, self.cache_types) else value
 
     def _passes(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
@@ -91,7 +91,7 @@ class Recomputed:
 
 
 class _Reusable(AbstractContextManager[None]):
-    """A gradient penalty passes backward twice, but a generator's context works only once."""
+    """A context that can be entered repeatedly, as a gradient penalty runs backward twice."""
 
     def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
         self._make, self._entered = make, ExitStack()

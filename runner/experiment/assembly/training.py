@@ -114,16 +114,16 @@ class Training:
     """The parts of a training. `trainer` puts them together."""
 
     config: Config
-    """With the facts filled in."""
+    """The run's config, with `facts` filled in from the data."""
     ranks: Ranks
     data: RunData
     components: Components
     optimizers: dict[str, ScheduledOptimizer]
-    """Empty if the task makes its own."""
+    """The optimizers by name. Empty if the task makes its own."""
     hooks: dict[str, Hook | None]
     """The hooks that the config names, except those that need a run's folder."""
     initial: Path | None
-    """The weights file that `init_from` stood for."""
+    """The weights file that `init_from` resolved to."""
     is_new: bool
 
     def trainer(self, hooks: Mapping[str, Hook | None], run: RunInfo | None = None) -> Trainer:
@@ -155,7 +155,7 @@ class Training:
         return trainer
 
     def differs_only_in_optimizer(self, config: Config) -> bool:
-        """Whether `config` has this training's parts, but for other numbers for its optimizer."""
+        """Whether `config` differs from this training's only in numeric optimizer settings."""
         changed = differences(self.config.without_facts().tree, config.without_facts().tree)
         return all(
             is_within(key, "optimizer") and isinstance(new, int | float) and not config.reads(key)
@@ -201,7 +201,7 @@ class Training:
 def summarise_model(config: Config) -> Graph:
     """The graph of a config's model, for `runner summary`. No run is made."""
     as_built = {"init_from": None, "trainer.channels_last": False, "loader.pack": False}
-    with findings.recording():  # A summary has no score to get wrong.
+    with findings.recording():  # Failed checks don't stop a summary, which scores nothing.
         training = build_training(config.changed(as_built), with_hooks=False)
     task, model = training.components.task, training.components.model
     task.prepare(model, training.components.device)
@@ -235,17 +235,17 @@ def _initialise(model: nn.Module, config: Config, splits: Splits, ranks: Ranks) 
     Any submodule may have `fit_to_data(splits)`, which is called first, and
     `adapt_to_data(splits)`, which is called after `init_from` has replaced what was fitted.
     """
-    _show_data(model, "fit_to_data", splits, config.settings.seed)
+    _call_with_data(model, "fit_to_data", splits, config.settings.seed)
     if (source := config.settings.init_from) is None:
         return None
     file = load_initial_weights(model, source, config, splits, lazily=ranks.sharded)
-    _show_data(model, "adapt_to_data", splits, config.settings.seed)
+    _call_with_data(model, "adapt_to_data", splits, config.settings.seed)
     return file
 
 
-def _show_data(model: nn.Module, method: str, splits: Splits, seed: int) -> None:
+def _call_with_data(model: nn.Module, method: str, splits: Splits, seed: int) -> None:
     """Call `method` on the modules that have it, inner ones first, so that an outer one decides."""
-    # A wrapper may hand out the methods of what it wraps, which must be called only once.
+    # A wrapper may expose its inner module's method, which must still be called only once.
     found = (getattr(module, method, None) for module in reversed(list(model.modules())))
     for call in dict.fromkeys(each for each in found if inspect.ismethod(each)):
         with rng.fork_rng(rng.derive_seed(seed, method)):
@@ -266,7 +266,7 @@ def _check_task(task: Task, config: Config, data: RunData) -> None:
 def _shard(
     components: Components, data: RunData, hooks: Iterable[Hook | None], ranks: Ranks, is_new: bool
 ) -> None:
-    """Shard the model for FSDP, after all that needs it whole: EMA's copy, a trial, the summary.
+    """Shard the model for FSDP, after all that needs it whole: EMA, the checks, the summary.
 
     A hook that needs the whole model has the method `before_sharding(model, task, loader)`.
     """
@@ -291,7 +291,7 @@ def schedule_of(section: sections.ScheduleSettings) -> Schedule:
 
 
 def _build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
-    """All but `checkpoint` and `worst`, which need a run's folder. None switches a default off."""
+    """The config's hooks, except `checkpoint`, `worst` and `baselines`. None means off."""
     builder = Builder(config)
     hooks: dict[str, Hook | None] = {"evaluate": None, "log": None}
     for name, section in config.settings.hooks.ordered.items():
@@ -320,7 +320,7 @@ def _is_main_only(hook_or_class: object) -> bool:
 
 
 def _own_hook(builder: Builder, key: str, node: Node) -> Hook:
-    """`every`, `unit` and `start` make its schedule, unless its constructor wants them itself."""
+    """Build a user's hook. `every`, `unit` and `start` set its schedule, unless it takes them."""
     parameters = parameters_of(builder.target(key, node))[0]
     timing = {name: node[name] for name in SCHEDULE if name in node and name not in parameters}
     arguments = {name: value for name, value in node.items() if name not in timing}

@@ -39,7 +39,7 @@ class ModelContext:
     task: Task
     model: nn.Module
     data: RunData | None
-    """None in eval, predict and export. `data.sample` is a training batch."""
+    """The run's data, whose `sample` is a training batch. None in eval, predict and export."""
     device: torch.device
     ranks: Ranks
     wrapper_prefix: str = ""
@@ -85,7 +85,7 @@ class EarlierRun:
     """A run whose automatic choices are repeated, since they affect the last bits of a result."""
 
     record: Mapping[str, object]
-    """The content of its run.json."""
+    """The content of the run's run.json."""
     changed: Collection[str] = ()
     """The config keys that a rerun changes."""
 

@@ -38,14 +38,14 @@ from runner.store.weights import read_weights
 
 @dataclass
 class WarmStart:
-    """The run of `init_from`. None of its code or config is run."""
+    """The run that `init_from` names. Its code is never imported, nor its config built."""
 
     folder: RunFolder
     """The old run's folder, or the new run's copy of the files that matter."""
 
     @classmethod
     def of(cls, config: Config) -> Self | None:
-        """None unless the config starts from a run's weights."""
+        """The run that `config` starts from, or None if `init_from` names no run's weights."""
         if config.settings.init_from is None or predates_checks(config.edition):
             return None
         if config.folder and RunFolder(config.folder).preprocessing.exists():
@@ -80,7 +80,7 @@ class WarmStart:
     def check_reader(self, built: object) -> None:
         """Stop if the user's reader has fitted another encoding than the weights expect."""
         own = built.preprocessing if isinstance(built, Splits) else None
-        # A preprocessing that names its own `kind` answers for following the old encoding.
+        # A preprocessing with its own `kind` is responsible for following the old encoding.
         if own is None or own.kind != Preprocessing.kind or self.encoding.was_asked_for:
             return
         old = self.encoding.as_instance_of(type(own))
@@ -139,7 +139,7 @@ class WarmStart:
         )
 
     def target_scale(self, splits: Splits) -> dict[str, object]:
-        """The old run's `target_mean` and `target_std`, if unnamed targets have a like scale."""
+        """The old run's `target_mean` and `target_std`, for unnamed targets of similar scale."""
         mean, std = self.fact("target_mean"), self.fact("target_std")
         if not (splits.target_mean and splits.target_std and isinstance(mean, list)):
             return {}

@@ -1,1 +1,1 @@
-"""What a run rests on: its code, data, environment and config, and whether they have changed."""
+"""What a run depends on: its code, data, environment and config, and whether they have changed."""

@@ -1,4 +1,4 @@
-"""Which settings matter, for a resume, a rerun and a sweep, and which may change on the way."""
+"""Which settings affect a result, and which may change in a resume, a rerun or a sweep."""
 
 import re
 
@@ -10,7 +10,7 @@ from runner.errors import ConfigError
 
 Changes = dict[str, tuple[object, object]]
 LABELS = ("run.tags", "run.note", "allow")
-"""These keys describe a run, and are no part of its work."""
+"""These keys describe a run, and don't affect what it computes."""
 LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
 """These keys say where and how a run was launched, not what it computes."""
 NO_WORK = (*LAUNCH_KEYS, *LABELS)
@@ -24,7 +24,7 @@ _MAY_CHANGE = (
 _BATCHING = ("loader.batch_size", "trainer.accumulate")
 _DATA_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)s?(\W\d+\W?)?")
 _COUNT = re.compile(r".*[._](max|min|num|n)_\w+s")
-"""Such as data.max_files, which only looks like a location."""
+"""Keys such as data.max_files, which match `_DATA_LOCATION` but hold a count."""
 _FIXED = re.compile(
     r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)|trainer.overfit_batches"
 )
@@ -35,7 +35,7 @@ class Unstored(str):
 
 
 def changes_between(old: Tree, new: Tree) -> Changes:
-    """Omits the values that are derived from others."""
+    """The (old, new) values of the keys that differ, except derived ones such as facts."""
     return without(differences(old, new), "facts", "data.split")
 
 
@@ -57,7 +57,7 @@ def is_location(key: str) -> bool:
 
 
 def affects_result(key: str) -> bool:
-    """Whether trials that differ in this key no longer compare. The data's content is checked."""
+    """Whether changing this key makes trials incomparable. Data is compared by content instead."""
     neutral = (*LAUNCH_KEYS, *REPORTING_KEYS, *MACHINE_KEYS, "hooks.log", "hooks.checkpoint")
     is_setting = key.partition(".")[0] in Settings.model_fields
     is_access = is_data_location(key) or is_credential(key)

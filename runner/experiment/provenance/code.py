@@ -26,9 +26,9 @@ _RUNNER = Path(__file__).parents[2]
 _VARIABLE = "RUNNER_SNAPSHOT"
 _LARGEST_SOURCE = 2**24
 _MOST_ENTRIES = 20_000
-"""A snapshot looks no further, as the working folder may hold a whole data set."""
+"""A snapshot stops after this many entries, as the working folder may hold a whole data set."""
 NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
-"""A folder that holds one of these is an environment or a result."""
+"""A folder that holds one of these names is a Python environment, a run or a sweep."""
 _INSTALLED = tuple(f"{folder}{os.sep}" for folder in (_RUNNER, sysconfig.get_path("stdlib")))
 
 
@@ -97,7 +97,7 @@ class Snapshot:
         return stale - {"__main__"}
 
     def _foreign_modules(self, known: set[str], aside: Collection[str]) -> list[str]:
-        """The new modules, unless the working folder would have given just the same."""
+        """The modules loaded under the snapshot, unless the working folder has the same files."""
         new = {name: module for name, module in list(sys.modules.items()) if name not in known}
         copied = {name: module for name, module in new.items() if _is_copy(module)}
         if not aside and all(_read(m.__file__) == _source_of(m) for m in copied.values()):
@@ -236,7 +236,7 @@ _FINDER = _Finder()
 def _find_in_runner(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     """One of runner's modules. The user's code may name one that has moved since a release."""
     spec = PathFinder.find_spec(name, path)
-    if spec and spec.origin:  # A folder that holds only __pycache__ has none.
+    if spec and spec.origin:  # A folder that holds only __pycache__ has no origin.
         return spec
     from runner.store.migrations import find_old_module
 
@@ -267,7 +267,7 @@ class _CopyLoader(SourceFileLoader):
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        """OmegaConf refuses a resolver that another version of the module has registered."""
+        """Run the module with its resolvers unregistered, as OmegaConf refuses duplicates."""
         registry = _resolvers()
         words = set(re.findall(r"[\w.-]+", self.get_source(self.name) or ""))
         named = words & registry.keys() if "register_new_resolver" in " ".join(words) else ()
@@ -285,7 +285,7 @@ def _resolvers() -> dict[str, Callable[..., object]]:
 
 
 def _vars(module: object) -> Mapping[str, object]:
-    """The module's attributes, without waking a lazy module as getattr would."""
+    """The module's attributes, without loading a lazy module as getattr would."""
     with suppress(AttributeError):
         return object.__getattribute__(module, "__dict__")
     return {}

@@ -31,6 +31,7 @@ def keys_from_environment(config: Config) -> set[str]:
 
 
 def seal(config: Config) -> Environment | None:
+    """An HMAC of each value from the environment. None without such values, or without a key."""
     if not (values := _values(config)) or (secret := user_secret()) is None:
         return None
     salt = secrets.token_hex(8)
@@ -61,7 +62,7 @@ def changed_keys(
 
 
 def _values(config: Config) -> dict[str, object]:
-    """A user's own top-level key counts through the keys that refer to it."""
+    """The values from the environment. A user's top-level key counts only where it is used."""
     keys, found = keys_from_environment(config), {}
     for path in config.expressions.keys() - config.in_folder:
         is_read = path[0] in (*SETTINGS, *GROUPS, "optimizers") and path[0] not in _UNCHECKED

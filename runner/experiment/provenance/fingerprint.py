@@ -82,7 +82,7 @@ def probes_agree(
 
 
 def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> None:
-    """Each process takes a share of a set, so all need the same data, unless it shards itself."""
+    """Raise unless all processes have the same data. Sets that shard themselves are exempt."""
     sets, train = splits.sets(), loaders["train"]
     shared = {name: each for name, each in sets.items() if not has_own_rows(loaders.get(name))}
     digests = [digest for name, digest in _content_digests(splits).items() if name in shared]
@@ -120,7 +120,7 @@ def weights_digest(path: Path, lazily: bool = False) -> str:
         digest.update(str(name).encode())
         value = value_of(weights[name])
         is_dense = isinstance(value, Tensor) and is_plain_tensor(value)
-        # In pieces, as only some rows of a large array would count.
+        # Hash in pieces, since `add_to` samples only some rows of a large array.
         add_to(digest, value.reshape(-1).split(MOST_BYTES // 16) if is_dense else value)
     return digest.hexdigest()
 

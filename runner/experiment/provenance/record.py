@@ -28,7 +28,7 @@ from runner.store.records import DataRecord, Git, RunRecord
 _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
 _PLACE = re.compile(r".*(path|root|dir|file|folder)s?")
 _MOST_LISTED = 200
-"""With more source files, as of images, a digest stands for all of one suffix in one folder."""
+"""Above this many source files, one digest covers all files with one suffix in one folder."""
 
 
 class DataReading(NamedTuple):
@@ -113,7 +113,7 @@ def _local_paths(config: Config) -> list[str]:
 
 @contextmanager
 def as_private_as_inputs(configs: Iterable[Config], folder: Path) -> Iterator[None]:
-    """A run or sweep holds rows, vocabularies and weights that are made from its input files."""
+    """Make `folder` no more readable than the input files, as its contents derive from them."""
     sources = {path for config in configs for path in input_paths(config)}
     with as_private_as(sources, folder) as withheld:
         if withheld:
@@ -147,7 +147,7 @@ def packages_in(config: Config) -> set[str]:
 
 
 def add_source_files(run: SavedRun, files: Collection[Path]) -> None:
-    """Note files that no output may replace, besides those of earlier starts: data may move.
+    """Record the input files, which no output may overwrite. Earlier starts' files stay listed.
 
     run.json holds digests and no paths, since a path may contain a secret or a value from the
     environment. Paths are relative to the run's working folder, so a project can be moved whole.

@@ -30,7 +30,7 @@ from runner.store.records import DataRecord, RunRecord
 
 
 def reproducibility_warnings(origin: Origin, new: RunRecord, data: RunData) -> list[str]:
-    """The differences that no override has asked for."""
+    """How a rerun's data, initial weights and setup differ from `origin`'s, overrides aside."""
     old, found = origin.record, []
     asked = [key for key in origin.changed if not changes.is_location(key)]
     if not any(is_within(key, "data", "split", "task", "loader.inputs") for key in asked):
@@ -97,7 +97,7 @@ def changed_input(run: SavedRun) -> str | None:
 def first_changed(
     readings: Sequence[DataReading], built: Sequence[object], _signals: object
 ) -> int | None:
-    """The first trial whose data now reads otherwise. A sweep calls this in a child process.
+    """The first trial whose data has since changed. A sweep calls this in a child process.
 
     `built` has, for each reading, the data if it is built already, or else None.
     """

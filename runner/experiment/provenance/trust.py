@@ -46,7 +46,7 @@ _CORE_PACKAGES = (
     *("runner.models", "runner.optim", "runner.tasks"),
 )
 """Where parts may be imported from, besides the plug-ins' packages."""
-_NAMING = re.compile(r"_target_|_args_|\$\{|imports|collate|trust_remote|launcher|loggers|hydra")
+_CODE_KEY = re.compile(r"_target_|_args_|\$\{|imports|collate|trust_remote|launcher|loggers|hydra")
 _PARTS = ("Module", "Optimizer", "LRScheduler", "Task", "Evaluator", "Preprocessing")
 _FUNCTIONAL = ("torch.nn.functional", "torch._C._nn", "torch")
 """The modules that define torch.nn.functional's own functions, as against its imports."""
@@ -82,7 +82,7 @@ def python_files(root: Path, *folders: Path) -> Iterator[Path]:
 
 
 def run_content(folder: RunFolder, record: RunRecord, config: Tree) -> Content:
-    """`config` is what config.yaml holds. A number names no code, so it may be edited."""
+    """The digests that a run's trust covers. Numbers name no code, so they may be edited."""
     texts = [
         (dotted(key), value)
         for key, value in leaves(config, in_lists=True)
@@ -106,7 +106,7 @@ def run_content(folder: RunFolder, record: RunRecord, config: Tree) -> Content:
 
 
 def sweep_content(file: Path, record: SweepRecord) -> Content:
-    """This includes the digests against which the sweep checks its copies of code and configs."""
+    """The digests that a sweep's trust covers, including those of its code and config copies."""
     copies = [[basis["code"], basis["code_files"]] for basis in record.get("bases", ())]
     parts = (record.get("request"), record.get("workdir"), record.get("config_files"), *copies)
     texts = (json.dumps(each, default=str) for each in parts)
@@ -122,20 +122,20 @@ def overrides_of(record: SweepRecord) -> set[str]:
 
 
 def may_name_code(word: str) -> bool:
-    """Judges an override by its text, as composing it would run what it names."""
+    """Whether an override may name code, judged by its text, as composing it would run the code."""
     key, _, value = word.partition("=")
     is_dotted = not is_location(key) and re.search(r"\w\.[^\W\d]", value)
-    return bool(is_dotted or _NAMING.search(word))
+    return bool(is_dotted or _CODE_KEY.search(word))
 
 
 def preprocessing_target(folder: RunFolder) -> object:
-    with suppress(StoreError):  # Whoever needs the file reports the damage.
+    with suppress(StoreError):  # The code that needs the file reports the damage.
         return read_json(folder.preprocessing).get("_target_")
     return None
 
 
 def remember(record: Mapping[str, object], content: Content) -> None:
-    """Never fails: without a cache to write to, `--trust` is needed each time."""
+    """Add `content` to the trust list. If the cache is read-only, `--trust` is needed each time."""
     if new := content.keys() - _remembered(record):
         with suppress(OSError):
             (path := _list_file(record)).parent.mkdir(parents=True, exist_ok=True)
@@ -225,7 +225,7 @@ def _is_harmless(config: Tree, key: KeyPath, value: object) -> bool:
 
 
 def is_part(name: object) -> bool:
-    """Whether it names a model, a loss, an optimizer or the like, of runner, torch or a plug-in."""
+    """Whether `name` is a model, loss, optimizer or the like from runner, torch or a plug-in."""
     if not (isinstance(name, str) and _PUBLIC_NAME.fullmatch(name)):
         return False
     if name in _option_targets() or name == "torch.utils.data.default_collate":
@@ -239,7 +239,7 @@ def is_part(name: object) -> bool:
 
 
 def _imported(name: str) -> object:
-    """Resolves only a module's own attribute, as a longer chain reaches all its imports."""
+    """Import `module.attribute`. A longer chain could reach anything that the module imports."""
     module, _, attribute = name.rpartition(".")
     with suppress(ImportError, UserError):
         return getattr(importlib.import_module(module), attribute, None)
@@ -253,10 +253,10 @@ def _part_packages() -> tuple[str, ...]:
 
 @cache
 def _option_targets() -> set[str]:
-    """What installed options name of their own code. Loggers write wherever they are told to.
+    """The installed options' `_target_`s in runner or a plug-in, except launchers and loggers.
 
-    An option may also name a library's function, such as torch.load, which other arguments make
-    dangerous.
+    Loggers write wherever they are told to, and a library's function, such as torch.load, is
+    dangerous with other arguments.
     """
     own = ("runner", *plugins.packages())
     return {

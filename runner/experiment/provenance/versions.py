@@ -19,7 +19,7 @@ from runner.store.records import CodeVersion
 
 
 def of_run(run: SavedRun) -> list[CodeVersion]:
-    """Oldest first."""
+    """The run's code versions, oldest first."""
     if "code" in run.record:
         return run.record["code"]
     files = code.digests(code.read_sources(unlisted_code([run.folder.code])))
@@ -48,7 +48,7 @@ def differing(run: SavedRun, version: CodeVersion | None) -> list[str]:
 
 
 def describe_change(run: SavedRun, version: CodeVersion | None = None) -> str | None:
-    """A sentence, if the code at hand is not that version, by default the newest."""
+    """A sentence on how today's code differs from `version`, by default the newest, or None."""
     version = version or at_step(run)
     if not (version and (names := differing(run, version))):
         return None
@@ -58,7 +58,7 @@ def describe_change(run: SavedRun, version: CodeVersion | None = None) -> str | 
 
 
 def home_of(run: SavedRun) -> Path:
-    """The working folder that has most of the run's files. With none to tell by, the likeliest."""
+    """The working folder that has most of the run's files. A tie goes to the likeliest."""
     if run.distrust:  # Nothing may be imported from an untrusted run's working folder.
         return Path.cwd()
     version = at_step(run)
@@ -75,7 +75,7 @@ def home_of(run: SavedRun) -> Path:
 
 
 def stored(run: SavedRun, version: CodeVersion | None) -> code.Snapshot | None:
-    """The version's copy, once it is known to be whole. None if the run isn't trusted."""
+    """The version's stored copy, checked for damage. None if the run isn't trusted."""
     if version is None or run.distrust:
         return None
     copy = run.folder.path / version["folder"]
@@ -113,7 +113,7 @@ def code_context(
 
 
 def _require_version(run: SavedRun, version: CodeVersion | None) -> None:
-    """A copy can't stand in for the running script, nor can two folds' copies be used at once."""
+    """Raise unless `version` is in use. No copy can replace a running script or another fold's."""
     if not run.distrust and (change := describe_change(run, version)):
         raise ConfigError(
             f"{change} That copy can't be used here. To use today's code, add --new-code, or "
@@ -122,7 +122,7 @@ def _require_version(run: SavedRun, version: CodeVersion | None) -> None:
 
 
 def require_for_folds(folds: Sequence[SavedRun], weights: str | None) -> None:
-    """Folds are built with the first one's code, so that must be the code that trained them."""
+    """Raise unless every fold was trained by the code in use, which is the first fold's."""
     for fold in folds:
         _require_version(fold, of_weights(fold, weights))
 
