@@ -1,6 +1,7 @@
 """The example package, installed by pip, gets all that a built-in domain does."""
 
 import csv
+import shutil
 import subprocess
 import sys
 import wave
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
-EXAMPLE = Path(__file__).parents[1] / "examples/runner-audio"
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples/runner-audio"
 PITCHES = {"high": 1760, "low": 220}
 TRAIN = ("train", "data=wav", "data.path=tones", "data.seconds=0.25")
 
@@ -90,6 +92,9 @@ def test_a_default_run_imports_no_plug_in(audio):
         ("[commands\n", "plugin.toml must have tables"),
         ("[commands]\nx = { targte = 'a:b' }", "plugin.toml must have tables"),
         ("[commands]\nclips = 'a:b'", "so has another plug-in"),
+        ("[exporter]\nx = 'a:b'", "has [exporter]. Did you mean [exporters]?"),
+        ("[commands]\nx = 'bad.gone:x'", "plugin.toml names bad.gone:x, but: No module"),
+        ("[commands]\nx = 'bad:x'", "plugin.toml names bad:x, but: module 'bad' has no"),
     ],
 )
 def test_a_broken_plug_in_is_named(audio, manifest, message):
@@ -98,4 +103,36 @@ def test_a_broken_plug_in_is_named(audio, manifest, message):
     audio.write("bad/__init__.py", "")
     if manifest:
         audio.write("bad/plugin.toml", manifest)
-    assert message in audio.run("ls", code=2).err
+    assert message in audio.run("x", code=2).err
+
+
+def test_an_option_may_not_hide_behind_a_built_in_one(project):
+    project.write("bad-1.dist-info/METADATA", "Name: bad\nVersion: 1\n")
+    project.write("bad-1.dist-info/entry_points.txt", "[runner.plugins]\nbad = bad\n")
+    for name in ("__init__.py", "plugin.toml", "conf/model/mlp.yaml"):
+        project.write(f"bad/{name}", "")
+    assert "Rename the plug-in's file" in project.run("config", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("kept", "words"),
+    [
+        (None, ""),
+        pytest.param(
+            "tables", "data=table data.path=t.csv data.target=y", marks=pytest.mark.needs("tables")
+        ),
+        pytest.param("language", "data=text data.path=t.csv", marks=pytest.mark.needs("language")),
+        pytest.param("vision", "model=cnn", marks=pytest.mark.needs("vision")),
+    ],
+)
+def test_it_trains_with_the_other_domains_removed(project, kept, words):
+    removed = {"tables", "language", "vision"} - {kept}
+    for name in ("runner", "conf"):
+        shutil.copytree(ROOT / name, f"copy/{name}", ignore=shutil.ignore_patterns(*removed))
+    project.env["PYTHONPATH"] = str(project.path / "copy")
+    rows = np.random.default_rng(0).integers(0, (10**6, 2), (300, 2))
+    project.write("t.csv", "x,y\n" + "".join(f"{x / 7:.3f},{y}\n" for x, y in rows))
+    assert project.run("train", *words.split(), "trainer.steps=2", "--json").json["steps"] == 2
+    options = project.run("config", "--options", "--json").json["data"]
+    brings = {"tables": "table", "language": "text", "vision": "images"}
+    assert {name for name, option in brings.items() if option in options} == {kept} - {None}

@@ -46,7 +46,7 @@ _FIXES = {
 }
 
 
-def _is_users(filename: str) -> bool:
+def is_users_file(filename: str) -> bool:
     in_stdlib = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
     ours = filename.startswith((_RUNNER_FOLDER, "<frozen")) or Path(filename).name == "runner"
     return not (in_stdlib or ours or _LIBRARY_FILE.search(filename))
@@ -81,7 +81,7 @@ def _frames_and_message(error: BaseException) -> tuple[list[traceback.FrameSumma
 
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    return [frame for frame in _frames_and_message(error)[0] if _is_users(frame.filename)]
+    return [frame for frame in _frames_and_message(error)[0] if is_users_file(frame.filename)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

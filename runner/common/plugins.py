@@ -15,11 +15,16 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from runner.errors import ConfigError
+from runner.errors import ConfigError, closest
 
 _PACKAGE = Path(__file__).parents[1]
 _MANIFEST = "plugin.toml"
 _ENTRY_POINTS = "runner.plugins"
+_TABLES = (
+    *("tasks", "evaluators", "hooks", "commands", "report_sections", "exporters", "facts"),
+    *("example_inputs", "data_adapters", "model_transforms", "task_choosers", "array_targets"),
+)
+"""The tables that the core reads. A plug-in may read others."""
 
 CORE_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """runner's own config files. A wheel has them inside the package."""
@@ -41,7 +46,13 @@ class Extension:
     """The values of `facts.task` that the extension is for."""
 
     def load(self) -> object:
-        return pkgutil.resolve_name(self.target)
+        module, _, name = self.target.partition(":")
+        try:
+            return pkgutil.resolve_name(self.target)
+        except (ModuleNotFoundError, AttributeError) as error:
+            if not f"{module}.{name}.".startswith(f"{error.name}.") and error.name != name:
+                raise  # The entry is right, and the fault is in the code that it names.
+            raise ConfigError(f"A {_MANIFEST} names {self.target}, but: {error}.") from None
 
 
 @cache
@@ -127,6 +138,9 @@ def _manifest(folder: Path) -> dict[str, dict[str, Extension]]:
 
     try:
         tables = tomllib.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        for table in tables.keys() - set(_TABLES):
+            if meant := closest(table, _TABLES, 0.8):
+                raise ConfigError(f"{folder / _MANIFEST} has [{table}]. Did you mean [{meant}]?")
         return {
             table: {name: extension(entry) for name, entry in entries.items()}
             for table, entries in tables.items()

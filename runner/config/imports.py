@@ -55,7 +55,11 @@ def _missing(parts: list[str], number: int, parent: object) -> str:
         names = [*dir(parent), *(module.name for module in inside)]
     match = closest(parts[number], names)
     meant = ".".join([*parts[:number], match or "", *parts[number + 1 :]])
-    return f"{problem} Did you mean '{meant}'?" if match else problem
+    if match:
+        problem += f" Did you mean '{meant}'?"
+    if number == 2 and parts[0] == "runner" and parts[1] in ("tasks", "evaluators", "hooks"):
+        problem += " If it is from a plug-in, install that."
+    return problem
 
 
 def import_modules(names: object, folders: Sequence[Path] = ()) -> None:

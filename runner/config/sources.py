@@ -110,6 +110,10 @@ class Sources(ConfigRepository):
 
     def _find(self, name: str) -> Path | str | None:
         path, entry = _find_file(self.folders, name), name.removesuffix(".yaml")
+        if path and (folder := plugins.conf_folder_of(path)):
+            others = [each for each in plugins.conf_folders() if each != folder]
+            if twin := _find_file(others, name):
+                raise ConfigError(f"{entry} is both {path} and {twin}. Rename the plug-in's file.")
         if entry not in self._stored or (path and not plugins.conf_folder_of(path)):
             return path
         if path is None or self._has_imports:

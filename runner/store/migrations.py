@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -16,6 +17,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from runner.common import plugins
+from runner.common.failures import is_users_file
 from runner.common.files.json_files import read_json
 from runner.common.files.paths import local_path
 from runner.common.files.yaml_files import read_yaml
@@ -119,7 +121,9 @@ class MovedError(ConfigError, ImportError):
     def of(cls, name: str) -> "MovedError":
         inside = [new for old, new in MOVED.items() if is_within(old, name)]
         new = current_name(name) if current_name(name) != name else inside[0]
-        return cls(f"Your code imports '{name}', which has moved. Import '{new}'.")
+        own = [frame for frame in traceback.extract_stack() if is_users_file(frame.filename)]
+        where = f"\nThe import is in {own[-1].filename}, line {own[-1].lineno}." if own else ""
+        return cls(f"Your code imports '{name}', which has moved. Import '{new}'.{where}")
 
 
 def current_name(name: str) -> str:
