@@ -216,6 +216,8 @@ class Checkpoint(Hook):
                 self._writer.wait()
         finally:
             self._writer.close()
+        if trainer.status is Status.FAILED:
+            self._writer.check()  # A failed write came first, whichever thread noticed sooner.
 
     def copy_weights(self, trainer: Trainer) -> HostState:
         """A copy of the weights that are evaluated. Under FSDP, it is of this process's shards."""

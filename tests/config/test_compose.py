@@ -170,7 +170,7 @@ def test_groups_and_keys_of_ones_own(project):
         ("trainer.epochs: 3", "nested keys"),
         ("trainer: {epochs: 3, steps: 3}", "Both .* in conf/experiment/mine.yaml"),
         ("model: cnn", r"defaults: \[model: cnn\]"),
-        ("defaults: [override /model: cnm]", "Did you mean 'cnn'"),
+        ("defaults: [override /model: mlq]", "Did you mean 'mlp'"),
         ("trainer:\n\tepochs: 3", "(?s)line 2.*not tabs"),
         ("seed: 1\nseed: 2", "line 2: the key 'seed' stands twice"),
         ('run: {dir: "C:\\Users"}', "single quotes"),

@@ -40,7 +40,7 @@ SAME = {
         "+data.classes=2",
         "+model.outputs=2",
         "evaluators=[classification_error,confusion_matrix,last_column_auc,last_column_sum,"
-        "perplexity,precision_recall,sum]",
+        "precision_recall,sum]",
         "task.evaluate_training=true",
         "loader.eval_batch_size=1",  # The second process never has a row.
         "+data.val=9",
@@ -67,6 +67,7 @@ SAME = {
 }
 SAME["parts"] += ["+hooks.whole._target_=lab.NoWholeCopy", "hooks.checkpoint.best=2"]
 if "language" in plugins.installed():
+    SAME["evaluators"] += ["+evaluators=perplexity"]
     SAME["tokens"] = ["+data.kind=tokens", "task=language", "model=gpt", "model.vocabulary=5"]
     SAME["tokens"] += ["model.width=8", "optimizer=sgd"]
 NAMED = [*(word for word in BASE if "optimizer" not in word), "+model.width=512", "init_from=parts"]
@@ -206,7 +207,6 @@ def lab(tmp_path_factory):
     return made
 
 
-@pytest.mark.needs("language")
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", SAME)
 def test_two_processes_give_the_weights_and_metrics_of_one(lab, name, strategy):

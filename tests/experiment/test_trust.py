@@ -139,7 +139,7 @@ def test_what_needs_none():
     task: {_target_: runner.Task, loss: {_target_: torch.nn.functional.l1_loss}}
     optimizer: {_target_: torch.optim.Adadelta, lr: '${oc.decode:${oc.env:RATE,0.1}}'}
     scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, T_max: '${facts.total_steps}'}
-    data: {_target_: runner.domains.tables.reader.load_table, path: '${oc.env:DATA}/os.system'}
+    data: {_target_: runner.data.arrays.load_arrays, path: '${oc.env:DATA}/os.system'}
     """
     assert code_named(yaml.safe_load(text)) == []
 

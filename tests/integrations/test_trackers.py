@@ -146,7 +146,7 @@ def test_a_run_that_is_killed_twice_is_one_whole_run_in_each(project):
     project.run("resume", "a", code=-9)
     done = project.run("resume", "a", "hooks.checkpoint.keep=1")
     assert done.err == ""
-    assert processes_in(project.path) == []
+    project.wait_for(lambda: not processes_in(project.path), 30)  # W&B's monitor ends by itself.
     assert_all_agree(project, "a", killed=True)
 
     run = project.path / "a"

@@ -117,6 +117,7 @@ def test_commands_keep_their_arguments_and_flags(pinned):
     assert [key for key in added if now[key].startswith("required")] == []
 
 
+@pytest.mark.needs("language", "tables")
 def test_config_keys_keep_their_defaults(pinned, project):
     assert changes(pinned["config"], surface.config()) == {}
 

@@ -11,7 +11,7 @@ import runner
 short = ["trainer.epochs=3", "hooks.log.every=10"]
 runner.train([*short, "run.name=slow", "split.test=0.1", "+evaluators=confusion_matrix"])
 runner.train([*short, "run.name=fast", "optimizer.lr=0.01"])
-runner.train(["trainer.steps=2", "run.name=deep", "model=resnet"])
+runner.train(["trainer.steps=2", "run.name=deep", "model=deep"])
 from runner.cli.main import app
 app(["sweep", "optimizer.lr=0.0001,0.01,0.001", "trainer.epochs=1", "sweep.dir=runs/grid"])
 """
@@ -21,6 +21,8 @@ app(["sweep", "optimizer.lr=0.0001,0.01,0.001", "trainer.epochs=1", "sweep.dir=r
 def trained(tmp_path_factory):
     """Three real runs and a real sweep, made once."""
     folder = tmp_path_factory.mktemp("trained")
+    (folder / "conf/model").mkdir(parents=True)
+    (folder / "conf/model/deep.yaml").write_text("{_target_: runner.models.mlp.MLP, hidden: [9]}")
     env = os.environ | {"OMP_NUM_THREADS": "1", "RUNNER_CACHE": str(folder / "cache")}
     done = subprocess.run([sys.executable, "-c", TRAIN], cwd=folder, env=env, capture_output=True)
     assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()

@@ -33,6 +33,7 @@ def offers(project):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("vision")
 def test_groups_options_keys_and_values(project, offers):
     project.write("conf/model/crab.yaml", "_target_: torch.Crab\nlegs: 8\n")
     assert offers("runner train mod") == ["model.", "model="]
@@ -42,7 +43,6 @@ def test_groups_options_keys_and_values(project, offers):
     assert offers("runner train loggers=[csv,w") == ["[csv,wandb", "[csv,wandb,"]
 
 
-@pytest.mark.needs("vision")
 @pytest.mark.slow
 def test_runs_and_their_keys(project, runs, offers, edit):
     edit(runs["slow"] / "run.json", name="fa$(date)")

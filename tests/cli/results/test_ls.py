@@ -35,7 +35,7 @@ def test_lists_newest_first_with_what_differs(project, runs):
 def test_filters_and_sorts(project, runs):
     assert names(project, "optimizer.lr>=1e-2") == ["fast"]
     assert names(project, "name=s*,f*", "--sort", "val/accuracy") == ["fast", "slow"]
-    assert names(project, "model!=resnet", "kind=run", "-s", "best", "-r", "-n", "1") == ["slow"]
+    assert names(project, "model!=deep", "kind=run", "-s", "best", "-r", "-n", "1") == ["slow"]
     trials = project.run("ls", "runs/grid", "--json", "--sort", "optimizer.lr").json
     assert [row["settings"] for row in trials] == [{"optimizer.lr": x} for x in (1e-4, 1e-3, 1e-2)]
     assert "Did you mean 'optimizer.lr'" in project.run("ls", "lr=1", code=2).err
