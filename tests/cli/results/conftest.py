@@ -22,7 +22,8 @@ def trained(tmp_path_factory):
     """Three real runs and a real sweep, made once."""
     folder = tmp_path_factory.mktemp("trained")
     (folder / "conf/model").mkdir(parents=True)
-    (folder / "conf/model/deep.yaml").write_text("{_target_: runner.models.mlp.MLP, hidden: [9]}")
+    deep = "{_target_: runner.models.mlp.MLP, hidden: [4, 5, 6, 7, 8, 9]}"
+    (folder / "conf/model/deep.yaml").write_text(deep)
     env = os.environ | {"OMP_NUM_THREADS": "1", "RUNNER_CACHE": str(folder / "cache")}
     done = subprocess.run([sys.executable, "-c", TRAIN], cwd=folder, env=env, capture_output=True)
     assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()
