@@ -144,7 +144,7 @@ def test_values_keep_their_spellings(pinned, project):
         assert surface.config(f"{theirs}=here")[ours] == "here"
 
 
-@pytest.mark.needs("tables")
+@pytest.mark.needs("language", "tables")
 @pytest.mark.slow
 def test_runs_keep_their_exit_codes_keys_and_attributes(pinned, project):
     surface.write_project()
