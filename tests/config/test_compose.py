@@ -92,7 +92,7 @@ def test_data_brings_its_task_and_a_task_its_evaluators(project, words, task, ev
         (["lr=0.1"], "Did you mean 'optimizer.lr'"),
         (["+epochs=3"], "Did you mean 'trainer.epochs'"),
         (["modle=cnn"], "Did you mean 'model'"),
-        (["model=cnnn"], "Did you mean 'cnn'"),
+        (["model=mlpp"], "Did you mean 'mlp'"),
         (["model=my.Net"], "model._target_=my.Net"),
         (["model.hiden=[3]"], "Did you mean 'model.hidden'"),
         (["evaluators=[clasification_error]"], "Did you mean 'classification_error'"),
