@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.types import StateDict
 from runner.data.splits import Splits
-from runner.errors import ArgumentError, DataError, warn
+from runner.errors import ArgumentError, DataError
 from runner.loading.samples import sample_rows
 
 _MOST_ROWS = 50_000
@@ -47,6 +48,8 @@ class Tabular(nn.Module):
         plain: The share of members without embeddings, which reduce overfitting on few rows.
         softmax: Whether the outputs are classes' logits, so that probabilities are averaged.
     """
+
+    _is_fitted = False
 
     def __init__(
         self,
@@ -102,10 +105,12 @@ class Tabular(nn.Module):
         """Fit the scaling and the bins. A new run calls this before it trains."""
         if (rows := self._own_rows(splits)) is not None:
             self.fit_inputs(rows)
-        else:
-            warn(
+        elif not self._is_fitted:
+            findings.fail(
+                "unfitted_model",
                 f"Tabular takes {self.features} features, which the data's samples don't have, so "
-                "its scaling isn't fitted. Call its fit_inputs with rows of what it will get."
+                "its scaling and bins can't be fitted. In your model's constructor, call its "
+                "fit_inputs with rows of what it will get.",
             )
 
     def adapt_to_data(self, splits: Splits) -> None:
@@ -122,6 +127,7 @@ class Tabular(nn.Module):
 
     def fit_inputs(self, rows: Tensor) -> None:
         """Take the scaling and the bins from training rows, shaped (N, features)."""
+        self._is_fitted = True
         if len(self.used) < rows.shape[1]:
             rows = rows[:, _choose(self.used, _differing_from_median(rows))]
         counts = distinct_values(rows)

@@ -217,14 +217,17 @@ def test_a_run_whose_data_has_no_baselines_still_finishes(project, capsys):
 
 
 WRAPPER = """
+import torch
 from torch import nn
 from runner.domains.tables.model import Tabular
 
 class Wrapper(nn.Module):
-    def __init__(self, features, outputs, width=None, **arguments):
+    def __init__(self, features, outputs, width=None, fits=False, **arguments):
         super().__init__()
         self.before = nn.Linear(features, width) if width else nn.Identity()
         self.inner = Tabular(width or features, outputs, **arguments)
+        if fits:
+            self.inner.fit_inputs(torch.randn(100, width))
 
     def forward(self, x):
         return self.inner(self.before(x))
@@ -241,8 +244,9 @@ def test_inside_a_wrapper_it_is_fitted_and_grown_all_the_same(project, frame):
 
     plain = "runner.domains.tables.model.Tabular"
     assert loss("mine.Wrapper", "wrapped") == loss(plain, "plain")
-    encoded = project.run("train", *words, "model._target_=mine.Wrapper", "model.width=2")
-    assert "scaling isn't fitted" in " ".join((encoded.out + encoded.err).split())
+    encoded = ["train", *words, "model._target_=mine.Wrapper", "model.width=2"]
+    assert "allow=[unfitted_model]" in project.run(*encoded, code=2).err
+    project.run(*encoded, "model.fits=true")
     frame.assign(plan=frame.plan.mask(frame.index % 5 == 0, "new"), a=frame.a * 3).to_csv(
         "t.csv", index=False
     )
