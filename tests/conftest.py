@@ -121,6 +121,12 @@ class Project:
         file.write_text(text)
         return file
 
+    def register_plugin(self, package):
+        """Write the entry point that pip would, beside the folder `package`."""
+        name = Path(package).name
+        self.write(f"{package}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+        self.write(f"{package}-1.dist-info/entry_points.txt", f"[runner.plugins]\n{name}={name}")
+
     def start(self, *words, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         options = pipes | {"cwd": self.path, "env": self.env} | options

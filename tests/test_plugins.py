@@ -98,8 +98,7 @@ def test_a_default_run_imports_no_plug_in(audio):
     ],
 )
 def test_a_broken_plug_in_is_named(audio, manifest, message):
-    audio.write("bad-1.dist-info/METADATA", "Name: bad\nVersion: 1\n")
-    audio.write("bad-1.dist-info/entry_points.txt", "[runner.plugins]\nbad = bad\n")
+    audio.register_plugin("bad")
     audio.write("bad/__init__.py", "")
     if manifest:
         audio.write("bad/plugin.toml", manifest)
@@ -107,8 +106,7 @@ def test_a_broken_plug_in_is_named(audio, manifest, message):
 
 
 def test_an_option_may_not_hide_behind_a_built_in_one(project):
-    project.write("bad-1.dist-info/METADATA", "Name: bad\nVersion: 1\n")
-    project.write("bad-1.dist-info/entry_points.txt", "[runner.plugins]\nbad = bad\n")
+    project.register_plugin("bad")
     for name in ("__init__.py", "plugin.toml", "conf/model/mlp.yaml"):
         project.write(f"bad/{name}", "")
     assert "Rename the plug-in's file" in project.run("config", code=2).err

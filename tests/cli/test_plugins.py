@@ -50,8 +50,7 @@ def files(run):
 
 @pytest.fixture
 def plugin(project):
-    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1\n")
-    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra\n")
+    project.register_plugin("site/extra")
     project.write("site/extra/__init__.py", "")
     project.write("site/extra/commands.py", COMMANDS)
     project.write("site/extra/sections.py", SECTIONS)

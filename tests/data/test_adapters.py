@@ -73,8 +73,7 @@ library = "shelves:LibraryAdapter"
 def test_a_plug_ins_adapters_convert_name_fingerprint_and_split(project):
     project.write("site/shelves/__init__.py", PLUGIN)
     project.write("site/shelves/plugin.toml", MANIFEST)
-    project.write("site/shelves-1.dist-info/METADATA", "Name: shelves\nVersion: 1\n")
-    project.write("site/shelves-1.dist-info/entry_points.txt", "[runner.plugins]\nshelves=shelves")
+    project.register_plugin("site/shelves")
     paths = [str(project.path / "site"), *project.env.get("PYTHONPATH", "").split(os.pathsep)]
     project.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     rows = [f"{row / 40},{row % 2 + row / 100},{row % 2}" for row in range(40)]

@@ -127,8 +127,7 @@ def test_a_plug_ins_fact_and_transform(project, train):
     project.write("site/extra/__init__.py", PLUGIN)
     manifest = '[facts]\nhidden = "extra:hidden"\n[model_transforms]\ngain = "extra:Gain"'
     project.write("site/extra/plugin.toml", manifest)
-    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
-    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra")
+    project.register_plugin("site/extra")
     script = """
         import os, sys, runner
         sys.path.append("site")

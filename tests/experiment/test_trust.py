@@ -193,8 +193,7 @@ def test_a_sweep_of_built_in_options_needs_no_trust(project, monkeypatch):
 
 
 def test_an_installed_plug_in_needs_no_more_trust_than_a_built_in_one(project):
-    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
-    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra")
+    project.register_plugin("site/extra")
     project.write("site/extra/plugin.toml", "")
     project.write("site/extra/conf/data/own.yaml", "_target_: extra.read")
     project.write("site/extra/conf/model/saved.yaml", "_target_: torch.load")

@@ -54,8 +54,7 @@ Imports = "school:Imports"
 def test_a_plug_in_adds_to_each_catalogue_and_only_what_is_used_is_imported(project):
     project.write("site/school/__init__.py", PLUGIN)
     project.write("site/school/plugin.toml", MANIFEST)
-    project.write("site/school-1.dist-info/METADATA", "Name: school\nVersion: 1\n")
-    project.write("site/school-1.dist-info/entry_points.txt", "[runner.plugins]\nschool=school")
+    project.register_plugin("site/school")
     paths = [str(project.path / "site"), *project.env.get("PYTHONPATH", "").split(os.pathsep)]
     project.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     x = np.random.default_rng(0).normal(size=(60, 1, 4, 4))

@@ -147,8 +147,7 @@ class Shapes(Exporter):
 def test_a_package_adds_a_format(project):
     project.write("site/extra/__init__.py", OWN_FORMAT)
     project.write("site/extra/plugin.toml", '[exporters]\nshapes = "extra:Shapes"\nlost = "gone:X"')
-    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
-    project.write("site/extra-1.dist-info/entry_points.txt", "[runner.plugins]\nextra = extra")
+    project.register_plugin("site/extra")
     env = project.env | {"PYTHONPATH": str(project.path / "site")}
     assert "shapes|lost" in project.run("export", "--help", env=env).out  # `gone` isn't imported.
     train()

@@ -33,8 +33,7 @@ pairs = { target = "never_imported:read", options = ["chosen"], tasks = ["prefer
 def test_an_installed_reader_takes_over_when_its_option_is_set(project):
     project.write("site/firsts/__init__.py", PLUGIN)
     project.write("site/firsts/plugin.toml", MANIFEST)
-    project.write("site/firsts-1.dist-info/METADATA", "Name: firsts\nVersion: 1\n")
-    project.write("site/firsts-1.dist-info/entry_points.txt", "[runner.plugins]\nfirsts=firsts")
+    project.register_plugin("site/firsts")
     paths = [str(project.path / "site"), *project.env.get("PYTHONPATH", "").split(os.pathsep)]
     project.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     project.write("rows.csv", ROWS)
