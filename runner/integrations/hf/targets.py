@@ -14,6 +14,10 @@ class TextTargets(StrEnum):
     """A tokenizer's ids of an answer, apart from those of its prompt."""
     TAGS = "tagging"
     """A class id for the first token of each word."""
+    PREFERENCE = "preference"
+    """A prompt with a chosen and a rejected answer, each as for `CONTINUATION`."""
+    EMBEDDING = "embedding"
+    """A query with its document, and perhaps hard negatives."""
 
 
 GENERATED = (TextTargets.CONTINUATION, TextTargets.TEXT)
