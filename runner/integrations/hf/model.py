@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, reading_lazily, resolve_source
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
-from runner.integrations.hf.targets import GENERATED, TextTargets
+from runner.integrations.hf.targets import TextTargets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -34,16 +35,32 @@ Call = tuple[Args, Keywords]
 BASE_FILE = "base.json"
 """In a run's `pretrained/`: the exact base of its adapter."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_PROBLEM_TYPES: dict[str, str] = {
-    Targets.CLASS: "single_label_classification",
-    Targets.LABELS: "multi_label_classification",
-    Targets.NUMBERS: "regression",
-}
-_HEADS: dict[str, str] = {
-    TextTargets.CONTINUATION: "CausalLM",
-    TextTargets.NEXT_TOKENS: "CausalLM",
-    TextTargets.TEXT: "Seq2SeqLM",
-    TextTargets.TAGS: "TokenClassification",
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a kind of target needs of a model."""
+
+    auto: str = "AutoModelForSequenceClassification"
+    """The class of transformers that builds it."""
+    gives: Literal["labels", "tokens", "states"] = "labels"
+    """Scores for `model.outputs` labels, scores for the vocabulary, or the body's own output."""
+    cuts_padding: bool = True
+    """False where the labels are as long as the padded inputs."""
+    problem_type: str | None = None
+
+
+_CAUSAL = Head("AutoModelForCausalLM", "tokens", cuts_padding=False)
+_HEADS: dict[str, Head] = {
+    Targets.CLASS: Head(problem_type="single_label_classification"),
+    Targets.LABELS: Head(problem_type="multi_label_classification"),
+    Targets.NUMBERS: Head(problem_type="regression"),
+    TextTargets.CONTINUATION: _CAUSAL,
+    TextTargets.PREFERENCE: _CAUSAL,
+    TextTargets.NEXT_TOKENS: Head("AutoModelForCausalLM", "tokens"),
+    TextTargets.TEXT: Head("AutoModelForSeq2SeqLM", "tokens", cuts_padding=False),
+    TextTargets.TAGS: Head("AutoModelForTokenClassification", cuts_padding=False),
+    TextTargets.EMBEDDING: Head("AutoModel", "states"),
 }
 
 
@@ -51,18 +68,18 @@ def _save(
     folder: Path, model: nn.Module, arguments: Arguments, classes: list[str], task: str
 ) -> None:
     """Write the model's config, with the labels, so that transformers can load its weights."""
-    inner = unwrapped(model)
+    inner, head = unwrapped(model), _HEADS.get(task, Head())
     settings = copy.deepcopy(inner.config)
     settings.architectures = [type(inner).__name__]
     if inner.can_generate():
         with loading_from(str(arguments["name"]), "config"):
             inner.generation_config.to_json_file(folder / "generation_config.json")
-    else:
+    elif head.gives == "labels":
         if len(classes) == arguments["outputs"]:
             settings.id2label = dict(enumerate(classes))
             settings.label2id = {label: number for number, label in enumerate(classes)}
         if arguments["outputs"] != 1 or task != Targets.CLASS:
-            settings.problem_type = _PROBLEM_TYPES.get(task)
+            settings.problem_type = head.problem_type
     settings.save_pretrained(folder)
     if _needs_base(arguments):
         name = str(arguments["name"])
@@ -118,11 +135,11 @@ def load_model(
         )
     transformers = import_extra("transformers", "hf")
     settings = _settings(name, config or {}, trust_remote_code)
-    head = _HEADS.get(task, "SequenceClassification")
-    writes = task in (*GENERATED, TextTargets.NEXT_TOKENS)
-    if not writes and outputs is None:
+    head = _HEADS.get(task, Head())
+    writes = head.gives == "tokens"
+    if head.gives == "labels" and outputs is None:
         raise ConfigError("model.outputs can't be told from this data. Set it.")
-    if not writes and settings.num_labels != outputs:
+    if head.gives == "labels" and settings.num_labels != outputs:
         settings.num_labels = outputs
     # A model of text and images, such as CLIP, classifies images if it is given images.
     is_multimodal = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
@@ -130,7 +147,8 @@ def load_model(
     if channels := getattr(
         settings.vision_config if is_multimodal else settings, "num_channels", None
     ):
-        head, hook = "ImageClassification", partial(_fit_channels, channels)
+        head = replace(head, auto="AutoModelForImageClassification")
+        hook = partial(_fit_channels, channels)
         _check_images(name, channels, input_shape)
     elif writes:
         _check_generator(name, task, settings)
@@ -139,11 +157,12 @@ def load_model(
             end = getattr(settings, "eos_token_id", None)
             settings.pad_token_id = end[0] if isinstance(end, list) else end
         settings.use_cache = False
-    auto, fresh = getattr(transformers, f"AutoModelFor{head}"), list[str]()
+    auto, fresh = getattr(transformers, head.auto), list[str]()
     options = {"config": settings, "dtype": precision, "trust_remote_code": trust_remote_code}
     if pretrained:
         model, fresh = _read(auto, base or name, options, is_base=base is not None)
-        _check_random_weights(name, fresh, "" if writes else f"{model.base_model_prefix}.")
+        body = f"{model.base_model_prefix}." if head.gives == "labels" else ""
+        _check_random_weights(name, fresh, body)
     else:
         with loading_from(name, "model"):
             model = auto.from_config(**options)
@@ -151,8 +170,9 @@ def load_model(
         with loading_from(name, "config"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
     if lora is not None:
-        model = add_adapter(model, lora, head, fresh, pinned(base or name) if pretrained else None)
-    if task not in (*GENERATED, TextTargets.TAGS):  # These tasks' labels keep their padding.
+        exact = pinned(base or name) if pretrained else None
+        model = add_adapter(model, lora, head.auto.removeprefix("AutoModelFor"), fresh, exact)
+    if head.cuts_padding:
         model.register_forward_pre_hook(hook, with_kwargs=True)
     model.packs_by_default = True  # For `loader.pack=auto`.
     return model.train()
