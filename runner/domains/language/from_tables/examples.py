@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from runner.data.frames.sources.base import Source
 from runner.domains.language.token_rows import NO_LABEL
 from runner.domains.tables.reader.options import Names, Options
 from runner.errors import ConfigError, DataError
-from runner.integrations.hf.prompts import Chat, Encoder, Labelled
+from runner.integrations.hf.prompts import Chat, Encoder
 from runner.integrations.hf.targets import TextTargets
 
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -108,6 +108,21 @@ class Wording:
         values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
 
+    def format_text(self, text: str) -> str:
+        """A typed text as the prompt. It stands for the first column, and the others are empty."""
+        return self.format_prompt([text, *[""] * len(self.prompt[1:])]) if self.prompt else text
+
+    def plain_prompts(self, encoder: Encoder, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of formatted prompts, without a chat template."""
+        after = encoder.after if self.task == TextTargets.TEXT else []
+        return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
+
+    def room_for_prompt(self, longest_answer: int) -> int:
+        most = self.max_length
+        if self.task == TextTargets.TEXT:
+            return most
+        return most - min(longest_answer or most // 8, most // 2)
+
 
 def wording_of(
     options: Options, prompt: Names, messages: Names, template: str | None, chat: bool | None
@@ -138,6 +153,16 @@ def wording_of(
             "data.chat is for data.prompt. Chats always use the template, text never."
         )
     return Wording(task, "chats" if messages else "text", [], learnt[0], None, bool(messages))
+
+
+class Answered(NamedTuple):
+    """A decoder's whole row: a prompt and its answer, or a chat."""
+
+    ids: list[int]
+    learnt: list[bool]
+    """For each token, whether the loss is on it."""
+    answer: str
+    """The last reply that is learnt, as the text that generation should give."""
 
 
 class Examples:
@@ -180,55 +205,69 @@ class Examples:
                     self._cut["answer"].append(row)
                 self.longest = max(self.longest, len(ids[:most]))
                 yield row, {"input_ids": prompt, "labels": ids[:most], "answer": answer.encode()}
-        elif self.wording.chat:
-            for row, chat in zip(rows, self._chats(rows, answers), strict=True):
-                with self._errors_at(row):
-                    while chat and chat[-1]["role"] != "assistant":
-                        chat.pop()
-                    if len(chat) < 2:
-                        raise DataError("the chat has no reply of the assistant to learn from.")
-                    tokens = encoder.chat(chat)
-                yield row, self._cut_to_fit(row, tokens, str(chat[-1]["content"]))
         else:
-            pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
-            for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
-                learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
-                tokens = Labelled([*prompt, *ids, encoder.end], learnt)
-                yield row, self._cut_to_fit(row, tokens, answer)
+            for row, whole in zip(rows, self.answered(rows, self.wording.answer), strict=True):
+                yield row, self.cut_to_fit(row, whole)[0]
 
-    def _cut_to_fit(self, row: int, tokens: Labelled, answer: str) -> Example:
-        """Cuts a long row. The last answer may take half of the row from the prompt."""
-        ids, most = tokens.ids, self.wording.max_length
-        labels = [each if learnt else NO_LABEL for each, learnt in zip(*tokens, strict=True)]
-        edges = np.flatnonzero(np.diff(tokens.learnt, prepend=False, append=False))
-        if not len(edges):
-            raise self.frame.error(row, "the answer has no tokens.")
-        start, end = map(int, edges[-2:])
-        kept = min(end - start, max(most - start, most // 2))
-        if kept < end - start:
+    def answered(self, rows: np.ndarray, column: str) -> Iterator[Answered]:
+        """Each row's prompt with its answer in `column`, uncut. Either may be text or messages."""
+        encoder, answers = self.encoder, self.cells(column, rows)
+        if not self.wording.chat:
+            pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
+            for prompt, ids, answer in pairs:
+                learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
+                yield Answered([*prompt, *ids, encoder.end], learnt, answer)
+            return
+        for row, chat in zip(rows, self._chats(rows, answers), strict=True):
+            with self._errors_at(row):
+                while chat and chat[-1]["role"] != "assistant":
+                    chat.pop()
+                if len(chat) < 2:
+                    raise DataError("the chat has no reply of the assistant to learn from.")
+                ids, learnt = encoder.chat(chat)
+            yield Answered(ids, learnt, str(chat[-1]["content"]))
+
+    def cut_to_fit(self, row: int, *wholes: Answered) -> list[Example]:
+        """Cut a row's versions, so that equal prompts stay equal.
+
+        The last answer may take half of the row from the prompt.
+        """
+        most, spans = self.wording.max_length, []
+        for whole in wholes:
+            edges = np.flatnonzero(np.diff(whole.learnt, prepend=False, append=False))
+            if not len(edges):
+                raise self.frame.error(row, "the answer has no tokens.")
+            spans.append((int(edges[-2]), int(edges[-1])))
+        kept = [min(end - start, max(most - start, most // 2)) for start, end in spans]
+        room = most - max(kept)
+        if any(length < end - start for length, (start, end) in zip(kept, spans, strict=True)):
             self._cut["answer"].append(row)
-        if start > most - kept:
+        if max(spans)[0] > room:
             self._cut["prompt"].append(row)
-        self.longest = max(self.longest, kept)
-        ids = _without_middle(ids[:start], most - kept) + ids[start : start + kept]
-        labels = _without_middle(labels[:start], most - kept) + labels[start : start + kept]
-        return {"input_ids": ids, "labels": labels, "answer": answer.strip().encode()}
+        self.longest = max(self.longest, *kept)
+        examples: list[Example] = []
+        for (ids, learnt, answer), (start, _), length in zip(wholes, spans, kept, strict=True):
+            labels = [
+                each if counts else NO_LABEL for each, counts in zip(ids, learnt, strict=True)
+            ]
+            ids, labels = (
+                without_middle(each[:start], room) + each[start : start + length]
+                for each in (ids, labels)
+            )
+            examples.append({"input_ids": ids, "labels": labels, "answer": answer.strip().encode()})
+        return examples
 
     def prompts(self, rows: np.ndarray, longest_answer: int = 0) -> list[list[int]]:
         """The ids of each row's prompt, cut to leave room for the answer."""
-        most = self.wording.max_length
-        if self.wording.task == TextTargets.CONTINUATION:
-            most -= min(longest_answer or most // 8, most // 2)
+        most = self.wording.room_for_prompt(longest_answer)
         prompts = self._whole_prompts(rows)
         self._cut["prompt"] += [r for r, ids in zip(rows, prompts, strict=True) if len(ids) > most]
-        return [_without_middle(ids, most) for ids in prompts]
+        return [without_middle(ids, most) for ids in prompts]
 
     def _whole_prompts(self, rows: np.ndarray) -> list[list[int]]:
         encoder, wording = self.encoder, self.wording
         if not wording.chat:
-            texts = self._prompt_texts(rows)
-            after = encoder.after if wording.task == TextTargets.TEXT else []
-            return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
+            return wording.plain_prompts(encoder, self._prompt_texts(rows))
         texts = []
         for row, chat in zip(rows, self._chats(rows, None), strict=True):
             with self._errors_at(row):
@@ -320,7 +359,7 @@ def _message(given: dict[str, object]) -> dict[str, object]:
     return message | {"role": role, "content": content or ""}
 
 
-def _without_middle(items: list[int], most: int) -> list[int]:
+def without_middle(items: list[int], most: int) -> list[int]:
     """Cut the middle: the start has the instruction, and the end has the question."""
     return items if len(items) <= most else items[: most // 2] + items[most // 2 - most :]
 

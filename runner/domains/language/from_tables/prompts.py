@@ -1,6 +1,6 @@
 """A table's prompts and answers, chats or plain texts, for a model that writes text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self, TypedDict
@@ -20,7 +20,12 @@ from runner.data.frames.sources.files import table_files
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import Splits
 from runner.domains.language import token_rows
-from runner.domains.language.from_tables.examples import Examples, Wording, wording_of
+from runner.domains.language.from_tables.examples import (
+    Examples,
+    Wording,
+    without_middle,
+    wording_of,
+)
 from runner.domains.language.token_rows import RowWriter, Tokenising, TokenRows, padded
 from runner.domains.tables.reader.leaks import check_shared_groups
 from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
@@ -30,7 +35,7 @@ from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
 
-VERSION = 3
+VERSION = 4
 """Raise this whenever the same file and settings would be prepared differently."""
 
 
@@ -68,6 +73,24 @@ class PromptPreprocessing(Tokenising):
             prompts = examples.prompts(rows, self.longest_answer)
             yield Inputs(padded(prompts, self.encoder.pad), keys)
         examples.check_cuts()
+
+    def prompt_ids(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The ids that ask for the next reply in a running conversation, worded as in training.
+
+        A model that was trained without a chat template gets only the last message.
+        """
+        wording, encoder = self.wording, self.encoder
+        worded: list[dict[str, object]] = [
+            {**each, "content": wording.format_text(each["content"])}
+            if each["role"] == "user"
+            else {**each}
+            for each in messages
+        ]
+        if wording.chat:
+            ids = encoder.bare([encoder.render(worded, for_reply=True)])[0]
+        else:
+            ids = wording.plain_prompts(encoder, [str(worded[-1]["content"])])[0]
+        return without_middle(ids, wording.room_for_prompt(self.longest_answer))
 
     def write_rows(self, rows: object, folder: Path) -> Path | None:
         """Write rows to a file. Rows without column names are a list of texts, or of chats."""
